@@ -1,0 +1,29 @@
+"""tenjit: a tensor compiler on MLIR and LLVM."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tenjit.errors import Error, InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from tenjit.compiler.api import compile
+    from tenjit.compiler.jit import jit
+    from tenjit.compiler.options import Options
+    from tenjit.runtime.model import Model
+
+__all__ = ["Error", "InputError", "Model", "Options", "UnsupportedError", "compile", "jit"]
+
+# Loaded on first use, so that importing tenjit costs nothing.
+_HOMES = {
+    "compile": "tenjit.compiler.api",
+    "jit": "tenjit.compiler.jit",
+    "Options": "tenjit.compiler.options",
+    "Model": "tenjit.runtime.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tenjit' has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
+    return value

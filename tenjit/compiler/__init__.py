@@ -1,0 +1,1 @@
+"""The pipeline from a `tj` graph to an artifact."""

@@ -1,0 +1,308 @@
+"""Scalars and vectors in registers, with operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+from mlir import ir
+
+from tenjit.compiler.codegen.builder.state import attribute, create, current, mlir_type
+from tenjit.dialect import dims
+from tenjit.dialect.dims import Call, Dim, Expr, Index, Variable
+from tenjit.dialect.types import BOOL, FLOATS, INT64, SIGNED, DType
+
+#: A Python number takes the type of the value that it meets, and a scalar spreads over lanes.
+Number: TypeAlias = "Value | float | Expr"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """`lanes` elements of `dtype`; one lane is a scalar. Floats follow IEEE 754, integers wrap."""
+
+    ssa: ir.Value
+    dtype: DType
+    lanes: int = 1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a generated value has no truth at compile time: use select or when")
+
+    @property
+    def type(self) -> ir.Type:
+        return mlir_type(self.dtype, self.lanes)
+
+    def by_kind(self, floating: Any, signed: Any, unsigned: Any) -> Any:
+        return floating if self.dtype in FLOATS else signed if self.dtype in SIGNED else unsigned
+
+    def __add__(self, other: Number) -> Value:
+        return apply(self.by_kind("arith.addf", "arith.addi", "arith.addi"), self, other)
+
+    def __sub__(self, other: Number) -> Value:
+        return apply(self.by_kind("arith.subf", "arith.subi", "arith.subi"), self, other)
+
+    def __mul__(self, other: Number) -> Value:
+        return apply(self.by_kind("arith.mulf", "arith.muli", "arith.muli"), self, other)
+
+    def __truediv__(self, other: Number) -> Value:
+        """Integers round toward zero, and trap on a zero divisor."""
+        return apply(self.by_kind("arith.divf", "arith.divsi", "arith.divui"), self, other)
+
+    def __mod__(self, other: Number) -> Value:
+        """The remainder of `/`."""
+        return apply(self.by_kind("arith.remf", "arith.remsi", "arith.remui"), self, other)
+
+    def __and__(self, other: Number) -> Value:
+        return apply("arith.andi", self, other)
+
+    def __or__(self, other: Number) -> Value:
+        return apply("arith.ori", self, other)
+
+    def __xor__(self, other: Number) -> Value:
+        return apply("arith.xori", self, other)
+
+    def __lshift__(self, count: Number) -> Value:
+        return apply("arith.shli", self, count)
+
+    def __rshift__(self, count: Number) -> Value:
+        return apply(self.by_kind(None, "arith.shrsi", "arith.shrui"), self, count)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: float) -> Value:
+        return constant(other, self.dtype) - self
+
+    def __rtruediv__(self, other: float) -> Value:
+        return constant(other, self.dtype) / self
+
+    def __neg__(self) -> Value:
+        return apply("arith.negf", self) if self.dtype in FLOATS else 0 - self
+
+    def __abs__(self) -> Value:
+        if self.dtype in FLOATS:
+            return apply("math.absf", self)
+        return apply("math.absi", self) if self.dtype in SIGNED else self
+
+    def __invert__(self) -> Value:
+        return self ^ (~self.dtype.type(0)).item()
+
+    def _compare(self, other: Number, *predicates: int) -> Value:
+        name = self.by_kind("arith.cmpf", "arith.cmpi", "arith.cmpi")
+        predicate = attribute(str(self.by_kind(*predicates)))
+        return apply(name, self, other, dtype=BOOL, predicate=predicate)
+
+    def eq(self, other: Number) -> Value:
+        return self._compare(other, 1, 0, 0)
+
+    def ne(self, other: Number) -> Value:
+        return self._compare(other, 13, 1, 1)
+
+    def __lt__(self, other: Number) -> Value:
+        return self._compare(other, 4, 2, 6)
+
+    def __le__(self, other: Number) -> Value:
+        return self._compare(other, 5, 3, 7)
+
+    def __gt__(self, other: Number) -> Value:
+        return self._compare(other, 2, 4, 8)
+
+    def __ge__(self, other: Number) -> Value:
+        return self._compare(other, 3, 5, 9)
+
+    def astype(self, dtype: DType) -> Value:
+        """Convert as C does. A float out of an integer's range gives an arbitrary value."""
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.ne(0)
+        wider = dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
+        if dtype in FLOATS:
+            name = self.by_kind("extf" if wider else "truncf", "sitofp", "uitofp")
+        elif self.dtype in FLOATS:
+            name = "arith.fptosi" if dtype in SIGNED else "arith.fptoui"
+            return apply("llvm.freeze", apply(name, self, dtype=dtype))
+        elif wider:
+            name = self.by_kind(None, "extsi", "extui")
+        elif dtype.itemsize == self.dtype.itemsize:
+            return self.bitcast(dtype)
+        else:
+            name = "trunci"
+        return apply("arith." + name, self, dtype=dtype)
+
+    def bitcast(self, dtype: DType) -> Value:
+        if (dtype in FLOATS) == (self.dtype in FLOATS):
+            return Value(self.ssa, dtype, self.lanes)
+        return apply("arith.bitcast", self, dtype=dtype)
+
+    def spread(self, lanes: int) -> Value:
+        """A scalar in every lane."""
+        if lanes == self.lanes:
+            return self
+        ssa = create("vector.broadcast", [mlir_type(self.dtype, lanes)], [self.ssa]).result
+        return Value(ssa, self.dtype, lanes)
+
+    def lane(self, lane: int) -> Value:
+        if self.lanes == 1:
+            return self
+        place = ir.DenseI64ArrayAttr.get([lane])
+        extract = create(
+            "vector.extract", [mlir_type(self.dtype)], [self.ssa], static_position=place
+        )
+        return Value(extract.result, self.dtype)
+
+
+def constant(value: Any, dtype: DType, lanes: int = 1) -> Value:
+    """A number in every lane, or a sequence with a number for each."""
+    with np.errstate(over="ignore"):
+        array = np.broadcast_to(np.asarray(value, dtype), lanes)
+    state = current.get()
+    known, key = state.scopes[0].known, (dtype, array.tobytes())
+    if key not in known:
+        type = mlir_type(dtype, lanes)
+        if dtype == BOOL:
+            items = [ir.BoolAttr.get(item) for item in array.tolist()]
+        elif dtype in FLOATS:
+            items = [ir.FloatAttr.get(mlir_type(dtype), item) for item in array.tolist()]
+        else:
+            signed = array.view(f"i{dtype.itemsize}").tolist()
+            items = [ir.IntegerAttr.get(mlir_type(dtype), item) for item in signed]
+        encoded = items[0] if lanes == 1 else ir.DenseElementsAttr.get(items, type)
+        with state.hoisted(0):
+            ssa = create("arith.constant", [type], [], value=encoded).result
+        known[key] = Value(ssa, dtype, lanes)
+    return known[key]
+
+
+def unify(*numbers: Number, lanes: int = 1) -> list[Value]:
+    """The numbers as values of one type and one count of lanes."""
+    given = [number(n) if isinstance(n, Expr) else n for n in numbers]
+    values = [n for n in given if isinstance(n, Value)]
+    (dtype,) = {value.dtype for value in values} or {INT64}
+    lanes = max([lanes, *(value.lanes for value in values)])
+    return [n.spread(lanes) if isinstance(n, Value) else constant(n, dtype, lanes) for n in given]
+
+
+def apply(name: str, *numbers: Number, dtype: DType | None = None, **attributes: Any) -> Value:
+    """Any element-wise MLIR op. The result has the operands' type unless `dtype` is given."""
+    values = unify(*numbers)
+    dtype, lanes = values[0].dtype if dtype is None else dtype, values[0].lanes
+    operation = create(name, [mlir_type(dtype, lanes)], [v.ssa for v in values], **attributes)
+    return Value(operation.result, dtype, lanes)
+
+
+def select(condition: Value, x: Number, y: Number) -> Value:
+    """Python numbers on both sides are int64."""
+    a, b = unify(x, y, lanes=condition.lanes)
+    ssa = create("arith.select", [a.type], [condition.ssa, a.ssa, b.ssa]).result
+    return Value(ssa, a.dtype, a.lanes)
+
+
+def fma(x: Number, y: Number, z: Number) -> Value:
+    """`x*y + z`, rounded once where the target has the instruction and twice elsewhere."""
+    a, b, c = unify(x, y, z)
+    return apply("llvm.intr.fmuladd", a, b, c) if a.dtype in FLOATS else a * b + c
+
+
+def larger(x: Number, y: Number) -> Value:
+    """The larger number, and `y` if either is NaN: one instruction on x86."""
+    a, b = unify(x, y)
+    return select(a > b, a, b)
+
+
+def smaller(x: Number, y: Number) -> Value:
+    """The smaller number, and `y` if either is NaN."""
+    a, b = unify(x, y)
+    return select(a < b, a, b)
+
+
+def isnan(x: Value) -> Value:
+    return x.ne(x)
+
+
+def sqrt(x: Value) -> Value:
+    return apply("math.sqrt", x)
+
+
+def floor(x: Value) -> Value:
+    return apply("math.floor", x)
+
+
+def rint(x: Value) -> Value:
+    return apply("math.roundeven", x)
+
+
+def copysign(magnitude: Number, sign: Number) -> Value:
+    return apply("math.copysign", magnitude, sign)
+
+
+def shuffle(x: Value, y: Value, lanes: Sequence[int]) -> Value:
+    """The given lanes of `x` followed by `y`."""
+    if len(lanes) == 1:
+        return x.lane(lanes[0]) if lanes[0] < x.lanes else y.lane(lanes[0] - x.lanes)
+    type, mask = mlir_type(x.dtype, len(lanes)), ir.DenseI64ArrayAttr.get(list(lanes))
+    ssa = create("vector.shuffle", [type], [x.ssa, y.ssa], mask=mask).result
+    return Value(ssa, x.dtype, len(lanes))
+
+
+def any_lane(mask: Value) -> Value:
+    if mask.lanes == 1:
+        return mask
+    kind = attribute("#vector.kind<or>")
+    return Value(create("vector.reduction", [mlir_type(BOOL)], [mask.ssa], kind=kind).result, BOOL)
+
+
+def bind(variable: Variable, value: Value) -> None:
+    """Give a variable its int64 value, which may differ from lane to lane."""
+    state = current.get()
+    state.bindings[variable] = value, len(state.scopes) - 1
+
+
+def variable(value: Value, extent: Dim = 1 << 62) -> Index:
+    """A fresh variable for a value in `range(extent)`, so that it can enter index arithmetic."""
+    index = Index(f"v{len(current.get().bindings)}", extent)
+    bind(index, value)
+    return index
+
+
+def _depth(*parts: Dim) -> int:
+    bindings = current.get().bindings
+    return max((bindings[variable][1] for variable in dims.variables(*parts)), default=0)
+
+
+def number(dim: Dim | Value) -> Value:
+    """The int64 value of a symbolic integer, computed as far out of the loops as it can be."""
+    if not isinstance(dim, Expr):
+        return dim if isinstance(dim, Value) else constant(dim, INT64)
+    state = current.get()
+    if isinstance(dim, Variable):
+        return state.bindings[dim][0]
+    depth = _depth(dim)
+    known = state.scopes[depth].known
+    if dim not in known:
+        with state.hoisted(depth):
+            known[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, depth)
+    return known[dim]
+
+
+def _polynomial(dim: Expr, depth: int) -> Value:
+    atom = next(atom for atom in dim.atoms if _depth(atom) == depth)
+    factor, rest = dims.divide(dim, atom)
+    term = number(atom) if factor == 1 else number(atom) * factor
+    return term if rest == 0 else term + rest
+
+
+def _call(call: Call) -> Value:
+    if call.function in ("min", "max"):
+        return reduce(smaller if call.function == "min" else larger, map(number, call.args))
+    if call.function == "broadcast":
+        return reduce(lambda a, b: select(a.eq(1), b, a), map(number, call.args))
+    # Hoisted out of a loop that never runs, a division could meet a size of 0.
+    dividend, divisor = call.args[0], dims.maximum(call.args[1], 1)
+    if dims.is_nonnegative(dividend):
+        return apply("arith.remui" if call.function == "mod" else "arith.divui", dividend, divisor)
+    quotient = apply("arith.divsi", dividend, divisor)
+    quotient -= (apply("arith.remsi", dividend, divisor) < 0).astype(INT64)
+    return number(dividend) - quotient * divisor if call.function == "mod" else quotient

@@ -1,0 +1,1 @@
+"""Schedules for CPUs: one file for each kind of kernel."""

@@ -1,0 +1,75 @@
+"""What the schedules know about a CPU. Tile sizes follow from these figures."""
+
+import os
+import platform
+import sys
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from tenjit.dialect.types import DType, widened
+from tenjit.errors import UnsupportedError
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    architecture: str
+    cpu: str
+    #: The LLVM features that the code may use.
+    features: frozenset[str]
+    vector_bytes: int
+    registers: int
+    l2_bytes: int = 512 << 10
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-unknown-linux-gnu"
+
+    @property
+    def converts_float16(self) -> bool:
+        return "f16c" in self.features or self.architecture == "aarch64"
+
+    def lanes(self, dtype: DType) -> int:
+        """How many elements fill a vector register."""
+        return self.vector_bytes // widened(dtype).itemsize
+
+
+_V1 = frozenset(["sse2"])
+_V3 = _V1 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+#: From the least to the most capable of each architecture.
+TARGETS = {
+    "x86-64": Target("x86_64", "x86-64", _V1, vector_bytes=16, registers=16),
+    "x86-64-v3": Target("x86_64", "x86-64-v3", _V3, vector_bytes=32, registers=16),
+    "x86-64-v4": Target(
+        "x86_64", "x86-64-v4", _V4, vector_bytes=64, registers=32, l2_bytes=1 << 20
+    ),
+    "aarch64": Target("aarch64", "generic", frozenset(["neon"]), vector_bytes=16, registers=32),
+}
+
+_SC_LEVEL2_CACHE_SIZE = 191  # From glibc's confname.h; Python has no name for it.
+
+
+@cache
+def host() -> Target:
+    features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    fitting = [
+        target
+        for target in TARGETS.values()
+        if target.architecture == platform.machine() and target.features <= features
+    ]
+    if sys.platform != "linux" or not fitting:
+        raise UnsupportedError(
+            f"tenjit needs Linux on x86-64 or AArch64, not {platform.platform()}"
+        )
+    best = fitting[-1]
+    l2_bytes = max(os.sysconf(_SC_LEVEL2_CACHE_SIZE), 0) or best.l2_bytes
+    return replace(best, cpu=llvm.get_host_cpu_name(), features=features, l2_bytes=l2_bytes)
+
+
+def find_target(name: str) -> Target:
+    return host() if name == "host" else TARGETS[name]

@@ -1,0 +1,157 @@
+"""Translates between MLIR's types and attributes and the Python values that they stand for."""
+
+import dataclasses
+import re
+import typing
+from collections.abc import Hashable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from tenjit.dialect import indexing, tj
+from tenjit.dialect.dim_syntax import parse_dim
+from tenjit.dialect.dims import Dim, Shape
+from tenjit.dialect.ops import OPS, Op
+from tenjit.dialect.types import BFLOAT16, BOOL, DTYPES, FLOAT32, Array, DType, TensorType
+from tenjit.errors import ModelError
+
+
+def _spelling(dtype: DType) -> str:
+    prefix = {"i": "i", "u": "ui", "f": "f"}.get(dtype.kind)
+    return {BOOL: "i1", BFLOAT16: "bf16"}.get(dtype, f"{prefix}{dtype.itemsize * 8}")
+
+
+_DTYPES = {_spelling(dtype): dtype for dtype in DTYPES}
+
+
+class Codec:
+    """Belongs to one context, whose uniqued types and attributes key its caches."""
+
+    def __init__(self, context: ir.Context) -> None:
+        self.context = context
+        self._types: dict[ir.Type, TensorType] = {}
+        self._mlir_types: dict[TensorType, ir.Type] = {}
+        self._ops: dict[Hashable, Op] = {}
+
+    def encode_type(self, type: TensorType) -> ir.Type:
+        if type not in self._mlir_types:
+            sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in type.shape)
+            symbolic = f", #tj.dims<{self.encode_dims(type.shape)}>" if "?" in sizes else ""
+            text = f"tensor<{sizes}{_spelling(type.dtype)}{symbolic}>"
+            self._mlir_types[type] = encoded = ir.Type.parse(text, self.context)
+            self._types[encoded] = type
+        return self._mlir_types[type]
+
+    def decode_type(self, type: ir.Type) -> TensorType:
+        if type not in self._types:
+            if not isinstance(type, ir.RankedTensorType) or str(type.element_type) not in _DTYPES:
+                raise ModelError(f"{type} is not a type of the tj dialect")
+            named = [parse_dim(text) for text in re.findall(r'"(.*?)"', str(type.encoding))]
+            decoded = TensorType(tuple(named or type.shape), _DTYPES[str(type.element_type)])
+            if any(isinstance(size, int) and size < 0 for size in decoded.shape):
+                raise ModelError(f"{type} needs #tj.dims to name its dynamic sizes")
+            if self.encode_type(decoded) != type:
+                raise ModelError(f"{type} should be written {self.encode_type(decoded)}")
+        return self._types[type]
+
+    def encode_dims(self, dims: tuple[Dim, ...]) -> ir.Attribute:
+        return ir.ArrayAttr.get([self.encode(str(dim)) for dim in dims], self.context)
+
+    def decode_dims(self, attribute: ir.Attribute, over: Shape = ()) -> tuple[Dim, ...]:
+        """Read sizes, or an index map over a tensor of shape `over`."""
+        indices = {f"i{axis}": index for axis, index in enumerate(indexing.identity(over))}
+        return tuple(parse_dim(ir.StringAttr(e).value, indices) for e in ir.ArrayAttr(attribute))
+
+    def encode(self, value: str | bool | int | float | tuple[int, ...] | Array) -> ir.Attribute:
+        context = self.context
+        match value:
+            case str():
+                return ir.StringAttr.get(value.encode(errors="replace"), context)
+            case bool():
+                return ir.BoolAttr.get(value, context)
+            case int():
+                return ir.IntegerAttr.get(ir.IntegerType.get_signless(64, context), value)
+            case float():
+                return ir.FloatAttr.get_f64(value, context)
+            case tuple():
+                return ir.DenseI64ArrayAttr.get(list(value), context)
+        # The bindings can read back neither bfloat16 nor every array of bools.
+        storage = {BFLOAT16: FLOAT32, BOOL: np.dtype(np.uint8)}.get(value.dtype, value.dtype)
+        type = self.encode_type(TensorType(value.shape, storage))
+        return ir.DenseElementsAttr.get(
+            np.array(value, storage, order="C"), type=type, context=context
+        )
+
+    def encode_op(self, op: Op) -> dict[str, ir.Attribute]:
+        attributes = {}
+        for name, kind in _attribute_kinds(type(op)).items():
+            value = getattr(op, name)
+            if kind == "dims":
+                attributes[name] = self.encode_dims(value)
+            else:
+                plain = {"dim": str, "float": float, "int": int}.get(kind)
+                attributes[name] = self.encode(plain(value) if plain else value)
+        return attributes
+
+    @staticmethod
+    def key(operation: ir.Operation) -> Hashable:
+        """Equal for ops that differ at most in their operands. It tells 0.0 from -0.0."""
+        attributes = operation.attributes
+        names = _attribute_kinds(OPS[operation.name])
+        types = (result.type for result in operation.results)
+        return operation.name, *(attributes[name] for name in names), *types
+
+    def remember(self, operation: ir.Operation, op: Op) -> None:
+        self._ops.setdefault(self.key(operation), op)
+
+    def decode_op(self, operation: ir.Operation) -> Op:
+        key = self.key(operation)
+        if key not in self._ops:
+            cls = OPS[operation.name]
+            result = self.decode_type(operation.result.type) if operation.results else None
+            fields: dict[str, Any] = {
+                field.name: getattr(result, field.name)
+                for field in dataclasses.fields(cls)  # type: ignore[arg-type]
+                if field.name in ("shape", "dtype")
+            }
+            for name, kind in _attribute_kinds(cls).items():
+                try:
+                    fields[name] = self._decode(operation.attributes[name], kind, fields)
+                except (ValueError, TypeError):
+                    raise ModelError(f"{operation.name} has a malformed {name!r}") from None
+            self._ops[key] = cls(**fields)
+        return self._ops[key]
+
+    def _decode(self, attribute: ir.Attribute, kind: str, fields: dict[str, Any]) -> Any:
+        match kind:
+            case "dims":
+                return self.decode_dims(attribute, fields.get("shape", ()))
+            case "dim":
+                return parse_dim(ir.StringAttr(attribute).value)
+            case "ints":
+                return tuple(ir.DenseI64ArrayAttr(attribute))
+            case "array":
+                return np.array(memoryview(ir.DenseElementsAttr(attribute)), fields["dtype"])
+        plain = {"bool": ir.BoolAttr, "int": ir.IntegerAttr, "float": ir.FloatAttr}
+        value = plain.get(kind, ir.StringAttr)(attribute).value
+        if kind.startswith("|") and f"|{value}|" not in kind:
+            raise ValueError(value)
+        return value
+
+
+@cache
+def _attribute_kinds(op: type[Op]) -> dict[str, str]:
+    """How each attribute is stored, going by its annotation. Choices are written `|a|b|`."""
+    kinds: dict[Any, str] = {
+        Dim: "dim",
+        tuple[Dim, ...]: "dims",
+        tuple[int, ...]: "ints",
+        Array: "array",
+        **{plain: plain.__name__ for plain in (bool, int, float, str)},
+    }
+    return {
+        field.name: kinds.get(field.type) or f"|{'|'.join(typing.get_args(field.type))}|"
+        for field in tj.attribute_fields(op)
+    }

@@ -1,0 +1,458 @@
+"""Symbolic integers: canonical polynomials over sizes, indices, floordiv, mod, min and max.
+
+One algebra describes both shapes (`batch*seq`) and index maps (`i0*seq + i1`). An index knows
+its extent, which lets `(i0*seq + i1) // seq` simplify to `i0`. A constant is a plain `int`.
+Sizes are never negative, and divisors are positive.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
+from typing import Literal, TypeAlias
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Function = Literal["floordiv", "mod", "min", "max", "broadcast"]
+
+_memoized = lru_cache(maxsize=1 << 14)
+
+
+class Expr:
+    """A polynomial that is not a constant. Equal polynomials have equal keys."""
+
+    terms: Mapping[Monomial, int]
+    key: str
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        self.terms = dict(sorted(terms.items(), key=lambda term: _order(term[0]), reverse=True))
+        self.key = "+".join(
+            "*".join([str(scale), *(atom.key for atom in monomial)])
+            for monomial, scale in self.terms.items()
+        )
+
+    @cached_property
+    def atoms(self) -> tuple[Atom, ...]:
+        """The factors of the terms, without looking inside calls."""
+        return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return frozenset().union(*(atom.variables for atom in self.atoms))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, scale in self.terms.items():
+            alone = len(monomial) == 1 and scale == 1
+            factors = [str(atom) if alone else _operand(atom) for atom in monomial]
+            if abs(scale) != 1 or not monomial:
+                factors.append(str(abs(scale)))
+            text += (" - " if scale < 0 else " + ") + "*".join(factors)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+    def __add__(self, other: Dim) -> Dim:
+        return total([self, other]) if isinstance(other, int | Expr) else NotImplemented
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        return _polynomial(
+            (tuple(sorted(left + right, key=lambda atom: atom.key)), a * b)
+            for left, a in self.terms.items()
+            for right, b in terms(other).items()
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other if isinstance(other, int | Expr) else NotImplemented
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floordiv(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return mod(self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return mod(other, self)
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class Atom(Expr):
+    """A factor that the polynomial algebra does not look into."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self.terms = {(self,): 1}
+
+
+class Variable(Atom):
+    name: str
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Symbol(Variable):
+    """A size that is known only at the call."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        super().__init__(name)
+
+
+class Index(Variable):
+    """A position in `range(extent)`."""
+
+    def __init__(self, name: str, extent: Dim) -> None:
+        self.name, self.extent = name, extent
+        super().__init__(f"{name}<{_key(extent)}>")
+
+
+class Call(Atom):
+    """A function application that did not simplify. Build one through the functions below."""
+
+    def __init__(self, function: Function, *args: Dim) -> None:
+        self.function, self.args = function, args
+        super().__init__(f"~{function}({','.join(map(_key, args))})")
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        return variables(*self.args)
+
+    def __repr__(self) -> str:
+        if operator := {"floordiv": "//", "mod": "%"}.get(self.function):
+            return operator.join(map(_operand, self.args))
+        return f"{self.function}({', '.join(map(str, self.args))})"
+
+
+def _key(dim: Dim) -> str:
+    return dim.key if isinstance(dim, Expr) else str(dim)
+
+
+def _order(monomial: Monomial) -> tuple[int, list[list[int]]]:
+    """Graded lexicographic order, which long division needs to terminate."""
+    return len(monomial), [_reversed_key(atom.key) for atom in monomial]
+
+
+@_memoized
+def _reversed_key(key: str) -> list[int]:
+    return [-byte for byte in key.encode()]
+
+
+def _operand(dim: Dim) -> str:
+    infix = isinstance(dim, Call) and dim.function in ("floordiv", "mod")
+    return str(dim) if isinstance(dim, int | Atom) and not infix else f"({dim})"
+
+
+def _polynomial(parts: Iterable[tuple[Monomial, int]]) -> Dim:
+    summed: dict[Monomial, int] = {}
+    for monomial, scale in parts:
+        summed[monomial] = summed.get(monomial, 0) + scale
+    summed = {monomial: scale for monomial, scale in summed.items() if scale}
+    match list(summed.items()):
+        case []:
+            return 0
+        case [((), constant)]:
+            return constant
+        case [((atom,), 1)]:
+            return atom
+    return Expr(summed)
+
+
+def terms(dim: Dim) -> Mapping[Monomial, int]:
+    """The coefficient of each monomial, leading term first."""
+    return dim.terms if isinstance(dim, Expr) else {(): dim} if dim else {}
+
+
+def variables(*dims: Dim) -> frozenset[Variable]:
+    return frozenset().union(*(dim.variables for dim in dims if isinstance(dim, Expr)))
+
+
+def calls(dim: Dim) -> Iterator[Call]:
+    """Every call in `dim`, inner ones first."""
+    for atom in dim.atoms if isinstance(dim, Expr) else ():
+        if isinstance(atom, Call):
+            for arg in atom.args:
+                yield from calls(arg)
+            yield atom
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    return _polynomial(term for dim in dims for term in terms(dim).items())
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Long division: `(q, r)` with `a == q*b + r`, where `b` leads no term of `r`."""
+    if b == 0:
+        return 0, a
+    divisor, divisor_scale = next(iter(terms(b).items()))
+    quotient: Dim = 0
+    while True:
+        step = _polynomial(
+            (rest, scale // divisor_scale)
+            for monomial, scale in terms(a).items()
+            if scale % divisor_scale == 0 and (rest := _without(monomial, divisor)) is not None
+        )
+        if step == 0:
+            return quotient, a
+        quotient, a = quotient + step, a - step * b
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    quotient, rest = divide(a, b)
+    return quotient if rest == 0 else None
+
+
+def _reduce(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Like `divide`, but also moves the constant term into `range(b)`, unless `a` already fits."""
+    if _within(a, b):
+        return 0, a
+    quotient, rest = divide(a, b)
+    if isinstance(b, int) and not _within(rest, b):
+        carry = terms(rest).get((), 0) // b
+        return quotient + carry, rest - carry * b
+    return quotient, rest
+
+
+def _within(a: Dim, extent: Dim) -> bool:
+    return is_nonnegative(a) and is_nonnegative(extent - 1 - a)
+
+
+def _digits(a: Dim, b: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
+    """`(high, low, radix, b / radix)` with `a == high*radix + low` and `low` in range(radix)."""
+    content = math.gcd(*terms(b).values())
+    for monomial, scale in terms(a).items():
+        radix: Dim = math.gcd(scale, content)
+        for atom in monomial:
+            if exact_quotient(b, radix * atom) is not None:
+                radix = radix * atom
+        if radix != 1 and radix != b:
+            high, low = _reduce(a, radix)
+            if _within(low, radix):
+                return high, low, radix, divide(b, radix)[0]
+    return None
+
+
+@_memoized
+def floordiv(a: Dim, b: Dim) -> Dim:
+    if b == 0 or (isinstance(a, int) and isinstance(b, int)):
+        return a // b if b else 0  # Only the index maps of empty tensors divide by zero.
+    quotient, rest = _reduce(a, b)
+    if _within(rest, b) or rest == 0:
+        return quotient
+    if digits := _digits(rest, b):
+        return quotient + floordiv(digits[0], digits[3])
+    offset = terms(rest).get((), 0)
+    match rest - offset:
+        case Call(function="floordiv", args=(x, c)):
+            return quotient + floordiv(x + offset * c, c * b)
+        case Call(function="mod", args=(x, c)) if not offset and (count := exact_quotient(c, b)):
+            return quotient + mod(floordiv(x, b), count)
+    return quotient + Call("floordiv", rest, b)
+
+
+@_memoized
+def mod(a: Dim, b: Dim) -> Dim:
+    if b == 0 or (isinstance(a, int) and isinstance(b, int)):
+        return a % b if b else 0
+    rest = _reduce(a, b)[1]
+    if _within(rest, b) or rest == 0:
+        return rest
+    for call, factor, others in _linear_in_mods(rest):
+        if exact_quotient(factor * call.args[1], b) is not None:
+            return mod(factor * call.args[0] + others, b)
+    if digits := _digits(rest, b):
+        high, low, radix, count = digits
+        return mod(high, count) * radix + low
+    return Call("mod", rest, b)
+
+
+def _linear_in_mods(dim: Dim) -> Iterator[tuple[Call, Dim, Dim]]:
+    for atom in dim.atoms if isinstance(dim, Expr) else ():
+        if isinstance(atom, Call) and atom.function == "mod":
+            yield atom, *divide(dim, atom)
+
+
+@_memoized
+def join_digits(dim: Dim) -> Dim:
+    """Undo the splitting of a number into digits: `x//c*c + x%c` becomes `x`."""
+    mods = list(_linear_in_mods(dim))
+    for low, factor, rest in mods:
+        x, c = low.args
+        high = floordiv(x, c)
+        options = [(high, x)] + [
+            (mod(high, other.args[1]), mod(x, c * other.args[1]))
+            for other, *_ in mods
+            if other != low
+        ]
+        for digit, whole in options:
+            joined = rest + factor * (whole - c * digit)
+            if len(set(calls(joined))) < len(set(calls(dim))):
+                return join_digits(joined)
+    return dim
+
+
+def ceildiv(a: Dim, b: Dim) -> Dim:
+    return floordiv(a + b - 1, b)
+
+
+def _arguments(function: Function, dims: Iterable[Dim]) -> list[Dim]:
+    """The operands of an associative, commutative and idempotent function, in canonical form."""
+    nested = (d.args if isinstance(d, Call) and d.function == function else (d,) for d in dims)
+    return sorted({arg for args in nested for arg in args}, key=_key, reverse=True)
+
+
+def _extreme(function: Function, sign: int, dims: Iterable[Dim]) -> Dim:
+    kept = _arguments(function, dims)
+    for dim in list(kept):
+        if any(other != dim and is_nonnegative((other - dim) * sign) for other in kept):
+            kept.remove(dim)
+    return kept[0] if len(kept) == 1 else Call(function, *kept)
+
+
+def minimum(*dims: Dim) -> Dim:
+    return _extreme("min", -1, dims)
+
+
+def maximum(*dims: Dim) -> Dim:
+    return _extreme("max", 1, dims)
+
+
+def broadcast(*dims: Dim) -> Dim:
+    """The size that sizes broadcast to, provided that they do: 1 only if all are."""
+    kept = [dim for dim in _arguments("broadcast", dims) if dim != 1]
+    if fixed := [dim for dim in kept if isinstance(dim, int)]:
+        return max(fixed)
+    return Call("broadcast", *kept) if len(kept) > 1 else kept[0] if kept else 1
+
+
+def is_negative(dim: Dim) -> Dim:
+    """1 where `dim < 0`, else 0."""
+    return minimum(maximum(-dim, 0), 1)
+
+
+FUNCTIONS = {
+    "floordiv": floordiv,
+    "mod": mod,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
+
+
+def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
+    """Replace variables, all at once, and simplify."""
+    if isinstance(dim, int) or dim.variables.isdisjoint(values):
+        return dim
+    if isinstance(dim, Variable):
+        return values[dim]
+    if isinstance(dim, Call):
+        args = [substitute(arg, values) for arg in dim.args]
+        return FUNCTIONS[dim.function](*args)  # type: ignore[operator]
+    replaced = {atom: substitute(atom, values) for atom in dim.atoms}
+    return join_digits(
+        total(
+            product(replaced[atom] for atom in monomial) * scale
+            for monomial, scale in dim.terms.items()
+        )
+    )
+
+
+def estimate(dim: Dim) -> int:
+    """The value of a size for typical symbols. It guides choices that only affect speed."""
+    value = substitute(dim, dict.fromkeys(variables(dim), 64))
+    assert isinstance(value, int)
+    return value
+
+
+@_memoized
+def is_nonnegative(dim: Dim) -> bool:
+    """Whether `dim >= 0` can be proved, by replacing one atom after another with its bound."""
+    if isinstance(dim, int):
+        return dim >= 0
+    if not isinstance(dim, Call) and all(
+        scale > 0 and all(isinstance(atom, Variable) or is_nonnegative(atom) for atom in monomial)
+        for monomial, scale in dim.terms.items()
+    ):
+        return True
+    bounded = [atom for atom in dim.atoms if not isinstance(atom, Symbol)]
+    if not bounded or len(bounded) > 8:
+        return False
+    # A bound may mention the atoms nested in its atom, so the outermost goes first.
+    indexed = [a for a in bounded if any(isinstance(v, Index) for v in a.variables)] or bounded
+    free = [a for a in indexed if isinstance(a, Index) and not _nested_in_any(a, indexed)]
+    atom = max(free or indexed, key=lambda atom: len(atom.key))
+    factor, rest = divide(dim, atom)
+    if isinstance(factor, Expr) and atom in factor.atoms:
+        return False
+    if is_nonnegative(factor):
+        return _holds_at_bound(atom, factor, rest, upper=False)
+    return is_nonnegative(-factor) and _holds_at_bound(atom, factor, rest, upper=True)
+
+
+def _nested_in_any(index: Index, atoms: list[Atom]) -> bool:
+    return any(atom != index and index in atom.variables for atom in atoms)
+
+
+def _holds_at_bound(atom: Atom, factor: Dim, rest: Dim, upper: bool) -> bool:
+    """Whether `factor*atom + rest >= 0` when `atom` is at its upper (or lower) bound."""
+
+    def holds(bound: Dim) -> bool:
+        return is_nonnegative(factor * bound + rest)
+
+    match atom:
+        case Index(extent=extent) | Call(function="mod", args=(_, extent)):
+            return holds(extent - 1 if upper else 0)
+        case Call(function="floordiv", args=(a, b)):
+            if not upper:
+                return (is_nonnegative(a) and holds(0)) or is_nonnegative(
+                    factor * (a - b + 1) + rest * b
+                )
+            if (limit := exact_quotient(rest, -factor)) is not None:
+                return is_nonnegative(limit * b + b - 1 - a)
+            return is_nonnegative(factor * a + rest * b)
+        case Call(function="min" | "max" as function, args=args):
+            return (any if upper == (function == "min") else all)(map(holds, args))
+        case Call(function="broadcast", args=args):
+            return all(map(holds, args)) or (not upper and holds(0))
+    return False

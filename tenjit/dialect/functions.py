@@ -1,0 +1,248 @@
+"""The tracer's functions: primitives with their broadcasts and checks, and what several front
+ends would otherwise each decompose. Import it as `fn`."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from tenjit.dialect import dims, ops, shapes
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.graph import Graph
+from tenjit.dialect.tensor import Operand, Tensor, elementwise
+from tenjit.dialect.types import BOOL, FLOATS, INT64, INTEGERS, UNSIGNED, DType, widened
+from tenjit.errors import ModelError
+
+
+def _function(op: ops.Elementwise) -> Callable[..., Tensor]:
+    return lambda *operands: elementwise(op, *operands)
+
+
+maximum = _function(ops.Max())
+minimum = _function(ops.Min())
+floor = _function(ops.Floor())
+sqrt = _function(ops.Sqrt())
+exp = _function(ops.Exp())
+log = _function(ops.Log())
+log1p = _function(ops.Log1p())
+tanh = _function(ops.Tanh())
+erf = _function(ops.Erf())
+sigmoid = _function(ops.Sigmoid())
+rem = _function(ops.Rem())
+
+
+def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
+    """At least one of `x` and `y` is a tensor."""
+    return elementwise(ops.Select(), condition, x, y)
+
+
+def isnan(x: Tensor) -> Tensor:
+    return ~x.equal(x)
+
+
+def ceil(x: Tensor) -> Tensor:
+    return -floor(-x)
+
+
+def sign(x: Tensor) -> Tensor:
+    """NaN stays NaN."""
+    if x.dtype in UNSIGNED:
+        return minimum(x, 1)
+    return where(x > 0, 1, where(x < 0, -1, abs(x)))
+
+
+def modulo(x: Tensor, y: Tensor) -> Tensor:
+    """The remainder with the sign of `y`."""
+    remainder = rem(x, y)
+    return where(~remainder.equal(0) & ((remainder < 0) ^ (y < 0)), remainder + y, remainder)
+
+
+def power(x: Tensor, y: Tensor) -> Tensor:
+    """`x ** y`. Integers wrap, and a negative integer power rounds toward zero."""
+    if x.dtype in FLOATS:
+        return elementwise(ops.Pow(), x, y)
+    known = y.scalar if y.scalar is not None and y.scalar >= 0 else None
+    shape = shapes.broadcast(x.graph, x.shape, y.shape)
+    result, square = x.like(1).broadcast_to(shape), x
+    for bit in range(x.dtype.itemsize * 8 if known is None else known.bit_length()):
+        if known is None:
+            is_set = (elementwise(ops.ShiftRight(), y, bit) & 1).equal(1)
+            result = where(is_set, result * square, result)
+        elif known >> bit & 1:
+            result = result * square
+        square = square * square
+    return where((y < 0) & ~abs(x).equal(1), 0, result) if known is None else result
+
+
+def full(graph: Graph, shape: Sequence[Dim], value: float, dtype: DType) -> Tensor:
+    for size in shape:
+        graph.require_at_most(0, size, f"the shape {list(shape)} has a negative size")
+    return graph.constant(value, dtype).broadcast_to(shape)
+
+
+def iota(graph: Graph, length: Dim) -> Tensor:
+    return graph.emit(ops.Iota((length,)))
+
+
+def positions(x: Tensor, axis: int) -> Tensor:
+    """Each element's position along `axis`, shaped to broadcast against `x`."""
+    axis = shapes.axis(axis, x.rank)
+    return iota(x.graph, x.shape[axis]).unsqueeze(*(a for a in range(x.rank) if a != axis))
+
+
+def sizes(graph: Graph, values: Sequence[Dim]) -> Tensor:
+    """An int64 vector of sizes."""
+    if dims.variables(*values):
+        return graph.emit(ops.Sizes(tuple(values)))
+    return graph.constant(values, INT64)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    if not parts:
+        raise ModelError("there is nothing to concatenate")
+    axis = shapes.axis(axis, parts[0].rank)
+    message = f"cannot concatenate {', '.join(str(part.type) for part in parts[:8])} on axis {axis}"
+    if len({(part.rank, part.dtype) for part in parts}) > 1:
+        raise ModelError(message)
+    common = [
+        min(sizes, key=lambda n: len(dims.variables(n))) for sizes in zip(*(p.shape for p in parts))
+    ]
+    fitted = [
+        part.with_shape([*common[:axis], part.shape[axis], *common[axis + 1 :]], message)
+        for part in parts
+    ]
+
+    def tree(parts: Sequence[Tensor]) -> Tensor:
+        if (half := len(parts) // 2) == 0:
+            return parts[0]
+        return parts[0].graph.emit(ops.Concat(axis), tree(parts[:half]), tree(parts[half:]))
+
+    return tree([part for part in fitted if part.shape[axis] != 0] or fitted[:1])
+
+
+def pad(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Operand = 0) -> Tensor:
+    """Surround `x` with a scalar. No amount is negative."""
+    for axis in reversed(range(x.rank)):
+        if before[axis] != 0 or after[axis] != 0:
+            first, last = (
+                x.like(value).broadcast_to((*x.shape[:axis], amount, *x.shape[axis + 1 :]))
+                for amount in (before[axis], after[axis])
+            )
+            x = concat([first, x, last], axis)
+    return x
+
+
+def check_index(indices: Tensor, extent: Dim) -> Tensor:
+    """`indices` as int64 in `range(extent)`. Negatives wrap; any other fails the call."""
+    if indices.dtype not in INTEGERS:
+        raise ModelError(f"indices must be integers, got {indices.type}")
+    # A bad index is replaced by 0 until the kernel ends, so position 0 has to exist.
+    message = "cannot index an axis of size 0"
+    indices.graph.require_at_most(dims.minimum(indices.size, 1), extent, message)
+    if indices.dtype == np.uint64:
+        indices = minimum(indices, np.iinfo(INT64).max)
+    return elementwise(ops.CheckIndex(extent), indices.astype(INT64))
+
+
+def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """`np.take`. One constant index gives a view."""
+    axis = shapes.axis(axis, x.rank)
+    extent = x.shape[axis]
+    if indices.size == 1 and indices.dtype in INTEGERS and (index := indices.scalar) is not None:
+        message = f"index {index} is out of range for an axis of size {extent}"
+        x.graph.require_at_most(index + 1 if index >= 0 else -index, extent, message)
+        picked = x.narrow(axis, shapes.wrap(index, extent), 1).squeeze(axis)
+        return picked.unsqueeze(*range(axis, axis + indices.rank))
+    return x.graph.emit(ops.Gather(axis), x, check_index(indices, extent))
+
+
+def take_nd(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """`x[indices[0], indices[1], ...]`: the indices broadcast, and address the leading axes."""
+    count = len(indices)
+    offset = check_index(indices[0], x.shape[0])
+    for entry, extent in zip(indices[1:], x.shape[1:]):
+        offset = offset * extent + check_index(entry, extent)
+    flat = x.reshape((dims.product(x.shape[:count]), *x.shape[count:]))
+    return x.graph.emit(ops.Gather(0), flat, offset)
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The result has the shape of `indices`, which is no larger than `x` on the other axes."""
+    axis = shapes.axis(axis, x.rank)
+    if indices.rank != x.rank:
+        raise ModelError(f"indices {indices.type} must have the rank of {x.type}")
+    return take_nd(x, [indices if a == axis else positions(indices, a) for a in range(x.rank)])
+
+
+def reduce(x: Tensor, kind: ops.Kind, axes: Iterable[int], keepdims: bool = False) -> Tensor:
+    axes = shapes.axes(axes, x.rank)
+    if not axes:
+        return x
+    result = x.graph.emit(ops.Reduce(kind, axes), x)
+    return result.unsqueeze(*axes) if keepdims else result
+
+
+def mean(x: Tensor, axes: Iterable[int], keepdims: bool = False) -> Tensor:
+    axes = shapes.axes(axes, x.rank)
+    count = dims.product(x.shape[axis] for axis in axes)
+    return (reduce(x.astype(widened(x.dtype)), "sum", axes, keepdims) / count).astype(x.dtype)
+
+
+def arg_extreme(x: Tensor, kind: ops.Kind, axis: int, last: bool = False) -> Tensor:
+    """Where along `axis` the first (or last) "max" or "min" is. NaN counts as both."""
+    place = positions(x, axis)
+    message = f"cannot find the {kind} along an empty axis of {x.type}"
+    x.graph.require_at_most(1, x.shape[axis], message)
+    hit = x.equal(reduce(x, kind, [axis], keepdims=True))
+    if x.dtype in FLOATS:
+        hit = hit | isnan(x)
+    miss = -1 if last else np.iinfo(INT64).max
+    return reduce(where(hit, place, miss), "max" if last else "min", [axis])
+
+
+def scan(x: Tensor, kind: ops.Kind, axis: int) -> Tensor:
+    return x.graph.emit(ops.Scan(kind, shapes.axis(axis, x.rank)), x)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`np.matmul`: vectors are promoted, and leading axes broadcast."""
+    message = f"cannot multiply {a.type} by {b.type}"
+    if not a.rank or not b.rank or a.dtype != b.dtype:
+        raise ModelError(message)
+    if a.dtype == BOOL:
+        return matmul(a.astype(INT64), b.astype(INT64)).astype(BOOL)
+    if b.rank == 1:
+        return matmul(a, b.unsqueeze(1)).squeeze(-1)
+    if a.rank == 1:
+        return matmul(a.unsqueeze(0), b).squeeze(-2)
+    depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
+    a = a.with_shape((*a.shape[:-1], depth), message)
+    b = b.with_shape((*b.shape[:-2], depth, b.shape[-1]), message)
+    batch = shapes.broadcast(a.graph, a.shape[:-2], b.shape[:-2])
+    shared = all(size == 1 for size in b.shape[:-2])
+    b = b.reshape(b.shape[-2:]) if shared else b.broadcast_to((*batch, *b.shape[-2:]))
+    return a.graph.emit(ops.Matmul(), a.broadcast_to((*batch, *a.shape[-2:])), b)
+
+
+def _slide(op: ops.Sliding, window: Sequence[Dim], x: Tensor, *rest: Tensor) -> Tensor:
+    result = x.graph.emit(op, x.move_axis(1, -1), *rest)
+    for amount in (*op.pad_before, *op.pad_after):
+        x.graph.require_at_most(0, amount, "padding cannot be negative")
+    for room in op.slack(x.shape[2:], tuple(window)):
+        x.graph.require_at_most(0, room, f"a window of {list(window)} does not fit in {x.type}")
+    return result.move_axis(-1, 1)
+
+
+def conv(x: Tensor, w: Tensor, op: ops.Conv) -> Tensor:
+    """Convolve channels-first `x` with `w`, which is `[filters, channels / groups, *window]`."""
+    message = f"cannot convolve {x.type} with {w.type} in {op.groups} group(s)"
+    if not x.rank == w.rank > 2:
+        raise ModelError(message)
+    x = x.with_shape((x.shape[0], w.shape[1] * op.groups, *x.shape[2:]), message)
+    return _slide(op, w.shape[2:], x, w.transpose([*range(2, w.rank), 1, 0]))
+
+
+def pool(x: Tensor, op: ops.Pool) -> Tensor:
+    """Pool channels-first `x`."""
+    if x.rank < 3:
+        raise ModelError(f"pooling needs batch, channel and spatial axes, got {x.type}")
+    return _slide(op, op.window, x)

@@ -1,0 +1,243 @@
+"""A `tj` program: one MLIR function, and the weights that it names.
+
+The module is the only graph. MLIR aborts the process when it is misused, so everything that
+changes the module goes through this file.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from mlir import ir
+
+from tenjit.dialect import dims, ops, tj
+from tenjit.dialect.codec import Codec
+from tenjit.dialect.dim_syntax import symbol_name
+from tenjit.dialect.dims import Dim, Symbol
+from tenjit.dialect.tensor import Tensor, sources_of
+from tenjit.dialect.types import Array, DType, TensorType
+from tenjit.errors import ModelError
+
+#: Constants with more elements live in the side table.
+INLINE_LIMIT = 64
+#: An op remembers this many of the source ops that were folded into it.
+SOURCE_LIMIT = 32
+
+_EMPTY = "func.func @main() { return }"
+
+
+class Graph:
+    def __init__(self, text: str = _EMPTY) -> None:
+        """An empty graph to trace into, or the one that `text` spells."""
+        self.context = tj.new_context()
+        self.codec = Codec(self.context)
+        try:
+            self.module = ir.Module.parse(text, self.context)
+        except ir.MLIRError as error:
+            raise ModelError(str(error)) from None
+        match [op.operation for op in self.module.body]:
+            case [function] if (
+                function.name == "func.func" and len(function.regions[0].blocks) == 1
+            ):
+                self.function = function
+            case _:
+                raise ModelError("a tj module holds exactly one function of one block")
+        self.body = self.function.regions[0].blocks[0]
+        self.terminator = self.body.operations[len(self.body.operations) - 1].operation
+        self.weights: dict[str, Array] = {}
+        #: What the source calls each symbol.
+        self.labels: dict[Symbol, str] = {}
+        self._weight_keys = (f"w{n}" for n in itertools.count() if f'"w{n}"' not in text)
+        self._required: set[Dim] = set()
+        self._anchor = self.terminator
+        self._location = ir.Location.unknown(self.context)
+        self._created: list[Tensor] | None = None
+
+    def __str__(self) -> str:
+        return str(self.module)
+
+    # The signature
+
+    def symbol(self, label: str) -> Symbol:
+        """The symbol that the source calls `label`, which may be any text."""
+        for symbol, known in self.labels.items():
+            if known == label:
+                return symbol
+        symbol = Symbol(symbol_name(label, {symbol.name for symbol in self.labels}))
+        self.labels[symbol] = label
+        return symbol
+
+    def add_input(self, name: str, type: TensorType) -> Tensor:
+        """A new argument. Each of its sizes is an integer or a symbol."""
+        names = [*self.input_names, name]
+        argument = self.body.add_argument(self.codec.encode_type(type), self._location)
+        self._update_signature("arg_attrs", names)
+        return Tensor(self, argument)
+
+    def set_outputs(self, outputs: Mapping[str, Tensor]) -> None:
+        values = [tensor.value for tensor in outputs.values()]
+        old = self.terminator
+        self.terminator = self._anchor = ir.Operation.create(
+            "func.return", operands=values, loc=self._location, ip=ir.InsertionPoint(old)
+        )
+        old.erase()
+        self._update_signature("res_attrs", outputs)
+
+    def _update_signature(self, attribute: str, names: Iterable[str]) -> None:
+        with self.context:
+            inputs = [argument.type for argument in self.body.arguments]
+            results = [operand.type for operand in self.terminator.operands]
+            attributes = self.function.attributes
+            attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
+            entries = [ir.DictAttr.get({"tj.name": self.codec.encode(name)}) for name in names]
+            attributes[attribute] = ir.ArrayAttr.get(entries)
+
+    def _names(self, attribute: str, count: int, prefix: str) -> list[str]:
+        attributes = self.function.attributes
+        entries = list(attributes[attribute]) if attribute in attributes else [()] * count  # noqa: SIM401
+        return [
+            e["tj.name"].value if "tj.name" in e else f"{prefix}{n}" for n, e in enumerate(entries)
+        ]
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [Tensor(self, argument) for argument in self.body.arguments]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [Tensor(self, operand) for operand in self.terminator.operands]
+
+    @property
+    def input_names(self) -> list[str]:
+        return self._names("arg_attrs", len(self.body.arguments), "input")
+
+    @property
+    def output_names(self) -> list[str]:
+        return self._names("res_attrs", len(self.terminator.operands), "output")
+
+    # Building
+
+    def location(self, sources: Iterable[str]) -> ir.Location:
+        distinct = list(dict.fromkeys(sources))[:SOURCE_LIMIT]
+        names = [ir.Location.name(self._printable(s), context=self.context) for s in distinct]
+        if not names:
+            return ir.Location.unknown(self.context)
+        return ir.Location.fused(names, context=self.context)
+
+    @staticmethod
+    def _printable(text: str) -> str:
+        return text.encode(errors="replace").decode()
+
+    @contextmanager
+    def source(self, description: str) -> Iterator[None]:
+        """Attribute the ops built meanwhile to a source op, such as `Relu 'node_3'`."""
+        outer, self._location = self._location, self.location([description])
+        try:
+            yield
+        finally:
+            self._location = outer
+
+    @contextmanager
+    def before(self, operation: ir.Operation) -> Iterator[list[Tensor]]:
+        """Build in front of `operation`, with its sources. Yields the list of new tensors."""
+        outer = self._anchor, self._location, self._created
+        self._anchor, self._location, self._created = operation, operation.location, []
+        try:
+            yield self._created
+        finally:
+            self._anchor, self._location, self._created = outer
+
+    def _create(self, op: ops.Op, operands: Iterable[Tensor], *types: TensorType) -> ir.Operation:
+        operation = ir.Operation.create(
+            "tj." + op.name,
+            [self.codec.encode_type(type) for type in types],
+            [operand.value for operand in operands],
+            self.codec.encode_op(op),
+            loc=self._location,
+            ip=ir.InsertionPoint(self._anchor),
+        )
+        self.codec.remember(operation, op)
+        return operation
+
+    def emit(self, op: ops.Op, *operands: Tensor) -> Tensor:
+        """Append `op` as it is. The tracer's functions add broadcasts and checks around this."""
+        type = op.infer(*(operand.type for operand in operands))
+        tensor = Tensor(self, self._create(op, operands, type).result)
+        if self._created is not None:
+            self._created.append(tensor)
+        return tensor
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
+        """A constant. A large array is not copied, so it must not change afterwards."""
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+        if array.size <= INLINE_LIMIT:
+            return self.emit(ops.Constant(array.copy(), array.dtype))
+        key = next(self._weight_keys)
+        tensor = self.emit(ops.Weight(key, array.shape, array.dtype))
+        self.weights[key] = array
+        return tensor
+
+    def require(self, zero: Dim, message: str) -> None:
+        """Demand that `zero` be 0: now if that is known, and otherwise at each call."""
+        if zero == 0 or zero in self._required:
+            return
+        if dims.is_nonnegative(zero - 1) or dims.is_nonnegative(-zero - 1):
+            raise ModelError(message)
+        self._required.add(zero)
+        self._create(ops.Require(zero, message), ())
+
+    def require_at_most(self, small: Dim, large: Dim, message: str) -> None:
+        self.require(dims.maximum(small - large, 0), message)
+
+    # Reading and rewriting
+
+    def operations(self) -> list[ir.Operation]:
+        return [op.operation for op in self.body.operations][:-1]
+
+    def tensors(self) -> list[Tensor]:
+        """The results of the function's own ops, in order."""
+        return [Tensor(self, result) for op in self.operations() for result in op.results]
+
+    def requirements(self) -> list[tuple[ops.Require, tuple[str, ...]]]:
+        """Each condition on sizes, with the source ops that set it."""
+        found = [op for op in self.operations() if op.name == "tj.require"]
+        return [(self.codec.decode_op(op), sources_of(op.location)) for op in found]  # type: ignore[misc]
+
+    def replace(self, old: Tensor, new: Tensor) -> None:
+        """Use `new` wherever `old` is used, then erase `old` and whatever only it needed.
+
+        `new` must not depend on `old`. It inherits the sources of the ops that go.
+        """
+        if old.type != new.type:
+            raise AssertionError(f"cannot replace {old.type} with {new.type}")
+        old.value.replace_all_uses_with(new.value)
+        sources = self.erase_unused(old, keep=new)
+        if new.operation is not None:
+            new.operation.location = self.location([*sources, *new.sources])
+
+    def erase(self, tensor: Tensor) -> None:
+        """Erase one op. Handles to its result must not be used again, not even as keys."""
+        if tensor.is_used:
+            raise AssertionError(f"cannot erase {tensor}, which is in use")
+        if isinstance(tensor.op, ops.Weight):
+            self.weights.pop(tensor.op.key, None)
+        tensor.operation.erase()
+
+    def erase_unused(self, tensor: Tensor, keep: Tensor | None = None) -> list[str]:
+        """Erase an op that has no users, and so on up. Returns the sources of what went."""
+        sources: list[str] = []
+        pending = [tensor]
+        while pending:
+            tensor = pending.pop()
+            if tensor.op is None or tensor.is_used or tensor == keep:
+                continue
+            sources[:0] = tensor.sources
+            operands = dict.fromkeys(tensor.operands)
+            self.erase(tensor)
+            pending += [operand for operand in operands if not operand.is_used]
+        return sources

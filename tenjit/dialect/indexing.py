@@ -1,0 +1,151 @@
+"""Index maps: how a position in one tensor becomes a position, or an offset, in another."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import TypeAlias
+
+from tenjit.dialect import dims
+from tenjit.dialect.dims import Dim, Index, Shape, Variable
+
+Position: TypeAlias = tuple[Dim, ...]
+
+
+def index(name: str, extent: Dim) -> Dim:
+    """A variable over `range(extent)`. An axis of size 1 has none, so its stride never matters."""
+    return 0 if extent == 1 else Index(name, extent)
+
+
+@lru_cache(maxsize=4096)
+def identity(shape: Shape) -> Position:
+    """The position `(i0, i1, ...)` that index maps over `shape` are written in."""
+    return tuple(index(f"i{axis}", extent) for axis, extent in enumerate(shape))
+
+
+def axes_of(position: Iterable[Dim]) -> list[Index]:
+    return [axis for axis in position if isinstance(axis, Index)]
+
+
+@lru_cache(maxsize=1 << 14)
+def apply(index_map: Position, shape: Shape, position: Position) -> Position:
+    """Where `index_map`, written over `shape`, sends `position`."""
+    values: dict[Variable, Dim] = {
+        axis: value for axis, value in zip(identity(shape), position) if isinstance(axis, Index)
+    }
+    return tuple(dims.substitute(entry, values) for entry in index_map)
+
+
+@lru_cache(maxsize=1 << 14)
+def ravel(position: Position, shape: Shape) -> Dim:
+    """The offset of `position` in a row-major tensor."""
+    offset: Dim = 0
+    for entry, extent in zip(position, shape):
+        offset = offset * extent + entry
+    return dims.join_digits(offset)
+
+
+def unravel(offset: Dim, shape: Shape) -> Position:
+    """The position at `offset` in a row-major tensor."""
+    position = [
+        dims.floordiv(offset, dims.product(shape[axis + 1 :])) for axis in range(len(shape))
+    ]
+    return tuple(
+        0 if extent == 1 else dims.mod(entry, extent) if set(shape[:axis]) - {1} else entry
+        for axis, (entry, extent) in enumerate(zip(position, shape))
+    )
+
+
+def stride(offset: Dim, axis: Dim) -> Dim | None:
+    """How far `offset` moves for each step along `axis`; None if the steps are uneven."""
+    if not isinstance(axis, Index):
+        return 0
+    factor, rest = dims.divide(offset, axis)
+    moving = any(isinstance(variable, Index) for variable in dims.variables(factor))
+    return None if moving or axis in dims.variables(rest) else factor
+
+
+def is_contiguous(
+    shape: Sequence[Dim], strides: Sequence[Dim | None], start: int = 0, unit: Dim = 1
+) -> bool:
+    """Whether the axes from `start` on step through memory as one axis of stride `unit` would.
+
+    An axis of size 1 may have any stride, and has no say in what the axes outside it must have.
+    """
+    expected = unit
+    for extent, actual in reversed(list(zip(shape, strides))[start:]):
+        if extent != 1 and actual != expected:
+            return False
+        expected = expected * extent
+    return True
+
+
+def split_axes(
+    axes: Sequence[Index], offsets: Sequence[Dim]
+) -> tuple[dict[Variable, Dim], list[Index]]:
+    """Split axes into digits wherever that rids `offsets` of a floordiv or mod.
+
+    Returns each old axis in terms of the new ones, and the new ones, outermost first.
+    """
+    current = list(axes)
+    values: dict[Variable, Dim] = {axis: axis for axis in axes}
+    while split := _find_split(current, offsets):
+        axis, radix, count = split
+        high, low = Index(axis.name + "h", count), Index(axis.name + "l", radix)
+        current[current.index(axis) : current.index(axis) + 1] = high, low
+        step: dict[Variable, Dim] = {axis: high * radix + low}
+        values = {old: dims.substitute(new, step) for old, new in values.items()}
+        offsets = [dims.substitute(offset, step) for offset in offsets]
+    return values, current
+
+
+def _find_split(axes: Sequence[Index], offsets: Sequence[Dim]) -> tuple[Index, Dim, Dim] | None:
+    for call in (call for offset in offsets for call in dims.calls(offset)):
+        if call.function not in ("floordiv", "mod"):
+            continue
+        for axis in axes:
+            step = stride(call.args[0], axis)
+            radix = dims.exact_quotient(call.args[1], step) if step else None
+            if radix and radix != 1 and dims.is_nonnegative(radix):
+                count = dims.exact_quotient(axis.extent, radix)
+                if count and count != 1:
+                    return axis, radix, count
+    return None
+
+
+@lru_cache(maxsize=4096)
+def invert(index_map: Position, shape: Shape, target: Shape) -> Position | None:
+    """The map from `target` back to `shape`, if `index_map` visibly pairs their elements."""
+    if dims.product(shape) != dims.product(target) or 0 in shape:
+        return None
+    offset = ravel(index_map, target)
+    values, axes = split_axes(axes_of(identity(shape)), [offset])
+    offset = dims.substitute(offset, values)
+    # The map is one-to-one when the axes are the digits of the offset, in some order.
+    digits: list[Index] = []
+    rest, place = offset, dims.product([])
+    while axes:
+        digit = next((axis for axis in axes if stride(offset, axis) == place), None)
+        if digit is None:
+            return None
+        axes.remove(digit)
+        digits.insert(0, digit)
+        rest, place = rest - digit * place, place * digit.extent
+    if rest != 0:
+        return None
+    found = unravel(ravel(identity(target), target), tuple(digit.extent for digit in digits))
+    solved: dict[Variable, Dim] = dict(zip(digits, found))
+    return tuple(dims.substitute(dims.substitute(axis, values), solved) for axis in identity(shape))
+
+
+def permutation(index_map: Position, shape: Shape, target: Shape) -> tuple[int, ...] | None:
+    """`order` such that the map is `transpose(order)` of a `target`-shaped tensor, if it is."""
+    if len(shape) != len(target):
+        return None
+    unused = list(range(len(target)))
+    order = []
+    for axis, extent in zip(identity(shape), shape):
+        source = next((s for s in unused if index_map[s] == axis and target[s] == extent), None)
+        if source is None:
+            return None
+        unused.remove(source)
+        order.append(source)
+    return tuple(order)

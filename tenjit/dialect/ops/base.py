@@ -1,0 +1,39 @@
+"""What an op is: one class with its name, operands, attributes, shape rule and NumPy meaning."""
+
+import dataclasses
+import re
+from typing import Any, ClassVar, dataclass_transform
+
+from tenjit.dialect.types import TensorType
+from tenjit.errors import ModelError
+
+OPS: dict[str, type["Op"]] = {}
+
+
+@dataclass_transform(frozen_default=True)
+class Op:
+    """An operation apart from its operands. Subclasses are frozen dataclasses of attributes.
+
+    `ScaleBias` is registered as `tj.scale_bias`. Fields named `shape` and `dtype` are read from
+    the result's type, and the others are MLIR attributes.
+
+    `infer` takes the operands' types and gives the result's, or raises `ModelError`. `evaluate`
+    takes arrays; by then the interpreter has replaced every symbol in the attributes.
+    """
+
+    name: ClassVar[str]
+    operands: ClassVar[tuple[str, ...]] = ("x",)
+
+    infer: ClassVar[Any]
+    evaluate: ClassVar[Any]
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        if not abstract:
+            cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+            OPS["tj." + cls.name] = cls
+
+    def check(self, condition: object, expectation: str, *types: TensorType) -> None:
+        if not condition:
+            got = f", got {' and '.join(map(str, types))}" if types else ""
+            raise ModelError(f"{self.name} expects {expectation}{got}")

@@ -1,0 +1,168 @@
+"""Primitives that make or rearrange data, and compute nothing."""
+
+from collections.abc import Mapping
+from functools import reduce
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tenjit.dialect import dims, indexing
+from tenjit.dialect.dims import Call, Dim, Index, Shape, Variable
+from tenjit.dialect.indexing import Position
+from tenjit.dialect.ops.base import Op
+from tenjit.dialect.types import INT64, Array, DType, TensorType
+from tenjit.errors import InputError
+
+
+class Constant(Op):
+    """A small array, held in the IR."""
+
+    value: Array
+    dtype: DType
+    operands = ()
+
+    def infer(self) -> TensorType:
+        return TensorType(self.value.shape, self.dtype)
+
+    def evaluate(self) -> Array:
+        return self.value
+
+
+class Weight(Op):
+    """A large array, held under `key` in the graph's side table."""
+
+    key: str
+    shape: Shape
+    dtype: DType
+    operands = ()
+
+    def infer(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+
+class Iota(Op):
+    """The int64 vector `0, 1, 2, ...`."""
+
+    shape: Shape
+    operands = ()
+
+    def infer(self) -> TensorType:
+        self.check(len(self.shape) == 1, "one axis")
+        return TensorType(self.shape, INT64)
+
+    def evaluate(self) -> Array:
+        return np.arange(self.shape[0], dtype=INT64)  # type: ignore[call-overload]
+
+
+class Sizes(Op):
+    """An int64 vector of symbolic sizes."""
+
+    values: tuple[Dim, ...]
+    operands = ()
+
+    def infer(self) -> TensorType:
+        return TensorType((len(self.values),), INT64)
+
+    def evaluate(self) -> Array:
+        return np.array(self.values, INT64)
+
+
+class Require(Op):
+    """A condition on sizes, checked at the call: `zero` must be 0. It has no result."""
+
+    zero: Dim
+    message: str
+    operands = ()
+
+    def infer(self) -> None:
+        return None
+
+    def evaluate(self) -> None:
+        if self.zero != 0:
+            raise InputError(self.message)
+
+
+class View(Op):
+    """`result[i0, i1, ...] = x[index]`: any reshape, transpose, slice or broadcast."""
+
+    shape: Shape
+    index: Position
+
+    def infer(self, x: TensorType) -> TensorType:
+        self.check(len(self.index) == x.rank, "one index for each axis", x)
+        self.check(all(size >= 0 for size in self.shape if isinstance(size, int)), "sizes >= 0")
+        return TensorType(self.shape, x.dtype)
+
+    def at(self, position: Position) -> Position:
+        """The position in the operand that `position` in the result reads."""
+        return indexing.apply(self.index, self.shape, position)
+
+    def evaluate(self, x: Array) -> Array:
+        shape = tuple(map(dims.estimate, self.shape))
+        if 0 in shape:
+            return np.empty(shape, x.dtype)
+        if x.dtype != object and (strided := self._strided(x, shape)) is not None:
+            return strided
+        grid = dict(zip(indexing.identity(shape), np.indices(shape, sparse=True)))
+        picked = x[(*(_on_grid(entry, grid) for entry in self.index), ...)]
+        return np.broadcast_to(picked, shape)
+
+    def _strided(self, x: Array, shape: tuple[int, ...]) -> Array | None:
+        """The result without a copy, if strides can express it. Weights stay mapped that way."""
+        offset = dims.join_digits(dims.total(i * s for i, s in zip(self.index, x.strides)))
+        strides = [indexing.stride(offset, axis) for axis in indexing.identity(shape)]
+        if None in strides:
+            return None
+        first = self.at((0,) * len(shape))
+        corner = x[(*(slice(start, None) for start in first), ...)]
+        raw = corner.view(f"u{x.itemsize}")  # as_strided knows only NumPy's own types.
+        return as_strided(raw, shape, strides, writeable=False).view(x.dtype)  # type: ignore[arg-type]
+
+
+def _on_grid(dim: Dim, grid: Mapping[Dim, Array]) -> Array:
+    """The value of an index expression at every position."""
+    if isinstance(dim, Variable):
+        assert isinstance(dim, Index)
+        return grid[dim]
+    if isinstance(dim, Call):
+        functions = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum}
+        args = [_on_grid(arg, grid) for arg in dim.args]
+        return reduce(functions.get(dim.function, np.maximum), args)
+    parts = (
+        reduce(np.multiply, [_on_grid(atom, grid) for atom in monomial], np.array(scale))
+        for monomial, scale in dims.terms(dim).items()
+    )
+    return sum(parts, np.array(0))
+
+
+class Concat(Op):
+    """`x`, then `y`, along `axis`. Longer lists are trees of these."""
+
+    axis: int
+    operands = ("x", "y")
+
+    def infer(self, x: TensorType, y: TensorType) -> TensorType:
+        axis = self.axis
+        self.check(0 <= axis < x.rank == y.rank and x.dtype == y.dtype, "one type and rank", x, y)
+        before, after = x.shape[:axis], x.shape[axis + 1 :]
+        self.check((y.shape[:axis], y.shape[axis + 1 :]) == (before, after), "equal sizes", x, y)
+        return TensorType((*before, x.shape[axis] + y.shape[axis], *after), x.dtype)
+
+    def evaluate(self, x: Array, y: Array) -> Array:
+        return np.concatenate([x, y], self.axis)
+
+
+class Gather(Op):
+    """`np.take(x, indices, axis)`. The indices are in range: `check_index` sees to that."""
+
+    axis: int
+    operands = ("x", "indices")
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        self.check(0 <= self.axis < x.rank, f"an axis {self.axis}", x)
+        self.check(indices.dtype == INT64, "int64 indices", indices)
+        shape = (*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :])
+        return TensorType(shape, x.dtype)
+
+    def evaluate(self, x: Array, indices: Array) -> Array:
+        return np.take(x, indices, self.axis)

@@ -1,0 +1,165 @@
+"""Primitives that combine many elements into one. Halves accumulate in float32."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from tenjit.dialect import dims
+from tenjit.dialect.dims import Dim, Shape
+from tenjit.dialect.ops.base import Op
+from tenjit.dialect.ops.elementwise import Add, Binary, Max, Min, Mul
+from tenjit.dialect.types import BOOL, FLOATS, NUMBERS, Array, DType, TensorType, widened
+
+Kind = Literal["sum", "prod", "max", "min"]
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(widened(x.dtype), copy=False)
+
+
+class Combining(Op, abstract=True):
+    kind: Kind
+
+    @property
+    def combiner(self) -> Binary:
+        return {"sum": Add, "prod": Mul, "max": Max, "min": Min}[self.kind]()
+
+    @property
+    def ufunc(self) -> Any:
+        return type(self.combiner).function
+
+    def neutral(self, dtype: DType) -> float:
+        """What combining no elements gives."""
+        if self.kind in ("sum", "prod"):
+            return int(self.kind == "prod")
+        if dtype in FLOATS:
+            return -np.inf if self.kind == "max" else np.inf
+        low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return low if self.kind == "max" else high
+
+
+class Reduce(Combining):
+    """Combine the elements along `axes`, which the result lacks."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        ordered = tuple(axis for axis in range(x.rank) if axis in self.axes)
+        self.check(self.axes and self.axes == ordered, "distinct, ascending axes", x)
+        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
+        return TensorType(shape, self.combiner.infer(x, x).dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        wide = _wide(x)
+        return self.ufunc.reduce(wide, self.axes, wide.dtype, initial=self.neutral(x.dtype))
+
+
+class Scan(Combining):
+    """Combine each element with those before it along `axis`."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        self.check(0 <= self.axis < x.rank, f"an axis {self.axis}", x)
+        return self.combiner.infer(x, x)
+
+    def evaluate(self, x: Array) -> Array:
+        return self.ufunc.accumulate(_wide(x), self.axis, widened(x.dtype))
+
+
+class Matmul(Op):
+    """`a @ b`. Either the leading axes of the two are equal, or `b` is one matrix."""
+
+    operands = ("a", "b")
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        self.check(a.dtype == b.dtype and a.dtype in NUMBERS, "one type of number", a, b)
+        self.check(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], "matrices", a, b)
+        self.check(b.shape[:-2] in ((), a.shape[:-2]), "equal leading axes", a, b)
+        return TensorType((*a.shape[:-1], b.shape[-1]), a.dtype)
+
+    def evaluate(self, a: Array, b: Array) -> Array:
+        return _wide(a) @ _wide(b)
+
+
+class Sliding(Op, abstract=True):
+    """Slides a window over the middle axes of `x`, which is `[batch, *space, channels]`."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pad_before: tuple[Dim, ...]
+    pad_after: tuple[Dim, ...]
+
+    def slack(self, space: Shape, window: Shape) -> Shape:
+        """How far the window can move along each axis; negative where it does not fit."""
+        return tuple(
+            size + before + after - (extent - 1) * dilation - 1
+            for size, extent, dilation, before, after in zip(
+                space, window, self.dilations, self.pad_before, self.pad_after
+            )
+        )
+
+    def result_space(self, x: TensorType, window: Shape) -> Shape:
+        lists = (window, self.strides, self.dilations, self.pad_before, self.pad_after)
+        self.check({len(entries) for entries in lists} == {x.rank - 2}, "an entry an axis", x)
+        self.check(min(self.strides + self.dilations, default=0) > 0, "positive steps")
+        slack = self.slack(x.shape[1:-1], window)
+        return tuple(dims.maximum(room // step + 1, 0) for room, step in zip(slack, self.strides))
+
+    def taps(self, x: Array, window: Any, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
+        """For each place in the window, the elements that pass under it."""
+        padding: Any = [(0, 0), *zip(self.pad_before, self.pad_after), (0, 0)]
+        padded = np.pad(_wide(x), padding, constant_values=np.array(fill, widened(x.dtype)))
+        space = self.result_space(TensorType(x.shape, x.dtype), window)
+        for tap in np.ndindex(window):
+            cuts = (
+                slice(place * dilation, place * dilation + count * step, step)
+                for place, dilation, count, step in zip(tap, self.dilations, space, self.strides)
+            )
+            yield tap, padded[:, *cuts]
+
+
+class Conv(Sliding):
+    """Correlate zero-padded `x` with `w`, which is `[*window, channels / groups, filters]`."""
+
+    groups: int
+    operands = ("x", "w")
+
+    def infer(self, x: TensorType, w: TensorType) -> TensorType:
+        self.check(x.dtype == w.dtype and x.dtype in NUMBERS, "one type of number", x, w)
+        self.check(x.rank == w.rank > 2 and self.groups > 0, "one rank and some groups", x, w)
+        self.check(all(isinstance(size, int) and size for size in w.shape), "a fixed filter", w)
+        fits = x.shape[-1] == w.shape[-2] * self.groups and w.shape[-1] % self.groups == 0
+        self.check(fits, f"channels that fit {self.groups} group(s)", x, w)
+        return TensorType((x.shape[0], *self.result_space(x, w.shape[:-2]), w.shape[-1]), x.dtype)
+
+    def evaluate(self, x: Array, w: Array) -> Array:
+        filters = _wide(w).reshape(*w.shape[:-1], self.groups, -1)
+        products = (
+            np.einsum(
+                "...gc,cgf->...gf",
+                under.reshape(*under.shape[:-1], self.groups, w.shape[-2]),
+                filters[tap],
+                optimize=True,
+            )
+            for tap, under in self.taps(x, w.shape[:-2], 0)
+        )
+        result = reduce(np.add, products)
+        return result.reshape(*result.shape[:-2], w.shape[-1])
+
+
+class Pool(Sliding, Combining):
+    """Combine the elements under a window. Padding takes no part."""
+
+    window: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        self.check(min(self.window, default=0) > 0, "a window that is not empty")
+        shape = (x.shape[0], *self.result_space(x, self.window), x.shape[-1])
+        return TensorType(shape, self.combiner.infer(x, x).dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        taps = self.taps(x, self.window, self.neutral(x.dtype))
+        return reduce(self.ufunc, (under for _, under in taps))

@@ -1,0 +1,49 @@
+"""Registers `tj` with MLIR, through IRDL generated from the op classes.
+
+The bindings look for a Python module named after each dialect that they meet. Without one they
+search again on every touch of an op, which is ten times slower; so this file has that name.
+"""
+
+import dataclasses
+
+from mlir import ir
+from mlir.dialects import irdl
+from mlir.dialects._ods_common import _cext
+
+from tenjit.dialect.ops import OPS, Op, Require
+
+_cext.globals.append_dialect_search_prefix(__package__)
+
+
+def attribute_fields(op: type[Op]) -> list[dataclasses.Field[object]]:
+    """The fields that are stored as attributes, and not in the result's type."""
+    return [f for f in dataclasses.fields(op) if f.name not in ("shape", "dtype")]  # type: ignore[arg-type]
+
+
+def _define(op: type[Op]) -> None:
+    # A constraint binds to the first value that it matches, so each slot gets its own.
+    def slots(names: list[str]) -> tuple[list[ir.Value], list[str]]:
+        return [irdl.any() for _ in names], names
+
+    with ir.InsertionPoint(irdl.operation_(op.name).body):
+        results = [] if op is Require else ["result"]
+        for declare, names in (irdl.operands_, list(op.operands)), (irdl.results_, results):
+            if names:
+                declare(*slots(names), [irdl.Variadicity.single] * len(names))
+        if fields := attribute_fields(op):
+            irdl.attributes_(*slots([field.name for field in fields]))
+
+
+def new_context() -> ir.Context:
+    """A context that knows `tj`."""
+    context = ir.Context(load_on_create_dialects=["func", "scf", "irdl"])
+    context.enable_multithreading(False)
+    with context, ir.Location.unknown():
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body), ir.InsertionPoint(irdl.dialect("tj").body):
+            with ir.InsertionPoint(irdl.attribute("dims").body):
+                irdl.parameters([irdl.any()], ["sizes"])
+            for op in OPS.values():
+                _define(op)
+        irdl.load_dialects(module)
+    return context

@@ -1,0 +1,60 @@
+"""Element types and tensor types."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from tenjit.dialect import dims
+from tenjit.dialect.dims import Dim, Shape
+from tenjit.errors import UnsupportedError
+
+Array: TypeAlias = np.ndarray[Any, Any]
+DType: TypeAlias = np.dtype[Any]
+
+BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+
+SIGNED = tuple(np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+UNSIGNED = tuple(np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+INTEGERS = (*SIGNED, *UNSIGNED)
+HALVES = (FLOAT16, BFLOAT16)
+FLOATS = (*HALVES, FLOAT32, FLOAT64)
+NUMBERS = (*INTEGERS, *FLOATS)
+DTYPES = (BOOL, *NUMBERS)
+
+
+def widened(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is carried out in."""
+    return FLOAT32 if dtype in HALVES else dtype
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise UnsupportedError(f"the element type {self.dtype} is not supported")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"

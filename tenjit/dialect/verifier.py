@@ -1,0 +1,46 @@
+"""Checks what IRDL cannot: shape rules, attribute names, and that every symbol has a source."""
+
+from mlir import ir
+
+from tenjit.dialect import dims, ops, tj
+from tenjit.dialect.graph import Graph
+from tenjit.errors import ModelError
+
+_STRUCTURE = ("scf.execute_region", "scf.yield", "func.return")
+
+
+def verify(graph: Graph) -> None:
+    try:
+        graph.module.operation.verify()
+    except ir.MLIRError as error:
+        raise ModelError(str(error)) from None
+    sizes = [size for tensor in graph.inputs for size in tensor.shape]
+    if compound := [size for size in sizes if not isinstance(size, int | dims.Symbol)]:
+        raise ModelError(f"an input's size must be an integer or a symbol, got {compound[0]}")
+    _verify_block(graph, graph.body, dims.variables(*sizes))
+
+
+def _verify_block(graph: Graph, block: ir.Block, bound: frozenset[dims.Variable]) -> None:
+    for operation in (op.operation for op in block.operations):
+        if operation.name in ops.OPS:
+            _verify_op(graph, operation, bound)
+        elif operation.name not in _STRUCTURE:
+            raise ModelError(f"{operation.name} has no place in a tj function")
+        for region in operation.regions:
+            for inner in region.blocks:
+                _verify_block(graph, inner, bound)
+
+
+def _verify_op(graph: Graph, operation: ir.Operation, bound: frozenset[dims.Variable]) -> None:
+    codec, name = graph.codec, operation.name
+    declared = {field.name for field in tj.attribute_fields(ops.OPS[name])}
+    if unknown := sorted(set(operation.attributes) - declared):
+        raise ModelError(f"{name} has no attribute {unknown[0]!r}")
+    op = codec.decode_op(operation)
+    inferred = op.infer(*(codec.decode_type(operand.type) for operand in operation.operands))
+    if inferred is not None and inferred != (actual := codec.decode_type(operation.result.type)):
+        raise ModelError(f"{name} gives {inferred}, not {actual}")
+    fields = (v if isinstance(v, tuple) else (v,) for v in vars(op).values())
+    used = dims.variables(*(entry for field in fields for entry in field))
+    if free := sorted(v.name for v in used - bound if isinstance(v, dims.Symbol)):
+        raise ModelError(f"{name} uses the symbol {free[0]!r}, which no input defines")

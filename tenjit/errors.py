@@ -1,0 +1,17 @@
+"""The errors that tenjit raises on purpose."""
+
+
+class Error(Exception):
+    """Base of every error that tenjit raises on purpose."""
+
+
+class UnsupportedError(Error):
+    """The model or function is valid, but tenjit cannot compile it."""
+
+
+class InputError(Error):
+    """The arguments of a call do not fit the model."""
+
+
+class ModelError(Error):
+    """The model is unreadable or contradicts itself."""

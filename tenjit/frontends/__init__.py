@@ -1,0 +1,1 @@
+"""Source graphs to `tj`."""

@@ -1,0 +1,1 @@
+"""Loads and calls an artifact. Nothing here knows MLIR, ONNX or PyTorch."""

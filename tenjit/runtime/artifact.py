@@ -1,0 +1,84 @@
+"""What compiling gives: object code, packed weights and a signature.
+
+The object code has two entry points. Both take a *frame*, an array of int64 that `Frame` lays out.
+
+    plan(frame) -> status    From the symbols, works out the outputs' sizes and the arena's.
+    run(frame) -> status     Launches every kernel.
+
+A status is 0, or 1 + the number of the requirement (`plan`) or launch (`run`) that failed.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+PLAN_SYMBOL = "tenjit_plan"
+RUN_SYMBOL = "tenjit_run"
+#: `parallel(pool, task, arguments, count, threads)` runs `task(arguments, n, thread)` for each n.
+PARALLEL_SYMBOL = "tenjit_parallel"
+#: The pool's state: this many bytes, zero but for the address of `parallel` in the first eight.
+POOL_BYTES = 1 << 16
+MAX_THREADS = 256
+ALIGNMENT = 64
+
+
+class Frame(IntEnum):
+    """The first words of a frame. Then come the symbols, then the addresses of the inputs and
+    outputs (`run`) or the sizes of each output, and the work of each launch (`plan`)."""
+
+    POOL = 0
+    THREADS = 1
+    #: The address of an array with the address of each weight.
+    WEIGHTS = 2
+    #: `plan` writes the size here, and `run` reads the address.
+    ARENA = 3
+    #: 0, or the address of a `timespec` for each launch and one more.
+    CLOCKS = 4
+    #: A failed index check: 1 + its number within the kernel, the index, and the axis's size.
+    FAULT = 5
+    FAULT_INDEX = 6
+    FAULT_EXTENT = 7
+    SYMBOLS = 8
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A size is an integer, a symbol's name, or a formula of symbols."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch: the function that it calls, and the source ops fused into it."""
+
+    name: str
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Artifact:
+    code: bytes
+    #: The thread pool's object code, which a process loads once for all its models.
+    pool_code: bytes
+    #: The CPU features that `code` needs.
+    features: frozenset[str]
+    weights: tuple[np.ndarray[Any, Any], ...]
+    symbols: tuple[str, ...]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    kernels: tuple[Kernel, ...]
+    #: What to say when each condition on the symbols fails.
+    requirements: tuple[str, ...]
+    #: For each launch, the source op behind each of its index checks.
+    index_checks: tuple[tuple[str, ...], ...]
+    #: Gives the text of each stage of the compilation.
+    stages: Mapping[str, Callable[[], str]]

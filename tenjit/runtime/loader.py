@@ -1,0 +1,30 @@
+"""Loads object code into this process, through LLVM's ORC."""
+
+import itertools
+import threading
+from collections.abc import Iterable
+from functools import cache
+
+import llvmlite.binding as llvm
+
+_library_numbers = itertools.count()  # ORC refuses a name that was ever used.
+_lock = threading.Lock()
+
+
+@cache
+def _engine() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    engine = llvm.create_lljit_compiler(use_jit_link=True)
+    # Workers may still sleep in the engine's code at exit, so it is never torn down.
+    engine._owned = True
+    return engine
+
+
+def load_object(code: bytes, symbols: Iterable[str]) -> llvm.ResourceTracker:
+    """Link `code` against this process. `result[symbol]` is an address while the result lives."""
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    with _lock:
+        return builder.link(_engine(), f"tenjit{next(_library_numbers)}")
