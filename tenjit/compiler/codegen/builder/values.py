@@ -176,6 +176,10 @@ def constant(value: Any, dtype: DType, lanes: int = 1) -> Value:
     return known[key]
 
 
+def is_constant(value: Value) -> bool:
+    return isinstance(value.ssa, ir.OpResult) and value.ssa.owner.name == "arith.constant"
+
+
 def unify(*numbers: Number, lanes: int = 1) -> list[Value]:
     """The numbers as values of one type and one count of lanes."""
     given = [number(n) if isinstance(n, Expr) else n for n in numbers]
