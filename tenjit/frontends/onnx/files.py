@@ -1,0 +1,109 @@
+"""Reads a model and its tensors, from the file itself or from the data files beside it."""
+
+import math
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tenjit.dialect.types import DTYPES, Array, DType
+from tenjit.errors import ModelError, UnsupportedError
+
+ELEMENT_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+
+
+def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """The model in the file at `path`, without its external data."""
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise ModelError(f"{path}: expected an ONNX file: {error.strerror}") from None
+    if not content:
+        raise ModelError(f"{path}: expected an ONNX model, but the file is empty")
+    _reject_pointer(content, path)
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.HasField("graph"):
+        raise ModelError(f"{path}: not an ONNX model, or a truncated one")
+    return model
+
+
+def _reject_pointer(content: bytes | mmap.mmap, path: str | os.PathLike[str]) -> None:
+    if content[:40].startswith(b"version https://git-lfs."):
+        raise ModelError(f"{path}: this is a Git LFS pointer; fetch the file with `git lfs pull`")
+
+
+def element_type(code: int) -> DType:
+    """The dtype that a `TensorProto.DataType` stands for."""
+    if code in ELEMENT_TYPES:
+        return ELEMENT_TYPES[code]
+    if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():
+        raise ModelError(f"expected an element type, got the code {code}")
+    name = onnx.TensorProto.DataType.Name(code).lower()
+    supported = ", ".join(map(str, DTYPES))
+    raise UnsupportedError(f"the element type {name} is not supported; these are: {supported}")
+
+
+class TensorReader:
+    """Turns `TensorProto`s into read-only arrays. Each data file is mapped once."""
+
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self._files: dict[str, bytes | mmap.mmap] = {}
+
+    def read(self, proto: onnx.TensorProto) -> Array:
+        dtype, shape = element_type(proto.data_type), list(proto.dims)
+        if min(shape, default=0) < 0:
+            raise ModelError(f"the shape {shape} has a negative size")
+        expected = math.prod(shape) * dtype.itemsize
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            data: bytes | memoryview = self._external(proto, expected)
+        elif proto.HasField("raw_data"):
+            data = proto.raw_data
+        else:
+            try:
+                return onnx.numpy_helper.to_array(proto)
+            except ValueError:
+                raise ModelError(f"expected the elements of a {dtype}{shape}") from None
+        if len(data) != expected:
+            raise ModelError(f"expected {expected} bytes for {dtype}{shape}, got {len(data)}")
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    def _external(self, proto: onnx.TensorProto, expected: int) -> memoryview:
+        fields = {entry.key: entry.value for entry in proto.external_data}
+        location = fields.get("location", "")
+        numbers = fields.get("offset", "0"), fields.get("length", str(expected))
+        if not location or not all(isinstance(n, str) and n.isdecimal() for n in numbers):
+            raise ModelError(f"external data needs a location, offset and length, got {fields}")
+        if location not in self._files:
+            self._files[location] = self._map(location)
+        content, (offset, length) = self._files[location], map(int, numbers)
+        if offset + length > len(content):
+            needed = f"expected at least {offset + length} bytes, got {len(content)}"
+            raise ModelError(f"the data file {location!r} is truncated: {needed}")
+        return memoryview(content)[offset : offset + length]
+
+    def _map(self, location: str) -> bytes | mmap.mmap:
+        if self._model_path is None:
+            raise ModelError(f"its data is in {location!r}: pass the model's path, or load it")
+        path = self._model_path.parent / location
+        # A download cache links the model and its data into one other folder. A link that leads
+        # anywhere else would let a model read any of the user's files.
+        folders = self._model_path.parent.resolve(), self._model_path.resolve().parent
+        if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
+            raise ModelError(f"the data file {location!r} must be inside the model's folder")
+        if not path.is_file():
+            raise ModelError(f"the data file {path} is missing")
+        try:
+            with path.open("rb") as file:
+                empty = not path.stat().st_size
+                content = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise ModelError(f"cannot read the data file {path}: {error.strerror}") from None
+        _reject_pointer(content, path)
+        return content

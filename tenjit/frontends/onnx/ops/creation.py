@@ -1,0 +1,86 @@
+"""Ops that make a tensor out of attributes and sizes."""
+
+from tenjit.dialect import Tensor, dims, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, Array, widened
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.onnx.files import element_type
+from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
+
+
+@onnx_op("Constant")
+def constant(
+    *,
+    value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+    node: Node,
+) -> Tensor:
+    spellings = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
+    spellings += [(value_int, INT64), (value_ints, INT64)]
+    given = [(content, dtype) for content, dtype in spellings if content is not None]
+    expect(len(given) == 1, f"exactly one value, got {len(given)}")
+    return node.graph.constant(*given[0])
+
+
+@onnx_op("ConstantOfShape")
+def constant_of_shape(shape: Sizes, *, value: Array | None = None, node: Node) -> Tensor:
+    if value is None:
+        return fn.full(node.graph, shape, 0, FLOAT32)
+    expect(value.size == 1, f"a value of one element, got {value.size}")
+    return fn.full(node.graph, shape, value.item(), value.dtype)
+
+
+@onnx_op("Shape")
+def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+    return fn.sizes(x.graph, x.shape[start:end])
+
+
+@onnx_op("Size")
+def size_of(x: Tensor) -> Tensor:
+    return fn.sizes(x.graph, [x.size]).reshape(())
+
+
+@onnx_op("Range")
+def range_(
+    start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, node: Node
+) -> Tensor:
+    dtype = start.dtype
+    start, limit, delta = (x.reshape(()).astype(widened(dtype)) for x in (start, limit, delta))
+    [step] = node.sizes(delta, "'delta'")
+    expect(step != 0, "a delta other than 0")
+    if dtype in FLOATS:
+        steps = (limit - start).astype(FLOAT64) / delta.astype(FLOAT64)
+        [count] = node.sizes(fn.ceil(steps).astype(INT64), "the length")
+    else:
+        [first], [last] = node.sizes(start, "'start'"), node.sizes(limit, "'limit'")
+        sign = 1 if dims.is_nonnegative(step) else -1
+        if not dims.is_nonnegative(step * sign):
+            raise UnsupportedError(f"the sign of the delta {step} must be known")
+        node.graph.require_at_most(1, step * sign, "a range's delta cannot be 0")
+        count = dims.ceildiv((last - first) * sign, step * sign)
+    result = fn.iota(node.graph, dims.maximum(count, 0)).astype(start.dtype)
+    result = result if step == 1 else result * delta
+    return (result if start.scalar == 0 else result + start).astype(dtype)
+
+
+@onnx_op("EyeLike")
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+    expect(x.rank == 2, f"a matrix, got {x.type}")
+    diagonal = (fn.positions(x, 1) - fn.positions(x, 0)).equal(k)
+    return diagonal.astype(x.dtype if dtype is None else element_type(dtype))
+
+
+@onnx_op("OneHot")
+def one_hot(
+    indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, node: Node
+) -> Tensor:
+    [count] = node.sizes(depth.reshape(()).astype(INT64), "'depth'")
+    node.graph.require_at_most(1, count, f"expected a positive depth, got {count}")
+    axis = shapes.axis(axis, indices.rank + 1)
+    hot = indices.astype(INT64).unsqueeze(-1)
+    hit = fn.where(hot < 0, hot + count, hot).equal(fn.iota(node.graph, count))
+    off, on = (values.reshape([2]).narrow(0, n, 1).reshape(()) for n in range(2))
+    return fn.where(hit, on, off).move_axis(-1, axis)

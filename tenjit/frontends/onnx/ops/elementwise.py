@@ -1,0 +1,118 @@
+"""Arithmetic, logic, comparisons and casts."""
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from tenjit.dialect import Tensor, elementwise, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.onnx.files import element_type
+from tenjit.frontends.onnx.registry import onnx_op
+
+
+def _primitive(op: ops.Elementwise) -> Callable[..., Tensor]:
+    return lambda *operands: elementwise(op, *operands)
+
+
+def _variadic(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda *operands: reduce(combine, operands)
+
+
+#: ONNX calls these what we do.
+_SAME_NAME = (
+    *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Abs, ops.Floor, ops.Round, ops.Sqrt),
+    *(ops.Exp, ops.Expm1, ops.Log, ops.Log1p, ops.Sigmoid, ops.Sin, ops.Cos, ops.Tan, ops.Asin),
+    *(ops.Acos, ops.Sinh, ops.Cosh, ops.Tanh, ops.Asinh, ops.Acosh, ops.Atanh),
+    *(ops.And, ops.Or, ops.Xor, ops.Equal, ops.Less),
+)
+
+_WITHOUT_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
+    **{op.__name__: _primitive(op()) for op in _SAME_NAME},
+    "Atan": lambda x: elementwise(ops.Atan2(), x, 1),
+    "BitwiseAnd": _primitive(ops.And()),
+    "BitwiseNot": lambda x: ~x,
+    "BitwiseOr": _primitive(ops.Or()),
+    "BitwiseXor": _primitive(ops.Xor()),
+    "Ceil": fn.ceil,
+    "Erf": lambda x: fn.erf(x if x.dtype in FLOATS else x.astype(FLOAT64)).astype(x.dtype),
+    "Greater": lambda x, y: x > y,
+    "GreaterOrEqual": lambda x, y: x >= y,
+    "Identity": lambda x: x,
+    "IsNaN": fn.isnan,
+    "LessOrEqual": lambda x, y: x <= y,
+    "Max": _variadic(fn.maximum),
+    "Min": _variadic(fn.minimum),
+    "Not": lambda x: ~x,
+    "Reciprocal": lambda x: 1 / x,
+    "Sign": fn.sign,
+    "Sum": _variadic(operator.add),
+    "Where": fn.where,
+}
+
+for _op_type, _function in _WITHOUT_ATTRIBUTES.items():
+    onnx_op(_op_type)(_function)
+
+
+@onnx_op("Mean")
+def mean(*terms: Tensor) -> Tensor:
+    total = reduce(operator.add, (term.astype(widened(term.dtype)) for term in terms))
+    return (total / len(terms)).astype(terms[0].dtype)
+
+
+@onnx_op("Mod")
+def mod(x: Tensor, y: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
+    if fmod:
+        return fn.rem(x, y)
+    result = fn.modulo(x, y)
+    # A float result has the sign of `y` even when it is zero.
+    return fn.where(y < 0, -abs(result), abs(result)) if x.dtype in FLOATS else result
+
+
+@onnx_op("Pow")
+def power(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype == y.dtype:
+        return fn.power(x, y)
+    if x.dtype in FLOATS:
+        common = FLOAT64 if y.dtype == FLOAT64 else widened(x.dtype)
+    else:
+        common = FLOAT64 if y.dtype in FLOATS else INT64
+    return fn.power(x.astype(common), y.astype(common)).astype(x.dtype)
+
+
+@onnx_op("BitShift")
+def bit_shift(x: Tensor, y: Tensor, *, direction: Literal["LEFT", "RIGHT"]) -> Tensor:
+    return elementwise(ops.ShiftLeft() if direction == "LEFT" else ops.ShiftRight(), x, y)
+
+
+@onnx_op("IsInf")
+def is_inf(x: Tensor, *, detect_negative: bool = True, detect_positive: bool = True) -> Tensor:
+    negative = x.equal(-np.inf) & detect_negative
+    return negative | x.equal(np.inf) & detect_positive
+
+
+@onnx_op("Clip")
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    x = x if min is None else fn.maximum(x, min)
+    return x if max is None else fn.minimum(x, max)
+
+
+# `saturate` and `round_mode` concern only 8-bit floats, which `element_type` refuses.
+
+
+@onnx_op("Cast")
+def cast(x: Tensor, *, to: int, saturate: bool = True, round_mode: str = "up") -> Tensor:
+    return x.astype(element_type(to))
+
+
+@onnx_op("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: str = "up") -> Tensor:
+    return x.astype(like.dtype)
+
+
+@onnx_op("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    return elementwise(ops.Bitcast(element_type(to)), x)

@@ -1,0 +1,94 @@
+"""Reductions and running totals."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tenjit.dialect import Tensor, ops, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import FLOAT64, FLOATS, widened
+from tenjit.frontends.onnx.registry import Ints, onnx_op
+
+#: Reduces over the axes, and keeps them or not.
+Reducer = Callable[[Tensor, Ints, bool], Tensor]
+
+
+def _combining(kind: ops.Kind) -> Reducer:
+    return lambda x, axes, keep: fn.reduce(x, kind, axes, keep)
+
+
+_sum = _combining("sum")
+
+
+def _in_floats(reducer: Reducer) -> Reducer:
+    """Carry out all of `reducer` in float32 or wider, so that only its result is rounded."""
+
+    def wide(x: Tensor, axes: Ints, keep: bool) -> Tensor:
+        dtype = widened(x.dtype) if x.dtype in FLOATS else FLOAT64
+        return reducer(x.astype(dtype), axes, keep).astype(x.dtype)
+
+    return wide
+
+
+def _log_sum_exp(x: Tensor, axes: Ints, keep: bool) -> Tensor:
+    peak = fn.reduce(x, "max", axes, keepdims=True)
+    shift = fn.where(abs(peak) < np.inf, peak, 0)
+    result = fn.log(_sum(fn.exp(x - shift), axes, True)) + shift
+    return result if keep else result.squeeze(*axes)
+
+
+REDUCERS: dict[str, Reducer] = {
+    "ReduceL1": lambda x, axes, keep: _sum(abs(x), axes, keep),
+    "ReduceL2": _in_floats(lambda x, axes, keep: fn.sqrt(_sum(x * x, axes, keep))),
+    "ReduceLogSum": _in_floats(lambda x, axes, keep: fn.log(_sum(x, axes, keep))),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceMax": _combining("max"),
+    "ReduceMean": fn.mean,
+    "ReduceMin": _combining("min"),
+    "ReduceProd": _combining("prod"),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, axes, keep: _sum(x * x, axes, keep),
+}
+
+
+def _reduction(reducer: Reducer) -> Callable[..., Tensor]:
+    def definition(
+        x: Tensor, axes: Ints = (), *, keepdims: bool = True, noop_with_empty_axes: bool = False
+    ) -> Tensor:
+        return reducer(x, axes if axes or noop_with_empty_axes else range(x.rank), keepdims)
+
+    return definition
+
+
+def _arg_extreme(kind: ops.Kind) -> Callable[..., Tensor]:
+    def definition(
+        x: Tensor, *, axis: int = 0, keepdims: bool = True, select_last_index: bool = False
+    ) -> Tensor:
+        found = fn.arg_extreme(x, kind, axis, select_last_index)
+        return found.unsqueeze(axis) if keepdims else found
+
+    return definition
+
+
+def _cumulative(kind: ops.Kind) -> Callable[..., Tensor]:
+    def definition(
+        x: Tensor, axis: int, *, exclusive: bool = False, reverse: bool = False
+    ) -> Tensor:
+        axis = shapes.axis(axis, x.rank)
+        step, size = -1 if reverse else 1, x.shape[axis]
+        x = x.slice(axis, None, None, step)
+        if exclusive:
+            before = [int(a == axis) for a in range(x.rank)]
+            neutral = ops.Scan(kind, axis).neutral(x.dtype)
+            x = fn.pad(x, before, [0] * x.rank, neutral).narrow(axis, 0, size)
+        return fn.scan(x, kind, axis).slice(axis, None, None, step)
+
+    return definition
+
+
+for _op_type, _reducer in REDUCERS.items():
+    onnx_op(_op_type)(_reduction(_reducer))
+onnx_op("ArgMax")(_arg_extreme("max"))
+onnx_op("ArgMin")(_arg_extreme("min"))
+onnx_op("CumSum")(_cumulative("sum"))
+onnx_op("CumProd")(_cumulative("prod"))

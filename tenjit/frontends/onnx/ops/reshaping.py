@@ -1,0 +1,86 @@
+"""Ops that rearrange all of a tensor's elements. They are views."""
+
+from typing import Literal
+
+from tenjit.dialect import Tensor, dims, indexing, shapes
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.onnx.registry import Ints, Sizes, expect, onnx_op
+
+
+@onnx_op("Reshape")
+def reshape(x: Tensor, shape: Sizes, *, allowzero: bool = False) -> Tensor:
+    if not allowzero:
+        expect(0 not in shape[x.rank :], f"an axis of {x.type} for each 0 in {shape} to copy")
+        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    return x.reshape(shape)
+
+
+@onnx_op("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    expect(-x.rank <= axis <= x.rank, f"an axis of {x.type}, got {axis}")
+    return x.reshape([dims.product(x.shape[:axis]), dims.product(x.shape[axis:])])
+
+
+@onnx_op("Squeeze")
+def squeeze(x: Tensor, axes: Ints | None = None) -> Tensor:
+    if axes:
+        return x.squeeze(*axes)
+    if unsure := [n for n in x.shape if dims.variables(n) and not dims.is_nonnegative(n - 2)]:
+        problem = f"without axes, the result's rank depends on whether {unsure[0]} is 1"
+        raise UnsupportedError(f"{problem}; pin that dimension")
+    return x.squeeze(*(axis for axis, size in enumerate(x.shape) if size == 1))
+
+
+@onnx_op("Unsqueeze")
+def unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    return x.unsqueeze(*axes)
+
+
+@onnx_op("Transpose")
+def transpose(x: Tensor, *, perm: Ints | None = None) -> Tensor:
+    return x.transpose(range(x.rank)[::-1] if perm is None else perm)
+
+
+@onnx_op("Expand")
+def expand(x: Tensor, shape: Sizes) -> Tensor:
+    for size in shape:
+        x.graph.require_at_most(0, size, f"cannot expand to {shape}, which has a negative size")
+    return x.broadcast_to(shapes.broadcast(x.graph, x.shape, tuple(shape)))
+
+
+@onnx_op("Tile")
+def tile(x: Tensor, repeats: Sizes) -> Tensor:
+    expect(len(repeats) == x.rank, f"a count for each axis of {x.type}, got {repeats}")
+    for count in repeats:
+        x.graph.require_at_most(0, count, f"cannot repeat {count} times")
+    shape = tuple(size * count for size, count in zip(x.shape, repeats))
+    return x.view(shape, [dims.mod(i, size) for i, size in zip(indexing.identity(shape), x.shape)])
+
+
+def _check_image(x: Tensor, blocksize: int) -> None:
+    expect(x.rank == 4, f"four axes, got {x.type}")
+    expect(blocksize > 0, f"a positive blocksize, got {blocksize}")
+
+
+@onnx_op("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    _check_image(x, blocksize)
+    batch, channels, height, width = x.shape
+    depth = channels // blocksize**2
+    if mode == "DCR":
+        x = x.reshape([batch, blocksize, blocksize, depth, height, width]).move_axis(3, 1)
+    blocks = x.reshape([batch, depth, blocksize, blocksize, height, width])
+    shape = [batch, depth, height * blocksize, width * blocksize]
+    return blocks.transpose([0, 1, 4, 2, 5, 3]).reshape(shape)
+
+
+@onnx_op("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    _check_image(x, blocksize)
+    batch, channels, height, width = x.shape
+    rows, columns = height // blocksize, width // blocksize
+    message = f"cannot cut {x.type} into blocks of {blocksize}"
+    x = x.with_shape([batch, channels, rows * blocksize, columns * blocksize], message)
+    blocks = x.reshape([batch, channels, rows, blocksize, columns, blocksize])
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    return blocks.transpose(order).reshape([batch, channels * blocksize**2, rows, columns])

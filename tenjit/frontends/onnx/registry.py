@@ -1,0 +1,121 @@
+"""How a Python function becomes the definition of an ONNX op.
+
+Inputs are passed in order and attributes by name, so an attribute that later became an input is
+one parameter. A parameter's annotation says what it needs: a `Tensor`, or numbers, which are then
+worked out from the input while importing. A `Literal` lists the supported values of an attribute.
+"""
+
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from tenjit.dialect import Graph, Tensor
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.known import Memo, known_value
+from tenjit.errors import ModelError, UnsupportedError
+
+Ints: TypeAlias = Sequence[int]
+Floats: TypeAlias = Sequence[float]
+Sizes: TypeAlias = Sequence[Dim]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+OLDEST_OPSET = 7
+
+
+@dataclass(frozen=True)
+class Node:
+    """What a definition with a parameter called `node` learns about the node."""
+
+    graph: Graph
+    opset: int
+    #: How many outputs it has, not counting omitted ones at the end.
+    outputs: int
+    memo: Memo
+
+    def sizes(self, tensor: Tensor, role: str) -> list[Any]:
+        """The elements of `tensor`, which may depend on the inputs' sizes but not on their data."""
+        value = known_value(tensor, self.memo)
+        if value is None:
+            raise UnsupportedError(
+                f"{role} depends on run-time data; it must follow from constants and input sizes"
+            )
+        return value.ravel().tolist()
+
+
+@dataclass(frozen=True)
+class Definition:
+    function: Callable[..., Any]
+    since: int
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def __call__(
+        self, node: Node, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> Sequence[Tensor]:
+        slots = [p for p in self.parameters.values() if p.kind != p.KEYWORD_ONLY]
+        variadic = bool(slots) and slots[0].kind == inspect.Parameter.VAR_POSITIONAL
+        arguments = dict(attributes)
+        for position, tensor in enumerate(() if variadic else inputs):
+            if tensor is not None:
+                if position >= len(slots):
+                    raise UnsupportedError(f"input {position} is not supported")
+                arguments[slots[position].name] = tensor
+        for name, value in arguments.items():
+            if name not in self.parameters:
+                raise UnsupportedError(f"the attribute {name!r} is not supported")
+            arguments[name] = _convert(node, name, value, self.parameters[name].annotation)
+        if "node" in self.parameters:
+            arguments["node"] = node
+        result = self.function(*(inputs if variadic else ()), **arguments)
+        return [result] if isinstance(result, Tensor) else result
+
+
+def _convert(node: Node, name: str, value: Any, annotation: Any) -> Any:
+    union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    wanted = typing.get_args(annotation)[0] if union else annotation
+    if typing.get_origin(wanted) is Literal and value not in (choices := typing.get_args(wanted)):
+        raise UnsupportedError(f"{name} must be one of {list(choices)}, got {value!r}")
+    if not isinstance(value, Tensor) or wanted not in (Ints, Floats, Sizes, int, bool):
+        return bool(value) if wanted is bool else value
+    entries = node.sizes(value, repr(name))
+    if wanted != Sizes and not all(isinstance(entry, int | float) for entry in entries):
+        raise UnsupportedError(f"{name!r} must be a constant, got {entries}")
+    if wanted not in (int, bool):
+        return entries
+    if len(entries) != 1:
+        raise ModelError(f"{name!r} must be one number, got {value.type}")
+    return wanted(entries[0])
+
+
+#: The definitions of each op, newest first.
+DEFINITIONS: dict[str, list[Definition]] = {}
+
+
+def onnx_op(*op_types: str, since: int = OLDEST_OPSET) -> Callable[[Function], Function]:
+    """Define ops from opset `since` on, until a later definition takes over."""
+
+    def register(function: Function) -> Function:
+        for op_type in op_types:
+            versions = DEFINITIONS.setdefault(op_type, [])
+            versions.append(Definition(function, since))
+            versions.sort(key=lambda definition: -definition.since)
+        return function
+
+    return register
+
+
+def find_definition(op_type: str, opset: int) -> Definition | None:
+    return next((d for d in DEFINITIONS.get(op_type, ()) if d.since <= opset), None)
+
+
+def expect(condition: object, expectation: str) -> None:
+    """Reject a node that breaks a rule of its op."""
+    if not condition:
+        raise ModelError(f"expected {expectation}")

@@ -1,0 +1,127 @@
+"""What the ONNX standard says about each op: its inputs, its attributes and its function body."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto
+from onnx.defs import OpSchema
+
+from tenjit.dialect import Tensor
+from tenjit.dialect.types import DType
+from tenjit.errors import ModelError
+from tenjit.frontends.onnx.files import ELEMENT_TYPES
+
+_DTYPES = {f"tensor({TensorProto.DataType.Name(c).lower()})": t for c, t in ELEMENT_TYPES.items()}
+_CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
+
+
+@dataclass(frozen=True)
+class _Input:
+    name: str
+    optional: bool
+    dtypes: list[DType]
+    #: Inputs with the same type variable have the same element type.
+    variable: str
+
+
+class Schema:
+    """An `OpSchema` at one opset. Its fields are copied once, as reading them is slow."""
+
+    def __init__(self, schema: OpSchema, opset: int) -> None:
+        self._schema, self._opset = schema, opset
+        self._attributes = schema.attributes
+        self._inputs = [
+            _Input(
+                formal.name,
+                formal.option == OpSchema.FormalParameterOption.Optional,
+                [dtype for spelling, dtype in _DTYPES.items() if spelling in formal.types],
+                formal.type_str,
+            )
+            for formal in schema.inputs
+        ]
+
+    def check(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> None:
+        schema = self._schema
+        _check_count("input", len(inputs), schema.min_input, schema.max_input)
+        _check_count("output", len(node.output), schema.min_output, schema.max_output)
+        self._check_inputs(inputs)
+        self._check_attributes({attribute.name: attribute for attribute in node.attribute})
+
+    def _check_inputs(self, inputs: Sequence[Tensor | None]) -> None:
+        bound: dict[str, DType] = {}
+        for position, tensor in enumerate(inputs):
+            formal = self._inputs[min(position, len(self._inputs) - 1)]
+            if tensor is None:
+                if not formal.optional:
+                    raise ModelError(f"the input {formal.name!r} is required")
+                continue
+            allowed = [bound[formal.variable]] if formal.variable in bound else formal.dtypes
+            if tensor.dtype not in allowed:
+                wanted = " or ".join(map(str, allowed))
+                raise ModelError(f"the input {formal.name!r} must be {wanted}, got {tensor.type}")
+            bound[formal.variable] = tensor.dtype
+
+    def _check_attributes(self, given: Mapping[str, AttributeProto]) -> None:
+        for name, attribute in given.items():
+            if name not in self._attributes:
+                known = f"opset {self._opset} has {sorted(self._attributes) or 'none'}"
+                raise ModelError(f"there is no attribute {name!r}; {known}")
+            if attribute.type != (expected := int(self._attributes[name].type)):
+                wanted, got = map(AttributeProto.AttributeType.Name, (expected, attribute.type))
+                raise ModelError(f"the attribute {name!r} must be of type {wanted}, got {got}")
+        for name, formal in self._attributes.items():
+            if formal.required and name not in given:
+                raise ModelError(f"the attribute {name!r} is required")
+
+    @property
+    def defaults(self) -> list[AttributeProto]:
+        values = (formal.default_value for formal in self._attributes.values())
+        return [value for value in values if value.type]
+
+    @property
+    def has_tailored_body(self) -> bool:
+        """Whether ONNX writes a function body to fit each node."""
+        return self._schema.has_context_dependent_function  # type: ignore[attr-defined]
+
+    def fixed_body(self) -> FunctionProto | None:
+        schema = self._schema
+        if not schema.has_function:  # type: ignore[attr-defined]
+            return None
+        version = self._nearest(schema.function_opset_versions)  # type: ignore[attr-defined]
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined]
+
+    def tailored_body(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> FunctionProto:
+        schema = self._schema
+        version = self._nearest(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
+        types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
+        build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        body = FunctionProto.FromString(build(version, node.SerializeToString(), types))
+        if not body.node:
+            raise ModelError("ONNX does not define it for these inputs and attributes")
+        return body
+
+    def _nearest(self, versions: Sequence[int]) -> int:
+        return max((v for v in versions if v <= self._opset), default=min(versions))
+
+
+@cache
+def find_schema(op_type: str, opset: int) -> Schema | None:
+    try:
+        return Schema(onnx.defs.get_schema(op_type, opset), opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def _check_count(noun: str, count: int, least: int, most: int) -> None:
+    if not least <= count <= most:
+        bound = f"at least {least}" if count < least else f"at most {most}"
+        raise ModelError(f"expected {least if least == most else bound} {noun}(s), got {count}")
+
+
+def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in tensor.shape]
+    return onnx.helper.make_tensor_type_proto(_CODES[tensor.dtype], shape)

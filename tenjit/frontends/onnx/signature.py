@@ -1,0 +1,53 @@
+"""A model's inputs, with their sizes as symbols."""
+
+from collections.abc import Mapping, Sequence
+
+from onnx import ValueInfoProto
+
+from tenjit.dialect import Graph, Tensor, TensorType
+from tenjit.errors import Error, ModelError, UnsupportedError
+from tenjit.frontends.onnx.errors import within
+from tenjit.frontends.onnx.files import element_type
+
+
+def declare_inputs(
+    graph: Graph, inputs: Sequence[ValueInfoProto], pinned: Mapping[str, int]
+) -> dict[str, Tensor]:
+    named = {size.dim_param for info in inputs for size in info.type.tensor_type.shape.dim}
+    tensors: dict[str, Tensor] = {}
+    labels: dict[str, None] = {}
+    for info in inputs:
+        with within(f"input {info.name!r}"):
+            if not info.name or info.name in tensors:
+                raise ModelError("expected a name of its own")
+            sizes = _declared_sizes(info, named)
+            labels |= dict.fromkeys(size for size in sizes if isinstance(size, str))
+            fixed = (pinned.get(size, size) if isinstance(size, str) else size for size in sizes)
+            shape = tuple(graph.symbol(size) if isinstance(size, str) else size for size in fixed)
+            dtype = element_type(info.type.tensor_type.elem_type)
+            tensors[info.name] = graph.add_input(info.name, TensorType(shape, dtype))
+    if unknown := [label for label in pinned if label not in labels]:
+        known = ", ".join(map(repr, labels)) or "none"
+        raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {known}")
+    return tensors
+
+
+def _declared_sizes(info: ValueInfoProto, named: set[str]) -> list[int | str]:
+    """An integer or a label for each axis. An axis without either gets a label not in `named`."""
+    if (kind := info.type.WhichOneof("value")) != "tensor_type":
+        raise UnsupportedError(f"expected a tensor, got {kind or 'no type'}")
+    if not info.type.tensor_type.HasField("shape"):
+        raise UnsupportedError("expected a shape: the rank of an input must be declared")
+    sizes: list[int | str] = []
+    for axis, size in enumerate(info.type.tensor_type.shape.dim):
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            sizes.append(size.dim_value)
+        elif size.dim_param not in ("", "?", "-1"):
+            sizes.append(size.dim_param)
+        else:
+            label = f"{info.name}_{axis}"
+            while label in named:
+                label += "_"
+            named.add(label)
+            sizes.append(label)
+    return sizes
