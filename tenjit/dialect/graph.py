@@ -208,17 +208,19 @@ class Graph:
         found = [op for op in self.operations() if op.name == "tj.require"]
         return [(self.codec.decode_op(op), sources_of(op.location)) for op in found]  # type: ignore[misc]
 
-    def replace(self, old: Tensor, new: Tensor) -> None:
+    def replace(self, old: Tensor, new: Tensor, built: Iterable[Tensor] = ()) -> None:
         """Use `new` wherever `old` is used, then erase `old` and whatever only it needed.
 
-        `new` must not depend on `old`. It inherits the sources of the ops that go.
+        `new` must not depend on `old`. It inherits the sources of the ops that go, and so does
+        what was `built` for it. Constants take no part in that: unrelated ops share them.
         """
         if old.type != new.type:
             raise AssertionError(f"cannot replace {old.type} with {new.type}")
         old.value.replace_all_uses_with(new.value)
         sources = self.erase_unused(old, keep=new)
-        if new.operation is not None:
-            new.operation.location = self.location([*sources, *new.sources])
+        for heir in {new, *built}:
+            if heir.operation is not None and len(heir.operation.operands):
+                heir.operation.location = self.location([*sources, *heir.sources])
 
     def erase(self, tensor: Tensor) -> None:
         """Erase one op. Handles to its result must not be used again, not even as keys."""
@@ -236,8 +238,8 @@ class Graph:
             tensor = pending.pop()
             if tensor.op is None or tensor.is_used or tensor == keep:
                 continue
-            sources[:0] = tensor.sources
             operands = dict.fromkeys(tensor.operands)
+            sources[:0] = tensor.sources if operands else ()
             self.erase(tensor)
             pending += [operand for operand in operands if not operand.is_used]
         return sources

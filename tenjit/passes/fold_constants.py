@@ -1,0 +1,92 @@
+"""Computes at compile time what depends only on constants, without making the model larger."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect.dims import Shape
+from tenjit.dialect.interpreter import evaluate
+from tenjit.dialect.types import Array
+from tenjit.errors import InputError
+from tenjit.passes.matching import Read, unbroadcast
+from tenjit.passes.rewriting import rewrite
+
+#: A fold may handle this many elements, or twice as many as its operands store.
+_ALLOWANCE = 4096
+
+
+def fold_constants(graph: Graph) -> None:
+    rewrite(graph, _fold)
+
+
+def _fold(tensor: Tensor) -> Tensor | None:
+    op = tensor.op
+    assert op is not None
+    if isinstance(op, ops.Constant | ops.Weight):
+        return _as_scalar(tensor)
+    reads = []
+    for operand in tensor.operands:
+        reads.append(Read.of(operand))
+        if reads[-1].tensor.constant is None:
+            return None
+    if isinstance(op, ops.View):
+        return _fold_view(tensor)
+    if _has_symbols(op):
+        return None
+    if isinstance(op, ops.Elementwise):
+        shape, _ = unbroadcast(tensor.operands, tensor.shape)
+        folded = _compute(tensor.graph, op, shape, [(read, shape) for read in reads])
+        return folded and folded.broadcast_to(tensor.shape)
+    shapes = (operand.shape for operand in tensor.operands)
+    return _compute(tensor.graph, op, tensor.shape, list(zip(reads, shapes)))
+
+
+def _as_scalar(tensor: Tensor) -> Tensor | None:
+    """The one value of a uniform constant."""
+    array = tensor.constant
+    if array is None or array.size < 2:
+        return None
+    bits = array.view(f"u{array.itemsize}")
+    sample = bits.flat[:: max(bits.size // 16, 1)]
+    uniform = (sample == sample[0]).all() and (bits == sample[0]).all()
+    return tensor.graph.constant(array.flat[0], array.dtype) if uniform else None
+
+
+def _fold_view(view: Tensor) -> Tensor | None:
+    """A view that repeats no element becomes a constant, sharing memory where strides allow."""
+    shape, (read,) = unbroadcast([view], view.shape)
+    if shape != view.shape or not _fits(shape, dims.estimate(read.tensor.size)):
+        return None
+    array = _values(read, shape)
+    return None if array is None else view.graph.constant(array)
+
+
+def _compute(
+    graph: Graph, op: ops.Op, shape: Shape, operands: list[tuple[Read, Shape]]
+) -> Tensor | None:
+    limit = max(_ALLOWANCE, 2 * sum(dims.estimate(read.tensor.size) for read, _ in operands))
+    if not _fits(shape, limit) or not all(_fits(over, limit) for _, over in operands):
+        return None
+    arrays = [array for operand in operands if (array := _values(*operand)) is not None]
+    try:
+        return graph.constant(evaluate(op, *arrays)) if len(arrays) == len(operands) else None
+    except InputError:
+        return None  # An index is out of range. The call reports it, and names the source op.
+
+
+def _values(read: Read, shape: Shape) -> Array | None:
+    array = read.tensor.constant
+    if array is None or any(isinstance(v, dims.Symbol) for v in dims.variables(*read.position)):
+        return None
+    return ops.View(shape, read.position).evaluate(np.asarray(array))
+
+
+def _fits(shape: Shape, limit: int) -> bool:
+    return not dims.variables(*shape) and math.prod(map(dims.estimate, shape)) <= limit
+
+
+def _has_symbols(op: ops.Op) -> bool:
+    fields = (getattr(op, field.name) for field in dataclasses.fields(op))  # type: ignore[arg-type]
+    return any(dims.variables(*(f if isinstance(f, tuple) else (f,))) for f in fields)

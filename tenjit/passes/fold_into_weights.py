@@ -1,0 +1,150 @@
+"""Folds constant scales around a matmul or a convolution into its constant weights.
+
+What follows the op may vary by output channel and include biases, as BatchNorm does. It all
+becomes scaled weights and one addition.
+"""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect.composites import ScaleBias
+from tenjit.dialect.types import FLOATS, Array, DType, widened
+from tenjit.passes.matching import Read, affine_step, is_sealed
+from tenjit.passes.rewriting import rewrite
+
+_Anchor = ops.Matmul | ops.Conv
+_Arithmetic = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Neg | ScaleBias
+
+
+@dataclass(frozen=True)
+class _Step:
+    """`x * scale + bias` in float64, with an entry for each channel or one for all."""
+
+    x: Read
+    scale: Array
+    bias: Array
+
+
+def fold_into_weights(graph: Graph) -> None:
+    rewrite(graph, _fold_input_scale, _fold_output_step, on=_Anchor | _Arithmetic)
+
+
+def _fold_input_scale(tensor: Tensor) -> Tensor | None:
+    if not isinstance(tensor.op, _Anchor):
+        return None
+    x, w = tensor.operands
+    step = affine_step(Read.of(x))
+    if step is None or step.has_bias or not is_sealed(tensor, step.x.tensor, Read.of(w).tensor):
+        return None
+    scaled = _scaled_weights(w, np.array(step.scale))
+    return scaled and tensor.graph.emit(tensor.op, step.x.over(x.shape), scaled)
+
+
+def _fold_output_step(tensor: Tensor) -> Tensor | None:
+    if not isinstance(tensor.op, _Arithmetic) or tensor.dtype not in FLOATS:
+        return None
+    root = Read.of(tensor)
+    if (found := _anchor_behind(root)) is None:
+        return None
+    anchor = found.tensor
+    assert anchor.op is not None
+    back = indexing.invert(found.position, tensor.shape, anchor.shape)
+    if back is None or (last := _step(Read(tensor, back), anchor)) is None:
+        return None
+    first = _step(last.x, anchor) if last.x.tensor != anchor else None
+    scale, bias = last.scale, last.bias
+    with np.errstate(all="ignore"):
+        if first is not None:
+            scale, bias = first.scale * scale, first.bias * scale + bias
+        if (first or last).x.tensor != anchor or (first is None and (scale == 1).all()):
+            return None
+        stored_bias = bias.astype(tensor.dtype)
+    x, w = anchor.operands
+    sealed = is_sealed(tensor, Read.of(x).tensor, Read.of(w).tensor)
+    if not sealed or w.constant is None or not _survives(bias, stored_bias):
+        return None
+    if (scale != 1).any():
+        if (scaled := _scaled_weights(w, scale)) is None:
+            return None
+        anchor = tensor.graph.emit(anchor.op, x, scaled)
+    if first is not None or not (np.signbit(bias) & (bias == 0)).all():
+        anchor = anchor + tensor.graph.constant(stored_bias)
+    return anchor.view(tensor.shape, found.position)
+
+
+def _anchor_behind(read: Read) -> Read | None:
+    """The matmul or convolution that is one or two arithmetic ops before `read`."""
+    for _ in range(2):
+        computed = [x for x in read.operands if not isinstance(x.op, ops.Constant | ops.Weight)]
+        if len(computed) != 1 or not isinstance(read.op, _Arithmetic):
+            return None
+        (read,) = computed
+        if isinstance(read.op, _Anchor):
+            return read
+    return None
+
+
+def _step(read: Read, anchor: Tensor) -> _Step | None:
+    """One op with a constant operand. `read` is written in the indices of `anchor`."""
+    one, none = np.array(1.0), np.array(-0.0)
+    if step := affine_step(read):
+        return _Step(step.x, np.array(step.scale), np.array(step.bias))
+    for (x, other), is_first in zip([read.operands, read.operands[::-1]], [True, False]):
+        if (c := _per_channel(other, anchor)) is None:
+            continue
+        match read.op:
+            case ops.Add():
+                return _Step(x, one, c)
+            case ops.Sub():
+                return _Step(x, one, -c) if is_first else _Step(x, -one, c)
+            case ops.Mul():
+                return _Step(x, c, none)
+            case ops.Div() if is_first:
+                with np.errstate(all="ignore"):
+                    return _Step(x, 1 / c, none)
+    return None
+
+
+def _per_channel(read: Read, anchor: Tensor) -> Array | None:
+    """The values of a constant that varies only along the last axis of `anchor`."""
+    array, shape = read.tensor.constant, anchor.shape
+    channel = indexing.identity(shape)[-1]
+    if (
+        array is None
+        or not isinstance(shape[-1], int)
+        or dims.variables(*read.position) - {channel}
+    ):
+        return None
+    row = (*(1,) * (len(shape) - 1), shape[-1])
+    return ops.View(row, read.position).evaluate(array).reshape(-1).astype(np.float64)
+
+
+def _scaled_weights(w: Tensor, scale: Array) -> Tensor | None:
+    """Weights that are shared stay as they are, since each use would store its own copy."""
+    base = Read.of(w).tensor
+    if not (w.has_one_user and base.has_one_user) or dims.estimate(w.size - base.size) > 0:
+        return None
+    if (weights := w.constant) is None:
+        return None
+    with np.errstate(all="ignore"):
+        factor = scale.astype(widened(w.dtype))
+        scaled = (weights.astype(factor.dtype, copy=False) * factor).astype(w.dtype, copy=False)
+        if not _survives(scale, factor) or not np.isfinite(scaled).all():
+            return None
+        tiny = np.abs(scaled) < _smallest(w.dtype)
+        if tiny.any() and (tiny & (np.abs(scaled) < np.abs(weights)) & (scale != 0)).any():
+            return None
+    return w.graph.constant(scaled)
+
+
+def _survives(exact: Array, stored: Array) -> bool:
+    """Whether rounding `exact` to `stored` neither overflowed nor underflowed."""
+    underflowed = (np.abs(exact) < _smallest(stored.dtype)) & (stored != exact)
+    return bool(np.isfinite(stored).all() and not underflowed.any())
+
+
+def _smallest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).smallest_normal)

@@ -1,0 +1,78 @@
+"""Moves integer arithmetic on sizes and positions out of the kernels and into index maps."""
+
+import numpy as np
+
+from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import INT64, Array
+from tenjit.passes.matching import REACH, Read
+from tenjit.passes.rewriting import rewrite
+
+
+def fold_shapes(graph: Graph) -> None:
+    rewrite(graph, _check_at_entry, _gather_to_view, on=ops.CheckIndex | ops.Gather)
+
+
+def _check_at_entry(check: Tensor) -> Tensor | None:
+    """Indices that follow from their positions are checked by the compiler, or once a call."""
+    if not isinstance(check.op, ops.CheckIndex):
+        return None
+    (indices,), extent = check.operands, check.op.extent
+    index = _formula(Read.of(indices))
+    if index is None or not dims.is_nonnegative(index):
+        return None
+    if dims.is_nonnegative(extent - 1 - index):
+        return indices
+    axes = indexing.axes_of(indexing.identity(check.shape))
+    steps = [indexing.stride(index, axis) for axis in axes]
+    if not all(step is not None and dims.is_nonnegative(step) for step in steps):
+        return None
+    last = dims.substitute(index, {axis: axis.extent - 1 for axis in axes})
+    excess = dims.maximum(last + 1 - extent, 0) * dims.minimum(check.size, 1)
+    if dims.is_nonnegative(excess - 1):
+        return None
+    check.graph.require(excess, f"index {last} is out of range for an axis of size {extent}")
+    return indices
+
+
+def _gather_to_view(gather: Tensor) -> Tensor | None:
+    if not isinstance(gather.op, ops.Gather):
+        return None
+    (x, indices), start = gather.operands, gather.op.axis
+    position, stop = indexing.identity(gather.shape), start + indices.rank
+    index = _formula(Read.of(indices, position[start:stop]))
+    if index is None or not dims.is_nonnegative(index):
+        return None
+    return x.view(gather.shape, (*position[:start], index, *position[stop:]))
+
+
+def _formula(read: Read, reach: int = REACH) -> Dim | None:
+    """An int64 element as an expression in its position."""
+    if read.tensor.dtype != INT64:
+        return None
+    match read.op, read.position:
+        case ops.Iota(), [place]:
+            return place
+        case ops.Sizes(values=values), [int(place)]:
+            return values[place]
+        case ops.Constant() | ops.Weight(), _ if (array := read.tensor.constant) is not None:
+            return _progression(array, read.position)
+        case ops.Add() | ops.Sub() | ops.Mul() as op, _ if reach:
+            x, y = (_formula(operand, reach - 1) for operand in read.operands)
+            if x is not None and y is not None:
+                return x + y if op == ops.Add() else x - y if op == ops.Sub() else x * y
+    return None
+
+
+def _progression(array: Array, position: Position) -> Dim | None:
+    """The element at `position`, if the array rises evenly along every axis."""
+    if array.size == 0 or max(-int(array.min()), int(array.max())) >= 1 << 62:
+        return None
+    element: Dim = int(array.flat[0])
+    for axis, place in enumerate(position):
+        if (steps := np.diff(array, axis=axis)).size:
+            if (steps != steps.flat[0]).any():
+                return None
+            element = element + place * int(steps.flat[0])
+    return element

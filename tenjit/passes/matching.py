@@ -1,0 +1,184 @@
+"""What the rules share: looking through views, and recognising arithmetic with scalars."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+
+from tenjit.dialect import Tensor, dims, indexing, ops
+from tenjit.dialect.composites import ScaleBias
+from tenjit.dialect.dims import Shape
+from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import FLOATS, DType, widened
+
+#: Longer chains of one kind of op are not looked into, which keeps every pass linear.
+REACH = 6
+
+
+@dataclass(frozen=True)
+class Read:
+    """The element at `position` of a tensor that is not a view.
+
+    The position is written in the indices of the op being matched. So patterns never meet a
+    view, and two reads are equal when they name the same element, however it was reached.
+    """
+
+    tensor: Tensor
+    position: Position
+
+    @staticmethod
+    def of(tensor: Tensor, position: Position | None = None) -> Read:
+        position = indexing.identity(tensor.shape) if position is None else position
+        while isinstance(view := tensor.op, ops.View):
+            tensor, position = tensor.operands[0], view.at(position)
+        return Read(tensor, position)
+
+    @property
+    def op(self) -> ops.Op | None:
+        return self.tensor.op
+
+    @cached_property
+    def operands(self) -> list[Read]:
+        """What an element-wise op reads for this element. Other ops have no such operands."""
+        if not isinstance(self.op, ops.Elementwise):
+            return []
+        return [Read.of(x, self.position if x.rank else ()) for x in self.tensor.operands]
+
+    @property
+    def scalar(self) -> Any:
+        return self.tensor.scalar
+
+    def over(self, shape: Shape) -> Tensor:
+        """All the elements read, `shape` being that of the op being matched."""
+        return self.tensor.view(shape, self.position)
+
+    def orders(self, op: type[ops.Binary]) -> Iterator[tuple[Read, Read]]:
+        """Both orders of its operands, if it is the commutative `op`."""
+        if isinstance(self.op, op):
+            x, y = self.operands
+            yield from ((x, y), (y, x))
+
+
+def is_sealed(root: Tensor, *inputs: Tensor) -> bool:
+    """Whether what is computed between `inputs` and `root` is used for nothing else."""
+    inside, pending = {root}, [root]
+    while pending:
+        for operand in pending.pop().operands:
+            base = _behind_views(operand)
+            if operand not in inside and base not in inputs and not _is_given(base):
+                inside.add(operand)
+                pending.append(operand)
+    return all(not t.is_output and inside.issuperset(t.users) for t in inside - {root})
+
+
+def _behind_views(tensor: Tensor) -> Tensor:
+    while isinstance(tensor.op, ops.View):
+        tensor = tensor.operands[0]
+    return tensor
+
+
+def _is_given(tensor: Tensor) -> bool:
+    """Whether it is an input, a constant or a size."""
+    if isinstance(tensor.op, ops.Cast):
+        tensor = _behind_views(tensor.operands[0])
+    return not tensor.operands
+
+
+# Broadcasts
+
+
+def unbroadcast(tensors: Sequence[Tensor], shape: Shape) -> tuple[Shape, list[Read]]:
+    """`shape` with 1 for each axis along which no tensor varies, and the tensors' reads."""
+    reads = [Read.of(tensor) for tensor in tensors]
+    used = dims.variables(*(entry for read in reads for entry in read.position))
+    axes = zip(indexing.identity(shape), shape)
+    return tuple(size if axis in used or size == 0 else 1 for axis, size in axes), reads
+
+
+def compactly(op: ops.Op, *operands: Tensor) -> Tensor:
+    """An element-wise op that computes each distinct element once."""
+    shape = max((operand.shape for operand in operands), key=len)
+    small, reads = unbroadcast(operands, shape)
+    narrowed = (read.over(small) if read.tensor.rank else read.tensor for read in reads)
+    return operands[0].graph.emit(op, *narrowed).broadcast_to(shape)
+
+
+# Arithmetic with scalars
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`x * scale + bias`. An absent bias is -0.0."""
+
+    x: Read
+    scale: float = 1.0
+    bias: float = -0.0
+
+    @property
+    def has_bias(self) -> bool:
+        return not is_negative_zero(self.bias)
+
+
+def affine_step(read: Read) -> Affine | None:
+    """One op on floats that scales by a scalar or adds one. Dividing rounds differently."""
+    if read.tensor.dtype not in FLOATS:
+        return None
+    match read.op, read.operands:
+        case ScaleBias(scale=scale, bias=bias), [x]:
+            return Affine(x, scale, bias)
+        case ops.Neg(), [x]:
+            return Affine(x, -1.0)
+        case ops.Sub(), [c, x] if c.scalar is not None:
+            return Affine(x, -1.0, c.scalar)
+        case ops.Sub(), [x, c] if c.scalar is not None:
+            return Affine(x, 1.0, -c.scalar)
+        case ops.Div(), [x, c] if c.scalar and is_normal(1 / c.scalar, widened(x.tensor.dtype)):
+            return Affine(x, 1 / c.scalar)
+    for x, c in read.orders(ops.Mul):
+        if c.scalar is not None:
+            return Affine(x, c.scalar)
+    for x, c in read.orders(ops.Add):
+        if c.scalar is not None:
+            return Affine(x, 1.0, c.scalar)
+    return None
+
+
+def affine(read: Read) -> Affine:
+    """What a run of such steps amounts to in exact arithmetic."""
+    whole = Affine(read)
+    for _ in range(REACH):
+        if (step := affine_step(whole.x)) is None:
+            break
+        whole = Affine(step.x, step.scale * whole.scale, step.bias * whole.scale + whole.bias)
+    return whole
+
+
+def selection(read: Read) -> tuple[Read, Read, Read] | None:
+    """The operands of a select, with a negated condition put right."""
+    if not isinstance(read.op, ops.Select):
+        return None
+    condition, x, y = read.operands
+    for negated, c in condition.orders(ops.Xor):
+        if c.scalar is True:
+            return negated, y, x
+    return condition, x, y
+
+
+def is_negative_zero(value: float) -> bool:
+    return value == 0 and math.copysign(1, value) < 0
+
+
+def is_normal(value: float, dtype: DType) -> bool:
+    """Whether `value` neither overflows nor underflows in `dtype`."""
+    limits = ml_dtypes.finfo(dtype)
+    return float(limits.smallest_normal) <= abs(value) <= float(limits.max)
+
+
+def is_close(value: float, exact: float, dtype: DType) -> bool:
+    """Whether `value` is `exact` but for a few roundings in `dtype`."""
+    return math.isclose(value, exact, rel_tol=2 * float(ml_dtypes.finfo(dtype).eps))

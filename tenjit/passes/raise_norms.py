@@ -1,0 +1,78 @@
+"""Recognises RMSNorm and LayerNorm. Their weights and biases stay element-wise ops."""
+
+from collections.abc import Iterator
+
+from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect.composites import LayerNorm, RmsNorm
+from tenjit.dialect.dims import Shape
+from tenjit.dialect.types import FLOATS
+from tenjit.passes.matching import Read, affine, is_close, is_sealed
+from tenjit.passes.rewriting import rewrite
+from tenjit.passes.rows import Row, quotients, reduced_row
+
+
+def raise_norms(graph: Graph) -> None:
+    rewrite(graph, _norm, on=ops.Div | ops.Mul)
+
+
+def _norm(tensor: Tensor) -> Tensor | None:
+    graph, shape = tensor.graph, tensor.shape
+    if tensor.dtype not in FLOATS:
+        return None
+    for x, variance in _divisions_by_root(Read.of(tensor)):
+        squares, epsilon = _mean(variance, shape)
+        if squares is None or (factors := _factors(squares.x)) is None:
+            continue
+        row = _centred(x, shape)
+        centred = (
+            row and row.axes == squares.axes and {_centred(f, shape) for f in factors} == {row}
+        )
+        if row and centred and is_sealed(tensor, row.x.tensor):
+            return graph.emit(LayerNorm(row.axes, epsilon), row.x.over(shape))
+        if set(factors) == {x} and is_sealed(tensor, x.tensor):
+            return graph.emit(RmsNorm(squares.axes, epsilon), x.over(shape))
+    return None
+
+
+def _divisions_by_root(read: Read) -> Iterator[tuple[Read, Read]]:
+    """The ways to see `read` as `x / sqrt(y)`."""
+    for x, root in quotients(read):
+        if isinstance(root.op, ops.Sqrt):
+            yield x, root.operands[0]
+    for x, factor in read.orders(ops.Mul):
+        match factor.op, factor.operands:
+            case ops.Pow(), [y, Read(scalar=-0.5)]:
+                yield x, y
+            case ops.Sqrt(), [Read(op=ops.Div(), operands=[Read(scalar=1), y])]:
+                yield x, y
+
+
+def _factors(read: Read) -> list[Read] | None:
+    return read.operands if isinstance(read.op, ops.Mul) else None
+
+
+def _mean(read: Read, shape: Shape) -> tuple[Row | None, float]:
+    """The row that `read` is the mean of, and the scalar that is added to it."""
+    step = affine(read)
+    total, count = step.x, None
+    match total.op, total.operands:
+        case ops.Div(), [x, Read(op=ops.Cast(), operands=[size])]:
+            if isinstance(size.op, ops.Sizes) and isinstance(place := size.position[0], int):
+                total, count = x, size.op.values[place]
+    if (row := reduced_row(total, "sum", shape)) is None:
+        return None, 0.0
+    length = dims.product(shape[axis] for axis in row.axes)
+    if count is not None:
+        is_mean = count == length and step.scale == 1
+    else:
+        is_mean = isinstance(length, int) and is_close(step.scale * length, 1, read.tensor.dtype)
+    return row if is_mean else None, step.bias + 0.0
+
+
+def _centred(read: Read, shape: Shape) -> Row | None:
+    """The row of `x`, if `read` is `x - mean(x)`."""
+    if not isinstance(read.op, ops.Sub):
+        return None
+    x, mean = read.operands
+    row, offset = _mean(mean, shape)
+    return row if row and row.x == x and offset == 0 else None

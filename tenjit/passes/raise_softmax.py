@@ -1,0 +1,35 @@
+"""Recognises `exp(x - max(x)) / sum(exp(x - max(x)))`.
+
+Without the maximum, the spelt-out form overflows where `tj.softmax` would not, so it stays.
+"""
+
+from tenjit.dialect import Graph, Tensor, ops
+from tenjit.dialect.composites import Softmax
+from tenjit.dialect.dims import Shape
+from tenjit.passes.matching import Read, is_sealed
+from tenjit.passes.rewriting import rewrite
+from tenjit.passes.rows import Row, quotients, reduced_row
+
+
+def raise_softmax(graph: Graph) -> None:
+    rewrite(graph, _softmax, on=ops.Div | ops.Mul)
+
+
+def _softmax(tensor: Tensor) -> Tensor | None:
+    shape = tensor.shape
+    for weight, total in quotients(Read.of(tensor)):
+        row, summed = _shifted_exp(weight, shape), reduced_row(total, "sum", shape)
+        if row is None or summed is None or summed.axes != row.axes:
+            continue
+        if _shifted_exp(summed.x, shape) == row and is_sealed(tensor, row.x.tensor):
+            return tensor.graph.emit(Softmax(row.axes), row.x.over(shape))
+    return None
+
+
+def _shifted_exp(read: Read, shape: Shape) -> Row | None:
+    """The row of `x`, if `read` is `exp(x - max(x))`."""
+    match read:
+        case Read(op=ops.Exp(), operands=[Read(op=ops.Sub(), operands=[x, peak])]):
+            row = reduced_row(peak, "max", shape)
+            return row if row and row.x == x else None
+    return None
