@@ -3,15 +3,36 @@
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import INT64, Array
+from tenjit.dialect.known import Memo, known_value
+from tenjit.dialect.types import FLOATS, INT64, Array
 from tenjit.passes.matching import REACH, Read
 from tenjit.passes.rewriting import rewrite
 
 
 def fold_shapes(graph: Graph) -> None:
+    _fold_sizes(graph)
     rewrite(graph, _check_at_entry, _gather_to_view, on=ops.CheckIndex | ops.Gather)
+
+
+def _fold_sizes(graph: Graph) -> None:
+    # Every value is found before the first is replaced, since erasing spoils the memo.
+    memo: Memo = {}
+    candidates = (t for t in graph.tensors() if t.dtype not in FLOATS and _computes(t))
+    known = [(t, value) for t in candidates if (value := known_value(t, memo)) is not None]
+    for tensor, value in known:
+        with graph.before(tensor.operation):
+            if value.dtype == object:
+                new = fn.sizes(graph, list(value.flat)).reshape(tensor.shape).astype(tensor.dtype)
+            else:
+                new = graph.constant(value)
+        graph.replace(tensor, new)
+
+
+def _computes(tensor: Tensor) -> bool:
+    return bool(tensor.operands) and not isinstance(tensor.op, ops.View)
 
 
 def _check_at_entry(check: Tensor) -> Tensor | None:
