@@ -10,7 +10,7 @@ from tenjit.dialect.dims import Shape
 from tenjit.dialect.interpreter import evaluate
 from tenjit.dialect.types import Array
 from tenjit.errors import InputError
-from tenjit.passes.matching import Read, unbroadcast
+from tenjit.passes.matching import Read, behind_views, unbroadcast
 from tenjit.passes.rewriting import rewrite
 
 #: A fold may handle this many elements, or twice as many as its operands store.
@@ -26,21 +26,18 @@ def _fold(tensor: Tensor) -> Tensor | None:
     assert op is not None
     if isinstance(op, ops.Constant | ops.Weight):
         return _as_scalar(tensor)
-    reads = []
-    for operand in tensor.operands:
-        reads.append(Read.of(operand))
-        if reads[-1].tensor.constant is None:
-            return None
+    operands = tensor.operands
+    if any(behind_views(operand).constant is None for operand in operands):
+        return None
     if isinstance(op, ops.View):
         return _fold_view(tensor)
     if _has_symbols(op):
         return None
     if isinstance(op, ops.Elementwise):
-        shape, _ = unbroadcast(tensor.operands, tensor.shape)
+        shape, reads = unbroadcast(operands, tensor.shape)
         folded = _compute(tensor.graph, op, shape, [(read, shape) for read in reads])
         return folded and folded.broadcast_to(tensor.shape)
-    shapes = (operand.shape for operand in tensor.operands)
-    return _compute(tensor.graph, op, tensor.shape, list(zip(reads, shapes)))
+    return _compute(tensor.graph, op, tensor.shape, [(Read.of(x), x.shape) for x in operands])
 
 
 def _as_scalar(tensor: Tensor) -> Tensor | None:
@@ -49,8 +46,8 @@ def _as_scalar(tensor: Tensor) -> Tensor | None:
     if array is None or array.size < 2:
         return None
     bits = array.view(f"u{array.itemsize}")
-    sample = bits.flat[:: max(bits.size // 16, 1)]
-    uniform = (sample == sample[0]).all() and (bits == sample[0]).all()
+    first = bits.flat[0]
+    uniform = (bits.flat[:16] == first).all() and (bits == first).all()
     return tensor.graph.constant(array.flat[0], array.dtype) if uniform else None
 
 

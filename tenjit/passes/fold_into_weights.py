@@ -12,7 +12,7 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.composites import ScaleBias
 from tenjit.dialect.types import FLOATS, Array, DType, widened
-from tenjit.passes.matching import Read, affine_step, is_sealed
+from tenjit.passes.matching import Read, affine_step, behind_views, is_sealed
 from tenjit.passes.rewriting import rewrite
 
 _Anchor = ops.Matmul | ops.Conv
@@ -37,7 +37,7 @@ def _fold_input_scale(tensor: Tensor) -> Tensor | None:
         return None
     x, w = tensor.operands
     step = affine_step(Read.of(x))
-    if step is None or step.has_bias or not is_sealed(tensor, step.x.tensor, Read.of(w).tensor):
+    if step is None or step.has_bias or not is_sealed(tensor, step.x.tensor, behind_views(w)):
         return None
     scaled = _scaled_weights(w, np.array(step.scale))
     return scaled and tensor.graph.emit(tensor.op, step.x.over(x.shape), scaled)
@@ -63,7 +63,7 @@ def _fold_output_step(tensor: Tensor) -> Tensor | None:
             return None
         stored_bias = bias.astype(tensor.dtype)
     x, w = anchor.operands
-    sealed = is_sealed(tensor, Read.of(x).tensor, Read.of(w).tensor)
+    sealed = is_sealed(tensor, behind_views(x), behind_views(w))
     if not sealed or w.constant is None or not _survives(bias, stored_bias):
         return None
     if (scale != 1).any():
@@ -124,7 +124,7 @@ def _per_channel(read: Read, anchor: Tensor) -> Array | None:
 
 def _scaled_weights(w: Tensor, scale: Array) -> Tensor | None:
     """Weights that are shared stay as they are, since each use would store its own copy."""
-    base = Read.of(w).tensor
+    base = behind_views(w)
     if not (w.has_one_user and base.has_one_user) or dims.estimate(w.size - base.size) > 0:
         return None
     if (weights := w.constant) is None:

@@ -35,7 +35,8 @@ class Read:
     def of(tensor: Tensor, position: Position | None = None) -> Read:
         position = indexing.identity(tensor.shape) if position is None else position
         while isinstance(view := tensor.op, ops.View):
-            tensor, position = tensor.operands[0], view.at(position)
+            is_direct = position == indexing.identity(view.shape)
+            tensor, position = tensor.operands[0], view.index if is_direct else view.at(position)
         return Read(tensor, position)
 
     @property
@@ -69,14 +70,14 @@ def is_sealed(root: Tensor, *inputs: Tensor) -> bool:
     inside, pending = {root}, [root]
     while pending:
         for operand in pending.pop().operands:
-            base = _behind_views(operand)
+            base = behind_views(operand)
             if operand not in inside and base not in inputs and not _is_given(base):
                 inside.add(operand)
                 pending.append(operand)
     return all(not t.is_output and inside.issuperset(t.users) for t in inside - {root})
 
 
-def _behind_views(tensor: Tensor) -> Tensor:
+def behind_views(tensor: Tensor) -> Tensor:
     while isinstance(tensor.op, ops.View):
         tensor = tensor.operands[0]
     return tensor
@@ -85,7 +86,7 @@ def _behind_views(tensor: Tensor) -> Tensor:
 def _is_given(tensor: Tensor) -> bool:
     """Whether it is an input, a constant or a size."""
     if isinstance(tensor.op, ops.Cast):
-        tensor = _behind_views(tensor.operands[0])
+        tensor = behind_views(tensor.operands[0])
     return not tensor.operands
 
 

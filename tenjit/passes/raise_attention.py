@@ -11,6 +11,7 @@ from tenjit.passes.matching import (
     REACH,
     Read,
     affine_step,
+    behind_views,
     compactly,
     is_normal,
     is_sealed,
@@ -42,7 +43,7 @@ def _attention(tensor: Tensor) -> Tensor | None:
     if not _is_softmax_over_keys(softmax, shape):
         return None
     scores = _scores(Read.of(softmax.tensor.operands[0], softmax.position), shape)
-    if scores is None or not is_sealed(tensor, Read.of(v).tensor, *scores.inputs):
+    if scores is None or not is_sealed(tensor, behind_views(v), *scores.inputs):
         return None
     (q, q_scale), (k, k_scale) = _queries_and_keys(scores.product, shape)
     scale = scores.scale * q_scale * k_scale
@@ -80,7 +81,7 @@ def _scores(read: Read, shape: Shape, reach: int = REACH) -> _Scores | None:
     if isinstance(read.op, ops.Matmul):
         *_, query, key = indexing.identity(shape)
         batched = dims.variables(*read.position[:-2]).isdisjoint([query, key])
-        inputs = tuple(Read.of(x).tensor for x in read.tensor.operands)
+        inputs = tuple(behind_views(x) for x in read.tensor.operands)
         return _Scores(read, inputs) if batched and read.position[-2:] == (query, key) else None
     if not reach:
         return None

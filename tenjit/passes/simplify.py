@@ -11,6 +11,7 @@ from tenjit.dialect.types import BOOL, FLOATS, DType
 from tenjit.passes.matching import (
     REACH,
     Read,
+    behind_views,
     compactly,
     is_negative_zero,
     is_normal,
@@ -159,10 +160,11 @@ def _at_small_shape(tensor: Tensor) -> Tensor | None:
 
 
 def _part_of_concat(view: Tensor) -> Tensor | None:
-    read = Read.of(view)
-    if not isinstance(read.op, ops.Concat):
+    concat = behind_views(view)
+    if not isinstance(concat.op, ops.Concat):
         return None
-    (first, second), axis, position = read.tensor.operands, read.op.axis, list(read.position)
+    read = Read.of(view)
+    (first, second), axis, position = concat.operands, concat.op.axis, list(read.position)
     position[axis] -= first.shape[axis]
     if dims.is_nonnegative(position[axis]):
         return second.view(view.shape, position)
