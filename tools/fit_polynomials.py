@@ -44,32 +44,19 @@ def odd_series(name, function, limit, degrees32, degrees64):
     )
 
 
-def saturating(name, function, float32, float64):
-    formula = f"x / {name}(x) - x"
-    return Problem(
-        name.upper(),
-        formula,
-        lambda x: x / function(x) - x,
-        lambda x: function(x) / x,
-        float32,
-        float64,
-    )
-
-
-def gelu(name, sign, formula, float32, float64):
-    """`sign` is the odd function that stands in `x * (1 + sign(x)) / 2`."""
+def gelu(name, formula, sign, float32, float64):
+    """`sign` is the odd function in `x * (1 + sign(x)) / 2`."""
 
     def t(z):
         return mp.tanh(mp.atanh(sign(mp.sqrt(z))) / 2)
 
-    return Problem(
-        name,
-        f"t / x as a function of x**2, where 2*t / (1 + t**2) is {formula}",
-        lambda z: t(z) / mp.sqrt(z),
-        lambda z: mp.sqrt(z) * (1 - t(z) ** 2) / (1 + t(z) ** 2) ** 2,
-        float32,
-        float64,
-    )
+    def weight(z):
+        slope = (1 - t(z) ** 2) / (1 + t(z) ** 2) ** 2
+        # Near 0, leave more room for the errors of rounding.
+        return mp.sqrt(z) / 2 * slope * (1 + 8 * mp.exp(-z / 2))
+
+    formula = f"2*t / x as a function of x**2, where 2*t / (1 + t**2) is {formula}"
+    return Problem(name, formula, lambda z: 2 * t(z) / mp.sqrt(z), weight, float32, float64)
 
 
 PROBLEMS = [
@@ -100,24 +87,24 @@ PROBLEMS = [
         (0.617, 6, 0),
     ),
     odd_series("sin", mp.sin, 0.617, (2, 0), (6, 0)),
-    odd_series("tan", mp.tan, 0.617, (1, 1), (3, 3)),
-    odd_series("atan", mp.atan, 1.0, (2, 2), (5, 6)),
+    odd_series("tan", mp.tan, 0.617, (2, 2), (3, 3)),
+    odd_series("atan", mp.atan, 1.0, (2, 3), (5, 6)),
     odd_series("sinh", mp.sinh, 1.0, (3, 0), (6, 0)),
-    saturating("tanh", mp.tanh, (9.1, 5, 6), (19.1, 12, 13)),
-    saturating("erf", mp.erf, (3.95, 6, 6), (5.95, 15, 15)),
-    gelu(
-        "GELU",
-        lambda x: mp.erf(x / mp.sqrt(2)),
-        "erf(x / sqrt(2))",
-        (5.5**2, 3, 4),
-        (8.5**2, 9, 10),
+    Problem(
+        "ERF",
+        "1 + log(erfc(x)) / x",
+        lambda x: 1 + mp.log(mp.erfc(x)) / x,
+        lambda x: x * mp.erfc(x) / mp.erf(x),
+        (3.95, 7, 0),
+        (6.0, 8, 7),
     ),
+    gelu("GELU", "erf(x / sqrt(2))", lambda x: mp.erf(x / mp.sqrt(2)), (30, 3, 4), (69, 11, 11)),
     gelu(
         "TANH_GELU",
-        lambda x: mp.tanh(mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3)),
         "tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))",
-        (5.25**2, 3, 4),
-        (7.25**2, 9, 9),
+        lambda x: mp.tanh(mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3)),
+        (27, 3, 4),
+        (52, 9, 9),
     ),
 ]
 
@@ -154,12 +141,12 @@ def fit(problem, dtype, limit, top, bottom):
     wanted = y - first
 
     emphasis = q = decimals([1] * POINTS)
-    for round in range(ROUNDS):
+    for turn in range(ROUNDS):
         weighted = columns.T * (emphasis * (weight / q) ** 2)
         matrix, vector = weighted @ columns, weighted @ wanted
         found = solve(matrix, vector)
         q = 1 + powers[:, :bottom] @ found[top:]
-        if round >= 5:  # The denominator has settled.
+        if turn >= 5:  # The denominator has settled.
             emphasis = emphasis * abs(weight * (columns @ found - wanted) / q)
             emphasis /= emphasis.max()
 

@@ -1,52 +1,40 @@
 """The S-shaped functions. They follow large matmuls, so every instruction counts."""
 
-from tenjit.compiler.codegen.builder import Value, fma, larger, select, smaller
-from tenjit.compiler.codegen.math import coefficients, exponentials
-from tenjit.compiler.codegen.math.floats import (
-    FORMATS,
-    Fit,
-    approximate,
-    clamp,
-    from_exponent,
-    polynomial,
-)
-
-
-def _saturating(x: Value, fit: Fit) -> Value:
-    """`x / (|x| + fit(|x|))` with one division. Errors fade with the fit as the result nears 1."""
-    x = clamp(x, -fit.limit, fit.limit)
-    size = abs(x)
-    top = x * polynomial(size, fit.denominator)
-    return top / (abs(top) + polynomial(size, fit.numerator))
+from tenjit.compiler.codegen.builder import Value, copysign, fma, larger, select, smaller
+from tenjit.compiler.codegen.math import coefficients
+from tenjit.compiler.codegen.math.exponentials import expm1_nonpositive, remainder, underflow
+from tenjit.compiler.codegen.math.floats import FORMATS, approximate, from_exponent, polynomial
 
 
 def tanh(x: Value) -> Value:
-    return _saturating(x, coefficients.TANH[x.dtype])
+    drop = expm1_nonpositive(-2 * smaller(20, abs(x)))
+    return copysign(drop / (2 + drop), x)
 
 
 def erf(x: Value) -> Value:
-    return _saturating(x, coefficients.ERF[x.dtype])
+    """`1 - erfc(|x|)`, from the logarithm of `erfc`, which is close to a parabola."""
+    size = smaller(coefficients.ERF[x.dtype].limit, abs(x))
+    return copysign(expm1_nonpositive(fma(size, approximate(coefficients.ERF, size), -size)), x)
 
 
 def sigmoid(x: Value) -> Value:
     # Both sides of the division are scaled up, so that only its result can be subnormal.
     doublings = 64
-    bounded = larger(exponentials.underflow(x.dtype), -abs(x))
-    r, exponent = exponentials.remainder(bounded, FORMATS[x.dtype].bias + doublings)
+    bounded = larger(underflow(x.dtype), -abs(x))
+    r, exponent = remainder(bounded, FORMATS[x.dtype].bias + doublings)
     small = approximate(coefficients.EXP, r) * from_exponent(exponent, x.dtype)
     one = 2.0**doublings
     return select(x < 0, small, one) / (one + small)
 
 
 def gelu(x: Value, approximate: bool) -> Value:
-    """The distribution function is `(1+t)**2 / ((1+t)**2 + (1-t)**2)` for an odd `t = x*p/q`.
+    """The mass beyond `-|x|` and `|x|` is `(1 - t)**2 / (1 + t**2)`, where `2*t` is `|x| * p/q`.
 
-    In this form one division gives both tails, and the errors of `t` fade in them.
+    That takes one division and no `exp`, and the errors of `t` fade as it nears 1.
     """
     fit = (coefficients.TANH_GELU if approximate else coefficients.GELU)[x.dtype]
-    limit = fit.limit**0.5
-    bounded = smaller(x, limit)
-    p, q = (polynomial(bounded * bounded, part) for part in (fit.numerator, fit.denominator))
-    above, below = fma(bounded, p, q), fma(-bounded, p, q)
-    weight = above * above
-    return x * select(x > -limit, weight / fma(below, below, weight), 0)
+    square = x * x
+    xp, q = abs(x) * polynomial(square, fit.numerator), polynomial(square, fit.denominator)
+    gap = fma(xp, -0.5, q)
+    tails = select(square < fit.limit, gap * gap / fma(xp, q, gap * gap), 0)
+    return x * select(x < 0, 0.5 * tails, fma(tails, -0.5, 1))

@@ -75,6 +75,13 @@ def expm1(x: Value) -> Value:
     return select(abs(x) < 0.25 / form.whole, x, 2 * fma(scale, _small_expm1(r), scale - 0.5))
 
 
+def expm1_nonpositive(x: Value) -> Value:
+    """For `x` down to -80. The reduction can be short, since its error shrinks with `e**x`."""
+    n, exponent = nearest_whole(x, 1 / LN2, FORMATS[x.dtype].bias)
+    scale = from_exponent(exponent, x.dtype)
+    return fma(scale, _small_expm1(fma(n, -LN2, x)), scale - 1)
+
+
 def sinh(x: Value) -> Value:
     half = precise_exp(abs(x), doublings=-1)
     return select(abs(x) < 1, odd_series(coefficients.SINH, x), copysign(half - 0.25 / half, x))
