@@ -7,16 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from tenjit.dialect.types import DTYPES, Array, DType
 from tenjit.errors import ModelError, UnsupportedError
+from tenjit.frontends.onnx.wire import parse_model
 
-ELEMENT_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
+ELEMENT_TYPES: dict[int, DType] = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES
+}
 
 
-def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """The model in the file at `path`, without its external data."""
+def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
+    """The model in the file at `path`, and apart from it the bytes of its initializers."""
     try:
         content = Path(path).read_bytes()
     except OSError as error:
@@ -24,13 +26,14 @@ def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
     if not content:
         raise ModelError(f"{path}: expected an ONNX model, but the file is empty")
     _reject_pointer(content, path)
-    try:
-        model = onnx.ModelProto.FromString(content)
-    except DecodeError:
-        model = onnx.ModelProto()
-    if not model.HasField("graph"):
+    if (parsed := parse_model(content)) is None:
         raise ModelError(f"{path}: not an ONNX model, or a truncated one")
-    return model
+    return parsed
+
+
+def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """The model without its weights, to look at. To import it, pass the path."""
+    return read_model(path)[0]
 
 
 def _reject_pointer(content: bytes | mmap.mmap, path: str | os.PathLike[str]) -> None:
@@ -56,15 +59,16 @@ class TensorReader:
         self._model_path = model_path
         self._files: dict[str, bytes | mmap.mmap] = {}
 
-    def read(self, proto: onnx.TensorProto) -> Array:
+    def read(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
+        """`payload` stands in for `raw_data`."""
         dtype, shape = element_type(proto.data_type), list(proto.dims)
         if min(shape, default=0) < 0:
             raise ModelError(f"the shape {shape} has a negative size")
         expected = math.prod(shape) * dtype.itemsize
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             data: bytes | memoryview = self._external(proto, expected)
-        elif proto.HasField("raw_data"):
-            data = proto.raw_data
+        elif payload is not None or proto.HasField("raw_data"):
+            data = proto.raw_data if payload is None else payload
         else:
             try:
                 return onnx.numpy_helper.to_array(proto)

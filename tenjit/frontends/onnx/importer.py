@@ -13,7 +13,7 @@ from tenjit.dialect.known import Memo
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.onnx import ops  # noqa: F401  (registers the definitions)
 from tenjit.frontends.onnx.errors import within
-from tenjit.frontends.onnx.files import TensorReader, load_model
+from tenjit.frontends.onnx.files import TensorReader, read_model
 from tenjit.frontends.onnx.nodes import describe, in_order, instantiate
 from tenjit.frontends.onnx.registry import OLDEST_OPSET, Node, find_definition
 from tenjit.frontends.onnx.schemas import Schema, find_schema
@@ -30,11 +30,11 @@ def import_onnx(
 ) -> Graph:
     """The graph of a model, with the dimensions that `pinned` names fixed."""
     if isinstance(source, ModelProto):
-        model, path, title = source, None, f"model {source.graph.name!r}"
+        importer, title = _Importer(source, {}, None), f"model {source.graph.name!r}"
     else:
-        model, path, title = load_model(source), Path(source), os.fspath(source)
+        importer, title = _Importer(*read_model(source), Path(source)), os.fspath(source)
     with within(title):
-        return _Importer(model, TensorReader(path)).run(pinned or {})
+        return importer.run(pinned or {})
 
 
 def _domain(name: str) -> str:
@@ -60,8 +60,10 @@ def _schema(node: NodeProto, opsets: Opsets) -> Schema | None:
 
 
 class _Importer:
-    def __init__(self, model: ModelProto, reader: TensorReader) -> None:
-        self.model, self.reader = model, reader
+    def __init__(
+        self, model: ModelProto, payloads: Mapping[str, memoryview], path: Path | None
+    ) -> None:
+        self.model, self.payloads, self.reader = model, payloads, TensorReader(path)
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.graph = Graph()
         self.memo: Memo = {}
@@ -123,7 +125,8 @@ class _Importer:
         value = scope.get(name) if name else None
         if isinstance(value, TensorProto):
             with within(f"initializer {name!r}"):
-                value = scope[name] = self.graph.constant(self.reader.read(value))
+                array = self.reader.read(value, self.payloads.get(name))
+                value = scope[name] = self.graph.constant(array)
         return value
 
     def trace(self, node: NodeProto, scope: Scope, opsets: Opsets, source: str) -> None:

@@ -68,7 +68,7 @@ class Schema:
             if name not in self._attributes:
                 known = f"opset {self._opset} has {sorted(self._attributes) or 'none'}"
                 raise ModelError(f"there is no attribute {name!r}; {known}")
-            if attribute.type != (expected := int(self._attributes[name].type)):
+            if attribute.type != (expected := self._attributes[name].type.value):
                 wanted, got = map(AttributeProto.AttributeType.Name, (expected, attribute.type))
                 raise ModelError(f"the attribute {name!r} must be of type {wanted}, got {got}")
         for name, formal in self._attributes.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
+from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import onnx_op
 
@@ -115,4 +115,6 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: str
 
 @onnx_op("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    return elementwise(ops.Bitcast(element_type(to)), x)
+    dtype = element_type(to)
+    source, target = (np.dtype(np.uint8) if t == BOOL else t for t in (x.dtype, dtype))
+    return elementwise(ops.Bitcast(target), x.astype(source)).astype(dtype)

@@ -113,10 +113,27 @@ def _reflect(position: Dim, size: Dim) -> Dim:
     return dims.minimum(dims.mod(position, period), dims.mod(-position, period))
 
 
-def _pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
-    source = {"edge": clamp, "reflect": _reflect, "wrap": dims.mod}[mode]
-    size = x.shape[axis]
-    return remap(x, axis, before + size + after, lambda i: source(i - before, size))
+#: For each mode of Pad, the position that one outside an axis of some size reads from.
+_BORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "edge": clamp,
+    "reflect": _reflect,
+    "wrap": dims.mod,
+}
+
+
+def _pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Tensor) -> Tensor:
+    def crop(x: Tensor, length: Dim) -> Tensor:
+        message = f"cannot pad axis {axis} of {x.type} by {before} and {after}"
+        x.graph.require_at_most(0, length, message)
+        return x.narrow(axis, dims.maximum(-before, 0), length)
+
+    length = before + x.shape[axis] + after
+    first, last = dims.maximum(before, 0), dims.maximum(after, 0)
+    if mode == "constant":
+        ahead, behind = ([n if a == axis else 0 for a in range(x.rank)] for n in (first, last))
+        return crop(fn.pad(x, ahead, behind, fill), length)
+    kept = length - first - last
+    return remap(crop(x, kept), axis, length, lambda i: _BORDERS[mode](i - first, kept))
 
 
 @onnx_op("Pad")
@@ -131,18 +148,9 @@ def pad(
     """A negative amount crops."""
     axes = listed_axes(x, axes)
     expect(len(pads) == 2 * len(axes), f"two amounts for each of {len(axes)} axes, got {pads}")
-    before: list[Dim] = [0] * x.rank
-    after: list[Dim] = [0] * x.rank
-    for axis, first, last in zip(axes, pads, pads[len(axes) :]):
-        start = dims.maximum(-first, 0)
-        length = x.shape[axis] - start - dims.maximum(-last, 0)
-        x.graph.require_at_most(0, length, f"the pads {pads} crop more than all of {x.type}")
-        x = x.narrow(axis, start, length)
-        before[axis], after[axis] = dims.maximum(first, 0), dims.maximum(last, 0)
-    if mode == "constant":
-        return fn.pad(x, before, after, x.like(value).reshape(()))
-    for axis in axes:
-        x = _pad_axis(x, axis, before[axis], after[axis], mode)
+    fill = x.like(value).reshape(())
+    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+        x = _pad_axis(x, axis, before, after, mode, fill)
     return x
 
 

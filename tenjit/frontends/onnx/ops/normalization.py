@@ -37,8 +37,11 @@ def softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
 def log_softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
     axes, wide = _softmax_axes(x, axis, node), x.astype(widened(x.dtype))
     shifted = wide - fn.reduce(wide, "max", axes, keepdims=True)
-    total = fn.reduce(fn.exp(shifted), "sum", axes, keepdims=True)
-    return (shifted - fn.log(total)).astype(x.dtype)
+    # The peak's own 1 stays out of the sum, where it would swallow a log-probability near zero.
+    peaks = shifted.equal(0)
+    rest = fn.reduce(fn.where(peaks, 0, fn.exp(shifted)), "sum", axes, keepdims=True)
+    ties = fn.reduce(peaks.astype(wide.dtype), "sum", axes, keepdims=True) - 1
+    return (shifted - fn.log1p(rest + ties)).astype(x.dtype)
 
 
 @onnx_op("Hardmax")

@@ -30,8 +30,9 @@ def gemm(
     transA: bool = False,
     transB: bool = False,
 ) -> Tensor:
-    expect(a.rank == b.rank == 2, f"two matrices, got {a.type} and {b.type}")
-    y = fn.matmul(a.transpose([1, 0]) if transA else a, b.transpose([1, 0]) if transB else b)
+    expect(a.rank > 0 and b.rank == 2, f"rows and a matrix, got {a.type} and {b.type}")
+    a = a.move_axis(-1, -2) if transA and a.rank > 1 else a
+    y = fn.matmul(a, b.transpose([1, 0]) if transB else b)
     y = _scaled(y, alpha)
     return y if c is None or beta == 0 else y + _scaled(c, beta).broadcast_to(y.shape)
 
