@@ -10,6 +10,7 @@ import llvmlite.binding as llvm
 
 from tenjit.dialect.types import DType, widened
 from tenjit.errors import UnsupportedError
+from tenjit.runtime.loader import host_features
 
 CACHE_LINE = 64
 
@@ -56,7 +57,7 @@ _SC_LEVEL2_CACHE_SIZE = 191  # From glibc's confname.h; Python has no name for i
 
 @cache
 def host() -> Target:
-    features = frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+    features = host_features()
     fitting = [
         target
         for target in TARGETS.values()

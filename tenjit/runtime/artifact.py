@@ -5,7 +5,7 @@ The object code has two entry points. Both take a *frame*, an array of int64 tha
     plan(frame) -> status    From the symbols, works out the outputs' sizes and the arena's.
     run(frame) -> status     Launches every kernel.
 
-A status is 0, or 1 + the number of the requirement (`plan`) or launch (`run`) that failed.
+A status is 0, or 1 + the number of the requirement (`plan`) or index check (`run`) that failed.
 """
 
 from collections.abc import Callable, Mapping
@@ -31,13 +31,12 @@ class Frame(IntEnum):
 
     POOL = 0
     THREADS = 1
-    #: The address of an array with the address of each weight.
     WEIGHTS = 2
     #: `plan` writes the size here, and `run` reads the address.
     ARENA = 3
     #: 0, or the address of a `timespec` for each launch and one more.
     CLOCKS = 4
-    #: A failed index check: 1 + its number within the kernel, the index, and the axis's size.
+    #: A failed index check: its status, the index, and the axis's size.
     FAULT = 5
     FAULT_INDEX = 6
     FAULT_EXTENT = 7
@@ -71,14 +70,15 @@ class Artifact:
     pool_code: bytes
     #: The CPU features that `code` needs.
     features: frozenset[str]
-    weights: tuple[np.ndarray[Any, Any], ...]
+    #: One aligned block of bytes; the code knows where in it each weight is.
+    weights: np.ndarray[Any, Any]
     symbols: tuple[str, ...]
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     kernels: tuple[Kernel, ...]
     #: What to say when each condition on the symbols fails.
     requirements: tuple[str, ...]
-    #: For each launch, the source op behind each of its index checks.
-    index_checks: tuple[tuple[str, ...], ...]
+    #: The source op behind each index check.
+    index_checks: tuple[str, ...]
     #: Gives the text of each stage of the compilation.
     stages: Mapping[str, Callable[[], str]]

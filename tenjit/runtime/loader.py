@@ -1,5 +1,6 @@
 """Loads object code into this process, through LLVM's ORC."""
 
+import ctypes
 import itertools
 import threading
 from collections.abc import Iterable
@@ -11,13 +12,17 @@ _library_numbers = itertools.count()  # ORC refuses a name that was ever used.
 _lock = threading.Lock()
 
 
+def keep_forever(value: object) -> None:
+    """Leak a reference, so that not even the interpreter's exit frees what threads still use."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 @cache
 def _engine() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     engine = llvm.create_lljit_compiler(use_jit_link=True)
-    # Workers may still sleep in the engine's code at exit, so it is never torn down.
-    engine._owned = True
+    keep_forever(engine)
     return engine
 
 
@@ -28,3 +33,8 @@ def load_object(code: bytes, symbols: Iterable[str]) -> llvm.ResourceTracker:
         builder.export_symbol(symbol)
     with _lock:
         return builder.link(_engine(), f"tenjit{next(_library_numbers)}")
+
+
+@cache
+def host_features() -> frozenset[str]:
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)

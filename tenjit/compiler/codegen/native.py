@@ -46,6 +46,7 @@ def _optimized(llvm_ir: str, target: Target) -> tuple[llvm.TargetMachine, llvm.M
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     # The schedules have already vectorised, unrolled and hoisted, so O2 would only cost time.
     passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
     passes.add_instruction_combine_pass()

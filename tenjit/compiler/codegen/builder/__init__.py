@@ -8,4 +8,5 @@ integers, and `number` emits each part of it in the outermost loop that it can s
 from tenjit.compiler.codegen.builder.control import *
 from tenjit.compiler.codegen.builder.memory import *
 from tenjit.compiler.codegen.builder.program import *
+from tenjit.compiler.codegen.builder.state import *
 from tenjit.compiler.codegen.builder.values import *

@@ -8,8 +8,20 @@ from typing import Literal
 import numpy as np
 from mlir import ir
 
-from tenjit.compiler.codegen.builder.state import attribute, create, current, mlir_type, named_type
-from tenjit.compiler.codegen.builder.values import Number, Value, constant, number, unify
+from tenjit.compiler.codegen.builder.control import choose
+from tenjit.compiler.codegen.builder.state import attribute, create, hoisted, mlir_type, named_type
+from tenjit.compiler.codegen.builder.values import (
+    Number,
+    Value,
+    constant,
+    from_lanes,
+    lane_count,
+    lanes,
+    number,
+    shuffle,
+    unify,
+)
+from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, INT64, DType
 
@@ -66,24 +78,49 @@ class Pointer:
         create("llvm.store", [], [value.ssa, self.ssa], alignment=self._alignment())
 
     def __getitem__(self, offset: Dim | Value) -> Value:
-        """One element for each lane of `offset`."""
-        offsets = number(offset)
-        if offsets.lanes == 1:
-            return (self + offsets).load()
+        """One element for each lane of `offset`, by the cheapest load that its stride allows."""
+        if (run := _even_run(offset)) is None:
+            offsets = number(offset)
+            return (self + offsets).load() if offsets.lanes == 1 else self._gather(offsets)
+        start, stride, count = run
+        first = self + start
+
+        def one_by_one() -> Value:
+            return from_lanes([(first + stride * lane).load() for lane in range(count)])
+
+        if stride == 1:
+            return first.load(count)
+        if stride == -1:
+            backward = (first + (1 - count)).load(count)
+            return shuffle(backward, backward, range(count)[::-1])
+        if isinstance(stride, int):
+            return one_by_one()
+        # A symbolic stride is mostly that of a broadcast that may or may not take place.
+        like = constant(0, self.dtype, count)
+        return choose(number(stride).eq(1), lambda: first.load(count), one_by_one, like)
+
+    def _gather(self, offsets: Value) -> Value:
         operands = [self._step(offsets), constant(True, BOOL, offsets.lanes).ssa]
-        type = mlir_type(self.dtype, offsets.lanes)
-        gather = create(
-            "llvm.intr.masked.gather", [type], operands, alignment=self._alignment("i32")
-        )
+        type, alignment = mlir_type(self.dtype, offsets.lanes), self._alignment("i32")
+        gather = create("llvm.intr.masked.gather", [type], operands, alignment=alignment)
         return Value(gather.result, self.dtype, offsets.lanes)
 
     def __setitem__(self, offset: Dim | Value, value: Number) -> None:
-        offsets = number(offset)
         if isinstance(value, int | float):
             value = constant(value, self.dtype)
-        (elements,) = unify(value, lanes=offsets.lanes)
-        for lane in range(offsets.lanes):
-            (self + offsets.lane(lane)).store(elements.lane(lane))
+        if (run := _even_run(offset)) is None:
+            offsets = number(offset)
+            places = [self + offsets.lane(lane) for lane in range(offsets.lanes)]
+        else:
+            start, stride, count = run
+            first = self + start
+            if stride == 1:
+                return first.store(*unify(value, lanes=count))
+            places = [first + stride * lane for lane in range(count)]
+        (elements,) = unify(value)
+        for lane, place in enumerate(places):
+            place.store(elements.lane(lane))
+        return None
 
     def prefetch(self, level: Literal[1, 2]) -> None:
         """Ask for this cache line. The address need not be valid."""
@@ -117,11 +154,35 @@ class Pointer:
         )
 
 
-def stack(dtype: DType, count: int) -> Pointer:
-    """Room for `count` elements, aligned to a cache line, until the function returns."""
+def stack(dtype: DType, count: int, lanes: int = 1) -> Pointer:
+    """Room for `count` values until the function returns."""
     size = constant(count, INT64)
-    with current.get().hoisted(0):
-        element, alignment = ir.TypeAttr.get(mlir_type(dtype)), attribute("64")
+    with hoisted(0):
+        element, alignment = ir.TypeAttr.get(mlir_type(dtype, lanes)), attribute("8")
         pointer = named_type("!llvm.ptr")
         room = create("llvm.alloca", [pointer], [size.ssa], elem_type=element, alignment=alignment)
     return Pointer(room.result, dtype)
+
+
+def _even_run(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:
+    """The start, stride and count of a vector of evenly spaced offsets."""
+    if isinstance(offset, Value) or (count := lane_count(offset)) == 1:
+        return None
+    stride, start = dims.divide(offset, lanes(count))
+    return None if lane_count(start, stride) > 1 else (start, stride, count)
+
+
+class Cell:
+    """A variable that can be assigned inside loops and branches. LLVM keeps it in registers."""
+
+    def __init__(self, value: Value) -> None:
+        self._home, self._lanes = stack(value.dtype, 1, value.lanes), value.lanes
+        self.value = value
+
+    @property
+    def value(self) -> Value:
+        return self._home.load(self._lanes)
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._home.store(value.spread(self._lanes))

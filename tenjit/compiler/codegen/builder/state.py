@@ -34,20 +34,35 @@ class State:
             yield
         self.scopes.pop()
 
-    @contextmanager
-    def hoisted(self, depth: int) -> Iterator[None]:
-        """Build in the scope at `depth`, ahead of the regions that are open inside it."""
-        inner = self.scopes[depth + 1 :]
-        if not inner:
-            yield
-            return
-        del self.scopes[depth + 1 :]
-        with ir.InsertionPoint(inner[0].owner):
-            yield
-        self.scopes += inner
-
 
 current: ContextVar[State] = ContextVar("builder")
+
+
+def depth() -> int:
+    """How many regions are open inside the function."""
+    return len(current.get().scopes) - 1
+
+
+@contextmanager
+def hoisted(level: int) -> Iterator[None]:
+    """Build in the scope at depth `level`, ahead of the regions that are open inside it."""
+    scopes = current.get().scopes
+    if not (inner := scopes[level + 1 :]):
+        yield
+        return
+    del scopes[level + 1 :]
+    with ir.InsertionPoint(inner[0].owner):
+        yield
+    scopes += inner
+
+
+def remember(key: Hashable, value: object, level: int) -> None:
+    """Keep `value` for as long as the scope at depth `level` is open."""
+    current.get().scopes[level].known[key] = value
+
+
+def recall(key: Hashable) -> Any:
+    return next((s.known[key] for s in current.get().scopes if key in s.known), None)
 
 
 def named_type(name: str) -> ir.Type:

@@ -10,7 +10,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
-from tenjit.compiler.codegen.builder.state import attribute, create, current, mlir_type
+from tenjit.compiler.codegen.builder.state import (
+    attribute,
+    create,
+    current,
+    depth,
+    hoisted,
+    mlir_type,
+)
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Call, Dim, Expr, Index, Variable
 from tenjit.dialect.types import BOOL, FLOATS, INT64, SIGNED, DType
@@ -170,7 +177,7 @@ def constant(value: Any, dtype: DType, lanes: int = 1) -> Value:
             signed = array.view(f"i{dtype.itemsize}").tolist()
             items = [ir.IntegerAttr.get(mlir_type(dtype), item) for item in signed]
         encoded = items[0] if lanes == 1 else ir.DenseElementsAttr.get(items, type)
-        with state.hoisted(0):
+        with hoisted(0):
             ssa = create("arith.constant", [type], [], value=encoded).result
         known[key] = Value(ssa, dtype, lanes)
     return known[key]
@@ -258,10 +265,15 @@ def any_lane(mask: Value) -> Value:
     return Value(create("vector.reduction", [mlir_type(BOOL)], [mask.ssa], kind=kind).result, BOOL)
 
 
+def from_lanes(scalars: Sequence[Value]) -> Value:
+    dtype, lanes = scalars[0].dtype, len(scalars)
+    ssa = create("vector.from_elements", [mlir_type(dtype, lanes)], [s.ssa for s in scalars]).result
+    return Value(ssa, dtype, lanes)
+
+
 def bind(variable: Variable, value: Value) -> None:
     """Give a variable its int64 value, which may differ from lane to lane."""
-    state = current.get()
-    state.bindings[variable] = value, len(state.scopes) - 1
+    current.get().bindings[variable] = value, depth()
 
 
 def variable(value: Value, extent: Dim = 1 << 62) -> Index:
@@ -271,9 +283,32 @@ def variable(value: Value, extent: Dim = 1 << 62) -> Index:
     return index
 
 
-def _depth(*parts: Dim) -> int:
+def named(dim: Dim, extent: Dim) -> Dim:
+    """A variable in place of a formula, which keeps the expressions built on it small."""
+    if not isinstance(dim, Expr) or isinstance(dim, Variable):
+        return dim
+    with hoisted(depth_of(dim)):
+        return variable(number(dim), extent)
+
+
+def lanes(count: int) -> Dim:
+    """The variable that is 0, 1, 2, ... across a vector. `p[n + lanes(8)]` is a vector load."""
+    if count == 1:
+        return 0
+    lane, bindings = Index("lane", count), current.get().bindings
+    if lane not in bindings:
+        bindings[lane] = constant(range(count), INT64, count), 0
+    return lane
+
+
+def lane_count(*parts: Dim) -> int:
+    return max((number(v).lanes for v in dims.variables(*parts)), default=1)
+
+
+def depth_of(dim: Dim) -> int:
+    """The depth of the outermost scope in which `dim` can be computed."""
     bindings = current.get().bindings
-    return max((bindings[variable][1] for variable in dims.variables(*parts)), default=0)
+    return max((bindings[variable][1] for variable in dims.variables(dim)), default=0)
 
 
 def number(dim: Dim | Value) -> Value:
@@ -283,16 +318,16 @@ def number(dim: Dim | Value) -> Value:
     state = current.get()
     if isinstance(dim, Variable):
         return state.bindings[dim][0]
-    depth = _depth(dim)
-    known = state.scopes[depth].known
+    level = depth_of(dim)
+    known = state.scopes[level].known
     if dim not in known:
-        with state.hoisted(depth):
-            known[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, depth)
+        with hoisted(level):
+            known[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, level)
     return known[dim]
 
 
-def _polynomial(dim: Expr, depth: int) -> Value:
-    atom = next(atom for atom in dim.atoms if _depth(atom) == depth)
+def _polynomial(dim: Expr, level: int) -> Value:
+    atom = next(atom for atom in dim.atoms if depth_of(atom) == level)
     factor, rest = dims.divide(dim, atom)
     term = number(atom) if factor == 1 else number(atom) * factor
     return term if rest == 0 else term + rest

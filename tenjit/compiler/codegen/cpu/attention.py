@@ -1,0 +1,175 @@
+"""Attention, a block of keys at a time with an online softmax.
+
+Everything is computed transposed, with one query in each lane. The scores `k @ q.T` then come out
+as a panel, ready to be the right-hand side of `v.T @ weights`; keys and values are read in place,
+and the softmax needs no reduction across lanes.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tenjit.compiler.codegen import builder as b
+from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task
+from tenjit.compiler.codegen.cpu.panel import Panel
+from tenjit.compiler.codegen.cpu.tile import Operands, Tile, panel_width
+from tenjit.compiler.codegen.elements import point_at
+from tenjit.compiler.codegen.math import exp_nonpositive
+from tenjit.dialect import Tensor, dims, indexing
+from tenjit.dialect.composites import Attention
+from tenjit.dialect.dims import Dim, Index
+from tenjit.dialect.indexing import Position
+
+#: A block of scores stays in the first-level cache.
+SCORE_BYTES = 16 << 10
+
+
+def attention(kernel: Kernel, anchor: Tensor) -> None:
+    width = panel_width(kernel.target, anchor.dtype, anchor.shape[-2])
+
+    def body(task: Task, *cell: Dim) -> None:
+        queries = Span.block(cell[-1], width, anchor.shape[-2])
+        QueryBlock(task, anchor, cell[:-1], queries, width).run()
+
+    kernel.phase((*anchor.shape[:-2], dims.ceildiv(anchor.shape[-2], width)), body)
+
+
+class QueryBlock:
+    def __init__(
+        self, task: Task, anchor: Tensor, batch: Position, queries: Span, width: int
+    ) -> None:
+        assert isinstance(anchor.op, Attention)
+        self.task, self.anchor, self.op, self.dtype = task, anchor, anchor.op, anchor.dtype
+        self.batch, self.queries, self.width = batch, queries, width
+        self.q, self.k, self.v, self.keep, self.bias = anchor.operands
+        self.tile = Tile(task.kernel.program, task.target, self.dtype, width)
+        self.block = SCORE_BYTES // self.dtype.itemsize // width // 16 * 16
+        self.scores = self._panel(dims.minimum(self.block, self.k.shape[-2]))
+        self.result = self._panel(self.v.shape[-1])
+        self.highest, self.total = self._cell(-np.inf), self._cell(0)
+
+    def _panel(self, rows: Dim) -> Panel:
+        return Panel(self.task, self.dtype, rows, self.width)
+
+    def _cell(self, value: float) -> b.Cell:
+        return b.Cell(b.constant(value, self.dtype, self.width))
+
+    def _by_query(self, tensor: Tensor, columns: Span, capacity: Dim) -> Panel:
+        """`tensor[query, column]` as a panel with a row for each column."""
+        panel = self._panel(capacity)
+
+        def read(column: Dim, query: Dim) -> Value:
+            return self.task.value(tensor, (*self.batch, query, column)).astype(self.dtype)
+
+        panel.fill(columns, self.queries, read, by_column=True)
+        return panel
+
+    def run(self) -> None:
+        count, depth = self.k.shape[-2:]
+        features = Span.whole(self.v.shape[-1])
+        q = self._by_query(self.q, Span.whole(depth), depth)
+        for feature in features.each():
+            self.result.row(feature).store(b.constant(0, self.dtype, self.width))
+        for number in Span.whole(dims.ceildiv(count, self.block)).each():
+            keys = Span.block(number, self.block, count)
+            self._multiply(
+                lambda key: self.task.address(self.k, (*self.batch, keys.start + key, 0)),  # noqa: B023
+                keys.length,
+                1,
+                depth,
+                q,
+                self.scores,
+                accumulate=0,
+            )
+            self._softmax(keys, features)
+            self._multiply(
+                lambda feature: self.task.address(self.v, (*self.batch, keys.start, feature)),  # noqa: B023
+                features.length,
+                self._key_stride(),
+                keys.length,
+                self.scores,
+                self.result,
+                accumulate=1,
+            )
+        self._finish(features)
+
+    def _key_stride(self) -> Dim:
+        key = Index("key", self.v.shape[-2])
+        stride = indexing.stride(self.task.locate(self.v, (*self.batch, key, 0))[1], key)
+        assert stride is not None
+        return stride
+
+    def _multiply(
+        self,
+        row: Callable[[Dim], Pointer],
+        rows: Dim,
+        step: Dim,
+        depth: Dim,
+        right: Panel,
+        out: Panel,
+        accumulate: int,
+    ) -> None:
+        table, tiles = self.tile.new_table(), Tile.count(rows)
+        for tile in Span.whole(tiles).each():
+            span = Span.share(tile, tiles, rows)
+            for each in span.each():
+                table[each - span.start] = row(each).address
+            operands = Operands(
+                table, step, 1, depth, right.data, out.row(span.start), self.width, accumulate
+            )
+            self.tile.multiply(span.length, rows, operands)
+
+    def _per_score(self, tensor: Tensor, keys: Span) -> Callable[[Dim], Value]:
+        """For a key, the elements of a mask or bias, as numbers."""
+        query, key = Index("query", self.queries.extent), Index("key", keys.extent)
+        position = (*self.batch, query, key) if tensor.rank else ()
+        if query in dims.variables(self.task.locate(tensor, position)[1]):
+            panel = self._by_query(tensor, keys, self.scores.capacity)
+            return lambda at: panel.row(at - keys.start).load(self.width)
+        return lambda at: self.task.value(tensor, position, {query: 0, key: at}).astype(self.dtype)
+
+    def _softmax(self, keys: Span, features: Span) -> None:
+        """Turn scores into weights, relative to the highest score so far."""
+        width, op = self.width, self.op
+        keep = None if self.keep.scalar else self._per_score(self.keep, keys)
+        bias = None if self.bias.scalar == 0 else self._per_score(self.bias, keys)
+        before = self.highest.value
+        for key in keys.each():
+            row = self.scores.row(key - keys.start)
+            score = row.load(width) * op.scale
+            if keep:
+                score = b.select(keep(key).ne(0), score, op.fill)
+            if bias:
+                score += bias(key)
+            row.store(score)
+            self.highest.value = b.larger(score, self.highest.value)
+        # While every score is -inf, the weights are 0: a later block may hold a key that counts.
+        highest = b.select(self.highest.value.eq(-np.inf), 0, self.highest.value)
+        shrink = exp_nonpositive(before - highest)
+        total = self._cell(0)
+        for key in keys.each():
+            row = self.scores.row(key - keys.start)
+            row.store(weights := exp_nonpositive(row.load(width) - highest))
+            total.value += weights
+        self.total.value = b.fma(self.total.value, shrink, total.value)
+        with b.when(b.number(keys.start).ne(0)):
+            for feature in features.each():
+                self.result.row(feature).store(self.result.row(feature).load(width) * shrink)
+
+    def _finish(self, features: Span) -> None:
+        total, task = self.total.value, self.task
+        # A total of 0 or NaN means that the query's weights are all NaN, if it has any.
+        nothing = b.number(self.k.shape[-2]).eq(0).spread(self.width)
+        if self.op.zero_nans:
+            nothing = ~(total > 0)
+        factor = 1 / total
+        for feature in features.each():
+            row = self.result.row(feature)
+            row.store(b.select(nothing, 0, row.load(self.width) * factor))
+        by_query = self.result.transposed(features.length)
+        for query in self.queries.each():
+            for feature in features.vectors(self.result.lanes):
+                place = (query - self.queries.start) * self.result.capacity + feature
+                task.give(self.anchor, by_query[place])
+                task.store_all(point_at(self.anchor.shape, (*self.batch, query, feature)))

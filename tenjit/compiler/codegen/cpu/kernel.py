@@ -1,0 +1,164 @@
+"""What a schedule builds with: the group's elements, scratch memory, and tasks for the pool."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tenjit.compiler.codegen import builder as b
+from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.elements import Elements
+from tenjit.compiler.codegen.storage import storage_dtype
+from tenjit.compiler.target import Target
+from tenjit.dialect import dims, indexing
+from tenjit.dialect.dims import Dim, Shape, Symbol
+from tenjit.dialect.groups import Group
+from tenjit.dialect.types import INT64, DType
+from tenjit.runtime.artifact import ALIGNMENT, Frame
+
+#: A kernel's arguments are words: these, then the address of each input and each result.
+FRAME, SHARED_SCRATCH, OWN_SCRATCH, SCRATCH_STRIDE, FIRST_CHECK, BUFFERS = range(6)
+
+
+def aligned(size: Dim) -> Dim:
+    return dims.ceildiv(size, ALIGNMENT) * ALIGNMENT
+
+
+def bind_symbols(frame: Pointer, symbols: Sequence[Symbol]) -> None:
+    for number, symbol in enumerate(symbols):
+        b.bind(symbol, frame[Frame.SYMBOLS + number])
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A function that the pool calls once for each of `count` tasks."""
+
+    function: b.Function
+    count: Dim
+
+
+class Task(Elements):
+    """The inside of a phase's function."""
+
+    def __init__(self, kernel: "Kernel", arguments: Pointer, thread: Value) -> None:
+        self.kernel, self._arguments, self._thread = kernel, arguments, thread
+        self._frame = Pointer.at(arguments[FRAME], INT64)
+        self._scratch_used: Dim = 0
+        bind_symbols(self._frame, kernel.symbols)
+        tensors = [*kernel.group.inputs, *kernel.group.results]
+        buffers = {
+            tensor: Pointer.at(arguments[BUFFERS + number], storage_dtype(tensor.dtype))
+            for number, tensor in enumerate(tensors)
+        }
+        super().__init__(kernel.group, buffers, kernel.target, self._report)
+
+    def scratch(self, dtype: DType, count: Dim) -> Pointer:
+        """Room that is this thread's alone, and holds nothing from one task to the next."""
+        start = self._scratch_used
+        self._scratch_used += aligned(count * dtype.itemsize)
+        self.kernel.own_scratch = dims.maximum(self.kernel.own_scratch, self._scratch_used)
+        with b.hoisted(0):
+            base = self._arguments[OWN_SCRATCH] + self._thread * self._arguments[SCRATCH_STRIDE]
+            return Pointer.at(base + b.number(start), dtype)
+
+    def shared_scratch(self, dtype: DType, count: Dim) -> Pointer:
+        """The one buffer through which a phase hands values to the next."""
+        self.kernel.shared_scratch = aligned(count * dtype.itemsize)
+        with b.hoisted(0):
+            return Pointer.at(self._arguments[SHARED_SCRATCH], dtype)
+
+    def _report(self, check: int, index: Value, extent: Dim) -> None:
+        fault = self._arguments[FIRST_CHECK] + (check + 1)
+        with b.when((self._frame + Frame.FAULT).compare_and_swap(0, fault)):
+            self._frame[Frame.FAULT_INDEX] = index
+            self._frame[Frame.FAULT_EXTENT] = extent
+
+
+class Kernel:
+    """The code for one group, which serves every group that is like it."""
+
+    def __init__(
+        self, name: str, group: Group, program: b.Program, target: Target, symbols: Sequence[Symbol]
+    ) -> None:
+        self.name, self.group, self.program = name, group, program
+        self.target, self.symbols = target, symbols
+        self.phases: list[Phase] = []
+        self.own_scratch: Dim = 0
+        self.shared_scratch: Dim = 0
+
+    def phase(self, grid: Shape, body: Callable[..., None]) -> None:
+        """Add a task for each cell of `grid`, which runs `body(task, *cell)`.
+
+        The split must not depend on the number of threads, or the result's bits would.
+        """
+        count = dims.product(grid)
+
+        def run(arguments: Pointer, number: Value, thread: Value) -> None:
+            task = Task(self, arguments, thread)
+            cell = indexing.unravel(b.variable(number, count), grid)
+            body(task, *(b.named(entry, extent) for entry, extent in zip(cell, grid)))
+
+        name = self.name + "_next" * len(self.phases)
+        self.phases.append(Phase(self.program.define(name, [INT64, None, None], run), count))
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part `start:stop` of `range(extent)`."""
+
+    start: Dim
+    stop: Dim
+    extent: Dim
+
+    @staticmethod
+    def whole(extent: Dim) -> "Span":
+        return Span(0, extent, extent)
+
+    @staticmethod
+    def block(number: Dim, size: Dim, extent: Dim) -> "Span":
+        """One of the blocks of `size`, of which the last may be short."""
+        if dims.is_nonnegative(size - extent):
+            return Span.whole(extent)
+        stop = number * size + size
+        return Span(
+            number * size, stop if extent % size == 0 else dims.minimum(stop, extent), extent
+        )
+
+    @staticmethod
+    def share(number: Dim, parts: Dim, extent: Dim) -> "Span":
+        """One of `parts` spans whose lengths differ by at most one."""
+        each, extra = extent // parts, extent % parts
+        start, stop = (n * each + dims.minimum(n, extra) for n in (number, number + 1))
+        return Span(start, stop, extent)
+
+    @property
+    def length(self) -> Dim:
+        return self.stop - self.start
+
+    def each(self) -> Iterator[Dim]:
+        """A loop over the span. Like every loop here, the `for` runs once for each copy of the
+        body that is emitted, and not once for each turn."""
+        if self.length != 0:
+            with b.loop(self.start, self.stop, extent=self.extent) as step:
+                yield step.index
+
+    def vectors(self, *widths: int) -> Iterator[Dim]:
+        """Loops over the span: in vectors of each width in turn, then one by one for the rest.
+
+        Each width divides the one before it, and the first divides where the span starts and,
+        unless that is the end, where it stops.
+        """
+        done = self.start
+        for width in widths_used(self.extent, widths):
+            first, last = done // width, self.stop // width
+            for vector in Span(first, last, self.extent // width).each():
+                yield vector * width + b.lanes(width)
+            done = last * width
+
+
+def widths_used(extent: Dim, widths: Sequence[int]) -> list[int]:
+    """The widths that `Span.vectors` emits loops for."""
+    used, rest = [], extent
+    for width in dict.fromkeys([*widths, 1]):
+        if not dims.is_nonnegative(width - 1 - rest):
+            used.append(width)
+            rest = extent % width
+    return used or [1]

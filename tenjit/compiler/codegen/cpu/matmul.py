@@ -1,0 +1,199 @@
+"""Matrix products, and convolution as a product whose rows are gathered by pointer.
+
+A task takes a block of rows and a strip of a few panels. It walks down the block a register tile
+at a time, so the strip stays in the second-level cache while the next one is prefetched. Each
+tile's results wait in a small buffer in the first-level cache, from which the epilogue reads them.
+"""
+
+from abc import ABC, abstractmethod
+
+from tenjit.compiler.codegen import builder as b
+from tenjit.compiler.codegen.builder import Pointer
+from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task
+from tenjit.compiler.codegen.cpu.panel import Panel, round_up
+from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Tile, panel_width
+from tenjit.compiler.codegen.elements import point_at
+from tenjit.dialect import Tensor, dims, indexing
+from tenjit.dialect.dims import Dim, Index, Shape
+from tenjit.dialect.indexing import Position
+
+#: A strip has enough panels for about this many steps, which spreads the cost of starting a tile.
+STRIP_STEPS = 768
+#: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
+LEAST_TILES = 12
+#: Enough that threads finish at about the same time.
+WANTED_TASKS = 32
+
+
+class Product(ABC):
+    """For each of `batch`: `[rows, taps * depth] @ [taps * depth, columns]`."""
+
+    batch: Shape
+    rows: Dim
+    columns: Dim
+    depth: Dim
+    taps = 1
+
+    def __init__(self, anchor: Tensor) -> None:
+        self.anchor = anchor
+        self.left, self.right = anchor.operands
+
+    @abstractmethod
+    def fill_table(
+        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, steps: Span
+    ) -> None:
+        """Point `table[tap * ROWS + row]` at the first of `steps` in each row."""
+
+    @abstractmethod
+    def in_right(self, batch: Position, step: Dim, column: Dim) -> Position: ...
+
+    @abstractmethod
+    def in_result(self, batch: Position, row: Dim, column: Dim) -> Position: ...
+
+    def prepare(self, task: Task, steps: Dim) -> None:  # noqa: B027
+        """Set up what `fill_table` needs for runs of at most `steps`."""
+
+
+class MatrixProduct(Product):
+    def __init__(self, anchor: Tensor) -> None:
+        super().__init__(anchor)
+        self.batch = self.right.shape[:-2]
+        self.row_axes = self.left.shape[len(self.batch) : -1]
+        self.rows = dims.product(self.row_axes)
+        self.depth, self.columns = self.right.shape[-2:]
+
+    def fill_table(
+        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, steps: Span
+    ) -> None:
+        for row in rows.each():
+            first = task.address(self.left, self.in_result(batch, row, 0)) + steps.start
+            table[row - rows.start] = first.address
+
+    def in_right(self, batch: Position, step: Dim, column: Dim) -> Position:
+        return *batch, step, column
+
+    def in_result(self, batch: Position, row: Dim, column: Dim) -> Position:
+        return *batch, *indexing.unravel(row, self.row_axes), column
+
+
+def matmul(kernel: Kernel, anchor: Tensor) -> None:
+    Blocking(kernel, MatrixProduct(anchor)).schedule()
+
+
+class Blocking:
+    def __init__(self, kernel: Kernel, product: Product) -> None:
+        self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
+        target, size = kernel.target, self.dtype.itemsize
+        self.width = width = panel_width(target, self.dtype, product.columns)
+        self.tile = Tile(kernel.program, target, self.dtype, width)
+        self.lanes = target.lanes(self.dtype)
+
+        # A panel, the one being prefetched, and the rows that pass by share the cache.
+        most_steps = target.l2_bytes // 4 // (width * size)
+        depth = dims.maximum(product.depth, 1)
+        self.step_blocks = dims.ceildiv(depth, most_steps)
+        self.steps = round_up(dims.ceildiv(depth, self.step_blocks), self.lanes)
+        self.tap_blocks = dims.ceildiv(product.taps, max(most_steps // dims.estimate(depth), 1))
+        self.single_pass = self.step_blocks == self.tap_blocks == 1
+
+        total = product.taps * dims.estimate(depth)
+        panels = dims.ceildiv(product.columns, width)
+        self.panels = min(max(STRIP_STEPS // total, 1), max(dims.estimate(panels), 1))
+        self.strips = dims.ceildiv(panels, self.panels)
+
+        self.tiles = Tile.count(product.rows)
+        self.block_tiles = max(target.l2_bytes // 2 // (ROWS * total * size), LEAST_TILES)
+        others = dims.maximum(dims.product(product.batch) * self.strips, 1)
+        for_threads = dims.minimum(dims.ceildiv(WANTED_TASKS, others), self.tiles // LEAST_TILES)
+        self.row_blocks = dims.maximum(dims.ceildiv(self.tiles, self.block_tiles), for_threads)
+
+    def schedule(self) -> None:
+        self.kernel.phase((*self.product.batch, self.row_blocks, self.strips), self._task)
+
+    def _task(self, task: Task, *cell: Dim) -> None:
+        product, width, strip_width = self.product, self.width, self.panels * self.width
+        batch, (row_block, strip) = cell[:-2], cell[-2:]
+        tiles = Span.share(row_block, self.row_blocks, self.tiles)
+        columns = Span.block(strip, strip_width, product.columns)
+        panels = dims.ceildiv(columns.length, width)
+        table = self.tile.new_table(dims.estimate(dims.ceildiv(product.taps, self.tap_blocks)))
+        held = 1 if self.single_pass else self.block_tiles
+        results = task.scratch(self.dtype, held * ROWS * strip_width)
+        product.prepare(task, self.steps)
+
+        for block in Span.whole(self.tap_blocks * self.step_blocks).each():
+            taps = Span.share(block // self.step_blocks, self.tap_blocks, product.taps)
+            steps = Span.block(block % self.step_blocks, self.steps, product.depth)
+            first, panel_stride, streamed = self._panels(task, batch, taps, steps, columns)
+            panel_size = taps.length * steps.length * width
+            for tile in tiles.each():
+                rows = Span.share(tile, self.tiles, product.rows)
+                rows = Span(
+                    b.named(rows.start, rows.extent),
+                    b.named(rows.stop, rows.extent + 1),
+                    rows.extent,
+                )
+                turn = tile - tiles.start
+                out = results + (0 if self.single_pass else turn * ROWS * strip_width)
+                product.fill_table(task, table, batch, rows, taps, steps)
+                for panel in Span.whole(panels).each():
+                    data = first + panel * panel_stride
+                    # Each tile fetches its share of the panel that will take this one's place.
+                    share = turn * (panel_size // tiles.length)
+                    ahead = data + ((panels - 1) * panel_stride + panel_size + share)
+                    pace = dims.ceildiv(width * self.dtype.itemsize, tiles.length)
+                    operands = Operands(
+                        table,
+                        1,
+                        taps.length,
+                        steps.length,
+                        data,
+                        out + panel * width,
+                        strip_width,
+                        accumulate=block,
+                        ahead=ahead if streamed else None,
+                        pace=pace if streamed else 0,
+                    )
+                    self.tile.multiply(rows.length, product.rows, operands)
+                with b.when(b.number(block).eq(self.tap_blocks * self.step_blocks - 1)):
+                    self._epilogue(task, batch, rows, columns, out)
+
+    def _epilogue(
+        self, task: Task, batch: Position, rows: Span, columns: Span, out: Pointer
+    ) -> None:
+        anchor = self.product.anchor
+        for row in rows.each():
+            for column in columns.vectors(self.lanes):
+                place = (row - rows.start) * self.panels * self.width + column - columns.start
+                task.give(anchor, out[place])
+                task.store_all(point_at(anchor.shape, self.product.in_result(batch, row, column)))
+
+    def _panels(
+        self, task: Task, batch: Position, taps: Span, steps: Span, columns: Span
+    ) -> tuple[Pointer, Dim, bool]:
+        """The strip's first panel, the distance to the next, and whether they are read in place."""
+        product, width = self.product, self.width
+        total = product.taps * product.depth
+        step, column = Index("step", total), Index("column", product.columns)
+        base, offset = task.locate(product.right, product.in_right(batch, step, column))
+        start = taps.start * product.depth + steps.start
+
+        panel, lane = Index("panel", dims.ceildiv(product.columns, width)), Index("within", width)
+        packed = dims.substitute(offset, {column: panel * width + lane})
+        strides = [indexing.stride(packed, axis) for axis in (panel, step, lane)]
+        whole = base in task.buffers and base.shape[-1:] == (width,)
+        if whole and strides[0] is not None and indexing.is_contiguous((total, width), strides[1:]):
+            first = dims.substitute(packed, {panel: columns.start // width, step: start, lane: 0})
+            return task.buffers[base] + first, strides[0], True
+
+        most = dims.ceildiv(product.taps, self.tap_blocks) * self.steps
+        scratch = Panel(task, self.dtype, most, width, count=self.panels)
+        by_column = product.taps == 1 and indexing.stride(offset, step) == 1
+        for number in Span.whole(dims.ceildiv(columns.length, width)).each():
+            scratch.nth(number).fill(
+                Span(start, start + taps.length * steps.length, total),
+                Span.block(columns.start // width + number, width, product.columns),
+                lambda k, n: task.value(product.right, product.in_right(batch, k, n)),
+                by_column,
+            )
+        return scratch.data, scratch.capacity * width, False

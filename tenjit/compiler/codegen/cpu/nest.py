@@ -1,0 +1,137 @@
+"""Chooses the loops over a domain from the way that they would walk through memory."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from tenjit.compiler.codegen.cpu.kernel import Span
+from tenjit.compiler.codegen.elements import Point
+from tenjit.compiler.target import Target
+from tenjit.dialect import Tensor, dims, indexing
+from tenjit.dialect.dims import Dim, Index, Variable
+from tenjit.dialect.groups import Group
+from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import FLOATS
+
+#: About how many elements make a task: a few microseconds of work.
+GRAIN = 8192
+#: The side of the square in which a transpose stays within the first-level cache.
+TRANSPOSE_TILE = 32
+
+
+def vector_lanes(group: Group, target: Target) -> int:
+    """As many lanes as fill a register with the group's widest type of number."""
+    floats = [m.dtype for m in group.members if m.dtype in FLOATS]
+    return min(map(target.lanes, floats or [tensor.dtype for tensor in group.yields]))
+
+
+def store_offsets(stores: Sequence[tuple[Tensor, Position]]) -> list[Dim]:
+    return [indexing.ravel(position, tensor.shape) for tensor, position in stores]
+
+
+@dataclass(frozen=True)
+class Nest:
+    #: Outermost first. The last is the one to vectorise.
+    loops: list[Index]
+    #: The loops that run over reduced axes.
+    reduced: set[Index]
+    #: Each axis of the domain, in terms of the loops.
+    axes: Point
+    #: Whether some tensor is contiguous along the last loop but one, and not along the last.
+    transposes: bool
+
+    @staticmethod
+    def plan(domain: dims.Shape, offsets: Sequence[Dim], reduced: Collection[Dim] = ()) -> "Nest":
+        """Loops in the order of the first offset's memory, split and merged to suit them all."""
+        axes, loops = indexing.split_axes(indexing.axes_of(indexing.identity(domain)), offsets)
+        offsets = [dims.substitute(offset, axes) for offset in offsets]
+        inner = dims.variables(*(axes[axis] for axis in reduced if isinstance(axis, Index)))
+        strides = {loop: [indexing.stride(offset, loop) for offset in offsets] for loop in loops}
+        loops.sort(key=lambda loop: _distance(strides[loop]), reverse=True)
+
+        runs: list[list[Index]] = []
+        for loop in loops:
+            last = runs[-1][-1] if runs else None
+            if last and (last in inner) == (loop in inner) and _continues(last, loop, strides):
+                runs[-1].append(loop)
+            else:
+                runs.append([loop])
+        across = next((run for run in runs[:-1] if 1 in strides[run[-1]]), None)
+        transposes = across is not None and any(
+            along == 1 and last not in (0, 1)
+            for along, last in zip(strides[across[-1]], strides[loops[-1]])
+        )
+        if across and transposes:
+            runs.remove(across)
+            runs.insert(-1, across)
+
+        merged, values = [], dict[Variable, Dim]()
+        for number, run in enumerate(runs):
+            extents = tuple(loop.extent for loop in run)
+            merged.append(Index(f"loop{number}", dims.product(extents)))
+            values.update(zip(run, indexing.unravel(merged[-1], extents)))
+        return Nest(
+            merged,
+            {loop for loop, run in zip(merged, runs) if run[0] in inner},
+            {axis: dims.substitute(value, values) for axis, value in axes.items()},
+            transposes,
+        )
+
+    def point(self, turns: Point) -> Point:
+        """The point of the domain that the loops are at."""
+        return {**self.axes, **turns}
+
+
+def _distance(strides: Sequence[Dim | None]) -> float:
+    """The step in memory of the first tensor that moves with a loop."""
+    moving = next((stride for stride in strides if stride != 0), 0)
+    return 1.5 if moving is None else abs(dims.estimate(moving))
+
+
+def _continues(outer: Index, inner: Index, strides: dict[Index, list[Dim | None]]) -> bool:
+    extents = outer.extent, inner.extent
+    return all(
+        near is not None and indexing.is_contiguous(extents, (far, near), unit=near)
+        for far, near in zip(strides[outer], strides[inner])
+    )
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A split of some loops into the blocks that tasks take."""
+
+    loops: Sequence[Index]
+    sizes: Sequence[Dim]
+
+    @staticmethod
+    def of(loops: Sequence[Index], work: Dim = 1, unit: int = 1, most: int = GRAIN) -> "Blocks":
+        """Blocks of about `GRAIN` elements, when a turn of the innermost loop takes `work`.
+
+        The innermost block is a multiple of `unit`, and at most `most`.
+        """
+        sizes: list[Dim] = []
+        for loop in reversed(loops):
+            size = (
+                dims.maximum(dims.minimum(GRAIN // dims.maximum(work, 1), most) // unit, 1) * unit
+            )
+            sizes.insert(0, size)
+            work, unit, most = work * dims.minimum(size, loop.extent), 1, GRAIN
+        return Blocks(loops, sizes)
+
+    @property
+    def grid(self) -> dims.Shape:
+        return tuple(dims.ceildiv(loop.extent, size) for loop, size in zip(self.loops, self.sizes))
+
+    def spans(self, cell: Sequence[Dim]) -> dict[Index, Span]:
+        blocks = zip(self.loops, cell, self.sizes)
+        return {loop: Span.block(number, size, loop.extent) for loop, number, size in blocks}
+
+
+def sweep(spans: dict[Index, Span], *widths: int) -> Iterator[dict[Variable, Dim]]:
+    """Nested loops, of which the last is vectorised with `widths`."""
+    if not spans:
+        yield {}
+        return
+    (loop, span), *inner = spans.items()
+    for turn in span.each() if inner else span.vectors(*widths):
+        for turns in sweep(dict(inner), *widths):
+            yield {loop: turn, **turns}

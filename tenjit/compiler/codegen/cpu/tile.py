@@ -1,0 +1,138 @@
+"""The register tile: a few rows times one panel, at the peak of the FMA units.
+
+A *panel* is a strip of a few columns of the right-hand matrix, stored row after row. The rows of
+the left-hand matrix are read in place, through a table of pointers. A convolution has one entry
+in the table for each tap of its window, and so needs no copy of its input.
+
+Every matmul, convolution and attention of a model calls the same few functions from here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tenjit.compiler.codegen import builder as b
+from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.target import CACHE_LINE, Target
+from tenjit.dialect import dims
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import INT64, DType
+
+#: Each row takes a general register for its pointer, and x86 has few more to give.
+ROWS = 6
+UNROLL = 4
+
+
+def panel_width(target: Target, dtype: DType, columns: Dim) -> int:
+    """As many vectors as the registers hold beside their operands, unless padding outweighs it."""
+    lanes, most = target.lanes(dtype), (target.registers - 2) // (ROWS + 1)
+    if not isinstance(columns, int):
+        return most * lanes
+    # A step costs its FMAs, but no less than the latency of one, plus a little for its loads.
+    cost = {
+        n * lanes: -(-columns // (n * lanes)) * (max(ROWS * n, 8) + 1) for n in range(most, 0, -1)
+    }
+    return min(cost, key=cost.__getitem__)
+
+
+@dataclass(frozen=True)
+class Operands:
+    """`out[r, :] (+)= sum over tap and k of table[tap, r][k * step] * panel[tap * depth + k, :]`"""
+
+    table: Pointer
+    step: Dim
+    taps: Dim
+    depth: Dim
+    panel: Pointer
+    out: Pointer
+    out_stride: Dim
+    accumulate: Dim
+    #: Memory to bring into the cache meanwhile: where it starts, and how many bytes of it to
+    #: cover for each `width` elements of the panel.
+    ahead: Pointer | None = None
+    pace: Dim = 0
+
+
+@dataclass(frozen=True)
+class Tile:
+    program: b.Program
+    target: Target
+    dtype: DType
+    width: int
+
+    @staticmethod
+    def count(rows: Dim) -> Dim:
+        """How many tiles share `rows`. Shared evenly, none is so short that it waits on latency."""
+        return dims.ceildiv(rows, ROWS)
+
+    @staticmethod
+    def heights(rows: Dim) -> Sequence[int]:
+        if not isinstance(rows, int):
+            return range(1, ROWS + 1)
+        tiles = max(-(-rows // ROWS), 1)
+        return sorted({rows // tiles, -(-rows // tiles)} - {0})
+
+    def new_table(self, taps: int = 1) -> Pointer:
+        return b.stack(INT64, taps * ROWS)
+
+    def multiply(self, height: Dim, of: Dim, operands: Operands) -> None:
+        """Compute one of the tiles that share `of` rows."""
+        o = operands
+        ahead = o.panel if o.ahead is None else o.ahead
+        pace = dims.minimum(o.pace * UNROLL // self._prefetches, CACHE_LINE)
+        arguments = o.table, o.step, o.taps, o.depth, o.panel, o.out, o.out_stride, o.accumulate
+        for rows in self.heights(of):
+            with b.when(b.number(height).eq(rows)):
+                self._function(rows)(*arguments, ahead, pace)
+
+    @property
+    def _prefetches(self) -> int:
+        """In a turn of the unrolled loop: enough to fetch a panel in the time of two tiles."""
+        return max(UNROLL * self.width * self.dtype.itemsize // CACHE_LINE // 2, 1)
+
+    def _function(self, rows: int) -> b.Function:
+        dtype, width, lanes = self.dtype, self.width, self.target.lanes(self.dtype)
+        places = [(row, column) for row in range(rows) for column in range(0, width, lanes)]
+
+        def body(
+            table: Pointer,
+            step: Value,
+            taps: Value,
+            depth: Value,
+            panel: Pointer,
+            out: Pointer,
+            out_stride: Value,
+            accumulate: Value,
+            ahead: Pointer,
+            pace: Value,
+        ) -> None:
+            sums = {place: b.Cell(b.constant(0, dtype, lanes)) for place in places}
+            length, stride = b.variable(depth), b.variable(step)
+
+            def outer_product(a: list[Pointer], strip: Pointer, k: Dim) -> None:
+                right = {c: (strip + k * width + c).load(lanes) for c in range(0, width, lanes)}
+                for row, pointer in enumerate(a):
+                    left = pointer[k * stride].spread(lanes)
+                    for column, vector in right.items():
+                        sums[row, column].value = b.fma(left, vector, sums[row, column].value)
+
+            with b.loop(0, b.variable(taps), carry=[ahead]) as tap:
+                a = [Pointer.at(table[tap.index * ROWS + row], dtype) for row in range(rows)]
+                strip = panel + tap.index * length * width
+                with b.loop(0, length // UNROLL, carry=tap.carry) as turn:
+                    for k in range(UNROLL):
+                        outer_product(a, strip, turn.index * UNROLL + k)
+                    for _ in range(self._prefetches):
+                        turn.carry[0].prefetch(2)
+                        turn.carry = [turn.carry[0] + pace]
+                with b.loop(length // UNROLL * UNROLL, length) as rest:
+                    outer_product(a, strip, rest.index)
+                tap.carry = turn.carry
+            homes = {(row, column): out + out_stride * row + column for row, column in places}
+            with b.when(accumulate.ne(0)):
+                for place, home in homes.items():
+                    sums[place].value += home.load(lanes)
+            for place, home in homes.items():
+                home.store(sums[place].value)
+
+        parameters = [INT64, None, None, None, dtype, dtype, None, None, b.BYTE, None]
+        return self.program.shared(f"tile_{rows}x{width}_{dtype}", parameters, body)

@@ -1,0 +1,35 @@
+"""How much work a group is. Profiles report it, and small kernels stay on one thread by it."""
+
+from tenjit.dialect import dims, ops
+from tenjit.dialect.composites import Attention
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.groups import Group
+
+
+def flops(group: Group) -> Dim:
+    """A multiply-add counts as two operations, and any element-wise op as one."""
+    counts = []
+    for member in group.members:
+        match member.op, *member.operands:
+            case ops.Matmul(), a, _:
+                counts.append(2 * member.size * a.shape[-1])
+            case ops.Conv(), _, w:
+                counts.append(2 * member.size * dims.product(w.shape[:-1]))
+            case Attention(), q, k, *_:
+                counts.append(2 * (q.size + member.size) * k.shape[-2])
+            case ops.Pool(window=window), _:
+                counts.append(member.size * dims.product(window))
+            case ops.Combining(), x:
+                counts.append(x.size)
+            case ops.Elementwise() as op, *_ if not isinstance(op, ops.Copy):
+                counts.append(member.size)
+    return dims.total(counts)
+
+
+def bytes_moved(group: Group) -> Dim:
+    """Each input and result once, except that only the gathered rows of a table are read."""
+    traffic = {tensor: tensor.type.nbytes for tensor in [*group.inputs, *group.results]}
+    for member in group.members:
+        if isinstance(member.op, ops.Gather):
+            traffic[member.operands[0].unview()[0]] = member.type.nbytes
+    return dims.total(traffic.values())

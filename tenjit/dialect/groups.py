@@ -1,0 +1,173 @@
+"""Fused groups: the ops of one kernel, in an `scf.execute_region`.
+
+A kernel runs over a *domain*. `tj.domain` gives its shape, and `tj.stores` says where in each
+result a point of the domain lands. Everything else is found by asking, from the results
+backward, which elements of its operands an element needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cached_property
+
+from mlir import ir
+
+from tenjit.dialect import indexing, ops
+from tenjit.dialect.composites import Attention
+from tenjit.dialect.dims import Dim, Index, Shape
+from tenjit.dialect.graph import Graph
+from tenjit.dialect.indexing import Position
+from tenjit.dialect.tensor import Tensor
+
+#: The ops that decide their kernel's loops.
+ANCHORS = (ops.Matmul, ops.Conv, Attention, ops.Pool, ops.Reduce, ops.Scan, ops.Concat)
+#: The slot of a result that lives in the caller's buffer, and not in the arena.
+NO_SLOT = -1
+
+
+def is_free(tensor: Tensor) -> bool:
+    """Whether it needs no memory, so that each group that uses it gets a copy of the op."""
+    scalar = isinstance(tensor.op, ops.Constant) and tensor.size == 1
+    return scalar or isinstance(tensor.op, ops.View | ops.Iota | ops.Sizes)
+
+
+def reads(tensor: Tensor, position: Position) -> list[tuple[Tensor, Position]]:
+    """The elements that the one at `position` is computed from.
+
+    An anchor's operands are given at their own identity, which for a reduction or a scan is the
+    domain. What a gather reads depends on the data, and stands as the index `gathered`.
+    """
+    operands = tensor.operands
+    match tensor.op:
+        case ops.Elementwise():
+            return [(operand, position if operand.rank else ()) for operand in operands]
+        case ops.View() as view:
+            return [(operands[0], view.at(position))]
+        case ops.Gather(axis=axis):
+            x, indices = operands
+            end, gathered = axis + indices.rank, Index("gathered", x.shape[axis])
+            return [
+                (x, (*position[:axis], gathered, *position[end:])),
+                (indices, position[axis:end]),
+            ]
+    return [(operand, indexing.identity(operand.shape)) for operand in operands]
+
+
+class Group:
+    def __init__(self, graph: Graph, operation: ir.Operation) -> None:
+        self.graph, self.operation = graph, operation
+        *body, terminator = (op.operation for op in operation.regions[0].blocks[0])
+        self.members = [Tensor(graph, op.result) for op in body]
+        self.results = [Tensor(graph, result) for result in operation.results]
+        self.yields = [Tensor(graph, value) for value in terminator.operands]
+
+    @cached_property
+    def domain(self) -> Shape:
+        return self.graph.codec.decode_dims(self.operation.attributes["tj.domain"])
+
+    @cached_property
+    def stores(self) -> list[tuple[Tensor, Position]]:
+        """The member behind each result, and its position for each point of the domain."""
+        maps = self.operation.attributes["tj.stores"]
+        return [
+            (t, self.graph.codec.decode_dims(m, self.domain)) for t, m in zip(self.yields, maps)
+        ]
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        inside = set(self.members)
+        used = (operand for member in self.members for operand in member.operands)
+        return list(dict.fromkeys(operand for operand in used if operand not in inside))
+
+    @cached_property
+    def anchor(self) -> Tensor | None:
+        return next((m for m in reversed(self.members) if isinstance(m.op, ANCHORS)), None)
+
+    @property
+    def slots(self) -> list[int]:
+        """Where in the arena each result lives."""
+        return list(self.operation.attributes["tj.slots"])
+
+    @slots.setter
+    def slots(self, slots: Sequence[int]) -> None:
+        self.operation.attributes["tj.slots"] = self.graph.codec.encode(tuple(slots))
+
+    def key(self) -> Hashable:
+        """Equal for groups that the same code can serve."""
+        number = {tensor: n for n, tensor in enumerate([*self.inputs, *self.members])}
+        attributes = self.operation.attributes
+        return (
+            *(tensor.type for tensor in self.inputs),
+            *(
+                (self.graph.codec.key(m.operation), *map(number.get, m.operands))
+                for m in self.members
+            ),
+            *map(number.get, self.yields),
+            attributes["tj.domain"],
+            attributes["tj.stores"],
+        )
+
+    def positions(
+        self, roots: Iterable[tuple[Tensor, Position]], until: tuple[type[ops.Op], ...] = ANCHORS
+    ) -> dict[Tensor, list[Position]]:
+        """Every element of a member or input that `roots` need, not looking behind `until`."""
+        found: dict[Tensor, list[Position]] = {}
+        inside, pending = set(self.members), list(roots)
+        while pending:
+            tensor, position = pending.pop()
+            if position not in found.setdefault(tensor, []):
+                found[tensor].append(position)
+                if tensor in inside and not isinstance(tensor.op, until):
+                    pending += reads(tensor, position)
+        return found
+
+    def load_offsets(self, roots: Iterable[tuple[Tensor, Position]]) -> list[tuple[Tensor, Dim]]:
+        """The offset of each element of an input that `roots` need."""
+        found = self.positions(roots)
+        return [(t, indexing.ravel(p, t.shape)) for t in self.inputs for p in found.get(t, ())]
+
+
+def groups(graph: Graph) -> list[Group]:
+    return [Group(graph, op) for op in graph.operations() if op.name == "scf.execute_region"]
+
+
+def outline(members: Sequence[Tensor], domain: Shape, stores: Mapping[Tensor, Position]) -> None:
+    """Move `members` into a new group at the end of the function, whose results are `stores`."""
+    graph = members[0].graph
+    codec, location = graph.codec, members[-1].operation.location
+    maps = [codec.encode_dims(position) for position in stores.values()]
+    region = ir.Operation.create(
+        "scf.execute_region",
+        [tensor.value.type for tensor in stores],
+        attributes={
+            "no_inline": ir.UnitAttr.get(graph.context),
+            "tj.domain": codec.encode_dims(domain),
+            "tj.stores": ir.ArrayAttr.get(maps, graph.context),
+        },
+        regions=1,
+        loc=location,
+        ip=ir.InsertionPoint(graph.terminator),
+    )
+    with location:
+        body = ir.InsertionPoint(region.regions[0].blocks.append())
+    end = ir.Operation.create("scf.yield", [], [t.value for t in stores], loc=location, ip=body)
+    copies: dict[Tensor, Tensor] = {}
+
+    def move_in(tensor: Tensor) -> Tensor:
+        for number, operand in enumerate(tensor.operands):
+            if is_free(operand):
+                if operand not in copies:
+                    clone = operand.operation.clone(ir.InsertionPoint(end))
+                    copies[operand] = move_in(Tensor(graph, clone.result))
+                tensor.operation.operands[number] = copies[operand].value
+        tensor.operation.move_before(end)
+        return tensor
+
+    for member in members:
+        move_in(member)
+    for tensor, result in zip(stores, region.results):
+        for owner, number in [
+            (use.owner.operation, use.operand_number) for use in tensor.value.uses
+        ]:
+            if owner.parent.operation != region:
+                owner.operands[number] = result

@@ -1,0 +1,13 @@
+"""Spells out softmax and the norms, in the form that fuses into the fastest row kernel."""
+
+from tenjit.dialect import Graph, Tensor
+from tenjit.dialect.composites import Rowwise
+from tenjit.passes.rewriting import rewrite
+
+
+def expand_composites(graph: Graph) -> None:
+    rewrite(graph, _expand)
+
+
+def _expand(tensor: Tensor) -> Tensor | None:
+    return tensor.op.expand(*tensor.operands) if isinstance(tensor.op, Rowwise) else None

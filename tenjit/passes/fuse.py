@@ -1,0 +1,320 @@
+"""Gathers ops into groups, each of which becomes one kernel.
+
+Only the data flow counts: views are looked through, and the order of the ops plays no part.
+
+1. Each anchor *pushes* its result into the element-wise ops after it, for as long as every
+   point of its domain yields exactly one of their elements.
+2. The other ops, last first, are *pulled* into the group that reads them, or start a plain loop.
+3. A plain loop merges with one that feeds it over the same domain.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect.dims import Shape
+from tenjit.dialect.groups import ANCHORS, is_free, outline, reads
+from tenjit.dialect.indexing import Position
+
+#: Bounds the time that LLVM spends on one kernel, and the depth of recursion in building it.
+MAX_MEMBERS = 96
+#: A cheap op is computed afresh for at most this many different readers' positions.
+MAX_RECOMPUTATIONS = 4
+#: A concatenation repeats its epilogue for each part.
+MAX_PARTS_WITH_EPILOGUE = 4
+
+
+@dataclass(eq=False)
+class Cluster:
+    """A group in the making."""
+
+    domain: Shape
+    anchor: Tensor | None
+    #: Where each member is evaluated, for a point of the domain.
+    members: dict[Tensor, set[Position]] = field(default_factory=dict)
+    #: The members of which the kernel computes every element once, so that it can store them.
+    placed: dict[Tensor, Position] = field(default_factory=dict)
+
+
+def fuse(graph: Graph) -> None:
+    fusion = Fusion(graph)
+    for tensor in fusion.order:
+        if isinstance(tensor.op, ANCHORS) and not fusion.is_inner_concat(tensor):
+            fusion.push(tensor)
+    for tensor in reversed(fusion.order):
+        fusion.pull(tensor)
+    for tensor in fusion.order:
+        fusion.merge_loops(tensor)
+    free = [tensor for tensor in graph.tensors() if is_free(tensor)]
+    for cluster, stores in fusion.schedule():
+        outline(sorted(cluster.members, key=fusion.order.__getitem__), cluster.domain, stores)
+    for tensor in reversed(free):
+        if not tensor.is_used:
+            graph.erase(tensor)
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    return not is_free(tensor) and not isinstance(tensor.op, ops.Constant | ops.Weight | None)
+
+
+def _is_cheap(tensor: Tensor) -> bool:
+    return isinstance(tensor.op, ops.Elementwise) and tensor.op.cheap
+
+
+def _behind_views(tensor: Tensor, position: Position) -> tuple[Tensor, Position]:
+    while isinstance(tensor.op, ops.View):
+        ((tensor, position),) = reads(tensor, position)
+    return tensor, position
+
+
+def _same_element(tensor: Tensor, a: Position, b: Position) -> bool:
+    return indexing.ravel(a, tensor.shape) == indexing.ravel(b, tensor.shape)
+
+
+class Fusion:
+    def __init__(self, graph: Graph) -> None:
+        self.order = {t: n for n, t in enumerate(filter(_is_computed, graph.tensors()))}
+        self.outputs = {output.unview()[0] for output in graph.outputs}
+        self.producers: dict[Tensor, list[Tensor]] = {}
+        self.consumers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.order}
+        for tensor in self.order:
+            bases = dict.fromkeys(operand.unview()[0] for operand in tensor.operands)
+            self.producers[tensor] = [base for base in bases if base in self.order]
+            for producer in self.producers[tensor]:
+                self.consumers[producer].append(tensor)
+        self.cluster_of: dict[Tensor, Cluster] = {}
+        #: No op after this one is in a cluster yet.
+        self.horizon = 0
+
+    # Bookkeeping
+
+    def start(self, tensor: Tensor) -> Cluster:
+        anchor = tensor if isinstance(tensor.op, ANCHORS) else None
+        cluster, position = Cluster(tensor.shape, anchor), indexing.identity(tensor.shape)
+        if isinstance(tensor.op, ops.Reduce):
+            cluster.domain = tensor.operands[0].shape
+            position = _kept(tensor.op, cluster.domain)
+        self.place(cluster, tensor, position)
+        return cluster
+
+    def place(self, cluster: Cluster, tensor: Tensor, position: Position) -> None:
+        cluster.placed[tensor] = position
+        self.add(cluster, tensor, {position})
+
+    def add(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> None:
+        cluster.members[tensor] = positions
+        self.cluster_of[tensor] = cluster
+        self.horizon = max(self.horizon, self.order[tensor])
+
+    def is_stored(self, tensor: Tensor) -> bool:
+        home = self.cluster_of[tensor]
+        outside = any(self.cluster_of.get(user) is not home for user in self.consumers[tensor])
+        return outside or tensor in self.outputs
+
+    def has_detour(self, sources: Iterable[Tensor], targets: Iterable[Tensor]) -> bool:
+        """Whether data flows from `sources` to `targets` by way of some other op or cluster.
+
+        Fusing the two would then make a cycle.
+        """
+        sources, targets = set(sources), set(targets)
+        last = max(self.horizon, *map(self.order.__getitem__, targets))
+        pending = list({user for s in sources for user in self.consumers[s]} - sources - targets)
+        seen = set()
+        while pending:
+            tensor = pending.pop()
+            if tensor in targets:
+                return True
+            if tensor not in seen and self.order[tensor] <= last:
+                together = (
+                    self.cluster_of[tensor].members if tensor in self.cluster_of else [tensor]
+                )
+                seen.update(together)
+                pending += (user for member in together for user in self.consumers[member])
+        return False
+
+    # 1. Epilogues
+
+    def is_inner_concat(self, tensor: Tensor) -> bool:
+        if not isinstance(tensor.op, ops.Concat) or not tensor.has_one_user or tensor.is_output:
+            return False
+        return isinstance(tensor.users[0].op, ops.Concat)
+
+    def _parts(self, tensor: Tensor) -> int:
+        return sum(self._parts(t) if self.is_inner_concat(t) else 1 for t in tensor.operands)
+
+    def push(self, anchor: Tensor) -> None:
+        if anchor in self.cluster_of:
+            return
+        cluster = self.start(anchor)
+        if isinstance(anchor.op, ops.Concat) and self._parts(anchor) > MAX_PARTS_WITH_EPILOGUE:
+            return
+        # In topological order, so that each op is judged after all that it could depend on.
+        waiting = {self.order[user]: user for user in self.consumers[anchor]}
+        while waiting and len(cluster.members) < MAX_MEMBERS:
+            tensor = waiting.pop(min(waiting))
+            position = None if tensor in self.cluster_of else self._placement(cluster, tensor)
+            if position is not None and not self.has_detour(cluster.members, [tensor]):
+                self.place(cluster, tensor, position)
+                if not isinstance(tensor.op, ops.Copy):
+                    waiting.update({self.order[user]: user for user in self.consumers[tensor]})
+        self._trim(cluster)
+
+    def _placement(self, cluster: Cluster, tensor: Tensor) -> Position | None:
+        """The element of `tensor` that needs, of the cluster, just what one point computes."""
+        assert cluster.anchor is not None
+        first, whole = cluster.anchor.op, indexing.identity(cluster.domain)
+        operands = [operand.unview() for operand in tensor.operands]
+        inside = [(base, index) for base, index in operands if base in cluster.placed]
+        candidates: list[tuple[Position, Position]] = []  # Of the operands, and of `tensor`.
+        match tensor.op, first:
+            case ops.Reduce(axes=axes) as later, ops.Reduce() if axes == first.axes:  # type: ignore[union-attr]
+                shape = tensor.operands[0].shape
+                candidates += [(whole, _kept(later, shape))] if shape == cluster.domain else []
+            case ops.Elementwise(), _:
+                shape = tensor.shape
+                for base, index in inside:
+                    if (back := indexing.invert(index, shape, base.shape)) is not None:
+                        position = indexing.apply(back, base.shape, cluster.placed[base])
+                        candidates.append((position, position))
+                # A row's sum may be broadcast back over the row.
+                if isinstance(first, ops.Reduce) and shape == cluster.domain:
+                    candidates.append((whole, whole))
+        for read, position in candidates:
+            if all(
+                _same_element(base, indexing.apply(index, shape, read), cluster.placed[base])
+                for base, index in inside
+            ):
+                return position
+        return None
+
+    def _trim(self, cluster: Cluster) -> None:
+        """Give back a last step that its reader can redo from what is stored anyway."""
+        for tensor in reversed(list(cluster.members)):
+            users = self.consumers[tensor]
+            pullable = len(users) == 1 and isinstance(users[0].op, ops.Reduce | ops.Scan)
+            sources = [t for t in self.producers[tensor] if t in cluster.members]
+            if (
+                _is_cheap(tensor)
+                and pullable
+                and users[0] not in self.cluster_of
+                and tensor not in self.outputs
+                and all(map(self.is_stored, sources))
+            ):
+                del cluster.members[tensor], cluster.placed[tensor], self.cluster_of[tensor]
+
+    # 2. Prologues and plain loops
+
+    def pull(self, tensor: Tensor) -> None:
+        if tensor in self.cluster_of:
+            return
+        readers = list(dict.fromkeys(self.cluster_of[user] for user in self.consumers[tensor]))
+        private = len(readers) == 1 and tensor not in self.outputs
+        for cluster in readers:
+            positions = self._positions_in(cluster, tensor)
+            if not positions:
+                continue
+            if self._covers(cluster, tensor, positions):
+                if private or not self.has_detour([tensor], cluster.members):
+                    return self.place(cluster, tensor, positions.pop())
+            elif private and self._worth_inlining(cluster, tensor, positions):
+                return self.add(cluster, tensor, positions)
+        self.start(tensor)
+        return None
+
+    def _positions_in(self, cluster: Cluster, tensor: Tensor) -> set[Position] | None:
+        """Where `cluster` reads `tensor`; None if it has to read it from memory."""
+        inlinable = isinstance(tensor.op, ops.Elementwise | ops.Gather)
+        if isinstance(tensor.op, ops.Copy) or not (inlinable or self.is_inner_concat(tensor)):
+            return None
+        if len(cluster.members) >= MAX_MEMBERS:
+            return None
+        found = set()
+        for user in self.consumers[tensor]:
+            if user not in cluster.members:
+                continue
+            lazy = ops.Elementwise | ops.Gather | ops.Reduce | ops.Scan | ops.Concat
+            table = user.operands[0].unview()[0] if isinstance(user.op, ops.Gather) else None
+            if not isinstance(user.op, lazy) or table == tensor:
+                return None
+            for position in cluster.members[user]:
+                elements = (_behind_views(*read) for read in reads(user, position))
+                found |= {position for base, position in elements if base == tensor}
+        return found
+
+    def _covers(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> bool:
+        """Whether the cluster's loops meet each element of `tensor` exactly once."""
+        if len(positions) > 1 or (cluster.anchor and isinstance(cluster.anchor.op, ops.Concat)):
+            return False
+        (position,) = positions
+        if tensor.shape == cluster.domain and position == indexing.identity(cluster.domain):
+            return True
+        return indexing.invert(position, cluster.domain, tensor.shape) is not None
+
+    def _worth_inlining(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> bool:
+        if _is_cheap(tensor) or isinstance(tensor.op, ops.Concat):
+            return len(positions) <= MAX_RECOMPUTATIONS
+        # An element is computed in the innermost loop that it depends on, once for each turn.
+        evaluations = 0
+        for position in positions:
+            used = {v for v in dims.variables(*position) if isinstance(v, dims.Index)}
+            loops = indexing.axes_of(indexing.identity(cluster.domain))
+            while loops and loops[-1] not in used:
+                loops.pop()
+            turns = loops if used <= set(loops) else used  # A concat's part has its own loops.
+            evaluations += dims.estimate(dims.product(axis.extent for axis in turns))
+        return evaluations <= dims.estimate(tensor.size)
+
+    # 3. Loops that share a value
+
+    def merge_loops(self, tensor: Tensor) -> None:
+        for user in self.consumers[tensor]:
+            first, second = self.cluster_of[tensor], self.cluster_of[user]
+            if first is not second and self._can_merge(first, second):
+                first.placed |= second.placed
+                for member, positions in second.members.items():
+                    self.add(first, member, positions)
+
+    def _can_merge(self, first: Cluster, second: Cluster) -> bool:
+        if first.anchor or second.anchor or first.domain != second.domain:
+            return False
+        if len(first.members) + len(second.members) > MAX_MEMBERS:
+            return False
+        for tensor, placed in first.placed.items():
+            if any(user in second.members for user in self.consumers[tensor]):
+                positions = self._positions_in(second, tensor)
+                if not positions or not all(_same_element(tensor, p, placed) for p in positions):
+                    return False
+        return not self.has_detour(first.members, second.members)
+
+    # The order of the launches
+
+    def schedule(self) -> list[tuple[Cluster, dict[Tensor, Position]]]:
+        """The clusters, each after those that it reads and otherwise in the source's order."""
+        clusters = sorted(
+            set(self.cluster_of.values()), key=lambda c: max(map(self.order.__getitem__, c.members))
+        )
+        number = {cluster: n for n, cluster in enumerate(clusters)}
+        needs = [
+            {number[self.cluster_of[p]] for m in cluster.members for p in self.producers[m]} - {n}
+            for n, cluster in enumerate(clusters)
+        ]
+        ready = [n for n, waits in enumerate(needs) if not waits]
+        launches = []
+        while ready:
+            cluster = clusters[heapq.heappop(ready)]
+            stored = sorted(filter(self.is_stored, cluster.members), key=self.order.__getitem__)
+            launches.append((cluster, {tensor: cluster.placed[tensor] for tensor in stored}))
+            for reader in {number[self.cluster_of[u]] for t in stored for u in self.consumers[t]}:
+                if number[cluster] in needs[reader]:
+                    needs[reader].remove(number[cluster])
+                    if not needs[reader]:
+                        heapq.heappush(ready, reader)
+        assert len(launches) == len(clusters), "fusion made a cycle"
+        return launches
+
+
+def _kept(op: ops.Reduce, domain: Shape) -> Position:
+    return tuple(i for axis, i in enumerate(indexing.identity(domain)) if axis not in op.axes)

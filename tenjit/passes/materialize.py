@@ -1,0 +1,115 @@
+"""Copies a tensor where a kernel or the caller needs a layout that its index map cannot give.
+
+Fusion then usually folds the copy into the kernel that produces the tensor.
+"""
+
+from dataclasses import replace
+
+from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import Attention
+from tenjit.dialect.groups import is_free
+from tenjit.dialect.types import HALVES, widened
+from tenjit.passes.rewriting import rewrite
+
+#: With fewer channels, one place in a window is too short a run for the matrix kernel.
+NARROW_CHANNELS = 16
+
+
+def materialize(graph: Graph) -> None:
+    rewrite(graph, _widen_halves, _matrix_vector_as_reduction, _widen_channels, _store_operands)
+    outputs: dict[str, Tensor] = {}
+    for name, tensor in zip(graph.output_names, graph.outputs):
+        # The caller owns each result, so it shares memory with nothing.
+        shared = tensor.op is None or is_free(tensor) or tensor.constant is not None
+        outputs[name] = _copy(tensor) if shared or tensor in outputs.values() else tensor
+    graph.set_outputs(outputs)
+
+
+def is_depthwise(conv: Tensor) -> bool:
+    """Whether each filter sees one of several channels, which leaves no matrix to multiply."""
+    return isinstance(conv.op, ops.Conv) and conv.op.groups > 1 and conv.operands[1].shape[-2] == 1
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.graph.emit(ops.Copy(), tensor)
+
+
+def _strides(tensor: Tensor) -> list[dims.Dim | None]:
+    """The step in memory along each axis; None where there is no even step, or no memory."""
+    base, index = tensor.unview()
+    offset = indexing.ravel(index, base.shape)
+    axes = indexing.identity(tensor.shape)
+    return [None if is_free(base) else indexing.stride(offset, axis) for axis in axes]
+
+
+def _has_contiguous_rows(tensor: Tensor) -> bool:
+    strides = _strides(tensor)
+    return strides[-1] is not None and indexing.is_contiguous(
+        tensor.shape, strides, tensor.rank - 1
+    )
+
+
+def _widen_halves(tensor: Tensor) -> Tensor | None:
+    if not isinstance(tensor.op, ops.Matmul | ops.Conv | Attention) or tensor.dtype not in HALVES:
+        return None
+    wide = []
+    for operand in tensor.operands:
+        # Behind the view, so that a broadcast stays one.
+        base, index = operand.unview()
+        dtype = widened(base.dtype)
+        known = base.constant
+        base = base.astype(dtype) if known is None else base.graph.constant(known, dtype)
+        wide.append(base.view(operand.shape, index))
+    return tensor.graph.emit(tensor.op, *wide).astype(tensor.dtype)
+
+
+def _matrix_vector_as_reduction(tensor: Tensor) -> Tensor | None:
+    """With one row or column nothing is reused, so packing at run time would only cost."""
+    if not isinstance(tensor.op, ops.Matmul):
+        return None
+    a, b = tensor.operands
+    one_row = dims.product(a.shape[:-1] if b.rank == 2 else a.shape[-2:-1]) == 1
+    if b.shape[-1] != 1 and not (one_row and b.constant is None):
+        return None
+    return fn.reduce(a.unsqueeze(-1) * b.unsqueeze(-3), "sum", [-2])
+
+
+def _widen_channels(tensor: Tensor) -> Tensor | None:
+    """Treat a row of the window as channels: once padded, its pixels are adjacent in memory."""
+    if not isinstance(op := tensor.op, ops.Conv) or op.groups > 1 or op.dilations[-1] > 1:
+        return None
+    x, w = tensor.operands
+    *window, width, channels, filters = w.shape
+    if width == 1 or dims.estimate(channels) >= NARROW_CHANNELS:
+        return None
+    before, after = ([*[0] * (x.rank - 2), pads[-1], 0] for pads in (op.pad_before, op.pad_after))
+    padded = fn.pad(x, before, after)
+    if not indexing.is_contiguous(padded.shape, _strides(padded), x.rank - 2):
+        padded = _copy(padded)
+    shape = (*x.shape[:-2], tensor.shape[-2], width * channels)
+    *outer, pixel, run = indexing.identity(shape)
+    runs = padded.view(shape, [*outer, pixel * op.strides[-1] + run // channels, run % channels])
+    pointwise = replace(
+        op,
+        strides=(*op.strides[:-1], 1),
+        pad_before=(*op.pad_before[:-1], 0),
+        pad_after=(*op.pad_after[:-1], 0),
+    )
+    result = tensor.graph.emit(pointwise, runs, w.reshape((*window, 1, width * channels, filters)))
+    return result.view(tensor.shape, indexing.identity(tensor.shape))
+
+
+def _store_operands(tensor: Tensor) -> Tensor | None:
+    """The register tile reads one operand in place, through a pointer to each row."""
+    operands = tensor.operands
+    match tensor.op:
+        case ops.Matmul() | ops.Conv() if not is_depthwise(tensor):
+            awkward = [] if _has_contiguous_rows(operands[0]) else [0]
+        case Attention():
+            awkward = [n for n in (1, 2) if not _has_contiguous_rows(operands[n])]
+            awkward += [2] if _strides(operands[2])[-2] is None else []
+        case _:
+            return None
+    stored = (_copy(operand) if n in awkward else operand for n, operand in enumerate(operands))
+    return tensor.graph.emit(tensor.op, *stored) if awkward else None

@@ -1,0 +1,93 @@
+"""Checks a call's arguments against the signature, before any native code sees them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tenjit.errors import InputError
+from tenjit.runtime.artifact import TensorInfo
+
+Array = np.ndarray[Any, Any]
+
+
+def in_order(
+    inputs: Sequence[TensorInfo], args: Sequence[Any], named: Mapping[str, Any]
+) -> list[Any]:
+    names = [info.name for info in inputs]
+    if len(args) > len(names):
+        problem = f"got {len(args)} inputs"
+    elif unknown := [name for name in named if name not in names]:
+        problem = f"there is no input {unknown[0]!r}"
+    elif repeated := [name for name in names[: len(args)] if name in named]:
+        problem = f"the input {repeated[0]!r} is given twice"
+    elif missing := [name for name in names[len(args) :] if name not in named]:
+        problem = f"the input {missing[0]!r} is missing"
+    else:
+        return [*args, *(named[name] for name in names[len(args) :])]
+    expected = ", ".join(f"{info.name!r} ({info})" for info in inputs) or "none"
+    raise InputError(f"{problem}: the model takes {expected}")
+
+
+def as_array(info: TensorInfo, given: Any) -> Array:
+    """`given` as a row-major array of the input's type, provided that no value changes."""
+    if type(given) is np.ndarray and given.dtype == info.dtype:
+        flags = given.flags
+        if flags.c_contiguous and flags.aligned:
+            return given
+    if isinstance(given, np.ma.MaskedArray):
+        raise InputError(f"the input {info.name!r} is a masked array, whose mask would be lost")
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"the input {info.name!r} must be {info}: {error}") from None
+    # Python's numbers have no width, so they may take any type of their kind that holds them.
+    plain = isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic)
+    if not (_holds_values(info.dtype, array) if plain else _holds_type(info.dtype, array.dtype)):
+        raise InputError(
+            f"the input {info.name!r} must be {info.dtype}, and converting {array.dtype} could"
+            f" lose values: if that is fine, cast it with .astype({str(info.dtype)!r})"
+        )
+    return np.require(array, info.dtype, "CAE")
+
+
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+def _holds_type(wanted: np.dtype[Any], given: np.dtype[Any]) -> bool:
+    # NumPy calls int64 to float64 safe, which it is not.
+    too_wide = given.kind in "iu" and _is_float(wanted) and given.itemsize >= wanted.itemsize
+    return np.can_cast(given, wanted, "safe") and not too_wide
+
+
+def _holds_values(wanted: np.dtype[Any], array: Array) -> bool:
+    if array.dtype.kind not in "biuf":
+        return False
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted)
+        if array.dtype.kind == "f" and _is_float(wanted):
+            return np.array_equal(np.isfinite(converted), np.isfinite(array))
+        return np.array_equal(converted.astype(array.dtype), array) and np.array_equal(
+            converted < 0, array < 0
+        )
+
+
+def bind_sizes(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """The size of each symbol."""
+    sizes: dict[str, int] = {}
+    origin: dict[str, str] = {}
+    for info, shape in zip(inputs, shapes):
+        problem = f"the input {info.name!r} must be {info}, got shape {list(shape)}"
+        if len(shape) != len(info.shape):
+            raise InputError(f"{problem}, of rank {len(shape)} and not {len(info.shape)}")
+        for expected, size in zip(info.shape, shape):
+            if isinstance(expected, int):
+                if size != expected:
+                    raise InputError(problem)
+            elif sizes.setdefault(expected, size) != size:
+                known = f"{expected} is {sizes[expected]} in {origin[expected]!r}"
+                raise InputError(f"{problem}, while {known}")
+            else:
+                origin.setdefault(expected, info.name)
+    return sizes
