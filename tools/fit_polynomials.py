@@ -55,7 +55,7 @@ def gelu(name, formula, sign, float32, float64):
         # Near 0, leave more room for the errors of rounding.
         return mp.sqrt(z) / 2 * slope * (1 + 8 * mp.exp(-z / 2))
 
-    formula = f"2*t / x as a function of x**2, where 2*t / (1 + t**2) is {formula}"
+    formula = f"2*t / x, as a function of x**2, where 2*t / (1 + t**2) is\n#: {formula}"
     return Problem(name, formula, lambda z: 2 * t(z) / mp.sqrt(z), weight, float32, float64)
 
 

@@ -10,7 +10,7 @@ from tenjit.compiler.codegen import math, storage
 from tenjit.compiler.codegen.builder import Value
 from tenjit.compiler.target import Target
 from tenjit.dialect import composites, ops
-from tenjit.dialect.types import FLOATS, SIGNED, DType
+from tenjit.dialect.types import FLOATS, INT32, INT64, INTEGERS, SIGNED, DType
 
 
 def lower(
@@ -25,9 +25,19 @@ def lower(
         raw = storage.to_storage(operands[0], operand_dtypes[0], target)
         return storage.from_storage(raw.bitcast(storage.storage_dtype(dtype)), dtype, target)
     if isinstance(op, ops.Cast):
+        if operand_dtypes[0] in FLOATS and dtype in INTEGERS:
+            return _truncate(operands[0], dtype)
         return storage.rounded(operands[0], dtype, target)
     result = BODIES[type(op)](*operands, **vars(op))
     return result if isinstance(op, _EXACT) else storage.rounded(result, dtype, target)
+
+
+def _truncate(x: Value, dtype: DType) -> Value:
+    """Only conversions to int32 and int64 overflow the same way in scalars and in vectors."""
+    if dtype != np.uint64:
+        return x.astype(INT32 if np.can_cast(dtype, INT32) else INT64).astype(dtype)
+    wrapped = b.select(x < 2.0**63, x, x - 2.0**64)
+    return wrapped.astype(INT64).astype(dtype)
 
 
 def maximum(x: Value, y: Value) -> Value:

@@ -154,7 +154,8 @@ ERF = {
     ),
 }
 
-#: 2*t / x as a function of x**2, where 2*t / (1 + t**2) is erf(x / sqrt(2))
+#: 2*t / x, as a function of x**2, where 2*t / (1 + t**2) is
+#: erf(x / sqrt(2))
 GELU = {
     FLOAT32: Fit(  # Error 2.9e-8
         30,
@@ -174,7 +175,8 @@ GELU = {
     ),
 }
 
-#: 2*t / x as a function of x**2, where 2*t / (1 + t**2) is tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))
+#: 2*t / x, as a function of x**2, where 2*t / (1 + t**2) is
+#: tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))
 TANH_GELU = {
     FLOAT32: Fit(  # Error 2.4e-8
         27,
