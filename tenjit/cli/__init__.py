@@ -1,0 +1,32 @@
+"""The `tenjit` command. Each command loads what it needs when it runs, so starting is quick."""
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from tenjit.cli.bench import bench
+from tenjit.cli.flags import report
+from tenjit.cli.opt import opt
+from tenjit.cli.run import run
+from tenjit.errors import Error
+
+app = typer.Typer(
+    help="Compile tensor programs to machine code, and run them.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in run, bench, opt:
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit with 0, with 1 after a failure, or with 2 after a wrong call."""
+    try:
+        app(arguments, prog_name="tenjit")
+    except (Error, MemoryError) as error:
+        report(error)
+        sys.exit(1)

@@ -1,0 +1,3 @@
+from tenjit.cli import main
+
+main()

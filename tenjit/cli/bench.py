@@ -1,0 +1,115 @@
+"""`tenjit bench`."""
+
+import json
+import math
+import time
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+import tenjit
+from tenjit.cli import flags
+
+Figures = dict[str, Any]
+
+_PROFILE_FIELDS = ("name", "ops", "seconds", "gflops", "gbps")
+
+
+class Peer(StrEnum):
+    ONNXRUNTIME = "onnxruntime"
+
+
+def bench(
+    source: flags.Source,
+    inputs: flags.Inputs = None,
+    sizes: Annotated[
+        list[str] | None,
+        typer.Option("--size", metavar="NAME=SIZE", help="A symbol's size in made-up inputs."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine.")] = 2,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
+    against: Annotated[Peer | None, typer.Option(help="Time another engine too.")] = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    target: flags.Target = "host",
+    dims: flags.Dims = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Measure compile time, latency and memory. Inputs that are not given are made up."""
+    from tenjit.cli import measure, samples
+    from tenjit.cli.array_files import read_inputs
+    from tenjit.cli.peer import OnnxRuntime
+    from tenjit.frontends.hub import resolve
+    from tenjit.runtime.threads import thread_count
+
+    if not 0 <= seconds < math.inf:
+        raise typer.BadParameter(f"expected a duration, got {seconds}", param_hint="--seconds")
+    pinned, wanted = flags.parse_sizes("--dim", dims), flags.parse_sizes("--size", sizes)
+    threads = thread_count(threads)
+    options = flags.checked_options(device=device, threads=threads, target=target, dims=pinned)
+    given, path = read_inputs(inputs or ()), resolve(source)
+    start = time.perf_counter()
+    model = tenjit.compile(path, **options)
+    compile_seconds = time.perf_counter() - start
+
+    chosen = samples.choose_sizes(model.inputs, wanted | samples.sizes_of(model.inputs, given))
+    missing = [info for info in model.inputs if info.name not in given]
+    feeds = given | samples.make_inputs(missing, chosen)
+    results = model.run(feeds)
+    figures: Figures = {
+        "model": source,
+        "threads": threads,
+        "sizes": chosen,
+        "made_up_inputs": [info.name for info in missing],
+        "compile_seconds": compile_seconds,
+        "launches": len(model.kernels),
+        "peak_memory_bytes": measure.peak_memory(),  # Before the peer adds its own.
+    }
+    if against is None:
+        (figures["latency"],) = measure.latencies([lambda: model.run(feeds)], seconds)
+    else:
+        peer = OnnxRuntime(path, threads, pinned)
+        typed = {info.name: feeds[info.name].astype(info.dtype) for info in model.inputs}
+        error = measure.relative_error(list(results.values()), peer.run(typed))
+        ours, theirs = measure.latencies(
+            [lambda: model.run(typed), lambda: peer.run(typed)], seconds
+        )
+        figures["latency"] = ours
+        figures["against"] = {
+            "name": against.value,
+            "latency": theirs,
+            "speedup": theirs["median_seconds"] / ours["median_seconds"],
+            "relative_error": error,
+        }
+    kernels = model.profile(**feeds) if profile else None
+    if as_json:
+        if kernels is not None:
+            figures["profile"] = [{f: getattr(k, f) for f in _PROFILE_FIELDS} for k in kernels]
+        typer.echo(json.dumps(figures))
+    else:
+        typer.echo(_table(figures) + ("" if kernels is None else f"\n\n{kernels}"))
+
+
+def _table(figures: Figures) -> str:
+    rows = {
+        "model": figures["model"],
+        "made-up inputs": ", ".join(figures["made_up_inputs"]),
+        "sizes": ", ".join(f"{name}={size}" for name, size in figures["sizes"].items()),
+        "threads": figures["threads"],
+        "compile time": f"{figures['compile_seconds']:.2f} s",
+        "launches": str(figures["launches"]),
+        "peak memory": f"{figures['peak_memory_bytes'] / 2**20:.0f} MiB",
+        "latency": _latency(figures["latency"]),
+    }
+    if peer := figures.get("against"):
+        error = peer["relative_error"]
+        rows[peer["name"]] = _latency(peer["latency"])
+        rows["speed"] = f"{peer['speedup']:.2f} times that of {peer['name']}"
+        rows["relative error"] = "the outputs do not compare" if error is None else f"{error:.1e}"
+    return "\n".join(f"{label:<16}{value}" for label, value in rows.items() if value)
+
+
+def _latency(latency: Figures) -> str:
+    median, best, slow = (latency[f"{key}_seconds"] * 1e3 for key in ("median", "min", "p90"))
+    return f"{median:.3f} ms median, {best:.3f} best, {slow:.3f} p90, over {latency['calls']} calls"

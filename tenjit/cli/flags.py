@@ -1,0 +1,56 @@
+"""The arguments that several commands take."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tenjit.errors import Error, UnsupportedError
+
+Source = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/PATH.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="NAME=FILE.npy", help="An input, or an .npz of several."),
+]
+Device = Annotated[str, typer.Option(metavar="NAME", help="Where the model runs.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="By default, as many as the process may use.")
+]
+Target = Annotated[
+    str, typer.Option(metavar="NAME", help="host, x86-64, x86-64-v3, x86-64-v4 or aarch64.")
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option("--dim", metavar="NAME=SIZE", help="Compile for one size of a symbol."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for text in given or ():
+        name, _, size = text.rpartition("=")
+        if not name or not size.isdecimal():
+            raise typer.BadParameter(f"expected NAME=SIZE, got {text!r}", param_hint=flag)
+        if name in sizes:
+            raise typer.BadParameter(f"{name!r} is given twice", param_hint=flag)
+        sizes[name] = int(size)
+    return sizes
+
+
+def checked_options(**options: Any) -> dict[str, Any]:
+    """`options`, for `tenjit.compile`. A value that makes no sense is a wrong call."""
+    from tenjit.compiler.options import Options
+
+    try:
+        Options(**options)
+    except UnsupportedError:
+        raise
+    except Error as error:
+        raise typer.BadParameter(str(error)) from None
+    return options
+
+
+def report(error: Exception | str) -> None:
+    typer.echo(f"tenjit: error: {str(error) or 'out of memory'}", err=True)

@@ -1,0 +1,71 @@
+"""`tenjit opt`."""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tenjit.cli import flags
+from tenjit.errors import Error, ModelError
+
+_SEPARATOR = "// -----"
+
+
+def opt(
+    file: Annotated[str, typer.Argument(metavar="FILE.mlir", help="tj IR; - is standard input.")],
+    passes: Annotated[
+        str, typer.Option(metavar="A,B", help="The passes to run. With none, only verify.")
+    ] = "",
+    target: flags.Target = "host",
+    locations: Annotated[bool, typer.Option("--locations", help="Print source ops too.")] = False,
+) -> None:
+    """Run passes on IR text, verifying after each. A line `// -----` separates functions."""
+    from tenjit.compiler.pipeline import PASSES, run_passes
+    from tenjit.compiler.target import find_target
+    from tenjit.dialect import Graph
+    from tenjit.dialect.verifier import verify
+
+    names = [name.strip() for name in passes.split(",") if name.strip()]
+    if unknown := [name for name in names if name not in PASSES]:
+        message = f"there is no pass {unknown[0]!r}; there are {', '.join(PASSES)}"
+        raise typer.BadParameter(message, param_hint="--passes")
+    flags.checked_options(target=target)
+    failed = False
+    for line, text in _parts(_read(file)):
+        if line > 1:
+            typer.echo(_SEPARATOR)
+        try:
+            graph = Graph("\n" * (line - 1) + text)  # So that MLIR reports the file's own lines.
+            verify(graph)
+            for name in names:
+                run_passes(graph, [name], find_target(target))
+                verify(graph)
+        except Error as error:
+            flags.report(f"{file}:{line}: {error}")
+            failed = True
+        else:
+            asm = graph.module.operation.get_asm(
+                enable_debug_info=locations, use_local_scope=locations
+            )
+            typer.echo(asm.rstrip())
+    raise typer.Exit(int(failed))
+
+
+def _read(file: str) -> str:
+    try:
+        return (sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()).decode()
+    except OSError as error:
+        raise ModelError(f"{file}: expected a file of IR: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ModelError(f"{file}: expected IR as UTF-8 text") from None
+
+
+def _parts(text: str) -> Iterator[tuple[int, str]]:
+    """Each function's text, and the line that it starts on."""
+    line = 1
+    for part in re.split(rf"^{_SEPARATOR}\r?\n", text, flags=re.MULTILINE):
+        yield line, part
+        line += part.count("\n") + 1

@@ -1,0 +1,39 @@
+"""`tenjit run`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tenjit
+from tenjit.cli import flags
+
+
+def run(
+    source: flags.Source,
+    inputs: flags.Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    target: flags.Target = "host",
+    dims: flags.Dims = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Compile a model, run it once, and list its outputs."""
+    from tenjit.cli.array_files import read_inputs, write_npz
+    from tenjit.frontends.hub import resolve
+
+    pinned = flags.parse_sizes("--dim", dims)
+    options = flags.checked_options(device=device, threads=threads, target=target, dims=pinned)
+    feeds = read_inputs(inputs or ())
+    results = tenjit.compile(resolve(source), **options).run(feeds)
+    if output is not None:
+        write_npz(output, results)
+    if as_json:
+        types = {n: {"dtype": str(a.dtype), "shape": a.shape} for n, a in results.items()}
+        typer.echo(json.dumps({"outputs": types}))
+    else:
+        typer.echo("\n".join(f"{n}: {a.dtype}{list(a.shape)}" for n, a in results.items()))
