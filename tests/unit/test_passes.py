@@ -1,12 +1,12 @@
 """Each graph pass leaves a valid graph that computes the same values, and does its job."""
 
-import importlib
 import math
 from collections import Counter
 
 import numpy as np
 import pytest
 
+from tenjit.compiler.pipeline import PASS_NAMES, PASSES
 from tenjit.dialect import Graph, TensorType, dims, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, Gelu, LayerNorm, RmsNorm, Softmax
@@ -15,29 +15,14 @@ from tenjit.dialect.types import BFLOAT16, DTYPES, FLOATS, INTEGERS
 from tenjit.dialect.verifier import verify
 from tenjit.errors import InputError
 
-ORDER = [
-    "dce",
-    "cse",
-    "fold_constants",
-    "simplify",
-    "fold_shapes",
-    "fold_constants",
-    "compose_views",
-    "cse",
-    "raise_softmax",
-    "raise_norms",
-    "raise_gelu",
-    "raise_attention",
-    "form_scale_bias",
-    "fold_into_weights",
-    "compose_views",
-]
+#: The pipeline, as far as it knows nothing of memory or of the target.
+ORDER = PASS_NAMES[: PASS_NAMES.index("fold-into-weights") + 1]
 SIZES = {"b": 2, "s": 5, "t": 3}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.5, -7.0, 1e-3, 300.0, math.inf, -math.inf, math.nan]
 
 
 def run_pass(name, graph):
-    getattr(importlib.import_module(f"tenjit.passes.{name}"), name)(graph)
+    PASSES[name](graph)
     verify(graph)
 
 
@@ -201,7 +186,7 @@ def test_only_a_uniform_weight_becomes_a_scalar(odd):
     if odd is not None:
         weight[odd] = -0.0
     graph = trace(lambda x: x * x.graph.constant(weight), (1000, BFLOAT16))
-    optimise(graph, order=["fold_constants"], exact=True)
+    optimise(graph, order=["fold-constants"], exact=True)
     assert len(graph.weights) == (odd is not None)
 
 
@@ -220,6 +205,14 @@ def test_a_bad_constant_index_fails_the_call():
 def test_evenly_spaced_indices_become_a_view(indices, gathers):
     graph = trace(lambda x: fn.take(x, x.graph.constant(indices), 1), ("b", 6, 2))
     assert optimise(graph)["gather"] == gathers
+
+
+def test_arithmetic_on_sizes_needs_no_kernel_of_its_own():
+    def function(x):
+        sizes = fn.sizes(x.graph, x.shape)
+        return fn.reduce(sizes * 3 - 7, "prod", [0]) / 2, sizes >= 0
+
+    assert optimise(trace(function, ("b", "s"))) == {"sizes": 1}
 
 
 def test_a_table_read_by_position_is_checked_at_the_call():
@@ -314,7 +307,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("first", [[], ["simplify", "form_scale_bias"]], ids=["plain", "scaled"])
+@pytest.mark.parametrize("first", [[], ["simplify", "form-scale-bias"]], ids=["plain", "scaled"])
 @pytest.mark.parametrize(
     ("name", "spelling"), [(name, each) for name in SPELLINGS for each in SPELLINGS[name]]
 )
