@@ -21,6 +21,7 @@ from tenjit.passes.fold_shapes import fold_shapes
 from tenjit.passes.form_scale_bias import form_scale_bias
 from tenjit.passes.fuse import fuse
 from tenjit.passes.materialize import materialize
+from tenjit.passes.own_outputs import own_outputs
 from tenjit.passes.pack_weights import pack_weights
 from tenjit.passes.plan_memory import plan_memory
 from tenjit.passes.raise_attention import raise_attention
@@ -33,9 +34,10 @@ from tenjit.runtime.artifact import Artifact
 PIPELINE: list[Callable[..., None]] = [
     # Reach one spelling for what exporters write in many ways.
     dce,
-    fold_shapes,
+    cse,
     fold_constants,
     simplify,
+    fold_shapes,
     compose_views,
     cse,
     # Recognise the whole behind the parts.
@@ -54,6 +56,7 @@ PIPELINE: list[Callable[..., None]] = [
     materialize,
     cse,
     pack_weights,
+    own_outputs,
     # Decide what the kernels are.
     fuse,
     plan_memory,

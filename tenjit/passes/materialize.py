@@ -1,4 +1,4 @@
-"""Copies a tensor where a kernel or the caller needs a layout that its index map cannot give.
+"""Copies a tensor where a kernel needs a layout that its index map cannot give.
 
 Fusion then usually folds the copy into the kernel that produces the tensor.
 """
@@ -17,13 +17,7 @@ NARROW_CHANNELS = 16
 
 
 def materialize(graph: Graph) -> None:
-    rewrite(graph, _widen_halves, _matrix_vector_as_reduction, _widen_channels, _store_operands)
-    outputs: dict[str, Tensor] = {}
-    for name, tensor in zip(graph.output_names, graph.outputs):
-        # The caller owns each result, so it shares memory with nothing.
-        shared = tensor.op is None or is_free(tensor) or tensor.constant is not None
-        outputs[name] = _copy(tensor) if shared or tensor in outputs.values() else tensor
-    graph.set_outputs(outputs)
+    rewrite(graph, _widen_halves, _matrix_vector_as_reduction, _widen_channels, _store_operands, on=ops.Matmul | ops.Conv | Attention)
 
 
 def is_depthwise(conv: Tensor) -> bool:

@@ -11,7 +11,7 @@ from tenjit.compiler.codegen.weights import Weights
 from tenjit.compiler.target import TARGETS, Target
 from tenjit.dialect import Graph, Tensor
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.groups import Group
+from tenjit.dialect.groups import Group, is_free
 from tenjit.runtime.artifact import Artifact, Kernel, TensorInfo
 
 
@@ -56,7 +56,8 @@ def generate(graph: Graph, target: Target, imported: str) -> Artifact:
 
 
 def _sources(group: Group) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(source for member in group.members for source in member.sources))
+    computed = (member for member in group.members if not is_free(member))
+    return tuple(dict.fromkeys(source for member in computed for source in member.sources))
 
 
 @cache
