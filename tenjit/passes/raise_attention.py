@@ -98,6 +98,8 @@ def _scores(read: Read, shape: Shape, reach: int = REACH) -> _Scores | None:
         condition, x, y = choice
         kept, fill = (x, y.scalar) if y.scalar is not None else (y, x.scalar)
         if fill is not None and (inner := _scores(kept, shape, reach - 1)):
+            # Layers share the condition as it is written, negated or not.
+            inner = replace(inner, inputs=(*inner.inputs, read.operands[0].tensor))
             return _masked(inner, condition, kept is x, fill, shape)
     return None
 
@@ -122,8 +124,7 @@ def _masked(
         bias = compactly(ops.Select(), keep, bias, bias.like(-0.0))
     if scores.keep:
         keep = compactly(ops.And(), scores.keep, keep)
-    inputs = (*scores.inputs, condition.tensor)
-    return replace(scores, keep=keep, fill=fill, bias=bias, inputs=inputs)
+    return replace(scores, keep=keep, fill=fill, bias=bias)
 
 
 def _queries_and_keys(product: Read, shape: Shape) -> list[tuple[Tensor, float]]:

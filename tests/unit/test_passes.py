@@ -380,6 +380,15 @@ def test_attention(spelling, sizes):
     assert left["attention"] == 1 and not {"matmul", "softmax", "mul", "div"} & set(left)
 
 
+def test_layers_may_share_a_negated_mask():
+    def function(x, keep):
+        for _ in range(2):
+            x = fn.matmul(softmax(fn.where(~keep, -1e9, scores(x, x))), x)
+        return x
+
+    assert optimise(trace(function, ("s", 4), ("s", "s", bool))) == {"attention": 2}
+
+
 @pytest.mark.parametrize(
     "weights",
     [
