@@ -1,6 +1,7 @@
 """Translates between MLIR's types and attributes and the Python values that they stand for."""
 
 import dataclasses
+import math
 import re
 import typing
 from collections.abc import Hashable
@@ -37,6 +38,8 @@ class Codec:
 
     def encode_type(self, type: TensorType) -> ir.Type:
         if type not in self._mlir_types:
+            if math.prod(n for n in type.shape if isinstance(n, int) and n) >= 1 << 63:
+                raise ModelError(f"{type} has more elements than 64 bits can count")
             sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in type.shape)
             symbolic = f", #tj.dims<{self.encode_dims(type.shape)}>" if "?" in sizes else ""
             text = f"tensor<{sizes}{_spelling(type.dtype)}{symbolic}>"

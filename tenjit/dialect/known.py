@@ -132,7 +132,7 @@ def _remainder(a: Dim, b: Dim) -> Dim:
 
 
 def _differs(a: Dim, b: Dim) -> Dim:
-    return dims.is_negative(a - b) + dims.is_negative(b - a)
+    return dims.minimum(dims.maximum(a - b, b - a, 0), 1)
 
 
 def _on_bits(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
@@ -160,7 +160,7 @@ _ON_SIZES: dict[type[ops.Op], Callable[..., Dim]] = {
     ops.LessEqual: lambda a, b: dims.is_negative(a - b - 1),
     ops.And: _on_bits(dims.minimum),
     ops.Or: _on_bits(dims.maximum),
-    ops.Xor: _on_bits(lambda a, b: a + b - 2 * a * b),
+    ops.Xor: _on_bits(_differs),
     ops.Select: lambda condition, a, b: b + condition * (a - b),
 }
 

@@ -82,7 +82,8 @@ class TensorReader:
         fields = {entry.key: entry.value for entry in proto.external_data}
         location = fields.get("location", "")
         numbers = fields.get("offset", "0"), fields.get("length", str(expected))
-        if not location or not all(isinstance(n, str) and n.isdecimal() for n in numbers):
+        named = isinstance(location, str) and location and "\0" not in location
+        if not named or not all(isinstance(n, str) and n.isdecimal() for n in numbers):
             raise ModelError(f"external data needs a location, offset and length, got {fields}")
         if location not in self._files:
             self._files[location] = self._map(location)
@@ -101,7 +102,7 @@ class TensorReader:
         folders = self._model_path.parent.resolve(), self._model_path.resolve().parent
         if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
             raise ModelError(f"the data file {location!r} must be inside the model's folder")
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise ModelError(f"the data file {path} is missing")
         try:
             with path.open("rb") as file:

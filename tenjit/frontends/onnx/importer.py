@@ -59,6 +59,17 @@ def _schema(node: NodeProto, opsets: Opsets) -> Schema | None:
     return find_schema(node.op_type, opsets[""])
 
 
+def _check_text(model: ModelProto) -> None:
+    """Protobuf hands out a string that is not UTF-8 as bytes."""
+    graph = model.graph
+    names = [info.name for info in (*graph.input, *graph.output)]
+    names += [size.dim_param for info in graph.input for size in info.type.tensor_type.shape.dim]
+    for nodes in (graph.node, *(function.node for function in model.functions)):
+        names += [node.op_type for node in nodes]
+    if garbled := [name for name in names if not isinstance(name, str)]:
+        raise ModelError(f"expected names in UTF-8, got {garbled[0]!r}")
+
+
 class _Importer:
     def __init__(
         self, model: ModelProto, payloads: Mapping[str, memoryview], path: Path | None
@@ -72,6 +83,7 @@ class _Importer:
         source, opsets = self.model.graph, _opsets(self.model)
         if not source.output:
             raise ModelError("expected a graph with at least one output")
+        _check_text(self.model)
         if source.sparse_initializer:
             raise UnsupportedError("sparse initializers are not supported")
         self.check_support(source.node, opsets)

@@ -10,7 +10,7 @@ from onnx.defs import OpSchema
 
 from tenjit.dialect import Tensor
 from tenjit.dialect.types import DType
-from tenjit.errors import ModelError
+from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.onnx.files import ELEMENT_TYPES
 
 _DTYPES = {f"tensor({TensorProto.DataType.Name(c).lower()})": t for c, t in ELEMENT_TYPES.items()}
@@ -99,7 +99,8 @@ class Schema:
         build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
         body = FunctionProto.FromString(build(version, node.SerializeToString(), types))
         if not body.node:
-            raise ModelError("ONNX does not define it for these inputs and attributes")
+            got = ", ".join(str(tensor.type) for tensor in inputs if tensor)
+            raise UnsupportedError(f"ONNX gives no function body for these attributes and {got}")
         return body
 
     def _nearest(self, versions: Sequence[int]) -> int:
