@@ -1,0 +1,66 @@
+"""A `Model` that takes a function's arguments and returns its results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tenjit.errors import InputError
+from tenjit.frontends.numpy import Parameters, Program, Request, spec_of
+from tenjit.runtime.artifact import Artifact
+from tenjit.runtime.model import Model
+
+
+class FunctionModel(Model):
+    def __init__(
+        self,
+        artifact: Artifact,
+        threads: int | None,
+        parameters: Parameters,
+        request: Request,
+        program: Program,
+        captured: Callable[[Sequence[Any]], list[Any]],
+    ) -> None:
+        """`captured` gives the hidden inputs that go with a call's object arguments."""
+        super().__init__(artifact, threads)
+        self._parameters, self._request = parameters, request
+        self._program, self._captured = program, captured
+        arguments = request.arguments
+        self._compiled_in = [
+            (place, spec)
+            for place, spec in enumerate(arguments.specs)
+            if spec.role in ("int", "fixed")
+        ]
+        self._is_flat = not arguments.keywords and not any(arguments.structures)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._values(args, kwargs))
+
+    def _call(self, values: Sequence[Any]) -> Any:
+        program = self._program
+        return program.finish(self.execute(program.arrays(values)), values)
+
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        return self._program.arrays(self._values(args, kwargs))
+
+    def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        arguments, program = self._request.arguments, self._program
+        if self._is_flat and not kwargs and len(args) == len(arguments.specs):
+            leaves = list(args)
+        else:
+            leaves = self._parameters.match(arguments, args, kwargs)
+        for place, spec in self._compiled_in:
+            given = spec_of(leaves[place], static=spec.role == "fixed")
+            symbolic = spec.role == "int" and isinstance(self._request.sizes[place][0], str)
+            if given != spec and not (symbolic and given.role == "int"):
+                value = spec.sizes[0] if spec.role == "int" else spec.type.value
+                raise InputError(
+                    f"the model was compiled for {program.names[place]} = {value!r}, "
+                    f"got {leaves[place]!r}"
+                )
+        values = leaves + self._captured(arguments.objects(leaves))
+        if program.updates and program.layout_of(values) != program.layout:
+            updated = ", ".join(repr(program.names[place]) for place in program.updates)
+            raise InputError(
+                f"the function updates {updated}, so the arguments must be contiguous, and share "
+                "memory, just where the examples did"
+            )
+        return values

@@ -1,0 +1,247 @@
+"""`tenjit.jit`, and `tenjit.compile` for functions."""
+
+import contextlib
+import functools
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MethodType
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from tenjit.compiler.function_model import FunctionModel
+from tenjit.compiler.options import Options
+from tenjit.compiler.pipeline import build
+from tenjit.compiler.specialization import History, Specializer
+from tenjit.errors import Error, InputError
+from tenjit.frontends.numpy import (
+    Arguments,
+    Captures,
+    Inlined,
+    Program,
+    Request,
+    Tracing,
+    is_tracing,
+)
+from tenjit.runtime.model import Model
+
+_Value = TypeVar("_Value")
+
+#: How many compilations a function keeps, and how many kinds of call it remembers the one for.
+_VARIANTS, _CALLS = 128, 1024
+#: How many sets of object arguments it keeps watching, and thereby alive.
+_SCOPES = 32
+
+
+def _remember(cache: dict[Any, _Value], key: Hashable, value: _Value, limit: int) -> _Value:
+    if key not in cache and len(cache) >= limit:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
+
+
+def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.function if isinstance(function, Inlined) else function
+
+
+@dataclass(eq=False)
+class _Variant:
+    """One compilation."""
+
+    request: Request
+    program: Program
+    fingerprint: Hashable
+    model: FunctionModel
+
+    def fits(self, arguments: Arguments, values: Sequence[Any]) -> bool:
+        return (
+            arguments.without_sizes() == self.request.arguments.without_sizes()
+            and self.program.fits([spec.sizes for spec in arguments.specs])
+            and self.program.layout_of(values) == self.program.layout
+        )
+
+
+@dataclass
+class _State:
+    """The compilations that hold for one state of what the function captures."""
+
+    variants: list[_Variant] = field(default_factory=list)
+    by_call: dict[Hashable, _Variant] = field(default_factory=dict)
+    #: Whether the function itself brought this state about, and needs compiling again for it.
+    restless: bool = False
+
+
+class Jitted(Inlined):
+    """A function that is compiled when it is called."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        function = _unwrapped(function)
+        self.function, self._options = function, options
+        self._specializer = Specializer(function, options, snapshot=False)
+        self._lock = threading.RLock()
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop what was compiled."""
+        with self._lock:
+            self._scopes: dict[tuple[int, ...], tuple[Captures, _State]] = {}
+            self._states: dict[Hashable, _State] = {}
+            self._histories: dict[Hashable, History] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return self.function(*args, **kwargs)
+        variant, values = self._select(args, kwargs)
+        return variant.model._call(values)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Model:
+        """The model that a call with these arguments runs."""
+        return self._select(args, kwargs)[0].model
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __reduce__(self) -> str:
+        return self.__qualname__  # type: ignore[attr-defined]
+
+    def _select(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Variant, list[Any]]:
+        key: Any = tuple([(x.dtype, x.shape) for x in args if type(x) is np.ndarray])
+        if len(key) == len(args) and not kwargs and not self._options.static:
+            captures, state = self._scope(())
+            values = [*args, *captures.arrays]
+        else:
+            key, leaves = self._specializer.parameters.split(args, kwargs)
+            captures, state = self._scope(key.objects(leaves))
+            values = leaves + captures.arrays
+        if variant := state.by_call.get(key):
+            program = variant.program
+            if not program.updates or program.layout_of(values) == program.layout:
+                return variant, values
+        arguments = self._specializer.parameters.split(args, kwargs)[0]
+        with self._lock:
+            fitting = (v for v in state.variants if v.fits(arguments, values))
+            variant = next(fitting, None) or self._add_variant(arguments, values, captures, state)
+            return _remember(state.by_call, key, variant, _CALLS), values
+
+    def _scope(self, objects: Sequence[Any]) -> tuple[Captures, _State]:
+        """What the function captures now, given these object arguments."""
+        key = tuple(map(id, objects))
+        if (scope := self._scopes.get(key)) and scope[0].is_current():
+            return scope
+        captures = Captures(self.function, objects)
+        with self._lock:
+            state = self._states.get(captures.key) or _State()
+            _remember(self._states, captures.key, state, _VARIANTS)
+            return _remember(self._scopes, key, (captures, state), _SCOPES)
+
+    def _add_variant(
+        self, arguments: Arguments, values: Sequence[Any], captures: Captures, state: _State
+    ) -> _Variant:
+        family = arguments.without_sizes()
+        history = _remember(self._histories, family, self._histories.get(family, History()), _CALLS)
+        request, tracing = self._specializer.trace(
+            arguments, values, captures, history.changing(arguments)
+        )
+
+        def captured(objects: Sequence[Any]) -> list[Any]:
+            now, state = self._scope(objects)
+            if now.key != captures.key and variant not in state.variants:
+                raise InputError("what the function captures has changed: compile it again")
+            return now.arrays
+
+        fingerprint = tracing.fingerprint()
+        model = _build(self._specializer, self._options, request, tracing, captured)
+        variant = _Variant(request, tracing.program, fingerprint, model)
+        state.variants[:] = [*state.variants[1 - _VARIANTS :], variant]
+        if tracing.effects:
+            self._carry_over(tracing, captures, state)
+        return variant
+
+    def _carry_over(self, tracing: Tracing, captures: Captures, before: _State) -> None:
+        """Apply a trace's side effects, and keep the compilations that they make no difference to.
+
+        So counting calls costs nothing, and a result that depends on the count is still right.
+        """
+        for effect in tracing.effects:
+            effect()
+        captures, state = self._scope(captures.roots[1:])
+        if state is before:
+            return
+        for variant in before.variants:
+            with contextlib.suppress(Exception):  # Then it is for the next call to raise.
+                if Tracing(variant.request, captures).fingerprint() == variant.fingerprint:
+                    state.variants.append(variant)
+        state.restless = before.variants[-1] not in state.variants
+        if state.restless and before.restless:
+            warnings.warn(
+                f"{tracing.origin} computes with Python state that it changes, so it is compiled "
+                "at every call: pass that state as an argument, or keep it in an array",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+
+
+class _Method(Inlined):
+    """A jitted function, bound to an instance."""
+
+    def __init__(self, jitted: Jitted, instance: Any) -> None:
+        self._jitted, self._instance = jitted, instance
+        self.function = MethodType(jitted.function, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(self._instance, *args, **kwargs)
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Model:
+        return self._jitted.compile(self._instance, *args, **kwargs)
+
+    def clear(self) -> None:
+        self._jitted.clear()
+
+
+def _build(
+    specializer: Specializer,
+    options: Options,
+    request: Request,
+    tracing: Tracing,
+    captured: Callable[[Sequence[Any]], list[Any]],
+) -> FunctionModel:
+    artifact, parameters = build(tracing.graph, options), specializer.parameters
+    return FunctionModel(artifact, options.threads, parameters, request, tracing.program, captured)
+
+
+@overload
+def jit(fn: Callable[..., Any], /, **options: Any) -> Jitted: ...
+@overload
+def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Compile a NumPy function when it is called. `options` are the fields of `tenjit.Options`."""
+    chosen = Options.from_keywords(options)
+    if fn is None:
+        return functools.partial(Jitted, options=chosen)
+    if not callable(fn):
+        raise Error(f"jit takes a function, got {type(fn).__name__}")
+    return Jitted(fn, chosen)
+
+
+def compile_function(
+    fn: Callable[..., Any], example_inputs: Sequence[Any], options: Options
+) -> Model:
+    """Compile `fn` for arguments like the examples, with a snapshot of all that it captures."""
+    fn = _unwrapped(fn)
+    specializer = Specializer(fn, options, snapshot=True)
+    arguments, leaves = specializer.parameters.split(example_inputs, {})
+    objects = arguments.objects(leaves)
+    request, tracing = specializer.trace(arguments, leaves, Captures(fn, objects), set())
+    for effect in tracing.effects:
+        effect()
+
+    def captured(given: Sequence[Any]) -> list[Any]:
+        if not all(map(operator.is_, given, objects)):
+            raise InputError("an argument that is not an array or a number must be the example")
+        return []
+
+    return _build(specializer, options, request, tracing, captured)

@@ -1,0 +1,123 @@
+"""From whatever NumPy accepts as an array, a shape or an axis, to what the tracer accepts."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tenjit.dialect import Tensor, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Shape
+from tenjit.dialect.types import INT64, DType
+from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.memory import constant
+from tenjit.frontends.numpy.values import Kind, Size, Symbolic, Traced, as_dim, is_python_number
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+#: How to trace each of NumPy's functions. Parameters are named as NumPy names them.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*functions: Any) -> Callable[[_Function], _Function]:
+    def register(implementation: _Function) -> _Function:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
+def symbolic_parts(value: Any) -> Iterator[Symbolic]:
+    if isinstance(value, Symbolic):
+        yield value
+    elif isinstance(value, slice):
+        yield from symbolic_parts((value.start, value.stop, value.step))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from symbolic_parts(item)
+
+
+def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
+    """`np.asarray(value, dtype)`."""
+    if isinstance(value, Traced):
+        tensor = value.tensor
+    elif isinstance(value, Size):
+        graph = current().graph
+        if dtype is not None and dtype.kind in "iu" and dtype != INT64:
+            limits, message = np.iinfo(dtype), f"Python integer out of bounds for {dtype}"
+            graph.require_at_most(limits.min, value.dim, message)
+            graph.require_at_most(value.dim, min(limits.max, 1 << 62), message)
+        tensor = fn.sizes(graph, [value.dim]).squeeze(0)
+    elif any(True for _ in symbolic_parts(value)):
+        items = [as_tensor(item, dtype) for item in value]
+        common = np.result_type(*(item.dtype for item in items))
+        tensor = fn.concat([item.astype(common).unsqueeze(0) for item in items], 0)
+    else:
+        with np.errstate(over="ignore"):
+            tensor = constant(np.asarray(value, dtype))
+    return tensor if dtype is None else tensor.astype(dtype)
+
+
+def as_array(value: Any) -> Traced:
+    """`value` itself if it is an array or a NumPy scalar."""
+    if isinstance(value, Traced) and value.kind is not Kind.PYTHON:
+        return value
+    return Traced.owning(as_tensor(value), contiguous=True)
+
+
+def example(value: Any) -> Any:
+    """What NumPy promotes as it would `value`: a Python number, or a dtype."""
+    if isinstance(value, Size):
+        return 0
+    if isinstance(value, Traced):
+        return value.dtype.type(0).item() if value.kind is Kind.PYTHON else value.dtype
+    if isinstance(value, list | tuple):
+        return as_tensor(value).dtype
+    return (
+        value if is_python_number(value) else getattr(value, "dtype", None) or np.array(value).dtype
+    )
+
+
+def promoted(*values: Any) -> list[Tensor]:
+    dtype = np.result_type(*map(example, values))
+    return [as_tensor(value, dtype) for value in values]
+
+
+def as_sequence(value: Any) -> list[Any]:
+    """A number counts as a list of one."""
+    single = isinstance(value, Size) or (not isinstance(value, list | tuple) and not np.ndim(value))
+    return [value] if single else list(value)
+
+
+def as_shape(shape: Any) -> Shape:
+    return tuple(map(as_dim, as_sequence(shape)))
+
+
+def as_axis(axis: Any, rank: int) -> int:
+    return shapes.axis(operator.index(axis), rank)
+
+
+def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    """Ascending. None means all."""
+    return shapes.axes(
+        range(rank) if axis is None else map(operator.index, as_sequence(axis)), rank
+    )
+
+
+def expect(name: str, value: Any, *allowed: Any) -> None:
+    if value not in allowed:
+        raise unsupported(f"{name}={value!r} cannot be traced")
+
+
+def store(target: Any, value: Any) -> None:
+    """`target[...] = value`."""
+    if not isinstance(target, Traced):
+        raise unsupported("cannot write into an array that was made by code that is not traced")
+    if target.kind is not Kind.ARRAY:
+        raise TypeError("a scalar does not support item assignment")
+    tensor = as_tensor(value, target.dtype)
+    tensor = tensor.squeeze(*range(tensor.rank - target.ndim)).broadcast_to(target.memory.shape)
+    # `x[key] += y` ends by assigning the view to itself.
+    if not (target.memory.buffer.writes and tensor.unview() == target.tensor.unview()):
+        target.memory.write(tensor)

@@ -1,0 +1,194 @@
+"""Functions that make arrays, and casts."""
+
+import operator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tenjit.dialect import dims, elementwise, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import DTYPES, NUMBERS
+from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.conversion import (
+    FUNCTIONS,
+    as_array,
+    as_shape,
+    as_tensor,
+    example,
+    expect,
+    implements,
+    store,
+)
+from tenjit.frontends.numpy.values import Kind, Size, Traced, as_dim, call
+
+
+@implements(np.array)
+def array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0) -> Any:
+    dtype = None if dtype is None else np.dtype(dtype)
+    same = isinstance(object, Traced) and (dtype is None or dtype == object.dtype)
+    if same and object.kind is Kind.ARRAY and not copy:
+        x = object
+    else:
+        x = Traced.owning(as_tensor(object, dtype), contiguous=isinstance(object, list | tuple))
+    return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
+
+
+@implements(np.asarray, np.asanyarray)
+def asarray(a: Any, dtype: Any = None, *, copy: Any = None) -> Any:
+    return array(a, dtype, copy=copy)
+
+
+@implements(np.copy)
+def copy(a: Any, order: str = "K") -> Traced:
+    return Traced.owning(as_tensor(a), contiguous=order == "C")
+
+
+FUNCTIONS[np.ndarray.copy] = lambda a, order="C": Traced(copy(a, order).memory, a.kind)
+
+
+@implements(np.astype, np.ndarray.astype)
+def astype(x: Traced, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Traced:
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"cannot cast {x.dtype} to {np.dtype(dtype)} ({casting})")
+    if x.dtype == dtype and not copy:
+        return x
+    return Traced.owning(x.tensor.astype(np.dtype(dtype)), x.kind)
+
+
+@implements(np.ndarray.view)
+def view(x: Traced, dtype: Any = None) -> Any:
+    new = x.dtype if dtype is None else np.dtype(dtype)
+    if new == x.dtype:
+        return x[...]
+    if new.itemsize != x.itemsize or new not in NUMBERS or x.dtype not in NUMBERS:
+        raise unsupported(f"cannot view {x.dtype} as {new}")
+    bits = Traced.owning(elementwise(ops.Bitcast(new), x.tensor), x.kind)
+    bits.memory.buffer.may_alias(x.memory.buffer)
+    return bits
+
+
+@implements(np.ndarray.item)
+def item(x: Traced) -> Traced:
+    wide = np.array(x.dtype.type(0).item()).dtype
+    expect("dtype", x.dtype, *(dtype for dtype in DTYPES if dtype != np.uint64))
+    return Traced.owning(x.tensor.reshape(()).astype(wide), Kind.PYTHON)
+
+
+for _dtype in DTYPES:
+    FUNCTIONS[_dtype.type] = partial(lambda dtype, x: Traced.result(as_tensor(x, dtype)), _dtype)
+
+FUNCTIONS[np.ndarray.fill] = store
+FUNCTIONS[np.result_type] = lambda *values: np.result_type(
+    *(example(v) if isinstance(v, Traced | Size) else v for v in values)
+)
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None) -> Traced:
+    value, sizes = (
+        as_tensor(fill_value, None if dtype is None else np.dtype(dtype)),
+        as_shape(shape),
+    )
+    for size in sizes:
+        value.graph.require_at_most(0, size, "negative dimensions are not allowed")
+    return Traced.owning(value.broadcast_to(sizes), contiguous=True)
+
+
+@implements(np.full_like)
+def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
+    x = as_array(a)
+    filled = full(
+        x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype
+    )
+    return Traced.owning(filled.tensor)  # Its layout follows that of `a`.
+
+
+def _filled(value: int, shape: Any, dtype: Any = None) -> Traced:
+    return full(shape, value, np.dtype(dtype))
+
+
+def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
+    return full_like(a, value, dtype, shape=shape)
+
+
+implements(np.zeros, np.empty)(partial(_filled, 0))
+implements(np.ones)(partial(_filled, 1))
+implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
+implements(np.ones_like)(partial(_filled_like, 1))
+
+
+@implements(np.arange)
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
+    if stop is None:
+        start, stop = 0, start
+    bounds = (start, stop, step)
+    if not all(isinstance(bound, int | Size) for bound in bounds) or step == 0:
+        plain = (b if isinstance(b, float | np.generic) else operator.index(b) for b in bounds)
+        return call(np.arange, *plain, dtype=dtype)
+    first, stride = as_dim(start), operator.index(step)
+    span = (as_dim(stop) - first) * (1 if stride > 0 else -1)
+    places = fn.iota(current().graph, dims.maximum(dims.ceildiv(span, abs(stride)), 0))
+    values = places * stride + first
+    return Traced.owning(values if dtype is None else values.astype(np.dtype(dtype)))
+
+
+@implements(np.linspace)
+def linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None
+) -> Any:
+    if np.ndim(start) or np.ndim(stop):
+        raise unsupported("the ends can be traced only as scalars")
+    if num < 0:
+        raise ValueError("the number of samples cannot be negative")
+    places = call(np.arange, num)
+    wide = np.result_type(example(start), example(stop), 1.0)
+    start, stop = (Traced.result(as_tensor(end, wide)) for end in (start, stop))
+    steps = max(num - bool(endpoint), 1)
+    values = places.astype(wide) * ((stop - start) / steps) + start
+    if endpoint:
+        values = call(np.where, places == steps, stop, values)
+    if dtype is None:
+        return values
+    return (np.floor(values) if np.issubdtype(dtype, np.integer) else values).astype(dtype)
+
+
+def _offsets(rows: Any, columns: Any) -> Any:
+    """How far each element of a matrix is to the right of the diagonal."""
+    return arange(columns) - arange(rows)[:, None]
+
+
+@implements(np.eye)
+def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    return (_offsets(N, N if M is None else M) == k).astype(dtype)
+
+
+@implements(np.tri)
+def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
+    return (_offsets(N, N if M is None else M) <= k).astype(dtype)
+
+
+FUNCTIONS[np.identity] = lambda n, dtype=float: eye(n, dtype=dtype)
+
+
+@implements(np.tril)
+def tril(m: Any, k: Any = 0) -> Any:
+    x = as_array(m)
+    return np.where(_offsets(x.shape[-2:][0], x.shape[-1]) <= k, x, x.dtype.type(0))
+
+
+@implements(np.triu)
+def triu(m: Any, k: Any = 0) -> Any:
+    x = as_array(m)
+    return np.where(_offsets(x.shape[-2:][0], x.shape[-1]) >= k, x, x.dtype.type(0))
+
+
+@implements(np.diag)
+def diag(v: Any, k: Any = 0) -> Any:
+    x, shift = as_array(v), operator.index(k)
+    if x.ndim == 2:
+        return FUNCTIONS[np.diagonal](x, shift)
+    if x.ndim != 1:
+        raise ValueError("the input must have one or two axes")
+    columns = np.pad(x, (max(shift, 0), max(-shift, 0)))
+    return np.where(eye(columns.size, k=shift, dtype=bool), columns, x.dtype.type(0))

@@ -1,0 +1,135 @@
+"""NumPy's mutable, aliasing memory on top of a functional graph.
+
+A `Buffer` holds the tensor that is its present content. A `View` knows how to read its part out
+of its parent and how to put it back, so a write through any alias is seen by all the others.
+
+Memory that depends on no input is *known*: it is a real array, on which NumPy itself works until
+a run-time value is written into it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from tenjit.dialect import Tensor, TensorType
+from tenjit.dialect.dims import Shape
+from tenjit.dialect.types import Array, DType
+from tenjit.frontends.numpy.context import current, unsupported, user_line
+
+Memory: TypeAlias = "Buffer | View"
+
+
+def constant(array: Array) -> Tensor:
+    """A snapshot of `array`. One repeated element, as from `np.zeros`, is stored once."""
+    graph, type = current().graph, TensorType(array.shape, array.dtype)
+    if array.size > 1:
+        bits = array.view(f"u{array.itemsize}")
+        if (bits == bits.flat[0]).all():
+            return graph.constant(array.flat[0], type.dtype).broadcast_to(type.shape)
+    return graph.constant(array.copy())
+
+
+class Buffer:
+    """The memory that an array owns."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        content: Tensor | Array | Callable[[], Tensor],
+        contiguous: bool = False,
+    ) -> None:
+        """A callable `content` is asked for when first read."""
+        self.shape, self.dtype, self._content = shape, dtype, content
+        #: Whether NumPy's array would certainly be row-major.
+        self.contiguous = contiguous
+        #: Whether a view was made that exists only because it is row-major.
+        self.reshaped = False
+        self.writes = 0
+        #: The buffers that may be this same memory, itself included.
+        self.twins = [self]
+        self._stale_since: str | None = None
+        self._snapshot: tuple[bytes, Tensor] | None = None
+
+    @property
+    def buffer(self) -> Buffer:
+        return self
+
+    @property
+    def known(self) -> Array | None:
+        self.check_fresh()
+        return self._content if isinstance(self._content, np.ndarray) else None
+
+    def may_alias(self, other: Buffer) -> None:
+        """Whether NumPy copies or not depends on strides, so after a write only one is usable."""
+        self.twins = other.twins
+        self.twins.append(self)
+
+    def check_fresh(self) -> None:
+        if self._stale_since:
+            raise unsupported(
+                f"cannot tell whether the update at {self._stale_since} reaches another array, "
+                "because a reshape may or may not have copied it: call .copy() before updating"
+            )
+
+    def read(self) -> Tensor:
+        if (known := self.known) is not None:
+            data = known.tobytes()
+            if self._snapshot is None or self._snapshot[0] != data:
+                self._snapshot = data, constant(known)
+            return self._snapshot[1]
+        if callable(self._content):
+            self._content = self._content()
+        assert isinstance(self._content, Tensor)
+        return self._content
+
+    def write(self, value: Tensor) -> None:
+        if (known := self.known) is not None and not known.flags.writeable:
+            raise unsupported("the array is read-only, as all that `compile` captures are")
+        self._content = value
+        self.writes += 1
+        for twin in self.twins:
+            if twin is not self:
+                twin._stale_since = user_line()
+
+
+class View:
+    """A part or a rearrangement of other memory."""
+
+    def __init__(
+        self,
+        parent: Memory,
+        get: Callable[[Tensor], Tensor],
+        put: Callable[[Tensor, Tensor], Tensor] | None,
+        contiguous: bool = False,
+    ) -> None:
+        """`put(whole, part)` gives `whole` with `part` in place; without it, this is read-only."""
+        self.parent, self._get, self._put = parent, get, put
+        self.buffer: Buffer = parent.buffer
+        self.dtype: DType = parent.dtype
+        self.contiguous: bool = contiguous and parent.contiguous
+        #: NumPy's own view, if the parent was known.
+        self.array: Array | None = None
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def known(self) -> Array | None:
+        return None if self.buffer.known is None else self.array
+
+    @property
+    def shape(self) -> Shape:
+        return self.read().shape if self.array is None else self.array.shape
+
+    def read(self) -> Tensor:
+        whole = self.parent.read()
+        if self._last is None or self._last[0] != whole:
+            self._last = whole, self._get(whole)
+        return self._last[1]
+
+    def write(self, value: Tensor) -> None:
+        if self._put is None:
+            raise ValueError("assignment destination is read-only")
+        self.parent.write(self._put(self.parent.read(), value))

@@ -1,0 +1,391 @@
+"""What a traced function holds in place of arrays, Python floats and sizes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import Array, DType
+from tenjit.frontends.numpy.context import current, unsupported, value_of
+from tenjit.frontends.numpy.memory import Buffer, Memory, View
+
+_ARITHMETIC: dict[str, np.ufunc] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "matmul": np.matmul,
+    "lshift": np.left_shift,
+    "rshift": np.right_shift,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+_COMPARISONS: dict[str, np.ufunc] = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+_UNARY: dict[str, np.ufunc] = {
+    "neg": np.negative,
+    "pos": np.positive,
+    "abs": np.absolute,
+    "invert": np.invert,
+}
+_UFUNCS = _ARITHMETIC | _COMPARISONS | _UNARY
+
+#: `x.name(...)` is `np.name(x, ...)`.
+_METHODS = {
+    *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
+    *("cumprod", "cumsum", "dot", "ravel", "repeat", "round", "squeeze", "swapaxes", "take"),
+    *("conj", "diagonal", "trace"),
+}
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a NumPy function on values that may be traced."""
+    from tenjit.frontends.numpy.dispatch import dispatch  # Its tables are written in these classes.
+
+    return dispatch(function, args, kwargs)
+
+
+class Kind(Enum):
+    """What the value would be outside a trace."""
+
+    ARRAY = "an ndarray"
+    SCALAR = "a NumPy scalar"
+    PYTHON = "a Python number, which takes the type of the array that it meets"
+
+
+class Symbolic:
+    """A value that takes over the NumPy calls that it is an argument of."""
+
+    # All operators are defined at the end of this file. These are the ones that our tables use.
+    __pos__: Callable[..., Any]
+    __sub__: Callable[..., Any]
+    __mul__: Callable[..., Any]
+    __truediv__: Callable[..., Any]
+    __matmul__: Callable[..., Any]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return call(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return call(function, *args, **kwargs)
+
+    def __divmod__(self, other: Any) -> Any:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return operator.floordiv(other, self), operator.mod(other, self)
+
+
+class Traced(Symbolic):
+    """An array or a number, with NumPy's interface."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, memory: Memory, kind: Kind = Kind.ARRAY) -> None:
+        self.memory, self.kind = memory, kind
+
+    @classmethod
+    def owning(cls, tensor: Tensor, kind: Kind = Kind.ARRAY, contiguous: bool = False) -> Traced:
+        return cls(Buffer(tensor.shape, tensor.dtype, tensor, contiguous or tensor.rank < 2), kind)
+
+    @classmethod
+    def result(cls, tensor: Tensor) -> Traced:
+        """What a ufunc or a reduction gives: a NumPy scalar if it has no axes."""
+        return cls.owning(tensor, Kind.ARRAY if tensor.rank else Kind.SCALAR)
+
+    @classmethod
+    def wrapping(cls, array: Array) -> Traced:
+        return cls(Buffer(array.shape, array.dtype, array, array.flags.c_contiguous))
+
+    def viewed(
+        self,
+        get: Callable[[Tensor], Tensor],
+        put: Callable[[Tensor, Tensor], Tensor] | None,
+        contiguous: bool = False,
+    ) -> Traced:
+        if self.kind is not Kind.ARRAY:
+            return Traced.result(get(self.tensor))
+        view = Traced(View(self.memory, get, put, contiguous))
+        if self.memory.known is None:
+            view.tensor  # noqa: B018  A bad view fails at the line that makes it.
+        return view
+
+    @property
+    def tensor(self) -> Tensor:
+        tensor = self.memory.read()
+        if tensor.graph is not current().graph:
+            raise unsupported("a traced value from another call was kept and used again")
+        return tensor
+
+    # NumPy's attributes
+
+    @property
+    def dtype(self) -> DType:
+        return self.memory.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(Size.of, self.memory.shape))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.memory.shape)
+
+    @property
+    def size(self) -> Any:
+        return Size.of(dims.product(self.memory.shape))
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property
+    def T(self) -> Any:
+        return call(np.transpose, self)
+
+    @property
+    def mT(self) -> Any:
+        return call(np.matrix_transpose, self)
+
+    @property
+    def real(self) -> Any:
+        return call(np.real, self)
+
+    # NumPy's methods
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return partial(call, getattr(np, name), self)
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        if callable(member := getattr(np.ndarray, name)):
+            return partial(call, member, self)
+        if self.memory.known is None:
+            raise unsupported(f"the attribute .{name} cannot be traced")
+        return call(getattr, self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("memory", "kind"):
+            raise unsupported(f"assigning to .{name} cannot be traced")
+        super().__setattr__(name, value)
+
+    def reshape(self, shape: Any, *more: Any, **options: Any) -> Any:
+        return call(np.reshape, self, (shape, *more) if more else shape, **options)
+
+    def transpose(self, axes: Any = None, *more: Any) -> Any:
+        return call(np.transpose, self, (axes, *more) if more else axes)
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        return call(np.clip, self, min, max, **options)
+
+    def __getitem__(self, key: Any) -> Any:
+        return call(operator.getitem, self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        call(operator.setitem, self, key, value)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of unsized object")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(call(np.any, self == value))
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self.copy("K") if self.kind is Kind.ARRAY else self
+
+    __deepcopy__ = __copy__
+
+    # Python's conversions, which need the value
+
+    def _value(self, use: str) -> Any:
+        if (known := self.memory.known) is None:
+            self._refuse(use)
+        return known
+
+    def _refuse(self, use: str) -> NoReturn:
+        advice = "; or name the argument in `static`" if self.kind is Kind.PYTHON else ""
+        raise unsupported(f"this value is known only when the function runs, so {use}{advice}")
+
+    def __bool__(self) -> bool:
+        return bool(self._value("Python cannot branch on it: write np.where(condition, a, b)"))
+
+    def __index__(self) -> int:
+        return operator.index(self._value("it cannot be a size, an axis or a list's index"))
+
+    def __int__(self) -> int:
+        return int(self._value("it cannot become an int: write np.int64(x)"))
+
+    def __float__(self) -> float:
+        return float(self._value("it cannot become a float: keep to NumPy's functions"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        self._refuse("Python cannot round it: write np.round(x)")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self._value("it cannot be handed to code that is not traced"), dtype)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.dtype}{list(self.memory.shape)}>"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._value("it cannot be formatted"), spec) if spec else repr(self)
+
+
+class Size(Symbolic):
+    """A Python `int` that is symbolic. What the algebra of sizes cannot express pins it."""
+
+    def __init__(self, dim: dims.Expr) -> None:
+        self.dim = dim
+
+    @staticmethod
+    def of(dim: Dim) -> Any:
+        return Size(dim) if isinstance(dim, dims.Expr) else dim
+
+    def __index__(self) -> int:
+        return current().pin(self.dim)
+
+    __int__ = __trunc__ = __floor__ = __ceil__ = __index__
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __round__(self, digits: int | None = None) -> int:
+        return round(int(self), digits)
+
+    def __bool__(self) -> bool:
+        return not current().equal(self.dim, 0)
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __repr__(self) -> str:
+        return str(self.dim if self.dim.variables & current().declared else int(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec) if spec else repr(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(f"'int' object has no attribute {name!r}")
+        return getattr(int(self), name)
+
+
+def as_dim(size: Any) -> Dim:
+    return size.dim if isinstance(size, Size) else operator.index(size)
+
+
+def is_python_number(value: Any) -> bool:
+    if isinstance(value, Traced):
+        return value.kind is Kind.PYTHON
+    return isinstance(value, int | float | Size) and not isinstance(value, np.generic)
+
+
+def _product(a: Dim, b: Dim) -> Dim:
+    """Python's integers have no bound, and a compiled size has."""
+    result, trace = a * b, current()
+    if abs(value_of(result, dict.fromkeys(dims.variables(result), 1 << 31))) > 1 << 62:
+        largest = dims.maximum(result, -result)
+        if not trace.at_most(largest, 1 << 62):
+            return trace.pin(result)
+    return result
+
+
+def _on_sizes(name: str, a: Dim, b: Dim = 0) -> Any:
+    """An operator on integers, of which one at least is symbolic."""
+    trace, function = current(), getattr(operator, f"__{name}__")
+    match name:
+        case "add" | "sub":
+            return Size.of(function(a, b))
+        case "neg" | "pos":
+            return Size.of(-a if name == "neg" else a)
+        case "abs":
+            return Size.of(dims.maximum(a, -a))
+        case "invert":
+            return Size.of(-a - 1)
+        case "mul":
+            return Size.of(_product(a, b))
+        case "floordiv" | "mod" if trace.at_most(1, b):
+            return Size.of(function(a, b))
+        case "pow" if b == 2:
+            return Size.of(_product(a, a))
+        case "eq" | "ne":
+            return trace.equal(a, b) == (name == "eq")
+        case "le" | "gt":
+            return trace.at_most(a, b) == (name == "le")
+        case "ge" | "lt":
+            return trace.at_most(b, a) == (name == "ge")
+    return function(trace.pin(a), trace.pin(b))
+
+
+def _operate(name: str, *operands: Any) -> Any:
+    if name != "truediv" and all(isinstance(operand, int | Size) for operand in operands):
+        return _on_sizes(name, *map(as_dim, operands))
+    if any(isinstance(operand, Size) for operand in operands):
+        numbers = all(
+            isinstance(x, int | float | Symbolic | np.ndarray | np.generic) for x in operands
+        )
+        if not numbers or (
+            name in _COMPARISONS and not any(isinstance(x, Traced) for x in operands)
+        ):
+            plain = (int(x) if isinstance(x, Size) else x for x in operands)  # As in `[0] * n`.
+            return getattr(operator, f"__{name}__")(*plain)
+    if any(operand is None or isinstance(operand, str) for operand in operands):
+        return NotImplemented
+    if not all(map(is_python_number, operands)):
+        squares = name == "pow" and type(operands[1]) is int and operands[1] == 2
+        if squares and operands[0].kind is Kind.ARRAY:
+            return call(np.square, operands[0])
+        return call(_UFUNCS[name], *operands)
+    if name not in ("and", "or", "xor"):  # Python counts with its bools.
+        operands = tuple(
+            call(np.int64, x) if isinstance(x, Traced) and x.dtype == bool else x for x in operands
+        )
+    return Traced(call(_UFUNCS[name], *operands).memory, Kind.PYTHON)
+
+
+def _define_operators(name: str) -> None:
+    def plain(self: Symbolic, *other: Any) -> Any:
+        return _operate(name, self, *other)
+
+    def reflected(self: Symbolic, other: Any) -> Any:
+        return _operate(name, other, self)
+
+    def in_place(self: Traced, other: Any) -> Any:
+        if self.kind is not Kind.ARRAY:
+            return NotImplemented
+        return call(_UFUNCS[name], self, other, out=self)
+
+    setattr(Symbolic, f"__{name}__", plain)
+    if name in _ARITHMETIC:
+        setattr(Symbolic, f"__r{name}__", reflected)
+        setattr(Traced, f"__i{name}__", in_place)
+
+
+for _name in _UFUNCS:
+    _define_operators(_name)

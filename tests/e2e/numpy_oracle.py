@@ -1,0 +1,59 @@
+"""Compares a jitted function with the same function run by NumPy."""
+
+import copy
+import dataclasses
+import warnings
+
+import numpy as np
+
+import tenjit
+
+#: A few units in the last place, and room for sums in another order.
+TOLERANCE = {np.float16: 4e-3, np.float32: 4e-6, np.float64: 2e-14}
+
+
+def sample(*shape, dtype=np.float32, seed=0):
+    rng = np.random.default_rng([seed, *shape])
+    if np.issubdtype(dtype, np.floating):
+        return rng.standard_normal(shape).astype(dtype)
+    if dtype is bool:
+        return rng.random(shape) < 0.5
+    return rng.integers(0 if np.dtype(dtype).kind == "u" else -9, 10, shape).astype(dtype)
+
+
+def assert_same(got, want, exact=False, where="result"):
+    """Structure, types, dtypes, shapes and values. `exact` includes the signs of zeros."""
+    assert type(got) is type(want), f"{where}: {type(got)} is not {type(want)}"
+    if dataclasses.is_dataclass(want):
+        got, want = vars(got), vars(want)
+    if isinstance(want, dict):
+        assert list(got) == list(want), where
+        for key in want:
+            assert_same(got[key], want[key], exact, f"{where}[{key!r}]")
+    elif isinstance(want, list | tuple):
+        assert len(got) == len(want), where
+        for place, pair in enumerate(zip(got, want)):
+            assert_same(*pair, exact, f"{where}[{place}]")
+    elif isinstance(want, np.ndarray | np.generic | float):
+        got, want = np.asarray(got), np.asarray(want)
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), where
+        if exact or want.dtype.kind != "f":
+            np.testing.assert_array_equal(got, want, err_msg=where)
+            zeros = want == 0
+            assert (np.signbit(got[zeros]) == np.signbit(want[zeros])).all(), f"{where}: zeros"
+        else:
+            tolerance = TOLERANCE[want.dtype.type]
+            np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=where)
+    else:
+        assert got == want, where
+
+
+def check(function, *args, exact=False, **kwargs):
+    """Call `function` both ways, and compare the results and what became of the arguments."""
+    jitted = function if hasattr(function, "compile") else tenjit.jit(function)
+    theirs = copy.deepcopy((args, kwargs))
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        want = jitted.__wrapped__(*theirs[0], **theirs[1])
+    assert_same(jitted(*args, **kwargs), want, exact)
+    assert_same((args, kwargs), theirs, exact, "arguments")
+    return jitted
