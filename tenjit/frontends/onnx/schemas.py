@@ -68,7 +68,7 @@ class Schema:
             if name not in self._attributes:
                 known = f"opset {self._opset} has {sorted(self._attributes) or 'none'}"
                 raise ModelError(f"there is no attribute {name!r}; {known}")
-            if attribute.type != (expected := self._attributes[name].type.value):
+            if attribute.type != (expected := self._attributes[name].type.value):  # type: ignore[attr-defined]
                 wanted, got = map(AttributeProto.AttributeType.Name, (expected, attribute.type))
                 raise ModelError(f"the attribute {name!r} must be of type {wanted}, got {got}")
         for name, formal in self._attributes.items():
