@@ -129,7 +129,7 @@ class Jitted(Inlined):
 
     def _scope(self, objects: Sequence[Any]) -> tuple[Captures, _State]:
         """What the function captures now, given these object arguments."""
-        key = tuple(map(id, objects))
+        key = tuple(map(id, objects)) if objects else ()
         if (scope := self._scopes.get(key)) and scope[0].is_current():
             return scope
         captures = Captures(self.function, objects)
@@ -147,9 +147,11 @@ class Jitted(Inlined):
             arguments, values, captures, history.changing(arguments)
         )
 
+        key = captures.key
+
         def captured(objects: Sequence[Any]) -> list[Any]:
             now, state = self._scope(objects)
-            if now.key != captures.key and variant not in state.variants:
+            if now.key != key and variant not in state.variants:
                 raise InputError("what the function captures has changed: compile it again")
             return now.arrays
 

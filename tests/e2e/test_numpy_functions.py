@@ -94,6 +94,7 @@ def test_reshaping():
             (x.transpose(1, 0, 2), x.swapaxes(0, 2), np.moveaxis(x, (0, 1), (2, 0)), np.flip(x)),
             (x[:1].squeeze(), np.expand_dims(x, (0, -1)), np.broadcast_to(x[:, :1], (2, 2, 3, 4))),
             (np.flip(x, 1), np.atleast_2d(x[0, 0]), x.diagonal(1, 2, 1), x.shape, x.size, x.ndim),
+            np.lib.stride_tricks.sliding_window_view(x, (2, 3), (1, 2)),
         )
 
     check(f, sample(2, 3, 4), exact=True)
@@ -122,6 +123,7 @@ def test_making_arrays():
             (np.linspace(0, value, 4), x + np.arange(5), x[order], np.eye(5, dtype=np.float32) @ x),
             (isinstance(x, np.ndarray), isinstance(value, float), x.dtype == np.float32),
             (np.isscalar(value), np.issubdtype(x.dtype, np.floating), np.finfo(np.float32).eps),
+            (type(x), type(value), x.dtype.type is np.float32, np.allclose(x, x + 1e-9)),
         )
 
     check(f, sample(5), 2.5)

@@ -57,6 +57,8 @@ def test_masks_casts_and_fill():
         n[x[:, 0] > 0] = np.arange(4)
         z.fill(3)
         np.copyto(z, x, where=x > 0)
+        np.fill_diagonal(y, 5)
+        np.negative(z[0], z[1])
         return y, n, z
 
     check(f, sample(3, 4))

@@ -100,6 +100,11 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
     return close | np.isnan(x) & np.isnan(y) if equal_nan else close
 
 
+@implements(np.allclose)
+def allclose(a: Any, b: Any, *tolerances: Any, **options: Any) -> Any:
+    return isclose(a, b, *tolerances, **options).all().item()
+
+
 def _contract(
     x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int], batch: int
 ) -> Tensor:

@@ -35,6 +35,8 @@ class Captures:
         self._measured = [measure() for measure in self._measures]
 
     def is_current(self) -> bool:
+        if not self._getters and not self._measures:
+            return True
         try:
             return all(map(operator.is_, map(operator.call, self._getters), self._values)) and (
                 not self._measures or [*map(operator.call, self._measures)] == self._measured

@@ -53,6 +53,8 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
         items = [as_tensor(item, dtype) for item in value]
         common = np.result_type(*(item.dtype for item in items))
         tensor = fn.concat([item.astype(common).unsqueeze(0) for item in items], 0)
+    elif isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+        raise unsupported(f"cannot trace a {type(value).__name__}: use np.asarray() of it")
     else:
         with np.errstate(over="ignore"):
             tensor = constant(np.asarray(value, dtype))

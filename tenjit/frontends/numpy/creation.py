@@ -183,6 +183,13 @@ def triu(m: Any, k: Any = 0) -> Any:
     return np.where(_offsets(x.shape[-2:][0], x.shape[-1]) >= k, x, x.dtype.type(0))
 
 
+@implements(np.fill_diagonal)
+def fill_diagonal(a: Traced, val: Any) -> None:
+    if a.ndim != 2 or np.ndim(val):
+        raise unsupported("only one value on the diagonal of a matrix can be traced")
+    a[_offsets(*a.shape) == 0] = val
+
+
 @implements(np.diag)
 def diag(v: Any, k: Any = 0) -> Any:
     x, shift = as_array(v), operator.index(k)

@@ -32,6 +32,8 @@ def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
             return _evaluate(function, args, kwargs, arrays)
         if function not in FUNCTIONS:
             raise unsupported("tenjit cannot trace this function")
+        if isinstance(function, np.ufunc) and len(args) > function.nin:
+            args, kwargs = args[: function.nin], {**kwargs, "out": tuple(args[function.nin :])}
         return _trace(FUNCTIONS[function], args, dict(kwargs))
 
 

@@ -60,7 +60,7 @@ def wrapper_of(value: Any) -> tuple[tuple[str, ...], Callable[..., Any]] | None:
 @functools.lru_cache(maxsize=1 << 12)
 def _global_names(code: CodeType) -> tuple[str, ...]:
     names = [
-        i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "_NAME"))
+        i.argval for i in dis.get_instructions(code) if i.opname.endswith(("_GLOBAL", "LOAD_NAME"))
     ]
     nested = (_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
     return tuple(dict.fromkeys([*names, *(name for inner in nested for name in inner)]))
@@ -76,6 +76,10 @@ def _entries(mapping: Mapping[Any, Any], keys: Iterable[Any]) -> Getters:
 
 def _is_dunder(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
+
+
+def _ancestors(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if base not in (object, ABC, Generic)]
 
 
 def _is_filled(cell: CellType) -> bool:
@@ -100,8 +104,8 @@ class Members:
 
     def _is_plain(self, kind: type) -> bool:
         """Whether the class is the user's, and so is all that its instances hold."""
-        bases = (base for base in kind.__mro__ if base not in (object, ABC, Generic))
-        return kind is not object and all(self._is_users(base.__module__) for base in bases)
+        ancestors = _ancestors(kind)
+        return bool(ancestors) and all(self._is_users(base.__module__) for base in ancestors)
 
     def of(self, value: Any) -> Getters | None:
         """A getter for each member of `value`, or None if we do not look into it."""
@@ -145,18 +149,9 @@ class Members:
         return members | _attributes(function, defaults)
 
     def _of_class(self, kind: type) -> Getters | None:
-        hooked = any(
-            "__init_subclass__" in vars(base)
-            for base in kind.__mro__
-            if base not in (object, Generic)
-        )
-        if (
-            hooked
-            or type(kind) not in (type, ABCMeta)
-            or kind in (ABC, Generic)
-            or not self._is_plain(kind)
-        ):
-            return None
+        hooked = any("__init_subclass__" in vars(base) for base in _ancestors(kind))
+        if hooked or type(kind) not in (type, ABCMeta) or not self._is_plain(kind):
+            return None  # Copying a class derives from it, which must not have side effects.
         names = (
             name
             for name, member in vars(kind).items()

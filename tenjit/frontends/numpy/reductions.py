@@ -49,7 +49,7 @@ def _reduce(
 ) -> Any:
     expect("a positional out", out, None)
     x, kind = _operand(ufunc, a, dtype)
-    axes = as_axes(axis, x.rank)
+    axes = () if not x.rank and axis in (0, -1) else as_axes(axis, x.rank)
     if ufunc.identity is None and initial is None:
         if where is not True:
             raise ValueError(f"a {kind} with where= needs initial=")

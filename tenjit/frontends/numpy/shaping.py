@@ -314,6 +314,27 @@ def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Traced:
     return x.viewed(get, None)
 
 
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Traced:
+    array, window = as_array(x), as_shape(window_shape)
+    axes = [
+        as_axis(n, array.ndim) for n in (range(array.ndim) if axis is None else as_sequence(axis))
+    ]
+
+    def get(whole: Tensor) -> Tensor:
+        shape = [*whole.shape, *window]
+        for n, length in zip(axes, window, strict=True):
+            whole.graph.require_at_most(0, length, "a window's size cannot be negative")
+            whole.graph.require_at_most(length, shape[n], "the window is larger than the array")
+            shape[n] -= length - 1
+        index = list(maps.identity(tuple(shape)))
+        for n, offset in zip(axes, index[whole.rank :]):
+            index[n] += offset
+        return whole.view(shape, index[: whole.rank])
+
+    return array.viewed(get, None)
+
+
 @implements(np.meshgrid)
 def meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Any, ...]:
     expect("indexing", indexing, "xy", "ij")

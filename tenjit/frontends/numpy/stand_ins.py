@@ -110,17 +110,27 @@ def original(value: Any) -> Any:
     return value
 
 
+def _untraced(value: Any) -> Any:
+    """Something of the type that `value` would have outside a trace."""
+    if isinstance(value, Traced):
+        array = np.zeros((), value.dtype)
+        return {Kind.ARRAY: array, Kind.SCALAR: array[()], Kind.PYTHON: array.item()}[value.kind]
+    return 0 if isinstance(value, Size) else value
+
+
 def _isinstance(value: Any, classes: Any) -> bool:
     if isinstance(classes, UnionType):
         classes = classes.__args__
     if isinstance(classes, tuple):
         return any(_isinstance(value, entry) for entry in classes)
-    if isinstance(value, Size):
-        value = 0
-    elif isinstance(value, Traced):
-        array = np.zeros((), value.dtype)
-        value = {Kind.ARRAY: array, Kind.SCALAR: array[()], Kind.PYTHON: array.item()}[value.kind]
-    return isinstance(value, original(classes))
+    return isinstance(_untraced(value), original(classes))
+
+
+class _Type(type):
+    __original__ = type
+
+    def __new__(cls, value: Any, *rest: Any) -> Any:
+        return type(value, *rest) if rest else type(_untraced(value))
 
 
 def _len(value: Any) -> Any:
@@ -132,4 +142,5 @@ def _import(*args: Any, **kwargs: Any) -> Any:
 
 
 def stand_in_builtins() -> dict[str, Any]:
-    return {**vars(builtins), "isinstance": _isinstance, "len": _len, "__import__": _import}
+    ours = {"isinstance": _isinstance, "type": _Type, "len": _len, "__import__": _import}
+    return vars(builtins) | ours

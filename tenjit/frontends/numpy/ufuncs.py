@@ -239,8 +239,6 @@ def _compare_integers(ufunc: np.ufunc, values: tuple[Any, ...]) -> Tensor:
 
 
 def _apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, casting: Any = "same_kind") -> Traced:
-    if len(values) > ufunc.nin:
-        raise TypeError("pass the output as out=")
     operands = tuple(map(_loop_operand, values))
     if ufunc in _COMPARISONS and all(map(_is_integer, operands)):
         return Traced.result(_compare_integers(ufunc, values))
