@@ -17,7 +17,14 @@ NARROW_CHANNELS = 16
 
 
 def materialize(graph: Graph) -> None:
-    rewrite(graph, _widen_halves, _matrix_vector_as_reduction, _widen_channels, _store_operands, on=ops.Matmul | ops.Conv | Attention)
+    rewrite(
+        graph,
+        _widen_halves,
+        _matrix_vector_as_reduction,
+        _widen_channels,
+        _store_operands,
+        on=ops.Matmul | ops.Conv | Attention,
+    )
 
 
 def is_depthwise(conv: Tensor) -> bool:

@@ -89,10 +89,12 @@ class Blocking:
         self.lanes = target.lanes(self.dtype)
 
         # A panel, the one being prefetched, and the rows that pass by share the cache.
-        most_steps = target.l2_bytes // 4 // (width * size)
+        most_steps = round_up(target.l2_bytes // 4 // (width * size), self.lanes)
         depth = dims.maximum(product.depth, 1)
-        self.step_blocks = dims.ceildiv(depth, most_steps)
-        self.steps = round_up(dims.ceildiv(depth, self.step_blocks), self.lanes)
+        self.steps = most_steps
+        if isinstance(depth, int):
+            self.steps = round_up(dims.ceildiv(depth, dims.ceildiv(depth, most_steps)), self.lanes)
+        self.step_blocks = dims.ceildiv(depth, self.steps)
         self.tap_blocks = dims.ceildiv(product.taps, max(most_steps // dims.estimate(depth), 1))
         self.single_pass = self.step_blocks == self.tap_blocks == 1
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test lint demo bench
+
+test: lint
+	$(BIN)/lit -sv tests/lit
+	$(BIN)/pytest -q -n auto
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# `make demo MODEL=path.onnx` reads the path from the environment, so it may hold any character.
+demo: .venv/demo.installed
+	$(BIN)/python examples/demo.py $${MODEL:+"$$MODEL"}
+
+bench: .venv/dev.installed .venv/bench.installed
+	$(BIN)/python -m benchmarks
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra in pyproject.toml.
+.venv/%.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Races tenjit against ONNX Runtime and OpenVINO. Run `python -m benchmarks --help`."""
