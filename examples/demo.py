@@ -27,7 +27,7 @@ SENTENCES = [
 def compile_and_report(source: str) -> tenjit.Model:
     path = resolve(source)
     start = time.perf_counter()
-    model = tenjit.compile(path)
+    model = tenjit.compile(path, cache=False)  # To show the true compile time.
     print(f"Compiled {source} in {time.perf_counter() - start:.2f} s")
     print(f"{len(load_model(path).graph.node)} nodes -> {len(model.kernels)} kernels")
     return model

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
+from tenjit.cli import cache
 from tenjit.cli.bench import bench
 from tenjit.cli.flags import report
 from tenjit.cli.opt import opt
@@ -21,6 +22,7 @@ app = typer.Typer(
 )
 for command in run, bench, opt:
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

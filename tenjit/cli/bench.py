@@ -34,21 +34,24 @@ def bench(
     threads: flags.Threads = None,
     target: flags.Target = "host",
     dims: flags.Dims = None,
+    cache: Annotated[bool, typer.Option(help="Use the cache of compiled models.")] = True,
     as_json: flags.Json = False,
 ) -> None:
     """Measure compile time, latency and memory. Inputs that are not given are made up."""
     from tenjit.cli import measure, samples
     from tenjit.cli.array_files import read_inputs
     from tenjit.cli.peer import OnnxRuntime
-    from tenjit.frontends.hub import resolve
+    from tenjit.compiler.cache import entries, lookup
     from tenjit.runtime.threads import thread_count
 
     if not 0 <= seconds < math.inf:
         raise typer.BadParameter(f"expected a duration, got {seconds}", param_hint="--seconds")
     pinned, wanted = flags.parse_sizes("--dim", dims), flags.parse_sizes("--size", sizes)
     threads = thread_count(threads)
-    options = flags.checked_options(device=device, threads=threads, target=target, dims=pinned)
-    given, path = read_inputs(inputs or ()), resolve(source)
+    options = flags.checked_options(
+        device=device, threads=threads, target=target, dims=pinned, cache=cache
+    )
+    given, path = read_inputs(inputs or ()), lookup.download(source, tenjit.Options(**options))
     start = time.perf_counter()
     model = tenjit.compile(path, **options)
     compile_seconds = time.perf_counter() - start
@@ -63,6 +66,7 @@ def bench(
         "sizes": chosen,
         "made_up_inputs": [info.name for info in missing],
         "compile_seconds": compile_seconds,
+        "cache_hit": entries.is_cached(model),
         "launches": len(model.kernels),
         "peak_memory_bytes": measure.peak_memory(),  # Before the peer adds its own.
     }
@@ -92,12 +96,13 @@ def bench(
 
 
 def _table(figures: Figures) -> str:
+    cached = ", from the cache" if figures["cache_hit"] else ""
     rows = {
         "model": figures["model"],
         "made-up inputs": ", ".join(figures["made_up_inputs"]),
         "sizes": ", ".join(f"{name}={size}" for name, size in figures["sizes"].items()),
         "threads": figures["threads"],
-        "compile time": f"{figures['compile_seconds']:.2f} s",
+        "compile time": f"{figures['compile_seconds']:.2f} s{cached}",
         "launches": str(figures["launches"]),
         "peak memory": f"{figures['peak_memory_bytes'] / 2**20:.0f} MiB",
         "latency": _latency(figures["latency"]),

@@ -24,12 +24,11 @@ def run(
 ) -> None:
     """Compile a model, run it once, and list its outputs."""
     from tenjit.cli.array_files import read_inputs, write_npz
-    from tenjit.frontends.hub import resolve
 
     pinned = flags.parse_sizes("--dim", dims)
     options = flags.checked_options(device=device, threads=threads, target=target, dims=pinned)
     feeds = read_inputs(inputs or ())
-    results = tenjit.compile(resolve(source), **options).run(feeds)
+    results = tenjit.compile(source, **options).run(feeds)
     if output is not None:
         write_npz(output, results)
     if as_json:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
+from tenjit.compiler.cache import lookup
 from tenjit.compiler.function_model import FunctionModel
 from tenjit.compiler.options import Options
-from tenjit.compiler.pipeline import build
 from tenjit.compiler.specialization import History, Specializer
 from tenjit.errors import Error, InputError
 from tenjit.frontends.numpy import (
@@ -211,7 +211,8 @@ def _build(
     tracing: Tracing,
     captured: Callable[[Sequence[Any]], list[Any]],
 ) -> FunctionModel:
-    artifact, parameters = build(tracing.graph, options), specializer.parameters
+    artifact = lookup.for_graph(tracing.graph, tracing.origin, options)
+    parameters = specializer.parameters
     return FunctionModel(artifact, options.threads, parameters, request, tracing.program, captured)
 
 

@@ -25,6 +25,8 @@ class Options:
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     #: The arguments of a function whose values select a compilation.
     static: Sequence[str] = ()
+    #: Whether compilations are looked for in, and saved to, `TENJIT_CACHE_DIR`.
+    cache: bool = True
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -52,6 +54,7 @@ class Options:
         )
         names = isinstance(self.static, Sequence) and all(isinstance(n, str) for n in self.static)
         self._check("static", names, "a list of argument names")
+        self._check("cache", isinstance(self.cache, bool), "True or False")
 
     def _check(self, name: str, valid: bool, expected: str) -> None:
         if not valid:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+from tenjit.compiler import progress
 from tenjit.compiler.codegen.cpu.artifact import generate
 from tenjit.compiler.codegen.cpu.tile import panel_width
 from tenjit.compiler.options import Options
@@ -79,8 +80,10 @@ def build(graph: Graph, options: Options) -> Artifact:
     target, imported = find_target(options.target), str(graph)
     _dump("00-imported.mlir", lambda: imported)
     for number, name in enumerate(PASS_NAMES, 1):
+        progress.step(name)
         run_passes(graph, [name], target)
         _dump(f"{number:02}-{name}.mlir", graph.__str__)
+    progress.step("generate code")
     artifact = generate(graph, target, imported)
     for stage, file in ("lowered", "lowered.mlir"), ("llvm", "llvm.ll"), ("asm", "asm.s"):
         _dump(file, artifact.stages[stage])

@@ -5,12 +5,15 @@ import platform
 import sys
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import llvmlite.binding as llvm
 
-from tenjit.dialect.types import DType, widened
 from tenjit.errors import UnsupportedError
 from tenjit.runtime.loader import host_features
+
+if TYPE_CHECKING:
+    from tenjit.dialect.types import DType
 
 CACHE_LINE = 64
 
@@ -33,8 +36,10 @@ class Target:
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 
-    def lanes(self, dtype: DType) -> int:
+    def lanes(self, dtype: "DType") -> int:
         """How many elements fill a vector register."""
+        from tenjit.dialect.types import widened  # It loads MLIR, which a cache hit does without.
+
         return self.vector_bytes // widened(dtype).itemsize
 
 

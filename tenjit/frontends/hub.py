@@ -10,21 +10,57 @@ from typing import Any
 from tenjit.errors import ModelError
 
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
+#: Most of a model's messages are of these kinds.
+_WITHOUT_TENSORS = ("ValueInfoProto", "StringStringEntryProto")
+
+
+def is_remote(source: str | os.PathLike[str]) -> bool:
+    return os.fspath(source).startswith("hf://")
 
 
 def resolve(source: str | os.PathLike[str]) -> Path:
     """The local file that `source` names. An ONNX model's data files are fetched with it."""
-    text = os.fspath(source)
-    if not text.startswith("hf://"):
-        return Path(text)
-    if (address := _ADDRESS.fullmatch(text)) is None:
-        raise ModelError(f"{text}: expected hf://OWNER/REPO/PATH")
-    model = _download(address, address["path"])
-    for location in _data_files(model) if model.suffix == ".onnx" else ():
+    path = fetch(source)
+    if is_remote(source) and path.suffix == ".onnx":
+        fetch_data(source, path)
+    return path
+
+
+def fetch(source: str | os.PathLike[str]) -> Path:
+    """The local file that `source` names, and no other."""
+    if not is_remote(source):
+        return Path(source)
+    address = _address(source)
+    return _download(address, address["path"])
+
+
+def fetch_data(source: str | os.PathLike[str], model: Path) -> list[str]:
+    """The data files that `model` names. They are fetched if it came from the Hub."""
+    from tenjit.frontends.onnx import load_model
+
+    locations = list(dict.fromkeys(_locations(load_model(model))))
+    for location in locations if is_remote(source) else ():
         if posixpath.normpath(location).split("/")[0] in ("", ".", ".."):
-            raise ModelError(f"{text}: the data file {location!r} must be in the model's folder")
+            raise ModelError(f"{source}: the data file {location!r} must be in the model's folder")
+        address = _address(source)
         _download(address, posixpath.normpath(posixpath.join(address["path"], "..", location)))
-    return model
+    return locations
+
+
+def is_beside(model: Path, location: str) -> bool:
+    """Whether `model` may read the data file at `location`.
+
+    A download cache links the model and its data into one other folder. A link that leads anywhere
+    else would let a model read any of the user's files.
+    """
+    target = Path(os.path.realpath(model.parent / location))
+    return any(map(target.is_relative_to, [model.parent.resolve(), model.resolve().parent]))
+
+
+def _address(source: str | os.PathLike[str]) -> re.Match[str]:
+    if (address := _ADDRESS.fullmatch(os.fspath(source))) is None:
+        raise ModelError(f"{source}: expected hf://OWNER/REPO/PATH")
+    return address
 
 
 def _download(address: re.Match[str], path: str) -> Path:
@@ -38,19 +74,15 @@ def _download(address: re.Match[str], path: str) -> Path:
         raise ModelError(f"{address[0]}: cannot fetch {path}: {reason}") from None
 
 
-def _data_files(model: Path) -> list[str]:
-    from tenjit.frontends.onnx import load_model
-
-    return list(dict.fromkeys(_locations(load_model(model))))
-
-
 def _locations(message: Any) -> Iterator[str]:
     """Tensors stand in initializers, attributes, subgraphs and functions, so look everywhere."""
     if message.DESCRIPTOR.name == "TensorProto":
         if message.data_location == message.EXTERNAL:
-            yield from (entry.value for entry in message.external_data if entry.key == "location")
+            named = (entry.value for entry in message.external_data if entry.key == "location")
+            # The importer rejects the others.
+            yield from (name for name in named if isinstance(name, str) and "\0" not in name)
         return
     for field, value in message.ListFields():
-        if field.message_type is not None:
+        if field.message_type is not None and field.message_type.name not in _WITHOUT_TENSORS:
             for part in [value] if hasattr(value, "ListFields") else value:
                 yield from _locations(part)

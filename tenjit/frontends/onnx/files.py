@@ -10,6 +10,7 @@ import onnx
 
 from tenjit.dialect.types import DTYPES, Array, DType
 from tenjit.errors import ModelError, UnsupportedError
+from tenjit.frontends.hub import is_beside
 from tenjit.frontends.onnx.wire import parse_model
 
 ELEMENT_TYPES: dict[int, DType] = {
@@ -97,10 +98,7 @@ class TensorReader:
         if self._model_path is None:
             raise ModelError(f"its data is in {location!r}: pass the model's path, or load it")
         path = self._model_path.parent / location
-        # A download cache links the model and its data into one other folder. A link that leads
-        # anywhere else would let a model read any of the user's files.
-        folders = self._model_path.parent.resolve(), self._model_path.resolve().parent
-        if not any(Path(os.path.realpath(path)).is_relative_to(folder) for folder in folders):
+        if not is_beside(self._model_path, location):
             raise ModelError(f"the data file {location!r} must be inside the model's folder")
         if not os.path.isfile(path):
             raise ModelError(f"the data file {path} is missing")

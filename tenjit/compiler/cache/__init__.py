@@ -1,0 +1,1 @@
+"""Keeps artifacts between processes. Finding one imports neither MLIR nor ONNX."""

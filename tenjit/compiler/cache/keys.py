@@ -1,0 +1,84 @@
+"""Names a compilation by all that its artifact depends on."""
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence, Set
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from blake3 import blake3
+
+from tenjit.compiler.options import Options
+from tenjit.compiler.target import find_target
+
+if TYPE_CHECKING:
+    from tenjit.dialect import Graph
+
+_PACKAGE = Path(__file__).parents[2]
+#: NumPy folds constants, and ONNX defines some ops by function bodies.
+_TOOLCHAIN = re.compile(r"(xtc_\w+|llvmlite|numpy|ml_dtypes|onnx)-.*\.(dist|egg)-info")
+
+
+def digest(*parts: Any) -> str:
+    """A cryptographic hash, so that no model can be made to take another's entry."""
+    return blake3(ascii(_canonical(parts)).encode()).hexdigest()
+
+
+def _canonical(value: Any) -> Any:
+    """Lists and plain values, which are equal for values that mean the same."""
+    match value:
+        case None | str() | bool() | float():
+            return value
+        case Integral():
+            return int(value)
+        case bytes():
+            return blake3(value).digest()
+        case np.ndarray():
+            content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return [str(value.dtype), value.shape, blake3(content.data).digest()]
+        case Mapping():
+            return sorted(map(_canonical, value.items()))
+        case Set():
+            return sorted(map(_canonical, value))
+        case Sequence():
+            return list(map(_canonical, value))
+    return [_canonical(getattr(value, field.name)) for field in dataclasses.fields(value)]
+
+
+def of_compiler() -> str:
+    """tenjit's source and the toolchain's versions, as they are on disk now."""
+    sources = {}
+    for folder, _, names in os.walk(_PACKAGE):
+        for path in (f"{folder}/{name}" for name in names if name.endswith((".py", ".c", ".h"))):
+            with open(path, "rb", buffering=0) as file:
+                sources[path.removeprefix(str(_PACKAGE))] = file.readall()
+    return digest(sources, sys.version, _toolchain())
+
+
+def _toolchain() -> set[str]:
+    """`importlib.metadata` would take a tenth of a whole start to say the same."""
+    folders = [
+        folder for folder in sys.path if os.path.isdir(folder) and os.access(folder, os.R_OK)
+    ]
+    return {name for folder in folders for name in os.listdir(folder) if _TOOLCHAIN.fullmatch(name)}
+
+
+#: The compiler that this process runs, whatever is installed later.
+COMPILER = of_compiler()
+
+
+def of_graph(graph: "Graph") -> str:
+    """Names and source locations count too, because messages and profiles show them."""
+    text = graph.module.operation.get_asm(enable_debug_info=True)
+    labels = {symbol.name: label for symbol, label in graph.labels.items()}
+    return digest(text.encode(), labels, graph.weights)
+
+
+def of_compilation(source: str, options: Options) -> str:
+    """`source` is the digest of what is compiled."""
+    relevant = dataclasses.replace(options, threads=None)
+    return digest(COMPILER, source, relevant, find_target(options.target))

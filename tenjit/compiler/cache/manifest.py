@@ -1,0 +1,98 @@
+"""Tells what a model's files hold, without reading those that have not changed."""
+
+import contextlib
+import stat
+import time
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from blake3 import blake3
+
+from tenjit.compiler.cache import keys
+from tenjit.compiler.cache.store import MANIFEST, Store
+from tenjit.frontends.hub import is_beside
+
+#: A second change within one tick of a file system's clock leaves no mark. FAT's is the longest.
+TICK_NS = 2 * 10**9
+_CHUNK = 1 << 18
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """The change time comes first. Unlike the modification time, it cannot be set back."""
+    s = path.stat()
+    if not stat.S_ISREG(s.st_mode):
+        raise OSError(f"{path} is not a regular file")  # Reading a pipe would use it up.
+    return s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino, s.st_dev
+
+
+class _Seen(NamedTuple):
+    """A file at one moment."""
+
+    digest: str
+    stamp: tuple[int, ...]
+    #: Whether any later change will show in the stamp.
+    settled: bool
+
+    @classmethod
+    def now(cls, path: Path, earlier: Self | None = None) -> Self:
+        started, stamp = time.time_ns(), _stamp(path)
+        if earlier and earlier.settled and earlier.stamp == stamp:
+            return earlier
+        content, chunk = blake3(), memoryview(bytearray(_CHUNK))
+        with open(path, "rb", buffering=0) as file:
+            while size := file.readinto(chunk):
+                content.update(chunk[:size])
+        return cls(content.hexdigest(), stamp, settled=stamp[0] + TICK_NS < started)
+
+
+class Manifest:
+    """The files of a model, by their place in its folder. Raises OSError if one is unreadable."""
+
+    def __init__(self, store: Store, model: Path) -> None:
+        self._store, self._model = store, model.absolute()
+        self._name = keys.digest(keys.COMPILER, str(self._model)) + MANIFEST
+        self._stored = {name: _Seen(*seen) for name, seen in (store.get(self._name) or {}).items()}
+        self._files: dict[str, _Seen] = {}
+
+    def recall(self) -> bool:
+        """Look at the files that the model had last time. False if it may have others now."""
+        earlier = self._stored.get(self._model.name)
+        self._look(self._model.name)
+        if not earlier or earlier.digest != self._files[self._model.name].digest:
+            return False
+        try:
+            self.add([name for name in self._stored if name != self._model.name])
+        except OSError:
+            return False
+        return True
+
+    def add(self, data_files: list[str]) -> None:
+        for name in data_files:
+            if not is_beside(self._model, name):
+                raise OSError(f"{name!r} is not in the model's folder")
+            self._look(name)
+
+    def _look(self, name: str) -> None:
+        self._files[name] = _Seen.now(self._model.parent / name, self._stored.get(name))
+
+    def digest(self) -> str:
+        """Of the contents alone, so that a copy of a model shares its entry."""
+        digests = {name: seen.digest for name, seen in self._files.items()}
+        return keys.digest(digests.pop(self._model.name), digests)
+
+    def confirm(self) -> bool:
+        """Whether the files have stayed as they were since they were looked at. If so, saves."""
+        for name, seen in self._files.items():
+            try:
+                now = self._files[name] = _Seen.now(self._model.parent / name, seen)
+            except OSError:
+                return False
+            if (now.digest, now.stamp) != (seen.digest, seen.stamp):
+                return False
+        self.save()
+        return True
+
+    def save(self) -> None:
+        if self._files != self._stored:
+            with contextlib.suppress(OSError):  # It only saves time.
+                self._store.put(self._name, self._files)

@@ -1,0 +1,118 @@
+"""The cache's folder: private, written atomically, and bounded."""
+
+import contextlib
+import os
+import re
+import stat
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from tenjit.compiler.cache import records
+
+MAX_BYTES = 10 << 30
+#: Every write lists the folder, so many small files would slow it down.
+MAX_FILES = 4096
+#: An unfinished file that has not grown for this long was left by a writer that was killed.
+ABANDONED_SECONDS = 600
+
+ENTRY, MANIFEST, _UNFINISHED = ".tenjit-entry", ".tenjit-manifest", ".tenjit-unfinished"
+_OURS = re.compile(rf"[0-9a-f]{{64}}(\{ENTRY}|\{MANIFEST}|\{_UNFINISHED})")
+
+_warned: set[Path] = set()
+
+
+def default_folder() -> Path:
+    if chosen := os.environ.get("TENJIT_CACHE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    import platformdirs
+
+    return platformdirs.user_cache_path("tenjit")
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Entries hold code that we run, so nobody but the user and root may be able to write them."""
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+class Store:
+    """Values by name. A file is never changed, only replaced, so readers need no lock."""
+
+    def __init__(self) -> None:
+        self.folder = default_folder()
+
+    def open(self) -> bool:
+        """Make the folder if need be. False, after a warning, if it cannot be used."""
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            if _is_private(self.folder.stat()):
+                return True
+            self.warn("other users can write to it")
+        except OSError as error:
+            self.warn(error.strerror)
+        return False
+
+    def warn(self, reason: str | None) -> None:
+        if self.folder not in _warned:
+            _warned.add(self.folder)
+            warnings.warn(
+                f"tenjit cannot cache in {self.folder}: {reason}. Set TENJIT_CACHE_DIR to a"
+                " folder of your own, or pass cache=False",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def get(self, name: str) -> Any:
+        """None if the value is missing or damaged."""
+        try:
+            with open(self.folder / name, "rb") as file:
+                if not _is_private(os.fstat(file.fileno())):
+                    return None
+                with contextlib.suppress(OSError):  # A read-only cache still serves.
+                    os.utime(file.fileno(), ns=(time.time_ns(),) * 2)
+                return records.decode(name, file)
+        except OSError:
+            return None
+
+    def put(self, name: str, value: Any) -> None:
+        """Raises OSError if there is no room. Not synced: the checksum tells what a crash tore."""
+        parts = records.encode(name, value)
+        if sum(map(len, parts)) > MAX_BYTES:
+            raise OSError(0, f"the model is over the cache's limit of {MAX_BYTES >> 30} GiB")
+        unfinished = self.folder / (os.urandom(32).hex() + _UNFINISHED)
+        try:
+            with open(unfinished, "xb", opener=lambda *how: os.open(*how, 0o600)) as file:
+                file.writelines(parts)
+            with contextlib.suppress(FileNotFoundError):  # The cache was cleared meanwhile.
+                os.utime(unfinished, ns=(time.time_ns(),) * 2)
+                unfinished.replace(self.folder / name)
+        finally:
+            unfinished.unlink(missing_ok=True)
+            self._evict()
+
+    def files(self) -> dict[Path, os.stat_result]:
+        """What the cache wrote, the most recently used first. The folder may hold more."""
+        found = {}
+        with contextlib.suppress(FileNotFoundError):
+            for name in filter(_OURS.fullmatch, os.listdir(self.folder)):
+                with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
+                    found[self.folder / name] = (self.folder / name).lstat()
+        ours = [item for item in found.items() if stat.S_ISREG(item[1].st_mode)]
+        return dict(sorted(ours, key=lambda item: -item[1].st_mtime_ns))
+
+    def clear(self) -> dict[Path, os.stat_result]:
+        """Returns the files that were removed."""
+        files = self.files()
+        for path in files:
+            path.unlink(missing_ok=True)
+        return files
+
+    def _evict(self) -> None:
+        size = count = 0
+        for path, status in self.files().items():
+            if path.suffix != _UNFINISHED or time.time() - status.st_mtime < ABANDONED_SECONDS:
+                size, count = size + status.st_size, count + 1
+                if size <= MAX_BYTES and count <= MAX_FILES:
+                    continue
+            path.unlink(missing_ok=True)
