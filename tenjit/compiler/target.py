@@ -27,6 +27,8 @@ class Target:
     vector_bytes: int
     registers: int
     l2_bytes: int = 512 << 10
+    #: Features that the name of `cpu` may imply, and that the code must do without.
+    unused: frozenset[str] = frozenset()
 
     @property
     def triple(self) -> str:
@@ -46,6 +48,10 @@ class Target:
 _V1 = frozenset(["sse2"])
 _V3 = _V1 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+#: What code for an x86 host may use. The rest gains kernels nothing, and would tie an exported
+#: library to one model of CPU. Each needs its place in export/features.py.
+USEFUL_ON_X86 = _V4 | {"avx512bf16", "avx512vbmi", "avx512vnni", "avxvnni", "gfni"}
+_ON_EVERY_X86 = frozenset(["64bit", "cmov", "cx8", "fxsr", "mmx", "sse"])
 
 #: From the least to the most capable of each architecture.
 TARGETS = {
@@ -74,7 +80,12 @@ def host() -> Target:
         )
     best = fitting[-1]
     l2_bytes = max(os.sysconf(_SC_LEVEL2_CACHE_SIZE), 0) or best.l2_bytes
-    return replace(best, cpu=llvm.get_host_cpu_name(), features=features, l2_bytes=l2_bytes)
+    if best.architecture != "x86_64":
+        return replace(best, l2_bytes=l2_bytes)  # A CPU's name would imply unchecked features.
+    used = features & USEFUL_ON_X86
+    unused = frozenset(llvm.get_host_cpu_features()) - used - _ON_EVERY_X86
+    cpu = llvm.get_host_cpu_name()
+    return replace(best, cpu=cpu, features=used, unused=unused, l2_bytes=l2_bytes)
 
 
 def find_target(name: str) -> Target:

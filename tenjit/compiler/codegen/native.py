@@ -33,10 +33,10 @@ def _initialize() -> None:
 
 def _optimized(llvm_ir: str, target: Target) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
     _initialize()
-    features = [f"+{name}" for name in sorted(target.features)]
+    # In this order, since a feature brings back those that it builds on.
+    features = [f"-{name}" for name in sorted(target.unused)]
+    features += [f"+{name}" for name in sorted(target.features)]
     if target.architecture == "x86_64":
-        # A CPU's name implies features that a virtual machine may have switched off.
-        features.insert(0, "-sse3")
         # Otherwise LLVM would split 512-bit vectors in two for Intel's CPUs.
         features.append("-prefer-256-bit")
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
