@@ -9,14 +9,16 @@ if TYPE_CHECKING:
     from tenjit.compiler.api import compile
     from tenjit.compiler.jit import jit
     from tenjit.compiler.options import Options
+    from tenjit.runtime.loaded_model import load
     from tenjit.runtime.model import Model
 
-__all__ = ["Error", "InputError", "Model", "Options", "UnsupportedError", "compile", "jit"]
+__all__ = ["Error", "InputError", "Model", "Options", "UnsupportedError", "compile", "jit", "load"]
 
 # Loaded on first use, so that importing tenjit costs nothing.
 _HOMES = {
     "compile": "tenjit.compiler.api",
     "jit": "tenjit.compiler.jit",
+    "load": "tenjit.runtime.loaded_model",
     "Options": "tenjit.compiler.options",
     "Model": "tenjit.runtime.model",
 }

@@ -7,6 +7,7 @@ import typer
 
 from tenjit.cli import cache
 from tenjit.cli.bench import bench
+from tenjit.cli.export import export
 from tenjit.cli.flags import report
 from tenjit.cli.opt import opt
 from tenjit.cli.run import run
@@ -20,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in run, bench, opt:
+for command in run, export, bench, opt:
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

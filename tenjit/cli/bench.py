@@ -51,9 +51,12 @@ def bench(
     options = flags.checked_options(
         device=device, threads=threads, target=target, dims=pinned, cache=cache
     )
+    is_library = flags.is_library(source, options)
+    if is_library and (against or profile):
+        raise typer.BadParameter("--against and --profile need the model, not its library")
     given, path = read_inputs(inputs or ()), lookup.download(source, tenjit.Options(**options))
     start = time.perf_counter()
-    model = tenjit.compile(path, **options)
+    model = tenjit.load(path, threads) if is_library else tenjit.compile(path, **options)
     compile_seconds = time.perf_counter() - start
 
     chosen = samples.choose_sizes(model.inputs, wanted | samples.sizes_of(model.inputs, given))

@@ -7,7 +7,8 @@ import typer
 from tenjit.errors import Error, UnsupportedError
 
 Source = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://OWNER/REPO/PATH.")
+    str,
+    typer.Argument(metavar="MODEL", help="An .onnx file, an exported .so or hf://OWNER/REPO/PATH."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -50,6 +51,17 @@ def checked_options(**options: Any) -> dict[str, Any]:
     except Error as error:
         raise typer.BadParameter(str(error)) from None
     return options
+
+
+def is_library(source: str, options: dict[str, Any]) -> bool:
+    """Whether `source` is an exported library, to which options of the compiler cannot apply."""
+    if not source.endswith(".so"):
+        return False
+    if source.startswith("hf://"):
+        raise Error(f"{source}: a library is a program, so download it yourself if you trust it")
+    if options["dims"] or options["target"] != "host":
+        raise typer.BadParameter("a library's target and sizes were chosen when it was exported")
+    return True
 
 
 def report(error: Exception | str) -> None:

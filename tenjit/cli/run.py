@@ -22,13 +22,17 @@ def run(
     dims: flags.Dims = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Compile a model, run it once, and list its outputs."""
+    """Compile or load a model, run it once, and list its outputs."""
     from tenjit.cli.array_files import read_inputs, write_npz
 
     pinned = flags.parse_sizes("--dim", dims)
     options = flags.checked_options(device=device, threads=threads, target=target, dims=pinned)
     feeds = read_inputs(inputs or ())
-    results = tenjit.compile(source, **options).run(feeds)
+    if flags.is_library(source, options):
+        model = tenjit.load(source, threads)
+    else:
+        model = tenjit.compile(source, **options)
+    results = model.run(feeds)
     if output is not None:
         write_npz(output, results)
     if as_json:

@@ -6,6 +6,7 @@ from typing import Any
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
 from tenjit.errors import Error, UnsupportedError
+from tenjit.runtime.compiled_model import CompiledModel
 from tenjit.runtime.model import Model
 
 
@@ -31,7 +32,7 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
             " inputs, and dims pins their sizes"
         )
     artifact = lookup.for_file(source, chosen) if is_path else lookup.for_proto(source, chosen)
-    return Model(artifact, chosen.threads)
+    return CompiledModel(artifact, chosen.threads)
 
 
 def _is_model_proto(source: Any) -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 from tenjit.errors import InputError
 from tenjit.frontends.numpy import Parameters, Program, Request, spec_of
 from tenjit.runtime.artifact import Artifact
-from tenjit.runtime.model import Model
+from tenjit.runtime.compiled_model import CompiledModel
 
 
-class FunctionModel(Model):
+class FunctionModel(CompiledModel):
     def __init__(
         self,
         artifact: Artifact,

@@ -29,6 +29,10 @@ def in_order(
     raise InputError(f"{problem}: the model takes {expected}")
 
 
+def as_arrays(inputs: Sequence[TensorInfo], given: Sequence[Any]) -> list[Array]:
+    return [as_array(*pair) for pair in zip(inputs, given, strict=True)]
+
+
 def as_array(info: TensorInfo, given: Any) -> Array:
     """`given` as a row-major array of the input's type, provided that no value changes."""
     if type(given) is np.ndarray and given.dtype == info.dtype:

@@ -1,13 +1,14 @@
-"""Aligned memory for weights and arenas."""
+"""Aligned memory for weights and arenas, and memory for outputs."""
 
 import contextlib
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tenjit.errors import Error
-from tenjit.runtime.artifact import ALIGNMENT
+from tenjit.runtime.artifact import ALIGNMENT, TensorInfo
 
 _HUGE_PAGE = 2 << 20
 
@@ -27,6 +28,15 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
     except (OSError, MemoryError, OverflowError, ValueError):
         raise Error(f"cannot allocate {size} bytes") from None
     return block[-address(block) % alignment :][:size]
+
+
+def new_arrays(
+    outputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]
+) -> list[np.ndarray[Any, Any]]:
+    try:
+        return [np.empty(shape, info.dtype) for info, shape in zip(outputs, shapes)]
+    except (MemoryError, ValueError) as error:
+        raise Error(f"cannot allocate the outputs: {error}") from None
 
 
 def address(array: np.ndarray[Any, Any]) -> int:

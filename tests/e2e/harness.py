@@ -11,8 +11,8 @@ from tenjit.compiler.pipeline import PASS_NAMES, run_passes
 from tenjit.compiler.target import TARGETS, host
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify
+from tenjit.runtime.compiled_model import CompiledModel
 from tenjit.runtime.memory import address
-from tenjit.runtime.model import Model
 
 POISON = 0xFF  # NaN as any float, so reading what was never written shows in the result.
 
@@ -43,7 +43,7 @@ class Guarded:
         return self.data.view(dtype).reshape(shape)
 
 
-class GuardedModel(Model):
+class GuardedModel(CompiledModel):
     def execute(self, given):
         self.guards = []
         copies = [self._guarded(np.shape(x), info.dtype) for x, info in zip(given, self.inputs)]

@@ -24,8 +24,8 @@ from tenjit.dialect.types import (
     NUMBERS,
     TensorType,
 )
+from tenjit.runtime.compiled_model import CompiledModel
 from tenjit.runtime.loader import load_object
-from tenjit.runtime.model import Model
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -45,7 +45,7 @@ def run_each(cases, target):
         outputs[f"y{len(outputs)}"] = graph.emit(op, *(inputs[id(array)][0] for array in arrays))
     graph.set_outputs(outputs)
     artifact = build(graph, Options(target=target))
-    return Model(artifact, 1).execute([array for _, array in inputs.values()])
+    return CompiledModel(artifact, 1).execute([array for _, array in inputs.values()])
 
 
 def run_body(body, arrays, dtype, lanes, target):
@@ -143,7 +143,7 @@ def test_max_and_min_with_a_constant_keep_nan():
     cases = [(op, c, way) for op in (ops.Max(), ops.Min()) for c in (1, np.nan) for way in (1, -1)]
     results = [graph.emit(op, *[tensor, graph.constant(c, FLOAT32)][::way]) for op, c, way in cases]
     graph.set_outputs({f"y{n}": result for n, result in enumerate(results)})
-    for (op, c, _), got in zip(cases, Model(build(graph, Options()), 1).execute([x])):
+    for (op, c, _), got in zip(cases, CompiledModel(build(graph, Options()), 1).execute([x])):
         assert_same(got, evaluate(op, x, np.array(c, FLOAT32)), (op, c))
 
 

@@ -10,6 +10,7 @@ from tenjit.compiler.cache.records import Bytes
 from tenjit.compiler.cache.store import ENTRY, Store
 from tenjit.compiler.target import Target
 from tenjit.runtime.artifact import Artifact
+from tenjit.runtime.compiled_model import CompiledModel
 from tenjit.runtime.model import Model
 
 
@@ -18,7 +19,7 @@ class CachedArtifact(Artifact):
 
 
 def is_cached(model: Model) -> bool:
-    return isinstance(model._artifact, CachedArtifact)
+    return isinstance(model, CompiledModel) and isinstance(model._artifact, CachedArtifact)
 
 
 def save(store: Store, key: str, artifact: Artifact) -> None:

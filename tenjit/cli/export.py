@@ -1,0 +1,37 @@
+"""`tenjit export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import tenjit
+from tenjit.cli import flags
+from tenjit.errors import Error, UnsupportedError
+
+
+def export(
+    source: flags.Source,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR/NAME.so", help="The library to write.")
+    ],
+    device: flags.Device = "cpu",
+    target: flags.Target = "host",
+    dims: flags.Dims = None,
+) -> None:
+    """Write a model as a standalone library, with its header and an example program."""
+    from tenjit.compiler.export import output_files
+    from tenjit.compiler.export.toolchain import find_compiler
+    from tenjit.compiler.target import find_target
+
+    pinned = flags.parse_sizes("--dim", dims)
+    options = flags.checked_options(device=device, target=target, dims=pinned)
+    try:
+        files = output_files(output)
+    except Error as error:
+        raise typer.BadParameter(str(error), param_hint="--output") from None
+    if flags.is_library(source, options):
+        raise UnsupportedError(f"{source} is a library already: export the model that it came from")
+    find_compiler(find_target(target).architecture)  # Better to fail before a long compile.
+    tenjit.compile(source, **options).export(output)
+    typer.echo("\n".join(map(typer.format_filename, files)))

@@ -1,0 +1,49 @@
+"""Links an artifact into a standalone library, with a header and an example program.
+
+The artifact's object code goes in unchanged. Around it stands `c/library.c`, which is the same for
+every model and reads a few generated tables.
+"""
+
+import os
+import tempfile
+from pathlib import Path
+
+from tenjit.compiler.export.sources import Sources, manifest_of
+from tenjit.compiler.export.toolchain import find_compiler, link
+from tenjit.errors import Error
+from tenjit.runtime.artifact import Artifact
+
+
+def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
+    """Write `NAME.so`, `NAME.h` and `NAME_main.c`. Earlier files are replaced only once all three
+    are complete, and never written to: a process may be using them."""
+    library, header, example = output_files(path)
+    manifest = manifest_of(artifact, library.stem)
+    compiler, sources = find_compiler(manifest.architecture), Sources(artifact, manifest)
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tenjit-", dir=library.parent) as name:
+            scratch = Path(name).absolute()
+            for file, content in sources.files().items():
+                (scratch / file).write_bytes(content)
+            link(compiler, scratch, "library.so", soname=library.name)
+            (scratch / "model.h").replace(header)
+            (scratch / "example.c").replace(example)
+            (scratch / "library.so").replace(library)
+    except OSError as error:
+        raise Error(f"{library}: cannot write the library: {error.strerror}") from None
+
+
+def output_files(path: str | os.PathLike[str]) -> list[Path]:
+    """The library, the header and the example program, if files can stand at their paths."""
+    if not isinstance(path, str | os.PathLike) or Path(path).suffix != ".so":
+        raise Error(f"a library's path must be like DIR/NAME.so, got {str(path)!r}")
+    library = Path(path)
+    files = [library.with_name(library.stem + ending) for ending in (".so", ".h", "_main.c")]
+    for file in files:
+        try:
+            if file.exists() and not file.is_file():
+                raise Error(f"{file}: cannot replace it, as it is not a regular file")
+        except OSError as error:
+            raise Error(f"{file}: cannot write it: {error.strerror}") from None
+    return files

@@ -1,0 +1,343 @@
+/* The C interface of an exported library: checks tensors, fills a frame and calls the artifact.
+ *
+ * It is the same for every model; tables.h holds what differs. A model may have any name, so no
+ * name here ends as a public one does (_create, _run, _error, _context, _inputs and so on). */
+
+#define _GNU_SOURCE
+#include <inttypes.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define HIDDEN __attribute__((visibility("hidden")))
+
+#include "machine.h"
+#include "tables.h"
+
+#define TRY(call)                        \
+    do {                                 \
+        tenjit_status status_ = (call);  \
+        if (status_) return status_;     \
+    } while (0)
+
+enum { INPUTS = PUBLIC(_inputs), OUTPUTS = PUBLIC(_outputs), TENSORS = INPUTS + OUTPUTS };
+/* After the symbols, a frame holds the answers of `plan` or the addresses for `run`. */
+enum { FRAME_REST = FRAME_SYMBOLS + SYMBOL_COUNT };
+enum { HUGE_PAGE = 2 << 20 };
+_Static_assert(ALIGNMENT <= 64, "data.s must align the weights");
+
+struct span {
+    char *start;
+    size_t size;
+};
+
+typedef struct PUBLIC(_context) {
+    int64_t threads; /* 0 if creating the context failed. */
+    tenjit_status status;
+    char message[2048];
+    struct span arena, results;
+    struct span tensors[TENSORS + 1];
+    int64_t result_shapes[OUTPUT_AXES + 1];
+    int64_t frame[FRAME_REST + TENSORS + OUTPUT_AXES + WORK_WORDS];
+} Context;
+
+/* Workers sleep in here for good, which is why the library is never unloaded. */
+static _Alignas(ALIGNMENT) int64_t pool[POOL_BYTES / 8];
+
+/* Messages */
+
+/* Adds to the message, and returns `status` to be passed on. */
+__attribute__((format(printf, 3, 4)))
+static tenjit_status fail(Context *context, tenjit_status status, const char *format, ...) {
+    size_t used = strlen(context->message);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(context->message + used, sizeof context->message - used, format, arguments);
+    va_end(arguments);
+    return context->status = status;
+}
+
+#define REFUSE(...) fail(context, TENJIT_BAD_TENSOR, __VA_ARGS__)
+
+static tenjit_status add_shape(Context *context, const int64_t *shape, int rank) {
+    REFUSE("[");
+    for (int axis = 0; axis < rank; axis++) REFUSE("%s%" PRId64, axis ? ", " : "", shape[axis]);
+    return REFUSE("]");
+}
+
+static tenjit_status add_dtype(Context *context, tenjit_dtype dtype) {
+    static const char *const kinds[UINT8_MAX + 1] = {
+        [TENJIT_INT] = "int",       [TENJIT_UINT] = "uint", [TENJIT_FLOAT] = "float",
+        [TENJIT_BFLOAT] = "bfloat", [TENJIT_BOOL] = "bool",
+    };
+    if (kinds[dtype.code] && dtype.lanes == 1) return REFUSE("%s%d", kinds[dtype.code], dtype.bits);
+    return REFUSE("code %d with %d bits and %d lanes", dtype.code, dtype.bits, dtype.lanes);
+}
+
+/* Memory */
+
+static bool overlap(struct span a, struct span b) {
+    uintptr_t first = (uintptr_t)a.start, second = (uintptr_t)b.start;
+    return a.size && b.size && first < second + b.size && second < first + a.size;
+}
+
+static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+/* Makes `block` hold `size` bytes; in huge pages if it is large, to spare the TLB. */
+static tenjit_status reserve(Context *context, struct span *block, size_t size) {
+    if (block->start && size <= block->size) return TENJIT_OK;
+    free(block->start);
+    size_t unit = size >= HUGE_PAGE / 2 ? HUGE_PAGE : ALIGNMENT;
+    size_t whole = round_up(size ? size : 1, unit);
+    block->start = size <= PTRDIFF_MAX ? aligned_alloc(unit, whole) : NULL;
+    block->size = block->start ? whole : 0;
+    if (!block->start) return fail(context, TENJIT_NO_MEMORY, "cannot allocate %zu bytes", size);
+    if (unit == HUGE_PAGE) madvise(block->start, whole, MADV_HUGEPAGE);
+    return TENJIT_OK;
+}
+
+/* Tensors. Each has a number: the inputs come first, then the outputs. */
+
+static tenjit_status check_type(Context *context, int number, const tenjit_tensor *tensor) {
+    const struct port *port = &PORTS[number];
+    if (memcmp(&tensor->dtype, &port->dtype, sizeof port->dtype)) {
+        REFUSE("%s must be %s, got ", port->label, port->type);
+        return add_dtype(context, tensor->dtype);
+    }
+    if (tensor->ndim != port->rank)
+        return REFUSE("%s must be %s, got rank %d", port->label, port->type, tensor->ndim);
+    if (port->rank && !tensor->shape) return REFUSE("the shape of %s is null", port->label);
+    return TENJIT_OK;
+}
+
+/* Notes how many bytes the tensor takes. As in NumPy, an empty axis excuses no overflow. */
+static tenjit_status measure(Context *context, int number, const int64_t *shape) {
+    const struct port *port = &PORTS[number];
+    int64_t size = port->dtype.bits / 8;
+    bool empty = false;
+    for (int axis = 0; axis < port->rank; axis++) {
+        empty |= !shape[axis];
+        if (shape[axis] < 0 || (shape[axis] && __builtin_mul_overflow(size, shape[axis], &size))) {
+            REFUSE("%s cannot have the shape ", port->label);
+            return add_shape(context, shape, port->rank);
+        }
+    }
+    context->tensors[number].size = empty ? 0 : size;
+    return TENJIT_OK;
+}
+
+/* Notes where the elements of a measured tensor start. */
+static tenjit_status locate(Context *context, int number, const tenjit_tensor *tensor) {
+    const char *label = PORTS[number].label;
+    struct span *span = &context->tensors[number];
+    if (tensor->device.device_type != TENJIT_CPU)
+        return REFUSE("%s must be on the CPU, got device type %d", label, tensor->device.device_type);
+    if (!span->size) {
+        span->start = (char *)context->frame; /* Any real address will do. */
+        return TENJIT_OK;
+    }
+    if (!tensor->data) return REFUSE("the data of %s is null", label);
+    span->start = (char *)tensor->data + tensor->byte_offset;
+    if ((uintptr_t)span->start % (tensor->dtype.bits / 8))
+        return REFUSE("%s must be aligned to %d bytes", label, tensor->dtype.bits / 8);
+    int64_t stride = 1;
+    for (int axis = tensor->ndim - 1; tensor->strides && axis >= 0; stride *= tensor->shape[axis--])
+        if (tensor->shape[axis] != 1 && tensor->strides[axis] != stride) {
+            REFUSE("%s must be row-major without gaps, got strides ", label);
+            return add_shape(context, tensor->strides, tensor->ndim);
+        }
+    return TENJIT_OK;
+}
+
+/* Checks an input's shape, and gives the symbols that are still -1 their sizes. */
+static tenjit_status bind_sizes(Context *context, int number, const int64_t *shape) {
+    const struct port *port = &PORTS[number];
+    int64_t *symbols = context->frame + FRAME_SYMBOLS;
+    for (int axis = 0; axis < port->rank; axis++) {
+        int64_t size = port->shape[axis];
+        if (size < 0 && symbols[~size] < 0) symbols[~size] = shape[axis];
+        if (shape[axis] == (size < 0 ? symbols[~size] : size)) continue;
+        REFUSE("%s must be %s, got shape ", port->label, port->type);
+        add_shape(context, shape, port->rank);
+        if (size < 0) REFUSE(", while %s is %" PRId64, SYMBOLS[~size], symbols[~size]);
+        return TENJIT_BAD_TENSOR;
+    }
+    return TENJIT_OK;
+}
+
+/* The steps of a run */
+
+/* Leaves the outputs' shapes and the arena's size in the frame. */
+static tenjit_status plan(Context *context, const tenjit_tensor *inputs) {
+    int64_t *frame = context->frame, *symbols = frame + FRAME_SYMBOLS;
+    memset(frame, 0, FRAME_SYMBOLS * sizeof *frame);
+    memset(symbols, -1, (FRAME_REST - FRAME_SYMBOLS) * sizeof *frame);
+    frame[FRAME_POOL] = (intptr_t)pool;
+    frame[FRAME_THREADS] = context->threads;
+    frame[FRAME_WEIGHTS] = (intptr_t)WEIGHTS;
+    for (int n = 0; n < INPUTS; n++) {
+        TRY(check_type(context, n, &inputs[n]));
+        TRY(measure(context, n, inputs[n].shape));
+        TRY(bind_sizes(context, n, inputs[n].shape));
+    }
+    int64_t failed = native_plan(frame);
+    if (failed) {
+        REFUSE("%s", REQUIREMENTS[failed - 1]);
+        for (int n = 0; SYMBOLS[n]; n++)
+            REFUSE(", %s%s = %" PRId64, n ? "" : "with ", SYMBOLS[n], symbols[n]);
+        return TENJIT_BAD_TENSOR;
+    }
+    const int64_t *shape = frame + FRAME_REST;
+    for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank) TRY(measure(context, n, shape));
+    return TENJIT_OK;
+}
+
+static tenjit_status report_shapes(Context *context, tenjit_tensor *output) {
+    const int64_t *shape = context->frame + FRAME_REST;
+    for (int n = INPUTS; n < TENSORS; n++, output++) {
+        TRY(check_type(context, n, output));
+        for (int axis = 0; axis < output->ndim; axis++) output->shape[axis] = *shape++;
+    }
+    return TENJIT_OK;
+}
+
+static tenjit_status borrow_buffers(Context *context, const tenjit_tensor *output) {
+    const int64_t *shape = context->frame + FRAME_REST;
+    for (int n = INPUTS; n < TENSORS; n++, shape += output++->ndim) {
+        TRY(check_type(context, n, output));
+        if (output->ndim && memcmp(output->shape, shape, output->ndim * sizeof *shape)) {
+            REFUSE("%s must have the shape ", PORTS[n].label);
+            add_shape(context, shape, output->ndim);
+            REFUSE(", got ");
+            return add_shape(context, output->shape, output->ndim);
+        }
+        TRY(locate(context, n, output));
+        for (int other = 0; other < n; other++)
+            if (overlap(context->tensors[n], context->tensors[other]))
+                return REFUSE("%s overlaps %s", PORTS[n].label, PORTS[other].label);
+    }
+    return TENJIT_OK;
+}
+
+static tenjit_status lend_buffers(Context *context, tenjit_tensor *output) {
+    size_t size = 0;
+    for (int n = INPUTS; n < TENSORS; n++)
+        if (__builtin_add_overflow(size, round_up(context->tensors[n].size, ALIGNMENT), &size))
+            size = SIZE_MAX;
+    TRY(reserve(context, &context->results, size));
+    char *start = context->results.start;
+    int64_t *shape = context->result_shapes;
+    memcpy(shape, context->frame + FRAME_REST, OUTPUT_AXES * sizeof *shape);
+    for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank) {
+        const struct port *port = &PORTS[n];
+        *output++ = (tenjit_tensor){start, {TENJIT_CPU, 0}, port->rank, port->dtype, shape, NULL, 0};
+        context->tensors[n].start = start;
+        start += round_up(context->tensors[n].size, ALIGNMENT);
+    }
+    return TENJIT_OK;
+}
+
+static tenjit_status launch(Context *context) {
+    int64_t *frame = context->frame;
+    TRY(reserve(context, &context->arena, frame[FRAME_ARENA]));
+    frame[FRAME_ARENA] = (intptr_t)context->arena.start;
+    for (int n = 0; n < TENSORS; n++) frame[FRAME_REST + n] = (intptr_t)context->tensors[n].start;
+    int64_t failed = native_launch(frame);
+    if (!failed) return TENJIT_OK;
+    return REFUSE("%s: index %" PRId64 " is out of range for an axis of size %" PRId64,
+                  INDEX_CHECKS[failed - 1], frame[FRAME_FAULT_INDEX], frame[FRAME_FAULT_EXTENT]);
+}
+
+static tenjit_status launch_into_own_buffers(Context *context, tenjit_tensor *outputs) {
+    /* Earlier results that come back as inputs must outlast this run. */
+    char *earlier = NULL;
+    for (int n = 0; n < INPUTS && !earlier; n++)
+        if (overlap(context->tensors[n], context->results)) earlier = context->results.start;
+    if (earlier) context->results = (struct span){NULL, 0};
+    if (lend_buffers(context, outputs) == TENJIT_OK) launch(context);
+    free(earlier);
+    return context->status;
+}
+
+/* The steps of creating a context */
+
+static tenjit_status check_cpu(Context *context) {
+    for (const struct feature *feature = FEATURES; feature->name; feature++)
+        if (!is_present(feature))
+            fail(context, TENJIT_UNSUPPORTED, "%s %s",
+                 context->status ? "," : "this CPU cannot run the model's target: it lacks",
+                 feature->name);
+    return context->status;
+}
+
+static tenjit_status choose_threads(Context *context, int64_t threads) {
+    const char *setting = getenv("TENJIT_NUM_THREADS");
+    if (!threads && setting && *setting) {
+        threads = setting[strspn(setting, "0123456789")] ? 0 : strtoll(setting, NULL, 10);
+        if (!threads)
+            return fail(context, TENJIT_BAD_CALL,
+                        "TENJIT_NUM_THREADS must be a number of at least 1, got '%s'", setting);
+    }
+    if (!threads) threads = usable_cores();
+    context->threads = threads < MAX_THREADS ? threads : MAX_THREADS;
+    return TENJIT_OK;
+}
+
+/* The interface */
+
+tenjit_status PUBLIC(_create)(
+    Context **result, int32_t abi, const tenjit_option *options, size_t option_count) {
+    if (!result) return TENJIT_BAD_CALL;
+    Context *context = *result = calloc(1, sizeof *context);
+    if (!context) return TENJIT_NO_MEMORY;
+    if (abi != PUBLIC(_abi))
+        return fail(context, TENJIT_UNSUPPORTED, "the library has ABI %d, and the caller expects %d",
+                    PUBLIC(_abi), abi);
+    TRY(check_cpu(context));
+    if (option_count && !options) return fail(context, TENJIT_BAD_CALL, "the options are null");
+    int64_t threads = 0;
+    for (size_t n = 0; n < option_count; n++) {
+        if (options[n].key != TENJIT_THREADS)
+            return fail(context, TENJIT_BAD_CALL, "there is no option %" PRId64, options[n].key);
+        if ((threads = options[n].value) < 1)
+            return fail(context, TENJIT_BAD_CALL, "threads must be at least 1, got %" PRId64, threads);
+    }
+    __atomic_store_n(&pool[0], (intptr_t)native_parallel, __ATOMIC_RELAXED);
+    return choose_threads(context, threads);
+}
+
+tenjit_status PUBLIC(_run)(Context *context, const tenjit_tensor *inputs, size_t input_count,
+                           tenjit_tensor *outputs, size_t output_count, int32_t mode) {
+    if (!context) return TENJIT_BAD_CALL;
+    if (!context->threads) return context->status;
+    context->status = TENJIT_OK;
+    context->message[0] = '\0';
+    if (input_count != INPUTS || output_count != OUTPUTS)
+        return fail(context, TENJIT_BAD_CALL, "expected %d inputs and %d outputs, got %zu and %zu",
+                    INPUTS, OUTPUTS, input_count, output_count);
+    if (input_count && !inputs) return fail(context, TENJIT_BAD_CALL, "the inputs are null");
+    if (output_count && !outputs) return fail(context, TENJIT_BAD_CALL, "the outputs are null");
+    if (mode < TENJIT_CONTEXT_BUFFERS || mode > TENJIT_SHAPES_ONLY)
+        return fail(context, TENJIT_BAD_CALL, "there is no mode %d", mode);
+
+    TRY(plan(context, inputs));
+    if (mode == TENJIT_SHAPES_ONLY) return report_shapes(context, outputs);
+    for (int n = 0; n < INPUTS; n++) TRY(locate(context, n, &inputs[n]));
+    if (mode == TENJIT_CONTEXT_BUFFERS) return launch_into_own_buffers(context, outputs);
+    TRY(borrow_buffers(context, outputs));
+    return launch(context);
+}
+
+tenjit_status PUBLIC(_error)(const Context *context, const char **message) {
+    if (message) *message = context ? context->message : "the context is null";
+    return context ? context->status : TENJIT_BAD_CALL;
+}
+
+tenjit_status PUBLIC(_destroy)(Context *context) {
+    if (context) {
+        free(context->arena.start);
+        free(context->results.start);
+        free(context);
+    }
+    return TENJIT_OK;
+}

@@ -1,0 +1,125 @@
+"""The files that a library is built from, and those that go with it."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import resources
+from string import Template
+from typing import Any
+
+from tenjit.compiler.export import c_text
+from tenjit.compiler.export.c_text import escaped, string
+from tenjit.compiler.export.features import place_of
+from tenjit.runtime import abi, elf
+from tenjit.runtime import artifact as convention
+from tenjit.runtime.artifact import Artifact, Frame, TensorInfo
+from tenjit.runtime.manifest import Manifest
+
+_C = resources.files("tenjit.compiler.export") / "c"
+_FIXED = ("library.c", "machine.h", "data.s", "layout.ld")
+
+
+def manifest_of(artifact: Artifact, name: str) -> Manifest:
+    return Manifest(
+        abi=abi.VERSION,
+        name=name,
+        prefix=c_text.symbol_prefix(name),
+        architecture=elf.architecture(artifact.code),
+        device="cpu",
+        features=tuple(sorted(artifact.features)),
+        inputs=artifact.inputs,
+        outputs=artifact.outputs,
+        kernels=artifact.kernels,
+    )
+
+
+class Sources:
+    def __init__(self, artifact: Artifact, manifest: Manifest) -> None:
+        self.artifact, self.manifest = artifact, manifest
+
+    def files(self) -> dict[str, Any]:
+        """The bytes of each file, by the name that the others know it by."""
+        public = [f"{self.manifest.prefix}_{verb}" for verb in abi.FUNCTIONS]
+        texts = {
+            "model.h": self._header(),
+            "example.c": self._example(),
+            "tables.h": self._tables(),
+            "manifest.json": self.manifest.to_json(),
+            "symbols.map": f"{{ global: {'; '.join(public)}; tenjit_manifest; local: *; }};\n",
+        }
+        return {
+            **{name: (_C / name).read_bytes() for name in _FIXED},
+            **{name: text.encode() for name, text in texts.items()},
+            "model.o": self.artifact.code,
+            "pool.o": self.artifact.pool_code,
+            "weights.bin": self.artifact.weights,
+        }
+
+    def _fill(self, template: str, **values: object) -> str:
+        name, prefix = string(self.manifest.name), self.manifest.prefix
+        return Template((_C / template).read_text()).substitute(values, name=name, prefix=prefix)
+
+    def _header(self) -> str:
+        def places(role: str, tensors: Sequence[TensorInfo]) -> str:
+            names = c_text.identifiers(f"{self.manifest.prefix}_{role}_", (t.name for t in tensors))
+            notes = (f"{string(t.name)}: {escaped(str(t))}" for t in tensors)
+            return "".join(f"    {name}, /* {note} */\n" for name, note in zip(names, notes))
+
+        return self._fill(
+            "header.h.in",
+            abi=self.manifest.abi,
+            architecture=self.manifest.architecture,
+            inputs=places("in", self.artifact.inputs),
+            outputs=places("out", self.artifact.outputs),
+        )
+
+    def _example(self) -> str:
+        header = f"{self.manifest.name}.h"
+        # #include has no escapes, so a header that it cannot name is written out in place.
+        nameable = re.fullmatch(r"[\w .,+=@()-]+", header)
+        arguments = (string(f"{label}: {info}") for label, info in self._ports())
+        return self._fill(
+            "example.c.in",
+            include=f'#include "{header}"' if nameable else self._header(),
+            arguments="".join(f"    {argument},\n" for argument in arguments),
+        )
+
+    def _ports(self) -> Iterator[tuple[str, TensorInfo]]:
+        for role, tensors in ("input", self.artifact.inputs), ("output", self.artifact.outputs):
+            yield from ((f"the {role} {info.name!r}", info) for info in tensors)
+
+    def _tables(self) -> str:
+        artifact = self.artifact
+        constants = {
+            **{f"FRAME_{word.name}": word.value for word in Frame},
+            "ALIGNMENT": convention.ALIGNMENT,
+            "MAX_THREADS": convention.MAX_THREADS,
+            "POOL_BYTES": convention.POOL_BYTES,
+            "SYMBOL_COUNT": len(artifact.symbols),
+            "OUTPUT_AXES": sum(len(info.shape) for info in artifact.outputs),
+            "WORK_WORDS": 2 * len(artifact.kernels),
+        }
+
+        def port(number: int, label: str, info: TensorInfo) -> str:
+            shape = info.shape if number < len(artifact.inputs) else ()
+            sizes = _listed(n if isinstance(n, int) else ~artifact.symbols.index(n) for n in shape)
+            return (
+                f"{{{string(label)}, {string(str(info))}, {{{_listed(abi.dtype_of(info.dtype))}}},"
+                f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}}}"
+            )
+
+        return self._fill(
+            "tables.h.in",
+            plan=convention.PLAN_SYMBOL,
+            run=convention.RUN_SYMBOL,
+            parallel=convention.PARALLEL_SYMBOL,
+            constants=_listed(f"{name} = {value}" for name, value in constants.items()),
+            ports=_listed(port(number, *pair) for number, pair in enumerate(self._ports())),
+            features=_listed(f"{{{string(f)}, {place_of(f)}}}" for f in self.manifest.features),
+            symbols=_listed(map(string, artifact.symbols)),
+            requirements=_listed(map(string, artifact.requirements)),
+            index_checks=_listed(map(string, artifact.index_checks)),
+        )
+
+
+def _listed(items: Iterable[object]) -> str:
+    return " ".join(f"{item}," for item in items)

@@ -1,0 +1,138 @@
+"""A model whose artifact is linked into this process."""
+
+import ctypes
+import importlib
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tenjit.errors import Error, InputError, UnsupportedError
+from tenjit.runtime import inputs
+from tenjit.runtime.artifact import PLAN_SYMBOL, RUN_SYMBOL, Artifact, Frame
+from tenjit.runtime.inputs import Array
+from tenjit.runtime.loader import host_features, load_object
+from tenjit.runtime.memory import address, allocate, new_arrays
+from tenjit.runtime.model import Model
+from tenjit.runtime.profile import KernelProfile, Profile
+from tenjit.runtime.threads import pool_address, thread_count
+
+#: Through ctypes, a call releases the GIL.
+_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+#: How many sets of input shapes a model remembers the plan for.
+_PLANS = 256
+_PROFILE_RUNS = 5
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What follows from the shapes of the inputs."""
+
+    symbols: list[int]
+    output_shapes: list[tuple[int, ...]]
+    arena_bytes: int
+    #: The operations and then the bytes of each launch.
+    work: list[int]
+
+
+class CompiledModel(Model):
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        super().__init__(artifact.inputs, artifact.outputs, artifact.kernels)
+        self._artifact = artifact
+        self._threads = thread_count(threads)
+        self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}
+        #: Arenas that no call is using, with their addresses.
+        self._arenas: list[tuple[Array, int]] = []
+        # A model for another CPU can still show its IR.
+        self._missing = sorted(artifact.features - host_features())
+        if not self._missing:
+            self._library = load_object(artifact.code, [PLAN_SYMBOL, RUN_SYMBOL])
+            self._native_plan = _ENTRY(self._library[PLAN_SYMBOL])
+            self._native_run = _ENTRY(self._library[RUN_SYMBOL])
+            self._header = [
+                pool_address(artifact.pool_code),
+                self._threads,
+                address(artifact.weights),
+            ]
+
+    def ir(self, stage: str) -> str:
+        stages = self._artifact.stages
+        if stage not in stages:
+            raise Error(f"this model has no stage {stage!r}: there are {', '.join(stages)}")
+        return stages[stage]()
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        arrays, plan = self._prepare(self._bind(args, kwargs))
+        clocks = np.zeros((_PROFILE_RUNS, len(self.kernels) + 1, 2), np.int64)
+        for run in clocks:
+            self._launch(plan, arrays, self._new_outputs(plan), clocks=address(run))
+        seconds = np.median(np.diff(clocks[..., 0] * 10**9 + clocks[..., 1]), axis=0) / 1e9
+        entries = zip(self.kernels, seconds.tolist(), plan.work[::2], plan.work[1::2])
+        return Profile(KernelProfile(kernel.name, kernel.ops, *rest) for kernel, *rest in entries)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        # By name, since the runtime stands without the compiler.
+        importlib.import_module("tenjit.compiler.export").export(self._artifact, path)
+
+    def execute(self, given: Sequence[Any]) -> list[Array]:
+        arrays, plan = self._prepare(given)
+        outputs = self._new_outputs(plan)
+        self._launch(plan, arrays, outputs)
+        return outputs
+
+    def _prepare(self, given: Sequence[Any]) -> tuple[list[Array], _Plan]:
+        arrays = inputs.as_arrays(self.inputs, given)
+        shapes = tuple([array.shape for array in arrays])
+        if (plan := self._plans.get(shapes)) is None:
+            if len(self._plans) >= _PLANS:
+                self._plans.clear()
+            plan = self._plans[shapes] = self._plan(shapes)
+        return arrays, plan
+
+    def _plan(self, shapes: Sequence[tuple[int, ...]]) -> _Plan:
+        if self._missing:
+            missing = ", ".join(self._missing)
+            raise UnsupportedError(f"this CPU cannot run the model's target: it lacks {missing}")
+        sizes = inputs.bind_sizes(self.inputs, shapes)
+        symbols = [sizes[name] for name in self._artifact.symbols]
+        ranks = [len(info.shape) for info in self.outputs]
+        start = Frame.SYMBOLS + len(symbols)
+        frame = (ctypes.c_int64 * (start + sum(ranks) + 2 * len(self.kernels)))(*self._header)
+        frame[Frame.SYMBOLS : start] = symbols
+        if status := self._native_plan(frame):
+            values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+            raise InputError(f"{self._artifact.requirements[status - 1]}, with {values}")
+        answers = iter(frame[start:])
+        output_shapes = [tuple(itertools.islice(answers, rank)) for rank in ranks]
+        return _Plan(symbols, output_shapes, frame[Frame.ARENA], list(answers))
+
+    def _new_outputs(self, plan: _Plan) -> list[Array]:
+        return new_arrays(self.outputs, plan.output_shapes)
+
+    def _take_arena(self, size: int) -> tuple[Array, int]:
+        try:
+            arena = self._arenas.pop()
+            if arena[0].size >= size:
+                return arena
+        except IndexError:
+            pass
+        block = allocate(size)
+        return block, address(block)
+
+    def _launch(
+        self, plan: _Plan, arrays: list[Array], outputs: list[Array], clocks: int = 0
+    ) -> None:
+        arena = self._take_arena(plan.arena_bytes)
+        words = [*self._header, arena[1], clocks, 0, 0, 0, *plan.symbols]
+        words += map(address, arrays + outputs)
+        frame = (ctypes.c_int64 * len(words))(*words)
+        status = self._native_run(frame)
+        self._arenas.append(arena)
+        if status:
+            raise InputError(
+                f"{self._artifact.index_checks[status - 1]}: index {frame[Frame.FAULT_INDEX]} is"
+                f" out of range for an axis of size {frame[Frame.FAULT_EXTENT]}"
+            )
