@@ -1,5 +1,6 @@
 """Names a compilation by all that its artifact depends on."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _PACKAGE = Path(__file__).parents[2]
 #: NumPy folds constants, and ONNX defines some ops by function bodies.
-_TOOLCHAIN = re.compile(r"(xtc_\w+|llvmlite|numpy|ml_dtypes|onnx)-.*\.(dist|egg)-info")
+_TOOLCHAIN = re.compile(r"(tenjit|xtc_\w+|llvmlite|numpy|ml_dtypes|onnx)-.*\.dist-info")
 
 
 def digest(*parts: Any) -> str:
@@ -53,18 +54,19 @@ def of_compiler() -> str:
     """tenjit's source and the toolchain's versions, as they are on disk now."""
     sources = {}
     for folder, _, names in os.walk(_PACKAGE):
-        for path in (f"{folder}/{name}" for name in names if name.endswith((".py", ".c", ".h"))):
-            with open(path, "rb", buffering=0) as file:
+        for path in [] if folder.endswith("__pycache__") else [f"{folder}/{n}" for n in names]:
+            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
                 sources[path.removeprefix(str(_PACKAGE))] = file.readall()
     return digest(sources, sys.version, _toolchain())
 
 
 def _toolchain() -> set[str]:
     """`importlib.metadata` would take a tenth of a whole start to say the same."""
-    folders = [
-        folder for folder in sys.path if os.path.isdir(folder) and os.access(folder, os.R_OK)
-    ]
-    return {name for folder in folders for name in os.listdir(folder) if _TOOLCHAIN.fullmatch(name)}
+    found: set[str] = set()
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            found.update(filter(_TOOLCHAIN.fullmatch, os.listdir(folder)))
+    return found
 
 
 #: The compiler that this process runs, whatever is installed later.

@@ -6,6 +6,7 @@ import re
 import stat
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ class Store:
             raise OSError(0, f"the model is over the cache's limit of {MAX_BYTES >> 30} GiB")
         unfinished = self.folder / (os.urandom(32).hex() + _UNFINISHED)
         try:
-            with open(unfinished, "xb", opener=lambda *how: os.open(*how, 0o600)) as file:
+            with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.writelines(parts)
             with contextlib.suppress(FileNotFoundError):  # The cache was cleared meanwhile.
                 os.utime(unfinished, ns=(time.time_ns(),) * 2)
