@@ -25,6 +25,8 @@ def _spelling(dtype: DType) -> str:
 
 
 _DTYPES = {_spelling(dtype): dtype for dtype in DTYPES}
+#: The bindings can read back neither bfloat16 nor every array of bools.
+_STORAGE: dict[DType, DType] = {BFLOAT16: FLOAT32, BOOL: np.dtype(np.uint8)}
 
 
 class Codec:
@@ -80,8 +82,7 @@ class Codec:
                 return ir.FloatAttr.get_f64(value, context)
             case tuple():
                 return ir.DenseI64ArrayAttr.get(list(value), context)
-        # The bindings can read back neither bfloat16 nor every array of bools.
-        storage = {BFLOAT16: FLOAT32, BOOL: np.dtype(np.uint8)}.get(value.dtype, value.dtype)
+        storage = np.dtype(_STORAGE.get(value.dtype, value.dtype))
         type = self.encode_type(TensorType(value.shape, storage))
         return ir.DenseElementsAttr.get(
             np.array(value, storage, order="C"), type=type, context=context
@@ -89,7 +90,7 @@ class Codec:
 
     def encode_op(self, op: Op) -> dict[str, ir.Attribute]:
         attributes = {}
-        for name, kind in _attribute_kinds(type(op)).items():
+        for name, kind in _attribute_kinds("tj." + op.name).items():
             value = getattr(op, name)
             if kind == "dims":
                 attributes[name] = self.encode_dims(value)
@@ -102,7 +103,7 @@ class Codec:
     def key(operation: ir.Operation) -> Hashable:
         """Equal for ops that differ at most in their operands. It tells 0.0 from -0.0."""
         attributes = operation.attributes
-        names = _attribute_kinds(OPS[operation.name])
+        names = _attribute_kinds(operation.name)
         types = (result.type for result in operation.results)
         return operation.name, *(attributes[name] for name in names), *types
 
@@ -119,7 +120,7 @@ class Codec:
                 for field in dataclasses.fields(cls)  # type: ignore[arg-type]
                 if field.name in ("shape", "dtype")
             }
-            for name, kind in _attribute_kinds(cls).items():
+            for name, kind in _attribute_kinds(operation.name).items():
                 try:
                     fields[name] = self._decode(operation.attributes[name], kind, fields)
                 except (ValueError, TypeError):
@@ -145,7 +146,7 @@ class Codec:
 
 
 @cache
-def _attribute_kinds(op: type[Op]) -> dict[str, str]:
+def _attribute_kinds(name: str) -> dict[str, str]:
     """How each attribute is stored, going by its annotation. Choices are written `|a|b|`."""
     kinds: dict[Any, str] = {
         Dim: "dim",
@@ -156,5 +157,5 @@ def _attribute_kinds(op: type[Op]) -> dict[str, str]:
     }
     return {
         field.name: kinds.get(field.type) or f"|{'|'.join(typing.get_args(field.type))}|"
-        for field in tj.attribute_fields(op)
+        for field in tj.attribute_fields(OPS[name])
     }

@@ -8,47 +8,62 @@ Sizes are never negative, and divisors are positive.
 from __future__ import annotations
 
 import math
+import operator
+import threading
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
-from typing import Literal, TypeAlias
+from functools import lru_cache, reduce
+from typing import Any, ClassVar, Literal, TypeAlias
+from weakref import WeakValueDictionary
+
+from tenjit.dialect.lazy import lazy
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Function = Literal["floordiv", "mod", "min", "max", "broadcast"]
 
 _memoized = lru_cache(maxsize=1 << 14)
+_atom_key = operator.attrgetter("key")
 
 
 class Expr:
-    """A polynomial that is not a constant. Equal polynomials have equal keys."""
-
-    terms: Mapping[Monomial, int]
-    key: str
+    """A polynomial that is not a constant."""
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: _order(term[0]), reverse=True))
-        self.key = "+".join(
-            "*".join([str(scale), *(atom.key for atom in monomial)])
-            for monomial, scale in self.terms.items()
-        )
+        #: The coefficient of each monomial, whose atoms are in the order of their keys.
+        self.terms = terms
 
-    @cached_property
+    @lazy
+    def ordered(self) -> list[tuple[Monomial, int]]:
+        """The terms, the leading one first."""
+        return sorted(self.terms.items(), key=lambda term: _order(term[0]))
+
+    @lazy
+    def key(self) -> str:
+        """Canonical text that, unlike `str`, includes the extents of indices."""
+        parts = ([str(scale), *map(_atom_key, monomial)] for monomial, scale in self.ordered)
+        return "+".join(map("*".join, parts))
+
+    @lazy
     def atoms(self) -> tuple[Atom, ...]:
         """The factors of the terms, without looking inside calls."""
-        return tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+        return tuple(sorted({atom for monomial in self.terms for atom in monomial}, key=_atom_key))
 
-    @cached_property
+    @lazy
     def variables(self) -> frozenset[Variable]:
-        return frozenset().union(*(atom.variables for atom in self.atoms))
+        return frozenset().union(*[atom.variables for atom in self.atoms])
+
+    @lazy
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.key == other.key
+        return isinstance(other, Expr) and self.terms == other.terms
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return self._hash
 
     def __repr__(self) -> str:
         text = ""
-        for monomial, scale in self.terms.items():
+        for monomial, scale in self.ordered:
             alone = len(monomial) == 1 and scale == 1
             factors = [str(atom) if alone else _operand(atom) for atom in monomial]
             if abs(scale) != 1 or not monomial:
@@ -57,16 +72,19 @@ class Expr:
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
     def __add__(self, other: Dim) -> Dim:
-        return total([self, other]) if isinstance(other, int | Expr) else NotImplemented
+        return _add_multiple(self, other, 1) if isinstance(other, _DIM) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
+        if isinstance(other, int):
+            return self if other == 1 else _add_multiple(0, self, other)
+        if not isinstance(other, Expr):
             return NotImplemented
-        return _polynomial(
-            (tuple(sorted(left + right, key=lambda atom: atom.key)), a * b)
-            for left, a in self.terms.items()
-            for right, b in terms(other).items()
-        )
+        summed: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in other.terms.items():
+                monomial = tuple(sorted(left + right, key=_atom_key))
+                summed[monomial] = summed.get(monomial, 0) + a * b
+        return _polynomial(summed)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -75,10 +93,10 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, int | Expr) else NotImplemented
+        return _add_multiple(self, other, -1) if isinstance(other, _DIM) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
-        return -self + other
+        return _add_multiple(other, self, -1) if isinstance(other, _DIM) else NotImplemented
 
     def __floordiv__(self, other: Dim) -> Dim:
         return floordiv(self, other)
@@ -95,22 +113,36 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
+_DIM = int, Expr
 
 
-class Atom(Expr):
+class _Interned(type):
+    """Equal atoms are one object, so that monomials hash and compare without running Python."""
+
+    _instances: ClassVar[WeakValueDictionary[object, Any]] = WeakValueDictionary()
+    _lock = threading.RLock()
+
+    def __call__(cls, *args: object) -> Any:
+        with cls._lock:
+            if (atom := cls._instances.get((cls, args))) is None:
+                atom = cls._instances[cls, args] = super().__call__(*args)
+            return atom
+
+
+class Atom(Expr, metaclass=_Interned):
     """A factor that the polynomial algebra does not look into."""
 
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     def __init__(self, key: str) -> None:
-        self.key = key
-        self.terms = {(self,): 1}
+        self.key, self.terms, self.atoms = key, {(self,): 1}, (self,)
 
 
 class Variable(Atom):
-    name: str
-
-    @cached_property
-    def variables(self) -> frozenset[Variable]:
-        return frozenset([self])
+    def __init__(self, name: str, key: str) -> None:
+        super().__init__(key)
+        self.name, self.variables = name, frozenset([self])
 
     def __repr__(self) -> str:
         return self.name
@@ -120,32 +152,27 @@ class Symbol(Variable):
     """A size that is known only at the call."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        super().__init__(name)
+        super().__init__(name, name)
 
 
 class Index(Variable):
     """A position in `range(extent)`."""
 
     def __init__(self, name: str, extent: Dim) -> None:
-        self.name, self.extent = name, extent
-        super().__init__(f"{name}<{_key(extent)}>")
+        super().__init__(name, f"{name}<{_key(extent)}>")
+        self.extent = extent
 
 
 class Call(Atom):
     """A function application that did not simplify. Build one through the functions below."""
 
     def __init__(self, function: Function, *args: Dim) -> None:
-        self.function, self.args = function, args
         super().__init__(f"~{function}({','.join(map(_key, args))})")
-
-    @cached_property
-    def variables(self) -> frozenset[Variable]:
-        return variables(*self.args)
+        self.function, self.args, self.variables = function, args, variables(*args)
 
     def __repr__(self) -> str:
-        if operator := {"floordiv": "//", "mod": "%"}.get(self.function):
-            return operator.join(map(_operand, self.args))
+        if infix := {"floordiv": "//", "mod": "%"}.get(self.function):
+            return infix.join(map(_operand, self.args))
         return f"{self.function}({', '.join(map(str, self.args))})"
 
 
@@ -153,14 +180,9 @@ def _key(dim: Dim) -> str:
     return dim.key if isinstance(dim, Expr) else str(dim)
 
 
-def _order(monomial: Monomial) -> tuple[int, list[list[int]]]:
+def _order(monomial: Monomial) -> tuple[int, list[str]]:
     """Graded lexicographic order, which long division needs to terminate."""
-    return len(monomial), [_reversed_key(atom.key) for atom in monomial]
-
-
-@_memoized
-def _reversed_key(key: str) -> list[int]:
-    return [-byte for byte in key.encode()]
+    return -len(monomial), [atom.key for atom in monomial]
 
 
 def _operand(dim: Dim) -> str:
@@ -168,28 +190,30 @@ def _operand(dim: Dim) -> str:
     return str(dim) if isinstance(dim, int | Atom) and not infix else f"({dim})"
 
 
-def _polynomial(parts: Iterable[tuple[Monomial, int]]) -> Dim:
-    summed: dict[Monomial, int] = {}
-    for monomial, scale in parts:
-        summed[monomial] = summed.get(monomial, 0) + scale
-    summed = {monomial: scale for monomial, scale in summed.items() if scale}
-    match list(summed.items()):
-        case []:
-            return 0
-        case [((), constant)]:
-            return constant
-        case [((atom,), 1)]:
-            return atom
-    return Expr(summed)
+def _polynomial(summed: dict[Monomial, int]) -> Dim:
+    if 0 in summed.values():
+        summed = {monomial: scale for monomial, scale in summed.items() if scale}
+    if len(summed) != 1:
+        return Expr(summed) if summed else 0
+    ((monomial, scale),) = summed.items()
+    if not monomial:
+        return scale
+    return monomial[0] if len(monomial) == scale == 1 else Expr(summed)
+
+
+def _add_multiple(a: Dim, b: Dim, factor: int) -> Dim:
+    summed = dict(terms(a))
+    for monomial, scale in terms(b).items():
+        summed[monomial] = summed.get(monomial, 0) + scale * factor
+    return _polynomial(summed)
 
 
 def terms(dim: Dim) -> Mapping[Monomial, int]:
-    """The coefficient of each monomial, leading term first."""
     return dim.terms if isinstance(dim, Expr) else {(): dim} if dim else {}
 
 
 def variables(*dims: Dim) -> frozenset[Variable]:
-    return frozenset().union(*(dim.variables for dim in dims if isinstance(dim, Expr)))
+    return frozenset().union(*[dim.variables for dim in dims if isinstance(dim, Expr)])
 
 
 def calls(dim: Dim) -> Iterator[Call]:
@@ -202,31 +226,29 @@ def calls(dim: Dim) -> Iterator[Call]:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    return _polynomial(term for dim in dims for term in terms(dim).items())
+    return reduce(operator.add, dims, 0)
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return reduce(operator.mul, dims, 1)
 
 
 def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Long division: `(q, r)` with `a == q*b + r`, where `b` leads no term of `r`."""
     if b == 0:
         return 0, a
-    divisor, divisor_scale = next(iter(terms(b).items()))
-    quotient: Dim = 0
-    while True:
-        step = _polynomial(
-            (rest, scale // divisor_scale)
-            for monomial, scale in terms(a).items()
-            if scale % divisor_scale == 0 and (rest := _without(monomial, divisor)) is not None
-        )
-        if step == 0:
-            return quotient, a
-        quotient, a = quotient + step, a - step * b
+    leader, leading_scale = b.ordered[0] if isinstance(b, Expr) else ((), b)
+    quotient, rest = {}, {}
+    for monomial, scale in terms(a).items():
+        if scale % leading_scale == 0 and (others := _without(monomial, leader)) is not None:
+            quotient[others] = scale // leading_scale
+        else:
+            rest[monomial] = scale
+    step = _polynomial(quotient)
+    if step == 0 or len(terms(b)) == 1:
+        return step, _polynomial(rest)
+    further, remainder = divide(a - step * b, b)
+    return step + further, remainder
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -261,7 +283,7 @@ def _within(a: Dim, extent: Dim) -> bool:
 def _digits(a: Dim, b: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
     """`(high, low, radix, b / radix)` with `a == high*radix + low` and `low` in range(radix)."""
     content = math.gcd(*terms(b).values())
-    for monomial, scale in terms(a).items():
+    for monomial, scale in a.ordered if isinstance(a, Expr) else terms(a).items():
         radix: Dim = math.gcd(scale, content)
         for atom in monomial:
             if exact_quotient(b, radix * atom) is not None:
@@ -342,7 +364,8 @@ def _arguments(function: Function, dims: Iterable[Dim]) -> list[Dim]:
     return sorted({arg for args in nested for arg in args}, key=_key, reverse=True)
 
 
-def _extreme(function: Function, sign: int, dims: Iterable[Dim]) -> Dim:
+@_memoized
+def _extreme(function: Function, sign: int, dims: tuple[Dim, ...]) -> Dim:
     kept = _arguments(function, dims)
     for dim in list(kept):
         if any(other != dim and is_nonnegative((other - dim) * sign) for other in kept):

@@ -98,10 +98,12 @@ class Graph:
 
     def _names(self, attribute: str, count: int, prefix: str) -> list[str]:
         attributes = self.function.attributes
-        entries = list(attributes[attribute]) if attribute in attributes else [()] * count  # noqa: SIM401
-        return [
-            e["tj.name"].value if "tj.name" in e else f"{prefix}{n}" for n, e in enumerate(entries)
-        ]
+        names = [f"{prefix}{number}" for number in range(count)]
+        if attribute in attributes:
+            for number, entry in enumerate(attributes[attribute]):
+                if "tj.name" in entry:
+                    names[number] = entry["tj.name"].value
+        return names
 
     @property
     def inputs(self) -> list[Tensor]:

@@ -134,18 +134,3 @@ def invert(index_map: Position, shape: Shape, target: Shape) -> Position | None:
     found = unravel(ravel(identity(target), target), tuple(digit.extent for digit in digits))
     solved: dict[Variable, Dim] = dict(zip(digits, found))
     return tuple(dims.substitute(dims.substitute(axis, values), solved) for axis in identity(shape))
-
-
-def permutation(index_map: Position, shape: Shape, target: Shape) -> tuple[int, ...] | None:
-    """`order` such that the map is `transpose(order)` of a `target`-shaped tensor, if it is."""
-    if len(shape) != len(target):
-        return None
-    unused = list(range(len(target)))
-    order = []
-    for axis, extent in zip(identity(shape), shape):
-        source = next((s for s in unused if index_map[s] == axis and target[s] == extent), None)
-        if source is None:
-            return None
-        unused.remove(source)
-        order.append(source)
-    return tuple(order)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from mlir import ir
@@ -11,6 +10,7 @@ from mlir import ir
 from tenjit.dialect import dims, indexing, ops, shapes
 from tenjit.dialect.dims import Dim, Expr, Shape
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.lazy import lazy
 from tenjit.dialect.types import BOOL, Array, DType, TensorType
 from tenjit.errors import ModelError
 
@@ -53,7 +53,7 @@ class Tensor:
 
     # Its type
 
-    @cached_property
+    @lazy
     def type(self) -> TensorType:
         return self.graph.codec.decode_type(self.value.type)
 
@@ -75,12 +75,12 @@ class Tensor:
 
     # Its place in the graph
 
-    @cached_property
+    @lazy
     def operation(self) -> Any:
         """The MLIR operation that defines it; None for an input."""
         return self.value.owner.operation if isinstance(self.value, ir.OpResult) else None
 
-    @cached_property
+    @lazy
     def op(self) -> ops.Op | None:
         """The `tj` op that defines it; None for an input or the result of a fused group."""
         if self.operation is None or self.operation.name not in ops.OPS:
@@ -141,8 +141,8 @@ class Tensor:
         base = self
         while isinstance(base.op, ops.View):
             base = base.operands[0]
-        single = isinstance(base.op, ops.Constant) and base.op.value.size == 1
-        return base.op.value.item() if single else None  # type: ignore[union-attr]
+        op = base.op
+        return op.value.item() if isinstance(op, ops.Constant) and op.value.size == 1 else None
 
     # Views
 

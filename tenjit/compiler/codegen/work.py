@@ -10,18 +10,18 @@ def flops(group: Group) -> Dim:
     """A multiply-add counts as two operations, and any element-wise op as one."""
     counts = []
     for member in group.members:
-        match member.op, *member.operands:
-            case ops.Matmul(), a, _:
+        match member.op, member.operands:
+            case ops.Matmul(), [a, _]:
                 counts.append(2 * member.size * a.shape[-1])
-            case ops.Conv(), _, w:
+            case ops.Conv(), [_, w]:
                 counts.append(2 * member.size * dims.product(w.shape[:-1]))
-            case Attention(), q, k, *_:
+            case Attention(), [q, k, *_]:
                 counts.append(2 * (q.size + member.size) * k.shape[-2])
             case ops.Pool(window=window), _:
                 counts.append(member.size * dims.product(window))
-            case ops.Combining(), x:
+            case ops.Combining(), [x]:
                 counts.append(x.size)
-            case ops.Elementwise() as op, *_ if not isinstance(op, ops.Copy):
+            case ops.Elementwise() as op, _ if not isinstance(op, ops.Copy):
                 counts.append(member.size)
     return dims.total(counts)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -51,7 +52,7 @@ class Iota(Op):
         return TensorType(self.shape, INT64)
 
     def evaluate(self) -> Array:
-        return np.arange(self.shape[0], dtype=INT64)  # type: ignore[call-overload]
+        return np.arange(dims.estimate(self.shape[0]), dtype=INT64)
 
 
 class Sizes(Op):
@@ -104,8 +105,8 @@ class View(Op):
         if x.dtype != object and (strided := self._strided(x, shape)) is not None:
             return strided
         grid = dict(zip(indexing.identity(shape), np.indices(shape, sparse=True)))
-        picked = x[(*(_on_grid(entry, grid) for entry in self.index), ...)]
-        return np.broadcast_to(picked, shape)
+        places: Any = (*(_on_grid(entry, grid) for entry in self.index), ...)
+        return np.broadcast_to(x[places], shape)
 
     def _strided(self, x: Array, shape: tuple[int, ...]) -> Array | None:
         """The result without a copy, if strides can express it. Weights stay mapped that way."""
@@ -113,9 +114,8 @@ class View(Op):
         strides = [indexing.stride(offset, axis) for axis in indexing.identity(shape)]
         if None in strides:
             return None
-        first = self.at((0,) * len(shape))
-        corner = x[(*(slice(start, None) for start in first), ...)]
-        raw = corner.view(f"u{x.itemsize}")  # as_strided knows only NumPy's own types.
+        corner: Any = (*(slice(start, None) for start in self.at((0,) * len(shape))), ...)
+        raw = x[corner].view(f"u{x.itemsize}")  # as_strided knows only NumPy's own types.
         return as_strided(raw, shape, strides, writeable=False).view(x.dtype)  # type: ignore[arg-type]
 
 

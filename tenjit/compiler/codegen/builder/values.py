@@ -161,13 +161,12 @@ class Value:
         return Value(extract.result, self.dtype)
 
 
-def constant(value: Any, dtype: DType, lanes: int = 1) -> Value:
+def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Value:
     """A number in every lane, or a sequence with a number for each."""
-    with np.errstate(over="ignore"):
-        array = np.broadcast_to(np.asarray(value, dtype), lanes)
-    state = current.get()
-    known, key = state.scopes[0].known, (dtype, array.tobytes())
+    known, key = current.get().scopes[0].known, (dtype, lanes, repr(value))  # 0.0 is not -0.0.
     if key not in known:
+        with np.errstate(over="ignore"):
+            array = np.full(lanes, np.asarray(value, dtype))
         type = mlir_type(dtype, lanes)
         if dtype == BOOL:
             items = [ir.BoolAttr.get(item) for item in array.tolist()]

@@ -18,7 +18,7 @@ from tenjit.runtime.artifact import Artifact, Kernel, TensorInfo
 def generate(graph: Graph, target: Target, imported: str) -> Artifact:
     weights = Weights(graph)
     host = Host(graph, weights, target)
-    fused, lowered = str(graph), str(host.program.module)
+    fused, lowered = str(graph), host.program.module.operation.get_asm(assume_verified=True)
     llvm_ir = native.to_llvm_ir(host.program)
 
     def describe(size: Dim) -> int | str:

@@ -18,7 +18,7 @@ from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.dialect.indexing import Position
 
 #: A strip has enough panels for about this many steps, which spreads the cost of starting a tile.
-STRIP_STEPS = 768
+STRIP_STEPS = 2048
 #: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
 LEAST_TILES = 12
 #: Enough that threads finish at about the same time.
@@ -95,7 +95,7 @@ class Blocking:
         if isinstance(depth, int):
             self.steps = round_up(dims.ceildiv(depth, dims.ceildiv(depth, most_steps)), self.lanes)
         self.step_blocks = dims.ceildiv(depth, self.steps)
-        self.tap_blocks = dims.ceildiv(product.taps, max(most_steps // dims.estimate(depth), 1))
+        self.tap_blocks = dims.ceildiv(product.taps, max(dims.estimate(most_steps // depth), 1))
         self.single_pass = self.step_blocks == self.tap_blocks == 1
 
         total = product.taps * dims.estimate(depth)

@@ -65,7 +65,8 @@ class Rows:
             for m in group.members
         )
         widths = (lanes * (2 if heavy else UNROLL), lanes)
-        self.inner_widths, self.outer_widths = (widths, ()) if along_row else ((), widths)
+        self.inner_widths: tuple[int, ...] = widths if along_row else ()
+        self.outer_widths: tuple[int, ...] = () if along_row else widths
         unit = 1 if along_row else widths[0]
         self.blocks = Blocks.of(self.outer, work=self.length, unit=unit)
         self.task_length = self.length * unit
@@ -87,9 +88,9 @@ class Rows:
             passes = [n for n, found in enumerate(needs) if member in found]
             places = {position for n in passes for position in needs[n][member]}
             costly = isinstance(member.op, ops.Elementwise) and not member.op.cheap
-            if costly and member.dtype in FLOATS and len(passes) > 1 and len(places) == 1:
-                if self._varies(position := places.pop()):
-                    saved[member] = passes[0], position
+            repeated = len(passes) > 1 and len(places) == 1 and self._varies(*places)
+            if costly and repeated and member.dtype in FLOATS:
+                saved[member] = passes[0], places.pop()
         return saved
 
     def _row_spans(self) -> dict[Index, Span]:
@@ -144,7 +145,8 @@ class Rows:
         buffers: dict[Tensor, Pointer],
     ) -> Value:
         reduction = self.reductions[number]
-        assert isinstance(op := reduction.op, ops.Reduce)
+        op = reduction.op
+        assert isinstance(op, ops.Reduce)
         row_lanes = b.lane_count(*row.values())
         widths = [row_lanes]
         if self.inner and self.inner_widths:
@@ -183,7 +185,8 @@ class Rows:
     def in_parts(self) -> None:
         """Two phases: tasks reduce parts of rows, and then others combine the parts in order."""
         (reduction,), first = self.reductions, self.inner[0]
-        assert isinstance(op := reduction.op, ops.Reduce)
+        op = reduction.op
+        assert isinstance(op, ops.Reduce)
         grid, shape = self.blocks.grid, tuple(loop.extent for loop in self.outer)
         wanted = dims.minimum(
             self.task_length // GRAIN, ENOUGH_TASKS // dims.maximum(dims.product(grid), 1)

@@ -9,7 +9,8 @@ from tenjit.dialect.dims import Dim, Index
 
 
 def scan(kernel: Kernel, anchor: Tensor) -> None:
-    assert isinstance(op := anchor.op, ops.Scan)
+    op = anchor.op
+    assert isinstance(op, ops.Scan)
     everywhere, length = indexing.identity(anchor.shape), anchor.shape[op.axis]
     axes, along = indexing.axes_of(everywhere), everywhere[op.axis]
     width = 1 if axes[-1:] == [along] else vector_lanes(kernel.group, kernel.target)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from tenjit.compiler.codegen.cpu.attention import attention
+from tenjit.compiler.codegen.cpu.concat import concat
 from tenjit.compiler.codegen.cpu.conv import conv
 from tenjit.compiler.codegen.cpu.kernel import Kernel
-from tenjit.compiler.codegen.cpu.loop import concat, loop
+from tenjit.compiler.codegen.cpu.loop import loop
 from tenjit.compiler.codegen.cpu.matmul import matmul
 from tenjit.compiler.codegen.cpu.reduce import reduce
 from tenjit.compiler.codegen.cpu.scan import scan

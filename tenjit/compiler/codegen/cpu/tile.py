@@ -79,17 +79,18 @@ class Tile:
         o = operands
         ahead = o.panel if o.ahead is None else o.ahead
         pace = dims.minimum(o.pace * UNROLL // self._prefetches, CACHE_LINE)
+        fixed_step = o.step if isinstance(o.step, int) else None
         arguments = o.table, o.step, o.taps, o.depth, o.panel, o.out, o.out_stride, o.accumulate
         for rows in self.heights(of):
             with b.when(b.number(height).eq(rows)):
-                self._function(rows)(*arguments, ahead, pace)
+                self._function(rows, fixed_step)(*arguments, ahead, pace)
 
     @property
     def _prefetches(self) -> int:
         """In a turn of the unrolled loop: enough to fetch a panel in the time of two tiles."""
         return max(UNROLL * self.width * self.dtype.itemsize // CACHE_LINE // 2, 1)
 
-    def _function(self, rows: int) -> b.Function:
+    def _function(self, rows: int, fixed_step: int | None) -> b.Function:
         dtype, width, lanes = self.dtype, self.width, self.target.lanes(self.dtype)
         places = [(row, column) for row in range(rows) for column in range(0, width, lanes)]
 
@@ -106,7 +107,10 @@ class Tile:
             pace: Value,
         ) -> None:
             sums = {place: b.Cell(b.constant(0, dtype, lanes)) for place in places}
-            length, stride = b.variable(depth), b.variable(step)
+            length = b.variable(depth)
+            stride = b.variable(step) if fixed_step is None else fixed_step
+            # Unrolled over a step that is not a constant, the addresses outnumber the registers.
+            turns = 0 if fixed_step is None else length // UNROLL
 
             def outer_product(a: list[Pointer], strip: Pointer, k: Dim) -> None:
                 right = {c: (strip + k * width + c).load(lanes) for c in range(0, width, lanes)}
@@ -118,13 +122,13 @@ class Tile:
             with b.loop(0, b.variable(taps), carry=[ahead]) as tap:
                 a = [Pointer.at(table[tap.index * ROWS + row], dtype) for row in range(rows)]
                 strip = panel + tap.index * length * width
-                with b.loop(0, length // UNROLL, carry=tap.carry) as turn:
+                with b.loop(0, turns, carry=tap.carry) as turn:
                     for k in range(UNROLL):
                         outer_product(a, strip, turn.index * UNROLL + k)
                     for _ in range(self._prefetches):
                         turn.carry[0].prefetch(2)
                         turn.carry = [turn.carry[0] + pace]
-                with b.loop(length // UNROLL * UNROLL, length) as rest:
+                with b.loop(turns * UNROLL, length) as rest:
                     outer_product(a, strip, rest.index)
                 tap.carry = turn.carry
             homes = {(row, column): out + out_stride * row + column for row, column in places}
@@ -135,4 +139,5 @@ class Tile:
                 home.store(sums[place].value)
 
         parameters = [INT64, None, None, None, dtype, dtype, None, None, b.BYTE, None]
-        return self.program.shared(f"tile_{rows}x{width}_{dtype}", parameters, body)
+        name = f"tile_{rows}x{width}_{dtype}_step_{fixed_step}"
+        return self.program.shared(name, parameters, body)

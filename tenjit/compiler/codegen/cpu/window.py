@@ -15,7 +15,8 @@ UNROLL = 4
 
 
 def window(kernel: Kernel, anchor: Tensor) -> None:
-    assert isinstance(op := anchor.op, ops.Sliding)
+    op = anchor.op
+    assert isinstance(op, ops.Sliding)
     x, *weights = anchor.operands
     extents = op.window if isinstance(op, ops.Pool) else weights[0].shape[:-2]
     everywhere = indexing.identity(anchor.shape)
