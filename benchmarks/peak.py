@@ -9,10 +9,10 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen import native
 from tenjit.compiler.target import host
 from tenjit.dialect.types import FLOAT32
-from tenjit.runtime.loader import load_object
+from tenjit.runtime.loader import keep_forever, load_object
 
 CHAINS = 12
-TURNS = 200_000
+TURNS = 2_000_000
 
 
 def fma_loop() -> tuple[Callable[[], object], int]:
@@ -30,7 +30,6 @@ def fma_loop() -> tuple[Callable[[], object], int]:
     library = load_object(native.to_object(native.to_llvm_ir(program), target), ["fmas"])
     data = np.zeros((CHAINS + 1) * lanes, np.float32)
 
-    def run() -> object:
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["fmas"])(data.ctypes.data)
-
-    return run, 2 * lanes * CHAINS * TURNS
+    keep_forever(library)
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["fmas"])
+    return lambda: function(data.ctypes.data), 2 * lanes * CHAINS * TURNS

@@ -18,6 +18,7 @@ from tenjit.passes.dce import dce
 from tenjit.passes.expand_composites import expand_composites
 from tenjit.passes.fold_constants import fold_constants
 from tenjit.passes.fold_into_weights import fold_into_weights
+from tenjit.passes.fold_padding import fold_padding
 from tenjit.passes.fold_shapes import fold_shapes
 from tenjit.passes.form_scale_bias import form_scale_bias
 from tenjit.passes.fuse import fuse
@@ -53,6 +54,7 @@ PIPELINE: list[Callable[..., None]] = [
     expand_composites,
     fold_constants,
     compose_views,
+    fold_padding,
     cse,
     materialize,
     cse,

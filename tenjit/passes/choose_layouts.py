@@ -10,33 +10,26 @@ from tenjit.passes.rewriting import rewrite
 
 
 def choose_layouts(graph: Graph) -> None:
-    # By MLIR's number for a value, as a handle must not outlive its op.
-    moved: set[int] = set()
+    # These are never rewritten again, so they are never erased, and no transpose moves back up.
+    moved: set[Tensor] = set()
 
-    def channels_last_order(operand: Tensor) -> tuple[int, ...] | None:
+    def is_transposed(operand: Tensor) -> bool:
+        """Whether it is the channels-first view of a channels-last tensor."""
         base, index = operand.unview()
-        if base == operand or not (isinstance(base.op, ops.Sliding) or hash(base) in moved):
-            return None
-        order = (0, base.rank - 1, *range(1, base.rank - 1))
-        channels_first = base.rank > 2 and operand.shape == tuple(base.shape[a] for a in order)
-        position = indexing.identity(operand.shape)
-        return (
-            order if channels_first and index == (position[0], *position[2:], position[1]) else None
-        )
+        if not (isinstance(base.op, ops.Sliding) or base in moved) or operand.rank != base.rank:
+            return False
+        batch, channel, *space = indexing.identity(operand.shape)
+        sizes = (operand.shape[0], *operand.shape[2:], operand.shape[1])
+        return index == (batch, *space, channel) and base.shape == sizes
 
     def sink_transpose(tensor: Tensor) -> Tensor | None:
         op, operands = tensor.op, tensor.operands
-        if isinstance(op, ops.View) and isinstance(operands[0].op, ops.View):
-            return operands[0].view(op.shape, op.index)
-        if not isinstance(op, ops.Elementwise | ops.Concat) or isinstance(op, ops.Copy):
-            return None
-        order = next(filter(None, map(channels_last_order, operands)), None)
-        if order is None:
+        if op is None or tensor in moved or not any(map(is_transposed, operands)):
             return None
         if isinstance(op, ops.Concat):
-            op = ops.Concat(order[op.axis])
+            op = ops.Concat((0, tensor.rank - 1, *range(1, tensor.rank - 1))[op.axis])
         result = graph.emit(op, *(t.move_axis(1, -1) if t.rank else t for t in operands))
-        moved.add(hash(result))
+        moved.add(result)
         return result.move_axis(-1, 1)
 
-    rewrite(graph, sink_transpose)
+    rewrite(graph, sink_transpose, on=ops.Elementwise | ops.Concat)

@@ -122,7 +122,7 @@ class Fusion:
         sources, targets = set(sources), set(targets)
         last = max(self.horizon, *map(self.order.__getitem__, targets))
         pending = list({user for s in sources for user in self.consumers[s]} - sources - targets)
-        seen = set()
+        seen: set[Tensor] = set()
         while pending:
             tensor = pending.pop()
             if tensor in targets:
@@ -170,7 +170,7 @@ class Fusion:
         inside = [(base, index) for base, index in operands if base in cluster.placed]
         candidates: list[tuple[Position, Position]] = []  # Of the operands, and of `tensor`.
         match tensor.op, first:
-            case ops.Reduce(axes=axes) as later, ops.Reduce() if axes == first.axes:  # type: ignore[union-attr]
+            case ops.Reduce(axes=axes) as later, ops.Reduce() if axes == first.axes:
                 shape = tensor.operands[0].shape
                 candidates += [(whole, _kept(later, shape))] if shape == cluster.domain else []
             case ops.Elementwise(), _:
@@ -214,15 +214,14 @@ class Fusion:
         private = len(readers) == 1 and tensor not in self.outputs
         for cluster in readers:
             positions = self._positions_in(cluster, tensor)
-            if not positions:
-                continue
-            if self._covers(cluster, tensor, positions):
+            if positions and self._covers(cluster, tensor, positions):
                 if private or not self.has_detour([tensor], cluster.members):
-                    return self.place(cluster, tensor, positions.pop())
-            elif private and self._worth_inlining(cluster, tensor, positions):
-                return self.add(cluster, tensor, positions)
+                    self.place(cluster, tensor, positions.pop())
+                    return
+            elif positions and private and self._worth_inlining(cluster, tensor, positions):
+                self.add(cluster, tensor, positions)
+                return
         self.start(tensor)
-        return None
 
     def _positions_in(self, cluster: Cluster, tensor: Tensor) -> set[Position] | None:
         """Where `cluster` reads `tensor`; None if it has to read it from memory."""

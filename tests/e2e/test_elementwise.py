@@ -98,12 +98,6 @@ def grid(dtype):
     return [np.resize(axis, axis.size + 67) for axis in np.meshgrid(values, values)]
 
 
-def test_every_op_has_a_body():
-    lowered_apart = {ops.Cast, ops.Bitcast, ops.CheckIndex}
-    every = {cls for cls in ops.OPS.values() if issubclass(cls, ops.Elementwise)}
-    assert every - lowered_apart == set(BODIES)
-
-
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_simple_ops_and_casts(dtype, target):

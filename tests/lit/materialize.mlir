@@ -1,0 +1,77 @@
+// RUN: tenjit opt %s --passes materialize | FileCheck %s
+
+// CHECK-LABEL: @transposed_rows(
+// CHECK: %[[C:.*]] = "tj.copy"
+// CHECK-NEXT: "tj.matmul"(%[[C]], %arg0)
+func.func @transposed_rows(%arg0: tensor<3x3xf32>) -> tensor<3x3xf32> {
+  %0 = "tj.view"(%arg0) {index = ["i1", "i0"]} : (tensor<3x3xf32>) -> tensor<3x3xf32>
+  %1 = "tj.matmul"(%0, %arg0) : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
+  return %1 : tensor<3x3xf32>
+}
+
+// -----
+
+// Rows are found by pointer, and the right operand is packed from any layout.
+// CHECK-LABEL: @rows_apart(
+// CHECK-NOT: tj.copy
+// CHECK: tj.matmul
+func.func @rows_apart(%arg0: tensor<3x3xf32>) -> tensor<2x3xf32> {
+  %0 = "tj.view"(%arg0) {index = ["i1", "i0"]} : (tensor<3x3xf32>) -> tensor<3x3xf32>
+  %1 = "tj.view"(%arg0) {index = ["-i0*2 + 2", "i1"]} : (tensor<3x3xf32>) -> tensor<2x3xf32>
+  %2 = "tj.matmul"(%1, %0) : (tensor<2x3xf32>, tensor<3x3xf32>) -> tensor<2x3xf32>
+  return %2 : tensor<2x3xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @halves(
+// CHECK-COUNT-2: tj.cast
+// CHECK: tj.matmul{{.*}} -> tensor<3x3xf32>
+// CHECK-NEXT: tj.cast{{.*}} -> tensor<3x3xf16>
+func.func @halves(%arg0: tensor<3x3xf16>, %arg1: tensor<3x3xf16>) -> tensor<3x3xf16> {
+  %0 = "tj.matmul"(%arg0, %arg1) : (tensor<3x3xf16>, tensor<3x3xf16>) -> tensor<3x3xf16>
+  return %0 : tensor<3x3xf16>
+}
+
+// -----
+
+// CHECK-LABEL: @matrix_times_vector(
+// CHECK-NOT: tj.matmul
+// CHECK: tj.mul
+// CHECK-NEXT: tj.reduce
+func.func @matrix_times_vector(%arg0: tensor<3x3xf32>, %arg1: tensor<3x1xf32>) -> tensor<3x1xf32> {
+  %0 = "tj.matmul"(%arg0, %arg1) : (tensor<3x3xf32>, tensor<3x1xf32>) -> tensor<3x1xf32>
+  return %0 : tensor<3x1xf32>
+}
+
+// -----
+
+// A constant is packed ahead, so even one row uses the register tile.
+// CHECK-LABEL: @row_times_weight(
+// CHECK-NOT: tj.reduce
+// CHECK: tj.matmul
+func.func @row_times_weight(%arg0: tensor<1x2xf32>) -> tensor<1x2xf32> {
+  %0 = "tj.constant"() {value = dense<[[0.000000e+00, 1.000000e+00], [2.000000e+00, 3.000000e+00]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
+  %1 = "tj.matmul"(%arg0, %0) : (tensor<1x2xf32>, tensor<2x2xf32>) -> tensor<1x2xf32>
+  return %1 : tensor<1x2xf32>
+}
+
+// -----
+
+// Two pixels of three channels are read as one of six.
+// CHECK-LABEL: @few_channels(
+// CHECK: index = ["0", "i1 + i2//3", "i2%3"]
+// CHECK: tj.conv{{.*}} (tensor<1x4x6xf32>, tensor<1x6x4xf32>)
+func.func @few_channels(%arg0: tensor<1x5x3xf32>, %arg1: tensor<2x3x4xf32>) -> tensor<1x4x4xf32> {
+  %0 = "tj.conv"(%arg0, %arg1) {dilations = array<i64: 1>, groups = 1 : i64, pad_after = ["0"], pad_before = ["0"], strides = array<i64: 1>} : (tensor<1x5x3xf32>, tensor<2x3x4xf32>) -> tensor<1x4x4xf32>
+  return %0 : tensor<1x4x4xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @few_channels_dilated(
+// CHECK-NEXT: "tj.conv"(%arg0, %arg1)
+func.func @few_channels_dilated(%arg0: tensor<1x5x3xf32>, %arg1: tensor<2x3x4xf32>) -> tensor<1x3x4xf32> {
+  %0 = "tj.conv"(%arg0, %arg1) {dilations = array<i64: 2>, groups = 1 : i64, pad_after = ["0"], pad_before = ["0"], strides = array<i64: 1>} : (tensor<1x5x3xf32>, tensor<2x3x4xf32>) -> tensor<1x3x4xf32>
+  return %0 : tensor<1x3x4xf32>
+}

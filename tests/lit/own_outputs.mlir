@@ -1,0 +1,31 @@
+// RUN: tenjit opt %s --passes own-outputs | FileCheck %s
+
+// An input, a view and a constant.
+// CHECK-LABEL: @borrowed(
+// CHECK-COUNT-3: tj.copy
+func.func @borrowed(%arg0: tensor<4xf32>) -> (tensor<4xf32>, tensor<2x2xf32>, tensor<2xf32>) {
+  %0 = "tj.view"(%arg0) {index = ["i0*2 + i1"]} : (tensor<4xf32>) -> tensor<2x2xf32>
+  %1 = "tj.constant"() {value = dense<[0.000000e+00, 1.000000e+00]> : tensor<2xf32>} : () -> tensor<2xf32>
+  return %arg0, %0, %1 : tensor<4xf32>, tensor<2x2xf32>, tensor<2xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @twice(
+// CHECK: %[[E:.*]] = "tj.exp"
+// CHECK-NEXT: %[[C:.*]] = "tj.copy"(%[[E]])
+// CHECK-NEXT: return %[[E]], %[[C]]
+func.func @twice(%arg0: tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {
+  %0 = "tj.exp"(%arg0) : (tensor<4xf32>) -> tensor<4xf32>
+  return %0, %0 : tensor<4xf32>, tensor<4xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @computed(
+// CHECK-NOT: tj.copy
+// CHECK: return
+func.func @computed(%arg0: tensor<4xf32>) -> tensor<4xf32> {
+  %0 = "tj.exp"(%arg0) : (tensor<4xf32>) -> tensor<4xf32>
+  return %0 : tensor<4xf32>
+}

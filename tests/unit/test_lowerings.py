@@ -1,0 +1,28 @@
+"""Every op of the dialect has a way to become code."""
+
+import pytest
+
+from tenjit.compiler.codegen import elementwise
+from tenjit.compiler.codegen.cpu.schedules import SCHEDULES
+from tenjit.dialect import ops
+from tenjit.dialect.composites import Rowwise
+from tenjit.dialect.groups import ANCHORS
+
+#: What `Elements` and the host program emit themselves.
+STRUCTURAL = (
+    ops.Constant,
+    ops.Weight,
+    ops.Iota,
+    ops.Sizes,
+    ops.Require,
+    ops.View,
+    ops.Gather,
+    ops.CheckIndex,
+)
+
+
+@pytest.mark.parametrize("op", ops.OPS.values(), ids=list(ops.OPS))
+def test_each_op_has_exactly_one_lowering(op):
+    ways = [op in elementwise.BODIES, op in SCHEDULES, issubclass(op, Rowwise), op in STRUCTURAL]
+    assert sum(ways) == 1
+    assert (op in SCHEDULES) == (op in ANCHORS)
