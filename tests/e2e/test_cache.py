@@ -145,8 +145,10 @@ def test_a_cached_model_does_all_that_a_fresh_one_does(tmp_path):
     ids = np.array([[1, 2, 3]])
     work = [[(k.name, k.ops, k.flops, k.bytes) for k in m.profile(ids)] for m in (fresh, cached)]
     assert work[0] == work[1] and cached.kernels == fresh.kernels
-    with pytest.raises(tenjit.InputError, match="gather0.*index 50 "):
+    with pytest.raises(tenjit.InputError, match=r"gather0.*index 50 "):
         cached(ids * 50)
+    cached.export(tmp_path / "m.so")
+    assert bits(tenjit.load(tmp_path / "m.so")(ids)) == bits(fresh(ids))
 
 
 def test_large_weights_are_mapped_from_the_entry(cache_folder):
@@ -175,9 +177,8 @@ def test_a_hit_on_the_hub_does_not_parse_the_model(tmp_path, monkeypatch):
     remote = saved(tmp_path / "remote" / "m.onnx", external=True).parent
 
     def download(repo, path, revision):
-        return (
-            tmp_path / path if (tmp_path / path).exists() else shutil.copy(remote / path, tmp_path)
-        )
+        local = tmp_path / path
+        return local if local.exists() else shutil.copy(remote / path, local)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     assert not hits("hf://owner/repo/m.onnx")
@@ -359,5 +360,6 @@ def test_an_entry_does_not_hide_a_fault_in_the_files(tmp_path, settled):
 
 def test_a_model_from_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "m.onnx")
-    threading.Thread(target=pipe.write_bytes, args=[dense().SerializeToString()]).start()
+    content = dense().SerializeToString()
+    threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
     assert not hits(pipe)

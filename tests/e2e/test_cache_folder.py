@@ -113,10 +113,9 @@ for size in 1, 2:
 """
 
 
-def test_a_full_folder(cache_folder, tmp_path):
-    process = python(
-        FULL, saved(tmp_path / "m.onnx"), env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
-    )
+def test_a_full_folder(cache_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    process = python(FULL, saved(tmp_path / "m.onnx"))
     out, err = process.communicate()
     assert (process.returncode, out) == (0, "(1, 8)\n(2, 8)\n")
     assert err.count("tenjit cannot cache") == 1 and "File too large" in err
@@ -130,7 +129,8 @@ def test_a_model_over_the_limit(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("mode", [0o777, 0o1777, 0o770])
 def test_a_folder_that_others_can_write_is_not_used(cache_folder, tmp_path, mode):
-    assert not hits(path := saved(tmp_path / "m.onnx"))
+    path = saved(tmp_path / "m.onnx")
+    assert not hits(path)
     cache_folder.chmod(mode)
     before = Store().files()
     assert_one_warning("other users", path)
