@@ -8,8 +8,10 @@ from tenjit.dialect import ops
 from tenjit.dialect.composites import Rowwise
 from tenjit.dialect.groups import ANCHORS
 
-#: What `Elements` and the host program emit themselves.
+#: What is emitted by code of its own, and not through a table.
 STRUCTURAL = (
+    ops.Cast,
+    ops.Bitcast,
     ops.Constant,
     ops.Weight,
     ops.Iota,
