@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import sys
 import threading
 from dataclasses import dataclass
@@ -43,8 +44,8 @@ def open_library(path: Path) -> Library:
                 )
             handle = _dlopen(file)
         functions = {verb: handle[f"{manifest.prefix}_{verb}"] for verb in abi.FUNCTIONS}
-    except (OSError, AttributeError) as error:
-        reason = getattr(error, "strerror", None) or str(error).partition(": ")[2]
+    except (OSError, ValueError, AttributeError) as error:
+        reason = getattr(error, "strerror", None) or re.sub(r"/proc/\S+: ", "", str(error))
         raise ModelError(f"{path}: cannot load the library: {reason}") from None
     for verb, function in functions.items():
         function.argtypes = abi.FUNCTIONS[verb]

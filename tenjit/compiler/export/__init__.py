@@ -36,7 +36,7 @@ def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
 
 def output_files(path: str | os.PathLike[str]) -> list[Path]:
     """The library, the header and the example program, if files can stand at their paths."""
-    if not isinstance(path, str | os.PathLike) or Path(path).suffix != ".so":
+    if not isinstance(path, str | os.PathLike) or Path(path).suffix != ".so" or "\0" in str(path):
         raise Error(f"a library's path must be like DIR/NAME.so, got {str(path)!r}")
     library = Path(path)
     files = [library.with_name(library.stem + ending) for ending in (".so", ".h", "_main.c")]
