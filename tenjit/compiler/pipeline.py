@@ -50,8 +50,8 @@ PIPELINE: list[Callable[..., None]] = [
     form_scale_bias,
     fold_into_weights,
     # Decide how tensors lie in memory.
-    choose_layouts,
     expand_composites,
+    choose_layouts,
     fold_constants,
     compose_views,
     fold_padding,

@@ -214,7 +214,7 @@ class Graph:
         """Use `new` wherever `old` is used, then erase `old` and whatever only it needed.
 
         `new` must not depend on `old`. It inherits the sources of the ops that go, and so does
-        what was `built` for it. Constants take no part in that: unrelated ops share them.
+        what was `built` for it. Constants and views hand on none: unrelated ops share them.
         """
         if old.type != new.type:
             raise AssertionError(f"cannot replace {old.type} with {new.type}")
@@ -241,7 +241,7 @@ class Graph:
             if tensor.op is None or tensor.is_used or tensor == keep:
                 continue
             operands = dict.fromkeys(tensor.operands)
-            sources[:0] = tensor.sources if operands else ()
+            sources[:0] = tensor.sources if operands and not isinstance(tensor.op, ops.View) else ()
             self.erase(tensor)
             pending += [operand for operand in operands if not operand.is_used]
         return sources

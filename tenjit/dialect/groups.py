@@ -121,6 +121,9 @@ class Group:
                     pending += reads(tensor, position)
         return found
 
+    def store_offsets(self) -> list[Dim]:
+        return [indexing.ravel(position, tensor.shape) for tensor, position in self.stores]
+
     def load_offsets(self, roots: Iterable[tuple[Tensor, Position]]) -> list[tuple[Tensor, Dim]]:
         """The offset of each element of an input that `roots` need."""
         found = self.positions(roots)

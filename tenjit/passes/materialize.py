@@ -105,7 +105,7 @@ def _store_operands(tensor: Tensor) -> Tensor | None:
     """The register tile reads one operand in place, through a pointer to each row."""
     operands = tensor.operands
     match tensor.op:
-        case ops.Matmul() | ops.Conv() if not is_depthwise(tensor):
+        case ops.Matmul() | ops.Conv():
             awkward = [] if _has_contiguous_rows(operands[0]) else [0]
         case Attention():
             awkward = [n for n in (1, 2) if not _has_contiguous_rows(operands[n])]

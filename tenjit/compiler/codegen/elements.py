@@ -117,7 +117,10 @@ class Elements:
         assert isinstance(op, ops.Elementwise), f"no schedule has given {tensor}"
         operands = [self._element(*need, point) for need in needs]
         values, dtypes = [operand.value for operand in operands], [t.dtype for t, _ in needs]
-        with b.hoisted(depth := max(operand.depth for operand in operands)):
+        depth = max(operand.depth for operand in operands)
+        if isinstance(op, ops.CheckIndex):  # A bad index is no error if it is broadcast to nothing.
+            depth = max(depth, b.depth_of(resolve(indexing.ravel(position, tensor.shape), point)))
+        with b.hoisted(depth):
             if isinstance(op, ops.CheckIndex):
                 return _Emitted(self._check_index(tensor, values[0], op.extent), depth)
             return _Emitted(elementwise.lower(op, values, dtypes, tensor.dtype, self.target), depth)

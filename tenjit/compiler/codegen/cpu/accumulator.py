@@ -7,7 +7,12 @@ from tenjit.compiler.codegen import elementwise
 from tenjit.compiler.codegen.builder import Value
 from tenjit.compiler.target import Target
 from tenjit.dialect import ops
-from tenjit.dialect.types import DType, widened
+from tenjit.dialect.types import BOOL, DType, widened
+
+
+def spilled(dtype: DType) -> DType:
+    """The type in which a result waits in memory for its epilogue, with nothing rounded off."""
+    return b.BYTE if dtype == BOOL else widened(dtype)
 
 
 class Accumulator:
@@ -25,6 +30,10 @@ class Accumulator:
     def add(self, value: Value) -> None:
         cell = self._cells[value.lanes]
         cell.value = self._combine(cell.value, value)
+
+    def add_product(self, x: Value, y: Value) -> None:
+        cell = self._cells[x.lanes]
+        cell.value = b.fma(x, y, cell.value)
 
     def add_all(self, other: "Accumulator") -> None:
         for cell in other._cells.values():

@@ -13,7 +13,7 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task
 from tenjit.compiler.codegen.cpu.panel import Panel
-from tenjit.compiler.codegen.cpu.tile import Operands, Tile, panel_width
+from tenjit.compiler.codegen.cpu.tile import Operands, Rows, Tile, panel_width
 from tenjit.compiler.codegen.elements import point_at
 from tenjit.compiler.codegen.math import exp_nonpositive
 from tenjit.dialect import Tensor, dims, indexing
@@ -69,6 +69,7 @@ class QueryBlock:
         count, depth = self.k.shape[-2:]
         features = Span.whole(self.v.shape[-1])
         q = self._by_query(self.q, Span.whole(depth), depth)
+        self._prefetch()
         for feature in features.each():
             self.result.row(feature).store(b.constant(0, self.dtype, self.width))
         for number in Span.whole(dims.ceildiv(count, self.block)).each():
@@ -94,6 +95,19 @@ class QueryBlock:
             )
         self._finish(features)
 
+    def _prefetch(self) -> None:
+        """Ask for this block's results, the next block's queries, and a share of the next head."""
+        task = self.task
+        following = (*self.batch[:-1], *(head + 1 for head in self.batch[-1:]))
+        for row in self.queries.each():
+            first = point_at(self.anchor.shape, (*self.batch, row, 0))
+            task.prefetch_results(first, dims.estimate(self.v.shape[-1]))
+            task.prefetch(
+                self.q, (*self.batch, row + self.width, 0), dims.estimate(self.q.shape[-1])
+            )
+            for tensor in self.k, self.v:
+                task.prefetch(tensor, (*following, row, 0), dims.estimate(tensor.shape[-1]))
+
     def _key_stride(self) -> Dim:
         key = Index("key", self.v.shape[-2])
         stride = indexing.stride(self.task.locate(self.v, (*self.batch, key, 0))[1], key)
@@ -115,9 +129,8 @@ class QueryBlock:
             span = Span.share(tile, tiles, rows)
             for each in span.each():
                 table[each - span.start] = row(each).address
-            operands = Operands(
-                table, step, 1, depth, right.data, out.row(span.start), self.width, accumulate
-            )
+            left = Rows(table, 1, depth, step)
+            operands = Operands(left, right.data, out.row(span.start), self.width, accumulate)
             self.tile.multiply(span.length, rows, operands)
 
     def _per_score(self, tensor: Tensor, keys: Span) -> Callable[[Dim], Value]:

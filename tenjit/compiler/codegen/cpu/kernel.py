@@ -5,17 +5,20 @@ from dataclasses import dataclass
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.codegen.elements import Elements
+from tenjit.compiler.codegen.elements import Elements, Point, resolve
 from tenjit.compiler.codegen.storage import storage_dtype
-from tenjit.compiler.target import Target
-from tenjit.dialect import dims, indexing
+from tenjit.compiler.target import CACHE_LINE, Target
+from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Shape, Symbol
 from tenjit.dialect.groups import Group
+from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import INT64, DType
 from tenjit.runtime.artifact import ALIGNMENT, Frame
 
 #: A kernel's arguments are words: these, then the address of each input and each result.
 FRAME, SHARED_SCRATCH, OWN_SCRATCH, SCRATCH_STRIDE, FIRST_CHECK, BUFFERS = range(6)
+#: In bytes. The hardware's own prefetcher follows a longer run.
+MOST_PREFETCHED = 512
 
 
 def aligned(size: Dim) -> Dim:
@@ -64,6 +67,24 @@ class Task(Elements):
         self.kernel.shared_scratch = aligned(count * dtype.itemsize)
         with b.hoisted(0):
             return Pointer.at(self._arguments[SHARED_SCRATCH], dtype)
+
+    def prefetch(self, tensor: Tensor, position: Position, count: int) -> None:
+        """Ask the cache for `count` elements from `position` on, which need not exist."""
+        self._prefetch(*self.locate(tensor, position), count)
+
+    def prefetch_results(self, point: Point, count: int) -> None:
+        """Likewise for what an epilogue writes from `point` on, and what it reads only once."""
+        group, size = self.group, dims.product(self.group.domain)
+        writes = zip(group.results, group.store_offsets())
+        for tensor, offset in [*group.load_offsets(group.stores), *writes]:
+            if tensor.size == size and dims.variables(offset) <= {*point, *self.kernel.symbols}:
+                self._prefetch(tensor, resolve(offset, point), count)
+
+    def _prefetch(self, base: Tensor, offset: Dim, count: int) -> None:
+        if base in self.buffers:
+            first = self.buffers[base] + offset
+            for line in range(0, min(count * base.dtype.itemsize, MOST_PREFETCHED), CACHE_LINE):
+                (first.to(b.BYTE) + line).prefetch(1)
 
     def _report(self, check: int, index: Value, extent: Dim) -> None:
         fault = self._arguments[FIRST_CHECK] + (check + 1)
@@ -128,6 +149,11 @@ class Span:
         each, extra = extent // parts, extent % parts
         start, stop = (n * each + dims.minimum(n, extra) for n in (number, number + 1))
         return Span(start, stop, extent)
+
+    def named(self) -> "Span":
+        """With variables for its bounds, which keeps the expressions built on them small."""
+        start, stop = b.named(self.start, self.extent), b.named(self.stop, self.extent + 1)
+        return Span(start, stop, self.extent)
 
     @property
     def length(self) -> Dim:

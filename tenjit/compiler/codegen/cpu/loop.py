@@ -8,7 +8,6 @@ from tenjit.compiler.codegen.cpu.nest import (
     TRANSPOSE_TILE,
     Blocks,
     Nest,
-    store_offsets,
     sweep,
     vector_lanes,
 )
@@ -31,7 +30,7 @@ class Loops:
 
 def accessed_offsets(kernel: Kernel) -> list[Dim]:
     group = kernel.group
-    return store_offsets(group.stores) + [offset for _, offset in group.load_offsets(group.stores)]
+    return group.store_offsets() + [offset for _, offset in group.load_offsets(group.stores)]
 
 
 def loop(kernel: Kernel) -> None:

@@ -6,13 +6,14 @@ tile's results wait in a small buffer in the first-level cache, from which the e
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task
 from tenjit.compiler.codegen.cpu.panel import Panel, round_up
-from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Tile, panel_width
-from tenjit.compiler.codegen.elements import point_at
+from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile, panel_width
+from tenjit.compiler.codegen.elements import Point, point_at
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.dialect.indexing import Position
@@ -80,6 +81,23 @@ def matmul(kernel: Kernel, anchor: Tensor) -> None:
     Blocking(kernel, MatrixProduct(anchor)).schedule()
 
 
+@dataclass(frozen=True)
+class Strip:
+    first: Pointer
+    count: Dim
+    stride: Dim
+    #: How many elements of each panel come from memory, with those for the next pass or strip
+    #: right after the last; 0 for panels in scratch.
+    streamed: Dim = 0
+
+    def share_of_next(self, panel: Dim, tile: Dim, tiles: Dim) -> Prefetch | None:
+        """What a tile fetches of the panel that will take the place of `panel`."""
+        if self.streamed == 0:
+            return None
+        successor = (self.count - 1 + panel) * self.stride + self.streamed
+        return Prefetch(self.first + (successor + tile * (self.streamed // tiles)), tiles)
+
+
 class Blocking:
     def __init__(self, kernel: Kernel, product: Product) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
@@ -96,14 +114,15 @@ class Blocking:
             self.steps = round_up(dims.ceildiv(depth, dims.ceildiv(depth, most_steps)), self.lanes)
         self.step_blocks = dims.ceildiv(depth, self.steps)
         self.tap_blocks = dims.ceildiv(product.taps, max(dims.estimate(most_steps // depth), 1))
-        self.single_pass = self.step_blocks == self.tap_blocks == 1
 
         total = product.taps * dims.estimate(depth)
         panels = dims.ceildiv(product.columns, width)
-        self.panels = min(max(STRIP_STEPS // total, 1), max(dims.estimate(panels), 1))
+        self.tiles = Tile.count(product.rows)
+        pieces = dims.product(product.batch) * panels * dims.maximum(self.tiles // LEAST_TILES, 1)
+        limits = STRIP_STEPS // total, panels, pieces // WANTED_TASKS
+        self.panels = max(min(map(dims.estimate, limits)), 1)
         self.strips = dims.ceildiv(panels, self.panels)
 
-        self.tiles = Tile.count(product.rows)
         self.block_tiles = max(target.l2_bytes // 2 // (ROWS * total * size), LEAST_TILES)
         others = dims.maximum(dims.product(product.batch) * self.strips, 1)
         for_threads = dims.minimum(dims.ceildiv(WANTED_TASKS, others), self.tiles // LEAST_TILES)
@@ -113,68 +132,57 @@ class Blocking:
         self.kernel.phase((*self.product.batch, self.row_blocks, self.strips), self._task)
 
     def _task(self, task: Task, *cell: Dim) -> None:
-        product, width, strip_width = self.product, self.width, self.panels * self.width
+        product, strip_width = self.product, self.panels * self.width
         batch, (row_block, strip) = cell[:-2], cell[-2:]
         tiles = Span.share(row_block, self.row_blocks, self.tiles)
         columns = Span.block(strip, strip_width, product.columns)
-        panels = dims.ceildiv(columns.length, width)
         table = self.tile.new_table(dims.estimate(dims.ceildiv(product.taps, self.tap_blocks)))
-        held = 1 if self.single_pass else self.block_tiles
-        results = task.scratch(self.dtype, held * ROWS * strip_width)
+        # With several passes over the depth, every tile of the block holds its partial sums.
+        passes = self.tap_blocks * self.step_blocks
+        held = 0 if passes == 1 else ROWS * strip_width
+        results = task.scratch(self.dtype, ROWS * strip_width + (self.block_tiles - 1) * held)
         product.prepare(task, self.steps)
 
-        for block in Span.whole(self.tap_blocks * self.step_blocks).each():
-            taps = Span.share(block // self.step_blocks, self.tap_blocks, product.taps)
-            steps = Span.block(block % self.step_blocks, self.steps, product.depth)
-            first, panel_stride, streamed = self._panels(task, batch, taps, steps, columns)
-            panel_size = taps.length * steps.length * width
+        for number in Span.whole(passes).each():
+            taps = Span.share(number // self.step_blocks, self.tap_blocks, product.taps)
+            steps = Span.block(number % self.step_blocks, self.steps, product.depth)
+            panels = self._panels(task, batch, taps, steps, columns)
             for tile in tiles.each():
-                rows = Span.share(tile, self.tiles, product.rows)
-                rows = Span(
-                    b.named(rows.start, rows.extent),
-                    b.named(rows.stop, rows.extent + 1),
-                    rows.extent,
-                )
-                turn = tile - tiles.start
-                out = results + (0 if self.single_pass else turn * ROWS * strip_width)
+                rows, turn = Span.share(tile, self.tiles, product.rows).named(), tile - tiles.start
+                out = results + turn * held
                 product.fill_table(task, table, batch, rows, taps, steps)
-                for panel in Span.whole(panels).each():
-                    data = first + panel * panel_stride
-                    # Each tile fetches its share of the panel that will take this one's place.
-                    share = turn * (panel_size // tiles.length)
-                    ahead = data + ((panels - 1) * panel_stride + panel_size + share)
-                    pace = dims.ceildiv(width * self.dtype.itemsize, tiles.length)
+                for panel in Span.whole(panels.count).each():
+                    for row in rows.each():
+                        first = self._point(batch, row, columns.start + panel * self.width)
+                        task.prefetch_results(first, self.width)
                     operands = Operands(
-                        table,
-                        1,
-                        taps.length,
-                        steps.length,
-                        data,
-                        out + panel * width,
+                        Rows(table, taps.length, steps.length),
+                        panels.first + panel * panels.stride,
+                        out + panel * self.width,
                         strip_width,
-                        accumulate=block,
-                        ahead=ahead if streamed else None,
-                        pace=pace if streamed else 0,
+                        accumulate=number,
                     )
-                    self.tile.multiply(rows.length, product.rows, operands)
-                with b.when(b.number(block).eq(self.tap_blocks * self.step_blocks - 1)):
+                    ahead = panels.share_of_next(panel, turn, tiles.length)
+                    self.tile.multiply(rows.length, product.rows, operands, ahead)
+                with b.when(b.number(number).eq(passes - 1)):
                     self._epilogue(task, batch, rows, columns, out)
+
+    def _point(self, batch: Position, row: Dim, column: Dim) -> Point:
+        return point_at(self.product.anchor.shape, self.product.in_result(batch, row, column))
 
     def _epilogue(
         self, task: Task, batch: Position, rows: Span, columns: Span, out: Pointer
     ) -> None:
-        anchor = self.product.anchor
         for row in rows.each():
             for column in columns.vectors(self.lanes):
                 place = (row - rows.start) * self.panels * self.width + column - columns.start
-                task.give(anchor, out[place])
-                task.store_all(point_at(anchor.shape, self.product.in_result(batch, row, column)))
+                task.give(self.product.anchor, out[place])
+                task.store_all(self._point(batch, row, column))
 
-    def _panels(
-        self, task: Task, batch: Position, taps: Span, steps: Span, columns: Span
-    ) -> tuple[Pointer, Dim, bool]:
-        """The strip's first panel, the distance to the next, and whether they are read in place."""
+    def _panels(self, task: Task, batch: Position, taps: Span, steps: Span, columns: Span) -> Strip:
+        """The panels of a strip: in place if the matrix is packed, and otherwise in scratch."""
         product, width = self.product, self.width
+        count, length = dims.ceildiv(columns.length, width), taps.length * steps.length
         total = product.taps * product.depth
         step, column = Index("step", total), Index("column", product.columns)
         base, offset = task.locate(product.right, product.in_right(batch, step, column))
@@ -186,16 +194,16 @@ class Blocking:
         whole = base in task.buffers and base.shape[-1:] == (width,)
         if whole and strides[0] is not None and indexing.is_contiguous((total, width), strides[1:]):
             first = dims.substitute(packed, {panel: columns.start // width, step: start, lane: 0})
-            return task.buffers[base] + first, strides[0], True
+            return Strip(task.buffers[base] + first, count, strides[0], streamed=length * width)
 
         most = dims.ceildiv(product.taps, self.tap_blocks) * self.steps
         scratch = Panel(task, self.dtype, most, width, count=self.panels)
         by_column = product.taps == 1 and indexing.stride(offset, step) == 1
-        for number in Span.whole(dims.ceildiv(columns.length, width)).each():
+        for number in Span.whole(count).each():
             scratch.nth(number).fill(
-                Span(start, start + taps.length * steps.length, total),
+                Span(start, start + length, total),
                 Span.block(columns.start // width + number, width, product.columns),
                 lambda k, n: task.value(product.right, product.in_right(batch, k, n)),
                 by_column,
             )
-        return scratch.data, scratch.capacity * width, False
+        return Strip(scratch.data, count, scratch.capacity * width)

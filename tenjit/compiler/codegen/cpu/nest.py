@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from tenjit.compiler.codegen.cpu.kernel import Span
 from tenjit.compiler.codegen.elements import Point
 from tenjit.compiler.target import Target
-from tenjit.dialect import Tensor, dims, indexing
+from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index, Variable
 from tenjit.dialect.groups import Group
-from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOATS
 
 #: About how many elements make a task: a few microseconds of work.
@@ -22,10 +21,6 @@ def vector_lanes(group: Group, target: Target) -> int:
     """As many lanes as fill a register with the group's widest type of number."""
     floats = [m.dtype for m in group.members if m.dtype in FLOATS]
     return min(map(target.lanes, floats or [tensor.dtype for tensor in group.yields]))
-
-
-def store_offsets(stores: Sequence[tuple[Tensor, Position]]) -> list[Dim]:
-    return [indexing.ravel(position, tensor.shape) for tensor, position in stores]
 
 
 @dataclass(frozen=True)

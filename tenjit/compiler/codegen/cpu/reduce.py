@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.codegen.cpu.accumulator import Accumulator
+from tenjit.compiler.codegen.cpu.accumulator import Accumulator, spilled
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task, widths_used
-from tenjit.compiler.codegen.cpu.nest import GRAIN, Blocks, Nest, store_offsets, sweep, vector_lanes
+from tenjit.compiler.codegen.cpu.nest import GRAIN, Blocks, Nest, sweep, vector_lanes
 from tenjit.compiler.codegen.elements import Point
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
@@ -52,7 +52,7 @@ class Rows:
 
         loads = group.load_offsets([root for roots in self.passes for root in roots] + group.stores)
         loads.sort(key=lambda load: len(dims.variables(load[1])), reverse=True)
-        offsets = [offset for _, offset in loads] + store_offsets(group.stores)
+        offsets = [offset for _, offset in loads] + group.store_offsets()
         self.nest = nest = Nest.plan(group.domain, offsets, self.reduced)
         self.outer = [loop for loop in nest.loops if loop not in nest.reduced]
         self.inner = [loop for loop in nest.loops if loop in nest.reduced]
@@ -194,7 +194,7 @@ class Rows:
         unit = max(self.inner_widths, default=1) if len(self.inner) == 1 else 1
         size = dims.maximum(dims.ceildiv(first.extent, dims.maximum(wanted, 1) * unit), 1) * unit
         parts = dims.ceildiv(first.extent, size)
-        wide = widened(reduction.dtype) if reduction.dtype.kind != "b" else b.BYTE
+        wide = spilled(reduction.dtype)
 
         def partials(task: Task, part: Dim, row: Point) -> tuple[Pointer, Dim]:
             buffer = task.shared_scratch(wide, parts * dims.product(shape))

@@ -35,21 +35,32 @@ def panel_width(target: Target, dtype: DType, columns: Dim) -> int:
 
 
 @dataclass(frozen=True)
-class Operands:
-    """`out[r, :] (+)= sum over tap and k of table[tap, r][k * step] * panel[tap * depth + k, :]`"""
+class Rows:
+    """For each tap, a row has a run of `depth` elements at `table[tap * ROWS + row]`."""
 
     table: Pointer
-    step: Dim
     taps: Dim
     depth: Dim
+    step: Dim = 1
+
+
+@dataclass(frozen=True)
+class Operands:
+    """`out = rows @ panel`, or `out +=` unless `accumulate` is 0."""
+
+    rows: Rows
     panel: Pointer
     out: Pointer
     out_stride: Dim
     accumulate: Dim
-    #: Memory to bring into the cache meanwhile: where it starts, and how many bytes of it to
-    #: cover for each `width` elements of the panel.
-    ahead: Pointer | None = None
-    pace: Dim = 0
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """Memory to bring into the cache meanwhile: a `parts`-th as much as the panel holds."""
+
+    start: Pointer
+    parts: Dim
 
 
 @dataclass(frozen=True)
@@ -74,16 +85,20 @@ class Tile:
     def new_table(self, taps: int = 1) -> Pointer:
         return b.stack(INT64, taps * ROWS)
 
-    def multiply(self, height: Dim, of: Dim, operands: Operands) -> None:
+    def multiply(
+        self, height: Dim, of: Dim, operands: Operands, ahead: Prefetch | None = None
+    ) -> None:
         """Compute one of the tiles that share `of` rows."""
-        o = operands
-        ahead = o.panel if o.ahead is None else o.ahead
-        pace = dims.minimum(o.pace * UNROLL // self._prefetches, CACHE_LINE)
-        fixed_step = o.step if isinstance(o.step, int) else None
-        arguments = o.table, o.step, o.taps, o.depth, o.panel, o.out, o.out_stride, o.accumulate
+        a, start, pace = operands.rows, operands.panel, b.number(0)
+        if ahead:
+            per_prefetch = UNROLL * self.width * self.dtype.itemsize // self._prefetches
+            start = ahead.start
+            pace = b.number(dims.minimum(dims.ceildiv(per_prefetch, ahead.parts), CACHE_LINE))
+        left = a.table, a.step, a.taps, a.depth
+        rest = operands.panel, operands.out, operands.out_stride, operands.accumulate, start, pace
         for rows in self.heights(of):
             with b.when(b.number(height).eq(rows)):
-                self._function(rows, fixed_step)(*arguments, ahead, pace)
+                self._function(rows, a.step if isinstance(a.step, int) else None)(*left, *rest)
 
     @property
     def _prefetches(self) -> int:
