@@ -9,6 +9,8 @@ from tenjit.dialect.dims import Dim, Index, Shape, Variable
 
 Position: TypeAlias = tuple[Dim, ...]
 
+_MAX_CALLS = 48
+
 
 def index(name: str, extent: Dim) -> Dim:
     """A variable over `range(extent)`. An axis of size 1 has none, so its stride never matters."""
@@ -32,6 +34,11 @@ def apply(index_map: Position, shape: Shape, position: Position) -> Position:
         axis: value for axis, value in zip(identity(shape), position) if isinstance(axis, Index)
     }
     return tuple(dims.substitute(entry, values) for entry in index_map)
+
+
+def is_tangled(position: Position) -> bool:
+    """Whether to copy the data sooner than compose further: maps can double with each step."""
+    return sum(1 for entry in position for _ in dims.calls(entry)) > _MAX_CALLS
 
 
 @lru_cache(maxsize=1 << 14)

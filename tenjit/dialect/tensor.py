@@ -20,9 +20,6 @@ if TYPE_CHECKING:
 #: A number or a symbolic size takes the element type of the tensor that it meets.
 Operand: TypeAlias = "Tensor | float | Expr"
 
-#: Index maps can double with each composition. Past this many calls, the data is copied.
-_INDEX_COMPLEXITY_LIMIT = 48
-
 
 def sources_of(location: ir.Location) -> tuple[str, ...]:
     if location.is_a_fused():
@@ -152,7 +149,7 @@ class Tensor:
         base, position = self, tuple(0 if n == 1 else i for i, n in zip(index, self.shape))
         if isinstance(self.op, ops.View):
             composed = self.op.at(position)
-            if sum(1 for entry in composed for _ in dims.calls(entry)) > _INDEX_COMPLEXITY_LIMIT:
+            if indexing.is_tangled(composed):
                 base = self.graph.emit(ops.Copy(), self)
             else:
                 base, position = self.operands[0], composed

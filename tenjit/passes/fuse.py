@@ -25,6 +25,8 @@ MAX_MEMBERS = 96
 MAX_RECOMPUTATIONS = 4
 #: A concatenation repeats its epilogue for each part.
 MAX_PARTS_WITH_EPILOGUE = 4
+#: Each part has its own loops, so a concatenation of more is stored before it joins another.
+MAX_INNER_PARTS = 16
 
 
 @dataclass(eq=False)
@@ -80,7 +82,12 @@ class Fusion:
         self.outputs = {output.unview()[0] for output in graph.outputs}
         self.producers: dict[Tensor, list[Tensor]] = {}
         self.consumers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.order}
+        #: How many parts a concatenation has, with those of the inner ones.
+        self.parts: dict[Tensor, int] = {}
         for tensor in self.order:
+            if isinstance(tensor.op, ops.Concat):
+                counts = (self.parts[t] if self.is_inner_concat(t) else 1 for t in tensor.operands)
+                self.parts[tensor] = sum(counts)
             bases = dict.fromkeys(operand.unview()[0] for operand in tensor.operands)
             self.producers[tensor] = [base for base in bases if base in self.order]
             for producer in self.producers[tensor]:
@@ -140,16 +147,13 @@ class Fusion:
     def is_inner_concat(self, tensor: Tensor) -> bool:
         if not isinstance(tensor.op, ops.Concat) or not tensor.has_one_user or tensor.is_output:
             return False
-        return isinstance(tensor.users[0].op, ops.Concat)
-
-    def _parts(self, tensor: Tensor) -> int:
-        return sum(self._parts(t) if self.is_inner_concat(t) else 1 for t in tensor.operands)
+        return isinstance(tensor.users[0].op, ops.Concat) and self.parts[tensor] <= MAX_INNER_PARTS
 
     def push(self, anchor: Tensor) -> None:
         if anchor in self.cluster_of:
             return
         cluster = self.start(anchor)
-        if isinstance(anchor.op, ops.Concat) and self._parts(anchor) > MAX_PARTS_WITH_EPILOGUE:
+        if self.parts.get(anchor, 0) > MAX_PARTS_WITH_EPILOGUE:
             return
         # In topological order, so that each op is judged after all that it could depend on.
         waiting = {self.order[user]: user for user in self.consumers[anchor]}
@@ -183,7 +187,7 @@ class Fusion:
                 if isinstance(first, ops.Reduce) and shape == cluster.domain:
                     candidates.append((whole, whole))
         for read, position in candidates:
-            if all(
+            if not indexing.is_tangled(position) and all(
                 _same_element(base, indexing.apply(index, shape, read), cluster.placed[base])
                 for base, index in inside
             ):
@@ -241,7 +245,7 @@ class Fusion:
             for position in cluster.members[user]:
                 elements = (_behind_views(*read) for read in reads(user, position))
                 found |= {position for base, position in elements if base == tensor}
-        return found
+        return None if any(map(indexing.is_tangled, found)) else found
 
     def _covers(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> bool:
         """Whether the cluster's loops meet each element of `tensor` exactly once."""

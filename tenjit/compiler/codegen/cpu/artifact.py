@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cache
 
 from tenjit.compiler.codegen import native
-from tenjit.compiler.codegen.cpu.host import Host
+from tenjit.compiler.codegen.cpu.host import TOO_LARGE, Host
 from tenjit.compiler.codegen.cpu.thread_pool import PoolBuilder
 from tenjit.compiler.codegen.elements import index_checks
 from tenjit.compiler.codegen.weights import Weights
@@ -37,8 +37,9 @@ def generate(graph: Graph, target: Target, imported: str) -> Artifact:
         inputs=signature(graph.input_names, graph.inputs),
         outputs=signature(graph.output_names, graph.outputs),
         kernels=tuple(Kernel(kernel.name, _sources(group)) for group, kernel in host.launches),
-        requirements=tuple(
-            ": ".join([*sources[:1], op.message]) for op, sources in graph.requirements()
+        requirements=(
+            *(": ".join([*sources[:1], op.message]) for op, sources in graph.requirements()),
+            TOO_LARGE,
         ),
         index_checks=tuple(
             next(iter(check.sources), "a gather")

@@ -1,6 +1,7 @@
 """The host program: `plan` sizes the buffers, and `run` launches every kernel."""
 
 from collections.abc import Hashable, Iterable
+from functools import reduce
 from itertools import accumulate
 
 from tenjit.compiler.codegen import builder as b
@@ -13,13 +14,17 @@ from tenjit.compiler.codegen.weights import Weights
 from tenjit.compiler.codegen.work import bytes_moved, flops
 from tenjit.compiler.target import Target
 from tenjit.dialect import Graph, Tensor, dims
-from tenjit.dialect.dims import Dim, Symbol
+from tenjit.dialect.dims import Call, Dim, Symbol
 from tenjit.dialect.groups import NO_SLOT, Group, groups
-from tenjit.dialect.types import INT32, INT64
+from tenjit.dialect.types import FLOAT64, INT32, INT64
+from tenjit.errors import ModelError
 from tenjit.runtime.artifact import PLAN_SYMBOL, RUN_SYMBOL, Frame
 
 #: Below this, in operations plus four for each byte, waking other threads costs more than it saves.
 PARALLEL_WORK = 400_000
+#: No memory holds more elements, and below this a sum of many sizes in bytes cannot overflow.
+MAX_ELEMENTS = 1 << 48
+TOO_LARGE = "a tensor would have more than 2**48 elements"
 _CLOCK_MONOTONIC = 1
 
 
@@ -31,8 +36,15 @@ class Host:
 
         kernels: dict[Hashable, Kernel] = {}
         self.launches: list[tuple[Group, Kernel]] = []
+        #: The symbolic sizes of all that kernels touch, for the call to check.
+        self.sizes: set[Dim] = set()
         for group in groups(graph):
             if (key := group.key()) not in kernels:
+                for tensor in group.members:
+                    if not isinstance(tensor.size, int):
+                        self.sizes.add(tensor.size)
+                    elif tensor.size > MAX_ELEMENTS:
+                        raise ModelError(f"{TOO_LARGE}: {tensor.type}")
                 name = f"{schedule_name(group)}_{len(kernels)}"
                 kernels[key] = Kernel(name, group, self.program, target, self.symbols)
                 schedule(kernels[key])
@@ -68,8 +80,10 @@ class Host:
         answers += (amount for _, kernel in self.launches for amount in self.work[kernel])
         for number, answer in enumerate(answers, Frame.SYMBOLS + len(self.symbols)):
             frame[number] = answer
-        status = b.number(0)
-        for number, (condition, _) in reversed(list(enumerate(self.graph.requirements(), 1))):
+        conditions = list(enumerate(self.graph.requirements(), 1))
+        largest = reduce(b.larger, map(_bound, sorted(self.sizes, key=str)), _bound(0))
+        status = b.select(largest > MAX_ELEMENTS, len(conditions) + 1, 0)
+        for number, (condition, _) in reversed(conditions):
             status = b.select(b.number(condition.zero).ne(0), number, status)
         return status
 
@@ -117,6 +131,20 @@ class Host:
         with b.when(frame[Frame.CLOCKS].ne(0)):
             clock = Pointer.at(frame[Frame.CLOCKS], INT64) + number * 2
             self.program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC, INT32), clock)
+
+
+def _bound(size: Dim) -> Value:
+    """At least `size`, worked out in floats, which do not wrap around."""
+    if isinstance(size, Symbol):
+        return b.number(size).astype(FLOAT64)
+    if isinstance(size, Call):
+        # While its arguments have not overflowed, its integer value is right.
+        arguments = reduce(b.larger, map(_bound, size.args))
+        return b.select(arguments < 2.0**62, abs(b.number(size).astype(FLOAT64)), arguments)
+    total = b.constant(0, FLOAT64)
+    for monomial, scale in dims.terms(size).items():
+        total += reduce(Value.__mul__, map(_bound, monomial), b.constant(abs(scale), FLOAT64))
+    return total
 
 
 def _launch(arguments: Pointer, task: Pointer, count: Value, work: Value) -> None:
