@@ -101,7 +101,7 @@ class CompiledModel(Model):
         ranks = [len(info.shape) for info in self.outputs]
         start = Frame.SYMBOLS + len(symbols)
         frame = (ctypes.c_int64 * (start + sum(ranks) + 2 * len(self.kernels)))(*self._header)
-        frame[Frame.SYMBOLS : start] = symbols
+        frame[Frame.SYMBOLS : start] = list(symbols)
         if status := self._native_plan(frame):
             values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
             raise InputError(f"{self._artifact.requirements[status - 1]}, with {values}")

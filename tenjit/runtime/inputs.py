@@ -52,7 +52,7 @@ def as_array(info: TensorInfo, given: Any) -> Array:
             f"the input {info.name!r} must be {info.dtype}, and converting {array.dtype} could"
             f" lose values: if that is fine, cast it with .astype({str(info.dtype)!r})"
         )
-    return np.require(array, info.dtype, "CAE")
+    return np.require(array, info.dtype, ["C", "A", "E"])
 
 
 def _is_float(dtype: np.dtype[Any]) -> bool:

@@ -48,7 +48,7 @@ class Manifest:
                     f" to {abi.VERSION}: upgrade tenjit"
                 )
             return cls(
-                *(fields[key] for key in ("abi", "name", "prefix", "architecture", "device")),
+                **{key: fields[key] for key in ("abi", "name", "prefix", "architecture", "device")},
                 features=tuple(fields["features"]),
                 inputs=tuple(map(_tensor, fields["inputs"])),
                 outputs=tuple(map(_tensor, fields["outputs"])),
