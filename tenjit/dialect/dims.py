@@ -421,9 +421,9 @@ def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
     )
 
 
-def estimate(dim: Dim) -> int:
-    """The value of a size for typical symbols. It guides choices that only affect speed."""
-    value = substitute(dim, dict.fromkeys(variables(dim), 64))
+def estimate(dim: Dim, size: int = 64) -> int:
+    """The value of `dim` with each symbol at `size`. It guides choices that only affect speed."""
+    value = substitute(dim, dict.fromkeys(variables(dim), size))
     assert isinstance(value, int)
     return value
 

@@ -118,6 +118,11 @@ class Tensor:
             base, position = base.operands[0], base.op.at(position)
         return base, position
 
+    def locate(self, position: Position) -> tuple[Tensor, Dim]:
+        """The tensor behind any views, and the offset of `position` in it."""
+        base, index = self.unview()
+        return base, indexing.ravel(indexing.apply(index, self.shape, position), base.shape)
+
     @property
     def constant(self) -> Array | None:
         """Its value, if it is a constant or a view of one with a fixed shape."""

@@ -38,9 +38,8 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _strides(tensor: Tensor) -> list[dims.Dim | None]:
     """The step in memory along each axis; None where there is no even step, or no memory."""
-    base, index = tensor.unview()
-    offset = indexing.ravel(index, base.shape)
     axes = indexing.identity(tensor.shape)
+    base, offset = tensor.locate(axes)
     return [None if is_free(base) else indexing.stride(offset, axis) for axis in axes]
 
 

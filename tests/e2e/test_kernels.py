@@ -80,6 +80,12 @@ def test_matmul_in_other_types(dtype):
         assert_close(got, a @ b if a.dtype.kind in "iu" else wide(a) @ wide(b), tolerance)
 
 
+def test_part_of_a_matrix_as_wide_as_a_panel_is_not_read_past_its_end():
+    a, b = random(7, 5), random(5, 16)
+    graph = trace(lambda a, b: fn.matmul(a, b.slice(1, 3, None)), (a.shape, F32), (b.shape, F32))
+    assert_close(compile_graph(graph, cpu("x86-64-v3"))(a, b), wide(a) @ b[:, 3:])
+
+
 def test_matrix_times_vector_reads_the_matrix_in_place():
     a, u, v = random(70, 301), random(70), random(301)
     graph = trace(
@@ -134,6 +140,19 @@ def test_convolution_by_an_input(case):
     operands = (torch.from_numpy(wide(array)) for array in (x, w))
     want = functional.conv2d(*operands, None, strides, padding, dilations, groups)
     assert_close(compile_graph(graph, cpu("x86-64-v3"))(x, w), want)
+
+
+def test_a_window_that_covers_only_padding():
+    op = ops.Conv((1,), (1,), (2,), (4,), 2)
+    graph = trace(lambda x, w: fn.conv(x, w, op), ((2, 2, "n"), F32), ((2, 1, 3), F32))
+    assert_close(compile_graph(graph)(random(2, 2, 0), random(2, 1, 3)), np.zeros((2, 2, 4)))
+
+
+def test_a_window_too_wide_to_unroll():
+    x = random(2, 11, 40)
+    op = ops.Pool("max", (3,), (1,), (5,), (5,), (13,))
+    got = compile_graph(trace(lambda x: fn.pool(x, op), (x.shape, F32)))(x)
+    assert_close(got, functional.max_pool1d(torch.from_numpy(x), 13, 3, 5), 0)
 
 
 @each_cpu

@@ -78,13 +78,8 @@ class Elements:
         for result in range(len(self.group.results)):
             self.store(result, point)
 
-    def locate(self, tensor: Tensor, position: Position) -> tuple[Tensor, Dim]:
-        """The input behind a view, and the offset of `position` in it."""
-        base, index = tensor.unview()
-        return base, indexing.ravel(indexing.apply(index, tensor.shape, position), base.shape)
-
     def address(self, tensor: Tensor, position: Position) -> Pointer:
-        base, offset = self.locate(tensor, position)
+        base, offset = tensor.locate(position)
         return self.buffers[base] + offset
 
     def _element(self, tensor: Tensor, position: Position, point: Point) -> _Emitted:

@@ -110,7 +110,7 @@ class QueryBlock:
 
     def _key_stride(self) -> Dim:
         key = Index("key", self.v.shape[-2])
-        stride = indexing.stride(self.task.locate(self.v, (*self.batch, key, 0))[1], key)
+        stride = indexing.stride(self.v.locate((*self.batch, key, 0))[1], key)
         assert stride is not None
         return stride
 
@@ -137,7 +137,7 @@ class QueryBlock:
         """For a key, the elements of a mask or bias, as numbers."""
         query, key = Index("query", self.queries.extent), Index("key", keys.extent)
         position = (*self.batch, query, key) if tensor.rank else ()
-        if query in dims.variables(self.task.locate(tensor, position)[1]):
+        if query in dims.variables(tensor.locate(position)[1]):
             panel = self._by_query(tensor, keys, self.scores.capacity)
             return lambda at: panel.row(at - keys.start).load(self.width)
         return lambda at: self.task.value(tensor, position, {query: 0, key: at}).astype(self.dtype)

@@ -70,7 +70,7 @@ class Task(Elements):
 
     def prefetch(self, tensor: Tensor, position: Position, count: int) -> None:
         """Ask the cache for `count` elements from `position` on, which need not exist."""
-        self._prefetch(*self.locate(tensor, position), count)
+        self._prefetch(*tensor.locate(position), count)
 
     def prefetch_results(self, point: Point, count: int) -> None:
         """Likewise for what an epilogue writes from `point` on, and what it reads only once."""

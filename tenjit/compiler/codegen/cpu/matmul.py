@@ -16,12 +16,15 @@ from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Til
 from tenjit.compiler.codegen.elements import Point, point_at
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Index, Shape
+from tenjit.dialect.groups import is_free
 from tenjit.dialect.indexing import Position
 
 #: A strip has enough panels for about this many steps, which spreads the cost of starting a tile.
 STRIP_STEPS = 2048
 #: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
 LEAST_TILES = 12
+#: Likewise where each block packs its own strip, which is worth doing less often.
+LEAST_TILES_TO_PACK = 96
 #: Enough that threads finish at about the same time.
 WANTED_TASKS = 32
 
@@ -53,6 +56,23 @@ class Product(ABC):
 
     def prepare(self, task: Task, steps: Dim) -> None:  # noqa: B027
         """Set up what `fill_table` needs for runs of at most `steps`."""
+
+    def right_offset(self, batch: Position) -> tuple[Index, Index, Dim]:
+        """Variables for a step and a column, and that element's offset in the right operand."""
+        step, column = Index("step", self.taps * self.depth), Index("column", self.columns)
+        return step, column, self.right.locate(self.in_right(batch, step, column))[1]
+
+    def is_packed(self, width: int) -> bool:
+        """Whether the right operand lies in memory as whole panels."""
+        base = self.right.unview()[0]
+        step, column, offset = self.right_offset(indexing.identity(self.batch))
+        panel, lane = Index("panel", dims.ceildiv(self.columns, width)), Index("within", width)
+        offset = dims.substitute(offset, {column: panel * width + lane})
+        across, *strides = (indexing.stride(offset, axis) for axis in (panel, step, lane))
+        whole = base.shape[-1:] == (width,) and not is_free(base) and (offset - lane) % width == 0
+        return (
+            whole and across is not None and indexing.is_contiguous((step.extent, width), strides)
+        )
 
 
 class MatrixProduct(Product):
@@ -99,34 +119,37 @@ class Strip:
 
 
 class Blocking:
+    """Cuts a product's depth into passes, its columns into strips and its rows into blocks."""
+
     def __init__(self, kernel: Kernel, product: Product) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
         target, size = kernel.target, self.dtype.itemsize
         self.width = width = panel_width(target, self.dtype, product.columns)
         self.tile = Tile(kernel.program, target, self.dtype, width)
         self.lanes = target.lanes(self.dtype)
+        self.in_place = product.is_packed(width)
 
         # A panel, the one being prefetched, and the rows that pass by share the cache.
-        most_steps = round_up(target.l2_bytes // 4 // (width * size), self.lanes)
+        self.steps = most_steps = round_up(target.l2_bytes // 4 // (width * size), self.lanes)
         depth = dims.maximum(product.depth, 1)
-        self.steps = most_steps
         if isinstance(depth, int):
             self.steps = round_up(dims.ceildiv(depth, dims.ceildiv(depth, most_steps)), self.lanes)
         self.step_blocks = dims.ceildiv(depth, self.steps)
         self.tap_blocks = dims.ceildiv(product.taps, max(dims.estimate(most_steps // depth), 1))
 
-        total = product.taps * dims.estimate(depth)
-        panels = dims.ceildiv(product.columns, width)
-        self.tiles = Tile.count(product.rows)
-        pieces = dims.product(product.batch) * panels * dims.maximum(self.tiles // LEAST_TILES, 1)
-        limits = STRIP_STEPS // total, panels, pieces // WANTED_TASKS
-        self.panels = max(min(map(dims.estimate, limits)), 1)
+        # Whatever is not known is taken at its worst: a great depth, and few rows.
+        total = product.taps * dims.estimate(depth, size=STRIP_STEPS)
+        panels, self.tiles = dims.ceildiv(product.columns, width), Tile.count(product.rows)
+        least = LEAST_TILES if self.in_place else LEAST_TILES_TO_PACK
+        pieces = dims.product(product.batch) * panels * dims.maximum(self.tiles // least, 1)
+        for_threads = dims.estimate(pieces, size=1) // WANTED_TASKS
+        self.panels = max(min(STRIP_STEPS // total, dims.estimate(panels), for_threads), 1)
         self.strips = dims.ceildiv(panels, self.panels)
 
-        self.block_tiles = max(target.l2_bytes // 2 // (ROWS * total * size), LEAST_TILES)
+        self.block_tiles = max(target.l2_bytes // 2 // (ROWS * total * size), least)
         others = dims.maximum(dims.product(product.batch) * self.strips, 1)
-        for_threads = dims.minimum(dims.ceildiv(WANTED_TASKS, others), self.tiles // LEAST_TILES)
-        self.row_blocks = dims.maximum(dims.ceildiv(self.tiles, self.block_tiles), for_threads)
+        wanted = dims.minimum(dims.ceildiv(WANTED_TASKS, others), self.tiles // LEAST_TILES)
+        self.row_blocks = dims.maximum(dims.ceildiv(self.tiles, self.block_tiles), wanted)
 
     def schedule(self) -> None:
         self.kernel.phase((*self.product.batch, self.row_blocks, self.strips), self._task)
@@ -183,18 +206,15 @@ class Blocking:
         """The panels of a strip: in place if the matrix is packed, and otherwise in scratch."""
         product, width = self.product, self.width
         count, length = dims.ceildiv(columns.length, width), taps.length * steps.length
-        total = product.taps * product.depth
-        step, column = Index("step", total), Index("column", product.columns)
-        base, offset = task.locate(product.right, product.in_right(batch, step, column))
-        start = taps.start * product.depth + steps.start
-
-        panel, lane = Index("panel", dims.ceildiv(product.columns, width)), Index("within", width)
-        packed = dims.substitute(offset, {column: panel * width + lane})
-        strides = [indexing.stride(packed, axis) for axis in (panel, step, lane)]
-        whole = base in task.buffers and base.shape[-1:] == (width,)
-        if whole and strides[0] is not None and indexing.is_contiguous((total, width), strides[1:]):
-            first = dims.substitute(packed, {panel: columns.start // width, step: start, lane: 0})
-            return Strip(task.buffers[base] + first, count, strides[0], streamed=length * width)
+        total, start = product.taps * product.depth, taps.start * product.depth + steps.start
+        step, column, offset = product.right_offset(batch)
+        if self.in_place:
+            here, beside = (
+                dims.substitute(offset, {step: start, column: columns.start + shift})
+                for shift in (0, width)
+            )
+            first = task.buffers[product.right.unview()[0]] + here
+            return Strip(first, count, beside - here, streamed=length * width)
 
         most = dims.ceildiv(product.taps, self.tap_blocks) * self.steps
         scratch = Panel(task, self.dtype, most, width, count=self.panels)

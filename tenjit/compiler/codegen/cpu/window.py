@@ -58,8 +58,8 @@ class Window:
                 totals = self._totals(task, image, (*outer, pixels.start), channel)
                 # Through memory, so that the epilogue is emitted once and not for each pixel.
                 count = totals[0].lanes
-                for pixel, total in enumerate(totals):
-                    (results + pixel * count).store(total.astype(results.dtype))
+                for place, total in enumerate(totals):
+                    (results + place * count).store(total.astype(results.dtype))
                 for pixel in pixels.each():
                     total = (results + (pixel - pixels.start) * count).load(count)
                     task.give(anchor, total.astype(totals[0].dtype))
@@ -127,8 +127,10 @@ class Window:
             first = dims.maximum(dims.ceildiv(-start, step), 0)
             last = dims.minimum(dims.ceildiv(size - start, step), extent)
             spans[Index(f"tap{axis}", extent)] = Span(first, last, extent)
-        for turns in sweep(spans):
-            if self.unrolled:
+        if not self.unrolled:
+            yield from (tuple(turns.values()) for turns in sweep(spans))
+            return
+        # Padding reads the nearest pixel and discards it, so there has to be one.
+        with b.when(b.number(self.x.shape[-2]) > 0):
+            for turns in sweep(spans):
                 yield from ((*turns.values(), n) for n in range(dims.estimate(self.extents[-1])))
-            else:
-                yield tuple(turns.values())
