@@ -10,7 +10,7 @@ import tenjit
 from benchmarks import engines
 from benchmarks.models import WORKLOADS, Workload
 from benchmarks.peak import fma_loop
-from benchmarks.timing import race
+from benchmarks.timing import race, timed
 from tenjit.compiler.target import host
 
 TOLERANCE = 1e-4
@@ -51,7 +51,8 @@ def race_model(workload: Workload, threads: int, rounds: int) -> float:
     check("OpenVINO", peers["openvino"](), want)
     error = check("tenjit", model(**feeds), want)
     fmas, fma_flops = fma_loop()
-    times = race({"tenjit": lambda: model(**feeds), **peers, "peak": fmas}, rounds)
+    rivals = {"tenjit": lambda: model(**feeds), **peers, "peak": fmas}
+    times = race({name: timed(run) for name, run in rivals.items()}, rounds)
     flops = sum(kernel.flops for kernel in model.profile(**feeds))
     share = flops / times["tenjit"] / (threads * fma_flops / times["peak"])
     ratio = min(times[peer] for peer in peers) / times["tenjit"]
@@ -66,10 +67,11 @@ def race_model(workload: Workload, threads: int, rounds: int) -> float:
 def race_matmul(rows: int, depth: int, columns: int, rounds: int) -> None:
     rng = np.random.default_rng(0)
     x, w = (rng.standard_normal(shape, np.float32) for shape in [(rows, depth), (depth, columns)])
-    model = tenjit.compile(lambda x: x @ w, x, threads=1)
+    model = tenjit.compile(lambda x: x @ w, x, threads=1, cache=False)
     check("a matmul", model(x), x @ w)
     fmas, fma_flops = fma_loop()
-    times = race({"tenjit": lambda: model(x), "peak": fmas}, rounds)
+    # By the kernel's own clock, as inside a model: a call from Python would dwarf the smallest.
+    times = race({"tenjit": lambda: model.profile(x).seconds, "peak": timed(fmas)}, rounds)
     speed, peak = (
         2 * rows * depth * columns / times["tenjit"] / 1e9,
         fma_flops / times["peak"] / 1e9,

@@ -24,7 +24,7 @@ def _sizes(path: Path, feeds: Feeds) -> dict[str, int]:
 
 
 def compile_pinned(path: Path, feeds: Feeds, threads: int) -> tenjit.Model:
-    return tenjit.compile(path, dims=_sizes(path, feeds), threads=threads)
+    return tenjit.compile(path, dims=_sizes(path, feeds), threads=threads, cache=False)
 
 
 def onnx_runtime(path: Path, feeds: Feeds, threads: int) -> Run:

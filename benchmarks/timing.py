@@ -2,24 +2,31 @@
 
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Mapping
+
+#: Runs something once, and says how many seconds it took.
+Trial = Callable[[], float]
 
 #: An engine's idle threads spin for a while. The next engine starts once they have gone to sleep.
 SETTLE_SECONDS = 0.05
 TURN_SECONDS = 0.15
 
 
-def race(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The median seconds of a call of each. A turn is one call to warm up, then timed calls."""
+def timed(run: Callable[[], object]) -> Trial:
+    timer = timeit.Timer(run)
+    return lambda: timer.timeit(1)
+
+
+def race(rivals: Mapping[str, Trial], rounds: int) -> dict[str, float]:
+    """The median over each rival's turns. A turn is a trial to warm up, then the median of more."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
-        for name, run in rivals.items():
+        for name, trial in rivals.items():
             time.sleep(SETTLE_SECONDS)
-            run()
-            turn: list[float] = []
-            while sum(turn) < TURN_SECONDS:
-                start = time.perf_counter()
-                run()
-                turn.append(time.perf_counter() - start)
+            trial()
+            end, turn = time.perf_counter() + TURN_SECONDS, []
+            while time.perf_counter() < end:
+                turn.append(trial())
             times[name].append(statistics.median(turn))
     return {name: statistics.median(turns) for name, turns in times.items()}

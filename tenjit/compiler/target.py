@@ -5,15 +5,13 @@ import platform
 import sys
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from tenjit.errors import UnsupportedError
 from tenjit.runtime.loader import host_features
-
-if TYPE_CHECKING:
-    from tenjit.dialect.types import DType
 
 CACHE_LINE = 64
 
@@ -38,11 +36,9 @@ class Target:
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 
-    def lanes(self, dtype: "DType") -> int:
-        """How many elements fill a vector register."""
-        from tenjit.dialect.types import widened  # It loads MLIR, which a cache hit does without.
-
-        return self.vector_bytes // widened(dtype).itemsize
+    def lanes(self, dtype: np.dtype[Any]) -> int:
+        """How many elements fill a vector register, where no float is narrower than float32."""
+        return self.vector_bytes // max(dtype.itemsize, 1 if dtype.kind in "biu" else 4)
 
 
 _V1 = frozenset(["sse2"])
