@@ -15,19 +15,20 @@ _HUGE_PAGE = 2 << 20
 
 def allocate(size: int) -> np.ndarray[Any, Any]:
     """`size` bytes. Large blocks lie in huge pages, as kernels would otherwise wait on the TLB."""
-    huge = size >= _HUGE_PAGE // 2
-    alignment = _HUGE_PAGE if huge else ALIGNMENT
+    # A huge page is all resident at once, so one that would be mostly empty is not worth it.
+    huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE
     try:
-        if huge:
-            pages = mmap.mmap(-1, size + 2 * alignment, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # The kernel may have been built without them.
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            block = np.frombuffer(pages, np.uint8)
-        else:
-            block = np.empty(size + alignment, np.uint8)
+        if huge <= 0:
+            block = np.empty(size + ALIGNMENT, np.uint8)
+            return block[-address(block) % ALIGNMENT :][:size]
+        pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, MemoryError, OverflowError, ValueError):
         raise Error(f"cannot allocate {size} bytes") from None
-    return block[-address(block) % alignment :][:size]
+    block = np.frombuffer(pages, np.uint8)
+    start = -address(block) % _HUGE_PAGE
+    with contextlib.suppress(OSError):  # The kernel may have been built without them.
+        pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
+    return block[start:][:size]
 
 
 def new_arrays(

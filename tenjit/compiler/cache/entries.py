@@ -1,12 +1,10 @@
 """An artifact as the cache stores it."""
 
 import dataclasses
+import zlib
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
-from tenjit.compiler.cache.records import Bytes
 from tenjit.compiler.cache.store import ENTRY, Store
 from tenjit.compiler.target import Target
 from tenjit.runtime.artifact import Artifact
@@ -24,9 +22,9 @@ def is_cached(model: Model) -> bool:
 
 def save(store: Store, key: str, artifact: Artifact) -> None:
     fields = {field.name: getattr(artifact, field.name) for field in dataclasses.fields(artifact)}
-    # As arrays, the texts stay in the file until they are asked for.
+    # Compressed, as the checksum makes every byte of an entry resident.
     fields["stages"] = {
-        stage: np.frombuffer(text().encode(), np.uint8)
+        stage: zlib.compress(text().encode(), level=1)
         for stage, text in artifact.stages.items()
         if stage != "asm"  # That would take as long as the object code did.
     }
@@ -44,8 +42,8 @@ def load(store: Store, key: str, target: Target) -> CachedArtifact | None:
     return CachedArtifact(**fields | {"stages": stages})
 
 
-def _text(content: Bytes) -> str:
-    return content.tobytes().decode()
+def _text(content: bytes) -> str:
+    return zlib.decompress(content).decode()
 
 
 def _assembly(llvm_ir: Callable[[], str], target: Target) -> str:
