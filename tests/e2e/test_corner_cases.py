@@ -76,3 +76,10 @@ def test_a_size_that_overflows_at_the_call_is_an_error():
 def test_a_fixed_size_whose_bytes_overflow_is_an_error():
     with pytest.raises(tenjit.Error, match=r"more than 2\*\*48 elements"):
         compile_graph(trace(outer_power_sum, ((50_000,), np.float32)))
+
+
+def test_a_transpose_of_many_symbolic_axes():
+    shape = tuple(f"n{axis}" for axis in range(14))
+    model = compile_graph(trace(lambda x: x.transpose(range(14)[::-1]), (shape, np.float32)))
+    x = random(*[2] * 13, 3)
+    assert_close(model(x), x.T)

@@ -109,7 +109,8 @@ class Blocks:
                 dims.maximum(dims.minimum(GRAIN // dims.maximum(work, 1), most) // unit, 1) * unit
             )
             sizes.insert(0, size)
-            work, unit, most = work * dims.minimum(size, loop.extent), 1, GRAIN
+            # Not from `size`, whose formula would then double with each loop.
+            work, unit, most = work * dims.minimum(most, loop.extent), 1, GRAIN
         return Blocks(loops, sizes)
 
     @property
