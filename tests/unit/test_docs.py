@@ -1,0 +1,40 @@
+"""The docs keep step with the code."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tenjit.compiler.pipeline import PASSES
+from tenjit.dialect import Graph, ops
+from tenjit.dialect.interpreter import interpret
+from tenjit.dialect.verifier import verify
+from tools import op_reference
+
+ROOT = Path(__file__).parents[2]
+ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
+
+
+def test_the_op_reference_is_current_and_complete():
+    text = op_reference.PAGE.read_text()
+    assert text == op_reference.page(), "run python -m tools.op_reference"
+    assert all(f"`{name}(" in text for name in ops.OPS)
+
+
+def test_every_pass_is_described_and_has_lit_tests():
+    for name in PASSES:
+        assert f"`{name}`" in ARCHITECTURE
+        assert name in (ROOT / "tests" / "lit" / f"{name.replace('-', '_')}.mlir").read_text()
+
+
+def test_the_example_ir_means_what_the_text_says():
+    graph = Graph(re.search(r"```mlir\n(.*?)```", ARCHITECTURE, re.DOTALL)[1])
+    verify(graph)
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    np.testing.assert_array_equal(interpret(graph, [x])[0], 0.25 - x.T.ravel() * 3)
+
+
+def test_links_lead_to_files():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
