@@ -83,3 +83,11 @@ def test_a_transpose_of_many_symbolic_axes():
     model = compile_graph(trace(lambda x: x.transpose(range(14)[::-1]), (shape, np.float32)))
     x = random(*[2] * 13, 3)
     assert_close(model(x), x.T)
+
+
+def test_a_step_that_outgrows_64_bits_is_an_error():
+    def far_apart(x):
+        return x.slice(0, None, None, 1 << 40).slice(0, None, None, 1 << 40)
+
+    with pytest.raises(tenjit.Error, match="does not fit int64"):
+        compile_graph(trace(far_apart, (("n",), np.float32)))

@@ -21,6 +21,7 @@ from tenjit.compiler.codegen.builder.state import (
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Call, Dim, Expr, Index, Variable
 from tenjit.dialect.types import BOOL, FLOATS, INT64, SIGNED, DType
+from tenjit.errors import ModelError
 
 #: A Python number takes the type of the value that it meets, and a scalar spreads over lanes.
 Number: TypeAlias = "Value | float | Expr"
@@ -165,8 +166,11 @@ def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Va
     """A number in every lane, or a sequence with a number for each."""
     known, key = current.get().scopes[0].known, (dtype, lanes, repr(value))  # 0.0 is not -0.0.
     if key not in known:
-        with np.errstate(over="ignore"):
-            array = np.full(lanes, np.asarray(value, dtype))
+        try:
+            with np.errstate(over="ignore"):
+                array = np.full(lanes, np.asarray(value, dtype))
+        except OverflowError:  # Symbolic arithmetic is exact, so it can outgrow a register.
+            raise ModelError(f"a size, step or offset of {value} does not fit {dtype}") from None
         type = mlir_type(dtype, lanes)
         if dtype == BOOL:
             items = [ir.BoolAttr.get(item) for item in array.tolist()]
