@@ -1,4 +1,4 @@
-"""What the schedules know about a CPU. Tile sizes follow from these figures."""
+"""What the schedules know about a CPU or a GPU. Tile sizes follow from these figures."""
 
 import os
 import platform
@@ -16,8 +16,30 @@ from tenjit.runtime.loader import host_features
 CACHE_LINE = 64
 
 
+class Processor:
+    """What the code that serves CPUs and GPUs alike needs to know."""
+
+    vector_bytes: int
+
+    @property
+    def converts_float16(self) -> bool:
+        return True
+
+    def lanes(self, dtype: np.dtype[Any]) -> int:
+        """How many elements fill a vector register, where no float is narrower than float32."""
+        return self.vector_bytes // max(dtype.itemsize, 1 if dtype.kind in "biu" else 4)
+
+
 @dataclass(frozen=True)
-class Target:
+class Gpu(Processor):
+    #: Such as "sm_80".
+    arch: str
+    #: The widest access that a thread can make.
+    vector_bytes = 16
+
+
+@dataclass(frozen=True)
+class Target(Processor):
     architecture: str
     cpu: str
     #: The LLVM features that the code may use.
@@ -35,10 +57,6 @@ class Target:
     @property
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
-
-    def lanes(self, dtype: np.dtype[Any]) -> int:
-        """How many elements fill a vector register, where no float is narrower than float32."""
-        return self.vector_bytes // max(dtype.itemsize, 1 if dtype.kind in "biu" else 4)
 
 
 _V1 = frozenset(["sse2"])

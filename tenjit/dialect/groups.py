@@ -124,6 +124,10 @@ class Group:
     def store_offsets(self) -> list[Dim]:
         return [indexing.ravel(position, tensor.shape) for tensor, position in self.stores]
 
+    def offsets(self) -> list[Dim]:
+        """Of each store, and of each load that the stores need besides their anchor's."""
+        return self.store_offsets() + [offset for _, offset in self.load_offsets(self.stores)]
+
     def load_offsets(self, roots: Iterable[tuple[Tensor, Position]]) -> list[tuple[Tensor, Dim]]:
         """The offset of each element of an input that `roots` need."""
         found = self.positions(roots)

@@ -10,7 +10,7 @@ import numpy as np
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen import elementwise, storage
 from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.target import Target
+from tenjit.compiler.target import Processor
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.dialect.groups import Group, reads
@@ -50,7 +50,11 @@ class Elements:
     """A value has one lane unless it differs along a vectorised axis."""
 
     def __init__(
-        self, group: Group, buffers: Mapping[Tensor, Pointer], target: Target, report: FaultReport
+        self,
+        group: Group,
+        buffers: Mapping[Tensor, Pointer],
+        target: Processor,
+        report: FaultReport,
     ) -> None:
         self.group, self.buffers, self.target, self.report = group, buffers, target, report
         self._given: dict[Tensor, _Emitted] = {}

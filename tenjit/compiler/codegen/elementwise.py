@@ -8,7 +8,7 @@ import numpy as np
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen import math, storage
 from tenjit.compiler.codegen.builder import Value
-from tenjit.compiler.target import Target
+from tenjit.compiler.target import Processor
 from tenjit.dialect import composites, ops
 from tenjit.dialect.types import FLOATS, INT32, INT64, INTEGERS, SIGNED, DType
 
@@ -18,7 +18,7 @@ def lower(
     operands: Sequence[Value],
     operand_dtypes: Sequence[DType],
     dtype: DType,
-    target: Target,
+    target: Processor,
 ) -> Value:
     """Compute `op`. Operands and result are as `storage` holds them in registers."""
     if isinstance(op, ops.Bitcast):
@@ -70,7 +70,7 @@ def _divide(x: Value, y: Value) -> Value:
 
 
 def _remainder(x: Value, y: Value) -> Value:
-    return x % (y if x.dtype in FLOATS else _harmless(y))
+    return math.remainder(x, y) if x.dtype in FLOATS else x % _harmless(y)
 
 
 def _shift(shift: Callable[[Value, b.Number], Value], x: Value, count: Value) -> Value:

@@ -1,5 +1,6 @@
 """From the builder's MLIR to LLVM IR, and from there to machine code."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -32,18 +33,24 @@ def _initialize() -> None:
 
 
 def _optimized(llvm_ir: str, target: Target) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
-    _initialize()
     # In this order, since a feature brings back those that it builds on.
     features = [f"-{name}" for name in sorted(target.unused)]
     features += [f"+{name}" for name in sorted(target.features)]
     if target.architecture == "x86_64":
         # Otherwise LLVM would split 512-bit vectors in two for Intel's CPUs.
         features.append("-prefer-256-bit")
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
+    return optimize(llvm_ir, target.triple, target.cpu, features)
+
+
+def optimize(
+    llvm_ir: str, triple: str, cpu: str, features: Sequence[str] = ()
+) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+    _initialize()
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
     )
     module = llvm.parse_assembly(llvm_ir, llvm.create_context())
-    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.triple, module.data_layout = triple, str(machine.target_data)
     # The schedules have already vectorised, unrolled and hoisted, so O2 would only cost time.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()

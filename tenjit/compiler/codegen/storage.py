@@ -3,7 +3,7 @@
 import numpy as np
 
 from tenjit.compiler.codegen.builder import Value, isnan, larger, select, smaller
-from tenjit.compiler.target import Target
+from tenjit.compiler.target import Processor
 from tenjit.dialect.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, HALVES, DType
 
 _UINT8, _UINT16, _UINT32 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32))
@@ -14,7 +14,7 @@ def storage_dtype(dtype: DType) -> DType:
     return _UINT8 if dtype == BOOL else _UINT16 if dtype in HALVES else dtype
 
 
-def from_storage(raw: Value, dtype: DType, target: Target) -> Value:
+def from_storage(raw: Value, dtype: DType, target: Processor) -> Value:
     if dtype == BFLOAT16:
         return (raw.astype(_UINT32) << 16).bitcast(FLOAT32)
     if dtype == FLOAT16:
@@ -24,7 +24,7 @@ def from_storage(raw: Value, dtype: DType, target: Target) -> Value:
     return raw.astype(dtype)
 
 
-def to_storage(value: Value, dtype: DType, target: Target) -> Value:
+def to_storage(value: Value, dtype: DType, target: Processor) -> Value:
     """Halves round to nearest, ties to even."""
     if dtype == BFLOAT16:
         return _to_bfloat16(value).astype(_UINT16)
@@ -35,7 +35,7 @@ def to_storage(value: Value, dtype: DType, target: Target) -> Value:
     return value.astype(storage_dtype(dtype))
 
 
-def rounded(value: Value, dtype: DType, target: Target) -> Value:
+def rounded(value: Value, dtype: DType, target: Processor) -> Value:
     """The `dtype` nearest to `value`, as registers hold it."""
     if dtype not in HALVES:
         return value.astype(dtype)

@@ -71,6 +71,14 @@ def when(condition: Value) -> Iterator[None]:
         create("scf.yield", [], [])
 
 
+def share_out(index: Dim, counts: Sequence[Dim]) -> Iterator[Dim]:
+    """Ranges of these lengths lie in a row. Opens a branch for each, with `index` within it."""
+    for count in counts:
+        with when((number(index) >= 0) & (number(index) < count)):
+            yield variable(number(index), count)
+        index -= count
+
+
 def choose(
     condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value], like: Value
 ) -> Value:

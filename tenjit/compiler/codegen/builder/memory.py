@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +10,7 @@ import numpy as np
 from mlir import ir
 
 from tenjit.compiler.codegen.builder.control import choose
-from tenjit.compiler.codegen.builder.state import attribute, create, hoisted, mlir_type, named_type
+from tenjit.compiler.codegen.builder.state import attribute, create, current, mlir_type, named_type
 from tenjit.compiler.codegen.builder.values import (
     Number,
     Value,
@@ -36,6 +37,8 @@ class Pointer:
 
     ssa: ir.Value
     dtype: DType
+    #: A power of two that divides the address. A GPU's vector accesses depend on knowing it.
+    alignment: int = 1
 
     @staticmethod
     def at(address: Value, dtype: DType) -> Pointer:
@@ -48,12 +51,14 @@ class Pointer:
         return Value(create("llvm.ptrtoint", [mlir_type(INT64)], [self.ssa]).result, INT64)
 
     def to(self, dtype: DType) -> Pointer:
-        return Pointer(self.ssa, dtype)
+        return Pointer(self.ssa, dtype, self.alignment)
 
     def __add__(self, offset: Dim | Value) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
-        return Pointer(self._step(number(offset)), self.dtype)
+        scales = [1] if isinstance(offset, Value) else dims.terms(offset).values()
+        alignment = math.gcd(self.alignment, math.gcd(*scales) * self.dtype.itemsize)
+        return Pointer(self._step(number(offset)), self.dtype, alignment)
 
     def _step(self, offset: Value) -> ir.Value:
         type = "!llvm.ptr" if offset.lanes == 1 else f"vector<{offset.lanes}x!llvm.ptr>"
@@ -65,8 +70,8 @@ class Pointer:
             rawConstantIndices=attribute("array<i32: -2147483648>"),  # One dynamic index.
         ).result
 
-    def _alignment(self, type: str = "i64") -> ir.Attribute:
-        return attribute(f"{self.dtype.itemsize} : {type}")
+    def _alignment(self) -> ir.Attribute:
+        return attribute(f"{max(self.alignment, self.dtype.itemsize)} : i64")
 
     def load(self, lanes: int = 1) -> Value:
         type = mlir_type(self.dtype, lanes)
@@ -101,7 +106,10 @@ class Pointer:
 
     def _gather(self, offsets: Value) -> Value:
         operands = [self._step(offsets), constant(True, BOOL, offsets.lanes).ssa]
-        type, alignment = mlir_type(self.dtype, offsets.lanes), self._alignment("i32")
+        type, alignment = (
+            mlir_type(self.dtype, offsets.lanes),
+            attribute(f"{self.dtype.itemsize} : i32"),
+        )
         gather = create("llvm.intr.masked.gather", [type], operands, alignment=alignment)
         return Value(gather.result, self.dtype, offsets.lanes)
 
@@ -156,11 +164,12 @@ class Pointer:
 
 def stack(dtype: DType, count: int, lanes: int = 1) -> Pointer:
     """Room for `count` values until the function returns."""
-    size = constant(count, INT64)
-    with hoisted(0):
-        element, alignment = ir.TypeAttr.get(mlir_type(dtype, lanes)), attribute("8")
-        pointer = named_type("!llvm.ptr")
-        room = create("llvm.alloca", [pointer], [size.ssa], elem_type=element, alignment=alignment)
+    # At the very start, or LLVM would not promote it to registers.
+    entry = current.get().scopes[0].owner.regions[0].blocks[0]
+    with ir.InsertionPoint.at_block_begin(entry):
+        size = create("arith.constant", [mlir_type(INT64)], [], value=attribute(str(count))).result
+        element = ir.TypeAttr.get(mlir_type(dtype, lanes))
+        room = create("llvm.alloca", [named_type("!llvm.ptr")], [size], elem_type=element)
     return Pointer(room.result, dtype)
 
 

@@ -1,4 +1,4 @@
-"""Modules and functions. Every function takes int64s or pointers, and returns an int64."""
+"""Modules and functions. A function takes int64s or pointers. All but GPU kernels return an int64."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -64,7 +64,7 @@ class Program:
 
     def __init__(self) -> None:
         self.context = ir.Context(
-            load_on_create_dialects=["arith", "llvm", "math", "scf", "vector"]
+            load_on_create_dialects=["arith", "llvm", "math", "nvvm", "scf", "vector"]
         )
         self.context.enable_multithreading(False)
         self.module = ir.Module.create(ir.Location.unknown(self.context))
@@ -95,10 +95,13 @@ class Program:
         parameters: Sequence[DType | None],
         body: Callable[..., Value | None],
         exported: bool = False,
+        returns: bool = True,
     ) -> Function:
         """Build `body(*parameters)`. A dtype stands for a pointer to it, and None for an int64."""
         types = ["i64" if dtype is None else "!llvm.ptr" for dtype in parameters]
-        with self._declare(name, "i64", types, "external" if exported else "internal") as function:
+        with self._declare(
+            name, "i64" if returns else "void", types, "external" if exported else "internal"
+        ) as function:
             function.attributes["no_unwind"] = ir.UnitAttr.get()
             block = function.regions[0].blocks.append(*map(named_type, types))
             with current.get().inside(function, block):
@@ -108,7 +111,11 @@ class Program:
                         for ssa, dtype in zip(block.arguments, parameters)
                     )
                 )
-                create("llvm.return", [], [number(0 if result is None else result).ssa])
+                create(
+                    "llvm.return",
+                    [],
+                    [number(0 if result is None else result).ssa] if returns else [],
+                )
         return Function(name)
 
     def shared(

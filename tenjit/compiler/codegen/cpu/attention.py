@@ -11,11 +11,12 @@ import numpy as np
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task
+from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.panel import Panel
 from tenjit.compiler.codegen.cpu.tile import Operands, Rows, Tile, panel_width
 from tenjit.compiler.codegen.elements import point_at
 from tenjit.compiler.codegen.math import exp_nonpositive
+from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim, Index

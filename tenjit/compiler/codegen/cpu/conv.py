@@ -4,10 +4,11 @@ from functools import reduce
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer
-from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task
+from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.matmul import Blocking, Product
 from tenjit.compiler.codegen.cpu.tile import ROWS
 from tenjit.compiler.codegen.cpu.window import window
+from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position

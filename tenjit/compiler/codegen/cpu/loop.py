@@ -2,16 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from tenjit.compiler.codegen.cpu.blocks import GRAIN, TRANSPOSE_TILE, Blocks
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
-from tenjit.compiler.codegen.cpu.nest import (
-    GRAIN,
-    TRANSPOSE_TILE,
-    Blocks,
-    Nest,
-    sweep,
-    vector_lanes,
-)
 from tenjit.compiler.codegen.elements import Point
+from tenjit.compiler.codegen.nest import Nest, vector_lanes
+from tenjit.compiler.codegen.span import sweep
 from tenjit.dialect.dims import Dim, Shape
 
 
@@ -28,13 +23,8 @@ class Loops:
         return map(self.nest.point, sweep(self.blocks.spans(cell), self.lanes))
 
 
-def accessed_offsets(kernel: Kernel) -> list[Dim]:
-    group = kernel.group
-    return group.store_offsets() + [offset for _, offset in group.load_offsets(group.stores)]
-
-
 def loop(kernel: Kernel) -> None:
-    loops = Loops(kernel, kernel.group.domain, accessed_offsets(kernel))
+    loops = Loops(kernel, kernel.group.domain, kernel.group.offsets())
 
     def body(task: Task, *cell: Dim) -> None:
         for point in loops.points(cell):

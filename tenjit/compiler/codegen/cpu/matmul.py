@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer
-from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task
+from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.panel import Panel, round_up
 from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile, panel_width
 from tenjit.compiler.codegen.elements import Point, point_at
+from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.dialect.groups import is_free

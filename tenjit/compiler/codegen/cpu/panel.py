@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.codegen.cpu.kernel import Span, Task
+from tenjit.compiler.codegen.cpu.kernel import Task
+from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import DType

@@ -1,19 +1,20 @@
 """Reductions over any axes, and row kernels such as softmax and the norms.
 
-A *row* is the elements that differ only along the reduced axes. The kernel passes over a row once
-for each reduction, and once more if it has results of the row's size. Vectors run along the row
-where that is contiguous, and otherwise across several rows.
+Vectors run along the row where that is contiguous, and otherwise across several rows.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tenjit.compiler.codegen import builder as b
+from tenjit.compiler.codegen.accumulator import Accumulator, spilled
 from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.codegen.cpu.accumulator import Accumulator, spilled
-from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task, widths_used
-from tenjit.compiler.codegen.cpu.nest import GRAIN, Blocks, Nest, sweep, vector_lanes
+from tenjit.compiler.codegen.cpu.blocks import GRAIN, Blocks
+from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.elements import Point
+from tenjit.compiler.codegen.nest import vector_lanes
+from tenjit.compiler.codegen.rows import Rows
+from tenjit.compiler.codegen.span import Span, sweep, widths_used
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.indexing import Position
@@ -28,7 +29,7 @@ ENOUGH_TASKS = 64
 
 
 def reduce(kernel: Kernel, anchor: Tensor) -> None:
-    rows = Rows(kernel, anchor)
+    rows = RowTasks(kernel, anchor)
     few_tasks = not dims.is_nonnegative(dims.product(rows.blocks.grid) - ENOUGH_TASKS)
     may_be_long = not dims.is_nonnegative(4 * GRAIN - rows.task_length)
     # Further passes would each need the whole row's result, so they stay with one thread a row.
@@ -38,26 +39,10 @@ def reduce(kernel: Kernel, anchor: Tensor) -> None:
         kernel.phase(rows.blocks.grid, rows.whole)
 
 
-class Rows:
+class RowTasks(Rows):
     def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
-        assert isinstance(anchor.op, ops.Reduce)
-        self.kernel, group = kernel, kernel.group
-        self.everywhere = indexing.identity(group.domain)
-        self.reduced = {self.everywhere[axis] for axis in anchor.op.axes}
-        self.reductions = [m for m in group.members if isinstance(m.op, ops.Reduce)]
-        self.wide_results = [n for n, (_, at) in enumerate(group.stores) if self._varies(at)]
-        #: The elements that each pass asks for.
-        self.passes = [[(r.operands[0], self.everywhere)] for r in self.reductions]
-        self.passes += [[group.stores[n] for n in self.wide_results]] if self.wide_results else []
-
-        loads = group.load_offsets([root for roots in self.passes for root in roots] + group.stores)
-        loads.sort(key=lambda load: len(dims.variables(load[1])), reverse=True)
-        offsets = [offset for _, offset in loads] + group.store_offsets()
-        self.nest = nest = Nest.plan(group.domain, offsets, self.reduced)
-        self.outer = [loop for loop in nest.loops if loop not in nest.reduced]
-        self.inner = [loop for loop in nest.loops if loop in nest.reduced]
-        self.length = dims.product(loop.extent for loop in self.inner)
-
+        super().__init__(kernel.group, anchor)
+        self.kernel, group, nest = kernel, kernel.group, self.nest
         lanes = vector_lanes(group, kernel.target)
         along_row = not self.outer or (nest.loops[-1] in nest.reduced and not self._short(lanes))
         heavy = any(
@@ -76,9 +61,6 @@ class Rows:
         """Whether the rows are too short to fill a vector."""
         return dims.is_nonnegative(lanes - 1 - self.length)
 
-    def _varies(self, position: Position) -> bool:
-        return not dims.variables(*position).isdisjoint(self.reduced)
-
     def _worth_saving(self) -> dict[Tensor, tuple[int, Position]]:
         """Costly values that several passes need, with the pass that first does, and where."""
         group = self.kernel.group
@@ -88,7 +70,7 @@ class Rows:
             passes = [n for n, found in enumerate(needs) if member in found]
             places = {position for n in passes for position in needs[n][member]}
             costly = isinstance(member.op, ops.Elementwise) and not member.op.cheap
-            repeated = len(passes) > 1 and len(places) == 1 and self._varies(*places)
+            repeated = len(passes) > 1 and len(places) == 1 and self.varies(*places)
             if costly and repeated and member.dtype in FLOATS:
                 saved[member] = passes[0], places.pop()
         return saved
@@ -107,12 +89,7 @@ class Rows:
                 for point, _ in self._pass(task, last, row, self._row_spans(), buffers):
                     for result in self.wide_results:
                         task.store(result, point)
-            self._store_row_results(task, row)
-
-    def _store_row_results(self, task: Task, row: Point) -> None:
-        for result in range(len(task.group.results)):
-            if result not in self.wide_results:
-                task.store(result, self.nest.point(row))
+            self.store_row_results(task, row)
 
     def _pass(
         self,
@@ -214,7 +191,7 @@ class Rows:
                     buffer, offset = partials(task, part, row)
                     total.add(buffer[offset].astype(total.dtype))
                 task.give(reduction, total.result(lanes))
-                self._store_row_results(task, row)
+                self.store_row_results(task, row)
 
         self.kernel.phase((parts, *grid), reduce_part)
         self.kernel.phase(grid, combine)

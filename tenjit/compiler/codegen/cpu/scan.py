@@ -1,9 +1,11 @@
 """Running sums and their kin. Each row is sequential, so vectors run across rows."""
 
 from tenjit.compiler.codegen import builder as b
-from tenjit.compiler.codegen.cpu.accumulator import Accumulator
-from tenjit.compiler.codegen.cpu.kernel import Kernel, Span, Task
-from tenjit.compiler.codegen.cpu.nest import Blocks, sweep, vector_lanes
+from tenjit.compiler.codegen.accumulator import Accumulator
+from tenjit.compiler.codegen.cpu.blocks import Blocks
+from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
+from tenjit.compiler.codegen.nest import vector_lanes
+from tenjit.compiler.codegen.span import Span, sweep
 from tenjit.dialect import Tensor, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 

@@ -7,10 +7,11 @@ from tenjit.compiler.codegen.math.activations import erf, gelu, sigmoid, tanh
 from tenjit.compiler.codegen.math.exponentials import cosh, exp, exp_nonpositive, expm1, sinh
 from tenjit.compiler.codegen.math.logarithms import acosh, asinh, atanh, log, log1p
 from tenjit.compiler.codegen.math.powers import cbrt, power
+from tenjit.compiler.codegen.math.remainder import remainder
 from tenjit.compiler.codegen.math.trigonometry import acos, asin, atan2, cos, sin, tan
 
 __all__ = [
     "acos", "acosh", "asin", "asinh", "atan2", "atanh", "cbrt", "cos", "cosh", "erf", "exp",
-    "exp_nonpositive", "expm1", "gelu", "log", "log1p", "power", "sigmoid", "sin", "sinh", "tan",
-    "tanh",
+    "exp_nonpositive", "expm1", "gelu", "log", "log1p", "power", "remainder", "sigmoid", "sin",
+    "sinh", "tan", "tanh",
 ]  # fmt: skip

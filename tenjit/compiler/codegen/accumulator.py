@@ -5,7 +5,7 @@ from functools import reduce
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen import elementwise
 from tenjit.compiler.codegen.builder import Value
-from tenjit.compiler.target import Target
+from tenjit.compiler.target import Processor
 from tenjit.dialect import ops
 from tenjit.dialect.types import BOOL, DType, widened
 
@@ -18,18 +18,18 @@ def spilled(dtype: DType) -> DType:
 class Accumulator:
     """It keeps a partial result for each width of vector that it may be given."""
 
-    def __init__(self, op: ops.Combining, dtype: DType, target: Target, *widths: int) -> None:
+    def __init__(self, op: ops.Combining, dtype: DType, target: Processor, *widths: int) -> None:
         self.op, self.dtype, self.target = op, widened(dtype), target
         neutral = op.neutral(dtype)
         self._cells = {width: b.Cell(b.constant(neutral, self.dtype, width)) for width in widths}
 
-    def _combine(self, x: Value, y: Value) -> Value:
+    def combine(self, x: Value, y: Value) -> Value:
         dtype = self.dtype
         return elementwise.lower(self.op.combiner, [x, y], [dtype, dtype], dtype, self.target)
 
     def add(self, value: Value) -> None:
         cell = self._cells[value.lanes]
-        cell.value = self._combine(cell.value, value)
+        cell.value = self.combine(cell.value, value)
 
     def add_product(self, x: Value, y: Value) -> None:
         cell = self._cells[x.lanes]
@@ -45,8 +45,8 @@ class Accumulator:
         def fold(value: Value, width: int) -> Value:
             while value.lanes > width:
                 halves = range(value.lanes // 2), range(value.lanes // 2, value.lanes)
-                value = self._combine(*(b.shuffle(value, value, half) for half in halves))
+                value = self.combine(*(b.shuffle(value, value, half) for half in halves))
             return value
 
         widest_first = (self._cells[width].value for width in sorted(self._cells, reverse=True))
-        return fold(reduce(lambda x, y: self._combine(fold(x, y.lanes), y), widest_first), lanes)
+        return fold(reduce(lambda x, y: self.combine(fold(x, y.lanes), y), widest_first), lanes)

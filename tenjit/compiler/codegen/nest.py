@@ -1,23 +1,17 @@
 """Chooses the loops over a domain from the way that they would walk through memory."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from tenjit.compiler.codegen.cpu.kernel import Span
 from tenjit.compiler.codegen.elements import Point
-from tenjit.compiler.target import Target
+from tenjit.compiler.target import Processor
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index, Variable
 from tenjit.dialect.groups import Group
 from tenjit.dialect.types import FLOATS
 
-#: About how many elements make a task: a few microseconds of work.
-GRAIN = 8192
-#: The side of the square in which a transpose stays within the first-level cache.
-TRANSPOSE_TILE = 32
 
-
-def vector_lanes(group: Group, target: Target) -> int:
+def vector_lanes(group: Group, target: Processor) -> int:
     """As many lanes as fill a register with the group's widest type of number."""
     floats = [m.dtype for m in group.members if m.dtype in FLOATS]
     return min(map(target.lanes, floats or [tensor.dtype for tensor in group.yields]))
@@ -88,46 +82,3 @@ def _continues(outer: Index, inner: Index, strides: dict[Index, list[Dim | None]
         near is not None and indexing.is_contiguous(extents, (far, near), unit=near)
         for far, near in zip(strides[outer], strides[inner])
     )
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """A split of some loops into the blocks that tasks take."""
-
-    loops: Sequence[Index]
-    sizes: Sequence[Dim]
-
-    @staticmethod
-    def of(loops: Sequence[Index], work: Dim = 1, unit: int = 1, most: int = GRAIN) -> "Blocks":
-        """Blocks of about `GRAIN` elements, when a turn of the innermost loop takes `work`.
-
-        The innermost block is a multiple of `unit`, and at most `most`.
-        """
-        sizes: list[Dim] = []
-        for loop in reversed(loops):
-            size = (
-                dims.maximum(dims.minimum(GRAIN // dims.maximum(work, 1), most) // unit, 1) * unit
-            )
-            sizes.insert(0, size)
-            # Not from `size`, whose formula would then double with each loop.
-            work, unit, most = work * dims.minimum(most, loop.extent), 1, GRAIN
-        return Blocks(loops, sizes)
-
-    @property
-    def grid(self) -> dims.Shape:
-        return tuple(dims.ceildiv(loop.extent, size) for loop, size in zip(self.loops, self.sizes))
-
-    def spans(self, cell: Sequence[Dim]) -> dict[Index, Span]:
-        blocks = zip(self.loops, cell, self.sizes)
-        return {loop: Span.block(number, size, loop.extent) for loop, number, size in blocks}
-
-
-def sweep(spans: dict[Index, Span], *widths: int) -> Iterator[dict[Variable, Dim]]:
-    """Nested loops, of which the last is vectorised with `widths`."""
-    if not spans:
-        yield {}
-        return
-    (loop, span), *inner = spans.items()
-    for turn in span.each() if inner else span.vectors(*widths):
-        for turns in sweep(dict(inner), *widths):
-            yield {loop: turn, **turns}

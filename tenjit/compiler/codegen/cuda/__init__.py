@@ -1,0 +1,1 @@
+"""Schedules for NVIDIA GPUs, and the host program that launches them through the driver."""

@@ -1,0 +1,96 @@
+"""What a schedule builds with: the group's elements, shared memory, and launches.
+
+Every parameter of a kernel is a word: the address of the fault record, the number of its first
+index check, the address of its scratch, each symbol, then the address of each input and result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlir import ir
+
+from tenjit.compiler.codegen import builder as b
+from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cuda import device
+from tenjit.compiler.codegen.elements import Elements
+from tenjit.compiler.codegen.storage import storage_dtype
+from tenjit.compiler.target import Gpu
+from tenjit.dialect import dims, indexing
+from tenjit.dialect.dims import Dim, Shape, Symbol
+from tenjit.dialect.groups import Group
+from tenjit.dialect.types import INT64, DType
+from tenjit.runtime.artifact import Frame
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    blocks: Dim
+    threads: int
+    shared_bytes: int
+
+
+class Block(Elements):
+    """The inside of a launch's function, as each thread of a block runs it."""
+
+    def __init__(self, kernel: "Kernel", threads: int, parameters: Sequence[Any]) -> None:
+        self.kernel, self.threads, self.shared_bytes = kernel, threads, 0
+        self._fault, self._first_check, self._scratch, *rest = parameters
+        for symbol in kernel.symbols:
+            b.bind(symbol, rest.pop(0))
+        self.thread: Dim = b.variable(device.special_register("tid"), threads)
+        tensors = [*kernel.group.inputs, *kernel.group.results]
+        buffers = {t: replace(p, alignment=device.ALIGNMENT) for t, p in zip(tensors, rest)}
+        super().__init__(kernel.group, buffers, kernel.target, self._report)
+
+    def shared(self, dtype: DType, count: int) -> Pointer:
+        """Room that the block's threads share."""
+        start = self.shared_bytes
+        self.shared_bytes += -(-count * dtype.itemsize // device.ALIGNMENT) * device.ALIGNMENT
+        with b.hoisted(0):
+            return (device.shared_memory(self.kernel.program) + start).to(dtype)
+
+    def scratch(self, dtype: DType, count: Dim) -> Pointer:
+        """The one buffer through which a launch hands values to the next."""
+        self.kernel.scratch = count * dtype.itemsize
+        return Pointer(self._scratch.ssa, dtype, device.ALIGNMENT)
+
+    def _report(self, check: int, index: Value, extent: Dim) -> None:
+        with b.when(self._fault.compare_and_swap(0, self._first_check + (check + 1))):
+            self._fault[Frame.FAULT_INDEX - Frame.FAULT] = index
+            self._fault[Frame.FAULT_EXTENT - Frame.FAULT] = extent
+
+
+class Kernel:
+    """The code for one group, which serves every group that is like it."""
+
+    def __init__(
+        self, name: str, group: Group, program: b.Program, target: Gpu, symbols: Sequence[Symbol]
+    ) -> None:
+        self.name, self.group, self.program = name, group, program
+        self.target, self.symbols = target, symbols
+        self.launches: list[Launch] = []
+        #: In bytes.
+        self.scratch: Dim = 0
+
+    def launch(self, grid: Shape, threads: int, body: Callable[..., None]) -> None:
+        """Add a block of `threads` for each cell of `grid`, which runs `body(block, *cell)`."""
+        name, count = self.name + "_next" * len(self.launches), dims.product(grid)
+
+        def run(*parameters: Any) -> None:
+            _mark_as_kernel(b.current.get().scopes[0].owner, threads)
+            block = Block(self, threads, parameters)
+            cell = indexing.unravel(b.variable(device.special_register("ctaid"), count), grid)
+            body(block, *(b.named(entry, extent) for entry, extent in zip(cell, grid)))
+            self.launches.append(Launch(name, count, threads, block.shared_bytes))
+
+        buffers = [storage_dtype(t.dtype) for t in [*self.group.inputs, *self.group.results]]
+        parameters = [INT64, None, b.BYTE, *[None] * len(self.symbols), *buffers]
+        self.program.define(name, parameters, run, exported=True, returns=False)
+
+
+def _mark_as_kernel(function: ir.Operation, threads: int) -> None:
+    function.attributes["nvvm.kernel"] = ir.UnitAttr.get()
+    # ptxas budgets its registers by this.
+    function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([threads])
