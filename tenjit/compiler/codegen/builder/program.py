@@ -1,4 +1,4 @@
-"""Modules and functions. A function takes int64s or pointers. All but GPU kernels return an int64."""
+"""Modules and functions. These take int64s or pointers, and all but GPU kernels return an int64."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager

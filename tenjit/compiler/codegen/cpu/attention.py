@@ -44,7 +44,7 @@ class QueryBlock:
         self.task, self.anchor, self.op, self.dtype = task, anchor, anchor.op, anchor.dtype
         self.batch, self.queries, self.width = batch, queries, width
         self.q, self.k, self.v, self.keep, self.bias = anchor.operands
-        self.tile = Tile(task.kernel.program, task.target, self.dtype, width)
+        self.tile = Tile(task.kernel.program, task.kernel.target, self.dtype, width)
         self.block = SCORE_BYTES // self.dtype.itemsize // width // 16 * 16
         self.scores = self._panel(dims.minimum(self.block, self.k.shape[-2]))
         self.result = self._panel(self.v.shape[-1])
