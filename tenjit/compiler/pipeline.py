@@ -1,15 +1,18 @@
 """The whole road from an imported graph to an artifact."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 from tenjit.compiler import progress
-from tenjit.compiler.codegen.cpu.artifact import generate
+from tenjit.compiler.codegen.cpu import artifact as cpu_artifact
+from tenjit.compiler.codegen.cuda import artifact as cuda_artifact
 from tenjit.compiler.codegen.cpu.tile import panel_width
+from tenjit.compiler.codegen.cuda.tile import padded_columns
 from tenjit.compiler.options import Options
-from tenjit.compiler.target import Target, find_target
+from tenjit.compiler.target import Gpu, Target, find_target
 from tenjit.dialect import Graph
 from tenjit.passes.choose_layouts import choose_layouts
 from tenjit.passes.compose_views import compose_views
@@ -69,25 +72,36 @@ PASSES = {step.__name__.replace("_", "-"): step for step in PIPELINE}
 PASS_NAMES = [step.__name__.replace("_", "-") for step in PIPELINE]
 
 
-def run_passes(graph: Graph, names: Iterable[str], target: Target) -> None:
+def run_passes(graph: Graph, names: Iterable[str], target: Target | Gpu) -> None:
     for step in map(PASSES.__getitem__, names):
-        if step is pack_weights:
-            pack_weights(graph, partial(panel_width, target))
+        if step is materialize:
+            materialize(graph, for_gpu=isinstance(target, Gpu))
+        elif step is pack_weights:
+            width = padded_columns if isinstance(target, Gpu) else partial(panel_width, target)
+            pack_weights(graph, width)
         else:
             step(graph)
 
 
 def build(graph: Graph, options: Options) -> Artifact:
     """Compile `graph`, which is used up."""
-    target, imported = find_target(options.target), str(graph)
+    cpu, imported = find_target(options.target), str(graph)
+    gpu = Gpu(arch) if (arch := options.settled().cuda_arch) else None
     _dump("00-imported.mlir", lambda: imported)
     for number, name in enumerate(PASS_NAMES, 1):
         progress.step(name)
-        run_passes(graph, [name], target)
+        run_passes(graph, [name], gpu or cpu)
         _dump(f"{number:02}-{name}.mlir", graph.__str__)
     progress.step("generate code")
-    artifact = generate(graph, target, imported)
-    for stage, file in ("lowered", "lowered.mlir"), ("llvm", "llvm.ll"), ("asm", "asm.s"):
+    if gpu:
+        artifact = cuda_artifact.generate(graph, gpu, cpu, imported)
+        # Named by content, so that one folder can hold every module that a driver is given.
+        stem = hashlib.sha256(artifact.stages["ptx"]().encode()).hexdigest()[:16]
+        files = {"llvm": f"{stem}.ll", "ptx": f"{stem}.ptx"}
+    else:
+        artifact = cpu_artifact.generate(graph, cpu, imported)
+        files = {"llvm": "llvm.ll", "asm": "asm.s"}
+    for stage, file in {"lowered": "lowered.mlir", **files}.items():
         _dump(file, artifact.stages[stage])
     return artifact
 

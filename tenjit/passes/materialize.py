@@ -16,15 +16,12 @@ from tenjit.passes.rewriting import rewrite
 NARROW_CHANNELS = 16
 
 
-def materialize(graph: Graph) -> None:
-    rewrite(
-        graph,
-        _widen_halves,
-        _matrix_vector_as_reduction,
-        _widen_channels,
-        _store_operands,
-        on=ops.Matmul | ops.Conv | Attention,
-    )
+def materialize(graph: Graph, for_gpu: bool = False) -> None:
+    if for_gpu:
+        rules = [_matrix_vector_as_reduction, _store_for_tiles]
+    else:
+        rules = [_widen_halves, _matrix_vector_as_reduction, _widen_channels, _store_for_rows]
+    rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
 
 
 def is_depthwise(conv: Tensor) -> bool:
@@ -100,7 +97,7 @@ def _widen_channels(tensor: Tensor) -> Tensor | None:
     return result.view(tensor.shape, indexing.identity(tensor.shape))
 
 
-def _store_operands(tensor: Tensor) -> Tensor | None:
+def _store_for_rows(tensor: Tensor) -> Tensor | None:
     """The register tile reads one operand in place, through a pointer to each row."""
     operands = tensor.operands
     match tensor.op:
@@ -111,5 +108,23 @@ def _store_operands(tensor: Tensor) -> Tensor | None:
             awkward += [2] if _strides(operands[2])[-2] is None else []
         case _:
             return None
-    stored = (_copy(operand) if n in awkward else operand for n, operand in enumerate(operands))
+    return _store(tensor, awkward)
+
+
+def _store_for_tiles(tensor: Tensor) -> Tensor | None:
+    """A GPU copies tiles out of memory through any view, but slowly if the reads are scattered."""
+    match tensor.op, tensor.operands:
+        case ops.Matmul(), [a, b]:
+            fits = [not is_free(operand.unview()[0]) for operand in (a, b)]
+        case ops.Conv(), [x, w]:
+            fits = [_has_contiguous_rows(x), not is_free(w.unview()[0])]
+        case Attention(), [q, k, v, *_]:
+            fits = [_has_contiguous_rows(operand) for operand in (q, k, v)]
+        case _:
+            return None
+    return _store(tensor, [n for n, fit in enumerate(fits) if not fit])
+
+
+def _store(tensor: Tensor, awkward: list[int]) -> Tensor | None:
+    stored = (_copy(x) if n in awkward else x for n, x in enumerate(tensor.operands))
     return tensor.graph.emit(tensor.op, *stored) if awkward else None

@@ -71,6 +71,16 @@ def when(condition: Value) -> Iterator[None]:
         create("scf.yield", [], [])
 
 
+def both_ways(flag: Dim) -> Iterator[bool]:
+    """Opens a branch for each value that `flag`, which is 0 or 1, can have."""
+    if isinstance(flag, int):
+        yield bool(flag)
+        return
+    for value in False, True:
+        with when(number(flag).eq(int(value))):
+            yield value
+
+
 def share_out(index: Dim, counts: Sequence[Dim]) -> Iterator[Dim]:
     """Ranges of these lengths lie in a row. Opens a branch for each, with `index` within it."""
     for count in counts:

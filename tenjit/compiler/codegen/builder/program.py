@@ -38,9 +38,17 @@ class Function:
 
     @property
     def pointer(self) -> Pointer:
-        name = ir.FlatSymbolRefAttr.get(self.name)
-        address = create("llvm.mlir.addressof", [named_type("!llvm.ptr")], [], global_name=name)
-        return Pointer(address.result, BYTE)
+        return _address_of(self.name)
+
+
+def _address_of(symbol: str) -> Pointer:
+    name = ir.FlatSymbolRefAttr.get(symbol)
+    address = create("llvm.mlir.addressof", [named_type("!llvm.ptr")], [], global_name=name)
+    return Pointer(address.result, BYTE)
+
+
+def _signature(result: str, types: Sequence[str]) -> ir.Type:
+    return named_type(f"!llvm.func<{result} ({', '.join(types)})>")
 
 
 def call_pointer(function: Pointer, *arguments: Argument) -> Value:
@@ -49,10 +57,16 @@ def call_pointer(function: Pointer, *arguments: Argument) -> Value:
 
 def intrinsic(name: str, *arguments: Value) -> None:
     """Call an LLVM intrinsic that returns nothing."""
-    create(
+    call_intrinsic(name, [], [argument.ssa for argument in arguments])
+
+
+def call_intrinsic(
+    name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Value]
+) -> ir.Operation:
+    return create(
         "llvm.call_intrinsic",
-        [],
-        [argument.ssa for argument in arguments],
+        results,
+        arguments,
         intrin=ir.StringAttr.get(name),
         operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(arguments), 0]),
         op_bundle_sizes=attribute("array<i32>"),
@@ -70,20 +84,20 @@ class Program:
         self.module = ir.Module.create(ir.Location.unknown(self.context))
         self._parsed: dict[str, Any] = {}
         self._functions: dict[Hashable, Function] = {}
+        self._data: dict[str | bytes, str] = {}
 
     @contextmanager
     def _declare(self, name: str, result: str, types: Sequence[str], linkage: str) -> Iterator[Any]:
         token = current.set(State(self._parsed))
         try:
             with self.context, ir.Location.unknown(), ir.InsertionPoint(self.module.body):
-                signature = named_type(f"!llvm.func<{result} ({', '.join(types)})>")
                 yield create(
                     "llvm.func",
                     [],
                     [],
                     regions=1,
                     sym_name=ir.StringAttr.get(name),
-                    function_type=ir.TypeAttr.get(signature),
+                    function_type=ir.TypeAttr.get(_signature(result, types)),
                     linkage=attribute(f"#llvm.linkage<{linkage}>"),
                 )
         finally:
@@ -126,13 +140,42 @@ class Program:
             self._functions[name] = self.define(name, parameters, body)
         return self._functions[name]
 
-    def libc(self, name: str, *arguments: Argument) -> Value:
-        """Call a C library function that returns an `int`."""
+    def libc(
+        self,
+        name: str,
+        *arguments: Argument,
+        returns: DType = INT32,
+        variadic: Sequence[Argument] | None = None,
+    ) -> Value:
+        """Call a C library function. An address comes back as an int64."""
+        result = f"i{returns.itemsize * 8}"
+        types = [str(a.ssa.type) if isinstance(a, Pointer | Value) else "i64" for a in arguments]
+        callee: dict[str, ir.Attribute] = {"callee": ir.FlatSymbolRefAttr.get(name)}
+        if variadic is not None:
+            types.append("...")
+            callee["var_callee_type"] = ir.TypeAttr.get(_signature(result, types))
         if name not in self._functions:
-            types = [
-                str(a.ssa.type) if isinstance(a, Pointer | Value) else "i64" for a in arguments
-            ]
-            with self._declare(name, "i32", types, "external"):
+            with self._declare(name, result, types, "external"):
                 self._functions[name] = Function(name)
-        callee = ir.FlatSymbolRefAttr.get(name)
-        return Value(_call(arguments, named_type("i32"), callee=callee), INT32)
+        return Value(_call([*arguments, *(variadic or ())], named_type(result), **callee), returns)
+
+    def data(self, content: str | bytes) -> Pointer:
+        """Constant bytes, with a zero after them."""
+        if content not in self._data:
+            encoded = (content.encode() if isinstance(content, str) else content) + b"\0"
+            name = f"data.{len(self._data)}"
+            with ir.InsertionPoint(self.module.body):
+                create(
+                    "llvm.mlir.global",
+                    [],
+                    [],
+                    regions=1,
+                    sym_name=ir.StringAttr.get(name),
+                    global_type=ir.TypeAttr.get(named_type(f"!llvm.array<{len(encoded)} x i8>")),
+                    value=ir.StringAttr.get(encoded),
+                    constant=ir.UnitAttr.get(),
+                    alignment=attribute("8"),
+                    linkage=attribute("#llvm.linkage<private>"),
+                )
+            self._data[content] = name
+        return _address_of(self._data[content])

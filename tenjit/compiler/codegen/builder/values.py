@@ -161,6 +161,9 @@ class Value:
         )
         return Value(extract.result, self.dtype)
 
+    def unpack(self) -> list[Value]:
+        return [self.lane(lane) for lane in range(self.lanes)]
+
 
 def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Value:
     """A number in every lane, or a sequence with a number for each."""

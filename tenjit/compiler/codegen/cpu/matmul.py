@@ -5,7 +5,7 @@ at a time, so the strip stays in the second-level cache while the next one is pr
 tile's results wait in a small buffer in the first-level cache, from which the epilogue reads them.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
 
 from tenjit.compiler.codegen import builder as b
@@ -13,10 +13,10 @@ from tenjit.compiler.codegen.builder import Pointer
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.panel import Panel, round_up
 from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile, panel_width
-from tenjit.compiler.codegen.elements import Point, point_at
+from tenjit.compiler.codegen.products import MatrixProduct, Product
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing
-from tenjit.dialect.dims import Dim, Index, Shape
+from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import is_free
 from tenjit.dialect.indexing import Position
 
@@ -30,18 +30,8 @@ LEAST_TILES_TO_PACK = 96
 WANTED_TASKS = 32
 
 
-class Product(ABC):
-    """For each of `batch`: `[rows, taps * depth] @ [taps * depth, columns]`."""
-
-    batch: Shape
-    rows: Dim
-    columns: Dim
-    depth: Dim
-    taps = 1
-
-    def __init__(self, anchor: Tensor) -> None:
-        self.anchor = anchor
-        self.left, self.right = anchor.operands
+class TabledProduct(Product):
+    """A product whose left operand is read through a table of pointers to its rows."""
 
     @abstractmethod
     def fill_table(
@@ -49,13 +39,7 @@ class Product(ABC):
     ) -> None:
         """Point `table[tap * ROWS + row]` at the first of `steps` in each row."""
 
-    @abstractmethod
-    def in_right(self, batch: Position, step: Dim, column: Dim) -> Position: ...
-
-    @abstractmethod
-    def in_result(self, batch: Position, row: Dim, column: Dim) -> Position: ...
-
-    def prepare(self, task: Task, steps: Dim) -> None:  # noqa: B027
+    def prepare(self, task: Task, steps: Dim) -> None:
         """Set up what `fill_table` needs for runs of at most `steps`."""
 
     def right_offset(self, batch: Position) -> tuple[Index, Index, Dim]:
@@ -76,30 +60,17 @@ class Product(ABC):
         )
 
 
-class MatrixProduct(Product):
-    def __init__(self, anchor: Tensor) -> None:
-        super().__init__(anchor)
-        self.batch = self.right.shape[:-2]
-        self.row_axes = self.left.shape[len(self.batch) : -1]
-        self.rows = dims.product(self.row_axes)
-        self.depth, self.columns = self.right.shape[-2:]
-
+class TabledMatmul(MatrixProduct, TabledProduct):
     def fill_table(
         self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, steps: Span
     ) -> None:
         for row in rows.each():
-            first = task.address(self.left, self.in_result(batch, row, 0)) + steps.start
+            first = task.address(self.left, self.in_left(batch, row, 0)) + steps.start
             table[row - rows.start] = first.address
-
-    def in_right(self, batch: Position, step: Dim, column: Dim) -> Position:
-        return *batch, step, column
-
-    def in_result(self, batch: Position, row: Dim, column: Dim) -> Position:
-        return *batch, *indexing.unravel(row, self.row_axes), column
 
 
 def matmul(kernel: Kernel, anchor: Tensor) -> None:
-    Blocking(kernel, MatrixProduct(anchor)).schedule()
+    Blocking(kernel, TabledMatmul(anchor)).schedule()
 
 
 @dataclass(frozen=True)
@@ -122,7 +93,7 @@ class Strip:
 class Blocking:
     """Cuts a product's depth into passes, its columns into strips and its rows into blocks."""
 
-    def __init__(self, kernel: Kernel, product: Product) -> None:
+    def __init__(self, kernel: Kernel, product: TabledProduct) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
         target, size = kernel.target, self.dtype.itemsize
         self.width = width = panel_width(target, self.dtype, product.columns)
@@ -177,7 +148,7 @@ class Blocking:
                 product.fill_table(task, table, batch, rows, taps, steps)
                 for panel in Span.whole(panels.count).each():
                     for row in rows.each():
-                        first = self._point(batch, row, columns.start + panel * self.width)
+                        first = product.point(batch, row, columns.start + panel * self.width)
                         task.prefetch_results(first, self.width)
                     operands = Operands(
                         Rows(table, taps.length, steps.length),
@@ -191,9 +162,6 @@ class Blocking:
                 with b.when(b.number(number).eq(passes - 1)):
                     self._epilogue(task, batch, rows, columns, out)
 
-    def _point(self, batch: Position, row: Dim, column: Dim) -> Point:
-        return point_at(self.product.anchor.shape, self.product.in_result(batch, row, column))
-
     def _epilogue(
         self, task: Task, batch: Position, rows: Span, columns: Span, out: Pointer
     ) -> None:
@@ -201,7 +169,7 @@ class Blocking:
             for column in columns.vectors(self.lanes):
                 place = (row - rows.start) * self.panels * self.width + column - columns.start
                 task.give(self.product.anchor, out[place])
-                task.store_all(self._point(batch, row, column))
+                task.store_all(self.product.point(batch, row, column))
 
     def _panels(self, task: Task, batch: Position, taps: Span, steps: Span, columns: Span) -> Strip:
         """The panels of a strip: in place if the matrix is packed, and otherwise in scratch."""

@@ -36,6 +36,7 @@ class Block(Elements):
 
     def __init__(self, kernel: "Kernel", threads: int, parameters: Sequence[Any]) -> None:
         self.kernel, self.threads, self.shared_bytes = kernel, threads, 0
+        self._shared_used = 0
         self._fault, self._first_check, self._scratch, *rest = parameters
         for symbol in kernel.symbols:
             b.bind(symbol, rest.pop(0))
@@ -46,10 +47,16 @@ class Block(Elements):
 
     def shared(self, dtype: DType, count: int) -> Pointer:
         """Room that the block's threads share."""
-        start = self.shared_bytes
-        self.shared_bytes += -(-count * dtype.itemsize // device.ALIGNMENT) * device.ALIGNMENT
+        start = self._shared_used
+        self._shared_used += -(-count * dtype.itemsize // device.ALIGNMENT) * device.ALIGNMENT
+        self.shared_bytes = max(self.shared_bytes, self._shared_used)
         with b.hoisted(0):
             return (device.shared_memory(self.kernel.program) + start).to(dtype)
+
+    def release_shared(self) -> None:
+        """Wait until all threads are done with shared memory, which is then handed out anew."""
+        device.barrier()
+        self._shared_used = 0
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
         """The one buffer through which a launch hands values to the next."""

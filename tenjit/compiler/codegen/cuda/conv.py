@@ -1,0 +1,15 @@
+"""Convolution as a matrix product, whose left operand is gathered on its way to shared memory."""
+
+from tenjit.compiler.codegen.cuda.kernel import Kernel
+from tenjit.compiler.codegen.cuda.matmul import Blocking
+from tenjit.compiler.codegen.cuda.window import window
+from tenjit.compiler.codegen.products import Convolution
+from tenjit.dialect import Tensor
+from tenjit.passes.materialize import is_depthwise
+
+
+def conv(kernel: Kernel, anchor: Tensor) -> None:
+    if is_depthwise(anchor):
+        window(kernel, anchor)
+    else:
+        Blocking(kernel, Convolution(anchor)).schedule()
