@@ -6,7 +6,7 @@ from typing import Any
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
 from tenjit.errors import Error, UnsupportedError
-from tenjit.runtime.compiled_model import CompiledModel
+from tenjit.runtime.compiled_model import link
 from tenjit.runtime.model import Model
 
 
@@ -32,7 +32,7 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
             " inputs, and dims pins their sizes"
         )
     artifact = lookup.for_file(source, chosen) if is_path else lookup.for_proto(source, chosen)
-    return CompiledModel(artifact, chosen.threads)
+    return link(artifact, chosen.threads)
 
 
 def _is_model_proto(source: Any) -> bool:

@@ -1,26 +1,31 @@
 """A `Model` that takes a function's arguments and returns its results."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tenjit.errors import InputError
 from tenjit.frontends.numpy import Parameters, Program, Request, spec_of
 from tenjit.runtime.artifact import Artifact
-from tenjit.runtime.compiled_model import CompiledModel
+from tenjit.runtime.compiled_model import LinkedModel
+from tenjit.runtime.inputs import Array
+from tenjit.runtime.model import Model
+from tenjit.runtime.profile import Profile
 
 
-class FunctionModel(CompiledModel):
+class FunctionModel(Model):
     def __init__(
         self,
-        artifact: Artifact,
-        threads: int | None,
+        flat: LinkedModel,
         parameters: Parameters,
         request: Request,
         program: Program,
         captured: Callable[[Sequence[Any]], list[Any]],
     ) -> None:
-        """`captured` gives the hidden inputs that go with a call's object arguments."""
-        super().__init__(artifact, threads)
+        """`flat` runs the graph. `captured` gives the hidden inputs that go with a call's object
+        arguments."""
+        super().__init__(flat.inputs, flat.outputs, flat.kernels)
+        self._flat = flat
         self._parameters, self._request = parameters, request
         self._program, self._captured = program, captured
         arguments = request.arguments
@@ -34,12 +39,25 @@ class FunctionModel(CompiledModel):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._values(args, kwargs))
 
+    @property
+    def _artifact(self) -> Artifact:
+        return self._flat._artifact
+
+    def execute(self, given: Sequence[Any]) -> list[Array]:
+        return self._flat.execute(given)
+
+    def ir(self, stage: str) -> str:
+        return self._flat.ir(stage)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        return self._flat.profile(*self._program.arrays(self._values(args, kwargs)))
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        self._flat.export(path)
+
     def _call(self, values: Sequence[Any]) -> Any:
         program = self._program
-        return program.finish(self.execute(program.arrays(values)), values)
-
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        return self._program.arrays(self._values(args, kwargs))
+        return program.finish(self._flat.execute(program.arrays(values)), values)
 
     def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         arguments, program = self._request.arguments, self._program

@@ -26,6 +26,7 @@ from tenjit.frontends.numpy import (
     Tracing,
     is_tracing,
 )
+from tenjit.runtime.compiled_model import link
 from tenjit.runtime.model import Model
 
 _Value = TypeVar("_Value")
@@ -211,9 +212,8 @@ def _build(
     tracing: Tracing,
     captured: Callable[[Sequence[Any]], list[Any]],
 ) -> FunctionModel:
-    artifact = lookup.for_graph(tracing.graph, tracing.origin, options)
-    parameters = specializer.parameters
-    return FunctionModel(artifact, options.threads, parameters, request, tracing.program, captured)
+    flat = link(lookup.for_graph(tracing.graph, tracing.origin, options), options.threads)
+    return FunctionModel(flat, specializer.parameters, request, tracing.program, captured)
 
 
 @overload

@@ -7,18 +7,20 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Self
 
-from tenjit.compiler.target import TARGETS
-from tenjit.errors import Error, UnsupportedError
+from tenjit.compiler.target import CUDA_ARCHS, TARGETS, present_arch
+from tenjit.errors import Error
 
 
 @dataclass(frozen=True)
 class Options:
-    #: Where the model runs. Only "cpu" has a back end.
+    #: Where the model runs: "cpu", "cuda", or "auto" to choose for each call.
     device: str = "cpu"
     #: By default `TENJIT_NUM_THREADS`, or what CPU affinity and the container's quota allow.
     threads: int | None = None
     #: The instruction set: "host", "x86-64", "x86-64-v3", "x86-64-v4" or "aarch64".
     target: str = "host"
+    #: Such as "sm_90". By default that of the GPU present, or else "sm_80".
+    cuda_arch: str | None = None
     #: Pins symbols to sizes. The others take any size without compiling again.
     dims: Mapping[str, int] = field(default_factory=dict)
     #: Makes axes of example inputs symbolic: `{"x": {0: "batch"}}`.
@@ -38,12 +40,12 @@ class Options:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
-        if self.device in ("cuda", "auto"):
-            raise UnsupportedError(f"device={self.device!r} needs a CUDA back end; there is none")
         if isinstance(self.static, str):
             object.__setattr__(self, "static", (self.static,))
         targets = ["host", *TARGETS]
-        self._check("device", self.device == "cpu", "'cpu'")
+        self._check("device", self.device in ("cpu", "cuda", "auto"), "cpu, cuda or auto")
+        known = self.cuda_arch is None or self.cuda_arch in CUDA_ARCHS
+        self._check("cuda_arch", known, f"one of {', '.join(CUDA_ARCHS)}")
         self._check("threads", self.threads is None or _is_count(self.threads, 1), "at least 1")
         self._check("target", self.target in targets, f"one of {', '.join(targets)}")
         self._check("dims", _maps(self.dims, str, _is_count), "a mapping from names to sizes")
@@ -55,6 +57,11 @@ class Options:
         names = isinstance(self.static, Sequence) and all(isinstance(n, str) for n in self.static)
         self._check("static", names, "a list of argument names")
         self._check("cache", isinstance(self.cache, bool), "True or False")
+
+    def settled(self) -> Self:
+        """With the `cuda_arch` that is compiled for, and none for the CPU."""
+        arch = (self.cuda_arch or present_arch()) if self.device == "cuda" else None
+        return dataclasses.replace(self, cuda_arch=arch)
 
     def _check(self, name: str, valid: bool, expected: str) -> None:
         if not valid:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tenjit.compiler import progress
 from tenjit.compiler.codegen.cpu import artifact as cpu_artifact
-from tenjit.compiler.codegen.cuda import artifact as cuda_artifact
 from tenjit.compiler.codegen.cpu.tile import panel_width
+from tenjit.compiler.codegen.cuda import artifact as cuda_artifact
 from tenjit.compiler.codegen.cuda.tile import padded_columns
 from tenjit.compiler.options import Options
 from tenjit.compiler.target import Gpu, Target, find_target

@@ -37,6 +37,10 @@ class Gpu(Processor):
     #: The widest access that a thread can make.
     vector_bytes = 16
 
+    @property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_"))
+
 
 @dataclass(frozen=True)
 class Target(Processor):
@@ -77,6 +81,9 @@ TARGETS = {
     "aarch64": Target("aarch64", "generic", frozenset(["neon"]), vector_bytes=16, registers=32),
 }
 
+#: The GPUs that LLVM knows, from the oldest that has `cp.async` and bfloat16.
+CUDA_ARCHS = tuple(f"sm_{n}" for n in (80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
+
 _SC_LEVEL2_CACHE_SIZE = 191  # From glibc's confname.h; Python has no name for it.
 
 
@@ -100,6 +107,20 @@ def host() -> Target:
     unused = frozenset(llvm.get_host_cpu_features()) - used - _ON_EVERY_X86
     cpu = llvm.get_host_cpu_name()
     return replace(best, cpu=cpu, features=used, unused=unused, l2_bytes=l2_bytes)
+
+
+def present_arch() -> str:
+    """The newest architecture that the first GPU can run, or else the oldest of all."""
+    from tenjit.runtime.cuda.driver import capability
+
+    present = capability()
+    fitting = [arch for arch in CUDA_ARCHS if Gpu(arch).capability <= present]
+    return fitting[-1] if fitting else CUDA_ARCHS[0]
+
+
+def baseline(target: Target) -> Target:
+    """What every CPU of the same architecture can run."""
+    return next(least for least in TARGETS.values() if least.architecture == target.architecture)
 
 
 def find_target(name: str) -> Target:

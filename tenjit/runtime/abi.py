@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tenjit.errors import Error, InputError, UnsupportedError
+
 VERSION = 1
-CPU = 1
-OPTION_THREADS = 1
+#: DLPack's kinds of device.
+CPU, CUDA = 1, 2
+OPTION_THREADS, OPTION_GPU, OPTION_STREAM = 1, 2, 3
 
 
 class Status(IntEnum):
@@ -18,6 +21,15 @@ class Status(IntEnum):
     BAD_TENSOR = 2
     UNSUPPORTED = 3
     NO_MEMORY = 4
+    DEVICE_FAILED = 5
+
+
+def error(status: int, message: bytes) -> Error:
+    kinds: dict[int, type[Error]] = {
+        Status.BAD_TENSOR: InputError,
+        Status.UNSUPPORTED: UnsupportedError,
+    }
+    return kinds.get(status, Error)(message.decode(errors="replace"))
 
 
 class Mode(IntEnum):

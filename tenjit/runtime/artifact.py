@@ -6,6 +6,7 @@ The object code has two entry points. Both take a *frame*, an array of int64 tha
     run(frame) -> status     Launches every kernel.
 
 A status is 0, or 1 + the number of the requirement (`plan`) or index check (`run`) that failed.
+For a GPU, `cuda/convention.py` says what takes the place of `run`.
 """
 
 from collections.abc import Callable, Mapping
@@ -65,9 +66,11 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Artifact:
+    #: "cpu" or "cuda".
+    device: str
     code: bytes
-    #: The thread pool's object code, which a process loads once for all its models.
-    pool_code: bytes
+    #: The thread pool, or what calls the CUDA driver. A process loads it once for all its models.
+    runtime_code: bytes
     #: The CPU features that `code` needs.
     features: frozenset[str]
     #: One aligned block of bytes; the code knows where in it each weight is.

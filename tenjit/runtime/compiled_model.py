@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import itertools
 import os
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,20 +16,20 @@ from tenjit.runtime import inputs
 from tenjit.runtime.artifact import PLAN_SYMBOL, RUN_SYMBOL, Artifact, Frame
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.loader import host_features, load_object
-from tenjit.runtime.memory import address, allocate, new_arrays
+from tenjit.runtime.memory import address, allocate, new_arrays, take
 from tenjit.runtime.model import Model
 from tenjit.runtime.profile import KernelProfile, Profile
 from tenjit.runtime.threads import pool_address, thread_count
 
 #: Through ctypes, a call releases the GIL.
-_ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 #: How many sets of input shapes a model remembers the plan for.
 _PLANS = 256
 _PROFILE_RUNS = 5
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     """What follows from the shapes of the inputs."""
 
     symbols: list[int]
@@ -38,25 +39,28 @@ class _Plan:
     work: list[int]
 
 
-class CompiledModel(Model):
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+def link(artifact: Artifact, threads: int | None = None) -> "LinkedModel":
+    if artifact.device == "cpu":
+        return CompiledModel(artifact, threads)
+    from tenjit.runtime.cuda.model import CudaModel
+
+    return CudaModel(artifact)
+
+
+class LinkedModel(Model):
+    """All that is the same on every device."""
+
+    def __init__(self, artifact: Artifact, entry: str, threads: int = 1) -> None:
+        """`entry` is the function that the artifact has beside `plan`."""
         super().__init__(artifact.inputs, artifact.outputs, artifact.kernels)
-        self._artifact = artifact
-        self._threads = thread_count(threads)
-        self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}
-        #: Arenas that no call is using, with their addresses.
-        self._arenas: list[tuple[Array, int]] = []
+        self._artifact, self._threads = artifact, threads
+        self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
         # A model for another CPU can still show its IR.
         self._missing = sorted(artifact.features - host_features())
         if not self._missing:
-            self._library = load_object(artifact.code, [PLAN_SYMBOL, RUN_SYMBOL])
-            self._native_plan = _ENTRY(self._library[PLAN_SYMBOL])
-            self._native_run = _ENTRY(self._library[RUN_SYMBOL])
-            self._header = [
-                pool_address(artifact.pool_code),
-                self._threads,
-                address(artifact.weights),
-            ]
+            self._library = load_object(artifact.code, [PLAN_SYMBOL, entry])
+            self._native_plan = ENTRY(self._library[PLAN_SYMBOL])
+            self._entry = ENTRY(self._library[entry])
 
     def ir(self, stage: str) -> str:
         stages = self._artifact.stages
@@ -65,12 +69,12 @@ class CompiledModel(Model):
         return stages[stage]()
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        arrays, plan = self._prepare(self._bind(args, kwargs))
+        given = self._bind(args, kwargs)
         clocks = np.zeros((_PROFILE_RUNS, len(self.kernels) + 1, 2), np.int64)
         for run in clocks:
-            self._launch(plan, arrays, self._new_outputs(plan), clocks=address(run))
+            work = self._run(given, address(run))[1].work
         seconds = np.median(np.diff(clocks[..., 0] * 10**9 + clocks[..., 1]), axis=0) / 1e9
-        entries = zip(self.kernels, seconds.tolist(), plan.work[::2], plan.work[1::2])
+        entries = zip(self.kernels, seconds.tolist(), work[::2], work[1::2])
         return Profile(KernelProfile(kernel.name, kernel.ops, *rest) for kernel, *rest in entries)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -78,21 +82,20 @@ class CompiledModel(Model):
         importlib.import_module("tenjit.compiler.export").export(self._artifact, path)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
-        arrays, plan = self._prepare(given)
-        outputs = self._new_outputs(plan)
-        self._launch(plan, arrays, outputs)
-        return outputs
+        return self._run(given)[0]
 
-    def _prepare(self, given: Sequence[Any]) -> tuple[list[Array], _Plan]:
-        arrays = inputs.as_arrays(self.inputs, given)
-        shapes = tuple([array.shape for array in arrays])
+    @abstractmethod
+    def _run(self, given: Sequence[Any], clocks: int = 0) -> tuple[list[Any], Plan]:
+        """The outputs, and the plan that was followed."""
+
+    def plan(self, shapes: tuple[tuple[int, ...], ...]) -> Plan:
         if (plan := self._plans.get(shapes)) is None:
             if len(self._plans) >= _PLANS:
                 self._plans.clear()
-            plan = self._plans[shapes] = self._plan(shapes)
-        return arrays, plan
+            plan = self._plans[shapes] = self._new_plan(shapes)
+        return plan
 
-    def _plan(self, shapes: Sequence[tuple[int, ...]]) -> _Plan:
+    def _new_plan(self, shapes: Sequence[tuple[int, ...]]) -> Plan:
         if self._missing:
             missing = ", ".join(self._missing)
             raise UnsupportedError(f"this CPU cannot run the model's target: it lacks {missing}")
@@ -100,39 +103,53 @@ class CompiledModel(Model):
         symbols = [sizes[name] for name in self._artifact.symbols]
         ranks = [len(info.shape) for info in self.outputs]
         start = Frame.SYMBOLS + len(symbols)
-        frame = (ctypes.c_int64 * (start + sum(ranks) + 2 * len(self.kernels)))(*self._header)
-        frame[Frame.SYMBOLS : start] = list(symbols)
+        frame = (ctypes.c_int64 * (start + sum(ranks) + 2 * len(self.kernels)))()
+        frame[Frame.THREADS], frame[Frame.SYMBOLS : start] = self._threads, list(symbols)
         if status := self._native_plan(frame):
             values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
             raise InputError(f"{self._artifact.requirements[status - 1]}, with {values}")
         answers = iter(frame[start:])
         output_shapes = [tuple(itertools.islice(answers, rank)) for rank in ranks]
-        return _Plan(symbols, output_shapes, frame[Frame.ARENA], list(answers))
+        return Plan(symbols, output_shapes, frame[Frame.ARENA], list(answers))
 
-    def _new_outputs(self, plan: _Plan) -> list[Array]:
-        return new_arrays(self.outputs, plan.output_shapes)
-
-    def _take_arena(self, size: int) -> tuple[Array, int]:
-        try:
-            arena = self._arenas.pop()
-            if arena[0].size >= size:
-                return arena
-        except IndexError:
-            pass
-        block = allocate(size)
-        return block, address(block)
-
-    def _launch(
-        self, plan: _Plan, arrays: list[Array], outputs: list[Array], clocks: int = 0
-    ) -> None:
-        arena = self._take_arena(plan.arena_bytes)
-        words = [*self._header, arena[1], clocks, 0, 0, 0, *plan.symbols]
-        words += map(address, arrays + outputs)
-        frame = (ctypes.c_int64 * len(words))(*words)
-        status = self._native_run(frame)
-        self._arenas.append(arena)
-        if status:
+    def _check_indices(self, frame: Any) -> None:
+        if status := frame[Frame.FAULT]:
             raise InputError(
                 f"{self._artifact.index_checks[status - 1]}: index {frame[Frame.FAULT_INDEX]} is"
                 f" out of range for an axis of size {frame[Frame.FAULT_EXTENT]}"
             )
+
+
+class CompiledModel(LinkedModel):
+    """One for the CPU."""
+
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        super().__init__(artifact, RUN_SYMBOL, thread_count(threads))
+        #: Arenas that no call is using, with their addresses.
+        self._arenas: list[tuple[Array, int]] = []
+        if not self._missing:
+            pool = pool_address(artifact.runtime_code)
+            self._header = [pool, self._threads, address(artifact.weights)]
+
+    def _run(self, given: Sequence[Any], clocks: int = 0) -> tuple[list[Array], Plan]:
+        arrays = inputs.as_arrays(self.inputs, given)
+        plan = self.plan(tuple([array.shape for array in arrays]))
+        outputs = self._new_outputs(plan)
+        arena = self._take_arena(plan.arena_bytes)
+        words = [*self._header, arena[1], clocks, 0, 0, 0, *plan.symbols]
+        words += map(address, arrays + outputs)
+        frame = (ctypes.c_int64 * len(words))(*words)
+        status = self._entry(frame)
+        self._arenas.append(arena)
+        if status:
+            self._check_indices(frame)
+        return outputs, plan
+
+    def _new_outputs(self, plan: Plan) -> list[Array]:
+        return new_arrays(self.outputs, plan.output_shapes)
+
+    def _take_arena(self, size: int) -> tuple[Array, int]:
+        if (arena := take(self._arenas)) and arena[0].size >= size:
+            return arena
+        block = allocate(size)
+        return block, address(block)

@@ -9,6 +9,7 @@ from tenjit.errors import InputError
 from tenjit.runtime.artifact import TensorInfo
 
 Array = np.ndarray[Any, Any]
+_DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
 def in_order(
@@ -39,6 +40,11 @@ def as_array(info: TensorInfo, given: Any) -> Array:
         flags = given.flags
         if flags.c_contiguous and flags.aligned:
             return given
+    if is_on_gpu(given):
+        raise InputError(
+            f"the input {info.name!r} is on a GPU, and the model is for the CPU: compile it with"
+            " device='cuda' or 'auto'"
+        )
     if isinstance(given, np.ma.MaskedArray):
         raise InputError(f"the input {info.name!r} is a masked array, whose mask would be lost")
     try:
@@ -53,6 +59,14 @@ def as_array(info: TensorInfo, given: Any) -> Array:
             f" lose values: if that is fine, cast it with .astype({str(info.dtype)!r})"
         )
     return np.require(array, info.dtype, ["C", "A", "E"])
+
+
+def is_on_gpu(given: Any) -> bool:
+    if type(given) is np.ndarray or isinstance(given, type):
+        return False
+    if hasattr(given, "__dlpack_device__"):
+        return given.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
+    return hasattr(given, "__cuda_array_interface__")
 
 
 def _is_float(dtype: np.dtype[Any]) -> bool:

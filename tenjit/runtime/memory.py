@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from tenjit.errors import Error
 from tenjit.runtime.artifact import ALIGNMENT, TensorInfo
 
 _HUGE_PAGE = 2 << 20
+_Item = TypeVar("_Item")
 
 
 def allocate(size: int) -> np.ndarray[Any, Any]:
@@ -38,6 +39,14 @@ def new_arrays(
         return [np.empty(shape, info.dtype) for info, shape in zip(outputs, shapes)]
     except (MemoryError, ValueError) as error:
         raise Error(f"cannot allocate the outputs: {error}") from None
+
+
+def take(idle: list[_Item]) -> _Item | None:
+    """Something that no other thread is using, if there is any."""
+    try:
+        return idle.pop()
+    except IndexError:
+        return None
 
 
 def address(array: np.ndarray[Any, Any]) -> int:

@@ -54,7 +54,8 @@ class Model(ABC):
 
     @abstractmethod
     def ir(self, stage: str) -> str:
-        """The program's text at a stage: "imported", "fused", "lowered", "llvm" or "asm"."""
+        """The program's text at a stage: "imported", "fused", "lowered", "llvm", and "asm" or
+        "ptx"."""
 
     @abstractmethod
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:

@@ -8,7 +8,6 @@ from functools import partial
 from tenjit.compiler.cache.store import ENTRY, Store
 from tenjit.compiler.target import Target
 from tenjit.runtime.artifact import Artifact
-from tenjit.runtime.compiled_model import CompiledModel
 from tenjit.runtime.model import Model
 
 
@@ -17,7 +16,7 @@ class CachedArtifact(Artifact):
 
 
 def is_cached(model: Model) -> bool:
-    return isinstance(model, CompiledModel) and isinstance(model._artifact, CachedArtifact)
+    return isinstance(getattr(model, "_artifact", None), CachedArtifact)
 
 
 def save(store: Store, key: str, artifact: Artifact) -> None:
@@ -38,7 +37,8 @@ def load(store: Store, key: str, target: Target) -> CachedArtifact | None:
     if (fields := store.get(key + ENTRY)) is None:
         return None
     stages = {stage: partial(_text, content) for stage, content in fields["stages"].items()}
-    stages["asm"] = partial(_assembly, stages["llvm"], target)
+    if fields["device"] == "cpu":
+        stages["asm"] = partial(_assembly, stages["llvm"], target)
     return CachedArtifact(**fields | {"stages": stages})
 
 

@@ -93,6 +93,7 @@ def _cached(
     unchanged: Callable[[], bool] = lambda: True,
 ) -> Artifact:
     """`content` is the source's digest. After a compile, `unchanged` says if it still holds."""
+    options = options.settled()
     key = keys.of_compilation(content, options)
     dumping = os.environ.get("TENJIT_DUMP")
     if not dumping and (found := entries.load(store, key, find_target(options.target))):

@@ -50,7 +50,7 @@ class Sources:
             **{name: (_C / name).read_bytes() for name in _FIXED},
             **{name: text.encode() for name, text in texts.items()},
             "model.o": self.artifact.code,
-            "pool.o": self.artifact.pool_code,
+            "pool.o": self.artifact.runtime_code,
             "weights.bin": self.artifact.weights,
         }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.elements import Elements, Point, resolve
+from tenjit.compiler.codegen.host import aligned, bind_symbols
 from tenjit.compiler.codegen.storage import storage_dtype
 from tenjit.compiler.target import CACHE_LINE, Target
 from tenjit.dialect import Tensor, dims, indexing
@@ -13,21 +14,12 @@ from tenjit.dialect.dims import Dim, Shape, Symbol
 from tenjit.dialect.groups import Group
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import INT64, DType
-from tenjit.runtime.artifact import ALIGNMENT, Frame
+from tenjit.runtime.artifact import Frame
 
 #: A kernel's arguments are words: these, then the address of each input and each result.
 FRAME, SHARED_SCRATCH, OWN_SCRATCH, SCRATCH_STRIDE, FIRST_CHECK, BUFFERS = range(6)
 #: In bytes. The hardware's own prefetcher follows a longer run.
 MOST_PREFETCHED = 512
-
-
-def aligned(size: Dim) -> Dim:
-    return dims.ceildiv(size, ALIGNMENT) * ALIGNMENT
-
-
-def bind_symbols(frame: Pointer, symbols: Sequence[Symbol]) -> None:
-    for number, symbol in enumerate(symbols):
-        b.bind(symbol, frame[Frame.SYMBOLS + number])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,92 @@
+"""The host program for a GPU: `run` queues every launch, and `describe` tells the runtime the rest."""
+
+import numpy as np
+
+from tenjit.compiler.codegen import builder as b
+from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cuda.kernel import Kernel
+from tenjit.compiler.codegen.cuda.schedules import schedule, schedule_name
+from tenjit.compiler.codegen.host import Host, has_work, largest, room_for
+from tenjit.compiler.target import Gpu
+from tenjit.dialect import Graph
+from tenjit.dialect.groups import Group
+from tenjit.dialect.types import INT64
+from tenjit.runtime.artifact import Frame
+from tenjit.runtime.cuda.convention import DESCRIBE_SYMBOL, Device, Queue
+
+MAX_BLOCKS = 2**31 - 1
+#: The parameters of a kernel: these, then the symbols and the buffers.
+_FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
+
+
+class CudaHost(Host[Kernel]):
+    limits = ("a kernel would need more than 2**31 - 1 blocks",)
+
+    def __init__(self, graph: Graph, gpu: Gpu) -> None:
+        self.gpu, self.device_program = gpu, b.Program()
+        super().__init__(graph)
+        self.functions = [launch for kernel in self.work for launch in kernel.launches]
+        self.run = self.program.define("run", [INT64], self._run)
+
+    def embed(self, ptx: str) -> None:
+        """Complete the program with what `device_program` has become."""
+        graph, data = self.graph, self.program.data
+        shared_bytes = np.array([function.shared_bytes for function in self.functions], "<i8")
+
+        def describe(device: Pointer) -> None:
+            device[Device.PTX] = data(ptx).address
+            device[Device.CAPABILITY] = self.gpu.capability
+            device[Device.WEIGHT_BYTES] = self.weights.data.size
+            device[Device.NAMES] = data("\0".join(f.name for f in self.functions)).address
+            device[Device.SHARED_BYTES] = data(shared_bytes.tobytes()).address
+            device[Device.FUNCTION_COUNT] = len(self.functions)
+            device[Device.LAUNCH_COUNT] = sum(len(kernel.launches) for _, kernel in self.launches)
+            device[Device.TICK_COUNT] = len(self.launches) + 1
+            device[Device.SYMBOL_COUNT] = len(self.symbols)
+            device[Device.INPUT_COUNT] = len(graph.inputs)
+            device[Device.TENSOR_COUNT] = len(graph.inputs) + len(graph.outputs)
+            device[Device.CHECKS_INDICES] = int(any(self.index_checks))
+            device[Device.RUN] = self.run.pointer.address
+
+        self.program.define(DESCRIBE_SYMBOL, [INT64], describe, exported=True)
+
+    def _schedule(self, group: Group, number: int) -> Kernel:
+        name = f"{schedule_name(group)}_{number}"
+        schedule(kernel := Kernel(name, group, self.device_program, self.gpu, self.symbols))
+        return kernel
+
+    def _scratch_bytes(self, frame: Pointer) -> Value:
+        return room_for(kernel.scratch for kernel in self.work)
+
+    def _beyond_limits(self) -> list[Value]:
+        grids = (f.blocks * has_work(k.group) for k in self.work for f in k.launches)
+        return [largest(grids) > MAX_BLOCKS]
+
+    def _run(self, frame: Pointer) -> None:
+        address, scratch = self._memory(frame)
+        buffers = _SYMBOLS + len(self.symbols)
+        most = buffers + max((len(g.inputs) + len(g.results) for g, _ in self.launches), default=0)
+        # The driver copies each parameter from where `places` says.
+        words, places = b.stack(INT64, most), b.stack(INT64, most)
+        with b.loop(0, most) as step:
+            places[step.index] = (words + step.index).address
+        words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[Frame.FAULT], 0, scratch
+        for place, symbol in enumerate(self.symbols, _SYMBOLS):
+            words[place] = b.number(symbol)
+        numbers = {function.name: number for number, function in enumerate(self.functions)}
+        for group, kernel, first_check in self._each_launch(frame):
+            for place, tensor in enumerate([*group.inputs, *group.results], buffers):
+                words[place] = address(tensor)
+            if first_check is not None:
+                words[_FIRST_CHECK] = first_check
+            for launch in kernel.launches:
+                shape = launch.blocks * has_work(group), launch.threads, launch.shared_bytes
+                _call_runtime(frame, Queue.LAUNCH, numbers[launch.name], *shape, places)
+
+    def _tick(self, frame: Pointer, clock: Pointer) -> None:
+        _call_runtime(frame, Queue.TICK, clock)
+
+
+def _call_runtime(frame: Pointer, function: Queue, *arguments: b.Argument) -> None:
+    queue = Pointer.at(frame[Frame.POOL], INT64)
+    b.call_pointer(Pointer.at(queue[function], b.BYTE), queue, *arguments)

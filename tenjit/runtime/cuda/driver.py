@@ -1,0 +1,82 @@
+"""The little that Python itself asks of the CUDA driver. A model's own code does the rest."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from tenjit.errors import Error
+from tenjit.runtime.cuda.convention import DRIVER_LIBRARY, MAJOR, MINOR, OLDEST_DRIVER, Code
+
+_POINTER_DEVICE_ORDINAL = 9
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(DRIVER_LIBRARY)
+    except OSError as error:
+        raise Error(f"there is no CUDA driver: {error}") from None
+
+
+def call(name: str, *arguments: int) -> None:
+    if code := getattr(_library(), name)(*map(ctypes.c_uint64, arguments)):
+        if code == Code.OUT_OF_MEMORY:
+            raise Error(f"the GPU is out of memory (in {name})")
+        raise Error(f"the CUDA driver failed in {name} with error {code}")
+
+
+def ask(name: str, *arguments: int) -> int:
+    """What a call writes through its first parameter: a handle, an address or an `int`."""
+    answer = ctypes.c_uint64()
+    call(name, ctypes.addressof(answer), *arguments)
+    return answer.value
+
+
+def capability() -> int:
+    """That of the first GPU, such as 80 for sm_80; 0 if no driver that will do finds one."""
+    try:
+        if ask("cuDriverGetVersion") < OLDEST_DRIVER:
+            return 0
+        call("cuInit", 0)
+        gpu = ask("cuDeviceGet", 0)
+        return ask("cuDeviceGetAttribute", MAJOR, gpu) * 10 + ask(
+            "cuDeviceGetAttribute", MINOR, gpu
+        )
+    except Error:
+        return 0
+
+
+def gpu_of(address: int) -> int | None:
+    try:
+        return ask("cuPointerGetAttribute", _POINTER_DEVICE_ORDINAL, address)
+    except Error:
+        return None
+
+
+class Context:
+    """A hold on a GPU's primary context."""
+
+    def __init__(self, gpu: int) -> None:
+        self._device = ask("cuDeviceGet", gpu)
+        self._handle = ask("cuDevicePrimaryCtxRetain", self._device)
+
+    def release(self) -> None:
+        call("cuDevicePrimaryCtxRelease_v2", self._device)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent_v2", self._handle)
+        try:
+            yield
+        finally:
+            ask("cuCtxPopCurrent_v2")
+
+
+def synchronize(gpu: int, stream: int) -> None:
+    context = Context(gpu)
+    try:
+        with context.current():
+            call("cuStreamSynchronize", stream)
+    finally:
+        context.release()

@@ -1,0 +1,94 @@
+"""A model whose CUDA artifact is linked into this process."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from tenjit.runtime import abi
+from tenjit.runtime.artifact import Artifact
+from tenjit.runtime.compiled_model import ENTRY, LinkedModel, Plan
+from tenjit.runtime.cuda.convention import (
+    ATTACH_SYMBOL,
+    CALL_SYMBOL,
+    DESCRIBE_SYMBOL,
+    DETACH_SYMBOL,
+    Device,
+    Queue,
+)
+from tenjit.runtime.cuda.tensors import Placement
+from tenjit.runtime.loader import keep_forever, load_object
+from tenjit.runtime.memory import address, take
+
+_CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+
+
+class _Runtime:
+    def __init__(self, code: bytes) -> None:
+        library = load_object(code, [ATTACH_SYMBOL, CALL_SYMBOL, DETACH_SYMBOL])
+        keep_forever(library)
+        self.attach, self.detach = ENTRY(library[ATTACH_SYMBOL]), ENTRY(library[DETACH_SYMBOL])
+        self.call = _CALL(library[CALL_SYMBOL])
+
+
+_runtime = cache(_Runtime)
+
+
+class _Queue:
+    """A stream, an arena and graphs, for one call at a time."""
+
+    def __init__(self, runtime: _Runtime, device: "ctypes.Array[ctypes.c_int64]") -> None:
+        self._runtime = runtime
+        self._words = words = (ctypes.c_int64 * Queue.SIZE)(ctypes.addressof(device))
+        self._check(runtime.attach(words))
+        # Not at exit, when a daemon thread may still be inside a call.
+        weakref.finalize(self, _detach, runtime, words, device).atexit = False
+
+    def call(self, frame: Any, placement: Placement) -> None:
+        self._words[Queue.STREAM], self._words[Queue.WAIT] = placement.stream, placement.must_wait
+        self._check(self._runtime.call(self._words, frame))
+
+    def _check(self, status: int) -> None:
+        if status:
+            message = ctypes.string_at(ctypes.addressof(self._words) + 8 * Queue.MESSAGE)
+            raise abi.error(status, message)
+
+
+def _detach(runtime: _Runtime, queue: Any, device: Any) -> None:
+    """`device` is an argument so that it lives until now."""
+    runtime.detach(queue)
+
+
+class CudaModel(LinkedModel):
+    """The driver is first needed by the first call."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        super().__init__(artifact, DESCRIBE_SYMBOL)
+        #: For each GPU: the model's state there, and the queues that no call is using.
+        self._gpus: dict[int, tuple[Any, list[_Queue]]] = {}
+
+    def _run(self, given: Sequence[Any], clocks: int = 0) -> tuple[list[Any], Plan]:
+        placement = Placement(self.inputs, given)
+        plan = self.plan(placement.shapes)
+        device, idle = self._gpus.get(placement.gpu) or self._add_gpu(placement.gpu)
+        queue = take(idle) or _Queue(_runtime(self._artifact.runtime_code), device)
+        try:
+            outputs = placement.new_outputs(self.outputs, plan.output_shapes)
+            buffers = placement.inputs + outputs
+            words = [0, 0, 0, plan.arena_bytes, clocks, 0, 0, 0, *plan.symbols]
+            words += [buffer.address for buffer in buffers]
+            words += [buffer.nbytes for buffer in buffers]
+            words += [buffer.on_gpu for buffer in buffers]
+            frame = (ctypes.c_int64 * len(words))(*words)
+            queue.call(frame, placement)
+        finally:
+            idle.append(queue)
+        self._check_indices(frame)
+        return [output.owner for output in outputs], plan
+
+    def _add_gpu(self, gpu: int) -> tuple[Any, list[_Queue]]:
+        device = (ctypes.c_int64 * Device.SIZE)()
+        device[Device.ORDINAL], device[Device.HOST_WEIGHTS] = gpu, address(self._artifact.weights)
+        self._entry(device)
+        return self._gpus.setdefault(gpu, (device, []))

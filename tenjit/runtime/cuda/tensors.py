@@ -1,0 +1,170 @@
+"""Where a call's tensors are, and on which GPU and stream it must therefore run."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tenjit.errors import Error, InputError
+from tenjit.runtime.artifact import TensorInfo
+from tenjit.runtime.cuda import dlpack, driver
+from tenjit.runtime.cuda.convention import LEGACY_STREAM
+from tenjit.runtime.cuda.device_array import DeviceArray
+from tenjit.runtime.inputs import as_array, is_on_gpu
+from tenjit.runtime.memory import address, new_arrays
+
+
+class Buffer(NamedTuple):
+    """Row-major elements, which last as long as `owner` does."""
+
+    owner: Any
+    address: int
+    shape: tuple[int, ...]
+    nbytes: int
+    on_gpu: bool
+
+    @staticmethod
+    def of(array: np.ndarray[Any, Any]) -> "Buffer":
+        return Buffer(array, address(array), array.shape, array.nbytes, False)
+
+
+class Foreign(NamedTuple):
+    """What another library says of its tensor on a GPU."""
+
+    owner: Any
+    address: int
+    shape: tuple[int, ...]
+    type_name: str
+    #: None if it is empty, and so nowhere.
+    gpu: int | None
+    #: In bytes, or None for row-major.
+    strides: Sequence[int] | None = None
+
+
+class Placement:
+    """With any input on a GPU, the call runs on that GPU, and leaves its results there."""
+
+    def __init__(self, infos: Sequence[TensorInfo], given: Sequence[Any]) -> None:
+        on_gpu = [n for n, x in enumerate(given) if is_on_gpu(x)]
+        from_torch = [given[n] for n in on_gpu if _is_torch(given[n])]
+        self._like = from_torch[0] if from_torch else None
+        self._gpu: int | None = None
+        #: 0 leaves the choice to the model.
+        self.stream = _choose_stream(self._like, [given[n] for n in on_gpu]) if on_gpu else 0
+        #: Only torch says on which stream it will use the results and free the inputs.
+        self.must_wait = len(from_torch) < max(len(on_gpu), 1)
+        self.inputs = [
+            self._borrow(info, x) if n in on_gpu else Buffer.of(as_array(info, x))
+            for n, (info, x) in enumerate(zip(infos, given, strict=True))
+        ]
+        self.shapes = tuple([buffer.shape for buffer in self.inputs])
+
+    @property
+    def gpu(self) -> int:
+        return self._gpu or 0
+
+    def new_outputs(
+        self, infos: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]
+    ) -> list[Buffer]:
+        if not self.stream:
+            return list(map(Buffer.of, new_arrays(infos, shapes)))
+        return [self._new_output(shape, info.dtype) for info, shape in zip(infos, shapes)]
+
+    def _new_output(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+        if self._like is None:
+            array = DeviceArray(shape, dtype, self.gpu)
+            return Buffer(array, array._address, shape, array.nbytes, True)
+        torch = sys.modules["torch"]
+        try:
+            tensor = self._like.new_empty(shape, dtype=getattr(torch, dtype.name))
+        except torch.cuda.OutOfMemoryError as error:
+            raise Error(f"the GPU is out of memory: {error}") from None
+        return Buffer(tensor, tensor.data_ptr(), shape, math.prod(shape) * dtype.itemsize, True)
+
+    def _borrow(self, info: TensorInfo, given: Any) -> Buffer:
+        label = f"the input {info.name!r}"
+        try:
+            tensor = describe(given, self.stream)
+        except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
+            raise InputError(f"{label} cannot be shared: {error}") from None
+        if tensor.type_name != _type_name(info.dtype):
+            raise InputError(
+                f"{label} must be {info.dtype}, got {tensor.type_name}: a tensor on a GPU is never"
+                " converted, so cast it first"
+            )
+        nbytes = math.prod(tensor.shape) * info.dtype.itemsize
+        if nbytes and not _is_row_major(tensor, info.dtype.itemsize):
+            raise InputError(f"{label} is on a GPU, so it must be row-major without gaps: copy it")
+        if self._gpu is None:
+            self._gpu = tensor.gpu
+        elif tensor.gpu not in (None, self._gpu):
+            raise InputError(f"{label} is on GPU {tensor.gpu}, and an earlier one on {self._gpu}")
+        return Buffer(tensor.owner, tensor.address, tensor.shape, nbytes, True)
+
+
+_TYPE_NAMES: dict[np.dtype[Any], str] = {}
+
+
+def _type_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to work it out."""
+    return _TYPE_NAMES.get(dtype) or _TYPE_NAMES.setdefault(dtype, dtype.name)
+
+
+def _is_torch(given: Any) -> bool:
+    return isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _choose_stream(torch_tensor: Any, tensors: Sequence[Any]) -> int:
+    """The stream that the caller works on, as far as that can be told."""
+    if torch_tensor is not None:
+        stream = sys.modules["torch"].cuda.current_stream(torch_tensor.device).cuda_stream
+        return stream or LEGACY_STREAM
+    interfaces = (x.__cuda_array_interface__ for x in tensors if not hasattr(x, "__dlpack__"))
+    return next(filter(None, (each.get("stream") for each in interfaces)), LEGACY_STREAM)
+
+
+def describe(given: Any, stream: int = LEGACY_STREAM) -> Foreign:
+    """Afterwards, work that is queued on `stream` sees what the tensor's producer has written."""
+    if _is_torch(given):
+        given = given.contiguous()
+        name = str(given.dtype).removeprefix("torch.")
+        return Foreign(given, given.data_ptr(), tuple(given.shape), name, given.device.index)
+    return _from_dlpack(given, stream) if hasattr(given, "__dlpack__") else _from_cai(given, stream)
+
+
+def _from_dlpack(given: Any, stream: int) -> Foreign:
+    capsule = dlpack.request(given, stream)
+    tensor = dlpack.tensor_in(capsule)
+    rank, start = tensor.ndim, (tensor.data or 0) + tensor.byte_offset
+    strides = [n * tensor.bits // 8 for n in tensor.strides[:rank]] if tensor.strides else None
+    shape = tuple(tensor.shape[:rank]) if rank else ()
+    return Foreign(capsule, start, shape, dlpack.type_name(tensor), tensor.device_id, strides)
+
+
+def _from_cai(given: Any, stream: int) -> Foreign:
+    interface = given.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise ValueError("its mask would be lost")
+    if (producer := interface.get("stream")) == 0:
+        raise ValueError("its stream is 0, which could mean either default stream")
+    start, shape, gpu = interface["data"][0] or 0, tuple(map(int, interface["shape"])), None
+    if all(shape):
+        if (gpu := driver.gpu_of(start)) is None:
+            raise ValueError(f"the CUDA driver knows no memory at {start:#x}")
+        if producer not in (None, stream):
+            driver.synchronize(gpu, producer)
+    # The protocol has no name for bfloat16, so libraries call it two raw bytes.
+    typestr = interface["typestr"]
+    name = "bfloat16" if typestr[1:] == "V2" else str(np.dtype(typestr))
+    return Foreign(given, start, shape, name, gpu, interface.get("strides"))
+
+
+def _is_row_major(tensor: Foreign, itemsize: int) -> bool:
+    expected = itemsize
+    for size, stride in reversed(list(zip(tensor.shape, tensor.strides or ()))):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
