@@ -91,3 +91,16 @@ def test_a_step_that_outgrows_64_bits_is_an_error():
 
     with pytest.raises(tenjit.Error, match="does not fit int64"):
         compile_graph(trace(far_apart, (("n",), np.float32)))
+
+
+def test_a_fault_in_a_long_program_is_reported_and_the_next_call_works():
+    def lookups(x):
+        for _ in range(150):
+            x = x[x]
+        return x
+
+    x = np.random.default_rng(0).permutation(19)
+    model = check(lookups, x)
+    with pytest.raises(tenjit.InputError, match="index 19"):
+        model(x + 1)
+    assert_close(model(x), lookups(x))

@@ -22,6 +22,8 @@ from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Ker
 #: No memory holds more elements, and below this a sum of many sizes in bytes cannot overflow.
 MAX_ELEMENTS = 1 << 48
 TOO_LARGE = "a tensor would have more than 2**48 elements"
+#: LLVM's time grows with the square of a block's length, so an inlined branch ends each early.
+LAUNCHES_IN_BLOCK = 64
 
 
 def aligned(size: Dim) -> Dim:
@@ -108,9 +110,13 @@ class Host(ABC, Generic[_Kernel]):
         bind_symbols(frame, self.symbols)
         frame[Frame.ARENA] = sum(map(room_for, self.slots), self._scratch_bytes(frame))
         answers = [size for output in self.graph.outputs for size in output.shape]
-        answers += (amount for _, kernel in self.launches for amount in self.work[kernel])
-        for number, answer in enumerate(answers, Frame.SYMBOLS + len(self.symbols)):
+        first = Frame.SYMBOLS + len(self.symbols)
+        for number, answer in enumerate(answers, first):
             frame[number] = answer
+        # Through calls: LLVM takes quadratic time to schedule a long run of stores.
+        write_pair = self.program.define("write_pair", [INT64, None, None], _write_pair)
+        for number, (_, kernel) in enumerate(self.launches):
+            write_pair(frame + (first + len(answers) + 2 * number), *self.work[kernel])
         failures = [b.number(condition.zero).ne(0) for condition, _ in self.graph.requirements()]
         most = reduce(b.larger, map(_bound, sorted(self.sizes, key=str)), _bound(0))
         failures += [most > MAX_ELEMENTS, *self._beyond_limits()]
@@ -148,7 +154,7 @@ class Host(ABC, Generic[_Kernel]):
         for number, ((group, kernel), checks) in enumerate(zip(self.launches, self.index_checks)):
             yield group, kernel, first if checks else None
             first += len(checks)
-            tick(frame, number + 1)
+            (tick if number % LAUNCHES_IN_BLOCK else tick_if_asked)(frame, b.number(number + 1))
 
     @abstractmethod
     def _tick(self, frame: Pointer, clock: Pointer) -> None: ...
@@ -197,6 +203,10 @@ class Host(ABC, Generic[_Kernel]):
 def _sources(group: Group) -> tuple[str, ...]:
     computed = (member for member in group.members if not is_free(member))
     return tuple(dict.fromkeys(source for member in computed for source in member.sources))
+
+
+def _write_pair(place: Pointer, first: Value, second: Value) -> None:
+    place[0], place[1] = first, second
 
 
 def _bound(size: Dim) -> Value:
