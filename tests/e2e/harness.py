@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from tenjit.compiler.codegen.cpu.artifact import generate
+from tenjit.compiler.codegen.cuda import artifact as cuda_artifact
 from tenjit.compiler.pipeline import PASS_NAMES, run_passes
-from tenjit.compiler.target import TARGETS, host
+from tenjit.compiler.target import TARGETS, Gpu, host
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify
-from tenjit.runtime.compiled_model import CompiledModel
+from tenjit.runtime.compiled_model import CompiledModel, link
 from tenjit.runtime.memory import address
 
 POISON = 0xFF  # NaN as any float, so reading what was never written shows in the result.
@@ -26,6 +27,7 @@ def cpu(name):
 
 
 CPUS = ["x86-64", "x86-64-v3", "x86-64-v4"]
+GPU = Gpu("sm_80")
 
 
 class Guarded:
@@ -81,12 +83,14 @@ def trace(function, *types):
 
 
 def compile_graph(graph, target=None, threads=2, after_pass=lambda name: None):
-    """A guarded model. The graph is verified after every pass."""
+    """A guarded model; on a GPU the stand-in driver guards. Each pass's result is verified."""
     target = target or host()
     for name in PASS_NAMES:
         run_passes(graph, [name], target)
         verify(graph)
         after_pass(name)
+    if target == GPU:
+        return link(cuda_artifact.generate(graph, GPU, host(), ""))
     return GuardedModel(generate(graph, target, ""), threads)
 
 

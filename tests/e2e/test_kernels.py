@@ -9,10 +9,12 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention, LayerNorm, Softmax
 from tenjit.dialect.types import BFLOAT16
-from tests.e2e.harness import CPUS, assert_close, compile_graph, cpu, random, trace
+from tests.e2e.harness import CPUS, GPU, assert_close, compile_graph, cpu, random, trace
 
 F32 = np.float32
 each_cpu = pytest.mark.parametrize("target", [cpu(name) for name in CPUS], ids=CPUS)
+each_target = pytest.mark.parametrize("target", [*map(cpu, CPUS), GPU], ids=[*CPUS, "cuda"])
+each_device = pytest.mark.parametrize("target", [None, GPU], ids=["cpu", "cuda"])
 
 
 def wide(x):
@@ -86,12 +88,13 @@ def test_part_of_a_matrix_as_wide_as_a_panel_is_not_read_past_its_end():
     assert_close(compile_graph(graph, cpu("x86-64-v3"))(a, b), wide(a) @ b[:, 3:])
 
 
-def test_matrix_times_vector_reads_the_matrix_in_place():
+@each_device
+def test_matrix_times_vector_reads_the_matrix_in_place(target):
     a, u, v = random(70, 301), random(70), random(301)
     graph = trace(
         lambda a, u, v: [fn.matmul(u, a), fn.matmul(a, v)], *((x.shape, F32) for x in (a, u, v))
     )
-    model = compile_graph(graph)
+    model = compile_graph(graph, target)
     assert schedules(model) == ["reduce", "reduce"]
     for got, want in zip(model(a, u, v), [wide(u) @ a, wide(a) @ v]):
         assert_close(got, want)
@@ -142,20 +145,24 @@ def test_convolution_by_an_input(case):
     assert_close(compile_graph(graph, cpu("x86-64-v3"))(x, w), want)
 
 
-def test_a_window_that_covers_only_padding():
+@each_device
+def test_a_window_that_covers_only_padding(target):
     op = ops.Conv((1,), (1,), (2,), (4,), 2)
     graph = trace(lambda x, w: fn.conv(x, w, op), ((2, 2, "n"), F32), ((2, 1, 3), F32))
-    assert_close(compile_graph(graph)(random(2, 2, 0), random(2, 1, 3)), np.zeros((2, 2, 4)))
+    assert_close(
+        compile_graph(graph, target)(random(2, 2, 0), random(2, 1, 3)), np.zeros((2, 2, 4))
+    )
 
 
-def test_a_window_too_wide_to_unroll():
+@each_device
+def test_a_window_too_wide_to_unroll(target):
     x = random(2, 11, 40)
     op = ops.Pool("max", (3,), (1,), (5,), (5,), (13,))
-    got = compile_graph(trace(lambda x: fn.pool(x, op), (x.shape, F32)))(x)
+    got = compile_graph(trace(lambda x: fn.pool(x, op), (x.shape, F32)), target)(x)
     assert_close(got, functional.max_pool1d(torch.from_numpy(x), 13, 3, 5), 0)
 
 
-@each_cpu
+@each_target
 def test_pooling(target):
     sliding = {"strides": (2, 1), "pad_before": (1, 1), "pad_after": (1, 1), "window": (3, 2)}
     pools = [
@@ -172,7 +179,7 @@ def test_pooling(target):
         assert_close(total, functional.avg_pool2d(x, (3, 2), (2, 1), 1, divisor_override=1))
 
 
-@each_cpu
+@each_target
 @pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)], ids=str)
 def test_reductions_on_any_axes(target, axes):
     graph = trace(
@@ -195,27 +202,29 @@ def test_reductions_on_any_axes(target, axes):
         assert_close(highest, x.max(axes, initial=-np.inf) + 1, 0)
 
 
+@each_device
 @pytest.mark.parametrize(
     "dtype", [bool, np.int8, np.uint16, np.int64, np.float16, np.float64], ids=str
 )
-def test_reductions_in_other_types(dtype):
+def test_reductions_in_other_types(target, dtype):
     kinds = ["max", "min"] + ["sum"] * (dtype is not bool)
     x = random(300, 259, dtype=dtype)
     cases = [(kind, axes) for kind in kinds for axes in [(0,), (1,), (0, 1)]]
     graph = trace(lambda x: [fn.reduce(x, *case) for case in cases], (x.shape, dtype))
-    for got, (kind, axes) in zip(compile_graph(graph)(x), cases):
+    for got, (kind, axes) in zip(compile_graph(graph, target)(x), cases):
         want = getattr(wide(x) if x.dtype.kind == "f" else x, kind)(axes)
         assert_close(got, want.astype(dtype), 2**-10 if dtype == np.float16 else 1e-13)
 
 
-def test_a_long_sum_keeps_its_precision():
+@each_device
+def test_a_long_sum_keeps_its_precision(target):
     x = np.full((4_000_000, 2), 0.1, F32)
     graph = trace(lambda x: [fn.reduce(x, "sum", axes) for axes in [(0,), (0, 1)]], (x.shape, F32))
-    for got, want in zip(compile_graph(graph)(x), [wide(x).sum(0), wide(x).sum()]):
+    for got, want in zip(compile_graph(graph, target)(x), [wide(x).sum(0), wide(x).sum()]):
         assert_close(got, want)
 
 
-@each_cpu
+@each_target
 @pytest.mark.parametrize("axes", [(0,), (2,), (1, 2)], ids=str)
 def test_row_kernels(target, axes):
     def rows(x):
@@ -223,7 +232,7 @@ def test_row_kernels(target, axes):
 
     model = compile_graph(trace(rows, (("a", "b", "c"), F32)), target)
     assert schedules(model) == ["reduce", "reduce"]
-    for shape in (1, 1, 1), (4, 3, 8), (5, 2, 197), (3, 130, 77):
+    for shape in (1, 1, 1), (4, 3, 8), (5, 2, 197), (3, 130, 77), (2, 3, 1500):
         x = random(*shape) * 5
         softmax, norm = model(x)
         weights = np.exp(wide(x) - x.max(axes, keepdims=True))
@@ -275,7 +284,7 @@ def test_attention(target, depth, width, masks):
         assert_close(model(q, k, v, keep, bias), attend(q, k, v, *extras, -np.inf, zero_nans))
 
 
-@each_cpu
+@each_target
 def test_loops_over_views(target):
     def views(x, y):
         return [
@@ -292,7 +301,7 @@ def test_loops_over_views(target):
             assert_close(got, want, 0)
 
 
-@each_cpu
+@each_target
 def test_gather_concat_and_scan(target):
     def mixed(x, i):
         rows, columns = fn.take(x, i, 0), fn.take(x, i, 1)

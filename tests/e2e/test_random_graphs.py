@@ -11,7 +11,7 @@ import pytest
 from tenjit.dialect import dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.interpreter import interpret
-from tests.e2e.harness import CPUS, compile_graph, cpu, trace
+from tests.e2e.harness import CPUS, GPU, compile_graph, cpu, trace
 
 
 def fitting(rng, values, x):
@@ -51,7 +51,7 @@ def step(rng, values):
     return result if dims.estimate(result.size) < 10**7 else x
 
 
-def check(seed):
+def check(seed, on_gpu=False):
     rng = random.Random(seed)
     shape = [rng.choice([1, 2, 3, 4, 8, 9, 16, 19]) for _ in range(rng.randint(2, 3))]
     declared = [f"n{axis}" if rng.random() < 0.3 else size for axis, size in enumerate(shape)]
@@ -77,10 +77,11 @@ def check(seed):
     def after_pass(name):
         compare(lambda inputs: interpret(graph, inputs), f"after {name}")
 
-    compare(compile_graph(graph, cpu(rng.choice(CPUS)), after_pass=after_pass).execute, "compiled")
+    target = GPU if on_gpu else cpu(rng.choice(CPUS))
+    compare(compile_graph(graph, target, after_pass=after_pass).execute, "compiled")
 
 
 @pytest.mark.parametrize("batch", range(6))
 def test_random_graphs(batch):
     for seed in range(batch * 20, batch * 20 + 20):
-        check(seed)
+        check(seed, on_gpu=seed % 4 == 0)

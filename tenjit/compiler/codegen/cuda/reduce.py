@@ -39,7 +39,7 @@ class Team:
 
     @staticmethod
     def of(steps: Dim, along_row: bool) -> "Team":
-        wanted = max(dims.estimate(steps, size=256) // LOADS, 1)
+        wanted = max(steps // LOADS, 1) if isinstance(steps, int) else WARP
         size = min(1 << (wanted - 1).bit_length(), THREADS if along_row else THREADS // WARP)
         return Team(size, 1 if along_row else THREADS // size)
 
@@ -78,8 +78,14 @@ def reduce(kernel: Kernel, anchor: Tensor) -> None:
     rows = RowTeams(kernel, anchor)
     if len(rows.passes) == 1 and rows.parts != 1:
         rows.in_parts()
-    else:
+    elif isinstance(rows.steps, int) or not rows.along_row:
         kernel.launch((rows.blocks(rows.team),), THREADS, rows.whole)
+    else:
+        # The call decides between a warp and a block for each row. The other launch is empty.
+        short = dims.is_negative(rows.steps - THREADS * LOADS)
+        for team, chosen in (rows.team, short), (Team(THREADS, 1), 1 - short):
+            rows.team = team
+            kernel.launch((rows.blocks(team) * chosen,), THREADS, rows.whole)
 
 
 class RowTeams(Rows):
