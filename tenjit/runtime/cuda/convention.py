@@ -15,10 +15,15 @@ followed by the bytes of each tensor, and then by whether each is on the GPU.
 
 from enum import IntEnum
 
+from tenjit.runtime.artifact import Frame
+
 DESCRIBE_SYMBOL = "tenjit_describe"
 ATTACH_SYMBOL = "tenjit_attach"
 CALL_SYMBOL = "tenjit_call"
 DETACH_SYMBOL = "tenjit_detach"
+#: What the model's code finds in the words of its frame that only a CPU needs: the queue, and the
+#: address on the GPU where kernels report a bad index.
+QUEUE, FAULT_RECORD = Frame.POOL, Frame.THREADS
 
 DRIVER_LIBRARY = "libcuda.so.1"
 #: As `cuDriverGetVersion` spells 11.8.

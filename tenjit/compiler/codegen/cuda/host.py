@@ -1,4 +1,4 @@
-"""The host program for a GPU: `run` queues every launch, and `describe` tells the runtime the rest."""
+"""The host program for a GPU: `run` queues the launches, and `describe` says what they need."""
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from tenjit.compiler.target import Gpu
 from tenjit.dialect import Graph
 from tenjit.dialect.groups import Group
 from tenjit.dialect.types import INT64
-from tenjit.runtime.artifact import Frame
-from tenjit.runtime.cuda.convention import DESCRIBE_SYMBOL, Device, Queue
+from tenjit.runtime.cuda.convention import DESCRIBE_SYMBOL, FAULT_RECORD, QUEUE, Device, Queue
 
 MAX_BLOCKS = 2**31 - 1
 #: The parameters of a kernel: these, then the symbols and the buffers.
@@ -70,7 +69,7 @@ class CudaHost(Host[Kernel]):
         words, places = b.stack(INT64, most), b.stack(INT64, most)
         with b.loop(0, most) as step:
             places[step.index] = (words + step.index).address
-        words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[Frame.FAULT], 0, scratch
+        words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[FAULT_RECORD], 0, scratch
         for place, symbol in enumerate(self.symbols, _SYMBOLS):
             words[place] = b.number(symbol)
         numbers = {function.name: number for number, function in enumerate(self.functions)}
@@ -88,5 +87,5 @@ class CudaHost(Host[Kernel]):
 
 
 def _call_runtime(frame: Pointer, function: Queue, *arguments: b.Argument) -> None:
-    queue = Pointer.at(frame[Frame.POOL], INT64)
+    queue = Pointer.at(frame[QUEUE], INT64)
     b.call_pointer(Pointer.at(queue[function], b.BYTE), queue, *arguments)

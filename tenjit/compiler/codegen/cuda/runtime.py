@@ -11,7 +11,7 @@ from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
 from tenjit.runtime.abi import Status
 from tenjit.runtime.artifact import Frame
 from tenjit.runtime.cuda import convention
-from tenjit.runtime.cuda.convention import MAJOR, MINOR, Device, Queue
+from tenjit.runtime.cuda.convention import FAULT_RECORD, MAJOR, MINOR, QUEUE, Device, Queue
 
 #: How many sets of shapes and addresses a queue remembers, each with its graph.
 GRAPHS = 16
@@ -23,7 +23,7 @@ _FAULT_BYTES = 3 * 8
 _STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
 _CAPTURE_THREAD_LOCAL = 1
-_MAX_DYNAMIC_SHARED_BYTES = 8
+_MAX_SHARED_BYTES = 8
 
 
 def build_runtime() -> b.Program:
@@ -115,9 +115,7 @@ class Runtime(Driver):
             self.call("cuModuleGetFunction", functions + number, module, name)
             shared = Pointer.at(device[Device.SHARED_BYTES], INT64)[number]
             with b.when(self.ok & shared.ne(0)):
-                self.call(
-                    "cuFuncSetAttribute", functions[number], _MAX_DYNAMIC_SHARED_BYTES, shared
-                )
+                self.call("cuFuncSetAttribute", functions[number], _MAX_SHARED_BYTES, shared)
         size = device[Device.WEIGHT_BYTES]
         weights = device[Device.WEIGHTS] = self.allocate(size, "the weights")
         with b.when(size.ne(0)):
@@ -179,14 +177,14 @@ class Runtime(Driver):
 
             inputs = device[Device.INPUT_COUNT]
             with b.when(checks):
-                self.call("cuMemsetD8Async", local[Frame.FAULT], 0, _FAULT_BYTES, stream)
+                self.call("cuMemsetD8Async", local[FAULT_RECORD], 0, _FAULT_BYTES, stream)
             copy(_each(inputs), "HtoD")
             with b.when(self.ok):
                 self._launch_all(local, stream)
             copy((inputs + n for n in _each(device[Device.TENSOR_COUNT] - inputs)), "DtoH")
             with b.when(checks):
                 fault = frame + Frame.FAULT
-                self.call("cuMemcpyDtoHAsync", fault, local[Frame.FAULT], _FAULT_BYTES, stream)
+                self.call("cuMemcpyDtoHAsync", fault, local[FAULT_RECORD], _FAULT_BYTES, stream)
             with b.when(~wait.value):
                 self.call("cuEventRecord", queue[Queue.DONE], stream)
             # After a failure too, nothing may go on using the caller's memory.
@@ -223,7 +221,7 @@ class Runtime(Driver):
 
         def lay_out(start: Value) -> Value:
             end = b.Cell(start + STAGED_ALIGNMENT + aligned(frame[Frame.ARENA]))
-            local[Frame.FAULT], local[Frame.ARENA] = start, start + STAGED_ALIGNMENT
+            local[FAULT_RECORD], local[Frame.ARENA] = start, start + STAGED_ALIGNMENT
             for number in _each(self.device[Device.TENSOR_COUNT]):
                 address, size, on_gpu = self._tensor(frame, number)
                 in_place = on_gpu & (address % NEEDED_ALIGNMENT).eq(0) & size.ne(0)
@@ -237,7 +235,7 @@ class Runtime(Driver):
             queue[Queue.ARENA] = self.allocate(size, "the call")
             queue[Queue.ARENA_BYTES] = b.select(self.ok, size, 0)
             lay_out(queue[Queue.ARENA])
-        local[Frame.POOL], local[Frame.CLOCKS] = queue.address, frame[Frame.CLOCKS]
+        local[QUEUE], local[Frame.CLOCKS] = queue.address, frame[Frame.CLOCKS]
         local[Frame.WEIGHTS] = self.device[Device.WEIGHTS]
         for number in _each(self.device[Device.SYMBOL_COUNT]):
             local[number + int(Frame.SYMBOLS)] = frame[number + int(Frame.SYMBOLS)]
