@@ -63,6 +63,7 @@ _BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64, "ptr": 64}
 _ACCESS = re.compile(r"\s+(?:%\S+ = )?(load|store|cmpxchg|atomicrmw) (?:atomic |volatile |weak )*")
 _DIVISION = re.compile(r"\s+%\S+ = [su](?:div|rem) (?:exact )?(i\d+) \S+, (%[\w.]+)")
 _TRANSFER = re.compile(r"\s+call void @llvm\.mem(?:cpy|move|set)\S*?\((.*)\)")
+_CALL = re.compile(r"@llvm\.([\w.]+)\((\)?)")
 _DECLARATION = re.compile(rf"declare .*?({{.*}}|{_TYPE}) @llvm\.([\w.]+)\((.*)\)")
 _KERNEL = re.compile(r"^define .*ptx_kernel void @(\w+)\((.*)\)[^()#]*(#\d+)?.*{$", re.MULTILINE)
 
@@ -135,9 +136,11 @@ def _rewrite(line, number):
         result, name, parameters = match.groups()
         if _intrinsic(name):
             return _adapter(result, name, _split(parameters))
+        if name.startswith("masked.gather."):
+            return _gather(result, name)
         if name.startswith("nvvm.") or ("ptr" in parameters and not name.startswith(_HARMLESS)):
             raise Untranslatable(f"the intrinsic llvm.{name} is not emulated")
-    elif (match := re.search(r"@llvm\.([\w.]+)\((\)?)", line)) and _intrinsic(match[1]):
+    elif (match := _CALL.search(line)) and (_intrinsic(match[1]) or "masked.gather" in match[1]):
         return line.replace(match[0], f"@emulated.{match[1]}(i32 {number}{match[2] or ', '}")
     elif re.search(r"\bcall .*\basm\b", line):
         raise Untranslatable(f"inline assembly is not emulated: {line.strip()}")
@@ -188,6 +191,26 @@ def _adapter(result, name, parameters):
     if result == "void":
         return "\n".join([*lines, "ret void", "}"])
     return "\n".join([*lines, f"%result = load {result}, ptr %out", f"ret {result} %result", "}"])
+
+
+def _gather(vector, name):
+    """A checked load for each lane, as on the GPU. A lane that is masked off reads nothing."""
+    count, type = re.fullmatch(r"<(\d+) x (\w+)>", vector).groups()
+    pointers, mask = f"<{count} x ptr> %pointers", f"<{count} x i1> %mask"
+    lines = [
+        f"define internal {vector} @emulated.{name}(i32 %line, {pointers}, {mask}, {vector} %v)"
+    ]
+    lines += ["{", f"%result = alloca {vector}", f"store {vector} %v, ptr %result"]
+    for n in range(int(count)):
+        lines += [
+            f"%p{n} = extractelement {pointers}, i32 {n}",
+            f"%on{n} = extractelement {mask}, i32 {n}",
+            f"%size{n} = select i1 %on{n}, i64 {_size(type)}, i64 0",
+            _check(f"%from{n}", f"%p{n}", f"i64 %size{n}", _size(type), "%line"),
+            f"%to{n} = getelementptr {type}, ptr %result, i32 {n}",
+            f"call void @llvm.memcpy.p0.p0.i64(ptr %to{n}, ptr %from{n}, i64 %size{n}, i1 false)",
+        ]
+    return "\n".join([*lines, f"%all = load {vector}, ptr %result", f"ret {vector} %all", "}"])
 
 
 def _kernel_table(llvm_ir, registers):

@@ -125,6 +125,17 @@ def test_block_transfers_are_checked(faults):
     faults("ILLEGAL_ADDRESS", "132 bytes at offset 0", body, n=132)
 
 
+def test_gathers_are_checked(faults):
+    body = """
+        %offsets = insertelement <3 x i64> <i64 5, i64 999, i64 0>, i64 %n, i32 2
+        %pointers = getelementptr i32, ptr %x, <3 x i64> %offsets
+        %v = call <3 x i32> @llvm.masked.gather.v3i32.v3p0(
+            <3 x ptr> align 4 %pointers, <3 x i1> <i1 1, i1 0, i1 1>, <3 x i32> splat (i32 7))
+        store <3 x i32> %v, ptr %y"""
+    assert run(body, n=31)[:4].tolist() == [5, 7, 31, 0]
+    faults("ILLEGAL_ADDRESS", "4 bytes at offset 128", body, n=32)
+
+
 def test_division_by_zero_is_a_fault_and_no_crash(faults):
     body = "%q = sdiv i64 100, %n\nstore i64 %q, ptr %y"
     assert run(body, n=7)[0] == 14

@@ -67,6 +67,14 @@ INTRINSIC(ex2) {
     *(uint32_t *)out = result.value < FLT_MIN ? 0 : result.bits & ~1u;
 }
 
+/* cvt.rn.bf16.f32, which the host's LLVM calls by this name. Both halves return in one register. */
+EXPORT _Float16 __truncsfbf2(float x) {
+    union { float value; uint32_t bits; } single = {x};
+    uint32_t nearest = single.bits + 0x7FFF + (single.bits >> 16 & 1);
+    union { uint16_t bits; _Float16 value; } half = {isnan(x) ? 0x7FFF : nearest >> 16};
+    return half.value;
+}
+
 /* Special registers. The variant is the axis. */
 
 INTRINSIC(tid) {
