@@ -33,6 +33,7 @@ def bench(
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
     target: flags.Target = "host",
+    cuda_arch: flags.CudaArch = None,
     dims: flags.Dims = None,
     cache: Annotated[bool, typer.Option(help="Use the cache of compiled models.")] = True,
     as_json: flags.Json = False,
@@ -49,7 +50,7 @@ def bench(
     pinned, wanted = flags.parse_sizes("--dim", dims), flags.parse_sizes("--size", sizes)
     threads = thread_count(threads)
     options = flags.checked_options(
-        device=device, threads=threads, target=target, dims=pinned, cache=cache
+        device=device, threads=threads, target=target, cuda_arch=cuda_arch, dims=pinned, cache=cache
     )
     is_library = flags.is_library(source, options)
     if is_library and (against or profile):

@@ -14,7 +14,10 @@ Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="NAME=FILE.npy", help="An input, or an .npz of several."),
 ]
-Device = Annotated[str, typer.Option(metavar="NAME", help="Where the model runs.")]
+Device = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or auto.")]
+CudaArch = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Such as sm_90. By default, the GPU present.")
+]
 Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="By default, as many as the process may use.")
 ]
@@ -59,6 +62,8 @@ def is_library(source: str, options: dict[str, Any]) -> bool:
         return False
     if source.startswith("hf://"):
         raise Error(f"{source}: a library is a program, so download it yourself if you trust it")
+    if options["device"] != "cpu" or options["cuda_arch"]:
+        raise typer.BadParameter("a library's device was chosen when it was exported")
     if options["dims"] or options["target"] != "host":
         raise typer.BadParameter("a library's target and sizes were chosen when it was exported")
     return True

@@ -19,6 +19,7 @@ def run(
     device: flags.Device = "cpu",
     threads: flags.Threads = None,
     target: flags.Target = "host",
+    cuda_arch: flags.CudaArch = None,
     dims: flags.Dims = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -26,7 +27,9 @@ def run(
     from tenjit.cli.array_files import read_inputs, write_npz
 
     pinned = flags.parse_sizes("--dim", dims)
-    options = flags.checked_options(device=device, threads=threads, target=target, dims=pinned)
+    options = flags.checked_options(
+        device=device, threads=threads, target=target, cuda_arch=cuda_arch, dims=pinned
+    )
     feeds = read_inputs(inputs or ())
     if flags.is_library(source, options):
         model = tenjit.load(source, threads)

@@ -31,8 +31,17 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
             "example inputs, dynamic and static are for functions: an ONNX model declares its own"
             " inputs, and dims pins their sizes"
         )
-    artifact = lookup.for_file(source, chosen) if is_path else lookup.for_proto(source, chosen)
-    return link(artifact, chosen.threads)
+    find = lookup.for_file if is_path else lookup.for_proto
+    if chosen.device != "auto":
+        return link(find(source, chosen), chosen.threads)
+    from tenjit.compiler import auto
+
+    if not auto.has_gpu(chosen):
+        return auto.AutoModel(find(source, auto.on("cpu", chosen)), chosen)
+    # The second device may be compiled for much later, when the source has changed or gone.
+    model = lookup.download(source, chosen) if is_path else source
+    title = model.name if is_path else "a model"
+    return auto.for_graph(lookup.reader(model, chosen)(), title, chosen)
 
 
 def _is_model_proto(source: Any) -> bool:

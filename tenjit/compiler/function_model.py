@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tenjit.errors import InputError
 from tenjit.frontends.numpy import Parameters, Program, Request, spec_of
-from tenjit.runtime.artifact import Artifact
-from tenjit.runtime.compiled_model import LinkedModel
+from tenjit.runtime.artifact import Artifact, Kernel
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.model import Model
 from tenjit.runtime.profile import Profile
@@ -16,7 +17,7 @@ from tenjit.runtime.profile import Profile
 class FunctionModel(Model):
     def __init__(
         self,
-        flat: LinkedModel,
+        flat: Model,
         parameters: Parameters,
         request: Request,
         program: Program,
@@ -40,7 +41,11 @@ class FunctionModel(Model):
         return self._call(self._values(args, kwargs))
 
     @property
-    def _artifact(self) -> Artifact:
+    def kernels(self) -> tuple[Kernel, ...]:
+        return self._flat.kernels
+
+    @property
+    def _artifact(self) -> Artifact | None:
         return self._flat._artifact
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
@@ -57,7 +62,13 @@ class FunctionModel(Model):
 
     def _call(self, values: Sequence[Any]) -> Any:
         program = self._program
-        return program.finish(self._flat.execute(program.arrays(values)), values)
+        outputs = self._flat.execute(program.arrays(values))
+        for place in program.consumed:
+            if type(outputs[place]) is not np.ndarray:
+                from tenjit.runtime.cuda.tensors import to_host
+
+                outputs[place] = to_host(outputs[place], self.outputs[place].dtype)
+        return program.finish(outputs, values)
 
     def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         arguments, program = self._request.arguments, self._program

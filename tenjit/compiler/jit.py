@@ -157,7 +157,7 @@ class Jitted(Inlined):
             return now.arrays
 
         fingerprint = tracing.fingerprint()
-        model = _build(self._specializer, self._options, request, tracing, captured)
+        model = _build(self._specializer, self._options, request, tracing, values, captured)
         variant = _Variant(request, tracing.program, fingerprint, model)
         state.variants[:] = [*state.variants[1 - _VARIANTS :], variant]
         if tracing.effects:
@@ -210,9 +210,16 @@ def _build(
     options: Options,
     request: Request,
     tracing: Tracing,
+    values: Sequence[Any],
     captured: Callable[[Sequence[Any]], list[Any]],
 ) -> FunctionModel:
-    flat = link(lookup.for_graph(tracing.graph, tracing.origin, options), options.threads)
+    flat: Model
+    if options.device == "auto":
+        from tenjit.compiler import auto
+
+        flat = auto.for_graph(tracing.graph, tracing.origin, options, values)
+    else:
+        flat = link(lookup.for_graph(tracing.graph, tracing.origin, options), options.threads)
     return FunctionModel(flat, specializer.parameters, request, tracing.program, captured)
 
 
@@ -247,4 +254,4 @@ def compile_function(
             raise InputError("an argument that is not an array or a number must be the example")
         return []
 
-    return _build(specializer, options, request, tracing, captured)
+    return _build(specializer, options, request, tracing, leaves, captured)

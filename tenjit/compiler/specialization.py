@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 
 from tenjit.compiler.options import Options
 from tenjit.errors import Error, InputError
-from tenjit.frontends.numpy import Arguments, Captures, Parameters, Request, Tracing
+from tenjit.frontends.numpy import Arguments, Captures, Parameters, Request, Tracing, spec_of
+from tenjit.frontends.numpy.arguments import Spec
+from tenjit.runtime.inputs import is_on_gpu
 
 #: A leaf of the arguments, and one of its axes.
 Axis: TypeAlias = tuple[int, int]
@@ -35,9 +37,19 @@ class History:
         return found
 
 
+def _spec_on_any_device(value: Any, static: bool = False) -> Spec:
+    """A tensor on a GPU is traced as the NumPy array that it could be copied to."""
+    if static or not is_on_gpu(value):
+        return spec_of(value, static)
+    from tenjit.runtime.cuda.tensors import type_of
+
+    return Spec("array", *type_of(value))
+
+
 class Specializer:
     def __init__(self, function: Callable[..., Any], options: Options, snapshot: bool) -> None:
-        self.parameters = Parameters(function, options.static)
+        specs = spec_of if options.device == "cpu" else _spec_on_any_device
+        self.parameters = Parameters(function, options.static, specs)
         self._options, self._snapshot = options, snapshot
         labels = {label for axes in options.dynamic.values() for label in axes.values()}
         if unknown := options.dims.keys() - labels:

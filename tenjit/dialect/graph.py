@@ -60,6 +60,13 @@ class Graph:
     def __str__(self) -> str:
         return str(self.module)
 
+    def copy(self) -> Graph:
+        """One that neither passes over this graph nor changes to its weights' source can reach."""
+        copy = Graph(self.module.operation.get_asm(enable_debug_info=True))
+        copy.weights = {key: weight.copy() for key, weight in self.weights.items()}
+        copy.labels, copy._required = dict(self.labels), set(self._required)
+        return copy
+
     # The signature
 
     def symbol(self, label: str) -> Symbol:

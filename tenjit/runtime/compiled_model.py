@@ -53,7 +53,7 @@ class LinkedModel(Model):
     def __init__(self, artifact: Artifact, entry: str, threads: int = 1) -> None:
         """`entry` is the function that the artifact has beside `plan`."""
         super().__init__(artifact.inputs, artifact.outputs, artifact.kernels)
-        self._artifact, self._threads = artifact, threads
+        self._linked, self._threads = artifact, threads
         self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
         # A model for another CPU can still show its IR.
         self._missing = sorted(artifact.features - host_features())
@@ -61,6 +61,10 @@ class LinkedModel(Model):
             self._library = load_object(artifact.code, [PLAN_SYMBOL, entry])
             self._native_plan = ENTRY(self._library[PLAN_SYMBOL])
             self._entry = ENTRY(self._library[entry])
+
+    @property
+    def _artifact(self) -> Artifact:
+        return self._linked
 
     def ir(self, stage: str) -> str:
         stages = self._artifact.stages

@@ -42,8 +42,8 @@ def as_array(info: TensorInfo, given: Any) -> Array:
             return given
     if is_on_gpu(given):
         raise InputError(
-            f"the input {info.name!r} is on a GPU, and the model is for the CPU: compile it with"
-            " device='cuda' or 'auto'"
+            f"the input {info.name!r} is on a GPU, and the model is for the CPU: copy it, or"
+            " compile with device='cuda'"
         )
     if isinstance(given, np.ma.MaskedArray):
         raise InputError(f"the input {info.name!r} is a masked array, whose mask would be lost")
@@ -64,7 +64,9 @@ def as_array(info: TensorInfo, given: Any) -> Array:
 def is_on_gpu(given: Any) -> bool:
     if type(given) is np.ndarray or isinstance(given, type):
         return False
-    if hasattr(given, "__dlpack_device__"):
+    if hasattr(type(given), "is_cuda"):  # torch has no DLPack device for some of its tensors.
+        return bool(given.is_cuda)
+    if hasattr(type(given), "__dlpack_device__"):
         return given.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
     return hasattr(given, "__cuda_array_interface__")
 

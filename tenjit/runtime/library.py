@@ -24,6 +24,7 @@ class Library:
     destroy: Any
 
 
+_DEVICES = ("cpu", "cuda")
 #: By device and inode, with the time each was written. No library is ever unloaded, so its inode
 #: is never reused.
 _opened: dict[tuple[int, int], tuple[int, ctypes.CDLL]] = {}
@@ -37,10 +38,10 @@ def open_library(path: Path) -> Library:
         # Without O_NONBLOCK, opening a pipe would wait for a writer.
         with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
             manifest = Manifest.read(file)
-            if (manifest.architecture, manifest.device) != (platform.machine(), "cpu"):
+            if manifest.architecture != platform.machine() or manifest.device not in _DEVICES:
                 raise UnsupportedError(
                     f"{path}: the library is for {manifest.architecture} ({manifest.device}), and"
-                    f" this is {platform.machine()} (cpu)"
+                    f" this is {platform.machine()} ({' or '.join(_DEVICES)})"
                 )
             handle = _dlopen(file)
         functions = {verb: handle[f"{manifest.prefix}_{verb}"] for verb in abi.FUNCTIONS}

@@ -3,24 +3,22 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tenjit.errors import Error, InputError, UnsupportedError
+from tenjit.errors import Error, UnsupportedError
 from tenjit.runtime import abi, inputs
-from tenjit.runtime.abi import Mode, Status
+from tenjit.runtime.abi import Mode
 from tenjit.runtime.artifact import MAX_THREADS, TensorInfo
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.library import Library, open_library
-from tenjit.runtime.memory import address, new_arrays
+from tenjit.runtime.memory import address, new_arrays, take
 from tenjit.runtime.model import Model
 
-_ERRORS: dict[int, type[Error]] = {
-    Status.BAD_TENSOR: InputError,
-    Status.UNSUPPORTED: UnsupportedError,
-}
+#: For how many pairs of a GPU and a stream a model keeps contexts.
+_PLACES = 8
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
@@ -32,25 +30,28 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
         if not isinstance(threads, Integral) or isinstance(threads, bool) or threads < 1:
             raise Error(f"threads must be at least 1, got {threads!r}")
         threads = min(int(threads), MAX_THREADS)
-    return LoadedModel(open_library(Path(path)), threads)
+    library = open_library(Path(path))
+    kind = LoadedModel if library.manifest.device == "cpu" else LoadedCudaModel
+    return kind(library, {abi.OPTION_THREADS: threads} if threads else {})
 
 
 class LoadedModel(Model):
-    def __init__(self, library: Library, threads: int | None) -> None:
+    def __init__(self, library: Library, options: Mapping[int, int]) -> None:
         manifest = library.manifest
         super().__init__(manifest.inputs, manifest.outputs, manifest.kernels)
-        self._library, self._threads = library, threads
-        #: The contexts that no call is using. Making the first checks the CPU.
-        self._idle = [_Context(library, threads)]
+        self._library, self._options = library, options
+        #: The contexts that no call is using. Making the first checks the machine.
+        self._idle = [_Context(library, options)]
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
         arrays = inputs.as_arrays(self.inputs, given)
+        context = take(self._idle) or _Context(self._library, self._options)
         try:
-            context = self._idle.pop()
-        except IndexError:
-            context = _Context(self._library, self._threads)
-        try:
-            return context.run(arrays)
+            outputs = new_arrays(self.outputs, context.plan([array.shape for array in arrays]))
+            for tensor, array in zip(context.tensors, arrays + outputs):
+                tensor.data = address(array)
+            context.call(Mode.CALLER_BUFFERS)
+            return outputs
         finally:
             self._idle.append(context)
 
@@ -64,6 +65,36 @@ class LoadedModel(Model):
         _lacks("cannot be exported again")
 
 
+class LoadedCudaModel(LoadedModel):
+    def __init__(self, library: Library, options: Mapping[int, int]) -> None:
+        super().__init__(library, options)
+        #: A context is for one GPU and one stream.
+        self._idle_at = {(0, 0): self._idle}
+
+    def execute(self, given: Sequence[Any]) -> list[Array]:
+        from tenjit.runtime.cuda import driver, tensors
+
+        placement = tensors.Placement(self.inputs, given)
+        gpu, stream = place = placement.gpu, placement.stream
+        if place not in self._idle_at and len(self._idle_at) >= _PLACES:
+            self._idle_at = {(0, 0): self._idle}
+        idle = self._idle_at.setdefault(place, [])
+        options = {abi.OPTION_GPU: gpu, abi.OPTION_STREAM: stream} if stream else {}
+        context = take(idle) or _Context(self._library, options)
+        try:
+            outputs = placement.new_outputs(self.outputs, context.plan(list(placement.shapes)))
+            for tensor, buffer in zip(context.tensors, placement.inputs + outputs):
+                tensor.data = buffer.address
+                tensor.device_type = abi.CUDA if buffer.on_gpu else abi.CPU
+                tensor.device_id = gpu if buffer.on_gpu else 0
+            context.call(Mode.CALLER_BUFFERS)
+        finally:
+            idle.append(context)
+        if stream and placement.must_wait:
+            driver.synchronize(gpu, stream)
+        return [output.owner for output in outputs]
+
+
 def _lacks(what: str) -> NoReturn:
     raise UnsupportedError(f"a model loaded from a library {what}: compile its source for that")
 
@@ -71,39 +102,33 @@ def _lacks(what: str) -> NoReturn:
 class _Context:
     """A context of the library, with tensors that describe the shapes of its last call."""
 
-    def __init__(self, library: Library, threads: int | None) -> None:
+    def __init__(self, library: Library, options: Mapping[int, int]) -> None:
         self._library, self._handle = library, ctypes.c_void_p()
         manifest = library.manifest
         self._inputs, self._outputs = _tensors(manifest.inputs), _tensors(manifest.outputs)
-        self._tensors = [*self._inputs, *self._outputs]
+        self.tensors = [*self._inputs, *self._outputs]
         self._input_shapes: list[tuple[int, ...]] | None = None
         self._output_shapes: list[tuple[int, ...]] = []
-        options = (abi.Option(abi.OPTION_THREADS, threads), 1) if threads else (None, 0)
-        status = library.create(self._handle, manifest.abi, *options)
+        pairs = (abi.Option * len(options))(*(abi.Option(*pair) for pair in options.items()))
+        status = library.create(self._handle, manifest.abi, pairs, len(pairs))
         # Not at exit, when a daemon thread may still be inside a call.
         weakref.finalize(self, library.destroy, self._handle).atexit = False
         self._check(status)
 
-    def run(self, arrays: list[Array]) -> list[Array]:
-        if (shapes := [array.shape for array in arrays]) != self._input_shapes:
-            self._reshape(shapes)
-        outputs = new_arrays(self._library.manifest.outputs, self._output_shapes)
-        for tensor, array in zip(self._tensors, arrays + outputs):
-            tensor.data = address(array)
-        self._call(Mode.CALLER_BUFFERS)
-        return outputs
+    def plan(self, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        """Give the tensors their shapes, and tell those of the outputs."""
+        if shapes != self._input_shapes:
+            inputs.bind_sizes(self._library.manifest.inputs, shapes)
+            self._input_shapes = None  # In case the library refuses the new ones.
+            for tensor, shape in zip(self._inputs, shapes):
+                for axis, size in enumerate(shape):
+                    tensor.shape[axis] = size
+            self.call(Mode.SHAPES_ONLY)
+            self._output_shapes = [tuple(tensor.shape[: tensor.ndim]) for tensor in self._outputs]
+            self._input_shapes = shapes
+        return self._output_shapes
 
-    def _reshape(self, shapes: list[tuple[int, ...]]) -> None:
-        inputs.bind_sizes(self._library.manifest.inputs, shapes)
-        self._input_shapes = None  # In case the library refuses the new ones.
-        for tensor, shape in zip(self._inputs, shapes):
-            for axis, size in enumerate(shape):
-                tensor.shape[axis] = size
-        self._call(Mode.SHAPES_ONLY)
-        self._output_shapes = [tuple(tensor.shape[: tensor.ndim]) for tensor in self._outputs]
-        self._input_shapes = shapes
-
-    def _call(self, mode: Mode) -> None:
+    def call(self, mode: Mode) -> None:
         ins, outs = self._inputs, self._outputs
         self._check(self._library.run(self._handle, ins, len(ins), outs, len(outs), mode))
 
@@ -111,7 +136,7 @@ class _Context:
         if status:
             message = ctypes.c_char_p()
             self._library.error(self._handle, message)
-            raise _ERRORS.get(status, Error)((message.value or b"").decode(errors="replace"))
+            raise abi.error(status, message.value or b"")
 
 
 def _tensors(infos: Sequence[TensorInfo]) -> "ctypes.Array[abi.Tensor]":

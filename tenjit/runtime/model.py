@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tenjit.errors import InputError
-from tenjit.runtime.artifact import Kernel, TensorInfo
+from tenjit.runtime.artifact import Artifact, Kernel, TensorInfo
 from tenjit.runtime.inputs import Array, in_order
 from tenjit.runtime.profile import Profile
 
@@ -34,6 +34,11 @@ class Model(ABC):
     def kernels(self) -> tuple[Kernel, ...]:
         """One entry for each launch, in order."""
         return self._kernels
+
+    @property
+    def _artifact(self) -> Artifact | None:
+        """What it runs, unless that came from a library."""
+        return None
 
     def __repr__(self) -> str:
         ins, outs = (", ".join(f"{t.name}: {t}" for t in ts) for ts in (self.inputs, self.outputs))

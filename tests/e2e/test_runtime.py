@@ -130,7 +130,8 @@ def test_kernels_stages_and_profile(model):
         ({"target": "arm"}, "target must be one of host"),
         ({"dims": {"N": -1}}, "dims must be"),
         ({"dims": {"n": 1}}, "'n'"),
-        ({"device": "cuda"}, "CUDA back end"),
+        ({"device": "gpu"}, "device must be cpu, cuda or auto"),
+        ({"cuda_arch": "sm_75"}, "cuda_arch must be one of sm_80"),
     ],
 )
 def test_bad_options(options, message):

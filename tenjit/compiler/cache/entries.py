@@ -16,7 +16,7 @@ class CachedArtifact(Artifact):
 
 
 def is_cached(model: Model) -> bool:
-    return isinstance(getattr(model, "_artifact", None), CachedArtifact)
+    return isinstance(model._artifact, CachedArtifact)
 
 
 def save(store: Store, key: str, artifact: Artifact) -> None:

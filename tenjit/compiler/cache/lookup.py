@@ -30,7 +30,7 @@ def for_graph(graph: "Graph", title: str, options: Options) -> Artifact:
 def for_proto(model: "ModelProto", options: Options) -> Artifact:
     from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
 
-    read, title = _reader(model, options), "a model"
+    read, title = reader(model, options), "a model"
     if not (store := _store(options)):
         return _compiled(read, title, options)
     try:
@@ -43,7 +43,7 @@ def for_proto(model: "ModelProto", options: Options) -> Artifact:
 def for_file(source: str | os.PathLike[str], options: Options) -> Artifact:
     store = _store(options)
     path, manifest = _fetch(source, store)
-    read = _reader(path, options)
+    read = reader(path, options)
     if not (store and manifest):
         return _compiled(read, path.name, options)
     artifact = _cached(store, manifest.digest(), read, path.name, options, manifest.confirm)
@@ -52,7 +52,7 @@ def for_file(source: str | os.PathLike[str], options: Options) -> Artifact:
     return artifact
 
 
-def download(source: str, options: Options) -> Path:
+def download(source: str | os.PathLike[str], options: Options) -> Path:
     """As `hub.resolve`, but without parsing a model that was compiled before."""
     return _fetch(source, _store(options) if hub.is_remote(source) else None)[0]
 
@@ -75,7 +75,7 @@ def _fetch(source: str | os.PathLike[str], store: Store | None) -> tuple[Path, M
     return path, manifest
 
 
-def _reader(source: "Path | ModelProto", options: Options) -> Callable[[], "Graph"]:
+def reader(source: "Path | ModelProto", options: Options) -> Callable[[], "Graph"]:
     def read() -> "Graph":
         from tenjit.frontends.onnx import import_onnx
 

@@ -1,15 +1,21 @@
 """How much work a group is. Profiles report it, and small kernels stay on one thread by it."""
 
-from tenjit.dialect import dims, ops
+from collections.abc import Iterable
+
+from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import Group
 
 
 def flops(group: Group) -> Dim:
+    return flops_of(group.members)
+
+
+def flops_of(members: Iterable[Tensor]) -> Dim:
     """A multiply-add counts as two operations, and any element-wise op as one."""
     counts = []
-    for member in group.members:
+    for member in members:
         match member.op, member.operands:
             case ops.Matmul(), [a, _]:
                 counts.append(2 * member.size * a.shape[-1])

@@ -12,10 +12,12 @@ from tenjit.compiler.export.features import place_of
 from tenjit.runtime import abi, elf
 from tenjit.runtime import artifact as convention
 from tenjit.runtime.artifact import Artifact, Frame, TensorInfo
+from tenjit.runtime.cuda import convention as cuda
 from tenjit.runtime.manifest import Manifest
 
 _C = resources.files("tenjit.compiler.export") / "c"
 _FIXED = ("library.c", "machine.h", "data.s", "layout.ld")
+_DEVICE_PARTS = {"cpu": "on_cpu.h", "cuda": "on_gpu.h"}
 
 
 def manifest_of(artifact: Artifact, name: str) -> Manifest:
@@ -24,7 +26,7 @@ def manifest_of(artifact: Artifact, name: str) -> Manifest:
         name=name,
         prefix=c_text.symbol_prefix(name),
         architecture=elf.architecture(artifact.code),
-        device="cpu",
+        device=artifact.device,
         features=tuple(sorted(artifact.features)),
         inputs=artifact.inputs,
         outputs=artifact.outputs,
@@ -49,8 +51,9 @@ class Sources:
         return {
             **{name: (_C / name).read_bytes() for name in _FIXED},
             **{name: text.encode() for name, text in texts.items()},
+            "device.h": (_C / _DEVICE_PARTS[self.artifact.device]).read_bytes(),
             "model.o": self.artifact.code,
-            "pool.o": self.artifact.runtime_code,
+            "runtime.o": self.artifact.runtime_code,
             "weights.bin": self.artifact.weights,
         }
 
@@ -68,6 +71,7 @@ class Sources:
             "header.h.in",
             abi=self.manifest.abi,
             architecture=self.manifest.architecture,
+            device=self.manifest.device,
             inputs=places("in", self.artifact.inputs),
             outputs=places("out", self.artifact.outputs),
         )
@@ -91,6 +95,9 @@ class Sources:
         artifact = self.artifact
         constants = {
             **{f"FRAME_{word.name}": word.value for word in Frame},
+            **{f"DEVICE_{word.name}": word.value for word in cuda.Device},
+            **{f"QUEUE_{word.name}": word.value for word in cuda.Queue},
+            "LEGACY_STREAM": cuda.LEGACY_STREAM,
             "ALIGNMENT": convention.ALIGNMENT,
             "MAX_THREADS": convention.MAX_THREADS,
             "POOL_BYTES": convention.POOL_BYTES,
@@ -112,6 +119,10 @@ class Sources:
             plan=convention.PLAN_SYMBOL,
             run=convention.RUN_SYMBOL,
             parallel=convention.PARALLEL_SYMBOL,
+            describe=cuda.DESCRIBE_SYMBOL,
+            attach=cuda.ATTACH_SYMBOL,
+            call=cuda.CALL_SYMBOL,
+            detach=cuda.DETACH_SYMBOL,
             constants=_listed(f"{name} = {value}" for name, value in constants.items()),
             ports=_listed(port(number, *pair) for number, pair in enumerate(self._ports())),
             features=_listed(f"{{{string(f)}, {place_of(f)}}}" for f in self.manifest.features),

@@ -12,7 +12,7 @@ from tenjit.errors import Error
 #: The interface checks the CPU, so it must run on any, whatever the compiler's own default.
 _BASELINE = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
 
-_INPUTS = ["library.c", "data.s", "model.o", "pool.o"]
+_INPUTS = ["library.c", "data.s", "model.o", "runtime.o"]
 _FLAGS = [
     *("-shared", "-fPIC", "-std=gnu11", "-O1"),
     "-fno-stack-protector",  # On AArch64 it would make the dynamic loader a dependency.
@@ -20,7 +20,7 @@ _FLAGS = [
     "-Wl,-z,nodelete",  # The pool's workers sleep inside the library.
     "-Wl,--build-id=none",  # Hashing the weights would double the time that linking takes.
     "-Wl,-z,noexecstack,-z,defs,-z,relro,-z,now,--as-needed",
-    *("-pthread", "-lm"),
+    *("-pthread", "-ldl", "-lm"),
 ]
 
 

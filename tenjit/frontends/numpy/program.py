@@ -51,6 +51,8 @@ class Program:
     layout: Layout
     structure: Structure
     results: Sequence[Result]
+    #: The outputs that `finish` reads, to make a number or to write an update back.
+    consumed: Sequence[int]
 
     def fits(self, sizes: Sequence[tuple[int, ...]]) -> bool:
         bound: dict[Variable, int] = {}

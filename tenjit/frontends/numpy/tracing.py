@@ -58,6 +58,7 @@ class Tracing:
         self._names = [*request.names, *captures.names]
         self._inputs: list[tuple[int, Any]] = []
         self._outputs: dict[str, Tensor] = {}
+        self._consumed: list[int] = []
         self._constants: list[Hashable] = []
         #: The tracer of each value that is an array.
         self._arrays: dict[int, Traced] = {}
@@ -174,7 +175,7 @@ class Tracing:
             if id(leaf) not in results:
                 results[id(leaf)] = self._result(leaf, name)
         for place, array in updated.items():
-            self._output(f"{self._names[place]}.updated", array.tensor)
+            self._consumed.append(self._output(f"{self._names[place]}.updated", array.tensor))
         self.graph.set_outputs(self._outputs)
         return Program(
             names=self._names,
@@ -191,6 +192,7 @@ class Tracing:
             layout=self._request.layout,
             structure=structure,
             results=[results[id(leaf)] for leaf in leaves],
+            consumed=self._consumed,
         )
 
     def _output(self, name: str, tensor: Tensor) -> int:
@@ -208,6 +210,7 @@ class Tracing:
                 else Kind.ARRAY
             )
             if convert := _FROM_OUTPUT.get(kind):
+                self._consumed.append(place)
                 return lambda outputs, _: convert(outputs[place])
             return lambda outputs, _: outputs[place]
         leaf = original(leaf)

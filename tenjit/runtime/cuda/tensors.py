@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,17 +79,14 @@ class Placement:
             return Buffer(array, array._address, shape, array.nbytes, True)
         torch = sys.modules["torch"]
         try:
-            tensor = self._like.new_empty(shape, dtype=getattr(torch, dtype.name))
+            tensor = self._like.new_empty(shape, dtype=getattr(torch, _type_name(dtype)))
         except torch.cuda.OutOfMemoryError as error:
             raise Error(f"the GPU is out of memory: {error}") from None
         return Buffer(tensor, tensor.data_ptr(), shape, math.prod(shape) * dtype.itemsize, True)
 
     def _borrow(self, info: TensorInfo, given: Any) -> Buffer:
         label = f"the input {info.name!r}"
-        try:
-            tensor = describe(given, self.stream)
-        except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
-            raise InputError(f"{label} cannot be shared: {error}") from None
+        tensor = _describe(given, self.stream, label)
         if tensor.type_name != _type_name(info.dtype):
             raise InputError(
                 f"{label} must be {info.dtype}, got {tensor.type_name}: a tensor on a GPU is never"
@@ -104,12 +102,10 @@ class Placement:
         return Buffer(tensor.owner, tensor.address, tensor.shape, nbytes, True)
 
 
-_TYPE_NAMES: dict[np.dtype[Any], str] = {}
-
-
+@cache
 def _type_name(dtype: np.dtype[Any]) -> str:
     """NumPy takes microseconds to work it out."""
-    return _TYPE_NAMES.get(dtype) or _TYPE_NAMES.setdefault(dtype, dtype.name)
+    return dtype.name
 
 
 def _is_torch(given: Any) -> bool:
@@ -125,13 +121,35 @@ def _choose_stream(torch_tensor: Any, tensors: Sequence[Any]) -> int:
     return next(filter(None, (each.get("stream") for each in interfaces)), LEGACY_STREAM)
 
 
-def describe(given: Any, stream: int = LEGACY_STREAM) -> Foreign:
+def type_of(given: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    tensor = _describe(given, _choose_stream(None, [given]), "an argument")
+    try:
+        return np.dtype(tensor.type_name), tensor.shape
+    except TypeError:
+        raise InputError(f"an argument has the unknown type {tensor.type_name}") from None
+
+
+def to_host(result: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    if not _is_torch(result):
+        return np.asarray(result)
+    # As bytes, since torch gives NumPy no bfloat16.
+    content = result.cpu().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+    return content.view(dtype).reshape(tuple(result.shape))
+
+
+def _describe(given: Any, stream: int, label: str) -> Foreign:
     """Afterwards, work that is queued on `stream` sees what the tensor's producer has written."""
-    if _is_torch(given):
-        given = given.contiguous()
-        name = str(given.dtype).removeprefix("torch.")
-        return Foreign(given, given.data_ptr(), tuple(given.shape), name, given.device.index)
-    return _from_dlpack(given, stream) if hasattr(given, "__dlpack__") else _from_cai(given, stream)
+    try:
+        if _is_torch(given):
+            return _from_torch(given.contiguous())
+        return (_from_dlpack if hasattr(given, "__dlpack__") else _from_cai)(given, stream)
+    except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
+        raise InputError(f"{label} cannot be shared: {error}") from None
+
+
+def _from_torch(given: Any) -> Foreign:
+    name = str(given.dtype).removeprefix("torch.")
+    return Foreign(given, given.data_ptr(), tuple(given.shape), name, given.device.index)
 
 
 def _from_dlpack(given: Any, stream: int) -> Foreign:

@@ -255,19 +255,23 @@ class Runtime(Driver):
                 queue[Queue.OLDEST] = (queue[Queue.OLDEST] + 1) % GRAPHS
                 self.release("cuGraphExecDestroy", oldest)
                 self.program.libc("memcpy", oldest + 1, local, size, returns=INT64)
-        with b.when(found.value.eq(0)):
-            self._launch_each(local, stream)
+        graph = b.Cell(b.number(0))
         with b.when(found.value.ne(0)):
-            graph = Pointer.at(found.value, INT64)
-            with b.when(graph[0].eq(0)):
-                graph[0] = self._capture(local)
-            self.call("cuGraphLaunch", graph[0], stream)
+            entry = Pointer.at(found.value, INT64)
+            with b.when(entry[0].eq(0)):
+                entry[0] = self._capture(local)
+            graph.value = entry[0]
+        with b.when(graph.value.eq(0)):
+            self._launch_each(local, stream)
+        with b.when(graph.value.ne(0)):
+            self.call("cuGraphLaunch", graph.value, stream)
 
     def _launch_each(self, local: Pointer, stream: Value) -> None:
         self.queue[Queue.TARGET_STREAM] = stream
         b.call_pointer(Pointer.at(self.device[Device.RUN], b.BYTE), local)
 
     def _capture(self, local: Pointer) -> Value:
+        """0 if it fails, as it does when another thread waits for the whole GPU meanwhile."""
         # On the queue's own stream, since the default stream cannot be captured.
         stream, graph = self.queue[Queue.OWN_STREAM], b.stack(INT64, 1)
         graph[0] = 0
@@ -277,6 +281,7 @@ class Runtime(Driver):
             self.check("cuStreamEndCapture", self.attempt("cuStreamEndCapture", stream, graph))
         executable = self.ask("cuGraphInstantiateWithFlags", graph[0], 0)
         self.release("cuGraphDestroy", graph)
+        self.queue[Queue.STATUS] = 0
         return executable
 
     def launch(

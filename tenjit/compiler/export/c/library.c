@@ -38,11 +38,12 @@ typedef struct PUBLIC(_context) {
     struct span arena, results;
     struct span tensors[TENSORS + 1];
     int64_t result_shapes[OUTPUT_AXES + 1];
-    int64_t frame[FRAME_REST + TENSORS + OUTPUT_AXES + WORK_WORDS];
+    int64_t frame[FRAME_REST + 3 * TENSORS + OUTPUT_AXES + WORK_WORDS];
+    /* For a GPU. The stream is 0 if the caller has named none. */
+    int gpu;
+    int64_t stream, queue[QUEUE_SIZE];
+    bool on_gpu[TENSORS + 1];
 } Context;
-
-/* Workers sleep in here for good, which is why the library is never unloaded. */
-static _Alignas(ALIGNMENT) int64_t pool[POOL_BYTES / 8];
 
 /* Messages */
 
@@ -74,6 +75,10 @@ static tenjit_status add_dtype(Context *context, tenjit_dtype dtype) {
     return REFUSE("code %d with %d bits and %d lanes", dtype.code, dtype.bits, dtype.lanes);
 }
 
+static tenjit_status no_such_option(Context *context, tenjit_option option) {
+    return fail(context, TENJIT_BAD_CALL, "there is no option %" PRId64, option.key);
+}
+
 /* Memory */
 
 static bool overlap(struct span a, struct span b) {
@@ -95,6 +100,8 @@ static tenjit_status reserve(Context *context, struct span *block, size_t size) 
     if (unit == HUGE_PAGE) madvise(block->start, whole, MADV_HUGEPAGE);
     return TENJIT_OK;
 }
+
+#include "device.h" /* on_cpu.h or on_gpu.h */
 
 /* Tensors. Each has a number: the inputs come first, then the outputs. */
 
@@ -130,8 +137,7 @@ static tenjit_status measure(Context *context, int number, const int64_t *shape)
 static tenjit_status locate(Context *context, int number, const tenjit_tensor *tensor) {
     const char *label = PORTS[number].label;
     struct span *span = &context->tensors[number];
-    if (tensor->device.device_type != TENJIT_CPU)
-        return REFUSE("%s must be on the CPU, got device type %d", label, tensor->device.device_type);
+    TRY(check_device(context, number, tensor->device));
     if (!span->size) {
         span->start = (char *)context->frame; /* Any real address will do. */
         return TENJIT_OK;
@@ -172,9 +178,7 @@ static tenjit_status plan(Context *context, const tenjit_tensor *inputs) {
     int64_t *frame = context->frame, *symbols = frame + FRAME_SYMBOLS;
     memset(frame, 0, FRAME_SYMBOLS * sizeof *frame);
     memset(symbols, -1, (FRAME_REST - FRAME_SYMBOLS) * sizeof *frame);
-    frame[FRAME_POOL] = (intptr_t)pool;
     frame[FRAME_THREADS] = context->threads;
-    frame[FRAME_WEIGHTS] = (intptr_t)WEIGHTS;
     for (int n = 0; n < INPUTS; n++) {
         TRY(check_type(context, n, &inputs[n]));
         TRY(measure(context, n, inputs[n].shape));
@@ -232,6 +236,7 @@ static tenjit_status lend_buffers(Context *context, tenjit_tensor *output) {
         const struct port *port = &PORTS[n];
         *output++ = (tenjit_tensor){start, {TENJIT_CPU, 0}, port->rank, port->dtype, shape, NULL, 0};
         context->tensors[n].start = start;
+        context->on_gpu[n] = false;
         start += round_up(context->tensors[n].size, ALIGNMENT);
     }
     return TENJIT_OK;
@@ -239,10 +244,9 @@ static tenjit_status lend_buffers(Context *context, tenjit_tensor *output) {
 
 static tenjit_status launch(Context *context) {
     int64_t *frame = context->frame;
-    TRY(reserve(context, &context->arena, frame[FRAME_ARENA]));
-    frame[FRAME_ARENA] = (intptr_t)context->arena.start;
     for (int n = 0; n < TENSORS; n++) frame[FRAME_REST + n] = (intptr_t)context->tensors[n].start;
-    int64_t failed = native_launch(frame);
+    TRY(run_on_device(context));
+    int64_t failed = frame[FRAME_FAULT];
     if (!failed) return TENJIT_OK;
     return REFUSE("%s: index %" PRId64 " is out of range for an axis of size %" PRId64,
                   INDEX_CHECKS[failed - 1], frame[FRAME_FAULT_INDEX], frame[FRAME_FAULT_EXTENT]);
@@ -298,11 +302,11 @@ tenjit_status PUBLIC(_create)(
     int64_t threads = 0;
     for (size_t n = 0; n < option_count; n++) {
         if (options[n].key != TENJIT_THREADS)
-            return fail(context, TENJIT_BAD_CALL, "there is no option %" PRId64, options[n].key);
-        if ((threads = options[n].value) < 1)
+            TRY(set_device_option(context, options[n]));
+        else if ((threads = options[n].value) < 1)
             return fail(context, TENJIT_BAD_CALL, "threads must be at least 1, got %" PRId64, threads);
     }
-    __atomic_store_n(&pool[0], (intptr_t)native_parallel, __ATOMIC_RELAXED);
+    TRY(start_device(context));
     return choose_threads(context, threads);
 }
 
@@ -335,7 +339,7 @@ tenjit_status PUBLIC(_error)(const Context *context, const char **message) {
 
 tenjit_status PUBLIC(_destroy)(Context *context) {
     if (context) {
-        free(context->arena.start);
+        stop_device(context);
         free(context->results.start);
         free(context);
     }

@@ -1,0 +1,146 @@
+"""`device="auto"`: each call runs where it should finish first."""
+
+import dataclasses
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from tenjit.compiler.cache import lookup
+from tenjit.compiler.options import Options
+from tenjit.compiler.target import CUDA_ARCHS, Gpu
+from tenjit.errors import Error
+from tenjit.runtime.artifact import Artifact, Kernel
+from tenjit.runtime.compiled_model import LinkedModel, link
+from tenjit.runtime.cuda.driver import capability
+from tenjit.runtime.inputs import Array, as_arrays, is_on_gpu
+from tenjit.runtime.model import Model
+from tenjit.runtime.profile import Profile
+from tenjit.runtime.threads import thread_count
+
+if TYPE_CHECKING:
+    from tenjit.dialect import Graph
+
+# In a second. Those of the GPU are a modest card's on paper, and have not been measured.
+CORE_FLOPS, CORE_BYTES, CPU_BYTES = 60e9, 15e9, 60e9
+GPU_FLOPS, GPU_BYTES, LINK_BYTES = 8e12, 400e9, 8e9
+#: What the GPU adds for a call, for each launch and for each tensor that is copied.
+CALL_SECONDS, LAUNCH_SECONDS, COPY_SECONDS = 15e-6, 3e-6, 8e-6
+#: How many sets of input shapes a model remembers its choice for.
+_CHOICES = 256
+
+
+def faster_device(work: Sequence[tuple[int, int]], copies: Sequence[int], threads: int) -> str:
+    """For the operations and bytes of each launch, and the bytes of each input and output."""
+
+    def seconds(flops: float, traffic: float) -> float:
+        return sum(max(operations / flops, moved / traffic) for operations, moved in work)
+
+    cpu = seconds(CORE_FLOPS * threads, min(CORE_BYTES * threads, CPU_BYTES))
+    gpu = CALL_SECONDS + LAUNCH_SECONDS * len(work) + seconds(GPU_FLOPS, GPU_BYTES)
+    gpu += COPY_SECONDS * len(copies) + sum(copies) / LINK_BYTES
+    return "cuda" if gpu < cpu else "cpu"
+
+
+def has_gpu(options: Options) -> bool:
+    return capability() >= Gpu(options.cuda_arch or CUDA_ARCHS[0]).capability
+
+
+def on(device: str, options: Options) -> Options:
+    return dataclasses.replace(options, device=device)
+
+
+def for_graph(
+    graph: "Graph", title: str, options: Options, examples: Iterable[Any] = ()
+) -> "AutoModel":
+    """`graph` is used up."""
+    if not has_gpu(options):
+        return AutoModel(lookup.for_graph(graph, title, on("cpu", options)), options)
+    first = "cuda" if any(map(is_on_gpu, examples)) else _guess(graph, options)
+    spare, other = graph.copy(), "cpu" if first == "cuda" else "cuda"
+    artifact = lookup.for_graph(graph, title, on(first, options))
+    return AutoModel(
+        artifact, options, lambda: lookup.for_graph(spare.copy(), title, on(other, options))
+    )
+
+
+def _guess(graph: "Graph", options: Options) -> str:
+    """Until something is compiled there is no plan, so take the whole graph for one launch."""
+    from tenjit.compiler.codegen.work import flops_of
+    from tenjit.dialect.dims import estimate
+
+    copies = [estimate(tensor.type.nbytes) for tensor in [*graph.inputs, *graph.outputs]]
+    moved = sum(copies) + sum(weight.nbytes for weight in graph.weights.values())
+    work = estimate(flops_of(graph.tensors())), moved
+    return faster_device([work], copies, thread_count(options.threads))
+
+
+class AutoModel(Model):
+    """Its kernels and IR are those of the device that ran last."""
+
+    def __init__(
+        self, first: Artifact, options: Options, other: Callable[[], Artifact] | None = None
+    ) -> None:
+        """`other` compiles for the second device, if there is one."""
+        super().__init__(first.inputs, first.outputs, first.kernels)
+        self._threads, self._other = thread_count(options.threads), other
+        self._latest = link(first, self._threads)
+        self._models = {first.device: self._latest}
+        self._choices: dict[tuple[tuple[int, ...], ...], str] = {}
+        #: The one process that can use the GPU: a child of `fork` cannot.
+        self._process = os.getpid() if other else None
+        self._lock = threading.Lock()
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return self._latest.kernels
+
+    @property
+    def _artifact(self) -> Artifact:
+        return self._latest._artifact
+
+    def execute(self, given: Sequence[Any]) -> list[Array]:
+        model, given = self._choose(given)
+        return model.execute(given)
+
+    def ir(self, stage: str) -> str:
+        return self._latest.ir(stage)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        model, given = self._choose(self._bind(args, kwargs))
+        return model.profile(*given)
+
+    def export(self, path: str | os.PathLike[str]) -> NoReturn:
+        raise Error("a library is for one device: compile with device='cpu' or 'cuda' to export")
+
+    def _choose(self, given: Sequence[Any]) -> tuple[LinkedModel, Sequence[Any]]:
+        if self._process != os.getpid():
+            device = "cpu"
+        elif any(map(is_on_gpu, given)):
+            device = "cuda"
+        else:
+            given = as_arrays(self.inputs, given)
+            device = self._choices.get(tuple([x.shape for x in given])) or self._weigh(given)
+        self._latest = model = self._models.get(device) or self._compile(device)
+        return model, given
+
+    def _weigh(self, arrays: Sequence[Array]) -> str:
+        # Always by the same plan, so that equal calls go to one device and give equal bits.
+        shapes = tuple([array.shape for array in arrays])
+        plan = next(iter(self._models.values())).plan(shapes)
+        copies = [array.nbytes for array in arrays]
+        for info, shape in zip(self.outputs, plan.output_shapes):
+            copies.append(math.prod(shape) * info.dtype.itemsize)
+        if len(self._choices) >= _CHOICES:
+            self._choices.clear()
+        work = list(zip(plan.work[::2], plan.work[1::2]))
+        self._choices[shapes] = device = faster_device(work, copies, self._threads)
+        return device
+
+    def _compile(self, device: str) -> LinkedModel:
+        with self._lock:
+            if self._other:
+                self._models[device] = link(self._other(), self._threads)
+                self._other = None
+            return self._models[device]
