@@ -1,4 +1,4 @@
-"""Typed pointers: loads, stores, gathers and atomics."""
+"""Typed pointers: loads, stores and atomics."""
 
 from __future__ import annotations
 
@@ -61,10 +61,9 @@ class Pointer:
         return Pointer(self._step(number(offset)), self.dtype, alignment)
 
     def _step(self, offset: Value) -> ir.Value:
-        type = "!llvm.ptr" if offset.lanes == 1 else f"vector<{offset.lanes}x!llvm.ptr>"
         return create(
             "llvm.getelementptr",
-            [named_type(type)],
+            [self.ssa.type],
             [self.ssa, offset.ssa],
             elem_type=ir.TypeAttr.get(mlir_type(self.dtype)),
             rawConstantIndices=attribute("array<i32: -2147483648>"),  # One dynamic index.
@@ -86,7 +85,7 @@ class Pointer:
         """One element for each lane of `offset`, by the cheapest load that its stride allows."""
         if (run := _even_run(offset)) is None:
             offsets = number(offset)
-            return (self + offsets).load() if offsets.lanes == 1 else self._gather(offsets)
+            return from_lanes([(self + offsets.lane(n)).load() for n in range(offsets.lanes)])
         start, stride, count = run
         first = self + start
 
@@ -103,15 +102,6 @@ class Pointer:
         # A symbolic stride is mostly that of a broadcast that may or may not take place.
         like = constant(0, self.dtype, count)
         return choose(number(stride).eq(1), lambda: first.load(count), one_by_one, like)
-
-    def _gather(self, offsets: Value) -> Value:
-        operands = [self._step(offsets), constant(True, BOOL, offsets.lanes).ssa]
-        type, alignment = (
-            mlir_type(self.dtype, offsets.lanes),
-            attribute(f"{self.dtype.itemsize} : i32"),
-        )
-        gather = create("llvm.intr.masked.gather", [type], operands, alignment=alignment)
-        return Value(gather.result, self.dtype, offsets.lanes)
 
     def __setitem__(self, offset: Dim | Value, value: Number) -> None:
         if isinstance(value, int | float):

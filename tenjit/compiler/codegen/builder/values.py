@@ -272,6 +272,8 @@ def any_lane(mask: Value) -> Value:
 
 
 def from_lanes(scalars: Sequence[Value]) -> Value:
+    if len(scalars) == 1:
+        return scalars[0]
     dtype, lanes = scalars[0].dtype, len(scalars)
     ssa = create("vector.from_elements", [mlir_type(dtype, lanes)], [s.ssa for s in scalars]).result
     return Value(ssa, dtype, lanes)
