@@ -34,6 +34,8 @@ class Processor:
 class Gpu(Processor):
     #: Such as "sm_80".
     arch: str
+    #: About how many the larger GPUs have. Products are cut finely enough to keep so many busy.
+    multiprocessors: int = 128
     #: The widest access that a thread can make.
     vector_bytes = 16
 

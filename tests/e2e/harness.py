@@ -89,8 +89,8 @@ def compile_graph(graph, target=None, threads=2, after_pass=lambda name: None):
         run_passes(graph, [name], target)
         verify(graph)
         after_pass(name)
-    if target == GPU:
-        return link(cuda_artifact.generate(graph, GPU, host(), ""))
+    if isinstance(target, Gpu):
+        return link(cuda_artifact.generate(graph, target, host(), ""))
     return GuardedModel(generate(graph, target, ""), threads)
 
 

@@ -19,14 +19,15 @@ from tenjit.compiler.codegen.cuda.kernel import Block, Kernel
 from tenjit.compiler.codegen.cuda.tile import Matrix, Tile
 from tenjit.compiler.codegen.elements import point_at
 from tenjit.compiler.codegen.math import exp_nonpositive
+from tenjit.compiler.target import Gpu
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import HALVES, widened
+from tenjit.dialect.types import BOOL, HALVES, INT64, widened
 
 WARPS = 4
-#: With fewer blocks than this, each takes half as many queries.
-WANTED_BLOCKS = 100
+
+_UINT32 = np.dtype(np.uint32)
 
 
 @dataclass(frozen=True)
@@ -39,25 +40,31 @@ class Tiling:
     width: int
 
     @staticmethod
-    def of(anchor: Tensor) -> "Tiling":
+    def of(anchor: Tensor, gpu: Gpu) -> "Tiling":
         """One that stays within the 99 KB of shared memory that every GPU since sm_80 has."""
-        size = anchor.dtype.itemsize
+        size, (q, *_, bias) = anchor.dtype.itemsize, anchor.operands
 
         def fit(extent: Dim) -> int:
             known = dims.ceildiv(extent, STEPS) * STEPS if isinstance(extent, int) else 64
             return dims.estimate(dims.minimum(dims.maximum(known, STEPS), 128, 512 // size))
 
-        depth, width = fit(anchor.operands[0].shape[-1]), fit(anchor.shape[-1])
+        depth, width = fit(q.shape[-1]), fit(anchor.shape[-1])
         blocks = dims.product(anchor.shape[:-2]) * dims.ceildiv(anchor.shape[-2], 64)
-        is_small = size == 8 or (size == 4 and dims.estimate(blocks) < WANTED_BLOCKS)
-        keys = 64 if max(depth, width) * size <= 256 else 32
+        is_small = size == 8 or (size == 4 and dims.estimate(blocks) < gpu.multiprocessors)
+        # With wide heads, whatever else must be fetched leaves registers for fewer scores.
+        is_crowded = dims.ceildiv(q.shape[-1], depth) != 1 or (width > 64 and bias.scalar != 0)
+        keys = 32 if is_crowded or max(depth, width) * size > 256 else 64
         return Tiling(32 if is_small else 64, keys, depth, width)
 
 
 def attention(kernel: Kernel, anchor: Tensor) -> None:
-    tiling, (*batch, queries, width) = Tiling.of(anchor), anchor.shape
+    tiling, (*batch, queries, width) = Tiling.of(anchor, kernel.target), anchor.shape
     grid = *batch, dims.ceildiv(queries, tiling.queries), dims.ceildiv(width, tiling.width)
-    kernel.launch(grid, WARPS * device.WARP, lambda *cell: QueryBlock(anchor, tiling, *cell).run())
+
+    def body(block: Block, *cell: Dim) -> None:
+        QueryBlock(anchor, tiling, block, *cell).run()
+
+    kernel.launch(grid, WARPS * device.WARP, body, all_registers=True)
 
 
 class QueryBlock:
@@ -70,9 +77,9 @@ class QueryBlock:
         (self.queries, depth), (self.keys, self.width) = q.shape[-2:], v.shape[-2:]
         self.slices = dims.ceildiv(depth, tiling.depth)
 
-        self.q = Matrix(block, q, (self.queries, depth), lambda *at: (*self.batch, *at))
-        self.k = Matrix(block, k, (self.keys, depth), lambda *at: (*self.batch, *at))
-        self.v = Matrix(block, v, (self.width, self.keys), lambda *at: (*self.batch, *at[::-1]))
+        self.q = Matrix(q, (self.queries, depth), lambda *at: (*self.batch, *at))
+        self.k = Matrix(k, (self.keys, depth), lambda *at: (*self.batch, *at))
+        self.v = Matrix(v, (self.width, self.keys), lambda *at: (*self.batch, *at[::-1]))
         new_tile = partial(Tile.new, block, anchor.dtype)
         self.q_tile = new_tile(tiling.queries, tiling.depth)
         self.k_tile = new_tile(tiling.keys, tiling.depth)
@@ -87,13 +94,13 @@ class QueryBlock:
 
     def run(self) -> None:
         if self.slices == 1:
-            self.q.fetch(self.q_tile, self.first_query, 0)
-            self.k.fetch(self.k_tile, 0, 0)
+            self.q.fetch(self.block, self.q_tile, self.first_query, 0)
+            self.k.fetch(self.block, self.k_tile, 0, 0)
         tiles = dims.ceildiv(self.keys, self.tiling.keys)
         with b.loop(0, tiles, self.weighing.zeros()) as turn:
             first_key = turn.index * self.tiling.keys
             _await_tiles()
-            self.v.fetch(self.v_tile, self.first_feature, first_key)
+            self.v.fetch(self.block, self.v_tile, self.first_feature, first_key)
             weights, shrinks = zip(*self._softmax(self._scores(first_key), first_key))
             sums = [row * shrink for row, shrink in zip(turn.carry, shrinks)]
             turn.carry = self._weigh(list(weights), sums, turn.index + 1, tiles)
@@ -105,8 +112,10 @@ class QueryBlock:
         with b.loop(0, self.slices, self.scoring.zeros()) as turn:
             if self.slices != 1:
                 device.barrier()
-                self.q.fetch(self.q_tile, self.first_query, turn.index * self.tiling.depth)
-                self.k.fetch(self.k_tile, first_key, turn.index * self.tiling.depth)
+                self.q.fetch(
+                    self.block, self.q_tile, self.first_query, turn.index * self.tiling.depth
+                )
+                self.k.fetch(self.block, self.k_tile, first_key, turn.index * self.tiling.depth)
                 _await_tiles()
             turn.carry = self.scoring.multiply(self.q_tile, self.k_tile, turn.carry)
         return turn.carry
@@ -114,10 +123,11 @@ class QueryBlock:
     def _softmax(self, scores: Sums, first_key: Dim) -> Iterator[tuple[Value, Value]]:
         """For each query, its weights relative to the highest score so far, and the factor that
         brings the earlier ones to that scale."""
-        keys = [first_key + key for key in self.scoring.columns.lines]
+        keys, exists = self._keys(first_key)
         rows = zip(self.scoring.rows.lines, scores, self.highest, self.totals)
         for query, score, highest, total in rows:
             score = self._masked(score * self.op.scale, self.first_query + query, keys)
+            score = b.select(exists, score, -np.inf)
             before = highest.value
             ours = reduce(_highest, score.unpack(), before)
             highest.value = now = self.scoring.across_columns(ours, _highest)
@@ -127,21 +137,27 @@ class QueryBlock:
             total.value = b.fma(total.value, shrink, reduce(Value.__add__, weights.unpack()))
             yield weights, shrink
 
+    def _keys(self, first: Dim) -> tuple[list[Dim], Value]:
+        """This thread's keys, and which of them exist. The last key stands in for the others."""
+        ours, count = self.scoring.columns.lines, self.tiling.keys
+        if self.keys % count == 0:
+            return [first + key for key in ours], b.constant(True, BOOL)
+        # Within the tile, where 32 bits are enough.
+        last = b.number(dims.minimum(self.keys - first, count) - 1).astype(_UINT32)
+        places = b.number(ours[0]).astype(_UINT32) + b.constant(
+            [dims.estimate(key - ours[0]) for key in ours], _UINT32, len(ours)
+        )
+        clamped = b.smaller(places, last).astype(INT64).unpack()
+        return [first + b.variable(key, count) for key in clamped], places <= last
+
     def _masked(self, score: Value, query: Dim, keys: list[Dim]) -> Value:
         def read(tensor: Tensor) -> Value:
-            # Beyond the edges, any element will do.
-            row, last = dims.minimum(query, self.queries - 1), self.keys - 1
-            places = ((*self.batch, row, dims.minimum(key, last)) for key in keys)
+            places = ((*self.batch, dims.minimum(query, self.queries - 1), key) for key in keys)
             return b.from_lanes([self.block.value(tensor, at[: tensor.rank]) for at in places])
 
         if not self.keep.scalar:
             score = b.select(read(self.keep), score, self.op.fill)
-        if self.bias.scalar != 0:
-            score += read(self.bias)
-        if self.keys % self.tiling.keys != 0:
-            exists = b.from_lanes([b.number(key) < self.keys for key in keys])
-            score = b.select(exists, score, -np.inf)
-        return score
+        return score if self.bias.scalar == 0 else score + read(self.bias)
 
     def _exp(self, x: Value) -> Value:
         if self.anchor.dtype in HALVES:
@@ -159,7 +175,7 @@ class QueryBlock:
         _await_tiles()
         if self.slices == 1 and tiles != 1:
             with device.below(next_tile, tiles) as number:
-                self.k.fetch(self.k_tile, number * tiling.keys, 0)
+                self.k.fetch(self.block, self.k_tile, number * tiling.keys, 0)
         return multiply(self.v_tile, sums)
 
     def _finish(self, sums: Sums) -> None:

@@ -81,12 +81,17 @@ class Kernel:
         #: In bytes.
         self.scratch: Dim = 0
 
-    def launch(self, grid: Shape, threads: int, body: Callable[..., None]) -> None:
-        """Add a block of `threads` for each cell of `grid`, which runs `body(block, *cell)`."""
+    def launch(
+        self, grid: Shape, threads: int, body: Callable[..., None], all_registers: bool = False
+    ) -> None:
+        """Add a block of `threads` for each cell of `grid`, which runs `body(block, *cell)`.
+
+        Without `all_registers`, ptxas may spill a few values so that more blocks run at once.
+        """
         name, count = self.name + "_next" * len(self.launches), dims.product(grid)
 
         def run(*parameters: Any) -> None:
-            _mark_as_kernel(b.current.get().scopes[0].owner, threads)
+            _mark_as_kernel(b.current.get().scopes[0].owner, threads, all_registers)
             block = Block(self, threads, parameters)
             cell = indexing.unravel(b.variable(device.special_register("ctaid"), count), grid)
             body(block, *(b.named(entry, extent) for entry, extent in zip(cell, grid)))
@@ -97,7 +102,9 @@ class Kernel:
         self.program.define(name, parameters, run, exported=True, returns=False)
 
 
-def _mark_as_kernel(function: ir.Operation, threads: int) -> None:
+def _mark_as_kernel(function: ir.Operation, threads: int, all_registers: bool) -> None:
     function.attributes["nvvm.kernel"] = ir.UnitAttr.get()
     # ptxas budgets its registers by this.
     function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([threads])
+    if all_registers:
+        function.attributes["nvvm.minctasm"] = b.attribute("1 : i32")

@@ -22,12 +22,8 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import HALVES, DType, widened
 
 STAGES = 4
-#: The depth is split until there are about this many blocks: two for each multiprocessor.
-WANTED_BLOCKS = 256
 #: A part of the depth has at least this many steps, to be worth its trip through memory.
 LEAST_STEPS = 128
-#: With this many medium tiles, large ones still fill the GPU.
-TILES_FOR_LARGE = 400
 GATHERING_THREADS = 128
 
 
@@ -48,14 +44,19 @@ class Tiling:
 
 
 def tilings(dtype: DType) -> tuple[Tiling, Tiling, Tiling]:
-    """For few rows, for medium products and for large ones."""
+    """For small products, medium ones and large ones."""
     if dtype in HALVES:
         return Tiling(16, 64, 64, (1, 4)), Tiling(64, 64, 32, (2, 2)), Tiling(128, 128, 32, (2, 2))
-    return Tiling(16, 64, 32, (2, 2)), Tiling(64, 64, 16, (2, 2)), Tiling(128, 128, 16, (4, 2))
+    return Tiling(16, 64, 32, (2, 2)), Tiling(64, 64, 16, (2, 2)), Tiling(128, 64, 16, (4, 1))
 
 
 def matmul(kernel: Kernel, anchor: Tensor) -> None:
     Blocking(kernel, MatrixProduct(anchor)).schedule()
+
+
+def _exceeds(*pairs: tuple[Dim, Dim]) -> Dim:
+    """1 where the first of each pair is the greater, and otherwise 0."""
+    return dims.is_negative(dims.maximum(*(limit - value for value, limit in pairs)))
 
 
 class Blocking:
@@ -65,24 +66,25 @@ class Blocking:
     def __init__(self, kernel: Kernel, product: Product) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
         self.depth = product.taps * product.depth
-        few, medium, large = tilings(self.dtype)
-        tiles = dims.product(medium.grid(product))
-
-        is_few = dims.is_negative(product.rows - few.rows - 1)
-        if dims.estimate(is_few, size=1) == 0:
-            is_few = 0
-        is_large: Dim = 0
-        # Wider sums would not fit the registers, and narrower ones are rare.
-        if self.dtype.kind not in "iu" and self.dtype.itemsize <= 4:
-            spare = tiles - TILES_FOR_LARGE + 1, product.rows - 64, product.columns - 64
-            is_large = dims.is_negative(-dims.minimum(*spare))
-        self.choices = {few: is_few, medium: 1 - is_few - is_large, large: is_large}
-
-        wanted = dims.minimum(WANTED_BLOCKS // dims.maximum(tiles, 1), self.depth // LEAST_STEPS)
-        self.parts = dims.maximum(wanted, 1)
-        self.is_split = dims.minimum(self.parts - 1, 1)
         self.shape = (*product.batch, product.rows, product.columns)
         self.lanes = epilogue_lanes(self.dtype, product.columns)
+        small, medium, large = tilings(self.dtype)
+        tiles, places = dims.product(medium.grid(product)), kernel.target.multiprocessors
+
+        wanted = dims.minimum(2 * places // dims.maximum(tiles, 1), self.depth // LEAST_STEPS)
+        self.parts = dims.maximum(wanted, 1)
+        self.is_split = _exceeds((self.parts, 1))
+
+        is_small = 1 - _exceeds((product.rows, small.rows), (tiles * self.parts, places // 2))
+        if dims.estimate(is_small, size=1) == 0:
+            is_small = 0
+        is_large: Dim = 0
+        # Wider sums, or an address for each element that is copied, would not fit the registers.
+        operands = self._operands(indexing.identity(product.batch))
+        if widened(self.dtype).itemsize == 4 and all(matrix.has_vectors for matrix in operands):
+            half_full = (product.rows, large.rows // 2), (product.columns, large.columns // 2)
+            is_large = _exceeds((tiles, 3 * places), *half_full)
+        self.choices = {small: is_small, medium: 1 - is_small - is_large, large: is_large}
 
     def schedule(self) -> None:
         *_, large = self.choices
@@ -90,7 +92,8 @@ class Blocking:
             if chosen != 0:
                 parts = 1 if tiling is large else self.parts
                 grid = chosen, parts, *tiling.grid(self.product)
-                self.kernel.launch(grid, tiling.threads, partial(self._tile, tiling, parts))
+                body = partial(self._tile, tiling, parts)
+                self.kernel.launch(grid, tiling.threads, body, all_registers=True)
         if self.is_split != 0:
             blocks = dims.ceildiv(dims.product(self.shape) // self.lanes, GATHERING_THREADS)
             self.kernel.launch((self.is_split * blocks,), GATHERING_THREADS, self._gather)
@@ -100,7 +103,7 @@ class Blocking:
     ) -> None:
         """One of `parts` of the depth, for the tile at `cell`."""
         batch, top, side = cell[:-2], cell[-2] * tiling.rows, cell[-1] * tiling.columns
-        a, w = self._operands(block, batch)
+        a, w = self._operands(batch)
         left = Tile.new(block, self.dtype, tiling.rows, tiling.steps, a.by_step, STAGES)
         right = Tile.new(block, self.dtype, tiling.columns, tiling.steps, w.by_step, STAGES)
         cores = Cores.of(block, self.dtype, left, right, tiling.warps)
@@ -110,8 +113,8 @@ class Blocking:
         def fetch(number: Dim) -> None:
             with b.when(b.number(number) < stop):
                 slice = b.variable(b.number(number), slices)
-                a.fetch(left.stage(slice % STAGES), top, slice * tiling.steps)
-                w.fetch(right.stage(slice % STAGES), side, slice * tiling.steps)
+                a.fetch(block, left.stage(slice % STAGES), top, slice * tiling.steps)
+                w.fetch(block, right.stage(slice % STAGES), side, slice * tiling.steps)
             instructions.commit_group()
 
         with b.loop(start, start + STAGES - 1) as early:
@@ -123,9 +126,8 @@ class Blocking:
             stage = turn.index % STAGES
             turn.carry = cores.multiply(left.stage(stage), right.stage(stage), turn.carry)
 
-        for row, column, sums in cores.sweep(
-            turn.carry, (top, side), (self.shape[-2], self.shape[-1])
-        ):
+        edges = self.product.rows, self.product.columns
+        for row, column, sums in cores.sweep(turn.carry, (top, side), edges):
             for is_split in b.both_ways(0 if parts == 1 else self.is_split):
                 if is_split:
                     offset = indexing.ravel((*batch, row, column), self.shape)
@@ -133,7 +135,7 @@ class Blocking:
                 else:
                     self._finish(block, batch, row, column, sums)
 
-    def _operands(self, block: Block, batch: Position) -> tuple[Matrix, Matrix]:
+    def _operands(self, batch: Position) -> tuple[Matrix, Matrix]:
         product = self.product
 
         def in_right(column: Dim, step: Dim) -> Position:
@@ -141,8 +143,8 @@ class Blocking:
 
         in_left = partial(product.in_left, batch)
         return (
-            Matrix(block, product.left, (product.rows, self.depth), in_left, product.padded),
-            Matrix(block, product.right, (product.columns, self.depth), in_right),
+            Matrix(product.left, (product.rows, self.depth), in_left, product.padded),
+            Matrix(product.right, (product.columns, self.depth), in_right),
         )
 
     def _gather(self, block: Block, number: Dim) -> None:

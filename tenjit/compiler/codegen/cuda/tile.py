@@ -68,13 +68,12 @@ class Matrix:
 
     def __init__(
         self,
-        block: Block,
         tensor: Tensor,
         shape: tuple[Dim, Dim],
         position: Callable[[Dim, Dim], Position],
         padded: Sequence[int] = (),
     ) -> None:
-        self.block, self.dtype = block, tensor.dtype
+        self.dtype = tensor.dtype
         self.line, self.step = Index("line", shape[0]), Index("step", shape[1])
         place = position(self.line, self.step)
         self.base, self.offset = tensor.locate(place)
@@ -84,6 +83,10 @@ class Matrix:
     def by_step(self) -> bool:
         """The way round in which a tile is best copied."""
         return self._run(self.step) > 1 or indexing.stride(self.offset, self.line) != 1
+
+    @property
+    def has_vectors(self) -> bool:
+        return max(self._run(self.step), self._run(self.line)) > 1
 
     def _run(self, axis: Index) -> int:
         """How many elements along `axis` one access can take."""
@@ -102,12 +105,12 @@ class Matrix:
         edges = (dims.substitute(at, split) for at, _ in self.padding)
         return start % length == 0 and within not in dims.variables(start, *edges)
 
-    def fetch(self, tile: Tile, first_line: Dim, first_step: Dim) -> None:
+    def fetch(self, block: Block, tile: Tile, first_line: Dim, first_step: Dim) -> None:
         """Start to fill `tile`. It is whole after `wait_group` and a barrier."""
-        block, run = self.block, self._run(self.step if tile.by_step else self.line)
+        run = self._run(self.step if tile.by_step else self.line)
         count = tile.lines * tile.steps // run
         turns = -(-count // block.threads)
-        unrolled = min(turns, MOST_UNROLLED)
+        unrolled = turns if turns <= MOST_UNROLLED else MOST_UNROLLED // 2
         with b.loop(0, -(-turns // unrolled)) as batch:
             for turn in range(unrolled):
                 ours = (batch.index * unrolled + turn) * block.threads + block.thread
@@ -116,11 +119,12 @@ class Matrix:
                         line, step = indexing.unravel(number * run, (tile.lines, tile.steps))
                     else:
                         step, line = indexing.unravel(number * run, (tile.steps, tile.lines))
-                    self._copy(tile.at(line, step), first_line + line, first_step + step, run)
+                    target = tile.at(line, step)
+                    self._copy(block, target, first_line + line, first_step + step, run)
 
-    def _copy(self, target: Pointer, line: Dim, step: Dim, run: int) -> None:
+    def _copy(self, block: Block, target: Pointer, line: Dim, step: Dim, run: int) -> None:
         here: dict[Variable, Dim] = {self.line: line, self.step: step}
-        source = self.block.buffers[self.base] + dims.substitute(self.offset, here)
+        source = block.buffers[self.base] + dims.substitute(self.offset, here)
         bounds = [(axis, axis.extent) for axis in (self.line, self.step)] + self.padding
         tests = (_is_within(dims.substitute(at, here), extent) for at, extent in bounds)
         valid = reduce(Value.__and__, tests)
@@ -132,9 +136,14 @@ class Matrix:
 
 
 def _is_within(index: Dim, extent: Dim) -> Value:
-    if dims.is_nonnegative(index) and dims.is_nonnegative(extent - 1 - index):
+    if _lies_in(index, 0, extent):
         return b.constant(True, BOOL)
-    # Without a sign, one comparison tests both ends. No tile reaches far past a matrix's edge.
-    unsigned = np.dtype(np.uint32 if isinstance(extent, int) and extent < 1 << 30 else np.uint64)
+    # Without a sign, one comparison tests both ends.
+    is_narrow = all(_lies_in(number, -(1 << 31), 1 << 31) for number in (index, extent))
+    unsigned = np.dtype(np.uint32 if is_narrow else np.uint64)
     with b.hoisted(b.depth_of(index)):
         return b.number(index).astype(unsigned) < b.number(extent).astype(unsigned)
+
+
+def _lies_in(number: Dim, start: Dim, stop: Dim) -> bool:
+    return dims.is_nonnegative(number - start) and dims.is_nonnegative(stop - 1 - number)
