@@ -212,7 +212,7 @@ def test_too_large_an_output_is_a_status(tmp_path):
     model = tenjit.compile(lambda x: x.sum(1), random(2, 0), dynamic=dynamic)
     model.export(tmp_path / "net.so")
     call = Call(tmp_path / "net.so")
-    call.inputs = tensors(np.empty((2**58, 0), np.float32))
+    call.inputs = tensors(np.empty((2**47, 0), np.float32))
     assert call.run(Mode.CONTEXT_BUFFERS, (1, 1))[0] == Status.NO_MEMORY
 
 
