@@ -62,6 +62,8 @@ _Kernel = TypeVar("_Kernel", bound=_Named)
 class Host(ABC, Generic[_Kernel]):
     """A device's subclass schedules the kernels, and adds the code that launches them."""
 
+    #: By the type of a group's anchor. Each takes the kernel, and the anchor if there is one.
+    schedules: Mapping[type | None, Callable[..., None]]
     #: What to say when each of `_beyond_limits` holds.
     limits: tuple[str, ...] = ()
 
@@ -96,8 +98,16 @@ class Host(ABC, Generic[_Kernel]):
         self.index_checks = [index_checks(group) for group, _ in self.launches]
         self.program.define(PLAN_SYMBOL, [INT64], self._plan, exported=True)
 
+    def _schedule(self, group: Group, number: int) -> _Kernel:
+        anchors = [group.anchor] if group.anchor else []
+        schedule = self.schedules[type(anchors[0].op) if anchors else None]
+        kernel = self._new_kernel(f"{schedule.__name__}_{number}", group)
+        if has_work(group) != 0:
+            schedule(kernel, *anchors)
+        return kernel
+
     @abstractmethod
-    def _schedule(self, group: Group, number: int) -> _Kernel: ...
+    def _new_kernel(self, name: str, group: Group) -> _Kernel: ...
 
     @abstractmethod
     def _scratch_bytes(self, frame: Pointer) -> Value:

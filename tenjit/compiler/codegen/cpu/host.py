@@ -4,7 +4,7 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu import kernel as abi
 from tenjit.compiler.codegen.cpu.kernel import Kernel
-from tenjit.compiler.codegen.cpu.schedules import schedule, schedule_name
+from tenjit.compiler.codegen.cpu.schedules import SCHEDULES
 from tenjit.compiler.codegen.host import Host, has_work, room_for
 from tenjit.compiler.target import Target
 from tenjit.dialect import Graph
@@ -18,15 +18,15 @@ _CLOCK_MONOTONIC = 1
 
 
 class CpuHost(Host[Kernel]):
+    schedules = SCHEDULES
+
     def __init__(self, graph: Graph, target: Target) -> None:
         self.target = target
         super().__init__(graph)
         self.program.define(RUN_SYMBOL, [INT64], self._run, exported=True)
 
-    def _schedule(self, group: Group, number: int) -> Kernel:
-        name = f"{schedule_name(group)}_{number}"
-        schedule(kernel := Kernel(name, group, self.program, self.target, self.symbols))
-        return kernel
+    def _new_kernel(self, name: str, group: Group) -> Kernel:
+        return Kernel(name, group, self.program, self.target, self.symbols)
 
     def _scratch(self) -> tuple[Value, Value]:
         """The bytes that threads share, which come first, and those of each thread's own."""

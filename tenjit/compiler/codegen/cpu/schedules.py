@@ -1,21 +1,20 @@
-"""Picks the schedule for a group. A kernel is named after the file that builds it."""
+"""The schedule for each kind of anchor. A kernel is named after the file that builds it."""
 
 from collections.abc import Callable
 
 from tenjit.compiler.codegen.cpu.attention import attention
 from tenjit.compiler.codegen.cpu.concat import concat
 from tenjit.compiler.codegen.cpu.conv import conv
-from tenjit.compiler.codegen.cpu.kernel import Kernel
 from tenjit.compiler.codegen.cpu.loop import loop
 from tenjit.compiler.codegen.cpu.matmul import matmul
 from tenjit.compiler.codegen.cpu.reduce import reduce
 from tenjit.compiler.codegen.cpu.scan import scan
 from tenjit.compiler.codegen.cpu.window import window
-from tenjit.dialect import Tensor, ops
+from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention
-from tenjit.dialect.groups import Group
 
-SCHEDULES: dict[type, Callable[[Kernel, Tensor], None]] = {
+SCHEDULES: dict[type | None, Callable[..., None]] = {
+    None: loop,
     ops.Matmul: matmul,
     ops.Conv: conv,
     Attention: attention,
@@ -24,16 +23,3 @@ SCHEDULES: dict[type, Callable[[Kernel, Tensor], None]] = {
     ops.Scan: scan,
     ops.Concat: concat,
 }
-
-
-def schedule_name(group: Group) -> str:
-    return (SCHEDULES[type(group.anchor.op)] if group.anchor else loop).__name__
-
-
-def schedule(kernel: Kernel) -> None:
-    if all(result.size == 0 for result in kernel.group.results):
-        return
-    if anchor := kernel.group.anchor:
-        SCHEDULES[type(anchor.op)](kernel, anchor)
-    else:
-        loop(kernel)

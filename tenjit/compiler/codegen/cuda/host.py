@@ -5,7 +5,7 @@ import numpy as np
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cuda.kernel import Kernel
-from tenjit.compiler.codegen.cuda.schedules import schedule, schedule_name
+from tenjit.compiler.codegen.cuda.schedules import SCHEDULES
 from tenjit.compiler.codegen.host import Host, has_work, largest, room_for
 from tenjit.compiler.target import Gpu
 from tenjit.dialect import Graph
@@ -19,6 +19,7 @@ _FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
 
 
 class CudaHost(Host[Kernel]):
+    schedules = SCHEDULES
     limits = ("a kernel would need more than 2**31 - 1 blocks",)
 
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
@@ -49,10 +50,8 @@ class CudaHost(Host[Kernel]):
 
         self.program.define(DESCRIBE_SYMBOL, [INT64], describe, exported=True)
 
-    def _schedule(self, group: Group, number: int) -> Kernel:
-        name = f"{schedule_name(group)}_{number}"
-        schedule(kernel := Kernel(name, group, self.device_program, self.gpu, self.symbols))
-        return kernel
+    def _new_kernel(self, name: str, group: Group) -> Kernel:
+        return Kernel(name, group, self.device_program, self.gpu, self.symbols)
 
     def _scratch_bytes(self, frame: Pointer) -> Value:
         return room_for(kernel.scratch for kernel in self.work)
