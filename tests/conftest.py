@@ -3,12 +3,15 @@
 CUDA is the stand-in driver of tests/emulate, or with `--gpu` the machine's own.
 """
 
+import itertools
 import tempfile
+import zlib
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
+import tenjit
 from tests import emulate
 from tests.emulate import client
 
@@ -25,6 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "every_device: never left out of the sample for auto")
     if not config.getoption("gpu"):
         emulate.install()
     # For what is compiled outside any test: at import, and in fixtures of a wider scope.
@@ -62,3 +66,25 @@ def emulator(pytestconfig):
 def driver_context(emulator):
     with client.context():
         yield
+
+
+def pytest_generate_tests(metafunc):
+    """`auto` only chooses between the other two, so in emulation a fixed fifth of the tests do."""
+    test = metafunc.definition
+    marked = [mark.args[0] for mark in test.iter_markers("parametrize")]
+    if "device" in metafunc.fixturenames and not any("device" in names for names in marked):
+        every = metafunc.config.getoption("gpu") or test.get_closest_marker("every_device")
+        auto = every or zlib.crc32(test.name.encode()) % 5 == 0
+        metafunc.parametrize("device", ["cpu", "cuda", "auto"][: 3 if auto else 2], indirect=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Each device in turn, as the default of `tenjit.compile` and `tenjit.jit`."""
+    original, default = tenjit.Options.from_keywords, {"device": request.param}
+    monkeypatch.setattr(tenjit.Options, "from_keywords", lambda given: original(default | given))
+    if request.param == "auto":
+        # Work as small as a test's would never leave the CPU.
+        turns = itertools.cycle(["cpu", "cuda"])
+        monkeypatch.setattr("tenjit.compiler.auto.faster_device", lambda *_: next(turns))
+    return request.param

@@ -24,14 +24,20 @@ from tenjit.dialect.types import (
     NUMBERS,
     TensorType,
 )
-from tenjit.runtime.compiled_model import CompiledModel
+from tenjit.runtime.compiled_model import link
 from tenjit.runtime.loader import load_object
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 #: The second has neither an FMA nor conversions for float16.
-TARGETS = ("host", "x86-64")
+CPUS = ("host", "x86-64")
+TARGETS = (*CPUS, "cuda")
 UINT16 = np.dtype(np.uint16)
+
+
+def execute(graph, arrays, target):
+    options = Options(device="cuda") if target == "cuda" else Options(target=target)
+    return link(build(graph, options), 1).execute(arrays)
 
 
 def run_each(cases, target):
@@ -44,8 +50,7 @@ def run_each(cases, target):
                 inputs[id(array)] = graph.add_input(f"x{len(inputs)}", type), array
         outputs[f"y{len(outputs)}"] = graph.emit(op, *(inputs[id(array)][0] for array in arrays))
     graph.set_outputs(outputs)
-    artifact = build(graph, Options(target=target))
-    return CompiledModel(artifact, 1).execute([array for _, array in inputs.values()])
+    return execute(graph, [array for _, array in inputs.values()], target)
 
 
 def run_body(body, arrays, dtype, lanes, target):
@@ -121,34 +126,37 @@ def test_simple_ops_and_casts(dtype, target):
         assert_same(got, want, op, zero_signs=not isinstance(op, ops.Max | ops.Min))
 
 
+@pytest.mark.parametrize("target", ["host", "cuda"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_scale_bias(dtype):
+def test_scale_bias(dtype, target):
     x, _ = grid(dtype)
     # These products are exact, so that an FMA changes nothing.
     coefficients = [(s, b) for s in (1.0, -1.0, 0.0, -2.0) for b in (0.0, -0.0, 3.0)]
     cases = [(composites.ScaleBias(*pair), [x]) for pair in coefficients]
-    for (op, _), got in zip(cases, run_each(cases, "host")):
+    for (op, _), got in zip(cases, run_each(cases, target)):
         assert_same(got, evaluate(op, x), op)
 
 
-def test_max_and_min_with_a_constant_keep_nan():
+@pytest.mark.parametrize("target", ["host", "cuda"])
+def test_max_and_min_with_a_constant_keep_nan(target):
     x, graph = edge_values(FLOAT32), Graph()
     tensor = graph.add_input("x", TensorType(x.shape, x.dtype))
     cases = [(op, c, way) for op in (ops.Max(), ops.Min()) for c in (1, np.nan) for way in (1, -1)]
     results = [graph.emit(op, *[tensor, graph.constant(c, FLOAT32)][::way]) for op, c, way in cases]
     graph.set_outputs({f"y{n}": result for n, result in enumerate(results)})
-    for (op, c, _), got in zip(cases, CompiledModel(build(graph, Options()), 1).execute([x])):
+    for (op, c, _), got in zip(cases, execute(graph, [x], target)):
         assert_same(got, evaluate(op, x, np.array(c, FLOAT32)), (op, c))
 
 
+@pytest.mark.parametrize("target", ["host", "cuda"])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_math_on_halves_is_float32_rounded(dtype):
+def test_math_on_halves_is_float32_rounded(dtype, target):
     halves = grid(dtype)
     singles = [array.astype(FLOAT32) for array in halves]
     functions = [cls() for cls in ops.Math.__subclasses__() if cls is not composites.Gelu]
     functions += [composites.Gelu(False), composites.Gelu(True)]
     cases = [(op, arrays[: len(op.operands)]) for op in functions for arrays in (halves, singles)]
-    results = run_each(cases, "host")
+    results = run_each(cases, target)
     for op, half, single in zip(functions, results[::2], results[1::2]):
         assert_same(half, single.astype(dtype), op)
 
@@ -175,15 +183,16 @@ def test_every_half_widens_and_every_tie_rounds_to_even(dtype, target):
         assert_same(got, np.concatenate([below, even, above, halves]), "narrowed")
 
 
-def test_any_nonzero_byte_is_true():
+@pytest.mark.parametrize("target", ["host", "cuda"])
+def test_any_nonzero_byte_is_true(target):
     flags = np.arange(256, dtype=np.uint8).view(BOOL)
     cases = [(ops.Cast(FLOAT32), [flags]), (ops.And(), [flags, flags[::-1].copy()])]
-    numbers, both = run_each(cases, "host")
+    numbers, both = run_each(cases, target)
     assert numbers.tolist() == [0] + [1] * 255
     assert both.view(np.uint8).tolist() == [0] + [1] * 254 + [0]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", CPUS)
 def test_casts_do_not_depend_on_lanes_even_out_of_range(target):
     for x in map(edge_values, (FLOAT32, FLOAT64)):
         for dtype in (*INTEGERS, *HALVES):

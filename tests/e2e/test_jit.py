@@ -12,6 +12,8 @@ import pytest
 import tenjit
 from tests.e2e.numpy_oracle import assert_same, check, sample
 
+pytestmark = pytest.mark.usefixtures("device")
+
 Pair = namedtuple("Pair", "left right")
 
 

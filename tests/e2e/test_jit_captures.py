@@ -12,6 +12,8 @@ from numpy import zeros
 import tenjit
 from tests.e2e.numpy_oracle import assert_same, check, sample
 
+pytestmark = pytest.mark.usefixtures("device")
+
 TABLE = sample(6, 2)
 SCALE = 2.0
 

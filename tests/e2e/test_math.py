@@ -11,7 +11,7 @@ from tenjit.compiler.codegen.elementwise import BODIES
 from tenjit.compiler.codegen.math import exp_nonpositive
 from tenjit.dialect import composites, ops
 from tenjit.dialect.types import FLOAT32, FLOAT64
-from tests.e2e.test_elementwise import TARGETS, assert_same, run_body, run_each
+from tests.e2e.test_elementwise import CPUS, TARGETS, assert_same, run_body, run_each
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -123,7 +123,7 @@ def test_scalars_give_the_bits_of_vector_lanes(dtype):
         assert_same(scalars, results(dtype, "host")[op], op)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", CPUS)
 @pytest.mark.parametrize("dtype", WIDER, ids=str)
 def test_exp_nonpositive(dtype, target):
     special = np.array([0, -0.0, -np.inf, np.finfo(dtype).min, np.nan], dtype)

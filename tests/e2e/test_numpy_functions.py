@@ -6,6 +6,8 @@ import pytest
 import tenjit
 from tests.e2e.numpy_oracle import check, sample
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.float16, np.float32])
 def test_reductions(dtype):

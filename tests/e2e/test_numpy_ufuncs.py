@@ -6,6 +6,8 @@ import pytest
 import tenjit
 from tests.e2e.numpy_oracle import check, sample
 
+pytestmark = pytest.mark.usefixtures("device")
+
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 0.1, 7.0, np.inf, -np.inf, np.nan]
 
 

@@ -6,6 +6,8 @@ import pytest
 import tenjit
 from tests.e2e.numpy_oracle import assert_same, check, sample
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def test_slice_assignment():
     def f(x):

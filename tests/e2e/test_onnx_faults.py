@@ -6,6 +6,8 @@ import pytest
 import tenjit
 from tests.e2e.onnx_tools import Builder, assert_same, normal
 
+pytestmark = pytest.mark.usefixtures("device")
+
 LOWEST = np.iinfo(np.int64).min
 
 

@@ -6,6 +6,8 @@ from onnx import TensorProto, numpy_helper
 
 from tests.e2e.onnx_tools import Builder, normal
 
+pytestmark = pytest.mark.usefixtures("device")
+
 END = np.iinfo(np.int64).max
 
 

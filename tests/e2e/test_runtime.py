@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import onnx
@@ -25,9 +26,14 @@ GOOD = {"table": TABLE, "ids": np.array([4, -1, 0]), "scale": np.float32([[1], [
 WANT = TABLE[[4, -1, 0]] * [[1], [2], [3]]
 
 
-@pytest.fixture(scope="module")
-def model():
-    return tenjit.compile(onnx.parser.parse_model(EMBED))
+@cache
+def compiled(device):
+    return tenjit.compile(onnx.parser.parse_model(EMBED), device=device)
+
+
+@pytest.fixture
+def model(device):
+    return compiled(device)
 
 
 def test_the_signature(model):
@@ -108,7 +114,8 @@ def test_a_result_survives_the_next_call(model):
     np.testing.assert_array_equal(first, WANT)
 
 
-def test_kernels_stages_and_profile(model):
+def test_kernels_stages_and_profile():
+    model = compiled("cpu")
     (kernel,) = model.kernels
     assert [op.split()[0] for op in kernel.ops] == ["Gather", "Mul"]
     marks = {"imported": "tj.gather", "fused": "scf.execute_region", "lowered": "scf.for"}
