@@ -1,0 +1,146 @@
+"""All that there is to do on a host with a GPU, in one command that needs no network."""
+
+import contextlib
+import ctypes
+import importlib.util
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Row = dict[str, Any]
+ROOT = Path(__file__).parents[1]
+
+
+class Section(StrEnum):
+    TESTS = "tests"
+    KERNELS = "kernels"
+    CROSSOVER = "crossover"
+    MODELS = "models"
+
+
+#: How the time is divided. What a section does not use goes to those after it.
+SHARES = {Section.TESTS: 4, Section.KERNELS: 4, Section.CROSSOVER: 1, Section.MODELS: 5}
+
+
+def gpu_name() -> str:
+    name = ctypes.create_string_buffer(256)
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise SystemExit(f"there is no CUDA driver: {error}") from None
+    if status := driver.cuInit(0) or driver.cuDeviceGetName(name, len(name), 0):
+        raise SystemExit(f"the CUDA driver finds no GPU: error {status}")
+    return name.value.decode()
+
+
+def output_lines(command: list[str], seconds: float) -> Iterator[str]:
+    """Raises if the command fails. When its time is up, it is killed with all that it started."""
+    process = subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, cwd=ROOT, process_group=0
+    )
+    late = threading.Event()
+
+    def kill() -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+    timer = threading.Timer(seconds, lambda: (late.set(), kill()))
+    timer.start()
+    try:
+        yield from process.stdout or ()
+        status = process.wait()
+    finally:
+        timer.cancel()
+        kill()
+    if late.is_set():
+        raise subprocess.SubprocessError(f"stopped after its {seconds:.0f} s")
+    if status:
+        raise subprocess.SubprocessError(f"exit status {status}")
+
+
+def run_tests(seconds: float, tiny: bool, sanitize: bool) -> Iterator[Row]:
+    """The end-to-end cases of the GPU, but not those of downloaded models."""
+    cases = ["tests/e2e", "--ignore=tests/e2e/test_models.py", "-k", "cuda or auto or sm_"]
+    if tiny:
+        cases = ["tests/e2e/test_onnx_ops.py::test_integers_and_logic[cuda]"]
+    elif importlib.util.find_spec("xdist"):
+        cases += ["-n", str(min(8, len(os.sched_getaffinity(0))))]
+    command = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", *cases]
+    command += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
+    if sanitize:
+        # Tests of bad input make driver calls that are meant to fail.
+        checks = ["--target-processes=all", "--report-api-errors=no", "--error-exitcode=1"]
+        command = ["compute-sanitizer", *checks, *command]
+    for line in output_lines(command, seconds):
+        yield {"output": line.rstrip()}
+
+
+def run_races(section: Section, seconds: float, tiny: bool) -> Iterator[Row]:
+    """In a process of its own, since a GPU's fault ends the context, and a compiler can hang."""
+    command = [sys.executable, "-m", "benchmarks.gpu_races", section, *["--tiny"] * tiny]
+    for line in output_lines(command, seconds):
+        yield json.loads(line) if line.startswith('{"case"') else {"output": line.rstrip()}
+
+
+def describe(row: Row) -> str:
+    if "seconds" not in row:
+        return row.get("output", "  ".join(f"{key}: {value}" for key, value in row.items()))
+    text = f"{row['case']:36} {row['engine']:14} {row['seconds'] * 1e6:11.1f} us"
+    for work, unit in ("flops", "GFLOP/s"), ("bytes", "GB/s"):
+        if work in row:
+            text += f" {row[work] / row['seconds'] / 1e9:9.1f} {unit}"
+    return text
+
+
+def main(
+    output: Annotated[Path, typer.Option(help="Rewritten after every result.")] = Path("gpu.json"),
+    only: Annotated[list[Section] | None, typer.Option(help="Run just these sections.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="The limit for the whole run.")] = 460,
+    sanitize: Annotated[bool, typer.Option(help="Run the tests under compute-sanitizer.")] = False,
+    tiny: Annotated[bool, typer.Option(help="Toy sizes, to try out the command.")] = False,
+) -> None:
+    end = time.monotonic() + seconds
+    if sanitize and not shutil.which("compute-sanitizer"):
+        raise typer.BadParameter("compute-sanitizer is not on the PATH")
+    report: dict[str, Any] = {"gpu": gpu_name(), "cores": len(os.sched_getaffinity(0)), "rows": []}
+    print(f"{report['gpu']}, {report['cores']} cores")
+
+    def record(section: Section, row: Row) -> None:
+        print(describe(row), flush=True)
+        report["rows"].append({"section": section} | row)
+        staging = output.with_name(f"{output.name}.part")
+        staging.write_text(json.dumps(report, indent=1))
+        staging.replace(output)
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    sections = [section for section in Section if not only or section in only]
+    for place, section in enumerate(sections):
+        print(f"\n{section}", flush=True)
+        share = SHARES[section] / sum(SHARES[later] for later in sections[place:])
+        allowed = (end - time.monotonic()) * share
+        if section is Section.TESTS:
+            rows = run_tests(allowed, tiny, sanitize)
+        else:
+            rows = run_races(section, allowed, tiny)
+        try:
+            for row in rows:
+                record(section, row)
+        except subprocess.SubprocessError as error:
+            record(section, {"failed": str(error)})
+    if failed := {row["section"] for row in report["rows"] if "failed" in row}:
+        raise SystemExit(f"something failed in: {', '.join(sorted(failed))}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,60 @@
+"""`python -m benchmarks.gpu`, at toy sizes through the stand-in driver."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks import gpu, gpu_races
+from tests import emulate
+
+pytestmark = pytest.mark.usefixtures("emulator")
+
+
+def benchmark(*arguments, **knobs):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", *arguments]
+    variables = emulate.environment(**knobs)
+    return subprocess.run(command, cwd=gpu.ROOT, env=variables, capture_output=True, text=True)
+
+
+def test_our_side_is_measured_and_missing_peers_are_named(tmp_path):
+    result = benchmark("--output", tmp_path / "gpu.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = json.loads((tmp_path / "gpu.json").read_text())
+    assert report["gpu"] == "Emulated sm_80"
+    rows = report["rows"]
+    assert any("1 passed" in row.get("output", "") for row in rows)
+    assert any("gpu_wins_from_rows" in row for row in rows)
+    timed = {row["engine"] for row in rows if row.get("seconds", 0) > 0}
+    missing = {row["engine"] for row in rows if "sees no GPU" in row.get("unavailable", "")}
+    assert (timed, missing) == ({"tenjit", "cpu", "cuda", "auto"}, {"eager", "torch.compile"})
+
+
+def test_it_stops_on_time(tmp_path):
+    result = benchmark("--output", tmp_path / "gpu.json", "--only", "models", "--seconds", "0.1")
+    assert (result.returncode, result.stderr) == (1, "something failed in: models\n")
+    assert "stopped after" in json.loads((tmp_path / "gpu.json").read_text())["rows"][0]["failed"]
+
+
+def test_it_needs_a_gpu():
+    assert "finds no GPU" in benchmark(devices=0).stderr
+
+
+@pytest.mark.parametrize("results", [[1.001], [np.nan], [1] * 9 + [0]])
+def test_a_wrong_result_gets_no_time(results):
+    run = map(np.float32, results).__next__
+    with pytest.raises(ArithmeticError, match="off by"):
+        gpu_races.measure(run, np.ones(()), np.dtype(np.float32), tiny=True)
+
+
+def test_the_crossover_is_where_the_gpu_stays_ahead():
+    def crossover(*gpu_times):
+        return gpu_races.gpu_wins_from(
+            {"rows": size, "engine": engine, "seconds": seconds}
+            for size, gpu_time in enumerate(gpu_times, 1)
+            for engine, seconds in [("cpu", 2), ("cuda", gpu_time)]
+        )
+
+    assert (crossover(1, 3, 1, 1), crossover(1, 3)) == (3, None)
