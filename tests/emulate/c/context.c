@@ -194,7 +194,7 @@ EXPORT Result cuDevicePrimaryCtxRelease_v2(int device) {
     ENTER(check_initialized);
     TRY(check_device(device));
     if (!state.context_references) return refuse(INVALID_CONTEXT, "the context is not retained");
-    state.context_references--;
+    if (!--state.context_references) lose_memory();
     return SUCCESS;
 }
 

@@ -78,6 +78,7 @@ typedef struct {
 } Region;
 extern Region regions[REGIONS];
 char *pinned(uint64_t address, uint64_t size);
+void lose_memory(void);
 
 static inline Region *region_of(uint64_t address) {
     return address >> 48 == TAG ? &regions[(address >> OFFSET_BITS) % REGIONS] : NULL;

@@ -7,7 +7,8 @@
 #include <float.h>
 #include <math.h>
 
-#define INTRINSIC(name) EXPORT void emulator_##name(const void *in, void *out, int variant, int line)
+#define INTRINSIC(name)                                                                            \
+    EXPORT void emulator_##name(const void *in, void *out, int variant, int line)
 #define CALL ((Call){in, out, variant, line})
 #define EACH_LANE(lane, lanes) for (int lane = 0; lane < WARP; lane++) if ((lanes) >> lane & 1)
 
@@ -25,10 +26,11 @@ static bool in_module(uint64_t address) {
 __attribute__((noinline)) static char *beyond_regions(uint64_t address, uint64_t size, int line) {
     static uint64_t table_page = 1;
     Region *region = region_of(address);
+    if (region && !region->data) fault(ILLEGAL_ADDRESS, line, "%#lx is freed memory", address);
     if (region)
         fault(ILLEGAL_ADDRESS, line, "out of bounds: %lu bytes at offset %ld of %lu bytes of %s",
               size, offset_of(address), region->size,
-              is_shared(address) ? "shared memory" : region->data ? "an allocation" : "freed memory");
+              is_shared(address) ? "shared memory" : "an allocation");
     if (address - (uint64_t)current->stack < STACK_BYTES || pinned(address, size))
         return (char *)address;
     if (address / 4096 != table_page && !in_module(address))
@@ -39,8 +41,8 @@ __attribute__((noinline)) static char *beyond_regions(uint64_t address, uint64_t
 
 static inline char *checked(uint64_t address, uint64_t size, uint64_t alignment, int line) {
     if (address & (alignment - 1))
-        fault(MISALIGNED_ADDRESS, line, "misaligned: %lu bytes at %#lx need a multiple of %lu", size,
-              address, alignment);
+        fault(MISALIGNED_ADDRESS, line, "misaligned: %lu bytes at %#lx need a multiple of %lu",
+              size, address, alignment);
     char *bytes = resolve(address, size);
     return bytes ? bytes : beyond_regions(address, size, line);
 }
@@ -125,7 +127,8 @@ static void vote(Thread *warp, uint32_t lanes) {
     typedef struct { uint32_t mask; uint8_t predicate; } In;
     uint32_t ballot = 0;
     EACH_LANE(lane, lanes) ballot |= (((const In *)warp[lane].call.in)->predicate & 1u) << lane;
-    bool answers[] = {[ALL] = ballot == lanes, [ANY] = ballot, [UNIFORM] = !ballot || ballot == lanes};
+    bool all = ballot == lanes;
+    bool answers[] = {[ALL] = all, [ANY] = ballot, [UNIFORM] = all || !ballot};
     EACH_LANE(lane, lanes) {
         const Call *call = &warp[lane].call;
         if (call->variant == BALLOT) *(uint32_t *)call->out = ballot;
@@ -206,7 +209,8 @@ INTRINSIC(copy) {
     const struct { uint64_t to, from; uint32_t source_size; } *arguments = in;
     uint32_t size = variant % WITH_SOURCE_SIZE;
     uint32_t source_size = variant & WITH_SOURCE_SIZE ? arguments->source_size : size;
-    if (source_size > size) fault(ILLEGAL_INSTRUCTION, line, "src-size %u of %u", source_size, size);
+    if (source_size > size)
+        fault(ILLEGAL_INSTRUCTION, line, "src-size %u of %u", source_size, size);
     if (current->copy_count == current->copy_capacity) {
         current->copy_capacity = 2 * current->copy_capacity + 16;
         current->copies = realloc(current->copies, current->copy_capacity * sizeof(Copy));

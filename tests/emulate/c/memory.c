@@ -50,6 +50,15 @@ EXPORT Result cuMemFree_v2(uint64_t address) {
     return SUCCESS;
 }
 
+/* With the context's last reference. What is lost stays in the counts, as the leak that it is. */
+void lose_memory(void) {
+    synchronize_all();
+    for (Region *region = regions; region < regions + REGIONS; region++) {
+        free(region->data);
+        *region = (Region){0};
+    }
+}
+
 EXPORT Result cuMemGetInfo_v2(size_t *available, size_t *total) {
     ENTER(check_context);
     *total = state.memory_limit;

@@ -107,19 +107,6 @@ static Result check_limits(const Work *work) {
     return SUCCESS;
 }
 
-/* `extra` is pairs of a key and a value: 1 for the packed parameters, and 2 for their size. */
-static Result unpack(void **extra, uint64_t *parameters, size_t size) {
-    void *values[3] = {0};
-    for (; *extra; extra += 2) {
-        if ((uintptr_t)*extra > 2) return INVALID_VALUE;
-        values[(uintptr_t)*extra] = extra[1];
-    }
-    if (!values[1] || !values[2] || *(size_t *)values[2] != size)
-        return refuse(INVALID_VALUE, "the kernel takes %zu bytes of parameters", size);
-    memcpy(parameters, values[1], size);
-    return SUCCESS;
-}
-
 EXPORT Result cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                              unsigned block_x, unsigned block_y, unsigned block_z,
                              unsigned shared_bytes, Stream *stream, void **pointers, void **extra) {
@@ -134,9 +121,9 @@ EXPORT Result cuLaunchKernel(Function *function, unsigned grid_x, unsigned grid_
         .payload_size = count * 8,
     };
     TRY(check_limits(&work));
-    if (pointers ? extra != NULL : count && !extra) return INVALID_VALUE;
-    if (extra) TRY(unpack(extra, parameters, count * 8));
-    else for (size_t i = 0; i < count; i++) memcpy(&parameters[i], pointers[i], 8);
+    if (extra) return refuse(NOT_SUPPORTED, "packed parameters are not emulated");
+    if (count && !pointers) return INVALID_VALUE;
+    for (size_t i = 0; i < count; i++) memcpy(&parameters[i], pointers[i], 8);
     state.launches++;
     return submit(stream, work);
 }

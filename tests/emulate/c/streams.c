@@ -102,7 +102,8 @@ static Result take_turn(Stream *stream) {
     EACH_STREAM(other) {
         if (!(stream == &legacy ? other->blocking : stream->blocking && other == &legacy)) continue;
         if (other->capture) return invalidate(other, STREAM_CAPTURE_IMPLICIT, "the legacy stream");
-        if (other->queue.first) enqueue(stream, (Work){run_wait, .wait = {other, other->submitted}});
+        if (other->queue.first)
+            enqueue(stream, (Work){run_wait, .wait = {other, other->submitted}});
     }
     return SUCCESS;
 }
@@ -152,8 +153,9 @@ EXPORT void emulator_recover(void) {
 
 EXPORT Result cuCtxSynchronize(void) {
     ENTER(check_context);
-    EACH_STREAM(stream)
-    if (stream->capture) return invalidate(stream, STREAM_CAPTURE_UNSUPPORTED, "cuCtxSynchronize");
+    EACH_STREAM(stream) {
+        if (stream->capture) return invalidate(stream, STREAM_CAPTURE_UNSUPPORTED, __func__);
+    }
     return synchronize_all();
 }
 

@@ -53,8 +53,17 @@ __asm__(".text; switch_stack:"
         "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
         "mov %rsp, (%rdi); mov %rsi, %rsp;"
         "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+#elif defined(__aarch64__)
+enum { SAVED_WORDS = 20, RETURN_WORD = 11 };
+#define EACH_PAIR(op)                                                                              \
+    op " x19, x20, [sp]; " op " x21, x22, [sp, 16]; " op " x23, x24, [sp, 32]; "                   \
+    op " x25, x26, [sp, 48]; " op " x27, x28, [sp, 64]; " op " x29, x30, [sp, 80]; "               \
+    op " d8, d9, [sp, 96]; " op " d10, d11, [sp, 112]; " op " d12, d13, [sp, 128]; "               \
+    op " d14, d15, [sp, 144]; "
+__asm__(".text; .balign 4; switch_stack: sub sp, sp, 160;" EACH_PAIR("stp")
+        "mov x2, sp; str x2, [x0]; mov sp, x1;" EACH_PAIR("ldp") "add sp, sp, 160; ret");
 #else
-#error "the emulator's fibers are written for x86-64"
+#error "the emulator's fibers are written for x86-64 and AArch64"
 #endif
 
 _Noreturn static void finish(Result result) {
