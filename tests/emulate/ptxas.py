@@ -39,7 +39,9 @@ def assemble(ptx, architecture):
     with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
         file.write(ptx)
         file.flush()
-        command = [_program(), "-v", f"-arch={architecture}", "-o", os.devnull, file.name]
+        # Optimising doubles the time, and only the tuned kernels' registers are of interest.
+        level = "-O3" if any(f".entry {prefix}" in ptx for prefix in TUNED) else "-O0"
+        command = [_program(), "-v", level, f"-arch={architecture}", "-o", os.devnull, file.name]
         result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, f"ptxas refuses the module for {architecture}:\n{result.stderr}"
     return {name: Usage(*map(int, figures)) for name, *figures in _REPORT.findall(result.stderr)}

@@ -317,6 +317,6 @@ def test_ptxas_refuses_bad_ptx_and_reports_spills():
     _, ptx = compile_kernel("\n".join(loads + stores), "matmul_0", '"nvvm.maxnreg"="32"')
     with pytest.raises(AssertionError, match=r"matmul_0 spills .* sm_80; .* sm_90"):
         ptxas.check(ptx)
-    assert ptxas.check(ptx.replace("matmul_0", "loop_0"))["sm_90"]["loop_0"].spilled_bytes
+    ptxas.assert_no_spills({"sm_80": {"loop_0": ptxas.assemble(ptx, "sm_80")["matmul_0"]}})
     with pytest.raises(AssertionError, match="ptxas refuses"):
         ptxas.check(ptx.replace("ret;", "retire;"))

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -166,6 +167,16 @@ def emulated(script, *arguments):
 def test_a_script_gets_its_arguments_and_gives_its_status():
     result = emulated("print(cuda.cuInit(0), *sys.argv[1:]); sys.exit(3)", "--flag", "a b")
     assert (result.stdout, result.returncode) == ("0 --flag a b\n", 3)
+
+
+def test_a_module_that_was_only_dumped_can_be_loaded(tmp_path, monkeypatch):
+    llvm_ir, ptx = compile_kernel("")
+    (tmp_path / "module.ll").write_text(llvm_ir)
+    (tmp_path / "module.ptx").write_text(ptx := f"{ptx}// Never seen before: {uuid.uuid4()}")
+    script = "from tests.emulate.client import *\nwith context(): load(sys.argv[1], 'kernel')"
+    assert "not compiled under the emulator" in emulated(script, ptx).stderr
+    monkeypatch.setenv("TENJIT_DUMP", str(tmp_path))
+    assert emulated(script, ptx).returncode == 0
 
 
 def test_nothing_works_before_cuinit_or_after_a_fork():
