@@ -10,6 +10,7 @@ import pytest
 
 import tenjit
 from benchmarks.models import Workload
+from tests.emulate import modules, ptxas
 
 
 def relative_error(model, session, feeds):
@@ -53,6 +54,15 @@ def test_exported_models(sizes):
     model, session = tenjit.compile(path), onnxruntime.InferenceSession(path)
     for workload in sizes:
         assert relative_error(model, session, workload.feeds()) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["minilm", "resnet-50", "vit-b16"])
+def test_ptxas_assembles_them_without_spills(name, monkeypatch):
+    monkeypatch.setattr(modules, "admit", lambda *_: None)  # They are too large to emulate.
+    model = tenjit.compile(Workload(name).path, device="cuda", cache=False)
+    usages = ptxas.check(model.ir("ptx"))
+    assert tuple(usages) == ptxas.ARCHITECTURES
+    assert all({kernel.name for kernel in model.kernels} <= set(each) for each in usages.values())
 
 
 def test_the_demo_finds_the_sentences_that_mean_the_same():
