@@ -55,7 +55,8 @@ class Block(Elements):
 
     def release_shared(self) -> None:
         """Wait until all threads are done with shared memory, which is then handed out anew."""
-        device.barrier()
+        if self._shared_used:
+            device.barrier()
         self._shared_used = 0
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:

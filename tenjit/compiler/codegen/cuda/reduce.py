@@ -66,6 +66,7 @@ class Team:
             value, distance = combine(value, device.shuffle_xor(value, distance)), distance * 2
         if distance == reach:
             return value
+        block.release_shared()  # A board for each of many reductions would not fit.
         board = block.shared(spilled(value.dtype), THREADS)
         board[block.thread] = value.astype(board.dtype)
         device.barrier()
