@@ -18,7 +18,7 @@ from tests import emulate
 from tests.e2e.cache_tools import output_of, python
 from tests.e2e.cuda_tools import assert_looked_up, nothing_left
 from tests.e2e.export_tools import IDS, X, lookup
-from tests.e2e.harness import assert_close, random
+from tests.e2e.harness import GPU, assert_close, compile_graph, random, trace
 from tests.emulate import client
 
 
@@ -201,6 +201,30 @@ def test_a_grid_that_is_too_large():
     model = tenjit.compile(lambda x: x + x.T, random(3, 1), device="cuda", dynamic=dynamic)
     with pytest.raises(tenjit.InputError, match=r"more than 2\*\*31 - 1 blocks"):
         model(np.zeros((1 << 23, 1), np.float32))
+
+
+def test_more_parameters_than_fit_in_4_kb(monkeypatch):
+    types = [([f"n{n}_{axis}" for axis in range(8)], np.float32) for n in range(70)]
+    arrays = [random(2, *[1] * 7)] * len(types)
+    model = compile_graph(trace(lambda x, *_: x + x, *types), GPU)
+    assert ".version 8.1" in model.ir("ptx")
+    assert_close(model(*arrays), arrays[0] * 2)
+    monkeypatch.setattr("tenjit.compiler.codegen.cuda.ptx.MOST_PARAMETERS", 560)
+    with pytest.raises(tenjit.UnsupportedError, match="pin some sizes"):
+        compile_graph(trace(lambda x, *_: x + x, *types), GPU)
+
+
+def test_many_reductions_fit_the_least_shared_memory(emulator):
+    def sweeps(x):
+        results = []
+        for _ in range(15):
+            results += [x.min(1), x.sum(1), x.prod(1)]
+            x = x - x.max(1, keepdims=True)
+        return results
+
+    emulator.capability, x = 86, random(2, 1024, dtype=np.int64)
+    for got, want in zip(tenjit.jit(sweeps, device="cuda")(x), sweeps(x), strict=True):
+        assert_close(got, want)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -14,7 +14,7 @@ from tenjit.runtime.artifact import Artifact
 def generate(graph: Graph, gpu: Gpu, cpu: Target, imported: str) -> Artifact:
     host = CudaHost(graph, gpu)
     fused, lowered = str(graph), host.device_program.module.operation.get_asm(assume_verified=True)
-    device_code = to_ptx(host.device_program, gpu)
+    device_code = to_ptx(host.device_program, gpu, host.most_parameters)
     host.embed(device_code.ptx)
     stages = {
         "imported": lambda: imported,

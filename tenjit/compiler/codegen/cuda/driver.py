@@ -43,7 +43,7 @@ _EXPLAINED = {
     Code.NO_DEVICE: (Status.UNSUPPORTED, "the CUDA driver finds no GPU"),
     Code.UNSUPPORTED_PTX_VERSION: (
         Status.UNSUPPORTED,
-        "the CUDA driver is too old for the PTX of the model's cuda_arch",
+        "the CUDA driver is too old for the model's version of PTX",
     ),
 }
 

@@ -26,6 +26,8 @@ class CudaHost(Host[Kernel]):
         self.gpu, self.device_program = gpu, b.Program()
         super().__init__(graph)
         self.functions = [launch for kernel in self.work for launch in kernel.launches]
+        buffers = (len(group.inputs) + len(group.results) for group, _ in self.launches)
+        self.most_parameters = _SYMBOLS + len(self.symbols) + max(buffers, default=0)
         self.run = self.program.define("run", [INT64], self._run)
 
     def embed(self, ptx: str) -> None:
@@ -62,8 +64,7 @@ class CudaHost(Host[Kernel]):
 
     def _run(self, frame: Pointer) -> None:
         address, scratch = self._memory(frame)
-        buffers = _SYMBOLS + len(self.symbols)
-        most = buffers + max((len(g.inputs) + len(g.results) for g, _ in self.launches), default=0)
+        buffers, most = _SYMBOLS + len(self.symbols), self.most_parameters
         # The driver copies each parameter from where `places` says.
         words, places = b.stack(INT64, most), b.stack(INT64, most)
         with b.loop(0, most) as step:
