@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint demo bench
 
 test: lint
 	$(BIN)/lit -sv tests/lit
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ search again on every touch of an op, which is ten times slower; so this file ha
 """
 
 import dataclasses
+from functools import cache
 
 from mlir import ir
 from mlir.dialects import irdl
@@ -34,16 +35,27 @@ def _define(op: type[Op]) -> None:
             irdl.attributes_(*slots([field.name for field in fields]))
 
 
-def new_context() -> ir.Context:
-    """A context that knows `tj`."""
+def _empty_context() -> ir.Context:
     context = ir.Context(load_on_create_dialects=["func", "scf", "irdl"])
     context.enable_multithreading(False)
-    with context, ir.Location.unknown():
+    return context
+
+
+@cache
+def _definition() -> str:
+    """As text, which each new context reads faster than it could be built again."""
+    with _empty_context(), ir.Location.unknown():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body), ir.InsertionPoint(irdl.dialect("tj").body):
             with ir.InsertionPoint(irdl.attribute("dims").body):
                 irdl.parameters([irdl.any()], ["sizes"])
             for op in OPS.values():
                 _define(op)
-        irdl.load_dialects(module)
+        return str(module)
+
+
+def new_context() -> ir.Context:
+    """A context that knows `tj`."""
+    context = _empty_context()
+    irdl.load_dialects(ir.Module.parse(_definition(), context))
     return context

@@ -13,15 +13,16 @@ from tests.e2e.cache_tools import python, saved
 #: With a delay of 0, the compile is long: it stands still in its last step until told to go on.
 PROGRAM = """
 import sys, tenjit
-from tenjit.compiler import pipeline, progress
-progress.DELAY_SECONDS, generate = float(sys.argv[2]), pipeline.generate
+from tenjit.compiler import progress
+from tenjit.compiler.codegen.cpu import artifact
+progress.DELAY_SECONDS, generate = float(sys.argv[2]), artifact.generate
 
 def slow(*arguments):
     if sys.stdin.read() == "fail":
         raise tenjit.Error
     return generate(*arguments)
 
-pipeline.generate = slow
+artifact.generate = slow
 try:
     tenjit.compile(sys.argv[1])
 finally:
