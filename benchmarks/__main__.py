@@ -10,7 +10,7 @@ import tenjit
 from benchmarks import engines
 from benchmarks.models import WORKLOADS, Workload
 from benchmarks.peak import fma_loop
-from benchmarks.timing import race, timed
+from benchmarks.timing import race, take_turns, timed
 from tenjit.compiler.target import host
 
 TOLERANCE = 1e-4
@@ -71,14 +71,12 @@ def race_matmul(rows: int, depth: int, columns: int, rounds: int) -> None:
     check("a matmul", model(x), x @ w)
     fmas, fma_flops = fma_loop()
     # By the kernel's own clock, as inside a model: a call from Python would dwarf the smallest.
-    times = race({"tenjit": lambda: model.profile(x).seconds, "peak": timed(fmas)}, rounds)
-    speed, peak = (
-        2 * rows * depth * columns / times["tenjit"] / 1e9,
-        fma_flops / times["peak"] / 1e9,
-    )
-    print(
-        f"| {rows}x{depth}x{columns} | {speed:.1f} | {peak:.1f} | {speed / peak:.0%} |", flush=True
-    )
+    times = take_turns({"tenjit": lambda: model.profile(x).seconds, "peak": timed(fmas)}, rounds)
+    cells = [f"{rows}x{depth}x{columns}"]
+    for summary in statistics.median, min:
+        speed = 2 * rows * depth * columns / summary(times["tenjit"])
+        cells += f"{speed / 1e9:.1f}", f"{speed * summary(times['peak']) / fma_flops:.0%}"
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def header(*titles: str) -> None:
@@ -111,7 +109,7 @@ def main(
         mean = statistics.geometric_mean(ratios)
         print(f"\nSpeed over the faster peer: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
     if matmuls:
-        header("rows x depth x columns", "GFLOP/s", "FMA peak", "of peak")
+        header("rows x depth x columns", "median GFLOP/s", "of peak", "best GFLOP/s", "of peak")
         for name in dict.fromkeys(workload.model for workload in chosen):
             for shape in MATMULS[name]:
                 race_matmul(*shape, rounds)

@@ -19,7 +19,12 @@ def timed(run: Callable[[], object]) -> Trial:
 
 
 def race(rivals: Mapping[str, Trial], rounds: int) -> dict[str, float]:
-    """The median over each rival's turns. A turn is a trial to warm up, then the median of more."""
+    """The median of each rival's turns."""
+    return {name: statistics.median(times) for name, times in take_turns(rivals, rounds).items()}
+
+
+def take_turns(rivals: Mapping[str, Trial], rounds: int) -> dict[str, list[float]]:
+    """A turn is one trial to warm up, and then the median of more."""
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, trial in rivals.items():
@@ -29,4 +34,4 @@ def race(rivals: Mapping[str, Trial], rounds: int) -> dict[str, float]:
             while time.perf_counter() < end:
                 turn.append(trial())
             times[name].append(statistics.median(turn))
-    return {name: statistics.median(turns) for name, turns in times.items()}
+    return times

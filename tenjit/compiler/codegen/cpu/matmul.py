@@ -20,8 +20,6 @@ from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import is_free
 from tenjit.dialect.indexing import Position
 
-#: A strip has enough panels for about this many steps, which spreads the cost of starting a tile.
-STRIP_STEPS = 2048
 #: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
 LEAST_TILES = 12
 #: Likewise where each block packs its own strip, which is worth doing less often.
@@ -101,7 +99,7 @@ class Blocking:
         self.lanes = target.lanes(self.dtype)
         self.in_place = product.is_packed(width)
 
-        # A panel, the one being prefetched, and the rows that pass by share the cache.
+        # A strip, the one being prefetched, and the rows that pass by share the cache.
         self.steps = most_steps = round_up(target.l2_bytes // 4 // (width * size), self.lanes)
         depth = dims.maximum(product.depth, 1)
         if isinstance(depth, int):
@@ -110,13 +108,15 @@ class Blocking:
         self.tap_blocks = dims.ceildiv(product.taps, max(dims.estimate(most_steps // depth), 1))
 
         # Whatever is not known is taken at its worst: a great depth, and few rows.
-        total = product.taps * dims.estimate(depth, size=STRIP_STEPS)
+        total = product.taps * dims.estimate(depth, size=most_steps)
         panels, self.tiles = dims.ceildiv(product.columns, width), Tile.count(product.rows)
         least = LEAST_TILES if self.in_place else LEAST_TILES_TO_PACK
         pieces = dims.product(product.batch) * panels * dims.maximum(self.tiles // least, 1)
         for_threads = dims.estimate(pieces, size=1) // WANTED_TASKS
-        self.panels = max(min(STRIP_STEPS // total, dims.estimate(panels), for_threads), 1)
+        self.panels = max(min(most_steps // total, dims.estimate(panels), for_threads), 1)
         self.strips = dims.ceildiv(panels, self.panels)
+        # A single strip stays in the cache, and then it is the rows that have to be fetched.
+        self.rows_stream = self.strips == self.step_blocks == product.taps == 1
 
         self.block_tiles = max(target.l2_bytes // 2 // (ROWS * total * size), least)
         others = dims.maximum(dims.product(product.batch) * self.strips, 1)
@@ -157,10 +157,20 @@ class Blocking:
                         strip_width,
                         accumulate=number,
                     )
-                    ahead = panels.share_of_next(panel, turn, tiles.length)
+                    if self.rows_stream:
+                        ahead = self._share_of_next_rows(table, rows, panel)
+                    else:
+                        ahead = panels.share_of_next(panel, turn, tiles.length)
                     self.tile.multiply(rows.length, product.rows, operands, ahead)
                 with b.when(b.number(number).eq(passes - 1)):
                     self._epilogue(task, batch, rows, columns, out)
+
+    def _share_of_next_rows(self, table: Pointer, rows: Span, panel: Dim) -> Prefetch:
+        """What the product by one panel fetches of the next tile's rows, if they follow these."""
+        depth = self.product.depth
+        share = ROWS * depth // self.panels
+        following = Pointer.at(table[rows.length - 1], self.dtype) + depth
+        return Prefetch(following + panel * share, max(self.width * self.panels // ROWS, 1))
 
     def _epilogue(
         self, task: Task, batch: Position, rows: Span, columns: Span, out: Pointer
