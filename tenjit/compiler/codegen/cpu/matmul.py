@@ -100,7 +100,8 @@ class Blocking:
         self.in_place = product.is_packed(width)
 
         # A strip, the one being prefetched, and the rows that pass by share the cache.
-        self.steps = most_steps = round_up(target.l2_bytes // 4 // (width * size), self.lanes)
+        most_steps = max(target.l2_bytes // 4 // (width * size * self.lanes), 1) * self.lanes
+        self.steps: Dim = most_steps
         depth = dims.maximum(product.depth, 1)
         if isinstance(depth, int):
             self.steps = round_up(dims.ceildiv(depth, dims.ceildiv(depth, most_steps)), self.lanes)
@@ -157,10 +158,11 @@ class Blocking:
                         strip_width,
                         accumulate=number,
                     )
-                    if self.rows_stream:
-                        ahead = self._share_of_next_rows(table, rows, panel)
-                    else:
-                        ahead = panels.share_of_next(panel, turn, tiles.length)
+                    ahead = (
+                        self._share_of_next_rows(table, rows, panel)
+                        if self.rows_stream
+                        else panels.share_of_next(panel, turn, tiles.length)
+                    )
                     self.tile.multiply(rows.length, product.rows, operands, ahead)
                 with b.when(b.number(number).eq(passes - 1)):
                     self._epilogue(task, batch, rows, columns, out)
