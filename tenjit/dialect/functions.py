@@ -155,22 +155,40 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return x.graph.emit(ops.Gather(axis), x, check_index(indices, extent))
 
 
-def take_nd(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
-    """`x[indices[0], indices[1], ...]`: the indices broadcast, and address the leading axes."""
+def _flatten_indices(x: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """`x` with the leading axes that `indices` address as one, and the positions along it."""
     count = len(indices)
     offset = check_index(indices[0], x.shape[0])
     for entry, extent in zip(indices[1:], x.shape[1:]):
         offset = offset * extent + check_index(entry, extent)
-    flat = x.reshape((dims.product(x.shape[:count]), *x.shape[count:]))
-    return x.graph.emit(ops.Gather(0), flat, offset)
+    return x.reshape((dims.product(x.shape[:count]), *x.shape[count:])), offset
+
+
+def take_nd(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """`x[indices[0], indices[1], ...]`: the indices broadcast, and address the leading axes."""
+    return x.graph.emit(ops.Gather(0), *_flatten_indices(x, indices))
+
+
+def put_nd(x: Tensor, indices: Sequence[Tensor], updates: Tensor, op: ops.Scatter) -> Tensor:
+    """`x` with `updates`, in order, at the places that `take_nd` would read."""
+    flat, offset = _flatten_indices(x, indices)
+    shape, width = (*offset.shape, *flat.shape[1:]), dims.product(flat.shape[1:])
+    updates = updates.with_shape(shape, f"the updates must be {list(shape)}, got {updates.type}")
+    matrix, rows = flat.reshape((flat.shape[0], width)), updates.reshape((offset.size, width))
+    return x.graph.emit(op, matrix, offset.reshape((offset.size,)), rows).reshape(x.shape)
+
+
+def indices_along_axis(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+    """`indices` along `axis`, and each one's own position along the other axes."""
+    axis = shapes.axis(axis, x.rank)
+    if indices.rank != x.rank:
+        raise ModelError(f"indices {indices.type} must have the rank of {x.type}")
+    return [indices if a == axis else positions(indices, a) for a in range(x.rank)]
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """The result has the shape of `indices`, which is no larger than `x` on the other axes."""
-    axis = shapes.axis(axis, x.rank)
-    if indices.rank != x.rank:
-        raise ModelError(f"indices {indices.type} must have the rank of {x.type}")
-    return take_nd(x, [indices if a == axis else positions(indices, a) for a in range(x.rank)])
+    return take_nd(x, indices_along_axis(x, indices, axis))
 
 
 def reduce(x: Tensor, kind: ops.Kind, axes: Iterable[int], keepdims: bool = False) -> Tensor:

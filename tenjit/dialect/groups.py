@@ -20,7 +20,7 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.tensor import Tensor
 
 #: The ops that decide their kernel's loops.
-ANCHORS = (ops.Matmul, ops.Conv, Attention, ops.Pool, ops.Reduce, ops.Scan, ops.Concat)
+ANCHORS = (ops.Matmul, ops.Conv, Attention, ops.Pool, ops.Reduce, ops.Scan, ops.Scatter, ops.Concat)
 #: The slot of a result that lives in the caller's buffer, and not in the arena.
 NO_SLOT = -1
 

@@ -153,7 +153,11 @@ class Fusion:
         if anchor in self.cluster_of:
             return
         cluster = self.start(anchor)
-        if self.parts.get(anchor, 0) > MAX_PARTS_WITH_EPILOGUE:
+        # No element of a scatter is final before the last update.
+        if (
+            isinstance(anchor.op, ops.Scatter)
+            or self.parts.get(anchor, 0) > MAX_PARTS_WITH_EPILOGUE
+        ):
             return
         # In topological order, so that each op is judged after all that it could depend on.
         waiting = {self.order[user]: user for user in self.consumers[anchor]}

@@ -9,6 +9,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention, LayerNorm, Softmax
 from tenjit.dialect.types import BFLOAT16
+from tenjit.errors import InputError
 from tests.e2e.harness import CPUS, GPU, assert_close, compile_graph, cpu, random, trace
 
 F32 = np.float32
@@ -299,6 +300,24 @@ def test_loops_over_views(target):
         x, y = random(*shape), random(shape[0], 1)
         for got, want in zip(model(x, y), [x.T + 1, x[:, ::-1] * y, x[:, 1::3], x.ravel()]):
             assert_close(got, want, 0)
+
+
+@each_target
+def test_scatter_applies_repeated_indices_in_order(target):
+    def scatters(x, i, u):
+        return [fn.put_nd(x, [i], u, ops.Scatter(kind)) for kind in ("set", "sum")]
+
+    types = (("n", "c"), F32), (("k",), np.int32), (("k", "c"), F32)
+    model = compile_graph(trace(scatters, *types), target)
+    for rows, count, width in (9, 0, 3), (9, 4, 0), (0, 0, 2), (9, 40, 1), (50, 31, 531):
+        x, i, u = random(rows, width), random(count, dtype=np.int32), random(count, width, seed=1)
+        last, total = x.copy(), x.copy()
+        last[i] = u
+        np.add.at(total, i, u)
+        for got, want in zip(model(x, i, u), [last, total]):
+            assert_close(got, want, 0)
+    with pytest.raises(InputError, match="index 9 is out of range"):
+        model(random(9, 2), np.int32([9]), random(1, 2))
 
 
 @each_target

@@ -137,6 +137,18 @@ def test_gathers():
     op.check_sizes({"n": 3}, {"n": 6})
 
 
+def test_scatters():
+    op = Builder()
+    x = op.input("x", 2, "n", 4)
+    elements, rows = op.input("elements", 2, 1, 3), op.input("rows", 3, 4)
+    op.Exp(op.ScatterElements(x, [[[2, 0, -1]], [[1, 1, 0]]], elements, axis=1))
+    op.ScatterND(op.Neg(x), [[1, -1], [0, 2], [0, 0]], rows)
+    for reduction in "add", "mul", "max", "min":
+        op.ScatterElements(x, [[[3, 3, -1]], [[1, 1, 0]]], elements, axis=-1, reduction=reduction)
+        op.ScatterND(x, [[1, 2], [0, 2], [1, 2]], rows, reduction=reduction)
+    op.check_sizes({"n": 3}, {"n": 6})
+
+
 def test_creation():
     op = Builder()
     x = op.input("x", "n", "m")

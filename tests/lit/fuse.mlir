@@ -263,3 +263,16 @@ func.func @concat(%arg0: tensor<4xf32>) -> tensor<12xf32> {
   %3 = "tj.concat"(%0, %2) {axis = 0 : i64} : (tensor<4xf32>, tensor<8xf32>) -> tensor<12xf32>
   return %3 : tensor<12xf32>
 }
+
+// -----
+
+// No element of a scatter is final before its last update.
+// CHECK-LABEL: @scatter(
+// CHECK: tj.scatter
+// CHECK-NEXT: scf.yield
+// CHECK: tj.exp
+func.func @scatter(%x: tensor<4x2xf32>, %i: tensor<3xi64>, %u: tensor<3x2xf32>) -> tensor<4x2xf32> {
+  %0 = "tj.scatter"(%x, %i, %u) {kind = "sum"} : (tensor<4x2xf32>, tensor<3xi64>, tensor<3x2xf32>) -> tensor<4x2xf32>
+  %1 = "tj.exp"(%0) : (tensor<4x2xf32>) -> tensor<4x2xf32>
+  return %1 : tensor<4x2xf32>
+}

@@ -10,9 +10,10 @@ from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.ops.base import Op
 from tenjit.dialect.ops.elementwise import Add, Binary, Max, Min, Mul
-from tenjit.dialect.types import BOOL, FLOATS, NUMBERS, Array, DType, TensorType, widened
+from tenjit.dialect.types import BOOL, FLOATS, INT64, NUMBERS, Array, DType, TensorType, widened
 
 Kind = Literal["sum", "prod", "max", "min"]
+_COMBINERS: dict[str, Binary] = {"sum": Add(), "prod": Mul(), "max": Max(), "min": Min()}
 
 
 def _wide(x: Array) -> Array:
@@ -24,7 +25,7 @@ class Combining(Op, abstract=True):
 
     @property
     def combiner(self) -> Binary:
-        return {"sum": Add, "prod": Mul, "max": Max, "min": Min}[self.kind]()
+        return _COMBINERS[self.kind]
 
     @property
     def ufunc(self) -> Any:
@@ -67,6 +68,29 @@ class Scan(Combining):
 
     def evaluate(self, x: Array) -> Array:
         return self.ufunc.accumulate(_wide(x), self.axis, widened(x.dtype))
+
+
+class Scatter(Op):
+    """The matrix `x`, with each row of `updates` in turn set at, or combined into, its index."""
+
+    kind: Literal["set", Kind]
+    operands = ("x", "indices", "updates")
+
+    @property
+    def combiner(self) -> Binary | None:
+        return _COMBINERS.get(self.kind)
+
+    def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        self.check(indices.rank == 1 and indices.dtype == INT64, "a vector of int64", indices)
+        fits = x.rank == 2 and updates == TensorType((*indices.shape, x.shape[1]), x.dtype)
+        self.check(fits, "a row of the matrix for each index", x, indices, updates)
+        return self.combiner.infer(x, x) if self.combiner else x
+
+    def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
+        result, combiner = np.array(x), self.combiner
+        for index, row in zip(indices, updates):
+            result[index] = combiner.evaluate(result[index], row) if combiner else row
+        return result
 
 
 class Matmul(Op):

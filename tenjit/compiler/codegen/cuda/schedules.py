@@ -9,6 +9,7 @@ from tenjit.compiler.codegen.cuda.loop import loop
 from tenjit.compiler.codegen.cuda.matmul import matmul
 from tenjit.compiler.codegen.cuda.reduce import reduce
 from tenjit.compiler.codegen.cuda.scan import scan
+from tenjit.compiler.codegen.cuda.scatter import scatter
 from tenjit.compiler.codegen.cuda.window import window
 from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention
@@ -21,5 +22,6 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
     ops.Pool: window,
     ops.Reduce: reduce,
     ops.Scan: scan,
+    ops.Scatter: scatter,
     ops.Concat: concat,
 }

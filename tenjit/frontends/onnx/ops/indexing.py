@@ -1,11 +1,11 @@
 """Ops that pick, cut, join or pad."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from tenjit.dialect import Tensor, dims, indexing, shapes
+from tenjit.dialect import Tensor, dims, indexing, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
@@ -49,18 +49,42 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return fn.take_along_axis(x, indices, axis)
 
 
+def _columns(indices: Tensor, x: Tensor, most: int) -> list[Tensor]:
+    """The last axis of `indices` holds positions along at most so many axes of `x`."""
+    depth = indices.shape[-1] if indices.rank else 0
+    if not isinstance(depth, int):
+        raise UnsupportedError(f"the last size of the indices must be fixed, got {indices.type}")
+    expect(0 < depth <= most, f"indices that fit {x.type}, got {indices.type}")
+    return [indices.narrow(-1, column, 1).squeeze(-1) for column in range(depth)]
+
+
 @onnx_op("GatherND")
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     expect(0 <= batch_dims < indices.rank, f"batch_dims below the rank of {indices.type}")
-    depth = indices.shape[-1]
-    if not isinstance(depth, int):
-        raise UnsupportedError(f"the last size of the indices must be fixed, got {indices.type}")
-    expect(0 < depth <= x.rank - batch_dims, f"indices that fit {x.type}, got {indices.type}")
     message = f"{x.type} and its indices {indices.type} differ in their batch axes"
     indices = indices.with_shape((*x.shape[:batch_dims], *indices.shape[batch_dims:]), message)
-    columns = [indices.narrow(-1, column, 1).squeeze(-1) for column in range(depth)]
+    columns = _columns(indices, x, x.rank - batch_dims)
     batch = [fn.positions(columns[0], axis) for axis in range(batch_dims)]
     return fn.take_nd(x, [*batch, *columns])
+
+
+def _scatter(reduction: str) -> ops.Scatter:
+    kinds: dict[str, Any] = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+    if reduction not in kinds:
+        raise UnsupportedError(f"the reduction {reduction!r} is not among {', '.join(kinds)}")
+    return ops.Scatter(kinds[reduction])
+
+
+@onnx_op("ScatterElements")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    return fn.put_nd(x, fn.indices_along_axis(x, indices, axis), updates, _scatter(reduction))
+
+
+@onnx_op("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return fn.put_nd(x, _columns(indices, x, x.rank), updates, _scatter(reduction))
 
 
 @onnx_op("Slice")

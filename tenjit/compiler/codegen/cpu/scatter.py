@@ -1,0 +1,24 @@
+"""Scatter. A task owns a block of columns."""
+
+from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
+from tenjit.compiler.codegen.cpu.loop import Loops
+from tenjit.compiler.codegen.scatters import apply_updates, copy_operand
+from tenjit.compiler.codegen.span import Span
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect.dims import Dim
+
+COLUMNS = 256
+
+
+def scatter(kernel: Kernel, anchor: Tensor) -> None:
+    loops, width = Loops(kernel, anchor.shape, kernel.group.offsets()), anchor.shape[1]
+
+    def copy(task: Task, *cell: Dim) -> None:
+        for point in loops.points(cell):
+            copy_operand(task, anchor, point)
+
+    def update(task: Task, block: Dim) -> None:
+        apply_updates(task, anchor, Span.block(block, COLUMNS, width), loops.lanes)
+
+    kernel.phase(loops.blocks.grid, copy)
+    kernel.phase((dims.ceildiv(width, COLUMNS),), update)
