@@ -111,9 +111,9 @@ class Tensor:
     def sources(self) -> tuple[str, ...]:
         return sources_of(self.operation.location) if self.operation is not None else ()
 
-    def unview(self) -> tuple[Tensor, Position]:
-        """The tensor behind any views, and the index map into it."""
-        base, position = self, indexing.identity(self.shape)
+    def unview(self, at: Position | None = None) -> tuple[Tensor, Position]:
+        """The tensor behind any views, and where in it `at` lies: by default, the index map."""
+        base, position = self, indexing.identity(self.shape) if at is None else at
         while isinstance(base.op, ops.View):
             base, position = base.operands[0], base.op.at(position)
         return base, position

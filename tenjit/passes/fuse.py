@@ -66,12 +66,6 @@ def _is_cheap(tensor: Tensor) -> bool:
     return isinstance(tensor.op, ops.Elementwise) and tensor.op.cheap
 
 
-def _behind_views(tensor: Tensor, position: Position) -> tuple[Tensor, Position]:
-    while isinstance(tensor.op, ops.View):
-        ((tensor, position),) = reads(tensor, position)
-    return tensor, position
-
-
 def _same_element(tensor: Tensor, a: Position, b: Position) -> bool:
     return indexing.ravel(a, tensor.shape) == indexing.ravel(b, tensor.shape)
 
@@ -247,7 +241,7 @@ class Fusion:
             if not isinstance(user.op, lazy) or table == tensor:
                 return None
             for position in cluster.members[user]:
-                elements = (_behind_views(*read) for read in reads(user, position))
+                elements = (operand.unview(at) for operand, at in reads(user, position))
                 found |= {position for base, position in elements if base == tensor}
         return None if any(map(indexing.is_tangled, found)) else found
 

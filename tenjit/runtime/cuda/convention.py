@@ -28,8 +28,6 @@ QUEUE, FAULT_RECORD = Frame.POOL, Frame.THREADS
 DRIVER_LIBRARY = "libcuda.so.1"
 #: As `cuDriverGetVersion` spells 11.8.
 OLDEST_DRIVER = 11080
-#: Compute capabilities are spelt as in `sm_80`.
-OLDEST_GPU = 80
 #: The attributes of a device that make up its compute capability.
 MAJOR, MINOR = 75, 76
 #: The handle of the default stream, to the driver and to both protocols of exchange.
