@@ -3,11 +3,14 @@ BIN := .venv/bin
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo bench
+.PHONY: test test-slow lint demo bench
 
 test: lint
 	$(BIN)/lit -sv tests/lit
-	$(BIN)/pytest -q -n auto --dist worksteal
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
+
+test-slow: .venv/dev.installed
+	$(BIN)/pytest -q -n auto --dist worksteal -m slow
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
