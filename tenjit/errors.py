@@ -15,3 +15,11 @@ class InputError(Error):
 
 class ModelError(Error):
     """The model is unreadable or contradicts itself."""
+
+
+class ValuesNeeded(UnsupportedError):
+    """The model compiles only for given values of some of its inputs."""
+
+    def __init__(self, message: str, names: list[str] | None = None) -> None:
+        super().__init__(message)
+        self.names = names or []

@@ -10,12 +10,13 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorPro
 
 from tenjit.dialect import Graph, Tensor
 from tenjit.dialect.known import Memo
+from tenjit.dialect.types import Array
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.onnx import ops  # noqa: F401  (registers the definitions)
 from tenjit.frontends.onnx.errors import within
 from tenjit.frontends.onnx.files import TensorReader, read_model
 from tenjit.frontends.onnx.nodes import describe, in_order, instantiate
-from tenjit.frontends.onnx.registry import OLDEST_OPSET, Node, find_definition
+from tenjit.frontends.onnx.registry import OLDEST_OPSET, Definition, Node, find_definition
 from tenjit.frontends.onnx.schemas import Schema, find_schema
 from tenjit.frontends.onnx.signature import declare_inputs
 
@@ -26,15 +27,18 @@ Scope: TypeAlias = dict[str, Tensor | TensorProto | None]
 
 
 def import_onnx(
-    source: str | os.PathLike[str] | ModelProto, pinned: Mapping[str, int] | None = None
+    source: str | os.PathLike[str] | ModelProto,
+    pinned: Mapping[str, int] | None = None,
+    values: Mapping[str, Array] | None = None,
 ) -> Graph:
-    """The graph of a model, with the dimensions that `pinned` names fixed."""
+    """The graph of a model, with the dimensions that `pinned` names fixed. The inputs that `values`
+    names stay in the signature, but those values are used in their place."""
     if isinstance(source, ModelProto):
         importer, title = _Importer(source, {}, None), f"model {source.graph.name!r}"
     else:
         importer, title = _Importer(*read_model(source), Path(source)), os.fspath(source)
     with within(title):
-        return importer.run(pinned or {})
+        return importer.run(pinned or {}, values or {})
 
 
 def _domain(name: str) -> str:
@@ -59,6 +63,13 @@ def _schema(node: NodeProto, opsets: Opsets) -> Schema | None:
     return find_schema(node.op_type, opsets[""])
 
 
+def _definition(node: NodeProto, opsets: Opsets) -> Definition | None:
+    domain = _domain(node.domain)
+    if not domain and not _schema(node, opsets):
+        return None
+    return find_definition(node.op_type, opsets.get(domain, 1), domain)
+
+
 def _check_text(model: ModelProto) -> None:
     """Protobuf hands out a string that is not UTF-8 as bytes."""
     graph = model.graph
@@ -79,7 +90,7 @@ class _Importer:
         self.graph = Graph()
         self.memo: Memo = {}
 
-    def run(self, pinned: Mapping[str, int]) -> Graph:
+    def run(self, pinned: Mapping[str, int], values: Mapping[str, Array]) -> Graph:
         source, opsets = self.model.graph, _opsets(self.model)
         if not source.output:
             raise ModelError("expected a graph with at least one output")
@@ -90,6 +101,7 @@ class _Importer:
         scope: Scope = {proto.name: proto for proto in source.initializer}
         inputs = [info for info in source.input if info.name not in scope]
         scope |= declare_inputs(self.graph, inputs, pinned)
+        scope |= {name: self.graph.constant(value) for name, value in values.items()}
         for node in in_order(source.node, scope):
             self.trace(node, scope, opsets, describe(node))
         outputs = {}
@@ -117,7 +129,7 @@ class _Importer:
         self, node: NodeProto, opsets: Opsets, callers: tuple[FunctionProto, ...] = ()
     ) -> Iterator[str]:
         schema = _schema(node, opsets)
-        if schema and (find_definition(node.op_type, opsets[""]) or schema.has_tailored_body):
+        if _definition(node, opsets) or (schema and schema.has_tailored_body):
             return
         function = schema.fixed_body() if schema else self.local_function(node)
         if function is None:
@@ -154,16 +166,16 @@ class _Importer:
     def apply(
         self, node: NodeProto, inputs: Sequence[Tensor | None], opsets: Opsets, source: str
     ) -> Sequence[Tensor | None]:
-        if (schema := _schema(node, opsets)) is None:
-            function, defaults = self.local_function(node), []
-        else:
+        if schema := _schema(node, opsets):
             schema.check(node, inputs)
-            if definition := find_definition(node.op_type, opsets[""]):
-                used = max((n + 1 for n, name in enumerate(node.output) if name), default=1)
-                attributes = {a.name: self.attribute(a) for a in node.attribute}
-                with self.graph.source(source):
-                    about = Node(self.graph, opsets[""], used, self.memo)
-                    return definition(about, inputs, attributes)
+        function, defaults = None if schema else self.local_function(node), []
+        if function is None and (definition := _definition(node, opsets)):
+            used = max((n + 1 for n, name in enumerate(node.output) if name), default=1)
+            attributes = {a.name: self.attribute(a) for a in node.attribute}
+            with self.graph.source(source):
+                about = Node(self.graph, opsets.get(_domain(node.domain), 1), used, self.memo)
+                return definition(about, inputs, attributes)
+        if schema:
             function = schema.fixed_body() or schema.tailored_body(node, inputs)
             defaults = schema.defaults
         assert function is not None, "check_support lets nothing else through"
@@ -201,6 +213,8 @@ class _Importer:
                 return list(proto.floats)
             case AttributeProto.STRING:
                 return proto.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in proto.strings]
             case AttributeProto.TENSOR:
                 return self.reader.read(proto.t)
         raise UnsupportedError(f"the attribute {proto.name!r} is not supported")

@@ -17,6 +17,7 @@ from tenjit.dialect import Graph, Tensor
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.known import Memo, known_value
 from tenjit.errors import ModelError, UnsupportedError
+from tenjit.frontends.onnx.parameters import unknown_value
 
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
@@ -41,9 +42,7 @@ class Node:
         """The elements of `tensor`, which may depend on the inputs' sizes but not on their data."""
         value = known_value(tensor, self.memo)
         if value is None:
-            raise UnsupportedError(
-                f"{role} depends on run-time data; it must follow from constants and input sizes"
-            )
+            raise unknown_value(tensor, role)
         return value.ravel().tolist()
 
 
@@ -73,6 +72,11 @@ class Definition:
             arguments[name] = _convert(node, name, value, self.parameters[name].annotation)
         if "node" in self.parameters:
             arguments["node"] = node
+        # An op outside the standard has no schema to say this.
+        for name, parameter in self.parameters.items():
+            needed = parameter.default is parameter.empty and not (variadic and parameter in slots)
+            if needed and name not in arguments:
+                raise ModelError(f"{name!r} is required")
         result = self.function(*(inputs if variadic else ()), **arguments)
         return [result] if isinstance(result, Tensor) else result
 
@@ -94,16 +98,20 @@ def _convert(node: Node, name: str, value: Any, annotation: Any) -> Any:
     return wanted(entries[0])
 
 
-#: The definitions of each op, newest first.
+#: The definitions of each op, newest first. Outside the standard, a name starts with its domain.
 DEFINITIONS: dict[str, list[Definition]] = {}
 
 
-def onnx_op(*op_types: str, since: int = OLDEST_OPSET) -> Callable[[Function], Function]:
-    """Define ops from opset `since` on, until a later definition takes over."""
+def full_name(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if domain else op_type
+
+
+def onnx_op(*op_types: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+    """Define ops from opset `since` of `domain` on, until a later definition takes over."""
 
     def register(function: Function) -> Function:
         for op_type in op_types:
-            versions = DEFINITIONS.setdefault(op_type, [])
+            versions = DEFINITIONS.setdefault(full_name(domain, op_type), [])
             versions.append(Definition(function, since))
             versions.sort(key=lambda definition: -definition.since)
         return function
@@ -111,8 +119,9 @@ def onnx_op(*op_types: str, since: int = OLDEST_OPSET) -> Callable[[Function], F
     return register
 
 
-def find_definition(op_type: str, opset: int) -> Definition | None:
-    return next((d for d in DEFINITIONS.get(op_type, ()) if d.since <= opset), None)
+def find_definition(op_type: str, opset: int, domain: str = "") -> Definition | None:
+    versions = DEFINITIONS.get(full_name(domain, op_type), ())
+    return next((definition for definition in versions if definition.since <= opset), None)
 
 
 def expect(condition: object, expectation: str) -> None:
