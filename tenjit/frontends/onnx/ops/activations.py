@@ -1,27 +1,25 @@
-"""Activation functions. Each keeps NaN, and is finite wherever its true value is."""
+"""Activation functions."""
 
 from typing import Literal
 
-from tenjit.dialect import Tensor, composites, elementwise, ops
+from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.onnx.registry import Node, onnx_op
+from tenjit.frontends.shared import activations
 
-
-@onnx_op("Relu")
-def relu(x: Tensor) -> Tensor:
-    return fn.maximum(x, 0)
-
-
-@onnx_op("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return fn.where(x < 0, x * alpha, x)
+onnx_op("Relu")(activations.relu)
+onnx_op("LeakyRelu")(activations.leaky_relu)
+onnx_op("Elu")(activations.elu)
+onnx_op("Celu")(activations.celu)
+onnx_op("HardSwish")(activations.hard_swish)
+onnx_op("Softplus")(activations.softplus)
 
 
 @onnx_op("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return fn.where(x < 0, x * slope.broadcast_to(x.shape), x)
+    return activations.leaky_relu(x, slope.broadcast_to(x.shape))
 
 
 @onnx_op("ThresholdedRelu")
@@ -29,39 +27,19 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return fn.where(x > alpha, x, 0)
 
 
-@onnx_op("Elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return fn.where(x < 0, elementwise(ops.Expm1(), x) * alpha, x)
-
-
 @onnx_op("Selu")
 def selu(x: Tensor, *, alpha: float = 1.67326319217681, gamma: float = 1.05070102214813) -> Tensor:
-    return elu(x, alpha=alpha) * gamma
-
-
-@onnx_op("Celu")
-def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return fn.where(x < 0, elementwise(ops.Expm1(), x / alpha) * alpha, x)
+    return activations.elu(x, alpha) * gamma
 
 
 @onnx_op("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return fn.minimum(fn.maximum(x * alpha + beta, 0), 1)
-
-
-@onnx_op("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return x * hard_sigmoid(x, alpha=1 / 6)
-
-
-@onnx_op("Softplus")
-def softplus(x: Tensor) -> Tensor:
-    return fn.maximum(x, 0) + fn.log1p(fn.exp(-abs(x)))
+    return activations.hard_sigmoid(x, alpha, beta)
 
 
 @onnx_op("Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return x.graph.emit(composites.Gelu(approximate == "tanh"), x)
+    return activations.gelu(x, approximate == "tanh")
 
 
 @onnx_op("Dropout")

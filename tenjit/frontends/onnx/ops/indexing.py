@@ -1,34 +1,19 @@
 """Ops that pick, cut, join or pad."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
 
-from tenjit.dialect import Tensor, dims, indexing, ops, shapes
+from tenjit.dialect import Tensor, dims, ops, shapes
 from tenjit.dialect import functions as fn
-from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.shared import padding
 
 #: How an exporter that counts in int32 says "to the end".
 _INT32_END = np.iinfo(np.int32).max
 #: No axis is this long. A larger step would overflow in an index map.
 _LONGEST_STEP = 1 << 48
-
-
-def remap(x: Tensor, axis: int, length: Dim, source: Callable[[Dim], Dim]) -> Tensor:
-    """The view whose position `i` along `axis` shows position `source(i)` of `x`."""
-    message = f"cannot fill an axis from the empty axis {axis} of {x.type}"
-    x.graph.require_at_most(dims.minimum(length, 1), x.shape[axis], message)
-    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
-    index = list(indexing.identity(shape))
-    index[axis] = source(index[axis])
-    return x.view(shape, index)
-
-
-def clamp(position: Dim, size: Dim) -> Dim:
-    return dims.minimum(dims.maximum(position, 0), size - 1)
 
 
 def listed_axes(x: Tensor, axes: Ints | None) -> list[int]:
@@ -132,34 +117,6 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
     return fn.concat(parts, axis)
 
 
-def _reflect(position: Dim, size: Dim) -> Dim:
-    period = dims.maximum(2 * size - 2, 1)
-    return dims.minimum(dims.mod(position, period), dims.mod(-position, period))
-
-
-#: For each mode of Pad, the position that one outside an axis of some size reads from.
-_BORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "edge": clamp,
-    "reflect": _reflect,
-    "wrap": dims.mod,
-}
-
-
-def _pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: str, fill: Tensor) -> Tensor:
-    def crop(x: Tensor, length: Dim) -> Tensor:
-        message = f"cannot pad axis {axis} of {x.type} by {before} and {after}"
-        x.graph.require_at_most(0, length, message)
-        return x.narrow(axis, dims.maximum(-before, 0), length)
-
-    length = before + x.shape[axis] + after
-    first, last = dims.maximum(before, 0), dims.maximum(after, 0)
-    if mode == "constant":
-        ahead, behind = ([n if a == axis else 0 for a in range(x.rank)] for n in (first, last))
-        return crop(fn.pad(x, ahead, behind, fill), length)
-    kept = length - first - last
-    return remap(crop(x, kept), axis, length, lambda i: _BORDERS[mode](i - first, kept))
-
-
 @onnx_op("Pad")
 def pad(
     x: Tensor,
@@ -172,10 +129,7 @@ def pad(
     """A negative amount crops."""
     axes = listed_axes(x, axes)
     expect(len(pads) == 2 * len(axes), f"two amounts for each of {len(axes)} axes, got {pads}")
-    fill = x.like(value).reshape(())
-    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
-        x = _pad_axis(x, axis, before, after, mode, fill)
-    return x
+    return padding.pad(x, axes, pads[: len(axes)], pads[len(axes) :], mode, value)
 
 
 @onnx_op("Trilu")

@@ -3,19 +3,13 @@
 
 from typing import Literal
 
-from tenjit.dialect import Tensor, composites, ops, shapes
+from tenjit.dialect import Tensor, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import widened
-from tenjit.errors import UnsupportedError
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Node, expect, onnx_op
-
-
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """`values`, one for each channel of `x`, shaped to broadcast against it."""
-    message = f"expected a value for each channel of {x.type}, got {values.type}"
-    values = values.with_shape(x.shape[1 : 1 + max(values.rank, 1)], message)
-    return values.unsqueeze(*range(values.rank, x.rank - 1))
+from tenjit.frontends.shared import activations, norms
+from tenjit.frontends.shared.norms import per_channel
 
 
 def _axes_from(axis: int, x: Tensor) -> tuple[int, ...]:
@@ -30,18 +24,12 @@ def _softmax_axes(x: Tensor, axis: int | None, node: Node) -> tuple[int, ...]:
 
 @onnx_op("Softmax")
 def softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    return x.graph.emit(composites.Softmax(_softmax_axes(x, axis, node)), x)
+    return activations.softmax(x, _softmax_axes(x, axis, node))
 
 
 @onnx_op("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    axes, wide = _softmax_axes(x, axis, node), x.astype(widened(x.dtype))
-    shifted = wide - fn.reduce(wide, "max", axes, keepdims=True)
-    # The peak's own 1 stays out of the sum, where it would swallow a log-probability near zero.
-    peaks = shifted.equal(0)
-    rest = fn.reduce(fn.where(peaks, 0, fn.exp(shifted)), "sum", axes, keepdims=True)
-    ties = fn.reduce(peaks.astype(wide.dtype), "sum", axes, keepdims=True) - 1
-    return (shifted - fn.log1p(rest + ties)).astype(x.dtype)
+    return activations.log_softmax(x, _softmax_axes(x, axis, node))
 
 
 @onnx_op("Hardmax")
@@ -64,28 +52,24 @@ def layer_norm(
     node: Node,
 ) -> list[Tensor]:
     axes = _axes_from(axis, x)
-    y = x.graph.emit(composites.LayerNorm(axes, epsilon), x) * scale.broadcast_to(x.shape)
-    y = y if bias is None else y + bias.broadcast_to(x.shape)
+    y = norms.affine(norms.layer_norm(x, axes, epsilon), scale, bias)
     if node.outputs == 1:
         return [y]
-    wide, stash = x.astype(widened(x.dtype)), element_type(stash_type)
-    mean = fn.mean(wide, axes, keepdims=True)
-    centred = wide - mean
-    deviation = fn.sqrt(fn.mean(centred * centred, axes, keepdims=True) + epsilon)
-    return [y, mean.astype(stash), (1 / deviation).astype(stash)]
+    (mean, variance), stash = norms.moments(x, axes), element_type(stash_type)
+    return [y, mean.astype(stash), (1 / fn.sqrt(variance + epsilon)).astype(stash)]
 
 
 @onnx_op("RMSNormalization")
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    y = x.graph.emit(composites.RmsNorm(_axes_from(axis, x), epsilon), x)
+    y = norms.rms_norm(x, _axes_from(axis, x), epsilon)
     return y.astype(scale.dtype) * scale.broadcast_to(x.shape)
 
 
 @onnx_op("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    y = x.graph.emit(composites.LayerNorm(_axes_from(2, x), epsilon), x)
+    y = norms.layer_norm(x, _axes_from(2, x), epsilon)
     return y * per_channel(scale, x) + per_channel(bias, x)
 
 
@@ -100,12 +84,10 @@ def group_norm(
     stash_type: int = 1,
     node: Node,
 ) -> Tensor:
-    expect(x.rank >= 2 and num_groups > 0, f"channels and groups, got {x.type} and {num_groups}")
-    groups = x.reshape([x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]])
     if node.opset < 21:  # Until then, a scale and a bias served a whole group.
+        groups = norms.in_groups(x, num_groups)
         return instance_norm(groups, scale, bias, epsilon=epsilon).reshape(x.shape)
-    y = x.graph.emit(composites.LayerNorm(_axes_from(2, groups), epsilon), groups)
-    return y.reshape(x.shape) * per_channel(scale, x) + per_channel(bias, x)
+    return norms.group_norm(x, num_groups, epsilon) * per_channel(scale, x) + per_channel(bias, x)
 
 
 @onnx_op("BatchNormalization")
@@ -120,16 +102,17 @@ def batch_norm(
     momentum: float = 0.9,
     spatial: bool = True,
     training_mode: bool = False,
-) -> Tensor:
-    """One product and one sum, which can fold into the weights before them."""
+) -> list[Tensor]:
+    y = x if x.rank > 1 else x.unsqueeze(-1)
+    running = []
     if training_mode:
-        raise UnsupportedError("training_mode is not supported")
-    wide = widened(x.dtype)
-    scale, bias, mean, variance = (t.astype(wide) for t in (scale, bias, mean, variance))
-    factor = scale / fn.sqrt(variance + epsilon)
-    y = (x if x.rank > 1 else x.unsqueeze(-1)).astype(wide)
-    y = y * per_channel(factor, y) + per_channel(bias - mean * factor, y)
-    return y.astype(x.dtype).reshape(x.shape)
+        others = [0, *range(2, y.rank)]
+        current = [moment.squeeze(*others) for moment in norms.moments(y, others)]
+        for old, new in zip((mean, variance), current):
+            blend = old.astype(new.dtype) * momentum + new * (1 - momentum)
+            running.append(blend.astype(old.dtype))
+        mean, variance = current
+    return [norms.batch_norm(y, scale, bias, mean, variance, epsilon).reshape(x.shape), *running]
 
 
 @onnx_op("LpNormalization")

@@ -1,155 +1,55 @@
-"""Resize, one axis at a time. Coordinates are exact fractions, so each tap is a view."""
+"""Resize, one axis at a time."""
 
-import math
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
 from fractions import Fraction
-from functools import reduce
 from typing import Literal, TypeAlias
-
-import numpy as np
 
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOATS, widened
-from tenjit.errors import UnsupportedError
-from tenjit.frontends.onnx.ops.indexing import clamp, listed_axes, remap
+from tenjit.dialect.types import FLOAT64, FLOATS, widened
+from tenjit.errors import ModelError, UnsupportedError
+from tenjit.frontends.onnx.ops.indexing import listed_axes
 from tenjit.frontends.onnx.registry import Floats, Ints, Sizes, expect, onnx_op
+from tenjit.frontends.shared import resize as resampling
+from tenjit.frontends.shared.resize import Rounding, Scale, Transformation
 
-Transformation: TypeAlias = Literal[
-    "half_pixel",
-    "half_pixel_symmetric",
-    "pytorch_half_pixel",
-    "align_corners",
-    "asymmetric",
-    "tf_half_pixel_for_nn",
-]
-Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
 
-@dataclass(frozen=True)
-class _Scale:
-    """An axis gets `length` elements. It grows by `up / down`, which rounding may have lost."""
-
-    length: Dim
-    up: Dim
-    down: Dim
-
-
-@dataclass(frozen=True)
-class _Grid:
-    """Position `i` of `length` lies at `(i * step + offset) / unit` in the input."""
-
-    length: Dim
-    step: Dim
-    offset: Dim
-    unit: Dim
-
-
-def _by_factor(size: Dim, factor: float) -> _Scale:
-    expect(0 < factor < math.inf, f"positive scales, got {factor}")
-    # The float32 nearest to 0.7 is a little less, yet ten elements are meant to become seven.
-    simple = Fraction(factor).limit_denominator(1000)
-    up, down = (simple if np.float32(simple) == factor else Fraction(factor)).as_integer_ratio()
-    return _Scale(size * up // down, up, down)
-
-
-def _to_sizes(old: Sizes, new: Sizes, policy: Policy) -> list[_Scale]:
+def _to_sizes(old: Sizes, new: Sizes, policy: Policy) -> list[Scale]:
     if policy == "stretch":
-        return [_Scale(length, length, size) for size, length in zip(old, new)]
+        return [resampling.to_length(size, length) for size, length in zip(old, new)]
     if dims.variables(*old, *new) or 0 in old:
         raise UnsupportedError(f"keep_aspect_ratio_policy needs fixed sizes, got {old} and {new}")
     ratios = (Fraction(dims.estimate(b), dims.estimate(a)) for a, b in zip(old, new))
     up, down = (min(ratios) if policy == "not_larger" else max(ratios)).as_integer_ratio()
-    return [_Scale((2 * size * up + down) // (2 * down), up, down) for size in old]
+    return [Scale((2 * size * up + down) // (2 * down), up, down) for size in old]
 
 
-def _grid(size: Dim, scale: _Scale, transformation: Transformation) -> _Grid:
-    length, up, down = scale.length, scale.up, scale.down
-    if isinstance(factor := dims.exact_quotient(up, down), int):
-        up, down = factor, 1
-    match transformation:
-        case "asymmetric":
-            return _Grid(length, down, 0, up)
-        case "align_corners":
-            return _Grid(length, size - 1, 0, dims.maximum(length - 1, 1))
-        case "half_pixel":
-            return _Grid(length, 2 * down, down - up, 2 * up)
-        case "pytorch_half_pixel":
-            return _Grid(length, 2 * down, (down - up) * dims.is_negative(1 - length), 2 * up)
-        case "half_pixel_symmetric":
-            return _Grid(length, 2 * down, down - up + size * up - length * down, 2 * up)
-        case "tf_half_pixel_for_nn":
-            return _Grid(length, 2 * down, down, 2 * up)
+def _region(size: Dim, length: Dim, roi: Tensor) -> Tensor:
+    """`length` points from one of the two fractions in `roi` to the other. One lies midway."""
+    start, end = (roi.narrow(0, n, 1).astype(FLOAT64) for n in range(2))
+    lone = dims.is_negative(length - 2)
+    steps = (fn.iota(roi.graph, length) + lone).astype(FLOAT64)
+    return steps * (end - start) * (size - 1) / (length - 1 + 2 * lone) + start * (size - 1)
 
 
-def _tap(x: Tensor, axis: int, grid: _Grid, shift: Dim) -> Tensor:
-    """The element at or before each of the grid's points, once moved by `shift / unit`."""
-
-    def source(i: Dim) -> Dim:
-        return clamp(dims.floordiv(i * grid.step + grid.offset + shift, grid.unit), x.shape[axis])
-
-    return remap(x, axis, grid.length, source)
-
-
-def _nearest(x: Tensor, axis: int, grid: _Grid, rounding: Rounding) -> Tensor:
-    shifts = {
-        "floor": 0,
-        "ceil": grid.unit - 1,
-        "round_prefer_ceil": grid.unit // 2,
-        "round_prefer_floor": (grid.unit - 1) // 2,
-    }
-    return _tap(x, axis, grid, shifts[rounding])
-
-
-#: From how far a point lies past an element, the weight of each neighbour of that element.
-Kernel: TypeAlias = Callable[[Tensor], dict[int, Tensor]]
-
-
-def _linear(t: Tensor) -> dict[int, Tensor]:
-    return {0: 1 - t, 1: t}
-
-
-def _cubic(a: float) -> Kernel:
-    def near(d: Tensor) -> Tensor:
-        return (d * (a + 2) - (a + 3)) * d * d + 1
-
-    def far(d: Tensor) -> Tensor:
-        return (d - 1) * (d - 2) * (d - 2) * a
-
-    return lambda t: {-1: far(1 + t), 0: near(t), 1: near(1 - t), 2: far(2 - t)}
-
-
-def _interpolate(x: Tensor, axis: int, grid: _Grid, kernel: Kernel, inside_only: bool) -> Tensor:
-    points = fn.iota(x.graph, grid.length) * grid.step + grid.offset
-    past = fn.modulo(points, points.like(grid.unit))
-    weights = kernel(past.astype(x.dtype) / grid.unit)
-    if inside_only:
-        cell = (points - past) / grid.unit
-        inside = {n: (cell + n >= 0) & (cell + n < x.shape[axis]) for n in weights}
-        weights = {n: fn.where(inside[n], weight, 0) for n, weight in weights.items()}
-        total = reduce(operator.add, weights.values())
-        weights = {n: weight / total for n, weight in weights.items()}
-    terms = (
-        _tap(x, axis, grid, n * grid.unit) * weight.unsqueeze(*range(1, x.rank - axis))
-        for n, weight in weights.items()
-    )
-    return reduce(operator.add, terms)
+def _rounded(points: Tensor, rounding: Rounding) -> Tensor:
+    shift = 0.5 if rounding.startswith("round") else 0.0
+    upward = rounding in ("ceil", "round_prefer_floor")
+    return fn.ceil(points - shift) if upward else fn.floor(points + shift)
 
 
 @onnx_op("Resize", since=11)
 def resize(
     x: Tensor,
-    roi: Tensor | None = None,  # This and `extrapolation_value` serve only tf_crop_and_resize.
+    roi: Tensor | None = None,
     scales: Floats = (),
     sizes: Sizes = (),
     *,
-    antialias: Literal[0] = 0,
+    antialias: bool = False,
     axes: Ints | None = None,
-    coordinate_transformation_mode: Transformation = "half_pixel",
+    coordinate_transformation_mode: Literal[Transformation, "tf_crop_and_resize"] = "half_pixel",
     cubic_coeff_a: float = -0.75,
     exclude_outside: bool = False,
     extrapolation_value: float = 0.0,
@@ -165,16 +65,35 @@ def resize(
     for size in sizes:
         x.graph.require_at_most(0, size, f"cannot resize to {sizes}")
     old = [x.shape[axis] for axis in axes]
-    changes = [*map(_by_factor, old, scales)] or _to_sizes(old, sizes, keep_aspect_ratio_policy)
-    for axis, size, scale in zip(axes, old, changes):
-        if scale.up == scale.down:
-            continue
-        grid = _grid(size, scale, coordinate_transformation_mode)
+    changes = [*map(resampling.by_factor, old, scales)]
+    changes = changes or _to_sizes(old, sizes, keep_aspect_ratio_policy)
+    kernel = resampling.LINEAR if mode == "linear" else resampling.cubic(cubic_coeff_a)
+    x = x if mode == "nearest" else x.astype(widened(dtype))
+
+    def at(x: Tensor, axis: int, points: Tensor, scale: Scale) -> Tensor:
         if mode == "nearest":
-            x = _nearest(x, axis, grid, nearest_mode)
-        else:
-            kernel = _linear if mode == "linear" else _cubic(cubic_coeff_a)
-            x = _interpolate(x.astype(widened(dtype)), axis, grid, kernel, exclude_outside)
+            return resampling.take_clamped(x, axis, _rounded(points, nearest_mode))
+        shrink = scale if antialias else None
+        return resampling.interpolate_at(x, axis, points, kernel, exclude_outside, shrink)
+
+    inside = x.graph.constant(True)
+    for n, (axis, size, scale) in enumerate(zip(axes, old, changes)):
+        if coordinate_transformation_mode == "tf_crop_and_resize":
+            if roi is None or roi.shape != (2 * len(axes),):
+                raise ModelError(f"expected {2 * len(axes)} numbers in 'roi'")
+            points = _region(size, scale.length, roi.narrow(0, n, 2, len(axes)))
+            x = at(x, axis, points, scale)
+            inside &= ((points >= 0) & (points <= size - 1)).unsqueeze(*range(1, x.rank - axis))
+        elif scale.up != scale.down:
+            grid = resampling.grid(size, scale, coordinate_transformation_mode)
+            if mode == "nearest":
+                x = resampling.nearest(x, axis, grid, nearest_mode)
+            elif antialias:
+                x = at(x, axis, grid.points(x.graph), scale)
+            else:
+                x = resampling.interpolate(x, axis, grid, kernel, exclude_outside)
+    if inside.rank:
+        x = fn.where(inside, x, x.graph.constant(extrapolation_value).astype(x.dtype))
     return x.astype(dtype)
 
 

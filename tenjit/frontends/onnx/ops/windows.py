@@ -1,95 +1,39 @@
 """Convolution and pooling."""
 
 import dataclasses
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Literal
 
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.dims import Dim, Shape
+from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import widened
-from tenjit.errors import UnsupportedError
-from tenjit.frontends.onnx.ops.indexing import pad
-from tenjit.frontends.onnx.ops.normalization import per_channel
-from tenjit.frontends.onnx.registry import Ints, expect, onnx_op
-
-AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
-
-
-@dataclass(frozen=True)
-class _Axis:
-    """How a window slides along one axis of `size` elements."""
-
-    size: Dim
-    window: int
-    stride: int
-    dilation: int
-    before: Dim
-    after: Dim
-
-    @property
-    def reach(self) -> int:
-        """From the window's first element to its last."""
-        return (self.window - 1) * self.dilation
-
-    def padded(self, auto_pad: AutoPad, ceil_mode: bool = False) -> "_Axis":
-        """With the padding that `auto_pad` or `ceil_mode` implies."""
-        if auto_pad.startswith("SAME"):
-            total = dims.maximum(self.reach - (self.size - 1) % self.stride, 0)
-            before = (total + int(auto_pad == "SAME_LOWER")) // 2
-            # No window gets to the surplus at the end, which keeps the result's size simple.
-            after = total - before if isinstance(total, int) else self.reach - before
-            return dataclasses.replace(self, before=before, after=after)
-        if not ceil_mode or auto_pad == "VALID":
-            return self
-        # The last window may overhang the padding, but must not start in it.
-        short = (self.reach + 1 - self.size - self.before - self.after) % self.stride
-        after = self.after + (short if isinstance(short, int) else self.stride - 1)
-        after = dims.maximum(dims.minimum(after, self.reach), self.after)
-        return dataclasses.replace(self, after=after)
+from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.shared import convolution, pooling, windows
+from tenjit.frontends.shared.norms import per_channel
+from tenjit.frontends.shared.windows import AutoPad, Axis
 
 
 def _axes(
     x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
-) -> list[_Axis]:
-    count = x.rank - 2
-    expect(count > 0, f"batch, channel and spatial axes, got {x.type}")
-    lists = {"kernel_shape": window, "strides": strides, "dilations": dilations}
-    for name, entries in lists.items():
-        fits = len(entries) == count and min(entries) > 0
-        optional = not entries and name != "kernel_shape"
-        expect(fits or optional, f"{count} positive {name} for {x.type}, got {list(entries)}")
-    expect(len(pads) in (0, 2 * count), f"{2 * count} pads for {x.type}, got {list(pads)}")
-    expect(min(pads, default=0) >= 0, f"no negative pads, got {list(pads)}")
+) -> list[Axis]:
     expect(auto_pad in ("NOTSET", "") or not any(pads), "either 'pads' or 'auto_pad', not both")
-    ones, pads = [1] * count, pads or [0] * 2 * count
-    fields = zip(x.shape[2:], window, strides or ones, dilations or ones, pads, pads[count:])
-    return [_Axis(*entry) for entry in fields]
+    return windows.spatial_axes(x.shape, window, strides, dilations, pads)
 
 
-def _sliding(axes: list[_Axis]) -> dict[str, Any]:
-    """The attributes of `ops.Sliding`."""
-    return {
-        "strides": tuple(axis.stride for axis in axes),
-        "dilations": tuple(axis.dilation for axis in axes),
-        "pad_before": tuple(axis.before for axis in axes),
-        "pad_after": tuple(axis.after for axis in axes),
-    }
-
-
-def _pool(x: Tensor, kind: ops.Kind, axes: list[_Axis]) -> Tensor:
-    window = tuple(axis.window for axis in axes)
-    return fn.pool(x, ops.Pool(kind=kind, window=window, **_sliding(axes)))
-
-
-def _filter_window(x: Tensor, w: Tensor, kernel_shape: Ints, group: int) -> list[int]:
-    expect(x.rank == w.rank, f"filters of the rank of {x.type}, got {w.type}")
-    expect(group > 0, f"a positive group, got {group}")
-    if dims.variables(*w.shape):
-        raise UnsupportedError(f"the shape of the filters must be fixed, got {w.type}")
-    window = [dims.estimate(size) for size in w.shape[2:]]
+def filter_axes(
+    x: Tensor,
+    w: Tensor,
+    auto_pad: AutoPad,
+    dilations: Ints,
+    group: int,
+    kernel_shape: Ints,
+    pads: Ints,
+    strides: Ints,
+) -> list[Axis]:
+    """From the attributes that all convolutions have. `auto_pad` is checked, but not applied."""
+    window = convolution.filter_window(x, w, group)
     expect(not kernel_shape or kernel_shape == window, f"{window} as kernel_shape: {kernel_shape}")
-    return window
+    return _axes(x, window, strides, dilations, pads, auto_pad)
 
 
 @onnx_op("Conv")
@@ -105,8 +49,8 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = _axes(x, _filter_window(x, w, kernel_shape, group), strides, dilations, pads, auto_pad)
-    y = fn.conv(x, w, ops.Conv(groups=group, **_sliding([a.padded(auto_pad) for a in axes])))
+    axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    y = convolution.conv(x, w, [axis.padded(auto_pad) for axis in axes], group)
     return y if bias is None else y + per_channel(bias, y)
 
 
@@ -125,63 +69,34 @@ def conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = _axes(x, _filter_window(x, w, kernel_shape, group), strides, dilations, pads, auto_pad)
+    axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
     expect(len(output_padding) in (0, len(axes)), f"{len(axes)} entries in output_padding")
     expect(len(output_shape) in (0, len(axes), x.rank), f"{len(axes)} entries in output_shape")
-    y = _spread(x, w, axes, group)
-    before, after = [], []
-    for n, axis in enumerate(axes):
-        extra = output_padding[n] if output_padding else 0
-        first, last = axis.before, axis.after
-        if output_shape or auto_pad.startswith("SAME"):
+    extra = output_padding or [0] * len(axes)
+    if output_shape or auto_pad.startswith("SAME"):
+        for n, axis in enumerate(axes):
             wanted = output_shape[n - len(axes)] if output_shape else axis.size * axis.stride
-            total = y.shape[2 + n] + extra - wanted
-            first = dims.maximum((total + int(auto_pad != "SAME_UPPER")) // 2, 0)
-            last = total - first
-        before.append(-first)
-        after.append(extra - last)
-    y = pad(y, [*before, *after], axes=range(2, y.rank))
+            total = (axis.size - 1) * axis.stride + axis.reach + 1 + extra[n] - wanted
+            before = dims.maximum((total + int(auto_pad != "SAME_UPPER")) // 2, 0)
+            axes[n] = dataclasses.replace(axis, before=before, after=total - before)
+    y = convolution.conv_transpose(x, w, axes, group, extra)
     return y if bias is None else y + per_channel(bias, y)
 
 
-def _spread(x: Tensor, w: Tensor, axes: list[_Axis], groups: int) -> Tensor:
-    """The whole transposed convolution, as an ordinary one with the filters reversed.
-
-    Where the stride divides the window, each of the `stride` phases of the result gets filters of
-    its own. Along any other axis, zeros go between the input's elements.
-    """
-    phases = [a.stride if a.window % a.stride == 0 and a.dilation == 1 else 1 for a in axes]
-    full = []
-    for n, (axis, count) in enumerate(zip(axes, phases)):
-        x = _with_gaps(x, 2 + n, axis.stride // count)
-        reach = (axis.window // count - 1) * axis.dilation
-        full.append(_Axis(x.shape[2 + n], axis.window // count, 1, axis.dilation, reach, reach))
-    rank, depth, filters = len(axes), w.shape[0] // groups, w.shape[1] * groups
-    window = [axis.window for axis in full]
-    w = w.reshape([groups, depth, w.shape[1], *_interleave(window, phases)])
-    w = w.transpose([0, 2, *range(4, w.rank, 2), 1, *range(3, w.rank, 2)])
-    w = w.reshape([filters * dims.product(phases), depth, *window])
-    for n in range(2, w.rank):
-        w = w.slice(n, None, None, -1)
-    y = fn.conv(x, w, ops.Conv(groups=groups, **_sliding(full)))
-    batch, _, *space = y.shape
-    y = y.reshape([batch, filters, *phases, *space])
-    y = y.transpose([0, 1, *_interleave(range(2 + rank, y.rank), range(2, 2 + rank))])
-    return y.reshape([batch, filters, *(size * count for size, count in zip(space, phases))])
-
-
-def _interleave(first: Ints, second: Ints) -> list[int]:
-    return [entry for pair in zip(first, second) for entry in pair]
-
-
-def _with_gaps(x: Tensor, axis: int, step: int) -> Tensor:
-    """`x` with its elements `step` apart along `axis`, and zeros between them."""
-    if step == 1:
-        return x
-    size = x.shape[axis]
-    spaced = pad(x.unsqueeze(axis + 1), [0, step - 1], axes=[axis + 1])
-    shape: Shape = (*x.shape[:axis], size * step, *x.shape[axis + 1 :])
-    return pad(spaced.reshape(shape), [0, 1 - step], axes=[axis])
+@onnx_op("Col2Im")
+def col2im(
+    columns: Tensor,
+    image_shape: Sizes,
+    block_shape: Ints,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    for size in image_shape:
+        columns.graph.require_at_most(0, size, f"the image shape {image_shape} is negative")
+    axes = windows.spatial_axes((1, 1, *image_shape), block_shape, strides, dilations, pads)
+    return windows.fold(columns, axes)
 
 
 @onnx_op("MaxPool")
@@ -193,11 +108,39 @@ def max_pool(
     ceil_mode: bool = False,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: int = 0,  # It concerns only the second output, which is refused.
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints = (),
+    node: Node,
+) -> list[Tensor]:
+    given = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    axes = [axis.padded(auto_pad, ceil_mode) for axis in given]
+    y = pooling.pool(x, "max", axes)
+    if node.outputs == 1:
+        return [y]
+    offsets, plane = pooling.max_pool_indices(x, axes), x.shape[2:]
+    if storage_order:
+        by_columns = fn.iota(x.graph, dims.product(plane)).reshape(plane[::-1])
+        offsets = fn.take(by_columns.transpose(range(len(plane))[::-1]).reshape([-1]), offsets, 0)
+    channel = fn.positions(y, 0) * x.shape[1] + fn.positions(y, 1)
+    return [y, channel * dims.product(plane) + offsets]
+
+
+@onnx_op("MaxUnpool")
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Sizes | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return _pool(x, "max", [axis.padded(auto_pad, ceil_mode) for axis in axes])
+    axes = windows.spatial_axes(x.shape, kernel_shape, strides, pads=pads)
+    space = ((a.size - 1) * a.stride + a.window - a.before - a.after for a in axes)
+    shape: Shape = (*x.shape[:2], *space) if output_shape is None else tuple(output_shape)
+    expect(len(shape) == x.rank, f"{x.rank} sizes in output_shape, got {list(shape)}")
+    zeros = fn.full(x.graph, shape, 0, x.dtype).reshape([dims.product(shape)])
+    return fn.put_nd(zeros, [indices], x, ops.Scatter("set")).reshape(shape)
 
 
 @onnx_op("AveragePool")
@@ -213,19 +156,36 @@ def average_pool(
     strides: Ints = (),
 ) -> Tensor:
     given = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    counted = axes = [axis.padded(auto_pad, ceil_mode) for axis in given]
-    total = _pool(x.astype(widened(x.dtype)), "sum", axes)
-    if count_include_pad:  # The padding counts, but what `ceil_mode` adds beyond it does not.
-        counted = [
-            dataclasses.replace(
-                a, size=a.before + a.size + a.after, before=0, after=b.after - a.after
-            )
-            for a, b in zip((axis.padded(auto_pad) for axis in given), axes)
-        ]
-    if all(axis.before == axis.after == 0 for axis in counted):
-        return (total / dims.product(kernel_shape)).astype(x.dtype)
-    ones = fn.full(x.graph, [1, 1, *(axis.size for axis in counted)], 1, total.dtype)
-    return (total / _pool(ones, "sum", counted)).astype(x.dtype)
+    return pooling.average_pool(x, given, ceil_mode, count_include_pad, auto_pad)
+
+
+def _raised(x: Tensor, p: float) -> Tensor:
+    expect(p > 0, f"a positive p, got {p}")
+    wide = abs(x.astype(widened(x.dtype)))
+    return fn.power(wide, wide.like(p))
+
+
+@onnx_op("LpPool")
+def lp_pool(
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    total = pooling.pool(_raised(x, p), "sum", [axis.padded(auto_pad, ceil_mode) for axis in axes])
+    return _raised(total, 1 / p).astype(x.dtype)
+
+
+@onnx_op("GlobalLpPool")
+def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
+    total = fn.reduce(_raised(x, p), "sum", range(2, x.rank), keepdims=True)
+    return _raised(total, 1 / p).astype(x.dtype)
 
 
 @onnx_op("GlobalAveragePool")

@@ -1,0 +1,58 @@
+"""Activation functions of floats. Each keeps NaN, and is finite wherever its true value is."""
+
+from collections.abc import Sequence
+
+from tenjit.dialect import Tensor, composites, elementwise, ops, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.tensor import Operand
+from tenjit.dialect.types import widened
+
+
+def relu(x: Tensor) -> Tensor:
+    return fn.maximum(x, 0)
+
+
+def leaky_relu(x: Tensor, alpha: Operand = 0.01) -> Tensor:
+    return fn.where(x < 0, x * alpha, x)
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return fn.where(x < 0, elementwise(ops.Expm1(), x) * alpha, x)
+
+
+def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return fn.where(x < 0, elementwise(ops.Expm1(), x / alpha) * alpha, x)
+
+
+def hard_sigmoid(x: Tensor, alpha: float, beta: float = 0.5) -> Tensor:
+    return fn.minimum(fn.maximum(x * alpha + beta, 0), 1)
+
+
+def hard_swish(x: Tensor) -> Tensor:
+    return x * hard_sigmoid(x, 1 / 6)
+
+
+def softplus(x: Tensor) -> Tensor:
+    return fn.maximum(x, 0) + fn.log1p(fn.exp(-abs(x)))
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * fn.sigmoid(x)
+
+
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    return x.graph.emit(composites.Gelu(approximate), x)
+
+
+def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return x.graph.emit(composites.Softmax(shapes.axes(axes, x.rank)), x)
+
+
+def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    wide = x.astype(widened(x.dtype))
+    shifted = wide - fn.reduce(wide, "max", axes, keepdims=True)
+    # The peak's own 1 stays out of the sum, where it would swallow a log-probability near zero.
+    peaks = shifted.equal(0)
+    rest = fn.reduce(fn.where(peaks, 0, fn.exp(shifted)), "sum", axes, keepdims=True)
+    ties = fn.reduce(peaks.astype(wide.dtype), "sum", axes, keepdims=True) - 1
+    return (shifted - fn.log1p(rest + ties)).astype(x.dtype)
