@@ -7,6 +7,9 @@ from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import Group
 
+#: About how many operations a sort spends on each byte of its keys.
+_SORTING_A_BYTE = 8
+
 
 def flops(group: Group) -> Dim:
     return flops_of(group.members)
@@ -25,6 +28,8 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
                 counts.append(2 * (q.size + member.size) * k.shape[-2])
             case ops.Pool(window=window), _:
                 counts.append(member.size * dims.product(window))
+            case ops.Argsort(), [keys]:
+                counts.append(keys.size * keys.dtype.itemsize * _SORTING_A_BYTE)
             case ops.Combining(), [x]:
                 counts.append(x.size)
             case ops.Elementwise() as op, _ if not isinstance(op, ops.Copy):

@@ -10,7 +10,17 @@ from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.ops.base import Op
 from tenjit.dialect.ops.elementwise import Add, Binary, Max, Min, Mul
-from tenjit.dialect.types import BOOL, FLOATS, INT64, NUMBERS, Array, DType, TensorType, widened
+from tenjit.dialect.types import (
+    BOOL,
+    FLOATS,
+    INT64,
+    NUMBERS,
+    UNSIGNED,
+    Array,
+    DType,
+    TensorType,
+    widened,
+)
 
 Kind = Literal["sum", "prod", "max", "min"]
 _COMBINERS: dict[str, Binary] = {"sum": Add(), "prod": Mul(), "max": Max(), "min": Min()}
@@ -74,6 +84,8 @@ class Scatter(Op):
     """The matrix `x`, with each row of `updates` in turn set at, or combined into, its index."""
 
     kind: Literal["set", Kind]
+    #: A promise that no index is repeated, so that the updates need no order.
+    distinct: bool = False
     operands = ("x", "indices", "updates")
 
     @property
@@ -91,6 +103,22 @@ class Scatter(Op):
         for index, row in zip(indices, updates):
             result[index] = combiner.evaluate(result[index], row) if combiner else row
         return result
+
+
+class Argsort(Op):
+    """Where the `count` least keys of each row are, least first. Equal keys keep their order."""
+
+    count: Dim
+    operands = ("keys",)
+
+    def infer(self, keys: TensorType) -> TensorType:
+        self.check(keys.rank == 2 and keys.dtype in UNSIGNED, "a matrix of unsigned integers", keys)
+        too_many = dims.is_nonnegative(self.count - keys.shape[1] - 1)
+        self.check(not too_many, f"rows of at least {self.count} keys", keys)
+        return TensorType((keys.shape[0], self.count), INT64)
+
+    def evaluate(self, keys: Array) -> Array:
+        return np.argsort(keys, kind="stable")[:, : dims.estimate(self.count)]
 
 
 class Matmul(Op):

@@ -1,8 +1,9 @@
 """Scatter. A task owns a block of columns."""
 
+from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.loop import Loops
-from tenjit.compiler.codegen.scatters import apply_updates, copy_operand
+from tenjit.compiler.codegen.scatters import apply_update, copy_operand
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
@@ -18,7 +19,11 @@ def scatter(kernel: Kernel, anchor: Tensor) -> None:
             copy_operand(task, anchor, point)
 
     def update(task: Task, block: Dim) -> None:
-        apply_updates(task, anchor, Span.block(block, COLUMNS, width), loops.lanes)
+        indices = anchor.operands[1]
+        for number in Span.whole(indices.size).each():
+            row = b.variable(task.value(indices, (number,)), anchor.shape[0])
+            for column in Span.block(block, COLUMNS, width).vectors(loops.lanes):
+                apply_update(task, anchor, number, row, column)
 
     kernel.phase(loops.blocks.grid, copy)
     kernel.phase((dims.ceildiv(width, COLUMNS),), update)

@@ -10,6 +10,7 @@ from tenjit.compiler.codegen.cpu.matmul import matmul
 from tenjit.compiler.codegen.cpu.reduce import reduce
 from tenjit.compiler.codegen.cpu.scan import scan
 from tenjit.compiler.codegen.cpu.scatter import scatter
+from tenjit.compiler.codegen.cpu.sort import sort
 from tenjit.compiler.codegen.cpu.window import window
 from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention
@@ -23,5 +24,6 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
     ops.Reduce: reduce,
     ops.Scan: scan,
     ops.Scatter: scatter,
+    ops.Argsort: sort,
     ops.Concat: concat,
 }

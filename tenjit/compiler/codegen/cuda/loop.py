@@ -1,6 +1,6 @@
 """Plain loops: a thread for each element or vector, with neighbouring threads side by side."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.cuda import device
@@ -77,6 +77,17 @@ class Threads:
             device.below(along * width + thread % width, columns.extent) as column,
         ):
             yield dict(zip(self.nest.loops, [*outer, row, column]))
+
+
+def each_thread(kernel: Kernel, grid: Shape, body: Callable[..., None]) -> None:
+    """Add a launch with a thread for each cell of `grid`, which runs `body(block, *cell)`."""
+    count = dims.product(grid)
+
+    def run(block: Block, number: Dim) -> None:
+        with device.below(number * THREADS + block.thread, count) as mine:
+            body(block, *map(b.named, indexing.unravel(mine, grid), grid))
+
+    kernel.launch((dims.ceildiv(count, THREADS),), THREADS, run)
 
 
 def loop(kernel: Kernel) -> None:

@@ -1,29 +1,55 @@
-"""Scatter. A thread owns one column of some of the rows, and looks through every index."""
+"""Scatter. A thread takes a column of an update.
 
-from tenjit.compiler.codegen.cuda import device
+Where indices may repeat they are sorted first, and one thread applies all that are equal, in order.
+"""
+
+from tenjit.compiler.codegen import builder as b
+from tenjit.compiler.codegen.builder import Value
 from tenjit.compiler.codegen.cuda.kernel import Block, Kernel
-from tenjit.compiler.codegen.cuda.loop import THREADS, Threads
-from tenjit.compiler.codegen.scatters import apply_updates, copy_operand
-from tenjit.compiler.codegen.span import Span
-from tenjit.dialect import Tensor, dims, indexing
+from tenjit.compiler.codegen.cuda.loop import THREADS, Threads, each_thread
+from tenjit.compiler.codegen.cuda.sort import Runs
+from tenjit.compiler.codegen.scatters import apply_update, copy_operand
+from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
-
-#: Narrow rows are shared among owners until there are this many threads.
-ENOUGH_THREADS = 4096
+from tenjit.dialect.types import INT64
 
 
 def scatter(kernel: Kernel, anchor: Tensor) -> None:
-    threads, (rows, width) = Threads(kernel, anchor.shape, kernel.group.offsets()), anchor.shape
-    owners = dims.minimum(dims.ceildiv(ENOUGH_THREADS, dims.maximum(width, 1)), rows)
+    op, (_, indices, updates) = anchor.op, anchor.operands
+    assert isinstance(op, ops.Scatter)
+    threads, count = Threads(kernel, anchor.shape, kernel.group.offsets()), indices.size
+    runs = Runs(kernel, (1, count), INT64, count)
 
     def copy(block: Block, number: Dim) -> None:
         for point in threads.points(block, number):
             copy_operand(block, anchor, point)
 
-    def update(block: Block, number: Dim) -> None:
-        with device.below(number * THREADS + block.thread, owners * width) as mine:
-            owner, column = indexing.unravel(mine, (owners, width))
-            apply_updates(block, anchor, Span(column, column + 1, width), 1, owner, owners)
+    def apply(block: Block, number: Value, row: Value, column: Dim) -> None:
+        numbers = b.variable(number, count), b.variable(row, anchor.shape[0])
+        apply_update(block, anchor, *numbers, column)
+
+    def update_alone(block: Block, number: Dim, column: Dim) -> None:
+        apply(block, b.number(number), block.value(indices, (number,)), column)
+
+    def update_in_order(block: Block, rank: Dim, column: Dim) -> None:
+        rows, numbers = runs.result(block)
+        row, here = rows[rank], b.number(rank)
+
+        def is_alike(other: Value) -> Value:
+            within = b.smaller(b.larger(other, 0), count - 1)
+            return within.eq(other) & rows[within].eq(row)
+
+        if op.combiner is None:
+            with b.when(~is_alike(here + 1)):
+                apply(block, numbers[rank], row, column)
+        else:
+            with b.when(~is_alike(here - 1)), b.loop_while(is_alike, [here]) as step:
+                apply(block, numbers[step.carry[0]], row, column)
+                step.carry = [step.carry[0] + 1]
 
     kernel.launch((threads.blocks,), THREADS, copy)
-    kernel.launch((dims.ceildiv(owners * width, THREADS),), THREADS, update)
+    if op.distinct or dims.is_nonnegative(1 - count):
+        each_thread(kernel, updates.shape, update_alone)
+    else:
+        runs.sort(lambda block, _, number: block.value(indices, (number,)))
+        each_thread(kernel, updates.shape, update_in_order)

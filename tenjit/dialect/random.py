@@ -1,0 +1,94 @@
+"""Random numbers from Philox 2x32-10, of "Parallel random numbers: as easy as 1, 2, 3" (2011).
+
+An element is a function of its position and its *stream*, which stands for the seed, the op and the
+turn of each loop around it. So there is no state, the ops fuse like any others, and the numbers
+depend on neither the device nor the threads.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from weakref import WeakKeyDictionary
+
+import ml_dtypes
+import numpy as np
+
+from tenjit.dialect import control, dims, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.graph import Graph
+from tenjit.dialect.tensor import Tensor, elementwise
+from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, widened
+from tenjit.errors import ModelError
+
+_UINT64 = np.dtype(np.uint64)
+_LOW_HALF = 0xFFFF_FFFF
+#: 2**64 divided by the golden ratio.
+_GOLDEN = 0x9E37_79B9_7F4A_7C15
+
+_op_numbers: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
+
+
+def bits(graph: Graph, shape: Sequence[Dim], seed: int | None = None) -> Tensor:
+    """Uniform uint64s. `seed` is the op's own; without one it takes the call's."""
+    for size in shape:
+        graph.require_at_most(0, size, f"the shape {list(shape)} has a negative size")
+    stream = control.seed(graph) if seed is None else graph.constant(seed % 2**64, _UINT64)
+    stream = stream.astype(_UINT64)
+    for number in next(_op_numbers.setdefault(graph, itertools.count(1))), *graph.turns:
+        stream = _scramble(stream + stream.like(number) * _GOLDEN)
+    positions = fn.iota(graph, dims.product(shape)).reshape(shape).astype(_UINT64)
+    return philox(positions + (stream & (_LOW_HALF << 32)), key=stream)
+
+
+def uniform(graph: Graph, shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
+    """In [0, 1), at even steps as fine as `dtype` has just below 1."""
+    _check_float(dtype)
+    digits = ml_dtypes.finfo(dtype).nmant + 1
+    return _fraction(bits(graph, shape, seed), digits, widened(dtype)).astype(dtype)
+
+
+def normal(graph: Graph, shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
+    """With mean 0 and variance 1, by the Box-Muller transform."""
+    _check_float(dtype)
+    if dtype == FLOAT64:
+        tail, turn = (1 - uniform(graph, shape, dtype, seed) for _ in range(2))
+    else:
+        drawn = bits(graph, shape, seed)
+        tail, turn = _fraction(drawn, 31, FLOAT32) + 2.0**-31, _fraction(drawn, 24, FLOAT32, 32)
+    radius = fn.sqrt(fn.log(tail) * -2)
+    return (radius * elementwise(ops.Cos(), turn * math.tau)).astype(dtype)
+
+
+def philox(counter: Tensor, key: Tensor) -> Tensor:
+    """Encrypt uint64 counters, whose low half is the first word, with the low half of `key`."""
+    # Words are held in 64 bits, for the sake of the product. Only `first` has a clean high half.
+    first, second = counter & _LOW_HALF, _shifted(counter, 32)
+    for round in range(10):
+        product = first * 0xD256_D193
+        round_key = key + round * (_GOLDEN >> 32)
+        first, second = (_shifted(product, 32) ^ second ^ round_key) & _LOW_HALF, product
+    return first | elementwise(ops.ShiftLeft(), second, 32)
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """SplitMix64's output function: one-to-one, and each bit of `x` bears on every bit."""
+    for shift, factor in (30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB):
+        x = (x ^ _shifted(x, shift)) * factor
+    return x ^ _shifted(x, 31)
+
+
+def _fraction(drawn: Tensor, digits: int, dtype: DType, end: int = 64) -> Tensor:
+    """The `digits` bits below bit `end`, after a binary point."""
+    whole = _shifted(drawn, end - digits) & (2**digits - 1)
+    # CPUs convert vectors of signed integers, and narrow ones best.
+    return whole.astype(INT32 if digits < 32 else INT64).astype(dtype) * 2.0**-digits
+
+
+def _shifted(x: Tensor, count: int) -> Tensor:
+    return elementwise(ops.ShiftRight(), x, count)
+
+
+def _check_float(dtype: DType) -> None:
+    if dtype not in FLOATS:
+        raise ModelError(f"random numbers of this kind are floats, and not {dtype}")
