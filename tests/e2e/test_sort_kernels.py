@@ -9,7 +9,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect import ops, selection, sorting
 from tenjit.dialect import random as rng
 from tenjit.dialect.interpreter import interpret
-from tenjit.dialect.types import FLOAT32, FLOAT64
+from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
 from tests.e2e.harness import GPU, assert_close, compile_graph, random, trace
 from tests.e2e.test_kernels import each_device, each_target, schedules
 
@@ -125,3 +125,19 @@ def test_random_numbers_are_the_same_everywhere(target):
     assert schedules(model) == ["loop", "loop"]
     assert_close(model(x)[0], flat, 0)
     assert_close(model(x)[1], bell, 1e-6)
+
+
+@pytest.mark.slow
+@each_device
+def test_a_row_of_over_a_million(target):
+    def long(x):
+        return [
+            sorting.argsort(x, 0),
+            sorting.top_k(x, 50, 0)[1],
+            fn.scan(x.astype(INT64), "sum", 0),
+        ]
+
+    x = tied(1_200_003)
+    got = compile_graph(trace(long, (("n",), F32)), target)(x)
+    for one, want in zip(got, [order(x), order(-x)[:50], x.astype(INT64).cumsum()], strict=True):
+        assert_close(one, want)

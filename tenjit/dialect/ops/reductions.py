@@ -100,7 +100,8 @@ class Scatter(Op):
 
     def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
         result, combiner = np.array(x), self.combiner
-        for index, row in zip(indices, updates):
+        # NumPy promises no order for repeated indices, so those go one at a time.
+        for index, row in [(indices, updates)] if self.distinct else zip(indices, updates):
             result[index] = combiner.evaluate(result[index], row) if combiner else row
         return result
 
