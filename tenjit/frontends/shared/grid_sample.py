@@ -40,15 +40,15 @@ def _taps(
     return [(_bounded(cell + n, size, padding, align_corners), weight) for n, weight in weights]
 
 
-def sample(
+def corners(
     x: Tensor,
     leading: Sequence[Tensor],
     points: Sequence[Tensor],
     mode: Mode = "linear",
     padding: Padding = "zeros",
     align_corners: bool = False,
-) -> Tensor:
-    """`x[*leading, *points, :]`, where `points` are floats that count in pixels.
+) -> list[Tensor]:
+    """The terms of `x[*leading, *points, :]`, where `points` are floats that count in pixels.
 
     All of them broadcast. With `align_corners`, "reflection" mirrors in the outer pixels.
     """
@@ -63,7 +63,7 @@ def sample(
         pixel = fn.where(reduce(operator.and_, inside).unsqueeze(-1), pixel, 0)
         weight = reduce(operator.mul, weights).astype(x.dtype).unsqueeze(-1)
         terms.append(pixel if mode == "nearest" else pixel * weight)
-    return reduce(operator.add, terms)
+    return terms
 
 
 def grid_sample(
@@ -81,5 +81,5 @@ def grid_sample(
     pixels = x.move_axis(1, -1)
     if mode != "nearest":
         pixels = pixels.astype(widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
-    y = sample(pixels, [fn.positions(points[0], 0)], points, mode, padding, align_corners)
-    return y.move_axis(-1, 1).astype(x.dtype)
+    terms = corners(pixels, [fn.positions(points[0], 0)], points, mode, padding, align_corners)
+    return reduce(operator.add, terms).move_axis(-1, 1).astype(x.dtype)

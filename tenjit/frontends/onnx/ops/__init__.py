@@ -3,13 +3,18 @@
 # ruff: noqa: F401
 from tenjit.frontends.onnx.ops import (
     activations,
+    attention,
     creation,
     elementwise,
     indexing,
+    microsoft,
     normalization,
     products,
+    quantization,
     reductions,
     reshaping,
     resize,
+    sampling,
+    signals,
     windows,
 )

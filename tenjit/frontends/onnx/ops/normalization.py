@@ -12,13 +12,13 @@ from tenjit.frontends.shared import activations, norms
 from tenjit.frontends.shared.norms import per_channel
 
 
-def _axes_from(axis: int, x: Tensor) -> tuple[int, ...]:
+def axes_from(axis: int, x: Tensor) -> tuple[int, ...]:
     return tuple(range(shapes.axis(axis, x.rank), x.rank))
 
 
 def _softmax_axes(x: Tensor, axis: int | None, node: Node) -> tuple[int, ...]:
     if node.opset < 13:
-        return _axes_from(1 if axis is None else axis, x)
+        return axes_from(1 if axis is None else axis, x)
     return (shapes.axis(-1 if axis is None else axis, x.rank),)
 
 
@@ -51,7 +51,7 @@ def layer_norm(
     stash_type: int = 1,
     node: Node,
 ) -> list[Tensor]:
-    axes = _axes_from(axis, x)
+    axes = axes_from(axis, x)
     y = norms.affine(norms.layer_norm(x, axes, epsilon), scale, bias)
     if node.outputs == 1:
         return [y]
@@ -63,13 +63,13 @@ def layer_norm(
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    y = norms.rms_norm(x, _axes_from(axis, x), epsilon)
+    y = norms.rms_norm(x, axes_from(axis, x), epsilon)
     return y.astype(scale.dtype) * scale.broadcast_to(x.shape)
 
 
 @onnx_op("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    y = norms.layer_norm(x, _axes_from(2, x), epsilon)
+    y = norms.layer_norm(x, axes_from(2, x), epsilon)
     return y * per_channel(scale, x) + per_channel(bias, x)
 
 

@@ -5,11 +5,13 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS
 from tenjit.frontends.onnx.registry import expect, onnx_op
 from tenjit.frontends.shared.einsum import einsum
+from tenjit.frontends.shared.linalg import determinant
 
 onnx_op("MatMul")(fn.matmul)
+onnx_op("Det")(determinant)
 
 
-def _scaled(x: Tensor, factor: float) -> Tensor:
+def scaled(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
     return x * factor if x.dtype in FLOATS else (x.astype(FLOAT64) * factor).astype(x.dtype)
@@ -29,8 +31,8 @@ def gemm(
     expect(a.rank > 0 and b.rank == 2, f"rows and a matrix, got {a.type} and {b.type}")
     a = a.move_axis(-1, -2) if transA and a.rank > 1 else a
     y = fn.matmul(a, b.transpose([1, 0]) if transB else b)
-    y = _scaled(y, alpha)
-    return y if c is None or beta == 0 else y + _scaled(c, beta).broadcast_to(y.shape)
+    y = scaled(y, alpha)
+    return y if c is None or beta == 0 else y + scaled(c, beta).broadcast_to(y.shape)
 
 
 @onnx_op("Einsum")

@@ -1,0 +1,139 @@
+"""Spectra of signals, and counts of n-grams."""
+
+from typing import Literal
+
+import numpy as np
+
+from tenjit.dialect import Tensor, dims, elementwise, indexing, ops, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
+from tenjit.frontends.onnx.files import element_type
+from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.shared import fourier
+from tenjit.frontends.shared.padding import pad
+
+
+def _length(x: Tensor, given: Sizes | None, default: Dim, name: str) -> Dim:
+    expect(given is None or len(given) == 1, f"one number as {name}, got {given}")
+    length = given[0] if given else default
+    x.graph.require_at_most(1, length, f"expected a positive {name}, got {length}")
+    return length
+
+
+def _check_signal(x: Tensor) -> None:
+    expect(x.rank >= 2 and x.shape[-1] in (1, 2), f"a last axis of 1 or 2 parts, got {x.type}")
+
+
+@onnx_op("DFT")
+def dft(
+    x: Tensor,
+    dft_length: Sizes | None = None,
+    axis: int | None = None,
+    *,
+    inverse: bool = False,
+    onesided: bool = False,
+    node: Node,
+) -> Tensor:
+    _check_signal(x)
+    axis = shapes.axis((1 if node.opset < 20 else -2) if axis is None else axis, x.rank)
+    expect(axis < x.rank - 1, f"an axis of {x.type} other than the last")
+    x, size, to_real = x.move_axis(axis, -2), x.shape[axis], inverse and onesided
+    length = _length(x, dft_length, 2 * size - 2 if to_real else size, "dft_length")
+    used = length // 2 + 1 if to_real else length
+    x = pad(x, [-2], [0], [used - size]).narrow(-2, 0, used)
+    y = fourier.real_inverse_dft(x, length) if to_real else fourier.dft(x, inverse, onesided)
+    return y.move_axis(-2, axis)
+
+
+@onnx_op("STFT")
+def stft(
+    x: Tensor,
+    frame_step: Sizes,
+    window: Tensor | None = None,
+    frame_length: Sizes | None = None,
+    *,
+    onesided: bool = True,
+) -> Tensor:
+    x = x.unsqueeze(2) if x.rank == 2 else x  # PyTorch exports real signals that way.
+    _check_signal(x)
+    expect(x.rank == 3, f"batch, time and part axes, got {x.type}")
+    batch, size, parts = x.shape
+    step = _length(x, frame_step, 1, "frame_step")
+    length = _length(x, frame_length, window.size if window else size, "frame_length")
+    x.graph.require_at_most(length, size, f"a frame of {length} does not fit in {x.type}")
+    shape = (batch, (size - length) // step + 1, length, parts)
+    item, frame, time, part = indexing.identity(shape)
+    frames = x.view(shape, [item, frame * step + time, part])
+    if window is not None:
+        message = f"the window {window.type} must be as long as a frame, {length}"
+        frames = frames * window.with_shape([length], message).unsqueeze(1)
+    return fourier.dft(frames, onesided=onesided)
+
+
+@onnx_op("MelWeightMatrix")
+def mel_weight_matrix(
+    num_mel_bins: Sizes,
+    dft_length: Sizes,
+    sample_rate: Tensor,
+    lower_edge_hertz: Tensor,
+    upper_edge_hertz: Tensor,
+    *,
+    output_datatype: int = 1,
+) -> Tensor:
+    """Triangles whose corners are evenly spaced in `log(1 + hertz / 700)`, rounded down to bins."""
+    given = sample_rate, lower_edge_hertz, upper_edge_hertz
+    rate, low, high = (number.reshape(()).astype(FLOAT64) for number in given)
+    count = _length(rate, num_mel_bins, 1, "num_mel_bins")
+    length = _length(rate, dft_length, 1, "dft_length")
+    low, high = fn.log1p(low / 700), fn.log1p(high / 700)
+    mels = fn.iota(rate.graph, count + 2).astype(FLOAT64) * ((high - low) / (count + 2)) + low
+    corners = fn.floor(elementwise(ops.Expm1(), mels) * 700 * (length + 1) / rate)
+    left, peak, right = (corners.narrow(0, n, count) for n in range(3))
+    bins = fn.iota(rate.graph, length // 2 + 1).astype(FLOAT64).unsqueeze(1)
+    width = fn.where(bins < peak, peak - left, right - peak)
+    weights = fn.where(bins.equal(peak), 1, fn.maximum((width - abs(bins - peak)) / width, 0))
+    return weights.astype(element_type(output_datatype))
+
+
+def _occurrences(tokens: Tensor, grams: Tensor, step: int) -> Tensor:
+    """How often each row of `grams` occurs along the last axis, with its tokens `step` apart."""
+    *lead, size = tokens.shape
+    length = grams.shape[1]
+    shape = (*lead, dims.maximum(size - (length - 1) * step, 0), *grams.shape)
+    *at, start, _, place = indexing.identity(shape)
+    differs = ~tokens.view(shape, [*at, start + place * step]).equal(grams)
+    return fn.reduce((~fn.reduce(differs, "max", [-1])).astype(FLOAT32), "sum", [-2])
+
+
+@onnx_op("TfIdfVectorizer")
+def tf_idf(
+    x: Tensor,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: Literal["TF", "IDF", "TFIDF"],
+    ngram_counts: Ints,
+    ngram_indexes: Ints,
+    pool_int64s: Ints,
+    weights: Floats = (),
+) -> Tensor:
+    expect(x.rank in (1, 2), f"one or two axes, got {x.type}")
+    tokens, counts = x.astype(INT64), []
+    for length, pool in enumerate(np.split(np.array(pool_int64s), ngram_counts)[1:], 1):
+        expect(len(pool) % length == 0, f"whole {length}-grams in the pool, got {len(pool)} tokens")
+        grams = x.graph.constant(pool.reshape(-1, length), INT64)
+        total = fn.full(x.graph, [*x.shape[:-1], grams.shape[0]], 0, FLOAT32)
+        if min_gram_length <= length <= max_gram_length:
+            for skip in range(max_skip_count + 1 if length > 1 else 1):
+                total = total + _occurrences(tokens, grams, skip + 1)
+        counts.append(total)
+    expect(min(ngram_indexes, default=-1) >= 0, f"places in ngram_indexes, got {ngram_indexes}")
+    zeros = fn.full(x.graph, [max(ngram_indexes) + 1, *x.shape[:-1]], 0, FLOAT32)
+    places, found = x.graph.constant(ngram_indexes, INT64), fn.concat(counts, -1).move_axis(-1, 0)
+    y = fn.put_nd(zeros, [places], found, ops.Scatter("sum")).move_axis(0, -1)
+    y = fn.minimum(y, 1) if mode == "IDF" else y
+    if mode == "TF" or not weights:
+        return y
+    return y * x.graph.constant(weights, FLOAT32).broadcast_to(y.shape)
