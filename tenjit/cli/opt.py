@@ -20,9 +20,11 @@ def opt(
         str, typer.Option(metavar="A,B", help="The passes to run. With none, only verify.")
     ] = "",
     target: flags.Target = "host",
+    seed: Annotated[int | None, typer.Option(help="For the pass fix-seed.")] = None,
     locations: Annotated[bool, typer.Option("--locations", help="Print source ops too.")] = False,
 ) -> None:
     """Run passes on IR text, verifying after each. A line `// -----` separates functions."""
+    from tenjit.compiler.options import Options
     from tenjit.compiler.pipeline import PASSES, run_passes
     from tenjit.compiler.target import find_target
     from tenjit.dialect import Graph
@@ -32,7 +34,7 @@ def opt(
     if unknown := [name for name in names if name not in PASSES]:
         message = f"there is no pass {unknown[0]!r}; there are {', '.join(PASSES)}"
         raise typer.BadParameter(message, param_hint="--passes")
-    flags.checked_options(target=target)
+    options = Options(**flags.checked_options(target=target, seed=seed))
     failed = False
     for line, text in _parts(_read(file)):
         if line > 1:
@@ -41,7 +43,7 @@ def opt(
             graph = Graph("\n" * (line - 1) + text)  # So that MLIR reports the file's own lines.
             verify(graph)
             for name in names:
-                run_passes(graph, [name], find_target(target))
+                run_passes(graph, [name], find_target(target), options)
                 verify(graph)
         except Error as error:
             flags.report(f"{file}:{line}: {error}")

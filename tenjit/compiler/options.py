@@ -27,6 +27,8 @@ class Options:
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     #: The arguments of a function whose values select a compilation.
     static: Sequence[str] = ()
+    #: For a graph's random ops, which then give the same at each call. By default, a fresh one.
+    seed: int | None = None
     #: Whether compilations are looked for in, and saved to, `TENJIT_CACHE_DIR`.
     cache: bool = True
 
@@ -56,6 +58,8 @@ class Options:
         )
         names = isinstance(self.static, Sequence) and all(isinstance(n, str) for n in self.static)
         self._check("static", names, "a list of argument names")
+        valid = self.seed is None or (_is_count(self.seed, -(2**63)) and self.seed < 2**64)
+        self._check("seed", valid, "an integer of 64 bits")
         self._check("cache", isinstance(self.cache, bool), "True or False")
 
     def settled(self) -> Self:

@@ -19,6 +19,7 @@ from tenjit.passes.compose_views import compose_views
 from tenjit.passes.cse import cse
 from tenjit.passes.dce import dce
 from tenjit.passes.expand_composites import expand_composites
+from tenjit.passes.fix_seed import fix_seed
 from tenjit.passes.fold_constants import fold_constants
 from tenjit.passes.fold_into_weights import fold_into_weights
 from tenjit.passes.fold_padding import fold_padding
@@ -38,6 +39,7 @@ from tenjit.runtime.artifact import Artifact
 
 PIPELINE: list[Callable[..., None]] = [
     # Reach one spelling for what exporters write in many ways.
+    fix_seed,
     dce,
     cse,
     fold_constants,
@@ -72,9 +74,13 @@ PASSES = {step.__name__.replace("_", "-"): step for step in PIPELINE}
 PASS_NAMES = [step.__name__.replace("_", "-") for step in PIPELINE]
 
 
-def run_passes(graph: Graph, names: Iterable[str], target: Target | Gpu) -> None:
+def run_passes(
+    graph: Graph, names: Iterable[str], target: Target | Gpu, options: Options | None = None
+) -> None:
     for step in map(PASSES.__getitem__, names):
-        if step is materialize:
+        if step is fix_seed:
+            fix_seed(graph, options.seed if options else None)
+        elif step is materialize:
             materialize(graph, for_gpu=isinstance(target, Gpu))
         elif step is pack_weights:
             width = padded_columns if isinstance(target, Gpu) else partial(panel_width, target)
@@ -90,7 +96,7 @@ def build(graph: Graph, options: Options) -> Artifact:
     _dump("00-imported.mlir", lambda: imported)
     for number, name in enumerate(PASS_NAMES, 1):
         progress.step(name)
-        run_passes(graph, [name], gpu or cpu)
+        run_passes(graph, [name], gpu or cpu, options)
         _dump(f"{number:02}-{name}.mlir", graph.__str__)
     progress.step("generate code")
     if gpu:

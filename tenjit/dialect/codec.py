@@ -114,7 +114,7 @@ class Codec:
         key = self.key(operation)
         if key not in self._ops:
             cls = OPS[operation.name]
-            result = self.decode_type(operation.result.type) if operation.results else None
+            result = self.decode_type(operation.result.type) if cls.result == "tensor" else None
             fields: dict[str, Any] = {
                 field.name: getattr(result, field.name)
                 for field in dataclasses.fields(cls)  # type: ignore[arg-type]

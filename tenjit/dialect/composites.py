@@ -65,6 +65,18 @@ class Softmax(Rowwise):
         return weights * (1 / fn.reduce(weights, "sum", self.axes, keepdims=True))
 
 
+class LogSoftmax(Rowwise):
+    """`x - log(sum(exp(x)))`, without overflow, and accurate near 0."""
+
+    def definition(self, x: Tensor) -> Tensor:
+        shifted = x - fn.reduce(x, "max", self.axes, keepdims=True)
+        # The peak's own 1 stays out of the sum, where it would swallow a result near zero.
+        peaks = shifted.equal(0)
+        rest = fn.reduce(fn.where(peaks, 0, fn.exp(shifted)), "sum", self.axes, keepdims=True)
+        ties = fn.reduce(peaks.astype(x.dtype), "sum", self.axes, keepdims=True) - 1
+        return shifted - fn.log1p(rest + ties)
+
+
 class RmsNorm(Rowwise):
     """`x / sqrt(mean(x**2) + epsilon)`."""
 

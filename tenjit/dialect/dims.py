@@ -20,6 +20,9 @@ from tenjit.dialect.lazy import lazy
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Function = Literal["floordiv", "mod", "min", "max", "broadcast"]
 
+#: No memory holds more elements, and below this a sum of many sizes in bytes cannot overflow.
+MAX_SIZE = 1 << 48
+
 _memoized = lru_cache(maxsize=1 << 14)
 _atom_key = operator.attrgetter("key")
 

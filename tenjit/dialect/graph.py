@@ -7,7 +7,7 @@ changes the module goes through this file.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from tenjit.dialect import dims, ops, tj
 from tenjit.dialect.codec import Codec
 from tenjit.dialect.dim_syntax import symbol_name
 from tenjit.dialect.dims import Dim, Symbol
+from tenjit.dialect.lazy import lazy
 from tenjit.dialect.tensor import Tensor, sources_of
 from tenjit.dialect.types import Array, DType, TensorType
 from tenjit.errors import ModelError
@@ -27,7 +28,15 @@ INLINE_LIMIT = 64
 #: An op remembers this many of the source ops that were folded into it.
 SOURCE_LIMIT = 32
 
+CONTROL_FLOW = ("scf.if", "scf.while")
+
 _EMPTY = "func.func @main() { return }"
+
+
+def blocks_of(operation: ir.Operation) -> list[ir.Block]:
+    """Those of a branch or a loop. A fused group counts as one op."""
+    nested = operation.name in CONTROL_FLOW
+    return [block for region in operation.regions for block in region.blocks] if nested else []
 
 
 class Graph:
@@ -51,6 +60,10 @@ class Graph:
         self.weights: dict[str, Array] = {}
         #: What the source calls each symbol.
         self.labels: dict[Symbol, str] = {}
+        #: Those that get their values in mid-run, as far as they were made by tracing.
+        self.late_symbols: list[Symbol] = []
+        #: The turn of each loop that is being traced, outermost first.
+        self.turns: list[Dim] = []
         self._weight_keys = (f"w{n}" for n in itertools.count() if f'"w{n}"' not in text)
         self._required: set[Dim] = set()
         self._anchor = self.terminator
@@ -65,6 +78,7 @@ class Graph:
         copy = Graph(self.module.operation.get_asm(enable_debug_info=True))
         copy.weights = {key: weight.copy() for key, weight in self.weights.items()}
         copy.labels, copy._required = dict(self.labels), set(self._required)
+        copy.late_symbols = list(self.late_symbols)
         return copy
 
     # The signature
@@ -74,16 +88,36 @@ class Graph:
         for symbol, known in self.labels.items():
             if known == label:
                 return symbol
-        symbol = Symbol(symbol_name(label, {symbol.name for symbol in self.labels}))
-        self.labels[symbol] = label
+        self.labels[symbol := self._unused_symbol(label)] = label
         return symbol
+
+    def fresh_symbol(self, hint: str) -> Symbol:
+        """One for a value that shows only in mid-run."""
+        self.late_symbols.append(self._unused_symbol(f"{hint}_{len(self.late_symbols)}"))
+        return self.late_symbols[-1]
+
+    def _unused_symbol(self, label: str) -> Symbol:
+        return Symbol(symbol_name(label, {s.name for s in [*self.labels, *self.late_symbols]}))
+
+    @lazy
+    def seed(self) -> Symbol:
+        return self.fresh_symbol("seed")
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """Those that the inputs' shapes give."""
+        sizes = (size for tensor in self.inputs for size in tensor.shape)
+        return list(dict.fromkeys(size for size in sizes if isinstance(size, Symbol)))
 
     def add_input(self, name: str, type: TensorType) -> Tensor:
         """A new argument. Each of its sizes is an integer or a symbol."""
         names = [*self.input_names, name]
-        argument = self.body.add_argument(self.codec.encode_type(type), self._location)
+        argument = self.add_argument(self.body, type)
         self._update_signature("arg_attrs", names)
-        return Tensor(self, argument)
+        return argument
+
+    def add_argument(self, block: ir.Block, type: TensorType) -> Tensor:
+        return Tensor(self, block.add_argument(self.codec.encode_type(type), self._location))
 
     def set_outputs(self, outputs: Mapping[str, Tensor]) -> None:
         values = [tensor.value for tensor in outputs.values()]
@@ -160,10 +194,10 @@ class Graph:
         finally:
             self._anchor, self._location, self._created = outer
 
-    def _create(self, op: ops.Op, operands: Iterable[Tensor], *types: TensorType) -> ir.Operation:
+    def create(self, op: ops.Op, operands: Iterable[Tensor], *types: ir.Type) -> ir.Operation:
         operation = ir.Operation.create(
             "tj." + op.name,
-            [self.codec.encode_type(type) for type in types],
+            list(types),
             [operand.value for operand in operands],
             self.codec.encode_op(op),
             loc=self._location,
@@ -174,21 +208,26 @@ class Graph:
 
     def emit(self, op: ops.Op, *operands: Tensor) -> Tensor:
         """Append `op` as it is. The tracer's functions add broadcasts and checks around this."""
-        type = op.infer(*(operand.type for operand in operands))
-        tensor = Tensor(self, self._create(op, operands, type).result)
+        type = self.codec.encode_type(op.infer(*(operand.type for operand in operands)))
+        tensor = Tensor(self, self.create(op, operands, type).result)
         if self._created is not None:
             self._created.append(tensor)
         return tensor
 
     def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
-        """A constant. A large array is not copied, so it must not change afterwards."""
+        """A constant. A large array is not copied, so it must not change afterwards.
+
+        It stands outside any branch or loop, so that all that comes later can use it.
+        """
         with np.errstate(over="ignore"):
             array = np.asarray(value, dtype)
         if array.size <= INLINE_LIMIT:
-            return self.emit(ops.Constant(array.copy(), array.dtype))
-        key = next(self._weight_keys)
-        tensor = self.emit(ops.Weight(key, array.shape, array.dtype))
-        self.weights[key] = array
+            tensor = self.emit(ops.Constant(array.copy(), array.dtype))
+        else:
+            tensor = self.emit(ops.Weight(key := next(self._weight_keys), array.shape, array.dtype))
+            self.weights[key] = array
+        while (owner := tensor.operation.parent) != self.function:
+            tensor.operation.move_before(owner)
         return tensor
 
     def require(self, zero: Dim, message: str) -> None:
@@ -197,25 +236,82 @@ class Graph:
             return
         if dims.is_nonnegative(zero - 1) or dims.is_nonnegative(-zero - 1):
             raise ModelError(message)
-        self._required.add(zero)
-        self._create(ops.Require(zero, message), ())
+        if self._anchor.parent == self.function and dims.variables(zero).isdisjoint(
+            self.late_symbols
+        ):
+            self._required.add(zero)
+        self.create(ops.Require(zero, message), ())
 
     def require_at_most(self, small: Dim, large: Dim, message: str) -> None:
         self.require(dims.maximum(small - large, 0), message)
 
+    # Control flow
+
+    def new_block(self) -> ir.Block:
+        """One to trace into. A placeholder holds it until `add_control_flow` takes it."""
+        place = ir.InsertionPoint(self._anchor)
+        holder = ir.Operation.create("scf.execute_region", regions=1, loc=self._location, ip=place)
+        block = holder.regions[0].blocks.append()
+        ir.Operation.create("scf.yield", loc=self._location, ip=ir.InsertionPoint(block))
+        return block
+
+    @contextmanager
+    def inside(self, block: ir.Block, *turn: Dim) -> Iterator[None]:
+        """Build at the end of `block`, which with a `turn` is the body of a loop."""
+        outer = self._anchor, self.turns
+        self._anchor = block.operations[len(block.operations) - 1].operation
+        self.turns = [*self.turns, *turn]
+        try:
+            yield
+        finally:
+            self._anchor, self.turns = outer
+
+    def end_block(self, name: str, operands: Sequence[ir.Value]) -> None:
+        old, place = self._anchor, ir.InsertionPoint(self._anchor)
+        self._anchor = ir.Operation.create(name, [], operands, loc=self._location, ip=place)
+        old.erase()
+
+    def add_control_flow(
+        self,
+        name: str,
+        operands: Sequence[ir.Value],
+        types: Sequence[TensorType],
+        blocks: Sequence[ir.Block],
+        attributes: Mapping[str, ir.Attribute] | None = None,
+    ) -> list[Tensor]:
+        """The handles in `blocks` must not be used again."""
+        results, place = list(map(self.codec.encode_type, types)), ir.InsertionPoint(self._anchor)
+        operation = ir.Operation.create(
+            name, results, operands, attributes, regions=len(blocks), loc=self._location, ip=place
+        )
+        for region, block in zip(operation.regions, blocks):
+            holder = block.owner.operation
+            block.append_to(region)
+            holder.erase()
+        return [Tensor(self, result) for result in operation.results]
+
     # Reading and rewriting
 
-    def operations(self) -> list[ir.Operation]:
-        return [op.operation for op in self.body.operations][:-1]
+    def operations(self, block: ir.Block | None = None) -> list[ir.Operation]:
+        """All but terminators, in the order of the text: also those in branches and loops."""
+        found = []
+        for operation in [op.operation for op in (block or self.body).operations][:-1]:
+            found.append(operation)
+            for inner in blocks_of(operation):
+                found += self.operations(inner)
+        return found
 
-    def tensors(self) -> list[Tensor]:
-        """The results of the function's own ops, in order."""
-        return [Tensor(self, result) for op in self.operations() for result in op.results]
+    def tensors(self, operations: Iterable[ir.Operation] | None = None) -> list[Tensor]:
+        """The results of `operations`, by default of all."""
+        operations = self.operations() if operations is None else operations
+        return [Tensor(self, r) for op in operations if op.name != "tj.holds" for r in op.results]
 
     def requirements(self) -> list[tuple[ops.Require, tuple[str, ...]]]:
-        """Each condition on sizes, with the source ops that set it."""
-        found = [op for op in self.operations() if op.name == "tj.require"]
-        return [(self.codec.decode_op(op), sources_of(op.location)) for op in found]  # type: ignore[misc]
+        """Each condition that the inputs' sizes decide, with the source ops that set it."""
+        given = set(self.symbols)
+        found = [op.operation for op in self.body.operations if op.operation.name == "tj.require"]
+        decoded = ((self.codec.decode_op(op), sources_of(op.location)) for op in found)
+        return [(op, sources) for op, sources in decoded if op.variables <= given]  # type: ignore[misc]
 
     def replace(self, old: Tensor, new: Tensor, built: Iterable[Tensor] = ()) -> None:
         """Use `new` wherever `old` is used, then erase `old` and whatever only it needed.

@@ -20,7 +20,17 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.tensor import Tensor
 
 #: The ops that decide their kernel's loops.
-ANCHORS = (ops.Matmul, ops.Conv, Attention, ops.Pool, ops.Reduce, ops.Scan, ops.Scatter, ops.Concat)
+ANCHORS = (
+    ops.Matmul,
+    ops.Conv,
+    Attention,
+    ops.Pool,
+    ops.Reduce,
+    ops.Scan,
+    ops.Scatter,
+    ops.Argsort,
+    ops.Concat,
+)
 #: The slot of a result that lives in the caller's buffer, and not in the arena.
 NO_SLOT = -1
 
@@ -28,7 +38,7 @@ NO_SLOT = -1
 def is_free(tensor: Tensor) -> bool:
     """Whether it needs no memory, so that each group that uses it gets a copy of the op."""
     scalar = isinstance(tensor.op, ops.Constant) and tensor.size == 1
-    return scalar or isinstance(tensor.op, ops.View | ops.Iota | ops.Sizes)
+    return scalar or isinstance(tensor.op, ops.View | ops.Iota | ops.Sizes | ops.Seed)
 
 
 def reads(tensor: Tensor, position: Position) -> list[tuple[Tensor, Position]]:
@@ -83,6 +93,16 @@ class Group:
     def anchor(self) -> Tensor | None:
         return next((m for m in reversed(self.members) if isinstance(m.op, ANCHORS)), None)
 
+    @cached_property
+    def updated(self) -> Tensor | None:
+        """The input that its result may share memory with, of which it then changes only part."""
+        if self.anchor is None or not isinstance(self.anchor.op, ops.Scatter):
+            return None
+        x, *others = self.anchor.operands
+        base = x.unview()[0]
+        alone = base not in (other.unview()[0] for other in others)
+        return base if alone and x.is_reshape and base in self.inputs else None
+
     @property
     def slots(self) -> list[int]:
         """Where in the arena each result lives."""
@@ -134,12 +154,21 @@ class Group:
         return [(t, indexing.ravel(p, t.shape)) for t in self.inputs for p in found.get(t, ())]
 
 
+def is_group(operation: ir.Operation) -> bool:
+    return operation.name == "scf.execute_region"
+
+
 def groups(graph: Graph) -> list[Group]:
-    return [Group(graph, op) for op in graph.operations() if op.name == "scf.execute_region"]
+    return [Group(graph, op) for op in graph.operations() if is_group(op)]
 
 
-def outline(members: Sequence[Tensor], domain: Shape, stores: Mapping[Tensor, Position]) -> None:
-    """Move `members` into a new group at the end of the function, whose results are `stores`."""
+def outline(
+    members: Sequence[Tensor],
+    domain: Shape,
+    stores: Mapping[Tensor, Position],
+    before: ir.Operation,
+) -> None:
+    """Move `members` into a new group, whose results are `stores`."""
     graph = members[0].graph
     codec, location = graph.codec, members[-1].operation.location
     maps = [codec.encode_dims(position) for position in stores.values()]
@@ -153,7 +182,7 @@ def outline(members: Sequence[Tensor], domain: Shape, stores: Mapping[Tensor, Po
         },
         regions=1,
         loc=location,
-        ip=ir.InsertionPoint(graph.terminator),
+        ip=ir.InsertionPoint(before),
     )
     with location:
         body = ir.InsertionPoint(region.regions[0].blocks.append())

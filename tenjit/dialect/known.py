@@ -56,8 +56,7 @@ def _is_candidate(tensor: Tensor) -> bool:
         return False
     if dims.variables(*tensor.shape) or dims.estimate(tensor.size) > SIZE_LIMIT:
         return False
-    fields = (v if isinstance(v, tuple) else (v,) for v in vars(tensor.op).values())
-    used = dims.variables(*(entry for field in fields for entry in field))
+    used = tensor.op.variables
     return isinstance(tensor.op, ops.Sizes) or all(isinstance(v, Index) for v in used)
 
 

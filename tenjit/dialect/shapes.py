@@ -13,9 +13,6 @@ from tenjit.errors import ModelError
 if TYPE_CHECKING:
     from tenjit.dialect.graph import Graph
 
-#: No axis is this long, so a slice bound beyond it means "to the end".
-_UNBOUNDED = 1 << 48
-
 
 def axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
@@ -105,7 +102,7 @@ def slice_range(size: Dim, start: Dim | None, stop: Dim | None, step: int) -> tu
         raise ModelError("a slice's step cannot be zero")
 
     def place(bound: Dim | None, default: Dim) -> Dim:
-        if isinstance(bound, int) and abs(bound) >= _UNBOUNDED:
+        if isinstance(bound, int) and abs(bound) >= dims.MAX_SIZE:  # It means "to the end".
             return size if bound > 0 else -1
         return default if bound is None else wrap(bound, size)
 

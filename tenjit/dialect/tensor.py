@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 #: A number or a symbolic size takes the element type of the tensor that it meets.
 Operand: TypeAlias = "Tensor | float | Expr"
 
+_PASSING_ON = ("func.return", "scf.yield", "scf.while", "scf.condition", "tj.bind", "tj.rebind")
+
 
 def sources_of(location: ir.Location) -> tuple[str, ...]:
     if location.is_a_fused():
@@ -100,7 +102,8 @@ class Tensor:
 
     @property
     def is_output(self) -> bool:
-        return any(use.owner.operation == self.graph.terminator for use in self.value.uses)
+        """Whether it leaves the function, or goes to a branch's end, a loop or a binding."""
+        return any(use.owner.operation.name in _PASSING_ON for use in self.value.uses)
 
     @property
     def has_one_user(self) -> bool:
@@ -122,6 +125,12 @@ class Tensor:
         """The tensor behind any views, and the offset of `position` in it."""
         base, index = self.unview()
         return base, indexing.ravel(indexing.apply(index, self.shape, position), base.shape)
+
+    @property
+    def is_reshape(self) -> bool:
+        """Whether it is all of the tensor behind any views, in the same order."""
+        base, offset = self.locate(position := indexing.identity(self.shape))
+        return base.size == self.size and offset == indexing.ravel(position, self.shape)
 
     @property
     def constant(self) -> Array | None:

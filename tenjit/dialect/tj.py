@@ -11,7 +11,7 @@ from mlir import ir
 from mlir.dialects import irdl
 from mlir.dialects._ods_common import _cext
 
-from tenjit.dialect.ops import OPS, Op, Require
+from tenjit.dialect.ops import OPS, Op
 
 _cext.globals.append_dialect_search_prefix(__package__)
 
@@ -27,7 +27,7 @@ def _define(op: type[Op]) -> None:
         return [irdl.any() for _ in names], names
 
     with ir.InsertionPoint(irdl.operation_(op.name).body):
-        results = [] if op is Require else ["result"]
+        results = ["result"] if op.result else []
         for declare, names in (irdl.operands_, list(op.operands)), (irdl.results_, results):
             if names:
                 declare(*slots(names), [irdl.Variadicity.single] * len(names))

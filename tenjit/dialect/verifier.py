@@ -3,10 +3,11 @@
 from mlir import ir
 
 from tenjit.dialect import dims, ops, tj
-from tenjit.dialect.graph import Graph
+from tenjit.dialect.blocks import defined_symbols, terminator_of, used_symbols
+from tenjit.dialect.graph import CONTROL_FLOW, Graph
 from tenjit.errors import ModelError
 
-_STRUCTURE = ("scf.execute_region", "scf.yield", "func.return")
+_STRUCTURE = (*CONTROL_FLOW, "scf.condition", "scf.execute_region", "scf.yield", "func.return")
 
 
 def verify(graph: Graph) -> None:
@@ -22,6 +23,9 @@ def verify(graph: Graph) -> None:
 
 def _verify_block(graph: Graph, block: ir.Block, bound: frozenset[dims.Variable]) -> None:
     for operation in (op.operation for op in block.operations):
+        if operation.name == "scf.while":
+            _verify_loop(graph, operation)
+        bound |= frozenset(defined_symbols(graph, operation))
         if operation.name in ops.OPS:
             _verify_op(graph, operation, bound)
         elif operation.name not in _STRUCTURE:
@@ -29,6 +33,19 @@ def _verify_block(graph: Graph, block: ir.Block, bound: frozenset[dims.Variable]
         for region in operation.regions:
             for inner in region.blocks:
                 _verify_block(graph, inner, bound)
+        if operation.name == "scf.if":
+            bound |= dims.variables(*(size for t in graph.tensors([operation]) for size in t.shape))
+
+
+def _verify_loop(graph: Graph, loop: ir.Operation) -> None:
+    turn = (
+        graph.codec.decode_dims(loop.attributes["tj.turn"]) if "tj.turn" in loop.attributes else ()
+    )
+    if [type(symbol) for symbol in turn] != [dims.Symbol]:
+        raise ModelError("scf.while needs a tj.turn that names one symbol")
+    test = loop.regions[0].blocks[0]
+    if list(terminator_of(test).operands)[1:] != list(test.arguments):
+        raise ModelError("scf.condition must pass on the loop's arguments as they are")
 
 
 def _verify_op(graph: Graph, operation: ir.Operation, bound: frozenset[dims.Variable]) -> None:
@@ -40,7 +57,5 @@ def _verify_op(graph: Graph, operation: ir.Operation, bound: frozenset[dims.Vari
     inferred = op.infer(*(codec.decode_type(operand.type) for operand in operation.operands))
     if inferred is not None and inferred != (actual := codec.decode_type(operation.result.type)):
         raise ModelError(f"{name} gives {inferred}, not {actual}")
-    fields = (v if isinstance(v, tuple) else (v,) for v in vars(op).values())
-    used = dims.variables(*(entry for field in fields for entry in field))
-    if free := sorted(v.name for v in used - bound if isinstance(v, dims.Symbol)):
-        raise ModelError(f"{name} uses the symbol {free[0]!r}, which no input defines")
+    if free := sorted(symbol.name for symbol in used_symbols(graph, operation) - bound):
+        raise ModelError(f"{name} uses the symbol {free[0]!r}, which nothing defines")

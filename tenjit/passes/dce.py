@@ -1,9 +1,39 @@
 """Erases the ops that no output needs. Conditions on sizes stay."""
 
-from tenjit.dialect import Graph
+from mlir import ir
+
+from tenjit.dialect import Graph, Tensor, ops
+from tenjit.dialect.blocks import defined_symbols, used_symbols
+from tenjit.dialect.dims import Variable
+from tenjit.dialect.graph import CONTROL_FLOW, blocks_of
 
 
 def dce(graph: Graph) -> None:
-    for tensor in reversed(graph.tensors()):
-        if not tensor.is_used and tensor.op is not None:
-            graph.erase(tensor)
+    binds = any(op.name in ("tj.bind", *CONTROL_FLOW) for op in graph.operations())
+    _sweep(graph, graph.body, set() if binds else None)
+
+
+def _sweep(graph: Graph, block: ir.Block, wanted: set[Variable] | None) -> None:
+    """`wanted` collects the symbols that the ops which stay use, where any could be bound."""
+    for operation in reversed([op.operation for op in block.operations][:-1]):
+        if _is_needed(graph, operation, wanted or set()):
+            if wanted is not None:
+                wanted |= used_symbols(graph, operation)
+                for inner in reversed(blocks_of(operation)):
+                    _sweep(graph, inner, wanted)
+        elif operation.name in ops.OPS and ops.OPS[operation.name].result == "tensor":
+            graph.erase(Tensor(graph, operation.result))
+        else:
+            operation.erase()
+
+
+def _is_needed(graph: Graph, operation: ir.Operation, wanted: set[Variable]) -> bool:
+    if operation.name == "tj.require" or any(Tensor(graph, r).is_used for r in operation.results):
+        return True
+    sizes = set(defined_symbols(graph, operation))
+    if operation.name in CONTROL_FLOW:
+        results = graph.tensors([operation])
+        inside = (op for block in blocks_of(operation) for op in graph.operations(block))
+        rebound = {symbol for op in inside for symbol in defined_symbols(graph, op)}
+        sizes |= rebound.intersection(size for result in results for size in result.shape)
+    return operation.name not in ("tj.seed", "tj.rebind") and not wanted.isdisjoint(sizes)

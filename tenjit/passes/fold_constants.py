@@ -1,6 +1,5 @@
 """Computes at compile time what depends only on constants, without making the model larger."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -31,7 +30,7 @@ def _fold(tensor: Tensor) -> Tensor | None:
         return None
     if isinstance(op, ops.View):
         return _fold_view(tensor)
-    if _has_symbols(op):
+    if op.variables:
         return None
     if isinstance(op, ops.Elementwise):
         shape, reads = unbroadcast(operands, tensor.shape)
@@ -82,8 +81,3 @@ def _values(read: Read, shape: Shape) -> Array | None:
 
 def _fits(shape: Shape, limit: int) -> bool:
     return not dims.variables(*shape) and math.prod(map(dims.estimate, shape)) <= limit
-
-
-def _has_symbols(op: ops.Op) -> bool:
-    fields = (getattr(op, field.name) for field in dataclasses.fields(op))  # type: ignore[arg-type]
-    return any(dims.variables(*(f if isinstance(f, tuple) else (f,))) for f in fields)

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect.blocks import Segment, all_segments
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.groups import ANCHORS, is_free, outline, reads
 from tenjit.dialect.indexing import Position
@@ -42,7 +43,18 @@ class Cluster:
 
 
 def fuse(graph: Graph) -> None:
-    fusion = Fusion(graph)
+    free = [tensor for tensor in graph.tensors() if is_free(tensor)]
+    for segment in list(all_segments(graph.body)):
+        _fuse_segment(graph, segment)
+    for tensor in reversed(free):
+        if not tensor.is_used:
+            graph.erase(tensor)
+        elif tensor.operands:  # The reshape of an output, whose group now stands after it.
+            tensor.operation.move_after(tensor.operands[0].operation)
+
+
+def _fuse_segment(graph: Graph, segment: Segment) -> None:
+    fusion = Fusion(graph.tensors(segment.operations))
     for tensor in fusion.order:
         if isinstance(tensor.op, ANCHORS) and not fusion.is_inner_concat(tensor):
             fusion.push(tensor)
@@ -50,12 +62,9 @@ def fuse(graph: Graph) -> None:
         fusion.pull(tensor)
     for tensor in fusion.order:
         fusion.merge_loops(tensor)
-    free = [tensor for tensor in graph.tensors() if is_free(tensor)]
     for cluster, stores in fusion.schedule():
-        outline(sorted(cluster.members, key=fusion.order.__getitem__), cluster.domain, stores)
-    for tensor in reversed(free):
-        if not tensor.is_used:
-            graph.erase(tensor)
+        members = sorted(cluster.members, key=fusion.order.__getitem__)
+        outline(members, cluster.domain, stores, segment.end)
 
 
 def _is_computed(tensor: Tensor) -> bool:
@@ -71,9 +80,10 @@ def _same_element(tensor: Tensor, a: Position, b: Position) -> bool:
 
 
 class Fusion:
-    def __init__(self, graph: Graph) -> None:
-        self.order = {t: n for n, t in enumerate(filter(_is_computed, graph.tensors()))}
-        self.outputs = {output.unview()[0] for output in graph.outputs}
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.order = {t: n for n, t in enumerate(filter(_is_computed, tensors))}
+        #: What is needed after the segment.
+        self.outputs = set(filter(self._leaves, self.order))
         self.producers: dict[Tensor, list[Tensor]] = {}
         self.consumers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.order}
         #: How many parts a concatenation has, with those of the inner ones.
@@ -91,6 +101,10 @@ class Fusion:
         self.horizon = 0
 
     # Bookkeeping
+
+    def _leaves(self, tensor: Tensor) -> bool:
+        outside = (user for user in tensor.users if user not in self.order)
+        return tensor.is_output or any(not is_free(user) or self._leaves(user) for user in outside)
 
     def start(self, tensor: Tensor) -> Cluster:
         anchor = tensor if isinstance(tensor.op, ANCHORS) else None
@@ -139,9 +153,14 @@ class Fusion:
     # 1. Epilogues
 
     def is_inner_concat(self, tensor: Tensor) -> bool:
-        if not isinstance(tensor.op, ops.Concat) or not tensor.has_one_user or tensor.is_output:
+        if (
+            not isinstance(tensor.op, ops.Concat)
+            or not tensor.has_one_user
+            or tensor in self.outputs
+        ):
             return False
-        return isinstance(tensor.users[0].op, ops.Concat) and self.parts[tensor] <= MAX_INNER_PARTS
+        joined = tensor in self.order and isinstance(tensor.users[0].op, ops.Concat)
+        return joined and self.parts[tensor] <= MAX_INNER_PARTS
 
     def push(self, anchor: Tensor) -> None:
         if anchor in self.cluster_of:

@@ -1,16 +1,56 @@
 """Gives each output a buffer of its own. The caller may write to a result, so it can share memory
-with no input, constant or other result."""
+with no input, constant or other result.
+
+The same holds for what a branch gives and what a loop carries, which is passed on by its address.
+"""
+
+from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, ops
+from tenjit.dialect.blocks import passed, segments
+from tenjit.dialect.graph import blocks_of
 from tenjit.dialect.groups import is_free
 
 
 def own_outputs(graph: Graph) -> None:
-    outputs: dict[str, Tensor] = {}
-    for name, tensor in zip(graph.output_names, graph.outputs):
-        borrowed = is_free(tensor) or isinstance(tensor.op, ops.Constant | ops.Weight | None)
-        if borrowed or tensor in outputs.values():
-            with graph.source(next(iter(tensor.sources), f"output {name!r}")):
-                tensor = graph.emit(ops.Copy(), tensor)
-        outputs[name] = tensor
-    graph.set_outputs(outputs)
+    _own(graph, graph.body, set())
+
+
+def _own(graph: Graph, block: ir.Block, taken: set[Tensor]) -> None:
+    # A copy goes ahead of the rebinds that lead up to a loop or a terminator, where it can fuse.
+    place = None
+    for segment in segments(block):
+        end = segment.end
+        place = end if place is None or segment.operations else place
+        if end.name == "tj.rebind":
+            continue
+        for inner in blocks_of(end):
+            _own(graph, inner, taken)
+        for number, given in enumerate([] if end.name == "scf.condition" else passed(graph, end)):
+            is_rebound = isinstance(given.op, ops.Rebind)
+            tensor = given.operands[0] if is_rebound else given
+            base = tensor.unview()[0] if _is_reshaped_update(tensor) else tensor
+            if end.name == "tj.bind" and not is_free(base):
+                continue
+            if _is_borrowed(base, block) or base in taken:
+                sources = tensor.sources
+                if not sources and end == graph.terminator:
+                    sources = (f"output {graph.output_names[number]!r}",)
+                with graph.before(place):
+                    base = graph.emit(ops.Copy(), tensor)
+                base.operation.location = graph.location(sources[:1])
+                user, slot = (given.operation, 0) if is_rebound else (end, number)
+                user.operands[slot] = base.value
+            taken.add(base)
+        place = None
+
+
+def _is_borrowed(tensor: Tensor, block: ir.Block) -> bool:
+    if is_free(tensor) or isinstance(tensor.op, ops.Constant | ops.Weight | None):
+        return True
+    return tensor.operation.block != block
+
+
+def _is_reshaped_update(tensor: Tensor) -> bool:
+    """No copy can fuse with a scatter, and it would spoil an update in place."""
+    return isinstance(tensor.unview()[0].op, ops.Scatter) and tensor.is_reshape

@@ -1,47 +1,110 @@
 """Gives each result of a group a slot in the arena, shared with results that live at other times.
 
-Views are inside the groups that read them, so a buffer lives until its last view is read.
+Views are inside the groups that read them, so a buffer lives until its last view is read. What
+control flow passes on has a slot to itself, and a loop's carry has a spare one to alternate with.
 """
 
+from mlir import ir
+
 from tenjit.dialect import Graph, Tensor, dims, indexing
-from tenjit.dialect.groups import NO_SLOT, Group, groups
+from tenjit.dialect.blocks import memory_of, passed, terminator_of
+from tenjit.dialect.graph import CONTROL_FLOW, blocks_of
+from tenjit.dialect.groups import NO_SLOT, Group, groups, is_group
 
 
 def plan_memory(graph: Graph) -> None:
-    launches = groups(graph)
-    last_reader = {tensor: group for group in launches for tensor in group.inputs}
-    outputs = set(graph.outputs)
-    capacity: list[int] = []
-    vacant: list[int] = []  # The most recently used, and so the warmest, is last.
-    slot_of: dict[Tensor, int] = {}
+    Planner(graph).plan(graph.body)
 
-    def allocate(size: int) -> int:
-        if not vacant:
-            capacity.append(size)
-            return len(capacity) - 1
-        slot = min(reversed(vacant), key=lambda s: (capacity[s] < size, abs(capacity[s] - size)))
-        vacant.remove(slot)
+
+class Planner:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, given = graph, set(graph.symbols)
+        #: The outputs that the caller can have buffers for.
+        self.outputs = {memory_of(t) for t in graph.outputs if dims.variables(*t.shape) <= given}
+        self.capacity: list[int] = []
+        self.vacant: list[int] = []  # The most recently used, and so the warmest, is last.
+        #: By each of its results. An op is no key, as its hash changes with its attributes.
+        self.group_of = {result: group for group in groups(graph) for result in group.results}
+        self.kept = {
+            memory_of(tensor)
+            for operation in graph.operations()
+            if operation.name in CONTROL_FLOW
+            for user in [operation, *map(terminator_of, blocks_of(operation))]
+            for tensor in passed(graph, user)
+        }
+        self.kept.update(map(memory_of, graph.outputs))
+
+    def plan(self, block: ir.Block) -> None:
+        steps = [(op.operation, self._reads(op.operation)) for op in block.operations]
+        last_reader = {tensor: step for step, reads in steps for tensor in reads}
+        slot_of: dict[Tensor, int] = {}
+        for step, reads in steps:
+            dying = [t for t in reads if t in slot_of and last_reader[t] is step]
+            for inner in blocks_of(step):
+                self.plan(inner)
+            if step.name == "scf.while":
+                step.attributes["tj.spares"] = self.graph.codec.encode(self._spares(step))
+            if group := self._group(step):
+                slots = [self._slot(group, result, dying, slot_of) for result in group.results]
+                group.slots = slots
+                slot_of.update(
+                    pair for pair in zip(group.results, slots) if pair[0] not in self.kept
+                )
+            self.vacant += (slot_of[tensor] for tensor in dying)
+
+    def _group(self, step: ir.Operation) -> Group | None:
+        return self.group_of[Tensor(self.graph, step.results[0])] if is_group(step) else None
+
+    def _reads(self, step: ir.Operation) -> list[Tensor]:
+        """For a branch or a loop, all that is read anywhere inside."""
+        if group := self._group(step):
+            return group.inputs
+        if step.name == "tj.bind":
+            return list(map(memory_of, passed(self.graph, step)))
+        inside = (op.operation for block in blocks_of(step) for op in block.operations)
+        return list(dict.fromkeys(tensor for op in inside for tensor in self._reads(op)))
+
+    def _slot(
+        self, group: Group, result: Tensor, dying: list[Tensor], slot_of: dict[Tensor, int]
+    ) -> int:
+        if result in self.outputs:
+            return NO_SLOT
+        if result in self.kept:
+            return self._new_slot(0)
+        if reusable := [tensor for tensor in dying if _can_overwrite(group, tensor)]:
+            dying.remove(reusable[0])
+            return slot_of[reusable[0]]
+        size, capacity = dims.estimate(result.type.nbytes), self.capacity
+        if not self.vacant:
+            return self._new_slot(size)
+        slot = min(
+            reversed(self.vacant), key=lambda s: (capacity[s] < size, abs(capacity[s] - size))
+        )
+        self.vacant.remove(slot)
         capacity[slot] = max(capacity[slot], size)
         return slot
 
-    for group in launches:
-        dying = [t for t in group.inputs if t in slot_of and last_reader[t] is group]
-        for result in group.results:
-            if result in outputs:
-                continue
-            if reusable := [tensor for tensor in dying if _can_overwrite(group, tensor)]:
-                dying.remove(reusable[0])
-                slot_of[result] = slot_of[reusable[0]]
-            else:
-                slot_of[result] = allocate(dims.estimate(result.type.nbytes))
-        group.slots = [slot_of.get(result, NO_SLOT) for result in group.results]
-        vacant += (slot_of[tensor] for tensor in dying)
+    def _new_slot(self, size: int) -> int:
+        self.capacity.append(size)
+        return len(self.capacity) - 1
+
+    def _spares(self, loop: ir.Operation) -> tuple[int, ...]:
+        """A carry needs none if it is updated in place, after all else has read it."""
+        body = blocks_of(loop)[1]
+        steps = (op.operation for op in body.operations)
+        last_reader = {tensor: self._group(step) for step in steps for tensor in self._reads(step)}
+        spares = []
+        for argument, following in zip(body.arguments, passed(self.graph, terminator_of(body))):
+            carry, writer = Tensor(self.graph, argument), self.group_of[memory_of(following)]
+            in_place = last_reader.get(carry) is writer and _can_overwrite(writer, carry)
+            spares.append(NO_SLOT if in_place else self._new_slot(0))
+        return tuple(spares)
 
 
 def _can_overwrite(group: Group, tensor: Tensor) -> bool:
-    """Whether a plain loop reads each element of `tensor` only where it then writes its result."""
+    """Whether `group` reads each element of `tensor` only where it then writes its result."""
     if group.anchor is not None or len(group.results) > 1:
-        return False
+        return group.updated == tensor
     ((result, position),) = group.stores
     if (result.size, result.dtype.itemsize) != (tensor.size, tensor.dtype.itemsize):
         return False

@@ -1,10 +1,10 @@
-"""Recognises `exp(x - max(x)) / sum(exp(x - max(x)))`.
+"""Recognises `exp(x - max(x)) / sum(exp(x - max(x)))`, and its logarithm.
 
 Without the maximum, the spelt-out form overflows where `tj.softmax` would not, so it stays.
 """
 
 from tenjit.dialect import Graph, Tensor, ops
-from tenjit.dialect.composites import Softmax
+from tenjit.dialect.composites import LogSoftmax, Softmax
 from tenjit.dialect.dims import Shape
 from tenjit.passes.matching import Read, is_sealed
 from tenjit.passes.rewriting import rewrite
@@ -13,6 +13,7 @@ from tenjit.passes.rows import Row, quotients, reduced_row
 
 def raise_softmax(graph: Graph) -> None:
     rewrite(graph, _softmax, on=ops.Div | ops.Mul)
+    rewrite(graph, _log_softmax, on=ops.Sub)
 
 
 def _softmax(tensor: Tensor) -> Tensor | None:
@@ -26,10 +27,26 @@ def _softmax(tensor: Tensor) -> Tensor | None:
     return None
 
 
+def _log_softmax(tensor: Tensor) -> Tensor | None:
+    shape, (shifted, logarithm) = tensor.shape, Read.of(tensor).operands
+    if not isinstance(logarithm.op, ops.Log):
+        return None
+    row, summed = _shifted(shifted, shape), reduced_row(logarithm.operands[0], "sum", shape)
+    if row is None or summed is None or summed.axes != row.axes:
+        return None
+    if _shifted_exp(summed.x, shape) != row or not is_sealed(tensor, row.x.tensor):
+        return None
+    return tensor.graph.emit(LogSoftmax(row.axes), row.x.over(shape))
+
+
 def _shifted_exp(read: Read, shape: Shape) -> Row | None:
-    """The row of `x`, if `read` is `exp(x - max(x))`."""
+    return _shifted(read.operands[0], shape) if isinstance(read.op, ops.Exp) else None
+
+
+def _shifted(read: Read, shape: Shape) -> Row | None:
+    """The row of `x`, if `read` is `x - max(x)`."""
     match read:
-        case Read(op=ops.Exp(), operands=[Read(op=ops.Sub(), operands=[x, peak])]):
+        case Read(op=ops.Sub(), operands=[x, peak]):
             row = reduced_row(peak, "max", shape)
             return row if row and row.x == x else None
     return None

@@ -16,7 +16,7 @@ def rewrite(graph: Graph, *rules: Rule, on: type[ops.Op] | UnionType = ops.Op) -
     and does not use is erased. A scalar may stand for any shape. Only the op in hand and its
     producers are ever erased, so no pending handle dangles.
     """
-    names = {name for name, op in ops.OPS.items() if issubclass(op, on) and op is not ops.Require}
+    names = {name for name, op in ops.OPS.items() if issubclass(op, on) and op.result == "tensor"}
     pending = [Tensor(graph, op.result) for op in reversed(graph.operations()) if op.name in names]
     while pending:
         tensor = pending.pop()

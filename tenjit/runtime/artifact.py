@@ -6,6 +6,10 @@ The object code has two entry points. Both take a *frame*, an array of int64 tha
     run(frame) -> status     Launches every kernel.
 
 A status is 0, or 1 + the number of the requirement (`plan`) or index check (`run`) that failed.
+`run` gives the status of a requirement negated, or `SHORT_OF_ROOM`.
+
+A *late* symbol gets its value in `run`, and starts as 0. An output whose shape has one is late too:
+`run` leaves it in the arena and puts its address in the frame, and `plan` then tells its shape.
 For a GPU, `cuda/convention.py` says what takes the place of `run`.
 """
 
@@ -24,6 +28,10 @@ PARALLEL_SYMBOL = "tenjit_parallel"
 POOL_BYTES = 1 << 16
 MAX_THREADS = 256
 ALIGNMENT = 64
+#: The arena is too small. `run` must start again, with at least the room that the frame now says.
+SHORT_OF_ROOM = -(1 << 30)
+#: A launch's clock: when it last started, and its nanoseconds and runs in all.
+CLOCK_WORDS = 3
 
 
 class Frame(IntEnum):
@@ -33,15 +41,16 @@ class Frame(IntEnum):
     POOL = 0
     THREADS = 1
     WEIGHTS = 2
-    #: `plan` writes the size here, and `run` reads the address.
+    #: The arena's address, and its size, which `plan` writes.
     ARENA = 3
-    #: 0, or the address of a `timespec` for each launch and one more.
-    CLOCKS = 4
-    #: A failed index check: its status, the index, and the axis's size.
-    FAULT = 5
-    FAULT_INDEX = 6
-    FAULT_EXTENT = 7
-    SYMBOLS = 8
+    ROOM = 4
+    #: 0, or the address of a clock for each launch and one more.
+    CLOCKS = 5
+    #: The status of `run`. For an index check, also the index and the axis's size.
+    FAULT = 6
+    FAULT_INDEX = 7
+    FAULT_EXTENT = 8
+    SYMBOLS = 9
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,8 @@ class Artifact:
     #: One aligned block of bytes; the code knows where in it each weight is.
     weights: np.ndarray[Any, Any]
     symbols: tuple[str, ...]
+    late_symbols: tuple[str, ...]
+    late_outputs: tuple[int, ...]
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     kernels: tuple[Kernel, ...]

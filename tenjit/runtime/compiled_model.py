@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,14 @@ import numpy as np
 
 from tenjit.errors import Error, InputError, UnsupportedError
 from tenjit.runtime import inputs
-from tenjit.runtime.artifact import PLAN_SYMBOL, RUN_SYMBOL, Artifact, Frame
+from tenjit.runtime.artifact import (
+    CLOCK_WORDS,
+    PLAN_SYMBOL,
+    RUN_SYMBOL,
+    SHORT_OF_ROOM,
+    Artifact,
+    Frame,
+)
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.loader import host_features, load_object
 from tenjit.runtime.memory import address, allocate, new_arrays, take
@@ -30,7 +37,7 @@ _PROFILE_RUNS = 5
 
 @dataclass(frozen=True)
 class Plan:
-    """What follows from the shapes of the inputs."""
+    """What follows from the shapes of the inputs. Until the call ends, late outputs are empty."""
 
     symbols: list[int]
     output_shapes: list[tuple[int, ...]]
@@ -55,6 +62,8 @@ class LinkedModel(Model):
         super().__init__(artifact.inputs, artifact.outputs, artifact.kernels)
         self._linked, self._threads = artifact, threads
         self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
+        #: The arena that calls have turned out to need, where their plan fell short.
+        self._room = 0
         # A model for another CPU can still show its IR.
         self._missing = sorted(artifact.features - host_features())
         if not self._missing:
@@ -74,11 +83,12 @@ class LinkedModel(Model):
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         given = self._bind(args, kwargs)
-        clocks = np.zeros((_PROFILE_RUNS, len(self.kernels) + 1, 2), np.int64)
+        clocks = np.zeros((_PROFILE_RUNS, len(self.kernels) + 1, CLOCK_WORDS), np.int64)
         for run in clocks:
             work = self._run(given, address(run))[1].work
-        seconds = np.median(np.diff(clocks[..., 0] * 10**9 + clocks[..., 1]), axis=0) / 1e9
-        entries = zip(self.kernels, seconds.tolist(), work[::2], work[1::2])
+        seconds = np.median(clocks[:, :-1, 1], axis=0) / 1e9
+        totals = np.reshape(work, (-1, 2)) * clocks[-1, :-1, 2:]
+        entries = zip(self.kernels, seconds.tolist(), *totals.T.tolist())
         return Profile(KernelProfile(kernel.name, kernel.ops, *rest) for kernel, *rest in entries)
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -105,23 +115,51 @@ class LinkedModel(Model):
             raise UnsupportedError(f"this CPU cannot run the model's target: it lacks {missing}")
         sizes = inputs.bind_sizes(self.inputs, shapes)
         symbols = [sizes[name] for name in self._artifact.symbols]
+        plan = self._plan_for(symbols + [0] * len(self._artifact.late_symbols))
+        for number in self._artifact.late_outputs:
+            plan.output_shapes[number] = (0,)
+        return plan
+
+    def _plan_for(self, symbols: list[int]) -> Plan:
         ranks = [len(info.shape) for info in self.outputs]
         start = Frame.SYMBOLS + len(symbols)
         frame = (ctypes.c_int64 * (start + sum(ranks) + 2 * len(self.kernels)))()
         frame[Frame.THREADS], frame[Frame.SYMBOLS : start] = self._threads, list(symbols)
         if status := self._native_plan(frame):
-            values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-            raise InputError(f"{self._artifact.requirements[status - 1]}, with {values}")
+            raise self._unmet(status, symbols)
         answers = iter(frame[start:])
         output_shapes = [tuple(itertools.islice(answers, rank)) for rank in ranks]
-        return Plan(symbols, output_shapes, frame[Frame.ARENA], list(answers))
+        return Plan(symbols, output_shapes, frame[Frame.ROOM], list(answers))
 
-    def _check_indices(self, frame: Any) -> None:
-        if status := frame[Frame.FAULT]:
+    def _unmet(self, status: int, symbols: Sequence[int]) -> InputError:
+        artifact = self._artifact
+        message, sizes = artifact.requirements[status - 1], iter(symbols)
+        values = [f"{name} = {size}" for name, size in zip(artifact.symbols, sizes)]
+        values += [f"{n} = {size}" for n, size in zip(artifact.late_symbols, sizes) if n in message]
+        return InputError(f"{message}, with {', '.join(values)}" if values else message)
+
+    def _symbols_in(self, frame: Any) -> list[int]:
+        count = len(self._artifact.symbols) + len(self._artifact.late_symbols)
+        return frame[Frame.SYMBOLS : Frame.SYMBOLS + count]
+
+    def _must_retry(self, frame: Any) -> bool:
+        """Whether `run` has to start again, for which `frame` is then ready. A failure raises."""
+        status, frame[Frame.FAULT] = frame[Frame.FAULT], 0
+        if status == SHORT_OF_ROOM:
+            frame[Frame.ROOM] *= 2
+        elif status < 0:
+            raise self._unmet(-status, self._symbols_in(frame))
+        elif status:
             raise InputError(
                 f"{self._artifact.index_checks[status - 1]}: index {frame[Frame.FAULT_INDEX]} is"
                 f" out of range for an axis of size {frame[Frame.FAULT_EXTENT]}"
             )
+        return bool(status)
+
+    def _late_outputs(self, frame: Any, plan: Plan) -> Iterator[tuple[int, tuple[int, ...], int]]:
+        """The number, shape and address of each. `plan` is that for the symbols in `frame`."""
+        first = Frame.SYMBOLS + len(plan.symbols) + len(self.inputs)
+        return ((n, plan.output_shapes[n], frame[first + n]) for n in self._artifact.late_outputs)
 
 
 class CompiledModel(LinkedModel):
@@ -139,14 +177,23 @@ class CompiledModel(LinkedModel):
         arrays = inputs.as_arrays(self.inputs, given)
         plan = self.plan(tuple([array.shape for array in arrays]))
         outputs = self._new_outputs(plan)
-        arena = self._take_arena(plan.arena_bytes)
-        words = [*self._header, arena[1], clocks, 0, 0, 0, *plan.symbols]
+        room = max(plan.arena_bytes, self._room)
+        arena = self._take_arena(room)
+        words = [*self._header, arena[1], room, clocks, 0, 0, 0, *plan.symbols]
         words += map(address, arrays + outputs)
         frame = (ctypes.c_int64 * len(words))(*words)
-        status = self._entry(frame)
-        self._arenas.append(arena)
-        if status:
-            self._check_indices(frame)
+        try:
+            while self._entry(frame) and self._must_retry(frame):
+                arena = self._take_arena(frame[Frame.ROOM])
+                frame[Frame.ARENA] = arena[1]
+                self._room = frame[Frame.ROOM]
+            if self._linked.late_symbols:
+                plan = self._plan_for(self._symbols_in(frame))
+                for number, shape, source in self._late_outputs(frame, plan):
+                    (outputs[number],) = new_arrays([self.outputs[number]], [shape])
+                    ctypes.memmove(address(outputs[number]), source, outputs[number].nbytes)
+        finally:
+            self._arenas.append(arena)
         return outputs, plan
 
     def _new_outputs(self, plan: Plan) -> list[Array]:

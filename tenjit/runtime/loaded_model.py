@@ -50,8 +50,7 @@ class LoadedModel(Model):
             outputs = new_arrays(self.outputs, context.plan([array.shape for array in arrays]))
             for tensor, array in zip(context.tensors, arrays + outputs):
                 tensor.data = address(array)
-            context.call(Mode.CALLER_BUFFERS)
-            return outputs
+            return context.run(outputs)
         finally:
             self._idle.append(context)
 
@@ -87,12 +86,12 @@ class LoadedCudaModel(LoadedModel):
                 tensor.data = buffer.address
                 tensor.device_type = abi.CUDA if buffer.on_gpu else abi.CPU
                 tensor.device_id = gpu if buffer.on_gpu else 0
-            context.call(Mode.CALLER_BUFFERS)
+            results = context.run([output.owner for output in outputs])
         finally:
             idle.append(context)
         if stream and placement.must_wait:
             driver.synchronize(gpu, stream)
-        return [output.owner for output in outputs]
+        return results
 
 
 def _lacks(what: str) -> NoReturn:
@@ -109,6 +108,8 @@ class _Context:
         self.tensors = [*self._inputs, *self._outputs]
         self._input_shapes: list[tuple[int, ...]] | None = None
         self._output_shapes: list[tuple[int, ...]] = []
+        #: The outputs whose shapes depend on the data. Until a run ends, they count as empty.
+        self._late: list[int] = []
         pairs = (abi.Option * len(options))(*(abi.Option(*pair) for pair in options.items()))
         status = library.create(self._handle, manifest.abi, pairs, len(pairs))
         # Not at exit, when a daemon thread may still be inside a call.
@@ -124,9 +125,20 @@ class _Context:
                 for axis, size in enumerate(shape):
                     tensor.shape[axis] = size
             self.call(Mode.SHAPES_ONLY)
-            self._output_shapes = [tuple(tensor.shape[: tensor.ndim]) for tensor in self._outputs]
+            told = [tuple(tensor.shape[: tensor.ndim]) for tensor in self._outputs]
+            self._late = [number for number, shape in enumerate(told) if -1 in shape]
+            self._output_shapes = [(0,) if -1 in shape else shape for shape in told]
             self._input_shapes = shapes
         return self._output_shapes
+
+    def run(self, outputs: list[Any]) -> list[Any]:
+        """`outputs`, which the tensors describe, with copies of the late ones in their places."""
+        self.call(Mode.CALLER_BUFFERS)
+        for number in self._late:
+            tensor, info = self._outputs[number], self._library.manifest.outputs[number]
+            (outputs[number],) = new_arrays([info], [tuple(tensor.shape[: tensor.ndim])])
+            ctypes.memmove(address(outputs[number]), tensor.data, outputs[number].nbytes)
+        return outputs
 
     def call(self, mode: Mode) -> None:
         ins, outs = self._inputs, self._outputs

@@ -71,3 +71,29 @@ func.func @other_result_type(%arg0: tensor<4xf32>) -> (tensor<4xi32>, tensor<4xi
   %1 = "tj.cast"(%arg0) : (tensor<4xf32>) -> tensor<4xi64>
   return %0, %1 : tensor<4xi32>, tensor<4xi64>
 }
+
+// -----
+
+// A branch can use what stands before it, and nothing can use what stands inside it.
+// CHECK-LABEL: @branches(
+// CHECK: %[[E:.*]] = "tj.exp"
+// CHECK: scf.if
+// CHECK-NEXT: "tj.add"(%[[E]], %[[E]])
+// CHECK: else
+// CHECK-NEXT: tj.add
+// CHECK: }
+// CHECK-NEXT: tj.add
+func.func @branches(%arg0: tensor<?xf32, #tj.dims<["n"]>>, %x: tensor<f32>) -> (tensor<f32>, tensor<f32>) {
+  %0 = "tj.exp"(%x) : (tensor<f32>) -> tensor<f32>
+  %1 = "tj.holds"() {nonzero = "n"} : () -> i1
+  %2 = scf.if %1 -> tensor<f32> {
+    %3 = "tj.exp"(%x) : (tensor<f32>) -> tensor<f32>
+    %4 = "tj.add"(%0, %3) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+    scf.yield %4 : tensor<f32>
+  } else {
+    %3 = "tj.add"(%0, %0) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+    scf.yield %3 : tensor<f32>
+  }
+  %5 = "tj.add"(%0, %0) : (tensor<f32>, tensor<f32>) -> tensor<f32>
+  return %2, %5 : tensor<f32>, tensor<f32>
+}

@@ -30,3 +30,23 @@ func.func @requirement_stays(%arg0: tensor<?xf32, #tj.dims<["n"]>>) -> (tensor<?
   %0 = "tj.view"(%arg0) {index = ["i0*2 + i1"]} : (tensor<?xf32, #tj.dims<["n"]>>) -> tensor<2x2xf32>
   return %arg0 : tensor<?xf32, #tj.dims<["n"]>>
 }
+
+// -----
+
+// A binding stays for as long as its symbol is used, and a branch for as long as its result is.
+// CHECK-LABEL: @control(
+// CHECK-NEXT: "tj.bind"(%arg0) {message = "", symbols = ["kept"]}
+// CHECK-NEXT: tj.iota
+// CHECK-NEXT: return
+func.func @control(%arg0: tensor<1xi64>) -> tensor<?xi64, #tj.dims<["kept"]>> {
+  "tj.bind"(%arg0) {message = "", symbols = ["kept"]} : (tensor<1xi64>) -> ()
+  "tj.bind"(%arg0) {message = "", symbols = ["gone"]} : (tensor<1xi64>) -> ()
+  %0 = "tj.holds"() {nonzero = "gone"} : () -> i1
+  %1 = scf.if %0 -> tensor<1xi64> {
+    scf.yield %arg0 : tensor<1xi64>
+  } else {
+    scf.yield %arg0 : tensor<1xi64>
+  }
+  %2 = "tj.iota"() : () -> tensor<?xi64, #tj.dims<["kept"]>>
+  return %2 : tensor<?xi64, #tj.dims<["kept"]>>
+}

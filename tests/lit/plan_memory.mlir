@@ -84,3 +84,30 @@ func.func @not_in_place_through_a_transpose(%arg0: tensor<3x3xf32>) -> tensor<3x
   %3 = "tj.matmul"(%2, %arg0) : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
   return %3 : tensor<3x3xf32>
 }
+
+// -----
+
+// What a loop reads keeps its slot until the loop ends. One carry is updated in place; the other
+// is read after its successor is written, and needs a spare.
+// CHECK-LABEL: @loop(
+// CHECK: tj.exp
+// CHECK: tj.slots = array<i64: [[OUTER:[0-9]+]]>
+// CHECK: scf.while
+// CHECK-NOT: tj.slots = array<i64: [[OUTER]]>
+// CHECK: tj.spares = array<i64: -1, {{[0-9]+}}>
+func.func @loop(%arg0: tensor<?xf32, #tj.dims<["n"]>>, %x: tensor<4xf32>) -> tensor<4xf32> {
+  %0 = "tj.exp"(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  %1 = "tj.copy"(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  %2 = "tj.neg"(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  %3:2 = scf.while (%a = %1, %b = %2) : (tensor<4xf32>, tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {
+    %4 = "tj.holds"() {nonzero = "n - turn"} : () -> i1
+    scf.condition(%4) %a, %b : tensor<4xf32>, tensor<4xf32>
+  } do {
+  ^bb0(%a: tensor<4xf32>, %b: tensor<4xf32>):
+    %4 = "tj.mul"(%b, %0) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+    %5 = "tj.add"(%a, %b) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+    scf.yield %5, %4 : tensor<4xf32>, tensor<4xf32>
+  } attributes {tj.turn = ["turn"]}
+  %6 = "tj.add"(%3#0, %3#1) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+  return %6 : tensor<4xf32>
+}

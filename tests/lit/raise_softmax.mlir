@@ -120,3 +120,37 @@ func.func @second_user(%arg0: tensor<2x4xf32>) -> (tensor<2x4xf32>, tensor<2x4xf
   %6 = "tj.div"(%3, %5) : (tensor<2x4xf32>, tensor<2x4xf32>) -> tensor<2x4xf32>
   return %3, %6 : tensor<2x4xf32>, tensor<2x4xf32>
 }
+
+// -----
+
+// CHECK-LABEL: @logarithm(
+// CHECK-NEXT: "tj.log_softmax"(%arg0) {axes = array<i64: 1>}
+// CHECK-NEXT: return
+func.func @logarithm(%arg0: tensor<4x4xf32>) -> tensor<4x4xf32> {
+  %0 = "tj.reduce"(%arg0) {axes = array<i64: 1>, kind = "max"} : (tensor<4x4xf32>) -> tensor<4xf32>
+  %1 = "tj.view"(%0) {index = ["i0"]} : (tensor<4xf32>) -> tensor<4x4xf32>
+  %2 = "tj.sub"(%arg0, %1) : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>
+  %3 = "tj.exp"(%2) : (tensor<4x4xf32>) -> tensor<4x4xf32>
+  %4 = "tj.reduce"(%3) {axes = array<i64: 1>, kind = "sum"} : (tensor<4x4xf32>) -> tensor<4xf32>
+  %5 = "tj.log"(%4) : (tensor<4xf32>) -> tensor<4xf32>
+  %6 = "tj.view"(%5) {index = ["i0"]} : (tensor<4xf32>) -> tensor<4x4xf32>
+  %7 = "tj.sub"(%2, %6) : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>
+  return %7 : tensor<4x4xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @logarithm_of_another_axis(
+// CHECK-NOT: tj.log_softmax
+// CHECK: return
+func.func @logarithm_of_another_axis(%arg0: tensor<4x4xf32>) -> tensor<4x4xf32> {
+  %0 = "tj.reduce"(%arg0) {axes = array<i64: 1>, kind = "max"} : (tensor<4x4xf32>) -> tensor<4xf32>
+  %1 = "tj.view"(%0) {index = ["i0"]} : (tensor<4xf32>) -> tensor<4x4xf32>
+  %2 = "tj.sub"(%arg0, %1) : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>
+  %3 = "tj.exp"(%2) : (tensor<4x4xf32>) -> tensor<4x4xf32>
+  %4 = "tj.reduce"(%3) {axes = array<i64: 0>, kind = "sum"} : (tensor<4x4xf32>) -> tensor<4xf32>
+  %5 = "tj.log"(%4) : (tensor<4xf32>) -> tensor<4xf32>
+  %6 = "tj.view"(%5) {index = ["i1"]} : (tensor<4xf32>) -> tensor<4x4xf32>
+  %7 = "tj.sub"(%2, %6) : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>
+  return %7 : tensor<4x4xf32>
+}

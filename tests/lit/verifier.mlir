@@ -102,7 +102,7 @@ func.func @compound_input_size(%x: tensor<?xf32, #tj.dims<["n + 1"]>>) {
 
 // -----
 
-// CHECK: tj.sizes uses the symbol 'n', which no input defines
+// CHECK: tj.sizes uses the symbol 'n', which nothing defines
 func.func @free_symbol(%x: tensor<4xf32>) {
   %0 = "tj.sizes"() {values = ["n"]} : () -> tensor<1xi64>
   return

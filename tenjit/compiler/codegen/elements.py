@@ -100,7 +100,7 @@ class Elements:
 
     def _emit(self, tensor: Tensor, position: Position, point: Point) -> _Emitted:
         op = tensor.op
-        if tensor in self.buffers or isinstance(op, ops.Iota | ops.Sizes | ops.Constant):
+        if tensor in self.buffers or isinstance(op, ops.Iota | ops.Sizes | ops.Constant | ops.Seed):
             offset = resolve(indexing.ravel(position, tensor.shape), point)
             with b.hoisted(depth := b.depth_of(offset)):
                 return _Emitted(self._leaf(tensor, offset), depth)
@@ -132,6 +132,8 @@ class Elements:
         match tensor.op:
             case ops.Constant(value=array):
                 return b.constant(array.astype(widened(tensor.dtype)).item(), widened(tensor.dtype))
+            case ops.Seed(symbol=symbol):
+                return b.number(symbol)
             case ops.Sizes(values=(first, *others)):
                 value = b.number(first)
                 for number, size in enumerate(others, 1):

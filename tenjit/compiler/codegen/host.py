@@ -1,50 +1,32 @@
-"""What the host programs of all devices share: the kernels to launch, the arena, and `plan`."""
+"""What the host programs of all devices share: the kernels to launch, and `plan`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import reduce
-from itertools import accumulate
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
+
+from mlir import ir
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.elements import index_checks
+from tenjit.compiler.codegen.flow import tenants
+from tenjit.compiler.codegen.sizes import any_too_large, bind_symbols, room_for
 from tenjit.compiler.codegen.weights import Weights
 from tenjit.compiler.codegen.work import bytes_moved, flops
 from tenjit.compiler.target import Target
-from tenjit.dialect import Graph, Tensor, dims
-from tenjit.dialect.dims import Call, Dim, Symbol
-from tenjit.dialect.groups import NO_SLOT, Group, groups, is_free
-from tenjit.dialect.types import FLOAT64, INT64
+from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect.blocks import Segment, all_segments, defined_symbols, segments
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.groups import Group, is_free, is_group
+from tenjit.dialect.tensor import sources_of
+from tenjit.dialect.types import INT64
 from tenjit.errors import ModelError
-from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
+from tenjit.runtime.artifact import PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
 
-#: No memory holds more elements, and below this a sum of many sizes in bytes cannot overflow.
-MAX_ELEMENTS = 1 << 48
 TOO_LARGE = "a tensor would have more than 2**48 elements"
-#: LLVM's time grows with the square of a block's length, so an inlined branch ends each early.
-LAUNCHES_IN_BLOCK = 64
 
-
-def aligned(size: Dim) -> Dim:
-    return dims.ceildiv(size, ALIGNMENT) * ALIGNMENT
-
-
-def bind_symbols(frame: Pointer, symbols: Sequence[Symbol]) -> None:
-    for number, symbol in enumerate(symbols):
-        b.bind(symbol, frame[Frame.SYMBOLS + number])
-
-
-def largest(sizes: Iterable[Dim]) -> Value:
-    sizes = set(sizes)
-    value = b.number(max((size for size in sizes if isinstance(size, int)), default=0))
-    for size in sorted((size for size in sizes if not isinstance(size, int)), key=str):
-        value = b.larger(size, value)
-    return value
-
-
-def room_for(sizes: Iterable[Dim]) -> Value:
-    return b.number(aligned(b.variable(largest(sizes))))
+Address = Callable[[Tensor], Value]
 
 
 def has_work(group: Group) -> Dim:
@@ -59,115 +41,153 @@ class _Named(Protocol):
 _Kernel = TypeVar("_Kernel", bound=_Named)
 
 
+@dataclass(frozen=True)
+class Launch(Generic[_Kernel]):
+    number: int
+    group: Group
+    kernel: _Kernel
+    #: The number of its first index check, if it has any.
+    first_check: int | None
+
+    def tasks(self, step: int, count: Dim, address: Address) -> Value:
+        """How many of a step's `count` to run. An update in place skips the copy that is first."""
+        tasks = b.number(count * has_work(self.group))
+        if step or (updated := self.group.updated) is None:
+            return tasks
+        return b.select(address(updated).eq(address(self.group.results[0])), 0, tasks)
+
+
 class Host(ABC, Generic[_Kernel]):
     """A device's subclass schedules the kernels, and adds the code that launches them."""
 
     #: By the type of a group's anchor. Each takes the kernel, and the anchor if there is one.
     schedules: Mapping[type | None, Callable[..., None]]
-    #: What to say when each of `_beyond_limits` holds.
-    limits: tuple[str, ...] = ()
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.weights, self.program = graph, Weights(graph), b.Program()
-        sizes = (size for tensor in graph.inputs for size in tensor.shape)
-        self.symbols = list(dict.fromkeys(size for size in sizes if isinstance(size, Symbol)))
+        operations = graph.operations()
+        grouped = {op: Group(graph, op) for op in operations if is_group(op)}
+        members = (member.operation for group in grouped.values() for member in group.members)
+        self.seeds = list({symbol for op in members for symbol in defined_symbols(graph, op)})
+        late = (symbol for op in operations for symbol in defined_symbols(graph, op))
+        self.symbols = list(dict.fromkeys([*graph.symbols, *late, *self.seeds]))
+        #: What to say for each status, which counts from 1.
+        self.messages: dict[str, int] = {}
+        self.index_checks: list[Tensor] = []
 
         kernels: dict[Hashable, _Kernel] = {}
-        self.launches: list[tuple[Group, _Kernel]] = []
+        self.launches: list[Launch[_Kernel]] = []
+        #: The launches of each segment, by its end.
+        self.segments: dict[ir.Operation, list[Launch[_Kernel]]] = {}
         #: The operations and the bytes of each distinct kernel.
         self.work: dict[_Kernel, tuple[Dim, Dim]] = {}
-        #: The symbolic sizes of all that kernels touch, for the call to check.
-        self.sizes: set[Dim] = set()
-        for group in groups(graph):
-            if (key := group.key()) not in kernels:
-                for tensor in group.members:
-                    if not isinstance(tensor.size, int):
-                        self.sizes.add(tensor.size)
-                    elif tensor.size > MAX_ELEMENTS:
-                        raise ModelError(f"{TOO_LARGE}: {tensor.type}")
-                kernels[key] = self._schedule(group, len(kernels))
-                self.work[kernels[key]] = flops(group), bytes_moved(group)
-            self.launches.append((group, kernels[key]))
-
-        tenants: dict[int, set[Dim]] = {}
-        for group, _ in self.launches:
-            for slot, result in zip(group.slots, group.results):
-                if slot != NO_SLOT:
-                    tenants.setdefault(slot, set()).add(result.type.nbytes)
-        self.slots = [tenants[slot] for slot in sorted(tenants)]
-        self.index_checks = [index_checks(group) for group, _ in self.launches]
+        #: The sizes of all that each touches, for the call to check.
+        self.sizes: dict[_Kernel, set[Dim]] = {}
+        for segment in all_segments(graph.body):
+            first = len(self.launches)
+            for group in filter(None, map(grouped.get, segment.operations)):
+                if (key := group.key()) not in kernels:
+                    kernels[key] = self._schedule(group, len(kernels))
+                checks = index_checks(group)
+                first_check = len(self.index_checks) if checks else None
+                self.launches.append(Launch(len(self.launches), group, kernels[key], first_check))
+                self.index_checks += checks
+            self.segments[segment.end] = self.launches[first:]
         self.program.define(PLAN_SYMBOL, [INT64], self._plan, exported=True)
 
     def _schedule(self, group: Group, number: int) -> _Kernel:
+        for tensor in group.members:
+            if isinstance(tensor.size, int) and tensor.size > dims.MAX_SIZE:
+                raise ModelError(f"{TOO_LARGE}: {tensor.type}")
         anchors = [group.anchor] if group.anchor else []
         schedule = self.schedules[type(anchors[0].op) if anchors else None]
         kernel = self._new_kernel(f"{schedule.__name__}_{number}", group)
         if has_work(group) != 0:
             schedule(kernel, *anchors)
+        self.work[kernel] = flops(group), bytes_moved(group)
+        self.sizes[kernel] = {t.size for t in group.members if not isinstance(t.size, int)}
         return kernel
+
+    # What a device adds
 
     @abstractmethod
     def _new_kernel(self, name: str, group: Group) -> _Kernel: ...
 
     @abstractmethod
-    def _scratch_bytes(self, frame: Pointer) -> Value:
-        """What the arena holds after the slots."""
+    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[_Kernel]]) -> Value: ...
 
-    def _beyond_limits(self) -> list[Value]:
+    def _beyond_limits(self, launches: Sequence[Launch[_Kernel]]) -> list[tuple[Value, str]]:
         return []
+
+    @abstractmethod
+    def launch(
+        self,
+        frame: Pointer,
+        launches: Sequence[Launch[_Kernel]],
+        in_turn: Iterable[Launch[_Kernel]],
+        address: Address,
+        scratch: Value,
+    ) -> None:
+        """Emit a segment's `launches`, as `in_turn` hands them out."""
+
+    @abstractmethod
+    def read(self, frame: Pointer, destination: Pointer, source: Value, size: int) -> None:
+        """Copy bytes that a kernel wrote to the host's memory."""
+
+    @abstractmethod
+    def tick(self, frame: Pointer, clock: Pointer) -> None:
+        """Note the time in `clock[0]`, which has to be in nanoseconds only after the next."""
+
+    def settle_clocks(self, frame: Pointer, first: Pointer, count: int) -> None:
+        return
+
+    # Checks
+
+    def status_for(self, message: str, origin: ir.Operation | None = None) -> int:
+        text = ": ".join([*(sources_of(origin.location)[:1] if origin else ()), message])
+        return self.messages.setdefault(text, len(self.messages) + 1)
+
+    def check_in_mid_run(self, segment: Segment) -> Value:
+        """The status of what `plan` could not check."""
+        return self._check(self._conditions([segment], early=False), self.segments[segment.end])
+
+    def _conditions(self, run: Iterable[Segment], early: bool) -> list[tuple[Value, int]]:
+        found, given = [], set(self.graph.symbols)
+        for operation in (operation for segment in run for operation in segment.operations):
+            if operation.name == "tj.require":
+                op = self.graph.codec.decode_op(operation)
+                assert isinstance(op, ops.Require)
+                if early == (operation.parent == self.graph.function and op.variables <= given):
+                    found.append((b.number(op.zero).ne(0), self.status_for(op.message, operation)))
+        return found
+
+    def _check(
+        self, failures: list[tuple[Value, int]], launches: Sequence[Launch[_Kernel]]
+    ) -> Value:
+        sizes = (size for launch in launches for size in self.sizes[launch.kernel])
+        limits = [(any_too_large(sizes), TOO_LARGE), *self._beyond_limits(launches)]
+        status = b.number(0)
+        for failed, number in reversed(failures + [(x, self.status_for(m)) for x, m in limits]):
+            status = b.select(failed, number, status)
+        return status
 
     def _plan(self, frame: Pointer) -> Value:
         bind_symbols(frame, self.symbols)
-        frame[Frame.ARENA] = sum(map(room_for, self.slots), self._scratch_bytes(frame))
+        outermost = list(segments(self.graph.body))
+        certain = [launch for segment in outermost for launch in self.segments[segment.end]]
+        slots = map(room_for, tenants(certain).values())
+        frame[Frame.ROOM] = sum(slots, self.scratch_bytes(frame, certain))
         answers = [size for output in self.graph.outputs for size in output.shape]
         first = Frame.SYMBOLS + len(self.symbols)
         for number, answer in enumerate(answers, first):
             frame[number] = answer
         # Through calls: LLVM takes quadratic time to schedule a long run of stores.
         write_pair = self.program.define("write_pair", [INT64, None, None], _write_pair)
-        for number, (_, kernel) in enumerate(self.launches):
-            write_pair(frame + (first + len(answers) + 2 * number), *self.work[kernel])
-        failures = [b.number(condition.zero).ne(0) for condition, _ in self.graph.requirements()]
-        most = reduce(b.larger, map(_bound, sorted(self.sizes, key=str)), _bound(0))
-        failures += [most > MAX_ELEMENTS, *self._beyond_limits()]
-        status = b.number(0)
-        for number, failed in reversed(list(enumerate(failures, 1))):
-            status = b.select(failed, number, status)
-        return status
-
-    def _memory(self, frame: Pointer) -> tuple[Callable[[Tensor], Value], Value]:
-        """For `run`: what gives the address of a tensor, and the address of the scratch."""
-        bind_symbols(frame, self.symbols)
-        starts = list(accumulate(map(room_for, self.slots), initial=frame[Frame.ARENA]))
-        first = Frame.SYMBOLS + len(self.symbols)
-        given = {t: first + n for n, t in enumerate([*self.graph.inputs, *self.graph.outputs])}
-        slot_of = {t: slot for g, _ in self.launches for t, slot in zip(g.results, g.slots)}
-
-        def address(tensor: Tensor) -> Value:
-            if tensor in given:
-                return frame[given[tensor]]
-            if tensor in slot_of:
-                return starts[slot_of[tensor]]
-            return frame[Frame.WEIGHTS] + self.weights.offsets[tensor]
-
-        return address, starts[-1]
-
-    def _each_launch(self, frame: Pointer) -> Iterator[tuple[Group, _Kernel, int | None]]:
-        """With the number of its first index check, if it has any. The clock ticks around each."""
-
-        def tick_if_asked(frame: Pointer, number: Value) -> None:
-            with b.when(frame[Frame.CLOCKS].ne(0)):
-                self._tick(frame, Pointer.at(frame[Frame.CLOCKS], INT64) + number * 2)
-
-        tick = self.program.define("tick", [INT64, None], tick_if_asked)
-        tick(frame, first := 0)
-        for number, ((group, kernel), checks) in enumerate(zip(self.launches, self.index_checks)):
-            yield group, kernel, first if checks else None
-            first += len(checks)
-            (tick if number % LAUNCHES_IN_BLOCK else tick_if_asked)(frame, b.number(number + 1))
-
-    @abstractmethod
-    def _tick(self, frame: Pointer, clock: Pointer) -> None: ...
+        for launch in self.launches:
+            write_pair(
+                frame + (first + len(answers) + 2 * launch.number), *self.work[launch.kernel]
+            )
+        return self._check(self._conditions(outermost, early=True), self.segments[outermost[0].end])
 
     def artifact(
         self,
@@ -177,7 +197,8 @@ class Host(ABC, Generic[_Kernel]):
         runtime_code: bytes,
         stages: Mapping[str, Callable[[], str]],
     ) -> Artifact:
-        graph = self.graph
+        graph, given = self.graph, self.graph.symbols
+        late = {symbol for symbol in self.symbols if symbol not in given}
 
         def describe(size: Dim) -> int | str:
             return size if isinstance(size, int) else graph.labels.get(size, str(size))  # type: ignore[call-overload]
@@ -192,20 +213,16 @@ class Host(ABC, Generic[_Kernel]):
             runtime_code=runtime_code,
             features=target.features,
             weights=self.weights.data,
-            symbols=tuple(str(describe(symbol)) for symbol in self.symbols),
+            symbols=tuple(str(describe(symbol)) for symbol in given),
+            late_symbols=tuple(map(str, self.symbols[len(given) :])),
+            late_outputs=tuple(
+                n for n, t in enumerate(graph.outputs) if dims.variables(*t.shape) & late
+            ),
             inputs=signature(graph.input_names, graph.inputs),
             outputs=signature(graph.output_names, graph.outputs),
-            kernels=tuple(Kernel(kernel.name, _sources(group)) for group, kernel in self.launches),
-            requirements=(
-                *(": ".join([*sources[:1], op.message]) for op, sources in graph.requirements()),
-                TOO_LARGE,
-                *self.limits,
-            ),
-            index_checks=tuple(
-                next(iter(check.sources), "a gather")
-                for checks in self.index_checks
-                for check in checks
-            ),
+            kernels=tuple(Kernel(x.kernel.name, _sources(x.group)) for x in self.launches),
+            requirements=tuple(self.messages),
+            index_checks=tuple(next(iter(x.sources), "a gather") for x in self.index_checks),
             stages=stages,
         )
 
@@ -217,17 +234,3 @@ def _sources(group: Group) -> tuple[str, ...]:
 
 def _write_pair(place: Pointer, first: Value, second: Value) -> None:
     place[0], place[1] = first, second
-
-
-def _bound(size: Dim) -> Value:
-    """At least `size`, worked out in floats, which do not wrap around."""
-    if isinstance(size, Symbol):
-        return b.number(size).astype(FLOAT64)
-    if isinstance(size, Call):
-        # While its arguments have not overflowed, its integer value is right.
-        arguments = reduce(b.larger, map(_bound, size.args))
-        return b.select(arguments < 2.0**62, abs(b.number(size).astype(FLOAT64)), arguments)
-    total = b.constant(0, FLOAT64)
-    for monomial, scale in dims.terms(size).items():
-        total += reduce(Value.__mul__, map(_bound, monomial), b.constant(abs(scale), FLOAT64))
-    return total

@@ -101,7 +101,10 @@ class Sources:
             "ALIGNMENT": convention.ALIGNMENT,
             "MAX_THREADS": convention.MAX_THREADS,
             "POOL_BYTES": convention.POOL_BYTES,
-            "SYMBOL_COUNT": len(artifact.symbols),
+            "SYMBOL_COUNT": len(artifact.symbols) + len(artifact.late_symbols),
+            "GIVEN_SYMBOLS": len(artifact.symbols),
+            "LATE_OUTPUTS": len(artifact.late_outputs),
+            "SHORT_OF_ROOM": convention.SHORT_OF_ROOM,
             "OUTPUT_AXES": sum(len(info.shape) for info in artifact.outputs),
             "WORK_WORDS": 2 * len(artifact.kernels),
         }
@@ -109,9 +112,10 @@ class Sources:
         def port(number: int, label: str, info: TensorInfo) -> str:
             shape = info.shape if number < len(artifact.inputs) else ()
             sizes = _listed(n if isinstance(n, int) else ~artifact.symbols.index(n) for n in shape)
+            late = int(number - len(artifact.inputs) in artifact.late_outputs)
             return (
                 f"{{{string(label)}, {string(str(info))}, {{{_listed(abi.dtype_of(info.dtype))}}},"
-                f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}}}"
+                f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {late}}}"
             )
 
         return self._fill(
@@ -122,11 +126,12 @@ class Sources:
             describe=cuda.DESCRIBE_SYMBOL,
             attach=cuda.ATTACH_SYMBOL,
             call=cuda.CALL_SYMBOL,
+            deliver=cuda.DELIVER_SYMBOL,
             detach=cuda.DETACH_SYMBOL,
             constants=_listed(f"{name} = {value}" for name, value in constants.items()),
             ports=_listed(port(number, *pair) for number, pair in enumerate(self._ports())),
             features=_listed(f"{{{string(f)}, {place_of(f)}}}" for f in self.manifest.features),
-            symbols=_listed(map(string, artifact.symbols)),
+            symbols=_listed(map(string, artifact.symbols + artifact.late_symbols)),
             requirements=_listed(map(string, artifact.requirements)),
             index_checks=_listed(map(string, artifact.index_checks)),
         )

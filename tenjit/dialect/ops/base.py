@@ -2,8 +2,9 @@
 
 import dataclasses
 import re
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, Literal, dataclass_transform
 
+from tenjit.dialect import dims
 from tenjit.dialect.types import TensorType
 from tenjit.errors import ModelError
 
@@ -23,6 +24,7 @@ class Op:
 
     name: ClassVar[str]
     operands: ClassVar[tuple[str, ...]] = ("x",)
+    result: ClassVar[Literal["tensor", "flag"] | None] = "tensor"
 
     infer: ClassVar[Any]
     evaluate: ClassVar[Any]
@@ -32,6 +34,12 @@ class Op:
         if not abstract:
             cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
             OPS["tj." + cls.name] = cls
+
+    @property
+    def variables(self) -> frozenset[dims.Variable]:
+        """The symbols and indices in its attributes."""
+        fields = (value if isinstance(value, tuple) else (value,) for value in vars(self).values())
+        return dims.variables(*(entry for field in fields for entry in field))
 
     def check(self, condition: object, expectation: str, *types: TensorType) -> None:
         if not condition:

@@ -69,11 +69,12 @@ class Sizes(Op):
 
 
 class Require(Op):
-    """A condition on sizes, checked at the call: `zero` must be 0. It has no result."""
+    """A condition on sizes, checked as soon as they are known: `zero` must be 0."""
 
     zero: Dim
     message: str
     operands = ()
+    result = None
 
     def infer(self) -> None:
         return None

@@ -6,11 +6,13 @@ GPU that the model runs on, and a *queue* for each call that may be under way at
     describe(device)                 In the model's code. Says what the model needs.
     attach(queue) -> status          The first queue of a device loads the module and the weights.
     call(queue, frame) -> status     Runs the model.
+    deliver(queue, destination, on_gpu, source, bytes) -> status
+                                     Copies a late output from the arena, where the call left it.
     detach(queue)                    The last queue of a device frees them.
 
 A status is an `abi.Status`, with a message in the queue. A bad index leaves it 0, and sets the
-frame's fault. The frame of a call is the CPU's with the arena's size in place of its address,
-followed by the bytes of each tensor, and then by whether each is on the GPU.
+frame's fault. The frame of a call is the CPU's without the arena's address, followed by the
+bytes of each tensor (0 for a late output), and then by whether each is on the GPU.
 """
 
 from enum import IntEnum
@@ -20,6 +22,7 @@ from tenjit.runtime.artifact import Frame
 DESCRIBE_SYMBOL = "tenjit_describe"
 ATTACH_SYMBOL = "tenjit_attach"
 CALL_SYMBOL = "tenjit_call"
+DELIVER_SYMBOL = "tenjit_deliver"
 DETACH_SYMBOL = "tenjit_detach"
 #: What the model's code finds in the words of its frame that only a CPU needs: the queue, and the
 #: address on the GPU where kernels report a bad index.
@@ -56,8 +59,8 @@ class Device(IntEnum):
     NAMES = 5
     SHARED_BYTES = 6
     FUNCTION_COUNT = 7
-    LAUNCH_COUNT = 8
-    TICK_COUNT = 9
+    #: Whether the launches follow from the frame alone, and are enough to be worth a graph.
+    REPLAYS = 8
     SYMBOL_COUNT = 10
     INPUT_COUNT = 11
     TENSOR_COUNT = 12
@@ -83,20 +86,23 @@ class Queue(IntEnum):
     STREAM = 1
     #: Whether a call that could return before the GPU has finished must wait for it all the same.
     WAIT = 2
-    #: For the model's code: `launch(queue, function, blocks, threads, shared_bytes, parameters)`
-    #: and `tick(queue, clock)`.
+    #: For the model's code: `launch(queue, function, blocks, threads, shared_bytes, parameters)`,
+    #: `read(queue, destination, source, bytes)`, `tick(queue, clock)` and
+    #: `settle(queue, clocks, count)`.
     LAUNCH = 3
-    TICK = 4
+    READ = 4
+    TICK = 5
+    SETTLE = 6
     #: The rest is the runtime's own.
-    STATUS = 5
-    ATTACHED = 6
-    OWN_STREAM = 7
-    TARGET_STREAM = 8
-    DONE = 9
-    PENDING = 10
-    ARENA = 11
-    ARENA_BYTES = 12
-    FRAMES = 13
-    OLDEST = 14
-    MESSAGE = 16
+    STATUS = 7
+    ATTACHED = 8
+    OWN_STREAM = 9
+    TARGET_STREAM = 10
+    DONE = 11
+    PENDING = 12
+    ARENA = 13
+    ARENA_BYTES = 14
+    FRAMES = 15
+    OLDEST = 16
+    MESSAGE = 17
     SIZE = MESSAGE + MESSAGE_BYTES // 8

@@ -7,29 +7,31 @@ from functools import cache
 from typing import Any
 
 from tenjit.runtime import abi
-from tenjit.runtime.artifact import Artifact
+from tenjit.runtime.artifact import Artifact, Frame
 from tenjit.runtime.compiled_model import ENTRY, LinkedModel, Plan
 from tenjit.runtime.cuda.convention import (
     ATTACH_SYMBOL,
     CALL_SYMBOL,
+    DELIVER_SYMBOL,
     DESCRIBE_SYMBOL,
     DETACH_SYMBOL,
     Device,
     Queue,
 )
-from tenjit.runtime.cuda.tensors import Placement
+from tenjit.runtime.cuda.tensors import Buffer, Placement
 from tenjit.runtime.loader import keep_forever, load_object
 from tenjit.runtime.memory import address, take
 
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+_DELIVER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 4)
 
 
 class _Runtime:
     def __init__(self, code: bytes) -> None:
-        library = load_object(code, [ATTACH_SYMBOL, CALL_SYMBOL, DETACH_SYMBOL])
+        library = load_object(code, [ATTACH_SYMBOL, CALL_SYMBOL, DELIVER_SYMBOL, DETACH_SYMBOL])
         keep_forever(library)
         self.attach, self.detach = ENTRY(library[ATTACH_SYMBOL]), ENTRY(library[DETACH_SYMBOL])
-        self.call = _CALL(library[CALL_SYMBOL])
+        self.call, self.deliver = _CALL(library[CALL_SYMBOL]), _DELIVER(library[DELIVER_SYMBOL])
 
 
 _runtime = cache(_Runtime)
@@ -48,6 +50,9 @@ class _Queue:
     def call(self, frame: Any, placement: Placement) -> None:
         self._words[Queue.STREAM], self._words[Queue.WAIT] = placement.stream, placement.must_wait
         self._check(self._runtime.call(self._words, frame))
+
+    def deliver(self, to: Buffer, source: int) -> None:
+        self._check(self._runtime.deliver(self._words, to.address, to.on_gpu, source, to.nbytes))
 
     def _check(self, status: int) -> None:
         if status:
@@ -76,15 +81,22 @@ class CudaModel(LinkedModel):
         try:
             outputs = placement.new_outputs(self.outputs, plan.output_shapes)
             buffers = placement.inputs + outputs
-            words = [0, 0, 0, plan.arena_bytes, clocks, 0, 0, 0, *plan.symbols]
+            words = [0, 0, 0, 0, max(plan.arena_bytes, self._room), clocks, 0, 0, 0, *plan.symbols]
             words += [buffer.address for buffer in buffers]
             words += [buffer.nbytes for buffer in buffers]
             words += [buffer.on_gpu for buffer in buffers]
             frame = (ctypes.c_int64 * len(words))(*words)
             queue.call(frame, placement)
+            while self._must_retry(frame):
+                queue.call(frame, placement)
+                self._room = frame[Frame.ROOM]
+            if self._linked.late_symbols:
+                plan = self._plan_for(self._symbols_in(frame))
+                for number, shape, source in self._late_outputs(frame, plan):
+                    (outputs[number],) = placement.new_outputs([self.outputs[number]], [shape])
+                    queue.deliver(outputs[number], source)
         finally:
             idle.append(queue)
-        self._check_indices(frame)
         return [output.owner for output in outputs], plan
 
     def _add_gpu(self, gpu: int) -> tuple[Any, list[_Queue]]:

@@ -1,11 +1,15 @@
 """The host program for a CPU: `run` hands every kernel's tasks to the thread pool."""
 
+from collections.abc import Iterable, Sequence
+
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu import kernel as abi
 from tenjit.compiler.codegen.cpu.kernel import Kernel
 from tenjit.compiler.codegen.cpu.schedules import SCHEDULES
-from tenjit.compiler.codegen.host import Host, has_work, room_for
+from tenjit.compiler.codegen.flow import Flow
+from tenjit.compiler.codegen.host import Address, Host, Launch
+from tenjit.compiler.codegen.sizes import room_for
 from tenjit.compiler.target import Target
 from tenjit.dialect import Graph
 from tenjit.dialect.groups import Group
@@ -28,36 +32,51 @@ class CpuHost(Host[Kernel]):
     def _new_kernel(self, name: str, group: Group) -> Kernel:
         return Kernel(name, group, self.program, self.target, self.symbols)
 
-    def _scratch(self) -> tuple[Value, Value]:
-        """The bytes that threads share, which come first, and those of each thread's own."""
-        shared = room_for(kernel.shared_scratch for kernel in self.work)
-        return shared, room_for(kernel.own_scratch for kernel in self.work)
+    def _run(self, frame: Pointer) -> Value:
+        Flow(self, frame).run()
+        return frame[Frame.FAULT]
 
-    def _scratch_bytes(self, frame: Pointer) -> Value:
-        shared, own = self._scratch()
+    def _scratch(self, launches: Sequence[Launch[Kernel]]) -> tuple[Value, Value]:
+        """The bytes that threads share, which come first, and those of each thread's own."""
+        shared = room_for(launch.kernel.shared_scratch for launch in launches)
+        return shared, room_for(launch.kernel.own_scratch for launch in launches)
+
+    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[Kernel]]) -> Value:
+        shared, own = self._scratch(launches)
         return shared + own * frame[Frame.THREADS]
 
-    def _run(self, frame: Pointer) -> Value:
-        address, scratch = self._memory(frame)
-        shared, own = self._scratch()
-        most = max((len(g.inputs) + len(g.results) for g, _ in self.launches), default=0)
+    def launch(
+        self,
+        frame: Pointer,
+        launches: Sequence[Launch[Kernel]],
+        in_turn: Iterable[Launch[Kernel]],
+        address: Address,
+        scratch: Value,
+    ) -> None:
+        shared, own = self._scratch(launches)
+        most = max(len(x.group.inputs) + len(x.group.results) for x in launches)
         arguments = b.stack(INT64, abi.BUFFERS + most)
         arguments[abi.FRAME], arguments[abi.SCRATCH_STRIDE] = frame.address, own
         arguments[abi.SHARED_SCRATCH], arguments[abi.OWN_SCRATCH] = scratch, scratch + shared
-        launch = self.program.define("launch", [INT64, b.BYTE, None, None], _launch)
-        for group, kernel, first_check in self._each_launch(frame):
-            for place, tensor in enumerate([*group.inputs, *group.results], abi.BUFFERS):
+        start = self.program.shared("launch", [INT64, b.BYTE, None, None], _launch)
+        for launch in in_turn:
+            buffers = [*launch.group.inputs, *launch.group.results]
+            for place, tensor in enumerate(buffers, abi.BUFFERS):
                 arguments[place] = address(tensor)
-            if first_check is not None:
-                arguments[abi.FIRST_CHECK] = first_check
-            operations, traffic = self.work[kernel]
-            for phase in kernel.phases:
-                count = phase.count * has_work(group)
-                launch(arguments, phase.function.pointer, count, operations + 4 * traffic)
-        return frame[Frame.FAULT]
+            if launch.first_check is not None:
+                arguments[abi.FIRST_CHECK] = launch.first_check
+            operations, traffic = self.work[launch.kernel]
+            for step, phase in enumerate(launch.kernel.phases):
+                count = launch.tasks(step, phase.count, address)
+                start(arguments, phase.function.pointer, count, operations + 4 * traffic)
 
-    def _tick(self, frame: Pointer, clock: Pointer) -> None:
-        self.program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC, INT32), clock)
+    def read(self, frame: Pointer, destination: Pointer, source: Value, size: int) -> None:
+        self.program.libc("memcpy", destination, source, size, returns=INT64)
+
+    def tick(self, frame: Pointer, clock: Pointer) -> None:
+        time = b.stack(INT64, 2)
+        self.program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC, INT32), time)
+        clock[0] = time[0] * 10**9 + time[1]
 
 
 def _launch(arguments: Pointer, task: Pointer, count: Value, work: Value) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.elements import Elements, Point, resolve
-from tenjit.compiler.codegen.host import aligned, bind_symbols
+from tenjit.compiler.codegen.sizes import aligned, bind_symbols
 from tenjit.compiler.codegen.storage import storage_dtype
 from tenjit.compiler.target import CACHE_LINE, Target
 from tenjit.dialect import Tensor, dims, indexing

@@ -9,7 +9,7 @@ from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cuda.driver import Driver
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
 from tenjit.runtime.abi import Status
-from tenjit.runtime.artifact import Frame
+from tenjit.runtime.artifact import CLOCK_WORDS, Frame
 from tenjit.runtime.cuda import convention
 from tenjit.runtime.cuda.convention import FAULT_RECORD, MAJOR, MINOR, QUEUE, Device, Queue
 
@@ -37,7 +37,10 @@ def build_runtime() -> b.Program:
         return body
 
     program.define("launch", [INT64, None, None, None, None, INT64], entry(Runtime.launch))
+    program.define("read", [INT64, INT64, None, None], entry(Runtime.read))
     program.define("tick", [INT64, INT64], entry(Runtime.tick))
+    program.define("settle", [INT64, INT64, None], entry(Runtime.settle))
+    program.define(convention.DELIVER_SYMBOL, [INT64, *[None] * 4], entry(Runtime.deliver), True)
     program.define(convention.ATTACH_SYMBOL, [INT64], entry(Runtime.attach), exported=True)
     program.define(convention.CALL_SYMBOL, [INT64, INT64], entry(Runtime.run), exported=True)
     program.define(convention.DETACH_SYMBOL, [INT64], entry(Runtime.detach), exported=True)
@@ -99,8 +102,8 @@ class Runtime(Driver):
 
     def _equip_queue(self) -> None:
         queue = self.queue
-        queue[Queue.LAUNCH] = b.Function("launch").pointer.address
-        queue[Queue.TICK] = b.Function("tick").pointer.address
+        for function in Queue.LAUNCH, Queue.READ, Queue.TICK, Queue.SETTLE:
+            queue[function] = b.Function(function.name.lower()).pointer.address
         queue[Queue.OWN_STREAM] = self.ask("cuStreamCreate", _STREAM_NON_BLOCKING)
         queue[Queue.DONE] = self.ask("cuEventCreate", _EVENT_DISABLE_TIMING)
         queue[Queue.FRAMES] = self.host_words((self._frame_words + 1) * (GRAPHS + 1))
@@ -157,8 +160,7 @@ class Runtime(Driver):
         queue, device = self.queue, self.device
         self.begin()
         with b.when(self.ok), self.in_context():
-            given = queue[Queue.STREAM]
-            stream = b.select(given.ne(0), given, queue[Queue.OWN_STREAM])
+            stream = self._stream
             with b.when(queue[Queue.PENDING].ne(0)):  # The last call may still be using the arena.
                 self.call("cuStreamWaitEvent", stream, queue[Queue.DONE], 0)
             local, checks = self._place(frame), device[Device.CHECKS_INDICES].ne(0)
@@ -191,8 +193,32 @@ class Runtime(Driver):
             queue[Queue.PENDING] = (self.ok & ~wait.value).astype(INT64)
             with b.when(queue[Queue.PENDING].eq(0)):
                 self.check("cuStreamSynchronize", self.attempt("cuStreamSynchronize", stream))
-            with b.when(frame[Frame.CLOCKS].ne(0)):
-                self._read_clocks(Pointer.at(frame[Frame.CLOCKS], INT64))
+            self._report(local, frame)
+
+    def _report(self, local: Pointer, frame: Pointer) -> None:
+        """Hand on what the model's code has found out on the way."""
+        frame[Frame.FAULT] = b.select(
+            frame[Frame.FAULT].ne(0), frame[Frame.FAULT], local[Frame.FAULT]
+        )
+        frame[Frame.ROOM] = local[Frame.ROOM]
+        for number in _each(self.device[Device.SYMBOL_COUNT]):
+            frame[number + int(Frame.SYMBOLS)] = local[number + int(Frame.SYMBOLS)]
+        for number in _each(self.device[Device.TENSOR_COUNT]):
+            with b.when(self._tensor(frame, number)[1].eq(0)):
+                frame[self._first_tensor + number] = local[self._first_tensor + number]
+
+    def deliver(self, destination: Value, on_gpu: Value, source: Value, size: Value) -> None:
+        self.begin()
+        with b.when(self.ok & size.ne(0)), self.in_context():
+            for direction, chosen in ("DtoD", on_gpu.ne(0)), ("DtoH", on_gpu.eq(0)):
+                with b.when(chosen):
+                    self.call(f"cuMemcpy{direction}Async", destination, source, size, self._stream)
+            self.call("cuStreamSynchronize", self._stream)
+
+    @property
+    def _stream(self) -> Value:
+        given = self.queue[Queue.STREAM]
+        return b.select(given.ne(0), given, self.queue[Queue.OWN_STREAM])
 
     @property
     def _first_tensor(self) -> Value:
@@ -220,7 +246,7 @@ class Runtime(Driver):
             return (size + (STAGED_ALIGNMENT - 1)) & -STAGED_ALIGNMENT
 
         def lay_out(start: Value) -> Value:
-            end = b.Cell(start + STAGED_ALIGNMENT + aligned(frame[Frame.ARENA]))
+            end = b.Cell(start + STAGED_ALIGNMENT + aligned(frame[Frame.ROOM]))
             local[FAULT_RECORD], local[Frame.ARENA] = start, start + STAGED_ALIGNMENT
             for number in _each(self.device[Device.TENSOR_COUNT]):
                 address, size, on_gpu = self._tensor(frame, number)
@@ -236,7 +262,8 @@ class Runtime(Driver):
             queue[Queue.ARENA_BYTES] = b.select(self.ok, size, 0)
             lay_out(queue[Queue.ARENA])
         local[QUEUE], local[Frame.CLOCKS] = queue.address, frame[Frame.CLOCKS]
-        local[Frame.WEIGHTS] = self.device[Device.WEIGHTS]
+        local[Frame.WEIGHTS], local[Frame.ROOM] = self.device[Device.WEIGHTS], frame[Frame.ROOM]
+        local[Frame.FAULT] = 0
         for number in _each(self.device[Device.SYMBOL_COUNT]):
             local[number + int(Frame.SYMBOLS)] = frame[number + int(Frame.SYMBOLS)]
         return local
@@ -245,7 +272,7 @@ class Runtime(Driver):
         """One by one the first time that a frame is seen, and as a graph from then on."""
         queue, size = self.queue, self._frame_words * 8
         found = b.Cell(b.number(0))
-        with b.when((self.device[Device.LAUNCH_COUNT] > 1) & local[Frame.CLOCKS].eq(0)):
+        with b.when(self.device[Device.REPLAYS].ne(0) & local[Frame.CLOCKS].eq(0)):
             for number in _each(b.number(GRAPHS)):
                 entry = self._remembered(number)
                 with b.when(self.program.libc("memcmp", entry + 1, local, size).eq(0)):
@@ -292,16 +319,25 @@ class Runtime(Driver):
         with b.when(blocks > 0):
             self.call("cuLaunchKernel", function, *shape, shared, stream, parameters, 0)
 
+    def read(self, destination: Pointer, source: Value, size: Value) -> None:
+        """After a failure it gives zeros, which end any loop that waits for a condition."""
+        stream = self.queue[Queue.TARGET_STREAM]
+        self.call("cuMemcpyDtoHAsync", destination, source, size, stream)
+        self.call("cuStreamSynchronize", stream)
+        with b.when(~self.ok):
+            self.program.libc("memset", destination, 0, size, returns=INT64)
+
     def tick(self, clock: Pointer) -> None:
-        """Until the call ends, a clock holds an event in place of its seconds."""
+        """Until it is settled, a clock holds an event in place of the time."""
         clock[0] = self.ask("cuEventCreate", 0)
         self.call("cuEventRecord", clock[0], self.queue[Queue.TARGET_STREAM])
 
-    def _read_clocks(self, clocks: Pointer) -> None:
-        count, elapsed = self.device[Device.TICK_COUNT], b.stack(FLOAT32, 1)
+    def settle(self, clocks: Pointer, count: Value) -> None:
+        self.call("cuStreamSynchronize", self.queue[Queue.TARGET_STREAM])
+        elapsed = b.stack(FLOAT32, 1)
         for number in _each(count - 1):
-            before, after = clocks + number * 2, clocks + (number * 2 + 2)
-            self.call("cuEventElapsedTime", elapsed, before[0], after[0])
-            after[1] = before[1] + (elapsed[0].astype(FLOAT64) * 1e6).astype(INT64)
-        for number in _each(count):
-            self.release("cuEventDestroy", clocks + number * 2)
+            clock = clocks + (number + 1) * CLOCK_WORDS
+            self.call("cuEventElapsedTime", elapsed, clocks[0], clock[0])
+            self.release("cuEventDestroy", clock)
+            clock[0] = (elapsed[0].astype(FLOAT64) * 1e6).astype(INT64)
+        self.release("cuEventDestroy", clocks)

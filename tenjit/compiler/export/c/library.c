@@ -35,7 +35,8 @@ typedef struct PUBLIC(_context) {
     int64_t threads; /* 0 if creating the context failed. */
     tenjit_status status;
     char message[2048];
-    struct span arena, results;
+    struct span arena, results, late_results;
+    int64_t room; /* The arena that runs have turned out to need, where their plan fell short. */
     struct span tensors[TENSORS + 1];
     int64_t result_shapes[OUTPUT_AXES + 1];
     int64_t frame[FRAME_REST + 3 * TENSORS + OUTPUT_AXES + WORK_WORDS];
@@ -173,11 +174,30 @@ static tenjit_status bind_sizes(Context *context, int number, const int64_t *sha
 
 /* The steps of a run */
 
+static tenjit_status unmet(Context *context, int64_t status) {
+    const char *message = REQUIREMENTS[status - 1], *joint = ", with ";
+    REFUSE("%s", message);
+    for (int n = 0; SYMBOLS[n]; n++)
+        if (n < GIVEN_SYMBOLS || strstr(message, SYMBOLS[n])) {
+            REFUSE("%s%s = %" PRId64, joint, SYMBOLS[n], context->frame[FRAME_SYMBOLS + n]);
+            joint = ", ";
+        }
+    return TENJIT_BAD_TENSOR;
+}
+
+static tenjit_status measure_outputs(Context *context, bool late) {
+    const int64_t *shape = context->frame + FRAME_REST;
+    for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank)
+        if (PORTS[n].late == late) TRY(measure(context, n, shape));
+    return TENJIT_OK;
+}
+
 /* Leaves the outputs' shapes and the arena's size in the frame. */
 static tenjit_status plan(Context *context, const tenjit_tensor *inputs) {
     int64_t *frame = context->frame, *symbols = frame + FRAME_SYMBOLS;
-    memset(frame, 0, FRAME_SYMBOLS * sizeof *frame);
-    memset(symbols, -1, (FRAME_REST - FRAME_SYMBOLS) * sizeof *frame);
+    memset(frame, 0, FRAME_REST * sizeof *frame);
+    memset(context->tensors, 0, sizeof context->tensors);
+    for (int n = 0; n < GIVEN_SYMBOLS; n++) symbols[n] = -1;
     frame[FRAME_THREADS] = context->threads;
     for (int n = 0; n < INPUTS; n++) {
         TRY(check_type(context, n, &inputs[n]));
@@ -185,29 +205,23 @@ static tenjit_status plan(Context *context, const tenjit_tensor *inputs) {
         TRY(bind_sizes(context, n, inputs[n].shape));
     }
     int64_t failed = native_plan(frame);
-    if (failed) {
-        REFUSE("%s", REQUIREMENTS[failed - 1]);
-        for (int n = 0; SYMBOLS[n]; n++)
-            REFUSE(", %s%s = %" PRId64, n ? "" : "with ", SYMBOLS[n], symbols[n]);
-        return TENJIT_BAD_TENSOR;
-    }
-    const int64_t *shape = frame + FRAME_REST;
-    for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank) TRY(measure(context, n, shape));
-    return TENJIT_OK;
+    return failed ? unmet(context, failed) : measure_outputs(context, false);
 }
 
 static tenjit_status report_shapes(Context *context, tenjit_tensor *output) {
     const int64_t *shape = context->frame + FRAME_REST;
     for (int n = INPUTS; n < TENSORS; n++, output++) {
         TRY(check_type(context, n, output));
-        for (int axis = 0; axis < output->ndim; axis++) output->shape[axis] = *shape++;
+        for (int axis = 0; axis < output->ndim; axis++, shape++)
+            output->shape[axis] = PORTS[n].late ? -1 : *shape;
     }
     return TENJIT_OK;
 }
 
 static tenjit_status borrow_buffers(Context *context, const tenjit_tensor *output) {
     const int64_t *shape = context->frame + FRAME_REST;
-    for (int n = INPUTS; n < TENSORS; n++, shape += output++->ndim) {
+    for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank, output++) {
+        if (PORTS[n].late) continue;
         TRY(check_type(context, n, output));
         if (output->ndim && memcmp(output->shape, shape, output->ndim * sizeof *shape)) {
             REFUSE("%s must have the shape ", PORTS[n].label);
@@ -223,18 +237,21 @@ static tenjit_status borrow_buffers(Context *context, const tenjit_tensor *outpu
     return TENJIT_OK;
 }
 
-static tenjit_status lend_buffers(Context *context, tenjit_tensor *output) {
+static tenjit_status lend_buffers(Context *context, tenjit_tensor *output, bool late) {
+    struct span *block = late ? &context->late_results : &context->results;
     size_t size = 0;
     for (int n = INPUTS; n < TENSORS; n++)
-        if (__builtin_add_overflow(size, round_up(context->tensors[n].size, ALIGNMENT), &size))
+        if (PORTS[n].late == late &&
+            __builtin_add_overflow(size, round_up(context->tensors[n].size, ALIGNMENT), &size))
             size = SIZE_MAX;
-    TRY(reserve(context, &context->results, size));
-    char *start = context->results.start;
+    TRY(reserve(context, block, size));
+    char *start = block->start;
     int64_t *shape = context->result_shapes;
     memcpy(shape, context->frame + FRAME_REST, OUTPUT_AXES * sizeof *shape);
-    for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank) {
+    for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank, output++) {
         const struct port *port = &PORTS[n];
-        *output++ = (tenjit_tensor){start, {TENJIT_CPU, 0}, port->rank, port->dtype, shape, NULL, 0};
+        if (port->late != late) continue;
+        *output = (tenjit_tensor){start, {TENJIT_CPU, 0}, port->rank, port->dtype, shape, NULL, 0};
         context->tensors[n].start = start;
         context->on_gpu[n] = false;
         start += round_up(context->tensors[n].size, ALIGNMENT);
@@ -242,12 +259,33 @@ static tenjit_status lend_buffers(Context *context, tenjit_tensor *output) {
     return TENJIT_OK;
 }
 
-static tenjit_status launch(Context *context) {
+/* Copies them from the arena, where the run has left them. */
+static tenjit_status collect_late_outputs(Context *context, tenjit_tensor *outputs) {
+    int64_t sources[TENSORS + 1];
+    memcpy(sources, context->frame + FRAME_REST, TENSORS * sizeof *sources);
+    native_plan(context->frame);
+    TRY(measure_outputs(context, true));
+    TRY(lend_buffers(context, outputs, true));
+    for (int n = INPUTS; n < TENSORS; n++)
+        if (PORTS[n].late) TRY(deliver(context, context->tensors[n], (void *)sources[n]));
+    return TENJIT_OK;
+}
+
+static tenjit_status launch(Context *context, tenjit_tensor *outputs) {
     int64_t *frame = context->frame;
     for (int n = 0; n < TENSORS; n++) frame[FRAME_REST + n] = (intptr_t)context->tensors[n].start;
-    TRY(run_on_device(context));
+    do {
+        if (frame[FRAME_FAULT]) context->room = 2 * frame[FRAME_ROOM];
+        if (frame[FRAME_ROOM] < context->room) frame[FRAME_ROOM] = context->room;
+        frame[FRAME_FAULT] = 0;
+        if (run_on_device(context)) {
+            context->room = 0; /* It may be what memory could not hold. */
+            return context->status;
+        }
+    } while (frame[FRAME_FAULT] == SHORT_OF_ROOM);
     int64_t failed = frame[FRAME_FAULT];
-    if (!failed) return TENJIT_OK;
+    if (!failed) return LATE_OUTPUTS ? collect_late_outputs(context, outputs) : TENJIT_OK;
+    if (failed < 0) return unmet(context, -failed);
     return REFUSE("%s: index %" PRId64 " is out of range for an axis of size %" PRId64,
                   INDEX_CHECKS[failed - 1], frame[FRAME_FAULT_INDEX], frame[FRAME_FAULT_EXTENT]);
 }
@@ -258,7 +296,7 @@ static tenjit_status launch_into_own_buffers(Context *context, tenjit_tensor *ou
     for (int n = 0; n < INPUTS && !earlier; n++)
         if (overlap(context->tensors[n], context->results)) earlier = context->results.start;
     if (earlier) context->results = (struct span){NULL, 0};
-    if (lend_buffers(context, outputs) == TENJIT_OK) launch(context);
+    if (lend_buffers(context, outputs, false) == TENJIT_OK) launch(context, outputs);
     free(earlier);
     return context->status;
 }
@@ -329,7 +367,7 @@ tenjit_status PUBLIC(_run)(Context *context, const tenjit_tensor *inputs, size_t
     for (int n = 0; n < INPUTS; n++) TRY(locate(context, n, &inputs[n]));
     if (mode == TENJIT_CONTEXT_BUFFERS) return launch_into_own_buffers(context, outputs);
     TRY(borrow_buffers(context, outputs));
-    return launch(context);
+    return launch(context, outputs);
 }
 
 tenjit_status PUBLIC(_error)(const Context *context, const char **message) {
@@ -341,6 +379,7 @@ tenjit_status PUBLIC(_destroy)(Context *context) {
     if (context) {
         stop_device(context);
         free(context->results.start);
+        free(context->late_results.start);
         free(context);
     }
     return TENJIT_OK;

@@ -21,11 +21,17 @@ static tenjit_status start_device(Context *context) {
 
 static tenjit_status run_on_device(Context *context) {
     int64_t *frame = context->frame;
-    TRY(reserve(context, &context->arena, frame[FRAME_ARENA]));
+    TRY(reserve(context, &context->arena, frame[FRAME_ROOM]));
     frame[FRAME_POOL] = (intptr_t)pool;
     frame[FRAME_WEIGHTS] = (intptr_t)WEIGHTS;
     frame[FRAME_ARENA] = (intptr_t)context->arena.start;
     native_launch(frame);
+    return TENJIT_OK;
+}
+
+static tenjit_status deliver(Context *context, struct span destination, void *source) {
+    (void)context;
+    memcpy(destination.start, source, destination.size);
     return TENJIT_OK;
 }
 

@@ -61,6 +61,10 @@ static tenjit_status run_on_device(Context *context) {
     return pass_on(context, native_call(queue, context->frame));
 }
 
+static tenjit_status deliver(Context *context, struct span destination, void *source) {
+    return pass_on(context, native_deliver(context->queue, destination.start, 0, source, destination.size));
+}
+
 static void stop_device(Context *context) {
     if (context->queue[QUEUE_DEVICE]) native_detach(context->queue);
 }
