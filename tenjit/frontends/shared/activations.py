@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from tenjit.dialect import Tensor, composites, elementwise, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.tensor import Operand
-from tenjit.dialect.types import widened
 
 
 def relu(x: Tensor) -> Tensor:
@@ -49,10 +48,4 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
-    wide = x.astype(widened(x.dtype))
-    shifted = wide - fn.reduce(wide, "max", axes, keepdims=True)
-    # The peak's own 1 stays out of the sum, where it would swallow a log-probability near zero.
-    peaks = shifted.equal(0)
-    rest = fn.reduce(fn.where(peaks, 0, fn.exp(shifted)), "sum", axes, keepdims=True)
-    ties = fn.reduce(peaks.astype(wide.dtype), "sum", axes, keepdims=True) - 1
-    return (shifted - fn.log1p(rest + ties)).astype(x.dtype)
+    return x.graph.emit(composites.LogSoftmax(shapes.axes(axes, x.rank)), x)
