@@ -7,6 +7,9 @@ import warnings
 import numpy as np
 
 import tenjit
+from tenjit.compiler.specialization import Specializer
+from tenjit.dialect.interpreter import interpret
+from tenjit.frontends.numpy import Captures
 
 #: A few units in the last place, and room for sums in another order.
 TOLERANCE = {np.float16: 4e-3, np.float32: 4e-6, np.float64: 2e-14}
@@ -46,6 +49,31 @@ def assert_same(got, want, exact=False, where="result"):
             np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=where)
     else:
         assert got == want, where
+
+
+class Interpreted:
+    """Stands in for a jitted function: traces it, and has the dialect's interpreter run the graph.
+
+    That costs no compilation. With `symbolic`, every axis that the function allows is a symbol.
+    """
+
+    compile = None
+
+    def __init__(self, function, symbolic=False):
+        self.__wrapped__, self._symbolic = function, symbolic
+
+    def __call__(self, *args, **kwargs):
+        specializer = Specializer(self.__wrapped__, tenjit.Options(), snapshot=False)
+        arguments, leaves = specializer.parameters.split(args, kwargs)
+        captures = Captures(self.__wrapped__, arguments.objects(leaves))
+        axes = {(n, axis) for n, s in enumerate(arguments.specs) for axis in range(len(s.sizes))}
+        values = leaves + captures.arrays
+        _, tracing = specializer.trace(
+            arguments, values, captures, axes if self._symbolic else set()
+        )
+        self.graph, program = tracing.graph, tracing.program
+        outputs = interpret(self.graph, program.arrays(values))
+        return program.finish([np.array(output) for output in outputs], values)
 
 
 def check(function, *args, exact=False, **kwargs):

@@ -125,10 +125,6 @@ def test_a_reshape_is_a_view_only_of_a_contiguous_argument():
         f(sample(4, 3).T)
 
 
-def scatter(x):
-    x[[0, 2]] = 1
-
-
 def through_a_doubtful_reshape(x):
     y = np.outer(x, x).T * 2
     y.ravel()[0] = 1
@@ -139,7 +135,7 @@ def into_a_container(x, box=[]):  # noqa: B006
     box.append(x)
 
 
-@pytest.mark.parametrize("function", [scatter, through_a_doubtful_reshape, into_a_container])
+@pytest.mark.parametrize("function", [through_a_doubtful_reshape, into_a_container])
 def test_what_cannot_be_kept_faithful_is_refused(function):
     with pytest.raises(tenjit.UnsupportedError, match=r"test_numpy_updates.py:\d+"):
         tenjit.jit(function)(sample(3))

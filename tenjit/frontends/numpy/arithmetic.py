@@ -1,31 +1,32 @@
-"""Element-wise functions that are not ufuncs, and products of matrices."""
+"""Element-wise functions that are not ufuncs."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOATS
-from tenjit.frontends.numpy.context import unsupported
+from tenjit.dialect.types import BOOL, FLOATS, INT64
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
-    as_axis,
-    as_sequence,
     as_tensor,
     example,
     implements,
     promoted,
+    refusing_negatives,
     store,
 )
 from tenjit.frontends.numpy.values import Traced, call, is_python_number
 
 
 @implements(np.where)
-def where(condition: Any, x: Any, y: Any) -> Traced:
+def where(condition: Any, *choices: Any) -> Any:
+    if not choices:
+        return call(np.nonzero, condition)
+    if len(choices) != 2:
+        raise ValueError("either both or neither of x and y should be given")
+    x, y = choices
     dtype = np.result_type(example(x), example(y))
     # Unlike a ufunc, `where` lets a Python integer wrap around.
     x, y = (np.array(v).astype(dtype) if isinstance(v, int) else v for v in (x, y))
@@ -40,6 +41,30 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Traced:
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
         result = fn.where(as_tensor(condition), choice, result)
     return Traced.owning(result)
+
+
+@implements(np.piecewise)
+def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) -> Any:
+    x = as_array(x)
+    conditions = [as_array(c) for c in (condlist if isinstance(condlist, list) else [condlist])]
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~call(np.any, conditions, 0))
+    result = np.zeros_like(x)
+    for condition, piece in zip(conditions, funclist, strict=True):
+        result[condition] = piece(x[condition], *args, **options) if callable(piece) else piece
+    return result
+
+
+@implements(np.choose)
+def choose(a: Any, choices: Any) -> Traced:
+    options = promoted(*choices)
+    index, result = (
+        fn.check_index(refusing_negatives(as_tensor(a, INT64)), len(options)),
+        options[0],
+    )
+    for number, option in enumerate(options):
+        result = fn.where(index.equal(number), option, result)
+    return Traced.result(result)
 
 
 @implements(np.copyto)
@@ -105,96 +130,29 @@ def allclose(a: Any, b: Any, *tolerances: Any, **options: Any) -> Any:
     return isclose(a, b, *tolerances, **options).all().item()
 
 
-def _contract(
-    x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int], batch: int
-) -> Tensor:
-    """Sum products over the paired axes. The first `batch` axes of the two broadcast."""
-    rows = [axis for axis in range(batch, x.rank) if axis not in left]
-    columns = [axis for axis in range(batch, y.rank) if axis not in right]
-    message = f"the summed axes of {x.type} and {y.type} differ"
-    for a, b in zip(left, right, strict=True):
-        x.graph.require(x.shape[a] - y.shape[b], message)
-
-    def matrix(t: Tensor, first: Sequence[int], second: Sequence[int]) -> Tensor:
-        sizes = (dims.product(t.shape[axis] for axis in axes) for axes in (first, second))
-        return t.transpose([*range(batch), *first, *second]).reshape((*t.shape[:batch], *sizes))
-
-    product = fn.matmul(matrix(x, rows, left), matrix(y, right, columns))
-    kept = (*(x.shape[axis] for axis in rows), *(y.shape[axis] for axis in columns))
-    return product.reshape((*product.shape[:batch], *kept))
+@implements(np.array_equal)
+def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    x, y = as_array(a1), as_array(a2)
+    if x.shape != y.shape:
+        return False
+    return ((x == y) | np.isnan(x) & np.isnan(y) if equal_nan else x == y).all().item()
 
 
-@implements(np.tensordot)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
-    x, y = promoted(as_array(a), as_array(b))
-    if not isinstance(axes, list | tuple):
-        axes = list(range(-axes, 0)), list(range(axes))
-    left, right = ([as_axis(n, t.rank) for n in as_sequence(s)] for t, s in zip((x, y), axes))
-    return Traced.owning(_contract(x, y, left, right, batch=0))
+@implements(np.sinc)
+def sinc(x: Any) -> Any:
+    angle = np.pi * as_array(x)
+    return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
 
 
-@implements(np.dot)
-def dot(a: Any, b: Any) -> Any:
-    x, y = as_array(a), as_array(b)
-    if not x.ndim or not y.ndim:
-        return x * y
-    return x @ y if y.ndim <= 2 else tensordot(x, y, (-1, -2))
-
-
-@implements(np.inner)
-def inner(a: Any, b: Any) -> Any:
-    x, y = as_array(a), as_array(b)
-    return Traced.result(tensordot(x, y, (-1, -1)).tensor) if x.ndim and y.ndim else x * y
-
-
-FUNCTIONS[np.outer] = lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel()
-FUNCTIONS[np.vdot] = lambda a, b: as_array(a).ravel() @ as_array(b).ravel()
-FUNCTIONS[np.trace] = lambda a, offset=0, axis1=0, axis2=1: a.diagonal(offset, axis1, axis2).sum(-1)
-
-
-def _labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
-    """The labels of each operand's axes and of the result's. An ellipsis becomes "1", "0"."""
-
-    def spell(term: str, hidden: int) -> list[str]:
-        before, dots, after = term.partition("...")
-        return [*before, *(str(n) for n in reversed(range(hidden)) if dots), *after]
-
-    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
-    terms = inputs.split(",")
-    hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]
-    if not arrow:
-        output = "..." + "".join(sorted(c for c in inputs if c.isalpha() and inputs.count(c) == 1))
-    return list(map(spell, terms, hidden)), spell(output, max(hidden))
-
-
-@implements(np.einsum)
-def einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Traced:
-    """Contracts from left to right."""
-    if not isinstance(subscripts, str):
-        raise unsupported("only subscripts in a string can be traced")
-    tensors = promoted(*map(as_array, operands))
-    np.einsum(subscripts, *(np.zeros((1,) * t.rank) for t in tensors))  # NumPy checks the syntax.
-    terms, output = _labels(subscripts, [t.rank for t in tensors])
-    if any(len(set(term)) < len(term) for term in terms):
-        raise unsupported(
-            "a label that repeats within an operand cannot be traced: use np.diagonal"
-        )
-    x, labels = tensors[0], terms[0]
-    for n, (y, others) in enumerate(zip(tensors[1:], terms[1:]), 2):
-        shared = [label for label in labels if label in others]
-        batch = [c for c in shared if any(c in term for term in (output, *terms[n:]))]
-        summed = [label for label in shared if label not in batch]
-        rows, columns = ([c for c in term if c not in shared] for term in (labels, others))
-        x = x.transpose([labels.index(label) for label in (*batch, *summed, *rows)])
-        y = y.transpose([others.index(label) for label in (*batch, *summed, *columns)])
-        front = shapes.broadcast(x.graph, x.shape[: len(shared)], y.shape[: len(shared)])
-        x, y = (t.broadcast_to((*front, *t.shape[len(shared) :])) for t in (x, y))
-        axes = range(len(batch), len(shared))
-        x, labels = _contract(x, y, axes, axes, len(batch)), [*batch, *rows, *columns]
-    unused = [axis for axis, label in enumerate(labels) if label not in output]
-    x = fn.reduce(x, "max" if x.dtype == BOOL else "sum", unused)
-    kept = [label for label in labels if label in output]
-    result = Traced.result(x.transpose([kept.index(label) for label in output]))
-    if len(operands) == 1 and not unused and isinstance(operands[0], Traced):
-        result.memory.buffer.may_alias(operands[0].memory.buffer)
+@implements(np.polyval)
+def polyval(p: Any, x: Any) -> Any:
+    x = as_array(x)
+    result = np.zeros_like(x)
+    for coefficient in as_array(p):
+        result = result * x + coefficient
     return result
+
+
+FUNCTIONS[np.isposinf] = lambda x: as_array(x) == np.inf
+FUNCTIONS[np.isneginf] = lambda x: as_array(x) == -np.inf
+FUNCTIONS[np.fix] = np.trunc

@@ -2,12 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 
-from tenjit.dialect import Graph, dims
+from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.errors import Error, InputError, ModelError, UnsupportedError
 
@@ -77,6 +77,14 @@ class Trace:
         #: The symbols whose values the function needed. If there are any, the graph is of no use.
         self.pinned: set[Variable] = set()
         self.busy = False
+        #: The calls that cannot be traced. If there are any, the graph is of no use either.
+        self.refusals: list[str] = []
+        #: The positions of the true elements of each mask that needed them.
+        self.positions: dict[Tensor, Tensor] = {}
+        #: The size that each computed integer was made into.
+        self.sizes: dict[Tensor, Dim] = {}
+        self._canonical: dict[Tensor, Tensor] = {}
+        self._first: dict[Hashable, Tensor] = {}
 
     @contextmanager
     def operation(self, name: str) -> Iterator[None]:
@@ -94,23 +102,52 @@ class Trace:
         finally:
             self.busy = False
 
+    def canonical(self, tensor: Tensor) -> Tensor:
+        """One tensor for all that are computed alike, like the masks in `x[x > 0] = y[x > 0]`."""
+        pending, found = [tensor], self._canonical
+        while pending:
+            top = pending[-1]
+            if missing := [operand for operand in top.operands if operand not in found]:
+                pending += missing
+                continue
+            recipe = self.graph.codec.key(top.operation) if top.op else top
+            found[pending.pop()] = self._first.setdefault(
+                (recipe, *map(found.get, top.operands)), top
+            )
+        return found[tensor]
+
+    def depends_on_data(self, *sizes: Dim) -> bool:
+        return not dims.variables(*sizes) <= self.examples.keys()
+
+    def example(self, dim: Dim) -> int:
+        """The value of `dim` in the call that is being traced."""
+        if self.depends_on_data(dim):
+            raise unsupported(
+                "this size depends on the data, so Python cannot count with it or branch on it: "
+                "write whole-array operations, and np.where(condition, a, b)"
+            )
+        return value_of(dim, self.examples)
+
     def pin(self, dim: Dim) -> int:
         """The value of `dim`, at the price of its symbols."""
+        value = self.example(dim)
         if declared := dims.variables(dim) & self.declared:
             name = min(symbol.name for symbol in declared)
             raise unsupported(f"this needs the value of {name!r}, which `dynamic` made symbolic")
         self.pinned |= dims.variables(dim)
-        return value_of(dim, self.examples)
+        return value
 
     def at_most(self, small: Dim, large: Dim) -> bool:
-        holds = value_of(large - small, self.examples) >= 0
+        if dims.is_nonnegative(large - small):
+            return True
+        holds = not dims.is_nonnegative(small - large - 1) and self.example(large - small) >= 0
         if not holds:
             small, large = large + 1, small
         self._assume(dims.maximum(small - large, 0), f"{small} <= {large}")
         return holds
 
     def equal(self, a: Dim, b: Dim) -> bool:
-        if holds := value_of(a - b, self.examples) == 0:
+        if holds := self.example(a - b) == 0:
             self._assume(a - b, f"{a} == {b}")
         else:
             self._assume(dims.maximum(1 - dims.maximum(a - b, b - a), 0), f"{a} != {b}")

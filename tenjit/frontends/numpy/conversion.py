@@ -107,6 +107,29 @@ def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
     )
 
 
+def flat_if_none(a: Any, axis: Any) -> tuple[Tensor, int]:
+    """An operand and its axis, for the functions that read `axis=None` as "flattened"."""
+    x = as_tensor(a)
+    if axis is None or not x.rank:
+        return x.reshape((x.size,)), as_axis(axis or 0, 1)
+    return x, as_axis(axis, x.rank)
+
+
+def along(x: Traced, axis: int, entry: Any) -> Any:
+    """`x` indexed on one axis."""
+    return x[(*[slice(None)] * axis, entry)]
+
+
+def fitted(value: Tensor, shape: Shape) -> Tensor:
+    """Broadcast as an assignment does, which also drops leading axes of size 1."""
+    return value.squeeze(*range(value.rank - len(shape))).broadcast_to(shape)
+
+
+def refusing_negatives(indices: Tensor) -> Tensor:
+    """int64 indices, in which a negative one fails the call and does not count from the end."""
+    return fn.where(indices < 0, np.iinfo(INT64).min, indices)
+
+
 def expect(name: str, value: Any, *allowed: Any) -> None:
     if value not in allowed:
         raise unsupported(f"{name}={value!r} cannot be traced")
@@ -118,8 +141,7 @@ def store(target: Any, value: Any) -> None:
         raise unsupported("cannot write into an array that was made by code that is not traced")
     if target.kind is not Kind.ARRAY:
         raise TypeError("a scalar does not support item assignment")
-    tensor = as_tensor(value, target.dtype)
-    tensor = tensor.squeeze(*range(tensor.rank - target.ndim)).broadcast_to(target.memory.shape)
+    tensor = fitted(as_tensor(value, target.dtype), target.memory.shape)
     # `x[key] += y` ends by assigning the view to itself.
     if not (target.memory.buffer.writes and tensor.unview() == target.tensor.unview()):
         target.memory.write(tensor)

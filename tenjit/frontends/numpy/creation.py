@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import dims, elementwise, ops
+from tenjit.dialect import control, dims, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import DTYPES, NUMBERS
+from tenjit.dialect.types import DTYPES, NUMBERS, DType
 from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -24,19 +24,25 @@ from tenjit.frontends.numpy.values import Kind, Size, Traced, as_dim, call
 
 
 @implements(np.array)
-def array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0) -> Any:
+def array(
+    object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: int = 0
+) -> Any:
     dtype = None if dtype is None else np.dtype(dtype)
     same = isinstance(object, Traced) and (dtype is None or dtype == object.dtype)
-    if same and object.kind is Kind.ARRAY and not copy:
+    may_share = same and object.kind is Kind.ARRAY and not copy
+    if may_share and order not in ("C", "F"):
         x = object
     else:
-        x = Traced.owning(as_tensor(object, dtype), contiguous=isinstance(object, list | tuple))
+        is_row_major = order == "C" or (order != "F" and isinstance(object, list | tuple))
+        x = Traced.owning(as_tensor(object, dtype), contiguous=is_row_major)
+        if may_share:  # NumPy copies unless the strides already are in that order.
+            x.memory.buffer.may_alias(object.memory.buffer)
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
 
 
 @implements(np.asarray, np.asanyarray)
-def asarray(a: Any, dtype: Any = None, *, copy: Any = None) -> Any:
-    return array(a, dtype, copy=copy)
+def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
+    return array(a, dtype, copy=copy, order=order)
 
 
 @implements(np.copy)
@@ -48,11 +54,13 @@ FUNCTIONS[np.ndarray.copy] = lambda a, order="C": Traced(copy(a, order).memory, 
 
 
 @implements(np.astype, np.ndarray.astype)
-def astype(x: Traced, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Traced:
+def astype(
+    x: Traced, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+) -> Traced:
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast {x.dtype} to {np.dtype(dtype)} ({casting})")
-    if x.dtype == dtype and not copy:
-        return x
+    if x.kind is Kind.ARRAY:
+        return array(x, np.dtype(dtype), copy=copy, order=order)
     return Traced.owning(x.tensor.astype(np.dtype(dtype)), x.kind)
 
 
@@ -69,7 +77,10 @@ def view(x: Traced, dtype: Any = None) -> Any:
 
 
 @implements(np.ndarray.item)
-def item(x: Traced) -> Traced:
+def item(x: Traced, *place: Any) -> Traced:
+    if place:
+        key = place if place[1:] else place[0]
+        x = x[key] if isinstance(key, tuple) else x.flatten()[key]
     wide = np.array(x.dtype.type(0).item()).dtype
     expect("dtype", x.dtype, *(dtype for dtype in DTYPES if dtype != np.uint64))
     return Traced.owning(x.tensor.reshape(()).astype(wide), Kind.PYTHON)
@@ -79,20 +90,21 @@ for _dtype in DTYPES:
     FUNCTIONS[_dtype.type] = partial(lambda dtype, x: Traced.result(as_tensor(x, dtype)), _dtype)
 
 FUNCTIONS[np.ndarray.fill] = store
+FUNCTIONS[np.ndarray.tolist] = lambda x: [row.tolist() for row in x] if x.ndim else item(x)
 FUNCTIONS[np.result_type] = lambda *values: np.result_type(
     *(example(v) if isinstance(v, Traced | Size) else v for v in values)
 )
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> Traced:
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Traced:
     value, sizes = (
         as_tensor(fill_value, None if dtype is None else np.dtype(dtype)),
         as_shape(shape),
     )
     for size in sizes:
         value.graph.require_at_most(0, size, "negative dimensions are not allowed")
-    return Traced.owning(value.broadcast_to(sizes), contiguous=True)
+    return Traced.owning(value.broadcast_to(sizes), contiguous=order == "C")
 
 
 @implements(np.full_like)
@@ -104,8 +116,8 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
     return Traced.owning(filled.tensor)  # Its layout follows that of `a`.
 
 
-def _filled(value: int, shape: Any, dtype: Any = None) -> Traced:
-    return full(shape, value, np.dtype(dtype))
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Traced:
+    return full(shape, value, np.dtype(dtype), order)
 
 
 def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
@@ -118,14 +130,24 @@ implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
 implements(np.ones_like)(partial(_filled_like, 1))
 
 
+def _arange_of_floats(start: Any, stop: Any, step: Any, dtype: DType) -> Any:
+    """NumPy steps by the distance between its first two elements, as rounded to `dtype`."""
+    start, stop, step = (call(np.float64, as_array(bound)) for bound in (start, stop, step))
+    steps = np.maximum(np.ceil((stop - start) / step), 0)
+    steps = np.where(steps < 2.0**48, steps, -1).astype(np.int64)
+    (count,) = control.bind_sizes(as_tensor(steps), "the length of the range is not finite")
+    first, second = start.astype(dtype), (start + step).astype(dtype)
+    return call(np.arange, Size.of(count)).astype(dtype) * (second - first) + first
+
+
 @implements(np.arange)
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     if stop is None:
         start, stop = 0, start
-    bounds = (start, stop, step)
-    if not all(isinstance(bound, int | Size) for bound in bounds) or step == 0:
-        plain = (b if isinstance(b, float | np.generic) else operator.index(b) for b in bounds)
-        return call(np.arange, *plain, dtype=dtype)
+    if np.result_type(*map(example, (start, stop, step))).kind == "f":
+        return _arange_of_floats(start, stop, step, np.dtype(dtype))
+    if step == 0:
+        raise ValueError("the step cannot be zero")
     first, stride = as_dim(start), operator.index(step)
     span = (as_dim(stop) - first) * (1 if stride > 0 else -1)
     places = fn.iota(current().graph, dims.maximum(dims.ceildiv(span, abs(stride)), 0))
@@ -135,22 +157,47 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
 
 @implements(np.linspace)
 def linspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: Any = 0,
 ) -> Any:
-    if np.ndim(start) or np.ndim(stop):
-        raise unsupported("the ends can be traced only as scalars")
-    if num < 0:
-        raise ValueError("the number of samples cannot be negative")
-    places = call(np.arange, num)
+    count = as_dim(num)
+    current().graph.require_at_most(0, count, "the number of samples cannot be negative")
     wide = np.result_type(example(start), example(stop), 1.0)
     start, stop = (Traced.result(as_tensor(end, wide)) for end in (start, stop))
-    steps = max(num - bool(endpoint), 1)
-    values = places.astype(wide) * ((stop - start) / steps) + start
+    steps = Size.of(dims.maximum(count - bool(endpoint), 1))
+    step = (stop - start) / steps
+    places = arange(Size.of(count))[(..., *[None] * step.ndim)]
+    values = places.astype(wide) * step + start
     if endpoint:
         values = call(np.where, places == steps, stop, values)
-    if dtype is None:
-        return values
-    return (np.floor(values) if np.issubdtype(dtype, np.integer) else values).astype(dtype)
+    if dtype is not None:
+        values = (np.floor(values) if np.issubdtype(dtype, np.integer) else values).astype(dtype)
+    values = np.moveaxis(values, 0, axis)
+    return (values, step if Size.of(count) > bool(endpoint) else np.nan) if retstep else values
+
+
+@implements(np.logspace)
+def logspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
+    return base ** linspace(start, stop, num, endpoint)
+
+
+@implements(np.indices)
+def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+    lines = (arange(size, dtype=dtype) for size in dimensions)
+    grids = call(np.meshgrid, *lines, indexing="ij", sparse=sparse)
+    return grids if sparse else call(np.stack, grids)
+
+
+@implements(np.vander)
+def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
+    x = as_array(x)
+    powers = arange(x.size if N is None else N)
+    return x[:, None] ** (powers if increasing else powers[::-1])
 
 
 def _offsets(rows: Any, columns: Any) -> Any:
@@ -185,9 +232,13 @@ def triu(m: Any, k: Any = 0) -> Any:
 
 @implements(np.fill_diagonal)
 def fill_diagonal(a: Traced, val: Any) -> None:
-    if a.ndim != 2 or np.ndim(val):
-        raise unsupported("only one value on the diagonal of a matrix can be traced")
-    a[_offsets(*a.shape) == 0] = val
+    if a.ndim != 2:
+        raise unsupported("only the diagonal of a matrix can be traced")
+    if not np.ndim(val):
+        a[_offsets(*a.shape) == 0] = val
+        return
+    places, values = arange(Size.of(dims.minimum(*a.memory.shape))), as_array(val).ravel()
+    a[places, places] = values[places % values.size]
 
 
 @implements(np.diag)

@@ -9,16 +9,25 @@ import numpy as np
 
 from tenjit.frontends.numpy import (  # noqa: F401  They fill in FUNCTIONS.
     arithmetic,
+    counting,
     creation,
+    differences,
     indexing,
+    joining,
+    masks,
+    ordering,
+    padding,
+    products,
     reductions,
     shaping,
+    statistics,
     ufuncs,
 )
 from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import FUNCTIONS, store, symbolic_parts
 from tenjit.frontends.numpy.memory import View
-from tenjit.frontends.numpy.values import Size, Traced
+from tenjit.frontends.numpy.refusals import refuse
+from tenjit.frontends.numpy.values import Size, Traced, call
 
 _signature = cache(inspect.signature)
 
@@ -31,27 +40,69 @@ def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
         if known and (len(arrays) == len(parts) or function not in FUNCTIONS):
             return _evaluate(function, args, kwargs, arrays)
         if function not in FUNCTIONS:
-            raise unsupported("tenjit cannot trace this function")
-        if isinstance(function, np.ufunc) and len(args) > function.nin:
-            args, kwargs = args[: function.nin], {**kwargs, "out": tuple(args[function.nin :])}
-        return _trace(FUNCTIONS[function], args, dict(kwargs))
+            return refuse(function, args, kwargs)
+        return _trace(function, args, kwargs)
 
 
-def _trace(implementation: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    out = kwargs.pop("out", None)
+@cache
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        _signature(implementation).bind(*args, **kwargs)
+        return inspect.signature(function).parameters
+    except ValueError:  # NumPy gives no signature for some of its functions in C.
+        return {}
+
+
+def _normalized(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The call with `out` as a keyword, and without defaults of NumPy's that we do not spell."""
+    if isinstance(function, np.ufunc):
+        outs = {"out": tuple(args[function.nin :])} if len(args) > function.nin else {}
+        return args[: function.nin], {**kwargs, **outs}
+    theirs, ours = _parameters(function), _parameters(FUNCTIONS[function])
+    names = [name for name, p in theirs.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if "out" in names:
+        start = names.index("out")
+        args, kwargs = args[:start], {**dict(zip(names[start:], args[start:])), **kwargs}
+
+    def is_idle(name: str, value: Any) -> bool:
+        plain = isinstance(value, str | bool | None)
+        return plain and name not in ours and name in theirs and value == theirs[name].default
+
+    return args, {name: value for name, value in kwargs.items() if not is_idle(name, value)}
+
+
+def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    args, kwargs = _normalized(function, args, kwargs)
+    out = kwargs.pop("out", None)
+    # Without `out`, the elements that `where` leaves out may hold anything.
+    where = kwargs.pop("where", True) if isinstance(function, np.ufunc) else True
+    try:
+        _signature(FUNCTIONS[function]).bind(*args, **kwargs)
     except TypeError as error:
         raise unsupported(f"cannot be traced with these arguments: {error}") from None
-    result = implementation(*args, **kwargs)
+    if (result := masks.uncompressed(function, args, kwargs)) is None:
+        result = FUNCTIONS[function](*args, **kwargs)
     if out is None:
         return result
-    (out,) = out if isinstance(out, tuple) else (out,)
-    if not np.can_cast(result.dtype, out.dtype, casting := kwargs.get("casting", "same_kind")):
+    outs = out if isinstance(out, tuple) else (out,)
+    results = result if isinstance(result, tuple) else (result,)
+    casting = kwargs.get("casting", "same_kind")
+    written = tuple(_write(*pair, where, casting) for pair in zip(outs, results, strict=True))
+    return written if isinstance(result, tuple) else written[0]
+
+
+def _write(out: Any, result: Any, where: Any, casting: Any) -> Any:
+    if out is None:
+        return result
+    if not np.can_cast(result.dtype, out.dtype, casting):
         raise TypeError(f"cannot cast the output from {result.dtype} to {out.dtype} ({casting})")
     if result.ndim > out.ndim:
         raise ValueError(f"the output has {out.ndim} axes, and the result has {result.ndim}")
-    store(out, result)
+    if where is not True:
+        result = call(np.where, where, result.astype(out.dtype), out)
+    if not masks.update(out, result):
+        store(out, result)
     return out
 
 
@@ -84,7 +135,7 @@ def _evaluate(
                 return array
             if np.may_share_memory(result, _plain(array)):
                 if alone and function in FUNCTIONS:
-                    view = _trace(FUNCTIONS[function], args, dict(kwargs))
+                    view = _trace(function, args, kwargs)
                     if isinstance(view.memory, View) and view is not array:
                         view.memory.array = result
                         return view

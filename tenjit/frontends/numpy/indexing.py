@@ -1,230 +1,272 @@
-"""`x[key]`, `x[key] = value`, and `take`."""
+"""`x[key]` and `x[key] = value`, and the functions that mean one of them."""
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tenjit.dialect import Tensor, ops, shapes
-from tenjit.dialect import elementwise as apply
 from tenjit.dialect import functions as fn
-from tenjit.dialect import indexing as maps
-from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, INT64, INTEGERS
 from tenjit.errors import ModelError
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy import masks
+from tenjit.frontends.numpy.context import unsupported
 from tenjit.frontends.numpy.conversion import (
+    FUNCTIONS,
+    along,
     as_array,
     as_axis,
     as_tensor,
     expect,
+    fitted,
+    flat_if_none,
     implements,
     store,
     symbolic_parts,
 )
-from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
+from tenjit.frontends.numpy.slicing import sliced
+from tenjit.frontends.numpy.values import Kind, Size, Traced, call
 
 _ALL = slice(None)
-
-
-class _Cut(NamedTuple):
-    """The positions that a key picks along one axis."""
-
-    start: Dim
-    length: Dim
-    step: int
+_SET = ops.Scatter("set")
 
 
 def _picks(entry: Any) -> bool:
     return not (entry is None or entry is ... or isinstance(entry, slice))
 
 
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Traced) and entry.dtype == BOOL
+
+
 def _entries(key: Any) -> list[Any]:
     """The parts of a key: None, Ellipsis, slices, integers, and `Traced` for index arrays."""
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
-        if isinstance(entry, bool | np.bool_):
-            raise unsupported("a single bool cannot be traced as an index")
-        if not _picks(entry) or isinstance(entry, int | np.integer | Size | Traced):
+        is_integer = isinstance(entry, int | np.integer | Size) and not isinstance(entry, bool)
+        if is_integer or not _picks(entry) or isinstance(entry, Traced):
             entries.append(entry)
         elif any(True for _ in symbolic_parts(entry)):
             entries.append(as_array(entry))
         else:
-            empty = isinstance(entry, list | tuple) and not entry
+            empty = isinstance(entry, list | tuple | range) and not entry
             entries.append(Traced.wrapping(np.array(entry, INT64 if empty else None)))
     if any(isinstance(e, Traced) and e.dtype not in (BOOL, *INTEGERS) for e in entries):
         raise IndexError("only integers, slices, ..., None and integer or bool arrays are indices")
     return entries
 
 
-def _is_mask(entry: Any) -> bool:
-    return isinstance(entry, Traced) and entry.dtype == BOOL
+class _Key:
+    """A key as a view, which applies its slices, and the arrays that index axes of that view."""
 
+    def __init__(self, x: Traced, key: Any) -> None:
+        entries = _entries(key)
+        self.arrays = [entry for entry in entries if isinstance(entry, Traced)]
+        used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
+        ellipses = sum(entry is ... for entry in entries)
+        if used > x.ndim or ellipses > 1:
+            raise IndexError(f"too many indices for an array with {x.ndim} axes")
+        self.is_element = len(entries) == x.ndim and all(map(_picks, entries))
+        spelt: list[Any] = []
+        #: The axes of the view that each of the arrays indexes.
+        self._axes: list[range] = []
+        starts = []
+        for entry in entries if ellipses else [*entries, ...]:
+            start = sum(not _picks(earlier) for earlier in spelt)
+            starts += [start] * _picks(entry)
+            if entry is ...:
+                spelt += [_ALL] * (x.ndim - used)
+            elif isinstance(entry, Traced):
+                self._axes.append(range(start, start + (entry.ndim if _is_mask(entry) else 1)))
+                spelt += [_ALL] * len(self._axes[-1])
+            else:
+                spelt.append(entry)
+        self.view = sliced(x, spelt)
+        self.axes = [axis for axes in self._axes for axis in axes]
+        places = [place for place, entry in enumerate(entries) if _picks(entry)]
+        #: Where the result has the axes of the indices: first, unless they stood side by side.
+        self.place = starts[0] if places and places[-1] - places[0] < len(places) else 0
+        self._order = [*self.axes, *(n for n in range(self.view.ndim) if n not in self.axes)]
 
-def _spelt_out(entries: list[Any], x: Traced) -> list[Any]:
-    """An entry for each axis of `x`, and None for each new one. Masks become integer arrays."""
-    used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
-    ellipses = sum(entry is ... for entry in entries)
-    if used > x.ndim or ellipses > 1:
-        raise IndexError(f"too many indices for an array with {x.ndim} axes")
-    result: list[Any] = []
-    for entry in entries if ellipses else [*entries, ...]:
-        if entry is ...:
-            result += [_ALL] * (x.ndim - used)
-        elif _is_mask(entry):
-            if (mask := entry.memory.known) is None:
-                raise unsupported(
-                    "the size of x[mask] depends on the data: write np.where(mask, x, other)"
-                )
-            axis = sum(earlier is not None for earlier in result)
-            if x.shape[axis : axis + mask.ndim] != mask.shape:
-                raise IndexError(f"a mask of shape {mask.shape} does not match the array")
-            result += map(Traced.wrapping, mask.nonzero())
-        else:
-            result.append(entry)
-    return result
+    def leading(self) -> Any:
+        """The view with the indexed axes first."""
+        return FUNCTIONS[np.transpose](self.view, self._order)
 
+    def _mask(self, array: Traced, axes: range) -> Tensor:
+        message = f"a mask of shape {list(array.memory.shape)} does not match the array"
+        try:
+            return array.tensor.with_shape([self.view.memory.shape[n] for n in axes], message)
+        except ModelError:
+            raise IndexError(message) from None
 
-def _cut(entry: Any, size: Dim) -> _Cut:
-    if isinstance(entry, slice):
-        start, stop = (None if end is None else as_dim(end) for end in (entry.start, entry.stop))
-        step = 1 if entry.step is None else operator.index(entry.step)
-        return _Cut(*shapes.slice_range(size, start, stop, step), step)
-    position, graph = as_dim(entry), current().graph
-    message = f"index {position} is out of range for an axis of size {size}"
-    try:
-        graph.require_at_most(position + 1, size, message)
-        graph.require_at_most(-size, position, message)
-    except ModelError:
-        raise IndexError(message) from None
-    return _Cut(shapes.wrap(position, size), 1, 1)
+    def lone_mask(self) -> Tensor | None:
+        alone = len(self.arrays) == 1 and _is_mask(self.arrays[0])
+        return self._mask(self.arrays[0], self._axes[0]) if alone else None
 
+    def indices(self) -> list[Tensor]:
+        """One for each indexed axis."""
+        found = []
+        for array, axes in zip(self.arrays, self._axes):
+            if not _is_mask(array):
+                found.append(array.tensor)
+            elif not axes:
+                raise unsupported("a single bool can be traced only as the one array of a key")
+            else:
+                self._mask(array, axes)
+                found += map(as_tensor, call(np.nonzero, array))
+        return found
 
-def _splice(whole: Tensor, part: Tensor, cuts: Sequence[_Cut], axis: int = 0) -> Tensor:
-    """`whole` with `part` where the cuts, from `axis` on, point."""
-    if axis == whole.rank:
-        return part
-    (start, length, step), size = cuts[axis], whole.shape[axis]
-    if cuts[axis] == (0, size, 1):
-        return _splice(whole, part, cuts, axis + 1)
-    if current().equal(length, 0):
-        return whole
-    part = _splice(whole.narrow(axis, start, length, step), part, cuts, axis + 1)
-    if step < 0:
-        part, start, step = (
-            part.narrow(axis, length - 1, length, -1),
-            start + (length - 1) * step,
-            -step,
+    def take(self, indices: Sequence[Tensor], view: Tensor) -> Tensor:
+        if self.axes == [self.place]:
+            return fn.take(view, indices[0], self.place)
+        picked = fn.take_nd(view.transpose(self._order), indices)
+        count = picked.rank - view.rank + len(indices)
+        return picked.transpose(_swapped(count, self.place, picked.rank))
+
+    def put(
+        self, indices: Sequence[Tensor], view: Tensor, value: Tensor, op: ops.Scatter = _SET
+    ) -> Tensor:
+        x, place = view.transpose(self._order), self.place
+        picked = shapes.broadcast(x.graph, *(index.shape for index in indices))
+        rest = x.shape[len(indices) :]
+        value = fitted(value, (*rest[:place], *picked, *rest[place:]))
+        updated = fn.put_nd(
+            x, indices, value.transpose(_swapped(place, len(picked), value.rank)), op
         )
-    if step > 1:
-        length = (length - 1) * step + 1
-        old = whole.narrow(axis, start, length)
-        index = [i // step if n == axis else i for n, i in enumerate(maps.identity(old.shape))]
-        chosen = apply(ops.Rem(), fn.positions(old, axis), step).equal(0)
-        part = fn.where(chosen, part.view(old.shape, index), old)
-    end = start + length
-    return fn.concat(
-        [whole.narrow(axis, 0, start), part, whole.narrow(axis, end, size - end)], axis
-    )
+        return updated.transpose([self._order.index(axis) for axis in range(x.rank)])
+
+    def scatter(self, value: Tensor, op: ops.Scatter) -> None:
+        store(self.view, Traced.owning(self.put(self.indices(), self.view.tensor, value, op)))
 
 
-def _basic(x: Traced, entries: Sequence[Any]) -> Traced:
-    """The view that slices, integers and None select."""
-    old = [entry for entry in entries if entry is not None]
-    cuts = [_cut(entry, size) for entry, size in zip(old, x.memory.shape)]
-    dropped = [axis for axis, entry in enumerate(old) if not isinstance(entry, slice)]
-    kept = [entry for entry in entries if entry is None or isinstance(entry, slice)]
-    added = [axis for axis, entry in enumerate(kept) if entry is None]
-
-    def get(whole: Tensor) -> Tensor:
-        for axis, cut in enumerate(cuts):
-            whole = whole.narrow(axis, *cut)
-        return whole.squeeze(*dropped).unsqueeze(*added)
-
-    def put(whole: Tensor, part: Tensor) -> Tensor:
-        return _splice(whole, part.squeeze(*added).unsqueeze(*dropped), cuts)
-
-    first = next((axis for axis, cut in enumerate(cuts) if cut.length != 1), len(cuts))
-    unbroken = all(
-        cut.step == 1 and (axis == first or cut.length == x.memory.shape[axis])
-        for axis, cut in list(enumerate(cuts))[first:]
-    )
-    return x.viewed(get, put, contiguous=unbroken)
-
-
-def _advanced(x: Traced, key: Sequence[Any]) -> Traced:
-    entries = _spelt_out(list(key), x)
-    axes = [axis for axis, entry in enumerate(entries) if _picks(entry)]
-    indices = [as_tensor(entries[axis]) for axis in axes]
-    sliced = _basic(x, [_ALL if _picks(entry) else entry for entry in entries]).tensor
-    if len(axes) == 1:
-        return Traced.result(fn.take(sliced, indices[0], axes[0]))
-    others = [axis for axis in range(sliced.rank) if axis not in axes]
-    picked = fn.take_nd(sliced.transpose([*axes, *others]), indices)
-    # The axes of the indices come first, unless the indices stood side by side.
-    places = [place for place, entry in enumerate(key) if _picks(entry)]
-    if places[-1] - places[0] < len(places):
-        count, order = picked.rank - len(others), list(range(picked.rank))
-        before = order[count : count + axes[0]]
-        picked = picked.transpose([*before, *order[:count], *order[count + axes[0] :]])
-    return Traced.result(picked)
+def _swapped(first: int, second: int, rank: int) -> list[int]:
+    """The order in which the `first` leading axes trade places with the `second` after them."""
+    return [*range(first, first + second), *range(first), *range(first + second, rank)]
 
 
 @implements(operator.getitem)
 def getitem(x: Any, key: Any) -> Traced:
-    entries = _entries(key)
-    if any(isinstance(entry, Traced) for entry in entries):
-        return _advanced(x, entries)
-    view = _basic(x, _spelt_out(entries, x))
-    is_element = len(entries) == x.ndim and all(map(_picks, entries))
-    return Traced.result(view.tensor) if is_element else view
+    parsed = _Key(x, key)
+    result = parsed.view
+    mask = parsed.lone_mask()
+    if mask is not None and not (mask.rank and parsed.arrays[0].memory.known is not None):
+        selected = masks.select(parsed.leading().tensor, mask)
+        return np.moveaxis(selected, 0, parsed.place) if parsed.place else selected  # type: ignore[arg-type, return-value]
+    if parsed.arrays:
+        indices = parsed.indices()
+        if any(array.kind is Kind.ARRAY for array in parsed.arrays):
+            return Traced.result(parsed.take(indices, result.tensor))
+        # A computed integer gives a view, like any other.
+        result = result.viewed(partial(parsed.take, indices), partial(parsed.put, indices))
+    return Traced.result(result.tensor) if parsed.is_element else result
 
 
 @implements(operator.setitem)
-def setitem(x: Traced, key: Any, value: Any) -> None:
-    entries = _entries(key)
-    if not any(isinstance(entry, Traced) for entry in entries):
-        store(_basic(x, _spelt_out(entries, x)), value)
-        return
-    new, mask = as_tensor(value, x.dtype), entries[0]
-    if (
-        len(entries) > 1
-        or not _is_mask(mask)
-        or mask.ndim > x.ndim
-        or new.rank > x.ndim - mask.ndim
-    ):
-        raise unsupported(
-            "assignment can be traced to slices, and of one value under a mask: write np.where"
-        )
-    chosen = mask.tensor.with_shape(
-        x.memory.shape[: mask.ndim], "the mask does not match the array"
-    )
-    chosen = chosen.unsqueeze(*range(mask.ndim, x.ndim))
-    store(x, Traced.owning(fn.where(chosen, new, x.tensor)))
+def setitem(x: Any, key: Any, value: Any) -> None:
+    if not isinstance(x, Traced):
+        store(x, value)  # It explains.
+    parsed = _Key(x, key)
+    if (mask := parsed.lone_mask()) is not None:
+        masks.assign(parsed.leading(), mask, value, parsed.place)
+    elif parsed.arrays:
+        parsed.scatter(as_tensor(value, x.dtype), _SET)
+    else:
+        store(parsed.view, value)
+
+
+def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
+    """`ufunc.at`, where an index that repeats counts each time."""
+    if not isinstance(a, Traced):
+        store(a, b)
+    computed = call(ufunc, call(np.zeros, (), a.dtype), as_array(b)).dtype
+    if a.dtype == BOOL:
+        kind = {"sum": "max", "prod": "min"}.get(kind, kind)  # type: ignore[assignment]
+    rounds_each_time = computed.kind != a.dtype.kind and (a.dtype == BOOL or computed.kind == "f")
+    if rounds_each_time or (ufunc in _LOGICAL and a.dtype != BOOL):
+        raise unsupported(f"cannot accumulate {computed} into {a.dtype}: cast one of them")
+    parsed, value = _Key(a, indices), as_tensor(as_array(b), a.dtype)
+    if parsed.arrays:
+        parsed.scatter(-value if ufunc is np.subtract else value, ops.Scatter(kind))
+    else:
+        store(parsed.view, call(ufunc, parsed.view, Traced.owning(value)))
+
+
+_LOGICAL: dict[np.ufunc, ops.Kind] = {np.logical_or: "max", np.logical_and: "min"}
+_AT: dict[np.ufunc, ops.Kind] = {
+    **dict.fromkeys([np.add, np.subtract], "sum"),
+    np.multiply: "prod",
+    np.maximum: "max",
+    np.minimum: "min",
+    **_LOGICAL,
+}
+FUNCTIONS.update({ufunc.at: partial(_at, ufunc, kind) for ufunc, kind in _AT.items()})
+
+
+def _in_range(indices: Any, size: Any, mode: str) -> Traced:
+    expect("mode", mode, "raise", "clip", "wrap")
+    places = Traced.owning(as_tensor(indices, None if isinstance(indices, Traced) else INT64))
+    if mode == "raise":
+        return places.astype(INT64) if places.dtype == BOOL else places
+    places = places.astype(INT64)
+    return call(np.remainder, places, size) if mode == "wrap" else places.clip(0, size - 1)
 
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Traced:
-    expect("mode", mode, "raise", "clip", "wrap")
-    x = as_tensor(a)
-    if axis is None:
-        x, axis = x.reshape((x.size,)), 0
-    axis = as_axis(axis, x.rank)
-    if mode != "raise":
-        size, indices = Size.of(x.shape[axis]), as_array(indices).astype(INT64)
-        indices = indices % size if mode == "wrap" else call(np.clip, indices, 0, size - 1)
-    return Traced.result(fn.take(x, as_tensor(indices), axis))
+    x, axis = flat_if_none(a, axis)
+    return Traced.result(fn.take(x, _in_range(indices, Size.of(x.shape[axis]), mode).tensor, axis))
+
+
+@implements(np.put)
+def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
+    flat, places = as_array(a).flatten(), _in_range(ind, a.size, mode).ravel()
+    flat[places] = call(np.resize, v, places.size)
+    store(a, flat.reshape(a.shape))
+
+
+@implements(np.putmask)
+def putmask(a: Any, mask: Any, values: Any) -> None:
+    if np.ndim(values):
+        values = call(np.resize, values, a.shape)
+    call(np.copyto, a, values, "unsafe", as_array(mask).reshape(a.shape))
+
+
+def _along_axis(x: Traced, indices: Any, axis: Any) -> tuple[Traced, ...]:
+    """The key that takes `indices` along one axis, and each position along the others."""
+    picks, tensor = as_array(indices), x.tensor
+    if picks.ndim != x.ndim:
+        raise ValueError(f"the indices must have the rank of {tensor.type}")
+    if picks.dtype not in INTEGERS:
+        raise IndexError("the indices must be integers")
+    axis = as_axis(axis, x.ndim)
+    return tuple(
+        picks if n == axis else Traced.owning(fn.positions(tensor, n)) for n in range(x.ndim)
+    )
 
 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Traced:
-    x, picks = as_tensor(arr), as_tensor(indices)
+    x = as_array(arr) if axis is not None else as_array(arr).flatten()
+    return getitem(x, _along_axis(x, indices, axis or 0))
+
+
+@implements(np.put_along_axis)
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     if axis is None:
-        x, axis = x.reshape((x.size,)), 0
-    if picks.rank != x.rank:
-        raise ValueError(f"the indices {picks.type} must have the rank of {x.type}")
-    axis = as_axis(axis, x.rank)
-    return Traced.result(
-        fn.take_nd(x, [picks if n == axis else fn.positions(x, n) for n in range(x.rank)])
-    )
+        put(arr, indices, call(np.broadcast_to, values, np.shape(indices)))
+    else:
+        setitem(arr, _along_axis(as_array(arr), indices, axis), values)
+
+
+@implements(np.compress)
+def compress(condition: Any, a: Any, axis: Any = None) -> Any:
+    x, axis = flat_if_none(a, axis)
+    if np.ndim(condition) != 1:
+        raise ValueError("the condition must have one axis")
+    return along(Traced.owning(x), axis, call(np.flatnonzero, condition))
+
+
+FUNCTIONS[np.ndarray.compress] = lambda a, condition, axis=None: compress(condition, a, axis)
+FUNCTIONS[np.extract] = lambda condition, arr: compress(as_array(condition).ravel(), arr)

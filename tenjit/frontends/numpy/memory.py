@@ -43,7 +43,7 @@ class Buffer:
         contiguous: bool = False,
     ) -> None:
         """A callable `content` is asked for when first read."""
-        self.shape, self.dtype, self._content = shape, dtype, content
+        self._shape, self.dtype, self._content = shape, dtype, content
         #: Whether NumPy's array would certainly be row-major.
         self.contiguous = contiguous
         #: Whether a view was made that exists only because it is row-major.
@@ -53,6 +53,14 @@ class Buffer:
         self.twins = [self]
         self._stale_since: str | None = None
         self._snapshot: tuple[bytes, Tensor] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def rank(self) -> int:
+        return len(self._shape)
 
     @property
     def buffer(self) -> Buffer:
@@ -122,6 +130,10 @@ class View:
     @property
     def shape(self) -> Shape:
         return self.read().shape if self.array is None else self.array.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
 
     def read(self) -> Tensor:
         whole = self.parent.read()

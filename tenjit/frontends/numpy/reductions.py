@@ -1,4 +1,4 @@
-"""Reductions and running totals."""
+"""Reductions and running totals, and their variants that skip NaN."""
 
 from functools import partial
 from typing import Any
@@ -7,14 +7,14 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, DType, widened
+from tenjit.dialect.types import BOOL, FLOATS
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
     as_axes,
     as_axis,
     as_tensor,
-    expect,
+    flat_if_none,
     implements,
 )
 from tenjit.frontends.numpy.values import Traced, call
@@ -42,12 +42,11 @@ def _reduce(
     a: Any,
     axis: Any = None,
     dtype: Any = None,
-    out: None = None,
+    *,
     keepdims: bool = False,
     initial: Any = None,
     where: Any = True,
 ) -> Any:
-    expect("a positional out", out, None)
     x, kind = _operand(ufunc, a, dtype)
     axes = () if not x.rank and axis in (0, -1) else as_axes(axis, x.rank)
     if ufunc.identity is None and initial is None:
@@ -64,17 +63,16 @@ def _reduce(
 
 def _accumulate(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) -> Traced:
     x, kind = _operand(ufunc, a, dtype)
-    if axis is None:
-        x, axis = x.reshape((x.size,)), 0
-    return Traced.result(fn.scan(x, kind, as_axis(axis, x.rank)))
+    x, axis = flat_if_none(Traced.owning(x), axis)
+    return Traced.result(fn.scan(x, kind, axis))
 
 
 def _register(ufunc: np.ufunc, *functions: Any) -> None:
     def method(array: Any, axis: Any = 0, dtype: Any = None, **options: Any) -> Any:
         return _reduce(ufunc, array, axis, dtype, **options)
 
-    def without_dtype(a: Any, axis: Any = None, *rest: Any, **options: Any) -> Any:
-        return _reduce(ufunc, a, axis, None, *rest, **options)
+    def without_dtype(a: Any, axis: Any = None, **options: Any) -> Any:
+        return _reduce(ufunc, a, axis, **options)
 
     has_dtype = _KINDS[ufunc] in ("sum", "prod")
     implements(*functions)(partial(_reduce, ufunc) if has_dtype else without_dtype)
@@ -92,49 +90,10 @@ FUNCTIONS[np.cumsum] = partial(_accumulate, np.add)
 FUNCTIONS[np.cumprod] = partial(_accumulate, np.multiply)
 
 
-def _averaged(x: Tensor, dtype: Any) -> DType:
-    if dtype is None:
-        return x.dtype if x.dtype in FLOATS else FLOAT64
-    expect("dtype", np.dtype(dtype), *FLOATS)
-    return np.dtype(dtype)
-
-
-@implements(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
-    x = as_tensor(a)
-    x = x.astype(_averaged(x, dtype))
-    return Traced.result(fn.mean(x, as_axes(axis, x.rank), bool(keepdims)))
-
-
-@implements(np.var)
-def var(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False
-) -> Traced:
-    x = as_tensor(a)
-    result, axes = _averaged(x, dtype), as_axes(axis, x.rank)
-    x = x.astype(widened(result))
-    deviation = x - fn.mean(x, axes, keepdims=True)
-    count = x.like(dims.product(x.shape[n] for n in axes))
-    if not isinstance(ddof, int) or ddof:
-        count = fn.maximum(count - as_tensor(ddof, x.dtype), 0)
-    squares = fn.reduce(deviation * deviation, "sum", axes, bool(keepdims))
-    return Traced.result((squares / count).astype(result))
-
-
-@implements(np.std)
-def std(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False
-) -> Any:
-    return call(np.sqrt, var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
-
-
 def _arg_extreme(kind: ops.Kind, a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
-    x = as_tensor(a)
-    if axis is None:
-        place = fn.arg_extreme(x.reshape((x.size,)), kind, 0)
-    else:
-        place = fn.arg_extreme(x, kind, as_axis(axis, x.rank))
-    return Traced.result(place.unsqueeze(*as_axes(axis, x.rank)) if keepdims else place)
+    x, along = flat_if_none(a, axis)
+    place, rank = fn.arg_extreme(x, kind, along), np.ndim(a)
+    return Traced.result(place.unsqueeze(*as_axes(axis, rank)) if keepdims and rank else place)
 
 
 FUNCTIONS[np.argmax] = partial(_arg_extreme, "max")
@@ -151,12 +110,54 @@ def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     return as_array(a).astype(bool).sum(axis, keepdims=keepdims)
 
 
-@implements(np.linalg.norm)
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = as_array(x)
-    x = x if x.dtype in FLOATS else x.astype(FLOAT64)
-    of_vectors = len(as_axes(axis, x.ndim)) == 1
-    expect("ord", ord, None, *((1, 2, np.inf, -np.inf) if of_vectors else ("fro",)))
-    if ufunc := {1: np.add, np.inf: np.maximum, -np.inf: np.minimum}.get(ord):
-        return _reduce(ufunc, abs(x), axis, keepdims=keepdims)
-    return np.sqrt((x * x).sum(axis, keepdims=keepdims))
+def _cumulative(
+    ufunc: np.ufunc, x: Any, *, axis: Any = None, dtype: Any = None, include_initial: bool = False
+) -> Any:
+    if axis is None and np.ndim(x) > 1:
+        raise ValueError("an array with more than one axis needs axis=")
+    totals = _accumulate(ufunc, x, axis, dtype)
+    widths = [
+        (int(include_initial and n == as_axis(axis or 0, totals.ndim)), 0)
+        for n in range(totals.ndim)
+    ]
+    return call(np.pad, totals, widths, constant_values=ufunc.identity)
+
+
+FUNCTIONS[np.cumulative_sum] = partial(_cumulative, np.add)
+FUNCTIONS[np.cumulative_prod] = partial(_cumulative, np.multiply)
+
+
+def _without_nan(a: Any, replacement: float) -> Any:
+    x = as_array(a)
+    return np.where(np.isnan(x), replacement, x) if x.dtype in FLOATS else x
+
+
+def _skipping_nan(function: Any, neutral: int, a: Any, *args: Any, **options: Any) -> Any:
+    return call(function, _without_nan(a, neutral), *args, **options)
+
+
+FUNCTIONS[np.nansum] = partial(_skipping_nan, np.sum, 0)
+FUNCTIONS[np.nanprod] = partial(_skipping_nan, np.prod, 1)
+FUNCTIONS[np.nancumsum] = partial(_skipping_nan, np.cumsum, 0)
+FUNCTIONS[np.nancumprod] = partial(_skipping_nan, np.cumprod, 1)
+
+
+def _nan_extreme(
+    function: Any, neutral: float, a: Any, axis: Any = None, *, keepdims: bool = False
+) -> Any:
+    x = as_array(a)
+    result = function(_without_nan(x, neutral), axis, keepdims=keepdims)
+    if x.dtype not in FLOATS:
+        return result
+    nothing = np.isnan(x).all(axis, keepdims=keepdims).tensor
+    if result.dtype in FLOATS:
+        return Traced.result(fn.where(nothing, np.nan, result.tensor))
+    # NumPy raises for a slice of nothing but NaN, and an index check is what a kernel can fail.
+    count = dims.product(x.memory.shape[n] for n in as_axes(axis, x.ndim))
+    return Traced.result(fn.check_index(fn.where(nothing, count, result.tensor), count))
+
+
+FUNCTIONS[np.nanmax] = partial(_nan_extreme, np.max, -np.inf)
+FUNCTIONS[np.nanmin] = partial(_nan_extreme, np.min, np.inf)
+FUNCTIONS[np.nanargmax] = partial(_nan_extreme, np.argmax, -np.inf)
+FUNCTIONS[np.nanargmin] = partial(_nan_extreme, np.argmin, np.inf)

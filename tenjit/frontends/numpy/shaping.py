@@ -1,18 +1,15 @@
-"""Functions that rearrange, join and split arrays."""
+"""Functions that rearrange an array, most of them as views."""
 
-import itertools
 import operator
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tenjit.dialect import Tensor, dims, shapes
-from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
 from tenjit.dialect.dims import Shape
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -20,11 +17,10 @@ from tenjit.frontends.numpy.conversion import (
     as_axis,
     as_sequence,
     as_shape,
-    as_tensor,
     expect,
     implements,
 )
-from tenjit.frontends.numpy.values import Kind, Size, Traced, as_dim, call
+from tenjit.frontends.numpy.values import Kind, Size, Traced, call
 
 FUNCTIONS[np.shape] = lambda a: as_array(a).shape
 FUNCTIONS[np.ndim] = lambda a: as_array(a).ndim
@@ -32,11 +28,10 @@ FUNCTIONS[np.size] = lambda a, axis=None: as_array(a).size if axis is None else 
 FUNCTIONS[np.isscalar] = lambda x: (
     isinstance(x, Size) or getattr(x, "kind", Kind.ARRAY) != Kind.ARRAY
 )
-FUNCTIONS[np.real] = lambda val: val
-
-
-def _along(x: Traced, axis: int, entry: Any) -> Any:
-    return x[(*[slice(None)] * axis, entry)]
+implements(np.real, np.ndarray.conj, np.ndarray.conjugate)(lambda val: val)
+FUNCTIONS[np.imag] = lambda val: Traced(call(np.zeros_like, val).memory, as_array(val).kind)
+FUNCTIONS[np.iscomplexobj] = lambda x: False
+FUNCTIONS[np.isrealobj] = lambda x: True
 
 
 def _reshaped(x: Traced, shape: Shape, needs_contiguous: bool) -> Traced:
@@ -140,6 +135,11 @@ def atleast_2d(a: Any) -> Traced:
     return x if (x := atleast_1d(a)).ndim > 1 else expand_dims(x, 0)
 
 
+@implements(np.atleast_3d)
+def atleast_3d(a: Any) -> Traced:
+    return x if (x := atleast_2d(a)).ndim > 2 else expand_dims(x, 2)
+
+
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any) -> Traced:
     target = as_shape(shape)
@@ -165,139 +165,12 @@ FUNCTIONS[np.flipud] = partial(flip, axis=0)
 FUNCTIONS[np.fliplr] = partial(flip, axis=1)
 
 
-@implements(np.concatenate)
-def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Traced:
-    parts = [as_tensor(part) for part in arrays]
-    if axis is None:
-        parts, axis = [part.reshape((part.size,)) for part in parts], 0
-    common = np.concatenate([np.zeros(1, part.dtype) for part in parts], dtype=dtype).dtype
-    return Traced.owning(fn.concat([part.astype(common) for part in parts], operator.index(axis)))
-
-
-@implements(np.stack)
-def stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Traced:
-    return concatenate([expand_dims(part, axis) for part in arrays], axis, dtype=dtype)
-
-
-@implements(np.hstack)
-def hstack(tup: Any) -> Traced:
-    parts = [atleast_1d(part) for part in tup]
-    return concatenate(parts, 0 if parts[0].ndim == 1 else 1)
-
-
-FUNCTIONS[np.vstack] = lambda tup: concatenate([atleast_2d(part) for part in tup])
-FUNCTIONS[np.column_stack] = lambda tup: concatenate(
-    [x if x.ndim > 1 else atleast_2d(x).T for x in map(as_array, tup)], 1
-)
-FUNCTIONS[np.append] = lambda arr, values, axis=None: concatenate([arr, values], axis)
-
-
-@implements(np.array_split)
-def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
-    x = as_array(ary)
-    axis = as_axis(axis, x.ndim)
-    if np.ndim(indices_or_sections):
-        bounds = [0, *indices_or_sections, None]
-    else:
-        count, size = operator.index(indices_or_sections), x.memory.shape[axis]
-        if count <= 0:
-            raise ValueError("the number of sections must be larger than 0")
-        ends = (n * (size // count) + dims.minimum(n, size % count) for n in range(count + 1))
-        bounds = list(map(Size.of, ends))
-    return [_along(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(bounds)]
-
-
-@implements(np.split)
-def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
-    if np.ndim(indices_or_sections):
-        return array_split(ary, indices_or_sections, axis)
-    count = operator.index(indices_or_sections)
-    length, rest = divmod(np.shape(ary)[axis], count)
-    if rest:
-        raise ValueError("array split does not result in an equal division")
-    return array_split(ary, [n * length for n in range(1, count)], axis)
-
-
-def _repeated(x: Tensor, axis: int, count: Any, each: bool) -> Tensor:
-    """`x` with each element along `axis`, or else the whole axis, `count` times."""
-    times, shape = as_dim(count), list(x.shape)
-    x.graph.require_at_most(0, times, "cannot repeat a negative number of times")
-    wide = x.unsqueeze(axis + each).broadcast_to(
-        (*shape[: axis + each], times, *shape[axis + each :])
-    )
-    shape[axis] *= times
-    return wide.reshape(shape)
-
-
-@implements(np.repeat)
-def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    x = as_array(a) if axis is not None else ravel(a)
-    axis = as_axis(axis or 0, x.ndim)
-    if np.ndim(repeats):
-        return x.take(np.repeat(np.arange(operator.index(x.shape[axis])), np.array(repeats)), axis)
-    return Traced.owning(_repeated(x.tensor, axis, repeats, each=True))
-
-
-@implements(np.tile)
-def tile(A: Any, reps: Any) -> Traced:
-    x, counts = as_tensor(A), as_sequence(reps)
-    x = x.unsqueeze(*range(len(counts) - x.rank))
-    for axis, count in enumerate(counts, x.rank - len(counts)):
-        x = _repeated(x, axis, count, each=False)
-    return Traced.owning(x)
-
-
-@implements(np.roll)
-def roll(a: Any, shift: Any, axis: Any = None) -> Any:
-    x = as_array(a)
-    if axis is None:
-        return roll(x.flatten(), shift, 0).reshape(x.shape)
-    amounts, axes = as_sequence(shift), as_sequence(axis)
-    count = max(len(amounts), len(axes))
-    amounts, axes = (items * count if len(items) == 1 else items for items in (amounts, axes))
-    tensor = x.tensor
-    for amount, along in zip(amounts, axes, strict=True):
-        n = as_axis(along, x.ndim)
-        size = tensor.shape[n]
-        if not current().equal(size, 0):
-            moved = dims.mod(as_dim(amount), size)
-            parts = tensor.narrow(n, size - moved, moved), tensor.narrow(n, 0, size - moved)
-            tensor = fn.concat(parts, n)
-    return Traced.owning(tensor)
-
-
-def _pairs(widths: Any, rank: int) -> Sequence[Sequence[int]]:
-    return np.broadcast_to(np.array(widths), (rank, 2)).tolist()
-
-
-@implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    expect("mode", mode, "constant", "edge", "reflect", "symmetric", "wrap")
-    x = as_array(array)
-    widths = _pairs(pad_width, x.ndim)
-    if any(width < 0 for pair in widths for width in pair):
-        raise ValueError("a width cannot be negative")
-    if mode != "constant":
-        for axis, pair in enumerate(widths):
-            places = np.arange(operator.index(x.shape[axis]))
-            x = x.take(np.pad(places, pair, mode), axis)  # type: ignore[call-overload]
-        return x
-    if np.ndim(constant_values):
-        raise unsupported("constant_values can be traced only as one number")
-    before, after = zip(*widths)
-    return Traced.owning(fn.pad(x.tensor, before, after, as_tensor(constant_values, x.dtype)))
-
-
-@implements(np.diff)
-def diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
-    x = as_array(a)
-    axis = as_axis(axis, x.ndim)
-    if n < 0:
-        raise ValueError("the order cannot be negative")
-    for _ in range(n):
-        later, earlier = _along(x, axis, slice(1, None)), _along(x, axis, slice(None, -1))
-        x = later != earlier if x.dtype == bool else later - earlier
-    return x
+@implements(np.rot90)
+def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
+    x, turns = as_array(m), operator.index(k) % 4
+    as_axes(axes, x.ndim)
+    x = flip(x, ((), axes[1], axes, axes[0])[turns])
+    return swapaxes(x, *axes) if turns % 2 else x
 
 
 @implements(np.diagonal)
@@ -336,10 +209,17 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Traced:
 
 
 @implements(np.meshgrid)
-def meshgrid(*xi: Any, indexing: str = "xy") -> tuple[Any, ...]:
+def meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any, ...]:
     expect("indexing", indexing, "xy", "ij")
     axes = list(range(len(xi)))
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     lines = (expand_dims(ravel(x), [n for n in axes if n != axis]) for x, axis in zip(xi, axes))
-    return tuple(grid.copy() for grid in broadcast_arrays(*lines))
+    return tuple(grid.copy() for grid in (lines if sparse else broadcast_arrays(*lines)))
+
+
+FUNCTIONS[np.ix_] = lambda *args: meshgrid(
+    *(x.nonzero()[0] if x.dtype == bool else x for x in map(as_array, args)),
+    indexing="ij",
+    sparse=True,
+)

@@ -17,6 +17,7 @@ import numpy as np
 
 from tenjit.dialect.types import DTYPES
 from tenjit.frontends.numpy.context import ACTIVE, unsupported
+from tenjit.frontends.numpy.conversion import example
 from tenjit.frontends.numpy.values import Kind, Size, Traced, call
 
 _SCALAR_TYPES = {dtype.type for dtype in DTYPES}
@@ -71,6 +72,24 @@ class _Module(ModuleType):
         return stand_in(member)
 
 
+class _Concatenator:
+    """`np.r_` or `np.c_`, which would ask traced items for their elements."""
+
+    def __init__(self, concatenator: Any) -> None:
+        self._concatenator = concatenator
+
+    def __getitem__(self, key: Any) -> Any:
+        items = key if isinstance(key, tuple) else (key,)
+        if isinstance(items[0], str):  # A directive, which only NumPy reads.
+            return self._concatenator[key]
+        parts = [np.r_[item] if isinstance(item, slice) else item for item in items]
+        dtype = np.result_type(*map(example, parts))
+        parts = [call(np.asarray, part, dtype) for part in parts]
+        if self._concatenator is np.c_:
+            return call(np.concatenate, [x if x.ndim > 1 else x.reshape(-1, 1) for x in parts], -1)
+        return call(np.concatenate, [np.atleast_1d(x) for x in parts])
+
+
 class _Random:
     """A source of random numbers, which a compiled function would draw from only once."""
 
@@ -93,6 +112,8 @@ def stand_in(value: Any) -> Any:
     """`value` itself, unless it is a part of NumPy or a source of random numbers."""
     if _is_random(value) or value is np.random.default_rng:
         return _Random()
+    if value is np.r_ or value is np.c_:
+        return _Concatenator(value)
     if isinstance(value, ModuleType):
         return _Module(value) if value.__name__.partition(".")[0] == "numpy" else value
     if isinstance(value, type):

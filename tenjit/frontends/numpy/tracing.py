@@ -66,8 +66,15 @@ class Tracing:
         token = ACTIVE.set(self._trace)
         try:
             self._run(captures)
+        except Exception as error:
+            if not self._trace.refusals:
+                raise
+            if isinstance(error, UnsupportedError):  # Any other may come of a made-up value.
+                self._trace.refusals.append(str(error))
         finally:
             ACTIVE.reset(token)
+        if self._trace.refusals:
+            raise UnsupportedError("\n".join(dict.fromkeys(self._trace.refusals)))
         #: The labels whose values the function needed. Unless there are none, trace again.
         self.pinned = {self.graph.labels[symbol] for symbol in self._trace.pinned}  # type: ignore[index]
         if complaint := self.program.complaint(self._trace.examples):
@@ -183,6 +190,7 @@ class Tracing:
             conditions=[
                 (required.zero, ": ".join([*sources, required.message]))
                 for required, sources in self.graph.requirements()
+                if not self._trace.depends_on_data(required.zero)
             ],
             inputs=self._inputs,
             updates=list(updated),

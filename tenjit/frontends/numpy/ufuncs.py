@@ -11,7 +11,7 @@ import numpy as np
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, DType, widened
-from tenjit.frontends.numpy.conversion import FUNCTIONS, as_tensor, example
+from tenjit.frontends.numpy.conversion import FUNCTIONS, as_array, as_tensor, example, implements
 from tenjit.frontends.numpy.values import Traced
 
 Body = Callable[..., Tensor]
@@ -105,6 +105,15 @@ def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
     return fn.maximum(x, y) + fn.log1p(fn.exp(-gap))
 
 
+def _logaddexp2(x: Tensor, y: Tensor) -> Tensor:
+    gap = fn.where(x.equal(y), 0, abs(x - y))
+    return fn.maximum(x, y) + fn.log1p(fn.power(x.like(2), -gap)) * (1 / math.log(2))
+
+
+def _trunc(x: Tensor) -> Tensor:
+    return fn.where(x < 0, fn.ceil(x), fn.floor(x))
+
+
 def _ignoring_nan(pick: Body) -> Body:
     return _by_type(
         lambda x, y: fn.where(fn.isnan(x), y, fn.where(fn.isnan(y), x, pick(x, y))), pick
@@ -164,7 +173,7 @@ _BODIES: dict[np.ufunc, Body] = {
     np.fmin: _ignoring_nan(fn.minimum),
     np.floor: _by_type(fn.floor, _same),
     np.ceil: _by_type(fn.ceil, _same),
-    np.trunc: _by_type(lambda x: fn.where(x < 0, fn.ceil(x), fn.floor(x)), _same),
+    np.trunc: _by_type(_trunc, _same),
     np.rint: _primitive(ops.Round()),
     np.isnan: _by_type(fn.isnan, _everywhere(False)),
     np.isinf: _by_type(lambda x: abs(x).equal(math.inf), _everywhere(False)),
@@ -190,6 +199,7 @@ _BODIES: dict[np.ufunc, Body] = {
     np.log10: _logarithm(10),
     np.log1p: fn.log1p,
     np.logaddexp: _logaddexp,
+    np.logaddexp2: _logaddexp2,
     np.sin: _primitive(ops.Sin()),
     np.cos: _primitive(ops.Cos()),
     np.tan: _primitive(ops.Tan()),
@@ -260,6 +270,14 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any) -> Traced:
     x, y = as_tensor(a), as_tensor(b)
     columns = x.unsqueeze(*range(x.rank, x.rank + y.rank))
     return _apply(ufunc, Traced.owning(columns), Traced.owning(y))
+
+
+@implements(np.modf)
+def modf(x: Any) -> tuple[Any, Any]:
+    x = as_array(x)
+    x = x.astype(np.modf.resolve_dtypes((x.dtype, None, None))[0])
+    whole = np.trunc(x)
+    return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
 
 
 FUNCTIONS.update({ufunc: partial(_apply, ufunc) for ufunc in _BODIES})

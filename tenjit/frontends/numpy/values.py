@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tenjit.dialect import Tensor, dims
+from tenjit.dialect import Tensor, control, dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import Array, DType
+from tenjit.dialect.types import INTEGERS, Array, DType
 from tenjit.frontends.numpy.context import current, unsupported, value_of
 from tenjit.frontends.numpy.memory import Buffer, Memory, View
 
@@ -51,7 +51,8 @@ _UFUNCS = _ARITHMETIC | _COMPARISONS | _UNARY
 _METHODS = {
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
     *("cumprod", "cumsum", "dot", "ravel", "repeat", "round", "squeeze", "swapaxes", "take"),
-    *("conj", "diagonal", "trace"),
+    *("diagonal", "trace", "argsort", "argpartition", "searchsorted"),
+    *("nonzero", "choose", "put"),
 }
 
 
@@ -146,7 +147,7 @@ class Traced(Symbolic):
 
     @property
     def ndim(self) -> int:
-        return len(self.memory.shape)
+        return self.memory.rank
 
     @property
     def size(self) -> Any:
@@ -171,6 +172,14 @@ class Traced(Symbolic):
     @property
     def real(self) -> Any:
         return call(np.real, self)
+
+    @property
+    def imag(self) -> Any:
+        return call(np.imag, self)
+
+    @property
+    def flat(self) -> _Flat:
+        return _Flat(self)
 
     # NumPy's methods
 
@@ -233,16 +242,19 @@ class Traced(Symbolic):
         raise unsupported(f"this value is known only when the function runs, so {use}{advice}")
 
     def __bool__(self) -> bool:
-        return bool(self._value("Python cannot branch on it: write np.where(condition, a, b)"))
+        advice = "write np.where(condition, a, b), np.maximum for max(), and & for `and`"
+        return bool(self._value(f"Python cannot branch on it: {advice}"))
 
     def __index__(self) -> int:
-        return operator.index(self._value("it cannot be a size, an axis or a list's index"))
+        return operator.index(
+            self._value("Python cannot count with it, nor can it be an axis or a list's index")
+        )
 
     def __int__(self) -> int:
-        return int(self._value("it cannot become an int: write np.int64(x)"))
+        return int(self._value("it cannot become an int: write np.int64(x), or x.item()"))
 
     def __float__(self) -> float:
-        return float(self._value("it cannot become a float: keep to NumPy's functions"))
+        return float(self._value("it cannot become a float: use NumPy's functions, or x.item()"))
 
     def __round__(self, digits: int | None = None) -> Any:
         self._refuse("Python cannot round it: write np.round(x)")
@@ -255,6 +267,22 @@ class Traced(Symbolic):
 
     def __format__(self, spec: str) -> str:
         return format(self._value("it cannot be formatted"), spec) if spec else repr(self)
+
+
+class _Flat:
+    """`x.flat`."""
+
+    def __init__(self, array: Traced) -> None:
+        self._array = array
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._array.flatten()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._array.put(call(np.arange, self._array.size)[key], value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[place] for place in range(self._array.size))
 
 
 class Size(Symbolic):
@@ -285,7 +313,9 @@ class Size(Symbolic):
         return hash(int(self))
 
     def __repr__(self) -> str:
-        return str(self.dim if self.dim.variables & current().declared else int(self))
+        trace = current()
+        stays = self.dim.variables & trace.declared or trace.depends_on_data(self.dim)
+        return str(self.dim if stays else int(self))
 
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec else repr(self)
@@ -297,6 +327,13 @@ class Size(Symbolic):
 
 
 def as_dim(size: Any) -> Dim:
+    """An integer that only the run computes becomes a size that depends on the data."""
+    is_integer = isinstance(size, Traced) and size.dtype in INTEGERS and not size.ndim
+    if is_integer and size.memory.known is None:
+        sizes, tensor = current().sizes, current().canonical(size.tensor)
+        if tensor not in sizes:
+            (sizes[tensor],) = control.bind_integers(tensor.unsqueeze(0))
+        return sizes[tensor]
     return size.dim if isinstance(size, Size) else operator.index(size)
 
 
@@ -309,6 +346,8 @@ def is_python_number(value: Any) -> bool:
 def _product(a: Dim, b: Dim) -> Dim:
     """Python's integers have no bound, and a compiled size has."""
     result, trace = a * b, current()
+    if trace.depends_on_data(result):
+        return result
     if abs(value_of(result, dict.fromkeys(dims.variables(result), 1 << 31))) > 1 << 62:
         largest = dims.maximum(result, -result)
         if not trace.at_most(largest, 1 << 62):
@@ -343,7 +382,17 @@ def _on_sizes(name: str, a: Dim, b: Dim = 0) -> Any:
     return function(trace.pin(a), trace.pin(b))
 
 
+def _as_run_time_number(value: Any) -> Any:
+    """A size that depends on the data has no example to answer questions with."""
+    if isinstance(value, Size) and current().depends_on_data(value.dim):
+        return Traced(call(np.int64, value).memory, Kind.PYTHON)
+    return value
+
+
 def _operate(name: str, *operands: Any) -> Any:
+    by_constant = name in ("floordiv", "mod") and type(operands[1]) is int and operands[1] > 0
+    if not (by_constant or name in ("add", "sub", "mul", "neg", "pos", "abs")):
+        operands = tuple(map(_as_run_time_number, operands))
     if name != "truediv" and all(isinstance(operand, int | Size) for operand in operands):
         return _on_sizes(name, *map(as_dim, operands))
     if any(isinstance(operand, Size) for operand in operands):

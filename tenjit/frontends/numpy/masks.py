@@ -1,0 +1,159 @@
+"""`x[mask]`, without sizes that depend on the data where they can be avoided.
+
+A selection is first only a note of its array and its mask. Arithmetic on it works on the whole
+array, a sum leaves the other elements out, and assigning it back is a `where`. So
+`x[mask] = f(x[mask])` fuses like any element-wise code. Any other use gathers the elements.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tenjit.dialect import Tensor, ops, selection
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Shape
+from tenjit.frontends.numpy.context import current
+from tenjit.frontends.numpy.conversion import (
+    FUNCTIONS,
+    as_axes,
+    as_tensor,
+    store,
+    symbolic_parts,
+)
+from tenjit.frontends.numpy.memory import Buffer
+from tenjit.frontends.numpy.values import Traced
+
+#: What acts on each element alone, besides ufuncs.
+_ELEMENTWISE = {
+    *(np.where, np.clip, np.round, np.around, np.nan_to_num, np.isclose),
+    *(np.astype, np.ndarray.astype, np.copy, np.ndarray.copy),
+}
+#: The reductions that take `where=`, and have a value for no elements.
+_REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.nansum, np.nanmean}
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """In the flattened mask. All that one mask selects shares one size."""
+    trace = current()
+    if (mask := trace.canonical(mask)) not in trace.positions:
+        trace.positions[mask] = selection.flat_nonzero(mask.reshape((mask.size,)))
+    return trace.positions[mask]
+
+
+def _rows(x: Tensor, mask: Tensor) -> Tensor:
+    return x.reshape((mask.size, *x.shape[mask.rank :]))
+
+
+def _spread(mask: Tensor, rank: int) -> Tensor:
+    return mask.unsqueeze(*range(mask.rank, rank))
+
+
+class _Selection(Buffer):
+    """`whole[mask]`, where the mask has the shape of the leading axes."""
+
+    def __init__(self, whole: Tensor, mask: Tensor) -> None:
+        self.whole, self.mask = whole, current().canonical(mask)
+        #: Whether the content still is `whole[mask]`.
+        self.is_intact = True
+        super().__init__((), whole.dtype, self._gather, self.rank == 1)
+
+    def _gather(self) -> Tensor:
+        return fn.take(_rows(self.whole, self.mask), true_positions(self.mask), 0)
+
+    @property
+    def shape(self) -> Shape:
+        return (true_positions(self.mask).size, *self.whole.shape[self.mask.rank :])
+
+    @property
+    def rank(self) -> int:
+        return self.whole.rank - self.mask.rank + 1
+
+    def write(self, value: Tensor) -> None:
+        super().write(value)
+        self.is_intact = False
+
+    def replace_whole(self, whole: Tensor) -> None:
+        super().write(whole)
+        self.whole, self._content = whole, self._gather
+
+
+def select(whole: Tensor, mask: Tensor) -> Traced:
+    return Traced(_Selection(whole, mask))
+
+
+def _selection(value: Any, mask: Tensor | None = None, rank: int = 0) -> _Selection | None:
+    """The selection that `value` is: with this mask and rank, if they are given."""
+    memory = value.memory if isinstance(value, Traced) else None
+    if not (isinstance(memory, _Selection) and memory.is_intact):
+        return None
+    memory.check_fresh()
+    return memory if mask is None or (memory.mask, memory.rank) == (mask, rank) else None
+
+
+def uncompressed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced | None:
+    """The result of a call on selections, if it can be had without gathering them."""
+    first = next(filter(None, map(_selection, args)), None)
+    if first is None or list(symbolic_parts([*kwargs.values()])):
+        return None
+    if function in _REDUCTIONS and _selection(args[0]) and len(args) < 3 and "where" not in kwargs:
+        return _reduce(function, first, *args[1:], **kwargs)
+    is_ufunc = isinstance(function, np.ufunc) and function.nout == 1 and not function.signature
+    if not (is_ufunc or (function in _ELEMENTWISE and (function is not np.where or args[1:]))):
+        return None
+    if function is np.power and _selection(args[1]) and args[1].dtype.kind == "i":
+        return None  # A negative power that is not selected must not fail the call.
+    operands = []
+    for arg in args:
+        if same := _selection(arg, first.mask, first.rank):
+            arg = Traced.owning(same.whole)
+        elif isinstance(arg, Traced | np.ndarray | list | tuple) and np.ndim(arg) >= first.rank:
+            return None
+        operands.append(arg)
+    return select(FUNCTIONS[function](*operands, **kwargs).tensor, first.mask)
+
+
+def _reduce(function: Any, x: _Selection, axis: Any = None, **options: Any) -> Traced:
+    axes, extra = as_axes(axis, x.rank), x.mask.rank - 1
+    inner = [n + extra for n in axes if n]
+    if 0 not in axes:
+        return select(FUNCTIONS[function](Traced.owning(x.whole), inner, **options).tensor, x.mask)
+    rows, mask = _rows(x.whole, x.mask), x.mask.reshape((x.mask.size,))
+    if not options.get("keepdims"):  # Axes that stay apart spare the kernel a division.
+        rows, mask, axes = x.whole, x.mask, (*range(x.mask.rank), *inner)
+    where = Traced.owning(_spread(mask, rows.rank))
+    return FUNCTIONS[function](Traced.owning(rows), axes, where=where, **options)
+
+
+def update(target: Any, value: Any) -> bool:
+    """`target[...] = value` if both are selections by one mask, as in `x[mask] *= 2`."""
+    old = _selection(target)
+    if old is None or (new := _selection(value, old.mask, old.rank)) is None:
+        return False
+    old.replace_whole(new.whole.astype(old.dtype).broadcast_to(old.whole.shape))
+    return True
+
+
+def assign(x: Traced, mask: Tensor, value: Any, axis: int = 0) -> None:
+    """`x[mask] = value`, where `axis` of the value runs over what is selected."""
+    whole, rank = x.tensor, x.ndim - mask.rank + 1
+    if not axis and (same := _selection(value, current().canonical(mask), rank)):
+        new = same.whole.astype(x.dtype)
+    else:
+        new = as_tensor(value, x.dtype)
+        new = new.squeeze(*range(new.rank - rank)).unsqueeze(*range(rank - new.rank))
+        new = new.move_axis(axis, 0)
+        if new.shape[0] != 1:
+            store(x, Traced.owning(_scattered(whole, mask, new)))
+            return
+        new = new.squeeze(0)
+    chosen = fn.where(_spread(mask, whole.rank), new.broadcast_to(whole.shape), whole)
+    store(x, Traced.owning(chosen))
+
+
+def _scattered(whole: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+    known = mask.constant
+    places = true_positions(mask) if known is None else as_tensor(np.flatnonzero(known))
+    rows = _rows(whole, mask)
+    values = values.broadcast_to((places.size, *rows.shape[1:]))
+    return fn.put_nd(rows, [places], values, ops.Scatter("set")).reshape(whole.shape)

@@ -1,0 +1,202 @@
+"""Sorting, and what is read off sorted values: quantiles, bins and interpolation."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tenjit.dialect import Tensor, dims, sorting
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.numpy.conversion import (
+    FUNCTIONS,
+    as_array,
+    as_axes,
+    as_axis,
+    as_sequence,
+    as_tensor,
+    example,
+    expect,
+    flat_if_none,
+    implements,
+    promoted,
+    store,
+)
+from tenjit.frontends.numpy.values import Size, Traced, as_dim, call, is_python_number
+
+
+@implements(np.sort)
+def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Traced:
+    """Stable, whatever the kind."""
+    x, axis = flat_if_none(a, axis if axis is None else as_axis(axis, np.ndim(a)))
+    return Traced.owning(sorting.sort(x, axis))
+
+
+@implements(np.argsort)
+def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Traced:
+    return Traced.owning(sorting.argsort(*flat_if_none(a, axis)))
+
+
+def _partition(function: Any, a: Any, kth: Any, axis: Any = -1) -> Traced:
+    """A sorted array is partitioned at every position."""
+    x, along = flat_if_none(a, axis)
+    for position in map(as_dim, as_sequence(kth)):
+        reach = dims.maximum(position + 1, -position) * dims.minimum(x.size, 1)
+        x.graph.require_at_most(reach, x.shape[along], f"kth={position} is out of bounds")
+    return function(a, axis)
+
+
+FUNCTIONS[np.partition] = partial(_partition, sort)
+FUNCTIONS[np.argpartition] = partial(_partition, argsort)
+FUNCTIONS[np.ndarray.sort] = lambda a, axis=-1, kind=None, *, stable=None: store(a, sort(a, axis))
+FUNCTIONS[np.ndarray.partition] = lambda a, kth, axis=-1: store(a, _partition(sort, a, kth, axis))
+
+
+@implements(np.lexsort)
+def lexsort(keys: Any, axis: Any = -1) -> Traced:
+    first, *others = map(as_tensor, keys)
+    order = sorting.argsort(first, axis := as_axis(axis, first.rank))
+    for key in others:
+        key = key.with_shape(first.shape, "all keys need to be the same shape")
+        refined = sorting.argsort(fn.take_along_axis(key, order, axis), axis)
+        order = fn.take_along_axis(order, refined, axis)
+    return Traced.owning(order)
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    if side not in ("left", "right") or np.ndim(a) != 1:
+        raise ValueError("the side must be 'left' or 'right', and the array must have one axis")
+    table, values = promoted(as_array(a) if sorter is None else as_array(a)[sorter], as_array(v))
+    places = sorting.searchsorted(table, values.reshape((values.size,)), side == "right")
+    return Traced.result(places.reshape(values.shape))
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    edges, side = as_array(bins), "left" if right else "right"
+    falls = np.any(edges[:1] > edges[-1:])
+    places = searchsorted(np.where(falls, edges[::-1], edges), x, side)
+    return np.where(falls, edges.size - places, places)[()]
+
+
+@implements(np.isin)
+def isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+) -> Any:
+    x, table = as_array(element), sort(test_elements, None)
+    found = (searchsorted(table, x) < searchsorted(table, x, "right")) & (x == x)
+    return call(np.asarray, ~found if invert else found)
+
+
+@implements(np.interp)
+def interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
+    x, xp, fp = (Traced.owning(as_tensor(part, FLOAT64)) for part in (x, xp, fp))
+    if xp.ndim != 1 or fp.ndim != 1:
+        raise ValueError("xp and fp must have one axis")
+    graph, count = x.tensor.graph, xp.memory.shape[0]
+    graph.require(count - fp.memory.shape[0], "fp and xp are not of the same length")
+    graph.require_at_most(1, count, "the array of sample points is empty")
+    if period is not None:
+        x, xp, period = x % abs(period), xp % abs(period), abs(period)
+        xp, fp = sort(xp), fp[argsort(xp)]
+        xp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period])
+        return interp(x, xp, np.concatenate([fp[-1:], fp, fp[:1]]))
+    after = searchsorted(xp, x, "right")
+    low, high = np.maximum(after - 1, 0), np.minimum(after, xp.size - 1)
+    slope = (fp[high] - fp[low]) / (xp[high] - xp[low])
+    is_flat = (x == xp[low]) | (fp[low] == fp[high]) & (x == x)
+    result = np.where(is_flat, fp[low], slope * (x - xp[low]) + fp[low])
+    result = np.where(x < xp[0], fp[0] if left is None else left, result)
+    return np.where(x > xp[-1], fp[-1] if right is None else right, result)[()]
+
+
+class _Sorted:
+    """The values along some axes, sorted along one last axis, where NaN comes last."""
+
+    def __init__(self, a: Any, axis: Any, skip_nan: bool) -> None:
+        x = as_tensor(a)
+        self._axes = as_axes(axis, x.rank)
+        kept = [n for n in range(x.rank) if n not in self._axes]
+        length = dims.product(x.shape[n] for n in self._axes)
+        x = x.transpose([*kept, *self._axes]).reshape((*(x.shape[n] for n in kept), length))
+        nan = np.isnan(Traced.owning(x)).sum(-1, keepdims=True)
+        self.count = Size.of(length) - (nan if skip_nan else np.zeros_like(nan))
+        self._is_nan = self.count == 0 if skip_nan else (nan > 0) | (self.count == 0)
+        # One more element gives an empty axis something to read.
+        spare = [0] * x.rank, [*[0] * len(kept), 1 - dims.minimum(length, 1)]
+        self._values: Any = Traced.owning(fn.pad(sorting.sort(x, x.rank - 1), *spare))
+
+    def at(self, places: Any) -> Any:
+        return np.take_along_axis(self._values, places.astype(INT64), -1)
+
+    def finish(self, found: Any, shape: tuple[Any, ...], keepdims: bool) -> Traced:
+        """From a last axis of quantiles to leading axes of `shape`."""
+        found = np.where(self._is_nan, np.nan, found) if found.dtype in FLOATS else found
+        result: Tensor = np.moveaxis(found, -1, 0).reshape((*shape, *found.shape[:-1])).tensor
+        kept = [len(shape) + axis for axis in self._axes if keepdims]
+        return Traced.result(result.unsqueeze(*kept))
+
+
+def _median(
+    skip_nan: bool,
+    a: Any,
+    axis: Any = None,
+    *,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Traced:
+    values = _Sorted(a, axis, skip_nan)
+    low, high = values.at(np.maximum(values.count - 1, 0) // 2), values.at(values.count // 2)
+    middle = np.where(values.count % 2 == 1, low, np.stack([low, high]).mean(0))
+    return values.finish(middle, (), keepdims)
+
+
+#: How each method moves a position that lies between two values.
+_ROUNDINGS: dict[str, Any] = {
+    "linear": np.positive,
+    "lower": np.floor,
+    "higher": np.ceil,
+    "nearest": np.rint,
+    "midpoint": lambda place: (np.floor(place) + np.ceil(place)) / 2,
+}
+
+
+def _quantile(
+    function: Any,
+    whole: int,
+    skip_nan: bool,
+    a: Any,
+    q: Any,
+    axis: Any = None,
+    *,
+    overwrite_input: bool = False,
+    method: str = "linear",
+    keepdims: bool = False,
+) -> Traced:
+    expect("method", method, *_ROUNDINGS)
+    x, shares = as_array(a), as_array(q)
+    # NumPy checks a known `q`, and its releases differ in the result's type.
+    sample = q if not isinstance(q, Traced | Size) and shares.tensor.constant is not None else None
+    if sample is None:
+        sample = example(q) if is_python_number(q) else np.zeros((1,) * shares.ndim, shares.dtype)
+    dtype = function(np.zeros(2, x.dtype), sample, method=method).dtype
+    values, share = _Sorted(x, axis, skip_nan), shares.astype(FLOAT64).reshape(-1) / whole
+    place = _ROUNDINGS[method](np.maximum(values.count - 1, 0) * share)
+    below = np.where((share >= 0) & (share <= 1), np.floor(place), 2.0**62)  # It fails the call.
+    found = values.at(below)
+    if method in ("linear", "midpoint"):
+        high = values.at(np.minimum(below + 1, np.maximum(values.count - 1, 0)))
+        gap = high - found if x.dtype in FLOATS else high.astype(dtype) - found.astype(dtype)
+        part = (place - below).astype(widened(dtype))
+        found = np.where(part < 0.5, found + gap * part, high - gap * (1 - part))
+    return values.finish(found.astype(dtype), shares.shape, keepdims)
+
+
+FUNCTIONS[np.median], FUNCTIONS[np.nanmedian] = partial(_median, False), partial(_median, True)
+FUNCTIONS[np.quantile] = partial(_quantile, np.quantile, 1, False)
+FUNCTIONS[np.percentile] = partial(_quantile, np.percentile, 100, False)
+FUNCTIONS[np.nanquantile] = partial(_quantile, np.nanquantile, 1, True)
+FUNCTIONS[np.nanpercentile] = partial(_quantile, np.nanpercentile, 100, True)

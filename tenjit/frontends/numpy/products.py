@@ -1,0 +1,172 @@
+"""Products of vectors, matrices and tensors."""
+
+import functools
+import operator
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect import functions as fn
+from tenjit.dialect import indexing as maps
+from tenjit.dialect.types import BOOL, INT64
+from tenjit.frontends.numpy.context import unsupported
+from tenjit.frontends.numpy.conversion import (
+    FUNCTIONS,
+    as_array,
+    as_axis,
+    as_sequence,
+    as_tensor,
+    expect,
+    implements,
+    promoted,
+)
+from tenjit.frontends.numpy.values import Traced, call
+from tenjit.frontends.shared import einsum as contraction
+
+
+def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -> Tensor:
+    """Sum products over the paired axes."""
+    rows = [axis for axis in range(x.rank) if axis not in left]
+    columns = [axis for axis in range(y.rank) if axis not in right]
+    message = f"the summed axes of {x.type} and {y.type} differ"
+    for a, b in zip(left, right, strict=True):
+        x.graph.require(x.shape[a] - y.shape[b], message)
+
+    def matrix(t: Tensor, first: Sequence[int], second: Sequence[int]) -> Tensor:
+        sizes = [dims.product(t.shape[axis] for axis in axes) for axes in (first, second)]
+        return t.transpose([*first, *second]).reshape(sizes)
+
+    product = fn.matmul(matrix(x, rows, left), matrix(y, right, columns))
+    return product.reshape((*(x.shape[n] for n in rows), *(y.shape[n] for n in columns)))
+
+
+@implements(np.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
+    x, y = promoted(as_array(a), as_array(b))
+    if not isinstance(axes, list | tuple):
+        axes = list(range(-axes, 0)), list(range(axes))
+    left, right = ([as_axis(n, t.rank) for n in as_sequence(s)] for t, s in zip((x, y), axes))
+    return Traced.owning(_contract(x, y, left, right))
+
+
+@implements(np.dot)
+def dot(a: Any, b: Any) -> Any:
+    x, y = as_array(a), as_array(b)
+    if not x.ndim or not y.ndim:
+        return x * y
+    return x @ y if y.ndim <= 2 else tensordot(x, y, (-1, -2))
+
+
+@implements(np.inner)
+def inner(a: Any, b: Any) -> Any:
+    x, y = as_array(a), as_array(b)
+    return Traced.result(tensordot(x, y, (-1, -1)).tensor) if x.ndim and y.ndim else x * y
+
+
+FUNCTIONS[np.outer] = lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel()
+FUNCTIONS[np.vdot] = lambda a, b: as_array(a).ravel() @ as_array(b).ravel()
+FUNCTIONS[np.linalg.multi_dot] = lambda arrays: functools.reduce(dot, arrays)
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
+    x, y = (np.moveaxis(as_array(operand), axis, -1) for operand in (x1, x2))
+    return (x[..., None, :] @ y[..., None])[..., 0, 0][()]
+
+
+@implements(np.trace)
+def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Any:
+    return as_array(a).diagonal(offset, axis1, axis2).sum(-1, dtype)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: Any, n: Any) -> Any:
+    x, power = as_array(a), operator.index(n)
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError("the last two axes must be square")
+    if power < 0:
+        raise unsupported("a negative power needs an inverse, which cannot be traced")
+    if power < 2:
+        return x if power else np.zeros_like(x) + call(np.eye, x.shape[-1], dtype=x.dtype)
+    root = matrix_power(x, power // 2)
+    return root @ root @ x if power % 2 else root @ root
+
+
+@implements(np.cross)
+def cross(
+    a: Any, b: Any, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1, axis: Any = None
+) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    x, y = np.moveaxis(as_array(a), axisa, -1), np.moveaxis(as_array(b), axisb, -1)
+    if x.shape[-1] not in (2, 3) or y.shape[-1] not in (2, 3):
+        raise ValueError("a cross product takes vectors of 2 or 3 components")
+    u, v = ([t[..., n] if n < t.shape[-1] else 0 for n in range(3)] for t in (x, y))
+    if x.shape[-1] == y.shape[-1] == 2:
+        return call(np.asarray, u[0] * v[1] - u[1] * v[0])
+    return call(np.stack, [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
+
+
+FUNCTIONS[np.linalg.cross] = lambda x1, x2, *, axis=-1: cross(x1, x2, axis=axis)
+
+
+@implements(np.kron)
+def kron(a: Any, b: Any) -> Any:
+    rank = max(np.ndim(a), np.ndim(b))
+    x, y = (call(np.array, as_array(operand), ndmin=rank) for operand in (a, b))
+    odd, even = (tuple(range(first, 2 * rank, 2)) for first in (1, 0))
+    product = np.expand_dims(x, odd) * np.expand_dims(y, even)
+    return product.reshape([m * n for m, n in zip(x.shape, y.shape)])
+
+
+def _sliding_products(a: Any, v: Any, mode: str, flipped: bool) -> Any:
+    expect("mode", mode, "full", "same", "valid")
+    x, kernel = promoted(*(np.atleast_1d(as_array(operand)) for operand in (a, v)))
+    if x.rank > 1 or kernel.rank > 1:
+        raise ValueError("both arrays must have one axis")
+    (n,), (m,) = x.shape, kernel.shape
+    short, long = dims.minimum(n, m), dims.maximum(n, m)
+    x.graph.require_at_most(1, short, "neither array may be empty")
+    # Where the result lies in the full one. NumPy mirrors a correlation with a longer kernel.
+    mirrored = 0 if flipped else dims.is_negative(n - m)
+    start, length = {
+        "full": (0, n + m - 1),
+        "same": ((short - 1 + mirrored) // 2, long),
+        "valid": (short - 1, long - short + 1),
+    }[mode]
+    padded = fn.pad(x, [m - 1 - start], [start + length - n])
+    place, tap = maps.identity((length, m))
+    windows = Traced.owning(padded.view((length, m), [place + tap]))
+    return (windows * Traced.owning(kernel)[:: -1 if flipped else 1]).sum(1, x.dtype)
+
+
+FUNCTIONS[np.convolve] = lambda a, v, mode="full": _sliding_products(a, v, mode, flipped=True)
+FUNCTIONS[np.correlate] = lambda a, v, mode="valid": _sliding_products(a, v, mode, flipped=False)
+
+
+def _spelt(labels: Sequence[Any]) -> str:
+    letters = string.ascii_uppercase + string.ascii_lowercase
+    return "".join("..." if label is ... else letters[label] for label in labels)
+
+
+@implements(np.einsum)
+def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Traced:
+    if isinstance(operands[0], str):
+        subscripts, *arrays = operands
+    else:  # Each array is followed by its labels, and the result's may come last.
+        arrays = list(operands[:-1:2])
+        subscripts = ",".join(map(_spelt, operands[1::2]))
+        subscripts += f"->{_spelt(operands[-1])}" if len(operands) % 2 else ""
+    # NumPy checks the syntax and the casts.
+    tensors = [as_tensor(array) for array in arrays]
+    samples = [np.zeros((1,) * x.rank, x.dtype) for x in tensors]
+    sample = np.einsum(subscripts, *samples, dtype=dtype)
+    working = INT64 if sample.dtype == BOOL else sample.dtype
+    product = contraction.einsum(subscripts, [x.astype(working) for x in tensors])
+    result = Traced.result(product.astype(sample.dtype))
+    if isinstance(arrays[0], Traced) and np.may_share_memory(sample, samples[0]):
+        result.memory.buffer.may_alias(arrays[0].memory.buffer)
+    return result

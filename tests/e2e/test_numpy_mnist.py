@@ -1,0 +1,32 @@
+"""The example that trains a network: a whole step of backpropagation, in place, in one function."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import tenjit
+from examples import mnist
+
+
+@pytest.fixture(scope="module")
+def digits():
+    return mnist.load_digits()
+
+
+def test_training_reaches_ninety_percent(digits):
+    _, held_out = digits
+    assert mnist.accuracy(mnist.initial_weights(), *held_out) < 0.3
+    assert mnist.accuracy(mnist.train("cpu"), *held_out) >= 0.9  # As NumPy scores it.
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_steps_agree_with_numpy(digits, target):
+    (images, labels), _ = digits
+    step, ours = tenjit.jit(mnist.step, device=target), mnist.initial_weights()
+    theirs = copy.deepcopy(ours)
+    for rows in np.arange(3 * 16).reshape(3, 16):
+        batch = images[rows], labels[rows], mnist.RATE
+        np.testing.assert_allclose(step(ours, *batch), mnist.step(theirs, *batch), rtol=1e-5)
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6, err_msg=name)
