@@ -20,7 +20,7 @@ from tenjit.errors import ValuesNeeded
 from tenjit.frontends.onnx import import_onnx
 from tenjit.frontends.onnx.files import ELEMENT_TYPES
 
-RANDOM = re.compile("bernoulli|random|multinomial|training_dropout(?!_zero_ratio)")
+RANDOM = re.compile("bernoulli|random|multinomial|training_dropout")
 
 
 def counts(case):

@@ -3,7 +3,10 @@
 import math
 import mmap
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import onnx
@@ -30,6 +33,26 @@ def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str,
     if (parsed := parse_model(content)) is None:
         raise ModelError(f"{path}: not an ONNX model, or a truncated one")
     return parsed
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as it was read, which can be imported any number of times."""
+
+    model: onnx.ModelProto
+    #: The bytes of the initializers that `model` holds without them.
+    payloads: Mapping[str, memoryview]
+    path: Path | None
+
+    @classmethod
+    def read(cls, source: str | os.PathLike[str] | onnx.ModelProto) -> Self:
+        if isinstance(source, onnx.ModelProto):
+            return cls(source, {}, None)
+        return cls(*read_model(source), Path(source))
+
+    @property
+    def title(self) -> str:
+        return str(self.path or f"model {self.model.graph.name!r}")
 
 
 def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:

@@ -1,8 +1,8 @@
 """Lists of nodes: their order, and the copy of a function's body that a call stands for."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
-from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from tenjit.errors import ModelError
 
@@ -10,6 +10,24 @@ from tenjit.errors import ModelError
 def describe(node: NodeProto) -> str:
     """A node without a name goes by its first output."""
     return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
+
+
+def outer_names(graph: GraphProto) -> list[str]:
+    """The values that `graph` takes from the graphs around it."""
+    own = {"", *(entry.name for entry in graph.input), *(t.name for t in graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    read = [name for node in graph.node for name in (*node.input, *captured(node))]
+    read += [info.name for info in graph.output]
+    return [name for name in dict.fromkeys(read) if name not in own]
+
+
+def captured(node: NodeProto) -> list[str]:
+    """The values that `node` reads without listing them as inputs."""
+    return [name for graph in subgraphs(node) for name in outer_names(graph)]
 
 
 def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProto]:
@@ -25,7 +43,7 @@ def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProt
     pending = list(reversed(range(len(nodes))))
     while pending:
         node = nodes[number := pending[-1]]
-        names = [name for name in node.input if name and name not in given]
+        names = [name for name in (*node.input, *captured(node)) if name and name not in given]
         if dangling := [name for name in names if name not in producers]:
             raise ModelError(f"{describe(node)}: nothing defines its input {dangling[0]!r}")
         if not (missing := [producers[name] for name in names if producers[name] not in placed]):
@@ -41,20 +59,20 @@ def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProt
 def instantiate(function: FunctionProto, attributes: Iterable[AttributeProto]) -> list[NodeProto]:
     """The body of `function`, with `attributes` in place of references. The last of a name wins."""
     actual = {attribute.name: attribute for attribute in (*function.attribute_proto, *attributes)}
-    body = []
-    for node in function.node:
-        copy = NodeProto(
-            op_type=node.op_type,
-            domain=node.domain,
-            overload=node.overload,
-            name=node.name,
-            input=node.input,
-            output=node.output,
-        )
-        for attribute in node.attribute:
-            source = actual.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-            if source is not None:
-                copy.attribute.append(source)
-                copy.attribute[-1].name = attribute.name
-        body.append(copy)
-    return body
+    body = FunctionProto(node=function.node).node
+    _fill_in(body, actual)
+    return list(body)
+
+
+def _fill_in(nodes: Iterable[NodeProto], actual: Mapping[str, AttributeProto]) -> None:
+    for node in nodes:
+        for graph in subgraphs(node):
+            _fill_in(graph.node, actual)
+        for position in reversed(range(len(node.attribute))):
+            attribute = node.attribute[position]
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference and reference in actual:
+                attribute.CopyFrom(actual[reference])
+                attribute.name = name
+            elif reference:
+                del node.attribute[position]

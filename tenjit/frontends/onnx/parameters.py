@@ -23,9 +23,11 @@ def unknown_value(tensor: Tensor, role: str) -> UnsupportedError:
         return ValuesNeeded(f"{role} must be known to compile, and depends on {listed}", needed)
     return UnsupportedError(
         f"{role} depends on run-time data; it must follow from constants, the sizes of inputs, or"
-        f" inputs of a fixed shape with at most {LARGEST_PARAMETER} elements"
+        f" inputs of at most {LARGEST_PARAMETER} elements"
     )
 
 
 def _is_small(tensor: Tensor) -> bool:
-    return isinstance(tensor.size, int) and tensor.size <= LARGEST_PARAMETER
+    if isinstance(tensor.size, int):
+        return tensor.size <= LARGEST_PARAMETER
+    return tensor.rank == 1  # Its length is checked at the call.

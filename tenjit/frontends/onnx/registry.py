@@ -2,7 +2,8 @@
 
 Inputs are passed in order and attributes by name, so an attribute that later became an input is
 one parameter. A parameter's annotation says what it needs: a `Tensor`, or numbers, which are then
-worked out from the input while importing. A `Literal` lists the supported values of an attribute.
+worked out from the input. `Sizes` may come from data; the other numbers must be known to compile.
+A `Literal` lists the supported values of an attribute.
 """
 
 import inspect
@@ -18,6 +19,9 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.known import Memo, known_value
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.onnx.parameters import unknown_value
+from tenjit.frontends.onnx.sizes import Entry, bind, entries
+from tenjit.frontends.onnx.values import Value
+from tenjit.frontends.shared.checks import expect
 
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
@@ -45,6 +49,24 @@ class Node:
             raise unknown_value(tensor, role)
         return value.ravel().tolist()
 
+    def constants(self, tensor: Tensor, role: str) -> list[Any]:
+        """The elements of `tensor`, which must be plain numbers."""
+        found = self.sizes(tensor, role)
+        if not all(isinstance(entry, int | float) for entry in found):
+            raise UnsupportedError(f"{role} must be a constant, got {found}")
+        return found
+
+    def entries(self, tensor: Tensor, role: str) -> list[Entry]:
+        return entries(tensor, role, self.memo)
+
+    def entry(self, tensor: Tensor, role: str) -> Entry:
+        expect(tensor.size == 1 or not isinstance(tensor.size, int), f"one number for {role}")
+        return self.entries(tensor.reshape(()), role)[0]
+
+    def bind(self, tensor: Tensor, role: str) -> list[Dim]:
+        """The elements of `tensor` as sizes, wherever they come from."""
+        return bind(self.entries(tensor, role), f"{role} cannot be negative")
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -56,8 +78,8 @@ class Definition:
         return inspect.signature(self.function).parameters
 
     def __call__(
-        self, node: Node, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
-    ) -> Sequence[Tensor]:
+        self, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+    ) -> Sequence[Value]:
         slots = [p for p in self.parameters.values() if p.kind != p.KEYWORD_ONLY]
         variadic = bool(slots) and slots[0].kind == inspect.Parameter.VAR_POSITIONAL
         arguments = dict(attributes)
@@ -78,7 +100,7 @@ class Definition:
             if needed and name not in arguments:
                 raise ModelError(f"{name!r} is required")
         result = self.function(*(inputs if variadic else ()), **arguments)
-        return [result] if isinstance(result, Tensor) else result
+        return [result] if isinstance(result, Value) else result
 
 
 def _convert(node: Node, name: str, value: Any, annotation: Any) -> Any:
@@ -88,14 +110,14 @@ def _convert(node: Node, name: str, value: Any, annotation: Any) -> Any:
         raise UnsupportedError(f"{name} must be one of {list(choices)}, got {value!r}")
     if not isinstance(value, Tensor) or wanted not in (Ints, Floats, Sizes, int, bool):
         return bool(value) if wanted is bool else value
-    entries = node.sizes(value, repr(name))
-    if wanted != Sizes and not all(isinstance(entry, int | float) for entry in entries):
-        raise UnsupportedError(f"{name!r} must be a constant, got {entries}")
+    if wanted == Sizes:
+        return node.bind(value, repr(name))
+    numbers = node.constants(value, repr(name))
     if wanted not in (int, bool):
-        return entries
-    if len(entries) != 1:
+        return numbers
+    if len(numbers) != 1:
         raise ModelError(f"{name!r} must be one number, got {value.type}")
-    return wanted(entries[0])
+    return wanted(numbers[0])
 
 
 #: The definitions of each op, newest first. Outside the standard, a name starts with its domain.
@@ -122,9 +144,3 @@ def onnx_op(*op_types: str, since: int = 1, domain: str = "") -> Callable[[Funct
 def find_definition(op_type: str, opset: int, domain: str = "") -> Definition | None:
     versions = DEFINITIONS.get(full_name(domain, op_type), ())
     return next((definition for definition in versions if definition.since <= opset), None)
-
-
-def expect(condition: object, expectation: str) -> None:
-    """Reject a node that breaks a rule of its op."""
-    if not condition:
-        raise ModelError(f"expected {expectation}")

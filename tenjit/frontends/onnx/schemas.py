@@ -1,5 +1,6 @@
 """What the ONNX standard says about each op: its inputs, its attributes and its function body."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,9 +13,11 @@ from tenjit.dialect import Tensor
 from tenjit.dialect.types import DType
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.onnx.files import ELEMENT_TYPES
+from tenjit.frontends.onnx.values import Nothing, TensorList, Value
 
 _DTYPES = {f"tensor({TensorProto.DataType.Name(c).lower()})": t for c, t in ELEMENT_TYPES.items()}
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
+_SORTS = {Tensor: r"(?<!seq\()tensor", TensorList: "seq", Nothing: "optional"}
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,10 @@ class _Input:
     name: str
     optional: bool
     dtypes: list[DType]
-    #: Inputs with the same type variable have the same element type.
+    #: Inputs with the same type variable have the same element type. "" ties nothing.
     variable: str
+    #: The sorts of value that it takes.
+    sorts: tuple[type, ...]
 
 
 class Schema:
@@ -31,25 +36,28 @@ class Schema:
 
     def __init__(self, schema: OpSchema, opset: int) -> None:
         self._schema, self._opset = schema, opset
+        self.since = schema.since_version
         self._attributes = schema.attributes
         self._inputs = [
             _Input(
                 formal.name,
                 formal.option == OpSchema.FormalParameterOption.Optional,
-                [dtype for spelling, dtype in _DTYPES.items() if spelling in formal.types],
-                formal.type_str,
+                [dtype for spelling, dtype in _DTYPES.items() if spelling in spellings],
+                formal.type_str if formal.is_homogeneous else "",
+                tuple(sort for sort, pattern in _SORTS.items() if re.search(pattern, spellings)),
             )
             for formal in schema.inputs
+            for spellings in [" ".join(formal.types)]
         ]
 
-    def check(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> None:
+    def check(self, node: NodeProto, inputs: Sequence[Value | None]) -> None:
         schema = self._schema
         _check_count("input", len(inputs), schema.min_input, schema.max_input)
         _check_count("output", len(node.output), schema.min_output, schema.max_output)
         self._check_inputs(inputs)
         self._check_attributes({attribute.name: attribute for attribute in node.attribute})
 
-    def _check_inputs(self, inputs: Sequence[Tensor | None]) -> None:
+    def _check_inputs(self, inputs: Sequence[Value | None]) -> None:
         bound: dict[str, DType] = {}
         for position, tensor in enumerate(inputs):
             formal = self._inputs[min(position, len(self._inputs) - 1)]
@@ -57,11 +65,16 @@ class Schema:
                 if not formal.optional:
                     raise ModelError(f"the input {formal.name!r} is required")
                 continue
+            if not isinstance(tensor, formal.sorts):
+                raise ModelError(f"the input {formal.name!r} cannot be {tensor.type}")
+            if not isinstance(tensor, Tensor):
+                continue
             allowed = [bound[formal.variable]] if formal.variable in bound else formal.dtypes
             if tensor.dtype not in allowed:
                 wanted = " or ".join(map(str, allowed))
                 raise ModelError(f"the input {formal.name!r} must be {wanted}, got {tensor.type}")
-            bound[formal.variable] = tensor.dtype
+            if formal.variable:
+                bound[formal.variable] = tensor.dtype
 
     def _check_attributes(self, given: Mapping[str, AttributeProto]) -> None:
         for name, attribute in given.items():
@@ -92,7 +105,7 @@ class Schema:
         version = self._nearest(schema.function_opset_versions)  # type: ignore[attr-defined]
         return FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined]
 
-    def tailored_body(self, node: NodeProto, inputs: Sequence[Tensor | None]) -> FunctionProto:
+    def tailored_body(self, node: NodeProto, inputs: Sequence[Value | None]) -> FunctionProto:
         schema = self._schema
         version = self._nearest(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
         types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
@@ -121,8 +134,11 @@ def _check_count(noun: str, count: int, least: int, most: int) -> None:
         raise ModelError(f"expected {least if least == most else bound} {noun}(s), got {count}")
 
 
-def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
-    if tensor is None:
+def _type_proto(tensor: Value | None) -> onnx.TypeProto:
+    if isinstance(tensor, TensorList):
+        element = onnx.helper.make_tensor_type_proto(_CODES[tensor.dtype], None)
+        return onnx.helper.make_sequence_type_proto(element)
+    if not isinstance(tensor, Tensor):
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in tensor.shape]
     return onnx.helper.make_tensor_type_proto(_CODES[tensor.dtype], shape)

@@ -2,12 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from onnx import ValueInfoProto
+from onnx import GraphProto, ValueInfoProto
 
 from tenjit.dialect import Graph, Tensor, TensorType
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.onnx.errors import within
 from tenjit.frontends.onnx.files import element_type
+
+
+def true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """An input that has an initializer is a constant."""
+    stored = {proto.name for proto in graph.initializer}
+    return [info for info in graph.input if info.name not in stored]
 
 
 def declare_inputs(

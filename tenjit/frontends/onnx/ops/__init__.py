@@ -4,6 +4,7 @@
 from tenjit.frontends.onnx.ops import (
     activations,
     attention,
+    control_flow,
     creation,
     elementwise,
     indexing,
@@ -11,10 +12,14 @@ from tenjit.frontends.onnx.ops import (
     normalization,
     products,
     quantization,
+    random,
+    recurrent,
     reductions,
     reshaping,
     resize,
     sampling,
+    selection,
+    sequences,
     signals,
     windows,
 )

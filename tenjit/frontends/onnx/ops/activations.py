@@ -4,9 +4,7 @@ from typing import Literal
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL
-from tenjit.errors import UnsupportedError
-from tenjit.frontends.onnx.registry import Node, onnx_op
+from tenjit.frontends.onnx.registry import onnx_op
 from tenjit.frontends.shared import activations
 
 onnx_op("Relu")(activations.relu)
@@ -40,19 +38,3 @@ def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 @onnx_op("Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return activations.gelu(x, approximate == "tanh")
-
-
-@onnx_op("Dropout")
-def dropout(
-    x: Tensor,
-    ratio: Tensor | float = 0.5,
-    training_mode: bool = False,
-    *,
-    seed: int = 0,
-    node: Node,
-) -> list[Tensor]:
-    if training_mode:
-        raise UnsupportedError("training_mode is not supported")
-    if node.outputs == 1:
-        return [x]
-    return [x, fn.full(x.graph, x.shape, 1, BOOL if node.opset >= 10 else x.dtype)]

@@ -2,8 +2,10 @@
 
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.known import known_value
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, Array, widened
-from tenjit.errors import UnsupportedError
+from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
 
@@ -49,21 +51,35 @@ def range_(
 ) -> Tensor:
     dtype = start.dtype
     start, limit, delta = (x.reshape(()).astype(widened(dtype)) for x in (start, limit, delta))
-    [step] = node.sizes(delta, "'delta'")
-    expect(step != 0, "a delta other than 0")
-    if dtype in FLOATS:
-        steps = (limit - start).astype(FLOAT64) / delta.astype(FLOAT64)
-        [count] = node.sizes(fn.ceil(steps).astype(INT64), "the length")
-    else:
-        [first], [last] = node.sizes(start, "'start'"), node.sizes(limit, "'limit'")
-        sign = 1 if dims.is_nonnegative(step) else -1
-        if not dims.is_nonnegative(step * sign):
-            raise UnsupportedError(f"the sign of the delta {step} must be known")
-        node.graph.require_at_most(1, step * sign, "a range's delta cannot be 0")
-        count = dims.ceildiv((last - first) * sign, step * sign)
+    step = known_value(delta, node.memo)
+    expect(step is None or step.item() != 0, "a delta other than 0")
+    count = None if dtype in FLOATS else _exact_length(start, limit, delta, node)
+    if count is None:
+        wide = FLOAT64 if dtype in FLOATS else INT64
+        span, stride = (limit - start).astype(wide), delta.astype(wide)
+        if dtype in FLOATS:
+            steps = fn.ceil(span / stride).astype(INT64)
+        else:
+            steps = (span + stride - fn.sign(stride)) / stride
+        length = node.entry(steps, "the length")
+        if isinstance(length, Tensor):
+            length = fn.where(delta.equal(0), -1, fn.maximum(length, 0))
+        [count] = sizes.bind([length], "a range's delta cannot be 0")
     result = fn.iota(node.graph, dims.maximum(count, 0)).astype(start.dtype)
-    result = result if step == 1 else result * delta
+    result = result if delta.scalar == 1 else result * delta
     return (result if start.scalar == 0 else result + start).astype(dtype)
+
+
+def _exact_length(start: Tensor, limit: Tensor, delta: Tensor, node: Node) -> Dim | None:
+    """That of a range of integers, if a formula of sizes says it. It may be negative."""
+    first, last, step = (node.entry(x, "a bound") for x in (start, limit, delta))
+    if isinstance(first, Tensor) or isinstance(last, Tensor) or isinstance(step, Tensor):
+        return None
+    sign = 1 if dims.is_nonnegative(step) else -1
+    if not dims.is_nonnegative(step * sign):
+        return None
+    node.graph.require_at_most(1, step * sign, "a range's delta cannot be 0")
+    return dims.ceildiv((last - first) * sign, step * sign)
 
 
 @onnx_op("EyeLike")
@@ -77,7 +93,7 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 def one_hot(
     indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, node: Node
 ) -> Tensor:
-    [count] = node.sizes(depth.reshape(()).astype(INT64), "'depth'")
+    [count] = node.bind(depth.reshape(()).astype(INT64), "'depth'")
     node.graph.require_at_most(1, count, f"expected a positive depth, got {count}")
     axis = shapes.axis(axis, indices.rank + 1)
     hot = indices.astype(INT64).unsqueeze(-1)

@@ -1,13 +1,17 @@
 """Ops that pick, cut, join or pad."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from tenjit.dialect import Tensor, dims, ops, shapes
 from tenjit.dialect import functions as fn
+from tenjit.dialect.types import FLOAT64, FLOATS, INT64, UNSIGNED
 from tenjit.errors import UnsupportedError
+from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.onnx.sizes import Entry
 from tenjit.frontends.shared import padding
 
 #: How an exporter that counts in int32 says "to the end".
@@ -53,39 +57,128 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return fn.take_nd(x, [*batch, *columns])
 
 
-def _scatter(reduction: str) -> ops.Scatter:
+def _scatter(x: Tensor, places: Sequence[Tensor], updates: Tensor, reduction: str) -> Tensor:
     kinds: dict[str, Any] = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
-    if reduction not in kinds:
-        raise UnsupportedError(f"the reduction {reduction!r} is not among {', '.join(kinds)}")
-    return ops.Scatter(kinds[reduction])
+    if reduction in kinds:
+        return fn.put_nd(x, places, updates, ops.Scatter(kinds[reduction]))
+    if reduction != "mean":
+        raise UnsupportedError(f"the reduction {reduction!r} is not among {', '.join(kinds)}, mean")
+    wide = FLOAT64 if x.dtype in FLOATS else np.dtype(np.uint64) if x.dtype in UNSIGNED else INT64
+    old, new = x.astype(wide), updates.astype(wide)
+    counts = _scatter(
+        fn.full(x.graph, x.shape, 1, wide), places, new.like(1).broadcast_to(new.shape), "add"
+    )
+    shares = fn.take_nd(counts, places)
+    # Dividing first keeps the sum in range. What integers leave over is added up apart.
+    mean = _scatter(old / counts, places, new / shares, "add")
+    if wide != FLOAT64:
+        left = _scatter(fn.rem(old, counts), places, fn.rem(new, shares), "add")
+        mean += (left - fn.modulo(left, counts)) / counts
+    return mean.astype(x.dtype)
 
 
-@onnx_op("ScatterElements")
+@onnx_op("ScatterElements", "Scatter")
 def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    return fn.put_nd(x, fn.indices_along_axis(x, indices, axis), updates, _scatter(reduction))
+    return _scatter(x, fn.indices_along_axis(x, indices, axis), updates, reduction)
 
 
 @onnx_op("ScatterND")
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return fn.put_nd(x, _columns(indices, x, x.rank), updates, _scatter(reduction))
+    if indices.shape[-1:] == (0,):  # Each update is for all of `x`.
+        only = fn.full(x.graph, indices.shape[:-1], 0, INT64)
+        return _scatter(x.unsqueeze(0), [only], updates, reduction).squeeze(0)
+    return _scatter(x, _columns(indices, x, x.rank), updates, reduction)
+
+
+@onnx_op("TensorScatter")
+def tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Tensor:
+    axis = shapes.axis(axis, cache.rank)
+    expect(axis > 0 and update.rank == cache.rank, "a batch axis, and an update of the same rank")
+    places = [
+        fn.positions(update, a).squeeze(*range(axis + 1, cache.rank)) for a in range(axis + 1)
+    ]
+    if starts is not None:
+        starts = starts.with_shape(cache.shape[:1], "expected a write index for each of the batch")
+        places[axis] += starts.unsqueeze(*range(1, axis + 1))
+    if mode == "circular":
+        places[axis] = fn.modulo(places[axis], places[axis].like(cache.shape[axis]))
+    return _scatter(cache, places, update, "none")
+
+
+@onnx_op("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    expect(x.rank >= 2 and {batch_axis, time_axis} == {0, 1}, "the batch and time on axes 0 and 1")
+    message = f"expected a length for each of {x.shape[batch_axis]} sequences, got {lengths.type}"
+    lengths = lengths.with_shape([x.shape[batch_axis]], message).unsqueeze(time_axis)
+    places = [fn.iota(x.graph, x.shape[axis]).unsqueeze(1 - axis) for axis in range(2)]
+    time = places[time_axis]
+    places[time_axis] = fn.where(time < lengths, lengths - 1 - time, time)
+    return fn.take_nd(x, places)
 
 
 @onnx_op("Slice")
 def slice_(
-    x: Tensor, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None
+    x: Tensor,
+    starts: Tensor | Ints,
+    ends: Tensor | Ints,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
+    *,
+    node: Node,
 ) -> Tensor:
-    axes = listed_axes(x, range(len(starts)) if axes is None else axes)
-    steps = [1] * len(starts) if steps is None else steps
-    expect(len(starts) == len(ends) == len(axes) == len(steps), "a start, end and step an axis")
-    for axis, start, end, step in zip(axes, starts, ends, steps):
+    firsts, lasts = _integers(starts, "'starts'", node), _integers(ends, "'ends'", node)
+    axes = listed_axes(x, range(len(firsts)) if axes is None else axes)
+    steps = [1] * len(firsts) if steps is None else steps
+    expect(len(firsts) == len(lasts) == len(axes) == len(steps), "a start, end and step an axis")
+    for axis, start, end, step in zip(axes, firsts, lasts, steps):
+        expect(step != 0, "steps other than 0")
+        step = max(min(step, _LONGEST_STEP), -_LONGEST_STEP)
+        if isinstance(start, Tensor) or isinstance(end, Tensor):
+            x = _slice_by_data(x, axis, start, end, step)
+            continue
         if step < 0 and not dims.is_nonnegative(start):
             # Unlike Python's, a backward slice that starts before the axis keeps element 0.
             start = dims.maximum(shapes.wrap(dims.maximum(start, -_LONGEST_STEP), x.shape[axis]), 0)
-        stop = None if end == _INT32_END and step > 0 else end
-        x = x.slice(axis, start, stop, max(min(step, _LONGEST_STEP), -_LONGEST_STEP))
+        x = x.slice(axis, start, None if end == _INT32_END and step > 0 else end, step)
     return x
+
+
+def _integers(given: Tensor | Ints, role: str, node: Node) -> Sequence[Entry]:
+    return node.entries(given, role) if isinstance(given, Tensor) else given
+
+
+def _slice_by_data(x: Tensor, axis: int, start: Entry, end: Entry, step: int) -> Tensor:
+    size = x.shape[axis]
+
+    def place(bound: Entry, least: int) -> Tensor:
+        given = sizes.as_tensor(x.graph, bound)
+        wrapped = fn.where(given < 0, given + size, given)
+        return fn.minimum(fn.maximum(wrapped, least), size if step > 0 else size - 1)
+
+    first, last = place(start, 0), place(end, 0 if step > 0 else -1)
+    span = fn.maximum(last - first if step > 0 else first - last, 0)
+    origin = 0 if start == 0 else fn.maximum(first, 0)
+    offset, length = sizes.bind([origin, (span + (abs(step) - 1)) / abs(step)], "too long a slice")
+    return x.narrow(axis, offset, length, step)
+
+
+def pieces(x: Tensor, axis: int, lengths: Sizes) -> list[Tensor]:
+    message = f"cannot split axis {axis} of {x.type} into {lengths}"
+    x.graph.require(x.shape[axis] - dims.total(lengths), message)
+    for length in lengths:
+        x.graph.require_at_most(0, length, message)
+    return [x.narrow(axis, dims.total(lengths[:n]), length) for n, length in enumerate(lengths)]
 
 
 @onnx_op("Split")
@@ -105,11 +198,7 @@ def split_(
         split = [*[chunk] * (num_outputs - 1), size - chunk * (num_outputs - 1)]
     split = split or [size // node.outputs] * node.outputs
     expect(len(split) == node.outputs, f"a length for each of {node.outputs} outputs, got {split}")
-    message = f"cannot split axis {axis} of {x.type} into {split}"
-    x.graph.require(size - dims.total(split), message)
-    for length in split:
-        x.graph.require_at_most(0, length, message)
-    return [x.narrow(axis, dims.total(split[:n]), length) for n, length in enumerate(split)]
+    return pieces(x, axis, split)
 
 
 @onnx_op("Concat")
@@ -120,16 +209,19 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
 @onnx_op("Pad")
 def pad(
     x: Tensor,
-    pads: Sizes,
+    pads: Tensor | Ints,
     value: Tensor | float = 0,
     axes: Ints | None = None,
     *,
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    node: Node,
 ) -> Tensor:
     """A negative amount crops."""
     axes = listed_axes(x, axes)
-    expect(len(pads) == 2 * len(axes), f"two amounts for each of {len(axes)} axes, got {pads}")
-    return padding.pad(x, axes, pads[: len(axes)], pads[len(axes) :], mode, value)
+    amounts = sizes.bind(_integers(pads, "'pads'", node), None)
+    count = len(axes)
+    expect(len(amounts) == 2 * count, f"two amounts for each of {count} axes, got {amounts}")
+    return padding.pad(x, axes, amounts[:count], amounts[count:], mode, value)
 
 
 @onnx_op("Trilu")

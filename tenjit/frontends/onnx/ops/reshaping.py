@@ -1,18 +1,31 @@
 """Ops that rearrange all of a tensor's elements. They are views."""
 
+import operator
+from functools import reduce
 from typing import Literal
 
 from tenjit.dialect import Tensor, dims, indexing, shapes
+from tenjit.dialect import functions as fn
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.onnx.registry import Ints, Sizes, expect, onnx_op
+from tenjit.frontends.onnx import sizes
+from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
 
 
 @onnx_op("Reshape")
-def reshape(x: Tensor, shape: Sizes, *, allowzero: bool = False) -> Tensor:
+def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False, node: Node) -> Tensor:
+    target = node.entries(shape, "'shape'")
     if not allowzero:
-        expect(0 not in shape[x.rank :], f"an axis of {x.type} for each 0 in {shape} to copy")
-        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
-    return x.reshape(shape)
+        expect(0 not in target[x.rank :], f"an axis of {x.type} for each 0 in {target} to copy")
+        for axis, (size, own) in enumerate(zip(target, x.shape)):
+            if isinstance(size, Tensor):
+                target[axis] = fn.where(size.equal(0), own, size)
+            elif size == 0:
+                target[axis] = own
+    if -1 not in target and any(isinstance(size, Tensor) for size in target):
+        product = reduce(operator.mul, (abs(sizes.as_tensor(x.graph, size)) for size in target))
+        rest = product.like(x.size) / fn.maximum(product, 1)
+        target = [fn.where(n.equal(-1), rest, n) if isinstance(n, Tensor) else n for n in target]
+    return x.reshape(sizes.bind(target, f"cannot reshape {x.type} to a negative size"))
 
 
 @onnx_op("Flatten")

@@ -1,0 +1,202 @@
+"""If, Loop and Scan."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tenjit.dialect import Tensor, control, dims
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import MAX_SIZE, Dim
+from tenjit.dialect.known import known_value
+from tenjit.dialect.types import BOOL
+from tenjit.errors import Error, UnsupportedError, ValuesNeeded
+from tenjit.frontends.onnx import sizes
+from tenjit.frontends.onnx.parameters import unknown_value
+from tenjit.frontends.onnx.registry import Ints, Node, expect, onnx_op
+from tenjit.frontends.onnx.values import Subgraph, TensorList, Value, tensors_only
+
+#: A loop that carries a sequence is unrolled, up to this many turns.
+_MOST_UNROLLED = 1024
+
+
+def _decided(condition: Tensor, node: Node) -> bool | None:
+    """The value of `condition`, if it is the same at every call."""
+    known = known_value(condition, node.memo)
+    if known is None or known.size != 1 or isinstance(known.item(), dims.Expr):
+        return None
+    return bool(known.item())
+
+
+def _flattened(values: Sequence[Value]) -> list[Tensor]:
+    parts = (value.items if isinstance(value, TensorList) else [value] for value in values)
+    return [item for items in parts for item in items if isinstance(item, Tensor)]
+
+
+def _refilled(values: Sequence[Value], tensors: Sequence[Tensor]) -> list[Value]:
+    """Undo `_flattened`, with other tensors."""
+    supply = iter(tensors)
+
+    def refill(value: Value) -> Value:
+        if isinstance(value, TensorList):
+            return replace(value, items=tuple(next(supply) for _ in value.items))
+        return next(supply) if isinstance(value, Tensor) else value
+
+    return list(map(refill, values))
+
+
+@onnx_op("If")
+def if_(
+    condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, node: Node
+) -> list[Value]:
+    if (decided := _decided(condition, node)) is not None:
+        return then_branch() if decided else else_branch()
+    first: list[Value] = []
+
+    def then() -> list[Tensor]:
+        first.extend(then_branch())
+        return _flattened(first)
+
+    def otherwise() -> list[Tensor]:
+        second = else_branch()
+        for a, b in zip(first, second):
+            if type(a) is not type(b) or len(_flattened([a])) != len(_flattened([b])):
+                raise UnsupportedError("the two branches must give sequences and optionals alike")
+        return _flattened(second)
+
+    try:
+        return _refilled(first, control.branch(condition, then, otherwise))
+    except Error as error:
+        # A side may make sense only when it is taken, or the two may differ in rank.
+        needed = unknown_value(condition, f"{error}; so the condition")
+        if isinstance(needed, ValuesNeeded):
+            raise needed from None
+        raise
+
+
+@onnx_op("Loop")
+def loop(*inputs: Value | None, body: Subgraph, node: Node) -> list[Value]:
+    expect(len(inputs) >= 2, "a trip count and a condition, either of which may be omitted")
+    trips, condition = (given if isinstance(given, Tensor) else None for given in inputs[:2])
+    carries = [value for value in inputs[2:] if value is not None]
+    expect(len(body.proto.output) > len(carries), "a body that gives a condition and each carry")
+    true = node.graph.constant(True, BOOL).broadcast_to(condition.shape if condition else ())
+    # A loop with nothing but a count ignores its body's condition.
+    heeded = condition is not None or trips is None
+
+    def turn(
+        number: Dim, values: Sequence[Value]
+    ) -> tuple[Tensor | None, list[Value], list[Tensor]]:
+        again, *results = body(sizes.as_tensor(node.graph, number), true, *values)
+        collected = tensors_only(results[len(carries) :], "the scan outputs")
+        [again] = tensors_only([again], "the condition")
+        return again if heeded else None, results[: len(carries)], collected
+
+    def traced(number: Dim, values: list[Tensor]) -> control.Turn:
+        again, following, collected = turn(number, values)
+        return control.Turn(tensors_only(following, "the carries"), collected, again)
+
+    if all(isinstance(value, Tensor) for value in carries):
+        first, count = _flattened(carries), None
+        if trips is not None:
+            [count] = sizes.bind([_clamped(node.entry(trips, "the trip count"))], "too many turns")
+        last, stacked = control.loop(traced, first, count, condition, node.graph)
+        return [*last, *stacked]
+
+    def goes_on(condition: Tensor | None) -> bool:
+        role = "in a loop that carries a sequence or an optional, the condition"
+        return condition is None or all(node.constants(condition, role))
+
+    role = "in a loop that carries a sequence or an optional, the trip count"
+    most = MAX_SIZE if trips is None else min(node.constants(trips, role), default=0)
+    rows: list[list[Tensor]] = []
+    while len(rows) < most and goes_on(condition):
+        if len(rows) == _MOST_UNROLLED:
+            raise UnsupportedError(f"{role} must be at most {_MOST_UNROLLED}")
+        condition, carries, collected = turn(len(rows), carries)
+        rows.append(collected)
+    return [*carries, *(fn.concat([x.unsqueeze(0) for x in column], 0) for column in zip(*rows))]
+
+
+def _clamped(count: sizes.Entry) -> sizes.Entry:
+    """Exporters spell "no limit" as the largest int64."""
+    if isinstance(count, Tensor):
+        return fn.minimum(fn.maximum(count, 0), MAX_SIZE)
+    return min(max(count, 0), MAX_SIZE) if isinstance(count, int) else dims.maximum(count, 0)
+
+
+def _oriented(x: Tensor, backward: int) -> Tensor:
+    return x.slice(0, None, None, -1) if backward else x
+
+
+def _alike(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
+    """With one spelling of the size of their first axes."""
+    expect(all(x.rank for x in tensors), f"an axis for {what}")
+    size = tensors[0].shape[0]
+    return [x.with_shape((size, *x.shape[1:]), f"the inputs differ in {what}") for x in tensors]
+
+
+def _row(x: Tensor, number: Dim) -> Tensor:
+    return x.narrow(0, number, 1).squeeze(0)
+
+
+def _scan(
+    body: Subgraph, states: Sequence[Tensor], scanned: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    scanned = _alike(scanned, "the number of steps")
+
+    def step(turn: Dim, states: list[Tensor]) -> control.Turn:
+        results = tensors_only(body(*states, *(_row(x, turn) for x in scanned)), "the outputs")
+        return control.Turn(results[: len(states)], results[len(states) :])
+
+    return control.loop(step, states, scanned[0].shape[0], graph=scanned[0].graph)
+
+
+def _each(given: Ints, count: int, name: str) -> Ints:
+    expect(len(given) in (0, count), f"{count} entries in {name!r}, got {len(given)}")
+    return given or [0] * count
+
+
+@onnx_op("Scan", since=9)
+def scan(
+    *inputs: Tensor,
+    body: Subgraph,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> list[Tensor]:
+    expect(0 < num_scan_inputs <= len(inputs), f"from 1 to {len(inputs)} inputs to scan")
+    states, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
+    axes = _each(scan_input_axes, len(scanned), "scan_input_axes")
+    ways = _each(scan_input_directions, len(scanned), "scan_input_directions")
+    scanned = tuple(_oriented(x.move_axis(a, 0), way) for x, a, way in zip(scanned, axes, ways))
+    last, stacked = _scan(body, states, scanned)
+    axes = _each(scan_output_axes, len(stacked), "scan_output_axes")
+    ways = _each(scan_output_directions, len(stacked), "scan_output_directions")
+    return [*last, *(_oriented(y, way).move_axis(0, a) for y, a, way in zip(stacked, axes, ways))]
+
+
+@onnx_op("Scan")
+def batched_scan(
+    *inputs: Tensor | None, body: Subgraph, num_scan_inputs: int, directions: Ints = ()
+) -> list[Tensor]:
+    """Scans each member of a batch for a length of its own, and pads the results with zeros."""
+    expect(0 < num_scan_inputs < len(inputs), f"from 1 to {len(inputs) - 1} inputs to scan")
+    given = _alike([x for x in inputs if x is not None], "the batch's size")
+    lengths = given.pop(0) if inputs[0] else None
+    ways = _each(directions, num_scan_inputs, "directions")
+
+    def member(number: Dim, _: list[Tensor]) -> control.Turn:
+        rows = [_row(x, number) for x in given]
+        states, scanned = rows[:-num_scan_inputs], _alike(rows[-num_scan_inputs:], "their length")
+        length = longest = scanned[0].shape[0]
+        if lengths is not None:
+            message = "a sequence's length must be from 0 to that of the input"
+            [length] = control.bind_sizes(_row(lengths, number).reshape([1]), message)
+            lengths.graph.require_at_most(length, longest, message)
+        scanned = [_oriented(x.narrow(0, 0, length), way) for x, way in zip(scanned, ways)]
+        last, stacked = _scan(body, states, scanned)
+        padded = [fn.pad(y, [0] * y.rank, [longest - length] + [0] * (y.rank - 1)) for y in stacked]
+        return control.Turn([], [*last, *padded])
+
+    return control.loop(member, [], given[0].shape[0], graph=given[0].graph)[1]

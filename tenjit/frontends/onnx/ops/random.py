@@ -1,0 +1,98 @@
+"""Ops that draw random numbers. One that has a seed of its own draws the same at every call."""
+
+import numpy as np
+from onnx import TensorProto
+
+from tenjit.dialect import Tensor, random, sorting
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, FLOATS, DType, widened
+from tenjit.frontends.onnx.files import element_type
+from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
+
+
+def _key(seed: float | None) -> int | None:
+    """ONNX spells most seeds as floats."""
+    return None if seed is None else np.float64(seed).view(np.int64).item()
+
+
+def _form(x: Tensor | None, shape: Ints, dtype: int | None) -> tuple[Sizes, DType]:
+    """What a result is like: as the attributes say, or else as `x` is."""
+    chosen = element_type(dtype) if dtype is not None else x.dtype if x else FLOAT32
+    expect(chosen in FLOATS, f"a float type to draw, got {chosen}")
+    return x.shape if x else shape, chosen
+
+
+@onnx_op("RandomUniform", "RandomUniformLike")
+def random_uniform(
+    x: Tensor | None = None,
+    *,
+    shape: Ints = (),
+    dtype: int | None = None,
+    low: float = 0.0,
+    high: float = 1.0,
+    seed: float | None = None,
+    node: Node,
+) -> Tensor:
+    return random.uniform(node.graph, *_form(x, shape, dtype), _key(seed)) * (high - low) + low
+
+
+@onnx_op("RandomNormal", "RandomNormalLike")
+def random_normal(
+    x: Tensor | None = None,
+    *,
+    shape: Ints = (),
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+    node: Node,
+) -> Tensor:
+    return random.normal(node.graph, *_form(x, shape, dtype), _key(seed)) * scale + mean
+
+
+def _happens(chance: Tensor, shape: Sizes, seed: int | None) -> Tensor:
+    wide = widened(chance.dtype)
+    return random.uniform(chance.graph, shape, wide, seed) < chance.astype(wide)
+
+
+@onnx_op("Bernoulli")
+def bernoulli(chance: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
+    """Not expanded: against its own text, ONNX's function gives 0 with the given chance."""
+    drawn = _happens(chance, chance.shape, _key(seed))
+    return drawn.astype(chance.dtype if dtype is None else element_type(dtype))
+
+
+@onnx_op("Multinomial")
+def multinomial(
+    logits: Tensor,
+    *,
+    dtype: int = TensorProto.INT32,
+    sample_size: int = 1,
+    seed: float | None = None,
+) -> Tensor:
+    expect(logits.rank == 2, f"a row of log-probabilities for each sample, got {logits.type}")
+    expect(dtype in (TensorProto.INT32, TensorProto.INT64), "int32 or int64 for the classes")
+    (rows, classes), wide = logits.shape, logits.astype(FLOAT64)
+    logits.graph.require_at_most(1, classes, "there is no class to draw")
+    totals = fn.scan(fn.exp(wide - fn.reduce(wide, "max", [1], keepdims=True)), "sum", 1)
+    draws = random.uniform(logits.graph, (rows, sample_size), FLOAT64, _key(seed))
+    found = sorting.searchsorted(totals, draws * totals.narrow(1, classes - 1, 1), right=True)
+    return fn.minimum(found, classes - 1).astype(element_type(dtype))
+
+
+@onnx_op("Dropout")
+def dropout(
+    x: Tensor,
+    ratio: Tensor | float = 0.5,
+    training_mode: bool = False,
+    *,
+    seed: int | None = None,
+    node: Node,
+) -> list[Tensor]:
+    if not training_mode:
+        mask_type = BOOL if node.opset >= 10 else x.dtype
+        return [x] if node.outputs == 1 else [x, fn.full(x.graph, x.shape, 1, mask_type)]
+    wide = x.astype(widened(x.dtype))
+    chance = wide.like(ratio).reshape(()).astype(wide.dtype)
+    kept = ~_happens(chance, x.shape, seed)
+    return [(wide * kept.astype(wide.dtype) * (1 / (1 - chance))).astype(x.dtype), kept]

@@ -1,0 +1,124 @@
+"""RNN, GRU and LSTM."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+from tenjit.dialect import Tensor, control
+from tenjit.dialect import functions as fn
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.onnx.registry import Floats, expect, onnx_op
+from tenjit.frontends.shared import activations as shared
+from tenjit.frontends.shared import recurrent
+from tenjit.frontends.shared.recurrent import Activation, Layer
+
+Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
+
+#: Each with the defaults of its alpha and beta, as far as it has them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Floats]] = {
+    "relu": (shared.relu, ()),
+    "tanh": (fn.tanh, ()),
+    "sigmoid": (fn.sigmoid, ()),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
+    "leakyrelu": (shared.leaky_relu, (0.01,)),
+    "thresholdedrelu": (lambda x, alpha: fn.where(x > alpha, x, 0), (1,)),
+    "scaledtanh": (lambda x, alpha, beta: fn.tanh(x * beta) * alpha, (1, 1)),
+    "hardsigmoid": (shared.hard_sigmoid, (0.2, 0.5)),
+    "elu": (shared.elu, (1,)),
+    "softsign": (lambda x: x / (abs(x) + 1), ()),
+    "softplus": (shared.softplus, ()),
+}
+
+
+def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
+    """Each takes the next alpha and beta, if it has a use for them."""
+    supplies = iter(alphas), iter(betas)
+
+    def activation(name: str) -> Activation:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not supported")
+        function, defaults = _ACTIVATIONS[name.lower()]
+        coefficients = [next(supply, default) for supply, default in zip(supplies, defaults)]
+        return lambda x: function(x, *coefficients)
+
+    return list(map(activation, names))
+
+
+def _clipping(activation: Activation, limit: float | None) -> Activation:
+    if limit is None:
+        return activation
+    return lambda x: activation(fn.minimum(fn.maximum(x, -limit), limit))
+
+
+def _recurrence(op_type: str, gates: int, usual: Sequence[str]) -> Callable[..., list[Tensor]]:
+    def definition(
+        x: Tensor,
+        w: Tensor,
+        r: Tensor,
+        b: Tensor | None = None,
+        sequence_lens: Tensor | None = None,
+        initial_h: Tensor | None = None,
+        initial_c: Tensor | None = None,
+        p: Tensor | None = None,
+        *,
+        hidden_size: int | None = None,
+        direction: Direction = "forward",
+        layout: bool = False,
+        activations: Sequence[str] = (),
+        activation_alpha: Floats = (),
+        activation_beta: Floats = (),
+        clip: float | None = None,
+        linear_before_reset: bool = False,
+        input_forget: bool = False,
+    ) -> list[Tensor]:
+        expect(x.rank == r.rank == 3, f"three axes in X and R, got {x.type} and {r.type}")
+        x = x.move_axis(0, 1) if layout else x
+        steps, batch, features = x.shape
+        ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+        units = r.shape[2] if hidden_size is None else hidden_size
+        names = activations or [*usual] * len(ways)
+        expect(len(names) >= len(usual) * len(ways), f"{len(usual)} activation(s) a direction")
+        functions = _activations(names, activation_alpha, activation_beta)
+        if sequence_lens:
+            spare = fn.minimum(sequence_lens, steps - sequence_lens)
+            least = fn.reduce(spare, "min", range(spare.rank))
+            control.bind_sizes(least, "a sequence's length must be from 0 to that of the input")
+
+        def of_way(number: int, name: str, tensor: Tensor, *shape: Any) -> Tensor:
+            message = f"expected {name} of shape {[len(ways), *shape]}, got {tensor.type}"
+            return tensor.with_shape([len(ways), *shape], message).narrow(0, number, 1).squeeze(0)
+
+        def one_way(number: int, reverse: bool) -> list[Tensor]:
+            part, rows = partial(of_way, number), gates * units
+
+            def state(name: str, given: Tensor | None) -> Tensor:
+                if given is None:
+                    return fn.full(x.graph, (batch, units), 0, x.dtype)
+                return part(name, given.move_axis(0, 1) if layout else given, batch, units)
+
+            biases = [part("B", b, 2 * rows).narrow(0, n, rows) if b else None for n in (0, rows)]
+            weights = part("W", w, rows, features), part("R", r, rows, units)
+            layer = Layer(*weights, biases[0], biases[1], reverse, sequence_lens)
+            own = functions[number * len(usual) :][: len(usual)]
+            # The third squashes an LSTM's memory, which ONNX Runtime does not clip either.
+            own[:2] = [_clipping(function, clip) for function in own[:2]]
+            hidden = state("initial_h", initial_h)
+            if op_type == "RNN":
+                return recurrent.rnn(layer, x, hidden, *own)
+            if op_type == "GRU":
+                return recurrent.gru(layer, x, hidden, "zrn", not linear_before_reset, *own)
+            memory, peepholes = state("initial_c", initial_c), p and part("P", p, 3 * units)
+            return recurrent.lstm(layer, x, hidden, memory, "iofg", own, peepholes, input_forget)
+
+        results = zip(*(one_way(number, reverse) for number, reverse in enumerate(ways)))
+        y, *last = (fn.concat([way.unsqueeze(-3) for way in both], -3) for both in results)
+        if sequence_lens:
+            last = [fn.where(sequence_lens.unsqueeze(1) > 0, state, 0) for state in last]
+        return [result.move_axis(-2, 0) if layout else result for result in (y, *last)]
+
+    return definition
+
+
+onnx_op("RNN")(_recurrence("RNN", 1, ["Tanh"]))
+onnx_op("GRU")(_recurrence("GRU", 3, ["Sigmoid", "Tanh"]))
+onnx_op("LSTM")(_recurrence("LSTM", 4, ["Sigmoid", "Tanh", "Tanh"]))

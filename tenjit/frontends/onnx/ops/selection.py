@@ -1,0 +1,104 @@
+"""Ops that choose elements by their values."""
+
+import numpy as np
+
+from tenjit.dialect import Tensor, control, dims, selection, sorting
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import MAX_SIZE, Dim
+from tenjit.frontends.onnx import sizes
+from tenjit.frontends.onnx.registry import Node, expect, onnx_op
+
+
+@onnx_op("NonZero")
+def nonzero(x: Tensor) -> Tensor:
+    return selection.nonzero(x)
+
+
+@onnx_op("Compress")
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    return selection.compress(x, condition, axis)
+
+
+@onnx_op("Unique")
+def unique(x: Tensor, *, axis: int | None = None, sorted: bool = True) -> list[Tensor]:
+    return list(selection.unique(x, axis, sorted))
+
+
+@onnx_op("TopK")
+def top_k(
+    x: Tensor,
+    k: Tensor | int,
+    *,
+    axis: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    node: Node,
+) -> list[Tensor]:
+    """The results are always sorted, which `sorted=0` allows too."""
+    [count] = [k] if isinstance(k, int) else node.bind(k.reshape(()), "'k'")
+    return list(sorting.top_k(x, count, axis, largest))
+
+
+def _extents(boxes: Tensor, centred: bool) -> list[tuple[Tensor, Tensor]]:
+    """Where the boxes begin and end, along each of the two axes."""
+    columns = [boxes.narrow(-1, n, 1).squeeze(-1) for n in range(4)]
+    if centred:
+        return [(a - b * 0.5, a + b * 0.5) for a, b in zip(columns, columns[2:])]
+    return [(fn.minimum(a, b), fn.maximum(a, b)) for a, b in zip(columns, columns[2:])]
+
+
+def _overlap(these: Tensor, those: Tensor, centred: bool) -> Tensor:
+    """The intersection of boxes over their union, or 0 if they do not meet."""
+    first, second = _extents(these, centred), _extents(those, centred)
+    height, width = (
+        fn.maximum(fn.minimum(a_end, b_end) - fn.maximum(a_start, b_start), 0)
+        for (a_start, a_end), (b_start, b_end) in zip(first, second)
+    )
+    a, b = ((y[1] - y[0]) * (x[1] - x[0]) for y, x in (first, second))
+    shared = height * width
+    return fn.where(shared > 0, shared / (a + b - shared), 0)
+
+
+@onnx_op("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: bool = False,
+    node: Node,
+) -> Tensor:
+    """Each turn takes the best box that is left, in every class of every image at once."""
+    expect(scores.rank == 3, f"scores for each image, class and box, got {scores.type}")
+    images, _, count = scores.shape
+    boxes = boxes.with_shape([images, count, 4], f"{boxes.type} are no boxes for {scores.type}")
+    most, iou_threshold, score_threshold = (
+        given.reshape(()) if given and given.size != 0 else None
+        for given in (most, iou_threshold, score_threshold)
+    )
+    limit = node.entry(fn.minimum(fn.maximum(most, 0), MAX_SIZE), "the limit") if most else 0
+    turns = dims.minimum(*sizes.bind([limit], "too many boxes"), count)
+    # A class that has run out picks `count`, which is a box without area.
+    choices = fn.pad(boxes, [0, 0, 0], [0, 1, 0])
+    places, image = fn.positions(scores, 2), fn.iota(node.graph, images).unsqueeze(1)
+
+    def any_of(alive: Tensor) -> Tensor:
+        return fn.reduce(alive, "max", range(3))
+
+    def pick(_: Dim, carries: list[Tensor]) -> control.Turn:
+        [alive] = carries
+        best = fn.reduce(fn.where(alive, scores, -np.inf), "max", [2], keepdims=True)
+        found = fn.reduce(fn.where(alive & scores.equal(best), places, count), "min", [2])
+        chosen = fn.take_nd(choices, [image, found]).unsqueeze(2)
+        overlap = _overlap(chosen, boxes.unsqueeze(1), center_point_box)
+        alive &= ~(overlap > (iou_threshold or 0)) & ~places.equal(found.unsqueeze(2))
+        return control.Turn([alive], [found], any_of(alive))
+
+    alive = scores > score_threshold if score_threshold else ~fn.isnan(scores)
+    _, [picked] = control.loop(pick, [alive], turns, any_of(alive))
+    picked = picked.move_axis(0, 2)
+    rows = selection.nonzero(picked < count)
+    box = fn.take_nd(picked, [rows.narrow(0, axis, 1) for axis in range(3)])
+    return fn.concat([rows.narrow(0, 0, 2), box], 0).transpose([1, 0])

@@ -1,0 +1,99 @@
+"""Sequences and optionals. They exist only while importing, and compile to nothing."""
+
+from dataclasses import replace
+
+from onnx import TensorProto, TypeProto
+
+from tenjit.dialect import Tensor, dims, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import BOOL, INT64
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.onnx.files import element_type
+from tenjit.frontends.onnx.ops.indexing import pieces
+from tenjit.frontends.onnx.registry import Node, expect, onnx_op
+from tenjit.frontends.onnx.values import Nothing, TensorList, Value
+
+
+def _place(position: int, sequence: TensorList, spare: int = 0) -> int:
+    length = len(sequence.items)
+    expect(-length <= position < length + spare, f"a position among {length}, got {position}")
+    return position + length if position < 0 else position
+
+
+def _stacked(sequence: TensorList, axis: int) -> Tensor:
+    return fn.concat([item.unsqueeze(axis) for item in sequence.items], axis)
+
+
+@onnx_op("SequenceEmpty")
+def sequence_empty(*, dtype: int = TensorProto.FLOAT) -> TensorList:
+    return TensorList((), element_type(dtype))
+
+
+@onnx_op("SequenceConstruct")
+def sequence_construct(*items: Tensor) -> TensorList:
+    return TensorList(items, items[0].dtype)
+
+
+@onnx_op("SequenceLength")
+def sequence_length(sequence: TensorList, *, node: Node) -> Tensor:
+    return node.graph.constant(len(sequence.items), INT64)
+
+
+@onnx_op("SequenceAt")
+def sequence_at(sequence: TensorList, position: Tensor, *, node: Node) -> Tensor:
+    known = node.entry(position, "'position'")
+    if not isinstance(known, int) and len({item.shape for item in sequence.items}) == 1:
+        return fn.take(_stacked(sequence, 0), position.reshape(()), 0)
+    [number] = node.constants(position, "in a sequence of unlike shapes, the position")
+    return sequence.items[_place(number, sequence)]
+
+
+@onnx_op("SequenceInsert")
+def sequence_insert(sequence: TensorList, item: Tensor, position: int | None = None) -> TensorList:
+    expect(item.dtype == sequence.dtype, f"an item for {sequence.type}, got {item.type}")
+    items = sequence.items
+    place = len(items) if position is None else _place(position, sequence, spare=1)
+    return replace(sequence, items=(*items[:place], item, *items[place:]))
+
+
+@onnx_op("SequenceErase")
+def sequence_erase(sequence: TensorList, position: int = -1) -> TensorList:
+    place = _place(position, sequence)
+    return replace(sequence, items=sequence.items[:place] + sequence.items[place + 1 :])
+
+
+@onnx_op("ConcatFromSequence")
+def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = False) -> Tensor:
+    return _stacked(sequence, axis) if new_axis else fn.concat(sequence.items, axis)
+
+
+@onnx_op("SplitToSequence")
+def split_to_sequence(
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: bool = True, node: Node
+) -> TensorList:
+    size = x.shape[shapes.axis(axis, x.rank)]
+    if split is not None and split.rank:
+        return TensorList(tuple(pieces(x, axis, node.bind(split, "'split'"))), x.dtype)
+    [chunk] = [1] if split is None else node.constants(split, "'split'")
+    expect(chunk > 0, f"a positive length, got {chunk}")
+    if not isinstance(size, int):
+        raise UnsupportedError(f"a sequence's length must be fixed; pin the dimension {size}")
+    lengths = [dims.minimum(chunk, size - start) for start in range(0, size, chunk)]
+    items = pieces(x, axis, lengths)
+    return TensorList(tuple(i if split or keepdims else i.squeeze(axis) for i in items), x.dtype)
+
+
+@onnx_op("Optional")
+def optional(element: Value | None = None, *, type: TypeProto | None = None) -> Value:
+    return element or Nothing()
+
+
+@onnx_op("OptionalHasElement")
+def optional_has_element(value: Value | None = None, *, node: Node) -> Tensor:
+    return node.graph.constant(isinstance(value, Tensor | TensorList), BOOL)
+
+
+@onnx_op("OptionalGetElement")
+def optional_get_element(value: Value) -> Value:
+    expect(not isinstance(value, Nothing), "an optional that has an element")
+    return value
