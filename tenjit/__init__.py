@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tenjit.errors import Error, InputError, UnsupportedError
 
 if TYPE_CHECKING:
+    from tenjit import onnx_backend as onnx_backend
     from tenjit.compiler.api import compile
     from tenjit.compiler.jit import jit
     from tenjit.compiler.options import Options
@@ -25,6 +26,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "onnx_backend":
+        return importlib.import_module("tenjit.onnx_backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'tenjit' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)

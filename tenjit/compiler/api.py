@@ -5,7 +5,7 @@ from typing import Any
 
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
-from tenjit.errors import Error, UnsupportedError
+from tenjit.errors import Error, UnsupportedError, ValuesNeeded
 from tenjit.runtime.compiled_model import link
 from tenjit.runtime.model import Model
 
@@ -31,6 +31,15 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
             "example inputs, dynamic and static are for functions: an ONNX model declares its own"
             " inputs, and dims pins their sizes"
         )
+    try:
+        return _compile_onnx(source, is_path, chosen)
+    except ValuesNeeded as need:
+        from tenjit.compiler.by_value import ByValueModel
+
+        return ByValueModel(lookup.download(source, chosen) if is_path else source, chosen, need)
+
+
+def _compile_onnx(source: Any, is_path: bool, chosen: Options) -> Model:
     find = lookup.for_file if is_path else lookup.for_proto
     if chosen.device != "auto":
         return link(find(source, chosen), chosen.threads)

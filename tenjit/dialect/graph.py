@@ -119,14 +119,16 @@ class Graph:
     def add_argument(self, block: ir.Block, type: TensorType) -> Tensor:
         return Tensor(self, block.add_argument(self.codec.encode_type(type), self._location))
 
-    def set_outputs(self, outputs: Mapping[str, Tensor]) -> None:
-        values = [tensor.value for tensor in outputs.values()]
+    def set_outputs(self, outputs: Mapping[str, Tensor] | Sequence[tuple[str, Tensor]]) -> None:
+        """As pairs, they may repeat a name."""
+        pairs = outputs.items() if isinstance(outputs, Mapping) else outputs
+        values = [tensor.value for _, tensor in pairs]
         old = self.terminator
         self.terminator = self._anchor = ir.Operation.create(
             "func.return", operands=values, loc=self._location, ip=ir.InsertionPoint(old)
         )
         old.erase()
-        self._update_signature("res_attrs", outputs)
+        self._update_signature("res_attrs", [name for name, _ in pairs])
 
     def _update_signature(self, attribute: str, names: Iterable[str]) -> None:
         with self.context:

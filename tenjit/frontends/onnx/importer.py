@@ -87,7 +87,7 @@ class _Importer:
             if not isinstance(value, Tensor):
                 raise UnsupportedError(f"output {info.name!r}: expected a tensor, got {value.type}")
             outputs.append((info.name, value))
-        self.graph.set_outputs(dict(outputs))
+        self.graph.set_outputs(outputs)
         return self.graph
 
     def initializers(

@@ -1,13 +1,20 @@
 """A model's inputs, with their sizes as symbols."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
+import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
 from tenjit.dialect import Graph, Tensor, TensorType
+from tenjit.dialect.dims import Symbol
+from tenjit.dialect.types import DType
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.onnx.errors import within
-from tenjit.frontends.onnx.files import element_type
+from tenjit.frontends.onnx.files import ELEMENT_TYPES, element_type
+
+#: The name, element type and shape of an input or output.
+Declaration: TypeAlias = tuple[str, DType, tuple[int | str, ...]]
 
 
 def true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
@@ -36,6 +43,25 @@ def declare_inputs(
         known = ", ".join(map(repr, labels)) or "none"
         raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {known}")
     return tensors
+
+
+def declared_signature(
+    source: GraphProto, pinned: Mapping[str, int]
+) -> tuple[list[Declaration], list[Declaration]]:
+    """The inputs and outputs, without tracing. An output that declares no type holds objects."""
+    graph = Graph()
+    inputs: list[Declaration] = [
+        (name, x.dtype, tuple(graph.labels[n] if isinstance(n, Symbol) else n for n in x.shape))  # type: ignore[misc]
+        for name, x in declare_inputs(graph, true_inputs(source), pinned).items()
+    ]
+    outputs = []
+    for info in source.output:
+        declared = info.type.tensor_type
+        sizes = _declared_sizes(info, set()) if declared.HasField("shape") else []
+        outputs.append(
+            (info.name, ELEMENT_TYPES.get(declared.elem_type, np.dtype(object)), (*sizes,))
+        )
+    return inputs, outputs
 
 
 def _declared_sizes(info: ValueInfoProto, named: set[str]) -> list[int | str]:

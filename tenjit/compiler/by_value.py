@@ -1,0 +1,108 @@
+"""An ONNX model that takes as inputs what the compiler must know, such as axes or scales."""
+
+import copy
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from onnx import ModelProto
+
+from tenjit.compiler import auto
+from tenjit.compiler.cache import lookup
+from tenjit.compiler.options import Options
+from tenjit.errors import Error, InputError, UnsupportedError, ValuesNeeded
+from tenjit.frontends.onnx import import_onnx
+from tenjit.frontends.onnx.files import Source
+from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER
+from tenjit.frontends.onnx.signature import declared_signature
+from tenjit.runtime.artifact import Kernel, TensorInfo
+from tenjit.runtime.compiled_model import link
+from tenjit.runtime.inputs import Array, as_array, bind_sizes, is_on_gpu
+from tenjit.runtime.model import Model
+from tenjit.runtime.profile import Profile
+
+#: How many compilations a model keeps loaded.
+_VARIANTS = 64
+
+
+class ByValueModel(Model):
+    """Compiles at the call, once for each value of those inputs.
+
+    Its outputs, kernels and IR are those of the latest call. Until there is one, the outputs are as
+    the model declares them.
+    """
+
+    def __init__(self, source: Path | ModelProto, options: Options, need: ValuesNeeded) -> None:
+        self._source, self._options = Source.read(copy.deepcopy(source)), options
+        inputs, outputs = declared_signature(self._source.model.graph, options.dims)
+        super().__init__(
+            tuple(TensorInfo(*entry) for entry in inputs),
+            tuple(TensorInfo(*entry) for entry in outputs),
+            (),
+        )
+        self._reason, self._names = str(need), list(need.names)
+        self._variants: dict[tuple[tuple[tuple[int, ...], bytes], ...], Model] = {}
+        self._latest: Model | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._latest.outputs if self._latest else self._outputs
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return self._latest.kernels if self._latest else ()
+
+    def execute(self, given: Sequence[Any]) -> list[Array]:
+        return self._select(given).execute(given)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        given = self._bind(args, kwargs)
+        return self._select(given).profile(*given)
+
+    def ir(self, stage: str) -> str:
+        if self._latest is None:
+            raise Error(f"nothing is compiled before the first call: {self._reason}")
+        return self._latest.ir(stage)
+
+    def export(self, path: str | os.PathLike[str]) -> NoReturn:
+        raise UnsupportedError(
+            f"cannot export a model that is compiled for each value of an input: {self._reason}."
+            " Give that input an initializer, which makes it a constant"
+        )
+
+    def _select(self, given: Sequence[Any]) -> Model:
+        named = {info.name: (info, value) for info, value in zip(self.inputs, given, strict=True)}
+        with self._lock:
+            while True:
+                values = {name: self._parameter(*named[name]) for name in self._names}
+                key = tuple((value.shape, value.tobytes()) for value in values.values())
+                try:
+                    model = self._variants.pop(key, None) or self._compile(values)
+                    break
+                except ValuesNeeded as need:  # The importer stops at the first that it lacks.
+                    self._names += need.names
+            if len(self._variants) >= _VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            self._variants[key] = self._latest = model
+        return model
+
+    def _parameter(self, info: TensorInfo, given: Any) -> Array:
+        if is_on_gpu(given):
+            raise InputError(f"the input {info.name!r} cannot be on a GPU: {self._reason}")
+        array = as_array(info, given)
+        bind_sizes([info], [array.shape])
+        if array.size > LARGEST_PARAMETER:
+            limit = f"can have at most {LARGEST_PARAMETER} elements"
+            raise UnsupportedError(f"the input {info.name!r} {limit}: {self._reason}")
+        return np.array(array)
+
+    def _compile(self, values: Mapping[str, Array]) -> Model:
+        options, title = self._options, self._source.title
+        graph = import_onnx(self._source, options.dims, values)
+        if options.device == "auto":
+            return auto.for_graph(graph, title, options)
+        return link(lookup.for_graph(graph, title, options), options.threads)
