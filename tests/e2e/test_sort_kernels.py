@@ -84,6 +84,20 @@ def test_selection_and_searching(target, few_merges):
             assert_close(got, want)
 
 
+@pytest.mark.slow
+@each_device
+def test_unique_rows_as_they_first_appear(target):
+    model = compile_graph(trace(lambda x: selection.unique(x, 0, False), (("m", "n"), F32)), target)
+    for shape in (0, 2), (1, 1), (300, 3):
+        x = random(*shape).round()
+        first = np.sort(np.unique(x, return_index=True, axis=0)[1])
+        values, places, inverse, counts = model(x)
+        assert_close(places, first)
+        assert_close(values, x[first], 0)
+        assert_close(values[inverse], x, 0)
+        assert_close(counts, np.bincount(inverse))
+
+
 def test_a_gpu_scatters_many_repeated_indices_in_order(few_merges):
     def scatters(x, i, u):
         return [fn.put_nd(x, [i], u, ops.Scatter(kind)) for kind in ("set", "sum")]
@@ -113,8 +127,8 @@ def test_a_gpu_scans_long_rows_in_segments(monkeypatch):
             assert_close(got, want)
 
 
-@each_target
-def test_random_numbers_are_the_same_everywhere(target):
+@each_device
+def test_random_numbers_are_the_same_on_each_device(target):
     def draws(x):
         flat = rng.uniform(x.graph, x.shape, FLOAT64, seed=3)
         return [flat, rng.normal(x.graph, x.shape, FLOAT32, seed=3) + x]
