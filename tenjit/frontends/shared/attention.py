@@ -63,7 +63,7 @@ def merge_heads(x: Tensor) -> Tensor:
     return x.move_axis(1, 2).reshape([batch, positions, heads * depth])
 
 
-def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+def for_each_head(x: Tensor, q: Tensor) -> Tensor:
     """Keys or values, of which several heads of `q` in a row may share one."""
     if min(x.rank, q.rank) < 3 or 1 in (x.shape[-3], q.shape[-3]) or x.shape[-3] == q.shape[-3]:
         return x
@@ -81,17 +81,22 @@ def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
     return q, 1 / math.sqrt(dims.estimate(depth) or 1) if scale is None else scale
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None) -> Tensor:
-    """One kernel that never stores the scores. A query that may see no key gives NaN."""
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None, zero_nans: bool = False
+) -> Tensor:
+    """One kernel that never stores the scores.
+
+    A query that may see no key gives NaN, or with `zero_nans` zeros.
+    """
     message = f"cannot attend with {q.type}, {k.type} and {v.type}"
     expect(min(q.rank, k.rank, v.rank) >= 2, f"matrices, got {q.type}, {k.type} and {v.type}")
-    (q, scale), k, v = _scaled(q, scale), _for_each_head(k, q), _for_each_head(v, q)
+    (q, scale), k, v = _scaled(q, scale), for_each_head(k, q), for_each_head(v, q)
     batch, keys = shapes.broadcast(q.graph, q.shape[:-2], k.shape[:-2], v.shape[:-2]), k.shape[-2]
     k = k.with_shape((*k.shape[:-1], q.shape[-1]), message)
     v = v.with_shape((*v.shape[:-2], keys, v.shape[-1]), message)
     shape = (*batch, q.shape[-2], keys)
     return q.graph.emit(
-        composites.Attention(scale, -math.inf, zero_nans=False),
+        composites.Attention(scale, -math.inf, zero_nans),
         *(x.broadcast_to((*batch, *x.shape[-2:])) for x in (q, k, v)),
         mask.keep.broadcast_to(shape) if mask.keep else q.graph.constant(True),
         mask.bias.astype(q.dtype).broadcast_to(shape) if mask.bias else q.like(-0.0),
@@ -101,13 +106,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None =
 def scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
     """`q @ k.T * scale` with halves widened, for those who need more than `attention` gives."""
     wide, scale = _scaled(q.astype(widened(q.dtype)), scale)
-    return fn.matmul(wide, _for_each_head(k, q).astype(wide.dtype).move_axis(-1, -2)) * scale
+    return fn.matmul(wide, for_each_head(k, q).astype(wide.dtype).move_axis(-1, -2)) * scale
 
 
 def weigh(scores: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
     """The rest of attention, and its weights. A query that may see no key gives zeros."""
     weights = mask.zero_empty_rows(softmax(mask.apply(scores), [-1]))
-    return fn.matmul(weights, _for_each_head(v, scores).astype(weights.dtype)), weights
+    return fn.matmul(weights, for_each_head(v, scores).astype(weights.dtype)), weights
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

@@ -1,0 +1,186 @@
+"""Turns an exported program into a `tj` graph, and says how their signatures correspond."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from tenjit.dialect import Graph, Tensor, TensorType
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim, Expr
+from tenjit.dialect.types import BOOL, INT64
+from tenjit.errors import Error, UnsupportedError
+from tenjit.frontends.torch.decompose import decompose
+from tenjit.frontends.torch.elements import element_type, to_array
+from tenjit.frontends.torch.sizes import Sizes, expression
+from tenjit.frontends.torch.tracer import Tracer
+
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+_PYTHON_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
+
+
+@dataclass(frozen=True)
+class Output:
+    """One leaf of what the program returns."""
+
+    #: Which of the graph's outputs it is; None for a constant.
+    number: int | None
+    constant: Any = None
+    #: `int`, `bool` or `float`, if the output has rank 0 and stands for a Python number.
+    python_type: type | None = None
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: Graph
+    #: For each graph input, the number of a leaf of the arguments, or the name of a buffer or
+    #: parameter that the program changes. A symbolic int is passed as an int64 of rank 0.
+    inputs: tuple[int | str, ...]
+    outputs: tuple[Output, ...]
+    #: The graph inputs that the program changes, each with the output that holds its new value.
+    updates: tuple[tuple[int, int], ...]
+
+
+def import_program(
+    program: ExportedProgram,
+    labels: Mapping[str, Mapping[int, str]] = _NOTHING,
+    pinned: Mapping[str, int] = _NOTHING,
+) -> Imported:
+    """`labels` names symbolic axes by placeholder and axis, and `pinned` fixes some labels."""
+    return _Importer(decompose(program), labels, pinned).run()
+
+
+class _Importer:
+    def __init__(
+        self,
+        program: ExportedProgram,
+        labels: Mapping[str, Mapping[int, str]],
+        pinned: Mapping[str, int],
+    ) -> None:
+        self.program, self.labels, self.pinned = program, labels, pinned
+        self.graph = Graph()
+        self.sizes = Sizes(self.graph, program.range_constraints)
+        #: The source of each graph input, by the name that the signature has for it.
+        self.inputs: dict[str, int | str] = {}
+        self.seen_labels: dict[str, None] = {}
+
+    def run(self) -> Imported:
+        tracer = Tracer(self.sizes)
+        arguments = self.arguments()
+        self.sizes.require_ranges()
+        results = tracer.run(self.program.graph_module, *arguments)
+        tracer.check_support()
+        return self.finish(results)
+
+    def arguments(self) -> list[Any]:
+        """A value for each placeholder. The user's inputs come first in the graph."""
+        signature, state = self.program.graph_signature, self.program.state_dict
+        nodes = self.program.graph.find_nodes(op="placeholder")
+        specs = dict(zip(nodes, signature.input_specs))
+        leaves = [node for node in nodes if specs[node].kind == InputKind.USER_INPUT]
+        values = self.declare(leaves)
+        changed = {spec.target for spec in signature.output_specs}
+        for node, spec in specs.items():
+            if node in values or not (node.users or spec.target in changed):
+                continue
+            tensor = state.get(spec.target, self.program.constants.get(spec.target))
+            if not isinstance(tensor, torch.Tensor):
+                values[node] = None  # Whatever takes a token or an object has no definition.
+            elif spec.target in changed:
+                self.inputs[spec.target] = spec.target
+                type = TensorType(tuple(tensor.shape), element_type(tensor.dtype))
+                values[node] = self.graph.add_input(spec.target, type)
+            else:
+                values[node] = self.graph.constant(to_array(tensor))
+        return [values.get(node) for node in nodes]
+
+    def declare(self, leaves: list[fx.Node]) -> dict[fx.Node, Any]:
+        values = {node: node.meta.get("val") for node in leaves}
+        tensors = {node: v for node, v in values.items() if isinstance(v, torch.Tensor)}
+        shapes = self.shapes(tensors)
+        for number, node in enumerate(leaves):
+            if node in tensors:
+                type = TensorType(tuple(shapes[node]), element_type(tensors[node].dtype))
+            elif isinstance(values[node], torch.SymInt):
+                type = TensorType((), INT64)
+            elif isinstance(values[node], torch.SymFloat | torch.SymBool):
+                raise UnsupportedError(f"the input {node.name!r} is a symbolic float or bool")
+            else:
+                continue
+            self.inputs[node.name] = number
+            example, values[node] = values[node], self.graph.add_input(node.name, type)
+            if node not in tensors:
+                values[node] = self.integer(values[node], example, node.name)
+        for node, example in tensors.items():
+            shape = [self.sizes.dim(size) for size in example.shape]
+            message = f"the input {node.name!r} must have the shape {shape}"
+            values[node] = values[node].with_shape(shape, message)
+        return values
+
+    def shapes(self, tensors: Mapping[fx.Node, torch.Tensor]) -> dict[fx.Node, list[Dim]]:
+        """A graph's inputs have only plain symbols, so a size such as `2*n` gets one of its own."""
+        axes = [
+            (expression(size), self.labels.get(node.name, {}).get(axis), f"{node.name}_{axis}")
+            for node, example in tensors.items()
+            for axis, size in enumerate(example.shape)
+        ]
+        found: dict[Any, Dim] = {}
+        for size, label, default in sorted(axes, key=lambda a: (not a[0].is_Symbol, not a[1])):
+            if size.is_Integer:
+                found[size] = int(size)
+            elif size not in found:
+                label = label or default
+                found[size] = (
+                    self.pinned[label] if label in self.pinned else self.graph.symbol(label)
+                )
+                self.sizes.solve(size, found[size])
+            if label:
+                self.seen_labels[label] = None
+            if label in self.pinned:
+                message = f"the dimension {label!r} cannot be {self.pinned[label]}"
+                self.graph.require(found[size] - self.pinned[label], message)
+        if unknown := [label for label in self.pinned if label not in self.seen_labels]:
+            known = ", ".join(map(repr, self.seen_labels)) or "none"
+            raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {known}")
+        return {node: [found[expression(n)] for n in t.shape] for node, t in tensors.items()}
+
+    def integer(self, scalar: Tensor, example: torch.SymInt, name: str) -> Dim:
+        size = expression(example)
+        if (known := self.sizes.find(size)) is not None:
+            return known
+        value = self.sizes.bind(scalar, size, f"the input {name!r}")
+        self.sizes.solve(size, value)
+        return value
+
+    def finish(self, results: list[Any]) -> Imported:
+        tensors: list[Tensor] = []
+        outputs, changes = [], {}
+        nodes: Any = self.program.graph.output_node().args[0]
+        for spec, node, value in zip(self.program.graph_signature.output_specs, nodes, results):
+            example = node.meta.get("val") if isinstance(node, fx.Node) else None
+            python_type = _PYTHON_TYPES.get(type(example))
+            if spec.kind != OutputKind.USER_OUTPUT:
+                if spec.target in self.inputs:
+                    changes[spec.target] = value
+            elif isinstance(value, Tensor | Expr):
+                if isinstance(value, Expr):
+                    value = fn.sizes(self.graph, [value]).reshape(())
+                outputs.append(Output(len(tensors), python_type=python_type))
+                tensors.append(value.astype(BOOL) if python_type is bool else value)
+            else:
+                outputs.append(Output(None, python_type(value) if python_type else value))
+        named = {f"output{n}" if len(tensors) > 1 else "output": t for n, t in enumerate(tensors)}
+        updates = []
+        for name, value in changes.items():
+            number = list(self.inputs).index(name)
+            old = self.graph.inputs[number]
+            updates.append((number, len(named)))
+            message = f"the program changes the shape of {name!r}"
+            named[f"{name}.new"] = value.astype(old.dtype).with_shape(old.shape, message)
+        self.graph.set_outputs(named)
+        return Imported(self.graph, tuple(self.inputs.values()), tuple(outputs), tuple(updates))

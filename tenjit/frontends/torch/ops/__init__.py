@@ -1,0 +1,15 @@
+"""The definitions of ATen ops, a family a file. Importing this registers them."""
+
+from tenjit.frontends.torch.ops import (  # noqa: F401
+    activations,
+    control,
+    creation,
+    elementwise,
+    indexing,
+    normalization,
+    products,
+    reductions,
+    scalars,
+    views,
+    windows,
+)

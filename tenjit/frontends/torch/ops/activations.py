@@ -1,0 +1,48 @@
+"""Activation functions and softmax."""
+
+import math
+
+from tenjit.dialect import Tensor, elementwise, ops
+from tenjit.dialect import functions as fn
+from tenjit.frontends.shared import activations
+from tenjit.frontends.torch.ops.views import with_an_axis
+from tenjit.frontends.torch.registry import Node, aten
+
+aten("relu")(activations.relu)
+aten("relu6")(lambda x: fn.minimum(fn.maximum(x, 0), 6))
+aten("silu", promotes=1)(activations.silu)
+aten("hardswish", promotes=1)(activations.hard_swish)
+aten("hardsigmoid", promotes=1)(lambda x: activations.hard_sigmoid(x, 1 / 6))
+aten("leaky_relu", promotes=2)(activations.leaky_relu)
+aten("mish", promotes=1)(lambda x: x * fn.tanh(activations.softplus(x)))
+
+
+@aten("elu", promotes=1)
+def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    return fn.where(x > 0, x * scale, elementwise(ops.Expm1(), x * input_scale) * (alpha * scale))
+
+
+@aten("softplus", promotes=1)
+def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    return fn.where(x * beta > threshold, x, activations.softplus(x * beta) / beta)
+
+
+@aten("gelu")
+def gelu(x: Tensor, *, approximate: str) -> Tensor:
+    return activations.gelu(x, approximate == "tanh")
+
+
+@aten("softmax.int _softmax")
+def softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
+    return activations.softmax(with_an_axis(node.tensor(x)), [dim])
+
+
+@aten("_safe_softmax")
+def safe_softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
+    peak = fn.reduce(with_an_axis(node.tensor(x)), "max", [dim], keepdims=True)
+    return fn.where(peak.equal(-math.inf), 0, softmax(x, dim, node=node))
+
+
+@aten("log_softmax.int _log_softmax")
+def log_softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
+    return activations.log_softmax(with_an_axis(node.tensor(x)), [dim])

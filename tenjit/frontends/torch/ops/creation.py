@@ -1,0 +1,111 @@
+"""Tensors made from numbers, random ones included."""
+
+from typing import Any
+
+from tenjit.dialect import Tensor, dims, random, sorting
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim, Expr
+from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten
+
+
+@aten("full")
+def full(shape: Dims, value: Scalar, *, node: Node) -> Tensor:
+    for size in shape:
+        node.graph.require_at_most(0, size, f"the shape {list(shape)} has a negative size")
+    return node.tensor(value).broadcast_to(shape)
+
+
+aten("zeros empty.memory_format empty_strided empty_permuted")(
+    lambda shape, *, node: full(shape, 0, node=node)
+)
+aten("ones")(lambda shape, *, node: full(shape, 1, node=node))
+aten("scalar_tensor")(lambda value, *, node: node.tensor(value))
+aten("full_like fill.Scalar fill.Tensor")(lambda x, value, *, node: full(x.shape, value, node=node))
+aten("zeros_like empty_like zero")(lambda x, *, node: full(x.shape, 0, node=node))
+aten("ones_like")(lambda x, *, node: full(x.shape, 1, node=node))
+aten("new_full")(lambda _, shape, value, *, node: full(shape, value, node=node))
+aten("new_zeros new_empty new_empty_strided")(lambda _, shape, *, node: full(shape, 0, node=node))
+aten("new_ones")(lambda _, shape, *, node: full(shape, 1, node=node))
+
+
+@aten("arange.start arange.start_step")
+def arange(start: Any, stop: Any, step: Any = 1, *, node: Node) -> Tensor:
+    whole = all(isinstance(value, int | Expr) for value in (start, stop, step))
+    if whole and isinstance(step, int):
+        length = dims.ceildiv((stop - start) * (1 if step > 0 else -1), abs(step))
+        node.graph.require_at_most(0, length, f"cannot count from {start} to {stop} by {step}")
+    else:
+        (length,) = node.shape
+    dtype = FLOAT64 if node.dtype in FLOATS and not whole else INT64
+    places = fn.iota(node.graph, length).astype(dtype)
+    places = places if step == 1 else places * node.tensor(step, dtype)
+    return places if start == 0 else places + node.tensor(start, dtype)
+
+
+aten("arange")(lambda stop, *, node: arange(0, stop, node=node))
+
+
+@aten("prims::iota")
+def iota(length: Dim, *, start: Dim, step: Dim, node: Node) -> Tensor:
+    return fn.iota(node.graph, length) * step + start
+
+
+def _diagonals(x: Tensor) -> Tensor:
+    return fn.positions(x, -1) - fn.positions(x, -2)
+
+
+aten("tril")(lambda x, edge: fn.where(_diagonals(x) <= edge, x, 0))
+aten("triu")(lambda x, edge: fn.where(_diagonals(x) >= edge, x, 0))
+
+aten("rand")(lambda shape, *, node: random.uniform(node.graph, shape, node.dtype))
+aten("randn")(lambda shape, *, node: random.normal(node.graph, shape, node.dtype))
+aten("rand_like")(lambda x, *, node: random.uniform(node.graph, x.shape, node.dtype))
+aten("randn_like")(lambda x, *, node: random.normal(node.graph, x.shape, node.dtype))
+aten("randperm")(lambda n, *, node: sorting.argsort(random.bits(node.graph, [n]), 0))
+
+
+@aten("uniform")
+def uniform(x: Tensor, low: float, high: float) -> Tensor:
+    return random.uniform(x.graph, x.shape, x.dtype) * (high - low) + low
+
+
+@aten("normal_functional")
+def normal(x: Tensor, mean: Scalar, deviation: Scalar, *, node: Node) -> Tensor:
+    noise = random.normal(node.graph, x.shape, widened(node.dtype))
+    return noise * node.wide(deviation) + node.wide(mean)
+
+
+@aten("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor normal.float_float")
+def normal_around(mean: Scalar, deviation: Scalar, *, node: Node) -> Tensor:
+    return normal(full(node.shape, 0, node=node), mean, deviation, node=node)
+
+
+@aten("randint.low")
+def randint(low: Dim, high: Dim, shape: Dims, *, node: Node) -> Tensor:
+    node.graph.require_at_most(low + 1, high, f"there is no integer from {low} below {high}")
+    return fn.rem(random.bits(node.graph, shape), high - low).astype(INT64) + low
+
+
+aten("randint")(lambda high, shape, *, node: randint(0, high, shape, node=node))
+aten("randint_like")(lambda x, high, *, node: randint(0, high, x.shape, node=node))
+aten("randint_like.low_dtype")(lambda x, low, high, *, node: randint(low, high, x.shape, node=node))
+
+
+@aten("bernoulli bernoulli.p bernoulli.Tensor")
+def bernoulli(x: Tensor, chance: Scalar | None = None, *, node: Node) -> Tensor:
+    chance = node.tensor(x if chance is None else chance, FLOAT64)
+    return random.uniform(x.graph, x.shape, FLOAT64) < chance
+
+
+@aten("native_dropout")
+def native_dropout(x: Tensor, p: float, train: bool | None, *, node: Node) -> list[Tensor]:
+    if train is False or p == 0:
+        return [x, x.like(1).broadcast_to(x.shape)]
+    kept = bernoulli(x, 1 - p, node=node)
+    return [node.wide(x) * node.wide(kept) * (1 / (1 - p) if p < 1 else 0), kept]
+
+
+@aten("dropout")
+def dropout(x: Tensor, p: float, train: bool, *, node: Node) -> Tensor:
+    return native_dropout(x, p, train, node=node)[0]

@@ -1,0 +1,191 @@
+"""Arithmetic, comparisons and logic."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tenjit.dialect import Tensor, elementwise, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import BOOL, FLOATS, HALVES
+from tenjit.frontends.torch.registry import Node, Scalar, aten
+
+
+def _primitive(op: ops.Elementwise) -> Callable[..., Tensor]:
+    return lambda *operands: elementwise(op, *operands)
+
+
+def _whole(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: function(x) if x.dtype in FLOATS else x
+
+
+def truncate(x: Tensor) -> Tensor:
+    return fn.where(x < 0, fn.ceil(x), fn.floor(x))
+
+
+def isinf(x: Tensor) -> Tensor:
+    return abs(x).equal(math.inf) if x.dtype in FLOATS else fn.full(x.graph, x.shape, 0, BOOL)
+
+
+_UNARY: dict[str, Callable[..., Tensor]] = {
+    "abs": lambda x: x if x.dtype == BOOL else abs(x),
+    "neg": lambda x: -x,
+    "sign sgn": lambda x: (
+        x if x.dtype == BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+    ),
+    "floor": _whole(fn.floor),
+    "ceil": _whole(fn.ceil),
+    "round": _whole(_primitive(ops.Round())),
+    "trunc": _whole(truncate),
+    "reciprocal": lambda x: 1 / x,
+    "square": lambda x: x * x,
+    "rsqrt": lambda x: 1 / fn.sqrt(x),
+    "exp2": lambda x: fn.power(x.like(2), x),
+    "log2": lambda x: fn.log(x) / math.log(2),
+    "log10": lambda x: fn.log(x) / math.log(10),
+    "atan": lambda x: elementwise(ops.Atan2(), x, 1),
+    "bitwise_not": lambda x: ~x,
+}
+for _names, _function in _UNARY.items():
+    aten(_names, promotes=1)(_function)
+for _op in (
+    *(ops.Sqrt(), ops.Exp(), ops.Expm1(), ops.Log(), ops.Log1p(), ops.Sigmoid(), ops.Erf()),
+    *(ops.Sin(), ops.Cos(), ops.Tan(), ops.Asin(), ops.Acos()),
+    *(ops.Sinh(), ops.Cosh(), ops.Tanh(), ops.Asinh(), ops.Acosh(), ops.Atanh()),
+):
+    aten(_op.name, promotes=1)(_primitive(_op))
+
+_BINARY: dict[str, Callable[..., Tensor]] = {
+    "maximum max.other": fn.maximum,
+    "minimum min.other": fn.minimum,
+    "atan2": _primitive(ops.Atan2()),
+    "div.Tensor div.Scalar true_divide.Tensor": operator.truediv,
+    "fmod.Tensor fmod.Scalar": fn.rem,
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": fn.modulo,
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": _primitive(ops.ShiftLeft()),
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": _primitive(ops.ShiftRight()),
+    "__lshift__.Tensor __lshift__.Scalar": _primitive(ops.ShiftLeft()),
+    "__rshift__.Tensor __rshift__.Scalar": _primitive(ops.ShiftRight()),
+}
+for _name in ("and", "or", "xor"):
+    _names = f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar __{_name}__.Tensor __{_name}__.Scalar"
+    _BINARY[_names] = _function = getattr(operator, f"__{_name}__")
+    aten(f"logical_{_name}")(lambda x, y, *, op=_function: op(x.astype(BOOL), y.astype(BOOL)))
+for _names, _function in _BINARY.items():
+    aten(_names, promotes=2)(lambda x, y, *, op=_function: op(x, y))
+
+aten("logical_not")(lambda x: ~x.astype(BOOL))
+aten("isnan")(fn.isnan)
+aten("isinf")(isinf)
+
+COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "eq": Tensor.equal,
+    "ne": lambda x, y: ~x.equal(y),
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
+}
+
+
+def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def definition(x: Scalar, y: Scalar, *, node: Node) -> Tensor:
+        dtype = node.promoted()
+        return compare(node.tensor(x, dtype), node.tensor(y, dtype))
+
+    return definition
+
+
+for _name, _function in COMPARISONS.items():
+    aten(f"{_name}.Tensor {_name}.Scalar")(_comparison(_function))
+
+
+def _operands(node: Node, *values: Scalar) -> list[Tensor]:
+    """One operation on halves rounds once anyway, so only other operands need widening."""
+    alike = all(isinstance(value, Tensor) and value.dtype == node.dtype for value in values)
+    return [node.tensor(value) if alike else node.wide(value) for value in values]
+
+
+@aten("mul.Tensor mul.Scalar")
+def multiply(x: Scalar, y: Scalar, *, node: Node) -> Tensor:
+    x, y = _operands(node, x, y)
+    return x & y if x.dtype == BOOL else x * y
+
+
+def _terms(x: Scalar, y: Scalar, alpha: Scalar, node: Node) -> list[Tensor]:
+    if alpha == 1:
+        return _operands(node, x, y)
+    return [node.wide(x), multiply(y, alpha, node=node)]
+
+
+@aten("add.Tensor add.Scalar")
+def add(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
+    x, y = _terms(x, y, alpha, node)
+    return x | y if x.dtype == BOOL else x + y
+
+
+@aten("sub.Tensor sub.Scalar")
+def subtract(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
+    x, y = _terms(x, y, alpha, node)
+    return x - y
+
+
+@aten("rsub.Tensor rsub.Scalar")
+def subtract_from(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
+    return subtract(y, x, alpha, node=node)
+
+
+@aten("floor_divide floor_divide.Scalar", promotes=2)
+def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """As Python does it: the floor of a rounded quotient may be too high."""
+    remainder = fn.rem(x, y)
+    quotient = (x - remainder) / y if x.dtype in FLOATS else x / y
+    quotient = quotient - (~remainder.equal(0) & ((remainder < 0) ^ (y < 0))).astype(x.dtype)
+    if x.dtype not in FLOATS:
+        return quotient
+    return fn.where(y.equal(0), x / y, elementwise(ops.Round(), quotient))
+
+
+@aten("div.Tensor_mode div.Scalar_mode", promotes=2)
+def divide(x: Tensor, y: Tensor, *, rounding_mode: str | None, node: Node) -> Tensor:
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    quotient = (x / y).astype(node.dtype) if node.dtype in HALVES else x / y
+    return _whole(truncate)(quotient) if rounding_mode else quotient
+
+
+_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: fn.sqrt,
+    -0.5: lambda x: 1 / fn.sqrt(x),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@aten("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
+def power(x: Scalar, y: Any, *, node: Node) -> Tensor:
+    if node.dtype == BOOL:
+        return node.tensor(x) | ~node.tensor(y)
+    if node.dtype in FLOATS and y in _POWERS:
+        return _POWERS[y](node.wide(x))
+    return fn.power(node.wide(x), node.wide(y))
+
+
+@aten("clamp clamp.Tensor hardtanh", promotes=3)
+def clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    x = x if low is None else fn.maximum(x, low)
+    return x if high is None else fn.minimum(x, high)
+
+
+aten("clamp_min clamp_min.Tensor", promotes=2)(lambda x, low: fn.maximum(x, low))
+aten("clamp_max clamp_max.Tensor", promotes=2)(lambda x, high: fn.minimum(x, high))
+
+
+@aten("where.self where.ScalarSelf where.ScalarOther where.Scalar")
+def where(condition: Tensor, x: Scalar, y: Scalar, *, node: Node) -> Tensor:
+    return fn.where(condition.astype(BOOL), node.tensor(x), node.tensor(y))
+
+
+@aten("masked_fill.Scalar masked_fill.Tensor")
+def masked_fill(x: Tensor, mask: Tensor, value: Scalar, *, node: Node) -> Tensor:
+    return where(mask, value, x, node=node)

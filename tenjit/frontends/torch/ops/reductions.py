@@ -1,0 +1,178 @@
+"""Reductions, running totals and sorting."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from tenjit.dialect import Tensor, dims, ops, shapes, sorting
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import BOOL, INT64, widened
+from tenjit.frontends.shared import norms
+from tenjit.frontends.torch.ops.views import with_an_axis
+from tenjit.frontends.torch.registry import Ints, Node, aten
+
+#: None and the empty list both mean all.
+Axes: TypeAlias = int | Ints | None
+
+
+def _axes(x: Tensor, axes: Axes) -> tuple[int, ...]:
+    listed = [axes] if isinstance(axes, int) else axes or range(x.rank)
+    return shapes.axes(listed, x.rank) if x.rank else ()
+
+
+def _counting(x: Tensor) -> Tensor:
+    """The primitives neither add nor multiply bools."""
+    return x.astype(INT64) if x.dtype == BOOL else x
+
+
+def _total(kind: ops.Kind) -> Callable[..., Tensor]:
+    def definition(x: Tensor, axes: Axes = None, keepdim: bool = False, *, node: Node) -> Tensor:
+        return fn.reduce(_counting(node.tensor(x)), kind, _axes(x, axes), keepdim)
+
+    return definition
+
+
+def _extreme(kind: ops.Kind) -> Callable[..., Tensor]:
+    def definition(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+        for axis in _axes(x, axes):
+            x.graph.require_at_most(1, x.shape[axis], f"cannot find the {kind} of no elements")
+        return fn.reduce(x, kind, _axes(x, axes), keepdim)
+
+    return definition
+
+
+def _truth(kind: ops.Kind) -> Callable[..., Tensor]:
+    def definition(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+        return fn.reduce(x.astype(BOOL), kind, () if axes == [] else _axes(x, axes), keepdim)
+
+    return definition
+
+
+def _place(kind: ops.Kind) -> Callable[..., Tensor]:
+    def definition(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+        rows = x.reshape([x.size]) if dim is None or not x.rank else x
+        found = fn.arg_extreme(rows, kind, dim or 0)
+        return found.unsqueeze(*_axes(x, dim)) if keepdim else found
+
+    return definition
+
+
+def _extreme_and_place(kind: ops.Kind) -> Callable[..., list[Tensor]]:
+    return lambda x, dim, keepdim: [f(kind)(x, dim, keepdim) for f in (_extreme, _place)]
+
+
+def _running(kind: ops.Kind) -> Callable[..., Tensor]:
+    return lambda x, dim, *, node: fn.scan(with_an_axis(_counting(node.tensor(x))), kind, dim)
+
+
+def _running_extreme(kind: ops.Kind) -> Callable[..., list[Tensor]]:
+    def definition(x: Tensor, dim: int) -> list[Tensor]:
+        x = with_an_axis(x)
+        best = fn.scan(x, kind, dim)
+        places = fn.where(x.equal(best) | fn.isnan(x), fn.positions(x, dim), 0)
+        return [best, fn.scan(places, "max", dim)]
+
+    return definition
+
+
+aten("sum sum.dim_IntList")(_total("sum"))
+aten("prod prod.dim_int")(_total("prod"))
+aten("any any.dim any.dims")(_truth("max"))
+aten("all all.dim all.dims")(_truth("min"))
+aten("cumsum")(_running("sum"))
+aten("cumprod")(_running("prod"))
+_kind: ops.Kind
+for _kind in ("max", "min"):
+    aten(f"{_kind} a{_kind}")(_extreme(_kind))
+    aten(f"arg{_kind}")(_place(_kind))
+    aten(f"{_kind}.dim")(_extreme_and_place(_kind))
+    aten(f"cum{_kind}")(_running_extreme(_kind))
+
+
+@aten("mean mean.dim", promotes=1)
+def mean(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    return fn.mean(x, _axes(x, axes), keepdim)
+
+
+@aten("var_mean.correction", promotes=1)
+def var_mean(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> list[Tensor]:
+    axes = _axes(x, axes)
+    centre, variance = norms.moments(x, axes)
+    if correction != 0:
+        count = x.like(dims.product(x.shape[axis] for axis in axes))
+        freedom = fn.maximum(count - (1 if correction is None else correction), 0)
+        variance = variance * (count / freedom)
+    return [value if keepdim else value.squeeze(*axes) for value in (variance, centre)]
+
+
+@aten("var.correction", promotes=1)
+def var(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> Tensor:
+    return var_mean(x, axes, correction=correction, keepdim=keepdim)[0]
+
+
+@aten("std.correction", promotes=1)
+def std(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> Tensor:
+    return fn.sqrt(var(x, axes, correction=correction, keepdim=keepdim))
+
+
+@aten("linalg_vector_norm", promotes=1)
+def vector_norm(x: Tensor, order: float, axes: Axes, keepdim: bool = False) -> Tensor:
+    axes = _axes(x, axes)
+    if abs(order) == math.inf:
+        return fn.reduce(abs(x), "max" if order > 0 else "min", axes, keepdim)
+    if order in (0, 1):
+        terms = abs(x) if order else x.astype(BOOL).astype(x.dtype)
+        return fn.reduce(terms, "sum", axes, keepdim)
+    if order == 2:
+        return fn.sqrt(fn.reduce(x * x, "sum", axes, keepdim))
+    total = fn.reduce(fn.power(abs(x), x.like(order)), "sum", axes, keepdim)
+    return fn.power(total, x.like(1 / order))
+
+
+@aten("_cdist_forward", promotes=2)
+def cdist(a: Tensor, b: Tensor, order: float) -> Tensor:
+    return vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
+
+
+@aten("_pdist_forward")
+def pdist(x: Tensor, order: float) -> Tensor:
+    """Row `i` of the upper triangle starts where the rows before it end."""
+    count, x = x.shape[0], x.astype(widened(x.dtype))
+    rows, pairs = fn.iota(x.graph, count), fn.iota(x.graph, count * (count - 1) // 2)
+    starts = rows * (2 * count - 1 - rows) / 2
+    first = sorting.searchsorted(starts, pairs, right=True) - 1
+    second = pairs - fn.take(starts, first, 0) + first + 1
+    return vector_norm(fn.take(x, first, 0) - fn.take(x, second, 0), order, -1)
+
+
+@aten("topk")
+def topk(x: Tensor, k: Dim, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
+    return sorting.top_k(with_an_axis(x), k if x.rank else 1, dim, largest)
+
+
+@aten("sort sort.stable")
+def sort(x: Tensor, dim: int, descending: bool, *, stable: Any = True) -> tuple[Tensor, Tensor]:
+    return topk(x, with_an_axis(x).shape[dim], dim, descending)
+
+
+@aten("searchsorted.Tensor searchsorted.Scalar")
+def searchsorted(
+    bounds: Tensor,
+    values: Any,
+    *,
+    right: bool,
+    side: str | None,
+    sorter: Tensor | None,
+    out_int32: bool,
+    node: Node,
+) -> Tensor:
+    bounds = bounds if sorter is None else fn.take_along_axis(bounds, sorter, -1)
+    bounds, values = (node.tensor(value, node.promoted()) for value in (bounds, values))
+    return sorting.searchsorted(bounds, values, right or side == "right")
+
+
+@aten("bucketize.Tensor bucketize.Scalar")
+def bucketize(values: Any, bounds: Tensor, *, right: bool, out_int32: bool, node: Node) -> Tensor:
+    bounds, values = (node.tensor(value, node.promoted()) for value in (bounds, values))
+    return sorting.searchsorted(bounds, values, right)

@@ -1,0 +1,291 @@
+"""Ops that rearrange elements. A tensor here is a value, so a copy and a view are the same."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tenjit.dialect import Tensor, dims, elementwise, indexing, ops, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import BOOL
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.shared import padding
+from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    """PyTorch lets a scalar have an axis 0. The tracer takes it off the result again."""
+    return x if x.rank else x.unsqueeze(0)
+
+
+@aten("alias clone contiguous detach detach_ lift_fresh_copy lift_fresh resolve_conj resolve_neg")
+@aten("_to_copy to.dtype to.dtype_layout to.device to.other type_as prims::convert_element_type")
+def same(x: Tensor) -> Tensor:
+    return x
+
+
+@aten("copy")
+def copy(x: Tensor, source: Scalar, *, node: Node) -> Tensor:
+    values = node.tensor(source)
+    return values.squeeze(*range(values.rank - x.rank)).broadcast_to(x.shape)
+
+
+@aten("view reshape _unsafe_view view_copy _reshape_alias")
+def reshape(x: Tensor, shape: Dims) -> Tensor:
+    return x.reshape(shape)
+
+
+aten("view_as reshape_as")(lambda x, other: x.reshape(other.shape))
+aten("expand_as")(lambda x, other: x.broadcast_to(other.shape))
+aten("permute permute_copy")(Tensor.transpose)
+aten("t numpy_T")(lambda x: x.transpose(range(x.rank)[::-1]))
+aten("mT")(lambda x: x.move_axis(-1, -2) if x.rank else x)
+aten("unsqueeze")(lambda x, dim: x.unsqueeze(dim))
+
+
+@aten("view.dtype")
+def reinterpret(x: Tensor, *, node: Node) -> Tensor:
+    if x.dtype.itemsize != node.dtype.itemsize:
+        raise UnsupportedError(f"{x.dtype} and {node.dtype} differ in width")
+    return x if BOOL in (x.dtype, node.dtype) else elementwise(ops.Bitcast(node.dtype), x)
+
+
+@aten("flatten.using_ints")
+def flatten(x: Tensor, first: int, last: int) -> Tensor:
+    x = with_an_axis(x)
+    first, end = shapes.axis(first, x.rank), shapes.axis(last, x.rank) + 1
+    return x.reshape([*x.shape[:first], dims.product(x.shape[first:end]), *x.shape[end:]])
+
+
+@aten("unflatten.int")
+def unflatten(x: Tensor, dim: int, sizes: Dims) -> Tensor:
+    dim, known = shapes.axis(dim, x.rank), dims.product(size for size in sizes if size != -1)
+    sizes = [x.shape[dim] // known if size == -1 else size for size in sizes]
+    return x.reshape([*x.shape[:dim], *sizes, *x.shape[dim + 1 :]])
+
+
+@aten("transpose.int")
+def transpose(x: Tensor, a: int, b: int) -> Tensor:
+    order = list(range(max(x.rank, 1)))
+    order[a], order[b] = order[b], order[a]
+    return with_an_axis(x).transpose(order)
+
+
+@aten("squeeze squeeze.dim squeeze.dims")
+def squeeze(x: Tensor, axes: int | Ints | None = None, *, node: Node) -> Tensor:
+    """A symbolic axis stays, as it did when PyTorch traced the program."""
+    listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
+    return x.squeeze(*(axis for axis in listed if x.rank and x.shape[axis] == 1))
+
+
+@aten("expand broadcast_to")
+def expand(x: Tensor, shape: Dims) -> Tensor:
+    own = (1,) * (len(shape) - x.rank) + x.shape
+    return x.broadcast_to([kept if size == -1 else size for kept, size in zip(own, shape)])
+
+
+@aten("prims::broadcast_in_dim")
+def broadcast_in_dim(x: Tensor, shape: Dims, axes: Ints) -> Tensor:
+    return x.unsqueeze(*set(range(len(shape))).difference(axes)).broadcast_to(shape)
+
+
+@aten("repeat")
+def repeat(x: Tensor, counts: Dims) -> Tensor:
+    x = x.unsqueeze(*range(len(counts) - x.rank))
+    shape = tuple(size * count for size, count in zip(x.shape, counts))
+    return x.view(shape, [dims.mod(i, size) for i, size in zip(indexing.identity(shape), x.shape)])
+
+
+@aten("slice.Tensor slice_copy.Tensor")
+def slice_(x: Tensor, dim: int, start: Dim | None, stop: Dim | None, step: Dim) -> Tensor:
+    return x.slice(dim, start, stop, *fixed([step], "the step"))
+
+
+@aten("narrow")
+def narrow(x: Tensor, dim: int, start: Dim, length: Dim) -> Tensor:
+    message = f"{length} element(s) from {start} on are not within axis {dim} of {x.type}"
+    start = shapes.wrap(start, x.shape[dim])
+    for small, large in (0, start), (0, length), (start + length, x.shape[dim]):
+        x.graph.require_at_most(small, large, message)
+    return x.narrow(dim, start, length)
+
+
+@aten("select.int select_copy.int")
+def select(x: Tensor, dim: int, index: Dim) -> Tensor:
+    return narrow(x, dim, index, 1).squeeze(dim)
+
+
+@aten("unbind.int")
+def unbind(x: Tensor, dim: int, *, node: Node) -> list[Tensor]:
+    count = len(node.source.meta["val"])
+    x.graph.require(x.shape[dim] - count, f"axis {dim} of {x.type} must have {count} elements")
+    return [select(x, dim, index) for index in range(count)]
+
+
+@aten("split_with_sizes split_with_sizes_copy split.sizes")
+def split_with_sizes(x: Tensor, sizes: Dims, dim: int) -> list[Tensor]:
+    message = f"cannot split axis {dim} of {x.type} into {list(sizes)}"
+    x.graph.require(dims.total(sizes) - x.shape[dim], message)
+    starts = itertools.accumulate(sizes, initial=0)
+    return [narrow(x, dim, start, size) for start, size in zip(starts, sizes)]
+
+
+@aten("split.Tensor")
+def split(x: Tensor, size: Dim, dim: int, *, node: Node) -> list[Tensor]:
+    whole = len(node.source.meta["val"]) - 1
+    rest = x.shape[dim] - whole * size
+    message = f"the program was exported for {whole + 1} parts of axis {dim} of {x.type}"
+    x.graph.require_at_most(rest, size, message)
+    return split_with_sizes(x, [size] * whole + [rest], dim)
+
+
+@aten("chunk")
+def chunk(x: Tensor, count: int, dim: int, *, node: Node) -> list[Tensor]:
+    return split(x, dims.ceildiv(x.shape[dim], count), dim, node=node)
+
+
+@aten("cat concat concatenate")
+def cat(parts: Sequence[Tensor], dim: int, *, node: Node) -> Tensor:
+    """An empty vector fits in with any shape."""
+    kept = [node.tensor(part) for part in parts if part.shape != (0,)]
+    return fn.concat(kept, dim) if kept else parts[0]
+
+
+@aten("stack")
+def stack(parts: Sequence[Tensor], dim: int, *, node: Node) -> Tensor:
+    return fn.concat([node.tensor(part).unsqueeze(dim) for part in parts], dim)
+
+
+@aten("flip")
+def flip(x: Tensor, axes: Ints) -> Tensor:
+    for axis in axes if x.rank else ():
+        x = x.narrow(axis, x.shape[axis] - 1, x.shape[axis], -1)
+    return x
+
+
+@aten("roll")
+def roll(x: Tensor, shifts: Dims, axes: Ints) -> Tensor:
+    if not axes:
+        return roll(x.reshape([x.size]), shifts, [0]).reshape(x.shape)
+    index = list(indexing.identity(x.shape))
+    for shift, axis in zip(shifts, axes):
+        index[axis] = dims.mod(index[axis] - shift, x.shape[axis])
+    return x.view(x.shape, index)
+
+
+@aten("diagonal diagonal_copy")
+def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    starts = {first % x.rank: max(-offset, 0), second % x.rank: max(offset, 0)}
+    length = dims.maximum(dims.minimum(*(x.shape[a] - start for a, start in starts.items())), 0)
+    shape = (*(size for axis, size in enumerate(x.shape) if axis not in starts), length)
+    *others, along = indexing.identity(shape)
+    return x.view(
+        shape, [along + starts[a] if a in starts else others.pop(0) for a in range(x.rank)]
+    )
+
+
+@aten("unfold unfold_copy")
+def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    if not x.rank:
+        return x.broadcast_to([size])
+    dim = shapes.axis(dim, x.rank)
+    x.graph.require_at_most(size, x.shape[dim], f"a window of {size} does not fit in {x.type}")
+    shape = (*x.shape[:dim], (x.shape[dim] - size) // step + 1, *x.shape[dim + 1 :], size)
+    *index, within = indexing.identity(shape)
+    index[dim] = index[dim] * step + within
+    return x.view(shape, index)
+
+
+def _storage_order(example: torch.Tensor, node: Node) -> list[int]:
+    """The axes of a tensor that fills its memory, from the outermost in."""
+    shape, strides = ([*map(node.sizes.dim, sizes)] for sizes in (example.shape, example.stride()))
+    order = sorted(range(example.ndim), key=lambda axis: -dims.estimate(strides[axis]))
+    if not indexing.is_contiguous([shape[a] for a in order], [strides[a] for a in order]):
+        raise UnsupportedError("its tensor has gaps or overlaps in memory")
+    return order
+
+
+def storage_offsets(memory: Tensor, shape: Dims, strides: Dims, start: Dim) -> Dim:
+    """Where in the vector `memory` each position of a strided view lies."""
+    last = start + dims.total((size - 1) * stride for size, stride in zip(shape, strides))
+    if 0 not in shape and not (
+        dims.variables(start, last) or 0 <= start <= last < dims.estimate(memory.size)
+    ):
+        raise UnsupportedError("it reads memory outside of its tensor")
+    filled = dims.minimum(dims.product(shape), 1)
+    memory.graph.require_at_most((last + 1) * filled, memory.size, "a view is out of bounds")
+    return start + dims.total(i * n for i, n in zip(indexing.identity(tuple(shape)), strides))
+
+
+@aten("as_strided as_strided_copy")
+def as_strided(x: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node) -> Tensor:
+    """The strides count in the memory of whichever tensor `x` is a view of."""
+    base: Any = node.source.args[0]
+    start = node.sizes.dim(base.meta["val"].storage_offset()) if start is None else start
+    while isinstance(source := _viewed(base), fx.Node):
+        base = source
+    if node.values[base].dtype != x.dtype:
+        raise UnsupportedError("its tensor is a view of another type")
+    memory = node.values[base].transpose(_storage_order(base.meta["val"], node))
+    memory = memory.reshape([memory.size])
+    start -= node.sizes.dim(base.meta["val"].storage_offset())
+    return memory.view(shape, [storage_offsets(memory, shape, strides, start)])
+
+
+def _viewed(node: Any) -> Any:
+    is_part = node.op == "call_function" and node.target.__name__ == "getitem"
+    view = node.args[0] if is_part else node
+    return view.args[0] if getattr(view.target, "is_view", False) else None
+
+
+@aten("as_strided_scatter")
+def as_strided_scatter(
+    x: Tensor, source: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node
+) -> Tensor:
+    base: Any = node.source.args[0]
+    order = _storage_order(base.meta["val"], node)
+    if node.sizes.dim(base.meta["val"].storage_offset()) != 0:
+        raise UnsupportedError("its tensor starts in the middle of its memory")
+    stored = x.transpose(order)
+    memory = stored.reshape([x.size])
+    offsets = storage_offsets(memory, shape, strides, start or 0)
+    places = fn.iota(x.graph, x.size).view(shape, [offsets])
+    memory = fn.put_nd(memory, [places], node.tensor(source), ops.Scatter("set"))
+    return memory.reshape(stored.shape).transpose([order.index(axis) for axis in range(x.rank)])
+
+
+_PADDINGS: dict[str, padding.Mode] = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
+
+
+@aten("pad")
+def pad(x: Tensor, amounts: Dims, mode: str, value: Scalar | None, *, node: Node) -> Tensor:
+    """`amounts` starts with the last axis."""
+    axes, before, after = range(-1, -1 - len(amounts) // 2, -1), amounts[::2], amounts[1::2]
+    if mode in ("reflect", "replicate"):  # These crop after they have padded.
+        grown = [[dims.maximum(amount, 0) for amount in side] for side in (before, after)]
+        x = padding.pad(x, axes, grown[0], grown[1], _PADDINGS[mode])
+        return pad(x, [dims.minimum(amount, 0) for amount in amounts], "constant", 0, node=node)
+    return padding.pad(x, axes, before, after, _PADDINGS[mode], node.tensor(value or 0))
+
+
+@aten("constant_pad_nd")
+def constant_pad(x: Tensor, amounts: Dims, value: Scalar, *, node: Node) -> Tensor:
+    return pad(x, amounts, "constant", value, node=node)
+
+
+@aten("reflection_pad1d reflection_pad2d reflection_pad3d")
+def reflection_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pad(x, amounts, "reflect", 0, node=node)
+
+
+@aten("replication_pad1d replication_pad2d replication_pad3d")
+def replication_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pad(x, amounts, "replicate", 0, node=node)

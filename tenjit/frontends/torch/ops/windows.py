@@ -1,0 +1,199 @@
+"""Convolution, pooling and resampling."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect.types import FLOATS, widened
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.shared import convolution, grid_sample, norms, pooling, resize, windows
+from tenjit.frontends.torch.registry import Dims, Ints, Node, aten, fixed
+
+
+def _each(values: Dims | int, count: int) -> list[int]:
+    """One number may stand for all axes."""
+    listed = fixed([values] if isinstance(values, int) else values, "the window")
+    return list(listed * count if len(listed) == 1 else listed)
+
+
+def _axes(
+    shape: Dims, window: Dims, strides: Dims, padding: Dims, dilations: Dims = (1,)
+) -> list[windows.Axis]:
+    count = len(shape) - 2
+    window, strides, dilations = (_each(n, count) for n in (window, strides or window, dilations))
+    return windows.spatial_axes(tuple(shape), window, strides, dilations, _each(padding, count) * 2)
+
+
+def _batched(x: Tensor, rank: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """The batch axis in front of the channels and `rank` spatial axes is optional."""
+    return function(x) if x.rank == rank + 2 else function(x.unsqueeze(0)).squeeze(0)
+
+
+@aten("convolution _convolution")
+def convolve(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    strides: Dims,
+    padding: Any,
+    dilations: Dims,
+    transposed: bool,
+    extra: Dims,
+    groups: int,
+) -> Tensor:
+    def apply(x: Tensor) -> Tensor:
+        window = convolution.filter_window(x, w, groups)
+        axes = _axes(
+            x.shape, window, strides, [0] if isinstance(padding, str) else padding, dilations
+        )
+        if transposed:
+            y = convolution.conv_transpose(x, w, axes, groups, _each(extra, len(axes)))
+        else:
+            axes = [axis.padded("SAME_UPPER") for axis in axes] if padding == "same" else axes
+            y = convolution.conv(x, w, axes, groups)
+        return y if bias is None else y + norms.per_channel(bias.astype(y.dtype), y)
+
+    return _batched(x, w.rank - 2, apply)
+
+
+@aten("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
+def conv(
+    x: Tensor, w: Tensor, bias: Any, strides: Dims, padding: Any, dilations: Dims, groups: int
+) -> Tensor:
+    return convolve(x, w, bias, strides, padding, dilations, False, [0], groups)
+
+
+@aten("conv_transpose1d conv_transpose2d.input conv_transpose3d.input")
+def conv_transpose(
+    x: Tensor, w: Tensor, bias: Any, strides: Dims, pads: Dims, extra: Dims, groups: int, gaps: Dims
+) -> Tensor:
+    return convolve(x, w, bias, strides, pads, gaps, True, extra, groups)
+
+
+def _define_pools(rank: int) -> None:
+    def slide(function: Callable[..., Tensor], x: Tensor, *layout: Any) -> Tensor:
+        *sizes, ceil_mode = layout
+
+        def apply(x: Tensor) -> Tensor:
+            return function(
+                x, [axis.padded(ceil_mode=ceil_mode) for axis in _axes(x.shape, *sizes)]
+            )
+
+        return _batched(x, rank, apply)
+
+    @aten(f"max_pool{rank}d")
+    def max_pool(x: Tensor, *layout: Any) -> Tensor:
+        return slide(lambda x, axes: pooling.pool(x, "max", axes), x, *layout)
+
+    @aten(f"max_pool{rank}d_with_indices")
+    def max_pool_with_indices(x: Tensor, *layout: Any, node: Node) -> list[Tensor]:
+        places = [slide(pooling.max_pool_indices, x, *layout)] if node.uses(1) else []
+        return [max_pool(x, *layout), *places]
+
+    @aten(f"avg_pool{rank}d", promotes=1)
+    def average_pool(
+        x: Tensor,
+        window: Dims,
+        strides: Dims,
+        pads: Dims,
+        ceil_mode: bool,
+        count_pads: bool,
+        divisor: int | None = None,
+    ) -> Tensor:
+        def average(x: Tensor) -> Tensor:
+            axes = _axes(x.shape, window, strides, pads)
+            return pooling.average_pool(x, axes, ceil_mode, count_pads)
+
+        if divisor is None:
+            return _batched(x, rank, average)
+        total = slide(
+            lambda x, axes: pooling.pool(x, "sum", axes), x, window, strides, pads, ceil_mode
+        )
+        return total / divisor
+
+    aten(f"adaptive_avg_pool{rank}d")(pooling.adaptive_average_pool)
+    aten(f"adaptive_max_pool{rank}d")(pooling.adaptive_max_pool)
+
+
+for _rank in (1, 2, 3):
+    _define_pools(_rank)
+aten("_adaptive_avg_pool2d _adaptive_avg_pool3d")(pooling.adaptive_average_pool)
+
+
+@aten("im2col")
+def im2col(x: Tensor, window: Ints, dilations: Ints, padding: Ints, strides: Ints) -> Tensor:
+    axes = _axes((1, *x.shape[-3:]), window, strides, padding, dilations)
+    under = windows.unfold(x, axes).move_axis(-4, -1).move_axis(-4, -1)
+    depth, places = dims.product(under.shape[-5:-2]), dims.product(under.shape[-2:])
+    return under.reshape([*x.shape[:-3], depth, places])
+
+
+@aten("col2im")
+def col2im(
+    x: Tensor, plane: Dims, window: Ints, dilations: Ints, padding: Ints, strides: Ints
+) -> Tensor:
+    axes = _axes((1, 1, *plane), window, strides, padding, dilations)
+    return _batched(x, 1, lambda columns: windows.fold(columns, axes))
+
+
+@aten("grid_sampler grid_sampler_2d grid_sampler_3d")
+def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    modes: list[grid_sample.Mode] = ["linear", "nearest", "cubic"]
+    paddings: list[grid_sample.Padding] = ["zeros", "border", "reflection"]
+    return grid_sample.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)
+
+
+def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator[resize.Scale]:
+    """Factors come as one list in the `vec` overloads, and one by one in the others."""
+    factors = factors[0] if isinstance(factors[0], Sequence) else factors
+    for size, length, factor in zip_longest(x.shape[2:], lengths or (), factors):
+        if isinstance(factor, Tensor):
+            raise UnsupportedError("the scale factor must be fixed")
+        scale = resize.by_factor(size, factor) if factor else resize.to_length(size, length)
+        if length is None and isinstance(size, int):
+            length = int(size * factor)  # With PyTorch's rounding.
+        yield scale if length is None else replace(scale, length=length)
+
+
+def _nearest(transformation: resize.Transformation) -> Callable[..., Tensor]:
+    def definition(x: Tensor, lengths: Dims | None, *factors: Any) -> Tensor:
+        for axis, scale in enumerate(_scales(x, lengths, factors), 2):
+            x = resize.nearest(x, axis, resize.grid(x.shape[axis], scale, transformation), "floor")
+        return x
+
+    return definition
+
+
+def _smooth(kernel: resize.Kernel, antialias: bool = False) -> Callable[..., Tensor]:
+    def definition(x: Tensor, lengths: Dims | None, align_corners: bool, *factors: Any) -> Tensor:
+        if x.dtype not in FLOATS or (antialias and align_corners):
+            raise UnsupportedError("integers, or antialias with align_corners, are not supported")
+        x = x.astype(widened(x.dtype))
+        for axis, scale in enumerate(_scales(x, lengths, factors), 2):
+            grid = resize.grid(
+                x.shape[axis], scale, "align_corners" if align_corners else "half_pixel"
+            )
+            if antialias:
+                x = resize.interpolate_at(x, axis, grid.points(x.graph), kernel, True, scale)
+            elif scale.up != scale.down:
+                x = resize.interpolate(x, axis, grid, kernel)
+        return x
+
+    return definition
+
+
+_RESAMPLINGS = {
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _nearest("asymmetric"),
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": _nearest(
+        "tf_half_pixel_for_nn"
+    ),
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _smooth(resize.LINEAR),
+    "upsample_bicubic2d": _smooth(resize.cubic()),
+    "_upsample_bilinear2d_aa": _smooth(resize.LINEAR, antialias=True),
+    "_upsample_bicubic2d_aa": _smooth(resize.cubic(-0.5), antialias=True),
+}
+for _names, _definition in _RESAMPLINGS.items():
+    for _name in _names.split():
+        aten(f"{_name} {_name}.vec")(_definition)

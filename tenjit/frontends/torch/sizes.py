@@ -1,0 +1,102 @@
+"""PyTorch's symbolic sizes, which are SymPy expressions, as `Dim`s."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from tenjit.dialect import Graph, Tensor, control, dims
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import INT64
+from tenjit.errors import UnsupportedError
+
+#: No size is this large.
+_LIMIT = 1 << 48
+
+
+def expression(size: int | torch.SymInt) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def floor_divide(a: Dim, b: Dim) -> Dim:
+    """`a // b`. The algebra's own divisors are positive."""
+    return dims.floordiv(-a, -b) if dims.is_nonnegative(-b) else dims.floordiv(a, b)
+
+
+def modulo(a: Dim, b: Dim) -> Dim:
+    return -dims.mod(-a, -b) if dims.is_nonnegative(-b) else dims.mod(a, b)
+
+
+_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "Add": lambda *terms: dims.total(terms),
+    "Mul": lambda *factors: dims.product(factors),
+    "FloorDiv": floor_divide,
+    "CleanDiv": floor_divide,
+    "Mod": modulo,
+    "PythonMod": modulo,
+    "Min": dims.minimum,
+    "Max": dims.maximum,
+}
+
+
+class Sizes:
+    """What each of a program's symbols stands for."""
+
+    def __init__(self, graph: Graph, ranges: Mapping[sympy.Expr, Any]) -> None:
+        self.graph, self.ranges = graph, ranges
+        self.symbols: dict[sympy.Expr, Dim] = {}
+
+    def find(self, size: sympy.Expr) -> Dim | None:
+        """None if the algebra cannot say it, or if a symbol in it has no value yet."""
+        if size.is_Integer:
+            return int(size)
+        if size.is_Symbol:
+            return self.symbols.get(size)
+        arguments: list[Any] = [self.find(argument) for argument in size.args]
+        if any(argument is None for argument in arguments):
+            return None
+        if size.is_Pow and isinstance(arguments[1], int) and arguments[1] >= 0:
+            return dims.product([arguments[0]] * arguments[1])
+        function = _FUNCTIONS.get(type(size).__name__)
+        return function(*arguments) if function else None
+
+    def dim(self, size: int | torch.SymInt) -> Dim:
+        if (found := self.find(expression(size))) is None:
+            raise UnsupportedError(f"the size {size} is not supported")
+        return found
+
+    def solve(self, size: sympy.Expr, value: Dim) -> None:
+        """Learn from `size == value` a symbol that has no value yet, if `size` is linear in it."""
+        unknown = [symbol for symbol in size.free_symbols if symbol not in self.symbols]
+        if len(unknown) == 1:
+            rest, term = size.as_independent(*unknown, as_Add=True)
+            factor, offset = term / unknown[0], self.find(rest)
+            if factor.is_Integer and offset is not None:
+                self.symbols[unknown[0]] = floor_divide(value - offset, int(factor))
+
+    def bind(self, scalar: Tensor, size: sympy.Expr, role: str) -> Dim:
+        """The value of an integer tensor of one element, which PyTorch calls `size`."""
+        scalar = scalar.astype(INT64).reshape((1,))
+        if size in self.ranges and self.ranges[size].lower >= 0:
+            return control.bind_sizes(scalar, f"{role} must not be negative")[0]
+        (value,) = control.bind_integers(scalar)
+        for signed in (value, -value):  # It comes clamped, which must not go unnoticed.
+            self.graph.require_at_most(signed, _LIMIT - 1, f"{role} must be within 2**48 of 0")
+        return value
+
+    def require_ranges(self) -> None:
+        """Hold each symbol to its range. PyTorch traces as if sizes were at least 2, yet its
+        programs also take 0 and 1, so only a higher lower bound counts."""
+        for size, bounds in self.ranges.items():
+            if not size.is_Symbol or (value := self.find(size)) is None:
+                continue
+            message = f"the program was exported for {value} at"
+            if bounds.lower > 2:
+                self.graph.require_at_most(
+                    int(bounds.lower), value, f"{message} least {bounds.lower}"
+                )
+            if bounds.upper < _LIMIT:
+                self.graph.require_at_most(
+                    value, int(bounds.upper), f"{message} most {bounds.upper}"
+                )
