@@ -8,7 +8,7 @@ from tenjit.errors import Error, UnsupportedError
 
 Source = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="An .onnx file, an exported .so or hf://OWNER/REPO/PATH."),
+    typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .so file, or hf://OWNER/REPO/PATH."),
 ]
 Inputs = Annotated[
     list[str] | None,

@@ -5,16 +5,22 @@ from typing import Any
 
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
+from tenjit.compiler.torch import is_exported
 from tenjit.errors import Error, UnsupportedError, ValuesNeeded
 from tenjit.runtime.compiled_model import link
 from tenjit.runtime.model import Model
 
 
 def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
-    """Compile an ONNX model (a path, `hf://OWNER/REPO/PATH` or an `onnx.ModelProto`), or a NumPy
-    function for arguments like `example_inputs`. `options` are the fields of `tenjit.Options`."""
+    """Compile an ONNX model (a path, `hf://OWNER/REPO/PATH` or an `onnx.ModelProto`), a torch
+    program (a `.pt2` path or an `ExportedProgram`), or a function or `nn.Module` for arguments like
+    `example_inputs`. `options` are the fields of `tenjit.Options`."""
     chosen = Options.from_keywords(options)
     # Front ends are imported only when needed: onnx alone takes longer than a small compile.
+    if is_exported(source):
+        from tenjit.compiler.torch.snapshot import compile_exported
+
+        return compile_exported(source, example_inputs, chosen)
     if callable(source):
         from tenjit.compiler.jit import compile_function
 
@@ -23,8 +29,8 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
     is_path = isinstance(source, str | os.PathLike)
     if not is_path and not _is_model_proto(source):
         raise UnsupportedError(
-            f"cannot compile a {type(source).__name__}: give a path, an onnx.ModelProto or a"
-            " function"
+            f"cannot compile a {type(source).__name__}: give a path, an onnx.ModelProto, an"
+            " ExportedProgram, a module or a function"
         )
     if example_inputs or chosen.dynamic or chosen.static:
         raise Error(

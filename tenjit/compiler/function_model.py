@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tenjit.errors import InputError
-from tenjit.frontends.numpy import Parameters, Program, Request, spec_of
+from tenjit.frontends.numpy import Parameters, Program, Request
 from tenjit.runtime.artifact import Artifact, Kernel
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.model import Model
@@ -77,7 +77,7 @@ class FunctionModel(Model):
         else:
             leaves = self._parameters.match(arguments, args, kwargs)
         for place, spec in self._compiled_in:
-            given = spec_of(leaves[place], static=spec.role == "fixed")
+            given = self._parameters.spec_of(leaves[place], static=spec.role == "fixed")
             symbolic = spec.role == "int" and isinstance(self._request.sizes[place][0], str)
             if given != spec and not (symbolic and given.role == "int"):
                 value = spec.sizes[0] if spec.role == "int" else spec.type.value

@@ -16,6 +16,7 @@ from tenjit.compiler.cache import lookup
 from tenjit.compiler.function_model import FunctionModel
 from tenjit.compiler.options import Options
 from tenjit.compiler.specialization import History, Specializer
+from tenjit.compiler.torch import is_torch_call
 from tenjit.errors import Error, InputError
 from tenjit.frontends.numpy import (
     Arguments,
@@ -78,6 +79,8 @@ class _State:
 class Jitted(Inlined):
     """A function that is compiled when it is called."""
 
+    _model: type[FunctionModel] = FunctionModel
+
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         function = _unwrapped(function)
@@ -92,22 +95,38 @@ class Jitted(Inlined):
             self._scopes: dict[tuple[int, ...], tuple[Captures, _State]] = {}
             self._states: dict[Hashable, _State] = {}
             self._histories: dict[Hashable, History] = {}
+            #: The same function, for the calls that make it a torch function.
+            self._twin: Jitted | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self.function(*args, **kwargs)
+        if twin := self._for_torch(args, kwargs):
+            return twin(*args, **kwargs)
         variant, values = self._select(args, kwargs)
         return variant.model._call(values)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
         """The model that a call with these arguments runs."""
-        return self._select(args, kwargs)[0].model
+        return (self._for_torch(args, kwargs) or self)._select(args, kwargs)[0].model
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> str:
         return self.__qualname__  # type: ignore[attr-defined]
+
+    def _for_torch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Jitted | None":
+        if not is_torch_call(self.function, args, kwargs):
+            return None
+        if self._twin is None:
+            from tenjit.compiler.torch.jit import TorchJitted
+
+            self._twin = TorchJitted(self.function, self._options)
+        return self._twin
+
+    def _capture(self, objects: Sequence[Any]) -> Any:
+        return Captures(self.function, objects)
 
     def _select(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Variant, list[Any]]:
         key: Any = tuple([(x.dtype, x.shape) for x in args if type(x) is np.ndarray])
@@ -133,7 +152,7 @@ class Jitted(Inlined):
         key = tuple(map(id, objects)) if objects else ()
         if (scope := self._scopes.get(key)) and scope[0].is_current():
             return scope
-        captures = Captures(self.function, objects)
+        captures = self._capture(objects)
         with self._lock:
             state = self._states.get(captures.key) or _State()
             _remember(self._states, captures.key, state, _VARIANTS)
@@ -157,7 +176,8 @@ class Jitted(Inlined):
             return now.arrays
 
         fingerprint = tracing.fingerprint()
-        model = _build(self._specializer, self._options, request, tracing, values, captured)
+        flat = build(tracing, self._options, values)
+        model = self._model(flat, self._specializer.parameters, request, tracing.program, captured)
         variant = _Variant(request, tracing.program, fingerprint, model)
         state.variants[:] = [*state.variants[1 - _VARIANTS :], variant]
         if tracing.effects:
@@ -176,7 +196,8 @@ class Jitted(Inlined):
             return
         for variant in before.variants:
             with contextlib.suppress(Exception):  # Then it is for the next call to raise.
-                if Tracing(variant.request, captures).fingerprint() == variant.fingerprint:
+                again = self._specializer.tracing(variant.request, captures)
+                if again.fingerprint() == variant.fingerprint:
                     state.variants.append(variant)
         state.restless = before.variants[-1] not in state.variants
         if state.restless and before.restless:
@@ -205,22 +226,13 @@ class _Method(Inlined):
         self._jitted.clear()
 
 
-def _build(
-    specializer: Specializer,
-    options: Options,
-    request: Request,
-    tracing: Tracing,
-    values: Sequence[Any],
-    captured: Callable[[Sequence[Any]], list[Any]],
-) -> FunctionModel:
-    flat: Model
+def build(tracing: Any, options: Options, values: Sequence[Any]) -> Model:
+    """The model that runs a trace's graph."""
     if options.device == "auto":
         from tenjit.compiler import auto
 
-        flat = auto.for_graph(tracing.graph, tracing.origin, options, values)
-    else:
-        flat = link(lookup.for_graph(tracing.graph, tracing.origin, options), options.threads)
-    return FunctionModel(flat, specializer.parameters, request, tracing.program, captured)
+        return auto.for_graph(tracing.graph, tracing.origin, options, values)
+    return link(lookup.for_graph(tracing.graph, tracing.origin, options), options.threads)
 
 
 @overload
@@ -228,7 +240,7 @@ def jit(fn: Callable[..., Any], /, **options: Any) -> Jitted: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Compile a NumPy function when it is called. `options` are the fields of `tenjit.Options`."""
+    """Compile a function or a module when it is called. `options` are `tenjit.Options`' fields."""
     chosen = Options.from_keywords(options)
     if fn is None:
         return functools.partial(Jitted, options=chosen)
@@ -242,6 +254,10 @@ def compile_function(
 ) -> Model:
     """Compile `fn` for arguments like the examples, with a snapshot of all that it captures."""
     fn = _unwrapped(fn)
+    if is_torch_call(fn, example_inputs, {}):
+        from tenjit.compiler.torch.snapshot import compile_torch_function
+
+        return compile_torch_function(fn, example_inputs, options)
     specializer = Specializer(fn, options, snapshot=True)
     arguments, leaves = specializer.parameters.split(example_inputs, {})
     objects = arguments.objects(leaves)
@@ -254,4 +270,5 @@ def compile_function(
             raise InputError("an argument that is not an array or a number must be the example")
         return []
 
-    return _build(specializer, options, request, tracing, leaves, captured)
+    flat = build(tracing, options, leaves)
+    return FunctionModel(flat, specializer.parameters, request, tracing.program, captured)

@@ -47,6 +47,9 @@ def _spec_on_any_device(value: Any, static: bool = False) -> Spec:
 
 
 class Specializer:
+    #: What traces a function for a request.
+    tracing: Callable[[Request, Any], Any] = Tracing
+
     def __init__(self, function: Callable[..., Any], options: Options, snapshot: bool) -> None:
         specs = spec_of if options.device == "cpu" else _spec_on_any_device
         self.parameters = Parameters(function, options.static, specs)
@@ -61,7 +64,7 @@ class Specializer:
         """Trace with as many of the `changing` axes symbolic as the function allows."""
         request = self._request(arguments, changing)
         try:
-            tracing = Tracing(request, captures)
+            tracing = self.tracing(request, captures)
         except Exception:
             if not changing:
                 raise
@@ -75,7 +78,7 @@ class Specializer:
             return self.trace(arguments, values, captures, free)
         if (layout := tracing.program.layout_of(values)) != request.layout:
             request = dataclasses.replace(request, layout=layout)
-            tracing = Tracing(request, captures)
+            tracing = self.tracing(request, captures)
         return request, tracing
 
     def _request(self, arguments: Arguments, changing: set[Axis]) -> Request:

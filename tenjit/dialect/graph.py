@@ -113,8 +113,11 @@ class Graph:
         """A new argument. Each of its sizes is an integer or a symbol."""
         names = [*self.input_names, name]
         argument = self.add_argument(self.body, type)
-        self._update_signature("arg_attrs", names)
+        self.name_inputs(names)
         return argument
+
+    def name_inputs(self, names: Iterable[str]) -> None:
+        self._update_signature("arg_attrs", names)
 
     def add_argument(self, block: ir.Block, type: TensorType) -> Tensor:
         return Tensor(self, block.add_argument(self.codec.encode_type(type), self._location))

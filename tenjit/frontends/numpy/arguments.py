@@ -102,7 +102,7 @@ class Parameters:
         static: Collection[str],
         spec_of: Callable[..., Spec] = spec_of,
     ) -> None:
-        self._spec_of = spec_of
+        self.spec_of = spec_of
         try:
             declared = list(inspect.signature(function).parameters.values())
         except ValueError:  # Some builtins have no signature.
@@ -159,8 +159,8 @@ class Parameters:
         leaves: list[Any] = []
         structures = tuple([trees.flatten(value, leaves) for value in (*args, *kwargs.values())])
         if not self._static:
-            return Arguments(structures, tuple(kwargs), tuple(map(self._spec_of, leaves))), leaves
+            return Arguments(structures, tuple(kwargs), tuple(map(self.spec_of, leaves))), leaves
         names = self.leaf_names(Arguments(structures, tuple(kwargs), ()))
         static = (name.partition(".")[0] in self._static for name in names)
-        specs = tuple(map(self._spec_of, leaves, static))
+        specs = tuple(map(self.spec_of, leaves, static))
         return Arguments(structures, tuple(kwargs), specs), leaves

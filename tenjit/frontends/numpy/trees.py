@@ -18,7 +18,7 @@ def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
     kind = type(value)
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
         keys, items = None, value
-    elif kind is dict or kind is OrderedDict:
+    elif kind is dict or kind is OrderedDict or _is_model_output(value):
         keys, items = tuple(value), value.values()
     elif records and (kind is SimpleNamespace or dataclasses.is_dataclass(kind)):
         keys = tuple(vars(value) if hasattr(value, "__dict__") else kind.__dataclass_fields__)
@@ -27,6 +27,11 @@ def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
         leaves.append(value)
         return None
     return kind, keys, tuple([flatten(item, leaves, records) for item in items])
+
+
+def _is_model_output(value: Any) -> bool:
+    """The records of `transformers` are dicts too, and are made from pairs as those are."""
+    return isinstance(value, OrderedDict) and dataclasses.is_dataclass(value)
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

@@ -1,0 +1,93 @@
+"""`tenjit.compile` for torch functions, modules and exported programs."""
+
+import dataclasses
+import operator
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tenjit.compiler.jit import build
+from tenjit.compiler.options import Options
+from tenjit.compiler.torch.jit import TorchJitted, TorchSpecializer
+from tenjit.compiler.torch.model import TorchModel
+from tenjit.errors import Error, InputError
+from tenjit.frontends import hub
+from tenjit.frontends.torch.capture import Exported, TorchCaptures, load_program
+from tenjit.runtime.model import Model
+
+
+def compile_exported(source: Any, example_inputs: Sequence[Any], options: Options) -> Model:
+    if example_inputs or options.dynamic or options.static:
+        raise Error(
+            "example inputs, dynamic and static are for functions: an exported program declares its"
+            " own inputs, and dims pins their sizes"
+        )
+    origin = "the exported program"
+    if isinstance(source, str | os.PathLike):
+        origin = os.path.basename(source)
+        source = load_program(hub.fetch(source))
+    exported: Any = Exported(source, origin, options.dims)
+    flat, state = build(exported, options, ()), exported.state
+    return TorchModel(
+        flat, exported.parameters, exported.request, exported.program, lambda _: state
+    )
+
+
+def compile_torch_function(
+    function: Callable[..., Any], example_inputs: Sequence[Any], options: Options
+) -> Model:
+    """All that `function` captures is compiled in, except for the tensors that it updates."""
+    specializer = TorchSpecializer(function, options, snapshot=True)
+
+    def trace() -> Any:
+        arguments, leaves = specializer.parameters.split(example_inputs, {})
+        captures = TorchCaptures(function, arguments.objects(leaves), specializer.live)
+        values = leaves + captures.arrays
+        return captures, values, *specializer.trace(arguments, values, captures, set())
+
+    captures, values, request, tracing = specializer.persisting(trace, lambda: None)
+    for effect in tracing.effects:
+        effect()
+    objects, state, program = captures.roots[1:], captures.arrays, tracing.program
+
+    def captured(given: Sequence[Any]) -> list[Any]:
+        if not all(map(operator.is_, given, objects)):
+            raise InputError("an argument that is not a tensor or a number must be the example")
+        return state
+
+    flat = build(tracing, options, values)
+    model = TorchModel(flat, specializer.parameters, request, program, captured)
+    if request.declared:
+        model.otherwise = _for_small_sizes(function, options, request, objects, specializer.live)
+    return model
+
+
+def _for_small_sizes(
+    function: Callable[..., Any], options: Options, request: Any, objects: Any, live: set[str]
+) -> Callable[..., Any]:
+    """Code often branches on whether a size is 1, and a trace has seen only the other branch. So
+    such a call is compiled apart, provided that the snapshot can still be taken."""
+    jitted = TorchJitted(function, dataclasses.replace(options, dynamic={}, dims={}))
+    then = TorchCaptures(function, objects, live)
+
+    def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments = jitted._specializer.parameters.split(args, kwargs)[0]
+        pairs = [
+            pair
+            for spec, sizes in zip(arguments.specs, request.sizes)
+            for pair in zip(sizes, spec.sizes)
+        ]
+        symbols = {label: size for label, size in pairs if isinstance(label, str)}
+        if (
+            [spec.type for spec in arguments.specs] == [s.type for s in request.arguments.specs]
+            and len(pairs)
+            == sum(len(spec.sizes) for spec in arguments.specs)
+            == sum(map(len, request.sizes))
+            and all(symbols.get(wanted, wanted) == size for wanted, size in pairs)
+            and min(symbols.values(), default=2) < 2
+            and (then.is_current() or TorchCaptures(function, objects, live).key == then.key)
+        ):
+            return jitted(*args, **kwargs)
+        return NotImplemented
+
+    return call

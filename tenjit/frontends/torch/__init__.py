@@ -1,0 +1,1 @@
+"""PyTorch to `tj`: `capture` exports a call of a function, and `importer` reads what is exported."""

@@ -1,0 +1,57 @@
+"""What to tell the user when torch cannot trace their function."""
+
+import contextlib
+import logging
+import os
+import traceback
+import warnings
+from collections.abc import Iterator
+
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+import tenjit
+from tenjit.errors import Error, UnsupportedError
+
+_OURS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, tenjit))
+
+_BRANCH = (
+    "Python needs the value of a tensor here, which is not known while tracing. Instead of `if`,"
+    " write `torch.where(condition, a, b)` or `torch.cond`; or pass the value as a Python number"
+)
+_NUMPY = "a tensor's elements are not known while tracing: use torch's functions, not NumPy's"
+
+
+def users_line(frames: traceback.StackSummary) -> traceback.FrameSummary | None:
+    theirs = (f for f in reversed(frames) if not f.filename.startswith((*_OURS, "<frozen")))
+    return next((frame for frame in theirs if "contextlib" not in frame.filename), None)
+
+
+def explained(error: Exception, origin: str) -> Exception:
+    """What the function itself raises stays as it is."""
+    frames = traceback.extract_tb(error.__traceback__)
+    line = users_line(frames)
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+        reason = _BRANCH
+    elif ".numpy()" in reason or "data pointer" in reason:
+        reason = _NUMPY
+    elif isinstance(error, Error) or line is frames[-1]:
+        return error
+    else:
+        reason = f"torch cannot trace this: {reason}"
+    return UnsupportedError(f"{f'{line.filename}:{line.lineno}' if line else origin}: {reason}")
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """torch logs each failure with a traceback, also those that a second attempt gets past."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\b|copyreg")
+            yield
+    finally:
+        logging.disable(level)

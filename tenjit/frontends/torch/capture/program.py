@@ -1,0 +1,108 @@
+"""How a call of a torch function becomes a run of its graph, and back.
+
+A call's *values* are the leaves of its arguments, followed by the captured tensors that are live.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tenjit.errors import InputError, UnsupportedError
+from tenjit.frontends.numpy.program import Layout
+from tenjit.frontends.torch.capture.results import Build
+from tenjit.frontends.torch.capture.tensors import from_array, to_array
+from tenjit.frontends.torch.importer import Imported
+
+
+@dataclass(frozen=True)
+class TorchProgram:
+    names: Sequence[str]
+    #: For each input of the graph: a value, and what makes it an array.
+    inputs: Sequence[tuple[int, Callable[[Any], Any]]]
+    #: For each value that the function writes to, the output that holds its new content.
+    writes: Mapping[int, int]
+    build: Build
+    #: Whether the trace holds for these sizes of the arguments' leaves.
+    fits: Callable[[Sequence[tuple[int, ...]]], bool] = lambda _: True
+    layout: Layout = Layout()  # noqa: RUF009
+    #: For each output that is one of the values itself, that value.
+    passed: Sequence[tuple[int, int]] = ()
+
+    @property
+    def updates(self) -> list[int]:
+        """The values whose place in memory matters."""
+        return [*self.writes, *self.layout.strided]
+
+    def layout_of(self, values: Sequence[Any]) -> Layout:
+        """Raises if the function's writes to `values` could not have torch's meaning."""
+        tensors = {n: from_array(x) for n, x in enumerate(values) if _is_array(x)}
+        aliases = set()
+        for target in self.updates:
+            if target not in tensors:
+                raise InputError(f"{self.names[target]!r} must be a tensor: it is updated")
+            same = [n for n, x in tensors.items() if _place(x) == _place(tensors[target])]
+            for other in tensors.keys() - same:
+                if _overlap(tensors[target], tensors[other]):
+                    raise UnsupportedError(
+                        f"{self.names[target]!r} is updated and partly overlaps "
+                        f"{self.names[other]!r}: pass a copy of one"
+                    )
+            if len(same) > 1 and tensors[target].numel():
+                aliases.add(tuple(same))
+        strided = (place for place in self.updates if not tensors[place].is_contiguous())
+        return Layout(frozenset(aliases), frozenset(strided))
+
+    def arrays(self, values: Sequence[Any]) -> list[Any]:
+        """The graph's inputs."""
+        return [convert(values[place]) for place, convert in self.inputs]
+
+    @staticmethod
+    def write(target: Any, content: Any) -> None:
+        target = from_array(target)
+        with torch.inference_mode(target.is_inference()), torch.no_grad():
+            target.copy_(from_array(content))
+
+    def finish(self, outputs: list[Any], values: Sequence[Any]) -> Any:
+        """Write the updates back, and give what the function would return."""
+        for place, output in self.writes.items():
+            self.write(values[place], outputs[output])
+        if not is_numpy(values):
+            outputs = list(map(from_array, outputs))
+        for output, place in self.passed:
+            value = values[place]
+            outputs[output] = value.detach() if getattr(value, "requires_grad", 0) else value
+        return self.build(outputs)
+
+
+def name_signature(imported: Imported, inputs: Sequence[str], results: Sequence[str]) -> None:
+    """Call the graph's inputs and outputs what the user does."""
+    graph, inputs = imported.graph, _distinct(inputs)
+    names = _distinct([*results, *(f"{inputs[number]}.updated" for number, _ in imported.updates)])
+    graph.name_inputs(inputs)
+    graph.set_outputs(dict(zip(names, graph.outputs, strict=True)))
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    return [name + "_" * names[:place].count(name) for place, name in enumerate(names)]
+
+
+def is_numpy(values: Sequence[Any]) -> bool:
+    """Whether the first array is NumPy's, as the results then are."""
+    return isinstance(next(filter(_is_array, values), None), np.ndarray)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _place(tensor: torch.Tensor) -> Any:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.is_cuda or b.is_cuda:
+        return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    return np.shares_memory(to_array(a), to_array(b))

@@ -1,0 +1,61 @@
+"""Tensors as arguments, and as NumPy arrays over the same memory."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tenjit.dialect.types import BFLOAT16
+from tenjit.errors import InputError
+from tenjit.frontends.numpy import arguments
+from tenjit.frontends.numpy.arguments import Fixed, Spec
+
+_CPU = torch.device("cpu")
+#: Values that are compiled in, besides Python's own.
+_VALUES = (torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format)
+
+
+def to_array(value: Any) -> Any:
+    """A tensor in the host's memory as an array. The runtime takes all else as it is."""
+    if not isinstance(value, torch.Tensor) or value.is_cuda:
+        return value
+    try:
+        if value.dtype is torch.bfloat16:  # torch gives NumPy none of these.
+            return value.detach().view(torch.uint16).numpy(force=True).view(BFLOAT16)
+        return value.numpy(force=True)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"cannot read a tensor's elements: {error}") from None
+
+
+def from_array(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == BFLOAT16:
+        return torch.from_numpy(value.view(np.uint16)).view(torch.bfloat16)
+    return torch.from_numpy(value)
+
+
+class Equal(Fixed):
+    """A `Fixed` that knows torch's values too."""
+
+    @staticmethod
+    def _identity(value: Any) -> Hashable:
+        if isinstance(value, torch.Tensor):
+            return Fixed._identity(to_array(value.cpu()))
+        return value if isinstance(value, _VALUES) else Fixed._identity(value)
+
+
+def spec_of(value: Any, static: bool = False) -> Spec:
+    """The type of an array is its dtype and its device."""
+    if isinstance(value, torch.Tensor):
+        if static:
+            return Spec("fixed", Equal(value.detach().clone()))
+        return Spec("array", (value.dtype, value.device), tuple(value.shape))
+    if isinstance(value, _VALUES):
+        return Spec("fixed", Equal(value))
+    if isinstance(value, np.ndarray) and not static:
+        return Spec("array", (from_array(np.empty(0, value.dtype)).dtype, _CPU), value.shape)
+    if isinstance(value, np.generic):  # torch takes NumPy's scalars for Python's.
+        return arguments.spec_of(value.item(), static or not isinstance(value, np.floating))
+    return arguments.spec_of(value, static)
