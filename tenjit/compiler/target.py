@@ -64,6 +64,16 @@ class Target(Processor):
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 
+    @property
+    def has_quad_dot(self) -> bool:
+        """Whether one instruction adds four products of bytes to each int32 lane: VNNI."""
+        return not self.features.isdisjoint(["avxvnni", "avx512vnni"])
+
+    @property
+    def has_small_quad_dot(self) -> bool:
+        """Whether three do, as long as each sum of two products fits an int16."""
+        return "avx2" in self.features
+
 
 _V1 = frozenset(["sse2"])
 _V3 = _V1 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"}
