@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from tenjit.errors import Error, InputError, UnsupportedError
 
 if TYPE_CHECKING:
-    from tenjit import onnx_backend as onnx_backend
     from tenjit.compiler.api import compile
     from tenjit.compiler.jit import jit
     from tenjit.compiler.options import Options

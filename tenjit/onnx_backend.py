@@ -1,4 +1,4 @@
-"""tenjit behind ONNX's standard `onnx.backend` interface. Keywords are those of `tenjit.compile`."""
+"""ONNX's standard `onnx.backend` interface. Keywords are the options of `tenjit.compile`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,20 +1,22 @@
 """Walks an ONNX graph and traces each node into a `tj` graph."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from tenjit.dialect import Graph, Tensor
+from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.known import Memo
 from tenjit.dialect.types import Array
-from tenjit.errors import ModelError, UnsupportedError
+from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.onnx.errors import within
 from tenjit.frontends.onnx.files import Source, TensorReader
 from tenjit.frontends.onnx.nodes import captured, describe, in_order, instantiate, outer_names
+from tenjit.frontends.onnx.parameters import ask_for_inputs
 from tenjit.frontends.onnx.registry import Node
 from tenjit.frontends.onnx.signature import declare_inputs, true_inputs
 from tenjit.frontends.onnx.support import Opsets, Support, opset_for, opsets_of, schema_for
@@ -70,6 +72,7 @@ class _Importer:
         self.support = Support(source.model)
         self.graph = Graph()
         self.memo: Memo = {}
+        self.bound: dict[dims.Variable, Tensor] = {}
 
     def run(self, pinned: Mapping[str, int], values: Mapping[str, Array]) -> Graph:
         main, opsets = self.source.model.graph, opsets_of(self.source.model)
@@ -119,8 +122,8 @@ class _Importer:
         if definition := self.support.definition(node, scope.opsets):
             used = max((n + 1 for n, name in enumerate(node.output) if name), default=1)
             attributes = {a.name: self.attribute(a, scope) for a in node.attribute}
-            about = Node(self.graph, opset_for(node, scope.opsets), used, self.memo)
-            with self.graph.source(scope.caller or describe(node)):
+            about = Node(self.graph, opset_for(node, scope.opsets), used, self.memo, self.bound)
+            with self.graph.source(scope.caller or describe(node)), self.sizes_to_blame(inputs):
                 return definition(about, inputs, attributes)
         if schema:
             body = schema.fixed_body() or schema.tailored_body(node, inputs)
@@ -128,6 +131,20 @@ class _Importer:
         function = self.support.local_function(node)
         assert function is not None, "Support.check lets nothing else through"
         return self.expand(function, node, inputs, [], scope)
+
+    @contextmanager
+    def sizes_to_blame(self, inputs: Sequence[Value | None]) -> Iterator[None]:
+        """What an op cannot do with sizes that are bound in mid-run, it may with their values."""
+        earlier = len(self.bound)
+        try:
+            yield
+        except ValuesNeeded:
+            raise
+        except UnsupportedError as error:
+            shapes = [size for x in inputs if isinstance(x, Tensor) for size in x.shape]
+            symbols = {*dims.variables(*shapes), *list(self.bound)[earlier:]} & self.bound.keys()
+            ask_for_inputs(map(self.bound.__getitem__, symbols), self.bound, str(error))
+            raise
 
     def expand(
         self,

@@ -10,18 +10,19 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
 
-from tenjit.dialect import Graph, Tensor
-from tenjit.dialect.dims import Dim
+from tenjit.dialect import Graph, Tensor, control, dims
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim, Variable
 from tenjit.dialect.known import Memo, known_value
 from tenjit.errors import ModelError, UnsupportedError
-from tenjit.frontends.onnx.parameters import unknown_value
-from tenjit.frontends.onnx.sizes import Entry, bind, entries
+from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER, ask_for_inputs
+from tenjit.frontends.onnx.sizes import Entry, element
 from tenjit.frontends.onnx.values import Value
-from tenjit.frontends.shared.checks import expect
+from tenjit.frontends.shared.checks import expect as expect
 
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
@@ -41,31 +42,59 @@ class Node:
     #: How many outputs it has, not counting omitted ones at the end.
     outputs: int
     memo: Memo
+    #: The tensor behind each size that was bound in mid-run, in all of the model.
+    bound: dict[Variable, Tensor] = field(default_factory=dict)
 
     def sizes(self, tensor: Tensor, role: str) -> list[Any]:
         """The elements of `tensor`, which may depend on the inputs' sizes but not on their data."""
         value = known_value(tensor, self.memo)
         if value is None:
-            raise unknown_value(tensor, role)
+            self._refuse(tensor, role)
         return value.ravel().tolist()
+
+    def _refuse(self, tensor: Tensor, role: str) -> NoReturn:
+        ask_for_inputs([tensor], self.bound, f"{role} must be known to compile")
+        raise UnsupportedError(
+            f"{role} depends on run-time data; it must follow from constants, the sizes of inputs,"
+            f" or inputs of at most {LARGEST_PARAMETER} elements"
+        )
 
     def constants(self, tensor: Tensor, role: str) -> list[Any]:
         """The elements of `tensor`, which must be plain numbers."""
         found = self.sizes(tensor, role)
         if not all(isinstance(entry, int | float) for entry in found):
+            ask_for_inputs([tensor], self.bound, f"{role} must be a constant")
             raise UnsupportedError(f"{role} must be a constant, got {found}")
         return found
 
     def entries(self, tensor: Tensor, role: str) -> list[Entry]:
-        return entries(tensor, role, self.memo)
+        """The elements of an integer tensor, each as a size if it is known."""
+        if (known := known_value(tensor, self.memo)) is not None:
+            return known.ravel().tolist()
+        if not isinstance(count := tensor.size, int):
+            self._refuse(tensor, f"the length of {role}")
+        vector = tensor.reshape([count])
+        return [element(vector, number, self.memo) for number in range(count)]
 
     def entry(self, tensor: Tensor, role: str) -> Entry:
-        expect(tensor.size == 1 or not isinstance(tensor.size, int), f"one number for {role}")
         return self.entries(tensor.reshape(()), role)[0]
+
+    def settle(self, entries: Sequence[Entry], message: str | None) -> list[Dim]:
+        """Bind those that are tensors. If there is a `message`, a negative one fails the call."""
+        late = [entry for entry in entries if isinstance(entry, Tensor)]
+        found: Sequence[Dim] = ()
+        if late:
+            joined = fn.concat([entry.reshape([1]) for entry in late], 0)
+            found = (
+                control.bind_sizes(joined, message) if message else control.bind_integers(joined)
+            )
+            self.bound.update((v, x) for x, size in zip(late, found) for v in dims.variables(size))
+        supply = iter(found)
+        return [next(supply) if isinstance(entry, Tensor) else entry for entry in entries]
 
     def bind(self, tensor: Tensor, role: str) -> list[Dim]:
         """The elements of `tensor` as sizes, wherever they come from."""
-        return bind(self.entries(tensor, role), f"{role} cannot be negative")
+        return self.settle(self.entries(tensor, role), f"{role} cannot be negative")
 
 
 @dataclass(frozen=True)

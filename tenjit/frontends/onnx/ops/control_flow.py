@@ -8,9 +8,9 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import MAX_SIZE, Dim
 from tenjit.dialect.known import known_value
 from tenjit.dialect.types import BOOL
-from tenjit.errors import Error, UnsupportedError, ValuesNeeded
+from tenjit.errors import Error, UnsupportedError
 from tenjit.frontends.onnx import sizes
-from tenjit.frontends.onnx.parameters import unknown_value
+from tenjit.frontends.onnx.parameters import ask_for_inputs
 from tenjit.frontends.onnx.registry import Ints, Node, expect, onnx_op
 from tenjit.frontends.onnx.values import Subgraph, TensorList, Value, tensors_only
 
@@ -66,9 +66,7 @@ def if_(
         return _refilled(first, control.branch(condition, then, otherwise))
     except Error as error:
         # A side may make sense only when it is taken, or the two may differ in rank.
-        needed = unknown_value(condition, f"{error}; so the condition")
-        if isinstance(needed, ValuesNeeded):
-            raise needed from None
+        ask_for_inputs([condition], node.bound, f"{error}; only one branch can be compiled")
         raise
 
 
@@ -97,7 +95,7 @@ def loop(*inputs: Value | None, body: Subgraph, node: Node) -> list[Value]:
     if all(isinstance(value, Tensor) for value in carries):
         first, count = _flattened(carries), None
         if trips is not None:
-            [count] = sizes.bind([_clamped(node.entry(trips, "the trip count"))], "too many turns")
+            [count] = node.settle([_clamped(node.entry(trips, "the trip count"))], "too many turns")
         last, stacked = control.loop(traced, first, count, condition, node.graph)
         return [*last, *stacked]
 

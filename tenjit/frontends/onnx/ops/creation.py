@@ -5,7 +5,6 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.known import known_value
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, Array, widened
-from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
 
@@ -64,7 +63,7 @@ def range_(
         length = node.entry(steps, "the length")
         if isinstance(length, Tensor):
             length = fn.where(delta.equal(0), -1, fn.maximum(length, 0))
-        [count] = sizes.bind([length], "a range's delta cannot be 0")
+        [count] = node.settle([length], "a range's delta cannot be 0")
     result = fn.iota(node.graph, dims.maximum(count, 0)).astype(start.dtype)
     result = result if delta.scalar == 1 else result * delta
     return (result if start.scalar == 0 else result + start).astype(dtype)

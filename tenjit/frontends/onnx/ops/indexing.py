@@ -145,7 +145,7 @@ def slice_(
         expect(step != 0, "steps other than 0")
         step = max(min(step, _LONGEST_STEP), -_LONGEST_STEP)
         if isinstance(start, Tensor) or isinstance(end, Tensor):
-            x = _slice_by_data(x, axis, start, end, step)
+            x = _slice_by_data(x, axis, start, end, step, node)
             continue
         if step < 0 and not dims.is_nonnegative(start):
             # Unlike Python's, a backward slice that starts before the axis keeps element 0.
@@ -158,7 +158,7 @@ def _integers(given: Tensor | Ints, role: str, node: Node) -> Sequence[Entry]:
     return node.entries(given, role) if isinstance(given, Tensor) else given
 
 
-def _slice_by_data(x: Tensor, axis: int, start: Entry, end: Entry, step: int) -> Tensor:
+def _slice_by_data(x: Tensor, axis: int, start: Entry, end: Entry, step: int, node: Node) -> Tensor:
     size = x.shape[axis]
 
     def place(bound: Entry, least: int) -> Tensor:
@@ -169,7 +169,7 @@ def _slice_by_data(x: Tensor, axis: int, start: Entry, end: Entry, step: int) ->
     first, last = place(start, 0), place(end, 0 if step > 0 else -1)
     span = fn.maximum(last - first if step > 0 else first - last, 0)
     origin = 0 if start == 0 else fn.maximum(first, 0)
-    offset, length = sizes.bind([origin, (span + (abs(step) - 1)) / abs(step)], "too long a slice")
+    offset, length = node.settle([origin, (span + (abs(step) - 1)) / abs(step)], "too long a slice")
     return x.narrow(axis, offset, length, step)
 
 
@@ -218,7 +218,7 @@ def pad(
 ) -> Tensor:
     """A negative amount crops."""
     axes = listed_axes(x, axes)
-    amounts = sizes.bind(_integers(pads, "'pads'", node), None)
+    amounts = node.settle(_integers(pads, "'pads'", node), None)
     count = len(axes)
     expect(len(amounts) == 2 * count, f"two amounts for each of {count} axes, got {amounts}")
     return padding.pad(x, axes, amounts[:count], amounts[count:], mode, value)

@@ -25,7 +25,7 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False, node: Node) ->
         product = reduce(operator.mul, (abs(sizes.as_tensor(x.graph, size)) for size in target))
         rest = product.like(x.size) / fn.maximum(product, 1)
         target = [fn.where(n.equal(-1), rest, n) if isinstance(n, Tensor) else n for n in target]
-    return x.reshape(sizes.bind(target, f"cannot reshape {x.type} to a negative size"))
+    return x.reshape(node.settle(target, f"cannot reshape {x.type} to a negative size"))
 
 
 @onnx_op("Flatten")

@@ -5,7 +5,6 @@ import numpy as np
 from tenjit.dialect import Tensor, control, dims, selection, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import MAX_SIZE, Dim
-from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Node, expect, onnx_op
 
 
@@ -79,7 +78,7 @@ def non_max_suppression(
         for given in (most, iou_threshold, score_threshold)
     )
     limit = node.entry(fn.minimum(fn.maximum(most, 0), MAX_SIZE), "the limit") if most else 0
-    turns = dims.minimum(*sizes.bind([limit], "too many boxes"), count)
+    turns = dims.minimum(*node.settle([limit], "too many boxes"), count)
     # A class that has run out picks `count`, which is a box without area.
     choices = fn.pad(boxes, [0, 0, 0], [0, 1, 0])
     places, image = fn.positions(scores, 2), fn.iota(node.graph, images).unsqueeze(1)
