@@ -8,6 +8,7 @@ from tenjit.frontends.torch.ops import (  # noqa: F401
     indexing,
     normalization,
     products,
+    recurrent,
     reductions,
     scalars,
     views,
