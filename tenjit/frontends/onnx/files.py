@@ -19,6 +19,17 @@ from tenjit.frontends.onnx.wire import parse_model
 ELEMENT_TYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES
 }
+#: Types that only quantized weights may have: the bits of each, and a type that holds it exactly.
+NARROW_TYPES: dict[int, tuple[int, DType]] = {
+    onnx.TensorProto.DataType.Value(name): (bits, np.dtype(dtype))
+    for names, bits, dtype in [
+        ("INT2 UINT2", 2, np.int8),
+        ("INT4 UINT4", 4, np.int8),
+        ("FLOAT4E2M1", 4, np.float16),
+        ("FLOAT8E4M3FN FLOAT8E4M3FNUZ FLOAT8E5M2 FLOAT8E5M2FNUZ", 8, np.float16),
+    ]
+    for name in names.split()
+}
 
 
 def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
@@ -101,6 +112,20 @@ class TensorReader:
         if len(data) != expected:
             raise ModelError(f"expected {expected} bytes for {dtype}{shape}, got {len(data)}")
         return np.frombuffer(data, dtype).reshape(shape)
+
+    def read_narrow(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
+        """A tensor of one of `NARROW_TYPES`, widened."""
+        (bits, dtype), shape = NARROW_TYPES[proto.data_type], list(proto.dims)
+        if min(shape, default=0) < 0:
+            raise ModelError(f"the shape {shape} has a negative size")
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            payload = self._external(proto, (math.prod(shape) * bits + 7) // 8)
+        if payload is not None:
+            proto = onnx.TensorProto(dims=shape, data_type=proto.data_type, raw_data=bytes(payload))
+        try:
+            return onnx.numpy_helper.to_array(proto).astype(dtype)
+        except ValueError:
+            raise ModelError(f"expected {bits} bits for each element of {shape}") from None
 
     def _external(self, proto: onnx.TensorProto, expected: int) -> memoryview:
         fields = {entry.key: entry.value for entry in proto.external_data}

@@ -14,7 +14,7 @@ from tenjit.dialect.known import Memo
 from tenjit.dialect.types import Array
 from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.onnx.errors import within
-from tenjit.frontends.onnx.files import Source, TensorReader
+from tenjit.frontends.onnx.files import NARROW_TYPES, Source, TensorReader
 from tenjit.frontends.onnx.nodes import captured, describe, in_order, instantiate, outer_names
 from tenjit.frontends.onnx.parameters import ask_for_inputs
 from tenjit.frontends.onnx.registry import Node
@@ -48,14 +48,15 @@ class _Scope:
     """What the nodes of one graph or function body see."""
 
     #: By name. An initializer is a function, so that it is read only if it is used.
-    values: dict[str, Value | Callable[[], Tensor] | None]
+    values: dict[str, Value | Callable[[bool], Tensor] | None]
     opsets: Opsets
     #: In a function's body, the call that its ops are attributed to.
     caller: str | None = None
 
-    def get(self, name: str) -> Value | None:
+    def get(self, name: str, widen: bool = False) -> Value | None:
+        """With `widen`, an initializer of a type that we lack comes in one that holds it."""
         value = self.values.get(name) if name else None
-        return value() if callable(value) else value
+        return value(widen) if callable(value) else value
 
     def outputs(self, graph: GraphProto) -> list[Value]:
         results = []
@@ -95,10 +96,12 @@ class _Importer:
 
     def initializers(
         self, graph: GraphProto, payloads: Mapping[str, memoryview]
-    ) -> dict[str, Callable[[], Tensor]]:
-        def read(proto: TensorProto) -> Tensor:
+    ) -> dict[str, Callable[[bool], Tensor]]:
+        def read(proto: TensorProto, widen: bool) -> Tensor:
+            narrow = widen and proto.data_type in NARROW_TYPES
+            reader = self.reader.read_narrow if narrow else self.reader.read
             with within(f"initializer {proto.name!r}"):
-                return self.graph.constant(self.reader.read(proto, payloads.get(proto.name)))
+                return self.graph.constant(reader(proto, payloads.get(proto.name)))
 
         if graph.sparse_initializer:
             raise UnsupportedError("sparse initializers are not supported")
@@ -108,7 +111,8 @@ class _Importer:
         """Add the outputs of `nodes` to `scope`."""
         for node in in_order(nodes, scope.values):
             with within(describe(node)):
-                results = self.apply(node, [scope.get(name) for name in node.input], scope)
+                widen = node.op_type == "DequantizeLinear"
+                results = self.apply(node, [scope.get(name, widen) for name in node.input], scope)
                 for position, name in enumerate(node.output):
                     if name and position >= len(results):
                         raise UnsupportedError(f"output {position} ({name!r}) is not supported")

@@ -10,12 +10,13 @@ from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto
 from onnx.defs import OpSchema
 
 from tenjit.dialect import Tensor
-from tenjit.dialect.types import DType
+from tenjit.dialect.types import FLOAT16, DType
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.onnx.files import ELEMENT_TYPES
 from tenjit.frontends.onnx.values import Nothing, TensorList, Value
 
 _DTYPES = {f"tensor({TensorProto.DataType.Name(c).lower()})": t for c, t in ELEMENT_TYPES.items()}
+_DTYPES["tensor(float8e4m3fn)"] = FLOAT16  # It stands in for narrow floats; see `NARROW_TYPES`.
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 _SORTS = {Tensor: r"(?<!seq\()tensor", TensorList: "seq", Nothing: "optional"}
 
@@ -42,7 +43,7 @@ class Schema:
             _Input(
                 formal.name,
                 formal.option == OpSchema.FormalParameterOption.Optional,
-                [dtype for spelling, dtype in _DTYPES.items() if spelling in spellings],
+                [*dict.fromkeys(t for spelling, t in _DTYPES.items() if spelling in spellings)],
                 formal.type_str if formal.is_homogeneous else "",
                 tuple(sort for sort, pattern in _SORTS.items() if re.search(pattern, spellings)),
             )

@@ -15,6 +15,9 @@ from tenjit.frontends.onnx.schemas import Schema, find_schema
 #: The version of each domain. The standard's own domain is "".
 Opsets: TypeAlias = Mapping[str, int]
 
+#: ONNX Runtime's optimiser writes these into the standard's domain, whatever the opset.
+_STRAYS = ("LayerNormalization", "SimplifiedLayerNormalization")
+
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
@@ -56,7 +59,8 @@ class Support:
 
     def definition(self, node: NodeProto, opsets: Opsets) -> Definition | None:
         domain = _domain(node.domain)
-        if not schema_for(node, opsets) and (not domain or self.local_function(node)):
+        standard = not domain and node.op_type not in _STRAYS
+        if not schema_for(node, opsets) and (standard or self.local_function(node)):
             return None
         return find_definition(node.op_type, opset_for(node, opsets), domain)
 

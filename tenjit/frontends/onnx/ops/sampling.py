@@ -79,7 +79,7 @@ def _bin_points(
     if ratio <= 0:
         count = fn.ceil(step)
         largest = fn.maximum(fn.reduce(count, "max", range(3)), 1).astype(INT64)
-        [most] = node.bind(largest, "a region's corners must be finite")
+        [most] = node.bind(largest, "the size of a region")
     sample = fn.iota(start.graph, most).astype(step.dtype)
     first = (
         start.unsqueeze(1, 2) + fn.iota(start.graph, bins).astype(step.dtype).unsqueeze(1) * step

@@ -129,11 +129,11 @@ def tf_idf(
             for skip in range(max_skip_count + 1 if length > 1 else 1):
                 total = total + _occurrences(tokens, grams, skip + 1)
         counts.append(total)
+    found = fn.concat(counts, -1)
+    found = fn.minimum(found, 1) if mode == "IDF" else found
+    if mode != "TF" and weights:
+        found = found * x.graph.constant(weights, FLOAT32).broadcast_to(found.shape)
     expect(min(ngram_indexes, default=-1) >= 0, f"places in ngram_indexes, got {ngram_indexes}")
     zeros = fn.full(x.graph, [max(ngram_indexes) + 1, *x.shape[:-1]], 0, FLOAT32)
-    places, found = x.graph.constant(ngram_indexes, INT64), fn.concat(counts, -1).move_axis(-1, 0)
-    y = fn.put_nd(zeros, [places], found, ops.Scatter("sum")).move_axis(0, -1)
-    y = fn.minimum(y, 1) if mode == "IDF" else y
-    if mode == "TF" or not weights:
-        return y
-    return y * x.graph.constant(weights, FLOAT32).broadcast_to(y.shape)
+    places = x.graph.constant(ngram_indexes, INT64)
+    return fn.put_nd(zeros, [places], found.move_axis(-1, 0), ops.Scatter("sum")).move_axis(0, -1)

@@ -156,6 +156,13 @@ def average_pool(
     strides: Ints = (),
 ) -> Tensor:
     given = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    for axis in given if ceil_mode and count_include_pad and auto_pad in ("NOTSET", "") else ():
+        # The text is silent on whether what overhangs the padding counts. It cites PyTorch, where
+        # it does not. That has no dilation, on which ONNX Runtime and ONNX's own test disagree.
+        if axis.dilation > 1:
+            overhang = axis.padded(ceil_mode=True).count - axis.count
+            message = "the average of a dilated window that overhangs its padding is ambiguous"
+            x.graph.require(overhang, f"{message}: turn off count_include_pad or ceil_mode")
     return pooling.average_pool(x, given, ceil_mode, count_include_pad, auto_pad)
 
 

@@ -72,7 +72,7 @@ def skip_rms_norm(
     return [y, inverse.like(0).broadcast_to(inverse.shape), inverse, total]
 
 
-@onnx_op("SimplifiedLayerNormalization", domain="com.microsoft")
+@onnx_op("SimplifiedLayerNormalization")
 def simplified_layer_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
