@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow lint demo bench
+.PHONY: test test-slow lint conformance demo bench
 
 test: lint
 	$(BIN)/lit -sv tests/lit
@@ -17,6 +17,12 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# All of ONNX's node tests, then a part of them with symbolic sizes and with constant inputs.
+conformance: .venv/dev.installed
+	$(BIN)/python -m tools.conformance --write
+	$(BIN)/python -m tools.conformance --every 5 --inputs symbolic
+	$(BIN)/python -m tools.conformance --every 5 --inputs constant
 
 # `make demo MODEL=path.onnx` reads the path from the environment, so it may hold any character.
 demo: .venv/demo.installed

@@ -1,6 +1,8 @@
 """Runs ONNX's own node tests: `python -m tools.conformance [PATTERN]`."""
 
 import argparse
+import copy
+import importlib
 import pickle
 import re
 import sys
@@ -11,16 +13,33 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import numpy_helper
+from onnx.backend.test.case import node as node_cases
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import tenjit
+from tenjit import onnx_backend
 from tenjit.dialect.interpreter import interpret
 from tenjit.errors import ValuesNeeded
 from tenjit.frontends.onnx import import_onnx
 from tenjit.frontends.onnx.files import ELEMENT_TYPES
+from tools import onnx_reference
 
 RANDOM = re.compile("bernoulli|random|multinomial|training_dropout")
+VERDICTS = ("passed", "refused", "disputed", "wrong")
+#: Tests whose expected values are further from the true ones than their tolerance allows, with the
+#: tolerance that covers that error. They never count as passed, and beyond it they are wrong.
+DISPUTED = {"test_dft_inverse": {"atol": 3e-7}, "test_dft_inverse_opset19": {"atol": 3e-7}}
+
+
+def load(modules=()):
+    """The tests that count. Making all takes seconds, so `modules` can name the files of a few."""
+    with warnings.catch_warnings(action="ignore"):
+        for module in modules:
+            importlib.import_module(f"{node_cases.__name__}.{module}")
+        return list(
+            filter(counts, node_cases._NodeTestCases if modules else load_model_tests(kind="node"))
+        )
 
 
 def counts(case):
@@ -33,9 +52,32 @@ def counts(case):
 
 def arrays(values):
     return [
-        numpy_helper.to_array(v) if isinstance(v, onnx.TensorProto) else np.asarray(v)
-        for v in values
+        numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+        for value in values
     ]
+
+
+def as_given(model, feeds):
+    return model, feeds
+
+
+def as_symbolic(model, feeds):
+    """Equal sizes share a symbol. A size of 1 stays, since it decides what is broadcast."""
+    model = copy.deepcopy(model)
+    for info in model.graph.input:
+        for size in info.type.tensor_type.shape.dim:
+            if size.dim_value > 1:
+                size.dim_param = f"n{size.dim_value}"
+    return model, feeds
+
+
+def as_constant(model, feeds):
+    model = copy.deepcopy(model)
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in feeds.items())
+    return model, {}
+
+
+INPUTS = {"given": as_given, "symbolic": as_symbolic, "constant": as_constant}
 
 
 def interpreted(model, feeds):
@@ -49,42 +91,57 @@ def interpreted(model, feeds):
             return interpret(graph, list(feeds.values()))
 
 
-def judge(case, device="cpu", interpreter=False):
-    """ "passed", "refused" or "wrong", and why."""
-    for inputs, outputs in case.data_sets:
-        feeds = dict(zip((info.name for info in case.model.graph.input), arrays(inputs)))
+def judge(case, inputs="given", device="cpu"):
+    """One of `VERDICTS`, and why. `device` may be "interpreter"."""
+    names = [info.name for info in case.model.graph.input]
+    for given, expected in case.data_sets:
+        model, feeds = INPUTS[inputs](case.model, dict(zip(names, arrays(given))))
+        tolerance = {"rtol": case.rtol, "atol": case.atol}
         try:
-            if interpreter:
-                got = interpreted(case.model, feeds)
+            if device == "interpreter":
+                got = interpreted(model, feeds)
             else:
-                model = tenjit.compile(case.model, device=device, cache=False)
-                got = model.execute(list(feeds.values()))
-            Runner.assert_similar_outputs(arrays(outputs), got, case.rtol, case.atol)
+                got = onnx_backend.run_model(model, feeds, device, cache=False)
+            allowed = tolerance | DISPUTED.get(case.name, {})
+            Runner.assert_similar_outputs(arrays(expected), got, **allowed)
         except tenjit.Error as error:
             return "refused", str(error)
         except Exception as error:
             return "wrong", f"{type(error).__name__}: {error}"
-    return "passed", ""
+    return (
+        ("disputed", "its expected values are inexact") if case.name in DISPUTED else ("passed", "")
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--interpret", action="store_true", help="use NumPy instead of compiling")
+    parser.add_argument(
+        "--interpret",
+        action="store_const",
+        dest="device",
+        const="interpreter",
+        help="run the imported graph with NumPy, before any pass",
+    )
+    parser.add_argument("--inputs", choices=list(INPUTS), default="given")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run each Nth test")
     parser.add_argument("--cases", type=Path, help="a pickle of the tests, which loads faster")
+    parser.add_argument("--write", action="store_true", help="put the results into docs/onnx.md")
     options = parser.parse_args()
-    with warnings.catch_warnings(action="ignore"):
-        saved = options.cases
-        cases = pickle.loads(saved.read_bytes()) if saved else load_model_tests(kind="node")
-    tally = Counter()
-    for case in cases:
-        if counts(case) and re.search(options.pattern, case.name):
-            verdict, reason = judge(case, options.device, options.interpret)
-            tally[verdict] += 1
-            if reason:
-                print(f"{verdict} {case.name}: {' '.join(reason.split())[:300]}", flush=True)
-    print(", ".join(f"{tally[verdict]} {verdict}" for verdict in ("passed", "refused", "wrong")))
+    cases = filter(counts, pickle.loads(options.cases.read_bytes())) if options.cases else load()
+    chosen = [case for case in cases if re.search(options.pattern, case.name)][:: options.every]
+    verdicts = {}
+    for case in chosen:
+        verdicts[case.name], reason = judge(case, options.inputs, options.device)
+        if reason:
+            print(
+                f"{verdicts[case.name]} {case.name}: {' '.join(reason.split())[:300]}", flush=True
+            )
+    tally = Counter(verdicts.values())
+    print(", ".join(f"{tally[verdict]} {verdict}" for verdict in VERDICTS))
+    if options.write:
+        onnx_reference.write(results=onnx_reference.results(verdicts, VERDICTS))
     sys.exit(bool(tally["wrong"]))
 
 

@@ -1,0 +1,66 @@
+"""Writes the generated parts of docs/onnx.md. `python -m tools.onnx_reference` does the ops."""
+
+import re
+from pathlib import Path
+
+import onnx
+
+from tenjit.frontends.onnx import ops  # noqa: F401  (registers the definitions)
+from tenjit.frontends.onnx.registry import DEFINITIONS
+
+PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
+#: How many tests are named before the rest are only counted.
+_NAMED = 16
+
+
+def _listed(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def op_table():
+    """A row for each file of definitions."""
+    families = {}
+    for name, versions in sorted(DEFINITIONS.items()):
+        family = versions[0].function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+        families.setdefault(family, []).append(name)
+    others = {
+        schema.name: schema.has_function or schema.has_context_dependent_function
+        for schema in onnx.defs.get_all_schemas()
+        if not schema.domain and schema.name not in DEFINITIONS
+    }
+    rows = sorted(families.items())
+    rows.append(("Expanded from ONNX's own functions", sorted(filter(others.get, others))))
+    lines = ["| family | ops |", "| --- | --- |"]
+    lines += [f"| {family} | {_listed(names)} |" for family, names in rows]
+    missing = sorted(name for name, expands in others.items() if not expands)
+    return "\n".join(
+        [*lines, "", f"The rest of the default domain is refused: {_listed(missing)}."]
+    )
+
+
+def results(verdicts, kinds):
+    lines = [
+        f"| of {len(verdicts):,} in onnx {onnx.__version__} | tests | which |",
+        "| --- | --- | --- |",
+    ]
+    for kind in kinds:
+        names = [name.removeprefix("test_") for name, got in verdicts.items() if got == kind]
+        which = _listed(names) if len(names) <= _NAMED else ""
+        lines.append(f"| {kind} | {len(names):,} ({len(names) / len(verdicts):.1%}) | {which} |")
+    return "\n".join(lines)
+
+
+def filled(text, **parts):
+    """`text` with each part between its pair of comments."""
+    for name, part in parts.items():
+        before, _, after = re.split(rf"<!-- (?:end of )?{name} -->", text)
+        text = f"{before}<!-- {name} -->\n\n{part}\n\n<!-- end of {name} -->{after}"
+    return text
+
+
+def write(**parts):
+    PAGE.write_text(filled(PAGE.read_text(), ops=op_table(), **parts))
+
+
+if __name__ == "__main__":
+    write()
