@@ -4,6 +4,7 @@ That traces the whole program again, which takes longer than all else in importi
 that needs no rewriting is left alone.
 """
 
+import contextlib
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -22,8 +23,6 @@ aten, higher_order = torch.ops.aten, torch.ops.higher_order
 #: Composite ops may hand back an argument without their schema saying so. These never do.
 _ALLOCATING = {aten.linear, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d}
 _ALLOCATING |= {aten.batch_norm, aten.layer_norm, aten.group_norm}
-#: What the decomposition of one op brings in may need decomposing in turn.
-_ROUNDS = 3
 
 
 def definition_of(node: fx.Node) -> Definition | None:
@@ -65,19 +64,23 @@ def _lacking(program: ExportedProgram) -> Iterator[Any]:
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """`program` without mutation, and with as few ops that lack a definition as can be."""
-    if not (lacking := set(_lacking(program))):
+    if not list(_lacking(program)):
         return program
     table = torch.export.default_decompositions().materialize()
     table = {op: rule for op, rule in table.items() if op not in DEFINITIONS}
-    for _ in range(_ROUNDS):
-        # Beyond Core ATen, PyTorch has reference implementations of many more ops.
-        further = [op for op in lacking if op in decomposition_table and op not in table]
-        table |= {op: decomposition_table[op] for op in further if not op._schema.is_mutable}
-        program = _rewrite(program, table)
-        lacking = set(_lacking(program))
-        if not any(op in decomposition_table and op not in table for op in lacking):
-            break
+    table[aten.dropout.default] = _dropout
+    program = _rewrite(program, table)
+    # Beyond Core ATen, PyTorch has reference implementations of many more ops.
+    while further := {op for op in _lacking(program) if op in decomposition_table} - set(table):
+        table |= {op: decomposition_table[op] for op in further}
+        with contextlib.suppress(UnsupportedError):  # Then the tracer names the ops.
+            program = _rewrite(program, table)
     return program
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+    """PyTorch's rule copies `x` where eager hands it back, which hides later changes in place."""
+    return aten.native_dropout(x, p, train)[0] if train and p else x
 
 
 def _rewrite(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:

@@ -98,6 +98,21 @@ def bernoulli(x: Tensor, chance: Scalar | None = None, *, node: Node) -> Tensor:
     return random.uniform(x.graph, x.shape, FLOAT64) < chance
 
 
+@aten("exponential")
+def exponential(x: Tensor, rate: float) -> Tensor:
+    return fn.log1p(-random.uniform(x.graph, x.shape, widened(x.dtype))) / -rate
+
+
+@aten("multinomial")
+def multinomial(weights: Tensor, count: Dim, replacement: bool, *, node: Node) -> Tensor:
+    weights = weights.astype(FLOAT64)
+    if not replacement:  # The first to ring of exponential clocks that run at those rates.
+        return sorting.top_k(weights / exponential(weights, 1), count, -1)[1]
+    totals = fn.scan(weights, "sum", -1)
+    draws = random.uniform(node.graph, [*weights.shape[:-1], count], FLOAT64)
+    return sorting.searchsorted(totals, draws * totals.slice(-1, -1, None), right=True)
+
+
 @aten("native_dropout")
 def native_dropout(x: Tensor, p: float, train: bool | None, *, node: Node) -> list[Tensor]:
     if train is False or p == 0:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
-from tenjit.frontends.shared import attention, einsum
+from tenjit.frontends.shared import attention, einsum, linalg
 from tenjit.frontends.torch.ops.creation import dropout
 from tenjit.frontends.torch.registry import Ints, Node, Scalar, aten
 
 aten("matmul mm bmm mv dot")(fn.matmul)
+aten("linalg_det")(linalg.determinant)
 
 
 @aten("linear")
@@ -24,6 +25,13 @@ def addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar, node:
     if beta == 0:  # Not even its NaNs count.
         return y
     return y + (c if beta == 1 else c * node.tensor(beta)).broadcast_to(y.shape)
+
+
+@aten("addbmm")
+def addbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar, node: Node) -> Tensor:
+    depth = a.shape[0] * a.shape[2]
+    a, b = a.move_axis(0, 1).reshape([a.shape[1], depth]), b.reshape([depth, b.shape[2]])
+    return addmm(c, a, b, beta=beta, alpha=alpha, node=node)
 
 
 @aten("einsum")
