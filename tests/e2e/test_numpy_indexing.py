@@ -87,6 +87,12 @@ def selecting(x, y, i):
             chosen[chosen > 2],
             len(chosen) > 3,
         ),
+        (
+            np.histogram(chosen),
+            np.gradient(chosen),
+            np.arange(9, 0, i[2]),
+            np.pad(chosen, 1, "edge"),
+        ),
         (np.where(x > 1), np.argwhere(x > 1), np.extract(y > 0, x), x.compress(i[:3], 0)),
     )
 
@@ -134,6 +140,16 @@ def test_a_masked_update_is_one_kernel():
         x[x > 0] = np.exp(x[x > 0]) * 2
 
     assert len(check(f, sample(5, 7)).compile(sample(5, 7)).kernels) == 1
+
+
+def test_filling_row_by_row_does_not_copy_the_array_each_time():
+    def f(x):
+        out = np.zeros_like(x)
+        for t in range(1, len(x)):
+            out[t] = 0.5 * out[t - 1] + x[t]
+        return out
+
+    assert len(check(f, sample(24, 3)).compile(sample(24, 3)).kernels) < 8
 
 
 def test_what_is_not_selected_cannot_fail():

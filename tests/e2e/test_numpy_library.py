@@ -168,6 +168,13 @@ TOPICS = {
             ]
         ),
     ],
+    "aliases": [
+        lambda x, y, i: (np.linalg.det(x @ y.T), np.linalg.trace(x), np.linalg.diagonal(x)),
+        lambda x, y, i: (np.atleast_2d(x, y), np.rollaxis(x, -1), np.diagflat(x), np.ediff1d(x)),
+        lambda x, y, i: (x[np.diag_indices_from(x[:3, :3])], round(x.sum()), x.item(1), x.tolist()),
+        lambda x, y, i: (np.nan_to_num(x, copy=False), np.asarray(y.T, order="C"), x.flat[::2]),
+        lambda x, y, i: np.cumulative_sum(x, axis=-1, include_initial=True),
+    ],
     "differences": [
         lambda x, y, i: (
             np.diff(x),

@@ -9,6 +9,7 @@ import numpy as np
 
 from tenjit.errors import Error, InputError, UnsupportedError
 from tenjit.frontends.numpy import trees
+from tenjit.frontends.numpy.quantized_array import QuantizedArray
 from tenjit.frontends.numpy.trees import Structure
 
 ARRAYS = (np.ndarray, np.memmap)
@@ -72,7 +73,7 @@ def spec_of(value: Any, static: bool = False) -> Spec:
         return Spec("scalar", value.dtype)
     if isinstance(value, _VALUES):
         return Spec("fixed", Fixed(value))
-    if hasattr(kind, "__array__") and not isinstance(value, type):
+    if hasattr(kind, "__array__") and not isinstance(value, type | QuantizedArray):
         raise UnsupportedError(f"cannot trace a {kind.__name__}: pass np.asarray() of it")
     return Spec("object")
 

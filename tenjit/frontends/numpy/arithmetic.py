@@ -105,7 +105,9 @@ def around(a: Any, decimals: Any = 0) -> Any:
 
 
 @implements(np.nan_to_num)
-def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
+def nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Traced:
     tensor = result = as_tensor(x)
     if tensor.dtype in FLOATS:
         limits = np.finfo(tensor.dtype)
@@ -115,6 +117,9 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
             (tensor.equal(-np.inf), limits.min if neginf is None else neginf),
         ):
             result = fn.where(found, as_tensor(value, tensor.dtype), result)
+    if not copy and tensor.rank:
+        store(x, Traced.owning(result))
+        return x
     return Traced.result(result)
 
 
@@ -135,12 +140,12 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     x, y = as_array(a1), as_array(a2)
     if x.shape != y.shape:
         return False
-    return ((x == y) | np.isnan(x) & np.isnan(y) if equal_nan else x == y).all().item()
+    return np.all((x == y) | np.isnan(x) & np.isnan(y) if equal_nan else x == y).item()
 
 
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
-    angle = np.pi * as_array(x)
+    angle = as_array(x) * np.pi
     return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
 
 

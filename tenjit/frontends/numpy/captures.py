@@ -14,6 +14,7 @@ from tenjit.errors import UnsupportedError
 from tenjit.frontends.numpy import trees
 from tenjit.frontends.numpy.arguments import ARRAYS, Fixed
 from tenjit.frontends.numpy.members import Global, Members, assign, empty_like, wrapper_of
+from tenjit.frontends.numpy.quantized_array import QuantizedArray
 from tenjit.frontends.numpy.stand_ins import original, stand_in, stand_in_builtins
 from tenjit.frontends.numpy.values import Size, Traced
 
@@ -103,6 +104,8 @@ class Copies:
     def _copy(self, value: Any) -> Any:
         if id(value) in self._copies:
             return self._copies[id(value)]
+        if isinstance(value, QuantizedArray):
+            return self._remember(value, value._traced())
         if (getters := self._members.of(value)) is None:
             return stand_in(value)
         if isinstance(value, tuple):

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 
+import numpy as np
+
 from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.errors import Error, InputError, ModelError, UnsupportedError
@@ -51,6 +53,12 @@ def _user_frame() -> FrameType:
 def user_line() -> str:
     frame = _user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def name_of(function: object) -> str:
+    """Such as "sort", or "add.at"."""
+    name, owner = getattr(function, "__name__", "call"), getattr(function, "__self__", None)
+    return f"{owner.__name__}.{name}" if isinstance(owner, np.ufunc) else name
 
 
 def unsupported(message: str) -> UnsupportedError:

@@ -122,7 +122,12 @@ def _edges(x: Any, bins: Any, limits: Any) -> Any:
         return as_array(bins).copy()
     x.tensor.graph.require_at_most(1, as_dim(bins), "the number of bins must be positive")
     if limits is None:
-        first, last = (x.min(), x.max()) if x.size != 0 else (0, 1)
+        # With no values, the range is from 0 to 1.
+        spare = call(np.arange, 2).astype(x.dtype)[
+            : Size.of(2 - 2 * dims.minimum(x.tensor.size, 1))
+        ]
+        values = np.concatenate([x, spare])
+        first, last = values.min(), values.max()
     else:
         first, last = limits
     dtype = np.result_type(example(first), example(last), x.dtype)
@@ -145,7 +150,7 @@ def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) ->
         # Edges out of order, or NaN, as NaN among the values makes them, fail the call.
         bin = np.where((bounds[:-1] <= bounds[1:]).all(), bin, -1)
         place = place * (bounds.size + 1) + Traced.owning(
-            fn.check_index(refusing_negatives(bin.tensor), as_dim(bounds.size + 1))
+            fn.check_index(refusing_negatives(as_tensor(bin)), as_dim(bounds.size + 1))
         )
     shape = [bounds.size + 1 for bounds in edges]
     counts = _tally(place.tensor, weights, dims.product(as_shape(shape))).reshape(shape)
@@ -170,6 +175,9 @@ def histogram(
     return counts if density or weights is None else counts.astype(weights.dtype), edges
 
 
+FUNCTIONS[np.histogram_bin_edges] = lambda a, bins=10, range=None: histogram(a, bins, range)[1]
+
+
 @implements(np.histogram2d)
 def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
@@ -178,7 +186,11 @@ def histogram2d(
     each = bins if isinstance(bins, list | tuple) and len(bins) == 2 else (bins, bins)
     limits = (None, None) if range is None else range
     edges = [
-        _edges(column if ends is None and column.size else column.astype(FLOAT64), count, ends)
+        _edges(
+            column if ends is None and 0 not in column.memory.shape else column.astype(FLOAT64),
+            count,
+            ends,
+        )
         for column, count, ends in zip(columns, each, limits)
     ]
     return _binned(columns, edges, weights, density).astype(FLOAT64), *edges

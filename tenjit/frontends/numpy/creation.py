@@ -108,20 +108,24 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tr
 
 
 @implements(np.full_like)
-def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Traced:
     x = as_array(a)
     filled = full(
         x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype
     )
-    return Traced.owning(filled.tensor)  # Its layout follows that of `a`.
+    return Traced.owning(filled.tensor, contiguous=order == "C")  # Or else it follows `a`.
 
 
 def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Traced:
     return full(shape, value, np.dtype(dtype), order)
 
 
-def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Traced:
-    return full_like(a, value, dtype, shape=shape)
+def _filled_like(
+    value: int, a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+) -> Traced:
+    return full_like(a, value, dtype, order, shape=shape)
 
 
 implements(np.zeros, np.empty)(partial(_filled, 0))
@@ -146,6 +150,9 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
         start, stop = 0, start
     if np.result_type(*map(example, (start, stop, step))).kind == "f":
         return _arange_of_floats(start, stop, step, np.dtype(dtype))
+    if isinstance(step, Traced) and step.memory.known is None:
+        count = np.maximum(-((start - stop) // step.astype(np.int64)), 0)
+        return (arange(count) * step + start).astype(dtype or np.int64)
     if step == 0:
         raise ValueError("the step cannot be zero")
     first, stride = as_dim(start), operator.index(step)
@@ -230,6 +237,12 @@ def triu(m: Any, k: Any = 0) -> Any:
     return np.where(_offsets(x.shape[-2:][0], x.shape[-1]) >= k, x, x.dtype.type(0))
 
 
+FUNCTIONS[np.diag_indices] = lambda n, ndim=2: (arange(n),) * ndim
+FUNCTIONS[np.diag_indices_from] = lambda arr: (arange(arr.shape[0]),) * arr.ndim
+FUNCTIONS[np.tril_indices_from] = lambda arr, k=0: call(np.tril_indices, len(arr), k, arr.shape[1])
+FUNCTIONS[np.triu_indices_from] = lambda arr, k=0: call(np.triu_indices, len(arr), k, arr.shape[1])
+
+
 @implements(np.fill_diagonal)
 def fill_diagonal(a: Traced, val: Any) -> None:
     if a.ndim != 2:
@@ -250,3 +263,6 @@ def diag(v: Any, k: Any = 0) -> Any:
         raise ValueError("the input must have one or two axes")
     columns = np.pad(x, (max(shift, 0), max(-shift, 0)))
     return np.where(eye(columns.size, k=shift, dtype=bool), columns, x.dtype.type(0))
+
+
+FUNCTIONS[np.diagflat] = lambda v, k=0: diag(as_array(v).ravel(), k)

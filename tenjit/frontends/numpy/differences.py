@@ -7,15 +7,18 @@ import numpy as np
 
 from tenjit.dialect.types import FLOAT64, FLOATS
 from tenjit.frontends.numpy.conversion import (
+    FUNCTIONS,
     along,
     as_array,
     as_axis,
     as_sequence,
+    as_tensor,
     example,
     expect,
     implements,
 )
-from tenjit.frontends.numpy.values import call
+from tenjit.frontends.numpy.shaping import moveaxis
+from tenjit.frontends.numpy.values import Traced, call
 
 
 @implements(np.diff)
@@ -35,14 +38,16 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
     return x
 
 
+FUNCTIONS[np.ediff1d] = lambda ary: diff(as_array(ary).ravel())
+
+
 def _derivative(f: Any, spacing: Any, edge_order: int) -> Any:
     """Along the last axis: the slopes of the parabolas through each three neighbours."""
-    if f.shape[-1] <= edge_order:
-        raise ValueError(f"a gradient needs at least {edge_order + 1} elements along each axis")
-    if np.ndim(spacing) > 1 or (np.ndim(spacing) and np.size(spacing) != f.shape[-1]):
-        raise ValueError("a spacing is a scalar, or one coordinate for each element")
+    size, message = f.memory.shape[-1], f"a gradient needs more than {edge_order} element(s)"
+    f.tensor.graph.require_at_most(edge_order + 1, size, message)
     if np.ndim(spacing):
-        steps = diff(as_array(spacing).astype(FLOAT64))
+        message = "a spacing is a scalar, or one coordinate for each element"
+        steps = diff(Traced.owning(as_tensor(spacing, FLOAT64).with_shape([size], message)))
         slopes, share = diff(f) / steps, steps[:-1] / (steps[:-1] + steps[1:])
         inner = slopes[..., :-1] * (1 - share) + slopes[..., 1:] * share
     else:
@@ -65,7 +70,7 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
     if edge_order not in (1, 2):
         raise ValueError("edge_order must be 1 or 2")
     results = tuple(
-        np.moveaxis(_derivative(np.moveaxis(x, n, -1), spacing, edge_order), -1, n)
+        moveaxis(_derivative(moveaxis(x, n, -1), spacing, edge_order), -1, n)
         for n, spacing in zip(axes, spacings)
     )
     return results[0] if len(results) == 1 else results
@@ -73,18 +78,18 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
 
 @implements(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
-    heights = np.moveaxis(as_array(y), axis, -1)
+    heights = moveaxis(y, axis, -1)
     if x is not None:
-        dx = diff(x if np.ndim(x) == 1 else np.moveaxis(as_array(x), axis, -1))
+        dx = diff(x if np.ndim(x) == 1 else moveaxis(x, axis, -1))
     return (dx * (heights[..., 1:] + heights[..., :-1]) / 2.0).sum(-1)
 
 
 @implements(np.unwrap)
 def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.pi) -> Any:
-    x, half = np.moveaxis(as_array(p), axis, -1), period / 2
+    x, half = moveaxis(p, axis, -1), period / 2
     steps = diff(x)
     wrapped = (steps + half) % period - half
     wrapped = np.where((wrapped == -half) & (steps > 0), half, wrapped)
     jumps = np.where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
     expect("dtype", np.result_type(x.dtype, example(period)), *FLOATS)
-    return np.moveaxis(np.concatenate([x[..., :1], x[..., 1:] + jumps.cumsum(-1)], -1), -1, axis)
+    return moveaxis(np.concatenate([x[..., :1], x[..., 1:] + jumps.cumsum(-1)], -1), -1, axis)

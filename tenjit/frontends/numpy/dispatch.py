@@ -23,7 +23,7 @@ from tenjit.frontends.numpy import (  # noqa: F401  They fill in FUNCTIONS.
     statistics,
     ufuncs,
 )
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.context import current, name_of, unsupported
 from tenjit.frontends.numpy.conversion import FUNCTIONS, store, symbolic_parts
 from tenjit.frontends.numpy.memory import View
 from tenjit.frontends.numpy.refusals import refuse
@@ -33,7 +33,7 @@ _signature = cache(inspect.signature)
 
 
 def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with current().operation(getattr(function, "__name__", "call")):
+    with current().operation(name_of(function)):
         parts = list(symbolic_parts([*args, *kwargs.values()]))
         arrays = [part for part in parts if isinstance(part, Traced)]
         known = all(array.memory.known is not None for array in arrays)

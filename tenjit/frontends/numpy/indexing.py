@@ -26,6 +26,7 @@ from tenjit.frontends.numpy.conversion import (
     store,
     symbolic_parts,
 )
+from tenjit.frontends.numpy.shaping import moveaxis, transpose
 from tenjit.frontends.numpy.slicing import sliced
 from tenjit.frontends.numpy.values import Kind, Size, Traced, call
 
@@ -92,7 +93,7 @@ class _Key:
 
     def leading(self) -> Any:
         """The view with the indexed axes first."""
-        return FUNCTIONS[np.transpose](self.view, self._order)
+        return transpose(self.view, self._order)
 
     def _mask(self, array: Traced, axes: range) -> Tensor:
         message = f"a mask of shape {list(array.memory.shape)} does not match the array"
@@ -153,7 +154,7 @@ def getitem(x: Any, key: Any) -> Traced:
     mask = parsed.lone_mask()
     if mask is not None and not (mask.rank and parsed.arrays[0].memory.known is not None):
         selected = masks.select(parsed.leading().tensor, mask)
-        return np.moveaxis(selected, 0, parsed.place) if parsed.place else selected  # type: ignore[arg-type, return-value]
+        return moveaxis(selected, 0, parsed.place) if parsed.place else selected
     if parsed.arrays:
         indices = parsed.indices()
         if any(array.kind is Kind.ARRAY for array in parsed.arrays):

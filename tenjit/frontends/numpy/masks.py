@@ -26,7 +26,7 @@ from tenjit.frontends.numpy.values import Traced
 
 #: What acts on each element alone, besides ufuncs.
 _ELEMENTWISE = {
-    *(np.where, np.clip, np.round, np.around, np.nan_to_num, np.isclose),
+    *(np.where, np.clip, np.round, np.around, np.isclose),
     *(np.astype, np.ndarray.astype, np.copy, np.ndarray.copy),
 }
 #: The reductions that take `where=`, and have a value for no elements.
@@ -94,7 +94,7 @@ def _selection(value: Any, mask: Tensor | None = None, rank: int = 0) -> _Select
 def uncompressed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced | None:
     """The result of a call on selections, if it can be had without gathering them."""
     first = next(filter(None, map(_selection, args)), None)
-    if first is None or list(symbolic_parts([*kwargs.values()])):
+    if first is None or "copy" in kwargs or list(symbolic_parts([*kwargs.values()])):
         return None
     if function in _REDUCTIONS and _selection(args[0]) and len(args) < 3 and "where" not in kwargs:
         return _reduce(function, first, *args[1:], **kwargs)

@@ -72,14 +72,20 @@ def pad(
     for axis, pair in enumerate(_pairs(pad_width, x.rank)):
         widths = before, after = [as_dim(width) for width in pair]
         x.graph.require_at_most(0, dims.minimum(before, after), "a width cannot be negative")
-        if mode in _BORDERS:
-            x = padding.pad(x, [axis], [before], [after], mode)
-        elif widths != [0, 0]:
+        if widths == [0, 0]:
+            continue
+        if mode in _BORDERS:  # Only the borders pay for the view's arithmetic on positions.
+            wide = padding.pad(x, [axis], [before], [after], mode)
+            first, last = (
+                wide.narrow(axis, 0, before),
+                wide.narrow(axis, before + x.shape[axis], after),
+            )
+        else:
             first, last = (
                 _filling(x, axis, side, width, mode, option).broadcast_to(
                     (*x.shape[:axis], width, *x.shape[axis + 1 :])
                 )
                 for side, (width, option) in enumerate(zip(widths, options[axis]))
             )
-            x = fn.concat([first, x, last], axis)
+        x = fn.concat([first, x, last], axis)
     return Traced.owning(x)

@@ -11,7 +11,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
-from tenjit.dialect.types import BOOL, INT64
+from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64
 from tenjit.frontends.numpy.context import unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -23,8 +23,10 @@ from tenjit.frontends.numpy.conversion import (
     implements,
     promoted,
 )
+from tenjit.frontends.numpy.shaping import moveaxis
 from tenjit.frontends.numpy.values import Traced, call
 from tenjit.frontends.shared import einsum as contraction
+from tenjit.frontends.shared.linalg import determinant
 
 
 def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -> Tensor:
@@ -43,7 +45,7 @@ def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -
     return product.reshape((*(x.shape[n] for n in rows), *(y.shape[n] for n in columns)))
 
 
-@implements(np.tensordot)
+@implements(np.tensordot, np.linalg.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
     x, y = promoted(as_array(a), as_array(b))
     if not isinstance(axes, list | tuple):
@@ -67,19 +69,30 @@ def inner(a: Any, b: Any) -> Any:
 
 
 FUNCTIONS[np.outer] = lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel()
+FUNCTIONS[np.linalg.outer] = FUNCTIONS[np.outer]
+FUNCTIONS[np.linalg.matmul] = lambda x1, x2: as_array(x1) @ x2
 FUNCTIONS[np.vdot] = lambda a, b: as_array(a).ravel() @ as_array(b).ravel()
 FUNCTIONS[np.linalg.multi_dot] = lambda arrays: functools.reduce(dot, arrays)
 
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
-    x, y = (np.moveaxis(as_array(operand), axis, -1) for operand in (x1, x2))
+    x, y = (moveaxis(operand, axis, -1) for operand in (x1, x2))
     return (x[..., None, :] @ y[..., None])[..., 0, 0][()]
 
 
 @implements(np.trace)
 def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Any:
     return as_array(a).diagonal(offset, axis1, axis2).sum(-1, dtype)
+
+
+FUNCTIONS[np.linalg.trace] = lambda x, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype)
+
+
+@implements(np.linalg.det)
+def det(a: Any) -> Traced:
+    x = as_tensor(a)
+    return Traced.result(determinant(x if x.dtype in FLOATS else x.astype(FLOAT64)))
 
 
 @implements(np.linalg.matrix_power)
@@ -101,7 +114,7 @@ def cross(
 ) -> Any:
     if axis is not None:
         axisa = axisb = axisc = axis
-    x, y = np.moveaxis(as_array(a), axisa, -1), np.moveaxis(as_array(b), axisb, -1)
+    x, y = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
     if x.shape[-1] not in (2, 3) or y.shape[-1] not in (2, 3):
         raise ValueError("a cross product takes vectors of 2 or 3 components")
     u, v = ([t[..., n] if n < t.shape[-1] else 0 for n in range(3)] for t in (x, y))

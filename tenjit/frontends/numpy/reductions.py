@@ -149,7 +149,7 @@ def _nan_extreme(
     result = function(_without_nan(x, neutral), axis, keepdims=keepdims)
     if x.dtype not in FLOATS:
         return result
-    nothing = np.isnan(x).all(axis, keepdims=keepdims).tensor
+    nothing = as_tensor(np.isnan(x).all(axis, keepdims=keepdims))
     if result.dtype in FLOATS:
         return Traced.result(fn.where(nothing, np.nan, result.tensor))
     # NumPy raises for a slice of nothing but NaN, and an index check is what a kernel can fail.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.frontends.numpy.context import current, unsupported, user_line
+from tenjit.frontends.numpy.context import current, name_of, unsupported, user_line
 from tenjit.frontends.numpy.memory import constant
 from tenjit.frontends.numpy.values import Size, Traced
 
@@ -21,7 +21,7 @@ def refuse(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
             result = _opaque(function(*_made_up(args), **options))
     except Exception:
         raise unsupported(_MESSAGE) from None
-    current().refusals.append(f"{user_line()}: {function.__name__}: {_MESSAGE}")
+    current().refusals.append(f"{user_line()}: {name_of(function)}: {_MESSAGE}")
     return result
 
 

@@ -30,6 +30,7 @@ FUNCTIONS[np.isscalar] = lambda x: (
 )
 implements(np.real, np.ndarray.conj, np.ndarray.conjugate)(lambda val: val)
 FUNCTIONS[np.imag] = lambda val: Traced(call(np.zeros_like, val).memory, as_array(val).kind)
+FUNCTIONS[np.iterable] = lambda y: isinstance(y, list | tuple) or np.ndim(y) > 0
 FUNCTIONS[np.iscomplexobj] = lambda x: False
 FUNCTIONS[np.isrealobj] = lambda x: True
 
@@ -98,17 +99,23 @@ def swapaxes(a: Any, axis1: Any, axis2: Any) -> Traced:
     return transpose(x, [{first: second, second: first}.get(n, n) for n in range(x.ndim)])
 
 
-FUNCTIONS[np.matrix_transpose] = lambda x: swapaxes(x, -1, -2)
+implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: swapaxes(x, -1, -2))
 
 
 @implements(np.moveaxis)
-def moveaxis(a: Any, source: Any, destination: Any) -> Traced:
+def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     x = as_array(a)
     moved, places = ([as_axis(n, x.ndim) for n in as_sequence(s)] for s in (source, destination))
     order = [axis for axis in range(x.ndim) if axis not in moved]
     for place, axis in sorted(zip(places, moved, strict=True)):
         order.insert(place, axis)
     return transpose(x, order)
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: Any, start: Any = 0) -> Any:
+    axis, start = as_axis(axis, np.ndim(a)), start + np.ndim(a) * (start < 0)
+    return moveaxis(a, axis, start - (axis < start))
 
 
 @implements(np.squeeze)
@@ -125,19 +132,25 @@ def expand_dims(a: Any, axis: Any) -> Traced:
     return as_array(a).viewed(lambda whole: whole.unsqueeze(*axes), _reshape_back, contiguous=True)
 
 
-@implements(np.atleast_1d)
 def atleast_1d(a: Any) -> Traced:
     return x if (x := as_array(a)).ndim else expand_dims(x, 0)
 
 
-@implements(np.atleast_2d)
 def atleast_2d(a: Any) -> Traced:
     return x if (x := atleast_1d(a)).ndim > 1 else expand_dims(x, 0)
 
 
-@implements(np.atleast_3d)
 def atleast_3d(a: Any) -> Traced:
     return x if (x := atleast_2d(a)).ndim > 2 else expand_dims(x, 2)
+
+
+def _of_each(function: Any, *arys: Any) -> Any:
+    return function(*arys) if len(arys) == 1 else tuple(map(function, arys))
+
+
+FUNCTIONS[np.atleast_1d] = partial(_of_each, atleast_1d)
+FUNCTIONS[np.atleast_2d] = partial(_of_each, atleast_2d)
+FUNCTIONS[np.atleast_3d] = partial(_of_each, atleast_3d)
 
 
 @implements(np.broadcast_to)
@@ -185,6 +198,9 @@ def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Traced:
         return whole.view(shape, (*outer, place + row, place + column))
 
     return x.viewed(get, None)
+
+
+FUNCTIONS[np.linalg.diagonal] = lambda x, *, offset=0: diagonal(x, offset, -2, -1)
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)

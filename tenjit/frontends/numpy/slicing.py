@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tenjit.dialect import Tensor, ops, shapes
+from tenjit.dialect import Tensor, dims, ops, shapes
 from tenjit.dialect import elementwise as apply
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
@@ -61,10 +61,26 @@ def _splice(whole: Tensor, part: Tensor, cuts: Sequence[_Cut], axis: int = 0) ->
         index = [i // step if n == axis else i for n, i in enumerate(maps.identity(old.shape))]
         chosen = apply(ops.Rem(), fn.positions(old, axis), step).equal(0)
         part = fn.where(chosen, part.view(old.shape, index), old)
-    end = start + length
-    return fn.concat(
-        [whole.narrow(axis, 0, start), part, whole.narrow(axis, end, size - end)], axis
-    )
+    before, after = _kept(whole, axis, 0, start), _kept(whole, axis, start + length, size)
+    return fn.concat([before, part, after], axis)
+
+
+def _kept(x: Tensor, axis: int, start: Dim, stop: Dim, depth: int = 3) -> Tensor:
+    """A range of `x`, made of the pieces that the last writes joined.
+
+    So a loop that fills in `out[t]` ends in one concatenation, and not in a copy for each turn.
+    """
+    if depth and x.op == ops.Concat(axis) and stop - start != x.shape[axis]:
+        first, second = x.operands
+        seam = first.shape[axis]
+        if dims.is_nonnegative(seam - stop):
+            return _kept(first, axis, start, stop, depth - 1)
+        if dims.is_nonnegative(start - seam):
+            return _kept(second, axis, start - seam, stop - seam, depth - 1)
+        if dims.is_nonnegative(seam - start) and dims.is_nonnegative(stop - seam):
+            head = _kept(first, axis, start, seam, depth - 1)
+            return fn.concat([head, _kept(second, axis, 0, stop - seam, depth - 1)], axis)
+    return x.narrow(axis, start, stop - start)
 
 
 def _splice_by_position(whole: Tensor, part: Tensor, cuts: Sequence[_Cut], axis: int) -> Tensor:

@@ -13,7 +13,7 @@ from tenjit.dialect import Tensor, TensorType
 from tenjit.dialect.dims import Dim, Expr, Shape
 from tenjit.dialect.types import BOOL, FLOAT64, Array, DType
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy import trees
+from tenjit.frontends.numpy import operators, trees  # noqa: F401  Tracers need their operators.
 from tenjit.frontends.numpy.arguments import Arguments, Fixed, Spec, spec_of
 from tenjit.frontends.numpy.captures import Captures, Copies
 from tenjit.frontends.numpy.context import ACTIVE, ShapeError, Trace

@@ -13,39 +13,8 @@ import numpy as np
 from tenjit.dialect import Tensor, control, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INTEGERS, Array, DType
-from tenjit.frontends.numpy.context import current, unsupported, value_of
+from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.memory import Buffer, Memory, View
-
-_ARITHMETIC: dict[str, np.ufunc] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "truediv": np.divide,
-    "floordiv": np.floor_divide,
-    "mod": np.remainder,
-    "pow": np.power,
-    "matmul": np.matmul,
-    "lshift": np.left_shift,
-    "rshift": np.right_shift,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
-_COMPARISONS: dict[str, np.ufunc] = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
-_UNARY: dict[str, np.ufunc] = {
-    "neg": np.negative,
-    "pos": np.positive,
-    "abs": np.absolute,
-    "invert": np.invert,
-}
-_UFUNCS = _ARITHMETIC | _COMPARISONS | _UNARY
 
 #: `x.name(...)` is `np.name(x, ...)`.
 _METHODS = {
@@ -74,7 +43,7 @@ class Kind(Enum):
 class Symbolic:
     """A value that takes over the NumPy calls that it is an argument of."""
 
-    # All operators are defined at the end of this file. These are the ones that our tables use.
+    # All operators are defined in operators.py. These are the ones that our tables use.
     __pos__: Callable[..., Any]
     __sub__: Callable[..., Any]
     __mul__: Callable[..., Any]
@@ -205,8 +174,8 @@ class Traced(Symbolic):
     def transpose(self, axes: Any = None, *more: Any) -> Any:
         return call(np.transpose, self, (axes, *more) if more else axes)
 
-    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
-        return call(np.clip, self, min, max, **options)
+    def clip(self, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+        return call(np.clip, self, min, max, out=out, **options)
 
     def __getitem__(self, key: Any) -> Any:
         return call(operator.getitem, self, key)
@@ -257,7 +226,9 @@ class Traced(Symbolic):
         return float(self._value("it cannot become a float: use NumPy's functions, or x.item()"))
 
     def __round__(self, digits: int | None = None) -> Any:
-        self._refuse("Python cannot round it: write np.round(x)")
+        if self.kind is not Kind.SCALAR:  # Python rounds its own floats in decimal.
+            self._refuse("Python cannot round it: write np.round(x)")
+        return self.round().astype(np.int64).item() if digits is None else self.round(digits)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._value("it cannot be handed to code that is not traced"), dtype)
@@ -341,100 +312,3 @@ def is_python_number(value: Any) -> bool:
     if isinstance(value, Traced):
         return value.kind is Kind.PYTHON
     return isinstance(value, int | float | Size) and not isinstance(value, np.generic)
-
-
-def _product(a: Dim, b: Dim) -> Dim:
-    """Python's integers have no bound, and a compiled size has."""
-    result, trace = a * b, current()
-    if trace.depends_on_data(result):
-        return result
-    if abs(value_of(result, dict.fromkeys(dims.variables(result), 1 << 31))) > 1 << 62:
-        largest = dims.maximum(result, -result)
-        if not trace.at_most(largest, 1 << 62):
-            return trace.pin(result)
-    return result
-
-
-def _on_sizes(name: str, a: Dim, b: Dim = 0) -> Any:
-    """An operator on integers, of which one at least is symbolic."""
-    trace, function = current(), getattr(operator, f"__{name}__")
-    match name:
-        case "add" | "sub":
-            return Size.of(function(a, b))
-        case "neg" | "pos":
-            return Size.of(-a if name == "neg" else a)
-        case "abs":
-            return Size.of(dims.maximum(a, -a))
-        case "invert":
-            return Size.of(-a - 1)
-        case "mul":
-            return Size.of(_product(a, b))
-        case "floordiv" | "mod" if trace.at_most(1, b):
-            return Size.of(function(a, b))
-        case "pow" if b == 2:
-            return Size.of(_product(a, a))
-        case "eq" | "ne":
-            return trace.equal(a, b) == (name == "eq")
-        case "le" | "gt":
-            return trace.at_most(a, b) == (name == "le")
-        case "ge" | "lt":
-            return trace.at_most(b, a) == (name == "ge")
-    return function(trace.pin(a), trace.pin(b))
-
-
-def _as_run_time_number(value: Any) -> Any:
-    """A size that depends on the data has no example to answer questions with."""
-    if isinstance(value, Size) and current().depends_on_data(value.dim):
-        return Traced(call(np.int64, value).memory, Kind.PYTHON)
-    return value
-
-
-def _operate(name: str, *operands: Any) -> Any:
-    by_constant = name in ("floordiv", "mod") and type(operands[1]) is int and operands[1] > 0
-    if not (by_constant or name in ("add", "sub", "mul", "neg", "pos", "abs")):
-        operands = tuple(map(_as_run_time_number, operands))
-    if name != "truediv" and all(isinstance(operand, int | Size) for operand in operands):
-        return _on_sizes(name, *map(as_dim, operands))
-    if any(isinstance(operand, Size) for operand in operands):
-        numbers = all(
-            isinstance(x, int | float | Symbolic | np.ndarray | np.generic) for x in operands
-        )
-        if not numbers or (
-            name in _COMPARISONS and not any(isinstance(x, Traced) for x in operands)
-        ):
-            plain = (int(x) if isinstance(x, Size) else x for x in operands)  # As in `[0] * n`.
-            return getattr(operator, f"__{name}__")(*plain)
-    if any(operand is None or isinstance(operand, str) for operand in operands):
-        return NotImplemented
-    if not all(map(is_python_number, operands)):
-        squares = name == "pow" and type(operands[1]) is int and operands[1] == 2
-        if squares and operands[0].kind is Kind.ARRAY:
-            return call(np.square, operands[0])
-        return call(_UFUNCS[name], *operands)
-    if name not in ("and", "or", "xor"):  # Python counts with its bools.
-        operands = tuple(
-            call(np.int64, x) if isinstance(x, Traced) and x.dtype == bool else x for x in operands
-        )
-    return Traced(call(_UFUNCS[name], *operands).memory, Kind.PYTHON)
-
-
-def _define_operators(name: str) -> None:
-    def plain(self: Symbolic, *other: Any) -> Any:
-        return _operate(name, self, *other)
-
-    def reflected(self: Symbolic, other: Any) -> Any:
-        return _operate(name, other, self)
-
-    def in_place(self: Traced, other: Any) -> Any:
-        if self.kind is not Kind.ARRAY:
-            return NotImplemented
-        return call(_UFUNCS[name], self, other, out=self)
-
-    setattr(Symbolic, f"__{name}__", plain)
-    if name in _ARITHMETIC:
-        setattr(Symbolic, f"__r{name}__", reflected)
-        setattr(Traced, f"__i{name}__", in_place)
-
-
-for _name in _UFUNCS:
-    _define_operators(_name)
