@@ -34,6 +34,7 @@ def bench(
     threads: flags.Threads = None,
     target: flags.Target = "host",
     cuda_arch: flags.CudaArch = None,
+    weights: flags.Weights = None,
     dims: flags.Dims = None,
     cache: Annotated[bool, typer.Option(help="Use the cache of compiled models.")] = True,
     as_json: flags.Json = False,
@@ -50,7 +51,13 @@ def bench(
     pinned, wanted = flags.parse_sizes("--dim", dims), flags.parse_sizes("--size", sizes)
     threads = thread_count(threads)
     options = flags.checked_options(
-        device=device, threads=threads, target=target, cuda_arch=cuda_arch, dims=pinned, cache=cache
+        device=device,
+        threads=threads,
+        target=target,
+        cuda_arch=cuda_arch,
+        dims=pinned,
+        weights=weights,
+        cache=cache,
     )
     is_library = flags.is_library(source, options)
     if is_library and (against or profile):

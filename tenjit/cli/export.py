@@ -18,6 +18,7 @@ def export(
     device: flags.Device = "cpu",
     target: flags.Target = "host",
     cuda_arch: flags.CudaArch = None,
+    weights: flags.Weights = None,
     dims: flags.Dims = None,
 ) -> None:
     """Write a model as a standalone library, with its header and an example program."""
@@ -26,7 +27,9 @@ def export(
     from tenjit.compiler.target import find_target
 
     pinned = flags.parse_sizes("--dim", dims)
-    options = flags.checked_options(device=device, target=target, cuda_arch=cuda_arch, dims=pinned)
+    options = flags.checked_options(
+        device=device, target=target, cuda_arch=cuda_arch, dims=pinned, weights=weights
+    )
     if device == "auto":
         raise typer.BadParameter("a library is for one device: cpu or cuda", param_hint="--device")
     try:

@@ -24,6 +24,10 @@ Threads = Annotated[
 Target = Annotated[
     str, typer.Option(metavar="NAME", help="host, x86-64, x86-64-v3, x86-64-v4 or aarch64.")
 ]
+Weights = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="Store matmul weights as f16, bf16, q8_0 or q4_0."),
+]
 Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZE", help="Compile for one size of a symbol."),
@@ -66,6 +70,8 @@ def is_library(source: str, options: dict[str, Any]) -> bool:
         raise typer.BadParameter("a library's device was chosen when it was exported")
     if options["dims"] or options["target"] != "host":
         raise typer.BadParameter("a library's target and sizes were chosen when it was exported")
+    if options["weights"]:
+        raise typer.BadParameter("a library's weights were stored when it was exported")
     return True
 
 

@@ -20,6 +20,7 @@ def opt(
         str, typer.Option(metavar="A,B", help="The passes to run. With none, only verify.")
     ] = "",
     target: flags.Target = "host",
+    weights: flags.Weights = None,
     seed: Annotated[int | None, typer.Option(help="For the pass fix-seed.")] = None,
     locations: Annotated[bool, typer.Option("--locations", help="Print source ops too.")] = False,
 ) -> None:
@@ -34,7 +35,7 @@ def opt(
     if unknown := [name for name in names if name not in PASSES]:
         message = f"there is no pass {unknown[0]!r}; there are {', '.join(PASSES)}"
         raise typer.BadParameter(message, param_hint="--passes")
-    options = Options(**flags.checked_options(target=target, seed=seed))
+    options = Options(**flags.checked_options(target=target, seed=seed, weights=weights))
     failed = False
     for line, text in _parts(_read(file)):
         if line > 1:

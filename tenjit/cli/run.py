@@ -20,6 +20,7 @@ def run(
     threads: flags.Threads = None,
     target: flags.Target = "host",
     cuda_arch: flags.CudaArch = None,
+    weights: flags.Weights = None,
     dims: flags.Dims = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -28,7 +29,12 @@ def run(
 
     pinned = flags.parse_sizes("--dim", dims)
     options = flags.checked_options(
-        device=device, threads=threads, target=target, cuda_arch=cuda_arch, dims=pinned
+        device=device,
+        threads=threads,
+        target=target,
+        cuda_arch=cuda_arch,
+        dims=pinned,
+        weights=weights,
     )
     feeds = read_inputs(inputs or ())
     if flags.is_library(source, options):

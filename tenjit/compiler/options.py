@@ -10,6 +10,8 @@ from typing import Any, Self
 from tenjit.compiler.target import CUDA_ARCHS, TARGETS, present_arch
 from tenjit.errors import Error
 
+WEIGHTS = ("f16", "bf16", "q8_0", "q4_0")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,6 +29,8 @@ class Options:
     dynamic: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     #: The arguments of a function whose values select a compilation.
     static: Sequence[str] = ()
+    #: How constant matmul weights are stored: one of `WEIGHTS`. By default, as they are given.
+    weights: str | None = None
     #: For a graph's random ops, which then give the same at each call. By default, a fresh one.
     seed: int | None = None
     #: Whether compilations are looked for in, and saved to, `TENJIT_CACHE_DIR`.
@@ -58,6 +62,7 @@ class Options:
         )
         names = isinstance(self.static, Sequence) and all(isinstance(n, str) for n in self.static)
         self._check("static", names, "a list of argument names")
+        self._check("weights", self.weights in (None, *WEIGHTS), f"one of {', '.join(WEIGHTS)}")
         valid = self.seed is None or (_is_count(self.seed, -(2**63)) and self.seed < 2**64)
         self._check("seed", valid, "an integer of 64 bits")
         self._check("cache", isinstance(self.cache, bool), "True or False")

@@ -8,12 +8,15 @@ from pathlib import Path
 
 from tenjit.compiler import progress
 from tenjit.compiler.codegen.cpu import artifact as cpu_artifact
+from tenjit.compiler.codegen.cpu import quantized_matmul as cpu_quantized
 from tenjit.compiler.codegen.cpu.tile import panel_width
 from tenjit.compiler.codegen.cuda import artifact as cuda_artifact
+from tenjit.compiler.codegen.cuda import quantized_matmul as cuda_quantized
 from tenjit.compiler.codegen.cuda.tile import padded_columns
 from tenjit.compiler.options import Options
 from tenjit.compiler.target import Gpu, Target, find_target
 from tenjit.dialect import Graph
+from tenjit.dialect.types import BFLOAT16, FLOAT16, DType
 from tenjit.passes.choose_layouts import choose_layouts
 from tenjit.passes.compose_views import compose_views
 from tenjit.passes.cse import cse
@@ -26,13 +29,19 @@ from tenjit.passes.fold_padding import fold_padding
 from tenjit.passes.fold_shapes import fold_shapes
 from tenjit.passes.form_scale_bias import form_scale_bias
 from tenjit.passes.fuse import fuse
+from tenjit.passes.limit_attention import limit_attention
 from tenjit.passes.materialize import materialize
+from tenjit.passes.narrow_integers import Quads, narrow_integers
+from tenjit.passes.narrow_weights import narrow_weights
 from tenjit.passes.own_outputs import own_outputs
+from tenjit.passes.pack_quantized import pack_quantized
 from tenjit.passes.pack_weights import pack_weights
 from tenjit.passes.plan_memory import plan_memory
+from tenjit.passes.quantize_weights import quantize_weights
 from tenjit.passes.raise_attention import raise_attention
 from tenjit.passes.raise_gelu import raise_gelu
 from tenjit.passes.raise_norms import raise_norms
+from tenjit.passes.raise_quantized import raise_quantized
 from tenjit.passes.raise_softmax import raise_softmax
 from tenjit.passes.simplify import simplify
 from tenjit.runtime.artifact import Artifact
@@ -42,6 +51,7 @@ PIPELINE: list[Callable[..., None]] = [
     fix_seed,
     dce,
     cse,
+    raise_quantized,
     fold_constants,
     simplify,
     fold_shapes,
@@ -60,8 +70,13 @@ PIPELINE: list[Callable[..., None]] = [
     fold_constants,
     compose_views,
     fold_padding,
+    narrow_integers,
+    narrow_weights,
+    quantize_weights,
+    pack_quantized,
     cse,
     materialize,
+    limit_attention,
     cse,
     pack_weights,
     own_outputs,
@@ -73,6 +88,8 @@ PIPELINE: list[Callable[..., None]] = [
 PASSES = {step.__name__.replace("_", "-"): step for step in PIPELINE}
 PASS_NAMES = [step.__name__.replace("_", "-") for step in PIPELINE]
 
+_HALVES: dict[str | None, DType] = {"f16": FLOAT16, "bf16": BFLOAT16}
+
 
 def run_passes(
     graph: Graph, names: Iterable[str], target: Target | Gpu, options: Options | None = None
@@ -80,6 +97,17 @@ def run_passes(
     for step in map(PASSES.__getitem__, names):
         if step is fix_seed:
             fix_seed(graph, options.seed if options else None)
+        elif step in (raise_quantized, narrow_integers) and isinstance(target, Gpu):
+            continue  # It has no kernel for bytes.
+        elif step is narrow_integers and isinstance(target, Target):
+            narrow_integers(graph, _quads(target))
+        elif step is narrow_weights:
+            narrow_weights(graph, _HALVES.get(options.weights) if options else None)
+        elif step is quantize_weights:
+            quantize_weights(graph, options.weights if options else None)
+        elif step is pack_quantized:
+            on_cpu = partial(cpu_quantized.panel_width, target)
+            pack_quantized(graph, cuda_quantized.panel_width if isinstance(target, Gpu) else on_cpu)
         elif step is materialize:
             materialize(graph, for_gpu=isinstance(target, Gpu))
         elif step is pack_weights:
@@ -87,6 +115,10 @@ def run_passes(
             pack_weights(graph, width)
         else:
             step(graph)
+
+
+def _quads(target: Target) -> Quads:
+    return "all" if target.has_quad_dot else "small" if target.has_small_quad_dot else "none"
 
 
 def build(graph: Graph, options: Options) -> Artifact:

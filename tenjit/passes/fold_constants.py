@@ -7,9 +7,11 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.interpreter import evaluate
+from tenjit.dialect.quantized import Dequantize
 from tenjit.dialect.types import Array
 from tenjit.errors import InputError
 from tenjit.passes.matching import Read, behind_views, unbroadcast
+from tenjit.passes.narrow_weights import stays_narrow
 from tenjit.passes.rewriting import rewrite
 
 #: A fold may handle this many elements, or twice as many as its operands store.
@@ -28,9 +30,11 @@ def _fold(tensor: Tensor) -> Tensor | None:
     operands = tensor.operands
     if any(behind_views(operand).constant is None for operand in operands):
         return None
+    if isinstance(op, Dequantize):
+        return None
     if isinstance(op, ops.View):
         return _fold_view(tensor)
-    if op.variables:
+    if op.variables or stays_narrow(tensor):
         return None
     if isinstance(op, ops.Elementwise):
         shape, reads = unbroadcast(operands, tensor.shape)

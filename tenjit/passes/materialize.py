@@ -10,6 +10,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.groups import is_free
 from tenjit.dialect.types import HALVES, widened
+from tenjit.passes.matching import compactly
 from tenjit.passes.rewriting import rewrite
 
 #: With fewer channels, one place in a window is too short a run for the matrix kernel.
@@ -20,7 +21,7 @@ def materialize(graph: Graph, for_gpu: bool = False) -> None:
     if for_gpu:
         rules = [_matrix_vector_as_reduction, _store_for_tiles]
     else:
-        rules = [_widen_halves, _matrix_vector_as_reduction, _widen_channels, _store_for_rows]
+        rules = [_matrix_vector_as_reduction, _widen_halves, _widen_channels, _store_for_rows]
     rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
 
 
@@ -50,26 +51,30 @@ def _has_contiguous_rows(tensor: Tensor) -> bool:
 def _widen_halves(tensor: Tensor) -> Tensor | None:
     if not isinstance(tensor.op, ops.Matmul | ops.Conv | Attention) or tensor.dtype not in HALVES:
         return None
-    wide = []
-    for operand in tensor.operands:
+    # A product's panels are widened as they are read.
+    operands = tensor.operands
+    for number, operand in enumerate(
+        operands if isinstance(tensor.op, Attention) else operands[:1]
+    ):
         # Behind the view, so that a broadcast stays one.
         base, index = operand.unview()
         dtype = widened(base.dtype)
         known = base.constant
         base = base.astype(dtype) if known is None else base.graph.constant(known, dtype)
-        wide.append(base.view(operand.shape, index))
-    return tensor.graph.emit(tensor.op, *wide).astype(tensor.dtype)
+        operands[number] = base.view(operand.shape, index)
+    return tensor.graph.emit(tensor.op, *operands).astype(tensor.dtype)
 
 
 def _matrix_vector_as_reduction(tensor: Tensor) -> Tensor | None:
     """With one row or column nothing is reused, so packing at run time would only cost."""
     if not isinstance(tensor.op, ops.Matmul):
         return None
-    a, b = tensor.operands
+    (a, b), wide = tensor.operands, widened(tensor.dtype)
     one_row = dims.product(a.shape[:-1] if b.rank == 2 else a.shape[-2:-1]) == 1
     if b.shape[-1] != 1 and not (one_row and b.constant is None):
         return None
-    return fn.reduce(a.unsqueeze(-1) * b.unsqueeze(-3), "sum", [-2])
+    a, b = (compactly(ops.Cast(wide), x) if x.dtype != wide else x for x in (a, b))
+    return fn.reduce(a.unsqueeze(-1) * b.unsqueeze(-3), "sum", [-2]).astype(tensor.dtype)
 
 
 def _widen_channels(tensor: Tensor) -> Tensor | None:

@@ -4,50 +4,82 @@ The op keeps its meaning, as its operand becomes a view that unpacks the panels 
 schedule finds that the view's index map is the one that it wants, and reads the weight in place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
-from tenjit.dialect.types import Array, DType
+from tenjit.dialect.types import INT8, Array, DType
 from tenjit.passes.dce import dce
 from tenjit.passes.materialize import is_depthwise
+from tenjit.passes.narrow_weights import place_of
 
 #: How wide the panels of a matrix with so many columns are.
 PanelWidth = Callable[[DType, int], int]
+#: A row is slower to gather from panels, so a smaller table keeps a copy of its own.
+LEAST_SHARED = 1 << 20
 
 
 def pack_weights(graph: Graph, panel_width: PanelWidth) -> None:
-    packed: dict[tuple[Tensor, int], Tensor] = {}
-    for tensor in graph.tensors():
+    # With its source, whose address nothing else may take meanwhile.
+    packed: dict[Hashable, tuple[Tensor, Array]] = {}
+    tensors = graph.tensors()
+    readers = _gathers_by_table(tensors)
+    for tensor in tensors:
         if not isinstance(op := tensor.op, ops.Matmul | ops.Conv):
             continue
         w = tensor.operands[1]
-        base = w.unview()[0]
         # A broadcast is left to be packed at run time, so that it does not grow.
-        batched = isinstance(op, ops.Matmul) and w.rank > 2
-        if batched or dims.estimate(w.size) > dims.estimate(base.size) or w.size == 0:
+        if dims.estimate(w.size) > dims.estimate(w.unview()[0].size) or w.size == 0:
+            continue
+        if (array := w.constant) is None:
             continue
         groups = op.groups if isinstance(op, ops.Conv) else 1
-        if (w, groups) not in packed and (array := w.constant) is not None:
-            with graph.before(tensor.operation):
+        key = place_of(array), type(op), groups, tensor.operands[0].dtype
+        if key not in packed:
+            tied = readers.pop(place_of(array.T), []) if array.ndim == 2 else []
+            with graph.before(graph.operations()[0] if tied else tensor.operation):
                 dense = graph.constant(array) if is_depthwise(tensor) else None
-                packed[w, groups] = dense or _pack(graph, array, groups, panel_width)
-        if (w, groups) in packed:
-            tensor.operation.operands[1] = packed[w, groups].value
+                view = dense or _pack(tensor, array, groups, panel_width)
+                for gather in tied:
+                    gather.operation.operands[0] = view.transpose([1, 0]).value
+            packed[key] = view, array
+        tensor.operation.operands[1] = packed[key][0].value
     dce(graph)
 
 
-def _pack(graph: Graph, array: Array, groups: int, panel_width: PanelWidth) -> Tensor:
-    """`array`, which is `[*depth, groups * columns]`, over `[groups, panels, *depth, width]`."""
-    *depth, columns = array.shape
+def steps_in_word(left: DType, right: DType) -> int:
+    """How many steps of the depth one lane multiplies at once: two int16, or four bytes."""
+    return 4 // left.itemsize if left != right == INT8 else 1
+
+
+def _gathers_by_table(tensors: list[Tensor]) -> dict[Hashable, list[Tensor]]:
+    found: dict[Hashable, list[Tensor]] = {}
+    for tensor in tensors:
+        if isinstance(tensor.op, ops.Gather) and isinstance(tensor.operands[0].op, ops.Weight):
+            table = tensor.operands[0].constant
+            if table is not None and table.size >= LEAST_SHARED:
+                found.setdefault(place_of(table), []).append(tensor)
+    return found
+
+
+def _pack(product: Tensor, array: Array, groups: int, panel_width: PanelWidth) -> Tensor:
+    """`array`, which is `[*batch, *depth, groups * columns]`, as a view of
+    `[*batch, groups, panels, *depth, width]`. The steps of a word come last."""
+    *lead, columns = array.shape
     columns //= groups
-    width = panel_width(array.dtype, columns)
-    grouped = array.reshape(*depth, groups, columns)
+    batch = array.ndim - 2 if isinstance(product.op, ops.Matmul) else 0
+    word = steps_in_word(product.operands[0].dtype, array.dtype)
+    width = panel_width(array.dtype if word == 1 else product.dtype, columns)
+    grouped = array.reshape(*lead, groups, columns)
     if missing := -columns % width:
         grouped = np.pad(grouped, [(0, 0)] * array.ndim + [(0, missing)])
     # Still a strided view of the source: the one copy is made when the artifact is written.
-    panels = np.moveaxis(grouped.reshape(*depth, groups, -1, width), (-3, -2), (0, 1))
-    *row, filter = indexing.identity(array.shape)
+    split = grouped.reshape(*lead[:-1], lead[-1] // word, word, groups, -1, width)
+    panels = np.moveaxis(split, (-3, -2, -4), (batch, batch + 1, -1))
+    *outer, step, filter = indexing.identity(array.shape)
     group, column = indexing.unravel(filter, (groups, columns))
-    return graph.constant(panels).view(array.shape, [group, column // width, *row, column % width])
+    index = [*outer[:batch], group, column // width, *outer[batch:], step // word, column % width]
+    if word == 1:
+        return product.graph.constant(panels[..., 0]).view(array.shape, index)
+    return product.graph.constant(panels).view(array.shape, [*index, step % word])

@@ -25,8 +25,8 @@ func.func @rows_apart(%arg0: tensor<3x3xf32>) -> tensor<2x3xf32> {
 // -----
 
 // CHECK-LABEL: @halves(
-// CHECK-COUNT-2: tj.cast
-// CHECK: tj.matmul{{.*}} -> tensor<3x3xf32>
+// CHECK-NEXT: %[[A:.*]] = "tj.cast"(%arg0)
+// CHECK-NEXT: "tj.matmul"(%[[A]], %arg1) {{.*}} -> tensor<3x3xf32>
 // CHECK-NEXT: tj.cast{{.*}} -> tensor<3x3xf16>
 func.func @halves(%arg0: tensor<3x3xf16>, %arg1: tensor<3x3xf16>) -> tensor<3x3xf16> {
   %0 = "tj.matmul"(%arg0, %arg1) : (tensor<3x3xf16>, tensor<3x3xf16>) -> tensor<3x3xf16>

@@ -12,9 +12,15 @@ from tenjit.dialect.ops.base import Op
 from tenjit.dialect.ops.elementwise import Add, Binary, Max, Min, Mul
 from tenjit.dialect.types import (
     BOOL,
+    FLOAT32,
     FLOATS,
+    HALVES,
+    INT8,
+    INT16,
+    INT32,
     INT64,
     NUMBERS,
+    UINT8,
     UNSIGNED,
     Array,
     DType,
@@ -28,6 +34,21 @@ _COMBINERS: dict[str, Binary] = {"sum": Add(), "prod": Mul(), "max": Max(), "min
 
 def _wide(x: Array) -> Array:
     return x.astype(widened(x.dtype), copy=False)
+
+
+def _product_type(op: Op, x: TensorType, w: TensorType) -> DType:
+    """That of both operands, unless they are stored in narrower types than they are summed in."""
+    if x.dtype in (UINT8, INT16) and w.dtype == INT8:
+        return INT32
+    if FLOAT32 in (x.dtype, w.dtype) and (x.dtype in HALVES or w.dtype in HALVES):
+        return FLOAT32
+    op.check(x.dtype == w.dtype and x.dtype in NUMBERS, "one type of number", x, w)
+    return x.dtype
+
+
+def _factors(op: Op, x: Array, w: Array) -> list[Array]:
+    dtype = _product_type(op, TensorType(x.shape, x.dtype), TensorType(w.shape, w.dtype))
+    return [factor.astype(widened(dtype), copy=False) for factor in (x, w)]
 
 
 class Combining(Op, abstract=True):
@@ -128,13 +149,13 @@ class Matmul(Op):
     operands = ("a", "b")
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        self.check(a.dtype == b.dtype and a.dtype in NUMBERS, "one type of number", a, b)
+        dtype = _product_type(self, a, b)
         self.check(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], "matrices", a, b)
         self.check(b.shape[:-2] in ((), a.shape[:-2]), "equal leading axes", a, b)
-        return TensorType((*a.shape[:-1], b.shape[-1]), a.dtype)
+        return TensorType((*a.shape[:-1], b.shape[-1]), dtype)
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        return _wide(a) @ _wide(b)
+        return np.matmul(*_factors(self, a, b))
 
 
 class Sliding(Op, abstract=True):
@@ -181,15 +202,16 @@ class Conv(Sliding):
     operands = ("x", "w")
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
-        self.check(x.dtype == w.dtype and x.dtype in NUMBERS, "one type of number", x, w)
+        dtype = _product_type(self, x, w)
         self.check(x.rank == w.rank > 2 and self.groups > 0, "one rank and some groups", x, w)
         self.check(all(isinstance(size, int) and size for size in w.shape), "a fixed filter", w)
         fits = x.shape[-1] == w.shape[-2] * self.groups and w.shape[-1] % self.groups == 0
         self.check(fits, f"channels that fit {self.groups} group(s)", x, w)
-        return TensorType((x.shape[0], *self.result_space(x, w.shape[:-2]), w.shape[-1]), x.dtype)
+        return TensorType((x.shape[0], *self.result_space(x, w.shape[:-2]), w.shape[-1]), dtype)
 
     def evaluate(self, x: Array, w: Array) -> Array:
-        filters = _wide(w).reshape(*w.shape[:-1], self.groups, -1)
+        x, w = _factors(self, x, w)
+        filters = w.reshape(*w.shape[:-1], self.groups, -1)
         products = (
             np.einsum(
                 "...gc,cgf->...gf",

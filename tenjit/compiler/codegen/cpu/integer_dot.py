@@ -4,16 +4,11 @@ Sums wrap, and never saturate. Any number of lanes will do: a long vector is spl
 """
 
 from collections.abc import Callable
-from functools import reduce
-
-import numpy as np
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Value
 from tenjit.compiler.target import Target
-from tenjit.dialect.types import INT32, DType
-
-INT8, UINT8, INT16 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(np.int16)
+from tenjit.dialect.types import INT8, INT16, INT32, UINT8, DType
 
 #: By the number of int32 lanes.
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
@@ -50,13 +45,21 @@ def small_quad_dot(acc: Value, unsigned: Value, signed: Value, target: Target) -
     """
     if target.has_quad_dot or not target.has_small_quad_dot or acc.lanes < 4:
         return quad_dot(acc, unsigned, signed, target)
+    pairs = short_pairs(None, unsigned, signed, target)
+    return pair_dot(acc, pairs, b.constant(0x1_0001, INT32, acc.lanes), target)
+
+
+def short_pairs(acc: Value | None, unsigned: Value, signed: Value, target: Target) -> Value:
+    """The first step of `small_quad_dot`: each int16 of `acc`, plus two products of bytes."""
 
     def pmaddubsw(x: Value, y: Value) -> Value:
         pairs = _x86(_PMADDUBSW[x.lanes], INT16, reinterpret(x, UINT8), reinterpret(y, INT8))
         return reinterpret(pairs, INT32)
 
     pairs = _in_registers(pmaddubsw, _widest(target, "avx512bw"), unsigned, signed)
-    return pair_dot(acc, pairs, b.constant(0x1_0001, INT32, acc.lanes), target)
+    if acc is None:
+        return pairs
+    return reinterpret(reinterpret(acc, INT16) + reinterpret(pairs, INT16), INT32)
 
 
 def reinterpret(value: Value, dtype: DType) -> Value:
@@ -82,11 +85,11 @@ def _in_registers(instruction: Callable[..., Value], lanes: int, *operands: Valu
     if operands[0].lanes <= lanes:
         return instruction(*operands)
     half = operands[0].lanes // 2
-    halves = (
+    low, high = (
         _in_registers(instruction, lanes, *(b.shuffle(x, x, part) for x in operands))
         for part in (range(half), range(half, 2 * half))
     )
-    return reduce(lambda low, high: b.shuffle(low, high, range(2 * half)), halves)
+    return b.shuffle(low, high, range(2 * half))
 
 
 def _x86(name: str, dtype: DType, *operands: Value) -> Value:

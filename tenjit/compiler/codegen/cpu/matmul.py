@@ -19,6 +19,7 @@ from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import is_free
 from tenjit.dialect.indexing import Position
+from tenjit.passes.pack_weights import steps_in_word
 
 #: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
 LEAST_TILES = 12
@@ -50,12 +51,14 @@ class TabledProduct(Product):
         base = self.right.unview()[0]
         step, column, offset = self.right_offset(indexing.identity(self.batch))
         panel, lane = Index("panel", dims.ceildiv(self.columns, width)), Index("within", width)
-        offset = dims.substitute(offset, {column: panel * width + lane})
-        across, *strides = (indexing.stride(offset, axis) for axis in (panel, step, lane))
-        whole = base.shape[-1:] == (width,) and not is_free(base) and (offset - lane) % width == 0
-        return (
-            whole and across is not None and indexing.is_contiguous((step.extent, width), strides)
-        )
+        steps = steps_in_word(self.left.dtype, self.right.dtype)
+        word, part = Index("word", step.extent // steps), indexing.index("part", steps)
+        offset = dims.substitute(offset, {column: panel * width + lane, step: word * steps + part})
+        across, *strides = (indexing.stride(offset, axis) for axis in (panel, word, lane, part))
+        last = (width, steps) if steps > 1 else (width,)
+        whole = base.shape[-len(last) :] == last and (offset - lane * steps - part) % width == 0
+        in_order = indexing.is_contiguous((word.extent, width, steps), strides)
+        return whole and not is_free(base) and across is not None and in_order
 
 
 class TabledMatmul(MatrixProduct, TabledProduct):
@@ -93,11 +96,13 @@ class Blocking:
 
     def __init__(self, kernel: Kernel, product: TabledProduct) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
-        target, size = kernel.target, self.dtype.itemsize
+        target = kernel.target
         self.width = width = panel_width(target, self.dtype, product.columns)
-        self.tile = Tile(kernel.program, target, self.dtype, width)
         self.lanes = target.lanes(self.dtype)
         self.in_place = product.is_packed(width)
+        stored = product.left.dtype, product.right.dtype if self.in_place else self.dtype
+        self.tile = Tile(kernel.program, target, self.dtype, width, stored)
+        left_size, size = (dtype.itemsize for dtype in stored)
 
         # A strip, the one being prefetched, and the rows that pass by share the cache.
         most_steps = max(target.l2_bytes // 4 // (width * size * self.lanes), 1) * self.lanes
@@ -119,7 +124,7 @@ class Blocking:
         # A single strip stays in the cache, and then it is the rows that have to be fetched.
         self.rows_stream = self.strips == self.step_blocks == product.taps == 1
 
-        self.block_tiles = max(target.l2_bytes // 2 // (ROWS * total * size), least)
+        self.block_tiles = max(target.l2_bytes // 2 // (ROWS * total * left_size), least)
         others = dims.maximum(dims.product(product.batch) * self.strips, 1)
         wanted = dims.minimum(dims.ceildiv(WANTED_TASKS, others), self.tiles // LEAST_TILES)
         self.row_blocks = dims.maximum(dims.ceildiv(self.tiles, self.block_tiles), wanted)
@@ -171,7 +176,7 @@ class Blocking:
         """What the product by one panel fetches of the next tile's rows, if they follow these."""
         depth = self.product.depth
         share = ROWS * depth // self.panels
-        following = Pointer.at(table[rows.length - 1], self.dtype) + depth
+        following = Pointer.at(table[rows.length - 1], self.product.left.dtype) + depth
         return Prefetch(following + panel * share, max(self.width * self.panels // ROWS, 1))
 
     def _epilogue(

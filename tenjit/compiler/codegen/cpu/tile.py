@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cpu.multiplier import Multiplier
+from tenjit.compiler.codegen.storage import storage_dtype
 from tenjit.compiler.target import CACHE_LINE, Target
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
@@ -69,6 +71,12 @@ class Tile:
     target: Target
     dtype: DType
     width: int
+    #: The types of the rows and of the panel, where they are not `dtype`.
+    stored: tuple[DType, DType] | None = None
+
+    @property
+    def multiplier(self) -> Multiplier:
+        return Multiplier(self.target, self.dtype, *self.stored or (self.dtype, self.dtype))
 
     @staticmethod
     def count(rows: Dim) -> Dim:
@@ -91,7 +99,7 @@ class Tile:
         """Compute one of the tiles that share `of` rows."""
         a, start, pace = operands.rows, operands.panel, b.number(0)
         if ahead:
-            per_prefetch = UNROLL * self.width * self.dtype.itemsize // self._prefetches
+            per_prefetch = self._turn_bytes // self._prefetches
             start = ahead.start
             pace = b.number(dims.minimum(dims.ceildiv(per_prefetch, ahead.parts), CACHE_LINE))
         left = a.table, a.step, a.taps, a.depth
@@ -101,12 +109,19 @@ class Tile:
                 self._function(rows, a.step if isinstance(a.step, int) else None)(*left, *rest)
 
     @property
+    def _turn_bytes(self) -> int:
+        """How much of the panel a turn of the unrolled loop reads."""
+        return UNROLL * self.width * self.multiplier.steps * self.multiplier.right.itemsize
+
+    @property
     def _prefetches(self) -> int:
         """In a turn of the unrolled loop: enough to fetch a panel in the time of two tiles."""
-        return max(UNROLL * self.width * self.dtype.itemsize // CACHE_LINE // 2, 1)
+        return max(self._turn_bytes // CACHE_LINE // 2, 1)
 
     def _function(self, rows: int, fixed_step: int | None) -> b.Function:
         dtype, width, lanes = self.dtype, self.width, self.target.lanes(self.dtype)
+        multiplier = self.multiplier
+        word = multiplier.steps
         places = [(row, column) for row in range(rows) for column in range(0, width, lanes)]
 
         def body(
@@ -122,21 +137,27 @@ class Tile:
             pace: Value,
         ) -> None:
             sums = {place: b.Cell(b.constant(0, dtype, lanes)) for place in places}
-            length = b.variable(depth)
+            length = b.variable(depth) // word
             stride = b.variable(step) if fixed_step is None else fixed_step
             # Unrolled over a step that is not a constant, the addresses outnumber the registers.
             turns = 0 if fixed_step is None else length // UNROLL
 
             def outer_product(a: list[Pointer], strip: Pointer, k: Dim) -> None:
-                right = {c: (strip + k * width + c).load(lanes) for c in range(0, width, lanes)}
+                starts = {c: strip + (k * width + c) * word for c in range(0, width, lanes)}
+                right = {c: multiplier.columns(start) for c, start in starts.items()}
                 for row, pointer in enumerate(a):
-                    left = pointer[k * stride].spread(lanes)
+                    left = multiplier.row(pointer + k * stride * word)
                     for column, vector in right.items():
-                        sums[row, column].value = b.fma(left, vector, sums[row, column].value)
+                        sums[row, column].value = multiplier.add(
+                            sums[row, column].value, left, vector
+                        )
 
             with b.loop(0, b.variable(taps), carry=[ahead]) as tap:
-                a = [Pointer.at(table[tap.index * ROWS + row], dtype) for row in range(rows)]
-                strip = panel + tap.index * length * width
+                a = [
+                    Pointer.at(table[tap.index * ROWS + row], multiplier.left)
+                    for row in range(rows)
+                ]
+                strip = panel + tap.index * length * width * word
                 with b.loop(0, turns, carry=tap.carry) as turn:
                     for k in range(UNROLL):
                         outer_product(a, strip, turn.index * UNROLL + k)
@@ -153,6 +174,17 @@ class Tile:
             for place, home in homes.items():
                 home.store(sums[place].value)
 
-        parameters = [INT64, None, None, None, dtype, dtype, None, None, b.BYTE, None]
-        name = f"tile_{rows}x{width}_{dtype}_step_{fixed_step}"
+        parameters = [
+            INT64,
+            None,
+            None,
+            None,
+            storage_dtype(multiplier.right),
+            dtype,
+            None,
+            None,
+            b.BYTE,
+            None,
+        ]
+        name = f"tile_{rows}x{width}_{multiplier}_step_{fixed_step}"
         return self.program.shared(name, parameters, body)

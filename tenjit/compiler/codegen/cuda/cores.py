@@ -15,6 +15,7 @@ from tenjit.compiler.codegen.builder import Value
 from tenjit.compiler.codegen.cuda import device, instructions
 from tenjit.compiler.codegen.cuda.kernel import Block
 from tenjit.compiler.codegen.cuda.tile import Tile
+from tenjit.compiler.codegen.storage import from_storage
 from tenjit.dialect import indexing
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import HALVES, DType, widened
@@ -149,10 +150,14 @@ class FmaCores(Cores):
     def _read(self, tile: Tile, share: Share, first: Dim) -> list[list[Value]]:
         """For a vector of steps from `first`, the element of each of the thread's lines."""
         steps = range(vector_lanes(self.dtype))
+
+        def load(line: Dim, step: Dim, lanes: int) -> Value:
+            return from_storage(tile.at(line, step).load(lanes), tile.dtype, self.block.target)
+
         if tile.by_step:
-            lines = [tile.at(line, first).load(len(steps)) for line in share.lines]
+            lines = [load(line, first, len(steps)) for line in share.lines]
             return [[line.lane(step) for line in lines] for step in steps]
-        runs = ([tile.at(at, first + step).load(share.run) for at in share.runs] for step in steps)
+        runs = ([load(at, first + step, share.run) for at in share.runs] for step in steps)
         return [[element for run in step for element in run.unpack()] for step in runs]
 
 

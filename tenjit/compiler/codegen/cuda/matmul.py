@@ -105,7 +105,7 @@ class Blocking:
         batch, top, side = cell[:-2], cell[-2] * tiling.rows, cell[-1] * tiling.columns
         a, w = self._operands(batch)
         left = Tile.new(block, self.dtype, tiling.rows, tiling.steps, a.by_step, STAGES)
-        right = Tile.new(block, self.dtype, tiling.columns, tiling.steps, w.by_step, STAGES)
+        right = Tile.new(block, w.dtype, tiling.columns, tiling.steps, w.by_step, STAGES)
         cores = Cores.of(block, self.dtype, left, right, tiling.warps)
         slices = dims.ceildiv(self.depth, tiling.steps)
         start, stop = (b.named(n * slices // parts, slices + 1) for n in (part, part + 1))

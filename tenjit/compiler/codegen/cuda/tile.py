@@ -32,6 +32,7 @@ def padded_columns(dtype: DType, columns: int) -> int:
 @dataclass(frozen=True)
 class Tile:
     data: Pointer
+    dtype: DType
     lines: int
     steps: int
     #: Whether the steps of a line are adjacent, or else the lines of a step.
@@ -47,7 +48,7 @@ class Tile:
         # An odd number of 16-byte words, so that eight runs in a row start in different banks.
         pitch = length + device.ALIGNMENT // dtype.itemsize
         data = block.shared(storage_dtype(dtype), stages * runs * pitch)
-        return Tile(data, lines, steps, by_step, pitch)
+        return Tile(data, dtype, lines, steps, by_step, pitch)
 
     def stage(self, number: Dim) -> "Tile":
         runs = self.lines if self.by_step else self.steps

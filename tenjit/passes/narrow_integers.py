@@ -1,0 +1,133 @@
+"""Gives an int32 product of bytes, less their zero points, operands that a CPU multiplies fast.
+
+The weights become int8. The other operand becomes uint8 where four products at once are exact, and
+otherwise int16, for two at once. With `x = a - p` and `w = b - q`, sums make up for the offsets:
+
+    x @ w  =  a @ b  -  p * sum(b)  -  sum(x) * q
+"""
+
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import BYTES, INT8, INT16, INT32, UINT8, Array, DType
+from tenjit.passes.matching import Read
+from tenjit.passes.rewriting import rewrite
+
+#: Of which weights the CPU multiplies four at once. Two small ones times 255 fit an int16.
+Quads = Literal["all", "small", "none"]
+_WORD = 4
+
+
+def narrow_integers(graph: Graph, quads: Quads) -> None:
+    rewrite(graph, partial(_narrow, quads), on=ops.Matmul | ops.Conv)
+
+
+def has_integer_kernel(product: Tensor) -> bool:
+    """Whether there is one fixed matrix to a group, and no word of bytes would span two groups."""
+    w = product.operands[1]
+    if dims.variables(*w.shape) or w.size == 0:
+        return False
+    if isinstance(product.op, ops.Conv):
+        return product.op.groups == 1 or w.shape[-2] % _WORD == 0
+    return w.rank == 2 and w.shape[-1] != 1
+
+
+def _narrow(quads: Quads, product: Tensor) -> Tensor | None:
+    (x, w), graph = product.operands, product.graph
+    if x.dtype != INT32 or not has_integer_kernel(product):
+        return None
+    if (left := _unsigned(product)) is None or (right := _signed(w)) is None:
+        return None
+    (a, p), (b, q), op = left, right, product.op
+    assert op is not None
+    missing = -b.shape[-2] % _WORD
+    if missing:
+        b = np.pad(b, [(0, 0)] * (b.ndim - 2) + [(0, missing), (0, 0)])
+    if quads == "none" or (quads == "small" and not _is_small(b)):
+        a = Read(a.tensor.astype(INT16), a.position)
+    stored = a.over(x.shape)
+    filled = fn.pad(stored, [0] * x.rank, [*[0] * (x.rank - 1), missing])
+    if isinstance(op, ops.Conv) and p.scalar != 0:  # Its padding has to stand for zeros of x.
+        edges = ([0, *pads, 0] for pads in (op.pad_before, op.pad_after))
+        filled = fn.pad(filled, *edges, value=p.astype(filled.dtype))
+        none = (0,) * len(op.strides)
+        op = replace(op, pad_before=none, pad_after=none)
+    result = graph.emit(op, filled, graph.constant(b))
+    result = result.view(product.shape, indexing.identity(product.shape))
+    if p.scalar != 0:
+        sums = b.sum(tuple(range(b.ndim - 1)), INT32)
+        known = p.scalar is not None
+        result -= graph.constant(sums * np.int32(p.scalar)) if known else p * graph.constant(sums)
+    if q.any():
+        result -= _sums_of_rows(product, stored.astype(INT32) - p) * graph.constant(q)
+    return result
+
+
+def _unsigned(product: Tensor) -> tuple[Read, Tensor] | None:
+    """The left operand as bytes without a sign, less one int32 or one for each row."""
+    x = product.operands[0]
+    read = Read.of(x)
+    wide, *zeros = read.operands if isinstance(read.op, ops.Sub) else [read]
+    if not isinstance(wide.op, ops.Cast) or (a := wide.operands[0]).tensor.dtype not in BYTES:
+        return None
+    zero = _zero_point(product, zeros[0], a.tensor.dtype) if zeros else x.graph.constant(0, INT32)
+    if zero is None or a.tensor.dtype == UINT8:
+        return zero and (a, zero)
+    moved = Read(a.tensor.astype(UINT8) ^ 0x80, a.position)
+    return moved, zero + 0x80 if zero.scalar is None else zero.like(zero.scalar + 0x80)
+
+
+def _zero_point(product: Tensor, zero: Read, byte: DType) -> Tensor | None:
+    shape, axes = product.operands[0].shape, dims.variables(*zero.position)
+    if isinstance(product.op, ops.Matmul):
+        rows = (*shape[:-1], 1) if axes else ()
+        return None if indexing.identity(shape)[-1] in axes else zero.over(rows)
+    # A convolution pads with it, so it has to be a byte like the rest.
+    if zero.scalar is not None:
+        fits = np.iinfo(byte).min <= zero.scalar <= np.iinfo(byte).max
+    else:
+        fits = isinstance(zero.op, ops.Cast) and zero.operands[0].tensor.dtype == byte
+    return zero.over(()) if fits and not axes else None
+
+
+def _signed(w: Tensor) -> tuple[Array, Array] | None:
+    """Constant weights as int8, less an int32 for each column."""
+    if (weights := w.constant) is None:
+        return None
+    depth = tuple(range(weights.ndim - 1))
+    low, high = weights.min(depth).astype(np.int64), weights.max(depth).astype(np.int64)
+    if (high - low > 255).any():
+        return None
+    shift = np.clip(0, -128 - low, 127 - high).astype(INT32)
+    return (weights + shift if shift.any() else weights).astype(INT8), shift
+
+
+def _is_small(weights: Array) -> bool:
+    if weights.min() >= -64 and weights.max() <= 64:
+        return True
+    even, odd = weights[..., ::2, :], weights[..., 1::2, :]
+    return bool(np.abs(even.astype(INT16) + odd).max() <= 128)
+
+
+def _sums_of_rows(product: Tensor, x: Tensor) -> Tensor:
+    """For each element of `product`, the sum of the elements of `x` that it is made from."""
+    if not isinstance(op := product.op, ops.Conv):
+        return fn.reduce(x, "sum", [-1], keepdims=True)
+    *window, _, filters = map(dims.estimate, product.operands[1].shape)
+    sums = fn.reduce(x.reshape((*x.shape[:-1], op.groups, x.shape[-1] // op.groups)), "sum", [-1])
+    pool = ops.Pool(
+        kind="sum",
+        window=tuple(window),
+        strides=op.strides,
+        dilations=op.dilations,
+        pad_before=op.pad_before,
+        pad_after=op.pad_after,
+    )
+    pooled = x.graph.emit(pool, sums)
+    *pixel, filter = indexing.identity(product.shape)
+    return pooled.view(product.shape, [*pixel, filter // (filters // op.groups)])

@@ -1,0 +1,80 @@
+"""Has float32 products read their constant weights as halves.
+
+Weights that the model gives as halves and casts stay halves, and others are rounded to `storage`.
+"""
+
+from collections.abc import Hashable
+
+import numpy as np
+
+from tenjit.dialect import Graph, Tensor, ops
+from tenjit.dialect.types import FLOAT32, HALVES, Array, DType
+from tenjit.errors import Error
+from tenjit.passes.matching import behind_views
+from tenjit.passes.rewriting import rewrite
+
+
+def narrow_weights(graph: Graph, storage: DType | None = None) -> None:
+    # With its source, whose address nothing else may take meanwhile.
+    rounded: dict[Hashable, tuple[Array, Array]] = {}
+
+    def halves(operand: Tensor, may_round: bool) -> Tensor | None:
+        base, index = operand.unview()
+        if _widens_weights(base):
+            return base.operands[0].view(operand.shape, index)
+        if storage is None or base.dtype != FLOAT32 or (array := base.constant) is None:
+            return None
+        if may_round and place_of(array) not in rounded:
+            narrow = _round(array, storage)
+            rounded.update({place_of(a): (a, n) for a, n in [(array, narrow), (array.T, narrow.T)]})
+        found = rounded.get(place_of(array))
+        return found and graph.constant(found[1]).view(operand.shape, index)
+
+    def multiply(product: Tensor) -> Tensor | None:
+        x, w = product.operands
+        if w.shape[-1] == 1 and (matrix := halves(x, may_round=x.shape[-2] != 1)):
+            return graph.emit(ops.Matmul(), matrix, w)
+        return (weights := halves(w, may_round=True)) and graph.emit(ops.Matmul(), x, weights)
+
+    def gather(rows: Tensor) -> Tensor | None:
+        """A table is rounded only if it is also a product's weights."""
+        table, indices = rows.operands
+        narrow = halves(table, may_round=False)
+        return narrow and rows.op and graph.emit(rows.op, narrow, indices).astype(FLOAT32)
+
+    rewrite(graph, multiply, on=ops.Matmul)
+    rewrite(graph, gather, on=ops.Gather)
+
+
+def stays_narrow(cast: Tensor) -> bool:
+    """Whether this pass will remove the cast, so that folding it would only double its bytes."""
+
+    def is_read_narrow(tensor: Tensor, user: Tensor) -> bool:
+        if isinstance(user.op, ops.View):
+            return not user.is_output and all(is_read_narrow(user, u) for u in user.users)
+        if isinstance(user.op, ops.Matmul):
+            return user.operands[0] != tensor or user.shape[-1] == 1
+        return isinstance(user.op, ops.Gather)
+
+    return _widens_weights(cast) and all(is_read_narrow(cast, user) for user in cast.users)
+
+
+def place_of(array: Array) -> Hashable:
+    """Equal for arrays that are the same elements of the same memory."""
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+def _widens_weights(tensor: Tensor) -> bool:
+    if not isinstance(tensor.op, ops.Cast) or tensor.dtype != FLOAT32:
+        return False
+    source = behind_views(tensor.operands[0])
+    return source.dtype in HALVES and isinstance(source.op, ops.Weight)
+
+
+def _round(weights: Array, storage: DType) -> Array:
+    with np.errstate(over="ignore"):
+        narrow = weights.astype(storage)
+    if (overflowed := np.isinf(narrow)).any() and np.isfinite(weights[overflowed]).any():
+        largest = np.abs(weights[np.isfinite(weights)]).max()
+        raise Error(f"the option weights cannot apply: a weight of {largest:g} overflows {storage}")
+    return narrow

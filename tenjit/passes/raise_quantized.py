@@ -1,0 +1,78 @@
+"""Turns a float product of dequantized operands into an integer product, scaled afterward.
+
+It runs before constants are folded, which would leave the weights as floats.
+"""
+
+from dataclasses import dataclass
+
+from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect.types import BYTES, FLOAT32, INT32
+from tenjit.passes.matching import Read, behind_views, compactly
+from tenjit.passes.narrow_integers import has_integer_kernel
+from tenjit.passes.rewriting import rewrite
+
+#: A sum of more products of bytes could overflow an int32.
+DEEPEST = 2**31 // 255**2
+#: Weights may be this many ops from constants, as when they are quantized in the graph.
+_REACH = 16
+
+
+def raise_quantized(graph: Graph) -> None:
+    rewrite(graph, _in_integers, on=ops.Matmul | ops.Conv)
+
+
+@dataclass(frozen=True)
+class _Dequantized:
+    """`(integers - zero) * scale`"""
+
+    integers: Read
+    zero: Read | None
+    scale: Read
+
+    @staticmethod
+    def match(tensor: Tensor) -> "_Dequantized | None":
+        for steps, scale in Read.of(tensor).orders(ops.Mul):
+            parts = steps.operands if isinstance(steps.op, ops.Sub) else [steps]
+            if all(isinstance(part.op, ops.Cast) for part in parts):
+                integers, *zero = (part.operands[0] for part in parts)
+                if all(x.tensor.dtype == integers.tensor.dtype in BYTES for x in [integers, *zero]):
+                    return _Dequantized(integers, next(iter(zero), None), scale)
+        return None
+
+    @property
+    def axes(self) -> frozenset[dims.Variable]:
+        """Those along which the zero or the scale varies."""
+        return dims.variables(*self.scale.position, *(self.zero.position if self.zero else ()))
+
+    def centred(self, shape: dims.Shape) -> Tensor:
+        wide = compactly(ops.Cast(INT32), self.integers.over(shape))
+        return wide - compactly(ops.Cast(INT32), self.zero.over(shape)) if self.zero else wide
+
+
+def _in_integers(product: Tensor) -> Tensor | None:
+    x, w = product.operands
+    if product.dtype != FLOAT32 or not has_integer_kernel(product) or not _is_constant(w):
+        return None
+    left, right = _Dequantized.match(x), _Dequantized.match(w)
+    if left is None or right is None or dims.estimate(dims.product(w.shape[:-1])) > DEEPEST:
+        return None
+    if left.axes or right.axes - {indexing.identity(w.shape)[-1]}:
+        return None
+    assert product.op is not None
+    sums = product.graph.emit(product.op, left.centred(x.shape), right.centred(w.shape))
+    columns = right.scale.over(w.shape).view(
+        w.shape[-1:], [*[0] * (w.rank - 1), *indexing.identity(w.shape[-1:])]
+    )
+    return sums.astype(FLOAT32) * (left.scale.over(()) * columns)
+
+
+def _is_constant(tensor: Tensor) -> bool:
+    """Whether `fold-constants` will make it one."""
+    front = {tensor}
+    for _ in range(_REACH):
+        bases = {behind_views(each) for each in front}
+        bases = {base for base in bases if not isinstance(base.op, ops.Constant | ops.Weight)}
+        if not all(isinstance(base.op, ops.Elementwise) for base in bases):
+            return False
+        front = {operand for base in bases for operand in base.operands}
+    return not front
