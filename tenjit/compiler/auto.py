@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tenjit.compiler.cache import lookup
@@ -103,6 +103,11 @@ class AutoModel(Model):
     def execute(self, given: Sequence[Any]) -> list[Array]:
         model, given = self._choose(given)
         return model.execute(given)
+
+    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+        """State that has reached the GPU keeps later calls there."""
+        model, given = self._choose(given)
+        return model._advance(given, state)
 
     def ir(self, stage: str) -> str:
         return self._latest.ir(stage)

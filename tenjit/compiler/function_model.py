@@ -51,6 +51,9 @@ class FunctionModel(Model):
     def execute(self, given: Sequence[Any]) -> list[Array]:
         return self._flat.execute(given)
 
+    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+        return self._flat._advance(given, state)
+
     def ir(self, stage: str) -> str:
         return self._flat.ir(stage)
 

@@ -89,6 +89,8 @@ class Artifact:
     late_outputs: tuple[int, ...]
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    #: The pairs of an output and an input that may be one buffer.
+    in_place: tuple[tuple[int, int], ...]
     kernels: tuple[Kernel, ...]
     #: What to say when each condition on the symbols fails.
     requirements: tuple[str, ...]

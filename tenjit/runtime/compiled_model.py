@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,7 @@ ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 #: How many sets of input shapes a model remembers the plan for.
 _PLANS = 256
 _PROFILE_RUNS = 5
+NO_STATE: Mapping[int, int] = {}
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class LinkedModel(Model):
         super().__init__(artifact.inputs, artifact.outputs, artifact.kernels)
         self._linked, self._threads = artifact, threads
         self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
+        self._in_place = frozenset(artifact.in_place)
         #: The arena that calls have turned out to need, where their plan fell short.
         self._room = 0
         # A model for another CPU can still show its IR.
@@ -98,8 +100,13 @@ class LinkedModel(Model):
     def execute(self, given: Sequence[Any]) -> list[Array]:
         return self._run(given)[0]
 
+    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+        return self._run(given, state=state)[0]
+
     @abstractmethod
-    def _run(self, given: Sequence[Any], clocks: int = 0) -> tuple[list[Any], Plan]:
+    def _run(
+        self, given: Sequence[Any], clocks: int = 0, state: Mapping[int, int] = NO_STATE
+    ) -> tuple[list[Any], Plan]:
         """The outputs, and the plan that was followed."""
 
     def plan(self, shapes: tuple[tuple[int, ...], ...]) -> Plan:
@@ -173,10 +180,12 @@ class CompiledModel(LinkedModel):
             pool = pool_address(artifact.runtime_code)
             self._header = [pool, self._threads, address(artifact.weights)]
 
-    def _run(self, given: Sequence[Any], clocks: int = 0) -> tuple[list[Array], Plan]:
+    def _run(
+        self, given: Sequence[Any], clocks: int = 0, state: Mapping[int, int] = NO_STATE
+    ) -> tuple[list[Array], Plan]:
         arrays = inputs.as_arrays(self.inputs, given)
         plan = self.plan(tuple([array.shape for array in arrays]))
-        outputs = self._new_outputs(plan)
+        outputs = self._new_outputs(plan) if not state else self._outputs_over(arrays, plan, state)
         room = max(plan.arena_bytes, self._room)
         arena = self._take_arena(room)
         words = [*self._header, arena[1], room, clocks, 0, 0, 0, *plan.symbols]
@@ -198,6 +207,16 @@ class CompiledModel(LinkedModel):
 
     def _new_outputs(self, plan: Plan) -> list[Array]:
         return new_arrays(self.outputs, plan.output_shapes)
+
+    def _outputs_over(
+        self, arrays: list[Array], plan: Plan, state: Mapping[int, int]
+    ) -> list[Array]:
+        return [
+            arrays[state[n]]
+            if (n, state.get(n)) in self._in_place
+            else new_arrays([info], [shape])[0]
+            for n, (info, shape) in enumerate(zip(self.outputs, plan.output_shapes))
+        ]
 
     def _take_arena(self, size: int) -> tuple[Array, int]:
         if (arena := take(self._arenas)) and arena[0].size >= size:

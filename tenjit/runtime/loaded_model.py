@@ -81,7 +81,8 @@ class LoadedCudaModel(LoadedModel):
         options = {abi.OPTION_GPU: gpu, abi.OPTION_STREAM: stream} if stream else {}
         context = take(idle) or _Context(self._library, options)
         try:
-            outputs = placement.new_outputs(self.outputs, context.plan(list(placement.shapes)))
+            shapes = context.plan(list(placement.shapes))
+            outputs = list(map(placement.new_output, self.outputs, shapes))
             for tensor, buffer in zip(context.tensors, placement.inputs + outputs):
                 tensor.data = buffer.address
                 tensor.device_type = abi.CUDA if buffer.on_gpu else abi.CPU

@@ -33,10 +33,10 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
 
 
 def new_arrays(
-    outputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]
+    outputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]], new: Any = np.empty
 ) -> list[np.ndarray[Any, Any]]:
     try:
-        return [np.empty(shape, info.dtype) for info, shape in zip(outputs, shapes)]
+        return [new(shape, info.dtype) for info, shape in zip(outputs, shapes)]
     except (MemoryError, ValueError) as error:
         raise Error(f"cannot allocate the outputs: {error}") from None
 

@@ -9,6 +9,7 @@ from tenjit.errors import InputError
 from tenjit.runtime.artifact import Artifact, Kernel, TensorInfo
 from tenjit.runtime.inputs import Array, in_order
 from tenjit.runtime.profile import Profile
+from tenjit.runtime.session import Session
 
 
 class Model(ABC):
@@ -52,6 +53,14 @@ class Model(ABC):
             raise InputError(f"run takes a dictionary of inputs, got {type(feeds).__name__}")
         results = self.execute(in_order(self.inputs, (), feeds))
         return {info.name: result for info, result in zip(self.outputs, results)}
+
+    def session(self, state: Mapping[str, str]) -> Session:
+        """A callable that keeps inputs between calls: each takes the output that `state` names."""
+        return Session(self, state)
+
+    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+        """As `execute`. An output in `state` may overwrite its input, and stay on the device."""
+        return self.execute(given)
 
     @abstractmethod
     def execute(self, given: Sequence[Any]) -> list[Array]:

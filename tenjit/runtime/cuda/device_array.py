@@ -31,6 +31,20 @@ class DeviceArray:
             allocations.append(driver.ask("cuMemAlloc_v2", max(self.nbytes, 1)))
         (self._address,) = allocations
 
+    @staticmethod
+    def copy_of(array: Array, gpu: int) -> "DeviceArray":
+        """`array` is row-major."""
+        copy = DeviceArray(array.shape, array.dtype, gpu)
+        copy._transfer("HtoD", copy._address, address(array))
+        return copy
+
+    def _transfer(self, direction: str, destination: int, source: int) -> None:
+        if self.nbytes:
+            with self._context.current():
+                ends = destination, source
+                driver.call(f"cuMemcpy{direction}Async_v2", *ends, self.nbytes, LEGACY_STREAM)
+                driver.call("cuStreamSynchronize", LEGACY_STREAM)
+
     def __repr__(self) -> str:
         return f"<tenjit array {self.dtype}{list(self.shape)} on GPU {self._gpu}>"
 
@@ -59,11 +73,7 @@ class DeviceArray:
         if copy is False:
             raise ValueError("NumPy cannot use an array on a GPU without copying it")
         array = np.empty(self.shape, self.dtype)
-        if self.nbytes:
-            with self._context.current():
-                ends = address(array), self._address
-                driver.call("cuMemcpyDtoHAsync_v2", *ends, self.nbytes, LEGACY_STREAM)
-                driver.call("cuStreamSynchronize", LEGACY_STREAM)
+        self._transfer("DtoH", address(array), self._address)
         return array if dtype is None else array.astype(dtype, copy=False)
 
 

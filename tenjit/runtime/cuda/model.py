@@ -1,14 +1,15 @@
 """A model whose CUDA artifact is linked into this process."""
 
 import ctypes
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from tenjit.runtime import abi
 from tenjit.runtime.artifact import Artifact, Frame
-from tenjit.runtime.compiled_model import ENTRY, LinkedModel, Plan
+from tenjit.runtime.compiled_model import ENTRY, NO_STATE, LinkedModel, Plan
 from tenjit.runtime.cuda.convention import (
     ATTACH_SYMBOL,
     CALL_SYMBOL,
@@ -73,13 +74,21 @@ class CudaModel(LinkedModel):
         #: For each GPU: the model's state there, and the queues that no call is using.
         self._gpus: dict[int, tuple[Any, list[_Queue]]] = {}
 
-    def _run(self, given: Sequence[Any], clocks: int = 0) -> tuple[list[Any], Plan]:
-        placement = Placement(self.inputs, given)
+    def _run(
+        self, given: Sequence[Any], clocks: int = 0, state: Mapping[int, int] = NO_STATE
+    ) -> tuple[list[Any], Plan]:
+        placement = Placement(self.inputs, given, kept=state.values())
         plan = self.plan(placement.shapes)
         device, idle = self._gpus.get(placement.gpu) or self._add_gpu(placement.gpu)
         queue = take(idle) or _Queue(_runtime(self._artifact.runtime_code), device)
+
+        def new_output(number: int, shape: tuple[int, ...]) -> Buffer:
+            if (number, state.get(number)) in self._in_place:
+                return placement.inputs[state[number]]
+            return placement.new_output(self.outputs[number], shape, kept=number in state)
+
         try:
-            outputs = placement.new_outputs(self.outputs, plan.output_shapes)
+            outputs = list(itertools.starmap(new_output, enumerate(plan.output_shapes)))
             buffers = placement.inputs + outputs
             words = [0, 0, 0, 0, max(plan.arena_bytes, self._room), clocks, 0, 0, 0, *plan.symbols]
             words += [buffer.address for buffer in buffers]
@@ -93,7 +102,7 @@ class CudaModel(LinkedModel):
             if self._linked.late_symbols:
                 plan = self._plan_for(self._symbols_in(frame))
                 for number, shape, source in self._late_outputs(frame, plan):
-                    (outputs[number],) = placement.new_outputs([self.outputs[number]], [shape])
+                    outputs[number] = new_output(number, shape)
                     queue.deliver(outputs[number], source)
         finally:
             idle.append(queue)

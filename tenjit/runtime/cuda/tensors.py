@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -27,7 +27,9 @@ class Buffer(NamedTuple):
     on_gpu: bool
 
     @staticmethod
-    def of(array: np.ndarray[Any, Any]) -> "Buffer":
+    def of(array: np.ndarray[Any, Any] | DeviceArray) -> "Buffer":
+        if isinstance(array, DeviceArray):
+            return Buffer(array, array._address, array.shape, array.nbytes, True)
         return Buffer(array, address(array), array.shape, array.nbytes, False)
 
 
@@ -47,17 +49,23 @@ class Foreign(NamedTuple):
 class Placement:
     """With any input on a GPU, the call runs on that GPU, and leaves its results there."""
 
-    def __init__(self, infos: Sequence[TensorInfo], given: Sequence[Any]) -> None:
-        on_gpu = [n for n, x in enumerate(given) if is_on_gpu(x)]
+    def __init__(
+        self, infos: Sequence[TensorInfo], given: Sequence[Any], kept: Iterable[int] = ()
+    ) -> None:
+        """The inputs that are `kept` belong to a session. They move to the GPU, and have no say."""
+        kept = set(kept)
+        on_gpu = [n for n, x in enumerate(given) if n not in kept and is_on_gpu(x)]
         from_torch = [given[n] for n in on_gpu if _is_torch(given[n])]
         self._like = from_torch[0] if from_torch else None
         self._gpu: int | None = None
         #: 0 leaves the choice to the model.
         self.stream = _choose_stream(self._like, [given[n] for n in on_gpu]) if on_gpu else 0
         #: Only torch says on which stream it will use the results and free the inputs.
-        self.must_wait = len(from_torch) < max(len(on_gpu), 1)
+        self.must_wait = len(from_torch) < max(len(on_gpu), 1) or bool(kept)
+        borrowed = {n: self._borrow(infos[n], given[n]) for n in on_gpu}
+        borrowed.update((n, self._keep(given[n])) for n in kept)
         self.inputs = [
-            self._borrow(info, x) if n in on_gpu else Buffer.of(as_array(info, x))
+            borrowed.get(n) or Buffer.of(as_array(info, x))
             for n, (info, x) in enumerate(zip(infos, given, strict=True))
         ]
         self.shapes = tuple([buffer.shape for buffer in self.inputs])
@@ -66,17 +74,17 @@ class Placement:
     def gpu(self) -> int:
         return self._gpu or 0
 
-    def new_outputs(
-        self, infos: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]
-    ) -> list[Buffer]:
-        if not self.stream:
-            return list(map(Buffer.of, new_arrays(infos, shapes)))
-        return [self._new_output(shape, info.dtype) for info, shape in zip(infos, shapes)]
+    def _keep(self, array: Any) -> Buffer:
+        if not isinstance(array, DeviceArray) or array._gpu != self.gpu:
+            array = DeviceArray.copy_of(np.asarray(array), self.gpu)
+        return Buffer.of(array)
 
-    def _new_output(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-        if self._like is None:
-            array = DeviceArray(shape, dtype, self.gpu)
-            return Buffer(array, array._address, shape, array.nbytes, True)
+    def new_output(self, info: TensorInfo, shape: tuple[int, ...], kept: bool = False) -> Buffer:
+        dtype = info.dtype
+        if not (self.stream or kept):
+            return Buffer.of(*new_arrays([info], [shape]))
+        if self._like is None or kept:
+            return Buffer.of(DeviceArray(shape, dtype, self.gpu))
         torch = sys.modules["torch"]
         try:
             tensor = self._like.new_empty(shape, dtype=getattr(torch, _type_name(dtype)))
