@@ -9,10 +9,21 @@ if TYPE_CHECKING:
     from tenjit.compiler.api import compile
     from tenjit.compiler.jit import jit
     from tenjit.compiler.options import Options
+    from tenjit.frontends.numpy.quantized_array import QuantizedArray
     from tenjit.runtime.loaded_model import load
     from tenjit.runtime.model import Model
 
-__all__ = ["Error", "InputError", "Model", "Options", "UnsupportedError", "compile", "jit", "load"]
+__all__ = [
+    "Error",
+    "InputError",
+    "Model",
+    "Options",
+    "QuantizedArray",
+    "UnsupportedError",
+    "compile",
+    "jit",
+    "load",
+]
 
 # Loaded on first use, so that importing tenjit costs nothing.
 _HOMES = {
@@ -20,6 +31,7 @@ _HOMES = {
     "jit": "tenjit.compiler.jit",
     "load": "tenjit.runtime.loaded_model",
     "Options": "tenjit.compiler.options",
+    "QuantizedArray": "tenjit.frontends.numpy.quantized_array",
     "Model": "tenjit.runtime.model",
 }
 

@@ -11,12 +11,15 @@ HEADINGS = {
     "elementwise": "Element-wise",
     "reductions": "Reductions and products",
     "composites": "Composites",
+    "quantized": "Block-quantized matrices",
+    "control": "Control flow",
 }
 INTRODUCTION = """# The ops of `tj`
 
-`python -m tools.op_reference` writes this page from the op classes. Each op but `require` has one
-result. Element-wise operands have one shape or are scalars, and a composite is defined by its
-expansion into the others. [Architecture](architecture.md) describes the types and the syntax.
+`python -m tools.op_reference` writes this page from the op classes. Each op but `require` and
+`bind` has one result. Element-wise operands have one shape or are scalars, and a composite is
+defined by its expansion into the others. [Architecture](architecture.md) describes the types and
+the syntax.
 """
 
 

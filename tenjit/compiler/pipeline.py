@@ -106,8 +106,7 @@ def run_passes(
         elif step is quantize_weights:
             quantize_weights(graph, options.weights if options else None)
         elif step is pack_quantized:
-            on_cpu = partial(cpu_quantized.panel_width, target)
-            pack_quantized(graph, cuda_quantized.panel_width if isinstance(target, Gpu) else on_cpu)
+            pack_quantized(graph, partial(_quantized_width, target))
         elif step is materialize:
             materialize(graph, for_gpu=isinstance(target, Gpu))
         elif step is pack_weights:
@@ -119,6 +118,12 @@ def run_passes(
 
 def _quads(target: Target) -> Quads:
     return "all" if target.has_quad_dot else "small" if target.has_small_quad_dot else "none"
+
+
+def _quantized_width(target: Target | Gpu, bits: int) -> int:
+    if isinstance(target, Gpu):
+        return cuda_quantized.PANEL_WIDTH
+    return cpu_quantized.panel_width(target, bits)
 
 
 def build(graph: Graph, options: Options) -> Artifact:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from tenjit.dialect import dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.tensor import Tensor
-from tenjit.dialect.types import BOOL, FLOATS, TensorType, widened
+from tenjit.dialect.types import BOOL, FLOATS, INT64, TensorType, widened
 
 
 class Composite(ops.Op, abstract=True):
@@ -104,7 +104,7 @@ class Attention(Composite):
     scale: float
     fill: float
     zero_nans: bool
-    operands = ("q", "k", "v", "keep", "bias")
+    operands: ClassVar[tuple[str, ...]] = ("q", "k", "v", "keep", "bias")
 
     def infer(self, *types: TensorType) -> TensorType:
         q, k, v, keep, bias = types
@@ -120,3 +120,19 @@ class Attention(Composite):
         scores = fn.where(keep, fn.matmul(q, k.move_axis(-1, -2)) * self.scale, self.fill) + bias
         weights = Softmax((scores.rank - 1,)).definition(scores)
         return fn.matmul(fn.where(fn.isnan(weights), 0, weights) if self.zero_nans else weights, v)
+
+
+class LimitedAttention(Attention):
+    """Attention that may skip each query's keys from its `reach` on, which have no weight."""
+
+    operands = (*Attention.operands, "reach")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        *others, reach = types
+        self.check(
+            reach == TensorType(others[0].shape[:-1], INT64), "a reach for each query", reach
+        )
+        return super().infer(*others)
+
+    def expand(self, *operands: Tensor) -> Tensor:
+        return super().expand(*operands[:-1])

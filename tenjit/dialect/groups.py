@@ -13,17 +13,20 @@ from functools import cached_property
 from mlir import ir
 
 from tenjit.dialect import indexing, ops
-from tenjit.dialect.composites import Attention
+from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.dialect.graph import Graph
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.tensor import Tensor
 
 #: The ops that decide their kernel's loops.
 ANCHORS = (
     ops.Matmul,
+    QuantizedMatmul,
     ops.Conv,
     Attention,
+    LimitedAttention,
     ops.Pool,
     ops.Reduce,
     ops.Scan,
@@ -140,6 +143,15 @@ class Group:
                 if tensor in inside and not isinstance(tensor.op, until):
                     pending += reads(tensor, position)
         return found
+
+    def can_overwrite(self, tensor: Tensor) -> bool:
+        """Whether it reads each element of `tensor` only where it then writes its result."""
+        if self.anchor is not None or len(self.results) > 1:
+            return self.updated == tensor
+        (result,), (written,) = self.results, self.store_offsets()
+        if (result.size, result.dtype.itemsize) != (tensor.size, tensor.dtype.itemsize):
+            return False
+        return all(read == written for t, read in self.load_offsets(self.stores) if t == tensor)
 
     def store_offsets(self) -> list[Dim]:
         return [indexing.ravel(position, tensor.shape) for tensor, position in self.stores]

@@ -6,7 +6,7 @@ control flow passes on has a slot to itself, and a loop's carry has a spare one 
 
 from mlir import ir
 
-from tenjit.dialect import Graph, Tensor, dims, indexing
+from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.blocks import memory_of, passed, terminator_of
 from tenjit.dialect.graph import CONTROL_FLOW, blocks_of
 from tenjit.dialect.groups import NO_SLOT, Group, groups, is_group
@@ -71,7 +71,7 @@ class Planner:
             return NO_SLOT
         if result in self.kept:
             return self._new_slot(0)
-        if reusable := [tensor for tensor in dying if _can_overwrite(group, tensor)]:
+        if reusable := [tensor for tensor in dying if group.can_overwrite(tensor)]:
             dying.remove(reusable[0])
             return slot_of[reusable[0]]
         size, capacity = dims.estimate(result.type.nbytes), self.capacity
@@ -96,17 +96,6 @@ class Planner:
         spares = []
         for argument, following in zip(body.arguments, passed(self.graph, terminator_of(body))):
             carry, writer = Tensor(self.graph, argument), self.group_of[memory_of(following)]
-            in_place = last_reader.get(carry) is writer and _can_overwrite(writer, carry)
+            in_place = last_reader.get(carry) is writer and writer.can_overwrite(carry)
             spares.append(NO_SLOT if in_place else self._new_slot(0))
         return tuple(spares)
-
-
-def _can_overwrite(group: Group, tensor: Tensor) -> bool:
-    """Whether `group` reads each element of `tensor` only where it then writes its result."""
-    if group.anchor is not None or len(group.results) > 1:
-        return group.updated == tensor
-    ((result, position),) = group.stores
-    if (result.size, result.dtype.itemsize) != (tensor.size, tensor.dtype.itemsize):
-        return False
-    written = indexing.ravel(position, result.shape)
-    return all(read == written for t, read in group.load_offsets(group.stores) if t == tensor)

@@ -49,6 +49,7 @@ INTRINSICS = {
         for level, size in [("ca", 4), ("ca", 8), ("ca", 16), ("cg", 16)]
         for sized in ("", ".s")
     },
+    "nvvm.idp4a.u.s": ("dp4a", 0),
     "nvvm.ex2.approx.ftz.f32": ("ex2", 0),
     "nvvm.cp.async.commit.group": ("commit_group", 0),
     "nvvm.cp.async.wait.group": ("wait_group", 0),

@@ -8,6 +8,7 @@ from tenjit.compiler.codegen.cuda import schedules as cuda
 from tenjit.dialect import ops
 from tenjit.dialect.composites import Rowwise
 from tenjit.dialect.groups import ANCHORS
+from tenjit.dialect.quantized import Dequantize
 
 #: What is emitted by code of its own, and not through a table.
 STRUCTURAL = (
@@ -22,6 +23,7 @@ STRUCTURAL = (
     ops.Holds,
     ops.Rebind,
     ops.Seed,
+    Dequantize,
     ops.View,
     ops.Gather,
     ops.CheckIndex,

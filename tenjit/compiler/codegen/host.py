@@ -16,7 +16,7 @@ from tenjit.compiler.codegen.weights import Weights
 from tenjit.compiler.codegen.work import bytes_moved, flops
 from tenjit.compiler.target import Target
 from tenjit.dialect import Graph, Tensor, dims, ops
-from tenjit.dialect.blocks import Segment, all_segments, defined_symbols, segments
+from tenjit.dialect.blocks import Segment, all_segments, defined_symbols, memory_of, segments
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import Group, is_free, is_group
 from tenjit.dialect.tensor import sources_of
@@ -189,6 +189,18 @@ class Host(ABC, Generic[_Kernel]):
             )
         return self._check(self._conditions(outermost, early=True), self.segments[outermost[0].end])
 
+    def _in_place(self) -> tuple[tuple[int, int], ...]:
+        if len(self.segments) > 1:  # A call may have to start again, from the same inputs.
+            return ()
+        last_reader = {tensor: x.group for x in self.launches for tensor in x.group.inputs}
+        outputs = {memory_of(t): (n, t.type) for n, t in enumerate(self.graph.outputs)}
+        pairs = []
+        for number, tensor in enumerate(self.graph.inputs):
+            if (group := last_reader.get(tensor)) and group.results[0] in outputs:
+                output, type = outputs[group.results[0]]
+                pairs += [(output, number)] * (type == tensor.type and group.can_overwrite(tensor))
+        return tuple(pairs)
+
     def artifact(
         self,
         device: str,
@@ -220,6 +232,7 @@ class Host(ABC, Generic[_Kernel]):
             ),
             inputs=signature(graph.input_names, graph.inputs),
             outputs=signature(graph.output_names, graph.outputs),
+            in_place=self._in_place(),
             kernels=tuple(Kernel(x.kernel.name, _sources(x.group)) for x in self.launches),
             requirements=tuple(self.messages),
             index_checks=tuple(next(iter(x.sources), "a gather") for x in self.index_checks),

@@ -6,6 +6,7 @@ from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import Group
+from tenjit.dialect.quantized import QuantizedMatmul
 
 #: About how many operations a sort spends on each byte of its keys.
 _SORTING_A_BYTE = 8
@@ -20,7 +21,7 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
     counts = []
     for member in members:
         match member.op, member.operands:
-            case ops.Matmul(), [a, _]:
+            case ops.Matmul() | QuantizedMatmul(), [a, *_]:
                 counts.append(2 * member.size * a.shape[-1])
             case ops.Conv(), [_, w]:
                 counts.append(2 * member.size * dims.product(w.shape[:-1]))

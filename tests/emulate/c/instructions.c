@@ -69,6 +69,13 @@ INTRINSIC(ex2) {
     *(uint32_t *)out = result.value < FLT_MIN ? 0 : result.bits & ~1u;
 }
 
+INTRINSIC(dp4a) {
+    const struct { uint8_t a[4]; int8_t b[4]; uint32_t c; } *given = in;
+    uint32_t total = given->c;
+    for (int n = 0; n < 4; n++) total += given->a[n] * given->b[n];
+    *(uint32_t *)out = total;
+}
+
 /* cvt.rn.bf16.f32, which the host's LLVM calls by this name. Both halves return in one register. */
 EXPORT _Float16 __truncsfbf2(float x) {
     union { float value; uint32_t bits; } single = {x};

@@ -6,15 +6,18 @@ and the softmax needs no reduction across lanes.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cpu.decoding import Decoding
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.panel import Panel
 from tenjit.compiler.codegen.cpu.tile import Operands, Rows, Tile, panel_width
 from tenjit.compiler.codegen.elements import point_at
+from tenjit.compiler.codegen.keys import has_no_weights, reach, rescale
 from tenjit.compiler.codegen.math import exp_nonpositive
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing
@@ -29,11 +32,13 @@ SCORE_BYTES = 16 << 10
 def attention(kernel: Kernel, anchor: Tensor) -> None:
     width = panel_width(kernel.target, anchor.dtype, anchor.shape[-2])
 
-    def body(task: Task, *cell: Dim) -> None:
+    def body(task: Task, _: Dim, *cell: Dim) -> None:
         queries = Span.block(cell[-1], width, anchor.shape[-2])
         QueryBlock(task, anchor, cell[:-1], queries, width).run()
 
-    kernel.phase((*anchor.shape[:-2], dims.ceildiv(anchor.shape[-2], width)), body)
+    (decoding := Decoding(kernel, anchor)).schedule()
+    if (tiled := 1 - decoding.chosen) != 0:
+        kernel.phase((tiled, *anchor.shape[:-2], dims.ceildiv(anchor.shape[-2], width)), body)
 
 
 class QueryBlock:
@@ -43,7 +48,7 @@ class QueryBlock:
         assert isinstance(anchor.op, Attention)
         self.task, self.anchor, self.op, self.dtype = task, anchor, anchor.op, anchor.dtype
         self.batch, self.queries, self.width = batch, queries, width
-        self.q, self.k, self.v, self.keep, self.bias = anchor.operands
+        self.q, self.k, self.v, self.keep, self.bias = anchor.operands[:5]
         self.tile = Tile(task.kernel.program, task.kernel.target, self.dtype, width)
         self.block = SCORE_BYTES // self.dtype.itemsize // width // 16 * 16
         self.scores = self._panel(dims.minimum(self.block, self.k.shape[-2]))
@@ -67,14 +72,14 @@ class QueryBlock:
         return panel
 
     def run(self) -> None:
-        count, depth = self.k.shape[-2:]
+        count, depth = reach(self.task, self.anchor, self.batch, self.queries), self.k.shape[-1]
         features = Span.whole(self.v.shape[-1])
         q = self._by_query(self.q, Span.whole(depth), depth)
         self._prefetch()
         for feature in features.each():
             self.result.row(feature).store(b.constant(0, self.dtype, self.width))
         for number in Span.whole(dims.ceildiv(count, self.block)).each():
-            keys = Span.block(number, self.block, count)
+            keys = replace(Span.block(number, self.block, count), extent=self.k.shape[-2])
             self._multiply(
                 lambda key: self.task.address(self.k, (*self.batch, keys.start + key, 0)),  # noqa: B023
                 keys.length,
@@ -158,9 +163,7 @@ class QueryBlock:
                 score += bias(key)
             row.store(score)
             self.highest.value = b.larger(score, self.highest.value)
-        # While every score is -inf, the weights are 0: a later block may hold a key that counts.
-        highest = b.select(self.highest.value.eq(-np.inf), 0, self.highest.value)
-        shrink = exp_nonpositive(before - highest)
+        highest, shrink = rescale(before, self.highest.value)
         total = self._cell(0)
         for key in keys.each():
             row = self.scores.row(key - keys.start)
@@ -173,11 +176,7 @@ class QueryBlock:
 
     def _finish(self, features: Span) -> None:
         total, task = self.total.value, self.task
-        # A total of 0 or NaN means that the query's weights are all NaN, if it has any.
-        nothing = b.number(self.k.shape[-2]).eq(0).spread(self.width)
-        if self.op.zero_nans:
-            nothing = ~(total > 0)
-        factor = 1 / total
+        nothing, factor = has_no_weights(self.op, total, self.k.shape[-2]), 1 / total
         for feature in features.each():
             row = self.result.row(feature)
             row.store(b.select(nothing, 0, row.load(self.width) * factor))

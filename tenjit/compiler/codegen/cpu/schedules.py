@@ -7,19 +7,23 @@ from tenjit.compiler.codegen.cpu.concat import concat
 from tenjit.compiler.codegen.cpu.conv import conv
 from tenjit.compiler.codegen.cpu.loop import loop
 from tenjit.compiler.codegen.cpu.matmul import matmul
+from tenjit.compiler.codegen.cpu.quantized_matmul import quantized_matmul
 from tenjit.compiler.codegen.cpu.reduce import reduce
 from tenjit.compiler.codegen.cpu.scan import scan
 from tenjit.compiler.codegen.cpu.scatter import scatter
 from tenjit.compiler.codegen.cpu.sort import sort
 from tenjit.compiler.codegen.cpu.window import window
 from tenjit.dialect import ops
-from tenjit.dialect.composites import Attention
+from tenjit.dialect.composites import Attention, LimitedAttention
+from tenjit.dialect.quantized import QuantizedMatmul
 
 SCHEDULES: dict[type | None, Callable[..., None]] = {
     None: loop,
     ops.Matmul: matmul,
+    QuantizedMatmul: quantized_matmul,
     ops.Conv: conv,
     Attention: attention,
+    LimitedAttention: attention,
     ops.Pool: window,
     ops.Reduce: reduce,
     ops.Scan: scan,

@@ -15,10 +15,13 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Value
 from tenjit.compiler.codegen.cuda import device, instructions
 from tenjit.compiler.codegen.cuda.cores import STEPS, Cores, Sums, TensorCores
+from tenjit.compiler.codegen.cuda.decoding import Decoding
 from tenjit.compiler.codegen.cuda.kernel import Block, Kernel
 from tenjit.compiler.codegen.cuda.tile import Matrix, Tile
 from tenjit.compiler.codegen.elements import point_at
+from tenjit.compiler.codegen.keys import has_no_weights, reach
 from tenjit.compiler.codegen.math import exp_nonpositive
+from tenjit.compiler.codegen.span import Span
 from tenjit.compiler.target import Gpu
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.composites import Attention
@@ -42,7 +45,7 @@ class Tiling:
     @staticmethod
     def of(anchor: Tensor, gpu: Gpu) -> "Tiling":
         """One that stays within the 99 KB of shared memory that every GPU since sm_80 has."""
-        size, (q, *_, bias) = anchor.dtype.itemsize, anchor.operands
+        size, (q, *_, bias) = anchor.dtype.itemsize, anchor.operands[:5]
 
         def fit(extent: Dim) -> int:
             known = dims.ceildiv(extent, STEPS) * STEPS if isinstance(extent, int) else 64
@@ -61,10 +64,12 @@ def attention(kernel: Kernel, anchor: Tensor) -> None:
     tiling, (*batch, queries, width) = Tiling.of(anchor, kernel.target), anchor.shape
     grid = *batch, dims.ceildiv(queries, tiling.queries), dims.ceildiv(width, tiling.width)
 
-    def body(block: Block, *cell: Dim) -> None:
+    def body(block: Block, _: Dim, *cell: Dim) -> None:
         QueryBlock(anchor, tiling, block, *cell).run()
 
-    kernel.launch(grid, WARPS * device.WARP, body, all_registers=True)
+    (decoding := Decoding(kernel, anchor)).schedule()
+    if (tiled := 1 - decoding.chosen) != 0:
+        kernel.launch((tiled, *grid), WARPS * device.WARP, body, all_registers=True)
 
 
 class QueryBlock:
@@ -73,7 +78,7 @@ class QueryBlock:
         self.anchor, self.op, self.tiling, self.block = anchor, anchor.op, tiling, block
         self.batch, self.dtype = cell[:-2], widened(anchor.dtype)
         self.first_query, self.first_feature = cell[-2] * tiling.queries, cell[-1] * tiling.width
-        q, k, v, self.keep, self.bias = anchor.operands
+        q, k, v, self.keep, self.bias = anchor.operands[:5]
         (self.queries, depth), (self.keys, self.width) = q.shape[-2:], v.shape[-2:]
         self.slices = dims.ceildiv(depth, tiling.depth)
 
@@ -96,7 +101,11 @@ class QueryBlock:
         if self.slices == 1:
             self.q.fetch(self.block, self.q_tile, self.first_query, 0)
             self.k.fetch(self.block, self.k_tile, 0, 0)
-        tiles = dims.ceildiv(self.keys, self.tiling.keys)
+        stop = dims.minimum(self.first_query + self.tiling.queries, self.queries)
+        count = reach(
+            self.block, self.anchor, self.batch, Span(self.first_query, stop, self.queries)
+        )
+        tiles = dims.ceildiv(count, self.tiling.keys)
         with b.loop(0, tiles, self.weighing.zeros()) as turn:
             first_key = turn.index * self.tiling.keys
             _await_tiles()
@@ -182,8 +191,7 @@ class QueryBlock:
         rows = []
         for row, ours in zip(sums, self.totals):
             total = self.scoring.across_columns(ours.value, Value.__add__)
-            # A total of 0 or NaN means that the query's weights are all NaN, if it has any.
-            nothing = ~(total > 0) if self.op.zero_nans else b.number(self.keys).eq(0)
+            nothing = has_no_weights(self.op, total, self.keys)
             rows.append(b.select(nothing, 0, row * (1 / total)))
         corner, shape = (self.first_query, self.first_feature), (self.queries, self.width)
         for query, feature, value in self.weighing.sweep(rows, corner, shape):

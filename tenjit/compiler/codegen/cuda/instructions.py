@@ -59,6 +59,13 @@ def pack_halves(pair: Value, dtype: DType) -> Value:
     return Value(_bitcast(halves, b.mlir_type(INT32)), INT32)
 
 
+def dp4a(unsigned: Value, signed: Value, total: Value) -> Value:
+    """`total` plus the four products of the bytes of two words."""
+    return Value(
+        _call("idp4a.u.s", [total.type], [unsigned.ssa, signed.ssa, total.ssa]).result, INT32
+    )
+
+
 def ex2(x: Value) -> Value:
     """`2**x` to about 22 bits, with subnormal results flushed to 0."""
     if x.lanes > 1:

@@ -1,0 +1,170 @@
+"""Block-quantized matrices. Every format is held as the same five *planes*, and means
+
+    (code - zero) * scale * subscale + offset * suboffset
+
+The first plane packs the unsigned codes into words. An entry of any other serves an equal share of
+its row, or is a scalar where the format has no such plane.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tenjit.dialect import dims, indexing, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import Composite
+from tenjit.dialect.graph import Graph
+from tenjit.dialect.tensor import Tensor, elementwise
+from tenjit.dialect.types import FLOAT16, FLOAT32, Array, DType, TensorType
+from tenjit.errors import InputError
+
+#: So many codes take as many words as each has bits. Activations get a scale for each such block.
+BLOCK = 32
+PLANES = ("words", "scales", "subscales", "offsets", "suboffsets")
+#: What a plane is where a format lacks it.
+ABSENT = {"subscales": 1, "offsets": 0, "suboffsets": 1}
+INT8: DType = np.dtype(np.int8)
+WORD: DType = np.dtype(np.uint32)
+
+
+class Field(NamedTuple):
+    """Some bits of each code. A *quad* is four neighbouring codes, which keep to one byte each,
+    so that a shift and a mask make of a word what an integer dot product takes."""
+
+    place: int
+    width: int
+
+    @staticmethod
+    def all_of(bits: int) -> list["Field"]:
+        widths = [width for width in (8, 4, 2, 1) if bits & width]
+        return [Field(sum(widths[:n]), width) for n, width in enumerate(widths)]
+
+    def word(self, quad: Any) -> Any:
+        return self.place + quad // (8 // self.width)
+
+    def shift(self, quad: Any) -> Any:
+        return quad % (8 // self.width) * self.width
+
+    @property
+    def mask(self) -> int:
+        return ((1 << self.width) - 1) * 0x0101_0101
+
+
+def scaled(codes: Tensor, zero: int, scales: Tensor, **finer: Tensor) -> Tensor:
+    """The values that `codes` stand for, given the planes that the format has."""
+
+    def spread(plane: Tensor) -> Tensor:
+        *row, column = indexing.identity(codes.shape)
+        share = codes.shape[-1] // plane.shape[-1]
+        return plane.view(codes.shape, [*row, column // share]).astype(FLOAT32)
+
+    def product(coarse: Tensor, fine: str) -> Tensor:
+        return spread(coarse) * spread(finer[fine]) if fine in finer else spread(coarse)
+
+    values = (codes.astype(FLOAT32) - zero) * product(scales, "subscales")
+    return values + product(finer["offsets"], "suboffsets") if "offsets" in finer else values
+
+
+class Dequantize(Composite):
+    """The float32 rows that the planes of a block-quantized matrix stand for."""
+
+    bits: int
+    zero: int
+    operands = PLANES
+
+    def infer(self, words: TensorType, *planes: TensorType) -> TensorType:
+        fits = 0 < self.bits <= 8 and words.dtype == WORD and words.rank > 0
+        self.check(fits and words.shape[-1] % self.bits == 0, "whole blocks of words", words)
+        length = words.shape[-1] // self.bits * BLOCK
+        for plane in (planes[0], *(plane for plane in planes[1:] if plane.rank)):
+            fits = plane.rank == words.rank and plane.shape[:-1] == words.shape[:-1]
+            self.check(fits and length % (plane.shape[-1] * 16) == 0, "equal shares", words, plane)
+        return TensorType((*words.shape[:-1], length), FLOAT32)
+
+    def expand(self, *operands: Tensor) -> Tensor:
+        words, scales, *others = operands
+        graph, shape = words.graph, (*words.shape[:-1], words.shape[-1] // self.bits, BLOCK)
+        *row, block, place = indexing.identity(shape)
+        quads, bytes = np.divmod(np.arange(BLOCK), 4)
+        codes = words.like(0)
+        for field in Field.all_of(self.bits):
+            word = words.view(shape, [*row, block * self.bits + field.word(place // 4)])
+            shifts = graph.constant(8 * bytes + field.shift(quads), WORD)
+            part = elementwise(ops.ShiftRight(), word, shifts) & (1 << field.width) - 1
+            codes = codes | part * (1 << field.place)
+        codes = codes.reshape((*shape[:-2], shape[-2] * BLOCK)).astype(np.dtype(np.int32))
+        finer = {name: plane for name, plane in zip(PLANES[2:], others) if plane.rank}
+        return scaled(codes, self.zero, scales, **finer)
+
+
+class QuantizedMatmul(Composite):
+    """`x @ dequantize(planes)[:columns].T`, for an `x` of int8 `codes` with a step for each block.
+
+    `sums` holds the sum of `x` over each run of elements that share all their scales.
+    """
+
+    bits: int
+    zero: int
+    columns: int
+    operands = ("codes", "steps", "sums", *PLANES)
+
+    def infer(self, *types: TensorType) -> TensorType:
+        codes, steps, sums, *planes = types
+        rows, depth = (matrix := Dequantize(self.bits, self.zero).infer(*planes)).shape
+        fits = codes.dtype == INT8 and codes.shape[-1:] == (depth,)
+        self.check(fits and dims.is_nonnegative(rows - self.columns), "int8 rows", codes, matrix)
+        for plane, run in (steps, BLOCK), (sums, run_length(depth, *planes[1:])):
+            wanted = TensorType((*codes.shape[:-1], depth // run), FLOAT32)
+            self.check(plane == wanted, str(wanted), plane)
+        return TensorType((*codes.shape[:-1], self.columns), FLOAT32)
+
+    def expand(self, *operands: Tensor) -> Tensor:
+        codes, steps, _, *planes = operands
+        matrix = Dequantize(self.bits, self.zero).expand(*planes).narrow(0, 0, self.columns)
+        return fn.matmul(scaled(codes, 0, steps), matrix.move_axis(0, 1))
+
+
+def run_length(depth: dims.Dim, *planes: TensorType) -> int:
+    """How many neighbouring elements of a block share all their scales."""
+    return min(BLOCK, *(dims.estimate(depth // plane.shape[-1]) for plane in planes if plane.rank))
+
+
+@dataclass(frozen=True)
+class Planes:
+    """A constant matrix, or a stack of them."""
+
+    bits: int
+    zero: int
+    arrays: dict[str, Array]
+
+    @staticmethod
+    def of(codes: Array, bits: int, zero: int, **others: Array) -> "Planes":
+        quads = np.ascontiguousarray(codes, np.uint8).view("<u4").reshape(-1, BLOCK // 4)
+        words = np.zeros((len(quads), bits), WORD)
+        for field in Field.all_of(bits):
+            for quad in range(BLOCK // 4):
+                part = quads[:, quad] >> field.place & field.mask
+                words[:, field.word(quad)] |= part << field.shift(quad)
+        shape = (*codes.shape[:-1], codes.shape[-1] // BLOCK * bits)
+        return Planes(bits, zero, {"words": words.reshape(shape), **others})
+
+    @staticmethod
+    def rounded(values: Array, format: str) -> "Planes":
+        """The nearest to `values` in "q8_0" or "q4_0", with the scales that GGUF's tools choose."""
+        blocks = values.astype(FLOAT32).reshape(*values.shape[:-1], -1, BLOCK)
+        peak = np.take_along_axis(blocks, abs(blocks).argmax(-1, keepdims=True), -1)
+        bits, scales = (8, abs(peak) / 127) if format == "q8_0" else (4, peak / -8)
+        if not (abs(scales) <= np.finfo(FLOAT16).max).all():
+            raise InputError(f"{format} cannot hold a value of {abs(peak).max()}")
+        zero = 1 << bits - 1
+        with np.errstate(divide="ignore", over="ignore"):
+            steps = blocks * np.nan_to_num(1 / scales, posinf=0, neginf=0)
+        codes = np.minimum(steps + np.float32(zero + 0.5), 2 * zero - 1).astype(np.uint8)
+        return Planes.of(
+            codes.reshape(values.shape), bits, zero, scales=scales[..., 0].astype(FLOAT16)
+        )
+
+    def trace(self, graph: Graph) -> Tensor:
+        planes = (graph.constant(self.arrays.get(name, ABSENT.get(name))) for name in PLANES)
+        return graph.emit(Dequantize(self.bits, self.zero), *planes)

@@ -1,0 +1,58 @@
+"""Attention that skips masked keys, and that splits the keys when it has few queries."""
+
+import numpy as np
+import pytest
+
+from tenjit.dialect.composites import Attention
+from tests.e2e.harness import GPU, assert_close, compile_graph, cpu, random, trace
+
+F = np.float32
+LOWEST = np.finfo(F).min
+
+
+def attend(q, k, v, keep, bias, fill, zero_nans):
+    with np.errstate(invalid="ignore"):
+        scores = np.where(keep, q @ k.swapaxes(-1, -2) / 8, F(fill)) + bias
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf), dtype=float)
+        weights /= weights.sum(-1, keepdims=True)
+    return (np.nan_to_num(weights) if zero_nans else weights) @ v
+
+
+@pytest.mark.parametrize(
+    ("target", "depth", "fill", "zero_nans"),
+    [
+        (cpu("x86-64-v3"), 64, -np.inf, False),
+        (cpu("x86-64-v4"), 128, LOWEST, False),
+        (GPU, 64, -np.inf, True),
+        pytest.param(cpu("x86-64"), 20, -np.inf, True, marks=pytest.mark.slow),
+        pytest.param(GPU, 128, LOWEST, False, marks=pytest.mark.slow),
+    ],
+)
+def test_any_count_of_queries_over_a_partly_filled_cache(target, depth, fill, zero_nans):
+    def traced(q, k, v, keep, bias):
+        scores = (*q.shape[:-1], k.shape[-2])
+        op = Attention(1 / 8, float(fill), zero_nans)
+        return q.graph.emit(op, q, k, v, keep.broadcast_to(scores), bias.broadcast_to(scores)) * 2
+
+    heads = [([2, name, depth], F) for name in ("queries", "keys", "keys")]
+    graph = trace(traced, *heads, (["queries", "keys"], bool), (["keys"], F))
+    model = compile_graph(graph, target)
+    assert "tj.limited_attention" in model.ir("fused")
+    for queries, keys, past in (
+        (1, 1, 0),
+        (1, 700, 290),
+        (7, 45, 38),
+        (9, 300, 3),
+        (40, 333, 250),
+        (2, 0, 0),
+    ):
+        q, k, v = random(2, queries, depth), random(2, keys, depth, seed=1), random(2, keys, depth)
+        keep = np.arange(keys) <= np.arange(queries)[:, None] + past
+        bias = np.where(np.arange(keys) % 7 == 5, -np.inf, random(keys)).astype(F)
+        want = attend(q, k, v, keep, bias, fill, zero_nans) * 2
+        unfilled = k.copy(), v.copy()
+        for cache in unfilled:
+            cache[:, past + queries + 64 :] = np.nan  # Only what is skipped can hold this.
+        assert_close(model(q, *unfilled, keep, bias), want)
+        keep[-1], keep[0, : past // 2] = False, False  # No key at all, and none in the first parts.
+        assert_close(model(q, k, v, keep, bias), attend(q, k, v, keep, bias, fill, zero_nans) * 2)
