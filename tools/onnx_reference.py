@@ -18,20 +18,18 @@ def _listed(names):
 
 
 def op_table():
-    """A row for each file of definitions."""
-    families = {}
-    for name, versions in sorted(DEFINITIONS.items()):
-        family = versions[0].function.__module__.rpartition(".")[2].replace("_", " ").capitalize()
-        families.setdefault(family, []).append(name)
+    domains = {}
+    for domain, _, op_type in sorted(name.rpartition(".") for name in DEFINITIONS):
+        domains.setdefault(f"`{domain}`" if domain else "Default", []).append(op_type)
     others = {
         schema.name: schema.has_function or schema.has_context_dependent_function
         for schema in onnx.defs.get_all_schemas()
         if not schema.domain and schema.name not in DEFINITIONS
     }
-    rows = sorted(families.items())
-    rows.append(("Expanded from ONNX's own functions", sorted(filter(others.get, others))))
-    lines = ["| family | ops |", "| --- | --- |"]
-    lines += [f"| {family} | {_listed(names)} |" for family, names in rows]
+    rows = list(domains.items())
+    rows.insert(1, ("Default, by ONNX's own function bodies", sorted(filter(others.get, others))))
+    lines = ["| domain | ops |", "| --- | --- |"]
+    lines += [f"| {domain} | {_listed(names)} |" for domain, names in rows]
     missing = sorted(name for name, expands in others.items() if not expands)
     return "\n".join(
         [*lines, "", f"The rest of the default domain is refused: {_listed(missing)}."]

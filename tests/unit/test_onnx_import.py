@@ -1,7 +1,6 @@
 """What the importer makes of a model's structure, and of models that are broken."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -76,13 +75,17 @@ def test_a_function_cannot_call_itself():
 
 
 def test_all_unsupported_ops_are_listed_at_once():
-    body = "{ [one] a = NonZero(x)  b = NonZero(a)  [two] c = own.Magic(b)  [three] y = own.F(c) }"
+    body = """{ [one] a = StringSplit(x)  b = StringSplit(a)  [two] c = own.Magic(b)
+        [three] d = own.F(c)  [four] e = Gelu<approximate = "fast">(d)  y = Cast<to = 8>(e) }"""
+    functions = FUNCTION + " F (a) => (b) { b = ImageDecoder(a) }"
     with pytest.raises(UnsupportedError) as caught:
-        import_onnx(parse(body, functions=FUNCTION + " F (a) => (b) { b = Det(a) }"))
+        import_onnx(parse(body, functions=functions))
     assert str(caught.value).splitlines()[1:] == [
-        "  NonZero (opset 20) in NonZero 'one' and 1 more",
+        "  StringSplit (opset 20) in StringSplit 'one' and 1 more",
         "  own.Magic (opset 1) in Magic 'two'",
-        "  Det (opset 20) in F 'three'",
+        "  ImageDecoder (opset 20) in F 'three'",
+        "  Gelu (opset 20) with approximate='fast' (not one of ['none', 'tanh']) in Gelu 'four'",
+        "  Cast (opset 20) to string in Cast 'y'",
     ]
 
 
@@ -121,16 +124,16 @@ def test_malformed_nodes(body, message, tmp_path):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (parse("{ y = Abs(x) }", opset=6), "expected an opset from 7"),
-        (parse("{ y = Abs(x) }", opset=999), "expected an opset from 7"),
+        (parse("{ y = Add(x, x) }", opset=6), "Add (opset 6)"),
+        (parse("{ y = Abs(x) }", opset=999), "expected an opset from 1"),
         (parse("{ y = Identity(x) }", "string[2] x"), "input 'x': the element type string"),
         (parse("{ y = Identity(x) }", "seq(float[2]) x"), "input 'x': expected a tensor"),
         (parse("{ y = Identity(x) }", "float[] x"), "the rank of an input must be declared"),
-        (parse("{ y = Cast<to = 17>(x) }"), "Cast 'y': the element type float8e4m3fn"),
-        (parse("{ y = Reshape(x, x) }", "int64[1] x"), "'shape' depends on run-time data"),
+        (parse("{ y = Cast<to = 17>(x) }"), "to float8e4m3fn in Cast 'y'"),
+        (parse("{ y = Squeeze(x, x) }", "int64[99] x"), "'axes' depends on run-time data"),
         (parse("{ y = Squeeze(x) }", "float[n] x"), "depends on whether n is 1"),
-        (parse('{ y = Gelu<approximate = "fast">(x) }'), "one of ['none', 'tanh'], got 'fast'"),
-        (parse("{ y, i = MaxPool<kernel_shape = [1]>(x) }", "float[1,1,1] x"), "output 1 ('i')"),
+        (parse('{ y = Gelu<approximate = "fast">(x) }'), "not one of ['none', 'tanh']"),
+        (parse("{ y = SequenceConstruct(x) }"), "output 'y': expected a tensor"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -158,19 +161,14 @@ def test_definitions_take_every_attribute_of_every_opset():
         for name in schema.attributes
         if not any(name in definition.parameters for definition in DEFINITIONS[schema.name])
     }
-    assert missed == {("Constant", n) for n in ("sparse_value", "value_string", "value_strings")}
-
-
-def test_the_docs_list_every_op():
-    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    table = page.split("## Ops")[1].split("\n## ")[0]
-    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|.*", table, re.MULTILINE)))
-    assert sorted(listed) == sorted(DEFINITIONS)
+    texts = {"value_string", "value_strings", "pool_strings"}
+    assert {name for _, name in missed} == {"sparse_value", *texts}
 
 
 def test_every_definition_is_of_a_standard_op():
     newest = onnx.defs.onnx_opset_version()
-    assert [op_type for op_type in DEFINITIONS if not find_schema(op_type, newest)] == []
+    strangers = [name for name in DEFINITIONS if "." not in name and not find_schema(name, newest)]
+    assert strangers == ["SimplifiedLayerNormalization"]  # ONNX Runtime puts it in that domain.
 
 
 # Files

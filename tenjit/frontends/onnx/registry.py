@@ -106,6 +106,11 @@ class Definition:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
+    def choices(self, name: str) -> tuple[Any, ...]:
+        """The values that an attribute may have, if they are listed."""
+        wanted = _wanted(self.parameters[name].annotation)
+        return typing.get_args(wanted) if typing.get_origin(wanted) is Literal else ()
+
     def __call__(
         self, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
     ) -> Sequence[Value]:
@@ -120,7 +125,9 @@ class Definition:
         for name, value in arguments.items():
             if name not in self.parameters:
                 raise UnsupportedError(f"the attribute {name!r} is not supported")
-            arguments[name] = _convert(node, name, value, self.parameters[name].annotation)
+            if (choices := self.choices(name)) and value not in choices:
+                raise UnsupportedError(f"{name} must be one of {list(choices)}, got {value!r}")
+            arguments[name] = _convert(node, name, value, _wanted(self.parameters[name].annotation))
         if "node" in self.parameters:
             arguments["node"] = node
         # An op outside the standard has no schema to say this.
@@ -132,11 +139,12 @@ class Definition:
         return [result] if isinstance(result, Value) else result
 
 
-def _convert(node: Node, name: str, value: Any, annotation: Any) -> Any:
+def _wanted(annotation: Any) -> Any:
     union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    wanted = typing.get_args(annotation)[0] if union else annotation
-    if typing.get_origin(wanted) is Literal and value not in (choices := typing.get_args(wanted)):
-        raise UnsupportedError(f"{name} must be one of {list(choices)}, got {value!r}")
+    return typing.get_args(annotation)[0] if union else annotation
+
+
+def _convert(node: Node, name: str, value: Any, wanted: Any) -> Any:
     if not isinstance(value, Tensor) or wanted not in (Ints, Floats, Sizes, int, bool):
         return bool(value) if wanted is bool else value
     if wanted == Sizes:

@@ -89,6 +89,10 @@ class Schema:
             if formal.required and name not in given:
                 raise ModelError(f"the attribute {name!r} is required")
 
+    def takes(self, attribute: AttributeProto) -> bool:
+        formal = self._attributes.get(attribute.name)
+        return formal is not None and attribute.type == formal.type.value  # type: ignore[attr-defined]
+
     @property
     def defaults(self) -> list[AttributeProto]:
         values = (formal.default_value for formal in self._attributes.values())

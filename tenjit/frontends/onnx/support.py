@@ -8,6 +8,7 @@ from onnx import FunctionProto, ModelProto, NodeProto
 
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.onnx import ops  # noqa: F401  (registers the definitions)
+from tenjit.frontends.onnx.files import ELEMENT_TYPES
 from tenjit.frontends.onnx.nodes import describe, subgraphs
 from tenjit.frontends.onnx.registry import OLDEST_OPSET, Definition, find_definition, full_name
 from tenjit.frontends.onnx.schemas import Schema, find_schema
@@ -17,6 +18,12 @@ Opsets: TypeAlias = Mapping[str, int]
 
 #: ONNX Runtime's optimiser writes these into the standard's domain, whatever the opset.
 _STRAYS = ("LayerNormalization", "SimplifiedLayerNormalization")
+
+_OTHER_TYPES = {
+    code: name.lower()
+    for name, code in onnx.TensorProto.DataType.items()
+    if code and code not in ELEMENT_TYPES
+}
 
 
 def _domain(name: str) -> str:
@@ -81,18 +88,39 @@ class Support:
         self, node: NodeProto, opsets: Opsets, callers: tuple[FunctionProto, ...] = ()
     ) -> Iterator[str]:
         schema = schema_for(node, opsets)
-        if self.definition(node, opsets) or (schema and schema.has_tailored_body):
+        domain = _domain(node.domain)
+        name = f"{full_name(domain, node.op_type)} (opset {opsets.get(domain, '?')})"
+        if definition := self.definition(node, opsets):
+            yield from (f"{name} {form}" for form in _missing_forms(node, definition, schema))
+            return
+        if schema and schema.has_tailored_body:
             return
         function = schema.fixed_body() if schema else self.local_function(node)
         if function is None:
-            domain = _domain(node.domain)
-            yield f"{full_name(domain, node.op_type)} (opset {opsets.get(domain, '?')})"
+            yield name
         elif function in callers:
             raise ModelError(f"the function {function.name!r} calls itself")
         else:
             inner_opsets = {**opsets, **opsets_of(function)}
             for inner in _with_nested(function.node):
                 yield from self._missing(inner, inner_opsets, (*callers, function))
+
+
+def _missing_forms(node: NodeProto, definition: Definition, schema: Schema | None) -> Iterator[str]:
+    """What the attributes alone show to be beyond `definition`."""
+    for attribute in node.attribute:
+        name = attribute.name
+        if attribute.ref_attr_name or (schema and not schema.takes(attribute)):
+            continue  # That is for the caller to fill in, or for the schema to reject.
+        if name not in definition.parameters:
+            yield f"with the attribute {name!r}"
+        elif choices := definition.choices(name):
+            given = onnx.helper.get_attribute_value(attribute)
+            given = given.decode(errors="replace") if isinstance(given, bytes) else given
+            if given not in choices:
+                yield f"with {name}={given!r} (not one of {list(choices)})"
+        elif (node.op_type, name) == ("Cast", "to") and attribute.i in _OTHER_TYPES:
+            yield f"to {_OTHER_TYPES[attribute.i]}"
 
 
 def _with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:

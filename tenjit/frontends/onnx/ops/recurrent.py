@@ -80,9 +80,9 @@ def _recurrence(op_type: str, gates: int, usual: Sequence[str]) -> Callable[...,
         expect(len(names) >= len(usual) * len(ways), f"{len(usual)} activation(s) a direction")
         functions = _activations(names, activation_alpha, activation_beta)
         if sequence_lens:
-            spare = fn.minimum(sequence_lens, steps - sequence_lens)
-            least = fn.reduce(spare, "min", range(spare.rank))
-            control.bind_sizes(least, "a sequence's length must be from 0 to that of the input")
+            misfit = (sequence_lens < 0) | (sequence_lens > steps)
+            [misfits] = control.bind_sizes(fn.reduce(misfit, "max", range(misfit.rank)), "")
+            x.graph.require(misfits, "a sequence's length must be from 0 to that of the input")
 
         def of_way(number: int, name: str, tensor: Tensor, *shape: Any) -> Tensor:
             message = f"expected {name} of shape {[len(ways), *shape]}, got {tensor.type}"
