@@ -65,6 +65,11 @@ def test_the_quantized_ops_of_onnx_runtime():
     op.MatMulNBits(x, codes(3, 3, 8), scales(9), codes(6), "", normal(3), **nibbles)
     for name in "QLinearAdd", "QLinearMul":
         getattr(op, name)(a, 0.0213, zero, codes(40), 0.0171, zero, 0.0337, zero, **MS)
+    for name in "QLinearSigmoid", "QLinearLeakyRelu":
+        getattr(op, name)(a, 0.0213, zero, 0.0137, zero, **MS)
+    op.QLinearSoftmax(a, 0.0213, zero, 1 / 256, np.uint8(0), opset=13, axis=-1, **MS)
+    window = {"kernel_shape": [3], "strides": [2], "pads": [1, 0], **MS}
+    op.QLinearAveragePool(op.Reshape(a, [0, 4, 10]), 0.0213, zero, 0.0171, zero, **window)
     op.QLinearConcat(0.0337, zero, a, 0.0213, zero, a, 0.0511, np.uint8(3), axis=1, **MS)
     op.QLinearGlobalAveragePool(op.Reshape(a, [0, 2, 4, 5]), 0.0213, zero, 0.0071, zero, **MS)
     op.check(op.feeds(n=4) | {"a": codes(4, 40)})

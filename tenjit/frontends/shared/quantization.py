@@ -6,8 +6,9 @@ import numpy as np
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import INT32, DType, widened
+from tenjit.dialect.types import INT32, INTEGERS, DType, widened
 from tenjit.frontends.shared import convolution
+from tenjit.frontends.shared.checks import expect
 from tenjit.frontends.shared.windows import Axis
 
 UINT8: DType = np.dtype(np.uint8)
@@ -21,6 +22,7 @@ def centred(x: Tensor, zero: Tensor | None) -> Tensor:
 
 def saturate(steps: Tensor, zero: Tensor) -> Tensor:
     """Floats rounded to even and moved by `zero`, within its type. NaN gives the least value."""
+    expect(zero.dtype in INTEGERS, f"an integer zero point, got {zero.type}")
     limits = np.iinfo(zero.dtype)
     moved = elementwise(ops.Round(), steps.astype(widened(steps.dtype)))
     moved = moved + zero.astype(moved.dtype)

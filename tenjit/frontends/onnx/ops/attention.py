@@ -22,10 +22,10 @@ def capped(scores: Tensor, softcap: float) -> Tensor:
     return fn.tanh(scores / softcap) * softcap if softcap > 0 else scores
 
 
-def _over_all_keys(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """A mask may stop short of the last keys, which it then hides."""
+def _over_all_keys(mask: Tensor, q: Tensor, k: Tensor, opset: int) -> Tensor:
+    """From opset 24 on, a mask may stop short of the last keys, which it then hides."""
     mask = mask if mask.dtype == BOOL or mask.dtype in FLOATS else mask.astype(q.dtype)
-    if not mask.rank:
+    if not mask.rank or opset < 24:
         return mask
     missing = k.shape[2] - mask.shape[-1]
     mask.graph.require_at_most(0, missing, f"the mask {mask.type} is longer than {k.type}")
@@ -63,7 +63,7 @@ def attention_(
         q, k, v = map(split_heads, (q, k, v), (q_num_heads, kv_num_heads, kv_num_heads))
     k, v = after(past_key, k), after(past_value, v)
 
-    mask = Mask() & (attn_mask and _over_all_keys(attn_mask, q, k))
+    mask = Mask() & (attn_mask and _over_all_keys(attn_mask, q, k, node.opset))
     offset: Operand = past_key.shape[2] if past_key else 0
     if nonpad_kv_seqlen is not None:
         lengths = nonpad_kv_seqlen.reshape([q.shape[0], 1, 1, 1])

@@ -44,7 +44,7 @@ def quantize(
 ) -> Tensor:
     dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else UINT8
     zero = x.graph.constant(0, dtype) if zero is None else along(zero, x, axis, block_size)
-    expect(zero.dtype == dtype not in FLOATS, f"integers of one type, got {dtype} and {zero.type}")
+    expect(zero.dtype == dtype, f"a zero point of type {dtype}, got {zero.type}")
     working = element_type(precision) if precision else scale.dtype
     working = working if working in FLOATS else FLOAT64
     steps = x.astype(working) / along(scale, x, axis, block_size).astype(working)

@@ -238,6 +238,7 @@ def group_query_attention(
             raise ModelError("expected cos_cache and sin_cache with do_rotary")
         places = position_ids or start.squeeze(2, 3) + fn.iota(q.graph, steps)
         q, k = (_rotated(x, places, cos, sin, rotary_interleaved) for x in (q, k))
+    expect(all(x.rank == 4 for x in (past_key, past_value) if x), "a past with four axes")
     length = dims.maximum(total, past_key.shape[2] if past_key else 0)
     k, v = _written(past_key, k, start, length), _written(past_value, v, start, length)
     lag = attention.lag(q, k, start)

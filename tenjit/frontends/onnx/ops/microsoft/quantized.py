@@ -8,10 +8,14 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT32, FLOATS
 from tenjit.errors import ModelError
+from tenjit.frontends.onnx.ops.normalization import axes_from
 from tenjit.frontends.onnx.ops.quantization import dequantize, matmul_integer, product_scale
-from tenjit.frontends.onnx.registry import expect, onnx_op
+from tenjit.frontends.onnx.registry import Ints, expect, onnx_op
+from tenjit.frontends.shared.activations import leaky_relu, softmax
 from tenjit.frontends.shared.norms import affine
+from tenjit.frontends.shared.pooling import average_pool
 from tenjit.frontends.shared.quantization import bit_fields, quantize_dynamically, saturate
+from tenjit.frontends.shared.windows import AutoPad, spatial_axes
 
 
 @onnx_op("MatMulIntegerToFloat", domain="com.microsoft")
@@ -91,7 +95,9 @@ def matmul_nbits(
     return affine(fn.matmul(a, w.transpose([1, 0])), None, bias)
 
 
-def _requantized(y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
+def _requantized(y: Tensor, scale: Tensor | None, zero: Tensor | None, like: Tensor) -> Tensor:
+    if scale is None:
+        raise ModelError("the scale of the result is required")
     return saturate(y / scale.reshape(()), (zero or like.like(0)).reshape(()))
 
 
@@ -99,8 +105,8 @@ def _binary(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
     def definition(*inputs: Tensor | None) -> Tensor:
         expect(len(inputs) in (7, 8), f"7 or 8 inputs, got {len(inputs)}")
         a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (*inputs, None)[:8]
-        if not (a and a_scale and b and b_scale and scale):
-            raise ModelError("expected two operands and three scales")
+        if not (a and a_scale and b and b_scale):
+            raise ModelError("expected two operands with their scales")
         y = combine(dequantize(a, a_scale, a_zero), dequantize(b, b_scale, b_zero))
         return _requantized(y, scale, zero, a)
 
@@ -132,3 +138,63 @@ def qlinear_concat(*inputs: Tensor, axis: int) -> Tensor:
     expect(len(inputs) >= 5 and len(inputs) % 3 == 2 and all(inputs), "a scale and zero a tensor")
     parts = [dequantize(*inputs[n : n + 3]) for n in range(2, len(inputs), 3)]
     return _requantized(fn.concat(parts, axis), inputs[0], inputs[1], inputs[2])
+
+
+@onnx_op("QLinearAveragePool", domain="com.microsoft")
+def qlinear_average_pool(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: bool = False,
+    channels_last: Literal[0] = 0,
+    count_include_pad: bool = False,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    axes = spatial_axes(x.shape, kernel_shape, strides, pads=pads)
+    y = average_pool(dequantize(x, x_scale, x_zero), axes, ceil_mode, count_include_pad, auto_pad)
+    return _requantized(y, y_scale, y_zero, x)
+
+
+@onnx_op("QLinearSigmoid", domain="com.microsoft")
+def qlinear_sigmoid(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+) -> Tensor:
+    return _requantized(fn.sigmoid(dequantize(x, x_scale, x_zero)), y_scale, y_zero, x)
+
+
+@onnx_op("QLinearLeakyRelu", domain="com.microsoft")
+def qlinear_leaky_relu(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    alpha: float = 0.01,
+) -> Tensor:
+    return _requantized(leaky_relu(dequantize(x, x_scale, x_zero), alpha), y_scale, y_zero, x)
+
+
+@onnx_op("QLinearSoftmax", domain="com.microsoft")
+def qlinear_softmax(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero: Tensor | None = None,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Tensor:
+    y = softmax(dequantize(x, x_scale, x_zero), axes_from(axis, x) if opset < 13 else [axis])
+    return _requantized(y, y_scale, y_zero, x)
