@@ -7,10 +7,12 @@ from tenjit.frontends.torch.ops import (  # noqa: F401
     elementwise,
     indexing,
     normalization,
+    padding,
     products,
     recurrent,
     reductions,
     scalars,
+    strides,
     views,
     windows,
 )

@@ -2,17 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
-
-import torch
-from torch import fx
 
 from tenjit.dialect import Tensor, dims, elementwise, indexing, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared import padding
 from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
 
 
@@ -197,95 +192,3 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     *index, within = indexing.identity(shape)
     index[dim] = index[dim] * step + within
     return x.view(shape, index)
-
-
-def _storage_order(example: torch.Tensor, node: Node) -> list[int]:
-    """The axes of a tensor that fills its memory, from the outermost in."""
-    shape, strides = ([*map(node.sizes.dim, sizes)] for sizes in (example.shape, example.stride()))
-    order = sorted(range(example.ndim), key=lambda axis: -dims.estimate(strides[axis]))
-    if not indexing.is_contiguous([shape[a] for a in order], [strides[a] for a in order]):
-        raise UnsupportedError("its tensor has gaps or overlaps in memory")
-    return order
-
-
-def storage_offsets(memory: Tensor, shape: Dims, strides: Dims, start: Dim) -> Dim:
-    """Where in the vector `memory` each position of a strided view lies."""
-    last = start + dims.total((size - 1) * stride for size, stride in zip(shape, strides))
-    if 0 not in shape and not (
-        dims.variables(start, last) or 0 <= start <= last < dims.estimate(memory.size)
-    ):
-        raise UnsupportedError("it reads memory outside of its tensor")
-    filled = dims.minimum(dims.product(shape), 1)
-    memory.graph.require_at_most((last + 1) * filled, memory.size, "a view is out of bounds")
-    return start + dims.total(i * n for i, n in zip(indexing.identity(tuple(shape)), strides))
-
-
-@aten("as_strided as_strided_copy")
-def as_strided(x: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node) -> Tensor:
-    """The strides count in the memory of whichever tensor `x` is a view of."""
-    base: Any = node.source.args[0]
-    start = node.sizes.dim(base.meta["val"].storage_offset()) if start is None else start
-    while isinstance(source := _viewed(base), fx.Node):
-        base = source
-    if node.values[base].dtype != x.dtype:
-        raise UnsupportedError("its tensor is a view of another type")
-    memory = node.values[base].transpose(_storage_order(base.meta["val"], node))
-    memory = memory.reshape([memory.size])
-    start -= node.sizes.dim(base.meta["val"].storage_offset())
-    return memory.view(shape, [storage_offsets(memory, shape, strides, start)])
-
-
-def _viewed(node: Any) -> Any:
-    is_part = node.op == "call_function" and node.target.__name__ == "getitem"
-    view = node.args[0] if is_part else node
-    return view.args[0] if getattr(view.target, "is_view", False) else None
-
-
-@aten("as_strided_scatter")
-def as_strided_scatter(
-    x: Tensor, source: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node
-) -> Tensor:
-    base: Any = node.source.args[0]
-    order = _storage_order(base.meta["val"], node)
-    if node.sizes.dim(base.meta["val"].storage_offset()) != 0:
-        raise UnsupportedError("its tensor starts in the middle of its memory")
-    stored = x.transpose(order)
-    memory = stored.reshape([x.size])
-    offsets = storage_offsets(memory, shape, strides, start or 0)
-    places = fn.iota(x.graph, x.size).view(shape, [offsets])
-    memory = fn.put_nd(memory, [places], node.tensor(source), ops.Scatter("set"))
-    return memory.reshape(stored.shape).transpose([order.index(axis) for axis in range(x.rank)])
-
-
-_PADDINGS: dict[str, padding.Mode] = {
-    "constant": "constant",
-    "reflect": "reflect",
-    "replicate": "edge",
-    "circular": "wrap",
-}
-
-
-@aten("pad")
-def pad(x: Tensor, amounts: Dims, mode: str, value: Scalar | None, *, node: Node) -> Tensor:
-    """`amounts` starts with the last axis."""
-    axes, before, after = range(-1, -1 - len(amounts) // 2, -1), amounts[::2], amounts[1::2]
-    if mode in ("reflect", "replicate"):  # These crop after they have padded.
-        grown = [[dims.maximum(amount, 0) for amount in side] for side in (before, after)]
-        x = padding.pad(x, axes, grown[0], grown[1], _PADDINGS[mode])
-        return pad(x, [dims.minimum(amount, 0) for amount in amounts], "constant", 0, node=node)
-    return padding.pad(x, axes, before, after, _PADDINGS[mode], node.tensor(value or 0))
-
-
-@aten("constant_pad_nd")
-def constant_pad(x: Tensor, amounts: Dims, value: Scalar, *, node: Node) -> Tensor:
-    return pad(x, amounts, "constant", value, node=node)
-
-
-@aten("reflection_pad1d reflection_pad2d reflection_pad3d")
-def reflection_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
-    return pad(x, amounts, "reflect", 0, node=node)
-
-
-@aten("replication_pad1d replication_pad2d replication_pad3d")
-def replication_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
-    return pad(x, amounts, "replicate", 0, node=node)

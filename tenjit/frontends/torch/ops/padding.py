@@ -1,0 +1,38 @@
+"""Padding. A negative amount crops."""
+
+from tenjit.dialect import Tensor, dims
+from tenjit.frontends.shared import padding
+from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten
+
+_PADDINGS: dict[str, padding.Mode] = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
+
+
+@aten("pad")
+def pad(x: Tensor, amounts: Dims, mode: str, value: Scalar | None, *, node: Node) -> Tensor:
+    """`amounts` starts with the last axis."""
+    axes, before, after = range(-1, -1 - len(amounts) // 2, -1), amounts[::2], amounts[1::2]
+    if mode in ("reflect", "replicate"):  # These crop after they have padded.
+        grown = [[dims.maximum(amount, 0) for amount in side] for side in (before, after)]
+        x = padding.pad(x, axes, grown[0], grown[1], _PADDINGS[mode])
+        return pad(x, [dims.minimum(amount, 0) for amount in amounts], "constant", 0, node=node)
+    return padding.pad(x, axes, before, after, _PADDINGS[mode], node.tensor(value or 0))
+
+
+@aten("constant_pad_nd")
+def constant_pad(x: Tensor, amounts: Dims, value: Scalar, *, node: Node) -> Tensor:
+    return pad(x, amounts, "constant", value, node=node)
+
+
+@aten("reflection_pad1d reflection_pad2d reflection_pad3d")
+def reflection_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pad(x, amounts, "reflect", 0, node=node)
+
+
+@aten("replication_pad1d replication_pad2d replication_pad3d")
+def replication_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pad(x, amounts, "replicate", 0, node=node)

@@ -1,0 +1,296 @@
+"""The importer of exported programs, against eager PyTorch: what OpInfo's samples do not reach."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._higher_order_ops import scan, while_loop
+from torch.export import Dim
+from torch.utils import _pytree as pytree
+
+import tenjit
+from tenjit.dialect import composites
+from tenjit.dialect.interpreter import interpret
+from tenjit.frontends.torch import decompose
+from tenjit.frontends.torch.elements import to_array
+from tenjit.frontends.torch.importer import import_program
+
+ANY = Dim.DYNAMIC
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def export(function, *args, dynamic=None):
+    return torch.export.export(Function(function), args, dynamic_shapes=dynamic and (dynamic,))
+
+
+def run(imported, *args):
+    arrays = [to_array(torch.as_tensor(args[number])) for number in imported.inputs]
+    results = interpret(imported.graph, arrays)
+    return [o.constant if o.number is None else results[o.number] for o in imported.outputs]
+
+
+def check(function, *calls, dynamic=None, tolerance=1e-5):
+    """Export at the first call's arguments, and compare at all."""
+    imported = import_program(export(function, *calls[0], dynamic=dynamic))
+    for args in calls:
+        expected = pytree.tree_leaves(function(*args))
+        for actual, wanted in zip(run(imported, *args), expected, strict=True):
+            if isinstance(wanted, torch.Tensor):
+                wanted = to_array(wanted)
+                assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+            actual, wanted = np.asarray(actual, float), np.asarray(wanted, float)
+            np.testing.assert_allclose(actual, wanted, tolerance, tolerance)
+    return imported
+
+
+def ops_of(imported, kind):
+    return [tensor.op for tensor in imported.graph.tensors() if isinstance(tensor.op, kind)]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def test_arithmetic_on_sizes_holds_down_to_one():
+    def function(x):
+        n, m = x.shape
+        return (
+            x.reshape(n * m)[1:],
+            x[:, -2:].sum(1),
+            x / m**0.5 + n // 2 - (-n) % 3,
+            torch.arange(n, 0, -2),
+            torch.full((torch.sym_max(n, m), 2), n / m),
+            x.repeat(2, n).roll(n, 1).flip(0),
+            F.pad(x, (0, -m % 4), value=7),
+            F.interpolate(x[None], size=2 * m + 1, mode="linear"),
+            n * m,
+            n > m + 3,
+        )
+
+    calls = [(torch.randn(shape),) for shape in [(5, 7), (9, 2), (1, 1), (3, 1)]]
+    imported = check(function, *calls, dynamic=({0: ANY, 1: ANY},))
+    assert [output.python_type for output in imported.outputs[-2:]] == [int, bool]
+
+
+def test_derived_dimensions_and_ranges_are_required():
+    n = Dim("n", min=3, max=9)
+    calls = [(torch.randn(2 * k), torch.randn(k + 1)) for k in (4, 7)]
+    imported = check(lambda a, b: a[::2] + b[1:], *calls, dynamic=({0: 2 * n}, {0: n + 1}))
+    for a, b, message in (9, 5, "must have the shape"), (4, 3, "least 3"), (20, 11, "most 9"):
+        with pytest.raises(tenjit.InputError, match=message):
+            run(imported, torch.randn(a), torch.randn(b))
+
+
+def test_labels_name_sizes_and_pin_them():
+    program = export(lambda x: x.flatten(), torch.randn(3, 4), dynamic=({0: ANY, 1: ANY},))
+    labels = {"args_0": {0: "batch", 1: "seq"}}
+    assert str(import_program(program, labels, {"seq": 5}).graph.outputs[0].type) == (
+        "float32[batch*5]"
+    )
+    with pytest.raises(tenjit.Error, match="no dimension 'time' to pin; the inputs have 'batch'"):
+        import_program(program, labels, {"time": 5})
+
+
+def test_an_int_may_be_an_input():
+    x = torch.randn(8)
+    check(lambda x, n: x.repeat(n) * n, (x, 3), (x, 5), dynamic=(None, ANY))
+
+
+def test_sizes_that_depend_on_the_data():
+    def function(x, counts):
+        n = (x > 0).sum().item()
+        torch._check(n >= 0)
+        scale = x.max().item()
+        return (
+            x[x > 0] * 2,
+            x.nonzero(),
+            torch.ones(n) * scale,
+            x.masked_select(x < 0).sum(),
+            x[0].repeat_interleave(counts),
+            counts.unique(return_counts=True),
+            n - 20,
+        )
+
+    counts = torch.tensor([2, 0, 2, 1])
+    check(function, (torch.randn(3, 4), counts), (torch.zeros(3, 4), counts * 0))
+
+
+def test_a_run_time_assertion_fails_the_call():
+    def function(x):
+        n = x.item()
+        torch._check(n < 5)
+        return x + n
+
+    imported = check(function, (torch.tensor(3),), (torch.tensor(-8),))
+    with pytest.raises(tenjit.InputError, match="assertion failed"):
+        run(imported, torch.tensor(5))
+
+
+def test_control_flow():
+    def function(x):
+        y = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * x.shape[0], (x,))
+        start = torch.zeros((), dtype=torch.int64), y.abs() + 0.5
+        doubled = while_loop(lambda i, y: y.sum() < 99, lambda i, y: (i + 1, y * 2), start)
+        return doubled, scan(lambda c, row: (c + row, c * row), torch.ones(3), x)
+
+    calls = (torch.rand(4, 3),), (-torch.rand(6, 3),)
+    imported = import_program(export(function, *calls[0], dynamic=({0: ANY},)))
+    for (x,) in calls:
+        y, turns = (x.sin() if x.sum() > 0 else x * len(x)).abs() + 0.5, 0
+        while y.sum() < 99:
+            y, turns = y * 2, turns + 1
+        sums = 1 + x.cumsum(0)
+        for actual, expected in zip(run(imported, x), (turns, y, sums[-1], (sums - x) * x)):
+            np.testing.assert_allclose(actual, expected, 1e-5, 1e-5)
+
+
+def test_grad_mode_and_autocast():
+    def function(x):
+        with torch.no_grad():
+            y = x + 1
+        with torch.autocast("cpu", torch.bfloat16):
+            z = y @ y
+            with torch.autocast("cpu", enabled=False):
+                return z, y @ y
+
+    check(function, (torch.randn(4, 4),), tolerance=1e-2)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.LSTM(3, 5, 2, bidirectional=True, batch_first=True, proj_size=2),
+        lambda: nn.GRU(3, 4, 2, bias=False),
+        lambda: nn.RNN(3, 4, nonlinearity="relu", bidirectional=True),
+    ],
+)
+def test_recurrent_layers_are_loops(layer):
+    imported = check(layer().eval(), (torch.randn(4, 4, 3),))
+    assert "scf.while" in str(imported.graph)
+
+
+def test_attention_stays_whole():
+    def function(q, k, keep):
+        bias = torch.zeros(keep.shape).masked_fill(~keep, -torch.inf)
+        return [
+            F.scaled_dot_product_attention(q, k, k, enable_gqa=True, **options)
+            for options in ({"attn_mask": keep}, {"attn_mask": bias}, {"is_causal": True})
+        ]
+
+    keep = torch.rand(5, 7) > 0.3
+    keep[2] = False
+    imported = check(function, (torch.randn(2, 4, 5, 8), torch.randn(2, 2, 7, 8), keep))
+    assert len(ops_of(imported, composites.Attention)) == 3
+
+
+def test_a_plain_network_is_not_traced_again_and_shares_its_weights():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Dropout(), nn.LayerNorm(32)).eval()
+    program = export(model, x := torch.randn(2, 3, 6, 6))
+    assert decompose.decompose(program) is program
+    weights = check(model, (x,)).graph.weights.values()
+    assert any(np.shares_memory(weight, to_array(model[0].weight)) for weight in weights)
+
+
+def test_a_change_in_place_shows_through_every_alias():
+    def function(x):
+        y = x + 1
+        same, row = F.dropout(y, training=False), y.t()[1]
+        same.mul_(2)
+        y.as_strided((2, 2), (1, 4), 1).neg_()
+        y[::2, 1:] += 1
+        y[y > 3] = 0
+        return y, row, y.t()[1:].as_strided((2, 3), (2, 1))
+
+    check(function, (torch.randn(3, 4),))
+
+
+def test_buffers_and_inputs_that_change_become_updates():
+    norm = nn.BatchNorm1d(3).train()
+    x = torch.randn(5, 3)
+    imported = import_program(export(nn.Sequential(nn.ReLU(inplace=True), norm), x.clone()))
+    state = {0: x} | {f"function.1.{name}": buffer for name, buffer in norm.named_buffers()}
+    results = interpret(imported.graph, [to_array(state[name]).copy() for name in imported.inputs])
+    np.testing.assert_allclose(results[0], norm(x.relu_()).detach(), 1e-5, 1e-5)
+    assert len(imported.updates) == 4
+    for changed, result in imported.updates:
+        np.testing.assert_allclose(results[result], state[imported.inputs[changed]], 1e-5)
+
+
+def test_type_promotion():
+    def function(small, half, double):
+        return (
+            small + 200,
+            small / 2,
+            small * half,
+            half * 1e5 / 1e5,
+            half * double.sum(),
+            half + double,
+            small < 2.5,
+            small.sum(),
+            half.bfloat16().softmax(0),
+            torch.where(half > 0, small, 0.5),
+        )
+
+    small = torch.tensor([1, 2, 100], dtype=torch.uint8)
+    check(function, (small, torch.randn(3).half() / 9, torch.randn(3).double()), tolerance=4e-3)
+
+
+def test_a_negative_index_is_refused_where_pytorch_refuses_it():
+    table, good = torch.randn(5, 3), torch.tensor([4, 0])
+    imported = check(lambda table, ids: F.embedding(ids, table), (table, good))
+    with pytest.raises(tenjit.InputError, match="out of range"):
+        run(imported, table, torch.tensor([1, -1]))
+
+
+def test_random_ops_have_their_moments():
+    def function(x):
+        chances = torch.tensor([0.1, 0.0, 0.9])
+        return (
+            torch.rand_like(x),
+            torch.randn(x.shape),
+            torch.randint(3, 7, x.shape),
+            F.dropout(x, 0.2),
+            torch.bernoulli(x * 0.3),
+            torch.empty_like(x).normal_(2, 3),
+            torch.empty_like(x).uniform_(-1, 3),
+            torch.empty_like(x).exponential_(2),
+            torch.multinomial(chances, len(x), replacement=True),
+            torch.multinomial(chances.expand(len(x), 3), 1),
+            torch.randperm(50),
+        )
+
+    x = torch.ones(20000)
+    *samples, order = run(import_program(export(function, x)), x)
+    for actual, expected in zip(samples, function(x)):
+        spread = expected.double().std().item()
+        assert abs(actual.mean() - expected.double().mean().item()) < 0.06 * spread
+        assert abs(actual.std() - spread) < 0.1 * spread
+    assert sorted(order) == list(range(50)) != list(order)
+
+
+def test_one_error_lists_all_that_is_unsupported():
+    def function(x):
+        y = torch.linalg.cholesky_ex(x).L
+        z = torch.special.airy_ai(y) + torch.special.airy_ai(x)
+        return z.flatten().view(torch.int8)
+
+    with pytest.raises(tenjit.UnsupportedError) as caught:
+        import_program(export(function, torch.eye(3)))
+    first = function.__code__.co_firstlineno
+    _, cholesky, airy, view = str(caught.value).splitlines()
+    assert "aten.linalg_cholesky_ex in node" in cholesky
+    assert cholesky.endswith(f"{__file__}:{first + 1}")
+    assert "aten.special_airy_ai" in airy
+    assert airy.endswith(f"{__file__}:{first + 2} and 1 more")
+    assert "aten.view.dtype (float32 and int8 differ in width)" in view
