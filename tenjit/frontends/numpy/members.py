@@ -86,6 +86,12 @@ def _is_filled(cell: CellType) -> bool:
     return cell != CellType()
 
 
+def _is_ours(module: Any) -> bool:
+    """Whether it is NumPy or the compiler. `tenjit.llm` is a user of both."""
+    package, *inner = str(module).split(".")
+    return package == "numpy" or (package == "tenjit" and inner[:1] != ["llm"])
+
+
 class Members:
     """Looks into the user's code and data, and leaves libraries alone."""
 
@@ -95,7 +101,7 @@ class Members:
 
     def _is_users(self, module: Any) -> bool:
         package = str(module).partition(".")[0]
-        if package in ("tenjit", "numpy"):
+        if _is_ours(module):
             return False
         file = getattr(sys.modules.get(module), "__file__", None)
         if package in sys.stdlib_module_names and (not file or file.startswith(_LIBRARIES)):
@@ -137,7 +143,7 @@ class Members:
         scope, code = function.__globals__, function.__code__
         if not self._is_users(scope.get("__name__")) and not hasattr(function, "__wrapped__"):
             return None
-        if str(function.__module__).partition(".")[0] in ("numpy", "tenjit"):
+        if _is_ours(function.__module__):
             return None
         members: Getters = {
             Global(name): partial(scope.get, name) for name in _global_names(code) if name in scope
