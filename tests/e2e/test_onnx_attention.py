@@ -135,7 +135,7 @@ def test_a_decoder_takes_a_prompt_and_then_steps(options):
 def test_a_bad_fused_node_is_named(inputs, attributes, message):
     op = microsoft()
     op.Attention(op.input("x", 1, 4, 8), *inputs, **attributes, **MS)
-    with pytest.raises(tenjit.Error, match=f"attention0.*{message}"):
+    with pytest.raises(tenjit.Error, match=f"(?s)(?=.*attention0).*{message}"):
         tenjit.compile(op.model())
 
 

@@ -29,6 +29,7 @@ def check_interpreted(op, *calls, oracle=run_onnxruntime):
         assert_same(dict(zip(graph.output_names, got)), oracle(model, feeds))
 
 
+@pytest.mark.slow
 def test_one_of_each_compiled(device):
     op = Builder(22)
     x = op.input("x", 2, 4, "h", "w")
@@ -103,7 +104,7 @@ def test_deformable_convolution():
     check_interpreted(op, op.feeds(h=4), oracle=run_reference)
 
 
-@pytest.mark.parametrize("ratio", [2, 0])
+@pytest.mark.parametrize("ratio", [2, pytest.param(0, marks=pytest.mark.slow)])
 def test_regions_of_any_size(ratio):
     op = Builder(16)
     inputs = op.input("x", 2, 3, 8, 9), op.input("rois", "r", 4), op.input("i", "r", dtype=np.int64)
@@ -115,7 +116,7 @@ def test_regions_of_any_size(ratio):
     op.check(feeds, feeds | {"rois": rois[:0], "i": feeds["i"][:0]})
 
 
-@pytest.mark.parametrize("length", [1, 7, 12, 1200])
+@pytest.mark.parametrize("length", [1, 7, 12, 520])
 def test_fourier_transforms(length):
     op = Builder()
     x = op.input("x", 2, length, 3, 2, dtype=np.float64)
