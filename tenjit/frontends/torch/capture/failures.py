@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import tenjit
@@ -26,6 +27,15 @@ _NUMPY = "a tensor's elements are not known while tracing: use torch's functions
 def users_line(frames: traceback.StackSummary) -> traceback.FrameSummary | None:
     theirs = (f for f in reversed(frames) if not f.filename.startswith((*_OURS, "<frozen")))
     return next((frame for frame in theirs if "contextlib" not in frame.filename), None)
+
+
+def note_lines() -> None:
+    """Have the trace that is on note the user's line for each op, and not only in a `forward`."""
+
+    def keep(frames: traceback.StackSummary) -> traceback.StackSummary:
+        return traceback.StackSummary.from_list(list(filter(None, [users_line(frames)])))
+
+    get_proxy_mode().tracer._filter_traceback_frames = keep  # type: ignore[union-attr,assignment]
 
 
 def explained(error: Exception, origin: str) -> Exception:

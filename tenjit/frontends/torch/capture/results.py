@@ -31,7 +31,7 @@ def _is_record(value: Any) -> bool:
 
 def path_name(root: str, path: Sequence[Any]) -> str:
     """Such as `output.hidden_states.0`."""
-    return ".".join([root, *(str(next(iter(vars(key).values()))) for key in path)])
+    return ".".join([root, *(str(getattr(key, key.__match_args__[0])) for key in path)])
 
 
 class Results:

@@ -1,39 +1,65 @@
 """What torch assumed of the symbolic sizes while it traced."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import sympy
 import torch
+from torch.export import ExportedProgram
 
 from tenjit.dialect import Graph
 
+Size = int | torch.SymInt
+
 
 class Assumptions:
-    def __init__(self, sizes: Sequence[Sequence[int | torch.SymInt]]) -> None:
+    def __init__(self, sizes: Sequence[Sequence[Size]]) -> None:
         """`sizes` are those of each leaf of the arguments, as the function saw them."""
-        self._sizes = [size for leaf in sizes for size in leaf]
-        self._symbols = [size for size in self._sizes if isinstance(size, torch.SymInt)]
-        self._guards = None
-        if self._symbols:
-            self._solver = self._symbols[0].node.shape_env
-            self._guards = self._solver.produce_guards_expression(
-                self._symbols, ignore_static=False
-            )
+        flat = [size for leaf in sizes for size in leaf]
+        self._sizes = [sympy.Integer(n) if isinstance(n, int) else n.node._expr for n in flat]
+        self._conditions: list[Any] = []
+        if solver := next((n.node.shape_env for n in flat if not isinstance(n, int)), None):
+            symbols = {size for size in self._sizes if size.is_Symbol}
+            deferred = (each for some in solver.deferred_runtime_asserts.values() for each in some)
+            found = [guard.expr for guard in (*solver.guards, *deferred)]
+            found += [sympy.Eq(*pair) for pair in solver.replacements.items()]
+            for symbol in symbols:
+                bounds = solver.var_to_range[symbol]
+                found += [symbol >= bounds.lower, symbol <= bounds.upper]
+            self._conditions = [each for each in found if each.free_symbols <= symbols]
 
     def hold(self, sizes: Sequence[tuple[int, ...]]) -> bool:
-        pairs = list(zip(self._sizes, (size for leaf in sizes for size in leaf)))
-        if any(isinstance(traced, int) and traced != size for traced, size in pairs):
+        pairs = list(zip(self._sizes, (sympy.Integer(n) for leaf in sizes for n in leaf)))
+        bound = {traced: size for traced, size in pairs if traced.is_Symbol}
+        try:
+            return all(traced.xreplace(bound) == size for traced, size in pairs) and all(
+                condition.xreplace(bound) for condition in self._conditions
+            )
+        except ZeroDivisionError:
             return False
-        symbols = [size for traced, size in pairs if isinstance(traced, torch.SymInt)]
-        return not self._guards or self._solver.evaluate_guards_expression(self._guards, symbols)
 
 
-def is_fixed(size: int | torch.SymInt) -> bool:
-    return isinstance(size, int) or size.node.expr.is_number
+def note_squeezes(exported: ExportedProgram) -> None:
+    """`squeeze` keeps a symbolic axis, and torch does not record that it must then not be 1."""
+    for node in exported.graph.nodes:
+        if getattr(node.target, "_opname", None) in ("squeeze", "squeeze_"):
+            shape = node.args[0].meta["val"].shape
+            axes = node.args[1] if len(node.args) > 1 else range(len(shape))
+            for axis in [axes] if isinstance(axes, int) else axes:
+                size = shape[axis] if shape else 1
+                if not isinstance(size, int) and size.node.has_hint() and size.node.hint > 1:
+                    torch._check(size >= 2)
 
 
-def require_least(graph: Graph, label: str, size: torch.SymInt) -> None:
-    """Importers pass over a lower bound of 2, which torch commonly assumes without need."""
-    least = int(size.node.shape_env.bound_sympy(size.node.expr).lower)
+def bounds(size: Size) -> tuple[Any, Any]:
+    if isinstance(size, int):
+        return size, size
+    found = size.node.shape_env.bound_sympy(size.node.expr)
+    return found.lower, found.upper
+
+
+def require_least(graph: Graph, label: str, least: int) -> None:
+    """The importer passes over a lower bound of 2, which torch commonly assumes without need."""
     if least > 0 and label in graph.labels.values():
         message = f"the function was traced for {label} of at least {least}"
         graph.require_at_most(least, graph.symbol(label), message)

@@ -66,10 +66,9 @@ class TorchTracing:
         #: torch fixes a size that the function needs, so nothing has to be traced again.
         self.pinned: set[str] = set()
         given = [spec.sizes for spec in request.arguments.specs]
-        # Sizes of 0 and 1 take paths of their own, so they make poor examples of a symbol.
-        self._trace(least=2)
+        self._trace(request.declared)
         if not request.snapshot and not self.program.fits(given):
-            self._trace(least=0)
+            self._trace(frozenset())
 
     def fingerprint(self) -> Hashable:
         """Equal for traces that compute the same. Passes change the graph, so ask before them."""
@@ -78,22 +77,23 @@ class TorchTracing:
             digest.update(np.ascontiguousarray(weight).view(np.uint8).data)
         return digest.digest(), *self._results.form
 
-    def _trace(self, least: int) -> None:
-        self._inputs = self._examples(least)
-        labelled = any(each.labels for each in self._inputs)
+    def _trace(self, general: frozenset[str]) -> None:
+        """Sizes of 0 and 1 often take paths of their own, so they stay fixed. Only the `general`
+        labels stand for them too, and are traced at a larger size."""
+        self._inputs, self._general = self._examples(general), general
         # Without this, torch assumes that no symbol is 1, and keeps no record of having done so.
-        honest = symbolic_config.patch(backed_size_oblivious=labelled)  # type: ignore[attr-defined]
+        honest = symbolic_config.patch(backed_size_oblivious=bool(general))  # type: ignore[attr-defined]
         with TRACING, honest, failures.quiet(), torch.inference_mode(False), torch.no_grad():
             exported = self._export()
             placeholders = exported.graph_signature.user_inputs
             labels = {str(name): each.labels for name, each in zip(placeholders, self._inputs)}
-            assumptions = sizes.Assumptions(self._sizes)
+            sizes.note_squeezes(exported)
             imported = import_program(exported, labels)
         constants = list(self._captures.constants)
         if updated := [source for source in imported.inputs if isinstance(source, str)]:
             raise Updated([constants[int(name.removeprefix("t"))] for name in updated])
         self.graph = imported.graph
-        self._check_symbols(least)
+        self._check_symbols()
         inputs = [self._inputs[int(number)] for number in imported.inputs]
         names = [self._names[each.place] for each in inputs]
         name_signature(imported, names, self._results.names)
@@ -103,37 +103,40 @@ class TorchTracing:
             inputs=[(each.place, each.convert) for each in inputs],
             writes=writes,
             build=self._results.build,
-            fits=assumptions.hold,
+            fits=sizes.Assumptions(self._sizes).hold,
             layout=self._request.layout,
             passed=[pair for pair in self._passed if pair[1] in writes],
         )
 
-    def _check_symbols(self, least: int) -> None:
+    def _check_symbols(self) -> None:
         for labels, traced in zip(self._request.sizes, self._sizes):
             for label, size in zip(labels, traced):
-                if isinstance(label, str) and not sizes.is_fixed(size):
-                    sizes.require_least(self.graph, label, size)
-                elif label in self._request.declared and least:
+                least, most = sizes.bounds(size)
+                if isinstance(label, str) and least != most:
+                    sizes.require_least(self.graph, label, int(least))
+                elif label in self._general:
                     raise UnsupportedError(
-                        f"{self.origin} works only for {label} = {size}, because it uses that size"
+                        f"{self.origin} works only for {label} = {least}, because it uses that size"
                         " as a Python number or beside a fixed one: leave it out of dynamic"
                     )
 
     # Inputs
 
-    def _examples(self, least: int) -> list[_Input]:
+    def _examples(self, general: frozenset[str]) -> list[_Input]:
         request, inputs = self._request, []
         seen: dict[str, int] = {}
         for place, (spec, wanted) in enumerate(zip(request.arguments.specs, request.sizes)):
-            labels = {axis: label for axis, label in enumerate(wanted) if isinstance(label, str)}
-            shape = [
-                max(size, least) if isinstance(label, str) else label
-                for label, size in zip(wanted, spec.sizes)
-            ]
-            for axis, label in labels.items():
-                if (earlier := seen.setdefault(label, spec.sizes[axis])) != spec.sizes[axis]:
-                    both = f"{earlier} and {spec.sizes[axis]}"
-                    raise InputError(f"the axes called {label!r} have the sizes {both}")
+            labels, shape = {}, []
+            for axis, (label, size) in enumerate(zip(wanted, spec.sizes)):
+                if isinstance(label, int):
+                    size = label
+                elif (earlier := seen.setdefault(label, size)) != size:
+                    raise InputError(
+                        f"the axes called {label!r} have the sizes {earlier} and {size}"
+                    )
+                elif size > 1 or label in general:
+                    labels[axis], size = label, max(size, 2)
+                shape.append(size)
             if spec.role == "array":
                 inputs.append(_Input(place, self._empty(place, shape, *spec.type), labels=labels))
             elif spec.role == "float":
@@ -181,6 +184,7 @@ class TorchTracing:
 
     def _attempt(self, inputs: Sequence[Any], constants: Sequence[Any]) -> Any:
         """A failure is kept from `torch.export`, which would print the graph so far."""
+        failures.note_lines()
         try:
             return self._run(inputs, constants)
         except Exception as error:
@@ -193,6 +197,7 @@ class TorchTracing:
         for each, fake in zip(self._inputs, inputs):
             for axis, label in each.labels.items():
                 torch._check(symbols.setdefault(label, fake.shape[axis]) == fake.shape[axis])
+                torch._check(label in self._general or fake.shape[axis] >= 2)
         by_place = {each.place: fake for each, fake in zip(self._inputs, inputs)}
         values = [by_place.get(self._first_alias(place)) for place in range(len(self._names))]
         leaves = self._leaves(values)

@@ -1,0 +1,27 @@
+"""Compares what tenjit returns with what eager PyTorch does."""
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+def seeded(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_same(got, want, error=1e-4):
+    """The same structure, types and shapes, and a relative error of at most `error`."""
+    (got, structure), (want, expected) = pytree.tree_flatten(got), pytree.tree_flatten(want)
+    assert structure == expected
+    for ours, theirs in zip(got, want):
+        if not isinstance(theirs, torch.Tensor):
+            assert type(ours) is type(theirs) and ours == theirs
+            continue
+        assert type(ours) is torch.Tensor and not ours.requires_grad
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        assert (ours.double() - theirs.double()).norm() <= error * theirs.double().norm()
+
+
+def check(compiled, eager, *args, **kwargs):
+    with torch.no_grad():
+        want = eager(*args, **kwargs)
+    assert_same(compiled(*args, **kwargs), want)
