@@ -12,10 +12,10 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-import tenjit
+from tenjit import errors
 from tenjit.errors import Error, UnsupportedError
 
-_OURS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, tenjit))
+_OURS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
 
 _BRANCH = (
     "Python needs the value of a tensor here, which is not known while tracing. Instead of `if`,"
