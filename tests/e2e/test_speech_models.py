@@ -62,7 +62,7 @@ def test_a_piper_voice():
 def test_whisper_tiny():
     encoder = both(WHISPER, "onnx/encoder_model.onnx")
     decoder = both(WHISPER, "onnx/decoder_model_merged.onnx")
-    [heard] = agreed(*encoder, {"input_features": normal(1, 80, 3000) * 0.5}, 1e-3).values()
+    heard, *_ = agreed(*encoder, {"input_features": normal(1, 80, 3000) * 0.5}, 1e-3).values()
     past = [info.name for info in decoder[0].inputs if info.name.startswith("past")]
     feeds = {name: np.zeros((1, 6, 0, 64), np.float32) for name in past}
     feeds |= {"encoder_hidden_states": heard, "input_ids": np.array([[50258, 50259, 50359]])}
