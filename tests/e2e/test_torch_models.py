@@ -139,11 +139,12 @@ def test_architecture(name):
 
 def without_objects(output):
     """With the cache of keys and values as its tensors."""
-    output = dict(output)
-    if cache := output.pop("past_key_values", None):
-        layers = getattr(cache, "self_attention_cache", cache).layers
-        output["cache"] = [(layer.keys, layer.values) for layer in layers]
-    return output
+
+    def opened(value):
+        layers = getattr(getattr(value, "self_attention_cache", value), "layers", None)
+        return value if layers is None else [(layer.keys, layer.values) for layer in layers]
+
+    return {key: opened(value) for key, value in output.items()}
 
 
 def test_an_lstm():

@@ -39,6 +39,20 @@ class Assumptions:
             return False
 
 
+def spare_convolutions(mode: Any) -> None:
+    """A fake convolution asks about sizes, such as whether the batch is 1, only to choose among
+    torch's own kernels. The answers must not become conditions."""
+    dispatch = mode.dispatch
+
+    def unrecorded(op: Any, *rest: Any) -> Any:
+        if op is not torch.ops.aten.convolution.default:
+            return dispatch(op, *rest)
+        with mode.shape_env.suppress_guards():
+            return dispatch(op, *rest)
+
+    mode.dispatch = unrecorded
+
+
 def note_squeezes(exported: ExportedProgram) -> None:
     """`squeeze` keeps a symbolic axis, and torch does not record that it must then not be 1."""
     for node in exported.graph.nodes:

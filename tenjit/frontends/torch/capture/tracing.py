@@ -185,6 +185,8 @@ class TorchTracing:
     def _attempt(self, inputs: Sequence[Any], constants: Sequence[Any]) -> Any:
         """A failure is kept from `torch.export`, which would print the graph so far."""
         failures.note_lines()
+        if any(each.labels for each in self._inputs):
+            sizes.spare_convolutions(inputs[0].fake_mode)
         try:
             return self._run(inputs, constants)
         except Exception as error:
