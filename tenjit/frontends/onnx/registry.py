@@ -12,7 +12,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NoReturn, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from tenjit.dialect import Graph, Tensor, control, dims
 from tenjit.dialect import functions as fn
@@ -49,15 +49,12 @@ class Node:
         """The elements of `tensor`, which may depend on the inputs' sizes but not on their data."""
         value = known_value(tensor, self.memo)
         if value is None:
-            self._refuse(tensor, role)
+            ask_for_inputs([tensor], self.bound, f"{role} must be known to compile")
+            raise UnsupportedError(
+                f"{role} depends on run-time data; it must follow from constants, the sizes of"
+                f" inputs, or inputs of at most {LARGEST_PARAMETER} elements"
+            )
         return value.ravel().tolist()
-
-    def _refuse(self, tensor: Tensor, role: str) -> NoReturn:
-        ask_for_inputs([tensor], self.bound, f"{role} must be known to compile")
-        raise UnsupportedError(
-            f"{role} depends on run-time data; it must follow from constants, the sizes of inputs,"
-            f" or inputs of at most {LARGEST_PARAMETER} elements"
-        )
 
     def constants(self, tensor: Tensor, role: str) -> list[Any]:
         """The elements of `tensor`, which must be plain numbers."""
@@ -72,7 +69,8 @@ class Node:
         if (known := known_value(tensor, self.memo)) is not None:
             return known.ravel().tolist()
         if not isinstance(count := tensor.size, int):
-            self._refuse(tensor, f"the length of {role}")
+            ask_for_inputs([tensor], self.bound, f"the length of {role} must be known to compile")
+            raise UnsupportedError(f"the length of {role} must be fixed, got {count}; pin it")
         vector = tensor.reshape([count])
         return [element(vector, number, self.memo) for number in range(count)]
 
