@@ -5,7 +5,7 @@ from typing import Any
 
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
-from tenjit.compiler.torch import is_exported
+from tenjit.compiler.torch import is_exported, require_torch
 from tenjit.errors import Error, UnsupportedError, ValuesNeeded
 from tenjit.runtime.compiled_model import link
 from tenjit.runtime.model import Model
@@ -18,6 +18,7 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
     chosen = Options.from_keywords(options)
     # Front ends are imported only when needed: onnx alone takes longer than a small compile.
     if is_exported(source):
+        require_torch(source)
         from tenjit.compiler.torch.snapshot import compile_exported
 
         return compile_exported(source, example_inputs, chosen)

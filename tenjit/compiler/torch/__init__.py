@@ -1,16 +1,24 @@
 """The ways in from PyTorch. This file tells which sources are torch's, without importing it."""
 
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from tenjit.errors import Error
+
 
 def is_exported(source: Any) -> bool:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source).endswith(".pt2")
     return isinstance(source, getattr(sys.modules.get("torch.export"), "ExportedProgram", ()))
+
+
+def require_torch(source: Any) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise Error(f"{source}: a .pt2 file needs PyTorch: pip install 'tenjit[torch]'")
 
 
 def is_torch_call(

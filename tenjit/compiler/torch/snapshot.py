@@ -12,6 +12,7 @@ from tenjit.compiler.torch.jit import TorchJitted, TorchSpecializer
 from tenjit.compiler.torch.model import TorchModel
 from tenjit.errors import Error, InputError
 from tenjit.frontends import hub
+from tenjit.frontends.numpy import Arguments, Request
 from tenjit.frontends.torch.capture import Exported, TorchCaptures, load_program
 from tenjit.runtime.model import Model
 
@@ -72,22 +73,22 @@ def _for_small_sizes(
 
     def call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments = jitted._specializer.parameters.split(args, kwargs)[0]
-        pairs = [
-            pair
-            for spec, sizes in zip(arguments.specs, request.sizes)
-            for pair in zip(sizes, spec.sizes)
-        ]
-        symbols = {label: size for label, size in pairs if isinstance(label, str)}
-        if (
-            [spec.type for spec in arguments.specs] == [s.type for s in request.arguments.specs]
-            and len(pairs)
-            == sum(len(spec.sizes) for spec in arguments.specs)
-            == sum(map(len, request.sizes))
-            and all(symbols.get(wanted, wanted) == size for wanted, size in pairs)
-            and min(symbols.values(), default=2) < 2
-            and (then.is_current() or TorchCaptures(function, objects, live).key == then.key)
-        ):
-            return jitted(*args, **kwargs)
-        return NotImplemented
+        if not _is_small_case(arguments, request):
+            return NotImplemented
+        unchanged = then.is_current() or TorchCaptures(function, objects, live).key == then.key
+        return jitted(*args, **kwargs) if unchanged else NotImplemented
 
     return call
+
+
+def _is_small_case(arguments: Arguments, request: Request) -> bool:
+    """Whether a call has the signature that was asked for, and a symbol of 0 or 1."""
+    if arguments.without_sizes()[-1] != request.arguments.without_sizes()[-1]:  # type: ignore[index]
+        return False
+    given = (size for spec in arguments.specs for size in spec.sizes)
+    pairs = list(zip((size for sizes in request.sizes for size in sizes), given))
+    symbols: dict[int | str, int] = {label: n for label, n in pairs if isinstance(label, str)}
+    return (
+        all(symbols.get(wanted, wanted) == n for wanted, n in pairs)
+        and min(symbols.values(), default=2) < 2
+    )
