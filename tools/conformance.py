@@ -62,10 +62,12 @@ def as_given(model, feeds):
 
 
 def as_symbolic(model, feeds):
-    """Equal sizes share a symbol. A size of 1 stays, since it decides what is broadcast."""
+    """Equal sizes share a symbol. Sizes of 1 stay, since they decide what is broadcast, and so do
+    vectors of int64, which hold shapes: their length is a rank."""
     model = copy.deepcopy(model)
     for info in model.graph.input:
-        for size in info.type.tensor_type.shape.dim:
+        is_shape = feeds[info.name].ndim == 1 and feeds[info.name].dtype == np.int64
+        for size in () if is_shape else info.type.tensor_type.shape.dim:
             if size.dim_value > 1:
                 size.dim_param = f"n{size.dim_value}"
     return model, feeds

@@ -20,6 +20,7 @@ def assert_share(hits, chance):
     assert abs(hits.mean() - chance) <= 5 * np.sqrt(chance * (1 - chance) / hits.size)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_moments(device):
     op = Builder()
     x, chances = op.input("x", "n"), [0.5, 0, 0.3, 0.2]

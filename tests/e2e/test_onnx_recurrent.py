@@ -35,6 +35,9 @@ def feeds(op, time, *lengths):
     return op.feeds(time=time, batch=len(lengths)) | {"lengths": np.int32(lengths)}
 
 
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)], indirect=True
+)
 def test_any_time_and_batch(op, device):
     add_layer(op, "LSTM")
     add_layer(op, "GRU", "reverse")

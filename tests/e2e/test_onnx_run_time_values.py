@@ -32,6 +32,7 @@ def sweep(op, calls):
         assert_same(dict(zip(graph.output_names, got)), run_onnxruntime(model, feeds))
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"], indirect=True)
 def test_one_compilation_serves_all_sizes(device):
     op = Builder()
     x = op.input("x", "n", 6)
