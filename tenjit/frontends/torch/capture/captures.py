@@ -146,7 +146,8 @@ class TorchCaptures:
             for key, member in members.items()
             if key not in ignored and not (ignored and key in _HOOKS and not member)
         )
-        return value.__code__ if isinstance(value, FunctionType) else type(value), parts
+        kind: Any = value.__code__ if isinstance(value, FunctionType) else type(value)
+        return kind, parts
 
     def _watch(self, value: Any, name: str, getters: Getters, members: dict[Any, Any]) -> None:
         if isinstance(value, torch.nn.Module):
