@@ -213,7 +213,7 @@ def arg_extreme(x: Tensor, kind: ops.Kind, axis: int, last: bool = False) -> Ten
     hit = x.equal(reduce(x, kind, [axis], keepdims=True))
     if x.dtype in FLOATS:
         hit = hit | isnan(x)
-    miss = -1 if last else np.iinfo(INT64).max
+    miss = np.iinfo(INT64).min if last else np.iinfo(INT64).max
     return reduce(where(hit, place, miss), "max" if last else "min", [axis])
 
 

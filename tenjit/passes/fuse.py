@@ -274,8 +274,9 @@ class Fusion:
         return indexing.invert(position, cluster.domain, tensor.shape) is not None
 
     def _worth_inlining(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> bool:
-        if _is_cheap(tensor) or isinstance(tensor.op, ops.Concat):
-            return len(positions) <= MAX_RECOMPUTATIONS
+        cheap, few = _is_cheap(tensor), len(positions) <= MAX_RECOMPUTATIONS
+        if isinstance(tensor.op, ops.Concat) or (cheap and few):
+            return few
         # An element is computed in the innermost loop that it depends on, once for each turn.
         evaluations = 0
         for position in positions:
@@ -285,6 +286,9 @@ class Fusion:
                 loops.pop()
             turns = loops if used <= set(loops) else used  # A concat's part has its own loops.
             evaluations += dims.estimate(dims.product(axis.extent for axis in turns))
+        if cheap:  # Many positions may be different elements, as an unrolled reduction's are.
+            few = len(positions) <= MAX_RECOMPUTATIONS**2
+            return few and evaluations <= 2 * dims.estimate(tensor.size)
         return evaluations <= dims.estimate(tensor.size)
 
     # 3. Loops that share a value

@@ -39,14 +39,25 @@ class Accumulator:
         for cell in other._cells.values():
             self.add(cell.value)
 
+    def resume(self, value: Value) -> None:
+        """Start again from a result that waited in memory."""
+        self._cells[value.lanes].value = value.astype(self.dtype)
+
+    def partials(self) -> list[Value]:
+        """All that was added: in the narrowest vector, and then in a scalar, where it has each."""
+        cells = [self._cells[width].value for width in sorted(self._cells, reverse=True)]
+        vectors = [cell for cell in cells if cell.lanes > 1]
+        return ([self._merge(vectors)] if vectors else []) + cells[len(vectors) :]
+
     def result(self, lanes: int) -> Value:
         """All that was added, folded down to `lanes` lanes."""
+        return self._fold(self._merge(self.partials()), lanes)
 
-        def fold(value: Value, width: int) -> Value:
-            while value.lanes > width:
-                halves = range(value.lanes // 2), range(value.lanes // 2, value.lanes)
-                value = self.combine(*(b.shuffle(value, value, half) for half in halves))
-            return value
+    def _merge(self, widest_first: list[Value]) -> Value:
+        return reduce(lambda x, y: self.combine(self._fold(x, y.lanes), y), widest_first)
 
-        widest_first = (self._cells[width].value for width in sorted(self._cells, reverse=True))
-        return fold(reduce(lambda x, y: self.combine(fold(x, y.lanes), y), widest_first), lanes)
+    def _fold(self, value: Value, lanes: int) -> Value:
+        while value.lanes > lanes:
+            halves = range(value.lanes // 2), range(value.lanes // 2, value.lanes)
+            value = self.combine(*(b.shuffle(value, value, half) for half in halves))
+        return value

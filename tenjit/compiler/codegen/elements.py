@@ -76,7 +76,7 @@ class Elements:
         tensor, position = self.group.stores[result]
         raw = storage.to_storage(self.value(tensor, position, point), tensor.dtype, self.target)
         offset = resolve(indexing.ravel(position, tensor.shape), point)
-        self.buffers[self.group.results[result]][offset] = raw
+        self._write(self.buffers[self.group.results[result]], offset, raw)
 
     def store_all(self, point: Point) -> None:
         for result in range(len(self.group.results)):
@@ -85,6 +85,12 @@ class Elements:
     def address(self, tensor: Tensor, position: Position) -> Pointer:
         base, offset = tensor.locate(position)
         return self.buffers[base] + offset
+
+    def _read(self, buffer: Pointer, offset: Dim) -> Value:
+        return buffer[offset]
+
+    def _write(self, buffer: Pointer, offset: Dim, raw: Value) -> None:
+        buffer[offset] = raw
 
     def _element(self, tensor: Tensor, position: Position, point: Point) -> _Emitted:
         if tensor in self._given:
@@ -128,7 +134,7 @@ class Elements:
         if tensor.size == 0:  # In a loop that never runs, but which this may be hoisted out of.
             return b.constant(0, widened(tensor.dtype))
         if tensor in self.buffers:
-            return self._from_storage(self.buffers[tensor][offset], tensor)
+            return self._from_storage(self._read(self.buffers[tensor], offset), tensor)
         match tensor.op:
             case ops.Constant(value=array):
                 return b.constant(array.astype(widened(tensor.dtype)).item(), widened(tensor.dtype))

@@ -26,6 +26,8 @@ class Rows:
         loads.sort(key=lambda load: len(dims.variables(load[1])), reverse=True)
         offsets = [offset for _, offset in loads] + group.store_offsets()
         self.nest = nest = Nest.plan(group.domain, offsets, self.reduced)
+        #: Those of all loads and stores, in terms of the loops.
+        self.offsets = [dims.substitute(offset, nest.axes) for offset in offsets]
         self.outer = [loop for loop in nest.loops if loop not in nest.reduced]
         self.inner = [loop for loop in nest.loops if loop in nest.reduced]
         self.length = dims.product(loop.extent for loop in self.inner)

@@ -83,7 +83,7 @@ class Pointer:
 
     def __getitem__(self, offset: Dim | Value) -> Value:
         """One element for each lane of `offset`, by the cheapest load that its stride allows."""
-        if (run := _even_run(offset)) is None:
+        if (run := even_run(offset)) is None:
             offsets = number(offset)
             return from_lanes([(self + offsets.lane(n)).load() for n in range(offsets.lanes)])
         start, stride, count = run
@@ -106,7 +106,7 @@ class Pointer:
     def __setitem__(self, offset: Dim | Value, value: Number) -> None:
         if isinstance(value, int | float):
             value = constant(value, self.dtype)
-        if (run := _even_run(offset)) is None:
+        if (run := even_run(offset)) is None:
             offsets = number(offset)
             places = [self + offsets.lane(lane) for lane in range(offsets.lanes)]
         else:
@@ -163,7 +163,7 @@ def stack(dtype: DType, count: int, lanes: int = 1) -> Pointer:
     return Pointer(room.result, dtype)
 
 
-def _even_run(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:
+def even_run(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:
     """The start, stride and count of a vector of evenly spaced offsets."""
     if isinstance(offset, Value) or (count := lane_count(offset)) == 1:
         return None

@@ -9,8 +9,13 @@ from tenjit.dialect.dims import Dim, Index
 
 #: About how many elements make a task: a few microseconds of work.
 GRAIN = 8192
-#: The side of the square in which a transpose stays within the first-level cache.
-TRANSPOSE_TILE = 32
+#: How many rows of a matrix the hardware's prefetcher can follow at once.
+STRIP = 8
+
+
+def typical(size: Dim) -> int:
+    """What to choose a schedule for. Where a symbol is small, the choice matters little."""
+    return dims.estimate(size, 1024)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ def concat(kernel: Kernel, anchor: Tensor) -> None:
     def body(task: Task, number: Dim) -> None:
         for (part, loops), own in zip(nests.items(), b.share_out(number, counts), strict=True):
             cell = indexing.unravel(own, grid := loops.blocks.grid)
-            for point in loops.points([b.named(*entry) for entry in zip(cell, grid)]):
+            for point in loops.points(task, [b.named(*entry) for entry in zip(cell, grid)]):
                 part.store(task, point)
 
     kernel.phase((dims.total(counts),), body)

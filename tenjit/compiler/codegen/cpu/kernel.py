@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cpu.unrolled import Accesses
 from tenjit.compiler.codegen.elements import Elements, Point, resolve
 from tenjit.compiler.codegen.sizes import aligned, bind_symbols
 from tenjit.compiler.codegen.storage import storage_dtype
@@ -37,6 +38,7 @@ class Task(Elements):
         self.kernel, self._arguments, self._thread = kernel, arguments, thread
         self._frame = Pointer.at(arguments[FRAME], INT64)
         self._scratch_used: Dim = 0
+        self.accesses = Accesses()
         bind_symbols(self._frame, kernel.symbols)
         tensors = [*kernel.group.inputs, *kernel.group.results]
         buffers = {
@@ -66,9 +68,16 @@ class Task(Elements):
 
     def prefetch_results(self, point: Point, count: int) -> None:
         """Likewise for what an epilogue writes from `point` on, and what it reads only once."""
-        group, size = self.group, dims.product(self.group.domain)
+        group = self.group
         writes = zip(group.results, group.store_offsets())
-        for tensor, offset in [*group.load_offsets(group.stores), *writes]:
+        self.prefetch_streams([*group.load_offsets(group.stores), *writes], point, count)
+
+    def prefetch_streams(
+        self, accesses: Sequence[tuple[Tensor, Dim]], point: Point, count: int
+    ) -> None:
+        """Likewise at these offsets, in those of the tensors that are as large as the domain."""
+        size = dims.product(self.group.domain)
+        for tensor, offset in accesses:
             if tensor.size == size and dims.variables(offset) <= {*point, *self.kernel.symbols}:
                 self._prefetch(tensor, resolve(offset, point), count)
 
@@ -77,6 +86,12 @@ class Task(Elements):
             first = self.buffers[base] + offset
             for line in range(0, min(count * base.dtype.itemsize, MOST_PREFETCHED), CACHE_LINE):
                 (first.to(b.BYTE) + line).prefetch(1)
+
+    def _read(self, buffer: Pointer, offset: Dim) -> Value:
+        return self.accesses.load(buffer, offset)
+
+    def _write(self, buffer: Pointer, offset: Dim, raw: Value) -> None:
+        self.accesses.store(buffer, offset, raw)
 
     def _report(self, check: int, index: Value, extent: Dim) -> None:
         fault = self._arguments[FIRST_CHECK] + (check + 1)

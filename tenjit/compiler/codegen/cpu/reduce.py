@@ -1,197 +1,178 @@
 """Reductions over any axes, and row kernels such as softmax and the norms.
 
-Vectors run along the row where that is contiguous, and otherwise across several rows.
+Where there are many rows, a task takes whole ones. Otherwise the rows are cut into parts.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.accumulator import Accumulator, spilled
-from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.codegen.cpu.blocks import GRAIN, Blocks
+from tenjit.compiler.codegen.builder import Pointer
+from tenjit.compiler.codegen.cpu.blocks import GRAIN, STRIP, Blocks, typical
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
-from tenjit.compiler.codegen.elements import Point
-from tenjit.compiler.codegen.nest import vector_lanes
-from tenjit.compiler.codegen.rows import Rows
-from tenjit.compiler.codegen.span import Span, sweep, widths_used
+from tenjit.compiler.codegen.cpu.row_loops import Row, RowLoops, Spans, pieces
+from tenjit.compiler.codegen.sizes import aligned
+from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing, ops
-from tenjit.dialect.dims import Dim, Index
-from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import FLOATS, widened
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import FLOAT32, FLOAT64, DType, widened
 
-#: Independent accumulators hide the latency of an addition.
-UNROLL = 4
-#: A long sum is a sum of sums of this many terms a lane, so that rounding errors stay small.
-SUM_TERMS = 256
 #: A reduction with fewer tasks than this also splits its rows.
 ENOUGH_TASKS = 64
+#: One with several passes would lose its row from the cache between them, so it is less eager.
+ENOUGH_FOR_PASSES = 8
+#: The least number of strips in a part, and in a row that is worth cutting into them.
+FEW_STRIPS = 8
 
 
 def reduce(kernel: Kernel, anchor: Tensor) -> None:
-    rows = RowTasks(kernel, anchor)
-    few_tasks = not dims.is_nonnegative(dims.product(rows.blocks.grid) - ENOUGH_TASKS)
-    may_be_long = not dims.is_nonnegative(4 * GRAIN - rows.task_length)
-    # Further passes would each need the whole row's result, so they stay with one thread a row.
-    if len(rows.passes) == 1 and rows.inner and few_tasks and may_be_long:
-        rows.in_parts()
-    else:
-        kernel.phase(rows.blocks.grid, rows.whole)
+    loops = RowLoops(kernel, anchor)
+    unit = loops.outer_widths[0]
+    wide = not loops.along and typical(loops.free[-1].extent) > 2 * unit
+    if wide and not loops.short and typical(loops.length) > FEW_STRIPS * STRIP:
+        Parts(loops, Blocks.of(loops.free, work=STRIP, unit=unit), strips=True).add_phases()
+        return
+    blocks = Blocks.of(loops.free, work=loops.length, unit=unit)
+    tasks, work = dims.product(blocks.grid), loops.length * unit
+    enough = ENOUGH_TASKS if len(loops.passes) == 1 else ENOUGH_FOR_PASSES
+    # 1 for few tasks that are long, or else 0. Symbols may leave that to the call.
+    split = dims.is_negative(dims.maximum(tasks - enough, 4 * GRAIN - work)) if loops.inner else 0
+    if split != 0 and len(loops.passes) == 1:
+        split = 1  # A single part costs less than a second schedule.
+    if split != 1:
+        kernel.phase((1 - split, *blocks.grid), partial(_whole_rows, loops, blocks))
+    if split != 0:
+        Parts(loops, blocks, chosen=split).add_phases()
 
 
-class RowTasks(Rows):
-    def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
-        super().__init__(kernel.group, anchor)
-        self.kernel, group, nest = kernel, kernel.group, self.nest
-        lanes = vector_lanes(group, kernel.target)
-        along_row = not self.outer or (nest.loops[-1] in nest.reduced and not self._short(lanes))
-        heavy = any(
-            isinstance(m.op, ops.Math) and m.size == dims.product(group.domain)
-            for m in group.members
-        )
-        widths = (lanes * (2 if heavy else UNROLL), lanes)
-        self.inner_widths: tuple[int, ...] = widths if along_row else ()
-        self.outer_widths: tuple[int, ...] = () if along_row else widths
-        unit = 1 if along_row else widths[0]
-        self.blocks = Blocks.of(self.outer, work=self.length, unit=unit)
-        self.task_length = self.length * unit
-        self.saved = self._worth_saving() if along_row else {}
+def _whole_rows(loops: RowLoops, blocks: Blocks, task: Task, _: Dim, *cell: Dim) -> None:
+    buffers = {t: task.scratch(widened(t.dtype), loops.length) for t in loops.saved}
+    for rows in loops.bundles(blocks.spans(cell)):
+        for number, reduction in enumerate(loops.reductions):
+            for row, value in zip(
+                rows, loops.fold(task, number, rows, loops.whole_rows(), buffers)
+            ):
+                row.results[reduction] = value
+        if loops.wide_results:
+            loops.store_wide(task, rows, loops.whole_rows(), buffers)
+        loops.store_narrow(task, rows)
 
-    def _short(self, lanes: int) -> bool:
-        """Whether the rows are too short to fill a vector."""
-        return dims.is_nonnegative(lanes - 1 - self.length)
 
-    def _worth_saving(self) -> dict[Tensor, tuple[int, Position]]:
-        """Costly values that several passes need, with the pass that first does, and where."""
-        group = self.kernel.group
-        needs = [group.positions(roots) for roots in self.passes]
-        saved = {}
-        for member in group.members:
-            passes = [n for n, found in enumerate(needs) if member in found]
-            places = {position for n in passes for position in needs[n][member]}
-            costly = isinstance(member.op, ops.Elementwise) and not member.op.cheap
-            repeated = len(passes) > 1 and len(places) == 1 and self.varies(*places)
-            if costly and repeated and member.dtype in FLOATS:
-                saved[member] = passes[0], places.pop()
-        return saved
+class Parts:
+    """For each reduction, tasks reduce parts of rows, and then others combine the parts in order.
 
-    def _row_spans(self) -> dict[Index, Span]:
-        return {loop: Span.whole(loop.extent) for loop in self.inner}
+    With `strips`, rows lie side by side in memory, as columns do. A task then takes only a few
+    steps along each before it turns to the next, and so reads memory in its order.
+    """
 
-    def whole(self, task: Task, *cell: Dim) -> None:
-        """A task that takes whole rows."""
-        buffers = {t: task.scratch(widened(t.dtype), self.length) for t in self.saved}
-        for row in sweep(self.blocks.spans(cell), *self.outer_widths):
-            for number, reduction in enumerate(self.reductions):
-                task.give(reduction, self._fold(task, number, row, self._row_spans(), buffers))
-            if self.wide_results:
-                last = len(self.reductions)
-                for point, _ in self._pass(task, last, row, self._row_spans(), buffers):
-                    for result in self.wide_results:
-                        task.store(result, point)
-            self.store_row_results(task, row)
+    def __init__(
+        self, loops: RowLoops, blocks: Blocks, strips: bool = False, chosen: Dim = 1
+    ) -> None:
+        """Nothing runs where `chosen` is 0."""
+        self.loops, self.blocks, self.strips, self.chosen = loops, blocks, strips, chosen
+        self.shape = tuple(loop.extent for loop in loops.outer)
+        first, tasks = loops.inner[0], dims.maximum(dims.product(blocks.grid), 1)
+        least = FEW_STRIPS * STRIP if strips else GRAIN // loops.outer_widths[0]
+        wanted = dims.maximum(dims.minimum(loops.length // least, ENOUGH_TASKS // tasks), 1)
+        unit = max(loops.inner_widths, default=1) if len(loops.inner) == 1 else 1
+        self.size = dims.maximum(dims.ceildiv(first.extent, wanted * unit), 1) * unit
+        self.count = dims.ceildiv(first.extent, self.size)
 
-    def _pass(
-        self,
-        task: Task,
-        number: int,
-        row: Point,
-        spans: dict[Index, Span],
-        buffers: dict[Tensor, Pointer],
-    ) -> Iterator[tuple[Point, int]]:
-        """Loops over a row. Yields the point and how many lanes it has."""
-        widths = self.inner_widths if number < len(self.reductions) else self.inner_widths[-1:]
-        for turns in sweep(spans, *widths):
-            point = self.nest.point({**row, **turns})
-            place = indexing.ravel(tuple(turns.values()), tuple(i.extent for i in self.inner))
-            for tensor, (first, position) in self.saved.items():
-                if first == number:
-                    buffers[tensor][place] = task.value(tensor, position, point)
-                elif first < number:
-                    task.give(tensor, buffers[tensor][place])
-            yield point, b.lane_count(*row.values(), *turns.values())
-            for tensor in self.saved:
-                task.withdraw(tensor)
+        # The shared scratch has each row's total and then its parts, and the values that are saved.
+        rows = dims.product(self.shape)
+        needs = {r: (self._partial_type(r), rows * (self.count + 1)) for r in loops.reductions}
+        needs |= {tensor: (widened(tensor.dtype), rows * loops.length) for tensor in loops.saved}
+        self.places: dict[Tensor, tuple[DType, Dim]] = {}
+        self.room: Dim = 0
+        for tensor, (dtype, count) in needs.items():
+            self.places[tensor] = dtype, self.room
+            self.room += aligned(count * dtype.itemsize)
 
-    def _fold(
-        self,
-        task: Task,
-        number: int,
-        row: Point,
-        spans: dict[Index, Span],
-        buffers: dict[Tensor, Pointer],
-    ) -> Value:
-        reduction = self.reductions[number]
-        op = reduction.op
-        assert isinstance(op, ops.Reduce)
-        row_lanes = b.lane_count(*row.values())
-        widths = [row_lanes]
-        if self.inner and self.inner_widths:
-            widths = widths_used(self.inner[-1].extent, self.inner_widths)
+    def _partial_type(self, reduction: Tensor) -> DType:
+        """Strips are added one after the other, and float32 would lose too much over that."""
+        dtype = spilled(reduction.dtype)
+        adds = self.strips and _op(reduction).kind == "sum"
+        return FLOAT64 if adds and dtype == FLOAT32 else dtype
 
-        def accumulate(spans: dict[Index, Span]) -> Accumulator:
-            partial = Accumulator(op, reduction.dtype, task.target, *widths)
-            for point, lanes in self._pass(task, number, row, spans, buffers):
-                partial.add(task.value(reduction.operands[0], self.everywhere, point).spread(lanes))
-            return partial
+    def add_phases(self) -> None:
+        loops, grid = self.loops, (self.chosen, *self.blocks.grid)
+        for number in range(len(loops.reductions)):
+            loops.kernel.phase((self.count, *grid), partial(self._reduce_part, number))
+            loops.kernel.phase(grid, partial(self._combine, number))
+        if loops.wide_results:
+            loops.kernel.phase((self.count, *grid), self._store_part)
 
-        terms = SUM_TERMS * max(self.inner_widths, default=1)
-        rounds = op.kind == "sum" and reduction.dtype in FLOATS
-        if not rounds or dims.is_nonnegative(terms - self.length):
-            return accumulate(spans).result(row_lanes)
-        total = Accumulator(op, reduction.dtype, task.target, *widths)
-        for piece in self._pieces(spans, terms):
-            total.add_all(accumulate(piece))
-        return total.result(row_lanes)
+    def _buffer(self, task: Task, tensor: Tensor) -> Pointer:
+        dtype, start = self.places[tensor]
+        shared = task.shared_scratch(b.BYTE, self.room * self.chosen)
+        with b.hoisted(0):
+            return (shared + start).to(dtype)
 
-    def _pieces(self, spans: dict[Index, Span], terms: int) -> Iterator[dict[Index, Span]]:
-        """Loops that cut `spans` into pieces of about `terms` elements."""
-        *outer, (loop, span) = spans.items()
-        if outer and dims.is_nonnegative(terms - span.extent):
-            # A short last axis stays whole, and the cut moves outward.
-            for piece in self._pieces(dict(outer), max(terms // dims.estimate(span.extent), 1)):
-                yield {**piece, loop: span}
-            return
-        for turns in sweep(dict(outer)):
-            fixed = {i: Span(turns[i], turns[i] + 1, i.extent) for i, _ in outer}
-            for number in Span.whole(dims.ceildiv(span.length, terms)).each():
-                start = span.start + number * terms
-                stop = dims.minimum(start + terms, span.stop)
-                yield {**fixed, loop: replace(span, start=start, stop=stop)}
+    def _offset(self, row: Row, part: Dim = -1) -> Dim:
+        """That of the row's total, or of a part."""
+        position = tuple(row.point[loop] for loop in self.loops.outer)
+        return indexing.ravel(position, self.shape) + (part + 1) * dims.product(self.shape)
 
-    def in_parts(self) -> None:
-        """Two phases: tasks reduce parts of rows, and then others combine the parts in order."""
-        (reduction,), first = self.reductions, self.inner[0]
-        op = reduction.op
-        assert isinstance(op, ops.Reduce)
-        grid, shape = self.blocks.grid, tuple(loop.extent for loop in self.outer)
-        wanted = dims.minimum(
-            self.task_length // GRAIN, ENOUGH_TASKS // dims.maximum(dims.product(grid), 1)
-        )
-        unit = max(self.inner_widths, default=1) if len(self.inner) == 1 else 1
-        size = dims.maximum(dims.ceildiv(first.extent, dims.maximum(wanted, 1) * unit), 1) * unit
-        parts = dims.ceildiv(first.extent, size)
-        wide = spilled(reduction.dtype)
+    def _recall(self, task: Task, rows: Sequence[Row], number: int) -> None:
+        """Read the results of the reductions before `number`."""
+        for row in rows:
+            for reduction in self.loops.reductions[:number]:
+                total = self._buffer(task, reduction)[self._offset(row)]
+                row.results[reduction] = total.astype(widened(reduction.dtype))
 
-        def partials(task: Task, part: Dim, row: Point) -> tuple[Pointer, Dim]:
-            buffer = task.shared_scratch(wide, parts * dims.product(shape))
-            return buffer, indexing.ravel((part, *row.values()), (parts, *shape))
+    def _saved(self, task: Task, row: Row) -> dict[Tensor, Pointer]:
+        start = self._offset(row) * self.loops.length
+        return {tensor: self._buffer(task, tensor) + start for tensor in self.loops.saved}
 
-        def reduce_part(task: Task, part: Dim, *cell: Dim) -> None:
-            spans = {**self._row_spans(), first: Span.block(part, size, first.extent)}
-            for row in sweep(self.blocks.spans(cell), *self.outer_widths):
-                buffer, offset = partials(task, part, row)
-                buffer[offset] = self._fold(task, 0, row, spans, {}).astype(wide)
+    def _spans(self, part: Dim) -> Spans:
+        first = self.loops.inner[0]
+        return {**self.loops.whole_rows(), first: Span.block(part, self.size, first.extent)}
 
-        def combine(task: Task, *cell: Dim) -> None:
-            for row in sweep(self.blocks.spans(cell), *self.outer_widths):
-                lanes = b.lane_count(*row.values())
-                total = Accumulator(op, reduction.dtype, task.target, lanes)
-                for part in Span.whole(parts).each():
-                    buffer, offset = partials(task, part, row)
-                    total.add(buffer[offset].astype(total.dtype))
-                task.give(reduction, total.result(lanes))
-                self.store_row_results(task, row)
+    def _pieces(self, part: Dim) -> Iterable[Spans]:
+        return pieces(self._spans(part), STRIP) if self.strips else [self._spans(part)]
 
-        self.kernel.phase((parts, *grid), reduce_part)
-        self.kernel.phase(grid, combine)
+    def _reduce_part(self, number: int, task: Task, part: Dim, _: Dim, *cell: Dim) -> None:
+        loops, reduction = self.loops, self.loops.reductions[number]
+        buffer = self._buffer(task, reduction)
+        for (row,) in loops.bundles(self.blocks.spans(cell)) if self.strips else ():
+            buffer[self._offset(row, part)] = _op(reduction).neutral(reduction.dtype)
+        for spans in self._pieces(part):
+            for rows in loops.bundles(self.blocks.spans(cell)):
+                self._recall(task, rows, number)
+                values = loops.fold(task, number, rows, spans, self._saved(task, rows[0]))
+                for row, value in zip(rows, values):
+                    offset = self._offset(row, part)
+                    if self.strips:
+                        total = self._accumulator(task, reduction, row)
+                        total.resume(buffer[offset])
+                        value = total.combine(total.result(row.lanes), value.astype(total.dtype))
+                    buffer[offset] = value.astype(buffer.dtype)
+
+    def _accumulator(self, task: Task, reduction: Tensor, row: Row) -> Accumulator:
+        dtype = FLOAT64 if self.places[reduction][0] == FLOAT64 else reduction.dtype
+        return Accumulator(_op(reduction), dtype, task.target, row.lanes)
+
+    def _combine(self, number: int, task: Task, _: Dim, *cell: Dim) -> None:
+        loops, reduction = self.loops, self.loops.reductions[number]
+        buffer = self._buffer(task, reduction)
+        for rows in loops.bundles(self.blocks.spans(cell)):
+            for row in rows:
+                total = self._accumulator(task, reduction, row)
+                for part in Span.whole(self.count).each():
+                    total.add(buffer[self._offset(row, part)].astype(total.dtype))
+                buffer[self._offset(row)] = total.result(row.lanes).astype(buffer.dtype)
+            if reduction == loops.reductions[-1]:
+                self._recall(task, rows, number + 1)
+                loops.store_narrow(task, rows)
+
+    def _store_part(self, task: Task, part: Dim, _: Dim, *cell: Dim) -> None:
+        for spans in self._pieces(part):
+            for rows in self.loops.bundles(self.blocks.spans(cell)):
+                self._recall(task, rows, len(self.loops.reductions))
+                self.loops.store_wide(task, rows, spans, self._saved(task, rows[0]))
+
+
+def _op(reduction: Tensor) -> ops.Reduce:
+    assert isinstance(reduction.op, ops.Reduce)
+    return reduction.op

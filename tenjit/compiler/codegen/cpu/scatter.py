@@ -3,6 +3,7 @@
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.loop import Loops
+from tenjit.compiler.codegen.nest import vector_lanes
 from tenjit.compiler.codegen.scatters import apply_update, copy_operand
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims
@@ -13,16 +14,17 @@ COLUMNS = 256
 
 def scatter(kernel: Kernel, anchor: Tensor) -> None:
     loops, width = Loops(kernel, anchor.shape, kernel.group.offsets()), anchor.shape[1]
+    lanes = vector_lanes(kernel.group, kernel.target)
 
     def copy(task: Task, *cell: Dim) -> None:
-        for point in loops.points(cell):
+        for point in loops.points(task, cell):
             copy_operand(task, anchor, point)
 
     def update(task: Task, block: Dim) -> None:
         indices = anchor.operands[1]
         for number in Span.whole(indices.size).each():
             row = b.variable(task.value(indices, (number,)), anchor.shape[0])
-            for column in Span.block(block, COLUMNS, width).vectors(loops.lanes):
+            for column in Span.block(block, COLUMNS, width).vectors(lanes):
                 apply_update(task, anchor, number, row, column)
 
     kernel.phase(loops.blocks.grid, copy)

@@ -1,0 +1,90 @@
+"""The schedules that array programs need: strips, tiles, short axes, searches and split rows."""
+
+import numpy as np
+import pytest
+
+from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import Softmax
+from tests.e2e.harness import assert_close, compile_graph, random, trace
+from tests.e2e.test_kernels import F32, each_cpu, schedules, wide
+
+
+def softmax(x, axis):
+    weights = np.exp(wide(x) - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+@each_cpu
+def test_transposes_and_scans_in_tiles(target):
+    def tiles(x, y, z):
+        turned = [each.transpose([1, 0]) for each in (x, y, z)]
+        return [turned[0] * turned[1].astype(x.dtype), turned[2], fn.scan(z, "sum", 1)]
+
+    types = [(("m", "n"), dtype) for dtype in (F32, np.uint8, np.float64)]
+    model = compile_graph(trace(tiles, *types), target)
+    for shape in (0, 5), (3, 2), (32, 4), (75, 263), (300, 18):
+        x, y, z = (random(*shape, dtype=dtype) for _, dtype in types)
+        for got, want in zip(model(x, y, z), [(x * y).T, z.T, z.cumsum(1)]):
+            assert_close(got, want, 0)
+
+
+@each_cpu
+def test_a_short_last_axis(target):
+    def points(p, planes):
+        apart = p.unsqueeze(0) - p.unsqueeze(1)
+        pull = fn.exp(-fn.reduce(apart * apart, "sum", [2], keepdims=True))
+        unit = p / fn.reduce(abs(p), "max", [1], keepdims=True)
+        forces = fn.reduce(apart * pull, "sum", [1])
+        return [forces, unit, fn.reduce(p, "min", [0]), planes.transpose([1, 0])]
+
+    model = compile_graph(trace(points, (("n", 3), F32), ((2, "n"), np.int16)), target)
+    assert sorted(schedules(model)) == ["loop", "loop", "reduce", "reduce"]
+    for count in 1, 16, 301:
+        p, planes = random(count, 3), random(2, count, dtype=np.int16)
+        apart = wide(p)[None] - p[:, None]
+        forces = (apart * np.exp(-(apart**2).sum(2, keepdims=True))).sum(1)
+        wanted = [forces, p / abs(p).max(1, keepdims=True), p.min(0), planes.T]
+        for got, want in zip(model(p, planes), wanted):
+            assert_close(got, want)
+
+
+@each_cpu
+def test_searches_find_the_first_extreme_or_nan(target):
+    def searches(x, y):
+        found = [fn.arg_extreme(x, "max", 1), fn.arg_extreme(x, "min", 1, last=True)]
+        return [*found, fn.arg_extreme(y, "min", 1)]
+
+    model = compile_graph(trace(searches, (("m", "n"), F32), (("m", 11), F32)), target)
+    for rows, length in (1, 1), (19, 77), (2, 70_001):
+        x, y = (np.round(random(rows, n)) for n in (length, 11))
+        x[0, length // 2 :: 9] = y[-1, 9] = np.nan
+        wanted = [x.argmax(1), length - 1 - x[:, ::-1].argmin(1), y.argmin(1)]
+        for got, want in zip(model(x, y), wanted):
+            assert_close(got, want)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_passes_over_split_rows_do_not_depend_on_threads(axis):
+    def rows(x):
+        weights = x.graph.emit(Softmax((axis,)), x)
+        return [weights, fn.reduce(weights * x, "sum", [axis]), fn.scan(x, "max", 0)]
+
+    alone, shared = (compile_graph(trace(rows, (("m", "n"), F32)), None, n) for n in (1, 2))
+    for shape in (1, 1), (2, 100_003), (9, 40_000), (331, 1100), (5000, 37):
+        x = random(*shape)
+        weights = softmax(x, axis)
+        wanted = [weights, (weights * x).sum(axis), np.maximum.accumulate(x)]
+        for got, same, want in zip(alone(x), shared(x), wanted):
+            assert_close(got, want)
+            assert_close(got, same, 0)
+
+
+def test_equal_rows_give_equal_bits_wherever_they_stand():
+    def products(x, v):
+        return [fn.matmul(x, v), fn.matmul(v, x.transpose([1, 0]) + 0)]
+
+    for length in 21, 1003:
+        x, v = np.tile(abs(random(length)), (13, 1)), abs(random(length, seed=1))
+        for got in compile_graph(trace(products, (x.shape, F32), (v.shape, F32)))(x, v):
+            assert len(set(got)) == 1
+            assert_close(got, wide(x) @ v)
