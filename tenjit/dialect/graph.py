@@ -64,6 +64,8 @@ class Graph:
         self.late_symbols: list[Symbol] = []
         #: The turn of each loop that is being traced, outermost first.
         self.turns: list[Dim] = []
+        #: Why `fuse` kept an op apart from one that reads it, by the results of the two.
+        self.unfused: dict[tuple[ir.Value, ir.Value], str] = {}
         self._weight_keys = (f"w{n}" for n in itertools.count() if f'"w{n}"' not in text)
         self._required: set[Dim] = set()
         self._anchor = self.terminator

@@ -19,6 +19,7 @@ from tenjit.dialect.blocks import Segment, all_segments
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.groups import ANCHORS, is_free, outline, reads
 from tenjit.dialect.indexing import Position
+from tenjit.passes.unfused import Unfused, misfit
 
 #: Bounds the time that LLVM spends on one kernel, and the depth of recursion in building it.
 MAX_MEMBERS = 96
@@ -124,6 +125,17 @@ class Fusion:
         self.cluster_of[tensor] = cluster
         self.horizon = max(self.horizon, self.order[tensor])
 
+    def refuse(self, tensor: Tensor, cluster: Cluster, reason: Unfused) -> None:
+        """Note why `tensor` stays out of `cluster`, for `tenjit explain`."""
+        pairs = [(p, tensor) for p in self.producers[tensor] if p in cluster.members]
+        pairs += [(tensor, user) for user in self.consumers[tensor] if user in cluster.members]
+        tensor.graph.unfused.update({(a.value, b.value): reason for a, b in pairs})
+
+    def refuse_readers(self, tensor: Tensor, reason: Unfused) -> None:
+        tensor.graph.unfused.update(
+            {(tensor.value, u.value): reason for u in self.consumers[tensor]}
+        )
+
     def is_stored(self, tensor: Tensor) -> bool:
         home = self.cluster_of[tensor]
         outside = any(self.cluster_of.get(user) is not home for user in self.consumers[tensor])
@@ -166,20 +178,29 @@ class Fusion:
         if anchor in self.cluster_of:
             return
         cluster = self.start(anchor)
-        # No element of a scatter is final before the last update.
-        if (
-            isinstance(anchor.op, ops.Scatter)
-            or self.parts.get(anchor, 0) > MAX_PARTS_WITH_EPILOGUE
-        ):
+        if isinstance(anchor.op, ops.Scatter):
+            self.refuse_readers(anchor, Unfused.UNFINISHED)
+            return
+        if self.parts.get(anchor, 0) > MAX_PARTS_WITH_EPILOGUE:
+            self.refuse_readers(anchor, Unfused.MANY_PARTS)
             return
         # In topological order, so that each op is judged after all that it could depend on.
         waiting = {self.order[user]: user for user in self.consumers[anchor]}
-        while waiting and len(cluster.members) < MAX_MEMBERS:
+        while waiting:
             tensor = waiting.pop(min(waiting))
-            position = None if tensor in self.cluster_of else self._placement(cluster, tensor)
-            if position is not None and not self.has_detour(cluster.members, [tensor]):
+            if len(cluster.members) >= MAX_MEMBERS:
+                self.refuse(tensor, cluster, Unfused.TOO_LARGE)
+            elif tensor in self.cluster_of:
+                self.refuse(tensor, cluster, Unfused.TAKEN)
+            elif (position := self._placement(cluster, tensor)) is None:
+                self.refuse(tensor, cluster, misfit(anchor, tensor))
+            elif self.has_detour(cluster.members, [tensor]):
+                self.refuse(tensor, cluster, Unfused.CYCLE)
+            else:
                 self.place(cluster, tensor, position)
-                if not isinstance(tensor.op, ops.Copy):
+                if isinstance(tensor.op, ops.Copy):
+                    self.refuse_readers(tensor, Unfused.COPY)
+                else:
                     waiting.update({self.order[user]: user for user in self.consumers[tensor]})
         self._trim(cluster)
 
@@ -225,6 +246,7 @@ class Fusion:
                 and all(map(self.is_stored, sources))
             ):
                 del cluster.members[tensor], cluster.placed[tensor], self.cluster_of[tensor]
+                self.refuse(tensor, cluster, Unfused.REDONE)
 
     # 2. Prologues and plain loops
 
@@ -233,24 +255,30 @@ class Fusion:
             return
         readers = list(dict.fromkeys(self.cluster_of[user] for user in self.consumers[tensor]))
         private = len(readers) == 1 and tensor not in self.outputs
+        self.refuse_readers(tensor, Unfused.SHARED)  # Unless a reader has a reason of its own.
         for cluster in readers:
             positions = self._positions_in(cluster, tensor)
-            if positions and self._covers(cluster, tensor, positions):
+            if isinstance(positions, Unfused):
+                self.refuse(tensor, cluster, positions)
+            elif self._covers(cluster, tensor, positions):
                 if private or not self.has_detour([tensor], cluster.members):
                     self.place(cluster, tensor, positions.pop())
                     return
-            elif positions and private and self._worth_inlining(cluster, tensor, positions):
+                self.refuse(tensor, cluster, Unfused.CYCLE)
+            elif private and self._worth_inlining(cluster, tensor, positions):
                 self.add(cluster, tensor, positions)
                 return
+            elif private:
+                self.refuse(tensor, cluster, Unfused.RECOMPUTED)
         self.start(tensor)
 
-    def _positions_in(self, cluster: Cluster, tensor: Tensor) -> set[Position] | None:
-        """Where `cluster` reads `tensor`; None if it has to read it from memory."""
+    def _positions_in(self, cluster: Cluster, tensor: Tensor) -> set[Position] | Unfused:
+        """Where `cluster` reads `tensor`, or why it has to read it from memory."""
         inlinable = isinstance(tensor.op, ops.Elementwise | ops.Gather)
         if isinstance(tensor.op, ops.Copy) or not (inlinable or self.is_inner_concat(tensor)):
-            return None
+            return Unfused.COPY if inlinable else Unfused.TWO_ANCHORS
         if len(cluster.members) >= MAX_MEMBERS:
-            return None
+            return Unfused.TOO_LARGE
         found = set()
         for user in self.consumers[tensor]:
             if user not in cluster.members:
@@ -258,11 +286,11 @@ class Fusion:
             lazy = ops.Elementwise | ops.Gather | ops.Reduce | ops.Scan | ops.Concat
             table = user.operands[0].unview()[0] if isinstance(user.op, ops.Gather) else None
             if not isinstance(user.op, lazy) or table == tensor:
-                return None
+                return Unfused.TABLE if table == tensor else Unfused.FROM_MEMORY
             for position in cluster.members[user]:
                 elements = (operand.unview(at) for operand, at in reads(user, position))
                 found |= {position for base, position in elements if base == tensor}
-        return None if any(map(indexing.is_tangled, found)) else found
+        return Unfused.TANGLED if any(map(indexing.is_tangled, found)) else found
 
     def _covers(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> bool:
         """Whether the cluster's loops meet each element of `tensor` exactly once."""
@@ -309,7 +337,9 @@ class Fusion:
         for tensor, placed in first.placed.items():
             if any(user in second.members for user in self.consumers[tensor]):
                 positions = self._positions_in(second, tensor)
-                if not positions or not all(_same_element(tensor, p, placed) for p in positions):
+                if isinstance(positions, Unfused):
+                    return False
+                if not all(_same_element(tensor, p, placed) for p in positions):
                     return False
         return not self.has_detour(first.members, second.members)
 

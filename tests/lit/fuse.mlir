@@ -272,7 +272,7 @@ func.func @concat(%arg0: tensor<4xf32>) -> tensor<12xf32> {
 // CHECK-NEXT: scf.yield
 // CHECK: tj.exp
 func.func @scatter(%x: tensor<4x2xf32>, %i: tensor<3xi64>, %u: tensor<3x2xf32>) -> tensor<4x2xf32> {
-  %0 = "tj.scatter"(%x, %i, %u) {kind = "sum"} : (tensor<4x2xf32>, tensor<3xi64>, tensor<3x2xf32>) -> tensor<4x2xf32>
+  %0 = "tj.scatter"(%x, %i, %u) {distinct = false, kind = "sum"} : (tensor<4x2xf32>, tensor<3xi64>, tensor<3x2xf32>) -> tensor<4x2xf32>
   %1 = "tj.exp"(%0) : (tensor<4x2xf32>) -> tensor<4x2xf32>
   return %1 : tensor<4x2xf32>
 }
