@@ -5,6 +5,7 @@ import functools
 import operator
 import threading
 import warnings
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
@@ -15,6 +16,7 @@ import numpy as np
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.function_model import FunctionModel
 from tenjit.compiler.options import Options
+from tenjit.compiler.recompilation import Occasion, log_changes
 from tenjit.compiler.specialization import History, Specializer
 from tenjit.compiler.torch import is_torch_call
 from tenjit.errors import Error, InputError
@@ -95,6 +97,7 @@ class Jitted(Inlined):
             self._scopes: dict[tuple[int, ...], tuple[Captures, _State]] = {}
             self._states: dict[Hashable, _State] = {}
             self._histories: dict[Hashable, History] = {}
+            self._occasions: deque[Occasion] = deque(maxlen=_SCOPES)
             #: The same function, for the calls that make it a torch function.
             self._twin: Jitted | None = None
 
@@ -167,6 +170,9 @@ class Jitted(Inlined):
             arguments, values, captures, history.changing(arguments)
         )
 
+        occasion = Occasion(arguments, captures.parts)
+        log_changes(tracing.origin, self._specializer.parameters, self._occasions, occasion)
+        self._occasions.append(occasion)
         key = captures.key
 
         def captured(objects: Sequence[Any]) -> list[Any]:

@@ -27,6 +27,8 @@ class Captures:
         self.members = Members(function)
         self.arrays: list[Any] = []
         self.names: list[str] = []
+        #: What `key` holds of each name, with members before their owners.
+        self.parts: dict[str, Hashable] = {}
         self._seen: dict[int, tuple[int, Any]] = {}
         self._getters: list[Callable[[], Any]] = []
         self._values: list[Any] = []
@@ -68,7 +70,8 @@ class Captures:
             if not isinstance(value, tuple) and not isinstance(member, CellType):
                 self._getters.append(getter)
                 self._values.append(member)
-            parts.append((key, self._describe(member, _name(value, key, name))))
+            parts.append((key, self._describe(member, inner := _name(value, key, name))))
+            self.parts.setdefault(inner, parts[-1][1])
         if isinstance(value, FunctionType):
             return value.__code__, tuple(parts)
         return value if isinstance(value, type | ModuleType) else type(value), tuple(parts)

@@ -89,6 +89,8 @@ class TorchCaptures:
         self.arrays: list[torch.Tensor] = []
         self.names: list[str] = []
         self.constants: dict[str, torch.Tensor] = {}
+        #: What `key` holds of each name, with members before their owners.
+        self.parts: dict[str, Hashable] = {}
         self._members, self._live = _Members(function), live
         self._seen: dict[int, tuple[int, Any]] = {}
         #: Each value that was looked into, with its name and its members.
@@ -142,12 +144,16 @@ class TorchCaptures:
         self._watch(value, name, getters, members)
         ignored = _IGNORED if id(value) in self._module_states else ()
         parts = tuple(
-            (key, self._describe(member, _name(value, key, name)))
+            (key, self._describe_part(member, _name(value, key, name)))
             for key, member in members.items()
             if key not in ignored and not (ignored and key in _HOOKS and not member)
         )
         kind: Any = value.__code__ if isinstance(value, FunctionType) else type(value)
         return kind, parts
+
+    def _describe_part(self, value: Any, name: str) -> Hashable:
+        self.parts.setdefault(name, part := self._describe(value, name))
+        return part
 
     def _watch(self, value: Any, name: str, getters: Getters, members: dict[Any, Any]) -> None:
         if isinstance(value, torch.nn.Module):
