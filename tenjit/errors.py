@@ -17,6 +17,10 @@ class ModelError(Error):
     """The model is unreadable or contradicts itself."""
 
 
+class InternalError(Error):
+    """A bug in the compiler. Its `__cause__` is what went wrong."""
+
+
 class ValuesNeeded(UnsupportedError):
     """The model compiles only for given values of some of its inputs."""
 

@@ -1,0 +1,113 @@
+"""Turns a bug in the compiler into an error, and a file from which `tenjit opt` meets it again.
+
+The file is the imported IR under a first line of settings. It has no weights and no source ops.
+"""
+
+import dataclasses
+import json
+import os
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from tenjit.compiler.options import Options
+from tenjit.compiler.target import Target
+from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect.types import BYTES, FLOATS, Array
+from tenjit.errors import Error, InternalError, ModelError
+
+_MARK = "// tenjit reproducer "
+#: The options that bear on a graph once it is imported.
+_OPTIONS = ("device", "cuda_arch", "weights", "seed")
+
+
+@contextmanager
+def blamed(step: str) -> Iterator[None]:
+    """What is raised meanwhile by accident becomes an `InternalError`."""
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+        raise InternalError(f"internal compiler error in {step}: {summary}") from error
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    #: Spelt out, since "host" means another CPU where the file is read.
+    cpu: Target
+
+    def __str__(self) -> str:
+        options = {name: getattr(self.options, name) for name in _OPTIONS}
+        fields = {"options": options, "cpu": dataclasses.asdict(self.cpu)}
+        return _MARK + json.dumps(fields, default=lambda x: int(x) if np.isscalar(x) else sorted(x))
+
+    @classmethod
+    def of(cls, text: str) -> Self | None:
+        """None unless `text` is a reproducer."""
+        if not text.startswith(_MARK):
+            return None
+        try:
+            fields = json.loads(text.partition("\n")[0].removeprefix(_MARK))
+            cpu = {k: frozenset(v) if isinstance(v, list) else v for k, v in fields["cpu"].items()}
+            return cls(Options(**fields["options"]), Target(**cpu))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ModelError("the first line does not hold a reproducer's settings") from None
+
+
+@contextmanager
+def written_on_failure(imported: str, settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except InternalError as error:
+        try:
+            advice = f"Please report it with {_write(imported, settings, error)}"
+            advice += ", which `tenjit opt` replays. That file holds no weights"
+        except (OSError, Error) as problem:
+            advice = f"No reproducer could be written: {problem}"
+        error.args = (f"{error}\nThis is a bug in tenjit. {advice}.",)
+        raise
+
+
+def make_up_weights(graph: Graph) -> None:
+    for tensor in graph.tensors():
+        if isinstance(tensor.op, ops.Weight):
+            graph.weights[tensor.op.key] = _made_up(tensor, len(graph.weights))
+
+
+def _made_up(tensor: Tensor, seed: int) -> Array:
+    """Not uniform, or it would fold. Wider integers are often indices."""
+    generator, shape = np.random.default_rng(seed), tuple(map(dims.estimate, tensor.shape))
+    if tensor.dtype in FLOATS:
+        return (generator.random(shape, np.float32) + 0.5).astype(tensor.dtype)
+    values = generator.integers(0, 256 if tensor.dtype in BYTES else 2, shape, np.uint8)
+    return values.astype(tensor.dtype)
+
+
+def _write(imported: str, settings: Settings, error: InternalError) -> str:
+    graph = Graph(imported)
+    for number, tensor in enumerate(graph.tensors()):
+        # A small bias is a weight too. Passes recognise ops by their scalars, so those stay.
+        inline = isinstance(tensor.op, ops.Constant) and tensor.dtype in FLOATS
+        if inline and len(np.unique(tensor.constant)) > 1:  # type: ignore[arg-type]
+            tensor.operation.attributes["value"] = graph.codec.encode(_made_up(tensor, number))
+    frames = traceback.extract_tb(error.__cause__ and error.__cause__.__traceback__)
+    places = [f"  {'/'.join(Path(f.filename).parts[-2:])}:{f.lineno} in {f.name}" for f in frames]
+    comments = (f"// {line}" for line in [*str(error).splitlines(), *places])
+    folder = os.environ.get("TENJIT_DUMP") or None
+    handle, path = tempfile.mkstemp(".mlir", "tenjit-reproducer-", folder)
+    try:
+        with open(handle, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write("\n".join([str(settings), *comments, str(graph)]))
+    except OSError:
+        os.unlink(path)
+        raise
+    return path
