@@ -115,7 +115,7 @@ ARCHITECTURES = {
     ),
     "Wav2Vec2ForCTC": (TEXT | WIDE | WAVES | {"num_conv_pos_embeddings": 16}, wave, True),
 }
-QUICK = ["LlamaForCausalLM"]
+QUICK = ["Qwen2ForCausalLM"]
 
 
 @pytest.mark.parametrize(
