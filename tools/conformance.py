@@ -27,9 +27,17 @@ from tools import onnx_reference
 
 RANDOM = re.compile("bernoulli|random|multinomial|training_dropout")
 VERDICTS = ("passed", "refused", "disputed", "wrong")
-#: Tests whose expected values are further from the true ones than their tolerance allows, with the
-#: tolerance that covers that error. They never count as passed, and beyond it they are wrong.
-DISPUTED = {"test_dft_inverse": {"atol": 3e-7}, "test_dft_inverse_opset19": {"atol": 3e-7}}
+#: Tests whose expected values are off by more than their tolerance, with one that covers that. A
+#: test that needs it is disputed: it has not passed. Beyond it, it is wrong.
+DISPUTED = {"test_dft_inverse(_opset19)?": {"atol": 3e-7}}
+#: These expect the whole op's values from its function body, whose steps round. Compiled code finds
+#: the whole again, but the interpreter and the folding of constants take the steps as written.
+DISPUTED_STEP_BY_STEP = {
+    "test_logsoftmax_small_log_probability_float16_.*_expanded.*": {"atol": 2**-10},
+    "test_logsoftmax_small_log_probability_float32_.*_expanded.*": {"atol": 2**-23},
+    "test_logsoftmax_small_log_probability_float64_.*_expanded.*": {"atol": 2**-52},
+    "test_attention_4d_causal_fp16_expanded": {"rtol": 2**-9},
+}
 
 
 def load(modules=()):
@@ -95,24 +103,31 @@ def interpreted(model, feeds):
 
 def judge(case, inputs="given", device="cpu"):
     """One of `VERDICTS`, and why. `device` may be "interpreter"."""
+    tolerance = {"rtol": case.rtol, "atol": case.atol}
+    verdict, reason = attempt(case, inputs, device, tolerance)
+    stepwise = inputs == "constant" or device == "interpreter"
+    for pattern, wider in (DISPUTED | (DISPUTED_STEP_BY_STEP if stepwise else {})).items():
+        suspect = verdict == "wrong" and re.fullmatch(pattern, case.name)
+        if suspect and attempt(case, inputs, device, tolerance | wider)[0] == "passed":
+            return "disputed", f"it agrees only within {wider}"
+    return verdict, reason
+
+
+def attempt(case, inputs, device, tolerance):
     names = [info.name for info in case.model.graph.input]
     for given, expected in case.data_sets:
         model, feeds = INPUTS[inputs](case.model, dict(zip(names, arrays(given))))
-        tolerance = {"rtol": case.rtol, "atol": case.atol}
         try:
             if device == "interpreter":
                 got = interpreted(model, feeds)
             else:
                 got = onnx_backend.run_model(model, feeds, device, cache=False)
-            allowed = tolerance | DISPUTED.get(case.name, {})
-            Runner.assert_similar_outputs(arrays(expected), got, **allowed)
+            Runner.assert_similar_outputs(arrays(expected), got, **tolerance)
         except tenjit.Error as error:
             return "refused", str(error)
         except Exception as error:
             return "wrong", f"{type(error).__name__}: {error}"
-    return (
-        ("disputed", "its expected values are inexact") if case.name in DISPUTED else ("passed", "")
-    )
+    return "passed", ""
 
 
 def main():
