@@ -1,6 +1,6 @@
 """Ranges of an axis, and the loops over them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tenjit.compiler.codegen import builder as b
@@ -86,3 +86,12 @@ def sweep(spans: dict[Index, Span], *widths: int) -> Iterator[dict[Variable, Dim
     for turn in span.each() if inner else span.vectors(*widths):
         for turns in sweep(dict(inner), *widths):
             yield {loop: turn, **turns}
+
+
+def nested(spans: Iterable[Span]) -> Iterator[tuple[Dim, ...]]:
+    """Nested loops, outermost first."""
+    match list(spans):
+        case [outer, *inner]:
+            yield from ((turn, *turns) for turn in outer.each() for turns in nested(inner))
+        case _:
+            yield ()

@@ -8,19 +8,26 @@ from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.matmul import Blocking, TabledProduct
 from tenjit.compiler.codegen.cpu.tile import ROWS
 from tenjit.compiler.codegen.cpu.window import window
+from tenjit.compiler.codegen.cpu.winograd import winograd
+from tenjit.compiler.codegen.cpu.winograd_patches import pays
 from tenjit.compiler.codegen.products import Convolution
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import FLOAT32
 from tenjit.passes.materialize import is_depthwise
 
 
 def conv(kernel: Kernel, anchor: Tensor) -> None:
     if is_depthwise(anchor):
-        window(kernel, anchor)
-    else:
-        Blocking(kernel, TabledConvolution(anchor)).schedule()
+        return window(kernel, anchor)
+    product = TabledConvolution(anchor)
+    direct = Blocking(kernel, product)
+    suits_winograd = direct.in_place and product.batch == (1,) and anchor.dtype == FLOAT32
+    if suits_winograd and pays(product, direct.lanes):
+        return winograd(kernel, product, direct.width)
+    return direct.schedule()
 
 
 class TabledConvolution(Convolution, TabledProduct):
