@@ -1,0 +1,125 @@
+"""Winograd's method and transposed convolutions, against PyTorch in float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from tenjit.compiler.codegen.cpu import winograd
+from tenjit.dialect import functions as fn
+from tenjit.dialect import ops
+from tenjit.dialect.interpreter import interpret
+from tenjit.frontends.shared.convolution import conv_transpose
+from tenjit.frontends.shared.windows import spatial_axes
+from tests.e2e.harness import CPUS, assert_close, compile_graph, cpu, random, trace
+
+F32 = np.float32
+
+
+def double(x):
+    return torch.from_numpy(x.astype(np.float64))
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The names of the Winograd schedules that are built."""
+    names = []
+    for kind in winograd.FiltersFirst, winograd.PatchesFirst:
+
+        def schedule(self, original=kind.schedule):
+            names.append(type(self).__name__)
+            original(self)
+
+        monkeypatch.setattr(kind, "schedule", schedule)
+    return names
+
+
+WINOGRAD = {
+    # channels, filters, window, strides, dilations, padding, weights, target, schedule
+    "few filters": (16, 37, (3, 3), (1, 1), (1, 1), (1, 1), F32, CPUS[1], "FiltersFirst"),
+    "many filters": (136, 40, (3, 3), (1, 1), (1, 1), (0, 2), F32, CPUS[1], "PatchesFirst"),
+    "wide vectors": (48, 70, (3, 3), (1, 1), (2, 3), (2, 3), F32, CPUS[2], "PatchesFirst"),
+    "pieces": (22, 20, (5, 3), (1, 1), (1, 1), (2, 1), F32, CPUS[0], "FiltersFirst"),
+    "1-d in halves": (64, 96, (7,), (1,), (3,), (9,), np.float16, CPUS[1], "PatchesFirst"),
+    "3-d": (16, 16, (3, 2, 3), (1, 2, 1), (1, 1, 1), (1, 1, 1), F32, CPUS[1], "FiltersFirst"),
+}
+
+
+@pytest.mark.parametrize("case", WINOGRAD)
+def test_winograd(case, chosen):
+    channels, filters, window, strides, dilations, padding, dtype, name, schedule = WINOGRAD[case]
+    w, op = (
+        random(filters, channels, *window, dtype=dtype),
+        ops.Conv(strides, dilations, padding, padding, 1),
+    )
+    shape = ("n", channels, *"dhw"[-len(window) :])
+    graph = trace(lambda x: fn.maximum(fn.conv(x, x.graph.constant(w), op), -1), (shape, dtype))
+    model = compile_graph(graph, cpu(name))
+    assert chosen == [schedule]
+    convolve = getattr(functional, f"conv{len(window)}d")
+    for images, space in (1, (1, 3, 1)), (1, (4, 8, 12)), (3, (5, 14, 29)), (0, (3, 3, 3)):
+        x = random(images, channels, *space[-len(window) :], dtype=dtype)
+        want = convolve(double(x), double(w), None, strides, padding, dilations).clamp(min=-1)
+        assert_close(model(x), want, 1e-5 if dtype == F32 else 1e-3)
+
+
+def test_winograd_at_fixed_sizes_with_a_residual_and_a_nan(chosen):
+    # Deep enough for several chunks, in both schedules.
+    x, weights = random(1, 264, 23, 26), [random(16, 264, 3, 3), random(264, 16, 3, 3)]
+    x[0, 3, 0, 0] = np.nan
+    op = ops.Conv((1, 1), (1, 1), (1, 1), (1, 1), 1)
+
+    def block(x):
+        first, second = map(x.graph.constant, weights)
+        return fn.conv(fn.conv(x, first, op), second, op) + x
+
+    target = replace(cpu(CPUS[1]), l2_bytes=256 << 10)
+    got = compile_graph(trace(block, (x.shape, F32)), target)(x)
+    assert chosen == ["FiltersFirst", "PatchesFirst"]
+    first, second = map(double, weights)
+    want = functional.conv2d(functional.conv2d(double(x), first, padding=1), second, padding=1)
+    want = (want + double(x)).numpy()
+    assert np.isnan(got[np.isnan(want)]).all()
+    got[..., :8, :8] = want[..., :8, :8] = 0  # As far as two layers of patches carry a NaN.
+    assert_close(got, want)
+
+
+TRANSPOSED = [
+    # window, strides, dilations, padding, output padding, groups
+    ((2, 2), (2, 2), (1, 1), (0, 0), (0, 0), 1),
+    ((3, 3), (2, 2), (1, 1), (1, 1), (1, 1), 1),
+    ((4, 5), (2, 3), (1, 1), (1, 0), (0, 2), 2),
+    ((1, 2), (2, 3), (1, 1), (0, 0), (1, 0), 1),
+    ((3, 2), (2, 1), (2, 3), (1, 0), (1, 0), 4),
+    ((16,), (8,), (1,), (4,), (0,), 1),
+    ((2, 3, 1), (2, 2, 1), (1, 1, 1), (0, 1, 0), (0, 0, 0), 1),
+]
+
+
+def transposed(window, strides, dilations, padding, extra, groups):
+    """The graph for any sizes, an input, and what PyTorch makes of it."""
+    x, w = random(2, 4, *(3, 5, 4)[: len(window)]), random(4, 16 // groups, *window)
+    x[0, 0, 1] = np.inf  # No zero is multiplied, so it makes no NaN of its own.
+
+    def layer(x):
+        axes = spatial_axes(x.shape, window, strides, dilations, padding * 2)
+        return conv_transpose(x, x.graph.constant(w), axes, groups, extra) + 1
+
+    spread = getattr(functional, f"conv_transpose{len(window)}d")
+    want = spread(double(x), double(w), None, strides, padding, extra, groups, dilations) + 1
+    return trace(layer, (("n", 4, *"dhw"[: len(window)]), F32)), x, want
+
+
+@pytest.mark.parametrize("case", TRANSPOSED, ids=str)
+def test_the_phases_of_a_transposed_convolution(case):
+    graph, x, want = transposed(*case)
+    with np.errstate(invalid="ignore"):
+        assert_close(interpret(graph, [x])[0], want)
+
+
+@pytest.mark.parametrize("case", TRANSPOSED[:2], ids=str)
+def test_a_compiled_transposed_convolution(case):
+    graph, x, want = transposed(*case)
+    assert_close(compile_graph(graph)(x), want)
