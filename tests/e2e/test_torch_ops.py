@@ -227,6 +227,22 @@ def test_buffers_and_inputs_that_change_become_updates():
         np.testing.assert_allclose(results[result], state[imported.inputs[changed]], 1e-5)
 
 
+def test_resampling_rounds_as_pytorch_does():
+    def function(x):
+        modes = "nearest", "nearest-exact", "bilinear", "bicubic"
+        ways = {"size": (46, 82)}, {"scale_factor": 1.05}, {"scale_factor": (2.1, 2)}
+        return [F.interpolate(x, mode=mode, **way) for mode in modes for way in ways]
+
+    check(function, (torch.randn(1, 2, 14, 2),), tolerance=1e-4)
+
+
+def test_weight_norm():
+    def function(v, g):
+        return torch._weight_norm(v, g, 2), torch._weight_norm(v, g.sum(), -1)
+
+    check(function, (torch.randn(2, 3, 4), torch.randn(1, 1, 4)))
+
+
 def test_type_promotion():
     def function(small, half, double):
         return (

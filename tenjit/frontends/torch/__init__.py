@@ -1,1 +1,1 @@
-"""PyTorch to `tj`: `capture` exports a call of a function, and `importer` reads what is exported."""
+"""PyTorch to `tj`: `capture` exports a call of a function, and `importer` reads the export."""

@@ -15,6 +15,14 @@ aten("hardswish", promotes=1)(activations.hard_swish)
 aten("hardsigmoid", promotes=1)(lambda x: activations.hard_sigmoid(x, 1 / 6))
 aten("leaky_relu", promotes=2)(activations.leaky_relu)
 aten("mish", promotes=1)(lambda x: x * fn.tanh(activations.softplus(x)))
+aten("log_sigmoid", promotes=1)(lambda x: -activations.softplus(-x))
+
+
+@aten("glu", promotes=1)
+def glu(x: Tensor, dim: int) -> Tensor:
+    half = x.shape[dim] // 2
+    x.graph.require(x.shape[dim] % 2, f"cannot halve axis {dim} of {x.type}")
+    return x.narrow(dim, 0, half) * fn.sigmoid(x.narrow(dim, half, half))
 
 
 @aten("elu", promotes=1)

@@ -77,6 +77,16 @@ for _names, _function in _BINARY.items():
 aten("logical_not")(lambda x: ~x.astype(BOOL))
 aten("isnan")(fn.isnan)
 aten("isinf")(isinf)
+aten("isfinite")(lambda x: ~(isinf(x) | fn.isnan(x)))
+
+
+@aten("round.decimals", promotes=1)
+def round_to(x: Tensor, *, decimals: int) -> Tensor:
+    power = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return elementwise(ops.Round(), x / power) * power
+    return elementwise(ops.Round(), x * power) / power
+
 
 COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "eq": Tensor.equal,
@@ -103,7 +113,7 @@ def _operands(node: Node, *values: Scalar) -> list[Tensor]:
     return [node.tensor(value) if alike else node.wide(value) for value in values]
 
 
-@aten("mul.Tensor mul.Scalar")
+@aten("mul.Tensor mul.Scalar prims::mul")
 def multiply(x: Scalar, y: Scalar, *, node: Node) -> Tensor:
     x, y = _operands(node, x, y)
     return x & y if x.dtype == BOOL else x * y
@@ -115,13 +125,13 @@ def _terms(x: Scalar, y: Scalar, alpha: Scalar, node: Node) -> list[Tensor]:
     return [node.wide(x), multiply(y, alpha, node=node)]
 
 
-@aten("add.Tensor add.Scalar")
+@aten("add.Tensor add.Scalar prims::add")
 def add(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
     x, y = _terms(x, y, alpha, node)
     return x | y if x.dtype == BOOL else x + y
 
 
-@aten("sub.Tensor sub.Scalar")
+@aten("sub.Tensor sub.Scalar prims::sub")
 def subtract(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
     x, y = _terms(x, y, alpha, node)
     return x - y

@@ -47,6 +47,12 @@ def rms_norm(x: Tensor, shape: Dims, scale: Tensor | None, epsilon: float | None
     return _affine(norms.rms_norm(x, _last_axes(x, shape), epsilon), scale, None)
 
 
+@aten("_weight_norm", promotes=2)
+def weight_norm(direction: Tensor, length: Tensor, dim: int) -> Tensor:
+    axes = [axis for axis in range(direction.rank) if dim == -1 or axis != dim % direction.rank]
+    return direction * (length / fn.sqrt(fn.reduce(direction * direction, "sum", axes, True)))
+
+
 @aten("group_norm")
 def group_norm(x: Tensor, groups: int, scale: Any, bias: Any, epsilon: float) -> Tensor:
     scale, bias = (values and norms.per_channel(values, x) for values in (scale, bias))

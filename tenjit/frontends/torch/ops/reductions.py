@@ -90,6 +90,15 @@ for _kind in ("max", "min"):
     aten(f"cum{_kind}")(_running_extreme(_kind))
 
 
+@aten("diff")
+def diff(x: Tensor, order: int, dim: int, before: Any, after: Any, *, node: Node) -> Tensor:
+    x = fn.concat([node.tensor(part) for part in (before, x, after) if part], dim) if order else x
+    for _ in range(order):
+        later, earlier = x.slice(dim, 1, None), x.slice(dim, None, -1)
+        x = later ^ earlier if x.dtype == BOOL else later - earlier
+    return x
+
+
 @aten("mean mean.dim", promotes=1)
 def mean(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
     return fn.mean(x, _axes(x, axes), keepdim)

@@ -8,6 +8,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL
 from tenjit.errors import UnsupportedError
+from tenjit.frontends.shared.padding import remap
 from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
 
 
@@ -38,6 +39,7 @@ aten("expand_as")(lambda x, other: x.broadcast_to(other.shape))
 aten("permute permute_copy")(Tensor.transpose)
 aten("t numpy_T")(lambda x: x.transpose(range(x.rank)[::-1]))
 aten("mT")(lambda x: x.move_axis(-1, -2) if x.rank else x)
+aten("movedim.int")(lambda x, source, place: with_an_axis(x).move_axis(source, place))
 aten("unsqueeze")(lambda x, dim: x.unsqueeze(dim))
 
 
@@ -62,7 +64,7 @@ def unflatten(x: Tensor, dim: int, sizes: Dims) -> Tensor:
     return x.reshape([*x.shape[:dim], *sizes, *x.shape[dim + 1 :]])
 
 
-@aten("transpose.int")
+@aten("transpose.int swapaxes swapdims")
 def transpose(x: Tensor, a: int, b: int) -> Tensor:
     order = list(range(max(x.rank, 1)))
     order[a], order[b] = order[b], order[a]
@@ -87,11 +89,18 @@ def broadcast_in_dim(x: Tensor, shape: Dims, axes: Ints) -> Tensor:
     return x.unsqueeze(*set(range(len(shape))).difference(axes)).broadcast_to(shape)
 
 
-@aten("repeat")
+@aten("repeat tile")
 def repeat(x: Tensor, counts: Dims) -> Tensor:
-    x = x.unsqueeze(*range(len(counts) - x.rank))
+    x, counts = x.unsqueeze(*range(len(counts) - x.rank)), [*[1] * (x.rank - len(counts)), *counts]
     shape = tuple(size * count for size, count in zip(x.shape, counts))
     return x.view(shape, [dims.mod(i, size) for i, size in zip(indexing.identity(shape), x.shape)])
+
+
+@aten("repeat_interleave.self_int")
+def repeat_each(x: Tensor, count: Dim, dim: int | None, *, output_size: Dim | None) -> Tensor:
+    x = x.reshape([x.size]) if dim is None else with_an_axis(x)
+    axis = shapes.axis(dim or 0, x.rank)
+    return remap(x, axis, x.shape[axis] * count, lambda i: dims.floordiv(i, count))
 
 
 @aten("slice.Tensor slice_copy.Tensor")

@@ -6,7 +6,8 @@ from itertools import zip_longest
 from typing import Any
 
 from tenjit.dialect import Tensor, dims
-from tenjit.dialect.types import FLOATS, widened
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import FLOAT32, FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.shared import convolution, grid_sample, norms, pooling, resize, windows
 from tenjit.frontends.torch.registry import Dims, Ints, Node, aten, fixed
@@ -157,10 +158,18 @@ def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator
         yield scale if length is None else replace(scale, length=length)
 
 
-def _nearest(transformation: resize.Transformation) -> Callable[..., Tensor]:
+def _nearest(centred: bool) -> Callable[..., Tensor]:
+    def along(x: Tensor, axis: int, scale: resize.Scale) -> Tensor:
+        factor = dims.exact_quotient(scale.up, scale.down)
+        if isinstance(factor, int) and factor.bit_count() == 1:
+            return resize.nearest(x, axis, resize.grid(x.shape[axis], scale, "asymmetric"), "floor")
+        # PyTorch finds the element in float32, and its rounding decides points on a border.
+        places = fn.iota(x.graph, scale.length).astype(FLOAT32) + centred / 2
+        return resize.take_clamped(x, axis, places * (places.like(scale.down) / scale.up))
+
     def definition(x: Tensor, lengths: Dims | None, *factors: Any) -> Tensor:
         for axis, scale in enumerate(_scales(x, lengths, factors), 2):
-            x = resize.nearest(x, axis, resize.grid(x.shape[axis], scale, transformation), "floor")
+            x = along(x, axis, scale)
         return x
 
     return definition
@@ -168,8 +177,10 @@ def _nearest(transformation: resize.Transformation) -> Callable[..., Tensor]:
 
 def _smooth(kernel: resize.Kernel, antialias: bool = False) -> Callable[..., Tensor]:
     def definition(x: Tensor, lengths: Dims | None, align_corners: bool, *factors: Any) -> Tensor:
-        if x.dtype not in FLOATS or (antialias and align_corners):
-            raise UnsupportedError("integers, or antialias with align_corners, are not supported")
+        if x.dtype not in FLOATS:
+            raise UnsupportedError("it interpolates only floats")
+        if antialias and align_corners:
+            raise UnsupportedError("it takes either antialias or align_corners")
         x = x.astype(widened(x.dtype))
         for axis, scale in enumerate(_scales(x, lengths, factors), 2):
             grid = resize.grid(
@@ -177,7 +188,7 @@ def _smooth(kernel: resize.Kernel, antialias: bool = False) -> Callable[..., Ten
             )
             if antialias:
                 x = resize.interpolate_at(x, axis, grid.points(x.graph), kernel, True, scale)
-            elif scale.up != scale.down:
+            elif scale.length != x.shape[axis] or (scale.up != scale.down and len(kernel) > 1):
                 x = resize.interpolate(x, axis, grid, kernel)
         return x
 
@@ -185,10 +196,8 @@ def _smooth(kernel: resize.Kernel, antialias: bool = False) -> Callable[..., Ten
 
 
 _RESAMPLINGS = {
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _nearest("asymmetric"),
-    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": _nearest(
-        "tf_half_pixel_for_nn"
-    ),
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _nearest(False),
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": _nearest(True),
     "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _smooth(resize.LINEAR),
     "upsample_bicubic2d": _smooth(resize.cubic()),
     "_upsample_bilinear2d_aa": _smooth(resize.LINEAR, antialias=True),
