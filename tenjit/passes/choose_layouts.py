@@ -5,7 +5,7 @@ the one after it down, through element-wise ops, concatenation and reductions, u
 one before the next and the two cancel. A model's own transposes to channels-first move alike.
 """
 
-from tenjit.dialect import Graph, Tensor, indexing, ops
+from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.passes.rewriting import rewrite
 
@@ -37,10 +37,14 @@ def choose_layouts(graph: Graph) -> None:
 
 
 def _is_transposed(operand: Tensor) -> bool:
-    """Whether it is the channels-first view of a computed, channels-last tensor."""
+    """Whether it is a channels-first view of a computed, channels-last tensor. The view may also
+    slice, upsample or interleave, but a mere broadcast says nothing about the layout."""
     base, index = operand.unview()
-    if base.op is None or not base.operands or not operand.rank == base.rank > 2:
+    if base == operand or not base.operands or operand.rank < 3:
         return False
     batch, channel, *space = indexing.identity(operand.shape)
     sizes = (operand.shape[0], *operand.shape[2:], operand.shape[1])
-    return base != operand and index == (batch, *space, channel) and base.shape == sizes
+    if index == (batch, *space, channel) and base.shape == sizes:
+        return True
+    offset, moving = indexing.ravel(index, base.shape), dims.variables(*space)
+    return indexing.stride(offset, channel) == 1 and set() < moving <= dims.variables(offset)
