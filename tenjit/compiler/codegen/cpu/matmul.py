@@ -9,7 +9,7 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from tenjit.compiler.codegen import builder as b
-from tenjit.compiler.codegen.builder import Pointer
+from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.panel import Panel, round_up
 from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile, panel_width
@@ -23,10 +23,14 @@ from tenjit.passes.pack_weights import steps_in_word
 
 #: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
 LEAST_TILES = 12
-#: Likewise where each block packs its own strip, which is worth doing less often.
-LEAST_TILES_TO_PACK = 96
 #: Enough that threads finish at about the same time.
 WANTED_TASKS = 32
+#: The same two where each task packs its own strip, which is worth doing less often.
+PACKING = 96, 8
+#: How much of each row a pass takes there.
+RUN_BYTES = 4096
+#: A matrix that is packed row by row is fetched this many rows ahead.
+ROWS_AHEAD = 16
 
 
 class TabledProduct(Product):
@@ -83,10 +87,8 @@ class Strip:
     #: right after the last; 0 for panels in scratch.
     streamed: Dim = 0
 
-    def share_of_next(self, panel: Dim, tile: Dim, tiles: Dim) -> Prefetch | None:
+    def share_of_next(self, panel: Dim, tile: Dim, tiles: Dim) -> Prefetch:
         """What a tile fetches of the panel that will take the place of `panel`."""
-        if self.streamed == 0:
-            return None
         successor = (self.count - 1 + panel) * self.stride + self.streamed
         return Prefetch(self.first + (successor + tile * (self.streamed // tiles)), tiles)
 
@@ -106,6 +108,9 @@ class Blocking:
 
         # A strip, the one being prefetched, and the rows that pass by share the cache.
         most_steps = max(target.l2_bytes // 4 // (width * size * self.lanes), 1) * self.lanes
+        strip_steps = most_steps
+        if not self.in_place:  # No strip is prefetched, and a tile's rows stay in the first level.
+            strip_steps, most_steps = 2 * most_steps, min(most_steps, RUN_BYTES // left_size)
         self.steps: Dim = most_steps
         depth = dims.maximum(product.depth, 1)
         if isinstance(depth, int):
@@ -116,17 +121,19 @@ class Blocking:
         # Whatever is not known is taken at its worst: a great depth, and few rows.
         total = product.taps * dims.estimate(depth, size=most_steps)
         panels, self.tiles = dims.ceildiv(product.columns, width), Tile.count(product.rows)
-        least = LEAST_TILES if self.in_place else LEAST_TILES_TO_PACK
+        least, tasks = (LEAST_TILES, WANTED_TASKS) if self.in_place else PACKING
         pieces = dims.product(product.batch) * panels * dims.maximum(self.tiles // least, 1)
-        for_threads = dims.estimate(pieces, size=1) // WANTED_TASKS
-        self.panels = max(min(most_steps // total, dims.estimate(panels), for_threads), 1)
+        fitting = strip_steps // (total if self.in_place else min(total, most_steps))
+        count = dims.maximum(dims.minimum(pieces // tasks, dims.minimum(panels, fitting)), 1)
+        self.panels = dims.estimate(count, size=1) if self.in_place else count
         self.strips = dims.ceildiv(panels, self.panels)
         # A single strip stays in the cache, and then it is the rows that have to be fetched.
-        self.rows_stream = self.strips == self.step_blocks == product.taps == 1
+        self.rows_stream = self.in_place and self.strips == self.step_blocks == product.taps == 1
 
-        self.block_tiles = max(target.l2_bytes // 2 // (ROWS * total * left_size), least)
+        cached = target.l2_bytes // 2 // (ROWS * total * left_size)
+        self.block_tiles = max(cached, least if self.in_place else 2 * least)
         others = dims.maximum(dims.product(product.batch) * self.strips, 1)
-        wanted = dims.minimum(dims.ceildiv(WANTED_TASKS, others), self.tiles // LEAST_TILES)
+        wanted = dims.minimum(dims.ceildiv(tasks, others), self.tiles // LEAST_TILES)
         self.row_blocks = dims.maximum(dims.ceildiv(self.tiles, self.block_tiles), wanted)
 
     def schedule(self) -> None:
@@ -163,27 +170,33 @@ class Blocking:
                         strip_width,
                         accumulate=number,
                     )
-                    ahead = (
-                        self._share_of_next_rows(table, rows, panel)
-                        if self.rows_stream
-                        else panels.share_of_next(panel, turn, tiles.length)
-                    )
+                    if self.rows_stream or not self.in_place:
+                        ahead = self._share_of_next_rows(table, rows, panel)
+                    else:
+                        ahead = panels.share_of_next(panel, turn, tiles.length)
                     self.tile.multiply(rows.length, product.rows, operands, ahead)
                 with b.when(b.number(number).eq(passes - 1)):
                     self._epilogue(task, batch, rows, columns, out)
 
     def _share_of_next_rows(self, table: Pointer, rows: Span, panel: Dim) -> Prefetch:
         """What the product by one panel fetches of the next tile's rows, if they follow these."""
-        depth = self.product.depth
-        share = ROWS * depth // self.panels
-        following = Pointer.at(table[rows.length - 1], self.product.left.dtype) + depth
-        return Prefetch(following + panel * share, max(self.width * self.panels // ROWS, 1))
+        depth, dtype, last = self.product.depth, self.product.left.dtype, table[rows.length - 1]
+        if not self.in_place:  # A row each, as their runs may lie apart.
+            pitch = table[dims.minimum(rows.length - 1, 1)] - table[0]
+            row = last + pitch * b.number(dims.minimum(panel + 1, ROWS))
+            return Prefetch(Pointer.at(row, dtype), self.width)
+        following, share = Pointer.at(last, dtype) + depth, ROWS * depth // self.panels
+        parts = dims.maximum(self.width * self.panels // ROWS, 1)
+        return Prefetch(following + panel * share, parts)
 
     def _epilogue(
         self, task: Task, batch: Position, rows: Span, columns: Span, out: Pointer
     ) -> None:
+        # Two vectors at once halve the loop's cost, and hide the latencies of a long epilogue.
+        pair = 2 * self.lanes
+        even = self.width % pair == self.product.columns % pair == 0
         for row in rows.each():
-            for column in columns.vectors(self.lanes):
+            for column in columns.vectors(pair if even else self.lanes):
                 place = (row - rows.start) * self.panels * self.width + column - columns.start
                 task.give(self.product.anchor, out[place])
                 task.store_all(self.product.point(batch, row, column))
@@ -205,11 +218,23 @@ class Blocking:
         most = dims.ceildiv(product.taps, self.tap_blocks) * self.steps
         scratch = Panel(task, self.dtype, most, width, count=self.panels)
         by_column = product.taps == 1 and indexing.stride(offset, step) == 1
-        for number in Span.whole(count).each():
+
+        def read(step: Dim, column: Dim) -> Value:
+            return task.value(product.right, product.in_right(batch, step, column))
+
+        whole = 0 if by_column else columns.length // width
+        # Across all the whole panels, since the source then comes in runs of several lines.
+        for row in Span(start, start + length, total).each() if whole != 0 else ():
+            for number in Span.whole(whole).each():
+                side = b.named(columns.start + number * width, product.columns)
+                task.prefetch(product.right, product.in_right(batch, row + ROWS_AHEAD, side), width)
+                for lane in (n + b.lanes(self.lanes) for n in range(0, width, self.lanes)):
+                    scratch.nth(number).row(row - start)[lane] = read(row, side + lane)
+        for number in Span(whole, count, count).each():
             scratch.nth(number).fill(
                 Span(start, start + length, total),
                 Span.block(columns.start // width + number, width, product.columns),
-                lambda k, n: task.value(product.right, product.in_right(batch, k, n)),
+                read,
                 by_column,
             )
         return Strip(scratch.data, count, scratch.capacity * width)

@@ -9,6 +9,7 @@ Every matmul, convolution and attention of a model calls the same few functions 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
@@ -22,6 +23,8 @@ from tenjit.dialect.types import INT64, DType
 #: Each row takes a general register for its pointer, and x86 has few more to give.
 ROWS = 6
 UNROLL = 4
+#: So many independent sums keep two FMA units busy.
+CHAINS = 8
 
 
 def panel_width(target: Target, dtype: DType, columns: Dim) -> int:
@@ -31,7 +34,8 @@ def panel_width(target: Target, dtype: DType, columns: Dim) -> int:
         return most * lanes
     # A step costs its FMAs, but no less than the latency of one, plus a little for its loads.
     cost = {
-        n * lanes: -(-columns // (n * lanes)) * (max(ROWS * n, 8) + 1) for n in range(most, 0, -1)
+        n * lanes: -(-columns // (n * lanes)) * (max(ROWS * n, CHAINS) + 1)
+        for n in range(most, 0, -1)
     }
     return min(cost, key=cost.__getitem__)
 
@@ -123,6 +127,8 @@ class Tile:
         multiplier = self.multiplier
         word = multiplier.steps
         places = [(row, column) for row in range(rows) for column in range(0, width, lanes)]
+        # With a row or two, steps take turns among several sets of sums, lest FMAs wait in line.
+        bank_count = 1 if rows > 2 else min(-(-CHAINS // len(places)), UNROLL)
 
         def body(
             table: Pointer,
@@ -136,13 +142,15 @@ class Tile:
             ahead: Pointer,
             pace: Value,
         ) -> None:
-            sums = {place: b.Cell(b.constant(0, dtype, lanes)) for place in places}
+            zero = b.constant(0, dtype, lanes)
+            banks = [{place: b.Cell(zero) for place in places} for _ in range(bank_count)]
             length = b.variable(depth) // word
             stride = b.variable(step) if fixed_step is None else fixed_step
             # Unrolled over a step that is not a constant, the addresses outnumber the registers.
             turns = 0 if fixed_step is None else length // UNROLL
 
-            def outer_product(a: list[Pointer], strip: Pointer, k: Dim) -> None:
+            def outer_product(a: list[Pointer], strip: Pointer, k: Dim, bank: int = 0) -> None:
+                sums = banks[bank]
                 starts = {c: strip + (k * width + c) * word for c in range(0, width, lanes)}
                 right = {c: multiplier.columns(start) for c, start in starts.items()}
                 for row, pointer in enumerate(a):
@@ -160,13 +168,16 @@ class Tile:
                 strip = panel + tap.index * length * width * word
                 with b.loop(0, turns, carry=tap.carry) as turn:
                     for k in range(UNROLL):
-                        outer_product(a, strip, turn.index * UNROLL + k)
+                        outer_product(a, strip, turn.index * UNROLL + k, k % bank_count)
                     for _ in range(self._prefetches):
                         turn.carry[0].prefetch(2)
                         turn.carry = [turn.carry[0] + pace]
                 with b.loop(turns * UNROLL, length) as rest:
                     outer_product(a, strip, rest.index)
                 tap.carry = turn.carry
+            sums = banks[0]
+            for place in places:
+                sums[place].value = reduce(Value.__add__, (bank[place].value for bank in banks))
             homes = {(row, column): out + out_stride * row + column for row, column in places}
             with b.when(accumulate.ne(0)):
                 for place, home in homes.items():
