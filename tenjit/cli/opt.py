@@ -24,10 +24,10 @@ def opt(
     seed: Annotated[int | None, typer.Option(help="For the pass fix-seed.")] = None,
     locations: Annotated[bool, typer.Option("--locations", help="Print source ops too.")] = False,
 ) -> None:
-    """Run passes on IR text, verifying after each. A line `// -----` separates functions."""
+    """Run passes on IR text, verifying after each, or replay an internal error's reproducer."""
     from tenjit.compiler.options import Options
-    from tenjit.compiler.pipeline import PASSES, run_passes
-    from tenjit.compiler.target import find_target
+    from tenjit.compiler.pipeline import PASSES, run_passes, run_pipeline
+    from tenjit.compiler.reproducer import Settings, make_up_weights
     from tenjit.dialect import Graph
     from tenjit.dialect.verifier import verify
 
@@ -36,15 +36,22 @@ def opt(
         message = f"there is no pass {unknown[0]!r}; there are {', '.join(PASSES)}"
         raise typer.BadParameter(message, param_hint="--passes")
     options = Options(**flags.checked_options(target=target, seed=seed, weights=weights))
-    failed = False
-    for line, text in _parts(_read(file)):
+    recorded = Settings.read(whole := _read(file))
+    if recorded and options != Options():
+        raise typer.BadParameter("a reproducer has its own target, weights and seed")
+    settings, failed = recorded or Settings.chosen(options), False
+    for line, text in _parts(whole):
         if line > 1:
             typer.echo(_SEPARATOR)
         try:
             graph = Graph("\n" * (line - 1) + text)  # So that MLIR reports the file's own lines.
             verify(graph)
+            if recorded:
+                make_up_weights(graph)
+            if recorded and not names:
+                run_pipeline(graph, settings, text)
             for name in names:
-                run_passes(graph, [name], find_target(target), options)
+                run_passes(graph, [name], settings.processor, settings.options)
                 verify(graph)
         except Error as error:
             flags.report(f"{file}:{line}: {error}")

@@ -14,9 +14,11 @@ from tenjit.compiler.codegen.cuda import artifact as cuda_artifact
 from tenjit.compiler.codegen.cuda import quantized_matmul as cuda_quantized
 from tenjit.compiler.codegen.cuda.tile import padded_columns
 from tenjit.compiler.options import Options
-from tenjit.compiler.target import Gpu, Target, find_target
+from tenjit.compiler.reproducer import Settings, blamed, written_on_failure
+from tenjit.compiler.target import Gpu, Target
 from tenjit.dialect import Graph
 from tenjit.dialect.types import BFLOAT16, FLOAT16, DType
+from tenjit.errors import Error
 from tenjit.passes.choose_layouts import choose_layouts
 from tenjit.passes.compose_views import compose_views
 from tenjit.passes.cse import cse
@@ -32,6 +34,7 @@ from tenjit.passes.fuse import fuse
 from tenjit.passes.limit_attention import limit_attention
 from tenjit.passes.materialize import materialize
 from tenjit.passes.narrow_integers import Quads, narrow_integers
+from tenjit.passes.narrow_keys import narrow_keys
 from tenjit.passes.narrow_weights import narrow_weights
 from tenjit.passes.own_outputs import own_outputs
 from tenjit.passes.pack_quantized import pack_quantized
@@ -44,9 +47,12 @@ from tenjit.passes.raise_norms import raise_norms
 from tenjit.passes.raise_quantized import raise_quantized
 from tenjit.passes.raise_softmax import raise_softmax
 from tenjit.passes.simplify import simplify
+from tenjit.passes.unroll_reductions import unroll_reductions
 from tenjit.runtime.artifact import Artifact
 
-PIPELINE: list[Callable[..., None]] = [
+Pass = Callable[..., None]
+
+PIPELINE: list[Pass] = [
     # Reach one spelling for what exporters write in many ways.
     fix_seed,
     dce,
@@ -67,6 +73,7 @@ PIPELINE: list[Callable[..., None]] = [
     # Decide how tensors lie in memory.
     expand_composites,
     choose_layouts,
+    unroll_reductions,
     fold_constants,
     compose_views,
     fold_padding,
@@ -77,6 +84,7 @@ PIPELINE: list[Callable[..., None]] = [
     cse,
     materialize,
     limit_attention,
+    narrow_keys,
     cse,
     pack_weights,
     own_outputs,
@@ -94,62 +102,75 @@ _HALVES: dict[str | None, DType] = {"f16": FLOAT16, "bf16": BFLOAT16}
 def run_passes(
     graph: Graph, names: Iterable[str], target: Target | Gpu, options: Options | None = None
 ) -> None:
-    for step in map(PASSES.__getitem__, names):
-        if step is fix_seed:
-            fix_seed(graph, options.seed if options else None)
-        elif step in (raise_quantized, narrow_integers) and isinstance(target, Gpu):
-            continue  # It has no kernel for bytes.
-        elif step is narrow_integers and isinstance(target, Target):
-            narrow_integers(graph, _quads(target))
-        elif step is narrow_weights:
-            narrow_weights(graph, _HALVES.get(options.weights) if options else None)
-        elif step is quantize_weights:
-            quantize_weights(graph, options.weights if options else None)
-        elif step is pack_quantized:
-            pack_quantized(graph, partial(_quantized_width, target))
-        elif step is materialize:
-            materialize(graph, for_gpu=isinstance(target, Gpu))
-        elif step is pack_weights:
-            width = padded_columns if isinstance(target, Gpu) else partial(panel_width, target)
-            pack_weights(graph, width)
-        else:
-            step(graph)
+    given = _with_settings(target, options or Options())
+    for name in names:
+        step = PASSES[name]
+        with blamed(f"the pass {name}"):
+            given.get(step, step)(graph)
 
 
-def _quads(target: Target) -> Quads:
-    return "all" if target.has_quad_dot else "small" if target.has_small_quad_dot else "none"
-
-
-def _quantized_width(target: Target | Gpu, bits: int) -> int:
+def _with_settings(target: Target | Gpu, options: Options) -> dict[Pass, Pass]:
+    """The passes that depend on more than the graph."""
+    common: dict[Pass, Pass] = {
+        fix_seed: partial(fix_seed, seed=options.seed),
+        narrow_weights: partial(narrow_weights, storage=_HALVES.get(options.weights)),
+        quantize_weights: partial(quantize_weights, format=options.weights),
+    }
     if isinstance(target, Gpu):
-        return cuda_quantized.PANEL_WIDTH
-    return cpu_quantized.panel_width(target, bits)
+        return common | {
+            raise_quantized: lambda _: None,  # It has no kernel for products of integers.
+            narrow_integers: lambda _: None,
+            pack_quantized: partial(pack_quantized, panel_width=cuda_quantized.PANEL_WIDTH),
+            materialize: partial(materialize, for_gpu=True),
+            pack_weights: partial(pack_weights, panel_width=padded_columns),
+        }
+    quads: Quads = (
+        "all" if target.has_quad_dot else "small" if target.has_small_quad_dot else "none"
+    )
+    return common | {
+        narrow_integers: partial(narrow_integers, quads=quads),
+        pack_quantized: partial(pack_quantized, panel_width=cpu_quantized.panel_width(target)),
+        pack_weights: partial(pack_weights, panel_width=partial(panel_width, target)),
+    }
 
 
 def build(graph: Graph, options: Options) -> Artifact:
     """Compile `graph`, which is used up."""
-    cpu, imported = find_target(options.target), str(graph)
-    gpu = Gpu(arch) if (arch := options.settled().cuda_arch) else None
+    settings, imported = Settings.chosen(options), str(graph)
+    with written_on_failure(imported, settings):
+        return run_pipeline(graph, settings, imported)
+
+
+def run_pipeline(graph: Graph, settings: Settings, imported: str) -> Artifact:
     _dump("00-imported.mlir", lambda: imported)
     for number, name in enumerate(PASS_NAMES, 1):
         progress.step(name)
-        run_passes(graph, [name], gpu or cpu, options)
+        run_passes(graph, [name], settings.processor, settings.options)
         _dump(f"{number:02}-{name}.mlir", graph.__str__)
     progress.step("generate code")
-    if gpu:
-        artifact = cuda_artifact.generate(graph, gpu, cpu, imported)
+    artifact = generate(graph, settings, imported)
+    if artifact.device == "cuda":
         # Named by content, so that one folder can hold every module that a driver is given.
         stem = hashlib.sha256(artifact.stages["ptx"]().encode()).hexdigest()[:16]
         files = {"llvm": f"{stem}.ll", "ptx": f"{stem}.ptx"}
     else:
-        artifact = cpu_artifact.generate(graph, cpu, imported)
         files = {"llvm": "llvm.ll", "asm": "asm.s"}
     for stage, file in {"lowered": "lowered.mlir", **files}.items():
         _dump(file, artifact.stages[stage])
     return artifact
 
 
+def generate(graph: Graph, settings: Settings, imported: str = "") -> Artifact:
+    with blamed("code generation"):
+        if isinstance(settings.processor, Gpu):
+            return cuda_artifact.generate(graph, settings.processor, settings.cpu, imported)
+        return cpu_artifact.generate(graph, settings.cpu, imported)
+
+
 def _dump(name: str, text: Callable[[], str]) -> None:
     if folder := os.environ.get("TENJIT_DUMP"):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        (Path(folder) / name).write_text(text())
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            (Path(folder) / name).write_text(text())
+        except OSError as error:
+            raise Error(f"TENJIT_DUMP: cannot write to {folder}: {error.strerror}") from None

@@ -17,7 +17,7 @@ from typing import Self
 import numpy as np
 
 from tenjit.compiler.options import Options
-from tenjit.compiler.target import Target
+from tenjit.compiler.target import Gpu, Target, find_target
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.types import BYTES, FLOATS, Array
 from tenjit.errors import Error, InternalError, ModelError
@@ -41,9 +41,20 @@ def blamed(step: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Settings:
+    """All besides the graph that decides what the compiler does."""
+
     options: Options
     #: Spelt out, since "host" means another CPU where the file is read.
     cpu: Target
+
+    @classmethod
+    def chosen(cls, options: Options) -> Self:
+        return cls(options.settled(), find_target(options.target))
+
+    @property
+    def processor(self) -> Target | Gpu:
+        """What runs the kernels."""
+        return Gpu(self.options.cuda_arch) if self.options.cuda_arch else self.cpu
 
     def __str__(self) -> str:
         options = {name: getattr(self.options, name) for name in _OPTIONS}
@@ -51,7 +62,7 @@ class Settings:
         return _MARK + json.dumps(fields, default=lambda x: int(x) if np.isscalar(x) else sorted(x))
 
     @classmethod
-    def of(cls, text: str) -> Self | None:
+    def read(cls, text: str) -> Self | None:
         """None unless `text` is a reproducer."""
         if not text.startswith(_MARK):
             return None

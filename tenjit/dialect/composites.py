@@ -99,6 +99,7 @@ class Attention(Composite):
     `q` is `[*batch, queries, depth]`, `k` is `[*batch, keys, depth]` and `v` is
     `[*batch, keys, width]`. `keep` and `bias` are `[*batch, queries, keys]` or scalars: true and
     -0.0 where absent. With `zero_nans`, weights that are NaN (a fully masked row) count as 0.
+    Beside float32, `k` and `v` may be halves.
     """
 
     scale: float
@@ -108,7 +109,8 @@ class Attention(Composite):
 
     def infer(self, *types: TensorType) -> TensorType:
         q, k, v, keep, bias = types
-        floats = q.dtype in FLOATS and q.dtype == k.dtype == v.dtype == bias.dtype
+        floats = q.dtype in FLOATS and q.dtype == bias.dtype and k.dtype == v.dtype
+        floats = floats and q.dtype in (k.dtype, widened(k.dtype))
         self.check(floats and keep.dtype == BOOL, "one type of float, and a bool mask", *types)
         fits = q.rank == k.rank >= 2 and q.shape[:-2] == k.shape[:-2] and q.shape[-1] == k.shape[-1]
         self.check(fits and k.shape[:-1] == v.shape[:-1], "shapes that multiply", q, k, v)

@@ -101,7 +101,8 @@ class Dequantize(Composite):
 class QuantizedMatmul(Composite):
     """`x @ dequantize(planes)[:columns].T`, for an `x` of int8 `codes` with a step for each block.
 
-    `sums` holds the sum of `x` over each run of elements that share all their scales.
+    `sums` holds the sum of `x` over each run of elements that share all their scales, times
+    `-zero` unless that is 0. No format has both a zero and offsets.
     """
 
     bits: int
@@ -114,6 +115,7 @@ class QuantizedMatmul(Composite):
         rows, depth = (matrix := Dequantize(self.bits, self.zero).infer(*planes)).shape
         fits = codes.dtype == INT8 and codes.shape[-1:] == (depth,)
         self.check(fits and dims.is_nonnegative(rows - self.columns), "int8 rows", codes, matrix)
+        self.check(not (self.zero and planes[3].rank), "a zero or offsets, and not both")
         for plane, run in (steps, BLOCK), (sums, run_length(depth, *planes[1:])):
             wanted = TensorType((*codes.shape[:-1], depth // run), FLOAT32)
             self.check(plane == wanted, str(wanted), plane)

@@ -3,8 +3,6 @@
 The planes are laid out in panels of a few rows, which a kernel then holds in the lanes of a vector.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
@@ -14,17 +12,13 @@ from tenjit.dialect.types import FLOAT32, INT32
 from tenjit.passes.rewriting import rewrite
 
 
-def pack_quantized(graph: Graph, panel_width: Callable[[int], int]) -> None:
-    """`panel_width` takes the bits of a code."""
+def pack_quantized(graph: Graph, panel_width: int) -> None:
     packed: dict[Tensor, list[Tensor]] = {}
     matrices = [tensor for tensor in graph.tensors() if isinstance(tensor.op, Dequantize)]
     for matrix in matrices:
-        assert isinstance(matrix.op, Dequantize)
         if matrix.rank == 2:
             with graph.before(matrix.operation):
-                packed[matrix] = [
-                    _in_panels(x, panel_width(matrix.op.bits)) for x in matrix.operands
-                ]
+                packed[matrix] = [_in_panels(x, panel_width) for x in matrix.operands]
 
     def read_planes(user: Tensor) -> Tensor | None:
         a, b = user.operands
@@ -62,15 +56,22 @@ def _in_panels(plane: Tensor, width: int) -> Tensor:
 
 def _product(x: Tensor, matrix: Tensor, planes: list[Tensor]) -> Tensor:
     assert isinstance(matrix.op, Dequantize)
-    *rows, depth = x.shape
-    run = run_length(depth, *(plane.type for plane in planes[1:]))
-    blocks = x.reshape((*rows, depth // BLOCK, BLOCK))
+    rows, depth = dims.product(x.shape[:-1]), x.shape[-1]
+    count, parts = depth // BLOCK, BLOCK // run_length(depth, *(plane.type for plane in planes[1:]))
+    # By block first, so that the rows which pass by one block of the matrix lie side by side.
+    blocks = x.reshape((rows, count, BLOCK)).move_axis(0, 1)
     # A NaN or an infinity makes its block's step one too, and so reaches the result.
     steps = fn.reduce(abs(blocks), "max", [-1]) * (1 / 127)
     inverse = 1 / fn.maximum(steps, np.finfo(FLOAT32).smallest_normal)
     levels = x.graph.emit(ops.Round(), blocks * inverse.unsqueeze(-1))
-    counts = fn.reduce(levels.reshape((*rows, depth // run, run)), "sum", [-1])
-    sums = counts.reshape((*steps.shape, BLOCK // run)) * steps.unsqueeze(-1)
+    totals = fn.reduce(
+        levels.reshape((count, rows, parts, BLOCK // parts)) if parts > 1 else levels, "sum", [-1]
+    )
+    sums = totals * (steps.unsqueeze(-1) if parts > 1 else steps) * (-matrix.op.zero or 1)
+
+    def by_row(blockwise: Tensor) -> Tensor:
+        length = count * dims.product(blockwise.shape[2:])
+        return blockwise.move_axis(0, 1).reshape((*x.shape[:-1], length))
+
     op = QuantizedMatmul(matrix.op.bits, matrix.op.zero, dims.estimate(matrix.shape[0]))
-    codes = levels.astype(INT32).astype(INT8).reshape(x.shape)
-    return x.graph.emit(op, codes, steps, sums.reshape(counts.shape), *planes)
+    return x.graph.emit(op, *map(by_row, (levels.astype(INT32).astype(INT8), steps, sums)), *planes)

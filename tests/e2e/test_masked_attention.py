@@ -19,25 +19,27 @@ def attend(q, k, v, keep, bias, fill, zero_nans):
 
 
 @pytest.mark.parametrize(
-    ("target", "depth", "fill", "zero_nans"),
+    ("target", "depth", "fill", "zero_nans", "stored"),
     [
-        (cpu("x86-64-v3"), 64, -np.inf, False),
-        (cpu("x86-64-v4"), 128, LOWEST, False),
-        (GPU, 64, -np.inf, True),
-        pytest.param(cpu("x86-64"), 20, -np.inf, True, marks=pytest.mark.slow),
-        pytest.param(GPU, 128, LOWEST, False, marks=pytest.mark.slow),
+        (cpu("x86-64-v3"), 64, -np.inf, False, np.float16),
+        (cpu("x86-64-v4"), 128, LOWEST, False, F),
+        (GPU, 64, -np.inf, True, np.float16),
+        pytest.param(cpu("x86-64"), 20, -np.inf, True, np.float16, marks=pytest.mark.slow),
+        pytest.param(GPU, 128, LOWEST, False, F, marks=pytest.mark.slow),
     ],
 )
-def test_any_count_of_queries_over_a_partly_filled_cache(target, depth, fill, zero_nans):
+def test_any_count_of_queries_over_a_partly_filled_cache(target, depth, fill, zero_nans, stored):
     def traced(q, k, v, keep, bias):
         scores = (*q.shape[:-1], k.shape[-2])
+        k, v = k.astype(q.dtype), v.astype(q.dtype)
         op = Attention(1 / 8, float(fill), zero_nans)
         return q.graph.emit(op, q, k, v, keep.broadcast_to(scores), bias.broadcast_to(scores)) * 2
 
-    heads = [([2, name, depth], F) for name in ("queries", "keys", "keys")]
+    heads = ([2, "queries", depth], F), *[([2, "keys", depth], stored)] * 2
     graph = trace(traced, *heads, (["queries", "keys"], bool), (["keys"], F))
     model = compile_graph(graph, target)
     assert "tj.limited_attention" in model.ir("fused")
+    assert len(model.kernels) == 2
     for queries, keys, past in (
         (1, 1, 0),
         (1, 700, 290),
@@ -47,6 +49,7 @@ def test_any_count_of_queries_over_a_partly_filled_cache(target, depth, fill, ze
         (2, 0, 0),
     ):
         q, k, v = random(2, queries, depth), random(2, keys, depth, seed=1), random(2, keys, depth)
+        k, v = k.astype(stored), v.astype(stored)
         keep = np.arange(keys) <= np.arange(queries)[:, None] + past
         bias = np.where(np.arange(keys) % 7 == 5, -np.inf, random(keys)).astype(F)
         want = attend(q, k, v, keep, bias, fill, zero_nans) * 2

@@ -2,7 +2,7 @@
 
 // The rows are rounded to bytes, and the matrix is padded to one panel.
 // CHECK-LABEL: @product(
-// CHECK: tensor<1x4x8xui32>
+// CHECK: tensor<1x4x4xui32>
 // CHECK: tj.round
 // CHECK: "tj.quantized_matmul"({{.*}}) {bits = 4 : i64, columns = 2 : i64, zero = 8 : i64}
 // CHECK-NOT: tj.dequantize

@@ -1,6 +1,7 @@
 """The arithmetic of a product with a block-quantized matrix. Schedules choose loops and lanes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
 
@@ -12,11 +13,24 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.quantized import BLOCK, WORD, Field, QuantizedMatmul
 from tenjit.dialect.types import FLOAT32, INT32
 
-Place: TypeAlias = tuple[Dim, Dim]
-#: Takes steps, each of which gives a quad of int8 for each row and one of codes for each column.
-#: Gives the int32 sum of their dot products for each row and column.
-Step: TypeAlias = tuple[Callable[[Dim], Value], Callable[[Dim], Value]]
-Dots: TypeAlias = Callable[[Sequence[Step], Sequence[Dim], Sequence[Dim]], Mapping[Place, Value]]
+
+@dataclass(frozen=True)
+class Run:
+    """The codes of a column that share their scales, unpacked: a part of a block, or all of it."""
+
+    block: Dim
+    part: int
+    quads: list[Value]
+    scale: Value
+    offset: Value | None
+    #: Whether the format's zero is to be taken off.
+    centred: bool
+    #: Which bits of the codes it holds.
+    field: Field
+
+
+#: The int32 sum of the dot products of a run's quads with as many of int8.
+Dot: TypeAlias = Callable[[Run, Sequence[Value]], Value]
 
 
 class QuantizedProduct:
@@ -26,58 +40,41 @@ class QuantizedProduct:
         self.codes, self.steps, self.sums, self.words, *self.planes = anchor.operands
         self.rows, self.columns = dims.product(anchor.shape[:-1]), anchor.op.columns
         self.blocks = dims.estimate(self.steps.shape[-1])
-        self.runs_in_block = dims.estimate(self.sums.shape[-1]) // self.blocks
+        self.parts = dims.estimate(self.sums.shape[-1]) // self.blocks
 
-    def add_block(
-        self, elements: Elements, block: Dim, totals: Mapping[Place, b.Cell], dots: Dots
-    ) -> None:
-        """Add what one block of the depth gives to the total of each row and column."""
-        rows, columns = (list(dict.fromkeys(axis)) for axis in zip(*totals))
-        quads = BLOCK // 4 // self.runs_in_block
-        for part in range(self.runs_in_block):
-            steps = [self._step(elements, block, part * quads + quad) for quad in range(quads)]
-            self._scale(elements, block, part, dots(steps, rows, columns), totals)
+    def runs(self, elements: Elements, column: Dim, block: Dim) -> Iterator[Run]:
+        count, runs = BLOCK // 4 // self.parts, self.blocks * self.parts
 
-    def _step(self, elements: Elements, block: Dim, quad: int) -> Step:
-        def of_row(row: Dim) -> Value:
-            first = elements.address(self.codes, self._at(row, block * BLOCK + quad * 4))
-            return first.to(INT32).load()
+        def bits(field: Field, quad: int) -> Value:
+            word = elements.value(self.words, (column, block * self.op.bits + field.word(quad)))
+            move = field.shift(quad) - field.place
+            moved = word >> move if move >= 0 else word << -move
+            return moved & b.constant(field.mask << field.place, WORD)
 
-        def of_column(column: Dim) -> Value:
-            def part(field: Field) -> Value:
-                word = elements.value(self.words, (column, block * self.op.bits + field.word(quad)))
-                move = field.shift(quad) - field.place
-                moved = word >> move if move >= 0 else word << -move
-                return moved & b.constant(field.mask << field.place, WORD)
-
-            return reduce(Value.__or__, map(part, Field.all_of(self.op.bits))).bitcast(INT32)
-
-        return of_row, of_column
-
-    def _scale(
-        self,
-        elements: Elements,
-        block: Dim,
-        part: int,
-        dots: Mapping[Place, Value],
-        totals: Mapping[Place, b.Cell],
-    ) -> None:
-        run, runs = block * self.runs_in_block + part, self.blocks * self.runs_in_block
-
-        def factor(column: Dim, planes: Sequence[Tensor]) -> Value:
+        def factor(planes: Sequence[Tensor], run: Dim) -> Value:
             present = (plane for plane in planes if plane.rank)
             values = (elements.value(x, (column, run // (runs // x.shape[1]))) for x in present)
             return reduce(Value.__mul__, (value.astype(FLOAT32) for value in values))
 
-        for (row, column), dot in dots.items():
-            step = elements.value(self.steps, self._at(row, block))
-            whole = elements.value(self.sums, self._at(row, run)).spread(dot.lanes)
-            value = dot.astype(FLOAT32)
-            value = b.fma(value, step, whole * -self.op.zero) if self.op.zero else value * step
-            total = b.fma(value, factor(column, self.planes[:2]), totals[row, column].value)
-            if self.planes[2].rank:
-                total = b.fma(whole, factor(column, self.planes[2:]), total)
-            totals[row, column].value = total
+        for part in range(self.parts):
+            run, fields = block * self.parts + part, Field.all_of(self.op.bits)
+            quads = [
+                reduce(Value.__or__, (bits(field, quad) for field in fields)).bitcast(INT32)
+                for quad in range(part * count, part * count + count)
+            ]
+            scale = factor(self.planes[:2], run)
+            offset = factor(self.planes[2:], run) if self.planes[2].rank else None
+            yield Run(block, part, quads, scale, offset, bool(self.op.zero), Field(0, self.op.bits))
+
+    def add(self, elements: Elements, total: Value, run: Run, row: Dim, dot: Dot) -> Value:
+        """`total`, plus the product of `run` with its part of a row."""
+        start = run.block * BLOCK + run.part * 4 * len(run.quads)
+        first = elements.address(self.codes, self._at(row, start)).to(INT32)
+        value = dot(run, [first[quad] for quad in range(len(run.quads))]).astype(FLOAT32)
+        step = elements.value(self.steps, self._at(row, run.block))
+        whole = elements.value(self.sums, self._at(row, run.block * self.parts + run.part))
+        total = b.fma(b.fma(value, step, whole) if run.centred else value * step, run.scale, total)
+        return total if run.offset is None else b.fma(whole, run.offset, total)
 
     def _at(self, row: Dim, entry: Dim) -> indexing.Position:
         return *indexing.unravel(row, self.anchor.shape[:-1]), entry

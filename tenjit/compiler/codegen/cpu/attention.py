@@ -80,24 +80,14 @@ class QueryBlock:
             self.result.row(feature).store(b.constant(0, self.dtype, self.width))
         for number in Span.whole(dims.ceildiv(count, self.block)).each():
             keys = replace(Span.block(number, self.block, count), extent=self.k.shape[-2])
-            self._multiply(
-                lambda key: self.task.address(self.k, (*self.batch, keys.start + key, 0)),  # noqa: B023
-                keys.length,
-                1,
-                depth,
-                q,
-                self.scores,
-                accumulate=0,
-            )
+            by_key, _ = self._block_of(self.k, keys)
+            self._multiply(by_key, keys.length, 1, depth, q, self.scores, accumulate=0)
             self._softmax(keys, features)
+            by_key, stride = self._block_of(self.v, keys)
+            assert stride is not None
+            by_feature = by_key(0).__add__
             self._multiply(
-                lambda feature: self.task.address(self.v, (*self.batch, keys.start, feature)),  # noqa: B023
-                features.length,
-                self._key_stride(),
-                keys.length,
-                self.scores,
-                self.result,
-                accumulate=1,
+                by_feature, features.length, stride, keys.length, self.scores, self.result, 1
             )
         self._finish(features)
 
@@ -114,11 +104,19 @@ class QueryBlock:
             for tensor in self.k, self.v:
                 task.prefetch(tensor, (*following, row, 0), dims.estimate(tensor.shape[-1]))
 
-    def _key_stride(self) -> Dim:
-        key = Index("key", self.v.shape[-2])
-        stride = indexing.stride(self.v.locate((*self.batch, key, 0))[1], key)
-        assert stride is not None
-        return stride
+    def _block_of(self, tensor: Tensor, keys: Span) -> tuple[Callable[[Dim], Pointer], Dim | None]:
+        """Where each key's row starts, and how far apart those are. Halves are widened first."""
+        task, length = self.task, tensor.shape[-1]
+        if tensor.dtype == self.dtype:
+            key = Index("key", keys.extent)
+            stride = indexing.stride(tensor.locate((*self.batch, key, 0))[1], key)
+            return lambda n: task.address(tensor, (*self.batch, keys.start + n, 0)), stride
+        wide = task.scratch(self.dtype, self.block * length)
+        for row in keys.each():
+            for place in Span.whole(length).vectors(self.result.lanes):
+                value = task.value(tensor, (*self.batch, row, place))
+                wide[(row - keys.start) * length + place] = value
+        return lambda n: wide + n * length, length
 
     def _multiply(
         self,

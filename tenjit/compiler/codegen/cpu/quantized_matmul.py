@@ -1,123 +1,127 @@
 """Products with a block-quantized matrix, a column in each lane.
 
-A task takes a few panels, which it streams from memory once and uses for a block of rows from the
-first-level cache. A lone row has a tile of its own, and runs as fast as the panels arrive.
+A task streams a few panels from memory once. Each block of one is unpacked into registers, and the
+rows pass by it. A lone row keeps its totals in registers too, and runs at the memory's speed.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tenjit.compiler.codegen import builder as b
-from tenjit.compiler.codegen.builder import Value
+from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu.integer_dot import pair_dot, quad_dot, short_pairs
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
-from tenjit.compiler.codegen.quantized import Place, QuantizedProduct, Step
+from tenjit.compiler.codegen.quantized import QuantizedProduct, Run
 from tenjit.compiler.codegen.span import Span
 from tenjit.compiler.target import CACHE_LINE, Target
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.quantized import BLOCK
+from tenjit.dialect.quantized import BLOCK, Field
 from tenjit.dialect.types import FLOAT32, INT32
 
 #: A task reads at least this many bytes of codes, and fetches so many ahead of its place.
 TASK_BYTES, AHEAD_BYTES = 16 << 10, 2 << 10
+#: Their totals stay in the first-level cache.
+MOST_ROWS = 128
 _INT16_MAX = (1 << 15) - 1
 
 
-def _through_shorts(target: Target) -> bool:
-    return target.has_small_quad_dot and not target.has_quad_dot
-
-
-def _halves(target: Target, bits: int) -> bool:
-    """Whether two products could overflow an int16, so that each half of a code takes a sum."""
-    return _through_shorts(target) and bits == 8
-
-
-def panel_width(target: Target, bits: int) -> int:
-    return target.lanes(INT32) * (1 if _halves(target, bits) else 2)
+def panel_width(target: Target) -> int:
+    """A block of a panel fills half the registers."""
+    return target.lanes(INT32) * target.registers // 16
 
 
 def quantized_matmul(kernel: Kernel, anchor: Tensor) -> None:
-    product, target = QuantizedProduct(anchor), kernel.target
-    bits, lanes, depth = product.op.bits, target.lanes(INT32), product.blocks * BLOCK
-    width, height = panel_width(target, bits), target.registers // 4
-    panels = -(-product.columns // width)
-    strip = -(-TASK_BYTES * 8 // (width * depth * bits))
-    block_rows = max(target.l2_bytes // 2 // depth // height, 4) * height
-    dots = partial(_dots, target, bits)
+    Panels(kernel, anchor).schedule()
 
-    def tile(task: Task, panel: Dim, first: Dim, count: int, results: b.Pointer) -> None:
-        places = [(row, start) for row in range(count) for start in range(0, width, lanes)]
-        cells = [b.Cell(b.constant(0, FLOAT32, lanes)) for _ in places]
-        corner = panel * width + b.lanes(lanes)
-        totals = {(first + r, corner + c): cell for (r, c), cell in zip(places, cells)}
-        for block in Span.whole(product.blocks).each():
-            _prefetch(task, product, panel * width, block, width)
-            product.add_block(task, block, totals, dots)
-        for (row, start), cell in zip(places, cells):
-            (results + (row * width + start)).store(cell.value)
 
-    def body(task: Task, row_block: Dim, number: Dim) -> None:
-        rows = Span.block(row_block, block_rows, product.rows).named()
-        results = task.scratch(FLOAT32, block_rows * width)
-        for panel in Span.block(number, strip, panels).each():
-            done = rows.start
-            for count in height, 1:
-                tiles = (rows.stop - done) // count
-                for turn in Span.whole(tiles).each():
-                    first = b.named(done + turn * count, product.rows)
-                    tile(task, panel, first, count, results + (first - rows.start) * width)
-                done += tiles * count
-            columns = Span.block(panel, width, product.columns)
+class Panels(QuantizedProduct):
+    def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
+        super().__init__(anchor)
+        self.kernel, self.target = kernel, kernel.target
+        self.lanes, self.width = self.target.lanes(INT32), panel_width(self.target)
+        self.panels = -(-self.columns // self.width)
+        self.strip = -(-TASK_BYTES * 8 // (self.width * self.blocks * BLOCK * self.op.bits))
+        self.height = min(max(self.target.l2_bytes // 2 // (self.blocks * BLOCK), 16), MOST_ROWS)
+        self.through_shorts = self.target.has_small_quad_dot and not self.target.has_quad_dot
+
+    def schedule(self) -> None:
+        grid = dims.ceildiv(self.rows, self.height), -(-self.panels // self.strip)
+        self.kernel.phase(grid, self._task)
+
+    def _task(self, task: Task, row_block: Dim, strip: Dim) -> None:
+        rows = Span.block(row_block, self.height, self.rows).named()
+        totals = task.scratch(FLOAT32, self.height * self.width)
+        for panel in Span.block(strip, self.strip, self.panels).each():
+            for several in b.both_ways(dims.minimum(dims.maximum(self.rows - 1, 0), 1)):
+                (self._rows if several else self._lone_row)(task, panel, rows, totals)
+            columns = Span.block(panel, self.width, self.columns)
             for row in rows.each():
-                for column in columns.vectors(lanes):
-                    place = (row - rows.start) * width + column - columns.start
-                    product.finish(task, row, column, results[place])
+                for column in columns.vectors(self.lanes):
+                    place = (row - rows.start) * self.width + column - columns.start
+                    self.finish(task, row, column, totals[place])
 
-    kernel.phase((dims.ceildiv(product.rows, block_rows), -(-panels // strip)), body)
+    def _rows(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
+        for place in Span.whole(rows.length * self.width).vectors(self.lanes):
+            totals[place] = 0
+        for runs in self._along_depth(task, panel):
+            for row in rows.each():
+                for number, run in enumerate(runs):
+                    total = totals + ((row - rows.start) * self.width + number * self.lanes)
+                    total.store(self.add(task, total.load(self.lanes), run, row, self._dot))
 
+    def _lone_row(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
+        cells = [
+            b.Cell(b.constant(0, FLOAT32, self.lanes)) for _ in range(self.width // self.lanes)
+        ]
+        for runs in self._along_depth(task, panel):
+            for cell, run in zip(cells, runs):
+                cell.value = self.add(task, cell.value, run, 0, self._dot)
+        for number, cell in enumerate(cells):
+            (totals + number * self.lanes).store(cell.value)
 
-def _prefetch(task: Task, product: QuantizedProduct, column: Dim, block: Dim, width: int) -> None:
-    """The hardware's own prefetcher stops at the end of each page."""
-    size = product.op.bits * width * 4
-    words = task.address(product.words, (column, block * product.op.bits)).to(b.BYTE)
-    for line in range(0, size, CACHE_LINE):
-        (words + (AHEAD_BYTES + line)).prefetch(1)
-    for plane in product.planes:
-        if plane.rank:
-            entry = block * plane.shape[1] // product.blocks
-            (task.address(plane, (column, entry)).to(b.BYTE) + AHEAD_BYTES // 4).prefetch(1)
+    def _along_depth(self, task: Task, panel: Dim) -> Iterator[Sequence[Run]]:
+        """A loop that gives a run for each vector of the panel's columns."""
+        first = panel * self.width
+        for block in Span.whole(self.blocks).each():
+            self._prefetch(task, first, block)
+            columns = (first + n + b.lanes(self.lanes) for n in range(0, self.width, self.lanes))
+            for runs in zip(*(self.runs(task, column, block) for column in columns)):
+                yield from zip(*map(self._narrowed, runs))
 
+    def _narrowed(self, run: Run) -> Iterator[Run]:
+        """Where two products could overflow an int16, each half of the codes is a run."""
+        if not self.through_shorts or run.field.width < 8:
+            yield run
+            return
+        low, high = Field(0, 4), Field(4, 4)
+        yield replace(run, quads=[quad & low.mask for quad in run.quads], field=low)
+        quads = [(quad >> high.place) & high.mask for quad in run.quads]
+        yield replace(run, quads=quads, offset=None, centred=False, field=high)
 
-def _dots(
-    target: Target, bits: int, steps: Sequence[Step], rows: Sequence[Dim], columns: Sequence[Dim]
-) -> Mapping[Place, Value]:
-    lanes = target.lanes(INT32)
-    sums = {(row, column): b.constant(0, INT32, lanes) for row in rows for column in columns}
-    if not _through_shorts(target):
-        for of_row, of_column in steps:
-            codes = {column: of_column(column) for column in columns}
-            for row in rows:
-                quad = of_row(row).spread(lanes)
-                for column, code in codes.items():
-                    sums[row, column] = quad_dot(sums[row, column], code, quad, target)
-        return sums
+    def _dot(self, run: Run, activations: Sequence[Value]) -> Value:
+        total, target = b.constant(0, INT32, self.lanes), self.target
+        pairs = [(code, quad.spread(self.lanes)) for code, quad in zip(run.quads, activations)]
+        if not self.through_shorts:
+            for code, quad in pairs:
+                total = quad_dot(total, code, quad, target)
+            return total
+        # Pairs of products add up in int16 lanes for as many steps as cannot overflow them.
+        most = _INT16_MAX // (2 * 127 * ((1 << run.field.width) - 1))
+        weight = b.constant(0x1_0001 << run.field.place, INT32, self.lanes)
+        for start in range(0, len(pairs), most):
+            shorts = short_pairs(None, *pairs[start], target)
+            for code, quad in pairs[start + 1 : start + most]:
+                shorts = short_pairs(shorts, code, quad, target)
+            total = pair_dot(total, shorts, weight, target)
+        return total
 
-    # Pairs of products add up in int16 lanes for as many steps as cannot overflow them.
-    shifts, bits = ((0, 4), 4) if _halves(target, bits) else ((0,), bits)
-    most = _INT16_MAX // (2 * 127 * ((1 << bits) - 1))
-    for start in range(0, len(steps), most):
-        shorts: dict[tuple[Dim, Dim, int], Value] = {}
-        for of_row, of_column in steps[start : start + most]:
-            parts = {(column, n): of_column(column) for column in columns for n in shifts}
-            if len(shifts) > 1:
-                parts = {(c, n): (code >> n) & 0x0F0F_0F0F for (c, n), code in parts.items()}
-            for row in rows:
-                quad = of_row(row).spread(lanes)
-                for (column, shift), code in parts.items():
-                    key = row, column, shift
-                    shorts[key] = short_pairs(shorts.get(key), code, quad, target)
-        for (row, column, shift), pairs in shorts.items():
-            weight = b.constant(0x1_0001 << shift, INT32, lanes)
-            sums[row, column] = pair_dot(sums[row, column], pairs, weight, target)
-    return sums
+    def _prefetch(self, task: Task, column: Dim, block: Dim) -> None:
+        """The hardware's own prefetcher stops at the end of each page."""
+        words = task.address(self.words, (column, block * self.op.bits)).to(b.BYTE)
+        for line in range(0, self.op.bits * self.width * 4, CACHE_LINE):
+            (words + (AHEAD_BYTES + line)).prefetch(1)
+        for plane in self.planes:
+            if plane.rank:
+                entry = block * plane.shape[1] // self.blocks
+                (task.address(plane, (column, entry)).to(b.BYTE) + AHEAD_BYTES // 4).prefetch(1)

@@ -56,7 +56,7 @@ class Tiling:
         is_small = size == 8 or (size == 4 and dims.estimate(blocks) < gpu.multiprocessors)
         # With wide heads, whatever else must be fetched leaves registers for fewer scores.
         is_crowded = dims.ceildiv(q.shape[-1], depth) != 1 or (width > 64 and bias.scalar != 0)
-        keys = 32 if is_crowded or max(depth, width) * size > 256 else 64
+        keys = 32 if is_crowded or size == 8 or max(depth, width) * size > 256 else 64
         return Tiling(32 if is_small else 64, keys, depth, width)
 
 
@@ -85,10 +85,9 @@ class QueryBlock:
         self.q = Matrix(q, (self.queries, depth), lambda *at: (*self.batch, *at))
         self.k = Matrix(k, (self.keys, depth), lambda *at: (*self.batch, *at))
         self.v = Matrix(v, (self.width, self.keys), lambda *at: (*self.batch, *at[::-1]))
-        new_tile = partial(Tile.new, block, anchor.dtype)
-        self.q_tile = new_tile(tiling.queries, tiling.depth)
-        self.k_tile = new_tile(tiling.keys, tiling.depth)
-        self.v_tile = new_tile(tiling.width, tiling.keys, by_step=False)
+        self.q_tile = Tile.new(block, q.dtype, tiling.queries, tiling.depth)
+        self.k_tile = Tile.new(block, k.dtype, tiling.keys, tiling.depth)
+        self.v_tile = Tile.new(block, v.dtype, tiling.width, tiling.keys, by_step=False)
         self.scoring = Cores.of(block, anchor.dtype, self.q_tile, self.k_tile, (WARPS, 1))
         self.weighing = Cores.of(block, anchor.dtype, self.q_tile, self.v_tile, (WARPS, 1))
 

@@ -4,7 +4,7 @@ A block takes one panel, and a team of threads shares out the depth of each colu
 narrow, so that even a lone row keeps many multiprocessors reading.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Value
@@ -12,7 +12,7 @@ from tenjit.compiler.codegen.cuda import instructions
 from tenjit.compiler.codegen.cuda.kernel import Block, Kernel
 from tenjit.compiler.codegen.cuda.loop import THREADS
 from tenjit.compiler.codegen.cuda.reduce import Team
-from tenjit.compiler.codegen.quantized import Place, QuantizedProduct, Step
+from tenjit.compiler.codegen.quantized import QuantizedProduct, Run
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
@@ -32,11 +32,13 @@ def quantized_matmul(kernel: Kernel, anchor: Tensor) -> None:
         def body(block: Block, panel: Dim, tile: Dim) -> None:
             column = b.named(panel * PANEL_WIDTH + team.number(block), panels * PANEL_WIDTH)
             first = b.named(start + tile * height, product.rows)
-            totals = {(first + n, column): b.Cell(b.constant(0, FLOAT32)) for n in range(height)}
+            totals = [b.Cell(b.constant(0, FLOAT32)) for _ in range(height)]
             for step in team.steps(block, Span.whole(product.blocks)):
-                product.add_block(block, step, totals, _dots)
+                for run in product.runs(block, column, step):
+                    for n, cell in enumerate(totals):
+                        cell.value = product.add(block, cell.value, run, first + n, _dot)
             member, total = b.number(team.member(block)), b.constant(0, FLOAT32)
-            for n, cell in enumerate(totals.values()):
+            for n, cell in enumerate(totals):
                 total = b.select(member.eq(n), team.fold(block, cell.value, Value.__add__), total)
             with b.when((member < height) & (b.number(column) < product.columns)):
                 row, ours = (
@@ -52,12 +54,8 @@ def quantized_matmul(kernel: Kernel, anchor: Tensor) -> None:
     launch(tiles * HEIGHT, dims.mod(product.rows, HEIGHT), 1)
 
 
-def _dots(
-    steps: Sequence[Step], rows: Sequence[Dim], columns: Sequence[Dim]
-) -> Mapping[Place, Value]:
-    sums = {(row, column): b.constant(0, INT32) for row in rows for column in columns}
-    for of_row, of_column in steps:
-        codes = {column: of_column(column) for column in columns}
-        for row, column in sums:
-            sums[row, column] = instructions.dp4a(codes[column], of_row(row), sums[row, column])
-    return sums
+def _dot(run: Run, activations: Sequence[Value]) -> Value:
+    total = b.constant(0, INT32)
+    for code, quad in zip(run.quads, activations):
+        total = instructions.dp4a(code, quad, total)
+    return total

@@ -1,0 +1,28 @@
+"""Has float32 attention read keys and values that lie in memory as halves, as a cache's may."""
+
+from tenjit.dialect import Graph, Tensor, ops
+from tenjit.dialect.composites import Attention
+from tenjit.dialect.types import FLOAT32, HALVES
+from tenjit.passes.rewriting import rewrite
+
+
+def narrow_keys(graph: Graph) -> None:
+    rewrite(graph, _narrow, on=Attention)
+
+
+def _narrow(tensor: Tensor) -> Tensor | None:
+    q, k, v, *masks = tensor.operands
+    keys, values = _stored_halves(k), _stored_halves(v)
+    if tensor.op is None or keys is None or values is None or keys.dtype != values.dtype:
+        return None
+    return tensor.graph.emit(tensor.op, q, keys, values, *masks)
+
+
+def _stored_halves(operand: Tensor) -> Tensor | None:
+    """Any other cast costs nothing, since it fuses with what computes its operand."""
+    cast, index = operand.unview()
+    if not isinstance(cast.op, ops.Cast) or cast.dtype != FLOAT32:
+        return None
+    (halves,) = cast.operands
+    is_stored = isinstance(halves.unview()[0].op, ops.Scatter | None)
+    return halves.view(operand.shape, index) if is_stored and halves.dtype in HALVES else None
