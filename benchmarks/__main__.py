@@ -1,6 +1,10 @@
 """Whole models against ONNX Runtime and OpenVINO, then their matmuls against the FMA peak."""
 
+import json
 import statistics
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -14,6 +18,7 @@ from benchmarks.timing import race, take_turns, timed
 from tenjit.compiler.target import host
 
 TOLERANCE = 1e-4
+PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.open_vino}
 
 #: Rows, depth and columns of the products that the workloads spend their time in.
 MATMULS = {
@@ -39,29 +44,44 @@ def check(name: str, got: np.ndarray, want: np.ndarray) -> float:
     return error
 
 
-def race_model(workload: Workload, threads: int, rounds: int) -> float:
-    """Print a row, and return our speed as a multiple of the faster peer's."""
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    threads: int
+    #: By engine. "symbolic" is tenjit with no size pinned.
+    seconds: dict[str, float]
+    #: Ours, as a multiple of the faster peer's.
+    speed: float
+    #: Operations count as in the model's own ops, so Winograd's method can take this past 1.
+    of_peak: float
+    error: float
+
+    def __str__(self) -> str:
+        times = (f"{self.seconds[name] * 1e3:.1f}" for name in ["tenjit", *PEERS])
+        cells = [self.workload, str(self.threads), *times]
+        cells += f"{self.speed:.2f}", f"{self.of_peak:.0%}", f"{self.error:.0e}"
+        if "symbolic" in self.seconds:
+            cells.append(f"{self.seconds['symbolic'] / self.seconds['tenjit'] - 1:+.0%}")
+        return f"| {' | '.join(cells)} |"
+
+
+def race_model(workload: Workload, threads: int, rounds: int, symbolic: bool) -> Result:
     path, feeds = workload.path, workload.feeds()
     model = engines.compile_pinned(path, feeds, threads)
-    peers = {
-        "onnxruntime": engines.onnx_runtime(path, feeds, threads),
-        "openvino": engines.open_vino(path, feeds, threads),
-    }
-    want = peers["onnxruntime"]()
-    check("OpenVINO", peers["openvino"](), want)
-    error = check("tenjit", model(**feeds), want)
+    rivals: dict[str, engines.Run] = {"tenjit": partial(model, **feeds)}
+    if symbolic:
+        rivals["symbolic"] = partial(engines.compile_symbolic(path, threads), **feeds)
+    rivals |= {name: start(path, feeds, threads) for name, start in PEERS.items()}
+    want = rivals["ONNX Runtime"]()
+    errors = {name: check(name, run(), want) for name, run in rivals.items()}
     fmas, fma_flops = fma_loop()
-    rivals = {"tenjit": lambda: model(**feeds), **peers, "peak": fmas}
-    times = race({name: timed(run) for name, run in rivals.items()}, rounds)
+    times = race({name: timed(run) for name, run in {**rivals, "peak": fmas}.items()}, rounds)
     flops = sum(kernel.flops for kernel in model.profile(**feeds))
-    share = flops / times["tenjit"] / (threads * fma_flops / times["peak"])
-    ratio = min(times[peer] for peer in peers) / times["tenjit"]
-    cells = " | ".join(f"{times[name] * 1e3:.1f}" for name in ["tenjit", *peers])
-    print(
-        f"| {workload} | {threads} | {cells} | {ratio:.2f} | {share:.0%} | {error:.0e} |",
-        flush=True,
-    )
-    return ratio
+    of_peak = flops / times["tenjit"] / (threads * fma_flops / times.pop("peak"))
+    speed = min(times[peer] for peer in PEERS) / times["tenjit"]
+    result = Result(str(workload), threads, times, speed, of_peak, errors["tenjit"])
+    print(result, flush=True)
+    return result
 
 
 def race_matmul(rows: int, depth: int, columns: int, rounds: int) -> None:
@@ -89,29 +109,30 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each engine.")] = 7,
     matmuls: bool = True,
     models: bool = True,
+    symbolic: Annotated[bool, typer.Option(help="Add the time lost with no size pinned.")] = False,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Write the models' results here.")
+    ] = None,
 ) -> None:
     chosen = [workload for workload in WORKLOADS if only in str(workload)]
     if not chosen:
         raise typer.BadParameter(f"there are {', '.join(map(str, WORKLOADS))}")
     print(f"{host().cpu}, {host().vector_bytes * 8}-bit vectors")
+    results = []
     for count in threads if models else []:
-        header(
-            "model",
-            "threads",
-            "tenjit ms",
-            "ONNX Runtime ms",
-            "OpenVINO ms",
-            "speed",
-            "of peak",
-            "error",
-        )
-        ratios = [race_model(workload, count, rounds) for workload in chosen]
-        mean = statistics.geometric_mean(ratios)
-        print(f"\nSpeed over the faster peer: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+        times = (f"{name} ms" for name in ["tenjit", *PEERS])
+        header("model", "threads", *times, "speed", "of peak", "error", *["symbolic"] * symbolic)
+        results += [race_model(workload, count, rounds, symbolic) for workload in chosen]
+        speeds = [result.speed for result in results[-len(chosen) :]]
+        mean = statistics.geometric_mean(speeds)
+        print(f"\nSpeed over the faster peer: geometric mean {mean:.2f}, lowest {min(speeds):.2f}")
+    if json_file:
+        report = {"cpu": host().cpu, "results": list(map(asdict, results))}
+        json_file.write_text(json.dumps(report, indent=1) + "\n")
     if matmuls:
         header("rows x depth x columns", "median GFLOP/s", "of peak", "best GFLOP/s", "of peak")
         for name in dict.fromkeys(workload.model for workload in chosen):
-            for shape in MATMULS[name]:
+            for shape in MATMULS.get(name, []):
                 race_matmul(*shape, rounds)
 
 

@@ -27,6 +27,10 @@ def compile_pinned(path: Path, feeds: Feeds, threads: int) -> tenjit.Model:
     return tenjit.compile(path, dims=_sizes(path, feeds), threads=threads, cache=False)
 
 
+def compile_symbolic(path: Path, threads: int) -> tenjit.Model:
+    return tenjit.compile(path, threads=threads, cache=False)
+
+
 def onnx_runtime(path: Path, feeds: Feeds, threads: int) -> Run:
     import onnxruntime
 

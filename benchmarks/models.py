@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,22 +11,19 @@ from huggingface_hub import cached_assets_path, hf_hub_download
 
 Feeds = dict[str, np.ndarray]
 
-_EXPORTED = {
-    "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
-    "vit-b16": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
-    "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
-}
-
 
 @dataclass(frozen=True)
 class Workload:
     model: str
     batch: int = 1
-    #: Tokens in a sequence, or None for an image model.
+    #: Tokens in a sequence, for a model of text.
     length: int | None = None
+    #: Height and width, for a model of images that takes any. The others take 224 by 224.
+    image: tuple[int, int] | None = None
 
     def __str__(self) -> str:
-        return f"{self.model} {self.batch}x{self.length}" if self.length else self.model
+        sizes = (self.batch, self.length) if self.length else self.image
+        return f"{self.model} {sizes[0]}x{sizes[1]}" if sizes else self.model
 
     @property
     def path(self) -> Path:
@@ -42,8 +39,11 @@ class Workload:
 
     def feeds(self) -> Feeds:
         rng = np.random.default_rng(0)
+        if self.model == "whisper-tiny-encoder":
+            return {"input_features": rng.standard_normal((self.batch, 80, 3000), np.float32)}
         if self.length is None:
-            return {"pixel_values": rng.standard_normal((self.batch, 3, 224, 224), np.float32)}
+            shape = self.batch, 3, *(self.image or (224, 224))
+            return {"pixel_values": rng.standard_normal(shape, np.float32)}
         ids = rng.integers(1000, 30000, (self.batch, self.length))
         if self.model == "minilm":
             return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
@@ -57,34 +57,30 @@ WORKLOADS = [
     Workload("resnet-50"),
     Workload("vit-b16"),
     Workload("distilgpt2", 1, 128),
+    Workload("mobilenet-v2", image=(224, 224)),
+    Workload("convnext-t", image=(224, 224)),
+    Workload("u-net", image=(240, 320)),
+    Workload("whisper-tiny-encoder"),
 ]
 
 
 def _export(workload: Workload, path: Path) -> None:
-    """Write the model with a symbolic batch size and length."""
+    """Write the model with a symbolic batch size, and length or size of image."""
     import torch
-    import transformers
 
-    repository, loader = _EXPORTED[workload.model]
-    text = workload.length is not None
+    from benchmarks.networks import network
+
     # At size 1, the exporter would take the batch for a constant.
-    ((name, example),) = Workload(workload.model, 2, 8 if text else None).feeds().items()
-
-    class Logits(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = getattr(transformers, loader).from_pretrained(repository)
-
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            return self.model(x, **{"use_cache": False} if text else {}).logits
-
+    ((name, array),) = replace(workload, batch=2, length=workload.length and 8).feeds().items()
+    example = torch.from_numpy(array)
+    axes = {1: "length"} if workload.length else {2: "height", 3: "width"} if workload.image else {}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            Logits().eval(),
-            (torch.from_numpy(example),),
+            network(workload.model, example),
+            (example,),
             path,
             input_names=[name],
             output_names=["logits"],
-            dynamic_shapes=({0: "batch", 1: "length"} if text else {0: "batch"},),
+            dynamic_shapes=({0: "batch", **axes},),
             verbose=False,
         )
