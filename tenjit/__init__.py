@@ -37,8 +37,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "onnx_backend":
-        return importlib.import_module("tenjit.onnx_backend")
+    if name in ("llm", "onnx_backend"):
+        return importlib.import_module(f"tenjit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tenjit' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)

@@ -7,8 +7,10 @@ import typer
 
 from tenjit.cli import cache
 from tenjit.cli.bench import bench
+from tenjit.cli.chat import chat
 from tenjit.cli.export import export
 from tenjit.cli.flags import report
+from tenjit.cli.generate import generate
 from tenjit.cli.opt import opt
 from tenjit.cli.run import run
 from tenjit.errors import Error
@@ -21,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in run, export, bench, opt:
+for command in run, export, bench, opt, generate, chat:
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

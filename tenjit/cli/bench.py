@@ -59,6 +59,14 @@ def bench(
         weights=weights,
         cache=cache,
     )
+    if source.endswith(".gguf"):
+        from tenjit.cli import bench_decoding
+
+        if inputs or wanted or options.pop("dims") or profile or against:
+            flagged = "--input, --size, --dim, --profile and --against"
+            raise typer.BadParameter(f"{flagged} do not apply to a language model")
+        typer.echo(bench_decoding.report(source, seconds, as_json, options))
+        return
     is_library = flags.is_library(source, options)
     if is_library and (against or profile):
         raise typer.BadParameter("--against and --profile need the model, not its library")

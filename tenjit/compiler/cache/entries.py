@@ -4,6 +4,7 @@ import dataclasses
 import zlib
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from tenjit.compiler.cache.store import ENTRY, Store
 from tenjit.compiler.target import Target
@@ -11,15 +12,19 @@ from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.model import Model
 
 
+@dataclasses.dataclass(frozen=True)
 class CachedArtifact(Artifact):
     """One that this process did not compile."""
+
+    #: The plain values that were saved with it.
+    notes: Any = None
 
 
 def is_cached(model: Model) -> bool:
     return isinstance(model._artifact, CachedArtifact)
 
 
-def save(store: Store, key: str, artifact: Artifact) -> None:
+def save(store: Store, key: str, artifact: Artifact, notes: Any = None) -> None:
     fields = {field.name: getattr(artifact, field.name) for field in dataclasses.fields(artifact)}
     # Compressed, as the checksum makes every byte of an entry resident.
     fields["stages"] = {
@@ -28,7 +33,7 @@ def save(store: Store, key: str, artifact: Artifact) -> None:
         if stage != "asm"  # That would take as long as the object code did.
     }
     try:
-        store.put(key + ENTRY, fields)
+        store.put(key + ENTRY, fields | {"notes": notes})
     except OSError as error:
         store.warn(error.strerror)
 

@@ -1,0 +1,75 @@
+"""Language models: a user of the public interface."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tenjit
+from tenjit.compiler.cache.derived import for_files
+from tenjit.llm import hugging_face
+from tenjit.llm.decoder import compile_decoder
+from tenjit.llm.model import Answer, LanguageModel
+from tenjit.llm.sampling import check, is_count
+from tenjit.llm.text import Tokenizer, Vocabulary
+
+__all__ = ["Answer", "LanguageModel", "load"]
+
+#: The most positions that a model gets unless more are asked for.
+_CONTEXT = 8192
+
+
+def load(
+    source: str | os.PathLike[str], *, context: int | None = None, **options: Any
+) -> LanguageModel:
+    """From a GGUF file, `hf://OWNER/REPO/FILE.gguf`, a Hugging Face model's name, or a folder.
+
+    `context` is how many tokens it can hold, and `options` are the fields of `tenjit.Options`.
+    """
+    check("context", context, context is None or (is_count(context) and context > 0), "1 or more")
+    if fixed := options.keys() & {"dims", "dynamic", "static"}:
+        raise tenjit.Error(f"the option {min(fixed)} does not apply to a language model")
+    source = os.fspath(source)
+    with _reading(source):
+        files = _files(source)
+
+    def build(paths: list[Path], options: dict[str, Any]) -> tuple[tenjit.Model, Any]:
+        from tenjit.llm import gguf_file
+
+        with _reading(source):
+            is_folder = paths[0].name == "config.json"
+            found = hugging_face.read(paths) if is_folder else gguf_file.read(paths)
+        length = int(context or min(found.context, _CONTEXT))
+        decoder = compile_decoder(found.architecture, found.weights, length, **options)
+        return decoder, (length, found.vocabulary)
+
+    decoder, (length, vocabulary) = for_files(files, ("llm", context), build, options)
+    return LanguageModel(decoder, Tokenizer(Vocabulary(*vocabulary)), length)
+
+
+def _files(source: str) -> Sequence[str | Path]:
+    if os.path.isdir(source):
+        return hugging_face.in_folder(Path(source))
+    if split := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", source):
+        return [f"{split[1]}-{n:05}{split[2]}" for n in range(1, max(int(split[3]), 1) + 1)]
+    name = re.fullmatch(r"(?:hf://)?(\w[\w.-]*/[\w.-]+)", source)
+    if name and not source.endswith(".gguf") and not os.path.exists(source):
+        return hugging_face.on_hub(name[1])
+    return [source]
+
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    """Whatever a file makes its reader raise is the file's fault."""
+    try:
+        yield
+    except tenjit.Error as error:
+        raise type(error)(f"{source}: {error}") from None
+    except KeyError as error:
+        raise tenjit.Error(f"{source}: the model does not give {error}") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing more particular.
+        raise tenjit.Error(f"cannot read {source}: {error}") from error

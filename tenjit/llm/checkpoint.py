@@ -1,0 +1,79 @@
+"""A model as its files give it, whatever their format."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import tenjit
+from tenjit.llm.decoder import Architecture, Array
+from tenjit.llm.text import Vocabulary
+
+ARCHITECTURES = ("llama", "qwen2")
+
+
+def supported(what: str, found: Any, *known: Any) -> None:
+    if found not in known:
+        choices = ", ".join(map(repr, known))
+        raise tenjit.UnsupportedError(f"{what} {found!r} is not supported, only {choices}")
+
+
+def frequencies(head_size: int, base: float) -> Array:
+    """RoPE's, before any scaling."""
+    return float(base) ** (-np.arange(0, head_size, 2) / head_size)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    architecture: Architecture
+    weights: dict[str, Any]
+    vocabulary: Vocabulary
+    #: How many positions it was trained for.
+    context: int
+
+    def __post_init__(self) -> None:
+        """A tensor that the decoder would not read means another architecture than it seems."""
+        shape = self.architecture
+        if min(shape.layers, shape.heads, shape.key_heads) < 1 or shape.heads % shape.key_heads:
+            counts = f"{shape.layers} layers, {shape.heads} heads and {shape.key_heads} key heads"
+            raise tenjit.Error(f"there cannot be {counts}")
+        expected = self._expected()
+        for name, weight in self.weights.items():
+            if name not in expected:
+                raise tenjit.UnsupportedError(f"the tensor {name!r} has no place in the decoder")
+            if weight.shape != expected[name]:
+                sizes = f"{list(weight.shape)}, expected {list(expected[name])}"
+                raise tenjit.Error(f"the tensor {name!r} has the shape {sizes}")
+            if weight.ndim == 1:
+                self.weights[name] = np.asarray(weight, np.float32)
+        for name in expected:
+            if name.endswith(".weight") and name != "output.weight":
+                self._shape(name)
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.weights:
+            raise tenjit.Error(f"the tensor {name!r} is missing")
+        return self.weights[name].shape
+
+    def _expected(self) -> dict[str, tuple[int, ...]]:
+        shape = self.architecture
+        queries, keys = shape.heads * shape.head_size, shape.key_heads * shape.head_size
+        tokens, width = self._shape("token_embd.weight")
+        shapes = {"token_embd.weight": (tokens, width), "output_norm.weight": (width,)}
+        matrices = {"output": (tokens, width)}
+        for layer in range(shape.layers):
+            block = f"blk.{layer}"
+            hidden = self._shape(f"{block}.ffn_up.weight")[0]
+            shapes[f"{block}.attn_norm.weight"] = shapes[f"{block}.ffn_norm.weight"] = (width,)
+            matrices |= {
+                f"{block}.attn_q": (queries, width),
+                f"{block}.attn_k": (keys, width),
+                f"{block}.attn_v": (keys, width),
+                f"{block}.attn_output": (width, queries),
+                f"{block}.ffn_gate": (hidden, width),
+                f"{block}.ffn_up": (hidden, width),
+                f"{block}.ffn_down": (width, hidden),
+            }
+        for name, sizes in matrices.items():
+            shapes[f"{name}.weight"], shapes[f"{name}.bias"] = sizes, sizes[:1]
+        return shapes

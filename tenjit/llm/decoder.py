@@ -1,0 +1,96 @@
+"""The Llama and Qwen2 architectures, as one NumPy function for the prompt and for each token."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import tenjit
+
+Array = np.ndarray[Any, Any]
+#: By GGUF's names. Each matrix is `[outputs, inputs]`: floats of any width, or a `QuantizedArray`.
+Weights = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    layers: int
+    heads: int
+    key_heads: int
+    head_size: int
+    epsilon: float
+    #: The angle by which each pair of a head's features turns from one position to the next.
+    frequencies: tuple[float, ...]
+    #: Whether a pair is two neighbours, and not one feature from each half.
+    interleaved: bool
+
+
+def compile_decoder(
+    shape: Architecture, weights: Weights, context: int, /, **options: Any
+) -> tenjit.Model:
+    """The inputs are `tokens` and their `positions`, the rows that are `wanted`, and the caches.
+
+    The first output has the logits of the wanted rows. A position is data and not a size, so every
+    token makes the very same launches.
+    """
+    heads, key_heads, size = shape.heads, shape.key_heads, shape.head_size
+    group = heads // key_heads
+
+    def linear(x: Array, name: str) -> Array:
+        y = x @ weights[f"{name}.weight"].T.astype(np.float32, copy=False)
+        return y + weights[f"{name}.bias"] if f"{name}.bias" in weights else y
+
+    def norm(x: Array, name: str) -> Array:
+        scale = 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + shape.epsilon)
+        return x * scale * weights[f"{name}.weight"]
+
+    def rotate(x: Array, cos: Array, sin: Array) -> Array:
+        axis = -1 if shape.interleaved else -2
+        pairs = x.reshape(*x.shape[:-1], *((size // 2, 2) if shape.interleaved else (2, size // 2)))
+        return x * cos[:, None] + np.flip(pairs, axis).reshape(x.shape) * sin[:, None]
+
+    def angles(positions: Array) -> tuple[Array, Array]:
+        """For each feature. The first of a pair turns the other way."""
+        turns = np.float32(shape.frequencies)
+        signed = np.stack([-turns, turns], -1 if shape.interleaved else 0).ravel()
+        angle = positions.astype(np.float32)[:, None] * signed
+        return np.cos(angle), np.sin(angle)
+
+    def step(tokens: Array, positions: Array, wanted: Array, caches: list[Array]) -> Array:
+        count, turn = tokens.shape[0], angles(positions)
+        # The queries that share a key head stand together, so its cache is read once for them all.
+        visible = np.arange(context) <= np.repeat(positions, group)[:, None]
+        x = weights["token_embd.weight"][tokens].astype(np.float32)
+        for layer, cache in enumerate(caches):
+            name = f"blk.{layer}"
+            h = norm(x, f"{name}.attn_norm")
+            q = rotate(linear(h, f"{name}.attn_q").reshape(count, heads, size), *turn)
+            k = rotate(linear(h, f"{name}.attn_k").reshape(count, key_heads, size), *turn)
+            v = linear(h, f"{name}.attn_v").reshape(count, key_heads, size)
+            cache[np.arange(2 * key_heads), positions[:, None]] = np.concatenate([k, v], 1)
+            q = q.reshape(count, key_heads, group, size).swapaxes(0, 1)
+            keys, values = np.split(cache.astype(np.float32, copy=False), 2)
+            scores = q.reshape(key_heads, count * group, size) @ keys.mT * size**-0.5
+            scores = np.where(visible, scores, -np.inf)
+            attention = np.exp(scores - scores.max(-1, keepdims=True))
+            mixed = attention / attention.sum(-1, keepdims=True) @ values
+            mixed = mixed.reshape(key_heads, count, group * size).swapaxes(0, 1)
+            x = x + linear(mixed.reshape(count, heads * size), f"{name}.attn_output")
+            if layer == shape.layers - 1:
+                x = x[wanted]
+            h = norm(x, f"{name}.ffn_norm")
+            gate = linear(h, f"{name}.ffn_gate")
+            x = x + linear(
+                gate / (1 + np.exp(-gate)) * linear(h, f"{name}.ffn_up"), f"{name}.ffn_down"
+            )
+        head = "output" if "output.weight" in weights else "token_embd"
+        return linear(norm(x, "output_norm"), head)
+
+    row = np.zeros(1, np.int64)
+    # Beside quantized weights, halves lose nothing that shows, and are read twice as fast.
+    quantized = any(isinstance(w, tenjit.QuantizedArray) for w in weights.values())
+    dtype = np.float16 if quantized or str(options.get("weights")).startswith("q") else np.float32
+    caches = [np.zeros((2 * key_heads, context, size), dtype) for _ in range(shape.layers)]
+    sizes = {"tokens": {0: "count"}, "positions": {0: "count"}, "wanted": {0: "rows"}}
+    return tenjit.compile(step, row, row.copy(), row.copy(), caches, dynamic=sizes, **options)
