@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow lint conformance demo bench
+.PHONY: test test-slow lint conformance fuzz demo bench
 
 test: lint
 	$(BIN)/lit -sv tests/lit
@@ -23,6 +23,9 @@ conformance: .venv/dev.installed
 	$(BIN)/python -m tools.conformance --write
 	$(BIN)/python -m tools.conformance --every 5 --inputs symbolic
 	$(BIN)/python -m tools.conformance --every 5 --inputs constant
+
+fuzz: .venv/dev.installed
+	$(BIN)/python -m tests.fuzz
 
 # `make demo MODEL=path.onnx` reads the path from the environment, so it may hold any character.
 demo: .venv/demo.installed
