@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class Settings:
     def __str__(self) -> str:
         options = {name: getattr(self.options, name) for name in _OPTIONS}
         fields = {"options": options, "cpu": dataclasses.asdict(self.cpu)}
-        return _MARK + json.dumps(fields, default=lambda x: int(x) if np.isscalar(x) else sorted(x))
+        return _MARK + json.dumps(fields, default=_plain)
 
     @classmethod
     def read(cls, text: str) -> Self | None:
@@ -68,10 +68,16 @@ class Settings:
             return None
         try:
             fields = json.loads(text.partition("\n")[0].removeprefix(_MARK))
-            cpu = {k: frozenset(v) if isinstance(v, list) else v for k, v in fields["cpu"].items()}
+            cpu: dict[str, Any] = {
+                k: frozenset(v) if isinstance(v, list) else v for k, v in fields["cpu"].items()
+            }
             return cls(Options(**fields["options"]), Target(**cpu))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ModelError("the first line does not hold a reproducer's settings") from None
+
+
+def _plain(value: Any) -> int | list[str]:
+    return int(value) if isinstance(value, np.integer) else sorted(value)
 
 
 @contextmanager
@@ -110,7 +116,7 @@ def _write(imported: str, settings: Settings, error: InternalError) -> str:
         inline = isinstance(tensor.op, ops.Constant) and tensor.dtype in FLOATS
         if inline and len(np.unique(tensor.constant)) > 1:  # type: ignore[arg-type]
             tensor.operation.attributes["value"] = graph.codec.encode(_made_up(tensor, number))
-    frames = traceback.extract_tb(error.__cause__ and error.__cause__.__traceback__)
+    frames = traceback.extract_tb(error.__cause__.__traceback__ if error.__cause__ else None)
     places = [f"  {'/'.join(Path(f.filename).parts[-2:])}:{f.lineno} in {f.name}" for f in frames]
     comments = (f"// {line}" for line in [*str(error).splitlines(), *places])
     folder = os.environ.get("TENJIT_DUMP") or None

@@ -52,7 +52,7 @@ def compile_decoder(
 
     def angles(positions: Array) -> tuple[Array, Array]:
         """For each feature. The first of a pair turns the other way."""
-        turns = np.float32(shape.frequencies)
+        turns = np.array(shape.frequencies, np.float32)
         signed = np.stack([-turns, turns], -1 if shape.interleaved else 0).ravel()
         angle = positions.astype(np.float32)[:, None] * signed
         return np.cos(angle), np.sin(angle)

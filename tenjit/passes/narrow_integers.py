@@ -53,8 +53,8 @@ def _narrow(quads: Quads, product: Tensor) -> Tensor | None:
     stored = a.over(x.shape)
     filled = fn.pad(stored, [0] * x.rank, [*[0] * (x.rank - 1), missing])
     if isinstance(op, ops.Conv) and p.scalar != 0:  # Its padding has to stand for zeros of x.
-        edges = ([0, *pads, 0] for pads in (op.pad_before, op.pad_after))
-        filled = fn.pad(filled, *edges, value=p.astype(filled.dtype))
+        before, after = ([0, *pads, 0] for pads in (op.pad_before, op.pad_after))
+        filled = fn.pad(filled, before, after, value=p.astype(filled.dtype))
         none = (0,) * len(op.strides)
         op = replace(op, pad_before=none, pad_after=none)
     result = graph.emit(op, filled, graph.constant(b))
@@ -77,7 +77,7 @@ def _unsigned(product: Tensor) -> tuple[Read, Tensor] | None:
         return None
     zero = _zero_point(product, zeros[0], a.tensor.dtype) if zeros else x.graph.constant(0, INT32)
     if zero is None or a.tensor.dtype == UINT8:
-        return zero and (a, zero)
+        return None if zero is None else (a, zero)
     moved = Read(a.tensor.astype(UINT8) ^ 0x80, a.position)
     return moved, zero + 0x80 if zero.scalar is None else zero.like(zero.scalar + 0x80)
 

@@ -35,7 +35,7 @@ def pack_weights(graph: Graph, panel_width: PanelWidth) -> None:
         if (array := w.constant) is None:
             continue
         groups = op.groups if isinstance(op, ops.Conv) else 1
-        key = place_of(array), type(op), groups, tensor.operands[0].dtype
+        key: Hashable = place_of(array), op.__class__.__name__, groups, tensor.operands[0].dtype
         if key not in packed:
             tied = readers.pop(place_of(array.T), []) if array.ndim == 2 else []
             with graph.before(graph.operations()[0] if tied else tensor.operation):

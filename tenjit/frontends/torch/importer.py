@@ -100,7 +100,7 @@ class _Importer:
         return [values.get(node) for node in nodes]
 
     def declare(self, leaves: list[fx.Node]) -> dict[fx.Node, Any]:
-        values = {node: node.meta.get("val") for node in leaves}
+        values: dict[fx.Node, Any] = {node: node.meta.get("val") for node in leaves}
         tensors = {node: v for node, v in values.items() if isinstance(v, torch.Tensor)}
         shapes = self.shapes(tensors)
         for number, node in enumerate(leaves):
@@ -141,7 +141,7 @@ class _Importer:
                 self.sizes.solve(size, found[size])
             if label:
                 self.seen_labels[label] = None
-            if label in self.pinned:
+            if label and label in self.pinned:
                 message = f"the dimension {label!r} cannot be {self.pinned[label]}"
                 self.graph.require(found[size] - self.pinned[label], message)
         if unknown := [label for label in self.pinned if label not in self.seen_labels]:

@@ -25,7 +25,7 @@ class Loops:
         loops, lanes = list(self.nest.loops), vector_lanes(kernel.group, kernel.target)
         #: An innermost loop too short for a vector, which is unrolled inside the one before it.
         self.short = loops.pop() if len(loops) > 1 and is_short(loops[-1], lanes) else None
-        self.widths = (fitting_lanes(loops[-1], lanes),) if loops else ()
+        self.widths: tuple[int, ...] = (fitting_lanes(loops[-1], lanes),) if loops else ()
         self.tiled = self.nest.transposes and not self.short and not is_short(loops[-2], lanes)
         if not self.tiled:
             if loops and is_heavy(kernel.group):

@@ -19,7 +19,7 @@ def round_up(size: Dim, unit: int) -> Dim:
 class Panel:
     """Scratch for up to `capacity` rows of `width` elements."""
 
-    def __init__(self, task: Task, dtype: DType, capacity: Dim, width: int, count: int = 1) -> None:
+    def __init__(self, task: Task, dtype: DType, capacity: Dim, width: int, count: Dim = 1) -> None:
         self.task, self.dtype, self.width = task, dtype, width
         self.lanes = task.target.lanes(dtype)
         self.capacity = round_up(capacity, self.lanes)

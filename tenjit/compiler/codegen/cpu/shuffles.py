@@ -17,7 +17,7 @@ _SEGMENT = 16
 
 def joined(vectors: Sequence[Value]) -> Value:
     """One after the other. The last is repeated until their number is a power of two."""
-    parts = [*vectors, *vectors[-1:] * (-len(vectors) % (1 << (len(vectors) - 1).bit_length()))]
+    parts = [*vectors, *[vectors[-1]] * (-len(vectors) % (1 << (len(vectors) - 1).bit_length()))]
     while len(parts) > 1:
         parts = [b.shuffle(x, y, range(2 * x.lanes)) for x, y in zip(parts[::2], parts[1::2])]
     return parts[0]

@@ -39,7 +39,8 @@ class Accesses:
 
     def together(self, count: int) -> Iterator[int]:
         """Copies of a body, whose stores wait until after the last."""
-        self._waiting = waiting = {}
+        waiting: dict[Pointer, list[Store]] = {}
+        self._waiting = waiting
         yield from range(count)
         self._waiting = None
         for buffer, stores in waiting.items():

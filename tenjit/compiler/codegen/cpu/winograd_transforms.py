@@ -25,7 +25,7 @@ Line = Sequence[Value]
 
 def _of_pixels(d: Line) -> Line:
     ends = [b.fma(d[n], (P * Q) ** 2, b.fma(d[n + 2], -P * P - Q * Q, d[n + 4])) for n in (0, 1)]
-    pairs = []
+    pairs: list[Value] = []
     for point, other in (P, Q), (Q, P):
         odd, even = (b.fma(d[n], -other * other, d[n + 2]) for n in (1, 2))
         pairs += b.fma(odd, point, even), b.fma(odd, -point, even)

@@ -1,7 +1,7 @@
 """A program that the user exported, as a function that has been traced."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,7 @@ class Exported:
         )
 
 
-def _leaf(outputs: list[np.ndarray[Any, Any]], leaf: Output) -> Any:
+def _leaf(outputs: Sequence[np.ndarray[Any, Any]], leaf: Output) -> Any:
     if leaf.number is None:
         return leaf.constant
     return outputs[leaf.number].item() if leaf.python_type else outputs[leaf.number]
@@ -96,7 +96,7 @@ def _leaf(outputs: list[np.ndarray[Any, Any]], leaf: Output) -> Any:
 
 def _labels(example: torch.Tensor, name: str) -> dict[int, str]:
     """The names of the `Dim`s, which a file does not keep, or else those that `jit` would give."""
-    labels = {}
+    labels: dict[int, str] = {}
     for axis, size in enumerate(example.shape):
         if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
             solver = size.node.shape_env
@@ -108,7 +108,7 @@ def _labels(example: torch.Tensor, name: str) -> dict[int, str]:
 
 def _with_signature(exported: ExportedProgram, positional: int, keywords: Mapping[str, Any]) -> Any:
     """A stand-in for the `forward` that was exported."""
-    known = exported.module_call_graph[0].signature.forward_arg_names or ()  # type: ignore[union-attr]
+    known = exported.module_call_graph[0].signature.forward_arg_names or ()
     names = [*[name for name in known if name not in keywords][:positional]]
     names += [*(f"args_{n}" for n in range(len(names), positional)), *keywords]
 

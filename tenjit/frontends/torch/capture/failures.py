@@ -35,7 +35,7 @@ def note_lines() -> None:
     def keep(frames: traceback.StackSummary) -> traceback.StackSummary:
         return traceback.StackSummary.from_list(list(filter(None, [users_line(frames)])))
 
-    get_proxy_mode().tracer._filter_traceback_frames = keep  # type: ignore[union-attr,assignment]
+    get_proxy_mode().tracer._filter_traceback_frames = keep  # type: ignore[union-attr,method-assign]
 
 
 def explained(error: Exception, origin: str) -> Exception:

@@ -102,7 +102,7 @@ _RULES: dict[Any, tuple[Callable[..., Dim | None] | None, Callable[..., Tensor] 
     torch.sym_min: (dims.minimum, fn.minimum),
     torch.sym_float: (None, lambda x: x),
     torch.sym_int: (lambda a: a, truncate),
-    torch._sym_sqrt: (None, fn.sqrt),
+    torch._sym_sqrt: (None, fn.sqrt),  # type: ignore[attr-defined]
     math.sqrt: (None, fn.sqrt),
     math.pow: (None, fn.power),
     math.trunc: (lambda a: a, truncate),

@@ -24,9 +24,8 @@ def _storage_order(example: torch.Tensor, node: Node) -> list[int]:
 def _offsets(memory: Tensor, shape: Dims, strides: Dims, start: Dim) -> Dim:
     """Where in the vector `memory` each position of a strided view lies."""
     last = start + dims.total((size - 1) * stride for size, stride in zip(shape, strides))
-    if 0 not in shape and not (
-        dims.variables(start, last) or 0 <= start <= last < dims.estimate(memory.size)
-    ):
+    known = isinstance(start, int) and isinstance(last, int) and 0 not in shape
+    if known and not 0 <= dims.estimate(start) <= dims.estimate(last) < dims.estimate(memory.size):
         raise UnsupportedError("it reads memory outside of its tensor")
     filled = dims.minimum(dims.product(shape), 1)
     memory.graph.require_at_most((last + 1) * filled, memory.size, "a view is out of bounds")
