@@ -38,7 +38,7 @@ def compile_decoder(
     group = heads // key_heads
 
     def linear(x: Array, name: str) -> Array:
-        y = x @ weights[f"{name}.weight"].T.astype(np.float32, copy=False)
+        y = x @ weights[f"{name}.weight"].T
         return y + weights[f"{name}.bias"] if f"{name}.bias" in weights else y
 
     def norm(x: Array, name: str) -> Array:
