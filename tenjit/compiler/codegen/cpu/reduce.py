@@ -11,12 +11,12 @@ from tenjit.compiler.codegen.accumulator import Accumulator, spilled
 from tenjit.compiler.codegen.builder import Pointer
 from tenjit.compiler.codegen.cpu.blocks import GRAIN, STRIP, Blocks, typical
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
-from tenjit.compiler.codegen.cpu.row_loops import Row, RowLoops, Spans, pieces
+from tenjit.compiler.codegen.cpu.row_loops import SUM_TERMS, Row, RowLoops, Spans, pieces
 from tenjit.compiler.codegen.sizes import aligned
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT32, FLOAT64, DType, widened
+from tenjit.dialect.types import DType, widened
 
 #: A reduction with fewer tasks than this also splits its rows.
 ENOUGH_TASKS = 64
@@ -75,25 +75,21 @@ class Parts:
         first, tasks = loops.inner[0], dims.maximum(dims.product(blocks.grid), 1)
         least = FEW_STRIPS * STRIP if strips else GRAIN // loops.outer_widths[0]
         wanted = dims.maximum(dims.minimum(loops.length // least, ENOUGH_TASKS // tasks), 1)
+        if strips:  # They are added one after the other, and a long sum would lose precision.
+            wanted = dims.maximum(wanted, loops.length // (SUM_TERMS * STRIP))
         unit = max(loops.inner_widths, default=1) if len(loops.inner) == 1 else 1
         self.size = dims.maximum(dims.ceildiv(first.extent, wanted * unit), 1) * unit
         self.count = dims.ceildiv(first.extent, self.size)
 
         # The shared scratch has each row's total and then its parts, and the values that are saved.
         rows = dims.product(self.shape)
-        needs = {r: (self._partial_type(r), rows * (self.count + 1)) for r in loops.reductions}
+        needs = {r: (spilled(r.dtype), rows * (self.count + 1)) for r in loops.reductions}
         needs |= {tensor: (widened(tensor.dtype), rows * loops.length) for tensor in loops.saved}
         self.places: dict[Tensor, tuple[DType, Dim]] = {}
         self.room: Dim = 0
         for tensor, (dtype, count) in needs.items():
             self.places[tensor] = dtype, self.room
             self.room += aligned(count * dtype.itemsize)
-
-    def _partial_type(self, reduction: Tensor) -> DType:
-        """Strips are added one after the other, and float32 would lose too much over that."""
-        dtype = spilled(reduction.dtype)
-        adds = self.strips and _op(reduction).kind == "sum"
-        return FLOAT64 if adds and dtype == FLOAT32 else dtype
 
     def add_phases(self) -> None:
         loops, grid = self.loops, (self.chosen, *self.blocks.grid)
@@ -145,13 +141,11 @@ class Parts:
                     offset = self._offset(row, part)
                     if self.strips:
                         total = self._accumulator(task, reduction, row)
-                        total.resume(buffer[offset])
-                        value = total.combine(total.result(row.lanes), value.astype(total.dtype))
+                        value = total.combine(buffer[offset].astype(total.dtype), value)
                     buffer[offset] = value.astype(buffer.dtype)
 
     def _accumulator(self, task: Task, reduction: Tensor, row: Row) -> Accumulator:
-        dtype = FLOAT64 if self.places[reduction][0] == FLOAT64 else reduction.dtype
-        return Accumulator(_op(reduction), dtype, task.target, row.lanes)
+        return Accumulator(_op(reduction), reduction.dtype, task.target, row.lanes)
 
     def _combine(self, number: int, task: Task, _: Dim, *cell: Dim) -> None:
         loops, reduction = self.loops, self.loops.reductions[number]

@@ -4,12 +4,11 @@ They run *along* a row where that is contiguous, and otherwise *across* several 
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from tenjit.compiler.codegen import builder as b
-from tenjit.compiler.codegen.accumulator import Accumulator
+from tenjit.compiler.codegen.accumulator import Accumulator, FloatExtreme
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu import shuffles
 from tenjit.compiler.codegen.cpu.blocks import typical
@@ -213,14 +212,15 @@ class RowLoops(Rows):
         widths = [rows[0].lanes]
         if self.inner and self.inner_widths:
             widths = widths_used(self.inner[-1].extent, self.inner_widths)
-        wanted = self._rarely_true(op, operand) if len(rows) == 1 and self.along else None
+        if len(rows) == 1 and self.along and (mask := self._sought(op, operand)) is not None:
+            return [self._search(task, number, rows, spans, buffers, mask)]
+        extreme = op.kind in ("min", "max") and reduction.dtype in FLOATS and self.along
+        kind = FloatExtreme if extreme and len(rows) == 1 else Accumulator
 
         def accumulate(spans: Spans) -> list[Accumulator]:
-            partials = [Accumulator(op, reduction.dtype, task.target, *widths) for _ in rows]
+            partials = [kind(op, reduction.dtype, task.target, *widths) for _ in rows]
             for copy, point, lanes in self._pass(task, number, rows, spans, buffers):
-                mask = None if wanted is None else task.value(wanted, self.everywhere, point)
-                with nullcontext() if mask is None else b.when(b.any_lane(mask)):
-                    partials[copy].add(task.value(operand, self.everywhere, point).spread(lanes))
+                partials[copy].add(task.value(operand, self.everywhere, point).spread(lanes))
             return partials
 
         terms = SUM_TERMS * max(self.inner_widths, default=1)
@@ -234,14 +234,34 @@ class RowLoops(Rows):
                 total.add_all(partial)
         return totals
 
-    def _rarely_true(self, op: ops.Reduce, operand: Tensor) -> Tensor | None:
-        """The mask of a search such as argmax. A vector in which it is all false can be skipped."""
-        searches = op.kind in ("min", "max") and isinstance(operand.op, ops.Select)
-        if not searches or operand not in self.kernel.group.members:
+    def _sought(self, op: ops.Reduce, operand: Tensor) -> Tensor | None:
+        """The mask, if `op` finds the first place in a row where one is true, as argmax does."""
+        if op.kind != "min" or not isinstance(operand.op, ops.Select) or len(self.inner) != 1:
             return None
-        mask, _, otherwise = operand.operands
-        neutral = otherwise.scalar == op.neutral(operand.dtype)
-        return mask if neutral and mask.shape == operand.shape else None
+        mask, found, otherwise = operand.operands
+        if operand not in self.kernel.group.members or otherwise.scalar != op.neutral(found.dtype):
+            return None
+        base, place = found.locate(indexing.identity(found.shape))
+        step = indexing.stride(dims.substitute(place, self.nest.axes), self.inner[0])
+        return mask if isinstance(base.op, ops.Iota) and step == 1 and mask.rank else None
+
+    def _search(
+        self,
+        task: Task,
+        number: int,
+        rows: Sequence[Row],
+        spans: Spans,
+        buffers: dict[Tensor, Pointer],
+        mask: Tensor,
+    ) -> Accumulator:
+        reduction = self.reductions[number]
+        assert isinstance(reduction.op, ops.Reduce)
+        first = Accumulator(reduction.op, reduction.dtype, task.target, 1)
+        for _, point, _ in self._pass(task, number, rows, spans, buffers):
+            looking = first.result(1).eq(reduction.op.neutral(reduction.dtype))
+            with b.when(looking), b.when(b.any_lane(task.value(mask, self.everywhere, point))):
+                first.add_seldom(task.value(reduction.operands[0], self.everywhere, point))
+        return first
 
 
 def pieces(spans: Spans, terms: int) -> Iterator[Spans]:
