@@ -30,7 +30,7 @@ def chat(
     draws = generate.checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     model = generate.load(source, context, device, threads, target, cuda_arch, weights)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
-    model.tokenizer.render([*opening, {"role": "user", "content": "Hello"}])  # Fails before a turn.
+    model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])  # Fails before a turn.
     for line in filter(str.strip, _lines()):
         if line.strip() == "/clear":
             messages = opening

@@ -22,7 +22,7 @@ class _Reader(gguf.GGUFReader):
         return np.ndarray(int(count), dtype, self.data, offset)
 
 
-def read_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_file(path: Path) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
     """The metadata and the tensors."""
     with open(path, "rb") as file:
         if not b"GGUF".startswith(magic := file.read(4)) or not magic:
@@ -36,7 +36,7 @@ def read_file(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise tenjit.UnsupportedError(f"the tensor type {number} is unknown") from None
     supported("the byte order", reader.endianess.name, "LITTLE")
     metadata = {name: field.contents() for name, field in reader.fields.items()}
-    return metadata, {tensor.name: _weight(tensor) for tensor in reader.tensors}
+    return metadata, reader.tensors
 
 
 def _weight(tensor: gguf.ReaderTensor) -> Any:
@@ -50,20 +50,22 @@ def _weight(tensor: gguf.ReaderTensor) -> Any:
 
 
 def read(paths: list[Path]) -> Checkpoint:
-    metadata, weights = read_file(paths[0])
-    for path in paths[1:]:
-        weights |= read_file(path)[1]
+    metadata, tensors = read_file(paths[0])
     kind = metadata["general.architecture"]
     supported("the architecture", kind, *ARCHITECTURES)
+    tensors += (tensor for path in paths[1:] for tensor in read_file(path)[1])
+    weights = {tensor.name: _weight(tensor) for tensor in tensors}
 
     def setting(name: str, default: Any) -> Any:
         return metadata.get(f"{kind}.{name}", default)
 
+    supported("the number of experts", setting("expert_count", 0), 0)
     heads = metadata[f"{kind}.attention.head_count"]
     size = setting("attention.key_length", 0) or metadata[f"{kind}.embedding_length"] // heads
     supported("the number of rotated features", setting("rope.dimension_count", size), size)
     scaling = setting("rope.scaling.type", "linear")
     supported("the RoPE scaling", scaling, "none", "linear")
+    supported("RoPE's attention factor", setting("rope.scaling.attn_factor", 1), 1)
     turns = frequencies(size, setting("rope.freq_base", 10000))
     turns /= weights.pop("rope_freqs.weight", 1)
     if scaling == "linear":

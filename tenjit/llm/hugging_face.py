@@ -72,7 +72,9 @@ def read(paths: list[Path]) -> Checkpoint:
     config = _json(files["config.json"])
     supported("the activation", config.get("hidden_act", "silu"), "silu")
     supported("use_sliding_window =", config.get("use_sliding_window", False), False)
-    supported("the quantization", config.get("quantization_config", {}).get("quant_method"), None)
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method")
+        raise tenjit.UnsupportedError(f"the quantization {method!r} is not supported: use GGUF")
     heads = config["num_attention_heads"]
     size = config.get("head_dim") or config["hidden_size"] // heads
     architecture = Architecture(

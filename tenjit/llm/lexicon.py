@@ -9,12 +9,15 @@ from typing import Any, NamedTuple, Self
 from zlib import crc32
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, normalizers
 
 from tenjit.llm.decoder import Array
 
 #: A token is looked for by this many of its first characters.
 _START = 6
+#: A noncharacter. The last of each run of them is dropped once the special tokens have been found,
+#: so one inside a special token's spelling makes that ordinary text.
+BREAK = "\uffff"
 
 
 class Lexicon(NamedTuple):
@@ -32,7 +35,11 @@ class Lexicon(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> Self:
+        steps = [normalizers.Replace(Regex(f"{BREAK}(?!{BREAK})"), ""), tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         ids, bare = tokenizer.get_vocab(), json.loads(tokenizer.to_str())
+        for token in bare["added_tokens"]:
+            token["normalized"] &= not token["special"]
         by_id, model, merges = {n: token for token, n in ids.items()}, bare["model"], []
         tokens = [by_id.get(n, "") for n in range(max(by_id) + 1)]
         affixed = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")

@@ -4,13 +4,13 @@ import codecs
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 
 import tenjit
 from tenjit.llm.decoder import Array
-from tenjit.llm.sampling import Sampler, check, is_count
+from tenjit.llm.sampling import Sampler, Sampling, check, is_count
 from tenjit.llm.text import Message, Tokenizer
 
 #: How many tokens of a prompt one call takes.
@@ -26,15 +26,20 @@ class LanguageModel:
         self._seen: list[int] = []
         self._lock = threading.Lock()
 
-    def generate(self, prompt: str, max_tokens: int | None = None, **sampling: Any) -> "Answer":
-        """The text that follows `prompt`. `sampling` is the arguments of `Sampler`."""
+    def generate(
+        self, prompt: str, max_tokens: int | None = None, **sampling: Unpack[Sampling]
+    ) -> "Answer":
+        """The text that follows `prompt`."""
         return Answer(self, self.tokenizer.encode(prompt), max_tokens, Sampler(**sampling))
 
     def chat(
-        self, messages: Sequence[Message], max_tokens: int | None = None, **sampling: Any
+        self,
+        messages: Sequence[Message],
+        max_tokens: int | None = None,
+        **sampling: Unpack[Sampling],
     ) -> "Answer":
         """The assistant's next turn, after messages like `{"role": "user", "content": "Hi"}`."""
-        prompt = self.tokenizer.encode(self.tokenizer.render(messages), start=False)
+        prompt = self.tokenizer.encode_chat(messages)
         return Answer(self, prompt, max_tokens, Sampler(**sampling), indent=False)
 
     def logits(self, tokens: Sequence[int], last: int | None = None) -> Array:
@@ -83,9 +88,10 @@ class Answer(Iterator[str]):
         #: Why it is over, once it is: "end", "max_tokens" or "context".
         self.reason: str | None = None
         tokens = self._continue(model, prompt, max_tokens, sample)
-        pieces = map(model.tokenizer.piece, tokens)
-        if not indent:
-            pieces = (p if n else p.removeprefix(b" ") for n, p in enumerate(pieces))  # type: ignore[assignment]
+        pieces = (
+            piece if n or indent else piece.removeprefix(b" ")
+            for n, piece in enumerate(map(model.tokenizer.piece, tokens))
+        )
         self._text = codecs.iterdecode(pieces, "utf-8", "replace")
 
     def __next__(self) -> str:

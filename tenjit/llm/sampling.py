@@ -3,11 +3,21 @@
 import math
 import random
 from numbers import Integral, Real
+from typing import TypedDict
 
 import numpy as np
 
 import tenjit
 from tenjit.llm.decoder import Array
+
+
+class Sampling(TypedDict, total=False):
+    """The arguments of `Sampler`."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int | None
 
 
 class Sampler:
@@ -35,9 +45,8 @@ class Sampler:
         if not self._temperature:
             return best
         # Only the top k go through the costlier steps.
-        floor = (
-            np.partition(logits, -self._top_k)[-self._top_k] if self._limits(logits) else -np.inf
-        )
+        k = self._top_k
+        floor = np.partition(logits, -k)[-k] if 0 < k < len(logits) else -np.inf
         tokens = np.flatnonzero(logits >= floor)
         with np.errstate(over="ignore"):
             odds = np.exp((logits[tokens] - logits[best]) / np.float64(self._temperature))
@@ -50,9 +59,6 @@ class Sampler:
         totals = np.cumsum(odds)
         totals = totals[: np.searchsorted(totals, enough) + 1]
         return int(tokens[np.searchsorted(totals, self._random.random() * totals[-1])])
-
-    def _limits(self, logits: Array) -> bool:
-        return 0 < self._top_k < len(logits)
 
 
 def is_count(value: object) -> bool:
