@@ -12,12 +12,12 @@ import typer
 
 import tenjit
 from benchmarks import engines
-from benchmarks.models import WORKLOADS, Workload
+from benchmarks.models import QUANTIZED, WORKLOADS, Workload
 from benchmarks.peak import fma_loop
+from benchmarks.report import TOLERANCE, check, header, row
 from benchmarks.timing import race, take_turns, timed
 from tenjit.compiler.target import host
 
-TOLERANCE = 1e-4
 PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.open_vino}
 
 #: Rows, depth and columns of the products that the workloads spend their time in.
@@ -35,13 +35,6 @@ MATMULS = {
     "vit-b16": [(197, 768, 768), (197, 768, 3072), (197, 3072, 768)],
     "distilgpt2": [(128, 768, 2304), (128, 3072, 768), (128, 768, 50257)],
 }
-
-
-def check(name: str, got: np.ndarray, want: np.ndarray) -> float:
-    error = float(np.linalg.norm(got - want) / np.linalg.norm(want))
-    if not error <= TOLERANCE:
-        raise SystemExit(f"{name} is off by a relative error of {error:.1e}")
-    return error
 
 
 @dataclass(frozen=True)
@@ -62,7 +55,7 @@ class Result:
         cells += f"{self.speed:.2f}", f"{self.of_peak:.0%}", f"{self.error:.0e}"
         if "symbolic" in self.seconds:
             cells.append(f"{self.seconds['symbolic'] / self.seconds['tenjit'] - 1:+.0%}")
-        return f"| {' | '.join(cells)} |"
+        return row(*cells)
 
 
 def race_model(workload: Workload, threads: int, rounds: int, symbolic: bool) -> Result:
@@ -72,8 +65,13 @@ def race_model(workload: Workload, threads: int, rounds: int, symbolic: bool) ->
     if symbolic:
         rivals["symbolic"] = partial(engines.compile_symbolic(path, threads), **feeds)
     rivals |= {name: start(path, feeds, threads) for name, start in PEERS.items()}
-    want = rivals["ONNX Runtime"]()
-    errors = {name: check(name, run(), want) for name, run in rivals.items()}
+    want, tolerance = rivals["ONNX Runtime"](), TOLERANCE
+    if workload in QUANTIZED:
+        # One activation that rounds the other way can move a tenth of the result. So all are held
+        # to the float model, and may be a quarter further from it than ONNX Runtime is.
+        exact = engines.onnx_runtime(Workload("minilm").path, feeds, threads)()
+        want, tolerance = exact, 1.25 * check("ONNX Runtime", want, exact, tolerance=1)
+    errors = {name: check(name, run(), want, tolerance) for name, run in rivals.items()}
     fmas, fma_flops = fma_loop()
     times = race({name: timed(run) for name, run in {**rivals, "peak": fmas}.items()}, rounds)
     flops = sum(kernel.flops for kernel in model.profile(**feeds))
@@ -96,11 +94,7 @@ def race_matmul(rows: int, depth: int, columns: int, rounds: int) -> None:
     for summary in statistics.median, min:
         speed = 2 * rows * depth * columns / summary(times["tenjit"])
         cells += f"{speed / 1e9:.1f}", f"{speed * summary(times['peak']) / fma_flops:.0%}"
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def header(*titles: str) -> None:
-    print(f"\n| {' | '.join(titles)} |\n|{' --- |' * len(titles)}")
+    print(row(*cells), flush=True)
 
 
 def main(
@@ -115,17 +109,19 @@ def main(
     ] = None,
 ) -> None:
     chosen = [workload for workload in WORKLOADS if only in str(workload)]
-    if not chosen:
-        raise typer.BadParameter(f"there are {', '.join(map(str, WORKLOADS))}")
+    quantized = [workload for workload in QUANTIZED if only in str(workload)]
+    if not chosen + quantized:
+        raise typer.BadParameter(f"there are {', '.join(map(str, WORKLOADS + QUANTIZED))}")
     print(f"{host().cpu}, {host().vector_bytes * 8}-bit vectors")
     results = []
     for count in threads if models else []:
         times = (f"{name} ms" for name in ["tenjit", *PEERS])
         header("model", "threads", *times, "speed", "of peak", "error", *["symbolic"] * symbolic)
-        results += [race_model(workload, count, rounds, symbolic) for workload in chosen]
-        speeds = [result.speed for result in results[-len(chosen) :]]
-        mean = statistics.geometric_mean(speeds)
-        print(f"\nSpeed over the faster peer: geometric mean {mean:.2f}, lowest {min(speeds):.2f}")
+        found = [race_model(workload, count, rounds, symbolic) for workload in chosen + quantized]
+        if speeds := [result.speed for result in found[: len(chosen)]]:
+            mean = statistics.geometric_mean(speeds)
+            print(f"\nSpeed in float32: geometric mean {mean:.2f}, lowest {min(speeds):.2f}")
+        results += found
     if json_file:
         report = {"cpu": host().cpu, "results": list(map(asdict, results))}
         json_file.write_text(json.dumps(report, indent=1) + "\n")

@@ -1,7 +1,5 @@
 """`tenjit.jit` against NumPy, `jax.jit` and `torch.compile`: array programs, then a tiny call."""
 
-import multiprocessing
-import os
 import statistics
 import timeit
 from collections.abc import Callable
@@ -12,9 +10,9 @@ import numpy as np
 import typer
 
 import tenjit
-from benchmarks.__main__ import check, header
 from benchmarks.array_programs import PROGRAMS, Program
-from benchmarks.timing import race, timed
+from benchmarks.report import check, header, row
+from benchmarks.timing import on_cores, race, timed
 
 Run = Callable[[], object]
 
@@ -32,11 +30,11 @@ def _jax():
     return jax
 
 
-def peers(program: Program) -> dict[str, Run]:
+def peers(program: Program, arrays: list[np.ndarray]) -> dict[str, Run]:
     """Each is given arrays of its own kind, so that nothing is converted while it is timed."""
     import torch
 
-    jax, arrays = _jax(), program.arguments()
+    jax = _jax()
     jitted = jax.jit(partial(program.function, jax.numpy))
     on_device = [jax.numpy.asarray(array) for array in arrays]
     compiled = torch.compile(program.function, dynamic=False, fullgraph=True)
@@ -48,25 +46,26 @@ def peers(program: Program) -> dict[str, Run]:
     return dict(zip(PEERS, runs))
 
 
-def ours(program: Program, threads: int, symbolic: bool) -> Run:
+def ours(program: Program, arrays: list[np.ndarray], threads: int, symbolic: bool) -> Run:
     jitted = tenjit.jit(partial(program.function, np), threads=threads)
     if symbolic:  # An axis that is seen at a second size becomes a symbol.
         jitted(*program.arguments(shrink=1))
-    return partial(jitted, *program.arguments())
+    return partial(jitted, *arrays)
 
 
 def race_program(name: str, threads: int, rounds: int) -> list[float]:
     """Print a row, and return our speed over the fastest peer, with fixed and symbolic sizes."""
     program = PROGRAMS[name]
-    rivals = {kind: ours(program, threads, kind == "symbolic") for kind in ("tenjit", "symbolic")}
-    rivals |= peers(program)
-    want = program.function(np, *(array.astype(np.float64) for array in program.arguments()))
+    arrays, kinds = program.arguments(), ("tenjit", "symbolic")
+    rivals = {kind: ours(program, arrays, threads, kind == "symbolic") for kind in kinds}
+    rivals |= peers(program, arrays)
+    want = program.function(np, *(array.astype(np.float64) for array in arrays))
     for rival, run in rivals.items():
         check(f"{name} in {rival}", np.asarray(run()), want)
     times = race({rival: timed(run) for rival, run in rivals.items()}, rounds)
-    speeds = [min(times[peer] for peer in PEERS) / times[kind] for kind in ("tenjit", "symbolic")]
+    speeds = [min(times[peer] for peer in PEERS) / times[kind] for kind in kinds]
     cells = [f"{times[rival] * 1e3:.2f}" for rival in ("tenjit", *PEERS)]
-    print(f"| {name} | {' | '.join(cells)} | {speeds[0]:.2f} | {speeds[1]:.2f} |", flush=True)
+    print(row(name, *cells, *(f"{speed:.2f}" for speed in speeds)), flush=True)
     return speeds
 
 
@@ -97,21 +96,7 @@ def race_calls(rounds: int) -> None:
             check(f"a call of {rival}", np.asarray(run()), total(*arrays))
         trials = {rival: partial(timeit.Timer(run).timeit, CALLS) for rival, run in runs.items()}
         cells = (f"{seconds / CALLS * 1e6:.1f}" for seconds in race(trials, rounds).values())
-        print(f"| {count} | {' | '.join(cells)} |", flush=True)
-
-
-def on_cores(count: int, work: Callable[..., None], *arguments: object) -> None:
-    """Run `work` in a process that sees only so many cores. Every peer then takes just those."""
-    allowed = os.sched_getaffinity(0)
-    if count > len(allowed):
-        raise typer.BadParameter(f"there are only {len(allowed)} cores")
-    process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
-    os.sched_setaffinity(0, sorted(allowed)[:count])
-    process.start()
-    os.sched_setaffinity(0, allowed)
-    process.join()
-    if process.exitcode:
-        raise typer.Exit(1)
+        print(row(count, *cells), flush=True)
 
 
 def main(

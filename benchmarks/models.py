@@ -11,6 +11,8 @@ from huggingface_hub import cached_assets_path, hf_hub_download
 
 Feeds = dict[str, np.ndarray]
 
+_MINILM_FILES = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -27,8 +29,8 @@ class Workload:
 
     @property
     def path(self) -> Path:
-        if self.model == "minilm":
-            return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        if self.model in _MINILM_FILES:
+            return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", _MINILM_FILES[self.model]))
         folder = cached_assets_path("tenjit", "onnx") / self.model
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -45,7 +47,7 @@ class Workload:
             shape = self.batch, 3, *(self.image or (224, 224))
             return {"pixel_values": rng.standard_normal(shape, np.float32)}
         ids = rng.integers(1000, 30000, (self.batch, self.length))
-        if self.model == "minilm":
+        if self.model in _MINILM_FILES:
             return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
         return {"input_ids": ids}
 
@@ -62,6 +64,8 @@ WORKLOADS = [
     Workload("u-net", image=(240, 320)),
     Workload("whisper-tiny-encoder"),
 ]
+#: They are left out of the mean.
+QUANTIZED = [Workload("minilm-int8", *size) for size in [(1, 16), (1, 128), (8, 128)]]
 
 
 def _export(workload: Workload, path: Path) -> None:

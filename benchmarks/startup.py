@@ -12,8 +12,8 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from benchmarks.__main__ import check, header
 from benchmarks.models import Workload
+from benchmarks.report import check, header
 
 WORKLOADS = [Workload("minilm", 1, 128), Workload("resnet-50"), Workload("vit-b16")]
 

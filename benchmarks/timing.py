@@ -1,9 +1,13 @@
 """Times rivals in turns, so that the machine's slow spells fall on all alike."""
 
+import multiprocessing
+import os
 import statistics
 import time
 import timeit
 from collections.abc import Callable, Mapping
+
+import typer
 
 #: Runs something once, and says how many seconds it took.
 Trial = Callable[[], float]
@@ -35,3 +39,17 @@ def take_turns(rivals: Mapping[str, Trial], rounds: int) -> dict[str, list[float
                 turn.append(trial())
             times[name].append(statistics.median(turn))
     return times
+
+
+def on_cores(count: int, work: Callable[..., None], *arguments: object) -> None:
+    """Run `work` in a process that sees only so many cores. Every peer then takes just those."""
+    allowed = os.sched_getaffinity(0)
+    if count > len(allowed):
+        raise typer.BadParameter(f"there are only {len(allowed)} cores")
+    process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    process.start()
+    os.sched_setaffinity(0, allowed)
+    process.join()
+    if process.exitcode:
+        raise typer.Exit(1)
