@@ -47,6 +47,7 @@ from tenjit.passes.raise_norms import raise_norms
 from tenjit.passes.raise_quantized import raise_quantized
 from tenjit.passes.raise_softmax import raise_softmax
 from tenjit.passes.simplify import simplify
+from tenjit.passes.split_group_norm import split_group_norm
 from tenjit.passes.unroll_reductions import unroll_reductions
 from tenjit.runtime.artifact import Artifact
 
@@ -71,6 +72,7 @@ PIPELINE: list[Pass] = [
     form_scale_bias,
     fold_into_weights,
     # Decide how tensors lie in memory.
+    split_group_norm,
     expand_composites,
     choose_layouts,
     unroll_reductions,

@@ -9,7 +9,7 @@ from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.groups import is_free
-from tenjit.dialect.types import HALVES, widened
+from tenjit.dialect.types import FLOATS, HALVES, widened
 from tenjit.passes.matching import compactly
 from tenjit.passes.rewriting import rewrite
 
@@ -25,9 +25,14 @@ def materialize(graph: Graph, for_gpu: bool = False) -> None:
     rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
 
 
-def is_depthwise(conv: Tensor) -> bool:
-    """Whether each filter sees one of several channels, which leaves no matrix to multiply."""
-    return isinstance(conv.op, ops.Conv) and conv.op.groups > 1 and conv.operands[1].shape[-2] == 1
+def has_narrow_groups(conv: Tensor) -> bool:
+    """Whether its groups leave no matrix worth multiplying: each has one channel, or as few
+    filters as channels, in a number that divides a vector or that vectors divide."""
+    if not isinstance(conv.op, ops.Conv) or conv.op.groups == 1:
+        return False
+    x, w = conv.operands
+    square = x.shape[-1] == w.shape[-1] and x.dtype in FLOATS
+    return w.shape[-2] == 1 or (square and NARROW_CHANNELS % w.shape[-2] == 0)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.types import INT8, Array, DType
 from tenjit.passes.dce import dce
-from tenjit.passes.materialize import is_depthwise
+from tenjit.passes.materialize import has_narrow_groups
 from tenjit.passes.narrow_weights import place_of
 
 #: How wide the panels of a matrix with so many columns are.
@@ -39,7 +39,7 @@ def pack_weights(graph: Graph, panel_width: PanelWidth) -> None:
         if key not in packed:
             tied = readers.pop(place_of(array.T), []) if array.ndim == 2 else []
             with graph.before(graph.operations()[0] if tied else tensor.operation):
-                dense = graph.constant(array) if is_depthwise(tensor) else None
+                dense = graph.constant(array) if has_narrow_groups(tensor) else None
                 view = dense or _pack(tensor, array, groups, panel_width)
                 for gather in tied:
                     gather.operation.operands[0] = view.transpose([1, 0]).value

@@ -1,4 +1,4 @@
-"""Winograd's method and transposed convolutions, against PyTorch in float64."""
+"""Winograd's method, narrow groups and transposed convolutions, against PyTorch in float64."""
 
 from dataclasses import replace
 
@@ -11,9 +11,10 @@ from tenjit.compiler.codegen.cpu import winograd
 from tenjit.dialect import functions as fn
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import interpret
+from tenjit.frontends.shared import norms
 from tenjit.frontends.shared.convolution import conv_transpose
 from tenjit.frontends.shared.windows import spatial_axes
-from tests.e2e.harness import CPUS, assert_close, compile_graph, cpu, random, trace
+from tests.e2e.harness import CPUS, GPU, assert_close, compile_graph, cpu, random, trace
 
 F32 = np.float32
 
@@ -123,3 +124,44 @@ def test_the_phases_of_a_transposed_convolution(case):
 def test_a_compiled_transposed_convolution(case):
     graph, x, want = transposed(*case)
     assert_close(compile_graph(graph)(x), want)
+
+
+@pytest.mark.parametrize(
+    ("depth", "groups", "stride", "target"),
+    [
+        (4, 7, 1, CPUS[2]),
+        (8, 3, 2, CPUS[1]),
+        (16, 2, 1, CPUS[1]),
+        (2, 7, 2, CPUS[2]),
+        (2, 6, 1, GPU),
+    ],
+    ids=str,
+)
+def test_narrow_groups(depth, groups, stride, target):
+    x, w = random(2, depth * groups, 5, 11), random(depth * groups, depth, 2, 3)
+    x[0, 1, 2, 3] = np.inf  # It must stay in its group.
+    op = ops.Conv((stride, stride), (1, 1), (1, 1), (1, 1), groups)
+    graph = trace(lambda x: fn.conv(x, x.graph.constant(w), op), (("n", *x.shape[1:3], "w"), F32))
+    model = compile_graph(graph, target if target is GPU else cpu(target))
+    assert_close(model(x), functional.conv2d(double(x), double(w), None, stride, 1, 1, groups))
+
+
+@pytest.mark.parametrize("merged", [False, True], ids=["by axes", "as exported"])
+def test_a_group_norm_between_convolutions_stays_channels_last(merged):
+    x, w = random(2, 12, 5, 7), random(12, 12, 1, 1)
+    scale, op = random(3, 1), ops.Conv((1, 1), (1, 1), (0, 0), (0, 0), 1)
+
+    def layers(x):
+        y = fn.conv(x, x.graph.constant(w), op) + 100
+        if not merged:
+            return fn.conv(norms.group_norm(y, 3, 1e-5), x.graph.constant(w), op)
+        grouped = y.reshape((y.shape[0], 3, 4 * y.shape[2] * y.shape[3]))
+        scaled = norms.layer_norm(grouped, [2], 1e-5) * x.graph.constant(scale)
+        return fn.conv(scaled.reshape(y.shape), x.graph.constant(w), op)
+
+    graph = trace(layers, (("n", 12, "h", "w"), F32))
+    got = compile_graph(graph)(x)
+    assert str(graph).count('"tj.copy"') == 2  # Those of the input and the output.
+    scales = double(scale).repeat_interleave(4) if merged else None
+    y = functional.group_norm(functional.conv2d(double(x), double(w)) + 100, 3, scales)
+    assert_close(got, functional.conv2d(y, double(w)))

@@ -17,3 +17,5 @@ tools = Path(sysconfig.get_path("platlib")) / "llvm" / "bin"
 config.environment["PATH"] = os.pathsep.join(
     [sysconfig.get_path("scripts"), str(tools), config.environment["PATH"]]
 )
+# This tree's source, even if the environment was installed from another.
+config.environment["PYTHONPATH"] = str(Path(__file__).parents[2])

@@ -70,7 +70,10 @@ class Span:
 def widths_used(extent: Dim, widths: Sequence[int]) -> list[int]:
     """The widths that `Span.vectors` emits loops for."""
     used, rest = [], extent
-    for width in dict.fromkeys([*widths, 1]):
+    # A known remainder of several elements is worth a shorter vector.
+    left = extent % widths[-1] if widths else 0
+    shorter = 1 << left.bit_length() - 1 if isinstance(left, int) and left >= 4 else 1
+    for width in dict.fromkeys([*widths, shorter, 1]):
         if not dims.is_nonnegative(width - 1 - rest):
             used.append(width)
             rest = extent % width

@@ -1,18 +1,20 @@
-"""The arithmetic of pooling and depthwise convolution, in which each channel is on its own.
+"""The arithmetic of pooling and depthwise convolution, and of groups nearly as narrow.
 
 A few neighbouring pixels are computed together. Their windows overlap, so one load serves several
 of them, and their independent sums hide the latency of an FMA.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import product
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.accumulator import Accumulator
 from tenjit.compiler.codegen.builder import Value
 from tenjit.compiler.codegen.elements import Elements
-from tenjit.compiler.codegen.span import Span, sweep
+from tenjit.compiler.codegen.span import Span, nested
 from tenjit.dialect import Tensor, dims, ops
-from tenjit.dialect.dims import Dim, Index
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
 
 #: A wider window is looped over, for one pixel at a time.
@@ -37,45 +39,64 @@ class Window:
 
     def totals(self, elements: Elements, image: Dim, first: Position, channel: Dim) -> list[Value]:
         """The results for the run of pixels from `first` on. Those past the edge are unused."""
-        op, x, lanes = self.op, self.x, b.lane_count(channel)
-        source = (
-            channel // (self.anchor.shape[-1] // x.shape[-1])
-            if isinstance(op, ops.Conv)
-            else channel
-        )
+        op, lanes, corner = self.op, b.lane_count(channel), self.corner(first)
         totals = [
-            Accumulator(self.combining, x.dtype, elements.target, lanes) for _ in range(self.pixels)
+            Accumulator(self.combining, self.x.dtype, elements.target, lanes)
+            for _ in range(self.pixels)
         ]
-        corner = self.corner(first)
-        neutral, size = self.combining.neutral(x.dtype), x.shape[-2]
-        for tap in self._taps(corner):
-            *above, left = (start + t * step for start, t, step in zip(corner, tap, op.dilations))
-            for pixel, total in enumerate(totals):
-                column = left + pixel * op.strides[-1]
-                within = b.named(dims.minimum(dims.maximum(column, 0), size - 1), size)
-                value = elements.value(x, (image, *above, within, source)).spread(lanes)
-                if (op.pad_before[-1], op.pad_after[-1]) != (0, 0):
-                    value = b.select(b.number(within).eq(b.number(column)), value, neutral)
-                if isinstance(op, ops.Conv):
-                    total.add_product(
-                        value, elements.value(self.anchor.operands[1], (*tap, 0, channel))
-                    )
-                else:
-                    total.add(value)
+        for outer, last in self._taps(corner):
+            above = [start + t * step for start, t, step in zip(corner, outer, op.dilations)]
+            for member, source, order in self._sources(channel):
+                read = cache(partial(self._read, elements, (image, *above), source, order))
+                for tap, pixel in product(last, range(self.pixels)):
+                    value = read(corner[-1] + tap * op.dilations[-1] + pixel * op.strides[-1])
+                    if isinstance(op, ops.Conv):
+                        place = (*outer, tap, member, channel)
+                        weight = elements.value(self.anchor.operands[1], place)
+                        totals[pixel].add_product(value, weight)
+                    else:
+                        totals[pixel].add(value)
         return [total.result(lanes) for total in totals]
 
-    def _taps(self, corner: list[Dim]) -> Iterator[Position]:
-        """The places in the window. Loops skip the padding; an unrolled last axis does not."""
-        spans = {}
+    def _sources(self, channel: Dim) -> Iterator[tuple[Dim, Dim, Sequence[int]]]:
+        """For each channel of a group: its number, what to load, and the lane that each lane takes.
+
+        Where a vector spans several groups, it is loaded whole and shuffled within each.
+        """
+        lanes, channels = b.lane_count(channel), self.x.shape[-1]
+        depth = channels // self.op.groups if isinstance(self.op, ops.Conv) else 1
+        if depth == 1:
+            filters = self.anchor.shape[-1] // channels if isinstance(self.op, ops.Conv) else 1
+            yield 0, channel // filters, range(lanes)
+        elif (size := dims.estimate(depth)) < lanes:
+            for member in range(size):
+                yield member, channel, [lane - lane % size + member for lane in range(lanes)]
+        else:
+            for turn in Span.whole(size).each():
+                yield turn, b.first_lane(channel) // size * size + turn, range(lanes)
+
+    def _read(
+        self, elements: Elements, row: Position, source: Dim, order: Sequence[int], column: Dim
+    ) -> Value:
+        op, size = self.op, self.x.shape[-2]
+        within = b.named(dims.minimum(dims.maximum(column, 0), size - 1), size)
+        value = elements.value(self.x, (*row, within, source)).spread(len(order))
+        if (op.pad_before[-1], op.pad_after[-1]) != (0, 0):
+            inside = b.number(within).eq(b.number(column))
+            value = b.select(inside, value, self.combining.neutral(self.x.dtype))
+        return value if isinstance(order, range) else b.shuffle(value, value, order)
+
+    def _taps(self, corner: list[Dim]) -> Iterator[tuple[Sequence[Dim], Sequence[Dim]]]:
+        """A row of the window, and places along it. Loops skip the padding; unrolling does not."""
+        spans = []
         for axis, extent in enumerate(self.extents[: -1 if self.unrolled else None]):
             start, step, size = corner[axis], self.op.dilations[axis], self.x.shape[axis + 1]
             first = dims.maximum(dims.ceildiv(-start, step), 0)
             last = dims.minimum(dims.ceildiv(size - start, step), extent)
-            spans[Index(f"tap{axis}", extent)] = Span(first, last, extent)
+            spans.append(Span(first, last, extent))
         if not self.unrolled:
-            yield from (tuple(turns.values()) for turns in sweep(spans))
+            yield from ((taps[:-1], taps[-1:]) for taps in nested(spans))
             return
         # Padding reads the nearest pixel and discards it, so there has to be one.
         with b.when(b.number(self.x.shape[-2]) > 0):
-            for turns in sweep(spans):
-                yield from ((*turns.values(), n) for n in range(dims.estimate(self.extents[-1])))
+            yield from ((taps, range(dims.estimate(self.extents[-1]))) for taps in nested(spans))

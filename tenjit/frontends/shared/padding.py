@@ -51,6 +51,8 @@ def _pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: Mode, fill: T
     if mode == "constant":
         ahead, behind = ([n if a == axis else 0 for a in range(x.rank)] for n in (first, last))
         return crop(fn.pad(x, ahead, behind, fill), length)
+    if first == last == 0:  # A formula that only amounts to the identity would hide the layout.
+        return crop(x, length)
     kept = length - first - last
     return remap(crop(x, kept), axis, length, lambda i: _BORDERS[mode](i - first, kept))
 

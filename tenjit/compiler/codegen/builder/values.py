@@ -313,6 +313,10 @@ def lane_count(*parts: Dim) -> int:
     return max((number(v).lanes for v in dims.variables(*parts)), default=1)
 
 
+def first_lane(dim: Dim) -> Dim:
+    return dims.substitute(dim, dict.fromkeys(dims.variables(lanes(lane_count(dim))), 0))
+
+
 def depth_of(dim: Dim) -> int:
     """The depth of the outermost scope in which `dim` can be computed."""
     bindings = current.get().bindings

@@ -16,11 +16,11 @@ from tenjit.dialect import Tensor
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOAT32
-from tenjit.passes.materialize import is_depthwise
+from tenjit.passes.materialize import has_narrow_groups
 
 
 def conv(kernel: Kernel, anchor: Tensor) -> None:
-    if is_depthwise(anchor):
+    if has_narrow_groups(anchor):
         return window(kernel, anchor)
     product = TabledConvolution(anchor)
     direct = Blocking(kernel, product)

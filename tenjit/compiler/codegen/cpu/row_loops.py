@@ -175,8 +175,7 @@ class RowLoops(Rows):
 
     def _prefetch_next(self, task: Task, row: Row, turns: Point, lanes: int) -> None:
         """The second pass finds its row in the cache, so memory is free to bring the next."""
-        loop, first = self.free[-1], dict.fromkeys(dims.variables(b.lanes(lanes)), 0)
-        point = {axis: dims.substitute(at, first) for axis, at in turns.items()}
+        loop, point = self.free[-1], {axis: b.first_lane(at) for axis, at in turns.items()}
         point = {**row.point, **point, loop: row.point[loop] + 1}
         loads = task.group.load_offsets(self.passes[0])
         task.prefetch_streams(loads, self.nest.point(point), lanes)

@@ -58,9 +58,7 @@ class WindowTasks(Window):
         op, lanes = self.op, b.lane_count(channel)
         if lanes == 1:
             return
-        done = (
-            dims.substitute(channel, dict.fromkeys(dims.variables(b.lanes(lanes)), 0)) * self.pixels
-        )
+        done = b.first_lane(channel) * self.pixels
         task.prefetch_results(
             point_at(self.anchor.shape, (image, *first, done)), lanes * self.pixels
         )

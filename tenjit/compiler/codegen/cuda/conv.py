@@ -5,11 +5,11 @@ from tenjit.compiler.codegen.cuda.matmul import Blocking
 from tenjit.compiler.codegen.cuda.window import window
 from tenjit.compiler.codegen.products import Convolution
 from tenjit.dialect import Tensor
-from tenjit.passes.materialize import is_depthwise
+from tenjit.passes.materialize import has_narrow_groups
 
 
 def conv(kernel: Kernel, anchor: Tensor) -> None:
-    if is_depthwise(anchor):
+    if has_narrow_groups(anchor):
         window(kernel, anchor)
     else:
         Blocking(kernel, Convolution(anchor)).schedule()

@@ -1,0 +1,72 @@
+"""Takes a group's mean and variance from those of its channels.
+
+A group normalisation merges channels with pixels, which suits only a channels-first image.
+Statistics for each channel suit either layout, and leave the choice to `choose-layouts`.
+"""
+
+from tenjit.dialect import Graph, Tensor, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import LayerNorm
+from tenjit.dialect.types import widened
+from tenjit.passes.rewriting import rewrite
+
+
+def split_group_norm(graph: Graph) -> None:
+    if not any(isinstance(tensor.op, ops.Sliding) for tensor in graph.tensors()):
+        return
+    results: set[Tensor] = set()
+
+    def split(tensor: Tensor) -> Tensor | None:
+        if isinstance(tensor.op, LayerNorm):
+            if (image := _image(tensor)) is None:
+                return None
+            result = _normalized(image, tensor.shape[1], tensor.op.epsilon)
+        else:  # Exporters scale each group before they reshape it back.
+            image = next((x for x, _ in map(Tensor.unview, tensor.operands) if x in results), None)
+            if (
+                not image
+                or image.shape == tensor.shape
+                or not _is_reshape(tensor.operands[0], image)
+            ):
+                return None
+            operands = (x.reshape(image.shape) if x.rank else x for x in tensor.operands)
+            result = graph.emit(tensor.op, *operands)
+        results.add(result)
+        return result.reshape(tensor.shape)
+
+    rewrite(graph, split, on=LayerNorm | ops.Elementwise)
+
+
+def _is_reshape(view: Tensor, of: Tensor) -> bool:
+    return view.size == of.size and of.reshape(view.shape).unview() == view.unview()
+
+
+def _image(norm: Tensor) -> Tensor | None:
+    """`[batch, channels, *space]`, if `norm` is over equal groups of its channels."""
+    assert isinstance(norm.op, LayerNorm)
+    (x,), base = norm.operands, norm.operands[0].unview()[0]
+    if norm.op.axes != tuple(range(2, x.rank)) or min(x.rank, base.rank) < 3:
+        return None
+    for image in base, base.move_axis(-1, 1):
+        channels, groups = image.shape[1], x.shape[1]
+        fixed = isinstance(channels, int) and isinstance(groups, int) and channels > groups > 0
+        if (
+            fixed
+            and channels % groups == 0
+            and image.shape[0] == x.shape[0]
+            and _is_reshape(x, image)
+        ):
+            return image
+    return None
+
+
+def _normalized(image: Tensor, groups: int, epsilon: float) -> Tensor:
+    def over_group(values: Tensor) -> Tensor:
+        grouped = values.reshape((image.shape[0], groups, image.shape[1] // groups))
+        return fn.mean(grouped, [2], True).broadcast_to(grouped.shape).reshape(values.shape)
+
+    x, space = image.astype(widened(image.dtype)), range(2, image.rank)
+    mean = fn.mean(x, space, True)
+    centred, shift = x - mean, mean - over_group(mean)
+    spread = fn.sqrt(over_group(fn.mean(centred * centred, space, True) + shift * shift) + epsilon)
+    return (centred * (1 / spread) + shift / spread).astype(image.dtype)
