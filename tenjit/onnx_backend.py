@@ -12,7 +12,7 @@ from tenjit.compiler import api, auto
 from tenjit.compiler.options import Options
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.onnx.files import TensorReader
-from tenjit.runtime.inputs import in_order
+from tenjit.runtime.inputs import Binder
 from tenjit.runtime.model import Model
 
 __all__ = ["Backend", "prepare", "run_model", "run_node", "supports_device"]
@@ -36,7 +36,7 @@ class Prepared(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a list, a dictionary or one array. Results go by position or by name."""
         args, named = ((), inputs) if isinstance(inputs, Mapping) else (_listed(inputs), {})
-        given = in_order(self.model.inputs, args, named)
+        given = Binder(self.model.inputs).bind(args, named)
         return self._results(*self.model.execute(list(map(_plain, given))))
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,6 +14,7 @@ from tenjit.runtime.artifact import Artifact, Kernel
 from tenjit.runtime.compiled_model import LinkedModel, link
 from tenjit.runtime.cuda.driver import capability
 from tenjit.runtime.inputs import Array, as_arrays, is_on_gpu
+from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model
 from tenjit.runtime.profile import Profile
 from tenjit.runtime.threads import thread_count
@@ -90,7 +90,7 @@ class AutoModel(Model):
         self._choices: dict[tuple[tuple[int, ...], ...], str] = {}
         #: The one process that can use the GPU: a child of `fork` cannot.
         self._process = os.getpid() if other else None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

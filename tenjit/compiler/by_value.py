@@ -2,7 +2,6 @@
 
 import copy
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -21,6 +20,7 @@ from tenjit.frontends.onnx.signature import declared_signature
 from tenjit.runtime.artifact import Kernel, TensorInfo
 from tenjit.runtime.compiled_model import link
 from tenjit.runtime.inputs import Array, as_array, bind_sizes, is_on_gpu
+from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model
 from tenjit.runtime.profile import Profile
 
@@ -46,7 +46,7 @@ class ByValueModel(Model):
         self._reason, self._names = str(need), list(need.names)
         self._variants: dict[tuple[tuple[tuple[int, ...], bytes], ...], Model] = {}
         self._latest: Model | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:

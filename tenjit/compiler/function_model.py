@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tenjit.errors import InputError
-from tenjit.frontends.numpy import Parameters, Program, Request
+from tenjit.frontends.numpy import Parameters, Program, Request, trees
 from tenjit.runtime.artifact import Artifact, Kernel
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.model import Model
@@ -35,7 +35,11 @@ class FunctionModel(Model):
             for place, spec in enumerate(arguments.specs)
             if spec.role in ("int", "fixed")
         ]
-        self._is_flat = not arguments.keywords and not any(arguments.structures)
+        self._objects = [n for n, spec in enumerate(arguments.specs) if spec.role == "object"]
+        self._names = parameters.argument_names(arguments)
+        self._is_flat = not any(arguments.structures)
+        #: How many of the arguments were given by position, and so may be again.
+        self._positional = len(arguments.structures) - len(arguments.keywords)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._values(args, kwargs))
@@ -74,11 +78,11 @@ class FunctionModel(Model):
         return program.finish(outputs, values)
 
     def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        arguments, program = self._request.arguments, self._program
-        if self._is_flat and not kwargs and len(args) == len(arguments.specs):
-            leaves = list(args)
+        program = self._program
+        if not kwargs and self._is_flat and len(args) == self._positional == len(self._names):
+            leaves = [*args]
         else:
-            leaves = self._parameters.match(arguments, args, kwargs)
+            leaves = self._leaves(args, kwargs)
         for place, spec in self._compiled_in:
             given = self._parameters.spec_of(leaves[place], static=spec.role == "fixed")
             symbolic = spec.role == "int" and isinstance(self._request.sizes[place][0], str)
@@ -88,7 +92,8 @@ class FunctionModel(Model):
                     f"the model was compiled for {program.names[place]} = {value!r}, "
                     f"got {leaves[place]!r}"
                 )
-        values = leaves + self._captured(arguments.objects(leaves))
+        objects = [leaves[place] for place in self._objects] if self._objects else ()
+        values = leaves + self._captured(objects)
         if program.updates and program.layout_of(values) != program.layout:
             updated = ", ".join(repr(program.names[place]) for place in program.updates)
             raise InputError(
@@ -96,3 +101,13 @@ class FunctionModel(Model):
                 "memory, just where the examples did"
             )
         return values
+
+    def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        arguments, rest = self._request.arguments, self._names[len(args) :]
+        complete = len(kwargs) == len(rest) and all(map(kwargs.__contains__, rest))
+        if complete and len(args) <= self._positional:
+            leaves: list[Any] = []
+            given = (*args, *map(kwargs.__getitem__, rest))
+            if tuple([trees.flatten(value, leaves) for value in given]) == arguments.structures:
+                return leaves
+        return self._parameters.match(arguments, args, kwargs)

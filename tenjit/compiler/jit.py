@@ -3,15 +3,12 @@
 import contextlib
 import functools
 import operator
-import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any, TypeVar, overload
-
-import numpy as np
 
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.function_model import FunctionModel
@@ -29,7 +26,9 @@ from tenjit.frontends.numpy import (
     Tracing,
     is_tracing,
 )
+from tenjit.frontends.numpy.arguments import is_sketchable, sketch
 from tenjit.runtime.compiled_model import link
+from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model
 
 _Value = TypeVar("_Value")
@@ -67,6 +66,10 @@ class _Variant:
             and self.program.layout_of(values) == self.program.layout
         )
 
+    def suits(self, values: Sequence[Any]) -> bool:
+        """Whether it serves a call like one that it fitted, with arrays that lie elsewhere."""
+        return not self.program.updates or self.program.layout_of(values) == self.program.layout
+
 
 @dataclass
 class _State:
@@ -88,13 +91,15 @@ class Jitted(Inlined):
         function = _unwrapped(function)
         self.function, self._options = function, options
         self._specializer = Specializer(function, options, snapshot=False)
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self.clear()
 
     def clear(self) -> None:
         """Drop what was compiled."""
         with self._lock:
             self._scopes: dict[tuple[int, ...], tuple[Captures, _State]] = {}
+            #: By a call's sketch. They go whenever `_scopes` changes, to keep nothing alive.
+            self._shortcuts: dict[Hashable, tuple[Captures, _Variant]] = {}
             self._states: dict[Hashable, _State] = {}
             self._histories: dict[Hashable, History] = {}
             self._occasions: deque[Occasion] = deque(maxlen=_SCOPES)
@@ -104,10 +109,23 @@ class Jitted(Inlined):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self.function(*args, **kwargs)
+        marks: list[Any] = [*kwargs]
+        leaves: list[Any] = []
+        sketch((*args, *kwargs.values()) if kwargs else args, marks, leaves)
+        if (shortcut := self._shortcuts.get(key := tuple(marks))) and shortcut[0].is_current():
+            captures, variant = shortcut
+            values = leaves + captures.arrays
+            if not variant.program.updates or variant.suits(values):
+                return variant.model._call(values)
         if twin := self._for_torch(args, kwargs):
             return twin(*args, **kwargs)
-        variant, values = self._select(args, kwargs)
-        return variant.model._call(values)
+        arguments, found = self._specializer.parameters.split(args, kwargs)
+        captures, variant = self._find(arguments, found)
+        if is_sketchable(arguments, found, leaves):
+            if len(self._shortcuts) >= _CALLS:
+                self._shortcuts.clear()
+            self._shortcuts[key] = captures, variant
+        return variant.model._call(found + captures.arrays)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
         """The model that a call with these arguments runs."""
@@ -132,23 +150,19 @@ class Jitted(Inlined):
         return Captures(self.function, objects)
 
     def _select(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Variant, list[Any]]:
-        key: Any = tuple([(x.dtype, x.shape) for x in args if type(x) is np.ndarray])
-        if len(key) == len(args) and not kwargs and not self._options.static:
-            captures, state = self._scope(())
-            values = [*args, *captures.arrays]
-        else:
-            key, leaves = self._specializer.parameters.split(args, kwargs)
-            captures, state = self._scope(key.objects(leaves))
-            values = leaves + captures.arrays
-        if variant := state.by_call.get(key):
-            program = variant.program
-            if not program.updates or program.layout_of(values) == program.layout:
-                return variant, values
-        arguments = self._specializer.parameters.split(args, kwargs)[0]
+        arguments, leaves = self._specializer.parameters.split(args, kwargs)
+        captures, variant = self._find(arguments, leaves)
+        return variant, leaves + captures.arrays
+
+    def _find(self, arguments: Arguments, leaves: list[Any]) -> tuple[Captures, _Variant]:
+        captures, state = self._scope(arguments.objects(leaves))
+        values = leaves + captures.arrays
+        if (variant := state.by_call.get(arguments)) and variant.suits(values):
+            return captures, variant
         with self._lock:
             fitting = (v for v in state.variants if v.fits(arguments, values))
             variant = next(fitting, None) or self._add_variant(arguments, values, captures, state)
-            return _remember(state.by_call, key, variant, _CALLS), values
+            return captures, _remember(state.by_call, arguments, variant, _CALLS)
 
     def _scope(self, objects: Sequence[Any]) -> tuple[Captures, _State]:
         """What the function captures now, given these object arguments."""
@@ -159,6 +173,7 @@ class Jitted(Inlined):
         with self._lock:
             state = self._states.get(captures.key) or _State()
             _remember(self._states, captures.key, state, _VARIANTS)
+            self._shortcuts.clear()
             return _remember(self._scopes, key, (captures, state), _SCOPES)
 
     def _add_variant(

@@ -25,6 +25,7 @@ RUN_SYMBOL = "tenjit_run"
 #: `parallel(pool, task, arguments, count, threads)` runs `task(arguments, n, thread)` for each n.
 PARALLEL_SYMBOL = "tenjit_parallel"
 #: The pool's state: this many bytes, zero but for the address of `parallel` in the first eight.
+#: The child of a fork must make it so again.
 POOL_BYTES = 1 << 16
 MAX_THREADS = 256
 ALIGNMENT = 64
@@ -78,7 +79,7 @@ class Artifact:
     #: "cpu" or "cuda".
     device: str
     code: bytes
-    #: The thread pool, or what calls the CUDA driver. A process loads it once for all its models.
+    #: The thread pool and `replay`, or what calls the CUDA driver. A process loads it only once.
     runtime_code: bytes
     #: The CPU features that `code` needs.
     features: frozenset[str]

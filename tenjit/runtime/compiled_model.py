@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,8 @@ from tenjit.runtime.loader import host_features, load_object
 from tenjit.runtime.memory import address, allocate, new_arrays, take
 from tenjit.runtime.model import Model
 from tenjit.runtime.profile import KernelProfile, Profile
-from tenjit.runtime.threads import pool_address, thread_count
+from tenjit.runtime.replay import Replay, new_replay, no_replay
+from tenjit.runtime.threads import cpu_runtime, thread_count
 
 #: Through ctypes, a call releases the GIL.
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -176,9 +177,65 @@ class CompiledModel(LinkedModel):
         super().__init__(artifact, RUN_SYMBOL, thread_count(threads))
         #: Arenas that no call is using, with their addresses.
         self._arenas: list[tuple[Array, int]] = []
+        #: By the state and the shapes. One is made when they come a second time.
+        self._replays: dict[Hashable, Replay] = {}
+        #: The latest for a call, and that for a session's step.
+        self._call: Replay = no_replay
+        self._step: tuple[Mapping[int, int], Replay] = NO_STATE, no_replay
         if not self._missing:
-            pool = pool_address(artifact.runtime_code)
-            self._header = [pool, self._threads, address(artifact.weights)]
+            self._runtime = cpu_runtime(artifact.runtime_code)
+
+    def execute(self, given: Sequence[Any]) -> list[Array]:
+        result = self._call(given)
+        return result if type(result) is list else self._otherwise(given, NO_STATE, result)
+
+    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+        latest, replay = self._step
+        result = replay(given) if latest is state else None
+        return result if type(result) is list else self._otherwise(given, state, result)
+
+    def _otherwise(self, given: Sequence[Any], state: Mapping[int, int], result: Any) -> list[Any]:
+        """The outputs of a call that the latest replay answered with `result`."""
+        if result is None and not self._linked.late_outputs:
+            given = inputs.as_arrays(self._inputs, given)
+            replay = self._replay_for(given, state)
+            if state:
+                self._step = state, replay
+            else:
+                self._call = replay
+            if type(result := replay(given)) is list:
+                return result
+        if result is not None:
+            self._must_retry(memoryview(result).cast("q"))
+        return self._run(given, state=state)[0]
+
+    def _replay_for(self, arrays: Sequence[Array], state: Mapping[int, int]) -> Replay:
+        shapes = tuple([array.shape for array in arrays])
+        key = (shapes, *state.items())
+        if (replay := self._replays.get(key)) is None:
+            if len(self._replays) >= _PLANS:
+                self._replays.clear()
+            self._replays[key] = replay = no_replay
+        elif replay is no_replay:
+            plan = self.plan(shapes)
+            outputs = [
+                state[n] if (n, state.get(n)) in self._in_place else (shape, info.dtype)
+                for n, (info, shape) in enumerate(zip(self._outputs, plan.output_shapes))
+            ]
+            self._replays[key] = replay = new_replay(
+                self._runtime.replay,
+                self._library[RUN_SYMBOL],
+                self._header(0, plan.arena_bytes, 0) + plan.symbols,
+                arrays,
+                outputs,
+                self._arenas,
+            )
+        return replay
+
+    def _header(self, arena: int, room: int, clocks: int) -> list[int]:
+        """A frame up to its symbols."""
+        weights = address(self._linked.weights)
+        return [self._runtime.pool, self._threads, weights, arena, room, clocks, 0, 0, 0]
 
     def _run(
         self, given: Sequence[Any], clocks: int = 0, state: Mapping[int, int] = NO_STATE
@@ -188,7 +245,7 @@ class CompiledModel(LinkedModel):
         outputs = self._new_outputs(plan) if not state else self._outputs_over(arrays, plan, state)
         room = max(plan.arena_bytes, self._room)
         arena = self._take_arena(room)
-        words = [*self._header, arena[1], room, clocks, 0, 0, 0, *plan.symbols]
+        words = self._header(arena[1], room, clocks) + plan.symbols
         words += map(address, arrays + outputs)
         frame = (ctypes.c_int64 * len(words))(*words)
         try:

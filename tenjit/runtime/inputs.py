@@ -5,29 +5,37 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.errors import InputError
+from tenjit.errors import Error, InputError
 from tenjit.runtime.artifact import TensorInfo
 
 Array = np.ndarray[Any, Any]
 _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
-def in_order(
-    inputs: Sequence[TensorInfo], args: Sequence[Any], named: Mapping[str, Any]
-) -> list[Any]:
-    names = [info.name for info in inputs]
-    if len(args) > len(names):
-        problem = f"got {len(args)} inputs"
-    elif unknown := [name for name in named if name not in names]:
-        problem = f"there is no input {unknown[0]!r}"
-    elif repeated := [name for name in names[: len(args)] if name in named]:
-        problem = f"the input {repeated[0]!r} is given twice"
-    elif missing := [name for name in names[len(args) :] if name not in named]:
-        problem = f"the input {missing[0]!r} is missing"
-    else:
-        return [*args, *(named[name] for name in names[len(args) :])]
-    expected = ", ".join(f"{info.name!r} ({info})" for info in inputs) or "none"
-    raise InputError(f"{problem}: the model takes {expected}")
+class Binder:
+    """Puts the arguments of a call in the order of the inputs."""
+
+    def __init__(self, inputs: Sequence[TensorInfo]) -> None:
+        self._inputs, self._names = inputs, [info.name for info in inputs]
+
+    def bind(self, args: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        names = self._names
+        if len(args) + len(named) == len(names):
+            if not named:
+                return args
+            if all(map(named.__contains__, rest := names[len(args) :])):
+                return (*args, *map(named.__getitem__, rest))
+        if len(args) > len(names):
+            problem = f"got {len(args)} inputs"
+        elif unknown := [name for name in named if name not in names]:
+            problem = f"there is no input {unknown[0]!r}"
+        elif repeated := [name for name in names[: len(args)] if name in named]:
+            problem = f"the input {repeated[0]!r} is given twice"
+        else:
+            missing = next(name for name in names[len(args) :] if name not in named)
+            problem = f"the input {missing!r} is missing"
+        expected = ", ".join(f"{info.name!r} ({info})" for info in self._inputs) or "none"
+        raise InputError(f"{problem}: the model takes {expected}")
 
 
 def as_arrays(inputs: Sequence[TensorInfo], given: Sequence[Any]) -> list[Array]:
@@ -58,7 +66,10 @@ def as_array(info: TensorInfo, given: Any) -> Array:
             f"the input {info.name!r} must be {info.dtype}, and converting {array.dtype} could"
             f" lose values: if that is fine, cast it with .astype({str(info.dtype)!r})"
         )
-    return np.require(array, info.dtype, ["C", "A", "E"])
+    try:
+        return np.require(array, info.dtype, ["C", "A", "E"])
+    except MemoryError as error:
+        raise Error(f"cannot copy the input {info.name!r}: {error}") from None
 
 
 def is_on_gpu(given: Any) -> bool:

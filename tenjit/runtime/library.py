@@ -5,13 +5,13 @@ import os
 import platform
 import re
 import sys
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.runtime import abi
+from tenjit.runtime.locks import new_lock
 from tenjit.runtime.manifest import Manifest
 
 
@@ -28,7 +28,7 @@ _DEVICES = ("cpu", "cuda")
 #: By device and inode, with the time each was written. No library is ever unloaded, so its inode
 #: is never reused.
 _opened: dict[tuple[int, int], tuple[int, ctypes.CDLL]] = {}
-_lock = threading.Lock()
+_lock = new_lock()
 
 
 def open_library(path: Path) -> Library:

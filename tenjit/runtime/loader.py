@@ -2,14 +2,22 @@
 
 import ctypes
 import itertools
-import threading
+import os
 from collections.abc import Iterable
 from functools import cache
 
 import llvmlite.binding as llvm
 
+from tenjit.runtime.locks import new_lock
+
 _library_numbers = itertools.count()  # ORC refuses a name that was ever used.
-_lock = threading.Lock()
+_lock = new_lock()
+
+# A fork waits until no thread is inside LLVM, whose own locks would stay closed in the child.
+_in_llvm = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_in_llvm.acquire, after_in_parent=_in_llvm.release, after_in_child=_in_llvm.release
+)
 
 
 def keep_forever(value: object) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tenjit.errors import InputError
 from tenjit.runtime.artifact import Artifact, Kernel, TensorInfo
-from tenjit.runtime.inputs import Array, in_order
+from tenjit.runtime.inputs import Array, Binder
 from tenjit.runtime.profile import Profile
 from tenjit.runtime.session import Session
 
@@ -22,6 +22,7 @@ class Model(ABC):
         kernels: tuple[Kernel, ...],
     ) -> None:
         self._inputs, self._outputs, self._kernels = inputs, outputs, kernels
+        self._bind = Binder(inputs).bind
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -46,12 +47,13 @@ class Model(ABC):
         return f"<tenjit.Model ({ins}) -> ({outs}), {len(self.kernels)} kernels>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._structure(self.execute(self._bind(args, kwargs)))
+        outputs = self.execute(self._bind(args, kwargs))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
         if not isinstance(feeds, Mapping):
             raise InputError(f"run takes a dictionary of inputs, got {type(feeds).__name__}")
-        results = self.execute(in_order(self.inputs, (), feeds))
+        results = self.execute(self._bind((), feeds))
         return {info.name: result for info, result in zip(self.outputs, results)}
 
     def session(self, state: Mapping[str, str]) -> Session:
@@ -78,13 +80,3 @@ class Model(ABC):
     @abstractmethod
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the library `NAME.so`, with `NAME.h` and the example `NAME_main.c` beside it."""
-
-    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """The arguments of a call, in the order of the inputs."""
-        if not kwargs and len(args) == len(self.inputs):
-            return args
-        return in_order(self.inputs, args, kwargs)
-
-    def _structure(self, outputs: list[Array]) -> Any:
-        """What a call returns."""
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -1,14 +1,15 @@
 """`Model.session`: calls that hand some outputs on as the next call's inputs."""
 
-import threading
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tenjit.errors import Error
 from tenjit.runtime.artifact import TensorInfo
-from tenjit.runtime.inputs import Array, as_array, in_order, is_on_gpu
+from tenjit.runtime.inputs import Array, Binder, as_array, is_on_gpu
+from tenjit.runtime.locks import new_lock
 from tenjit.runtime.memory import new_arrays
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Session:
     def __init__(self, model: "Model", state: Mapping[str, str]) -> None:
         if not isinstance(state, Mapping) or len(set(state.values())) < len(state):
             raise Error(f"state must give each kept input an output of its own, got {state!r}")
-        self._model, self._lock = model, threading.Lock()
+        self._model, self._lock = model, new_lock()
         #: The input that each kept output becomes.
         self._pairs = {
             _find(output, model.outputs, "output"): _find(input, model.inputs, "input")
@@ -35,39 +36,47 @@ class Session:
             new, old = model.outputs[output], model.inputs[input]
             if (new.dtype, len(new.shape)) != (old.dtype, len(old.shape)):
                 raise Error(f"the output {new.name!r} ({new}) cannot become {old.name!r} ({old})")
-        self._places = {model.inputs[n].name: n for n in self._pairs.values()}
-        self._passed = [n for n, info in enumerate(model.inputs) if info.name not in self._places]
-        self._passed_infos = [model.inputs[n] for n in self._passed]
+        #: The place of each kept input in `_kept`.
+        self._places = {name: place for place, name in enumerate(state)}
+        kept = list(self._pairs.values())
+        passed = [n for n in range(len(model.inputs)) if n not in kept]
+        self._bind = Binder([model.inputs[n] for n in passed]).bind
+        self._arrange = _picker([(passed + kept).index(n) for n in range(len(model.inputs))])
+        self._keep = _picker(list(self._pairs))
+        self._return = _picker([n for n in range(len(model.outputs)) if n not in self._pairs])
         self.reset()
 
     def reset(self) -> None:
         """Forget the state."""
-        self._kept: list[Any] = [None] * len(self._model.inputs)
+        with self._lock:
+            self._kept: Sequence[Any] = ()
 
     @property
     def state(self) -> dict[str, Array]:
         """A copy of each kept input, once there has been a call."""
         with self._lock:
-            held = ((name, self._kept[n]) for name, n in self._places.items())
-            return {name: np.array(value) for name, value in held if value is not None}
+            return {name: np.array(value) for name, value in zip(self._places, self._kept)}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        infos = self._model.inputs
-        settings = {self._places[name]: kwargs.pop(name) for name in kwargs.keys() & self._places}
-        passed = in_order(self._passed_infos, args, kwargs)
         with self._lock:
-            given = self._kept.copy()
-            for number, value in zip(self._passed, passed):
-                given[number] = value
-            for number, value in settings.items():
-                given[number] = _own_copy(infos[number], value)
-            if any(given[number] is None for number in self._pairs.values()):
-                self._start(given)
+            if self._kept and (not kwargs or self._places.keys().isdisjoint(kwargs)):
+                given = self._arrange((*self._bind(args, kwargs), *self._kept))
+            else:
+                given = self._with_settings(args, kwargs)
             outputs = self._model._advance(given, self._pairs)
-            for output, input in self._pairs.items():
-                self._kept[input] = outputs[output]
-        results = tuple(x for number, x in enumerate(outputs) if number not in self._pairs)
+            self._kept = self._keep(outputs)
+        results = self._return(outputs)
         return results[0] if len(results) == 1 else results
+
+    def _with_settings(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        kept = [*self._kept] or [None] * len(self._places)
+        for (name, place), number in zip(self._places.items(), self._pairs.values()):
+            if name in kwargs:
+                kept[place] = _own_copy(self._model.inputs[number], kwargs.pop(name))
+        given = [*self._arrange((*self._bind(args, kwargs), *kept))]
+        if not self._kept:
+            self._start(given)
+        return tuple(given)
 
     def _start(self, given: list[Any]) -> None:
         infos = self._model.inputs
@@ -76,6 +85,12 @@ class Session:
         for number in (n for n in self._pairs.values() if given[n] is None):
             shape = tuple(n if isinstance(n, int) else sizes.get(n, 0) for n in infos[number].shape)
             (given[number],) = new_arrays([infos[number]], [shape], np.zeros)
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda items: (items[places[0]],) if places else ()
 
 
 def _find(name: str, infos: Sequence[TensorInfo], role: str) -> int:

@@ -2,34 +2,42 @@
 
 import math
 import os
-import threading
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tenjit.errors import Error
 from tenjit.runtime.artifact import MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
 from tenjit.runtime.loader import keep_forever, load_object
+from tenjit.runtime.locks import new_lock
 from tenjit.runtime.memory import address, allocate
-
-_lock = threading.Lock()
-_pool = 0
+from tenjit.runtime.replay import REPLAY_SYMBOL
 
 
-def pool_address(code: bytes) -> int:
-    """The one pool's state. Workers sleep inside its code and memory, so neither is ever freed."""
-    global _pool
+class Runtime(NamedTuple):
+    """The addresses of the pool's state and of `replay`."""
+
+    pool: int
+    replay: int
+
+
+_lock = new_lock()
+_runtime: Runtime | None = None
+
+
+def cpu_runtime(code: bytes) -> Runtime:
+    """A process has one. Workers sleep inside its code and memory, so neither is ever freed."""
+    global _runtime
     with _lock:
-        if not _pool:
-            library, state = (
-                load_object(code, [PARALLEL_SYMBOL]),
-                allocate(POOL_BYTES).view(np.int64),
-            )
+        if _runtime is None:
+            library = load_object(code, [PARALLEL_SYMBOL, REPLAY_SYMBOL])
+            state = allocate(POOL_BYTES).view(np.int64)
             keep_forever((library, state))
-            state[:] = 0
-            state[0] = library[PARALLEL_SYMBOL]
-            _pool = address(state)
-        return _pool
+            state[0], state[1:] = library[PARALLEL_SYMBOL], 0
+            os.register_at_fork(after_in_child=lambda: state[1:].fill(0))
+            _runtime = Runtime(address(state), library[REPLAY_SYMBOL])
+        return _runtime
 
 
 def thread_count(requested: int | None) -> int:

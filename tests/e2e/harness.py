@@ -51,7 +51,7 @@ class GuardedModel(CompiledModel):
         copies = [self._guarded(np.shape(x), info.dtype) for x, info in zip(given, self.inputs)]
         for copy, x in zip(copies, given):
             copy[...] = x
-        outputs = [output.copy() for output in super().execute(copies)]
+        outputs = [output.copy() for output in self._run(copies)[0]]
         assert all((guard.before == POISON).all() for guard in self.guards), "wrote before a buffer"
         for copy, x in zip(copies, given):
             assert copy.tobytes() == np.asarray(x).tobytes(), "wrote to an input"

@@ -25,7 +25,7 @@ def test_a_cache_is_updated_in_place(device, monkeypatch):
         got = session(rows, places=places)
         assert type(got) is np.ndarray
         assert_close(got, remember(rows, places, cache, count))
-        homes.add(id(session._kept[2]))
+        homes.add(id(session._kept[0]))
     assert len(homes) == 1 or device == "auto"
     np.testing.assert_array_equal(session.state["cache"], cache)
     assert_close(other(rows, [3, 4]), rows.sum(0) * 2)

@@ -1,7 +1,8 @@
 """The arguments of a call, and what of them selects a compilation."""
 
 import inspect
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal, NamedTuple
 
@@ -92,6 +93,45 @@ class Arguments(NamedTuple):
     def without_sizes(self) -> Hashable:
         specs = tuple((spec.role, spec.type, len(spec.sizes)) for spec in self.specs)
         return self.structures, self.keywords, specs
+
+
+_NUMBERS = frozenset([float, *(np.dtype(code).type for code in "?bBhHiIlLefd")])
+_LITERALS = frozenset([int, bool, str, type(None)])
+
+
+def sketch(values: Iterable[Any], marks: list[Any], leaves: list[Any]) -> None:
+    """A quick `split`. If `is_sketchable`, calls with equal `marks` have equal `Arguments`."""
+    for value in values:
+        kind = type(value)
+        if kind is np.ndarray:
+            marks += value.shape, value.dtype
+        elif kind in _NUMBERS:
+            marks.append(kind)
+        elif kind in _LITERALS:
+            marks += kind, value
+        elif kind is tuple or kind is list:
+            marks += kind, len(value)
+            sketch(value, marks, leaves)
+            continue
+        elif kind is dict:
+            marks += kind, tuple(value)
+            sketch(value.values(), marks, leaves)
+            continue
+        else:
+            marks += object, id(value)
+        leaves.append(value)
+
+
+def is_sketchable(arguments: Arguments, leaves: Sequence[Any], sketched: Sequence[Any]) -> bool:
+    """Whether a sketch found a call's leaves, and marked all of them that is compiled in."""
+
+    def is_marked(leaf: Any, spec: Spec) -> bool:
+        if type(leaf) is np.ndarray or type(leaf) in _NUMBERS:
+            return spec.role != "fixed"
+        return type(leaf) in _LITERALS or spec.role == "object"
+
+    same = len(leaves) == len(sketched) and all(map(operator.is_, leaves, sketched))
+    return same and all(map(is_marked, leaves, arguments.specs))
 
 
 class Parameters:

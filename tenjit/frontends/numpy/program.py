@@ -93,8 +93,14 @@ class Program:
     def _used(self) -> set[int]:
         return {*self.updates, *(place for place, _ in self.inputs)}
 
-    def arrays(self, values: Sequence[Any]) -> list[Any]:
+    @cached_property
+    def _takes_values(self) -> bool:
+        return list(self.inputs) == [(place, None) for place in range(len(self.names))]
+
+    def arrays(self, values: Sequence[Any]) -> Sequence[Any]:
         """The graph's inputs."""
+        if self._takes_values:
+            return values
         return [convert(values[n]) if convert else values[n] for n, convert in self.inputs]
 
     def finish(self, outputs: Sequence[Array], values: Sequence[Any]) -> Any:
@@ -104,7 +110,10 @@ class Program:
                 values[target][...] = content
         if self.structure is None:
             return self.results[0](outputs, values)
-        return trees.unflatten(self.structure, (make(outputs, values) for make in self.results))
+        leaves = [make(outputs, values) for make in self.results]
+        if self.structure[0] is tuple and not any(self.structure[2]):
+            return tuple(leaves)
+        return trees.unflatten(self.structure, iter(leaves))
 
 
 def _is_same_memory(a: Array, b: Array) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tenjit.frontends.numpy.stand_ins import original
 
 #: None for a leaf, or a container's type, its keys if it has any, and its items' structures.
@@ -16,6 +18,9 @@ Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...
 def flatten(value: Any, leaves: list[Any], records: bool = False) -> Structure:
     """Append the leaves of `value`. With `records`, dataclasses count as containers too."""
     kind = type(value)
+    if kind is np.ndarray:
+        leaves.append(value)
+        return None
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
         keys, items = None, value
     elif kind is dict or kind is OrderedDict or _is_model_output(value):

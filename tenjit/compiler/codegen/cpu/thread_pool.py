@@ -1,44 +1,49 @@
 """The thread pool, as generated code, so that neither the JIT nor its users need a C compiler.
 
-A job's tasks are dealt out as one contiguous range for each thread, which keeps a thread's data in
-its own cache. Whoever finishes early takes tasks from the others' ranges. The caller works too,
-and waits only for workers that have joined, so a worker that has lost its core holds nobody up.
+A job's tasks are dealt out as one contiguous range for each thread, always in the same order, which
+keeps a thread's data in its own cache from one job to the next. A thread works through its range
+from the front. Whoever finishes early takes tasks from the back of the others' ranges, so that
+their streams through memory run on.
+
+The caller works too, and waits only for tasks that were taken: a worker that has lost its core
+between two tasks holds nobody up. No word is written by every thread, and no system call is made
+unless a thread has had to wait. Whoever owns the pool's state zeroes it in the child of a fork.
 """
 
 from enum import IntEnum
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.builder.state import attribute, create
+from tenjit.compiler.codegen.cpu.replay import define_replay
 from tenjit.compiler.target import Target
-from tenjit.dialect.types import INT32, INT64
+from tenjit.dialect.types import BOOL, INT32, INT64
 from tenjit.runtime.artifact import MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
 
 
 class Pool(IntEnum):
-    """The words of the pool's state. Those that different threads write lie in different lines."""
+    """The words of the pool's state."""
 
-    #: The id of the process that is using the pool, or 0. A lock held before a fork is stale.
-    LOCK = 1
-    #: The process in which the workers were started, and how many there are.
-    PROCESS = 2
-    WORKERS = 3
-    #: `job number << 32 | threads invited << 16 | workers inside`.
-    STATE = 16
-    TASK = 17
-    ARGUMENTS = 18
-    THREADS = 19
-    SEATS = 32
+    BUSY = 1
+    WORKERS = 2
+    SEATS = 16
 
 
 class Seat(IntEnum):
-    """The words of each thread's own state."""
+    """The words of each thread's own state, in three cache lines."""
 
-    NEXT = 0
-    END = 1
-    ASLEEP = 8
-    NUMBER = 9
-    HANDLE = 10
-    SEMAPHORE = 12
+    #: `threads << 48 | end << 24 | next`, in batches of tasks. The rest of the line is the job, and
+    #: stays as it is until every batch that was taken has been reported.
+    RANGE = 0
+    TASK = 1
+    ARGUMENTS = 2
+    COUNT = 3
+    #: How many batches the thread has ever finished.
+    DONE = 8
+    ASLEEP = 16
+    NUMBER = 17
+    HANDLE = 18
+    SEMAPHORE = 20
     SIZE = 24
 
 
@@ -48,63 +53,87 @@ assert (Pool.SEATS + MAX_THREADS * Seat.SIZE) * 8 <= POOL_BYTES
 SPINS = 1 << 14
 #: A thread that waits offers its core to others after every so many looks.
 YIELD_EVERY = 1 << 9
-_INVITED = 0xFFFF << 16
+_BITS = 24
+_MASK = (1 << _BITS) - 1
+_RELEASE, _SEQUENTIAL = "5", "7"
 
 
 def _seat(pool: Pointer, number: Value) -> Pointer:
     return pool + (number * Seat.SIZE + Pool.SEATS)
 
 
+def _batch_size(count: Value) -> Value:
+    """1, unless there are more tasks than a range can number."""
+    return (count >> _BITS) + 1
+
+
+def _offers_work(word: Value, me: Value) -> Value:
+    """A thread that is late from an earlier job has no scratch memory in one with fewer threads."""
+    return ((word & _MASK) < (word >> _BITS & _MASK)) & (me < word >> 2 * _BITS)
+
+
+def _publish(word: Pointer, value: Value) -> None:
+    """Whoever reads `value` sees all earlier writes. Unlike an update, it waits for no cache."""
+    order = {"alignment": attribute("8 : i64"), "ordering": attribute(_RELEASE)}
+    create("llvm.store", [], [value.ssa, word.ssa], **order)
+
+
 class PoolBuilder:
     def __init__(self, target: Target) -> None:
         self.target, self.program = target, b.Program()
         define = self.program.define
-        self.work = define("pool_work", [INT64, None], self._work)
+        self.work = define("pool_work", [INT64, None, None], self._work)
         self.worker = define("pool_worker", [INT64], self._worker)
         define(PARALLEL_SYMBOL, [INT64, b.BYTE, INT64, None, None], self._parallel, exported=True)
+        define_replay(self.program)
 
     def _relax(self, spins: Value) -> None:
         if self.target.architecture == "x86_64":
             b.intrinsic("llvm.x86.sse2.pause")
         else:
             b.intrinsic("llvm.aarch64.hint", b.constant(1, INT32))
-        with b.when((spins % YIELD_EVERY).eq(YIELD_EVERY - 1)):
+        with b.when((spins & YIELD_EVERY - 1).eq(YIELD_EVERY - 1)):
             self.program.libc("sched_yield")
 
-    def _work(self, pool: Pointer, me: Value) -> None:
-        task, arguments = (
-            Pointer.at(pool[Pool.TASK], b.BYTE),
-            Pointer.at(pool[Pool.ARGUMENTS], INT64),
-        )
-        threads = pool[Pool.THREADS]
-        with b.loop(0, b.variable(threads)) as other:
-            seat = _seat(pool, (me + b.number(other.index)) % threads)
-            claim, end = seat + Seat.NEXT, seat[Seat.END]
-            with b.loop_while(lambda number: number < end, [claim.atomic("add", 1)]) as turn:
-                b.call_pointer(task, arguments, turn.carry[0], me)
-                turn.carry = [claim.atomic("add", 1)]
+    def _work(self, pool: Pointer, me: Value, threads: Value) -> None:
+        done = _seat(pool, me) + Seat.DONE
+        with b.loop(0, b.variable(threads)) as turn:
+            other = me + b.number(turn.index)
+            seat = _seat(pool, b.select(other < threads, other, other - threads))
+            with b.when((finished := self._drain(seat, me, other.eq(me))) > 0):
+                _publish(done, done.atomic_load() + finished)
+
+    def _drain(self, seat: Pointer, me: Value, from_front: Value) -> Value:
+        """Run batches of a seat's range until it is empty, and tell how many."""
+        range, finished = seat + Seat.RANGE, b.Cell(b.number(0))
+        with b.loop_while(lambda word: _offers_work(word, me), [range.atomic_load()]) as turn:
+            (word,) = turn.carry
+            with b.when(range.compare_and_swap(word, word + b.select(from_front, 1, -1 << _BITS))):
+                batch = b.select(from_front, word, (word >> _BITS) - 1) & _MASK
+                size = _batch_size(seat[Seat.COUNT])
+                end = b.smaller((batch + 1) * size, seat[Seat.COUNT])
+                task = Pointer.at(seat[Seat.TASK], b.BYTE)
+                with b.loop(b.variable(batch * size), b.variable(end)) as number:
+                    b.call_pointer(task, Pointer.at(seat[Seat.ARGUMENTS], INT64), number.index, me)
+                finished.value += 1
+            turn.carry = [range.atomic_load()]
+        return finished.value
 
     def _worker(self, seat: Pointer) -> None:
-        me = seat[Seat.NUMBER]
+        me, spins = seat[Seat.NUMBER], b.Cell(b.number(0))
         pool = seat + -(me * Seat.SIZE + Pool.SEATS)
-        state, asleep = pool + Pool.STATE, seat + Seat.ASLEEP
-        done, spins = b.Cell(b.number(0)), b.Cell(b.number(0))
-
-        def invited(word: Value) -> Value:
-            return (word >> 32).ne(done.value) & (me < (word & _INVITED) >> 16)
-
-        with b.loop_while(lambda: me.eq(me)):
-            word = state.atomic_load()
-            with b.when(invited(word)), b.when(state.compare_and_swap(word, word + 1)):
-                self.work(pool, me)
-                state.atomic("add", -1)
-                done.value, spins.value = word >> 32, b.number(0)
+        range, asleep = seat + Seat.RANGE, seat + Seat.ASLEEP
+        with b.loop_while(lambda: b.constant(True, BOOL)):
+            word = range.atomic_load()
+            with b.when(_offers_work(word, me)):
+                self.work(pool, me, word >> 2 * _BITS)
+                spins.value = b.number(0)
             self._relax(spins.value)
             spins.value += 1
             with b.when(spins.value > SPINS):
                 asleep.atomic("swap", 1)
                 # A job may have come meanwhile. Whoever clears the flag owes the wake-up.
-                missed = b.Cell(invited(state.atomic_load()))
+                missed = b.Cell(_offers_work(range.atomic_load(), me))
                 with b.when(missed.value):
                     missed.value = asleep.atomic("swap", 0).eq(1)
                 with b.when(~missed.value):
@@ -114,29 +143,23 @@ class PoolBuilder:
     def _parallel(
         self, pool: Pointer, task: Pointer, arguments: Pointer, count: Value, threads: Value
     ) -> None:
-        process, lock = self.program.libc("getpid").astype(INT64), pool + Pool.LOCK
-        holder = lock.atomic_load()
-        ours = b.Cell(holder.ne(process))
-        with b.when(ours.value):
-            ours.value = lock.compare_and_swap(holder, process)
-        with b.when(ours.value):
-            self._hire(pool, process, threads)
+        ours = (pool + Pool.BUSY).compare_and_swap(0, 1)
+        with b.when(ours):
+            self._hire(pool, threads)
             self._share_out(
                 pool, task, arguments, count, b.smaller(threads, pool[Pool.WORKERS] + 1)
             )
-            lock.atomic("swap", 0)
+            _publish(pool + Pool.BUSY, b.number(0))
         # Another call has the workers, so the cores are busy anyway.
-        with b.when(~ours.value), b.loop(0, b.variable(count)) as turn:
+        with b.when(~ours), b.loop(0, b.variable(count)) as turn:
             b.call_pointer(task, arguments, turn.index, 0)
 
-    def _hire(self, pool: Pointer, process: Value, threads: Value) -> None:
+    def _hire(self, pool: Pointer, threads: Value) -> None:
         """Start the workers that are missing. If the system refuses one, the rest do its share."""
-        with b.when(pool[Pool.PROCESS].ne(process)):
-            pool[Pool.PROCESS], pool[Pool.WORKERS], pool[Pool.STATE] = process, 0, 0
         with b.loop(b.variable(pool[Pool.WORKERS] + 1), b.variable(threads)):
             number = pool[Pool.WORKERS] + 1
             seat, zero = _seat(pool, number), b.constant(0, INT32)
-            seat[Seat.NUMBER], seat[Seat.ASLEEP] = number, 0
+            seat[Seat.NUMBER] = number
             self.program.libc("sem_init", seat + Seat.SEMAPHORE, zero, zero)
             status = self.program.libc(
                 "pthread_create", seat + Seat.HANDLE, 0, self.worker.pointer, seat
@@ -146,24 +169,28 @@ class PoolBuilder:
     def _share_out(
         self, pool: Pointer, task: Pointer, arguments: Pointer, count: Value, threads: Value
     ) -> None:
-        state = pool + Pool.STATE
-        pool[Pool.TASK], pool[Pool.ARGUMENTS] = task.address, arguments.address
-        pool[Pool.THREADS] = threads
+        batches = (count + _batch_size(count) - 1) / _batch_size(count)
+        goal = self._finished(pool, threads) + batches
         with b.loop(0, b.variable(threads)) as turn:
             number = b.number(turn.index)
             seat = _seat(pool, number)
-            seat[Seat.NEXT], seat[Seat.END] = (
-                count * number / threads,
-                count * (number + 1) / threads,
-            )
-        state.atomic("add", (threads << 16) + (1 << 32))
+            seat[Seat.TASK], seat[Seat.ARGUMENTS] = task.address, arguments.address
+            seat[Seat.COUNT] = count
+            first, end = batches * number / threads, batches * (number + 1) / threads
+            _publish(seat + Seat.RANGE, threads << 2 * _BITS | end << _BITS | first)
+        create("llvm.fence", [], [], ordering=attribute(_SEQUENTIAL))
         with b.loop(1, b.variable(threads)) as turn:
             seat = _seat(pool, b.number(turn.index))
             asleep = seat + Seat.ASLEEP
             with b.when(asleep.atomic_load().ne(0)), b.when(asleep.atomic("swap", 0).ne(0)):
                 self.program.libc("sem_post", seat + Seat.SEMAPHORE)
-        self.work(pool, 0)
-        state.atomic("and", ~_INVITED)
-        with b.loop_while(lambda _: (state.atomic_load() & 0xFFFF).ne(0), [b.number(0)]) as wait:
+        self.work(pool, 0, threads)
+        with b.loop_while(lambda _: self._finished(pool, threads) < goal, [b.number(0)]) as wait:
             self._relax(wait.carry[0])
             wait.carry = [wait.carry[0] + 1]
+
+    def _finished(self, pool: Pointer, threads: Value) -> Value:
+        with b.loop(0, b.variable(threads), [b.number(0)]) as turn:
+            done = _seat(pool, b.number(turn.index)) + Seat.DONE
+            turn.carry = [turn.carry[0] + done.atomic_load()]
+        return turn.carry[0]

@@ -1,7 +1,15 @@
 /* The part of library.c that runs a model on the CPU. on_gpu.h has the same functions. */
 
+#include <pthread.h>
+
 /* Workers sleep in here for good, which is why the library is never unloaded. */
 static _Alignas(ALIGNMENT) int64_t pool[POOL_BYTES / 8];
+
+static void forget_workers(void) { memset(pool + 1, 0, sizeof pool - sizeof *pool); }
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(NULL, NULL, forget_workers);
+}
 
 static tenjit_status check_device(Context *context, int number, tenjit_device device) {
     if (device.device_type == TENJIT_CPU) return TENJIT_OK;
