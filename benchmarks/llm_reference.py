@@ -39,6 +39,7 @@ it in a hot oven for forty minutes. The loaf is done when it sounds hollow if yo
 def dequantized(path: Path) -> Any:
     import torch
     import transformers
+    from transformers.initialization import no_init_weights
 
     reader = gguf.GGUFReader(path)
     kind = reader.fields["general.architecture"].contents()
@@ -62,7 +63,7 @@ def dequantized(path: Path) -> Any:
         rope_theta=setting("rope.freq_base", 10000.0),
         tie_word_embeddings=False,
     )
-    with transformers.initialization.no_init_weights():
+    with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config)
     factors = weights.get("rope_freqs.weight", 1) * setting("rope.scaling.factor", 1)
     model.model.rotary_emb.inv_freq /= torch.tensor(factors)

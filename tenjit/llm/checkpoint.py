@@ -37,7 +37,11 @@ class Checkpoint:
         if min(shape.layers, shape.heads, shape.key_heads) < 1 or shape.heads % shape.key_heads:
             counts = f"{shape.layers} layers, {shape.heads} heads and {shape.key_heads} key heads"
             raise tenjit.Error(f"there cannot be {counts}")
-        expected = self._expected()
+        if self.context < 1:
+            raise tenjit.Error(f"there cannot be a context of {self.context}")
+        expected, tokens = self._expected(), self.vocabulary.lexicon.size
+        if tokens > (rows := expected["token_embd.weight"][0]):
+            raise tenjit.Error(f"the vocabulary has {tokens} tokens, but the model only {rows}")
         for name, weight in self.weights.items():
             if name not in expected:
                 raise tenjit.UnsupportedError(f"the tensor {name!r} has no place in the decoder")

@@ -62,7 +62,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
 
 def _byte_pairs(ids: dict[str, int], merges: list[str], pre: str) -> Tokenizer:
     supported("the pre-tokenizer", pre, *_WORDS)
-    pairs = [tuple(merge.split(" ")) for merge in merges]
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
     tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=pre == "llama-bpe"))
     cuts = [Split(Regex(pattern), "isolated") for pattern in _WORDS[pre]]
     tokenizer.pre_tokenizer = Sequence([*cuts, ByteLevel(add_prefix_space=False, use_regex=False)])

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tokenizers
@@ -17,6 +17,7 @@ from tenjit.llm.text import Vocabulary
 
 #: From a file's name to the file, if the model has it.
 Find = Callable[[str], Path | None]
+_Content = TypeVar("_Content")
 
 _OPTIONAL = ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
 
@@ -60,11 +61,17 @@ def _files(find: Find) -> list[Path]:
     return [*files, *(need(Path(n).name) for n in sorted({*_json(index)["weight_map"].values()}))]
 
 
-def _json(path: Path | None) -> dict[str, Any]:
+def _parsed(path: Path, parse: Callable[[str], _Content]) -> _Content:
     try:
-        return dict(json.loads(path.read_bytes())) if path else {}
-    except ValueError as error:
-        raise tenjit.Error(f"{path and path.name} is not valid JSON: {error}") from None
+        return parse(str(path))
+    except MemoryError:
+        raise
+    except Exception as error:  # `tokenizers` raises nothing more particular.
+        raise tenjit.Error(f"{path.name} is damaged: {error}") from None
+
+
+def _json(path: Path | None) -> dict[str, Any]:
+    return _parsed(path, lambda name: dict(json.loads(Path(name).read_bytes()))) if path else {}
 
 
 def read(paths: list[Path]) -> Checkpoint:
@@ -115,7 +122,7 @@ def _weights(shards: list[Path], layers: int) -> dict[str, Array]:
 
     names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), {}
     for shard in shards:
-        for name, array in load_file(shard).items():
+        for name, array in _parsed(shard, load_file).items():
             supported(f"for {name!r}, the type", array.dtype.name, "float32", "float16", "bfloat16")
             if not name.endswith("rotary_emb.inv_freq"):
                 weights[names.get_name(name, (".weight", ".bias")) or name] = array
@@ -123,7 +130,7 @@ def _weights(shards: list[Path], layers: int) -> dict[str, Array]:
 
 
 def _vocabulary(files: dict[str, Path], config: dict[str, Any]) -> Vocabulary:
-    tokenizer = tokenizers.Tokenizer.from_file(str(files["tokenizer.json"]))
+    tokenizer = _parsed(files["tokenizer.json"], tokenizers.Tokenizer.from_file)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     settings = _json(files.get("tokenizer_config.json"))

@@ -52,6 +52,10 @@ class Lexicon(NamedTuple):
         tables = (np.array(x, np.uint32).ravel().view(np.uint8) for x in (bounds, starts, merges))
         return cls(json.dumps(bare), np.frombuffer(b"".join(spellings), np.uint8), *tables)
 
+    @property
+    def size(self) -> int:
+        return self.starts.view(np.uint32).size
+
     def spelling(self, token: int) -> str:
         """Empty for a row of the model that is no token's."""
         bounds = self.bounds.view(np.uint32)[token : token + 2].tolist()
@@ -62,7 +66,7 @@ class Lexicon(NamedTuple):
         definition: dict[str, Any] = json.loads(self.bare)
         if self.merges.size:
             parts = {spelt[at : at + n + 1] for at in range(len(spelt)) for n in range(_START)}
-            found = np.isin(self.starts.view(np.uint32), np.uint32([*map(_hash, parts)]))
+            found = np.isin(self.starts.view(np.uint32), np.array([*map(_hash, parts)], np.uint32))
             tokens = {n: self.spelling(n) for n in np.flatnonzero(found).tolist()}
             merges = self.merges.view(np.uint32).reshape(-1, 3)
             merges = merges[found[merges[:, 2]]]

@@ -1,0 +1,128 @@
+"""The logits of language models, against `transformers`."""
+
+import json
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from benchmarks import llm_reference
+from benchmarks.llm_reference import decoded_logits
+from tenjit import llm
+from tests.e2e.llm_tools import CONTEXT, MODELS, Type, seeded, write_gguf
+
+slow = pytest.mark.slow
+TOKENS = np.random.default_rng(0).integers(0, 600, CONTEXT).tolist()
+
+
+def expected(folder, tokens):
+    import transformers
+
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    return llm_reference.logits(reference, tokens)
+
+
+def assert_rows_close(got, want, tolerance=2e-5):
+    assert got.shape == want.shape
+    errors = np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
+    assert errors.max() < tolerance, f"{errors.max():.1e} at position {errors.argmax()}"
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        pytest.param(*case, marks=[] if case in [("llama3", "model.gguf"), ("qwen2", "")] else slow)
+        for case in [(name, file) for name in MODELS for file in ("", "model.gguf")]
+    ],
+)
+def test_logits_at_every_step(name, file, tmp_path):
+    folder = seeded(name, tmp_path)
+    model, want = llm.load(folder / file), expected(folder, TOKENS)
+    assert_rows_close(decoded_logits(model, TOKENS, 5), want)
+    # Prompts of more than one batch, over a cache that is full of other tokens.
+    assert_rows_close(model.logits(TOKENS[::-1], last=3), expected(folder, TOKENS[::-1])[-3:])
+    assert_rows_close(model.logits(TOKENS), want)
+    # The matrices are stored once, and no wider than they came.
+    assert model.decoder._artifact.weights.nbytes < 1.5 * (folder / "model.gguf").stat().st_size
+
+
+@slow
+def test_models_in_several_files(tmp_path):
+    folder = seeded("qwen2", tmp_path)
+    want, weights = expected(folder, TOKENS[:9]), load_file(folder / "model.safetensors")
+
+    tensors = gguf.GGUFReader(folder / "model.gguf").tensors
+    for number, others in enumerate([tensors[::2], tensors[1::2]], 1):
+        path, dropped = folder / f"m-0000{number}-of-00002.gguf", {t.name: None for t in others}
+        write_gguf(folder, path, Type.F32, "qwen2", tensors=dropped)
+    assert_rows_close(llm.load(folder / "m-00001-of-00002.gguf").logits(TOKENS[:9]), want)
+
+    (folder / "model.safetensors").unlink()
+    homes = {name: f"part{n % 2}.safetensors" for n, name in enumerate(weights)}
+    for home in set(homes.values()):
+        save_file({name: x for name, x in weights.items() if homes[name] == home}, folder / home)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert_rows_close(llm.load(folder).logits(TOKENS[:9]), want)
+
+
+@slow
+def test_a_changed_file_is_compiled_again(tmp_path):
+    first, second = (seeded(name, tmp_path / name) for name in ("smollm", "llama3"))
+    llm.load(first)
+    shutil.copytree(second, first, dirs_exist_ok=True)
+    assert_rows_close(llm.load(first).logits(TOKENS[:9]), expected(second, TOKENS[:9]))
+
+
+def quantized(name, format, folder, layers=2):
+    path = seeded(name, folder, layers) / "quantized.gguf"
+    return write_gguf(folder, path, Type[format], MODELS[name][0])
+
+
+#: Rounding the activations to 8 bits costs about 1% of a row of logits.
+IN_8_BITS = 0.03
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("llama3", "Q8_0"), ("qwen2", "Q4_0"), ("llama2", "Q5_1"), ("qwen2-untied", "Q4_1")],
+)
+def test_quantized_files(name, format, tmp_path):
+    path = quantized(name, format, tmp_path)
+    want = llm_reference.logits(llm_reference.dequantized(path), TOKENS)
+    assert_rows_close(decoded_logits(llm.load(path), TOKENS, 77), want, IN_8_BITS)
+
+
+@slow
+def test_the_option_weights_quantizes_a_float_model(tmp_path):
+    path = quantized("qwen2-untied", "Q8_0", tmp_path)
+    model = llm.load(tmp_path, weights="q8_0")
+    assert any(kernel.name.startswith("quantized_matmul") for kernel in model.decoder.kernels)
+    want = llm_reference.logits(llm_reference.dequantized(path), TOKENS[:40])
+    assert_rows_close(decoded_logits(model, TOKENS[:40], 20), want, IN_8_BITS)
+
+
+@slow
+@pytest.mark.parametrize("name", ["llama3", "qwen2"])
+def test_floats_on_cuda(name, tmp_path):
+    model, tokens = llm.load(seeded(name, tmp_path), device="cuda"), TOKENS[:40]
+    assert_rows_close(decoded_logits(model, tokens, 29), expected(tmp_path, tokens))
+
+
+def test_a_token_on_cuda_is_one_graph_launch(emulator, tmp_path):
+    path, tokens = quantized("qwen2", "Q4_0", tmp_path, layers=1), TOKENS[:15]
+    model = llm.load(path, device="cuda", context=64)
+    want = llm_reference.logits(llm_reference.dequantized(path), tokens)
+    assert_rows_close(decoded_logits(model, tokens[:12], 9), want[:12], IN_8_BITS)
+
+    def counts():
+        names = "graph_launches", "captures", "allocations", "uploaded_bytes", "downloads"
+        return np.array([getattr(emulator, name) for name in names])
+
+    for length in 13, 14, 15:
+        before = counts()
+        assert_rows_close(model.logits(tokens[:length], last=1), want[[length - 1]], IN_8_BITS)
+        # The token, its position and its row go up. The logits and the index check come down.
+        assert (counts() - before).tolist() == [1, 0, 0, 3 * 8, 2]
