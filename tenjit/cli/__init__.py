@@ -8,6 +8,9 @@ import typer
 from tenjit.cli import cache
 from tenjit.cli.bench import bench
 from tenjit.cli.chat import chat
+from tenjit.cli.check import check
+from tenjit.cli.crash import crash_report
+from tenjit.cli.explain import explain
 from tenjit.cli.export import export
 from tenjit.cli.flags import report
 from tenjit.cli.generate import generate
@@ -23,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in run, export, bench, opt, generate, chat:
+for command in run, export, bench, explain, check, opt, generate, chat:
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 
@@ -34,4 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="tenjit")
     except (Error, MemoryError) as error:
         report(error)
+        sys.exit(1)
+    except Exception as error:
+        report(crash_report(error, sys.argv[1:] if arguments is None else arguments))
         sys.exit(1)

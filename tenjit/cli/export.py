@@ -11,7 +11,7 @@ from tenjit.errors import Error, UnsupportedError
 
 
 def export(
-    source: flags.Source,
+    source: flags.Program,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR/NAME.so", help="The library to write.")
     ],

@@ -1,14 +1,26 @@
 """The arguments that several commands take."""
 
-from typing import Annotated, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tenjit.errors import Error, UnsupportedError
+from tenjit.runtime.profile import printable
+
+if TYPE_CHECKING:
+    from tenjit.compiler.options import Options
 
 Source = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .so file, or hf://OWNER/REPO/PATH."),
+]
+Program = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An .onnx or .pt2 file, or hf://OWNER/REPO/PATH.")
+]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="NAME=SIZE", help="A symbol's size in made-up inputs."),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -62,6 +74,7 @@ def checked_options(**options: Any) -> dict[str, Any]:
 
 def is_library(source: str, options: dict[str, Any]) -> bool:
     """Whether `source` is an exported library, to which options of the compiler cannot apply."""
+    _refuse_language_model(source)
     if not source.endswith(".so"):
         return False
     if source.startswith("hf://"):
@@ -75,5 +88,28 @@ def is_library(source: str, options: dict[str, Any]) -> bool:
     return True
 
 
+def options_for_graph(source: str, **options: Any) -> "Options":
+    """For a command that needs the model's graph, and compiles it for one device."""
+    from tenjit.compiler.options import Options
+
+    chosen = Options(**checked_options(**options))
+    if chosen.device == "auto":
+        raise typer.BadParameter("choose one device: cpu or cuda", param_hint="--device")
+    _refuse_language_model(source)
+    if source.endswith(".so"):
+        raise UnsupportedError(f"{source} is a library: give the model that it came from")
+    return chosen
+
+
+def _refuse_language_model(source: str) -> None:
+    if source.endswith(".gguf"):
+        raise UnsupportedError(f"{source} is a language model: it is for generate, chat and bench")
+
+
+def lines(texts: Iterable[str]) -> str:
+    return "\n".join(map(printable, texts))
+
+
 def report(error: Exception | str) -> None:
-    typer.echo(f"tenjit: error: {str(error) or 'out of memory'}", err=True)
+    message = lines((str(error) or "out of memory").split("\n"))
+    typer.echo(f"tenjit: error: {message}", err=True)

@@ -48,4 +48,4 @@ def run(
         types = {n: {"dtype": str(a.dtype), "shape": a.shape} for n, a in results.items()}
         typer.echo(json.dumps({"outputs": types}))
     else:
-        typer.echo("\n".join(f"{n}: {a.dtype}{list(a.shape)}" for n, a in results.items()))
+        typer.echo(flags.lines(f"{n}: {a.dtype}{list(a.shape)}" for n, a in results.items()))

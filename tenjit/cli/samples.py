@@ -1,4 +1,4 @@
-"""Makes up inputs for a model that is to be timed."""
+"""Makes up inputs for a model that is to be timed or checked."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,9 +29,10 @@ def choose_sizes(inputs: Sequence[TensorInfo], known: Mapping[str, int]) -> dict
 
 
 def make_inputs(
-    inputs: Sequence[TensorInfo], sizes: Mapping[str, int]
+    inputs: Sequence[TensorInfo], sizes: Mapping[str, int], varied: bool = False
 ) -> dict[str, np.ndarray[Any, Any]]:
-    """Normal floats, integers that index any table, and masks that hide nothing."""
+    """Normal floats, integers that index any table, and masks that hide nothing. With
+    `varied`, integers are 1 as well as 0."""
     generator = np.random.default_rng(0)
     feeds = {}
     for info in inputs:
@@ -40,7 +41,7 @@ def make_inputs(
             if "mask" in info.name.lower() or info.dtype.kind == "b":
                 feeds[info.name] = np.ones(shape, info.dtype)
             elif info.dtype.kind in "iu":
-                feeds[info.name] = np.zeros(shape, info.dtype)
+                feeds[info.name] = generator.integers(0, 1 + varied, shape, info.dtype)
             else:
                 feeds[info.name] = generator.standard_normal(shape).astype(info.dtype)
         except ValueError:

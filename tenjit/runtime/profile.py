@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 
 
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that no name can act on a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 @dataclass(frozen=True)
 class KernelProfile:
     name: str
@@ -30,6 +35,6 @@ class Profile(tuple[KernelProfile, ...]):
     def __str__(self) -> str:
         lines = [f"{'kernel':<16}{'ms':>9}{'GFLOP/s':>9}{'GB/s':>8}  ops"]
         for k in self:
-            ops = " ".join(op.split(" ")[0] for op in k.ops)
+            ops = printable(" ".join(op.split(" ")[0] for op in k.ops))
             lines.append(f"{k.name:<16}{k.seconds * 1e3:9.3f}{k.gflops:9.1f}{k.gbps:8.1f}  {ops}")
         return "\n".join([*lines, f"{'total':<16}{self.seconds * 1e3:9.3f}"])

@@ -1,0 +1,81 @@
+"""The graph of a model that is to be looked into, and inputs for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tenjit.cli import samples
+from tenjit.cli.array_files import Arrays
+from tenjit.compiler.options import Options
+from tenjit.compiler.torch import is_exported, require_torch
+from tenjit.dialect import Graph
+from tenjit.errors import InputError, ValuesNeeded
+from tenjit.frontends import hub
+from tenjit.runtime.artifact import TensorInfo
+from tenjit.runtime.inputs import Array, as_array, as_arrays, bind_sizes, in_order
+
+
+@dataclass(frozen=True)
+class Subject:
+    source: str
+    graph: Graph
+    #: In the order of the signature.
+    inputs: list[Array]
+    sizes: dict[str, int]
+    made_up: list[str]
+
+    def figures(self) -> dict[str, Any]:
+        return {"model": self.source, "sizes": self.sizes, "made_up_inputs": self.made_up}
+
+    def heading(self) -> dict[str, str]:
+        return {
+            "model": self.source,
+            "made-up inputs": ", ".join(self.made_up),
+            "sizes": ", ".join(f"{name}={size}" for name, size in self.sizes.items()),
+        }
+
+
+def read(
+    source: str, options: Options, given: Arrays, sizes: Mapping[str, int], varied: bool = False
+) -> Subject:
+    """The inputs that are not `given` are made up."""
+    if is_exported(source):
+        graph = _exported(source, options)
+    else:
+        graph = _onnx(hub.resolve(source), options, given)
+    labels: dict[Any, str] = graph.labels
+    infos = [
+        TensorInfo(name, x.dtype, tuple(labels.get(size, size) for size in x.shape))  # type: ignore[misc]
+        for name, x in zip(graph.input_names, graph.inputs)
+    ]
+    chosen = samples.choose_sizes(infos, {**sizes, **samples.sizes_of(infos, given)})
+    missing = [info for info in infos if info.name not in given]
+    feeds = given | samples.make_inputs(missing, chosen, varied)
+    arrays = as_arrays(infos, in_order(infos, (), feeds))
+    bind_sizes(infos, [array.shape for array in arrays])
+    return Subject(source, graph, arrays, chosen, [info.name for info in missing])
+
+
+def _exported(source: str, options: Options) -> Graph:
+    require_torch(source)
+    from tenjit.frontends.torch.capture import Exported, load_program
+
+    return Exported(load_program(hub.fetch(source)), Path(source).name, options.dims).graph
+
+
+def _onnx(path: Path, options: Options, given: Arrays) -> Graph:
+    from tenjit.frontends.onnx import import_onnx
+    from tenjit.frontends.onnx.files import Source
+    from tenjit.frontends.onnx.signature import declared_signature
+
+    source, values = Source.read(path), {}
+    while True:
+        try:
+            return import_onnx(source, options.dims, values)
+        except ValuesNeeded as need:
+            if absent := [name for name in need.names if name not in given]:
+                raise InputError(f"{need}: give {absent[0]!r} with --input") from None
+            for name, *rest in declared_signature(source.model.graph, options.dims)[0]:
+                if name in need.names:
+                    values[name] = as_array(TensorInfo(name, *rest), given[name])  # type: ignore[arg-type]

@@ -1,0 +1,175 @@
+"""Tells a wrong number from one that was only rounded otherwise.
+
+No fixed tolerance can: a sum may cancel, and a comparison or a cast turns the last bit into a whole
+step. So where numbers are not plainly close, the interpreter runs again with each inexact result
+nudged by as much as docs/numerics.md allows, and how far an element then moves is its tolerance.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tenjit.dialect import Graph, TensorType, ops
+from tenjit.dialect.composites import Composite
+from tenjit.dialect.interpreter import Interpreter, evaluate, specialize
+from tenjit.dialect.types import FLOAT64, FLOATS, HALVES, INTEGERS, Array, DType, widened
+from tenjit.errors import InputError
+
+#: Plainly close: within so many ulp of the element's size plus that of the tensor's median.
+_CLOSE_ULP, _CLOSE_ULP_OF_HALVES = 64, 2
+_NUDGE_ULP, _NUDGED_RUNS = 4, 16
+#: A few runs do not reach all that rounding can, so their spread is widened by so many of itself.
+_SPREADS = 4
+
+_ROUNDED = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Math
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first tensor that differs by more than rounding, and its first such element."""
+
+    number: int
+    description: str
+
+
+class Nudging(Interpreter):
+    """With a seed and then its negative, each result moves up once and down once."""
+
+    def __init__(self, graph: Graph, seed: int, nudges: int) -> None:
+        super().__init__(graph, seed)
+        self._generator, self._sign = np.random.default_rng(abs(nudges)), np.sign(nudges)
+
+    def _op(self, op: ops.Op, operands: list[Array]) -> Any:
+        if isinstance(op, Composite):
+            return self._expanded(specialize(op, self.sizes), operands)
+        if isinstance(op, ops.Cast) and op.dtype in INTEGERS and operands[0].dtype in FLOATS:
+            limits, x = np.iinfo(op.dtype), np.trunc(operands[0].astype(FLOAT64))
+            anything = op.dtype.type(limits.min if self._sign < 0 else limits.max)
+            fits = (x >= limits.min) & (x < limits.max + 1)
+            return np.where(fits, super()._op(op, operands), anything)
+        result = super()._op(op, operands)
+        sums = isinstance(op, ops.Combining) and op.kind in ("sum", "prod")
+        inexact = sums or isinstance(op, _ROUNDED | ops.Matmul | ops.Conv)
+        if not inexact or result.dtype not in FLOATS or not result.size:
+            return result
+        with np.errstate(all="ignore"):
+            return self._nudged(specialize(op, self.sizes), operands, result)
+
+    def _expanded(self, op: Any, operands: list[Array]) -> Array:
+        graph = Graph()
+        types = (TensorType(array.shape, array.dtype) for array in operands)
+        graph.set_outputs({"result": op.expand(*map(graph.add_input, op.operands, types))})
+        nudges = self._sign * self._generator.integers(1, 2**62)
+        return Nudging(graph, self.seed, nudges).run(operands)[0]
+
+    def _nudged(self, op: ops.Op, operands: list[Array], result: Array) -> Array:
+        dtype, wide = result.dtype, widened(result.dtype)
+        value = result.astype(wide)
+        if isinstance(op, ops.Elementwise):
+            size = abs(value)
+            if not isinstance(op, ops.Math):  # Sizes and indices pass through floats unharmed.
+                size = np.where((value == np.rint(value)) & (size * _ulp(dtype) < 1), 0, size)
+        else:  # A sum rounds by the size of its terms.
+            size = evaluate(op, *(abs(x.astype(wide)) for x in operands))
+        if isinstance(op, ops.Combining):  # NumPy's own order may be the less accurate.
+            value = evaluate(op, operands[0].astype(FLOAT64))
+        if isinstance(op, ops.Conv):  # Winograd's method mixes in the neighbours, and their NaNs.
+            size = np.max(size, tuple(range(1, size.ndim - 1)), keepdims=True)
+        else:
+            size = np.where(np.isfinite(value), np.nan_to_num(size), 0)
+        step = size * (_NUDGE_ULP * _ulp(wide))
+        if dtype in HALVES:
+            step = step + np.minimum(size, np.nan_to_num(abs(value))) * _ulp(dtype)
+        up = self._generator.integers(0, 2, result.shape, bool) ^ (self._sign < 0)
+        return np.asarray(np.where(step == 0, value, value + np.where(up, step, -step)), dtype)
+
+
+class Reference:
+    """What `run` gives with an interpreter of `graph`, and what else it could have by rounding."""
+
+    def __init__(
+        self, graph: Graph, seed: int, run: Callable[[Interpreter], Sequence[Array]]
+    ) -> None:
+        self._graph, self._seed, self._run = graph, seed, run
+        self._nudged: list[Sequence[Array] | None] = []
+
+    @cached_property
+    def results(self) -> Sequence[Array]:
+        return self._run(Interpreter(self._graph, self._seed))
+
+    def difference(self, results: Sequence[Array]) -> Difference | None:
+        with np.errstate(all="ignore"):
+            for number, got in enumerate(results):
+                if description := self._describe(number, got):
+                    return Difference(number, description)
+        return None
+
+    def _describe(self, number: int, got: Array) -> str | None:
+        want = self.results[number]
+        others = (results[number] for results in self._nudged_results())
+        if got.shape != want.shape:
+            steady = all(other.shape == want.shape for other in others)
+            return f"its shape is {list(got.shape)}, not {list(want.shape)}" if steady else None
+        slack = _slack(want)
+        places = np.flatnonzero(~_close(got, want, slack))
+        seen = [want]
+        while places.size and (other := next(others, None)) is not None:
+            if other.shape != want.shape:  # Rounding decides a size, so nothing lines up.
+                return None
+            seen.append(other)
+            columns = (x.flat[places].astype(np.longdouble) for x in [got, slack, *seen])
+            places = places[~_within_spread(*columns)]
+        if not places.size:
+            return None
+        index = tuple(map(int, np.unravel_index(places[0], got.shape)))
+        return (
+            f"{places.size} of {got.size} elements differ, and the one at {list(index)} is"
+            f" {got[index]!s}, not {want[index]!s}"
+        )
+
+    def _nudged_results(self) -> Iterator[Sequence[Array]]:
+        signed = itertools.product(range(1, _NUDGED_RUNS // 2 + 1), (1, -1))
+        for number, (nudges, sign) in enumerate(signed):
+            if number == len(self._nudged):
+                try:
+                    self._nudged.append(self._run(Nudging(self._graph, self._seed, sign * nudges)))
+                except InputError:  # An index or a size was nudged out of range.
+                    self._nudged.append(None)
+            if (results := self._nudged[number]) is not None:
+                yield results
+
+
+def _ulp(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).eps)
+
+
+def _slack(want: Array) -> Array:
+    """How far each element may plainly be off."""
+    if want.dtype not in FLOATS:
+        return np.zeros(want.shape)
+    size = np.nan_to_num(abs(want.astype(FLOAT64)), posinf=0)
+    # Most of a mask may be huge numbers, which must hide nothing among the rest.
+    typical = np.minimum(np.median(size) if size.size else 0, size + 1)
+    ulp = _CLOSE_ULP_OF_HALVES if want.dtype in HALVES else _CLOSE_ULP
+    tiny = float(ml_dtypes.finfo(want.dtype).smallest_normal)
+    return np.asarray((size + typical + tiny) * (ulp * _ulp(want.dtype)))
+
+
+def _close(got: Array, want: Array, slack: Array) -> Array:
+    if want.dtype not in FLOATS:
+        return np.asarray(got == want)
+    got, want = got.astype(FLOAT64), want.astype(FLOAT64)
+    return (got == want) | (abs(got - want) <= slack) | (np.isnan(got) & np.isnan(want))
+
+
+def _within_spread(got: Array, slack: Array, *seen: Array) -> Array:
+    low, high, nans = np.min(seen, 0), np.max(seen, 0), np.isnan(seen)
+    margin = _SPREADS * (high - low) + slack
+    # Where rounding decides between a number and none, it could have given anything.
+    wild = (nans.any(0) & ~nans.all(0)) | ((np.isinf(low) | np.isinf(high)) & (low != high))
+    return wild | ((low - margin <= got) & (got <= high + margin))
