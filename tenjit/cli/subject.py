@@ -44,9 +44,9 @@ def read(
         graph = _exported(source, options)
     else:
         graph = _onnx(hub.resolve(source), options, given)
-    labels: dict[Any, str] = graph.labels
+    labels: dict[Any, Any] = graph.labels
     infos = [
-        TensorInfo(name, x.dtype, tuple(labels.get(size, size) for size in x.shape))  # type: ignore[misc]
+        TensorInfo(name, x.dtype, tuple(labels.get(size, size) for size in x.shape))
         for name, x in zip(graph.input_names, graph.inputs)
     ]
     chosen = samples.choose_sizes(infos, {**sizes, **samples.sizes_of(infos, given)})
@@ -69,7 +69,8 @@ def _onnx(path: Path, options: Options, given: Arrays) -> Graph:
     from tenjit.frontends.onnx.files import Source
     from tenjit.frontends.onnx.signature import declared_signature
 
-    source, values = Source.read(path), {}
+    source = Source.read(path)
+    values: Arrays = {}
     while True:
         try:
             return import_onnx(source, options.dims, values)
