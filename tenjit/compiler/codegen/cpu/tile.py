@@ -10,6 +10,7 @@ Every matmul, convolution and attention of a model calls the same few functions 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
@@ -22,7 +23,6 @@ from tenjit.dialect.types import INT64, DType
 
 #: Each row takes a general register for its pointer, and x86 has few more to give.
 ROWS = 6
-UNROLL = 4
 #: So many independent sums keep two FMA units busy.
 CHAINS = 8
 
@@ -108,14 +108,36 @@ class Tile:
             pace = b.number(dims.minimum(dims.ceildiv(per_prefetch, ahead.parts), CACHE_LINE))
         left = a.table, a.step, a.taps, a.depth
         rest = operands.panel, operands.out, operands.out_stride, operands.accumulate, start, pace
-        for rows in self.heights(of):
-            with b.when(b.number(height).eq(rows)):
-                self._function(rows, a.step if isinstance(a.step, int) else None)(*left, *rest)
+        heights, step = self.heights(of), a.step if isinstance(a.step, int) else None
+
+        def choose(*arguments: Any) -> None:
+            for rows in heights:
+                with b.when(arguments[-1].eq(rows)):
+                    self._function(rows, step)(*arguments[:-1])
+
+        if len(heights) > 2:  # Spelt out in each kernel, the choice is a fifth of its code.
+            name = self._name("any", step)
+            self.program.shared(name, [*self._parameters, None], choose)(*left, *rest, height)
+        else:
+            choose(*left, *rest, b.number(height))
+
+    def _name(self, rows: int | str, step: int | None) -> str:
+        return f"tile_{rows}x{self.width}_{self.multiplier}_step_{step}"
+
+    @property
+    def _parameters(self) -> list[DType | None]:
+        panel = storage_dtype(self.multiplier.right)
+        return [INT64, None, None, None, panel, self.dtype, None, None, b.BYTE, None]
+
+    @property
+    def _unroll(self) -> int:
+        """Enough steps that the loop's own instructions do not show."""
+        return 2 if self.width > 2 * self.target.lanes(self.dtype) else 4
 
     @property
     def _turn_bytes(self) -> int:
         """How much of the panel a turn of the unrolled loop reads."""
-        return UNROLL * self.width * self.multiplier.steps * self.multiplier.right.itemsize
+        return self._unroll * self.width * self.multiplier.steps * self.multiplier.right.itemsize
 
     @property
     def _prefetches(self) -> int:
@@ -124,11 +146,11 @@ class Tile:
 
     def _function(self, rows: int, fixed_step: int | None) -> b.Function:
         dtype, width, lanes = self.dtype, self.width, self.target.lanes(self.dtype)
-        multiplier = self.multiplier
+        multiplier, unroll = self.multiplier, self._unroll
         word = multiplier.steps
         places = [(row, column) for row in range(rows) for column in range(0, width, lanes)]
         # With a row or two, steps take turns among several sets of sums, lest FMAs wait in line.
-        bank_count = 1 if rows > 2 else min(-(-CHAINS // len(places)), UNROLL)
+        bank_count = 1 if rows > 2 else min(-(-CHAINS // len(places)), unroll)
 
         def body(
             table: Pointer,
@@ -147,7 +169,7 @@ class Tile:
             length = b.variable(depth) // word
             stride = b.variable(step) if fixed_step is None else fixed_step
             # Unrolled over a step that is not a constant, the addresses outnumber the registers.
-            turns = 0 if fixed_step is None else length // UNROLL
+            turns = 0 if fixed_step is None else length // unroll
 
             def outer_product(a: list[Pointer], strip: Pointer, k: Dim, bank: int = 0) -> None:
                 sums = banks[bank]
@@ -167,12 +189,12 @@ class Tile:
                 ]
                 strip = panel + tap.index * length * width * word
                 with b.loop(0, turns, carry=tap.carry) as turn:
-                    for k in range(UNROLL):
-                        outer_product(a, strip, turn.index * UNROLL + k, k % bank_count)
+                    for k in range(unroll):
+                        outer_product(a, strip, turn.index * unroll + k, k % bank_count)
                     for _ in range(self._prefetches):
                         turn.carry[0].prefetch(2)
                         turn.carry = [turn.carry[0] + pace]
-                with b.loop(turns * UNROLL, length) as rest:
+                with b.loop(turns * unroll, length) as rest:
                     outer_product(a, strip, rest.index)
                 tap.carry = turn.carry
             sums = banks[0]
@@ -185,17 +207,4 @@ class Tile:
             for place, home in homes.items():
                 home.store(sums[place].value)
 
-        parameters = [
-            INT64,
-            None,
-            None,
-            None,
-            storage_dtype(multiplier.right),
-            dtype,
-            None,
-            None,
-            b.BYTE,
-            None,
-        ]
-        name = f"tile_{rows}x{width}_{multiplier}_step_{fixed_step}"
-        return self.program.shared(name, parameters, body)
+        return self.program.shared(self._name(rows, fixed_step), self._parameters, body)
