@@ -13,7 +13,7 @@ from tenjit.dialect import Graph
 from tenjit.errors import InputError, ValuesNeeded
 from tenjit.frontends import hub
 from tenjit.runtime.artifact import TensorInfo
-from tenjit.runtime.inputs import Array, as_array, as_arrays, bind_sizes, in_order
+from tenjit.runtime.inputs import Array, Binder, as_array, as_arrays, bind_sizes
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def read(
     chosen = samples.choose_sizes(infos, {**sizes, **samples.sizes_of(infos, given)})
     missing = [info for info in infos if info.name not in given]
     feeds = given | samples.make_inputs(missing, chosen, varied)
-    arrays = as_arrays(infos, in_order(infos, (), feeds))
+    arrays = as_arrays(infos, Binder(infos).bind((), feeds))
     bind_sizes(infos, [array.shape for array in arrays])
     return Subject(source, graph, arrays, chosen, [info.name for info in missing])
 
