@@ -54,14 +54,16 @@ class TabledProduct(Product):
         """Whether the right operand lies in memory as whole panels."""
         base = self.right.unview()[0]
         step, column, offset = self.right_offset(indexing.identity(self.batch))
-        panel, lane = Index("panel", dims.ceildiv(self.columns, width)), Index("within", width)
+        panel = indexing.index("panel", dims.ceildiv(self.columns, width))
+        lane = Index("within", width)
         steps = steps_in_word(self.left.dtype, self.right.dtype)
-        word, part = Index("word", step.extent // steps), indexing.index("part", steps)
+        words = step.extent // steps
+        word, part = indexing.index("word", words), indexing.index("part", steps)
         offset = dims.substitute(offset, {column: panel * width + lane, step: word * steps + part})
         across, *strides = (indexing.stride(offset, axis) for axis in (panel, word, lane, part))
         last = (width, steps) if steps > 1 else (width,)
         whole = base.shape[-len(last) :] == last and (offset - lane * steps - part) % width == 0
-        in_order = indexing.is_contiguous((word.extent, width, steps), strides)
+        in_order = indexing.is_contiguous((words, width, steps), strides)
         return whole and not is_free(base) and across is not None and in_order
 
 
