@@ -50,7 +50,7 @@ class Codec:
         return self._mlir_types[type]
 
     def decode_type(self, type: ir.Type) -> TensorType:
-        if type not in self._types:
+        if (decoded := self._types.get(type)) is None:
             if not isinstance(type, ir.RankedTensorType) or str(type.element_type) not in _DTYPES:
                 raise ModelError(f"{type} is not a type of the tj dialect")
             named = [parse_dim(text) for text in re.findall(r'"(.*?)"', str(type.encoding))]
@@ -59,7 +59,7 @@ class Codec:
                 raise ModelError(f"{type} needs #tj.dims to name its dynamic sizes")
             if self.encode_type(decoded) != type:
                 raise ModelError(f"{type} should be written {self.encode_type(decoded)}")
-        return self._types[type]
+        return decoded
 
     def encode_dims(self, dims: tuple[Dim, ...]) -> ir.Attribute:
         return ir.ArrayAttr.get([self.encode(str(dim)) for dim in dims], self.context)
@@ -102,17 +102,16 @@ class Codec:
     @staticmethod
     def key(operation: ir.Operation) -> Hashable:
         """Equal for ops that differ at most in their operands. It tells 0.0 from -0.0."""
-        attributes = operation.attributes
-        names = _attribute_kinds(operation.name)
-        types = (result.type for result in operation.results)
-        return operation.name, *(attributes[name] for name in names), *types
+        name, attributes, results = operation.name, operation.attributes, operation.results
+        type = results[0].type if len(results) else None
+        return name, type, *[attributes[field] for field in _attribute_kinds(name)]
 
     def remember(self, operation: ir.Operation, op: Op) -> None:
         self._ops.setdefault(self.key(operation), op)
 
     def decode_op(self, operation: ir.Operation) -> Op:
         key = self.key(operation)
-        if key not in self._ops:
+        if (op := self._ops.get(key)) is None:
             cls = OPS[operation.name]
             result = self.decode_type(operation.result.type) if cls.result == "tensor" else None
             fields: dict[str, Any] = {
@@ -125,8 +124,8 @@ class Codec:
                     fields[name] = self._decode(operation.attributes[name], kind, fields)
                 except (ValueError, TypeError):
                     raise ModelError(f"{operation.name} has a malformed {name!r}") from None
-            self._ops[key] = cls(**fields)
-        return self._ops[key]
+            op = self._ops[key] = cls(**fields)
+        return op
 
     def _decode(self, attribute: ir.Attribute, kind: str, fields: dict[str, Any]) -> Any:
         match kind:

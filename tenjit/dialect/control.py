@@ -17,6 +17,9 @@ from tenjit.dialect.tensor import Tensor
 from tenjit.dialect.types import BOOL, INT64, INTEGERS, TensorType
 from tenjit.errors import ModelError, UnsupportedError
 
+#: Binding a size ends a segment, and hides what is known of it, so it is the last resort.
+_MOST_REPEATS = 200
+
 
 def seed(graph: Graph) -> Tensor:
     return graph.emit(ops.Seed(graph.seed))
@@ -38,6 +41,23 @@ def bind_integers(x: Tensor) -> tuple[Dim, ...]:
     flat = fn.minimum(fn.maximum(x.astype(INT64), -MAX_SIZE), MAX_SIZE).reshape((x.size,))
     parts = _bind(fn.maximum(fn.concat([flat, -flat], 0), 0), "")
     return tuple(above - below for above, below in zip(parts, parts[len(parts) // 2 :]))
+
+
+def with_short_sizes(x: Tensor) -> Tensor:
+    """`x`, with a symbol in place of a size whose formula has got out of hand.
+
+    One that mentions the size before it twice, as after slicing and joining, doubles at each step.
+    """
+    shape = tuple(
+        _bind(fn.sizes(x.graph, [size]), "")[0] if _is_repetitive(size) else size
+        for size in x.shape
+    )
+    return x if shape == x.shape else x.view(shape, indexing.identity(shape))
+
+
+def _is_repetitive(size: Dim) -> bool:
+    calls = list(dims.calls(size))
+    return len(calls) - len(set(calls)) > _MOST_REPEATS
 
 
 def _known_integers(x: Tensor) -> tuple[Dim, ...] | None:

@@ -67,6 +67,8 @@ class Graph:
         #: Why `fuse` kept an op apart from one that reads it, by the results of the two.
         self.unfused: dict[tuple[ir.Value, ir.Value], str] = {}
         self._weight_keys = (f"w{n}" for n in itertools.count() if f'"w{n}"' not in text)
+        self._labelled: dict[str, Symbol] = {}
+        self._symbol_names: set[str] = set()
         self._required: set[Dim] = set()
         self._anchor = self.terminator
         self._location = ir.Location.unknown(self.context)
@@ -81,17 +83,17 @@ class Graph:
         copy.weights = {key: weight.copy() for key, weight in self.weights.items()}
         copy.labels, copy._required = dict(self.labels), set(self._required)
         copy.late_symbols = list(self.late_symbols)
+        copy._labelled, copy._symbol_names = dict(self._labelled), set(self._symbol_names)
         return copy
 
     # The signature
 
     def symbol(self, label: str) -> Symbol:
         """The symbol that the source calls `label`, which may be any text."""
-        for symbol, known in self.labels.items():
-            if known == label:
-                return symbol
-        self.labels[symbol := self._unused_symbol(label)] = label
-        return symbol
+        if label not in self._labelled:
+            self._labelled[label] = symbol = self._unused_symbol(label)
+            self.labels[symbol] = label
+        return self._labelled[label]
 
     def fresh_symbol(self, hint: str) -> Symbol:
         """One for a value that shows only in mid-run."""
@@ -99,7 +101,8 @@ class Graph:
         return self.late_symbols[-1]
 
     def _unused_symbol(self, label: str) -> Symbol:
-        return Symbol(symbol_name(label, {s.name for s in [*self.labels, *self.late_symbols]}))
+        self._symbol_names.add(name := symbol_name(label, self._symbol_names))
+        return Symbol(name)
 
     @lazy
     def seed(self) -> Symbol:
@@ -113,10 +116,14 @@ class Graph:
 
     def add_input(self, name: str, type: TensorType) -> Tensor:
         """A new argument. Each of its sizes is an integer or a symbol."""
-        names = [*self.input_names, name]
-        argument = self.add_argument(self.body, type)
+        return self.add_inputs({name: type})[name]
+
+    def add_inputs(self, types: Mapping[str, TensorType]) -> dict[str, Tensor]:
+        """Many at once, as each addition writes the whole signature anew."""
+        names = [*self.input_names, *types]
+        arguments = {name: self.add_argument(self.body, type) for name, type in types.items()}
         self.name_inputs(names)
-        return argument
+        return arguments
 
     def name_inputs(self, names: Iterable[str]) -> None:
         self._update_signature("arg_attrs", names)

@@ -9,12 +9,14 @@ from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Call, Dim, Shape
 from tenjit.dialect.indexing import Position
 from tenjit.errors import ModelError
+from tenjit.limits import check_rank
 
 if TYPE_CHECKING:
     from tenjit.dialect.graph import Graph
 
 
 def axis(axis: int, rank: int) -> int:
+    check_rank(rank)
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} is out of range for rank {rank}")
     return int(axis) % rank
@@ -36,7 +38,7 @@ def _clamps(small: Dim, large: Dim) -> bool:
 
 
 def broadcast(graph: Graph, *shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
+    check_rank(rank := max(map(len, shapes)))
     message = f"cannot broadcast {' with '.join(str(list(shape)) for shape in shapes)}"
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
@@ -68,6 +70,7 @@ def broadcast_index(graph: Graph, shape: Shape, target: Shape) -> Position:
 
 def reshape(graph: Graph, shape: Shape, target: Shape) -> tuple[Shape, Position]:
     """`target` with its -1 filled in, and the index map."""
+    check_rank(len(target))
     message = f"cannot reshape {list(shape)} to {list(target)}"
     size, known = dims.product(shape), dims.product(n for n in target if n != -1)
     if target.count(-1) > 1 or (-1 in target and known == 0):

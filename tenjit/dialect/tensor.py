@@ -108,7 +108,9 @@ class Tensor:
     @property
     def has_one_user(self) -> bool:
         """Whether it dies with its one user."""
-        return len({use.owner.operation for use in self.value.uses}) == 1
+        owners = (use.owner.operation for use in self.value.uses)
+        first = next(owners, None)
+        return first is not None and all(owner == first for owner in owners)
 
     @property
     def sources(self) -> tuple[str, ...]:

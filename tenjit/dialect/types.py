@@ -9,6 +9,7 @@ import numpy as np
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.errors import UnsupportedError
+from tenjit.limits import check_rank
 
 Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
@@ -47,6 +48,7 @@ class TensorType:
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise UnsupportedError(f"the element type {self.dtype} is not supported")
+        check_rank(len(self.shape))
 
     @property
     def rank(self) -> int:

@@ -125,10 +125,17 @@ class Fusion:
         self.cluster_of[tensor] = cluster
         self.horizon = max(self.horizon, self.order[tensor])
 
+    def readers_in(self, cluster: Cluster, tensor: Tensor) -> list[Tensor]:
+        """From the shorter side, as one value may have thousands of readers."""
+        if len(readers := self.consumers[tensor]) <= len(cluster.members):
+            return [reader for reader in readers if reader in cluster.members]
+        readers = [member for member in cluster.members if tensor in self.producers[member]]
+        return sorted(readers, key=self.order.__getitem__)
+
     def refuse(self, tensor: Tensor, cluster: Cluster, reason: Unfused) -> None:
         """Note why `tensor` stays out of `cluster`, for `tenjit explain`."""
         pairs = [(p, tensor) for p in self.producers[tensor] if p in cluster.members]
-        pairs += [(tensor, user) for user in self.consumers[tensor] if user in cluster.members]
+        pairs += [(tensor, user) for user in self.readers_in(cluster, tensor)]
         tensor.graph.unfused.update({(a.value, b.value): reason for a, b in pairs})
 
     def refuse_readers(self, tensor: Tensor, reason: Unfused) -> None:
@@ -185,9 +192,10 @@ class Fusion:
             self.refuse_readers(anchor, Unfused.MANY_PARTS)
             return
         # In topological order, so that each op is judged after all that it could depend on.
-        waiting = {self.order[user]: user for user in self.consumers[anchor]}
+        waiting = [(self.order[user], user) for user in self.consumers[anchor]]
+        met = set(self.consumers[anchor])
         while waiting:
-            tensor = waiting.pop(min(waiting))
+            tensor = heapq.heappop(waiting)[1]
             if len(cluster.members) >= MAX_MEMBERS:
                 self.refuse(tensor, cluster, Unfused.TOO_LARGE)
             elif tensor in self.cluster_of:
@@ -201,7 +209,9 @@ class Fusion:
                 if isinstance(tensor.op, ops.Copy):
                     self.refuse_readers(tensor, Unfused.COPY)
                 else:
-                    waiting.update({self.order[user]: user for user in self.consumers[tensor]})
+                    for user in set(self.consumers[tensor]) - met:
+                        heapq.heappush(waiting, (self.order[user], user))
+                        met.add(user)
         self._trim(cluster)
 
     def _placement(self, cluster: Cluster, tensor: Tensor) -> Position | None:
@@ -280,9 +290,7 @@ class Fusion:
         if len(cluster.members) >= MAX_MEMBERS:
             return Unfused.TOO_LARGE
         found = set()
-        for user in self.consumers[tensor]:
-            if user not in cluster.members:
-                continue
+        for user in self.readers_in(cluster, tensor):
             lazy = ops.Elementwise | ops.Gather | ops.Reduce | ops.Scan | ops.Concat
             table = user.operands[0].unview()[0] if isinstance(user.op, ops.Gather) else None
             if not isinstance(user.op, lazy) or table == tensor:
@@ -335,7 +343,7 @@ class Fusion:
         if len(first.members) + len(second.members) > MAX_MEMBERS:
             return False
         for tensor, placed in first.placed.items():
-            if any(user in second.members for user in self.consumers[tensor]):
+            if self.readers_in(second, tensor):
                 positions = self._positions_in(second, tensor)
                 if isinstance(positions, Unfused):
                     return False

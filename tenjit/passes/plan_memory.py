@@ -22,7 +22,8 @@ class Planner:
         #: The outputs that the caller can have buffers for.
         self.outputs = {memory_of(t) for t in graph.outputs if dims.variables(*t.shape) <= given}
         self.capacity: list[int] = []
-        self.vacant: list[int] = []  # The most recently used, and so the warmest, is last.
+        #: By capacity. The most recently used, and so the warmest, is last.
+        self.vacant: dict[int, list[int]] = {}
         #: By each of its results. An op is no key, as its hash changes with its attributes.
         self.group_of = {result: group for group in groups(graph) for result in group.results}
         self.kept = {
@@ -50,7 +51,8 @@ class Planner:
                 slot_of.update(
                     pair for pair in zip(group.results, slots) if pair[0] not in self.kept
                 )
-            self.vacant += (slot_of[tensor] for tensor in dying)
+            for slot in map(slot_of.__getitem__, dying):
+                self.vacant.setdefault(self.capacity[slot], []).append(slot)
 
     def _group(self, step: ir.Operation) -> Group | None:
         return self.group_of[Tensor(self.graph, step.results[0])] if is_group(step) else None
@@ -74,14 +76,14 @@ class Planner:
         if reusable := [tensor for tensor in dying if group.can_overwrite(tensor)]:
             dying.remove(reusable[0])
             return slot_of[reusable[0]]
-        size, capacity = dims.estimate(result.type.nbytes), self.capacity
+        size = dims.estimate(result.type.nbytes)
         if not self.vacant:
             return self._new_slot(size)
-        slot = min(
-            reversed(self.vacant), key=lambda s: (capacity[s] < size, abs(capacity[s] - size))
-        )
-        self.vacant.remove(slot)
-        capacity[slot] = max(capacity[slot], size)
+        best = min(self.vacant, key=lambda capacity: (capacity < size, abs(capacity - size)))
+        slot = self.vacant[best].pop()
+        if not self.vacant[best]:
+            del self.vacant[best]
+        self.capacity[slot] = max(best, size)
         return slot
 
     def _new_slot(self, size: int) -> int:

@@ -15,6 +15,7 @@ from tenjit.dialect.types import DTYPES, Array, DType
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.hub import is_beside
 from tenjit.frontends.onnx.wire import parse_model
+from tenjit.lfs import reject_pointer
 
 ELEMENT_TYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES
@@ -34,13 +35,13 @@ NARROW_TYPES: dict[int, tuple[int, DType]] = {
 
 def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
     """The model in the file at `path`, and apart from it the bytes of its initializers."""
+    reject_pointer(path)
     try:
         content = Path(path).read_bytes()
     except OSError as error:
         raise ModelError(f"{path}: expected an ONNX file: {error.strerror}") from None
     if not content:
         raise ModelError(f"{path}: expected an ONNX model, but the file is empty")
-    _reject_pointer(content, path)
     if (parsed := parse_model(content)) is None:
         raise ModelError(f"{path}: not an ONNX model, or a truncated one")
     return parsed
@@ -69,11 +70,6 @@ class Source:
 def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
     """The model without its weights, to look at. To import it, pass the path."""
     return read_model(path)[0]
-
-
-def _reject_pointer(content: bytes | mmap.mmap, path: str | os.PathLike[str]) -> None:
-    if content[:40].startswith(b"version https://git-lfs."):
-        raise ModelError(f"{path}: this is a Git LFS pointer; fetch the file with `git lfs pull`")
 
 
 def element_type(code: int) -> DType:
@@ -156,5 +152,5 @@ class TensorReader:
                 content = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ModelError(f"cannot read the data file {path}: {error.strerror}") from None
-        _reject_pointer(content, path)
+        reject_pointer(path)
         return content

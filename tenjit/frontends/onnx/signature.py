@@ -27,22 +27,22 @@ def declare_inputs(
     graph: Graph, inputs: Sequence[ValueInfoProto], pinned: Mapping[str, int]
 ) -> dict[str, Tensor]:
     named = {size.dim_param for info in inputs for size in info.type.tensor_type.shape.dim}
-    tensors: dict[str, Tensor] = {}
+    types: dict[str, TensorType] = {}
     labels: dict[str, None] = {}
     for info in inputs:
         with within(f"input {info.name!r}"):
-            if not info.name or info.name in tensors:
+            if not info.name or info.name in types:
                 raise ModelError("expected a name of its own")
             sizes = _declared_sizes(info, named)
             labels |= dict.fromkeys(size for size in sizes if isinstance(size, str))
             fixed = (pinned.get(size, size) if isinstance(size, str) else size for size in sizes)
             shape = tuple(graph.symbol(size) if isinstance(size, str) else size for size in fixed)
             dtype = element_type(info.type.tensor_type.elem_type)
-            tensors[info.name] = graph.add_input(info.name, TensorType(shape, dtype))
+            types[info.name] = TensorType(shape, dtype)
     if unknown := [label for label in pinned if label not in labels]:
         known = ", ".join(map(repr, labels)) or "none"
         raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {known}")
-    return tensors
+    return graph.add_inputs(types)
 
 
 def declared_signature(

@@ -1,0 +1,264 @@
+"""Polynomials in canonical form, over atoms that their arithmetic does not look into."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache, reduce
+from typing import Any, ClassVar, Literal, TypeAlias
+from weakref import WeakValueDictionary
+
+from tenjit.dialect import dims as algebra  # Division needs all of it.
+from tenjit.dialect.lazy import lazy
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Function = Literal["floordiv", "mod", "min", "max", "broadcast"]
+
+memoized = lru_cache(maxsize=1 << 14)
+_atom_key = operator.attrgetter("key")
+
+
+class Expr:
+    """A polynomial that is not a constant."""
+
+    def __init__(self, terms: Mapping[Monomial, int]) -> None:
+        #: The coefficient of each monomial, whose atoms are in the order of their keys.
+        self.terms = terms
+
+    @lazy
+    def ordered(self) -> list[tuple[Monomial, int]]:
+        """The terms, the leading one first."""
+        return sorted(self.terms.items(), key=lambda term: _order(term[0]))
+
+    @lazy
+    def key(self) -> str:
+        """Canonical text that, unlike `str`, includes the extents of indices."""
+        parts = ([str(scale), *map(_atom_key, monomial)] for monomial, scale in self.ordered)
+        return "+".join(map("*".join, parts))
+
+    @lazy
+    def atoms(self) -> tuple[Atom, ...]:
+        """The factors of the terms, without looking inside calls."""
+        return tuple(sorted({atom for monomial in self.terms for atom in monomial}, key=_atom_key))
+
+    @lazy
+    def variables(self) -> frozenset[Variable]:
+        return frozenset().union(*[atom.variables for atom in self.atoms])
+
+    @lazy
+    def _hash(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        text = ""
+        for monomial, scale in self.ordered:
+            alone = len(monomial) == 1 and scale == 1
+            factors = [str(atom) if alone else _operand(atom) for atom in monomial]
+            if abs(scale) != 1 or not monomial:
+                factors.append(str(abs(scale)))
+            text += (" - " if scale < 0 else " + ") + "*".join(factors)
+        return text[3:] if text[1] == "+" else "-" + text[3:]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _add_multiple(self, other, 1) if isinstance(other, _DIM) else NotImplemented
+
+    def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            return self if other == 1 else _add_multiple(0, self, other)
+        if not isinstance(other, Expr):
+            return NotImplemented
+        summed: dict[Monomial, int] = {}
+        for left, a in self.terms.items():
+            for right, b in other.terms.items():
+                monomial = tuple(sorted(left + right, key=_atom_key))
+                summed[monomial] = summed.get(monomial, 0) + a * b
+        return _polynomial(summed)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return _add_multiple(self, other, -1) if isinstance(other, _DIM) else NotImplemented
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return _add_multiple(other, self, -1) if isinstance(other, _DIM) else NotImplemented
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return algebra.floordiv(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return algebra.floordiv(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return algebra.mod(self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return algebra.mod(other, self)
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+_DIM = int, Expr
+
+
+class _Interned(type):
+    """Equal atoms are one object, so that monomials hash and compare without running Python."""
+
+    _instances: ClassVar[WeakValueDictionary[object, Any]] = WeakValueDictionary()
+    _lock = threading.RLock()
+
+    def __call__(cls, *args: object) -> Any:
+        with cls._lock:
+            if (atom := cls._instances.get((cls, args))) is None:
+                atom = cls._instances[cls, args] = super().__call__(*args)
+            return atom
+
+
+class Atom(Expr, metaclass=_Interned):
+    """A factor that the polynomial algebra does not look into."""
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, key: str) -> None:
+        self.key, self.terms, self.atoms = key, {(self,): 1}, (self,)
+
+
+class Variable(Atom):
+    def __init__(self, name: str, key: str) -> None:
+        super().__init__(key)
+        self.name, self.variables = name, frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Symbol(Variable):
+    """A size that is known only at the call."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, name)
+
+
+class Index(Variable):
+    """A position in `range(extent)`."""
+
+    def __init__(self, name: str, extent: Dim) -> None:
+        super().__init__(name, f"{name}<{key_of(extent)}>")
+        self.extent = extent
+
+
+class Call(Atom):
+    """A function application that did not simplify. The function of its name builds one."""
+
+    def __init__(self, function: Function, *args: Dim) -> None:
+        super().__init__(f"~{function}({','.join(map(key_of, args))})")
+        self.function, self.args, self.variables = function, args, variables(*args)
+
+    def __repr__(self) -> str:
+        if infix := {"floordiv": "//", "mod": "%"}.get(self.function):
+            return infix.join(map(_operand, self.args))
+        return f"{self.function}({', '.join(map(str, self.args))})"
+
+
+def key_of(dim: Dim) -> str:
+    return dim.key if isinstance(dim, Expr) else str(dim)
+
+
+def _order(monomial: Monomial) -> tuple[int, list[str]]:
+    """Graded lexicographic order, which long division needs to terminate."""
+    return -len(monomial), [atom.key for atom in monomial]
+
+
+def _operand(dim: Dim) -> str:
+    infix = isinstance(dim, Call) and dim.function in ("floordiv", "mod")
+    return str(dim) if isinstance(dim, int | Atom) and not infix else f"({dim})"
+
+
+def _polynomial(summed: dict[Monomial, int]) -> Dim:
+    if 0 in summed.values():
+        summed = {monomial: scale for monomial, scale in summed.items() if scale}
+    if len(summed) != 1:
+        return Expr(summed) if summed else 0
+    ((monomial, scale),) = summed.items()
+    if not monomial:
+        return scale
+    return monomial[0] if len(monomial) == scale == 1 else Expr(summed)
+
+
+def _add_multiple(a: Dim, b: Dim, factor: int) -> Dim:
+    summed = dict(terms(a))
+    for monomial, scale in terms(b).items():
+        summed[monomial] = summed.get(monomial, 0) + scale * factor
+    return _polynomial(summed)
+
+
+def terms(dim: Dim) -> Mapping[Monomial, int]:
+    return dim.terms if isinstance(dim, Expr) else {(): dim} if dim else {}
+
+
+def variables(*dims: Dim) -> frozenset[Variable]:
+    return frozenset().union(*[dim.variables for dim in dims if isinstance(dim, Expr)])
+
+
+def calls(dim: Dim) -> Iterator[Call]:
+    """Every call in `dim`, inner ones first."""
+    for atom in dim.atoms if isinstance(dim, Expr) else ():
+        if isinstance(atom, Call):
+            for arg in atom.args:
+                yield from calls(arg)
+            yield atom
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    summed: dict[Monomial, int] = {}
+    for dim in dims:
+        for monomial, scale in terms(dim).items():
+            summed[monomial] = summed.get(monomial, 0) + scale
+    return _polynomial(summed)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return reduce(operator.mul, dims, 1)
+
+
+def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Long division: `(q, r)` with `a == q*b + r`, where `b` leads no term of `r`."""
+    if b == 0:
+        return 0, a
+    leader, leading_scale = b.ordered[0] if isinstance(b, Expr) else ((), b)
+    quotient, rest = {}, {}
+    for monomial, scale in terms(a).items():
+        if scale % leading_scale == 0 and (others := _without(monomial, leader)) is not None:
+            quotient[others] = scale // leading_scale
+        else:
+            rest[monomial] = scale
+    step = _polynomial(quotient)
+    if step == 0 or len(terms(b)) == 1:
+        return step, _polynomial(rest)
+    further, remainder = divide(a - step * b, b)
+    return step + further, remainder
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for factor in factors:
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return tuple(rest)
+
+
+def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    quotient, rest = divide(a, b)
+    return quotient if rest == 0 else None

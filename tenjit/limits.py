@@ -1,0 +1,17 @@
+"""The largest programs that tenjit takes on. docs/limits.md explains each."""
+
+from tenjit.errors import UnsupportedError
+
+#: Of an ONNX model, counting those of a subgraph, and those of a function at each call.
+NODES = 250_000
+#: Of subgraphs and function calls within one another. Protobuf itself stops at about 32.
+NESTING = 24
+#: Some of NumPy, which folds our constants, has no more.
+RANK = 32
+#: How many elements the folding of constants may add to a model.
+FOLDED_ELEMENTS = 1 << 27
+
+
+def check_rank(rank: int) -> None:
+    if rank > RANK:
+        raise UnsupportedError(f"a tensor has {rank} axes, and the limit is {RANK}")
