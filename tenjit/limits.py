@@ -6,6 +6,8 @@ from tenjit.errors import UnsupportedError
 NODES = 250_000
 #: Of subgraphs and function calls within one another. Protobuf itself stops at about 32.
 NESTING = 24
+#: A body is traced again when it changes a size, so each further loop can double the time.
+NESTED_LOOPS = 8
 #: Some of NumPy, which folds our constants, has no more.
 RANK = 32
 #: How many elements the folding of constants may add to a model.

@@ -40,7 +40,7 @@ def fetch_data(source: str | os.PathLike[str], model: Path) -> list[str]:
 
     locations = list(dict.fromkeys(_locations(load_model(model))))
     for location in locations if is_remote(source) else ():
-        if posixpath.normpath(location).split("/")[0] in ("", ".", ".."):
+        if not _leads_down(location):
             raise ModelError(f"{source}: the data file {location!r} must be in the model's folder")
         address = _address(source)
         _download(address, posixpath.normpath(posixpath.join(address["path"], "..", location)))
@@ -54,7 +54,12 @@ def is_beside(model: Path, location: str) -> bool:
     else would let a model read any of the user's files.
     """
     target = Path(os.path.realpath(model.parent / location))
-    return any(map(target.is_relative_to, [model.parent.resolve(), model.resolve().parent]))
+    linked = _leads_down(location) and target.is_relative_to(model.resolve().parent)
+    return linked or target.is_relative_to(model.parent.resolve())
+
+
+def _leads_down(location: str) -> bool:
+    return posixpath.normpath(location).split("/")[0] not in ("", ".", "..")
 
 
 def _address(source: str | os.PathLike[str]) -> re.Match[str]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tenjit import limits
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.interpreter import evaluate
@@ -19,17 +20,38 @@ _ALLOWANCE = 4096
 
 
 def fold_constants(graph: Graph) -> None:
-    rewrite(graph, _fold)
+    added = 0
+
+    def fold(tensor: Tensor) -> Tensor | None:
+        nonlocal added
+        if isinstance(tensor.op, ops.Constant | ops.Weight):
+            return _as_scalar(tensor)
+        if any(behind_views(operand).constant is None for operand in tensor.operands):
+            return None
+        # Each fold is modest, but a chain of them can double a constant again and again.
+        if added + (growth := _growth(tensor)) > limits.FOLDED_ELEMENTS:
+            return None
+        if (folded := _fold(tensor)) is not None:
+            added += growth
+        return folded
+
+    rewrite(graph, fold)
+
+
+def _growth(tensor: Tensor) -> int:
+    """How many elements folding it would add, less those of the constants that it leaves dead."""
+    if isinstance(tensor.op, ops.View):  # It shares their memory, as a rule.
+        return 0
+    operands, shape = tensor.operands, tensor.shape
+    if isinstance(tensor.op, ops.Elementwise):
+        shape = unbroadcast(operands, shape)[0]
+    dying = {base for base in map(behind_views, operands) if base.has_one_user}
+    return dims.estimate(dims.product(shape) - dims.total(base.size for base in dying))
 
 
 def _fold(tensor: Tensor) -> Tensor | None:
-    op = tensor.op
+    op, operands = tensor.op, tensor.operands
     assert op is not None
-    if isinstance(op, ops.Constant | ops.Weight):
-        return _as_scalar(tensor)
-    operands = tensor.operands
-    if any(behind_views(operand).constant is None for operand in operands):
-        return None
     if isinstance(op, Dequantize):
         return None
     if isinstance(op, ops.View):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
@@ -116,6 +117,9 @@ class _Interned(type):
 
     _instances: ClassVar[WeakValueDictionary[object, Any]] = WeakValueDictionary()
     _lock = threading.RLock()
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
     def __call__(cls, *args: object) -> Any:
         with cls._lock:

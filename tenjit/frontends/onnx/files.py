@@ -3,6 +3,7 @@
 import math
 import mmap
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import Self
 import numpy as np
 import onnx
 
+from tenjit.dialect.dims import MAX_SIZE
 from tenjit.dialect.types import DTYPES, Array, DType
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.hub import is_beside
 from tenjit.frontends.onnx.wire import parse_model
 from tenjit.lfs import reject_pointer
+from tenjit.limits import check_rank
 
 ELEMENT_TYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES
@@ -83,6 +86,15 @@ def element_type(code: int) -> DType:
     raise UnsupportedError(f"the element type {name} is not supported; these are: {supported}")
 
 
+def _shape(proto: onnx.TensorProto) -> list[int]:
+    check_rank(len(proto.dims))
+    if min(shape := list(proto.dims), default=0) < 0:
+        raise ModelError(f"the shape {shape} has a negative size")
+    if math.prod(filter(None, shape)) > MAX_SIZE:
+        raise ModelError(f"the shape {shape} is too large")
+    return shape
+
+
 class TensorReader:
     """Turns `TensorProto`s into read-only arrays. Each data file is mapped once."""
 
@@ -92,9 +104,7 @@ class TensorReader:
 
     def read(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
         """`payload` stands in for `raw_data`."""
-        dtype, shape = element_type(proto.data_type), list(proto.dims)
-        if min(shape, default=0) < 0:
-            raise ModelError(f"the shape {shape} has a negative size")
+        dtype, shape = element_type(proto.data_type), _shape(proto)
         expected = math.prod(shape) * dtype.itemsize
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             data: bytes | memoryview = self._external(proto, expected)
@@ -111,9 +121,7 @@ class TensorReader:
 
     def read_narrow(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
         """A tensor of one of `NARROW_TYPES`, widened."""
-        (bits, dtype), shape = NARROW_TYPES[proto.data_type], list(proto.dims)
-        if min(shape, default=0) < 0:
-            raise ModelError(f"the shape {shape} has a negative size")
+        (bits, dtype), shape = NARROW_TYPES[proto.data_type], _shape(proto)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             payload = self._external(proto, (math.prod(shape) * bits + 7) // 8)
         if payload is not None:
@@ -128,7 +136,9 @@ class TensorReader:
         location = fields.get("location", "")
         numbers = fields.get("offset", "0"), fields.get("length", str(expected))
         named = isinstance(location, str) and location and "\0" not in location
-        if not named or not all(isinstance(n, str) and n.isdecimal() for n in numbers):
+        if not named or not all(
+            isinstance(n, str) and re.fullmatch("[0-9]{1,19}", n) for n in numbers
+        ):
             raise ModelError(f"external data needs a location, offset and length, got {fields}")
         if location not in self._files:
             self._files[location] = self._map(location)

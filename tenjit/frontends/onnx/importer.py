@@ -9,11 +9,12 @@ from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from tenjit.dialect import Graph, Tensor, dims
+from tenjit.dialect import Graph, Tensor, control, dims
 from tenjit.dialect.known import Memo
 from tenjit.dialect.types import Array
 from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.onnx.errors import within
+from tenjit.frontends.onnx.extent import Extent, check_extent
 from tenjit.frontends.onnx.files import NARROW_TYPES, Source, TensorReader
 from tenjit.frontends.onnx.nodes import captured, describe, in_order, instantiate, outer_names
 from tenjit.frontends.onnx.parameters import ask_for_inputs
@@ -74,12 +75,14 @@ class _Importer:
         self.graph = Graph()
         self.memo: Memo = {}
         self.bound: dict[dims.Variable, Tensor] = {}
+        self.traced = self.depth = 0
 
     def run(self, pinned: Mapping[str, int], values: Mapping[str, Array]) -> Graph:
         main, opsets = self.source.model.graph, opsets_of(self.source.model)
         if not main.output:
             raise ModelError("expected a graph with at least one output")
         _check_text(main)
+        check_extent(main.node, opsets, self.support)
         self.support.check(main.node, opsets)
         inputs = declare_inputs(self.graph, true_inputs(main), pinned)
         inputs |= {name: self.graph.constant(value) for name, value in values.items()}
@@ -109,6 +112,10 @@ class _Importer:
 
     def trace(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         """Add the outputs of `nodes` to `scope`."""
+        # An unrolled loop, or a graph that is passed to a function, shows its extent only now.
+        self.traced += len(nodes)
+        Extent(self.traced, self.depth)
+        self.depth += 1
         for node in in_order(nodes, scope.values):
             with within(describe(node)):
                 widen = node.op_type == "DequantizeLinear"
@@ -116,7 +123,11 @@ class _Importer:
                 for position, name in enumerate(node.output):
                     if name and position >= len(results):
                         raise UnsupportedError(f"output {position} ({name!r}) is not supported")
-            scope.values.update(zip(node.output, results))
+                short = (
+                    control.with_short_sizes(x) if isinstance(x, Tensor) else x for x in results
+                )
+                scope.values.update(zip(node.output, short))
+        self.depth -= 1
 
     def apply(
         self, node: NodeProto, inputs: Sequence[Value | None], scope: _Scope

@@ -7,7 +7,9 @@ from functools import cache
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto
+from onnx.checker import ValidationError
 from onnx.defs import OpSchema
+from onnx.shape_inference import InferenceError
 
 from tenjit.dialect import Tensor
 from tenjit.dialect.types import FLOAT16, DType
@@ -115,7 +117,10 @@ class Schema:
         version = self._nearest(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
         types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
         build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
-        body = FunctionProto.FromString(build(version, node.SerializeToString(), types))
+        try:
+            body = FunctionProto.FromString(build(version, node.SerializeToString(), types))
+        except (InferenceError, ValidationError, RuntimeError, ValueError, IndexError) as error:
+            raise ModelError(str(error).removeprefix("[ShapeInferenceError] ")) from None
         if not body.node:
             got = ", ".join(str(tensor.type) for tensor in inputs if tensor)
             raise UnsupportedError(f"ONNX gives no function body for these attributes and {got}")

@@ -84,9 +84,7 @@ class Support:
         if lines:
             raise UnsupportedError("these ops are not supported:" + "".join(lines))
 
-    def _missing(
-        self, node: NodeProto, opsets: Opsets, callers: tuple[FunctionProto, ...] = ()
-    ) -> Iterator[str]:
+    def _missing(self, node: NodeProto, opsets: Opsets) -> Iterator[str]:
         schema = schema_for(node, opsets)
         domain = _domain(node.domain)
         name = f"{full_name(domain, node.op_type)} (opset {opsets.get(domain, '?')})"
@@ -98,12 +96,10 @@ class Support:
         function = schema.fixed_body() if schema else self.local_function(node)
         if function is None:
             yield name
-        elif function in callers:
-            raise ModelError(f"the function {function.name!r} calls itself")
         else:
             inner_opsets = {**opsets, **opsets_of(function)}
             for inner in _with_nested(function.node):
-                yield from self._missing(inner, inner_opsets, (*callers, function))
+                yield from self._missing(inner, inner_opsets)
 
 
 def _missing_forms(node: NodeProto, definition: Definition, schema: Schema | None) -> Iterator[str]:
