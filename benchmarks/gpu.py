@@ -27,10 +27,11 @@ class Section(StrEnum):
     KERNELS = "kernels"
     CROSSOVER = "crossover"
     MODELS = "models"
+    DECODING = "decoding"
 
 
 #: How the time is divided. What a section does not use goes to those after it.
-SHARES = {Section.TESTS: 4, Section.KERNELS: 4, Section.CROSSOVER: 1, Section.MODELS: 5}
+SHARES = dict(zip(Section, [4, 4, 1, 5, 4], strict=True))
 
 
 def gpu_name() -> str:
@@ -105,13 +106,15 @@ def describe(row: Row) -> str:
     for work, unit in ("flops", "GFLOP/s"), ("bytes", "GB/s"):
         if work in row:
             text += f" {row[work] / row['seconds'] / 1e9:9.1f} {unit}"
+    if "tokens" in row:
+        text += f" {row['tokens'] / row['seconds']:9.1f} tokens/s"
     return text
 
 
 def main(
     output: Annotated[Path, typer.Option(help="Rewritten after every result.")] = Path("gpu.json"),
     only: Annotated[list[Section] | None, typer.Option(help="Run just these sections.")] = None,
-    seconds: Annotated[float, typer.Option(min=0, help="The limit for the whole run.")] = 460,
+    seconds: Annotated[float, typer.Option(min=0, help="The limit for the whole run.")] = 560,
     sanitize: Annotated[bool, typer.Option(help="Run the tests under compute-sanitizer.")] = False,
     tiny: Annotated[bool, typer.Option(help="Toy sizes, to try out the command.")] = False,
 ) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 from ml_dtypes import bfloat16
 
 import tenjit
+from benchmarks import gpu_decoding
 from benchmarks import gpu_networks as networks
 from benchmarks.gpu_networks import Network
 from tenjit.runtime.cuda import driver
@@ -22,7 +23,7 @@ Row = dict[str, Any]
 Cases = dict[str, Callable[[], Network]]
 
 #: Relative errors. The one for float32 is too tight for TF32 to pass.
-TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
+TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2, "int8": 5e-2}
 TURNS = 5
 
 
@@ -180,6 +181,18 @@ def models(tiny: bool) -> Iterator[Row]:
         yield from ({"case": case} | row for row in race(build(), tiny, "reduce-overhead"))
 
 
+def decoding(tiny: bool) -> Iterator[Row]:
+    """The reference is the CPU back end, which rounds the activations to 8 bits too."""
+    size = gpu_decoding.TINY if tiny else gpu_decoding.QWEN2_5
+    for format in ["q4_0"] if tiny else ["q8_0", "q4_0"]:
+        weights = size.weights(format)
+        cpu, gpu = (size.steps(weights, device) for device in ("cpu", "cuda"))
+        for (case, count, want), (_, _, run) in zip(cpu, gpu):
+            row = {"case": f"{format} {case}", "engine": "tenjit", "tokens": count}
+            row |= {"bytes": sum(w.nbytes for w in weights.values())} if count == 1 else {}
+            yield attempt(row, partial(measure, run, want(), np.dtype(np.int8), tiny))
+
+
 def crossover(tiny: bool) -> Iterator[Row]:
     """NumPy in and out, at growing sizes. `auto` should be as fast as the faster of the two."""
     sizes = [1, 4] if tiny else [4**power for power in range(8)]
@@ -208,7 +221,7 @@ def gpu_wins_from(rows: Iterable[Row]) -> int | None:
     return first
 
 
-SECTIONS = {section.__name__: section for section in (kernels, crossover, models)}
+SECTIONS = {section.__name__: section for section in (kernels, crossover, models, decoding)}
 
 if __name__ == "__main__":
     for row in SECTIONS[sys.argv[1]]("--tiny" in sys.argv):

@@ -58,7 +58,8 @@ class LanguageModel:
             for start in range(len(self._seen), len(tokens), _BATCH):
                 batch = tokens[start : start + _BATCH]
                 positions = np.arange(start, start + len(batch))
-                rows.append(self._step(batch, positions, np.flatnonzero(positions >= first)))
+                wanted = np.arange(max(first - start, 0), len(batch))
+                rows.append(self._step(np.array(batch), positions, wanted))
                 self._seen += batch
         return rows[0] if len(rows) == 1 else np.concatenate(rows)
 

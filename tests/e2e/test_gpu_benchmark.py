@@ -20,7 +20,8 @@ def benchmark(*arguments, **knobs):
 
 
 def test_our_side_is_measured_and_missing_peers_are_named(tmp_path):
-    result = benchmark("--output", tmp_path / "gpu.json")
+    sections = [f"--only={section}" for section in gpu.Section if section != "decoding"]
+    result = benchmark("--output", tmp_path / "gpu.json", *sections)
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((tmp_path / "gpu.json").read_text())
     assert report["gpu"] == "Emulated sm_80"
@@ -30,6 +31,14 @@ def test_our_side_is_measured_and_missing_peers_are_named(tmp_path):
     timed = {row["engine"] for row in rows if row.get("seconds", 0) > 0}
     missing = {row["engine"] for row in rows if "sees no GPU" in row.get("unavailable", "")}
     assert (timed, missing) == ({"tenjit", "cpu", "cuda", "auto"}, {"eager", "torch.compile"})
+
+
+@pytest.mark.slow
+def test_decoding_is_measured(tmp_path):
+    result = benchmark("--output", tmp_path / "gpu.json", "--only", "decoding")
+    assert result.returncode == 0 and "tokens/s" in result.stdout, result.stdout + result.stderr
+    rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
+    assert [row["tokens"] for row in rows if row["seconds"] > 0] == [5, 1, 1]
 
 
 def test_it_stops_on_time(tmp_path):

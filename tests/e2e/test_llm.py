@@ -12,6 +12,7 @@ from benchmarks import llm_reference
 from benchmarks.llm_reference import decoded_logits
 from tenjit import llm
 from tests.e2e.llm_tools import CONTEXT, MODELS, Type, seeded, write_gguf
+from tests.e2e.test_quantized import in_8_bits
 
 slow = pytest.mark.slow
 TOKENS = np.random.default_rng(0).integers(0, 600, CONTEXT).tolist()
@@ -24,10 +25,14 @@ def expected(folder, tokens):
     return llm_reference.logits(reference, tokens)
 
 
-def assert_rows_close(got, want, tolerance=2e-5):
+def errors(got, want):
     assert got.shape == want.shape
-    errors = np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
-    assert errors.max() < tolerance, f"{errors.max():.1e} at position {errors.argmax()}"
+    return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
+
+
+def assert_rows_close(got, want, tolerance=2e-5):
+    found = errors(got, want)
+    assert found.max() < tolerance, f"{found.max():.1e} at position {found.argmax()}"
 
 
 @pytest.mark.parametrize(
@@ -75,13 +80,24 @@ def test_a_changed_file_is_compiled_again(tmp_path):
     assert_rows_close(llm.load(first).logits(TOKENS[:9]), expected(second, TOKENS[:9]))
 
 
-def quantized(name, format, folder, layers=2):
+def quantized(name, format, folder, layers=2, **how):
     path = seeded(name, folder, layers) / "quantized.gguf"
-    return write_gguf(folder, path, Type[format], MODELS[name][0])
+    return write_gguf(folder, path, Type[format], MODELS[name][0], **how)
 
 
-#: Rounding the activations to 8 bits costs about 1% of a row of logits.
-IN_8_BITS = 0.03
+def assert_as_close_as_8_bits_allow(got, path, tokens):
+    """One code that rounds the other way changes many after it, so only the errors' sizes agree."""
+    import torch
+
+    reference = llm_reference.dequantized(path)
+    want = llm_reference.logits(reference, tokens)
+    for module in reference.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(
+                lambda _, inputs: torch.tensor(in_8_bits(inputs[0].numpy())).float()
+            )
+    ours, theirs = errors(got, want), errors(llm_reference.logits(reference, tokens), want)
+    assert ours.mean() < 1.15 * theirs.mean() and ours.max() < 1.5 * theirs.max()
 
 
 @slow
@@ -91,17 +107,17 @@ IN_8_BITS = 0.03
 )
 def test_quantized_files(name, format, tmp_path):
     path = quantized(name, format, tmp_path)
-    want = llm_reference.logits(llm_reference.dequantized(path), TOKENS)
-    assert_rows_close(decoded_logits(llm.load(path), TOKENS, 77), want, IN_8_BITS)
+    assert_as_close_as_8_bits_allow(decoded_logits(llm.load(path), TOKENS, 77), path, TOKENS)
 
 
 @slow
 def test_the_option_weights_quantizes_a_float_model(tmp_path):
-    path = quantized("qwen2-untied", "Q8_0", tmp_path)
+    weights = load_file(seeded("qwen2-untied", tmp_path) / "model.safetensors")
+    table = {"token_embd.weight": (weights["model.embed_tokens.weight"], Type.F16)}
+    path = quantized("qwen2-untied", "Q8_0", tmp_path, tensors=table)
     model = llm.load(tmp_path, weights="q8_0")
     assert any(kernel.name.startswith("quantized_matmul") for kernel in model.decoder.kernels)
-    want = llm_reference.logits(llm_reference.dequantized(path), TOKENS[:40])
-    assert_rows_close(decoded_logits(model, TOKENS[:40], 20), want, IN_8_BITS)
+    assert_as_close_as_8_bits_allow(decoded_logits(model, TOKENS, 77), path, TOKENS)
 
 
 @slow
@@ -114,15 +130,15 @@ def test_floats_on_cuda(name, tmp_path):
 def test_a_token_on_cuda_is_one_graph_launch(emulator, tmp_path):
     path, tokens = quantized("qwen2", "Q4_0", tmp_path, layers=1), TOKENS[:15]
     model = llm.load(path, device="cuda", context=64)
-    want = llm_reference.logits(llm_reference.dequantized(path), tokens)
-    assert_rows_close(decoded_logits(model, tokens[:12], 9), want[:12], IN_8_BITS)
+    rows = [decoded_logits(model, tokens[:12], 9)]
 
     def counts():
-        names = "graph_launches", "captures", "allocations", "uploaded_bytes", "downloads"
-        return np.array([getattr(emulator, name) for name in names])
+        names = "graph_launches launches captures allocations uploaded_bytes downloads"
+        return np.array([getattr(emulator, name) for name in names.split()])
 
     for length in 13, 14, 15:
         before = counts()
-        assert_rows_close(model.logits(tokens[:length], last=1), want[[length - 1]], IN_8_BITS)
+        rows.append(model.logits(tokens[:length], last=1))
         # The token, its position and its row go up. The logits and the index check come down.
-        assert (counts() - before).tolist() == [1, 0, 0, 3 * 8, 2]
+        assert (counts() - before).tolist() == [1, 0, 0, 0, 3 * 8, 2]
+    assert_as_close_as_8_bits_allow(np.concatenate(rows), path, tokens)

@@ -1,0 +1,78 @@
+"""A decoder with seeded weights, and the steps of it that `python -m benchmarks.gpu` times."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+import tenjit
+from tenjit.llm.checkpoint import frequencies
+from tenjit.llm.decoder import Architecture, Array, Weights, compile_decoder
+
+HEAD_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    heads: int
+    key_heads: int
+    hidden: int
+    vocabulary: int
+    prompt: int
+    #: A multiple of `prompt`.
+    depth: int
+
+    def weights(self, format: str) -> Weights:
+        rng, width = np.random.default_rng(0), self.heads * HEAD_SIZE
+
+        def matrix(rows: int, depth: int, gain: float = 1) -> tenjit.QuantizedArray:
+            values = rng.standard_normal((rows, depth), np.float32)
+            return tenjit.QuantizedArray.quantize(values * (gain * depth**-0.5), format)
+
+        def norm() -> Array:
+            return rng.normal(1, 0.1, width).astype(np.float32)
+
+        # As in a trained model, a layer adds little to its input, so rounding errors do not grow.
+        gain, keys = 0.5 / self.layers, self.key_heads * HEAD_SIZE
+        parts = {"token_embd": matrix(self.vocabulary, width, width**0.5), "output_norm": norm()}
+        for n in range(self.layers):
+            parts |= {
+                f"blk.{n}.attn_norm": norm(),
+                f"blk.{n}.attn_q": matrix(width, width, 2),
+                f"blk.{n}.attn_k": matrix(keys, width),
+                f"blk.{n}.attn_v": matrix(keys, width),
+                f"blk.{n}.attn_output": matrix(width, width, 4 * gain**0.5),
+                f"blk.{n}.ffn_norm": norm(),
+                f"blk.{n}.ffn_gate": matrix(self.hidden, width),
+                f"blk.{n}.ffn_up": matrix(self.hidden, width),
+                f"blk.{n}.ffn_down": matrix(width, self.hidden, gain**0.5),
+            }
+        return {f"{name}.weight": weight for name, weight in parts.items()}
+
+    def steps(
+        self, weights: Weights, device: str
+    ) -> Iterator[tuple[str, int, Callable[[], Array]]]:
+        """Each step's name, its number of tokens, and the call. Make it before taking the next."""
+        turns = tuple(frequencies(HEAD_SIZE, 1e6).tolist())
+        shape = Architecture(self.layers, self.heads, self.key_heads, HEAD_SIZE, 1e-6, turns, False)
+        model = compile_decoder(shape, weights, 2 * self.depth, device=device)
+        session = model.session({x.name: f"{x.name}.updated" for x in model.inputs[3:]})
+
+        def step(start: int, count: int) -> Callable[[], Array]:
+            positions = np.arange(start, start + count)
+            tokens = positions * 7 % self.vocabulary
+            return partial(session, tokens, positions, np.array([count - 1]))
+
+        yield f"prompt of {self.prompt}", self.prompt, step(0, self.prompt)
+        yield f"token after {self.prompt}", 1, step(self.prompt, 1)
+        for start in range(self.prompt, self.depth, self.prompt):
+            step(start, self.prompt)()
+        yield f"token after {self.depth}", 1, step(self.depth, 1)
+
+
+QWEN2_5 = Size(
+    layers=24, heads=14, key_heads=2, hidden=4864, vocabulary=151936, prompt=128, depth=2048
+)
+TINY = Size(layers=1, heads=2, key_heads=1, hidden=32, vocabulary=40, prompt=5, depth=20)
