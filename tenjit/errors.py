@@ -1,5 +1,9 @@
 """The errors that tenjit raises on purpose."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Base of every error that tenjit raises on purpose."""
@@ -27,3 +31,16 @@ class ValuesNeeded(UnsupportedError):
     def __init__(self, message: str, names: list[str] | None = None) -> None:
         super().__init__(message)
         self.names = names or []
+
+
+@contextmanager
+def memory_for(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise Error(f"cannot allocate memory for {purpose}: {error}".removesuffix(": ")) from error
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise UnsupportedError(f"tenjit needs Linux, not {sys.platform}")

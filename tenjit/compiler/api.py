@@ -6,11 +6,12 @@ from typing import Any
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
 from tenjit.compiler.torch import is_exported, require_torch
-from tenjit.errors import Error, UnsupportedError, ValuesNeeded
+from tenjit.errors import Error, UnsupportedError, ValuesNeeded, memory_for
 from tenjit.runtime.compiled_model import link
 from tenjit.runtime.model import Model
 
 
+@memory_for("compiling")
 def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
     """Compile an ONNX model (a path, `hf://OWNER/REPO/PATH` or an `onnx.ModelProto`), a torch
     program (a `.pt2` path or an `ExportedProgram`), or a function or `nn.Module` for arguments like
@@ -53,7 +54,7 @@ def _compile_onnx(source: Any, is_path: bool, chosen: Options) -> Model:
     from tenjit.compiler import auto
 
     if not auto.has_gpu(chosen):
-        return auto.AutoModel(find(source, auto.on("cpu", chosen)), chosen)
+        return auto.AutoModel.of(find(source, auto.on("cpu", chosen)), chosen)
     # The second device may be compiled for much later, when the source has changed or gone.
     model = lookup.download(source, chosen) if is_path else source
     title = model.name if is_path else "a model"

@@ -4,18 +4,19 @@ import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
 from tenjit.compiler.target import CUDA_ARCHS, Gpu
-from tenjit.errors import Error
+from tenjit.errors import Error, memory_for
 from tenjit.runtime.artifact import Artifact, Kernel
 from tenjit.runtime.compiled_model import LinkedModel, link
 from tenjit.runtime.cuda.driver import capability
 from tenjit.runtime.inputs import Array, as_arrays, is_on_gpu
 from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model
+from tenjit.runtime.pickling import stamped
 from tenjit.runtime.profile import Profile
 from tenjit.runtime.threads import thread_count
 
@@ -56,11 +57,11 @@ def for_graph(
 ) -> "AutoModel":
     """`graph` is used up."""
     if not has_gpu(options):
-        return AutoModel(lookup.for_graph(graph, title, on("cpu", options)), options)
+        return AutoModel.of(lookup.for_graph(graph, title, on("cpu", options)), options)
     first = "cuda" if any(map(is_on_gpu, examples)) else _guess(graph, options)
     spare, other = graph.copy(), "cpu" if first == "cuda" else "cuda"
     artifact = lookup.for_graph(graph, title, on(first, options))
-    return AutoModel(
+    return AutoModel.of(
         artifact, options, lambda: lookup.for_graph(spare.copy(), title, on(other, options))
     )
 
@@ -80,17 +81,31 @@ class AutoModel(Model):
     """Its kernels and IR are those of the device that ran last."""
 
     def __init__(
-        self, first: Artifact, options: Options, other: Callable[[], Artifact] | None = None
+        self, first: LinkedModel, options: Options, other: Callable[[], LinkedModel] | None = None
     ) -> None:
-        """`other` compiles for the second device, if there is one."""
+        """`other` gives the model for the second device, if there is one."""
         super().__init__(first.inputs, first.outputs, first.kernels)
-        self._threads, self._other = thread_count(options.threads), other
-        self._latest = link(first, self._threads)
-        self._models = {first.device: self._latest}
+        self._options, self._threads, self._other = options, thread_count(options.threads), other
+        self._latest = first
+        self._models = {first._artifact.device: first}
         self._choices: dict[tuple[tuple[int, ...], ...], str] = {}
         #: The one process that can use the GPU: a child of `fork` cannot.
         self._process = os.getpid() if other else None
         self._lock = new_lock()
+
+    @classmethod
+    def of(
+        cls, first: Artifact, options: Options, other: Callable[[], Artifact] | None = None
+    ) -> Self:
+        if other is None:
+            return cls(link(first, options.threads), options)
+        options = dataclasses.replace(options, cuda_arch=on("cuda", options).settled().cuda_arch)
+        return cls(link(first, options.threads), options, lambda: link(other(), options.threads))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """With the code for both devices, so that the other side need not compile."""
+        self._compile_other()
+        return stamped(_unpickle, self._models, self._options)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -127,7 +142,7 @@ class AutoModel(Model):
         else:
             given = as_arrays(self.inputs, given)
             device = self._choices.get(tuple([x.shape for x in given])) or self._weigh(given)
-        self._latest = model = self._models.get(device) or self._compile(device)
+        self._latest = model = self._models.get(device) or self._compile_other()[device]
         return model, given
 
     def _weigh(self, arrays: Sequence[Array]) -> str:
@@ -143,9 +158,16 @@ class AutoModel(Model):
         self._choices[shapes] = device = faster_device(work, copies, self._threads)
         return device
 
-    def _compile(self, device: str) -> LinkedModel:
-        with self._lock:
+    def _compile_other(self) -> dict[str, LinkedModel]:
+        with self._lock, memory_for("compiling"):
             if self._other:
-                self._models[device] = link(self._other(), self._threads)
-                self._other = None
-            return self._models[device]
+                model = self._other()
+                self._models[model._artifact.device], self._other = model, None
+            return self._models
+
+
+def _unpickle(models: Mapping[str, LinkedModel], options: Options) -> AutoModel:
+    if len(models) == 1 or not has_gpu(options):
+        return AutoModel(models["cpu"], options)
+    first, other = models.values()
+    return AutoModel(first, options, lambda: other)

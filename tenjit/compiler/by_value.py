@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 from onnx import ModelProto
+from onnx.external_data_helper import uses_external_data
 
 from tenjit.compiler import auto
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
-from tenjit.errors import Error, InputError, UnsupportedError, ValuesNeeded
+from tenjit.errors import Error, InputError, UnsupportedError, ValuesNeeded, memory_for
 from tenjit.frontends.onnx import import_onnx
 from tenjit.frontends.onnx.files import Source
 from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER
@@ -22,6 +23,7 @@ from tenjit.runtime.compiled_model import link
 from tenjit.runtime.inputs import Array, as_array, bind_sizes, is_on_gpu
 from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model
+from tenjit.runtime.pickling import stamped
 from tenjit.runtime.profile import Profile
 
 #: How many compilations a model keeps loaded.
@@ -35,8 +37,11 @@ class ByValueModel(Model):
     the model declares them.
     """
 
-    def __init__(self, source: Path | ModelProto, options: Options, need: ValuesNeeded) -> None:
-        self._source, self._options = Source.read(copy.deepcopy(source)), options
+    def __init__(
+        self, source: Path | ModelProto | Source, options: Options, need: ValuesNeeded
+    ) -> None:
+        self._source = source if isinstance(source, Source) else Source.read(copy.deepcopy(source))
+        self._options = options
         inputs, outputs = declared_signature(self._source.model.graph, options.dims)
         super().__init__(
             tuple(TensorInfo(*entry) for entry in inputs),
@@ -47,6 +52,18 @@ class ByValueModel(Model):
         self._variants: dict[tuple[tuple[tuple[int, ...], bytes], ...], Model] = {}
         self._latest: Model | None = None
         self._lock = new_lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its source, since the other side has to compile for the values that it meets."""
+        source = self._source
+        if any(map(uses_external_data, source.model.graph.initializer)):
+            raise UnsupportedError(
+                f"cannot pickle {source.title}: it is compiled for each value of an input, and its"
+                " weights are in other files. Compile `onnx.load(path)`, which holds them"
+            )
+        payloads = {name: bytes(payload) for name, payload in source.payloads.items()}
+        need = self._reason, self._names
+        return stamped(_unpickle, source.model, payloads, self._options, *need)
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
@@ -100,9 +117,17 @@ class ByValueModel(Model):
             raise UnsupportedError(f"the input {info.name!r} {limit}: {self._reason}")
         return np.array(array)
 
+    @memory_for("compiling")
     def _compile(self, values: Mapping[str, Array]) -> Model:
         options, title = self._options, self._source.title
         graph = import_onnx(self._source, options.dims, values)
         if options.device == "auto":
             return auto.for_graph(graph, title, options)
         return link(lookup.for_graph(graph, title, options), options.threads)
+
+
+def _unpickle(
+    model: ModelProto, payloads: Mapping[str, bytes], options: Options, *need: Any
+) -> ByValueModel:
+    views = {name: memoryview(payload) for name, payload in payloads.items()}
+    return ByValueModel(Source(model, views, None), options, ValuesNeeded(*need))

@@ -1,17 +1,23 @@
 """A `Model` that takes a function's arguments and returns its results."""
 
+import dataclasses
 import os
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tenjit.errors import InputError
+from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.numpy import Parameters, Program, Request, trees
 from tenjit.runtime.artifact import Artifact, Kernel
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.model import Model
+from tenjit.runtime.pickling import stamped
 from tenjit.runtime.profile import Profile
+
+#: What a program has only for `jit` to choose by. It holds symbols, which stay in their process.
+_FOR_CHOOSING = ("sizes", "conditions", "fits")
 
 
 class FunctionModel(Model):
@@ -43,6 +49,26 @@ class FunctionModel(Model):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(self._values(args, kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the function. Its hidden inputs go along, as they are now."""
+        import cloudpickle  # The steps that build a result are closures.
+
+        program = self._program
+        if self._objects:
+            raise UnsupportedError(
+                f"cannot pickle a model that knows its argument {program.names[self._objects[0]]!r}"
+                " by identity: bind that argument with functools.partial before compiling"
+            )
+        blanks: dict[str, Any] = {name: () for name in _FOR_CHOOSING if name in vars(program)}
+        parts = self._parameters, self._request, dataclasses.replace(program, **blanks)
+        try:
+            interface = cloudpickle.dumps(parts)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UnsupportedError(
+                f"cannot pickle the function's default arguments or its results' types: {error}"
+            ) from None
+        return stamped(_unpickle, type(self), self._flat, interface, self._captured(()))
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -111,3 +137,10 @@ class FunctionModel(Model):
             if tuple([trees.flatten(value, leaves) for value in given]) == arguments.structures:
                 return leaves
         return self._parameters.match(arguments, args, kwargs)
+
+
+def _unpickle(
+    kind: type[FunctionModel], flat: Model, interface: bytes, hidden: list[Any]
+) -> FunctionModel:
+    parameters, request, program = pickle.loads(interface)
+    return kind(flat, parameters, request, program, lambda _: hidden)

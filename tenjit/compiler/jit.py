@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -16,7 +17,7 @@ from tenjit.compiler.options import Options
 from tenjit.compiler.recompilation import Occasion, log_changes
 from tenjit.compiler.specialization import History, Specializer
 from tenjit.compiler.torch import is_torch_call
-from tenjit.errors import Error, InputError
+from tenjit.errors import Error, InputError, memory_for
 from tenjit.frontends.numpy import (
     Arguments,
     Captures,
@@ -134,8 +135,13 @@ class Jitted(Inlined):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
-    def __reduce__(self) -> str:
-        return self.__qualname__  # type: ignore[attr-defined]
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a function does, it pickles without what was compiled."""
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
+                return name
+        return Jitted, (self.function, self._options)
 
     def _for_torch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Jitted | None":
         if not is_torch_call(self.function, args, kwargs):
@@ -176,6 +182,7 @@ class Jitted(Inlined):
             self._shortcuts.clear()
             return _remember(self._scopes, key, (captures, state), _SCOPES)
 
+    @memory_for("compiling")
     def _add_variant(
         self, arguments: Arguments, values: Sequence[Any], captures: Captures, state: _State
     ) -> _Variant:
@@ -226,7 +233,7 @@ class Jitted(Inlined):
                 f"{tracing.origin} computes with Python state that it changes, so it is compiled "
                 "at every call: pass that state as an argument, or keep it in an array",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
 
 

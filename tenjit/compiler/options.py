@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any, Self
 
 from tenjit.compiler.target import CUDA_ARCHS, TARGETS, present_arch
-from tenjit.errors import Error
+from tenjit.errors import Error, require_linux
 
 WEIGHTS = ("f16", "bf16", "q8_0", "q4_0")
 
@@ -46,6 +46,7 @@ class Options:
         return cls(**keywords)
 
     def __post_init__(self) -> None:
+        require_linux()
         if isinstance(self.static, str):
             object.__setattr__(self, "static", (self.static,))
         targets = ["host", *TARGETS]

@@ -5,8 +5,8 @@ import importlib
 import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,10 @@ from tenjit.runtime.artifact import (
 )
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.loader import host_features, load_object
-from tenjit.runtime.memory import address, allocate, new_arrays, take
+from tenjit.runtime.memory import address, allocate, take
 from tenjit.runtime.model import Model
+from tenjit.runtime.outputs import OutputMemory
+from tenjit.runtime.pickling import stamped
 from tenjit.runtime.profile import KernelProfile, Profile
 from tenjit.runtime.replay import Replay, new_replay, no_replay
 from tenjit.runtime.threads import cpu_runtime, thread_count
@@ -56,6 +58,13 @@ def link(artifact: Artifact, threads: int | None = None) -> "LinkedModel":
     return CudaModel(artifact)
 
 
+def _unpickle(parts: dict[str, Any], threads: int | None) -> "LinkedModel":
+    given = parts.pop("weights")
+    weights = allocate(given.size)
+    weights[:] = given
+    return link(Artifact(**parts, weights=weights), threads)
+
+
 class LinkedModel(Model):
     """All that is the same on every device."""
 
@@ -65,6 +74,7 @@ class LinkedModel(Model):
         self._linked, self._threads = artifact, threads
         self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
         self._in_place = frozenset(artifact.in_place)
+        self._wanted_threads: int | None = None
         #: The arena that calls have turned out to need, where their plan fell short.
         self._room = 0
         # A model for another CPU can still show its IR.
@@ -78,8 +88,14 @@ class LinkedModel(Model):
     def _artifact(self) -> Artifact:
         return self._linked
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = {field.name: getattr(self._linked, field.name) for field in fields(Artifact)}
+        return stamped(_unpickle, parts | {"stages": {}}, self._wanted_threads)
+
     def ir(self, stage: str) -> str:
         stages = self._artifact.stages
+        if not stages:
+            raise UnsupportedError("an unpickled model has no IR: compile its source for that")
         if stage not in stages:
             raise Error(f"this model has no stage {stage!r}: there are {', '.join(stages)}")
         return stages[stage]()
@@ -120,7 +136,10 @@ class LinkedModel(Model):
     def _new_plan(self, shapes: Sequence[tuple[int, ...]]) -> Plan:
         if self._missing:
             missing = ", ".join(self._missing)
-            raise UnsupportedError(f"this CPU cannot run the model's target: it lacks {missing}")
+            raise UnsupportedError(
+                f"this CPU cannot run the model's target: it lacks {missing}. Compile the model"
+                " here, or with a `target` that this CPU has"
+            )
         sizes = inputs.bind_sizes(self.inputs, shapes)
         symbols = [sizes[name] for name in self._artifact.symbols]
         plan = self._plan_for(symbols + [0] * len(self._artifact.late_symbols))
@@ -175,6 +194,8 @@ class CompiledModel(LinkedModel):
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         super().__init__(artifact, RUN_SYMBOL, thread_count(threads))
+        self._wanted_threads = threads
+        self._memories = list(map(OutputMemory, self._outputs))
         #: Arenas that no call is using, with their addresses.
         self._arenas: list[tuple[Array, int]] = []
         #: By the state and the shapes. One is made when they come a second time.
@@ -218,16 +239,12 @@ class CompiledModel(LinkedModel):
             self._replays[key] = replay = no_replay
         elif replay is no_replay:
             plan = self.plan(shapes)
-            outputs = [
-                state[n] if (n, state.get(n)) in self._in_place else (shape, info.dtype)
-                for n, (info, shape) in enumerate(zip(self._outputs, plan.output_shapes))
-            ]
             self._replays[key] = replay = new_replay(
                 self._runtime.replay,
                 self._library[RUN_SYMBOL],
                 self._header(0, plan.arena_bytes, 0) + plan.symbols,
                 arrays,
-                outputs,
+                self._makers(plan, state),
                 self._arenas,
             )
         return replay
@@ -242,7 +259,10 @@ class CompiledModel(LinkedModel):
     ) -> tuple[list[Array], Plan]:
         arrays = inputs.as_arrays(self.inputs, given)
         plan = self.plan(tuple([array.shape for array in arrays]))
-        outputs = self._new_outputs(plan) if not state else self._outputs_over(arrays, plan, state)
+        if state:
+            outputs = [arrays[x] if isinstance(x, int) else x() for x in self._makers(plan, state)]
+        else:
+            outputs = self._new_outputs(plan)
         room = max(plan.arena_bytes, self._room)
         arena = self._take_arena(room)
         words = self._header(arena[1], room, clocks) + plan.symbols
@@ -256,23 +276,20 @@ class CompiledModel(LinkedModel):
             if self._linked.late_symbols:
                 plan = self._plan_for(self._symbols_in(frame))
                 for number, shape, source in self._late_outputs(frame, plan):
-                    (outputs[number],) = new_arrays([self.outputs[number]], [shape])
+                    outputs[number] = self._memories[number].new(shape)
                     ctypes.memmove(address(outputs[number]), source, outputs[number].nbytes)
         finally:
             self._arenas.append(arena)
         return outputs, plan
 
     def _new_outputs(self, plan: Plan) -> list[Array]:
-        return new_arrays(self.outputs, plan.output_shapes)
+        return list(map(OutputMemory.new, self._memories, plan.output_shapes))
 
-    def _outputs_over(
-        self, arrays: list[Array], plan: Plan, state: Mapping[int, int]
-    ) -> list[Array]:
+    def _makers(self, plan: Plan, state: Mapping[int, int]) -> list[Callable[[], Array] | int]:
+        """For each output: what makes it, or the input that it overwrites."""
         return [
-            arrays[state[n]]
-            if (n, state.get(n)) in self._in_place
-            else new_arrays([info], [shape])[0]
-            for n, (info, shape) in enumerate(zip(self.outputs, plan.output_shapes))
+            state[n] if (n, state.get(n)) in self._in_place else memory.maker(shape)
+            for n, (memory, shape) in enumerate(zip(self._memories, plan.output_shapes))
         ]
 
     def _take_arena(self, size: int) -> tuple[Array, int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.errors import Error, InputError
+from tenjit.errors import InputError, memory_for
 from tenjit.runtime.artifact import TensorInfo
 
 Array = np.ndarray[Any, Any]
@@ -66,10 +66,8 @@ def as_array(info: TensorInfo, given: Any) -> Array:
             f"the input {info.name!r} must be {info.dtype}, and converting {array.dtype} could"
             f" lose values: if that is fine, cast it with .astype({str(info.dtype)!r})"
         )
-    try:
+    with memory_for(f"a copy of {info.name!r}"):
         return np.require(array, info.dtype, ["C", "A", "E"])
-    except MemoryError as error:
-        raise Error(f"cannot copy the input {info.name!r}: {error}") from None
 
 
 def is_on_gpu(given: Any) -> bool:

@@ -13,9 +13,11 @@ from tenjit.runtime import abi, inputs
 from tenjit.runtime.abi import Mode
 from tenjit.runtime.artifact import MAX_THREADS, TensorInfo
 from tenjit.runtime.inputs import Array
-from tenjit.runtime.library import Library, open_library
-from tenjit.runtime.memory import address, new_arrays, take
+from tenjit.runtime.library import Library, library_from_bytes, open_library
+from tenjit.runtime.memory import address, take
 from tenjit.runtime.model import Model
+from tenjit.runtime.outputs import OutputMemory
+from tenjit.runtime.pickling import stamped
 
 #: For how many pairs of a GPU and a stream a model keeps contexts.
 _PLACES = 8
@@ -30,9 +32,15 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
         if not isinstance(threads, Integral) or isinstance(threads, bool) or threads < 1:
             raise Error(f"threads must be at least 1, got {threads!r}")
         threads = min(int(threads), MAX_THREADS)
-    library = open_library(Path(path))
-    kind = LoadedModel if library.manifest.device == "cpu" else LoadedCudaModel
-    return kind(library, {abi.OPTION_THREADS: threads} if threads else {})
+    return _model(open_library(Path(path)), {abi.OPTION_THREADS: threads} if threads else {})
+
+
+def _model(library: Library, options: Mapping[int, int]) -> Model:
+    return (LoadedModel if library.manifest.device == "cpu" else LoadedCudaModel)(library, options)
+
+
+def _unpickle(content: bytes, options: Mapping[int, int]) -> Model:
+    return _model(library_from_bytes(content), options)
 
 
 class LoadedModel(Model):
@@ -43,11 +51,15 @@ class LoadedModel(Model):
         #: The contexts that no call is using. Making the first checks the machine.
         self._idle = [_Context(library, options)]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stamped(_unpickle, bytes(self._library.content), self._options)
+
     def execute(self, given: Sequence[Any]) -> list[Array]:
         arrays = inputs.as_arrays(self.inputs, given)
         context = take(self._idle) or _Context(self._library, self._options)
         try:
-            outputs = new_arrays(self.outputs, context.plan([array.shape for array in arrays]))
+            shapes = context.plan([array.shape for array in arrays])
+            outputs = list(map(OutputMemory.new, context.memories, shapes))
             for tensor, array in zip(context.tensors, arrays + outputs):
                 tensor.data = address(array)
             return context.run(outputs)
@@ -107,6 +119,7 @@ class _Context:
         manifest = library.manifest
         self._inputs, self._outputs = _tensors(manifest.inputs), _tensors(manifest.outputs)
         self.tensors = [*self._inputs, *self._outputs]
+        self.memories = list(map(OutputMemory, manifest.outputs))
         self._input_shapes: list[tuple[int, ...]] | None = None
         self._output_shapes: list[tuple[int, ...]] = []
         #: The outputs whose shapes depend on the data. Until a run ends, they count as empty.
@@ -136,8 +149,8 @@ class _Context:
         """`outputs`, which the tensors describe, with copies of the late ones in their places."""
         self.call(Mode.CALLER_BUFFERS)
         for number in self._late:
-            tensor, info = self._outputs[number], self._library.manifest.outputs[number]
-            (outputs[number],) = new_arrays([info], [tuple(tensor.shape[: tensor.ndim])])
+            tensor = self._outputs[number]
+            outputs[number] = self.memories[number].new(tuple(tensor.shape[: tensor.ndim]))
             ctypes.memmove(address(outputs[number]), tensor.data, outputs[number].nbytes)
         return outputs
 

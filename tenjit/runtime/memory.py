@@ -1,16 +1,15 @@
-"""Aligned memory for weights and arenas, and memory for outputs."""
+"""Aligned memory for weights and arenas, and the addresses of arrays."""
 
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
 
 from tenjit.errors import Error
-from tenjit.runtime.artifact import ALIGNMENT, TensorInfo
+from tenjit.runtime.artifact import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
 _Item = TypeVar("_Item")
@@ -46,15 +45,6 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
     with contextlib.suppress(OSError):  # The kernel may have been built without them.
         pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
     return block[start:][:size]
-
-
-def new_arrays(
-    outputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]], new: Any = np.empty
-) -> list[np.ndarray[Any, Any]]:
-    try:
-        return [new(shape, info.dtype) for info, shape in zip(outputs, shapes)]
-    except (MemoryError, ValueError) as error:
-        raise Error(f"cannot allocate the outputs: {error}") from None
 
 
 def take(idle: list[_Item]) -> _Item | None:

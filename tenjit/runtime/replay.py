@@ -20,33 +20,32 @@ Replay: TypeAlias = Callable[[Sequence[Any]], list[Any] | bytearray | None]
 REPLAY_SYMBOL = "tenjit_replay"
 #: What it needs of the interpreter. It gets their addresses, as exported libraries hold it too.
 PYTHON_API = (
-    *("Py_IncRef", "Py_DecRef", "PyErr_Clear", "PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("Py_IncRef", "Py_DecRef", "PyErr_Occurred", "PyEval_SaveThread", "PyEval_RestoreThread"),
     *("PySequence_Tuple", "PyTuple_Size", "PyTuple_GetItem", "PyList_New", "PyList_SetItem"),
-    *("PyByteArray_FromStringAndSize", "PyByteArray_AsString", "PyList_Append"),
-    *("PyObject_CallObject", "PyObject_RichCompareBool"),
+    *("PyByteArray_FromStringAndSize", "PyByteArray_AsString", "PyList_Size"),
+    *("PyList_Append", "PyObject_CallObject", "PyObject_RichCompareBool"),
 )
 _METH_O = 8
 
 
 class Recipe(IntEnum):
     """The first words of a recipe. Then come the dtype, rank and sizes of each input; for each
-    output the arguments of `np.empty`, or `~n` if it overwrites input n; and the frame."""
+    output the function that makes it, or `~n` if it overwrites input n; and the frame."""
 
     API = 0
     RUN = 1
     # Python's objects.
     NONE = 2
     NDARRAY = 3
-    EMPTY = 4
-    ARENAS = 5
-    TAKE_ARENA = 6
+    ARENAS = 4
+    TAKE_ARENA = 5
     # Counts, and places in the recipe.
-    INPUT_COUNT = 7
-    OUTPUT_COUNT = 8
-    FRAME_WORDS = 9
-    OUTPUTS_AT = 10
-    FRAME_AT = 11
-    INPUTS = 12
+    INPUT_COUNT = 6
+    OUTPUT_COUNT = 7
+    FRAME_WORDS = 8
+    OUTPUTS_AT = 9
+    FRAME_AT = 10
+    INPUTS = 11
 
 
 class _Words(np.ndarray[Any, Any]):
@@ -63,13 +62,13 @@ def new_replay(
     run: int,
     header: Sequence[int],
     inputs: Sequence[np.ndarray[Any, Any]],
-    outputs: Sequence[tuple[tuple[int, ...], np.dtype[Any]] | int],
+    outputs: Sequence[Callable[[], Any] | int],
     arenas: list[Any],
 ) -> Replay:
     """`function` is the address of `replay`. `header` is the frame up to its addresses. An output
-    is a shape and a dtype, or the number of an input."""
+    is a function that makes it, or the number of an input."""
     dtypes = [array.dtype for array in inputs]
-    objects = [None, np.ndarray, np.empty, arenas, arenas.pop]
+    objects = [None, np.ndarray, arenas, arenas.pop]
     checks = [word for t, x in zip(dtypes, inputs) for word in (id(t), x.ndim, *x.shape)]
     makers = [~output if isinstance(output, int) else id(output) for output in outputs]
     frame = [*header, *[0] * (len(inputs) + len(outputs))]

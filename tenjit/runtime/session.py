@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tenjit.errors import Error
+from tenjit.errors import Error, memory_for
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.inputs import Array, Binder, as_array, is_on_gpu
 from tenjit.runtime.locks import new_lock
-from tenjit.runtime.memory import new_arrays
+from tenjit.runtime.outputs import zeros
 
 if TYPE_CHECKING:
     from tenjit.runtime.model import Model
@@ -44,12 +44,21 @@ class Session:
         self._arrange = _picker([(passed + kept).index(n) for n in range(len(model.inputs))])
         self._keep = _picker(list(self._pairs))
         self._return = _picker([n for n in range(len(model.outputs)) if n not in self._pairs])
-        self.reset()
+        self._kept: Sequence[Any] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        model = self._model
+        pairs = {model.inputs[i].name: model.outputs[o].name for o, i in self._pairs.items()}
+        return Session, (model, pairs), self.state
+
+    def __setstate__(self, state: Mapping[str, Array]) -> None:
+        infos = (self._model.inputs[number] for number in self._pairs.values())
+        self._kept = tuple(map(_own_copy, infos, state.values()))
 
     def reset(self) -> None:
         """Forget the state."""
         with self._lock:
-            self._kept: Sequence[Any] = ()
+            self._kept = ()
 
     @property
     def state(self) -> dict[str, Array]:
@@ -84,7 +93,7 @@ class Session:
         sizes = {name: n for info, x in known for name, n in zip(info.shape, np.shape(x))}
         for number in (n for n in self._pairs.values() if given[n] is None):
             shape = tuple(n if isinstance(n, int) else sizes.get(n, 0) for n in infos[number].shape)
-            (given[number],) = new_arrays([infos[number]], [shape], np.zeros)
+            given[number] = zeros(infos[number], shape)
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
@@ -105,4 +114,5 @@ def _own_copy(info: TensorInfo, value: Any) -> Array:
         from tenjit.runtime.cuda.tensors import to_host, type_of
 
         value = to_host(value, type_of(value)[0])
-    return as_array(info, value).copy()
+    with memory_for(f"a copy of {info.name!r}"):
+        return as_array(info, value).copy()

@@ -1,8 +1,10 @@
 """The process's thread pool, and how many threads a model gets."""
 
+import contextlib
+import itertools
 import math
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,8 @@ class Runtime(NamedTuple):
     replay: int
 
 
+#: Under versions 2 and 1 of cgroups.
+_QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 _lock = new_lock()
 _runtime: Runtime | None = None
 
@@ -48,11 +52,21 @@ def thread_count(requested: int | None) -> int:
     return min(requested or min(len(os.sched_getaffinity(0)), cpu_quota()), MAX_THREADS)
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup")) -> int:
-    """How many cores the container may keep busy, under either version of cgroups."""
-    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        if all((root / file).exists() for file in files):
-            quota, period = " ".join((root / file).read_text() for file in files).split()
+def cpu_quota(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> int:
+    """How many cores the process's control group, and each one around it, may keep busy."""
+    groups = {PurePosixPath("/")}
+    with contextlib.suppress(OSError):
+        for line in membership.read_text(errors="surrogateescape").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                groups |= {PurePosixPath(path), *PurePosixPath(path).parents}
+    limits = [MAX_THREADS]
+    for group, (folder, files) in itertools.product(groups, _QUOTA_FILES.items()):
+        with contextlib.suppress(OSError):
+            texts = (Path(f"{root}/{folder}{group}/{file}").read_text() for file in files)
+            quota, period = " ".join(texts).split()
             if quota.isdecimal():  # Without a limit it is "max" or -1.
-                return math.ceil(int(quota) / int(period))
-    return MAX_THREADS
+                limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)

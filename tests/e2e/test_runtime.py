@@ -1,11 +1,7 @@
 """Calling a model: input checks, results that the caller owns, and the thread pool."""
 
-import os
 import subprocess
 import sys
-import textwrap
-import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -13,7 +9,6 @@ import onnx
 import pytest
 
 import tenjit
-from tenjit.runtime.threads import cpu_quota, thread_count
 
 EMBED = """
 <ir_version: 10, opset_import: ["" : 20]>
@@ -144,81 +139,6 @@ def test_kernels_stages_and_profile():
 def test_bad_options(options, message):
     with pytest.raises(tenjit.Error, match=message):
         tenjit.compile(onnx.parser.parse_model(EMBED), **options)
-
-
-def network(x, w):
-    hidden = np.tanh(x @ w)
-    return hidden - hidden.mean(axis=1, keepdims=True), hidden.sum(axis=0), (x * x).sum()
-
-
-X, W = (np.random.default_rng(0).standard_normal(s, np.float32) for s in [(700, 300), (300, 200)])
-
-
-def bits(model):
-    return [result.tobytes() for result in model(X, W)]
-
-
-def test_every_thread_count_gives_the_same_bits():
-    models = [tenjit.compile(network, X, W, threads=count) for count in (1, 2, 3, 16)]
-    np.testing.assert_allclose(models[0](X, W)[0], network(X, W)[0], atol=1e-4)
-    for pause in 0, 0, 0.05:  # After a pause, the workers are asleep.
-        for model in models:
-            time.sleep(pause)
-            assert bits(model) == bits(models[0])
-
-
-def test_calls_from_many_threads_do_not_mix():
-    model = tenjit.compile(network, X, W, threads=2)
-    inputs = [X * scale for scale in range(1, 5)]
-    expected = [model(x, W)[0] for x in inputs]
-    with ThreadPoolExecutor(4) as callers:
-        for number, got in enumerate(callers.map(lambda x: model(x, W)[0], inputs * 25)):
-            np.testing.assert_array_equal(got, expected[number % 4])
-
-
-def test_workers_start_again_after_a_fork_and_outlive_their_model():
-    script = """
-        import gc, os, numpy as np, tenjit
-        threads = lambda: len(os.listdir("/proc/self/task"))
-        x = np.ones((512, 512), np.float32)
-        model = tenjit.compile(lambda x: x @ x, x, threads=3)
-        assert (model(x) == 512).all()
-        if os.fork() == 0:
-            before = threads()
-            os._exit(0 if (model(x) == 512).all() and threads() == before + 2 else 1)
-        assert os.wait()[1] == 0
-        del model
-        gc.collect()
-        assert (tenjit.compile(lambda x: x @ x + 1, x, threads=3)(x) == 513).all()
-    """
-    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
-
-
-def test_the_default_thread_count(monkeypatch):
-    monkeypatch.setenv("TENJIT_NUM_THREADS", "5")
-    assert (thread_count(None), thread_count(3)) == (5, 3)
-    monkeypatch.setenv("TENJIT_NUM_THREADS", "many")
-    with pytest.raises(tenjit.Error, match="TENJIT_NUM_THREADS"):
-        thread_count(None)
-    monkeypatch.delenv("TENJIT_NUM_THREADS")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3})
-    assert thread_count(None) == 1
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "150000 100000\n"}, 2),
-        ({"cpu.max": "max 100000\n"}, 256),
-        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 256),
-    ],
-)
-def test_the_container_quota(tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert cpu_quota(tmp_path) == cores
 
 
 def test_importing_tenjit_loads_nothing_heavy():

@@ -14,7 +14,8 @@ from tenjit.runtime.cuda import dlpack, driver
 from tenjit.runtime.cuda.convention import LEGACY_STREAM
 from tenjit.runtime.cuda.device_array import DeviceArray
 from tenjit.runtime.inputs import as_array, is_on_gpu
-from tenjit.runtime.memory import address, new_arrays
+from tenjit.runtime.memory import address
+from tenjit.runtime.outputs import OutputMemory
 
 
 class Buffer(NamedTuple):
@@ -82,7 +83,7 @@ class Placement:
     def new_output(self, info: TensorInfo, shape: tuple[int, ...], kept: bool = False) -> Buffer:
         dtype = info.dtype
         if not (self.stream or kept):
-            return Buffer.of(*new_arrays([info], [shape]))
+            return Buffer.of(OutputMemory(info).new(shape))
         if self._like is None or kept:
             return Buffer.of(DeviceArray(shape, dtype, self.gpu))
         torch = sys.modules["torch"]

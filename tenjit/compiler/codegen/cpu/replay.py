@@ -47,8 +47,7 @@ class _Replay:
             self.python("PyEval_RestoreThread", thread)
             result.value = b.select(status.eq(0), outputs, copy)
             self.python("Py_IncRef", result.value)
-        self.python("PyErr_Clear")  # Python's own attempt will say what is wrong.
-        with b.when(result.value.eq(0)):
+        with b.when(result.value.eq(0)), b.when(self.python("PyErr_Occurred").eq(0)):
             result.value = recipe[Recipe.NONE]
             self.python("Py_IncRef", result.value)
         self.result = result.value
@@ -87,6 +86,7 @@ class _Replay:
         self.provided(fits.value)
 
     def borrow_arena(self, frame: Pointer) -> None:
+        self.provided(self.python("PyList_Size", self.recipe[Recipe.ARENAS]) > 0)
         arena = self.hold(self.python("PyObject_CallObject", self.recipe[Recipe.TAKE_ARENA], 0))
         self.nest.callback(self.python, "PyList_Append", self.recipe[Recipe.ARENAS], arena)
         block = self.python("PyTuple_GetItem", arena, 0)
@@ -103,7 +103,7 @@ class _Replay:
                 last.value = self.python("PyTuple_GetItem", inputs, ~maker)
                 self.python("Py_IncRef", last.value)
             with b.when(maker >= 0):
-                last.value = self.python("PyObject_CallObject", recipe[Recipe.EMPTY], maker)
+                last.value = self.python("PyObject_CallObject", maker, 0)
             with b.when(last.value.ne(0)):
                 addresses[turn.index] = _field(last.value, ArrayField.DATA)
                 self.python("PyList_SetItem", outputs, turn.index, last.value)

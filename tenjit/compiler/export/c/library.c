@@ -247,10 +247,11 @@ static tenjit_status lend_buffers(Context *context, tenjit_tensor *output, bool 
     TRY(reserve(context, block, size));
     char *start = block->start;
     int64_t *shape = context->result_shapes;
-    memcpy(shape, context->frame + FRAME_REST, OUTPUT_AXES * sizeof *shape);
     for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank, output++) {
         const struct port *port = &PORTS[n];
         if (port->late != late) continue;
+        const int64_t *planned = context->frame + FRAME_REST + (shape - context->result_shapes);
+        memcpy(shape, planned, port->rank * sizeof *shape);
         *output = (tenjit_tensor){start, {TENJIT_CPU, 0}, port->rank, port->dtype, shape, NULL, 0};
         context->tensors[n].start = start;
         context->on_gpu[n] = false;

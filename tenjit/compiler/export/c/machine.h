@@ -1,10 +1,12 @@
 /* What the machine offers: CPU features and cores. All of it runs on the baseline CPU. */
 
+#include <limits.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -45,8 +47,16 @@ static bool is_present(const struct feature *feature) {
 }
 #endif
 
-/* Reads the up to two numbers that start a file, and returns how many there were. */
-static int read_numbers(const char *path, long long *first, long long *second) {
+#ifndef CGROUPS
+#define CGROUPS "/sys/fs/cgroup"
+#define MEMBERSHIP "/proc/self/cgroup"
+#endif
+
+/* Reads the up to two numbers that start a file of a control group, and returns how many. */
+static int read_numbers(const char *folder, const char *group, const char *name, long long *first,
+                        long long *second) {
+    char path[2 * PATH_MAX];
+    snprintf(path, sizeof path, CGROUPS "%s%s/%s", folder, group, name);
     FILE *file = fopen(path, "re");
     if (!file) return 0;
     int count = fscanf(file, "%lld %lld", first, second);
@@ -54,15 +64,38 @@ static int read_numbers(const char *path, long long *first, long long *second) {
     return count;
 }
 
+/* `cores`, or fewer if a quota of `group` or of one around it says so. `group` is used up. */
+static int64_t within_quota(char *group, int64_t cores) {
+    for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
+        *end = '\0';
+        long long quota, period, unused;
+        bool known = read_numbers("", group, "cpu.max", &quota, &period) == 2 ||
+                     (read_numbers("/cpu", group, "cpu.cfs_quota_us", &quota, &unused) == 1 &&
+                      read_numbers("/cpu", group, "cpu.cfs_period_us", &period, &unused) == 1);
+        /* Without a limit, the quota is "max" or -1. */
+        if (known && quota > 0 && period > 0 && (quota + period - 1) / period < cores)
+            cores = (quota + period - 1) / period;
+    }
+    return cores;
+}
+
 /* The cores that affinity and the container's quota allow, as in tenjit/runtime/threads.py. */
 static int64_t usable_cores(void) {
     cpu_set_t sets[8]; /* Room for as many cores as Linux can have. */
     int64_t cores = sched_getaffinity(0, sizeof sets, sets) ? 1 : CPU_COUNT_S(sizeof sets, sets);
-    long long quota, period, unused;
-    bool known = read_numbers("/sys/fs/cgroup/cpu.max", &quota, &period) == 2 ||
-                 (read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", &quota, &unused) == 1 &&
-                  read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", &period, &unused) == 1);
-    /* Without a limit, the quota is "max" or -1. */
-    int64_t allowed = known && quota > 0 && period > 0 ? (quota + period - 1) / period : cores;
-    return allowed < cores ? allowed : cores;
+    char line[PATH_MAX] = "";
+    cores = within_quota(line, cores);
+    FILE *file = fopen(MEMBERSHIP, "re");
+    if (!file) return cores;
+    while (fgets(line, sizeof line, file)) { /* NUMBER:CONTROLLERS:GROUP */
+        char *rest = line;
+        strsep(&rest, ":");
+        char *controllers = strsep(&rest, ":"), *group = strsep(&rest, "\n");
+        while (group && controllers) {
+            const char *name = strsep(&controllers, ",");
+            if (!*name || !strcmp(name, "cpu")) cores = within_quota(group, cores);
+        }
+    }
+    fclose(file);
+    return cores;
 }
