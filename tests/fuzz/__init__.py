@@ -1,0 +1,1 @@
+"""Differential fuzzing of random array programs. See docs/fuzzing.md."""

@@ -1,0 +1,119 @@
+"""Holds a case's graph against NumPy: as traced, after each pass, and as compiled code."""
+
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+import tenjit
+from tenjit.compiler.pipeline import PASS_NAMES, generate, run_passes
+from tenjit.compiler.reproducer import Settings
+from tenjit.compiler.specialization import Specializer
+from tenjit.compiler.target import host
+from tenjit.dialect.interpreter import interpret
+from tenjit.dialect.verifier import verify
+from tenjit.frontends.numpy import Captures
+from tenjit.runtime.compiled_model import link
+from tests.e2e.harness import GPU, GuardedModel, cpu
+from tests.fuzz import oracle
+from tests.fuzz.cases import LAYOUTS
+from tests.fuzz.extensions import IN_DIALECT
+
+
+class Failure(AssertionError):
+    """Its arguments are the stage that went wrong, and how."""
+
+    @property
+    def stage(self):
+        return self.args[0]
+
+    def __str__(self):
+        return ": ".join(self.args)
+
+
+@contextmanager
+def _stage(name):
+    try:
+        yield
+    except Failure as failure:
+        raise Failure(name, *failure.args) from None
+    except Exception as error:
+        raise Failure(f"{name}, {type(error).__name__}", str(error)) from error
+
+
+def check(case):
+    """Raises `Failure`, or gives counts of what was compared."""
+    with oracle.quietly():
+        calls = [_Call(case, number) for number in case.calls]
+        with _stage("tracing"):
+            try:
+                tracing = _trace(case)
+            except tenjit.UnsupportedError:
+                return Counter(refused=1)
+        graph = tracing.graph
+
+        def compare(run, calls=calls):
+            for call in calls:
+                call.compare(tracing.program, run)
+
+        target = {"host": host(), "cuda": GPU}.get(case.target) or cpu(case.target)
+        checked, counts = None, Counter()
+        for name in None, *PASS_NAMES:
+            with _stage(f"after {name or 'tracing'}"):
+                run_passes(graph, [name] if name else [], target)
+                if (text := graph.module.operation.get_asm(assume_verified=True)) != checked:
+                    verify(graph)
+                    # The interpreter has no arena, so a plan for it would show nothing.
+                    compare(partial(interpret, graph), calls * (name != "plan-memory"))
+                    counts.update([f"pass {name}"] if name else [])
+                    checked = text
+        with _stage("compiled"):
+            options = tenjit.Options(cuda_arch=GPU.arch if target is GPU else None)
+            settings = Settings(options, host() if target is GPU else target)
+            artifact = generate(graph, settings)
+            # Guards need copies of the inputs, which would leave no strides to the runtime.
+            if target is GPU or any(x.layout in list(LAYOUTS)[1:] for x in case.inputs):
+                compare(link(artifact, 2).execute)
+            if target is not GPU:
+                compare(GuardedModel(artifact, 2).execute)
+    counts.update(f"kernel {kernel.name.rpartition('_')[0]}" for kernel in artifact.kernels)
+    return sum((call.counts() for call in calls), counts)
+
+
+def _trace(case):
+    """As `tenjit.compile` would."""
+    arrays = case.arrays(0)
+    scope = IN_DIALECT | {name.upper(): array for name, array in arrays.items()}
+    exec(case.source, scope)
+    options = tenjit.Options(dynamic={x.name: x.symbols for x in case.arguments})
+    specializer = Specializer(scope["program"], options, snapshot=True)
+    arguments, leaves = specializer.parameters.split([arrays[x.name] for x in case.arguments], {})
+    return specializer.trace(arguments, leaves, Captures(scope["program"], []), set())[1]
+
+
+class _Call:
+    def __init__(self, case, number):
+        self.case, self.number = case, number
+        self.expected, self.arrays = oracle.expected(case, number), None
+
+    def compare(self, program, run):
+        if program.updates or self.arrays is None:
+            self.arrays = self.case.arrays(self.number)
+        given = [self.arrays[x.name] for x in self.case.arguments]
+        outputs = [np.array(output) for output in run(program.arrays(given))]
+        results = [*program.finish(outputs, given), *given]
+        for got, (name, want) in zip(results, self.expected, strict=True):
+            if complaint := oracle.complaint(got, want):
+                raise Failure(f"in call {self.number}, {name} {complaint}")
+
+    def counts(self):
+        """Of the results, those compared bit for bit, and those mostly left open."""
+        doubts = [want.doubt for _, want in self.expected[: len(self.case.outputs)]]
+        return Counter(
+            {
+                "results": len(doubts),
+                "results exact": sum(bool((doubt < 1e-320).all()) for doubt in doubts),
+                "results open": sum(bool(np.isinf(x).sum() > x.size / 2) for x in doubts),
+            }
+        )

@@ -1,0 +1,314 @@
+"""How far each element may be from NumPy's, by the rules of docs/numerics.md.
+
+A value's *doubt* is 0 where only NumPy's bits will do, `EITHER_ZERO` where a zero may have either
+sign, and infinite where the rules leave the element open. A rule takes a NumPy function and its
+operands with their doubts, and gives the result with its own. So a program that rounds nothing is
+compared exactly, and cancellation or a near tie loosens only the elements that it touches.
+"""
+
+import itertools
+from functools import reduce
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from tenjit.dialect.types import FLOATS, HALVES, widened
+
+EITHER_ZERO = np.finfo(np.float64).smallest_subnormal
+#: A math function of ours is within 4 ulp, and so is NumPy's.
+MATH_ULPS = 8
+
+
+class Approx(NamedTuple):
+    value: Any
+    doubt: Any
+
+    @staticmethod
+    def certain(value):
+        return Approx(value, np.zeros(np.shape(value)))
+
+    @property
+    def is_certain(self):
+        return not self.doubt.any()
+
+    def unknown_where(self, condition):
+        return Approx(self.value, np.where(condition, np.inf, self.doubt))
+
+
+class Undecided(ValueError):
+    """Something in doubt would decide an order, a shape or a branch."""
+
+
+def distance(x, y):
+    """In the units of a doubt."""
+    if y.dtype not in FLOATS:
+        return np.where(x == y, 0, np.inf)
+    x, y = _wide(x), _wide(y)
+    gap = np.where(x == y, (np.signbit(x) != np.signbit(y)) * EITHER_ZERO, np.abs(x - y))
+    return np.where(np.isnan(gap), np.where(np.isnan(x) & np.isnan(y), 0, np.inf), gap)
+
+
+def _wide(x):
+    return np.asarray(x, np.float64)
+
+
+def _values(operands):
+    return [x.value for x in operands]
+
+
+def _anywhere(conditions):
+    return reduce(np.logical_or, conditions)
+
+
+def _ends(x):
+    """The least and the greatest that `x` may be. NaN is the greatest float."""
+    if x.is_certain:
+        return [x.value]
+    dtype, unknown = x.value.dtype, np.isinf(x.doubt)
+    if dtype not in FLOATS:
+        limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return [np.where(unknown, dtype.type(limit), x.value) for limit in limits]
+    value = _wide(x.value)
+    ends = (value - x.doubt, -np.inf), (-(-value - x.doubt), np.nan)
+    nearby = ((np.where(x.doubt > 0, end, value), limit) for end, limit in ends)
+    return [np.where(unknown, limit, end).astype(dtype) for end, limit in nearby]
+
+
+def _widen(x, error):
+    """`x`, with `error` more doubt where it is finite, which may carry it to infinity."""
+    size = np.abs(_wide(x.value))
+    doubt = np.where(np.isfinite(size), x.doubt + error, x.doubt)
+    safe = (size + doubt < float(ml_dtypes.finfo(x.value.dtype).max)) | ~np.isfinite(size)
+    return Approx(x.value, doubt).unknown_where(~safe & (doubt != 0))
+
+
+def _ulp(x, dtype):
+    info = ml_dtypes.finfo(dtype)
+    return (np.abs(_wide(x.value)) + x.doubt) * float(info.eps) + float(info.smallest_subnormal)
+
+
+def _overflowed(x, operands):
+    return np.isinf(x.value) & ~_anywhere(~np.isfinite(_wide(y.value)) for y in operands)
+
+
+# What rounds nothing
+
+
+def sized(f, *operands):
+    """It reads only shapes."""
+    return Approx.certain(f(*_values(operands)))
+
+
+def viewed(f, *operands):
+    """The doubt is the same view of the operand's, so that an update reaches both."""
+    return Approx(f(*_values(operands)), f(*(x.doubt for x in operands)))
+
+
+def decided(f, *operands):
+    if not all(x.is_certain for x in operands):
+        raise Undecided
+    return sized(f, *operands)
+
+
+def monotone(f, *operands):
+    """Each element rises or falls with those that it is made from, so their ends bound it."""
+    value = f(*_values(operands))
+    if all(x.is_certain for x in operands):
+        return Approx.certain(value)
+    corners = itertools.product(*map(_ends, operands))
+    return Approx(value, reduce(np.maximum, (distance(f(*corner), value) for corner in corners)))
+
+
+def indexed(f, x, index, *rest):
+    if not index.is_certain:
+        raise Undecided
+    return monotone(f, x, index, *rest)
+
+
+def selected(f, x, mask):
+    """Its shape depends on the data."""
+    return indexed(f, x, mask)
+
+
+def ordered(f, *operands):
+    """A maximum, a minimum or a sort, which may pick either of 0.0 and -0.0."""
+    value, doubt = monotone(f, *operands)
+    if value.dtype in FLOATS and any((np.signbit(x) & (x == 0)).any() for x in _values(operands)):
+        doubt = np.maximum(doubt, (value == 0) * EITHER_ZERO)
+    return Approx(value, doubt)
+
+
+# Element-wise ops
+
+
+def exact(f, *operands):
+    """It has one right result: IEEE arithmetic, a comparison or an integer op."""
+    result = monotone(f, *operands)
+    if all(x.is_certain for x in operands):
+        return result
+    return result.unknown_where(_anywhere(np.isinf(x.doubt) for x in operands))
+
+
+def jumpy(f, *operands):
+    """Like `exact`, but the ends of an operand say nothing of what lies between."""
+    return sized(f, *operands).unknown_where(_anywhere(x.doubt > 0 for x in operands))
+
+
+def bitcast(f, x):
+    """A NaN's sign and payload are not kept."""
+    return jumpy(f, x).unknown_where(np.isnan(x.value))
+
+
+def cast(f, x):
+    result = exact(f, x)
+    dtype = result.value.dtype
+    if x.value.dtype not in FLOATS or dtype in FLOATS:
+        return result
+    size = _wide(x.value)
+    if dtype.kind == "b":
+        return result.unknown_where((x.doubt > 0) & (np.abs(size) <= x.doubt))
+    low, high = np.iinfo(dtype).min - 1.0, np.iinfo(dtype).max + 1.0
+    return result.unknown_where(~((size - x.doubt > low) & (size + x.doubt < high)))
+
+
+def contracted(f, *operands):
+    """Its rounding may be left out, as in an FMA, or moved to a constant."""
+    result = exact(f, *operands)
+    if result.value.dtype not in FLOATS:
+        return result
+    wide = [_wide(x.value) for x in operands]
+    # Products of float32s are exact in float64, and so are sums that absorb neither.
+    long = (x.astype(np.float32) != x for x in wide)
+    absorbed = ((x != 0) & (np.abs(x) < np.abs(_wide(result.value)) * 2.0**-28) for x in wide)
+    inexact = [f(*wide) != _wide(result.value), *long, *absorbed, *(x.doubt > 0 for x in operands)]
+    error = np.where(_anywhere(inexact), 2 * _ulp(result, result.value.dtype), 0)
+    return _widen(result, error).unknown_where(_overflowed(result, operands))
+
+
+def _near_pole(x):
+    return (x.doubt > 0) & ~(np.abs(_wide(x.value)) > 2 * x.doubt)
+
+
+def divided(f, *operands):
+    return exact(f, *operands).unknown_where(_near_pole(operands[-1]))
+
+
+def rescaled(f, *operands):
+    """A division that may become a product with the reciprocal."""
+    result = contracted(f, *operands)
+    return _widen(result, _ulp(result, result.value.dtype)).unknown_where(_near_pole(operands[-1]))
+
+
+def _approximated(result, ulps=MATH_ULPS):
+    dtype = result.value.dtype
+    if dtype not in FLOATS:
+        return result
+    return _widen(result, ulps * _ulp(result, widened(dtype)) + _ulp(result, dtype))
+
+
+def math(f, *operands):
+    """It is monotone, or has one minimum and rises alike on both sides."""
+    return _approximated(exact(f, *operands))
+
+
+def wavy(f, x):
+    return math(f, x).unknown_where(x.doubt > 0.5)
+
+
+def singular(f, *operands):
+    return _approximated(jumpy(f, *operands))
+
+
+# Sums and products
+
+
+def _accumulated(f, operands):
+    """Halves are accumulated in float32."""
+    values = _values(operands)
+    if (dtype := np.result_type(*values)) in HALVES:
+        return f(*(x.astype(np.float32) for x in values)).astype(dtype)
+    return f(*values)
+
+
+def summed(f, *operands, constants=0):
+    """`f` is linear in each operand and only adds, in any order. Some `constants` are folded in."""
+    result = Approx.certain(_accumulated(f, operands))
+    dtype = result.value.dtype
+    doubtful = not all(x.is_certain for x in operands)
+    if dtype not in FLOATS:
+        return result.unknown_where(doubtful)
+    sizes = [np.nan_to_num(np.abs(_wide(x.value)), nan=1, posinf=1) for x in operands]
+    mass = f(*sizes)
+    most = f(*(size + x.doubt for size, x in zip(sizes, operands))) if doubtful else mass
+    wide, narrow = ml_dtypes.finfo(widened(dtype)), ml_dtypes.finfo(dtype)
+    terms = np.maximum(f(*map(np.ones_like, sizes)), sizes[0].size // max(result.value.size, 1))
+    error = most - mass + most * ((terms + 1) * float(wide.eps) + constants * float(narrow.eps))
+    error = error + (terms + 1) * float(wide.smallest_subnormal) + _ulp(result, dtype)
+    if not doubtful and not constants and all((size * 4 % 1 == 0).all() for size in sizes):
+        # Whole numbers of quarters add up exactly, as long as the type holds every partial sum.
+        fits = mass * 4 ** len(operands) * float(wide.eps) < 1
+        if dtype in HALVES:
+            fits &= f(*(_wide(x.value) for x in operands)) == _wide(result.value)
+        error = np.where(fits, (mass == 0) * EITHER_ZERO, error)
+    unsure = ~np.isfinite(result.value) & (doubtful and len(operands) > 1)
+    return _widen(result, error).unknown_where(unsure | ~(most < float(narrow.max)))
+
+
+def folded(f, *operands):
+    """A mean, or a product with constants, into which scales and biases may be folded."""
+    return summed(f, *operands, constants=4)
+
+
+def scattered(f, x, index, updates):
+    if not index.is_certain:
+        raise Undecided
+    return summed(lambda x, updates: f(x, index.value, updates), x, updates)
+
+
+def by_patches(f, x, w):
+    """Winograd's method rounds by the largest values nearby, and spreads what is not finite."""
+    result = folded(f, x, w)
+    largest = np.max(np.abs(x.value) + x.doubt, initial=0)
+    everywhere = folded(f, Approx.certain(np.full_like(x.value, largest)), w).doubt
+    finite = np.isfinite(largest) and np.isfinite(w.value).all()
+    return _widen(result, everywhere).unknown_where(not finite)
+
+
+def multiplied(f, x):
+    """`f` multiplies elements in any order, so that a part may overflow where the whole does not."""
+    result = Approx.certain(_accumulated(f, [x]))
+    if (dtype := result.value.dtype) not in FLOATS:
+        return result.unknown_where(not x.is_certain)
+    size, info = np.abs(_wide(x.value)), ml_dtypes.finfo(widened(dtype))
+    most, terms = f(size + x.doubt), np.log2(f(np.full_like(size, 2)))
+    error = most - f(size) + most * terms * float(info.eps) + _ulp(result, dtype)
+    plain = np.where(np.isfinite(size) & (size != 0), size, 1)
+    largest, least = f(np.maximum(plain + x.doubt, 1)), f(np.minimum(plain, 1))
+    safe = (largest < float(ml_dtypes.finfo(dtype).max)) & (least > float(info.smallest_normal))
+    unsure = ~np.isfinite(result.value) & (not x.is_certain)
+    return _widen(result, error).unknown_where(~safe | unsure)
+
+
+# Attention
+
+
+def hidden(f, scores, bias):
+    """A key that a bias hides may be skipped, even if its score is not finite."""
+    skipped = (_wide(bias.value) <= -1e30) & ~np.isfinite(scores.value)
+    return contracted(f, scores, bias).unknown_where(skipped)
+
+
+def weighed(f, x):
+    """The exponential, which may flush subnormals, of a score less a maximum that moves."""
+    result = exact(f, x)
+    ulps = MATH_ULPS + 3 * np.minimum(np.abs(_wide(x.value)), 750)
+    least = ml_dtypes.finfo(widened(result.value.dtype)).smallest_normal
+    return _widen(_approximated(result, ulps), float(least))
+
+
+def attended(f, weights, values):
+    """Keys without weight may be skipped, and the sum is taken before it is normalised."""
+    limit = np.sqrt(ml_dtypes.finfo(widened(values.value.dtype)).max)
+    tame = (np.abs(_wide(values.value)) + values.doubt < limit).all()
+    return folded(f, weights, values).unknown_where(not tame)

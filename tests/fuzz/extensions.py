@@ -1,0 +1,84 @@
+"""What a case may call beyond NumPy: each function once in NumPy, and once in the dialect."""
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tenjit.dialect import control, ops, sorting
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS
+from tenjit.frontends.numpy.conversion import as_tensor
+from tenjit.frontends.numpy.values import Traced
+
+_COMMON = {"np": np, "inf": math.inf, "nan": math.nan, "bfloat16": BFLOAT16}
+
+
+def _windows(x, window, sliding, fill):
+    """`[batch, channels, *places, *window]`."""
+    strides, dilations, before, after = sliding
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(before, after)], constant_values=x.dtype.type(fill))
+    reach = [(size - 1) * step + 1 for size, step in zip(window, dilations)]
+    windows = sliding_window_view(padded, reach, tuple(range(2, x.ndim)))
+    return windows[:, :, *(slice(None, None, step) for step in (*strides, *dilations))]
+
+
+def _conv(x, w, sliding, groups):
+    axes = range(2, x.ndim)
+    summed = [1, *(axis + len(axes) for axis in axes)], [1, *axes]
+    pairs = zip(np.split(_windows(x, w.shape[2:], sliding, 0), groups, 1), np.split(w, groups))
+    return np.moveaxis(np.concatenate([np.tensordot(*pair, summed) for pair in pairs], -1), -1, 1)
+
+
+def _pool(x, kind, window, sliding):
+    axes = tuple(range(-len(window), 0))
+    if kind == "sum":
+        return _windows(x, window, sliding, 0).sum(axes, x.dtype)
+    lowest = -np.inf if x.dtype in FLOATS else np.iinfo(x.dtype).min
+    return _windows(x, window, sliding, lowest).max(axes)
+
+
+def _least(x, count):
+    if count > x.shape[-1]:
+        raise ValueError("too few elements")
+    return np.argsort(x, kind="stable")[..., :count]
+
+
+def _erf(x):
+    return np.vectorize(math.erf, otypes=[float])(np.asarray(x, float)).astype(x.dtype)
+
+
+IN_NUMPY = _COMMON | {"baked": np.array, "conv": _conv, "pool": _pool, "least": _least, "erf": _erf}
+
+
+def _repeated(count, body, carry, *others):
+    carry, *others = map(as_tensor, (carry, *others))
+
+    def turn(carry):
+        return as_tensor(body(*map(Traced.owning, (carry, *others))))
+
+    if as_tensor(count).dtype == BOOL:
+        return control.branch(as_tensor(count), lambda: [turn(carry)], lambda: [carry])[0]
+    (count,) = control.bind_sizes(as_tensor(count), "a negative count")
+    return control.loop(lambda _, last: control.Turn([turn(*last)]), [carry], count)[0][0]
+
+
+def _traced(function):
+    return lambda *arguments: Traced.owning(function(*arguments))
+
+
+IN_DIALECT = _COMMON | {
+    name: _traced(function)
+    for name, function in {
+        "baked": as_tensor,
+        "conv": lambda x, w, sliding, groups: fn.conv(
+            as_tensor(x), as_tensor(w), ops.Conv(*sliding, groups)
+        ),
+        "pool": lambda x, kind, window, sliding: fn.pool(
+            as_tensor(x), ops.Pool(kind, *sliding, window)
+        ),
+        "least": lambda x, count: sorting.top_k(as_tensor(x), count, -1, largest=False)[1],
+        "erf": lambda x: fn.erf(as_tensor(x)),
+        "repeated": _repeated,
+    }.items()
+}
