@@ -44,13 +44,22 @@ def _stage(name):
 
 def check(case):
     """Raises `Failure`, or gives counts of what was compared."""
+    try:
+        return _check(case)
+    except Failure as failure:
+        # The front end may refuse a function, or hold for only some sizes, as long as it says so.
+        error = failure.__cause__
+        untraced = failure.stage == "tracing, UnsupportedError"
+        if untraced or (isinstance(error, tenjit.InputError) and "was traced for" in str(error)):
+            return Counter(refused=1)
+        raise
+
+
+def _check(case):
     with oracle.quietly():
         calls = [_Call(case, number) for number in case.calls]
         with _stage("tracing"):
-            try:
-                tracing = _trace(case)
-            except tenjit.UnsupportedError:
-                return Counter(refused=1)
+            tracing = _trace(case)
         graph = tracing.graph
 
         def compare(run, calls=calls):
