@@ -7,6 +7,7 @@ import mpmath
 import numpy as np
 import pytest
 
+import tenjit
 from tenjit.compiler.codegen.elementwise import BODIES
 from tenjit.compiler.codegen.math import exp_nonpositive
 from tenjit.dialect import composites, ops
@@ -112,6 +113,40 @@ def test_error_is_within_4_ulp(op, dtype):
         worst = error.argmax()
         print(f"{op} {dtype} {target}: {error[worst]:.2f} ulp")
         assert error[worst] <= 4, (target, [argument[worst] for argument in given])
+
+
+#: What the NumPy front end builds from the functions above.
+DERIVED = [np.arctan, np.exp2, np.log2, np.log10, np.hypot, np.logaddexp, np.logaddexp2]
+
+
+@pytest.mark.parametrize("target", CPUS)
+@pytest.mark.parametrize("dtype", WIDER, ids=str)
+def test_derived_functions_are_within_4_ulp(dtype, target):
+    given = arguments(ops.Atan2(), dtype)
+    derived = tenjit.jit(lambda *xs: [f(*xs[: f.nin]) for f in DERIVED], target=target)
+    for function, got in zip(DERIVED, derived(*given)):
+        exact = function(*(x.astype(WIDER[dtype]) for x in given[: function.nin]))
+        nearest = exact.astype(dtype)
+        special = ~np.isfinite(nearest)
+        assert_same(got[special], nearest[special], function)
+        # These two cancel where the result is near 0, as NumPy's own do.
+        least = 1 if function in (np.logaddexp, np.logaddexp2) else 0
+        ulp = np.spacing(np.abs(nearest).clip(least, np.finfo(dtype).max / 1.5))
+        error = np.where(special, 0, np.abs(got - exact) / ulp)
+        print(f"{function.__name__} {dtype} {target}: {error.max():.2f} ulp")
+        assert error.max() <= 4, (function, [x[error.argmax()] for x in given])
+
+
+@pytest.mark.parametrize("target", CPUS)
+@pytest.mark.parametrize("dtype", WIDER, ids=str)
+def test_remainders_and_floors_are_exact(dtype, target):
+    x, y = (each[::3].copy() for each in arguments(ops.Atan2(), dtype))
+
+    def rounded(x, y):
+        return np.fmod(x, y), x % y, x // y, np.floor(x), np.ceil(x), np.rint(x), np.trunc(x)
+
+    for number, pair in enumerate(zip(tenjit.jit(rounded, target=target)(x, y), rounded(x, y))):
+        assert_same(*pair, number)
 
 
 @pytest.mark.parametrize("dtype", WIDER, ids=str)

@@ -25,10 +25,10 @@ emulate.install()  # Before the compiler is imported.
 from tests.fuzz.cases import Case  # noqa: E402
 from tests.fuzz.check import Failure, check  # noqa: E402
 from tests.fuzz.moves import TARGETS  # noqa: E402
-from tests.fuzz.search import Search, bundles  # noqa: E402
+from tests.fuzz.search import Batch, bundles  # noqa: E402
 
-#: Draws from one seed. To shrink a case, those before it are drawn again.
-BATCH = 300
+#: Cases are drawn so many at a time.
+BATCH = 250
 #: Seconds of CPU time after which a case is taken to hang.
 PATIENCE = 60
 
@@ -71,7 +71,7 @@ class Run:
         self.passed = set(self.ledger.read_text().split()) if self.ledger.exists() else set()
         self.counts, self.worker = Counter(), Worker()
 
-    def check(self, bundle, search):
+    def check(self, bundle, batch):
         whole, failures = Case.joined(bundle), self.counts["failed"]
         try:
             counts = self.worker.check(whole)
@@ -86,13 +86,13 @@ class Run:
                 file.writelines(f"{case.digest}\n" for case in bundle)
         elif len(bundle) > 1:
             for case in bundle:
-                self.check([case], search)
+                self.check([case], batch)
             if not counts and failures == self.counts["failed"]:
                 self.save(whole, failure)
         elif counts:
             self.counts += counts
         else:
-            self.save(*search.shrink(whole, failure, self.worker.check, self.shrinks))
+            self.save(*batch.shrink(whole, failure, self.worker.check, self.shrinks))
 
     def save(self, case, failure):
         self.counts["failed"] += 1
@@ -144,10 +144,12 @@ def main(
         return failed or run.counts["passed"] >= graphs or time.monotonic() > end
 
     for number in itertools.takewhile(lambda _: not is_over(), itertools.count()):
-        search = Search(f"{seed}.{number}", BATCH, tuple(target or TARGETS))
-        for bundle in bundles(case for case in search.cases() if case.digest not in run.passed):
+        batch = Batch(
+            f"{seed}.{number}", min(BATCH, graphs - run.counts["passed"]), tuple(target or TARGETS)
+        )
+        for bundle in bundles(case for case in batch.cases if case.digest not in run.passed):
             if not is_over():
-                run.check(bundle, search)
+                run.check(bundle, batch)
         run.worker.close()  # The emulator never unloads a module.
         print(run, flush=True)
     print(", ".join(f"{name} {count}" for name, count in sorted(run.counts.items())))

@@ -1,6 +1,7 @@
 """What a case may call beyond NumPy: each function once in NumPy, and once in the dialect."""
 
 import math
+import operator
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -48,7 +49,18 @@ def _erf(x):
     return np.vectorize(math.erf, otypes=[float])(np.asarray(x, float)).astype(x.dtype)
 
 
-IN_NUMPY = _COMMON | {"baked": np.array, "conv": _conv, "pool": _pool, "least": _least, "erf": _erf}
+def _unwidened(name, x, y):
+    return getattr(operator, name)(x, y if np.ndim(y) else x.dtype.type(y))
+
+
+IN_NUMPY = _COMMON | {
+    "unwidened": _unwidened,
+    "baked": np.array,
+    "conv": _conv,
+    "pool": _pool,
+    "least": _least,
+    "erf": _erf,
+}
 
 
 def _repeated(count, body, carry, *others):
@@ -79,6 +91,9 @@ IN_DIALECT = _COMMON | {
         ),
         "least": lambda x, count: sorting.top_k(as_tensor(x), count, -1, largest=False)[1],
         "erf": lambda x: fn.erf(as_tensor(x)),
+        "unwidened": lambda name, x, y: getattr(operator, name)(
+            as_tensor(x), as_tensor(y, x.dtype)
+        ),
         "repeated": _repeated,
     }.items()
 }

@@ -35,7 +35,7 @@ def cases(draw, targets=TARGETS):
 
     with oracle.quietly():
         d.input(d.shape(d.pick([1, 2, 2, 2, 3, 3, 4, 0])), d.pick(TYPES))
-        draw(st.lists(moves(), min_size=3, max_size=6))
+        draw(st.lists(moves(), min_size=2, max_size=6))
         d.draw = draw
         return d.finish()
 
@@ -99,6 +99,17 @@ def binary(d):
     if "power" in text and whole:
         raise Misfit  # NumPy refuses a negative power, even one that is in doubt.
     _arithmetic(d, text, rule, x, y)
+
+
+@move(2)
+def in_halves(d):
+    """NumPy's ufuncs are traced in float32. The dialect's own ops round by themselves."""
+    x = d.cast(d.value(), d.pick(HALVES))
+    for _ in range(d.pick([1, 2, 3])):
+        y = d.pick([2, 0.5, -1, 3]) if d.one_in(3) else d.beside(x)
+        name, rule = d.pick([("add", "exact"), ("sub", "exact"), ("mul", "contracted")])
+        loose = not isinstance(y, Value) or x.is_constant or y.is_constant
+        x = d.step(f"unwidened({name!r}, a, b)", "contracted" if loose else rule, x, y)
 
 
 @move(6)
@@ -249,7 +260,7 @@ def scan(d):
     d.step(f"np.{name}(a, {_axis(d, x)})", rule, x)
 
 
-@move(2)
+@move(3)
 def order(d):
     x = d.array()
     axis = _axis(d, x)
@@ -393,7 +404,7 @@ def _sliding(d, x):
     return window, tuple(tuple(d.pick(each) for _ in window) for each in choices)
 
 
-@move(2)
+@move(3)
 def conv(d):
     x = _image(d)
     if x.dtype not in FLOATS:
@@ -414,7 +425,7 @@ def conv(d):
         _affine(d, y, tuple(map(d.fixed, (filters, *[1] * len(window)))))
 
 
-@move(1)
+@move(2)
 def pool(d):
     x = _image(d)
     (window, sliding), (kind, rule) = (
@@ -471,7 +482,7 @@ def gelu(d):
     times(times(x, 0.5), d.step("a + b", "contracted", gate, 1))
 
 
-@move(1)
+@move(2)
 def attention(d):
     if d.one_in(2):
         q = d.real(2)

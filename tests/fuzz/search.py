@@ -3,7 +3,6 @@
 import random
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
 
 import hypothesis
 from hypothesis import Phase
@@ -12,8 +11,9 @@ from hypothesis.errors import NoSuchExample
 from tests.fuzz.check import Failure
 from tests.fuzz.moves import TARGETS, cases
 
-#: So many cases are compiled as one, which shares out the cost of the host program. It also shows
-#: a kernel that is shared where it should not be, since Hypothesis draws cases that are much alike.
+#: From one seed. After so many, Hypothesis spends most draws on variants of earlier ones.
+DRAWS = 10
+#: So many cases are compiled as one, which shares out the cost of the host program.
 BUNDLE = 6
 
 
@@ -21,24 +21,25 @@ class _Stop(BaseException):
     """Hypothesis would take an `Exception` for a result."""
 
 
-@dataclass(frozen=True)
-class Search:
-    seed: int | str
-    draws: int
-    targets: tuple[str, ...] = TARGETS
+class Batch:
+    """`count` cases with distinct graphs."""
 
-    def _find(self, condition):
+    def __init__(self, seed, count, targets=TARGETS):
+        self._strategy, self._seeds, found = cases(targets), {}, {}
+        seeds = random.Random(seed)
+        while len(found) < count:
+            self._find((drawn := []).append, seed := seeds.getrandbits(64))
+            self._seeds |= dict.fromkeys(drawn, seed)
+            found |= {case.digest: case for case in drawn if case.steps}
+        self.cases = list(found.values())[:count]
+
+    def _find(self, condition, seed):
         phases = Phase.generate, Phase.shrink
-        settings = hypothesis.settings(max_examples=self.draws, database=None, phases=phases)
+        settings = hypothesis.settings(max_examples=DRAWS, database=None, phases=phases)
         with suppress(NoSuchExample, _Stop):
-            rng = random.Random(self.seed)
-            hypothesis.find(cases(self.targets), condition, settings=settings, random=rng)
-
-    def cases(self):
-        """With distinct graphs."""
-        drawn = []
-        self._find(drawn.append)
-        return list({case.digest: case for case in drawn if case.steps}.values())
+            hypothesis.find(
+                self._strategy, condition, settings=settings, random=random.Random(seed)
+            )
 
     def shrink(self, case, failure, check, attempts):
         """The smallest case that `check` fails at the same stage, with its failure."""
@@ -56,7 +57,7 @@ class Search:
             return other in failures
 
         if attempts:
-            self._find(fails)
+            self._find(fails, self._seeds[case])
         return min(failures.items(), key=lambda pair: len(repr(pair[0])))
 
 
