@@ -276,7 +276,7 @@ def by_patches(f, x, w):
 
 
 def multiplied(f, x):
-    """`f` multiplies elements in any order, so that a part may overflow where the whole does not."""
+    """`f` multiplies elements in any order, so a part may overflow where the whole does not."""
     result = Approx.certain(_accumulated(f, [x]))
     if (dtype := result.value.dtype) not in FLOATS:
         return result.unknown_where(not x.is_certain)

@@ -35,7 +35,9 @@ class Batch:
 
     def _find(self, condition, seed):
         phases = Phase.generate, Phase.shrink
-        settings = hypothesis.settings(max_examples=DRAWS, database=None, phases=phases)
+        settings = hypothesis.settings(
+            max_examples=DRAWS, database=None, deadline=None, phases=phases
+        )
         with suppress(NoSuchExample, _Stop):
             hypothesis.find(
                 self._strategy, condition, settings=settings, random=random.Random(seed)
