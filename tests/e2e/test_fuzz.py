@@ -8,7 +8,7 @@ from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import ops
 from tenjit.passes import fold_into_weights, limit_attention, simplify
 from tests.e2e.harness import CPUS
-from tests.fuzz.cases import Case, Input, Step
+from tests.fuzz.cases import Case
 from tests.fuzz.check import Failure, check
 from tests.fuzz.search import Batch, bundles
 
@@ -40,13 +40,6 @@ def _passes(case):
         raise
 
 
-def program(inputs, *steps):
-    """Each step is `(text, rule, *operands)`, and the last is the result."""
-    given = (Input(f"x{n}", (shape,), *rest) for n, (shape, *rest) in enumerate(inputs))
-    steps = [Step(f"v{n}", text, tuple(xs), rule) for n, (text, rule, *xs) in enumerate(steps)]
-    return Case(tuple(given), tuple(steps), (steps[-1].name,))
-
-
 def body(op, function):
     return lambda patch: patch.setitem(elementwise.BODIES, op, function)
 
@@ -64,22 +57,22 @@ def replaced(owner, name, change):
 PLANTED = {
     "exp is off by 20 ulp": (
         body(ops.Exp, lambda x: elementwise.math.exp(x) * (1 + 20 * 2.0**-23)),
-        program([((99,), "float32", "spread")], ("np.exp(a)", "math", "x0")),
+        Case.of([((99,), "float32", "spread")], ("np.exp(a)", "math", "x0")),
         "compiled",
     ),
     "a division rounds twice": (
         body(ops.Div, lambda x, y: x * (1 / y)),
-        program([((99,), "float32", "spread")] * 2, ("a / b", "divided", "x0", "x1")),
+        Case.of([((99,), "float32", "spread")] * 2, ("a / b", "divided", "x0", "x1")),
         "compiled",
     ),
     "max drops a NaN": (
         body(ops.Max, builder.larger),
-        program([((99,), "float32", "special")] * 2, ("np.maximum(a, b)", "ordered", "x0", "x1")),
+        Case.of([((99,), "float32", "special")] * 2, ("np.maximum(a, b)", "ordered", "x0", "x1")),
         "compiled",
     ),
     "halves are not rounded between ops": (
         replaced(storage, "rounded", lambda _, value, *rest: value.astype(np.dtype("float32"))),
-        program(
+        Case.of(
             [((99,), "float16", "spread")] * 2,
             ("a + b", "exact", "x0", "x1"),
             ("a - b", "exact", "v0", "x1"),
@@ -88,17 +81,17 @@ PLANTED = {
     ),
     "a long sum loses its last term": (
         replaced(Span, "whole", lambda whole, extent: whole(extent - (extent == 20001))),
-        program([((20001, 3), "float32")], ("np.cumsum(a, 0)", "summed", "x0")),
+        Case.of([((20001, 3), "float32")], ("np.cumsum(a, 0)", "summed", "x0")),
         "compiled",
     ),
     "adding 0.0 is dropped": (
         replaced(simplify, "is_negative_zero", lambda _, value: value == 0),
-        program([((400,), "float32", "special")], ("a + b", "contracted", "x0", 0.0)),
+        Case.of([((400,), "float32", "special")], ("a + b", "contracted", "x0", 0.0)),
         "after simplify",
     ),
     "a folded scale is a little off": (
         replaced(fold_into_weights, "_scaled_weights", lambda fold, w, s: fold(w, s * 1.0001)),
-        program(
+        Case.of(
             [((9, 17), "float32", "spread"), ((17, 5), "float32", "spread", "constant")],
             ("a @ b", "folded", "x0", "x1"),
             ("a * b", "contracted", "v0", 0.1),
@@ -107,7 +100,7 @@ PLANTED = {
     ),
     "attention skips a key that counts": (
         replaced(limit_attention.fn, "positions", lambda positions, *given: positions(*given) - 1),
-        program(
+        Case.of(
             [((40, 8), "float32", "spread")] * 3 + [((40, 40), "bool")],
             ("a @ b.mT", "folded", "x0", "x1"),
             ("np.where(a, b, c)", "monotone", "x3", "v0", -np.inf),
@@ -132,13 +125,14 @@ def test_the_tolerance_leaves_no_room_for_a_planted_bug(bug, monkeypatch):
         check(case)
 
 
-def test_a_planted_bug_is_found_and_shrunk(monkeypatch):
-    body(ops.Less, lambda x, y: x <= y)(monkeypatch)
-    batch = Batch("planted", 40, ("host",))
-    with pytest.raises(Failure) as caught:
-        for case in filter(lambda case: " < " in case.source, batch.cases):
-            check(case)
-    smallest, _ = batch.shrink(case, caught.value, check, attempts=25)
-    assert len(repr(smallest)) < len(repr(case))
-    with pytest.raises(Failure):
-        check(Case.read(str(smallest)))
+def test_a_failure_is_shrunk_and_can_be_read_back():
+    def no_sums(case):
+        if "np.sum" in case.source:
+            raise Failure("planted", "it sums")
+
+    batch = Batch("planted", 100, ("host",))
+    largest = max((x for x in batch.cases if "np.sum" in x.source), key=lambda x: len(x.steps))
+    smallest, _ = batch.shrink(largest, Failure("planted"), no_sums, attempts=200)
+    assert "np.sum" in smallest.source
+    assert len(smallest.steps) < len(largest.steps)
+    assert Case.read(str(largest)) == largest

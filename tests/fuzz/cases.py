@@ -142,6 +142,14 @@ class Case(_Terse):
     target: str = "host"
 
     @staticmethod
+    def of(inputs, *steps, target="host"):
+        """In short: inputs `(shape, dtype, ...)` and steps `(text, rule, *operands)`, which are
+        named `x0`, `x1`, ... and `v0`, `v1`, .... The last step is the result."""
+        given = (Input(f"x{n}", (shape,), *rest) for n, (shape, *rest) in enumerate(inputs))
+        made = [Step(f"v{n}", text, tuple(xs), rule) for n, (text, rule, *xs) in enumerate(steps)]
+        return Case(tuple(given), tuple(made), (made[-1].name,), target)
+
+    @staticmethod
     def joined(cases):
         """One that does the work of all. They have one target, and as many calls."""
         if len(cases) == 1:

@@ -266,13 +266,21 @@ def scattered(f, x, index, updates):
     return summed(lambda x, updates: f(x, index.value, updates), x, updates)
 
 
+def convolved(f, x, w, rule=summed):
+    """Padding may be skipped, or multiplied by a weight that is not finite."""
+    return rule(f, x, w).unknown_where(not np.isfinite(w.value).all())
+
+
+def filtered(f, x, w):
+    return convolved(f, x, w, folded)
+
+
 def by_patches(f, x, w):
     """Winograd's method rounds by the largest values nearby, and spreads what is not finite."""
-    result = folded(f, x, w)
+    result = filtered(f, x, w)
     largest = np.max(np.abs(x.value) + x.doubt, initial=0)
     everywhere = folded(f, Approx.certain(np.full_like(x.value, largest)), w).doubt
-    finite = np.isfinite(largest) and np.isfinite(w.value).all()
-    return _widen(result, everywhere).unknown_where(not finite)
+    return _widen(result, everywhere).unknown_where(not np.isfinite(largest))
 
 
 def multiplied(f, x):

@@ -419,7 +419,7 @@ def conv(d):
     shape = tuple(map(d.fixed, (filters, channels // groups, *window)))
     w = d.input(shape, x.dtype, constant=not d.one_in(4))
     winograd = x.dtype == FLOAT32 and groups == 1 and max(window) >= 3 and d.target != "cuda"
-    rule = "summed" if not w.is_constant else "by_patches" if winograd else "folded"
+    rule = "convolved" if not w.is_constant else "by_patches" if winograd else "filtered"
     y = d.step(f"conv(a, b, {sliding}, {groups})", rule, x, w)
     if y.dtype in FLOATS:
         _affine(d, y, tuple(map(d.fixed, (filters, *[1] * len(window)))))
