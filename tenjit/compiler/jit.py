@@ -199,7 +199,7 @@ class Jitted(Inlined):
 
         def captured(objects: Sequence[Any]) -> list[Any]:
             now, state = self._scope(objects)
-            if now.key != key and variant not in state.variants:
+            if variant not in state.variants and now.key != key:
                 raise InputError("what the function captures has changed: compile it again")
             return now.arrays
 
