@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tenjit.compiler.codegen.builder.state import create, current
-from tenjit.compiler.codegen.builder.values import Value, number, variable
+from tenjit.compiler.codegen.builder.values import Value, number, select, variable
 from tenjit.dialect.dims import Dim
 
 
@@ -83,10 +83,12 @@ def both_ways(flag: Dim) -> Iterator[bool]:
 
 def share_out(index: Dim, counts: Sequence[Dim]) -> Iterator[Dim]:
     """Ranges of these lengths lie in a row. Opens a branch for each, with `index` within it."""
+    rest = number(index)
     for count in counts:
-        with when((number(index) >= 0) & (number(index) < count)):
-            yield variable(number(index), count)
-        index -= count
+        with when(inside := rest < count):
+            yield variable(rest, count)
+        # A plain difference would have LLVM study the whole chain again for each loop.
+        rest = select(inside, 1 << 62, rest - count)
 
 
 def choose(

@@ -279,6 +279,11 @@ def from_lanes(scalars: Sequence[Value]) -> Value:
     return Value(ssa, dtype, lanes)
 
 
+#: A sum of more sizes is added in halves, behind a select that changes none that fits. LLVM would
+#: try each way to group the terms for the loops inside, which takes minutes for hundreds.
+_LONG_SUM = 8
+
+
 def bind(variable: Variable, value: Value) -> None:
     """Give a variable its int64 value, which may differ from lane to lane."""
     current.get().bindings[variable] = value, depth()
@@ -339,6 +344,10 @@ def number(dim: Dim | Value) -> Value:
 
 
 def _polynomial(dim: Expr, level: int) -> Value:
+    if len(dim.terms) > _LONG_SUM and not any(isinstance(v, Index) for v in dim.variables):
+        half = dims.total(dims.product(m) * k for m, k in dim.ordered[: len(dim.terms) // 2])
+        whole = number(half) + number(dim - half)
+        return select(whole.eq(-(1 << 63)), 0, whole)
     atom = next(atom for atom in dim.atoms if depth_of(atom) == level)
     factor, rest = dims.divide(dim, atom)
     term = number(atom) if factor == 1 else number(atom) * factor
