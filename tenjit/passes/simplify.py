@@ -160,14 +160,19 @@ def _at_small_shape(tensor: Tensor) -> Tensor | None:
 
 
 def _part_of_concat(view: Tensor) -> Tensor | None:
-    concat = behind_views(view)
+    part = concat = behind_views(view)
     if not isinstance(concat.op, ops.Concat):
         return None
-    read = Read.of(view)
-    (first, second), axis, position = concat.operands, concat.op.axis, list(read.position)
-    position[axis] -= first.shape[axis]
-    if dims.is_nonnegative(position[axis]):
-        return second.view(view.shape, position)
-    if dims.is_nonnegative(-1 - position[axis]):
-        return first.view(view.shape, read.position)
-    return None
+    position = Read.of(view).position
+    while isinstance(part.op, ops.Concat):
+        (first, second), axis = part.operands, part.op.axis
+        beyond = position[axis] - first.shape[axis]
+        if dims.is_nonnegative(beyond):
+            part, position = second, (*position[:axis], beyond, *position[axis + 1 :])
+        elif dims.is_nonnegative(-1 - beyond):
+            part = first
+        elif part == concat or not concat.has_one_user:
+            return None  # An inner concatenation would be stored, and the whole as well.
+        else:
+            break
+    return part.view(view.shape, position)

@@ -275,6 +275,34 @@ func.func @part_of_concat(%arg0: tensor<4xf32>, %arg1: tensor<4xf32>) -> tensor<
 
 // -----
 
+// An inner concatenation is read only if the outer one then goes.
+// CHECK-LABEL: @inner_concat(
+// CHECK-NEXT: %[[INNER:.*]] = "tj.concat"(%arg0, %arg1)
+// CHECK-NEXT: "tj.view"(%[[INNER]]) {index = ["i0 + 3"]}
+func.func @inner_concat(%arg0: tensor<4xf32>, %arg1: tensor<4xf32>) -> tensor<2xf32> {
+  %0 = "tj.concat"(%arg0, %arg1) {axis = 0 : i64} : (tensor<4xf32>, tensor<4xf32>) -> tensor<8xf32>
+  %1 = "tj.concat"(%arg1, %0) {axis = 0 : i64} : (tensor<4xf32>, tensor<8xf32>) -> tensor<12xf32>
+  %2 = "tj.view"(%1) {index = ["i0 + 7"]} : (tensor<12xf32>) -> tensor<2xf32>
+  return %2 : tensor<2xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @inner_concat_of_a_stored_one(
+// CHECK: %[[OUTER:.*]] = "tj.concat"(%arg1,
+// CHECK-NEXT: "tj.view"(%[[OUTER]]) {index = ["i0 + 7"]}
+// CHECK-NEXT: "tj.view"(%arg1) {index = ["i0 + 1"]}
+func.func @inner_concat_of_a_stored_one(%arg0: tensor<4xf32>, %arg1: tensor<4xf32>)
+    -> (tensor<12xf32>, tensor<2xf32>, tensor<2xf32>) {
+  %0 = "tj.concat"(%arg0, %arg1) {axis = 0 : i64} : (tensor<4xf32>, tensor<4xf32>) -> tensor<8xf32>
+  %1 = "tj.concat"(%arg1, %0) {axis = 0 : i64} : (tensor<4xf32>, tensor<8xf32>) -> tensor<12xf32>
+  %2 = "tj.view"(%1) {index = ["i0 + 7"]} : (tensor<12xf32>) -> tensor<2xf32>
+  %3 = "tj.view"(%1) {index = ["i0 + 9"]} : (tensor<12xf32>) -> tensor<2xf32>
+  return %1, %2, %3 : tensor<12xf32>, tensor<2xf32>, tensor<2xf32>
+}
+
+// -----
+
 // CHECK-LABEL: @across_concat(
 // CHECK-NEXT: tj.concat
 func.func @across_concat(%arg0: tensor<4xf32>, %arg1: tensor<4xf32>) -> tensor<2xf32> {
