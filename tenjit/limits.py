@@ -10,6 +10,8 @@ NESTING = 24
 NESTED_LOOPS = 8
 #: Some of NumPy, which folds our constants, has no more.
 RANK = 32
+#: Of a tensor that an op takes as a list of numbers, such as the sizes of a Split.
+LIST_LENGTH = 1 << 14
 #: How many elements the folding of constants may add to a model.
 FOLDED_ELEMENTS = 1 << 27
 

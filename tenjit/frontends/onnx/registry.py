@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from tenjit import limits
 from tenjit.dialect import Graph, Tensor, control, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Variable
@@ -47,6 +48,7 @@ class Node:
 
     def sizes(self, tensor: Tensor, role: str) -> list[Any]:
         """The elements of `tensor`, which may depend on the inputs' sizes but not on their data."""
+        _check_length(tensor, role)
         value = known_value(tensor, self.memo)
         if value is None:
             ask_for_inputs([tensor], self.bound, f"{role} must be known to compile")
@@ -66,6 +68,7 @@ class Node:
 
     def entries(self, tensor: Tensor, role: str) -> list[Entry]:
         """The elements of an integer tensor, each as a size if it is known."""
+        _check_length(tensor, role)
         if (known := known_value(tensor, self.memo)) is not None:
             return known.ravel().tolist()
         if not isinstance(count := tensor.size, int):
@@ -93,6 +96,12 @@ class Node:
     def bind(self, tensor: Tensor, role: str) -> list[Dim]:
         """The elements of `tensor` as sizes, wherever they come from."""
         return self.settle(self.entries(tensor, role), f"{role} cannot be negative")
+
+
+def _check_length(tensor: Tensor, role: str) -> None:
+    if isinstance(tensor.size, int) and tensor.size > limits.LIST_LENGTH:
+        limit = f"the limit is {limits.LIST_LENGTH:,}"
+        raise UnsupportedError(f"{role} has {tensor.size:,} elements, and {limit}")
 
 
 @dataclass(frozen=True)
