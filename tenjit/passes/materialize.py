@@ -15,6 +15,7 @@ from tenjit.passes.rewriting import rewrite
 
 #: With fewer channels, one place in a window is too short a run for the matrix kernel.
 NARROW_CHANNELS = 16
+FEW_COLUMNS, LONG_COLUMN = (2, 3, 4), 128
 
 
 def materialize(graph: Graph, for_gpu: bool = False) -> None:
@@ -71,12 +72,21 @@ def _widen_halves(tensor: Tensor) -> Tensor | None:
 
 
 def _matrix_vector_as_reduction(tensor: Tensor) -> Tensor | None:
-    """With one row or column nothing is reused, so packing at run time would only cost."""
+    """With one row or column nothing is reused, so packing at run time would only cost. A few
+    long columns would leave most lanes of a tile empty."""
     if not isinstance(tensor.op, ops.Matmul):
         return None
     (a, b), wide = tensor.operands, widened(tensor.dtype)
     one_row = dims.product(a.shape[:-1] if b.rank == 2 else a.shape[-2:-1]) == 1
-    if b.shape[-1] != 1 and not (one_row and b.constant is None):
+    if (
+        b.shape[-1] in FEW_COLUMNS
+        and b.dtype in FLOATS
+        and dims.estimate(b.shape[-2]) >= LONG_COLUMN
+    ):
+        if not _has_contiguous_rows(columns := b.move_axis(-1, -2)) and _has_contiguous_rows(a):
+            known = columns.constant
+            b = (_copy(columns) if known is None else b.graph.constant(known)).move_axis(-1, -2)
+    elif b.shape[-1] != 1 and not (one_row and b.constant is None):
         return None
     a, b = (compactly(ops.Cast(wide), x) if x.dtype != wide else x for x in (a, b))
     return fn.reduce(a.unsqueeze(-1) * b.unsqueeze(-3), "sum", [-2]).astype(tensor.dtype)

@@ -7,6 +7,7 @@ Statistics for each channel suit either layout, and leave the choice to `choose-
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import LayerNorm
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
 from tenjit.passes.rewriting import rewrite
 
@@ -60,7 +61,7 @@ def _image(norm: Tensor) -> Tensor | None:
     return None
 
 
-def _normalized(image: Tensor, groups: int, epsilon: float) -> Tensor:
+def _normalized(image: Tensor, groups: Dim, epsilon: float) -> Tensor:
     def over_group(values: Tensor) -> Tensor:
         grouped = values.reshape((image.shape[0], groups, image.shape[1] // groups))
         return fn.mean(grouped, [2], True).broadcast_to(grouped.shape).reshape(values.shape)

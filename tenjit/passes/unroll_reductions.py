@@ -1,5 +1,6 @@
 """Spells a reduction of a few elements, such as a point's x, y and z, as element-wise ops.
 
+So it does a product by a tiny matrix, and the stacking of a few elements along the last axis.
 They fuse with whatever is around them, and leave the long axes to the vectors.
 """
 
@@ -7,6 +8,8 @@ import itertools
 from functools import partial, reduce
 
 from tenjit.dialect import Graph, Tensor, dims, elementwise, indexing, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
 from tenjit.passes.rewriting import rewrite
 
@@ -16,15 +19,49 @@ MIN_RESULTS = 256
 
 
 def unroll_reductions(graph: Graph) -> None:
+    rewrite(graph, _tiny_product, on=ops.Matmul)
     rewrite(graph, _unroll, on=ops.Reduce)
+    rewrite(graph, _stack, on=ops.Concat)
+
+
+def _is_few(count: Dim) -> bool:
+    return count in range(1, MAX_TERMS + 1)
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return dims.estimate(tensor.size, MIN_RESULTS) >= MIN_RESULTS
+
+
+def _tiny_product(tensor: Tensor) -> Tensor | None:
+    a, b = tensor.operands
+    fits = a.dtype == b.dtype == tensor.dtype == widened(a.dtype) and all(
+        map(_is_few, b.shape[-2:])
+    )
+    if not fits or not _is_large(tensor):
+        return None
+    return fn.reduce(a.unsqueeze(-1) * b.unsqueeze(-3), "sum", [-2])
+
+
+def _stack(tensor: Tensor) -> Tensor | None:
+    assert isinstance(tensor.op, ops.Concat)
+    first, second = tensor.operands
+    if tensor.op.axis != tensor.rank - 1 or not _is_few(tensor.shape[-1]) or not _is_large(tensor):
+        return None
+    if not _is_few(border := first.shape[-1]) or not _is_few(second.shape[-1]):
+        return None
+    *outer, last = indexing.identity(tensor.shape)
+    return fn.where(
+        fn.iota(tensor.graph, tensor.shape[-1]) < border,
+        first.view(tensor.shape, [*outer, dims.minimum(last, border - 1)]),
+        second.view(tensor.shape, [*outer, dims.maximum(last - border, 0)]),
+    )
 
 
 def _unroll(tensor: Tensor) -> Tensor | None:
     op, (x,) = tensor.op, tensor.operands
     assert isinstance(op, ops.Reduce)
     lengths = [x.shape[axis] for axis in op.axes]
-    few = dims.product(lengths) in range(1, MAX_TERMS + 1)
-    if not few or dims.estimate(tensor.size, MIN_RESULTS) < MIN_RESULTS:
+    if not _is_few(dims.product(lengths)) or not _is_large(tensor):
         return None
 
     def term(places: tuple[int, ...]) -> Tensor:

@@ -5,6 +5,7 @@ import pytest
 
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Softmax
+from tenjit.frontends.shared import padding
 from tests.e2e.harness import assert_close, compile_graph, random, trace
 from tests.e2e.test_kernels import F32, each_cpu, schedules, wide
 
@@ -88,3 +89,33 @@ def test_equal_rows_give_equal_bits_wherever_they_stand():
         for got in compile_graph(trace(products, (x.shape, F32), (v.shape, F32)))(x, v):
             assert len(set(got)) == 1
             assert_close(got, wide(x) @ v)
+
+
+@pytest.mark.parametrize("mode", ["edge", "wrap", "reflect", "symmetric"])
+@pytest.mark.parametrize("shape", [(5, 70), ("m", "n")], ids=str)
+def test_a_stencil_reads_its_borders_in_place(mode, shape):
+    def stencil(x):
+        wide = padding.pad(x, [0, 1], [1, 3], [0, 2], mode)
+        return wide.slice(0, 1, None).slice(1, 5, None) - wide.slice(0, None, -1).slice(1, None, -5)
+
+    model = compile_graph(trace(stencil, (shape, F32)))
+    assert schedules(model) == ["loop"]
+    for size in [shape] if shape[0] == 5 else [(1, 1), (2, 2), (3, 16), (4, 67)]:
+        padded = np.pad(x := random(*size), [(1, 0), (3, 2)], mode)
+        assert_close(model(x), padded[1:, 5:] - padded[:-1, :-5], 0)
+
+
+def test_stacks_and_products_with_few_columns():
+    def points(p, turn, a, b):
+        x, y, z = (p.narrow(1, n, 1) for n in range(3))
+        stacked = fn.concat([fn.exp(x), p.narrow(1, 1, 2), y * z], 1)
+        return [stacked, fn.matmul(p, turn), fn.matmul(a, b), fn.matmul(a, a.graph.constant(fixed))]
+
+    fixed, shapes = random(131, 2), [("n", 3), (3, 3), ("n", 131), (131, 3)]
+    model = compile_graph(trace(points, *((shape, F32) for shape in shapes)))
+    assert set(schedules(model)) == {"loop", "reduce"}
+    for count in 0, 1, 301:
+        p, turn, a, b = random(count, 3), random(3, 3), random(count, 131), random(131, 3)
+        stacked = np.column_stack([np.exp(p[:, 0]), p[:, 1:], p[:, 1] * p[:, 2]])
+        for got, want in zip(model(p, turn, a, b), [stacked, p @ turn, a @ b, a @ fixed]):
+            assert_close(got, want)

@@ -75,3 +75,14 @@ func.func @few_channels_dilated(%arg0: tensor<1x5x3xf32>, %arg1: tensor<2x3x4xf3
   %0 = "tj.conv"(%arg0, %arg1) {dilations = array<i64: 2>, groups = 1 : i64, pad_after = ["0"], pad_before = ["0"], strides = array<i64: 1>} : (tensor<1x5x3xf32>, tensor<2x3x4xf32>) -> tensor<1x3x4xf32>
   return %0 : tensor<1x3x4xf32>
 }
+
+// -----
+
+// They are stored as rows, and summed along those.
+// CHECK-LABEL: @few_long_columns(
+// CHECK: "tj.copy"({{.*}} -> tensor<3x200xf32>
+// CHECK: tj.reduce
+func.func @few_long_columns(%arg0: tensor<9x200xf32>, %arg1: tensor<200x3xf32>) -> (tensor<9x3xf32>) {
+  %0 = "tj.matmul"(%arg0, %arg1) : (tensor<9x200xf32>, tensor<200x3xf32>) -> tensor<9x3xf32>
+  return %0 : tensor<9x3xf32>
+}

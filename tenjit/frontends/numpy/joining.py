@@ -9,6 +9,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, control, dims, sorting
 from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
 from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
@@ -24,6 +25,7 @@ from tenjit.frontends.numpy.conversion import (
 )
 from tenjit.frontends.numpy.shaping import atleast_1d, atleast_2d, atleast_3d, expand_dims, moveaxis
 from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
+from tenjit.frontends.shared.padding import remap
 
 
 @implements(np.concatenate)
@@ -133,6 +135,10 @@ def resize(a: Any, new_shape: Any) -> Any:
     return as_array(a).take(call(np.arange, count), mode="wrap").reshape(new_shape)
 
 
+def _wrapped(shift: Dim, size: Dim, position: Dim) -> Dim:
+    return dims.mod(position + shift, size)
+
+
 @implements(np.roll)
 def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     x = as_array(a)
@@ -150,9 +156,8 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
             places = fn.iota(tensor.graph, size) - as_tensor(amount, INT64)
             tensor = fn.take(tensor, fn.modulo(places, places.like(size)), n)
         elif not current().equal(size, 0):
-            moved = dims.mod(as_dim(amount), size)
-            parts = tensor.narrow(n, size - moved, moved), tensor.narrow(n, 0, size - moved)
-            tensor = fn.concat(parts, n)
+            ahead = dims.mod(-as_dim(amount), size)
+            tensor = remap(tensor, n, size, partial(_wrapped, ahead, size))
     return Traced.owning(tensor)
 
 

@@ -74,18 +74,14 @@ def pad(
         x.graph.require_at_most(0, dims.minimum(before, after), "a width cannot be negative")
         if widths == [0, 0]:
             continue
-        if mode in _BORDERS:  # Only the borders pay for the view's arithmetic on positions.
-            wide = padding.pad(x, [axis], [before], [after], mode)
-            first, last = (
-                wide.narrow(axis, 0, before),
-                wide.narrow(axis, before + x.shape[axis], after),
+        if mode in _BORDERS:
+            x = padding.pad(x, [axis], [before], [after], mode)
+            continue
+        first, last = (
+            _filling(x, axis, side, width, mode, option).broadcast_to(
+                (*x.shape[:axis], width, *x.shape[axis + 1 :])
             )
-        else:
-            first, last = (
-                _filling(x, axis, side, width, mode, option).broadcast_to(
-                    (*x.shape[:axis], width, *x.shape[axis + 1 :])
-                )
-                for side, (width, option) in enumerate(zip(widths, options[axis]))
-            )
+            for side, (width, option) in enumerate(zip(widths, options[axis]))
+        )
         x = fn.concat([first, x, last], axis)
     return Traced.owning(x)

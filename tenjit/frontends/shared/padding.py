@@ -1,6 +1,7 @@
 """Padding and cropping. Every mode but "constant" is a view."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Literal, TypeAlias
 
 from tenjit.dialect import Tensor, dims, indexing, shapes
@@ -26,16 +27,20 @@ def clamp(position: Dim, size: Dim) -> Dim:
     return dims.minimum(dims.maximum(position, 0), size - 1)
 
 
-def _reflect(position: Dim, size: Dim) -> Dim:
-    period = dims.maximum(2 * size - 2, 1)
-    return dims.minimum(dims.mod(position, period), dims.mod(-position, period))
+def _mirror(position: Dim, size: Dim, repeated: int) -> Dim:
+    """`repeated` is 1 if the mirror shows the element at the border again, and otherwise 0."""
+    if dims.is_nonnegative(position + size - 1) and dims.is_nonnegative(2 * size - 2 - position):
+        inside = dims.maximum(position, -repeated - position)
+        return dims.minimum(inside, 2 * size - 2 + repeated - position)
+    period = dims.maximum(2 * (size - 1 + repeated), 1)
+    return dims.minimum(dims.mod(position, period), dims.mod(-repeated - position, period))
 
 
 #: For each mode, the position that one outside an axis of some size reads from.
 _BORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "edge": clamp,
-    "reflect": _reflect,
-    "symmetric": lambda i, size: dims.minimum(dims.mod(i, 2 * size), dims.mod(-1 - i, 2 * size)),
+    "reflect": partial(_mirror, repeated=0),
+    "symmetric": partial(_mirror, repeated=1),
     "wrap": dims.mod,
 }
 

@@ -94,13 +94,19 @@ class RowLoops(Rows):
     def _rows_together(self, lanes: int) -> int:
         """Rows that go together share loads, keep more of them in flight, and fold their lanes
         into one vector."""
-        if self.short or self.wide_results or len(self.kernel.group.members) > SMALL_BODY:
+        heavy = self.wide_results or len(self.kernel.group.members) > SMALL_BODY
+        if self.short or heavy or not self.free:
             return 1
         if typical(self.length) <= FEW_VECTORS * lanes:
             count = 8
-        else:  # Further passes would find that the rows no longer fit in the cache.
-            count = UNROLL if len(self.passes) == 1 else 1
-        return fitting_lanes(self.free[-1], min(count, lanes)) if self.free else 1
+        elif len(self.passes) > 1:  # They would find that the rows no longer fit in the cache.
+            count = 1
+        else:
+            used = map(dims.variables, self.offsets)
+            count = (
+                UNROLL if any(x & self.nest.reduced and self.free[-1] not in x for x in used) else 2
+            )
+        return fitting_lanes(self.free[-1], min(count, lanes))
 
     def _worth_saving(self) -> dict[Tensor, tuple[int, Position]]:
         """Costly values that several passes need, with the pass that first does, and where."""

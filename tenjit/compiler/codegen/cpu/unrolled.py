@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.codegen.cpu import shuffles
+from tenjit.compiler.codegen.cpu import borders, shuffles
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
@@ -47,6 +47,8 @@ class Accesses:
             _store_all(buffer, stores)
 
     def load(self, buffer: Pointer, offset: Dim) -> Value:
+        if b.even_run(offset) is None:
+            return borders.load(buffer, offset)
         if (run := _spaced(offset)) is None:
             return buffer[offset]
         start, stride, lanes = run
