@@ -10,7 +10,7 @@ from tenjit.cli.array_files import Arrays
 from tenjit.compiler.options import Options
 from tenjit.compiler.torch import is_exported, require_torch
 from tenjit.dialect import Graph
-from tenjit.errors import InputError, ValuesNeeded
+from tenjit.errors import InputError, UnsupportedError, ValuesNeeded
 from tenjit.frontends import hub
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.inputs import Array, Binder, as_array, as_arrays, bind_sizes
@@ -68,6 +68,7 @@ def _onnx(path: Path, options: Options, given: Arrays) -> Graph:
     from tenjit.frontends.onnx import import_onnx
     from tenjit.frontends.onnx.files import Source
     from tenjit.frontends.onnx.signature import declared_signature
+    from tenjit.frontends.onnx.survey import all_unsupported
 
     source = Source.read(path)
     values: Arrays = {}
@@ -80,3 +81,8 @@ def _onnx(path: Path, options: Options, given: Arrays) -> Graph:
             for name, *rest in declared_signature(source.model.graph, options.dims)[0]:
                 if name in need.names:
                     values[name] = as_array(TensorInfo(name, *rest), given[name])  # type: ignore[arg-type]
+        except UnsupportedError:
+            if len(found := all_unsupported(source, options.dims)) < 2:
+                raise
+            heading = f"{source.title}: these are not supported:"
+            raise UnsupportedError("\n  ".join([heading, *found])) from None

@@ -16,6 +16,7 @@ from tests.e2e.cli_tools import CONTROL_FLOW, in_own_folder, saved, tenjit  # no
 from tests.e2e.onnx_tools import Builder, normal
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.slow)]
 
 
 def check(*arguments):
@@ -41,6 +42,18 @@ def test_all_that_is_unsupported_is_listed():
     assert result.status == 1 and first in result.err and second in result.err
 
 
+def test_the_list_goes_on_past_what_shows_only_in_tracing():
+    model = """(string[2] text, int32[1, 1, 3] x, int64[100] axes) => (y, z, int32[1, 1, 6] wide)
+        <int32[1, 1, 3] odd, float[3] scales = {1, 1, 2}> {
+        odd = Frobnicate(x)
+        wide = Resize<mode = "linear">(odd, , scales)
+        y = ReduceSum(wide, axes)
+        z = Identity(text)
+    }"""
+    found = [line.split()[0] for line in check(*saved(model))["unsupported"]]
+    assert found == ["Frobnicate", "input", "Resize", "ReduceSum"]
+
+
 def test_a_sound_model_agrees():
     result = tenjit("check", *saved(layers()), "--size", "n=5")
     assert (result.status, result.err) == (0, "")
@@ -48,7 +61,7 @@ def test_a_sound_model_agrees():
         assert text in result.out
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_the_first_kernel_that_differs_is_named(monkeypatch, device):
     monkeypatch.setitem(BODIES, ops.Tanh, lambda x: math.tanh(x) * 1.001)
     result = tenjit("check", *saved(layers()), "--device", device, "--json")
@@ -94,7 +107,7 @@ def test_a_fault_between_the_kernels_is_not_blamed_on_one(monkeypatch):
     assert (found["fault"]["kind"], found["launches_checked"]) == ("host", 3)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_control_flow_is_followed(device):
     found = check(*saved(CONTROL_FLOW), "--size", "n=7", "--device", device)
     assert found["ok"] and found["launches_checked"] == found["launches"] - 1  # Not the Cos.

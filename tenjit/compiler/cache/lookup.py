@@ -54,7 +54,8 @@ def for_file(source: str | os.PathLike[str], options: Options) -> Artifact:
 
 def download(source: str | os.PathLike[str], options: Options) -> Path:
     """As `hub.resolve`, but without parsing a model that was compiled before."""
-    return _fetch(source, _store(options) if hub.is_remote(source) else None)[0]
+    has_data = hub.is_remote(source) and os.fspath(source).endswith(".onnx")
+    return _fetch(source, _store(options) if has_data else None)[0]
 
 
 def _store(options: Options) -> Store | None:

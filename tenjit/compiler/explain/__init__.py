@@ -10,11 +10,12 @@ from tenjit.compiler.codegen.work import bytes_moved
 from tenjit.compiler.explain.roofline import Roofline
 from tenjit.compiler.explain.wiring import Edge, Wiring
 from tenjit.compiler.options import Options
-from tenjit.compiler.target import find_target
+from tenjit.compiler.target import Target, find_target
 from tenjit.dialect import Graph, dims, ops
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.dialect.groups import Group
-from tenjit.dialect.types import Array
+from tenjit.dialect.quantized import QuantizedMatmul
+from tenjit.dialect.types import BYTES, INT16, Array
 from tenjit.errors import UnsupportedError
 from tenjit.runtime.compiled_model import link
 from tenjit.runtime.loader import host_features
@@ -142,4 +143,15 @@ def _least_times(
     far = min(dims.estimate(dims.total(weights)) / moved, 1)
     a_byte = far / roofline.bytes_per_second(everything)
     a_byte += (1 - far) / roofline.bytes_per_second(int((1 - far) * moved))
-    return {"memory": work.bytes * a_byte, "compute": work.flops / roofline.flops_per_second}
+    peak = roofline.flops_per_second * _products_a_lane(group, roofline.target)
+    return {"memory": work.bytes * a_byte, "compute": work.flops / peak}
+
+
+def _products_a_lane(group: Group, target: Target) -> int:
+    """Of one instruction. That of bytes is taken to be as quick as an FMA."""
+    product = group.anchor
+    if product is None or not isinstance(product.op, ops.Matmul | ops.Conv | QuantizedMatmul):
+        return 1
+    widest = 4 if target.has_quad_dot else 2
+    dtype = product.operands[0].dtype
+    return widest if dtype in BYTES else 2 if dtype == INT16 else 1

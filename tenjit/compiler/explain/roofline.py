@@ -70,7 +70,7 @@ class Roofline:
     """For so many threads at once."""
 
     def __init__(self, target: Target, threads: int) -> None:
-        self._loops, self._threads = Loops(target), threads
+        self.target, self._loops, self._threads = target, Loops(target), threads
         self._bandwidths: dict[int, float] = {}
 
     @cached_property
