@@ -197,6 +197,24 @@ def test_writers_readers_and_cleaners_at_once(monkeypatch):
         list(pool.map(work, range(400)))
 
 
+@pytest.mark.parametrize("when", ["early", "cleared", "late", "abandoned"])
+def test_an_array_can_be_written_ahead_of_the_rest(cache_folder, when):
+    cache, head = Store(), np.arange(100, dtype=np.uint8)
+    with cache.draft(name(0)) as draft:
+        if when != "late":
+            draft.begin(head)
+            assert [file.stat().st_size for file in cache_folder.iterdir()] == [100]
+        if when == "cleared":
+            cache.clear()
+        if when != "abandoned":
+            draft.finish([b"code", head])
+    draft.begin(head)
+    assert os.listdir(cache_folder) == [name(0)] * (when != "abandoned")
+    if when != "abandoned":
+        code, array = cache.get(name(0))
+        assert (code, array.tolist()) == (b"code", head.tolist())
+
+
 KILLED = """
 import resource, signal, sys
 from tenjit.compiler.cache.store import Store

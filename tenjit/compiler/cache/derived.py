@@ -51,7 +51,8 @@ def for_files(
     assert model._artifact
     unchanged = manifests and all(manifest.confirm() for manifest in manifests)
     if unchanged and keys.of_compiler() == keys.COMPILER:
-        entries.save(store, name, model._artifact, notes)
+        with entries.saving(store, name) as save:
+            save(model._artifact, notes)
     return link(model._artifact, chosen.threads), notes
 
 

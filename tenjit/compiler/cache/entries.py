@@ -2,11 +2,12 @@
 
 import dataclasses
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tenjit.compiler.cache.store import ENTRY, Store
+from tenjit.compiler.cache.store import ENTRY, Draft, Store
 from tenjit.compiler.target import Target
 from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.model import Model
@@ -24,7 +25,16 @@ def is_cached(model: Model) -> bool:
     return isinstance(model._artifact, CachedArtifact)
 
 
-def save(store: Store, key: str, artifact: Artifact, notes: Any = None) -> None:
+@contextmanager
+def saving(store: Store, key: str) -> Iterator[Callable[..., None]]:
+    """Gives `save(artifact, notes=None)`. Weights that are packed meanwhile are written at once."""
+    from tenjit.compiler.codegen import weights
+
+    with store.draft(key + ENTRY) as draft, weights.sent_to(draft.begin):
+        yield partial(_save, store, draft)
+
+
+def _save(store: Store, draft: Draft, artifact: Artifact, notes: Any = None) -> None:
     fields = {field.name: getattr(artifact, field.name) for field in dataclasses.fields(artifact)}
     # Compressed, as the checksum makes every byte of an entry resident.
     fields["stages"] = {
@@ -33,7 +43,7 @@ def save(store: Store, key: str, artifact: Artifact, notes: Any = None) -> None:
         if stage != "asm"  # That would take as long as the object code did.
     }
     try:
-        store.put(key + ENTRY, fields | {"notes": notes})
+        draft.finish(fields | {"notes": notes})
     except OSError as error:
         store.warn(error.strerror)
 

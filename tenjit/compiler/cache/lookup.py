@@ -99,10 +99,11 @@ def _cached(
     dumping = os.environ.get("TENJIT_DUMP")
     if not dumping and (found := entries.load(store, key, find_target(options.target))):
         return found
-    artifact = _compiled(read, title, options)
-    # The compiler is imported piece by piece, so an upgrade under a running process mixes two.
-    if unchanged() and keys.of_compiler() == keys.COMPILER:
-        entries.save(store, key, artifact)
+    with entries.saving(store, key) as save:
+        artifact = _compiled(read, title, options)
+        # The compiler is imported piece by piece, so an upgrade under a running process mixes two.
+        if unchanged() and keys.of_compiler() == keys.COMPILER:
+            save(artifact)
     return artifact
 
 

@@ -25,9 +25,9 @@ _MAP_FROM = 1 << 20
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 
-def encode(name: str, value: Any) -> list[memoryview]:
-    """The parts of the file that holds `value`. Arrays are not copied."""
-    encoder = _Encoder()
+def encode(name: str, value: Any, head: Bytes | None = None) -> list[memoryview]:
+    """The parts of the file that holds `value`, starting with `head`. Arrays are not copied."""
+    encoder = _Encoder(head)
     text = json.dumps(encoder.encode(value)).encode()
     start, _ = encoder.add(text)
     parts = [*encoder.parts, memoryview(start.to_bytes(_OFFSET_BYTES))]
@@ -65,11 +65,13 @@ def _content(file: BinaryIO) -> Bytes:
 class _Encoder:
     """What JSON has no type for becomes `{kind: content}`."""
 
-    def __init__(self) -> None:
-        self.parts: list[memoryview] = []
-        self._size = 0
+    def __init__(self, head: Bytes | None) -> None:
+        self.parts: list[memoryview] = [] if head is None else [head.data]
+        self._head, self._size = head, sum(map(len, self.parts))
 
     def add(self, blob: bytes | Bytes) -> tuple[int, int]:
+        if blob is self._head:
+            return 0, len(blob)
         padding = bytes(-self._size % artifact.ALIGNMENT)
         start = self._size + len(padding)
         self.parts += [memoryview(padding), memoryview(blob)]  # type: ignore[arg-type]

@@ -4,8 +4,10 @@ import contextlib
 import os
 import re
 import stat
+import threading
 import time
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,47 @@ def default_folder() -> Path:
 def _is_private(status: os.stat_result) -> bool:
     """Entries hold code that we run, so nobody but the user and root may be able to write them."""
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+class Draft:
+    """A file in the making. Its largest array can be written while the rest is still computed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._unfinished = path.with_name(os.urandom(32).hex() + _UNFINISHED)
+        self._head: records.Bytes | None = None
+        self._lock, self._closed = threading.Lock(), False
+
+    def begin(self, head: records.Bytes) -> None:
+        """From any thread. What fails here is tried again by `finish`, which reports it."""
+        with self._lock, contextlib.suppress(OSError):
+            if not self._closed and self._head is None:
+                self._write([head.data])
+                self._head = head
+
+    def finish(self, value: Any) -> None:
+        """Raises OSError if there is no room. Not synced: the checksum tells what a crash tore."""
+        with self._lock:
+            self._closed = True
+            self._write(records.encode(self._path.name, value, self._head))
+            with contextlib.suppress(FileNotFoundError):  # The cache was cleared meanwhile.
+                os.utime(self._unfinished, ns=(time.time_ns(),) * 2)
+                self._unfinished.replace(self._path)
+
+    def discard(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._closed = True
+            self._unfinished.unlink()
+
+    def _write(self, parts: list[memoryview]) -> None:
+        if sum(map(len, parts)) > MAX_BYTES:
+            raise OSError(0, f"the model is over the cache's limit of {MAX_BYTES >> 30} GiB")
+        if self._head is not None and self._unfinished.exists():
+            mode, parts = "ab", parts[1:]
+        else:
+            mode = "wb"
+        with open(self._unfinished, mode, opener=partial(os.open, mode=0o600)) as file:
+            file.writelines(parts)
 
 
 class Store:
@@ -77,20 +120,18 @@ class Store:
             return None
 
     def put(self, name: str, value: Any) -> None:
-        """Raises OSError if there is no room. Not synced: the checksum tells what a crash tore."""
-        parts = records.encode(name, value)
-        if sum(map(len, parts)) > MAX_BYTES:
-            raise OSError(0, f"the model is over the cache's limit of {MAX_BYTES >> 30} GiB")
-        unfinished = self.folder / (os.urandom(32).hex() + _UNFINISHED)
+        with self.draft(name) as draft:
+            draft.finish(value)
+
+    @contextlib.contextmanager
+    def draft(self, name: str) -> Iterator["Draft"]:
+        draft = Draft(self.folder / name)
         try:
-            with open(unfinished, "xb", opener=partial(os.open, mode=0o600)) as file:
-                file.writelines(parts)
-            with contextlib.suppress(FileNotFoundError):  # The cache was cleared meanwhile.
-                os.utime(unfinished, ns=(time.time_ns(),) * 2)
-                unfinished.replace(self.folder / name)
+            yield draft
         finally:
-            unfinished.unlink(missing_ok=True)
-            self._evict()
+            draft.discard()
+            with contextlib.suppress(OSError):  # A read-only cache still serves.
+                self._evict()
 
     def files(self) -> dict[Path, os.stat_result]:
         """What the cache wrote, the most recently used first. The folder may hold more."""

@@ -1,11 +1,26 @@
 """Collects the constants that kernels read into one aligned block."""
 
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tenjit.dialect import Graph, Tensor
 from tenjit.dialect.types import Array
 from tenjit.runtime.artifact import ALIGNMENT
 from tenjit.runtime.memory import allocate
+
+_receiver: ContextVar[Callable[[Array], None] | None] = ContextVar("receiver", default=None)
+
+
+@contextmanager
+def sent_to(receiver: Callable[[Array], None]) -> Iterator[None]:
+    """`receiver` gets the block as soon as it is full, in the thread that filled it."""
+    token = _receiver.set(receiver)
+    try:
+        yield
+    finally:
+        _receiver.reset(token)
 
 
 class Weights:
@@ -21,6 +36,8 @@ class Weights:
                 size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
         worker = ThreadPoolExecutor(1)
         self._block = worker.submit(_gather, arrays, size)
+        if receiver := _receiver.get():
+            worker.submit(lambda: receiver(self.data))
         worker.shutdown(wait=False)
 
     @property

@@ -37,7 +37,8 @@ def panel_width(target: Target, dtype: DType, columns: Dim) -> int:
         n * lanes: -(-columns // (n * lanes)) * (max(ROWS * n, CHAINS) + 1)
         for n in range(most, 0, -1)
     }
-    return min(cost, key=cost.__getitem__)
+    # Each width has its own functions to compile, so a narrower one has to gain something.
+    return next(width for width in cost if cost[width] <= 1.03 * min(cost.values()))
 
 
 @dataclass(frozen=True)
