@@ -17,13 +17,10 @@ from tenjit.compiler.explain.wiring import Wiring
 from tenjit.compiler.pipeline import PASS_NAMES, run_passes
 from tenjit.compiler.target import host
 from tenjit.dialect import Graph
-from tenjit.errors import ModelError
 from tenjit.frontends.onnx import import_onnx
 from tenjit.passes.unfused import Unfused
 from tests.e2e.cli_tools import CONTROL_FLOW, in_own_folder, saved, tenjit  # noqa: F401
-from tests.e2e.harness import trace
 from tests.e2e.onnx_tools import Builder, normal
-from tests.e2e.test_random_graphs import step
 
 HOSTILE = [
     "<script>document.title='run'</script>",
@@ -127,21 +124,28 @@ def test_why_a_neighbour_did_not_fuse(reason):
     assert reasons(import_onnx(op.model())) == [reason]
 
 
-@pytest.mark.parametrize("count", [15, pytest.param(300, marks=pytest.mark.slow)])
-def test_fusion_has_a_reason_for_every_edge_that_it_leaves(count):
-    def program(*values):
-        values = list(values)
-        for _ in range(12):
-            values.append(step(rng, values))
-        return values[-1], rng.choice(values)
+SQUARE_STEPS = [
+    lambda op, x, y: op.Add(x, y),
+    lambda op, x, y: op.Mul(op.Exp(x), op.Transpose(y)),
+    lambda op, x, y: op.MatMul(x, y),
+    lambda op, x, y: op.Sub(y, op.ReduceSum(x, [0])),
+    lambda op, x, y: op.Softmax(x),
+    lambda op, x, y: op.CumSum(x, 1),
+    lambda op, x, y: op.Slice(op.Concat(x, y, axis=0), [3], [11]),
+    lambda op, x, y: op.Gather(x, op.ArgMax(y, keepdims=0)),
+    lambda op, x, y: op.ScatterND(x, np.arange(8)[::-1, None], y),
+]
 
+
+@pytest.mark.parametrize("count", [6, pytest.param(100, marks=pytest.mark.slow)])
+def test_fusion_has_a_reason_for_every_edge_that_it_leaves(count):
     rng, found = random.Random(0), set()
     for _ in range(count):
-        try:
-            graph = trace(program, *[((4, 6, 8), np.float64)] * 2)
-        except ModelError:
-            continue
-        found.update(reasons(graph))
+        op = Builder()
+        values = [op.input(name, 8, 8) for name in "xz"]
+        for _ in range(12):
+            values.append(rng.choice(SQUARE_STEPS)(op, *rng.choices(values[-4:], k=2)))
+        found.update(reasons(import_onnx(op.model())))
     assert len(found) > 3 and Unfused.OTHER_SEGMENT not in found
 
 
