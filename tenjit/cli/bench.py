@@ -23,10 +23,7 @@ class Peer(StrEnum):
 def bench(
     source: flags.Source,
     inputs: flags.Inputs = None,
-    sizes: Annotated[
-        list[str] | None,
-        typer.Option("--size", metavar="NAME=SIZE", help="A symbol's size in made-up inputs."),
-    ] = None,
+    sizes: flags.Sizes = None,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine.")] = 2,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
     against: Annotated[Peer | None, typer.Option(help="Time another engine too.")] = None,
@@ -40,10 +37,6 @@ def bench(
     as_json: flags.Json = False,
 ) -> None:
     """Measure compile time, latency and memory. Inputs that are not given are made up."""
-    from tenjit.cli import measure, samples
-    from tenjit.cli.array_files import read_inputs
-    from tenjit.cli.peer import OnnxRuntime
-    from tenjit.compiler.cache import entries, lookup
     from tenjit.runtime.threads import thread_count
 
     if not 0 <= seconds < math.inf:
@@ -67,6 +60,12 @@ def bench(
             raise typer.BadParameter(f"{flagged} do not apply to a language model")
         typer.echo(bench_decoding.report(source, seconds, as_json, options))
         return
+
+    from tenjit.cli import measure, samples
+    from tenjit.cli.array_files import read_inputs
+    from tenjit.cli.peer import OnnxRuntime
+    from tenjit.compiler.cache import entries, lookup
+
     is_library = flags.is_library(source, options)
     if is_library and (against or profile):
         raise typer.BadParameter("--against and --profile need the model, not its library")
@@ -131,7 +130,7 @@ def _table(figures: Figures) -> str:
         rows[peer["name"]] = _latency(peer["latency"])
         rows["speed"] = f"{peer['speedup']:.2f} times that of {peer['name']}"
         rows["relative error"] = "the outputs do not compare" if error is None else f"{error:.1e}"
-    return "\n".join(f"{label:<16}{value}" for label, value in rows.items() if value)
+    return flags.lines(f"{label:<16}{value}" for label, value in rows.items() if value)
 
 
 def _latency(latency: Figures) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tenjit import llm
-from tenjit.cli import measure
+from tenjit.cli import flags, measure
 from tenjit.compiler.cache import entries
 from tenjit.frontends import hub
 
@@ -71,4 +71,4 @@ def report(source: str, seconds: float, as_json: bool, options: dict[str, Any]) 
         "prompt": f"{figures['prefill_tokens_per_s']:.1f} tokens/s",
         "decode": f"{figures['decode_tokens_per_s']:.1f} tokens/s",
     }
-    return "\n".join(f"{label:<16}{value}" for label, value in rows.items())
+    return flags.lines(f"{label:<16}{value}" for label, value in rows.items())

@@ -180,9 +180,11 @@ def test_bench(command):
 
 
 WARM_START = """
-import sys, tenjit
+import re, sys, tenjit
 print(ascii("".join(tenjit.llm.load(sys.argv[1]).generate(sys.argv[2], 5, temperature=0))))
 assert not {"mlir", "gguf", "onnx", "jinja2", "huggingface_hub"} & sys.modules.keys()
+parts = re.findall(r"libllvmlite.so\\n(?s:.*?)Rss: +(\\d+)", open("/proc/self/smaps").read())
+assert 0 < sum(map(int, parts)) < 16 << 10, "LLVM is resident"
 """
 
 

@@ -88,4 +88,5 @@ def test_perplexity(format, folder, halves, tmp_path):
     else:
         pytest.skip("only llama.cpp's llama-quantize writes K-quants, and it is not on the PATH")
     got, want = llm_reference.perplexities(llm.load(path), path)
+    print(f"{format}: {got:.3f}, and {want:.3f} dequantized")
     assert got == pytest.approx(want, rel=llm_reference.TOLERANCE) and want < 30

@@ -15,6 +15,7 @@ from tenjit.errors import ModelError
 from tenjit.frontends import hub
 from tenjit.runtime.compiled_model import link
 from tenjit.runtime.model import Model
+from tenjit.runtime.pages import release_llvm
 
 #: From the local files and the options to compile with, to a model and notes of plain values.
 Build = Callable[[list[Path], dict[str, Any]], tuple[Model, Any]]
@@ -39,11 +40,14 @@ def for_files(
     manifests = [_manifest(store, p) for p in paths] if chosen.cache and store.open() else []
     content = keys.digest([manifest.digest() for manifest in manifests], key)
     name = keys.of_compilation(content, chosen)
+    release_llvm()  # Before the weights come in.
     searched = manifests and not os.environ.get("TENJIT_DUMP")
     if searched and (found := entries.load(store, name, find_target(chosen.target))):
         for manifest in manifests:
             manifest.save()
-        return link(found, chosen.threads), found.notes
+        model = link(found, chosen.threads)
+        release_llvm()
+        return model, found.notes
 
     with progress.shown(os.path.basename(sources[0])):
         progress.step("import")
