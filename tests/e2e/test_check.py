@@ -9,8 +9,8 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen import math
 from tenjit.compiler.codegen.elementwise import BODIES
 from tenjit.dialect import ops
-from tenjit.dialect.groups import NO_SLOT
-from tenjit.passes.plan_memory import Planner
+from tenjit.dialect.groups import NO_SLOT, groups
+from tenjit.passes.plan_memory import plan_memory
 from tenjit.passes.rewriting import rewrite
 from tests.e2e.cli_tools import CONTROL_FLOW, in_own_folder, saved, tenjit  # noqa: F401
 from tests.e2e.onnx_tools import Builder, normal
@@ -97,10 +97,12 @@ def test_a_pass_that_changes_the_results_is_named(monkeypatch):
 
 
 def test_a_fault_between_the_kernels_is_not_blamed_on_one(monkeypatch):
-    def one_slot(self, group, result, *_):
-        return NO_SLOT if result in self.outputs else 0
+    def one_slot(graph):
+        plan_memory(graph)
+        for group in groups(graph):
+            group.slots = [slot if slot == NO_SLOT else 0 for slot in group.slots]
 
-    monkeypatch.setattr(Planner, "_slot", one_slot)
+    monkeypatch.setitem(pipeline.PASSES, "plan-memory", one_slot)
     op = Builder()
     op.MatMul(op.CumSum(op.input("x", 8, 8), 0), op.CumSum(op.input("z", 8, 8), 0))
     found = check(*saved(op.model()))
