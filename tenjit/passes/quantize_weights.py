@@ -16,7 +16,8 @@ def quantize_weights(graph: Graph, format: str | None = None) -> None:
             return None
         assert format is not None
         rows = Planes.rounded(array.T, format).trace(graph)
-        return graph.emit(ops.Matmul(), a.astype(FLOAT32), rows.move_axis(0, 1)).astype(w.dtype)
+        result = graph.emit(ops.Matmul(), a.astype(FLOAT32), rows.move_axis(0, 1))
+        return result.astype(product.dtype)
 
     if format in ("q8_0", "q4_0"):
         rewrite(graph, quantize, on=ops.Matmul)

@@ -59,3 +59,15 @@ def test_any_count_of_queries_over_a_partly_filled_cache(target, depth, fill, ze
         assert_close(model(q, *unfilled, keep, bias), want)
         keep[-1], keep[0, : past // 2] = False, False  # No key at all, and none in the first parts.
         assert_close(model(q, k, v, keep, bias), attend(q, k, v, keep, bias, fill, zero_nans) * 2)
+
+
+def test_a_fixed_count_of_keys_that_ends_in_a_short_vector():
+    def traced(q, k, keep):
+        op = Attention(1 / 8, -np.inf, False)
+        return q.graph.emit(op, q, k, k, keep, q.like(-0.0))
+
+    graph = trace(traced, (["queries", 16], F), ([40, 16], F), (["queries", 40], bool))
+    model, k = compile_graph(graph, cpu("x86-64-v4")), random(40, 16)
+    for queries in 9, 19, 35, 40:
+        q, keep = random(queries, 16), np.tri(queries, 40, dtype=bool)
+        assert_close(model(q, k, keep), attend(q, k, k, keep, 0, -np.inf, False))

@@ -96,6 +96,17 @@ def test_an_integer_convolution_pads_with_its_zero_point(name, channels, groups,
     assert_close(model(x, dtype.type(100)), want.astype(INT32))
 
 
+def test_an_integer_convolution_with_one_filter():
+    x, w = bytes_of(UINT8, 1, 1, 3, 3), bytes_of(INT8, 1, 1, 2, 2)
+    op = ops.Conv((1, 1), (1, 1), (0, 0), (0, 0), 1)
+    graph = trace(
+        lambda x: fn.conv(x.astype(INT32), x.graph.constant(w, INT32), op), (x.shape, UINT8)
+    )
+    model = compile_graph(graph)
+    assert narrow_products(model) == 1
+    assert_close(model(x), torch.conv2d(*(torch.from_numpy(a).int() for a in (x, w))).numpy())
+
+
 def narrow_products(model):
     lines = model.ir("fused").splitlines()
     return sum(("tj.matmul" in line or "tj.conv" in line) and "xi8>)" in line for line in lines)

@@ -60,6 +60,8 @@ class TabledProduct(Product):
         words = step.extent // steps
         word, part = indexing.index("word", words), indexing.index("part", steps)
         offset = dims.substitute(offset, {column: panel * width + lane, step: word * steps + part})
+        if self.columns == 1:  # An index map says nothing of an axis of one element.
+            offset += lane * steps
         across, *strides = (indexing.stride(offset, axis) for axis in (panel, word, lane, part))
         last = (width, steps) if steps > 1 else (width,)
         whole = base.shape[-len(last) :] == last and (offset - lane * steps - part) % width == 0

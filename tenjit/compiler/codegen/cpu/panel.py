@@ -52,8 +52,8 @@ class Panel:
             return
         staging = self.task.scratch(self.dtype, self.capacity * width)
         self._clear_unless_full(staging, columns)
-        if rows.extent % lanes == 0:  # There is no loop for a remainder, wherever the rows stop.
-            rows = Span(rows.start, round_up(rows.stop, lanes), rows.extent)
+        # `vectors` has loops only for the extent's own remainder, wherever the rows stop.
+        rows = Span(rows.start, dims.minimum(round_up(rows.stop, lanes), rows.extent), rows.extent)
         for column in columns.each():
             for row in rows.vectors(lanes):
                 staging[(column - columns.start) * self.capacity + row - rows.start] = read(

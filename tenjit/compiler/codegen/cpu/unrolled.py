@@ -52,7 +52,7 @@ class Accesses:
         if (run := _spaced(offset)) is None:
             return buffer[offset]
         start, stride, lanes = run
-        if isinstance(stride, int) and 1 < stride <= shuffles.SHORT:
+        if isinstance(stride, int) and 1 < stride <= min(shuffles.SHORT, lanes + 1):
             return shuffles.load_spaced(buffer + start, stride, lanes)
         if self._tile is None or indexing.stride(offset, self._tile) != TILE_ROWS:
             return buffer[offset]
