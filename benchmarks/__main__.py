@@ -13,9 +13,9 @@ import typer
 import tenjit
 from benchmarks import engines
 from benchmarks.models import QUANTIZED, WORKLOADS, Workload
-from benchmarks.peak import fma_loop
 from benchmarks.report import TOLERANCE, check, header, row
 from benchmarks.timing import race, take_turns, timed
+from tenjit.compiler.explain.roofline import Loops
 from tenjit.compiler.target import host
 
 PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.open_vino}
@@ -72,10 +72,12 @@ def race_model(workload: Workload, threads: int, rounds: int, symbolic: bool) ->
         exact = engines.onnx_runtime(Workload("minilm").path, feeds, threads)()
         want, tolerance = exact, 1.25 * check("ONNX Runtime", want, exact, tolerance=1)
     errors = {name: check(name, run(), want, tolerance) for name, run in rivals.items()}
-    fmas, fma_flops = fma_loop()
-    times = race({name: timed(run) for name, run in {**rivals, "peak": fmas}.items()}, rounds)
+    peak = Loops(host())
+    times = race(
+        {name: timed(run) for name, run in {**rivals, "peak": peak.multiply}.items()}, rounds
+    )
     flops = sum(kernel.flops for kernel in model.profile(**feeds))
-    of_peak = flops / times["tenjit"] / (threads * fma_flops / times.pop("peak"))
+    of_peak = flops / times["tenjit"] / (threads * peak.flops / times.pop("peak"))
     speed = min(times[peer] for peer in PEERS) / times["tenjit"]
     result = Result(str(workload), threads, times, speed, of_peak, errors["tenjit"])
     print(result, flush=True)
@@ -87,13 +89,15 @@ def race_matmul(rows: int, depth: int, columns: int, rounds: int) -> None:
     x, w = (rng.standard_normal(shape, np.float32) for shape in [(rows, depth), (depth, columns)])
     model = tenjit.compile(lambda x: x @ w, x, threads=1, cache=False)
     check("a matmul", model(x), x @ w)
-    fmas, fma_flops = fma_loop()
+    peak = Loops(host())
     # By the kernel's own clock, as inside a model: a call from Python would dwarf the smallest.
-    times = take_turns({"tenjit": lambda: model.profile(x).seconds, "peak": timed(fmas)}, rounds)
+    times = take_turns(
+        {"tenjit": lambda: model.profile(x).seconds, "peak": timed(peak.multiply)}, rounds
+    )
     cells = [f"{rows}x{depth}x{columns}"]
     for summary in statistics.median, min:
         speed = 2 * rows * depth * columns / summary(times["tenjit"])
-        cells += f"{speed / 1e9:.1f}", f"{speed * summary(times['peak']) / fma_flops:.0%}"
+        cells += f"{speed / 1e9:.1f}", f"{speed * summary(times['peak']) / peak.flops:.0%}"
     print(row(*cells), flush=True)
 
 
