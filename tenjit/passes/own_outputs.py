@@ -18,11 +18,13 @@ def own_outputs(graph: Graph) -> None:
 
 def _own(graph: Graph, block: ir.Block, taken: set[Tensor]) -> None:
     # A copy goes ahead of the rebinds that lead up to a loop or a terminator, where it can fuse.
-    place = None
+    # Each rebind keeps that place, since a loop's constants may stand between the two.
+    place, ahead_of = None, {}
     for segment in segments(block):
         end = segment.end
         place = end if place is None or segment.operations else place
         if end.name == "tj.rebind":
+            ahead_of[Tensor(graph, end.result)] = place
             continue
         for inner in blocks_of(end):
             _own(graph, inner, taken)
@@ -36,7 +38,7 @@ def _own(graph: Graph, block: ir.Block, taken: set[Tensor]) -> None:
                 sources = tensor.sources
                 if not sources and end == graph.terminator:
                     sources = (f"output {graph.output_names[number]!r}",)
-                with graph.before(place):
+                with graph.before(ahead_of.get(given, place)):
                     base = graph.emit(ops.Copy(), tensor)
                 base.operation.location = graph.location(sources[:1])
                 user, slot = (given.operation, 0) if is_rebound else (end, number)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.fuzz.cases import Case
+from tests.fuzz.cases import Block, Case, Input, Step
 from tests.fuzz.check import check
 
 FINDINGS = {
@@ -11,6 +11,24 @@ FINDINGS = {
         ("a.astype(np.int32)", "cast", "x0"),
         ("a.astype(np.int32)", "cast", "x1"),
         ("a @ b", "summed", "v0", "v1"),
+    ),
+    "two lanes with a stride of four": Case.of(
+        [((3, 2, 4), "int8", "spread"), ((2, 1), "int8")], ("a // b", "exact", "x0", "x1")
+    ),
+    "a constant folded in a loop whose carry changes its size": Case(
+        (Input("x0", ((3,),), "float32"), Input("x1", ((3,),), "float32", layout="constant")),
+        (
+            Block(
+                "v2",
+                count=2,
+                carry="x0",
+                steps=(
+                    Step("v0", "-a", ("x1",), "exact"),
+                    Step("v1", "np.concatenate([a, b])", ("x0", "v0"), "monotone"),
+                ),
+            ),
+        ),
+        ("v2",),
     ),
 }
 

@@ -11,7 +11,8 @@ from tenjit.compiler.pipeline import PASS_NAMES, generate, run_passes
 from tenjit.compiler.reproducer import Settings
 from tenjit.compiler.specialization import Specializer
 from tenjit.compiler.target import host
-from tenjit.dialect.interpreter import interpret
+from tenjit.dialect import ops
+from tenjit.dialect.interpreter import Interpreter
 from tenjit.dialect.verifier import verify
 from tenjit.frontends.numpy import Captures
 from tenjit.runtime.compiled_model import link
@@ -67,14 +68,14 @@ def _check(case):
                 call.compare(tracing.program, run)
 
         target = {"host": host(), "cuda": GPU}.get(case.target) or cpu(case.target)
-        checked, counts = None, Counter()
+        checked, counts, evaluated = None, Counter(), {}
         for name in None, *PASS_NAMES:
             with _stage(f"after {name or 'tracing'}"):
                 run_passes(graph, [name] if name else [], target)
                 if (text := graph.module.operation.get_asm(assume_verified=True)) != checked:
                     verify(graph)
                     # The interpreter has no arena, so a plan for it would show nothing.
-                    compare(partial(interpret, graph), calls * (name != "plan-memory"))
+                    compare(partial(_interpret, graph, evaluated), calls * (name != "plan-memory"))
                     counts.update([f"pass {name}"] if name else [])
                     checked = text
         with _stage("compiled"):
@@ -90,6 +91,24 @@ def _check(case):
     return sum((call.counts() for call in calls), counts)
 
 
+def _interpret(graph, evaluated, arrays):
+    """An op that the last pass left alone, on the same arrays, is not evaluated again."""
+    interpreter = Interpreter(graph)
+    evaluate = interpreter._op
+
+    def once(op, operands):
+        if op.result != "tensor" or isinstance(op, ops.Weight):
+            return evaluate(op, operands)
+        # The graph decodes equal ops to one object, and tells 0.0 from -0.0 where `==` does not.
+        key = id(op), *map(id, operands), *interpreter.sizes.items()
+        if key not in evaluated:
+            evaluated[key] = evaluate(op, operands), op, operands
+        return evaluated[key][0]
+
+    interpreter._op = once
+    return interpreter.run(arrays)
+
+
 def _trace(case):
     """As `tenjit.compile` would."""
     arrays = case.arrays(0)
@@ -103,14 +122,16 @@ def _trace(case):
 
 class _Call:
     def __init__(self, case, number):
-        self.case, self.number = case, number
-        self.expected, self.arrays = oracle.expected(case, number), None
+        self.case, self.number, self.expected = case, number, oracle.expected(case, number)
+        self.inputs = self._arguments()
+
+    def _arguments(self):
+        arrays = self.case.arrays(self.number)
+        return [arrays[x.name] for x in self.case.arguments]
 
     def compare(self, program, run):
-        if program.updates or self.arrays is None:
-            self.arrays = self.case.arrays(self.number)
-        given = [self.arrays[x.name] for x in self.case.arguments]
-        outputs = [np.array(output) for output in run(program.arrays(given))]
+        outputs = [np.array(output) for output in run(program.arrays(self.inputs))]
+        given = self._arguments() if program.updates else self.inputs
         results = [*program.finish(outputs, given), *given]
         for got, (name, want) in zip(results, self.expected, strict=True):
             if complaint := oracle.complaint(got, want):

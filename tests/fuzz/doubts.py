@@ -266,6 +266,17 @@ def scattered(f, x, index, updates):
     return summed(lambda x, updates: f(x, index.value, updates), x, updates)
 
 
+def by_blocks(f, x, w):
+    """Each 32 elements of `x` are rounded to a multiple of 1/127 of the largest."""
+    sizes = np.abs(_wide(x.value)) + x.doubt
+    steps = sizes.reshape(*sizes.shape[:-1], sizes.shape[-1] // 32, 32).max(-1) / 127
+    error = 0.5001 * steps.repeat(32, -1) + np.finfo(np.float32).smallest_normal
+    # The format's zero is taken off after the sum, so even a weight of 0 has terms that round.
+    terms = Approx.certain(np.full_like(w.value, np.abs(w.value).max()))
+    rounding = folded(f, Approx.certain(np.abs(x.value)), terms).doubt
+    return _widen(folded(f, Approx(x.value, x.doubt + error), w), rounding)
+
+
 def convolved(f, x, w, rule=summed):
     """Padding may be skipped, or multiplied by a weight that is not finite."""
     return rule(f, x, w).unknown_where(not np.isfinite(w.value).all())

@@ -2,13 +2,16 @@
 
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tenjit.dialect import control, ops, sorting
 from tenjit.dialect import functions as fn
+from tenjit.dialect.quantized import BLOCK, Planes
 from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS
+from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import as_tensor
 from tenjit.frontends.numpy.values import Traced
 
@@ -49,12 +52,25 @@ def _erf(x):
     return np.vectorize(math.erf, otypes=[float])(np.asarray(x, float)).astype(x.dtype)
 
 
+def _codes(rows, depth, bits):
+    """Those of a block-quantized matrix, and their scales."""
+    rng = np.random.default_rng([rows, depth, bits])
+    scales = rng.standard_normal((rows, depth // BLOCK)).astype(np.float16)
+    return rng.integers(0, 2**bits, (rows, depth)), scales
+
+
+def _dequantized(rows, depth, bits):
+    codes, scales = _codes(rows, depth, bits)
+    return (codes - 2 ** (bits - 1)).astype(np.float32) * scales.repeat(BLOCK, 1)
+
+
 def _unwidened(name, x, y):
     return getattr(operator, name)(x, y if np.ndim(y) else x.dtype.type(y))
 
 
 IN_NUMPY = _COMMON | {
     "unwidened": _unwidened,
+    "quantized": _dequantized,
     "baked": np.array,
     "conv": _conv,
     "pool": _pool,
@@ -75,12 +91,23 @@ def _repeated(count, body, carry, *others):
     return control.loop(lambda _, last: control.Turn([turn(*last)]), [carry], count)[0][0]
 
 
-def _traced(function):
-    return lambda *arguments: Traced.owning(function(*arguments))
+def _quantized(rows, depth, bits):
+    codes, scales = _codes(rows, depth, bits)
+    return Planes.of(codes, bits, 2 ** (bits - 1), scales=scales).trace(current().graph)
+
+
+class _Opaque(Callable):
+    """Having a library's base class, it is not looked into, and so keeps the real NumPy."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, *arguments):
+        return Traced.owning(self.function(*arguments))
 
 
 IN_DIALECT = _COMMON | {
-    name: _traced(function)
+    name: _Opaque(function)
     for name, function in {
         "baked": as_tensor,
         "conv": lambda x, w, sliding, groups: fn.conv(
@@ -94,6 +121,7 @@ IN_DIALECT = _COMMON | {
         "unwidened": lambda name, x, y: getattr(operator, name)(
             as_tensor(x), as_tensor(y, x.dtype)
         ),
+        "quantized": _quantized,
         "repeated": _repeated,
     }.items()
 }

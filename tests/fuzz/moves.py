@@ -372,14 +372,36 @@ def matmul(d):
         _affine(d, y, y.shape[-1:])
 
 
-@move(1)
+@move(2)
 def product_of_bytes(d):
-    x = d.cast(d.cast(d.array(2), d.pick(["uint8", "int8"])), "int32")
+    """In integers, or dequantized as in an ONNX model."""
+    x = d.cast(d.array(2), d.pick(["uint8", "int8"]))
     if math.prod(map(max, x.shape)) > d.room // 8:
         raise Misfit
     w = d.input((x.shape[-1], d.extent(70)), d.pick(["int8", "uint8"]), constant=True)
-    factors = [d.step("a - b", "exact", y, d.pick([0, 3, 128])) for y in (x, d.cast(w, "int32"))]
-    d.step("a @ b", "summed", *factors)
+    dtype = d.pick(["int32", "float32"])
+
+    def centred(y):
+        return d.step("a - b", "exact", d.cast(y, dtype), d.pick([0, 3, 128]))
+
+    def dequantized(y):
+        zero = d.cast(d.input((), y.dtype, constant=True), dtype)
+        return d.step("a * b", "contracted", d.step("a - b", "exact", d.cast(y, dtype), zero), 0.1)
+
+    d.step("a @ b", "folded", *map(centred if dtype == "int32" else dequantized, (x, w)))
+
+
+@move(1)
+def product_by_blocks(d):
+    depth, rows, bits = (
+        d.pick([32, 64, 96, 256]),
+        d.pick([8, 1, 5, 33, 70]),
+        d.pick([8, 4, 5, 6, 2]),
+    )
+    x = d.shaped((*d.shape(d.pick([1, 0, 2]), 40), d.fixed(depth)), "float32")
+    w = d.step(f"quantized({rows}, {depth}, {bits})", "sized", x)
+    d.step("a @ b.T", "by_blocks", x, w)
+    d.values.remove(w)  # Another product with it would not know to allow for the rounding.
 
 
 def _image(d):
@@ -408,7 +430,7 @@ def _sliding(d, x):
 def conv(d):
     x = _image(d)
     if x.dtype not in FLOATS:
-        x = d.cast(x, "int32")
+        x = d.cast(d.cast(x, d.pick(["uint8", "int8", "int32"])), "int32")
     (window, sliding), channels = _sliding(d, x), x.shape[1][0]
     groups = d.pick([1, 1, 1, channels, math.gcd(channels, 2)])
     filters = groups * d.pick([1, 2] if groups > 2 else [4, 1, 7, 16, 32, 40])
@@ -526,7 +548,9 @@ def repeat(d):
     d.values = [x for x in d.values if x.name not in inner]
     read = {x for step in steps for x in step.operands}
     carry = d.value(lambda x: x.name in read and (x.dtype, x.rank) == (last.dtype, last.rank))
-    if d.one_in(2):
+    # A loop makes symbols of the sizes that change, which these steps need to know.
+    rigid = any("conv(" in line for step in steps for line in step.lines())
+    if d.one_in(2) or (rigid and carry.shape != last.shape):
         count = d.step(d.pick(["a.any()", "a.all()", "a.sum() > 0"]), "decided", d.value()).name
     elif d.one_in(2):
         count = d.step("a % 3", "exact", d.input((), "int64")).name
