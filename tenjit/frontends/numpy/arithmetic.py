@@ -14,10 +14,10 @@ from tenjit.frontends.numpy.conversion import (
     example,
     implements,
     promoted,
-    refusing_negatives,
     store,
 )
 from tenjit.frontends.numpy.values import Traced, call, is_python_number
+from tenjit.frontends.shared.picking import refusing_negatives
 
 
 @implements(np.where)

@@ -13,6 +13,7 @@ from tenjit.dialect.types import INT64, DType
 from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.memory import constant
 from tenjit.frontends.numpy.values import Kind, Size, Symbolic, Traced, as_dim, is_python_number
+from tenjit.frontends.shared.rearranging import fitted
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -118,16 +119,6 @@ def flat_if_none(a: Any, axis: Any) -> tuple[Tensor, int]:
 def along(x: Traced, axis: int, entry: Any) -> Any:
     """`x` indexed on one axis."""
     return x[(*[slice(None)] * axis, entry)]
-
-
-def fitted(value: Tensor, shape: Shape) -> Tensor:
-    """Broadcast as an assignment does, which also drops leading axes of size 1."""
-    return value.squeeze(*range(value.rank - len(shape))).broadcast_to(shape)
-
-
-def refusing_negatives(indices: Tensor) -> Tensor:
-    """int64 indices, in which a negative one fails the call and does not count from the end."""
-    return fn.where(indices < 0, np.iinfo(INT64).min, indices)
 
 
 def expect(name: str, value: Any, *allowed: Any) -> None:

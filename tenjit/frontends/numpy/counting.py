@@ -17,10 +17,10 @@ from tenjit.frontends.numpy.conversion import (
     as_tensor,
     example,
     implements,
-    refusing_negatives,
 )
 from tenjit.frontends.numpy.masks import true_positions
 from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
+from tenjit.frontends.shared.picking import refusing_negatives
 
 
 @implements(np.flatnonzero)

@@ -1,13 +1,12 @@
 """`x[key]` and `x[key] = value`, and the functions that mean one of them."""
 
 import operator
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import Tensor, ops, shapes
+from tenjit.dialect import Tensor, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, INT64, INTEGERS
 from tenjit.errors import ModelError
@@ -20,7 +19,6 @@ from tenjit.frontends.numpy.conversion import (
     as_axis,
     as_tensor,
     expect,
-    fitted,
     flat_if_none,
     implements,
     store,
@@ -29,6 +27,7 @@ from tenjit.frontends.numpy.conversion import (
 from tenjit.frontends.numpy.shaping import moveaxis, transpose
 from tenjit.frontends.numpy.slicing import sliced
 from tenjit.frontends.numpy.values import Kind, Size, Traced, call
+from tenjit.frontends.shared.picking import Picks, kind_for, leading
 
 _ALL = slice(None)
 _SET = ops.Scatter("set")
@@ -89,11 +88,10 @@ class _Key:
         places = [place for place, entry in enumerate(entries) if _picks(entry)]
         #: Where the result has the axes of the indices: first, unless they stood side by side.
         self.place = starts[0] if places and places[-1] - places[0] < len(places) else 0
-        self._order = [*self.axes, *(n for n in range(self.view.ndim) if n not in self.axes)]
 
     def leading(self) -> Any:
         """The view with the indexed axes first."""
-        return transpose(self.view, self._order)
+        return transpose(self.view, leading(self.axes, self.view.ndim))
 
     def _mask(self, array: Traced, axes: range) -> Tensor:
         message = f"a mask of shape {list(array.memory.shape)} does not match the array"
@@ -106,8 +104,7 @@ class _Key:
         alone = len(self.arrays) == 1 and _is_mask(self.arrays[0])
         return self._mask(self.arrays[0], self._axes[0]) if alone else None
 
-    def indices(self) -> list[Tensor]:
-        """One for each indexed axis."""
+    def picks(self) -> Picks:
         found = []
         for array, axes in zip(self.arrays, self._axes):
             if not _is_mask(array):
@@ -117,34 +114,10 @@ class _Key:
             else:
                 self._mask(array, axes)
                 found += map(as_tensor, call(np.nonzero, array))
-        return found
-
-    def take(self, indices: Sequence[Tensor], view: Tensor) -> Tensor:
-        if self.axes == [self.place]:
-            return fn.take(view, indices[0], self.place)
-        picked = fn.take_nd(view.transpose(self._order), indices)
-        count = picked.rank - view.rank + len(indices)
-        return picked.transpose(_swapped(count, self.place, picked.rank))
-
-    def put(
-        self, indices: Sequence[Tensor], view: Tensor, value: Tensor, op: ops.Scatter = _SET
-    ) -> Tensor:
-        x, place = view.transpose(self._order), self.place
-        picked = shapes.broadcast(x.graph, *(index.shape for index in indices))
-        rest = x.shape[len(indices) :]
-        value = fitted(value, (*rest[:place], *picked, *rest[place:]))
-        updated = fn.put_nd(
-            x, indices, value.transpose(_swapped(place, len(picked), value.rank)), op
-        )
-        return updated.transpose([self._order.index(axis) for axis in range(x.rank)])
+        return Picks(self.axes, found, self.place)
 
     def scatter(self, value: Tensor, op: ops.Scatter) -> None:
-        store(self.view, Traced.owning(self.put(self.indices(), self.view.tensor, value, op)))
-
-
-def _swapped(first: int, second: int, rank: int) -> list[int]:
-    """The order in which the `first` leading axes trade places with the `second` after them."""
-    return [*range(first, first + second), *range(first), *range(first + second, rank)]
+        store(self.view, Traced.owning(self.picks().put(self.view.tensor, value, op)))
 
 
 @implements(operator.getitem)
@@ -156,11 +129,11 @@ def getitem(x: Any, key: Any) -> Traced:
         selected = masks.select(parsed.leading().tensor, mask)
         return moveaxis(selected, 0, parsed.place) if parsed.place else selected
     if parsed.arrays:
-        indices = parsed.indices()
+        picks = parsed.picks()
         if any(array.kind is Kind.ARRAY for array in parsed.arrays):
-            return Traced.result(parsed.take(indices, result.tensor))
+            return Traced.result(picks.take(result.tensor))
         # A computed integer gives a view, like any other.
-        result = result.viewed(partial(parsed.take, indices), partial(parsed.put, indices))
+        result = result.viewed(picks.take, partial(picks.put, op=_SET))
     return Traced.result(result.tensor) if parsed.is_element else result
 
 
@@ -182,14 +155,14 @@ def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
     if not isinstance(a, Traced):
         store(a, b)
     computed = call(ufunc, call(np.zeros, (), a.dtype), as_array(b)).dtype
-    if a.dtype == BOOL:
-        kind = {"sum": "max", "prod": "min"}.get(kind, kind)  # type: ignore[assignment]
     rounds_each_time = computed.kind != a.dtype.kind and (a.dtype == BOOL or computed.kind == "f")
     if rounds_each_time or (ufunc in _LOGICAL and a.dtype != BOOL):
         raise unsupported(f"cannot accumulate {computed} into {a.dtype}: cast one of them")
     parsed, value = _Key(a, indices), as_tensor(as_array(b), a.dtype)
     if parsed.arrays:
-        parsed.scatter(-value if ufunc is np.subtract else value, ops.Scatter(kind))
+        parsed.scatter(
+            -value if ufunc is np.subtract else value, ops.Scatter(kind_for(a.dtype, kind))
+        )
     else:
         store(parsed.view, call(ufunc, parsed.view, Traced.owning(value)))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import Tensor, control, dims, sorting
+from tenjit.dialect import dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
@@ -25,6 +25,7 @@ from tenjit.frontends.numpy.conversion import (
 )
 from tenjit.frontends.numpy.shaping import atleast_1d, atleast_2d, atleast_3d, expand_dims, moveaxis
 from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
+from tenjit.frontends.shared import rearranging
 from tenjit.frontends.shared.padding import remap
 
 
@@ -90,41 +91,20 @@ FUNCTIONS[np.dsplit] = partial(split, axis=2)
 FUNCTIONS[np.unstack] = lambda x, *, axis=0: tuple(moveaxis(x, axis, 0))
 
 
-def _repeated(x: Tensor, axis: int, count: Any, each: bool) -> Tensor:
-    """`x` with each element along `axis`, or else the whole axis, `count` times."""
-    times, shape = as_dim(count), list(x.shape)
-    x.graph.require_at_most(0, times, "cannot repeat a negative number of times")
-    wide = x.unsqueeze(axis + each).broadcast_to(
-        (*shape[: axis + each], times, *shape[axis + each :])
-    )
-    shape[axis] *= times
-    return wide.reshape(shape)
-
-
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x, axis = flat_if_none(a, axis)
     if not np.ndim(repeats):
-        return Traced.owning(_repeated(x, axis, repeats, each=True))
+        return Traced.owning(rearranging.repeat_each(x, axis, as_dim(repeats)))
     counts = as_tensor(repeats, INT64).broadcast_to((x.shape[axis],))
     if (known := counts.constant) is not None:
         return Traced.owning(fn.take(x, as_tensor(np.arange(known.size).repeat(known)), axis))
-    found = [
-        fn.reduce(counts, "sum", [0], True),
-        fn.reduce(fn.minimum(counts, 0), "sum", [0], True),
-    ]
-    total, _ = control.bind_sizes(fn.concat(found, 0), "cannot repeat a negative number of times")
-    sources = sorting.searchsorted(fn.scan(counts, "sum", 0), fn.iota(x.graph, total), right=True)
-    return Traced.owning(fn.take(x, sources, axis))
+    return Traced.owning(fn.take(x, rearranging.repeated_positions(counts), axis))
 
 
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Traced:
-    x, counts = as_tensor(A), as_sequence(reps)
-    x = x.unsqueeze(*range(len(counts) - x.rank))
-    for axis, count in enumerate(counts, x.rank - len(counts)):
-        x = _repeated(x, axis, count, each=False)
-    return Traced.owning(x)
+    return Traced.owning(rearranging.tile(as_tensor(A), as_shape(reps)))
 
 
 @implements(np.resize)

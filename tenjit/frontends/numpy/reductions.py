@@ -18,6 +18,7 @@ from tenjit.frontends.numpy.conversion import (
     implements,
 )
 from tenjit.frontends.numpy.values import Traced, call
+from tenjit.frontends.shared.picking import kind_for
 
 _KINDS: dict[np.ufunc, ops.Kind] = {
     np.add: "sum",
@@ -27,14 +28,13 @@ _KINDS: dict[np.ufunc, ops.Kind] = {
     np.logical_or: "max",
     np.logical_and: "min",
 }
-_ON_BOOLS: dict[ops.Kind, ops.Kind] = {"sum": "max", "prod": "min"}
 
 
 def _operand(ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[Tensor, ops.Kind]:
     """`a` in the type that NumPy accumulates it in, and how to combine its elements."""
     x, kind = as_tensor(a), _KINDS[ufunc]
     x = x.astype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype)
-    return x, _ON_BOOLS.get(kind, kind) if x.dtype == BOOL else kind
+    return x, kind_for(x.dtype, kind)
 
 
 def _reduce(

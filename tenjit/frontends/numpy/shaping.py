@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tenjit.dialect import Tensor, dims, shapes
-from tenjit.dialect import indexing as maps
 from tenjit.dialect.dims import Shape
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import (
@@ -21,6 +20,7 @@ from tenjit.frontends.numpy.conversion import (
     implements,
 )
 from tenjit.frontends.numpy.values import Kind, Size, Traced, call
+from tenjit.frontends.shared import rearranging
 
 FUNCTIONS[np.shape] = lambda a: as_array(a).shape
 FUNCTIONS[np.ndim] = lambda a: as_array(a).ndim
@@ -189,15 +189,7 @@ def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
 @implements(np.diagonal)
 def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Traced:
     x, shift = moveaxis(a, (axis1, axis2), (-2, -1)), operator.index(offset)
-    row, column = max(-shift, 0), max(shift, 0)
-
-    def get(whole: Tensor) -> Tensor:
-        *batch, rows, columns = whole.shape
-        shape = (*batch, dims.maximum(dims.minimum(rows - row, columns - column), 0))
-        *outer, place = maps.identity(shape)
-        return whole.view(shape, (*outer, place + row, place + column))
-
-    return x.viewed(get, None)
+    return x.viewed(partial(rearranging.diagonal, offset=shift), None)
 
 
 FUNCTIONS[np.linalg.diagonal] = lambda x, *, offset=0: diagonal(x, offset, -2, -1)
@@ -211,15 +203,9 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Traced:
     ]
 
     def get(whole: Tensor) -> Tensor:
-        shape = [*whole.shape, *window]
         for n, length in zip(axes, window, strict=True):
-            whole.graph.require_at_most(0, length, "a window's size cannot be negative")
-            whole.graph.require_at_most(length, shape[n], "the window is larger than the array")
-            shape[n] -= length - 1
-        index = list(maps.identity(tuple(shape)))
-        for n, offset in zip(axes, index[whole.rank :]):
-            index[n] += offset
-        return whole.view(shape, index[: whole.rank])
+            whole = rearranging.sliding_windows(whole, n, length)
+        return whole
 
     return array.viewed(get, None)
 

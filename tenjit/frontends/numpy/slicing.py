@@ -12,6 +12,7 @@ from tenjit.dialect.dims import Dim
 from tenjit.errors import ModelError
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.values import Traced, as_dim
+from tenjit.frontends.shared.picking import Picks
 
 
 class _Cut(NamedTuple):
@@ -88,10 +89,7 @@ def _splice_by_position(whole: Tensor, part: Tensor, cuts: Sequence[_Cut], axis:
     start, length, step = cuts[axis]
     part = _splice(whole.narrow(axis, start, length, step), part, cuts, axis + 1)
     places = fn.iota(whole.graph, length) * step + start
-    rows = fn.put_nd(
-        whole.move_axis(axis, 0), [places], part.move_axis(axis, 0), ops.Scatter("set")
-    )
-    return rows.move_axis(0, axis)
+    return Picks([axis], [places], axis).put(whole, part, ops.Scatter("set"))
 
 
 def sliced(x: Traced, entries: Sequence[Any]) -> Traced:

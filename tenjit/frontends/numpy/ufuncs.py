@@ -2,33 +2,24 @@
 
 import math
 import operator
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import Tensor, elementwise, ops
+from tenjit.dialect import Tensor, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, DType, widened
 from tenjit.frontends.numpy.conversion import FUNCTIONS, as_array, as_tensor, example, implements
 from tenjit.frontends.numpy.values import Traced
-
-Body = Callable[..., Tensor]
+from tenjit.frontends.shared import arithmetic
+from tenjit.frontends.shared.arithmetic import COMPARISONS, POWERS, Body, primitive
 
 _UINT64 = np.dtype(np.uint64)
 
 
-def _primitive(op: ops.Elementwise) -> Body:
-    return partial(elementwise, op)
-
-
 def _by_type(floats: Body, others: Body) -> Body:
     return lambda x, *rest: (floats if x.dtype in FLOATS else others)(x, *rest)
-
-
-def _or_for_bools(numbers: Body, bools: Body) -> Body:
-    return lambda x, *rest: (bools if x.dtype == BOOL else numbers)(x, *rest)
 
 
 def _same(x: Tensor) -> Tensor:
@@ -39,48 +30,8 @@ def _everywhere(value: bool) -> Body:
     return lambda x: x.graph.constant(value).broadcast_to(x.shape)
 
 
-def _signbit(x: Tensor) -> Tensor:
-    return elementwise(ops.Bitcast(np.dtype(f"i{x.dtype.itemsize}")), x) < 0
-
-
-def _copysign(x: Tensor, y: Tensor) -> Tensor:
-    return fn.where(_signbit(y), -abs(x), abs(x))
-
-
-def _rounds_up(remainder: Tensor, y: Tensor) -> Tensor:
-    """Whether the quotient that is rounded toward zero lies above the exact one."""
-    return ~remainder.equal(0) & ((remainder < 0) ^ (y < 0))
-
-
-def _floor_divide_integers(x: Tensor, y: Tensor) -> Tensor:
-    return x / y if x.dtype in UNSIGNED else x / y - _rounds_up(fn.rem(x, y), y).astype(x.dtype)
-
-
-def _floor_divide_floats(x: Tensor, y: Tensor) -> Tensor:
-    """`floor(x / y)` would be one too large where the quotient rounds up to a whole number."""
-    remainder = fn.rem(x, y)
-    near = (x - remainder) / y - _rounds_up(remainder, y).astype(x.dtype)
-    whole = fn.floor(near)
-    whole = fn.where(near - whole > 0.5, whole + 1, whole)
-    return fn.where(y.equal(0), x / y, fn.where(near.equal(0), _copysign(near, x / y), whole))
-
-
-def _remainder_floats(x: Tensor, y: Tensor) -> Tensor:
-    remainder = fn.modulo(x, y)
-    return fn.where(remainder.equal(0), _copysign(remainder, y), remainder)
-
-
-_POWERS: dict[float, Body] = {
-    -1: lambda x: 1 / x,
-    0.5: fn.sqrt,
-    1: _same,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-}
-
-
 def _power_floats(x: Tensor, y: Tensor) -> Tensor:
-    return _POWERS[y.scalar](x) if not y.rank and y.scalar in _POWERS else fn.power(x, y)
+    return POWERS[y.scalar](x) if not y.rank and y.scalar in POWERS else fn.power(x, y)
 
 
 def _power_integers(x: Tensor, y: Tensor) -> Tensor:
@@ -107,11 +58,7 @@ def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
 
 def _logaddexp2(x: Tensor, y: Tensor) -> Tensor:
     gap = fn.where(x.equal(y), 0, abs(x - y))
-    return fn.maximum(x, y) + fn.log1p(fn.power(x.like(2), -gap)) * (1 / math.log(2))
-
-
-def _trunc(x: Tensor) -> Tensor:
-    return fn.where(x < 0, fn.ceil(x), fn.floor(x))
+    return fn.maximum(x, y) + fn.log1p(arithmetic.exp2(-gap)) * (1 / math.log(2))
 
 
 def _ignoring_nan(pick: Body) -> Body:
@@ -124,34 +71,23 @@ def _logical(combine: Body) -> Body:
     return lambda *operands: combine(*(x.astype(BOOL) for x in operands))
 
 
-def _logarithm(base: int) -> Body:
-    def body(x: Tensor) -> Tensor:
-        """Exact at powers of the base, so that `floor(log2(x))` can be trusted."""
-        near = fn.log(x) * (1 / math.log(base))
-        whole = elementwise(ops.Round(), near)
-        exact = fn.power(x.like(base), whole).equal(x) & (abs(near - whole) < 1e-3)
-        return fn.where(exact, whole, near)
-
-    return body
-
-
 _COMPARISONS: dict[np.ufunc, Body] = {
-    np.equal: Tensor.equal,
-    np.not_equal: lambda x, y: ~x.equal(y),
-    np.less: operator.lt,
-    np.less_equal: operator.le,
-    np.greater: operator.gt,
-    np.greater_equal: operator.ge,
+    np.equal: COMPARISONS["eq"],
+    np.not_equal: COMPARISONS["ne"],
+    np.less: COMPARISONS["lt"],
+    np.less_equal: COMPARISONS["le"],
+    np.greater: COMPARISONS["gt"],
+    np.greater_equal: COMPARISONS["ge"],
 }
 
 _BODIES: dict[np.ufunc, Body] = {
     **_COMPARISONS,
-    np.add: _or_for_bools(operator.add, operator.or_),
+    np.add: arithmetic.add,
     np.subtract: operator.sub,
-    np.multiply: _or_for_bools(operator.mul, operator.and_),
+    np.multiply: arithmetic.multiply,
     np.divide: operator.truediv,
-    np.floor_divide: _by_type(_floor_divide_floats, _floor_divide_integers),
-    np.remainder: _by_type(_remainder_floats, fn.modulo),
+    np.floor_divide: arithmetic.floor_divide,
+    np.remainder: arithmetic.remainder,
     np.fmod: fn.rem,
     np.power: _by_type(_power_floats, _power_integers),
     np.float_power: _power_floats,
@@ -161,58 +97,58 @@ _BODIES: dict[np.ufunc, Body] = {
     np.negative: operator.neg,
     np.positive: _same,
     np.conjugate: _same,
-    np.absolute: _or_for_bools(abs, _same),
+    np.absolute: arithmetic.absolute,
     np.fabs: abs,
     np.sign: fn.sign,
-    np.signbit: _signbit,
-    np.copysign: _copysign,
+    np.signbit: arithmetic.signbit,
+    np.copysign: arithmetic.copysign,
     np.heaviside: lambda x, y: fn.where(x.equal(0), y, fn.maximum(fn.sign(x), 0)),
     np.maximum: fn.maximum,
     np.minimum: fn.minimum,
     np.fmax: _ignoring_nan(fn.maximum),
     np.fmin: _ignoring_nan(fn.minimum),
-    np.floor: _by_type(fn.floor, _same),
-    np.ceil: _by_type(fn.ceil, _same),
-    np.trunc: _by_type(_trunc, _same),
-    np.rint: _primitive(ops.Round()),
+    np.floor: arithmetic.floor,
+    np.ceil: arithmetic.ceil,
+    np.trunc: arithmetic.truncate,
+    np.rint: arithmetic.rint,
     np.isnan: _by_type(fn.isnan, _everywhere(False)),
-    np.isinf: _by_type(lambda x: abs(x).equal(math.inf), _everywhere(False)),
-    np.isfinite: _by_type(lambda x: abs(x) < math.inf, _everywhere(True)),
+    np.isinf: arithmetic.isinf,
+    np.isfinite: arithmetic.isfinite,
     np.bitwise_and: operator.and_,
     np.bitwise_or: operator.or_,
     np.bitwise_xor: operator.xor,
     np.invert: operator.invert,
-    np.left_shift: _primitive(ops.ShiftLeft()),
-    np.right_shift: _primitive(ops.ShiftRight()),
+    np.left_shift: primitive(ops.ShiftLeft()),
+    np.right_shift: primitive(ops.ShiftRight()),
     np.logical_and: _logical(operator.and_),
     np.logical_or: _logical(operator.or_),
     np.logical_xor: _logical(operator.xor),
     np.logical_not: _logical(operator.invert),
     np.sqrt: fn.sqrt,
-    np.cbrt: _primitive(ops.Cbrt()),
+    np.cbrt: primitive(ops.Cbrt()),
     np.hypot: _hypot,
     np.exp: fn.exp,
-    np.exp2: lambda x: fn.power(x.like(2), x),
-    np.expm1: _primitive(ops.Expm1()),
+    np.exp2: arithmetic.exp2,
+    np.expm1: primitive(ops.Expm1()),
     np.log: fn.log,
-    np.log2: _logarithm(2),
-    np.log10: _logarithm(10),
+    np.log2: arithmetic.logarithm(2),
+    np.log10: arithmetic.logarithm(10),
     np.log1p: fn.log1p,
     np.logaddexp: _logaddexp,
     np.logaddexp2: _logaddexp2,
-    np.sin: _primitive(ops.Sin()),
-    np.cos: _primitive(ops.Cos()),
-    np.tan: _primitive(ops.Tan()),
-    np.arcsin: _primitive(ops.Asin()),
-    np.arccos: _primitive(ops.Acos()),
-    np.arctan: lambda x: elementwise(ops.Atan2(), x, 1),
-    np.arctan2: _primitive(ops.Atan2()),
-    np.sinh: _primitive(ops.Sinh()),
-    np.cosh: _primitive(ops.Cosh()),
+    np.sin: primitive(ops.Sin()),
+    np.cos: primitive(ops.Cos()),
+    np.tan: primitive(ops.Tan()),
+    np.arcsin: primitive(ops.Asin()),
+    np.arccos: primitive(ops.Acos()),
+    np.arctan: arithmetic.atan,
+    np.arctan2: primitive(ops.Atan2()),
+    np.sinh: primitive(ops.Sinh()),
+    np.cosh: primitive(ops.Cosh()),
     np.tanh: fn.tanh,
-    np.arcsinh: _primitive(ops.Asinh()),
-    np.arccosh: _primitive(ops.Acosh()),
-    np.arctanh: _primitive(ops.Atanh()),
+    np.arcsinh: primitive(ops.Asinh()),
+    np.arccosh: primitive(ops.Acosh()),
+    np.arctanh: primitive(ops.Atanh()),
     **dict.fromkeys([np.deg2rad, np.radians], lambda x: x * (math.pi / 180)),
     **dict.fromkeys([np.rad2deg, np.degrees], lambda x: x * (180 / math.pi)),
 }

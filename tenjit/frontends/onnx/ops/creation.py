@@ -7,6 +7,7 @@ from tenjit.dialect.known import known_value
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, Array, widened
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.shared.rearranging import diagonal_numbers
 
 
 @onnx_op("Constant")
@@ -84,7 +85,7 @@ def _exact_length(start: Tensor, limit: Tensor, delta: Tensor, node: Node) -> Di
 @onnx_op("EyeLike")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     expect(x.rank == 2, f"a matrix, got {x.type}")
-    diagonal = (fn.positions(x, 1) - fn.positions(x, 0)).equal(k)
+    diagonal = diagonal_numbers(x).equal(k)
     return diagonal.astype(x.dtype if dtype is None else element_type(dtype))
 
 

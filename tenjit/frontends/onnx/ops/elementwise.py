@@ -9,13 +9,11 @@ import numpy as np
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
+from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import onnx_op
-
-
-def _primitive(op: ops.Elementwise) -> Callable[..., Tensor]:
-    return lambda *operands: elementwise(op, *operands)
+from tenjit.frontends.shared import arithmetic
+from tenjit.frontends.shared.arithmetic import primitive
 
 
 def _variadic(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -31,12 +29,12 @@ _SAME_NAME = (
 )
 
 _WITHOUT_ATTRIBUTES: dict[str, Callable[..., Tensor]] = {
-    **{op.__name__: _primitive(op()) for op in _SAME_NAME},
-    "Atan": lambda x: elementwise(ops.Atan2(), x, 1),
-    "BitwiseAnd": _primitive(ops.And()),
+    **{op.__name__: primitive(op()) for op in _SAME_NAME},
+    "Atan": arithmetic.atan,
+    "BitwiseAnd": primitive(ops.And()),
     "BitwiseNot": lambda x: ~x,
-    "BitwiseOr": _primitive(ops.Or()),
-    "BitwiseXor": _primitive(ops.Xor()),
+    "BitwiseOr": primitive(ops.Or()),
+    "BitwiseXor": primitive(ops.Xor()),
     "Ceil": fn.ceil,
     "Erf": lambda x: fn.erf(x if x.dtype in FLOATS else x.astype(FLOAT64)).astype(x.dtype),
     "Greater": lambda x, y: x > y,
@@ -65,11 +63,7 @@ def mean(*terms: Tensor) -> Tensor:
 
 @onnx_op("Mod")
 def mod(x: Tensor, y: Tensor, *, fmod: Literal[0, 1] = 0) -> Tensor:
-    if fmod:
-        return fn.rem(x, y)
-    result = fn.modulo(x, y)
-    # A float result has the sign of `y` even when it is zero.
-    return fn.where(y < 0, -abs(result), abs(result)) if x.dtype in FLOATS else result
+    return fn.rem(x, y) if fmod else arithmetic.remainder(x, y)
 
 
 @onnx_op("Pow")
@@ -96,8 +90,7 @@ def is_inf(x: Tensor, *, detect_negative: bool = True, detect_positive: bool = T
 
 @onnx_op("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    x = x if min is None else fn.maximum(x, min)
-    return x if max is None else fn.minimum(x, max)
+    return arithmetic.clip(x, min, max)
 
 
 # `saturate` and `round_mode` concern only 8-bit floats, which `element_type` refuses.
@@ -115,6 +108,4 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: str
 
 @onnx_op("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    dtype = element_type(to)
-    source, target = (np.dtype(np.uint8) if t == BOOL else t for t in (x.dtype, dtype))
-    return elementwise(ops.Bitcast(target), x.astype(source)).astype(dtype)
+    return arithmetic.bitcast(x, element_type(to))

@@ -13,6 +13,7 @@ from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
 from tenjit.frontends.onnx.sizes import Entry
 from tenjit.frontends.shared import padding
+from tenjit.frontends.shared.rearranging import pieces, triangle
 
 #: How an exporter that counts in int32 says "to the end".
 _INT32_END = np.iinfo(np.int32).max
@@ -173,14 +174,6 @@ def _slice_by_data(x: Tensor, axis: int, start: Entry, end: Entry, step: int, no
     return x.narrow(axis, offset, length, step)
 
 
-def pieces(x: Tensor, axis: int, lengths: Sizes) -> list[Tensor]:
-    message = f"cannot split axis {axis} of {x.type} into {lengths}"
-    x.graph.require(x.shape[axis] - dims.total(lengths), message)
-    for length in lengths:
-        x.graph.require_at_most(0, length, message)
-    return [x.narrow(axis, dims.total(lengths[:n]), length) for n, length in enumerate(lengths)]
-
-
 @onnx_op("Split")
 def split_(
     x: Tensor,
@@ -227,6 +220,4 @@ def pad(
 @onnx_op("Trilu")
 def trilu(x: Tensor, k: Tensor | None = None, *, upper: bool = True) -> Tensor:
     expect(x.rank >= 2, f"matrices, got {x.type}")
-    diagonal = fn.positions(x, -1) - fn.positions(x, -2)
-    edge = 0 if k is None else k.reshape(())
-    return fn.where(diagonal >= edge if upper else diagonal <= edge, x, 0)
+    return triangle(x, 0 if k is None else k.reshape(()), upper)

@@ -4,11 +4,12 @@ import operator
 from functools import reduce
 from typing import Literal
 
-from tenjit.dialect import Tensor, dims, indexing, shapes
+from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.shared import rearranging
 
 
 @onnx_op("Reshape")
@@ -64,10 +65,7 @@ def expand(x: Tensor, shape: Sizes) -> Tensor:
 @onnx_op("Tile")
 def tile(x: Tensor, repeats: Sizes) -> Tensor:
     expect(len(repeats) == x.rank, f"a count for each axis of {x.type}, got {repeats}")
-    for count in repeats:
-        x.graph.require_at_most(0, count, f"cannot repeat {count} times")
-    shape = tuple(size * count for size, count in zip(x.shape, repeats))
-    return x.view(shape, [dims.mod(i, size) for i, size in zip(indexing.identity(shape), x.shape)])
+    return rearranging.tile(x, repeats)
 
 
 def _check_image(x: Tensor, blocksize: int) -> None:

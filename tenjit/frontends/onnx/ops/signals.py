@@ -12,6 +12,7 @@ from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
 from tenjit.frontends.shared import fourier
 from tenjit.frontends.shared.padding import pad
+from tenjit.frontends.shared.rearranging import sliding_windows
 
 
 def _length(x: Tensor, given: Sizes | None, default: Dim, name: str) -> Dim:
@@ -58,13 +59,9 @@ def stft(
     x = x.unsqueeze(2) if x.rank == 2 else x  # PyTorch exports real signals that way.
     _check_signal(x)
     expect(x.rank == 3, f"batch, time and part axes, got {x.type}")
-    batch, size, parts = x.shape
     step = _length(x, frame_step, 1, "frame_step")
-    length = _length(x, frame_length, window.size if window else size, "frame_length")
-    x.graph.require_at_most(length, size, f"a frame of {length} does not fit in {x.type}")
-    shape = (batch, (size - length) // step + 1, length, parts)
-    item, frame, time, part = indexing.identity(shape)
-    frames = x.view(shape, [item, frame * step + time, part])
+    length = _length(x, frame_length, window.size if window else x.shape[1], "frame_length")
+    frames = sliding_windows(x, 1, length, step).move_axis(-1, -2)
     if window is not None:
         message = f"the window {window.type} must be as long as a frame, {length}"
         frames = frames * window.with_shape([length], message).unsqueeze(1)

@@ -6,6 +6,7 @@ from tenjit.dialect import Tensor, dims, random, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.shared.rearranging import triangle
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten
 
 
@@ -51,12 +52,8 @@ def iota(length: Dim, *, start: Dim, step: Dim, node: Node) -> Tensor:
     return fn.iota(node.graph, length) * step + start
 
 
-def _diagonals(x: Tensor) -> Tensor:
-    return fn.positions(x, -1) - fn.positions(x, -2)
-
-
-aten("tril")(lambda x, edge: fn.where(_diagonals(x) <= edge, x, 0))
-aten("triu")(lambda x, edge: fn.where(_diagonals(x) >= edge, x, 0))
+aten("tril")(lambda x, edge: triangle(x, edge, upper=False))
+aten("triu")(lambda x, edge: triangle(x, edge, upper=True))
 
 aten("rand")(lambda shape, *, node: random.uniform(node.graph, shape, node.dtype))
 aten("randn")(lambda shape, *, node: random.normal(node.graph, shape, node.dtype))

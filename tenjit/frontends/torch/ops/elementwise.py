@@ -1,49 +1,32 @@
 """Arithmetic, comparisons and logic."""
 
-import math
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, HALVES
+from tenjit.frontends.shared import arithmetic
+from tenjit.frontends.shared.arithmetic import COMPARISONS, Body, primitive
 from tenjit.frontends.torch.registry import Node, Scalar, aten
 
-
-def _primitive(op: ops.Elementwise) -> Callable[..., Tensor]:
-    return lambda *operands: elementwise(op, *operands)
-
-
-def _whole(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    return lambda x: function(x) if x.dtype in FLOATS else x
-
-
-def truncate(x: Tensor) -> Tensor:
-    return fn.where(x < 0, fn.ceil(x), fn.floor(x))
-
-
-def isinf(x: Tensor) -> Tensor:
-    return abs(x).equal(math.inf) if x.dtype in FLOATS else fn.full(x.graph, x.shape, 0, BOOL)
-
-
-_UNARY: dict[str, Callable[..., Tensor]] = {
-    "abs": lambda x: x if x.dtype == BOOL else abs(x),
+_UNARY: dict[str, Body] = {
+    "abs": arithmetic.absolute,
     "neg": lambda x: -x,
     "sign sgn": lambda x: (
         x if x.dtype == BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
     ),
-    "floor": _whole(fn.floor),
-    "ceil": _whole(fn.ceil),
-    "round": _whole(_primitive(ops.Round())),
-    "trunc": _whole(truncate),
+    "floor": arithmetic.floor,
+    "ceil": arithmetic.ceil,
+    "round": arithmetic.rint,
+    "trunc": arithmetic.truncate,
     "reciprocal": lambda x: 1 / x,
     "square": lambda x: x * x,
     "rsqrt": lambda x: 1 / fn.sqrt(x),
-    "exp2": lambda x: fn.power(x.like(2), x),
-    "log2": lambda x: fn.log(x) / math.log(2),
-    "log10": lambda x: fn.log(x) / math.log(10),
-    "atan": lambda x: elementwise(ops.Atan2(), x, 1),
+    "exp2": arithmetic.exp2,
+    "log2": arithmetic.logarithm(2),
+    "log10": arithmetic.logarithm(10),
+    "atan": arithmetic.atan,
     "bitwise_not": lambda x: ~x,
 }
 for _names, _function in _UNARY.items():
@@ -53,19 +36,20 @@ for _op in (
     *(ops.Sin(), ops.Cos(), ops.Tan(), ops.Asin(), ops.Acos()),
     *(ops.Sinh(), ops.Cosh(), ops.Tanh(), ops.Asinh(), ops.Acosh(), ops.Atanh()),
 ):
-    aten(_op.name, promotes=1)(_primitive(_op))
+    aten(_op.name, promotes=1)(primitive(_op))
 
-_BINARY: dict[str, Callable[..., Tensor]] = {
+_BINARY: dict[str, Body] = {
     "maximum max.other": fn.maximum,
     "minimum min.other": fn.minimum,
-    "atan2": _primitive(ops.Atan2()),
+    "atan2": primitive(ops.Atan2()),
     "div.Tensor div.Scalar true_divide.Tensor": operator.truediv,
+    "floor_divide floor_divide.Scalar": arithmetic.floor_divide,
     "fmod.Tensor fmod.Scalar": fn.rem,
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": fn.modulo,
-    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": _primitive(ops.ShiftLeft()),
-    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": _primitive(ops.ShiftRight()),
-    "__lshift__.Tensor __lshift__.Scalar": _primitive(ops.ShiftLeft()),
-    "__rshift__.Tensor __rshift__.Scalar": _primitive(ops.ShiftRight()),
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": primitive(ops.ShiftLeft()),
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": primitive(ops.ShiftRight()),
+    "__lshift__.Tensor __lshift__.Scalar": primitive(ops.ShiftLeft()),
+    "__rshift__.Tensor __rshift__.Scalar": primitive(ops.ShiftRight()),
 }
 for _name in ("and", "or", "xor"):
     _names = f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar __{_name}__.Tensor __{_name}__.Scalar"
@@ -76,8 +60,8 @@ for _names, _function in _BINARY.items():
 
 aten("logical_not")(lambda x: ~x.astype(BOOL))
 aten("isnan")(fn.isnan)
-aten("isinf")(isinf)
-aten("isfinite")(lambda x: ~(isinf(x) | fn.isnan(x)))
+aten("isinf")(arithmetic.isinf)
+aten("isfinite")(arithmetic.isfinite)
 
 
 @aten("round.decimals", promotes=1)
@@ -88,14 +72,7 @@ def round_to(x: Tensor, *, decimals: int) -> Tensor:
     return elementwise(ops.Round(), x * power) / power
 
 
-COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "eq": Tensor.equal,
-    "ne": lambda x, y: ~x.equal(y),
-    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
-}
-
-
-def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _comparison(compare: Body) -> Body:
     def definition(x: Scalar, y: Scalar, *, node: Node) -> Tensor:
         dtype = node.promoted()
         return compare(node.tensor(x, dtype), node.tensor(y, dtype))
@@ -115,8 +92,7 @@ def _operands(node: Node, *values: Scalar) -> list[Tensor]:
 
 @aten("mul.Tensor mul.Scalar prims::mul")
 def multiply(x: Scalar, y: Scalar, *, node: Node) -> Tensor:
-    x, y = _operands(node, x, y)
-    return x & y if x.dtype == BOOL else x * y
+    return arithmetic.multiply(*_operands(node, x, y))
 
 
 def _terms(x: Scalar, y: Scalar, alpha: Scalar, node: Node) -> list[Tensor]:
@@ -127,8 +103,7 @@ def _terms(x: Scalar, y: Scalar, alpha: Scalar, node: Node) -> list[Tensor]:
 
 @aten("add.Tensor add.Scalar prims::add")
 def add(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
-    x, y = _terms(x, y, alpha, node)
-    return x | y if x.dtype == BOOL else x + y
+    return arithmetic.add(*_terms(x, y, alpha, node))
 
 
 @aten("sub.Tensor sub.Scalar prims::sub")
@@ -142,34 +117,15 @@ def subtract_from(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Ten
     return subtract(y, x, alpha, node=node)
 
 
-@aten("floor_divide floor_divide.Scalar", promotes=2)
-def floor_divide(x: Tensor, y: Tensor) -> Tensor:
-    """As Python does it: the floor of a rounded quotient may be too high."""
-    remainder = fn.rem(x, y)
-    quotient = (x - remainder) / y if x.dtype in FLOATS else x / y
-    quotient = quotient - (~remainder.equal(0) & ((remainder < 0) ^ (y < 0))).astype(x.dtype)
-    if x.dtype not in FLOATS:
-        return quotient
-    return fn.where(y.equal(0), x / y, elementwise(ops.Round(), quotient))
-
-
 @aten("div.Tensor_mode div.Scalar_mode", promotes=2)
 def divide(x: Tensor, y: Tensor, *, rounding_mode: str | None, node: Node) -> Tensor:
     if rounding_mode == "floor":
-        return floor_divide(x, y)
+        return arithmetic.floor_divide(x, y)
     quotient = (x / y).astype(node.dtype) if node.dtype in HALVES else x / y
-    return _whole(truncate)(quotient) if rounding_mode else quotient
+    return arithmetic.truncate(quotient) if rounding_mode else quotient
 
 
-_POWERS: dict[float, Callable[[Tensor], Tensor]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: fn.sqrt,
-    -0.5: lambda x: 1 / fn.sqrt(x),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-}
+_POWERS = {**arithmetic.POWERS, -0.5: lambda x: 1 / fn.sqrt(x), -2: lambda x: 1 / (x * x)}
 
 
 @aten("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
@@ -181,12 +137,7 @@ def power(x: Scalar, y: Any, *, node: Node) -> Tensor:
     return fn.power(node.wide(x), node.wide(y))
 
 
-@aten("clamp clamp.Tensor hardtanh", promotes=3)
-def clamp(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
-    x = x if low is None else fn.maximum(x, low)
-    return x if high is None else fn.minimum(x, high)
-
-
+aten("clamp clamp.Tensor hardtanh", promotes=3)(arithmetic.clip)
 aten("clamp_min clamp_min.Tensor", promotes=2)(lambda x, low: fn.maximum(x, low))
 aten("clamp_max clamp_max.Tensor", promotes=2)(lambda x, high: fn.minimum(x, high))
 

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
 
-from tenjit.dialect import Tensor, control, dims, ops, selection, shapes, sorting
+from tenjit.dialect import Tensor, dims, ops, selection, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.ops.elementwise import floor_divide
+from tenjit.frontends.shared.arithmetic import floor_divide
+from tenjit.frontends.shared.picking import Picks, kind_for, refusing_negatives
+from tenjit.frontends.shared.rearranging import repeated_positions
 from tenjit.frontends.torch.ops.views import select, with_an_axis
 from tenjit.frontends.torch.registry import Node, Scalar, aten, fixed
 
 Indices = Sequence[Tensor | None]
 
-_REDUCTIONS: dict[str | None, Literal["set", ops.Kind]] = {
-    None: "set",
+_REDUCTIONS: dict[str, ops.Kind] = {
     "add": "sum",
     "sum": "sum",
     "mean": "sum",
@@ -27,21 +27,15 @@ _REDUCTIONS: dict[str | None, Literal["set", ops.Kind]] = {
 }
 
 
-def _unwrapped(indices: Tensor, extent: Dim) -> Tensor:
-    """Most ops take no negative index, so one is moved to where the check refuses it."""
-    indices = indices.astype(INT64)
-    return fn.where(indices < 0, indices - extent, indices)
-
-
 @aten("embedding")
 def embedding(table: Tensor, indices: Tensor) -> Tensor:
-    return fn.take(table, _unwrapped(indices, table.shape[0]), 0)
+    return fn.take(table, refusing_negatives(indices), 0)
 
 
 @aten("index_select")
 def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     x = with_an_axis(x)
-    return fn.take(x, _unwrapped(with_an_axis(indices), x.shape[dim]), dim)
+    return fn.take(x, refusing_negatives(with_an_axis(indices)), dim)
 
 
 @aten("gather")
@@ -49,15 +43,14 @@ def gather(x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool) -> Tensor
     if 0 in indices.shape:
         return fn.full(x.graph, indices.shape, 0, x.dtype)
     x = with_an_axis(x)
-    return fn.take_along_axis(x, _unwrapped(with_an_axis(indices), x.shape[dim]), dim)
+    return fn.take_along_axis(x, refusing_negatives(with_an_axis(indices)), dim)
 
 
 def _is_mask(indices: Tensor | None) -> bool:
     return indices is not None and indices.dtype in (BOOL, UNSIGNED[0])
 
 
-def _addressed(x: Tensor, indices: Indices) -> tuple[list[int], list[Tensor], int]:
-    """The axes that `indices` address, the positions along each, and where the result has them."""
+def _picks(x: Tensor, indices: Indices) -> Picks:
     found: list[Tensor | None] = []
     for entry in indices:
         if entry is not None and _is_mask(entry):
@@ -68,28 +61,20 @@ def _addressed(x: Tensor, indices: Indices) -> tuple[list[int], list[Tensor], in
             found.append(entry)
     axes = [axis for axis, entry in enumerate(found) if entry is not None]
     adjacent = axes[-1] - axes[0] < len(axes)
-    return axes, [entry for entry in found if entry is not None], axes[0] if adjacent else 0
-
-
-def _to_front(x: Tensor, axes: list[int]) -> list[int]:
-    return [*axes, *(axis for axis in range(x.rank) if axis not in axes)]
+    return Picks(axes, [entry for entry in found if entry is not None], axes[0] if adjacent else 0)
 
 
 @aten("index.Tensor _unsafe_index.Tensor")
 def index(x: Tensor, indices: Indices) -> Tensor:
-    axes, places, at = _addressed(x, indices)
-    if len(axes) == 1:
-        return fn.take(x, places[0], axes[0])
-    y = fn.take_nd(x.transpose(_to_front(x, axes)), places)
-    count = y.rank - x.rank + len(axes)
-    return y.transpose([*range(count, count + at), *range(count), *range(count + at, y.rank)])
+    return _picks(x, indices).take(x)
+
+
+def _scatter(x: Tensor, reduce: str | None) -> ops.Scatter:
+    return ops.Scatter(kind_for(x.dtype, _REDUCTIONS[reduce]) if reduce else "set")
 
 
 def _put(x: Tensor, places: Sequence[Tensor], values: Tensor, reduce: str | None) -> Tensor:
-    kind = _REDUCTIONS[reduce]
-    if x.dtype == BOOL:
-        kind = "max" if kind == "sum" else "min" if kind == "prod" else kind
-    return fn.put_nd(x, places, values, ops.Scatter(kind))
+    return fn.put_nd(x, places, values, _scatter(x, reduce))
 
 
 @aten("index_put _unsafe_index_put")
@@ -98,14 +83,7 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> 
     if mask and _is_mask(mask) and not any(indices[:-1]) and values.size == 1 and not accumulate:
         mask = mask.unsqueeze(*range(mask.rank, x.rank - len(indices) + 1)).astype(BOOL)
         return fn.where(mask.broadcast_to(x.shape), values.reshape(()), x)
-    axes, places, at = _addressed(x, indices)
-    order, picked = _to_front(x, axes), shapes.broadcast(x.graph, *(p.shape for p in places))
-    rest = [x.shape[axis] for axis in order[len(axes) :]]
-    shape, end = [*rest[:at], *picked, *rest[at:]], at + len(picked)
-    values = values.squeeze(*range(values.rank - len(shape))).broadcast_to(shape)
-    values = values.transpose([*range(at, end), *range(at), *range(end, len(shape))])
-    y = _put(x.transpose(order), places, values, "sum" if accumulate else None)
-    return y.transpose([order.index(axis) for axis in range(x.rank)])
+    return _picks(x, indices).put(x, values, _scatter(x, "sum" if accumulate else None))
 
 
 @aten("scatter.src scatter.value scatter.reduce scatter.value_reduce")
@@ -118,7 +96,7 @@ def scatter(
     for axis, size in enumerate(values.shape):
         x.graph.require_at_most(indices.shape[axis], size, f"{values.type} has too few values")
         values = values.narrow(axis, 0, indices.shape[axis])
-    places = fn.indices_along_axis(x, _unwrapped(indices, x.shape[dim]), dim)
+    places = fn.indices_along_axis(x, refusing_negatives(indices), dim)
     return _put(x, places, values.broadcast_to(indices.shape), reduce)
 
 
@@ -139,8 +117,9 @@ def scatter_reduce(
     node: Node,
 ) -> Tensor:
     if not include_self:
-        kind: Any = _REDUCTIONS[reduce]
-        x = scatter(x, dim, indices, ops.Reduce(kind, ()).neutral(x.dtype), node=node)
+        x = scatter(
+            x, dim, indices, ops.Reduce(_REDUCTIONS[reduce], ()).neutral(x.dtype), node=node
+        )
     total = scatter(x, dim, indices, source, reduce=reduce, node=node)
     if reduce != "mean":
         return total
@@ -187,7 +166,7 @@ def slice_scatter(
         ]
         return fn.concat(parts, dim).with_shape(x.shape, "a slice is not within its tensor")
     places = fn.iota(x.graph, length) * step + first
-    return _put(x.move_axis(dim, 0), [places], source.move_axis(dim, 0), None).move_axis(0, dim)
+    return Picks([dim], [places], dim).put(x, source, ops.Scatter("set"))
 
 
 @aten("select_scatter")
@@ -217,13 +196,8 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 
 @aten("repeat_interleave.Tensor")
-def repeat_interleave(counts: Tensor, *, output_size: Dim | None, node: Node) -> Tensor:
-    counts = counts.astype(INT64)
-    # A negative count makes the total negative too, and so fails the call.
-    total = fn.where(fn.reduce(counts, "min", [0]) < 0, -1, fn.reduce(counts, "sum", [0]))
-    if output_size is None:
-        (output_size,) = control.bind_sizes(total.reshape([1]), "cannot repeat less than 0 times")
-    return sorting.searchsorted(fn.scan(counts, "sum", 0), fn.iota(node.graph, output_size), True)
+def repeat_interleave(counts: Tensor, *, output_size: Dim | None) -> Tensor:
+    return repeated_positions(counts.astype(INT64), output_size)
 
 
 @aten("_unique2")

@@ -16,7 +16,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import BOOL, FLOAT64, INT64
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.ops.elementwise import COMPARISONS, floor_divide, truncate
+from tenjit.frontends.shared.arithmetic import COMPARISONS, floor_divide, truncate
 from tenjit.frontends.torch.registry import Node, Scalar, aten, python
 from tenjit.frontends.torch.sizes import expression
 

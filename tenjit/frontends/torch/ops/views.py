@@ -1,14 +1,13 @@
 """Ops that rearrange elements. A tensor here is a value, so a copy and a view are the same."""
 
-import itertools
 from collections.abc import Sequence
 
-from tenjit.dialect import Tensor, dims, elementwise, indexing, ops, shapes
+from tenjit.dialect import Tensor, dims, indexing, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared.padding import remap
+from tenjit.frontends.shared import rearranging
+from tenjit.frontends.shared.arithmetic import bitcast
 from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
 
 
@@ -25,8 +24,7 @@ def same(x: Tensor) -> Tensor:
 
 @aten("copy")
 def copy(x: Tensor, source: Scalar, *, node: Node) -> Tensor:
-    values = node.tensor(source)
-    return values.squeeze(*range(values.rank - x.rank)).broadcast_to(x.shape)
+    return rearranging.fitted(node.tensor(source), x.shape)
 
 
 @aten("view reshape _unsafe_view view_copy _reshape_alias")
@@ -40,6 +38,8 @@ aten("permute permute_copy")(Tensor.transpose)
 aten("t numpy_T")(lambda x: x.transpose(range(x.rank)[::-1]))
 aten("mT")(lambda x: x.move_axis(-1, -2) if x.rank else x)
 aten("movedim.int")(lambda x, source, place: with_an_axis(x).move_axis(source, place))
+aten("repeat tile")(rearranging.tile)
+aten("diagonal diagonal_copy")(rearranging.diagonal)
 aten("unsqueeze")(lambda x, dim: x.unsqueeze(dim))
 
 
@@ -47,7 +47,7 @@ aten("unsqueeze")(lambda x, dim: x.unsqueeze(dim))
 def reinterpret(x: Tensor, *, node: Node) -> Tensor:
     if x.dtype.itemsize != node.dtype.itemsize:
         raise UnsupportedError(f"{x.dtype} and {node.dtype} differ in width")
-    return x if BOOL in (x.dtype, node.dtype) else elementwise(ops.Bitcast(node.dtype), x)
+    return bitcast(x, node.dtype)
 
 
 @aten("flatten.using_ints")
@@ -89,18 +89,10 @@ def broadcast_in_dim(x: Tensor, shape: Dims, axes: Ints) -> Tensor:
     return x.unsqueeze(*set(range(len(shape))).difference(axes)).broadcast_to(shape)
 
 
-@aten("repeat tile")
-def repeat(x: Tensor, counts: Dims) -> Tensor:
-    x, counts = x.unsqueeze(*range(len(counts) - x.rank)), [*[1] * (x.rank - len(counts)), *counts]
-    shape = tuple(size * count for size, count in zip(x.shape, counts))
-    return x.view(shape, [dims.mod(i, size) for i, size in zip(indexing.identity(shape), x.shape)])
-
-
 @aten("repeat_interleave.self_int")
 def repeat_each(x: Tensor, count: Dim, dim: int | None, *, output_size: Dim | None) -> Tensor:
     x = x.reshape([x.size]) if dim is None else with_an_axis(x)
-    axis = shapes.axis(dim or 0, x.rank)
-    return remap(x, axis, x.shape[axis] * count, lambda i: dims.floordiv(i, count))
+    return rearranging.repeat_each(x, dim or 0, count)
 
 
 @aten("slice.Tensor slice_copy.Tensor")
@@ -131,10 +123,7 @@ def unbind(x: Tensor, dim: int, *, node: Node) -> list[Tensor]:
 
 @aten("split_with_sizes split_with_sizes_copy split.sizes")
 def split_with_sizes(x: Tensor, sizes: Dims, dim: int) -> list[Tensor]:
-    message = f"cannot split axis {dim} of {x.type} into {list(sizes)}"
-    x.graph.require(dims.total(sizes) - x.shape[dim], message)
-    starts = itertools.accumulate(sizes, initial=0)
-    return [narrow(x, dim, start, size) for start, size in zip(starts, sizes)]
+    return rearranging.pieces(x, dim, sizes)
 
 
 @aten("split.Tensor")
@@ -180,24 +169,6 @@ def roll(x: Tensor, shifts: Dims, axes: Ints) -> Tensor:
     return x.view(x.shape, index)
 
 
-@aten("diagonal diagonal_copy")
-def diagonal(x: Tensor, offset: int, first: int, second: int) -> Tensor:
-    starts = {first % x.rank: max(-offset, 0), second % x.rank: max(offset, 0)}
-    length = dims.maximum(dims.minimum(*(x.shape[a] - start for a, start in starts.items())), 0)
-    shape = (*(size for axis, size in enumerate(x.shape) if axis not in starts), length)
-    *others, along = indexing.identity(shape)
-    return x.view(
-        shape, [along + starts[a] if a in starts else others.pop(0) for a in range(x.rank)]
-    )
-
-
 @aten("unfold unfold_copy")
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    if not x.rank:
-        return x.broadcast_to([size])
-    dim = shapes.axis(dim, x.rank)
-    x.graph.require_at_most(size, x.shape[dim], f"a window of {size} does not fit in {x.type}")
-    shape = (*x.shape[:dim], (x.shape[dim] - size) // step + 1, *x.shape[dim + 1 :], size)
-    *index, within = indexing.identity(shape)
-    index[dim] = index[dim] * step + within
-    return x.view(shape, index)
+    return rearranging.sliding_windows(x, dim, size, step) if x.rank else x.broadcast_to([size])

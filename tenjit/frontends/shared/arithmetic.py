@@ -1,0 +1,122 @@
+"""Element-wise functions on which the front ends agree. Operands have one element type."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from tenjit.dialect import Tensor, elementwise, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.tensor import Operand
+from tenjit.dialect.types import BOOL, FLOATS, UNSIGNED, DType
+
+Body: TypeAlias = Callable[..., Tensor]
+
+
+def primitive(op: ops.Elementwise) -> Body:
+    return lambda *operands: elementwise(op, *operands)
+
+
+def _rounding(body: Body) -> Body:
+    return lambda x: body(x) if x.dtype in FLOATS else x
+
+
+floor, ceil, rint = map(_rounding, (fn.floor, fn.ceil, primitive(ops.Round())))
+truncate = _rounding(lambda x: fn.where(x < 0, fn.ceil(x), fn.floor(x)))
+
+#: By the names of Python's operators.
+COMPARISONS: dict[str, Body] = {
+    "eq": Tensor.equal,
+    "ne": lambda x, y: ~x.equal(y),
+    **{name: getattr(operator, name) for name in ("lt", "le", "gt", "ge")},
+}
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x | y if x.dtype == BOOL else x + y
+
+
+def multiply(x: Tensor, y: Tensor) -> Tensor:
+    return x & y if x.dtype == BOOL else x * y
+
+
+def absolute(x: Tensor) -> Tensor:
+    return x if x.dtype == BOOL else abs(x)
+
+
+def clip(x: Tensor, low: "Operand | None" = None, high: "Operand | None" = None) -> Tensor:
+    x = x if low is None else fn.maximum(x, low)
+    return x if high is None else fn.minimum(x, high)
+
+
+def isinf(x: Tensor) -> Tensor:
+    return abs(x).equal(math.inf) if x.dtype in FLOATS else fn.full(x.graph, x.shape, 0, BOOL)
+
+
+def isfinite(x: Tensor) -> Tensor:
+    return abs(x) < math.inf if x.dtype in FLOATS else fn.full(x.graph, x.shape, 1, BOOL)
+
+
+def bitcast(x: Tensor, dtype: DType) -> Tensor:
+    """A bool is a byte of 0 or 1."""
+    source, target = (np.dtype(np.uint8) if t == BOOL else t for t in (x.dtype, dtype))
+    return elementwise(ops.Bitcast(target), x.astype(source)).astype(dtype)
+
+
+def signbit(x: Tensor) -> Tensor:
+    return bitcast(x, np.dtype(f"i{x.dtype.itemsize}")) < 0
+
+
+def copysign(x: Tensor, y: Tensor) -> Tensor:
+    return fn.where(signbit(y), -abs(x), abs(x))
+
+
+def remainder(x: Tensor, y: Tensor) -> Tensor:
+    """Python's `%`. A float has the sign of `y` even when it is zero."""
+    result = fn.modulo(x, y)
+    return copysign(result, y) if x.dtype in FLOATS else result
+
+
+def floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    """Python's `//`. `floor(x / y)` is one too large where the quotient rounds up to a whole."""
+    if x.dtype in UNSIGNED:
+        return x / y
+    rest = fn.rem(x, y)
+    excess = (~rest.equal(0) & ((rest < 0) ^ (y < 0))).astype(x.dtype)
+    if x.dtype not in FLOATS:
+        return x / y - excess
+    near = (x - rest) / y - excess
+    whole = fn.floor(near)
+    whole = fn.where(near - whole > 0.5, whole + 1, whole)
+    return fn.where(y.equal(0), x / y, fn.where(near.equal(0), copysign(near, x / y), whole))
+
+
+#: The exponents for which both NumPy and PyTorch do without `pow`.
+POWERS: dict[float, Body] = {
+    -1: lambda x: 1 / x,
+    0.5: fn.sqrt,
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+}
+
+
+def exp2(x: Tensor) -> Tensor:
+    return fn.power(x.like(2), x)
+
+
+def logarithm(base: int) -> Body:
+    def body(x: Tensor) -> Tensor:
+        """Exact at powers of the base, so that `floor(log2(x))` can be trusted."""
+        near = fn.log(x) * (1 / math.log(base))
+        whole = rint(near)
+        exact = fn.power(x.like(base), whole).equal(x) & (abs(near - whole) < 1e-3)
+        return fn.where(exact, whole, near)
+
+    return body
+
+
+def atan(x: Tensor) -> Tensor:
+    return elementwise(ops.Atan2(), x, 1)
