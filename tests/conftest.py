@@ -3,9 +3,11 @@
 CUDA is the stand-in driver of tests/emulate, or with `--gpu` the machine's own.
 """
 
+import gc
 import itertools
 import tempfile
 import zlib
+from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -29,12 +31,39 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_device: never left out of the sample for auto")
+    config.addinivalue_line("markers", "crossed: all but a few combinations of parameters are slow")
     if not config.getoption("gpu"):
         emulate.install()
     # For what is compiled outside any test: at import, and in fixtures of a wider scope.
     stack = ExitStack()
     stack.enter_context(_empty_cache())
     config.add_cleanup(stack.close)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    crossed = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("crossed") and not item.get_closest_marker("slow"):
+            crossed[item.function].append(item)
+    for cases in crossed.values():
+        for case in _beyond_a_cover(cases):
+            case.add_marker(pytest.mark.slow)
+    gc.freeze()  # Or else each collection walks through all of PyTorch.
+
+
+def _beyond_a_cover(cases):
+    """What is left when cases are taken until each value of each parameter has been in one."""
+    values = {case: [(k, id(v)) for k, v in case.callspec.params.items()] for case in cases}
+    uses = Counter()
+
+    def staleness(case):
+        counts = [uses[value] for value in values[case]]
+        return sum(map(bool, counts)), sum(counts)
+
+    while fresh := [case for case in values if not all(map(uses.get, values[case]))]:
+        uses.update(values.pop(min(fresh, key=staleness)))
+    return list(values)
 
 
 @pytest.fixture(autouse=True)

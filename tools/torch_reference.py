@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import tenjit.frontends.torch.ops  # noqa: F401  (registers the definitions)
-from tenjit.frontends.torch.registry import DEFINITIONS
+from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX
 
 PAGE = Path(__file__).parents[1] / "docs" / "torch_ops.md"
 TEXT = """# PyTorch's ops
@@ -16,8 +16,8 @@ TEXT = """# PyTorch's ops
 A program that uses only the ops below, and changes no shared tensor in place, is imported as it
 is. PyTorch first decomposes any other program, which takes longer and covers most of `torch` and
 `torch.nn.functional`. What is then still unknown is listed in one `UnsupportedError`, with file and
-line. Complex, sparse and quantized tensors, matrix factorisations and most of `torch.special` are
-not supported.
+line. Sparse and quantized tensors, factorisations other than Cholesky's, and most of
+`torch.special` are not supported.
 
 Of Core ATen, only these are lacking:
 {lacking}.
@@ -25,6 +25,13 @@ Of Core ATen, only these are lacking:
 ## Ops that are imported directly
 
 {defined}
+
+## Ops on complex tensors
+
+Complex tensors can be constants and live inside a function, as in `torch.fft`, `stft` and rotary
+embeddings. They cannot be its arguments or results: use `torch.view_as_real` there.
+
+{of_complex}
 
 ## Where results differ from eager PyTorch
 
@@ -56,16 +63,20 @@ def lacking_core_ops() -> list[str]:
         packet, _, overload = name.partition(".")
         if namespace == "aten":
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            known = op in DEFINITIONS or op in table or op._schema.is_mutable
+            known = op in DEFINITIONS | OF_COMPLEX or op in table or op._schema.is_mutable
             if torch.Tag.core in op.tags and not known:
                 lacking.append(packet)
     return lacking
 
 
+def _names(table) -> str:
+    ops = [op for op in table if getattr(op, "namespace", None) in ("aten", "higher_order")]
+    return _listed(op.__name__.partition(".")[0] for op in ops)
+
+
 def page() -> str:
-    ops = [op for op in DEFINITIONS if getattr(op, "namespace", None) in ("aten", "higher_order")]
-    defined = _listed(op.__name__.partition(".")[0] for op in ops)
-    return TEXT.format(lacking=_listed(lacking_core_ops()), defined=defined)
+    lacking = _listed(lacking_core_ops())
+    return TEXT.format(lacking=lacking, defined=_names(DEFINITIONS), of_complex=_names(OF_COMPLEX))
 
 
 if __name__ == "__main__":

@@ -37,12 +37,13 @@ _UNDEFINED = re.compile(
     r"(new_)?empty.*|rand.*|.*dropout.*|bernoulli|normal.*|uniform|cauchy|exponential|geometric"
     r"|log_normal|multinomial|resize_|resize_as_|.*(fractional_max_pool|rrelu|multi_head_att).*"
 )
-#: Families that need complex numbers, sparse tensors, LAPACK, a GPU or special functions.
+#: Families that take or give complex or sparse tensors, or need LAPACK, a GPU or special functions.
 _FOREIGN = re.compile(
-    r"(fft|sparse|jiterator|signal|torch|_refs|_segment).*|to_sparse|(svd|pca)_lowrank"
-    r"|cholesky.*|lu.*|qr|svd|geqrf|ormqr|pinverse|triangular_solve|logdet|matrix_exp"
-    r"|.*complex|view_as_real|polar|i?stft|c(half|float|double)|.*gamma.*"
-    r"|linalg\.(?!cross|diagonal|vec|vander|multi_dot|det).*|special\..*(bessel|poly|airy).*"
+    r"(fft\.(?!irfft|hfft)|sparse|jiterator|signal|torch|_refs|_segment).*|to_sparse"
+    r"|(svd|pca)_lowrank|cholesky.*|lu.*|qr|svd|geqrf|ormqr|pinverse|triangular_solve|logdet"
+    r"|matrix_exp|.*complex|view_as_real|polar|i?stft|c(half|float|double)|.*gamma.*"
+    r"|linalg\.(?!cross|diagonal|vec|vander|multi_dot|det|(slogdet|solve|inv|cholesky)$).*"
+    r"|special\..*(bessel|poly|airy).*"
 )
 
 
@@ -59,7 +60,7 @@ def infos():
 def is_defined(name):
     """Whether the op goes by the name of one that has a definition."""
     packets = {op._opname.strip("_") for op in DEFINITIONS if hasattr(op, "_opname")}
-    word = infos()[name].name.rpartition(".")[2].strip("_")
+    word = infos()[name].name.replace("linalg.", "linalg_").rpartition(".")[2].strip("_")
     return word in packets or word in ("interpolate", "grid_sample", "getitem", "std_mean")
 
 

@@ -229,7 +229,7 @@ def test_attention(depth, width, masks, dtype):
     shapes += [(2, 1, rows, "n"), (rows, "n")]
     types = [dtype, dtype, dtype, bool, dtype]
     model = compile_for_gpu(attention, *zip(shapes, types))
-    assert schedules(model) == ["attention"]
+    assert schedules(model) == ["reduce"] * (masks != "none") + ["attention"]  # For the reach.
     assert on_tensor_cores(model) == (dtype in HALVES)
     for queries, keys, d in (1, 1, 1), (3, 0, 4), (16, 64, 0), (67, 23, 11), (9, 200, 70):
         sizes = {"m": queries, "n": keys, "d": d, "e": d + 3}

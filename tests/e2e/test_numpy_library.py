@@ -4,9 +4,16 @@ import warnings
 
 import numpy as np
 import pytest
+from scipy import special
 
 import tenjit
 from tests.e2e.numpy_oracle import Interpreted, check, sample
+
+
+def _definite(x):
+    rows = np.tanh(np.nan_to_num(x * 1.0))
+    return rows @ rows.mT + 2 * np.eye(rows.shape[-2], dtype=rows.dtype)
+
 
 TOPICS = {
     "ordering": [
@@ -167,6 +174,24 @@ TOPICS = {
                 for k in (i, [1, 2, 3], np.arange(14))
             ]
         ),
+    ],
+    "solving": [
+        lambda x, y, i: (np.linalg.solve(_definite(x)[::-1], y), np.linalg.inv(_definite(x))),
+        lambda x, y, i: (
+            np.linalg.solve(np.stack([_definite(x), _definite(y)]), y[:, 0]),
+            np.linalg.matrix_power(_definite(x), -2),
+        ),
+        lambda x, y, i: (
+            np.linalg.cholesky(np.tril(_definite(x))),
+            np.linalg.cholesky(np.triu(_definite(x)), upper=True),
+            np.linalg.slogdet(_definite(x)[::-1]),
+            np.linalg.slogdet(_definite(x) * 0),
+        ),
+    ],
+    "special": [
+        lambda x, y, i: (special.erf(x), special.expit(x), special.log_expit(x * 50)),
+        lambda x, y, i: (special.xlogy(x * (y > 0), y), np.logaddexp.reduce(x * 20, -1)),
+        lambda x, y, i: (np.matvec(x, y[0]), np.vecmat(y.T, x)),
     ],
     "aliases": [
         lambda x, y, i: (np.linalg.det(x @ y.T), np.linalg.trace(x), np.linalg.diagonal(x)),
@@ -332,17 +357,33 @@ def test_other_shapes_and_types(function):
 
 def test_one_error_lists_every_function_that_cannot_be_traced():
     def f(a, b):
-        solution = np.linalg.solve(a, b)
+        solution = np.linalg.pinv(a) @ b
         values = np.linalg.eigh(a).eigenvalues * solution
         return values if values.sum() > 0 else b
 
     first = f.__code__.co_firstlineno
     parts = [
         rf".*library.py:{first + n}: {text}.*"
-        for n, text in enumerate(["solve", "eigh", ".*np.where"], 1)
+        for n, text in enumerate(["pinv", "eigh", ".*np.where"], 1)
     ]
     with pytest.raises(tenjit.UnsupportedError, match="\n".join(parts)):
         tenjit.jit(f)(sample(3, 3), sample(3))
+
+
+def test_a_linear_system_is_solved_or_fails_the_call(device):
+    def f(a, b):
+        return np.linalg.solve(a, b), np.linalg.cholesky(a)
+
+    a, b, _ = arguments(9, 9)
+    jitted = check(f, _definite(a), b)
+    for bad, message in (np.ones_like(a), "singular"), (-_definite(a), "not positive definite"):
+        with pytest.raises(tenjit.InputError, match=message):
+            jitted(bad, b)
+
+
+def test_what_a_library_cannot_trace_is_reported_at_the_line_that_calls_it():
+    with pytest.raises(tenjit.UnsupportedError, match=r"library.py:\d+: .* not traced"):
+        tenjit.jit(lambda x: special.softmax(x))(sample(3))
 
 
 def test_a_refused_function_writes_no_file(tmp_path):

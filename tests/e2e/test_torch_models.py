@@ -76,6 +76,8 @@ ARCHITECTURES = {
     "GPT2LMHeadModel": (TEXT | TOKENS, text, True),
     "LlamaForCausalLM": (GROUPED, text, True),
     "Qwen2ForCausalLM": (GROUPED, text, False),
+    "MixtralForCausalLM": (GROUPED | {"num_local_experts": 4}, text, True),
+    "FNetModel": ({**TEXT, **WIDE}, lambda *sizes: {"input_ids": ids(*sizes)}, True),
     "T5ForConditionalGeneration": (
         {"vocab_size": 99, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4},
         translation,
@@ -152,6 +154,16 @@ def test_an_lstm():
     lstm = nn.LSTM(6, 10, num_layers=2, batch_first=True, bidirectional=True).eval()
     state = seeded(4, 3, 10), seeded(4, 3, 10, seed=1)
     check(tenjit.jit(lstm), lstm, seeded(3, 4, 6), state)
+
+
+def test_torchs_own_transformer_with_a_causal_mask():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1).eval()
+    mask = nn.Transformer.generate_square_subsequent_mask(5)
+    compiled = tenjit.jit(encoder)
+    for each in mask, mask.T:
+        check(compiled, encoder, seeded(2, 5, 8), each)
 
 
 @pytest.mark.slow

@@ -73,5 +73,4 @@ def test_the_list_of_ops_is_current_and_covers_core_aten():
     assert torch_reference.PAGE.read_text() == torch_reference.page(), (
         "run python -m tools.torch_reference"
     )
-    needed = [name for name in torch_reference.lacking_core_ops() if "backward" not in name]
-    assert sorted(needed) == ["_fft_c2r", "_fft_r2c"]
+    assert all("backward" in name for name in torch_reference.lacking_core_ops())

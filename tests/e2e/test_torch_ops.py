@@ -269,6 +269,38 @@ def test_a_negative_index_is_refused_where_pytorch_refuses_it():
         run(imported, table, torch.tensor([1, -1]))
 
 
+def test_complex_numbers_inside_a_function():
+    turns, window = torch.polar(torch.ones(3, 5), torch.randn(3, 5)), torch.hann_window(8)
+
+    def function(x):
+        z = torch.view_as_complex(x.unflatten(1, (5, 2)))
+        spectrum, filtered = torch.fft.rfft2(x, norm="ortho"), torch.zeros(3, 6, dtype=z.dtype)
+        filtered[:, :3] = torch.einsum("ij,ik->jk", spectrum[:, :3], turns[:, :3].conj())
+        return (
+            torch.view_as_real(z * turns).flatten(1),
+            torch.fft.irfft2(filtered, (3, 11)),
+            torch.fft.fftn(x).real,
+            torch.fft.ifft(torch.cat([z, x], 1), norm="forward").imag,
+            torch.stft(x, 8, 2, window=window, return_complex=True).abs(),
+            ((1j * x[:, :5] - 2).exp() / (z + 1 - 2j)).angle(),
+        )
+
+    check(function, (torch.randn(3, 10),))
+
+
+def test_complex_numbers_are_refused_where_they_cannot_go():
+    x = torch.randn(4, 2)
+    with pytest.raises(tenjit.UnsupportedError, match="view_as_real"):
+        import_program(export(torch.view_as_complex, x))
+    with pytest.raises(tenjit.UnsupportedError, match=r"aten\.tanh of complex numbers in node"):
+        import_program(export(lambda x: torch.view_as_complex(x).tanh().real, x))
+
+
+def test_logarithms_are_exact_at_powers_of_their_base():
+    powers = 2.0 ** torch.arange(-30, 31), 10.0 ** torch.arange(11)
+    check(lambda x, y: (x.log2(), y.log10()), powers, tolerance=0)
+
+
 def test_random_ops_have_their_moments():
     def function(x):
         chances = torch.tensor([0.1, 0.0, 0.9])

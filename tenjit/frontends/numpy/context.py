@@ -1,7 +1,9 @@
 """The trace in progress: its graph, what it assumes of sizes, and where the user's code stands."""
 
+import builtins
 import os
 import sys
+import traceback
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -39,15 +41,21 @@ _TRANSLATIONS: dict[type[Exception], type[Error]] = {
     OverflowError: RangeError,
 }
 
+_OURS = ("tenjit", "numpy", "contextlib")
+
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
 def _user_frame() -> FrameType:
-    frame = sys._getframe()
-    ours = ("tenjit", "numpy", "contextlib")
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ours:
-        frame = frame.f_back
-    return frame
+    """The innermost frame of the traced copy, which has builtins of its own, and not one of a
+    library that it calls. Failing that, the innermost that is not ours."""
+    found = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _OURS:
+            if frame.f_builtins is not vars(builtins):
+                return frame
+            found.append(frame)
+    return found[0] if found else frame
 
 
 def user_line() -> str:

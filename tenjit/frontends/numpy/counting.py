@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import Tensor, control, dims, ops, selection
+from tenjit.dialect import Tensor, dims, selection
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64
@@ -20,6 +20,7 @@ from tenjit.frontends.numpy.conversion import (
 )
 from tenjit.frontends.numpy.masks import true_positions
 from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
+from tenjit.frontends.shared import counting
 from tenjit.frontends.shared.picking import refusing_negatives
 
 
@@ -95,24 +96,16 @@ def setdiff1d(ar1: Any, ar2: Any) -> Any:
     return values[~np.isin(values, ar2)]
 
 
-def _tally(places: Tensor, weights: Any, length: Dim) -> Traced:
-    terms = places.like(1).broadcast_to(places.shape)
-    if weights is not None:
-        message = "the weights must have the shape of the values"
-        terms = as_tensor(weights, FLOAT64).with_shape(places.shape, message)
-    zeros = fn.full(places.graph, (length,), 0, terms.dtype)
-    return Traced.owning(fn.put_nd(zeros, [places], terms, ops.Scatter("sum")))
+def _terms(weights: Any) -> Tensor:
+    return as_tensor(1, INT64) if weights is None else as_tensor(weights, FLOAT64)
 
 
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Traced:
     if np.ndim(x) != 1:
         raise ValueError("the values must have one axis")
-    values, least = as_array(x).astype(INT64, casting="same_kind"), as_dim(minlength)
-    values.tensor.graph.require_at_most(0, least, "minlength must not be negative")
-    bounds = np.stack([values.max(initial=Size.of(least - 1)) + 1, values.min(initial=0)])
-    length, _ = control.bind_sizes(as_tensor(bounds), "bincount takes no negative values")
-    return _tally(values.tensor, weights, length)
+    values = as_array(x).astype(INT64, casting="same_kind").tensor
+    return Traced.owning(counting.bincount(values, _terms(weights), as_dim(minlength)))
 
 
 def _edges(x: Any, bins: Any, limits: Any) -> Any:
@@ -153,7 +146,8 @@ def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) ->
             fn.check_index(refusing_negatives(as_tensor(bin)), as_dim(bounds.size + 1))
         )
     shape = [bounds.size + 1 for bounds in edges]
-    counts = _tally(place.tensor, weights, dims.product(as_shape(shape))).reshape(shape)
+    tally = counting.tally(place.tensor, _terms(weights), dims.product(as_shape(shape)))
+    counts = Traced.owning(tally).reshape(shape)
     counts = counts[(slice(1, -1),) * len(edges)].copy()
     if not density:
         return counts

@@ -20,6 +20,7 @@ from tenjit.frontends.numpy import (  # noqa: F401  They fill in FUNCTIONS.
     products,
     reductions,
     shaping,
+    solving,
     statistics,
     ufuncs,
 )
@@ -34,6 +35,8 @@ _signature = cache(inspect.signature)
 
 def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with current().operation(name_of(function)):
+        if function not in FUNCTIONS:
+            ufuncs.adopt_scipy()
         parts = list(symbolic_parts([*args, *kwargs.values()]))
         arrays = [part for part in parts if isinstance(part, Traced)]
         known = all(array.memory.known is not None for array in arrays)

@@ -11,8 +11,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
-from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64
-from tenjit.frontends.numpy.context import unsupported
+from tenjit.dialect.types import BOOL, INT64
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -26,7 +25,6 @@ from tenjit.frontends.numpy.conversion import (
 from tenjit.frontends.numpy.shaping import moveaxis
 from tenjit.frontends.numpy.values import Traced, call
 from tenjit.frontends.shared import einsum as contraction
-from tenjit.frontends.shared.linalg import determinant
 
 
 def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -> Tensor:
@@ -81,6 +79,11 @@ def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
     return (x[..., None, :] @ y[..., None])[..., 0, 0][()]
 
 
+if hasattr(np, "matvec"):  # From NumPy 2.2 on.
+    FUNCTIONS[np.matvec] = lambda x1, x2: (x1 @ as_array(x2)[..., None])[..., 0]
+    FUNCTIONS[np.vecmat] = lambda x1, x2: (as_array(x1)[..., None, :] @ x2)[..., 0, :]
+
+
 @implements(np.trace)
 def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = None) -> Any:
     return as_array(a).diagonal(offset, axis1, axis2).sum(-1, dtype)
@@ -89,19 +92,13 @@ def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = 
 FUNCTIONS[np.linalg.trace] = lambda x, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype)
 
 
-@implements(np.linalg.det)
-def det(a: Any) -> Traced:
-    x = as_tensor(a)
-    return Traced.result(determinant(x if x.dtype in FLOATS else x.astype(FLOAT64)))
-
-
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Any, n: Any) -> Any:
     x, power = as_array(a), operator.index(n)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ValueError("the last two axes must be square")
     if power < 0:
-        raise unsupported("a negative power needs an inverse, which cannot be traced")
+        return matrix_power(np.linalg.inv(x), -power)
     if power < 2:
         return x if power else np.zeros_like(x) + call(np.eye, x.shape[-1], dtype=x.dtype)
     root = matrix_power(x, power // 2)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOATS
+from tenjit.dialect.types import BOOL, FLOATS, widened
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -18,6 +18,7 @@ from tenjit.frontends.numpy.conversion import (
     implements,
 )
 from tenjit.frontends.numpy.values import Traced, call
+from tenjit.frontends.shared.activations import log_sum_exp
 from tenjit.frontends.shared.picking import kind_for
 
 _KINDS: dict[np.ufunc, ops.Kind] = {
@@ -98,6 +99,14 @@ def _arg_extreme(kind: ops.Kind, a: Any, axis: Any = None, *, keepdims: bool = F
 
 FUNCTIONS[np.argmax] = partial(_arg_extreme, "max")
 FUNCTIONS[np.argmin] = partial(_arg_extreme, "min")
+
+
+@implements(np.logaddexp.reduce)
+def log_total(array: Any, axis: Any = 0, *, keepdims: bool = False) -> Traced:
+    x = as_tensor(array)
+    dtype = np.logaddexp.resolve_dtypes((x.dtype, x.dtype, None))[-1]
+    total = log_sum_exp(x.astype(widened(dtype)), as_axes(axis, x.rank), keepdims)
+    return Traced.result(total.astype(dtype))
 
 
 @implements(np.ptp)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, DType, widened
 from tenjit.frontends.numpy.conversion import FUNCTIONS, as_array, as_tensor, example, implements
 from tenjit.frontends.numpy.values import Traced
 from tenjit.frontends.shared import arithmetic
+from tenjit.frontends.shared.activations import softplus
 from tenjit.frontends.shared.arithmetic import COMPARISONS, POWERS, Body, primitive
 
 _UINT64 = np.dtype(np.uint64)
@@ -42,13 +44,6 @@ def _power_integers(x: Tensor, y: Tensor) -> Tensor:
         # A negative power must fail the call, and an index check is what a kernel can fail.
         y = y + fn.check_index(fn.where(y < 0, 1, y.like(0)), 1).astype(y.dtype)
     return fn.power(x, y)
-
-
-def _hypot(x: Tensor, y: Tensor) -> Tensor:
-    large, small = fn.maximum(abs(x), abs(y)), fn.minimum(abs(x), abs(y))
-    ratio = fn.where(large.equal(0), 0, small / large)
-    infinite = abs(x).equal(math.inf) | abs(y).equal(math.inf)
-    return fn.where(infinite, math.inf, large * fn.sqrt(1 + ratio * ratio))
 
 
 def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
@@ -126,7 +121,7 @@ _BODIES: dict[np.ufunc, Body] = {
     np.logical_not: _logical(operator.invert),
     np.sqrt: fn.sqrt,
     np.cbrt: primitive(ops.Cbrt()),
-    np.hypot: _hypot,
+    np.hypot: arithmetic.hypot,
     np.exp: fn.exp,
     np.exp2: arithmetic.exp2,
     np.expm1: primitive(ops.Expm1()),
@@ -219,3 +214,17 @@ def modf(x: Any) -> tuple[Any, Any]:
 FUNCTIONS.update({ufunc: partial(_apply, ufunc) for ufunc in _BODIES})
 FUNCTIONS.update({ufunc.outer: partial(_outer, ufunc) for ufunc in _BODIES if ufunc.nin == 2})
 FUNCTIONS[np.divmod] = lambda x, y: (_apply(np.floor_divide, x, y), _apply(np.remainder, x, y))
+
+_SPECIAL: dict[str, Body] = {
+    "erf": fn.erf,
+    "expit": fn.sigmoid,
+    "log_expit": lambda x: -softplus(-x),
+    "xlogy": lambda x, y: fn.where(x.equal(0) & ~fn.isnan(y), 0, x * fn.log(y)),
+}
+
+
+def adopt_scipy() -> None:
+    """NumPy has no `erf`, so a few of SciPy's ufuncs trace too, once the user has imported them."""
+    for name, body in _SPECIAL.items():
+        if isinstance(ufunc := getattr(sys.modules.get("scipy.special"), name, None), np.ufunc):
+            _BODIES[ufunc], FUNCTIONS[ufunc] = body, partial(_apply, ufunc)

@@ -1,5 +1,6 @@
 """Activation functions of floats. Each keeps NaN, and is finite wherever its true value is."""
 
+import math
 from collections.abc import Sequence
 
 from tenjit.dialect import Tensor, composites, elementwise, ops, shapes
@@ -49,3 +50,10 @@ def softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     return x.graph.emit(composites.LogSoftmax(shapes.axes(axes, x.rank)), x)
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
+    peak = fn.reduce(x, "max", axes, keepdims=True)
+    shift = fn.where(abs(peak) < math.inf, peak, 0)
+    result = fn.log(fn.reduce(fn.exp(x - shift), "sum", axes, keepdims=True)) + shift
+    return result if keepdims else result.squeeze(*axes)

@@ -120,3 +120,10 @@ def logarithm(base: int) -> Body:
 
 def atan(x: Tensor) -> Tensor:
     return elementwise(ops.Atan2(), x, 1)
+
+
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    large, small = fn.maximum(abs(x), abs(y)), fn.minimum(abs(x), abs(y))
+    ratio = fn.where(large.equal(0), 0, small / large)
+    infinite = abs(x).equal(math.inf) | abs(y).equal(math.inf)
+    return fn.where(infinite, math.inf, large * fn.sqrt(1 + ratio * ratio))

@@ -5,8 +5,9 @@ that needs no rewriting is left alone.
 """
 
 import contextlib
+import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,23 +17,33 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.registry import DEFINITIONS, Definition
+from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 #: Composite ops may hand back an argument without their schema saying so. These never do.
 _ALLOCATING = {aten.linear, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d}
 _ALLOCATING |= {aten.batch_norm, aten.layer_norm, aten.group_norm}
+#: These do not look at the elements.
+_PASSING_ON = {operator.getitem, higher_order.wrap_with_set_grad_enabled, aten.sym_size.int}
+_PASSING_ON |= {aten._assert_tensor_metadata.default}
 
 
-def definition_of(node: fx.Node) -> Definition | None:
+def has_complex(node: fx.Node) -> bool:
+    examples = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    return any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
+
+
+def definition_of(node: fx.Node) -> Callable[..., Any] | None:
     """An op in place counts as its pure twin where nothing else can see the tensor change."""
     op: Any = node.target
+    if has_complex(node) and op not in _PASSING_ON:
+        return OF_COMPLEX.get(op)
     if isinstance(op, OpOverload) and op._schema.is_mutable and _is_private(node.args[0]):
         twin = getattr(aten, op._opname.removesuffix("_"), None) if op.namespace == "aten" else None
         op = getattr(twin, op._overloadname, None)
         return DEFINITIONS.get(op) if op and torch.Tag.pointwise in op.tags else None
-    return DEFINITIONS.get(op)
+    return DEFINITIONS.get(op) or DEFINITIONS.get(str(op))
 
 
 def _is_private(node: Any) -> bool:
@@ -52,7 +63,8 @@ def _is_ready(node: fx.Node) -> bool:
         return False  # In training it changes its statistics, though its schema does not tell.
     if node.target is higher_order.wrap_with_autocast and node.args[2]:
         return False  # The casts are not in the graph yet.
-    return definition_of(node) is not None
+    # An op that takes only real numbers stays whole too, for the error to name it.
+    return node.target in DEFINITIONS or definition_of(node) is not None
 
 
 def _lacking(program: ExportedProgram) -> Iterator[Any]:

@@ -16,7 +16,7 @@ from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import BOOL, INT64
 from tenjit.errors import Error, UnsupportedError
 from tenjit.frontends.torch.decompose import decompose
-from tenjit.frontends.torch.elements import element_type, to_array
+from tenjit.frontends.torch.elements import constant, element_type
 from tenjit.frontends.torch.sizes import Sizes, expression
 from tenjit.frontends.torch.tracer import Tracer
 
@@ -96,7 +96,7 @@ class _Importer:
                 type = TensorType(tuple(tensor.shape), element_type(tensor.dtype))
                 values[node] = self.graph.add_input(spec.target, type)
             else:
-                values[node] = self.graph.constant(to_array(tensor))
+                values[node] = constant(self.graph, tensor)
         return [values.get(node) for node in nodes]
 
     def declare(self, leaves: list[fx.Node]) -> dict[fx.Node, Any]:
@@ -164,6 +164,8 @@ class _Importer:
         for spec, node, value in zip(self.program.graph_signature.output_specs, nodes, results):
             example = node.meta.get("val") if isinstance(node, fx.Node) else None
             python_type = _PYTHON_TYPES.get(type(example))
+            if isinstance(example, torch.Tensor):
+                element_type(example.dtype)  # It refuses a complex one.
             if spec.kind != OutputKind.USER_OUTPUT:
                 if spec.target in self.inputs:
                     changes[spec.target] = value

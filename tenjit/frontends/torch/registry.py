@@ -6,9 +6,9 @@ are cast to the element types that PyTorch has worked out for them.
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -57,7 +57,8 @@ class Node:
 
     @property
     def dtype(self) -> DType:
-        return element_type(self.example.dtype)
+        """That of the result, or of its real part."""
+        return element_type(self.example.dtype.to_real())
 
     @property
     def shape(self) -> Shape:
@@ -130,19 +131,30 @@ class Definition:
         return self.function(*positional[: self.arity], **named)
 
 
-#: By op, or by the Python function that a graph applies to symbolic numbers.
-DEFINITIONS: dict[Any, Definition] = {}
+Table: TypeAlias = dict[Any, Callable[[Node, Sequence[Any], Mapping[str, Any]], Any]]
+
+#: By op, by the Python function that a graph applies to symbolic numbers, or by the name of an op
+#: that another library may register.
+DEFINITIONS: Table = {}
+#: For the nodes that take or give complex tensors.
+OF_COMPLEX: Table = {}
 
 
-def aten(names: str, promotes: int = 0) -> Callable[[Function], Function]:
-    """Define the overloads that `names` lists, such as "add.Tensor relu prims::neg"."""
+def overloads(names: str) -> Iterator[OpOverload]:
+    """Those that `names` lists, such as "add.Tensor relu prims::neg"."""
+    for name in names.split():
+        namespace, _, name = name.rpartition("::")
+        packet, _, overload = name.partition(".")
+        yield getattr(
+            getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default"
+        )
 
+
+def aten(
+    names: str, promotes: int = 0, table: Table = DEFINITIONS
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        for name in names.split():
-            namespace, _, name = name.rpartition("::")
-            packet, _, overload = name.partition(".")
-            path = (namespace or "aten", packet, overload or "default")
-            DEFINITIONS[reduce(getattr, path, torch.ops)] = Definition(function, promotes)
+        table.update(dict.fromkeys(overloads(names), Definition(function, promotes)))
         return function
 
     return register

@@ -15,9 +15,9 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.torch import ops  # noqa: F401  (registers the definitions)
-from tenjit.frontends.torch.decompose import definition_of
-from tenjit.frontends.torch.elements import element_type, to_array
-from tenjit.frontends.torch.registry import Node
+from tenjit.frontends.torch.decompose import definition_of, has_complex
+from tenjit.frontends.torch.elements import Complex, constant, element_type
+from tenjit.frontends.torch.registry import DEFINITIONS, Node
 from tenjit.frontends.torch.sizes import Sizes, expression
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -60,7 +60,7 @@ class Tracer:
     def attribute(self, value: Any) -> Any:
         if isinstance(value, fx.GraphModule):
             return partial(self.body, value)
-        return self.graph.constant(to_array(value)) if isinstance(value, torch.Tensor) else value
+        return constant(self.graph, value) if isinstance(value, torch.Tensor) else value
 
     def body(self, module: fx.GraphModule, *arguments: Any) -> Any:
         """Trace a part of a higher-order op, whose symbols mean nothing outside of it."""
@@ -68,7 +68,7 @@ class Tracer:
         results = self.run(module, *arguments)
         self.sizes.symbols = outer
         if any(value is _Unknown for value in torch.utils._pytree.tree_leaves(results)):
-            self.check_support()
+            raise _Incomplete
         return results
 
     def check_support(self) -> None:
@@ -77,7 +77,7 @@ class Tracer:
             for complaint, (first, *rest) in self.refusals.items()
         ]
         if lines:
-            raise _Refusal("these ops are not supported:" + "".join(lines))
+            raise UnsupportedError("these ops are not supported:" + "".join(lines))
 
     def trace(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         example, complaint = node.meta.get("val"), _op_name(node)
@@ -89,7 +89,7 @@ class Tracer:
                 with self.graph.source(f"{complaint} {node.name!r}"):
                     result = definition(Node(node, self.sizes, values), args, kwargs)
                     return self.conform(result, example)
-            except _Refusal:
+            except _Incomplete:
                 return self.stand_in(example)
             except UnsupportedError as error:
                 complaint += f" ({error})"
@@ -98,6 +98,8 @@ class Tracer:
                     return _Unknown
                 error.args = (f"{complaint} in {_place(node)}: {error}",)
                 raise
+        elif node.target in DEFINITIONS and has_complex(node):
+            complaint += " of complex numbers"
         self.refusals.setdefault(complaint, {})[_place(node)] = None
         return self.stand_in(example)
 
@@ -116,6 +118,8 @@ class Tracer:
             return [self.conform(*pair) for pair in zip(result, example)]
         if isinstance(example, torch.SymInt) and isinstance(result, int | Expr):
             self.sizes.solve(expression(example), result)
+        if isinstance(result, Complex):
+            return Complex(self.conform(result.real, example), self.conform(result.imag, example))
         if not (isinstance(example, torch.Tensor) and isinstance(result, Tensor)):
             return result
         message = f"PyTorch expects the shape {list(example.shape)}, got {list(result.shape)}"
@@ -125,7 +129,7 @@ class Tracer:
             raise ModelError(message)
         shape = tuple(map(self.spelling, result.shape, example.shape))
         result = result if shape == result.shape else result.with_shape(shape, message)
-        return result.astype(element_type(example.dtype))
+        return result.astype(element_type(example.dtype.to_real()))
 
     def spelling(self, ours: Dim, size: int | torch.SymInt) -> Dim:
         """PyTorch's formula for a size is the simpler, since it knows the symbols' ranges. But it
@@ -140,5 +144,5 @@ class Tracer:
         return theirs
 
 
-class _Refusal(UnsupportedError):
-    """The list of all that is not supported."""
+class _Incomplete(Exception):
+    """A subgraph has results that follow from an op that is not supported."""

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from tenjit.dialect import Tensor, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS, widened
 from tenjit.frontends.onnx.registry import Ints, onnx_op
+from tenjit.frontends.shared.activations import log_sum_exp
 
 #: Reduces over the axes, and keeps them or not.
 Reducer = Callable[[Tensor, Ints, bool], Tensor]
@@ -30,18 +29,11 @@ def _in_floats(reducer: Reducer) -> Reducer:
     return wide
 
 
-def _log_sum_exp(x: Tensor, axes: Ints, keep: bool) -> Tensor:
-    peak = fn.reduce(x, "max", axes, keepdims=True)
-    shift = fn.where(abs(peak) < np.inf, peak, 0)
-    result = fn.log(_sum(fn.exp(x - shift), axes, True)) + shift
-    return result if keep else result.squeeze(*axes)
-
-
 REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes, keep: _sum(abs(x), axes, keep),
     "ReduceL2": _in_floats(lambda x, axes, keep: fn.sqrt(_sum(x * x, axes, keep))),
     "ReduceLogSum": _in_floats(lambda x, axes, keep: fn.log(_sum(x, axes, keep))),
-    "ReduceLogSumExp": _in_floats(_log_sum_exp),
+    "ReduceLogSumExp": _in_floats(log_sum_exp),
     "ReduceMax": _combining("max"),
     "ReduceMean": fn.mean,
     "ReduceMin": _combining("min"),

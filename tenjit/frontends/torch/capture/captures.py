@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import operator
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from tenjit.frontends.torch.capture.tensors import Equal
 
 #: A trace puts fake tensors in the places of real ones, so nobody else may look meanwhile.
 TRACING = threading.RLock()
+os.register_at_fork(after_in_child=TRACING._at_fork_reinit)  # type: ignore[attr-defined]
 
 _version = operator.attrgetter("_version")
 #: What every module holds. Hooks other than those of `forward` do not bear on a result.

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -212,7 +213,7 @@ class TorchTracing:
         args, kwargs = given[:positional], dict(zip(arguments.keywords, given[positional:]))
         real = [*captures.arrays, *captures.constants.values()]
         fakes = dict(zip(map(id, real), [*values[len(leaves) :], *constants]))
-        with captures.replaced(fakes) as changes:
+        with captures.replaced(fakes) as changes, _masks_unread():
             returned = captures.roots[0](*args, **kwargs)
         effects.check_arguments(given, arguments.structures, leaves, self.origin)
         self.effects, updates = effects.of(changes, list(fakes.values()), inputs, self.origin)
@@ -240,6 +241,15 @@ class TorchTracing:
         }
         specs = self._request.arguments.specs
         return [makers[spec.role](spec, value) for spec, value in zip(specs, values)]
+
+
+def _masks_unread() -> Any:
+    """`nn.Transformer` reads a mask's elements, only to pass on a hint that it is causal."""
+
+    def as_told(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+        return is_causal is True
+
+    return mock.patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", as_told)
 
 
 _scalar = partial(np.asarray, dtype=np.float64)

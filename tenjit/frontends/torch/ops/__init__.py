@@ -2,6 +2,7 @@
 
 from tenjit.frontends.torch.ops import (  # noqa: F401
     activations,
+    complex_numbers,
     control,
     creation,
     elementwise,

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, INT64, widened
-from tenjit.frontends.shared import norms
+from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.shared import counting, norms
+from tenjit.frontends.shared.activations import log_sum_exp
 from tenjit.frontends.torch.ops.views import with_an_axis
 from tenjit.frontends.torch.registry import Ints, Node, aten
 
@@ -163,6 +164,48 @@ def topk(x: Tensor, k: Dim, dim: int, largest: bool) -> tuple[Tensor, Tensor]:
 @aten("sort sort.stable")
 def sort(x: Tensor, dim: int, descending: bool, *, stable: Any = True) -> tuple[Tensor, Tensor]:
     return topk(x, with_an_axis(x).shape[dim], dim, descending)
+
+
+@aten("logsumexp", promotes=1)
+def logsumexp(x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
+    return log_sum_exp(x, _axes(x, axes), keepdim)
+
+
+@aten("median.dim")
+def median(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    """The lower of two in the middle, or the first NaN."""
+    x = with_an_axis(x)
+    x.graph.require_at_most(1, x.shape[dim], "cannot find the median of no elements")
+    place = sorting.argsort(x, dim).narrow(dim, (x.shape[dim] - 1) // 2, 1)
+    if x.dtype in FLOATS:
+        has_nan = fn.reduce(fn.isnan(x), "max", [dim], keepdims=True)
+        place = fn.where(has_nan, fn.arg_extreme(x, "max", dim).unsqueeze(dim), place)
+    found = fn.take_along_axis(x, place, dim), place
+    return [each if keepdim else each.squeeze(dim) for each in found]
+
+
+aten("median")(lambda x: median(x.reshape([x.size]), 0, False)[0])
+
+
+@aten("bincount")
+def bincount(x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
+    places = x.astype(INT64)
+    terms = places.like(1) if weights is None else weights.astype(FLOAT64)
+    return counting.bincount(places, terms, least)
+
+
+@aten("histc")
+def histc(x: Tensor, bins: int, least: float, most: float) -> Tensor:
+    """What lies outside of the range goes to a spare bin."""
+    x = x.reshape([x.size]).astype(widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
+    low, high = x.like(least), x.like(most)
+    if least == most and x.size != 0:
+        low, high = fn.reduce(x, "min", [0]), fn.reduce(x, "max", [0])
+    margin = low.equal(high).astype(x.dtype)
+    low, high = low - margin, high + margin
+    places = fn.minimum((x - low) * bins / (high - low), bins - 1)
+    places = fn.where((x >= low) & (x <= high), places, bins).astype(INT64)
+    return counting.tally(places, places.like(1), bins + 1).narrow(0, 0, bins)
 
 
 @aten("searchsorted.Tensor searchsorted.Scalar")

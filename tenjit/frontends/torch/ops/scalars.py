@@ -17,6 +17,7 @@ from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import BOOL, FLOAT64, INT64
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.shared.arithmetic import COMPARISONS, floor_divide, truncate
+from tenjit.frontends.shared.checks import ensure
 from tenjit.frontends.torch.registry import Node, Scalar, aten, python
 from tenjit.frontends.torch.sizes import expression
 
@@ -135,8 +136,7 @@ def assert_scalar(condition: Dim, message: str, *, node: Node) -> None:
 
 @aten("_assert_async _assert_async.msg")
 def assert_tensor(condition: Tensor, message: str = "an assertion failed") -> None:
-    failed = (~condition.astype(BOOL)).astype(INT64).reshape((1,))
-    condition.graph.require(control.bind_sizes(failed, message)[0], message)
+    ensure(condition.astype(BOOL), message)
 
 
 @aten("sym_constrain_range sym_constrain_range_for_size")

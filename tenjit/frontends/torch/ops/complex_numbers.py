@@ -1,0 +1,166 @@
+"""Complex tensors, as pairs of real ones, and the Fourier transforms.
+
+Most ops need no definition of their own here: those that are linear apply to the parts.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate
+from torch.utils import _pytree as pytree
+
+from tenjit.dialect import Tensor, dims, elementwise, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.shared import arithmetic, fourier
+from tenjit.frontends.torch.elements import Complex
+from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, Ints, Node, aten, overloads
+
+
+def _parts(value: Any) -> tuple[Any, Any]:
+    if isinstance(value, Complex | complex):
+        return value.real, value.imag
+    return value, value.like(0).broadcast_to(value.shape) if isinstance(value, Tensor) else 0
+
+
+def _joined(real: Any, imag: Any) -> Any:
+    return Complex(real, imag) if isinstance(real, Tensor) else [*map(Complex, real, imag)]
+
+
+def _multilinear(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Multiply out: a term for each choice of a part of every complex operand."""
+    count = sum(isinstance(leaf, Complex | complex) for leaf in pytree.tree_leaves(args))
+    if not count or not node.example.is_complex():
+        raise UnsupportedError("it cannot also convert to or from complex numbers")
+
+    def term(*choice: int) -> Any:
+        sides = iter(choice)
+        chosen = map_aggregate(
+            tuple(args), lambda x: _parts(x)[next(sides)] if isinstance(x, Complex | complex) else x
+        )
+        value = DEFINITIONS[node.source.target](node, chosen, kwargs)
+        return -value if sum(choice) & 2 else value
+
+    choices = list(itertools.product((0, 1), repeat=count))
+    terms = ([term(*choice) for choice in choices if sum(choice) % 2 == odd] for odd in (0, 1))
+    return _joined(*(reduce(operator.add, some) for some in terms))
+
+
+def _by_parts(*places: int) -> Callable[..., Any]:
+    """The arguments at `places` hold the elements, and may be real."""
+
+    def definition(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        def side(number: int) -> Any:
+            chosen = [
+                map_aggregate(value, lambda x: _parts(x)[number]) if place in places else value
+                for place, value in enumerate(args)
+            ]
+            return DEFINITIONS[node.source.target](node, chosen, kwargs)
+
+        if node.example.dtype == torch.bool:
+            return side(0).astype(node.dtype) | side(1).astype(node.dtype)
+        return _joined(side(0), side(1)) if node.example.is_complex() else side(0)
+
+    return definition
+
+
+_RULES = {
+    """alias clone contiguous detach detach_ lift_fresh_copy resolve_conj view reshape
+    _unsafe_view lift_fresh view_as reshape_as expand_as resolve_neg
+    flatten.using_ints unflatten.int permute transpose.int t mT movedim.int unsqueeze squeeze
+    squeeze.dim squeeze.dims expand repeat slice.Tensor narrow select.int unbind.int split.Tensor
+    split_with_sizes chunk flip roll diagonal unfold index.Tensor index_select gather neg sum
+    sum.dim_IntList mean mean.dim cumsum mul.Tensor mul.Scalar matmul mm bmm mv dot
+    einsum""": _multilinear,
+    "zeros zeros_like new_zeros empty.memory_format empty_like new_empty": _by_parts(),
+    "_to_copy to.dtype to.dtype_layout to.device type_as cat stack": _by_parts(0),
+    "add.Tensor sub.Tensor rsub.Scalar copy slice_scatter select_scatter": _by_parts(0, 1),
+    "constant_pad_nd index_put": _by_parts(0, 2),
+    "pad": _by_parts(0, 3),
+    "where.self": _by_parts(1, 2),
+}
+for _names, _rule in _RULES.items():
+    OF_COMPLEX.update(dict.fromkeys(overloads(_names), _rule))
+
+
+def _complex(names: str) -> Callable[[Callable[..., Any]], Any]:
+    return aten(names, table=OF_COMPLEX)
+
+
+@_complex("view_as_real")
+def interleaved(z: Complex) -> Tensor:
+    return fn.concat([z.real.unsqueeze(-1), z.imag.unsqueeze(-1)], -1)
+
+
+@_complex("view_as_complex")
+def separated(x: Tensor) -> Complex:
+    return Complex(*(x.narrow(-1, part, 1).squeeze(-1) for part in (0, 1)))
+
+
+@_complex("complex")
+def from_parts(real: Tensor, imag: Tensor, *, node: Node) -> Complex:
+    return Complex(real.broadcast_to(node.shape), imag.broadcast_to(node.shape))
+
+
+@_complex("polar")
+def polar(length: Tensor, angle: Tensor) -> Complex:
+    return Complex(*(length * elementwise(op, angle) for op in (ops.Cos(), ops.Sin())))
+
+
+_complex("real")(lambda z: z.real)
+_complex("imag")(lambda z: z.imag)
+_complex("abs")(lambda z: arithmetic.hypot(z.real, z.imag))
+_complex("angle")(lambda z: elementwise(ops.Atan2(), z.imag, z.real))
+_complex("exp")(lambda z: polar(fn.exp(z.real), z.imag))
+_complex("conj _conj conj_physical _conj_physical")(lambda z: Complex(z.real, -z.imag))
+
+
+@_complex("div.Tensor div.Scalar")
+def divide(x: Any, y: Any, *, node: Node) -> Complex:
+    a, b, c, d = map(node.tensor, (*_parts(x), *_parts(y)))
+    if not isinstance(y, Complex | complex):
+        return Complex(a / c, b / c)
+    length = arithmetic.hypot(c, d)  # Its square could overflow.
+    c, d = c / length, d / length
+    return Complex((a * c + b * d) / length, (b * c - a * d) / length)
+
+
+def _along(x: Tensor, axes: Ints, transform: Callable[[Tensor], Tensor]) -> Tensor:
+    for axis in axes:
+        x = transform(x.move_axis(axis, -2)).move_axis(-2, axis)
+    return x
+
+
+def _normalized(y: Tensor, sizes: Sequence[Dim], mode: int, inverse: bool) -> Tensor:
+    """`mode` counts divisions by the root of the size, of which an inverse has made two."""
+    size, power = dims.product(sizes), inverse - mode / 2
+    if isinstance(size, int):
+        return y * math.pow(size, power) if power else y
+    return y * fn.power(y.like(size), y.like(power))
+
+
+@_complex("_fft_r2c")
+def real_transform(x: Tensor, axes: Ints, mode: int, onesided: bool) -> Complex:
+    y = _along(x.unsqueeze(-1), axes[-1:], lambda rows: fourier.dft(rows, onesided=onesided))
+    y = _along(y, axes[:-1], fourier.dft)
+    return separated(_normalized(y, [x.shape[axis] for axis in axes], mode, False))
+
+
+@_complex("_fft_c2c")
+def transform(z: Complex, axes: Ints, mode: int, forward: bool) -> Complex:
+    y = _along(interleaved(z), axes, lambda rows: fourier.dft(rows, inverse=not forward))
+    return separated(_normalized(y, [y.shape[axis] for axis in axes], mode, not forward))
+
+
+@_complex("_fft_c2r")
+def inverse_to_real(z: Complex, axes: Ints, mode: int, length: Dim) -> Tensor:
+    y = interleaved(z).slice(axes[-1], 0, length // 2 + 1)
+    y = _along(y, axes[:-1], lambda rows: fourier.dft(rows, inverse=True))
+    y = _along(y, axes[-1:], lambda rows: fourier.real_inverse_dft(rows, length)).squeeze(-1)
+    return _normalized(y, [y.shape[axis] for axis in axes], mode, True)
