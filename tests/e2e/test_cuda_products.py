@@ -90,6 +90,7 @@ def test_batched_matmul_of_any_sizes(transposed, dtype):
         check(*sizes)
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16], ids=str)
 @pytest.mark.parametrize("transposed", ["", "a", "b"])
 def test_large_tiles(transposed, dtype):
@@ -246,6 +247,7 @@ def test_attention(depth, width, masks, dtype):
         assert_close(model(q, k, v, keep, bias), want, tolerance)
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("dtype", [FLOAT32, FLOAT16], ids=str)
 @pytest.mark.parametrize("length", [20, 128])
 def test_causal_attention_over_interleaved_heads(length, dtype):

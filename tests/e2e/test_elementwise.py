@@ -103,6 +103,7 @@ def grid(dtype):
     return [np.resize(axis, axis.size + 67) for axis in np.meshgrid(values, values)]
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_simple_ops_and_casts(dtype, target):
@@ -126,6 +127,7 @@ def test_simple_ops_and_casts(dtype, target):
         assert_same(got, want, op, zero_signs=not isinstance(op, ops.Max | ops.Min))
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("target", ["host", "cuda"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_scale_bias(dtype, target):
@@ -148,6 +150,7 @@ def test_max_and_min_with_a_constant_keep_nan(target):
         assert_same(got, evaluate(op, x, np.array(c, FLOAT32)), (op, c))
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("target", ["host", "cuda"])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 def test_math_on_halves_is_float32_rounded(dtype, target):

@@ -26,6 +26,7 @@ def schedules(model):
     return [kernel.name.rsplit("_", 1)[0] for kernel in model.kernels]
 
 
+@pytest.mark.crossed
 @each_cpu
 @pytest.mark.parametrize(("depth", "columns"), [(1, 2), (7, 17), (64, 128), (601, 83)])
 def test_matmul_by_a_weight_with_an_epilogue(target, depth, columns):
@@ -42,6 +43,7 @@ def test_matmul_by_a_weight_with_an_epilogue(target, depth, columns):
         assert_close(model(x, residual), np.maximum(wide(x) @ w + bias, 0) + residual)
 
 
+@pytest.mark.crossed
 @each_cpu
 @pytest.mark.parametrize("transposed", ["", "a", "b"])
 def test_batched_matmul_of_any_sizes(target, transposed):
@@ -118,6 +120,7 @@ CONVOLUTIONS = {
 }
 
 
+@pytest.mark.crossed
 @each_cpu
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_convolution(target, case):
@@ -180,6 +183,7 @@ def test_pooling(target):
         assert_close(total, functional.avg_pool2d(x, (3, 2), (2, 1), 1, divisor_override=1))
 
 
+@pytest.mark.crossed
 @each_target
 @pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)], ids=str)
 def test_reductions_on_any_axes(target, axes):
@@ -225,6 +229,7 @@ def test_a_long_sum_keeps_its_precision(target):
         assert_close(got, want)
 
 
+@pytest.mark.crossed
 @each_target
 @pytest.mark.parametrize("axes", [(0,), (2,), (1, 2)], ids=str)
 def test_row_kernels(target, axes):
@@ -250,6 +255,7 @@ def attend(q, k, v, keep, bias, fill, zero_nans):
     return (np.nan_to_num(weights) if zero_nans else weights) @ v
 
 
+@pytest.mark.crossed
 @each_cpu
 @pytest.mark.parametrize(("depth", "width"), [(32, 32), (5, 19), ("d", "e")])
 @pytest.mark.parametrize("masks", ["none", "by key", "full"])

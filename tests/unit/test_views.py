@@ -56,7 +56,9 @@ def random_chain(seed):
     return graph, source, array
 
 
-@pytest.mark.parametrize("batch", range(6))
+@pytest.mark.parametrize(
+    "batch", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 6))]
+)
 def test_chains_of_views_match_numpy_and_survive_printing(batch):
     for seed in range(batch * 100, batch * 100 + 100):
         graph, source, expected = random_chain(seed)
