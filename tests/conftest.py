@@ -98,13 +98,15 @@ def driver_context(emulator):
 
 
 def pytest_generate_tests(metafunc):
-    """`auto` only chooses between the other two, so in emulation a fixed fifth of the tests do."""
+    """`auto` only chooses between the other two, so in emulation a fixed fifth of the tests take
+    it, and most of those are slow."""
     test = metafunc.definition
     marked = [mark.args[0] for mark in test.iter_markers("parametrize")]
     if "device" in metafunc.fixturenames and not any("device" in names for names in marked):
         every = metafunc.config.getoption("gpu") or test.get_closest_marker("every_device")
-        auto = every or zlib.crc32(test.name.encode()) % 5 == 0
-        metafunc.parametrize("device", ["cpu", "cuda", "auto"][: 3 if auto else 2], indirect=True)
+        lot = 0 if every else zlib.crc32(test.name.encode()) % 20
+        auto = [pytest.param("auto", marks=[pytest.mark.slow] * (lot > 0))] * (lot % 5 == 0)
+        metafunc.parametrize("device", ["cpu", "cuda", *auto], indirect=True)
 
 
 @pytest.fixture

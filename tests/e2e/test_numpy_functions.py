@@ -9,6 +9,7 @@ from tests.e2e.numpy_oracle import check, sample
 pytestmark = pytest.mark.usefixtures("device")
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int32, np.float16, np.float32])
 def test_reductions(dtype):
     def f(x):

@@ -15,6 +15,7 @@ def pairs(values, dtype):
     return [grid.ravel() for grid in np.meshgrid(*[np.array(values, dtype)] * 2)]
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_exact_float_operations(dtype):
     def f(x, y):
@@ -28,6 +29,7 @@ def test_exact_float_operations(dtype):
     check(f, *pairs(SPECIAL, dtype), exact=True)
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_math_functions(dtype):
     def f(x, y):
@@ -46,6 +48,7 @@ def test_logarithms_are_exact_at_powers_of_their_base():
     check(lambda a, b: (np.log2(a), np.log10(b)), twos, tens, exact=True)
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64])
 def test_integer_operations(dtype):
     def f(x, y):

@@ -146,6 +146,12 @@ def test_sequences_and_optionals_inside_a_graph():
     check(model, {"x": normal(5, 3), "i": -2, "c": True}, {"x": normal(5, 1), "i": 0, "c": False})
 
 
+def test_a_sequence_of_too_many_tensors_is_refused():
+    nodes = "s = SplitToSequence(x) y = ConcatFromSequence<axis = 0>(s)"
+    with pytest.raises(tenjit.UnsupportedError, match="at most 16384 tensors"):
+        import_onnx(parse(f"(float[1000000000] x) => (float[n] y) {{ {nodes} }}"))
+
+
 def test_a_function_hands_its_attributes_into_subgraphs():
     model = parse("""(float[4] x, bool c) => (float[4] y) { y = own.Leak<slope = 3.0>(x, c) }
         <domain: "own", opset_import: ["" : 20]> Leak <slope> (a, on) => (b) {

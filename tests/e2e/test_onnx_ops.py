@@ -115,6 +115,7 @@ def test_slice_split_and_concat():
     op.check_sizes({"n": 5}, {"n": 1})
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
 def test_pad(mode):
     op = Builder()
@@ -179,6 +180,7 @@ def test_shapes_computed_from_sizes():
     op.check_sizes({"n": 2, "m": 7}, {"n": 1, "m": 12})
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("opset", [11, 18])
 def test_reductions(opset):
     op = Builder(opset)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from onnx import TensorProto, TypeProto
 
+from tenjit import limits
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, INT64
@@ -78,6 +79,8 @@ def split_to_sequence(
     expect(chunk > 0, f"a positive length, got {chunk}")
     if not isinstance(size, int):
         raise UnsupportedError(f"a sequence's length must be fixed; pin the dimension {size}")
+    if size > chunk * limits.LIST_LENGTH:
+        raise UnsupportedError(f"a sequence may have at most {limits.LIST_LENGTH} tensors")
     lengths = [dims.minimum(chunk, size - start) for start in range(0, size, chunk)]
     items = pieces(x, axis, lengths)
     return TensorList(tuple(i if split or keepdims else i.squeeze(axis) for i in items), x.dtype)
