@@ -18,7 +18,8 @@ from benchmarks.llm_reference import TEXT
 
 Type = gguf.GGMLQuantizationType
 
-CONTEXT = 320
+#: More than a batch, and no whole number of vectors.
+CONTEXT = 328
 TEXTS = [
     "Crème brûlée, naïve façade; cre\u0300me STRAßE, I'LL say it's fine",
     "日本語のテキストと中文，한국어도。",  # noqa: RUF001

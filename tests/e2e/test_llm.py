@@ -1,7 +1,9 @@
 """The logits of language models, against `transformers`."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -23,6 +25,11 @@ def expected(folder, tokens):
 
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     return llm_reference.logits(reference, tokens)
+
+
+def examples():
+    page = Path(__file__).parents[2] / "docs" / "llm.md"
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 def errors(got, want):
@@ -142,3 +149,7 @@ def test_a_token_on_cuda_is_one_graph_launch(emulator, tmp_path):
         # The token, its position and its row go up. The logits and the index check come down.
         assert (counts() - before).tolist() == [1, 0, 0, 0, 3 * 8, 2]
     assert_as_close_as_8_bits_allow(np.concatenate(rows), path, tokens)
+
+
+def test_the_manuals_example_of_quantized_weights():
+    exec(examples()[1], {})

@@ -15,7 +15,7 @@ from tenjit import llm
 from tenjit.llm import gguf_file
 from tenjit.llm.text import Tokenizer
 from tests.e2e.llm_tools import TEXTS, Type, write_gguf
-from tests.e2e.test_llm import assert_rows_close, expected
+from tests.e2e.test_llm import assert_rows_close, examples, expected
 
 pytestmark = pytest.mark.slow
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,7 +53,8 @@ def test_logits_at_every_step(model, folder):
 def test_token_ids(model, folder, halves):
     import transformers
 
-    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    # `AutoTokenizer` leaves out the step of `tokenizer.json` that splits off digits.
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     messages = [{"role": "user", "content": TEXTS[0]}]
     chat = reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     for tokenizer in model.tokenizer, Tokenizer(gguf_file.read([halves]).vocabulary):
@@ -76,6 +77,11 @@ def test_a_conversation_that_ctrl_c_interrupts():
         assert len(chat.stdout.readline()) < 200
         assert "Madrid" in chat.communicate("What is the capital of Spain?\n")[0]
     assert chat.returncode == 0
+
+
+def test_the_manuals_example(capsys):
+    exec(examples()[0], {})
+    assert "Paris" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("format", ["Q8_0", "Q4_0", "Q4_K_M"])
