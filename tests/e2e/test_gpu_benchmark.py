@@ -19,6 +19,15 @@ def benchmark(*arguments, **knobs):
     return subprocess.run(command, cwd=gpu.ROOT, env=variables, capture_output=True, text=True)
 
 
+def test_the_crossover_is_measured(tmp_path):
+    result = benchmark("--output", tmp_path / "gpu.json", "--only", "crossover")
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = json.loads((tmp_path / "gpu.json").read_text())["rows"]
+    assert any("gpu_wins_from_rows" in row for row in rows)
+    assert {row["engine"] for row in rows if row.get("seconds", 0) > 0} == {"cpu", "cuda", "auto"}
+
+
+@pytest.mark.slow
 def test_our_side_is_measured_and_missing_peers_are_named(tmp_path):
     sections = [f"--only={section}" for section in gpu.Section if section != "decoding"]
     result = benchmark("--output", tmp_path / "gpu.json", *sections)

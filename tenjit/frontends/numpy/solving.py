@@ -36,6 +36,6 @@ def cholesky(a: Any, *, upper: bool = False) -> Any:
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
     x = as_tensor(a)
-    sample = np.linalg.slogdet(np.ones((1, 1), x.dtype))  # Its class is not public.
+    sample: Any = np.linalg.slogdet(np.ones((1, 1), x.dtype))  # Its class is not public.
     parts = linalg.log_determinant(x.astype(FLOAT64))
     return sample._make(Traced.result(part.astype(sample.sign.dtype)) for part in parts)
