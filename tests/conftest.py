@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import tenjit
+from tenjit.compiler.cache import keys
 from tests import emulate
 from tests.emulate import client
 
@@ -64,6 +65,17 @@ def _beyond_a_cover(cases):
     while fresh := [case for case in values if not all(map(uses.get, values[case]))]:
         uses.update(values.pop(min(fresh, key=staleness)))
     return list(values)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _source_read_once():
+    """Each compilation would hash all of it again. Tests that change it work on a copy."""
+    package, read = keys._PACKAGE, keys.of_compiler
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            keys, "of_compiler", lambda: keys.COMPILER if package == keys._PACKAGE else read()
+        )
+        yield
 
 
 @pytest.fixture(autouse=True)
