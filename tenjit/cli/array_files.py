@@ -1,23 +1,26 @@
 """Reads and writes named arrays as .npy and .npz files. Nothing is ever unpickled."""
 
 import os
-import secrets
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 import typer
 
-from tenjit.errors import Error, InputError
+from tenjit.cli.output_files import replaced
+from tenjit.errors import InputError
+from tenjit.lfs import reject_pointer
 
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
 
-_MALFORMED = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
+#: NumPy reads a header as Python text, and lets what that raises through.
+_BAD_HEADER = (ValueError, TypeError, OverflowError, SyntaxError, TokenError)
+_MALFORMED = (*_BAD_HEADER, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_inputs(flags: Iterable[str]) -> Arrays:
@@ -45,40 +48,39 @@ def _split(flag: str) -> tuple[str | None, str]:
 
 def _read(name: str | None, path: str) -> Arrays:
     expected = f"{path}: expected an {'.npz' if name is None else '.npy'} file of numbers"
+    reject_pointer(path, InputError)
     try:
         with open(path, "rb") as file:
             if name is not None:
                 return {name: _read_array(file)}
             with zipfile.ZipFile(file) as archive:
                 members = archive.namelist()
-                return {m.removesuffix(".npy"): _read_array(archive.open(m)) for m in members}
+                arrays = {m.removesuffix(".npy"): _read_array(archive.open(m)) for m in members}
+                if len(arrays) < len(members):
+                    raise ValueError("two of its arrays have one name")
+                return arrays
     except OSError as error:
         raise InputError(f"{expected}: {error.strerror or error}") from None
+    except MemoryError:
+        raise InputError(f"{path}: the array that it declares does not fit in memory") from None
     except _MALFORMED as error:
         raise InputError(f"{expected}: {error}") from None
 
 
-def _read_array(file: IO[bytes]) -> np.ndarray[Any, Any]:
+def _read_array(file: Any) -> np.ndarray[Any, Any]:
+    # The format has no name for bfloat16. NumPy saves two raw bytes, and reads back no byte order.
+    swapped = b"'>V2'" in file.peek(64)[:64]
     array = np.lib.format.read_array(file, allow_pickle=False)
-    # The format has no name for bfloat16, which NumPy saves as two raw bytes.
-    return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+    if array.dtype != np.dtype("V2"):
+        return array
+    bits = array.view(">u2" if swapped else "<u2")
+    return bits.astype(np.uint16, copy=False).view(ml_dtypes.bfloat16)
 
 
 def write_npz(path: Path, arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
     """Write the whole file, or leave what was there."""
-    try:
-        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
-            _write(path, arrays)
-            return
-        final = Path(os.path.realpath(path))
-        partial = final.with_name(f".tenjit-{secrets.token_hex(8)}.npz")
-        try:
-            _write(partial, arrays)
-            partial.replace(final)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"{path}: cannot write the outputs: {error.strerror}") from None
+    with replaced(path, "the outputs") as partial:
+        _write(partial, arrays)
 
 
 def _write(path: Path, arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:

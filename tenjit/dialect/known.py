@@ -20,6 +20,7 @@ from tenjit.dialect.interpreter import evaluate
 from tenjit.dialect.tensor import Tensor
 from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, Array, DType
 from tenjit.errors import InputError
+from tenjit.limits import FOLDED_ELEMENTS, RANK
 
 Memo: TypeAlias = dict[Tensor, Array | None]
 
@@ -27,6 +28,8 @@ Memo: TypeAlias = dict[Tensor, Array | None]
 SIZE_LIMIT = 1024
 #: Of float32's 24 bits, a constant may take this many. The rest are left for the size.
 _COEFFICIENT_BITS = 10
+#: A longer formula is left to a kernel: multiplying a size by itself doubles it each time.
+_LONGEST_FORMULA = 1 << 14
 
 
 def known_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
@@ -52,7 +55,10 @@ def known_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
 
 
 def _is_candidate(tensor: Tensor) -> bool:
-    if tensor.op is None or isinstance(tensor.op, ops.Constant | ops.Weight):
+    if tensor.op is None or isinstance(tensor.op, ops.Constant | ops.Weight | ops.Conv | ops.Pool):
+        return False
+    reads_all = not isinstance(tensor.op, ops.View | ops.Gather)
+    if reads_all and any(dims.estimate(x.size) > FOLDED_ELEMENTS for x in tensor.operands):
         return False
     if dims.variables(*tensor.shape) or dims.estimate(tensor.size) > SIZE_LIMIT:
         return False
@@ -76,11 +82,21 @@ def _compute(tensor: Tensor, operands: list[Any]) -> Array | None:
     except (_Inexpressible, InputError):  # A bad index is left for the call to report.
         return None
     if any(isinstance(entry, Expr | _Ratio) for entry in result.flat):
-        return result
+        return None if any(map(_is_unwieldy, result.flat)) else result
     try:
         return result.astype(tensor.dtype)
     except OverflowError:
         return None
+
+
+def _is_unwieldy(entry: Any) -> bool:
+    if isinstance(entry, _Ratio):
+        return _is_unwieldy(entry.top) or _is_unwieldy(entry.bottom)
+    if not isinstance(entry, int | Expr):
+        return False
+    overflows = any(not -(1 << 63) <= scale < 1 << 63 for scale in dims.terms(entry).values())
+    degree = max(map(len, dims.terms(entry)), default=0)
+    return overflows or degree > RANK or len(getattr(entry, "key", "")) > _LONGEST_FORMULA
 
 
 class _Inexpressible(Exception):

@@ -56,13 +56,21 @@ def _fold(tensor: Tensor) -> Tensor | None:
         return None
     if isinstance(op, ops.View):
         return _fold_view(tensor)
-    if op.variables or stays_narrow(tensor):
+    if op.variables or stays_narrow(tensor) or _slides_far(op):
         return None
     if isinstance(op, ops.Elementwise):
         shape, reads = unbroadcast(operands, tensor.shape)
         folded = _compute(tensor.graph, op, shape, [(read, shape) for read in reads])
         return folded and folded.broadcast_to(tensor.shape)
     return _compute(tensor.graph, op, tensor.shape, [(Read.of(x), x.shape) for x in operands])
+
+
+def _slides_far(op: ops.Op) -> bool:
+    """Padding and windows cost NumPy memory and time that the shapes do not show."""
+    if not isinstance(op, ops.Conv | ops.Pool):
+        return False
+    padding = [1 + before + after for before, after in zip(op.pad_before, op.pad_after)]
+    return not _fits((*padding, *getattr(op, "window", ())), _ALLOWANCE)
 
 
 def _as_scalar(tensor: Tensor) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import tenjit
 from tests.e2e.onnx_tools import Builder, assert_same, normal
@@ -198,3 +199,27 @@ def test_nearest_resize_stays_inside_the_input():
     for rounding in ("floor", "ceil"):
         op.Resize(x, "", [1.0, 1.0, 2.0, 8.0], nearest_mode=rounding)
     op.check_sizes({"w": 3}, {"w": 1})
+
+
+def test_an_output_may_be_listed_twice():
+    op = Builder()
+    op.Neg(op.input("x", 3))
+    op.Abs("x")
+    model, x = op.model(), normal(3)
+    model.graph.output.append(model.graph.output[0])
+    first, between, second = tenjit.compile(model)(x)
+    np.testing.assert_array_equal([first, between, second], [-x, abs(x), -x])
+    assert not np.shares_memory(first, second)
+
+
+def test_attention_whose_other_outputs_are_unread_is_one_kernel():
+    op = Builder(23)
+    x, mask = op.input("x", "b", "s", 16), op.input("mask", "b", 1, "s", "s")
+    normed = op.LayerNormalization(x, normal(16))
+    q, k, v = (op.MatMul(normed, normal(16, 16, seed=seed) / 4) for seed in range(3))
+    y, *_ = op.Attention(q, k, v, mask, q_num_heads=2, kv_num_heads=2, outputs=4)
+    result, model, feeds = op.Add(y, x), op.model(), op.feeds(b=2, s=5)
+    del model.graph.output[:-1]
+    compiled = tenjit.compile(model)
+    assert any(kernel.name.startswith("attention") for kernel in compiled.kernels)
+    assert_same(compiled.run(feeds), {result: ReferenceEvaluator(model).run(None, feeds)[0]})

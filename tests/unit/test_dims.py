@@ -68,6 +68,21 @@ def test_canonical_forms(dim, text):
     assert str(dim) == text
 
 
+@pytest.mark.parametrize("size", [N, N * M, N + M, N // 2], ids=str)
+def test_nested_extremes_of_one_size_stay_short_and_right(size):
+    points = [{N: n, M: m} for n in (*range(30), 10**6) for m in (0, 1)]
+    for seed in range(12):
+        rng, dim = random.Random(seed), size
+        values = [dims.substitute(size, point) for point in points]
+        for _ in range(12):
+            cut, kept, scale = rng.randrange(4), rng.randrange(9), rng.choice([1, 1, -1, 2])
+            dim = dims.maximum(dim - cut, 0) + dims.minimum(dim * scale, kept)
+            values = [max(x - cut, 0) + min(x * scale, kept) for x in values]
+        assert [dims.substitute(dim, point) for point in points] == values, seed
+        assert len(list(dims.calls(dim))) < 200, seed
+        assert parse_dim(str(dim)) == dim
+
+
 @pytest.mark.parametrize("label", ["past + 1", "", "2d", "class", "i0", "größe", "a\nb", "n"])
 def test_any_label_becomes_a_symbol_that_reads_back(label):
     name = symbol_name(label, {"n"})

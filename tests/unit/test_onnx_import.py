@@ -105,6 +105,7 @@ def test_all_unsupported_ops_are_listed_at_once():
         ("{ y = Softmax<axis = 2>(x) }", "axis 2 is out of range"),
         ("{ y = Squeeze<axes = [0]>(x) }", "there is no attribute 'axes'"),
         ("{ y = Cast<to = 999>(x) }", "expected an element type"),
+        ("<float[0,4611686018427387904] k = {}> { y = Abs(k) }", "is too large"),
         ("{ y = Not(x) }", "must be bool, got float32[2, 3]"),
         ("{ y = MatMul(x, x) }", "cannot multiply"),
         ("{ y = MaxPool<kernel_shape = [2]>(x) }", "expected batch, channel and spatial axes"),
@@ -253,11 +254,28 @@ def test_external_data_in_a_download_cache(tmp_path):
     np.testing.assert_array_equal(run(snapshot / "m.onnx"), X @ WEIGHTS)
 
 
+def test_a_linked_model_reaches_no_further_by_name(tmp_path):
+    save_with_data_file(tmp_path / "home", "../home/m.data")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "m.onnx").symlink_to("../home/m.onnx")
+    with pytest.raises(ModelError, match="inside the model's folder"):
+        import_onnx(tmp_path / "model" / "m.onnx")
+
+
 def test_external_data_stays_in_the_folder(tmp_path):
     (outside := tmp_path / "outside").write_bytes(WEIGHTS.tobytes())
     (tmp_path / "model").mkdir()
     (tmp_path / "model" / "link").symlink_to(outside)
-    for location in ("../outside", outside, "link"):
+    (tmp_path / "model" / "up").symlink_to(tmp_path)
+    save_with_data_file(tmp_path / "model2")
+    for location in (
+        "../outside",
+        outside,
+        "link",
+        "up/outside",
+        "a/../../outside",
+        "../model2/m.data",
+    ):
         with pytest.raises(ModelError, match="inside the model's folder"):
             import_onnx(save_with_data_file(tmp_path / "model", location))
 
@@ -270,6 +288,8 @@ def test_external_data_stays_in_the_folder(tmp_path):
         ({"location": "empty"}, "truncated: expected at least 1200 bytes, got 0"),
         ({"offset": 4}, "truncated: expected at least 1204 bytes, got 1200"),
         ({"offset": -4}, "needs a location, offset and length"),
+        ({"offset": "9" * 5000}, "needs a location, offset and length"),
+        ({"location": "."}, "is missing"),
         ({"length": 600}, "expected 1200 bytes for float32[3, 100], got 600"),
     ],
 )

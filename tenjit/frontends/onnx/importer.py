@@ -16,7 +16,14 @@ from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.onnx.errors import within
 from tenjit.frontends.onnx.extent import Extent, check_extent
 from tenjit.frontends.onnx.files import NARROW_TYPES, Source, TensorReader
-from tenjit.frontends.onnx.nodes import captured, describe, in_order, instantiate, outer_names
+from tenjit.frontends.onnx.nodes import (
+    captured,
+    describe,
+    in_order,
+    instantiate,
+    outer_names,
+    without_unread,
+)
 from tenjit.frontends.onnx.parameters import ask_for_inputs
 from tenjit.frontends.onnx.registry import Node
 from tenjit.frontends.onnx.signature import declare_inputs, true_inputs
@@ -88,7 +95,7 @@ class _Importer:
         inputs |= {name: self.graph.constant(value) for name, value in values.items()}
         stored = self.initializers(main, self.source.payloads)
         scope = _Scope({**stored, **inputs}, opsets)
-        self.trace(main.node, scope)
+        self.trace(main.node, scope, [info.name for info in main.output])
         outputs = []
         for info, value in zip(main.output, scope.outputs(main)):
             if not isinstance(value, Tensor):
@@ -110,14 +117,22 @@ class _Importer:
             raise UnsupportedError("sparse initializers are not supported")
         return {proto.name: cache(partial(read, proto)) for proto in graph.initializer}
 
-    def trace(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
-        """Add the outputs of `nodes` to `scope`."""
+    def trace(
+        self, nodes: Sequence[NodeProto], scope: _Scope, wanted: Iterable[str] | None = None
+    ) -> None:
+        """Add the outputs of `nodes` to `scope`: all, or those that they read and the `wanted`."""
+        wanted = [name for node in nodes for name in node.output] if wanted is None else wanted
+        read = {*wanted, *(name for node in nodes for name in (*node.input, *captured(node)))}
+        read.discard("")
         # An unrolled loop, or a graph that is passed to a function, shows its extent only now.
         self.traced += len(nodes)
         Extent(self.traced, self.depth)
         self.depth += 1
         for node in in_order(nodes, scope.values):
             with within(describe(node)):
+                # An op may have to be traced the slow way for the sake of an optional output.
+                if (schema := schema_for(node, scope.opsets)) and schema.least_outputs:
+                    node = without_unread(node, schema.least_outputs, read)
                 widen = node.op_type == "DequantizeLinear"
                 results = self.apply(node, [scope.get(name, widen) for name in node.input], scope)
                 for position, name in enumerate(node.output):
@@ -180,7 +195,7 @@ class _Importer:
         values = {name: outer.values[name] for name in captured(call)}
         values |= dict.fromkeys(function.input) | dict(zip(function.input, inputs))
         scope = _Scope(values, opsets, outer.caller or describe(call))
-        self.trace(body, scope)
+        self.trace(body, scope, function.output)
         return [scope.get(name) for name in function.output]
 
     def subgraph(self, proto: GraphProto, outer: _Scope) -> Subgraph:
@@ -193,7 +208,7 @@ class _Importer:
                 problem = f"expected {len(inputs)} input(s), got {len(names)}"
                 raise ModelError(f"the graph {proto.name!r}: {problem}")
             scope = replace(outer, values=seen | dict(zip(names, inputs)))
-            self.trace(proto.node, scope)
+            self.trace(proto.node, scope, [info.name for info in proto.output])
             return scope.outputs(proto)
 
         return Subgraph(proto, trace)

@@ -1,5 +1,6 @@
 """Lists of nodes: their order, and the copy of a function's body that a call stands for."""
 
+import copy
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
@@ -28,6 +29,16 @@ def outer_names(graph: GraphProto) -> list[str]:
 def captured(node: NodeProto) -> list[str]:
     """The values that `node` reads without listing them as inputs."""
     return [name for graph in subgraphs(node) for name in outer_names(graph)]
+
+
+def without_unread(node: NodeProto, least: int, read: Container[str]) -> NodeProto:
+    """`node` less those of its last outputs that nothing reads, but for the first `least`."""
+    count = max([least, *(n + 1 for n, name in enumerate(node.output) if name in read)])
+    if count >= len(node.output):
+        return node
+    shorter = copy.deepcopy(node)
+    del shorter.output[count:]
+    return shorter
 
 
 def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProto]:

@@ -41,6 +41,8 @@ class Schema:
         self._schema, self._opset = schema, opset
         self.since = schema.since_version
         self._attributes = schema.attributes
+        #: How many outputs a node needs, if the others can go without changing those.
+        self.least_outputs = max(schema.min_output, 1) if _has_side_outputs(schema) else None
         self._inputs = [
             _Input(
                 formal.name,
@@ -136,6 +138,11 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         return Schema(onnx.defs.get_schema(op_type, opset), opset)
     except onnx.defs.SchemaError:
         return None
+
+
+def _has_side_outputs(schema: OpSchema) -> bool:
+    optional = any(out.option == OpSchema.FormalParameterOption.Optional for out in schema.outputs)
+    return optional and schema.name != "BatchNormalization"  # There they mean that it is training.
 
 
 def _check_count(noun: str, count: int, least: int, most: int) -> None:
