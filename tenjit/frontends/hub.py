@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tenjit.errors import ModelError
+from tenjit.lfs import reject_pointer
 
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
 #: Most of a model's messages are of these kinds.
@@ -29,6 +30,7 @@ def resolve(source: str | os.PathLike[str]) -> Path:
 def fetch(source: str | os.PathLike[str]) -> Path:
     """The local file that `source` names, and no other."""
     if not is_remote(source):
+        reject_pointer(source)
         return Path(source)
     address = _address(source)
     return _download(address, address["path"])
