@@ -2,7 +2,7 @@
 
 A page's `python` and `sh` blocks run in order as one script, in a folder of their own. A Python
 block that quotes the package is not run. Nor is a command that works on the checkout, but it must
-name a target or a module that exists. `<!-- not run: WHY -->` before a block leaves it out.
+name a target or a file that exists. `<!-- not run: WHY -->` before a block leaves it out.
 """
 
 import importlib.util
@@ -16,13 +16,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from huggingface_hub import snapshot_download
 
+from tests.e2e.llm_tools import Type, write_gguf
 from tests.e2e.onnx_tools import Builder, normal
 
 ROOT = Path(__file__).parents[2]
 _BLOCK = re.compile(r"(<!-- not run: .+? -->\s*)?^```(python|sh)\n(.*?)^```", re.M | re.S)
-_ON_THE_CHECKOUT = re.compile(r"(pip|make|pytest|lit|python -m (benchmarks|tests|tools))\b")
-#: What an example may use without making it, besides the files model.onnx and x.npy.
+_ON_THE_CHECKOUT = re.compile(
+    r"(pip|make|pytest|lit|python examples|python -m (benchmarks|tests|tools))\b"
+)
+_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: What an example may use without making it, besides model.onnx, x.npy and model-q4_0.gguf.
 _GIVEN = """
 import subprocess, numpy as np, tenjit
 x, w = np.load("x.npy"), np.ones((16, 8), np.float32)
@@ -51,6 +56,8 @@ def _assert_exists(command):
             assert re.search(rf"^{target}:", (ROOT / "Makefile").read_text(), re.M), command
         case ["python", "-m", module, *_]:
             assert importlib.util.find_spec(module), command
+        case ["python", script, *_]:
+            assert (ROOT / script).exists(), command
 
 
 def _steps(page):
@@ -88,6 +95,9 @@ def _run(script, folder):
     op.graph.node[-1].output[0] = "y"
     onnx.save(op.model(), folder / "model.onnx")
     np.save(folder / "x.npy", normal(3, 16))
+    if "model-q4_0.gguf" in script:
+        chat_model = snapshot_download(_CHAT_MODEL, allow_patterns=["*.json", "*.safetensors"])
+        write_gguf(chat_model, folder / "model-q4_0.gguf", Type.Q4_0)
     given = _GIVEN + _GIVEN_ON_A_GPU * ("x_on_gpu" in script)
     (folder / "example.py").write_text(given + script)
 
