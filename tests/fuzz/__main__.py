@@ -24,7 +24,7 @@ emulate.install()  # Before the compiler is imported.
 
 from tests.fuzz.cases import Case  # noqa: E402
 from tests.fuzz.check import Failure, check  # noqa: E402
-from tests.fuzz.moves import TARGETS  # noqa: E402
+from tests.fuzz.moves import MOST_MOVES, TARGETS  # noqa: E402
 from tests.fuzz.search import Batch, bundles  # noqa: E402
 
 #: Cases are drawn so many at a time.
@@ -125,6 +125,7 @@ def main(
     minutes: Annotated[float, Option(help="Or stop after this long.")] = math.inf,
     seed: Annotated[int | None, Option(help="By default a fresh one.")] = None,
     target: Annotated[list[str] | None, Option(help="Only these, such as cuda.")] = None,
+    moves: Annotated[int, Option(min=2, help="The most in a program.")] = MOST_MOVES,
     keep_going: Annotated[bool, Option(help="Go on after a failure.")] = False,
     shrinks: Annotated[int, Option(help="How many smaller cases to try for a failure.")] = 200,
     folder: Annotated[Path, Option(help="For failures, and what has passed.")] = Path("build/fuzz"),
@@ -145,7 +146,10 @@ def main(
 
     for number in itertools.takewhile(lambda _: not is_over(), itertools.count()):
         batch = Batch(
-            f"{seed}.{number}", min(BATCH, graphs - run.counts["passed"]), tuple(target or TARGETS)
+            f"{seed}.{number}",
+            min(BATCH, graphs - run.counts["passed"]),
+            tuple(target or TARGETS),
+            moves,
         )
         for bundle in bundles(case for case in batch.cases if case.digest not in run.passed):
             if not is_over():

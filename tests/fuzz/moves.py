@@ -12,6 +12,7 @@ from tests.fuzz.drafts import REALS, TYPES, Draft, Misfit, Value
 
 #: Each as often as it should be drawn. Failures shrink toward the first, which does nothing.
 MOVES = [lambda d: None]
+MOST_MOVES = 6
 #: The share of each is its share of the list.
 TARGETS = ("host", "x86-64-v3", "x86-64", "x86-64-v4") * 3 + ("host", "x86-64-v3", "host", "cuda")
 
@@ -25,7 +26,7 @@ def move(weight):
 
 
 @st.composite
-def cases(draw, targets=TARGETS):
+def cases(draw, targets, most_moves):
     d = Draft(draw, draw(st.sampled_from(targets)))
 
     @st.composite
@@ -35,7 +36,7 @@ def cases(draw, targets=TARGETS):
 
     with oracle.quietly():
         d.input(d.shape(d.pick([1, 2, 2, 2, 3, 3, 4, 0])), d.pick(TYPES))
-        draw(st.lists(moves(), min_size=2, max_size=6))
+        draw(st.lists(moves(), min_size=2, max_size=most_moves))
         d.draw = draw
         return d.finish()
 

@@ -9,7 +9,7 @@ from hypothesis import Phase
 from hypothesis.errors import NoSuchExample
 
 from tests.fuzz.check import Failure
-from tests.fuzz.moves import TARGETS, cases
+from tests.fuzz.moves import MOST_MOVES, TARGETS, cases
 
 #: From one seed. After so many, Hypothesis spends most draws on variants of earlier ones.
 DRAWS = 10
@@ -24,8 +24,8 @@ class _Stop(BaseException):
 class Batch:
     """`count` cases with distinct graphs."""
 
-    def __init__(self, seed, count, targets=TARGETS):
-        self._strategy, self._seeds, found = cases(targets), {}, {}
+    def __init__(self, seed, count, targets=TARGETS, most_moves=MOST_MOVES):
+        self._strategy, self._seeds, found = cases(targets, most_moves), {}, {}
         seeds = random.Random(seed)
         while len(found) < count:
             self._find((drawn := []).append, seed := seeds.getrandbits(64))
