@@ -256,8 +256,16 @@ def summed(f, *operands, constants=0):
 
 
 def folded(f, *operands):
-    """A mean, or a product with constants, into which scales and biases may be folded."""
+    """A product with constants, into which scales and biases may be folded."""
     return summed(f, *operands, constants=4)
+
+
+def averaged(f, x):
+    """The sum that comes first may overflow."""
+    result = folded(f, x)
+    sizes = np.nan_to_num(np.abs(_wide(x.value)), posinf=0) + x.doubt
+    total = f(sizes) * (sizes.size // max(result.value.size, 1))
+    return result.unknown_where(~(total < ml_dtypes.finfo(widened(result.value.dtype)).max))
 
 
 def scattered(f, x, index, updates):
@@ -274,7 +282,10 @@ def by_blocks(f, x, w):
     # The format's zero is taken off after the sum, so even a weight of 0 has terms that round.
     terms = Approx.certain(np.full_like(w.value, np.abs(w.value).max()))
     rounding = folded(f, Approx.certain(np.abs(x.value)), terms).doubt
-    return _widen(folded(f, Approx(x.value, x.doubt + error), w), rounding)
+    result = _widen(folded(f, Approx(x.value, x.doubt + error), w), rounding)
+    # The sum is of codes, which may be far larger than the weights that they stand for.
+    unscaled = sizes.sum(-1, keepdims=True) * 256
+    return result.unknown_where(~(unscaled < np.finfo(np.float32).max))
 
 
 def convolved(f, x, w, rule=summed):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
-from tenjit.dialect.types import FLOAT32, FLOATS, HALVES, INTEGERS, NUMBERS
+from tenjit.dialect.types import FLOAT32, FLOATS, HALVES, INTEGERS, NUMBERS, widened
 from tests.fuzz import oracle
 from tests.fuzz.cases import Block
 from tests.fuzz.drafts import REALS, TYPES, Draft, Misfit, Value
@@ -235,7 +235,7 @@ def rearrange(d):
 # Reductions
 
 _REDUCTIONS = _table(
-    summed=["sum"] * 4, ordered=["max", "min", "max"], folded=["mean"], multiplied=["prod"]
+    summed=["sum"] * 4, ordered=["max", "min", "max"], averaged=["mean"], multiplied=["prod"]
 )
 
 
@@ -441,7 +441,9 @@ def conv(d):
         x = d.step(f"np.pad(a, {[(0, 0), (0, 0)] + [(1, 2)] * len(window)})", "monotone", x)
     shape = tuple(map(d.fixed, (filters, channels // groups, *window)))
     w = d.input(shape, x.dtype, constant=not d.one_in(4))
-    winograd = x.dtype == FLOAT32 and groups == 1 and max(window) >= 3 and d.target != "cuda"
+    winograd = (
+        widened(x.dtype) == FLOAT32 and groups == 1 and max(window) >= 3 and d.target != "cuda"
+    )
     rule = "convolved" if not w.is_constant else "by_patches" if winograd else "filtered"
     y = d.step(f"conv(a, b, {sliding}, {groups})", rule, x, w)
     if y.dtype in FLOATS:
@@ -484,8 +486,8 @@ def norm(d):
     x = d.real(1)
     mean = f"a.mean({d.pick([-1, _axis(d, x)])}, keepdims=True)"
     if d.one_in(2):
-        x = d.step("a - b", "contracted", x, d.step(mean, "folded", x))
-    variance = d.step(mean, "folded", d.step("a * a", "contracted", x))
+        x = d.step("a - b", "contracted", x, d.step(mean, "averaged", x))
+    variance = d.step(mean, "averaged", d.step("a * a", "contracted", x))
     root = d.step("np.sqrt(a)", "math", d.step("a + b", "contracted", variance, 1e-3))
     d.step("a / b", "rescaled", x, root)
 
