@@ -313,8 +313,8 @@ def test_no_growth_over_200_models():
         for _ in range(3):
             assert_close(model(X), X.sum(axis=1) * n, 1e-4)
 
-    # Each has 1.2 MB of weights and an arena of 2.8. LLVM's bindings keep a few KB of each.
-    assert (growth(cycle, 20, 200) <= [12 << 20, 0, 0, 4]).all()
+    # Each has 1.2 MB of weights and an arena of 2.8. Its LLVM IR is 90 KB.
+    assert (growth(cycle, 20, 200) <= [6 << 20, 0, 0, 4]).all()
 
 
 def test_large_results_are_aligned_and_their_memory_is_used_again():
