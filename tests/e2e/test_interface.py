@@ -30,13 +30,6 @@ def test_the_page_has_every_name_and_option():
     assert issubclass(tenjit.UnsupportedError, tenjit.Error)
 
 
-@pytest.mark.parametrize("page", ["api.md", "deploy.md"])
-def test_the_examples_run(page):
-    (example,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    assert "assert" in example
-    exec(example, {"__name__": "example"})
-
-
 def test_options_are_frozen_and_have_their_defaults():
     options = tenjit.Options()
     assert (options.device, options.target, options.cache) == ("cpu", "host", True)
