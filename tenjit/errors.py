@@ -24,6 +24,9 @@ class ModelError(Error):
 class InternalError(Error):
     """A bug in the compiler. Its `__cause__` is what went wrong."""
 
+    #: Whether its message already tells of a reproducer.
+    is_reported = False
+
 
 class ValuesNeeded(UnsupportedError):
     """The model compiles only for given values of some of its inputs."""

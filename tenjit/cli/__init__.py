@@ -9,14 +9,13 @@ from tenjit.cli import cache
 from tenjit.cli.bench import bench
 from tenjit.cli.chat import chat
 from tenjit.cli.check import check
-from tenjit.cli.crash import crash_report
+from tenjit.cli.crash import crash_report, is_crash
 from tenjit.cli.explain import explain
 from tenjit.cli.export import export
 from tenjit.cli.flags import report
 from tenjit.cli.generate import generate
 from tenjit.cli.opt import opt
 from tenjit.cli.run import run
-from tenjit.errors import Error
 
 app = typer.Typer(
     help="Compile tensor programs to machine code, and run them.",
@@ -35,9 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0, with 1 after a failure, or with 2 after a wrong call."""
     try:
         app(arguments, prog_name="tenjit")
-    except (Error, MemoryError) as error:
-        report(error)
-        sys.exit(1)
     except Exception as error:
-        report(crash_report(error, sys.argv[1:] if arguments is None else arguments))
+        given = sys.argv[1:] if arguments is None else arguments
+        report(crash_report(error, given) if is_crash(error) else error)
         sys.exit(1)

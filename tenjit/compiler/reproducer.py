@@ -91,6 +91,7 @@ def written_on_failure(imported: str, settings: Settings) -> Iterator[None]:
         except (OSError, Error) as problem:
             advice = f"No reproducer could be written: {problem}"
         error.args = (f"{error}\nThis is a bug in tenjit. {advice}.",)
+        error.is_reported = True
         raise
 
 

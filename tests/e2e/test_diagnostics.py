@@ -13,7 +13,6 @@ from tenjit.compiler import pipeline
 from tenjit.compiler.codegen.elementwise import BODIES
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.interpreter import interpret
-from tenjit.frontends.onnx import importer
 from tests.e2e.cli_tools import in_own_folder, saved, tenjit  # noqa: F401
 from tests.e2e.onnx_tools import Builder, normal
 
@@ -182,8 +181,11 @@ def test_a_reproducer_that_cannot_be_written_or_read(reports, monkeypatch):
     assert result.status == 1 and "settings" in result.err
 
 
-def test_a_bug_before_there_is_ir_leaves_the_command_and_its_traceback(reports, monkeypatch):
-    monkeypatch.setattr(importer, "declare_inputs", buggy)
+@pytest.mark.parametrize(
+    "place", ["frontends.onnx.importer.declare_inputs", "cli.array_files.read_inputs"]
+)
+def test_a_bug_before_there_is_ir_leaves_the_command_and_its_traceback(reports, monkeypatch, place):
+    monkeypatch.setattr(f"tenjit.{place}", buggy)
     result = tenjit("run", *saved(dense(), x=X))
     (path,) = reports.glob("tenjit-crash-*.txt")
     assert result.status == 1 and "KeyError: 'a bug'" in result.err and str(path) in result.err
