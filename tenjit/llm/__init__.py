@@ -19,6 +19,8 @@ __all__ = ["Answer", "LanguageModel", "load"]
 
 #: The most positions that a model gets unless more are asked for.
 _CONTEXT = 8192
+#: Beyond this, float32 cannot tell one position from the next.
+_LONGEST = 1 << 24
 
 
 def load(
@@ -28,7 +30,8 @@ def load(
 
     `context` is how many tokens it can hold, and `options` are the fields of `tenjit.Options`.
     """
-    check("context", context, context is None or (is_count(context) and context > 0), "1 or more")
+    valid = context is None or (is_count(context) and 0 < context <= _LONGEST)
+    check("context", context, valid, f"1 to {_LONGEST}")
     if fixed := options.keys() & {"dims", "dynamic", "static"}:
         raise tenjit.Error(f"the option {min(fixed)} does not apply to a language model")
     source = os.fspath(source)
@@ -42,7 +45,10 @@ def load(
             is_folder = paths[0].name == "config.json"
             found = hugging_face.read(paths) if is_folder else gguf_file.read(paths)
         length = int(context or min(found.context, _CONTEXT))
-        decoder = compile_decoder(found.architecture, found.weights, length, **options)
+        try:
+            decoder = compile_decoder(found.architecture, found.weights, length, **options)
+        except MemoryError:
+            raise tenjit.Error(f"{source}: out of memory, with a context of {length}") from None
         return decoder, (length, found.vocabulary)
 
     decoder, (length, vocabulary) = for_files(files, ("llm", context), build, options)

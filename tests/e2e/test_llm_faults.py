@@ -107,6 +107,7 @@ def test_a_folder_with_a_file_cut_short_or_missing(name, folder, tmp_path):
 
 
 def test_options_are_checked(folder):
-    assert "context must be 1 or more" in str(refusal(folder, context=0))
+    for context in 0, 1.5, 10**12:
+        assert "context must be 1 to" in str(refusal(folder, context=context))
     assert "did you mean 'threads'" in str(refusal(folder, thread=2))
     assert "dims does not apply" in str(refusal(folder, dims={"count": 1}))
