@@ -328,14 +328,14 @@ def test_random_ops_have_their_moments():
 
 
 def test_one_error_lists_all_that_is_unsupported():
-    def function(x):
+    def forward(x):  # torch notes lines only in functions of this name.
         y = torch.linalg.cholesky_ex(x).L
         z = torch.special.airy_ai(y) + torch.special.airy_ai(x)
         return z.flatten().view(torch.int8)
 
     with pytest.raises(tenjit.UnsupportedError) as caught:
-        import_program(export(function, torch.eye(3)))
-    first = function.__code__.co_firstlineno
+        import_program(export(forward, torch.eye(3)))
+    first = forward.__code__.co_firstlineno
     _, cholesky, airy, view = str(caught.value).splitlines()
     assert "aten.linalg_cholesky_ex in node" in cholesky
     assert cholesky.endswith(f"{__file__}:{first + 1}")

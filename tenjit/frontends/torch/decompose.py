@@ -80,8 +80,8 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         return program
     table = torch.export.default_decompositions().materialize()
     table = {op: rule for op, rule in table.items() if op not in DEFINITIONS}
-    table[aten.dropout.default] = _dropout
-    program = _rewrite(program, table)
+    with _idle_dropouts_as_aliases(program):
+        program = _rewrite(program, table)
     # Beyond Core ATen, PyTorch has reference implementations of many more ops.
     while further := {op for op in _lacking(program) if op in decomposition_table} - set(table):
         table |= {op: decomposition_table[op] for op in further}
@@ -90,9 +90,18 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
-def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+@contextlib.contextmanager
+def _idle_dropouts_as_aliases(program: ExportedProgram) -> Iterator[None]:
     """PyTorch's rule copies `x` where eager hands it back, which hides later changes in place."""
-    return aten.native_dropout(x, p, train)[0] if train and p else x
+    dropouts = program.graph.find_nodes(op="call_function", target=aten.dropout.default)
+    idle = {node: node.args for node in dropouts if not all(node.args[1:])}
+    for node in idle:
+        node.target, node.args = aten.alias.default, node.args[:1]
+    try:
+        yield
+    finally:
+        for node, args in idle.items():
+            node.target, node.args = aten.dropout.default, args
 
 
 def _rewrite(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:

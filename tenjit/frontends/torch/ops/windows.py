@@ -168,7 +168,12 @@ def _nearest(centred: bool) -> Callable[..., Tensor]:
         return resize.take_clamped(x, axis, places * (places.like(scale.down) / scale.up))
 
     def definition(x: Tensor, lengths: Dims | None, *factors: Any) -> Tensor:
-        for axis, scale in enumerate(_scales(x, lengths, factors), 2):
+        scales = list(_scales(x, lengths, factors))
+        # PyTorch's kernel for small images forgets the factor where an axis stays or doubles.
+        small = x.rank == 4 and dims.is_nonnegative(128 - dims.total(s.length for s in scales))
+        for axis, scale in enumerate(scales, 2):
+            if small and not centred and scale.length in (x.shape[axis], 2 * x.shape[axis]):
+                scale = resize.to_length(x.shape[axis], scale.length)
             x = along(x, axis, scale)
         return x
 
