@@ -12,16 +12,14 @@ from typing import Any
 import numpy as np
 
 from tenjit.compiler.codegen import builder as b
-from tenjit.compiler.codegen import native
 from tenjit.compiler.codegen.builder import Pointer, Value
-from tenjit.compiler.codegen.cpu.artifact import _pool_code
+from tenjit.compiler.codegen.cpu import artifact as cpu_artifact
 from tenjit.compiler.codegen.cpu.host import CpuHost
-from tenjit.compiler.codegen.cuda.artifact import _runtime_code
+from tenjit.compiler.codegen.cuda import artifact as cuda_artifact
 from tenjit.compiler.codegen.cuda.host import CudaHost
-from tenjit.compiler.codegen.cuda.ptx import to_ptx
 from tenjit.compiler.codegen.host import Address, Host, Launch
 from tenjit.compiler.reproducer import Settings, blamed
-from tenjit.compiler.target import Gpu, baseline
+from tenjit.compiler.target import Gpu
 from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.dialect.groups import Group
@@ -72,13 +70,9 @@ class TappedProgram:
     def _generate(self, graph: Graph, settings: Settings) -> Artifact:
         if isinstance(gpu := settings.processor, Gpu):
             self._host: Host[Any] = (host := _Cuda(self, graph, gpu))
-            host.embed(to_ptx(host.device_program, gpu, host.most_parameters).ptx)
-            device, cpu, runtime = "cuda", baseline(settings.cpu), _runtime_code
-        else:
-            self._host = _Cpu(self, graph, settings.cpu)
-            device, cpu, runtime = "cpu", settings.cpu, _pool_code
-        code = native.to_object(native.to_llvm_ir(self._host.program), cpu)
-        return self._host.artifact(device, cpu, code, runtime(baseline(cpu)), {})
+            return cuda_artifact.finish(host, settings.cpu, "")
+        self._host = _Cpu(self, graph, settings.cpu)
+        return cpu_artifact.finish(self._host, "")
 
     def _tapped(self, tap: int, frame: Any) -> int:
         try:

@@ -11,8 +11,12 @@ from tenjit.runtime.artifact import Artifact
 
 
 def generate(graph: Graph, target: Target, imported: str) -> Artifact:
-    host = CpuHost(graph, target)
-    fused, lowered = str(graph), host.program.module.operation.get_asm(assume_verified=True)
+    return finish(CpuHost(graph, target), imported)
+
+
+def finish(host: CpuHost, imported: str) -> Artifact:
+    target = host.target
+    fused, lowered = str(host.graph), host.program.module.operation.get_asm(assume_verified=True)
     llvm_ir = native.to_llvm_ir(host.program)
     stages = {
         "imported": lambda: imported,
@@ -22,9 +26,9 @@ def generate(graph: Graph, target: Target, imported: str) -> Artifact:
         "asm": lambda: native.to_assembly(llvm_ir, target),
     }
     code = native.to_object(llvm_ir, target)
-    return host.artifact("cpu", target, code, _pool_code(baseline(target)), stages)
+    return host.artifact("cpu", target, code, _runtime_code(baseline(target)), stages)
 
 
 @cache
-def _pool_code(target: Target) -> bytes:
+def _runtime_code(target: Target) -> bytes:
     return native.to_object(native.to_llvm_ir(PoolBuilder(target).program), target)

@@ -12,9 +12,15 @@ from tenjit.runtime.artifact import Artifact
 
 
 def generate(graph: Graph, gpu: Gpu, cpu: Target, imported: str) -> Artifact:
-    host = CudaHost(graph, gpu)
-    fused, lowered = str(graph), host.device_program.module.operation.get_asm(assume_verified=True)
-    device_code = to_ptx(host.device_program, gpu, host.most_parameters)
+    return finish(CudaHost(graph, gpu), cpu, imported)
+
+
+def finish(host: CudaHost, cpu: Target, imported: str) -> Artifact:
+    fused, lowered = (
+        str(host.graph),
+        host.device_program.module.operation.get_asm(assume_verified=True),
+    )
+    device_code = to_ptx(host.device_program, host.gpu, host.most_parameters)
     host.embed(device_code.ptx)
     stages = {
         "imported": lambda: imported,
