@@ -45,7 +45,7 @@ def assert_rows_close(got, want, tolerance=2e-5):
 @pytest.mark.parametrize(
     ("name", "file"),
     [
-        pytest.param(*case, marks=[] if case in [("llama3", "model.gguf"), ("qwen2", "")] else slow)
+        pytest.param(*case, marks=[] if case == ("qwen2", "") else slow)
         for case in [(name, file) for name in MODELS for file in ("", "model.gguf")]
     ],
 )
