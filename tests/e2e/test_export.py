@@ -77,7 +77,11 @@ def test_a_function_exports_with_the_inputs_of_its_model(tmp_path):
     assert_same_bits(Example(tmp_path / "constant.so").run([], 1), [live * 2])
 
 
-@pytest.mark.parametrize("workload", [Workload("minilm", 2, 37), Workload("resnet-50")], ids=str)
+@pytest.mark.parametrize(
+    "workload",
+    [Workload("minilm", 2, 37), pytest.param(Workload("resnet-50"), marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_real_models_run_from_their_example_programs(workload, tmp_path):
     model, feeds = tenjit.compile(workload.path, cache=False), workload.feeds()
     model.export(tmp_path / f"{workload.model}.so")

@@ -207,6 +207,7 @@ def test_reductions_on_any_axes(target, axes):
         assert_close(highest, x.max(axes, initial=-np.inf) + 1, 0)
 
 
+@pytest.mark.crossed
 @each_device
 @pytest.mark.parametrize(
     "dtype", [bool, np.int8, np.uint16, np.int64, np.float16, np.float64], ids=str

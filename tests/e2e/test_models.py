@@ -40,7 +40,7 @@ def test_one_compilation_of_minilm_serves_every_size():
     "sizes",
     [
         [Workload("resnet-50", 1), Workload("resnet-50", 2)],
-        [Workload("vit-b16", 1), Workload("vit-b16", 2)],
+        pytest.param([Workload("vit-b16", 1), Workload("vit-b16", 2)], marks=pytest.mark.slow),
         [
             Workload("distilgpt2", 1, 128),
             Workload("distilgpt2", 3, 1),
@@ -56,7 +56,10 @@ def test_exported_models(sizes):
         assert relative_error(model, session, workload.feeds()) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["minilm", "resnet-50", "vit-b16"])
+@pytest.mark.parametrize(
+    "name",
+    ["minilm", *(pytest.param(name, marks=pytest.mark.slow) for name in ("resnet-50", "vit-b16"))],
+)
 def test_ptxas_assembles_them_without_spills(name, monkeypatch):
     monkeypatch.setattr(modules, "admit", lambda *_: None)  # They are too large to emulate.
     model = tenjit.compile(Workload(name).path, device="cuda", cache=False)
