@@ -281,10 +281,11 @@ def order(d):
 # Indexing and updates
 
 
-def _indices(d, shape, axis):
-    """An operand, and the text that makes it indices along `axis` of `a`."""
-    size = f"a.shape[{axis}]"
-    text = d.pick([f"b % {size}", f"b % {size} - {size}", "b"])
+def _indices(d, x, shape, axis):
+    """An operand, and the text that makes it indices along `axis` of `x`."""
+    size, is_empty = f"a.shape[{axis}]", any(0 in extent for extent in x.shape)
+    # A bad index into an empty array may or may not be an error.
+    text = d.pick([f"b % {size}", f"b % {size} - {size}", f"b % {size}" if is_empty else "b"])
     return d.shaped(shape, d.pick(["int64", "int64", "int32"]), d.one_in(4)), text
 
 
@@ -294,10 +295,10 @@ def gather(d):
     axis = _axis(d, x)
     if d.one_in(3):
         shape = (*x.shape[:axis], d.extent(17), *x.shape[axis + 1 :])
-        indices, text = _indices(d, shape, axis)
+        indices, text = _indices(d, x, shape, axis)
         d.step(f"np.take_along_axis(a, {text}, {axis})", "indexed", x, indices)
     else:
-        indices, text = _indices(d, d.shape(d.pick([1, 1, 2, 0]), 70), axis)
+        indices, text = _indices(d, x, d.shape(d.pick([1, 1, 2, 0]), 70), axis)
         d.step(f"np.take(a, {text}, {axis})", "indexed", x, indices)
 
 
@@ -313,7 +314,7 @@ def scatter(d):
     if d.one_in(2):
         x = d.step("a.copy()", "monotone", x)
     count = d.extent(130)
-    indices, text = _indices(d, (count,), 0)
+    indices, text = _indices(d, x, (count,), 0)
     updates = d.shaped((count, *x.shape[1:]), x.dtype)
     choices = _table(
         indexed=[f"a[{text}] = c"],
