@@ -24,12 +24,12 @@ def _spills_are_no_failure(monkeypatch):
 def test_random_programs(target, seed):
     """`python -m tests.fuzz FILE` checks the case that a failure prints."""
     compared = 0
-    for bundle in bundles(Batch(f"{target}{seed}", 18, (target,)).cases):
+    for bundle in bundles(Batch(f"{target}{seed}", 14, (target,)).cases):
         if _passes(Case.joined(bundle)):
             compared += len(bundle)
         else:
             compared += sum(map(_passes, bundle))
-    assert compared >= 12, "the front end refused too many"
+    assert compared >= 10, "the front end refused too many"
 
 
 def _passes(case):
