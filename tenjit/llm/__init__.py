@@ -9,6 +9,7 @@ from typing import Any
 
 import tenjit
 from tenjit.compiler.cache.derived import for_files
+from tenjit.lfs import reject_pointer
 from tenjit.llm import hugging_face
 from tenjit.llm.decoder import compile_decoder
 from tenjit.llm.model import Answer, LanguageModel
@@ -41,6 +42,8 @@ def load(
     def build(paths: list[Path], options: dict[str, Any]) -> tuple[tenjit.Model, Any]:
         from tenjit.llm import gguf_file
 
+        for path in paths:
+            reject_pointer(path)
         with _reading(source):
             is_folder = paths[0].name == "config.json"
             found = hugging_face.read(paths) if is_folder else gguf_file.read(paths)

@@ -25,11 +25,9 @@ class _Reader(gguf.GGUFReader):
 def read_file(path: Path) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
     """The metadata and the tensors."""
     with open(path, "rb") as file:
-        start = file.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        raise tenjit.Error("this is a Git LFS pointer, and not the model: run `git lfs pull`")
-    if not start or not b"GGUF".startswith(start[:4]):
-        raise tenjit.Error("this is not a GGUF file" if start else "the file is empty")
+        magic = file.read(4)
+    if not magic or not b"GGUF".startswith(magic):
+        raise tenjit.Error("this is not a GGUF file" if magic else "the file is empty")
     try:
         reader = _Reader(path)
     except ValueError as error:

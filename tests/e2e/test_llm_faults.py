@@ -111,3 +111,10 @@ def test_options_are_checked(folder):
         assert "context must be 1 to" in str(refusal(folder, context=context))
     assert "did you mean 'threads'" in str(refusal(folder, thread=2))
     assert "dims does not apply" in str(refusal(folder, dims={"count": 1}))
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors"])
+def test_a_folder_cloned_without_git_lfs(name, folder, tmp_path):
+    path = shutil.copytree(folder, tmp_path / "copy") / name
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert f"{name}: this is a Git LFS pointer" in str(refusal(path.parent))

@@ -45,7 +45,7 @@ def for_files(
     if searched and (found := entries.load(store, name, find_target(chosen.target))):
         for manifest in manifests:
             manifest.save()
-        model = link(found, chosen.threads)
+        model: Model = link(found, chosen.threads)
         release_llvm()
         return model, found.notes
 
