@@ -78,13 +78,12 @@ class Exported:
         paths = pytree.tree_leaves_with_path(structure.unflatten(imported.outputs))
         results = [path_name("output", path) for path, leaf in paths if leaf.number is not None]
         name_signature(imported, [names[place] for place in places], results)
+        returned = imported.outputs  # The program must not keep the graph alive.
         self.program = TorchProgram(
             names=names,
             inputs=[(place, to_array) for place in places],
             writes={places[number]: output for number, output in imported.updates},
-            build=lambda outputs: structure.unflatten(
-                map(partial(_leaf, outputs), imported.outputs)
-            ),
+            build=lambda outputs: structure.unflatten(map(partial(_leaf, outputs), returned)),
         )
 
 
