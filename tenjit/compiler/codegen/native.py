@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import cache
 
 import llvmlite.binding as llvm
-from mlir.dialects.llvm import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
 from tenjit.compiler.codegen.builder import Program
+from tenjit.compiler.codegen.translation import translate_module_to_llvmir
 from tenjit.compiler.target import Target
 
 _LOWERING = (
@@ -58,6 +58,9 @@ def optimize(
     passes.add_loop_rotate_pass()
     passes.add_instruction_combine_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    # llvmlite's classes inherit in an order that would skip this.
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
     return machine, module
 
 
