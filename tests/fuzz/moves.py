@@ -285,6 +285,8 @@ def _indices(d, x, shape, axis):
     """An operand, and the text that makes it indices along `axis` of `x`."""
     size, is_empty = f"a.shape[{axis}]", any(0 in extent for extent in x.shape)
     # A bad index into an empty array may or may not be an error.
+    if any(not n and all(extent[call] for extent in shape) for call, n in enumerate(x.shape[axis])):
+        raise Misfit
     text = d.pick([f"b % {size}", f"b % {size} - {size}", f"b % {size}" if is_empty else "b"])
     return d.shaped(shape, d.pick(["int64", "int64", "int32"]), d.one_in(4)), text
 
