@@ -12,6 +12,11 @@ FINDINGS = {
         ("a.astype(np.int32)", "cast", "x1"),
         ("a @ b", "summed", "v0", "v1"),
     ),
+    "a convolution of bytes with one filter in each group": Case.of(
+        [((2, 8, 5), "uint8"), ((2, 4, 1), "int32", "whole", "constant")],
+        ("a.astype(np.int32)", "cast", "x0"),
+        ("conv(a, b, ((1,), (1,), (0,), (0,)), 2)", "convolved", "v0", "x1"),
+    ),
     "two lanes with a stride of four": Case.of(
         [((3, 2, 4), "int8", "spread"), ((2, 1), "int8")], ("a // b", "exact", "x0", "x1")
     ),

@@ -59,7 +59,8 @@ class TabledProduct(Product):
         steps = steps_in_word(self.left.dtype, self.right.dtype)
         words = step.extent // steps
         word, part = indexing.index("word", words), indexing.index("part", steps)
-        offset = dims.substitute(offset, {column: panel * width + lane, step: word * steps + part})
+        place = 0 if self.columns == 1 else panel * width + lane
+        offset = dims.substitute(offset, {column: place, step: word * steps + part})
         if self.columns == 1:  # An index map says nothing of an axis of one element.
             offset += lane * steps
         across, *strides = (indexing.stride(offset, axis) for axis in (panel, word, lane, part))
