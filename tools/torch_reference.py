@@ -26,6 +26,9 @@ Of Core ATen, only these are lacking:
 
 {defined}
 
+Some uses of them are refused: smooth interpolation of integers, `antialias` together with
+`align_corners`, and an embedding's `max_norm`.
+
 ## Ops on complex tensors
 
 Complex tensors can be constants and live inside a function, as in `torch.fft`, `stft` and rotary
@@ -47,6 +50,8 @@ embeddings. They cannot be its arguments or results: use `torch.view_as_real` th
 
 `python -m tests.e2e.opinfo` runs a seeded draw of PyTorch's own `OpInfo` samples through export,
 the importer and the interpreter, and `make test-slow` fails if one gives a wrong value.
+Random and recurrent ops have tests of their own. Names that PyTorch uses only inside, such as
+`_softmax` and `_unsafe_view`, share the definitions of the public ones, which the samples reach.
 """
 
 

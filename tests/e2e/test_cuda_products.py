@@ -35,6 +35,7 @@ def on_tensor_cores(model):
     ("depth", "columns", "dtype"),
     [
         (1, 2, FLOAT32),
+        (1, 5, FLOAT32),
         (64, 128, FLOAT32),
         (600, 83, FLOAT32),
         (7, 17, FLOAT16),
@@ -50,7 +51,7 @@ def test_matmul_by_a_weight_with_an_epilogue(dtype, depth, columns):
         return product, fn.maximum(product.astype(FLOAT32) + x.graph.constant(bias), 0) + residual
 
     model = compile_for_gpu(layer, (("m", depth), dtype), (("m", columns), FLOAT32))
-    assert schedules(model) == ["matmul"]
+    assert schedules(model) == ["loop" if columns == 2 else "matmul"]  # A tiny one is unrolled.
     assert on_tensor_cores(model) == (dtype in HALVES)
     for rows in [0, 1, 5, 16, 17, 64, 150, 420]:
         x, residual = random(rows, depth, dtype=dtype), random(rows, columns, seed=1)

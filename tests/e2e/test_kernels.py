@@ -28,7 +28,7 @@ def schedules(model):
 
 @pytest.mark.crossed
 @each_cpu
-@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (7, 17), (64, 128), (601, 83)])
+@pytest.mark.parametrize(("depth", "columns"), [(1, 2), (1, 5), (7, 17), (64, 128), (601, 83)])
 def test_matmul_by_a_weight_with_an_epilogue(target, depth, columns):
     w, bias = random(depth, columns), random(columns)
 
@@ -37,7 +37,7 @@ def test_matmul_by_a_weight_with_an_epilogue(target, depth, columns):
 
     graph = trace(layer, (("m", depth), F32), (("m", columns), F32))
     model = compile_graph(graph, target)
-    assert schedules(model) == ["matmul"]
+    assert schedules(model) == ["loop" if columns == 2 else "matmul"]  # A tiny one is unrolled.
     for rows in [0, 1, 2, 3, 4, 5, 6, 7, 13, 150, 401]:
         x, residual = random(rows, depth), random(rows, columns, seed=1)
         assert_close(model(x, residual), np.maximum(wide(x) @ w + bias, 0) + residual)

@@ -207,6 +207,13 @@ def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool) -> list[Tensor
     return [values, places.reshape(x.shape) if inverse else nothing, sizes if counts else nothing]
 
 
+@aten("unique_dim")
+def unique_slices(x: Tensor, dim: int) -> list[Tensor]:
+    """PyTorch gives all three, whichever are asked for."""
+    values, _, places, sizes = selection.unique(x, dim)
+    return [values, places, sizes]
+
+
 @aten("_embedding_bag _embedding_bag_forward_only embedding_bag embedding_bag.padding_idx")
 def embedding_bag(
     table: Tensor,
