@@ -7,9 +7,12 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.known import Memo, known_value
-from tenjit.dialect.types import FLOATS, INT64, Array
+from tenjit.dialect.types import FLOATS, INT32, INT64, Array
 from tenjit.passes.matching import REACH, Read
 from tenjit.passes.rewriting import rewrite
+
+#: A kernel picks an element of `tj.sizes` by trying each, so a longer table is computed instead.
+MOST_SIZES = 64
 
 
 def fold_shapes(graph: Graph) -> None:
@@ -19,16 +22,26 @@ def fold_shapes(graph: Graph) -> None:
 
 def _fold_sizes(graph: Graph) -> None:
     # Every value is found before the first is replaced, since erasing spoils the memo.
-    memo: Memo = {}
+    memo: Memo = dict.fromkeys(filter(_may_wrap, graph.tensors()))
     candidates = (t for t in graph.tensors() if t.dtype not in FLOATS and _computes(t))
     known = [(t, value) for t in candidates if (value := known_value(t, memo)) is not None]
     for tensor, value in known:
+        if value.dtype == object and value.size > MOST_SIZES:
+            continue
         with graph.before(tensor.operation):
             if value.dtype == object:
                 new = fn.sizes(graph, list(value.flat)).reshape(tensor.shape).astype(tensor.dtype)
             else:
                 new = graph.constant(value)
         graph.replace(tensor, new)
+
+
+def _may_wrap(tensor: Tensor) -> bool:
+    """Whether it is a constant so large that arithmetic on it could wrap, as sizes never do."""
+    if not isinstance(tensor.op, ops.Constant | ops.Weight) or tensor.dtype not in (INT32, INT64):
+        return False
+    array = tensor.constant
+    return array is not None and bool(((array >= 1 << 30) | (array <= -1 << 30)).any())
 
 
 def _computes(tensor: Tensor) -> bool:

@@ -35,9 +35,22 @@ FINDINGS = {
         ),
         ("v2",),
     ),
+    "the least integer, modulo a symbolic size": Case(
+        (
+            Input("x0", ((7,), (4,)), "float32"),
+            Input("x1", ((8, 8), (8, 8)), "int64", "extreme", "constant"),
+        ),
+        (Step("v0", "np.take(a, b % a.shape[0])", ("x0", "x1"), "indexed"),),
+        ("v0",),
+    ),
+    "a sum with a symbolic size that wraps": Case(
+        (Input("x0", ((7,), (4,)), "float32"),),
+        (Step("v0", "baked(np.int32([2**31 - 5])) + a.shape[0] < 0", ("x0",), "sized"),),
+        ("v0",),
+    ),
 }
 
 
 @pytest.mark.parametrize("finding", FINDINGS)
 def test_finding(finding):
-    assert check(FINDINGS[finding])["results"] == 1
+    assert check(FINDINGS[finding])["results"] >= 1

@@ -131,3 +131,29 @@ func.func @indices_are_data(%arg0: tensor<4xf32>, %arg1: tensor<2xi64>) -> tenso
   %1 = "tj.gather"(%arg0, %0) {axis = 0 : i64} : (tensor<4xf32>, tensor<2xi64>) -> tensor<2xf32>
   return %1 : tensor<2xf32>
 }
+
+// -----
+
+// The sum wraps, so it is negative.
+// CHECK-LABEL: @may_wrap(
+// CHECK: tj.add
+// CHECK: tj.less
+func.func @may_wrap(%arg0: tensor<?xf32, #tj.dims<["n"]>>) -> tensor<1xi1> {
+  %0 = "tj.sizes"() {values = ["n"]} : () -> tensor<1xi64>
+  %1 = "tj.constant"() {value = dense<9223372036854775807> : tensor<i64>} : () -> tensor<i64>
+  %2 = "tj.add"(%0, %1) : (tensor<1xi64>, tensor<i64>) -> tensor<1xi64>
+  %3 = "tj.less"(%2, %0) : (tensor<1xi64>, tensor<1xi64>) -> tensor<1xi1>
+  return %3 : tensor<1xi1>
+}
+
+// -----
+
+// CHECK-LABEL: @long_table(
+// CHECK: tj.mul
+func.func @long_table(%arg0: tensor<?xf32, #tj.dims<["n"]>>) -> tensor<65xi64> {
+  %0 = "tj.sizes"() {values = ["n"]} : () -> tensor<1xi64>
+  %1 = "tj.view"(%0) {index = ["0"]} : (tensor<1xi64>) -> tensor<i64>
+  %2 = "tj.iota"() : () -> tensor<65xi64>
+  %3 = "tj.mul"(%2, %1) : (tensor<65xi64>, tensor<i64>) -> tensor<65xi64>
+  return %3 : tensor<65xi64>
+}
