@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks import gpu, gpu_races
 from tests import emulate
@@ -63,7 +64,8 @@ def test_it_needs_a_gpu():
 @pytest.mark.parametrize("results", [[1.001], [np.nan], [1] * 9 + [0]])
 def test_a_wrong_result_gets_no_time(results):
     run = map(np.float32, results).__next__
-    with pytest.raises(ArithmeticError, match="off by"):
+    # The benchmark turns gradients off for its whole process.
+    with torch.enable_grad(), pytest.raises(ArithmeticError, match="off by"):
         gpu_races.measure(run, np.ones(()), np.dtype(np.float32), tiny=True)
 
 
