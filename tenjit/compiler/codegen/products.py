@@ -67,18 +67,22 @@ class Convolution(Product):
         pads = enumerate(zip(self.op.pad_before, self.op.pad_after), 1)
         self.padded = tuple(axis for axis, pair in pads if pair != (0, 0))
 
-    def under(self, row: Dim, tap: Dim) -> Position:
-        """The image and the pixel that a tap of a row's window falls on."""
-        op, (image, *pixel) = self.op, indexing.unravel(row, self.anchor.shape[:-1])
-        moves = zip(pixel, op.strides, indexing.unravel(tap, self.window), op.dilations)
+    def pixel(self, row: Dim) -> Position:
+        return indexing.unravel(row, self.anchor.shape[:-1])
+
+    def under(self, pixel: Position, tap: Dim) -> Position:
+        """The image and the pixel that a tap of a result's window falls on."""
+        op, (image, *space) = self.op, pixel
+        moves = zip(space, op.strides, indexing.unravel(tap, self.window), op.dilations)
         reached = (at * stride + t * step for at, stride, t, step in moves)
         return image, *(at - pad for at, pad in zip(reached, op.pad_before))
 
     def in_left(self, batch: Position, row: Dim, step: Dim) -> Position:
-        return *self.under(row, step // self.depth), batch[0] * self.depth + step % self.depth
+        under = self.under(self.pixel(row), step // self.depth)
+        return *under, batch[0] * self.depth + step % self.depth
 
     def in_right(self, batch: Position, step: Dim, column: Dim) -> Position:
         return *indexing.unravel(step, self.right.shape[:-1]), batch[0] * self.columns + column
 
     def in_result(self, batch: Position, row: Dim, column: Dim) -> Position:
-        return *indexing.unravel(row, self.anchor.shape[:-1]), batch[0] * self.columns + column
+        return *self.pixel(row), batch[0] * self.columns + column

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import product
 
+import numpy as np
+
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.accumulator import Accumulator
 from tenjit.compiler.codegen.builder import Value
@@ -16,6 +18,7 @@ from tenjit.compiler.codegen.span import Span, nested
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import FLOATS
 
 #: A wider window is looped over, for one pixel at a time.
 WIDEST_UNROLLED = 9
@@ -82,9 +85,16 @@ class Window:
         within = b.named(dims.minimum(dims.maximum(column, 0), size - 1), size)
         value = elements.value(self.x, (*row, within, source)).spread(len(order))
         if (op.pad_before[-1], op.pad_after[-1]) != (0, 0):
-            inside = b.number(within).eq(b.number(column))
-            value = b.select(inside, value, self.combining.neutral(self.x.dtype))
+            value = self._unless_padding(value, column, within)
         return value if isinstance(order, range) else b.shuffle(value, value, order)
+
+    def _unless_padding(self, value: Value, column: Dim, within: Dim) -> Value:
+        neutral, bits = self.combining.neutral(self.x.dtype), np.dtype(f"i{value.dtype.itemsize}")
+        if neutral != 0 or value.dtype not in FLOATS:
+            return b.select(b.number(within).eq(b.number(column)), value, neutral)
+        with b.hoisted(b.depth_of(column)):  # Of a select, LLVM would make a branch.
+            mask = -b.number(within).eq(b.number(column)).astype(bits).spread(value.lanes)
+        return (value.bitcast(bits) & mask).bitcast(value.dtype)
 
     def _taps(self, corner: list[Dim]) -> Iterator[tuple[Sequence[Dim], Sequence[Dim]]]:
         """A row of the window, and places along it. Loops skip the padding; unrolling does not."""

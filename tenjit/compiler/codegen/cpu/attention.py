@@ -7,6 +7,7 @@ and the softmax needs no reduction across lanes.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -30,15 +31,20 @@ SCORE_BYTES = 16 << 10
 
 
 def attention(kernel: Kernel, anchor: Tensor) -> None:
-    width = panel_width(kernel.target, anchor.dtype, anchor.shape[-2])
+    count = anchor.shape[-2]
+    wide = panel_width(kernel.target, anchor.dtype, count)
+    narrow = min(wide, 2 * kernel.target.lanes(anchor.dtype))
 
-    def body(task: Task, _: Dim, *cell: Dim) -> None:
-        queries = Span.block(cell[-1], width, anchor.shape[-2])
-        QueryBlock(task, anchor, cell[:-1], queries, width).run()
+    def body(width: int, task: Task, _: Dim, *cell: Dim) -> None:
+        QueryBlock(task, anchor, cell[:-1], Span.block(cell[-1], width, count), width).run()
 
     (decoding := Decoding(kernel, anchor)).schedule()
-    if (tiled := 1 - decoding.chosen) != 0:
-        kernel.phase((tiled, *anchor.shape[:-2], dims.ceildiv(anchor.shape[-2], width)), body)
+    # 0 or 1. A count that shows only at the call may leave most lanes of a wide block empty.
+    short = 0 if isinstance(count, int) or narrow == wide else dims.is_negative(count - narrow - 1)
+    for width, suits in (wide, 1 - short), (narrow, short):
+        if (chosen := (1 - decoding.chosen) * suits) != 0:
+            grid = chosen, *anchor.shape[:-2], dims.ceildiv(count, width)
+            kernel.phase(grid, partial(body, width))
 
 
 class QueryBlock:

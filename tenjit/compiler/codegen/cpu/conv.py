@@ -1,5 +1,6 @@
 """Convolution as a matrix product: a row for each pixel, and a run of channels for each tap."""
 
+from collections.abc import Iterator
 from functools import reduce
 
 from tenjit.compiler.codegen import builder as b
@@ -12,10 +13,10 @@ from tenjit.compiler.codegen.cpu.winograd import winograd
 from tenjit.compiler.codegen.cpu.winograd_patches import pays
 from tenjit.compiler.codegen.products import Convolution
 from tenjit.compiler.codegen.span import Span
-from tenjit.dialect import Tensor
+from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import FLOAT32
+from tenjit.dialect.types import FLOAT32, INT64
 from tenjit.passes.materialize import has_narrow_groups
 
 
@@ -41,9 +42,9 @@ class TabledConvolution(Convolution, TabledProduct):
     def fill_table(
         self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, steps: Span
     ) -> None:
-        for row in rows.each():
+        for row, pixel in self._pixels(rows):
             for tap in taps.each():
-                under = self.under(row, tap)
+                under = self.under(pixel, tap)
                 first = task.address(self.left, (*under, 0))
                 address = (first + (batch[0] * self.depth + steps.start)).address
                 if self.padded:
@@ -51,3 +52,17 @@ class TabledConvolution(Convolution, TabledProduct):
                     inside = reduce(b.Value.__and__, ((at >= 0) & (at < n) for at, n in edges))
                     address = b.select(inside, address, self.zeros.address)
                 table[(tap - taps.start) * ROWS + row - rows.start] = address
+
+    def _pixels(self, rows: Span) -> Iterator[tuple[Dim, Position]]:
+        """A loop over rows. It counts the pixels along where finding each would take divisions."""
+        sizes = self.anchor.shape[:-1]
+        if not dims.variables(*sizes[1:]) or (self.taps == 1 and self.left.shape[:-1] == sizes):
+            yield from ((row, self.pixel(row)) for row in rows.each())
+            return
+        counters = [b.Cell(b.number(at)) for at in self.pixel(rows.start)]
+        for row in rows.each():
+            yield row, tuple(b.variable(at.value, size) for at, size in zip(counters, sizes))
+            carry = b.number(1)
+            for counter, size in reversed(list(zip(counters, sizes))):
+                full = (moved := counter.value + carry).eq(b.number(size))
+                counter.value, carry = b.select(full, 0, moved), full.astype(INT64)

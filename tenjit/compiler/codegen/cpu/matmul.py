@@ -27,6 +27,8 @@ LEAST_TILES = 12
 WANTED_TASKS = 32
 #: The same two where each task packs its own strip, which is worth doing less often.
 PACKING = 96, 8
+#: With few rows, a matrix of so many bytes is not worth sharing out. With many, rows will do.
+SMALL_MATRIX = 32 << 10
 #: How much of each row a pass takes there.
 RUN_BYTES = 4096
 #: A matrix that is packed row by row is fetched this many rows ahead.
@@ -130,6 +132,8 @@ class Blocking:
         pieces = dims.product(product.batch) * panels * dims.maximum(self.tiles // least, 1)
         fitting = strip_steps // (total if self.in_place else min(total, most_steps))
         count = dims.maximum(dims.minimum(pieces // tasks, dims.minimum(panels, fitting)), 1)
+        if self.in_place and dims.estimate(panels) * total * width * size <= SMALL_MATRIX:
+            count = dims.maximum(dims.minimum(panels, fitting), 1)
         self.panels = dims.estimate(count, size=1) if self.in_place else count
         self.strips = dims.ceildiv(panels, self.panels)
         # A single strip stays in the cache, and then it is the rows that have to be fetched.

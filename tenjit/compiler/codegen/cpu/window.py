@@ -58,14 +58,13 @@ class WindowTasks(Window):
         op, lanes = self.op, b.lane_count(channel)
         if lanes == 1:
             return
-        done = b.first_lane(channel) * self.pixels
-        task.prefetch_results(
-            point_at(self.anchor.shape, (image, *first, done)), lanes * self.pixels
-        )
+        done, share = b.first_lane(channel) * self.pixels, lanes * self.pixels
+        task.prefetch_results(point_at(self.anchor.shape, (image, *first, done)), share)
         *above, left = self.corner(first)
         reach = [(n - 1) * step for n, step in zip(self.extents, op.dilations)]
         *far, stride = op.strides
         for back in range(min(far[-1], dims.estimate(self.extents[-2])) if far else 1):
             row = [start + last - back for start, last in zip(above, reach)]
-            position = (image, *row, left + reach[-1], done * stride)
-            task.prefetch(self.x, position, lanes * self.pixels * stride)
+            for part in range(min(stride, dims.estimate(self.extents[-1]))):
+                position = (image, *row, left + reach[-1], done * stride + part * share)
+                task.prefetch(self.x, position, share)
