@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from tenjit.compiler.cache import lookup
+from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.compiler.options import Options
 from tenjit.compiler.torch import is_exported, require_torch
 from tenjit.errors import Error, UnsupportedError, ValuesNeeded, memory_for
@@ -12,6 +13,7 @@ from tenjit.runtime.model import Model
 
 
 @memory_for("compiling")
+@orderly_interrupts()
 def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
     """Compile an ONNX model (a path, `hf://OWNER/REPO/PATH` or an `onnx.ModelProto`), a torch
     program (a `.pt2` path or an `ExportedProgram`), or a function or `nn.Module` for arguments like

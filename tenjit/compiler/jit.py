@@ -13,6 +13,7 @@ from typing import Any, TypeVar, overload
 
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.function_model import FunctionModel
+from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.compiler.options import Options
 from tenjit.compiler.recompilation import Occasion, log_changes
 from tenjit.compiler.specialization import History, Specializer
@@ -183,6 +184,7 @@ class Jitted(Inlined):
             return _remember(self._scopes, key, (captures, state), _SCOPES)
 
     @memory_for("compiling")
+    @orderly_interrupts()
     def _add_variant(
         self, arguments: Arguments, values: Sequence[Any], captures: Captures, state: _State
     ) -> _Variant:

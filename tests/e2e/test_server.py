@@ -374,7 +374,7 @@ INTERRUPTED = """
 
         def hook(frame, event, _):
             nonlocal count
-            count += event == "call"
+            count += event == "call" and frame.f_code.co_name.endswith("{name}")
             if count == stop:
                 sys.setprofile(None)
                 signal.raise_signal(signal.SIGINT)
@@ -403,6 +403,8 @@ INTERRUPTED = """
 """
 
 
-@pytest.mark.parametrize("points", [7, pytest.param(150, marks=pytest.mark.slow)])
-def test_ctrl_c_anywhere_in_a_compile_leaves_a_process_that_can_compile(points):
-    in_a_process(INTERRUPTED.format(points=points))
+@pytest.mark.parametrize(
+    ("points", "name"), [(7, ""), (12, "__exit__"), pytest.param(150, "", marks=pytest.mark.slow)]
+)
+def test_ctrl_c_anywhere_in_a_compile_leaves_a_process_that_can_compile(points, name):
+    in_a_process(INTERRUPTED.format(points=points, name=name))

@@ -1,0 +1,44 @@
+"""Keeps Ctrl-C out of the moments in which a `with` block opens or closes.
+
+There it would skip the block's cleanup. MLIR's stack of insertion points would then be out of step,
+which fails later compiles and aborts the process when it exits.
+"""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+
+@contextmanager
+def orderly_interrupts() -> Iterator[None]:
+    """A handler of the program's own is left alone."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, _interrupt)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is _interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _interrupt(_: int, frame: FrameType | None) -> None:
+    if not _is_on_a_threshold(frame):
+        raise KeyboardInterrupt
+    sys.setprofile(_at_the_next_call)
+
+
+def _at_the_next_call(frame: FrameType, event: str, _: Any) -> None:
+    if event == "call" and not _is_on_a_threshold(frame):
+        raise KeyboardInterrupt  # Python then removes this hook.
+
+
+def _is_on_a_threshold(frame: FrameType | None) -> bool:
+    frames = filter(None, (frame, frame and frame.f_back))
+    return any(each.f_code.co_name in ("__enter__", "__exit__") for each in frames)
