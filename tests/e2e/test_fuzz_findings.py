@@ -17,6 +17,11 @@ FINDINGS = {
         ("a.astype(np.int32)", "cast", "x0"),
         ("conv(a, b, ((1,), (1,), (0,), (0,)), 2)", "convolved", "v0", "x1"),
     ),
+    "a window over nothing but padding": Case(
+        (Input("x0", ((2, 64, 3), (2, 64, 0)), "float64"),),
+        (Step("v0", "pool(a, 'sum', (1,), ((2,), (1,), (1,), (1,)))", ("x0",), "summed"),),
+        ("v0",),
+    ),
     "two lanes with a stride of four": Case.of(
         [((3, 2, 4), "int8", "spread"), ((2, 1), "int8")], ("a // b", "exact", "x0", "x1")
     ),

@@ -67,6 +67,13 @@ class Span:
             done = last * width
 
 
+class Unrolled(Span):
+    """A span of a known length, with a copy of the body for each turn."""
+
+    def vectors(self, *widths: int) -> Iterator[Dim]:
+        return (self.start + turn for turn in range(dims.estimate(self.length)))
+
+
 def widths_used(extent: Dim, widths: Sequence[int]) -> list[int]:
     """The widths that `Span.vectors` emits loops for."""
     used, rest = [], extent

@@ -83,7 +83,9 @@ class Window:
     ) -> Value:
         op, size = self.op, self.x.shape[-2]
         within = b.named(dims.minimum(dims.maximum(column, 0), size - 1), size)
-        value = elements.value(self.x, (*row, within, source)).spread(len(order))
+        # A variable of this scope, or the load would be hoisted past the test for an empty row.
+        place = b.variable(b.number(within), size)
+        value = elements.value(self.x, (*row, place, source)).spread(len(order))
         if (op.pad_before[-1], op.pad_after[-1]) != (0, 0):
             value = self._unless_padding(value, column, within)
         return value if isinstance(order, range) else b.shuffle(value, value, order)

@@ -3,7 +3,7 @@
 Where there are many rows, a task takes whole ones. Otherwise the rows are cut into parts.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tenjit.compiler.codegen import builder as b
@@ -13,7 +13,7 @@ from tenjit.compiler.codegen.cpu.blocks import GRAIN, STRIP, Blocks, typical
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.row_loops import SUM_TERMS, Row, RowLoops, Spans, pieces
 from tenjit.compiler.codegen.sizes import aligned
-from tenjit.compiler.codegen.span import Span
+from tenjit.compiler.codegen.span import Span, Unrolled
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import DType, widened
@@ -24,6 +24,8 @@ ENOUGH_TASKS = 64
 ENOUGH_FOR_PASSES = 8
 #: The least number of strips in a part, and in a row that is worth cutting into them.
 FEW_STRIPS = 8
+#: With more ops than this, it is not the loads that take the time.
+FEW_OPS = 6
 
 
 def reduce(kernel: Kernel, anchor: Tensor) -> None:
@@ -125,15 +127,28 @@ class Parts:
         first = self.loops.inner[0]
         return {**self.loops.whole_rows(), first: Span.block(part, self.size, first.extent)}
 
-    def _pieces(self, part: Dim) -> Iterable[Spans]:
-        return pieces(self._spans(part), STRIP) if self.strips else [self._spans(part)]
+    def _pieces(self, part: Dim, unrolled: bool = False) -> Iterator[Spans]:
+        """Unrolled, each row of a strip has loads of its own, whose stride a prefetcher learns."""
+        spans = self._spans(part)
+        if not self.strips:
+            yield spans
+        elif not unrolled or len(spans) > 1:
+            yield from pieces(spans, STRIP)
+        else:
+            ((loop, span),) = spans.items()
+            for number in Span.whole(span.length // STRIP).each():
+                start = b.named(span.start + number * STRIP, span.extent)
+                yield {loop: Unrolled(start, start + STRIP, span.extent)}
+            if (rest := span.length % STRIP) != 0:
+                with b.when(b.number(rest) > 0):
+                    yield {loop: Span(span.stop - rest, span.stop, span.extent)}
 
     def _reduce_part(self, number: int, task: Task, part: Dim, _: Dim, *cell: Dim) -> None:
         loops, reduction = self.loops, self.loops.reductions[number]
         buffer = self._buffer(task, reduction)
         for (row,) in loops.bundles(self.blocks.spans(cell)) if self.strips else ():
             buffer[self._offset(row, part)] = _op(reduction).neutral(reduction.dtype)
-        for spans in self._pieces(part):
+        for spans in self._pieces(part, len(loops.kernel.group.members) <= FEW_OPS):
             for rows in loops.bundles(self.blocks.spans(cell)):
                 self._recall(task, rows, number)
                 values = loops.fold(task, number, rows, spans, self._saved(task, rows[0]))
