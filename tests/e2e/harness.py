@@ -40,8 +40,11 @@ class Guarded:
         memory[:end] = POISON
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address(memory) + end), page, 0) == 0
         self.before, self.data = memory[: end - size], memory[end - size : end]
+        self.unreadable = memory[end + page // 2 :]
 
     def array(self, shape, dtype):
+        if not self.data.size:  # An empty slice would point at the start of the memory.
+            return np.ndarray(shape, dtype, self.unreadable)
         return self.data.view(dtype).reshape(shape)
 
 
