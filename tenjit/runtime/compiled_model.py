@@ -27,6 +27,7 @@ from tenjit.runtime.memory import address, allocate, take
 from tenjit.runtime.model import Model
 from tenjit.runtime.outputs import OutputMemory
 from tenjit.runtime.pickling import stamped
+from tenjit.runtime.pages import WORTH_RELEASING, release_llvm
 from tenjit.runtime.profile import KernelProfile, Profile
 from tenjit.runtime.replay import Replay, new_replay, no_replay
 from tenjit.runtime.threads import cpu_runtime, thread_count
@@ -52,7 +53,10 @@ class Plan:
 
 def link(artifact: Artifact, threads: int | None = None) -> "LinkedModel":
     if artifact.device == "cpu":
-        return CompiledModel(artifact, threads)
+        model = CompiledModel(artifact, threads)
+        if artifact.weights.size >= WORTH_RELEASING:
+            release_llvm()
+        return model
     from tenjit.runtime.cuda.model import CudaModel
 
     return CudaModel(artifact)

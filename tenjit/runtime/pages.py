@@ -5,6 +5,8 @@ import mmap
 import re
 from pathlib import Path
 
+#: It takes some milliseconds, which only a model with so many bytes of weights can spare.
+WORTH_RELEASING = 32 << 20
 #: A read-only mapping that the dynamic loader has not written to either.
 _CLEAN = re.compile(
     rb"^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:(?!Anonymous).*\n)*Anonymous: +0 kB", re.MULTILINE

@@ -45,9 +45,7 @@ def for_files(
     if searched and (found := entries.load(store, name, find_target(chosen.target))):
         for manifest in manifests:
             manifest.save()
-        model: Model = link(found, chosen.threads)
-        release_llvm()
-        return model, found.notes
+        return link(found, chosen.threads), found.notes
 
     with progress.shown(os.path.basename(sources[0])):
         progress.step("import")
