@@ -1,4 +1,4 @@
-"""Draws the results that `python -m benchmarks --json FILE` wrote."""
+"""Draws the float32 results that `python -m benchmarks --json FILE` wrote."""
 
 import json
 from pathlib import Path
@@ -6,12 +6,15 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import typer
 
+from benchmarks.models import QUANTIZED
+
 
 def main(results: Path, picture: Path) -> None:
     report = json.loads(results.read_text())
     speeds: dict[int, dict[str, float]] = {}
     for result in report["results"]:
-        speeds.setdefault(result["threads"], {})[result["workload"]] = result["speed"]
+        if result["workload"] not in map(str, QUANTIZED):
+            speeds.setdefault(result["threads"], {})[result["workload"]] = result["speed"]
     names = list(next(iter(speeds.values())))
     # Text stays text, and the same results give the same file.
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tenjit", "font.size": 9})

@@ -26,8 +26,8 @@ from tenjit.runtime.loader import host_features, load_object
 from tenjit.runtime.memory import address, allocate, take
 from tenjit.runtime.model import Model
 from tenjit.runtime.outputs import OutputMemory
-from tenjit.runtime.pickling import stamped
 from tenjit.runtime.pages import WORTH_RELEASING, release_llvm
+from tenjit.runtime.pickling import stamped
 from tenjit.runtime.profile import KernelProfile, Profile
 from tenjit.runtime.replay import Replay, new_replay, no_replay
 from tenjit.runtime.threads import cpu_runtime, thread_count
