@@ -165,3 +165,13 @@ def test_a_group_norm_between_convolutions_stays_channels_last(merged):
     scales = double(scale).repeat_interleave(4) if merged else None
     y = functional.group_norm(functional.conv2d(double(x), double(w)) + 100, 3, scales)
     assert_close(got, functional.conv2d(y, double(w)))
+
+
+def test_a_depthwise_window_over_rows_of_any_length():
+    w, op = random(20, 1, 2, 3), ops.Conv((1, 2), (1, 2), (1, 3), (0, 4), 20)
+    model = compile_graph(
+        trace(lambda x: fn.conv(x, x.graph.constant(w), op), ((1, 20, 3, "w"), F32))
+    )
+    for width in 1, 9, 10, 11, 12, 24, 31:  # Results from shorter than a run to several.
+        padded = functional.pad(double(x := random(1, 20, 3, width)), (3, 4, 1, 0))
+        assert_close(model(x), functional.conv2d(padded, double(w), None, (1, 2), 0, (1, 2), 20))

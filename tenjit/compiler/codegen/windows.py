@@ -25,6 +25,9 @@ WIDEST_UNROLLED = 9
 
 
 class Window:
+    #: Whether a run may reach past the end of the result's row.
+    overhangs = True
+
     def __init__(self, anchor: Tensor, most_pixels: int) -> None:
         assert isinstance(anchor.op, ops.Sliding)
         self.anchor, self.op, self.x = anchor, anchor.op, anchor.operands[0]
@@ -50,9 +53,11 @@ class Window:
         for outer, last in self._taps(corner):
             above = [start + t * step for start, t, step in zip(corner, outer, op.dilations)]
             for member, source, order in self._sources(channel):
-                read = cache(partial(self._read, elements, (image, *above), source, order))
+                read = cache(
+                    partial(self._read, elements, (image, *above, corner[-1]), source, order)
+                )
                 for tap, pixel in product(last, range(self.pixels)):
-                    value = read(corner[-1] + tap * op.dilations[-1] + pixel * op.strides[-1])
+                    value = read(tap * op.dilations[-1] + pixel * op.strides[-1])
                     if isinstance(op, ops.Conv):
                         place = (*outer, tap, member, channel)
                         weight = elements.value(self.anchor.operands[1], place)
@@ -79,15 +84,21 @@ class Window:
                 yield turn, b.first_lane(channel) // size * size + turn, range(lanes)
 
     def _read(
-        self, elements: Elements, row: Position, source: Dim, order: Sequence[int], column: Dim
+        self, elements: Elements, corner: Position, source: Dim, order: Sequence[int], shift: Dim
     ) -> Value:
-        op, size = self.op, self.x.shape[-2]
-        within = b.named(dims.minimum(dims.maximum(column, 0), size - 1), size)
-        # A variable of this scope, or the load would be hoisted past the test for an empty row.
-        place = b.variable(b.number(within), size)
-        value = elements.value(self.x, (*row, place, source)).spread(len(order))
-        if (op.pad_before[-1], op.pad_after[-1]) != (0, 0):
-            value = self._unless_padding(value, column, within)
+        op, size, row, column = self.op, self.x.shape[-2], corner[:-1], corner[-1] + shift
+        last = (self.pixels - 1) * op.strides[-1] + (self.extents[-1] - 1) * op.dilations[-1]
+        margins = shift - op.pad_before[-1], last - shift - op.pad_after[-1]
+        if not self.overhangs and all(map(dims.is_nonnegative, margins)):
+            place = b.named(column, size)
+            value = elements.value(self.x, (*row, place, source)).spread(len(order))
+        else:
+            within = b.named(dims.minimum(dims.maximum(column, 0), size - 1), size)
+            # A variable of this scope, or the load would be hoisted past the test for an empty row.
+            place = b.variable(b.number(within), size)
+            value = elements.value(self.x, (*row, place, source)).spread(len(order))
+            if (op.pad_before[-1], op.pad_after[-1]) != (0, 0):
+                value = self._unless_padding(value, column, within)
         return value if isinstance(order, range) else b.shuffle(value, value, order)
 
     def _unless_padding(self, value: Value, column: Dim, within: Dim) -> Value:

@@ -12,18 +12,26 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.indexing import Position
 
-#: The most pixels in a run.
-PIXELS = 8
+#: The most pixels in a run. Their sums and the values that they share nearly fit 16 registers.
+PIXELS = 7
 
 
 def window(kernel: Kernel, anchor: Tensor) -> None:
-    schedule = WindowTasks(kernel, anchor)
-    kernel.phase(schedule.blocks.grid, schedule.task)
+    runs = WindowTasks(kernel, anchor, PIXELS)
+    # 0 or 1. A row that is shorter than a run goes pixel by pixel.
+    short = dims.is_negative(anchor.shape[-2] - runs.pixels) if runs.pixels > 1 else 0
+    for schedule, chosen in (runs, 1 - short), (WindowTasks(kernel, anchor, 1), short):
+        if chosen != 0:
+            kernel.phase((chosen, *schedule.blocks.grid), schedule.task)
 
 
 class WindowTasks(Window):
-    def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
-        super().__init__(anchor, PIXELS)
+    """A row's last run moves back to end with it, so only a run's ends can meet the padding."""
+
+    overhangs = False
+
+    def __init__(self, kernel: Kernel, anchor: Tensor, most_pixels: int) -> None:
+        super().__init__(anchor, most_pixels)
         self.lanes = vector_lanes(kernel.group, kernel.target)
         *outer, width, channels = anchor.shape
         extents = *outer, dims.ceildiv(width, self.pixels)
@@ -32,21 +40,22 @@ class WindowTasks(Window):
             loops, work=self.pixels * channels * dims.product(self.extents) // 8
         )
 
-    def task(self, task: Task, *cell: Dim) -> None:
+    def task(self, task: Task, _: Dim, *cell: Dim) -> None:
         anchor, (width, channels) = self.anchor, self.anchor.shape[-2:]
         results = task.scratch(spilled(anchor.dtype), self.pixels * self.lanes)
         for turns in sweep(self.blocks.spans(cell)):
             image, *outer, run = turns.values()
             pixels = Span.block(run, self.pixels, width)
+            first = b.named(dims.minimum(pixels.start, width - self.pixels), width)
             for channel in Span.whole(channels).vectors(self.lanes):
                 self._prefetch(task, image, (*outer, pixels.start + self.pixels), channel)
-                totals = self.totals(task, image, (*outer, pixels.start), channel)
+                totals = self.totals(task, image, (*outer, first), channel)
                 # Through memory, so that the epilogue is emitted once and not for each pixel.
                 count = totals[0].lanes
                 for place, total in enumerate(totals):
                     (results + place * count).store(total.astype(results.dtype))
                 for pixel in pixels.each():
-                    total = (results + (pixel - pixels.start) * count).load(count)
+                    total = (results + (pixel - first) * count).load(count)
                     task.give(anchor, total.astype(totals[0].dtype))
                     task.store_all(point_at(anchor.shape, (image, *outer, pixel, channel)))
 
