@@ -28,10 +28,16 @@ def _windows(x, window, sliding, fill):
 
 
 def _conv(x, w, sliding, groups):
-    axes = range(2, x.ndim)
-    summed = [1, *(axis + len(axes) for axis in axes)], [1, *axes]
+    def product(windows, filters):
+        # Not by np.dot, for which a factor that is a lone 0 hides an infinity.
+        rows, depth = np.moveaxis(windows, 1, x.ndim - 1), math.prod(filters.shape[1:])
+        return (
+            rows.reshape(*rows.shape[: x.ndim - 1], depth) @ filters.reshape(len(filters), depth).T
+        )
+
     pairs = zip(np.split(_windows(x, w.shape[2:], sliding, 0), groups, 1), np.split(w, groups))
-    return np.moveaxis(np.concatenate([np.tensordot(*pair, summed) for pair in pairs], -1), -1, 1)
+    joined = np.concatenate([product(*pair) for pair in pairs], -1)
+    return np.moveaxis(joined, -1, 1).astype(x.dtype)
 
 
 def _pool(x, kind, window, sliding):
