@@ -22,6 +22,15 @@ FINDINGS = {
         (Step("v0", "pool(a, 'sum', (1,), ((2,), (1,), (1,), (1,)))", ("x0",), "summed"),),
         ("v0",),
     ),
+    "the first of no indices": Case(
+        (Input("x0", ((1, 67), (2, 13)), "float32"), Input("x1", ((17,), (0,)), "int64")),
+        (
+            Step("v0", "np.take(a, b % a.shape[1], 1)", ("x0", "x1"), "indexed"),
+            Step("v1", "a[:, :1]", ("v0",), "viewed"),
+            Step("v2", "np.any(a, (0, 1), keepdims=True)", ("v1",), "decided"),
+        ),
+        ("v2",),
+    ),
     "two lanes with a stride of four": Case.of(
         [((3, 2, 4), "int8", "spread"), ((2, 1), "int8")], ("a // b", "exact", "x0", "x1")
     ),

@@ -12,7 +12,7 @@ from tenjit.compiler.codegen import elementwise, storage
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.target import Processor
 from tenjit.dialect import Tensor, dims, indexing, ops
-from tenjit.dialect.dims import Dim, Variable
+from tenjit.dialect.dims import Dim, Index, Variable
 from tenjit.dialect.groups import Group, reads
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import INT64, widened
@@ -33,6 +33,14 @@ def point_at(shape: dims.Shape, position: Position) -> dict[Variable, Dim]:
 def resolve(dim: Dim, point: Point) -> Dim:
     # In two steps, so that axes that were merged add up again before any lane is involved.
     return dims.substitute(dims.substitute(dim, point), point)
+
+
+def _may_be_absent(tensor: Tensor, position: Position, point: Point) -> bool:
+    """Whether it has a fixed place on an axis that may be empty, so that only the loops around
+    its reader, by not running, keep it from being read."""
+    symbolic = (at for at, size in zip(position, tensor.shape) if not isinstance(size, int))
+    used = (dims.variables(resolve(at, point)) for at in symbolic)
+    return any(not any(isinstance(each, Index) for each in variables) for variables in used)
 
 
 def index_checks(group: Group) -> list[Tensor]:
@@ -108,7 +116,8 @@ class Elements:
         op = tensor.op
         if tensor in self.buffers or isinstance(op, ops.Iota | ops.Sizes | ops.Constant | ops.Seed):
             offset = resolve(indexing.ravel(position, tensor.shape), point)
-            with b.hoisted(depth := b.depth_of(offset)):
+            stays = tensor in self.buffers and _may_be_absent(tensor, position, point)
+            with b.hoisted(depth := b.depth() if stays else b.depth_of(offset)):
                 return _Emitted(self._leaf(tensor, offset), depth)
         needs = reads(tensor, position)
         if isinstance(op, ops.View):
