@@ -302,6 +302,8 @@ def by_patches(f, x, w):
     result = filtered(f, x, w)
     largest = np.max(np.abs(x.value) + x.doubt, initial=0)
     everywhere = folded(f, Approx.certain(np.full_like(x.value, largest)), w).doubt
+    # A pixel at the edge shares the rounding of the taps that fall on its padding.
+    everywhere = everywhere.max(tuple(range(2, everywhere.ndim)), keepdims=True, initial=0)
     return _widen(result, everywhere).unknown_where(not np.isfinite(largest))
 
 
