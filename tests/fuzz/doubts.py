@@ -304,7 +304,9 @@ def by_patches(f, x, w):
     everywhere = folded(f, Approx.certain(np.full_like(x.value, largest)), w).doubt
     # A pixel at the edge shares the rounding of the taps that fall on its padding.
     everywhere = everywhere.max(tuple(range(2, everywhere.ndim)), keepdims=True, initial=0)
-    return _widen(result, everywhere).unknown_where(not np.isfinite(largest))
+    heaviest = float(np.max(np.abs(_wide(w.value)), initial=0))
+    fits = max(largest, 1) * max(heaviest, 1) < float(np.finfo(np.float32).max) / 1024
+    return _widen(result, everywhere).unknown_where(not fits)
 
 
 def multiplied(f, x):
