@@ -12,7 +12,7 @@ from tests.e2e.numpy_oracle import Interpreted, check, sample
 
 def _definite(x):
     rows = np.tanh(np.nan_to_num(x * 1.0))
-    return rows @ rows.mT + 2 * np.eye(rows.shape[-2], dtype=rows.dtype)
+    return rows @ np.swapaxes(rows, -1, -2) + 2 * np.eye(rows.shape[-2], dtype=rows.dtype)
 
 
 TOPICS = {

@@ -38,6 +38,11 @@ def _operand(ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[Tensor, ops.Kind]:
     return x, kind_for(x.dtype, kind)
 
 
+def _reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
+    """A ufunc lets a scalar pass for having one axis."""
+    return () if not rank and axis in (0, -1) else tuple(as_axes(axis, rank))
+
+
 def _reduce(
     ufunc: np.ufunc,
     a: Any,
@@ -49,7 +54,7 @@ def _reduce(
     where: Any = True,
 ) -> Any:
     x, kind = _operand(ufunc, a, dtype)
-    axes = () if not x.rank and axis in (0, -1) else as_axes(axis, x.rank)
+    axes = _reduced_axes(axis, x.rank)
     if ufunc.identity is None and initial is None:
         if where is not True:
             raise ValueError(f"a {kind} with where= needs initial=")
@@ -105,7 +110,7 @@ FUNCTIONS[np.argmin] = partial(_arg_extreme, "min")
 def log_total(array: Any, axis: Any = 0, *, keepdims: bool = False) -> Traced:
     x = as_tensor(array)
     dtype = np.logaddexp.resolve_dtypes((x.dtype, x.dtype, None))[-1]
-    total = log_sum_exp(x.astype(widened(dtype)), as_axes(axis, x.rank), keepdims)
+    total = log_sum_exp(x.astype(widened(dtype)), _reduced_axes(axis, x.rank), keepdims)
     return Traced.result(total.astype(dtype))
 
 
