@@ -119,3 +119,14 @@ def test_stacks_and_products_with_few_columns():
         stacked = np.column_stack([np.exp(p[:, 0]), p[:, 1:], p[:, 1] * p[:, 2]])
         for got, want in zip(model(p, turn, a, b), [stacked, p @ turn, a @ b, a @ fixed]):
             assert_close(got, want)
+
+
+@each_cpu
+def test_long_columns_and_long_runs(target):
+    def sums(x):
+        return [fn.reduce(x, "sum", [0]), fn.reduce(x, "max", [1])]
+
+    x = random(2051, 601)
+    model = compile_graph(trace(sums, (x.shape, F32)), target)
+    for got, want in zip(model(x), [wide(x).sum(0), x.max(1)]):
+        assert_close(got, want)

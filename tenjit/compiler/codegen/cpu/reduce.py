@@ -33,7 +33,10 @@ def reduce(kernel: Kernel, anchor: Tensor) -> None:
     unit = loops.outer_widths[0]
     wide = not loops.along and typical(loops.free[-1].extent) > 2 * unit
     if wide and not loops.short and typical(loops.length) > FEW_STRIPS * STRIP:
-        Parts(loops, Blocks.of(loops.free, work=STRIP, unit=unit), strips=True).add_phases()
+        # Where parts alone make enough tasks, wider strips read memory in longer runs.
+        widening = 4 if typical(loops.length) >= 4 * FEW_STRIPS * STRIP else 1
+        blocks = Blocks.of(loops.free, work=STRIP // widening, unit=unit)
+        Parts(loops, blocks, strips=True).add_phases()
         return
     blocks = Blocks.of(loops.free, work=loops.length, unit=unit)
     tasks, work = dims.product(blocks.grid), loops.length * unit

@@ -31,6 +31,8 @@ SUM_TERMS = 256
 FEW_VECTORS = 8
 #: Only a body of up to so many ops is repeated for several rows.
 SMALL_BODY = 24
+#: How many elements ahead a run is prefetched.
+AHEAD = 128
 
 Spans = dict[Index, Span]
 
@@ -173,16 +175,24 @@ class RowLoops(Rows):
                     elif first < number:
                         task.give(tensor, buffers[tensor][place])
                 lanes = b.lane_count(*row.point.values(), *turns.values())
-                if number == 1 and lanes > 1 and self.along and self.free and len(rows) == 1:
-                    self._prefetch_next(task, row, turns, lanes)
+                if number < 2 and lanes > 1:
+                    self._prefetch(task, number, {**row.point, **turns}, lanes, len(rows))
                 yield copy, point, lanes
                 for tensor in self.saved:
                     task.withdraw(tensor)
 
-    def _prefetch_next(self, task: Task, row: Row, turns: Point, lanes: int) -> None:
-        """The second pass finds its row in the cache, so memory is free to bring the next."""
-        loop, point = self.free[-1], {axis: b.first_lane(at) for axis, at in turns.items()}
-        point = {**row.point, **point, loop: row.point[loop] + 1}
+    def _prefetch(self, task: Task, number: int, turns: Point, lanes: int, rows: int) -> None:
+        """The first pass looks ahead along a long run, as the hardware stops at each page. The
+        second finds its row in the cache, so memory is free to bring the next."""
+        run = self.inner[-1] if self.along else self.free[-1]
+        if number == 0 and typical(run.extent) > 4 * AHEAD:
+            loop, distance = run, AHEAD
+        elif number == 1 and self.along and self.free and rows == 1:
+            loop, distance = self.free[-1], 1
+        else:
+            return
+        point = {axis: b.first_lane(at) for axis, at in turns.items()}
+        point[loop] += distance
         loads = task.group.load_offsets(self.passes[0])
         task.prefetch_streams(loads, self.nest.point(point), lanes)
 
