@@ -29,6 +29,8 @@ MAX_RECOMPUTATIONS = 4
 MAX_PARTS_WITH_EPILOGUE = 4
 #: Each part has its own loops, so a concatenation of more is stored before it joins another.
 MAX_INNER_PARTS = 16
+#: With both sides longer, a transposed result is made faster by a loop that works in tiles.
+MAX_SCATTERED = 64
 
 
 @dataclass(eq=False)
@@ -202,6 +204,8 @@ class Fusion:
                 self.refuse(tensor, cluster, Unfused.TAKEN)
             elif (position := self._placement(cluster, tensor)) is None:
                 self.refuse(tensor, cluster, misfit(anchor, tensor))
+            elif isinstance(tensor.op, ops.Copy) and self._scatters(cluster, tensor, position):
+                self.refuse(tensor, cluster, Unfused.TRANSPOSE)
             elif self.has_detour(cluster.members, [tensor]):
                 self.refuse(tensor, cluster, Unfused.CYCLE)
             else:
@@ -241,6 +245,20 @@ class Fusion:
             ):
                 return position
         return None
+
+    def _scatters(self, cluster: Cluster, copy: Tensor, position: Position) -> bool:
+        """Whether the kernel has to run along long rows, which `copy` would store as columns."""
+        assert cluster.anchor is not None
+        source = copy.operands[0].unview()[0]
+        shared = source in self.outputs or len(self.consumers[source]) > 1
+        first = cluster.anchor.op
+        if not (isinstance(first, ops.Matmul) or (isinstance(first, ops.Reduce) and shared)):
+            return False
+        along = cluster.placed[source][-1] if source.rank else None
+        if not isinstance(along, dims.Index):
+            return False
+        step = indexing.stride(indexing.ravel(position, copy.shape), along) or 0
+        return min(dims.estimate(along.extent), dims.estimate(step)) > MAX_SCATTERED
 
     def _trim(self, cluster: Cluster) -> None:
         """Give back a last step that its reader can redo from what is stored anyway."""

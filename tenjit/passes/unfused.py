@@ -17,6 +17,7 @@ class Unfused(StrEnum):
     FROM_MEMORY = "the reader takes its operands from memory"
     TABLE = "the reader gathers from it, at places that the data decides"
     COPY = "it is a copy, made so that it lies in memory as its reader needs it"
+    TRANSPOSE = "the reader transposes it, which is faster in a loop of its own"
     TANGLED = "the views in between make an index map that is too costly to follow"
     SHARED = "it is needed elsewhere too, so it is computed once and stored"
     RECOMPUTED = "the reader's kernel would compute its elements too often"

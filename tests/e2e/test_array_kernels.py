@@ -130,3 +130,12 @@ def test_long_columns_and_long_runs(target):
     model = compile_graph(trace(sums, (x.shape, F32)), target)
     for got, want in zip(model(x), [wide(x).sum(0), x.max(1)]):
         assert_close(got, want)
+
+
+@each_cpu
+def test_a_large_product_is_transposed_by_a_loop(target):
+    x, y = random(100, 9), random(9, 203)
+    graph = trace(lambda x, y: fn.matmul(x, y).transpose([1, 0]), (x.shape, F32), (y.shape, F32))
+    model = compile_graph(graph, target)
+    assert schedules(model) == ["matmul", "loop"]
+    assert_close(model(x, y), (wide(x) @ y).T)

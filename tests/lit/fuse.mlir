@@ -276,3 +276,30 @@ func.func @scatter(%x: tensor<4x2xf32>, %i: tensor<3xi64>, %u: tensor<3x2xf32>) 
   %1 = "tj.exp"(%0) : (tensor<4x2xf32>) -> tensor<4x2xf32>
   return %1 : tensor<4x2xf32>
 }
+
+// -----
+
+// A large transpose has a loop of its own, as an epilogue would store it element by element.
+// CHECK-LABEL: @large_transpose(
+// CHECK: tj.matmul
+// CHECK: scf.execute_region
+// CHECK: tj.copy
+func.func @large_transpose(%a: tensor<100x8xf32>, %b: tensor<8x200xf32>) -> tensor<200x100xf32> {
+  %0 = "tj.matmul"(%a, %b) : (tensor<100x8xf32>, tensor<8x200xf32>) -> tensor<100x200xf32>
+  %1 = "tj.view"(%0) {index = ["i1", "i0"]} : (tensor<100x200xf32>) -> tensor<200x100xf32>
+  %2 = "tj.copy"(%1) : (tensor<200x100xf32>) -> tensor<200x100xf32>
+  return %2 : tensor<200x100xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @narrow_transpose(
+// CHECK: tj.matmul
+// CHECK-NOT: scf.execute_region
+// CHECK: tj.copy
+func.func @narrow_transpose(%a: tensor<100x8xf32>, %b: tensor<8x10xf32>) -> tensor<10x100xf32> {
+  %0 = "tj.matmul"(%a, %b) : (tensor<100x8xf32>, tensor<8x10xf32>) -> tensor<100x10xf32>
+  %1 = "tj.view"(%0) {index = ["i1", "i0"]} : (tensor<100x10xf32>) -> tensor<10x100xf32>
+  %2 = "tj.copy"(%1) : (tensor<10x100xf32>) -> tensor<10x100xf32>
+  return %2 : tensor<10x100xf32>
+}
