@@ -94,7 +94,10 @@ def compile_graph(graph, target=None, threads=2, after_pass=lambda name: None):
         after_pass(name)
     if isinstance(target, Gpu):
         return link(cuda_artifact.generate(graph, target, host(), ""))
-    return GuardedModel(generate(graph, target, ""), threads)
+    artifact = generate(graph, target, "")
+    weights = Guarded(artifact.weights.size).array(artifact.weights.shape, np.uint8)
+    weights[:] = artifact.weights
+    return GuardedModel(replace(artifact, weights=weights), threads)
 
 
 def random(*shape, dtype=np.float32, seed=0):

@@ -34,6 +34,7 @@ class Weights:
                 self.offsets[tensor] = size
                 arrays.append((size, array))
                 size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+        self.size = size
         worker = ThreadPoolExecutor(1)
         self._block = worker.submit(_gather, arrays, size)
         if receiver := _receiver.get():

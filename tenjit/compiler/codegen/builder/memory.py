@@ -125,6 +125,10 @@ class Pointer:
         read, data, hint = (attribute(f"{n} : i32") for n in (0, 1, 4 - level))
         create("llvm.intr.prefetch", [], [self.ssa], rw=read, cache=data, hint=hint)
 
+    def touch(self) -> None:
+        """Load a byte that nothing uses."""
+        create("llvm.load", [mlir_type(BYTE)], [self.ssa], volatile_=attribute("unit"))
+
     def atomic_load(self) -> Value:
         order = {"alignment": self._alignment(), "ordering": attribute(_SEQUENTIAL)}
         return Value(create("llvm.load", [mlir_type(INT64)], [self.ssa], **order).result, INT64)

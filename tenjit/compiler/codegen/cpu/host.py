@@ -30,7 +30,7 @@ class CpuHost(Host[Kernel]):
         self.program.define(RUN_SYMBOL, [INT64], self._run, exported=True)
 
     def _new_kernel(self, name: str, group: Group) -> Kernel:
-        return Kernel(name, group, self.program, self.target, self.symbols)
+        return Kernel(name, group, self.program, self.target, self.symbols, self.weights.size)
 
     def _run(self, frame: Pointer) -> Value:
         Flow(self, frame).run()

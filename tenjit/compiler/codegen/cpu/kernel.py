@@ -36,10 +36,10 @@ class Task(Elements):
 
     def __init__(self, kernel: "Kernel", arguments: Pointer, thread: Value) -> None:
         self.kernel, self._arguments, self._thread = kernel, arguments, thread
-        self._frame = Pointer.at(arguments[FRAME], INT64)
+        self.frame = Pointer.at(arguments[FRAME], INT64)
         self._scratch_used: Dim = 0
         self.accesses = Accesses()
-        bind_symbols(self._frame, kernel.symbols)
+        bind_symbols(self.frame, kernel.symbols)
         tensors = [*kernel.group.inputs, *kernel.group.results]
         buffers = {
             tensor: Pointer.at(arguments[BUFFERS + number], storage_dtype(tensor.dtype))
@@ -95,19 +95,25 @@ class Task(Elements):
 
     def _report(self, check: int, index: Value, extent: Dim) -> None:
         fault = self._arguments[FIRST_CHECK] + (check + 1)
-        with b.when((self._frame + Frame.FAULT).compare_and_swap(0, fault)):
-            self._frame[Frame.FAULT_INDEX] = index
-            self._frame[Frame.FAULT_EXTENT] = extent
+        with b.when((self.frame + Frame.FAULT).compare_and_swap(0, fault)):
+            self.frame[Frame.FAULT_INDEX] = index
+            self.frame[Frame.FAULT_EXTENT] = extent
 
 
 class Kernel:
     """The code for one group, which serves every group that is like it."""
 
     def __init__(
-        self, name: str, group: Group, program: b.Program, target: Target, symbols: Sequence[Symbol]
+        self,
+        name: str,
+        group: Group,
+        program: b.Program,
+        target: Target,
+        symbols: Sequence[Symbol],
+        weight_bytes: int,
     ) -> None:
         self.name, self.group, self.program = name, group, program
-        self.target, self.symbols = target, symbols
+        self.target, self.symbols, self.weight_bytes = target, symbols, weight_bytes
         self.phases: list[Phase] = []
         self.own_scratch: Dim = 0
         self.shared_scratch: Dim = 0

@@ -6,10 +6,11 @@ tile's results wait in a small buffer in the first-level cache, from which the e
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cpu.idle_pages import Pages
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.panel import Panel, round_up
 from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile, panel_width
@@ -93,10 +94,12 @@ class Strip:
     #: How many elements of each panel come from memory, with those for the next pass or strip
     #: right after the last; 0 for panels in scratch.
     streamed: Dim = 0
+    #: How far back from there they lie, when the next block of rows starts the matrix again.
+    rewind: Dim = 0
 
     def share_of_next(self, panel: Dim, tile: Dim, tiles: Dim) -> Prefetch:
         """What a tile fetches of the panel that will take the place of `panel`."""
-        successor = (self.count - 1 + panel) * self.stride + self.streamed
+        successor = (self.count - 1 + panel) * self.stride + self.streamed - self.rewind
         return Prefetch(self.first + (successor + tile * (self.streamed // tiles)), tiles)
 
 
@@ -164,8 +167,17 @@ class Blocking:
             taps = Span.share(number // self.step_blocks, self.tap_blocks, product.taps)
             steps = Span.block(number % self.step_blocks, self.steps, product.depth)
             panels = self._panels(task, batch, taps, steps, columns)
+            pages = None
+            if self.in_place and not self.rows_stream:
+                panels = replace(panels, rewind=self._rewind(panels, row_block, strip, number))
+                size = panels.count * panels.streamed * product.right.dtype.itemsize
+                pages = Pages(task, panels.share_of_next(0, 0, 1).start, size)
+                pages.announce()
             for tile in tiles.each():
                 rows, turn = Span.share(tile, self.tiles, product.rows).named(), tile - tiles.start
+                if pages:
+                    with b.when(b.number(turn).eq(1)):
+                        pages.wake()
                 out = results + turn * held
                 product.fill_table(task, table, batch, rows, taps, steps)
                 for panel in Span.whole(panels.count).each():
@@ -186,6 +198,13 @@ class Blocking:
                     self.tile.multiply(rows.length, product.rows, operands, ahead)
                 with b.when(b.number(number).eq(passes - 1)):
                     self._epilogue(task, batch, rows, columns, out)
+
+    def _rewind(self, panels: Strip, row_block: Dim, strip: Dim, number: Dim) -> Dim:
+        """The size of the matrix in a block's last pass over it, if another block follows."""
+        to_come = self.strips - 1 - strip + self.tap_blocks * self.step_blocks - 1 - number
+        again = dims.is_negative(to_come - 1) * dims.is_negative(row_block + 1 - self.row_blocks)
+        size = dims.ceildiv(self.product.columns, self.width) * panels.stride
+        return b.variable(b.number(again * size)) if again != 0 else 0
 
     def _share_of_next_rows(self, table: Pointer, rows: Span, panel: Dim) -> Prefetch:
         """What the product by one panel fetches of the next tile's rows, if they follow these."""

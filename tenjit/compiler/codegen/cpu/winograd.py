@@ -9,11 +9,13 @@ patches. Each task of the second transforms its part of the other operand, withi
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cpu.idle_pages import Pages
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile
 from tenjit.compiler.codegen.cpu.winograd_patches import Axis, cut, patch_count
@@ -251,10 +253,20 @@ class PatchesFirst(Winograd):
             following = self.taps(
                 task, strip + (chunk + 1) // self.chunks, (chunk + 1) % self.chunks
             )
+            for pages in self._pages(task, following):
+                pages.announce()
             for row in Span.whole(self.points // POINTS).each():
                 self.transform_filters(table, chunk, row, panels, size)
+                with b.when(b.number(row).eq(0)):
+                    for pages in self._pages(task, following):
+                        pages.wake()
                 for column in Span.whole(POINTS).each():
                     point, panel = row * POINTS + column, panels + column * size
                     start = Pointer.at(following[point // parts] + point % parts * share, FLOAT32)
                     self.multiply(patches, chunk, point, left, panel, sums, Prefetch(start, parts))
         self.finish(task, patches, strip, sums)
+
+    def _pages(self, task: Task, taps: Pointer) -> Iterator[Pages]:
+        size = self.steps * self.width * self.product.right.dtype.itemsize
+        for tap in Span.whole(TAPS**self.transforms.rank).each():
+            yield Pages(task, Pointer.at(taps[tap], b.BYTE), size)
