@@ -52,7 +52,7 @@ def _growth(tensor: Tensor) -> int:
 def _fold(tensor: Tensor) -> Tensor | None:
     op, operands = tensor.op, tensor.operands
     assert op is not None
-    if isinstance(op, Dequantize):
+    if isinstance(op, Dequantize) or (isinstance(op, ops.Iota) and _only_searched(tensor)):
         return None
     if isinstance(op, ops.View):
         return _fold_view(tensor)
@@ -63,6 +63,18 @@ def _fold(tensor: Tensor) -> Tensor | None:
         folded = _compute(tensor.graph, op, shape, [(read, shape) for read in reads])
         return folded and folded.broadcast_to(tensor.shape)
     return _compute(tensor.graph, op, tensor.shape, [(Read.of(x), x.shape) for x in operands])
+
+
+def _only_searched(places: Tensor) -> bool:
+    """A search such as argmax stops at its first hit only if it sees that the places ascend."""
+
+    def searches(user: Tensor) -> bool:
+        if isinstance(user.op, ops.View):
+            return _only_searched(user)
+        readers = {type(reader.op) for reader in user.users}
+        return isinstance(user.op, ops.Select) and readers == {ops.Reduce}
+
+    return bool(places.users) and all(map(searches, places.users))
 
 
 def _slides_far(op: ops.Op) -> bool:

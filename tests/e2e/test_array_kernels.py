@@ -64,6 +64,22 @@ def test_searches_find_the_first_extreme_or_nan(target):
             assert_close(got, want)
 
 
+@each_cpu
+def test_searches_of_a_fixed_length_tell_places_from_a_table(target):
+    descending = np.arange(300)[::-1].copy()
+
+    def searches(x):
+        masked = fn.where(x > 1, x.graph.constant(descending), np.iinfo(np.int64).max)
+        return [fn.arg_extreme(x, "max", 1), fn.reduce(masked, "min", [1])]
+
+    x = np.round(random(19, 300))
+    x[0, 150::9] = np.nan
+    lowest = np.where(x > 1, descending, np.iinfo(np.int64).max).min(1)
+    model = compile_graph(trace(searches, (x.shape, F32)), target)
+    for got, want in zip(model(x), [x.argmax(1), lowest]):
+        assert_close(got, want)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_passes_over_split_rows_do_not_depend_on_threads(axis):
     def rows(x):

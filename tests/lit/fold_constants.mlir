@@ -108,6 +108,18 @@ func.func @large_result(%arg0: tensor<4xf32>) -> tensor<100x100xi1> {
 
 // -----
 
+// CHECK-LABEL: @searched_iota(
+// CHECK-NEXT: tj.iota
+func.func @searched_iota(%arg0: tensor<4x9xi1>, %arg1: tensor<i64>) -> tensor<4xi64> {
+  %0 = "tj.iota"() : () -> tensor<9xi64>
+  %1 = "tj.view"(%0) {index = ["i1"]} : (tensor<9xi64>) -> tensor<4x9xi64>
+  %2 = "tj.select"(%arg0, %1, %arg1) : (tensor<4x9xi1>, tensor<4x9xi64>, tensor<i64>) -> tensor<4x9xi64>
+  %3 = "tj.reduce"(%2) {axes = array<i64: 1>, kind = "min"} : (tensor<4x9xi64>) -> tensor<4xi64>
+  return %3 : tensor<4xi64>
+}
+
+// -----
+
 // CHECK-LABEL: @large_iota(
 // CHECK-NEXT: tj.iota
 func.func @large_iota(%arg0: tensor<4xf32>) -> tensor<100000xi64> {
