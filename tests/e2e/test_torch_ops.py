@@ -342,3 +342,9 @@ def test_one_error_lists_all_that_is_unsupported():
     assert "aten.special_airy_ai" in airy
     assert airy.endswith(f"{__file__}:{first + 2} and 1 more")
     assert "aten.view.dtype (float32 and int8 differ in width)" in view
+
+
+def test_nanmedian_passes_over_nans():
+    x = torch.randn(4, 7)
+    x[0], x[1, ::2], x[2, 3] = torch.nan, torch.nan, torch.nan
+    check(lambda x: (x.nanmedian(1).values, x[1:].nanmedian(1).indices, x.nanmedian()), (x,))

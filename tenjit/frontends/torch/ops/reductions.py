@@ -184,7 +184,22 @@ def median(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
     return [each if keepdim else each.squeeze(dim) for each in found]
 
 
+@aten("nanmedian.dim")
+def nanmedian(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    """That of the elements that are not NaN, which sort first."""
+    if x.dtype not in FLOATS:
+        return median(x, dim, keepdim)
+    x = with_an_axis(x)
+    x.graph.require_at_most(1, x.shape[dim], "cannot find the median of no elements")
+    count = fn.reduce((~fn.isnan(x)).astype(INT64), "sum", [dim], keepdims=True)
+    middle = fn.maximum(count - 1, 0) / 2
+    place = fn.take_along_axis(sorting.argsort(x, dim), middle, dim)
+    found = fn.take_along_axis(x, place, dim), place
+    return [each if keepdim else each.squeeze(dim) for each in found]
+
+
 aten("median")(lambda x: median(x.reshape([x.size]), 0, False)[0])
+aten("nanmedian")(lambda x: nanmedian(x.reshape([x.size]), 0, False)[0])
 
 
 @aten("bincount")
