@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, Softmax
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import BOOL, widened
@@ -38,18 +39,20 @@ def raise_attention(graph: Graph) -> None:
 
 def _attention(tensor: Tensor) -> Tensor | None:
     graph, (weights, v) = tensor.graph, tensor.operands
-    shape, read = weights.shape, Read.of(weights)
+    shape = weights.shape
+    blank, read = _before_zeroed_rows(Read.of(weights), shape)
     softmax = _before_zeroed_nans(read) or read
     if not _is_softmax_over_keys(softmax, shape):
         return None
     scores = _scores(Read.of(softmax.tensor.operands[0], softmax.position), shape)
-    if scores is None or not is_sealed(tensor, behind_views(v), *scores.inputs):
+    outside = [behind_views(v), *([blank.tensor] if blank else [])]
+    if scores is None or not is_sealed(tensor, *outside, *scores.inputs):
         return None
     (q, q_scale), (k, k_scale) = _queries_and_keys(scores.product, shape)
     scale = scores.scale * q_scale * k_scale
     if not is_normal(scale, widened(tensor.dtype)):
         return None
-    return graph.emit(
+    result = graph.emit(
         Attention(scale, scores.fill, zero_nans=softmax != read),
         q,
         k,
@@ -57,6 +60,20 @@ def _attention(tensor: Tensor) -> Tensor | None:
         scores.keep or graph.constant(True, BOOL),
         scores.bias or v.like(-0.0),
     )
+    if blank is None:
+        return result
+    # Weights of 0 still make a NaN of a value that is not finite.
+    nothing = fn.reduce(v * 0, "sum", [-2], keepdims=True)
+    return fn.where(blank.over(tensor.shape), nothing, result)
+
+
+def _before_zeroed_rows(read: Read, shape: Shape) -> tuple[Read | None, Read]:
+    """`blank` and `w`, if `read` is `where(blank, 0, w)` for whole rows, or else only `read`."""
+    key = indexing.identity(shape)[-1]
+    match selection(read):
+        case blank, Read(scalar=0), w if key not in dims.variables(*blank.position):
+            return blank, w
+    return None, read
 
 
 def _before_zeroed_nans(read: Read) -> Read | None:

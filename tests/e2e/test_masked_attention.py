@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from tenjit.dialect.composites import Attention
+from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import Attention, Softmax
 from tests.e2e.harness import GPU, assert_close, compile_graph, cpu, random, trace
+from tests.e2e.test_kernels import F32, each_cpu, schedules, wide
 
 F = np.float32
 LOWEST = np.finfo(F).min
@@ -71,3 +73,20 @@ def test_a_fixed_count_of_keys_that_ends_in_a_short_vector():
     for queries in 9, 19, 35, 40:
         q, keep = random(queries, 16), np.tri(queries, 40, dtype=bool)
         assert_close(model(q, k, keep), attend(q, k, k, keep, 0, -np.inf, False))
+
+
+@each_cpu
+def test_rows_whose_weights_are_zeroed(target):
+    def traced(q, k, v, blank):
+        weights = q.graph.emit(Softmax((2,)), fn.matmul(q, k))
+        return fn.matmul(fn.where(blank, 0, weights), v)
+
+    types = [(shape, F32) for shape in [(2, "m", 8), (2, 8, "n"), ("n", 5)]]
+    model = compile_graph(trace(traced, *types, (("m", 1), np.dtype(bool))), target)
+    assert "attention" in schedules(model)
+    q, k, v, blank = random(2, 9, 8), random(2, 8, 19), random(19, 5), random(9, 1) > 0
+    v[3, 1] = np.inf
+    weights = np.exp(wide(q) @ k)
+    with np.errstate(invalid="ignore"):
+        want = np.where(blank, 0, weights / weights.sum(2, keepdims=True)) @ v
+    assert_close(model(q, k, v, blank), want)

@@ -207,3 +207,31 @@ func.func @scores_have_another_user(%arg0: tensor<2x4xf32>, %arg1: tensor<3x4xf3
   %3 = "tj.matmul"(%2, %arg2) : (tensor<2x3xf32>, tensor<3x5xf32>) -> tensor<2x5xf32>
   return %1, %3 : tensor<2x3xf32>, tensor<2x5xf32>
 }
+
+// -----
+
+// CHECK-LABEL: @zeroed_rows(
+// CHECK: tj.attention
+// CHECK: tj.select
+func.func @zeroed_rows(%q: tensor<2x4xf32>, %k: tensor<4x3xf32>, %v: tensor<3x5xf32>, %blank: tensor<2xi1>) -> tensor<2x5xf32> {
+  %0 = "tj.matmul"(%q, %k) : (tensor<2x4xf32>, tensor<4x3xf32>) -> tensor<2x3xf32>
+  %1 = "tj.softmax"(%0) {axes = array<i64: 1>} : (tensor<2x3xf32>) -> tensor<2x3xf32>
+  %2 = "tj.view"(%blank) {index = ["i0"]} : (tensor<2xi1>) -> tensor<2x3xi1>
+  %3 = "tj.constant"() {value = dense<0.0> : tensor<f32>} : () -> tensor<f32>
+  %4 = "tj.select"(%2, %3, %1) : (tensor<2x3xi1>, tensor<f32>, tensor<2x3xf32>) -> tensor<2x3xf32>
+  %5 = "tj.matmul"(%4, %v) : (tensor<2x3xf32>, tensor<3x5xf32>) -> tensor<2x5xf32>
+  return %5 : tensor<2x5xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @zeroed_keys(
+// CHECK-NOT: tj.attention
+func.func @zeroed_keys(%q: tensor<2x4xf32>, %k: tensor<4x3xf32>, %v: tensor<3x5xf32>, %blank: tensor<2x3xi1>) -> tensor<2x5xf32> {
+  %0 = "tj.matmul"(%q, %k) : (tensor<2x4xf32>, tensor<4x3xf32>) -> tensor<2x3xf32>
+  %1 = "tj.softmax"(%0) {axes = array<i64: 1>} : (tensor<2x3xf32>) -> tensor<2x3xf32>
+  %2 = "tj.constant"() {value = dense<0.0> : tensor<f32>} : () -> tensor<f32>
+  %3 = "tj.select"(%blank, %2, %1) : (tensor<2x3xi1>, tensor<f32>, tensor<2x3xf32>) -> tensor<2x3xf32>
+  %4 = "tj.matmul"(%3, %v) : (tensor<2x3xf32>, tensor<3x5xf32>) -> tensor<2x5xf32>
+  return %4 : tensor<2x5xf32>
+}
