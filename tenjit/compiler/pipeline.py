@@ -48,6 +48,7 @@ from tenjit.passes.raise_quantized import raise_quantized
 from tenjit.passes.raise_softmax import raise_softmax
 from tenjit.passes.simplify import simplify
 from tenjit.passes.split_group_norm import split_group_norm
+from tenjit.passes.split_symmetric import split_symmetric
 from tenjit.passes.unroll_reductions import unroll_reductions
 from tenjit.runtime.artifact import Artifact
 
@@ -71,6 +72,7 @@ PIPELINE: list[Pass] = [
     raise_attention,
     form_scale_bias,
     fold_into_weights,
+    split_symmetric,
     # Decide how tensors lie in memory.
     split_group_norm,
     expand_composites,
@@ -122,6 +124,7 @@ def _with_settings(target: Target | Gpu, options: Options) -> dict[Pass, Pass]:
         return common | {
             raise_quantized: lambda _: None,  # It has no kernel for products of integers.
             narrow_integers: lambda _: None,
+            split_symmetric: lambda _: None,  # The blocks are too small to fill it.
             pack_quantized: partial(pack_quantized, panel_width=cuda_quantized.PANEL_WIDTH),
             materialize: partial(materialize, for_gpu=True),
             pack_weights: partial(pack_weights, panel_width=padded_columns),

@@ -155,3 +155,19 @@ def test_a_large_product_is_transposed_by_a_loop(target):
     model = compile_graph(graph, target)
     assert schedules(model) == ["matmul", "loop"]
     assert_close(model(x, y), (wide(x) @ y).T)
+
+
+@each_cpu
+def test_a_matrix_times_its_transpose_is_split(target):
+    def products(x, y):
+        across = y.transpose([0, 2, 1])
+        shifted = fn.matmul(x.narrow(1, 0, 130).transpose([1, 0]), x.narrow(1, 1, 130))
+        return [fn.matmul(x.transpose([1, 0]), x) * 0.5, fn.matmul(y, across), shifted]
+
+    model = compile_graph(trace(products, (("n", 267), F32), ((2, 131, 257), F32)), target)
+    assert schedules(model).count("matmul") > 3
+    for rows in 0, 1, 300:
+        x, y = random(rows, 267), random(2, 131, 257)
+        wanted = [wide(x).T @ x * 0.5, wide(y) @ y.mT, wide(x[:, :130]).T @ x[:, 1:131]]
+        for got, want in zip(model(x, y), wanted):
+            assert_close(got, want)
