@@ -15,7 +15,7 @@ from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import as_tensor
 from tenjit.frontends.numpy.values import Traced
 
-_COMMON = {"np": np, "inf": math.inf, "nan": math.nan, "bfloat16": BFLOAT16}
+_COMMON = {"np": np, "inf": math.inf, "nan": math.nan, "bfloat16": BFLOAT16, "sign": np.sign}
 
 
 def _windows(x, window, sliding, fill):
@@ -74,7 +74,13 @@ def _unwidened(name, x, y):
     return getattr(operator, name)(x, y if np.ndim(y) else x.dtype.type(y))
 
 
+def _sign(x):
+    """ml_dtypes keeps the sign of -0.0, which NumPy's own floats and PyTorch's bfloat16 drop."""
+    return np.sign(x.astype(np.float32)).astype(BFLOAT16) if x.dtype == BFLOAT16 else np.sign(x)
+
+
 IN_NUMPY = _COMMON | {
+    "sign": _sign,
     "unwidened": _unwidened,
     "quantized": _dequantized,
     "baked": np.array,

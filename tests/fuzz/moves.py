@@ -62,7 +62,7 @@ def _calls(names, operands="a"):
 
 
 _UNARY = _table(
-    exact=["-a", "abs(a)", "~a", *_calls("floor ceil rint trunc sign sqrt isnan isfinite")],
+    exact=["-a", "abs(a)", "~a", *_calls("floor ceil rint trunc sqrt isnan isfinite"), "sign(a)"],
     contracted=["a * a", "a**2"],
     ordered=["np.maximum(a, 0)", "np.clip(a, 1, 3)"],
     math=_calls("exp expm1 log log1p tanh sinh cosh arcsinh arccosh arctanh arcsin arccos cbrt"),
