@@ -348,3 +348,13 @@ def test_nanmedian_passes_over_nans():
     x = torch.randn(4, 7)
     x[0], x[1, ::2], x[2, 3] = torch.nan, torch.nan, torch.nan
     check(lambda x: (x.nanmedian(1).values, x[1:].nanmedian(1).indices, x.nanmedian()), (x,))
+
+
+def test_an_embedding_with_max_norm_updates_its_table(device):
+    def embed(table, ids):
+        return F.embedding(ids, table, max_norm=2.0)
+
+    table, ids = torch.randn(6, 5) * torch.arange(6)[:, None] / 2, torch.tensor([[5, 1], [5, 0]])
+    expected = table.clone()
+    torch.testing.assert_close(tenjit.jit(Function(embed))(table, ids), embed(expected, ids))
+    torch.testing.assert_close(table, expected)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from tenjit.dialect import Tensor, dims, ops, selection, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED
+from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.shared.arithmetic import floor_divide
 from tenjit.frontends.shared.picking import Picks, kind_for, refusing_negatives
 from tenjit.frontends.shared.rearranging import repeated_positions
+from tenjit.frontends.torch.ops.reductions import vector_norm
 from tenjit.frontends.torch.ops.views import select, with_an_axis
 from tenjit.frontends.torch.registry import Node, Scalar, aten, fixed
 
@@ -30,6 +31,16 @@ _REDUCTIONS: dict[str, ops.Kind] = {
 @aten("embedding")
 def embedding(table: Tensor, indices: Tensor) -> Tensor:
     return fn.take(table, refusing_negatives(indices), 0)
+
+
+@aten("embedding_renorm")
+def embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, order: float) -> Tensor:
+    """The table, with the rows at `indices` scaled down to `max_norm`."""
+    rows = fn.take(table, indices, 0)
+    norm = vector_norm(rows.astype(widened(rows.dtype)), order, -1, keepdim=True)
+    scale = fn.where(norm > max_norm, max_norm / (norm + 1e-7), 1)
+    scaled = (rows.astype(norm.dtype) * scale).astype(rows.dtype)
+    return fn.put_nd(table, [indices], scaled, ops.Scatter("set"))
 
 
 @aten("index_select")
