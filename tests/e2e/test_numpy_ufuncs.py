@@ -1,5 +1,6 @@
 """Operators and ufuncs: values, promotion, and the corners of each type."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -138,3 +139,11 @@ def test_numpy_errors_keep_their_class_and_name_the_line(function, error):
 def test_a_negative_integer_power_fails_at_run_time():
     with pytest.raises(tenjit.Error, match="power"):
         tenjit.jit(lambda a, b: a**b)(np.array([2, 2]), np.array([1, -1]))
+
+
+def test_clip_widens_bfloat16_where_numpy_does():
+    def f(x):
+        bounds = (0.1, 1), (0, 1), (x[0], x[1]), (0, None), (None, 0.1)
+        return [np.clip(x, low, high) for low, high in bounds]
+
+    check(f, sample(9).astype(ml_dtypes.bfloat16), exact=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOATS, INT64
+from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS, INT64
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -85,6 +85,9 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         low = None if isinstance(low, int) and low <= np.iinfo(x.dtype).min else low
         high = None if isinstance(high, int) and high >= np.iinfo(x.dtype).max else high
     bounds = [(pick, b) for pick, b in ((fn.maximum, low), (fn.minimum, high)) if b is not None]
+    floating = any(isinstance(example(bound), float) for _, bound in bounds)
+    if x.dtype == BFLOAT16 and (len(bounds) == 2 or floating):  # NumPy then takes float32's loop.
+        x = x.astype(np.float32)
     result, *limits = promoted(x, *(bound for _, bound in bounds))
     for (pick, _), limit in zip(bounds, limits):
         result = pick(result, limit)
