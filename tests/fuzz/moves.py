@@ -557,7 +557,10 @@ def repeat(d):
     # A loop makes symbols of the sizes that change, which these steps need to know.
     rigid = any("conv(" in line for step in steps for line in step.lines())
     if d.one_in(2) or (rigid and carry.shape != last.shape):
-        count = d.step(d.pick(["a.any()", "a.all()", "a.sum() > 0"]), "decided", d.value()).name
+        text, x = d.pick(["a.any()", "a.all()", "a > 0"]), d.value()
+        if text == "a > 0":  # A step of its own, as the order of a sum can change its sign.
+            x = d.step("a.sum()", "summed", x)
+        count = d.step(text, "decided", x).name
     elif d.one_in(2):
         count = d.step("a % 3", "exact", d.input((), "int64")).name
     else:
