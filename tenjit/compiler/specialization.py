@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from tenjit.compiler.options import Options
-from tenjit.errors import Error, InputError
+from tenjit.errors import Error, InputError, UnsupportedError
 from tenjit.frontends.numpy import Arguments, Captures, Parameters, Request, Tracing, spec_of
 from tenjit.frontends.numpy.arguments import Spec
 from tenjit.runtime.inputs import is_on_gpu
@@ -76,7 +76,15 @@ class Specializer:
                 (n, axis) for n, axis in changing if request.sizes[n][axis] not in tracing.pinned
             }
             return self.trace(arguments, values, captures, free)
-        if (layout := tracing.program.layout_of(values)) != request.layout:
+        # Once two arguments are known to be one, a trace can show that more about them matters.
+        tried = set()
+        while (layout := tracing.program.layout_of(values)) != request.layout:
+            if layout in tried:
+                raise UnsupportedError(
+                    f"{tracing.origin} updates an argument only if it is not also another one: "
+                    "pass a copy of one"
+                )
+            tried.add(layout)
             request = dataclasses.replace(request, layout=layout)
             tracing = self.tracing(request, captures)
         return request, tracing

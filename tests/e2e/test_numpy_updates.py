@@ -101,6 +101,36 @@ def test_the_same_array_twice():
         f(x[1:], x[:-1])
 
 
+def test_a_strided_array_twice_is_not_taken_for_contiguous():
+    def writes_a_reshape(a, b):
+        b.reshape(-1)[0] = 9
+        return a + 0
+
+    def reads_a_reshape(a, b):
+        flat = b.reshape(-1)
+        a += 1
+        return flat + 0
+
+    for f in writes_a_reshape, reads_a_reshape:
+        x = sample(3, 4)
+        check(f, x, x)
+        with pytest.raises(tenjit.UnsupportedError, match="copy"):
+            tenjit.jit(f)(x.T, x.T)
+
+
+def test_an_update_that_depends_on_identity_is_refused():
+    @tenjit.jit
+    def f(a, b):
+        if a is not b:
+            a[...] = b
+        return a + 1
+
+    x = sample(3)
+    with pytest.raises(tenjit.UnsupportedError, match="not also another"):
+        f(x, x)
+    check(f, x, sample(3, seed=1))
+
+
 def test_a_captured_array_is_written_back():
     total = np.zeros(3, np.float32)
 
