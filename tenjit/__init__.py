@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from tenjit.errors import Error, InputError, UnsupportedError
 
+# Now, or the first import of the package `jit` would put that in the function's place.
+from tenjit.jit import jit
+
 if TYPE_CHECKING:
-    from tenjit.compiler.api import compile
-    from tenjit.compiler.jit import jit
+    from tenjit.api import compile
     from tenjit.compiler.options import Options
     from tenjit.frontends.numpy.quantized_array import QuantizedArray
-    from tenjit.runtime.loaded_model import load
+    from tenjit.runtime.loaded import load
     from tenjit.runtime.model import Model
 
 __all__ = [
@@ -27,9 +29,8 @@ __all__ = [
 
 # Loaded on first use, so that importing tenjit costs nothing.
 _HOMES = {
-    "compile": "tenjit.compiler.api",
-    "jit": "tenjit.compiler.jit",
-    "load": "tenjit.runtime.loaded_model",
+    "compile": "tenjit.api",
+    "load": "tenjit.runtime.loaded",
     "Options": "tenjit.compiler.options",
     "QuantizedArray": "tenjit.frontends.numpy.quantized_array",
     "Model": "tenjit.runtime.model",

@@ -8,7 +8,8 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from tenjit.compiler import api, auto
+from tenjit import api
+from tenjit.compiler import auto
 from tenjit.compiler.options import Options
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.onnx.files import TensorReader

@@ -8,10 +8,10 @@ from typing import Any
 from tenjit.cli import samples
 from tenjit.cli.array_files import Arrays
 from tenjit.compiler.options import Options
-from tenjit.compiler.torch import is_exported, require_torch
 from tenjit.dialect import Graph
 from tenjit.errors import InputError, UnsupportedError, ValuesNeeded
 from tenjit.frontends import hub
+from tenjit.jit.torch import is_exported, require_torch
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.inputs import Array, Binder, as_array, as_arrays, bind_sizes
 
@@ -59,7 +59,7 @@ def read(
 
 def _exported(source: str, options: Options) -> Graph:
     require_torch(source)
-    from tenjit.frontends.torch.capture import Exported, load_program
+    from tenjit.jit.torch.capture import Exported, load_program
 
     return Exported(load_program(hub.fetch(source)), Path(source).name, options.dims).graph
 

@@ -10,13 +10,12 @@ from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
 from tenjit.compiler.target import CUDA_ARCHS, Gpu
 from tenjit.errors import Error, memory_for
-from tenjit.runtime.artifact import Artifact, Kernel
-from tenjit.runtime.compiled_model import LinkedModel, link
+from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.cuda.driver import capability
+from tenjit.runtime.executable import Executable
 from tenjit.runtime.inputs import Array, as_arrays, is_on_gpu
+from tenjit.runtime.linked import LinkedExecutable, link
 from tenjit.runtime.locks import new_lock
-from tenjit.runtime.model import Model
-from tenjit.runtime.pickling import stamped
 from tenjit.runtime.profile import Profile
 from tenjit.runtime.threads import thread_count
 
@@ -54,14 +53,16 @@ def on(device: str, options: Options) -> Options:
 
 def for_graph(
     graph: "Graph", title: str, options: Options, examples: Iterable[Any] = ()
-) -> "AutoModel":
-    """`graph` is used up."""
+) -> Executable:
+    """What runs `graph` on the device that `options` name. `graph` is used up."""
+    if options.device != "auto":
+        return link(lookup.for_graph(graph, title, options), options.threads)
     if not has_gpu(options):
-        return AutoModel.of(lookup.for_graph(graph, title, on("cpu", options)), options)
+        return AutoExecutable.of(lookup.for_graph(graph, title, on("cpu", options)), options)
     first = "cuda" if any(map(is_on_gpu, examples)) else _guess(graph, options)
     spare, other = graph.copy(), "cpu" if first == "cuda" else "cuda"
     artifact = lookup.for_graph(graph, title, on(first, options))
-    return AutoModel.of(
+    return AutoExecutable.of(
         artifact, options, lambda: lookup.for_graph(spare.copy(), title, on(other, options))
     )
 
@@ -77,17 +78,20 @@ def _guess(graph: "Graph", options: Options) -> str:
     return faster_device([work], copies, thread_count(options.threads))
 
 
-class AutoModel(Model):
+class AutoExecutable(Executable):
     """Its kernels and IR are those of the device that ran last."""
 
     def __init__(
-        self, first: LinkedModel, options: Options, other: Callable[[], LinkedModel] | None = None
+        self,
+        first: LinkedExecutable,
+        options: Options,
+        other: Callable[[], LinkedExecutable] | None = None,
     ) -> None:
-        """`other` gives the model for the second device, if there is one."""
-        super().__init__(first.inputs, first.outputs, first.kernels)
+        """`other` gives the executable for the second device, if there is one."""
+        self.inputs, self.outputs = first.inputs, first.outputs
         self._options, self._threads, self._other = options, thread_count(options.threads), other
-        self._latest = first
-        self._models = {first._artifact.device: first}
+        self._follow(first)
+        self._by_device = {first.artifact.device: first}
         self._choices: dict[tuple[tuple[int, ...], ...], str] = {}
         #: The one process that can use the GPU: a child of `fork` cannot.
         self._process = os.getpid() if other else None
@@ -105,36 +109,28 @@ class AutoModel(Model):
     def __reduce__(self) -> tuple[Any, ...]:
         """With the code for both devices, so that the other side need not compile."""
         self._compile_other()
-        return stamped(_unpickle, self._models, self._options)
-
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        return self._latest.kernels
-
-    @property
-    def _artifact(self) -> Artifact:
-        return self._latest._artifact
+        return _unpickle, (self._by_device, self._options)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
-        model, given = self._choose(given)
-        return model.execute(given)
+        chosen, given = self._choose(given)
+        return chosen.execute(given)
 
-    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+    def advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
         """State that has reached the GPU keeps later calls there."""
-        model, given = self._choose(given)
-        return model._advance(given, state)
+        chosen, given = self._choose(given)
+        return chosen.advance(given, state)
 
     def ir(self, stage: str) -> str:
         return self._latest.ir(stage)
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        model, given = self._choose(self._bind(args, kwargs))
-        return model.profile(*given)
+    def profile(self, given: Sequence[Any]) -> Profile:
+        chosen, given = self._choose(given)
+        return chosen.profile(given)
 
     def export(self, path: str | os.PathLike[str]) -> NoReturn:
         raise Error("a library is for one device: compile with device='cpu' or 'cuda' to export")
 
-    def _choose(self, given: Sequence[Any]) -> tuple[LinkedModel, Sequence[Any]]:
+    def _choose(self, given: Sequence[Any]) -> tuple[LinkedExecutable, Sequence[Any]]:
         if self._process != os.getpid():
             device = "cpu"
         elif any(map(is_on_gpu, given)):
@@ -142,13 +138,16 @@ class AutoModel(Model):
         else:
             given = as_arrays(self.inputs, given)
             device = self._choices.get(tuple([x.shape for x in given])) or self._weigh(given)
-        self._latest = model = self._models.get(device) or self._compile_other()[device]
-        return model, given
+        return self._follow(self._by_device.get(device) or self._compile_other()[device]), given
+
+    def _follow(self, latest: LinkedExecutable) -> LinkedExecutable:
+        self._latest, self.kernels, self.artifact = latest, latest.kernels, latest.artifact
+        return latest
 
     def _weigh(self, arrays: Sequence[Array]) -> str:
         # Always by the same plan, so that equal calls go to one device and give equal bits.
         shapes = tuple([array.shape for array in arrays])
-        plan = next(iter(self._models.values())).plan(shapes)
+        plan = next(iter(self._by_device.values())).plan(shapes)
         copies = [array.nbytes for array in arrays]
         for info, shape in zip(self.outputs, plan.output_shapes):
             copies.append(math.prod(shape) * info.dtype.itemsize)
@@ -158,16 +157,16 @@ class AutoModel(Model):
         self._choices[shapes] = device = faster_device(work, copies, self._threads)
         return device
 
-    def _compile_other(self) -> dict[str, LinkedModel]:
+    def _compile_other(self) -> dict[str, LinkedExecutable]:
         with self._lock, memory_for("compiling"):
             if self._other:
-                model = self._other()
-                self._models[model._artifact.device], self._other = model, None
-            return self._models
+                other = self._other()
+                self._by_device[other.artifact.device], self._other = other, None
+            return self._by_device
 
 
-def _unpickle(models: Mapping[str, LinkedModel], options: Options) -> AutoModel:
-    if len(models) == 1 or not has_gpu(options):
-        return AutoModel(models["cpu"], options)
-    first, other = models.values()
-    return AutoModel(first, options, lambda: other)
+def _unpickle(by_device: Mapping[str, LinkedExecutable], options: Options) -> AutoExecutable:
+    if len(by_device) == 1 or not has_gpu(options):
+        return AutoExecutable(by_device["cpu"], options)
+    first, other = by_device.values()
+    return AutoExecutable(first, options, lambda: other)

@@ -11,26 +11,23 @@ from onnx import ModelProto
 from onnx.external_data_helper import uses_external_data
 
 from tenjit.compiler import auto
-from tenjit.compiler.cache import lookup
 from tenjit.compiler.options import Options
 from tenjit.errors import Error, InputError, UnsupportedError, ValuesNeeded, memory_for
 from tenjit.frontends.onnx import import_onnx
 from tenjit.frontends.onnx.files import Source
 from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER
 from tenjit.frontends.onnx.signature import declared_signature
-from tenjit.runtime.artifact import Kernel, TensorInfo
-from tenjit.runtime.compiled_model import link
+from tenjit.runtime.artifact import TensorInfo
+from tenjit.runtime.executable import Executable
 from tenjit.runtime.inputs import Array, as_array, bind_sizes, is_on_gpu
 from tenjit.runtime.locks import new_lock
-from tenjit.runtime.model import Model
-from tenjit.runtime.pickling import stamped
 from tenjit.runtime.profile import Profile
 
 #: How many compilations a model keeps loaded.
 _VARIANTS = 64
 
 
-class ByValueModel(Model):
+class ByValueExecutable(Executable):
     """Compiles at the call, once for each value of those inputs.
 
     Its outputs, kernels and IR are those of the latest call. Until there is one, the outputs are as
@@ -43,14 +40,11 @@ class ByValueModel(Model):
         self._source = source if isinstance(source, Source) else Source.read(copy.deepcopy(source))
         self._options = options
         inputs, outputs = declared_signature(self._source.model.graph, options.dims)
-        super().__init__(
-            tuple(TensorInfo(*entry) for entry in inputs),
-            tuple(TensorInfo(*entry) for entry in outputs),
-            (),
-        )
+        self.inputs = tuple(TensorInfo(*entry) for entry in inputs)
+        self.outputs, self.kernels = tuple(TensorInfo(*entry) for entry in outputs), ()
         self._reason, self._names = str(need), list(need.names)
-        self._variants: dict[tuple[tuple[tuple[int, ...], bytes], ...], Model] = {}
-        self._latest: Model | None = None
+        self._variants: dict[tuple[tuple[tuple[int, ...], bytes], ...], Executable] = {}
+        self._latest: Executable | None = None
         self._lock = new_lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,22 +57,13 @@ class ByValueModel(Model):
             )
         payloads = {name: bytes(payload) for name, payload in source.payloads.items()}
         need = self._reason, self._names
-        return stamped(_unpickle, source.model, payloads, self._options, *need)
-
-    @property
-    def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._latest.outputs if self._latest else self._outputs
-
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        return self._latest.kernels if self._latest else ()
+        return _unpickle, (source.model, payloads, self._options, *need)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
         return self._select(given).execute(given)
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        given = self._bind(args, kwargs)
-        return self._select(given).profile(*given)
+    def profile(self, given: Sequence[Any]) -> Profile:
+        return self._select(given).profile(given)
 
     def ir(self, stage: str) -> str:
         if self._latest is None:
@@ -91,21 +76,22 @@ class ByValueModel(Model):
             " Give that input an initializer, which makes it a constant"
         )
 
-    def _select(self, given: Sequence[Any]) -> Model:
+    def _select(self, given: Sequence[Any]) -> Executable:
         named = {info.name: (info, value) for info, value in zip(self.inputs, given, strict=True)}
         with self._lock:
             while True:
                 values = {name: self._parameter(*named[name]) for name in self._names}
                 key = tuple((value.shape, value.tobytes()) for value in values.values())
                 try:
-                    model = self._variants.pop(key, None) or self._compile(values)
+                    variant = self._variants.pop(key, None) or self._compile(values)
                     break
                 except ValuesNeeded as need:  # The importer stops at the first that it lacks.
                     self._names += need.names
             if len(self._variants) >= _VARIANTS:
                 del self._variants[next(iter(self._variants))]
-            self._variants[key] = self._latest = model
-        return model
+            self._variants[key] = self._latest = variant
+            self.outputs, self.kernels = variant.outputs, variant.kernels
+        return variant
 
     def _parameter(self, info: TensorInfo, given: Any) -> Array:
         if is_on_gpu(given):
@@ -118,16 +104,13 @@ class ByValueModel(Model):
         return np.array(array)
 
     @memory_for("compiling")
-    def _compile(self, values: Mapping[str, Array]) -> Model:
-        options, title = self._options, self._source.title
-        graph = import_onnx(self._source, options.dims, values)
-        if options.device == "auto":
-            return auto.for_graph(graph, title, options)
-        return link(lookup.for_graph(graph, title, options), options.threads)
+    def _compile(self, values: Mapping[str, Array]) -> Executable:
+        graph = import_onnx(self._source, self._options.dims, values)
+        return auto.for_graph(graph, self._source.title, self._options)
 
 
 def _unpickle(
     model: ModelProto, payloads: Mapping[str, bytes], options: Options, *need: Any
-) -> ByValueModel:
+) -> ByValueExecutable:
     views = {name: memoryview(payload) for name, payload in payloads.items()}
-    return ByValueModel(Source(model, views, None), options, ValuesNeeded(*need))
+    return ByValueExecutable(Source(model, views, None), options, ValuesNeeded(*need))

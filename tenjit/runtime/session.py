@@ -2,18 +2,17 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tenjit.errors import Error, memory_for
 from tenjit.runtime.artifact import TensorInfo
+from tenjit.runtime.executable import Executable
 from tenjit.runtime.inputs import Array, Binder, as_array, is_on_gpu
 from tenjit.runtime.locks import new_lock
 from tenjit.runtime.outputs import zeros
-
-if TYPE_CHECKING:
-    from tenjit.runtime.model import Model
+from tenjit.runtime.pickling import stamped
 
 
 class Session:
@@ -23,36 +22,38 @@ class Session:
     along any axis whose size no other input gives.
     """
 
-    def __init__(self, model: "Model", state: Mapping[str, str]) -> None:
+    def __init__(self, executable: Executable, state: Mapping[str, str]) -> None:
         if not isinstance(state, Mapping) or len(set(state.values())) < len(state):
             raise Error(f"state must give each kept input an output of its own, got {state!r}")
-        self._model, self._lock = model, new_lock()
+        self._executable, self._lock = executable, new_lock()
         #: The input that each kept output becomes.
         self._pairs = {
-            _find(output, model.outputs, "output"): _find(input, model.inputs, "input")
+            _find(output, executable.outputs, "output"): _find(input, executable.inputs, "input")
             for input, output in state.items()
         }
         for output, input in self._pairs.items():
-            new, old = model.outputs[output], model.inputs[input]
+            new, old = executable.outputs[output], executable.inputs[input]
             if (new.dtype, len(new.shape)) != (old.dtype, len(old.shape)):
                 raise Error(f"the output {new.name!r} ({new}) cannot become {old.name!r} ({old})")
         #: The place of each kept input in `_kept`.
         self._places = {name: place for place, name in enumerate(state)}
         kept = list(self._pairs.values())
-        passed = [n for n in range(len(model.inputs)) if n not in kept]
-        self._bind = Binder([model.inputs[n] for n in passed]).bind
-        self._arrange = _picker([(passed + kept).index(n) for n in range(len(model.inputs))])
+        passed = [n for n in range(len(executable.inputs)) if n not in kept]
+        self._bind = Binder([executable.inputs[n] for n in passed]).bind
+        self._arrange = _picker([(passed + kept).index(n) for n in range(len(executable.inputs))])
         self._keep = _picker(list(self._pairs))
-        self._return = _picker([n for n in range(len(model.outputs)) if n not in self._pairs])
+        self._return = _picker([n for n in range(len(executable.outputs)) if n not in self._pairs])
         self._kept: Sequence[Any] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        model = self._model
-        pairs = {model.inputs[i].name: model.outputs[o].name for o, i in self._pairs.items()}
-        return Session, (model, pairs), self.state
+        executable = self._executable
+        pairs = {
+            executable.inputs[i].name: executable.outputs[o].name for o, i in self._pairs.items()
+        }
+        return *stamped(Session, executable, pairs), self.state
 
     def __setstate__(self, state: Mapping[str, Array]) -> None:
-        infos = (self._model.inputs[number] for number in self._pairs.values())
+        infos = (self._executable.inputs[number] for number in self._pairs.values())
         self._kept = tuple(map(_own_copy, infos, state.values()))
 
     def reset(self) -> None:
@@ -72,7 +73,7 @@ class Session:
                 given = self._arrange((*self._bind(args, kwargs), *self._kept))
             else:
                 given = self._with_settings(args, kwargs)
-            outputs = self._model._advance(given, self._pairs)
+            outputs = self._executable.advance(given, self._pairs)
             self._kept = self._keep(outputs)
         results = self._return(outputs)
         return results[0] if len(results) == 1 else results
@@ -81,14 +82,14 @@ class Session:
         kept = [*self._kept] or [None] * len(self._places)
         for (name, place), number in zip(self._places.items(), self._pairs.values()):
             if name in kwargs:
-                kept[place] = _own_copy(self._model.inputs[number], kwargs.pop(name))
+                kept[place] = _own_copy(self._executable.inputs[number], kwargs.pop(name))
         given = [*self._arrange((*self._bind(args, kwargs), *kept))]
         if not self._kept:
             self._start(given)
         return tuple(given)
 
     def _start(self, given: list[Any]) -> None:
-        infos = self._model.inputs
+        infos = self._executable.inputs
         known = ((info, x) for info, x in zip(infos, given) if x is not None)
         sizes = {name: n for info, x in known for name, n in zip(info.shape, np.shape(x))}
         for number in (n for n in self._pairs.values() if given[n] is None):

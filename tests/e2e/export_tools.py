@@ -15,7 +15,8 @@ from tenjit.compiler.pipeline import build
 from tenjit.dialect import composites, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64
-from tenjit.runtime.compiled_model import CompiledModel
+from tenjit.runtime.linked import link
+from tenjit.runtime.model import Model
 from tests.e2e.harness import random, trace
 from tests.e2e.onnx_tools import Builder
 
@@ -29,7 +30,7 @@ class Sample:
     calls: list
 
     def compile(self, target="host"):
-        return CompiledModel(build(trace(self.function, *self.types), Options(target=target)), 2)
+        return Model(link(build(trace(self.function, *self.types), Options(target=target)), 2))
 
     def inputs(self):
         for sizes in self.calls:

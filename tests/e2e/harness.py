@@ -12,8 +12,9 @@ from tenjit.compiler.pipeline import PASS_NAMES, run_passes
 from tenjit.compiler.target import TARGETS, Gpu, host
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify
-from tenjit.runtime.compiled_model import CompiledModel, link
+from tenjit.runtime.linked import CpuExecutable, link
 from tenjit.runtime.memory import address
+from tenjit.runtime.model import Model
 
 POISON = 0xFF  # NaN as any float, so reading what was never written shows in the result.
 
@@ -48,7 +49,7 @@ class Guarded:
         return self.data.view(dtype).reshape(shape)
 
 
-class GuardedModel(CompiledModel):
+class GuardedExecutable(CpuExecutable):
     def execute(self, given):
         self.guards = []
         copies = [self._guarded(np.shape(x), info.dtype) for x, info in zip(given, self.inputs)]
@@ -93,11 +94,11 @@ def compile_graph(graph, target=None, threads=2, after_pass=lambda name: None):
         verify(graph)
         after_pass(name)
     if isinstance(target, Gpu):
-        return link(cuda_artifact.generate(graph, target, host(), ""))
+        return Model(link(cuda_artifact.generate(graph, target, host(), "")))
     artifact = generate(graph, target, "")
     weights = Guarded(artifact.weights.size).array(artifact.weights.shape, np.uint8)
     weights[:] = artifact.weights
-    return GuardedModel(replace(artifact, weights=weights), threads)
+    return Model(GuardedExecutable(replace(artifact, weights=weights), threads))
 
 
 def random(*shape, dtype=np.float32, seed=0):

@@ -7,9 +7,9 @@ import warnings
 import numpy as np
 
 import tenjit
-from tenjit.compiler.specialization import Specializer
 from tenjit.dialect.interpreter import interpret
-from tenjit.frontends.numpy import Captures
+from tenjit.jit.numpy.captures import Captures
+from tenjit.jit.specialization import Specializer
 
 #: A few units in the last place, and room for sums in another order.
 TOLERANCE = {np.float16: 4e-3, np.float32: 4e-6, np.float64: 2e-14}

@@ -76,8 +76,8 @@ def without_inputs(op):
 
 def assert_alike(fresh, cached, *args, **kwargs):
     assert (is_cached(fresh), is_cached(cached)) == (False, True)
-    for field in dataclasses.fields(fresh._artifact):
-        want, got = (getattr(model._artifact, field.name) for model in (fresh, cached))
+    for field in dataclasses.fields(fresh.executable.artifact):
+        want, got = (getattr(model.executable.artifact, field.name) for model in (fresh, cached))
         if field.name == "stages":
             assert list(got) == list(want)
         else:
@@ -156,7 +156,7 @@ def test_large_weights_are_mapped_from_the_entry(cache_folder):
     model = tenjit.compile(dense(LARGE))
     lines = [x for x in Path("/proc/self/maps").read_text().splitlines() if str(cache_folder) in x]
     ((start, end),) = ([int(n, 16) for n in line.split()[0].split("-")] for line in lines)
-    assert start <= model._artifact.weights.ctypes.data < end
+    assert start <= model.executable.artifact.weights.ctypes.data < end
 
 
 HIT = """

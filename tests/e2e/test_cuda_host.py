@@ -13,7 +13,7 @@ import pytest
 import tenjit
 from tenjit.compiler.cache.entries import is_cached
 from tenjit.compiler.codegen.cuda.runtime import GRAPHS
-from tenjit.runtime.compiled_model import link
+from tenjit.runtime.linked import link
 from tests import emulate
 from tests.e2e.cache_tools import output_of, python
 from tests.e2e.cuda_tools import assert_looked_up, nothing_left
@@ -30,12 +30,12 @@ def centre(x):
 def fresh():
     """Gives a model that has not run yet, without compiling it again."""
     artifacts = {
-        "lookup": lookup(device="cuda")._artifact,
+        "lookup": lookup(device="cuda").executable.artifact,
         "centre": tenjit.compile(
             centre, random(3, 8), device="cuda", dynamic={"x": {0: "n"}}
-        )._artifact,
+        ).executable.artifact,
     }
-    return lambda name="lookup": link(artifacts[name])
+    return lambda name="lookup": tenjit.Model(link(artifacts[name]))
 
 
 def check_centre(model, x):
@@ -52,7 +52,7 @@ def test_one_module_and_one_upload_of_the_weights(fresh, emulator):
     for _ in range(3):
         assert_looked_up(model(IDS, X), IDS, X)
     assert emulator.module_loads == loads + 1 and emulate.calls("cuMemAlloc_v2") == allocations
-    weights = model._artifact.weights.size
+    weights = model.executable.artifact.weights.size
     assert emulator.uploaded_bytes - uploaded == weights + 4 * (IDS.nbytes + X.nbytes)
 
 

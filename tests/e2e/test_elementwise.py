@@ -24,7 +24,7 @@ from tenjit.dialect.types import (
     NUMBERS,
     TensorType,
 )
-from tenjit.runtime.compiled_model import link
+from tenjit.runtime.linked import link
 from tenjit.runtime.loader import load_object
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -57,7 +57,10 @@ def test_logits_at_every_step(name, file, tmp_path):
     assert_rows_close(model.logits(TOKENS[::-1], last=3), expected(folder, TOKENS[::-1])[-3:])
     assert_rows_close(model.logits(TOKENS), want)
     # The matrices are stored once, and no wider than they came.
-    assert model.decoder._artifact.weights.nbytes < 1.5 * (folder / "model.gguf").stat().st_size
+    assert (
+        model.decoder.executable.artifact.weights.nbytes
+        < 1.5 * (folder / "model.gguf").stat().st_size
+    )
 
 
 @slow

@@ -105,7 +105,7 @@ def test_auto_takes_the_cpu_where_there_is_no_gpu(emulator, monkeypatch):
 def test_the_default_thread_count_is_that_of_the_other_side(monkeypatch):
     pickles = [pickle.dumps(lookup(threads=threads)) for threads in (None, 3)]
     monkeypatch.setenv("TENJIT_NUM_THREADS", "5")
-    assert [pickle.loads(stream)._threads for stream in pickles] == [thread_count(None), 3]
+    assert [pickle.loads(x).executable._threads for x in pickles] == [thread_count(None), 3]
 
 
 @dataclasses.dataclass
@@ -219,7 +219,7 @@ def test_torch_modules_and_exported_programs():
 def test_another_build_refuses_the_pickle(monkeypatch):
     stream = pickle.dumps(lookup())
     monkeypatch.setattr(pickling, "_version", lambda: "a later tenjit")
-    monkeypatch.delattr("tenjit.runtime.compiled_model._unpickle")
+    monkeypatch.delattr("tenjit.runtime.linked._unpickle")
     with pytest.raises(tenjit.UnsupportedError, match=r"pickled by tenjit build .* a later tenjit"):
         pickle.loads(stream)
 

@@ -98,7 +98,7 @@ def test_the_option_weights_rounds_as_gguf_does(format):
     np.testing.assert_array_equal(QuantizedArray.quantize(w.T, format).dequantize(), rounded)
     model = tenjit.compile(lambda x: (x @ w)[:, :100] @ odd, x, weights=format)
     assert_close(model(x), (in_8_bits(x) @ rounded.T)[:, :100] @ odd)
-    assert model._artifact.weights.nbytes < w.nbytes / 2.5
+    assert model.executable.artifact.weights.nbytes < w.nbytes / 2.5
 
 
 def test_bad_arrays_are_refused():

@@ -64,7 +64,7 @@ def test_every_thread_count_gives_the_same_bits():
 def test_the_same_bits_from_every_schedule(name):
     model, calls = on_the_host(name)
     for threads in 1, 3, 7, 64:
-        other = type(model)(model._artifact, threads)
+        other = type(model.executable)(model.executable.artifact, threads)
         for inputs, outputs in calls:
             assert_same_bits(other.execute(inputs), outputs)
 

@@ -11,7 +11,7 @@ import tenjit
 from tenjit.compiler.codegen import native
 from tenjit.compiler.export.features import place_of
 from tenjit.compiler.target import TARGETS, USEFUL_ON_X86, host
-from tenjit.runtime.compiled_model import CompiledModel
+from tenjit.runtime.linked import CpuExecutable
 from tenjit.runtime.loader import host_features
 from tests.e2e.export_tools import (
     IDS,
@@ -100,8 +100,8 @@ def test_an_absent_feature_is_a_status(target, emulator, lacking, tmp_path, monk
 
 
 def test_the_check_agrees_with_llvm_on_every_feature(tmp_path):
-    artifact = replace(lookup()._artifact, features=USEFUL_ON_X86)
-    CompiledModel(artifact).export(tmp_path / "net.so")
+    artifact = replace(lookup().executable.artifact, features=USEFUL_ON_X86)
+    CpuExecutable(artifact).export(tmp_path / "net.so")
     if lacking := ", ".join(sorted(USEFUL_ON_X86 - host_features())):
         with pytest.raises(tenjit.UnsupportedError, match=f"it lacks {lacking}$"):
             tenjit.load(tmp_path / "net.so")

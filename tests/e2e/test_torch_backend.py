@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tenjit.compiler.torch.model import TorchModel
+from tenjit.jit.torch.model import TorchSignature
 from tests.e2e.torch_tools import assert_same, check, seeded
 
 pytestmark = pytest.mark.filterwarnings("error:tenjit leaves")
@@ -15,8 +15,10 @@ pytestmark = pytest.mark.filterwarnings("error:tenjit leaves")
 @pytest.fixture(autouse=True)
 def ran(monkeypatch):
     """The model that served each call."""
-    models, call = [], TorchModel._call
-    monkeypatch.setattr(TorchModel, "_call", lambda *given: models.append(given[0]) or call(*given))
+    models, call = [], TorchSignature.apply
+    monkeypatch.setattr(
+        TorchSignature, "apply", lambda *given: models.append(given[1]) or call(*given)
+    )
     torch.compiler.reset()
     with torch.no_grad():
         yield models

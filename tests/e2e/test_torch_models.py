@@ -171,7 +171,7 @@ def test_a_language_model_through_torch_compile():
     module = build("LlamaForCausalLM", **GROUPED)
     compiled = torch.compile(module, backend="tenjit")
     with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tenjit.compiler.torch.backend._warn", pytest.fail)
+        patch.setattr("tenjit.jit.torch.backend._warn", pytest.fail)
         for sizes in (2, 7), (3, 12), (4, 5):
             assert_same(compiled(**text(*sizes)).logits, module(**text(*sizes)).logits)
 

@@ -9,14 +9,14 @@ import numpy as np
 import tenjit
 from tenjit.compiler.pipeline import PASS_NAMES, generate, run_passes
 from tenjit.compiler.reproducer import Settings
-from tenjit.compiler.specialization import Specializer
 from tenjit.compiler.target import host
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import Interpreter
 from tenjit.dialect.verifier import verify
-from tenjit.frontends.numpy import Captures
-from tenjit.runtime.compiled_model import link
-from tests.e2e.harness import GPU, GuardedModel, cpu
+from tenjit.jit.numpy.captures import Captures
+from tenjit.jit.specialization import Specializer
+from tenjit.runtime.linked import link
+from tests.e2e.harness import GPU, GuardedExecutable, cpu
 from tests.fuzz import oracle
 from tests.fuzz.cases import LAYOUTS
 from tests.fuzz.extensions import IN_DIALECT
@@ -86,7 +86,7 @@ def _check(case):
             if target is GPU or any(x.layout in list(LAYOUTS)[1:] for x in case.inputs):
                 compare(link(artifact, 2).execute)
             if target is not GPU:
-                compare(GuardedModel(artifact, 2).execute)
+                compare(GuardedExecutable(artifact, 2).execute)
     counts.update(f"kernel {kernel.name.rpartition('_')[0]}" for kernel in artifact.kernels)
     return sum((call.counts() for call in calls), counts)
 

@@ -13,7 +13,7 @@ from tenjit.compiler.options import Options
 from tenjit.compiler.target import find_target
 from tenjit.errors import ModelError
 from tenjit.frontends import hub
-from tenjit.runtime.compiled_model import link
+from tenjit.runtime.linked import link
 from tenjit.runtime.model import Model
 from tenjit.runtime.pages import release_llvm
 
@@ -45,17 +45,18 @@ def for_files(
     if searched and (found := entries.load(store, name, find_target(chosen.target))):
         for manifest in manifests:
             manifest.save()
-        return link(found, chosen.threads), found.notes
+        return Model(link(found, chosen.threads)), found.notes
 
     with progress.shown(os.path.basename(sources[0])):
         progress.step("import")
         model, notes = build(paths, {**options, "device": chosen.device, "cache": False})
-    assert model._artifact
+    artifact = model.executable.artifact
+    assert artifact
     unchanged = manifests and all(manifest.confirm() for manifest in manifests)
     if unchanged and keys.of_compiler() == keys.COMPILER:
         with entries.saving(store, name) as save:
-            save(model._artifact, notes)
-    return link(model._artifact, chosen.threads), notes
+            save(artifact, notes)
+    return Model(link(artifact, chosen.threads)), notes
 
 
 def _manifest(store: Store, path: Path) -> Manifest:

@@ -22,7 +22,7 @@ class CachedArtifact(Artifact):
 
 
 def is_cached(model: Model) -> bool:
-    return isinstance(model._artifact, CachedArtifact)
+    return isinstance(model.executable.artifact, CachedArtifact)
 
 
 @contextmanager

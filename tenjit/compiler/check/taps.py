@@ -25,7 +25,7 @@ from tenjit.dialect.dims import Dim, Variable
 from tenjit.dialect.groups import Group
 from tenjit.dialect.types import INT64, Array
 from tenjit.runtime.artifact import Artifact, Frame
-from tenjit.runtime.compiled_model import link
+from tenjit.runtime.linked import link
 from tenjit.runtime.memory import address
 
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))

@@ -17,7 +17,7 @@ from tenjit.dialect.groups import Group
 from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.types import BYTES, INT16, Array
 from tenjit.errors import UnsupportedError
-from tenjit.runtime.compiled_model import link
+from tenjit.runtime.linked import link
 from tenjit.runtime.loader import host_features
 from tenjit.runtime.profile import KernelProfile
 from tenjit.runtime.threads import thread_count
@@ -98,7 +98,7 @@ def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool
         return found
 
     try:
-        profile = model.profile(*inputs)
+        profile = model.profile(inputs)
     except UnsupportedError as error:
         raise UnsupportedError(f"{error}; --no-time explains it without running it") from None
     launches = [

@@ -13,15 +13,16 @@ from tenjit.dialect import Tensor, TensorType
 from tenjit.dialect.dims import Dim, Expr, Shape
 from tenjit.dialect.types import BOOL, FLOAT64, Array, DType
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy import operators, trees  # noqa: F401  Tracers need their operators.
-from tenjit.frontends.numpy.arguments import Arguments, Fixed, Spec, spec_of
-from tenjit.frontends.numpy.captures import Captures, Copies
+from tenjit.frontends.numpy import operators  # noqa: F401  Tracers need their operators.
 from tenjit.frontends.numpy.context import ACTIVE, ShapeError, Trace
 from tenjit.frontends.numpy.conversion import as_tensor
 from tenjit.frontends.numpy.memory import Buffer
-from tenjit.frontends.numpy.program import Layout, Program, Result, carrier
-from tenjit.frontends.numpy.stand_ins import original
 from tenjit.frontends.numpy.values import Kind, Size, Traced
+from tenjit.jit import trees
+from tenjit.jit.arguments import Arguments, Fixed, Spec, spec_of
+from tenjit.jit.numpy.captures import Captures, Copies
+from tenjit.jit.numpy.program import Layout, Program, Result, carrier
+from tenjit.jit.numpy.stand_ins import original
 
 _FROM_OUTPUT: dict[Kind, Callable[[Array], Any]] = {
     Kind.SCALAR: operator.itemgetter(()),

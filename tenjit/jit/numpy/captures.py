@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.numpy import trees
-from tenjit.frontends.numpy.arguments import ARRAYS, Fixed
-from tenjit.frontends.numpy.members import Global, Members, assign, empty_like, wrapper_of
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
-from tenjit.frontends.numpy.stand_ins import original, stand_in, stand_in_builtins
 from tenjit.frontends.numpy.values import Size, Traced
+from tenjit.jit import trees
+from tenjit.jit.arguments import ARRAYS, Fixed
+from tenjit.jit.numpy.members import Global, Members, assign, empty_like, wrapper_of
+from tenjit.jit.numpy.stand_ins import original, stand_in, stand_in_builtins
 
 
 class Captures:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils import _pytree as pytree
 
-from tenjit.frontends.torch.capture.floats import Float
+from tenjit.jit.torch.capture.floats import Float
 
 #: Makes a value from those that stand for the tensors.
 Build: TypeAlias = Callable[[Sequence[Any]], Any]

@@ -14,8 +14,8 @@ import torch
 from torch import fx
 
 from tenjit.compiler.options import Options
-from tenjit.compiler.torch.jit import TorchJitted
 from tenjit.errors import UnsupportedError
+from tenjit.jit.torch.jit import TorchJitted
 
 #: For how many sets of weights one graph keeps its compilations.
 _INSTANCES = 128

@@ -1,4 +1,4 @@
-"""A model whose artifact is linked into this process."""
+"""An executable whose artifact is linked into this process."""
 
 import ctypes
 import importlib
@@ -21,13 +21,12 @@ from tenjit.runtime.artifact import (
     Artifact,
     Frame,
 )
+from tenjit.runtime.executable import Executable
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.loader import host_features, load_object
 from tenjit.runtime.memory import address, allocate, take
-from tenjit.runtime.model import Model
 from tenjit.runtime.outputs import OutputMemory
 from tenjit.runtime.pages import WORTH_RELEASING, release_llvm
-from tenjit.runtime.pickling import stamped
 from tenjit.runtime.profile import KernelProfile, Profile
 from tenjit.runtime.replay import Replay, new_replay, no_replay
 from tenjit.runtime.threads import cpu_runtime, thread_count
@@ -51,31 +50,34 @@ class Plan:
     work: list[int]
 
 
-def link(artifact: Artifact, threads: int | None = None) -> "LinkedModel":
+def link(artifact: Artifact, threads: int | None = None) -> "LinkedExecutable":
     if artifact.device == "cpu":
-        model = CompiledModel(artifact, threads)
+        executable = CpuExecutable(artifact, threads)
         if artifact.weights.size >= WORTH_RELEASING:
             release_llvm()
-        return model
-    from tenjit.runtime.cuda.model import CudaModel
+        return executable
+    from tenjit.runtime.cuda.executable import CudaExecutable
 
-    return CudaModel(artifact)
+    return CudaExecutable(artifact)
 
 
-def _unpickle(parts: dict[str, Any], threads: int | None) -> "LinkedModel":
+def _unpickle(parts: dict[str, Any], threads: int | None) -> "LinkedExecutable":
     given = parts.pop("weights")
     weights = allocate(given.size)
     weights[:] = given
     return link(Artifact(**parts, weights=weights), threads)
 
 
-class LinkedModel(Model):
+class LinkedExecutable(Executable):
     """All that is the same on every device."""
+
+    artifact: Artifact
 
     def __init__(self, artifact: Artifact, entry: str, threads: int = 1) -> None:
         """`entry` is the function that the artifact has beside `plan`."""
-        super().__init__(artifact.inputs, artifact.outputs, artifact.kernels)
-        self._linked, self._threads = artifact, threads
+        self.inputs, self.outputs = artifact.inputs, artifact.outputs
+        self.kernels = artifact.kernels
+        self.artifact, self._threads = artifact, threads
         self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
         self._in_place = frozenset(artifact.in_place)
         self._wanted_threads: int | None = None
@@ -88,24 +90,19 @@ class LinkedModel(Model):
             self._native_plan = ENTRY(self._library[PLAN_SYMBOL])
             self._entry = ENTRY(self._library[entry])
 
-    @property
-    def _artifact(self) -> Artifact:
-        return self._linked
-
     def __reduce__(self) -> tuple[Any, ...]:
-        parts = {field.name: getattr(self._linked, field.name) for field in fields(Artifact)}
-        return stamped(_unpickle, parts | {"stages": {}}, self._wanted_threads)
+        parts = {field.name: getattr(self.artifact, field.name) for field in fields(Artifact)}
+        return _unpickle, (parts | {"stages": {}}, self._wanted_threads)
 
     def ir(self, stage: str) -> str:
-        stages = self._artifact.stages
+        stages = self.artifact.stages
         if not stages:
             raise UnsupportedError("an unpickled model has no IR: compile its source for that")
         if stage not in stages:
             raise Error(f"this model has no stage {stage!r}: there are {', '.join(stages)}")
         return stages[stage]()
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        given = self._bind(args, kwargs)
+    def profile(self, given: Sequence[Any]) -> Profile:
         clocks = np.zeros((_PROFILE_RUNS, len(self.kernels) + 1, CLOCK_WORDS), np.int64)
         for run in clocks:
             work = self._run(given, address(run))[1].work
@@ -116,12 +113,12 @@ class LinkedModel(Model):
 
     def export(self, path: str | os.PathLike[str]) -> None:
         # By name, since the runtime stands without the compiler.
-        importlib.import_module("tenjit.compiler.export").export(self._artifact, path)
+        importlib.import_module("tenjit.compiler.export").export(self.artifact, path)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
         return self._run(given)[0]
 
-    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+    def advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
         return self._run(given, state=state)[0]
 
     @abstractmethod
@@ -145,9 +142,9 @@ class LinkedModel(Model):
                 " here, or with a `target` that this CPU has"
             )
         sizes = inputs.bind_sizes(self.inputs, shapes)
-        symbols = [sizes[name] for name in self._artifact.symbols]
-        plan = self._plan_for(symbols + [0] * len(self._artifact.late_symbols))
-        for number in self._artifact.late_outputs:
+        symbols = [sizes[name] for name in self.artifact.symbols]
+        plan = self._plan_for(symbols + [0] * len(self.artifact.late_symbols))
+        for number in self.artifact.late_outputs:
             plan.output_shapes[number] = (0,)
         return plan
 
@@ -163,14 +160,14 @@ class LinkedModel(Model):
         return Plan(symbols, output_shapes, frame[Frame.ROOM], list(answers))
 
     def _unmet(self, status: int, symbols: Sequence[int]) -> InputError:
-        artifact = self._artifact
+        artifact = self.artifact
         message, sizes = artifact.requirements[status - 1], iter(symbols)
         values = [f"{name} = {size}" for name, size in zip(artifact.symbols, sizes)]
         values += [f"{n} = {size}" for n, size in zip(artifact.late_symbols, sizes) if n in message]
         return InputError(f"{message}, with {', '.join(values)}" if values else message)
 
     def _symbols_in(self, frame: Any) -> list[int]:
-        count = len(self._artifact.symbols) + len(self._artifact.late_symbols)
+        count = len(self.artifact.symbols) + len(self.artifact.late_symbols)
         return frame[Frame.SYMBOLS : Frame.SYMBOLS + count]
 
     def _must_retry(self, frame: Any) -> bool:
@@ -182,7 +179,7 @@ class LinkedModel(Model):
             raise self._unmet(-status, self._symbols_in(frame))
         elif status:
             raise InputError(
-                f"{self._artifact.index_checks[status - 1]}: index {frame[Frame.FAULT_INDEX]} is"
+                f"{self.artifact.index_checks[status - 1]}: index {frame[Frame.FAULT_INDEX]} is"
                 f" out of range for an axis of size {frame[Frame.FAULT_EXTENT]}"
             )
         return bool(status)
@@ -190,16 +187,16 @@ class LinkedModel(Model):
     def _late_outputs(self, frame: Any, plan: Plan) -> Iterator[tuple[int, tuple[int, ...], int]]:
         """The number, shape and address of each. `plan` is that for the symbols in `frame`."""
         first = Frame.SYMBOLS + len(plan.symbols) + len(self.inputs)
-        return ((n, plan.output_shapes[n], frame[first + n]) for n in self._artifact.late_outputs)
+        return ((n, plan.output_shapes[n], frame[first + n]) for n in self.artifact.late_outputs)
 
 
-class CompiledModel(LinkedModel):
+class CpuExecutable(LinkedExecutable):
     """One for the CPU."""
 
     def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         super().__init__(artifact, RUN_SYMBOL, thread_count(threads))
         self._wanted_threads = threads
-        self._memories = list(map(OutputMemory, self._outputs))
+        self._memories = list(map(OutputMemory, self.outputs))
         #: Arenas that no call is using, with their addresses.
         self._arenas: list[tuple[Array, int]] = []
         #: By the state and the shapes. One is made when they come a second time.
@@ -214,15 +211,15 @@ class CompiledModel(LinkedModel):
         result = self._call(given)
         return result if type(result) is list else self._otherwise(given, NO_STATE, result)
 
-    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+    def advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
         latest, replay = self._step
         result = replay(given) if latest is state else None
         return result if type(result) is list else self._otherwise(given, state, result)
 
     def _otherwise(self, given: Sequence[Any], state: Mapping[int, int], result: Any) -> list[Any]:
         """The outputs of a call that the latest replay answered with `result`."""
-        if result is None and not self._linked.late_outputs:
-            given = inputs.as_arrays(self._inputs, given)
+        if result is None and not self.artifact.late_outputs:
+            given = inputs.as_arrays(self.inputs, given)
             replay = self._replay_for(given, state)
             if state:
                 self._step = state, replay
@@ -255,7 +252,7 @@ class CompiledModel(LinkedModel):
 
     def _header(self, arena: int, room: int, clocks: int) -> list[int]:
         """A frame up to its symbols."""
-        weights = address(self._linked.weights)
+        weights = address(self.artifact.weights)
         return [self._runtime.pool, self._threads, weights, arena, room, clocks, 0, 0, 0]
 
     def _run(
@@ -277,7 +274,7 @@ class CompiledModel(LinkedModel):
                 arena = self._take_arena(frame[Frame.ROOM])
                 frame[Frame.ARENA] = arena[1]
                 self._room = frame[Frame.ROOM]
-            if self._linked.late_symbols:
+            if self.artifact.late_symbols:
                 plan = self._plan_for(self._symbols_in(frame))
                 for number, shape, source in self._late_outputs(frame, plan):
                     outputs[number] = self._memories[number].new(shape)

@@ -11,10 +11,10 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree as pytree
 
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.numpy import trees
-from tenjit.frontends.numpy.members import assign
-from tenjit.frontends.torch.capture.captures import Change
-from tenjit.frontends.torch.capture.results import is_traced
+from tenjit.jit import trees
+from tenjit.jit.numpy.members import assign
+from tenjit.jit.torch.capture.captures import Change
+from tenjit.jit.torch.capture.results import is_traced
 
 
 def check_arguments(given: Any, structures: Any, leaves: Sequence[Any], origin: str) -> None:

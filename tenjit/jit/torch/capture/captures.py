@@ -16,8 +16,8 @@ import torch
 from torch._C._dynamo.guards import dict_version
 from torch.utils.hooks import RemovableHandle
 
-from tenjit.frontends.numpy.members import Getters, Global, Members, assign
-from tenjit.frontends.torch.capture.tensors import Equal
+from tenjit.jit.numpy.members import Getters, Global, Members, assign
+from tenjit.jit.torch.capture.tensors import Equal
 
 #: A trace puts fake tensors in the places of real ones, so nobody else may look meanwhile.
 TRACING = threading.RLock()

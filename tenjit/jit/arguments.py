@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tenjit.errors import Error, InputError, UnsupportedError
-from tenjit.frontends.numpy import trees
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
-from tenjit.frontends.numpy.trees import Structure
+from tenjit.jit import trees
+from tenjit.jit.trees import Structure
 
 ARRAYS = (np.ndarray, np.memmap)
 #: An integer in this range can become a symbol.

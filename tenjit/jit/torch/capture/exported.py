@@ -13,13 +13,13 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from tenjit.errors import Error, ModelError, UnsupportedError
-from tenjit.frontends.numpy import Parameters, Request
-from tenjit.frontends.numpy.arguments import Spec
-from tenjit.frontends.torch.capture import failures
-from tenjit.frontends.torch.capture.program import TorchProgram, name_signature
-from tenjit.frontends.torch.capture.results import path_name
-from tenjit.frontends.torch.capture.tensors import spec_of, to_array
 from tenjit.frontends.torch.importer import Output, import_program
+from tenjit.jit.arguments import Parameters, Spec
+from tenjit.jit.numpy.tracing import Request
+from tenjit.jit.torch.capture import failures
+from tenjit.jit.torch.capture.program import TorchProgram, name_signature
+from tenjit.jit.torch.capture.results import path_name
+from tenjit.jit.torch.capture.tensors import spec_of, to_array
 
 
 def load_program(path: Path) -> ExportedProgram:

@@ -14,15 +14,16 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as symbolic_config
 
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy import Request, trees
-from tenjit.frontends.numpy.program import carrier
-from tenjit.frontends.torch.capture import effects, failures, sizes
-from tenjit.frontends.torch.capture.captures import TRACING, TorchCaptures
-from tenjit.frontends.torch.capture.floats import Float, ValueNeeded
-from tenjit.frontends.torch.capture.program import TorchProgram, name_signature
-from tenjit.frontends.torch.capture.results import Results
-from tenjit.frontends.torch.capture.tensors import to_array
 from tenjit.frontends.torch.importer import import_program
+from tenjit.jit import trees
+from tenjit.jit.numpy.program import carrier
+from tenjit.jit.numpy.tracing import Request
+from tenjit.jit.torch.capture import effects, failures, sizes
+from tenjit.jit.torch.capture.captures import TRACING, TorchCaptures
+from tenjit.jit.torch.capture.floats import Float, ValueNeeded
+from tenjit.jit.torch.capture.program import TorchProgram, name_signature
+from tenjit.jit.torch.capture.results import Results
+from tenjit.jit.torch.capture.tensors import to_array
 
 _ACTIVE = contextvars.ContextVar("tracing torch", default=False)
 is_tracing = _ACTIVE.get

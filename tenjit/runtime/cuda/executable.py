@@ -1,4 +1,4 @@
-"""A model whose CUDA artifact is linked into this process."""
+"""An executable whose CUDA artifact is linked into this process."""
 
 import ctypes
 import itertools
@@ -9,7 +9,6 @@ from typing import Any
 
 from tenjit.runtime import abi
 from tenjit.runtime.artifact import Artifact, Frame
-from tenjit.runtime.compiled_model import ENTRY, NO_STATE, LinkedModel, Plan
 from tenjit.runtime.cuda.convention import (
     ATTACH_SYMBOL,
     CALL_SYMBOL,
@@ -20,6 +19,7 @@ from tenjit.runtime.cuda.convention import (
     Queue,
 )
 from tenjit.runtime.cuda.tensors import Buffer, Placement
+from tenjit.runtime.linked import ENTRY, NO_STATE, LinkedExecutable, Plan
 from tenjit.runtime.loader import keep_forever, load_object
 from tenjit.runtime.memory import address, take
 
@@ -66,7 +66,7 @@ def _detach(runtime: _Runtime, queue: Any, device: Any) -> None:
     runtime.detach(queue)
 
 
-class CudaModel(LinkedModel):
+class CudaExecutable(LinkedExecutable):
     """The driver is first needed by the first call."""
 
     def __init__(self, artifact: Artifact) -> None:
@@ -80,7 +80,7 @@ class CudaModel(LinkedModel):
         placement = Placement(self.inputs, given, kept=state.values())
         plan = self.plan(placement.shapes)
         device, idle = self._gpus.get(placement.gpu) or self._add_gpu(placement.gpu)
-        queue = take(idle) or _Queue(_runtime(self._artifact.runtime_code), device)
+        queue = take(idle) or _Queue(_runtime(self.artifact.runtime_code), device)
 
         def new_output(number: int, shape: tuple[int, ...]) -> Buffer:
             if (number, state.get(number)) in self._in_place:
@@ -99,7 +99,7 @@ class CudaModel(LinkedModel):
             while self._must_retry(frame):
                 queue.call(frame, placement)
                 self._room = frame[Frame.ROOM]
-            if self._linked.late_symbols:
+            if self.artifact.late_symbols:
                 plan = self._plan_for(self._symbols_in(frame))
                 for number, shape, source in self._late_outputs(frame, plan):
                     outputs[number] = new_output(number, shape)
@@ -110,6 +110,6 @@ class CudaModel(LinkedModel):
 
     def _add_gpu(self, gpu: int) -> tuple[Any, list[_Queue]]:
         device = (ctypes.c_int64 * Device.SIZE)()
-        device[Device.ORDINAL], device[Device.HOST_WEIGHTS] = gpu, address(self._artifact.weights)
+        device[Device.ORDINAL], device[Device.HOST_WEIGHTS] = gpu, address(self.artifact.weights)
         self._entry(device)
         return self._gpus.setdefault(gpu, (device, []))

@@ -9,27 +9,22 @@ from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
-from tenjit.compiler.cache import lookup
-from tenjit.compiler.function_model import FunctionModel
+from tenjit.compiler import auto
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.compiler.options import Options
-from tenjit.compiler.recompilation import Occasion, log_changes
-from tenjit.compiler.specialization import History, Specializer
-from tenjit.compiler.torch import is_torch_call
-from tenjit.errors import Error, InputError, memory_for
-from tenjit.frontends.numpy import (
-    Arguments,
-    Captures,
-    Inlined,
-    Program,
-    Request,
-    Tracing,
-    is_tracing,
-)
-from tenjit.frontends.numpy.arguments import is_sketchable, sketch
-from tenjit.runtime.compiled_model import link
+from tenjit.errors import InputError, memory_for
+from tenjit.jit.arguments import Arguments, is_sketchable, sketch
+from tenjit.jit.numpy.captures import Captures
+from tenjit.jit.numpy.members import Inlined
+from tenjit.jit.numpy.program import Program
+from tenjit.jit.numpy.tracing import Request, Tracing, is_tracing
+from tenjit.jit.recompilation import Occasion, log_changes
+from tenjit.jit.signature import FunctionSignature
+from tenjit.jit.specialization import History, Specializer
+from tenjit.jit.torch import is_torch_call
+from tenjit.runtime.executable import Executable
 from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model
 
@@ -59,7 +54,9 @@ class _Variant:
     request: Request
     program: Program
     fingerprint: Hashable
-    model: FunctionModel
+    model: Model
+    #: The result for a call's values.
+    apply: Callable[[Sequence[Any]], Any]
 
     def fits(self, arguments: Arguments, values: Sequence[Any]) -> bool:
         return (
@@ -86,7 +83,7 @@ class _State:
 class Jitted(Inlined):
     """A function that is compiled when it is called."""
 
-    _model: type[FunctionModel] = FunctionModel
+    _signature: type[FunctionSignature] = FunctionSignature
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -118,7 +115,7 @@ class Jitted(Inlined):
             captures, variant = shortcut
             values = leaves + captures.arrays
             if not variant.program.updates or variant.suits(values):
-                return variant.model._call(values)
+                return variant.apply(values)
         if twin := self._for_torch(args, kwargs):
             return twin(*args, **kwargs)
         arguments, found = self._specializer.parameters.split(args, kwargs)
@@ -127,7 +124,7 @@ class Jitted(Inlined):
             if len(self._shortcuts) >= _CALLS:
                 self._shortcuts.clear()
             self._shortcuts[key] = captures, variant
-        return variant.model._call(found + captures.arrays)
+        return variant.apply(found + captures.arrays)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
         """The model that a call with these arguments runs."""
@@ -148,7 +145,7 @@ class Jitted(Inlined):
         if not is_torch_call(self.function, args, kwargs):
             return None
         if self._twin is None:
-            from tenjit.compiler.torch.jit import TorchJitted
+            from tenjit.jit.torch.jit import TorchJitted
 
             self._twin = TorchJitted(self.function, self._options)
         return self._twin
@@ -207,8 +204,10 @@ class Jitted(Inlined):
 
         fingerprint = tracing.fingerprint()
         flat = build(tracing, self._options, values)
-        model = self._model(flat, self._specializer.parameters, request, tracing.program, captured)
-        variant = _Variant(request, tracing.program, fingerprint, model)
+        parameters, program = self._specializer.parameters, tracing.program
+        signature = self._signature(flat.inputs, parameters, request, program, captured)
+        apply = functools.partial(signature.apply, flat)
+        variant = _Variant(request, program, fingerprint, Model(flat, signature), apply)
         state.variants[:] = [*state.variants[1 - _VARIANTS :], variant]
         if tracing.effects:
             self._carry_over(tracing, captures, state)
@@ -256,27 +255,8 @@ class _Method(Inlined):
         self._jitted.clear()
 
 
-def build(tracing: Any, options: Options, values: Sequence[Any]) -> Model:
-    """The model that runs a trace's graph."""
-    if options.device == "auto":
-        from tenjit.compiler import auto
-
-        return auto.for_graph(tracing.graph, tracing.origin, options, values)
-    return link(lookup.for_graph(tracing.graph, tracing.origin, options), options.threads)
-
-
-@overload
-def jit(fn: Callable[..., Any], /, **options: Any) -> Jitted: ...
-@overload
-def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Compile a function or a module when it is called. `options` are `tenjit.Options`' fields."""
-    chosen = Options.from_keywords(options)
-    if fn is None:
-        return functools.partial(Jitted, options=chosen)
-    if not callable(fn):
-        raise Error(f"jit takes a function, got {type(fn).__name__}")
-    return Jitted(fn, chosen)
+def build(tracing: Any, options: Options, values: Sequence[Any]) -> Executable:
+    return auto.for_graph(tracing.graph, tracing.origin, options, values)
 
 
 def compile_function(
@@ -285,7 +265,7 @@ def compile_function(
     """Compile `fn` for arguments like the examples, with a snapshot of all that it captures."""
     fn = _unwrapped(fn)
     if is_torch_call(fn, example_inputs, {}):
-        from tenjit.compiler.torch.snapshot import compile_torch_function
+        from tenjit.jit.torch.snapshot import compile_torch_function
 
         return compile_torch_function(fn, example_inputs, options)
     specializer = Specializer(fn, options, snapshot=True)
@@ -301,4 +281,5 @@ def compile_function(
         return []
 
     flat = build(tracing, options, leaves)
-    return FunctionModel(flat, specializer.parameters, request, tracing.program, captured)
+    parts = specializer.parameters, request, tracing.program, captured
+    return Model(flat, FunctionSignature(flat.inputs, *parts))

@@ -13,9 +13,9 @@ import numpy as np
 from tenjit.dialect.dims import Dim, Symbol, Variable
 from tenjit.dialect.types import Array
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy import trees
 from tenjit.frontends.numpy.context import value_of
-from tenjit.frontends.numpy.trees import Structure
+from tenjit.jit import trees
+from tenjit.jit.trees import Structure
 
 #: Makes a leaf of the function's result from the graph's outputs and the call's values.
 Result: TypeAlias = Callable[[Sequence[Array], Sequence[Any]], Any]

@@ -1,7 +1,6 @@
-"""A `Model` that takes a function's arguments and returns its results."""
+"""The `Signature` that takes a function's arguments and returns its results."""
 
 import dataclasses
-import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,30 +8,30 @@ from typing import Any
 import numpy as np
 
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy import Parameters, Program, Request, trees
-from tenjit.runtime.artifact import Artifact, Kernel
-from tenjit.runtime.inputs import Array
-from tenjit.runtime.model import Model
-from tenjit.runtime.pickling import stamped
-from tenjit.runtime.profile import Profile
+from tenjit.jit import trees
+from tenjit.jit.arguments import Parameters
+from tenjit.jit.numpy.program import Program
+from tenjit.jit.numpy.tracing import Request
+from tenjit.runtime.artifact import TensorInfo
+from tenjit.runtime.executable import Executable
+from tenjit.runtime.model import Signature
 
 #: What a program has only for `jit` to choose by. It holds symbols, which stay in their process.
 _FOR_CHOOSING = ("sizes", "conditions", "fits")
 
 
-class FunctionModel(Model):
+class FunctionSignature(Signature):
     def __init__(
         self,
-        flat: Model,
+        inputs: Sequence[TensorInfo],
         parameters: Parameters,
         request: Request,
         program: Program,
         captured: Callable[[Sequence[Any]], list[Any]],
     ) -> None:
-        """`flat` runs the graph. `captured` gives the hidden inputs that go with a call's object
-        arguments."""
-        super().__init__(flat.inputs, flat.outputs, flat.kernels)
-        self._flat = flat
+        """`captured` gives the hidden inputs that go with a call's object arguments."""
+        super().__init__(inputs)
+        self._inputs = inputs
         self._parameters, self._request = parameters, request
         self._program, self._captured = program, captured
         arguments = request.arguments
@@ -47,8 +46,11 @@ class FunctionModel(Model):
         #: How many of the arguments were given by position, and so may be again.
         self._positional = len(arguments.structures) - len(arguments.keywords)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._values(args, kwargs))
+    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        return self._program.arrays(self._values(args, kwargs))
+
+    def call(self, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self.apply(executable, self._values(args, kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the function. Its hidden inputs go along, as they are now."""
@@ -68,39 +70,17 @@ class FunctionModel(Model):
             raise UnsupportedError(
                 f"cannot pickle the function's default arguments or its results' types: {error}"
             ) from None
-        return stamped(_unpickle, type(self), self._flat, interface, self._captured(()))
+        return _unpickle, (type(self), self._inputs, interface, self._captured(()))
 
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        return self._flat.kernels
-
-    @property
-    def _artifact(self) -> Artifact | None:
-        return self._flat._artifact
-
-    def execute(self, given: Sequence[Any]) -> list[Array]:
-        return self._flat.execute(given)
-
-    def _advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
-        return self._flat._advance(given, state)
-
-    def ir(self, stage: str) -> str:
-        return self._flat.ir(stage)
-
-    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        return self._flat.profile(*self._program.arrays(self._values(args, kwargs)))
-
-    def export(self, path: str | os.PathLike[str]) -> None:
-        self._flat.export(path)
-
-    def _call(self, values: Sequence[Any]) -> Any:
+    def apply(self, executable: Executable, values: Sequence[Any]) -> Any:
+        """The result of a call whose values are known to fit."""
         program = self._program
-        outputs = self._flat.execute(program.arrays(values))
+        outputs = executable.execute(program.arrays(values))
         for place in program.consumed:
             if type(outputs[place]) is not np.ndarray:
                 from tenjit.runtime.cuda.tensors import to_host
 
-                outputs[place] = to_host(outputs[place], self.outputs[place].dtype)
+                outputs[place] = to_host(outputs[place], executable.outputs[place].dtype)
         return program.finish(outputs, values)
 
     def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -140,7 +120,7 @@ class FunctionModel(Model):
 
 
 def _unpickle(
-    kind: type[FunctionModel], flat: Model, interface: bytes, hidden: list[Any]
-) -> FunctionModel:
+    kind: type[FunctionSignature], inputs: Sequence[TensorInfo], interface: bytes, hidden: list[Any]
+) -> FunctionSignature:
     parameters, request, program = pickle.loads(interface)
-    return kind(flat, parameters, request, program, lambda _: hidden)
+    return kind(inputs, parameters, request, program, lambda _: hidden)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenjit.frontends.numpy import Arguments, Parameters
-from tenjit.frontends.numpy.arguments import Fixed, Spec
+from tenjit.jit.arguments import Arguments, Fixed, Parameters, Spec
 
 _log = logging.getLogger("tenjit")
 _ROLES = {

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy.program import Layout
-from tenjit.frontends.torch.capture.results import Build
-from tenjit.frontends.torch.capture.tensors import from_array, to_array
 from tenjit.frontends.torch.importer import Imported
+from tenjit.jit.numpy.program import Layout
+from tenjit.jit.torch.capture.results import Build
+from tenjit.jit.torch.capture.tensors import from_array, to_array
 
 
 @dataclass(frozen=True)

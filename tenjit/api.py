@@ -6,9 +6,10 @@ from typing import Any
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.compiler.options import Options
-from tenjit.compiler.torch import is_exported, require_torch
 from tenjit.errors import Error, UnsupportedError, ValuesNeeded, memory_for
-from tenjit.runtime.compiled_model import link
+from tenjit.jit.torch import is_exported, require_torch
+from tenjit.runtime.executable import Executable
+from tenjit.runtime.linked import link
 from tenjit.runtime.model import Model
 
 
@@ -22,11 +23,11 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
     # Front ends are imported only when needed: onnx alone takes longer than a small compile.
     if is_exported(source):
         require_torch(source)
-        from tenjit.compiler.torch.snapshot import compile_exported
+        from tenjit.jit.torch.snapshot import compile_exported
 
         return compile_exported(source, example_inputs, chosen)
     if callable(source):
-        from tenjit.compiler.jit import compile_function
+        from tenjit.jit.function import compile_function
 
         return compile_function(source, example_inputs, chosen)
 
@@ -42,21 +43,22 @@ def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
             " inputs, and dims pins their sizes"
         )
     try:
-        return _compile_onnx(source, is_path, chosen)
+        return Model(_compile_onnx(source, is_path, chosen))
     except ValuesNeeded as need:
-        from tenjit.compiler.by_value import ByValueModel
+        from tenjit.compiler.by_value import ByValueExecutable
 
-        return ByValueModel(lookup.download(source, chosen) if is_path else source, chosen, need)
+        local = lookup.download(source, chosen) if is_path else source
+        return Model(ByValueExecutable(local, chosen, need))
 
 
-def _compile_onnx(source: Any, is_path: bool, chosen: Options) -> Model:
+def _compile_onnx(source: Any, is_path: bool, chosen: Options) -> Executable:
     find = lookup.for_file if is_path else lookup.for_proto
     if chosen.device != "auto":
         return link(find(source, chosen), chosen.threads)
     from tenjit.compiler import auto
 
     if not auto.has_gpu(chosen):
-        return auto.AutoModel.of(find(source, auto.on("cpu", chosen)), chosen)
+        return auto.AutoExecutable.of(find(source, auto.on("cpu", chosen)), chosen)
     # The second device may be compiled for much later, when the source has changed or gone.
     model = lookup.download(source, chosen) if is_path else source
     title = model.name if is_path else "a model"

@@ -8,8 +8,8 @@ import torch
 
 from tenjit.dialect.types import BFLOAT16
 from tenjit.errors import InputError
-from tenjit.frontends.numpy import arguments
-from tenjit.frontends.numpy.arguments import Fixed, Spec
+from tenjit.jit import arguments
+from tenjit.jit.arguments import Fixed, Spec
 
 _CPU = torch.device("cpu")
 #: Values that are compiled in, besides Python's own.

@@ -6,15 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from tenjit.compiler.jit import Jitted
 from tenjit.compiler.options import Options
-from tenjit.compiler.specialization import Axis, Specializer
-from tenjit.compiler.torch.model import TorchModel
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.numpy import Arguments, Parameters
-from tenjit.frontends.numpy.arguments import Spec
-from tenjit.frontends.torch import capture
-from tenjit.frontends.torch.capture import TorchCaptures, TorchTracing, Updated, ValueNeeded
+from tenjit.jit.arguments import Arguments, Parameters, Spec
+from tenjit.jit.function import Jitted
+from tenjit.jit.specialization import Axis, Specializer
+from tenjit.jit.torch import capture
+from tenjit.jit.torch.capture import TorchCaptures, TorchTracing, Updated, ValueNeeded
+from tenjit.jit.torch.model import TorchSignature
 
 _Result = TypeVar("_Result")
 
@@ -67,7 +66,7 @@ class TorchSpecializer(Specializer):
 
 
 class TorchJitted(Jitted):
-    _model = TorchModel
+    _signature = TorchSignature
     _specializer: TorchSpecializer
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -82,7 +81,7 @@ class TorchJitted(Jitted):
         if capture.is_tracing():
             return self.function(*args, **kwargs)
         variant, values = self._select(args, kwargs)
-        return variant.model._call(values)
+        return variant.apply(values)
 
     def _for_torch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         return None

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 from tenjit.compiler.options import Options
 from tenjit.errors import Error, InputError, UnsupportedError
-from tenjit.frontends.numpy import Arguments, Captures, Parameters, Request, Tracing, spec_of
-from tenjit.frontends.numpy.arguments import Spec
+from tenjit.jit.arguments import Arguments, Parameters, Spec, spec_of
+from tenjit.jit.numpy.captures import Captures
+from tenjit.jit.numpy.tracing import Request, Tracing
 from tenjit.runtime.inputs import is_on_gpu
 
 #: A leaf of the arguments, and one of its axes.

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tenjit.frontends.numpy.stand_ins import original
+from tenjit.jit.numpy.stand_ins import original
 
 #: None for a leaf, or a container's type, its keys if it has any, and its items' structures.
 Structure: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[Structure, ...]] | None"

@@ -12,12 +12,12 @@ from tenjit.errors import Error, UnsupportedError
 from tenjit.runtime import abi, inputs
 from tenjit.runtime.abi import Mode
 from tenjit.runtime.artifact import MAX_THREADS, TensorInfo
+from tenjit.runtime.executable import Executable
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.library import Library, library_from_bytes, open_library
 from tenjit.runtime.memory import address, take
 from tenjit.runtime.model import Model
 from tenjit.runtime.outputs import OutputMemory
-from tenjit.runtime.pickling import stamped
 
 #: For how many pairs of a GPU and a stream a model keeps contexts.
 _PLACES = 8
@@ -32,27 +32,30 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
         if not isinstance(threads, Integral) or isinstance(threads, bool) or threads < 1:
             raise Error(f"threads must be at least 1, got {threads!r}")
         threads = min(int(threads), MAX_THREADS)
-    return _model(open_library(Path(path)), {abi.OPTION_THREADS: threads} if threads else {})
+    options: dict[int, int] = {abi.OPTION_THREADS: threads} if threads else {}
+    return Model(_executable(open_library(Path(path)), options))
 
 
-def _model(library: Library, options: Mapping[int, int]) -> Model:
-    return (LoadedModel if library.manifest.device == "cpu" else LoadedCudaModel)(library, options)
+def _executable(library: Library, options: Mapping[int, int]) -> Executable:
+    kind = LoadedExecutable if library.manifest.device == "cpu" else LoadedCudaExecutable
+    return kind(library, options)
 
 
-def _unpickle(content: bytes, options: Mapping[int, int]) -> Model:
-    return _model(library_from_bytes(content), options)
+def _unpickle(content: bytes, options: Mapping[int, int]) -> Executable:
+    return _executable(library_from_bytes(content), options)
 
 
-class LoadedModel(Model):
+class LoadedExecutable(Executable):
     def __init__(self, library: Library, options: Mapping[int, int]) -> None:
         manifest = library.manifest
-        super().__init__(manifest.inputs, manifest.outputs, manifest.kernels)
+        self.inputs, self.outputs = manifest.inputs, manifest.outputs
+        self.kernels = manifest.kernels
         self._library, self._options = library, options
         #: The contexts that no call is using. Making the first checks the machine.
         self._idle = [_Context(library, options)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return stamped(_unpickle, bytes(self._library.content), self._options)
+        return _unpickle, (bytes(self._library.content), self._options)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
         arrays = inputs.as_arrays(self.inputs, given)
@@ -69,14 +72,14 @@ class LoadedModel(Model):
     def ir(self, stage: str) -> NoReturn:
         _lacks("has no IR")
 
-    def profile(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+    def profile(self, given: Sequence[Any]) -> NoReturn:
         _lacks("cannot time its kernels")
 
     def export(self, path: str | os.PathLike[str]) -> NoReturn:
         _lacks("cannot be exported again")
 
 
-class LoadedCudaModel(LoadedModel):
+class LoadedCudaExecutable(LoadedExecutable):
     def __init__(self, library: Library, options: Mapping[int, int]) -> None:
         super().__init__(library, options)
         #: A context is for one GPU and one stream.

@@ -6,14 +6,15 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tenjit.compiler.jit import build
 from tenjit.compiler.options import Options
-from tenjit.compiler.torch.jit import TorchJitted, TorchSpecializer
-from tenjit.compiler.torch.model import TorchModel
 from tenjit.errors import Error, InputError
 from tenjit.frontends import hub
-from tenjit.frontends.numpy import Arguments, Request
-from tenjit.frontends.torch.capture import Exported, TorchCaptures, load_program
+from tenjit.jit.arguments import Arguments
+from tenjit.jit.function import build
+from tenjit.jit.numpy.tracing import Request
+from tenjit.jit.torch.capture import Exported, TorchCaptures, load_program
+from tenjit.jit.torch.jit import TorchJitted, TorchSpecializer
+from tenjit.jit.torch.model import TorchSignature
 from tenjit.runtime.model import Model
 
 
@@ -29,9 +30,8 @@ def compile_exported(source: Any, example_inputs: Sequence[Any], options: Option
         source = load_program(hub.fetch(source))
     exported: Any = Exported(source, origin, options.dims)
     flat, state = build(exported, options, ()), exported.state
-    return TorchModel(
-        flat, exported.parameters, exported.request, exported.program, lambda _: state
-    )
+    parts = exported.parameters, exported.request, exported.program, lambda _: state
+    return Model(flat, TorchSignature(flat.inputs, *parts))
 
 
 def compile_torch_function(
@@ -57,10 +57,12 @@ def compile_torch_function(
         return state
 
     flat = build(tracing, options, values)
-    model = TorchModel(flat, specializer.parameters, request, program, captured)
+    signature = TorchSignature(flat.inputs, specializer.parameters, request, program, captured)
     if request.declared:
-        model.otherwise = _for_small_sizes(function, options, request, objects, specializer.live)
-    return model
+        signature.otherwise = _for_small_sizes(
+            function, options, request, objects, specializer.live
+        )
+    return Model(flat, signature)
 
 
 def _for_small_sizes(

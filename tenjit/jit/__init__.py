@@ -1,0 +1,23 @@
+"""`tenjit.jit`: when a call may reuse a compilation.
+
+`import tenjit` loads this file, so it imports the rest only when that is needed.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tenjit.errors import Error
+
+
+def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Compile a function or a module when it is called. `options` are `tenjit.Options`' fields."""
+    from tenjit.compiler.options import Options
+    from tenjit.jit.function import Jitted
+
+    chosen = Options.from_keywords(options)
+    if fn is None:
+        return functools.partial(jit, **options)
+    if not callable(fn):
+        raise Error(f"jit takes a function, got {type(fn).__name__}")
+    return Jitted(fn, chosen)

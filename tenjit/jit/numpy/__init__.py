@@ -1,0 +1,1 @@
+"""`jit` and `compile` of NumPy functions: a copy of the function runs on tracers."""
