@@ -15,6 +15,7 @@ from tenjit.dialect import indexing, tj
 from tenjit.dialect.dim_syntax import parse_dim
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.ops import OPS, Op
+from tenjit.dialect.ops.base import Flag
 from tenjit.dialect.types import BFLOAT16, BOOL, DTYPES, FLOAT32, Array, DType, TensorType
 from tenjit.errors import ModelError
 
@@ -94,6 +95,8 @@ class Codec:
             value = getattr(op, name)
             if kind == "dims":
                 attributes[name] = self.encode_dims(value)
+            elif kind == "unit":
+                attributes |= {name: ir.UnitAttr.get(self.context)} if value else {}
             else:
                 plain = {"dim": str, "float": float, "int": int}.get(kind)
                 attributes[name] = self.encode(plain(value) if plain else value)
@@ -104,7 +107,8 @@ class Codec:
         """Equal for ops that differ at most in their operands. It tells 0.0 from -0.0."""
         name, attributes, results = operation.name, operation.attributes, operation.results
         type = results[0].type if len(results) else None
-        return name, type, *[attributes[field] for field in _attribute_kinds(name)]
+        kinds = _attribute_kinds(name).items()
+        return name, type, *[f in attributes if k == "unit" else attributes[f] for f, k in kinds]
 
     def remember(self, operation: ir.Operation, op: Op) -> None:
         self._ops.setdefault(self.key(operation), op)
@@ -120,6 +124,8 @@ class Codec:
                 if field.name in ("shape", "dtype")
             }
             for name, kind in _attribute_kinds(operation.name).items():
+                if name not in operation.attributes:  # IRDL has seen to all but the flags.
+                    continue
                 try:
                     fields[name] = self._decode(operation.attributes[name], kind, fields)
                 except (ValueError, TypeError):
@@ -133,6 +139,8 @@ class Codec:
                 return self.decode_dims(attribute, fields.get("shape", ()))
             case "dim":
                 return parse_dim(ir.StringAttr(attribute).value)
+            case "unit":
+                return ir.UnitAttr(attribute) is not None
             case "ints":
                 return tuple(ir.DenseI64ArrayAttr(attribute))
             case "array":
@@ -152,6 +160,7 @@ def _attribute_kinds(name: str) -> dict[str, str]:
         tuple[Dim, ...]: "dims",
         tuple[int, ...]: "ints",
         Array: "array",
+        Flag: "unit",
         **{plain: plain.__name__ for plain in (bool, int, float, str)},
     }
     return {

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from tenjit.dialect import dims, ops
 from tenjit.dialect import functions as fn
+from tenjit.dialect.ops.base import Flag
 from tenjit.dialect.tensor import Tensor
 from tenjit.dialect.types import BOOL, FLOATS, INT64, TensorType, widened
 
@@ -99,18 +100,19 @@ class Attention(Composite):
     `q` is `[*batch, queries, depth]`, `k` is `[*batch, keys, depth]` and `v` is
     `[*batch, keys, width]`. `keep` and `bias` are `[*batch, queries, keys]` or scalars: true and
     -0.0 where absent. With `zero_nans`, weights that are NaN (a fully masked row) count as 0.
-    Beside float32, `k` and `v` may be halves.
+    With `narrow`, which only a pass sets, `k` and `v` may be halves beside float32.
     """
 
     scale: float
     fill: float
     zero_nans: bool
+    narrow: Flag = False
     operands: ClassVar[tuple[str, ...]] = ("q", "k", "v", "keep", "bias")
 
     def infer(self, *types: TensorType) -> TensorType:
         q, k, v, keep, bias = types
         floats = q.dtype in FLOATS and q.dtype == bias.dtype and k.dtype == v.dtype
-        floats = floats and q.dtype in (k.dtype, widened(k.dtype))
+        floats = floats and q.dtype == (widened(k.dtype) if self.narrow else k.dtype)
         self.check(floats and keep.dtype == BOOL, "one type of float, and a bool mask", *types)
         fits = q.rank == k.rank >= 2 and q.shape[:-2] == k.shape[:-2] and q.shape[-1] == k.shape[-1]
         self.check(fits and k.shape[:-1] == v.shape[:-1], "shapes that multiply", q, k, v)

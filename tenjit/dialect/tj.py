@@ -12,6 +12,7 @@ from mlir.dialects import irdl
 from mlir.dialects._ods_common import _cext
 
 from tenjit.dialect.ops import OPS, Op
+from tenjit.dialect.ops.base import Flag
 
 _cext.globals.append_dialect_search_prefix(__package__)
 
@@ -31,8 +32,8 @@ def _define(op: type[Op]) -> None:
         for declare, names in (irdl.operands_, list(op.operands)), (irdl.results_, results):
             if names:
                 declare(*slots(names), [irdl.Variadicity.single] * len(names))
-        if fields := attribute_fields(op):
-            irdl.attributes_(*slots([field.name for field in fields]))
+        if required := [field.name for field in attribute_fields(op) if field.type != Flag]:
+            irdl.attributes_(*slots(required))
 
 
 def _empty_context() -> ir.Context:

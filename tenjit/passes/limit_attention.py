@@ -40,5 +40,5 @@ def _limit(tensor: Tensor) -> Tensor | None:
         live &= mask if mask.dtype == keep.dtype else ~(mask.astype(widened(mask.dtype)) <= HIDDEN)
     last = fn.reduce(fn.where(live, fn.positions(live, -1), -1), "max", [-1])
     reach = fn.where(last < 0, scores[-1], last + 1).broadcast_to(scores[:-1])
-    limited_op: ops.Op = LimitedAttention(op.scale, op.fill, op.zero_nans)
+    limited_op: ops.Op = LimitedAttention(op.scale, op.fill, op.zero_nans, op.narrow)
     return tensor.graph.emit(limited_op, *tensor.operands, reach)

@@ -68,7 +68,8 @@ def _widen_halves(tensor: Tensor) -> Tensor | None:
         known = base.constant
         base = base.astype(dtype) if known is None else base.graph.constant(known, dtype)
         operands[number] = base.view(operand.shape, index)
-    return tensor.graph.emit(tensor.op, *operands).astype(tensor.dtype)
+    op = tensor.op if isinstance(tensor.op, Attention) else replace(tensor.op, narrow=True)
+    return tensor.graph.emit(op, *operands).astype(tensor.dtype)
 
 
 def _matrix_vector_as_reduction(tensor: Tensor) -> Tensor | None:

@@ -44,7 +44,7 @@ def _narrow(quads: Quads, product: Tensor) -> Tensor | None:
     if (left := _unsigned(product)) is None or (right := _signed(w)) is None:
         return None
     (a, p), (b, q), op = left, right, product.op
-    assert op is not None
+    assert isinstance(op, ops.Matmul | ops.Conv)
     missing = -b.shape[-2] % _WORD
     if missing:
         b = np.pad(b, [(0, 0)] * (b.ndim - 2) + [(0, missing), (0, 0)])
@@ -57,7 +57,7 @@ def _narrow(quads: Quads, product: Tensor) -> Tensor | None:
         filled = fn.pad(filled, before, after, value=p.astype(filled.dtype))
         none = (0,) * len(op.strides)
         op = replace(op, pad_before=none, pad_after=none)
-    result = graph.emit(op, filled, graph.constant(b))
+    result = graph.emit(replace(op, narrow=True), filled, graph.constant(b))
     result = result.view(product.shape, indexing.identity(product.shape))
     if p.scalar != 0:
         sums = b.sum(tuple(range(b.ndim - 1)), INT32)

@@ -1,5 +1,7 @@
 """Has float32 attention read keys and values that lie in memory as halves, as a cache's may."""
 
+from dataclasses import replace
+
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.types import FLOAT32, HALVES
@@ -13,9 +15,10 @@ def narrow_keys(graph: Graph) -> None:
 def _narrow(tensor: Tensor) -> Tensor | None:
     q, k, v, *masks = tensor.operands
     keys, values = _stored_halves(k), _stored_halves(v)
-    if tensor.op is None or keys is None or values is None or keys.dtype != values.dtype:
+    assert isinstance(tensor.op, Attention)
+    if keys is None or values is None or keys.dtype != values.dtype:
         return None
-    return tensor.graph.emit(tensor.op, q, keys, values, *masks)
+    return tensor.graph.emit(replace(tensor.op, narrow=True), q, keys, values, *masks)
 
 
 def _stored_halves(operand: Tensor) -> Tensor | None:

@@ -31,10 +31,10 @@ def narrow_weights(graph: Graph, storage: DType | None = None) -> None:
         return found and graph.constant(found[1]).view(operand.shape, index)
 
     def multiply(product: Tensor) -> Tensor | None:
-        x, w = product.operands
+        (x, w), op = product.operands, ops.Matmul(narrow=True)
         if w.shape[-1] == 1 and (matrix := halves(x, may_round=x.shape[-2] != 1)):
-            return graph.emit(ops.Matmul(), matrix, w)
-        return (weights := halves(w, may_round=True)) and graph.emit(ops.Matmul(), x, weights)
+            return graph.emit(op, matrix, w)
+        return (weights := halves(w, may_round=True)) and graph.emit(op, x, weights)
 
     def gather(rows: Tensor) -> Tensor | None:
         """A table is rounded only if it is also a product's weights."""

@@ -3,7 +3,7 @@
 
 // CHECK-LABEL: @constant(
 // GIVEN: tj.matmul{{.*}} (tensor<5x1xf32>, tensor<1x2xf32>)
-// F16: tj.matmul{{.*}} (tensor<5x1xf32>, tensor<1x2xf16>) -> tensor<5x2xf32>
+// F16: tj.matmul{{.*}} {narrow} : (tensor<5x1xf32>, tensor<1x2xf16>) -> tensor<5x2xf32>
 func.func @constant(%x: tensor<5x1xf32>) -> tensor<5x2xf32> {
   %0 = "tj.constant"() {value = dense<[[1.0, 2.0]]> : tensor<1x2xf32>} : () -> tensor<1x2xf32>
   %1 = "tj.matmul"(%x, %0) : (tensor<5x1xf32>, tensor<1x2xf32>) -> tensor<5x2xf32>

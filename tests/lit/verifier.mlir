@@ -107,3 +107,51 @@ func.func @free_symbol(%x: tensor<4xf32>) {
   %0 = "tj.sizes"() {values = ["n"]} : () -> tensor<1xi64>
   return
 }
+
+// -----
+
+// CHECK: matmul expects one type of number, got float32[2, 2] and bfloat16[2, 2]
+func.func @mixed_matmul(%x: tensor<2x2xf32>, %w: tensor<2x2xbf16>) {
+  %0 = "tj.matmul"(%x, %w) : (tensor<2x2xf32>, tensor<2x2xbf16>) -> tensor<2x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: matmul expects one type of number, got uint8[2, 2] and int8[2, 2]
+func.func @mixed_bytes(%x: tensor<2x2xui8>, %w: tensor<2x2xi8>) {
+  %0 = "tj.matmul"(%x, %w) : (tensor<2x2xui8>, tensor<2x2xi8>) -> tensor<2x2xi32>
+  return
+}
+
+// -----
+
+// CHECK: matmul expects one type of number, got float16[2, 2] and bfloat16[2, 2]
+func.func @neither_is_narrower(%x: tensor<2x2xf16>, %w: tensor<2x2xbf16>) {
+  %0 = "tj.matmul"(%x, %w) {narrow} : (tensor<2x2xf16>, tensor<2x2xbf16>) -> tensor<2x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: tj.matmul has a malformed 'narrow'
+func.func @flag_with_a_value(%x: tensor<2x2xf32>, %w: tensor<2x2xf16>) {
+  %0 = "tj.matmul"(%x, %w) {narrow = false} : (tensor<2x2xf32>, tensor<2x2xf16>) -> tensor<2x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: conv expects one type of number, got bfloat16[1, 2, 2] and float32[1, 2, 2]
+func.func @mixed_conv(%x: tensor<1x2x2xbf16>, %w: tensor<1x2x2xf32>) {
+  %0 = "tj.conv"(%x, %w) {strides = array<i64: 1>, dilations = array<i64: 1>, pad_before = ["0"], pad_after = ["0"], groups = 1} : (tensor<1x2x2xbf16>, tensor<1x2x2xf32>) -> tensor<1x2x2xf32>
+  return
+}
+
+// -----
+
+// CHECK: attention expects one type of float
+func.func @mixed_attention(%q: tensor<2x2xf32>, %k: tensor<2x2xf16>, %keep: tensor<i1>, %bias: tensor<f32>) {
+  %0 = "tj.attention"(%q, %k, %k, %keep, %bias) {scale = 1.0, fill = 0.0, zero_nans = false} : (tensor<2x2xf32>, tensor<2x2xf16>, tensor<2x2xf16>, tensor<i1>, tensor<f32>) -> tensor<2x2xf32>
+  return
+}

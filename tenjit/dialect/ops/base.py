@@ -2,13 +2,15 @@
 
 import dataclasses
 import re
-from typing import Any, ClassVar, Literal, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, dataclass_transform
 
 from tenjit.dialect import dims
 from tenjit.dialect.types import TensorType
 from tenjit.errors import ModelError
 
 OPS: dict[str, type["Op"]] = {}
+#: A unit attribute, which the IR leaves out where it is false.
+Flag: TypeAlias = Annotated[bool, "unit"]
 
 
 @dataclass_transform(frozen_default=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim, Shape
-from tenjit.dialect.ops.base import Op
+from tenjit.dialect.ops.base import Flag, Op
 from tenjit.dialect.ops.elementwise import Add, Binary, Max, Min, Mul
 from tenjit.dialect.types import (
     BOOL,
@@ -36,17 +36,16 @@ def _wide(x: Array) -> Array:
     return x.astype(widened(x.dtype), copy=False)
 
 
-def _product_type(op: Op, x: TensorType, w: TensorType) -> DType:
-    """That of both operands, unless they are stored in narrower types than they are summed in."""
-    if x.dtype in (UINT8, INT16) and w.dtype == INT8:
+def _product_type(op: "Matmul | Conv", x: TensorType, w: TensorType) -> DType:
+    if op.narrow and x.dtype in (UINT8, INT16) and w.dtype == INT8:
         return INT32
-    if FLOAT32 in (x.dtype, w.dtype) and (x.dtype in HALVES or w.dtype in HALVES):
+    if op.narrow and {x.dtype, w.dtype} in ({FLOAT32, half} for half in HALVES):
         return FLOAT32
     op.check(x.dtype == w.dtype and x.dtype in NUMBERS, "one type of number", x, w)
     return x.dtype
 
 
-def _factors(op: Op, x: Array, w: Array) -> list[Array]:
+def _factors(op: "Matmul | Conv", x: Array, w: Array) -> list[Array]:
     dtype = _product_type(op, TensorType(x.shape, x.dtype), TensorType(w.shape, w.dtype))
     return [factor.astype(widened(dtype), copy=False) for factor in (x, w)]
 
@@ -144,8 +143,13 @@ class Argsort(Op):
 
 
 class Matmul(Op):
-    """`a @ b`. Either the leading axes of the two are equal, or `b` is one matrix."""
+    """`a @ b`. Either the leading axes of the two are equal, or `b` is one matrix.
 
+    The operands have one type, unless a pass has set `narrow` to store them in less than they are
+    summed in: halves beside float32, or uint8 or int16 by int8 for int32.
+    """
+
+    narrow: Flag = False
     operands = ("a", "b")
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
@@ -196,9 +200,13 @@ class Sliding(Op, abstract=True):
 
 
 class Conv(Sliding):
-    """Correlate zero-padded `x` with `w`, which is `[*window, channels / groups, filters]`."""
+    """Correlate zero-padded `x` with `w`, which is `[*window, channels / groups, filters]`.
+
+    `narrow` is as for `matmul`.
+    """
 
     groups: int
+    narrow: Flag = False
     operands = ("x", "w")
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
