@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 
 class Error(Exception):
@@ -15,6 +16,19 @@ class UnsupportedError(Error):
 
 class InputError(Error):
     """The arguments of a call do not fit the model."""
+
+
+@cache
+def _input_error_class(kind: type[Exception]) -> type[InputError]:
+    def reduce(error: InputError) -> tuple[object, ...]:
+        return input_error, (kind, *error.args)
+
+    return type(kind.__name__, (InputError, kind), {"__reduce__": reduce, "__module__": __name__})
+
+
+def input_error(kind: type[Exception], message: str) -> InputError:
+    """An `InputError` that is also the `kind` that the source framework raises."""
+    return _input_error_class(kind)(message)
 
 
 class ModelError(Error):

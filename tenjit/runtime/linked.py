@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.errors import Error, InputError, UnsupportedError
+from tenjit.errors import Error, InputError, UnsupportedError, input_error
 from tenjit.runtime import inputs
 from tenjit.runtime.artifact import (
     CLOCK_WORDS,
@@ -178,9 +178,10 @@ class LinkedExecutable(Executable):
         elif status < 0:
             raise self._unmet(-status, self._symbols_in(frame))
         elif status:
-            raise InputError(
+            raise input_error(
+                IndexError,
                 f"{self.artifact.index_checks[status - 1]}: index {frame[Frame.FAULT_INDEX]} is"
-                f" out of range for an axis of size {frame[Frame.FAULT_EXTENT]}"
+                f" out of range for an axis of size {frame[Frame.FAULT_EXTENT]}",
             )
         return bool(status)
 
