@@ -4,6 +4,7 @@
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,4 +21,8 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         return functools.partial(jit, **options)
     if not callable(fn):
         raise Error(f"jit takes a function, got {type(fn).__name__}")
+    if isinstance(fn, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        from tenjit.jit.torch.module import jit_module
+
+        return jit_module(fn, chosen)  # type: ignore[arg-type]
     return Jitted(fn, chosen)

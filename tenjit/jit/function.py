@@ -83,8 +83,6 @@ class _State:
 class Jitted(Inlined):
     """A function that is compiled when it is called."""
 
-    _signature: type[FunctionSignature] = FunctionSignature
-
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, function, updated=())
         function = _unwrapped(function)
@@ -103,7 +101,7 @@ class Jitted(Inlined):
             self._histories: dict[Hashable, History] = {}
             self._occasions: deque[Occasion] = deque(maxlen=_SCOPES)
             #: The same function, for the calls that make it a torch function.
-            self._twin: Jitted | None = None
+            self._twin: Any = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
@@ -128,7 +126,9 @@ class Jitted(Inlined):
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
         """The model that a call with these arguments runs."""
-        return (self._for_torch(args, kwargs) or self)._select(args, kwargs)[0].model
+        if twin := self._for_torch(args, kwargs):
+            return twin.compile(*args, **kwargs)
+        return self._select(args, kwargs)[0].model
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -141,11 +141,11 @@ class Jitted(Inlined):
                 return name
         return Jitted, (self.function, self._options)
 
-    def _for_torch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Jitted | None":
+    def _for_torch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not is_torch_call(self.function, args, kwargs):
             return None
         if self._twin is None:
-            from tenjit.jit.torch.jit import TorchJitted
+            from tenjit.jit.torch.function import TorchJitted
 
             self._twin = TorchJitted(self.function, self._options)
         return self._twin
@@ -205,7 +205,7 @@ class Jitted(Inlined):
         fingerprint = tracing.fingerprint()
         flat = build(tracing, self._options, values)
         parameters, program = self._specializer.parameters, tracing.program
-        signature = self._signature(flat.inputs, parameters, request, program, captured)
+        signature = FunctionSignature(flat.inputs, parameters, request, program, captured)
         apply = functools.partial(signature.apply, flat)
         variant = _Variant(request, program, fingerprint, Model(flat, signature), apply)
         state.variants[:] = [*state.variants[1 - _VARIANTS :], variant]
@@ -265,9 +265,9 @@ def compile_function(
     """Compile `fn` for arguments like the examples, with a snapshot of all that it captures."""
     fn = _unwrapped(fn)
     if is_torch_call(fn, example_inputs, {}):
-        from tenjit.jit.torch.snapshot import compile_torch_function
+        from tenjit.jit.torch.snapshot import compile_call
 
-        return compile_torch_function(fn, example_inputs, options)
+        return compile_call(fn, example_inputs, {}, options)
     specializer = Specializer(fn, options, snapshot=True)
     arguments, leaves = specializer.parameters.split(example_inputs, {})
     objects = arguments.objects(leaves)

@@ -63,7 +63,7 @@ class Specializer:
         self, arguments: Arguments, values: Sequence[Any], captures: Captures, changing: set[Axis]
     ) -> tuple[Request, Tracing]:
         """Trace with as many of the `changing` axes symbolic as the function allows."""
-        request = self._request(arguments, changing)
+        request = self.request(arguments, changing)
         try:
             tracing = self.tracing(request, captures)
         except Exception:
@@ -90,7 +90,7 @@ class Specializer:
             tracing = self.tracing(request, captures)
         return request, tracing
 
-    def _request(self, arguments: Arguments, changing: set[Axis]) -> Request:
+    def request(self, arguments: Arguments, changing: set[Axis]) -> Request:
         names = self.parameters.leaf_names(arguments)
         declared = self._declared(arguments, names)
         # Axes of one size share a symbol: they usually have to, and the code is better for it.

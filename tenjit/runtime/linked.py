@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -265,10 +265,25 @@ class CpuExecutable(LinkedExecutable):
             outputs = [arrays[x] if isinstance(x, int) else x() for x in self._makers(plan, state)]
         else:
             outputs = self._new_outputs(plan)
+
+        def late_output(number: int, shape: tuple[int, ...]) -> tuple[int, int]:
+            outputs[number] = array = self._memories[number].new(shape)
+            return address(array), array.nbytes
+
+        return outputs, self.launch(plan, map(address, arrays + outputs), late_output, clocks)
+
+    def launch(
+        self,
+        plan: Plan,
+        addresses: Iterable[int],
+        late_output: Callable[[int, tuple[int, ...]], tuple[int, int]],
+        clocks: int = 0,
+    ) -> Plan:
+        """Run on row-major inputs and outputs, which the caller has checked and made. For an output
+        whose shape shows in mid-run, `late_output` makes memory, and gives its address and size."""
         room = max(plan.arena_bytes, self._room)
         arena = self._take_arena(room)
-        words = self._header(arena[1], room, clocks) + plan.symbols
-        words += map(address, arrays + outputs)
+        words = [*self._header(arena[1], room, clocks), *plan.symbols, *addresses]
         frame = (ctypes.c_int64 * len(words))(*words)
         try:
             while self._entry(frame) and self._must_retry(frame):
@@ -278,11 +293,11 @@ class CpuExecutable(LinkedExecutable):
             if self.artifact.late_symbols:
                 plan = self._plan_for(self._symbols_in(frame))
                 for number, shape, source in self._late_outputs(frame, plan):
-                    outputs[number] = self._memories[number].new(shape)
-                    ctypes.memmove(address(outputs[number]), source, outputs[number].nbytes)
+                    destination, size = late_output(number, shape)
+                    ctypes.memmove(destination, source, size)
         finally:
             self._arenas.append(arena)
-        return outputs, plan
+        return plan
 
     def _new_outputs(self, plan: Plan) -> list[Array]:
         return list(map(OutputMemory.new, self._memories, plan.output_shapes))

@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
+from tenjit.jit.torch.model import TorchSignature
 from torch import nn
 
-from tenjit.jit.torch.model import TorchSignature
 from tests.e2e.torch_tools import assert_same, check, seeded
 
 pytestmark = pytest.mark.filterwarnings("error:tenjit leaves")

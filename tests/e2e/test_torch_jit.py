@@ -15,7 +15,7 @@ from torch.export import Dim
 
 import tenjit
 from tenjit.compiler.cache.entries import is_cached
-from tenjit.jit.torch.capture import to_array
+from tenjit.jit.torch.tensors import to_array
 from tests.e2e.torch_tools import assert_same, check, seeded
 
 SCALE = 2.0

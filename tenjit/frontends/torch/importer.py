@@ -12,12 +12,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tenjit.dialect import Graph, Tensor, TensorType
 from tenjit.dialect import functions as fn
-from tenjit.dialect.dims import Dim, Expr
+from tenjit.dialect.dims import Expr
 from tenjit.dialect.types import BOOL, INT64
-from tenjit.errors import Error, UnsupportedError
+from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.decompose import decompose
 from tenjit.frontends.torch.elements import constant, element_type
-from tenjit.frontends.torch.sizes import Sizes, expression
+from tenjit.frontends.torch.sizes import Sizes
 from tenjit.frontends.torch.tracer import Tracer
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
@@ -67,7 +67,6 @@ class _Importer:
         self.sizes = Sizes(self.graph, program.range_constraints)
         #: The source of each graph input, by the name that the signature has for it.
         self.inputs: dict[str, int | str] = {}
-        self.seen_labels: dict[str, None] = {}
 
     def run(self) -> Imported:
         tracer = Tracer(self.sizes)
@@ -102,7 +101,7 @@ class _Importer:
     def declare(self, leaves: list[fx.Node]) -> dict[fx.Node, Any]:
         values: dict[fx.Node, Any] = {node: node.meta.get("val") for node in leaves}
         tensors = {node: v for node, v in values.items() if isinstance(v, torch.Tensor)}
-        shapes = self.shapes(tensors)
+        shapes = self.sizes.input_shapes(tensors, self.labels, self.pinned)
         for number, node in enumerate(leaves):
             if node in tensors:
                 type = TensorType(tuple(shapes[node]), element_type(tensors[node].dtype))
@@ -115,47 +114,12 @@ class _Importer:
             self.inputs[node.name] = number
             example, values[node] = values[node], self.graph.add_input(node.name, type)
             if node not in tensors:
-                values[node] = self.integer(values[node], example, node.name)
+                values[node] = self.sizes.integer(values[node], example, node.name)
         for node, example in tensors.items():
             shape = [self.sizes.dim(size) for size in example.shape]
             message = f"the input {node.name!r} must have the shape {shape}"
             values[node] = values[node].with_shape(shape, message)
         return values
-
-    def shapes(self, tensors: Mapping[fx.Node, torch.Tensor]) -> dict[fx.Node, list[Dim]]:
-        """A graph's inputs have only plain symbols, so a size such as `2*n` gets one of its own."""
-        axes = [
-            (expression(size), self.labels.get(node.name, {}).get(axis), f"{node.name}_{axis}")
-            for node, example in tensors.items()
-            for axis, size in enumerate(example.shape)
-        ]
-        found: dict[Any, Dim] = {}
-        for size, label, default in sorted(axes, key=lambda a: (not a[0].is_Symbol, not a[1])):
-            if size.is_Integer:
-                found[size] = int(size)
-            elif size not in found:
-                label = label or default
-                found[size] = (
-                    self.pinned[label] if label in self.pinned else self.graph.symbol(label)
-                )
-                self.sizes.solve(size, found[size])
-            if label:
-                self.seen_labels[label] = None
-            if label and label in self.pinned:
-                message = f"the dimension {label!r} cannot be {self.pinned[label]}"
-                self.graph.require(found[size] - self.pinned[label], message)
-        if unknown := [label for label in self.pinned if label not in self.seen_labels]:
-            known = ", ".join(map(repr, self.seen_labels)) or "none"
-            raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {known}")
-        return {node: [found[expression(n)] for n in t.shape] for node, t in tensors.items()}
-
-    def integer(self, scalar: Tensor, example: torch.SymInt, name: str) -> Dim:
-        size = expression(example)
-        if (known := self.sizes.find(size)) is not None:
-            return known
-        value = self.sizes.bind(scalar, size, f"the input {name!r}")
-        self.sizes.solve(size, value)
-        return value
 
     def finish(self, results: list[Any]) -> Imported:
         tensors: list[Tensor] = []

@@ -44,6 +44,8 @@ class Node:
     sizes: Sizes
     #: What each earlier node of its graph has become.
     values: Mapping[fx.Node, Any]
+    #: For a tensor that need not fill its storage: that, as a vector, and where in it it starts.
+    storages: dict[fx.Node, tuple[Tensor, Dim]]
 
     @property
     def graph(self) -> Graph:

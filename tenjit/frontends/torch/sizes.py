@@ -5,11 +5,12 @@ from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
 from tenjit.dialect import Graph, Tensor, control, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
-from tenjit.errors import UnsupportedError
+from tenjit.errors import Error, UnsupportedError
 
 #: No size is this large.
 _LIMIT = 1 << 48
@@ -83,6 +84,49 @@ class Sizes:
         (value,) = control.bind_integers(scalar)
         for signed in (value, -value):  # It comes clamped, which must not go unnoticed.
             self.graph.require_at_most(signed, _LIMIT - 1, f"{role} must be within 2**48 of 0")
+        return value
+
+    def input_shapes(
+        self,
+        tensors: Mapping[fx.Node, torch.Tensor],
+        labels: Mapping[str, Mapping[int, str]],
+        pinned: Mapping[str, int],
+    ) -> dict[fx.Node, list[Dim]]:
+        """A graph's inputs have only plain symbols, so a size such as `2*n` gets one of its own.
+
+        `labels` names symbolic axes by placeholder and axis, and `pinned` fixes some labels.
+        """
+        axes = [
+            (expression(size), labels.get(node.name, {}).get(axis), f"{node.name}_{axis}")
+            for node, example in tensors.items()
+            for axis, size in enumerate(example.shape)
+        ]
+        found: dict[Any, Dim] = {}
+        seen: dict[str, None] = {}
+        for size, label, default in sorted(axes, key=lambda a: (not a[0].is_Symbol, not a[1])):
+            if size.is_Integer:
+                found[size] = int(size)
+            elif size not in found:
+                label = label or default
+                found[size] = pinned[label] if label in pinned else self.graph.symbol(label)
+                self.solve(size, found[size])
+            if label:
+                seen[label] = None
+            if label and label in pinned:
+                message = f"the dimension {label!r} cannot be {pinned[label]}"
+                self.graph.require(found[size] - pinned[label], message)
+        if unknown := [label for label in pinned if label not in seen]:
+            known = ", ".join(map(repr, seen)) or "none"
+            raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {known}")
+        return {node: [found[expression(n)] for n in t.shape] for node, t in tensors.items()}
+
+    def integer(self, scalar: Tensor, example: torch.SymInt, name: str) -> Dim:
+        """The value of an input that is a symbolic int, and is passed in `scalar`."""
+        size = expression(example)
+        if (known := self.find(size)) is not None:
+            return known
+        value = self.bind(scalar, size, f"the input {name!r}")
+        self.solve(size, value)
         return value
 
     def require_ranges(self) -> None:

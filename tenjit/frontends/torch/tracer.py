@@ -44,6 +44,7 @@ class Tracer:
 
     def __init__(self, sizes: Sizes) -> None:
         self.graph, self.sizes = sizes.graph, sizes
+        self.storages: dict[fx.Node, tuple[Tensor, Dim]] = {}
         #: The nodes that each complaint applies to.
         self.refusals: dict[str, dict[str, None]] = {}
 
@@ -87,7 +88,7 @@ class Tracer:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             try:
                 with self.graph.source(f"{complaint} {node.name!r}"):
-                    result = definition(Node(node, self.sizes, values), args, kwargs)
+                    result = definition(Node(node, self.sizes, values, self.storages), args, kwargs)
                     return self.conform(result, example)
             except _Incomplete:
                 return self.stand_in(example)

@@ -1,24 +1,27 @@
-"""`torch.compile(module, backend="tenjit")`.
+"""`torch.compile(module, backend="tenjit")`: AOTAutograd, with tenjit for each of its graphs.
 
-Dynamo hands over parameters and buffers as inputs. Here they become what a jitted function
-captures, so that they are packed as constants, and guarded by identity and version.
+Autocast, aliasing, mutation and autograd are torch's to work out. What arrives here is a functional
+graph of ATen ops, whose parameters are inputs like any other.
 """
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import TracingContext
 
 from tenjit.compiler.options import Options
 from tenjit.errors import UnsupportedError
-from tenjit.jit.torch.jit import TorchJitted
-
-#: For how many sets of weights one graph keeps its compilations.
-_INSTANCES = 128
+from tenjit.frontends.torch.ops.recurrent import keep_recurrent_layers
+from tenjit.frontends.torch.registry import DEFINITIONS
+from tenjit.jit.torch import boundary, gradients, guards
+from tenjit.jit.torch.compiled_graph import CompiledGraph, RoundedGraph, rounded_weights
 
 
 def backend(
@@ -27,136 +30,93 @@ def backend(
     options: Mapping[str, Any] | None = None,
     **_: Any,
 ) -> Callable[..., Any]:
-    """`options` are the fields of `tenjit.Options`. The device is by default that of the inputs."""
-    on_gpu = any(getattr(example, "is_cuda", False) for example in examples)
-    chosen = Options.from_keywords({"device": "cuda" if on_gpu else "cpu", **(options or {})})
-    results = [_example(node) for node in module.graph.output_node().all_input_nodes]
-    if any(getattr(result, "requires_grad", False) and result.grad_fn for result in results):
-        _warn("it needs gradients; for inference, call it under torch.no_grad()")
-        return module.forward
-    return _Graph(module, examples, chosen)
+    """`options` are the fields of `tenjit.Options`."""
+    return compile_graph(module, examples, Options.from_keywords(options or {}), _leave_to_torch)
 
 
-def _warn(reason: object) -> None:
-    warnings.warn(f"tenjit leaves a graph to PyTorch: {reason}", RuntimeWarning, stacklevel=2)
+def _leave_to_torch(error: UnsupportedError) -> None:
+    warnings.warn(f"tenjit leaves a graph to PyTorch: {error}", RuntimeWarning, stacklevel=2)
 
 
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
+def compile_graph(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    options: Options,
+    refuse: Callable[[UnsupportedError], None],
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs. If `refuse` returns, torch runs what tenjit cannot."""
+    title = InstructionTranslator.current_tx().f_code.co_name
+    forward: list[Any] = []
 
-
-def _is_weight(node: fx.Node, example: Any) -> bool:
-    marks = node.meta.get("tensor_dict", {})
-    return isinstance(example, torch.nn.Parameter) or "_dynamo_static_input_type" in marks
-
-
-class _Graph:
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], options: Options) -> None:
-        self._module, self._options = module, options
-        nodes = module.graph.find_nodes(op="placeholder")
-        fakes = [_example(node) for node in nodes]
-        self._weights = [n for n, pair in enumerate(zip(nodes, examples)) if _is_weight(*pair)]
-        axes = {
-            str(size): (n, axis)
-            for n, fake in enumerate(fakes)
-            for axis, size in enumerate(getattr(fake, "shape", ()))
-        }
-        #: The ints that are only the size of some tensor's axis.
-        self._sizes = {
-            n: axes[str(fake)]
-            for n, fake in enumerate(fakes)
-            if isinstance(fake, torch.SymInt) and str(fake) in axes
-        }
-        self._inputs = [n for n in range(len(nodes)) if n not in {*self._weights, *self._sizes}]
-        self._symbolic = {
-            (leaf, axis)
-            for leaf, n in enumerate(self._inputs)
-            for axis, size in enumerate(getattr(fakes[n], "shape", [fakes[n]]))
-            if isinstance(size, torch.SymInt)
-        }
-        #: Dynamo wraps a float that has changed in a tensor, and the graph unwraps it.
-        self._floats = {n for n, node in enumerate(nodes) if _is_wrapped_float(node)}
-        self._traced = _with_floats(module, self._floats) if self._floats else module
-        self._views = _views_of_inputs(module, fakes)
-        self._instances: dict[tuple[int, ...], TorchJitted] = {}
-        self._is_left = False
-
-    def __call__(self, *args: Any) -> Any:
-        if self._is_left:
-            return self._module.forward(*args)
-        weights = [args[n] for n in self._weights]
-        jitted = self._instances.get(key := tuple(map(id, weights))) or self._add(key, weights)
+    def lower(graph: fx.GraphModule, parameters: Sequence[int] = ()) -> Any:
+        outer, inner = boundary.split(graph)
         try:
-            results = jitted(
-                *[args[n].item() if n in self._floats else args[n] for n in self._inputs]
-            )
+            if options.weights and (weights := rounded_weights(inner, parameters)):
+                return partial(outer, RoundedGraph(inner, title, options, weights))
+            is_idle = not any(node.op == "call_function" for node in inner.graph.nodes)
+            is_idle = is_idle and not inner.graph.output_node().all_input_nodes
+            return partial(outer, list if is_idle else CompiledGraph(inner, title, options))
         except UnsupportedError as error:
-            _warn(error)
-            self._is_left = True
-            return self._module.forward(*args)
-        if self._views:
-            results = list(results)
-            for place, view in zip(self._views[0], self._views[1](*args)):
-                results[place] = view
+            refuse(error)
+            return lambda arguments: graph(*arguments)
+
+    def lower_inference(graph: fx.GraphModule, _: Any) -> Any:
+        return _boxed(lower(graph, TracingContext.get().fw_metadata.static_input_indices))  # type: ignore[union-attr]
+
+    def lower_forward(graph: fx.GraphModule, _: Any) -> Any:
+        forward.append(TracingContext.get().fw_metadata)
+        return _boxed(lower(graph))
+
+    nodes = module.graph.find_nodes(op="placeholder")
+    given = {n: x for n, x in zip(nodes, examples) if isinstance(x, torch.Tensor)}
+    guards.guard_hooks()
+    guards.guard_integers(module)
+    try:
+        if written := [node._dynamo_source for node in given if _is_written(node)]:
+            guards.guard_aliasing({n._dynamo_source: x for n, x in given.items()}, written)
+    except UnsupportedError as error:
+        refuse(error)
+        return module.forward
+    keep_recurrent_layers(module)
+    # A donated buffer would forbid `retain_graph`, and no kernel here overwrites its inputs.
+    with torch._functorch.config.patch(donated_buffer=False):
+        compiled = aot_autograd(
+            inference_compiler=lower_inference,
+            fw_compiler=lower_forward,
+            bw_compiler=lambda graph, _: _boxed(gradients.backward_pass(graph, lower)),
+            decompositions=_decompositions(),
+            keep_inference_input_mutations=True,
+        )(module, examples)
+    if not forward:
+        return compiled
+
+    def is_ours(node: Any) -> bool:
+        return getattr(getattr(node, "_forward_cls", None), "metadata", None) is forward[0]
+
+    def call(*arguments: Any) -> Any:
+        gradients.pass_none(results := compiled(*arguments), is_ours)
         return results
 
-    def _add(self, key: tuple[int, ...], weights: list[torch.Tensor]) -> TorchJitted:
-        if len(self._instances) >= _INSTANCES:
-            del self._instances[next(iter(self._instances))]
-        function = partial(self._run, dict(zip(self._weights, weights)))
-        jitted = self._instances[key] = TorchJitted(function, self._options)
-        jitted._specializer.expected = self._symbolic
-        return jitted
-
-    def _run(self, weights: dict[int, torch.Tensor], *inputs: Any) -> Any:
-        args = weights | dict(zip(self._inputs, inputs))
-        args |= {n: args[tensor].shape[axis] for n, (tensor, axis) in self._sizes.items()}
-        with fx.traceback.preserve_node_meta():  # So that errors name the user's lines.
-            return fx.Interpreter(self._traced).run(*[args[n] for n in range(len(args))])
+    return call
 
 
-def _is_wrapped_float(node: fx.Node) -> bool:
-    wrapped = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    unwrapped = all(user.target == "item" for user in node.users)
-    return wrapped and unwrapped and _example(node).dtype is torch.float64
+def _is_written(placeholder: fx.Node) -> bool:
+    """Dynamo ran the graph on a fake tensor, whose version counts the writes."""
+    return placeholder.meta["example_value"]._version > 0
 
 
-def _with_floats(module: fx.GraphModule, places: set[int]) -> fx.GraphModule:
-    graph = copy.deepcopy(module.graph)
-    nodes = graph.find_nodes(op="placeholder")
-    for place in places:
-        for item in list(nodes[place].users):
-            item.replace_all_uses_with(nodes[place])
-            graph.erase_node(item)
-    return fx.GraphModule(module, graph)
+def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """As AOTAutograd wants it: it takes one list, and empties that to free the activations."""
+
+    def call(arguments: list[Any]) -> Any:
+        results = function(arguments)
+        arguments.clear()
+        return results
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
 
 
-def _views_of_inputs(
-    module: fx.GraphModule, fakes: Sequence[Any]
-) -> tuple[list[int], fx.GraphModule] | None:
-    """The results that share memory with an input, and a graph that makes just those. The code
-    after a graph break may write through them, so copies will not do."""
-
-    def memory(value: Any) -> Any:
-        return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) else None
-
-    given = set(map(memory, fakes)) - {None}
-    results: Any = module.graph.output_node().args[0]
-    places = [
-        n for n, x in enumerate(results) if isinstance(x, fx.Node) and memory(_example(x)) in given
-    ]
-    if not places:
-        return None
-    graph, copies = fx.Graph(), {}
-
-    def view(node: fx.Node) -> fx.Node:
-        if node not in copies:
-            # An op in place gives back the very tensor that it has changed.
-            same = (x for x in node.all_input_nodes if _example(x) is _example(node))
-            copies[node] = view(x) if (x := next(same, None)) else graph.node_copy(node, view)
-        return copies[node]
-
-    for node in module.graph.find_nodes(op="placeholder"):
-        view(node)
-    graph.output([view(results[place]) for place in places])
-    return places, fx.GraphModule(module, graph)
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    return {op: rule for op, rule in decomposition_table.items() if op not in DEFINITIONS}

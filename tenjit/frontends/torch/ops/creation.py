@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import torch
+
 from tenjit.dialect import Tensor, dims, random, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.shared.rearranging import triangle
-from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten
+from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, python
 
 
 @aten("full")
@@ -28,6 +30,14 @@ aten("ones_like")(lambda x, *, node: full(x.shape, 1, node=node))
 aten("new_full")(lambda _, shape, value, *, node: full(shape, value, node=node))
 aten("new_zeros new_empty new_empty_strided")(lambda _, shape, *, node: full(shape, 0, node=node))
 aten("new_ones")(lambda _, shape, *, node: full(shape, 1, node=node))
+
+
+def absent_gradient(shape: list[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Zeros, in a backward graph. Its symbolic sizes are in the node's metadata alone."""
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
+python(absent_gradient)(lambda *, node: full(node.shape, 0, node=node))
 
 
 @aten("arange.start arange.start_step")

@@ -98,3 +98,21 @@ def scaled_dot_product_attention(
         weights = dropout(weights, dropout_p, True, node=node)
         return fn.matmul(weights, attention.for_each_head(v, q).astype(weights.dtype))
     return attention.attention(q, k, v, mask, scale, zero_nans=given is not None)
+
+
+@aten("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None,
+    scale: float | None,
+    node: Node,
+) -> list[Tensor]:
+    y = scaled_dot_product_attention(
+        q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True, node=node
+    )
+    return [y]

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
@@ -48,7 +51,46 @@ def _stacked(run: Run) -> Run:
     return definition
 
 
-aten("lstm.input")(_stacked(recurrent.lstm))
-aten("gru.input")(_stacked(recurrent.gru))
-aten("rnn_tanh.input")(_stacked(recurrent.rnn))
-aten("rnn_relu.input")(_stacked(partial(recurrent.rnn, activation=activations.relu)))
+_LAYERS = {
+    "lstm": _stacked(recurrent.lstm),
+    "gru": _stacked(recurrent.gru),
+    "rnn_tanh": _stacked(recurrent.rnn),
+    "rnn_relu": _stacked(partial(recurrent.rnn, activation=activations.relu)),
+}
+for _name, _definition in _LAYERS.items():
+    aten(f"{_name}.input")(_definition)
+
+
+def keep_recurrent_layers(module: fx.GraphModule) -> None:
+    """In a graph of Dynamo's, make each layer that needs no gradient an op of our own, which
+    AOTAutograd leaves whole. It would unroll torch's over time."""
+    for name in _LAYERS:
+        for node in module.graph.find_nodes(op="call_function", target=getattr(torch, name)):
+            x, state, *rest = node.args
+            given, y = x.meta["example_value"], node.meta["example_value"][0]
+            is_plain = len(rest) == 7 and isinstance(rest[1], bool)  # And not packed.
+            if is_plain and not y.requires_grad and y.dtype == given.dtype:
+                node.target = torch.ops.tenjit.recurrent.default
+                node.args = (name, x, list(state) if name == "lstm" else [state], *rest)
+    module.recompile()
+
+
+@torch.library.custom_op(
+    "tenjit::recurrent",
+    mutates_args=(),
+    schema="(str name, Tensor x, Tensor[] state, Tensor[] parameters, bool has_biases, int layers,"
+    " float p, bool train, bool bidirectional, bool batch_first) -> Tensor[]",
+)
+def _recurrent(name: str, x: Any, state: Any, *rest: Any) -> list[torch.Tensor]:
+    return list(getattr(torch, name)(x, state if name == "lstm" else state[0], *rest))
+
+
+@_recurrent.register_fake
+def _(name: str, x: Any, state: Any, *rest: Any) -> list[torch.Tensor]:
+    *_, bidirectional, batch_first = rest
+    x = x.transpose(0, int(batch_first))
+    y = x.new_empty((*x.shape[:2], state[0].shape[-1] * (1 + bidirectional)))
+    return [y.transpose(0, int(batch_first)), *(s.new_empty(s.shape) for s in state)]
+
+
+aten("tenjit::recurrent")(lambda name, *rest, node: _LAYERS[name](*rest, node=node))

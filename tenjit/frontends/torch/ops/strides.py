@@ -1,5 +1,6 @@
 """Ops that address a tensor's memory, which is laid out as it was when PyTorch traced it."""
 
+import operator
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.registry import Dims, Node, aten
 
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
 
 def _storage_order(example: torch.Tensor, node: Node) -> list[int]:
     """The axes of a tensor that fills its memory, from the outermost in."""
@@ -21,49 +24,58 @@ def _storage_order(example: torch.Tensor, node: Node) -> list[int]:
     return order
 
 
-def _offsets(memory: Tensor, shape: Dims, strides: Dims, start: Dim) -> Dim:
-    """Where in the vector `memory` each position of a strided view lies."""
+def strided(memory: Tensor, shape: Dims, strides: Dims, start: Dim) -> Tensor:
+    """The view of the vector `memory` that PyTorch describes so."""
     last = start + dims.total((size - 1) * stride for size, stride in zip(shape, strides))
-    known = isinstance(start, int) and isinstance(last, int) and 0 not in shape
-    if known and not 0 <= dims.estimate(start) <= dims.estimate(last) < dims.estimate(memory.size):
-        raise UnsupportedError("it reads memory outside of its tensor")
     filled = dims.minimum(dims.product(shape), 1)
-    memory.graph.require_at_most((last + 1) * filled, memory.size, "a view is out of bounds")
-    return start + dims.total(i * n for i, n in zip(indexing.identity(tuple(shape)), strides))
+    outside = dims.maximum((last + 1) * filled - memory.size, -start * filled, 0)
+    if isinstance(outside, int) and outside:
+        raise UnsupportedError("it reads memory outside of its tensor")
+    memory.graph.require(outside, "a view is out of bounds")
+    position = indexing.identity(tuple(shape))
+    return memory.view(shape, [start + dims.total(i * n for i, n in zip(position, strides))])
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The tensor that `node` is a view of, if it is one."""
+    view: Any = node.args[0] if node.target is operator.getitem else node
+    is_view = getattr(view.target, "is_view", False) or view.target is _UNSAFE_VIEW
+    return view.args[0] if is_view else None
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while source := viewed(node):
+        node = source
+    return node
+
+
+def _storage(node: Node, start: Dim | None) -> tuple[Tensor, Dim, Dim]:
+    """The memory behind the first argument, where that starts in it, and where `start` is."""
+    x: Any = node.source.args[0]
+    base = base_of(x)
+    if base.meta["val"].dtype != x.meta["val"].dtype:
+        raise UnsupportedError("its tensor is a view of another type")
+    own, bases = (node.sizes.dim(each.meta["val"].storage_offset()) for each in (x, base))
+    if base in node.storages:
+        memory, first = node.storages[base]
+        return memory, first + own - bases, first + own - bases if start is None else start
+    memory = node.values[base].transpose(_storage_order(base.meta["val"], node))
+    return memory.reshape([memory.size]), own - bases, (own if start is None else start) - bases
 
 
 @aten("as_strided as_strided_copy")
 def as_strided(x: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node) -> Tensor:
     """The strides count in the memory of whichever tensor `x` is a view of."""
-    base: Any = node.source.args[0]
-    start = node.sizes.dim(base.meta["val"].storage_offset()) if start is None else start
-    while isinstance(source := _viewed(base), fx.Node):
-        base = source
-    if node.values[base].dtype != x.dtype:
-        raise UnsupportedError("its tensor is a view of another type")
-    memory = node.values[base].transpose(_storage_order(base.meta["val"], node))
-    memory = memory.reshape([memory.size])
-    start -= node.sizes.dim(base.meta["val"].storage_offset())
-    return memory.view(shape, [_offsets(memory, shape, strides, start)])
-
-
-def _viewed(node: Any) -> Any:
-    is_part = node.op == "call_function" and node.target.__name__ == "getitem"
-    view = node.args[0] if is_part else node
-    return view.args[0] if getattr(view.target, "is_view", False) else None
+    memory, _, start = _storage(node, start)
+    return strided(memory, shape, strides, start)
 
 
 @aten("as_strided_scatter")
 def as_strided_scatter(
     x: Tensor, source: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node
 ) -> Tensor:
-    base: Any = node.source.args[0]
-    order = _storage_order(base.meta["val"], node)
-    if node.sizes.dim(base.meta["val"].storage_offset()) != 0:
-        raise UnsupportedError("its tensor starts in the middle of its memory")
-    stored = x.transpose(order)
-    memory = stored.reshape([x.size])
-    offsets = _offsets(memory, shape, strides, start or 0)
-    places = fn.iota(x.graph, x.size).view(shape, [offsets])
+    memory, first, start = _storage(node, start)
+    places = strided(fn.iota(x.graph, memory.size), shape, strides, start)
     memory = fn.put_nd(memory, [places], node.tensor(source), ops.Scatter("set"))
-    return memory.reshape(stored.shape).transpose([order.index(axis) for axis in range(x.rank)])
+    node.storages[node.source] = memory, first
+    return strided(memory, x.shape, [*map(node.sizes.dim, node.example.stride())], first)

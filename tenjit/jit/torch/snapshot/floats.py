@@ -1,6 +1,5 @@
 """A Python `float` whose value is known only at run time."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -14,10 +13,10 @@ class ValueNeeded(Exception):
 
 
 class Float:
-    """It holds a float64 scalar, but promotes types as weakly as a number does."""
+    """A `SymFloat` that passes for a float, and gives up where Python needs its value."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -29,31 +28,24 @@ class Float:
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         leaves, structure = pytree.tree_flatten((args, kwargs or {}))
-        tensors = [x for x in leaves if isinstance(x, torch.Tensor) and x.is_floating_point()]
         if not any(type(leaf) is Float for leaf in leaves):
             raise ValueNeeded
-        if ranked := [tensor.dtype for tensor in tensors if tensor.dim()]:
-            dtype = functools.reduce(torch.promote_types, ranked, torch.float32)
-        else:
-            dtype = tensors[0].dtype if tensors else torch.get_default_dtype()
-        leaves = [leaf.tensor.to(dtype) if type(leaf) is Float else leaf for leaf in leaves]
+        leaves = [leaf.value if type(leaf) is Float else leaf for leaf in leaves]
         args, kwargs = pytree.tree_unflatten(leaves, structure)
         return function(*args, **kwargs)
 
     def __neg__(self) -> "Float":
-        return Float(-self.tensor)
+        return Float(-self.value)
 
     def __abs__(self) -> "Float":
-        return Float(abs(self.tensor))
+        return Float(abs(self.value))
 
 
 def _arithmetic(operation: Callable[..., Any], reflected: bool) -> Callable[[Float, Any], Any]:
     def method(self: Float, other: Any) -> Any:
-        if isinstance(other, torch.Tensor):
-            pair = (other, self) if reflected else (self, other)
-            return Float.__torch_function__(operation, (), pair)
-        other = other.tensor if type(other) is Float else other
-        return Float(operation(other, self.tensor) if reflected else operation(self.tensor, other))
+        other = other.value if type(other) is Float else other
+        result = operation(other, self.value) if reflected else operation(self.value, other)
+        return result if isinstance(result, torch.Tensor) else Float(result)
 
     return method
 

@@ -13,8 +13,8 @@ import torch
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.torch.importer import Imported
 from tenjit.jit.numpy.program import Layout
-from tenjit.jit.torch.capture.results import Build
-from tenjit.jit.torch.capture.tensors import from_array, to_array
+from tenjit.jit.torch.snapshot.results import Build
+from tenjit.jit.torch.tensors import from_array, is_numpy, to_array
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,6 @@ class TorchProgram:
     #: For each value that the function writes to, the output that holds its new content.
     writes: Mapping[int, int]
     build: Build
-    #: Whether the trace holds for these sizes of the arguments' leaves.
-    fits: Callable[[Sequence[tuple[int, ...]]], bool] = lambda _: True
     layout: Layout = Layout()  # noqa: RUF009
     #: For each output that is one of the values itself, that value.
     passed: Sequence[tuple[int, int]] = ()
@@ -87,11 +85,6 @@ def name_signature(imported: Imported, inputs: Sequence[str], results: Sequence[
 
 def _distinct(names: Sequence[str]) -> list[str]:
     return [name + "_" * names[:place].count(name) for place, name in enumerate(names)]
-
-
-def is_numpy(values: Sequence[Any]) -> bool:
-    """Whether the first array is NumPy's, as the results then are."""
-    return isinstance(next(filter(_is_array, values), None), np.ndarray)
 
 
 def _is_array(value: Any) -> bool:

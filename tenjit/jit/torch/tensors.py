@@ -1,6 +1,6 @@
 """Tensors as arguments, and as NumPy arrays over the same memory."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,18 @@ def from_array(value: Any) -> Any:
     if value.dtype == BFLOAT16:
         return torch.from_numpy(value.view(np.uint16)).view(torch.bfloat16)
     return torch.from_numpy(value)
+
+
+def as_tensor(array: np.ndarray[Any, Any]) -> Any:
+    """Over the same memory, if torch can take that as it lies."""
+    fits = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
+    return from_array(array if fits else array.astype(array.dtype.newbyteorder("="), "C"))
+
+
+def is_numpy(values: Sequence[Any]) -> bool:
+    """Whether the first array is NumPy's, as the results then are."""
+    arrays = (value for value in values if isinstance(value, torch.Tensor | np.ndarray))
+    return isinstance(next(arrays, None), np.ndarray)
 
 
 class Equal(Fixed):

@@ -16,10 +16,10 @@ from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.torch.importer import Output, import_program
 from tenjit.jit.arguments import Parameters, Spec
 from tenjit.jit.numpy.tracing import Request
-from tenjit.jit.torch.capture import failures
-from tenjit.jit.torch.capture.program import TorchProgram, name_signature
-from tenjit.jit.torch.capture.results import path_name
-from tenjit.jit.torch.capture.tensors import spec_of, to_array
+from tenjit.jit.torch.snapshot import failures
+from tenjit.jit.torch.snapshot.program import TorchProgram, name_signature
+from tenjit.jit.torch.snapshot.results import path_name
+from tenjit.jit.torch.tensors import spec_of, to_array
 
 
 def load_program(path: Path) -> ExportedProgram:

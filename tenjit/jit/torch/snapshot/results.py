@@ -1,13 +1,14 @@
 """What a function returns, as a list of tensors and a way to make the same from others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from enum import Enum
 from typing import Any, TypeAlias
 
 import torch
 from torch.utils import _pytree as pytree
 
-from tenjit.jit.torch.capture.floats import Float
+from tenjit.jit.torch.snapshot.floats import Float
+from tenjit.jit.torch.tensors import from_array
 
 #: Makes a value from those that stand for the tensors.
 Build: TypeAlias = Callable[[Sequence[Any]], Any]
@@ -35,7 +36,9 @@ def path_name(root: str, path: Sequence[Any]) -> str:
 
 
 class Results:
-    def __init__(self, returned: Any) -> None:
+    def __init__(self, returned: Any, devices: Container[torch.device]) -> None:
+        """A result is moved if it is on none of the arguments' `devices`."""
+        self._devices = devices
         self.names: list[str] = []
         self.tensors: list[torch.Tensor] = []
         #: All that is returned and is no tensor.
@@ -52,24 +55,23 @@ class Results:
 
     def _leaf(self, leaf: Any, name: str) -> Build:
         if type(leaf) is Float:
-            return self._number(leaf.tensor, name)
+            return self._leaf(leaf.value, name)
         if dtype := _SYMBOLIC.get(type(leaf)):
-            return self._number(torch.full((), leaf, dtype=dtype), name)
+            tensor = self._leaf(torch.full((), leaf, dtype=dtype), name)
+            return lambda given: tensor(given).item()
         if isinstance(leaf, torch.Tensor):
             place = next((n for n, x in enumerate(self.tensors) if x is leaf), len(self.tensors))
             if place == len(self.tensors):
                 self.tensors.append(leaf)
                 self.names.append(name)
+            if (device := leaf.device) not in self._devices:
+                return lambda given: from_array(given[place]).to(device)
             return lambda given: given[place]
         if is_traced(leaf):  # A dataclass, say, or a cache of keys and values.
             state, kind = self._tree(vars(leaf), name), type(leaf)
             return lambda given: _record(kind, state(given))
         self.form.append(repr(leaf))
         return lambda _: leaf
-
-    def _number(self, scalar: torch.Tensor, name: str) -> Build:
-        tensor = self._leaf(scalar, name)
-        return lambda given: tensor(given).item()
 
 
 def _record(kind: type, state: dict[str, Any]) -> Any:

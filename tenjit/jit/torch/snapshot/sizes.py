@@ -1,42 +1,13 @@
 """What torch assumed of the symbolic sizes while it traced."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.export import ExportedProgram
 
 from tenjit.dialect import Graph
 
 Size = int | torch.SymInt
-
-
-class Assumptions:
-    def __init__(self, sizes: Sequence[Sequence[Size]]) -> None:
-        """`sizes` are those of each leaf of the arguments, as the function saw them."""
-        flat = [size for leaf in sizes for size in leaf]
-        self._sizes = [sympy.Integer(n) if isinstance(n, int) else n.node._expr for n in flat]
-        self._conditions: list[Any] = []
-        if solver := next((n.node.shape_env for n in flat if not isinstance(n, int)), None):
-            symbols = {size for size in self._sizes if size.is_Symbol}
-            deferred = (each for some in solver.deferred_runtime_asserts.values() for each in some)
-            found = [guard.expr for guard in (*solver.guards, *deferred)]
-            found += [sympy.Eq(*pair) for pair in solver.replacements.items()]
-            for symbol in symbols:
-                bounds = solver.var_to_range[symbol]
-                found += [symbol >= bounds.lower, symbol <= bounds.upper]
-            self._conditions = [each for each in found if each.free_symbols <= symbols]
-
-    def hold(self, sizes: Sequence[tuple[int, ...]]) -> bool:
-        pairs = list(zip(self._sizes, (sympy.Integer(n) for leaf in sizes for n in leaf)))
-        bound = {traced: size for traced, size in pairs if traced.is_Symbol}
-        try:
-            return all(traced.xreplace(bound) == size for traced, size in pairs) and all(
-                condition.xreplace(bound) for condition in self._conditions
-            )
-        except ZeroDivisionError:
-            return False
 
 
 def spare_convolutions(mode: Any) -> None:

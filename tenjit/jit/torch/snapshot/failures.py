@@ -1,11 +1,12 @@
 """What to tell the user when torch cannot trace their function."""
 
 import contextlib
-import logging
+import inspect
 import os
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
@@ -24,7 +25,7 @@ _BRANCH = (
 _NUMPY = "a tensor's elements are not known while tracing: use torch's functions, not NumPy's"
 
 
-def users_line(frames: traceback.StackSummary) -> traceback.FrameSummary | None:
+def users_line(frames: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
     theirs = (f for f in reversed(frames) if not f.filename.startswith((*_OURS, "<frozen")))
     return next((frame for frame in theirs if "contextlib" not in frame.filename), None)
 
@@ -56,12 +57,14 @@ def explained(error: Exception, origin: str) -> Exception:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """torch logs each failure with a traceback, also those that a second attempt gets past."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"torch\b|copyreg")
-            yield
-    finally:
-        logging.disable(level)
+    """torch's warnings here concern its own code."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\b|copyreg")
+        yield
+
+
+def origin_of(function: Any) -> str:
+    """How errors that belong to no one line name the function."""
+    if code := getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None):
+        return f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname}"
+    return type(function).__name__

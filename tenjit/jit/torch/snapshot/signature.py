@@ -1,4 +1,4 @@
-"""A `Model` that takes and returns torch's tensors."""
+"""The `Signature` that takes and returns torch's tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from tenjit.errors import InputError
 from tenjit.jit.signature import FunctionSignature
-from tenjit.jit.torch.capture import from_array, is_numpy, to_array
+from tenjit.jit.torch.tensors import from_array, is_numpy, to_array
 from tenjit.runtime.executable import Executable
 
 

@@ -1,0 +1,190 @@
+"""Turns one of AOTAutograd's graphs into a `tj` graph. Each tensor keeps its layout in memory."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
+
+import sympy
+import torch
+from torch import fx
+
+from tenjit.dialect import Graph, Tensor, TensorType, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim, Expr
+from tenjit.dialect.types import FLOAT64, INT64
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.torch.elements import Complex, constant, element_type
+from tenjit.frontends.torch.ops.strides import base_of, strided
+from tenjit.frontends.torch.sizes import Sizes, expression
+from tenjit.frontends.torch.tracer import Tracer
+
+aten = torch.ops.aten
+
+#: Makes one of the `tj` graph's inputs, a row-major tensor, from the ATen graph's arguments.
+Feed: TypeAlias = Callable[[list[Any]], torch.Tensor]
+
+_BY_ADDRESS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+
+
+class ImportedAten(NamedTuple):
+    """Each output has its axes in `storage_order`. A complex one has a last axis for its parts."""
+
+    graph: Graph
+    feeds: list[Feed]
+
+
+def typical(size: int | torch.SymInt) -> int:
+    """Its value for large symbols. Asking torch would add a guard."""
+    if isinstance(size, int):
+        return size
+    formula = expression(size)
+    return int(formula.xreplace(dict.fromkeys(formula.free_symbols, sympy.Integer(5040))))
+
+
+def storage_order(example: torch.Tensor) -> list[int]:
+    """The axes from the outermost in memory to the innermost. Those of size 1 stay in place."""
+    moving = [axis for axis, size in enumerate(example.shape) if typical(size) > 1]
+    ordered = iter(sorted(moving, key=lambda axis: -typical(example.stride()[axis])))
+    return [next(ordered) if axis in moving else axis for axis in range(example.ndim)]
+
+
+def import_aten(
+    module: fx.GraphModule, constants: Mapping[int, torch.Tensor], draws_seed: bool
+) -> ImportedAten:
+    """The arguments numbered in `constants` are compiled in. With `draws_seed`, each call takes the
+    seed of its random ops from torch's generator."""
+    importer = _Importer(module)
+    tracer, graph = importer.tracer, importer.graph
+    results = tracer.run(module, *importer.arguments(constants))
+    tracer.check_support()
+    nodes: Any = module.graph.output_node().args[0]
+    graph.set_outputs([(n.name, _stored(graph, x, n.meta["val"])) for n, x in zip(nodes, results)])
+    if draws_seed and (seeds := [x for x in graph.tensors() if isinstance(x.op, ops.Seed)]):
+        drawn = graph.add_input("seed", TensorType((), INT64))
+        importer.feeds.append(lambda _: torch.randint(1 << 62, (), device="cpu"))
+        for seed in seeds:
+            graph.replace(seed, drawn)
+    return ImportedAten(graph, importer.feeds)
+
+
+def _stored(graph: Graph, value: Any, example: Any) -> Tensor:
+    if isinstance(value, Complex):
+        parts = [_stored(graph, part, example).unsqueeze(-1) for part in (value.real, value.imag)]
+        return fn.concat(parts, example.ndim)
+    if isinstance(value, int | Expr):
+        return fn.sizes(graph, [value]).reshape(())
+    if isinstance(value, float):
+        return graph.constant(value, FLOAT64)
+    return value.transpose(storage_order(example)) if isinstance(example, torch.Tensor) else value
+
+
+class _Importer:
+    def __init__(self, module: fx.GraphModule) -> None:
+        self.graph, self.nodes = Graph(), module.graph.find_nodes(op="placeholder")
+        self.examples = {node: node.meta.get("val") for node in self.nodes}
+        solver = getattr(torch._guards.detect_fake_mode([*self.examples.values()]), "shape_env", 0)
+        self.sizes = Sizes(self.graph, solver.var_to_range if solver else {})  # type: ignore[union-attr]
+        self.tracer = Tracer(self.sizes)
+        self.feeds: list[Feed] = []
+        self.types: dict[str, TensorType] = {}
+        #: The tensors whose whole storage an op may read.
+        self.addressed = {
+            base_of(node.args[0])
+            for node in module.graph.nodes
+            if getattr(node.target, "overloadpacket", None) in _BY_ADDRESS
+        }
+
+    def arguments(self, constants: Mapping[int, torch.Tensor]) -> list[Any]:
+        """A value for each placeholder."""
+        values = {self.nodes[n]: constant(self.graph, x) for n, x in constants.items()}
+        given = {node: x for node, x in self.examples.items() if node not in values}
+        tensors = {n: x for n, x in given.items() if isinstance(x, torch.Tensor) and n.users}
+        dense = {node: x for node, x in tensors.items() if node not in self.addressed}
+        shapes = self.sizes.input_shapes(dense, {}, {})
+        needed = self._needed_symbols()
+        for number, node in enumerate(self.nodes):
+            example, pick = given.get(node), itemgetter(number)
+            if node in tensors:
+                self._declare_tensor(node, pick, shapes.get(node))
+            elif isinstance(example, torch.SymInt):
+                size = expression(example)
+                if self.sizes.find(size) is None and size.free_symbols & needed:
+                    self._declare(node.name, (), INT64, partial(_number, pick, torch.int64))
+            elif isinstance(example, torch.SymFloat | torch.SymBool) and node.users:
+                self._declare(node.name, (), FLOAT64, partial(_number, pick, torch.float64))
+        inputs = self.graph.add_inputs(self.types)
+        numbers: dict[fx.Node, Any] = {}
+        for node, example in given.items():
+            if isinstance(example, torch.SymInt):
+                numbers[node] = self.sizes.find(expression(example))
+                if node.name in inputs:
+                    numbers[node] = self.sizes.integer(inputs[node.name], example, node.name)
+            elif node not in tensors:
+                numbers[node] = inputs.get(node.name, example)
+        values |= numbers | {node: self._tensor(node, inputs) for node in tensors}
+        return [values[node] for node in self.nodes]
+
+    def _needed_symbols(self) -> set[sympy.Symbol]:
+        """Those of the placeholders that are used. Dynamo also passes ints that nothing reads."""
+        sizes: list[Any] = []
+        for node, x in self.examples.items():
+            if node.users and isinstance(x, torch.Tensor):
+                sizes += [*x.shape, *x.stride(), x.storage_offset()][
+                    : None if node in self.addressed else x.ndim
+                ]
+            elif node.users and isinstance(x, torch.SymInt):
+                sizes.append(x)
+        return {symbol for size in sizes for symbol in expression(size).free_symbols}
+
+    def _declare(self, name: str, shape: Any, dtype: Any, feed: Feed) -> None:
+        self.types[name] = TensorType(tuple(shape), dtype)
+        self.feeds.append(feed)
+
+    def _declare_tensor(self, node: fx.Node, pick: Feed, shape: list[Dim] | None) -> None:
+        example = self.examples[node]
+        if example.layout is not torch.strided or example.device.type not in ("cpu", "cuda"):
+            raise UnsupportedError(f"tensors on {example.device} of {example.layout} are not taken")
+        dtype, parts = element_type(example.dtype.to_real()), [2] * example.is_complex()
+        if shape is None:
+            size, start = (self.graph.symbol(f"{node.name}_{part}") for part in ("size", "start"))
+            self._declare(node.name, (size, *parts), dtype, lambda a: _real(_storage(pick(a))))
+            self._declare(f"{node.name}.start", (start, 0), INT64, lambda a: _start(pick(a)))
+        elif (order := storage_order(example)) != sorted(order) or parts or example.is_neg():
+            stored = [*(shape[axis] for axis in order), *parts]
+            self._declare(node.name, stored, dtype, lambda a: _real(pick(a).permute(order)))
+        else:
+            self._declare(node.name, shape, dtype, lambda a: pick(a).contiguous())
+
+    def _tensor(self, node: fx.Node, inputs: Mapping[str, Tensor]) -> Tensor | Complex:
+        example, given = self.examples[node], inputs[node.name]
+        shape, order = [*map(self.sizes.dim, example.shape)], storage_order(example)
+
+        def arranged(stored: Tensor) -> Tensor:
+            if node not in self.addressed:
+                x = stored.transpose([order.index(axis) for axis in range(stored.rank)])
+                return x.with_shape(shape, f"the input {node.name!r} must have the shape {shape}")
+            self.tracer.storages[node] = _, start = stored, inputs[f"{node.name}.start"].shape[0]
+            return strided(stored, shape, [*map(self.sizes.dim, example.stride())], start)
+
+        if example.is_complex():
+            return Complex(*(arranged(given.narrow(-1, part, 1).squeeze(-1)) for part in (0, 1)))
+        return arranged(given)
+
+
+def _number(pick: Feed, dtype: torch.dtype, arguments: list[Any]) -> torch.Tensor:
+    return torch.scalar_tensor(pick(arguments), dtype=dtype, device="cpu")  # type: ignore[arg-type]
+
+
+def _real(x: torch.Tensor) -> torch.Tensor:
+    x = x.resolve_conj().resolve_neg().contiguous()
+    return torch.view_as_real(x) if x.is_complex() else x
+
+
+def _storage(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0)
+
+
+def _start(x: torch.Tensor) -> torch.Tensor:
+    """Symbols are bound by shapes, so the offset travels as the length of an empty tensor."""
+    return x.new_empty((x.storage_offset(), 0), dtype=torch.int64)

@@ -1,0 +1,165 @@
+"""Splits an ATen graph into what tenjit computes and what only torch can do around that.
+
+A compiled graph gives new tensors. So the views among the results, and the writes to the arguments,
+stay in an outer graph of torch's ops. Results then share memory as they do in eager mode.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from tenjit.frontends.torch.aten import storage_order, typical
+from tenjit.frontends.torch.ops.strides import base_of, viewed
+
+aten = torch.ops.aten
+
+#: Each op that replaces a part of a tensor, with the view of that part.
+_PARTS = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.as_strided_scatter.default: aten.as_strided.default,
+}
+#: Those whose twin in place writes only the elements that it names.
+_INDEXED = {aten.index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.index_reduce}
+_INDEXED |= {aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.put}
+_INDEXED |= {aten.masked_fill, aten.masked_scatter}
+#: Views of a whole tensor. After a write through one, another of its kind undoes it.
+_RESHAPES = {aten.view.default, aten.alias.default, aten.squeeze.dim, aten.unsqueeze.default}
+_PERMUTES = {aten.t.default, aten.transpose.int, aten.permute.default}
+
+
+def is_dense(example: torch.Tensor) -> bool:
+    """Whether it fills its storage, from the start."""
+    expected = 1
+    for axis in reversed(storage_order(example)):
+        if (size := typical(example.shape[axis])) > 1 and typical(example.stride(axis)) != expected:
+            return False
+        expected *= max(size, 1)
+    return typical(example.storage_offset()) == 0
+
+
+def split(module: fx.GraphModule) -> tuple[Callable[..., Any], fx.GraphModule]:
+    """`outer(run, arguments)` does what `module` does, if `run(arguments)` gives the results of the
+    inner graph, which has no side effects."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    outer = _Outer(graph)
+    writes = [node for node in graph.nodes if _is_write(node)]
+    for node in writes:
+        outer.write(node)
+    outer.graph.output(fx.map_arg(list(graph.output_node().args[0]), outer.value))  # type: ignore[arg-type]
+    graph.output_node().args = (list(outer.results),)
+    for node in writes:
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
+    graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
+    return fx.GraphModule(module, outer.graph).forward, fx.GraphModule(module, graph)
+
+
+def _is_write(node: fx.Node) -> bool:
+    is_mutable = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+    return is_mutable and getattr(node.args[0], "op", None) == "placeholder"
+
+
+class _Outer:
+    def __init__(self, inner: fx.Graph) -> None:
+        self.graph = fx.Graph()
+        run, self._arguments = self.graph.placeholder("run"), self.graph.placeholder("arguments")
+        self._computed = self.graph.call_function(operator.call, (run, self._arguments))
+        self._numbers = {node: n for n, node in enumerate(inner.find_nodes(op="placeholder"))}
+        self._values: dict[fx.Node, fx.Node] = {}
+        #: What the inner graph has to give.
+        self.results: dict[fx.Node, fx.Node] = {}
+
+    def value(self, node: fx.Node) -> fx.Node:
+        if node not in self._values:
+            if node in self._numbers:
+                self._values[node] = self._call(
+                    operator.getitem, self._arguments, self._numbers[node]
+                )
+            elif self._is_view(node) or self._is_arithmetic(node):
+                self._values[node] = self.graph.node_copy(node, self.value)
+            else:
+                self._values[node] = self._result(node)
+        return self._values[node]
+
+    def _is_view(self, node: fx.Node) -> bool:
+        base = base_of(node)
+        return base is not node and (base in self._numbers or is_dense(base.meta["val"]))
+
+    def _is_arithmetic(self, node: fx.Node) -> bool:
+        """Whether it is a number that follows from the arguments' sizes."""
+        is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+        return is_number and all(
+            x in self._numbers or self._is_arithmetic(x) for x in node.all_input_nodes
+        )
+
+    def _result(self, node: fx.Node) -> fx.Node:
+        if node not in self.results:
+            self.results[node] = self._call(operator.getitem, self._computed, len(self.results))
+        return self.results[node]
+
+    def _call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        return self.graph.call_function(target, args, kwargs)
+
+    def _operand(self, node: fx.Node) -> fx.Node:
+        """Of a write. It is a copy, as an earlier write may change what it is a view of."""
+        is_tensor = isinstance(node.meta["val"], torch.Tensor)
+        return self._result(node) if is_tensor else self.value(node)
+
+    def write(self, node: fx.Node) -> None:
+        target, content, *_ = node.all_input_nodes * 2
+        if node.target is aten.copy_.default:
+            self._update(self.value(target), lambda x: x is target, content)
+            self._values[node] = self.value(target)
+        else:
+            self._values[node] = self.graph.node_copy(node, self.value)
+
+    def _update(self, target: fx.Node, is_held: Callable[[Any], bool], new: Any) -> None:
+        """Make `target` hold `new`, and write only the elements that the source did: other threads
+        may be writing the rest. `is_held` tells the nodes whose values it holds already."""
+        steps = []
+        while not is_held(new) and _is_partial(new):
+            steps.append(new)
+            new = new.args[0]
+        if view := None if is_held(new) else _undone_view(new, is_held):
+            through = self._call(view.target, target, *fx.map_arg(view.args[1:], self.value))
+            self._update(through, lambda x: x is view, new.args[0])
+        elif not is_held(new):
+            self._call(aten.copy_.default, target, self._result(new))
+        for step in reversed(steps):
+            self._apply(target, step)
+
+    def _apply(self, target: fx.Node, step: Any) -> None:
+        (whole, *rest), op = step.args, step.target
+        if (view := _PARTS.get(op)) is None:
+            twin = getattr(getattr(aten, f"{op._opname}_"), op._overloadname)
+            self._call(twin, target, *fx.map_arg(rest, self._operand), **step.kwargs)
+            return
+        content, *place = rest
+        part = self._call(view, target, *fx.map_arg(place, self.value))
+        self._update(part, lambda x: x.target is view and x.args == (whole, *place), content)
+
+
+def _is_partial(node: fx.Node) -> bool:
+    return node.target in _PARTS or getattr(node.target, "overloadpacket", None) in _INDEXED
+
+
+def _undone_view(node: Any, is_held: Callable[[Any], bool]) -> Any:
+    """If `node` is `undo(updates(view(held)))`, that view."""
+    if not (kind := next((k for k in (_RESHAPES, _PERMUTES) if node.target in k), None)):
+        return None
+    view = node.args[0]
+    while _is_partial(view):
+        view = view.args[0]
+    if view.target not in kind or not is_held(viewed(view)):
+        return None
+    if kind is _PERMUTES:  # Distinct sizes show whether the axes are back in their places.
+        probe = torch.empty(*range(2, node.meta["val"].ndim + 2), 0, device="meta").sum(-1)
+        back = node.target(view.target(probe, *view.args[1:]), *node.args[1:])
+        return view if back.shape == probe.shape else None
+    return view

@@ -1,0 +1,153 @@
+"""Compiles an ATen graph that has no side effects, and runs it on torch's tensors."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tenjit.compiler import auto
+from tenjit.compiler.interrupts import orderly_interrupts
+from tenjit.compiler.options import Options
+from tenjit.errors import InputError, memory_for
+from tenjit.frontends.torch.aten import import_aten, storage_order
+from tenjit.frontends.torch.elements import TORCH_DTYPES
+from tenjit.frontends.torch.ops.strides import base_of
+from tenjit.jit.torch.boundary import is_dense
+from tenjit.jit.torch.tensors import from_array, to_array
+from tenjit.runtime.linked import CpuExecutable
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.mv, aten.addmv)
+_NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
+#: How many elements of a rounded weight each call looks at.
+_SAMPLE = 64
+
+
+class OperandError(InputError, RuntimeError):
+    """What torch reports as a `RuntimeError`."""
+
+
+class CompiledGraph:
+    @memory_for("compiling")
+    @orderly_interrupts()
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        title: str,
+        options: Options,
+        constants: dict[int, torch.Tensor] | None = None,
+    ) -> None:
+        graph, self._feeds = import_aten(module, constants or {}, draws_seed=options.seed is None)
+        examples = [node.meta.get("val") for node in module.graph.nodes]
+        if options.device == "cpu" and any(getattr(x, "is_cuda", False) for x in examples):
+            options = dataclasses.replace(options, device="cuda")
+        if not (options.threads or os.environ.get("TENJIT_NUM_THREADS")):
+            # Dynamo compiles again when this changes.
+            options = dataclasses.replace(options, threads=torch.get_num_threads())
+        self.executable = auto.for_graph(graph, title, options, examples)
+        self._input_types = [TORCH_DTYPES[info.dtype] for info in self.executable.inputs]
+        self._output_types = [TORCH_DTYPES[info.dtype] for info in self.executable.outputs]
+        nodes: Any = module.graph.output_node().args[0]
+        self._results = [_Result(node.meta["val"]) for node in nodes]
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        inputs = [feed(arguments) for feed in self._feeds]
+        try:
+            if isinstance(self.executable, CpuExecutable):
+                outputs = self._launch(self.executable, inputs)
+            else:
+                outputs = [*map(from_array, self.executable.execute([*map(to_array, inputs)]))]
+        except InputError as error:
+            raise error if isinstance(error, IndexError) else OperandError(*error.args) from None
+        return [result.of(output) for result, output in zip(self._results, outputs)]
+
+    def _launch(self, executable: CpuExecutable, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """By address. A tensor that NumPy has seen, or has made, can never be resized."""
+        addresses = [x.data_ptr() for x in inputs]
+        is_freed = 0 in addresses and any(x.numel() and not x.data_ptr() for x in inputs)
+        if is_freed or [x.is_cpu and x.dtype for x in inputs] != self._input_types:
+            raise InputError("a tensor has no elements in memory, or not of the type it claims")
+        plan, types = executable.plan(tuple([x.shape for x in inputs])), self._output_types
+        outputs = [torch.empty(s, dtype=t, device="cpu") for s, t in zip(plan.output_shapes, types)]
+
+        def late_output(number: int, shape: tuple[int, ...]) -> tuple[int, int]:
+            return outputs[number].resize_(shape).data_ptr(), outputs[number].nbytes
+
+        executable.launch(plan, addresses + [x.data_ptr() for x in outputs], late_output)
+        return outputs
+
+
+class _Result:
+    """Gives a row-major output the type, device and strides that the graph's metadata promises."""
+
+    def __init__(self, example: Any) -> None:
+        self._number = None if isinstance(example, torch.Tensor) else _NUMBERS[type(example)]
+        if self._number is None:
+            self._is_complex, self._device = example.is_complex(), example.device
+            order = storage_order(example)
+            self._axes = [order.index(axis) for axis in range(example.ndim)]
+            self._is_permuted = order != sorted(order)
+            is_fixed = all(type(n) is int for n in (*example.shape, *example.stride()))
+            self._strides = example.stride() if is_fixed and is_dense(example) else None
+
+    def of(self, output: torch.Tensor) -> Any:
+        if self._number:
+            return self._number(output.item())
+        if self._is_complex:
+            output = torch.view_as_complex(output).clone()
+        if output.device != self._device:
+            output = output.to(self._device)
+        if self._is_permuted or self._strides not in (None, output.stride()):
+            # In place, since autograd forbids writing to a view that a custom function returns.
+            moved = output.permute(self._axes)
+            output.as_strided_(moved.shape, self._strides or moved.stride())
+        return output
+
+
+def rounded_weights(module: fx.GraphModule, parameters: Collection[int]) -> list[int]:
+    """Those of the `parameters` that are matrices in products: what the option `weights` rounds."""
+    factors = {
+        base_of(operand)
+        for node in module.graph.nodes
+        if getattr(node.target, "overloadpacket", None) in _PRODUCTS
+        for operand in node.args[-2:]
+    }
+    nodes = module.graph.find_nodes(op="placeholder")
+    return [n for n in parameters if nodes[n] in factors and nodes[n].meta["val"].ndim == 2]
+
+
+class RoundedGraph:
+    """A `CompiledGraph` with a rounded copy of some weights, made again when they change."""
+
+    def __init__(
+        self, module: fx.GraphModule, title: str, options: Options, weights: Sequence[int]
+    ) -> None:
+        import_aten(module, {}, draws_seed=False)  # An op that is lacking shows now.
+        self._module, self._title, self._options, self._weights = module, title, options, weights
+        #: By the weights' identities, since Dynamo gives like modules one graph.
+        self._copies: dict[Hashable, tuple[Hashable, CompiledGraph]] = {}
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        weights = {number: arguments[number] for number in self._weights}
+        key, stamps = tuple(map(id, weights.values())), tuple(map(_stamp, weights.values()))
+        then, compiled = self._copies.get(key, (None, None))
+        if compiled is None or then != stamps:
+            # Weights that have changed once will again, and would fill the cache.
+            options = dataclasses.replace(self._options, cache=self._options.cache and not then)
+            compiled = CompiledGraph(self._module, self._title, options, weights)
+            self._copies[key] = stamps, compiled
+            if not then:
+                weakref.finalize(arguments[self._weights[0]], self._copies.pop, key, None)
+        return compiled(arguments)
+
+
+def _stamp(weight: torch.Tensor) -> Hashable:
+    """A fused optimiser and `.data` leave the version as it is, so a sample goes with it."""
+    sample = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLE | 1]
+    version = None if weight.is_inference() else weight._version
+    return version, weight.data_ptr(), to_array(sample.cpu()).tobytes()

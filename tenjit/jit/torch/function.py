@@ -1,0 +1,247 @@
+"""`tenjit.jit` for torch functions: Dynamo over the back end."""
+
+import builtins
+import contextlib
+import itertools
+import logging
+import re
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import FunctionType
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch._dynamo import exc, pgo
+from torch.nn.modules import transformer
+from torch.utils import _pytree as pytree
+
+from tenjit.compiler.options import Options
+from tenjit.errors import Error, UnsupportedError
+from tenjit.jit.numpy.tracing import is_tracing
+from tenjit.jit.specialization import History
+from tenjit.jit.torch.backend import compile_graph
+from tenjit.jit.torch.guards import GLOBAL_HOOKS
+from tenjit.jit.torch.snapshot import TorchSpecializer, compile_call
+from tenjit.jit.torch.snapshot.failures import origin_of, users_line
+from tenjit.jit.torch.tensors import as_tensor, is_numpy, to_array
+from tenjit.runtime.model import Model
+
+#: How many compilations a function keeps.
+_VARIANTS = 128
+_SETTINGS = torch._dynamo.config._make_closure_patcher(
+    allow_rnn=True,
+    skip_nnmodule_hook_guards=False,
+    use_numpy_random_stream=True,
+    accumulated_recompile_limit=1 << 30,
+)
+_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, name) for name in GLOBAL_HOOKS]
+_GLOBALS = {"__name__": __name__, "__builtins__": vars(builtins)}
+_log = logging.getLogger("tenjit")
+_numbers = itertools.count()
+#: What the back end has refused during this call. The function's own `except` may have hidden it.
+_refusals: ContextVar[list[UnsupportedError]] = ContextVar("refusals")
+
+
+@torch.compiler.substitute_in_graph(is_tracing)
+def _is_tracing() -> bool:
+    """So a jitted function that Dynamo meets becomes part of its caller."""
+    return True
+
+
+@torch.compiler.substitute_in_graph(transformer._detect_is_causal_mask)
+def _detect_is_causal_mask(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """`nn.Transformer` reads a mask's elements, only to pass on a hint that it is causal."""
+    return is_causal is True
+
+
+class TorchJitted:
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self.function, self.options = function, options
+        self._specializer = TorchSpecializer(function, options, snapshot=False)
+        self.clear()
+
+    def clear(self) -> None:
+        self._frames: dict[Hashable, _Frame] = {}
+        self._histories: dict[Hashable, History] = {}
+        self._snapshots: WeakValueDictionary[Hashable, Model] = WeakValueDictionary()
+        self._has_warned = False
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Model:
+        changing = self._changing(args, kwargs)
+        return compile_call(self.function, args, kwargs, self.options, changing, self._snapshots)
+
+    @torch.compiler.disable
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.function, args, kwargs)
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_exporting() and torch._guards.TracingContext.try_get():
+            return function(*args, **kwargs)
+        leaves = pytree.tree_leaves((args, kwargs))
+        if any(isinstance(leaf, np.ndarray) for leaf in leaves):
+            return self._on_arrays(function, args, kwargs, is_numpy(leaves))
+        frame = self._frame(args, kwargs, leaves)
+        refusals: list[UnsupportedError] = []
+        compilations, token = frame.compilations, _refusals.set(refusals)
+        try:
+            with _settings(), frame.first_call or contextlib.nullcontext():
+                return self._run(frame, function, args, kwargs)
+        finally:
+            _refusals.reset(token)
+            frame.first_call = None
+            if refusals:
+                raise refusals[0] from None
+            if frame.compilations > compilations:
+                with contextlib.suppress(Error):
+                    self._changing(args, kwargs)
+
+    def _run(self, frame: "_Frame", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Dynamo is first asked for one graph. It raises, before anything has run, if it cannot."""
+        cause = None
+        if frame.whole:
+            try:
+                return frame.whole(function, args, kwargs)
+            except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
+                if _refusals.get() or isinstance(getattr(error, "inner_exception", 0), Error):
+                    raise error.inner_exception from error.inner_exception.__cause__  # type: ignore[union-attr]
+                cause = error
+        if isinstance(cause, exc.TorchRuntimeError | exc.FailOnRecompileLimitHit):
+            result = function(*args, **kwargs)  # Most likely this raises what torch would.
+        else:
+            try:
+                result = frame.in_pieces(function, args, kwargs)
+            except exc.TorchDynamoException as error:
+                if isinstance(inner := getattr(error, "inner_exception", error), Error):
+                    raise inner from inner.__cause__
+                if isinstance(error, exc.TorchRuntimeError):
+                    raise
+                raise UnsupportedError(f"{self._explain(error)}: torch cannot trace it") from error
+        if cause:
+            frame.whole = None
+            if not self._has_warned:
+                self._has_warned = True
+                message = f"{self._explain(cause)}: this part runs as plain Python, not compiled"
+                warnings.warn(message, RuntimeWarning, stacklevel=5)
+        return result
+
+    def _explain(self, error: Exception) -> str:
+        line = users_line(getattr(error, "real_stack", None) or [])
+        place = f"{line.filename}:{line.lineno}" if line else origin_of(self.function)
+        if isinstance(error, exc.FailOnRecompileLimitHit):
+            return f"{place}: it has been compiled {_VARIANTS} times"
+        return f"{place}: {str(getattr(error, 'inner_exception', error)).strip().splitlines()[0]}"
+
+    def _on_arrays(self, function: Any, args: Any, kwargs: Any, gives_arrays: bool) -> Any:
+        """NumPy's arrays may stand for tensors."""
+        tensors: dict[int, torch.Tensor] = {}
+
+        def convert(value: Any) -> Any:
+            if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(value)):
+                return pytree.tree_map_only(np.ndarray, tensor_for, value)
+            return value
+
+        def tensor_for(array: Any) -> torch.Tensor:
+            return tensors.setdefault(id(array), as_tensor(array))
+
+        given = [*map(convert, args)], {name: convert(value) for name, value in kwargs.items()}
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not gives_arrays):
+            result = self.call(function, tuple(given[0]), given[1])
+        return pytree.tree_map_only(torch.Tensor, to_array, result) if gives_arrays else result
+
+    def _changing(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[tuple[int, int]]:
+        """The axes that have had several sizes, which `compile` makes symbolic too."""
+        arguments = self._specializer.parameters.split(args, kwargs)[0]
+        if len(self._histories) > _VARIANTS:
+            self._histories.clear()
+        return self._histories.setdefault(arguments.without_sizes(), History()).changing(arguments)
+
+    def _frame(self, args: Any, kwargs: Any, leaves: Sequence[Any]) -> "_Frame":
+        """One for each value of the static arguments."""
+        static: Hashable = ()
+        symbolic = set()
+        if self.options.static or self.options.dynamic:
+            arguments, values = self._specializer.parameters.split(args, kwargs)
+            request = self._specializer.request(arguments, set())
+            static = tuple(spec for spec in arguments.specs if spec.role == "fixed")
+            symbolic = {
+                (id(value), axis)
+                for value, sizes in zip(values, request.sizes)
+                for axis, size in enumerate(sizes)
+                if isinstance(size, str)
+            }
+        key = static, any(_GLOBAL_HOOKS), tuple([type(leaf) is float for leaf in leaves])
+        if (frame := self._frames.get(key)) is None:
+            if len(self._frames) >= _VARIANTS:
+                self._frames.pop(next(iter(self._frames)), None)
+            frame = self._frames.setdefault(key, _Frame(self.function, self.options))
+            frame.expect_changes(args, kwargs, symbolic, floats=not self.options.static)
+        return frame
+
+
+@contextlib.contextmanager
+def _settings() -> Iterator[None]:
+    revert = _SETTINGS()
+    try:
+        yield
+    finally:
+        revert()
+
+
+def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+class _Frame:
+    """Dynamo keeps compilations, and the sizes that it has seen, with a code object. So each of
+    these has its own, and they go when it does."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        self._origin, self._options, self.compilations = origin_of(function), options, 0
+        name = re.sub(r"\W", "_", getattr(function, "__name__", type(function).__name__))
+        self._code = _call.__code__.replace(co_name=f"{name}_{next(_numbers)}")
+        #: Threads wait for one compilation.
+        self.first_call: Any = threading.RLock()
+        self.whole: Callable[..., Any] | None = self._optimized(whole=True)
+        self.in_pieces = self._optimized(whole=False)
+
+    def _optimized(self, whole: bool) -> Callable[..., Any]:
+        def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+            self.compilations += 1
+            return compile_graph(module, examples, self._options, _refuse)
+
+        def log(failure: Any) -> None:
+            _log.info("compiling %s again: %s", self._origin, failure.reason)
+
+        optimize = torch._dynamo.optimize(
+            backend,
+            nopython=whole,
+            guard_fail_fn=log,
+            recompile_limit=_VARIANTS,
+            isolate_recompiles=True,
+        )
+        return optimize(FunctionType(self._code.replace(), dict(_GLOBALS)))
+
+    def expect_changes(
+        self, args: Any, kwargs: Any, axes: set[tuple[int, int]], floats: bool
+    ) -> None:
+        """Tell Dynamo that these axes, and the floats, have changed before. It then makes them
+        symbolic from the first call."""
+        seen = pgo.get_code_state()[pgo.CodeId.make(self._code)].automatic_dynamic
+        for name, values in ("args", args), ("kwargs", kwargs):
+            for path, leaf in pytree.tree_leaves_with_path(values):
+                source = f"L[{name!r}]{pytree.keystr(path)}"
+                if floats and type(leaf) is float:
+                    seen[source] = pgo.FrameStateSizeEntry(scalar=pgo.auto_dynamic)
+                elif isinstance(leaf, torch.Tensor) and axes:
+                    shape = enumerate(leaf.shape)
+                    sizes = [pgo.auto_dynamic if (id(leaf), a) in axes else n for a, n in shape]
+                    seen[source] = pgo.FrameStateSizeEntry(size=tuple(sizes))
+
+
+def _refuse(error: UnsupportedError) -> None:
+    _refusals.get([]).append(error)
+    raise error

@@ -1,0 +1,86 @@
+"""`tenjit.jit` for modules."""
+
+import copy
+from functools import cache, partial, update_wrapper
+from typing import Any
+
+import torch
+from torch import nn
+
+from tenjit.compiler.options import Options
+from tenjit.jit.torch.function import TorchJitted
+from tenjit.runtime.model import Model
+
+
+class JittedModule(nn.Module):
+    """A module's stand-in: of a subclass of its class, and with the very same `__dict__`.
+
+    So the two agree on every attribute, and a method such as `generate` calls the compiled forward.
+    """
+
+    __slots__ = ("_tenjit", "_tenjit_module")
+    _tenjit: TorchJitted
+    _tenjit_module: nn.Module
+
+    def __init_subclass__(cls) -> None:
+        """The module's class must not register or change its stand-in's."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(self)(...)`, as in a slice of a `Sequential`, makes a plain module."""
+        return cls.__bases__[1](*args, **kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._tenjit_module(*args, **kwargs)
+        return self._tenjit(*args, **kwargs)
+
+    @property
+    def forward(self) -> Any:
+        """Compiled too, without the module's own hooks."""
+        plain = self._tenjit_module.forward
+        if torch.compiler.is_dynamo_compiling():
+            return plain
+        return update_wrapper(partial(_forward, self._tenjit, plain), plain)
+
+    @forward.setter
+    def forward(self, function: Any) -> None:
+        self._tenjit_module.forward = function
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Model:  # type: ignore[override]
+        """A snapshot of the module, for arguments like these."""
+        return self._tenjit.compile(*args, **kwargs)
+
+    def clear(self) -> None:
+        """Drop what was compiled."""
+        self._tenjit.clear()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return jit_module, (self._tenjit_module, self._tenjit.options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        return jit_module(copy.deepcopy(self._tenjit_module, memo), self._tenjit.options)
+
+
+def _forward(jitted: TorchJitted, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return jitted.call(plain, args, kwargs)
+
+
+def unwrapped(module: Any) -> Any:
+    return module._tenjit_module if isinstance(module, JittedModule) else module
+
+
+def jit_module(module: nn.Module, options: Options) -> nn.Module:
+    module = unwrapped(module)
+    kind: Any = type(module)
+    stand_in = object.__new__(_class_for(kind))
+    members = {"_tenjit": TorchJitted(module, options), "_tenjit_module": module}
+    for name, value in {**members, "__dict__": vars(module)}.items():
+        object.__setattr__(stand_in, name, value)
+    return stand_in
+
+
+@cache
+def _class_for(kind: Any) -> type[nn.Module]:
+    """With the same name, by which `transformers` tells what a model is for."""
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind)(kind.__name__, (JittedModule, kind), names)

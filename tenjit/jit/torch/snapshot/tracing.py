@@ -1,0 +1,246 @@
+"""Exports a call of a torch function, and collects its graph and its `TorchProgram`."""
+
+import contextlib
+import dataclasses
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config as symbolic_config
+
+from tenjit.errors import InputError, UnsupportedError
+from tenjit.frontends.torch.importer import import_program
+from tenjit.jit import trees
+from tenjit.jit.numpy.program import carrier
+from tenjit.jit.numpy.tracing import Request
+from tenjit.jit.torch.snapshot import failures, sizes
+from tenjit.jit.torch.snapshot.floats import Float, ValueNeeded
+from tenjit.jit.torch.snapshot.program import TorchProgram, name_signature
+from tenjit.jit.torch.snapshot.results import Results
+from tenjit.jit.torch.snapshot.state import State
+from tenjit.jit.torch.tensors import to_array
+
+
+@dataclasses.dataclass
+class _Input:
+    place: int
+    example: torch.Tensor
+    convert: Callable[[Any], Any] = to_array
+    #: The label of each symbolic axis.
+    labels: dict[int, str] = dataclasses.field(default_factory=dict)
+
+
+class _Flat(torch.nn.Module):
+    """What is exported: tensors in, tensors out, and the function's modules as its children."""
+
+    def __init__(self, modules: Sequence[torch.nn.Module], run: Callable[..., Any]) -> None:
+        super().__init__()
+        self.reached, self._run = torch.nn.ModuleList(modules), run
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self._run(inputs)
+
+
+class _MasksUnread(torch.overrides.TorchFunctionMode):
+    """`nn.Transformer` reads a mask's elements, only to pass on a hint that it is causal."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        is_test = function is torch.Tensor.__bool__
+        if is_test and sys._getframe(1).f_code.co_name == "_detect_is_causal_mask":
+            return False
+        return function(*args, **kwargs or {})
+
+
+class TorchTracing:
+    def __init__(self, request: Request, function: Any, objects: Sequence[Any]) -> None:
+        """Sizes of 0 and 1 often take paths of their own, so they stay fixed. Only the declared
+        labels stand for them too, and are traced at a larger size."""
+        self.request, self.function, self.objects = request, function, objects
+        self.origin, self._state = failures.origin_of(function), State(function, *objects)
+        self._inputs = self._examples()
+        # Without this, torch assumes that no symbol is 1, and keeps no record of having done so.
+        honest = symbolic_config.patch(backed_size_oblivious=bool(request.declared))  # type: ignore[attr-defined]
+        # Only a region inside the program is recorded, so autocast is entered again there.
+        self._casts = [d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
+        with (
+            honest,
+            failures.quiet(),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch._C._DisableAutocast(),
+        ):
+            exported = self._export()
+            placeholders = exported.graph_signature.user_inputs
+            labels = {str(name): each.labels for name, each in zip(placeholders, self._inputs)}
+            sizes.note_squeezes(exported)
+            imported = import_program(exported, labels)
+        self.graph = imported.graph
+        self._check_symbols()
+        hidden = [source for source in imported.inputs if isinstance(source, str)]
+        #: The buffers that a call updates.
+        self.state = [(exported.state_dict | exported.constants)[name] for name in hidden]
+        names = [*request.names, *(f"self.{name.split('.', 2)[-1]}" for name in hidden)]
+        inputs = [
+            (self._inputs[s].place, self._inputs[s].convert)
+            if isinstance(s, int)
+            else (len(request.names) + hidden.index(s), to_array)
+            for s in imported.inputs
+        ]
+        name_signature(imported, [names[place] for place, _ in inputs], self.results.names)
+        writes = {inputs[number][0]: output for number, output in imported.updates}
+        self.program = TorchProgram(
+            names=names,
+            inputs=inputs,
+            writes=writes,
+            build=self.results.build,
+            layout=request.layout,
+            passed=[pair for pair in self._passed if pair[1] in writes],
+        )
+
+    def _check_symbols(self) -> None:
+        for labels, traced in zip(self.request.sizes, self._sizes):
+            for label, size in zip(labels, traced):
+                least, most = sizes.bounds(size)
+                if isinstance(label, str) and least != most:
+                    sizes.require_least(self.graph, label, int(least))
+                elif label in self.request.declared:
+                    raise UnsupportedError(
+                        f"{self.origin} works only for {label} = {least}, because it uses that size"
+                        " as a Python number or beside a fixed one: leave it out of dynamic"
+                    )
+
+    # Inputs
+
+    def _examples(self) -> list[_Input]:
+        request, inputs = self.request, []
+        seen: dict[str, int] = {}
+        for place, (spec, wanted) in enumerate(zip(request.arguments.specs, request.sizes)):
+            labels, shape = {}, []
+            for axis, (label, size) in enumerate(zip(wanted, spec.sizes)):
+                if isinstance(label, int):
+                    size = label
+                elif (earlier := seen.setdefault(label, size)) != size:
+                    raise InputError(
+                        f"the axes called {label!r} have the sizes {earlier} and {size}"
+                    )
+                elif size > 1 or label in request.declared:
+                    labels[axis], size = label, max(size, 2)
+                shape.append(size)
+            if spec.role == "array":
+                inputs.append(_Input(place, self._empty(place, shape, *spec.type), labels=labels))
+            elif spec.role == "float":
+                inputs.append(_Input(place, torch.empty((), dtype=torch.float64), _scalar))
+            elif spec.role == "int" and labels:
+                empty = torch.empty((*shape, 0), dtype=torch.bool)
+                inputs.append(_Input(place, empty, carrier, labels))
+        return [each for each in inputs if self._first_alias(each.place) == each.place]
+
+    def _empty(self, place: int, shape: Sequence[int], dtype: Any, device: Any) -> torch.Tensor:
+        if place in self.request.layout.strided:  # So that a reshape copies it, as it would.
+            return torch.empty((*shape[:-1], 2 * shape[-1] + 1), dtype=dtype, device=device)[
+                ..., 1::2
+            ]
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+
+    def _first_alias(self, place: int) -> int:
+        return next((group[0] for group in self.request.layout.aliases if place in group), place)
+
+    # The trace
+
+    def _export(self) -> ExportedProgram:
+        shapes = tuple(dict.fromkeys(each.labels, Dim.AUTO) or None for each in self._inputs)
+        self._failure: Exception | None = None
+        try:
+            exported = torch.export.export(
+                _Flat(self._state.modules, self._attempt),
+                tuple(each.example for each in self._inputs),
+                dynamic_shapes={"inputs": shapes} if any(shapes) else None,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+        except Exception as error:
+            self._failure = self._failure or error
+        if isinstance(self._failure, ValueNeeded):
+            raise self._failure
+        if self._failure:
+            explained = failures.explained(self._failure, self.origin)
+            raise explained from (explained.__cause__ if explained is self._failure else None)
+        return exported
+
+    def _attempt(self, inputs: Sequence[Any]) -> Any:
+        """A failure is kept from `torch.export`, which would print the graph so far."""
+        failures.note_lines()
+        if any(each.labels for each in self._inputs):
+            sizes.spare_convolutions(inputs[0].fake_mode)
+        try:
+            return self._run(inputs)
+        except Exception as error:
+            self._failure = error
+            return ()
+
+    def _run(self, inputs: Sequence[Any]) -> Any:
+        arguments = self.request.arguments
+        symbols: dict[str, Any] = {}
+        for each, fake in zip(self._inputs, inputs):
+            for axis, label in each.labels.items():
+                torch._check(symbols.setdefault(label, fake.shape[axis]) == fake.shape[axis])
+                torch._check(label in self.request.declared or fake.shape[axis] >= 2)
+        by_place = {each.place: fake for each, fake in zip(self._inputs, inputs)}
+        values = [by_place.get(self._first_alias(place)) for place in range(len(arguments.specs))]
+        leaves = self._leaves(values)
+        self._sizes = [
+            tuple(leaf.shape) if spec.role == "array" else (leaf,)[: len(spec.sizes)]
+            for spec, leaf in zip(arguments.specs, leaves)
+        ]
+        given = trees.unflatten((tuple, None, arguments.structures), iter(leaves))
+        positional = len(given) - len(arguments.keywords)
+        args, kwargs = given[:positional], dict(zip(arguments.keywords, given[positional:]))
+        buffers = self._state.buffers()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._state.kept_real(inputs, self.origin))
+            for device in self._casts:
+                stack.enter_context(torch.autocast(device, cache_enabled=False))
+            with _MasksUnread():
+                returned = self.function(*args, **kwargs)
+        after: list[Any] = []
+        unchanged = trees.flatten(given, after) == (tuple, None, arguments.structures)
+        if not (unchanged and all(map(operator.is_, after, leaves))):
+            raise UnsupportedError(
+                f"{self.origin} changes a list or dict among its arguments, which a snapshot"
+                " cannot: return the new values, or use tenjit.jit"
+            )
+        self.results = Results(returned, {x.device for x in inputs if x.ndim} or {_CPU})
+        # torch.export writes a buffer's new tensor into the old, which a result may be a view of.
+        if rebound := {k: x for k, x in self._state.buffers().items() if x is not buffers.get(k)}:
+            self.results.tensors = [tensor.clone() for tensor in self.results.tensors]
+            for (module, name), tensor in rebound.items():
+                setattr(module, name, tensor.clone())
+        self._passed = [
+            (output, place)
+            for output, tensor in enumerate(self.results.tensors)
+            for place, value in by_place.items()
+            if tensor is value
+        ]
+        return tuple(self.results.tensors)
+
+    def _leaves(self, values: Sequence[Any]) -> list[Any]:
+        objects = iter(self.objects)
+        makers: dict[str, Callable[[Any, Any], Any]] = {
+            "array": lambda _, fake: fake,
+            "float": lambda _, fake: Float(fake.item()),
+            "int": lambda spec, fake: spec.sizes[0] if fake is None else fake.shape[0],
+            "fixed": lambda spec, _: spec.type.value,
+            "object": lambda *_: next(objects),
+        }
+        specs = self.request.arguments.specs
+        return [makers[spec.role](spec, value) for spec, value in zip(specs, values)]
+
+
+_scalar = partial(np.asarray, dtype=np.float64)
+_CPU = torch.device("cpu")
