@@ -3,6 +3,8 @@
 import torch
 from torch.utils import _pytree as pytree
 
+import tenjit
+
 
 def seeded(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
@@ -16,12 +18,13 @@ def assert_same(got, want, error=1e-4):
         if not isinstance(theirs, torch.Tensor):
             assert type(ours) is type(theirs) and ours == theirs
             continue
-        assert type(ours) is torch.Tensor and not ours.requires_grad
+        assert type(ours) is torch.Tensor and ours.requires_grad == theirs.requires_grad
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         assert (ours.double() - theirs.double()).norm() <= error * theirs.double().norm()
 
 
 def check(compiled, eager, *args, **kwargs):
-    with torch.no_grad():
+    """A `Model` is a detached snapshot. All else has gradients where eager has."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not isinstance(compiled, tenjit.Model)):
         want = eager(*args, **kwargs)
     assert_same(compiled(*args, **kwargs), want)

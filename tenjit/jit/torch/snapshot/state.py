@@ -15,6 +15,9 @@ from torch.utils import _pytree as pytree
 from tenjit.errors import UnsupportedError
 from tenjit.jit.torch.snapshot.results import is_traced
 
+#: For each module, its dictionary of buffers and a copy of that.
+Buffers = list[tuple[dict[str, Any], dict[str, Any]]]
+
 
 class State:
     def __init__(self, *roots: Any) -> None:
@@ -37,9 +40,24 @@ class State:
                 owned.add(id(value.__globals__))
             pending += _members(value)
 
-    def buffers(self) -> dict[tuple[torch.nn.Module, str], torch.Tensor]:
+    def buffers(self) -> Buffers:
         modules = (module for root in self.modules for module in root.modules())
-        return {(m, name): x for m in modules for name, x in m._buffers.items() if x is not None}
+        return [(module._buffers, dict(module._buffers)) for module in dict.fromkeys(modules)]
+
+    def rebound(self, buffers: Buffers, inputs: Sequence[Any], origin: str) -> list[Any]:
+        """Put back the `buffers` that were given new tensors, which torch.export would forget, and
+        give the pairs of the old tensor and the new one."""
+        pairs = []
+        for now, before in buffers:
+            changed = {name: new for name, new in now.items() if new is not before.get(name)}
+            _restore(now, before)
+            for name, new in changed.items():
+                old: Any = before.get(name)
+                if _type(old) == _type(new):
+                    pairs.append((old, new))
+                elif _depends(new, [*inputs, *[old] * (old is not None)]):
+                    raise _kept(origin, name)
+        return pairs
 
     @contextlib.contextmanager
     def kept_real(self, inputs: Sequence[torch.Tensor], origin: str) -> Iterator[None]:
@@ -57,10 +75,18 @@ class State:
                     kept += [key for key in traced if _depends(new[key], inputs)]
                     _restore(container, old)
         if kept:
-            raise UnsupportedError(
-                f"{origin} keeps a traced value (in {kept[0]!r}), which a snapshot cannot: return"
-                " it, keep it in a registered buffer, or use tenjit.jit"
-            )
+            raise _kept(origin, kept[0])
+
+
+def _kept(origin: str, key: object) -> UnsupportedError:
+    return UnsupportedError(
+        f"{origin} keeps a traced value (in {key!r}), which a snapshot cannot: return it, keep it"
+        " in a registered buffer of a fixed shape, or use tenjit.jit"
+    )
+
+
+def _type(tensor: torch.Tensor | None) -> object:
+    return None if tensor is None else (tensor.dtype, str(tensor.shape))
 
 
 def _is_followed(function: FunctionType) -> bool:

@@ -216,11 +216,11 @@ class TorchTracing:
                 " cannot: return the new values, or use tenjit.jit"
             )
         self.results = Results(returned, {x.device for x in inputs if x.ndim} or {_CPU})
-        # torch.export writes a buffer's new tensor into the old, which a result may be a view of.
-        if rebound := {k: x for k, x in self._state.buffers().items() if x is not buffers.get(k)}:
+        if updates := self._state.rebound(buffers, inputs, self.origin):
+            # The old contents may be among the results, or among the new ones.
             self.results.tensors = [tensor.clone() for tensor in self.results.tensors]
-            for (module, name), tensor in rebound.items():
-                setattr(module, name, tensor.clone())
+            for old, new in [(old, new.clone()) for old, new in updates]:
+                old.copy_(new)
         self._passed = [
             (output, place)
             for output, tensor in enumerate(self.results.tensors)
