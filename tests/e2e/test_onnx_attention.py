@@ -121,6 +121,39 @@ def test_a_decoder_takes_a_prompt_and_then_steps(options):
     )
 
 
+def test_causal_attention_with_any_number_of_keys():
+    op = microsoft()
+    q, k, past = op.input("q", 1, "s", 16), op.input("k", 1, "t", 16), op.input("p", 1, 2, 2, 8)
+    causal = {"num_heads": 2, "unidirectional": 1, **MS}
+    op.MultiHeadAttention(q, k, op.Neg(k), **causal)
+    op.MultiHeadAttention(q, k, k, "", "", "", past, past, outputs=3, **causal)
+    op.check(*(op.feeds(s=s, t=t) for s, t in [(3, 7), (1, 4), (4, 4), (5, 2), (12, 40)]))
+
+
+def test_grouped_attention_reads_position_ids_as_onnx_runtime_does():
+    op = microsoft()
+    x, past = op.input("x", "b", "s", 32), op.input("past", "b", 2, "p", 16)
+    last, total = op.input("last", "b", dtype=np.int32), op.input("total", dtype=np.int32)
+    ids, tables = op.input("ids", "b", "n", dtype=np.int64), (normal(24, 8), normal(24, 8, seed=1))
+    options = {"num_heads": 2, "kv_num_heads": 2, "do_rotary": 1, **MS}
+    defaults = {"causal": 1, "qk_output": 0, "sliding_window_cache": 0, "qk_norm_epsilon": 1e-6}
+    options |= defaults | {"k_quant_type": "NONE", "v_quant_type": "NONE"}
+    op.GroupQueryAttention(x, x, x, past, past, last, total, *tables, ids, outputs=3, **options)
+
+    def call(steps, before, ids):
+        batch, length = len(ids), before + steps
+        given = {"last": np.int32([length - 1] * batch), "total": np.array(length, np.int32)}
+        return op.feeds(b=batch, s=steps, p=before, n=0) | given | {"ids": np.int64(ids)}
+
+    op.check(
+        call(3, 0, [[4, 0, 9], [7, 7, 1]]),
+        call(1, 0, [[5], [9]]),
+        call(1, 4, [[5], [9]]),
+        call(3, 2, [[8, 1, 6]]),
+        call(2, 2, [[8, 1, 6]]),
+    )
+
+
 @pytest.mark.parametrize(
     ("inputs", "attributes", "message"),
     [

@@ -29,22 +29,28 @@ def _kept_keys(given: Tensor, k: Tensor) -> Tensor:
     return (keys < bounds.narrow(0, 0, batch)) & (keys >= bounds.narrow(0, batch, batch))
 
 
+def _causal(q: Tensor, k: Tensor, past: Dim) -> Tensor:
+    """The first query follows the `past` keys. As in ONNX Runtime, the last sees every key."""
+    lag, queries = attention.lag(q, k, past), q.shape[2]
+    if past + queries == k.shape[2]:
+        return lag >= 0
+    return (lag >= 0) | fn.iota(q.graph, queries).equal(queries - 1).unsqueeze(1)
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     padding: Tensor | None,
     bias: Tensor | None,
-    causal: bool,
+    visible: Tensor | None,
     mask_filter_value: float,
     scale: float,
 ) -> Tensor:
     """Padding is not hidden outright: `mask_filter_value` is added to its scores."""
-    mask = Mask(bias=bias)
+    mask = Mask(visible, bias)
     if padding is not None:
         mask &= fn.where(_kept_keys(padding, k), q.like(0), mask_filter_value)
-    if causal:
-        mask &= attention.lag(q, k, k.shape[2] - q.shape[2]) >= 0
     return merge_heads(attention.attention(q, k, v, mask, scale or None))
 
 
@@ -81,6 +87,7 @@ def self_attention(
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Ints = (),
+    rotary_embedding_dim: int = 0,  # Only `do_rotary` reads it.
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> list[Tensor]:
@@ -88,7 +95,8 @@ def self_attention(
     packed = affine(fn.matmul(x, weights), None, bias)
     qkv = _parts(packed, qkv_hidden_sizes or [packed.shape[-1] // 3] * 3)
     q, k, v = _self_attention(qkv, num_heads, past)
-    y = _attend(q, k, v, mask_index, attention_bias, unidirectional, mask_filter_value, scale)
+    visible = _causal(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
+    y = _attend(q, k, v, mask_index, attention_bias, visible, mask_filter_value, scale)
     return [y, *_present(k, v)]
 
 
@@ -113,7 +121,8 @@ def quantized_attention(
 ) -> list[Tensor]:
     packed = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     q, k, v = _self_attention(_parts(packed, [packed.shape[-1] // 3] * 3), num_heads, past)
-    y = _attend(q, k, v, mask_index, None, unidirectional, mask_filter_value, scale)
+    visible = _causal(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
+    y = _attend(q, k, v, mask_index, None, visible, mask_filter_value, scale)
     return [y, *_present(k, v)]
 
 
@@ -151,10 +160,9 @@ def multi_head_attention(
         )
         qkv = [x if x.rank == 4 else x + part for x, part in zip(qkv, biases)]
     q, k, v = (x if x.rank == 4 else split_heads(x, num_heads) for x in qkv)
-    if unidirectional:
-        q.graph.require(q.shape[2] - k.shape[2], "causal attention needs a new key for each query")
     k, v = after(past_key, k), after(past_value, v)
-    y = _attend(q, k, v, key_padding_mask, attention_bias, unidirectional, mask_filter_value, scale)
+    visible = _causal(q, k, past_key.shape[2] if past_key else 0) if unidirectional else None
+    y = _attend(q, k, v, key_padding_mask, attention_bias, visible, mask_filter_value, scale)
     return [y, k, v]
 
 
@@ -199,6 +207,17 @@ def _written(past: Tensor | None, new: Tensor, start: Tensor, length: Dim) -> Te
     return fn.where(step < 0, cache, fn.where(step < new.shape[2], fresh, 0))
 
 
+def _given_positions(ids: Tensor, batch: Dim, steps: Dim, total: Dim) -> Tensor:
+    """As ONNX Runtime reads `position_ids`: all rows of a first prompt count on from the first."""
+    expect(ids.rank == 2, f"position_ids with two axes, got {ids.type}")
+    ids.graph.require(ids.shape[0] - batch, f"position_ids {ids.type} needs {batch} rows")
+    ids.graph.require_at_most(steps, ids.shape[1], f"position_ids {ids.type} is too short")
+    flat = ids.astype(INT64).reshape([ids.size])
+    given = flat.narrow(0, 0, batch * steps).reshape([batch, steps])
+    counted = given.narrow(0, 0, 1).narrow(1, 0, 1) + fn.iota(ids.graph, steps)
+    return fn.where(given.like(total).equal(steps), counted, given)
+
+
 @onnx_op("GroupQueryAttention", domain="com.microsoft")
 def group_query_attention(
     query: Tensor,
@@ -215,10 +234,19 @@ def group_query_attention(
     *,
     num_heads: int,
     kv_num_heads: int,
+    causal: Literal[1] = 1,
     do_rotary: bool = False,
+    k_quant_type: Literal["NONE"] = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
+    kv_cache_bit_width: Literal[0] = 0,
     local_window_size: int = -1,
+    qk_norm_epsilon: float = 1e-6,  # These three go with inputs that are refused.
+    q_norm_epsilon: float = 1e-6,
+    k_norm_epsilon: float = 1e-6,
+    qk_output: Literal[0] = 0,
     rotary_interleaved: bool = False,
     scale: float = 0.0,
+    sliding_window_cache: Literal[0] = 0,
     smooth_softmax: Literal[0, -1] = 0,
     softcap: float = 0.0,
 ) -> list[Tensor]:
@@ -236,7 +264,10 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("expected cos_cache and sin_cache with do_rotary")
-        places = position_ids or start.squeeze(2, 3) + fn.iota(q.graph, steps)
+        if position_ids is None:
+            places = start.squeeze(2, 3) + fn.iota(q.graph, steps)
+        else:
+            places = _given_positions(position_ids, batch, steps, total)
         q, k = (_rotated(x, places, cos, sin, rotary_interleaved) for x in (q, k))
     expect(all(x.rank == 4 for x in (past_key, past_value) if x), "a past with four axes")
     length = dims.maximum(total, past_key.shape[2] if past_key else 0)

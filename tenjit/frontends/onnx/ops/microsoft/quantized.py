@@ -77,6 +77,7 @@ def matmul_nbits(
     block_size: int,
     bits: Literal[2, 4, 8] = 4,
     accuracy_level: int = 0,  # The least precision that will do. We compute in that of `a`.
+    weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
     """`b` holds `N` columns of `K` codes, in blocks that each have a scale and a zero."""
     expect(min(K, N, block_size) > 0, "a positive K, N and block_size")
