@@ -132,5 +132,9 @@ def _run(layer: Layer, cell: _Cell, x: Tensor, states: Sequence[Tensor]) -> list
 
     lengths = fitted(layer.lengths).astype(INT64) if layer.lengths else None
     first = [fitted(state, state.shape[-1]).astype(wide) for state in states]
-    last, [outputs] = control.loop(body, first, count=steps)
+    if steps == 1:
+        only = body(0, first)
+        last, outputs = list(only.carries), only.stacked[0].unsqueeze(0)
+    else:
+        last, [outputs] = control.loop(body, first, count=steps)
     return [y.astype(x.dtype) for y in (outputs.slice(0, None, None, direction), *last)]

@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX
+from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, OVERRIDES
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
@@ -80,6 +80,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         return program
     table = torch.export.default_decompositions().materialize()
     table = {op: rule for op, rule in table.items() if op not in DEFINITIONS}
+    table |= {op: rule for op, rule in OVERRIDES.items() if rule and op not in DEFINITIONS}
     with _idle_dropouts_as_aliases(program):
         program = _rewrite(program, table)
     # Beyond Core ATen, PyTorch has reference implementations of many more ops.

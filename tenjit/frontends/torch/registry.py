@@ -8,7 +8,7 @@ are cast to the element types that PyTorch has worked out for them.
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -140,6 +140,10 @@ Table: TypeAlias = dict[Any, Callable[[Node, Sequence[Any], Mapping[str, Any]], 
 DEFINITIONS: Table = {}
 #: For the nodes that take or give complex tensors.
 OF_COMPLEX: Table = {}
+#: Functions of torch's tensors that AOTAutograd traces in place of an op, below autograd.
+DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
+#: The same above autograd, where torch would take an op apart itself. With None it stays whole.
+OVERRIDES: dict[OpOverload, Callable[..., Any] | None] = {}
 
 
 def overloads(names: str) -> Iterator[OpOverload]:
@@ -160,6 +164,17 @@ def aten(
         return function
 
     return register
+
+
+def _entering(table: dict[OpOverload, Any], names: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        table.update(dict.fromkeys(overloads(names), function))
+        return function
+
+    return register
+
+
+decomposition, override = partial(_entering, DECOMPOSITIONS), partial(_entering, OVERRIDES)
 
 
 def python(*targets: Any) -> Callable[[Function], Function]:

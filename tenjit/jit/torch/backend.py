@@ -6,21 +6,19 @@ graph of ATen ops, whose parameters are inputs like any other.
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
 from tenjit.compiler.options import Options
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.ops.recurrent import keep_recurrent_layers
-from tenjit.frontends.torch.registry import DEFINITIONS
-from tenjit.jit.torch import boundary, gradients, guards
+from tenjit.frontends.torch import dispatch
+from tenjit.jit.torch import boundary, gradients, guards, transformer
 from tenjit.jit.torch.compiled_graph import CompiledGraph, RoundedGraph, rounded_weights
 
 
@@ -77,14 +75,14 @@ def compile_graph(
     except UnsupportedError as error:
         refuse(error)
         return module.forward
-    keep_recurrent_layers(module)
+    transformer.follow_autocast(module)
     # A donated buffer would forbid `retain_graph`, and no kernel here overwrites its inputs.
-    with torch._functorch.config.patch(donated_buffer=False):
+    with torch._functorch.config.patch(donated_buffer=False), dispatch.overridden():
         compiled = aot_autograd(
             inference_compiler=lower_inference,
             fw_compiler=lower_forward,
             bw_compiler=lambda graph, _: _boxed(gradients.backward_pass(graph, lower)),
-            decompositions=_decompositions(),
+            decompositions=dispatch.decompositions(),
             keep_inference_input_mutations=True,
         )(module, examples)
     if not forward:
@@ -115,8 +113,3 @@ def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
-
-
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    return {op: rule for op, rule in decomposition_table.items() if op not in DEFINITIONS}

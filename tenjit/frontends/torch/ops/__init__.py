@@ -2,11 +2,13 @@
 
 from tenjit.frontends.torch.ops import (  # noqa: F401
     activations,
+    attention,
     complex_numbers,
     control,
     creation,
     elementwise,
     indexing,
+    linalg,
     normalization,
     padding,
     products,

@@ -3,6 +3,7 @@
 from tenjit.dialect import Tensor, dims
 from tenjit.frontends.shared import padding
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten
+from tenjit.frontends.torch.vjp import pull_back
 
 _PADDINGS: dict[str, padding.Mode] = {
     "constant": "constant",
@@ -19,7 +20,8 @@ def pad(x: Tensor, amounts: Dims, mode: str, value: Scalar | None, *, node: Node
     if mode in ("reflect", "replicate"):  # These crop after they have padded.
         grown = [[dims.maximum(amount, 0) for amount in side] for side in (before, after)]
         x = padding.pad(x, axes, grown[0], grown[1], _PADDINGS[mode])
-        return pad(x, [dims.minimum(amount, 0) for amount in amounts], "constant", 0, node=node)
+        cut = [[dims.minimum(amount, 0) for amount in side] for side in (before, after)]
+        return padding.pad(x, axes, cut[0], cut[1])
     return padding.pad(x, axes, before, after, _PADDINGS[mode], node.tensor(value or 0))
 
 
@@ -36,3 +38,13 @@ def reflection_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
 @aten("replication_pad1d replication_pad2d replication_pad3d")
 def replication_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
     return pad(x, amounts, "replicate", 0, node=node)
+
+
+@aten("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def replication_pad_backward(g: Tensor, x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pull_back(lambda x: replication_pad(x, amounts, node=node), x, g)
+
+
+@aten("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward")
+def reflection_pad_backward(g: Tensor, x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pull_back(lambda x: reflection_pad(x, amounts, node=node), x, g)

@@ -1,4 +1,4 @@
-"""Matrix products and attention."""
+"""Matrix products."""
 
 from collections.abc import Sequence
 
@@ -7,29 +7,15 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared import attention, einsum, linalg
-from tenjit.frontends.torch.ops.creation import dropout
+from tenjit.frontends.shared import einsum
 from tenjit.frontends.torch.registry import Ints, Node, Scalar, aten, python
 
 aten("matmul mm bmm mv dot")(fn.matmul)
-aten("linalg_det")(linalg.determinant)
-aten("linalg_slogdet slogdet")(linalg.log_determinant)
-aten("linalg_inv inverse")(linalg.inverse)
-aten("linalg_cholesky")(lambda x, *, upper: linalg.cholesky(x, upper))
-
-
-@aten("linalg_solve")
-def solve(a: Tensor, b: Tensor, *, left: bool) -> Tensor:
-    if not left:
-        return solve(a.move_axis(-1, -2), b.move_axis(-1, -2), left=True).move_axis(-1, -2)
-    if b.rank == 1 or b.shape == a.shape[:-1]:
-        return linalg.solve(a, b.unsqueeze(-1)).squeeze(-1)
-    return linalg.solve(a, b)
 
 
 @aten("linear")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = fn.matmul(x, weight.transpose(range(weight.rank)[::-1]))
+    y = fn.matmul(x, weight.astype(x.dtype).transpose(range(weight.rank)[::-1]))
     return y if bias is None else y + bias.astype(y.dtype)
 
 
@@ -76,43 +62,3 @@ def grouped_product(
 @aten("einsum")
 def einsum_(equation: str, operands: Sequence[Tensor], *, path: Ints | None, node: Node) -> Tensor:
     return einsum.einsum(equation, [node.tensor(operand) for operand in operands])
-
-
-@aten("scaled_dot_product_attention")
-def scaled_dot_product_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    given: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    scale: float | None,
-    enable_gqa: bool,
-    node: Node,
-) -> Tensor:
-    """A query that may see no key gives zeros."""
-    mask = attention.Mask() & given & (attention.lag(q, k) >= 0 if is_causal else None)
-    if dropout_p:
-        _, weights = attention.weigh(attention.scores(q, k, scale), v, mask)
-        weights = dropout(weights, dropout_p, True, node=node)
-        return fn.matmul(weights, attention.for_each_head(v, q).astype(weights.dtype))
-    return attention.attention(q, k, v, mask, scale, zero_nans=given is not None)
-
-
-@aten("_scaled_dot_product_flash_attention_for_cpu")
-def flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float,
-    is_causal: bool,
-    *,
-    attn_mask: Tensor | None,
-    scale: float | None,
-    node: Node,
-) -> list[Tensor]:
-    y = scaled_dot_product_attention(
-        q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True, node=node
-    )
-    return [y]

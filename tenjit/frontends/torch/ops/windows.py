@@ -1,16 +1,20 @@
-"""Convolution, pooling and resampling."""
+"""Convolution, pooling and resampling, and their gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from tenjit.dialect import Tensor, dims
+from torch._decomp.decompositions import upsample_compute_output_size
+
+from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT32, FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.shared import convolution, grid_sample, norms, pooling, resize, windows
-from tenjit.frontends.torch.registry import Dims, Ints, Node, aten, fixed
+from tenjit.frontends.torch.registry import OVERRIDES, Dims, Ints, Node, aten, fixed, overloads
+from tenjit.frontends.torch.vjp import pull_back, vjp
 
 
 def _each(values: Dims | int, count: int) -> list[int]:
@@ -57,6 +61,37 @@ def convolve(
         return y if bias is None else y + norms.per_channel(bias.astype(y.dtype), y)
 
     return _batched(x, w.rank - 2, apply)
+
+
+@aten("convolution_backward")
+def convolve_backward(g: Tensor, x: Tensor, w: Tensor, _: Any, *settings: Any) -> list[Any]:
+    strides, padding, dilations, transposed, _, groups, wanted = settings
+    # A transposed convolution is the adjoint of one from `g` to `x`.
+    image, result = (g, x) if transposed else (x, g)
+    axes = _axes(image.shape, w.shape[2:], strides, padding, dilations)
+    of_x = of_w = None
+    if wanted[0] and transposed:
+        of_x = _cropped(convolution.conv(g, w, axes, groups), x.shape[2:])
+    elif wanted[0]:
+        ends = zip(axes, g.shape[2:])
+        extra = [a.before + a.size + a.after - (n - 1) * a.stride - a.reach - 1 for a, n in ends]
+        back = [replace(axis, size=size) for axis, size in zip(axes, g.shape[2:])]
+        of_x = convolution.conv_transpose(g, w, back, groups, extra)
+    if wanted[1]:
+        under = _cropped(windows.unfold(image, axes), result.shape[2:])
+        count = dims.product([x.shape[0], *result.shape[2:]])
+        under = under.transpose([0, *range(2, x.rank), 1, *range(x.rank, under.rank)])
+        under = under.reshape([count, groups, dims.product(w.shape[1:])]).move_axis(1, 0)
+        rows = result.move_axis(1, 0).reshape([groups, w.shape[0] // groups, count])
+        of_w = fn.matmul(rows, under).reshape(w.shape)
+    return [of_x, of_w, fn.reduce(g, "sum", [0, *range(2, g.rank)]) if wanted[2] else None]
+
+
+def _cropped(x: Tensor, space: Dims) -> Tensor:
+    """An output padding of a whole stride or more makes room for windows that no input has."""
+    for axis, size in enumerate(space, 2):
+        x = x.narrow(axis, 0, size)
+    return x
 
 
 @aten("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding")
@@ -116,6 +151,25 @@ def _define_pools(rank: int) -> None:
 
     aten(f"adaptive_avg_pool{rank}d")(pooling.adaptive_average_pool)
     aten(f"adaptive_max_pool{rank}d")(pooling.adaptive_max_pool)
+    if rank == 1:  # Autograd sees these as pools of two axes.
+        return
+
+    @aten(f"avg_pool{rank}d_backward")
+    def average_pool_backward(g: Tensor, x: Tensor, *layout: Any) -> Tensor:
+        return pull_back(lambda x: average_pool(x, *layout), x, g)
+
+    @aten(f"_adaptive_avg_pool{rank}d_backward")
+    def adaptive_average_pool_backward(g: Tensor, x: Tensor) -> Tensor:
+        return pull_back(lambda x: pooling.adaptive_average_pool(x, g.shape[-rank:]), x, g)
+
+    @aten(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
+    def max_pool_backward(g: Tensor, x: Tensor, *rest: Any, node: Node) -> Tensor:
+        g, places = (
+            t.reshape([*t.shape[:-rank], dims.product(t.shape[-rank:])]) for t in (g, rest[-1])
+        )
+        zeros = node.wide(0).broadcast_to([*x.shape[:-rank], dims.product(x.shape[-rank:])])
+        places = fn.indices_along_axis(zeros, places, -1)
+        return fn.put_nd(zeros, places, node.wide(g), ops.Scatter("sum")).reshape(x.shape)
 
 
 for _rank in (1, 2, 3):
@@ -144,6 +198,11 @@ def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners
     modes: list[grid_sample.Mode] = ["linear", "nearest", "cubic"]
     paddings: list[grid_sample.Padding] = ["zeros", "border", "reflection"]
     return grid_sample.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)
+
+
+@aten("grid_sampler_2d_backward grid_sampler_3d_backward")
+def grid_sampler_backward(g: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> list[Tensor]:
+    return vjp(lambda x, grid: [grid_sampler(x, grid, *settings[:3])], [x, grid], [g])
 
 
 def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator[resize.Scale]:
@@ -208,6 +267,23 @@ _RESAMPLINGS = {
     "_upsample_bilinear2d_aa": _smooth(resize.LINEAR, antialias=True),
     "_upsample_bicubic2d_aa": _smooth(resize.cubic(-0.5), antialias=True),
 }
+
+
+def _with_lengths(op: Any, x: Any, lengths: Any, *rest: Any) -> Any:
+    """A `vec` overload as the plain one, which has a derivative."""
+    *settings, factors = rest
+    lengths = upsample_compute_output_size(x.shape, lengths, factors)
+    return op(x, lengths, *settings, *(factors or ()))
+
+
+def _resampling_backward(
+    forward: Callable[..., Tensor], g: Tensor, lengths: Dims, shape: Dims, *rest: Any
+) -> Tensor:
+    return pull_back(lambda x: forward(x, lengths, *rest), fn.full(g.graph, shape, 0, g.dtype), g)
+
+
 for _names, _definition in _RESAMPLINGS.items():
-    for _name in _names.split():
-        aten(f"{_name} {_name}.vec")(_definition)
+    for _op in overloads(_names):
+        aten(f"{_op._opname} {_op._opname}.vec")(_definition)
+        aten(f"{_op._opname}_backward")(partial(_resampling_backward, _definition))
+        OVERRIDES.update({_op: None, _op.overloadpacket.vec: partial(_with_lengths, _op)})

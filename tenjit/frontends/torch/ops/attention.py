@@ -1,0 +1,194 @@
+"""Attention, its gradients, and the fused layers that `nn.Transformer` calls in inference."""
+
+import math
+from typing import Any
+
+import torch
+
+from tenjit.dialect import Tensor
+from tenjit.dialect import functions as fn
+from tenjit.frontends.shared import activations, attention
+from tenjit.frontends.torch.ops.creation import dropout
+from tenjit.frontends.torch.ops.normalization import layer_norm
+from tenjit.frontends.torch.ops.products import linear
+from tenjit.frontends.torch.registry import Node, aten, decomposition, override
+
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+
+
+def _mask(q: Tensor, k: Tensor, given: Tensor | None, is_causal: bool) -> attention.Mask:
+    return attention.Mask() & given & (attention.lag(q, k) >= 0 if is_causal else None)
+
+
+@aten("scaled_dot_product_attention")
+def scaled_dot_product_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    given: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    scale: float | None,
+    enable_gqa: bool = True,
+    node: Node,
+) -> Tensor:
+    """A query that may see no key gives zeros."""
+    mask = _mask(q, k, given, is_causal)
+    if dropout_p:
+        _, weights = attention.weigh(attention.scores(q, k, scale), v, mask)
+        weights = dropout(weights, dropout_p, True, node=node)
+        return fn.matmul(weights, attention.for_each_head(v, q).astype(weights.dtype))
+    return attention.attention(q, k, v, mask, scale, zero_nans=given is not None)
+
+
+@aten("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    p: float,
+    causal: bool,
+    *,
+    attn_mask: Any,
+    scale: Any,
+    node: Node,
+) -> list[Tensor]:
+    y = scaled_dot_product_attention(q, k, v, attn_mask, p, causal, scale=scale, node=node)
+    if not node.uses(1):
+        return [y]
+    scores = _mask(q, k, attn_mask, causal).apply(attention.scores(q, k, scale))
+    total = activations.log_sum_exp(scores, [-1], keepdims=False)
+    return [y, fn.where(total.equal(-math.inf), 0, total)]
+
+
+@decomposition("_scaled_dot_product_flash_attention_for_cpu_backward")
+def flash_attention_backward(g: Any, q: Any, k: Any, v: Any, *rest: Any, **named: Any) -> Any:
+    mask, scale = named.get("attn_mask"), named.get("scale")
+    return tuple(_backward(g, q, k, v, mask, rest[-1], scale)[:3])
+
+
+def _torchs(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, grouped: bool) -> Any:
+    key = torch.DispatchKey.CompositeImplicitAutograd
+    return _SDPA._op_dk(key, q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+
+
+_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale"
+_forward = torch.library.custom_op(
+    "tenjit::attention", _torchs, mutates_args=(), schema=f"({_OPERANDS}, bool grouped) -> Tensor"
+)
+_forward.register_fake(_torchs)
+aten("tenjit::attention")(
+    lambda q, k, v, mask, causal, scale, *, node: scaled_dot_product_attention(
+        q, k, v, mask, 0, causal, scale=scale, node=node
+    )
+)
+
+
+@override("scaled_dot_product_attention")
+def _whole(
+    q: Any,
+    k: Any,
+    v: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Torch would choose among a kernel for each device and library, and plain products."""
+    if not dropout_p:
+        return _forward(q, k, v, attn_mask, is_causal, scale, enable_gqa)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, q.new_zeros(()), -math.inf)
+    y, _ = torch.ops.aten._scaled_dot_product_attention_math(
+        q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+    # The fused kernels of a GPU put the positions outside the heads, and callers count on that.
+    return y.transpose(1, 2).contiguous().transpose(1, 2) if y.is_cuda and y.ndim == 4 else y
+
+
+def _backward(g: Any, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any) -> list[Any]:
+    """The gradients of `q`, `k`, `v` and the scores. The weights are computed again."""
+    given = q, k, v
+    g, q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (g, *given))
+    heads = [x.shape[-3] if x.ndim > 2 else 1 for x in given]
+    groups = [1 if 1 in (heads[0], n) else heads[0] // n for n in heads]
+    q, k, v = (x if n == 1 else x.repeat_interleave(n, -3) for x, n in zip((q, k, v), groups))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    scores = q @ k.mT * scale
+    if mask is not None:
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if causal:
+        scores = scores.where(q.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
+    weights = torch.ops.aten._safe_softmax(scores, -1)
+    terms = weights * (g @ v.mT)
+    scores = terms - weights * terms.sum(-1, keepdim=True)
+    found = scores @ k * scale, scores.mT @ q * scale, weights.mT @ g
+    summed = (y if n == 1 else y.unflatten(-3, (-1, n)).sum(-3) for y, n in zip(found, groups))
+    return [*(y.sum_to_size(x.shape).to(x.dtype) for y, x in zip(summed, given)), scores]
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.settings = inputs[4:6]
+
+
+def _differentiate(ctx: Any, g: Any) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    with torch._C._DisableAutocast():
+        *gradients, scores = _backward(g, *saved, *ctx.settings)
+    of_mask = scores.sum_to_size(saved[3].shape) if ctx.needs_input_grad[3] else None
+    return *gradients, of_mask, None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
+
+
+def _self_attention(
+    inputs: list[Tensor], heads: int, parameters: Any, given: Tensor | None, kind: int | None
+) -> tuple[Tensor, Tensor]:
+    """The result and the weights. Whatever is not 0 in the mask hides a key, even in floats."""
+    weight, bias, *last = parameters
+    width = weight.shape[1]
+    q, k, v = (
+        attention.split_heads(
+            linear(x, *(p.narrow(0, n * width, width) for p in (weight, bias))), heads
+        )
+        for n, x in enumerate(inputs)
+    )
+    mask = attention.Mask() & (given and (given.unsqueeze(1, 2) if kind == 1 else given).equal(0))
+    y = linear(attention.merge_heads(attention.attention(q, k, v, mask)), *last)
+    return y, activations.softmax(mask.apply(attention.scores(q, k)), [-1])
+
+
+@aten("_native_multi_head_attention")
+def multi_head_attention(q: Tensor, k: Tensor, v: Tensor, _: int, heads: int, *rest: Any) -> Any:
+    *parameters, mask, gives_weights, averages, kind = rest
+    y, weights = _self_attention([q, k, v], heads, parameters, mask, kind)
+    return [y, fn.mean(weights, [1] if averages else [])] if gives_weights else [y]
+
+
+@aten("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    parameters, (is_gelu, norm_first, epsilon), norms, dense = (
+        rest[:4],
+        rest[4:7],
+        rest[7:11],
+        rest[11:15],
+    )
+
+    def attend(x: Tensor) -> Tensor:
+        return _self_attention([x] * 3, heads, parameters, *rest[15:])[0]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        activation: Any = activations.gelu if is_gelu else activations.relu
+        return linear(activation(linear(x, *dense[:2])), *dense[2:])
+
+    for block, (scale, bias) in (attend, norms[:2]), (feed_forward, norms[2:]):
+        if norm_first:
+            x = x + block(layer_norm(x, [width], scale, bias, epsilon))
+        else:
+            x = layer_norm(x + block(x), [width], scale, bias, epsilon)
+    return x
