@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
+import tenjit
 from tests.e2e.onnx_tools import Builder, normal
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -101,6 +102,24 @@ def test_reshaping():
     op.DepthToSpace(x, blocksize=2, mode="CRD")
     op.SpaceToDepth(x, blocksize=2)
     op.check_sizes({"n": 3, "h": 4}, {"n": 1, "h": 2})
+
+
+def test_a_size_that_computes_to_zero_copies_the_inputs():
+    op = Builder()
+    x, count = op.input("x", "a", "b"), op.Shape(op.input("m", "n"))
+    op.Reshape(x, op.Concat(count, [-1], axis=0))
+    op.Reshape(x, op.Concat([-1], op.Div(count, [2]), axis=0))
+    op.check_sizes({"a": 4, "b": 3, "n": 0}, {"a": 4, "b": 3, "n": 1}, {"a": 4, "b": 3, "n": 6})
+
+
+def test_an_empty_tensor_is_reshaped_rightly_or_refused():
+    op = Builder()
+    x = op.input("x", "a", "b")
+    op.Reshape(x, op.Concat(op.Shape(x, start=1), [-1], axis=0))
+    model = op.check(op.feeds(a=2, b=3), op.feeds(a=0, b=3))
+    with pytest.raises(tenjit.InputError, match="pin b where it is 0"):
+        model.run(op.feeds(a=2, b=0))
+    assert tenjit.compile(op.model(), dims={"b": 0})(**op.feeds(a=2, b=0)).shape == (2, 0)
 
 
 def test_slice_split_and_concat():

@@ -6,6 +6,7 @@ from typing import Literal
 
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
@@ -17,16 +18,48 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False, node: Node) ->
     target = node.entries(shape, "'shape'")
     if not allowzero:
         expect(0 not in target[x.rank :], f"an axis of {x.type} for each 0 in {target} to copy")
-        for axis, (size, own) in enumerate(zip(target, x.shape)):
-            if isinstance(size, Tensor):
-                target[axis] = fn.where(size.equal(0), own, size)
-            elif size == 0:
-                target[axis] = own
+        target = _with_copied_sizes(x, target)
     if -1 not in target and any(isinstance(size, Tensor) for size in target):
         product = reduce(operator.mul, (abs(sizes.as_tensor(x.graph, size)) for size in target))
         rest = product.like(x.size) / fn.maximum(product, 1)
         target = [fn.where(n.equal(-1), rest, n) if isinstance(n, Tensor) else n for n in target]
     return x.reshape(node.settle(target, f"cannot reshape {x.type} to a negative size"))
+
+
+def _with_copied_sizes(x: Tensor, target: list[sizes.Entry]) -> list[sizes.Entry]:
+    """A size that is 0, or comes to 0 at a call, stands for that of `x` on the same axis."""
+    exact, skipped = list(target), []
+    for axis, (size, own) in enumerate(zip(target, x.shape)):
+        if isinstance(size, Tensor):
+            exact[axis] = fn.where(size.equal(0), own, size)
+        elif isinstance(size, int):
+            exact[axis] = size or own
+        elif not (dims.is_nonnegative(size - 1) or _vanishes_with(own, size)):
+            exact[axis] = size + own * dims.is_negative(size - 1)
+            if _vanishes_with(x.size, size):
+                skipped.append((axis, size))
+    # Most models have sizes that are 0 only if `x` is empty, and their exact formulas would keep
+    # equal sizes from being seen as equal. They matter only if the exact result is empty too.
+    fixed = [n for n in exact if not isinstance(n, Tensor) and n != -1]
+    fits = dims.is_negative(dims.product(fixed) - 1) if skipped and fixed == exact else 1
+    for axis, size in skipped:
+        message = f"pin {size} where it is 0 to reshape the empty {x.type} to {target}"
+        x.graph.require(x.shape[axis] * dims.is_negative(size - 1) * fits, message)
+        exact[axis] = size
+    return exact
+
+
+def _vanishes_with(dim: Dim, factor: Dim) -> bool:
+    """Whether `dim` is sure to be 0 where `factor` is."""
+    terms = list(dims.terms(factor))
+    if len(terms) > 1:
+        return dims.exact_quotient(dim, factor) is not None
+    return all(
+        dims.substitute(dim, {atom: 0}) == 0
+        if isinstance(atom, dims.Variable)
+        else dims.exact_quotient(dim, atom) is not None
+        for atom in terms[0]
+    )
 
 
 @onnx_op("Flatten")
