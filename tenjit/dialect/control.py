@@ -21,8 +21,8 @@ from tenjit.errors import ModelError, UnsupportedError
 _MOST_REPEATS = 200
 
 
-def seed(graph: Graph) -> Tensor:
-    return graph.emit(ops.Seed(graph.seed))
+def seed(graph: Graph, counted: bool = False) -> Tensor:
+    return graph.emit(ops.Seed(graph.call_number if counted else graph.seed, counted))
 
 
 def bind_sizes(x: Tensor, message: str) -> tuple[Dim, ...]:

@@ -108,6 +108,10 @@ class Graph:
     def seed(self) -> Symbol:
         return self.fresh_symbol("seed")
 
+    @lazy
+    def call_number(self) -> Symbol:
+        return self.fresh_symbol("call")
+
     @property
     def symbols(self) -> list[Symbol]:
         """Those that the inputs' shapes give."""

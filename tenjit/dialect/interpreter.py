@@ -106,8 +106,8 @@ class Interpreter:
         match op:
             case ops.Weight():
                 return self.graph.weights[op.key]
-            case ops.Seed():
-                return np.array(self.seed, INT64)
+            case ops.Seed(counted=counted):
+                return np.array(1 if counted else self.seed, INT64)
             case ops.Rebind():
                 return operands[0]
             case ops.Holds():

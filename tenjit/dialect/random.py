@@ -30,11 +30,12 @@ _op_numbers: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
 
 
 def bits(graph: Graph, shape: Sequence[Dim], seed: int | None = None) -> Tensor:
-    """Uniform uint64s. `seed` is the op's own; without one it takes the call's."""
+    """Uniform uint64s. An op with its own `seed` draws the same in each model's nth call."""
     for size in shape:
         graph.require_at_most(0, size, f"the shape {list(shape)} has a negative size")
-    stream = control.seed(graph) if seed is None else graph.constant(seed % 2**64, _UINT64)
-    stream = stream.astype(_UINT64)
+    stream = control.seed(graph, counted=seed is not None).astype(_UINT64)
+    if seed is not None:
+        stream = _scramble(stream) + graph.constant(seed % 2**64, _UINT64)
     for number in next(_op_numbers.setdefault(graph, itertools.count(1))), *graph.turns:
         stream = _scramble(stream + stream.like(number) * _GOLDEN)
     positions = fn.iota(graph, dims.product(shape)).reshape(shape).astype(_UINT64)

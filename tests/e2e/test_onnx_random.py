@@ -50,11 +50,22 @@ def test_moments(device):
 
 
 @pytest.mark.parametrize("seed", [None, 7])
-def test_only_a_seed_repeats_the_draws(seed):
+def test_only_the_option_repeats_the_draws(seed):
     op = Builder()
     op.RandomUniform(shape=[16])
     op.RandomUniform(shape=[16], seed=0.5)
     model = tenjit.compile(op.model(), seed=seed)
     (free, own), (free_again, own_again) = model(), model()
     assert np.array_equal(free, free_again) == (seed is not None)
-    np.testing.assert_array_equal(own, own_again)
+    assert np.array_equal(own, own_again) == (seed is not None)
+
+
+def test_a_nodes_seed_gives_each_loaded_model_the_same_sequence(tmp_path):
+    op = Builder()
+    op.RandomNormal(shape=[16], seed=2.0)
+    first, second = (tenjit.compile(op.model()) for _ in range(2))
+    want = np.array([first() for _ in range(4)])
+    assert len(np.unique(want)) == want.size
+    first.export(tmp_path / "noise.so")
+    for model in second, tenjit.load(tmp_path / "noise.so"):
+        np.testing.assert_array_equal([model() for _ in range(4)], want)

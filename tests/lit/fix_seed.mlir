@@ -6,6 +6,6 @@
 // FRESH: %[[S:.*]] = "tj.seed"
 // FRESH-NEXT: return %[[S]]
 func.func @seed() -> tensor<i64> {
-  %0 = "tj.seed"() {symbol = "seed"} : () -> tensor<i64>
+  %0 = "tj.seed"() {counted = false, symbol = "seed"} : () -> tensor<i64>
   return %0 : tensor<i64>
 }

@@ -89,7 +89,8 @@ class TappedProgram:
         return address(array) if array.size else 0
 
     def show(self, launch: Launch[Any], sizes: dict[Variable, Dim]) -> int:
-        self.seed = next((dims.estimate(sizes[symbol]) for symbol in self._host.seeds), 0)
+        drawn = (symbol for symbol, counted in self._host.seeds.items() if not counted)
+        self.seed = next((dims.estimate(sizes[symbol]) for symbol in drawn), 0)
         arrays, self._arrays = self._arrays, {}
         sighting = Sighting(launch.number, launch.group, sizes, self.seed, arrays)
         if self._watch and not self._watch(sighting):

@@ -63,9 +63,12 @@ class Flow:
                     self._cell(tensor)
 
     def run(self) -> None:
-        for symbol in self.host.seeds:
+        for symbol, counted in self.host.seeds.items():
             with b.when(self._word(symbol)[0].eq(0)):  # A second attempt keeps the first's.
-                self.host.program.libc("getrandom", self._word(symbol), 8, 0, returns=INT64)
+                if counted:
+                    self._word(symbol)[0] = self.host.program.counter().atomic("add", 1) + 1
+                else:
+                    self.host.program.libc("getrandom", self._word(symbol), 8, 0, returns=INT64)
         self._block(self.graph.body)
         with b.when(self._is_well()):
             for word, tensor in self.ports:

@@ -67,8 +67,14 @@ class Host(ABC, Generic[_Kernel]):
         self.graph, self.weights, self.program = graph, Weights(graph), b.Program()
         operations = graph.operations()
         grouped = {op: Group(graph, op) for op in operations if is_group(op)}
-        members = (member.operation for group in grouped.values() for member in group.members)
-        self.seeds = list({symbol for op in members for symbol in defined_symbols(graph, op)})
+        members = (member for group in grouped.values() for member in group.members)
+        #: The symbol of each seed, and whether it counts the calls.
+        self.seeds = {
+            symbol: member.op.counted
+            for member in members
+            if isinstance(member.op, ops.Seed)
+            for symbol in defined_symbols(graph, member.operation)
+        }
         late = (symbol for op in operations for symbol in defined_symbols(graph, op))
         self.symbols = list(dict.fromkeys([*graph.symbols, *late, *self.seeds]))
         #: What to say for each status, which counts from 1.

@@ -40,9 +40,11 @@ class Rebind(Op):
 
 
 class Seed(Op):
-    """The int64 that a call's random numbers follow from. The host draws it into `symbol`."""
+    """The int64 that a call's random numbers follow from. The host draws it into `symbol`, or
+    if it is `counted` puts there the call's number, from 1."""
 
     symbol: Dim
+    counted: bool = False
     operands = ()
 
     def infer(self) -> TensorType:

@@ -159,6 +159,21 @@ class Program:
                 self._functions[name] = Function(name)
         return Value(_call([*arguments, *(variadic or ())], named_type(result), **callee), returns)
 
+    def counter(self) -> Pointer:
+        """The program's one mutable int64, which is 0 when it is loaded."""
+        with ir.InsertionPoint(self.module.body):
+            create(
+                "llvm.mlir.global",
+                [],
+                [],
+                regions=1,
+                sym_name=ir.StringAttr.get("counter"),
+                global_type=ir.TypeAttr.get(named_type("i64")),
+                value=attribute("0"),
+                linkage=attribute("#llvm.linkage<private>"),
+            )
+        return Pointer(_address_of("counter").ssa, INT64)
+
     def data(self, content: str | bytes) -> Pointer:
         """Constant bytes, with a zero after them."""
         if content not in self._data:

@@ -1,4 +1,4 @@
-"""Ops that draw random numbers. One that has a seed of its own draws the same at every call."""
+"""Ops that draw random numbers. A node's own seed fixes its whole sequence of draws."""
 
 import numpy as np
 from onnx import TensorProto
