@@ -128,6 +128,7 @@ def _with_settings(target: Target | Gpu, options: Options) -> dict[Pass, Pass]:
             pack_quantized: partial(pack_quantized, panel_width=cuda_quantized.PANEL_WIDTH),
             materialize: partial(materialize, for_gpu=True),
             pack_weights: partial(pack_weights, panel_width=padded_columns),
+            fuse: partial(fuse, for_gpu=True),
         }
     quads: Quads = (
         "all" if target.has_quad_dot else "small" if target.has_small_quad_dot else "none"

@@ -19,6 +19,7 @@ from tenjit.dialect.blocks import Segment, all_segments
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.groups import ANCHORS, is_free, outline, reads
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import FLOATS
 from tenjit.passes.unfused import Unfused, misfit
 
 #: Bounds the time that LLVM spends on one kernel, and the depth of recursion in building it.
@@ -45,10 +46,10 @@ class Cluster:
     placed: dict[Tensor, Position] = field(default_factory=dict)
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, for_gpu: bool = False) -> None:
     free = [tensor for tensor in graph.tensors() if is_free(tensor)]
     for segment in list(all_segments(graph.body)):
-        _fuse_segment(graph, segment)
+        _fuse_segment(graph, segment, for_gpu)
     for tensor in reversed(free):
         if not tensor.is_used:
             graph.erase(tensor)
@@ -56,12 +57,14 @@ def fuse(graph: Graph) -> None:
             tensor.operation.move_after(tensor.operands[0].operation)
 
 
-def _fuse_segment(graph: Graph, segment: Segment) -> None:
+def _fuse_segment(graph: Graph, segment: Segment, for_gpu: bool) -> None:
     fusion = Fusion(graph.tensors(segment.operations))
     for tensor in fusion.order:
         if isinstance(tensor.op, ANCHORS) and not fusion.is_inner_concat(tensor):
             fusion.push(tensor)
     for tensor in reversed(fusion.order):
+        if not for_gpu:
+            fusion.cast_while_packing(tensor)
         fusion.pull(tensor)
     for tensor in fusion.order:
         fusion.merge_loops(tensor)
@@ -278,6 +281,17 @@ class Fusion:
 
     # 2. Prologues and plain loops
 
+    def cast_while_packing(self, tensor: Tensor) -> None:
+        """A CPU copies a product's right operand into panels, and can convert it on the way."""
+        if not isinstance(tensor.op, ops.Cast) or self.producers[tensor] or tensor in self.outputs:
+            return
+        source = tensor.operands[0].unview()[0]
+        match self.consumers[tensor]:
+            case [user] if isinstance(user.op, ops.Matmul | ops.Conv):
+                floats = source.dtype in FLOATS and tensor.dtype in FLOATS
+                if floats and user.operands[0].unview()[0] != tensor:
+                    self.add(self.cluster_of[user], tensor, {user.operands[1].unview()[1]})
+
     def pull(self, tensor: Tensor) -> None:
         if tensor in self.cluster_of:
             return
@@ -329,6 +343,11 @@ class Fusion:
 
     def _worth_inlining(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> bool:
         cheap, few = _is_cheap(tensor), len(positions) <= MAX_RECOMPUTATIONS
+        if cluster.anchor and isinstance(cluster.anchor.op, ops.Matmul | ops.Conv):
+            # As BatchNorm's shift would, it would load several vectors again for each row.
+            loads = sum(operand.unview()[0].size != 1 for operand in tensor.operands)
+            if loads > 1 and dims.estimate(cluster.anchor.size) > dims.estimate(tensor.size) * 16:
+                return False
         if isinstance(tensor.op, ops.Concat) or (cheap and few):
             return few
         # An element is computed in the innermost loop that it depends on, once for each turn.

@@ -9,6 +9,7 @@ from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.groups import is_free
+from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOATS, HALVES, widened
 from tenjit.passes.matching import compactly
 from tenjit.passes.rewriting import rewrite
@@ -16,13 +17,15 @@ from tenjit.passes.rewriting import rewrite
 #: With fewer channels, one place in a window is too short a run for the matrix kernel.
 NARROW_CHANNELS = 16
 FEW_COLUMNS, LONG_COLUMN = (2, 3, 4), 128
+#: A CPU's tile of dot products takes a multiple of so many steps, which is whole vectors.
+DOT_STEPS = 16
 
 
 def materialize(graph: Graph, for_gpu: bool = False) -> None:
     if for_gpu:
         rules = [_matrix_vector_as_reduction, _store_for_tiles]
     else:
-        rules = [_matrix_vector_as_reduction, _widen_halves, _widen_channels, _store_for_rows]
+        rules = [_unless_dot_products, _widen_halves, _widen_channels, _store_for_rows]
     rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
 
 
@@ -34,6 +37,14 @@ def has_narrow_groups(conv: Tensor) -> bool:
     x, w = conv.operands
     square = x.shape[-1] == w.shape[-1] and x.dtype in FLOATS
     return w.shape[-2] == 1 or (square and NARROW_CHANNELS % w.shape[-2] == 0)
+
+
+def uncast(operand: Tensor, position: Position) -> tuple[Tensor, dims.Dim]:
+    """As `Tensor.locate`, but behind a cast too, which a product can make as it packs."""
+    base, at = operand.unview(position)
+    return (
+        base.operands[0].locate(at) if isinstance(base.op, ops.Cast) else operand.locate(position)
+    )
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -52,6 +63,11 @@ def _has_contiguous_rows(tensor: Tensor) -> bool:
     return strides[-1] is not None and indexing.is_contiguous(
         tensor.shape, strides, tensor.rank - 1
     )
+
+
+def _is_scattered(filters: Tensor) -> bool:
+    """Whether they lie apart, as in PyTorch's layout, and `pack-weights` will not change that."""
+    return filters.constant is None and not _has_contiguous_rows(filters)
 
 
 def _widen_halves(tensor: Tensor) -> Tensor | None:
@@ -93,6 +109,18 @@ def _matrix_vector_as_reduction(tensor: Tensor) -> Tensor | None:
     return fn.reduce(a.unsqueeze(-1) * b.unsqueeze(-3), "sum", [-2]).astype(tensor.dtype)
 
 
+def _unless_dot_products(tensor: Tensor) -> Tensor | None:
+    """A row by many contiguous columns, as in `nn.Linear`, has a tile that needs no packing."""
+    w = tensor.operands[1]
+    if isinstance(tensor.op, ops.Matmul) and w.rank == 2 and w.dtype in FLOATS:
+        position, (depth, columns) = indexing.identity(w.shape), w.shape
+        by_column = indexing.stride(uncast(w, position)[1], position[0]) == 1
+        fixed = isinstance(depth, int) and isinstance(columns, int)
+        if by_column and fixed and depth % DOT_STEPS == 0 and dims.estimate(columns) >= LONG_COLUMN:
+            return None
+    return _matrix_vector_as_reduction(tensor)
+
+
 def _widen_channels(tensor: Tensor) -> Tensor | None:
     """Treat a row of the window as channels: once padded, its pixels are adjacent in memory."""
     if not isinstance(op := tensor.op, ops.Conv) or op.groups > 1 or op.dilations[-1] > 1:
@@ -114,6 +142,7 @@ def _widen_channels(tensor: Tensor) -> Tensor | None:
         pad_before=(*op.pad_before[:-1], 0),
         pad_after=(*op.pad_after[:-1], 0),
     )
+    w = _copy(w) if _is_scattered(w) else w  # Or neither its rows nor columns would be in order.
     result = tensor.graph.emit(pointwise, runs, w.reshape((*window, 1, width * channels, filters)))
     return result.view(tensor.shape, indexing.identity(tensor.shape))
 
@@ -124,6 +153,8 @@ def _store_for_rows(tensor: Tensor) -> Tensor | None:
     match tensor.op:
         case ops.Matmul() | ops.Conv():
             awkward = [] if _has_contiguous_rows(operands[0]) else [0]
+            # Where vectors run across groups, each run of pixels would gather the filters again.
+            awkward += [1] if has_narrow_groups(tensor) and _is_scattered(operands[1]) else []
         case Attention():
             awkward = [n for n in (1, 2) if not _has_contiguous_rows(operands[n])]
             awkward += [2] if _strides(operands[2])[-2] is None else []

@@ -303,3 +303,52 @@ func.func @narrow_transpose(%a: tensor<100x8xf32>, %b: tensor<8x10xf32>) -> tens
   %2 = "tj.copy"(%1) : (tensor<10x100xf32>) -> tensor<10x100xf32>
   return %2 : tensor<10x100xf32>
 }
+
+// -----
+
+// The right operand is cast as it is packed. The left one is read in place.
+// CHECK-LABEL: @cast_weights(
+// CHECK: scf.execute_region
+// CHECK-NEXT: "tj.cast"(%arg0)
+// CHECK-NEXT: scf.yield
+// CHECK: scf.execute_region
+// CHECK-NEXT: "tj.cast"(%arg1)
+// CHECK-NEXT: tj.matmul
+func.func @cast_weights(%x: tensor<4x4xbf16>, %w: tensor<4x4xbf16>) -> tensor<4x4xf32> {
+  %0 = "tj.cast"(%x) : (tensor<4x4xbf16>) -> tensor<4x4xf32>
+  %1 = "tj.cast"(%w) : (tensor<4x4xbf16>) -> tensor<4x4xf32>
+  %2 = "tj.matmul"(%0, %1) : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>
+  return %2 : tensor<4x4xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @cast_of_both_operands(
+// CHECK: tj.cast
+// CHECK-NEXT: scf.yield
+func.func @cast_of_both_operands(%x: tensor<4x4xbf16>) -> tensor<4x4xf32> {
+  %0 = "tj.cast"(%x) : (tensor<4x4xbf16>) -> tensor<4x4xf32>
+  %1 = "tj.matmul"(%0, %0) : (tensor<4x4xf32>, tensor<4x4xf32>) -> tensor<4x4xf32>
+  return %1 : tensor<4x4xf32>
+}
+
+// -----
+
+// BatchNorm's factor and shift are computed once for each channel, in one loop.
+// CHECK-LABEL: @live_statistics(
+// CHECK: scf.execute_region
+// CHECK-NEXT: tj.sqrt
+// CHECK-NEXT: tj.sub
+// CHECK-NEXT: scf.yield
+// CHECK: scf.execute_region
+// CHECK-NEXT: tj.matmul
+func.func @live_statistics(%x: tensor<99x8xf32>, %w: tensor<8x8xf32>, %v: tensor<8xf32>) -> tensor<99x8xf32> {
+  %0 = "tj.matmul"(%x, %w) : (tensor<99x8xf32>, tensor<8x8xf32>) -> tensor<99x8xf32>
+  %factor = "tj.sqrt"(%v) : (tensor<8xf32>) -> tensor<8xf32>
+  %shift = "tj.sub"(%v, %factor) : (tensor<8xf32>, tensor<8xf32>) -> tensor<8xf32>
+  %1 = "tj.view"(%factor) {index = ["i1"]} : (tensor<8xf32>) -> tensor<99x8xf32>
+  %2 = "tj.view"(%shift) {index = ["i1"]} : (tensor<8xf32>) -> tensor<99x8xf32>
+  %3 = "tj.mul"(%0, %1) : (tensor<99x8xf32>, tensor<99x8xf32>) -> tensor<99x8xf32>
+  %4 = "tj.add"(%3, %2) : (tensor<99x8xf32>, tensor<99x8xf32>) -> tensor<99x8xf32>
+  return %4 : tensor<99x8xf32>
+}

@@ -86,3 +86,41 @@ func.func @few_long_columns(%arg0: tensor<9x200xf32>, %arg1: tensor<200x3xf32>) 
   %0 = "tj.matmul"(%arg0, %arg1) : (tensor<9x200xf32>, tensor<200x3xf32>) -> tensor<9x3xf32>
   return %0 : tensor<9x3xf32>
 }
+
+// -----
+
+// Dot products read the columns where they lie, behind a cast too.
+// CHECK-LABEL: @row_times_linear(
+// CHECK-NOT: tj.reduce
+// CHECK: tj.matmul
+func.func @row_times_linear(%x: tensor<1x32xf32>, %w: tensor<200x32xf16>) -> tensor<1x200xf32> {
+  %0 = "tj.view"(%w) {index = ["i1", "i0"]} : (tensor<200x32xf16>) -> tensor<32x200xf16>
+  %1 = "tj.cast"(%0) : (tensor<32x200xf16>) -> tensor<32x200xf32>
+  %2 = "tj.matmul"(%x, %1) : (tensor<1x32xf32>, tensor<32x200xf32>) -> tensor<1x200xf32>
+  return %2 : tensor<1x200xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @row_times_rows(
+// CHECK-NOT: tj.matmul
+// CHECK: tj.reduce
+func.func @row_times_rows(%x: tensor<1x32xf32>, %w: tensor<32x200xf32>) -> tensor<1x200xf32> {
+  %0 = "tj.matmul"(%x, %w) : (tensor<1x32xf32>, tensor<32x200xf32>) -> tensor<1x200xf32>
+  return %0 : tensor<1x200xf32>
+}
+
+// -----
+
+// Only the depthwise filters are copied, as the other convolution packs its own.
+// CHECK-LABEL: @filters_first(
+// CHECK: %[[W:.*]] = "tj.copy"({{.*}} -> tensor<3x1x16xf32>
+// CHECK-NEXT: "tj.conv"(%arg0, %[[W]])
+// CHECK-NOT: tj.copy
+func.func @filters_first(%x: tensor<1x9x16xf32>, %u: tensor<16x1x3xf32>, %v: tensor<8x16x3xf32>) -> tensor<1x5x8xf32> {
+  %0 = "tj.view"(%u) {index = ["i2", "0", "i0"]} : (tensor<16x1x3xf32>) -> tensor<3x1x16xf32>
+  %1 = "tj.conv"(%x, %0) {dilations = array<i64: 1>, groups = 16, pad_after = ["0"], pad_before = ["0"], strides = array<i64: 1>} : (tensor<1x9x16xf32>, tensor<3x1x16xf32>) -> tensor<1x7x16xf32>
+  %2 = "tj.view"(%v) {index = ["i2", "i1", "i0"]} : (tensor<8x16x3xf32>) -> tensor<3x16x8xf32>
+  %3 = "tj.conv"(%1, %2) {dilations = array<i64: 1>, groups = 1, pad_after = ["0"], pad_before = ["0"], strides = array<i64: 1>} : (tensor<1x7x16xf32>, tensor<3x16x8xf32>) -> tensor<1x5x8xf32>
+  return %3 : tensor<1x5x8xf32>
+}

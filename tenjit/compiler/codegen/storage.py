@@ -43,6 +43,12 @@ def rounded(value: Value, dtype: DType, target: Processor) -> Value:
     return from_storage(to_storage(single, dtype, target), dtype, target)
 
 
+def converted(raw: Value, stored: DType, dtype: DType, target: Processor) -> Value:
+    """An element that lies in memory as `stored`, cast to `dtype`."""
+    value = from_storage(raw, stored, target)
+    return value if stored == dtype else rounded(value, dtype, target)
+
+
 def _round_to_odd(x: Value) -> Value:
     """A float32 whose last bit records an inexact result, so that it can be rounded again."""
     nearest = x.astype(FLOAT32)

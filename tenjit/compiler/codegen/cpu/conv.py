@@ -25,9 +25,9 @@ def conv(kernel: Kernel, anchor: Tensor) -> None:
         return window(kernel, anchor)
     product = TabledConvolution(anchor)
     direct = Blocking(kernel, product)
-    suits_winograd = direct.in_place and product.batch == (1,) and anchor.dtype == FLOAT32
+    suits_winograd = product.batch == (1,) and anchor.dtype == FLOAT32
     if suits_winograd and pays(product, direct.lanes):
-        return winograd(kernel, product, direct.width)
+        return winograd(kernel, product, direct.width, direct.packer)
     return direct.schedule()
 
 

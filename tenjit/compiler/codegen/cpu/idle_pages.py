@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu.kernel import Task
-from tenjit.dialect import dims
+from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import INT64
 from tenjit.runtime.artifact import Frame
 
 PAGE = 4096
@@ -20,11 +19,13 @@ PAGE = 4096
 
 @dataclass(frozen=True)
 class Pages:
-    """Those of `size` bytes from `first` on, as far as they lie among the model's weights."""
+    """Those of `size` bytes from `first` on, as far as they lie in `tensor`, or else among the
+    model's weights."""
 
     task: Task
     first: Pointer
     size: Dim
+    tensor: Tensor | None = None
 
     def announce(self) -> None:
         """Some time before `wake`, so that it need not wait for pages that are awake."""
@@ -34,15 +35,16 @@ class Pages:
         self._each("wake_pages", Pointer.touch)
 
     def _each(self, name: str, visit: Callable[[Pointer], None]) -> None:
-        kernel = self.task.kernel
+        task, tensor = self.task, self.tensor
+        length = tensor.type.nbytes if tensor else task.kernel.weight_bytes
 
-        def body(frame: Pointer, first: Pointer, count: Value) -> None:
-            low = frame[Frame.WEIGHTS]
-            high = low + (kernel.weight_bytes - 1)
-            with b.loop(0, b.variable(count)) as page:
+        def body(low: Value, length: Value, first: Pointer, count: Value) -> None:
+            high = low + length - 1
+            with b.when(length > 0), b.loop(0, b.variable(count)) as page:
                 address = (first + ((page.index + 1) * PAGE - 1)).address
                 visit(Pointer.at(b.larger(b.smaller(address, high), low), b.BYTE))
 
-        if kernel.weight_bytes:
-            function = kernel.program.shared(name, [INT64, b.BYTE, None], body)
-            function(self.task.frame, self.first.to(b.BYTE), dims.ceildiv(self.size, PAGE))
+        if length != 0:
+            low = task.buffers[tensor].address if tensor else task.frame[Frame.WEIGHTS]
+            function = task.kernel.program.shared(name, [None, None, b.BYTE, None], body)
+            function(low, length, self.first.to(b.BYTE), dims.ceildiv(self.size, PAGE))

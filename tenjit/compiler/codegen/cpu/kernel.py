@@ -64,7 +64,7 @@ class Task(Elements):
 
     def prefetch(self, tensor: Tensor, position: Position, count: int) -> None:
         """Ask the cache for `count` elements from `position` on, which need not exist."""
-        self._prefetch(*tensor.locate(position), count)
+        self.prefetch_at(*tensor.locate(position), count)
 
     def prefetch_results(self, point: Point, count: int) -> None:
         """Likewise for what an epilogue writes from `point` on, and what it reads only once."""
@@ -79,9 +79,9 @@ class Task(Elements):
         size = dims.product(self.group.domain)
         for tensor, offset in accesses:
             if tensor.size == size and dims.variables(offset) <= {*point, *self.kernel.symbols}:
-                self._prefetch(tensor, resolve(offset, point), count)
+                self.prefetch_at(tensor, resolve(offset, point), count)
 
-    def _prefetch(self, base: Tensor, offset: Dim, count: int) -> None:
+    def prefetch_at(self, base: Tensor, offset: Dim, count: int) -> None:
         if base in self.buffers:
             first = self.buffers[base] + offset
             for line in range(0, min(count * base.dtype.itemsize, MOST_PREFETCHED), CACHE_LINE):

@@ -5,11 +5,18 @@ from collections.abc import Callable
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.cpu import shuffles
 from tenjit.compiler.codegen.cpu.kernel import Task
+from tenjit.compiler.codegen.cpu.tile import Prefetch
 from tenjit.compiler.codegen.span import Span
+from tenjit.compiler.codegen.storage import converted, storage_dtype
+from tenjit.compiler.target import CACHE_LINE
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import DType
+from tenjit.dialect.types import DType, widened
+
+#: A transposition finishes so many rows of its result, in the first-level cache, before the next.
+BLOCK = 64
 
 
 def round_up(size: Dim, unit: int) -> Dim:
@@ -19,11 +26,20 @@ def round_up(size: Dim, unit: int) -> Dim:
 class Panel:
     """Scratch for up to `capacity` rows of `width` elements."""
 
-    def __init__(self, task: Task, dtype: DType, capacity: Dim, width: int, count: Dim = 1) -> None:
+    def __init__(
+        self,
+        task: Task,
+        dtype: DType,
+        capacity: Dim,
+        width: int,
+        count: Dim = 1,
+        shared: bool = False,
+    ) -> None:
         self.task, self.dtype, self.width = task, dtype, width
         self.lanes = task.target.lanes(dtype)
         self.capacity = round_up(capacity, self.lanes)
-        self.data = task.scratch(dtype, count * self.capacity * width)
+        scratch = task.shared_scratch if shared else task.scratch
+        self.data = scratch(dtype, count * self.capacity * width)
 
     def nth(self, number: Dim) -> "Panel":
         """One of the `count` panels that lie in a row."""
@@ -39,19 +55,19 @@ class Panel:
     ) -> None:
         """Copy `read(row, column)`, down the columns if that is how the source lies in memory.
 
-        Columns past the span become 0, as stale bits could be slow subnormals.
+        Columns past the span are written too, as stale bits could be slow subnormals.
         """
         width, lanes = self.width, self.lanes
         if not by_column:
-            self._clear_unless_full(self.data, columns)
+            if columns.length != width:
+                with b.when(b.number(columns.length) < width):
+                    for place in Span.whole(self.capacity * width).vectors(lanes):
+                        self.data[place] = 0
             for row in rows.each():
                 for column in columns.vectors(lanes):
-                    self.data[(row - rows.start) * width + column - columns.start] = read(
-                        row, column
-                    )
+                    self.row(row - rows.start)[column - columns.start] = read(row, column)
             return
         staging = self.task.scratch(self.dtype, self.capacity * width)
-        self._clear_unless_full(staging, columns)
         # `vectors` has loops only for the extent's own remainder, wherever the rows stop.
         rows = Span(rows.start, dims.minimum(round_up(rows.stop, lanes), rows.extent), rows.extent)
         for column in columns.each():
@@ -59,59 +75,77 @@ class Panel:
                 staging[(column - columns.start) * self.capacity + row - rows.start] = read(
                     row, column
                 )
-        self._transpose(staging, self.capacity, self.data, width, width, rows.length)
+        self.fill_columns(staging, self.capacity, rows.length, columns.length)
+
+    def fill_columns(
+        self,
+        first: Pointer,
+        pitch: Dim,
+        rows: Dim,
+        columns: Dim,
+        types: tuple[DType, DType] | None = None,
+        ahead: Prefetch | None = None,
+    ) -> None:
+        """Copy contiguous columns that lie `pitch` apart, and repeat the last to fill the width.
+
+        `types` are the one in which they are stored and the one that they are rounded to.
+        """
+        pace = (
+            (ahead.start, ahead.pace(2 * CACHE_LINE // self.dtype.itemsize))
+            if ahead
+            else (first, 0)
+        )
+        function = self._transposition(*types or (self.dtype, self.dtype))
+        function(first, pitch, columns, rows, self.data, self.width, self.width, *pace)
 
     def transposed(self, rows: Dim) -> Pointer:
         """A copy of the first `rows` rows in which column `c` starts at `c * capacity`."""
-        out = self.task.scratch(self.dtype, self.capacity * self.width)
-        self._transpose(self.data, self.width, out, self.capacity, rows, self.width)
+        out, width = self.task.scratch(self.dtype, self.capacity * self.width), self.width
+        function = self._transposition(self.dtype, self.dtype)
+        function(self.data, width, rows, width, out, self.capacity, rows, out, 0)
         return out
 
-    def _clear_unless_full(self, data: Pointer, columns: Span) -> None:
-        if columns.length != self.width:
-            with b.when(b.number(columns.length) < self.width):
-                for place in Span.whole(self.capacity * self.width).vectors(self.lanes):
-                    data[place] = 0
+    def _transposition(self, stored: DType, exact: DType) -> b.Function:
+        lanes, target = self.lanes, self.task.target
+        # Loads put half vectors in their place, which saves the costliest round of shuffles.
+        side = lanes // 2 if target.vector_bytes > 16 else lanes
 
-    def _transpose(
-        self,
-        source: Pointer,
-        source_stride: Dim,
-        out: Pointer,
-        out_stride: Dim,
-        rows: Dim,
-        columns: Dim,
-    ) -> None:
-        lanes, dtype = self.lanes, self.dtype
+        def widen(raw: Value) -> Value:
+            return converted(raw, stored, exact, target)
 
-        def body(source: Pointer, down: Value, out: Pointer, across: Value, *counts: Value) -> None:
-            high, wide, step, out_step = map(b.variable, (*counts, down, across))
-            for i in Span.whole(high).each():
-                for j in Span.whole(wide).each():
-                    rows = [source + ((i * lanes + n) * step + j * lanes) for n in range(lanes)]
-                    for n, column in enumerate(transpose([row.load(lanes) for row in rows])):
-                        (out + ((j * lanes + n) * out_step + i * lanes)).store(column)
+        def body(
+            source: Pointer,
+            pitch: Value,
+            count: Value,
+            length: Value,
+            out: Pointer,
+            out_pitch: Value,
+            filled: Value,
+            ahead: Pointer,
+            pace: Value,
+        ) -> None:
+            """`count` runs of `length` become the first of `filled` columns of `out`."""
+            apart, runs, total, down, wide = map(
+                b.variable, (pitch, count, length, out_pitch, filled)
+            )
+            fetched = b.Cell(ahead.address)
+            for number in Span.whole(dims.ceildiv(total, BLOCK)).each():
+                block = Span.block(number, BLOCK, total).named()
+                for vector in Span.whole(dims.ceildiv(wide, lanes)).each():
+                    numbers = (dims.minimum(vector * lanes + n, runs - 1) for n in range(lanes))
+                    starts = [source + number * apart for number in numbers]
+                    home, whole = out + vector * lanes, block.stop // side
+                    for square in Span(number * (BLOCK // side), whole, total).each():
+                        parts = [(start + square * side).load(side) for start in starts]
+                        rows = [widen(shuffles.joined(parts[n::side])) for n in range(side)]
+                        for n, column in enumerate(shuffles.transposed(rows)):
+                            (home + square * side * down + n * down).store(column)
+                        for _ in range(max(side * target.vector_bytes // CACHE_LINE // 2, 1)):
+                            Pointer.at(fetched.value, b.BYTE).prefetch(2)
+                            fetched.value += pace
+                    for at in Span(whole * side, block.stop, total).each():
+                        (home + at * down).store(widen(b.from_lanes([run[at] for run in starts])))
 
-        parameters = [dtype, None, dtype, None, None, None]
-        function = self.task.kernel.program.shared(f"transpose_{dtype}", parameters, body)
-        function(
-            source,
-            source_stride,
-            out,
-            out_stride,
-            *(dims.ceildiv(n, lanes) for n in (rows, columns)),
-        )
-
-
-def transpose(rows: list[Value]) -> list[Value]:
-    """Transpose a square of vectors. Each round swaps one bit of the row with that of the lane."""
-    size, bit = len(rows), 1
-    rows = list(rows)
-    while bit < size:
-        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
-        high = [lane + bit for lane in low]
-        for row in (row for row in range(size) if not row & bit):
-            pair = rows[row], rows[row + bit]
-            rows[row], rows[row + bit] = b.shuffle(*pair, low), b.shuffle(*pair, high)
-        bit *= 2
-    return rows
+        parameters = [storage_dtype(stored), None, None, None, widened(exact), None, None, b.BYTE]
+        name = f"transpose_{stored}_to_{exact}"
+        return self.task.kernel.program.shared(name, [*parameters, None], body)

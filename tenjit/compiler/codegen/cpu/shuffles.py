@@ -59,18 +59,18 @@ def square_side(pointer: Pointer, count: int, lanes: int) -> int:
 def load_columns(first: Pointer, stride: Dim, count: int, lanes: int) -> list[Value]:
     """The first `count` columns of a matrix that has a row for each lane."""
     rows = [(first + stride * lane).load(count) for lane in range(lanes)]
-    return _transposed([joined(rows[number::count]) for number in range(count)])
+    return transposed([joined(rows[number::count]) for number in range(count)])
 
 
 def store_columns(first: Pointer, stride: Dim, columns: Sequence[Value]) -> None:
     count = len(columns)
-    for number, rows in enumerate(_transposed(columns)):
+    for number, rows in enumerate(transposed(columns)):
         for start in range(0, rows.lanes, count):
             row = b.shuffle(rows, rows, range(start, start + count))
             (first + stride * (start + number)).store(row)
 
 
-def _transposed(vectors: Sequence[Value]) -> list[Value]:
+def transposed(vectors: Sequence[Value]) -> list[Value]:
     """The vectors, one under the other, make a line of squares. Transposes each."""
     side, lanes = len(vectors), vectors[0].lanes
     half = side // 2

@@ -7,7 +7,7 @@ in the table for each tap of its window, and so needs no copy of its input.
 Every matmul, convolution and attention of a model calls the same few functions from here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -69,6 +69,53 @@ class Prefetch:
     start: Pointer
     parts: Dim
 
+    def pace(self, read: int) -> Value:
+        """The bytes from one prefetch to the next, with one for each `read` elements of panel."""
+        step = dims.ceildiv(read * self.start.dtype.itemsize, self.parts)
+        return b.number(dims.minimum(step, CACHE_LINE))
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What the next panels need from memory: `size` elements for each, `stride` apart."""
+
+    first: Pointer
+    size: Dim
+    stride: Dim
+    shares: Dim
+
+    def share(self, panel: Dim, number: Dim) -> Prefetch:
+        start = panel * self.stride + number * (self.size // self.shares)
+        return Prefetch(self.first + start, self.shares)
+
+
+@dataclass(frozen=True)
+class Microkernels:
+    """A function for each height of tile, built when it is first needed."""
+
+    program: b.Program
+    name: str
+    parameters: Sequence[DType | None]
+    body: Callable[[int], Callable[..., None]]
+
+    def call(self, height: Dim, of: Dim, *arguments: Any) -> None:
+        """Compute one of the tiles that share `of` rows."""
+        heights: Sequence[int] = range(1, ROWS + 1)
+        if isinstance(of, int):
+            tiles = max(-(-of // ROWS), 1)
+            heights = sorted({of // tiles, -(-of // tiles)} - {0})
+
+        def choose(*arguments: Any) -> None:
+            for rows in heights:
+                with b.when(arguments[-1].eq(rows)):
+                    name = f"{self.name}_rows_{rows}"
+                    self.program.shared(name, self.parameters, self.body(rows))(*arguments[:-1])
+
+        if len(heights) > 2:  # Spelt out in each kernel, the choice is a fifth of its code.
+            self.program.shared(self.name, [*self.parameters, None], choose)(*arguments, height)
+        else:
+            choose(*arguments, b.number(height))
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -78,6 +125,8 @@ class Tile:
     width: int
     #: The types of the rows and of the panel, where they are not `dtype`.
     stored: tuple[DType, DType] | None = None
+    #: With more than 1, the panel has a row for each of so many taps before those of the next step.
+    interleaved: int = 1
 
     @property
     def multiplier(self) -> Multiplier:
@@ -88,13 +137,6 @@ class Tile:
         """How many tiles share `rows`. Shared evenly, none is so short that it waits on latency."""
         return dims.ceildiv(rows, ROWS)
 
-    @staticmethod
-    def heights(rows: Dim) -> Sequence[int]:
-        if not isinstance(rows, int):
-            return range(1, ROWS + 1)
-        tiles = max(-(-rows // ROWS), 1)
-        return sorted({rows // tiles, -(-rows // tiles)} - {0})
-
     def new_table(self, taps: int = 1) -> Pointer:
         return b.stack(INT64, taps * ROWS)
 
@@ -102,33 +144,27 @@ class Tile:
         self, height: Dim, of: Dim, operands: Operands, ahead: Prefetch | None = None
     ) -> None:
         """Compute one of the tiles that share `of` rows."""
-        a, start, pace = operands.rows, operands.panel, b.number(0)
+        a, right, start, pace = operands.rows, self.multiplier.right, operands.panel, b.number(0)
         if ahead:
-            per_prefetch = self._turn_bytes // self._prefetches
-            start = ahead.start
-            pace = b.number(dims.minimum(dims.ceildiv(per_prefetch, ahead.parts), CACHE_LINE))
-        left = a.table, a.step, a.taps, a.depth
+            read = self._turn_bytes // right.itemsize // self._prefetches
+            start, pace = ahead.start, ahead.pace(read)
+        left, step = (a.table, a.step, a.taps, a.depth), a.step if isinstance(a.step, int) else None
         rest = operands.panel, operands.out, operands.out_stride, operands.accumulate, start, pace
-        heights, step = self.heights(of), a.step if isinstance(a.step, int) else None
-
-        def choose(*arguments: Any) -> None:
-            for rows in heights:
-                with b.when(arguments[-1].eq(rows)):
-                    self._function(rows, step)(*arguments[:-1])
-
-        if len(heights) > 2:  # Spelt out in each kernel, the choice is a fifth of its code.
-            name = self._name("any", step)
-            self.program.shared(name, [*self._parameters, None], choose)(*left, *rest, height)
-        else:
-            choose(*left, *rest, b.number(height))
-
-    def _name(self, rows: int | str, step: int | None) -> str:
-        return f"tile_{rows}x{self.width}_{self.multiplier}_step_{step}"
-
-    @property
-    def _parameters(self) -> list[DType | None]:
-        panel = storage_dtype(self.multiplier.right)
-        return [INT64, None, None, None, panel, self.dtype, None, None, b.BYTE, None]
+        name = f"tile_{self.width}_{self.multiplier}_step_{step}_{self.interleaved}"
+        parameters = [
+            INT64,
+            None,
+            None,
+            None,
+            storage_dtype(right),
+            self.dtype,
+            None,
+            None,
+            b.BYTE,
+            None,
+        ]
+        family = Microkernels(self.program, name, parameters, lambda rows: self._body(rows, step))
+        family.call(height, of, *left, *rest)
 
     @property
     def _unroll(self) -> int:
@@ -145,10 +181,10 @@ class Tile:
         """In a turn of the unrolled loop: enough to fetch a panel in the time of two tiles."""
         return max(self._turn_bytes // CACHE_LINE // 2, 1)
 
-    def _function(self, rows: int, fixed_step: int | None) -> b.Function:
+    def _body(self, rows: int, fixed_step: int | None) -> Callable[..., None]:
         dtype, width, lanes = self.dtype, self.width, self.target.lanes(self.dtype)
         multiplier, unroll = self.multiplier, self._unroll
-        word = multiplier.steps
+        word, pitch = multiplier.steps, width * self.interleaved
         places = [(row, column) for row in range(rows) for column in range(0, width, lanes)]
         # With a row or two, steps take turns among several sets of sums, lest FMAs wait in line.
         bank_count = 1 if rows > 2 else min(-(-CHAINS // len(places)), unroll)
@@ -174,7 +210,7 @@ class Tile:
 
             def outer_product(a: list[Pointer], strip: Pointer, k: Dim, bank: int = 0) -> None:
                 sums = banks[bank]
-                starts = {c: strip + (k * width + c) * word for c in range(0, width, lanes)}
+                starts = {c: strip + (k * pitch + c) * word for c in range(0, width, lanes)}
                 right = {c: multiplier.columns(start) for c, start in starts.items()}
                 for row, pointer in enumerate(a):
                     left = multiplier.row(pointer + k * stride * word)
@@ -188,7 +224,7 @@ class Tile:
                     Pointer.at(table[tap.index * ROWS + row], multiplier.left)
                     for row in range(rows)
                 ]
-                strip = panel + tap.index * length * width * word
+                strip = panel + tap.index * (length if pitch == width else 1) * width * word
                 with b.loop(0, turns, carry=tap.carry) as turn:
                     for k in range(unroll):
                         outer_product(a, strip, turn.index * unroll + k, k % bank_count)
@@ -208,4 +244,4 @@ class Tile:
             for place, home in homes.items():
                 home.store(sums[place].value)
 
-        return self.program.shared(self._name(rows, fixed_step), self._parameters, body)
+        return body

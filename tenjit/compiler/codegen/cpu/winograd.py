@@ -17,14 +17,17 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu.idle_pages import Pages
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
+from tenjit.compiler.codegen.cpu.packing import Packer
+from tenjit.compiler.codegen.cpu.panel import Panel
 from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile
 from tenjit.compiler.codegen.cpu.winograd_patches import Axis, cut, patch_count
 from tenjit.compiler.codegen.cpu.winograd_transforms import POINTS, TAPS, Transforms
 from tenjit.compiler.codegen.elements import point_at
 from tenjit.compiler.codegen.products import Convolution
 from tenjit.compiler.codegen.span import Span, nested
+from tenjit.compiler.codegen.storage import storage_dtype
 from tenjit.compiler.target import CACHE_LINE
-from tenjit.dialect import dims, indexing
+from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOAT32, INT64
@@ -40,14 +43,15 @@ LEAST_TILES, MOST_TILES = 2, 16
 _LINE = CACHE_LINE // FLOAT32.itemsize
 
 
-def winograd(kernel: Kernel, product: Convolution, width: int) -> None:
-    """For a convolution of one group in float32, whose filters lie in panels of `width`."""
+def winograd(kernel: Kernel, product: Convolution, width: int, packer: Packer | None) -> None:
+    """For a convolution of one group in float32, whose filters lie in panels of `width` unless
+    there is a `packer`."""
     axes, filters = cut(product), dims.estimate(product.columns)
     patches = dims.estimate(patch_count(product))
     transformed = dims.estimate(product.depth) * filters * FLOAT32.itemsize
     transformed *= math.prod(axis.points * axis.pieces for axis in axes)
     few = transformed <= FEW_FILTERS * kernel.target.l2_bytes and filters < patches
-    (FiltersFirst if few else PatchesFirst)(kernel, product, width).schedule()
+    (FiltersFirst if few else PatchesFirst)(kernel, product, width, packer).schedule()
 
 
 def _staggered(count: Dim) -> Dim:
@@ -60,17 +64,24 @@ class Winograd:
     into *strips* of panels, and the patches into *bands*."""
 
     def __init__(
-        self, kernel: Kernel, product: Convolution, width: int, steps: int, panels: int
+        self,
+        kernel: Kernel,
+        product: Convolution,
+        width: int,
+        packer: Packer | None,
+        steps: int,
+        panels: int,
     ) -> None:
         """`steps` and `panels` are the most in a chunk and in a strip."""
         self.kernel, self.product, self.width, self.axes = kernel, product, width, cut(product)
-        program, target = kernel.program, kernel.target
+        program, target, self.packer = kernel.program, kernel.target, packer
         self.tile, self.lanes = Tile(program, target, FLOAT32, width), target.lanes(FLOAT32)
         self.grid = product.anchor.shape[0], *(axis.patches for axis in self.axes)
         self.patches = dims.product(self.grid)
         rank = sum(axis.points > 1 for axis in self.axes)
         self.points, self.transforms = POINTS**rank, Transforms(program, target, rank, self.lanes)
 
+        self.interleaved = packer.interleaved if packer else 1
         self.channels = dims.estimate(product.depth)
         self.unit, blocks = math.gcd(self.channels, self.lanes), -(-self.channels // steps)
         self.steps = -(-self.channels // (blocks * self.unit)) * self.unit
@@ -100,19 +111,40 @@ class Winograd:
         return self.kernel.program.data(bytes(count * FLOAT32.itemsize)).address
 
     def taps(self, task: Task, panel: Dim, chunk: Dim) -> Pointer:
-        """A table of where each tap's weights are. Those beyond the window are zeros."""
+        """A table of where each tap's weights are, once packed. Beyond the window are zeros."""
         (piece, channels), sizes = self.chunk(chunk), tuple(axis.taps for axis in self.axes)
-        table, first = (
-            b.stack(INT64, math.prod(sizes)),
-            task.buffers[self.product.right.unview()[0]],
+        product, packer, table = self.product, self.packer, b.stack(INT64, math.prod(sizes))
+        columns, total = (
+            Span.block(panel, self.width, product.columns),
+            product.taps * self.channels,
         )
+        if packer:
+            scratch = Panel(
+                task,
+                FLOAT32,
+                self.interleaved * self.steps,
+                self.width,
+                product.taps // self.interleaved,
+            )
+            # Interleaved taps are one run of rows.
+            for run in Span.whole(product.taps // self.interleaved).each():
+                start = run * self.channels + channels.start * self.interleaved
+                rows = Span(start, start + channels.length * self.interleaved, total)
+                packer.pack(scratch.nth(run), (0,), rows, columns)
         for within in nested(map(Span.whole, sizes)):
             tap = tuple(n * size + at for n, size, at in zip(piece, sizes, within))
-            row = panel * self.product.taps + indexing.ravel(tap, self.product.window)
-            address = (first + (row * self.channels + channels.start) * self.width).address
+            number = indexing.ravel(tap, product.window)
+            start = number * self.channels + channels.start
+            if not packer:
+                first = (
+                    task.buffers[product.right.unview()[0]] + (panel * total + start) * self.width
+                )
+            else:
+                first = scratch.row(number * (1 if self.interleaved > 1 else scratch.capacity))
+            address = first.address
             for axis, at in zip(self.axes, tap):
                 if axis.window % axis.taps:
-                    zeros = self._zeros(self.steps * self.width)
+                    zeros = self._zeros(self.steps * self.width * self.interleaved)
                     address = b.select(b.number(at) < axis.window, address, zeros)
             table[indexing.ravel(within, sizes)] = address
         return table
@@ -122,8 +154,9 @@ class Winograd:
     ) -> None:
         # A whole line at once: the taps are often a power of two apart, and evict each other.
         transforms = replace(self.transforms, lanes=math.gcd(self.width, _LINE))
-        count = self.chunk(chunk)[1].length * self.width
-        transforms.filters(table, self.product.right.dtype, row, count, out, stride)
+        rows = self.chunk(chunk)[1].length, self.width, self.width * self.interleaved
+        stored = FLOAT32 if self.packer else self.product.right.dtype
+        transforms.filters(table, stored, rows, row, out, stride)
 
     def transform_patches(self, task: Task, patches: Span, chunk: Dim, left: Pointer) -> None:
         """Into `left`, which is `[chunks, points, patches, steps]`."""
@@ -186,8 +219,10 @@ class Winograd:
 class FiltersFirst(Winograd):
     """A task transforms a band of patches, and multiplies it by all the filters."""
 
-    def __init__(self, kernel: Kernel, product: Convolution, width: int) -> None:
-        super().__init__(kernel, product, width, NEAR // width, max(STRIP // width, 1))
+    def __init__(
+        self, kernel: Kernel, product: Convolution, width: int, packer: Packer | None
+    ) -> None:
+        super().__init__(kernel, product, width, packer, NEAR // width, max(STRIP // width, 1))
         self.cut_bands(held=self.strip + self.chunks * self.steps)
 
     def schedule(self) -> None:
@@ -221,10 +256,14 @@ class FiltersFirst(Winograd):
 class PatchesFirst(Winograd):
     """A task transforms one panel, a row of points at a time, and multiplies a band by it."""
 
-    def __init__(self, kernel: Kernel, product: Convolution, width: int) -> None:
+    def __init__(
+        self, kernel: Kernel, product: Convolution, width: int, packer: Packer | None
+    ) -> None:
         # Longer chunks save the sums some trips to memory, but one tile needs its panels near.
         one_tile = dims.estimate(patch_count(product)) <= ROWS
-        super().__init__(kernel, product, width, NEAR // (8 if one_tile else 4) // width, panels=1)
+        super().__init__(
+            kernel, product, width, packer, NEAR // (8 if one_tile else 4) // width, panels=1
+        )
         self.cut_bands(held=width)
 
     def schedule(self) -> None:
@@ -245,14 +284,10 @@ class PatchesFirst(Winograd):
         (patches, left), size = self._band(task, band), _staggered(self.steps * self.width)
         panels = task.scratch(FLOAT32, POINTS * size)
         sums = task.scratch(FLOAT32, self.points * self.sums_apart)
-        # The products at so many points fetch one tap of the next chunk from memory.
+        # The products at so many points fetch as much from memory as one tap of a chunk has.
         parts = self.points // TAPS**self.transforms.rank
-        share = self.steps * self.width * self.product.right.dtype.itemsize // parts
         for chunk in Span.whole(self.chunks).each():
-            table = self.taps(task, strip, chunk)
-            following = self.taps(
-                task, strip + (chunk + 1) // self.chunks, (chunk + 1) % self.chunks
-            )
+            table, following = self.taps(task, strip, chunk), self._following(task, strip, chunk)
             for pages in self._pages(task, following):
                 pages.announce()
             for row in Span.whole(self.points // POINTS).each():
@@ -262,11 +297,31 @@ class PatchesFirst(Winograd):
                         pages.wake()
                 for column in Span.whole(POINTS).each():
                     point, panel = row * POINTS + column, panels + column * size
-                    start = Pointer.at(following[point // parts] + point % parts * share, FLOAT32)
-                    self.multiply(patches, chunk, point, left, panel, sums, Prefetch(start, parts))
+                    start = following[point // parts] + point % parts * (self._tap_bytes // parts)
+                    ahead = Prefetch(Pointer.at(start, storage_dtype(self._source.dtype)), parts)
+                    self.multiply(patches, chunk, point, left, panel, sums, ahead)
         self.finish(task, patches, strip, sums)
 
+    @property
+    def _source(self) -> Tensor:
+        return self.packer.source if self.packer else self.product.right
+
+    @property
+    def _tap_bytes(self) -> int:
+        return self.steps * self.width * self._source.dtype.itemsize
+
+    def _following(self, task: Task, strip: Dim, chunk: Dim) -> Pointer:
+        """A table of what to fetch during a chunk: the next one, or a share of the next strip."""
+        if not self.packer:
+            return self.taps(task, strip + (chunk + 1) // self.chunks, (chunk + 1) % self.chunks)
+        taps = TAPS**self.transforms.rank
+        table, size = b.stack(INT64, taps), self.product.taps * self.channels * self.width
+        first = self.packer.address(task, (0,), 0, 0) + (strip + 1) * size
+        for tap in Span.whole(taps).each():
+            table[tap] = (first + (chunk * taps + tap) * (size // (self.chunks * taps))).address
+        return table
+
     def _pages(self, task: Task, taps: Pointer) -> Iterator[Pages]:
-        size = self.steps * self.width * self.product.right.dtype.itemsize
+        source = self._source if self.packer else None
         for tap in Span.whole(TAPS**self.transforms.rank).each():
-            yield Pages(task, Pointer.at(taps[tap], b.BYTE), size)
+            yield Pages(task, Pointer.at(taps[tap], b.BYTE), self._tap_bytes, source)

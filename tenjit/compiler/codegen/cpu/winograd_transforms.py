@@ -76,9 +76,20 @@ class Transforms:
         function(table, channels // self.lanes, out, stride)
 
     def filters(
-        self, table: Pointer, stored: DType, row: Dim, count: Dim, out: Pointer, stride: Dim
+        self,
+        table: Pointer,
+        stored: DType,
+        rows: tuple[Dim, int, int],
+        row: Dim,
+        out: Pointer,
+        stride: Dim,
     ) -> None:
-        """From `count` weights of each tap in `table`, to a run for each point in one row."""
+        """From the weights of each tap in `table`, to a run for each point in one row.
+
+        `rows` are how many rows of weights a tap has, their width, and how far apart they lie.
+        """
+        count, width, pitch = rows
+        across = width // self.lanes
 
         def body(table: Pointer, row: Value, vectors: Value, out: Pointer, stride: Value) -> None:
             taps = [Pointer.at(table[n], storage_dtype(stored)) for n in range(TAPS**self.rank)]
@@ -86,15 +97,17 @@ class Transforms:
             for number in range(POINTS ** (self.rank - 1)):
                 with b.when(row.eq(number)), b.loop(0, b.variable(vectors)) as vector:
                     at, line = vector.index * self.lanes, []
+                    source = at + vector.index // across * (pitch - width)
                     for column in range(TAPS):
-                        raw = ((tap + at).load(self.lanes) for tap in taps[column::TAPS])
+                        raw = ((tap + source).load(self.lanes) for tap in taps[column::TAPS])
                         weights = [from_storage(x, stored, self.target) for x in raw]
                         line.append(_at_point(weights, number))
                     for point, run in enumerate(runs):
                         (run + at).store(_at_point(line, point))
 
-        function = self._shared(f"filters_{stored}", [INT64, None, None, FLOAT32, None], body)
-        function(table, row, count // self.lanes, out, stride)
+        name = f"filters_{stored}" + (f"_{width}_of_{pitch}" if pitch != width else "")
+        function = self._shared(name, [INT64, None, None, FLOAT32, None], body)
+        function(table, row, count * across, out, stride)
 
     def results(self, products: Pointer, stride: Dim, filters: Dim, out: Pointer) -> None:
         """From a run of `filters` for each point, to one for each pixel, all in a row."""
