@@ -1,6 +1,7 @@
 """`tenjit chat`."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -29,6 +30,7 @@ def chat(
     """Talk with a language model, a line a turn. Ctrl-C ends an answer, and Ctrl-D the chat."""
     draws = generate.checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     model = generate.load(source, context, device, threads, target, cuda_arch, weights)
+    system = system and system.removeprefix(generate.BOM)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
     model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}])  # Fails before a turn.
     for line in filter(str.strip, _lines()):
@@ -48,6 +50,8 @@ def chat(
 
 def _lines() -> Iterator[str]:
     if not sys.stdin.isatty():
+        if isinstance(sys.stdin, io.TextIOWrapper):
+            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
         yield from (line.rstrip("\r\n") for line in sys.stdin)
         return
     with contextlib.suppress(ImportError):

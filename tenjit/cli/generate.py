@@ -32,6 +32,8 @@ Context = Annotated[
     int | None,
     typer.Option(min=1, metavar="N", help="In tokens. By default the model's own, up to 8192."),
 ]
+#: An argument such as `"$(cat FILE)"` may bring one along.
+BOM = "\ufeff"
 
 
 def generate(
@@ -54,7 +56,7 @@ def generate(
     """Continue a text with a language model."""
     sampling = checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     model = load(source, context, device, threads, target, cuda_arch, weights)
-    show(model.generate(prompt, max_tokens, **sampling))
+    show(model.generate(prompt.removeprefix(BOM), max_tokens, **sampling))
 
 
 def checked_sampling(**sampling: Any) -> dict[str, Any]:

@@ -66,7 +66,9 @@ def opt(
 
 def _read(file: str) -> str:
     try:
-        return (sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()).decode()
+        return (sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()).decode(
+            "utf-8-sig"
+        )
     except OSError as error:
         raise ModelError(f"{file}: expected a file of IR: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -2,15 +2,14 @@
 
 import os
 import posixpath
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tenjit.errors import ModelError
+from tenjit.hub_address import Address, parse_address
 from tenjit.lfs import reject_pointer
 
-_ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
 #: Most of a model's messages are of these kinds.
 _WITHOUT_TENSORS = ("ValueInfoProto", "StringStringEntryProto")
 
@@ -32,8 +31,7 @@ def fetch(source: str | os.PathLike[str]) -> Path:
     if not is_remote(source):
         reject_pointer(source)
         return Path(source)
-    address = _address(source)
-    return _download(address, address["path"])
+    return _download(source, _address(source).path)
 
 
 def fetch_data(source: str | os.PathLike[str], model: Path) -> list[str]:
@@ -44,8 +42,7 @@ def fetch_data(source: str | os.PathLike[str], model: Path) -> list[str]:
     for location in locations if is_remote(source) else ():
         if not _leads_down(location):
             raise ModelError(f"{source}: the data file {location!r} must be in the model's folder")
-        address = _address(source)
-        _download(address, posixpath.normpath(posixpath.join(address["path"], "..", location)))
+        _download(source, posixpath.normpath(posixpath.join(_address(source).path, "..", location)))
     return locations
 
 
@@ -64,21 +61,21 @@ def _leads_down(location: str) -> bool:
     return posixpath.normpath(location).split("/")[0] not in ("", ".", "..")
 
 
-def _address(source: str | os.PathLike[str]) -> re.Match[str]:
-    if (address := _ADDRESS.fullmatch(os.fspath(source))) is None:
+def _address(source: str | os.PathLike[str]) -> Address:
+    if (address := parse_address(os.fspath(source))) is None or not address.path:
         raise ModelError(f"{source}: expected hf://OWNER/REPO/PATH")
     return address
 
 
-def _download(address: re.Match[str], path: str) -> Path:
+def _download(source: str | os.PathLike[str], path: str) -> Path:
     import huggingface_hub
 
-    repo, revision = address["repo"], address["revision"]
+    repo, revision, _ = _address(source)
     try:
         return Path(huggingface_hub.hf_hub_download(repo, path, revision=revision))
     except Exception as error:  # The client's errors, and its HTTP library's, share no base.
         reason = " ".join(str(error).split()) or type(error).__name__
-        raise ModelError(f"{address[0]}: cannot fetch {path}: {reason}") from None
+        raise ModelError(f"{source}: cannot fetch {path}: {reason}") from None
 
 
 def _locations(message: Any) -> Iterator[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import tenjit
 from tenjit.compiler.cache.derived import for_files
+from tenjit.hub_address import parse_address
 from tenjit.lfs import reject_pointer
 from tenjit.llm import hugging_face
 from tenjit.llm.decoder import compile_decoder
@@ -63,9 +64,10 @@ def _files(source: str) -> Sequence[str | Path]:
         return hugging_face.in_folder(Path(source))
     if split := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", source):
         return [f"{split[1]}-{n:05}{split[2]}" for n in range(1, max(int(split[3]), 1) + 1)]
-    name = re.fullmatch(r"(?:hf://)?(\w[\w.-]*/[\w.-]+)", source)
-    if name and not source.endswith(".gguf") and not os.path.exists(source):
-        return hugging_face.on_hub(name[1])
+    address = parse_address(f"hf://{source.removeprefix('hf://')}")
+    is_name = address and not address.path and re.fullmatch(r"\w[\w.-]*/[\w.-]+", address[0])
+    if address and is_name and not source.endswith(".gguf") and not os.path.exists(source):
+        return hugging_face.on_hub(address.repository, address.revision)
     return [source]
 
 

@@ -1,6 +1,8 @@
 """A model as its files give it, whatever their format."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,20 @@ def supported(what: str, found: Any, *known: Any) -> None:
     if found not in known:
         choices = ", ".join(map(repr, known))
         raise tenjit.UnsupportedError(f"{what} {found!r} is not supported, only {choices}")
+
+
+def check_keys(settings: Mapping[str, Any], known: str, fixed: Mapping[str, Any]) -> None:
+    """Refuse any key that might change what the model computes.
+
+    `known` has patterns for the keys that are read or are harmless, and `fixed` the one value that
+    each of some others may have.
+    """
+    for key, value in settings.items():
+        if key in fixed:
+            supported(f"{key} =", value, fixed[key])
+        elif value is not None and not any(fnmatchcase(key, pattern) for pattern in known.split()):
+            problem = "it may change what the model computes"
+            raise tenjit.UnsupportedError(f"the key {key!r} is not supported: {problem}")
 
 
 def frequencies(head_size: int, base: float) -> Array:

@@ -8,9 +8,35 @@ import ml_dtypes
 import numpy as np
 
 import tenjit
-from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, frequencies, supported
+from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, frequencies, supported
 from tenjit.llm.decoder import Architecture, Array
 from tenjit.llm.gguf_vocabulary import read_vocabulary
+
+#: With `ARCH` for the architecture's name.
+_KNOWN_KEYS = """
+    GGUF.* general.* quantize.* split.* mradermacher.*
+    ARCH.block_count ARCH.context_length ARCH.embedding_length ARCH.feed_forward_length
+    ARCH.vocab_size ARCH.expert_count ARCH.attention.head_count ARCH.attention.head_count_kv
+    ARCH.attention.key_length ARCH.attention.value_length ARCH.attention.layer_norm_rms_epsilon
+    ARCH.attention.layer_norm_epsilon ARCH.rope.dimension_count ARCH.rope.freq_base
+    ARCH.rope.scale_linear ARCH.rope.scaling.type ARCH.rope.scaling.factor
+    ARCH.rope.scaling.attn_factor ARCH.rope.scaling.original_context_length
+    ARCH.rope.scaling.finetuned
+    tokenizer.chat_template* tokenizer.huggingface.json tokenizer.ggml.model tokenizer.ggml.pre
+    tokenizer.ggml.tokens tokenizer.ggml.token_type* tokenizer.ggml.scores tokenizer.ggml.merges
+    tokenizer.ggml.*_token_id tokenizer.ggml.add_bos_token tokenizer.ggml.add_sep_token
+    tokenizer.ggml.add_space_prefix tokenizer.ggml.clean_spaces tokenizer.ggml.normalizer.nfc
+"""
+_FIXED_KEYS = {
+    "general.type": "model",
+    "ARCH.attention.causal": True,
+    "ARCH.attention.sliding_window": 0,
+    "ARCH.expert_used_count": 0,
+    "ARCH.pooling_type": 0,
+    "ARCH.tensor_data_layout": "Meta AI original pth",
+    "tokenizer.ggml.add_eos_token": False,
+    "tokenizer.ggml.remove_extra_whitespaces": False,
+}
 
 
 class _Reader(gguf.GGUFReader):
@@ -50,11 +76,27 @@ def _weight(tensor: gguf.ReaderTensor) -> Any:
         raise type(error)(f"the tensor {tensor.name!r} of type {kind}: {error}") from None
 
 
+def _read_parts(paths: list[Path]) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
+    """The first part's metadata, and the tensors of all."""
+    parts = list(map(read_file, paths))
+    for number, (path, (metadata, _)) in enumerate(zip(paths, parts)):
+        own, count = metadata.get("split.no", number), metadata.get("split.count") or len(paths)
+        if (own, count) != (number, len(paths)):
+            raise tenjit.Error(
+                f"{path.name} is part {own + 1} of {count} of a split model, whose parts must lie"
+                f" together, named NAME-00001-of-{count:05}.gguf and so on"
+            )
+    metadata, tensors = parts[0][0], [tensor for _, own in parts for tensor in own]
+    found = len({tensor.name for tensor in tensors})
+    if found != (expected := metadata.get("split.tensors.count", len(tensors))):
+        raise tenjit.Error(f"expected {expected} tensors in the model's parts, got {found}")
+    return metadata, tensors
+
+
 def read(paths: list[Path]) -> Checkpoint:
-    metadata, tensors = read_file(paths[0])
+    metadata, tensors = _read_parts(paths)
     kind = metadata["general.architecture"]
     supported("the architecture", kind, *ARCHITECTURES)
-    tensors += (tensor for path in paths[1:] for tensor in read_file(path)[1])
     weights = {tensor.name: _weight(tensor) for tensor in tensors}
 
     def setting(name: str, default: Any) -> Any:
@@ -80,5 +122,7 @@ def read(paths: list[Path]) -> Checkpoint:
         frequencies=tuple(turns.tolist()),
         interleaved=kind == "llama",
     )
-    context = metadata[f"{kind}.context_length"]
-    return Checkpoint(architecture, weights, read_vocabulary(metadata), context)
+    vocabulary, context = read_vocabulary(metadata), metadata[f"{kind}.context_length"]
+    fixed = {key.replace("ARCH", kind): value for key, value in _FIXED_KEYS.items()}
+    check_keys(metadata, _KNOWN_KEYS.replace("ARCH", kind), fixed)
+    return Checkpoint(architecture, weights, vocabulary, context)

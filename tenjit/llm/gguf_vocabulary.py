@@ -1,5 +1,6 @@
 """Builds a tokenizer from the vocabulary in a GGUF file."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,18 @@ _WORDS = {
     "smollm": [r"\p{N}", _GPT2],
 }
 _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+#: Converters often miss these, so llama.cpp ends an answer at them whatever type a file gives them.
+_END_SPELLINGS = """
+    </s> <eos> [EOS] <EOT> _<EOT> [EOT] [e~[ <turn|> <end_of_turn> <end_of_utterance> <|end|>
+    <|endoftext|> <|end_of_text|> <|im_end|> <|ifm|im_end|> <|eot|> <|eot_id|> <|eom_id|>
+    <|return|> <|call|> <|calls|> <|flush|> <|tool_response> <\uff5cend▁of▁sentence\uff5c>
+"""
+#: The same for code models' tokens, each unless the file gives its id.
+_FILL_IN_ENDS = {
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    "fim_sep": "<|file_sep|>",
+}
 
 
 def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
@@ -33,7 +46,10 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
 
     kind, tokens = metadata["tokenizer.ggml.model"], metadata["tokenizer.ggml.tokens"]
     supported("the tokenizer", kind, "gpt2", "llama")
-    roles = setting("token_type", [TokenType.NORMAL] * len(tokens))
+    roles = list(setting("token_type", [TokenType.NORMAL] * len(tokens)))
+    ends = _ends_by_spelling(tokens, metadata)
+    for end in ends:
+        roles[end] = TokenType.CONTROL
     ids = {token: n for n, token in enumerate(tokens) if roles[n] != TokenType.UNUSED}
     if kind == "llama":
         unknown, prefix = tokens[setting("unknown_token_id", 0)], setting("add_space_prefix", True)
@@ -43,10 +59,19 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         pre = _ALIASES.get(pre := setting("pre", "default"), pre)
         tokenizer = _byte_pairs(ids, metadata["tokenizer.ggml.merges"], pre)
         bos, eos, wants_bos = setting("bos_token_id"), setting("eos_token_id"), pre == "llama-bpe"
+        if setting("normalizer.nfc", pre == "qwen2"):
+            tokenizer.normalizer = normalizers.NFC()
 
+    # Phi-3's markers take the white space after them. llama.cpp too tells it by its name.
+    is_phi3 = re.search("phi-?3", metadata.get("general.name", ""), re.IGNORECASE)
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=role != TokenType.USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=role != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=bool(is_phi3) and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
             for token, role in zip(tokens, roles)
             if role in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
@@ -54,10 +79,26 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     if bos is not None and setting("add_bos_token", wants_bos):
         start = {"id": "bos", "ids": [bos], "tokens": [tokens[bos]]}
         tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[start])
-    ends = [n for n in (eos, setting("eot_token_id"), setting("eom_token_id")) if n is not None]
-    bos, eos = ("" if n is None else tokens[n] for n in (bos, eos))
+    given = [eos, *(setting(f"{name}_token_id") for name in ("eot", "eom", *_FILL_IN_ENDS))]
+    ends += [n for n in given if n is not None]
+    named = {
+        f"{name}_token": tokens[n] for name, n in [("bos", bos), ("eos", eos)] if n is not None
+    }
     template = metadata.get("tokenizer.chat_template")
-    return Vocabulary(Lexicon.of(tokenizer), template, bos, eos, ends)
+    return Vocabulary(Lexicon.of(tokenizer), template, named, ends, starts_chats=True)
+
+
+def _ends_by_spelling(tokens: list[str], metadata: Mapping[str, Any]) -> list[int]:
+    spellings = set(_END_SPELLINGS.split())
+    for name, usual in _FILL_IN_ENDS.items():
+        if f"tokenizer.ggml.{name}_token_id" not in metadata:
+            spellings.update(usual.split())
+    found = {token: n for n, token in enumerate(tokens) if token in spellings}
+    if found.keys() & {"<|call|>", "<|calls|>"} and found.keys() & {"<|return|>", "<|flush|>"}:
+        found.pop("<|end|>", None)  # There it ends only a part of an answer.
+    if "<|tool_response>" in found:
+        found.pop("</s>", None)  # There it is HTML.
+    return list(found.values())
 
 
 def _byte_pairs(ids: dict[str, int], merges: list[str], pre: str) -> Tokenizer:
@@ -67,8 +108,6 @@ def _byte_pairs(ids: dict[str, int], merges: list[str], pre: str) -> Tokenizer:
     cuts = [Split(Regex(pattern), "isolated") for pattern in _WORDS[pre]]
     tokenizer.pre_tokenizer = Sequence([*cuts, ByteLevel(add_prefix_space=False, use_regex=False)])
     tokenizer.decoder = decoders.ByteLevel()
-    if pre == "qwen2":
-        tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import tokenizers
+from tokenizers import AddedToken, Tokenizer
 
 import tenjit
-from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, frequencies, supported
+from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, frequencies, supported
 from tenjit.llm.decoder import Architecture, Array
 from tenjit.llm.lexicon import Lexicon
 from tenjit.llm.text import Vocabulary
@@ -19,26 +19,74 @@ from tenjit.llm.text import Vocabulary
 Find = Callable[[str], Path | None]
 _Content = TypeVar("_Content")
 
-_OPTIONAL = ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
+_OPTIONAL = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+#: Those that are read, then those for training, for other programs, and for `generate`.
+_KNOWN_KEYS = """
+    model_type architectures vocab_size hidden_size intermediate_size num_hidden_layers head_dim
+    num_attention_heads num_key_value_heads max_position_embeddings rms_norm_eps hidden_act
+    rope_theta rope_scaling rope_parameters partial_rotary_factor tie_word_embeddings layer_types
+    attention_bias mlp_bias sliding_window max_window_layers *_token_id
+    *dropout *_pdrop initializer_range pretraining_tp gradient_checkpointing use_cache _* *dtype
+    transformers_version transformers.js_config unsloth_* is_llama_config tokenizer_class
+    attn_implementation output_attentions output_hidden_states return_dict torchscript use_bfloat16
+    id2label label2id tf_legacy_loss chunk_size_feed_forward is_decoder max_sequence_length
+    do_sample temperature top_k top_p typical_p m??_length *_penalty num_beam* early_stopping
+    num_return_sequences *no_repeat_ngram_size output_scores return_dict_in_generate
+    remove_invalid_values
+"""
+_FIXED_KEYS = {
+    "is_causal": True,
+    "use_sliding_window": False,
+    "rope_interleaved": False,
+    "use_mrope": False,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "tie_encoder_decoder": False,
+    "pruned_heads": {},
+}
+_ROPE_KEYS = """
+    type rope_type rope_theta partial_rotary_factor factor low_freq_factor high_freq_factor
+    original_max_position_embeddings
+"""
+_CLASSES = ("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel", "Qwen2ForCausalLM", "Qwen2Model")
+#: Special tokens that end an answer, although the files may name only one of them.
+_ENDS = {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
 
 
 def in_folder(folder: Path) -> list[Path]:
     return _files(lambda name: folder / name if (folder / name).is_file() else None)
 
 
-def on_hub(repository: str) -> list[Path]:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+def on_hub(repository: str, revision: str | None = None) -> list[Path]:
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
     def download(name: str) -> Path | None:
+        # The client's cache also remembers which files a commit lacks.
+        if (cached := try_to_load_from_cache(repository, name, revision=commit)) is not None:
+            return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hf_hub_download(repository, name, revision=commit))
+        except LocalEntryNotFoundError as error:  # An outage, or a mirror's plain 404.
+            cause = error.__cause__ or error
+            is_absent = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
+            if is_absent or constants.HF_HUB_OFFLINE:
+                return None
+            raise tenjit.Error(
+                f"cannot ask the Hub for {name}: {' '.join(str(cause).split())}."
+                " If all the model's files are downloaded, set HF_HUB_OFFLINE=1"
+            ) from None
         except EntryNotFoundError:
             return None
 
     try:
-        # Files of a known commit are found in the client's cache without asking again.
-        commit = Path(hf_hub_download(repository, "config.json")).parent.name
+        commit = Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
         return _files(download)
     except tenjit.Error:
         raise
@@ -71,17 +119,17 @@ def _parsed(path: Path, parse: Callable[[str], _Content]) -> _Content:
 
 
 def _json(path: Path | None) -> dict[str, Any]:
-    return _parsed(path, lambda name: dict(json.loads(Path(name).read_bytes()))) if path else {}
+    return _parsed(path, lambda name: dict(json.loads(_text(name)))) if path else {}
+
+
+def _text(path: str) -> str:
+    return Path(path).read_text("utf-8-sig")
 
 
 def read(paths: list[Path]) -> Checkpoint:
     files = {path.name: path for path in paths}
     config = _json(files["config.json"])
-    supported("the activation", config.get("hidden_act", "silu"), "silu")
-    supported("use_sliding_window =", config.get("use_sliding_window", False), False)
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method")
-        raise tenjit.UnsupportedError(f"the quantization {method!r} is not supported: use GGUF")
+    _check_config(config)
     heads = config["num_attention_heads"]
     size = config.get("head_dim") or config["hidden_size"] // heads
     architecture = Architecture(
@@ -96,14 +144,44 @@ def read(paths: list[Path]) -> Checkpoint:
     weights = _weights([p for p in paths if p.suffix == ".safetensors"], architecture.layers)
     if not config.get("tie_word_embeddings") and "output.weight" not in weights:
         raise tenjit.Error("the tensor 'lm_head.weight' is missing")
-    vocabulary = _vocabulary(files, config)
+    _check_biases(weights, config)
+    vocabulary = _vocabulary(files, config, len(weights.get("token_embd.weight", ())))
     return Checkpoint(architecture, weights, vocabulary, config["max_position_embeddings"])
 
 
+def _check_config(config: dict[str, Any]) -> None:
+    supported("the activation", config.get("hidden_act", "silu"), "silu")
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method")
+        raise tenjit.UnsupportedError(f"the quantization {method!r} is not supported: use GGUF")
+    check_keys(config, _KNOWN_KEYS, _FIXED_KEYS)
+    for name in config.get("architectures") or ():
+        supported("in architectures, the class", name, *_CLASSES)
+    for kind in config.get("layer_types") or ():
+        supported("in layer_types, the type", kind, "full_attention")
+    if config["model_type"] != "qwen2":  # Whose window counts only with `use_sliding_window`.
+        window, context = config.get("sliding_window"), config["max_position_embeddings"]
+        supported("sliding_window =", None if window and window >= context else window, None)
+
+
+def _check_biases(weights: dict[str, Array], config: dict[str, Any]) -> None:
+    """`transformers` skips a bias that the config does not ask for. The decoder would add it."""
+    if config["model_type"] == "qwen2":
+        wanted = ["attn_q.", "attn_k.", "attn_v."]
+    else:
+        flags = {"attn_": "attention_bias", "ffn_": "mlp_bias"}
+        wanted = [part for part, flag in flags.items() if config.get(flag)]
+    for name in weights:
+        if name.endswith(".bias") and not any(part in name for part in wanted):
+            raise tenjit.Error(f"config.json has no place for the tensor {name!r}")
+
+
 def _frequencies(config: dict[str, Any], size: int) -> Array:
-    rope = config | (config.get("rope_scaling") or config.get("rope_parameters") or {})
+    own = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = config | own
     scaling = rope.get("rope_type", rope.get("type", "default"))
     supported("the RoPE scaling", scaling, "default", "linear", "llama3")
+    check_keys(own, _ROPE_KEYS, {})
     supported("partial_rotary_factor =", rope.get("partial_rotary_factor") or 1, 1)
     turns = frequencies(size, rope.get("rope_theta", 10000))
     if scaling == "default":
@@ -129,18 +207,59 @@ def _weights(shards: list[Path], layers: int) -> dict[str, Array]:
     return weights
 
 
-def _vocabulary(files: dict[str, Path], config: dict[str, Any]) -> Vocabulary:
-    tokenizer = _parsed(files["tokenizer.json"], tokenizers.Tokenizer.from_file)
+def _vocabulary(files: dict[str, Path], config: dict[str, Any], rows: int) -> Vocabulary:
+    tokenizer = _parsed(files["tokenizer.json"], lambda name: Tokenizer.from_str(_text(name)))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     settings = _json(files.get("tokenizer_config.json"))
+    check_keys(settings, "*", {"split_special_tokens": False, "auto_map": None})
     template = settings.get("chat_template")
     if own_file := files.get("chat_template.jinja"):
-        template = own_file.read_text("utf-8")
+        template = _parsed(own_file, _text)
     elif isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    marks = (settings.get(name) or "" for name in ("bos_token", "eos_token"))
-    bos, eos = (mark["content"] if isinstance(mark, dict) else mark for mark in marks)
-    named = (config | _json(files.get("generation_config.json"))).get("eos_token_id")
-    ends = [*(named if isinstance(named, list) else [named]), tokenizer.token_to_id(eos)]
-    return Vocabulary(Lexicon.of(tokenizer), template, bos, eos, [n for n in ends if n is not None])
+    named = _add_tokens(tokenizer, settings, files, rows)
+    given = (config | _json(files.get("generation_config.json"))).get("eos_token_id")
+    ends = [*(given if isinstance(given, list) else [given])]
+    ends.append(tokenizer.token_to_id(named.get("eos_token", "")))
+    added = tokenizer.get_added_tokens_decoder().items()
+    ends += [n for n, token in added if token.special and token.content in _ENDS]
+    ends = [n for n in ends if n is not None]
+    return Vocabulary(Lexicon.of(tokenizer), template, named, ends, starts_chats=False)
+
+
+def _add_tokens(
+    tokenizer: Tokenizer, settings: dict[str, Any], files: dict[str, Path], rows: int
+) -> dict[str, str]:
+    """Add what the other files give, as `transformers` does. Returns the tokens that have names."""
+    if "added_tokens_decoder" in settings:
+        added = {int(n): _token(entry) for n, entry in settings["added_tokens_decoder"].items()}
+    else:  # The older layout.
+        settings = settings | _json(files.get("special_tokens_map.json"))
+        added = {n: AddedToken(text) for text, n in _json(files.get("added_tokens.json")).items()}
+        added |= tokenizer.get_added_tokens_decoder()
+    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    if isinstance(extra, dict):
+        settings, extra = settings | extra, []
+    # The standard names come first, which decides the ids of new tokens.
+    names = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    names += [name for name in settings if name.endswith("_token")]
+    named = {n: _token(settings[n]) for n in names if isinstance(settings.get(n), str | dict)}
+    special = {token.content: token for token in [*named.values(), *map(_token, extra)]}
+    tokens = [added[n] for n in sorted(added)]
+    listed = {t.content for t in [*tokens, *tokenizer.get_added_tokens_decoder().values()]}
+    tokens += [token for spelling, token in special.items() if spelling not in listed]
+    size = tokenizer.get_vocab_size()
+    for token in tokens:
+        if token.content in special:
+            token.special = True
+        size += (is_new := tokenizer.token_to_id(token.content) is None)
+        if size <= rows or not is_new:  # A token for padding often has no row in the model.
+            tokenizer.add_tokens([token])
+    return {name: token.content for name, token in named.items()}
+
+
+def _token(entry: str | dict[str, Any]) -> AddedToken:
+    if isinstance(entry, str):
+        return AddedToken(entry, special=True)
+    return AddedToken(**{key: value for key, value in entry.items() if key != "__type"})

@@ -5,6 +5,7 @@ makes tokens that stand somewhere in the text, so each text gets a tokenizer of 
 """
 
 import json
+from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 from zlib import crc32
 
@@ -61,12 +62,17 @@ class Lexicon(NamedTuple):
         bounds = self.bounds.view(np.uint32)[token : token + 2].tolist()
         return self.spellings[slice(*bounds)].tobytes().decode() if len(bounds) == 2 else ""
 
-    def tokenizer_for(self, spelt: str) -> Tokenizer:
-        """One that is right for the text whose bare tokens, joined, are `spelt`."""
+    def tokenizer_for(self, text: str, escaped: Collection[str] = ()) -> Tokenizer:
+        """One that is right for `text`, and finds the `escaped` tokens only if they are whole."""
         definition: dict[str, Any] = json.loads(self.bare)
+        hidden = [token for token in definition["added_tokens"] if token["content"] in escaped]
+        for token in hidden:
+            token["normalized"] = False
         if self.merges.size:
+            spelt = "".join(Tokenizer.from_str(json.dumps(definition)).encode(text).tokens)
             parts = {spelt[at : at + n + 1] for at in range(len(spelt)) for n in range(_START)}
             found = np.isin(self.starts.view(np.uint32), np.array([*map(_hash, parts)], np.uint32))
+            found[[token["id"] for token in hidden]] = False  # No merge may make one either.
             tokens = {n: self.spelling(n) for n in np.flatnonzero(found).tolist()}
             merges = self.merges.view(np.uint32).reshape(-1, 3)
             merges = merges[found[merges[:, 2]]]

@@ -1,11 +1,10 @@
 """From text and conversations to tokens, and back."""
 
-import json
+import contextlib
 import re
-import time
-from collections.abc import Collection, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -14,8 +13,8 @@ from tenjit.llm.lexicon import BREAK, Lexicon
 
 Message = Mapping[str, Any]
 
-#: Special tokens that end an answer, although a file may name only one of them.
-_ENDS = {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
+#: Conversations that show how a template marks each kind of turn. It may refuse some of them.
+_SAMPLE_ROLES = ("user", "user assistant user", "system user", "user assistant tool")
 #: GPT-2 spells a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256))
@@ -24,49 +23,62 @@ _BYTES = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256))
 class Vocabulary(NamedTuple):
     lexicon: Lexicon
     template: str | None
-    bos: str
-    eos: str
-    #: The tokens that the file says end an answer.
+    #: The spellings that a template knows by name, such as `bos_token`.
+    named: dict[str, str]
+    #: The tokens that end an answer.
     ends: list[int]
+    #: Whether a chat gets the BOS that a prompt gets, should its template not write one.
+    starts_chats: bool
 
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        lexicon, self._template, self._bos, self._eos, ends = vocabulary
-        self._lexicon = Lexicon(*lexicon)
+        lexicon, self._template, self._named, ends, self._starts_chats = vocabulary
+        self._lexicon, self.ends = Lexicon(*lexicon), frozenset(ends)
         self._bare = tokenizers.Tokenizer.from_str(self._lexicon.bare)
         self._added = self._bare.get_added_tokens_decoder()
         self._is_bytes = isinstance(self._bare.decoder, tokenizers.decoders.ByteLevel)
-        self._special = {token.content: n for n, token in self._added.items() if token.special}
-        self.ends = frozenset(
-            [*ends, *(self._special[end] for end in _ENDS & self._special.keys())]
-        )
 
     def encode(self, text: str) -> list[int]:
         """A special token's spelling is that token. A BOS comes first if the model wants one."""
         if not isinstance(text, str):
             raise tenjit.InputError(f"expected text, got {type(text).__name__}")
-        return self._ids(_escaped(text), start=not (self._bos and text.startswith(self._bos)))
+        return self._ids(_escaped(_checked(text)), start=True)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """Up to where the assistant speaks. Only the template can write a special token."""
-        if not self._template:
-            raise tenjit.UnsupportedError("the model has no chat template: it only continues text")
+        """Up to where the assistant speaks. Only the template can write a turn marker."""
         is_list = isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)
         if not (is_list and messages and all({"role", "content"} <= m.keys() for m in messages)):
             raise tenjit.InputError("expected a list of messages, each with a role and a content")
-        names = {"bos_token": self._bos, "eos_token": self._eos, "add_generation_prompt": True}
-        plain = _escaped(messages, self._special)
-        try:
-            text = _compiled(self._template).render(messages=plain, tools=None, **names)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise tenjit.InputError(f"the chat template failed: {error}") from None
-        return self._ids(text, start=False)
+        typed = self._bare.normalizer.normalize_str(_checked("".join(_strings(messages))))
+        text = _checked(self._render(_escaped(messages, self._markers)))
+        return self._ids(text, self._starts_chats, [m for m in self._markers if m in typed])
 
-    def _ids(self, text: str, start: bool) -> list[int]:
-        if broken := re.search("[\ud800-\udfff]", text):
-            raise tenjit.InputError(f"the text is not valid Unicode: it has {broken[0]!a}")
-        tokenizer = self._lexicon.tokenizer_for("".join(self._bare.encode(text).tokens))
+    def _render(self, messages: Sequence[Message]) -> str:
+        from tenjit.llm.template import render
+
+        if not self._template:
+            raise tenjit.UnsupportedError("the model has no chat template: it only continues text")
+        return render(self._template, messages, self._named)
+
+    @cached_property
+    def _markers(self) -> list[str]:
+        """The special tokens, and the other added ones that the template puts around turns."""
+        written = ""
+        for roles in _SAMPLE_ROLES:
+            with contextlib.suppress(tenjit.InputError):
+                written += self._render([{"role": role, "content": "a"} for role in roles.split()])
+
+        def is_markup(spelling: str) -> bool:
+            return spelling in written and len(spelling.strip()) > 1 and not spelling.isalnum()
+
+        added = self._added.items()
+        return [t.content for n, t in added if t.special or n in self.ends or is_markup(t.content)]
+
+    def _ids(self, text: str, start: bool, escaped: Collection[str] = ()) -> list[int]:
+        bos = self._named.get("bos_token")
+        start &= not (bos and text.startswith(bos))
+        tokenizer = self._lexicon.tokenizer_for(text, escaped)
         return tokenizer.encode(text, add_special_tokens=start).ids
 
     def piece(self, token: int) -> bytes:
@@ -81,30 +93,34 @@ class Tokenizer:
         return spelling.replace("▁", " ").encode()
 
 
-def _escaped(value: Any, special: Collection[str] = ()) -> Any:
+def _checked(text: str) -> str:
+    if broken := re.search("[\ud800-\udfff]", text):
+        raise tenjit.InputError(f"the text is not valid Unicode: it has {broken[0]!a}")
+    return text
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | Sequence):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _strings(item)
+
+
+def _escaped(value: Any, markers: Collection[str] = ()) -> Any:
     """With all its text such that the tokenizer takes it as it stands, even these tokens."""
     match value:
         case str():
-            starts = [f"(?={re.escape(token)})." for token in special if token in value]
+            spelt = [re.escape(marker) for marker in markers if marker in value]
+            # A template may join texts, so a marker that begins at the end of one counts too.
+            text = value.rstrip()
+            possible = [m for m in markers if m[0] in text[-len(m) :]]
+            begun = {m[:n] for m in possible for n in range(1, len(m)) if text.endswith(m[:n])}
+            spelt += [rf"{re.escape(part)}\s*\Z" for part in begun if not part.isalnum()]
+            starts = [f"(?={pattern})." for pattern in spelt]
             return re.sub("|".join([f"(?s){BREAK}+", *starts]), rf"\g<0>{BREAK}", value)
         case Mapping():
-            return {_escaped(key, special): _escaped(x, special) for key, x in value.items()}
+            return {_escaped(key, markers): _escaped(x, markers) for key, x in value.items()}
         case Sequence():
-            return [_escaped(item, special) for item in value]
+            return [_escaped(item, markers) for item in value]
     return value
-
-
-@lru_cache(8)
-def _compiled(template: str) -> Any:
-    """With the settings and helpers that templates are written for."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def raise_exception(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, **{"ensure_ascii": False} | how)
-    helpers = {"raise_exception": raise_exception, "strftime_now": time.strftime}
-    return sandbox.from_string(template, helpers)

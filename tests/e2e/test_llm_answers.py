@@ -44,7 +44,7 @@ def command(path, capsys, monkeypatch):
     """Gives the exit status, the standard output and the standard error."""
 
     def call(name, *arguments, typed=""):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
         with pytest.raises(SystemExit) as stop:
             main([name, path, *map(str, arguments)])
         return stop.value.code, *capsys.readouterr()
@@ -151,7 +151,7 @@ def test_chat_remembers_until_it_is_cleared(model, command):
     first = reply("Hello")
     answers = [first, reply("Hello", first, "Why?"), reply("Why?")]
     flags = ["--system", "Be brief.", "--temperature", 0, "--max-tokens", 6]
-    status, out, _ = command("chat", *flags, typed="Hello\n\nWhy?\n/clear\nWhy?\n")
+    status, out, _ = command("chat", *flags, typed="\ufeffHello\r\n\nWhy?\n/clear\nWhy?\n")
     assert (status, out) == (0, "".join(f"{answer}\n" for answer in answers))
     assert answers[1] != answers[2]
 

@@ -33,6 +33,11 @@ def refusal(source, **options):
         ({"llama.rope.scaling.attn_factor": 1.5}, {}, "attention factor 1.5"),
         ({"llama.rope.dimension_count": 32}, {}, "rotated features 32"),
         ({"llama.expert_count": 8}, {}, "experts 8"),
+        ({"llama.attention.causal": False}, {}, "llama.attention.causal = False"),
+        ({"llama.attention.scale": 0.5}, {}, "the key 'llama.attention.scale'"),
+        ({"acme.rotation": 1}, {}, "the key 'acme.rotation'"),
+        ({"tokenizer.ggml.add_eos_token": True}, {}, "add_eos_token = True"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, {}, "normalizer.lowercase"),
         ({}, {"blk.0.attn_q.weight": (np.zeros((256, 50), np.uint8), Type.IQ1_S)}, "IQ1_S"),
         ({}, {"blk.0.attn_q_norm.weight": np.ones(64, np.float32)}, "'blk.0.attn_q_norm.weight'"),
     ],
@@ -50,6 +55,8 @@ def test_what_is_unsupported_is_named(changes, tensors, message, folder, tmp_pat
         ({"llama.block_count": 2**31}, {}, "'blk.1.ffn_up.weight' is missing"),
         ({"llama.attention.head_count_kv": 3}, {}, "4 heads and 3 key heads"),
         ({"llama.context_length": 0}, {}, "a context of 0"),
+        ({"split.no": 0, "split.count": 3}, {}, "m.gguf is part 1 of 3"),
+        ({"split.count": 1, "split.tensors.count": 12}, {}, "expected 12 tensors"),
         ({}, {"blk.0.attn_v.weight": None}, "'blk.0.attn_v.weight' is missing"),
         ({}, {"output_norm.weight": np.ones(7, np.float32)}, "[7], expected [256]"),
         ({}, {"token_embd.weight": np.ones((9, 256), np.float32)}, "601 tokens, but"),
@@ -87,6 +94,13 @@ def test_damaged_files(folder, tmp_path):
         ({"rope_parameters": {"rope_type": "yarn"}}, "the RoPE scaling 'yarn'"),
         ({"hidden_act": "gelu"}, "the activation 'gelu'"),
         ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"is_causal": False}, "is_causal = False"),
+        ({"sliding_window": 16}, "sliding_window = 16"),
+        ({"layer_types": ["sliding_attention"]}, "'sliding_attention'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, "the key 'auto_map'"),
+        ({"logits_scaling": 8}, "the key 'logits_scaling'"),
+        ({"rope_scaling": {"type": "default", "mrope_section": [8]}}, "the key 'mrope_section'"),
         ({"quantization_config": {"quant_method": "awq"}}, "the quantization 'awq'"),
         ({"tie_word_embeddings": False}, "'lm_head.weight' is missing"),
     ],
@@ -104,6 +118,12 @@ def test_a_folder_with_a_file_cut_short_or_missing(name, folder, tmp_path):
     assert name in str(refusal(path.parent))
     path.unlink()
     assert f"has no {name}" in str(refusal(path.parent))
+
+
+def test_a_bias_that_the_config_does_not_ask_for(tmp_path):
+    config = seeded("qwen2", tmp_path, layers=1) / "config.json"
+    config.write_text(config.read_text().replace('"qwen2"', '"llama"'))
+    assert "has no place for the tensor 'blk.0.attn_" in str(refusal(tmp_path))
 
 
 def test_options_are_checked(folder):
