@@ -59,10 +59,14 @@ def _compile_onnx(source: Any, is_path: bool, chosen: Options) -> Executable:
 
     if not auto.has_gpu(chosen):
         return auto.AutoExecutable.of(find(source, auto.on("cpu", chosen)), chosen)
+    from tenjit.frontends.onnx import import_onnx
+    from tenjit.frontends.onnx.files import Source
+
     # The second device may be compiled for much later, when the source has changed or gone.
     model = lookup.download(source, chosen) if is_path else source
     title = model.name if is_path else "a model"
-    return auto.for_graph(lookup.reader(model, chosen)(), title, chosen)
+    graph = import_onnx(Source.read(model).in_memory(), chosen.dims)
+    return auto.for_graph(graph, title, chosen)
 
 
 def _is_model_proto(source: Any) -> bool:

@@ -34,6 +34,10 @@ def read_inputs(flags: Iterable[str]) -> Arrays:
     return arrays
 
 
+def input_files(flags: Iterable[str]) -> list[str]:
+    return [_split(flag)[1] for flag in flags]
+
+
 def _split(flag: str) -> tuple[str | None, str]:
     """The name and the file. Either may hold `=`, so the file that exists decides."""
     splits: list[tuple[str | None, str]] = [

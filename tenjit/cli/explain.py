@@ -30,8 +30,8 @@ def explain(
 ) -> None:
     """Show which ops became which kernel, why the rest did not fuse, and where the time goes."""
     from tenjit.cli import subject
-    from tenjit.cli.array_files import read_inputs
-    from tenjit.cli.output_files import replaced
+    from tenjit.cli.array_files import input_files, read_inputs
+    from tenjit.cli.output_files import replaced, spare_sources
     from tenjit.compiler import progress
     from tenjit.compiler.explain import explain
     from tenjit.compiler.explain.page import as_html
@@ -47,6 +47,7 @@ def explain(
         weights=weights,
     )
     wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs or ())
+    spare_sources([html], source, input_files(inputs or ()))
     model = subject.read(source, options, given, wanted)
     with progress.shown(Path(source).name):
         found = explain(model.graph, model.inputs, options, timed)

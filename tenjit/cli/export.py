@@ -22,6 +22,7 @@ def export(
     dims: flags.Dims = None,
 ) -> None:
     """Write a model as a standalone library, with its header and an example program."""
+    from tenjit.cli.output_files import spare_sources
     from tenjit.compiler.export import output_files
     from tenjit.compiler.export.toolchain import find_compiler
     from tenjit.compiler.target import find_target
@@ -38,6 +39,10 @@ def export(
         raise typer.BadParameter(str(error), param_hint="--output") from None
     if flags.is_library(source, options):
         raise UnsupportedError(f"{source} is a library already: export the model that it came from")
+    spare_sources(files, source)
     find_compiler(find_target(target).architecture)  # Better to fail before a long compile.
     tenjit.compile(source, **options).export(output)
     typer.echo("\n".join(map(typer.format_filename, files)))
+    if files[-1].suffix != ".c":
+        example = flags.lines([f"{output.stem}_main.c"])
+        typer.echo(f"tenjit: {example} is your own or was edited, so it stays as it is", err=True)

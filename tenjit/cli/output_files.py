@@ -1,12 +1,32 @@
-"""Writes a whole file, or leaves what was there."""
+"""Writes a whole file, or leaves what was there. Never over what a command reads."""
 
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import typer
+
 from tenjit.errors import Error
+from tenjit.frontends import hub
+from tenjit.frontends.data_files import find_data_file
+from tenjit.jit.torch import is_exported
+from tenjit.permissions import inherit_permissions
+
+
+def spare_sources(outputs: Iterable[Path | None], source: str, inputs: Iterable[str] = ()) -> None:
+    """Refuse an output that is, under any name, the model, its external data or an input."""
+    if not (existing := [path for path in outputs if path and os.path.isfile(path)]):
+        return
+    read = [model := hub.fetch(source), *map(Path, inputs)]
+    if not is_exported(source) and model.suffix != ".so" and os.path.isfile(model):
+        for location in hub.fetch_data(source, model):
+            with suppress(Error, OSError):  # It is for the importer to say what is wrong.
+                read.append(find_data_file(model, location))
+    for output in existing:
+        if any(os.path.exists(path) and output.samefile(path) for path in read):
+            raise typer.BadParameter(f"{output} is read by this command, and cannot be its output")
 
 
 @contextmanager
@@ -19,7 +39,10 @@ def replaced(path: Path, contents: str) -> Iterator[Path]:
         final = Path(os.path.realpath(path))
         partial = final.with_name(f".tenjit-{secrets.token_hex(8)}{final.suffix}")
         try:
+            if final.exists():
+                partial.touch(0o600)
             yield partial
+            inherit_permissions(partial, final)
             partial.replace(final)
         finally:
             partial.unlink(missing_ok=True)

@@ -25,7 +25,8 @@ def run(
     as_json: flags.Json = False,
 ) -> None:
     """Compile or load a model, run it once, and list its outputs."""
-    from tenjit.cli.array_files import read_inputs, write_npz
+    from tenjit.cli.array_files import input_files, read_inputs, write_npz
+    from tenjit.cli.output_files import spare_sources
 
     pinned = flags.parse_sizes("--dim", dims)
     options = flags.checked_options(
@@ -37,10 +38,9 @@ def run(
         weights=weights,
     )
     feeds = read_inputs(inputs or ())
-    if flags.is_library(source, options):
-        model = tenjit.load(source, threads)
-    else:
-        model = tenjit.compile(source, **options)
+    is_library = flags.is_library(source, options)
+    spare_sources([output], source, input_files(inputs or ()))
+    model = tenjit.load(source, threads) if is_library else tenjit.compile(source, **options)
     results = model.run(feeds)
     if output is not None:
         write_npz(output, results)

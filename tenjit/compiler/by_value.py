@@ -37,8 +37,8 @@ class ByValueExecutable(Executable):
     def __init__(
         self, source: Path | ModelProto | Source, options: Options, need: ValuesNeeded
     ) -> None:
-        self._source = source if isinstance(source, Source) else Source.read(copy.deepcopy(source))
-        self._options = options
+        source = source if isinstance(source, Source) else Source.read(copy.deepcopy(source))
+        self._source, self._options = source.in_memory(), options
         inputs, outputs = declared_signature(self._source.model.graph, options.dims)
         self.inputs = tuple(TensorInfo(*entry) for entry in inputs)
         self.outputs, self.kernels = tuple(TensorInfo(*entry) for entry in outputs), ()

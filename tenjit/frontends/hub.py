@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tenjit.errors import ModelError
+from tenjit.frontends.data_files import leads_down
 from tenjit.hub_address import Address, parse_address
 from tenjit.lfs import reject_pointer
 
@@ -38,27 +39,12 @@ def fetch_data(source: str | os.PathLike[str], model: Path) -> list[str]:
     """The data files that `model` names. They are fetched if it came from the Hub."""
     from tenjit.frontends.onnx import load_model
 
-    locations = list(dict.fromkeys(_locations(load_model(model))))
+    locations = data_locations(load_model(model))
     for location in locations if is_remote(source) else ():
-        if not _leads_down(location):
+        if not leads_down(location):
             raise ModelError(f"{source}: the data file {location!r} must be in the model's folder")
         _download(source, posixpath.normpath(posixpath.join(_address(source).path, "..", location)))
     return locations
-
-
-def is_beside(model: Path, location: str) -> bool:
-    """Whether `model` may read the data file at `location`.
-
-    A download cache links the model and its data into one other folder. A link that leads anywhere
-    else would let a model read any of the user's files.
-    """
-    target = Path(os.path.realpath(model.parent / location))
-    linked = _leads_down(location) and target.is_relative_to(model.resolve().parent)
-    return linked or target.is_relative_to(model.parent.resolve())
-
-
-def _leads_down(location: str) -> bool:
-    return posixpath.normpath(location).split("/")[0] not in ("", ".", "..")
 
 
 def _address(source: str | os.PathLike[str]) -> Address:
@@ -76,6 +62,10 @@ def _download(source: str | os.PathLike[str], path: str) -> Path:
     except Exception as error:  # The client's errors, and its HTTP library's, share no base.
         reason = " ".join(str(error).split()) or type(error).__name__
         raise ModelError(f"{source}: cannot fetch {path}: {reason}") from None
+
+
+def data_locations(model: Any) -> list[str]:
+    return list(dict.fromkeys(_locations(model)))
 
 
 def _locations(message: Any) -> Iterator[str]:

@@ -10,7 +10,8 @@ from blake3 import blake3
 
 from tenjit.compiler.cache import keys
 from tenjit.compiler.cache.store import MANIFEST, Store
-from tenjit.frontends.hub import is_beside
+from tenjit.errors import ModelError
+from tenjit.frontends.data_files import find_data_file
 
 #: A second change within one tick of a file system's clock leaves no mark. FAT's is the longest.
 TICK_NS = 2 * 10**9
@@ -68,12 +69,16 @@ class Manifest:
 
     def add(self, data_files: list[str]) -> None:
         for name in data_files:
-            if not is_beside(self._model, name):
-                raise OSError(f"{name!r} is not in the model's folder")
             self._look(name)
 
     def _look(self, name: str) -> None:
-        self._files[name] = _Seen.now(self._model.parent / name, self._stored.get(name))
+        self._files[name] = _Seen.now(self._path(name), self._stored.get(name))
+
+    def _path(self, name: str) -> Path:
+        try:
+            return self._model if name == self._model.name else find_data_file(self._model, name)
+        except ModelError as error:
+            raise OSError(error) from None
 
     def digest(self) -> str:
         """Of the contents alone, so that a copy of a model shares its entry."""
@@ -84,7 +89,7 @@ class Manifest:
         """Whether the files have stayed as they were since they were looked at. If so, saves."""
         for name, seen in self._files.items():
             try:
-                now = self._files[name] = _Seen.now(self._model.parent / name, seen)
+                now = self._files[name] = _Seen.now(self._path(name), seen)
             except OSError:
                 return False
             if (now.digest, now.stamp) != (seen.digest, seen.stamp):

@@ -8,16 +8,19 @@ import os
 import tempfile
 from pathlib import Path
 
+from tenjit.compiler.export.ownership import is_users, sealed
 from tenjit.compiler.export.sources import Sources, manifest_of
 from tenjit.compiler.export.toolchain import find_compiler, link
 from tenjit.errors import Error
+from tenjit.permissions import inherit_permissions
 from tenjit.runtime.artifact import Artifact
 
 
 def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
     """Write `NAME.so`, `NAME.h` and `NAME_main.c`. Earlier files are replaced only once all three
-    are complete, and never written to: a process may be using them."""
-    library, header, example = output_files(path)
+    are complete, and never written to: a process may be using them. A user's own `NAME_main.c`
+    stays as it is."""
+    library, header, *example = output_files(path)
     manifest = manifest_of(artifact, library.stem)
     compiler, sources = find_compiler(manifest.architecture), Sources(artifact, manifest)
     try:
@@ -27,23 +30,31 @@ def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
             for file, content in sources.files().items():
                 (scratch / file).write_bytes(content)
             link(compiler, scratch, "library.so", soname=library.name)
-            (scratch / "model.h").replace(header)
-            (scratch / "example.c").replace(example)
-            (scratch / "library.so").replace(library)
+            (scratch / "model.h").write_bytes(sealed(sources.header().encode()))
+            (scratch / "example.c").write_bytes(sealed(sources.example().encode()))
+            moves = [("model.h", header), *zip(["example.c"], example), ("library.so", library)]
+            for file, destination in moves:
+                inherit_permissions(scratch / file, destination)
+                (scratch / file).replace(destination)
     except OSError as error:
         raise Error(f"{library}: cannot write the library: {error.strerror}") from None
 
 
 def output_files(path: str | os.PathLike[str]) -> list[Path]:
-    """The library, the header and the example program, if files can stand at their paths."""
+    """The files to write: the library, the header and, unless a user's is there, the example."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix != ".so" or "\0" in str(path):
         raise Error(f"a library's path must be like DIR/NAME.so, got {str(path)!r}")
     library = Path(path)
     files = [library.with_name(library.stem + ending) for ending in (".so", ".h", "_main.c")]
-    for file in files:
+    for file in tuple(files):
         try:
             if file.exists() and not file.is_file():
                 raise Error(f"{file}: cannot replace it, as it is not a regular file")
+            if file != library and is_users(file, library):
+                if file.suffix == ".h":
+                    problem = "tenjit did not write it, or it was edited"
+                    raise Error(f"{file}: {problem}: move it away, or name the library otherwise")
+                files.remove(file)
         except OSError as error:
             raise Error(f"{file}: cannot write it: {error.strerror}") from None
     return files

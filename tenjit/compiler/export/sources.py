@@ -34,16 +34,57 @@ def manifest_of(artifact: Artifact, name: str) -> Manifest:
     )
 
 
-class Sources:
+class PublicSources:
+    """Those that go with a library."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+
+    def _fill(self, template: str, **values: object) -> str:
+        name, prefix = string(self.manifest.name), self.manifest.prefix
+        return Template((_C / template).read_text()).substitute(values, name=name, prefix=prefix)
+
+    def header(self) -> str:
+        def places(role: str, tensors: Sequence[TensorInfo]) -> str:
+            names = c_text.identifiers(f"{self.manifest.prefix}_{role}_", (t.name for t in tensors))
+            notes = (f"{string(t.name)}: {escaped(str(t))}" for t in tensors)
+            return "".join(f"    {name}, /* {note} */\n" for name, note in zip(names, notes))
+
+        return self._fill(
+            "header.h.in",
+            abi=self.manifest.abi,
+            architecture=self.manifest.architecture,
+            device=self.manifest.device,
+            inputs=places("in", self.manifest.inputs),
+            outputs=places("out", self.manifest.outputs),
+        )
+
+    def example(self) -> str:
+        header = f"{self.manifest.name}.h"
+        # #include has no escapes, so a header that it cannot name is written out in place.
+        nameable = re.fullmatch(r"[\w .,+=@()-]+", header)
+        arguments = (string(f"{label}: {info}") for label, info in self._ports())
+        return self._fill(
+            "example.c.in",
+            include=f'#include "{header}"' if nameable else self.header(),
+            arguments="".join(f"    {argument},\n" for argument in arguments),
+        )
+
+    def _ports(self) -> Iterator[tuple[str, TensorInfo]]:
+        for role, tensors in ("input", self.manifest.inputs), ("output", self.manifest.outputs):
+            yield from ((f"the {role} {info.name!r}", info) for info in tensors)
+
+
+class Sources(PublicSources):
     def __init__(self, artifact: Artifact, manifest: Manifest) -> None:
-        self.artifact, self.manifest = artifact, manifest
+        super().__init__(manifest)
+        self.artifact = artifact
 
     def files(self) -> dict[str, Any]:
         """The bytes of each file, by the name that the others know it by."""
         public = [f"{self.manifest.prefix}_{verb}" for verb in abi.FUNCTIONS]
         texts = {
-            "model.h": self._header(),
-            "example.c": self._example(),
+            "model.h": self.header(),
             "tables.h": self._tables(),
             "manifest.json": self.manifest.to_json(),
             "symbols.map": f"{{ global: {'; '.join(public)}; tenjit_manifest; local: *; }};\n",
@@ -56,40 +97,6 @@ class Sources:
             "runtime.o": self.artifact.runtime_code,
             "weights.bin": self.artifact.weights,
         }
-
-    def _fill(self, template: str, **values: object) -> str:
-        name, prefix = string(self.manifest.name), self.manifest.prefix
-        return Template((_C / template).read_text()).substitute(values, name=name, prefix=prefix)
-
-    def _header(self) -> str:
-        def places(role: str, tensors: Sequence[TensorInfo]) -> str:
-            names = c_text.identifiers(f"{self.manifest.prefix}_{role}_", (t.name for t in tensors))
-            notes = (f"{string(t.name)}: {escaped(str(t))}" for t in tensors)
-            return "".join(f"    {name}, /* {note} */\n" for name, note in zip(names, notes))
-
-        return self._fill(
-            "header.h.in",
-            abi=self.manifest.abi,
-            architecture=self.manifest.architecture,
-            device=self.manifest.device,
-            inputs=places("in", self.artifact.inputs),
-            outputs=places("out", self.artifact.outputs),
-        )
-
-    def _example(self) -> str:
-        header = f"{self.manifest.name}.h"
-        # #include has no escapes, so a header that it cannot name is written out in place.
-        nameable = re.fullmatch(r"[\w .,+=@()-]+", header)
-        arguments = (string(f"{label}: {info}") for label, info in self._ports())
-        return self._fill(
-            "example.c.in",
-            include=f'#include "{header}"' if nameable else self._header(),
-            arguments="".join(f"    {argument},\n" for argument in arguments),
-        )
-
-    def _ports(self) -> Iterator[tuple[str, TensorInfo]]:
-        for role, tensors in ("input", self.artifact.inputs), ("output", self.artifact.outputs):
-            yield from ((f"the {role} {info.name!r}", info) for info in tensors)
 
     def _tables(self) -> str:
         artifact = self.artifact

@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +15,9 @@ import onnx
 from tenjit.dialect.dims import MAX_SIZE
 from tenjit.dialect.types import DTYPES, Array, DType
 from tenjit.errors import ModelError, UnsupportedError
-from tenjit.frontends.hub import is_beside
+from tenjit.frontends.data_files import find_data_file
+from tenjit.frontends.hub import data_locations
+from tenjit.frontends.onnx.errors import within
 from tenjit.frontends.onnx.wire import parse_model
 from tenjit.lfs import reject_pointer
 from tenjit.limits import check_rank
@@ -58,12 +60,20 @@ class Source:
     #: The bytes of the initializers that `model` holds without them.
     payloads: Mapping[str, memoryview]
     path: Path | None
+    #: By location, the contents of those that are not to be read again.
+    data_files: Mapping[str, bytes | mmap.mmap] = field(default_factory=dict)
 
     @classmethod
     def read(cls, source: str | os.PathLike[str] | onnx.ModelProto) -> Self:
         if isinstance(source, onnx.ModelProto):
             return cls(source, {}, None)
         return cls(*read_model(source), Path(source))
+
+    def in_memory(self) -> Self:
+        """With a copy of its external data, for imports that may come after the files change."""
+        with within(self.title):
+            copies = {x: _data_file(self.path, x, copy=True) for x in data_locations(self.model)}
+        return replace(self, data_files=copies)
 
     @property
     def title(self) -> str:
@@ -98,9 +108,9 @@ def _shape(proto: onnx.TensorProto) -> list[int]:
 class TensorReader:
     """Turns `TensorProto`s into read-only arrays. Each data file is mapped once."""
 
-    def __init__(self, model_path: Path | None) -> None:
-        self._model_path = model_path
-        self._files: dict[str, bytes | mmap.mmap] = {}
+    def __init__(self, source: Source | None) -> None:
+        self._model_path = source.path if source else None
+        self._files = dict(source.data_files if source else {})
 
     def read(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
         """`payload` stands in for `raw_data`."""
@@ -141,26 +151,22 @@ class TensorReader:
         ):
             raise ModelError(f"external data needs a location, offset and length, got {fields}")
         if location not in self._files:
-            self._files[location] = self._map(location)
+            self._files[location] = _data_file(self._model_path, location)
         content, (offset, length) = self._files[location], map(int, numbers)
         if offset + length > len(content):
             needed = f"expected at least {offset + length} bytes, got {len(content)}"
             raise ModelError(f"the data file {location!r} is truncated: {needed}")
         return memoryview(content)[offset : offset + length]
 
-    def _map(self, location: str) -> bytes | mmap.mmap:
-        if self._model_path is None:
-            raise ModelError(f"its data is in {location!r}: pass the model's path, or load it")
-        path = self._model_path.parent / location
-        if not is_beside(self._model_path, location):
-            raise ModelError(f"the data file {location!r} must be inside the model's folder")
-        if not os.path.isfile(path):
-            raise ModelError(f"the data file {path} is missing")
-        try:
-            with path.open("rb") as file:
-                empty = not path.stat().st_size
-                content = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise ModelError(f"cannot read the data file {path}: {error.strerror}") from None
-        reject_pointer(path)
-        return content
+
+def _data_file(model: Path | None, location: str, copy: bool = False) -> bytes | mmap.mmap:
+    if model is None:
+        raise ModelError(f"its data is in {location!r}: pass the model's path, or load it")
+    try:
+        reject_pointer(path := find_data_file(model, location))
+        with path.open("rb") as file:
+            if copy or not path.stat().st_size:
+                return file.read()
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise ModelError(f"cannot read the data file {location!r}: {error.strerror}") from None

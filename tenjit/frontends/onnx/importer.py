@@ -77,7 +77,7 @@ class _Scope:
 
 class _Importer:
     def __init__(self, source: Source) -> None:
-        self.source, self.reader = source, TensorReader(source.path)
+        self.source, self.reader = source, TensorReader(source)
         self.support = Support(source.model)
         self.graph = Graph()
         self.memo: Memo = {}
