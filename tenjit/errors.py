@@ -19,14 +19,14 @@ class InputError(Error):
 
 
 @cache
-def _input_error_class(kind: type[Exception]) -> type[InputError]:
+def _input_error_class(kind: type) -> type[InputError]:
     def reduce(error: InputError) -> tuple[object, ...]:
         return input_error, (kind, *error.args)
 
     return type(kind.__name__, (InputError, kind), {"__reduce__": reduce, "__module__": __name__})
 
 
-def input_error(kind: type[Exception], message: str) -> InputError:
+def input_error(kind: type, message: str) -> InputError:
     """An `InputError` that is also the `kind` that the source framework raises."""
     return _input_error_class(kind)(message)
 

@@ -243,7 +243,10 @@ class _Method(Inlined):
 
     def __init__(self, jitted: Jitted, instance: Any) -> None:
         self._jitted, self._instance = jitted, instance
-        self.function = MethodType(jitted.function, instance)
+
+    @property
+    def function(self) -> Callable[..., Any]:  # type: ignore[override]
+        return MethodType(self._jitted.function, self._instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._jitted(self._instance, *args, **kwargs)

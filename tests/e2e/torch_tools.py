@@ -28,3 +28,12 @@ def check(compiled, eager, *args, **kwargs):
     with torch.set_grad_enabled(torch.is_grad_enabled() and not isinstance(compiled, tenjit.Model)):
         want = eager(*args, **kwargs)
     assert_same(compiled(*args, **kwargs), want)
+
+
+def compiled_graphs(monkeypatch):
+    """A list that gains each graph that the back end compiles."""
+    from tenjit.jit.torch.compiled_graph import CompiledGraph
+
+    graphs, build = [], CompiledGraph.__init__
+    monkeypatch.setattr(CompiledGraph, "__init__", lambda *a: (build(*a), graphs.append(a[0]))[0])
+    return graphs

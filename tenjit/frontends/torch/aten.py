@@ -15,16 +15,12 @@ from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, INT64
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.elements import Complex, constant, element_type
-from tenjit.frontends.torch.ops.strides import base_of, strided
+from tenjit.frontends.torch.ops.strides import addressed, strided
 from tenjit.frontends.torch.sizes import Sizes, expression
 from tenjit.frontends.torch.tracer import Tracer
 
-aten = torch.ops.aten
-
 #: Makes one of the `tj` graph's inputs, a row-major tensor, from the ATen graph's arguments.
 Feed: TypeAlias = Callable[[list[Any]], torch.Tensor]
-
-_BY_ADDRESS = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
 
 
 class ImportedAten(NamedTuple):
@@ -88,25 +84,19 @@ class _Importer:
         self.tracer = Tracer(self.sizes)
         self.feeds: list[Feed] = []
         self.types: dict[str, TensorType] = {}
-        #: The tensors whose whole storage an op may read.
-        self.addressed = {
-            base_of(node.args[0])
-            for node in module.graph.nodes
-            if getattr(node.target, "overloadpacket", None) in _BY_ADDRESS
-        }
+        self.addressed = addressed(module.graph)
 
     def arguments(self, constants: Mapping[int, torch.Tensor]) -> list[Any]:
         """A value for each placeholder."""
         values = {self.nodes[n]: constant(self.graph, x) for n, x in constants.items()}
         given = {node: x for node, x in self.examples.items() if node not in values}
         tensors = {n: x for n, x in given.items() if isinstance(x, torch.Tensor) and n.users}
-        dense = {node: x for node, x in tensors.items() if node not in self.addressed}
-        shapes = self.sizes.input_shapes(dense, {}, {})
+        shapes = self.sizes.input_shapes(tensors, {}, {})
         needed = self._needed_symbols()
         for number, node in enumerate(self.nodes):
             example, pick = given.get(node), itemgetter(number)
             if node in tensors:
-                self._declare_tensor(node, pick, shapes.get(node))
+                self._declare_tensor(node, pick, shapes[node])
             elif isinstance(example, torch.SymInt):
                 size = expression(example)
                 if self.sizes.find(size) is None and size.free_symbols & needed:
@@ -130,9 +120,7 @@ class _Importer:
         sizes: list[Any] = []
         for node, x in self.examples.items():
             if node.users and isinstance(x, torch.Tensor):
-                sizes += [*x.shape, *x.stride(), x.storage_offset()][
-                    : None if node in self.addressed else x.ndim
-                ]
+                sizes += [*x.shape, *(x.stride() if node in self.addressed else ())]
             elif node.users and isinstance(x, torch.SymInt):
                 sizes.append(x)
         return {symbol for size in sizes for symbol in expression(size).free_symbols}
@@ -141,15 +129,17 @@ class _Importer:
         self.types[name] = TensorType(tuple(shape), dtype)
         self.feeds.append(feed)
 
-    def _declare_tensor(self, node: fx.Node, pick: Feed, shape: list[Dim] | None) -> None:
+    def _declare_tensor(self, node: fx.Node, pick: Feed, shape: list[Dim]) -> None:
         example = self.examples[node]
         if example.layout is not torch.strided or example.device.type not in ("cpu", "cuda"):
             raise UnsupportedError(f"tensors on {example.device} of {example.layout} are not taken")
         dtype, parts = element_type(example.dtype.to_real()), [2] * example.is_complex()
-        if shape is None:
+        if node in self.addressed:
             size, start = (self.graph.symbol(f"{node.name}_{part}") for part in ("size", "start"))
             self._declare(node.name, (size, *parts), dtype, lambda a: _real(_storage(pick(a))))
-            self._declare(f"{node.name}.start", (start, 0), INT64, lambda a: _start(pick(a)))
+            self._declare(
+                f"{node.name}.start", (start, *shape, 0), INT64, lambda a: _place(pick(a))
+            )
         elif (order := storage_order(example)) != sorted(order) or parts or example.is_neg():
             stored = [*(shape[axis] for axis in order), *parts]
             self._declare(node.name, stored, dtype, lambda a: _real(pick(a).permute(order)))
@@ -185,6 +175,6 @@ def _storage(x: torch.Tensor) -> torch.Tensor:
     return x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0)
 
 
-def _start(x: torch.Tensor) -> torch.Tensor:
-    """Symbols are bound by shapes, so the offset travels as the length of an empty tensor."""
-    return x.new_empty((x.storage_offset(), 0), dtype=torch.int64)
+def _place(x: torch.Tensor) -> torch.Tensor:
+    """Symbols are bound by shapes, so the offset and sizes travel as those of an empty tensor."""
+    return x.new_empty((x.storage_offset(), *x.shape, 0), dtype=torch.int64)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from tenjit import errors
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
@@ -20,7 +21,8 @@ from tenjit.frontends.torch.elements import Complex, constant, element_type
 from tenjit.frontends.torch.registry import DEFINITIONS, Node
 from tenjit.frontends.torch.sizes import Sizes, expression
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+#: A line in torch or in tenjit is not the user's.
+LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
 
 
 def _op_name(node: fx.Node) -> str:
@@ -31,7 +33,7 @@ def _op_name(node: fx.Node) -> str:
 def _place(node: fx.Node) -> str:
     """The node, and the innermost line that made it and is not PyTorch's own."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    frames = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames[1:]
     return f"node {node.name!r}" + (" at {}:{}".format(*frames[-1]) if frames else "")
 
 

@@ -3,9 +3,12 @@
 import importlib.util
 import os
 import sys
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from tenjit.errors import Error
 
@@ -18,7 +21,7 @@ def is_exported(source: Any) -> bool:
 
 def require_torch(source: Any) -> None:
     if importlib.util.find_spec("torch") is None:
-        raise Error(f"{source}: a .pt2 file needs PyTorch: pip install 'tenjit[torch]'")
+        raise Error(f"{source}: a .pt2 file needs PyTorch: pip install torch")
 
 
 def is_torch_call(
@@ -31,27 +34,44 @@ def is_torch_call(
         return True
     found = _first((torch.Tensor, torch.nn.Module), (*args, *kwargs.values()))
     if found is None:
-        return False
+        is_on_arrays = _first((np.ndarray,), (*args, *kwargs.values())) is not None
+        return not is_on_arrays and _reaches_torch(torch, function, (*args, *kwargs.values()))
     # A NumPy function takes the tensors on a GPU of any library, as the arrays that they could be.
     return not getattr(found, "is_cuda", False) or _libraries(function) != {"numpy"}
 
 
-def _first(kinds: tuple[type, ...], values: Any) -> Any:
+def _first(kinds: tuple[type, ...], values: Any, depth: int = 8) -> Any:
     for value in values:
         if isinstance(value, kinds):
             return value
-        if isinstance(value, tuple | list | dict):
-            found = _first(kinds, value.values() if isinstance(value, dict) else value)
-            if found is not None:
+        if depth and isinstance(value, tuple | list | dict | UserDict):
+            items = value if isinstance(value, tuple | list) else value.values()
+            if (found := _first(kinds, items, depth - 1)) is not None:
                 return found
     return None
 
 
+def _named(function: Any) -> list[Any]:
+    """The globals and the variables of its closure that a function's own text names."""
+    if not isinstance(function := getattr(function, "__func__", function), FunctionType):
+        return [function]
+    cells = (cell.cell_contents for cell in function.__closure__ or () if cell != CellType())
+    return [*map(function.__globals__.get, function.__code__.co_names), *cells]
+
+
+def _reaches_torch(torch: Any, function: Any, arguments: Sequence[Any]) -> bool:
+    """Whether it names torch or a tensor, or an object among its arguments holds one."""
+    objects = getattr(function, "__self__", None), *arguments
+    held = [getattr(x, "__dict__", None) for x in objects if not isinstance(x, ModuleType | type)]
+    named = _named(function)
+    is_found = _first((torch.Tensor, torch.nn.Module), (*named, *held)) is not None
+    return (is_found or any(x is torch for x in named)) and "numpy" not in _libraries(function)
+
+
 def _libraries(function: Any) -> set[str]:
     """Which of NumPy and torch the function's own text names."""
-    scope = getattr(function, "__globals__", {})
-    values = [scope.get(name) for name in function.__code__.co_names] if scope else [function]
     homes = (
-        x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", "") for x in values
+        x.__name__ if isinstance(x, ModuleType) else getattr(x, "__module__", "")
+        for x in _named(function)
     )
     return {str(home).partition(".")[0] for home in homes} & {"numpy", "torch"}

@@ -14,6 +14,7 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tenjit.compiler.options import Options
 from tenjit.errors import UnsupportedError
@@ -36,19 +37,26 @@ def _leave_to_torch(error: UnsupportedError) -> None:
     warnings.warn(f"tenjit leaves a graph to PyTorch: {error}", RuntimeWarning, stacklevel=2)
 
 
+def _raise(error: UnsupportedError) -> None:
+    raise error
+
+
 def compile_graph(
     module: fx.GraphModule,
     examples: Sequence[Any],
     options: Options,
-    refuse: Callable[[UnsupportedError], None],
+    refuse: Callable[[UnsupportedError], None] = _raise,
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. If `refuse` returns, torch runs what tenjit cannot."""
     title = InstructionTranslator.current_tx().f_code.co_name
     forward: list[Any] = []
 
+    @unset_fake_temporarily()
     def lower(graph: fx.GraphModule, parameters: Sequence[int] = ()) -> Any:
         outer, inner = boundary.split(graph)
         try:
+            if TracingContext.try_get():
+                guards.refuse_cached_draws(inner)
             if options.weights and (weights := rounded_weights(inner, parameters)):
                 return partial(outer, RoundedGraph(inner, title, options, weights))
             is_idle = not any(node.op == "call_function" for node in inner.graph.nodes)
@@ -63,22 +71,20 @@ def compile_graph(
 
     def lower_forward(graph: fx.GraphModule, _: Any) -> Any:
         forward.append(TracingContext.get().fw_metadata)
+        forward[0].bw_donated_idxs = []  # No kernel overwrites one, so `retain_graph` may be used.
         return _boxed(lower(graph))
 
-    nodes = module.graph.find_nodes(op="placeholder")
-    given = {n: x for n, x in zip(nodes, examples) if isinstance(x, torch.Tensor)}
-    guards.guard_hooks()
-    guards.guard_integers(module)
     try:
-        if written := [node._dynamo_source for node in given if _is_written(node)]:
-            guards.guard_aliasing({n._dynamo_source: x for n, x in given.items()}, written)
+        guards.add_guards(module, examples)
     except UnsupportedError as error:
         refuse(error)
         return module.forward
+    _compare_in_the_tensors_type(module)
+    inner_results = gradients.inner_results(module)
     transformer.follow_autocast(module)
-    # A donated buffer would forbid `retain_graph`, and no kernel here overwrites its inputs.
-    with torch._functorch.config.patch(donated_buffer=False), dispatch.overridden():
+    with dispatch.overridden():
         compiled = aot_autograd(
+            partition_fn=gradients.partition,
             inference_compiler=lower_inference,
             fw_compiler=lower_forward,
             bw_compiler=lambda graph, _: _boxed(gradients.backward_pass(graph, lower)),
@@ -92,15 +98,31 @@ def compile_graph(
         return getattr(getattr(node, "_forward_cls", None), "metadata", None) is forward[0]
 
     def call(*arguments: Any) -> Any:
-        gradients.pass_none(results := compiled(*arguments), is_ours)
+        gradients.attend(results := compiled(*arguments), inner_results, is_ours)
         return results
 
     return call
 
 
-def _is_written(placeholder: fx.Node) -> bool:
-    """Dynamo ran the graph on a fake tensor, whose version counts the writes."""
-    return placeholder.meta["example_value"]._version > 0
+def _compare_in_the_tensors_type(module: fx.GraphModule) -> None:
+    """AOTAutograd would compare a symbolic float as a float64, where eager rounds it first."""
+    for node in module.graph.nodes:
+        values = {x: x.meta.get("example_value") for x in node.all_input_nodes}
+        floats = [x for x, value in values.items() if isinstance(value, torch.SymFloat)]
+        tensors = [value for value in values.values() if isinstance(value, torch.Tensor)]
+        name = getattr(node.target, "__name__", node.target)
+        if floats and tensors and name in ("lt", "le", "gt", "ge", "eq", "ne"):
+            dtype = (
+                tensors[0].dtype if tensors[0].is_floating_point() else torch.get_default_dtype()
+            )
+            with module.graph.inserting_before(node):
+                rounded = module.graph.call_function(_scalar, (floats[0], dtype))
+            node.replace_input_with(floats[0], rounded)
+            module.recompile()
+
+
+def _scalar(value: Any, dtype: torch.dtype) -> torch.Tensor:
+    return (torch.ones((), dtype=torch.float64, device="cpu") * value).to(dtype)
 
 
 def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

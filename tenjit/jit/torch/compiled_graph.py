@@ -12,7 +12,7 @@ from torch import fx
 from tenjit.compiler import auto
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.compiler.options import Options
-from tenjit.errors import InputError, memory_for
+from tenjit.errors import InputError, input_error, memory_for
 from tenjit.frontends.torch.aten import import_aten, storage_order
 from tenjit.frontends.torch.elements import TORCH_DTYPES
 from tenjit.frontends.torch.ops.strides import base_of
@@ -26,10 +26,6 @@ _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.mv, aten.addmv)
 _NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
 #: How many elements of a rounded weight each call looks at.
 _SAMPLE = 64
-
-
-class OperandError(InputError, RuntimeError):
-    """What torch reports as a `RuntimeError`."""
 
 
 class CompiledGraph:
@@ -63,7 +59,9 @@ class CompiledGraph:
             else:
                 outputs = [*map(from_array, self.executable.execute([*map(to_array, inputs)]))]
         except InputError as error:
-            raise error if isinstance(error, IndexError) else OperandError(*error.args) from None
+            raise (
+                error if isinstance(error, IndexError) else input_error(RuntimeError, str(error))
+            ) from None
         return [result.of(output) for result, output in zip(self._results, outputs)]
 
     def _launch(self, executable: CpuExecutable, inputs: list[torch.Tensor]) -> list[torch.Tensor]:

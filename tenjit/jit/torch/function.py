@@ -2,8 +2,10 @@
 
 import builtins
 import contextlib
+import gc
 import itertools
 import logging
+import operator
 import re
 import threading
 import warnings
@@ -36,6 +38,7 @@ _SETTINGS = torch._dynamo.config._make_closure_patcher(
     allow_rnn=True,
     skip_nnmodule_hook_guards=False,
     use_numpy_random_stream=True,
+    rewrite_assert_with_torch_assert=False,
     accumulated_recompile_limit=1 << 30,
 )
 _GLOBAL_HOOKS = [getattr(torch.nn.modules.module, name) for name in GLOBAL_HOOKS]
@@ -43,7 +46,7 @@ _GLOBALS = {"__name__": __name__, "__builtins__": vars(builtins)}
 _log = logging.getLogger("tenjit")
 _numbers = itertools.count()
 #: What the back end has refused during this call. The function's own `except` may have hidden it.
-_refusals: ContextVar[list[UnsupportedError]] = ContextVar("refusals")
+_refusals: ContextVar[list[Error]] = ContextVar("refusals")
 
 
 @torch.compiler.substitute_in_graph(is_tracing)
@@ -82,10 +85,13 @@ class TorchJitted:
         if torch.compiler.is_exporting() and torch._guards.TracingContext.try_get():
             return function(*args, **kwargs)
         leaves = pytree.tree_leaves((args, kwargs))
-        if any(isinstance(leaf, np.ndarray) for leaf in leaves):
-            return self._on_arrays(function, args, kwargs, is_numpy(leaves))
+        if is_numpy(leaves):
+            return self._on_arrays(function, args, kwargs)
+        if torch._C._len_torch_dispatch_stack() or torch._dynamo.config.disable:
+            self._warn(f"{origin_of(self.function)}: Dynamo is off, or a dispatch mode is on")
+            return function(*args, **kwargs)
         frame = self._frame(args, kwargs, leaves)
-        refusals: list[UnsupportedError] = []
+        refusals: list[Error] = []
         compilations, token = frame.compilations, _refusals.set(refusals)
         try:
             with _settings(), frame.first_call or contextlib.nullcontext():
@@ -94,39 +100,34 @@ class TorchJitted:
             _refusals.reset(token)
             frame.first_call = None
             if refusals:
-                raise refusals[0] from None
+                raise refusals[0] from refusals[0].__cause__
             if frame.compilations > compilations:
                 with contextlib.suppress(Error):
                     self._changing(args, kwargs)
 
     def _run(self, frame: "_Frame", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Dynamo is first asked for one graph. It raises, before anything has run, if it cannot."""
-        cause = None
-        if frame.whole:
-            try:
+        if frame.whole is None:
+            return frame.in_pieces(function, args, kwargs)
+        try:
+            with _uncollected() if frame.first_call else contextlib.nullcontext():
                 return frame.whole(function, args, kwargs)
-            except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
-                if _refusals.get() or isinstance(getattr(error, "inner_exception", 0), Error):
-                    raise error.inner_exception from error.inner_exception.__cause__  # type: ignore[union-attr]
-                cause = error
-        if isinstance(cause, exc.TorchRuntimeError | exc.FailOnRecompileLimitHit):
-            result = function(*args, **kwargs)  # Most likely this raises what torch would.
-        else:
-            try:
-                result = frame.in_pieces(function, args, kwargs)
-            except exc.TorchDynamoException as error:
-                if isinstance(inner := getattr(error, "inner_exception", error), Error):
-                    raise inner from inner.__cause__
-                if isinstance(error, exc.TorchRuntimeError):
-                    raise
-                raise UnsupportedError(f"{self._explain(error)}: torch cannot trace it") from error
-        if cause:
-            frame.whole = None
-            if not self._has_warned:
-                self._has_warned = True
-                message = f"{self._explain(cause)}: this part runs as plain Python, not compiled"
-                warnings.warn(message, RuntimeWarning, stacklevel=5)
+        except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
+            is_break, cause = (
+                isinstance(error, exc.Unsupported | exc.UserError),
+                self._explain(error),
+            )
+        # Any other failure is most likely the function's own, which the plain call raises as it is.
+        result = frame.in_pieces(function, args, kwargs) if is_break else function(*args, **kwargs)
+        frame.whole = None
+        self._warn(cause)
         return result
+
+    def _warn(self, cause: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"{cause}: this part runs as plain Python, not compiled"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _explain(self, error: Exception) -> str:
         line = users_line(getattr(error, "real_stack", None) or [])
@@ -135,22 +136,20 @@ class TorchJitted:
             return f"{place}: it has been compiled {_VARIANTS} times"
         return f"{place}: {str(getattr(error, 'inner_exception', error)).strip().splitlines()[0]}"
 
-    def _on_arrays(self, function: Any, args: Any, kwargs: Any, gives_arrays: bool) -> Any:
-        """NumPy's arrays may stand for tensors."""
+    def _on_arrays(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's arrays may stand for tensors, and then the results are arrays."""
         tensors: dict[int, torch.Tensor] = {}
-
-        def convert(value: Any) -> Any:
-            if any(isinstance(leaf, np.ndarray) for leaf in pytree.tree_leaves(value)):
-                return pytree.tree_map_only(np.ndarray, tensor_for, value)
-            return value
-
-        def tensor_for(array: Any) -> torch.Tensor:
-            return tensors.setdefault(id(array), as_tensor(array))
-
-        given = [*map(convert, args)], {name: convert(value) for name, value in kwargs.items()}
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not gives_arrays):
-            result = self.call(function, tuple(given[0]), given[1])
-        return pytree.tree_map_only(torch.Tensor, to_array, result) if gives_arrays else result
+        given = pytree.tree_map_only(
+            np.ndarray, lambda x: tensors.setdefault(id(x), as_tensor(x)), (args, kwargs)
+        )
+        before = pytree.tree_flatten(given)
+        with torch.no_grad():
+            result = self.call(function, *given)
+        leaves, structure = pytree.tree_flatten(given)
+        if structure != before[1] or not all(map(operator.is_, leaves, before[0])):
+            problem = "changes a list or dict among its arguments, so it needs tensors, not arrays"
+            raise UnsupportedError(f"{origin_of(self.function)} {problem}")
+        return pytree.tree_map_only(torch.Tensor, to_array, result)
 
     def _changing(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[tuple[int, int]]:
         """The axes that have had several sizes, which `compile` makes symbolic too."""
@@ -191,6 +190,18 @@ def _settings() -> Iterator[None]:
         revert()
 
 
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Tracing makes millions of objects, and the garbage collector would take an eighth of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     return function(*args, **kwargs)
 
@@ -206,12 +217,18 @@ class _Frame:
         #: Threads wait for one compilation.
         self.first_call: Any = threading.RLock()
         self.whole: Callable[..., Any] | None = self._optimized(whole=True)
-        self.in_pieces = self._optimized(whole=False)
+        # A frame that Dynamo fails to trace then runs as it is.
+        lenient = torch._dynamo.config.patch(suppress_errors=True)
+        self.in_pieces = lenient(self._optimized(whole=False))
 
     def _optimized(self, whole: bool) -> Callable[..., Any]:
         def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
             self.compilations += 1
-            return compile_graph(module, examples, self._options, _refuse)
+            try:
+                return compile_graph(module, examples, self._options)
+            except Error as error:
+                _refusals.get([]).append(error)
+                raise _Refused from None
 
         def log(failure: Any) -> None:
             _log.info("compiling %s again: %s", self._origin, failure.reason)
@@ -242,6 +259,5 @@ class _Frame:
                     seen[source] = pgo.FrameStateSizeEntry(size=tuple(sizes))
 
 
-def _refuse(error: UnsupportedError) -> None:
-    _refusals.get([]).append(error)
-    raise error
+class _Refused(BaseException):
+    """Unwinds a call past Dynamo's `except Exception`, and the function's own."""

@@ -1,28 +1,67 @@
-"""Keeps the results that a loss does not use out of the backward pass.
+"""Where AOTAutograd's gradients would differ from eager's.
 
-AOTAutograd would give each a gradient of zeros. Then a parameter that only such results depend on
-gets zeros where eager gives None, and so decays in an optimiser; and 0 * inf spreads NaNs.
+It gives a result that the loss does not use a gradient of zeros. Then a parameter that only such
+results depend on gets zeros where eager gives None, and so decays in an optimiser; and 0 * inf
+spreads NaNs. Here such results are kept out of the backward pass.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch.partitioners import default_partition
+from torch.utils import _pytree as pytree
 
+from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.ops.creation import absent_gradient
 
 Compiler = Callable[[fx.GraphModule], Callable[[list[Any]], Any]]
 
 
-def pass_none(results: Sequence[Any], is_ours: Callable[[Any], bool]) -> None:
-    """Have autograd pass None for those of a forward graph's `results` that are not used."""
-    for result in results:
-        for tensor in result, getattr(result, "_base", None):
-            if is_ours(node := getattr(tensor, "grad_fn", None)):
-                node.set_materialize_grads(False)  # type: ignore[union-attr]
-                return
+def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Into a forward and a backward graph. A checkpoint recomputes all but its draws."""
+    for node in joint.graph.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            node.meta.pop("recompute", None)
+    return default_partition(joint, *args, **kwargs)
+
+
+def inner_results(module: fx.GraphModule) -> list[int]:
+    """The results of Dynamo's graph that gradients also reach from inside it."""
+
+    def is_differentiable(node: Any) -> bool:
+        values = pytree.tree_leaves(getattr(node, "meta", {}).get("example_value"))
+        return any(getattr(value, "grad_fn", None) for value in values)
+
+    results: Any = module.graph.output_node().args[0]
+    inner = (is_differentiable(x) and any(map(is_differentiable, x.users)) for x in results)
+    return [number for number, is_inner in enumerate(inner) if is_inner]
+
+
+def attend(results: Sequence[Any], inner: Sequence[int], is_ours: Callable[[Any], bool]) -> None:
+    """Have autograd pass None for those of a forward graph's `results` that are not used, and
+    refuse to show the gradient of an `inner` one, of which it would see only a part."""
+    tensors = (x for result in results for x in (result, getattr(result, "_base", None)))
+    node: Any = next(filter(is_ours, (getattr(x, "grad_fn", None) for x in tensors)), None)
+    if node is None:
+        return
+    node.set_materialize_grads(False)
+    watched = [weakref.ref(results[number]) for number in inner]
+
+    def check(_: Any) -> None:
+        if any(
+            (x := ref()) is not None and (x.retains_grad or x._backward_hooks) for ref in watched
+        ):
+            raise UnsupportedError(
+                "a result has retain_grad or a hook, and the compiled function also computes with"
+                " it, so its gradient is never whole: compile the parts before and after it apart"
+            )
+
+    if watched:
+        node.register_prehook(check)
 
 
 def backward_pass(module: fx.GraphModule, compiler: Compiler) -> Callable[[list[Any]], Any]:

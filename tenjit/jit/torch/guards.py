@@ -1,14 +1,16 @@
-"""The guards that Dynamo lacks: on hooks, on the range of ints, and on inputs that overlap."""
+"""What Dynamo assumes and does not check, as guards of its own kind, or as refusals."""
 
+import contextlib
 import operator
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, ShapeEnvSource
+from torch._dynamo.source import AttrSource, GlobalStateSource, ShapeEnvSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Guard, Source, TracingContext
 
@@ -19,25 +21,88 @@ GLOBAL_HOOKS = [
     f"_global_{side}_{kind}" for side in ("forward", "backward") for kind in ("hooks", "pre_hooks")
 ]
 _GROWING = (operator.mul, operator.pow, operator.lshift)
+_DIVIDING = (operator.truediv, operator.floordiv, operator.mod)
+_NUMBERS = (torch.SymInt, torch.SymFloat)
 
 
-def guard_hooks() -> None:
-    """Dynamo takes it that a module without hooks never gets one."""
-    guards = TracingContext.get().guards_context.dynamo_guards
-    unguarded = (g for g in guards if g.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT)
+def add_guards(module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    """For the frame that Dynamo is compiling. It raises if no guard would make the graph right."""
+    _guard_methods()
+    _guard_hooks()
+    _guard_numbers(module)
+    _guard_aliasing(module, examples)
+    install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))
+    if InstructionTranslator.current_tx().output.dual_level >= 0:
+        raise UnsupportedError("forward-mode gradients are not supported")
+
+
+def refuse_cached_draws(graph: fx.GraphModule) -> None:
+    """Dynamo looks through `functools.lru_cache`, so what it holds would be drawn at each call."""
+    draws = "".join(
+        node.meta.get("stack_trace", "")
+        for node in graph.graph.nodes
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if "attention" not in str(node.target)  # It has the tag with or without dropout.
+    )
+    for guard in TracingContext.get().guards_context.dynamo_guards if draws else ():
+        source: Any = guard.originating_source
+        while isinstance(source, AttrSource) and source.member != "__wrapped__":
+            source = source.base
+        is_cached = isinstance(source, AttrSource) and hasattr(_value(source.base), "cache_info")
+        if is_cached and f", in {(name := _value(source).__name__)}\n" in draws:
+            raise UnsupportedError(f"{name} draws random numbers and caches them: call it outside")
+
+
+def _value(source: Source) -> Any:
+    return InstructionTranslator.current_tx().output.resolve_source_value(source)
+
+
+def _guard_methods() -> None:
+    """Dynamo takes it that a class keeps its methods. Under IPython's `autoreload` it does not."""
+    context, kinds = TracingContext.get(), set()
+    for guard in context.guards_context.dynamo_guards:
+        if guard.inner_create_fn() is GuardBuilder.TYPE_MATCH:
+            with contextlib.suppress(Exception):  # Some sources have no value before the call.
+                kinds.add(type(_value(guard.originating_source)))
+    traced = set(context.traced_code)
+    methods = [
+        (kind, name)
+        for kind in kinds
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, FunctionType) and member.__code__ in traced
+    ]
+
+    def codes() -> list[Any]:
+        return [getattr(getattr(kind, name, None), "__code__", None) for kind, name in methods]
+
+    then = codes()
+    _install("the classes' methods are as before", lambda _: all(map(operator.is_, codes(), then)))
+
+
+def _guard_hooks() -> None:
+    """And that a module without hooks never gets one."""
+    hooks: list[Any] = [
+        guard.originating_source
+        for guard in TracingContext.get().guards_context.dynamo_guards
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
+        if torch._dynamo.config.skip_nnmodule_hook_guards
+    ]
     home = InstructionTranslator.current_tx().import_source(torch.nn.Module.__module__)
-    sources = [guard.originating_source for guard in unguarded]
-    sources += [AttrSource(home, name) for name in GLOBAL_HOOKS]
-    install_guard(*(source.make_guard(GuardBuilder.SEQUENCE_LENGTH) for source in sources))
+    hooks += [AttrSource(home, name) for name in GLOBAL_HOOKS]
+    install_guard(*(source.make_guard(GuardBuilder.SEQUENCE_LENGTH) for source in hooks))
 
 
-def guard_integers(module: fx.GraphModule) -> None:
-    """Python's ints have no bound. One that outgrows a compiled size is compiled in instead."""
+def _guard_numbers(module: fx.GraphModule) -> None:
+    """Python raises for a divisor of 0, and its ints have no bound. One that outgrows a compiled
+    size is compiled in instead."""
     fixed: set[Any] = set()
     for node in module.graph.nodes:
         value = node.meta.get("example_value")
-        if not isinstance(value, torch.SymInt | torch.SymFloat) or not value.node.has_hint():
+        if not isinstance(value, _NUMBERS) or not value.node.has_hint():
             continue
+        if node.target in _DIVIDING and isinstance(divisor := node.args[1], fx.Node):
+            bool(divisor.meta["example_value"] != 0)  # Asking adds the guard.
         symbols, solver = value.node._expr.free_symbols, value.node.shape_env
         may_grow = node.target in _GROWING or node.op == "placeholder"
         if may_grow and isinstance(value, torch.SymInt) and not -MAX_SIZE < value < MAX_SIZE:
@@ -46,31 +111,43 @@ def guard_integers(module: fx.GraphModule) -> None:
             fixed |= symbols
         if symbols and symbols <= fixed:  # The hint is what Python computed.
             node.replace_all_uses_with(value.node.hint)
-    if fixed:
-        module.recompile()
+            module.recompile()
 
 
-def guard_aliasing(inputs: dict[Source, torch.Tensor], written: Collection[Source]) -> None:
+def _guard_aliasing(module: fx.GraphModule, examples: Sequence[Any]) -> None:
     """A graph that writes to its inputs holds only while they overlap as they did."""
-    numbers = [n for n, source in enumerate(inputs) if source in written]
-    expected = _overlaps(list(inputs.values()), numbers)
+    fakes = {node: node.meta.get("example_value") for node in module.graph.nodes}
+    fakes = {node: x for node, x in fakes.items() if getattr(x, "layout", 0) is torch.strided}
+    # Dynamo ran the graph on these, so their versions count the writes.
+    changed = {x.untyped_storage()._cdata for x in fakes.values() if x._version}
+    given = zip(module.graph.find_nodes(op="placeholder"), examples)
+    inputs = {n: x for n, x in given if n in fakes and not n.meta["grapharg"].pass_arg_as_tensor}
+    written = [k for k, n in enumerate(inputs) if fakes[n].untyped_storage()._cdata in changed]
+    if not written:
+        return
+    expected = _overlaps(list(inputs.values()), written)
+    names = ", ".join(node._dynamo_source.name for node in inputs)
+    fetch = compile(f"[{names}]", "<guard>", "eval")
+    scope = torch._dynamo.guards._get_closure_vars()
+    scope = {**scope, "G": InstructionTranslator.current_tx().output.global_scope}
+    _install(
+        "the tensors that are written to share memory with others as before",
+        lambda variables: _overlaps(eval(fetch, scope, {"L": variables}), written) == expected,
+    )
     if any(not same_storage for *_, same_storage in expected):
         raise UnsupportedError(
             "the function writes to a tensor whose memory is also another's, by way of NumPy or a"
             " buffer: make one a view or a copy of the other"
         )
-    fetch = compile(f"[{', '.join(source.name for source in inputs)}]", "<guard>", "eval")
 
-    def add(builder: GuardBuilder, guard: Guard) -> None:
-        scope = {**torch._dynamo.guards._get_closure_vars(), **builder.scope, "L": None}
 
-        def holds(variables: dict[str, Any]) -> bool:
-            return _overlaps(eval(fetch, scope, {"L": variables}), numbers) == expected
+def _install(description: str, holds: Callable[[dict[str, Any]], bool]) -> None:
+    """A guard on the frame's variables, which runs after Dynamo's own have passed."""
 
-        reason = ["the tensors that are written to share memory with others as before"]
-        builder.guard_manager.root.add_epilogue_lambda_guard(holds, reason, None)  # type: ignore[arg-type]
+    def add(builder: Any, guard: Guard) -> None:
+        builder.guard_manager.root.add_epilogue_lambda_guard(holds, [description], None)
 
-    install_guard(Guard(ShapeEnvSource(), add))  # type: ignore[arg-type]
+    install_guard(Guard(ShapeEnvSource(), add))
 
 
 def _overlaps(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[tuple[Any, ...]]:

@@ -34,6 +34,13 @@ class JittedModule(nn.Module):
             return self._tenjit_module(*args, **kwargs)
         return self._tenjit(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        """The module's class may have changed since, as a parametrization does it."""
+        return getattr(self._tenjit_module, name)
+
+    def __repr__(self) -> str:
+        return repr(self._tenjit_module)
+
     @property
     def forward(self) -> Any:
         """Compiled too, without the module's own hooks."""

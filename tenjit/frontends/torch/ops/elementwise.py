@@ -137,6 +137,7 @@ def power(x: Scalar, y: Any, *, node: Node) -> Tensor:
     return fn.power(node.wide(x), node.wide(y))
 
 
+aten("prims::fma", promotes=3)(lambda a, b, c: a * b + c)
 aten("clamp clamp.Tensor hardtanh", promotes=3)(arithmetic.clip)
 aten("clamp_min clamp_min.Tensor", promotes=2)(lambda x, low: fn.maximum(x, low))
 aten("clamp_max clamp_max.Tensor", promotes=2)(lambda x, high: fn.minimum(x, high))

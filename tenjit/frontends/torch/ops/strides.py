@@ -49,6 +49,12 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
+def addressed(graph: fx.Graph) -> set[fx.Node]:
+    """The tensors whose whole storage an op may read."""
+    readers = (node for node in graph.nodes if "as_strided" in getattr(node.target, "_opname", ""))
+    return {base_of(node.all_input_nodes[0]) for node in readers}
+
+
 def _storage(node: Node, start: Dim | None) -> tuple[Tensor, Dim, Dim]:
     """The memory behind the first argument, where that starts in it, and where `start` is."""
     x: Any = node.source.args[0]

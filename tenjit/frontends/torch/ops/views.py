@@ -32,6 +32,7 @@ def reshape(x: Tensor, shape: Dims) -> Tensor:
     return x.reshape(shape)
 
 
+aten("_neg_view")(lambda x: -x)
 aten("view_as reshape_as")(lambda x, other: x.reshape(other.shape))
 aten("expand_as")(lambda x, other: x.broadcast_to(other.shape))
 aten("permute permute_copy")(Tensor.transpose)

@@ -2,21 +2,17 @@
 
 import contextlib
 import inspect
-import os
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from tenjit import errors
 from tenjit.errors import Error, UnsupportedError
-
-_OURS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
+from tenjit.frontends.torch.tracer import LIBRARIES
 
 _BRANCH = (
     "Python needs the value of a tensor here, which is not known while tracing. Instead of `if`,"
@@ -26,7 +22,7 @@ _NUMPY = "a tensor's elements are not known while tracing: use torch's functions
 
 
 def users_line(frames: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
-    theirs = (f for f in reversed(frames) if not f.filename.startswith((*_OURS, "<frozen")))
+    theirs = (f for f in reversed(frames) if not f.filename.startswith((*LIBRARIES, "<frozen")))
     return next((frame for frame in theirs if "contextlib" not in frame.filename), None)
 
 

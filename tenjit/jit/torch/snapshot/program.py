@@ -25,6 +25,8 @@ class TorchProgram:
     #: For each value that the function writes to, the output that holds its new content.
     writes: Mapping[int, int]
     build: Build
+    #: The values whose storage the function reads by address.
+    addressed: Sequence[int] = ()
     layout: Layout = Layout()  # noqa: RUF009
     #: For each output that is one of the values itself, that value.
     passed: Sequence[tuple[int, int]] = ()
@@ -55,6 +57,10 @@ class TorchProgram:
 
     def arrays(self, values: Sequence[Any]) -> list[Any]:
         """The graph's inputs."""
+        for place in self.addressed:
+            if not (x := from_array(values[place])).is_contiguous() or x.storage_offset():
+                problem = "is read with as_strided, so it must be contiguous and no slice"
+                raise InputError(f"{self.names[place]!r} {problem}: pass a copy")
         return [convert(values[place]) for place, convert in self.inputs]
 
     @staticmethod

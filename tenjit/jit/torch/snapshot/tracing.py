@@ -15,6 +15,7 @@ from torch.fx.experimental import _config as symbolic_config
 
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.torch.importer import import_program
+from tenjit.frontends.torch.ops.strides import addressed
 from tenjit.jit import trees
 from tenjit.jit.numpy.program import carrier
 from tenjit.jit.numpy.tracing import Request
@@ -100,6 +101,11 @@ class TorchTracing:
             inputs=inputs,
             writes=writes,
             build=self.results.build,
+            addressed=[
+                each.place
+                for name, each in zip(placeholders, self._inputs)
+                if name in {node.name for node in addressed(exported.graph)}
+            ],
             layout=request.layout,
             passed=[pair for pair in self._passed if pair[1] in writes],
         )
