@@ -5,6 +5,7 @@ results depend on gets zeros where eager gives None, and so decays in an optimis
 spreads NaNs. Here such results are kept out of the backward pass.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
@@ -24,7 +25,8 @@ Compiler = Callable[[fx.GraphModule], Callable[[list[Any]], Any]]
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Into a forward and a backward graph. A checkpoint recomputes all but its draws."""
     for node in joint.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        source: Any = node.args[0] if node.target is operator.getitem else node
+        if torch.Tag.nondeterministic_seeded in getattr(source.target, "tags", ()):
             node.meta.pop("recompute", None)
     return default_partition(joint, *args, **kwargs)
 
