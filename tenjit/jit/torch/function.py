@@ -18,7 +18,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 from torch._dynamo import exc, pgo
-from torch.nn.modules import transformer
 from torch.utils import _pytree as pytree
 
 from tenjit.compiler.options import Options
@@ -53,12 +52,6 @@ _refusals: ContextVar[list[Error]] = ContextVar("refusals")
 def _is_tracing() -> bool:
     """So a jitted function that Dynamo meets becomes part of its caller."""
     return True
-
-
-@torch.compiler.substitute_in_graph(transformer._detect_is_causal_mask)
-def _detect_is_causal_mask(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-    """`nn.Transformer` reads a mask's elements, only to pass on a hint that it is causal."""
-    return is_causal is True
 
 
 class TorchJitted:

@@ -18,12 +18,14 @@ def _encode(
     if mask is not None or src_key_padding_mask is None or not _drops_padding(self, src):
         return _encode_densely(self, src, mask, src_key_padding_mask, is_causal)
     hidden = src_key_padding_mask.bool()
-    dropped = hidden.cumsum(1) > 0
+    dropped = torch.arange(src.shape[1], device=src.device) >= (~hidden).sum(1, keepdim=True)
     if getattr(self, "mask_check", True):
         dropped = dropped & (dropped == hidden).all()
+    else:
+        hidden = dropped
     x = src.masked_fill(dropped[..., None], 0)
     for layer in self.layers:
-        x = layer(x, src_key_padding_mask=hidden | dropped, is_causal=is_causal is True)
+        x = layer(x, src_key_padding_mask=hidden, is_causal=is_causal is True)
     x = x.masked_fill(dropped[..., None], 0)
     return x if self.norm is None else self.norm(x)
 
@@ -56,6 +58,12 @@ def _canonical_mask(
     if mask is None or mask.is_floating_point():
         return mask
     return torch.zeros_like(mask, dtype=target_type).masked_fill(mask, -math.inf)
+
+
+@torch.compiler.substitute_in_graph(nn.modules.transformer._detect_is_causal_mask)
+def _detect_is_causal_mask(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    """`nn.Transformer` reads a mask's elements, only to pass on a hint that it is causal."""
+    return is_causal is True
 
 
 def follow_autocast(module: fx.GraphModule) -> None:
