@@ -52,14 +52,35 @@ def log_determinant(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def solve(x: Tensor, right: Tensor) -> Tensor:
     """`y` with `x @ y == right`. Leading axes broadcast, and a singular matrix fails the call."""
+    y, is_regular = try_solve(x, right)
+    ensure(is_regular, "a matrix is singular")
+    return y
+
+
+def try_solve(x: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """With whether each pivot is not 0, along a last axis."""
     a, message = _squares(x), f"cannot solve {x.type} for {right.type}"
     expect(right.rank >= 2, f"matrices, got {right.type}")
     batch, size = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2]), a.shape[-1]
     b = right.with_shape([*right.shape[:-2], size, right.shape[-1]], message).astype(a.dtype)
     sides = [side.broadcast_to([*batch, *side.shape[-2:]]) for side in (a, b)]
     reduced, pivots = _eliminate(fn.concat(sides, -1))
-    ensure(~pivots.equal(0), "a matrix is singular")
-    return reduced.narrow(-1, size, b.shape[-1]).astype(x.dtype)
+    return reduced.narrow(-1, size, b.shape[-1]).astype(x.dtype), ~pivots.move_axis(0, -1).equal(0)
+
+
+def solve_lower(x: Tensor, right: Tensor, unit: bool = False) -> Tensor:
+    """Forward substitution. It reads the lower triangle, and with `unit` not even the diagonal."""
+    a = _squares(x)
+    batch = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2])
+    b = right.astype(a.dtype).broadcast_to([*batch, a.shape[-1], right.shape[-1]])
+    rows = fn.positions(b, -2)
+
+    def turn(k: Dim, carries: list[Tensor]) -> control.Turn:
+        (y,), column = carries, a.narrow(-1, k, 1)
+        row = y.narrow(-2, k, 1) if unit else y.narrow(-2, k, 1) / column.narrow(-2, k, 1)
+        return control.Turn([fn.where(rows > k, y - column * row, fn.where(rows < k, y, row))])
+
+    return right if b.size == 0 else control.loop(turn, [b], a.shape[-1])[0][0].astype(x.dtype)
 
 
 def inverse(x: Tensor) -> Tensor:
@@ -69,8 +90,15 @@ def inverse(x: Tensor) -> Tensor:
 
 def cholesky(x: Tensor, upper: bool = False) -> Tensor:
     """It reads only that triangle of `x`. One that is not positive definite fails the call."""
+    factor = try_cholesky(x, upper)
+    ensure(diagonal(factor, 0) > 0, "a matrix is not positive definite")
+    return factor
+
+
+def try_cholesky(x: Tensor, upper: bool) -> Tensor:
+    """The diagonal is positive as far as `x` is positive definite."""
     if upper:
-        return cholesky(x.move_axis(-1, -2)).move_axis(-1, -2)
+        return try_cholesky(x.move_axis(-1, -2), False).move_axis(-1, -2)
     start = _squares(x)
     if start.shape[-1] == 0:
         return x
@@ -83,6 +111,4 @@ def cholesky(x: Tensor, upper: bool = False) -> Tensor:
         return control.Turn([a - column * column.move_axis(-1, -2)], [column.squeeze(-1)])
 
     _, (columns,) = control.loop(turn, [start], start.shape[-1])
-    factor = columns.move_axis(0, -1)
-    ensure(diagonal(factor, 0) > 0, "a matrix is not positive definite")
-    return factor.astype(x.dtype)
+    return columns.move_axis(0, -1).astype(x.dtype)

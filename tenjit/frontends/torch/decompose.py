@@ -80,7 +80,7 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
         return program
     table = torch.export.default_decompositions().materialize()
     table = {op: rule for op, rule in table.items() if op not in DEFINITIONS}
-    table |= {op: rule for op, rule in OVERRIDES.items() if rule and op not in DEFINITIONS}
+    table |= {op: rule for op, rule in OVERRIDES.items() if rule and op in table}
     with _idle_dropouts_as_aliases(program):
         program = _rewrite(program, table)
     # Beyond Core ATen, PyTorch has reference implementations of many more ops.

@@ -41,9 +41,12 @@ def overridden() -> Iterator[None]:
     try:
         for op, kernel in OVERRIDES.items():
             op.py_kernels = {key: old for key, old in saved[op].items() if key not in _KEYS}
-            op.py_kernels |= dict.fromkeys(_KEYS, kernel) if kernel else {}
+            keys = filter(op.has_kernel_for_dispatch_key, _KEYS[1:])
+            op.py_kernels |= dict.fromkeys([_KEYS[0], *keys], kernel) if kernel else {}
             op._dispatch_cache.clear()
-        yield
+        # Or else the tokens that order side effects would be inputs, and None at each call.
+        with torch._functorch.config.patch(unlift_effect_tokens=True):
+            yield
     finally:
         for op, kernels in saved.items():
             op.py_kernels = kernels

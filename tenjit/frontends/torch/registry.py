@@ -177,6 +177,35 @@ def _entering(table: dict[OpOverload, Any], names: str) -> Callable[[Function], 
 decomposition, override = partial(_entering, DECOMPOSITIONS), partial(_entering, OVERRIDES)
 
 
+def derivative(name: str) -> Callable[[Function], Function]:
+    """Replace autograd's formula. The rule gets the results' gradients, the results, and the op's
+    arguments, of which the tensors come first. It gives the gradients of those tensors."""
+    (op,) = overloads(name)
+
+    def register(rule: Function) -> Function:
+        class Differentiable(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, kwargs: Any, *args: Any) -> Any:
+                with torch._C._AutoDispatchBelowAutograd():
+                    results = op(*args, **kwargs)
+                tensors = [x for x in args if isinstance(x, torch.Tensor)]
+                ctx.count, ctx.rest, ctx.kwargs = len(tensors), args[len(tensors) :], kwargs
+                ctx.save_for_backward(*tensors, *torch.utils._pytree.tree_leaves(results))
+                return results
+
+            @staticmethod
+            def backward(ctx: Any, *gradients: Any) -> Any:
+                tensors, results = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
+                with torch._C._DisableAutocast():
+                    found = rule(gradients, results, *tensors, *ctx.rest, **ctx.kwargs)
+                return None, *found, *(None for _ in ctx.rest)
+
+        OVERRIDES[op] = lambda *args, **kwargs: Differentiable.apply(kwargs, *args)
+        return rule
+
+    return register
+
+
 def python(*targets: Any) -> Callable[[Function], Function]:
     """Define functions that are not ATen's, such as `operator.add`."""
 

@@ -1,12 +1,16 @@
-"""Activation functions and softmax."""
+"""Activation functions, softmax and losses."""
 
 import math
+from typing import Any
+
+import torch
+from torch._decomp import decompositions
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.frontends.shared import activations
 from tenjit.frontends.torch.ops.views import with_an_axis
-from tenjit.frontends.torch.registry import Node, aten
+from tenjit.frontends.torch.registry import Node, aten, decomposition
 
 aten("relu")(activations.relu)
 aten("relu6")(lambda x: fn.minimum(fn.maximum(x, 0), 6))
@@ -54,3 +58,11 @@ def safe_softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
 @aten("log_softmax.int _log_softmax")
 def log_softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
     return activations.log_softmax(with_an_axis(node.tensor(x)), [dim])
+
+
+@decomposition("binary_cross_entropy")
+def binary_cross_entropy(x: Any, target: Any, *rest: Any, **named: Any) -> Any:
+    """Torch's own rule leaves out the kernel's check."""
+    is_valid = ((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).all()
+    torch._assert_async(is_valid, "all elements of input and target should be between 0 and 1")
+    return decompositions.binary_cross_entropy(x, target, *rest, **named)

@@ -79,8 +79,10 @@ _RULES = {
     sum.dim_IntList mean mean.dim cumsum mul.Tensor mul.Scalar matmul mm bmm mv dot
     einsum""": _multilinear,
     "zeros zeros_like new_zeros empty.memory_format empty_like new_empty": _by_parts(),
+    "new_empty_strided empty_strided empty_permuted": _by_parts(),
     "_to_copy to.dtype to.dtype_layout to.device type_as cat stack": _by_parts(0),
-    "add.Tensor sub.Tensor rsub.Scalar copy slice_scatter select_scatter": _by_parts(0, 1),
+    "add.Tensor sub.Tensor rsub.Scalar copy": _by_parts(0, 1),
+    "slice_scatter select_scatter diagonal_scatter": _by_parts(0, 1),
     "constant_pad_nd index_put": _by_parts(0, 2),
     "pad": _by_parts(0, 3),
     "where.self": _by_parts(1, 2),
@@ -119,6 +121,18 @@ _complex("abs")(lambda z: arithmetic.hypot(z.real, z.imag))
 _complex("angle")(lambda z: elementwise(ops.Atan2(), z.imag, z.real))
 _complex("exp")(lambda z: polar(fn.exp(z.real), z.imag))
 _complex("conj _conj conj_physical _conj_physical")(lambda z: Complex(z.real, -z.imag))
+
+
+@_complex("sgn")
+def direction(z: Complex) -> Complex:
+    length = arithmetic.hypot(z.real, z.imag)
+    return Complex(*(fn.where(length.equal(0), 0, part / length) for part in _parts(z)))
+
+
+@_complex("eq.Tensor eq.Scalar")
+def equal(x: Complex, y: Any) -> Tensor:
+    (a, b), (c, d) = _parts(x), _parts(y)
+    return a.equal(c) & b.equal(d)
 
 
 @_complex("div.Tensor div.Scalar")

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch._higher_order_ops.while_loop import while_loop_stack_output_op
 
-from tenjit.dialect import Tensor, control
+from tenjit.dialect import Tensor, control, dims
+from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, INT64
 from tenjit.frontends.torch.registry import Node, Scalar, python
@@ -45,17 +47,24 @@ def cond(condition: Scalar, then: Body, otherwise: Body, operands: Any, *, node:
     return _restored(results, node.source.meta["val"], node)
 
 
-@python(higher_order.while_loop)
-def while_loop(test: Body, body: Body, first: Any, others: Any, *, node: Node) -> list[Scalar]:
+@python(higher_order.while_loop, while_loop_stack_output_op)
+def while_loop(test: Body, body: Body, first: Any, others: Any, *, node: Node) -> Sequence[Scalar]:
+    """For autograd it stacks the values after each iteration, or the first if there is none."""
+    stacks = node.source.target is while_loop_stack_output_op
+
     def goes_on(values: Sequence[Scalar]) -> Tensor:
         return node.tensor(test(*values, *others), BOOL).reshape(())
 
     def turn(_: Dim, carries: list[Tensor]) -> control.Turn:
         values = body(*_restored(carries, first, node), *others)
-        return control.Turn(_tensors(values, node), condition=goes_on(values))
+        following = _tensors(values, node)
+        return control.Turn(following, following * stacks, goes_on(values))
 
-    last, _ = control.loop(turn, _tensors(first, node), condition=goes_on(first))
-    return _restored(last, first, node)
+    last, stacked = control.loop(turn, start := _tensors(first, node), condition=goes_on(first))
+    if not stacks:
+        return _restored(last, first, node)
+    joined = [fn.concat([x.unsqueeze(0), rows], 0) for x, rows in zip(start, stacked)]
+    return [x.slice(0, dims.minimum(x.shape[0] - 1, 1), None) for x in joined]
 
 
 @python(higher_order.scan)
@@ -64,7 +73,7 @@ def scan(body: Body, first: Any, rows: Sequence[Tensor], others: Any) -> list[Te
         results = body(*carries, *(x.narrow(0, number, 1).squeeze(0) for x in rows), *others)
         return control.Turn(results[: len(first)], results[len(first) :])
 
-    last, stacked = control.loop(turn, first, count=rows[0].shape[0])
+    last, stacked = control.loop(turn, first, rows[0].shape[0], graph=rows[0].graph)
     return [*last, *stacked]
 
 

@@ -1,5 +1,6 @@
 """Tensors made from numbers, random ones included."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from tenjit.dialect import Tensor, dims, random, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.shared.checks import ensure
 from tenjit.frontends.shared.rearranging import triangle
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, python
 
@@ -19,7 +21,7 @@ def full(shape: Dims, value: Scalar, *, node: Node) -> Tensor:
     return node.tensor(value).broadcast_to(shape)
 
 
-aten("zeros empty.memory_format empty_strided empty_permuted")(
+aten("zeros _efficientzerotensor empty.memory_format empty_strided empty_permuted")(
     lambda shape, *, node: full(shape, 0, node=node)
 )
 aten("ones")(lambda shape, *, node: full(shape, 1, node=node))
@@ -79,6 +81,7 @@ def uniform(x: Tensor, low: float, high: float) -> Tensor:
 
 @aten("normal_functional")
 def normal(x: Tensor, mean: Scalar, deviation: Scalar, *, node: Node) -> Tensor:
+    ensure(node.wide(deviation) >= 0, "normal expects a standard deviation of at least 0")
     noise = random.normal(node.graph, x.shape, widened(node.dtype))
     return noise * node.wide(deviation) + node.wide(mean)
 
@@ -102,6 +105,7 @@ aten("randint_like.low_dtype")(lambda x, low, high, *, node: randint(low, high, 
 @aten("bernoulli bernoulli.p bernoulli.Tensor")
 def bernoulli(x: Tensor, chance: Scalar | None = None, *, node: Node) -> Tensor:
     chance = node.tensor(x if chance is None else chance, FLOAT64)
+    ensure((chance >= 0) & (chance <= 1), "a probability is not between 0 and 1")
     return random.uniform(x.graph, x.shape, FLOAT64) < chance
 
 
@@ -113,6 +117,9 @@ def exponential(x: Tensor, rate: float) -> Tensor:
 @aten("multinomial")
 def multinomial(weights: Tensor, count: Dim, replacement: bool, *, node: Node) -> Tensor:
     weights = weights.astype(FLOAT64)
+    message = "probability tensor contains either inf, nan or element < 0, or sums to 0"
+    is_valid = fn.reduce((weights >= 0) & (weights < math.inf), "min", [-1])
+    ensure(is_valid & fn.reduce(weights > 0, "max", [-1]), message)
     if not replacement:  # The first to ring of exponential clocks that run at those rates.
         return sorting.top_k(weights / exponential(weights, 1), count, -1)[1]
     totals = fn.scan(weights, "sum", -1)
@@ -126,6 +133,12 @@ def native_dropout(x: Tensor, p: float, train: bool | None, *, node: Node) -> li
         return [x, x.like(1).broadcast_to(x.shape)]
     kept = bernoulli(x, 1 - p, node=node)
     return [node.wide(x) * node.wide(kept) * (1 / (1 - p) if p < 1 else 0), kept]
+
+
+@aten("rrelu_with_noise_functional")
+def rrelu(x: Tensor, noise: Tensor, low: float, high: float, training: bool) -> list[Tensor]:
+    slopes = fn.where(x <= 0, uniform(x, low, high) if training else (low + high) / 2, x.like(1))
+    return [x * slopes, slopes if training else noise]
 
 
 @aten("dropout")

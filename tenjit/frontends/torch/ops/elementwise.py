@@ -8,7 +8,8 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, HALVES
 from tenjit.frontends.shared import arithmetic
 from tenjit.frontends.shared.arithmetic import COMPARISONS, Body, primitive
-from tenjit.frontends.torch.registry import Node, Scalar, aten
+from tenjit.frontends.shared.checks import ensure
+from tenjit.frontends.torch.registry import Node, Scalar, aten, python
 
 _UNARY: dict[str, Body] = {
     "abs": arithmetic.absolute,
@@ -38,14 +39,29 @@ for _op in (
 ):
     aten(_op.name, promotes=1)(primitive(_op))
 
+
+def _divisor(x: Tensor, y: Tensor) -> Tensor:
+    if y.dtype not in FLOATS and x.size != 0:
+        ensure(~y.equal(0), "ZeroDivisionError")
+    return y
+
+
 _BINARY: dict[str, Body] = {
     "maximum max.other": fn.maximum,
     "minimum min.other": fn.minimum,
     "atan2": primitive(ops.Atan2()),
     "div.Tensor div.Scalar true_divide.Tensor": operator.truediv,
-    "floor_divide floor_divide.Scalar": arithmetic.floor_divide,
-    "fmod.Tensor fmod.Scalar": fn.rem,
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": fn.modulo,
+    "hypot": arithmetic.hypot,
+    "copysign.Tensor copysign.Scalar": arithmetic.copysign,
+    "fmax": lambda x, y: fn.where(fn.isnan(y) | (x > y), x, y),
+    "fmin": lambda x, y: fn.where(fn.isnan(y) | (x < y), x, y),
+    "floor_divide floor_divide.Scalar": lambda x, y: arithmetic.floor_divide(x, _divisor(x, y)),
+    "fmod.Tensor fmod.Scalar": lambda x, y: fn.rem(x, _divisor(x, y)),
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": lambda x, y: fn.modulo(
+        x, _divisor(x, y)
+    ),
+    "bitwise_left_shift.Scalar_Tensor": primitive(ops.ShiftLeft()),
+    "bitwise_right_shift.Scalar_Tensor": primitive(ops.ShiftRight()),
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": primitive(ops.ShiftLeft()),
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": primitive(ops.ShiftRight()),
     "__lshift__.Tensor __lshift__.Scalar": primitive(ops.ShiftLeft()),
@@ -53,12 +69,15 @@ _BINARY: dict[str, Body] = {
 }
 for _name in ("and", "or", "xor"):
     _names = f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar __{_name}__.Tensor __{_name}__.Scalar"
-    _BINARY[_names] = _function = getattr(operator, f"__{_name}__")
+    _BINARY[f"{_names} bitwise_{_name}.Scalar_Tensor"] = _function = getattr(
+        operator, f"__{_name}__"
+    )
     aten(f"logical_{_name}")(lambda x, y, *, op=_function: op(x.astype(BOOL), y.astype(BOOL)))
 for _names, _function in _BINARY.items():
     aten(_names, promotes=2)(lambda x, y, *, op=_function: op(x, y))
 
 aten("logical_not")(lambda x: ~x.astype(BOOL))
+aten("signbit")(lambda x: arithmetic.signbit(x) if x.dtype in FLOATS else x < 0)
 aten("isnan")(fn.isnan)
 aten("isinf")(arithmetic.isinf)
 aten("isfinite")(arithmetic.isfinite)
@@ -119,6 +138,7 @@ def subtract_from(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Ten
 
 @aten("div.Tensor_mode div.Scalar_mode", promotes=2)
 def divide(x: Tensor, y: Tensor, *, rounding_mode: str | None, node: Node) -> Tensor:
+    y = _divisor(x, y)
     if rounding_mode == "floor":
         return arithmetic.floor_divide(x, y)
     quotient = (x / y).astype(node.dtype) if node.dtype in HALVES else x / y
@@ -137,7 +157,8 @@ def power(x: Scalar, y: Any, *, node: Node) -> Tensor:
     return fn.power(node.wide(x), node.wide(y))
 
 
-aten("prims::fma", promotes=3)(lambda a, b, c: a * b + c)
+# By name, since the op exists only once Dynamo has needed it.
+python("prims.fma.default")(lambda a, b, c, *, node: node.wide(a) * node.wide(b) + node.wide(c))
 aten("clamp clamp.Tensor hardtanh", promotes=3)(arithmetic.clip)
 aten("clamp_min clamp_min.Tensor", promotes=2)(lambda x, low: fn.maximum(x, low))
 aten("clamp_max clamp_max.Tensor", promotes=2)(lambda x, high: fn.minimum(x, high))

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from tenjit.dialect import Tensor, dims, ops, selection, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, widened
-from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared.arithmetic import floor_divide
+from tenjit.frontends.shared.arithmetic import floor_divide, multiply
+from tenjit.frontends.shared.checks import ensure
 from tenjit.frontends.shared.picking import Picks, kind_for, refusing_negatives
 from tenjit.frontends.shared.rearranging import repeated_positions
 from tenjit.frontends.torch.ops.reductions import vector_norm
 from tenjit.frontends.torch.ops.views import select, with_an_axis
-from tenjit.frontends.torch.registry import Node, Scalar, aten, fixed
+from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, decomposition, fixed
+from tenjit.frontends.torch.vjp import pull_back
 
 Indices = Sequence[Tensor | None]
 
@@ -157,6 +161,32 @@ def index_reduce(
     return scatter_reduce(x, dim, indices, source, reduce, include_self=include_self, node=node)
 
 
+def _put_slices(x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str | None) -> Tensor:
+    """Torch's decompositions would let a negative index count from the end."""
+    x, places = with_an_axis(x), refusing_negatives(with_an_axis(indices))
+    dim = shapes.axis(dim, x.rank)
+    return Picks([dim], [places], dim).put(x, source.astype(x.dtype), _scatter(x, reduce))
+
+
+aten("index_copy")(lambda x, dim, indices, source: _put_slices(x, dim, indices, source, None))
+
+
+@aten("index_add")
+def index_add(
+    x: Tensor, dim: int, indices: Tensor, source: Tensor, *, alpha: Scalar, node: Node
+) -> Tensor:
+    return _put_slices(x, dim, indices, multiply(source, node.tensor(alpha)), "sum")
+
+
+aten("take")(lambda x, indices: fn.take(x.reshape([x.size]), indices, 0))
+
+
+@aten("put")
+def put(x: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    flat, places, values = (each.reshape([each.size]) for each in (x, indices, source))
+    return _put(flat, [places], values, "sum" if accumulate else None).reshape(x.shape)
+
+
 @aten("slice_scatter")
 def slice_scatter(
     x: Tensor, source: Tensor, dim: int, start: Dim | None, stop: Dim | None, step: int
@@ -186,6 +216,14 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: Dim) -> Tensor:
     return fn.where(fn.positions(x, dim).equal(shapes.wrap(index, x.shape[dim])), source, x)
 
 
+@aten("diagonal_scatter")
+def diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
+    along = fn.positions(source, -1).reshape(source.shape[-1:])
+    axes = [shapes.axis(axis, x.rank) for axis in (first, second)]
+    picks = Picks(axes, [along + max(-offset, 0), along + max(offset, 0)], x.rank - 2)
+    return picks.put(x, source.astype(x.dtype), ops.Scatter("set"))
+
+
 @aten("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Each chosen element takes the next of `source`. The others take a spare one before those."""
@@ -194,6 +232,14 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     places = fn.where(chosen, fn.scan(chosen.astype(INT64), "sum", 0), 0)
     values = fn.take(fn.pad(source.reshape([source.size]), [1], [0]), places, 0)
     return fn.where(mask, values.reshape(shape), x)
+
+
+@aten("masked_scatter_backward")
+def masked_scatter_backward(g: Tensor, mask: Tensor, shape: Dims) -> Tensor:
+    source = fn.full(g.graph, shape, 0, g.dtype)
+    return pull_back(
+        lambda source: masked_scatter(source.like(0).broadcast_to(g.shape), mask, source), source, g
+    )
 
 
 aten("nonzero")(lambda x: selection.nonzero(x).transpose([1, 0]))
@@ -208,11 +254,15 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
 
 @aten("repeat_interleave.Tensor")
 def repeat_interleave(counts: Tensor, *, output_size: Dim | None) -> Tensor:
-    return repeated_positions(counts.astype(INT64), output_size)
+    counts = counts.astype(INT64)
+    if output_size is not None:
+        fits = fn.reduce(counts, "sum", [0]).equal(output_size) & fn.reduce(counts >= 0, "min", [0])
+        ensure(fits, "the repeats must not be negative, and must add up to output_size")
+    return repeated_positions(counts, output_size)
 
 
-@aten("_unique2")
-def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool) -> list[Tensor]:
+@aten("_unique _unique2")
+def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool = False) -> list[Tensor]:
     values, _, places, sizes = selection.unique(x, None)
     nothing = fn.full(x.graph, [0], 0, INT64)
     return [values, places.reshape(x.shape) if inverse else nothing, sizes if counts else nothing]
@@ -238,10 +288,13 @@ def embedding_bag(
     padding_index: int | None = None,
     *,
     node: Node,
-) -> list[Tensor]:
+) -> list[Any]:
     """The sum, mean or maximum of each bag. What is in no bag goes to a spare one at the end."""
-    if any(map(node.uses, (1, 2, 3))):
-        raise UnsupportedError("only its first result is supported")
+    bounds = fn.pad(offsets.astype(INT64), [0], [1], indices.shape[0])
+    is_valid = (bounds.slice(0, 1, None) >= bounds.slice(0, None, -1)) & bounds.narrow(
+        0, 0, 1
+    ).equal(0)
+    ensure(is_valid, "the offsets must start at 0, ascend, and lie within the indices")
     count, rows = offsets.shape[0] - include_last_offset, node.wide(embedding(table, indices))
     rows = rows if weights is None else rows * node.wide(weights).unsqueeze(1)
     bags = sorting.searchsorted(offsets.astype(INT64), fn.positions(indices, 0), right=True) - 1
@@ -251,8 +304,42 @@ def embedding_bag(
         table.graph, [count + 1, rows.shape[1]], -math.inf if mode == 2 else 0, rows.dtype
     )
     y = _put(start, [bags], rows, "amax" if mode == 2 else "sum")
+    winners = None
+    if mode == 2 and node.uses(3):  # The index that each maximum comes from; -1 in an empty bag.
+        end, places = indices.shape[0], fn.positions(rows, 0)
+        places = fn.where(rows.equal(fn.take(y, bags, 0)) | fn.isnan(rows), places, end)
+        first = _put(places.like(end).broadcast_to(y.shape), [bags], places, "amin")
+        winners = fn.take(fn.pad(indices, [0], [1], -1), first, 0).narrow(0, 0, count)
     if mode:
         ones = rows.like(1).broadcast_to([*indices.shape, 1])
         sizes = _put(rows.like(0).broadcast_to([count + 1, 1]), [bags], ones, "sum")
         y = fn.where(sizes.equal(0), 0, y if mode == 2 else y / sizes)
-    return [y.narrow(0, 0, count)]
+    return [y.narrow(0, 0, count), None, None, winners]
+
+
+def _of_rows(g: Any, indices: Any, offsets: Any, padding_index: int, is_mean: bool) -> Any:
+    """The gradient of each row that went into a bag."""
+    places = torch.arange(indices.shape[0], device=g.device)
+    bags = torch.searchsorted(offsets.long(), places, right=True) - 1
+    bags = bags.masked_fill(indices == padding_index, g.shape[0])
+    g = torch.nn.functional.pad(g, (0, 0, 0, 1))
+    if is_mean:
+        g = g / bags.new_zeros(g.shape[0]).index_add(0, bags, torch.ones_like(bags))[:, None]
+    return g[bags]
+
+
+@decomposition("_embedding_bag_backward")
+def embedding_bag_backward(g: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
+    _, _, winners, count, by_frequency, mode, sparse, weights, padding_index, *_ = *rest, -1
+    if sparse or by_frequency:
+        return NotImplemented
+    zeros = g.new_zeros((count, g.shape[1]))
+    if mode == 2:
+        return zeros.scatter_add(0, winners.clamp(0).long(), g.where(winners >= 0, 0))
+    rows = _of_rows(g, indices, offsets, padding_index, mode == 1)
+    return zeros.index_add(0, indices, rows if weights is None else rows * weights[:, None])
+
+
+@decomposition("_embedding_bag_per_sample_weights_backward")
+def _(g: Any, table: Any, indices: Any, offsets: Any, _: Any, mode: int, padding: int = -1) -> Any:
+    return (_of_rows(g, indices, offsets, padding, False) * table[indices]).sum(1)

@@ -11,6 +11,7 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
 from tenjit.frontends.shared import norms
 from tenjit.frontends.torch.registry import Dims, Node, aten
+from tenjit.frontends.torch.vjp import vjp
 
 
 def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -51,6 +52,11 @@ def rms_norm(x: Tensor, shape: Dims, scale: Tensor | None, epsilon: float | None
 def weight_norm(direction: Tensor, length: Tensor, dim: int) -> Tensor:
     axes = [axis for axis in range(direction.rank) if dim == -1 or axis != dim % direction.rank]
     return direction * (length / fn.sqrt(fn.reduce(direction * direction, "sum", axes, True)))
+
+
+@aten("_weight_norm_interface_backward")
+def weight_norm_backward(g: Tensor, direction: Tensor, length: Tensor, _: Any, dim: int) -> Any:
+    return vjp(lambda v, n: [weight_norm(v, n, dim)], [direction, length], [g])
 
 
 @aten("group_norm")

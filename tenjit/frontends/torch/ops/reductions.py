@@ -10,8 +10,11 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.shared import counting, norms
 from tenjit.frontends.shared.activations import log_sum_exp
+from tenjit.frontends.shared.arithmetic import isfinite
+from tenjit.frontends.shared.checks import ensure
 from tenjit.frontends.torch.ops.views import with_an_axis
-from tenjit.frontends.torch.registry import Ints, Node, aten
+from tenjit.frontends.torch.registry import Ints, Node, aten, derivative
+from tenjit.frontends.torch.vjp import pull_back
 
 #: None and the empty list both mean all.
 Axes: TypeAlias = int | Ints | None
@@ -79,8 +82,8 @@ def _running_extreme(kind: ops.Kind) -> Callable[..., list[Tensor]]:
 
 aten("sum sum.dim_IntList")(_total("sum"))
 aten("prod prod.dim_int")(_total("prod"))
-aten("any any.dim any.dims")(_truth("max"))
-aten("all all.dim all.dims")(_truth("min"))
+aten("any any.dim any.dims _is_any_true")(_truth("max"))
+aten("all all.dim all.dims _is_all_true")(_truth("min"))
 aten("cumsum")(_running("sum"))
 aten("cumprod")(_running("prod"))
 _kind: ops.Kind
@@ -89,6 +92,20 @@ for _kind in ("max", "min"):
     aten(f"arg{_kind}")(_place(_kind))
     aten(f"{_kind}.dim")(_extreme_and_place(_kind))
     aten(f"cum{_kind}")(_running_extreme(_kind))
+
+
+@derivative("cumprod")
+def _(gradients: Any, results: Any, x: Any, dim: int, dtype: Any = None) -> list[Any]:
+    """Torch's formula, when it cannot look for zeros, has a term for each pair of elements."""
+
+    def from_here_on(products: Any) -> Any:
+        return (gradients[0] * products).flip(dim).cumsum(dim).flip(dim)
+
+    x = x.to(results[0].dtype)
+    zeros = (x == 0).cumsum(dim)
+    is_first = (zeros == 1) & (x == 0)
+    at_zero = from_here_on(x.masked_fill(is_first, 1).cumprod(dim)).where(is_first, 0)
+    return [(from_here_on(results[0]) / x).where(zeros == 0, at_zero)]
 
 
 @aten("diff")
@@ -145,15 +162,36 @@ def cdist(a: Tensor, b: Tensor, order: float) -> Tensor:
     return vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
 
 
-@aten("_pdist_forward")
-def pdist(x: Tensor, order: float) -> Tensor:
-    """Row `i` of the upper triangle starts where the rows before it end."""
-    count, x = x.shape[0], x.astype(widened(x.dtype))
+@aten("_cdist_backward")
+def cdist_backward(g: Tensor, a: Tensor, b: Tensor, order: float, distances: Tensor) -> Tensor:
+    terms = _norm_backward(g, a.unsqueeze(-2) - b.unsqueeze(-3), order, distances)
+    return fn.reduce(terms, "sum", [-2])
+
+
+def _norm_backward(g: Tensor, x: Tensor, order: float, norm: Tensor) -> Tensor:
+    g, norm = g.unsqueeze(-1), norm.unsqueeze(-1)
+    if order == math.inf:
+        return fn.where(abs(x).equal(norm), g * fn.sign(x), 0)
+    slope = x / norm if order == 2 else fn.sign(x) * fn.power(abs(x) / norm, x.like(order - 1))
+    return fn.where(x.equal(0), 0, g * slope if order else x.like(0))
+
+
+def _differences(x: Tensor) -> Tensor:
+    """Of each pair of rows. Row `i` of the upper triangle starts where the rows before it end."""
+    count = x.shape[0]
     rows, pairs = fn.iota(x.graph, count), fn.iota(x.graph, count * (count - 1) // 2)
     starts = rows * (2 * count - 1 - rows) / 2
     first = sorting.searchsorted(starts, pairs, right=True) - 1
     second = pairs - fn.take(starts, first, 0) + first + 1
-    return vector_norm(fn.take(x, first, 0) - fn.take(x, second, 0), order, -1)
+    return fn.take(x, first, 0) - fn.take(x, second, 0)
+
+
+aten("_pdist_forward", promotes=1)(lambda x, order: vector_norm(_differences(x), order, -1))
+
+
+@aten("_pdist_backward")
+def pdist_backward(g: Tensor, x: Tensor, order: float, distances: Tensor) -> Tensor:
+    return pull_back(_differences, x, _norm_backward(g, _differences(x), order, distances))
 
 
 @aten("topk")
@@ -216,6 +254,7 @@ def histc(x: Tensor, bins: int, least: float, most: float) -> Tensor:
     low, high = x.like(least), x.like(most)
     if least == most and x.size != 0:
         low, high = fn.reduce(x, "min", [0]), fn.reduce(x, "max", [0])
+    ensure(isfinite(low) & isfinite(high), "the range of a histogram is not finite")
     margin = low.equal(high).astype(x.dtype)
     low, high = low - margin, high + margin
     places = fn.minimum((x - low) * bins / (high - low), bins - 1)

@@ -23,9 +23,12 @@ from tenjit.frontends.torch.sizes import expression
 
 
 @python(operator.getitem)
-def getitem(results: Any, number: int) -> Any:
-    """An op may leave out the last of its results if nothing reads them."""
-    return results[number] if number < len(results) else None
+def getitem(results: Any, number: int, *, node: Node) -> Any:
+    """An op may leave out those of its results that nothing reads."""
+    result = results[number] if number < len(results) else None
+    if result is None and node.source.users and node.source.meta.get("val") is not None:
+        raise UnsupportedError(f"result {number} of {node.source.args[0]} is not computed")
+    return result
 
 
 aten("sym_size.int")(lambda x, dim: x.shape[dim])

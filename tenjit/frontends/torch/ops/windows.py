@@ -6,6 +6,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from torch import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 
 from tenjit.dialect import Tensor, dims, ops
@@ -286,4 +287,10 @@ for _names, _definition in _RESAMPLINGS.items():
     for _op in overloads(_names):
         aten(f"{_op._opname} {_op._opname}.vec")(_definition)
         aten(f"{_op._opname}_backward")(partial(_resampling_backward, _definition))
+        if (
+            DispatchKey.Meta
+            not in (_adjoint := next(overloads(f"{_op._opname}_backward"))).py_kernels
+        ):
+            # Torch's own takes no symbolic sizes.
+            _adjoint.py_impl(DispatchKey.Meta)(lambda g, _, shape, *rest: g.new_empty(shape))
         OVERRIDES.update({_op: None, _op.overloadpacket.vec: partial(_with_lengths, _op)})
