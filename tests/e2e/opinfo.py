@@ -1,6 +1,7 @@
-"""Runs PyTorch's own samples for its ops through `torch.export`, the importer and the interpreter.
+"""Runs PyTorch's own samples for its ops against eager PyTorch, by each way into the importer.
 
-`python -m tests.e2e.opinfo [REGEX]` sweeps the ops whose names match, and prints what is not right.
+`python -m tests.e2e.opinfo WAY [REGEX]` sweeps the ops whose names match, and prints what is not
+right. WAY is `export`, `backend` or `gradients`. The interpreter runs the graphs.
 """
 
 import contextlib
@@ -13,9 +14,11 @@ import re
 import sys
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -24,6 +27,7 @@ from tenjit.dialect.interpreter import interpret
 from tenjit.frontends.torch.elements import to_array
 from tenjit.frontends.torch.importer import import_program
 from tenjit.frontends.torch.registry import DEFINITIONS
+from tenjit.jit.torch.backend import compile_graph
 
 #: How many of an op's samples to draw for each type.
 DRAWS = {torch.float32: 10, torch.int64: 2, torch.bool: 1, torch.float16: 1, torch.uint8: 1}
@@ -40,9 +44,9 @@ _UNDEFINED = re.compile(
 #: Families that take or give complex or sparse tensors, or need LAPACK, a GPU or special functions.
 _FOREIGN = re.compile(
     r"(fft\.(?!irfft|hfft)|sparse|jiterator|signal|torch|_refs|_segment).*|to_sparse"
-    r"|(svd|pca)_lowrank|cholesky.*|lu.*|qr|svd|geqrf|ormqr|pinverse|triangular_solve|logdet"
+    r"|(svd|pca)_lowrank|cholesky.*|lu.*|qr|svd|geqrf|ormqr|pinverse|triangular_solve"
     r"|matrix_exp|.*complex|view_as_real|polar|i?stft|c(half|float|double)|.*gamma.*"
-    r"|linalg\.(?!cross|diagonal|vec|vander|multi_dot|det|(slogdet|solve|inv|cholesky)$).*"
+    r"|linalg\.(?!cross|diagonal|vec|vander|multi_dot|det|slogdet|solve|inv|cholesky).*"
     r"|special\..*(bessel|poly|airy).*"
 )
 
@@ -83,6 +87,9 @@ class Case:
         args, kwargs = pytree.tree_unflatten(leaves, self.tree)
         return pytree.tree_leaves(self.op(*args, **kwargs))
 
+    def alone(self, groups):
+        return [self(*groups)]
+
     def __str__(self):
         def brief(leaf):
             return f"{leaf.dtype}{list(leaf.shape)}" if isinstance(leaf, torch.Tensor) else leaf
@@ -94,13 +101,14 @@ def _is_size(value):
     return isinstance(value, torch.Size)
 
 
-def cases(name, draws=None):
-    """A seeded draw of the samples that eager PyTorch runs."""
+def cases(name, draws=None, gradients=False):
+    """A seeded draw of the samples that eager PyTorch runs, or with `gradients` differentiates."""
     info, found = infos()[name], []
     for dtype, count in (draws or (DRAWS if is_defined(name) else FEW_DRAWS)).items():
-        if not info.supports_dtype(dtype, "cpu"):
+        is_differentiable = info.supports_autograd and dtype == torch.float32
+        if not info.supports_dtype(dtype, "cpu") or (gradients and not is_differentiable):
             continue
-        samples = list(info.sample_inputs("cpu", dtype))
+        samples = list(info.sample_inputs("cpu", dtype, requires_grad=gradients))
         for sample in random.Random(name).sample(samples, min(count, len(samples))):
             arguments = ((sample.input, *sample.args), sample.kwargs)
             case = Case(info.op, *pytree.tree_flatten(arguments, _is_size), dtype)
@@ -108,8 +116,9 @@ def cases(name, draws=None):
             if sample.kwargs.get("dropout_p"):
                 continue
             with contextlib.suppress(Exception):
-                case.expected = case([tensor.clone() for tensor in case.tensors])
-                found.append(case)
+                (case.expected,) = evaluate(case.alone, [case], gradients)
+                if not gradients or any(x is not None for x in case.expected[-len(case.tensors) :]):
+                    found.append(case)
     return found
 
 
@@ -146,22 +155,122 @@ def interpreted(program, leaves):
     return [o.constant if o.number is None else arrays[o.number] for o in imported.outputs]
 
 
+@dataclass(frozen=True)
+class Exported:
+    run: object = interpreted
+    gradients = False
+
+    def __call__(self, cases):
+        results = iter(self.run(export(cases), [x for case in cases for x in case.tensors]))
+        return [[next(results) for _ in case.expected] for case in cases]
+
+    def by_torch(self, cases):
+        """PyTorch exports some samples with assertions that they do not meet."""
+        export(cases).module()([[x.clone() for x in case.tensors] for case in cases])
+
+
+def _interpreter(graph, *_):
+    def execute(arrays):
+        return [np.array(x, order="C") for x in interpret(graph, arrays)]
+
+    return SimpleNamespace(inputs=graph.inputs, outputs=graph.outputs, execute=execute)
+
+
+def _refuse(error):
+    raise error
+
+
+@dataclass(frozen=True)
+class Traced:
+    """By Dynamo and the back end, which hands nothing back."""
+
+    gradients: bool = False
+    interprets: bool = True
+
+    def __call__(self, cases):
+        def backend(module, examples):
+            return compile_graph(module, examples, tenjit.Options.from_keywords({}), _refuse)
+
+        with pytest.MonkeyPatch.context() as patch:
+            if self.interprets:
+                patch.setattr("tenjit.compiler.auto.for_graph", _interpreter)
+            try:
+                return self._run(cases, backend)
+            except torch._dynamo.exc.BackendCompilerFailed as error:
+                raise error.inner_exception from None
+
+    def by_torch(self, cases):
+        self._run(cases, "aot_eager")
+
+    def _run(self, cases, backend):
+        @torch.compiler.allow_in_graph
+        def together(groups):
+            return [_tensors(case(group)) for case, group in zip(cases, groups)]
+
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x: together(x), backend=backend, fullgraph=True)
+        return evaluate(compiled, cases, self.gradients)
+
+
+WAYS = {"export": Exported(), "backend": Traced(), "gradients": Traced(gradients=True)}
+
+
+def _tensors(results):
+    return [x if isinstance(x, torch.Tensor) else torch.tensor(x) for x in results]
+
+
+def evaluate(function, cases, gradients):
+    """Each case's results, and with `gradients` then those of its tensors, for seeded ones."""
+    leaves = [[x.detach().clone() for x in case.tensors] for case in cases]
+    for case, group in zip(cases, leaves):
+        for given, x in zip(case.tensors, group):
+            x.requires_grad_(gradients and given.requires_grad)
+    results = function([[x.clone() for x in group] for group in leaves])
+    if not gradients:
+        return results
+    pairs = [(y, _seeded_like(y)) for y in pytree.tree_leaves(results) if y.requires_grad]
+    torch.autograd.backward([y for y, _ in pairs], [g for _, g in pairs])
+    return [[*ys, *(x.grad for x in group)] for ys, group in zip(results, leaves)]
+
+
+def _seeded_like(y):
+    dtype, generator = torch.complex64 if y.is_complex() else None, torch.Generator().manual_seed(0)
+    return torch.randn(y.shape, generator=generator, dtype=dtype).to(y.dtype)
+
+
 def problem(case, results):
-    """What is wrong with `results`, if anything. Some of PyTorch's kernels sum halves as halves,
-    so there the result in float32, rounded, is right too."""
+    """What is wrong with `results`, if anything. Some of PyTorch's kernels sum halves as halves, or
+    cancel badly, so its result in a wider type, rounded, is right too."""
     found = _difference(case, results, case.expected)
-    if found and case.dtype == torch.float16:
-        exact = case([x.float() if x.dtype == torch.float16 else x for x in case.tensors])
-        return _difference(case, results, [x.to(y.dtype) for x, y in zip(exact, case.expected)])
+    wider = {torch.float16: torch.float32, torch.float32: torch.float64}.get(case.dtype)
+    if found and wider:
+        leaves = [x.to(wider) if getattr(x, "dtype", 0) == case.dtype else x for x in case.leaves]
+        wide = replace(case, leaves=leaves)
+        with contextlib.suppress(Exception):
+            (exact,) = evaluate(wide.alone, [wide], any(x.requires_grad for x in case.tensors))
+            rounded = [x if y is None else x.to(y.dtype) for x, y in zip(exact, case.expected)]
+            return _difference(case, results, rounded) and found
     return found
+
+
+def _array(value):
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    value = value.clone()  # A gradient may be a tensor of zeros that has no memory.
+    return to_array(torch.view_as_real(value.resolve_conj()) if value.is_complex() else value)
 
 
 def _difference(case, results, references):
     for actual, expected in zip(results, references, strict=True):
+        if actual is None or expected is None:
+            if actual is not expected:
+                return f"{actual} for {expected}"
+            continue
+        actual = _array(actual)
         if not isinstance(expected, torch.Tensor):
             actual, expected = np.asarray(actual, float), np.asarray(expected, float)
         else:
-            actual, expected = np.asarray(actual), to_array(expected)
+            expected = _array(expected)
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
             return f"{actual.dtype}{actual.shape} for {expected.dtype}{expected.shape}"
         rtol, atol = TOLERANCES.get(case.dtype, TOLERANCES[None])
@@ -174,49 +283,36 @@ def _difference(case, results, references):
     return None
 
 
-def _runs(program, case):
-    """PyTorch exports some samples with assertions that they do not meet."""
+def verdicts(cases, way):
+    """For each case "right", "wrong", "refused" or "not traced" (by PyTorch), and the reason."""
     try:
-        program.module()([[tensor.clone() for tensor in case.tensors]])
-    except RuntimeError:
-        return False
-    return True
-
-
-def verdicts(cases, run=interpreted):
-    """For each case "right", "wrong", "refused" or "not exported" (by PyTorch), and the reason."""
-    if not cases:
-        return []
-    verdict = "not exported"
-    try:
-        program, verdict = export(cases), "wrong"
-        results = iter(run(program, [tensor for case in cases for tensor in case.tensors]))
+        results = way(cases) if cases else []
     except Exception as error:
-        verdict = "refused" if isinstance(error, tenjit.UnsupportedError) else verdict
-        if len(cases) == 1:
-            if verdict == "wrong" and not _runs(program, cases[0]):
-                verdict = "not exported"
-            return [(verdict, f"{type(error).__name__}: {error}")]
-        half = len(cases) // 2
-        return verdicts(cases[:half], run) + verdicts(cases[half:], run)
-    problems = [problem(case, [next(results) for _ in case.expected]) for case in cases]
-    return [("wrong" if reason else "right", reason) for reason in problems]
+        if half := len(cases) // 2:
+            return verdicts(cases[:half], way) + verdicts(cases[half:], way)
+        reason = f"{type(error).__name__}: {error}"
+        if isinstance(error, tenjit.UnsupportedError):
+            return [("refused", reason)]
+        try:
+            way.by_torch(cases)
+        except Exception:
+            return [("not traced", reason)]
+        return [("wrong", reason)]
+    return [("wrong" if reason else "right", reason) for reason in map(problem, cases, results)]
 
 
-def main(pattern=".*"):
-    counts = Counter()
+def main(way, pattern=".*"):
+    counts, way = Counter(), WAYS[way]
     infos()
     gc.freeze()  # Or else each collection walks through all of PyTorch's tests.
-    for name in sorted(
-        filter(re.compile(pattern).fullmatch, infos()), key=is_defined, reverse=True
-    ):
+    for name in sorted(filter(re.compile(pattern).fullmatch, infos())):
         with quietly():
-            drawn = cases(name)
-            found = verdicts(drawn)
+            drawn = cases(name, gradients=way.gradients)
+            found = verdicts(drawn, way)
         counts.update(verdict for verdict, _ in found)
-        counts["ops"] += 1
-        counts["ops all right"] += {verdict for verdict, _ in found} - {"not exported"} == {"right"}
-        for kind in ("wrong", "refused"):
+        counts["ops"] += bool(found)
+        counts["ops all right"] += {verdict for verdict, _ in found} - {"not traced"} == {"right"}
+        for kind in ("wrong", "refused", "not traced"):
             bad = [(case, why) for case, (verdict, why) in zip(drawn, found) if verdict == kind]
             for case, why in bad[: 2 if kind == "wrong" else 1]:
                 why = " ".join(why.split())[:230]

@@ -1,5 +1,6 @@
 """Whole models from `transformers`, with seeded weights, against eager PyTorch."""
 
+import copy
 import subprocess
 
 import numpy as np
@@ -8,7 +9,11 @@ import torch
 from torch import nn
 
 import tenjit
+from tests.e2e.torch_gradients import assert_same_gradients, check_gradients
 from tests.e2e.torch_tools import assert_same, check, seeded
+
+#: A graph break, or a graph that is left to PyTorch, gives a warning.
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 TEXT = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 WIDE = {"intermediate_size": 48}
@@ -117,14 +122,25 @@ ARCHITECTURES = {
     ),
     "Wav2Vec2ForCTC": (TEXT | WIDE | WAVES | {"num_conv_pos_embeddings": 16}, wave, True),
 }
-QUICK = ["Qwen2ForCausalLM"]
+SIZES = [(2, 7), (3, 12), (1, 5)]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[] if n in QUICK else [pytest.mark.slow]) for n in ARCHITECTURES],
-)
-def test_architecture(name):
+def architectures(quick=()):
+    marked = [
+        pytest.param(n, marks=[] if n in quick else [pytest.mark.slow]) for n in ARCHITECTURES
+    ]
+    return pytest.mark.parametrize("name", marked)
+
+
+def compare(model, module, arguments):
+    with torch.no_grad():
+        got, want = model(**arguments), module(**arguments)
+    assert type(got) is type(want)
+    assert_same(without_objects(got), without_objects(want))
+
+
+@architectures(quick=["Qwen2ForCausalLM"])
+def test_a_snapshot(name):
     config, inputs, symbolic = ARCHITECTURES[name]
     module, example = build(name, **config), inputs(2, 7)
     dynamic = {
@@ -132,11 +148,29 @@ def test_architecture(name):
         for key, x in example.items()
     }
     model = tenjit.jit(module, dynamic=dynamic if symbolic else {}).compile(**example)
-    for sizes in [(2, 7), (3, 12), (1, 5)] if symbolic else [(2, 7)]:
-        with torch.no_grad():
-            got, want = model(**inputs(*sizes)), module(**inputs(*sizes))
-        assert type(got) is type(want)
-        assert_same(without_objects(got), without_objects(want))
+    for sizes in SIZES if symbolic else SIZES[:1]:
+        compare(model, module, inputs(*sizes))
+
+
+@architectures()
+def test_jit(name):
+    config, inputs, _ = ARCHITECTURES[name]
+    jitted = tenjit.jit(module := build(name, **config))
+    for sizes in SIZES:
+        compare(jitted, module, inputs(*sizes))
+
+
+@architectures()
+def test_gradients(name):
+    """ResNet is in training mode. The others would draw numbers there, for dropout."""
+    config, inputs, symbolic = ARCHITECTURES[name]
+    module = build(name, **config).train(name.startswith("ResNet"))
+    jitted = tenjit.jit(twin := copy.deepcopy(module))
+    for sizes in SIZES[: 1 + symbolic]:
+        got, want = (without_objects(model(**inputs(*sizes))) for model in (jitted, module))
+        assert_same((got, twin.state_dict()), (want, module.state_dict()))
+        first = next(iter(want))  # So some parameters get no gradient.
+        assert_same_gradients(got[first], twin.parameters(), want[first], module.parameters())
 
 
 def without_objects(output):
@@ -149,11 +183,23 @@ def without_objects(output):
     return {key: opened(value) for key, value in output.items()}
 
 
-def test_an_lstm():
+@pytest.mark.parametrize(
+    "way",
+    [
+        "jit",
+        *(pytest.param(way, marks=pytest.mark.slow) for way in ("sizes", "snapshot", "gradients")),
+    ],
+)
+def test_an_lstm(way):
     torch.manual_seed(0)
     lstm = nn.LSTM(6, 10, num_layers=2, batch_first=True, bidirectional=True).eval()
-    state = seeded(4, 3, 10), seeded(4, 3, 10, seed=1)
-    check(tenjit.jit(lstm), lstm, seeded(3, 4, 6), state)
+    jitted = tenjit.jit(lstm)
+    for batch, length in SIZES if way == "sizes" else SIZES[:1]:
+        given = seeded(batch, length, 6), (seeded(4, batch, 10), seeded(4, batch, 10, seed=1))
+        if way == "gradients":
+            check_gradients(jitted, lstm, *given)
+        with torch.no_grad():
+            check(jitted.compile(*given) if way == "snapshot" else jitted, lstm, *given)
 
 
 def test_torchs_own_transformer_with_a_causal_mask():
@@ -170,8 +216,7 @@ def test_torchs_own_transformer_with_a_causal_mask():
 def test_a_language_model_through_torch_compile():
     module = build("LlamaForCausalLM", **GROUPED)
     compiled = torch.compile(module, backend="tenjit")
-    with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tenjit.jit.torch.backend._warn", pytest.fail)
+    with torch.no_grad():
         for sizes in (2, 7), (3, 12), (4, 5):
             assert_same(compiled(**text(*sizes)).logits, module(**text(*sizes)).logits)
 

@@ -22,6 +22,9 @@ COMPILED = (
     "nn.functional.conv_transpose1d",
     "nn.functional.interpolate.bilinear",
 )
+COMPILED_GRADIENTS = opinfo.Traced(gradients=True, interprets=False)
+#: The ops of which some samples are refused.
+LACKING = {"export": set(), "backend": set(), "gradients": set()}
 
 
 def compiled(program, leaves):
@@ -30,47 +33,62 @@ def compiled(program, leaves):
     return [to_array(x) if isinstance(x, torch.Tensor) else x for x in results]
 
 
-def judge(names, draws=None, run=opinfo.interpreted):
-    """The cases that are not right, by verdict."""
+def judge(names, way, draws=None):
+    """The cases by verdict, each as its op's name and a description."""
     with opinfo.quietly():
-        cases = [(name, case) for name in names for case in opinfo.cases(name, draws)]
-        verdicts = opinfo.verdicts([case for _, case in cases], run)
-    found = {"right": [], "wrong": [], "refused": [], "not exported": []}
+        cases = [(n, case) for n in names for case in opinfo.cases(n, draws, way.gradients)]
+        verdicts = opinfo.verdicts([case for _, case in cases], way)
+    found = {"right": [], "wrong": [], "refused": [], "not traced": []}
     for (name, case), (verdict, reason) in zip(cases, verdicts, strict=True):
-        found[verdict].append(f"{name}{case}: {reason}")
+        found[verdict].append((name, f"{case}: {reason}"))
     return found
 
 
-def test_a_seeded_part_of_the_samples():
-    names = random.Random(0).sample([*filter(opinfo.is_defined, opinfo.infos())], 16)
-    found = judge(names, {torch.float32: 1, torch.int64: 1})
+@pytest.mark.parametrize("way", opinfo.WAYS)
+def test_a_seeded_part_of_the_samples(way):
+    names = sorted(set(filter(opinfo.is_defined, opinfo.infos())) - LACKING[way])
+    names = random.Random(way).sample(names, 16)
+    found = judge(names, opinfo.WAYS[way], {torch.float32: 1, torch.int64: 1})
     assert found["wrong"] == found["refused"] == []
-    assert len(found["right"]) >= len(names)
+    assert len(found["right"]) >= len(names) // 2
 
 
-def test_samples_compile(device):
-    found = judge(COMPILED, {torch.float32: 1}, compiled)
+@pytest.mark.parametrize(
+    "way",
+    [opinfo.Exported(compiled), pytest.param(COMPILED_GRADIENTS, marks=pytest.mark.slow)],
+    ids=["export", "gradients"],
+)
+def test_samples_compile(way, device):
+    found = judge(COMPILED, way, {torch.float32: 1})
     assert len(found["right"]) == len(COMPILED), found
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(8))
-def test_the_samples_of_every_op(part):
-    for name in list(opinfo.infos())[part::8]:
-        found = judge([name])
+@pytest.mark.parametrize("way", opinfo.WAYS)
+def test_the_samples_of_every_op(way, part):
+    names, refused, right = list(opinfo.infos())[part::8], set(), 0
+    for name in names:
+        found = judge([name], opinfo.WAYS[way])
         assert found["wrong"] == []
-        assert not (found["refused"] and opinfo.is_defined(name) and not found["right"])
+        refused |= {name for name, _ in found["refused"]}
+        right += len(found["right"])
+    assert refused == LACKING[way].intersection(names)
+    assert right > 2 * len(names)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(16))
-def test_a_sample_of_every_defined_op_compiles(part, device):
-    names = [*filter(opinfo.is_defined, opinfo.infos())][part::16]
-    assert judge(names, {torch.float32: 1}, compiled)["wrong"] == []
+@pytest.mark.parametrize("way", ["export", "gradients"])
+def test_a_sample_of_every_defined_op_compiles(way, part, device):
+    names = sorted(set(filter(opinfo.is_defined, opinfo.infos())) - LACKING[way])[part::16]
+    way = opinfo.Exported(compiled) if way == "export" else COMPILED_GRADIENTS
+    found = judge(names, way, {torch.float32: 1})
+    assert found["wrong"] == found["refused"] == [] != found["right"]
 
 
 def test_the_list_of_ops_is_current_and_covers_core_aten():
     assert torch_reference.PAGE.read_text() == torch_reference.page(), (
         "run python -m tools.torch_reference"
     )
-    assert all("backward" in name for name in torch_reference.lacking_core_ops())
+    assert torch_reference.lacking_core_ops() == []

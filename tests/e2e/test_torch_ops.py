@@ -329,16 +329,16 @@ def test_random_ops_have_their_moments():
 
 def test_one_error_lists_all_that_is_unsupported():
     def forward(x):  # torch notes lines only in functions of this name.
-        y = torch.linalg.cholesky_ex(x).L
+        y = torch.linalg.matrix_exp(x)
         z = torch.special.airy_ai(y) + torch.special.airy_ai(x)
         return z.flatten().view(torch.int8)
 
     with pytest.raises(tenjit.UnsupportedError) as caught:
         import_program(export(forward, torch.eye(3)))
     first = forward.__code__.co_firstlineno
-    _, cholesky, airy, view = str(caught.value).splitlines()
-    assert "aten.linalg_cholesky_ex in node" in cholesky
-    assert cholesky.endswith(f"{__file__}:{first + 1}")
+    _, exp, airy, view = str(caught.value).splitlines()
+    assert "aten.linalg_matrix_exp in node" in exp
+    assert exp.endswith(f"{__file__}:{first + 1}")
     assert "aten.special_airy_ai" in airy
     assert airy.endswith(f"{__file__}:{first + 2} and 1 more")
     assert "aten.view.dtype (float32 and int8 differ in width)" in view
