@@ -4,6 +4,8 @@ from tenjit.errors import UnsupportedError
 
 #: Of an ONNX model, counting those of a subgraph, and those of a function at each call.
 NODES = 250_000
+#: NumPy calls of a traced function, with its loops unrolled.
+TRACED_CALLS = 50_000
 #: Of subgraphs and function calls within one another. Protobuf itself stops at about 32.
 NESTING = 24
 #: A body is traced again when it changes a size, so each further loop can double the time.

@@ -36,6 +36,8 @@ class Fixed:
             return value.dtype, value.shape, value.tobytes()
         if isinstance(value, float | complex | slice):
             return repr(value)
+        if type(value) is tuple:
+            return tuple(map(Fixed, value))
         if isinstance(value, set):
             return frozenset(value)
         return value if isinstance(value, _VALUES) else id(value)  # type: ignore[return-value]
@@ -99,39 +101,37 @@ _NUMBERS = frozenset([float, *(np.dtype(code).type for code in "?bBhHiIlLefd")])
 _LITERALS = frozenset([int, bool, str, type(None)])
 
 
-def sketch(values: Iterable[Any], marks: list[Any], leaves: list[Any]) -> None:
-    """A quick `split`. If `is_sketchable`, calls with equal `marks` have equal `Arguments`."""
+def quick_key(values: Iterable[Any], key: list[Any], leaves: list[Any], by_reference: bool) -> None:
+    """A quick `split`. If `has_quick_key`, calls with equal keys have equal `Arguments`."""
     for value in values:
         kind = type(value)
         if kind is np.ndarray:
-            marks += value.shape, value.dtype
-        elif kind in _NUMBERS:
-            marks.append(kind)
+            key += value.shape, value.dtype
         elif kind in _LITERALS:
-            marks += kind, value
-        elif kind is tuple or kind is list:
-            marks += kind, len(value)
-            sketch(value, marks, leaves)
+            key += kind, value
+        elif kind is tuple or (kind is list and not by_reference):
+            key += kind, len(value)
+            quick_key(value, key, leaves, by_reference)
             continue
-        elif kind is dict:
-            marks += kind, tuple(value)
-            sketch(value.values(), marks, leaves)
+        elif kind is dict and not by_reference:
+            key += kind, tuple(value)
+            quick_key(value.values(), key, leaves, by_reference)
             continue
         else:
-            marks += object, id(value)
+            key.append(kind)
         leaves.append(value)
 
 
-def is_sketchable(arguments: Arguments, leaves: Sequence[Any], sketched: Sequence[Any]) -> bool:
-    """Whether a sketch found a call's leaves, and marked all of them that is compiled in."""
+def has_quick_key(arguments: Arguments, leaves: Sequence[Any], quick: Sequence[Any]) -> bool:
+    """Whether `quick_key` found a call's leaves, and all of them that is compiled in."""
 
-    def is_marked(leaf: Any, spec: Spec) -> bool:
+    def is_keyed(leaf: Any, spec: Spec) -> bool:
         if type(leaf) is np.ndarray or type(leaf) in _NUMBERS:
             return spec.role != "fixed"
         return type(leaf) in _LITERALS or spec.role == "object"
 
-    same = len(leaves) == len(sketched) and all(map(operator.is_, leaves, sketched))
-    return same and all(map(is_marked, leaves, arguments.specs))
+    same = len(leaves) == len(quick) and all(map(operator.is_, leaves, quick))
+    return same and all(map(is_keyed, leaves, arguments.specs))
 
 
 class Parameters:
@@ -195,10 +195,14 @@ class Parameters:
                 raise InputError(f"the argument {name!r} must hold exactly {parts}") from None
         return leaves
 
-    def split(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Arguments, list[Any]]:
+    def split(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], by_reference: bool = False
+    ) -> tuple[Arguments, list[Any]]:
         """The form of a call, and its leaves."""
         leaves: list[Any] = []
-        structures = tuple([trees.flatten(value, leaves) for value in (*args, *kwargs.values())])
+        structures = tuple(
+            [trees.flatten(value, leaves, by_reference) for value in (*args, *kwargs.values())]
+        )
         if not self._static:
             return Arguments(structures, tuple(kwargs), tuple(map(self.spec_of, leaves))), leaves
         names = self.leaf_names(Arguments(structures, tuple(kwargs), ()))

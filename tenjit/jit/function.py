@@ -6,41 +6,38 @@ import operator
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any
 
 from tenjit.compiler import auto
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.compiler.options import Options
 from tenjit.errors import InputError, memory_for
-from tenjit.jit.arguments import Arguments, is_sketchable, sketch
-from tenjit.jit.numpy.captures import Captures
-from tenjit.jit.numpy.members import Inlined
-from tenjit.jit.numpy.program import Program
-from tenjit.jit.numpy.tracing import Request, Tracing, is_tracing
-from tenjit.jit.recompilation import Occasion, log_changes
-from tenjit.jit.signature import FunctionSignature
-from tenjit.jit.specialization import History, Specializer
+from tenjit.frontends.numpy.context import ACTIVE, traps_float_errors
+from tenjit.jit.arguments import Arguments, has_quick_key, quick_key
+from tenjit.jit.numpy.executables import Executables
+from tenjit.jit.numpy.live import Live
+from tenjit.jit.numpy.program import NeedsPython, Program
+from tenjit.jit.numpy.retracing import settled
+from tenjit.jit.numpy.signature import NumpySignature
+from tenjit.jit.numpy.snapshot import Snapshot
+from tenjit.jit.numpy.tracing import Assumptions, Impure, NeedsReferences, Tracing
+from tenjit.jit.numpy.watcher import Inlined
+from tenjit.jit.recompilation import Compilation, log_changes
+from tenjit.jit.specialization import CapturedHistory, History, Specializer, remember
 from tenjit.jit.torch import is_torch_call
 from tenjit.runtime.executable import Executable
 from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model
 
-_Value = TypeVar("_Value")
-
-#: How many compilations a function keeps, and how many kinds of call it remembers the one for.
+#: How many traces a function keeps for one kind of arguments, and how many kinds of call.
 _VARIANTS, _CALLS = 128, 1024
-#: How many sets of object arguments it keeps watching, and thereby alive.
-_SCOPES = 32
-
-
-def _remember(cache: dict[Any, _Value], key: Hashable, value: _Value, limit: int) -> _Value:
-    if key not in cache and len(cache) >= limit:
-        del cache[next(iter(cache))]
-    cache[key] = value
-    return value
+#: How many of those traces the quick path tries.
+_RECENT = 8
+#: After this many traces for a captured value that keeps changing, there is a warning.
+_RETRACES = 20
 
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,35 +46,25 @@ def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(eq=False)
 class _Variant:
-    """One compilation."""
+    """One trace, with its guards."""
 
-    request: Request
+    #: The values of a call with these leaves, or None if what it captures has changed.
+    load: Callable[[list[Any]], list[Any] | None]
     program: Program
-    fingerprint: Hashable
-    model: Model
-    #: The result for a call's values.
-    apply: Callable[[Sequence[Any]], Any]
+    executable: Executable
+    #: Whether `admits` can differ between calls whose arguments have the same sizes.
+    rechecks: bool
+    #: Whether the function might handle a failure of the run.
+    catches: bool
+    model: Model | None
 
-    def fits(self, arguments: Arguments, values: Sequence[Any]) -> bool:
+    def admits(self, sizes: Sequence[tuple[int, ...]], values: Sequence[Any]) -> bool:
+        program = self.program
+        if not program.fits(sizes, values):
+            return False
         return (
-            arguments.without_sizes() == self.request.arguments.without_sizes()
-            and self.program.fits([spec.sizes for spec in arguments.specs])
-            and self.program.layout_of(values) == self.program.layout
+            not (program.updates or program.compared) or program.layout_of(values) == program.layout
         )
-
-    def suits(self, values: Sequence[Any]) -> bool:
-        """Whether it serves a call like one that it fitted, with arrays that lie elsewhere."""
-        return not self.program.updates or self.program.layout_of(values) == self.program.layout
-
-
-@dataclass
-class _State:
-    """The compilations that hold for one state of what the function captures."""
-
-    variants: list[_Variant] = field(default_factory=list)
-    by_call: dict[Hashable, _Variant] = field(default_factory=dict)
-    #: Whether the function itself brought this state about, and needs compiling again for it.
-    restless: bool = False
 
 
 class Jitted(Inlined):
@@ -94,41 +81,52 @@ class Jitted(Inlined):
     def clear(self) -> None:
         """Drop what was compiled."""
         with self._lock:
-            self._scopes: dict[tuple[int, ...], tuple[Captures, _State]] = {}
-            #: By a call's sketch. They go whenever `_scopes` changes, to keep nothing alive.
-            self._shortcuts: dict[Hashable, tuple[Captures, _Variant]] = {}
-            self._states: dict[Hashable, _State] = {}
+            self._variants: dict[Hashable, list[_Variant]] = {}
+            #: By a call's quick key: the latest variants for it, with its arguments' sizes.
+            self._recent: dict[Hashable, list[tuple[_Variant, Any]]] = {}
+            self._executables = Executables(self._options)
             self._histories: dict[Hashable, History] = {}
-            self._occasions: deque[Occasion] = deque(maxlen=_SCOPES)
+            self._captured = CapturedHistory()
+            self._compilations: deque[Compilation] = deque(maxlen=32)
+            #: Whether lists and dicts among the arguments are watched, as objects are.
+            self._by_reference = False
+            self._retraces, self._has_warned = 0, False
             #: The same function, for the calls that make it a torch function.
             self._twin: Any = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing():
+        if ACTIVE.get() is not None:
             return self.function(*args, **kwargs)
-        marks: list[Any] = [*kwargs]
+        parts: list[Any] = [*kwargs]
         leaves: list[Any] = []
-        sketch((*args, *kwargs.values()) if kwargs else args, marks, leaves)
-        if (shortcut := self._shortcuts.get(key := tuple(marks))) and shortcut[0].is_current():
-            captures, variant = shortcut
-            values = leaves + captures.arrays
-            if not variant.program.updates or variant.suits(values):
-                return variant.apply(values)
-        if twin := self._for_torch(args, kwargs):
-            return twin(*args, **kwargs)
-        arguments, found = self._specializer.parameters.split(args, kwargs)
-        captures, variant = self._find(arguments, found)
-        if is_sketchable(arguments, found, leaves):
-            if len(self._shortcuts) >= _CALLS:
-                self._shortcuts.clear()
-            self._shortcuts[key] = captures, variant
-        return variant.apply(found + captures.arrays)
+        quick_key((*args, *kwargs.values()) if kwargs else args, parts, leaves, self._by_reference)
+        for variant, sizes in self._recent.get(key := tuple(parts), ()):
+            values = variant.load(leaves)
+            if values is not None and (not variant.rechecks or variant.admits(sizes, values)):
+                break
+        else:
+            if twin := self._for_torch(args, kwargs):
+                return twin(*args, **kwargs)
+            if not (found := self._select(args, kwargs, key, leaves)):
+                return self._call_live(args, kwargs)
+            variant, values = found
+        try:
+            return variant.program.run(variant.executable, values)
+        except (InputError, NeedsPython) as error:
+            if isinstance(error, InputError) and not variant.catches:
+                raise
+            # Nothing has changed yet, and only the function itself knows how it goes on.
+            self._warn(f"{error}: such a call runs as plain Python, not compiled")
+        return self.function(*args, **kwargs)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
-        """The model that a call with these arguments runs."""
+        """The model for calls with arguments like these."""
         if twin := self._for_torch(args, kwargs):
             return twin.compile(*args, **kwargs)
-        return self._select(args, kwargs)[0].model
+        arguments, leaves = self._specializer.parameters.split(args, kwargs)
+        with contextlib.suppress(Impure):
+            return self._find(arguments, leaves, is_flat=True)[0].model  # type: ignore[return-value]
+        return _snapshot(self.function, args, kwargs, self._options)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -150,92 +148,110 @@ class Jitted(Inlined):
             self._twin = TorchJitted(self.function, self._options)
         return self._twin
 
-    def _capture(self, objects: Sequence[Any]) -> Any:
-        return Captures(self.function, objects)
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _select(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[_Variant, list[Any]]:
-        arguments, leaves = self._specializer.parameters.split(args, kwargs)
-        captures, variant = self._find(arguments, leaves)
-        return variant, leaves + captures.arrays
+    def _select(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable, quick: list[Any]
+    ) -> tuple[_Variant, list[Any]] | None:
+        """The variant for a call and its values, unless the function has to be traced live."""
+        arguments, leaves = self._specializer.parameters.split(args, kwargs, self._by_reference)
+        try:
+            variant, values = self._find(arguments, leaves)
+        except Impure:
+            return None
+        except NeedsReferences:
+            self._by_reference = True
+            return self._select(args, kwargs, None, [])
+        if key is not None and has_quick_key(arguments, leaves, quick):
+            others = [entry for entry in self._recent.get(key, ()) if entry[0] is not variant]
+            entry = variant, [spec.sizes for spec in arguments.specs]
+            with self._lock:
+                remember(self._recent, key, [entry, *others[: _RECENT - 1]], _CALLS)
+        return variant, values
 
-    def _find(self, arguments: Arguments, leaves: list[Any]) -> tuple[Captures, _Variant]:
-        captures, state = self._scope(arguments.objects(leaves))
-        values = leaves + captures.arrays
-        if (variant := state.by_call.get(arguments)) and variant.suits(values):
-            return captures, variant
+    def _find(
+        self, arguments: Arguments, leaves: list[Any], is_flat: bool = False
+    ) -> tuple[_Variant, list[Any]]:
+        if traps_float_errors():
+            raise Impure
+        family, sizes = arguments.without_sizes(), [spec.sizes for spec in arguments.specs]
+
+        def fitting() -> Iterator[tuple[_Variant, list[Any]]]:
+            for variant in self._variants.get((family, is_flat), ()):
+                if (values := variant.load(leaves)) is not None and variant.admits(sizes, values):
+                    yield variant, values
+
+        if found := next(fitting(), None):
+            return found
         with self._lock:
-            fitting = (v for v in state.variants if v.fits(arguments, values))
-            variant = next(fitting, None) or self._add_variant(arguments, values, captures, state)
-            return captures, _remember(state.by_call, arguments, variant, _CALLS)
-
-    def _scope(self, objects: Sequence[Any]) -> tuple[Captures, _State]:
-        """What the function captures now, given these object arguments."""
-        key = tuple(map(id, objects)) if objects else ()
-        if (scope := self._scopes.get(key)) and scope[0].is_current():
-            return scope
-        captures = self._capture(objects)
-        with self._lock:
-            state = self._states.get(captures.key) or _State()
-            _remember(self._states, captures.key, state, _VARIANTS)
-            self._shortcuts.clear()
-            return _remember(self._scopes, key, (captures, state), _SCOPES)
+            if not (found := next(fitting(), None)):
+                found = self._add_variant(arguments, leaves, is_flat)
+                earlier = self._variants.get((family, is_flat), [])[: _VARIANTS - 1]
+                remember(self._variants, (family, is_flat), [found[0], *earlier], _VARIANTS)
+            return found
 
     @memory_for("compiling")
     @orderly_interrupts()
     def _add_variant(
-        self, arguments: Arguments, values: Sequence[Any], captures: Captures, state: _State
-    ) -> _Variant:
-        family = arguments.without_sizes()
-        history = _remember(self._histories, family, self._histories.get(family, History()), _CALLS)
-        request, tracing = self._specializer.trace(
-            arguments, values, captures, history.changing(arguments)
+        self, arguments: Arguments, leaves: list[Any], is_flat: bool
+    ) -> tuple[_Variant, list[Any]]:
+        family, parameters = arguments.without_sizes(), self._specializer.parameters
+        history = remember(self._histories, family, self._histories.get(family, History()), _CALLS)
+        trace = functools.partial(
+            Tracing, self.function, leaves=leaves, history=self._captured, is_flat=is_flat
+        )
+        with settled(trace, self._specializer, arguments, history.changing(arguments)) as tracing:
+            program, values, origin = tracing.program, tracing.values, tracing.origin
+            hoists = bool(tracing.frozen) and not is_flat
+            self._retraces += hoists
+            if hoists and self._retraces > _RETRACES:
+                self._warn(
+                    f"{origin} needs the value of {min(tracing.frozen)!r}, which keeps changing, "
+                    "so it is traced again for each: compute with it in NumPy, and not in Python"
+                )
+            executable, program.constants, is_new = self._executables.get(
+                tracing.graph, origin, values, hoists
+            )
+            compilation = Compilation(arguments, tracing.watcher.facts)
+            if is_new:
+                log_changes(origin, parameters, self._compilations, compilation)
+            self._compilations.append(compilation)
+            model = None
+            if is_flat:
+                signature = NumpySignature(
+                    executable.inputs, parameters, tracing.request, program, tracing.load
+                )
+                model = Model(executable, signature)
+            rechecks = bool(program.updates or program.compared or tracing.bindings)
+            catches = "catches" in tracing.watcher.habits
+            return _Variant(tracing.load, program, executable, rechecks, catches, model), values
+
+    def _call_live(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments, leaves = self._specializer.parameters.split(args, kwargs, by_reference=True)
+        request = self._specializer.fixed_request(arguments)
+        tracing = Live(self.function, request, leaves, self._captured, Assumptions())
+        tracing.execute, tracing.warn = self._execute_live, self._warn_of_live
+        with contextlib.closing(tracing):
+            return tracing.run()
+
+    def _warn_of_live(self, line: str) -> None:
+        self._warn(
+            f"{line}: this can be neither watched nor replayed, so the function is traced again at "
+            "every call: for speed, move it out of the jitted function"
         )
 
-        occasion = Occasion(arguments, captures.parts)
-        log_changes(tracing.origin, self._specializer.parameters, self._occasions, occasion)
-        self._occasions.append(occasion)
-        key = captures.key
-
-        def captured(objects: Sequence[Any]) -> list[Any]:
-            now, state = self._scope(objects)
-            if variant not in state.variants and now.key != key:
-                raise InputError("what the function captures has changed: compile it again")
-            return now.arrays
-
-        fingerprint = tracing.fingerprint()
-        flat = build(tracing, self._options, values)
-        parameters, program = self._specializer.parameters, tracing.program
-        signature = FunctionSignature(flat.inputs, parameters, request, program, captured)
-        apply = functools.partial(signature.apply, flat)
-        variant = _Variant(request, program, fingerprint, Model(flat, signature), apply)
-        state.variants[:] = [*state.variants[1 - _VARIANTS :], variant]
-        if tracing.effects:
-            self._carry_over(tracing, captures, state)
-        return variant
-
-    def _carry_over(self, tracing: Tracing, captures: Captures, before: _State) -> None:
-        """Apply a trace's side effects, and keep the compilations that they make no difference to.
-
-        So counting calls costs nothing, and a result that depends on the count is still right.
-        """
-        for effect in tracing.effects:
-            effect()
-        captures, state = self._scope(captures.roots[1:])
-        if state is before:
-            return
-        for variant in before.variants:
-            with contextlib.suppress(Exception):  # Then it is for the next call to raise.
-                again = self._specializer.tracing(variant.request, captures)
-                if again.fingerprint() == variant.fingerprint:
-                    state.variants.append(variant)
-        state.restless = before.variants[-1] not in state.variants
-        if state.restless and before.restless:
-            warnings.warn(
-                f"{tracing.origin} computes with Python state that it changes, so it is compiled "
-                "at every call: pass that state as an argument, or keep it in an array",
-                RuntimeWarning,
-                stacklevel=6,
+    def _execute_live(self, tracing: Live, program: Program) -> Any:
+        graph, values = tracing.graph, tracing.values
+        if not graph.outputs and not graph.late_symbols:
+            return program.finish((), values, ())
+        with self._lock, memory_for("compiling"), orderly_interrupts():
+            executable, program.constants, _ = self._executables.get(
+                graph, tracing.origin, values, True, True
             )
+        return program.run(executable, values)
 
 
 class _Method(Inlined):
@@ -258,10 +274,6 @@ class _Method(Inlined):
         self._jitted.clear()
 
 
-def build(tracing: Any, options: Options, values: Sequence[Any]) -> Executable:
-    return auto.for_graph(tracing.graph, tracing.origin, options, values)
-
-
 def compile_function(
     fn: Callable[..., Any], example_inputs: Sequence[Any], options: Options
 ) -> Model:
@@ -271,18 +283,24 @@ def compile_function(
         from tenjit.jit.torch.snapshot import compile_call
 
         return compile_call(fn, example_inputs, {}, options)
+    return _snapshot(fn, example_inputs, {}, options)
+
+
+def _snapshot(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
+) -> Model:
     specializer = Specializer(fn, options, snapshot=True)
-    arguments, leaves = specializer.parameters.split(example_inputs, {})
+    arguments, leaves = specializer.parameters.split(args, kwargs)
     objects = arguments.objects(leaves)
-    request, tracing = specializer.trace(arguments, leaves, Captures(fn, objects), set())
-    for effect in tracing.effects:
-        effect()
 
-    def captured(given: Sequence[Any]) -> list[Any]:
-        if not all(map(operator.is_, given, objects)):
+    def load(given: list[Any]) -> list[Any]:
+        if objects and not all(map(operator.is_, arguments.objects(given), objects)):
             raise InputError("an argument that is not an array or a number must be the example")
-        return []
+        return given
 
-    flat = build(tracing, options, leaves)
-    parts = specializer.parameters, request, tracing.program, captured
-    return Model(flat, FunctionSignature(flat.inputs, *parts))
+    trace = functools.partial(Snapshot, fn, leaves=leaves, history=CapturedHistory(), is_flat=True)
+    with settled(trace, specializer, arguments, set()) as tracing:
+        tracing.write((), leaves, ())  # type: ignore[attr-defined]
+        executable = auto.for_graph(tracing.graph, tracing.origin, options, leaves)
+        parts = specializer.parameters, tracing.request, tracing.program, load
+        return Model(executable, NumpySignature(executable.inputs, *parts))

@@ -18,16 +18,16 @@ _ROLES = {
 }
 
 
-class Occasion(NamedTuple):
+class Compilation(NamedTuple):
     """What a function was compiled for."""
 
     arguments: Arguments
-    #: What is compiled in of each captured name, with members before their owners.
+    #: What is compiled in of each captured name.
     captured: Mapping[str, Hashable]
 
 
 def log_changes(
-    origin: str, parameters: Parameters, earlier: Sequence[Occasion], now: Occasion
+    origin: str, parameters: Parameters, earlier: Sequence[Compilation], now: Compilation
 ) -> None:
     """Name what sets `now` apart from the earlier compilation that is most like it."""
     if earlier and _log.isEnabledFor(logging.INFO):
@@ -36,7 +36,7 @@ def log_changes(
         _log.info("compiling %s again: %s", origin, "; ".join(changes) or other)
 
 
-def _changes(parameters: Parameters, old: Occasion, new: Occasion) -> Iterator[str]:
+def _changes(parameters: Parameters, old: Compilation, new: Compilation) -> Iterator[str]:
     names, before = (parameters.leaf_names(x.arguments) for x in (new, old))
     if names != before:
         yield f"the arguments were ({', '.join(before)}) and are ({', '.join(names)})"
@@ -46,7 +46,6 @@ def _changes(parameters: Parameters, old: Occasion, new: Occasion) -> Iterator[s
         for name, was, now in zip(names, old.arguments.specs, new.arguments.specs):
             for aspect, *values in _aspects(was, now):
                 yield f"the {aspect} of {name!r} changed from {values[0]} to {values[1]}"
-    # Only the first, since all that holds it has changed with it.
     for name, content in new.captured.items():
         if (then := old.captured.get(name, content)) != content:
             shown = _show(then), _show(content)

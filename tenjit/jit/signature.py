@@ -1,23 +1,16 @@
 """The `Signature` that takes a function's arguments and returns its results."""
 
-import dataclasses
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.jit import trees
 from tenjit.jit.arguments import Parameters
-from tenjit.jit.numpy.program import Program
-from tenjit.jit.numpy.tracing import Request
+from tenjit.jit.specialization import Request
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.executable import Executable
 from tenjit.runtime.model import Signature
-
-#: What a program has only for `jit` to choose by. It holds symbols, which stay in their process.
-_FOR_CHOOSING = ("sizes", "conditions", "fits")
 
 
 class FunctionSignature(Signature):
@@ -26,8 +19,8 @@ class FunctionSignature(Signature):
         inputs: Sequence[TensorInfo],
         parameters: Parameters,
         request: Request,
-        program: Program,
-        captured: Callable[[Sequence[Any]], list[Any]],
+        program: Any,
+        captured: Callable[[Any], Any],
     ) -> None:
         """`captured` gives the hidden inputs that go with a call's object arguments."""
         super().__init__(inputs)
@@ -62,26 +55,30 @@ class FunctionSignature(Signature):
                 f"cannot pickle a model that knows its argument {program.names[self._objects[0]]!r}"
                 " by identity: bind that argument with functools.partial before compiling"
             )
-        blanks: dict[str, Any] = {name: () for name in _FOR_CHOOSING if name in vars(program)}
-        parts = self._parameters, self._request, dataclasses.replace(program, **blanks)
+        parts = self._parameters, self._request, program
         try:
             interface = cloudpickle.dumps(parts)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UnsupportedError(
                 f"cannot pickle the function's default arguments or its results' types: {error}"
             ) from None
-        return _unpickle, (type(self), self._inputs, interface, self._captured(()))
+        return _unpickle, (type(self), self._inputs, interface, self._hidden())
 
     def apply(self, executable: Executable, values: Sequence[Any]) -> Any:
         """The result of a call whose values are known to fit."""
-        program = self._program
-        outputs = executable.execute(program.arrays(values))
-        for place in program.consumed:
-            if type(outputs[place]) is not np.ndarray:
-                from tenjit.runtime.cuda.tensors import to_host
+        raise NotImplementedError
 
-                outputs[place] = to_host(outputs[place], executable.outputs[place].dtype)
-        return program.finish(outputs, values)
+    def _with_hidden(self, leaves: list[Any]) -> list[Any]:
+        return leaves + self._captured([leaves[place] for place in self._objects])
+
+    def _hidden(self) -> list[Any]:
+        """The hidden inputs for a pickle."""
+        return self._captured(())
+
+    @staticmethod
+    def _holding(hidden: list[Any]) -> Callable[[Any], list[Any]]:
+        """`captured` for the other side of a pickle."""
+        return lambda _: hidden
 
     def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         program = self._program
@@ -98,8 +95,7 @@ class FunctionSignature(Signature):
                     f"the model was compiled for {program.names[place]} = {value!r}, "
                     f"got {leaves[place]!r}"
                 )
-        objects = [leaves[place] for place in self._objects] if self._objects else ()
-        values = leaves + self._captured(objects)
+        values = self._with_hidden(leaves)
         if program.updates and program.layout_of(values) != program.layout:
             updated = ", ".join(repr(program.names[place]) for place in program.updates)
             raise InputError(
@@ -123,4 +119,4 @@ def _unpickle(
     kind: type[FunctionSignature], inputs: Sequence[TensorInfo], interface: bytes, hidden: list[Any]
 ) -> FunctionSignature:
     parameters, request, program = pickle.loads(interface)
-    return kind(inputs, parameters, request, program, lambda _: hidden)
+    return kind(inputs, parameters, request, program, kind._holding(hidden))

@@ -1,15 +1,14 @@
-"""Decides which sizes of a call to make symbolic, and traces the function for them."""
+"""Decides which sizes of a call to make symbolic."""
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
 
 from tenjit.compiler.options import Options
-from tenjit.errors import Error, InputError, UnsupportedError
+from tenjit.errors import Error, InputError
 from tenjit.jit.arguments import Arguments, Parameters, Spec, spec_of
-from tenjit.jit.numpy.captures import Captures
-from tenjit.jit.numpy.tracing import Request, Tracing
+from tenjit.jit.numpy.program import Layout
 from tenjit.runtime.inputs import is_on_gpu
 
 #: A leaf of the arguments, and one of its axes.
@@ -17,6 +16,30 @@ Axis: TypeAlias = tuple[int, int]
 
 #: How many values make a size symbolic. An int often picks one of a few modes, so it gets longer.
 _PATIENCE = {"array": 2, "int": 3}
+
+
+_Value = TypeVar("_Value")
+
+
+def remember(cache: dict[Any, _Value], key: Hashable, value: _Value, limit: int) -> _Value:
+    if key not in cache and len(cache) >= limit:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+    return value
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to trace a function for."""
+
+    arguments: Arguments
+    #: The name of each leaf of the arguments.
+    names: Sequence[str]
+    #: The sizes of each leaf, with a label for each that is symbolic.
+    sizes: Sequence[tuple[int | str, ...]]
+    #: The labels that the user chose.
+    declared: frozenset[str] = frozenset()
+    layout: Layout = field(default_factory=Layout)
 
 
 class History:
@@ -38,6 +61,30 @@ class History:
         return found
 
 
+class CapturedHistory:
+    """The values that each captured number or size has had, by its name."""
+
+    def __init__(self) -> None:
+        #: None once it has had enough.
+        self._seen: dict[str, set[Hashable] | None] = {}
+
+    def note(self, name: str, value: Hashable, patience: int) -> bool:
+        """Whether it keeps changing."""
+        if (seen := self._seen.get(name, set())) is not None:
+            seen = seen | {value}
+            remember(self._seen, name, seen if len(seen) < patience else None, 1 << 14)
+        return self.has_varied(name)
+
+    def has_varied(self, name: str) -> bool:
+        return self._seen.get(name, ()) is None
+
+    def expect_change(self, name: str) -> bool:
+        """Whether that is news."""
+        if is_news := bool(self._seen.get(name)):
+            self._seen[name] = None
+        return is_news
+
+
 def _spec_on_any_device(value: Any, static: bool = False) -> Spec:
     """A tensor on a GPU is traced as the NumPy array that it could be copied to."""
     if static or not is_on_gpu(value):
@@ -48,9 +95,6 @@ def _spec_on_any_device(value: Any, static: bool = False) -> Spec:
 
 
 class Specializer:
-    #: What traces a function for a request.
-    tracing: Callable[[Request, Any], Any] = Tracing
-
     def __init__(self, function: Callable[..., Any], options: Options, snapshot: bool) -> None:
         specs = spec_of if options.device == "cpu" else _spec_on_any_device
         self.parameters = Parameters(function, options.static, specs)
@@ -59,36 +103,9 @@ class Specializer:
         if unknown := options.dims.keys() - labels:
             raise Error(f"the option dims names {min(unknown)!r}, which dynamic gives to no axis")
 
-    def trace(
-        self, arguments: Arguments, values: Sequence[Any], captures: Captures, changing: set[Axis]
-    ) -> tuple[Request, Tracing]:
-        """Trace with as many of the `changing` axes symbolic as the function allows."""
-        request = self.request(arguments, changing)
-        try:
-            tracing = self.tracing(request, captures)
-        except Exception:
-            if not changing:
-                raise
-            tracing = None  # Fixed sizes either work, or give the error that NumPy would.
-        if tracing is None:
-            return self.trace(arguments, values, captures, set())
-        if tracing.pinned:
-            free = {
-                (n, axis) for n, axis in changing if request.sizes[n][axis] not in tracing.pinned
-            }
-            return self.trace(arguments, values, captures, free)
-        # Once two arguments are known to be one, a trace can show that more about them matters.
-        tried = set()
-        while (layout := tracing.program.layout_of(values)) != request.layout:
-            if layout in tried:
-                raise UnsupportedError(
-                    f"{tracing.origin} updates an argument only if it is not also another one: "
-                    "pass a copy of one"
-                )
-            tried.add(layout)
-            request = dataclasses.replace(request, layout=layout)
-            tracing = self.tracing(request, captures)
-        return request, tracing
+    def fixed_request(self, arguments: Arguments) -> Request:
+        names = self.parameters.leaf_names(arguments)
+        return Request(arguments, names, [spec.sizes for spec in arguments.specs])
 
     def request(self, arguments: Arguments, changing: set[Axis]) -> Request:
         names = self.parameters.leaf_names(arguments)
@@ -114,15 +131,16 @@ class Specializer:
             tuple(choose(leaf, axis, size) for axis, size in enumerate(spec.sizes))
             for leaf, spec in enumerate(arguments.specs)
         ]
-        return Request(
-            arguments, names, sizes, frozenset(declared.values()), snapshot=self._snapshot
-        )
+        return Request(arguments, names, sizes, frozenset(declared.values()))
 
     def _declared(self, arguments: Arguments, names: list[str]) -> dict[Axis, str]:
         """The labels that the option `dynamic` gives."""
         arrays = {names[n]: n for n, spec in enumerate(arguments.specs) if spec.role == "array"}
+        objects = tuple(f"{n}." for n, spec in zip(names, arguments.specs) if spec.role == "object")
         declared = {}
         for name, axes in self._options.dynamic.items():
+            if name not in arrays and name.startswith(objects):
+                continue  # It is watched, and becomes symbolic when it keeps changing.
             if name not in arrays:
                 raise Error(
                     f"the option dynamic names {name!r}: the arrays are {', '.join(arrays)}"

@@ -2,14 +2,19 @@
 
 import copy
 import dataclasses
+import functools
 import warnings
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
 import tenjit
+from tenjit.compiler import auto
 from tenjit.dialect.interpreter import interpret
-from tenjit.jit.numpy.captures import Captures
-from tenjit.jit.specialization import Specializer
+from tenjit.jit.numpy.retracing import settled
+from tenjit.jit.numpy.tracing import Tracing
+from tenjit.jit.specialization import CapturedHistory, Specializer
 
 #: A few units in the last place, and room for sums in another order.
 TOLERANCE = {np.float16: 4e-3, np.float32: 4e-6, np.float64: 2e-14}
@@ -65,15 +70,16 @@ class Interpreted:
     def __call__(self, *args, **kwargs):
         specializer = Specializer(self.__wrapped__, tenjit.Options(), snapshot=False)
         arguments, leaves = specializer.parameters.split(args, kwargs)
-        captures = Captures(self.__wrapped__, arguments.objects(leaves))
         axes = {(n, axis) for n, s in enumerate(arguments.specs) for axis in range(len(s.sizes))}
-        values = leaves + captures.arrays
-        _, tracing = specializer.trace(
-            arguments, values, captures, axes if self._symbolic else set()
+        trace = functools.partial(
+            Tracing, self.__wrapped__, leaves=leaves, history=CapturedHistory()
         )
-        self.graph, program = tracing.graph, tracing.program
-        outputs = interpret(self.graph, program.arrays(values))
-        return program.finish([np.array(output) for output in outputs], values)
+        with settled(trace, specializer, arguments, axes if self._symbolic else set()) as tracing:
+            self.graph = tracing.graph
+            return tracing.program.run(SimpleNamespace(execute=self._execute), tracing.values)
+
+    def _execute(self, inputs):
+        return [np.array(output) for output in interpret(self.graph, inputs)]
 
 
 def check(function, *args, exact=False, **kwargs):
@@ -85,3 +91,20 @@ def check(function, *args, exact=False, **kwargs):
     assert_same(jitted(*args, **kwargs), want, exact)
     assert_same((args, kwargs), theirs, exact, "arguments")
     return jitted
+
+
+def agree(story, warns=0, compilations=None):
+    """`story(jit)` yields what it observes, which is the same with `jit` as without. It gets so
+    many warnings, and makes at most so many compilations."""
+    want = [copy.deepcopy(seen) for seen in story(lambda function, **_: function)]
+    with (
+        warnings.catch_warnings(record=True, action="always") as warned,
+        mock.patch.object(auto, "for_graph", wraps=auto.for_graph) as compiling,
+    ):
+        got = [copy.deepcopy(seen) for seen in story(tenjit.jit)]
+    assert want
+    assert_same(got, want)
+    ours = [str(w.message) for w in warned if "tenjit" in w.filename]
+    assert len(ours) == warns, ours
+    assert compilations is None or compiling.call_count <= compilations
+    return ours

@@ -31,7 +31,7 @@ def test_nested_arguments_and_results():
     pair = Pair(sample(2, 3), sample(4))
     jitted = check(f, pair, {"layers": [sample(3, 4)]}, sample(4), bias=1.5)
     result = jitted(pair, {"layers": [sample(3, 4)]}, sample(4), bias=1.5)
-    assert not np.shares_memory(result["same"], pair.right)
+    assert result["same"] is pair.right
     assert inspect.signature(jitted) == inspect.signature(f)
 
 

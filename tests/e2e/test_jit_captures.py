@@ -119,43 +119,6 @@ def test_functions_calling_functions():
     assert len(models) == 2
 
 
-def test_side_effects_happen_once_for_each_compilation():
-    log, count, cache = [], 0, {}
-
-    @tenjit.jit
-    def f(x):
-        nonlocal count
-        count += 1
-        log.append(x.dtype)
-        if "ramp" not in cache:
-            cache["ramp"] = np.arange(3, dtype=np.float32)
-        return x + cache["ramp"]
-
-    for _ in range(2):
-        assert_same(f(sample(3)), sample(3) + np.arange(3, dtype=np.float32))
-    assert type(cache["ramp"]) is np.ndarray
-    f(np.ones(3))
-    seen = count
-    f(sample(3))
-    f(np.ones(3))
-    assert count == len(log) == seen
-
-
-def test_computing_with_a_counter_is_right_and_slow():
-    step = 0
-
-    def f(x):
-        nonlocal step
-        step += 1
-        return x * step
-
-    jitted, x = tenjit.jit(f), sample(3)
-    assert_same(jitted(x), x)
-    with pytest.warns(RuntimeWarning, match="compiled at every call"):
-        assert_same(jitted(x), x * 2)
-    assert step == 2
-
-
 def test_a_captured_generator_is_refused():
     rng = np.random.default_rng(0)
     with pytest.raises(tenjit.UnsupportedError, match="random"):

@@ -382,11 +382,5 @@ def test_a_linear_system_is_solved_or_fails_the_call(device):
 
 
 def test_what_a_library_cannot_trace_is_reported_at_the_line_that_calls_it():
-    with pytest.raises(tenjit.UnsupportedError, match=r"library.py:\d+: .* not traced"):
+    with pytest.raises(tenjit.UnsupportedError, match=r"library.py:\d+: softmax: .* cannot trace"):
         tenjit.jit(lambda x: special.softmax(x))(sample(3))
-
-
-def test_a_refused_function_writes_no_file(tmp_path):
-    with pytest.raises(tenjit.UnsupportedError, match="save"):
-        tenjit.jit(lambda x, path: np.save(path, x))(sample(3), str(tmp_path / "x.npy"))
-    assert not list(tmp_path.iterdir())

@@ -118,17 +118,16 @@ def test_a_strided_array_twice_is_not_taken_for_contiguous():
             tenjit.jit(f)(x.T, x.T)
 
 
-def test_an_update_that_depends_on_identity_is_refused():
+def test_an_update_that_depends_on_identity():
     @tenjit.jit
     def f(a, b):
         if a is not b:
-            a[...] = b
+            a[...] = b * 2
         return a + 1
 
     x = sample(3)
-    with pytest.raises(tenjit.UnsupportedError, match="not also another"):
-        f(x, x)
-    check(f, x, sample(3, seed=1))
+    for args in (x, x), (x, sample(3, seed=1)), (x, x):
+        check(f, *args)
 
 
 def test_a_captured_array_is_written_back():
@@ -161,20 +160,15 @@ def through_a_doubtful_reshape(x):
     return y
 
 
-def into_a_container(x, box=[]):  # noqa: B006
-    box.append(x)
-
-
-@pytest.mark.parametrize("function", [through_a_doubtful_reshape, into_a_container])
-def test_what_cannot_be_kept_faithful_is_refused(function):
+def test_what_cannot_be_kept_faithful_is_refused():
     with pytest.raises(tenjit.UnsupportedError, match=r"test_numpy_updates.py:\d+"):
-        tenjit.jit(function)(sample(3))
+        tenjit.jit(through_a_doubtful_reshape)(sample(3))
 
 
-def test_changing_a_container_argument_is_refused():
-    @tenjit.jit
+def test_only_a_model_refuses_to_change_a_container_argument():
     def f(params):
         params["w"] = params["w"] + 1
 
+    check(f, {"w": sample(3)})
     with pytest.raises(tenjit.UnsupportedError, match="changes a list or dict"):
-        f({"w": sample(3)})
+        tenjit.compile(f, {"w": sample(3)})

@@ -13,8 +13,9 @@ from tenjit.compiler.target import host
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import Interpreter
 from tenjit.dialect.verifier import verify
-from tenjit.jit.numpy.captures import Captures
-from tenjit.jit.specialization import Specializer
+from tenjit.jit.numpy.retracing import settled
+from tenjit.jit.numpy.snapshot import Snapshot
+from tenjit.jit.specialization import CapturedHistory, Specializer
 from tenjit.runtime.linked import link
 from tests.e2e.harness import GPU, GuardedExecutable, cpu
 from tests.fuzz import oracle
@@ -117,7 +118,11 @@ def _trace(case):
     options = tenjit.Options(dynamic={x.name: x.symbols for x in case.arguments})
     specializer = Specializer(scope["program"], options, snapshot=True)
     arguments, leaves = specializer.parameters.split([arrays[x.name] for x in case.arguments], {})
-    return specializer.trace(arguments, leaves, Captures(scope["program"], []), set())[1]
+    trace = partial(
+        Snapshot, scope["program"], leaves=leaves, history=CapturedHistory(), is_flat=True
+    )
+    with settled(trace, specializer, arguments, set()) as tracing:
+        return tracing
 
 
 class _Call:
@@ -130,9 +135,10 @@ class _Call:
         return [arrays[x.name] for x in self.case.arguments]
 
     def compare(self, program, run):
-        outputs = [np.array(output) for output in run(program.arrays(self.inputs))]
+        inputs = program.arrays(self.inputs)
+        outputs = [np.array(output) for output in run(inputs)]
         given = self._arguments() if program.updates else self.inputs
-        results = [*program.finish(outputs, given), *given]
+        results = [*program.finish(outputs, given, inputs), *given]
         for got, (name, want) in zip(results, self.expected, strict=True):
             if complaint := oracle.complaint(got, want):
                 raise Failure(f"in call {self.number}, {name} {complaint}")

@@ -1,65 +1,54 @@
 """The trace in progress: its graph, what it assumes of sizes, and where the user's code stands."""
 
-import builtins
 import os
 import sys
 import traceback
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.dims import Dim, Variable
-from tenjit.errors import Error, InputError, ModelError, UnsupportedError
+from tenjit.errors import ModelError, UnsupportedError, input_error
 
-
-class ShapeError(InputError, ValueError):
-    """What NumPy reports as a `ValueError`."""
-
-
-class IndexingError(InputError, IndexError):
-    """What NumPy reports as an `IndexError`."""
-
-
-class DTypeError(InputError, TypeError):
-    """What NumPy reports as a `TypeError`."""
-
-
-class RangeError(InputError, OverflowError):
-    """What NumPy reports as an `OverflowError`."""
-
-
-_TRANSLATIONS: dict[type[Exception], type[Error]] = {
-    UnsupportedError: UnsupportedError,
-    ModelError: ShapeError,
-    ValueError: ShapeError,
-    IndexError: IndexingError,
-    TypeError: DTypeError,
-    OverflowError: RangeError,
-}
-
+#: What an operation may raise, subclasses first.
+_ERRORS: tuple[type[Exception], ...] = (
+    *(np.linalg.LinAlgError, np.exceptions.AxisError, FloatingPointError, ZeroDivisionError),
+    *(OverflowError, IndexError, TypeError, ValueError, ModelError),
+)
 _OURS = ("tenjit", "numpy", "contextlib")
 
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
-def _user_frame() -> FrameType:
-    """The innermost frame of the traced copy, which has builtins of its own, and not one of a
-    library that it calls. Failing that, the innermost that is not ours."""
+class Abort(BaseException):
+    """Ends a trace, past the user's `except Exception`. The trace notes why before it is raised,
+    so a bare `except` gains nothing either."""
+
+
+def is_traced(frame: FrameType) -> bool:
+    """Whether it runs the copy of a function, which has builtins of its own."""
+    return hasattr(frame.f_builtins, "is_users")
+
+
+def user_frame() -> FrameType:
+    """The innermost frame of the user's traced code, or else the innermost that is not ours."""
     found = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
+        if getattr(frame.f_builtins, "is_users", False):
+            return frame
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in _OURS:
-            if frame.f_builtins is not vars(builtins):
-                return frame
             found.append(frame)
     return found[0] if found else frame
 
 
 def user_line() -> str:
-    frame = _user_frame()
+    frame = user_frame()
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
@@ -69,10 +58,12 @@ def name_of(function: object) -> str:
     return f"{owner.__name__}.{name}" if isinstance(owner, np.ufunc) else name
 
 
-def unsupported(message: str) -> UnsupportedError:
-    """An error at the user's line. An enclosing `operation` adds the line itself."""
-    trace = ACTIVE.get()
-    return UnsupportedError(message if trace and trace.busy else f"{user_line()}: {message}")
+def unsupported(message: str) -> BaseException:
+    """A refusal at the user's line, to be raised."""
+    if (trace := ACTIVE.get()) is None:
+        return UnsupportedError(f"{user_line()}: {message}")
+    trace.refusals.append(f"{trace.busy or user_line()}: {message}")
+    return Abort()
 
 
 def current() -> "Trace":
@@ -81,20 +72,40 @@ def current() -> "Trace":
     return trace
 
 
+def traps_float_errors() -> bool:
+    """Whether `np.errstate` or `np.seterr` ask for more than a warning, which no kernel gives."""
+    return not {*np.geterr().values()} <= {"ignore", "warn"}
+
+
 class Trace:
     """Questions about symbolic sizes get the example's answer, which each call must then share."""
 
+    #: Whether it is the call itself, and can run what it has traced at any time.
+    is_live = False
+
     def __init__(self) -> None:
-        self.graph = Graph()
         #: The value of each symbol in the call that is being traced.
         self.examples: dict[Variable, int] = {}
         #: The symbols that the user asked for, which must stay symbolic.
         self.declared: set[Variable] = set()
         #: The symbols whose values the function needed. If there are any, the graph is of no use.
         self.pinned: set[Variable] = set()
-        self.busy = False
+        #: The line and the name of the operation in progress.
+        self.busy = ""
         #: The calls that cannot be traced. If there are any, the graph is of no use either.
         self.refusals: list[str] = []
+        #: The traced values and sizes that the function still holds.
+        self.alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        #: Whether an input is in the other byte order, and was traced in ours.
+        self.has_swapped_bytes = False
+        self.start_graph()
+
+    def start_graph(self) -> None:
+        self.graph = Graph()
+        self.operations = 0
+        #: By the message to fail with: bools that must be true. They are checked last, since a
+        #: check separates the kernels before it from those after it.
+        self.checks: dict[str, list[Tensor]] = {}
         #: The positions of the true elements of each mask that needed them.
         self.positions: dict[Tensor, Tensor] = {}
         #: The size that each computed integer was made into.
@@ -102,21 +113,51 @@ class Trace:
         self._canonical: dict[Tensor, Tensor] = {}
         self._first: dict[Hashable, Tensor] = {}
 
+    def outside(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Call `function` on real values, and not as a part of the graph."""
+        raise NotImplementedError
+
+    def trap(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Have NumPy make a call, since only it knows when to raise a floating-point error."""
+        try:
+            return self.outside(function, args, kwargs)
+        except FloatingPointError as error:
+            raise input_error(FloatingPointError, f"{user_line()}: {error}") from None
+
+    def offset(self, start: int) -> Dim:
+        """Where a slice starts, or a symbol for that if it is known to vary."""
+        return start
+
+    def peek(self, value: Any) -> Any:
+        """The real value of a traced one, or None if that cannot be had."""
+        return None
+
+    def check(self, holds: Tensor, message: str) -> None:
+        self.checks.setdefault(f"{os.path.basename(user_line())}: {message}", []).append(holds)
+
     @contextmanager
     def operation(self, name: str) -> Iterator[None]:
         """Attribute ops and errors to the user's line. The outermost operation names them."""
         if self.busy:
             yield
             return
-        self.busy, line = True, user_line()
+        line = user_line()
+        self.busy = f"{line}: {name}"
         try:
             with self.graph.source(f"{name} ({os.path.basename(line)})"):
                 yield
-        except tuple(_TRANSLATIONS) as error:
-            kind = next(ours for theirs, ours in _TRANSLATIONS.items() if isinstance(error, theirs))
-            raise kind(f"{line}: {name}: {error}") from None
+        except UnsupportedError as error:
+            raise unsupported(str(error)) from None
+        except _ERRORS as error:
+            kind = next(kind for kind in _ERRORS if isinstance(error, kind))
+            message = f"{self.busy}: {error}"
+            raise input_error(ValueError if kind is ModelError else kind, message) from None
         finally:
-            self.busy = False
+            self.busy = ""
 
     def canonical(self, tensor: Tensor) -> Tensor:
         """One tensor for all that are computed alike, like the masks in `x[x > 0] = y[x > 0]`."""

@@ -11,7 +11,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import INT64, DType
 from tenjit.frontends.numpy.context import current, unsupported
-from tenjit.frontends.numpy.memory import constant
+from tenjit.frontends.numpy.memory import Patch, constant
 from tenjit.frontends.numpy.values import Kind, Size, Symbolic, Traced, as_dim, is_python_number
 from tenjit.frontends.shared.rearranging import fitted
 
@@ -98,13 +98,13 @@ def as_shape(shape: Any) -> Shape:
 
 
 def as_axis(axis: Any, rank: int) -> int:
-    return shapes.axis(operator.index(axis), rank)
+    return shapes.axis(np.lib.array_utils.normalize_axis_index(operator.index(axis), rank), rank)
 
 
 def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
     """Ascending. None means all."""
     return shapes.axes(
-        range(rank) if axis is None else map(operator.index, as_sequence(axis)), rank
+        range(rank) if axis is None else [as_axis(n, rank) for n in as_sequence(axis)], rank
     )
 
 
@@ -136,3 +136,12 @@ def store(target: Any, value: Any) -> None:
     # `x[key] += y` ends by assigning the view to itself.
     if not (target.memory.buffer.writes and tensor.unview() == target.tensor.unview()):
         target.memory.write(tensor)
+
+
+def note_write(
+    target: Traced, count: int, key: Any, value: Callable[[], Tensor], **how: bool
+) -> None:
+    """Say that the write after the first `count` to its buffer was `target[key] = value()`."""
+    buffer = target.memory.buffer
+    if buffer.home and len(buffer.writes) == count + 1:
+        buffer.writes[-1] = Patch(target, key, value(), **how)

@@ -18,7 +18,6 @@ from tenjit.frontends.numpy.conversion import (
     example,
     expect,
     implements,
-    store,
 )
 from tenjit.frontends.numpy.values import Kind, Size, Traced, as_dim, call
 
@@ -67,6 +66,8 @@ def astype(
 @implements(np.ndarray.view)
 def view(x: Traced, dtype: Any = None) -> Any:
     new = x.dtype if dtype is None else np.dtype(dtype)
+    if dtype is not None and current().has_swapped_bytes:
+        raise unsupported("cannot view bytes that may be in the other order: use astype() outside")
     if new == x.dtype:
         return x[...]
     if new.itemsize != x.itemsize or new not in NUMBERS or x.dtype not in NUMBERS:
@@ -89,7 +90,7 @@ def item(x: Traced, *place: Any) -> Traced:
 for _dtype in DTYPES:
     FUNCTIONS[_dtype.type] = partial(lambda dtype, x: Traced.result(as_tensor(x, dtype)), _dtype)
 
-FUNCTIONS[np.ndarray.fill] = store
+FUNCTIONS[np.ndarray.fill] = lambda a, value: a.__setitem__(..., value)
 FUNCTIONS[np.ndarray.tolist] = lambda x: [row.tolist() for row in x] if x.ndim else item(x)
 FUNCTIONS[np.result_type] = lambda *values: np.result_type(
     *(example(v) if isinstance(v, Traced | Size) else v for v in values)

@@ -1,12 +1,15 @@
 """Sends each NumPy call to NumPy itself, if its arguments are known, or else to our tables."""
 
+import contextlib
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from tenjit import limits
 from tenjit.frontends.numpy import (  # noqa: F401  They fill in FUNCTIONS.
     arithmetic,
     counting,
@@ -24,27 +27,82 @@ from tenjit.frontends.numpy import (  # noqa: F401  They fill in FUNCTIONS.
     statistics,
     ufuncs,
 )
-from tenjit.frontends.numpy.context import current, name_of, unsupported
-from tenjit.frontends.numpy.conversion import FUNCTIONS, store, symbolic_parts
-from tenjit.frontends.numpy.memory import View
+from tenjit.frontends.numpy.context import Abort, current, name_of, traps_float_errors, unsupported
+from tenjit.frontends.numpy.conversion import (
+    FUNCTIONS,
+    as_tensor,
+    note_write,
+    store,
+    symbolic_parts,
+)
+from tenjit.frontends.numpy.memory import Buffer, View
 from tenjit.frontends.numpy.refusals import refuse
-from tenjit.frontends.numpy.values import Size, Traced, call
+from tenjit.frontends.numpy.values import Origin, Size, StandIn, Symbolic, Traced, call
 
 _signature = cache(inspect.signature)
 
 
 def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with current().operation(name_of(function)):
-        if function not in FUNCTIONS:
-            ufuncs.adopt_scipy()
-        parts = list(symbolic_parts([*args, *kwargs.values()]))
-        arrays = [part for part in parts if isinstance(part, Traced)]
-        known = all(array.memory.known is not None for array in arrays)
-        if known and (len(arrays) == len(parts) or function not in FUNCTIONS):
-            return _evaluate(function, args, kwargs, arrays)
-        if function not in FUNCTIONS:
-            return refuse(function, args, kwargs)
-        return _trace(function, args, kwargs)
+    trace, opaque = current(), list[Any]()
+    given = _unwrapped(tuple(args), opaque)
+    options = {name: _unwrapped(value, opaque) for name, value in kwargs.items()}
+    if opaque:
+        return trace.outside(function, args, kwargs)
+    parts = list(symbolic_parts([*given, *options.values()]))
+    if trace.busy:
+        return _dispatch(function, given, options, parts)
+    if function is not operator.getitem and not _is_known(parts) and traps_float_errors():
+        return trace.trap(function, args, kwargs)
+    trace.operations += not _is_known(parts)
+    if trace.operations > limits.TRACED_CALLS:
+        raise unsupported(
+            f"the function makes more than {limits.TRACED_CALLS:,} NumPy calls, as its loops are "
+            "unrolled: put the outer loop around the jitted function"
+        )
+    refusals = len(trace.refusals)
+    with contextlib.suppress(*[Abort] * trace.is_live), trace.operation(name_of(function)):
+        result = _dispatch(function, given, options, parts)
+    if trace.is_live and len(trace.refusals) > refusals:  # It may work on what a library gave.
+        del trace.refusals[refusals:]
+        return trace.outside(function, args, kwargs)
+    arrays = [part for part in parts if isinstance(part, Traced)]
+    several = isinstance(result, list | tuple)
+    for item, made in enumerate(result if several else [result]):
+        if isinstance(made, Traced) and not any(made is array for array in arrays):
+            if any(made.memory.buffer.twins is x.memory.buffer.twins for x in arrays):
+                made.origin = Origin(function, given, options, item if several else None)
+            elif isinstance(made.memory, View):  # Of a temporary, which nothing else can reach.
+                known, contiguous = made.memory.known, made.memory.contiguous
+                content = made.tensor if known is None else known
+                made.memory = Buffer(made.memory.shape, made.dtype, content, contiguous)
+    return result
+
+
+def _is_known(parts: Sequence[Symbolic]) -> bool:
+    return all(part.memory.known is not None for part in parts if isinstance(part, Traced))
+
+
+def _dispatch(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    parts: Sequence[Symbolic],
+) -> Any:
+    if function not in FUNCTIONS:
+        ufuncs.adopt_scipy()
+    arrays = [part for part in parts if isinstance(part, Traced)]
+    if _is_known(arrays) and (len(arrays) == len(parts) or function not in FUNCTIONS):
+        return _evaluate(function, args, kwargs, arrays)
+    return (_trace if function in FUNCTIONS else refuse)(function, args, kwargs)
+
+
+def _unwrapped(value: Any, opaque: list[Any]) -> Any:
+    """`value` without stand-ins. `opaque` gets those that NumPy could read only for real."""
+    if issubclass(kind := type(value), StandIn):
+        if (inner := kind._for_numpy(value)) is NotImplemented:
+            opaque.append(value)
+        return inner if inner is value else _unwrapped(inner, opaque)
+    return kind([_unwrapped(item, opaque) for item in value]) if kind in (list, tuple) else value
 
 
 @cache
@@ -105,7 +163,10 @@ def _write(out: Any, result: Any, where: Any, casting: Any) -> Any:
     if where is not True:
         result = call(np.where, where, result.astype(out.dtype), out)
     if not masks.update(out, result):
+        count = len(out.memory.buffer.writes) if isinstance(out, Traced) else 0
         store(out, result)
+        if where is True:
+            note_write(out, count, (...,), lambda: as_tensor(result, out.dtype))
     return out
 
 

@@ -21,6 +21,7 @@ from tenjit.frontends.numpy.conversion import (
     expect,
     flat_if_none,
     implements,
+    note_write,
     store,
     symbolic_parts,
 )
@@ -62,7 +63,7 @@ class _Key:
     """A key as a view, which applies its slices, and the arrays that index axes of that view."""
 
     def __init__(self, x: Traced, key: Any) -> None:
-        entries = _entries(key)
+        self.entries = entries = _entries(key)
         self.arrays = [entry for entry in entries if isinstance(entry, Traced)]
         used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
         ellipses = sum(entry is ... for entry in entries)
@@ -120,6 +121,19 @@ class _Key:
         store(self.view, Traced.owning(self.picks().put(self.view.tensor, value, op)))
 
 
+def _take(picks: Picks, x: Tensor, depth: int = 4) -> Tensor:
+    """After `x[i] = row`, rows come from `row` or the old `x`, so that the new is never made."""
+    written = x.unview()[0]
+    if written.op != _SET or list(picks.axes) != [0] or picks.place or not x.is_reshape:
+        return picks.take(x)
+    old, places, rows = written.operands
+    if not depth or places.size != 1 or old.shape[0] != x.shape[0]:
+        return picks.take(x)
+    before = _take(picks, old.reshape(x.shape), depth - 1)
+    hit = fn.check_index(picks.indices[0], x.shape[0]).equal(places.reshape(()))
+    return fn.where(hit.unsqueeze(*range(hit.rank, before.rank)), rows.reshape(x.shape[1:]), before)
+
+
 @implements(operator.getitem)
 def getitem(x: Any, key: Any) -> Traced:
     parsed = _Key(x, key)
@@ -129,11 +143,13 @@ def getitem(x: Any, key: Any) -> Traced:
         selected = masks.select(parsed.leading().tensor, mask)
         return moveaxis(selected, 0, parsed.place) if parsed.place else selected
     if parsed.arrays:
-        picks = parsed.picks()
         if any(array.kind is Kind.ARRAY for array in parsed.arrays):
-            return Traced.result(picks.take(result.tensor))
+            return Traced.result(_take(parsed.picks(), result.tensor))
         # A computed integer gives a view, like any other.
-        result = result.viewed(picks.take, partial(picks.put, op=_SET))
+        result = result.viewed(
+            lambda whole: _take(parsed.picks(), whole),
+            lambda whole, part: parsed.picks().put(whole, part, _SET),
+        )
     return Traced.result(result.tensor) if parsed.is_element else result
 
 
@@ -141,13 +157,23 @@ def getitem(x: Any, key: Any) -> Traced:
 def setitem(x: Any, key: Any, value: Any) -> None:
     if not isinstance(x, Traced):
         store(x, value)  # It explains.
-    parsed = _Key(x, key)
+    parsed, count = _Key(x, key), len(x.memory.buffer.writes)
     if (mask := parsed.lone_mask()) is not None:
         masks.assign(parsed.leading(), mask, value, parsed.place)
-    elif parsed.arrays:
-        parsed.scatter(as_tensor(value, x.dtype), _SET)
+        if not isinstance(key, tuple):
+            note_write(x, count, Traced.owning(mask), lambda: x.tensor, is_masked=True)
+        return
+    # The index arrays may be written to later, and the value even by this very assignment.
+    frozen = tuple(
+        Traced.owning(entry.tensor, entry.kind) if isinstance(entry, Traced) else entry
+        for entry in parsed.entries
+    )
+    tensor = as_tensor(value, x.dtype)
+    if parsed.arrays:
+        parsed.scatter(tensor, _SET)
     else:
-        store(parsed.view, value)
+        store(parsed.view, Traced.owning(tensor))
+    note_write(x, count, frozen, lambda: tensor)
 
 
 def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:

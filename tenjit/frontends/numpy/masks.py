@@ -57,12 +57,15 @@ class _Selection(Buffer):
         #: Whether the content still is `whole[mask]`.
         self.is_intact = True
         super().__init__((), whole.dtype, self._gather, self.rank == 1)
+        self.load = None
 
     def _gather(self) -> Tensor:
         return fn.take(_rows(self.whole, self.mask), true_positions(self.mask), 0)
 
     @property
     def shape(self) -> Shape:
+        if self.home:
+            return self._shape
         return (true_positions(self.mask).size, *self.whole.shape[self.mask.rank :])
 
     @property
@@ -71,6 +74,10 @@ class _Selection(Buffer):
 
     def write(self, value: Tensor) -> None:
         super().write(value)
+        self.is_intact = False
+
+    def restart(self) -> None:
+        super().restart()
         self.is_intact = False
 
     def replace_whole(self, whole: Tensor) -> None:

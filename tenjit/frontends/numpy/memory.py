@@ -10,7 +10,7 @@ a run-time value is written into it.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -32,6 +32,16 @@ def constant(array: Array) -> Tensor:
     return graph.constant(array.copy())
 
 
+class Patch(NamedTuple):
+    """A write that can be repeated on the real array, as `target[key] = value`."""
+
+    target: Any
+    key: Any
+    value: Tensor
+    #: Whether `key` is a mask, and `value` has all of the target's elements.
+    is_masked: bool = False
+
+
 class Buffer:
     """The memory that an array owns."""
 
@@ -48,10 +58,14 @@ class Buffer:
         self.contiguous = contiguous
         #: Whether a view was made that exists only because it is row-major.
         self.reshaped = False
-        self.writes = 0
+        #: Each write, or None for one that we know only by the content that it left.
+        self.writes: list[Patch | None] = []
+        #: Where the real array is found, if there is one.
+        self.home: Any = None
+        self.load = content if callable(content) else None
         #: The buffers that may be this same memory, itself included.
         self.twins = [self]
-        self._stale_since: str | None = None
+        self.stale_since: str | None = None
         self._snapshot: tuple[bytes, Tensor] | None = None
 
     @property
@@ -77,9 +91,9 @@ class Buffer:
         self.twins.append(self)
 
     def check_fresh(self) -> None:
-        if self._stale_since:
+        if self.stale_since:
             raise unsupported(
-                f"cannot tell whether the update at {self._stale_since} reaches another array, "
+                f"cannot tell whether the update at {self.stale_since} reaches another array, "
                 "because a reshape may or may not have copied it: call .copy() before updating"
             )
 
@@ -98,10 +112,17 @@ class Buffer:
         if (known := self.known) is not None and not known.flags.writeable:
             raise unsupported("the array is read-only, as all that `compile` captures are")
         self._content = value
-        self.writes += 1
+        self.writes.append(None)
         for twin in self.twins:
             if twin is not self:
-                twin._stale_since = user_line()
+                twin.stale_since = user_line()
+
+    def restart(self) -> None:
+        """Forget the graph, whose writes have been made in the real array."""
+        self.writes, self._snapshot = [], None
+        if self.load and not isinstance(self._content, np.ndarray):
+            self._content = self.load
+            self._shape = self.home.value.shape if self.home else self._shape
 
 
 class View:

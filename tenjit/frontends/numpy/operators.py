@@ -7,10 +7,12 @@ import numpy as np
 
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
-from tenjit.frontends.numpy.context import current, value_of
+from tenjit.frontends.numpy.context import current, traps_float_errors, value_of
+from tenjit.frontends.numpy.conversion import as_tensor, example
 from tenjit.frontends.numpy.values import (
     Kind,
     Size,
+    StandIn,
     Symbolic,
     Traced,
     as_dim,
@@ -96,7 +98,53 @@ def _as_run_time_number(value: Any) -> Any:
     return value
 
 
+def _on_numbers(name: str, *operands: Any) -> Any:
+    """Python's arithmetic. Where NumPy's would differ, the call fails."""
+    if name not in ("and", "or", "xor"):  # Python counts with its bools.
+        operands = tuple(
+            call(np.int64, x) if isinstance(x, Traced) and x.dtype == bool else x for x in operands
+        )
+    trace, last, checks = current(), operands[-1], []
+    if name == "pow" and not any(isinstance(example(x), float) for x in operands):
+        # A negative power of an int is a float.
+        checks.append((call(np.greater_equal, last, 0), "only Python can compute this power"))
+        operands = operands[0], call(np.maximum, last, 0)
+    result = call(_UFUNCS[name], *operands)
+    if name in ("truediv", "floordiv", "mod") and (isinstance(last, Symbolic) or not last):
+        checks.append((call(np.not_equal, last, 0), "division by zero"))
+    if name == "pow" and result.dtype.kind == "f":
+        base, power = (call(np.float64, x) for x in operands)
+        excused = ~(np.isfinite(base) & np.isfinite(power))
+        checks += [
+            (excused | (base != 0) | (power >= 0), "division by zero"),
+            (excused | ~np.isinf(result), "the power is too large for a float"),
+            (excused | ~np.isnan(result), "the power is complex, which only Python can compute"),
+        ]
+    elif result.dtype.kind == "i" and name not in ("and", "or", "xor", "mod", "pos", "invert"):
+        wide = [call(np.float64, x) for x in operands]
+        if name in ("lshift", "rshift"):
+            fits = (wide[1] >= 0) & (abs(wide[0]) * 2 ** (wide[1] * (name == "lshift")) < 2.0**62)
+        else:
+            fits = abs(call(_UFUNCS[name], *wide)) < 2.0**62
+        checks.append((fits, "the result may not fit 64 bits, which only Python can compute"))
+    for holds, message in checks:
+        if isinstance(holds, Traced) or not holds:
+            trace.check(as_tensor(holds), message)
+    return Traced(result.memory, Kind.PYTHON)
+
+
 def _operate(name: str, *operands: Any) -> Any:
+    function, trace = getattr(operator, f"__{name}__"), current()
+    if any(issubclass(type(x), StandIn) for x in operands):
+        if any(isinstance(x, Size) or is_python_number(x) for x in operands):
+            return NotImplemented  # As a number would, so that the object gets its turn.
+        if any(
+            issubclass(type(x), StandIn) and type(x)._for_numpy(x) is NotImplemented
+            for x in operands
+        ):
+            return trace.outside(function, operands, {})
+    if not trace.busy and any(isinstance(x, Traced) for x in operands) and traps_float_errors():
+        return trace.trap(function, operands, {})
     by_constant = name in ("floordiv", "mod") and type(operands[1]) is int and operands[1] > 0
     if not (by_constant or name in ("add", "sub", "mul", "neg", "pos", "abs")):
         operands = tuple(map(_as_run_time_number, operands))
@@ -110,19 +158,20 @@ def _operate(name: str, *operands: Any) -> Any:
             name in _COMPARISONS and not any(isinstance(x, Traced) for x in operands)
         ):
             plain = (int(x) if isinstance(x, Size) else x for x in operands)  # As in `[0] * n`.
-            return getattr(operator, f"__{name}__")(*plain)
+            return function(*plain)
     if any(operand is None or isinstance(operand, str) for operand in operands):
+        is_array = any(isinstance(x, Traced) and x.kind is Kind.ARRAY for x in operands)
+        if is_array and name in ("eq", "ne"):
+            return call(np.full_like, operands[0], name == "ne", bool)
+        return NotImplemented
+    if any(isinstance(x, list | tuple) for x in operands) and any(map(is_python_number, operands)):
         return NotImplemented
     if not all(map(is_python_number, operands)):
         squares = name == "pow" and type(operands[1]) is int and operands[1] == 2
         if squares and operands[0].kind is Kind.ARRAY:
             return call(np.square, operands[0])
         return call(_UFUNCS[name], *operands)
-    if name not in ("and", "or", "xor"):  # Python counts with its bools.
-        operands = tuple(
-            call(np.int64, x) if isinstance(x, Traced) and x.dtype == bool else x for x in operands
-        )
-    return Traced(call(_UFUNCS[name], *operands).memory, Kind.PYTHON)
+    return _on_numbers(name, *operands)
 
 
 def _define_operators(name: str) -> None:

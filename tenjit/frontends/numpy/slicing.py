@@ -38,6 +38,11 @@ def _cut(entry: Any, size: Dim) -> _Cut:
     return _Cut(shapes.wrap(position, size), 1, 1)
 
 
+def _shifted(cut: _Cut, size: Dim) -> _Cut:
+    may_move = isinstance(cut.start, int) and cut.length not in (0, size)
+    return cut._replace(start=current().offset(cut.start)) if may_move else cut  # type: ignore[arg-type]
+
+
 def _splice(whole: Tensor, part: Tensor, cuts: Sequence[_Cut], axis: int = 0) -> Tensor:
     """`whole` with `part` where the cuts, from `axis` on, point."""
     if axis == whole.rank:
@@ -95,7 +100,7 @@ def _splice_by_position(whole: Tensor, part: Tensor, cuts: Sequence[_Cut], axis:
 def sliced(x: Traced, entries: Sequence[Any]) -> Traced:
     """`entries` has one for each axis of `x`, and None for each new one."""
     old = [entry for entry in entries if entry is not None]
-    cuts = [_cut(entry, size) for entry, size in zip(old, x.memory.shape)]
+    cuts = [_shifted(_cut(entry, size), size) for entry, size in zip(old, x.memory.shape)]
     dropped = [axis for axis, entry in enumerate(old) if not isinstance(entry, slice)]
     kept = [entry for entry in entries if entry is None or isinstance(entry, slice)]
     added = [axis for axis, entry in enumerate(kept) if entry is None]

@@ -12,8 +12,15 @@ from tenjit.frontends.numpy.values import Traced
 from tenjit.frontends.shared import linalg
 
 
+def _matrices(a: Any) -> Tensor:
+    x = as_array(a)
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise np.linalg.LinAlgError(f"expected square matrices, got {x.tensor.type}")
+    return x.tensor
+
+
 def _in_doubles(function: Callable[..., Tensor], *operands: Any) -> Any:
-    tensors = [as_tensor(operand) for operand in operands]
+    tensors = [_matrices(operands[0]), *map(as_tensor, operands[1:])]
     dtype = FLOAT32 if all(x.dtype == FLOAT32 for x in tensors) else FLOAT64
     return Traced.result(function(*(x.astype(FLOAT64) for x in tensors)).astype(dtype))
 
@@ -35,7 +42,7 @@ def cholesky(a: Any, *, upper: bool = False) -> Any:
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
-    x = as_tensor(a)
+    x = _matrices(a)
     sample: Any = np.linalg.slogdet(np.ones((1, 1), x.dtype))  # Its class is not public.
     parts = linalg.log_determinant(x.astype(FLOAT64))
     return sample._make(Traced.result(part.astype(sample.sign.dtype)) for part in parts)

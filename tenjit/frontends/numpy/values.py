@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dis
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tenjit.dialect import Tensor, control, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INTEGERS, Array, DType
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.context import ACTIVE, current, is_traced, unsupported
 from tenjit.frontends.numpy.memory import Buffer, Memory, View
 
 #: `x.name(...)` is `np.name(x, ...)`.
@@ -40,8 +42,36 @@ class Kind(Enum):
     PYTHON = "a Python number, which takes the type of the array that it meets"
 
 
+class StandIn:
+    """What traced code holds in place of an object, a class or a function of the real program."""
+
+    __slots__ = ()
+
+    def _for_numpy(self) -> Any:
+        """What a traced NumPy function takes in its place, or `NotImplemented`."""
+        raise NotImplementedError
+
+
+def is_matching(frame: Any) -> bool:
+    """Whether a `match` statement is asking for the class of its subject."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "MATCH_CLASS"
+
+
+class Origin(NamedTuple):
+    """The call that made a view, which can be repeated on the real array."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: Which of several results it is.
+    item: int | None
+
+
 class Symbolic:
     """A value that takes over the NumPy calls that it is an argument of."""
+
+    #: Its class outside a trace.
+    real_type: type
 
     # All operators are defined in operators.py. These are the ones that our tables use.
     __pos__: Callable[..., Any]
@@ -49,6 +79,14 @@ class Symbolic:
     __mul__: Callable[..., Any]
     __truediv__: Callable[..., Any]
     __matmul__: Callable[..., Any]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Only the user's code is told the real one: ours has to tell tracers from arrays."""
+        frame = sys._getframe(1)
+        if frame.f_code.co_name == "__getattribute__":
+            frame = sys._getframe(2)
+        return self.real_type if is_traced(frame) else type(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return call(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
@@ -66,10 +104,21 @@ class Symbolic:
 class Traced(Symbolic):
     """An array or a number, with NumPy's interface."""
 
-    __hash__ = None  # type: ignore[assignment]
+    #: The `Origin` of a view, or where the real value is found.
+    origin: Any = None
+
+    def __new__(cls, memory: Memory, kind: Kind = Kind.ARRAY) -> Traced:
+        return super().__new__(_Number if kind is Kind.PYTHON else cls)
 
     def __init__(self, memory: Memory, kind: Kind = Kind.ARRAY) -> None:
         self.memory, self.kind = memory, kind
+        current().alive[id(self)] = self
+
+    @property
+    def real_type(self) -> type:  # type: ignore[override]
+        if self.kind is Kind.PYTHON:
+            return type(self.dtype.type(0).item())
+        return np.ndarray if self.kind is Kind.ARRAY else self.dtype.type
 
     @classmethod
     def owning(cls, tensor: Tensor, kind: Kind = Kind.ARRAY, contiguous: bool = False) -> Traced:
@@ -153,10 +202,12 @@ class Traced(Symbolic):
     # NumPy's methods
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.real_type, name):
+            raise AttributeError(f"{self.real_type.__name__!r} object has no attribute {name!r}")
         if name in _METHODS:
             return partial(call, getattr(np, name), self)
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
+        if not hasattr(np.ndarray, name):
+            return getattr(self._real(f"its attribute .{name} cannot be traced"), name)
         if callable(member := getattr(np.ndarray, name)):
             return partial(call, member, self)
         if self.memory.known is None:
@@ -164,7 +215,7 @@ class Traced(Symbolic):
         return call(getattr, self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("memory", "kind"):
+        if name not in ("memory", "kind", "origin"):
             raise unsupported(f"assigning to .{name} cannot be traced")
         super().__setattr__(name, value)
 
@@ -201,8 +252,8 @@ class Traced(Symbolic):
 
     # Python's conversions, which need the value
 
-    def _value(self, use: str) -> Any:
-        if (known := self.memory.known) is None:
+    def _real(self, use: str) -> Any:
+        if (known := self.memory.known) is None and (known := current().peek(self)) is None:
             self._refuse(use)
         return known
 
@@ -212,18 +263,23 @@ class Traced(Symbolic):
 
     def __bool__(self) -> bool:
         advice = "write np.where(condition, a, b), np.maximum for max(), and & for `and`"
-        return bool(self._value(f"Python cannot branch on it: {advice}"))
+        return bool(self._real(f"Python cannot branch on it: {advice}"))
+
+    def __hash__(self) -> int:
+        if self.kind is Kind.ARRAY:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self._real("it cannot be a key of a dict or a member of a set"))
 
     def __index__(self) -> int:
         return operator.index(
-            self._value("Python cannot count with it, nor can it be an axis or a list's index")
+            self._real("Python cannot count with it, nor can it be an axis or a list's index")
         )
 
     def __int__(self) -> int:
-        return int(self._value("it cannot become an int: write np.int64(x), or x.item()"))
+        return int(self._real("it cannot become an int: write np.int64(x), or x.item()"))
 
     def __float__(self) -> float:
-        return float(self._value("it cannot become a float: use NumPy's functions, or x.item()"))
+        return float(self._real("it cannot become a float: use NumPy's functions, or x.item()"))
 
     def __round__(self, digits: int | None = None) -> Any:
         if self.kind is not Kind.SCALAR:  # Python rounds its own floats in decimal.
@@ -231,13 +287,35 @@ class Traced(Symbolic):
         return self.round().astype(np.int64).item() if digits is None else self.round(digits)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._value("it cannot be handed to code that is not traced"), dtype)
+        return np.array(self._real("it cannot be handed to code that is not traced"), dtype)
+
+    def _text(self, function: Callable[..., str], *spec: str) -> str:
+        if (trace := ACTIVE.get()) is None or trace.busy:
+            return f"<traced {self.dtype}{list(self.memory.shape)}>"
+        return trace.outside(function, (self, *spec), {})
 
     def __repr__(self) -> str:
-        return f"<traced {self.dtype}{list(self.memory.shape)}>"
+        return self._text(repr)
+
+    def __str__(self) -> str:
+        return self._text(str)
 
     def __format__(self, spec: str) -> str:
-        return format(self._value("it cannot be formatted"), spec) if spec else repr(self)
+        return self._text(format, spec)
+
+
+class _Number(Traced):
+    """A Python number, in which the user's code finds none of an array's attributes."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if is_traced(sys._getframe(1)) and not hasattr(self.real_type, name):
+            raise AttributeError(name)  # `__getattr__` words it.
+        return super().__getattribute__(name)
+
+    def __getitem__(self, key: Any) -> Any:
+        if is_traced(sys._getframe(1)):
+            raise TypeError(f"{self.real_type.__name__!r} object is not subscriptable")
+        return super().__getitem__(key)
 
 
 class _Flat:
@@ -259,8 +337,11 @@ class _Flat:
 class Size(Symbolic):
     """A Python `int` that is symbolic. What the algebra of sizes cannot express pins it."""
 
+    real_type = int
+
     def __init__(self, dim: dims.Expr) -> None:
         self.dim = dim
+        current().alive[id(self)] = self
 
     @staticmethod
     def of(dim: Dim) -> Any:
@@ -286,10 +367,17 @@ class Size(Symbolic):
     def __repr__(self) -> str:
         trace = current()
         stays = self.dim.variables & trace.declared or trace.depends_on_data(self.dim)
-        return str(self.dim if stays else int(self))
+        if stays and trace.busy:
+            return str(self.dim)
+        return trace.outside(repr, (self,), {}) if stays else repr(int(self))
 
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec else repr(self)
+
+    def __copy__(self, memo: Any = None) -> Size:
+        return self
+
+    __deepcopy__ = __copy__
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(int, name):

@@ -1,33 +1,45 @@
 """How a call of a function becomes a run of its graph, and back.
 
-A call's *values* are the leaves of its arguments, followed by the arrays that it captures.
+A call's *values* are the leaves of its arguments, followed by what it needs of captured state.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenjit.dialect.dims import Dim, Symbol, Variable
 from tenjit.dialect.types import Array
-from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy.context import value_of
-from tenjit.jit import trees
-from tenjit.jit.trees import Structure
+from tenjit.errors import Error, InputError, UnsupportedError, input_error
+from tenjit.runtime.executable import Executable
 
-#: Makes a leaf of the function's result from the graph's outputs and the call's values.
-Result: TypeAlias = Callable[[Sequence[Array], Sequence[Any]], Any]
+#: What NumPy or Python raise where a run fails with such a message. Any other is a `ValueError`.
+_CLASSES: dict[str, type[Exception]] = {
+    r": a matrix is (singular|not positive definite)": np.linalg.LinAlgError,
+    r": division by zero": ZeroDivisionError,
+    r": the power is too large|Python integer out of bounds": OverflowError,
+    r"^(\w*item|take\w*|put\w*|\w+\.at|delete|insert|compress) .*(index|mask)": IndexError,
+}
+
+
+class NeedsPython(UnsupportedError):
+    """A run has met a number that Python has and the graph has not."""
 
 
 class Layout(NamedTuple):
-    """What matters about the memory of arrays once a function writes to them."""
+    """What matters about the memory of arrays once a function writes to them, or compares them."""
 
-    #: Sets of values that are one array.
+    #: Sets of values that are one piece of memory.
     aliases: frozenset[tuple[int, ...]] = frozenset()
     #: Values that are not row-major, so that a reshape may copy them.
     strided: frozenset[int] = frozenset()
+    #: Pairs of values that are one object.
+    identical: frozenset[tuple[int, int]] = frozenset()
+
+
+_APART = Layout()
 
 
 def carrier(integer: int) -> Array:
@@ -35,89 +47,115 @@ def carrier(integer: int) -> Array:
     return np.empty((integer, 0), np.bool_)
 
 
-@dataclass(frozen=True)
+def memory_of(array: Array) -> tuple[Any, ...]:
+    return array.ctypes.data, array.dtype, array.shape, array.strides
+
+
+@dataclass
 class Program:
     names: Sequence[str]
-    #: The sizes of each leaf of the arguments.
-    sizes: Sequence[tuple[Dim, ...]]
-    #: Expressions in the symbols that must be 0, and what to say otherwise.
-    conditions: Sequence[tuple[Dim, str]]
     #: For each input of the graph: a value, and what makes it an array if it is none.
     inputs: Sequence[tuple[int, Callable[[Any], Array] | None]]
-    #: The values that the function writes to. Their new contents are the last outputs.
-    updates: Sequence[int]
-    #: Those of them that it writes to through a reshape.
-    reshaped: Sequence[int]
-    layout: Layout
-    structure: Structure
-    results: Sequence[Result]
-    #: The outputs that `finish` reads, to make a number or to write an update back.
+    #: Makes the writes, and gives the result. It takes the outputs, the values and the inputs.
+    finish: Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Any]
+    #: The outputs that `finish` reads.
     consumed: Sequence[int]
-
-    def fits(self, sizes: Sequence[tuple[int, ...]]) -> bool:
-        bound: dict[Variable, int] = {}
-        for expected, given in zip(self.sizes, sizes):
-            for dim, size in zip(expected, given):
-                if size != (bound.setdefault(dim, size) if isinstance(dim, Symbol) else dim):
-                    return False
-        return self.complaint(bound) is None
-
-    def complaint(self, symbols: Mapping[Variable, int]) -> str | None:
-        return next((text for zero, text in self.conditions if value_of(zero, symbols)), None)
+    #: Whether the graph holds for the sizes of the arguments, and for the values.
+    fits: Callable[[Sequence[tuple[int, ...]], Sequence[Any]], bool]
+    #: The values that the function writes to.
+    updates: Sequence[int] = ()
+    #: Those of them that it writes to through a reshape.
+    reshaped: Sequence[int] = ()
+    #: The values that were traced as one with another.
+    merged: Sequence[int] = ()
+    #: Those that it may tell apart with `is`.
+    compared: Sequence[int] = ()
+    layout: Layout = _APART
+    #: The last inputs of the graph, which were constants of the trace.
+    constants: Sequence[Array] = ()
 
     def layout_of(self, values: Sequence[Any]) -> Layout:
         """Raises if the function's writes to `values` could not have NumPy's meaning."""
-        aliases = set()
         for target in self.updates:
-            array, same = values[target], []
-            if not isinstance(array, np.ndarray) or not array.flags.writeable:
-                raise InputError(f"{self.names[target]!r} must be a writable array: it is updated")
-            for place, other in enumerate(values):
-                if place == target or not isinstance(other, np.ndarray):
-                    continue
-                if not np.may_share_memory(array, other):
-                    continue
-                if _is_same_memory(array, other):
-                    same.append(place)
-                elif place in self._used and np.shares_memory(array, other):
-                    raise UnsupportedError(
-                        f"{self.names[target]!r} is updated and partly overlaps "
-                        f"{self.names[place]!r}: pass a copy of one"
-                    )
-            if same:
-                aliases.add(tuple(sorted([target, *same])))
-        strided = (place for place in self.reshaped if not values[place].flags.c_contiguous)
-        return Layout(frozenset(aliases), frozenset(strided))
+            if not isinstance(array := values[target], np.ndarray) or not array.flags.writeable:
+                message = f"{self.names[target]!r} must be a writable array: it is updated"
+                raise input_error(ValueError, message)
+        strided = [place for place in self.reshaped if not values[place].flags.c_contiguous]
+        used = [values[place] for place in self._used]
+        owners = {id(x if (base := getattr(x, "base", None)) is None else base) for x in used}
+        if not strided and len(owners) == len(used) and all(map(_is_plainly_owned, used)):
+            return _APART
+        aliases = set()
+        for target in (*self.updates, *self.merged):
+            same = [place for place in self._used if self._is_alias(values, target, place)]
+            if same[1:]:
+                aliases.add(tuple(same))
+        pairs = ((a, b) for a in self.compared for b in self.compared if a < b)
+        identical = (pair for pair in pairs if values[pair[0]] is values[pair[1]])
+        return Layout(frozenset(aliases), frozenset(strided), frozenset(identical))
+
+    def _is_alias(self, values: Sequence[Any], target: int, place: int) -> bool:
+        array, other = values[target], values[place]
+        if array is other or not isinstance(other, np.ndarray) or not isinstance(array, np.ndarray):
+            return array is other
+        if not np.may_share_memory(array, other):
+            return False
+        if memory_of(array) == memory_of(other):
+            return True
+        if target in self.updates and np.shares_memory(array, other):
+            raise UnsupportedError(
+                f"{self.names[target]!r} is updated and partly overlaps "
+                f"{self.names[place]!r}: pass a copy of one"
+            )
+        return False
 
     @cached_property
-    def _used(self) -> set[int]:
-        return {*self.updates, *(place for place, _ in self.inputs)}
+    def _used(self) -> list[int]:
+        arrays = (place for place, convert in self.inputs if convert in (None, copied))
+        return sorted({*self.updates, *self.merged, *self.compared, *arrays})
 
     @cached_property
     def _takes_values(self) -> bool:
-        return list(self.inputs) == [(place, None) for place in range(len(self.names))]
+        straight = [(place, None) for place in range(len(self.names))]
+        return list(self.inputs) == straight and not self.constants
 
     def arrays(self, values: Sequence[Any]) -> Sequence[Any]:
         """The graph's inputs."""
         if self._takes_values:
             return values
-        return [convert(values[n]) if convert else values[n] for n, convert in self.inputs]
+        given = [convert(values[n]) if convert else values[n] for n, convert in self.inputs]
+        return [*given, *self.constants] if self.constants else given
 
-    def finish(self, outputs: Sequence[Array], values: Sequence[Any]) -> Any:
-        """Write the updates back, and give what the function would return."""
-        if self.updates:
-            for target, content in zip(self.updates, outputs[-len(self.updates) :]):
-                values[target][...] = content
-        if self.structure is None:
-            return self.results[0](outputs, values)
-        leaves = [make(outputs, values) for make in self.results]
-        if self.structure[0] is tuple and not any(self.structure[2]):
-            return tuple(leaves)
-        return trees.unflatten(self.structure, iter(leaves))
+    def run(self, executable: Executable, values: Sequence[Any]) -> Any:
+        inputs = values if self._takes_values else self.arrays(values)
+        try:
+            outputs = executable.execute(inputs)
+        except InputError as error:
+            raise _as_in_numpy(error) from None
+        for place in self.consumed:
+            if type(outputs[place]) is not np.ndarray:
+                from tenjit.runtime.cuda.tensors import to_host
+
+                outputs[place] = to_host(outputs[place], executable.outputs[place].dtype)
+        return self.finish(outputs, values, inputs)
 
 
-def _is_same_memory(a: Array, b: Array) -> bool:
-    def place(x: Array) -> Any:
-        return x.ctypes.data, x.dtype, x.shape, x.strides
+def copied(array: Array) -> Array:
+    """An input that is compared with an output afterwards, whatever other threads do meanwhile."""
+    return np.array(array, array.dtype.newbyteorder("="), order="C")
 
-    return a is b or place(a) == place(b)
+
+def _is_plainly_owned(array: Any) -> bool:
+    """Whether arrays with other bases have other memory, which those over a buffer need not."""
+    if type(array) is not np.ndarray:
+        return False
+    owner = array if array.base is None else array.base
+    return type(owner) is np.ndarray and owner.flags.owndata
+
+
+def _as_in_numpy(error: InputError) -> Error:
+    text = str(error)
+    if "only Python can compute" in text:
+        return NeedsPython(text)
+    kinds = (kind for pattern, kind in _CLASSES.items() if re.search(pattern, text))
+    return input_error(next(kinds, ValueError), text)

@@ -1,235 +1,404 @@
-"""Runs a copy of a function on tracers, and collects its graph and its `Program`."""
+"""Runs a copy of a function on tracers, and collects its graph, its guards and its `Program`."""
 
-import hashlib
 import inspect
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tenjit.dialect import Tensor, TensorType
-from tenjit.dialect.dims import Dim, Expr, Shape
-from tenjit.dialect.types import BOOL, FLOAT64, Array, DType
-from tenjit.errors import InputError, UnsupportedError
+from tenjit.dialect.dims import Dim, Shape, Variable
+from tenjit.dialect.types import BOOL, Array, DType
+from tenjit.errors import InputError, UnsupportedError, input_error
 from tenjit.frontends.numpy import operators  # noqa: F401  Tracers need their operators.
-from tenjit.frontends.numpy.context import ACTIVE, ShapeError, Trace
-from tenjit.frontends.numpy.conversion import as_tensor
+from tenjit.frontends.numpy.context import ACTIVE, Abort, Trace, traps_float_errors, value_of
 from tenjit.frontends.numpy.memory import Buffer
 from tenjit.frontends.numpy.values import Kind, Size, Traced
 from tenjit.jit import trees
-from tenjit.jit.arguments import Arguments, Fixed, Spec, spec_of
-from tenjit.jit.numpy.captures import Captures, Copies
-from tenjit.jit.numpy.program import Layout, Program, Result, carrier
-from tenjit.jit.numpy.stand_ins import original
-
-_FROM_OUTPUT: dict[Kind, Callable[[Array], Any]] = {
-    Kind.SCALAR: operator.itemgetter(()),
-    Kind.PYTHON: np.ndarray.item,
-}
+from tenjit.jit.arguments import SYMBOLIC_INTEGERS, Fixed, Spec
+from tenjit.jit.numpy import sealing
+from tenjit.jit.numpy.library import ERRSTATE, is_constant
+from tenjit.jit.numpy.program import Program, carrier, copied, memory_of
+from tenjit.jit.numpy.proxies import shadow
+from tenjit.jit.numpy.results import Results
+from tenjit.jit.numpy.script import Source
+from tenjit.jit.numpy.watcher import Watcher
+from tenjit.jit.specialization import CapturedHistory, Request
 
 
 def is_tracing() -> bool:
     return ACTIVE.get() is not None
 
 
-@dataclass(frozen=True)
-class Request:
-    """What to trace a function for."""
-
-    arguments: Arguments
-    #: The name of each leaf of the arguments.
-    names: Sequence[str]
-    #: The sizes of each leaf, with a label for each that is symbolic.
-    sizes: Sequence[tuple[int | str, ...]]
-    #: The labels that the user chose.
-    declared: frozenset[str] = frozenset()
-    layout: Layout = field(default_factory=Layout)
-    #: Whether captured arrays become constants rather than inputs.
-    snapshot: bool = False
+class Impure(Exception):
+    """The function does something that can be neither watched nor replayed. It has not yet."""
 
 
-class Tracing:
-    """One trace of a function. It changes nothing outside; `effects` do that, when called."""
+class NeedsReferences(Exception):
+    """It matters which lists and dicts the arguments are, and not only what they hold."""
 
-    def __init__(self, request: Request, captures: Captures) -> None:
-        self._request, self._trace = request, Trace()
-        self.graph = self._trace.graph
-        self._names = [*request.names, *captures.names]
+
+@dataclass
+class Assumptions:
+    """What earlier traces of this very call have shown."""
+
+    #: The captured names that must be constants, though they keep changing. None is all.
+    fixed: set[str] | None = field(default_factory=set)
+    #: By `id`: the arrays to trace as one if they are one, and those that are not row-major.
+    merged: set[int] = field(default_factory=set)
+    strided: set[int] = field(default_factory=set)
+
+
+class Tracing(Trace):
+    """One trace of a function. It changes nothing outside: its program does, when it is run."""
+
+    #: Whether the Python code of libraries is traced, in the hope that it is pure.
+    tries_libraries = True
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        request: Request,
+        leaves: Sequence[Any],
+        history: CapturedHistory,
+        assumptions: Assumptions,
+        is_flat: bool = False,
+    ) -> None:
+        """With `is_flat`, the graph has the outputs that a `Model` promises."""
+        self._function, self.request, self._leaves = function, request, leaves
+        self.history, self._assumptions, self.is_flat = history, assumptions, is_flat
+        self.origin = _origin(function)
+        self.watcher = Watcher(self, str(getattr(function, "__module__", None)).partition(".")[0])
+        #: The captured numbers that the function has written to, and those that keep changing.
+        self.rewritten: set[str] = set()
+        self.varying: set[str] = set()
+        #: Those of the latter that are constants all the same.
+        self.frozen: set[str] = set()
+        #: Where each symbol that no argument binds gets its value: an int, or an axis of an array.
+        self.bindings: list[tuple[Variable, Source, int | None]] = []
+        #: The symbols that are ints.
+        self.integers: dict[Variable, Source] = {}
+        self._by_size: dict[int, Dim] = {}
+        self._by_memory: dict[Any, Traced] = {}
+        self._containers: list[tuple[Any, list[Any]]] = []
+        self._stop: Exception | None = None
+        super().__init__()
+
+    def start_graph(self) -> None:
+        super().start_graph()
+        #: The place of each of the call's values.
+        self.places: dict[Source, int] = {}
         self._inputs: list[tuple[int, Any]] = []
-        self._outputs: dict[str, Tensor] = {}
-        self._consumed: list[int] = []
-        self._constants: list[Hashable] = []
-        #: The tracer of each value that is an array.
-        self._arrays: dict[int, Traced] = {}
-        self.origin = _origin(captures.roots[0])
-        token = ACTIVE.set(self._trace)
+        self._arrays: list[tuple[Source, Traced]] = []
+
+    @property
+    def values(self) -> list[Any]:
+        return [source.value for source in self.places]
+
+    def run(self) -> Any:
+        """Trace. `close` has to follow."""
+        token = ACTIVE.set(self)
         try:
-            self._run(captures)
-        except Exception as error:
-            if not self._trace.refusals:
+            result = self._conclude(self._call())
+        except (Exception, Abort):  # After a refusal, any error may come of a made-up value.
+            if not (self._stop or self.refusals):
                 raise
-            if isinstance(error, UnsupportedError):  # Any other may come of a made-up value.
-                self._trace.refusals.append(str(error))
         finally:
             ACTIVE.reset(token)
-        if self._trace.refusals:
-            raise UnsupportedError("\n".join(dict.fromkeys(self._trace.refusals)))
-        #: The labels whose values the function needed. Unless there are none, trace again.
-        self.pinned = {self.graph.labels[symbol] for symbol in self._trace.pinned}  # type: ignore[index]
-        if complaint := self.program.complaint(self._trace.examples):
-            raise ShapeError(complaint)
+        if self._stop or self.refusals:
+            raise self._stop or UnsupportedError("\n".join(dict.fromkeys(self.refusals)))
+        return result
 
-    def fingerprint(self) -> Hashable:
-        """Equal for traces that compute the same. Passes change the graph, so ask before them."""
-        digest = hashlib.sha256(str(self.graph).encode())
-        for weight in self.graph.weights.values():
-            digest.update(weight.tobytes())
-        program = self.program
-        return digest.digest(), program.structure, *program.inputs, *self._constants
+    def close(self) -> None:
+        self.watcher.close()
+        self._leaves, self._containers, self._stop = (), [], None
 
-    def _run(self, captures: Captures) -> None:
-        arguments = self._request.arguments
-        sizes = [self._sizes(*leaf) for leaf in zip(arguments.specs, self._request.sizes)]
-        leaves = [self._argument(n, *leaf) for n, leaf in enumerate(zip(arguments.specs, sizes))]
-        hidden = [self._captured(n, array) for n, array in enumerate(captures.arrays, len(leaves))]
-        copies = Copies(captures, hidden)
-        function, *objects = copies.roots
-        leaves = [
-            objects.pop(0) if s.role == "object" else x for s, x in zip(arguments.specs, leaves)
+    def stop(self, reason: Exception) -> NoReturn:
+        self._stop = self._stop or reason
+        raise Abort
+
+    def outside(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.stop(Impure())
+
+    def once(self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`outside`, for a step that later calls need not make."""
+        return self.outside(function, args, kwargs)
+
+    def cannot_rebuild(self, value: Any) -> NoReturn:
+        self.stop(Impure())
+
+    def note_escape(self, value: Any) -> None:
+        if not self.is_flat and any(value is container for container, _ in self._containers):
+            self.stop(NeedsReferences())
+
+    def _call(self) -> Any:
+        request, watcher = self.request, self.watcher
+        guards, arguments = watcher.guards, request.arguments
+        is_default = f"{guards.call(ERRSTATE.get)} is {guards.constant(_DEFAULT_ERRSTATE)}"
+        watcher.require(f"{is_default} or not {guards.call(traps_float_errors)}")
+        named = enumerate(zip(self._leaves, request.names))
+        sources = [watcher.source(leaf, f"leaves[{n}]", name) for n, (leaf, name) in named]
+        self.places = {source: place for place, source in enumerate(sources)}
+        self._sizes = [
+            tuple(map(self._size, wanted, spec.sizes))
+            for wanted, spec in zip(request.sizes, arguments.specs)
         ]
-        given = trees.unflatten((tuple, None, arguments.structures), iter(leaves))
+        leaves = map(self._argument, sources, arguments.specs, self._sizes)
+        given = self._unflatten((tuple, None, arguments.structures), iter([*leaves]))
         positional = len(given) - len(arguments.keywords)
+        function = watcher.given(self._function, "self")
+        return function(*given[:positional], **dict(zip(arguments.keywords, given[positional:])))
 
-        returned = function(
-            *given[:positional], **dict(zip(arguments.keywords, given[positional:]))
-        )
-
-        after: list[Any] = []
-        unchanged = trees.flatten(given, after) == (tuple, None, arguments.structures)
-        if not (unchanged and all(map(operator.is_, after, leaves))):
-            raise UnsupportedError(
-                f"{self.origin} changes a list or dict among its arguments: return the new "
-                "values, or update arrays in place with `a[...] = value`"
-            )
-        self.effects = copies.changes(self.origin)
-        self.program = self._finish(returned, sizes)
+    def _unflatten(self, structure: trees.Structure, leaves: Iterator[Any]) -> Any:
+        if structure is None:
+            return next(leaves)
+        kind: Any
+        kind, keys, children = structure
+        items = [self._unflatten(child, leaves) for child in children]
+        if issubclass(kind, tuple):
+            return tuple.__new__(kind if kind is tuple else shadow(self.watcher, kind), items)
+        container = kind(items if keys is None else zip(keys, items))
+        self._containers.append((container, _content(container)))
+        return container
 
     # Inputs
 
-    def _sizes(self, spec: Spec, sizes: Sequence[int | str]) -> Shape:
-        return tuple(
-            self._symbol(size, example) if isinstance(size, str) else size
-            for size, example in zip(sizes, spec.sizes)
-        )
+    def place(self, source: Source) -> int | None:
+        return self.places.setdefault(source, len(self.places))
 
-    def _symbol(self, label: str, example: int) -> Dim:
+    def _size(self, label: int | str, example: int) -> Dim:
+        if isinstance(label, int):
+            return label
         symbol = self.graph.symbol(label)
-        if (earlier := self._trace.examples.setdefault(symbol, example)) != example:
+        if (earlier := self.examples.setdefault(symbol, example)) != example:
             raise InputError(f"the axes called {label!r} have the sizes {earlier} and {example}")
-        if label in self._request.declared:
-            self._trace.declared.add(symbol)
+        if label in self.request.declared:
+            self.declared.add(symbol)
+        elif not (self.is_flat or label.endswith(".value")):
+            self._by_size[example] = symbol
         return symbol
 
-    def _input(self, place: int, shape: Shape, dtype: DType, convert: Any = None) -> Tensor:
-        name = _unused(self._names[place], self.graph.input_names)
+    def input(self, source: Source, shape: Shape, dtype: DType, convert: Any = None) -> Tensor:
+        name, taken = self._name(source), self.graph.input_names
+        while name in taken:
+            name += "_"
         try:
             type = TensorType(shape, dtype)
         except UnsupportedError as error:
             raise UnsupportedError(f"{name!r}: {error}") from None
-        self._inputs.append((place, convert))
+        self._inputs.append((self.places.setdefault(source, len(self.places)), convert))
         return self.graph.add_input(name, type)
 
-    def _array(self, place: int, shape: Shape, dtype: DType, content: Any) -> Traced:
-        layout = self._request.layout
-        first = next((group[0] for group in layout.aliases if place in group), place)
-        if first == place:
-            self._arrays[place] = Traced(Buffer(shape, dtype, content, place not in layout.strided))
-        return self._arrays[first]
+    def _name(self, source: Source) -> str:
+        return source.name
 
-    def _argument(self, place: int, spec: Spec, sizes: Shape) -> Any:
-        match spec.role:
-            case "array":
-                return self._array(place, sizes, spec.type, self._input(place, sizes, spec.type))
-            case "scalar":
-                return Traced.owning(self._input(place, (), spec.type, np.asarray), Kind.SCALAR)
-            case "float":
-                return Traced.owning(self._input(place, (), FLOAT64, np.asarray), Kind.PYTHON)
-            case "int":
-                if isinstance(sizes[0], Expr):
-                    self._input(place, (sizes[0], 0), BOOL, carrier)
-                return Size.of(sizes[0])
-            case "fixed":
-                value = spec.type.value
-                return _frozen(value) if isinstance(value, np.ndarray) else value
+    def copy_input(self, source: Source) -> int:
+        """Have the graph read a copy of an array, and tell which input that is."""
+        number = self._inputs.index((self.places[source], None))
+        self._inputs[number] = self.places[source], copied
+        return number
 
-    def _captured(self, place: int, array: Array) -> Traced:
-        if self._request.snapshot:
-            return _frozen(array)
-        shape, dtype = array.shape, array.dtype
-        return self._array(place, shape, dtype, lambda: self._input(place, shape, dtype))
+    def _argument(self, source: Source, spec: Spec, sizes: Shape) -> Any:
+        if spec.role == "array":
+            return self._array(source, sizes, spec.type, is_needed=True)
+        if spec.role in ("scalar", "float"):
+            return self._scalar(source, is_needed=True)
+        if spec.role == "int" and isinstance(symbol := sizes[0], Variable):
+            self.input(source, (symbol, 0), BOOL, carrier)
+            self.integers[symbol] = source
+        if spec.role == "int":
+            return Size.of(sizes[0])
+        if spec.role == "fixed" and isinstance(spec.type.value, np.ndarray):
+            return frozen(spec.type.value)
+        if spec.role == "fixed" and is_constant(spec.type.value):
+            return spec.type.value
+        return self.watcher.wrap(source)
+
+    def _scalar(self, source: Source, is_needed: bool = False) -> Traced:
+        dtype, kind = (
+            np.asarray(source.value).dtype,
+            Kind.PYTHON if type(source.value) is float else Kind.SCALAR,
+        )
+        traced = Traced(
+            Buffer((), dtype, partial(self.input, source, (), dtype, np.asarray), True), kind
+        )
+        traced.origin = source
+        if is_needed:
+            traced.memory.read()
+        return traced
+
+    def _array(self, source: Source, shape: Shape, dtype: DType, is_needed: bool = False) -> Traced:
+        value, native = source.value, dtype.newbyteorder("=")
+        self.has_swapped_bytes |= native != dtype
+        key = memory_of(value) if self._merges(value) else None
+        if (first := self._by_memory.get(key)) is None:
+            load = partial(self.input, source, shape, native)
+            traced = Traced(Buffer(shape, native, load, not self._is_strided(value)))
+            traced.origin = traced.memory.buffer.home = source
+            if is_needed:
+                traced.memory.read()
+            if key:
+                self._by_memory[key] = traced
+        elif (traced := first).origin.value is not value:
+            traced = Traced(first.memory)
+            traced.origin = source
+        self._arrays.append((source, traced))
+        return traced
+
+    def _merges(self, array: Any) -> bool:
+        return id(array) in self._assumptions.merged and isinstance(array, np.ndarray)
+
+    def _is_strided(self, array: Any) -> bool:
+        return id(array) in self._assumptions.strided
+
+    def is_on_host(self, source: Source) -> bool:
+        answer, kind = (
+            isinstance(source.value, np.ndarray),
+            self.watcher.guards.constant(np.ndarray),
+        )
+        self.watcher.require(f"isinstance({source.variable}, {kind}) is {answer}")
+        return answer
+
+    # Captured state
+
+    def _varies(self, name: str, value: Any, patience: int, may: bool = True) -> bool:
+        """Whether it keeps changing, and is to be a run-time value for that."""
+        if not self.history.note(name, value, patience):
+            return False
+        fixed = self._assumptions.fixed
+        may = may and fixed is not None and name not in fixed
+        (self.varying if may else self.frozen).add(name)
+        return may
+
+    def _bind(self, label: str, source: Source, axis: int | None) -> Dim:
+        example = source.value if axis is None else source.value.shape[axis]
+        shared = None if axis is None else self._by_size.get(example)
+        symbol: Any = shared or self._size(label, example)
+        self.bindings.append((symbol, source, axis))
+        return symbol
+
+    def number(self, source: Source, fixed: bool) -> Any:
+        value, watcher = source.value, self.watcher
+        may = not fixed and (type(value) is not int or value in SYMBOLIC_INTEGERS)
+        if not self._varies(source.name, Fixed(value), 3 if type(value) is int else 2, may):
+            return watcher.require_equal(source)
+        watcher.require(f"type({source.variable}) is {watcher.guards.constant(type(value))}")
+        if type(value) is not int:
+            return self._scalar(source)
+        watcher.require(f"0 <= {source.variable} < {SYMBOLIC_INTEGERS.stop}")
+        symbol: Any = self._bind(f"captured {source.name}.value", source, None)
+        self.integers[symbol] = source
+        return Size(symbol)
+
+    def array(self, source: Source) -> Traced:
+        value, variable, watcher = source.value, source.variable, self.watcher
+        watcher.facts.setdefault(source.name, (value.dtype, value.shape))
+        labels = (f"{source.name}.shape{axis}" for axis in range(value.ndim))
+        shape = tuple(
+            self._bind(label, source, axis) if self._varies(label, size, 4) else size
+            for axis, (label, size) in enumerate(zip(labels, value.shape))
+        )
+        sizes = [
+            f"{variable}.shape[{n}] == {size}"
+            for n, size in enumerate(shape)
+            if isinstance(size, int)
+        ]
+        same = (
+            f"{variable}.shape == {shape}"
+            if len(sizes) == value.ndim
+            else " and ".join([f"{variable}.ndim == {value.ndim}", *sizes])
+        )
+        watcher.require(f"{variable}.dtype == {watcher.guards.constant(value.dtype)} and {same}")
+        return self._array(source, shape, value.dtype)
+
+    def pinned_names(self) -> set[str]:
+        """The labels of the arguments' axes, and the captured names, that had to be constants."""
+        bound = (
+            (x.name if axis is None else f"{x.name}.shape{axis}")
+            for symbol, x, axis in self.bindings
+            if symbol in self.pinned
+        )
+        return {*(self.graph.labels[symbol] for symbol in self.pinned), *bound}  # type: ignore[index]
 
     # Outputs
 
-    def _finish(self, returned: Any, sizes: Sequence[Shape]) -> Program:
-        for array in self._arrays.values():
-            array.memory.buffer.check_fresh()
-        updated = {n: array for n, array in self._arrays.items() if array.memory.buffer.writes}
-        leaves: list[Any] = []
-        structure = trees.flatten(returned, leaves, records=True)
-        results: dict[int, Result] = {id(x): _value(n) for n, x in updated.items()}
-        for leaf, name in zip(leaves, trees.paths(structure, "output")):
-            if id(leaf) not in results:
-                results[id(leaf)] = self._result(leaf, name)
-        for place, array in updated.items():
-            self._consumed.append(self._output(f"{self._names[place]}.updated", array.tensor))
-        self.graph.set_outputs(self._outputs)
-        return Program(
-            names=self._names,
-            sizes=sizes,
-            conditions=[
-                (required.zero, ": ".join([*sources, required.message]))
-                for required, sources in self.graph.requirements()
-                if not self._trace.depends_on_data(required.zero)
-            ],
-            inputs=self._inputs,
-            updates=list(updated),
-            reshaped=[
-                n for n, x in updated.items() if x.memory.buffer.reshaped or not x.memory.contiguous
-            ],
-            layout=self._request.layout,
-            structure=structure,
-            results=[results[id(leaf)] for leaf in leaves],
-            consumed=self._consumed,
+    def _conclude(self, returned: Any) -> Any:
+        changed = any(
+            len(now := _content(container)) != len(before)
+            or not all(map(operator.is_, now, before))
+            for container, before in self._containers
+        )
+        if changed and self.is_flat:
+            raise UnsupportedError(
+                f"{self.origin} changes a list or dict among its arguments, which a Model cannot: "
+                "return the new values, or update arrays in place with `a[...] = value`"
+            )
+        if self._containers and not self.is_flat and (changed or self.watcher.logs()):
+            self.stop(NeedsReferences())
+        results = Results(self)
+        self.program = self.seal(results, results.value(returned, "output", is_result=True))
+        self.watcher.finish_guards()
+        hidden = "".join(f"{source.variable}, " for source in [*self.places][len(self._leaves) :])
+        #: The values of a call with the given leaves, or None if a guard fails.
+        self.load = self.watcher.guards.function(
+            "leaves", f"[*leaves, {hidden}]" if hidden else "leaves", True
         )
 
-    def _output(self, name: str, tensor: Tensor) -> int:
-        self._outputs[_unused(name, list(self._outputs))] = tensor
-        return len(self._outputs) - 1
+    def _replay_writes(self, results: Results) -> None:
+        results.replay_writes()
 
-    def _result(self, leaf: Any, name: str) -> Result:
-        if isinstance(leaf, Traced | Size | np.ndarray):
-            place = self._output(name, as_tensor(leaf))
-            kind = (
-                leaf.kind
-                if isinstance(leaf, Traced)
-                else Kind.PYTHON
-                if isinstance(leaf, Size)
-                else Kind.ARRAY
-            )
-            if convert := _FROM_OUTPUT.get(kind):
-                self._consumed.append(place)
-                return lambda outputs, _: convert(outputs[place])
-            return lambda outputs, _: outputs[place]
-        leaf = original(leaf)
-        if spec_of(leaf).role == "object" and not isinstance(leaf, type):
-            raise UnsupportedError(
-                f"{self.origin} returns a {type(leaf).__name__}: return arrays and plain values, "
-                "in tuples, lists, dicts or dataclasses"
-            )
-        self._constants.append(Fixed(leaf))
-        return lambda *_: leaf
+    def seal(self, results: Results, result: str) -> Program:
+        """End the graph with the outputs that `result` and the writes need."""
+        self._replay_writes(results)
+        buffers = list(dict.fromkeys(traced.memory.buffer for _, traced in self._arrays))
+        for buffer in buffers:
+            if not self.is_live:
+                buffer.check_fresh()
+        updated = [buffer for buffer in buffers if buffer.writes]
+        finish = results.finish(result, updated)
+        sealing.add_checks(self, results)
+        conditions = sealing.set_outputs(self, results.outputs)
+        if complaint := next(
+            (text for zero, text in conditions if value_of(zero, self.examples)), None
+        ):
+            raise input_error(ValueError, complaint)
+        uses = [traced.memory.buffer for _, traced in self._arrays]
+        compares = "compares_identity" in self.watcher.habits and not (self.is_flat or self.is_live)
+        counts = (
+            {id(buffer): uses.count(buffer) for buffer in buffers}
+            if len(buffers) < len(uses)
+            else {}
+        )
+
+        def places(sources: Any) -> list[Any]:
+            return [self.place(source) for source in sources]
+
+        program = Program(
+            updates=places(buffer.home for buffer in updated),
+            reshaped=places(x.home for x in updated if x.reshaped or not x.contiguous),
+            merged=places(
+                x for (x, _), buffer in zip(self._arrays, uses) if counts.get(id(buffer), 1) > 1
+            ),
+            compared=places(source for source, _ in self._arrays if compares),
+            fits=sealing.size_guard(self, self._sizes, conditions),
+            names=[source.name for source in self.places],
+            inputs=self._inputs,
+            finish=finish,
+            consumed=results.consumed,
+        )
+        program.layout = program.layout_of(self.values)
+        return program
+
+
+_DEFAULT_ERRSTATE = Context().run(ERRSTATE.get)
+
+
+def _content(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
 def _origin(function: Any) -> str:
@@ -239,17 +408,7 @@ def _origin(function: Any) -> str:
     return repr(function)
 
 
-def _value(place: int) -> Result:
-    return lambda _, values: values[place]
-
-
-def _frozen(array: Array) -> Traced:
-    view = np.asarray(array).view()
+def frozen(array: Array) -> Traced:
+    view = np.asarray(array, array.dtype.newbyteorder("=")).view()
     view.flags.writeable = False
     return Traced.wrapping(view)
-
-
-def _unused(name: str, taken: Sequence[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name

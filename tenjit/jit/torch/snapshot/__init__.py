@@ -18,8 +18,7 @@ from tenjit.compiler.options import Options
 from tenjit.errors import Error, InputError, UnsupportedError
 from tenjit.frontends import hub
 from tenjit.jit.arguments import Arguments, Parameters
-from tenjit.jit.numpy.tracing import Request
-from tenjit.jit.specialization import Axis, Specializer
+from tenjit.jit.specialization import Axis, Request, Specializer
 from tenjit.jit.torch.snapshot.exported import Exported, load_program
 from tenjit.jit.torch.snapshot.floats import ValueNeeded
 from tenjit.jit.torch.snapshot.signature import TorchSignature

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.torch.importer import Output, import_program
 from tenjit.jit.arguments import Parameters, Spec
-from tenjit.jit.numpy.tracing import Request
+from tenjit.jit.specialization import Request
 from tenjit.jit.torch.snapshot import failures
 from tenjit.jit.torch.snapshot.program import TorchProgram, name_signature
 from tenjit.jit.torch.snapshot.results import path_name

@@ -18,7 +18,7 @@ from tenjit.frontends.torch.importer import import_program
 from tenjit.frontends.torch.ops.strides import addressed
 from tenjit.jit import trees
 from tenjit.jit.numpy.program import carrier
-from tenjit.jit.numpy.tracing import Request
+from tenjit.jit.specialization import Request
 from tenjit.jit.torch.snapshot import failures, sizes
 from tenjit.jit.torch.snapshot.floats import Float, ValueNeeded
 from tenjit.jit.torch.snapshot.program import TorchProgram, name_signature

@@ -1,0 +1,299 @@
+"""The state of lists, dicts and their like.
+
+A container is read item by item, so that what a function never looks at costs nothing. A method
+that needs it all *opens* it, and then works on a copy.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from types import MappingProxyType
+from typing import Any
+
+from tenjit.frontends.numpy.values import Size
+from tenjit.jit.numpy.library import is_constant, original, stand_in
+from tenjit.jit.numpy.script import MISSING
+from tenjit.jit.numpy.state import State, state_of
+
+#: The methods that are replayed as they were called.
+_REPLAYED = {
+    *("append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "reverse", "rotate"),
+    *("move_to_end", "add", "discard", "__delitem__"),
+}
+#: Those that are replayed by their outcome.
+_REWRITING = {
+    *("sort", "remove", "extendleft", "update", "__setitem__", "__imul__", "__init__", "__ior__"),
+    *("__iand__", "__isub__", "__ixor__", "difference_update", "intersection_update"),
+    "symmetric_difference_update",
+}
+#: The numbers in a longer container never become inputs.
+_MOST_INPUTS = 32
+
+
+def _refill(container: Any, base: Any, items: list[Any]) -> None:
+    base.clear(container)
+    (base.update if base is set else base.extend)(container, items)
+
+
+class Container(State):
+    def reset(self) -> None:
+        super().reset()
+        #: The copy, once it is opened.
+        self.content: Any = None
+
+    def _call(self, method: Any, *arguments: str) -> str:
+        return self.watcher.guards.call(method, self.source.variable, *arguments)
+
+    def apply(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method of the built-in class."""
+        self.settle()
+        if (method := getattr(self, f"_on_{name.strip('_')}", None)) and (
+            result := method(*args, **kwargs)
+        ) is not NotImplemented:
+            return result
+        content = self.open()
+        if name not in _REPLAYED and name not in ("__setitem__", "__contains__"):
+            args = tuple(map(opened, args))
+        result = getattr(content, name)(*args, **kwargs)
+        if name in _REPLAYED and not kwargs:
+            self.record(getattr(self.base, name), *args)
+        elif name in _REPLAYED or name in _REWRITING:
+            self._rewrite()
+        return self.proxy if result is content else result
+
+    def open(self) -> Any:
+        self.settle()
+        if self.content is None:
+            self.watcher.touch(self)
+            self.content = self._copy()
+            for function, args in self.log.values():
+                function(self.content, *args)
+        return self.content
+
+    def _copy(self) -> Any:
+        raise NotImplementedError
+
+    def _rewrite(self) -> None:
+        raise NotImplementedError
+
+    def _measure(self, key: str, function: type | None = None, fixed: bool = False) -> Any:
+        """Guards the length, or a function of it."""
+        length, expression = self.base.__len__(self.source.value), self._call(self.base.__len__)
+        if function:
+            length, expression = function(length), self.watcher.guards.call(function, expression)
+        return self.read((MISSING, key), expression, length, f"len({self.source.name})", fixed)
+
+    def _members(self) -> tuple[Any, ...]:
+        """The keys of a dict, or the members of a set."""
+        members = tuple(self.base.__iter__(self.source.value))
+        expression = f"tuple({self._call(self.base.__iter__)})"
+        return self.read((MISSING, "keys"), expression, members, self.name_of("keys"), True)
+
+    def _on_bool(self) -> bool:
+        return (
+            self._measure("any", bool)
+            if self.content is None and not self.log
+            else bool(self.open())
+        )
+
+
+def opened(value: Any) -> Any:
+    state = state_of(value)
+    return state.open() if isinstance(state, Container) else value
+
+
+class Table(Container):
+    """A dict, or the namespace of an object, a class or a module."""
+
+    def settle(self) -> None:
+        if len(self.inbox) > 2:  # Beyond `__name__` and `__builtins__`.
+            for name, value in [(name, self.inbox.pop(name)) for name in [*self.inbox][2:]]:
+                self.set(name, value)
+
+    def get(self, key: Any) -> Any:
+        self.settle()
+        key = int(key) if isinstance(key, Size) else key
+        if self.content is None and key in self.writes:
+            return self.writes[key]
+        if self.content is None and (found := self._stored(key)) is not NotImplemented:
+            return found
+        return self.open().get(key, MISSING)
+
+    def _stored(self, key: Any, fixed: bool = False) -> Any:
+        guards, state = self.watcher.guards, state_of(key)
+        if key in self.reads:
+            return self.reads[key]
+        if state and not state.is_fresh:
+            real, variable = state.source.value, state.source.variable
+        elif not state and (is_constant(key) or stand_in(original(key)) is not MISSING):
+            real = original(key)
+            variable = guards.constant(real)
+        else:
+            return NotImplemented
+        arguments = variable, guards.constant(MISSING)
+        if self.kind is self.base:
+            expression = f"{self.source.variable}.get({', '.join(arguments)})"
+        else:
+            expression = self._call(self.base.get, *arguments)
+        value = self.base.get(self.source.value, real, MISSING)
+        return self.read(key, expression, value, self.name_of(real), fixed)
+
+    def set(self, key: Any, value: Any) -> None:
+        """`MISSING` deletes."""
+        self.settle()
+        key = int(key) if isinstance(key, Size) else key
+        self.write(key, value)
+        if value is MISSING:
+            self.record(self.base.__delitem__, key)
+            if self.content is not None:
+                del self.content[key]
+            return
+        self.record(self.base.__setitem__, key, value, key=key)
+        if self.content is not None:
+            self.content[key] = value
+
+    def _copy(self) -> Any:
+        keys = self._members()
+        copy: dict[Any, Any] = OrderedDict() if self.base is OrderedDict else {}
+        for key, real in zip(keys, self.base.__iter__(self.source.value)):
+            if (value := self._stored(key, len(keys) > _MOST_INPUTS)) is NotImplemented:
+                expression = f"[*{self._call(self.base.values)}][{len(copy)}]"
+                value = self.base.get(self.source.value, real)
+                value = self.read(key, expression, value, self.name_of(len(copy)))
+            copy[key] = value
+        return copy
+
+    def _rewrite(self) -> None:
+        self.record(self.base.clear)
+        for key, value in [*self.content.items()]:
+            self.set(key, value)
+
+    def _on_get(self, key: Any, default: Any = None) -> Any:
+        return default if (value := self.get(key)) is MISSING else value
+
+    def _on_contains(self, key: Any) -> bool:
+        return self.get(key) is not MISSING
+
+    def _on_getitem(self, key: Any) -> Any:
+        if (value := self.get(key)) is not MISSING:
+            return value
+        if (missing := self.watcher.lookup(self.kind, "__missing__")) is MISSING:
+            raise KeyError(key)
+        return missing(self.proxy, key)
+
+    def _on_setitem(self, key: Any, value: Any) -> None:
+        self.set(key, value)
+
+    def _on_setdefault(self, key: Any, default: Any = None) -> Any:
+        if self.get(key) is MISSING:
+            self.set(key, default)
+        return self.get(key)
+
+    def _on_pop(self, key: Any, default: Any = MISSING) -> Any:
+        if (value := self.get(key)) is not MISSING:
+            self.set(key, MISSING)
+        elif default is MISSING:
+            raise KeyError(key)
+        return default if value is MISSING else value
+
+    def _on_delitem(self, key: Any) -> None:
+        self._on_pop(key)
+
+    def _on_update(self, /, *others: Any, **more: Any) -> None:
+        for key, value in dict(*others, **more).items():
+            self.set(key, value)
+
+    _on_init = _on_update
+
+    def _on_ior(self, other: Any) -> Any:
+        self._on_update(other)
+        return self.proxy
+
+
+class Items(Container):
+    """A list, a deque or a set. Until it is opened, its log holds only what was appended."""
+
+    def _item(self, index: int, fixed: bool = False) -> Any:
+        value = self.base.__getitem__(self.source.value, index)
+        expression = self._call(self.base.__getitem__, str(index))
+        return self.read(index, expression, value, self.name_of(index), fixed)
+
+    def _copy(self) -> Any:
+        if self.base is set:
+            return set(self._members())
+        length = self._measure("length", fixed=True)
+        fixed = length > _MOST_INPUTS or self.watcher.tracing.history.has_varied(
+            f"len({self.source.name})"
+        )
+        items = [self._item(index, fixed) for index in range(length)]
+        return items if self.base is list else deque(items, self.field(vars(deque)["maxlen"]))
+
+    def _rewrite(self) -> None:
+        self.record(_refill, self.base, [*self.content])
+
+    def _on_append(self, value: Any) -> None:
+        if self.content is not None:
+            self.content.append(value)
+        self.record(self.base.append, value)
+
+    def _on_add(self, value: Any) -> Any:
+        if self.content is not None or self.base is not set:
+            return NotImplemented
+        hash(value)
+        return self.record(set.add, value)
+
+    def _on_extend(self, values: Any) -> None:
+        for value in [*values]:
+            self._on_append(value)
+
+    def _on_iadd(self, values: Any) -> Any:
+        self._on_extend(values)
+        return self.proxy
+
+    def _is_lazy(self) -> bool:
+        return self.content is None and (self.base is list or (self.base is deque and not self.log))
+
+    def _on_len(self) -> Any:
+        return self._measure("size") + len(self.log) if self._is_lazy() else NotImplemented
+
+    def _on_bool(self) -> bool:
+        return (self._is_lazy() and bool(self.log)) or super()._on_bool()
+
+    def _on_getitem(self, index: Any) -> Any:
+        if not (self._is_lazy() and isinstance(index, int | Size)):
+            return NotImplemented
+        index, appended = int(index), [args[0] for _, args in self.log.values()]
+        if -len(appended) <= index < 0:
+            return appended[index]
+        index += len(appended) * (index < 0)
+        length = self.base.__len__(self.source.value)
+        return self._item(index) if -length <= index < length else NotImplemented
+
+    def _on_setitem(self, index: Any, value: Any) -> Any:
+        if isinstance(index, slice):
+            return NotImplemented
+        self.open()[index] = value
+        self.write(int(index), value)
+        return self.record(self.base.__setitem__, int(index), value)
+
+    def _on_iter(self) -> Any:
+        def items() -> Iterator[Any]:
+            """By position, as the list may change meanwhile."""
+            for index in itertools.count():
+                try:
+                    item = self.apply("__getitem__", index)
+                except IndexError:
+                    return
+                yield item
+
+        self.open()
+        return items() if self.base is list else NotImplemented
+
+
+#: The state for each built-in container, subclasses first.
+CONTAINERS: dict[type, type[Container]] = {
+    **dict.fromkeys([OrderedDict, dict, MappingProxyType], Table),
+    **dict.fromkeys([list, deque, set], Items),
+}

@@ -1,0 +1,80 @@
+"""The copies of Python functions that are traced: the same code, with watched variables."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tenjit.frontends.numpy.context import Abort
+from tenjit.jit.numpy import library
+from tenjit.jit.numpy.containers import opened
+from tenjit.jit.numpy.scopes import Scope
+from tenjit.jit.numpy.script import Source
+from tenjit.jit.numpy.state import Cell, State
+
+if TYPE_CHECKING:
+    from tenjit.jit.numpy.watcher import Watcher
+
+
+class Functions:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        #: By the `id` of the copy.
+        self.cells: dict[int, Cell] = {}
+        #: By the `id` of the real globals.
+        self.scopes: dict[int, Scope] = {}
+
+    def scope(self, variables: dict[str, Any]) -> Scope:
+        watcher = self._watcher
+        if id(variables) not in self.scopes:
+            table = watcher.state(watcher.constant(variables))
+            self.scopes[id(variables)] = Scope(table, watcher.is_users(variables.get("__name__")))
+        return self.scopes[id(variables)]
+
+    def call(self, state: State, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call its copy if that can be traced, and otherwise the function itself."""
+        watcher, function = self._watcher, state.source.value
+        tracing, module = watcher.tracing, function.__globals__.get("__name__")
+        watcher.require_same(f"{state.source.variable}.__code__", function.__code__)
+        habits, is_users = library.habits(function.__code__), watcher.is_users(module)
+        is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
+        is_trusted = is_users or is_decorator or library.is_transparent(module)
+        may_try = tracing.tries_libraries and not str(module).startswith("tenjit.")
+        if "needs_real_objects" in habits or not (is_trusted or may_try):
+            return tracing.outside(state.proxy, args, kwargs)
+        watcher.habits |= habits if is_users else habits - {"catches"}
+        state.copy = state.copy or self._copy(state.source)
+        if is_trusted:
+            return state.copy(*args, **kwargs)
+        try:
+            return state.copy(*args, **kwargs)
+        except (LookupError, AttributeError, StopIteration):
+            raise
+        except (Exception, Abort):  # The library may well do better with real values.
+            return tracing.outside(state.proxy, args, kwargs)
+
+    def _copy(self, source: Source) -> types.FunctionType:
+        watcher, function, variable = self._watcher, source.value, source.variable
+        code = function.__code__
+        watcher.require_same(f"{variable}.__globals__", function.__globals__)
+        cells = tuple(
+            self._cell(watcher.read(f"{variable}.__closure__[{place}]", cell, name))
+            for place, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ()))
+        )
+        defaults, keywords = (
+            watcher.wrap(watcher.read(f"{variable}.{name}", getattr(function, name), "defaults"))
+            for name in ("__defaults__", "__kwdefaults__")
+        )
+        variables = self.scope(function.__globals__).table.inbox
+        copy = types.FunctionType(code, variables, function.__name__, defaults, cells)
+        copy.__kwdefaults__, copy.__qualname__ = opened(keywords), function.__qualname__
+        return copy
+
+    def _cell(self, source: Source) -> types.CellType:
+        if id(source.value) in self._watcher.shared:
+            return source.value
+        if (cell := self._watcher.state(source)).copy is None:
+            cell.load()
+            self.cells[id(cell.copy)] = cell
+        return cell.copy

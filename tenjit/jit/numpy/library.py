@@ -1,0 +1,290 @@
+"""What is known of libraries: which values are constants, and which functions are pure.
+
+This is an allow-list. What it lacks is watched if it is Python, and is otherwise run for real.
+"""
+
+import builtins
+import dis
+import itertools
+import random
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Callable
+from enum import Enum
+from functools import cache, lru_cache
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tenjit.dialect.types import DTYPES
+from tenjit.frontends.numpy.context import ACTIVE, current, unsupported
+from tenjit.frontends.numpy.conversion import example
+from tenjit.frontends.numpy.values import StandIn, call
+from tenjit.jit import trees
+from tenjit.jit.numpy.script import MISSING
+
+#: NumPy keeps `errstate` in it.
+ERRSTATE = np._core.umath._extobj_contextvar  # type: ignore[attr-defined]
+
+#: Pure, and take any object that behaves as they expect. So they are called as they are.
+_GENERIC = {
+    *("builtins", "math", "cmath", "operator", "_operator", "itertools", "_functools", "types"),
+    *("_collections", "_bisect", "typing", "re", "string", "fractions", "_struct", "ml_dtypes"),
+}
+#: Pure, but need real containers.
+_CONCRETE = {"copy", "_heapq", "heapq", "json"}
+#: Pure functions of arrays.
+_NUMERIC = ("numpy", *(f"scipy.{name}" for name in ("special", "linalg", "signal", "fft")))
+#: The exceptions to these three.
+_IMPURE = {
+    *("print", "input", "open", "breakpoint", "id", "hash", "dir", "memoryview", "load", "dump"),
+    *("save", "savez", "savez_compressed", "savetxt", "loadtxt", "genfromtxt", "fromfile"),
+    *("fromregex", "memmap", "open_memmap", "read_array", "write_array", "DataSource", "info"),
+    *("seterr", "geterr", "seterrcall", "geterrcall", "setbufsize", "getbufsize", "datetime64"),
+    *("printoptions", "set_printoptions", "get_printoptions", "array2string", "array_str"),
+    *("array_repr", "show_config", "show_runtime", "load_library", "tofile"),
+    *("rand", "randn", "clarkson_woodruff_transform", "set_workers", "get_workers"),
+}
+_ALSO_GENERIC = {("collections", "namedtuple"), ("functools", "wraps")}
+_PURE_CLASSES = {"deque", "OrderedDict", "defaultdict", "partial", "timedelta", "attrgetter"}
+#: Python code that is traced as the user's is.
+_TRANSPARENT = {"collections", "dataclasses", "contextlib", "functools", "abc", "enum"}
+_CONSTANTS = {
+    *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range),
+    *(types.CodeType, types.UnionType, types.GenericAlias),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType),
+}
+_IMMUTABLE = {"Fraction", "Pattern", "timedelta", "attrgetter", "itemgetter", "Struct"}
+#: A method that is taken from one of these, as in `dict.get(self, key)`, accepts no proxy.
+_BUILT_IN = {"object", "type", "dict", "list", "set", "deque", "OrderedDict"}
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.sum))
+_SCALAR_TYPES = {dtype.type for dtype in DTYPES}
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it is immutable all the way down."""
+    kind = type(value)
+    if kind in _CONSTANTS or issubclass(kind, np.dtype):
+        return True
+    if kind is tuple or kind is frozenset:
+        return all(type(item) is not tuple and is_constant(item) for item in value)
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    if issubclass(kind, Enum):
+        return not has_methods(kind)
+    if issubclass(kind, np.generic):
+        return kind is not np.void
+    package = _package(kind.__module__)
+    return package == "typing" or (
+        kind.__name__ in _IMMUTABLE and package in sys.stdlib_module_names
+    )
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_own_code(member: Any) -> bool:
+    """Whether a class's member is Python code that enumerations and named tuples are not given."""
+    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    if type(function) is not types.FunctionType:
+        return False
+    module = function.__globals__.get("__name__", "")
+    return module not in ("enum", "collections", "typing") and not module.startswith("namedtuple_")
+
+
+def has_methods(kind: type) -> bool:
+    return any(is_own_code(member) for base in kind.__mro__ for member in vars(base).values())
+
+
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_make")
+
+
+def is_users(module: Any, home: str) -> bool:
+    """`home` is the jitted function's package, which is the user's wherever it is installed."""
+    package = _package(module)
+    if package in ("numpy", "tenjit"):
+        return str(module).startswith("tenjit.llm")
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    if package in sys.stdlib_module_names and (not file or file.startswith(_INSTALLED)):
+        return False
+    return package == home or not file.startswith(_INSTALLED)
+
+
+def is_transparent(module: Any) -> bool:
+    return _package(module) in _TRANSPARENT
+
+
+@lru_cache(maxsize=1 << 12)
+def habits(code: types.CodeType) -> frozenset[str]:
+    """What the code does that no stand-in can observe."""
+    found = set[str]().union(*(habits(x) for x in code.co_consts if type(x) is type(code)))
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for one, two in itertools.pairwise(steps):
+        if two.opname == "IS_OP" and one.opname != "LOAD_CONST":
+            found.add("compares_identity")
+        if one.opname == "PUSH_EXC_INFO" and two.opname != "WITH_EXCEPT_START":
+            found.add("catches")
+        is_method = one.opname == "LOAD_GLOBAL" and two.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        is_unbound = is_method and one.argval in _BUILT_IN and two.argval != "fromkeys"
+        if one.opname == "DELETE_GLOBAL" or (
+            is_unbound and (one.argval, two.argval) != ("object", "__setattr__")
+        ):
+            found.add("needs_real_objects")
+    return frozenset(found)
+
+
+class Wrapper(StandIn):
+    """A stand-in for a part of a library."""
+
+    __original__: Any
+
+    def _for_numpy(self) -> Any:
+        return self.__original__
+
+
+def original(value: Any) -> Any:
+    return value.__original__ if issubclass(type(value), Wrapper) else value
+
+
+class _Function(Wrapper):
+    """NumPy hands a call to a tracer only if it already holds one, which misses `np.zeros(n)` and
+    `np.array([a, b])`. Through this every call reaches us, and NumPy stays unpatched."""
+
+    def __init__(self, function: Any) -> None:
+        self.__original__ = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get() is None:
+            return self.__original__(*args, **kwargs)
+        return call(self.__original__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.__original__, name)
+        return _Function(member) if callable(member) and not name.startswith("_") else member
+
+    def __eq__(self, other: object) -> bool:
+        return self.__original__ == original(other)
+
+    def __hash__(self) -> int:
+        return hash(self.__original__)
+
+    def __repr__(self) -> str:
+        return repr(self.__original__)
+
+
+class _ScalarType(_Function, type):
+    """The same for a class such as `np.float32`. NumPy takes anything that has a dtype for one."""
+
+    def __new__(cls, kind: type) -> "_ScalarType":
+        return type.__new__(cls, kind.__name__, (), {"dtype": np.dtype(kind)})
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return issubclass(getattr(value, "real_type", type(value)), cls.__original__)
+
+
+def narrowed(value: Any, frame: types.FrameType) -> Any:
+    """No stand-in could make `x.dtype.type is np.float32` hold."""
+    needs_class = type(value) is _ScalarType and "type" in frame.f_code.co_names
+    return value.__original__ if needs_class else value
+
+
+class _Concrete(_Function):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        trees.flatten((args, kwargs), leaves)
+        moves_only = self.__original__.__module__ != "json"
+        if all(is_constant(x) or (moves_only and not isinstance(x, StandIn)) for x in leaves):
+            return self.__original__(*args, **kwargs)
+        return current().outside(self, args, kwargs)
+
+
+class _Concatenator(_Function):
+    """`np.r_` or `np.c_`, which would ask traced items for their elements."""
+
+    def __getitem__(self, key: Any) -> Any:
+        items = key if isinstance(key, tuple) else (key,)
+        if isinstance(items[0], str):  # A directive, which only NumPy reads.
+            return self.__original__[key]
+        parts = [np.r_[item] if isinstance(item, slice) else item for item in items]
+        parts = [call(np.asarray, x) if isinstance(x, StandIn) else x for x in parts]
+        dtype = np.result_type(*map(example, parts))
+        parts = [call(np.asarray, part, dtype) for part in parts]
+        if self.__original__ is np.c_:
+            return call(np.concatenate, [x if x.ndim > 1 else x.reshape(-1, 1) for x in parts], -1)
+        return call(np.concatenate, [np.atleast_1d(x) for x in parts])
+
+
+class Random(Wrapper):
+    """A source of random numbers, or a part of one."""
+
+    def __init__(self, value: Any) -> None:
+        self.__original__ = value
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.__original__, name)
+        return member if is_constant(member) else Random(member)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise unsupported("random numbers cannot be traced: draw them outside, and pass them in")
+
+
+def is_random(value: Any) -> bool:
+    kind = type(value)
+    if "method" in kind.__name__:
+        kind = type(getattr(value, "__self__", None))
+    sources = np.random.Generator, np.random.RandomState, random.Random
+    return any(value is x for x in (random, np.random, np.random.default_rng)) or issubclass(
+        kind, sources
+    )
+
+
+@cache
+def _wrapped(kind: Callable[[Any], Any], value: Any) -> Any:
+    return kind(value)
+
+
+def stand_in(value: Any) -> Any:
+    """What traced code sees in place of a pure function or class, or else `MISSING`."""
+    kind = type(value)
+    if value is np.r_ or value is np.c_:
+        return _wrapped(_Concatenator, value)
+    if any(value is x for x in (np.s_, np.index_exp, np.mgrid, np.ogrid, ERRSTATE, np._NoValue)):
+        return value
+    if issubclass(kind, BaseException) or (kind is type and issubclass(value, BaseException)):
+        return value  # `raise` and `except` take no other.
+    if kind is np.ufunc:  # That of `frompyfunc` hides a Python function.
+        return MISSING if "(vectorized)" in value.__name__ else _wrapped(_Function, value)
+    if kind is types.MethodDescriptorType and value.__objclass__ is np.ndarray:
+        return lambda array, *args, **kwargs: getattr(array, value.__name__)(*args, **kwargs)
+    is_class = issubclass(kind, type)
+    if not (is_class or kind in _FUNCTIONS) or value.__name__ in _IMPURE:
+        return MISSING
+    module = str(value.__module__)
+    if module.startswith("numpy.random"):
+        return Random(value)
+    if is_class:
+        if value in _SCALAR_TYPES:
+            return _wrapped(_ScalarType, value)
+        is_plain = issubclass(value, Enum) or is_named_tuple(value)
+        is_pure = _package(module) in (*_GENERIC, "numpy", "numbers") or (
+            value.__name__ in _PURE_CLASSES and module in sys.stdlib_module_names
+        )
+        return value if is_pure or (is_plain and not has_methods(value)) else MISSING
+    if "." in value.__qualname__ or (kind is types.FunctionType and module == "builtins"):
+        return MISSING  # A method or a closure has state.
+    if kind is types.FunctionType and _package(value.__globals__.get("__name__")) != _package(
+        module
+    ):
+        return MISSING  # A wrapper that has taken another's name.
+    if module.startswith(_NUMERIC) and _package(module) in ("numpy", "scipy"):
+        return MISSING if module.startswith("numpy.testing") else _wrapped(_Function, value)
+    if module in _CONCRETE:
+        return _wrapped(_Concrete, value)
+    is_builtin = module != "builtins" or getattr(builtins, value.__name__, None) is value
+    is_pure = module in _GENERIC or (module, value.__name__) in _ALSO_GENERIC
+    return value if is_builtin and is_pure else MISSING

@@ -1,0 +1,304 @@
+"""The trace of a function that does what can be neither watched nor replayed.
+
+It is the call itself. Before each such step, the graph so far is run and the writes are made, so
+that real code meets the real state. Then a new graph begins, whose inputs are the last's results.
+"""
+
+import itertools
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from tenjit.dialect import dims
+from tenjit.dialect.dims import Dim
+from tenjit.errors import Error, UnsupportedError
+from tenjit.frontends.numpy.context import ACTIVE, Abort, unsupported, user_frame, user_line
+from tenjit.frontends.numpy.memory import Buffer
+from tenjit.frontends.numpy.values import Kind, Size, StandIn, Traced
+from tenjit.jit.arguments import Spec
+from tenjit.jit.numpy import library
+from tenjit.jit.numpy.program import Program, memory_of
+from tenjit.jit.numpy.results import Results
+from tenjit.jit.numpy.script import Source
+from tenjit.jit.numpy.state import State
+from tenjit.jit.numpy.tracing import Tracing
+
+_LAZY = (types.GeneratorType, map, filter, zip, enumerate)
+_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
+
+
+def _slots(container: Any) -> list[tuple[Any, Any]]:
+    """The places in it that hold more than a constant."""
+    if type(container) is types.CellType:
+        pairs: Any = [(None, container.cell_contents)] if container != types.CellType() else []
+    else:
+        pairs = container.items() if isinstance(container, dict) else enumerate(container)
+    return [(key, item) for key, item in pairs if not library.is_constant(item)]
+
+
+def _put(container: Any, key: Any, item: Any) -> None:
+    if type(container) is types.CellType:
+        container.cell_contents = item
+    else:
+        container[key] = item
+
+
+class _LiveResults(Results):
+    _tracing: "Live"
+
+    def made(self, value: Any, name: str, is_result: bool) -> str:
+        """The object itself, with real values put in it. They are traced again afterwards."""
+        script, kind, watcher = self.script, type(value), self._tracing.watcher
+        if kind is types.FunctionType and hasattr(value.__builtins__, "table"):
+            return self._function(value)
+        if kind in _LAZY or kind.__module__ == "itertools":
+            return script.constant(self._tracing.resumed(value))
+        if kind is set and not all(map(library.is_constant, value)):
+            return script.let(f"set({self.value(tuple(value), name)})")
+        if isinstance(value, library.Random):
+            return script.constant(value.__original__)
+        self._variables[id(value)] = (variable := script.constant(value)), value
+        if issubclass(kind, list | deque | dict | types.CellType):
+            watcher.shared[id(value)] = value
+            for key, item in _slots(value):
+                script.lines.append(
+                    script.call(_put, variable, script.constant(key), self.value(item, name))
+                )
+        elif type(getattr(value, "__dict__", None)) is dict and not issubclass(
+            kind, type | types.ModuleType
+        ):
+            self.value(vars(value), name)
+        return variable
+
+    def _function(self, function: Any) -> str:
+        """One that was defined in the trace, with the real globals."""
+        cells, script = self._tracing.watcher.functions.cells, self.script
+        closure = [
+            cells[id(x)].source.value if id(x) in cells else x for x in function.__closure__ or ()
+        ]
+        variables = function.__builtins__.table.source.value
+        real = types.FunctionType(
+            function.__code__, variables, function.__name__, None, tuple(closure)
+        )
+        self._variables[id(function)] = (variable := script.constant(real)), function
+        for cell in function.__closure__ or ():
+            if id(cell) not in cells:
+                self.value(cell, "cell")
+        for name in "__defaults__", "__kwdefaults__", "__dict__":
+            script.lines.append(f"{variable}.{name} = {self.value(getattr(function, name), name)}")
+        return variable
+
+
+class Live(Tracing):
+    is_live, tries_libraries = True, False
+    _is_closed = _is_explained = False
+    #: Runs the graph so far.
+    execute: Callable[["Live", Program], Any]
+    #: Is told of the line that needs all this.
+    warn: Callable[[str], None]
+
+    def start_graph(self) -> None:
+        super().start_graph()
+        self._offsets = itertools.count()
+
+    def _call(self) -> Any:
+        self._by_memory = WeakValueDictionary()  # type: ignore[assignment]
+        #: What the shared containers held when they last were real.
+        self._real_content: list[tuple[Any, Any, Any]] = []
+        self._serials = itertools.count()
+        try:
+            return super()._call()
+        except BaseException:
+            # As in the plain call, what was done before the error stays done.
+            refusals, self.refusals = self.refusals, []
+            try:
+                self._stop or self._leave(())
+            finally:
+                self.refusals += refusals
+            raise
+
+    def _conclude(self, returned: Any) -> Any:
+        if type(returned) in _LAZY:
+            self._leave(())
+            raise UnsupportedError(f"{self.origin} returns an iterator: return a list")
+        if not self._is_explained:  # By the line of a step, that is.
+            self.warn(self.origin)
+        return self._leave((returned,))[0]
+
+    def _name(self, source: Source) -> str:
+        return f"input{len(self._inputs)}"
+
+    def _merges(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray)
+
+    def _is_strided(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and not array.flags.c_contiguous
+
+    def _argument(self, source: Source, spec: Spec, sizes: Any) -> Any:
+        if spec.role == "array":
+            return self.watcher.remember(self._array(source, sizes, spec.type))
+        return (
+            source.value
+            if spec.role in ("float", "scalar")
+            else super()._argument(source, spec, sizes)
+        )
+
+    def number(self, source: Source, fixed: bool) -> Any:
+        return source.value  # If it turns out to vary, it is made an input afterwards.
+
+    def array(self, source: Source) -> Traced:
+        return self._array(source, source.value.shape, source.value.dtype)
+
+    def offset(self, start: int) -> Dim:
+        if not self.history.note(f"{user_line()}:{next(self._offsets)}", start, 3):
+            return start
+        source = self.watcher.source(start, "offset", "offset")
+        symbol: Any = self._bind(f"offset{next(self._serials)}.value", source, None)
+        return symbol
+
+    # Leaving the trace
+
+    def outside(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.warn(user_line())
+        return self._run_outside(function, args, kwargs)
+
+    def _run_outside(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.busy:  # The operation is then made outside as a whole.
+            raise unsupported("this cannot be traced")
+        frame, is_ours = user_frame(), not issubclass(type(function), StandIn)
+        real, *given = self._leave((None if is_ours else function, *args, *kwargs.values()))
+        # A logger or a warning names the line of its caller.
+        place = {"co_filename": frame.f_code.co_filename, "co_name": frame.f_code.co_name}
+        code = _CALL.replace(co_firstlineno=frame.f_lineno, **place)  # type: ignore[arg-type]
+        scope = getattr(frame.f_builtins, "table", None)
+        call = types.FunctionType(code, scope.source.value if scope else {})
+        token = ACTIVE.set(None)
+        try:
+            result = call(
+                function if is_ours else real,
+                given[: len(args)],
+                dict(zip(kwargs, given[len(args) :])),
+            )
+        finally:
+            ACTIVE.reset(token)
+            self._enter()
+        return self._given(result)
+
+    def once(self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.history.note(key, None, 1)
+        self._is_explained = True
+        return self._run_outside(function, args, kwargs)
+
+    def _given(self, value: Any) -> Any:
+        return self.watcher.wrap(self.watcher.source(value, "given", "a result"))
+
+    def peek(self, value: Any) -> Any:
+        if self.busy:
+            return None
+        (real,) = self._leave((value,))
+        self._enter()
+        return real
+
+    def example(self, dim: Dim) -> int:
+        if self.depends_on_data(dim) and not self.busy:
+            self.peek(Size.of(dim))
+        return super().example(dim)
+
+    def resumed(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """An iterator of traced code, for real code to draw from."""
+        while True:
+            if self._is_closed:
+                raise UnsupportedError(f"an iterator has outlived the call of {self.origin}")
+            token = ACTIVE.set(self)
+            try:
+                self._enter()
+                try:
+                    items = tuple(itertools.islice(iterator, 1))
+                except Exception:
+                    self._leave(())
+                    raise
+                items = self._leave(items)
+            finally:
+                ACTIVE.reset(token)
+            if not items:
+                return
+            yield items[0]
+
+    def _leave(self, values: tuple[Any, ...]) -> Any:
+        """Bring the real program up to date, and give the real `values`."""
+        if self._stop or self.refusals:
+            raise Abort
+        try:
+            return self._flush(values)
+        except BaseException as error:
+            for container, key, item in self._real_content:
+                _put(container, key, item)
+            if isinstance(error, Error):
+                if "catches" in self.watcher.habits and not isinstance(error, UnsupportedError):
+                    error = UnsupportedError(
+                        f"{error}: {self.origin} is past where it could catch this"
+                    )
+                self.stop(error)
+            raise
+
+    def _flush(self, values: tuple[Any, ...]) -> Any:
+        watcher, results, alive = self.watcher, _LiveResults(self), [*self.alive.values()]
+        tracers = [x for x in alive if isinstance(x, Traced) and not x.memory.buffer.stale_since]
+        homeless = [x for x in tracers if isinstance(x.memory, Buffer) and not x.memory.load]
+        sizes: list[Dim] = [x.dim for x in alive if isinstance(x, Size)]
+        sizes += (*self.sizes.values(), *(size for x in homeless for size in x.memory.shape))
+        late = sorted(dims.variables(*sizes) - self.examples.keys(), key=str)
+        wanted = values, tuple(homeless), tuple(map(Size, late)), tuple(watcher.shared.values())
+        program = self.seal(results, results.value(wanted, "output"))
+        given, arrays, numbers, _ = self.execute(self, program)
+
+        self.start_graph()
+        for symbol, number in zip(late, numbers):
+            self.examples[symbol] = number
+            self.integers[symbol] = source = watcher.source(number, "size", "size")
+            self.bindings.append((symbol, source, None))
+        for symbol in self.integers:
+            self.graph.symbol(symbol.name)
+        for traced, real in zip(homeless, arrays):
+            self._house(traced, real)
+        for traced in tracers:
+            traced.memory.buffer.restart()
+        for state in (*watcher.touched.values(), *watcher.functions.cells.values()):
+            if isinstance(state, State):
+                state.reset()
+        watcher.touched, watcher.guards.lines = {}, []
+        return given
+
+    def _house(self, traced: Traced, real: Any) -> None:
+        buffer, is_array = traced.memory.buffer, traced.kind is Kind.ARRAY
+        traced.origin = source = self.watcher.source(real, "held", "a local")
+        buffer.load = partial(
+            self.input, source, np.shape(real), buffer.dtype, None if is_array else np.asarray
+        )
+        if is_array:
+            buffer.home = source
+            self.watcher.seen[id(real)] = self._by_memory[memory_of(real)] = traced
+
+    def _enter(self) -> None:
+        """Take up the real program's state, which may have changed."""
+        watcher = self.watcher
+        held = (
+            x
+            for x in [*self.alive.values()]
+            if isinstance(x, Traced) and isinstance(x.origin, Source)
+        )
+        self._arrays = [(x.origin, x) for x in held if x.memory.buffer.home]
+        self._real_content = [(x, *slot) for x in watcher.shared.values() for slot in _slots(x)]
+        for container, key, item in self._real_content:
+            _put(container, key, self._given(item))
+        for cell in [*watcher.functions.cells.values()]:
+            cell.load()
+
+    def close(self) -> None:
+        super().close()
+        self._real_content, self._is_closed = [], True

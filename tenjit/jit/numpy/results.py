@@ -1,0 +1,267 @@
+"""Generates what follows a run of the graph: it makes the function's writes, and builds its result.
+
+The code takes the graph's outputs `o`, the call's values `v` and the graph's inputs `i`.
+"""
+
+from __future__ import annotations
+
+import types
+from collections import Counter, OrderedDict, defaultdict, deque
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tenjit.dialect import Tensor, dims
+from tenjit.frontends.numpy.conversion import as_tensor
+from tenjit.frontends.numpy.memory import Buffer
+from tenjit.frontends.numpy.values import Kind, Size, Traced
+from tenjit.jit.numpy import library, updates
+from tenjit.jit.numpy.scopes import ORIGINALS
+from tenjit.jit.numpy.script import MISSING, Script, Source
+from tenjit.jit.numpy.state import State, label, real_type, state_of
+
+if TYPE_CHECKING:
+    from tenjit.jit.numpy.tracing import Tracing
+
+_FROM_OUTPUT = {Kind.ARRAY: "", Kind.SCALAR: "[()]", Kind.PYTHON: ".item()"}
+
+
+class Results:
+    def __init__(self, tracing: Tracing) -> None:
+        self._tracing, self.script = tracing, Script()
+        self.outputs: dict[str, Tensor] = {}
+        #: The outputs that the code reads, which it needs on the host.
+        self.consumed: list[int] = []
+        self._variables: dict[int, tuple[str, Any]] = {}
+        self._arrays: dict[int, str] = {}
+        #: The tracers that the code has named so far. Their lines come first, and are made last.
+        self._wanted: list[tuple[Traced, str, str]] = []
+        self._sharers: Counter[int] = Counter()
+
+    def output(self, name: str, tensor: Tensor, is_read: bool = True) -> str:
+        while name in self.outputs:
+            name += "_"
+        self.outputs[name] = tensor
+        self.consumed += [len(self.outputs) - 1] * (is_read or self._tracing.is_live)
+        return f"o[{len(self.outputs) - 1}]"
+
+    def reference(self, source: Source) -> str:
+        place = self._tracing.place(source)
+        return self.script.constant(source.value) if place is None else f"v[{place}]"
+
+    # Python's values
+
+    def value(self, value: Any, name: str, is_result: bool = False) -> str:
+        """Code for what `value` is outside the trace."""
+        if id(value) not in self._variables:
+            code = self._value(value, name, is_result)
+            self._variables[id(value)] = code, value
+        return self._variables[id(value)][0]
+
+    def _value(self, value: Any, name: str, is_result: bool) -> str:
+        script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
+        if (state := state_of(value)) and state.is_fresh:
+            return self._rebuilt(state, name, is_result)
+        if state:
+            return self.reference(state.source)
+        if isinstance(value, Traced | Size | np.ndarray):
+            return self._number_or_array(value, name, is_result)
+        if library.is_constant(value):
+            return script.constant(value)
+        if kind is tuple or library.is_named_tuple(kind):
+            named = zip(getattr(kind, "_fields", range(len(value))), tuple.__iter__(value))
+            items = "".join(f"{part(item, label(name, key))}, " for key, item in named)
+            if kind is tuple:
+                return script.let(f"({items})")
+            return script.let(f"tuple.__new__({script.constant(real_type(value))}, ({items}))")
+        if kind is slice:
+            return f"slice(*{part((value.start, value.stop, value.step), name)})"
+        if kind is types.MethodType:
+            return script.call(kind, part(value.__func__, name), part(value.__self__, name))
+        if kind is partial:
+            args, keywords = part((value.func, *value.args), name), part(value.keywords, name)
+            return script.let(script.call(kind, f"*{args}", f"**{keywords}"))
+        if isinstance(value, library.Wrapper) and not isinstance(value, library.Random):
+            return script.constant(value.__original__)
+        is_exception = isinstance(value, BaseException)  # A new one is the caller's to change.
+        if id(value) in ORIGINALS or (library.stand_in(value) is not MISSING and not is_exception):
+            return script.constant(ORIGINALS.get(id(value), value))
+        return self.made(value, name, is_result)
+
+    def made(self, value: Any, name: str, is_result: bool) -> str:
+        """A mutable object that the trace made. Each call gets its own."""
+        script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
+        self._tracing.note_escape(value)
+        if kind not in (list, deque, set, dict, OrderedDict, defaultdict, types.SimpleNamespace):
+            self._tracing.cannot_rebuild(value)
+        blank = script.call(kind)
+        if kind is deque:
+            blank = script.call(kind, f"maxlen={value.maxlen}")
+        elif kind is defaultdict:
+            blank = script.call(kind, part(value.default_factory, name))
+        variable = script.let(blank)
+        self._variables[id(value)] = variable, value  # It may hold itself.
+        if kind in (list, deque, set):
+            items = "".join(f"{part(item, label(name, n))}, " for n, item in enumerate(value))
+            script.lines.append(f"{variable}.{'update' if kind is set else 'extend'}(({items}))")
+            return variable
+        target = variable if isinstance(value, dict) else f"vars({variable})"
+        for key, item in (value if isinstance(value, dict) else vars(value)).items():
+            script.lines.append(
+                f"{target}[{self.value(key, name)}] = {part(item, label(name, key))}"
+            )
+        return variable
+
+    def _rebuilt(self, state: State, name: str, is_result: bool) -> str:
+        script = self.script
+        if state.kind is dict:  # The `__dict__` of another.
+            self._tracing.cannot_rebuild(state.source.value)
+        variable = script.let(script.call(state.kind.__new__, script.constant(state.kind)))
+        self._variables[id(state.proxy)] = variable, state.proxy
+        state.settle()
+        self._replay(state, variable, name, is_result)
+        if state.attributes:
+            members = script.call(object.__getattribute__, variable, "'__dict__'")
+            self._replay(state.attributes, members, name, is_result)
+        return variable
+
+    def _replay(self, state: State, target: str, name: str, is_result: bool = False) -> None:
+        for (epoch, key), (function, args) in state.log.items():
+            old = state.reads.get(key) if state.kind is dict and not epoch else None
+            is_count = isinstance(old, Size) and isinstance(args[-1], Size)
+            if is_count and isinstance(step := args[-1].dim - old.dim, int):  # type: ignore[union-attr]
+                # From what it is by now, so that threads lose no more counts than in Python.
+                line = f"{target}[{self.value(key, name)}] += {step}"
+            else:
+                place = name if key is MISSING else label(name, key)
+                arguments = [self.value(arg, place, is_result) for arg in args]
+                line = self.script.call(function, target, *arguments)
+            self.script.lines.append(line)
+
+    def replay_writes(self) -> None:
+        for state in self._tracing.watcher.logs():
+            self._replay(state, self.reference(state.source), state.source.name)
+
+    # Arrays
+
+    def _number_or_array(self, value: Any, name: str, is_result: bool) -> str:
+        tracing, kind = self._tracing, Kind.PYTHON if isinstance(value, Size) else Kind.ARRAY
+        is_updated = False
+        if isinstance(value, Traced):
+            kind, is_updated = (
+                value.kind,
+                type(value.origin) is Source and bool(value.memory.buffer.writes),
+            )
+        # The graph of a `Model` has an output for each result, but for an updated argument.
+        if tracing.is_flat and is_result and not is_updated:
+            output = self.output(name, as_tensor(value), kind is not Kind.ARRAY)
+            return self.script.let(output + _FROM_OUTPUT[kind])
+        if isinstance(value, Size):
+            return self._size(value, name)
+        if isinstance(value, np.ndarray):
+            return self.script.let(
+                self.script.constant(value) + ("" if tracing.is_live else ".copy('K')")
+            )
+        self._wanted.append((value, variable := self.script.variable(), name))
+        self._sharers[id(value.memory.buffer.twins)] += 1
+        return variable
+
+    def _size(self, size: Size, name: str) -> str:
+        sources = {symbol: self._tracing.integers.get(symbol) for symbol in size.dim.variables}
+        if not all(sources.values()):
+            return self.output(name, as_tensor(size)) + ".item()"
+        names = {
+            symbol: dims.Symbol(self.script.let(self.reference(x)))
+            for symbol, x in sources.items()
+            if x
+        }
+        return f"({dims.substitute(size.dim, names)})"
+
+    def _array(self, traced: Traced, name: str) -> str:
+        if id(traced) not in self._arrays:
+            self._arrays[id(traced)] = self.script.let(self._new_array(traced, name))
+        return self._arrays[id(traced)]
+
+    def _new_array(self, traced: Traced, name: str) -> str:
+        origin, buffer, script = traced.origin, traced.memory.buffer, self.script
+        if isinstance(origin, Source):
+            return self.reference(origin)
+        if traced.memory is buffer and buffer.home:
+            return self.reference(buffer.home)
+        known = traced.memory.known
+        if known is not None and self._tracing.is_live:
+            return script.constant(known)
+        if origin and self._must_be_a_view(buffer):
+            options = (
+                f"{key}={self._argument(value, name)}" for key, value in origin.kwargs.items()
+            )
+            made = script.call(origin.function, f"*{self._argument(origin.args, name)}", *options)
+            return made if origin.item is None else f"{made}[{origin.item}]"
+        if known is not None:
+            return f"{script.constant(known)}.copy('K')"
+        return (
+            self.output(
+                name,
+                traced.tensor,
+                traced.kind is not Kind.ARRAY or self._sharers[id(buffer.twins)] > 1,
+            )
+            + _FROM_OUTPUT[traced.kind]
+        )
+
+    def _must_be_a_view(self, buffer: Buffer) -> bool:
+        """Whether anything else that the caller can reach shares its memory."""
+        if any(twin.stale_since for twin in buffer.twins):
+            return False
+        if homes := [twin.home for twin in buffer.twins if twin.home]:
+            return all(map(self._tracing.is_on_host, homes))
+        return self._tracing.is_live or self._sharers[id(buffer.twins)] > 1
+
+    def _argument(self, value: Any, name: str) -> str:
+        """One of a call that makes a view, or a key."""
+        if isinstance(value, Traced):
+            return self._array(value, name)
+        if isinstance(value, Size):
+            return self._size(value, name)
+        if type(value) is slice:
+            return f"slice(*{self._argument((value.start, value.stop, value.step), name)})"
+        if type(value) in (list, tuple):
+            return f"{type(value).__name__}([{', '.join(self._argument(x, name) for x in value)}])"
+        return self.script.constant(value)
+
+    def _update(self, buffer: Buffer) -> None:
+        """Write only what the function wrote: other threads may own the rest."""
+        script, tracing, home = self.script, self._tracing, buffer.home
+        name, target = f"{home.name}.updated", self.reference(home)
+        patches = updates.distinct_patches(buffer)
+        if patches == [updates.WHOLE]:
+            script.lines.append(f"{target}[...] = {self.output(name, buffer.read())}")
+        elif tracing.is_flat or not patches:
+            new, old = self.output(name, buffer.read()), f"i[{tracing.copy_input(home)}]"
+            script.lines.append(script.call(updates.write_changed, target, new, old))
+        else:
+            for patch in patches:
+                first = len(self.outputs)
+                view, key = self._array(patch.target, name), self._argument(patch.key, name)
+                self.consumed += range(first, len(self.outputs))
+                new = self.output(name, patch.value)
+                script.lines.append(
+                    script.call(updates.write_masked, view, key, new)
+                    if patch.is_masked
+                    else f"{view}[{key}] = {new}"
+                )
+
+    def finish(self, result: str, updated: list[Buffer]) -> Any:
+        late, self.script.lines = self.script.lines, []
+        if self._tracing.is_flat:  # Its updates are the last outputs.
+            self._resolve()
+        for buffer in updated:
+            self._update(buffer)
+        self._resolve()
+        self.script.lines += late
+        return self.script.function("o, v, i", result)
+
+    def _resolve(self) -> None:
+        for traced, variable, name in self._wanted:
+            self.script.lines.append(f"{variable} = {self._array(traced, name)}")
+        self._wanted = []

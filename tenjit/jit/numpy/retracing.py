@@ -1,0 +1,60 @@
+"""Traces a call again until the trace assumes nothing that is false of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from tenjit.jit.arguments import Arguments
+from tenjit.jit.numpy.tracing import Assumptions, Impure, NeedsReferences, Tracing
+from tenjit.jit.specialization import Axis, Specializer
+
+
+@contextmanager
+def settled(
+    trace: Callable[..., Tracing],
+    specializer: Specializer,
+    arguments: Arguments,
+    changing: set[Axis],
+) -> Iterator[Tracing]:
+    """With as much symbolic as the function allows, of the `changing` axes and captured values."""
+    assumed = Assumptions()
+    while True:
+        request = specializer.request(arguments, changing)
+        with ExitStack() as stack:
+            tracing = stack.enter_context(closing(trace(request=request, assumptions=assumed)))
+            try:
+                tracing.run()
+            except (Impure, NeedsReferences):
+                raise
+            except Exception:  # Constants either work, or give the error that NumPy would.
+                if tracing.varying:
+                    assumed.fixed = None
+                elif changing:
+                    changing = set()
+                else:
+                    raise
+                continue
+            if pinned := tracing.pinned_names():
+                changing = {
+                    (n, axis) for n, axis in changing if request.sizes[n][axis] not in pinned
+                }
+                assumed.fixed = None if assumed.fixed is None else assumed.fixed | pinned
+            elif not (_will_vary(tracing, assumed) or _shares_memory(tracing, assumed)):
+                yield tracing
+                return
+
+
+def _will_vary(tracing: Tracing, assumed: Assumptions) -> bool:
+    """Such as a counter, which is not worth compiling in even once."""
+    names = [name for name in tracing.rewritten if tracing.history.expect_change(name)]
+    return bool(names) and assumed.fixed is not None
+
+
+def _shares_memory(tracing: Tracing, assumed: Assumptions) -> bool:
+    """Once two arrays are known to be one, a trace can show that more about them matters."""
+    layout, values = tracing.program.layout, tracing.values
+    merged = {id(values[n]) for group in (*layout.aliases, *layout.identical) for n in group}
+    strided = {id(values[n]) for n in layout.strided}
+    is_news = not (merged <= assumed.merged and strided <= assumed.strided)
+    assumed.merged |= merged
+    assumed.strided |= strided
+    return is_news

@@ -1,0 +1,140 @@
+"""A real object as a trace sees it: what has been read of it, and the writes that are put off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from types import CellType
+from typing import TYPE_CHECKING, Any
+
+from tenjit.frontends.numpy.values import StandIn
+from tenjit.jit.numpy.library import is_constant, original
+from tenjit.jit.numpy.script import MISSING, Source
+
+if TYPE_CHECKING:
+    from tenjit.jit.numpy.containers import Table
+    from tenjit.jit.numpy.watcher import Watcher
+
+_CONTENT = vars(CellType)["cell_contents"]
+
+
+def _get_field(descriptor: Any, owner: Any) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except (AttributeError, ValueError):  # An empty slot, or an empty cell.
+        return MISSING
+
+
+def _set_field(owner: Any, descriptor: Any, value: Any) -> None:
+    if value is not MISSING:
+        descriptor.__set__(owner, value)
+    elif _get_field(descriptor, owner) is not MISSING:
+        descriptor.__delete__(owner)
+
+
+def label(owner: str, key: Any) -> str:
+    """How messages name a part of something."""
+    is_plain = is_constant(key) and not hasattr(key, "__objclass__")
+    part = key if is_plain else "item" if state_of(key) else getattr(key, "__name__", "item")
+    return f"{owner}.{part}" if owner else str(part)
+
+
+class State:
+    """An object that the trace itself made is *fresh*: it is blank, and needs no guards."""
+
+    def __init__(self, watcher: Watcher, source: Source, base: Any = object) -> None:
+        """`base` is the built-in class whose methods work on it."""
+        self.watcher, self.source, self.kind, self.base = watcher, source, type(source.value), base
+        self.is_fresh = not source.variable
+        #: What traced code uses in place of a function or a cell.
+        self.copy: Any = None
+        #: The state of its `__dict__`.
+        self.attributes: Table | None = None
+        #: Where Python puts what is written past our hooks, by `global` or `object.__setattr__`.
+        self.inbox: dict[str, Any] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        #: The writes to replay, each a function and its arguments after the object.
+        self.log: dict[tuple[int, Any], tuple[Callable[..., Any], tuple[Any, ...]]] = {}
+        self.reads: dict[Any, Any] = {}
+        self.writes: dict[Any, Any] = {}
+        self._epoch = 0
+
+    @cached_property
+    def proxy(self) -> Any:
+        return self.watcher.new_proxy(self)
+
+    def record(self, function: Any, *args: Any, key: Any = MISSING) -> None:
+        """A write replaces the last with its `key`, unless one without came in between."""
+        self._epoch += key is MISSING
+        self.log[self._epoch, key] = function, args
+        self.watcher.touch(self)
+
+    def read(self, key: Any, expression: str, value: Any, name: str, fixed: bool = False) -> Any:
+        """`expression` gives `value` in the guards."""
+        watcher = self.watcher
+        if key not in self.reads:
+            watcher.touch(self)
+            if not self.is_fresh:
+                value = watcher.wrap(watcher.read(expression, value, name), fixed)
+            self.reads[key] = value
+        return self.reads[key]
+
+    def write(self, key: Any, value: Any) -> None:
+        self.writes[key] = value
+        self.watcher.touch(self)
+        self.watcher.note_change(self.reads.get(key), value, self.name_of(key))
+
+    def name_of(self, key: Any) -> str:
+        return label(self.source.name, key)
+
+    def field(self, descriptor: Any) -> Any:
+        if descriptor in self.writes:
+            return self.writes[descriptor]
+        guards, value = self.watcher.guards, _get_field(descriptor, self.source.value)
+        expression = guards.call(_get_field, guards.constant(descriptor), self.source.variable)
+        return self.read(descriptor, expression, value, self.name_of(descriptor))
+
+    def set_field(self, descriptor: Any, value: Any) -> None:
+        self.write(descriptor, value)
+        self.record(_set_field, descriptor, value, key=descriptor)
+
+    def settle(self) -> None:
+        """Take in the writes that went past our hooks."""
+        if written := [*self.inbox.items()]:
+            self.inbox.clear()
+            for name, value in written:
+                self.watcher.given(object.__setattr__)(self.proxy, name, value)
+
+
+class Cell(State):
+    """A variable of a closure. Python reads its copy directly, so it is read beforehand."""
+
+    def name_of(self, key: Any) -> str:
+        return self.source.name
+
+    def load(self) -> None:
+        self.copy = CellType() if self.copy is None else self.copy
+        _set_field(self.copy, _CONTENT, self.field(_CONTENT))
+
+    def settle(self) -> None:
+        if (value := _get_field(_CONTENT, self.copy)) is not self.field(_CONTENT):
+            self.set_field(_CONTENT, value)
+
+
+def state_of(value: Any) -> Any:
+    """The `State` behind a proxy, or else None."""
+    reader = getattr(type(value), "_state_of", None) if issubclass(type(value), StandIn) else None
+    return reader and reader(value)
+
+
+def real(value: Any) -> Any:
+    """The object that `value` stands in for, if it does."""
+    return state.source.value if (state := state_of(value)) else original(value)
+
+
+def real_type(value: Any) -> Any:
+    if state := state_of(value):
+        return state.kind
+    return value.real_type if hasattr(type(value), "real_type") else type(original(value))

@@ -1,0 +1,289 @@
+"""Stands between traced code and the real program.
+
+Each real value reaches the trace through `Watcher.wrap`, which adds a guard and gives a constant,
+a tracer or a proxy. So the trace depends on nothing that the guards do not check.
+"""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tenjit.dialect.types import DTYPES, NUMBERS
+from tenjit.frontends.numpy.context import ACTIVE
+from tenjit.frontends.numpy.quantized_array import QuantizedArray
+from tenjit.jit.arguments import ARRAYS, Fixed
+from tenjit.jit.numpy import library
+from tenjit.jit.numpy.attributes import is_built_in
+from tenjit.jit.numpy.containers import CONTAINERS, Table
+from tenjit.jit.numpy.functions import Functions
+from tenjit.jit.numpy.proxies import new_proxy, shadow
+from tenjit.jit.numpy.scopes import BUILTINS
+from tenjit.jit.numpy.script import MISSING, Script, Source
+from tenjit.jit.numpy.slots import Slot
+from tenjit.jit.numpy.state import Cell, State
+
+if TYPE_CHECKING:
+    from tenjit.jit.numpy.tracing import Tracing
+
+_NUMBERS = {int, float, *(dtype.type for dtype in NUMBERS)}
+_SLOTS = types.MethodDescriptorType, types.WrapperDescriptorType
+#: Tuples are copied at once, and only so deep.
+_DEPTH = 32
+
+
+class Inlined:
+    """A wrapper that a trace looks through, to `function`."""
+
+    function: Callable[..., Any]
+
+
+def _same(value: Any, fixed: Fixed) -> bool:
+    return type(value) is type(fixed.value) and Fixed(value) == fixed
+
+
+class Watcher:
+    def __init__(self, tracing: Tracing, home: str) -> None:
+        self.tracing, self._home = tracing, home
+        self.guards = Script()
+        self._conditions: set[str] = set()
+        #: What is compiled in of each name, for the log.
+        self.facts: dict[str, Hashable] = {}
+        #: The `library.habits` of the code that has run.
+        self.habits: set[str] = set()
+        #: The state or the tracer of each real object, by its `id`.
+        self.seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        #: The states and tracers that may hold reads or writes.
+        self.touched: dict[int, Any] = {}
+        self.functions, self.new_proxy = Functions(self), new_proxy
+        #: The containers that the trace made, and that real code has been given too.
+        self.shared: dict[int, Any] = {}
+        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
+        self._names: dict[str, int] = defaultdict(int)
+        self._mutable: dict[type, list[str]] = defaultdict(list)
+
+    # Guards
+
+    def source(self, value: Any, variable: str, name: str) -> Source:
+        self._sources.add(source := Source(value, variable, name))
+        return source
+
+    def read(self, expression: str, value: Any, name: str) -> Source:
+        return self.source(value, self.guards.let(expression), name)
+
+    def constant(self, value: Any, name: str = "") -> Source:
+        """For a value that earlier guards have settled."""
+        return self.source(value, self.guards.constant(value), name)
+
+    def given(self, value: Any, name: str = "") -> Any:
+        return self.wrap(self.constant(value, name))
+
+    def require(self, condition: str) -> None:
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self.guards.lines.append(f"if not ({condition}): return None")
+
+    def require_same(self, expression: str, value: Any) -> None:
+        if expression != (constant := self.guards.constant(value)):
+            self.require(f"{expression} is {constant}")
+
+    def _require_alias(self, source: Source, first: Source) -> None:
+        if source.variable != first.variable:
+            self.require(f"{source.variable} is {first.variable}")
+
+    def require_equal(self, source: Source) -> Any:
+        guards, variable = self.guards, source.variable
+        self.facts.setdefault(source.name, fixed := Fixed(source.value))
+        if variable != (constant := guards.constant(source.value)):
+            is_equal = guards.call(_same, variable, guards.constant(fixed))
+            self.require(f"{variable} is {constant} or {is_equal}")
+        return source.value
+
+    def repeat(self, function: Any, state: State | None, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call that answers alike each time, now and in the guards."""
+        guards, token = self.guards, ACTIVE.set(None)
+        owner = [state.source] if state else []
+        arguments = (
+            *(x.variable for x in owner),
+            f"*{guards.constant(args)}",
+            f"**{guards.constant(kwargs)}",
+        )
+        try:
+            value = function(*(x.value for x in owner), *args, **kwargs)
+        except Exception as error:
+            kind = guards.constant(type(error))
+            guards.lines += [
+                f"try: {guards.call(function, *arguments)}; return None",
+                f"except {kind}: pass",
+            ]
+            raise
+        finally:
+            ACTIVE.reset(token)
+        name = getattr(value, "__name__", "") if type(value) is types.ModuleType else ""
+        return self.wrap(self.read(guards.call(function, *arguments), value, name or "cached"))
+
+    def finish_guards(self) -> None:
+        """Objects that were distinct must stay so, if that can be told."""
+        if self.logs() or "compares_identity" in self.habits:
+            for variables in self._mutable.values():
+                if len(variables) > 1:
+                    ids = ", ".join(f"id({variable})" for variable in variables)
+                    self.require(f"len({{{ids}}}) == {len(variables)}")
+
+    def close(self) -> None:
+        """Proxies lie in cycles, which must not keep real objects alive."""
+        for source in self._sources:
+            source.value = None
+        self.guards, self.shared = Script(), {}
+
+    # Reads
+
+    def wrap(self, source: Source, fixed: bool = False, depth: int = 0) -> Any:
+        """What traced code sees in place of a real value. If `fixed`, a number is a constant."""
+        value, variable, guards = source.value, source.variable, self.guards
+        kind = type(value)
+        if kind in _NUMBERS:
+            return self.tracing.number(self._renamed(source), fixed)
+        if value is MISSING:
+            self.require_same(variable, value)
+            return value
+        is_short = kind is tuple and len(value) <= _DEPTH and not fixed
+        if not is_short and library.is_constant(value):
+            return self.require_equal(source)
+        if id(value) in self.shared:
+            return value
+        if (known := self.seen.get(id(value))) is not None:
+            self.touch(known)
+            first = known.source if isinstance(known, State) else known.origin
+            self._require_alias(source, first)
+            return known.proxy if isinstance(known, State) else known
+        if (pure := BUILTINS.get(id(value)) or library.stand_in(value)) is not MISSING:
+            self.require_same(variable, value)
+            return pure
+        if kind in _SLOTS or issubclass(kind, type | types.ModuleType):
+            self.require_same(variable, value)
+            if library.is_random(value):
+                return library.Random(value)
+            return Slot(value) if kind in _SLOTS else self.state(source).proxy
+        self.require(f"type({variable}) is {guards.constant(kind)}")
+
+        def part(expression: str, value: Any, suffix: str = "") -> Any:
+            inner = self.read(f"{variable}{expression}", value, source.name + suffix)
+            return self.wrap(inner, fixed, depth + 1)
+
+        if library.is_random(value):
+            return library.Random(value)
+        if kind in ARRAYS and value.dtype.newbyteorder("=") in DTYPES:
+            return self.remember(self.tracing.array(self._renamed(source)))
+        if kind is QuantizedArray:
+            self.require(f"{variable} is {guards.constant(weakref.ref(value))}()")
+            traced = value._traced()
+            traced.origin = source
+            return self.remember(traced)
+        if issubclass(kind, Inlined):
+            return part(".function", value.function)
+        if kind is types.MethodType:
+            owner = self.wrap(self.read(f"{variable}.__self__", value.__self__, source.name))
+            return types.MethodType(part(".__func__", value.__func__), owner)
+        if kind is types.BuiltinMethodType and type(value.__self__) in (
+            *CONTAINERS,
+            np.ufunc,
+            np.ndarray,
+            str,
+        ):
+            return getattr(part(".__self__", value.__self__), part(".__name__", value.__name__))
+        if depth < _DEPTH and (kind is tuple or library.is_named_tuple(kind)):
+            self.require(f"len({variable}) == {len(value)}")
+            names = getattr(kind, "_fields", range(len(value)))
+            items = [part(f"[{n}]", item, f".{names[n]}") for n, item in enumerate(value)]
+            return tuple.__new__(kind if kind is tuple else shadow(self, kind), items)
+        return self.state(source).proxy
+
+    def _renamed(self, source: Source) -> Source:
+        """Two closures may each have a variable of one name."""
+        self._names[source.name] += 1
+        source.name += f"_{count}" if (count := self._names[source.name]) > 1 else ""
+        return source
+
+    def remember(self, traced: Any) -> Any:
+        self.seen[id(traced.origin.value)] = self.touched[id(traced)] = traced
+        return traced
+
+    def touch(self, state: Any) -> None:
+        self.touched[id(state)] = state
+
+    def state(self, source: Source) -> Any:
+        if (state := self.seen.get(id(source.value))) is not None:
+            self._require_alias(source, state.source)
+            return state
+        kind = type(source.value)
+        base = next((base for base in CONTAINERS if issubclass(kind, base)), object)
+        state = (Cell if kind is types.CellType else CONTAINERS.get(base, State))(
+            self, source, base
+        )
+        self.seen[id(source.value)] = self.touched[id(state)] = state
+        if source.variable and not issubclass(kind, type | types.ModuleType):
+            self._mutable[kind].append(source.variable)
+        return state
+
+    def fresh(self, blank: Any) -> State:
+        """The state of an object that traced code is making."""
+        variable = "made" if self.tracing.is_live else ""
+        return self.state(self.source(blank, variable, type(blank).__name__))
+
+    def attributes(self, state: State) -> Table:
+        """The state of an object's `__dict__`."""
+        if state.attributes is None:
+            value, variable, name = state.source.value, state.source.variable, state.source.name
+            if issubclass(state.kind, type):
+                source = self.constant(vars(value), value.__name__)
+                state.attributes = Table(self, source, types.MappingProxyType)
+                return state.attributes
+            members = object.__getattribute__(value, "__dict__")
+            if issubclass(state.kind, types.ModuleType):
+                source = self.constant(members, name)
+            elif state.is_fresh:
+                source = self.source(members, "", name)
+            elif type(state.kind.__getattribute__) in _SLOTS:
+                source = self.read(f"{variable}.__dict__", members, name)
+            else:
+                source = self.read(
+                    f"object.__getattribute__({variable}, '__dict__')", members, name
+                )
+            state.attributes = self.state(source)
+        assert state.attributes is not None
+        return state.attributes
+
+    def lookup(self, kind: type, name: str, after: type | None = None) -> Any:
+        """A member of a class or of its bases, as it lies there."""
+        order = kind.__mro__
+        for base in order[order.index(after) + 1 :] if after else order:
+            if is_built_in(base):
+                found = self.given(vars(base)[name]) if name in vars(base) else MISSING
+            else:
+                found = self.attributes(self.state(self.constant(base))).get(name)
+            if found is not MISSING:
+                return found
+        return MISSING
+
+    def note_change(self, old: Any, new: Any, name: str) -> None:
+        """A number that the function both reads and writes will keep changing."""
+        if type(old) in _NUMBERS and old is not new:
+            self.tracing.rewritten.add(name)
+
+    def logs(self) -> list[State]:
+        """The real objects that have writes waiting."""
+        scopes = (scope.table for scope in self.functions.scopes.values())
+        for state in (*self.touched.values(), *self.functions.cells.values(), *scopes):
+            if isinstance(state, State):
+                state.settle()
+        states = (state for state in self.touched.values() if isinstance(state, State))
+        return [state for state in states if state.log and not state.is_fresh]
+
+    def is_users(self, module: Any) -> bool:
+        return library.is_users(module, self._home)
