@@ -28,7 +28,7 @@ def _input_error_class(kind: type) -> type[InputError]:
 
 def input_error(kind: type, message: str) -> InputError:
     """An `InputError` that is also the `kind` that the source framework raises."""
-    return _input_error_class(kind)(message)  # type: ignore[arg-type]
+    return _input_error_class(kind)(message)
 
 
 class ModelError(Error):

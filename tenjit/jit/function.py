@@ -254,24 +254,20 @@ class Jitted(Inlined):
         return program.run(executable, values)
 
 
-class _Method(Inlined):
+class _Method(functools.partial[Any], Inlined):
     """A jitted function, bound to an instance."""
 
-    def __init__(self, jitted: Jitted, instance: Any) -> None:
-        self._jitted, self._instance = jitted, instance
+    func: Any
 
     @property
     def function(self) -> Callable[..., Any]:  # type: ignore[override]
-        return MethodType(self._jitted.function, self._instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._jitted(self._instance, *args, **kwargs)
+        return MethodType(self.func.function, *self.args)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
-        return self._jitted.compile(self._instance, *args, **kwargs)
+        return self.func.compile(*self.args, *args, **kwargs)
 
     def clear(self) -> None:
-        self._jitted.clear()
+        self.func.clear()
 
 
 def compile_function(

@@ -129,7 +129,7 @@ def test_the_function_may_handle_a_failure_of_the_run(suppresses):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda n: n**30, lambda n: 1 << n * 20, lambda n: n**-1, lambda n: (-n * 1.0) ** 0.5],
+    [lambda n: n**30, lambda n: 1 << n * 20, lambda n: n**-n, lambda n: (-n * 1.0) ** 0.5],
 )
 def test_python_numbers_have_no_limits(function):
     def story(jit):

@@ -49,6 +49,27 @@ def iterators_queues_and_files(jit):
         yield f(X), jobs.get(), jobs.empty()
 
 
+def an_iterator_that_is_kept_for_later_calls(jit):
+    class Loader:
+        def __init__(self):
+            self.data, self.left, self.ticks = [X, X * 2, X * 3], iter(()), None
+
+        def count(self):
+            yield from range(99)
+
+        @jit
+        def take(self):
+            self.ticks = self.ticks or self.count()
+            if (found := next(self.left, None)) is None:
+                found = next(left := enumerate(self.data))
+                self.left = left
+            return found[1] * found[0] + next(self.ticks)
+
+    loader = Loader()
+    for _ in range(5):
+        yield loader.take()
+
+
 def state_of_a_thread_or_a_context(jit):
     local, variable = threading.local(), contextvars.ContextVar("gain")
     f = jit(lambda x: x * local.shift + variable.get())
@@ -191,7 +212,7 @@ def a_bare_except_hides_nothing(jit):
         *(a_library_that_draws, real_code_sees_the_writes_before_it_and_the_trace_those_after),
         *(callbacks_and_generators, a_lock_and_an_error_after_a_side_effect),
         *(sizes_that_depend_on_the_data, classes_and_closures_that_are_made_inside),
-        a_bare_except_hides_nothing,
+        *(a_bare_except_hides_nothing, an_iterator_that_is_kept_for_later_calls),
     ],
 )
 def test_story(story):

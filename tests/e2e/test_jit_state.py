@@ -222,8 +222,9 @@ def decorators_and_caches(jit):
     @jit
     @np.errstate(all="ignore")
     def f(x):
+        x = x + ramp(3)
         with doubled():
-            return x * box.gain + ramp(3) + box.ones
+            return x * box.gain + box.ones
 
     box, slope = Box(), 1
     yield f(X), f(X), box.gain
@@ -559,7 +560,8 @@ def test_no_argument_is_kept_alive(reads):
 def test_a_pickle_has_only_what_the_function_reads():
     arrays = {"used": np.full(3, 2.0), "unused": np.zeros(1 << 18)}
     model = tenjit.jit(lambda x: x * dict(arrays)["used"]).compile(X)
-    assert len(saved := pickle.dumps(model)) < arrays["unused"].nbytes / 2
+    saved = pickle.dumps(model)
+    assert len(saved) < arrays["unused"].nbytes / 2
     assert_same(pickle.loads(saved)(X), X * 2)
 
 
@@ -572,7 +574,7 @@ def test_the_model_of_a_jitted_function_replays_writes_and_a_snapshot_does_not()
 
     model = tenjit.jit(f).compile(X)
     assert_same([model(X), model(X), box.calls], [X, X * 2, 2])
-    with pytest.raises(tenjit.UnsupportedError, match="cannot pickle a model that changes .* box"):
+    with pytest.raises(tenjit.UnsupportedError, match=r"cannot pickle a model that changes .* box"):
         pickle.dumps(model)
     model = tenjit.compile(f, X)
     assert_same([model(X), model(X), box.calls], [X * 3, X * 3, 3])

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 from types import FrameType
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,6 +14,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims
+from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.errors import ModelError, UnsupportedError, input_error
 
@@ -100,8 +102,12 @@ class Trace:
         self.has_swapped_bytes = False
         self.start_graph()
 
+    @cached_property
+    def graph(self) -> Graph:
+        return Graph()
+
     def start_graph(self) -> None:
-        self.graph = Graph()
+        vars(self).pop("graph", None)
         self.operations = 0
         #: By the message to fail with: bools that must be true. They are checked last, since a
         #: check separates the kernels before it from those after it.
@@ -127,6 +133,9 @@ class Trace:
             return self.outside(function, args, kwargs)
         except FloatingPointError as error:
             raise input_error(FloatingPointError, f"{user_line()}: {error}") from None
+
+    def as_number(self, dim: Dim) -> Tensor:
+        return fn.sizes(self.graph, [dim]).squeeze(0)
 
     def offset(self, start: int) -> Dim:
         """Where a slice starts, or a symbol for that if it is known to vary."""

@@ -49,7 +49,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
             limits, message = np.iinfo(dtype), f"Python integer out of bounds for {dtype}"
             graph.require_at_most(limits.min, value.dim, message)
             graph.require_at_most(value.dim, min(limits.max, 1 << 62), message)
-        tensor = fn.sizes(graph, [value.dim]).squeeze(0)
+        tensor = current().as_number(value.dim)
     elif any(True for _ in symbolic_parts(value)):
         items = [as_tensor(item, dtype) for item in value]
         common = np.result_type(*(item.dtype for item in items))

@@ -1,13 +1,15 @@
 """Python's operators on traced values and sizes. Importing this file defines them."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
-from tenjit.frontends.numpy.context import current, traps_float_errors, value_of
+from tenjit.errors import input_error
+from tenjit.frontends.numpy.context import current, traps_float_errors, user_line, value_of
 from tenjit.frontends.numpy.conversion import as_tensor, example
 from tenjit.frontends.numpy.values import (
     Kind,
@@ -49,6 +51,7 @@ _UNARY: dict[str, np.ufunc] = {
     "abs": np.absolute,
     "invert": np.invert,
 }
+_BEYOND = "is one that only Python can compute"
 _UFUNCS = _ARITHMETIC | _COMPARISONS | _UNARY
 
 
@@ -104,33 +107,49 @@ def _on_numbers(name: str, *operands: Any) -> Any:
         operands = tuple(
             call(np.int64, x) if isinstance(x, Traced) and x.dtype == bool else x for x in operands
         )
-    trace, last, checks = current(), operands[-1], []
+    trace, first, last = current(), operands[0], operands[-1]
+    if name in ("truediv", "floordiv", "mod"):
+        if isinstance(last, Traced):
+            trace.check(as_tensor(call(np.not_equal, last, 0)), "division by zero")
+        elif not last:
+            raise input_error(ZeroDivisionError, f"{user_line()}: division by zero")
     if name == "pow" and not any(isinstance(example(x), float) for x in operands):
-        # A negative power of an int is a float.
-        checks.append((call(np.greater_equal, last, 0), "only Python can compute this power"))
-        operands = operands[0], call(np.maximum, last, 0)
+        if isinstance(last, Traced):  # A negative power of an int is a float.
+            trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {_BEYOND}")
+            operands = first, call(np.maximum, last, 0)
+        elif last < 0:
+            operands = first, last * 1.0
     result = call(_UFUNCS[name], *operands)
-    if name in ("truediv", "floordiv", "mod") and (isinstance(last, Symbolic) or not last):
-        checks.append((call(np.not_equal, last, 0), "division by zero"))
-    if name == "pow" and result.dtype.kind == "f":
+    for holds, message in _conditions(name, operands, result):
+        trace.check(as_tensor(holds), message)
+    return Traced(result.memory, Kind.PYTHON)
+
+
+def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[tuple[Any, str]]:
+    """What must hold for NumPy's `result` to be Python's."""
+    if name == "pow" and result.dtype.kind == "f" and not _is_safe_power(*operands):
         base, power = (call(np.float64, x) for x in operands)
         excused = ~(np.isfinite(base) & np.isfinite(power))
-        checks += [
-            (excused | (base != 0) | (power >= 0), "division by zero"),
-            (excused | ~np.isinf(result), "the power is too large for a float"),
-            (excused | ~np.isnan(result), "the power is complex, which only Python can compute"),
-        ]
+        yield excused | (base != 0) | (power >= 0), "division by zero"
+        yield excused | ~np.isinf(result), "the power is too large for a float"
+        yield excused | ~np.isnan(result), f"the power {_BEYOND}"
     elif result.dtype.kind == "i" and name not in ("and", "or", "xor", "mod", "pos", "invert"):
         wide = [call(np.float64, x) for x in operands]
         if name in ("lshift", "rshift"):
-            fits = (wide[1] >= 0) & (abs(wide[0]) * 2 ** (wide[1] * (name == "lshift")) < 2.0**62)
+            yield wide[1] >= 0, f"the shift {_BEYOND}"
+            size = wide[0] * 2 ** wide[1] if name == "lshift" else wide[0]
         else:
-            fits = abs(call(_UFUNCS[name], *wide)) < 2.0**62
-        checks.append((fits, "the result may not fit 64 bits, which only Python can compute"))
-    for holds, message in checks:
-        if isinstance(holds, Traced) or not holds:
-            trace.check(as_tensor(holds), message)
-    return Traced(result.memory, Kind.PYTHON)
+            size = call(_UFUNCS[name], *wide)
+        yield abs(size) < 2.0**62, f"the integer {_BEYOND}"
+
+
+def _is_safe_power(base: Any, power: Any) -> bool:
+    """Such as `size**-0.5` and `0.9**step`, which a guard on the size settles."""
+    if isinstance(base, Traced) or isinstance(power, Traced):
+        return False
+    if isinstance(base, Size):
+        return not isinstance(power, Size) and abs(power) <= 8 and base > 0
+    return 0 < base <= 1 and power >= 0
 
 
 def _operate(name: str, *operands: Any) -> Any:

@@ -132,12 +132,14 @@ class Table(Container):
             variable = guards.constant(real)
         else:
             return NotImplemented
-        arguments = variable, guards.constant(MISSING)
-        if self.kind is self.base:
-            expression = f"{self.source.variable}.get({', '.join(arguments)})"
-        else:
-            expression = self._call(self.base.get, *arguments)
-        value = self.base.get(self.source.value, real, MISSING)
+        value, table = self.base.get(self.source.value, real, MISSING), self.source.variable
+        expression = f"{table}[{variable}]"
+        if self.kind is not self.base:
+            expression = self._call(self.base.get, variable, guards.constant(MISSING))
+        elif value is MISSING:
+            if not self.is_fresh:
+                self.watcher.require(f"{variable} not in {table}")
+            return value
         return self.read(key, expression, value, self.name_of(real), fixed)
 
     def set(self, key: Any, value: Any) -> None:
@@ -279,17 +281,18 @@ class Items(Container):
         return self.record(self.base.__setitem__, int(index), value)
 
     def _on_iter(self) -> Any:
-        def items() -> Iterator[Any]:
-            """By position, as the list may change meanwhile."""
+        def items(real: list[Any]) -> Iterator[Any]:
+            """By position, as the list may change meanwhile, and may outlast the trace."""
             for index in itertools.count():
                 try:
-                    item = self.apply("__getitem__", index)
+                    is_over = self.source.value is None
+                    item = real[index] if is_over else self.apply("__getitem__", index)
                 except IndexError:
                     return
                 yield item
 
         self.open()
-        return items() if self.base is list else NotImplemented
+        return items(self.source.value) if self.base is list else NotImplemented
 
 
 #: The state for each built-in container, subclasses first.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -41,7 +42,9 @@ class Functions:
         is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
         is_trusted = is_users or is_decorator or library.is_transparent(module)
         may_try = tracing.tries_libraries and not str(module).startswith("tenjit.")
-        if "needs_real_objects" in habits or not (is_trusted or may_try):
+        # A real generator can be kept for a later call.
+        is_lazy = tracing.is_live and inspect.isgeneratorfunction(function)
+        if "needs_real_objects" in habits or is_lazy or not (is_trusted or may_try):
             return tracing.outside(state.proxy, args, kwargs)
         watcher.habits |= habits if is_users else habits - {"catches"}
         state.copy = state.copy or self._copy(state.source)

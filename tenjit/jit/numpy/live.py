@@ -211,9 +211,7 @@ class Live(Tracing):
 
     def resumed(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """An iterator of traced code, for real code to draw from."""
-        while True:
-            if self._is_closed:
-                raise UnsupportedError(f"an iterator has outlived the call of {self.origin}")
+        while not self._is_closed:
             token = ACTIVE.set(self)
             try:
                 self._enter()
@@ -228,6 +226,7 @@ class Live(Tracing):
             if not items:
                 return
             yield items[0]
+        yield from iterator  # Whatever in it is still traced will say so.
 
     def _leave(self, values: tuple[Any, ...]) -> Any:
         """Bring the real program up to date, and give the real `values`."""
@@ -255,9 +254,13 @@ class Live(Tracing):
         late = sorted(dims.variables(*sizes) - self.examples.keys(), key=str)
         wanted = values, tuple(homeless), tuple(map(Size, late)), tuple(watcher.shared.values())
         program = self.seal(results, results.value(wanted, "output"))
+        graph = self.graph
+        is_blank = not (program.inputs or len(graph.body.operations) > 1)
         given, arrays, numbers, _ = self.execute(self, program)
 
         self.start_graph()
+        if is_blank:
+            self.graph = graph  # A new one takes milliseconds.
         for symbol, number in zip(late, numbers):
             self.examples[symbol] = number
             self.integers[symbol] = source = watcher.source(number, "size", "size")

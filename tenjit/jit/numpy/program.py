@@ -13,6 +13,7 @@ import numpy as np
 
 from tenjit.dialect.types import Array
 from tenjit.errors import Error, InputError, UnsupportedError, input_error
+from tenjit.jit.numpy.script import Script
 from tenjit.runtime.executable import Executable
 
 #: What NumPy or Python raise where a run fails with such a message. Any other is a `ValueError`.
@@ -115,19 +116,15 @@ class Program:
         return sorted({*self.updates, *self.merged, *self.compared, *arrays})
 
     @cached_property
-    def _takes_values(self) -> bool:
-        straight = [(place, None) for place in range(len(self.names))]
-        return list(self.inputs) == straight and not self.constants
-
-    def arrays(self, values: Sequence[Any]) -> Sequence[Any]:
-        """The graph's inputs."""
-        if self._takes_values:
-            return values
-        given = [convert(values[n]) if convert else values[n] for n, convert in self.inputs]
-        return [*given, *self.constants] if self.constants else given
+    def arrays(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Gives the graph's inputs for a call's values."""
+        script = Script()
+        given = (script.call(make, f"v[{n}]") if make else f"v[{n}]" for n, make in self.inputs)
+        inputs = ", ".join([*given, *map(script.constant, self.constants)])
+        return script.function("v", f"[{inputs}]")
 
     def run(self, executable: Executable, values: Sequence[Any]) -> Any:
-        inputs = values if self._takes_values else self.arrays(values)
+        inputs = self.arrays(values)
         try:
             outputs = executable.execute(inputs)
         except InputError as error:

@@ -28,7 +28,7 @@ class Scope(dict[str, Any]):
         table.inbox.update(__name__=table.source.value.get("__name__"), __builtins__=self)
 
     def __missing__(self, name: str) -> Any:
-        watcher = self.table.watcher
+        watcher = _watcher()
         if (value := self.table.get(name)) is MISSING:
             value = watcher.functions.scope(vars(builtins)).table.get(name)
         if value is MISSING:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, TensorType
 from tenjit.dialect.dims import Dim, Shape, Variable
-from tenjit.dialect.types import BOOL, Array, DType
+from tenjit.dialect.types import BOOL, INT64, Array, DType
 from tenjit.errors import InputError, UnsupportedError, input_error
 from tenjit.frontends.numpy import operators  # noqa: F401  Tracers need their operators.
 from tenjit.frontends.numpy.context import ACTIVE, Abort, Trace, traps_float_errors, value_of
@@ -82,6 +82,7 @@ class Tracing(Trace):
         self.bindings: list[tuple[Variable, Source, int | None]] = []
         #: The symbols that are ints.
         self.integers: dict[Variable, Source] = {}
+        self._counts: dict[Variable, Tensor] = {}
         self._by_size: dict[int, Dim] = {}
         self._by_memory: dict[Any, Traced] = {}
         self._containers: list[tuple[Any, list[Any]]] = []
@@ -294,8 +295,18 @@ class Tracing(Trace):
         self.integers[symbol] = source
         return Size(symbol)
 
+    def as_number(self, dim: Dim) -> Tensor:
+        """A count is better an input than a size, for each new one of which a run is planned."""
+        for symbol, source, axis in self.bindings:
+            if axis is None and isinstance(rest := dim - symbol, int) and not self.is_live:
+                if symbol not in self._counts:
+                    self._counts[symbol] = self.input(source, (), INT64, np.asarray)
+                return self._counts[symbol] + rest
+        return super().as_number(dim)
+
     def array(self, source: Source) -> Traced:
         value, variable, watcher = source.value, source.variable, self.watcher
+        dtype = watcher.guards.constant(value.dtype)
         watcher.facts.setdefault(source.name, (value.dtype, value.shape))
         labels = (f"{source.name}.shape{axis}" for axis in range(value.ndim))
         shape = tuple(
@@ -312,7 +323,7 @@ class Tracing(Trace):
             if len(sizes) == value.ndim
             else " and ".join([f"{variable}.ndim == {value.ndim}", *sizes])
         )
-        watcher.require(f"{variable}.dtype == {watcher.guards.constant(value.dtype)} and {same}")
+        watcher.require(f"({variable}.dtype is {dtype} or {variable}.dtype == {dtype}) and {same}")
         return self._array(source, shape, value.dtype)
 
     def pinned_names(self) -> set[str]:
