@@ -148,7 +148,7 @@ def _is_safe_power(base: Any, power: Any) -> bool:
     if isinstance(base, Traced) or isinstance(power, Traced):
         return False
     if isinstance(base, Size):
-        return not isinstance(power, Size) and abs(power) <= 8 and base > 0
+        return not isinstance(power, Size) and abs(power) <= 8 and operator.gt(base, 0)
     return 0 < base <= 1 and power >= 0
 
 
