@@ -15,7 +15,7 @@ from tenjit.compiler import auto
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.compiler.options import Options
 from tenjit.errors import InputError, memory_for
-from tenjit.frontends.numpy.context import ACTIVE, traps_float_errors
+from tenjit.frontends.numpy.context import traps_float_errors
 from tenjit.jit.arguments import Arguments, has_quick_key, quick_key
 from tenjit.jit.numpy.executables import Executables
 from tenjit.jit.numpy.live import Live
@@ -23,7 +23,7 @@ from tenjit.jit.numpy.program import NeedsPython, Program
 from tenjit.jit.numpy.retracing import settled
 from tenjit.jit.numpy.signature import NumpySignature
 from tenjit.jit.numpy.snapshot import Snapshot
-from tenjit.jit.numpy.tracing import Assumptions, Impure, NeedsReferences, Tracing
+from tenjit.jit.numpy.tracing import Assumptions, Impure, NeedsReferences, Tracing, is_tracing
 from tenjit.jit.numpy.watcher import Inlined
 from tenjit.jit.recompilation import Compilation, log_changes
 from tenjit.jit.specialization import CapturedHistory, History, Specializer, remember
@@ -95,7 +95,7 @@ class Jitted(Inlined):
             self._twin: Any = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if ACTIVE.get() is not None:
+        if is_tracing():
             return self.function(*args, **kwargs)
         parts: list[Any] = [*kwargs]
         leaves: list[Any] = []
@@ -254,20 +254,24 @@ class Jitted(Inlined):
         return program.run(executable, values)
 
 
-class _Method(functools.partial[Any], Inlined):
+class _Method(Inlined):
     """A jitted function, bound to an instance."""
 
-    func: Any
+    def __init__(self, jitted: Jitted, instance: Any) -> None:
+        self._jitted, self._instance = jitted, instance
 
     @property
     def function(self) -> Callable[..., Any]:  # type: ignore[override]
-        return MethodType(self.func.function, *self.args)
+        return MethodType(self._jitted.function, self._instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._jitted(self._instance, *args, **kwargs)
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
-        return self.func.compile(*self.args, *args, **kwargs)
+        return self._jitted.compile(self._instance, *args, **kwargs)
 
     def clear(self) -> None:
-        self.func.clear()
+        self._jitted.clear()
 
 
 def compile_function(

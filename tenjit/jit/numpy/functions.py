@@ -33,6 +33,13 @@ class Functions:
             self.scopes[id(variables)] = Scope(table, watcher.is_users(variables.get("__name__")))
         return self.scopes[id(variables)]
 
+    def _trusts(self, module: Any) -> bool:
+        return self._watcher.is_users(module) or library.is_transparent(module)
+
+    def traces(self, module: Any) -> bool:
+        may_try = self._watcher.tracing.tries_libraries and not str(module).startswith("tenjit.")
+        return may_try or self._trusts(module)
+
     def call(self, state: State, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call its copy if that can be traced, and otherwise the function itself."""
         watcher, function = self._watcher, state.source.value
@@ -40,11 +47,10 @@ class Functions:
         watcher.require_same(f"{state.source.variable}.__code__", function.__code__)
         habits, is_users = library.habits(function.__code__), watcher.is_users(module)
         is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
-        is_trusted = is_users or is_decorator or library.is_transparent(module)
-        may_try = tracing.tries_libraries and not str(module).startswith("tenjit.")
+        is_trusted = is_decorator or self._trusts(module)
         # A real generator can be kept for a later call.
         is_lazy = tracing.is_live and inspect.isgeneratorfunction(function)
-        if "needs_real_objects" in habits or is_lazy or not (is_trusted or may_try):
+        if "needs_real_objects" in habits or is_lazy or not (is_trusted or self.traces(module)):
             return tracing.outside(state.proxy, args, kwargs)
         watcher.habits |= habits if is_users else habits - {"catches"}
         state.copy = state.copy or self._copy(state.source)

@@ -50,7 +50,7 @@ def _construct(state: State, /, *args: Any, **kwargs: Any) -> Any:
     if library.is_named_tuple(kind) and not library.is_own_code(kind.__new__):
         return shadow(watcher, kind)(*args, **kwargs)
     is_blank = any(kind.__new__ is base.__new__ for base in (object, dict, list, set))
-    if not is_blank or hasattr(kind, "__del__"):
+    if not (is_blank and watcher.functions.traces(kind.__module__)) or hasattr(kind, "__del__"):
         return current().outside(type.__call__, (state.proxy, *args), kwargs)
     if kind.__init__ is object.__init__ and (args or kwargs):
         raise TypeError(f"{kind.__name__}() takes no arguments")
