@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow lint conformance fuzz demo bench
+.PHONY: test test-slow test-versions lint conformance fuzz demo bench
 
 test: lint
 	$(BIN)/lit -sv tests/lit
@@ -11,6 +11,11 @@ test: lint
 
 test-slow: .venv/dev.installed
 	$(BIN)/pytest -q -n auto --dist worksteal -m slow
+
+# `make test-versions VERSIONS_FLAGS=--torch` takes PyTorch along.
+test-versions:
+	$(PYTHON) -m tools.versions lowest $(VERSIONS_FLAGS)
+	$(PYTHON) -m tools.versions newest $(VERSIONS_FLAGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

@@ -9,6 +9,9 @@ from scipy import special
 import tenjit
 from tests.e2e.numpy_oracle import Interpreted, check, sample
 
+#: The fewest components that `np.cross` takes.
+SHORTEST = 2 if np.lib.NumpyVersion(np.__version__) < "2.5.0" else 3
+
 
 def _definite(x):
     rows = np.tanh(np.nan_to_num(x * 1.0))
@@ -156,8 +159,8 @@ TOPICS = {
         ),
         lambda x, y, i: (
             np.cross(x[..., :3], y[..., :3]),
-            np.cross(x[..., :2], y[..., :2]),
-            np.cross(x[..., :2], y[..., :3]),
+            np.cross(x[..., :SHORTEST], y[..., :SHORTEST]),
+            np.cross(x[..., :SHORTEST], y[..., :3]),
             np.cross(x[:3], y[:3], axis=0),
         ),
         lambda x, y, i: (
