@@ -163,4 +163,4 @@ def polyval(p: Any, x: Any) -> Any:
 
 FUNCTIONS[np.isposinf] = lambda x: as_array(x) == np.inf
 FUNCTIONS[np.isneginf] = lambda x: as_array(x) == -np.inf
-FUNCTIONS[np.fix] = np.trunc
+FUNCTIONS[np.fix] = lambda x: np.trunc(x)  # Older ufuncs have no signature.
