@@ -37,6 +37,24 @@ def test_linear_for_any_number_of_rows(target, depth, columns):
 
 @pytest.mark.crossed
 @each_cpu
+@pytest.mark.parametrize(("depth", "columns"), [(4, 256), (36, 599)])
+@pytest.mark.parametrize("stored", [FLOAT32, FLOAT16], ids=str)
+def test_a_row_major_matrix_for_any_number_of_rows(target, depth, columns, stored):
+    """The fewest go to rank updates."""
+    w = random(depth, columns, dtype=stored)
+
+    def layer(x, w, residual):
+        return fn.matmul(x, w.astype(FLOAT32)) + residual
+
+    types = (("m", 2, depth), FLOAT32), (w.shape, stored), (("m", 2, columns), FLOAT32)
+    model = compile_graph(trace(layer, *types), target)
+    for rows in [0, 1, 12, 13, 70]:
+        x, residual = random(rows, 2, depth), random(rows, 2, columns)
+        assert_close(model(x, w, residual), wide(x) @ w + residual)
+
+
+@pytest.mark.crossed
+@each_cpu
 @pytest.mark.parametrize("rows", [1, 7, 40, 600])
 @pytest.mark.parametrize(
     ("stored", "dtype"),
@@ -54,14 +72,14 @@ def test_weights_are_cast_as_they_are_read(target, rows, stored, dtype):
 @pytest.mark.parametrize("rows", [2, 40])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_cast_rounds_each_weight(rows, transposed):
-    w = random(64, 64)
+    w = random(256, 256)
 
     def product(x, w):
         rounded = w.astype(BFLOAT16)
         return fn.matmul(x, rounded.transpose([1, 0]) if transposed else rounded)
 
     # Ones pick single weights, and the sum of two shows if they were rounded only afterward.
-    x = (np.eye(rows, 64) + np.eye(rows, 64, 1)).astype(BFLOAT16)
+    x = (np.eye(rows, 256) + np.eye(rows, 256, 1)).astype(BFLOAT16)
     model = compile_graph(trace(product, (x.shape, BFLOAT16), (w.shape, FLOAT32)))
     exact = wide((w.T if transposed else w).astype(BFLOAT16))
     assert_close(model(x, w), (wide(x) @ exact).astype(BFLOAT16), 0)

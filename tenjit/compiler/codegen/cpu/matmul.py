@@ -14,6 +14,7 @@ from functools import partial
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer
+from tenjit.compiler.codegen.cpu import rank_updates
 from tenjit.compiler.codegen.cpu.dot_tile import Columns, DotTile
 from tenjit.compiler.codegen.cpu.idle_pages import Pages
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
@@ -102,7 +103,13 @@ class TabledMatmul(MatrixProduct, TabledProduct):
 
 
 def matmul(kernel: Kernel, anchor: Tensor) -> None:
-    Blocking(kernel, TabledMatmul(anchor)).schedule()
+    product = TabledMatmul(anchor)
+    blocking = Blocking(kernel, product)
+    few = rank_updates.suits(product) if blocking.own else 0
+    if few != 0:
+        rank_updates.rank_updates(kernel, product, few)
+    if few != 1:
+        blocking.schedule(chosen=1 - few)
 
 
 @dataclass(frozen=True)
@@ -183,11 +190,12 @@ class Blocking:
         most = DOT_ROWS if len(set(packer.types)) == 1 else ROWS
         return dims.is_negative(product.rows - 1 - min(most, depth // STEPS_A_DOT))
 
-    def schedule(self) -> None:
+    def schedule(self, chosen: Dim = 1) -> None:
+        """Nothing runs where `chosen` is 0."""
         if self.packer and not self.own:
             panels = dims.ceildiv(self.product.columns, self.width)
             self.kernel.phase((*self.product.batch, panels), partial(self._pack, self.packer))
-        self.kernel.phase((*self.product.batch, self.row_blocks, self.strips), self._task)
+        self.kernel.phase((*self.product.batch, self.row_blocks * chosen, self.strips), self._task)
 
     def _shared_panel(self, task: Task, batch: Position, number: Dim) -> Panel:
         product = self.product
