@@ -10,7 +10,7 @@ from functools import partial
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu.shuffles import fold_each
-from tenjit.compiler.codegen.cpu.tile import Microkernels, Operands, Prefetch
+from tenjit.compiler.codegen.cpu.tile import Columns, Microkernels, Operands, Prefetch
 from tenjit.compiler.codegen.span import Span
 from tenjit.compiler.codegen.storage import converted, storage_dtype
 from tenjit.compiler.target import CACHE_LINE, Target
@@ -18,15 +18,6 @@ from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64, DType, widened
 from tenjit.passes.materialize import DOT_STEPS
-
-
-@dataclass(frozen=True)
-class Columns:
-    """`count` contiguous columns from `first` on, `pitch` apart."""
-
-    first: Pointer
-    pitch: Dim
-    count: Dim
 
 
 @dataclass(frozen=True)

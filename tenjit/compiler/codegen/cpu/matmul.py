@@ -15,7 +15,7 @@ from functools import partial
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer
 from tenjit.compiler.codegen.cpu import rank_updates
-from tenjit.compiler.codegen.cpu.dot_tile import Columns, DotTile
+from tenjit.compiler.codegen.cpu.dot_tile import DotTile
 from tenjit.compiler.codegen.cpu.idle_pages import Pages
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.packing import Packer
@@ -136,14 +136,14 @@ class Blocking:
         self.tile = Tile(kernel.program, target, self.dtype, width, stored, interleaved)
         left_size, size = (dtype.itemsize for dtype in stored)
 
-        elements = product.right.size
+        elements, many = product.right.size, dims.estimate(product.rows, 1) >= MANY_ROWS
         small = isinstance(elements, int) and elements * size <= 2 * target.l2_bytes
         #: The packer, if each task packs its own strip. A first phase packs a small matrix by
         #: many rows, whose tasks can then be as short as for one that was packed already.
-        self.own = own = None if small and dims.estimate(product.rows, 1) >= MANY_ROWS else packer
+        self.own = own = None if small and many else packer
         #: 1 where dot products take the place of packing, or else 0. Symbols leave it to the call.
         self.dots = self._favours_dots(own) if own else 0
-        streams = not own or own.dense
+        streams = not own or (own.dense and not many)  # Whether the next strip is prefetched.
 
         # A strip, the one being prefetched, and the rows that pass by share the cache.
         most_steps = max(target.l2_bytes // 4 // (width * size * self.lanes), 1) * self.lanes
@@ -260,8 +260,7 @@ class Blocking:
                         ahead = self._share_of_next_rows(table, rows, panel)
                     for dots in b.both_ways(self.dots):
                         if self.own and dots:
-                            first = self.own.address(task, batch, start, side.start)
-                            right = Columns(first, self.own.pitch, side.length)
+                            right = self.own.columns(task, batch, start, side)
                             dot = DotTile(self.kernel.program, self.kernel.target, self.own.types)
                             dot.multiply(rows.length, product.rows, operands, right, ahead)
                         else:

@@ -4,7 +4,7 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu.kernel import Task
 from tenjit.compiler.codegen.cpu.panel import Panel
-from tenjit.compiler.codegen.cpu.tile import Stream
+from tenjit.compiler.codegen.cpu.tile import Columns, Stream
 from tenjit.compiler.codegen.products import Product
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import dims, indexing
@@ -43,6 +43,9 @@ class Packer:
         corner = uncast(self.product.right, self.product.in_right(batch, 0, 0))[1]
         return task.buffers[self.source] + (corner + column * self.pitch + row)
 
+    def columns(self, task: Task, batch: Position, row: Dim, columns: Span) -> Columns:
+        return Columns(self.address(task, batch, row, columns.start), self.pitch, columns.length)
+
     def pack(
         self, panels: Panel, batch: Position, rows: Span, columns: Span, ahead: Stream | None = None
     ) -> None:
@@ -66,8 +69,8 @@ class Packer:
             panel = panels.nth(number)
             part = Span.block(columns.start // width + number, width, product.columns)
             if self.by_column:
-                first = self.address(task, batch, rows.start, part.start)
+                source = self.columns(task, batch, rows.start, part)
                 fetch = ahead.share(number, 0) if ahead else None
-                panel.fill_columns(first, self.pitch, rows.length, part.length, self.types, fetch)
+                panel.fill_columns(source, rows.length, self.types, fetch)
             else:
                 panel.fill(rows, part, read, by_column=False)

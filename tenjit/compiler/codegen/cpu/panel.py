@@ -7,15 +7,15 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu import shuffles
 from tenjit.compiler.codegen.cpu.kernel import Task
-from tenjit.compiler.codegen.cpu.tile import Prefetch
+from tenjit.compiler.codegen.cpu.tile import Columns, Prefetch
 from tenjit.compiler.codegen.span import Span
-from tenjit.compiler.codegen.storage import converted, storage_dtype
+from tenjit.compiler.codegen.storage import converted
 from tenjit.compiler.target import CACHE_LINE
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import DType, widened
+from tenjit.dialect.types import DType
 
-#: A transposition finishes so many rows of its result, in the first-level cache, before the next.
+#: Packing finishes so many rows of a panel, in the first-level cache, before the next.
 BLOCK = 64
 
 
@@ -55,19 +55,17 @@ class Panel:
     ) -> None:
         """Copy `read(row, column)`, down the columns if that is how the source lies in memory.
 
-        Columns past the span are written too, as stale bits could be slow subnormals.
+        Columns past the span become 0, as stale bits could be slow subnormals.
         """
         width, lanes = self.width, self.lanes
         if not by_column:
-            if columns.length != width:
-                with b.when(b.number(columns.length) < width):
-                    for place in Span.whole(self.capacity * width).vectors(lanes):
-                        self.data[place] = 0
+            self._clear_unless_full(self.data, columns)
             for row in rows.each():
                 for column in columns.vectors(lanes):
                     self.row(row - rows.start)[column - columns.start] = read(row, column)
             return
         staging = self.task.scratch(self.dtype, self.capacity * width)
+        self._clear_unless_full(staging, columns)
         # `vectors` has loops only for the extent's own remainder, wherever the rows stop.
         rows = Span(rows.start, dims.minimum(round_up(rows.stop, lanes), rows.extent), rows.extent)
         for column in columns.each():
@@ -75,77 +73,92 @@ class Panel:
                 staging[(column - columns.start) * self.capacity + row - rows.start] = read(
                     row, column
                 )
-        self.fill_columns(staging, self.capacity, rows.length, columns.length)
-
-    def fill_columns(
-        self,
-        first: Pointer,
-        pitch: Dim,
-        rows: Dim,
-        columns: Dim,
-        types: tuple[DType, DType] | None = None,
-        ahead: Prefetch | None = None,
-    ) -> None:
-        """Copy contiguous columns that lie `pitch` apart, and repeat the last to fill the width.
-
-        `types` are the one in which they are stored and the one that they are rounded to.
-        """
-        pace = (
-            (ahead.start, ahead.pace(2 * CACHE_LINE // self.dtype.itemsize))
-            if ahead
-            else (first, 0)
-        )
-        function = self._transposition(*types or (self.dtype, self.dtype))
-        function(first, pitch, columns, rows, self.data, self.width, self.width, *pace)
+        self._transpose(staging, self.capacity, self.data, width, width, rows.length)
 
     def transposed(self, rows: Dim) -> Pointer:
         """A copy of the first `rows` rows in which column `c` starts at `c * capacity`."""
-        out, width = self.task.scratch(self.dtype, self.capacity * self.width), self.width
-        function = self._transposition(self.dtype, self.dtype)
-        function(self.data, width, rows, width, out, self.capacity, rows, out, 0)
+        out = self.task.scratch(self.dtype, self.capacity * self.width)
+        self._transpose(self.data, self.width, out, self.capacity, rows, self.width)
         return out
 
-    def _transposition(self, stored: DType, exact: DType) -> b.Function:
-        lanes, target = self.lanes, self.task.target
-        # Loads put half vectors in their place, which saves the costliest round of shuffles.
-        side = lanes // 2 if target.vector_bytes > 16 else lanes
+    def fill_columns(
+        self, source: Columns, rows: Dim, types: tuple[DType, DType], ahead: Prefetch | None
+    ) -> None:
+        """Copy columns straight from memory, and repeat the last to fill the width.
+
+        `types` are the one in which they are stored and the one that they are rounded to.
+        """
+        lanes, width, side, target = self.lanes, self.width, self._side, self.task.target
 
         def widen(raw: Value) -> Value:
-            return converted(raw, stored, exact, target)
+            return converted(raw, *types, target)
 
-        def body(
-            source: Pointer,
-            pitch: Value,
-            count: Value,
-            length: Value,
-            out: Pointer,
-            out_pitch: Value,
-            filled: Value,
-            ahead: Pointer,
-            pace: Value,
-        ) -> None:
-            """`count` runs of `length` become the first of `filled` columns of `out`."""
-            apart, runs, total, down, wide = map(
-                b.variable, (pitch, count, length, out_pitch, filled)
-            )
-            fetched = b.Cell(ahead.address)
-            for number in Span.whole(dims.ceildiv(total, BLOCK)).each():
-                block = Span.block(number, BLOCK, total).named()
-                for vector in Span.whole(dims.ceildiv(wide, lanes)).each():
-                    numbers = (dims.minimum(vector * lanes + n, runs - 1) for n in range(lanes))
-                    starts = [source + number * apart for number in numbers]
+        def body(first: Pointer, out: Pointer, ahead: Pointer, pace: Value, *sizes: Value) -> None:
+            (pitch, count, rows), fetched = map(b.variable, sizes), b.Cell(ahead.address)
+            for number in Span.whole(dims.ceildiv(rows, BLOCK)).each():
+                block = Span.block(number, BLOCK, rows).named()
+                for vector in Span.whole(width // lanes).each():
+                    columns = (dims.minimum(vector * lanes + n, count - 1) for n in range(lanes))
+                    starts = [first + column * pitch for column in columns]
                     home, whole = out + vector * lanes, block.stop // side
-                    for square in Span(number * (BLOCK // side), whole, total).each():
-                        parts = [(start + square * side).load(side) for start in starts]
-                        rows = [widen(shuffles.joined(parts[n::side])) for n in range(side)]
-                        for n, column in enumerate(shuffles.transposed(rows)):
-                            (home + square * side * down + n * down).store(column)
+                    for step in Span(number * (BLOCK // side), whole, rows).each():
+                        parts = [(start + step * side).load(side) for start in starts]
+                        for n, row in enumerate(_turned(parts, widen)):
+                            (home + (step * side + n) * width).store(row)
                         for _ in range(max(side * target.vector_bytes // CACHE_LINE // 2, 1)):
                             Pointer.at(fetched.value, b.BYTE).prefetch(2)
                             fetched.value += pace
-                    for at in Span(whole * side, block.stop, total).each():
-                        (home + at * down).store(widen(b.from_lanes([run[at] for run in starts])))
+                    for at in Span(whole * side, block.stop, rows).each():
+                        (home + at * width).store(widen(b.from_lanes([run[at] for run in starts])))
 
-        parameters = [storage_dtype(stored), None, None, None, widened(exact), None, None, b.BYTE]
-        name = f"transpose_{stored}_to_{exact}"
-        return self.task.kernel.program.shared(name, [*parameters, None], body)
+        parameters = [source.first.dtype, self.dtype, b.BYTE, None, None, None, None]
+        name = f"pack_{width}_{types[0]}_as_{types[1]}"
+        read = 2 * CACHE_LINE // self.dtype.itemsize
+        fetch = (ahead.start, ahead.pace(read)) if ahead else (self.data, 0)
+        function = self.task.kernel.program.shared(name, parameters, body)
+        function(source.first, self.data, *fetch, source.pitch, source.count, rows)
+
+    @property
+    def _side(self) -> int:
+        """Loads put half vectors in their place, which saves the costliest round of shuffles."""
+        return self.lanes // 2 if self.task.target.vector_bytes > 16 else self.lanes
+
+    def _clear_unless_full(self, data: Pointer, columns: Span) -> None:
+        if columns.length != self.width:
+            with b.when(b.number(columns.length) < self.width):
+                for place in Span.whole(self.capacity * self.width).vectors(self.lanes):
+                    data[place] = 0
+
+    def _transpose(
+        self,
+        source: Pointer,
+        source_stride: Dim,
+        out: Pointer,
+        out_stride: Dim,
+        rows: Dim,
+        columns: Dim,
+    ) -> None:
+        """In whole vectors, for which scratch has room."""
+        lanes, side, dtype = self.lanes, self._side, self.dtype
+
+        def body(source: Pointer, down: Value, out: Pointer, across: Value, *counts: Value) -> None:
+            high, wide, step, out_step = map(b.variable, (*counts, down, across))
+            for i in Span.whole(high).each():
+                for j in Span.whole(wide).each():
+                    for at in range(0, lanes, side):
+                        rows = (
+                            source + ((i * lanes + n) * step + j * lanes + at) for n in range(lanes)
+                        )
+                        for n, column in enumerate(_turned([row.load(side) for row in rows]), at):
+                            (out + ((j * lanes + n) * out_step + i * lanes)).store(column)
+
+        parameters = [dtype, None, dtype, None, None, None]
+        function = self.task.kernel.program.shared(f"transpose_{dtype}", parameters, body)
+        counts = (dims.ceildiv(n, lanes) for n in (rows, columns))
+        function(source, source_stride, out, out_stride, *counts)
+
+
+def _turned(rows: list[Value], widen: Callable[[Value], Value] = lambda x: x) -> list[Value]:
+    """The columns of some short rows, each as a vector."""
+    side = rows[0].lanes
+    return shuffles.transposed([widen(shuffles.joined(rows[n::side])) for n in range(side)])

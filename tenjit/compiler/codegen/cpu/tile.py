@@ -52,6 +52,15 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Columns:
+    """`count` contiguous columns from `first` on, `pitch` apart."""
+
+    first: Pointer
+    pitch: Dim
+    count: Dim
+
+
+@dataclass(frozen=True)
 class Operands:
     """`out = rows @ panel`, or `out +=` unless `accumulate` is 0."""
 
