@@ -24,6 +24,8 @@ PLAN_SYMBOL = "tenjit_plan"
 RUN_SYMBOL = "tenjit_run"
 #: `parallel(pool, task, arguments, count, threads)` runs `task(arguments, n, thread)` for each n.
 PARALLEL_SYMBOL = "tenjit_parallel"
+#: `dismiss(pool)` ends the workers for good, unless a job is under way.
+DISMISS_SYMBOL = "tenjit_dismiss"
 #: The pool's state: this many bytes, zero but for the address of `parallel` in the first eight.
 #: The child of a fork must make it so again.
 POOL_BYTES = 1 << 16

@@ -1,11 +1,14 @@
 """Opens an exported library: the file that is at a path now, and only if it can run here."""
 
+import contextlib
 import ctypes
 import hashlib
+import itertools
 import mmap
 import os
 import platform
 import re
+import weakref
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,15 +19,19 @@ from tenjit.runtime.locks import new_lock
 from tenjit.runtime.manifest import Manifest
 
 _DEVICES = ("cpu", "cuda")
-#: By device and inode, with the time each was written. No library is ever unloaded, so its inode
-#: is never reused.
-_opened: dict[tuple[int, int], tuple[int, ctypes.CDLL, memoryview]] = {}
+#: By device and inode: when the file that was last loaded from there had been written.
+_written: dict[tuple[int, int], int] = {}
 #: Those that came as bytes, by their digest.
-_received: dict[bytes, "Library"] = {}
+_received: "weakref.WeakValueDictionary[bytes, Library]" = weakref.WeakValueDictionary()
+_loads = itertools.count()
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
 _lock = new_lock()
 
 
 class Library:
+    """Its functions and its content are valid for as long as it lives."""
+
     def __init__(self, file: BinaryIO) -> None:
         self.manifest = manifest = Manifest.read(file)
         if manifest.architecture != platform.machine() or manifest.device not in _DEVICES:
@@ -32,8 +39,13 @@ class Library:
                 f"{file.name}: the library is for {manifest.architecture} ({manifest.device}), and"
                 f" this is {platform.machine()} ({' or '.join(_DEVICES)})"
             )
+        handle, size = _dlopen(file), os.fstat(file.fileno()).st_size
+        # Not at exit, when a daemon thread may still be inside a call.
+        weakref.finalize(self, _dlclose, handle).atexit = False
+        start = _map(file, size)
+        weakref.finalize(self, _libc.munmap, *_words(start, size)).atexit = False
         #: The file's bytes, whatever becomes of its path.
-        handle, self.content = _dlopen(file)
+        self.content = memoryview((ctypes.c_char * size).from_address(start))
         functions = {verb: handle[f"{manifest.prefix}_{verb}"] for verb in abi.FUNCTIONS}
         for verb, function in functions.items():
             function.argtypes = abi.FUNCTIONS[verb]
@@ -53,51 +65,62 @@ def open_library(path: Path) -> Library:
 
 
 def library_from_bytes(content: bytes) -> Library:
-    """The same bytes give the same library, since none is ever unloaded."""
+    """The same bytes give the same library, while it is in use."""
     require_linux()
     digest, name = hashlib.sha256(content).digest(), "a pickled model"
     with _lock:
-        if digest not in _received:
+        if (library := _received.get(digest)) is None:
             try:
                 with open(name, "r+b", opener=lambda *_: os.memfd_create("tenjit")) as file:
                     file.write(content)
                     file.flush()
-                    _received[digest] = Library(file)
+                    library = _received[digest] = Library(file)
             except OSError as error:
                 raise Error(f"{name}: cannot load the library: {_reason(error)}") from None
-        return _received[digest]
+        return library
 
 
 def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or re.sub(r"/proc/\S+: ", "", str(error))
 
 
-def _dlopen(file: BinaryIO) -> tuple[ctypes.CDLL, memoryview]:
+def _dlopen(file: BinaryIO) -> ctypes.CDLL:
     """Load the very file that was checked, whatever has become of its path."""
     status = os.fstat(file.fileno())
     identity = status.st_dev, status.st_ino
+    # For a name that it has seen, dlopen gives the old library. So each gets a spelling of its
+    # own: its number in binary, in steps that lead nowhere.
+    detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+    name = f"{os.path.realpath('/proc/self/fd')}/{detour}{file.fileno()}"
     with _lock:
-        if identity not in _opened:
-            # For a name that it has seen, dlopen gives the old library. So each gets a spelling of
-            # its own: its number in binary, in steps that lead nowhere.
-            detour = f"{len(_opened):b}".replace("0", "/").replace("1", "./")
-            folder = os.path.realpath("/proc/self/fd")
-            handle = ctypes.CDLL(f"{folder}/{detour}{file.fileno()}")
-            _opened[identity] = status.st_mtime_ns, handle, _map(file, status.st_size)
-        written, handle, content = _opened[identity]
-    if written != status.st_mtime_ns:
-        raise ModelError(
-            f"{file.name}: the library was written to while this process had it loaded: replace a"
-            " library by renaming a new file over it"
-        )
-    return handle, content
+        if _written.get(identity, status.st_mtime_ns) != status.st_mtime_ns and _is_loaded(name):
+            raise ModelError(
+                f"{file.name}: the library was written to while this process had it loaded:"
+                " replace a library by renaming a new file over it"
+            )
+        _written[identity] = status.st_mtime_ns
+        return ctypes.CDLL(name)
 
 
-def _map(file: BinaryIO, size: int) -> memoryview:
-    """For good. Python's own `mmap` would keep a file descriptor too."""
-    function = ctypes.CDLL(None, use_errno=True).mmap
-    function.restype = ctypes.c_ssize_t
-    arguments = 0, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0
-    if (start := function(*map(ctypes.c_ssize_t, arguments))) == -1:
+def _is_loaded(name: str) -> bool:
+    with contextlib.suppress(OSError):
+        _dlclose(ctypes.CDLL(name, os.RTLD_NOLOAD))
+        return True
+    return False
+
+
+def _dlclose(handle: ctypes.CDLL) -> None:
+    """A library that cannot end its workers is linked so that this leaves it loaded."""
+    _libc.dlclose(*_words(handle._handle))
+
+
+def _map(file: BinaryIO, size: int) -> int:
+    """Python's own `mmap` would keep a file descriptor too."""
+    start = _libc.mmap(*_words(0, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0))
+    if start == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return memoryview((ctypes.c_char * size).from_address(start))
+    return start
+
+
+def _words(*values: int) -> list[ctypes.c_ssize_t]:
+    return list(map(ctypes.c_ssize_t, values))

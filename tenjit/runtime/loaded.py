@@ -130,7 +130,7 @@ class _Context:
         pairs = (abi.Option * len(options))(*(abi.Option(*pair) for pair in options.items()))
         status = library.create(self._handle, manifest.abi, pairs, len(pairs))
         # Not at exit, when a daemon thread may still be inside a call.
-        weakref.finalize(self, library.destroy, self._handle).atexit = False
+        weakref.finalize(self, _destroy, library, self._handle).atexit = False
         self._check(status)
 
     def plan(self, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
@@ -166,6 +166,11 @@ class _Context:
             message = ctypes.c_char_p()
             self._library.error(self._handle, message)
             raise abi.error(status, message.value or b"")
+
+
+def _destroy(library: Library, context: ctypes.c_void_p) -> None:
+    """`library` is an argument so that it stays loaded until now."""
+    library.destroy(context)
 
 
 def _tensors(infos: Sequence[TensorInfo]) -> "ctypes.Array[abi.Tensor]":

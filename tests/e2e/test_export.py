@@ -136,10 +136,14 @@ def test_a_path_exported_again_gives_the_new_model_and_the_old_one_lives(tmp_pat
 
 def test_a_library_that_changed_under_the_process_is_refused(library, tmp_path):
     (copy := tmp_path / "net.so").write_bytes(library.read_bytes())
-    tenjit.load(copy)
+    model = tenjit.load(copy)
+    want = model(IDS, X)
     os.utime(copy, (0, 0))
     with pytest.raises(tenjit.Error, match="written to while this process had it loaded"):
         tenjit.load(copy)
+    del model
+    gc.collect()
+    assert_same_bits(tenjit.load(copy)(IDS, X), want)
 
 
 def test_calls_from_many_threads_and_after_a_fork(tmp_path):

@@ -94,7 +94,7 @@ def test_what_the_library_shows_and_needs(path):
     assert shown == ["net_create", "net_destroy", "net_error", "net_run", "tenjit_manifest"]
     headers = output("readelf", "--wide", "--dynamic", "--segments")
     assert set(re.findall(r"NEEDED.*\[(.*)\]", headers)) <= {"libc.so.6", "libm.so.6"}
-    assert "NODELETE" in headers and "TEXTREL" not in headers
+    assert "NODELETE" not in headers and "TEXTREL" not in headers
     assert re.search(r"GNU_STACK .* RW ", headers)
     # The weights are last, alone and read-only: mapped from the file, and out of the code's way.
     loads = re.findall(r"LOAD .* (R[WE ]*?) +0x", headers)

@@ -3,7 +3,9 @@
 import ctypes
 import gc
 import os
+import pickle
 import resource
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import resources
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -315,6 +318,25 @@ def test_no_growth_over_200_models():
 
     # Each has 1.2 MB of weights and an arena of 2.8. Its LLVM IR is 90 KB.
     assert (growth(cycle, 20, 200) <= [6 << 20, 0, 0, 4]).all()
+
+
+def test_a_library_goes_with_its_last_model(tmp_path):
+    w = random(300, 4000)
+    tenjit.compile(lambda x: (x @ w).max(axis=1), X).export(built := tmp_path / "built.so")
+    path, want = tmp_path / "net.so", (X @ w).max(axis=1)
+
+    def release(n):
+        os.replace(shutil.copy(built, tmp_path / "next.so"), path)
+        first, second = tenjit.load(path, threads=3), tenjit.load(path, threads=2)
+        assert_close(first(X), want, 1e-4)
+        del first
+        copy = pickle.loads(pickle.dumps(second))
+        for model in second, copy:
+            assert_close(model(X), want, 1e-4)
+        time.sleep(n % 2 * 0.05)  # The workers are spinning, or asleep.
+
+    assert (growth(release, 2, 8)[:3] <= [4 << 20, 0, 0]).all()
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_large_results_are_aligned_and_their_memory_is_used_again():

@@ -130,6 +130,7 @@ class Sources(PublicSources):
             plan=convention.PLAN_SYMBOL,
             run=convention.RUN_SYMBOL,
             parallel=convention.PARALLEL_SYMBOL,
+            dismiss=convention.DISMISS_SYMBOL,
             describe=cuda.DESCRIBE_SYMBOL,
             attach=cuda.ATTACH_SYMBOL,
             call=cuda.CALL_SYMBOL,

@@ -17,7 +17,6 @@ _FLAGS = [
     *("-shared", "-fPIC", "-std=gnu11", "-O1"),
     "-fno-stack-protector",  # On AArch64 it would make the dynamic loader a dependency.
     "-Wl,-T,layout.ld,--version-script=symbols.map",
-    "-Wl,-z,nodelete",  # The pool's workers sleep inside the library.
     "-Wl,--build-id=none",  # Hashing the weights would double the time that linking takes.
     "-Wl,-z,noexecstack,-z,defs,-z,relro,-z,now,--as-needed",
     *("-pthread", "-ldl", "-lm"),

@@ -17,8 +17,8 @@ from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.builder.state import attribute, create
 from tenjit.compiler.codegen.cpu.replay import define_replay
 from tenjit.compiler.target import Target
-from tenjit.dialect.types import BOOL, INT32, INT64
-from tenjit.runtime.artifact import MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
+from tenjit.dialect.types import INT32, INT64
+from tenjit.runtime.artifact import DISMISS_SYMBOL, MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
 
 
 class Pool(IntEnum):
@@ -38,6 +38,7 @@ class Seat(IntEnum):
     TASK = 1
     ARGUMENTS = 2
     COUNT = 3
+    DISMISSED = 4
     #: How many batches the thread has ever finished.
     DONE = 8
     ASLEEP = 16
@@ -85,6 +86,7 @@ class PoolBuilder:
         self.work = define("pool_work", [INT64, None, None], self._work)
         self.worker = define("pool_worker", [INT64], self._worker)
         define(PARALLEL_SYMBOL, [INT64, b.BYTE, INT64, None, None], self._parallel, exported=True)
+        define(DISMISS_SYMBOL, [INT64], self._dismiss, exported=True)
         define_replay(self.program)
 
     def _relax(self, spins: Value) -> None:
@@ -123,7 +125,7 @@ class PoolBuilder:
         me, spins = seat[Seat.NUMBER], b.Cell(b.number(0))
         pool = seat + -(me * Seat.SIZE + Pool.SEATS)
         range, asleep = seat + Seat.RANGE, seat + Seat.ASLEEP
-        with b.loop_while(lambda: b.constant(True, BOOL)):
+        with b.loop_while(lambda: (seat + Seat.DISMISSED).atomic_load().eq(0)):
             word = range.atomic_load()
             with b.when(_offers_work(word, me)):
                 self.work(pool, me, word >> 2 * _BITS)
@@ -165,6 +167,15 @@ class PoolBuilder:
                 "pthread_create", seat + Seat.HANDLE, 0, self.worker.pointer, seat
             )
             pool[Pool.WORKERS] += status.eq(0).astype(INT64)
+
+    def _dismiss(self, pool: Pointer) -> None:
+        """The pool stays busy, so a call that comes as the process exits runs on its own thread."""
+        ours = (pool + Pool.BUSY).compare_and_swap(0, 1)
+        with b.when(ours), b.loop(0, b.variable(pool[Pool.WORKERS])) as worker:
+            seat = _seat(pool, b.number(worker.index + 1))
+            _publish(seat + Seat.DISMISSED, b.number(1))
+            self.program.libc("sem_post", seat + Seat.SEMAPHORE)
+            self.program.libc("pthread_join", seat[Seat.HANDLE], 0)
 
     def _share_out(
         self, pool: Pointer, task: Pointer, arguments: Pointer, count: Value, threads: Value

@@ -2,7 +2,6 @@
 
 #include <pthread.h>
 
-/* Workers sleep in here for good, which is why the library is never unloaded. */
 static _Alignas(ALIGNMENT) int64_t pool[POOL_BYTES / 8];
 
 static void forget_workers(void) { memset(pool + 1, 0, sizeof pool - sizeof *pool); }
@@ -10,6 +9,9 @@ static void forget_workers(void) { memset(pool + 1, 0, sizeof pool - sizeof *poo
 __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(NULL, NULL, forget_workers);
 }
+
+/* They sleep inside the library, so they must end before it is unloaded. */
+__attribute__((destructor)) static void dismiss_workers(void) { native_dismiss(pool); }
 
 static tenjit_status check_device(Context *context, int number, tenjit_device device) {
     if (device.device_type == TENJIT_CPU) return TENJIT_OK;
