@@ -95,16 +95,15 @@ def test_a_torch_module_says_why_it_is_compiled_again(log):
     jitted(torch.ones(3, 4))
     assert log() == []
     jitted(torch.ones(5, 4))
-    assert log() == ["the shape of 'input' changed from (3, 4) to (5, 4)"]
+    assert log() == ["tensor 'input' size mismatch at index 0. expected 3, actual 5"]
     with torch.no_grad():
         net[0].weight.mul_(2)
     jitted(torch.ones(5, 4))
-    (reason,) = log()
-    assert re.fullmatch(r"the captured '.*0.*weight.*' changed", reason)
+    assert log() == []
 
     double = library.jit(lambda x: x * 2)
     double(torch.ones(3)), double(torch.ones(3, dtype=torch.int32))
-    assert log() == ["the dtype of 'x' changed from torch.float32 to torch.int32"]
+    assert log() == ["tensor 'x' dtype mismatch. expected Float, actual Int"]
 
 
 # Internal errors

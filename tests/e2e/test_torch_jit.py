@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tenjit
 from tests.e2e.test_torch_models import GROUPED, build, ids
 from tests.e2e.torch_tools import assert_same, check, compiled_graphs, seeded
+from tests.fuzz import jit_torch
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs as plain Python")
 
@@ -335,6 +336,11 @@ def test_a_cache_argument_grows_as_in_eager():
         )
         assert got.past_key_values is ours
         assert_same((got.logits, ours.layers[0].keys), (want.logits, theirs.layers[0].keys))
+
+
+def test_random_programs_do_what_they_do_in_eager():
+    counts = jit_torch.run(examples=8, seed=0, shrinks=False)
+    assert counts["right"] >= 20 and counts["in pieces"] <= 4 and not counts["refused"], counts
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from torch.utils import _pytree as pytree
 
 from tenjit.compiler.options import Options
 from tenjit.errors import Error, UnsupportedError
+from tenjit.jit.arguments import Parameters
 from tenjit.jit.numpy.tracing import is_tracing
 from tenjit.jit.specialization import History
 from tenjit.jit.torch.backend import compile_graph
@@ -169,7 +170,8 @@ class TorchJitted:
         if (frame := self._frames.get(key)) is None:
             if len(self._frames) >= _VARIANTS:
                 self._frames.pop(next(iter(self._frames)), None)
-            frame = self._frames.setdefault(key, _Frame(self.function, self.options))
+            frame = _Frame(self.function, self.options, self._specializer.parameters)
+            frame = self._frames.setdefault(key, frame)
             frame.expect_changes(args, kwargs, symbolic, floats=not self.options.static)
         return frame
 
@@ -203,7 +205,10 @@ class _Frame:
     """Dynamo keeps compilations, and the sizes that it has seen, with a code object. So each of
     these has its own, and they go when it does."""
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, parameters: Parameters
+    ) -> None:
+        self._name = lambda number: parameters.names(number + 1, ())[-1]
         self._origin, self._options, self.compilations = origin_of(function), options, 0
         name = re.sub(r"\W", "_", getattr(function, "__name__", type(function).__name__))
         self._code = _call.__code__.replace(co_name=f"{name}_{next(_numbers)}")
@@ -224,7 +229,11 @@ class _Frame:
                 raise _Refused from None
 
         def log(failure: Any) -> None:
-            _log.info("compiling %s again: %s", self._origin, failure.reason)
+            """Dynamo's words for the guard that failed, with the function's own names."""
+            reason = re.sub(r"^\d+/\d+: |\s*#.*", "", failure.reason.partition("\n")[0])
+            reason = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", reason)
+            reason = re.sub(r"\bargs\[(\d+)\]", lambda n: self._name(int(n[1])), reason)
+            _log.info("compiling %s again: %s", self._origin, reason)
 
         optimize = torch._dynamo.optimize(
             backend,
