@@ -18,13 +18,13 @@ from tenjit.errors import InputError, memory_for
 from tenjit.frontends.numpy.context import traps_float_errors
 from tenjit.jit.arguments import Arguments, has_quick_key, quick_key
 from tenjit.jit.numpy.executables import Executables
+from tenjit.jit.numpy.inputs import Assumptions
 from tenjit.jit.numpy.live import Live
 from tenjit.jit.numpy.program import NeedsPython, Program
 from tenjit.jit.numpy.retracing import settled
 from tenjit.jit.numpy.signature import NumpySignature
 from tenjit.jit.numpy.snapshot import Snapshot
-from tenjit.jit.numpy.tracing import Assumptions, Impure, NeedsReferences, Tracing, is_tracing
-from tenjit.jit.numpy.watcher import Inlined
+from tenjit.jit.numpy.tracing import Impure, NeedsReferences, Tracing, is_tracing
 from tenjit.jit.recompilation import Compilation, log_changes
 from tenjit.jit.specialization import CapturedHistory, History, Specializer, remember
 from tenjit.jit.torch import is_torch_call
@@ -41,7 +41,7 @@ _RETRACES = 20
 
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function.function if isinstance(function, Inlined) else function
+    return function.function if isinstance(function, Jitted | _Method) else function
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class _Variant:
         )
 
 
-class Jitted(Inlined):
+class Jitted:
     """A function that is compiled when it is called."""
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -254,15 +254,12 @@ class Jitted(Inlined):
         return program.run(executable, values)
 
 
-class _Method(Inlined):
+class _Method:
     """A jitted function, bound to an instance."""
 
     def __init__(self, jitted: Jitted, instance: Any) -> None:
         self._jitted, self._instance = jitted, instance
-
-    @property
-    def function(self) -> Callable[..., Any]:  # type: ignore[override]
-        return MethodType(self._jitted.function, self._instance)
+        self.function = MethodType(jitted.function, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._jitted(self._instance, *args, **kwargs)

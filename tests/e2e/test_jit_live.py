@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import heapq
 import io
 import itertools
@@ -12,6 +13,7 @@ import sys
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -162,6 +164,36 @@ def a_lock_and_an_error_after_a_side_effect(jit):
     yield str(caught.value), x, box.n, lock.locked()
 
 
+def a_closure_for_other_threads(jit):
+    @jit
+    def f(x):
+        y = x + 1
+        with ThreadPoolExecutor(2) as pool:
+            return sum(pool.map(lambda k: (time.sleep(0.01), y * k)[1], [1, 2]))
+
+    yield f(X), f(X + 1)
+
+
+def a_deep_recursion(jit):
+    def total(x, depth):
+        return total(x, depth - 1) + 1 if depth else x
+
+    yield jit(lambda x: total(x, 400))(X)
+
+
+def what_no_tracer_can_pass_for(jit):
+    @jit
+    def f(x, rate):
+        return x * 2 if (rate > 0) is True else x
+
+    yield f(X, 1.0), f(X, -1.0)
+
+
+def an_array_from_a_cache_is_still_a_constant(jit):
+    window = functools.cache(np.hanning)
+    yield jit(lambda x: x * abs(np.fft.fft(window(3))))(X)
+
+
 def sizes_that_depend_on_the_data(jit):
     @jit
     def f(x, i):
@@ -212,6 +244,8 @@ def a_bare_except_hides_nothing(jit):
         *(a_library_that_draws, real_code_sees_the_writes_before_it_and_the_trace_those_after),
         *(callbacks_and_generators, a_lock_and_an_error_after_a_side_effect),
         *(sizes_that_depend_on_the_data, classes_and_closures_that_are_made_inside),
+        *(a_closure_for_other_threads, a_deep_recursion, what_no_tracer_can_pass_for),
+        an_array_from_a_cache_is_still_a_constant,
         *(a_bare_except_hides_nothing, an_iterator_that_is_kept_for_later_calls),
     ],
 )
@@ -267,6 +301,21 @@ def test_files_are_read_and_written_at_each_call(tmp_path):
     f = tenjit.jit(lambda x: np.save(path, np.load(path) + x))
     f(X), f(X)
     np.testing.assert_array_equal(np.load(path), X * 3)
+
+
+@pytest.mark.filterwarnings("ignore:.*traced again")
+@pytest.mark.parametrize("step", [lambda x, i: x[i], lambda x, i: np.random.rand()])
+def test_a_lock_is_released_when_the_call_fails(step):
+    lock, rows = threading.Lock(), []
+
+    @tenjit.jit
+    def f(x, i):
+        with lock:
+            rows.append(step(x, i))
+
+    with pytest.raises(tenjit.Error):
+        f(X, np.array(7))
+    assert not lock.locked() and not rows
 
 
 def test_compile_runs_such_code_once():

@@ -423,6 +423,21 @@ def frozen_dataclasses(jit):
         yield vars(state), type(state) is State
 
 
+@story
+def an_error_of_the_functions_own_keeps_the_writes_before_it(jit):
+    @jit
+    def f(x):
+        f.calls += 1
+        if f.calls == 2:
+            raise KeyError
+        return x * f.calls
+
+    f.calls = 0
+    for _ in range(4):
+        with contextlib.suppress(KeyError):
+            yield f(X)
+
+
 # Identity and views
 
 

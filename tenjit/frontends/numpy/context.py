@@ -33,9 +33,23 @@ class Abort(BaseException):
     so a bare `except` gains nothing either."""
 
 
+class StandIn:
+    """What traced code holds in place of an object, a class or a function of the real program."""
+
+    __slots__ = ()
+
+    def _for_numpy(self) -> Any:
+        """What a traced NumPy function takes in its place, or `NotImplemented`."""
+        raise NotImplementedError
+
+
 def is_traced(frame: FrameType) -> bool:
     """Whether it runs the copy of a function, which has builtins of its own."""
     return hasattr(frame.f_builtins, "is_users")
+
+
+def is_tenjit(frame: FrameType) -> bool:
+    return not is_traced(frame) and str(frame.f_globals.get("__name__")).startswith("tenjit.")
 
 
 def user_frame() -> FrameType:
@@ -100,6 +114,7 @@ class Trace:
         self.alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
         #: Whether an input is in the other byte order, and was traced in ours.
         self.has_swapped_bytes = False
+        self.has_python_bools = False
         self.start_graph()
 
     @cached_property

@@ -27,7 +27,14 @@ from tenjit.frontends.numpy import (  # noqa: F401  They fill in FUNCTIONS.
     statistics,
     ufuncs,
 )
-from tenjit.frontends.numpy.context import Abort, current, name_of, traps_float_errors, unsupported
+from tenjit.frontends.numpy.context import (
+    Abort,
+    StandIn,
+    current,
+    name_of,
+    traps_float_errors,
+    unsupported,
+)
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_tensor,
@@ -35,9 +42,9 @@ from tenjit.frontends.numpy.conversion import (
     store,
     symbolic_parts,
 )
-from tenjit.frontends.numpy.memory import Buffer, View
+from tenjit.frontends.numpy.memory import Buffer, Origin, View
 from tenjit.frontends.numpy.refusals import refuse
-from tenjit.frontends.numpy.values import Origin, Size, StandIn, Symbolic, Traced, call
+from tenjit.frontends.numpy.values import Size, Symbolic, Traced, call
 
 _signature = cache(inspect.signature)
 
@@ -53,6 +60,8 @@ def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
         return _dispatch(function, given, options, parts)
     if function is not operator.getitem and not _is_known(parts) and traps_float_errors():
         return trace.trap(function, args, kwargs)
+    if trace.is_live and function in (np.ndarray.item, np.ndarray.tolist):
+        return function(np.asarray(trace.peek(args[0])), *args[1:])  # Python's own numbers.
     trace.operations += not _is_known(parts)
     if trace.operations > limits.TRACED_CALLS:
         raise unsupported(

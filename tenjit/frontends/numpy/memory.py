@@ -32,6 +32,16 @@ def constant(array: Array) -> Tensor:
     return graph.constant(array.copy())
 
 
+class Origin(NamedTuple):
+    """The call that made a view, which can be repeated on the real array."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    #: Which of several results it is.
+    item: int | None
+
+
 class Patch(NamedTuple):
     """A write that can be repeated on the real array, as `target[key] = value`."""
 

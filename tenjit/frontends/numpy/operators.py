@@ -9,12 +9,11 @@ import numpy as np
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.errors import input_error
-from tenjit.frontends.numpy.context import current, traps_float_errors, user_line, value_of
+from tenjit.frontends.numpy.context import StandIn, current, traps_float_errors, user_line, value_of
 from tenjit.frontends.numpy.conversion import as_tensor, example
 from tenjit.frontends.numpy.values import (
     Kind,
     Size,
-    StandIn,
     Symbolic,
     Traced,
     as_dim,

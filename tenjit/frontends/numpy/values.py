@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import dis
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -40,31 +39,6 @@ class Kind(Enum):
     ARRAY = "an ndarray"
     SCALAR = "a NumPy scalar"
     PYTHON = "a Python number, which takes the type of the array that it meets"
-
-
-class StandIn:
-    """What traced code holds in place of an object, a class or a function of the real program."""
-
-    __slots__ = ()
-
-    def _for_numpy(self) -> Any:
-        """What a traced NumPy function takes in its place, or `NotImplemented`."""
-        raise NotImplementedError
-
-
-def is_matching(frame: Any) -> bool:
-    """Whether a `match` statement is asking for the class of its subject."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "MATCH_CLASS"
-
-
-class Origin(NamedTuple):
-    """The call that made a view, which can be repeated on the real array."""
-
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    #: Which of several results it is.
-    item: int | None
 
 
 class Symbolic:
@@ -112,7 +86,8 @@ class Traced(Symbolic):
 
     def __init__(self, memory: Memory, kind: Kind = Kind.ARRAY) -> None:
         self.memory, self.kind = memory, kind
-        current().alive[id(self)] = self
+        (trace := current()).alive[id(self)] = self
+        trace.has_python_bools |= kind is Kind.PYTHON and memory.dtype == bool
 
     @property
     def real_type(self) -> type:  # type: ignore[override]

@@ -6,18 +6,13 @@ from collections import deque
 from typing import Any
 
 from tenjit.frontends.numpy.context import current
+from tenjit.jit.numpy.library import is_built_in
 from tenjit.jit.numpy.script import MISSING
 from tenjit.jit.numpy.state import State, real_type, state_of
 
 _SLOT, _GETSET = types.MemberDescriptorType, types.GetSetDescriptorType
 #: The built-in classes whose computed attributes only read the instance.
 _READ_PLAINLY = type, types.FunctionType, deque
-_IMMUTABLE_TYPE = 1 << 8
-
-
-def is_built_in(kind: Any) -> bool:
-    """Whether it is a class that cannot be changed."""
-    return issubclass(type(kind), type) and bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
 def special(state: State, name: str) -> Any:

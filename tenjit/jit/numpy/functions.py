@@ -17,10 +17,13 @@ from tenjit.jit.numpy.state import Cell, State
 if TYPE_CHECKING:
     from tenjit.jit.numpy.watcher import Watcher
 
+#: A traced call takes several frames, so deeper ones are made for real.
+_DEPTH = 64
+
 
 class Functions:
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+        self._watcher, self._depth = watcher, 0
         #: By the `id` of the copy.
         self.cells: dict[int, Cell] = {}
         #: By the `id` of the real globals.
@@ -48,20 +51,29 @@ class Functions:
         habits, is_users = library.habits(function.__code__), watcher.is_users(module)
         is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
         is_trusted = is_decorator or self._trusts(module)
+        if module == "tenjit.jit.function" and function.__name__ == "__call__":
+            return args[0].function(*args[1:], **kwargs)  # It becomes a part of its caller.
+        if module == "tenjit.jit.function" and function.__name__ == "__get__":
+            return args[0] if args[1] is None else types.MethodType(*args[:2])
         # A real generator can be kept for a later call.
         is_lazy = tracing.is_live and inspect.isgeneratorfunction(function)
-        if "needs_real_objects" in habits or is_lazy or not (is_trusted or self.traces(module)):
+        can_copy = "needs_real_objects" not in habits and not is_lazy and self._depth < _DEPTH
+        if not (can_copy and (is_trusted or self.traces(module))):
             return tracing.outside(state.proxy, args, kwargs)
         watcher.habits |= habits if is_users else habits - {"catches"}
-        state.copy = state.copy or self._copy(state.source)
-        if is_trusted:
-            return state.copy(*args, **kwargs)
+        state.copy, refusals = state.copy or self._copy(state.source), len(tracing.refusals)
+        self._depth += 1
         try:
-            return state.copy(*args, **kwargs)
-        except (LookupError, AttributeError, StopIteration):
-            raise
-        except (Exception, Abort):  # The library may well do better with real values.
-            return tracing.outside(state.proxy, args, kwargs)
+            result = state.copy(*args, **kwargs)
+        except (Exception, Abort) as error:
+            if is_trusted or isinstance(error, LookupError | AttributeError | StopIteration):
+                raise
+        else:
+            if is_trusted or len(tracing.refusals) == refusals:
+                return result
+        finally:
+            self._depth -= 1
+        return tracing.outside(state.proxy, args, kwargs)  # A library may need real values.
 
     def _copy(self, source: Source) -> types.FunctionType:
         watcher, function, variable = self._watcher, source.value, source.variable
@@ -81,9 +93,14 @@ class Functions:
         return copy
 
     def _cell(self, source: Source) -> types.CellType:
-        if id(source.value) in self._watcher.shared:
-            return source.value
         if (cell := self._watcher.state(source)).copy is None:
             cell.load()
             self.cells[id(cell.copy)] = cell
         return cell.copy
+
+    def real_cell(self, copy: types.CellType) -> types.CellType:
+        """The variable of a traced closure, for the same closure in the real program."""
+        if id(copy) not in self.cells:
+            cell: Any = self._watcher.fresh(types.CellType())
+            cell.copy, self.cells[id(copy)] = copy, cell
+        return self.cells[id(copy)].source.value

@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tenjit.dialect.types import DTYPES
-from tenjit.frontends.numpy.context import ACTIVE, current, unsupported
+from tenjit.frontends.numpy.context import ACTIVE, StandIn, current, unsupported
 from tenjit.frontends.numpy.conversion import example
-from tenjit.frontends.numpy.values import StandIn, call
+from tenjit.frontends.numpy.values import call
 from tenjit.jit import trees
 from tenjit.jit.numpy.script import MISSING
 
@@ -39,7 +39,7 @@ _CONCRETE = {"copy", "_heapq", "heapq", "json"}
 _NUMERIC = ("numpy", *(f"scipy.{name}" for name in ("special", "linalg", "signal", "fft")))
 #: The exceptions to these three.
 _IMPURE = {
-    *("print", "input", "open", "breakpoint", "id", "hash", "dir", "memoryview", "load", "dump"),
+    *("print", "input", "open", "breakpoint", "id", "dir", "memoryview", "load", "dump"),
     *("save", "savez", "savez_compressed", "savetxt", "loadtxt", "genfromtxt", "fromfile"),
     *("fromregex", "memmap", "open_memmap", "read_array", "write_array", "DataSource", "info"),
     *("seterr", "geterr", "seterrcall", "geterrcall", "setbufsize", "getbufsize", "datetime64"),
@@ -59,6 +59,8 @@ _CONSTANTS = {
 _IMMUTABLE = {"Fraction", "Pattern", "timedelta", "attrgetter", "itemgetter", "Struct"}
 #: A method that is taken from one of these, as in `dict.get(self, key)`, accepts no proxy.
 _BUILT_IN = {"object", "type", "dict", "list", "set", "deque", "OrderedDict"}
+_IMMUTABLE_TYPE = 1 << 8
+_TRUSTED = "builtins", "numpy", "tenjit"
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.sum))
 _SCALAR_TYPES = {dtype.type for dtype in DTYPES}
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
@@ -83,6 +85,11 @@ def is_constant(value: Any) -> bool:
     )
 
 
+def is_built_in(kind: Any) -> bool:
+    """Whether it is a class that cannot be changed."""
+    return issubclass(type(kind), type) and bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
 def _package(module: Any) -> str:
     return str(module).partition(".")[0]
 
@@ -96,8 +103,23 @@ def is_own_code(member: Any) -> bool:
     return module not in ("enum", "collections", "typing") and not module.startswith("namedtuple_")
 
 
-def has_methods(kind: type) -> bool:
-    return any(is_own_code(member) for base in kind.__mro__ for member in vars(base).values())
+def has_methods(kind: Any) -> bool:
+    """Whether an enumeration or a named tuple is more than its constants or its fields."""
+    members = [pair for base in kind.__mro__[:-1] for pair in vars(base).items()]
+    if issubclass(kind, Enum):
+        has_state = not all(is_constant(member.value) for member in kind)
+    else:
+        usual = {*kind._fields, *vars(tuple)}
+        has_state = any(name not in usual and not name.startswith("_") for name, _ in members)
+    return has_state or any(is_own_code(member) for _, member in members)
+
+
+def has_hidden_state(value: Any) -> bool:
+    """`raise` and `except` take no proxy, so what an exception or its class holds is unwatched."""
+    if not (isinstance(value, type) and issubclass(value, BaseException)):
+        return isinstance(value, BaseException)
+    classes = (base for base in value.__mro__ if base.__module__.partition(".")[0] not in _TRUSTED)
+    return any(not name.startswith("__") for base in classes for name in vars(base))
 
 
 def is_named_tuple(kind: type) -> bool:
@@ -127,6 +149,9 @@ def habits(code: types.CodeType) -> frozenset[str]:
     for one, two in itertools.pairwise(steps):
         if two.opname == "IS_OP" and one.opname != "LOAD_CONST":
             found.add("compares_identity")
+        is_bool = one.opname == "LOAD_CONST" and type(one.argval) is bool
+        if two.opname == "IS_OP" and is_bool:
+            found.add("compares_bools")
         if one.opname == "PUSH_EXC_INFO" and two.opname != "WITH_EXCEPT_START":
             found.add("catches")
         is_method = one.opname == "LOAD_GLOBAL" and two.opname in ("LOAD_ATTR", "LOAD_METHOD")
@@ -197,7 +222,7 @@ class _Concrete(_Function):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         trees.flatten((args, kwargs), leaves)
-        moves_only = self.__original__.__module__ != "json"
+        moves_only = self.__original__.__module__ not in ("json", "builtins")
         if all(is_constant(x) or (moves_only and not isinstance(x, StandIn)) for x in leaves):
             return self.__original__(*args, **kwargs)
         return current().outside(self, args, kwargs)
@@ -237,10 +262,8 @@ def is_random(value: Any) -> bool:
     kind = type(value)
     if "method" in kind.__name__:
         kind = type(getattr(value, "__self__", None))
-    sources = np.random.Generator, np.random.RandomState, random.Random
-    return any(value is x for x in (random, np.random, np.random.default_rng)) or issubclass(
-        kind, sources
-    )
+    is_named = any(value is x for x in (random, np.random, np.random.default_rng))
+    return is_named or issubclass(kind, (np.random.Generator, np.random.RandomState, random.Random))
 
 
 @cache
@@ -267,24 +290,30 @@ def stand_in(value: Any) -> Any:
     module = str(value.__module__)
     if module.startswith("numpy.random"):
         return Random(value)
-    if is_class:
-        if value in _SCALAR_TYPES:
-            return _wrapped(_ScalarType, value)
-        is_plain = issubclass(value, Enum) or is_named_tuple(value)
-        is_pure = _package(module) in (*_GENERIC, "numpy", "numbers") or (
-            value.__name__ in _PURE_CLASSES and module in sys.stdlib_module_names
-        )
-        return value if is_pure or (is_plain and not has_methods(value)) else MISSING
-    if "." in value.__qualname__ or (kind is types.FunctionType and module == "builtins"):
-        return MISSING  # A method or a closure has state.
-    if kind is types.FunctionType and _package(value.__globals__.get("__name__")) != _package(
-        module
-    ):
-        return MISSING  # A wrapper that has taken another's name.
+    return (_class_stand_in if is_class else _function_stand_in)(value, module)
+
+
+def _class_stand_in(kind: Any, module: str) -> Any:
+    if kind in _SCALAR_TYPES:
+        return _wrapped(_ScalarType, kind)
+    if issubclass(kind, Enum) or is_named_tuple(kind):
+        return MISSING if has_methods(kind) else kind
+    if module == "builtins" and not is_built_in(kind):  # It was defined by `exec`.
+        return MISSING
+    is_listed = kind.__name__ in _PURE_CLASSES and module in sys.stdlib_module_names
+    return kind if is_listed or _package(module) in (*_GENERIC, "numpy", "numbers") else MISSING
+
+
+def _function_stand_in(function: Any, module: str) -> Any:
+    home = getattr(function, "__globals__", {"__name__": module}).get("__name__")
+    # A method or a closure has state, and a wrapper may have taken another's name.
+    if "." in function.__qualname__ or _package(home) != _package(module):
+        return MISSING
     if module.startswith(_NUMERIC) and _package(module) in ("numpy", "scipy"):
-        return MISSING if module.startswith("numpy.testing") else _wrapped(_Function, value)
-    if module in _CONCRETE:
-        return _wrapped(_Concrete, value)
-    is_builtin = module != "builtins" or getattr(builtins, value.__name__, None) is value
-    is_pure = module in _GENERIC or (module, value.__name__) in _ALSO_GENERIC
-    return value if is_builtin and is_pure else MISSING
+        return MISSING if module.startswith("numpy.testing") else _wrapped(_Function, function)
+    if module in _CONCRETE or function is hash:
+        return _wrapped(_Concrete, function)
+    if module == "builtins" and getattr(builtins, function.__name__, None) is not function:
+        return MISSING
+    is_pure = module in _GENERIC or (module, function.__name__) in _ALSO_GENERIC
+    return function if is_pure else MISSING

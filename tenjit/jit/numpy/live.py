@@ -5,47 +5,46 @@ that real code meets the real state. Then a new graph begins, whose inputs are t
 """
 
 import itertools
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
-from tenjit.errors import Error, UnsupportedError
-from tenjit.frontends.numpy.context import ACTIVE, Abort, unsupported, user_frame, user_line
+from tenjit.errors import Error, InputError, UnsupportedError
+from tenjit.frontends.numpy.context import (
+    ACTIVE,
+    Abort,
+    StandIn,
+    unsupported,
+    user_frame,
+    user_line,
+)
 from tenjit.frontends.numpy.memory import Buffer
-from tenjit.frontends.numpy.values import Kind, Size, StandIn, Traced
+from tenjit.frontends.numpy.values import Kind, Size, Traced
 from tenjit.jit.arguments import Spec
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.program import Program, memory_of
 from tenjit.jit.numpy.results import Results
 from tenjit.jit.numpy.script import Source
 from tenjit.jit.numpy.state import State
+from tenjit.jit.numpy.state import real as real_of
 from tenjit.jit.numpy.tracing import Tracing
 
 _LAZY = (types.GeneratorType, map, filter, zip, enumerate)
+#: What gives a resource back, and so has to run even when the graph before it fails.
+_CLEANUP = "__exit__", "release", "close"
 _CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
-def _slots(container: Any) -> list[tuple[Any, Any]]:
-    """The places in it that hold more than a constant."""
-    if type(container) is types.CellType:
-        pairs: Any = [(None, container.cell_contents)] if container != types.CellType() else []
-    else:
-        pairs = container.items() if isinstance(container, dict) else enumerate(container)
+def _traced_items(container: Any) -> list[tuple[Any, Any]]:
+    pairs = container.items() if isinstance(container, dict) else enumerate(container)
     return [(key, item) for key, item in pairs if not library.is_constant(item)]
-
-
-def _put(container: Any, key: Any, item: Any) -> None:
-    if type(container) is types.CellType:
-        container.cell_contents = item
-    else:
-        container[key] = item
 
 
 class _LiveResults(Results):
@@ -53,9 +52,11 @@ class _LiveResults(Results):
 
     def made(self, value: Any, name: str, is_result: bool) -> str:
         """The object itself, with real values put in it. They are traced again afterwards."""
-        script, kind, watcher = self.script, type(value), self._tracing.watcher
+        script, kind = self.script, type(value)
         if kind is types.FunctionType and hasattr(value.__builtins__, "table"):
             return self._function(value)
+        if kind is types.CellType:
+            return script.constant(self._tracing.watcher.functions.real_cell(value))
         if kind in _LAZY or kind.__module__ == "itertools":
             return script.constant(self._tracing.resumed(value))
         if kind is set and not all(map(library.is_constant, value)):
@@ -63,32 +64,22 @@ class _LiveResults(Results):
         if isinstance(value, library.Random):
             return script.constant(value.__original__)
         self._variables[id(value)] = (variable := script.constant(value)), value
-        if issubclass(kind, list | deque | dict | types.CellType):
-            watcher.shared[id(value)] = value
-            for key, item in _slots(value):
-                script.lines.append(
-                    script.call(_put, variable, script.constant(key), self.value(item, name))
-                )
-        elif type(getattr(value, "__dict__", None)) is dict and not issubclass(
-            kind, type | types.ModuleType
-        ):
+        if issubclass(kind, list | deque | dict):
+            self._tracing.watcher.shared[id(value)] = value
+            for key, item in _traced_items(value):
+                real = self.value(item, name)
+                script.lines.append(f"{variable}[{script.constant(key)}] = {real}")
+        elif type(getattr(value, "__dict__", None)) is dict and kind is not types.ModuleType:
             self.value(vars(value), name)
         return variable
 
     def _function(self, function: Any) -> str:
-        """One that was defined in the trace, with the real globals."""
-        cells, script = self._tracing.watcher.functions.cells, self.script
-        closure = [
-            cells[id(x)].source.value if id(x) in cells else x for x in function.__closure__ or ()
-        ]
+        """One that was defined in the trace, with the real globals and cells of its own."""
+        functions, script = self._tracing.watcher.functions, self.script
+        cells = tuple(map(functions.real_cell, function.__closure__ or ()))
         variables = function.__builtins__.table.source.value
-        real = types.FunctionType(
-            function.__code__, variables, function.__name__, None, tuple(closure)
-        )
+        real = types.FunctionType(function.__code__, variables, function.__name__, None, cells)
         self._variables[id(function)] = (variable := script.constant(real)), function
-        for cell in function.__closure__ or ():
-            if id(cell) not in cells:
-                self.value(cell, "cell")
         for name in "__defaults__", "__kwdefaults__", "__dict__":
             script.lines.append(f"{variable}.{name} = {self.value(getattr(function, name), name)}")
         return variable
@@ -107,19 +98,13 @@ class Live(Tracing):
         self._offsets = itertools.count()
 
     def _call(self) -> Any:
-        self._by_memory = WeakValueDictionary()  # type: ignore[assignment]
         #: What the shared containers held when they last were real.
         self._real_content: list[tuple[Any, Any, Any]] = []
         self._serials = itertools.count()
         try:
             return super()._call()
         except BaseException:
-            # As in the plain call, what was done before the error stays done.
-            refusals, self.refusals = self.refusals, []
-            try:
-                self._stop or self._leave(())
-            finally:
-                self.refusals += refusals
+            self._flush(())  # As in the plain call, what was done before the error stays done.
             raise
 
     def _conclude(self, returned: Any) -> Any:
@@ -142,11 +127,8 @@ class Live(Tracing):
     def _argument(self, source: Source, spec: Spec, sizes: Any) -> Any:
         if spec.role == "array":
             return self.watcher.remember(self._array(source, sizes, spec.type))
-        return (
-            source.value
-            if spec.role in ("float", "scalar")
-            else super()._argument(source, spec, sizes)
-        )
+        is_number = spec.role in ("float", "scalar")
+        return source.value if is_number else super()._argument(source, spec, sizes)
 
     def number(self, source: Source, fixed: bool) -> Any:
         return source.value  # If it turns out to vary, it is made an input afterwards.
@@ -171,7 +153,14 @@ class Live(Tracing):
         if self.busy:  # The operation is then made outside as a whole.
             raise unsupported("this cannot be traced")
         frame, is_ours = user_frame(), not issubclass(type(function), StandIn)
-        real, *given = self._leave((None if is_ours else function, *args, *kwargs.values()))
+        values = None if is_ours else function, *args, *kwargs.values()
+        try:
+            real, *given = self._leave(values)
+        except Abort:
+            if getattr(real_of(function), "__name__", "") in _CLEANUP:
+                real, *given = self._flush(values)
+                real(*given)
+            raise
         # A logger or a warning names the line of its caller.
         place = {"co_filename": frame.f_code.co_filename, "co_name": frame.f_code.co_name}
         code = _CALL.replace(co_firstlineno=frame.f_lineno, **place)  # type: ignore[arg-type]
@@ -179,11 +168,8 @@ class Live(Tracing):
         call = types.FunctionType(code, scope.source.value if scope else {})
         token = ACTIVE.set(None)
         try:
-            result = call(
-                function if is_ours else real,
-                given[: len(args)],
-                dict(zip(kwargs, given[len(args) :])),
-            )
+            keywords = dict(zip(kwargs, given[len(args) :]))
+            result = call(function if is_ours else real, given[: len(args)], keywords)
         finally:
             ACTIVE.reset(token)
             self._enter()
@@ -230,52 +216,63 @@ class Live(Tracing):
 
     def _leave(self, values: tuple[Any, ...]) -> Any:
         """Bring the real program up to date, and give the real `values`."""
-        if self._stop or self.refusals:
+        # While an `Abort` unwinds the function, its `with` and `finally` blocks still run.
+        if (self._stop or self.refusals) and not isinstance(sys.exception(), Abort):
             raise Abort
-        try:
-            return self._flush(values)
-        except BaseException as error:
-            for container, key, item in self._real_content:
-                _put(container, key, item)
-            if isinstance(error, Error):
-                if "catches" in self.watcher.habits and not isinstance(error, UnsupportedError):
-                    error = UnsupportedError(
-                        f"{error}: {self.origin} is past where it could catch this"
-                    )
-                self.stop(error)
-            raise
+        return self._flush(values)
 
     def _flush(self, values: tuple[Any, ...]) -> Any:
         watcher, results, alive = self.watcher, _LiveResults(self), [*self.alive.values()]
         tracers = [x for x in alive if isinstance(x, Traced) and not x.memory.buffer.stale_since]
         homeless = [x for x in tracers if isinstance(x.memory, Buffer) and not x.memory.load]
-        sizes: list[Dim] = [x.dim for x in alive if isinstance(x, Size)]
-        sizes += (*self.sizes.values(), *(size for x in homeless for size in x.memory.shape))
-        late = sorted(dims.variables(*sizes) - self.examples.keys(), key=str)
-        wanted = values, tuple(homeless), tuple(map(Size, late)), tuple(watcher.shared.values())
-        program = self.seal(results, results.value(wanted, "output"))
-        graph = self.graph
-        is_blank = not (program.inputs or len(graph.body.operations) > 1)
-        given, arrays, numbers, _ = self.execute(self, program)
-
-        self.start_graph()
-        if is_blank:
-            self.graph = graph  # A new one takes milliseconds.
+        try:
+            sizes: list[Dim] = [x.dim for x in alive if isinstance(x, Size) and not self._stop]
+            sizes += (*self.sizes.values(), *(size for x in homeless for size in x.memory.shape))
+            late = sorted(dims.variables(*sizes) - self.examples.keys(), key=str)
+            wanted = values, tuple(homeless), tuple(map(Size, late)), (*watcher.shared.values(),)
+            program, graph = self.seal(results, results.value(wanted, "output")), self.graph
+            is_blank = not (program.inputs or len(graph.body.operations) > 1)
+            given, arrays, numbers, _ = self.execute(self, program)
+        except BaseException as error:
+            self._abandon(tracers, homeless, error)
         for symbol, number in zip(late, numbers):
             self.examples[symbol] = number
             self.integers[symbol] = source = watcher.source(number, "size", "size")
             self.bindings.append((symbol, source, None))
-        for symbol in self.integers:
-            self.graph.symbol(symbol.name)
         for traced, real in zip(homeless, arrays):
             self._house(traced, real)
+        self._restart(tracers)
+        if is_blank:
+            self.graph = graph  # A new one takes milliseconds.
+        for symbol in self.integers:
+            self.graph.symbol(symbol.name)
+        return given
+
+    def _restart(self, tracers: Sequence[Traced]) -> None:
+        watcher = self.watcher
+        self.start_graph()
         for traced in tracers:
             traced.memory.buffer.restart()
         for state in (*watcher.touched.values(), *watcher.functions.cells.values()):
             if isinstance(state, State):
                 state.reset()
         watcher.touched, watcher.guards.lines = {}, []
-        return given
+
+    def _abandon(self, tracers: list[Traced], lost: list[Traced], error: BaseException) -> NoReturn:
+        """The graph has failed, so all since the last step outside is undone."""
+        for container, key, item in self._real_content:
+            container[key] = item
+        for traced in lost:
+            traced.memory.buffer.stale_since = self.origin
+        self._restart(tracers)
+        self.watcher.shared, self._real_content = {}, []
+        for cell in self.watcher.functions.cells.values():
+            cell.load()
+        if isinstance(error, InputError) and "catches" in self.watcher.habits:
+            self.stop(UnsupportedError(f"{error}: the function is past where it could catch this"))
+        if isinstance(error, Error):
+            self.stop(error)
+        raise error
 
     def _house(self, traced: Traced, real: Any) -> None:
         buffer, is_array = traced.memory.buffer, traced.kind is Kind.ARRAY
@@ -290,15 +287,13 @@ class Live(Tracing):
     def _enter(self) -> None:
         """Take up the real program's state, which may have changed."""
         watcher = self.watcher
-        held = (
-            x
-            for x in [*self.alive.values()]
-            if isinstance(x, Traced) and isinstance(x.origin, Source)
-        )
-        self._arrays = [(x.origin, x) for x in held if x.memory.buffer.home]
-        self._real_content = [(x, *slot) for x in watcher.shared.values() for slot in _slots(x)]
+        tracers = (x for x in [*self.alive.values()] if isinstance(x, Traced))
+        held = (x for x in tracers if isinstance(x.origin, Source) and x.memory.buffer.home)
+        self._arrays = [(traced.origin, traced) for traced in held]
+        shared = watcher.shared.values()
+        self._real_content = [(x, *pair) for x in shared for pair in _traced_items(x)]
         for container, key, item in self._real_content:
-            _put(container, key, self._given(item))
+            container[key] = self._given(item)
         for cell in [*watcher.functions.cells.values()]:
             cell.load()
 

@@ -4,6 +4,7 @@ A proxy has the special methods of the real class, and looks each up as Python w
 that this leads to is traced. C code is run for real, unless `slots.py` knows what it does.
 """
 
+import dis
 import sys
 import types
 from abc import ABCMeta
@@ -11,8 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from tenjit.frontends.numpy.context import current, is_traced
-from tenjit.frontends.numpy.values import StandIn, is_matching
+from tenjit.frontends.numpy.context import StandIn, current, is_tenjit, is_traced
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.attributes import bind, special
 from tenjit.jit.numpy.containers import CONTAINERS, Items, Table
@@ -36,10 +36,9 @@ class Proxy(StandIn):
     def __getattribute__(self, name: str) -> Any:
         state, frame = type(self)._state_of(self), sys._getframe(1)
         if name == "__class__":
-            if is_traced(frame) and not is_matching(frame):
+            if is_traced(frame) and not _is_matching(frame):
                 return state.watcher.given(state.kind)
-            is_ours = not is_traced(frame) and frame.f_globals["__name__"].startswith("tenjit.")
-            return type(self) if is_ours else state.kind
+            return type(self) if is_tenjit(frame) else state.kind
         current()
         try:
             return library.narrowed(special(state, "__getattribute__")(name), frame)
@@ -57,6 +56,11 @@ class Proxy(StandIn):
         return self if state.kind in (types.FunctionType, partial) else NotImplemented
 
 
+def _is_matching(frame: Any) -> bool:
+    """Whether a `match` statement is asking for the class of its subject."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "MATCH_CLASS"
+
+
 def _forward(name: str) -> Callable[..., Any]:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         current()
@@ -67,10 +71,12 @@ def _forward(name: str) -> Callable[..., Any]:
             raise TypeError(f"{state.kind.__name__!r} object does not support {name}")
         if found is not MISSING:
             return found(*args, **kwargs)
-        # A list has neither of these, but its proxy needs them.
+        # The class has neither of these, but its proxy needs them.
         if name == "__radd__":
             return args[0] + state.open()
-        return state.apply(name) if state.kind in CONTAINERS else len(self) > 0
+        if state.kind in CONTAINERS:
+            return state.apply(name)
+        return (length := special(state, "__len__")) is MISSING or length() > 0
 
     return method
 
@@ -103,7 +109,7 @@ def _derive(_: type, name: str, bases: Any, members: dict[str, Any], **options: 
 
 def new_proxy(state: State) -> Any:
     kind = state.kind
-    extra = {"__bool__", "__radd__"} if isinstance(state, Items) else set()
+    extra = {"__bool__", "__radd__"} if isinstance(state, Items) else {"__bool__"}
     known = extra.union(*map(vars, kind.__mro__))
     names = tuple(name for name in _SPECIAL if name in known)
     if issubclass(kind, type):

@@ -30,6 +30,8 @@ _FROM_OUTPUT = {Kind.ARRAY: "", Kind.SCALAR: "[()]", Kind.PYTHON: ".item()"}
 class Results:
     def __init__(self, tracing: Tracing) -> None:
         self._tracing, self.script = tracing, Script()
+        #: Whether the code takes an array or a number from `v`.
+        self.uses_values = False
         self.outputs: dict[str, Tensor] = {}
         #: The outputs that the code reads, which it needs on the host.
         self.consumed: list[int] = []
@@ -48,6 +50,9 @@ class Results:
 
     def reference(self, source: Source) -> str:
         place = self._tracing.place(source)
+        self.uses_values |= place is not None and isinstance(
+            source.value, np.ndarray | np.generic | float
+        )
         return self.script.constant(source.value) if place is None else f"v[{place}]"
 
     # Python's values
@@ -140,8 +145,11 @@ class Results:
             self.script.lines.append(line)
 
     def replay_writes(self) -> None:
-        for state in self._tracing.watcher.logs():
-            self._replay(state, self.reference(state.source), state.source.name)
+        done: set[State] = set()  # A closure among the values brings more, in its cells.
+        while states := [state for state in self._tracing.watcher.logs() if state not in done]:
+            done.update(states)
+            for state in states:
+                self._replay(state, self.reference(state.source), state.source.name)
 
     # Arrays
 

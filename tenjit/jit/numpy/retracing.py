@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
+from tenjit.errors import Error, UnsupportedError
+from tenjit.frontends.numpy.values import Traced
 from tenjit.jit.arguments import Arguments
-from tenjit.jit.numpy.tracing import Assumptions, Impure, NeedsReferences, Tracing
+from tenjit.jit.numpy.inputs import Assumptions
+from tenjit.jit.numpy.tracing import Impure, NeedsReferences, Tracing
 from tenjit.jit.specialization import Axis, Specializer
 
 
@@ -25,11 +28,13 @@ def settled(
                 tracing.run()
             except (Impure, NeedsReferences):
                 raise
-            except Exception:  # Constants either work, or give the error that NumPy would.
+            except Exception as error:  # Constants either work, or give the error that NumPy would.
                 if tracing.varying:
                     assumed.fixed = None
                 elif changing:
                     changing = set()
+                elif tracing.tries_libraries and _needs_real_values(tracing, error):
+                    raise Impure from None
                 else:
                     raise
                 continue
@@ -41,6 +46,15 @@ def settled(
             elif not (_will_vary(tracing, assumed) or _shares_memory(tracing, assumed)):
                 yield tracing
                 return
+
+
+def _needs_real_values(tracing: Tracing, error: Exception) -> bool:
+    """What the function did before an error of its own stays done. And a refusal may be about an
+    array that a library holds, which the user cannot pass in another way."""
+    if not isinstance(error, Error):
+        return not tracing.is_flat
+    has_arrays = any(isinstance(x, Traced) for x in tracing.watcher.touched.values())
+    return isinstance(error, UnsupportedError) and has_arrays and tracing.watcher.has_met_library
 
 
 def _will_vary(tracing: Tracing, assumed: Assumptions) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import builtins
+import re
 import sys
+import traceback
 from typing import TYPE_CHECKING, Any
 
-from tenjit.frontends.numpy.context import current
+from tenjit.frontends.numpy.context import current, is_tenjit, is_traced
 from tenjit.frontends.numpy.values import Symbolic, Traced
 from tenjit.jit.numpy.attributes import bind, special
 from tenjit.jit.numpy.containers import Items, Table
@@ -29,6 +31,8 @@ class Scope(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         watcher = _watcher()
+        if _is_handling_our_fault():  # An `except` clause is looking up its class.
+            watcher.tracing.go_live()
         if (value := self.table.get(name)) is MISSING:
             value = watcher.functions.scope(vars(builtins)).table.get(name)
         if value is MISSING:
@@ -40,6 +44,16 @@ class Scope(dict[str, Any]):
     ) -> Any:
         package = {key: self.table.source.value.get(key) for key in ("__package__", "__name__")}
         return self.table.watcher.repeat(__import__, None, name, package, None, parts, level)
+
+
+def _is_handling_our_fault() -> bool:
+    """Whether real code has rejected a stand-in, where it might have taken the real value."""
+    error = sys.exception()
+    if type(error) is not TypeError or error is _watcher().tracing.handled:
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_library = not (is_traced(frame) or is_tenjit(frame))
+    return is_library or bool(re.search(r"\b(Proxy|Traced|_Number|Size|_Function)\b", str(error)))
 
 
 def _watcher() -> Watcher:

@@ -8,11 +8,12 @@ import numpy as np
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.numpy.context import traps_float_errors, unsupported, user_line
 from tenjit.frontends.numpy.values import Traced
+from tenjit.jit.numpy.inputs import frozen
 from tenjit.jit.numpy.library import original
 from tenjit.jit.numpy.results import Results
 from tenjit.jit.numpy.script import Source
 from tenjit.jit.numpy.state import state_of
-from tenjit.jit.numpy.tracing import Tracing, frozen
+from tenjit.jit.numpy.tracing import Tracing
 
 
 class Snapshot(Tracing):
@@ -56,7 +57,7 @@ class Snapshot(Tracing):
         writes = Results(self)
         writes.replay_writes()
         self.write = writes.finish("None", [])
-        if writes.outputs or any("v[" in line for line in writes.script.lines if " = v[" in line):
+        if writes.outputs or writes.uses_values:
             raise UnsupportedError(
                 f"{self.origin} keeps a traced value in a variable or an attribute, which a Model "
                 "cannot: return it, or use tenjit.jit"

@@ -7,7 +7,7 @@ from functools import cached_property
 from types import CellType
 from typing import TYPE_CHECKING, Any
 
-from tenjit.frontends.numpy.values import StandIn
+from tenjit.frontends.numpy.context import StandIn
 from tenjit.jit.numpy.library import is_constant, original
 from tenjit.jit.numpy.script import MISSING, Source
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from tenjit.dialect.types import Array
-from tenjit.frontends.numpy.memory import Buffer, Patch
-from tenjit.frontends.numpy.values import Origin, Size, Traced
+from tenjit.frontends.numpy.memory import Buffer, Origin, Patch
+from tenjit.frontends.numpy.values import Size, Traced
 from tenjit.jit.numpy import library
 
 #: A write of every element.

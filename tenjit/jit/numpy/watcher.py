@@ -9,7 +9,7 @@ from __future__ import annotations
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from tenjit.frontends.numpy.context import ACTIVE
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
 from tenjit.jit.arguments import ARRAYS, Fixed
 from tenjit.jit.numpy import library
-from tenjit.jit.numpy.attributes import is_built_in
 from tenjit.jit.numpy.containers import CONTAINERS, Table
 from tenjit.jit.numpy.functions import Functions
 from tenjit.jit.numpy.proxies import new_proxy, shadow
@@ -33,14 +32,10 @@ if TYPE_CHECKING:
 
 _NUMBERS = {int, float, *(dtype.type for dtype in NUMBERS)}
 _SLOTS = types.MethodDescriptorType, types.WrapperDescriptorType
+#: The classes whose bound methods are followed to the instance.
+_HAVE_METHODS = *CONTAINERS, np.ufunc, np.ndarray, str
 #: Tuples are copied at once, and only so deep.
 _DEPTH = 32
-
-
-class Inlined:
-    """A wrapper that a trace looks through, to `function`."""
-
-    function: Callable[..., Any]
 
 
 def _same(value: Any, fixed: Fixed) -> bool:
@@ -56,6 +51,8 @@ class Watcher:
         self.facts: dict[str, Hashable] = {}
         #: The `library.habits` of the code that has run.
         self.habits: set[str] = set()
+        #: Whether an object or a module of a library has been reached.
+        self.has_met_library = False
         #: The state or the tracer of each real object, by its `id`.
         self.seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: The states and tracers that may hold reads or writes.
@@ -106,6 +103,7 @@ class Watcher:
 
     def repeat(self, function: Any, state: State | None, /, *args: Any, **kwargs: Any) -> Any:
         """Make a call that answers alike each time, now and in the guards."""
+        self.has_met_library = True
         guards, token = self.guards, ACTIVE.set(None)
         owner = [state.source] if state else []
         arguments = (
@@ -164,6 +162,8 @@ class Watcher:
             return known.proxy if isinstance(known, State) else known
         if (pure := BUILTINS.get(id(value)) or library.stand_in(value)) is not MISSING:
             self.require_same(variable, value)
+            if library.has_hidden_state(value):
+                self.tracing.go_live()
             return pure
         if kind in _SLOTS or issubclass(kind, type | types.ModuleType):
             self.require_same(variable, value)
@@ -185,17 +185,10 @@ class Watcher:
             traced = value._traced()
             traced.origin = source
             return self.remember(traced)
-        if issubclass(kind, Inlined):
-            return part(".function", value.function)
         if kind is types.MethodType:
             owner = self.wrap(self.read(f"{variable}.__self__", value.__self__, source.name))
             return types.MethodType(part(".__func__", value.__func__), owner)
-        if kind is types.BuiltinMethodType and type(value.__self__) in (
-            *CONTAINERS,
-            np.ufunc,
-            np.ndarray,
-            str,
-        ):
+        if kind is types.BuiltinMethodType and type(value.__self__) in _HAVE_METHODS:
             return getattr(part(".__self__", value.__self__), part(".__name__", value.__name__))
         if depth < _DEPTH and (kind is tuple or library.is_named_tuple(kind)):
             self.require(f"len({variable}) == {len(value)}")
@@ -227,6 +220,10 @@ class Watcher:
             self, source, base
         )
         self.seen[id(source.value)] = self.touched[id(state)] = state
+        home = source.value.__name__ if issubclass(kind, types.ModuleType) else kind.__module__
+        self.has_met_library |= home not in ("builtins", "types", "numpy") and not self.is_users(
+            home
+        )
         if source.variable and not issubclass(kind, type | types.ModuleType):
             self._mutable[kind].append(source.variable)
         return state
@@ -262,8 +259,10 @@ class Watcher:
     def lookup(self, kind: type, name: str, after: type | None = None) -> Any:
         """A member of a class or of its bases, as it lies there."""
         order = kind.__mro__
+        if not library.is_built_in(kind):
+            self.require_same(f"{self.guards.constant(kind)}.__mro__", order)
         for base in order[order.index(after) + 1 :] if after else order:
-            if is_built_in(base):
+            if library.is_built_in(base):
                 found = self.given(vars(base)[name]) if name in vars(base) else MISSING
             else:
                 found = self.attributes(self.state(self.constant(base))).get(name)
