@@ -1,0 +1,27 @@
+"""A seeded part of the differential test of `jit`, and bugs that it has to find."""
+
+import pytest
+
+from tenjit.jit.numpy.results import Results
+from tenjit.jit.numpy.watcher import Watcher
+from tests.fuzz import jit_numpy
+
+
+def test_a_seeded_part():
+    counts = jit_numpy.run(examples=45, seed=0, shrinks=False)
+    assert counts["calls"] > 150 and counts["live"] > 0
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "bug"),
+    [
+        (Watcher, "require_equal", lambda self, source: source.value),
+        (Results, "replay_writes", lambda self: None),
+        (Results, "_must_be_a_view", lambda self, buffer: False),
+    ],
+    ids=["numbers have no guards", "writes are lost", "views are copies"],
+)
+def test_a_planted_bug_is_found(monkeypatch, owner, name, bug):
+    monkeypatch.setattr(owner, name, bug)
+    with pytest.raises(jit_numpy.Mismatch):
+        jit_numpy.run(examples=200, seed=0, shrinks=False)
