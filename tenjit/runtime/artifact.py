@@ -44,7 +44,7 @@ class Frame(IntEnum):
     POOL = 0
     THREADS = 1
     WEIGHTS = 2
-    #: The arena's address, and its size, which `plan` writes.
+    #: The arena's address, and its size, which `plan` writes. `run` leaves how much it has used.
     ARENA = 3
     ROOM = 4
     #: 0, or the address of a clock for each launch and one more.

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import itertools
+import math
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ from tenjit.runtime.pages import WORTH_RELEASING, release_llvm
 from tenjit.runtime.profile import KernelProfile, Profile
 from tenjit.runtime.replay import Replay, new_replay, no_replay
 from tenjit.runtime.threads import cpu_runtime, thread_count
+from tenjit.runtime.usage import Usage
 
 #: Through ctypes, a call releases the GIL.
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -83,6 +85,7 @@ class LinkedExecutable(Executable):
         self._wanted_threads: int | None = None
         #: The arena that calls have turned out to need, where their plan fell short.
         self._room = 0
+        self._usage = Usage()
         # A model for another CPU can still show its IR.
         self._missing = sorted(artifact.features - host_features())
         if not self._missing:
@@ -247,7 +250,9 @@ class CpuExecutable(LinkedExecutable):
                 self._header(0, plan.arena_bytes, 0) + plan.symbols,
                 arrays,
                 self._makers(plan, state),
+                self._new_bytes(plan, state),
                 self._arenas,
+                self._usage,
             )
         return replay
 
@@ -270,7 +275,8 @@ class CpuExecutable(LinkedExecutable):
             outputs[number] = array = self._memories[number].new(shape)
             return address(array), array.nbytes
 
-        return outputs, self.launch(plan, map(address, arrays + outputs), late_output, clocks)
+        addresses, made = map(address, arrays + outputs), self._new_bytes(plan, state)
+        return outputs, self.launch(plan, addresses, late_output, clocks, made)
 
     def launch(
         self,
@@ -278,9 +284,11 @@ class CpuExecutable(LinkedExecutable):
         addresses: Iterable[int],
         late_output: Callable[[int, tuple[int, ...]], tuple[int, int]],
         clocks: int = 0,
+        output_bytes: int = 0,
     ) -> Plan:
         """Run on row-major inputs and outputs, which the caller has checked and made. For an output
-        whose shape shows in mid-run, `late_output` makes memory, and gives its address and size."""
+        whose shape shows in mid-run, `late_output` makes memory, and gives its address and size.
+        `output_bytes` have come from the memory that this keeps between calls."""
         room = max(plan.arena_bytes, self._room)
         arena = self._take_arena(room)
         words = [*self._header(arena[1], room, clocks), *plan.symbols, *addresses]
@@ -297,7 +305,23 @@ class CpuExecutable(LinkedExecutable):
                     ctypes.memmove(destination, source, size)
         finally:
             self._arenas.append(arena)
+            held, needed = arena[0].size + output_bytes, frame[Frame.ROOM] + output_bytes
+            if self._usage.has_shrunk(held, needed):
+                self._free_memory()
         return plan
+
+    def _free_memory(self) -> None:
+        self._room = 0
+        self._arenas.clear()
+        for memory in self._memories:
+            memory.free()
+
+    def _new_bytes(self, plan: Plan, state: Mapping[int, int]) -> int:
+        return sum(
+            math.prod(shape) * info.dtype.itemsize
+            for n, (info, shape) in enumerate(zip(self.outputs, plan.output_shapes))
+            if (n, state.get(n)) not in self._in_place
+        )
 
     def _new_outputs(self, plan: Plan) -> list[Array]:
         return list(map(OutputMemory.new, self._memories, plan.output_shapes))

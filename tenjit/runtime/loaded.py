@@ -18,6 +18,7 @@ from tenjit.runtime.library import Library, library_from_bytes, open_library
 from tenjit.runtime.memory import address, take
 from tenjit.runtime.model import Model
 from tenjit.runtime.outputs import OutputMemory
+from tenjit.runtime.usage import Usage
 
 #: For how many pairs of a GPU and a stream a model keeps contexts.
 _PLACES = 8
@@ -59,7 +60,7 @@ class LoadedExecutable(Executable):
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
         arrays = inputs.as_arrays(self.inputs, given)
-        context = take(self._idle) or _Context(self._library, self._options)
+        context = take(self._idle, 0) or _Context(self._library, self._options)
         try:
             shapes = context.plan([array.shape for array in arrays])
             outputs = list(map(OutputMemory.new, context.memories, shapes))
@@ -94,7 +95,7 @@ class LoadedCudaExecutable(LoadedExecutable):
             self._idle_at = {(0, 0): self._idle}
         idle = self._idle_at.setdefault(place, [])
         options = {abi.OPTION_GPU: gpu, abi.OPTION_STREAM: stream} if stream else {}
-        context = take(idle) or _Context(self._library, options)
+        context = take(idle, 0) or _Context(self._library, options)
         try:
             shapes = context.plan(list(placement.shapes))
             outputs = list(map(placement.new_output, self.outputs, shapes))
@@ -123,6 +124,7 @@ class _Context:
         self._inputs, self._outputs = _tensors(manifest.inputs), _tensors(manifest.outputs)
         self.tensors = [*self._inputs, *self._outputs]
         self.memories = list(map(OutputMemory, manifest.outputs))
+        self._usage = Usage()
         self._input_shapes: list[tuple[int, ...]] | None = None
         self._output_shapes: list[tuple[int, ...]] = []
         #: The outputs whose shapes depend on the data. Until a run ends, they count as empty.
@@ -155,6 +157,10 @@ class _Context:
             tensor = self._outputs[number]
             outputs[number] = self.memories[number].new(tuple(tensor.shape[: tensor.ndim]))
             ctypes.memmove(address(outputs[number]), tensor.data, outputs[number].nbytes)
+        size = sum([output.nbytes for output in outputs])
+        if self._usage.has_shrunk(size, size):
+            for memory in self.memories:
+                memory.free()
         return outputs
 
     def call(self, mode: Mode) -> None:

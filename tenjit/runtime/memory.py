@@ -47,10 +47,11 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
     return block[start:][:size]
 
 
-def take(idle: list[_Item]) -> _Item | None:
-    """Something that no other thread is using, if there is any."""
+def take(idle: list[_Item], place: int = -1) -> _Item | None:
+    """Something that no other thread is using, if there is any. With a `place` of 0 all get a turn,
+    as they must if each frees its own memory after small calls."""
     try:
-        return idle.pop()
+        return idle.pop(place)
     except IndexError:
         return None
 

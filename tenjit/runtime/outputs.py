@@ -27,6 +27,10 @@ class OutputMemory:
 
     def __init__(self, info: TensorInfo) -> None:
         self._info = info
+        self.free()
+
+    def free(self) -> None:
+        """The spare block, and those that callers still hold once they drop them."""
         self._spare: deque[Array] = deque(maxlen=1)
 
     def new(self, shape: tuple[int, ...]) -> Array:

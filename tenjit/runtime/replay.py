@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tenjit.runtime.loader import keep_forever
+from tenjit.runtime.usage import Usage
 
 Replay: TypeAlias = Callable[[Sequence[Any]], list[Any] | bytearray | None]
 
@@ -45,7 +46,10 @@ class Recipe(IntEnum):
     FRAME_WORDS = 8
     OUTPUTS_AT = 9
     FRAME_AT = 10
-    INPUTS = 11
+    # The words of the model's `Usage`, and the bytes of the outputs that a call makes.
+    USAGE = 11
+    OUTPUT_BYTES = 12
+    INPUTS = 13
 
 
 class _Words(np.ndarray[Any, Any]):
@@ -63,7 +67,9 @@ def new_replay(
     header: Sequence[int],
     inputs: Sequence[np.ndarray[Any, Any]],
     outputs: Sequence[Callable[[], Any] | int],
+    output_bytes: int,
     arenas: list[Any],
+    usage: Usage,
 ) -> Replay:
     """`function` is the address of `replay`. `header` is the frame up to its addresses. An output
     is a function that makes it, or the number of an input."""
@@ -74,9 +80,10 @@ def new_replay(
     frame = [*header, *[0] * (len(inputs) + len(outputs))]
     start = Recipe.INPUTS + len(checks)
     counts = len(inputs), len(outputs), len(frame), start, start + len(makers)
-    words = [ctypes.addressof(_api()), run, *map(id, objects), *counts, *checks, *makers, *frame]
+    words = [ctypes.addressof(_api()), run, *map(id, objects), *counts]
+    words += ctypes.addressof(usage.words), output_bytes, *checks, *makers, *frame
     recipe = np.array(words, np.int64).view(_Words)
-    recipe.referents = objects, dtypes, tuple(outputs)
+    recipe.referents = objects, dtypes, tuple(outputs), usage
     return _new_builtin(_definition(function), recipe, None)
 
 

@@ -223,7 +223,8 @@ def test_the_default_thread_count_is_the_runtimes(tmp_path, monkeypatch):
     cores, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
 
     def threads_after_a_call():
-        tenjit.load(tmp_path / "net.so").execute(calls[-1][0])
+        loaded = tenjit.load(tmp_path / "net.so")
+        loaded.execute(calls[-1][0])
         return 1 + len(set(os.listdir("/proc/self/task")) - before)
 
     try:

@@ -339,6 +339,60 @@ def test_a_library_goes_with_its_last_model(tmp_path):
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
+SPIKES = {
+    "arena": lambda x: np.cumsum(np.cumsum(x, 0), 1).max(),
+    "output": lambda x: x + 1,
+    "room": lambda x: np.cumsum(x[x > 0]).max(),
+    "late output": lambda x: x[x > 0],
+}
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.parametrize("kind", SPIKES)
+def test_memory_is_given_back_after_a_spike_but_not_between_spikes(kind, loaded, tmp_path):
+    small, large = np.ones((3, 1000)), np.ones((5000, 1000))
+    model = tenjit.compile(function := SPIKES[kind], small, dynamic={"x": {0: "n"}})
+    if loaded:
+        model.export(tmp_path / "net.so")
+        model = tenjit.load(tmp_path / "net.so")
+
+    def calls(x, count):
+        want = function(x)
+        for _ in range(count):
+            np.testing.assert_array_equal(model(x), want)
+
+    calls(small, 3)
+    before = footprint()[0]
+    for _ in range(2):
+        calls(large, 3)
+        at_once(lambda _: model(large), 2)
+        held = model(large)
+        calls(small, 300)
+        del held
+        assert footprint()[0] - before < 8 << 20
+
+    def alternate(count):
+        for x in [large, *[small] * 40] * count:
+            model(x)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+    assert -alternate(3) + alternate(4) < 40  # A block of 40 MB is 20 huge pages.
+
+
+@pytest.mark.parametrize("kind", ["arena", "room"])
+def test_a_gpu_gets_its_memory_back_after_a_spike(kind, emulator):
+    small, large, function = np.ones((2, 100)), np.ones((6000, 100)), SPIKES[kind]
+    model = tenjit.compile(function, small, dynamic={"x": {0: "n"}}, device="cuda")
+    assert model(small) == 200
+    gc.collect()
+    before = emulator.allocated_bytes
+    assert model(large) == 600_000
+    assert [model(small) for _ in range(40)] == [200] * 40
+    assert emulator.allocated_bytes > before + large.nbytes
+    assert [model(small) for _ in range(100)] == [200] * 100
+    assert emulator.allocated_bytes < before + (1 << 20)
+
+
 def test_large_results_are_aligned_and_their_memory_is_used_again():
     x = np.arange(10 << 20, dtype=np.float32)
     model = tenjit.compile(lambda x: x + 1, x, dynamic={"x": {0: "n"}})

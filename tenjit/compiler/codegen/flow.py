@@ -70,6 +70,7 @@ class Flow:
                 else:
                     self.host.program.libc("getrandom", self._word(symbol), 8, 0, returns=INT64)
         self._block(self.graph.body)
+        self.frame[Frame.ROOM] = self.table[0]
         with b.when(self._is_well()):
             for word, tensor in self.ports:
                 if tensor not in self.given:
@@ -139,7 +140,7 @@ class Flow:
             frame, self.table, self._slot(self.scratch_slot), host.scratch_bytes(frame, launches)
         )
         with b.when(self.table[0] > frame[Frame.ROOM]):
-            frame[Frame.ROOM], frame[Frame.FAULT] = self.table[0], SHORT_OF_ROOM
+            frame[Frame.FAULT] = SHORT_OF_ROOM
         for result in (result for launch in launches for result in launch.group.results):
             if result in self.cells:
                 self.cells[result][0] = self._slot(self.slot_of[result])[0]

@@ -9,6 +9,7 @@ from tenjit.dialect import dims
 from tenjit.dialect.dims import Call, Dim, Symbol
 from tenjit.dialect.types import FLOAT64
 from tenjit.runtime.artifact import ALIGNMENT, Frame
+from tenjit.runtime.usage import SLACK, WORTH_FREEING
 
 
 def aligned(size: Dim) -> Dim:
@@ -30,6 +31,12 @@ def largest(sizes: Iterable[Dim]) -> Value:
 
 def room_for(sizes: Iterable[Dim]) -> Value:
     return b.number(aligned(b.variable(largest(sizes))))
+
+
+def count_small_call(count: Pointer, held: Value, needed: Value) -> None:
+    """Keep `count` at the number of small calls in a row, as `runtime/usage.py` defines them."""
+    is_small = (held >= WORTH_FREEING) & (needed < held / SLACK)
+    count[0] = b.select(is_small, count[0] + 1, 0)
 
 
 def any_too_large(sizes: Iterable[Dim]) -> Value:

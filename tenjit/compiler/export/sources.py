@@ -9,7 +9,7 @@ from typing import Any
 from tenjit.compiler.export import c_text
 from tenjit.compiler.export.c_text import escaped, string
 from tenjit.compiler.export.features import place_of
-from tenjit.runtime import abi, elf
+from tenjit.runtime import abi, elf, usage
 from tenjit.runtime import artifact as convention
 from tenjit.runtime.artifact import Artifact, Frame, TensorInfo
 from tenjit.runtime.cuda import convention as cuda
@@ -112,6 +112,9 @@ class Sources(PublicSources):
             "GIVEN_SYMBOLS": len(artifact.symbols),
             "LATE_OUTPUTS": len(artifact.late_outputs),
             "SHORT_OF_ROOM": convention.SHORT_OF_ROOM,
+            "SLACK": usage.SLACK,
+            "WORTH_FREEING": usage.WORTH_FREEING,
+            "PATIENCE": usage.PATIENCE,
             "OUTPUT_AXES": sum(len(info.shape) for info in artifact.outputs),
             "WORK_WORDS": 2 * len(artifact.kernels),
         }

@@ -104,5 +104,6 @@ class Queue(IntEnum):
     ARENA_BYTES = 14
     FRAMES = 15
     OLDEST = 16
-    MESSAGE = 17
+    SMALL_CALLS = 17
+    MESSAGE = 18
     SIZE = MESSAGE + MESSAGE_BYTES // 8

@@ -80,7 +80,7 @@ class CudaExecutable(LinkedExecutable):
         placement = Placement(self.inputs, given, kept=state.values())
         plan = self.plan(placement.shapes)
         device, idle = self._gpus.get(placement.gpu) or self._add_gpu(placement.gpu)
-        queue = take(idle) or _Queue(_runtime(self.artifact.runtime_code), device)
+        queue = take(idle, 0) or _Queue(_runtime(self.artifact.runtime_code), device)
 
         def new_output(number: int, shape: tuple[int, ...]) -> Buffer:
             if (number, state.get(number)) in self._in_place:
@@ -90,15 +90,19 @@ class CudaExecutable(LinkedExecutable):
         try:
             outputs = list(itertools.starmap(new_output, enumerate(plan.output_shapes)))
             buffers = placement.inputs + outputs
-            words = [0, 0, 0, 0, max(plan.arena_bytes, self._room), clocks, 0, 0, 0, *plan.symbols]
+            room = max(plan.arena_bytes, self._room)
+            words = [0, 0, 0, 0, room, clocks, 0, 0, 0, *plan.symbols]
             words += [buffer.address for buffer in buffers]
             words += [buffer.nbytes for buffer in buffers]
             words += [buffer.on_gpu for buffer in buffers]
             frame = (ctypes.c_int64 * len(words))(*words)
             queue.call(frame, placement)
             while self._must_retry(frame):
+                room = frame[Frame.ROOM]
                 queue.call(frame, placement)
-                self._room = frame[Frame.ROOM]
+                self._room = room
+            if self._room and self._usage.has_shrunk(room, frame[Frame.ROOM]):
+                self._room = 0
             if self.artifact.late_symbols:
                 plan = self._plan_for(self._symbols_in(frame))
                 for number, shape, source in self._late_outputs(frame, plan):

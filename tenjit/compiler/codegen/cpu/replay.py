@@ -4,10 +4,12 @@ from contextlib import ExitStack
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.sizes import count_small_call
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.artifact import Frame
 from tenjit.runtime.memory import ArrayField
 from tenjit.runtime.replay import PYTHON_API, REPLAY_SYMBOL, Recipe
+from tenjit.runtime.usage import PATIENCE, PEAK, SMALL_CALLS
 
 _PY_EQ = 2
 _CONTIGUOUS_AND_ALIGNED = 0x101
@@ -40,11 +42,16 @@ class _Replay:
             frame = Pointer.at(self.python("PyByteArray_AsString", copy), INT64)
             output_addresses = frame + (size - recipe[Recipe.OUTPUT_COUNT])
             self.check(inputs, output_addresses + -recipe[Recipe.INPUT_COUNT])
-            self.borrow_arena(frame)
+            usage = Pointer.at(recipe[Recipe.USAGE], INT64)
+            self.provided(usage[SMALL_CALLS] < PATIENCE)  # Python frees the memory.
+            room = self.borrow_arena(frame)
             outputs = self.new_outputs(inputs, output_addresses)
             thread = self.python("PyEval_SaveThread")
             status = b.call_pointer(Pointer.at(recipe[Recipe.RUN], b.BYTE), frame)
             self.python("PyEval_RestoreThread", thread)
+            made = recipe[Recipe.OUTPUT_BYTES]
+            usage[PEAK] = peak = b.larger(usage[PEAK], room + made)
+            count_small_call(usage + SMALL_CALLS, peak, frame[Frame.ROOM] + made)
             result.value = b.select(status.eq(0), outputs, copy)
             self.python("Py_IncRef", result.value)
         with b.when(result.value.eq(0)), b.when(self.python("PyErr_Occurred").eq(0)):
@@ -85,13 +92,14 @@ class _Replay:
             turn.carry = [sizes + rank]
         self.provided(fits.value)
 
-    def borrow_arena(self, frame: Pointer) -> None:
+    def borrow_arena(self, frame: Pointer) -> Value:
         self.provided(self.python("PyList_Size", self.recipe[Recipe.ARENAS]) > 0)
         arena = self.hold(self.python("PyObject_CallObject", self.recipe[Recipe.TAKE_ARENA], 0))
         self.nest.callback(self.python, "PyList_Append", self.recipe[Recipe.ARENAS], arena)
         block = self.python("PyTuple_GetItem", arena, 0)
         self.provided(_shape(block)[0] >= frame[Frame.ROOM])
         frame[Frame.ARENA], frame[Frame.ROOM] = _field(block, ArrayField.DATA), _shape(block)[0]
+        return frame[Frame.ROOM]
 
     def new_outputs(self, inputs: Value, addresses: Pointer) -> Value:
         recipe, count = self.recipe, self.recipe[Recipe.OUTPUT_COUNT]

@@ -7,11 +7,13 @@ from contextlib import contextmanager
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cuda.driver import Driver
+from tenjit.compiler.codegen.sizes import count_small_call
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
 from tenjit.runtime.abi import Status
 from tenjit.runtime.artifact import CLOCK_WORDS, Frame
 from tenjit.runtime.cuda import convention
 from tenjit.runtime.cuda.convention import FAULT_RECORD, MAJOR, MINOR, QUEUE, Device, Queue
+from tenjit.runtime.usage import PATIENCE
 
 #: How many sets of shapes and addresses a queue remembers, each with its graph.
 GRAPHS = 16
@@ -256,7 +258,8 @@ class Runtime(Driver):
             return end.value - start
 
         size = lay_out(queue[Queue.ARENA])
-        with b.when(size > queue[Queue.ARENA_BYTES]):
+        count_small_call(queue + Queue.SMALL_CALLS, queue[Queue.ARENA_BYTES], size)
+        with b.when((size > queue[Queue.ARENA_BYTES]) | (queue[Queue.SMALL_CALLS] > PATIENCE)):
             self._free_arena()
             queue[Queue.ARENA] = self.allocate(size, "the call")
             queue[Queue.ARENA_BYTES] = b.select(self.ok, size, 0)

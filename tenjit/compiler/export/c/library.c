@@ -31,12 +31,19 @@ struct span {
     size_t size;
 };
 
+/* Memory that is kept between runs. */
+struct block {
+    struct span span;
+    int small_runs;
+};
+
 typedef struct PUBLIC(_context) {
     int64_t threads; /* 0 if creating the context failed. */
     tenjit_status status;
     char message[2048];
-    struct span arena, results, late_results;
+    struct block arena, results, late_results;
     int64_t room; /* The arena that runs have turned out to need, where their plan fell short. */
+    int small_runs; /* Of that room. */
     struct span tensors[TENSORS + 1];
     int64_t result_shapes[OUTPUT_AXES + 1];
     int64_t frame[FRAME_REST + 3 * TENSORS + OUTPUT_AXES + WORK_WORDS];
@@ -89,9 +96,17 @@ static bool overlap(struct span a, struct span b) {
 
 static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
-/* Makes `block` hold `size` bytes; in huge pages if it is large, to spare the TLB. */
-static tenjit_status reserve(Context *context, struct span *block, size_t size) {
-    if (block->start && size <= block->size) return TENJIT_OK;
+/* Counts the runs in a row that need a fraction of what is held, and tells when to free it. */
+static bool has_shrunk(int *small_runs, size_t held, size_t needed) {
+    *small_runs = held >= WORTH_FREEING && needed < held / SLACK ? *small_runs + 1 : 0;
+    return *small_runs > PATIENCE;
+}
+
+/* Makes `kept` hold `size` bytes; in huge pages if it is large, to spare the TLB. */
+static tenjit_status reserve(Context *context, struct block *kept, size_t size) {
+    struct span *block = &kept->span;
+    bool too_large = has_shrunk(&kept->small_runs, block->size, size);
+    if (block->start && size <= block->size && !too_large) return TENJIT_OK;
     free(block->start);
     size_t unit = size >= HUGE_PAGE / 2 ? HUGE_PAGE : ALIGNMENT;
     size_t whole = round_up(size ? size : 1, unit);
@@ -238,14 +253,14 @@ static tenjit_status borrow_buffers(Context *context, const tenjit_tensor *outpu
 }
 
 static tenjit_status lend_buffers(Context *context, tenjit_tensor *output, bool late) {
-    struct span *block = late ? &context->late_results : &context->results;
+    struct block *block = late ? &context->late_results : &context->results;
     size_t size = 0;
     for (int n = INPUTS; n < TENSORS; n++)
         if (PORTS[n].late == late &&
             __builtin_add_overflow(size, round_up(context->tensors[n].size, ALIGNMENT), &size))
             size = SIZE_MAX;
     TRY(reserve(context, block, size));
-    char *start = block->start;
+    char *start = block->span.start;
     int64_t *shape = context->result_shapes;
     for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank, output++) {
         const struct port *port = &PORTS[n];
@@ -284,6 +299,7 @@ static tenjit_status launch(Context *context, tenjit_tensor *outputs) {
             return context->status;
         }
     } while (frame[FRAME_FAULT] == SHORT_OF_ROOM);
+    if (has_shrunk(&context->small_runs, context->room, frame[FRAME_ROOM])) context->room = 0;
     int64_t failed = frame[FRAME_FAULT];
     if (!failed) return LATE_OUTPUTS ? collect_late_outputs(context, outputs) : TENJIT_OK;
     if (failed < 0) return unmet(context, -failed);
@@ -293,10 +309,11 @@ static tenjit_status launch(Context *context, tenjit_tensor *outputs) {
 
 static tenjit_status launch_into_own_buffers(Context *context, tenjit_tensor *outputs) {
     /* Earlier results that come back as inputs must outlast this run. */
+    struct span *results = &context->results.span;
     char *earlier = NULL;
     for (int n = 0; n < INPUTS && !earlier; n++)
-        if (overlap(context->tensors[n], context->results)) earlier = context->results.start;
-    if (earlier) context->results = (struct span){NULL, 0};
+        if (overlap(context->tensors[n], *results)) earlier = results->start;
+    if (earlier) *results = (struct span){NULL, 0};
     if (lend_buffers(context, outputs, false) == TENJIT_OK) launch(context, outputs);
     free(earlier);
     return context->status;
@@ -379,8 +396,8 @@ tenjit_status PUBLIC(_error)(const Context *context, const char **message) {
 tenjit_status PUBLIC(_destroy)(Context *context) {
     if (context) {
         stop_device(context);
-        free(context->results.start);
-        free(context->late_results.start);
+        free(context->results.span.start);
+        free(context->late_results.span.start);
         free(context);
     }
     return TENJIT_OK;

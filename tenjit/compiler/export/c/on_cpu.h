@@ -34,7 +34,7 @@ static tenjit_status run_on_device(Context *context) {
     TRY(reserve(context, &context->arena, frame[FRAME_ROOM]));
     frame[FRAME_POOL] = (intptr_t)pool;
     frame[FRAME_WEIGHTS] = (intptr_t)WEIGHTS;
-    frame[FRAME_ARENA] = (intptr_t)context->arena.start;
+    frame[FRAME_ARENA] = (intptr_t)context->arena.span.start;
     native_launch(frame);
     return TENJIT_OK;
 }
@@ -45,4 +45,4 @@ static tenjit_status deliver(Context *context, struct span destination, void *so
     return TENJIT_OK;
 }
 
-static void stop_device(Context *context) { free(context->arena.start); }
+static void stop_device(Context *context) { free(context->arena.span.start); }
