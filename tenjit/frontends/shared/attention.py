@@ -81,13 +81,8 @@ def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
     return q, 1 / math.sqrt(dims.estimate(depth) or 1) if scale is None else scale
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None, zero_nans: bool = False
-) -> Tensor:
-    """One kernel that never stores the scores.
-
-    A query that may see no key gives NaN, or with `zero_nans` zeros.
-    """
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None) -> Tensor:
+    """One kernel that never stores the scores. A query that may see no key gives NaN."""
     message = f"cannot attend with {q.type}, {k.type} and {v.type}"
     expect(min(q.rank, k.rank, v.rank) >= 2, f"matrices, got {q.type}, {k.type} and {v.type}")
     (q, scale), k, v = _scaled(q, scale), for_each_head(k, q), for_each_head(v, q)
@@ -96,7 +91,7 @@ def attention(
     v = v.with_shape((*v.shape[:-2], keys, v.shape[-1]), message)
     shape = (*batch, q.shape[-2], keys)
     return q.graph.emit(
-        composites.Attention(scale, -math.inf, zero_nans),
+        composites.Attention(scale, -math.inf, zero_nans=False),
         *(x.broadcast_to((*batch, *x.shape[-2:])) for x in (q, k, v)),
         mask.keep.broadcast_to(shape) if mask.keep else q.graph.constant(True),
         mask.bias.astype(q.dtype).broadcast_to(shape) if mask.bias else q.like(-0.0),

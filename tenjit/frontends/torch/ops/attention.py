@@ -39,7 +39,8 @@ def scaled_dot_product_attention(
         _, weights = attention.weigh(attention.scores(q, k, scale), v, mask)
         weights = dropout(weights, dropout_p, True, node=node)
         return fn.matmul(weights, attention.for_each_head(v, q).astype(weights.dtype))
-    return attention.attention(q, k, v, mask, scale, zero_nans=given is not None)
+    y = attention.attention(q, k, v, mask, scale)
+    return y if given is None else mask.zero_empty_rows(y)
 
 
 @aten("_scaled_dot_product_flash_attention_for_cpu")
