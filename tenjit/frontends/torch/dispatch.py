@@ -2,16 +2,25 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch.utils import _pytree as pytree
 
 from tenjit.frontends.torch import ops  # noqa: F401  (registers the definitions)
-from tenjit.frontends.torch.registry import DECOMPOSITIONS, DEFINITIONS, OF_COMPLEX, OVERRIDES
+from tenjit.frontends.torch.registry import (
+    DECOMPOSITIONS,
+    DEFINITIONS,
+    OF_COMPLEX,
+    OVERRIDES,
+    overloads,
+)
 
 _KEYS = torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd
+#: The arguments that the definitions take only with fixed sizes.
+_FIXED = {"convolution": (1, 3, 4, 5, 7, 8), "slice.Tensor": (4,), "slice_scatter": (5,)}
 
 
 @cache
@@ -25,7 +34,17 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         if op not in DEFINITIONS and op not in OF_COMPLEX
         if op.namespace == "aten" and not op._schema.is_mutable and not _is_primitive(op._opname)
     }
-    return table | DECOMPOSITIONS
+    fixing = {next(overloads(name)): partial(_fix, places) for name, places in _FIXED.items()}
+    return table | fixing | DECOMPOSITIONS
+
+
+def _fix(places: tuple[int, ...], *args: Any, **_: Any) -> Any:
+    """Have Dynamo guard on these arguments, or on their shapes. The op itself stays."""
+    for value in pytree.tree_leaves([args[place] for place in places if place < len(args)]):
+        for size in getattr(value, "shape", [value]):
+            if isinstance(size, torch.SymInt) and size.node.has_hint():
+                int(size)
+    return NotImplemented
 
 
 def _is_primitive(name: str) -> bool:

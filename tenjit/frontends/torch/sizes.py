@@ -52,7 +52,7 @@ class Sizes:
         """None if the algebra cannot say it, or if a symbol in it has no value yet."""
         if size.is_Integer:
             return int(size)
-        if size.is_Symbol:
+        if size.is_Symbol or size in self.symbols:
             return self.symbols.get(size)
         arguments: list[Any] = [self.find(argument) for argument in size.args]
         if any(argument is None for argument in arguments):
@@ -68,13 +68,16 @@ class Sizes:
         return found
 
     def solve(self, size: sympy.Expr, value: Dim) -> None:
-        """Learn from `size == value` a symbol that has no value yet, if `size` is linear in it."""
+        """Learn from `size == value` a symbol that has no value yet, if `size` is linear in it.
+        Any other formula that the algebra lacks, such as `int(1.7 * n)`, is remembered whole."""
         unknown = [symbol for symbol in size.free_symbols if symbol not in self.symbols]
         if len(unknown) == 1:
             rest, term = size.as_independent(*unknown, as_Add=True)
             factor, offset = term / unknown[0], self.find(rest)
             if factor.is_Integer and offset is not None:
                 self.symbols[unknown[0]] = floor_divide(value - offset, int(factor))
+        if self.find(size) is None:
+            self.symbols[size] = value
 
     def bind(self, scalar: Tensor, size: sympy.Expr, role: str) -> Dim:
         """The value of an integer tensor of one element, which PyTorch calls `size`."""

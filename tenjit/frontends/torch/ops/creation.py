@@ -11,7 +11,7 @@ from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.shared.checks import ensure
 from tenjit.frontends.shared.rearranging import triangle
-from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, python
+from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, override, python
 
 
 @aten("full")
@@ -144,3 +144,9 @@ def rrelu(x: Tensor, noise: Tensor, low: float, high: float, training: bool) -> 
 @aten("dropout")
 def dropout(x: Tensor, p: float, train: bool, *, node: Node) -> Tensor:
     return native_dropout(x, p, train, node=node)[0]
+
+
+@override("dropout")
+def _(x: Any, p: float, train: bool) -> Any:
+    """Torch's rule copies `x` where eager hands it back, which hides later changes in place."""
+    return torch.native_dropout(x, p, train)[0] if train and p else x

@@ -273,7 +273,10 @@ _RESAMPLINGS = {
 def _with_lengths(op: Any, x: Any, lengths: Any, *rest: Any) -> Any:
     """A `vec` overload as the plain one, which has a derivative."""
     *settings, factors = rest
-    lengths = upsample_compute_output_size(x.shape, lengths, factors)
+    if factors and all(isinstance(f, float) and (f * 64).is_integer() for f in factors):
+        lengths = [n * int(f * 64) // 64 for n, f in zip(x.shape[2:], factors)]  # Without floats.
+    else:
+        lengths = upsample_compute_output_size(x.shape, lengths, factors)
     return op(x, lengths, *settings, *(factors or ()))
 
 
