@@ -57,8 +57,6 @@ the back end it is also a `RuntimeError` or an `IndexError`.
 ## Where results differ from eager PyTorch
 
 - Random ops draw from tenjit's own generator: the distributions agree, and the numbers do not.
-- Attention with a mask gives zeros for a query that sees no key, as PyTorch does, but also for one
-  whose scores hold a NaN.
 - Under `compile`, `nn.TransformerEncoder` computes its padded positions, which eager sets to 0.
 - `empty` gives zeros, sorting is always stable, and `topk` is always sorted.
 - An int that comes from a tensor, as with `item`, must lie within 2**48 of zero.

@@ -186,6 +186,7 @@ class Traced:
 
     gradients: bool = False
     interprets: bool = True
+    symbolic: bool = False
 
     def __call__(self, cases):
         def backend(module, examples):
@@ -208,7 +209,9 @@ class Traced:
             return [_tensors(case(group)) for case, group in zip(cases, groups)]
 
         torch.compiler.reset()
-        compiled = torch.compile(lambda x: together(x), backend=backend, fullgraph=True)
+        compiled = torch.compile(
+            lambda x: together(x), backend=backend, fullgraph=True, dynamic=self.symbolic
+        )
         return evaluate(compiled, cases, self.gradients)
 
 

@@ -75,6 +75,13 @@ def test_attention_with_shared_heads_a_learnt_bias_and_a_query_that_sees_nothing
     check_gradients(tenjit.jit(f), f, leaf(2, 4, 5, 8), leaf(2, 2, 7, 8), leaf(4, 1, 7))
 
 
+def test_a_mask_does_not_hide_a_nan():
+    q, k, keep = seeded(1, 1, 3, 4), seeded(1, 1, 5, 4), torch.ones(3, 5, dtype=torch.bool)
+    q[..., 0, 0], keep[1] = NAN, False
+    got = tenjit.jit(lambda *given: F.scaled_dot_product_attention(*given))(q, k, k, keep)
+    torch.testing.assert_close(got, F.scaled_dot_product_attention(q, k, k, keep), equal_nan=True)
+
+
 def test_the_flash_kernel_itself():
     def f(q, k):
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, k, 0.0, True)
@@ -137,6 +144,17 @@ def test_windows_with_symbolic_sizes():
     jitted = tenjit.jit(layers, dynamic={"input": {0: "batch", 2: "height"}})
     for batch, height in (2, 14), (3, 17):
         check_gradients(jitted, layers, leaf(batch, 4, height, 11))
+
+
+@slow
+def test_filters_steps_and_scaled_sizes_that_change():
+    def f(x, w, step):
+        y = F.conv1d(x, w, stride=step)[..., ::step]
+        return [F.interpolate(y, scale_factor=factor) * 2 for factor in (0.5, 1.7)]
+
+    jitted = tenjit.jit(f)
+    for length, window, step in (20, 2, 2), (31, 3, 3), (40, 3, 3):
+        check_both(jitted, f, leaf(1, 2, length), leaf(3, 2, window), step)
 
 
 PADDING = torch.arange(5) >= torch.tensor([[5], [3]])
@@ -239,6 +257,15 @@ def test_cumprod_has_a_gradient_of_one_size_whatever_the_length(graphs):
     assert len(graphs[1].tensors()) < 100
 
 
+def test_an_idle_dropout_hands_back_its_argument():
+    def f(x):
+        y = x + 1
+        F.dropout(y, training=False).mul_(2)
+        return y
+
+    check(tenjit.jit(f), f, seeded(3))
+
+
 def test_a_tensor_made_in_the_function():
     def f(x):
         return x[[0, 0, 2]] * torch.tensor([1.0, 2.0])
@@ -288,9 +315,9 @@ def test_what_raises_in_eager_raises(name):
             jitted(torch.tensor(values))
 
 
-def test_a_divisor_that_is_a_constant_or_a_size_is_not_checked_by_a_kernel(graphs):
+def test_constants_and_sizes_are_not_checked_by_a_kernel(graphs):
     def f(x):
-        return x // 3 + x % x.shape[0]
+        return x // 3 + x % x.shape[0], F.dropout(x * 0.0, 0.3), torch.normal(x * 1.0, 0.0)
 
     check(tenjit.jit(f, dynamic={"x": {0: "n"}}), f, torch.arange(-4, 5))
     assert "tj.bind" not in str(graphs[0])

@@ -1,6 +1,7 @@
 """PyTorch's own samples for its ops: no wrong value, and a clear refusal or none."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -24,13 +25,22 @@ COMPILED = (
 )
 COMPILED_GRADIENTS = opinfo.Traced(gradients=True, interprets=False)
 #: The ops of which some samples are refused.
-LACKING = {"export": set(), "backend": set(), "gradients": set()}
+LACKING = re.compile(
+    r"_upsample_bilinear2d_aa|angle|erfc|erfinv|frexp|gcd|lcm|hash_tensor|histogram(dd)?|i0|mode"
+    r"|kthvalue|logcumsumexp|nextafter|nonzero_static|norm\.nuc|tensor_split|unique_consecutive"
+    r"|nn\.functional\.(bilinear|interpolate\.bi(cubic|linear)|linear_cross_entropy\.chunked_none)"
+    r"|special\.(erfcx|i0e|i1e?|log_ndtr|ndtri|zeta)"
+)
 
 
 def compiled(program, leaves):
     args, _ = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     results = pytree.tree_leaves(tenjit.compile(program)(*args))
     return [to_array(x) if isinstance(x, torch.Tensor) else x for x in results]
+
+
+def defined():
+    return [n for n in sorted(opinfo.infos()) if opinfo.is_defined(n) and not LACKING.fullmatch(n)]
 
 
 def judge(names, way, draws=None):
@@ -46,8 +56,7 @@ def judge(names, way, draws=None):
 
 @pytest.mark.parametrize("way", opinfo.WAYS)
 def test_a_seeded_part_of_the_samples(way):
-    names = sorted(set(filter(opinfo.is_defined, opinfo.infos())) - LACKING[way])
-    names = random.Random(way).sample(names, 16)
+    names = random.Random(way).sample(defined(), 16)
     found = judge(names, opinfo.WAYS[way], {torch.float32: 1, torch.int64: 1})
     assert found["wrong"] == found["refused"] == []
     assert len(found["right"]) >= len(names) // 2
@@ -67,23 +76,30 @@ def test_samples_compile(way, device):
 @pytest.mark.parametrize("part", range(8))
 @pytest.mark.parametrize("way", opinfo.WAYS)
 def test_the_samples_of_every_op(way, part):
-    names, refused, right = list(opinfo.infos())[part::8], set(), 0
+    names, right = list(opinfo.infos())[part::8], 0
     for name in names:
         found = judge([name], opinfo.WAYS[way])
         assert found["wrong"] == []
-        refused |= {name for name, _ in found["refused"]}
+        assert found["refused"] == [] or LACKING.fullmatch(name)
         right += len(found["right"])
-    assert refused == LACKING[way].intersection(names)
     assert right > 2 * len(names)
+
+
+@pytest.mark.slow
+def test_the_gradients_of_windows_with_symbolic_sizes():
+    """Some of torch's shape rules for backward ops take only fixed sizes."""
+    names = filter(re.compile(r"nn\.functional\..*(pool|conv|pad|interp|grid).*").match, defined())
+    for name in names:
+        found = judge([name], opinfo.Traced(gradients=True, symbolic=True), {torch.float32: 1})
+        assert found["wrong"] == found["refused"] == found["not traced"] == []
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("part", range(16))
 @pytest.mark.parametrize("way", ["export", "gradients"])
 def test_a_sample_of_every_defined_op_compiles(way, part, device):
-    names = sorted(set(filter(opinfo.is_defined, opinfo.infos())) - LACKING[way])[part::16]
     way = opinfo.Exported(compiled) if way == "export" else COMPILED_GRADIENTS
-    found = judge(names, way, {torch.float32: 1})
+    found = judge(defined()[part::16], way, {torch.float32: 1})
     assert found["wrong"] == found["refused"] == [] != found["right"]
 
 

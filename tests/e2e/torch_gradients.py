@@ -9,7 +9,9 @@ from tests.e2e.torch_tools import assert_same, seeded
 def _gradients(results, tensors):
     results = [y for y in pytree.tree_leaves(results) if getattr(y, "requires_grad", False)]
     weights = [seeded(*y.shape, seed=n).to(y.dtype) for n, y in enumerate(results)]
-    return torch.autograd.grad(results, list(tensors), weights, allow_unused=True)
+    return torch.autograd.grad(
+        results, [x for x in tensors if x.requires_grad], weights, allow_unused=True
+    )
 
 
 def assert_same_gradients(got, ours, want, theirs, error=1e-4):
