@@ -72,6 +72,8 @@ FAILURES = {
     "count": (lambda i: np.bincount(-i), INDEX),
     "all nan": (np.nanargmax, X * np.nan),
     "quantile": (np.quantile, X, 2.0),
+    "weights": (lambda x: np.average(x, weights=x * 0), X),
+    "inserted": (lambda x, i: np.insert(x, i[1], 1), X, INDEX),
     "lengths": (lambda x: x[x > 0] + x[x > -1], X),
     "empty": (lambda x: x[x > 9].max(), X),
     "read-only": (lambda x: x.fill(0), np.broadcast_to(0, 3)),
@@ -136,6 +138,21 @@ def test_python_numbers_have_no_limits(function):
         yield jit(lambda x: function(x.sum().item()))(INDEX)
 
     agree(story, warns=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*plain Python")
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (lambda small, x: small + x[0].astype(int).item(), OverflowError),
+        (lambda small, x: small.__setitem__(0, x[0]), OverflowError),
+        (lambda small, x: round(x[1]), ValueError),
+    ],
+)
+def test_a_number_that_does_not_fit_an_integer_type(function, kind):
+    for each in function, tenjit.jit(function):
+        with pytest.raises(kind):
+            each(np.zeros(2, np.int8), np.array([300, np.nan]))
 
 
 @pytest.mark.filterwarnings("ignore:.*traced again")

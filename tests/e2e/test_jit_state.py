@@ -501,6 +501,7 @@ def the_other_byte_order(jit):
     @jit
     def f(x):
         table[1:] += 1
+        np.asarray(x, float)[0] = -1  # That is a copy.
         x[x > 1] = 7
         np.add.at(x, table % 3, 1)
         return x * table

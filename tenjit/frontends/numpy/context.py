@@ -25,6 +25,9 @@ _ERRORS: tuple[type[Exception], ...] = (
 )
 _OURS = ("tenjit", "numpy", "contextlib")
 
+#: Ends the message of a check that fails where Python may have an answer.
+BEYOND = "is one that only Python can compute"
+
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 

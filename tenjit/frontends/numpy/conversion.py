@@ -9,8 +9,8 @@ import numpy as np
 from tenjit.dialect import Tensor, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
-from tenjit.dialect.types import INT64, DType
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.dialect.types import FLOAT64, INT64, DType
+from tenjit.frontends.numpy.context import BEYOND, current, unsupported
 from tenjit.frontends.numpy.memory import Patch, constant
 from tenjit.frontends.numpy.values import Kind, Size, Symbolic, Traced, as_dim, is_python_number
 from tenjit.frontends.shared.rearranging import fitted
@@ -39,10 +39,20 @@ def symbolic_parts(value: Any) -> Iterator[Symbolic]:
             yield from symbolic_parts(item)
 
 
+def check_fit(number: Tensor, dtype: DType) -> None:
+    """NumPy lets an array wrap around in an integer type, but seldom a single number."""
+    if dtype.kind in "iu" and not np.can_cast(number.dtype, dtype):
+        wide, limits = number.astype(FLOAT64), np.iinfo(dtype)
+        fits = (wide >= float(limits.min)) & (wide < float(limits.max + 1))
+        current().check(fits, f"the conversion to {dtype} {BEYOND}")
+
+
 def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     """`np.asarray(value, dtype)`."""
     if isinstance(value, Traced):
         tensor = value.tensor
+        if value.kind is Kind.PYTHON and dtype is not None:
+            check_fit(tensor, dtype)
     elif isinstance(value, Size):
         graph = current().graph
         if dtype is not None and dtype.kind in "iu" and dtype != INT64:

@@ -28,6 +28,7 @@ def array(
 ) -> Any:
     dtype = None if dtype is None else np.dtype(dtype)
     same = isinstance(object, Traced) and (dtype is None or dtype == object.dtype)
+    same = same and (dtype is None or not object.memory.buffer.is_swapped)
     may_share = same and object.kind is Kind.ARRAY and not copy
     if may_share and order not in ("C", "F"):
         x = object
@@ -152,6 +153,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
     if np.result_type(*map(example, (start, stop, step))).kind == "f":
         return _arange_of_floats(start, stop, step, np.dtype(dtype))
     if isinstance(step, Traced) and step.memory.known is None:
+        current().check(as_tensor(call(np.not_equal, step, 0)), "the step cannot be zero")
         count = np.maximum(-((start - stop) // step.astype(np.int64)), 0)
         return (arange(count) * step + start).astype(dtype or np.int64)
     if step == 0:

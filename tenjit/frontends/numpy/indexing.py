@@ -18,6 +18,7 @@ from tenjit.frontends.numpy.conversion import (
     as_array,
     as_axis,
     as_tensor,
+    check_fit,
     expect,
     flat_if_none,
     implements,
@@ -169,6 +170,8 @@ def setitem(x: Any, key: Any, value: Any) -> None:
         for entry in parsed.entries
     )
     tensor = as_tensor(value, x.dtype)
+    if isinstance(value, Traced) and value.kind is Kind.SCALAR and x.dtype.kind == "i":
+        check_fit(value.tensor, x.dtype)
     if parsed.arrays:
         parsed.scatter(tensor, _SET)
     else:

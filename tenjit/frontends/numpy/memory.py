@@ -72,6 +72,8 @@ class Buffer:
         self.writes: list[Patch | None] = []
         #: Where the real array is found, if there is one.
         self.home: Any = None
+        #: Whether that is in the other byte order, and whether the function has seen our dtype.
+        self.is_swapped = self.has_told_dtype = False
         self.load = content if callable(content) else None
         #: The buffers that may be this same memory, itself included.
         self.twins = [self]
@@ -121,6 +123,10 @@ class Buffer:
     def write(self, value: Tensor) -> None:
         if (known := self.known) is not None and not known.flags.writeable:
             raise unsupported("the array is read-only, as all that `compile` captures are")
+        if self.has_told_dtype:
+            raise unsupported(
+                "the array is in the other byte order: convert it with astype() first"
+            )
         self._content = value
         self.writes.append(None)
         for twin in self.twins:

@@ -9,7 +9,14 @@ import numpy as np
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.errors import input_error
-from tenjit.frontends.numpy.context import StandIn, current, traps_float_errors, user_line, value_of
+from tenjit.frontends.numpy.context import (
+    BEYOND,
+    StandIn,
+    current,
+    traps_float_errors,
+    user_line,
+    value_of,
+)
 from tenjit.frontends.numpy.conversion import as_tensor, example
 from tenjit.frontends.numpy.values import (
     Kind,
@@ -50,7 +57,6 @@ _UNARY: dict[str, np.ufunc] = {
     "abs": np.absolute,
     "invert": np.invert,
 }
-_BEYOND = "is one that only Python can compute"
 _UFUNCS = _ARITHMETIC | _COMPARISONS | _UNARY
 
 
@@ -107,6 +113,9 @@ def _on_numbers(name: str, *operands: Any) -> Any:
             call(np.int64, x) if isinstance(x, Traced) and x.dtype == bool else x for x in operands
         )
     trace, first, last = current(), operands[0], operands[-1]
+    is_huge = any(type(x) is int and abs(x) >> 63 for x in operands)
+    if is_huge and name not in _COMPARISONS and not trace.busy:
+        return trace.outside(getattr(operator, f"__{name}__"), operands, {})
     if name in ("truediv", "floordiv", "mod"):
         if isinstance(last, Traced):
             trace.check(as_tensor(call(np.not_equal, last, 0)), "division by zero")
@@ -114,7 +123,7 @@ def _on_numbers(name: str, *operands: Any) -> Any:
             raise input_error(ZeroDivisionError, f"{user_line()}: division by zero")
     if name == "pow" and not any(isinstance(example(x), float) for x in operands):
         if isinstance(last, Traced):  # A negative power of an int is a float.
-            trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {_BEYOND}")
+            trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {BEYOND}")
             operands = first, call(np.maximum, last, 0)
         elif last < 0:
             operands = first, last * 1.0
@@ -131,15 +140,15 @@ def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[t
         excused = ~(np.isfinite(base) & np.isfinite(power))
         yield excused | (base != 0) | (power >= 0), "division by zero"
         yield excused | ~np.isinf(result), "the power is too large for a float"
-        yield excused | ~np.isnan(result), f"the power {_BEYOND}"
+        yield excused | ~np.isnan(result), f"the power {BEYOND}"
     elif result.dtype.kind == "i" and name not in ("and", "or", "xor", "mod", "pos", "invert"):
         wide = [call(np.float64, x) for x in operands]
         if name in ("lshift", "rshift"):
-            yield wide[1] >= 0, f"the shift {_BEYOND}"
+            yield wide[1] >= 0, f"the shift {BEYOND}"
             size = wide[0] * 2 ** wide[1] if name == "lshift" else wide[0]
         else:
             size = call(_UFUNCS[name], *wide)
-        yield abs(size) < 2.0**62, f"the integer {_BEYOND}"
+        yield abs(size) < 2.0**62, f"the integer {BEYOND}"
 
 
 def _is_safe_power(base: Any, power: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
-from tenjit.frontends.numpy.context import current
+from tenjit.frontends.numpy.context import BEYOND, current
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -77,6 +77,10 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
 def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     edges, side = as_array(bins), "left" if right else "right"
     falls = np.any(edges[:1] > edges[-1:])
+    if edges.dtype.kind == "f":
+        current().check(
+            as_tensor(~np.isnan(edges[:-1]).any()), f"a bin among edges with NaN {BEYOND}"
+        )
     unordered = np.where(falls, edges[:-1] < edges[1:], edges[:-1] > edges[1:])
     current().check(
         as_tensor(~unordered.any()), "bins must be monotonically increasing or decreasing"

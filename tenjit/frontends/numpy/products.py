@@ -96,7 +96,7 @@ FUNCTIONS[np.linalg.trace] = lambda x, *, offset=0, dtype=None: trace(x, offset,
 def matrix_power(a: Any, n: Any) -> Any:
     x, power = as_array(a), operator.index(n)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise ValueError("the last two axes must be square")
+        raise np.linalg.LinAlgError("the last two axes must be square")
     if power < 0:
         return matrix_power(np.linalg.inv(x), -power)
     if power < 2:

@@ -8,7 +8,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, DType, widened
-from tenjit.frontends.numpy.context import unsupported
+from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -116,6 +116,8 @@ def average(
     dtype = np.result_type(x.dtype, w.dtype, *([] if x.dtype in FLOATS else [FLOAT64]))
     x, w = x.astype(dtype), np.broadcast_to(w, x.shape).astype(dtype)
     total = w.sum(axis, keepdims=keepdims)
+    if weights is not None:
+        current().check(as_tensor(np.all(total != 0)), "division by zero: the weights sum to 0")
     result = (x * w).sum(axis, keepdims=keepdims) / total
     return (result, total) if returned else result
 

@@ -132,6 +132,8 @@ class Traced(Symbolic):
 
     @property
     def dtype(self) -> DType:
+        if (buffer := self.memory.buffer).is_swapped and is_traced(sys._getframe(1)):
+            buffer.has_told_dtype = True  # Which may have decided whether to work on a copy.
         return self.memory.dtype
 
     @property
@@ -259,7 +261,7 @@ class Traced(Symbolic):
     def __round__(self, digits: int | None = None) -> Any:
         if self.kind is not Kind.SCALAR:  # Python rounds its own floats in decimal.
             self._refuse("Python cannot round it: write np.round(x)")
-        return self.round().astype(np.int64).item() if digits is None else self.round(digits)
+        return call(np.int64, self.round().item()).item() if digits is None else self.round(digits)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self._real("it cannot be handed to code that is not traced"), dtype)

@@ -134,6 +134,7 @@ class Inputs(Trace):
             load = partial(self.input, source, shape, native)
             traced = Traced(Buffer(shape, native, load, not self._is_strided(value)))
             traced.origin = traced.memory.buffer.home = source
+            traced.memory.buffer.is_swapped = native != dtype
             if is_needed:
                 traced.memory.read()
             if key:

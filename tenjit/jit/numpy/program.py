@@ -13,6 +13,7 @@ import numpy as np
 
 from tenjit.dialect.types import Array
 from tenjit.errors import Error, InputError, UnsupportedError, input_error
+from tenjit.frontends.numpy.context import BEYOND
 from tenjit.jit.numpy.script import Script
 from tenjit.runtime.executable import Executable
 
@@ -21,7 +22,7 @@ _CLASSES: dict[str, type[Exception]] = {
     r": a matrix is (singular|not positive definite)": np.linalg.LinAlgError,
     r": division by zero": ZeroDivisionError,
     r": the power is too large|Python integer out of bounds": OverflowError,
-    r"^(\w*item|take\w*|put\w*|\w+\.at|delete|insert|compress) .*(index|mask)": IndexError,
+    r"^(\w*item|take\w*|put\w*|\w+\.at|delete|insert|compress) .*(index|mask|position)": IndexError,
 }
 
 
@@ -128,7 +129,7 @@ class Program:
         try:
             outputs = executable.execute(inputs)
         except InputError as error:
-            raise _as_in_numpy(error) from None
+            raise as_in_numpy(error) from None
         for place in self.consumed:
             if type(outputs[place]) is not np.ndarray:
                 from tenjit.runtime.cuda.tensors import to_host
@@ -150,9 +151,9 @@ def _is_plainly_owned(array: Any) -> bool:
     return type(owner) is np.ndarray and owner.flags.owndata
 
 
-def _as_in_numpy(error: InputError) -> Error:
+def as_in_numpy(error: Error) -> Error:
     text = str(error)
-    if "only Python can compute" in text:
+    if BEYOND in text:
         return NeedsPython(text)
     kinds = (kind for pattern, kind in _CLASSES.items() if re.search(pattern, text))
     return input_error(next(kinds, ValueError), text)

@@ -13,8 +13,9 @@ from tenjit.dialect.blocks import used_symbols
 from tenjit.dialect.dims import Dim, Shape, Variable
 from tenjit.dialect.tensor import sources_of
 from tenjit.dialect.types import BOOL, Array
+from tenjit.errors import ModelError
 from tenjit.frontends.shared.checks import ensure
-from tenjit.jit.numpy.program import carrier
+from tenjit.jit.numpy.program import as_in_numpy, carrier
 from tenjit.jit.numpy.script import Script
 from tenjit.passes.dce import dce
 
@@ -28,7 +29,10 @@ Condition = tuple[Dim, str]
 
 def add_checks(tracing: Tracing, results: Results) -> None:
     for message, conditions in tracing.checks.items():
-        ensure(reduce(and_, conditions), message)
+        try:
+            ensure(reduce(and_, conditions), message)
+        except ModelError as error:  # It fails whatever the inputs.
+            raise as_in_numpy(error) from None
     if not tracing.is_flat:
         for check in _skippable_checks(tracing.graph, [*results.outputs.values()]):
             results.output("checked", fn.reduce(check, "sum", range(check.rank)), False)
