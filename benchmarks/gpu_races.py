@@ -75,12 +75,7 @@ def on_gpu(array: np.ndarray) -> Any:
     if not no_peers():
         return networks.as_tensor(array).cuda()
     driver.call("cuInit", 0)
-    copy = DeviceArray(array.shape, array.dtype, 0)
-    address = copy.__cuda_array_interface__["data"][0]
-    with driver.Context(0).current():
-        driver.call("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes, 0)
-        driver.call("cuStreamSynchronize", 0)
-    return copy
+    return DeviceArray.copy_of(array, 0)
 
 
 def on_host(result: Any) -> np.ndarray:

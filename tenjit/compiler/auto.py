@@ -115,10 +115,10 @@ class AutoExecutable(Executable):
         chosen, given = self._choose(given)
         return chosen.execute(given)
 
-    def advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
         """State that has reached the GPU keeps later calls there."""
         chosen, given = self._choose(given)
-        return chosen.advance(given, state)
+        return chosen.advance(given, state, done)
 
     def ir(self, stage: str) -> str:
         return self._latest.ir(stage)

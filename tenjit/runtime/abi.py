@@ -13,6 +13,8 @@ VERSION = 1
 #: DLPack's kinds of device.
 CPU, CUDA = 1, 2
 OPTION_THREADS, OPTION_GPU, OPTION_STREAM = 1, 2, 3
+#: For `tenjit.load` alone. Its value is `signals.TABLE`.
+OPTION_SIGNALS = -1
 
 
 class Status(IntEnum):
@@ -22,6 +24,8 @@ class Status(IntEnum):
     UNSUPPORTED = 3
     NO_MEMORY = 4
     DEVICE_FAILED = 5
+    #: Only with `OPTION_SIGNALS`.
+    INTERRUPTED = 6
 
 
 def error(status: int, message: bytes) -> Error:

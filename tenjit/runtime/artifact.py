@@ -6,7 +6,8 @@ The object code has two entry points. Both take a *frame*, an array of int64 tha
     run(frame) -> status     Launches every kernel.
 
 A status is 0, or 1 + the number of the requirement (`plan`) or index check (`run`) that failed.
-`run` gives the status of a requirement negated, or `SHORT_OF_ROOM`.
+`run` gives the status of a requirement negated, `SHORT_OF_ROOM` or `INTERRUPTED`. If it fails,
+it first puts back what it has overwritten of inputs that are updated in place.
 
 A *late* symbol gets its value in `run`, and starts as 0. An output whose shape has one is late too:
 `run` leaves it in the arena and puts its address in the frame, and `plan` then tells its shape.
@@ -33,6 +34,8 @@ MAX_THREADS = 256
 ALIGNMENT = 64
 #: The arena is too small. `run` must start again, with at least the room that the frame now says.
 SHORT_OF_ROOM = -(1 << 30)
+#: A signal has stopped `run`; see `signals.py`.
+INTERRUPTED = SHORT_OF_ROOM - 1
 #: A launch's clock: when it last started, and its nanoseconds and runs in all.
 CLOCK_WORDS = 3
 
@@ -53,7 +56,12 @@ class Frame(IntEnum):
     FAULT = 6
     FAULT_INDEX = 7
     FAULT_EXTENT = 8
-    SYMBOLS = 9
+    #: 0, or `signals.TABLE`; and when to look for signals next.
+    SIGNALS = 9
+    NEXT_POLL = 10
+    #: How many undo logs are written. Once `run` is over, it is 0 unless that has succeeded.
+    LOGGED = 11
+    SYMBOLS = 12
 
 
 @dataclass(frozen=True)

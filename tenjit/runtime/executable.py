@@ -24,8 +24,12 @@ class Executable(ABC):
     def execute(self, given: Sequence[Any]) -> list[Any]:
         """The outputs for inputs in the graph's order."""
 
-    def advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
-        """As `execute`. An output in `state` may overwrite its input, and stay on the device."""
+    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
+        """As `execute`. An output in `state` may overwrite its input, and stay on the device.
+
+        If this raises, the inputs are as they were, or else the outputs are the last item of
+        `done`: a signal may come after the work and before the return.
+        """
         return self.execute(given)
 
     @abstractmethod

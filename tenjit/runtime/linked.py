@@ -8,14 +8,16 @@ import os
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tenjit.errors import Error, InputError, UnsupportedError, input_error
-from tenjit.runtime import inputs
+from tenjit.runtime import inputs, signals
 from tenjit.runtime.artifact import (
     CLOCK_WORDS,
+    INTERRUPTED,
     PLAN_SYMBOL,
     RUN_SYMBOL,
     SHORT_OF_ROOM,
@@ -39,6 +41,11 @@ ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _PLANS = 256
 _PROFILE_RUNS = 5
 NO_STATE: Mapping[int, int] = {}
+#: Takes the outputs of a call that has overwritten state. Python runs signal handlers in and after
+#: calls, so it is a built-in function, and is the first that a `finally` calls.
+Commit: TypeAlias = Callable[[list[Any]], object]
+#: As a plain integer, which takes no call to read.
+LOGGED = int(Frame.LOGGED)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,8 @@ class LinkedExecutable(Executable):
     """All that is the same on every device."""
 
     artifact: Artifact
+    #: The address of the thread pool, on a CPU.
+    _pool = 0
 
     def __init__(self, artifact: Artifact, entry: str, threads: int = 1) -> None:
         """`entry` is the function that the artifact has beside `plan`."""
@@ -121,12 +130,16 @@ class LinkedExecutable(Executable):
     def execute(self, given: Sequence[Any]) -> list[Array]:
         return self._run(given)[0]
 
-    def advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
-        return self._run(given, state=state)[0]
+    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
+        return self._run(given, 0, state, done.append)[0]
 
     @abstractmethod
     def _run(
-        self, given: Sequence[Any], clocks: int = 0, state: Mapping[int, int] = NO_STATE
+        self,
+        given: Sequence[Any],
+        clocks: int = 0,
+        state: Mapping[int, int] = NO_STATE,
+        commit: Commit = id,
     ) -> tuple[list[Any], Plan]:
         """The outputs, and the plan that was followed."""
 
@@ -169,6 +182,11 @@ class LinkedExecutable(Executable):
         values += [f"{n} = {size}" for n, size in zip(artifact.late_symbols, sizes) if n in message]
         return InputError(f"{message}, with {', '.join(values)}" if values else message)
 
+    def _header(self, arena: int, room: int, clocks: int) -> list[int]:
+        """A frame up to its symbols."""
+        head = self._pool, self._threads, address(self.artifact.weights)
+        return [*head, arena, room, clocks, 0, 0, 0, signals.TABLE, 0, 0]
+
     def _symbols_in(self, frame: Any) -> list[int]:
         count = len(self.artifact.symbols) + len(self.artifact.late_symbols)
         return frame[Frame.SYMBOLS : Frame.SYMBOLS + count]
@@ -178,6 +196,8 @@ class LinkedExecutable(Executable):
         status, frame[Frame.FAULT] = frame[Frame.FAULT], 0
         if status == SHORT_OF_ROOM:
             frame[Frame.ROOM] *= 2
+        elif status == INTERRUPTED:
+            signals.handle_interrupt()
         elif status < 0:
             raise self._unmet(-status, self._symbols_in(frame))
         elif status:
@@ -209,31 +229,35 @@ class CpuExecutable(LinkedExecutable):
         self._call: Replay = no_replay
         self._step: tuple[Mapping[int, int], Replay] = NO_STATE, no_replay
         if not self._missing:
-            self._runtime = cpu_runtime(artifact.runtime_code)
+            self._pool, self._replay_code = cpu_runtime(artifact.runtime_code)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
         result = self._call(given)
-        return result if type(result) is list else self._otherwise(given, NO_STATE, result)
+        return result if type(result) is list else self._otherwise(given, NO_STATE, [result])
 
-    def advance(self, given: Sequence[Any], state: Mapping[int, int]) -> list[Any]:
+    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
         latest, replay = self._step
-        result = replay(given) if latest is state else None
-        return result if type(result) is list else self._otherwise(given, state, result)
+        # Through `map`, so that no signal handler runs before the result is stored.
+        done += map(replay if latest is state else no_replay, (given,))
+        return done[-1] if type(done[-1]) is list else self._otherwise(given, state, done)
 
-    def _otherwise(self, given: Sequence[Any], state: Mapping[int, int], result: Any) -> list[Any]:
-        """The outputs of a call that the latest replay answered with `result`."""
-        if result is None and not self.artifact.late_outputs:
+    def _otherwise(
+        self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]
+    ) -> list[Any]:
+        """The outputs of a call that the latest replay has answered with the last of `done`."""
+        if done[-1] is None and not self.artifact.late_outputs:
             given = inputs.as_arrays(self.inputs, given)
             replay = self._replay_for(given, state)
             if state:
                 self._step = state, replay
             else:
                 self._call = replay
-            if type(result := replay(given)) is list:
-                return result
+            done += map(replay, (given,))
+        if type(result := done[-1]) is list:
+            return result
         if result is not None:
             self._must_retry(memoryview(result).cast("q"))
-        return self._run(given, state=state)[0]
+        return self._run(given, 0, state, done.append)[0]
 
     def _replay_for(self, arrays: Sequence[Array], state: Mapping[int, int]) -> Replay:
         shapes = tuple([array.shape for array in arrays])
@@ -245,7 +269,7 @@ class CpuExecutable(LinkedExecutable):
         elif replay is no_replay:
             plan = self.plan(shapes)
             self._replays[key] = replay = new_replay(
-                self._runtime.replay,
+                self._replay_code,
                 self._library[RUN_SYMBOL],
                 self._header(0, plan.arena_bytes, 0) + plan.symbols,
                 arrays,
@@ -256,13 +280,12 @@ class CpuExecutable(LinkedExecutable):
             )
         return replay
 
-    def _header(self, arena: int, room: int, clocks: int) -> list[int]:
-        """A frame up to its symbols."""
-        weights = address(self.artifact.weights)
-        return [self._runtime.pool, self._threads, weights, arena, room, clocks, 0, 0, 0]
-
     def _run(
-        self, given: Sequence[Any], clocks: int = 0, state: Mapping[int, int] = NO_STATE
+        self,
+        given: Sequence[Any],
+        clocks: int = 0,
+        state: Mapping[int, int] = NO_STATE,
+        commit: Commit = id,
     ) -> tuple[list[Array], Plan]:
         arrays = inputs.as_arrays(self.inputs, given)
         plan = self.plan(tuple([array.shape for array in arrays]))
@@ -276,7 +299,9 @@ class CpuExecutable(LinkedExecutable):
             return address(array), array.nbytes
 
         addresses, made = map(address, arrays + outputs), self._new_bytes(plan, state)
-        return outputs, self.launch(plan, addresses, late_output, clocks, made)
+        return outputs, self.launch(
+            plan, addresses, late_output, clocks, made, partial(commit, outputs)
+        )
 
     def launch(
         self,
@@ -285,6 +310,7 @@ class CpuExecutable(LinkedExecutable):
         late_output: Callable[[int, tuple[int, ...]], tuple[int, int]],
         clocks: int = 0,
         output_bytes: int = 0,
+        commit: Callable[[], object] = object,
     ) -> Plan:
         """Run on row-major inputs and outputs, which the caller has checked and made. For an output
         whose shape shows in mid-run, `late_output` makes memory, and gives its address and size.
@@ -304,6 +330,8 @@ class CpuExecutable(LinkedExecutable):
                     destination, size = late_output(number, shape)
                     ctypes.memmove(destination, source, size)
         finally:
+            if frame[LOGGED]:
+                commit()
             self._arenas.append(arena)
             held, needed = arena[0].size + output_bytes, frame[Frame.ROOM] + output_bytes
             if self._usage.has_shrunk(held, needed):

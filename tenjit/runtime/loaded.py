@@ -8,8 +8,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+
 from tenjit.errors import Error, UnsupportedError
-from tenjit.runtime import abi, inputs
+from tenjit.runtime import abi, inputs, signals
 from tenjit.runtime.abi import Mode
 from tenjit.runtime.artifact import MAX_THREADS, TensorInfo
 from tenjit.runtime.executable import Executable
@@ -129,11 +131,17 @@ class _Context:
         self._output_shapes: list[tuple[int, ...]] = []
         #: The outputs whose shapes depend on the data. Until a run ends, they count as empty.
         self._late: list[int] = []
-        pairs = (abi.Option * len(options))(*(abi.Option(*pair) for pair in options.items()))
-        status = library.create(self._handle, manifest.abi, pairs, len(pairs))
+        status = self._create({**options, abi.OPTION_SIGNALS: signals.TABLE})
+        if status == abi.Status.BAD_CALL:  # The library may be older than that option.
+            library.destroy(self._handle)
+            status = self._create(options)
         # Not at exit, when a daemon thread may still be inside a call.
         weakref.finalize(self, _destroy, library, self._handle).atexit = False
         self._check(status)
+
+    def _create(self, options: Mapping[int, int]) -> int:
+        pairs = (abi.Option * len(options))(*(abi.Option(*pair) for pair in options.items()))
+        return self._library.create(self._handle, self._library.manifest.abi, pairs, len(pairs))
 
     def plan(self, shapes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
         """Give the tensors their shapes, and tell those of the outputs."""
@@ -157,7 +165,7 @@ class _Context:
             tensor = self._outputs[number]
             outputs[number] = self.memories[number].new(tuple(tensor.shape[: tensor.ndim]))
             ctypes.memmove(address(outputs[number]), tensor.data, outputs[number].nbytes)
-        size = sum([output.nbytes for output in outputs])
+        size = sum([output.nbytes for output in outputs if isinstance(output, np.ndarray)])
         if self._usage.has_shrunk(size, size):
             for memory in self.memories:
                 memory.free()
@@ -168,6 +176,8 @@ class _Context:
         self._check(self._library.run(self._handle, ins, len(ins), outs, len(outs), mode))
 
     def _check(self, status: int) -> None:
+        if status == abi.Status.INTERRUPTED:
+            signals.handle_interrupt()
         if status:
             message = ctypes.c_char_p()
             self._library.error(self._handle, message)

@@ -1,6 +1,5 @@
 """Loads object code into this process, through LLVM's ORC."""
 
-import ctypes
 import os
 import weakref
 from collections.abc import Iterable
@@ -15,11 +14,6 @@ _in_llvm = llvm.ffi.lib._lock._lock
 os.register_at_fork(
     before=_in_llvm.acquire, after_in_parent=_in_llvm.release, after_in_child=_in_llvm.release
 )
-
-
-def keep_forever(value: object) -> None:
-    """Leak a reference, so that not even the interpreter's exit frees what threads still use."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 class LoadedObject:

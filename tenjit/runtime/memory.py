@@ -47,6 +47,11 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
     return block[start:][:size]
 
 
+def keep_forever(value: object) -> None:
+    """Leak a reference, so that not even the interpreter's exit frees what threads still use."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 def take(idle: list[_Item], place: int = -1) -> _Item | None:
     """Something that no other thread is using, if there is any. With a `place` of 0 all get a turn,
     as they must if each frees its own memory after small calls."""

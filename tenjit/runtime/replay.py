@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tenjit.runtime.loader import keep_forever
+from tenjit.runtime.memory import keep_forever
 from tenjit.runtime.usage import Usage
 
 Replay: TypeAlias = Callable[[Sequence[Any]], list[Any] | bytearray | None]

@@ -19,7 +19,7 @@ class Session:
     """Call it with the model's other inputs, and it returns the other outputs.
 
     Naming a kept input in a call sets it. One that was never set starts as zeros, and is empty
-    along any axis whose size no other input gives.
+    along any axis whose size no other input gives. A call changes all of the state or none.
     """
 
     def __init__(self, executable: Executable, state: Mapping[str, str]) -> None:
@@ -44,6 +44,8 @@ class Session:
         self._keep = _picker(list(self._pairs))
         self._return = _picker([n for n in range(len(executable.outputs)) if n not in self._pairs])
         self._kept: Sequence[Any] = ()
+        #: What `advance` has left of a call that is not over, or has raised.
+        self._done: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         executable = self._executable
@@ -59,24 +61,35 @@ class Session:
     def reset(self) -> None:
         """Forget the state."""
         with self._lock:
-            self._kept = ()
+            self._kept, self._done = (), []
 
     @property
     def state(self) -> dict[str, Array]:
         """A copy of each kept input, once there has been a call."""
         with self._lock:
-            return {name: np.array(value) for name, value in zip(self._places, self._kept)}
+            return {name: np.array(value) for name, value in zip(self._places, self._latest())}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise Error(
+                "a session cannot be called from inside its own call, as by a signal handler"
+            )
         with self._lock:
+            if self._done:
+                self._kept, self._done = self._latest(), []
             if self._kept and (not kwargs or self._places.keys().isdisjoint(kwargs)):
                 given = self._arrange((*self._bind(args, kwargs), *self._kept))
             else:
                 given = self._with_settings(args, kwargs)
-            outputs = self._executable.advance(given, self._pairs)
-            self._kept = self._keep(outputs)
+            outputs = self._executable.advance(given, self._pairs, self._done)
+            self._kept, self._done = self._keep(outputs), []
         results = self._return(outputs)
         return results[0] if len(results) == 1 else results
+
+    def _latest(self) -> Sequence[Any]:
+        """The state, also after a call that was interrupted once its work was done."""
+        last = self._done[-1] if self._done else None
+        return self._keep(last) if type(last) is list else self._kept
 
     def _with_settings(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         kept = [*self._kept] or [None] * len(self._places)

@@ -11,9 +11,9 @@ import numpy as np
 
 from tenjit.errors import Error
 from tenjit.runtime.artifact import MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
-from tenjit.runtime.loader import keep_forever, load_object
+from tenjit.runtime.loader import load_object
 from tenjit.runtime.locks import new_lock
-from tenjit.runtime.memory import address, allocate
+from tenjit.runtime.memory import address, allocate, keep_forever
 from tenjit.runtime.replay import REPLAY_SYMBOL
 
 

@@ -1,11 +1,17 @@
 """`Model.session` keeps state between calls."""
 
+import contextlib
+import copy
+import itertools
+import sys
+
 import numpy as np
 import onnx
 import pytest
 
 import tenjit
 from tests.e2e.harness import assert_close, random
+from tests.emulate import client
 
 
 def remember(rows, places, cache, count):
@@ -65,3 +71,98 @@ def test_a_loaded_library_has_sessions_and_names_are_checked(tmp_path):
         model.session({"seen": "next"})
     with pytest.raises(tenjit.Error, match="an output of its own"):
         model.session({"seen": "now", "x": "now"})
+
+
+# A call changes all of the state or none
+
+
+def ledger(table, counts, total, places, rows, probe):
+    table[places] = rows
+    np.add.at(counts, places, 1)
+    total += rows.sum()
+    return table[probe] + total
+
+
+class Ledger:
+    """A session of `ledger`, and the same state in NumPy."""
+
+    def __init__(self, width=19, dtype=np.float32):
+        self.state = {
+            "table": random(6, width, dtype=dtype),
+            "counts": np.arange(6),
+            "total": np.ones((), dtype),
+        }
+        self.rows = random(9, width, dtype=dtype)
+        examples = *map(np.copy, self.state.values()), np.arange(9), self.rows, np.array(0)
+        model = tenjit.compile(ledger, *examples, dynamic={"places": {0: "n"}, "rows": {0: "n"}})
+        self.session = model.session({name: f"{name}.updated" for name in self.state})
+        self.session(np.arange(0), self.rows[:0], 0, **self.state)
+
+    def arguments(self, places, probe):
+        self.rows = np.round(np.roll(self.rows, 1, 0) * 4) % 5
+        return np.array(places), self.rows[: len(places)], np.array(probe)
+
+    def has(self, state):
+        got = self.session.state
+        return all(np.array_equal(got[name], state[name]) for name in state)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(1, np.int8), (19, np.float16), (300, np.float32)])
+def test_a_bad_index_changes_nothing(device, width, dtype):
+    book = Ledger(width, dtype)
+    for places in [3], [5, 0, 5], [1, 2, 1, 2, 4, 4, 4, 0]:
+        for _ in range(4):  # Repeated calls take other paths.
+            for bad in ([*places[1:], 6], 0), ([-7, *places[1:]], 0), (places, 6):
+                with pytest.raises(IndexError, match="out of range"):
+                    book.session(*book.arguments(*bad))
+                assert book.has(book.state)
+            arguments = book.arguments(places, 1)
+            assert_close(book.session(*arguments), ledger(*book.state.values(), *arguments))
+            assert book.has(book.state)
+
+
+def test_a_failed_call_sets_nothing_either():
+    book = Ledger()
+    with pytest.raises(IndexError):
+        book.session(*book.arguments([2], 6), counts=np.zeros(6, int))
+    assert book.has(book.state)
+
+
+def interrupt_at(stop, function, *arguments):
+    """Raise wherever Python could run a signal handler for the `stop`th time. Tells if it did."""
+    events = 0
+
+    def hook(frame, event, _):
+        nonlocal events
+        if event in ("call", "return", "c_return") and (events := events + 1) > stop:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(hook)
+        function(*arguments)
+        sys.setprofile(None)
+    return events > stop
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize(
+    ("device", "places"), [("cpu", [2, 0]), ("cpu", [2]), ("cuda", [2])], indirect=["device"]
+)
+def test_an_interrupt_anywhere_leaves_the_state_from_before_or_after(device, places):
+    """With one place, the call is like none that a CPU's short cuts know."""
+    book, outcomes = Ledger(), []
+    for stop in itertools.count():
+        for earlier in [3], [4, 1], [4, 1]:
+            ledger(*book.state.values(), *(arguments := book.arguments(earlier, 0)))
+            book.session(*arguments)
+        if device == "cpu" and len(places) == 1:
+            book.session._executable._replays.clear()
+        arguments, after = book.arguments(places, 0), copy.deepcopy(book.state)
+        ledger(*after.values(), *arguments)
+        if not interrupt_at(stop, book.session, *arguments):
+            break
+        outcomes.append(book.has(after))
+        book.state = after if outcomes[-1] else book.state
+        assert book.has(book.state), stop
+    assert set(outcomes) == {False, True}
+    assert device == "cpu" or client.get("cuCtxGetCurrent") == 0

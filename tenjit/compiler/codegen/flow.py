@@ -7,14 +7,15 @@ has measured exactly.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from mlir import ir
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
+from tenjit.compiler.codegen.signals import poll
 from tenjit.compiler.codegen.sizes import bind_symbols, room_for
 from tenjit.dialect import Tensor, ops
 from tenjit.dialect.blocks import (
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 
 #: LLVM's time grows with the square of a block's length, so an inlined branch ends each early.
 LAUNCHES_IN_BLOCK = 64
+#: A loop looks for signals once in so many iterations, as the shortest cost less than a look.
+POLL_EVERY = 16
 
 
 class Flow:
@@ -75,6 +78,14 @@ class Flow:
             for word, tensor in self.ports:
                 if tensor not in self.given:
                     self.frame[word] = self.address(tensor)
+
+    def undo(self) -> None:
+        """Put back the rows that a failed run has overwritten. The frame's fault must be 0."""
+        bind_symbols(self.frame, self.host.symbols)
+        for count, number in enumerate(self.host.logs):
+            with b.when(self.frame[Frame.LOGGED] > count), self._if_in_place(number):
+                self._launch_on_log(self.host.logs[number].restore)
+        self.frame[Frame.LOGGED] = 0
 
     def address(self, tensor: Tensor) -> Value:
         if tensor in self.given:
@@ -129,11 +140,14 @@ class Flow:
                 self._make_room(launches)
                 with b.when(self._is_well()):
                     scratch = self._slot(self.scratch_slot)[0]
-                    host.launch(self.frame, launches, self._timed(launches), self.address, scratch)
+                    in_turn = self._logged(self._timed(launches))
+                    host.launch(self.frame, launches, in_turn, self.address, scratch)
 
     def _make_room(self, launches: Sequence[Launch[Any]]) -> None:
         host, frame = self.host, self.frame
         reserve = host.program.shared("reserve", [INT64, INT64, INT64, None], _reserve)
+        if host.logs:
+            self.table[0] = b.number(host.log_bytes)
         for slot, sizes in tenants(launches).items():
             reserve(frame, self.table, self._slot(slot), room_for(sizes))
         reserve(
@@ -144,6 +158,26 @@ class Flow:
         for result in (result for launch in launches for result in launch.group.results):
             if result in self.cells:
                 self.cells[result][0] = self._slot(self.slot_of[result])[0]
+
+    def _logged(self, launches: Iterable[Launch[Any]]) -> Iterator[Launch[Any]]:
+        """Each after the saving of the rows that it overwrites."""
+        count = 0
+        for launch in launches:
+            if log := self.host.logs.get(launch.number):
+                count += 1
+                with self._if_in_place(launch.number):
+                    self._launch_on_log(log.save)
+                    with b.when(self.host.is_launching(self.frame)):
+                        self.frame[Frame.LOGGED] = count
+            yield launch
+
+    def _if_in_place(self, number: int) -> AbstractContextManager[None]:
+        launch = self.host.launches[number]
+        return b.when(launch.in_place(self.address) & b.number(launch.group.results[0].size).ne(0))
+
+    def _launch_on_log(self, launch: Launch[Any]) -> None:
+        log = self.frame[Frame.ARENA] + self.host.logs[launch.number].start
+        self.host.launch(self.frame, [launch], [launch], self.address, log)
 
     def _timed(self, launches: Sequence[Launch[Any]]) -> Iterator[Launch[Any]]:
         """The clock ticks around each, if the caller has asked."""
@@ -226,6 +260,8 @@ class Flow:
             self._block(body)
             with self._step():
                 self._pass_on(terminator_of(body), carries)
+                with b.when((turn[0] & POLL_EVERY - 1).eq(0)):
+                    poll(self.host.program, self.frame)
                 turn[0] += 1
                 for tensor, spare in zip(passed(graph, terminator_of(body)), _spares(operation)):
                     if spare != NO_SLOT:

@@ -11,7 +11,8 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.elements import index_checks
 from tenjit.compiler.codegen.flow import tenants
-from tenjit.compiler.codegen.sizes import any_too_large, bind_symbols, room_for
+from tenjit.compiler.codegen.scatters import log_bytes
+from tenjit.compiler.codegen.sizes import aligned, any_too_large, bind_symbols, room_for
 from tenjit.compiler.codegen.weights import Weights
 from tenjit.compiler.codegen.work import bytes_moved, flops
 from tenjit.compiler.target import Target
@@ -48,13 +49,29 @@ class Launch(Generic[_Kernel]):
     kernel: _Kernel
     #: The number of its first index check, if it has any.
     first_check: int | None
+    #: The input that it may update in place.
+    updated: Tensor | None = None
 
     def tasks(self, step: int, count: Dim, address: Address) -> Value:
         """How many of a step's `count` to run. An update in place skips the copy that is first."""
         tasks = b.number(count * has_work(self.group))
-        if step or (updated := self.group.updated) is None:
-            return tasks
-        return b.select(address(updated).eq(address(self.group.results[0])), 0, tasks)
+        return tasks if step or self.updated is None else b.select(self.in_place(address), 0, tasks)
+
+    def in_place(self, address: Address) -> Value:
+        assert self.updated is not None
+        return address(self.updated).eq(address(self.group.results[0]))
+
+
+@dataclass(frozen=True)
+class UndoLog(Generic[_Kernel]):
+    """For a scatter whose input and output a caller may give as one buffer."""
+
+    output: int
+    input: int
+    #: Its offset in the arena.
+    start: Dim
+    save: Launch[_Kernel]
+    restore: Launch[_Kernel]
 
 
 class Host(ABC, Generic[_Kernel]):
@@ -62,6 +79,8 @@ class Host(ABC, Generic[_Kernel]):
 
     #: By the type of a group's anchor. Each takes the kernel, and the anchor if there is one.
     schedules: Mapping[type | None, Callable[..., None]]
+    #: It takes the kernel, the scatter, and whether to restore the rows or to save them.
+    schedule_undo_log: Callable[..., None]
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.weights, self.program = graph, Weights(graph), b.Program()
@@ -96,9 +115,15 @@ class Host(ABC, Generic[_Kernel]):
                     kernels[key] = self._schedule(group, len(kernels))
                 checks = index_checks(group)
                 first_check = len(self.index_checks) if checks else None
-                self.launches.append(Launch(len(self.launches), group, kernels[key], first_check))
+                launch = Launch(len(self.launches), group, kernels[key], first_check, group.updated)
+                self.launches.append(launch)
                 self.index_checks += checks
             self.segments[segment.end] = self.launches[first:]
+        #: By the number of the launch. They lie at the start of the arena.
+        self.logs: dict[int, UndoLog[_Kernel]] = {}
+        self.log_bytes: Dim = 0
+        if len(self.segments) == 1:  # Otherwise a call may have to start again, from its inputs.
+            self._add_logs()
         self.program.define(PLAN_SYMBOL, [INT64], self._plan, exported=True)
 
     def _schedule(self, group: Group, number: int) -> _Kernel:
@@ -112,6 +137,32 @@ class Host(ABC, Generic[_Kernel]):
             schedule(kernel, *anchors)
         self.work[kernel] = flops(group), bytes_moved(group)
         self.sizes[kernel] = {t.size for t in group.members if not isinstance(t.size, int)}
+        return kernel
+
+    def _add_logs(self) -> None:
+        last_reader = {tensor: x for x in self.launches for tensor in x.group.inputs}
+        inputs = {tensor: n for n, tensor in enumerate(self.graph.inputs)}
+        outputs = {memory_of(t): (n, t.type) for n, t in enumerate(self.graph.outputs)}
+        kernels: dict[_Kernel, list[_Kernel]] = {}
+        for launch in self.launches:
+            group, state = launch.group, launch.updated
+            if state is None or state not in inputs or last_reader[state] is not launch:
+                continue
+            output, type = outputs.get(group.results[0], (0, None))
+            if type != state.type or has_work(group) == 0:
+                continue
+            if launch.kernel not in kernels:
+                kernels[launch.kernel] = [self._log_kernel(launch, x) for x in (False, True)]
+            save, restore = (Launch(launch.number, group, x, None) for x in kernels[launch.kernel])
+            self.logs[launch.number] = UndoLog(output, inputs[state], self.log_bytes, save, restore)
+            assert group.anchor is not None
+            self.log_bytes += aligned(log_bytes(group.anchor))
+
+    def _log_kernel(self, launch: Launch[_Kernel], restore: bool) -> _Kernel:
+        name = f"{launch.kernel.name}_{'restore' if restore else 'save'}"
+        kernel = self._new_kernel(name, launch.group)
+        self.schedule_undo_log(kernel, launch.group.anchor, restore)
+        self.work[kernel] = 0, 0  # So it stays on one thread, and no signal stops it halfway.
         return kernel
 
     # What a device adds
@@ -135,6 +186,10 @@ class Host(ABC, Generic[_Kernel]):
         scratch: Value,
     ) -> None:
         """Emit a segment's `launches`, as `in_turn` hands them out."""
+
+    @abstractmethod
+    def is_launching(self, frame: Pointer) -> Value:
+        """Whether every launch so far has taken place."""
 
     @abstractmethod
     def read(self, frame: Pointer, destination: Pointer, source: Value, size: int) -> None:
@@ -182,7 +237,7 @@ class Host(ABC, Generic[_Kernel]):
         outermost = list(segments(self.graph.body))
         certain = [launch for segment in outermost for launch in self.segments[segment.end]]
         slots = map(room_for, tenants(certain).values())
-        frame[Frame.ROOM] = sum(slots, self.scratch_bytes(frame, certain))
+        frame[Frame.ROOM] = sum(slots, self.scratch_bytes(frame, certain) + self.log_bytes)
         answers = [size for output in self.graph.outputs for size in output.shape]
         first = Frame.SYMBOLS + len(self.symbols)
         for number, answer in enumerate(answers, first):
@@ -194,18 +249,6 @@ class Host(ABC, Generic[_Kernel]):
                 frame + (first + len(answers) + 2 * launch.number), *self.work[launch.kernel]
             )
         return self._check(self._conditions(outermost, early=True), self.segments[outermost[0].end])
-
-    def _in_place(self) -> tuple[tuple[int, int], ...]:
-        if len(self.segments) > 1:  # A call may have to start again, from the same inputs.
-            return ()
-        last_reader = {tensor: x.group for x in self.launches for tensor in x.group.inputs}
-        outputs = {memory_of(t): (n, t.type) for n, t in enumerate(self.graph.outputs)}
-        pairs = []
-        for number, tensor in enumerate(self.graph.inputs):
-            if (group := last_reader.get(tensor)) and group.results[0] in outputs:
-                output, type = outputs[group.results[0]]
-                pairs += [(output, number)] * (type == tensor.type and group.can_overwrite(tensor))
-        return tuple(pairs)
 
     def artifact(
         self,
@@ -238,7 +281,7 @@ class Host(ABC, Generic[_Kernel]):
             ),
             inputs=signature(graph.input_names, graph.inputs),
             outputs=signature(graph.output_names, graph.outputs),
-            in_place=self._in_place(),
+            in_place=tuple((log.output, log.input) for log in self.logs.values()),
             kernels=tuple(Kernel(x.kernel.name, _sources(x.group)) for x in self.launches),
             requirements=tuple(self.messages),
             index_checks=tuple(next(iter(x.sources), "a gather") for x in self.index_checks),

@@ -2,12 +2,18 @@
 
 Each element has one owner, which alone updates it. So nothing races, and repeated indices give the
 same bits on every run.
+
+An input that is updated in place first has those rows saved to an *undo log*: their numbers, then
+their elements. All are saved before any is updated, so they can be restored in any order.
 """
 
+from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen import elementwise, storage
+from tenjit.compiler.codegen.builder import Pointer
 from tenjit.compiler.codegen.elements import Elements, Point, point_at
-from tenjit.dialect import Tensor, indexing, ops
+from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import INT64
 
 
 def copy_operand(elements: Elements, anchor: Tensor, point: Point) -> None:
@@ -28,3 +34,31 @@ def apply_update(elements: Elements, anchor: Tensor, number: Dim, row: Dim, colu
         value = elementwise.lower(op.combiner, pair, (dtype, dtype), dtype, target)
     elements.give(anchor, value)
     elements.store_all(point_at(anchor.shape, (row, column)))
+
+
+def log_shape(anchor: Tensor) -> tuple[Dim, Dim]:
+    """With as many updates as rows, the log is the whole operand."""
+    return dims.minimum(anchor.operands[1].size, anchor.shape[0]), anchor.shape[1]
+
+
+def log_bytes(anchor: Tensor) -> Dim:
+    entries, width = log_shape(anchor)
+    return entries * (INT64.itemsize + width * anchor.dtype.itemsize)
+
+
+def move_logged(
+    elements: Elements, anchor: Tensor, log: Pointer, restore: bool, entry: Dim, column: Dim
+) -> None:
+    """Save `column` of the row that has this `entry` in the log, or restore it."""
+    (entries, width), rows, indices = log_shape(anchor), anchor.shape[0], anchor.operands[1]
+    numbers, state = log.to(INT64), elements.buffers[elements.group.results[0]]
+    if restore:
+        row = numbers[entry]
+    else:
+        row = b.select(b.number(entries) < rows, elements.value(indices, (entry,)), entry)
+        numbers[entry] = row
+    saved, place = (numbers + entries).to(state.dtype), b.variable(row, rows) * width + column
+    if restore:
+        state[place] = saved[entry * width + column]
+    else:
+        saved[entry * width + column] = state[place]

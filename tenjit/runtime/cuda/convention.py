@@ -61,20 +61,23 @@ class Device(IntEnum):
     FUNCTION_COUNT = 7
     #: Whether the launches follow from the frame alone, and are enough to be worth a graph.
     REPLAYS = 8
+    LOG_COUNT = 9
     SYMBOL_COUNT = 10
     INPUT_COUNT = 11
     TENSOR_COUNT = 12
     CHECKS_INDICES = 13
-    #: `run(frame)` launches every kernel, for a frame of addresses on the GPU.
+    #: `run(frame)` launches every kernel, for a frame of addresses on the GPU. After a failure,
+    #: `undo(frame)` launches those that restore what was updated in place.
     RUN = 14
+    UNDO = 15
     #: The rest is the runtime's own.
-    PROCESS = 15
     QUEUES = 16
     HANDLE = 17
     CONTEXT = 18
     MODULE = 19
     FUNCTIONS = 20
     WEIGHTS = 21
+    PROCESS = 22
     MUTEX = 24
     DRIVER = 32
     SIZE = 96

@@ -1,6 +1,7 @@
 """A result that stays on the GPU."""
 
 import contextlib
+import ctypes
 import math
 import os
 import weakref
@@ -25,11 +26,10 @@ class DeviceArray:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], gpu: int) -> None:
         self.shape, self.dtype, self._gpu = shape, dtype, gpu
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self._context, allocations = driver.Context(gpu), list[int]()
-        weakref.finalize(self, _free, self._context, allocations, os.getpid()).atexit = False
-        with self._context.current():
-            allocations.append(driver.ask("cuMemAlloc_v2", max(self.nbytes, 1)))
-        (self._address,) = allocations
+        self._context, allocation = driver.Context(gpu), ctypes.c_uint64()
+        weakref.finalize(self, _free, self._context, allocation, os.getpid()).atexit = False
+        self._context.call("cuMemAlloc_v2", ctypes.addressof(allocation), max(self.nbytes, 1))
+        self._address = allocation.value
 
     @staticmethod
     def copy_of(array: Array, gpu: int) -> "DeviceArray":
@@ -40,10 +40,9 @@ class DeviceArray:
 
     def _transfer(self, direction: str, destination: int, source: int) -> None:
         if self.nbytes:
-            with self._context.current():
-                ends = destination, source
-                driver.call(f"cuMemcpy{direction}Async_v2", *ends, self.nbytes, LEGACY_STREAM)
-                driver.call("cuStreamSynchronize", LEGACY_STREAM)
+            ends = destination, source
+            self._context.call(f"cuMemcpy{direction}Async_v2", *ends, self.nbytes, LEGACY_STREAM)
+            self._context.call("cuStreamSynchronize", LEGACY_STREAM)
 
     def __repr__(self) -> str:
         return f"<tenjit array {self.dtype}{list(self.shape)} on GPU {self._gpu}>"
@@ -77,10 +76,9 @@ class DeviceArray:
         return array if dtype is None else array.astype(dtype, copy=False)
 
 
-def _free(context: driver.Context, allocations: list[int], process: int) -> None:
+def _free(context: driver.Context, allocation: ctypes.c_uint64, process: int) -> None:
     if process == os.getpid():
         with contextlib.suppress(Error):  # A context that has failed takes its memory with it.
-            with context.current():
-                for allocation in allocations:
-                    driver.call("cuMemFree_v2", allocation)
+            if allocation.value:
+                context.call("cuMemFree_v2", allocation.value)
             context.release()

@@ -1,8 +1,6 @@
 """The little that Python itself asks of the CUDA driver. A model's own code does the rest."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 from tenjit.errors import Error
@@ -20,9 +18,13 @@ def _library() -> ctypes.CDLL:
 
 
 def call(name: str, *arguments: int) -> None:
-    if code := getattr(_library(), name)(*map(ctypes.c_uint64, arguments)):
-        if code == Code.OUT_OF_MEMORY:
-            raise Error(f"the GPU is out of memory (in {name})")
+    _check(name, getattr(_library(), name)(*map(ctypes.c_uint64, arguments)))
+
+
+def _check(name: str, code: int) -> None:
+    if code == Code.OUT_OF_MEMORY:
+        raise Error(f"the GPU is out of memory (in {name})")
+    if code:
         raise Error(f"the CUDA driver failed in {name} with error {code}")
 
 
@@ -64,19 +66,23 @@ class Context:
     def release(self) -> None:
         call("cuDevicePrimaryCtxRelease_v2", self._device)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        call("cuCtxPushCurrent_v2", self._handle)
+    def call(self, name: str, *arguments: int) -> None:
+        """With this context current, and the caller's again afterwards, even after Ctrl-C."""
+        push, pop = _library().cuCtxPushCurrent_v2, _library().cuCtxPopCurrent_v2
+        popped, codes = ctypes.byref(ctypes.c_uint64()), list[int]()
         try:
-            yield
+            # Through `map`, so that no signal handler runs before the result is stored.
+            codes += map(push, [ctypes.c_uint64(self._handle)])
+            _check("cuCtxPushCurrent_v2", codes[0])
+            call(name, *arguments)
         finally:
-            ask("cuCtxPopCurrent_v2")
+            if codes == [0]:
+                pop(popped)
 
 
 def synchronize(gpu: int, stream: int) -> None:
     context = Context(gpu)
     try:
-        with context.current():
-            call("cuStreamSynchronize", stream)
+        context.call("cuStreamSynchronize", stream)
     finally:
         context.release()

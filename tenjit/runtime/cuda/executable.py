@@ -19,9 +19,9 @@ from tenjit.runtime.cuda.convention import (
     Queue,
 )
 from tenjit.runtime.cuda.tensors import Buffer, Placement
-from tenjit.runtime.linked import ENTRY, NO_STATE, LinkedExecutable, Plan
-from tenjit.runtime.loader import keep_forever, load_object
-from tenjit.runtime.memory import address, take
+from tenjit.runtime.linked import ENTRY, LOGGED, NO_STATE, Commit, LinkedExecutable, Plan
+from tenjit.runtime.loader import load_object
+from tenjit.runtime.memory import address, keep_forever, take
 
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _DELIVER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 4)
@@ -75,7 +75,11 @@ class CudaExecutable(LinkedExecutable):
         self._gpus: dict[int, tuple[Any, list[_Queue]]] = {}
 
     def _run(
-        self, given: Sequence[Any], clocks: int = 0, state: Mapping[int, int] = NO_STATE
+        self,
+        given: Sequence[Any],
+        clocks: int = 0,
+        state: Mapping[int, int] = NO_STATE,
+        commit: Commit = id,
     ) -> tuple[list[Any], Plan]:
         placement = Placement(self.inputs, given, kept=state.values())
         plan = self.plan(placement.shapes)
@@ -91,12 +95,17 @@ class CudaExecutable(LinkedExecutable):
             outputs = list(itertools.starmap(new_output, enumerate(plan.output_shapes)))
             buffers = placement.inputs + outputs
             room = max(plan.arena_bytes, self._room)
-            words = [0, 0, 0, 0, room, clocks, 0, 0, 0, *plan.symbols]
+            words = self._header(0, room, clocks) + plan.symbols
             words += [buffer.address for buffer in buffers]
             words += [buffer.nbytes for buffer in buffers]
             words += [buffer.on_gpu for buffer in buffers]
             frame = (ctypes.c_int64 * len(words))(*words)
-            queue.call(frame, placement)
+            owners = [output.owner for output in outputs]
+            try:
+                queue.call(frame, placement)
+            finally:
+                if frame[LOGGED]:
+                    commit(owners)
             while self._must_retry(frame):
                 room = frame[Frame.ROOM]
                 queue.call(frame, placement)
@@ -106,11 +115,11 @@ class CudaExecutable(LinkedExecutable):
             if self.artifact.late_symbols:
                 plan = self._plan_for(self._symbols_in(frame))
                 for number, shape, source in self._late_outputs(frame, plan):
-                    outputs[number] = new_output(number, shape)
-                    queue.deliver(outputs[number], source)
+                    queue.deliver(output := new_output(number, shape), source)
+                    owners[number] = output.owner
         finally:
             idle.append(queue)
-        return [output.owner for output in outputs], plan
+        return owners, plan
 
     def _add_gpu(self, gpu: int) -> tuple[Any, list[_Queue]]:
         device = (ctypes.c_int64 * Device.SIZE)()

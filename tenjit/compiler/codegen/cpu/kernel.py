@@ -18,7 +18,7 @@ from tenjit.dialect.types import INT64, DType
 from tenjit.runtime.artifact import Frame
 
 #: A kernel's arguments are words: these, then the address of each input and each result.
-FRAME, SHARED_SCRATCH, OWN_SCRATCH, SCRATCH_STRIDE, FIRST_CHECK, BUFFERS = range(6)
+FRAME, SHARED_SCRATCH, OWN_SCRATCH, SCRATCH_STRIDE, FIRST_CHECK, TASK, BUFFERS = range(7)
 #: In bytes. The hardware's own prefetcher follows a longer run.
 MOST_PREFETCHED = 512
 

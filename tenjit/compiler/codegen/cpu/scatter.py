@@ -4,7 +4,13 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.loop import Loops
 from tenjit.compiler.codegen.nest import vector_lanes
-from tenjit.compiler.codegen.scatters import apply_update, copy_operand
+from tenjit.compiler.codegen.scatters import (
+    apply_update,
+    copy_operand,
+    log_bytes,
+    log_shape,
+    move_logged,
+)
 from tenjit.compiler.codegen.span import Span
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
@@ -29,3 +35,15 @@ def scatter(kernel: Kernel, anchor: Tensor) -> None:
 
     kernel.phase(loops.blocks.grid, copy)
     kernel.phase((dims.ceildiv(width, COLUMNS),), update)
+
+
+def undo_log(kernel: Kernel, anchor: Tensor, restore: bool) -> None:
+    entries, width = log_shape(anchor)
+
+    def move(task: Task) -> None:
+        log = task.shared_scratch(b.BYTE, log_bytes(anchor))
+        for entry in Span.whole(entries).each():
+            for column in Span.whole(width).vectors(vector_lanes(kernel.group, kernel.target)):
+                move_logged(task, anchor, log, restore, entry, column)
+
+    kernel.phase((), move)

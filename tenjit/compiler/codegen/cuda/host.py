@@ -7,6 +7,7 @@ import numpy as np
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cuda.kernel import Kernel
+from tenjit.compiler.codegen.cuda.scatter import undo_log
 from tenjit.compiler.codegen.cuda.schedules import SCHEDULES
 from tenjit.compiler.codegen.flow import Flow
 from tenjit.compiler.codegen.host import Address, Host, Launch, has_work
@@ -24,6 +25,7 @@ _FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
 
 class CudaHost(Host[Kernel]):
     schedules = SCHEDULES
+    schedule_undo_log = staticmethod(undo_log)
 
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
         self.gpu, self.device_program = gpu, b.Program()
@@ -32,6 +34,7 @@ class CudaHost(Host[Kernel]):
         buffers = (len(x.group.inputs) + len(x.group.results) for x in self.launches)
         self.most_parameters = _SYMBOLS + len(self.symbols) + max(buffers, default=0)
         self.run = self.program.define("run", [INT64], lambda frame: Flow(self, frame).run())
+        self.undo = self.program.define("undo", [INT64], lambda frame: Flow(self, frame).undo())
 
     def embed(self, ptx: str) -> None:
         """Complete the program with what `device_program` has become."""
@@ -53,6 +56,8 @@ class CudaHost(Host[Kernel]):
             device[Device.TENSOR_COUNT] = len(graph.inputs) + len(graph.outputs)
             device[Device.CHECKS_INDICES] = int(bool(self.index_checks))
             device[Device.RUN] = self.run.pointer.address
+            device[Device.UNDO] = self.undo.pointer.address
+            device[Device.LOG_COUNT] = len(self.logs)
 
         self.program.define(DESCRIBE_SYMBOL, [INT64], describe, exported=True)
 
@@ -92,6 +97,9 @@ class CudaHost(Host[Kernel]):
                 blocks = launch.tasks(number, function.blocks, address)
                 shape = blocks, function.threads, function.shared_bytes
                 _call_runtime(frame, Queue.LAUNCH, numbers[function.name], *shape, places)
+
+    def is_launching(self, frame: Pointer) -> Value:
+        return Pointer.at(frame[QUEUE], INT64)[Queue.STATUS].eq(0)
 
     def read(self, frame: Pointer, destination: Pointer, source: Value, size: int) -> None:
         _call_runtime(frame, Queue.READ, destination, source, size)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cuda.driver import Driver
+from tenjit.compiler.codegen.signals import is_interrupted
 from tenjit.compiler.codegen.sizes import count_small_call
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
 from tenjit.runtime.abi import Status
@@ -195,14 +196,23 @@ class Runtime(Driver):
             queue[Queue.PENDING] = (self.ok & ~wait.value).astype(INT64)
             with b.when(queue[Queue.PENDING].eq(0)):
                 self.check("cuStreamSynchronize", self.attempt("cuStreamSynchronize", stream))
+            with b.when((~self.ok | frame[Frame.FAULT].ne(0)) & local[Frame.LOGGED].ne(0)):
+                self._undo(local, stream)
             self._report(local, frame)
+
+    def _undo(self, local: Pointer, stream: Value) -> None:
+        queue, status = self.queue, self.queue[Queue.STATUS]
+        queue[Queue.STATUS], queue[Queue.TARGET_STREAM] = 0, stream
+        b.call_pointer(Pointer.at(self.device[Device.UNDO], b.BYTE), local)
+        self.call("cuStreamSynchronize", stream)
+        with b.when(self.ok):
+            queue[Queue.STATUS] = status
 
     def _report(self, local: Pointer, frame: Pointer) -> None:
         """Hand on what the model's code has found out on the way."""
-        frame[Frame.FAULT] = b.select(
-            frame[Frame.FAULT].ne(0), frame[Frame.FAULT], local[Frame.FAULT]
-        )
-        frame[Frame.ROOM] = local[Frame.ROOM]
+        with b.when(frame[Frame.FAULT].eq(0) | is_interrupted(local)):
+            frame[Frame.FAULT] = local[Frame.FAULT]
+        frame[Frame.ROOM], frame[Frame.LOGGED] = local[Frame.ROOM], local[Frame.LOGGED]
         for number in _each(self.device[Device.SYMBOL_COUNT]):
             frame[number + int(Frame.SYMBOLS)] = local[number + int(Frame.SYMBOLS)]
         for number in _each(self.device[Device.TENSOR_COUNT]):
@@ -266,7 +276,8 @@ class Runtime(Driver):
             lay_out(queue[Queue.ARENA])
         local[QUEUE], local[Frame.CLOCKS] = queue.address, frame[Frame.CLOCKS]
         local[Frame.WEIGHTS], local[Frame.ROOM] = self.device[Device.WEIGHTS], frame[Frame.ROOM]
-        local[Frame.FAULT] = 0
+        local[Frame.SIGNALS] = frame[Frame.SIGNALS]
+        local[Frame.FAULT] = local[Frame.NEXT_POLL] = local[Frame.LOGGED] = 0
         for number in _each(self.device[Device.SYMBOL_COUNT]):
             local[number + int(Frame.SYMBOLS)] = frame[number + int(Frame.SYMBOLS)]
         return local
@@ -295,6 +306,7 @@ class Runtime(Driver):
             self._launch_each(local, stream)
         with b.when(graph.value.ne(0)):
             self.call("cuGraphLaunch", graph.value, stream)
+            local[Frame.LOGGED] = b.select(self.ok, self.device[Device.LOG_COUNT], 0)
 
     def _launch_each(self, local: Pointer, stream: Value) -> None:
         self.queue[Queue.TARGET_STREAM] = stream
@@ -311,7 +323,7 @@ class Runtime(Driver):
             self.check("cuStreamEndCapture", self.attempt("cuStreamEndCapture", stream, graph))
         executable = self.ask("cuGraphInstantiateWithFlags", graph[0], 0)
         self.release("cuGraphDestroy", graph)
-        self.queue[Queue.STATUS] = 0
+        self.queue[Queue.STATUS] = local[Frame.LOGGED] = 0
         return executable
 
     def launch(

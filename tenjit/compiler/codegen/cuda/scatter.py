@@ -8,7 +8,13 @@ from tenjit.compiler.codegen.builder import Value
 from tenjit.compiler.codegen.cuda.kernel import Block, Kernel
 from tenjit.compiler.codegen.cuda.loop import THREADS, Threads, each_thread
 from tenjit.compiler.codegen.cuda.sort import Runs
-from tenjit.compiler.codegen.scatters import apply_update, copy_operand
+from tenjit.compiler.codegen.scatters import (
+    apply_update,
+    copy_operand,
+    log_bytes,
+    log_shape,
+    move_logged,
+)
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
@@ -53,3 +59,11 @@ def scatter(kernel: Kernel, anchor: Tensor) -> None:
     else:
         runs.sort(lambda block, _, number: block.value(indices, (number,)))
         each_thread(kernel, updates.shape, update_in_order)
+
+
+def undo_log(kernel: Kernel, anchor: Tensor, restore: bool) -> None:
+    def move(block: Block, entry: Dim, column: Dim) -> None:
+        log = block.scratch(b.BYTE, log_bytes(anchor))
+        move_logged(block, anchor, log, restore, entry, column)
+
+    each_thread(kernel, log_shape(anchor), move)

@@ -39,6 +39,7 @@ struct block {
 
 typedef struct PUBLIC(_context) {
     int64_t threads; /* 0 if creating the context failed. */
+    int64_t signals; /* From tenjit.load, through which Python's signal handlers get to run. */
     tenjit_status status;
     char message[2048];
     struct block arena, results, late_results;
@@ -214,6 +215,7 @@ static tenjit_status plan(Context *context, const tenjit_tensor *inputs) {
     memset(context->tensors, 0, sizeof context->tensors);
     for (int n = 0; n < GIVEN_SYMBOLS; n++) symbols[n] = -1;
     frame[FRAME_THREADS] = context->threads;
+    frame[FRAME_SIGNALS] = context->signals;
     for (int n = 0; n < INPUTS; n++) {
         TRY(check_type(context, n, &inputs[n]));
         TRY(measure(context, n, inputs[n].shape));
@@ -302,6 +304,7 @@ static tenjit_status launch(Context *context, tenjit_tensor *outputs) {
     if (has_shrunk(&context->small_runs, context->room, frame[FRAME_ROOM])) context->room = 0;
     int64_t failed = frame[FRAME_FAULT];
     if (!failed) return LATE_OUTPUTS ? collect_late_outputs(context, outputs) : TENJIT_OK;
+    if (failed == INTERRUPTED) return fail(context, STATUS_INTERRUPTED, "the run was interrupted");
     if (failed < 0) return unmet(context, -failed);
     return REFUSE("%s: index %" PRId64 " is out of range for an axis of size %" PRId64,
                   INDEX_CHECKS[failed - 1], frame[FRAME_FAULT_INDEX], frame[FRAME_FAULT_EXTENT]);
@@ -357,7 +360,9 @@ tenjit_status PUBLIC(_create)(
     if (option_count && !options) return fail(context, TENJIT_BAD_CALL, "the options are null");
     int64_t threads = 0;
     for (size_t n = 0; n < option_count; n++) {
-        if (options[n].key != TENJIT_THREADS)
+        if (options[n].key == OPTION_SIGNALS)
+            context->signals = options[n].value;
+        else if (options[n].key != TENJIT_THREADS)
             TRY(set_device_option(context, options[n]));
         else if ((threads = options[n].value) < 1)
             return fail(context, TENJIT_BAD_CALL, "threads must be at least 1, got %" PRId64, threads);
