@@ -80,6 +80,34 @@ def test_every_way_to_change_a_weight_is_seen(wrap, graphs):
     assert len(graphs) == 1
 
 
+def test_a_parameter_that_changes_in_place_is_guarded(wrap):
+    net = nn.Linear(4, 4).requires_grad_(False)
+
+    def f():
+        return net(net.weight)
+
+    compiled = wrap(f)
+    for change in (
+        lambda: None,
+        net.bias.requires_grad_,
+        lambda: net.requires_grad_(False),
+        net.double,
+        lambda: setattr(net.weight, "data", seeded(4, 4).double().T),
+        lambda: setattr(net.bias, "data", seeded(1).double()),
+    ):
+        change()
+        for _ in range(3):
+            check(compiled, f)
+
+
+def test_a_hook_on_a_module_that_computes_nothing():
+    net, x = nn.Identity(), seeded(2)
+    jitted = tenjit.jit(net)
+    assert jitted(x) is x
+    with net.register_forward_hook(lambda *given: given[-1] + 1):
+        assert_same(jitted(x), x + 1)
+
+
 def test_hooks_come_and_go(wrap):
     net, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), seeded(2, 4)
 

@@ -26,7 +26,6 @@ from tenjit.jit.arguments import Parameters
 from tenjit.jit.numpy.tracing import is_tracing
 from tenjit.jit.specialization import History
 from tenjit.jit.torch.backend import compile_graph
-from tenjit.jit.torch.guards import GLOBAL_HOOKS
 from tenjit.jit.torch.snapshot import TorchSpecializer, compile_call
 from tenjit.jit.torch.snapshot.failures import origin_of, users_line
 from tenjit.jit.torch.tensors import as_tensor, is_numpy, to_array
@@ -36,13 +35,11 @@ from tenjit.runtime.model import Model
 _VARIANTS = 128
 _SETTINGS = torch._dynamo.config._make_closure_patcher(
     allow_rnn=True,
-    skip_nnmodule_hook_guards=False,
     use_numpy_random_stream=True,
     rewrite_assert_with_torch_assert=False,
     accumulated_recompile_limit=1 << 30,
 )
-_GLOBAL_HOOKS = [getattr(torch.nn.modules.module, name) for name in GLOBAL_HOOKS]
-_GLOBALS = {"__name__": __name__, "__builtins__": vars(builtins)}
+_GLOBALS = {"__name__": __name__, "__builtins__": vars(builtins), "torch": torch}
 _log = logging.getLogger("tenjit")
 _numbers = itertools.count()
 #: What the back end has refused during this call. The function's own `except` may have hidden it.
@@ -166,7 +163,7 @@ class TorchJitted:
                 for axis, size in enumerate(sizes)
                 if isinstance(size, str)
             }
-        key = static, any(_GLOBAL_HOOKS), tuple([type(leaf) is float for leaf in leaves])
+        key = static, tuple([type(leaf) is float for leaf in leaves])
         if (frame := self._frames.get(key)) is None:
             if len(self._frames) >= _VARIANTS:
                 self._frames.pop(next(iter(self._frames)), None)
@@ -198,6 +195,7 @@ def _uncollected() -> Iterator[None]:
 
 
 def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    torch.empty(0)  # Without an op, the back end would not be called, and would add no guards.
     return function(*args, **kwargs)
 
 

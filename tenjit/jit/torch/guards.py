@@ -17,9 +17,7 @@ from torch._guards import Guard, Source, TracingContext
 from tenjit.dialect.dims import MAX_SIZE
 from tenjit.errors import UnsupportedError
 
-GLOBAL_HOOKS = [
-    f"_global_{side}_{kind}" for side in ("forward", "backward") for kind in ("hooks", "pre_hooks")
-]
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GROWING = (operator.mul, operator.pow, operator.lshift)
 _DIVIDING = (operator.truediv, operator.floordiv, operator.mod)
 _NUMBERS = (torch.SymInt, torch.SymFloat)
@@ -82,14 +80,16 @@ def _guard_methods() -> None:
 
 def _guard_hooks() -> None:
     """And that a module without hooks never gets one."""
+    # Each guard costs at every call, so those that cannot matter are left out.
+    names = _HOOKS if torch.is_grad_enabled() else _HOOKS[:2]
     hooks: list[Any] = [
         guard.originating_source
         for guard in TracingContext.get().guards_context.dynamo_guards
         if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
-        if torch._dynamo.config.skip_nnmodule_hook_guards
+        and getattr(guard.originating_source, "member", None) in names
     ]
     home = InstructionTranslator.current_tx().import_source(torch.nn.Module.__module__)
-    hooks += [AttrSource(home, name) for name in GLOBAL_HOOKS]
+    hooks += [AttrSource(home, f"_global{name}") for name in names]
     install_guard(*(source.make_guard(GuardBuilder.SEQUENCE_LENGTH) for source in hooks))
 
 
