@@ -438,6 +438,21 @@ def an_error_of_the_functions_own_keeps_the_writes_before_it(jit):
             yield f(X)
 
 
+@story
+def a_dataclass_that_is_defined_inside(jit):
+    @jit
+    def f(x):
+        @dataclasses.dataclass
+        class Result:
+            total: np.ndarray
+            notes: list = dataclasses.field(default_factory=list)
+
+        return Result(eval("x.sum() * 2"))
+
+    first, second = f(X), f(X + 1)
+    yield vars(first), vars(second), first.notes is second.notes
+
+
 # Identity and views
 
 

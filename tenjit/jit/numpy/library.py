@@ -47,7 +47,12 @@ _IMPURE = {
     *("array_repr", "show_config", "show_runtime", "load_library", "tofile"),
     *("rand", "randn", "clarkson_woodruff_transform", "set_workers", "get_workers"),
 }
-_ALSO_GENERIC = {("collections", "namedtuple"), ("functools", "wraps")}
+_ALSO_GENERIC = {
+    "collections.namedtuple",
+    "functools.wraps",
+    "dataclasses.dataclass",
+    "dataclasses.field",
+}
 _PURE_CLASSES = {"deque", "OrderedDict", "defaultdict", "partial", "timedelta", "attrgetter"}
 #: Python code that is traced as the user's is.
 _TRANSPARENT = {"collections", "dataclasses", "contextlib", "functools", "abc", "enum"}
@@ -315,5 +320,5 @@ def _function_stand_in(function: Any, module: str) -> Any:
         return _wrapped(_Concrete, function)
     if module == "builtins" and getattr(builtins, function.__name__, None) is not function:
         return MISSING
-    is_pure = module in _GENERIC or (module, function.__name__) in _ALSO_GENERIC
+    is_pure = module in _GENERIC or f"{module}.{function.__name__}" in _ALSO_GENERIC
     return function if is_pure else MISSING

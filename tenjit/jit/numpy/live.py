@@ -146,7 +146,10 @@ class Live(Tracing):
     # Leaving the trace
 
     def outside(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.warn(user_line())
+        try:
+            self.warn(user_line())
+        except Warning as error:  # By a filter. It is not for the function to catch.
+            self.stop(error)
         return self._run_outside(function, args, kwargs)
 
     def _run_outside(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

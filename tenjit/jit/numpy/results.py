@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import is_dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -84,7 +85,7 @@ class Results:
             return f"slice(*{part((value.start, value.stop, value.step), name)})"
         if kind is types.MethodType:
             return script.call(kind, part(value.__func__, name), part(value.__self__, name))
-        if kind is partial:
+        if kind is partial and id(value) not in ORIGINALS:
             args, keywords = part((value.func, *value.args), name), part(value.keywords, name)
             return script.let(script.call(kind, f"*{args}", f"**{keywords}"))
         if isinstance(value, library.Wrapper) and not isinstance(value, library.Random):
@@ -98,9 +99,12 @@ class Results:
         """A mutable object that the trace made. Each call gets its own."""
         script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
         self._tracing.note_escape(value)
-        if kind not in (list, deque, set, dict, OrderedDict, defaultdict, types.SimpleNamespace):
+        is_record = kind is types.SimpleNamespace or (
+            is_dataclass(kind) and hasattr(value, "__dict__")
+        )
+        if not is_record and kind not in (list, deque, set, dict, OrderedDict, defaultdict):
             self._tracing.cannot_rebuild(value)
-        blank = script.call(kind)
+        blank = script.call(kind.__new__, script.constant(kind))
         if kind is deque:
             blank = script.call(kind, f"maxlen={value.maxlen}")
         elif kind is defaultdict:

@@ -6,6 +6,7 @@ import builtins
 import re
 import sys
 import traceback
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tenjit.frontends.numpy.context import current, is_tenjit, is_traced
@@ -115,6 +116,14 @@ def _vars(*value: Any) -> Any:
     return value[0].__dict__ if value else sys._getframe(1).f_locals
 
 
+def _evaluate(function: Any, code: Any, /, *scopes: Any, **more: Any) -> Any:
+    """`eval` or `exec`. Given other globals, the code would have the real builtins."""
+    if (scopes and scopes[0] is not None) or more:
+        return current().outside(function, (code, *scopes), more)
+    frame = sys._getframe(1)
+    return function(code, frame.f_globals, *(scopes[1:] or [frame.f_locals]))
+
+
 def _issubclass(kind: Any, classes: Any) -> bool:
     entries = classes if type(classes) is tuple else (classes,)
     return issubclass(real(kind), tuple(map(real, entries)))
@@ -132,6 +141,8 @@ BUILTINS: dict[int, Any] = {
     id(hasattr): _hasattr,
     id(getattr): _getattr,
     id(vars): _vars,
+    id(eval): partial(_evaluate, eval),
+    id(exec): partial(_evaluate, exec),
     id(globals): lambda: sys._getframe(1).f_builtins.table.proxy,  # type: ignore[attr-defined]
 }
 #: The builtin for the `id` of each.
