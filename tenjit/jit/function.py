@@ -259,7 +259,10 @@ class _Method:
 
     def __init__(self, jitted: Jitted, instance: Any) -> None:
         self._jitted, self._instance = jitted, instance
-        self.function = MethodType(jitted.function, instance)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return MethodType(self._jitted.function, self._instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._jitted(self._instance, *args, **kwargs)

@@ -235,6 +235,20 @@ def decorators_and_caches(jit):
 
 
 @story(compilations=1)
+def jitted_methods_become_part_of_their_caller(jit):
+    class Layer:
+        w = X
+
+        @jit
+        def apply(self, x):
+            return x * self.w
+
+    layer = Layer()
+    bound = layer.apply
+    yield jit(lambda x: layer.apply(x) + bound(x) + Layer.apply(layer, x))(X)
+
+
+@story(compilations=1)
 def what_is_only_reachable_costs_nothing(jit):
     class Model:
         def __init__(self):

@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 
 #: A traced call takes several frames, so deeper ones are made for real.
 _DEPTH = 64
+#: A jitted function that another calls becomes a part of it.
+_INLINED: dict[str, Any] = {
+    "Jitted.__call__": lambda it, /, *args, **kwargs: it.function(*args, **kwargs),
+    "Jitted.__get__": lambda it, owner, _: it if owner is None else types.MethodType(it, owner),
+    "_Method.__call__": lambda it, /, *args, **kwargs: it._jitted(it._instance, *args, **kwargs),
+}
 
 
 class Functions:
@@ -51,10 +57,8 @@ class Functions:
         habits, is_users = library.habits(function.__code__), watcher.is_users(module)
         is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
         is_trusted = is_decorator or self._trusts(module)
-        if module == "tenjit.jit.function" and function.__name__ == "__call__":
-            return args[0].function(*args[1:], **kwargs)  # It becomes a part of its caller.
-        if module == "tenjit.jit.function" and function.__name__ == "__get__":
-            return args[0] if args[1] is None else types.MethodType(*args[:2])
+        if module == "tenjit.jit.function" and (inlined := _INLINED.get(function.__qualname__)):
+            return inlined(*args, **kwargs)
         # A real generator can be kept for a later call.
         is_lazy = tracing.is_live and inspect.isgeneratorfunction(function)
         can_copy = "needs_real_objects" not in habits and not is_lazy and self._depth < _DEPTH
