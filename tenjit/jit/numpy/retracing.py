@@ -1,10 +1,10 @@
 """Traces a call again until the trace assumes nothing that is false of it."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from tenjit.errors import Error, UnsupportedError
-from tenjit.frontends.numpy.values import Traced
+from tenjit.errors import Error
 from tenjit.jit.arguments import Arguments
 from tenjit.jit.numpy.inputs import Assumptions
 from tenjit.jit.numpy.tracing import Impure, NeedsReferences, Tracing
@@ -53,8 +53,8 @@ def _needs_real_values(tracing: Tracing, error: Exception) -> bool:
     array that a library holds, which the user cannot pass in another way."""
     if not isinstance(error, Error):
         return not tracing.is_flat
-    has_arrays = any(isinstance(x, Traced) for x in tracing.watcher.touched.values())
-    return isinstance(error, UnsupportedError) and has_arrays and tracing.watcher.has_met_library
+    is_about_a_value = re.search("known only when|cannot (be )?trace|depends on the", str(error))
+    return bool(is_about_a_value) and tracing.watcher.has_library_arrays
 
 
 def _will_vary(tracing: Tracing, assumed: Assumptions) -> bool:

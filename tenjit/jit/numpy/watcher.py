@@ -51,8 +51,9 @@ class Watcher:
         self.facts: dict[str, Hashable] = {}
         #: The `library.habits` of the code that has run.
         self.habits: set[str] = set()
-        #: Whether an object or a module of a library has been reached.
-        self.has_met_library = False
+        #: Whether an array has been reached through a library's object, an import or a cache.
+        self.has_library_arrays = False
+        self._library_names: set[str] = set()
         #: The state or the tracer of each real object, by its `id`.
         self.seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: The states and tracers that may hold reads or writes.
@@ -103,7 +104,6 @@ class Watcher:
 
     def repeat(self, function: Any, state: State | None, /, *args: Any, **kwargs: Any) -> Any:
         """Make a call that answers alike each time, now and in the guards."""
-        self.has_met_library = True
         guards, token = self.guards, ACTIVE.set(None)
         owner = [state.source] if state else []
         arguments = (
@@ -123,7 +123,8 @@ class Watcher:
         finally:
             ACTIVE.reset(token)
         name = getattr(value, "__name__", "") if type(value) is types.ModuleType else ""
-        return self.wrap(self.read(guards.call(function, *arguments), value, name or "cached"))
+        self._library_names.add(name := name or "cached")
+        return self.wrap(self.read(guards.call(function, *arguments), value, name))
 
     def finish_guards(self) -> None:
         """Objects that were distinct must stay so, if that can be told."""
@@ -179,6 +180,8 @@ class Watcher:
         if library.is_random(value):
             return library.Random(value)
         if kind in ARRAYS and value.dtype.newbyteorder("=") in DTYPES:
+            owners = tuple(f"{name}." for name in self._library_names)
+            self.has_library_arrays |= f"{source.name}.".startswith(owners)
             return self.remember(self.tracing.array(self._renamed(source)))
         if kind is QuantizedArray:
             self.require(f"{variable} is {guards.constant(weakref.ref(value))}()")
@@ -221,9 +224,9 @@ class Watcher:
         )
         self.seen[id(source.value)] = self.touched[id(state)] = state
         home = source.value.__name__ if issubclass(kind, types.ModuleType) else kind.__module__
-        self.has_met_library |= home not in ("builtins", "types", "numpy") and not self.is_users(
-            home
-        )
+        is_plain = base is not object or home in ("builtins", "types", "numpy")
+        if source.name and not (is_plain or self.is_users(home)):
+            self._library_names.add(source.name)
         if source.variable and not issubclass(kind, type | types.ModuleType):
             self._mutable[kind].append(source.variable)
         return state
