@@ -32,6 +32,7 @@ conformance: .venv/dev.installed
 fuzz: .venv/dev.installed
 	$(BIN)/python -m tests.fuzz
 	$(BIN)/python -m tests.fuzz.jit_numpy
+	$(BIN)/python -m tests.fuzz.jit_torch
 
 # `make demo MODEL=path.onnx` reads the path from the environment, so it may hold any character.
 demo: .venv/demo.installed

@@ -1,5 +1,6 @@
 """Random torch programs with state, called in random sequences, jitted and plain side by side."""
 
+import argparse
 import copy
 import random
 import warnings
@@ -185,4 +186,15 @@ def run(examples, seed, shrinks=True):
         counts["in pieces"] += any("plain Python" in str(each.message) for each in warned)
 
     test()
+    # Neither a refusal nor plain Python proves anything.
+    assert counts["refused"] <= examples * 0.05 and counts["in pieces"] <= examples * 0.6, counts
     return counts
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--examples", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    options = parser.parse_args()
+    print("seed", options.seed, flush=True)
+    print(dict(run(options.examples, options.seed)))

@@ -6,15 +6,18 @@ spreads NaNs. Here such results are kept out of the backward pass.
 """
 
 import operator
-import weakref
+import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
+from traceback import walk_stack
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import fx
 from torch._functorch.partitioners import default_partition
 from torch.utils import _pytree as pytree
+from torch.utils.hooks import unserializable_hook
 
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.ops.creation import absent_gradient
@@ -51,19 +54,30 @@ def attend(results: Sequence[Any], inner: Sequence[int], is_ours: Callable[[Any]
     if node is None:
         return
     node.set_materialize_grads(False)
-    watched = [weakref.ref(results[number]) for number in inner]
+    for number in inner:
+        _watch(results[number])
 
+
+def _watch(result: torch.Tensor) -> None:
+    tensor = ref(result)
+
+    @unserializable_hook
     def check(_: Any) -> None:
-        if any(
-            (x := ref()) is not None and (x.retains_grad or x._backward_hooks) for ref in watched
-        ):
+        x = tensor()
+        if len(hooks() or ()) > 1 or (x is not None and (x.retains_grad or _is_asked_for(x))):
             raise UnsupportedError(
-                "a result has retain_grad or a hook, and the compiled function also computes with"
-                " it, so its gradient is never whole: compile the parts before and after it apart"
+                "retain_grad, a hook or torch.autograd.grad asks for the gradient of a result that"
+                " the compiled function also computes with: compile the parts around it apart"
             )
 
-    if watched:
-        node.register_prehook(check)
+    hooks = result.register_hook(check).hooks_dict_ref  # They outlive the tensor.
+
+
+def _is_asked_for(x: torch.Tensor) -> bool:
+    """Autograd does not tell a hook which gradients it will return, but its caller's frame does."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
+    calls = (frame for frame in frames if frame.f_code is torch.autograd.grad.__code__)
+    return any(x is each for call in calls for each in pytree.tree_leaves(call.f_locals["inputs"]))
 
 
 def backward_pass(module: fx.GraphModule, compiler: Compiler) -> Callable[[list[Any]], Any]:
