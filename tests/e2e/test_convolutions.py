@@ -81,10 +81,7 @@ def test_winograd_at_fixed_sizes_with_a_residual_and_a_nan(chosen):
     assert chosen == ["FiltersFirst", "PatchesFirst"]
     first, second = map(double, weights)
     want = functional.conv2d(functional.conv2d(double(x), first, padding=1), second, padding=1)
-    want = (want + double(x)).numpy()
-    assert np.isnan(got[np.isnan(want)]).all()
-    got[..., :8, :8] = want[..., :8, :8] = 0  # As far as two layers of patches carry a NaN.
-    assert_close(got, want)
+    assert_close(got, want + double(x))
 
 
 TRANSPOSED = [

@@ -78,10 +78,7 @@ class Nudging(Interpreter):
             size = evaluate(op, *(abs(x.astype(wide)) for x in operands))
         if isinstance(op, ops.Combining):  # NumPy's own order may be the less accurate.
             value = evaluate(op, operands[0].astype(FLOAT64))
-        if isinstance(op, ops.Conv):  # Winograd's method mixes in the neighbours, and their NaNs.
-            size = np.max(size, tuple(range(1, size.ndim - 1)), keepdims=True)
-        else:
-            size = np.where(np.isfinite(value), np.nan_to_num(size), 0)
+        size = np.where(np.isfinite(value), np.nan_to_num(size), 0)
         step = size * (_NUDGE_ULP * _ulp(wide))
         if dtype in HALVES:
             step = step + np.minimum(size, np.nan_to_num(abs(value))) * _ulp(dtype)

@@ -20,8 +20,9 @@ from tenjit.compiler.codegen.cpu.kernel import Kernel, Task
 from tenjit.compiler.codegen.cpu.packing import Packer
 from tenjit.compiler.codegen.cpu.panel import Panel
 from tenjit.compiler.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile
+from tenjit.compiler.codegen.cpu.winograd_fallback import Fallback
 from tenjit.compiler.codegen.cpu.winograd_patches import Axis, cut, patch_count
-from tenjit.compiler.codegen.cpu.winograd_transforms import POINTS, TAPS, Transforms
+from tenjit.compiler.codegen.cpu.winograd_transforms import POINTS, TAPS, Patch, Transforms
 from tenjit.compiler.codegen.elements import point_at
 from tenjit.compiler.codegen.products import Convolution
 from tenjit.compiler.codegen.span import Span, nested
@@ -30,7 +31,7 @@ from tenjit.compiler.target import CACHE_LINE
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import FLOAT32, INT64
+from tenjit.dialect.types import FLOAT32, INT32, INT64
 
 #: In elements: half of a first-level cache.
 NEAR = 4096
@@ -202,11 +203,14 @@ class Winograd:
     def finish(self, task: Task, patches: Span, strip: Dim, sums: Pointer) -> None:
         anchor, sizes = self.product.anchor, tuple(axis.results for axis in self.axes)
         results = task.scratch(FLOAT32, math.prod(sizes) * self.strip)
+        out = Patch(results, task.scratch(FLOAT32, self.strip), task.scratch(INT32, self.strip))
+        fallback = Fallback(task, self.product, self.tile, self.steps, strip, self.panels)
         filters = Span.block(strip, self.strip, self.product.columns)
         for patch in patches.each():
             image, *cell = indexing.unravel(patch, self.grid)
             first = sums + (patch - patches.start) * self.strip
-            self.transforms.results(first, self.sums_apart, self.strip, results)
+            self.transforms.results(first, self.sums_apart, self.strip, out)
+            fallback.repair((image, *cell), out)
             for within in nested(map(Axis.pixels, self.axes, cell)):
                 places = zip(self.axes, cell, within)
                 pixel = [b.named(a.first(n) + at * a.dilation, a.size) for a, n, at in places]

@@ -5,22 +5,43 @@ at six *points* determine: six multiplications instead of twelve, or 36 instead 
 All of a model's convolutions call the same few functions from here.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.storage import from_storage, storage_dtype
 from tenjit.compiler.target import Target
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT32, INT64, DType
+from tenjit.dialect.types import FLOAT32, INT32, INT64, DType
 
 RESULTS, TAPS, POINTS = 4, 3, 6
 #: The points are 0, ±P, ±Q and infinity. Their powers are exact, and as P * Q is near 1 they round
 #: less than the usual 1 and 2.
 P, Q = 0.625, 1.5
+#: About the largest factor by which each point's product enters a result.
+REACH = 1.0, 0.7, 0.7, 0.4, 0.4, 1.0
+#: Along one axis, the products' magnitudes then add up to about so many times a result's.
+GAIN = 8.0
+#: Results of products whose magnitudes add up to less cannot overflow.
+NEAR_OVERFLOW = 1e38
+#: A result below this share of its patch's scale is a suspect. By chance, one in 150 is.
+LEAST_RESULT = 1 / 128
 
 Line = Sequence[Value]
+
+
+class Patch(NamedTuple):
+    """The results of one patch, as runs of filters."""
+
+    #: A run for each pixel, all in a row.
+    results: Pointer
+    #: The size by which the results were rounded, or NaN if they may not be finite.
+    scales: Pointer
+    #: A bit for each pixel whose result is small beside the scale.
+    suspects: Pointer
 
 
 def _of_pixels(d: Line) -> Line:
@@ -68,9 +89,10 @@ class Transforms:
             apart = b.variable(stride)
             with b.loop(0, b.variable(vectors)) as vector:
                 at = vector.index * self.lanes
-                self._apply(
-                    _of_pixels, lambda n: Pointer.at(table[n], FLOAT32) + at, out + at, apart
-                )
+                for point, value in self._apply(
+                    _of_pixels, lambda n: (Pointer.at(table[n], FLOAT32) + at).load(self.lanes)
+                ):
+                    (out + at + point * apart).store(value)
 
         function = self._shared("pixels", [INT64, None, FLOAT32, None], body)
         function(table, channels // self.lanes, out, stride)
@@ -109,31 +131,48 @@ class Transforms:
         function = self._shared(name, [INT64, None, None, FLOAT32, None], body)
         function(table, row, count * across, out, stride)
 
-    def results(self, products: Pointer, stride: Dim, filters: Dim, out: Pointer) -> None:
-        """From a run of `filters` for each point, to one for each pixel, all in a row."""
+    def results(self, products: Pointer, stride: Dim, filters: Dim, out: Patch) -> None:
+        """From a run of `filters` for each point."""
 
-        def body(products: Pointer, stride: Value, vectors: Value, out: Pointer) -> None:
+        def body(products: Pointer, stride: Value, vectors: Value, *runs: Pointer) -> None:
             apart, count = b.variable(stride), b.variable(vectors)
             with b.loop(0, count) as vector:
-                first, out = (start + vector.index * self.lanes for start in (products, out))
-                self._apply(_to_results, lambda n: first + n * apart, out, count * self.lanes)
+                first, *places = (run + vector.index * self.lanes for run in (products, *runs))
+                out, total = Patch(*places), b.Cell(b.constant(0, FLOAT32, self.lanes))
 
-        function = self._shared("results", [FLOAT32, None, None, FLOAT32], body)
-        function(products, stride, filters // self.lanes, out)
+                def read(point: int) -> Value:
+                    value = (first + point * apart).load(self.lanes)
+                    along = divmod(point, POINTS)[-self.rank :]
+                    total.value = b.fma(abs(value), math.prod(REACH[n] for n in along), total.value)
+                    return value
+
+                results = self._apply(_to_results, read)
+                fits = total.value < NEAR_OVERFLOW
+                scale = b.select(fits, total.value * GAIN**-self.rank, math.nan)
+                least, suspects = scale * LEAST_RESULT, b.constant(0, INT32)
+                for pixel, value in results:
+                    (out.results + pixel * count * self.lanes).store(value)
+                    suspects |= b.select(abs(value) >= least, b.constant(0, INT32), 1 << pixel)
+                out.scales.store(scale)
+                out.suspects.store(suspects)
+
+        function = self._shared("results", [FLOAT32, None, None, FLOAT32, FLOAT32, INT32], body)
+        function(products, stride, filters // self.lanes, *out)
 
     def _apply(
-        self,
-        step: Callable[[Line], Line],
-        source: Callable[[int], Pointer],
-        out: Pointer,
-        stride: Dim,
-    ) -> None:
-        """Apply `step` along each axis, a line at a time so that few values are live."""
+        self, step: Callable[[Line], Line], read: Callable[[int], Value]
+    ) -> Iterator[tuple[int, Value]]:
+        """Apply `step` along each axis, a line at a time so that few values are live.
+
+        All is read at once. Each result, with its number, is emitted when it is asked for.
+        """
         starts = range(0, POINTS**self.rank, POINTS)
-        lines = [step([source(at + n).load(self.lanes) for n in range(POINTS)]) for at in starts]
-        for column, line in enumerate(zip(*lines)):
-            for row, value in enumerate(step(line) if self.rank == 2 else line):
-                (out + (row * len(lines[0]) + column) * stride).store(value)
+        lines = [step([read(at + n) for n in range(POINTS)]) for at in starts]
+        return (
+            (row * len(lines[0]) + column, value)
+            for column, line in enumerate(zip(*lines))
+            for row, value in enumerate(step(line) if self.rank == 2 else line)
+        )
 
     def _shared(
         self, name: str, parameters: Sequence[DType | None], body: Callable[..., None]
