@@ -6,12 +6,10 @@ import operator
 import re
 from collections.abc import Container, Mapping
 
-from tenjit.dialect.dims import FUNCTIONS, Dim, Symbol
-from tenjit.errors import ModelError
+from tenjit.dialect.dims import FUNCTIONS, Dim, Symbol, total
+from tenjit.errors import ModelError, UnsupportedError
 
 _OPERATORS = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.FloorDiv: FUNCTIONS["floordiv"],
     ast.Mod: FUNCTIONS["mod"],
@@ -29,6 +27,12 @@ def parse_dim(text: str, indices: Mapping[str, Dim] | None = None) -> Dim:
                 return (indices or {}).get(name, Symbol(name))
             case ast.UnaryOp(op=ast.USub()):
                 return -build(node.operand)
+            case ast.BinOp(op=ast.Add() | ast.Sub()):  # In a loop, as a sum may be long.
+                terms = []
+                while isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Sub):
+                    terms.append(build(node.right) * (1 if isinstance(node.op, ast.Add) else -1))
+                    node = node.left
+                return total([build(node), *reversed(terms)])
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 return _OPERATORS[type(node.op)](build(node.left), build(node.right))  # type: ignore[operator]
             case ast.Call(func=ast.Name(id="min" | "max" | "broadcast" as name), args=[_, *_]):
@@ -39,6 +43,8 @@ def parse_dim(text: str, indices: Mapping[str, Dim] | None = None) -> Dim:
         return build(ast.parse(text.strip(), mode="eval").body)
     except SyntaxError:
         raise ModelError(f"{text!r} is not a dimension") from None
+    except RecursionError:
+        raise UnsupportedError(f"the formula of a size has too many terms: {text[:60]}…") from None
 
 
 def symbol_name(label: str, taken: Container[str]) -> str:

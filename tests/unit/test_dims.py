@@ -1,5 +1,6 @@
 """The symbolic algebra against Python's integers."""
 
+import contextlib
 import itertools
 import operator
 import random
@@ -9,7 +10,7 @@ import pytest
 from tenjit.dialect import dims
 from tenjit.dialect.dim_syntax import parse_dim, symbol_name
 from tenjit.dialect.dims import Index, Symbol
-from tenjit.errors import ModelError
+from tenjit.errors import ModelError, UnsupportedError
 
 N, M = Symbol("n"), Symbol("m")
 ROW, COLUMN = Index("i0", N), Index("i1", 6)
@@ -81,6 +82,16 @@ def test_nested_extremes_of_one_size_stay_short_and_right(size):
         assert [dims.substitute(dim, point) for point in points] == values, seed
         assert len(list(dims.calls(dim))) < 200, seed
         assert parse_dim(str(dim)) == dim
+
+
+def test_a_long_sum_reads_back_or_is_refused():
+    def long(count):
+        return dims.total(Symbol(f"n{n}") * (n % 5 - 2) for n in range(count))
+
+    for dim in long(2000), dims.minimum(long(2000), M):
+        assert parse_dim(str(dim)) == dim
+    with contextlib.suppress(UnsupportedError):  # Where Python's parser gives up varies.
+        assert parse_dim(str(long(20_000))) == long(20_000)
 
 
 @pytest.mark.parametrize("label", ["past + 1", "", "2d", "class", "i0", "größe", "a\nb", "n"])

@@ -12,7 +12,7 @@ from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.elements import index_checks
 from tenjit.compiler.codegen.flow import tenants
 from tenjit.compiler.codegen.scatters import log_bytes
-from tenjit.compiler.codegen.sizes import aligned, any_too_large, bind_symbols, room_for
+from tenjit.compiler.codegen.sizes import aligned, any_too_large, bind_symbols_lazily, room_for
 from tenjit.compiler.codegen.weights import Weights
 from tenjit.compiler.codegen.work import bytes_moved, flops
 from tenjit.compiler.target import Target
@@ -233,7 +233,7 @@ class Host(ABC, Generic[_Kernel]):
         return status
 
     def _plan(self, frame: Pointer) -> Value:
-        bind_symbols(frame, self.symbols)
+        bind_symbols_lazily(frame, self.symbols)
         outermost = list(segments(self.graph.body))
         certain = [launch for segment in outermost for launch in self.segments[segment.end]]
         slots = map(room_for, tenants(certain).values())

@@ -1,7 +1,7 @@
 """Arithmetic on sizes in the host program."""
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
@@ -19,6 +19,12 @@ def aligned(size: Dim) -> Dim:
 def bind_symbols(frame: Pointer, symbols: Sequence[Symbol]) -> None:
     for number, symbol in enumerate(symbols):
         b.bind(symbol, frame[Frame.SYMBOLS + number])
+
+
+def bind_symbols_lazily(frame: Pointer, symbols: Sequence[Symbol]) -> None:
+    """Where they cannot change. A kernel uses few of a model's symbols."""
+    for number, symbol in enumerate(symbols, Frame.SYMBOLS):
+        b.bind_lazily(symbol, partial(frame.__getitem__, number))
 
 
 def largest(sizes: Iterable[Dim]) -> Value:

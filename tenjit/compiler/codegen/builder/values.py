@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypeAlias
@@ -289,6 +290,11 @@ def bind(variable: Variable, value: Value) -> None:
     current.get().bindings[variable] = value, depth()
 
 
+def bind_lazily(variable: Variable, load: Callable[[], Value]) -> None:
+    """As `bind`, but no code is emitted unless the variable is used."""
+    current.get().bindings[variable] = load, depth()
+
+
 def variable(value: Value, extent: Dim = 1 << 62) -> Index:
     """A fresh variable for a value in `range(extent)`, so that it can enter index arithmetic."""
     index = Index(f"v{len(current.get().bindings)}", extent)
@@ -334,7 +340,11 @@ def number(dim: Dim | Value) -> Value:
         return dim if isinstance(dim, Value) else constant(dim, INT64)
     state = current.get()
     if isinstance(dim, Variable):
-        return state.bindings[dim][0]
+        value, level = state.bindings[dim]
+        if not isinstance(value, Value):
+            with hoisted(level):
+                bind(dim, value := value())
+        return value
     level = depth_of(dim)
     known = state.scopes[level].known
     if dim not in known:
@@ -345,6 +355,11 @@ def number(dim: Dim | Value) -> Value:
 
 def _polynomial(dim: Expr, level: int) -> Value:
     if len(dim.terms) > _LONG_SUM and not any(isinstance(v, Index) for v in dim.variables):
+        # A size, its bytes and its blocks then share one sum.
+        if offset := dim.terms.get(()):
+            return number(dim - offset) + offset
+        if (scale := math.gcd(*dim.terms.values())) > 1:
+            return number(dims.divide(dim, scale)[0]) * scale
         half = dims.total(dims.product(m) * k for m, k in dim.ordered[: len(dim.terms) // 2])
         whole = number(half) + number(dim - half)
         return select(whole.eq(-(1 << 63)), 0, whole)

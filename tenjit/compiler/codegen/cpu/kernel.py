@@ -7,7 +7,7 @@ from tenjit.compiler.codegen import builder as b
 from tenjit.compiler.codegen.builder import Pointer, Value
 from tenjit.compiler.codegen.cpu.unrolled import Accesses
 from tenjit.compiler.codegen.elements import Elements, Point, resolve
-from tenjit.compiler.codegen.sizes import aligned, bind_symbols
+from tenjit.compiler.codegen.sizes import aligned, bind_symbols_lazily
 from tenjit.compiler.codegen.storage import storage_dtype
 from tenjit.compiler.target import CACHE_LINE, Target
 from tenjit.dialect import Tensor, dims, indexing
@@ -39,7 +39,7 @@ class Task(Elements):
         self.frame = Pointer.at(arguments[FRAME], INT64)
         self._scratch_used: Dim = 0
         self.accesses = Accesses()
-        bind_symbols(self.frame, kernel.symbols)
+        bind_symbols_lazily(self.frame, kernel.symbols)
         tensors = [*kernel.group.inputs, *kernel.group.results]
         buffers = {
             tensor: Pointer.at(arguments[BUFFERS + number], storage_dtype(tensor.dtype))
