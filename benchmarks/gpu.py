@@ -73,13 +73,13 @@ def output_lines(command: list[str], seconds: float) -> Iterator[str]:
 def run_tests(seconds: float, tiny: bool, sanitize: bool) -> Iterator[Row]:
     """The end-to-end cases of the GPU, but not those of downloaded models."""
     cases = [
-        "tests/e2e",
-        "--ignore=tests/e2e/test_models.py",
+        "tests",
+        "--ignore=tests/models/test_models.py",
         "-k",
         "cuda or auto or ulp or random",
     ]
     if tiny:
-        cases = ["tests/e2e/test_onnx_ops.py::test_integers_and_logic[cuda]"]
+        cases = ["tests/frontends/onnx/test_ops.py::test_integers_and_logic[cuda]"]
     elif importlib.util.find_spec("xdist"):
         cases += ["-n", str(min(8, len(os.sched_getaffinity(0))))]
     command = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", *cases]

@@ -10,8 +10,8 @@ from tenjit.jit import jit
 
 if TYPE_CHECKING:
     from tenjit.api import compile
-    from tenjit.compiler.options import Options
     from tenjit.frontends.numpy.quantized_array import QuantizedArray
+    from tenjit.options import Options
     from tenjit.runtime.loaded import load
     from tenjit.runtime.model import Model
 
@@ -31,7 +31,7 @@ __all__ = [
 _HOMES = {
     "compile": "tenjit.api",
     "load": "tenjit.runtime.loaded",
-    "Options": "tenjit.compiler.options",
+    "Options": "tenjit.options",
     "QuantizedArray": "tenjit.frontends.numpy.quantized_array",
     "Model": "tenjit.runtime.model",
 }

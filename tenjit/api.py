@@ -5,9 +5,9 @@ from typing import Any
 
 from tenjit.compiler.cache import lookup
 from tenjit.compiler.interrupts import orderly_interrupts
-from tenjit.compiler.options import Options
 from tenjit.errors import Error, UnsupportedError, ValuesNeeded, memory_for
 from tenjit.jit.torch import is_exported, require_torch
+from tenjit.options import Options
 from tenjit.runtime.executable import Executable
 from tenjit.runtime.linked import link
 from tenjit.runtime.model import Model

@@ -10,9 +10,9 @@ from onnx.backend import base
 
 from tenjit import api
 from tenjit.compiler import auto
-from tenjit.compiler.options import Options
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.onnx.files import TensorReader
+from tenjit.options import Options
 from tenjit.runtime.inputs import Binder
 from tenjit.runtime.model import Model
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import mpmath as mp
 import numpy as np
 
-OUTPUT = Path(__file__).parents[1] / "tenjit/compiler/codegen/math/coefficients.py"
+OUTPUT = Path(__file__).parents[1] / "tenjit/codegen/math/coefficients.py"
 POINTS, ROUNDS = 120, 30
 mp.mp.dps = decimal.getcontext().prec = 120
 NEAR_ZERO = mp.mpf(10) ** -30  # Stands for 0, where most of the functions are 0/0.
@@ -178,7 +178,7 @@ def main():
         "",
         "from fractions import Fraction",
         "",
-        "from tenjit.compiler.codegen.math.floats import Fit",
+        "from tenjit.codegen.math.floats import Fit",
         "from tenjit.dialect.types import FLOAT32, FLOAT64",
         "",
         "# fmt: off",

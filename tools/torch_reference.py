@@ -64,10 +64,10 @@ the back end it is also a `RuntimeError` or an `IndexError`.
 
 ## How it is checked
 
-`python -m tests.e2e.opinfo WAY` runs a seeded draw of PyTorch's own `OpInfo` samples against eager
+`python -m tests.frontends.torch.opinfo WAY` runs a seeded draw of PyTorch's own `OpInfo` samples against eager
 PyTorch, in the interpreter. `WAY` is `export`, `backend`, or `gradients`: the back end with a
 backward pass. `make test-slow` fails on a wrong value, and on a refusal of any op but those listed
-in `tests/e2e/test_torch_opinfo.py`.
+in `tests/frontends/torch/test_opinfo.py`.
 Random and recurrent ops have tests of their own. Names that PyTorch uses only inside, such as
 `_softmax` and `_unsafe_view`, share the definitions of the public ones, which the samples reach.
 """

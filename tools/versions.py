@@ -10,10 +10,12 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 #: Between them, these use every dependency.
 SAMPLE = """
-    cli user_files files hub cache pickling progress jit numpy_functions numpy_library numpy_ufuncs
-    onnx_recurrent onnx_faults llm_faults llm_answers llm_text
+    cli/test_cli cli/test_user_files cli/test_files compiler/test_hub compiler/test_cache
+    compiler/test_progress runtime/test_pickling jit/test_jit frontends/numpy/test_functions
+    frontends/numpy/test_library frontends/numpy/test_ufuncs frontends/onnx/test_recurrent
+    frontends/onnx/test_faults llm/test_faults llm/test_answers llm/test_text
 """
-TORCH_SAMPLE = "torch_backend torch_jit torch_ops"
+TORCH_SAMPLE = "jit/test_torch_backend jit/test_torch_jit frontends/torch/test_ops"
 
 
 def main() -> int:
@@ -26,7 +28,7 @@ def main() -> int:
     if arguments.end == "lowest":
         wanted = [requirement.replace(">=", "==") for requirement in wanted]
     names = SAMPLE.split() + TORCH_SAMPLE.split() * arguments.torch
-    tests = [f"tests/e2e/test_{name}.py" for name in names]
+    tests = [f"tests/{name}.py" for name in names]
     left_out = ["cuda", "auto", "transformers"] + ["pt2"] * (not arguments.torch)
     choice = ["-m", "not slow", "-k", f"not ({' or '.join(left_out)})"]
     with tempfile.TemporaryDirectory() as folder:

@@ -30,7 +30,7 @@ def check(
     from tenjit.cli import measure, subject
     from tenjit.cli.array_files import read_inputs
     from tenjit.compiler import progress
-    from tenjit.compiler.check import check
+    from tenjit.tools.check import check
 
     options = flags.options_for_graph(
         source,

@@ -33,9 +33,9 @@ def explain(
     from tenjit.cli.array_files import input_files, read_inputs
     from tenjit.cli.output_files import replaced, spare_sources
     from tenjit.compiler import progress
-    from tenjit.compiler.explain import explain
-    from tenjit.compiler.explain.page import as_html
-    from tenjit.compiler.explain.text import as_text
+    from tenjit.tools.explain import explain
+    from tenjit.tools.explain.page import as_html
+    from tenjit.tools.explain.text import as_text
 
     options = flags.options_for_graph(
         source,

@@ -25,7 +25,7 @@ def export(
     from tenjit.cli.output_files import spare_sources
     from tenjit.compiler.export import output_files
     from tenjit.compiler.export.toolchain import find_compiler
-    from tenjit.compiler.target import find_target
+    from tenjit.target import find_target
 
     pinned = flags.parse_sizes("--dim", dims)
     options = flags.checked_options(

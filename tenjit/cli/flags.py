@@ -9,7 +9,7 @@ from tenjit.errors import Error, UnsupportedError
 from tenjit.runtime.profile import printable
 
 if TYPE_CHECKING:
-    from tenjit.compiler.options import Options
+    from tenjit.options import Options
 
 Source = Annotated[
     str,
@@ -61,7 +61,7 @@ def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
 
 def checked_options(**options: Any) -> dict[str, Any]:
     """`options`, for `tenjit.compile`. A value that makes no sense is a wrong call."""
-    from tenjit.compiler.options import Options
+    from tenjit.options import Options
 
     try:
         Options(**options)
@@ -90,7 +90,7 @@ def is_library(source: str, options: dict[str, Any]) -> bool:
 
 def options_for_graph(source: str, **options: Any) -> "Options":
     """For a command that needs the model's graph, and compiles it for one device."""
-    from tenjit.compiler.options import Options
+    from tenjit.options import Options
 
     chosen = Options(**checked_options(**options))
     if chosen.device == "auto":

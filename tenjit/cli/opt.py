@@ -25,11 +25,11 @@ def opt(
     locations: Annotated[bool, typer.Option("--locations", help="Print source ops too.")] = False,
 ) -> None:
     """Run passes on IR text, verifying after each, or replay an internal error's reproducer."""
-    from tenjit.compiler.options import Options
     from tenjit.compiler.pipeline import PASSES, run_passes, run_pipeline
     from tenjit.compiler.reproducer import Settings, make_up_weights
     from tenjit.dialect import Graph
     from tenjit.dialect.verifier import verify
+    from tenjit.options import Options
 
     names = [name.strip() for name in passes.split(",") if name.strip()]
     if unknown := [name for name in names if name not in PASSES]:

@@ -7,11 +7,11 @@ from typing import Any
 
 from tenjit.cli import samples
 from tenjit.cli.array_files import Arrays
-from tenjit.compiler.options import Options
 from tenjit.dialect import Graph
 from tenjit.errors import InputError, UnsupportedError, ValuesNeeded
 from tenjit.frontends import hub
 from tenjit.jit.torch import is_exported, require_torch
+from tenjit.options import Options
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.inputs import Array, Binder, as_array, as_arrays, bind_sizes
 

@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tenjit.compiler.cache import lookup
-from tenjit.compiler.options import Options
-from tenjit.compiler.target import CUDA_ARCHS, Gpu
 from tenjit.errors import Error, memory_for
+from tenjit.options import Options
 from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.cuda.driver import capability
 from tenjit.runtime.executable import Executable
@@ -18,6 +17,7 @@ from tenjit.runtime.linked import LinkedExecutable, link
 from tenjit.runtime.locks import new_lock
 from tenjit.runtime.profile import Profile
 from tenjit.runtime.threads import thread_count
+from tenjit.target import CUDA_ARCHS, Gpu
 
 if TYPE_CHECKING:
     from tenjit.dialect import Graph
@@ -69,7 +69,7 @@ def for_graph(
 
 def _guess(graph: "Graph", options: Options) -> str:
     """Until something is compiled there is no plan, so take the whole graph for one launch."""
-    from tenjit.compiler.codegen.work import flops_of
+    from tenjit.codegen.work import flops_of
     from tenjit.dialect.dims import estimate
 
     copies = [estimate(tensor.type.nbytes) for tensor in [*graph.inputs, *graph.outputs]]

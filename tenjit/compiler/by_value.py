@@ -11,12 +11,12 @@ from onnx import ModelProto
 from onnx.external_data_helper import uses_external_data
 
 from tenjit.compiler import auto
-from tenjit.compiler.options import Options
 from tenjit.errors import Error, InputError, UnsupportedError, ValuesNeeded, memory_for
 from tenjit.frontends.onnx import import_onnx
 from tenjit.frontends.onnx.files import Source
 from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER
 from tenjit.frontends.onnx.signature import declared_signature
+from tenjit.options import Options
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.executable import Executable
 from tenjit.runtime.inputs import Array, as_array, bind_sizes, is_on_gpu

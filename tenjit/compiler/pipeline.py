@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
+from tenjit.codegen.cpu import artifact as cpu_artifact
+from tenjit.codegen.cpu import quantized_matmul as cpu_quantized
+from tenjit.codegen.cpu.tile import panel_width
+from tenjit.codegen.cuda import artifact as cuda_artifact
+from tenjit.codegen.cuda import quantized_matmul as cuda_quantized
+from tenjit.codegen.cuda.tile import padded_columns
 from tenjit.compiler import progress
-from tenjit.compiler.codegen.cpu import artifact as cpu_artifact
-from tenjit.compiler.codegen.cpu import quantized_matmul as cpu_quantized
-from tenjit.compiler.codegen.cpu.tile import panel_width
-from tenjit.compiler.codegen.cuda import artifact as cuda_artifact
-from tenjit.compiler.codegen.cuda import quantized_matmul as cuda_quantized
-from tenjit.compiler.codegen.cuda.tile import padded_columns
-from tenjit.compiler.options import Options
 from tenjit.compiler.reproducer import Settings, blamed, written_on_failure
-from tenjit.compiler.target import Gpu, Target
 from tenjit.dialect import Graph
 from tenjit.dialect.types import BFLOAT16, FLOAT16, DType
 from tenjit.errors import Error
+from tenjit.options import Options
 from tenjit.passes.choose_layouts import choose_layouts
 from tenjit.passes.compose_views import compose_views
 from tenjit.passes.cse import cse
@@ -51,6 +50,7 @@ from tenjit.passes.split_group_norm import split_group_norm
 from tenjit.passes.split_symmetric import split_symmetric
 from tenjit.passes.unroll_reductions import unroll_reductions
 from tenjit.runtime.artifact import Artifact
+from tenjit.target import Gpu, Target
 
 Pass = Callable[..., None]
 

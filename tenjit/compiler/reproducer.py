@@ -16,11 +16,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from tenjit.compiler.options import Options
-from tenjit.compiler.target import Gpu, Target, find_target
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.types import BYTES, FLOATS, Array
 from tenjit.errors import Error, InternalError, ModelError
+from tenjit.options import Options
+from tenjit.target import Gpu, Target, find_target
 
 _MARK = "// tenjit reproducer "
 #: The options that bear on a graph once it is imported.

@@ -13,8 +13,8 @@ from tenjit.errors import Error
 
 def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Compile a function or a module when it is called. `options` are `tenjit.Options`' fields."""
-    from tenjit.compiler.options import Options
     from tenjit.jit.function import Jitted
+    from tenjit.options import Options
 
     chosen = Options.from_keywords(options)
     if fn is None:

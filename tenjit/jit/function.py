@@ -13,7 +13,6 @@ from typing import Any
 
 from tenjit.compiler import auto
 from tenjit.compiler.interrupts import orderly_interrupts
-from tenjit.compiler.options import Options
 from tenjit.errors import InputError, memory_for
 from tenjit.frontends.numpy.context import traps_float_errors
 from tenjit.jit.arguments import Arguments, has_quick_key, quick_key
@@ -28,6 +27,7 @@ from tenjit.jit.numpy.tracing import Impure, NeedsReferences, Tracing, is_tracin
 from tenjit.jit.recompilation import Compilation, log_changes
 from tenjit.jit.specialization import CapturedHistory, History, Specializer, remember
 from tenjit.jit.torch import is_torch_call
+from tenjit.options import Options
 from tenjit.runtime.executable import Executable
 from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model

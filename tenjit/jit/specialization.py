@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
-from tenjit.compiler.options import Options
 from tenjit.errors import Error, InputError
 from tenjit.jit.arguments import Arguments, Parameters, Spec, spec_of
 from tenjit.jit.numpy.program import Layout
+from tenjit.options import Options
 from tenjit.runtime.inputs import is_on_gpu
 
 #: A leaf of the arguments, and one of its axes.

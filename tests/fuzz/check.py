@@ -9,7 +9,6 @@ import numpy as np
 import tenjit
 from tenjit.compiler.pipeline import PASS_NAMES, generate, run_passes
 from tenjit.compiler.reproducer import Settings
-from tenjit.compiler.target import host
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import Interpreter
 from tenjit.dialect.verifier import verify
@@ -17,10 +16,11 @@ from tenjit.jit.numpy.retracing import settled
 from tenjit.jit.numpy.snapshot import Snapshot
 from tenjit.jit.specialization import CapturedHistory, Specializer
 from tenjit.runtime.linked import link
-from tests.e2e.harness import GPU, GuardedExecutable, cpu
+from tenjit.target import host
 from tests.fuzz import oracle
 from tests.fuzz.cases import LAYOUTS
 from tests.fuzz.extensions import IN_DIALECT
+from tests.support.harness import GPU, GuardedExecutable, cpu
 
 
 class Failure(AssertionError):

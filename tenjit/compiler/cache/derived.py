@@ -9,13 +9,13 @@ from tenjit.compiler import auto, progress
 from tenjit.compiler.cache import entries, keys
 from tenjit.compiler.cache.manifest import Manifest
 from tenjit.compiler.cache.store import Store
-from tenjit.compiler.options import Options
-from tenjit.compiler.target import find_target
 from tenjit.errors import ModelError
 from tenjit.frontends import hub
+from tenjit.options import Options
 from tenjit.runtime.linked import link
 from tenjit.runtime.model import Model
 from tenjit.runtime.pages import release_llvm
+from tenjit.target import find_target
 
 #: From the local files and the options to compile with, to a model and notes of plain values.
 Build = Callable[[list[Path], dict[str, Any]], tuple[Model, Any]]

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from tenjit.compiler.cache.store import ENTRY, Draft, Store
-from tenjit.compiler.target import Target
 from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.model import Model
+from tenjit.target import Target
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ def is_cached(model: Model) -> bool:
 @contextmanager
 def saving(store: Store, key: str) -> Iterator[Callable[..., None]]:
     """Gives `save(artifact, notes=None)`. Weights that are packed meanwhile are written at once."""
-    from tenjit.compiler.codegen import weights
+    from tenjit.codegen import weights
 
     with store.draft(key + ENTRY) as draft, weights.sent_to(draft.begin):
         yield partial(_save, store, draft)
@@ -62,6 +62,6 @@ def _text(content: bytes) -> str:
 
 
 def _assembly(llvm_ir: Callable[[], str], target: Target) -> str:
-    from tenjit.compiler.codegen import native
+    from tenjit.codegen import native
 
     return native.to_assembly(llvm_ir(), target)

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from blake3 import blake3
 
-from tenjit.compiler.options import Options
-from tenjit.compiler.target import find_target
+from tenjit.options import Options
+from tenjit.target import find_target
 
 if TYPE_CHECKING:
     from tenjit.dialect import Graph

@@ -9,10 +9,10 @@ from tenjit.compiler import progress
 from tenjit.compiler.cache import entries, keys
 from tenjit.compiler.cache.manifest import Manifest
 from tenjit.compiler.cache.store import Store
-from tenjit.compiler.options import Options
-from tenjit.compiler.target import find_target
 from tenjit.frontends import hub
+from tenjit.options import Options
 from tenjit.runtime.artifact import Artifact
+from tenjit.target import find_target
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -7,6 +7,7 @@ import numpy as np
 
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS, INT64
+from tenjit.frontends.decompositions.picking import refusing_negatives
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -17,7 +18,6 @@ from tenjit.frontends.numpy.conversion import (
     store,
 )
 from tenjit.frontends.numpy.values import Traced, call, is_python_number
-from tenjit.frontends.shared.picking import refusing_negatives
 
 
 @implements(np.where)

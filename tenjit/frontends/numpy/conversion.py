@@ -10,10 +10,10 @@ from tenjit.dialect import Tensor, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import FLOAT64, INT64, DType
+from tenjit.frontends.decompositions.rearranging import fitted
 from tenjit.frontends.numpy.context import BEYOND, current, unsupported
 from tenjit.frontends.numpy.memory import Patch, constant
 from tenjit.frontends.numpy.values import Kind, Size, Symbolic, Traced, as_dim, is_python_number
-from tenjit.frontends.shared.rearranging import fitted
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

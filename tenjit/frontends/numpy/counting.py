@@ -8,6 +8,8 @@ from tenjit.dialect import Tensor, dims, selection
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64
+from tenjit.frontends.decompositions import counting
+from tenjit.frontends.decompositions.picking import refusing_negatives
 from tenjit.frontends.numpy.context import unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -20,8 +22,6 @@ from tenjit.frontends.numpy.conversion import (
 )
 from tenjit.frontends.numpy.masks import true_positions
 from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
-from tenjit.frontends.shared import counting
-from tenjit.frontends.shared.picking import refusing_negatives
 
 
 @implements(np.flatnonzero)

@@ -10,6 +10,7 @@ from tenjit.dialect import Tensor, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, INT64, INTEGERS
 from tenjit.errors import ModelError
+from tenjit.frontends.decompositions.picking import Picks, kind_for, leading
 from tenjit.frontends.numpy import masks
 from tenjit.frontends.numpy.context import unsupported
 from tenjit.frontends.numpy.conversion import (
@@ -29,7 +30,6 @@ from tenjit.frontends.numpy.conversion import (
 from tenjit.frontends.numpy.shaping import moveaxis, transpose
 from tenjit.frontends.numpy.slicing import sliced
 from tenjit.frontends.numpy.values import Kind, Size, Traced, call
-from tenjit.frontends.shared.picking import Picks, kind_for, leading
 
 _ALL = slice(None)
 _SET = ops.Scatter("set")

@@ -11,6 +11,8 @@ from tenjit.dialect import dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
+from tenjit.frontends.decompositions import rearranging
+from tenjit.frontends.decompositions.padding import remap
 from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -25,8 +27,6 @@ from tenjit.frontends.numpy.conversion import (
 )
 from tenjit.frontends.numpy.shaping import atleast_1d, atleast_2d, atleast_3d, expand_dims, moveaxis
 from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
-from tenjit.frontends.shared import rearranging
-from tenjit.frontends.shared.padding import remap
 
 
 @implements(np.concatenate)

@@ -7,9 +7,9 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
+from tenjit.frontends.decompositions import padding
 from tenjit.frontends.numpy.conversion import as_sequence, as_tensor, expect, implements
 from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
-from tenjit.frontends.shared import padding
 
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,

@@ -12,6 +12,7 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
 from tenjit.dialect.types import BOOL, INT64
+from tenjit.frontends.decompositions import einsum as contraction
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -24,7 +25,6 @@ from tenjit.frontends.numpy.conversion import (
 )
 from tenjit.frontends.numpy.shaping import moveaxis
 from tenjit.frontends.numpy.values import Traced, call
-from tenjit.frontends.shared import einsum as contraction
 
 
 def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -> Tensor:

@@ -13,10 +13,10 @@ from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.quantized import BLOCK, Planes
 from tenjit.dialect.types import FLOAT32, Array
 from tenjit.errors import InputError, UnsupportedError
+from tenjit.frontends.decompositions.gguf_blocks import FORMATS
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.memory import Buffer, View
 from tenjit.frontends.numpy.values import Traced
-from tenjit.frontends.shared.gguf_blocks import FORMATS
 
 #: How many bytes are unpacked at a time, so that the steps in between stay in the cache.
 _CHUNK = 1 << 20

@@ -8,6 +8,8 @@ import numpy as np
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, widened
+from tenjit.frontends.decompositions.activations import log_sum_exp
+from tenjit.frontends.decompositions.picking import kind_for
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -18,8 +20,6 @@ from tenjit.frontends.numpy.conversion import (
     implements,
 )
 from tenjit.frontends.numpy.values import Traced, call
-from tenjit.frontends.shared.activations import log_sum_exp
-from tenjit.frontends.shared.picking import kind_for
 
 _KINDS: dict[np.ufunc, ops.Kind] = {
     np.add: "sum",

@@ -8,6 +8,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect.dims import Shape
+from tenjit.frontends.decompositions import rearranging
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -20,7 +21,6 @@ from tenjit.frontends.numpy.conversion import (
     implements,
 )
 from tenjit.frontends.numpy.values import Kind, Size, Traced, call
-from tenjit.frontends.shared import rearranging
 
 FUNCTIONS[np.shape] = lambda a: as_array(a).shape
 FUNCTIONS[np.ndim] = lambda a: as_array(a).ndim

@@ -10,9 +10,9 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
 from tenjit.dialect.dims import Dim
 from tenjit.errors import ModelError
+from tenjit.frontends.decompositions.picking import Picks
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.values import Traced, as_dim
-from tenjit.frontends.shared.picking import Picks
 
 
 class _Cut(NamedTuple):

@@ -7,9 +7,9 @@ import numpy as np
 
 from tenjit.dialect import Tensor
 from tenjit.dialect.types import FLOAT32, FLOAT64
+from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.numpy.conversion import FUNCTIONS, as_array, as_tensor, implements
 from tenjit.frontends.numpy.values import Traced
-from tenjit.frontends.shared import linalg
 
 
 def _matrices(a: Any) -> Tensor:

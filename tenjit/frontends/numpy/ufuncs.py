@@ -11,11 +11,11 @@ import numpy as np
 from tenjit.dialect import Tensor, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, DType, widened
+from tenjit.frontends.decompositions import arithmetic
+from tenjit.frontends.decompositions.activations import softplus
+from tenjit.frontends.decompositions.arithmetic import COMPARISONS, POWERS, Body, primitive
 from tenjit.frontends.numpy.conversion import FUNCTIONS, as_array, as_tensor, example, implements
 from tenjit.frontends.numpy.values import Traced
-from tenjit.frontends.shared import arithmetic
-from tenjit.frontends.shared.activations import softplus
-from tenjit.frontends.shared.arithmetic import COMPARISONS, POWERS, Body, primitive
 
 _UINT64 = np.dtype(np.uint64)
 

@@ -12,8 +12,8 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOATS, widened
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared import windows
-from tenjit.frontends.shared.picking import Picks
+from tenjit.frontends.decompositions import windows
+from tenjit.frontends.decompositions.picking import Picks
 
 
 def vjp(

@@ -7,10 +7,10 @@ from typing import Any
 import xxhash
 
 from tenjit.compiler import auto
-from tenjit.compiler.options import Options
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.types import Array
 from tenjit.jit.specialization import remember
+from tenjit.options import Options
 from tenjit.runtime.executable import Executable
 
 _KEPT = 256

@@ -16,11 +16,11 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from tenjit.compiler.options import Options
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch import dispatch
 from tenjit.jit.torch import boundary, gradients, guards, transformer
 from tenjit.jit.torch.compiled_graph import CompiledGraph, RoundedGraph, rounded_weights
+from tenjit.options import Options
 
 
 def backend(

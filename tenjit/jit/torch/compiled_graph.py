@@ -11,13 +11,13 @@ from torch import fx
 
 from tenjit.compiler import auto
 from tenjit.compiler.interrupts import orderly_interrupts
-from tenjit.compiler.options import Options
 from tenjit.errors import InputError, input_error, memory_for
 from tenjit.frontends.torch.aten import import_aten, storage_order
 from tenjit.frontends.torch.elements import TORCH_DTYPES
 from tenjit.frontends.torch.ops.strides import base_of
 from tenjit.jit.torch.boundary import is_dense
 from tenjit.jit.torch.tensors import from_array, to_array
+from tenjit.options import Options
 from tenjit.runtime.linked import CpuExecutable
 
 aten = torch.ops.aten

@@ -20,7 +20,6 @@ import torch
 from torch._dynamo import exc, pgo
 from torch.utils import _pytree as pytree
 
-from tenjit.compiler.options import Options
 from tenjit.errors import Error, UnsupportedError
 from tenjit.jit.arguments import Parameters
 from tenjit.jit.numpy.tracing import is_tracing
@@ -29,6 +28,7 @@ from tenjit.jit.torch.backend import compile_graph
 from tenjit.jit.torch.snapshot import TorchSpecializer, compile_call
 from tenjit.jit.torch.snapshot.failures import origin_of, users_line
 from tenjit.jit.torch.tensors import as_tensor, is_numpy, to_array
+from tenjit.options import Options
 from tenjit.runtime.model import Model
 
 #: How many compilations a function keeps.

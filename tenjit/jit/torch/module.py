@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from tenjit.compiler.options import Options
 from tenjit.jit.torch.function import TorchJitted
+from tenjit.options import Options
 from tenjit.runtime.model import Model
 
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
+from tenjit.frontends.decompositions import activations
 from tenjit.frontends.onnx.registry import onnx_op
-from tenjit.frontends.shared import activations
 
 onnx_op("Relu")(activations.relu)
 onnx_op("LeakyRelu")(activations.leaky_relu)

@@ -6,11 +6,11 @@ from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
 from tenjit.dialect.tensor import Operand
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS
+from tenjit.frontends.decompositions import attention
+from tenjit.frontends.decompositions.attention import Mask, merge_heads, split_heads
+from tenjit.frontends.decompositions.padding import pad
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Node, expect, onnx_op
-from tenjit.frontends.shared import attention
-from tenjit.frontends.shared.attention import Mask, merge_heads, split_heads
-from tenjit.frontends.shared.padding import pad
 
 
 def after(past: Tensor | None, new: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.known import known_value
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, Array, widened
+from tenjit.frontends.decompositions.rearranging import diagonal_numbers
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
-from tenjit.frontends.shared.rearranging import diagonal_numbers
 
 
 @onnx_op("Constant")

@@ -10,10 +10,10 @@ import numpy as np
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.decompositions import arithmetic
+from tenjit.frontends.decompositions.arithmetic import primitive
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import onnx_op
-from tenjit.frontends.shared import arithmetic
-from tenjit.frontends.shared.arithmetic import primitive
 
 
 def _variadic(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:

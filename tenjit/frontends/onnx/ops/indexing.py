@@ -9,11 +9,11 @@ from tenjit.dialect import Tensor, dims, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, UNSIGNED
 from tenjit.errors import UnsupportedError
+from tenjit.frontends.decompositions import padding
+from tenjit.frontends.decompositions.rearranging import pieces, triangle
 from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
 from tenjit.frontends.onnx.sizes import Entry
-from tenjit.frontends.shared import padding
-from tenjit.frontends.shared.rearranging import pieces, triangle
 
 #: How an exporter that counts in int32 says "to the end".
 _INT32_END = np.iinfo(np.int32).max

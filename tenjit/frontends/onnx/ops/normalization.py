@@ -6,10 +6,10 @@ from typing import Literal
 from tenjit.dialect import Tensor, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import widened
+from tenjit.frontends.decompositions import activations, norms
+from tenjit.frontends.decompositions.norms import per_channel
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Node, expect, onnx_op
-from tenjit.frontends.shared import activations, norms
-from tenjit.frontends.shared.norms import per_channel
 
 
 def axes_from(axis: int, x: Tensor) -> tuple[int, ...]:

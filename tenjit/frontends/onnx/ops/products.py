@@ -3,9 +3,9 @@
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS
+from tenjit.frontends.decompositions.einsum import einsum
+from tenjit.frontends.decompositions.linalg import determinant
 from tenjit.frontends.onnx.registry import expect, onnx_op
-from tenjit.frontends.shared.einsum import einsum
-from tenjit.frontends.shared.linalg import determinant
 
 onnx_op("MatMul")(fn.matmul)
 onnx_op("Det")(determinant)

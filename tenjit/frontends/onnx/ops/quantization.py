@@ -3,15 +3,15 @@
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, widened
 from tenjit.errors import UnsupportedError
+from tenjit.frontends.decompositions import quantization
+from tenjit.frontends.decompositions.gguf_blocks import FORMATS
+from tenjit.frontends.decompositions.norms import per_channel
+from tenjit.frontends.decompositions.padding import remap
+from tenjit.frontends.decompositions.quantization import UINT8, saturate
+from tenjit.frontends.decompositions.windows import AutoPad
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.ops.windows import filter_axes
 from tenjit.frontends.onnx.registry import Ints, expect, onnx_op
-from tenjit.frontends.shared import quantization
-from tenjit.frontends.shared.gguf_blocks import FORMATS
-from tenjit.frontends.shared.norms import per_channel
-from tenjit.frontends.shared.padding import remap
-from tenjit.frontends.shared.quantization import UINT8, saturate
-from tenjit.frontends.shared.windows import AutoPad
 
 onnx_op("DynamicQuantizeLinear")(quantization.quantize_dynamically)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from tenjit.dialect import Tensor, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS, widened
+from tenjit.frontends.decompositions.activations import log_sum_exp
 from tenjit.frontends.onnx.registry import Ints, onnx_op
-from tenjit.frontends.shared.activations import log_sum_exp
 
 #: Reduces over the axes, and keeps them or not.
 Reducer = Callable[[Tensor, Ints, bool], Tensor]

@@ -8,9 +8,9 @@ from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
+from tenjit.frontends.decompositions import rearranging
 from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
-from tenjit.frontends.shared import rearranging
 
 
 @onnx_op("Reshape")

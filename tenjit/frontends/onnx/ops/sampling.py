@@ -9,10 +9,10 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64, widened
+from tenjit.frontends.decompositions.grid_sample import Mode, Padding, corners, grid_sample
+from tenjit.frontends.decompositions.norms import in_groups, per_channel
 from tenjit.frontends.onnx.ops.windows import filter_axes
 from tenjit.frontends.onnx.registry import Ints, Node, expect, onnx_op
-from tenjit.frontends.shared.grid_sample import Mode, Padding, corners, grid_sample
-from tenjit.frontends.shared.norms import in_groups, per_channel
 
 
 @onnx_op("GridSample")

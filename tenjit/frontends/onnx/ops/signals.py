@@ -8,11 +8,11 @@ from tenjit.dialect import Tensor, dims, elementwise, indexing, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
+from tenjit.frontends.decompositions import fourier
+from tenjit.frontends.decompositions.padding import pad
+from tenjit.frontends.decompositions.rearranging import sliding_windows
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
-from tenjit.frontends.shared import fourier
-from tenjit.frontends.shared.padding import pad
-from tenjit.frontends.shared.rearranging import sliding_windows
 
 
 def _length(x: Tensor, given: Sizes | None, default: Dim, name: str) -> Dim:

@@ -7,10 +7,10 @@ from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import widened
+from tenjit.frontends.decompositions import convolution, pooling, windows
+from tenjit.frontends.decompositions.norms import per_channel
+from tenjit.frontends.decompositions.windows import AutoPad, Axis
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
-from tenjit.frontends.shared import convolution, pooling, windows
-from tenjit.frontends.shared.norms import per_channel
-from tenjit.frontends.shared.windows import AutoPad, Axis
 
 
 def _axes(

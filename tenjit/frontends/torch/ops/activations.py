@@ -8,7 +8,7 @@ from torch._decomp import decompositions
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.frontends.shared import activations
+from tenjit.frontends.decompositions import activations
 from tenjit.frontends.torch.ops.views import with_an_axis
 from tenjit.frontends.torch.registry import Node, aten, decomposition
 

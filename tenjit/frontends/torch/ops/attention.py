@@ -7,7 +7,7 @@ import torch
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
-from tenjit.frontends.shared import activations, attention
+from tenjit.frontends.decompositions import activations, attention
 from tenjit.frontends.torch.ops.creation import dropout
 from tenjit.frontends.torch.ops.normalization import layer_norm
 from tenjit.frontends.torch.ops.products import linear

@@ -18,7 +18,7 @@ from tenjit.dialect import Tensor, dims, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared import arithmetic, fourier
+from tenjit.frontends.decompositions import arithmetic, fourier
 from tenjit.frontends.torch.elements import Complex
 from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, Ints, Node, aten, overloads
 

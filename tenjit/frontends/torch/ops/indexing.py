@@ -10,10 +10,10 @@ from tenjit.dialect import Tensor, dims, ops, selection, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, widened
-from tenjit.frontends.shared.arithmetic import floor_divide, multiply
-from tenjit.frontends.shared.checks import ensure
-from tenjit.frontends.shared.picking import Picks, kind_for, refusing_negatives
-from tenjit.frontends.shared.rearranging import repeated_positions
+from tenjit.frontends.decompositions.arithmetic import floor_divide, multiply
+from tenjit.frontends.decompositions.checks import ensure
+from tenjit.frontends.decompositions.picking import Picks, kind_for, refusing_negatives
+from tenjit.frontends.decompositions.rearranging import repeated_positions
 from tenjit.frontends.torch.ops.reductions import vector_norm
 from tenjit.frontends.torch.ops.views import select, with_an_axis
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, decomposition, fixed

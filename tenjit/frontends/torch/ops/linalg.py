@@ -7,9 +7,9 @@ import torch
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared import linalg
-from tenjit.frontends.shared.checks import ensure
-from tenjit.frontends.shared.rearranging import diagonal, diagonal_numbers
+from tenjit.frontends.decompositions import linalg
+from tenjit.frontends.decompositions.checks import ensure
+from tenjit.frontends.decompositions.rearranging import diagonal, diagonal_numbers
 from tenjit.frontends.torch.ops.views import flip
 from tenjit.frontends.torch.registry import Node, aten, derivative, python
 

@@ -9,7 +9,7 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
-from tenjit.frontends.shared import norms
+from tenjit.frontends.decompositions import norms
 from tenjit.frontends.torch.registry import Dims, Node, aten
 from tenjit.frontends.torch.vjp import vjp
 

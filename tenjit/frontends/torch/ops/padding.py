@@ -1,7 +1,7 @@
 """Padding. A negative amount crops."""
 
 from tenjit.dialect import Tensor, dims
-from tenjit.frontends.shared import padding
+from tenjit.frontends.decompositions import padding
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten
 from tenjit.frontends.torch.vjp import pull_back
 

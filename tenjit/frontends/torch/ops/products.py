@@ -7,7 +7,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared import einsum
+from tenjit.frontends.decompositions import einsum
 from tenjit.frontends.torch.registry import Ints, Node, Scalar, aten, python
 
 aten("matmul mm bmm mv dot")(fn.matmul)

@@ -10,7 +10,7 @@ from tenjit.dialect import Tensor, control
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
-from tenjit.frontends.shared import activations, recurrent
+from tenjit.frontends.decompositions import activations, recurrent
 from tenjit.frontends.torch.registry import aten, override
 from tenjit.frontends.torch.vjp import vjp
 

@@ -8,10 +8,10 @@ from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
-from tenjit.frontends.shared import counting, norms
-from tenjit.frontends.shared.activations import log_sum_exp
-from tenjit.frontends.shared.arithmetic import isfinite
-from tenjit.frontends.shared.checks import ensure
+from tenjit.frontends.decompositions import counting, norms
+from tenjit.frontends.decompositions.activations import log_sum_exp
+from tenjit.frontends.decompositions.arithmetic import isfinite
+from tenjit.frontends.decompositions.checks import ensure
 from tenjit.frontends.torch.ops.views import with_an_axis
 from tenjit.frontends.torch.registry import Ints, Node, aten, derivative
 from tenjit.frontends.torch.vjp import pull_back

@@ -6,8 +6,8 @@ from tenjit.dialect import Tensor, dims, indexing, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared import rearranging
-from tenjit.frontends.shared.arithmetic import bitcast
+from tenjit.frontends.decompositions import rearranging
+from tenjit.frontends.decompositions.arithmetic import bitcast
 from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
 
 

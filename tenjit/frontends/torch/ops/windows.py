@@ -13,7 +13,14 @@ from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT32, FLOATS, widened
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.shared import convolution, grid_sample, norms, pooling, resize, windows
+from tenjit.frontends.decompositions import (
+    convolution,
+    grid_sample,
+    norms,
+    pooling,
+    resize,
+    windows,
+)
 from tenjit.frontends.torch.registry import OVERRIDES, Dims, Ints, Node, aten, fixed, overloads
 from tenjit.frontends.torch.vjp import pull_back, vjp
 

@@ -14,7 +14,6 @@ import torch
 
 from tenjit.compiler import auto
 from tenjit.compiler.cache import keys
-from tenjit.compiler.options import Options
 from tenjit.errors import Error, InputError, UnsupportedError
 from tenjit.frontends import hub
 from tenjit.jit.arguments import Arguments, Parameters
@@ -24,6 +23,7 @@ from tenjit.jit.torch.snapshot.floats import ValueNeeded
 from tenjit.jit.torch.snapshot.signature import TorchSignature
 from tenjit.jit.torch.snapshot.tracing import TorchTracing
 from tenjit.jit.torch.tensors import spec_of
+from tenjit.options import Options
 from tenjit.runtime.model import Model
 
 

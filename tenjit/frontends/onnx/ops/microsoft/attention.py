@@ -7,13 +7,13 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
 from tenjit.errors import ModelError, UnsupportedError
+from tenjit.frontends.decompositions import attention
+from tenjit.frontends.decompositions.attention import Mask, merge_heads, split_heads
+from tenjit.frontends.decompositions.norms import affine
+from tenjit.frontends.decompositions.padding import pad
 from tenjit.frontends.onnx.ops.attention import after, capped
 from tenjit.frontends.onnx.ops.microsoft.quantized import matmul_to_float
 from tenjit.frontends.onnx.registry import Ints, Sizes, expect, onnx_op
-from tenjit.frontends.shared import attention
-from tenjit.frontends.shared.attention import Mask, merge_heads, split_heads
-from tenjit.frontends.shared.norms import affine
-from tenjit.frontends.shared.padding import pad
 
 
 def _kept_keys(given: Tensor, k: Tensor) -> Tensor:

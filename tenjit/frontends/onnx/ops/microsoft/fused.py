@@ -6,11 +6,11 @@ from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import INT32, widened
 from tenjit.errors import ModelError
+from tenjit.frontends.decompositions import activations, norms
+from tenjit.frontends.decompositions.norms import affine
 from tenjit.frontends.onnx.ops.normalization import axes_from
 from tenjit.frontends.onnx.ops.products import scaled
 from tenjit.frontends.onnx.registry import expect, onnx_op
-from tenjit.frontends.shared import activations, norms
-from tenjit.frontends.shared.norms import affine
 
 
 @onnx_op("Gelu", "BiasGelu", domain="com.microsoft")

@@ -1,0 +1,376 @@
+"""Scalars and vectors in registers, with operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+from mlir import ir
+
+from tenjit.codegen.builder.state import attribute, create, current, depth, hoisted, mlir_type
+from tenjit.dialect import dims
+from tenjit.dialect.dims import Call, Dim, Expr, Index, Variable
+from tenjit.dialect.types import BOOL, FLOATS, INT64, SIGNED, DType
+from tenjit.errors import ModelError
+
+#: A Python number takes the type of the value that it meets, and a scalar spreads over lanes.
+Number: TypeAlias = "Value | float | Expr"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """`lanes` elements of `dtype`; one lane is a scalar. Floats follow IEEE 754, integers wrap."""
+
+    ssa: ir.Value
+    dtype: DType
+    lanes: int = 1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a generated value has no truth at compile time: use select or when")
+
+    @property
+    def type(self) -> ir.Type:
+        return mlir_type(self.dtype, self.lanes)
+
+    def by_kind(self, floating: Any, signed: Any, unsigned: Any) -> Any:
+        return floating if self.dtype in FLOATS else signed if self.dtype in SIGNED else unsigned
+
+    def __add__(self, other: Number) -> Value:
+        return apply(self.by_kind("arith.addf", "arith.addi", "arith.addi"), self, other)
+
+    def __sub__(self, other: Number) -> Value:
+        return apply(self.by_kind("arith.subf", "arith.subi", "arith.subi"), self, other)
+
+    def __mul__(self, other: Number) -> Value:
+        return apply(self.by_kind("arith.mulf", "arith.muli", "arith.muli"), self, other)
+
+    def __truediv__(self, other: Number) -> Value:
+        """Integers round toward zero, and trap on a zero divisor."""
+        return apply(self.by_kind("arith.divf", "arith.divsi", "arith.divui"), self, other)
+
+    def __mod__(self, other: Number) -> Value:
+        """The remainder of `/`."""
+        return apply(self.by_kind("arith.remf", "arith.remsi", "arith.remui"), self, other)
+
+    def __and__(self, other: Number) -> Value:
+        return apply("arith.andi", self, other)
+
+    def __or__(self, other: Number) -> Value:
+        return apply("arith.ori", self, other)
+
+    def __xor__(self, other: Number) -> Value:
+        return apply("arith.xori", self, other)
+
+    def __lshift__(self, count: Number) -> Value:
+        return apply("arith.shli", self, count)
+
+    def __rshift__(self, count: Number) -> Value:
+        return apply(self.by_kind(None, "arith.shrsi", "arith.shrui"), self, count)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: float) -> Value:
+        return constant(other, self.dtype) - self
+
+    def __rtruediv__(self, other: float) -> Value:
+        return constant(other, self.dtype) / self
+
+    def __neg__(self) -> Value:
+        return apply("arith.negf", self) if self.dtype in FLOATS else 0 - self
+
+    def __abs__(self) -> Value:
+        if self.dtype in FLOATS:
+            return apply("math.absf", self)
+        return apply("math.absi", self) if self.dtype in SIGNED else self
+
+    def __invert__(self) -> Value:
+        return self ^ (~self.dtype.type(0)).item()
+
+    def _compare(self, other: Number, *predicates: int) -> Value:
+        name = self.by_kind("arith.cmpf", "arith.cmpi", "arith.cmpi")
+        predicate = attribute(str(self.by_kind(*predicates)))
+        return apply(name, self, other, dtype=BOOL, predicate=predicate)
+
+    def eq(self, other: Number) -> Value:
+        return self._compare(other, 1, 0, 0)
+
+    def ne(self, other: Number) -> Value:
+        return self._compare(other, 13, 1, 1)
+
+    def __lt__(self, other: Number) -> Value:
+        return self._compare(other, 4, 2, 6)
+
+    def __le__(self, other: Number) -> Value:
+        return self._compare(other, 5, 3, 7)
+
+    def __gt__(self, other: Number) -> Value:
+        return self._compare(other, 2, 4, 8)
+
+    def __ge__(self, other: Number) -> Value:
+        return self._compare(other, 3, 5, 9)
+
+    def astype(self, dtype: DType) -> Value:
+        """Convert as C does. A float out of an integer's range gives an arbitrary value."""
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.ne(0)
+        wider = dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
+        if dtype in FLOATS:
+            name = self.by_kind("extf" if wider else "truncf", "sitofp", "uitofp")
+        elif self.dtype in FLOATS:
+            name = "arith.fptosi" if dtype in SIGNED else "arith.fptoui"
+            return apply("llvm.freeze", apply(name, self, dtype=dtype))
+        elif wider:
+            name = self.by_kind(None, "extsi", "extui")
+        elif dtype.itemsize == self.dtype.itemsize:
+            return self.bitcast(dtype)
+        else:
+            name = "trunci"
+        return apply("arith." + name, self, dtype=dtype)
+
+    def bitcast(self, dtype: DType) -> Value:
+        if (dtype in FLOATS) == (self.dtype in FLOATS):
+            return Value(self.ssa, dtype, self.lanes)
+        return apply("arith.bitcast", self, dtype=dtype)
+
+    def spread(self, lanes: int) -> Value:
+        """A scalar in every lane."""
+        if lanes == self.lanes:
+            return self
+        ssa = create("vector.broadcast", [mlir_type(self.dtype, lanes)], [self.ssa]).result
+        return Value(ssa, self.dtype, lanes)
+
+    def lane(self, lane: int) -> Value:
+        if self.lanes == 1:
+            return self
+        place = ir.DenseI64ArrayAttr.get([lane])
+        extract = create(
+            "vector.extract", [mlir_type(self.dtype)], [self.ssa], static_position=place
+        )
+        return Value(extract.result, self.dtype)
+
+    def unpack(self) -> list[Value]:
+        return [self.lane(lane) for lane in range(self.lanes)]
+
+
+def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Value:
+    """A number in every lane, or a sequence with a number for each."""
+    known, key = current.get().scopes[0].known, (dtype, lanes, repr(value))  # 0.0 is not -0.0.
+    if key not in known:
+        try:
+            with np.errstate(over="ignore"):
+                array = np.full(lanes, np.asarray(value, dtype))
+        except OverflowError:  # Symbolic arithmetic is exact, so it can outgrow a register.
+            raise ModelError(f"a size, step or offset of {value} does not fit {dtype}") from None
+        type = mlir_type(dtype, lanes)
+        if dtype == BOOL:
+            items = [ir.BoolAttr.get(item) for item in array.tolist()]
+        elif dtype in FLOATS:
+            items = [ir.FloatAttr.get(mlir_type(dtype), item) for item in array.tolist()]
+        else:
+            signed = array.view(f"i{dtype.itemsize}").tolist()
+            items = [ir.IntegerAttr.get(mlir_type(dtype), item) for item in signed]
+        encoded = items[0] if lanes == 1 else ir.DenseElementsAttr.get(items, type)
+        with hoisted(0):
+            ssa = create("arith.constant", [type], [], value=encoded).result
+        known[key] = Value(ssa, dtype, lanes)
+    return known[key]
+
+
+def is_constant(value: Value) -> bool:
+    return isinstance(value.ssa, ir.OpResult) and value.ssa.owner.name == "arith.constant"
+
+
+def unify(*numbers: Number, lanes: int = 1) -> list[Value]:
+    """The numbers as values of one type and one count of lanes."""
+    given = [number(n) if isinstance(n, Expr) else n for n in numbers]
+    values = [n for n in given if isinstance(n, Value)]
+    (dtype,) = {value.dtype for value in values} or {INT64}
+    lanes = max([lanes, *(value.lanes for value in values)])
+    return [n.spread(lanes) if isinstance(n, Value) else constant(n, dtype, lanes) for n in given]
+
+
+def apply(name: str, *numbers: Number, dtype: DType | None = None, **attributes: Any) -> Value:
+    """Any element-wise MLIR op. The result has the operands' type unless `dtype` is given."""
+    values = unify(*numbers)
+    dtype, lanes = values[0].dtype if dtype is None else dtype, values[0].lanes
+    operation = create(name, [mlir_type(dtype, lanes)], [v.ssa for v in values], **attributes)
+    return Value(operation.result, dtype, lanes)
+
+
+def select(condition: Value, x: Number, y: Number) -> Value:
+    """Python numbers on both sides are int64."""
+    a, b = unify(x, y, lanes=condition.lanes)
+    ssa = create("arith.select", [a.type], [condition.ssa, a.ssa, b.ssa]).result
+    return Value(ssa, a.dtype, a.lanes)
+
+
+def fma(x: Number, y: Number, z: Number) -> Value:
+    """`x*y + z`, rounded once where the target has the instruction and twice elsewhere."""
+    a, b, c = unify(x, y, z)
+    return apply("llvm.intr.fmuladd", a, b, c) if a.dtype in FLOATS else a * b + c
+
+
+def larger(x: Number, y: Number) -> Value:
+    """The larger number, and `y` if either is NaN: one instruction on x86."""
+    a, b = unify(x, y)
+    return select(a > b, a, b)
+
+
+def smaller(x: Number, y: Number) -> Value:
+    """The smaller number, and `y` if either is NaN."""
+    a, b = unify(x, y)
+    return select(a < b, a, b)
+
+
+def isnan(x: Value) -> Value:
+    return x.ne(x)
+
+
+def sqrt(x: Value) -> Value:
+    return apply("math.sqrt", x)
+
+
+def floor(x: Value) -> Value:
+    return apply("math.floor", x)
+
+
+def rint(x: Value) -> Value:
+    return apply("math.roundeven", x)
+
+
+def copysign(magnitude: Number, sign: Number) -> Value:
+    return apply("math.copysign", magnitude, sign)
+
+
+def shuffle(x: Value, y: Value, lanes: Sequence[int]) -> Value:
+    """The given lanes of `x` followed by `y`."""
+    if len(lanes) == 1:
+        return x.lane(lanes[0]) if lanes[0] < x.lanes else y.lane(lanes[0] - x.lanes)
+    type, mask = mlir_type(x.dtype, len(lanes)), ir.DenseI64ArrayAttr.get(list(lanes))
+    ssa = create("vector.shuffle", [type], [x.ssa, y.ssa], mask=mask).result
+    return Value(ssa, x.dtype, len(lanes))
+
+
+def any_lane(mask: Value) -> Value:
+    if mask.lanes == 1:
+        return mask
+    kind = attribute("#vector.kind<or>")
+    return Value(create("vector.reduction", [mlir_type(BOOL)], [mask.ssa], kind=kind).result, BOOL)
+
+
+def from_lanes(scalars: Sequence[Value]) -> Value:
+    if len(scalars) == 1:
+        return scalars[0]
+    dtype, lanes = scalars[0].dtype, len(scalars)
+    ssa = create("vector.from_elements", [mlir_type(dtype, lanes)], [s.ssa for s in scalars]).result
+    return Value(ssa, dtype, lanes)
+
+
+#: A sum of more sizes is added in halves, behind a select that changes none that fits. LLVM would
+#: try each way to group the terms for the loops inside, which takes minutes for hundreds.
+_LONG_SUM = 8
+
+
+def bind(variable: Variable, value: Value) -> None:
+    """Give a variable its int64 value, which may differ from lane to lane."""
+    current.get().bindings[variable] = value, depth()
+
+
+def bind_lazily(variable: Variable, load: Callable[[], Value]) -> None:
+    """As `bind`, but no code is emitted unless the variable is used."""
+    current.get().bindings[variable] = load, depth()
+
+
+def variable(value: Value, extent: Dim = 1 << 62) -> Index:
+    """A fresh variable for a value in `range(extent)`, so that it can enter index arithmetic."""
+    index = Index(f"v{len(current.get().bindings)}", extent)
+    bind(index, value)
+    return index
+
+
+def named(dim: Dim, extent: Dim) -> Dim:
+    """A variable in place of a formula, which keeps the expressions built on it small."""
+    if not isinstance(dim, Expr) or isinstance(dim, Variable):
+        return dim
+    with hoisted(depth_of(dim)):
+        return variable(number(dim), extent)
+
+
+def lanes(count: int) -> Dim:
+    """The variable that is 0, 1, 2, ... across a vector. `p[n + lanes(8)]` is a vector load."""
+    if count == 1:
+        return 0
+    lane, bindings = Index("lane", count), current.get().bindings
+    if lane not in bindings:
+        bindings[lane] = constant(range(count), INT64, count), 0
+    return lane
+
+
+def lane_count(*parts: Dim) -> int:
+    return max((number(v).lanes for v in dims.variables(*parts)), default=1)
+
+
+def first_lane(dim: Dim) -> Dim:
+    return dims.substitute(dim, dict.fromkeys(dims.variables(lanes(lane_count(dim))), 0))
+
+
+def depth_of(dim: Dim) -> int:
+    """The depth of the outermost scope in which `dim` can be computed."""
+    bindings = current.get().bindings
+    return max((bindings[variable][1] for variable in dims.variables(dim)), default=0)
+
+
+def number(dim: Dim | Value) -> Value:
+    """The int64 value of a symbolic integer, computed as far out of the loops as it can be."""
+    if not isinstance(dim, Expr):
+        return dim if isinstance(dim, Value) else constant(dim, INT64)
+    state = current.get()
+    if isinstance(dim, Variable):
+        value, level = state.bindings[dim]
+        if not isinstance(value, Value):
+            with hoisted(level):
+                bind(dim, value := value())
+        return value
+    level = depth_of(dim)
+    known = state.scopes[level].known
+    if dim not in known:
+        with hoisted(level):
+            known[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, level)
+    return known[dim]
+
+
+def _polynomial(dim: Expr, level: int) -> Value:
+    if len(dim.terms) > _LONG_SUM and not any(isinstance(v, Index) for v in dim.variables):
+        # A size, its bytes and its blocks then share one sum.
+        if offset := dim.terms.get(()):
+            return number(dim - offset) + offset
+        if (scale := math.gcd(*dim.terms.values())) > 1:
+            return number(dims.divide(dim, scale)[0]) * scale
+        half = dims.total(dims.product(m) * k for m, k in dim.ordered[: len(dim.terms) // 2])
+        whole = number(half) + number(dim - half)
+        return select(whole.eq(-(1 << 63)), 0, whole)
+    atom = next(atom for atom in dim.atoms if depth_of(atom) == level)
+    factor, rest = dims.divide(dim, atom)
+    term = number(atom) if factor == 1 else number(atom) * factor
+    return term if rest == 0 else term + rest
+
+
+def _call(call: Call) -> Value:
+    if call.function in ("min", "max"):
+        return reduce(smaller if call.function == "min" else larger, map(number, call.args))
+    if call.function == "broadcast":
+        return reduce(lambda a, b: select(a.eq(1), b, a), map(number, call.args))
+    # Hoisted out of a loop that never runs, a division could meet a size of 0.
+    dividend, divisor = call.args[0], dims.maximum(call.args[1], 1)
+    if dims.is_nonnegative(dividend):
+        return apply("arith.remui" if call.function == "mod" else "arith.divui", dividend, divisor)
+    quotient = apply("arith.divsi", dividend, divisor)
+    quotient -= (apply("arith.remsi", dividend, divisor) < 0).astype(INT64)
+    return number(dividend) - quotient * divisor if call.function == "mod" else quotient

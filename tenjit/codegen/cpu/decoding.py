@@ -1,0 +1,144 @@
+"""Attention with few queries. The lanes run along a head, and tasks share out the keys.
+
+A chunk of keys and values comes from memory once, and serves each query from the cache.
+"""
+
+from functools import reduce
+
+import numpy as np
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cpu.kernel import Kernel, Task
+from tenjit.codegen.keys import HIGHEST, TOTAL, VALUES, SplitKeys, reach, rescale
+from tenjit.codegen.math import exp_nonpositive
+from tenjit.codegen.span import Span
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.indexing import Position
+
+CHUNK, WANTED_TASKS = 32, 16
+#: How many vectors of a head's values are summed at once.
+SUMS = 8
+
+
+class Decoding(SplitKeys):
+    def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
+        self.kernel, self.lanes = kernel, kernel.target.lanes(anchor.dtype)
+        super().__init__(anchor, self.lanes, CHUNK, WANTED_TASKS)
+
+    def schedule(self) -> None:
+        if self.chosen != 0:
+            self.kernel.phase((self.chosen, *self.batch, self.parts), self._part)
+            self.kernel.phase((self.chosen, *self.batch), self._join)
+
+    def _part(self, task: Task, _: Dim, *cell: Dim) -> None:
+        batch, part, queries = cell[:-1], cell[-1], Span.whole(self.queries)
+        scratch = task.shared_scratch(self.dtype, self.scratch_size)
+        keys = self.span(reach(task, self.anchor, batch, queries), part)
+        weights = task.scratch(self.dtype, CHUNK)
+        for query in queries.each():
+            record = self.record(scratch, batch, query, part)
+            record[HIGHEST], record[TOTAL] = -np.inf, 0
+            for feature in Span.whole(self.width).vectors(self.lanes):
+                record[VALUES + feature] = 0
+        for number in Span.whole(dims.ceildiv(keys.length, CHUNK)).each():
+            start = keys.start + number * CHUNK
+            chunk = Span(start, dims.minimum(start + CHUNK, keys.stop), self.keys).named()
+            for query in queries.each():
+                for key in Span.share(query, self.queries, CHUNK).each():
+                    for tensor in self.k, self.v:
+                        ahead = (*batch, start + CHUNK + key, 0)
+                        task.prefetch(tensor, ahead, dims.estimate(tensor.shape[-1]))
+                record = self.record(scratch, batch, query, part)
+                shrink = self._softmax(task, batch, query, chunk, record, weights)
+                self._weigh(task, batch, chunk, record + VALUES, weights, shrink)
+
+    def _scores(self, task: Task, batch: Position, query: Dim, first: Dim, stop: Dim) -> Value:
+        """Of a vector of keys. The last stands in for those past `stop`, which get -inf."""
+        lanes, zero = self.lanes, b.constant(0, self.dtype, self.lanes)
+        keys = [b.named(dims.minimum(first + n, stop - 1), self.keys) for n in range(lanes)]
+        sums = [b.Cell(zero) for _ in keys]
+        for step in Span.whole(self.depth).vectors(lanes):
+            q = task.value(self.q, (*batch, query, step))
+            for key, total in zip(keys, sums):
+                total.value = b.fma(q, task.value(self.k, (*batch, key, step)), total.value)
+        dots, every = _sum_each([total.value for total in sums]), first + b.lanes(lanes)
+
+        def whole() -> Value:
+            return self.masked(
+                task, dots, (*batch, query, b.named(first, self.keys) + b.lanes(lanes))
+            )
+
+        def last() -> Value:
+            clamped = b.variable(b.smaller(b.number(every), b.number(stop - 1)), self.keys)
+            scores = self.masked(task, dots, (*batch, query, clamped))
+            return b.select(b.number(every) < stop, scores, -np.inf)
+
+        return b.choose(b.number(first + lanes) <= stop, whole, last, like=zero)
+
+    def _softmax(
+        self, task: Task, batch: Position, query: Dim, keys: Span, record: Pointer, weights: Pointer
+    ) -> Value:
+        """Fill `weights`, and give the factor for what the record has summed so far."""
+        lanes, before = self.lanes, record[HIGHEST]
+        vectors = Span.whole(dims.ceildiv(keys.length, lanes))
+        highest, total = b.Cell(before.spread(lanes)), b.Cell(b.constant(0, self.dtype, lanes))
+        for number in vectors.each():
+            scores = self._scores(task, batch, query, keys.start + number * lanes, keys.stop)
+            (weights + number * lanes).store(scores)
+            highest.value = b.larger(scores, highest.value)
+        record[HIGHEST] = now = reduce(b.larger, highest.value.unpack())
+        level, shrink = rescale(before, now)
+        for number in vectors.each():
+            place = weights + number * lanes
+            place.store(exponentials := exp_nonpositive(place.load(lanes) - level))
+            total.value += exponentials
+        record[TOTAL] = b.fma(record[TOTAL], shrink, reduce(Value.__add__, total.value.unpack()))
+        return shrink
+
+    def _weigh(
+        self,
+        task: Task,
+        batch: Position,
+        keys: Span,
+        values: Pointer,
+        weights: Pointer,
+        shrink: Value,
+    ) -> None:
+        vectors = dims.estimate(self.width) // self.lanes
+        count = max(n for n in range(1, SUMS + 1) if vectors % n == 0)
+        for group in Span.whole(vectors // count).each():
+            features = [
+                (group * count + n) * self.lanes + b.lanes(self.lanes) for n in range(count)
+            ]
+            sums = [b.Cell(values[feature] * shrink) for feature in features]
+            for key in keys.each():
+                weight = weights[key - keys.start]
+                for feature, total in zip(features, sums):
+                    total.value = b.fma(
+                        weight, task.value(self.v, (*batch, key, feature)), total.value
+                    )
+            for feature, total in zip(features, sums):
+                values[feature] = total.value
+
+    def _join(self, task: Task, _: Dim, *batch: Dim) -> None:
+        scratch, queries = (
+            task.shared_scratch(self.dtype, self.scratch_size),
+            Span.whole(self.queries),
+        )
+        count = reach(task, self.anchor, batch, queries)
+        for query in queries.each():
+            for feature in Span.whole(self.width).vectors(self.lanes):
+                self.join(task, scratch, count, batch, query, feature)
+
+
+def _sum_each(vectors: list[Value]) -> Value:
+    """Lane `n` is the sum of vector `n`. Each round halves their number, as a transpose would."""
+    size, bit = len(vectors), 1
+    while len(vectors) > 1:
+        low = [size + lane - bit if lane & bit else lane for lane in range(size)]
+        high = [lane + bit for lane in low]
+        pairs = zip(vectors[::2], vectors[1::2])
+        vectors, bit = [b.shuffle(x, y, low) + b.shuffle(x, y, high) for x, y in pairs], bit * 2
+    return vectors[0]

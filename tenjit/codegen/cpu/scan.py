@@ -1,0 +1,75 @@
+"""Running sums and their kin. Each row is sequential, so vectors run across rows."""
+
+from collections.abc import Iterator
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.accumulator import Accumulator, spilled
+from tenjit.codegen.cpu.blocks import STRIP, Blocks, typical
+from tenjit.codegen.cpu.kernel import Kernel, Task
+from tenjit.codegen.cpu.unrolled import fitting_lanes, in_tiles
+from tenjit.codegen.elements import Point
+from tenjit.codegen.nest import vector_lanes
+from tenjit.codegen.span import Span, sweep
+from tenjit.dialect import Tensor, indexing, ops
+from tenjit.dialect.dims import Dim, Index
+
+#: How many rows a task carries along where they lie side by side in memory.
+SIDE_BY_SIDE = 512
+#: More rows than this, if each is a stream of its own, evict each other from the cache.
+MOST_STREAMS = 8
+
+
+def scan(kernel: Kernel, anchor: Tensor) -> None:
+    op = anchor.op
+    assert isinstance(op, ops.Scan)
+    everywhere, length = indexing.identity(anchor.shape), anchor.shape[op.axis]
+    axes, along = indexing.axes_of(everywhere), everywhere[op.axis]
+    others, contiguous = [axis for axis in axes if axis != along], axes[-1:] == [along]
+    width = vector_lanes(kernel.group, kernel.target)
+    width = min(width, MOST_STREAMS) if contiguous else width
+    width = fitting_lanes(others[-1], width) if others else 1
+
+    def step(task: Task, running: Accumulator, row: Point, place: Dim) -> None:
+        point = {**row, along: place} if isinstance(along, Index) else row
+        lanes = b.lane_count(*row.values())
+        running.add(task.value(anchor.operands[0], everywhere, point).spread(lanes))
+        task.give(anchor, running.result(lanes))
+        task.store_all(point)
+
+    def places(task: Task, lanes: int) -> Iterator[Dim]:
+        rest = Span.whole(length)
+        if contiguous and lanes > 1:
+            groups, rest = in_tiles(rest)
+            for group in groups.each():
+                yield from task.accesses.tile(group, length)
+        yield from rest.each()
+
+    def in_registers(task: Task, *cell: Dim) -> None:
+        for row in sweep(blocks.spans(cell), width):
+            lanes = b.lane_count(*row.values())
+            running = Accumulator(op, anchor.dtype, task.target, lanes)
+            for place in places(task, lanes):
+                step(task, running, row, place)
+
+    def in_memory(task: Task, *cell: Dim) -> None:
+        """Many rows take each step together, and so go through memory in its order."""
+        *outer, (last, span) = blocks.spans(cell).items()
+        carried = task.scratch(spilled(anchor.dtype), SIDE_BY_SIDE)
+        for turns in sweep(dict(outer)):
+            for column in span.vectors(width):
+                carried[column - span.start] = op.neutral(anchor.dtype)
+            for place in Span.whole(length).each():
+                for column in span.vectors(width):
+                    lanes, at = b.lane_count(column), column - span.start
+                    running = Accumulator(op, anchor.dtype, task.target, lanes)
+                    running.resume(carried[at])
+                    step(task, running, {**turns, last: column}, place)
+                    carried[at] = running.result(lanes).astype(carried.dtype)
+
+    if others and not contiguous and typical(length) > STRIP and typical(others[-1].extent) > width:
+        around = Blocks.of(others[:-1], work=length * others[-1].extent)
+        blocks = Blocks(others, [*around.sizes, SIDE_BY_SIDE])
+        kernel.phase(blocks.grid, in_memory)
+    else:
+        blocks = Blocks.of(others, work=length, unit=width)
+        kernel.phase(blocks.grid, in_registers)

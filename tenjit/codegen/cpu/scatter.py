@@ -1,0 +1,43 @@
+"""Scatter. A task owns a block of columns."""
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.cpu.kernel import Kernel, Task
+from tenjit.codegen.cpu.loop import Loops
+from tenjit.codegen.nest import vector_lanes
+from tenjit.codegen.scatters import apply_update, copy_operand, log_bytes, log_shape, move_logged
+from tenjit.codegen.span import Span
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect.dims import Dim
+
+COLUMNS = 256
+
+
+def scatter(kernel: Kernel, anchor: Tensor) -> None:
+    loops, width = Loops(kernel, anchor.shape, kernel.group.offsets()), anchor.shape[1]
+    lanes = vector_lanes(kernel.group, kernel.target)
+
+    def copy(task: Task, *cell: Dim) -> None:
+        for point in loops.points(task, cell):
+            copy_operand(task, anchor, point)
+
+    def update(task: Task, block: Dim) -> None:
+        indices = anchor.operands[1]
+        for number in Span.whole(indices.size).each():
+            row = b.variable(task.value(indices, (number,)), anchor.shape[0])
+            for column in Span.block(block, COLUMNS, width).vectors(lanes):
+                apply_update(task, anchor, number, row, column)
+
+    kernel.phase(loops.blocks.grid, copy)
+    kernel.phase((dims.ceildiv(width, COLUMNS),), update)
+
+
+def undo_log(kernel: Kernel, anchor: Tensor, restore: bool) -> None:
+    entries, width = log_shape(anchor)
+
+    def move(task: Task) -> None:
+        log = task.shared_scratch(b.BYTE, log_bytes(anchor))
+        for entry in Span.whole(entries).each():
+            for column in Span.whole(width).vectors(vector_lanes(kernel.group, kernel.target)):
+                move_logged(task, anchor, log, restore, entry, column)
+
+    kernel.phase((), move)

@@ -1,0 +1,209 @@
+"""Attention, a tile of queries for each block and a tile of keys at a time, with an online softmax.
+
+Each warp has its own queries, so the softmax needs only shuffles. The values arrive while the
+scores are computed, and the next keys while the values are weighed.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Value
+from tenjit.codegen.cuda import device, instructions
+from tenjit.codegen.cuda.cores import STEPS, Cores, Sums, TensorCores
+from tenjit.codegen.cuda.decoding import Decoding
+from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda.tile import Matrix, Tile
+from tenjit.codegen.elements import point_at
+from tenjit.codegen.keys import has_no_weights, reach
+from tenjit.codegen.math import exp_nonpositive
+from tenjit.codegen.span import Span
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect.composites import Attention
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import BOOL, HALVES, INT64, widened
+from tenjit.target import Gpu
+
+WARPS = 4
+
+_UINT32 = np.dtype(np.uint32)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    queries: int
+    keys: int
+    #: Of the queries and keys. A greater depth is fetched in slices, for each tile of keys again.
+    depth: int
+    #: Of the values. A greater width is split among blocks, which each compute the scores.
+    width: int
+
+    @staticmethod
+    def of(anchor: Tensor, gpu: Gpu) -> "Tiling":
+        """One that stays within the 99 KB of shared memory that every GPU since sm_80 has."""
+        size, (q, *_, bias) = anchor.dtype.itemsize, anchor.operands[:5]
+
+        def fit(extent: Dim) -> int:
+            known = dims.ceildiv(extent, STEPS) * STEPS if isinstance(extent, int) else 64
+            return dims.estimate(dims.minimum(dims.maximum(known, STEPS), 128, 512 // size))
+
+        depth, width = fit(q.shape[-1]), fit(anchor.shape[-1])
+        blocks = dims.product(anchor.shape[:-2]) * dims.ceildiv(anchor.shape[-2], 64)
+        is_small = size == 8 or (size == 4 and dims.estimate(blocks) < gpu.multiprocessors)
+        # With wide heads, whatever else must be fetched leaves registers for fewer scores.
+        is_crowded = dims.ceildiv(q.shape[-1], depth) != 1 or (width > 64 and bias.scalar != 0)
+        keys = 32 if is_crowded or size == 8 or max(depth, width) * size > 256 else 64
+        return Tiling(32 if is_small else 64, keys, depth, width)
+
+
+def attention(kernel: Kernel, anchor: Tensor) -> None:
+    tiling, (*batch, queries, width) = Tiling.of(anchor, kernel.target), anchor.shape
+    grid = *batch, dims.ceildiv(queries, tiling.queries), dims.ceildiv(width, tiling.width)
+
+    def body(block: Block, _: Dim, *cell: Dim) -> None:
+        QueryBlock(anchor, tiling, block, *cell).run()
+
+    (decoding := Decoding(kernel, anchor)).schedule()
+    if (tiled := 1 - decoding.chosen) != 0:
+        kernel.launch((tiled, *grid), WARPS * device.WARP, body, all_registers=True)
+
+
+class QueryBlock:
+    def __init__(self, anchor: Tensor, tiling: Tiling, block: Block, *cell: Dim) -> None:
+        assert isinstance(anchor.op, Attention)
+        self.anchor, self.op, self.tiling, self.block = anchor, anchor.op, tiling, block
+        self.batch, self.dtype = cell[:-2], widened(anchor.dtype)
+        self.first_query, self.first_feature = cell[-2] * tiling.queries, cell[-1] * tiling.width
+        q, k, v, self.keep, self.bias = anchor.operands[:5]
+        (self.queries, depth), (self.keys, self.width) = q.shape[-2:], v.shape[-2:]
+        self.slices = dims.ceildiv(depth, tiling.depth)
+
+        self.q = Matrix(q, (self.queries, depth), lambda *at: (*self.batch, *at))
+        self.k = Matrix(k, (self.keys, depth), lambda *at: (*self.batch, *at))
+        self.v = Matrix(v, (self.width, self.keys), lambda *at: (*self.batch, *at[::-1]))
+        self.q_tile = Tile.new(block, q.dtype, tiling.queries, tiling.depth)
+        self.k_tile = Tile.new(block, k.dtype, tiling.keys, tiling.depth)
+        self.v_tile = Tile.new(block, v.dtype, tiling.width, tiling.keys, by_step=False)
+        self.scoring = Cores.of(block, anchor.dtype, self.q_tile, self.k_tile, (WARPS, 1))
+        self.weighing = Cores.of(block, anchor.dtype, self.q_tile, self.v_tile, (WARPS, 1))
+
+        # For each of the thread's queries. A total covers only this thread's keys until the end.
+        rows = self.scoring.rows.lines
+        self.highest = [b.Cell(b.constant(-np.inf, self.dtype)) for _ in rows]
+        self.totals = [b.Cell(b.constant(0, self.dtype)) for _ in rows]
+
+    def run(self) -> None:
+        if self.slices == 1:
+            self.q.fetch(self.block, self.q_tile, self.first_query, 0)
+            self.k.fetch(self.block, self.k_tile, 0, 0)
+        stop = dims.minimum(self.first_query + self.tiling.queries, self.queries)
+        count = reach(
+            self.block, self.anchor, self.batch, Span(self.first_query, stop, self.queries)
+        )
+        tiles = dims.ceildiv(count, self.tiling.keys)
+        with b.loop(0, tiles, self.weighing.zeros()) as turn:
+            first_key = turn.index * self.tiling.keys
+            _await_tiles()
+            self.v.fetch(self.block, self.v_tile, self.first_feature, first_key)
+            weights, shrinks = zip(*self._softmax(self._scores(first_key), first_key))
+            sums = [row * shrink for row, shrink in zip(turn.carry, shrinks)]
+            turn.carry = self._weigh(list(weights), sums, turn.index + 1, tiles)
+        instructions.commit_group()
+        instructions.wait_group(0)  # Without keys, the queries would still be on their way.
+        self._finish(turn.carry)
+
+    def _scores(self, first_key: Dim) -> Sums:
+        with b.loop(0, self.slices, self.scoring.zeros()) as turn:
+            if self.slices != 1:
+                device.barrier()
+                self.q.fetch(
+                    self.block, self.q_tile, self.first_query, turn.index * self.tiling.depth
+                )
+                self.k.fetch(self.block, self.k_tile, first_key, turn.index * self.tiling.depth)
+                _await_tiles()
+            turn.carry = self.scoring.multiply(self.q_tile, self.k_tile, turn.carry)
+        return turn.carry
+
+    def _softmax(self, scores: Sums, first_key: Dim) -> Iterator[tuple[Value, Value]]:
+        """For each query, its weights relative to the highest score so far, and the factor that
+        brings the earlier ones to that scale."""
+        keys, exists = self._keys(first_key)
+        rows = zip(self.scoring.rows.lines, scores, self.highest, self.totals)
+        for query, score, highest, total in rows:
+            score = self._masked(score * self.op.scale, self.first_query + query, keys)
+            score = b.select(exists, score, -np.inf)
+            before = highest.value
+            ours = reduce(_highest, score.unpack(), before)
+            highest.value = now = self.scoring.across_columns(ours, _highest)
+            # While every score is -inf, the weights are 0: a later tile may hold a key that counts.
+            now = b.select(now.eq(-np.inf), 0, now)
+            weights, shrink = self._exp(score - now), self._exp(before - now)
+            total.value = b.fma(total.value, shrink, reduce(Value.__add__, weights.unpack()))
+            yield weights, shrink
+
+    def _keys(self, first: Dim) -> tuple[list[Dim], Value]:
+        """This thread's keys, and which of them exist. The last key stands in for the others."""
+        ours, count = self.scoring.columns.lines, self.tiling.keys
+        if self.keys % count == 0:
+            return [first + key for key in ours], b.constant(True, BOOL)
+        # Within the tile, where 32 bits are enough.
+        last = b.number(dims.minimum(self.keys - first, count) - 1).astype(_UINT32)
+        places = b.number(ours[0]).astype(_UINT32) + b.constant(
+            [dims.estimate(key - ours[0]) for key in ours], _UINT32, len(ours)
+        )
+        clamped = b.smaller(places, last).astype(INT64).unpack()
+        return [first + b.variable(key, count) for key in clamped], places <= last
+
+    def _masked(self, score: Value, query: Dim, keys: list[Dim]) -> Value:
+        def read(tensor: Tensor) -> Value:
+            places = ((*self.batch, dims.minimum(query, self.queries - 1), key) for key in keys)
+            return b.from_lanes([self.block.value(tensor, at[: tensor.rank]) for at in places])
+
+        if not self.keep.scalar:
+            score = b.select(read(self.keep), score, self.op.fill)
+        return score if self.bias.scalar == 0 else score + read(self.bias)
+
+    def _exp(self, x: Value) -> Value:
+        if self.anchor.dtype in HALVES:
+            return instructions.ex2(x * math.log2(math.e))
+        return exp_nonpositive(x)
+
+    def _weigh(self, weights: Sums, sums: Sums, next_tile: Dim, tiles: Dim) -> Sums:
+        cores, tiling = self.weighing, self.tiling
+        if isinstance(cores, TensorCores):
+            multiply = partial(cores.multiply_held, weights)
+        else:
+            tile = Tile.new(self.block, self.dtype, tiling.queries, tiling.keys)
+            self.scoring.store(weights, tile)
+            multiply = partial(cores.multiply, tile)
+        _await_tiles()
+        if self.slices == 1 and tiles != 1:
+            with device.below(next_tile, tiles) as number:
+                self.k.fetch(self.block, self.k_tile, number * tiling.keys, 0)
+        return multiply(self.v_tile, sums)
+
+    def _finish(self, sums: Sums) -> None:
+        rows = []
+        for row, ours in zip(sums, self.totals):
+            total = self.scoring.across_columns(ours.value, Value.__add__)
+            nothing = has_no_weights(self.op, total, self.keys)
+            rows.append(b.select(nothing, 0, row * (1 / total)))
+        corner, shape = (self.first_query, self.first_feature), (self.queries, self.width)
+        for query, feature, value in self.weighing.sweep(rows, corner, shape):
+            self.block.give(self.anchor, value)
+            self.block.store_all(point_at(self.anchor.shape, (*self.batch, query, feature)))
+
+
+def _highest(x: Value, y: Value) -> Value:
+    """It passes over a NaN, which shows in the weights anyway."""
+    return b.apply("arith.maxnumf", x, y)
+
+
+def _await_tiles() -> None:
+    instructions.commit_group()
+    instructions.wait_group(0)
+    device.barrier()

@@ -1,0 +1,116 @@
+"""The host program for a GPU: `run` queues the launches, and `describe` says what they need."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cuda.kernel import Kernel
+from tenjit.codegen.cuda.scatter import undo_log
+from tenjit.codegen.cuda.schedules import SCHEDULES
+from tenjit.codegen.flow import Flow
+from tenjit.codegen.host import Address, Host, Launch, has_work
+from tenjit.codegen.sizes import largest, room_for
+from tenjit.dialect import Graph
+from tenjit.dialect.groups import Group
+from tenjit.dialect.types import INT64
+from tenjit.runtime.cuda.convention import DESCRIBE_SYMBOL, FAULT_RECORD, QUEUE, Device, Queue
+from tenjit.target import Gpu
+
+MAX_BLOCKS = 2**31 - 1
+#: The parameters of a kernel: these, then the symbols and the buffers.
+_FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
+
+
+class CudaHost(Host[Kernel]):
+    schedules = SCHEDULES
+    schedule_undo_log = staticmethod(undo_log)
+
+    def __init__(self, graph: Graph, gpu: Gpu) -> None:
+        self.gpu, self.device_program = gpu, b.Program()
+        super().__init__(graph)
+        self.functions = [launch for kernel in self.work for launch in kernel.launches]
+        buffers = (len(x.group.inputs) + len(x.group.results) for x in self.launches)
+        self.most_parameters = _SYMBOLS + len(self.symbols) + max(buffers, default=0)
+        self.run = self.program.define("run", [INT64], lambda frame: Flow(self, frame).run())
+        self.undo = self.program.define("undo", [INT64], lambda frame: Flow(self, frame).undo())
+
+    def embed(self, ptx: str) -> None:
+        """Complete the program with what `device_program` has become."""
+        graph, data = self.graph, self.program.data
+        shared_bytes = np.array([function.shared_bytes for function in self.functions], "<i8")
+        is_straight = len(self.segments) == 1 and not self.seeds
+        replays = is_straight and sum(len(x.kernel.launches) for x in self.launches) > 1
+
+        def describe(device: Pointer) -> None:
+            device[Device.PTX] = data(ptx).address
+            device[Device.CAPABILITY] = self.gpu.capability
+            device[Device.WEIGHT_BYTES] = self.weights.data.size
+            device[Device.NAMES] = data("\0".join(f.name for f in self.functions)).address
+            device[Device.SHARED_BYTES] = data(shared_bytes.tobytes()).address
+            device[Device.FUNCTION_COUNT] = len(self.functions)
+            device[Device.REPLAYS] = int(replays)
+            device[Device.SYMBOL_COUNT] = len(self.symbols)
+            device[Device.INPUT_COUNT] = len(graph.inputs)
+            device[Device.TENSOR_COUNT] = len(graph.inputs) + len(graph.outputs)
+            device[Device.CHECKS_INDICES] = int(bool(self.index_checks))
+            device[Device.RUN] = self.run.pointer.address
+            device[Device.UNDO] = self.undo.pointer.address
+            device[Device.LOG_COUNT] = len(self.logs)
+
+        self.program.define(DESCRIBE_SYMBOL, [INT64], describe, exported=True)
+
+    def _new_kernel(self, name: str, group: Group) -> Kernel:
+        return Kernel(name, group, self.device_program, self.gpu, self.symbols)
+
+    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[Kernel]]) -> Value:
+        return room_for(launch.kernel.scratch for launch in launches)
+
+    def _beyond_limits(self, launches: Sequence[Launch[Kernel]]) -> list[tuple[Value, str]]:
+        grids = (f.blocks * has_work(x.group) for x in launches for f in x.kernel.launches)
+        return [(largest(grids) > MAX_BLOCKS, "a kernel would need more than 2**31 - 1 blocks")]
+
+    def launch(
+        self,
+        frame: Pointer,
+        launches: Sequence[Launch[Kernel]],
+        in_turn: Iterable[Launch[Kernel]],
+        address: Address,
+        scratch: Value,
+    ) -> None:
+        buffers, most = _SYMBOLS + len(self.symbols), self.most_parameters
+        # The driver copies each parameter from where `places` says.
+        words, places = b.stack(INT64, most), b.stack(INT64, most)
+        with b.loop(0, most) as step:
+            places[step.index] = (words + step.index).address
+        words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[FAULT_RECORD], 0, scratch
+        for place, symbol in enumerate(self.symbols, _SYMBOLS):
+            words[place] = b.number(symbol)
+        numbers = {function.name: number for number, function in enumerate(self.functions)}
+        for launch in in_turn:
+            for place, tensor in enumerate([*launch.group.inputs, *launch.group.results], buffers):
+                words[place] = address(tensor)
+            if launch.first_check is not None:
+                words[_FIRST_CHECK] = launch.first_check
+            for number, function in enumerate(launch.kernel.launches):
+                blocks = launch.tasks(number, function.blocks, address)
+                shape = blocks, function.threads, function.shared_bytes
+                _call_runtime(frame, Queue.LAUNCH, numbers[function.name], *shape, places)
+
+    def is_launching(self, frame: Pointer) -> Value:
+        return Pointer.at(frame[QUEUE], INT64)[Queue.STATUS].eq(0)
+
+    def read(self, frame: Pointer, destination: Pointer, source: Value, size: int) -> None:
+        _call_runtime(frame, Queue.READ, destination, source, size)
+
+    def tick(self, frame: Pointer, clock: Pointer) -> None:
+        _call_runtime(frame, Queue.TICK, clock)
+
+    def settle_clocks(self, frame: Pointer, first: Pointer, count: int) -> None:
+        _call_runtime(frame, Queue.SETTLE, first, count)
+
+
+def _call_runtime(frame: Pointer, function: Queue, *arguments: b.Argument) -> None:
+    queue = Pointer.at(frame[QUEUE], INT64)
+    b.call_pointer(Pointer.at(queue[function], b.BYTE), queue, *arguments)

@@ -1,0 +1,61 @@
+"""Products with a block-quantized matrix, on `dp4a`.
+
+A block takes one panel, and a team of threads shares out the depth of each column. Panels are
+narrow, so that even a lone row keeps many multiprocessors reading.
+"""
+
+from collections.abc import Sequence
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Value
+from tenjit.codegen.cuda import instructions
+from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda.loop import THREADS
+from tenjit.codegen.cuda.reduce import Team
+from tenjit.codegen.quantized import QuantizedProduct, Run
+from tenjit.codegen.span import Span
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import FLOAT32, INT32
+
+#: A word of each of so many columns fills a sector of memory.
+PANEL_WIDTH = 8
+#: How many rows a thread multiplies by each word that it loads.
+HEIGHT = 8
+
+
+def quantized_matmul(kernel: Kernel, anchor: Tensor) -> None:
+    product, team = QuantizedProduct(anchor), Team(THREADS // PANEL_WIDTH, PANEL_WIDTH)
+    panels, tiles = -(-product.columns // PANEL_WIDTH), product.rows // HEIGHT
+
+    def launch(start: Dim, count: Dim, height: int) -> None:
+        def body(block: Block, panel: Dim, tile: Dim) -> None:
+            column = b.named(panel * PANEL_WIDTH + team.number(block), panels * PANEL_WIDTH)
+            first = b.named(start + tile * height, product.rows)
+            totals = [b.Cell(b.constant(0, FLOAT32)) for _ in range(height)]
+            for step in team.steps(block, Span.whole(product.blocks)):
+                for run in product.runs(block, column, step):
+                    for n, cell in enumerate(totals):
+                        cell.value = product.add(block, cell.value, run, first + n, _dot)
+            member, total = b.number(team.member(block)), b.constant(0, FLOAT32)
+            for n, cell in enumerate(totals):
+                total = b.select(member.eq(n), team.fold(block, cell.value, Value.__add__), total)
+            with b.when((member < height) & (b.number(column) < product.columns)):
+                row, ours = (
+                    b.variable(member, height),
+                    b.variable(b.number(column), product.columns),
+                )
+                product.finish(block, first + row, ours, total)
+
+        if count != 0:
+            kernel.launch((panels, count), THREADS, body)
+
+    launch(0, tiles, HEIGHT)
+    launch(tiles * HEIGHT, dims.mod(product.rows, HEIGHT), 1)
+
+
+def _dot(run: Run, activations: Sequence[Value]) -> Value:
+    total = b.constant(0, INT32)
+    for code, quad in zip(run.quads, activations):
+        total = instructions.dp4a(code, quad, total)
+    return total

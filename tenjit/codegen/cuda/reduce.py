@@ -1,0 +1,170 @@
+"""Reductions and row kernels: a team of threads takes each row, and folds it by shuffles.
+
+Where rows are contiguous, a team is neighbouring threads. Otherwise neighbours take neighbouring
+rows, and a team is spread over the block's warps. Either way a warp reads adjacent memory.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce as fold_left
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.accumulator import Accumulator, spilled
+from tenjit.codegen.builder import Value
+from tenjit.codegen.cuda import device
+from tenjit.codegen.cuda.device import WARP
+from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda.loop import THREADS, turns_at, vector_lanes
+from tenjit.codegen.elements import Point
+from tenjit.codegen.rows import Rows
+from tenjit.codegen.span import Span
+from tenjit.dialect import Tensor, dims, ops
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import widened
+
+#: A team is as large as leaves each member this many loads, which keeps enough of them in flight.
+LOADS = 4
+#: A lone reduction splits its rows until there are about this many blocks,
+ENOUGH_BLOCKS = 1024
+#: as long as each member is left this many loads. It always splits to keep them under the second
+#: figure, which bounds the rounding error of a sum.
+LEAST_LOADS, MOST_LOADS = 16, 1024
+
+
+@dataclass(frozen=True)
+class Team:
+    size: int
+    #: The distance between the threads of neighbouring members: 1, or a team for each between.
+    spacing: int
+
+    @staticmethod
+    def of(steps: Dim, along_row: bool) -> "Team":
+        wanted = max(steps // LOADS, 1) if isinstance(steps, int) else WARP
+        size = min(1 << (wanted - 1).bit_length(), THREADS if along_row else THREADS // WARP)
+        return Team(size, 1 if along_row else THREADS // size)
+
+    @property
+    def per_block(self) -> int:
+        return THREADS // self.size
+
+    def number(self, block: Block) -> Dim:
+        return block.thread // self.size if self.spacing == 1 else block.thread % self.spacing
+
+    def member(self, block: Block) -> Dim:
+        return block.thread // self.spacing % self.size
+
+    def steps(self, block: Block, span: Span) -> Iterator[Dim]:
+        """A loop over this thread's share of `span`."""
+        first = span.start + self.member(block)
+        with b.loop(0, dims.ceildiv(span.stop - first, self.size)) as turn:
+            yield b.variable(b.number(first + turn.index * self.size), span.extent)
+
+    def fold(self, block: Block, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Every member gets the team's total. All the block's threads must take part."""
+        distance, reach = self.spacing, self.spacing * self.size
+        while distance < min(reach, WARP):
+            value, distance = combine(value, device.shuffle_xor(value, distance)), distance * 2
+        if distance == reach:
+            return value
+        block.release_shared()  # A board for each of many reductions would not fit.
+        board = block.shared(spilled(value.dtype), THREADS)
+        board[block.thread] = value.astype(board.dtype)
+        device.barrier()
+        first = block.thread // reach * reach + block.thread % distance
+        others = (board[first + step].astype(value.dtype) for step in range(0, reach, distance))
+        return fold_left(combine, others)
+
+
+def reduce(kernel: Kernel, anchor: Tensor) -> None:
+    rows = RowTeams(kernel, anchor)
+    if len(rows.passes) == 1 and rows.parts != 1:
+        rows.in_parts()
+    elif isinstance(rows.steps, int) or not rows.along_row:
+        kernel.launch((rows.blocks(rows.team),), THREADS, rows.whole)
+    else:
+        # The call decides between a warp and a block for each row. The other launch is empty.
+        short = dims.is_negative(rows.steps - THREADS * LOADS)
+        for team, chosen in (rows.team, short), (Team(THREADS, 1), 1 - short):
+            rows.team = team
+            kernel.launch((rows.blocks(team) * chosen,), THREADS, rows.whole)
+
+
+class RowTeams(Rows):
+    def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
+        super().__init__(kernel.group, anchor)
+        self.kernel, self.count = kernel, dims.product(loop.extent for loop in self.outer)
+        self.along_row = not self.outer or self.nest.loops[-1] in self.nest.reduced
+        vectors = self.along_row and self.inner
+        self.lanes = vector_lanes(kernel, self.inner[-1].extent) if vectors else 1
+        self.steps = self.length // self.lanes
+        self.team = Team.of(self.steps, self.along_row)
+        loads = self.steps // self.team.size
+        wanted = ENOUGH_BLOCKS // dims.maximum(self.blocks(self.team), 1)
+        self.parts = dims.maximum(
+            dims.minimum(loads // LEAST_LOADS, wanted), loads // MOST_LOADS, 1
+        )
+
+    def blocks(self, team: Team) -> Dim:
+        return dims.ceildiv(self.count, team.per_block)
+
+    def _row(self, block: Block, team: Team, number: Dim) -> tuple[Dim, Value]:
+        """This thread's row, and whether it is its own: spare teams repeat the last row, since
+        they have to join in the shuffles and barriers."""
+        row = number * team.per_block + team.number(block)
+        return b.named(dims.minimum(row, self.count - 1), self.count), b.number(row) < self.count
+
+    def _points(self, block: Block, row: Dim, span: Span) -> Iterator[Point]:
+        outer = turns_at(self.outer, row, 1)
+        for step in self.team.steps(block, span):
+            yield self.nest.point({**outer, **turns_at(self.inner, step, self.lanes)})
+
+    def _total(
+        self, block: Block, team: Team, reduction: Tensor, terms: Iterable[Value], lanes: int = 1
+    ) -> Value:
+        assert isinstance(reduction.op, ops.Reduce)
+        total = Accumulator(reduction.op, reduction.dtype, block.target, lanes)
+        for term in terms:
+            total.add(term.spread(lanes))
+        return team.fold(block, total.result(1), total.combine)
+
+    def _reduce(self, block: Block, reduction: Tensor, row: Dim, span: Span) -> Value:
+        (x,), points = reduction.operands, self._points(block, row, span)
+        terms = (block.value(x, self.everywhere, point) for point in points)
+        return self._total(block, self.team, reduction, terms, self.lanes)
+
+    def _finish(self, block: Block, team: Team, row: Dim, own: Value) -> None:
+        with b.when(own & b.number(team.member(block)).eq(0)):
+            self.store_row_results(block, turns_at(self.outer, row, 1))
+
+    def whole(self, block: Block, number: Dim) -> None:
+        (row, own), span = self._row(block, self.team, number), Span.whole(self.steps)
+        for reduction in self.reductions:
+            block.give(reduction, self._reduce(block, reduction, row, span))
+        if self.wide_results:
+            with b.when(own):
+                for point in self._points(block, row, span):
+                    for result in self.wide_results:
+                        block.store(result, point)
+        self._finish(block, self.team, row, own)
+
+    def in_parts(self) -> None:
+        """Two launches: teams reduce parts of rows, and then others combine the parts."""
+        (reduction,), parts = self.reductions, self.parts
+        dtype, joiners = spilled(reduction.dtype), Team.of(parts, along_row=True)
+
+        def reduce_part(block: Block, part: Dim, number: Dim) -> None:
+            row, own = self._row(block, self.team, number)
+            total = self._reduce(block, reduction, row, Span.share(part, parts, self.steps).named())
+            with b.when(own & b.number(self.team.member(block)).eq(0)):
+                block.scratch(dtype, self.count * parts)[row * parts + part] = total.astype(dtype)
+
+        def join(block: Block, number: Dim) -> None:
+            row, own = self._row(block, joiners, number)
+            partials = block.scratch(dtype, self.count * parts) + row * parts
+            steps = joiners.steps(block, Span.whole(parts))
+            terms = (partials[part].astype(widened(reduction.dtype)) for part in steps)
+            block.give(reduction, self._total(block, joiners, reduction, terms))
+            self._finish(block, joiners, row, own)
+
+        self.kernel.launch((parts, self.blocks(self.team)), THREADS, reduce_part)
+        self.kernel.launch((self.blocks(joiners),), THREADS, join)

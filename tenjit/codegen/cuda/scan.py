@@ -1,0 +1,78 @@
+"""Running sums and their kin. A *team* takes a segment of a row: a warp if the row is contiguous,
+and otherwise a thread. If rows have several segments, an earlier launch finds the total of each."""
+
+from collections.abc import Callable
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.accumulator import Accumulator, spilled
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cuda import device
+from tenjit.codegen.cuda.device import WARP
+from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda.loop import each_thread
+from tenjit.codegen.elements import point_at
+from tenjit.codegen.span import Span
+from tenjit.dialect import Tensor, dims, indexing, ops
+from tenjit.dialect.dims import Dim
+
+#: A segment is a multiple of this, and a row has at most as many. So adding up the totals before a
+#: segment takes no longer than the segment itself.
+SEGMENT = 4096
+
+
+def scan(kernel: Kernel, anchor: Tensor) -> None:
+    op, (x,) = anchor.op, anchor.operands
+    assert isinstance(op, ops.Scan)
+    before, length, after = x.shape[: op.axis], x.shape[op.axis], x.shape[op.axis + 1 :]
+    rows, team = dims.product((*before, *after)), WARP if dims.product(after) == 1 else 1
+    size = dims.maximum(dims.ceildiv(length, SEGMENT**2), 1) * SEGMENT
+    segments = dims.ceildiv(length, size)
+    leading = dims.maximum(segments - 1, 0)
+
+    def position(row: Dim, place: Dim) -> indexing.Position:
+        others = indexing.unravel(row, (*before, *after))
+        return *others[: op.axis], place, *others[op.axis :]
+
+    def totals(block: Block) -> Pointer:
+        return block.scratch(spilled(x.dtype), leading * rows)
+
+    def total_of(block: Block, member: Dim, count: Dim, term: Callable[[Dim], Value]) -> Value:
+        """Of `count` terms, for each member of the team."""
+        mine = Accumulator(op, x.dtype, block.target, 1)
+        for turn in Span.whole(dims.ceildiv(count, team)).each():
+            with device.below(turn * team + member, count) as number:
+                mine.add(term(number).astype(mine.dtype))
+        total = mine.result(1)
+        for bit in range(team.bit_length() - 1):
+            total = mine.combine(total, device.shuffle_xor(total, 1 << bit))
+        return total
+
+    def add_up(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
+        def element(number: Dim) -> Value:
+            return block.value(x, position(row, b.named(segment * size + number, length)))
+
+        total = total_of(block, member, size, element)
+        with b.when(b.number(member).eq(0)):
+            totals(block)[segment * rows + row] = total.astype(spilled(x.dtype))
+
+    def run(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
+        earlier = Accumulator(op, x.dtype, block.target, 1)
+        if leading != 0:
+            earlier.add(total_of(block, member, segment, lambda n: totals(block)[n * rows + row]))
+        mine = dims.minimum(length - segment * size, size)
+        for turn in Span.whole(dims.ceildiv(mine, team)).each():
+            # Members past the end repeat the last element, and reach nobody before them.
+            place = segment * size + turn * team + member
+            read = b.variable(b.number(dims.minimum(place, length - 1)), length)
+            value = block.value(x, position(row, read))
+            for distance in (1 << bit for bit in range(team.bit_length() - 1)):
+                joined = earlier.combine(device.shuffle_from(value, member - distance), value)
+                value = b.select(b.number(member) >= distance, joined, value)
+            with device.below(place, length) as place:
+                block.give(anchor, earlier.combine(earlier.result(1), value))
+                block.store_all(point_at(x.shape, position(row, place)))
+            earlier.add(device.shuffle_from(value, WARP - 1) if team > 1 else value)
+
+    if leading != 0:
+        each_thread(kernel, (leading, rows, team), add_up)
+    each_thread(kernel, (segments, rows, team), run)

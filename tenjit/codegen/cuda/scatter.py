@@ -1,0 +1,63 @@
+"""Scatter. A thread takes a column of an update.
+
+Where indices may repeat they are sorted first, and one thread applies all that are equal, in order.
+"""
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Value
+from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda.loop import THREADS, Threads, each_thread
+from tenjit.codegen.cuda.sort import Runs
+from tenjit.codegen.scatters import apply_update, copy_operand, log_bytes, log_shape, move_logged
+from tenjit.dialect import Tensor, dims, ops
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import INT64
+
+
+def scatter(kernel: Kernel, anchor: Tensor) -> None:
+    op, (_, indices, updates) = anchor.op, anchor.operands
+    assert isinstance(op, ops.Scatter)
+    threads, count = Threads(kernel, anchor.shape, kernel.group.offsets()), indices.size
+    runs = Runs(kernel, (1, count), INT64, count)
+
+    def copy(block: Block, number: Dim) -> None:
+        for point in threads.points(block, number):
+            copy_operand(block, anchor, point)
+
+    def apply(block: Block, number: Value, row: Value, column: Dim) -> None:
+        numbers = b.variable(number, count), b.variable(row, anchor.shape[0])
+        apply_update(block, anchor, *numbers, column)
+
+    def update_alone(block: Block, number: Dim, column: Dim) -> None:
+        apply(block, b.number(number), block.value(indices, (number,)), column)
+
+    def update_in_order(block: Block, rank: Dim, column: Dim) -> None:
+        rows, numbers = runs.result(block)
+        row, here = rows[rank], b.number(rank)
+
+        def is_alike(other: Value) -> Value:
+            within = b.smaller(b.larger(other, 0), count - 1)
+            return within.eq(other) & rows[within].eq(row)
+
+        if op.combiner is None:
+            with b.when(~is_alike(here + 1)):
+                apply(block, numbers[rank], row, column)
+        else:
+            with b.when(~is_alike(here - 1)), b.loop_while(is_alike, [here]) as step:
+                apply(block, numbers[step.carry[0]], row, column)
+                step.carry = [step.carry[0] + 1]
+
+    kernel.launch((threads.blocks,), THREADS, copy)
+    if op.distinct or dims.is_nonnegative(1 - count):
+        each_thread(kernel, updates.shape, update_alone)
+    else:
+        runs.sort(lambda block, _, number: block.value(indices, (number,)))
+        each_thread(kernel, updates.shape, update_in_order)
+
+
+def undo_log(kernel: Kernel, anchor: Tensor, restore: bool) -> None:
+    def move(block: Block, entry: Dim, column: Dim) -> None:
+        log = block.scratch(b.BYTE, log_bytes(anchor))
+        move_logged(block, anchor, log, restore, entry, column)
+
+    each_thread(kernel, log_shape(anchor), move)

@@ -1,0 +1,132 @@
+"""Sorting. Each key has a thread, which finds its rank by counting the keys that precede it.
+
+First that is within a tile, in shared memory. Then each launch merges `FAN` sorted runs into one,
+by a binary search in each of the others. A run keeps only as many keys as the result has.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cuda import device
+from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda.loop import THREADS, each_thread
+from tenjit.codegen.elements import point_at
+from tenjit.codegen.span import Span
+from tenjit.dialect import Tensor, dims
+from tenjit.dialect.dims import Dim, Shape
+from tenjit.dialect.types import INT32, INT64, DType
+
+TILE = THREADS
+FAN = 8
+#: The last of them merges however many runs are left: more than `FAN` only from 2**26 keys on.
+MERGES = 6
+
+
+def sort(kernel: Kernel, anchor: Tensor) -> None:
+    (keys,), length = anchor.operands, anchor.operands[0].shape[1]
+    runs = Runs(kernel, keys.shape, keys.dtype, anchor.shape[1])
+    runs.sort(lambda block, row, place: block.value(keys, (row, place)))
+
+    def store(block: Block, row: Dim, rank: Dim) -> None:
+        _, places = runs.result(block)
+        block.give(anchor, places[row * length + rank])
+        block.store_all(point_at(anchor.shape, (row, rank)))
+
+    each_thread(kernel, anchor.shape, store)
+
+
+class Runs:
+    """Sorts the rows of a matrix of keys in the kernel's scratch, as far as the `count` least."""
+
+    def __init__(self, kernel: Kernel, shape: Shape, dtype: DType, count: Dim) -> None:
+        self.kernel, (self.rows, self.length), self.dtype, self.count = kernel, shape, dtype, count
+        #: For each merge, 1 if the rows are long enough to need it, and else 0.
+        self._needed = [dims.is_negative(TILE * FAN**n - self.length) for n in range(MERGES)]
+
+    def sort(self, key_at: Callable[[Block, Dim, Dim], Value]) -> None:
+        """Add the launches. `key_at(block, row, place)` gives a key."""
+        self._sort_tiles(key_at)
+        for level, needed in enumerate(self._needed):
+            if needed != 0:
+                run = TILE * FAN**level
+                shape = needed * self.rows, dims.ceildiv(self.length, run)
+                body = partial(self._merge, level)
+                each_thread(self.kernel, (*shape, dims.minimum(run, self.count)), body)
+
+    def result(self, block: Block) -> tuple[Pointer, Pointer]:
+        """For later launches: the matrix of sorted keys, and that of the places they came from."""
+        return self._buffers(block, dims.total(self._needed))
+
+    def _buffers(self, block: Block, level: Dim) -> tuple[Pointer, Pointer]:
+        """The launches write to two pairs of matrices in turn."""
+        size = self.rows * self.length
+        places = block.scratch(b.BYTE, 2 * size * (INT64.itemsize + self.dtype.itemsize)).to(INT64)
+        start = b.number(level) % 2 * size
+        return (places + 2 * size).to(self.dtype) + start, places + start
+
+    def _sort_tiles(self, key_at: Callable[[Block, Dim, Dim], Value]) -> None:
+        length, width = self.length, dims.maximum(dims.minimum(self.length, TILE), 1)
+        together = TILE // width  # Short rows share a block.
+
+        def body(block: Block, group: Dim, tile: Dim) -> None:
+            shared, member = block.shared(self.dtype, TILE), block.thread % width
+
+            def mine() -> Iterator[tuple[Dim, Dim]]:
+                with (
+                    device.below(block.thread // width, together) as neighbour,
+                    device.below(group * together + neighbour, self.rows) as row,
+                    device.below(tile * TILE + member, length) as place,
+                ):
+                    yield row, place
+
+            for row, place in mine():
+                shared[block.thread] = key_at(block, row, place)
+            device.barrier()
+            for row, place in mine():
+                key, rank = shared[block.thread], b.Cell(b.constant(0, INT32))
+                for other in Span.whole(dims.minimum(length - tile * TILE, TILE)).each():
+                    theirs = shared[block.thread - member + other]
+                    rank.value += _precedes(theirs, key, b.number(other) < member).astype(INT32)
+                start = row * length + tile * TILE
+                self._put(block, 0, start, rank.value.astype(INT64), key, b.number(place))
+
+        grid = dims.ceildiv(self.rows, together), dims.ceildiv(length, TILE)
+        self.kernel.launch(grid, TILE, body)
+
+    def _merge(self, level: int, block: Block, row: Dim, run: Dim, member: Dim) -> None:
+        size, (keys, places) = TILE * FAN**level, self._buffers(block, level)
+        runs, start = dims.ceildiv(self.length, size), row * self.length
+        siblings = Span.whole(runs) if level == MERGES - 1 else Span.block(run // FAN, FAN, runs)
+        with device.below(run * size + member, self.length) as index:
+            key, rank = keys[start + index], b.Cell(b.number(member))
+            for other in siblings.each():
+                with b.when(b.number(other).ne(b.number(run))):
+                    kept = dims.minimum(self.length - other * size, size, self.count)
+                    earlier = b.number(other) < run
+                    rank.value += _search(keys + (start + other * size), kept, key, earlier)
+            merged = start + siblings.start * size
+            self._put(block, level + 1, merged, rank.value, key, places[start + index])
+
+    def _put(
+        self, block: Block, level: int, start: Dim, rank: Value, key: Value, place: Value
+    ) -> None:
+        keys, places = self._buffers(block, level)
+        with b.when(rank < self.count):
+            keys[rank + start], places[rank + start] = key, place
+
+
+def _precedes(theirs: Value, mine: Value, earlier: Value) -> Value:
+    return (theirs < mine) | (theirs.eq(mine) & earlier)
+
+
+def _search(run: Pointer, count: Dim, key: Value, earlier: Value) -> Value:
+    """How many keys of a sorted run precede `key`."""
+    with b.loop_while(lambda low, high: low < high, [b.number(0), b.number(count)]) as step:
+        low, high = step.carry
+        middle = (low + high) >> 1
+        beyond = _precedes(run[middle], key, earlier)
+        step.carry = [b.select(beyond, middle + 1, low), b.select(beyond, high, middle)]
+    found: Value = step.carry[0]
+    return found

@@ -1,0 +1,290 @@
+"""The host program's `run`: it goes from segment to segment, makes room and launches kernels.
+
+Slots are cut from the arena as segments need them. If it runs out, the call stops, and the caller
+starts it again with a larger one. That never happens in a program of one segment, which `plan`
+has measured exactly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from mlir import ir
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.signals import poll
+from tenjit.codegen.sizes import bind_symbols, room_for
+from tenjit.dialect import Tensor, ops
+from tenjit.dialect.blocks import (
+    Segment,
+    defined_symbols,
+    memory_of,
+    passed,
+    segments,
+    terminator_of,
+    turn_of,
+)
+from tenjit.dialect.dims import MAX_SIZE, Dim, Symbol
+from tenjit.dialect.graph import blocks_of
+from tenjit.dialect.groups import NO_SLOT
+from tenjit.dialect.types import BOOL, INT64
+from tenjit.runtime.artifact import CLOCK_WORDS, SHORT_OF_ROOM, Frame
+
+if TYPE_CHECKING:
+    from tenjit.codegen.host import Host, Launch
+
+#: LLVM's time grows with the square of a block's length, so an inlined branch ends each early.
+LAUNCHES_IN_BLOCK = 64
+#: A loop looks for signals once in so many iterations, as the shortest cost less than a look.
+POLL_EVERY = 16
+
+
+class Flow:
+    def __init__(self, host: Host[Any], frame: Pointer) -> None:
+        self.host, self.graph, self.frame = host, host.graph, frame
+        graph, launches = host.graph, [x for run in host.segments.values() for x in run]
+        first = Frame.SYMBOLS + len(host.symbols)
+        #: Where in the frame each input's and each output's address is.
+        self.ports = list(enumerate([*graph.inputs, *map(memory_of, graph.outputs)], first))
+        self.slot_of = {t: s for x in launches for t, s in zip(x.group.results, x.group.slots)}
+        self.given = {t: n for n, t in self.ports if self.slot_of.get(t, NO_SLOT) == NO_SLOT}
+        spares = [s for end in host.segments if end.name == "scf.while" for s in _spares(end)]
+        self.scratch_slot = max([NO_SLOT, *self.slot_of.values(), *spares]) + 1
+        #: How much of the arena is taken, then the address and the capacity of each slot.
+        self.table = b.stack(INT64, words := 2 * self.scratch_slot + 3)
+        host.program.libc("memset", self.table, 0, 8 * words, returns=INT64)
+        #: The address of each tensor that outlasts its segment, when its slot may have moved.
+        self.cells: dict[Tensor, Pointer] = {}
+        for end, run in host.segments.items():
+            own = {result for launch in run for result in launch.group.results}
+            read = [tensor for launch in run for tensor in launch.group.inputs if tensor not in own]
+            for tensor in [*read, *map(memory_of, passed(graph, end))]:
+                if self.slot_of.get(tensor, NO_SLOT) != NO_SLOT:
+                    self._cell(tensor)
+
+    def run(self) -> None:
+        for symbol, counted in self.host.seeds.items():
+            with b.when(self._word(symbol)[0].eq(0)):  # A second attempt keeps the first's.
+                if counted:
+                    self._word(symbol)[0] = self.host.program.counter().atomic("add", 1) + 1
+                else:
+                    self.host.program.libc("getrandom", self._word(symbol), 8, 0, returns=INT64)
+        self._block(self.graph.body)
+        self.frame[Frame.ROOM] = self.table[0]
+        with b.when(self._is_well()):
+            for word, tensor in self.ports:
+                if tensor not in self.given:
+                    self.frame[word] = self.address(tensor)
+
+    def undo(self) -> None:
+        """Put back the rows that a failed run has overwritten. The frame's fault must be 0."""
+        bind_symbols(self.frame, self.host.symbols)
+        for count, number in enumerate(self.host.logs):
+            with b.when(self.frame[Frame.LOGGED] > count), self._if_in_place(number):
+                self._launch_on_log(self.host.logs[number].restore)
+        self.frame[Frame.LOGGED] = 0
+
+    def address(self, tensor: Tensor) -> Value:
+        if tensor in self.given:
+            return self.frame[self.given[tensor]]
+        if tensor in self.cells:
+            return self.cells[tensor][0]
+        if tensor in self.slot_of:
+            return self._slot(self.slot_of[tensor])[0]
+        return self.frame[Frame.WEIGHTS] + self.host.weights.offsets[tensor]
+
+    def _slot(self, slot: int) -> Pointer:
+        return self.table + (1 + 2 * slot)
+
+    def _cell(self, tensor: Tensor) -> Pointer:
+        if tensor not in self.cells:
+            self.cells[tensor] = b.stack(INT64, 1)
+        return self.cells[tensor]
+
+    def _word(self, symbol: Dim) -> Pointer:
+        assert isinstance(symbol, Symbol)
+        return self.frame + (Frame.SYMBOLS + self.host.symbols.index(symbol))
+
+    def _is_well(self) -> Value:
+        return self.frame[Frame.FAULT].eq(0)
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        """Unless the call has failed, and with the symbols as they are now."""
+        with b.when(self._is_well()):
+            bind_symbols(self.frame, self.host.symbols)
+            yield
+
+    def _block(self, block: ir.Block) -> None:
+        for segment in segments(block):
+            self._segment(segment)
+            if segment.end.name == "tj.bind":
+                self._bind(segment.end)
+            elif segment.end.name == "scf.if":
+                self._branch(segment.end)
+            elif segment.end.name == "scf.while":
+                self._loop(segment.end)
+
+    # Kernels
+
+    def _segment(self, segment: Segment) -> None:
+        host, launches = self.host, self.host.segments[segment.end]
+        if segment.operations and segment.end != next(iter(host.segments)):  # `plan` checks that.
+            with self._step():
+                self.frame[Frame.FAULT] = -host.check_in_mid_run(segment)
+        if launches:
+            with self._step():
+                self._make_room(launches)
+                with b.when(self._is_well()):
+                    scratch = self._slot(self.scratch_slot)[0]
+                    in_turn = self._logged(self._timed(launches))
+                    host.launch(self.frame, launches, in_turn, self.address, scratch)
+
+    def _make_room(self, launches: Sequence[Launch[Any]]) -> None:
+        host, frame = self.host, self.frame
+        reserve = host.program.shared("reserve", [INT64, INT64, INT64, None], _reserve)
+        if host.logs:
+            self.table[0] = b.number(host.log_bytes)
+        for slot, sizes in tenants(launches).items():
+            reserve(frame, self.table, self._slot(slot), room_for(sizes))
+        reserve(
+            frame, self.table, self._slot(self.scratch_slot), host.scratch_bytes(frame, launches)
+        )
+        with b.when(self.table[0] > frame[Frame.ROOM]):
+            frame[Frame.FAULT] = SHORT_OF_ROOM
+        for result in (result for launch in launches for result in launch.group.results):
+            if result in self.cells:
+                self.cells[result][0] = self._slot(self.slot_of[result])[0]
+
+    def _logged(self, launches: Iterable[Launch[Any]]) -> Iterator[Launch[Any]]:
+        """Each after the saving of the rows that it overwrites."""
+        count = 0
+        for launch in launches:
+            if log := self.host.logs.get(launch.number):
+                count += 1
+                with self._if_in_place(launch.number):
+                    self._launch_on_log(log.save)
+                    with b.when(self.host.is_launching(self.frame)):
+                        self.frame[Frame.LOGGED] = count
+            yield launch
+
+    def _if_in_place(self, number: int) -> AbstractContextManager[None]:
+        launch = self.host.launches[number]
+        return b.when(launch.in_place(self.address) & b.number(launch.group.results[0].size).ne(0))
+
+    def _launch_on_log(self, launch: Launch[Any]) -> None:
+        log = self.frame[Frame.ARENA] + self.host.logs[launch.number].start
+        self.host.launch(self.frame, [launch], [launch], self.address, log)
+
+    def _timed(self, launches: Sequence[Launch[Any]]) -> Iterator[Launch[Any]]:
+        """The clock ticks around each, if the caller has asked."""
+        host, frame = self.host, self.frame
+
+        def tick_if_asked(frame: Pointer, number: Value) -> None:
+            with b.when(frame[Frame.CLOCKS].ne(0)):
+                host.tick(frame, Pointer.at(frame[Frame.CLOCKS], INT64) + number * CLOCK_WORDS)
+
+        tick = host.program.shared("tick", [INT64, None], tick_if_asked)
+        tick(frame, launches[0].number)
+        for launch in launches:
+            yield launch
+            inlined = launch.number % LAUNCHES_IN_BLOCK == 0
+            (tick_if_asked if inlined else tick)(frame, b.number(launch.number + 1))
+        with b.when(frame[Frame.CLOCKS].ne(0)):
+            first = Pointer.at(frame[Frame.CLOCKS], INT64) + launches[0].number * CLOCK_WORDS
+            host.settle_clocks(frame, first, len(launches) + 1)
+            with b.loop(0, len(launches)) as step:
+                clock = first + step.index * CLOCK_WORDS
+                clock[1], clock[2] = clock[1] + (clock[CLOCK_WORDS] - clock[0]), clock[2] + 1
+
+    # Control flow
+
+    def _bind(self, operation: ir.Operation) -> None:
+        op, (sizes,) = self.graph.codec.decode_op(operation), passed(self.graph, operation)
+        assert isinstance(op, ops.Bind)
+        with b.when(self._is_well()):
+            words, count = self._word(op.symbols[0]), len(op.symbols)  # They lie in a row.
+            self.host.read(self.frame, words, self.address(memory_of(sizes)), 8 * count)
+            with b.loop(0, count) as step:
+                size = words[step.index]
+                with b.when((size < 0) | (size > MAX_SIZE)):
+                    self.frame[Frame.FAULT] = -self.host.status_for(op.message, operation)
+
+    def _holds(self, user: ir.Operation) -> Value:
+        op = self.graph.codec.decode_op(user.operands[0].owner.operation)
+        assert isinstance(op, ops.Holds)
+        return b.number(op.nonzero).ne(0)
+
+    def _pass_on(self, user: ir.Operation, receivers: Sequence[Tensor]) -> None:
+        """All at once, since a loop's carries may trade places."""
+        words: list[tuple[Pointer, Value]] = []
+        for tensor, receiver in zip(passed(self.graph, user), receivers):
+            words.append((self._cell(receiver), self.address(memory_of(tensor))))
+            if isinstance(tensor.op, ops.Rebind):
+                size_of = dict(zip(tensor.shape, tensor.operands[0].shape))
+                new = defined_symbols(self.graph, tensor.operation)
+                words += ((self._word(symbol), b.number(size_of[symbol])) for symbol in new)
+        for word, value in words:
+            word[0] = value
+
+    def _branch(self, operation: ir.Operation) -> None:
+        with self._step():
+            holds = self._holds(operation)
+            for block, taken in zip(blocks_of(operation), (holds, ~holds)):
+                with b.when(taken):
+                    self._block(block)
+                    with self._step():
+                        self._pass_on(terminator_of(block), self.graph.tensors([operation]))
+
+    def _loop(self, operation: ir.Operation) -> None:
+        graph, (test, body) = self.graph, blocks_of(operation)
+        carries, turn = graph.tensors([operation]), self._word(turn_of(graph, operation))
+        for block in test, body:
+            arguments = (Tensor(graph, argument) for argument in block.arguments)
+            self.cells.update(zip(arguments, map(self._cell, carries)))
+        with self._step():
+            self._pass_on(operation, carries)
+            turn[0] = 0
+
+        def goes_on() -> Value:
+            going = b.Cell(b.constant(False, BOOL))
+            self._block(test)
+            with self._step():
+                going.value = self._holds(terminator_of(test))
+            return going.value
+
+        with b.loop_while(goes_on):
+            self._block(body)
+            with self._step():
+                self._pass_on(terminator_of(body), carries)
+                with b.when((turn[0] & POLL_EVERY - 1).eq(0)):
+                    poll(self.host.program, self.frame)
+                turn[0] += 1
+                for tensor, spare in zip(passed(graph, terminator_of(body)), _spares(operation)):
+                    if spare != NO_SLOT:
+                        one, other = self._slot(self.slot_of[memory_of(tensor)]), self._slot(spare)
+                        one[0], one[1], other[0], other[1] = other[0], other[1], one[0], one[1]
+
+
+def tenants(launches: Sequence[Launch[Any]]) -> dict[int, set[Dim]]:
+    """The bytes of what each slot holds in turn."""
+    found: dict[int, set[Dim]] = {}
+    for launch in launches:
+        for slot, result in zip(launch.group.slots, launch.group.results):
+            if slot != NO_SLOT:
+                found.setdefault(slot, set()).add(result.type.nbytes)
+    return found
+
+
+def _spares(loop: ir.Operation) -> list[int]:
+    return list(loop.attributes["tj.spares"])
+
+
+def _reserve(frame: Pointer, taken: Pointer, slot: Pointer, size: Value) -> None:
+    """A slot that grows at least doubles, so that what it leaves behind stays in proportion."""
+    with b.when((size > slot[1]) | slot[0].eq(0)):
+        slot[0], slot[1] = frame[Frame.ARENA] + taken[0], b.larger(size, 2 * slot[1])
+        taken[0] += slot[1]

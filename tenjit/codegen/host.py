@@ -1,0 +1,298 @@
+"""What the host programs of all devices share: the kernels to launch, and `plan`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from mlir import ir
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.elements import index_checks
+from tenjit.codegen.flow import tenants
+from tenjit.codegen.scatters import log_bytes
+from tenjit.codegen.sizes import aligned, any_too_large, bind_symbols_lazily, room_for
+from tenjit.codegen.weights import Weights
+from tenjit.codegen.work import bytes_moved, flops
+from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect.blocks import Segment, all_segments, defined_symbols, memory_of, segments
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.groups import Group, is_free, is_group
+from tenjit.dialect.tensor import sources_of
+from tenjit.dialect.types import INT64
+from tenjit.errors import ModelError
+from tenjit.runtime.artifact import PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
+from tenjit.target import Target
+
+TOO_LARGE = "a tensor would have more than 2**48 elements"
+
+Address = Callable[[Tensor], Value]
+
+
+def has_work(group: Group) -> Dim:
+    """0 or 1. An empty result needs no work, and its inputs may have no element to read."""
+    return dims.minimum(dims.total(result.size for result in group.results), 1)
+
+
+class _Named(Protocol):
+    name: str
+
+
+_Kernel = TypeVar("_Kernel", bound=_Named)
+
+
+@dataclass(frozen=True)
+class Launch(Generic[_Kernel]):
+    number: int
+    group: Group
+    kernel: _Kernel
+    #: The number of its first index check, if it has any.
+    first_check: int | None
+    #: The input that it may update in place.
+    updated: Tensor | None = None
+
+    def tasks(self, step: int, count: Dim, address: Address) -> Value:
+        """How many of a step's `count` to run. An update in place skips the copy that is first."""
+        tasks = b.number(count * has_work(self.group))
+        return tasks if step or self.updated is None else b.select(self.in_place(address), 0, tasks)
+
+    def in_place(self, address: Address) -> Value:
+        assert self.updated is not None
+        return address(self.updated).eq(address(self.group.results[0]))
+
+
+@dataclass(frozen=True)
+class UndoLog(Generic[_Kernel]):
+    """For a scatter whose input and output a caller may give as one buffer."""
+
+    output: int
+    input: int
+    #: Its offset in the arena.
+    start: Dim
+    save: Launch[_Kernel]
+    restore: Launch[_Kernel]
+
+
+class Host(ABC, Generic[_Kernel]):
+    """A device's subclass schedules the kernels, and adds the code that launches them."""
+
+    #: By the type of a group's anchor. Each takes the kernel, and the anchor if there is one.
+    schedules: Mapping[type | None, Callable[..., None]]
+    #: It takes the kernel, the scatter, and whether to restore the rows or to save them.
+    schedule_undo_log: Callable[..., None]
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.weights, self.program = graph, Weights(graph), b.Program()
+        operations = graph.operations()
+        grouped = {op: Group(graph, op) for op in operations if is_group(op)}
+        members = (member for group in grouped.values() for member in group.members)
+        #: The symbol of each seed, and whether it counts the calls.
+        self.seeds = {
+            symbol: member.op.counted
+            for member in members
+            if isinstance(member.op, ops.Seed)
+            for symbol in defined_symbols(graph, member.operation)
+        }
+        late = (symbol for op in operations for symbol in defined_symbols(graph, op))
+        self.symbols = list(dict.fromkeys([*graph.symbols, *late, *self.seeds]))
+        #: What to say for each status, which counts from 1.
+        self.messages: dict[str, int] = {}
+        self.index_checks: list[Tensor] = []
+
+        kernels: dict[Hashable, _Kernel] = {}
+        self.launches: list[Launch[_Kernel]] = []
+        #: The launches of each segment, by its end.
+        self.segments: dict[ir.Operation, list[Launch[_Kernel]]] = {}
+        #: The operations and the bytes of each distinct kernel.
+        self.work: dict[_Kernel, tuple[Dim, Dim]] = {}
+        #: The sizes of all that each touches, for the call to check.
+        self.sizes: dict[_Kernel, set[Dim]] = {}
+        for segment in all_segments(graph.body):
+            first = len(self.launches)
+            for group in filter(None, map(grouped.get, segment.operations)):
+                if (key := group.key()) not in kernels:
+                    kernels[key] = self._schedule(group, len(kernels))
+                checks = index_checks(group)
+                first_check = len(self.index_checks) if checks else None
+                launch = Launch(len(self.launches), group, kernels[key], first_check, group.updated)
+                self.launches.append(launch)
+                self.index_checks += checks
+            self.segments[segment.end] = self.launches[first:]
+        #: By the number of the launch. They lie at the start of the arena.
+        self.logs: dict[int, UndoLog[_Kernel]] = {}
+        self.log_bytes: Dim = 0
+        if len(self.segments) == 1:  # Otherwise a call may have to start again, from its inputs.
+            self._add_logs()
+        self.program.define(PLAN_SYMBOL, [INT64], self._plan, exported=True)
+
+    def _schedule(self, group: Group, number: int) -> _Kernel:
+        for tensor in group.members:
+            if isinstance(tensor.size, int) and tensor.size > dims.MAX_SIZE:
+                raise ModelError(f"{TOO_LARGE}: {tensor.type}")
+        anchors = [group.anchor] if group.anchor else []
+        schedule = self.schedules[type(anchors[0].op) if anchors else None]
+        kernel = self._new_kernel(f"{schedule.__name__}_{number}", group)
+        if has_work(group) != 0:
+            schedule(kernel, *anchors)
+        self.work[kernel] = flops(group), bytes_moved(group)
+        self.sizes[kernel] = {t.size for t in group.members if not isinstance(t.size, int)}
+        return kernel
+
+    def _add_logs(self) -> None:
+        last_reader = {tensor: x for x in self.launches for tensor in x.group.inputs}
+        inputs = {tensor: n for n, tensor in enumerate(self.graph.inputs)}
+        outputs = {memory_of(t): (n, t.type) for n, t in enumerate(self.graph.outputs)}
+        kernels: dict[_Kernel, list[_Kernel]] = {}
+        for launch in self.launches:
+            group, state = launch.group, launch.updated
+            if state is None or state not in inputs or last_reader[state] is not launch:
+                continue
+            output, type = outputs.get(group.results[0], (0, None))
+            if type != state.type or has_work(group) == 0:
+                continue
+            if launch.kernel not in kernels:
+                kernels[launch.kernel] = [self._log_kernel(launch, x) for x in (False, True)]
+            save, restore = (Launch(launch.number, group, x, None) for x in kernels[launch.kernel])
+            self.logs[launch.number] = UndoLog(output, inputs[state], self.log_bytes, save, restore)
+            assert group.anchor is not None
+            self.log_bytes += aligned(log_bytes(group.anchor))
+
+    def _log_kernel(self, launch: Launch[_Kernel], restore: bool) -> _Kernel:
+        name = f"{launch.kernel.name}_{'restore' if restore else 'save'}"
+        kernel = self._new_kernel(name, launch.group)
+        self.schedule_undo_log(kernel, launch.group.anchor, restore)
+        self.work[kernel] = 0, 0  # So it stays on one thread, and no signal stops it halfway.
+        return kernel
+
+    # What a device adds
+
+    @abstractmethod
+    def _new_kernel(self, name: str, group: Group) -> _Kernel: ...
+
+    @abstractmethod
+    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[_Kernel]]) -> Value: ...
+
+    def _beyond_limits(self, launches: Sequence[Launch[_Kernel]]) -> list[tuple[Value, str]]:
+        return []
+
+    @abstractmethod
+    def launch(
+        self,
+        frame: Pointer,
+        launches: Sequence[Launch[_Kernel]],
+        in_turn: Iterable[Launch[_Kernel]],
+        address: Address,
+        scratch: Value,
+    ) -> None:
+        """Emit a segment's `launches`, as `in_turn` hands them out."""
+
+    @abstractmethod
+    def is_launching(self, frame: Pointer) -> Value:
+        """Whether every launch so far has taken place."""
+
+    @abstractmethod
+    def read(self, frame: Pointer, destination: Pointer, source: Value, size: int) -> None:
+        """Copy bytes that a kernel wrote to the host's memory."""
+
+    @abstractmethod
+    def tick(self, frame: Pointer, clock: Pointer) -> None:
+        """Note the time in `clock[0]`, which has to be in nanoseconds only after the next."""
+
+    def settle_clocks(self, frame: Pointer, first: Pointer, count: int) -> None:
+        return
+
+    # Checks
+
+    def status_for(self, message: str, origin: ir.Operation | None = None) -> int:
+        text = ": ".join([*(sources_of(origin.location)[:1] if origin else ()), message])
+        return self.messages.setdefault(text, len(self.messages) + 1)
+
+    def check_in_mid_run(self, segment: Segment) -> Value:
+        """The status of what `plan` could not check."""
+        return self._check(self._conditions([segment], early=False), self.segments[segment.end])
+
+    def _conditions(self, run: Iterable[Segment], early: bool) -> list[tuple[Value, int]]:
+        found, given = [], set(self.graph.symbols)
+        for operation in (operation for segment in run for operation in segment.operations):
+            if operation.name == "tj.require":
+                op = self.graph.codec.decode_op(operation)
+                assert isinstance(op, ops.Require)
+                if early == (operation.parent == self.graph.function and op.variables <= given):
+                    found.append((b.number(op.zero).ne(0), self.status_for(op.message, operation)))
+        return found
+
+    def _check(
+        self, failures: list[tuple[Value, int]], launches: Sequence[Launch[_Kernel]]
+    ) -> Value:
+        sizes = (size for launch in launches for size in self.sizes[launch.kernel])
+        limits = [(any_too_large(sizes), TOO_LARGE), *self._beyond_limits(launches)]
+        status = b.number(0)
+        for failed, number in reversed(failures + [(x, self.status_for(m)) for x, m in limits]):
+            status = b.select(failed, number, status)
+        return status
+
+    def _plan(self, frame: Pointer) -> Value:
+        bind_symbols_lazily(frame, self.symbols)
+        outermost = list(segments(self.graph.body))
+        certain = [launch for segment in outermost for launch in self.segments[segment.end]]
+        slots = map(room_for, tenants(certain).values())
+        frame[Frame.ROOM] = sum(slots, self.scratch_bytes(frame, certain) + self.log_bytes)
+        answers = [size for output in self.graph.outputs for size in output.shape]
+        first = Frame.SYMBOLS + len(self.symbols)
+        for number, answer in enumerate(answers, first):
+            frame[number] = answer
+        # Through calls: LLVM takes quadratic time to schedule a long run of stores.
+        write_pair = self.program.define("write_pair", [INT64, None, None], _write_pair)
+        for launch in self.launches:
+            write_pair(
+                frame + (first + len(answers) + 2 * launch.number), *self.work[launch.kernel]
+            )
+        return self._check(self._conditions(outermost, early=True), self.segments[outermost[0].end])
+
+    def artifact(
+        self,
+        device: str,
+        target: Target,
+        code: bytes,
+        runtime_code: bytes,
+        stages: Mapping[str, Callable[[], str]],
+    ) -> Artifact:
+        graph, given = self.graph, self.graph.symbols
+        late = {symbol for symbol in self.symbols if symbol not in given}
+
+        def describe(size: Dim) -> int | str:
+            return size if isinstance(size, int) else graph.labels.get(size, str(size))  # type: ignore[call-overload]
+
+        def signature(names: Iterable[str], tensors: Iterable[Tensor]) -> tuple[TensorInfo, ...]:
+            pairs = zip(names, tensors)
+            return tuple(TensorInfo(n, t.dtype, tuple(map(describe, t.shape))) for n, t in pairs)
+
+        return Artifact(
+            device=device,
+            code=code,
+            runtime_code=runtime_code,
+            features=target.features,
+            weights=self.weights.data,
+            symbols=tuple(str(describe(symbol)) for symbol in given),
+            late_symbols=tuple(map(str, self.symbols[len(given) :])),
+            late_outputs=tuple(
+                n for n, t in enumerate(graph.outputs) if dims.variables(*t.shape) & late
+            ),
+            inputs=signature(graph.input_names, graph.inputs),
+            outputs=signature(graph.output_names, graph.outputs),
+            in_place=tuple((log.output, log.input) for log in self.logs.values()),
+            kernels=tuple(Kernel(x.kernel.name, _sources(x.group)) for x in self.launches),
+            requirements=tuple(self.messages),
+            index_checks=tuple(next(iter(x.sources), "a gather") for x in self.index_checks),
+            stages=stages,
+        )
+
+
+def _sources(group: Group) -> tuple[str, ...]:
+    computed = (member for member in group.members if not is_free(member))
+    return tuple(dict.fromkeys(source for member in computed for source in member.sources))
+
+
+def _write_pair(place: Pointer, first: Value, second: Value) -> None:
+    place[0], place[1] = first, second

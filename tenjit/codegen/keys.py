@@ -1,0 +1,114 @@
+"""Which keys attention visits, and how it splits them when it has few queries.
+
+A step of decoding has too few queries to fill lanes or cores. So each *part* of the keys gives a
+record of its highest score, its total weight and its weighted values, and a second step joins them.
+"""
+
+import numpy as np
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.elements import Elements, point_at
+from tenjit.codegen.math import exp_nonpositive
+from tenjit.codegen.span import Span
+from tenjit.dialect import Tensor, dims, indexing
+from tenjit.dialect.composites import Attention
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import widened
+
+FEW_QUERIES = 8
+#: The words of a record. Its values follow, where vectors are aligned.
+HIGHEST, TOTAL, VALUES = 0, 1, 16
+
+
+def reach(elements: Elements, anchor: Tensor, batch: Position, queries: Span) -> Dim:
+    """How many of the keys these queries need."""
+    _, k, _, _, _, *limits = anchor.operands
+    if not limits:
+        return k.shape[-2]
+    most = b.Cell(b.number(0))
+    for query in queries.each():
+        most.value = b.larger(elements.value(limits[0], (*batch, query)), most.value)
+    return b.variable(most.value, k.shape[-2] + 1)
+
+
+def rescale(before: Value, highest: Value) -> tuple[Value, Value]:
+    """What to take from the scores, and the factor that brings earlier weights to that scale."""
+    # While every score is -inf, the weights are 0: a later key may count.
+    level = b.select(highest.eq(-np.inf), 0, highest)
+    return level, exp_nonpositive(before - level)
+
+
+def has_no_weights(op: Attention, total: Value, keys: Dim) -> Value:
+    """Where the result is 0. A total of 0 or NaN means that any weights there are are NaN."""
+    return ~(total > 0) if op.zero_nans else b.number(keys).eq(0).spread(total.lanes)
+
+
+class SplitKeys:
+    def __init__(self, anchor: Tensor, lanes: int, chunk: int, wanted_tasks: int) -> None:
+        """Heads must be whole multiples of `lanes`, and parts are whole multiples of `chunk`."""
+        assert isinstance(anchor.op, Attention)
+        self.anchor, self.op, self.dtype = anchor, anchor.op, widened(anchor.dtype)
+        self.q, self.k, self.v, self.keep, self.bias = anchor.operands[:5]
+        self.batch, (self.queries, self.width) = anchor.shape[:-2], anchor.shape[-2:]
+        self.keys, self.depth, self.chunk = *self.k.shape[-2:], chunk
+        fits = all(isinstance(n, int) and n and n % lanes == 0 for n in (self.depth, self.width))
+        #: 0 or 1. Where the keys are the queries' own, both are few, and there is little to gain.
+        self.chosen: Dim = 0
+        if fits and self.keys != self.queries:
+            self.chosen = dims.is_negative(self.queries - FEW_QUERIES - 1)
+        wanted = -(-wanted_tasks // max(dims.estimate(dims.product(self.batch), size=1), 1))
+        self.parts = dims.maximum(dims.minimum(wanted, dims.ceildiv(self.keys, chunk)), 1)
+        self.record_shape = (*self.batch, dims.minimum(self.queries, FEW_QUERIES), self.parts)
+        self.scratch_size = dims.product(self.record_shape) * (VALUES + self.width)
+
+    def record(self, scratch: Pointer, batch: Position, query: Dim, part: Dim) -> Pointer:
+        return scratch + indexing.ravel((*batch, query, part), self.record_shape) * (
+            VALUES + self.width
+        )
+
+    def _length(self, count: Dim) -> Dim:
+        chunks = dims.maximum(dims.ceildiv(count, self.parts * self.chunk), 1)
+        return b.named(chunks * self.chunk, self.keys + self.chunk + 1)
+
+    def span(self, count: Dim, part: Dim) -> Span:
+        """A part of the first `count` keys. The last few parts may be empty."""
+        start, stop = (dims.minimum(n * self._length(count), count) for n in (part, part + 1))
+        return Span(b.named(start, self.keys + 1), b.named(stop, self.keys + 1), self.keys)
+
+    def masked(self, elements: Elements, dot: Value, at: Position) -> Value:
+        score = dot * self.op.scale
+        if not self.keep.scalar:
+            keep = elements.value(self.keep, at[: self.keep.rank])
+            score = b.select(keep.spread(score.lanes), score, self.op.fill)
+        if self.bias.scalar != 0:
+            score += elements.value(self.bias, at[: self.bias.rank])
+        return score
+
+    def join(
+        self,
+        elements: Elements,
+        scratch: Pointer,
+        count: Dim,
+        batch: Position,
+        query: Dim,
+        feature: Dim,
+    ) -> None:
+        """Store a result from the records of the parts that are not empty."""
+        used = Span(0, dims.ceildiv(count, self._length(count)), self.parts)
+        highest = b.Cell(b.constant(-np.inf, self.dtype))
+        for part in used.each():
+            highest.value = b.larger(
+                self.record(scratch, batch, query, part)[HIGHEST], highest.value
+            )
+        total = b.Cell(b.constant(0, self.dtype))
+        value = b.Cell(b.constant(0, self.dtype, b.lane_count(feature)))
+        for part in used.each():
+            record = self.record(scratch, batch, query, part)
+            factor = rescale(record[HIGHEST], highest.value)[1]
+            total.value = b.fma(record[TOTAL], factor, total.value)
+            value.value = b.fma(record[VALUES + feature], factor, value.value)
+        nothing = has_no_weights(self.op, total.value, self.keys)
+        elements.give(self.anchor, b.select(nothing, 0, value.value * (1 / total.value)))
+        elements.store_all(point_at(self.anchor.shape, (*batch, query, feature)))

@@ -1,0 +1,90 @@
+"""The two float formats, and the steps that all the functions share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from math import frexp
+
+from tenjit.codegen.builder import Value, constant, fma, larger, smaller
+from tenjit.dialect.types import FLOAT32, FLOAT64, INT32, INT64, DType
+
+
+@dataclass(frozen=True)
+class Format:
+    #: The signed integer of the same width.
+    integer: DType
+    fraction_bits: int
+    bias: int
+
+    @property
+    def whole(self) -> float:
+        """From here on, every float is a whole number."""
+        return 2.0**self.fraction_bits
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self.bias)
+
+
+FORMATS = {FLOAT32: Format(INT32, 23, 127), FLOAT64: Format(INT64, 52, 1023)}
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A ratio of polynomials, constant terms first, that follows a function up to `limit`."""
+
+    limit: float
+    numerator: Sequence[float]
+    denominator: Sequence[float] = ()
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
+def approximate(fits: dict[DType, Fit], x: Value) -> Value:
+    fit = fits[x.dtype]
+    numerator = polynomial(x, fit.numerator)
+    return numerator / polynomial(x, fit.denominator) if fit.denominator else numerator
+
+
+def odd_series(fits: dict[DType, Fit], x: Value) -> Value:
+    """`x + x**3 * fit(x**2)`."""
+    square = x * x
+    return fma(x, square * approximate(fits, square), x)
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    """NaN stays NaN."""
+    return smaller(high, larger(low, x))
+
+
+def nearest_whole(x: Value, scale: float, offset: int = 0) -> tuple[Value, Value]:
+    """`x * scale` rounded to a whole `n`, and an integer whose low bits hold `n + offset`."""
+    form = FORMATS[x.dtype]
+    # Adding this leaves no room for a fraction.
+    anchor = 1.5 * form.whole + offset
+    total = fma(x, scale, anchor)
+    return total - anchor, total.bitcast(form.integer)
+
+
+def from_exponent(biased: Value, dtype: DType) -> Value:
+    """The power of two whose exponent field is the low bits of `biased`."""
+    return (biased << FORMATS[dtype].fraction_bits).bitcast(dtype)
+
+
+def split(number: Fraction, *widths: int) -> list[float]:
+    """Floats that add up to `number`: one of each width in bits, and the rest.
+
+    Short parts can be multiplied without rounding.
+    """
+    parts = []
+    for width in widths:
+        unit = Fraction(2) ** (frexp(number)[1] - width)
+        part = round(number / unit) * unit
+        parts.append(float(part))
+        number -= part
+    return [*parts, float(number)]

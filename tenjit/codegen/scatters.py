@@ -1,0 +1,64 @@
+"""The two steps of a scatter: copy the operand, then apply the updates in their order.
+
+Each element has one owner, which alone updates it. So nothing races, and repeated indices give the
+same bits on every run.
+
+An input that is updated in place first has those rows saved to an *undo log*: their numbers, then
+their elements. All are saved before any is updated, so they can be restored in any order.
+"""
+
+from tenjit.codegen import builder as b
+from tenjit.codegen import elementwise, storage
+from tenjit.codegen.builder import Pointer
+from tenjit.codegen.elements import Elements, Point, point_at
+from tenjit.dialect import Tensor, dims, indexing, ops
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import INT64
+
+
+def copy_operand(elements: Elements, anchor: Tensor, point: Point) -> None:
+    everywhere = indexing.identity(anchor.shape)
+    elements.give(anchor, elements.value(anchor.operands[0], everywhere, point))
+    elements.store_all(point)
+
+
+def apply_update(elements: Elements, anchor: Tensor, number: Dim, row: Dim, column: Dim) -> None:
+    """Apply `column` of the update `number`, whose index is `row`."""
+    op, dtype, target = anchor.op, anchor.dtype, elements.target
+    assert isinstance(op, ops.Scatter)
+    value = elements.value(anchor.operands[2], (number, column))
+    if op.combiner:
+        result = elements.buffers[elements.group.results[0]]
+        raw = result[indexing.ravel((row, column), anchor.shape)]
+        pair = storage.from_storage(raw, dtype, target), value
+        value = elementwise.lower(op.combiner, pair, (dtype, dtype), dtype, target)
+    elements.give(anchor, value)
+    elements.store_all(point_at(anchor.shape, (row, column)))
+
+
+def log_shape(anchor: Tensor) -> tuple[Dim, Dim]:
+    """With as many updates as rows, the log is the whole operand."""
+    return dims.minimum(anchor.operands[1].size, anchor.shape[0]), anchor.shape[1]
+
+
+def log_bytes(anchor: Tensor) -> Dim:
+    entries, width = log_shape(anchor)
+    return entries * (INT64.itemsize + width * anchor.dtype.itemsize)
+
+
+def move_logged(
+    elements: Elements, anchor: Tensor, log: Pointer, restore: bool, entry: Dim, column: Dim
+) -> None:
+    """Save `column` of the row that has this `entry` in the log, or restore it."""
+    (entries, width), rows, indices = log_shape(anchor), anchor.shape[0], anchor.operands[1]
+    numbers, state = log.to(INT64), elements.buffers[elements.group.results[0]]
+    if restore:
+        row = numbers[entry]
+    else:
+        row = b.select(b.number(entries) < rows, elements.value(indices, (entry,)), entry)
+        numbers[entry] = row
+    saved, place = (numbers + entries).to(state.dtype), b.variable(row, rows) * width + column
+    if restore:
+        state[place] = saved[entry * width + column]
+    else:
+        saved[entry * width + column] = state[place]

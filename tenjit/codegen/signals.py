@@ -1,0 +1,52 @@
+"""The code behind `runtime/signals.py`."""
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.dialect.types import INT32, INT64
+from tenjit.runtime.artifact import INTERRUPTED, Frame
+from tenjit.runtime.signals import PYTHON_API, Signals
+
+#: In nanoseconds. Taking the GIL from a busy thread costs 5 ms, which a shorter call never pays.
+INTERVAL = 100_000_000
+_CLOCK_MONOTONIC_COARSE = 6
+
+
+def is_interrupted(frame: Pointer) -> Value:
+    return frame[Frame.FAULT].eq(INTERRUPTED)
+
+
+def poll(program: b.Program, frame: Pointer) -> None:
+    """If it is time to, see whether a signal stops the call."""
+    program.shared("poll", [INT64], lambda frame: _poll(program, frame))(frame)
+
+
+def _poll(program: b.Program, frame: Pointer) -> None:
+    table, time = Pointer.at(frame[Frame.SIGNALS], INT64), b.stack(INT64, 2)
+    with (
+        b.when(table.address.ne(0) & ~is_interrupted(frame)),
+        b.when(program.libc("pthread_self", returns=INT64).eq(table[Signals.MAIN_THREAD])),
+    ):
+        program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC_COARSE, INT32), time)
+        now = time[0] * 10**9 + time[1]
+        with b.when(frame[Frame.NEXT_POLL].eq(0)):
+            frame[Frame.NEXT_POLL] = now + INTERVAL
+        with b.when(now > frame[Frame.NEXT_POLL]):
+            frame[Frame.NEXT_POLL] = 0
+            with b.when(_ask_python(table, frame)):
+                frame[Frame.FAULT] = INTERRUPTED
+
+
+def _ask_python(table: Pointer, frame: Pointer) -> Value:
+    def python(name: str, *arguments: b.Argument) -> Value:
+        function = Pointer.at(table[Signals.API + PYTHON_API.index(name)], b.BYTE)
+        return b.call_pointer(function, *arguments).astype(INT32)
+
+    gil, stops = python("PyGILState_Ensure"), b.Cell(b.constant(0, INT32))
+    with b.when(frame[Frame.LOGGED].ne(0)):
+        stops.value = python("PyOS_InterruptOccurred")
+    with b.when(frame[Frame.LOGGED].eq(0)):
+        stops.value = python("PyErr_CheckSignals")
+        with b.when(stops.value.ne(0)):
+            python("PyErr_Fetch", *(table + (Signals.EXCEPTION + n) for n in range(3)))
+    python("PyGILState_Release", gil)
+    return stops.value.ne(0)

@@ -1,0 +1,63 @@
+"""Arithmetic on sizes in the host program."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.dialect import dims
+from tenjit.dialect.dims import Call, Dim, Symbol
+from tenjit.dialect.types import FLOAT64
+from tenjit.runtime.artifact import ALIGNMENT, Frame
+from tenjit.runtime.usage import SLACK, WORTH_FREEING
+
+
+def aligned(size: Dim) -> Dim:
+    return dims.ceildiv(size, ALIGNMENT) * ALIGNMENT
+
+
+def bind_symbols(frame: Pointer, symbols: Sequence[Symbol]) -> None:
+    for number, symbol in enumerate(symbols):
+        b.bind(symbol, frame[Frame.SYMBOLS + number])
+
+
+def bind_symbols_lazily(frame: Pointer, symbols: Sequence[Symbol]) -> None:
+    """Where they cannot change. A kernel uses few of a model's symbols."""
+    for number, symbol in enumerate(symbols, Frame.SYMBOLS):
+        b.bind_lazily(symbol, partial(frame.__getitem__, number))
+
+
+def largest(sizes: Iterable[Dim]) -> Value:
+    sizes = set(sizes)
+    value = b.number(max((size for size in sizes if isinstance(size, int)), default=0))
+    for size in sorted((size for size in sizes if not isinstance(size, int)), key=str):
+        value = b.larger(size, value)
+    return value
+
+
+def room_for(sizes: Iterable[Dim]) -> Value:
+    return b.number(aligned(b.variable(largest(sizes))))
+
+
+def count_small_call(count: Pointer, held: Value, needed: Value) -> None:
+    """Keep `count` at the number of small calls in a row, as `runtime/usage.py` defines them."""
+    is_small = (held >= WORTH_FREEING) & (needed < held / SLACK)
+    count[0] = b.select(is_small, count[0] + 1, 0)
+
+
+def any_too_large(sizes: Iterable[Dim]) -> Value:
+    return reduce(b.larger, map(_bound, sorted(set(sizes), key=str)), _bound(0)) > dims.MAX_SIZE
+
+
+def _bound(size: Dim) -> Value:
+    """At least `size`, worked out in floats, which do not wrap around."""
+    if isinstance(size, Symbol):
+        return b.number(size).astype(FLOAT64)
+    if isinstance(size, Call):
+        # While its arguments have not overflowed, its integer value is right.
+        arguments = reduce(b.larger, map(_bound, size.args))
+        return b.select(arguments < 2.0**62, abs(b.number(size).astype(FLOAT64)), arguments)
+    total = b.constant(0, FLOAT64)
+    for monomial, scale in dims.terms(size).items():
+        total += reduce(Value.__mul__, map(_bound, monomial), b.constant(abs(scale), FLOAT64))
+    return total

@@ -1,0 +1,130 @@
+"""Attention over `[*batch, heads, positions, depth]`, and rotary position embedding."""
+
+import math
+from dataclasses import dataclass, replace
+
+from tenjit.dialect import Tensor, composites, dims, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.tensor import Operand
+from tenjit.dialect.types import BOOL, widened
+from tenjit.frontends.decompositions.activations import softmax
+from tenjit.frontends.decompositions.checks import expect
+from tenjit.frontends.decompositions.padding import remap
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Scores become `where(keep, scores, -inf) + bias`. Both broadcast to the scores' shape."""
+
+    keep: Tensor | None = None
+    bias: Tensor | None = None
+
+    def __and__(self, more: Tensor | None) -> "Mask":
+        """With one more mask: bools that keep, or floats that are added."""
+        if more is None:
+            return self
+        if more.dtype == BOOL:
+            return replace(self, keep=more if self.keep is None else self.keep & more)
+        return replace(self, bias=more if self.bias is None else self.bias + more)
+
+    def apply(self, scores: Tensor) -> Tensor:
+        if self.keep is not None:
+            scores = fn.where(self.keep.broadcast_to(scores.shape), scores, -math.inf)
+        if self.bias is not None:
+            scores = scores + self.bias.astype(scores.dtype).broadcast_to(scores.shape)
+        return scores
+
+    def zero_empty_rows(self, y: Tensor) -> Tensor:
+        """`y`, with zeros in place of the NaNs of the queries that may see no key at all."""
+        seen = (Mask(self.keep) & (self.bias and ~self.bias.equal(-math.inf))).keep
+        if seen is None:
+            return y
+        return fn.where(fn.reduce(seen, "max", [-1] if seen.rank else [], keepdims=True), y, 0)
+
+
+def lag(q: Tensor, k: Tensor, offset: Operand = 0) -> Tensor:
+    """How far each key lies behind each query, the first query being at `offset`.
+
+    `lag(q, k) >= 0` is the causal mask.
+    """
+    queries, keys = fn.iota(q.graph, q.shape[-2]), fn.iota(q.graph, k.shape[-2])
+    return queries.unsqueeze(1) + offset - keys
+
+
+def split_heads(x: Tensor, heads: Dim) -> Tensor:
+    """`[batch, positions, heads * depth]` as `[batch, heads, positions, depth]`."""
+    expect(x.rank == 3 and dims.estimate(heads) > 0, f"3 axes and heads, got {x.type} and {heads}")
+    return x.reshape([*x.shape[:2], heads, x.shape[2] // heads]).move_axis(2, 1)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    batch, heads, positions, depth = x.shape
+    return x.move_axis(1, 2).reshape([batch, positions, heads * depth])
+
+
+def for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values, of which several heads of `q` in a row may share one."""
+    if min(x.rank, q.rank) < 3 or 1 in (x.shape[-3], q.shape[-3]) or x.shape[-3] == q.shape[-3]:
+        return x
+    heads, group = q.shape[-3], q.shape[-3] // dims.maximum(x.shape[-3], 1)
+    x.graph.require(heads - group * x.shape[-3], f"the heads of {q.type} cannot share {x.type}")
+    return remap(x, x.rank - 3, heads, lambda head: head // dims.maximum(group, 1))
+
+
+def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """The scale is `1 / sqrt(depth)` by default. A symbolic one goes into the queries."""
+    depth = q.shape[-1]
+    if scale is None and not isinstance(depth, int):
+        wide = q.astype(widened(q.dtype))
+        return (wide / fn.sqrt(wide.like(depth))).astype(q.dtype), 1.0
+    return q, 1 / math.sqrt(dims.estimate(depth) or 1) if scale is None else scale
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None) -> Tensor:
+    """One kernel that never stores the scores. A query that may see no key gives NaN."""
+    message = f"cannot attend with {q.type}, {k.type} and {v.type}"
+    expect(min(q.rank, k.rank, v.rank) >= 2, f"matrices, got {q.type}, {k.type} and {v.type}")
+    (q, scale), k, v = _scaled(q, scale), for_each_head(k, q), for_each_head(v, q)
+    batch, keys = shapes.broadcast(q.graph, q.shape[:-2], k.shape[:-2], v.shape[:-2]), k.shape[-2]
+    k = k.with_shape((*k.shape[:-1], q.shape[-1]), message)
+    v = v.with_shape((*v.shape[:-2], keys, v.shape[-1]), message)
+    shape = (*batch, q.shape[-2], keys)
+    return q.graph.emit(
+        composites.Attention(scale, -math.inf, zero_nans=False),
+        *(x.broadcast_to((*batch, *x.shape[-2:])) for x in (q, k, v)),
+        mask.keep.broadcast_to(shape) if mask.keep else q.graph.constant(True),
+        mask.bias.astype(q.dtype).broadcast_to(shape) if mask.bias else q.like(-0.0),
+    )
+
+
+def scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
+    """`q @ k.T * scale` with halves widened, for those who need more than `attention` gives."""
+    wide, scale = _scaled(q.astype(widened(q.dtype)), scale)
+    return fn.matmul(wide, for_each_head(k, q).astype(wide.dtype).move_axis(-1, -2)) * scale
+
+
+def weigh(scores: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+    """The rest of attention, and its weights. A query that may see no key gives zeros."""
+    weights = mask.zero_empty_rows(softmax(mask.apply(scores), [-1]))
+    return fn.matmul(weights, for_each_head(v, scores).astype(weights.dtype)), weights
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Turn pairs of features by the angles along the last axis of `cos` and `sin`.
+
+    A pair is two neighbours, or else one of each half. Features that have no angle are kept.
+    """
+    *lead, depth = x.shape
+    pairs = cos.shape[-1]
+    x.graph.require_at_most(2 * pairs, depth, f"cannot turn {x.type} by {cos.type}")
+    axis = x.rank if interleaved else x.rank - 1
+    turned = x.narrow(-1, 0, 2 * pairs).astype(widened(x.dtype))
+    turned = turned.reshape([*lead, pairs, 2] if interleaved else [*lead, 2, pairs])
+    cos, sin = (
+        t.astype(turned.dtype).broadcast_to([*lead, pairs]).unsqueeze(axis) for t in (cos, sin)
+    )
+    partner = turned.slice(axis, None, None, -1) * sin
+    turned = turned * cos + fn.where(fn.positions(turned, axis).equal(0), -partner, partner)
+    rest = x.narrow(-1, 2 * pairs, depth - 2 * pairs)
+    return fn.concat([turned.reshape([*lead, 2 * pairs]).astype(x.dtype), rest], -1)

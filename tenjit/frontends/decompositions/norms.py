@@ -1,0 +1,63 @@
+"""Normalisations of floats. Statistics are never narrower than float32."""
+
+from collections.abc import Iterable
+
+from tenjit.dialect import Tensor, composites, shapes
+from tenjit.dialect import functions as fn
+from tenjit.dialect.types import widened
+from tenjit.frontends.decompositions.checks import expect
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """`values`, one for each channel of `x`, shaped to broadcast against it."""
+    message = f"expected a value for each channel of {x.type}, got {values.type}"
+    values = values.with_shape(x.shape[1 : 1 + max(values.rank, 1)], message)
+    return values.unsqueeze(*range(values.rank, x.rank - 1))
+
+
+def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    """`x * scale + bias`, which keeps the shape of `x`."""
+    x = x if scale is None else x * scale.broadcast_to(x.shape)
+    return x if bias is None else x + bias.broadcast_to(x.shape)
+
+
+def moments(x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance, with `axes` kept and halves widened."""
+    wide, axes = x.astype(widened(x.dtype)), list(axes)
+    mean = fn.mean(wide, axes, keepdims=True)
+    centred = wide - mean
+    return mean, fn.mean(centred * centred, axes, keepdims=True)
+
+
+def layer_norm(x: Tensor, axes: Iterable[int], epsilon: float) -> Tensor:
+    return x.graph.emit(composites.LayerNorm(shapes.axes(axes, x.rank), epsilon), x)
+
+
+def rms_norm(x: Tensor, axes: Iterable[int], epsilon: float) -> Tensor:
+    return x.graph.emit(composites.RmsNorm(shapes.axes(axes, x.rank), epsilon), x)
+
+
+def in_groups(x: Tensor, groups: int) -> Tensor:
+    """`[batch, channels, ...]` as `[batch, groups, channels / groups, ...]`."""
+    expect(x.rank >= 2 and groups > 0, f"channels and groups, got {x.type} and {groups}")
+    return x.reshape([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+
+
+def group_norm(x: Tensor, groups: int, epsilon: float) -> Tensor:
+    return layer_norm(in_groups(x, groups), range(2, x.rank + 1), epsilon).reshape(x.shape)
+
+
+def batch_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    epsilon: float,
+) -> Tensor:
+    """One product and one sum, which can fold into the weights before them."""
+    y = x.astype(widened(x.dtype))
+    deviation = fn.sqrt(variance.astype(y.dtype) + epsilon)
+    factor = (1 if scale is None else scale.astype(y.dtype)) / deviation
+    shift = (0 if bias is None else bias.astype(y.dtype)) - mean.astype(y.dtype) * factor
+    return (y * per_channel(factor, y) + per_channel(shift, y)).astype(x.dtype)

@@ -1,0 +1,173 @@
+"""Resampling along one axis. A `Grid`'s coordinates are exact fractions, so each tap is a view.
+
+Interpolation needs floats, and computes in the type that it is given.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from tenjit.dialect import Graph, Tensor, dims
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import FLOAT64, INT64
+from tenjit.frontends.decompositions.checks import expect
+from tenjit.frontends.decompositions.padding import clamp, remap
+
+Transformation: TypeAlias = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+]
+Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+#: An element's weight by its distance from the point: from 0 to 1, from 1 to 2, and so on.
+Kernel: TypeAlias = tuple[Callable[[Tensor], Tensor], ...]
+
+LINEAR: Kernel = (lambda d: 1 - d,)
+
+
+def cubic(a: float = -0.75) -> Kernel:
+    return (
+        lambda d: (d * (a + 2) - (a + 3)) * d * d + 1,
+        lambda d: (d - 1) * (d - 2) * (d - 2) * a,
+    )
+
+
+def neighbours(kernel: Kernel, past: Tensor) -> dict[int, Tensor]:
+    """From how far a point lies past an element, the weight of each neighbour of that element."""
+    behind = {-n: piece(past + n if n else past) for n, piece in enumerate(kernel)}
+    ahead = {n: piece(n - past) for n, piece in enumerate(kernel, 1)}
+    return dict(sorted((behind | ahead).items()))
+
+
+@dataclass(frozen=True)
+class Scale:
+    """An axis gets `length` elements. It grows by `up / down`, which rounding may have lost."""
+
+    length: Dim
+    up: Dim
+    down: Dim
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Position `i` of `length` lies at `(i * step + offset) / unit` in the input."""
+
+    length: Dim
+    step: Dim
+    offset: Dim
+    unit: Dim
+
+    def points(self, graph: Graph) -> Tensor:
+        """The positions in the input, in float64."""
+        return (fn.iota(graph, self.length) * self.step + self.offset).astype(FLOAT64) / self.unit
+
+
+def by_factor(size: Dim, factor: float) -> Scale:
+    expect(0 < factor < math.inf, f"positive scales, got {factor}")
+    # The float32 nearest to 0.7 is a little less, yet ten elements are meant to become seven.
+    simple = Fraction(factor).limit_denominator(1000)
+    up, down = (simple if np.float32(simple) == factor else Fraction(factor)).as_integer_ratio()
+    return Scale(size * up // down, up, down)
+
+
+def to_length(size: Dim, length: Dim) -> Scale:
+    return Scale(length, length, size)
+
+
+def grid(size: Dim, scale: Scale, transformation: Transformation) -> Grid:
+    length, up, down = scale.length, scale.up, scale.down
+    if isinstance(factor := dims.exact_quotient(up, down), int):
+        up, down = factor, 1
+    match transformation:
+        case "asymmetric":
+            return Grid(length, down, 0, up)
+        case "align_corners":
+            return Grid(length, size - 1, 0, dims.maximum(length - 1, 1))
+        case "half_pixel":
+            return Grid(length, 2 * down, down - up, 2 * up)
+        case "pytorch_half_pixel":
+            return Grid(length, 2 * down, (down - up) * dims.is_negative(1 - length), 2 * up)
+        case "half_pixel_symmetric":
+            return Grid(length, 2 * down, down - up + size * up - length * down, 2 * up)
+        case "tf_half_pixel_for_nn":
+            return Grid(length, 2 * down, down, 2 * up)
+
+
+def _tap(x: Tensor, axis: int, grid: Grid, shift: Dim) -> Tensor:
+    """The element at or before each of the grid's points, once moved by `shift / unit`."""
+
+    def source(i: Dim) -> Dim:
+        return clamp(dims.floordiv(i * grid.step + grid.offset + shift, grid.unit), x.shape[axis])
+
+    return remap(x, axis, grid.length, source)
+
+
+def nearest(x: Tensor, axis: int, grid: Grid, rounding: Rounding) -> Tensor:
+    shifts = {
+        "floor": 0,
+        "ceil": grid.unit - 1,
+        "round_prefer_ceil": grid.unit // 2,
+        "round_prefer_floor": (grid.unit - 1) // 2,
+    }
+    return _tap(x, axis, grid, shifts[rounding])
+
+
+def interpolate(
+    x: Tensor, axis: int, grid: Grid, kernel: Kernel, inside_only: bool = False
+) -> Tensor:
+    """The edge repeats beyond the axis. With `inside_only`, its weight is shared out instead."""
+    points = fn.iota(x.graph, grid.length) * grid.step + grid.offset
+    past = fn.modulo(points, points.like(grid.unit))
+    weights = neighbours(kernel, past.astype(x.dtype) / grid.unit)
+    if inside_only:
+        cell = (points - past) / grid.unit
+        inside = {n: (cell + n >= 0) & (cell + n < x.shape[axis]) for n in weights}
+        weights = {n: fn.where(inside[n], weight, 0) for n, weight in weights.items()}
+        total = reduce(operator.add, weights.values())
+        weights = {n: weight / total for n, weight in weights.items()}
+    terms = (
+        _tap(x, axis, grid, n * grid.unit) * weight.unsqueeze(*range(1, x.rank - axis))
+        for n, weight in weights.items()
+    )
+    return reduce(operator.add, terms)
+
+
+def take_clamped(x: Tensor, axis: int, places: Tensor) -> Tensor:
+    """The elements at `places`, which are whole numbers of any type, or else at the nearer end."""
+    inside = fn.minimum(fn.maximum(places.astype(INT64), 0), x.shape[axis] - 1)
+    return fn.take(x, inside, axis)
+
+
+def interpolate_at(
+    x: Tensor,
+    axis: int,
+    points: Tensor,
+    kernel: Kernel,
+    inside_only: bool = False,
+    antialias: Scale | None = None,
+) -> Tensor:
+    """`interpolate` at a vector of any points. The kernel widens as `antialias` shrinks."""
+    up, down = (antialias.up, antialias.down) if antialias else (1, 1)
+    down = dims.maximum(up, down)
+    radius = dims.ceildiv(len(kernel) * down, dims.maximum(up, 1))
+    points = points.unsqueeze(1)
+    places = fn.floor(points) + (fn.iota(x.graph, 2 * radius) + (1 - radius)).astype(points.dtype)
+    distance = abs(places - points) * up / down
+    weights = distance.like(0)
+    for n, piece in reversed(list(enumerate(kernel, 1))):
+        weights = fn.where(distance < n, piece(distance), weights)
+    if inside_only:
+        weights = fn.where((places >= 0) & (places < x.shape[axis]), weights, 0)
+    weights = (weights / fn.reduce(weights, "sum", [1], keepdims=True)).astype(x.dtype)
+    terms = take_clamped(x, axis, places) * weights.unsqueeze(*range(2, x.rank + 1 - axis))
+    return fn.reduce(terms, "sum", [axis + 1])

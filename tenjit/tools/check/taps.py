@@ -1,0 +1,144 @@
+"""Runs a program whose host code hands Python a copy of all that each launch reads and writes.
+
+The kernels, their order and the arena are those of any other compilation.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cpu import artifact as cpu_artifact
+from tenjit.codegen.cpu.host import CpuHost
+from tenjit.codegen.cuda import artifact as cuda_artifact
+from tenjit.codegen.cuda.host import CudaHost
+from tenjit.codegen.host import Address, Host, Launch
+from tenjit.compiler.reproducer import Settings, blamed
+from tenjit.dialect import Graph, Tensor, dims
+from tenjit.dialect.dims import Dim, Variable
+from tenjit.dialect.groups import Group
+from tenjit.dialect.types import INT64, Array
+from tenjit.runtime.artifact import Artifact, Frame
+from tenjit.runtime.linked import link
+from tenjit.runtime.memory import address
+from tenjit.target import Gpu
+
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """One run of one launch."""
+
+    number: int
+    group: Group
+    sizes: dict[Variable, Dim]
+    seed: int
+    #: Its inputs as they were before it ran, and its results.
+    arrays: dict[Tensor, Array] = field(repr=False)
+
+
+class TappedProgram:
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        """`graph` has been through the passes."""
+        #: What each tap does, given the symbols. It returns where to copy a tensor to, or 0.
+        self.taps: list[Callable[[dict[Variable, Dim]], int]] = []
+        self.callback = _CALLBACK(self._tapped)
+        #: That of the random ops in the latest call.
+        self.seed = 0
+        self._arrays: dict[Tensor, Array] = {}
+        self._watch: Callable[[Sighting], bool] | None = None
+        self._failure: BaseException | None = None
+        with blamed("code generation"):
+            self.artifact = self._generate(graph, settings)
+        self._model = link(self.artifact, settings.options.threads)
+
+    def run(self, inputs: Sequence[Array], watch: Callable[[Sighting], bool]) -> list[Array]:
+        """`watch` sees each launch, for as long as it returns True."""
+        self._watch = watch
+        try:
+            return self._model.execute(inputs)
+        finally:
+            if self._failure:
+                raise self._failure
+
+    def _generate(self, graph: Graph, settings: Settings) -> Artifact:
+        if isinstance(gpu := settings.processor, Gpu):
+            self._host: Host[Any] = (host := _Cuda(self, graph, gpu))
+            return cuda_artifact.finish(host, settings.cpu, "")
+        self._host = _Cpu(self, graph, settings.cpu)
+        return cpu_artifact.finish(self._host, "")
+
+    def _tapped(self, tap: int, frame: Any) -> int:
+        try:
+            if self._watch:
+                symbols = enumerate(self._host.symbols, Frame.SYMBOLS)
+                return self.taps[tap]({symbol: frame[word] for word, symbol in symbols})
+        except BaseException as error:  # It cannot pass through native code.
+            self._failure, self._watch = error, None
+        return 0
+
+    def make_room(self, tensor: Tensor, sizes: dict[Variable, Dim]) -> int:
+        shape = [dims.estimate(dims.substitute(size, sizes)) for size in tensor.shape]
+        self._arrays[tensor] = array = np.empty(shape, tensor.dtype)
+        return address(array) if array.size else 0
+
+    def show(self, launch: Launch[Any], sizes: dict[Variable, Dim]) -> int:
+        drawn = (symbol for symbol, counted in self._host.seeds.items() if not counted)
+        self.seed = next((dims.estimate(sizes[symbol]) for symbol in drawn), 0)
+        arrays, self._arrays = self._arrays, {}
+        sighting = Sighting(launch.number, launch.group, sizes, self.seed, arrays)
+        if self._watch and not self._watch(sighting):
+            self._watch = None
+        return 0
+
+
+class _Tapping(Host[Any]):
+    def __init__(self, owner: TappedProgram, *arguments: Any) -> None:
+        self._owner = owner
+        super().__init__(*arguments)
+
+    def launch(
+        self,
+        frame: Pointer,
+        launches: Sequence[Launch[Any]],
+        in_turn: Iterable[Launch[Any]],
+        address: Address,
+        scratch: Value,
+    ) -> None:
+        owner = self._owner
+        copy_out = self.program.shared("copy_out", [INT64, None, None, None], self._copy_out)
+
+        def tap(action: Callable[..., int], source: Value | int = 0, size: Dim = 0) -> None:
+            copy_out(frame, len(owner.taps), source, size)
+            owner.taps.append(action)
+
+        def tap_each(tensors: Iterable[Tensor]) -> None:
+            for tensor in tensors:
+                tap(partial(owner.make_room, tensor), address(tensor), tensor.type.nbytes)
+
+        def between_taps() -> Iterator[Launch[Any]]:
+            for launch in in_turn:
+                tap_each(tensor for tensor in launch.group.inputs if tensor.constant is None)
+                yield launch
+                tap_each(launch.group.results)
+                tap(partial(owner.show, launch))
+
+        super().launch(frame, launches, between_taps(), address, scratch)  # type: ignore[safe-super]
+
+    def _copy_out(self, frame: Pointer, tap: Value, source: Value, size: Any) -> None:
+        callback = ctypes.cast(self._owner.callback, ctypes.c_void_p).value or 0
+        room = b.call_pointer(Pointer.at(b.number(callback), b.BYTE), tap, frame)
+        with b.when(room.ne(0)):
+            self.read(frame, Pointer.at(room, b.BYTE), source, size)
+
+
+class _Cpu(_Tapping, CpuHost): ...
+
+
+class _Cuda(_Tapping, CudaHost): ...
