@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 
 import tenjit
 from tenjit.cli import samples
-from tenjit.frontends.hub import resolve
 from tenjit.frontends.onnx import load_model
+from tenjit.hub import resolve
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2"
 SENTENCES = [

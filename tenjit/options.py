@@ -68,8 +68,11 @@ class Options:
         self._check("seed", valid, "an integer of 64 bits")
         self._check("cache", isinstance(self.cache, bool), "True or False")
 
-    def settled(self) -> Self:
-        """With the `cuda_arch` that is compiled for, and none for the CPU."""
+    def on(self, device: str) -> Self:
+        return dataclasses.replace(self, device=device)
+
+    def resolved(self) -> Self:
+        """With `cuda_arch` filled in for a GPU, and cleared for a CPU."""
         arch = (self.cuda_arch or present_arch()) if self.device == "cuda" else None
         return dataclasses.replace(self, cuda_arch=arch)
 

@@ -14,7 +14,7 @@ import typer
 
 from tenjit.cli.output_files import replaced
 from tenjit.errors import InputError
-from tenjit.lfs import reject_pointer
+from tenjit.files import reject_lfs_pointer
 
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
 
@@ -52,7 +52,7 @@ def _split(flag: str) -> tuple[str | None, str]:
 
 def _read(name: str | None, path: str) -> Arrays:
     expected = f"{path}: expected an {'.npz' if name is None else '.npy'} file of numbers"
-    reject_pointer(path, InputError)
+    reject_lfs_pointer(path, InputError)
     try:
         with open(path, "rb") as file:
             if name is not None:

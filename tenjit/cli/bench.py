@@ -64,12 +64,13 @@ def bench(
     from tenjit.cli import measure, samples
     from tenjit.cli.array_files import read_inputs
     from tenjit.cli.peer import OnnxRuntime
-    from tenjit.compiler.cache import entries, lookup
+    from tenjit.compiler.cache import is_cached
+    from tenjit.compiler.sources import download
 
     is_library = flags.is_library(source, options)
     if is_library and (against or profile):
         raise typer.BadParameter("--against and --profile need the model, not its library")
-    given, path = read_inputs(inputs or ()), lookup.download(source, tenjit.Options(**options))
+    given, path = read_inputs(inputs or ()), download(source, tenjit.Options(**options))
     start = time.perf_counter()
     model = tenjit.load(path, threads) if is_library else tenjit.compile(path, **options)
     compile_seconds = time.perf_counter() - start
@@ -84,7 +85,7 @@ def bench(
         "sizes": chosen,
         "made_up_inputs": [info.name for info in missing],
         "compile_seconds": compile_seconds,
-        "cache_hit": entries.is_cached(model),
+        "cache_hit": is_cached(model),
         "launches": len(model.kernels),
         "peak_memory_bytes": measure.peak_memory(),  # Before the peer adds its own.
     }

@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tenjit import llm
+from tenjit import hub, llm
 from tenjit.cli import flags, measure
-from tenjit.compiler.cache import entries
-from tenjit.frontends import hub
+from tenjit.compiler import cache
 
 PROMPT_TOKENS, DECODE_TOKENS = 128, 64
 
@@ -54,7 +53,7 @@ def report(source: str, seconds: float, as_json: bool, options: dict[str, Any]) 
         "model": source,
         "threads": options["threads"],
         "compile_seconds": compile_seconds,
-        "cache_hit": entries.is_cached(model.decoder),
+        "cache_hit": cache.is_cached(model.decoder),
         "launches": len(model.decoder.kernels),
         "prefill_tokens_per_s": median(prefill_rate),
         "decode_tokens_per_s": median(decode_rate),

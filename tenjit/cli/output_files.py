@@ -8,11 +8,11 @@ from pathlib import Path
 
 import typer
 
+from tenjit import hub
+from tenjit.compiler.sources import fetch_external_data
 from tenjit.errors import Error
-from tenjit.frontends import hub
-from tenjit.frontends.data_files import find_data_file
+from tenjit.files import find_data_file, inherit_permissions
 from tenjit.jit.torch import is_exported
-from tenjit.permissions import inherit_permissions
 
 
 def spare_sources(outputs: Iterable[Path | None], source: str, inputs: Iterable[str] = ()) -> None:
@@ -21,7 +21,7 @@ def spare_sources(outputs: Iterable[Path | None], source: str, inputs: Iterable[
         return
     read = [model := hub.fetch(source), *map(Path, inputs)]
     if not is_exported(source) and model.suffix != ".so" and os.path.isfile(model):
-        for location in hub.fetch_data(source, model):
+        for location in fetch_external_data(source, model):
             with suppress(Error, OSError):  # It is for the importer to say what is wrong.
                 read.append(find_data_file(model, location))
     for output in existing:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tenjit import hub
 from tenjit.cli import samples
 from tenjit.cli.array_files import Arrays
+from tenjit.compiler.sources import download
 from tenjit.dialect import Graph
 from tenjit.errors import InputError, UnsupportedError, ValuesNeeded
-from tenjit.frontends import hub
 from tenjit.jit.torch import is_exported, require_torch
 from tenjit.options import Options
 from tenjit.runtime.artifact import TensorInfo
@@ -43,7 +44,7 @@ def read(
     if is_exported(source):
         graph = _exported(source, options)
     else:
-        graph = _onnx(hub.resolve(source), options, given)
+        graph = _onnx(download(source, options), options, given)
     labels: dict[Any, Any] = graph.labels
     infos = [
         TensorInfo(name, x.dtype, tuple(labels.get(size, size) for size in x.shape))
@@ -66,11 +67,11 @@ def _exported(source: str, options: Options) -> Graph:
 
 def _onnx(path: Path, options: Options, given: Arrays) -> Graph:
     from tenjit.frontends.onnx import import_onnx
-    from tenjit.frontends.onnx.files import Source
+    from tenjit.frontends.onnx.files import ParsedModel
     from tenjit.frontends.onnx.signature import declared_signature
     from tenjit.frontends.onnx.survey import all_unsupported
 
-    source = Source.read(path)
+    source = ParsedModel.read(path)
     values: Arrays = {}
     while True:
         try:

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from tenjit.compiler.cache import lookup
 from tenjit.errors import Error, memory_for
 from tenjit.options import Options
 from tenjit.runtime.artifact import Artifact
@@ -47,28 +46,10 @@ def has_gpu(options: Options) -> bool:
     return capability() >= Gpu(options.cuda_arch or CUDA_ARCHS[0]).capability
 
 
-def on(device: str, options: Options) -> Options:
-    return dataclasses.replace(options, device=device)
-
-
-def for_graph(
-    graph: "Graph", title: str, options: Options, examples: Iterable[Any] = ()
-) -> Executable:
-    """What runs `graph` on the device that `options` name. `graph` is used up."""
-    if options.device != "auto":
-        return link(lookup.for_graph(graph, title, options), options.threads)
-    if not has_gpu(options):
-        return AutoExecutable.of(lookup.for_graph(graph, title, on("cpu", options)), options)
-    first = "cuda" if any(map(is_on_gpu, examples)) else _guess(graph, options)
-    spare, other = graph.copy(), "cpu" if first == "cuda" else "cuda"
-    artifact = lookup.for_graph(graph, title, on(first, options))
-    return AutoExecutable.of(
-        artifact, options, lambda: lookup.for_graph(spare.copy(), title, on(other, options))
-    )
-
-
-def _guess(graph: "Graph", options: Options) -> str:
-    """Until something is compiled there is no plan, so take the whole graph for one launch."""
+def likely_device(graph: "Graph", options: Options, examples: Iterable[Any]) -> str:
+    """The device to compile for first. No kernels exist yet, so the graph counts as one."""
+    if any(map(is_on_gpu, examples)):
+        return "cuda"
     from tenjit.codegen.work import flops_of
     from tenjit.dialect.dims import estimate
 
@@ -103,7 +84,7 @@ class AutoExecutable(Executable):
     ) -> Self:
         if other is None:
             return cls(link(first, options.threads), options)
-        options = dataclasses.replace(options, cuda_arch=on("cuda", options).settled().cuda_arch)
+        options = dataclasses.replace(options, cuda_arch=options.on("cuda").resolved().cuda_arch)
         return cls(link(first, options.threads), options, lambda: link(other(), options.threads))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -10,10 +10,10 @@ import numpy as np
 from onnx import ModelProto
 from onnx.external_data_helper import uses_external_data
 
-from tenjit.compiler import auto
+from tenjit.compiler import driver
 from tenjit.errors import Error, InputError, UnsupportedError, ValuesNeeded, memory_for
 from tenjit.frontends.onnx import import_onnx
-from tenjit.frontends.onnx.files import Source
+from tenjit.frontends.onnx.files import ParsedModel
 from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER
 from tenjit.frontends.onnx.signature import declared_signature
 from tenjit.options import Options
@@ -35,9 +35,11 @@ class ByValueExecutable(Executable):
     """
 
     def __init__(
-        self, source: Path | ModelProto | Source, options: Options, need: ValuesNeeded
+        self, source: Path | ModelProto | ParsedModel, options: Options, need: ValuesNeeded
     ) -> None:
-        source = source if isinstance(source, Source) else Source.read(copy.deepcopy(source))
+        source = (
+            source if isinstance(source, ParsedModel) else ParsedModel.read(copy.deepcopy(source))
+        )
         self._source, self._options = source.in_memory(), options
         inputs, outputs = declared_signature(self._source.model.graph, options.dims)
         self.inputs = tuple(TensorInfo(*entry) for entry in inputs)
@@ -106,11 +108,11 @@ class ByValueExecutable(Executable):
     @memory_for("compiling")
     def _compile(self, values: Mapping[str, Array]) -> Executable:
         graph = import_onnx(self._source, self._options.dims, values)
-        return auto.for_graph(graph, self._source.title, self._options)
+        return driver.compile_graph(graph, self._source.title, self._options)
 
 
 def _unpickle(
     model: ModelProto, payloads: Mapping[str, bytes], options: Options, *need: Any
 ) -> ByValueExecutable:
     views = {name: memoryview(payload) for name, payload in payloads.items()}
-    return ByValueExecutable(Source(model, views, None), options, ValuesNeeded(*need))
+    return ByValueExecutable(ParsedModel(model, views, None), options, ValuesNeeded(*need))

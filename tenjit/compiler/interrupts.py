@@ -1,7 +1,7 @@
-"""Keeps Ctrl-C out of the moments in which a `with` block opens or closes.
+"""Delays Ctrl-C while a `with` block is being entered or left.
 
-There it would skip the block's cleanup. MLIR's stack of insertion points would then be out of step,
-which fails later compiles and aborts the process when it exits.
+A `KeyboardInterrupt` there skips the block's cleanup. MLIR's stack of insertion points would then
+be unbalanced, which fails later compiles and aborts the process when it exits.
 """
 
 import signal
@@ -20,25 +20,25 @@ def orderly_interrupts() -> Iterator[None]:
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGINT, _on_interrupt)
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGINT) is _interrupt:
+        if signal.getsignal(signal.SIGINT) is _on_interrupt:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _interrupt(_: int, frame: FrameType | None) -> None:
-    if not _is_on_a_threshold(frame):
+def _on_interrupt(_: int, frame: FrameType | None) -> None:
+    if not _in_enter_or_exit(frame):
         raise KeyboardInterrupt
-    sys.setprofile(_at_the_next_call)
+    sys.setprofile(_raise_at_next_call)
 
 
-def _at_the_next_call(frame: FrameType, event: str, _: Any) -> None:
-    if event == "call" and not _is_on_a_threshold(frame):
+def _raise_at_next_call(frame: FrameType, event: str, _: Any) -> None:
+    if event == "call" and not _in_enter_or_exit(frame):
         raise KeyboardInterrupt  # Python then removes this hook.
 
 
-def _is_on_a_threshold(frame: FrameType | None) -> bool:
+def _in_enter_or_exit(frame: FrameType | None) -> bool:
     frames = filter(None, (frame, frame and frame.f_back))
     return any(each.f_code.co_name in ("__enter__", "__exit__") for each in frames)

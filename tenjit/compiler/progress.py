@@ -47,7 +47,7 @@ class _Painter(threading.Thread):
 
     def __init__(self, title: str) -> None:
         super().__init__(daemon=True)
-        self.step = ""
+        self.step = "import"
         self._title, self._since, self._done = title, time.monotonic(), threading.Event()
 
     def stop(self) -> None:

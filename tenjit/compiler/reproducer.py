@@ -49,7 +49,7 @@ class Settings:
 
     @classmethod
     def chosen(cls, options: Options) -> Self:
-        return cls(options.settled(), find_target(options.target))
+        return cls(options.resolved(), find_target(options.target))
 
     @property
     def processor(self) -> Target | Gpu:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from tenjit.compiler import auto
+from tenjit.compiler import driver
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.errors import InputError, memory_for
 from tenjit.frontends.numpy.context import traps_float_errors
@@ -301,6 +301,6 @@ def _snapshot(
     trace = functools.partial(Snapshot, fn, leaves=leaves, history=CapturedHistory(), is_flat=True)
     with settled(trace, specializer, arguments, set()) as tracing:
         tracing.write((), leaves, ())  # type: ignore[attr-defined]
-        executable = auto.for_graph(tracing.graph, tracing.origin, options, leaves)
+        executable = driver.compile_graph(tracing.graph, tracing.origin, options, leaves)
         parts = specializer.parameters, tracing.request, tracing.program, load
         return Model(executable, NumpySignature(executable.inputs, *parts))

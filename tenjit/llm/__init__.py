@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import tenjit
-from tenjit.compiler.cache.derived import for_files
-from tenjit.hub_address import parse_address
-from tenjit.lfs import reject_pointer
+from tenjit.compiler.driver import compile_derived
+from tenjit.files import reject_lfs_pointer
+from tenjit.hub import parse_address
 from tenjit.llm import hugging_face
 from tenjit.llm.decoder import compile_decoder
 from tenjit.llm.model import Answer, LanguageModel
@@ -44,7 +44,7 @@ def load(
         from tenjit.llm import gguf_file
 
         for path in paths:
-            reject_pointer(path)
+            reject_lfs_pointer(path)
         with _reading(source):
             is_folder = paths[0].name == "config.json"
             found = hugging_face.read(paths) if is_folder else gguf_file.read(paths)
@@ -55,7 +55,7 @@ def load(
             raise tenjit.Error(f"{source}: out of memory, with a context of {length}") from None
         return decoder, (length, found.vocabulary)
 
-    decoder, (length, vocabulary) = for_files(files, ("llm", context), build, options)
+    decoder, (length, vocabulary) = compile_derived(files, ("llm", context), build, options)
     return LanguageModel(decoder, Tokenizer(Vocabulary(*vocabulary)), length)
 
 

@@ -9,16 +9,12 @@ from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.groups import is_free
-from tenjit.dialect.indexing import Position
+from tenjit.dialect.layouts import DOT_STEPS, NARROW_CHANNELS, has_narrow_groups, uncast
 from tenjit.dialect.types import FLOATS, HALVES, widened
 from tenjit.passes.matching import compactly
 from tenjit.passes.rewriting import rewrite
 
-#: With fewer channels, one place in a window is too short a run for the matrix kernel.
-NARROW_CHANNELS = 16
 FEW_COLUMNS, LONG_COLUMN = (2, 3, 4), 128
-#: A CPU's tile of dot products takes a multiple of so many steps, which is whole vectors.
-DOT_STEPS = 16
 
 
 def materialize(graph: Graph, for_gpu: bool = False) -> None:
@@ -27,24 +23,6 @@ def materialize(graph: Graph, for_gpu: bool = False) -> None:
     else:
         rules = [_unless_dot_products, _widen_halves, _widen_channels, _store_for_rows]
     rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
-
-
-def has_narrow_groups(conv: Tensor) -> bool:
-    """Whether its groups leave no matrix worth multiplying: each has one channel, or as few
-    filters as channels, in a number that divides a vector or that vectors divide."""
-    if not isinstance(conv.op, ops.Conv) or conv.op.groups == 1:
-        return False
-    x, w = conv.operands
-    square = x.shape[-1] == w.shape[-1] and x.dtype in FLOATS
-    return w.shape[-2] == 1 or (square and NARROW_CHANNELS % w.shape[-2] == 0)
-
-
-def uncast(operand: Tensor, position: Position) -> tuple[Tensor, dims.Dim]:
-    """As `Tensor.locate`, but behind a cast too, which a product can make as it packs."""
-    base, at = operand.unview(position)
-    return (
-        base.operands[0].locate(at) if isinstance(base.op, ops.Cast) else operand.locate(position)
-    )
 
 
 def _copy(tensor: Tensor) -> Tensor:

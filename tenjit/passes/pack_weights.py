@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
-from tenjit.dialect.types import INT8, Array, DType
+from tenjit.dialect.layouts import has_narrow_groups, steps_in_word
+from tenjit.dialect.types import Array, DType
 from tenjit.passes.dce import dce
-from tenjit.passes.materialize import has_narrow_groups
 from tenjit.passes.narrow_weights import place_of
 
 #: How wide the panels of a matrix with so many columns are.
@@ -46,11 +46,6 @@ def pack_weights(graph: Graph, panel_width: PanelWidth) -> None:
             packed[key] = view, array
         tensor.operation.operands[1] = packed[key][0].value
     dce(graph)
-
-
-def steps_in_word(left: DType, right: DType) -> int:
-    """How many steps of the depth one lane multiplies at once: two int16, or four bytes."""
-    return 4 // left.itemsize if left != right == INT8 else 1
 
 
 def _gathers_by_table(tensors: list[Tensor]) -> dict[Hashable, list[Tensor]]:

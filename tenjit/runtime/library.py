@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tenjit.errors import Error, ModelError, UnsupportedError, require_linux
-from tenjit.lfs import reject_pointer
+from tenjit.files import reject_lfs_pointer
 from tenjit.runtime import abi
 from tenjit.runtime.locks import new_lock
 from tenjit.runtime.manifest import Manifest
@@ -55,7 +55,7 @@ class Library:
 
 def open_library(path: Path) -> Library:
     require_linux()
-    reject_pointer(path)
+    reject_lfs_pointer(path)
     try:
         # Without O_NONBLOCK, opening a pipe would wait for a writer.
         with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:

@@ -16,8 +16,7 @@ import pytest
 import tenjit
 from tenjit import target
 from tenjit.compiler import pipeline
-from tenjit.compiler.cache import keys, manifest
-from tenjit.compiler.cache.entries import is_cached
+from tenjit.compiler.cache import is_cached, keys, manifest
 from tests.support.cache_tools import (
     LARGE,
     WEIGHTS,

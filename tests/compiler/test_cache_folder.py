@@ -201,7 +201,7 @@ def test_writers_readers_and_cleaners_at_once(monkeypatch):
 @pytest.mark.parametrize("when", ["early", "cleared", "late", "abandoned"])
 def test_an_array_can_be_written_ahead_of_the_rest(cache_folder, when):
     cache, head = Store(), np.arange(100, dtype=np.uint8)
-    with cache.draft(name(0)) as draft:
+    with cache.create(name(0)) as draft:
         if when != "late":
             draft.begin(head)
             assert [file.stat().st_size for file in cache_folder.iterdir()] == [100]

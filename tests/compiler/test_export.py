@@ -18,7 +18,7 @@ import pytest
 import tenjit
 from benchmarks.models import Workload
 from tenjit.cli import main
-from tenjit.compiler.cache.entries import is_cached
+from tenjit.compiler.cache import is_cached
 from tests.support.export_tools import (
     IDS,
     SAMPLES,

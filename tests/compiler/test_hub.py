@@ -10,7 +10,7 @@ import pytest
 
 import tenjit
 from tenjit import llm
-from tenjit.frontends.hub import fetch
+from tenjit.hub import fetch
 from tenjit.llm import hugging_face
 from tests.support.llm_tools import seeded
 

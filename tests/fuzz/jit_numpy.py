@@ -22,7 +22,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import tenjit
-from tenjit.compiler import auto
+from tenjit.compiler import driver
 from tenjit.dialect.interpreter import interpret
 
 WORLD = """
@@ -264,7 +264,7 @@ class _Interpreted:
             return _compile(self._graph.copy(), *self._how).execute(given)
 
 
-_compile = auto.for_graph
+_compile = driver.compile_graph
 
 
 def _step(world, step):
@@ -282,7 +282,7 @@ def check(case):
     counts = Counter(cases=1)
     engine = _compile if case.is_compiled else lambda graph, *how: _Interpreted(graph, *how[:2])
     with (
-        mock.patch.object(auto, "for_graph", engine),
+        mock.patch.object(driver, "compile_graph", engine),
         warnings.catch_warnings(record=True, action="always") as warned,
     ):
         for number, step in enumerate(case.steps):

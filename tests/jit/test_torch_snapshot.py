@@ -13,7 +13,7 @@ from torch import nn
 from torch.export import Dim
 
 import tenjit
-from tenjit.compiler.cache.entries import is_cached
+from tenjit.compiler.cache import is_cached
 from tenjit.jit.torch.tensors import to_array
 from tests.support.torch_tools import assert_same, check, seeded
 

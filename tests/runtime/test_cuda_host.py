@@ -12,7 +12,7 @@ import pytest
 
 import tenjit
 from tenjit.codegen.cuda.runtime import GRAPHS
-from tenjit.compiler.cache.entries import is_cached
+from tenjit.compiler.cache import is_cached
 from tenjit.runtime.linked import link
 from tests import emulate
 from tests.emulate import client

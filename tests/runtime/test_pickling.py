@@ -17,7 +17,7 @@ import pytest
 
 import tenjit
 from tenjit.compiler import pipeline
-from tenjit.compiler.cache.entries import is_cached
+from tenjit.compiler.cache import is_cached
 from tenjit.runtime import pickling
 from tenjit.runtime.threads import thread_count
 from tests.support.export_tools import IDS, TABLE, X, lookup, lookup_proto, need

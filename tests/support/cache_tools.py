@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 import tenjit
-from tenjit.compiler.cache.entries import is_cached
+from tenjit.compiler.cache import is_cached
 from tests.support.onnx_tools import Builder, normal
 
 X = normal(3, 16)

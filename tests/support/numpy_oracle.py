@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 import tenjit
-from tenjit.compiler import auto
+from tenjit.compiler import driver
 from tenjit.dialect.interpreter import interpret
 from tenjit.jit.numpy.retracing import settled
 from tenjit.jit.numpy.tracing import Tracing
@@ -99,7 +99,7 @@ def agree(story, warns=0, compilations=None):
     want = [copy.deepcopy(seen) for seen in story(lambda function, **_: function)]
     with (
         warnings.catch_warnings(record=True, action="always") as warned,
-        mock.patch.object(auto, "for_graph", wraps=auto.for_graph) as compiling,
+        mock.patch.object(driver, "compile_graph", wraps=driver.compile_graph) as compiling,
     ):
         got = [copy.deepcopy(seen) for seen in story(tenjit.jit)]
     assert want

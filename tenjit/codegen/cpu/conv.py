@@ -16,8 +16,8 @@ from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.layouts import has_narrow_groups
 from tenjit.dialect.types import FLOAT32, INT64
-from tenjit.passes.materialize import has_narrow_groups
 
 
 def conv(kernel: Kernel, anchor: Tensor) -> None:

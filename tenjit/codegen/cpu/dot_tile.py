@@ -15,8 +15,8 @@ from tenjit.codegen.span import Span
 from tenjit.codegen.storage import converted, storage_dtype
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
+from tenjit.dialect.layouts import DOT_STEPS
 from tenjit.dialect.types import INT64, DType, widened
-from tenjit.passes.materialize import DOT_STEPS
 from tenjit.target import CACHE_LINE, Target
 
 

@@ -27,9 +27,8 @@ from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import is_free
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.layouts import DOT_STEPS, steps_in_word
 from tenjit.dialect.types import FLOATS
-from tenjit.passes.materialize import DOT_STEPS
-from tenjit.passes.pack_weights import steps_in_word
 
 #: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
 LEAST_TILES = 12

@@ -6,8 +6,8 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.integer_dot import pair_dot, reinterpret, small_quad_dot
 from tenjit.codegen.storage import from_storage
+from tenjit.dialect.layouts import steps_in_word
 from tenjit.dialect.types import DType
-from tenjit.passes.pack_weights import steps_in_word
 from tenjit.target import Target
 
 

@@ -11,7 +11,7 @@ from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import is_free
 from tenjit.dialect.indexing import Position
-from tenjit.passes.materialize import uncast
+from tenjit.dialect.layouts import uncast
 
 #: A matrix that is packed row by row is fetched this many rows ahead.
 ROWS_AHEAD = 16

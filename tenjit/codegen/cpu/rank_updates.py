@@ -11,8 +11,8 @@ from tenjit.codegen.products import Product
 from tenjit.codegen.span import Span
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim
+from tenjit.dialect.layouts import uncast
 from tenjit.dialect.types import FLOATS
-from tenjit.passes.materialize import uncast
 
 MOST_ROWS = 24
 #: About how many columns make a task. In shorter runs, memory is slow to read.

@@ -1,4 +1,4 @@
-"""Tells what a model's files hold, without reading those that have not changed."""
+"""Records the hash and `stat` of a model's files, so that unchanged ones are not read again."""
 
 import contextlib
 import stat
@@ -11,9 +11,9 @@ from blake3 import blake3
 from tenjit.compiler.cache import keys
 from tenjit.compiler.cache.store import MANIFEST, Store
 from tenjit.errors import ModelError
-from tenjit.frontends.data_files import find_data_file
+from tenjit.files import find_data_file
 
-#: A second change within one tick of a file system's clock leaves no mark. FAT's is the longest.
+#: Two writes within one tick of a file system's clock give one time stamp. FAT's is the longest.
 TICK_NS = 2 * 10**9
 _CHUNK = 1 << 18
 
@@ -26,24 +26,24 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino, s.st_dev
 
 
-class _Seen(NamedTuple):
-    """A file at one moment."""
+class _FileHash(NamedTuple):
+    """A file's hash, and its `stat` when it was hashed."""
 
     digest: str
     stamp: tuple[int, ...]
     #: Whether any later change will show in the stamp.
-    settled: bool
+    trusted: bool
 
     @classmethod
     def now(cls, path: Path, earlier: Self | None = None) -> Self:
         started, stamp = time.time_ns(), _stamp(path)
-        if earlier and earlier.settled and earlier.stamp == stamp:
+        if earlier and earlier.trusted and earlier.stamp == stamp:
             return earlier
         content, chunk = blake3(), memoryview(bytearray(_CHUNK))
         with open(path, "rb", buffering=0) as file:
             while size := file.readinto(chunk):
                 content.update(chunk[:size])
-        return cls(content.hexdigest(), stamp, settled=stamp[0] + TICK_NS < started)
+        return cls(content.hexdigest(), stamp, trusted=stamp[0] + TICK_NS < started)
 
 
 class Manifest:
@@ -52,13 +52,15 @@ class Manifest:
     def __init__(self, store: Store, model: Path) -> None:
         self._store, self._model = store, model.absolute()
         self._name = keys.digest(keys.COMPILER, str(self._model)) + MANIFEST
-        self._stored = {name: _Seen(*seen) for name, seen in (store.get(self._name) or {}).items()}
-        self._files: dict[str, _Seen] = {}
+        self._stored = {
+            name: _FileHash(*hashed) for name, hashed in (store.get(self._name) or {}).items()
+        }
+        self._files: dict[str, _FileHash] = {}
 
-    def recall(self) -> bool:
-        """Look at the files that the model had last time. False if it may have others now."""
+    def revalidate(self) -> bool:
+        """Hash the files that the model had last time. False if it may name others now."""
         earlier = self._stored.get(self._model.name)
-        self._look(self._model.name)
+        self._hash(self._model.name)
         if not earlier or earlier.digest != self._files[self._model.name].digest:
             return False
         try:
@@ -69,10 +71,10 @@ class Manifest:
 
     def add(self, data_files: list[str]) -> None:
         for name in data_files:
-            self._look(name)
+            self._hash(name)
 
-    def _look(self, name: str) -> None:
-        self._files[name] = _Seen.now(self._path(name), self._stored.get(name))
+    def _hash(self, name: str) -> None:
+        self._files[name] = _FileHash.now(self._path(name), self._stored.get(name))
 
     def _path(self, name: str) -> Path:
         try:
@@ -82,17 +84,17 @@ class Manifest:
 
     def digest(self) -> str:
         """Of the contents alone, so that a copy of a model shares its entry."""
-        digests = {name: seen.digest for name, seen in self._files.items()}
+        digests = {name: hashed.digest for name, hashed in self._files.items()}
         return keys.digest(digests.pop(self._model.name), digests)
 
     def confirm(self) -> bool:
-        """Whether the files have stayed as they were since they were looked at. If so, saves."""
-        for name, seen in self._files.items():
+        """Whether the files have stayed as they were since they were hashed. If so, saves."""
+        for name, hashed in self._files.items():
             try:
-                now = self._files[name] = _Seen.now(self._path(name), seen)
+                now = self._files[name] = _FileHash.now(self._path(name), hashed)
             except OSError:
                 return False
-            if (now.digest, now.stamp) != (seen.digest, seen.stamp):
+            if (now.digest, now.stamp) != (hashed.digest, hashed.stamp):
                 return False
         self.save()
         return True

@@ -39,8 +39,8 @@ def _is_private(status: os.stat_result) -> bool:
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-class Draft:
-    """A file in the making. Its largest array can be written while the rest is still computed."""
+class PendingFile:
+    """A file being written. Its first array, the weights, can go ahead of the rest."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -120,16 +120,16 @@ class Store:
             return None
 
     def put(self, name: str, value: Any) -> None:
-        with self.draft(name) as draft:
-            draft.finish(value)
+        with self.create(name) as file:
+            file.finish(value)
 
     @contextlib.contextmanager
-    def draft(self, name: str) -> Iterator["Draft"]:
-        draft = Draft(self.folder / name)
+    def create(self, name: str) -> Iterator[PendingFile]:
+        file = PendingFile(self.folder / name)
         try:
-            yield draft
+            yield file
         finally:
-            draft.discard()
+            file.discard()
             with contextlib.suppress(OSError):  # A read-only cache still serves.
                 self._evict()
 

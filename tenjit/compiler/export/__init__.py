@@ -12,7 +12,7 @@ from tenjit.compiler.export.ownership import is_users, sealed
 from tenjit.compiler.export.sources import Sources, manifest_of
 from tenjit.compiler.export.toolchain import find_compiler, link
 from tenjit.errors import Error
-from tenjit.permissions import inherit_permissions
+from tenjit.files import inherit_permissions
 from tenjit.runtime.artifact import Artifact
 
 

@@ -4,10 +4,10 @@ import math
 import mmap
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -15,11 +15,9 @@ import onnx
 from tenjit.dialect.dims import MAX_SIZE
 from tenjit.dialect.types import DTYPES, Array, DType
 from tenjit.errors import ModelError, UnsupportedError
-from tenjit.frontends.data_files import find_data_file
-from tenjit.frontends.hub import data_locations
+from tenjit.files import find_data_file, reject_lfs_pointer
 from tenjit.frontends.onnx.errors import within
 from tenjit.frontends.onnx.wire import parse_model
-from tenjit.lfs import reject_pointer
 from tenjit.limits import check_rank
 
 ELEMENT_TYPES: dict[int, DType] = {
@@ -36,11 +34,13 @@ NARROW_TYPES: dict[int, tuple[int, DType]] = {
     ]
     for name in names.split()
 }
+#: Most of a model's messages are of these kinds.
+_WITHOUT_TENSORS = ("ValueInfoProto", "StringStringEntryProto")
 
 
 def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
     """The model in the file at `path`, and apart from it the bytes of its initializers."""
-    reject_pointer(path)
+    reject_lfs_pointer(path)
     try:
         content = Path(path).read_bytes()
     except OSError as error:
@@ -53,7 +53,7 @@ def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str,
 
 
 @dataclass(frozen=True)
-class Source:
+class ParsedModel:
     """A model as it was read, which can be imported any number of times."""
 
     model: onnx.ModelProto
@@ -85,6 +85,25 @@ def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
     return read_model(path)[0]
 
 
+def data_locations(model: onnx.ModelProto) -> list[str]:
+    """The external data files that `model` names, as paths from its folder."""
+    return list(dict.fromkeys(_locations(model)))
+
+
+def _locations(message: Any) -> Iterator[str]:
+    """Tensors stand in initializers, attributes, subgraphs and functions, so look everywhere."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        if message.data_location == message.EXTERNAL:
+            named = (entry.value for entry in message.external_data if entry.key == "location")
+            # The importer rejects the others.
+            yield from (name for name in named if isinstance(name, str) and "\0" not in name)
+        return
+    for member, value in message.ListFields():
+        if member.message_type is not None and member.message_type.name not in _WITHOUT_TENSORS:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _locations(part)
+
+
 def element_type(code: int) -> DType:
     """The dtype that a `TensorProto.DataType` stands for."""
     if code in ELEMENT_TYPES:
@@ -108,7 +127,7 @@ def _shape(proto: onnx.TensorProto) -> list[int]:
 class TensorReader:
     """Turns `TensorProto`s into read-only arrays. Each data file is mapped once."""
 
-    def __init__(self, source: Source | None) -> None:
+    def __init__(self, source: ParsedModel | None) -> None:
         self._model_path = source.path if source else None
         self._files = dict(source.data_files if source else {})
 
@@ -163,7 +182,7 @@ def _data_file(model: Path | None, location: str, copy: bool = False) -> bytes |
     if model is None:
         raise ModelError(f"its data is in {location!r}: pass the model's path, or load it")
     try:
-        reject_pointer(path := find_data_file(model, location))
+        reject_lfs_pointer(path := find_data_file(model, location))
         with path.open("rb") as file:
             if copy or not path.stat().st_size:
                 return file.read()

@@ -15,7 +15,7 @@ from tenjit.dialect.types import Array
 from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.onnx.errors import within
 from tenjit.frontends.onnx.extent import Extent, check_extent
-from tenjit.frontends.onnx.files import NARROW_TYPES, Source, TensorReader
+from tenjit.frontends.onnx.files import NARROW_TYPES, ParsedModel, TensorReader
 from tenjit.frontends.onnx.nodes import (
     captured,
     describe,
@@ -32,13 +32,13 @@ from tenjit.frontends.onnx.values import Subgraph, Value
 
 
 def import_onnx(
-    source: str | os.PathLike[str] | ModelProto | Source,
+    source: str | os.PathLike[str] | ModelProto | ParsedModel,
     pinned: Mapping[str, int] | None = None,
     values: Mapping[str, Array] | None = None,
 ) -> Graph:
     """The graph of a model, with the dimensions that `pinned` names fixed. The inputs that `values`
     names stay in the signature, but those values are used in their place."""
-    source = source if isinstance(source, Source) else Source.read(source)
+    source = source if isinstance(source, ParsedModel) else ParsedModel.read(source)
     with within(source.title):
         return _Importer(source).run(pinned or {}, values or {})
 
@@ -76,7 +76,7 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ParsedModel) -> None:
         self.source, self.reader = source, TensorReader(source)
         self.support = Support(source.model)
         self.graph = Graph()

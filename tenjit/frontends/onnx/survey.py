@@ -11,14 +11,14 @@ from onnx import NodeProto, ValueInfoProto
 
 from tenjit.errors import Error, UnsupportedError, ValuesNeeded
 from tenjit.frontends.onnx.extent import check_extent
-from tenjit.frontends.onnx.files import Source
+from tenjit.frontends.onnx.files import ParsedModel
 from tenjit.frontends.onnx.importer import _Importer, _Scope
 from tenjit.frontends.onnx.nodes import captured, in_order
 from tenjit.frontends.onnx.signature import declare_inputs, true_inputs
 from tenjit.frontends.onnx.support import opsets_of
 
 
-def all_unsupported(source: Source, pinned: Mapping[str, int]) -> list[str]:
+def all_unsupported(source: ParsedModel, pinned: Mapping[str, int]) -> list[str]:
     """A line for each."""
     survey = _Survey(source, pinned)
     with survey.noting():
@@ -27,7 +27,7 @@ def all_unsupported(source: Source, pinned: Mapping[str, int]) -> list[str]:
 
 
 class _Survey(_Importer):
-    def __init__(self, source: Source, pinned: Mapping[str, int]) -> None:
+    def __init__(self, source: ParsedModel, pinned: Mapping[str, int]) -> None:
         super().__init__(source)
         self.pinned = pinned
         self.found: list[str] = []

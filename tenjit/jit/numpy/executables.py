@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from tenjit.compiler import auto
+from tenjit.compiler import driver
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.types import Array
 from tenjit.jit.specialization import remember
@@ -66,5 +66,5 @@ class Executables:
         )
         for n, tensor in zip(varying, inputs.values()):
             graph.replace(tensors[n], tensor)
-        executable = auto.for_graph(graph, origin, self._options, examples)
+        executable = driver.compile_graph(graph, origin, self._options, examples)
         return remember(self._compiled, key, executable, _KEPT), extra, True

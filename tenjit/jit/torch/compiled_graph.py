@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tenjit.compiler import auto
+from tenjit.compiler import driver
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.errors import InputError, input_error, memory_for
 from tenjit.frontends.torch.aten import import_aten, storage_order
@@ -45,7 +45,7 @@ class CompiledGraph:
         if not (options.threads or os.environ.get("TENJIT_NUM_THREADS")):
             # Dynamo compiles again when this changes.
             options = dataclasses.replace(options, threads=torch.get_num_threads())
-        self.executable = auto.for_graph(graph, title, options, examples)
+        self.executable = driver.compile_graph(graph, title, options, examples)
         self._input_types = [TORCH_DTYPES[info.dtype] for info in self.executable.inputs]
         self._output_types = [TORCH_DTYPES[info.dtype] for info in self.executable.outputs]
         nodes: Any = module.graph.output_node().args[0]

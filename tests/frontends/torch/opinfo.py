@@ -194,7 +194,7 @@ class Traced:
 
         with pytest.MonkeyPatch.context() as patch:
             if self.interprets:
-                patch.setattr("tenjit.compiler.auto.for_graph", _interpreter)
+                patch.setattr("tenjit.compiler.driver.compile_graph", _interpreter)
             try:
                 return self._run(cases, backend)
             except torch._dynamo.exc.BackendCompilerFailed as error:

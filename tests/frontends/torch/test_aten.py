@@ -9,7 +9,7 @@ from torch._higher_order_ops.map import map as map_rows
 from torch.utils.checkpoint import checkpoint
 
 import tenjit
-from tenjit.compiler import auto
+from tenjit.compiler import driver
 from tenjit.dialect import composites
 from tests.support.torch_gradients import check_gradients
 from tests.support.torch_tools import assert_same, check, seeded
@@ -29,9 +29,9 @@ def _fresh():
 @pytest.fixture
 def graphs(monkeypatch):
     """A copy of each graph as it was imported."""
-    found, compile_ = [], auto.for_graph
+    found, compile_ = [], driver.compile_graph
     monkeypatch.setattr(
-        auto, "for_graph", lambda g, *rest: found.append(g.copy()) or compile_(g, *rest)
+        driver, "compile_graph", lambda g, *rest: found.append(g.copy()) or compile_(g, *rest)
     )
     return found
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from tenjit.compiler import auto
+from tenjit import hub
+from tenjit.compiler import driver
 from tenjit.compiler.cache import keys
 from tenjit.errors import Error, InputError, UnsupportedError
-from tenjit.frontends import hub
 from tenjit.jit.arguments import Arguments, Parameters
 from tenjit.jit.specialization import Axis, Request, Specializer
 from tenjit.jit.torch.snapshot.exported import Exported, load_program
@@ -51,7 +51,7 @@ def compile_exported(source: Any, example_inputs: Sequence[Any], options: Option
         origin = os.path.basename(source)
         source = load_program(hub.fetch(source))
     exported: Any = Exported(source, origin, options.dims)
-    executable, state = auto.for_graph(exported.graph, origin, options), exported.state
+    executable, state = driver.compile_graph(exported.graph, origin, options), exported.state
     parts = exported.parameters, exported.request, exported.program, lambda _: state
     return Model(executable, TorchSignature(executable.inputs, *parts))
 
@@ -87,7 +87,7 @@ def compile_call(
     key = digest, arguments.without_sizes(), *request.sizes, *map(id, (*objects, *state))
     earlier = {} if earlier is None else earlier
     if (model := earlier.get(key)) is None:
-        executable = auto.for_graph(tracing.graph, tracing.origin, options, leaves)
+        executable = driver.compile_graph(tracing.graph, tracing.origin, options, leaves)
         parts: Any = specializer.parameters, request, tracing.program, captured
         signature = TorchSignature(executable.inputs, *parts)
         if request.declared:

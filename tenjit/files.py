@@ -1,15 +1,51 @@
-"""Finds the files of an ONNX model's external data, and keeps the model from reading others."""
+"""Guards for users' files: Git LFS pointers, permissions, and paths out of a model's folder."""
 
+import contextlib
 import filecmp
 import os
 import posixpath
+import shutil
+import stat
 from pathlib import Path
 
-from tenjit.errors import ModelError
+from tenjit.errors import Error, ModelError
+
+_POINTER = b"version https://git-lfs."
+
+
+def reject_lfs_pointer(path: str | os.PathLike[str], error: type[Error] = ModelError) -> None:
+    """Raise if `path` is the stub that Git LFS leaves for a file that it has not fetched.
+
+    Any other fault of the file is for its reader to report.
+    """
+    try:
+        if not os.path.isfile(path):  # Reading a pipe would use it up.
+            return
+        with open(path, "rb") as file:
+            start = file.read(len(_POINTER))
+    except OSError:
+        return
+    if start == _POINTER:
+        raise error(f"{path}: this is a Git LFS pointer; fetch the file with `git lfs pull`")
+
+
+def inherit_permissions(new: Path, old: Path) -> None:
+    """Give `new` the owner, group, mode and ACL of `old`, which it is about to replace."""
+    if not old.exists():
+        return
+    before = old.stat()
+    for owner in (-1, before.st_gid), (before.st_uid, -1):
+        with contextlib.suppress(OSError):  # Each takes rights that we may lack.
+            os.chown(new, *owner)
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        shutil.copystat(old, new)
+        os.utime(new)
+        if new.stat().st_gid != before.st_gid:
+            new.chmod(stat.S_IMODE(before.st_mode) & ~stat.S_IRWXG)
 
 
 def find_data_file(model: Path, location: str) -> Path:
-    """The file at `location` from the model's folder or, if it is a link, from where that leads."""
+    """An ONNX model's external data: beside the model or, if that is a link, beside its target."""
     names = [model]
     while names[-1].is_symlink() and names[-1].exists():
         names.append(names[-1].parent / names[-1].readlink())
@@ -25,7 +61,7 @@ def find_data_file(model: Path, location: str) -> Path:
     return path
 
 
-def leads_down(location: str) -> bool:
+def is_subpath(location: str) -> bool:
     return posixpath.normpath(location).split("/")[0] not in ("", ".", "..")
 
 
@@ -34,7 +70,7 @@ def _may_read(model: Path, location: str) -> bool:
     would let a model read any of the user's files."""
     folder = model.parent.resolve()
     allowed = [folder]
-    if leads_down(location):
+    if is_subpath(location):
         allowed += [model.resolve().parent, *_hub_stores(folder)]
     return any(map(Path(os.path.realpath(folder / location)).is_relative_to, allowed))
 
