@@ -14,7 +14,7 @@ from tests.support.cache_tools import python, saved
 PROGRAM = """
 import sys, tenjit
 from tenjit.compiler import progress
-from tenjit.compiler.codegen.cpu import artifact
+from tenjit.codegen.cpu import artifact
 progress.DELAY_SECONDS, generate = float(sys.argv[2]), artifact.generate
 
 def slow(*arguments):

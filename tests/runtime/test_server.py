@@ -155,7 +155,7 @@ def test_a_fork_in_the_middle_of_calls_and_compiles():
     """The process also ends with daemon threads inside calls, and workers outlive their model."""
     in_a_process("""
         import gc, os, signal, threading, numpy as np, tenjit
-        from tenjit.compiler.codegen import native
+        from tenjit.codegen import native
         x = np.ones((256, 256), np.float32)
         count_threads = lambda: len(os.listdir("/proc/self/task"))
         model = tenjit.compile(lambda x: x @ x, x, threads=3)
