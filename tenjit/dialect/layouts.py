@@ -12,6 +12,8 @@ from tenjit.dialect.types import FLOATS, INT8, DType
 NARROW_CHANNELS = 16
 #: A CPU's tile of dot products takes a multiple of so many steps, which is whole vectors.
 DOT_STEPS = 16
+#: Weights that are multiples of this, such as whole numbers, give sums that must stay exact.
+FIXED_POINT = 2.0**-8
 
 
 def has_narrow_groups(conv: Tensor) -> bool:

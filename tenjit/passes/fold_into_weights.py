@@ -11,6 +11,7 @@ import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.composites import ScaleBias
+from tenjit.dialect.layouts import FIXED_POINT
 from tenjit.dialect.types import FLOATS, Array, DType, widened
 from tenjit.passes.matching import Read, affine_step, behind_views, is_sealed
 from tenjit.passes.rewriting import rewrite
@@ -58,6 +59,8 @@ def _fold_output_step(tensor: Tensor) -> Tensor | None:
     scale, bias = last.scale, last.bias
     with np.errstate(all="ignore"):
         if first is not None:
+            if not _can_move(first.bias, scale, tensor.dtype):
+                return None
             scale, bias = first.scale * scale, first.bias * scale + bias
         if (first or last).x.tensor != anchor or (first is None and (scale == 1).all()):
             return None
@@ -137,7 +140,29 @@ def _scaled_weights(w: Tensor, scale: Array) -> Tensor | None:
         tiny = np.abs(scaled) < _smallest(w.dtype)
         if tiny.any() and (tiny & (np.abs(scaled) < np.abs(weights)) & (scale != 0)).any():
             return None
+        if (_fixed_point_columns(weights) & ~_fixed_point_columns(scaled)).any():
+            return None
     return w.graph.constant(scaled)
+
+
+def _fixed_point_columns(weights: Array) -> Array:
+    def on_grid(part: Array) -> Array:
+        multiples = part.astype(np.float64) % FIXED_POINT == 0
+        return np.asarray(multiples.all(tuple(range(part.ndim - 1))))
+
+    found = on_grid(weights[..., :2, :])  # These rule out nearly every trained filter.
+    found[found] = on_grid(weights[..., found])
+    return found
+
+
+def _can_move(bias: Array, scale: Array, dtype: DType) -> bool:
+    """Whether a bias may be added after the next step instead.
+
+    One that is large may be there to round, or to keep the scaled sum from overflowing.
+    """
+    info = ml_dtypes.finfo(dtype)
+    eps, most = float(info.eps), float(info.max)
+    return bool(((abs(bias) * eps < 0.5) & (abs(bias * scale) < most * eps / 4)).all())
 
 
 def _survives(exact: Array, stored: Array) -> bool:

@@ -91,6 +91,15 @@ def test_outliers_and_zeros_stay_in_their_windows(layer, bank):
         layer.check(model(x), x, w)
 
 
+def test_fill_values_that_cancel_across_channels(layer):
+    w = layer.w.copy()
+    w[:, 1] = -w[:, 0]
+    model = layer.with_filters(w)
+    for shift in range(4):
+        x = changed(layer.x, (0, slice(2), ..., 8 + shift), 1e20)
+        layer.check(model(x), x, w)
+
+
 def test_filters_that_are_whole_or_not_finite(layer):
     x, w = np.rint(abs(layer.x) * 60) + 1, layer.w.copy()
     w[-1], w[-2] = np.rint(w[-1] * 32), np.rint(w[-2] * 32) / 16

@@ -53,7 +53,7 @@ LAYOUTS = {
     "reversed": lambda x: x[::-1].copy()[::-1],
     "stepped": lambda x: np.repeat(x, 2, -1)[..., ::2],
 }
-ELEMENTS = ("whole", "spread", "special", "extreme")
+ELEMENTS = ("whole", "spread", "special", "extreme", "outliers")
 
 
 def _elements(rng, kind, shape, dtype):
@@ -62,6 +62,10 @@ def _elements(rng, kind, shape, dtype):
         return rng.random(shape) < {"special": 0.05, "extreme": 0.95}.get(kind, 0.5)
     if kind == "spread":
         return rng.standard_normal(shape) if dtype in FLOATS else rng.integers(-999, 999, shape)
+    if kind == "outliers" and dtype in FLOATS:
+        fills = [1e4, -1e7, 1e20, np.nan] if dtype != np.float16 else [1e4, np.nan]
+        rare = rng.random(shape) < 2 / max(np.prod(shape), 8)
+        return np.where(rare, rng.choice(fills, shape), np.maximum(rng.standard_normal(shape), 0))
     whole = np.asarray(rng.integers(0 if dtype.kind == "u" else -4, 5, shape)).astype(dtype)
     if kind == "whole":
         return whole

@@ -298,15 +298,10 @@ def filtered(f, x, w):
 
 
 def by_patches(f, x, w):
-    """Winograd's method rounds by the largest values nearby, and spreads what is not finite."""
+    """Winograd's method rounds more than a short sum, but only by a result's own terms."""
     result = filtered(f, x, w)
-    largest = np.max(np.abs(x.value) + x.doubt, initial=0)
-    everywhere = folded(f, Approx.certain(np.full_like(x.value, largest)), w).doubt
-    # A pixel at the edge shares the rounding of the taps that fall on its padding.
-    everywhere = everywhere.max(tuple(range(2, everywhere.ndim)), keepdims=True, initial=0)
-    heaviest = float(np.max(np.abs(_wide(w.value)), initial=0))
-    fits = max(largest, 1) * max(heaviest, 1) < float(np.finfo(np.float32).max) / 1024
-    return _widen(result, everywhere).unknown_where(not fits)
+    sizes = (np.nan_to_num(np.abs(_wide(y.value)), posinf=0) + y.doubt for y in (x, w))
+    return _widen(result, np.maximum(2e-5 * f(*sizes), 1e-3 * np.abs(_wide(result.value))))
 
 
 def multiplied(f, x):

@@ -447,7 +447,8 @@ def conv(d):
     winograd = (
         widened(x.dtype) == FLOAT32 and groups == 1 and max(window) >= 3 and d.target != "cuda"
     )
-    rule = "convolved" if not w.is_constant else "by_patches" if winograd else "filtered"
+    winograd &= d.inputs[-1].elements != "whole"  # Those give exact sums.
+    rule = "by_patches" if winograd else "filtered" if w.is_constant else "convolved"
     y = d.step(f"conv(a, b, {sliding}, {groups})", rule, x, w)
     if y.dtype in FLOATS:
         _affine(d, y, tuple(map(d.fixed, (filters, *[1] * len(window)))))

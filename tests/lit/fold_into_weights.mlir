@@ -238,3 +238,48 @@ func.func @bias_overflows(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
   %4 = "tj.mul"(%3, %2) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
   return %4 : tensor<2x2xf32>
 }
+
+// -----
+
+// CHECK-LABEL: @whole_numbers(
+// CHECK: tj.matmul
+// CHECK: tj.div
+func.func @whole_numbers(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
+  %0 = "tj.constant"() {value = dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
+  %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
+  %2 = "tj.constant"() {value = dense<9.0> : tensor<f32>} : () -> tensor<f32>
+  %3 = "tj.div"(%1, %2) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
+  return %3 : tensor<2x2xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @bias_that_rounds(
+// CHECK: tj.matmul
+// CHECK: tj.add
+// CHECK: tj.sub
+func.func @bias_that_rounds(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
+  %0 = "tj.constant"() {value = dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
+  %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
+  %2 = "tj.constant"() {value = dense<12582912.0> : tensor<f32>} : () -> tensor<f32>
+  %3 = "tj.add"(%1, %2) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
+  %4 = "tj.constant"() {value = dense<12582912.0> : tensor<f32>} : () -> tensor<f32>
+  %5 = "tj.sub"(%3, %4) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
+  return %5 : tensor<2x2xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @bias_that_averts_overflow(
+// CHECK: tj.matmul
+// CHECK: tj.sub
+// CHECK: tj.mul
+func.func @bias_that_averts_overflow(%arg0: tensor<2x2xf16>) -> tensor<2x2xf16> {
+  %0 = "tj.constant"() {value = dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf16>} : () -> tensor<2x2xf16>
+  %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf16>, tensor<2x2xf16>) -> tensor<2x2xf16>
+  %2 = "tj.constant"() {value = dense<400.0> : tensor<f16>} : () -> tensor<f16>
+  %3 = "tj.sub"(%1, %2) : (tensor<2x2xf16>, tensor<f16>) -> tensor<2x2xf16>
+  %4 = "tj.constant"() {value = dense<100.0> : tensor<f16>} : () -> tensor<f16>
+  %5 = "tj.mul"(%3, %4) : (tensor<2x2xf16>, tensor<f16>) -> tensor<2x2xf16>
+  return %5 : tensor<2x2xf16>
+}

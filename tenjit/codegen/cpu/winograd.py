@@ -102,6 +102,9 @@ class Winograd:
         #: From one point's matrix to the next one's, among the patches and among the sums.
         self.apart = _staggered(dims.minimum(self.band, self.patches) * self.steps)
         self.sums_apart = _staggered(dims.minimum(self.band, self.patches) * self.strip)
+        #: A band's transforms are `[chunks, points, patches, steps]`, and then their peaks.
+        self.peaks = self.chunks * self.points * self.apart
+        self.band_size = self.peaks + _staggered(self.band * self.chunks)
 
     def chunk(self, chunk: Dim) -> tuple[Position, Span]:
         """Its piece of the window, and its channels."""
@@ -160,7 +163,6 @@ class Winograd:
         transforms.filters(table, stored, rows, row, out, stride)
 
     def transform_patches(self, task: Task, patches: Span, chunk: Dim, left: Pointer) -> None:
-        """Into `left`, which is `[chunks, points, patches, steps]`."""
         x, (piece, channels) = self.product.left, self.chunk(chunk)
         table, sizes = b.stack(INT64, self.points), tuple(axis.points for axis in self.axes)
         transforms, zeros = replace(self.transforms, lanes=self.unit), self._zeros(self.steps)
@@ -173,7 +175,11 @@ class Winograd:
                 first = task.address(x, (image, *under, 0)) + channels.start
                 table[indexing.ravel(point, sizes)] = b.select(inside, first.address, zeros)
             out = left + (chunk * self.points * self.apart + (patch - patches.start) * self.steps)
-            transforms.pixels(table, channels.length, out, self.apart)
+            peak = self._peak(left, chunk, patch - patches.start)
+            transforms.pixels(table, channels.length, out, self.apart, peak)
+
+    def _peak(self, left: Pointer, chunk: Dim, patch: Dim) -> Pointer:
+        return left + (self.peaks + chunk * self.band + patch)
 
     def multiply(
         self,
@@ -200,16 +206,19 @@ class Winograd:
                 rows.length, count, Operands(a, panel, out, self.strip, chunk), share
             )
 
-    def finish(self, task: Task, patches: Span, strip: Dim, sums: Pointer) -> None:
+    def finish(self, task: Task, patches: Span, strip: Dim, left: Pointer, sums: Pointer) -> None:
         anchor, sizes = self.product.anchor, tuple(axis.results for axis in self.axes)
         results = task.scratch(FLOAT32, math.prod(sizes) * self.strip)
         out = Patch(results, task.scratch(FLOAT32, self.strip), task.scratch(INT32, self.strip))
         fallback = Fallback(task, self.product, self.tile, self.steps, strip, self.panels)
-        filters = Span.block(strip, self.strip, self.product.columns)
+        filters, peak = Span.block(strip, self.strip, self.product.columns), b.stack(FLOAT32, 1)
         for patch in patches.each():
             image, *cell = indexing.unravel(patch, self.grid)
             first = sums + (patch - patches.start) * self.strip
-            self.transforms.results(first, self.sums_apart, self.strip, out)
+            peak[0] = 0
+            for chunk in Span.whole(self.chunks).each():
+                peak[0] = b.larger(self._peak(left, chunk, patch - patches.start).load(), peak[0])
+            self.transforms.results(first, self.sums_apart, self.strip, peak, fallback.weights, out)
             fallback.repair((image, *cell), out)
             for within in nested(map(Axis.pixels, self.axes, cell)):
                 places = zip(self.axes, cell, within)
@@ -245,7 +254,7 @@ class FiltersFirst(Winograd):
 
     def _task(self, task: Task, band: Dim) -> None:
         patches = Span.block(band, self.band, self.patches)
-        left = task.scratch(FLOAT32, self.chunks * self.points * self.apart)
+        left = task.scratch(FLOAT32, self.band_size)
         sums = task.scratch(FLOAT32, self.points * self.sums_apart)
         for chunk in Span.whole(self.chunks).each():
             self.transform_patches(task, patches, chunk, left)
@@ -254,7 +263,7 @@ class FiltersFirst(Winograd):
                 panel = self._panel(task, strip, chunk, point, n)
                 ahead = Prefetch(panel + self.steps * self.width, 1)
                 self.multiply(patches, chunk, point, left, panel, sums + n * self.width, ahead)
-            self.finish(task, patches, strip, sums)
+            self.finish(task, patches, strip, left, sums)
 
 
 class PatchesFirst(Winograd):
@@ -276,8 +285,7 @@ class PatchesFirst(Winograd):
 
     def _band(self, task: Task, band: Dim) -> tuple[Span, Pointer]:
         """Its patches, and their transforms. Bands are even, as each pays for all the filters."""
-        size = self.chunks * self.points * self.apart
-        left = task.shared_scratch(FLOAT32, self.bands * size) + band * size
+        left = task.shared_scratch(FLOAT32, self.bands * self.band_size) + band * self.band_size
         return Span.share(band, self.bands, self.patches).named(), left
 
     def _share(self, task: Task, band: Dim, chunk: Dim) -> None:
@@ -304,7 +312,7 @@ class PatchesFirst(Winograd):
                     start = following[point // parts] + point % parts * (self._tap_bytes // parts)
                     ahead = Prefetch(Pointer.at(start, storage_dtype(self._source.dtype)), parts)
                     self.multiply(patches, chunk, point, left, panel, sums, ahead)
-        self.finish(task, patches, strip, sums)
+        self.finish(task, patches, strip, left, sums)
 
     @property
     def _source(self) -> Tensor:

@@ -22,12 +22,11 @@ from tenjit.codegen.span import Span, nested
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.layouts import FIXED_POINT
 from tenjit.dialect.types import BOOL, FLOAT32, INT64
 
 #: The share of the scale that a suspect's terms must reach.
 LEAST_TERMS = 1 / 2
-#: Plain sums of multiples of this can be exact, which the transforms would spoil.
-FIXED_POINT = 2.0**-8
 
 
 class Fallback:
@@ -41,10 +40,15 @@ class Fallback:
         self.sizes = tuple(axis.results for axis in self.axes)
         #: For each panel, 1 if it has a fixed-point filter, and so is always convolved directly.
         self.exact = b.stack(INT64, panels)
+        #: The magnitude of one weight of each filter.
+        self.weights = task.scratch(FLOAT32, panels * tile.width)
+        for at in Span.whole(panels * tile.width).vectors(task.target.lanes(FLOAT32)):
+            self.weights[at] = 0
         for panel, filters in self._panels():
             self.exact[panel] = 0
             for filter in filters.each():
-                self.exact[panel] |= self._is_fixed_point(filter).astype(INT64)
+                exact, self.weights[filter - self.first * tile.width] = self._scan(filter)
+                self.exact[panel] |= exact.astype(INT64)
 
     def repair(self, cell: Position, patch: Patch) -> None:
         """`cell` is the patch's image, and its place along each axis."""
@@ -76,15 +80,19 @@ class Fallback:
         position = *indexing.unravel(tap, product.window), channel, filter
         return self.task.value(product.right, position)
 
-    def _is_fixed_point(self, filter: Dim) -> Value:
-        """A filter of zeros is not, as it is exact either way."""
-        whole, used = b.Cell(b.constant(True, BOOL)), b.Cell(b.constant(False, BOOL))
+    def _scan(self, filter: Dim) -> tuple[Value, Value]:
+        """Whether it is fixed-point, and the largest magnitude up to the first weight that is not.
+
+        A filter of zeros does not count, as it is exact either way.
+        """
+        whole, most = b.Cell(b.constant(True, BOOL)), b.Cell(b.constant(0, FLOAT32))
         for tap in _while(lambda: whole.value, self.product.taps):
             for channel in _while(lambda: whole.value, self.product.depth):
-                units = b.smaller(abs(self._weight(tap, channel, filter)) / FIXED_POINT, 2.0**23)
+                size = abs(self._weight(tap, channel, filter))
+                units = b.smaller(size / FIXED_POINT, 2.0**23)
                 whole.value = (units + 2.0**23 - 2.0**23).eq(units)
-                used.value |= units.ne(0)
-        return whole.value & used.value
+                most.value = b.larger(size, most.value)
+        return whole.value & (most.value > 0), most.value
 
     def _reaches(self, pixel: Position, filter: Dim, bound: Value) -> Value:
         """Whether the magnitudes of a result's terms add up to `bound`. Never to a NaN."""

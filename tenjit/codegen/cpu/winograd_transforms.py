@@ -8,6 +8,7 @@ All of a model's convolutions call the same few functions from here.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 from tenjit.codegen import builder as b
@@ -29,6 +30,8 @@ GAIN = 8.0
 NEAR_OVERFLOW = 1e38
 #: A result below this share of its patch's scale is a suspect. By chance, one in 150 is.
 LEAST_RESULT = 1 / 128
+#: Each pixel that is not in a corner, where only its own result meets it, enters one of these.
+_WATCHED = {(1,), (1, 1), (0, 1), (1, 0), (POINTS - 1, 1), (1, POINTS - 1)}
 
 Line = Sequence[Value]
 
@@ -82,20 +85,30 @@ class Transforms:
     rank: int
     lanes: int
 
-    def pixels(self, table: Pointer, channels: Dim, out: Pointer, stride: Dim) -> None:
-        """From the runs of `channels` that `table` points at, to a run for each point."""
+    def pixels(
+        self, table: Pointer, channels: Dim, out: Pointer, stride: Dim, peak: Pointer
+    ) -> None:
+        """From the runs of `channels` that `table` points at, to a run for each point.
 
-        def body(table: Pointer, vectors: Value, out: Pointer, stride: Value) -> None:
-            apart = b.variable(stride)
+        `peak` gets about the largest magnitude among those.
+        """
+
+        def body(
+            table: Pointer, vectors: Value, out: Pointer, stride: Value, peak: Pointer
+        ) -> None:
+            apart, most = b.variable(stride), b.Cell(b.constant(0, FLOAT32, self.lanes))
             with b.loop(0, b.variable(vectors)) as vector:
                 at = vector.index * self.lanes
                 for point, value in self._apply(
                     _of_pixels, lambda n: (Pointer.at(table[n], FLOAT32) + at).load(self.lanes)
                 ):
                     (out + at + point * apart).store(value)
+                    if divmod(point, POINTS)[-self.rank :] in _WATCHED:
+                        most.value = b.larger(abs(value), most.value)
+            peak.store(reduce(b.larger, most.value.unpack()))
 
-        function = self._shared("pixels", [INT64, None, FLOAT32, None], body)
-        function(table, channels // self.lanes, out, stride)
+        function = self._shared("pixels", [INT64, None, FLOAT32, None, FLOAT32], body)
+        function(table, channels // self.lanes, out, stride, peak)
 
     def filters(
         self,
@@ -131,14 +144,26 @@ class Transforms:
         function = self._shared(name, [INT64, None, None, FLOAT32, None], body)
         function(table, row, count * across, out, stride)
 
-    def results(self, products: Pointer, stride: Dim, filters: Dim, out: Patch) -> None:
-        """From a run of `filters` for each point."""
+    def results(
+        self,
+        products: Pointer,
+        stride: Dim,
+        filters: Dim,
+        peak: Pointer,
+        weights: Pointer,
+        out: Patch,
+    ) -> None:
+        """From a run of `filters` for each point.
 
-        def body(products: Pointer, stride: Value, vectors: Value, *runs: Pointer) -> None:
+        Huge pixels may cancel across channels, and leave no trace in the products. So the scale
+        also counts the patch's `peak` times one of each filter's `weights`.
+        """
+
+        def body(stride: Value, vectors: Value, peak: Pointer, *runs: Pointer) -> None:
             apart, count = b.variable(stride), b.variable(vectors)
             with b.loop(0, count) as vector:
-                first, *places = (run + vector.index * self.lanes for run in (products, *runs))
-                out, total = Patch(*places), b.Cell(b.constant(0, FLOAT32, self.lanes))
+                first, weights, *places = (run + vector.index * self.lanes for run in runs)
+                out, total = Patch(*places), b.Cell(weights.load(self.lanes) * peak.load())
 
                 def read(point: int) -> Value:
                     value = (first + point * apart).load(self.lanes)
@@ -156,8 +181,8 @@ class Transforms:
                 out.scales.store(scale)
                 out.suspects.store(suspects)
 
-        function = self._shared("results", [FLOAT32, None, None, FLOAT32, FLOAT32, INT32], body)
-        function(products, stride, filters // self.lanes, *out)
+        function = self._shared("results", [None, None, *[FLOAT32] * 5, INT32], body)
+        function(stride, filters // self.lanes, peak, products, weights, *out)
 
     def _apply(
         self, step: Callable[[Line], Line], read: Callable[[int], Value]
