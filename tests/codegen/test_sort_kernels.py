@@ -136,9 +136,10 @@ def test_random_numbers_are_the_same_on_each_device(target):
     graph, x = trace(draws, (("m", "n"), F32)), random(3, 67)
     flat, bell = interpret(graph, [x])
     model = compile_graph(graph, target)
-    assert schedules(model) == ["loop", "loop"]
-    assert_close(model(x)[0], flat, 0)
-    assert_close(model(x)[1], bell, 1e-6)
+    assert schedules(model) == ["loop"] * 3  # The call's key, and one for each draw.
+    got = model(x)  # Only the first call draws what the interpreter does.
+    assert_close(got[0], flat, 0)
+    assert_close(got[1], bell, 1e-6)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from tenjit.dialect.verifier import verify
 from tools import op_reference
 
 ROOT = Path(__file__).parents[2]
-ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
+IR_PAGE = (ROOT / "docs" / "ir.md").read_text()
 
 
 def test_the_op_reference_is_current_and_complete():
@@ -23,12 +23,12 @@ def test_the_op_reference_is_current_and_complete():
 
 def test_every_pass_is_described_and_has_lit_tests():
     for name in PASSES:
-        assert f"`{name}`" in ARCHITECTURE
-        assert name in (ROOT / "tests" / "lit" / f"{name.replace('-', '_')}.mlir").read_text()
+        assert f"`{name}`" in IR_PAGE
+        assert name in (ROOT / "tests/lit/passes" / f"{name.replace('-', '_')}.mlir").read_text()
 
 
 def test_the_example_ir_means_what_the_text_says():
-    graph = Graph(re.search(r"```mlir\n(.*?)```", ARCHITECTURE, re.DOTALL)[1])
+    graph = Graph(re.search(r"```mlir\n(.*?)```", IR_PAGE, re.DOTALL)[1])
     verify(graph)
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     np.testing.assert_array_equal(interpret(graph, [x])[0], 0.25 - x.T.ravel() * 3)
