@@ -23,7 +23,7 @@ class Accumulator:
     def __init__(self, op: ops.Combining, dtype: DType, target: Processor, *widths: int) -> None:
         self.op, self.dtype, self.target = op, widened(dtype), target
         neutral = op.neutral(dtype)
-        self._cells = {width: b.Cell(b.constant(neutral, self.dtype, width)) for width in widths}
+        self._cells = {width: b.Alloca(b.constant(neutral, self.dtype, width)) for width in widths}
 
     def combine(self, x: Value, y: Value) -> Value:
         dtype = self.dtype
@@ -78,7 +78,7 @@ class FloatExtreme(Accumulator):
     def __init__(self, op: ops.Combining, dtype: DType, target: Processor, *widths: int) -> None:
         super().__init__(op, dtype, target, *widths)
         self._bits = np.dtype(f"i{self.dtype.itemsize}")
-        self._nans = {width: b.Cell(b.constant(0, self._bits, width)) for width in widths}
+        self._nans = {width: b.Alloca(b.constant(0, self._bits, width)) for width in widths}
 
     def add(self, value: Value) -> None:
         cell, nans = self._cells[value.lanes], self._nans[value.lanes]

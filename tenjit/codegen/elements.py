@@ -67,13 +67,13 @@ class Elements:
         self.group, self.buffers, self.target, self.report = group, buffers, target, report
         self._given: dict[Tensor, _Emitted] = {}
 
-    def give(self, tensor: Tensor, value: Value) -> None:
+    def bind(self, tensor: Tensor, value: Value) -> None:
         """Supply the element of `tensor` that belongs to the current point, as an anchor does."""
         if widened(tensor.dtype) != tensor.dtype:
             value = self._from_storage(storage.to_storage(value, tensor.dtype, self.target), tensor)
         self._given[tensor] = _Emitted(value, b.depth())
 
-    def withdraw(self, tensor: Tensor) -> None:
+    def unbind(self, tensor: Tensor) -> None:
         self._given.pop(tensor, None)
 
     def value(self, tensor: Tensor, position: Position, point: Point | None = None) -> Value:

@@ -54,7 +54,7 @@ class Flow:
         spares = [s for end in host.segments if end.name == "scf.while" for s in _spares(end)]
         self.scratch_slot = max([NO_SLOT, *self.slot_of.values(), *spares]) + 1
         #: How much of the arena is taken, then the address and the capacity of each slot.
-        self.table = b.stack(INT64, words := 2 * self.scratch_slot + 3)
+        self.table = b.stack_array(INT64, words := 2 * self.scratch_slot + 3)
         host.program.libc("memset", self.table, 0, 8 * words, returns=INT64)
         #: The address of each tensor that outlasts its segment, when its slot may have moved.
         self.cells: dict[Tensor, Pointer] = {}
@@ -101,7 +101,7 @@ class Flow:
 
     def _cell(self, tensor: Tensor) -> Pointer:
         if tensor not in self.cells:
-            self.cells[tensor] = b.stack(INT64, 1)
+            self.cells[tensor] = b.stack_array(INT64, 1)
         return self.cells[tensor]
 
     def _word(self, symbol: Dim) -> Pointer:
@@ -250,7 +250,7 @@ class Flow:
             turn[0] = 0
 
         def goes_on() -> Value:
-            going = b.Cell(b.constant(False, BOOL))
+            going = b.Alloca(b.constant(False, BOOL))
             self._block(test)
             with self._step():
                 going.value = self._holds(terminator_of(test))

@@ -27,7 +27,7 @@ def reach(elements: Elements, anchor: Tensor, batch: Position, queries: Span) ->
     _, k, _, _, _, *limits = anchor.operands
     if not limits:
         return k.shape[-2]
-    most = b.Cell(b.number(0))
+    most = b.Alloca(b.number(0))
     for query in queries.each():
         most.value = b.larger(elements.value(limits[0], (*batch, query)), most.value)
     return b.variable(most.value, k.shape[-2] + 1)
@@ -42,7 +42,7 @@ def rescale(before: Value, highest: Value) -> tuple[Value, Value]:
 
 def has_no_weights(op: Attention, total: Value, keys: Dim) -> Value:
     """Where the result is 0. A total of 0 or NaN means that any weights there are are NaN."""
-    return ~(total > 0) if op.zero_nans else b.number(keys).eq(0).spread(total.lanes)
+    return ~(total > 0) if op.zero_nans else b.number(keys).eq(0).splat(total.lanes)
 
 
 class SplitKeys:
@@ -81,7 +81,7 @@ class SplitKeys:
         score = dot * self.op.scale
         if not self.keep.scalar:
             keep = elements.value(self.keep, at[: self.keep.rank])
-            score = b.select(keep.spread(score.lanes), score, self.op.fill)
+            score = b.select(keep.splat(score.lanes), score, self.op.fill)
         if self.bias.scalar != 0:
             score += elements.value(self.bias, at[: self.bias.rank])
         return score
@@ -97,18 +97,18 @@ class SplitKeys:
     ) -> None:
         """Store a result from the records of the parts that are not empty."""
         used = Span(0, dims.ceildiv(count, self._length(count)), self.parts)
-        highest = b.Cell(b.constant(-np.inf, self.dtype))
+        highest = b.Alloca(b.constant(-np.inf, self.dtype))
         for part in used.each():
             highest.value = b.larger(
                 self.record(scratch, batch, query, part)[HIGHEST], highest.value
             )
-        total = b.Cell(b.constant(0, self.dtype))
-        value = b.Cell(b.constant(0, self.dtype, b.lane_count(feature)))
+        total = b.Alloca(b.constant(0, self.dtype))
+        value = b.Alloca(b.constant(0, self.dtype, b.lane_count(feature)))
         for part in used.each():
             record = self.record(scratch, batch, query, part)
             factor = rescale(record[HIGHEST], highest.value)[1]
             total.value = b.fma(record[TOTAL], factor, total.value)
             value.value = b.fma(record[VALUES + feature], factor, value.value)
         nothing = has_no_weights(self.op, total.value, self.keys)
-        elements.give(self.anchor, b.select(nothing, 0, value.value * (1 / total.value)))
+        elements.bind(self.anchor, b.select(nothing, 0, value.value * (1 / total.value)))
         elements.store_all(point_at(self.anchor.shape, (*batch, query, feature)))

@@ -19,7 +19,7 @@ class Part:
         self.offsets += (offset for _, offset in group.load_offsets([(tensor, self._own)]))
 
     def store(self, elements: Elements, point: Point) -> None:
-        elements.give(self.anchor, elements.value(self.tensor, self._own, point))
+        elements.bind(self.anchor, elements.value(self.tensor, self._own, point))
         moved = {axis: dims.substitute(at, point) for axis, at in self._shifted.items()}
         elements.store_all({**point, **moved})
 

@@ -80,5 +80,5 @@ class QuantizedProduct:
         return *indexing.unravel(row, self.anchor.shape[:-1]), entry
 
     def finish(self, elements: Elements, row: Dim, column: Dim, total: Value) -> None:
-        elements.give(self.anchor, total)
+        elements.bind(self.anchor, total)
         elements.store_all(point_at(self.anchor.shape, self._at(row, column)))

@@ -18,7 +18,7 @@ from tenjit.dialect.types import INT64
 
 def copy_operand(elements: Elements, anchor: Tensor, point: Point) -> None:
     everywhere = indexing.identity(anchor.shape)
-    elements.give(anchor, elements.value(anchor.operands[0], everywhere, point))
+    elements.bind(anchor, elements.value(anchor.operands[0], everywhere, point))
     elements.store_all(point)
 
 
@@ -32,7 +32,7 @@ def apply_update(elements: Elements, anchor: Tensor, number: Dim, row: Dim, colu
         raw = result[indexing.ravel((row, column), anchor.shape)]
         pair = storage.from_storage(raw, dtype, target), value
         value = elementwise.lower(op.combiner, pair, (dtype, dtype), dtype, target)
-    elements.give(anchor, value)
+    elements.bind(anchor, value)
     elements.store_all(point_at(anchor.shape, (row, column)))
 
 

@@ -21,7 +21,7 @@ def poll(program: b.Program, frame: Pointer) -> None:
 
 
 def _poll(program: b.Program, frame: Pointer) -> None:
-    table, time = Pointer.at(frame[Frame.SIGNALS], INT64), b.stack(INT64, 2)
+    table, time = Pointer.at(frame[Frame.SIGNALS], INT64), b.stack_array(INT64, 2)
     with (
         b.when(table.address.ne(0) & ~is_interrupted(frame)),
         b.when(program.libc("pthread_self", returns=INT64).eq(table[Signals.MAIN_THREAD])),
@@ -41,7 +41,7 @@ def _ask_python(table: Pointer, frame: Pointer) -> Value:
         function = Pointer.at(table[Signals.API + PYTHON_API.index(name)], b.BYTE)
         return b.call_pointer(function, *arguments).astype(INT32)
 
-    gil, stops = python("PyGILState_Ensure"), b.Cell(b.constant(0, INT32))
+    gil, stops = python("PyGILState_Ensure"), b.Alloca(b.constant(0, INT32))
     with b.when(frame[Frame.LOGGED].ne(0)):
         stops.value = python("PyOS_InterruptOccurred")
     with b.when(frame[Frame.LOGGED].eq(0)):

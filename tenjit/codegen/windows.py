@@ -91,12 +91,12 @@ class Window:
         margins = shift - op.pad_before[-1], last - shift - op.pad_after[-1]
         if not self.overhangs and all(map(dims.is_nonnegative, margins)):
             place = b.named(column, size)
-            value = elements.value(self.x, (*row, place, source)).spread(len(order))
+            value = elements.value(self.x, (*row, place, source)).splat(len(order))
         else:
             within = b.named(dims.minimum(dims.maximum(column, 0), size - 1), size)
             # A variable of this scope, or the load would be hoisted past the test for an empty row.
             place = b.variable(b.number(within), size)
-            value = elements.value(self.x, (*row, place, source)).spread(len(order))
+            value = elements.value(self.x, (*row, place, source)).splat(len(order))
             if (op.pad_before[-1], op.pad_after[-1]) != (0, 0):
                 value = self._unless_padding(value, column, within)
         return value if isinstance(order, range) else b.shuffle(value, value, order)
@@ -106,7 +106,7 @@ class Window:
         if neutral != 0 or value.dtype not in FLOATS:
             return b.select(b.number(within).eq(b.number(column)), value, neutral)
         with b.hoisted(b.depth_of(column)):  # Of a select, LLVM would make a branch.
-            mask = -b.number(within).eq(b.number(column)).astype(bits).spread(value.lanes)
+            mask = -b.number(within).eq(b.number(column)).astype(bits).splat(value.lanes)
         return (value.bitcast(bits) & mask).bitcast(value.dtype)
 
     def _taps(self, corner: list[Dim]) -> Iterator[tuple[Sequence[Dim], Sequence[Dim]]]:

@@ -39,7 +39,7 @@ def driver():
     function = program.define("task", [INT64, None, None], task)
 
     def drive(pool, jobs, counts, length):
-        early = b.Cell(b.number(0))
+        early = b.Alloca(b.number(0))
         with b.loop(0, b.variable(length)) as turn:
             job, count = jobs + turn.index * (TALLIES + SLOTS), counts[turn.index]
             parallel = Pointer.at(pool[0], b.BYTE)

@@ -4,9 +4,208 @@ Ops go wherever the innermost `with` block says. Index arithmetic is written wit
 integers, and `number` emits each part of it in the outermost loop that it can stand in.
 """
 
-# ruff: noqa: F403
-from tenjit.codegen.builder.control import *
-from tenjit.codegen.builder.memory import *
-from tenjit.codegen.builder.program import *
-from tenjit.codegen.builder.state import *
-from tenjit.codegen.builder.values import *
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+
+from tenjit.codegen.builder.statements import *  # noqa: F403
+from tenjit.codegen.builder.statements import BYTE, Pointer
+from tenjit.codegen.builder.values import *  # noqa: F403
+from tenjit.codegen.builder.values import (
+    BuilderState,
+    Value,
+    attribute,
+    create,
+    current,
+    named_type,
+    number,
+)
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import INT32, INT64, DType
+
+Argument = Pointer | Value | Dim
+
+
+def _llvm_call(arguments: Sequence[Argument], result: ir.Type, **callee: ir.Attribute) -> ir.Value:
+    operands = [a.ssa if isinstance(a, Pointer) else number(a).ssa for a in arguments]
+    return create(
+        "llvm.call",
+        [result],
+        operands,
+        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
+        op_bundle_sizes=attribute("array<i32>"),
+        **callee,
+    ).result
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+
+    def __call__(self, *arguments: Argument) -> Value:
+        callee = ir.FlatSymbolRefAttr.get(self.name)
+        return Value(_llvm_call(arguments, named_type("i64"), callee=callee), INT64)
+
+    @property
+    def pointer(self) -> Pointer:
+        return _address_of(self.name)
+
+
+def _address_of(symbol: str) -> Pointer:
+    name = ir.FlatSymbolRefAttr.get(symbol)
+    address = create("llvm.mlir.addressof", [named_type("!llvm.ptr")], [], global_name=name)
+    return Pointer(address.result, BYTE)
+
+
+def _signature(result: str, types: Sequence[str]) -> ir.Type:
+    return named_type(f"!llvm.func<{result} ({', '.join(types)})>")
+
+
+def call_pointer(function: Pointer, *arguments: Argument) -> Value:
+    return Value(_llvm_call([function, *arguments], named_type("i64")), INT64)
+
+
+def intrinsic(name: str, *arguments: Value) -> None:
+    """Call an LLVM intrinsic that returns nothing."""
+    call_intrinsic(name, [], [argument.ssa for argument in arguments])
+
+
+def call_intrinsic(
+    name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Value]
+) -> ir.Operation:
+    return create(
+        "llvm.call_intrinsic",
+        results,
+        arguments,
+        intrin=ir.StringAttr.get(name),
+        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(arguments), 0]),
+        op_bundle_sizes=attribute("array<i32>"),
+    )
+
+
+class Program:
+    """A module under construction, in a context of its own."""
+
+    def __init__(self) -> None:
+        self.context = ir.Context(
+            load_on_create_dialects=["arith", "llvm", "math", "nvvm", "scf", "vector"]
+        )
+        self.context.enable_multithreading(False)
+        self.module = ir.Module.create(ir.Location.unknown(self.context))
+        self._parsed: dict[str, Any] = {}
+        self._functions: dict[Hashable, Function] = {}
+        self._data: dict[str | bytes, str] = {}
+
+    @contextmanager
+    def _declare(self, name: str, result: str, types: Sequence[str], linkage: str) -> Iterator[Any]:
+        token = current.set(BuilderState(self._parsed))
+        try:
+            with self.context, ir.Location.unknown(), ir.InsertionPoint(self.module.body):
+                yield create(
+                    "llvm.func",
+                    [],
+                    [],
+                    regions=1,
+                    sym_name=ir.StringAttr.get(name),
+                    function_type=ir.TypeAttr.get(_signature(result, types)),
+                    linkage=attribute(f"#llvm.linkage<{linkage}>"),
+                )
+        finally:
+            current.reset(token)
+
+    def define(
+        self,
+        name: str,
+        parameters: Sequence[DType | None],
+        body: Callable[..., Value | None],
+        exported: bool = False,
+        returns: bool = True,
+    ) -> Function:
+        """Build `body(*parameters)`. A dtype stands for a pointer to it, and None for an int64."""
+        types = ["i64" if dtype is None else "!llvm.ptr" for dtype in parameters]
+        with self._declare(
+            name, "i64" if returns else "void", types, "external" if exported else "internal"
+        ) as function:
+            function.attributes["no_unwind"] = ir.UnitAttr.get()
+            block = function.regions[0].blocks.append(*map(named_type, types))
+            with current.get().inside(function, block):
+                result = body(
+                    *(
+                        Value(ssa, INT64) if dtype is None else Pointer(ssa, dtype)
+                        for ssa, dtype in zip(block.arguments, parameters)
+                    )
+                )
+                create(
+                    "llvm.return",
+                    [],
+                    [number(0 if result is None else result).ssa] if returns else [],
+                )
+        return Function(name)
+
+    def shared(
+        self, name: str, parameters: Sequence[DType | None], body: Callable[..., Value | None]
+    ) -> Function:
+        """Like `define`, but only the first request for `name` builds anything."""
+        if name not in self._functions:
+            self._functions[name] = self.define(name, parameters, body)
+        return self._functions[name]
+
+    def libc(
+        self,
+        name: str,
+        *arguments: Argument,
+        returns: DType = INT32,
+        variadic: Sequence[Argument] | None = None,
+    ) -> Value:
+        """Call a C library function. An address comes back as an int64."""
+        result = f"i{returns.itemsize * 8}"
+        types = [str(a.ssa.type) if isinstance(a, Pointer | Value) else "i64" for a in arguments]
+        callee: dict[str, ir.Attribute] = {"callee": ir.FlatSymbolRefAttr.get(name)}
+        if variadic is not None:
+            types.append("...")
+            callee["var_callee_type"] = ir.TypeAttr.get(_signature(result, types))
+        if name not in self._functions:
+            with self._declare(name, result, types, "external"):
+                self._functions[name] = Function(name)
+        return Value(
+            _llvm_call([*arguments, *(variadic or ())], named_type(result), **callee), returns
+        )
+
+    def counter(self) -> Pointer:
+        """The program's one mutable int64, which is 0 when it is loaded."""
+        with ir.InsertionPoint(self.module.body):
+            create(
+                "llvm.mlir.global",
+                [],
+                [],
+                regions=1,
+                sym_name=ir.StringAttr.get("counter"),
+                global_type=ir.TypeAttr.get(named_type("i64")),
+                value=attribute("0"),
+                linkage=attribute("#llvm.linkage<private>"),
+            )
+        return Pointer(_address_of("counter").ssa, INT64)
+
+    def data(self, content: str | bytes) -> Pointer:
+        """Constant bytes, with a zero after them."""
+        if content not in self._data:
+            encoded = (content.encode() if isinstance(content, str) else content) + b"\0"
+            name = f"data.{len(self._data)}"
+            with ir.InsertionPoint(self.module.body):
+                create(
+                    "llvm.mlir.global",
+                    [],
+                    [],
+                    regions=1,
+                    sym_name=ir.StringAttr.get(name),
+                    global_type=ir.TypeAttr.get(named_type(f"!llvm.array<{len(encoded)} x i8>")),
+                    value=ir.StringAttr.get(encoded),
+                    constant=ir.UnitAttr.get(),
+                    alignment=attribute("8"),
+                    linkage=attribute("#llvm.linkage<private>"),
+                )
+            self._data[content] = name
+        return _address_of(self._data[content])

@@ -64,8 +64,8 @@ class QueryBlock:
     def _panel(self, rows: Dim) -> Panel:
         return Panel(self.task, self.dtype, rows, self.width)
 
-    def _cell(self, value: float) -> b.Cell:
-        return b.Cell(b.constant(value, self.dtype, self.width))
+    def _cell(self, value: float) -> b.Alloca:
+        return b.Alloca(b.constant(value, self.dtype, self.width))
 
     def _by_query(self, tensor: Tensor, columns: Span, capacity: Dim) -> Panel:
         """`tensor[query, column]` as a panel with a row for each column."""
@@ -188,5 +188,5 @@ class QueryBlock:
         for query in self.queries.each():
             for feature in features.vectors(self.result.lanes):
                 place = (query - self.queries.start) * self.result.capacity + feature
-                task.give(self.anchor, by_query[place])
+                task.bind(self.anchor, by_query[place])
                 task.store_all(point_at(self.anchor.shape, (*self.batch, query, feature)))

@@ -22,14 +22,14 @@ def load(buffer: Pointer, offset: Dim) -> Value:
         return dims.substitute(offset, dict.fromkeys(dims.variables(b.lanes(lanes)), lane))
 
     def one_by_one() -> Value:
-        gathered = b.stack(buffer.dtype, lanes)
+        gathered = b.stack_array(buffer.dtype, lanes)
         for lane in Span.whole(lanes).each():
             gathered[lane] = buffer[at(lane)]
         return gathered.load(lanes)
 
     plain = b.number(at(lanes - 1) - at(0)).eq(lanes - 1)
     like = b.constant(0, buffer.dtype, lanes)
-    return b.choose(plain, lambda: (buffer + at(0)).load(lanes), one_by_one, like)
+    return b.if_else(plain, lambda: (buffer + at(0)).load(lanes), one_by_one, like)
 
 
 def _steps(dim: Dim, lane: Dim) -> tuple[float, float]:

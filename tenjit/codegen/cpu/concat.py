@@ -13,7 +13,9 @@ def concat(kernel: Kernel, anchor: Tensor) -> None:
     counts = [dims.product(loops.blocks.grid) for loops in nests.values()]
 
     def body(task: Task, number: Dim) -> None:
-        for (part, loops), own in zip(nests.items(), b.share_out(number, counts), strict=True):
+        for (part, loops), own in zip(
+            nests.items(), b.switch_on_ranges(number, counts), strict=True
+        ):
             cell = indexing.unravel(own, grid := loops.blocks.grid)
             for point in loops.points(task, [b.named(*entry) for entry in zip(cell, grid)]):
                 part.store(task, point)

@@ -59,7 +59,7 @@ class TabledConvolution(Convolution, TabledProduct):
         if not dims.variables(*sizes[1:]) or (self.taps == 1 and self.left.shape[:-1] == sizes):
             yield from ((row, self.pixel(row)) for row in rows.each())
             return
-        counters = [b.Cell(b.number(at)) for at in self.pixel(rows.start)]
+        counters = [b.Alloca(b.number(at)) for at in self.pixel(rows.start)]
         for row in rows.each():
             yield row, tuple(b.variable(at.value, size) for at, size in zip(counters, sizes))
             carry = b.number(1)

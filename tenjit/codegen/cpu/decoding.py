@@ -58,7 +58,7 @@ class Decoding(SplitKeys):
         """Of a vector of keys. The last stands in for those past `stop`, which get -inf."""
         lanes, zero = self.lanes, b.constant(0, self.dtype, self.lanes)
         keys = [b.named(dims.minimum(first + n, stop - 1), self.keys) for n in range(lanes)]
-        sums = [b.Cell(zero) for _ in keys]
+        sums = [b.Alloca(zero) for _ in keys]
         for step in Span.whole(self.depth).vectors(lanes):
             q = task.value(self.q, (*batch, query, step))
             for key, total in zip(keys, sums):
@@ -75,7 +75,7 @@ class Decoding(SplitKeys):
             scores = self.masked(task, dots, (*batch, query, clamped))
             return b.select(b.number(every) < stop, scores, -np.inf)
 
-        return b.choose(b.number(first + lanes) <= stop, whole, last, like=zero)
+        return b.if_else(b.number(first + lanes) <= stop, whole, last, like=zero)
 
     def _softmax(
         self, task: Task, batch: Position, query: Dim, keys: Span, record: Pointer, weights: Pointer
@@ -83,7 +83,7 @@ class Decoding(SplitKeys):
         """Fill `weights`, and give the factor for what the record has summed so far."""
         lanes, before = self.lanes, record[HIGHEST]
         vectors = Span.whole(dims.ceildiv(keys.length, lanes))
-        highest, total = b.Cell(before.spread(lanes)), b.Cell(b.constant(0, self.dtype, lanes))
+        highest, total = b.Alloca(before.splat(lanes)), b.Alloca(b.constant(0, self.dtype, lanes))
         for number in vectors.each():
             scores = self._scores(task, batch, query, keys.start + number * lanes, keys.stop)
             (weights + number * lanes).store(scores)
@@ -112,7 +112,7 @@ class Decoding(SplitKeys):
             features = [
                 (group * count + n) * self.lanes + b.lanes(self.lanes) for n in range(count)
             ]
-            sums = [b.Cell(values[feature] * shrink) for feature in features]
+            sums = [b.Alloca(values[feature] * shrink) for feature in features]
             for key in keys.each():
                 weight = weights[key - keys.start]
                 for feature, total in zip(features, sums):

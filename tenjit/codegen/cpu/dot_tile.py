@@ -59,12 +59,12 @@ class DotTile:
         # The sums, one side's vectors and one of the other's have to fit the registers.
         fitting = (n for n in (4, 2) if height * n + min(height, n) < target.registers)
         width = min(next(fitting), lanes)
-        count, apart, fetched = b.variable(columns), b.variable(pitch), b.Cell(ahead.address)
+        count, apart, fetched = b.variable(columns), b.variable(pitch), b.Alloca(ahead.address)
         rows = [Pointer.at(table[row], dtype) for row in range(height)]
         for group in Span.whole(dims.ceildiv(count, width)).each():
             numbers = (dims.minimum(group * width + n, count - 1) for n in range(width))
             starts = [matrix + number * apart for number in numbers]
-            sums = [[b.Cell(b.constant(0, dtype, lanes)) for _ in starts] for _ in rows]
+            sums = [[b.Alloca(b.constant(0, dtype, lanes)) for _ in starts] for _ in rows]
             for step in Span.whole(b.variable(depth) // DOT_STEPS).each():
                 for at in (step * DOT_STEPS + n for n in range(0, DOT_STEPS, lanes)):
                     raw = ((start + at).load(lanes) for start in starts)

@@ -66,7 +66,7 @@ class CpuHost(Host[Kernel]):
     ) -> None:
         shared, own = self._scratch(launches)
         most = max(len(x.group.inputs) + len(x.group.results) for x in launches)
-        arguments = b.stack(INT64, abi.BUFFERS + most)
+        arguments = b.stack_array(INT64, abi.BUFFERS + most)
         arguments[abi.FRAME], arguments[abi.SCRATCH_STRIDE] = frame.address, own
         arguments[abi.SHARED_SCRATCH], arguments[abi.OWN_SCRATCH] = scratch, scratch + shared
         start = self.program.shared("launch", [INT64, b.BYTE, None, None], self._start)
@@ -115,6 +115,6 @@ class CpuHost(Host[Kernel]):
         self.program.libc("memcpy", destination, source, size, returns=INT64)
 
     def tick(self, frame: Pointer, clock: Pointer) -> None:
-        time = b.stack(INT64, 2)
+        time = b.stack_array(INT64, 2)
         self.program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC, INT32), time)
         clock[0] = time[0] * 10**9 + time[1]

@@ -249,7 +249,7 @@ class Blocking:
                         ahead = panels.following.share(panel, turn + packs)
                     else:
                         ahead = self._share_of_next_rows(table, rows, panel)
-                    for dots in b.both_ways(self.dots):
+                    for dots in b.specialize(self.dots):
                         if self.own and dots:
                             right = self.own.columns(task, batch, start, side)
                             dot = DotTile(self.kernel.program, self.kernel.target, self.own.types)
@@ -330,5 +330,5 @@ class Blocking:
         for row in rows.each():
             for column in columns.vectors(pair if even else self.lanes):
                 place = (row - rows.start) * self.panels * self.width + column - columns.start
-                task.give(self.product.anchor, out[place])
+                task.bind(self.product.anchor, out[place])
                 task.store_all(self.product.point(batch, row, column))

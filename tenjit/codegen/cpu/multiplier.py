@@ -29,7 +29,7 @@ class Multiplier:
 
     def row(self, first: Pointer) -> Value:
         """The steps from `first` on, in every lane."""
-        return first.to(self.dtype).load().spread(self.target.lanes(self.dtype))
+        return first.to(self.dtype).load().splat(self.target.lanes(self.dtype))
 
     def columns(self, first: Pointer) -> Value:
         """The same steps of a column in each lane."""

@@ -94,7 +94,7 @@ class Panel:
             return converted(raw, *types, target)
 
         def body(first: Pointer, out: Pointer, ahead: Pointer, pace: Value, *sizes: Value) -> None:
-            (pitch, count, rows), fetched = map(b.variable, sizes), b.Cell(ahead.address)
+            (pitch, count, rows), fetched = map(b.variable, sizes), b.Alloca(ahead.address)
             for number in Span.whole(dims.ceildiv(rows, BLOCK)).each():
                 block = Span.block(number, BLOCK, rows).named()
                 for vector in Span.whole(width // lanes).each():

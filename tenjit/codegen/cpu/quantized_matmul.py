@@ -53,7 +53,7 @@ class Panels(QuantizedProduct):
         rows = Span.block(row_block, self.height, self.rows).named()
         totals = task.scratch(FLOAT32, self.height * self.width)
         for panel in Span.block(strip, self.strip, self.panels).each():
-            for several in b.both_ways(dims.minimum(dims.maximum(self.rows - 1, 0), 1)):
+            for several in b.specialize(dims.minimum(dims.maximum(self.rows - 1, 0), 1)):
                 (self._rows if several else self._lone_row)(task, panel, rows, totals)
             columns = Span.block(panel, self.width, self.columns)
             for row in rows.each():
@@ -72,7 +72,7 @@ class Panels(QuantizedProduct):
 
     def _lone_row(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
         cells = [
-            b.Cell(b.constant(0, FLOAT32, self.lanes)) for _ in range(self.width // self.lanes)
+            b.Alloca(b.constant(0, FLOAT32, self.lanes)) for _ in range(self.width // self.lanes)
         ]
         for runs in self._along_depth(task, panel):
             for cell, run in zip(cells, runs):
@@ -101,7 +101,7 @@ class Panels(QuantizedProduct):
 
     def _dot(self, run: Run, activations: Sequence[Value]) -> Value:
         total, target = b.constant(0, INT32, self.lanes), self.target
-        pairs = [(code, quad.spread(self.lanes)) for code, quad in zip(run.quads, activations)]
+        pairs = [(code, quad.splat(self.lanes)) for code, quad in zip(run.quads, activations)]
         if not self.through_shorts:
             for code, quad in pairs:
                 total = quad_dot(total, code, quad, target)

@@ -63,7 +63,7 @@ def rank_updates(kernel: Kernel, product: Product, chosen: Dim) -> None:
                     sums[place] = total
         for row in rows.each():
             for column in columns.vectors(width):
-                task.give(product.anchor, sums[row * pitch + column - columns.start])
+                task.bind(product.anchor, sums[row * pitch + column - columns.start])
                 task.store_all(product.point((), row, column))
 
     kernel.phase((chosen, dims.ceildiv(product.columns, size)), body)

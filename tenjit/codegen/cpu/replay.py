@@ -33,7 +33,7 @@ class _Replay:
 
     def __init__(self, words: Value, given: Value) -> None:
         self.recipe = recipe = Pointer.at(_field(words, ArrayField.DATA), INT64)
-        result = b.Cell(b.number(0))
+        result = b.Alloca(b.number(0))
         with ExitStack() as self.nest:
             inputs = self.hold(self.python("PySequence_Tuple", given))
             self.provided(self.python("PyTuple_Size", inputs).eq(recipe[Recipe.INPUT_COUNT]))
@@ -73,7 +73,7 @@ class _Replay:
         return reference
 
     def check(self, inputs: Value, addresses: Pointer) -> None:
-        recipe, fits = self.recipe, b.Cell(inputs.ne(0))
+        recipe, fits = self.recipe, b.Alloca(inputs.ne(0))
         count = b.variable(recipe[Recipe.INPUT_COUNT])
         with b.loop(0, count, [recipe + Recipe.INPUTS]) as turn:
             (wanted,) = turn.carry
@@ -104,7 +104,7 @@ class _Replay:
     def new_outputs(self, inputs: Value, addresses: Pointer) -> Value:
         recipe, count = self.recipe, self.recipe[Recipe.OUTPUT_COUNT]
         outputs = self.hold(self.python("PyList_New", count))
-        last = b.Cell(outputs)
+        last = b.Alloca(outputs)
         with b.loop(0, b.variable(count)) as turn, b.when(last.value.ne(0)):
             maker = (recipe + recipe[Recipe.OUTPUTS_AT])[turn.index]
             with b.when(maker < 0):

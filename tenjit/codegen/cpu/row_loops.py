@@ -147,7 +147,7 @@ class RowLoops(Rows):
     def store_narrow(self, task: Task, rows: Sequence[Row]) -> None:
         for number in task.accesses.together(len(rows)):
             for reduction, value in rows[number].results.items():
-                task.give(reduction, value)
+                task.bind(reduction, value)
             self.store_row_results(task, rows[number].point)
 
     def _pass(
@@ -167,19 +167,19 @@ class RowLoops(Rows):
                 row = rows[copy]
                 with b.hoisted(outside):
                     for reduction, value in row.results.items():
-                        task.give(reduction, value)
+                        task.bind(reduction, value)
                 point = self.nest.point({**row.point, **turns})
                 for tensor, (first, position) in self.saved.items():
                     if first == number:
                         buffers[tensor][place] = task.value(tensor, position, point)
                     elif first < number:
-                        task.give(tensor, buffers[tensor][place])
+                        task.bind(tensor, buffers[tensor][place])
                 lanes = b.lane_count(*row.point.values(), *turns.values())
                 if number < 2 and lanes > 1:
                     self._prefetch(task, number, {**row.point, **turns}, lanes, len(rows))
                 yield copy, point, lanes
                 for tensor in self.saved:
-                    task.withdraw(tensor)
+                    task.unbind(tensor)
 
     def _prefetch(self, task: Task, number: int, turns: Point, lanes: int, rows: int) -> None:
         """The first pass looks ahead along a long run, as the hardware stops at each page. The
@@ -235,7 +235,7 @@ class RowLoops(Rows):
         def accumulate(spans: Spans) -> list[Accumulator]:
             partials = [kind(op, reduction.dtype, task.target, *widths) for _ in rows]
             for copy, point, lanes in self._pass(task, number, rows, spans, buffers):
-                partials[copy].add(task.value(operand, self.everywhere, point).spread(lanes))
+                partials[copy].add(task.value(operand, self.everywhere, point).splat(lanes))
             return partials
 
         terms = SUM_TERMS * max(self.inner_widths, default=1)

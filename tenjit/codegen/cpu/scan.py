@@ -32,8 +32,8 @@ def scan(kernel: Kernel, anchor: Tensor) -> None:
     def step(task: Task, running: Accumulator, row: Point, place: Dim) -> None:
         point = {**row, along: place} if isinstance(along, Index) else row
         lanes = b.lane_count(*row.values())
-        running.add(task.value(anchor.operands[0], everywhere, point).spread(lanes))
-        task.give(anchor, running.result(lanes))
+        running.add(task.value(anchor.operands[0], everywhere, point).splat(lanes))
+        task.bind(anchor, running.result(lanes))
         task.store_all(point)
 
     def places(task: Task, lanes: int) -> Iterator[Dim]:

@@ -53,7 +53,7 @@ def sort(kernel: Kernel, anchor: Tensor) -> None:
             picked = row.pick(wanted, entries)
             places = entries.sorted(task, picked).places
             for rank in Span.whole(picked if count == length else count).each():
-                task.give(anchor, places[rank])
+                task.bind(anchor, places[rank])
                 task.store_all(point_at(anchor.shape, (number, b.named(start + rank, count))))
 
     kernel.phase((blocks, parts), body)
@@ -80,8 +80,8 @@ class _Entries:
 
     def sorted(self, task: Task, count: Dim) -> "_Entries":
         """The first `count` entries in order, here or in the spare room."""
-        where = b.Cell(b.number(self.spare))
-        for many in b.both_ways(dims.is_negative(FEW - count)):
+        where = b.Alloca(b.number(self.spare))
+        for many in b.specialize(dims.is_negative(FEW - count)):
             if many:
                 where.value = self._sort_by_bytes(task, count)
             else:
@@ -95,7 +95,7 @@ class _Entries:
         for vector in Span.whole(dims.ceildiv(count, lanes)).each():
             mine = vector * lanes + b.lanes(lanes)
             keys, places = self.keys[mine], b.number(mine).astype(INT32)
-            rank = b.Cell(b.constant(0, INT32, lanes))
+            rank = b.Alloca(b.constant(0, INT32, lanes))
             for other in Span.whole(count).each():
                 key, earlier = self.keys[other], b.number(other).astype(INT32) < places
                 rank.value += ((key < keys) | (key.eq(keys) & earlier)).astype(INT32)
@@ -119,13 +119,13 @@ class _Entries:
             key = self.keys[index]
             for byte in range(width):
                 (tallies + byte * RADIX)[digit(key, byte)] += 1
-        where = b.Cell(b.number(0))
+        where = b.Alloca(b.number(0))
         for turn in Span.whole(width).each():
             next_free, elsewhere = tallies + turn * RADIX, b.number(self.spare) - where.value
             source, target = self + where.value, self + elsewhere
             # A byte that all keys share orders nothing.
             with b.when(next_free[digit(source.keys[0], turn)] < count):
-                total = b.Cell(b.number(0))
+                total = b.Alloca(b.number(0))
                 for bucket in Span.whole(RADIX).each():
                     next_free[bucket], total.value = total.value, total.value + next_free[bucket]
                 for index in Span.whole(count).each():
@@ -145,14 +145,14 @@ class _Row:
         self.largest = b.constant(np.iinfo(keys.dtype).max, keys.dtype)
 
     def __getitem__(self, place: Dim) -> Value:
-        return self.task.value(self.keys, (self.number, place)).spread(b.lane_count(place))
+        return self.task.value(self.keys, (self.number, place)).splat(b.lane_count(place))
 
     def part(self, part: Dim, parts: Dim) -> tuple[Dim, _Filter]:
         """How many keys the parts before this one hold, and which keys are its own."""
         if parts == 1:
             return 0, lambda key: key <= self.largest
-        low, high = b.Cell(self.largest), b.Cell(self.largest)
-        is_first, earlier = b.number(part).eq(0), b.Cell(b.number(0))
+        low, high = b.Alloca(self.largest), b.Alloca(self.largest)
+        is_first, earlier = b.number(part).eq(0), b.Alloca(b.number(0))
         with b.when(b.number(parts) > 1):
             sample = _Entries.within(self.task.scratch, self.dtype, SAMPLES)
             for index in Span.whole(SAMPLES).each():
@@ -171,13 +171,13 @@ class _Row:
 
         Of the least keys of twice as many groups, the one in place `count` bounds them all.
         """
-        vectors, bound = dims.ceildiv(2 * count, LANES), b.Cell(self.largest)
+        vectors, bound = dims.ceildiv(2 * count, LANES), b.Alloca(self.largest)
         groups = vectors * LANES
         with b.when(b.number(4 * groups) <= self.length):
             room = dims.minimum(groups, self.length // 4)
             minima = _Entries.within(self.task.scratch, self.dtype, room)
             for vector in Span.whole(vectors).each():
-                group, least = vector * LANES + b.lanes(LANES), b.Cell(self.largest.spread(LANES))
+                group, least = vector * LANES + b.lanes(LANES), b.Alloca(self.largest.splat(LANES))
                 for turn in Span.whole(self.length // dims.maximum(groups, 1)).each():
                     least.value = b.smaller(least.value, self[turn * groups + group])
                 minima.keys[group] = least.value
@@ -193,7 +193,7 @@ class _Row:
 
     def pick(self, wanted: _Filter, entries: _Entries) -> Dim:
         """Copy the wanted keys, and say how many. To save a branch, the entry after is spoilt."""
-        picked = b.Cell(b.number(0))
+        picked = b.Alloca(b.number(0))
         for block in Span.whole(self.length // LANES).each():
             with b.when(b.any_lane(wanted(self[block * LANES + b.lanes(LANES)]))):
                 for place in Span.block(block, LANES, self.length // LANES * LANES).each():
@@ -202,6 +202,6 @@ class _Row:
             self._pick_one(place, wanted, entries, picked)
         return b.variable(picked.value, self.length + 1)
 
-    def _pick_one(self, place: Dim, wanted: _Filter, entries: _Entries, picked: b.Cell) -> None:
+    def _pick_one(self, place: Dim, wanted: _Filter, entries: _Entries, picked: b.Alloca) -> None:
         entries.put(picked.value, self[place], place)
         picked.value += wanted(self[place]).astype(INT64)

@@ -13,8 +13,7 @@ unless a thread has had to wait. Whoever owns the pool's state zeroes it in the 
 from enum import IntEnum
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.builder.state import attribute, create
+from tenjit.codegen.builder import Pointer, Value, attribute, create
 from tenjit.codegen.cpu.replay import define_replay
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.artifact import DISMISS_SYMBOL, MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
@@ -107,7 +106,7 @@ class PoolBuilder:
 
     def _drain(self, seat: Pointer, me: Value, from_front: Value) -> Value:
         """Run batches of a seat's range until it is empty, and tell how many."""
-        range, finished = seat + Seat.RANGE, b.Cell(b.number(0))
+        range, finished = seat + Seat.RANGE, b.Alloca(b.number(0))
         with b.loop_while(lambda word: _offers_work(word, me), [range.atomic_load()]) as turn:
             (word,) = turn.carry
             with b.when(range.compare_and_swap(word, word + b.select(from_front, 1, -1 << _BITS))):
@@ -122,7 +121,7 @@ class PoolBuilder:
         return finished.value
 
     def _worker(self, seat: Pointer) -> None:
-        me, spins = seat[Seat.NUMBER], b.Cell(b.number(0))
+        me, spins = seat[Seat.NUMBER], b.Alloca(b.number(0))
         pool = seat + -(me * Seat.SIZE + Pool.SEATS)
         range, asleep = seat + Seat.RANGE, seat + Seat.ASLEEP
         with b.loop_while(lambda: (seat + Seat.DISMISSED).atomic_load().eq(0)):
@@ -135,7 +134,7 @@ class PoolBuilder:
             with b.when(spins.value > SPINS):
                 asleep.atomic("swap", 1)
                 # A job may have come meanwhile. Whoever clears the flag owes the wake-up.
-                missed = b.Cell(_offers_work(range.atomic_load(), me))
+                missed = b.Alloca(_offers_work(range.atomic_load(), me))
                 with b.when(missed.value):
                     missed.value = asleep.atomic("swap", 0).eq(1)
                 with b.when(~missed.value):

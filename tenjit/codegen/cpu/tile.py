@@ -147,7 +147,7 @@ class Tile:
         return dims.ceildiv(rows, ROWS)
 
     def new_table(self, taps: int = 1) -> Pointer:
-        return b.stack(INT64, taps * ROWS)
+        return b.stack_array(INT64, taps * ROWS)
 
     def multiply(
         self, height: Dim, of: Dim, operands: Operands, ahead: Prefetch | None = None
@@ -211,7 +211,7 @@ class Tile:
             pace: Value,
         ) -> None:
             zero = b.constant(0, dtype, lanes)
-            banks = [{place: b.Cell(zero) for place in places} for _ in range(bank_count)]
+            banks = [{place: b.Alloca(zero) for place in places} for _ in range(bank_count)]
             length = b.variable(depth) // word
             stride = b.variable(step) if fixed_step is None else fixed_step
             # Unrolled over a step that is not a constant, the addresses outnumber the registers.

@@ -47,7 +47,7 @@ class Accesses:
             _store_all(buffer, stores)
 
     def load(self, buffer: Pointer, offset: Dim) -> Value:
-        if b.even_run(offset) is None:
+        if b.as_strided(offset) is None:
             return borders.load(buffer, offset)
         if (run := _spaced(offset)) is None:
             return buffer[offset]
@@ -73,7 +73,7 @@ class Accesses:
 
 def _spaced(offset: Dim) -> tuple[Dim, Dim, int] | None:
     """The start, stride and count of evenly spaced offsets that no plain vector access covers."""
-    run = b.even_run(offset)
+    run = b.as_strided(offset)
     return None if run is None or run[1] in (-1, 0, 1) else run
 
 
@@ -82,7 +82,7 @@ def _store_all(buffer: Pointer, stores: list[Store]) -> None:
     run = _spaced(first)
     assert run is not None
     start, stride, lanes = run
-    columns = [value.spread(lanes) for _, value in stores]
+    columns = [value.splat(lanes) for _, value in stores]
     adjacent = count > 1 and all(offset == first + n for n, (offset, _) in enumerate(stores))
     if adjacent and stride == count:
         shuffles.store_interleaved(buffer + start, columns)

@@ -56,7 +56,7 @@ class WindowTasks(Window):
                     (results + place * count).store(total.astype(results.dtype))
                 for pixel in pixels.each():
                     total = (results + (pixel - first) * count).load(count)
-                    task.give(anchor, total.astype(totals[0].dtype))
+                    task.bind(anchor, total.astype(totals[0].dtype))
                     task.store_all(point_at(anchor.shape, (image, *outer, pixel, channel)))
 
     def _prefetch(self, task: Task, image: Dim, first: Position, channel: Dim) -> None:

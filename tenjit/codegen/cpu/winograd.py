@@ -117,7 +117,7 @@ class Winograd:
     def taps(self, task: Task, panel: Dim, chunk: Dim) -> Pointer:
         """A table of where each tap's weights are, once packed. Beyond the window are zeros."""
         (piece, channels), sizes = self.chunk(chunk), tuple(axis.taps for axis in self.axes)
-        product, packer, table = self.product, self.packer, b.stack(INT64, math.prod(sizes))
+        product, packer, table = self.product, self.packer, b.stack_array(INT64, math.prod(sizes))
         columns, total = (
             Span.block(panel, self.width, product.columns),
             product.taps * self.channels,
@@ -164,7 +164,7 @@ class Winograd:
 
     def transform_patches(self, task: Task, patches: Span, chunk: Dim, left: Pointer) -> None:
         x, (piece, channels) = self.product.left, self.chunk(chunk)
-        table, sizes = b.stack(INT64, self.points), tuple(axis.points for axis in self.axes)
+        table, sizes = b.stack_array(INT64, self.points), tuple(axis.points for axis in self.axes)
         transforms, zeros = replace(self.transforms, lanes=self.unit), self._zeros(self.steps)
         for patch in patches.each():
             image, *cell = indexing.unravel(patch, self.grid)
@@ -211,7 +211,10 @@ class Winograd:
         results = task.scratch(FLOAT32, math.prod(sizes) * self.strip)
         out = Patch(results, task.scratch(FLOAT32, self.strip), task.scratch(INT32, self.strip))
         fallback = Fallback(task, self.product, self.tile, self.steps, strip, self.panels)
-        filters, peak = Span.block(strip, self.strip, self.product.columns), b.stack(FLOAT32, 1)
+        filters, peak = (
+            Span.block(strip, self.strip, self.product.columns),
+            b.stack_array(FLOAT32, 1),
+        )
         for patch in patches.each():
             image, *cell = indexing.unravel(patch, self.grid)
             first = sums + (patch - patches.start) * self.strip
@@ -225,7 +228,7 @@ class Winograd:
                 pixel = [b.named(a.first(n) + at * a.dilation, a.size) for a, n, at in places]
                 row = results + (indexing.ravel(within, sizes) * self.strip - filters.start)
                 for filter in filters.vectors(self.lanes):
-                    task.give(anchor, row[filter])
+                    task.bind(anchor, row[filter])
                     task.store_all(point_at(anchor.shape, (image, *pixel, filter)))
 
 
@@ -327,7 +330,7 @@ class PatchesFirst(Winograd):
         if not self.packer:
             return self.taps(task, strip + (chunk + 1) // self.chunks, (chunk + 1) % self.chunks)
         taps = TAPS**self.transforms.rank
-        table, size = b.stack(INT64, taps), self.product.taps * self.channels * self.width
+        table, size = b.stack_array(INT64, taps), self.product.taps * self.channels * self.width
         first = self.packer.address(task, (0,), 0, 0) + (strip + 1) * size
         for tap in Span.whole(taps).each():
             table[tap] = (first + (chunk * taps + tap) * (size // (self.chunks * taps))).address

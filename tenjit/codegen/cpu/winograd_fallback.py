@@ -39,7 +39,7 @@ class Fallback:
         self.axes, self.first, self.panels = cut(product), strip * panels, panels
         self.sizes = tuple(axis.results for axis in self.axes)
         #: For each panel, 1 if it has a fixed-point filter, and so is always convolved directly.
-        self.exact = b.stack(INT64, panels)
+        self.exact = b.stack_array(INT64, panels)
         #: The magnitude of one weight of each filter.
         self.weights = task.scratch(FLOAT32, panels * tile.width)
         for at in Span.whole(panels * tile.width).vectors(task.target.lanes(FLOAT32)):
@@ -53,7 +53,7 @@ class Fallback:
     def repair(self, cell: Position, patch: Patch) -> None:
         """`cell` is the patch's image, and its place along each axis."""
         for panel, filters in self._panels():
-            wrong = b.Cell(self.exact[panel].ne(0))
+            wrong = b.Alloca(self.exact[panel].ne(0))
             for filter in filters.each():
                 at = filter - self.first * self.tile.width
                 suspects = patch.suspects[at].astype(INT64)
@@ -85,7 +85,7 @@ class Fallback:
 
         A filter of zeros does not count, as it is exact either way.
         """
-        whole, most = b.Cell(b.constant(True, BOOL)), b.Cell(b.constant(0, FLOAT32))
+        whole, most = b.Alloca(b.constant(True, BOOL)), b.Alloca(b.constant(0, FLOAT32))
         for tap in _while(lambda: whole.value, self.product.taps):
             for channel in _while(lambda: whole.value, self.product.depth):
                 size = abs(self._weight(tap, channel, filter))
@@ -96,7 +96,7 @@ class Fallback:
 
     def _reaches(self, pixel: Position, filter: Dim, bound: Value) -> Value:
         """Whether the magnitudes of a result's terms add up to `bound`. Never to a NaN."""
-        product, total = self.product, b.Cell(b.constant(0, FLOAT32))
+        product, total = self.product, b.Alloca(b.constant(0, FLOAT32))
         for tap in _while(lambda: total.value < bound, product.taps):
             under = product.under(pixel, tap)
             with b.when(_inside(under, product.left.shape)):

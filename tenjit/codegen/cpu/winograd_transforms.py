@@ -96,7 +96,7 @@ class Transforms:
         def body(
             table: Pointer, vectors: Value, out: Pointer, stride: Value, peak: Pointer
         ) -> None:
-            apart, most = b.variable(stride), b.Cell(b.constant(0, FLOAT32, self.lanes))
+            apart, most = b.variable(stride), b.Alloca(b.constant(0, FLOAT32, self.lanes))
             with b.loop(0, b.variable(vectors)) as vector:
                 at = vector.index * self.lanes
                 for point, value in self._apply(
@@ -163,7 +163,7 @@ class Transforms:
             apart, count = b.variable(stride), b.variable(vectors)
             with b.loop(0, count) as vector:
                 first, weights, *places = (run + vector.index * self.lanes for run in runs)
-                out, total = Patch(*places), b.Cell(weights.load(self.lanes) * peak.load())
+                out, total = Patch(*places), b.Alloca(weights.load(self.lanes) * peak.load())
 
                 def read(point: int) -> Value:
                     value = (first + point * apart).load(self.lanes)

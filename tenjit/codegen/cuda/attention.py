@@ -93,8 +93,8 @@ class QueryBlock:
 
         # For each of the thread's queries. A total covers only this thread's keys until the end.
         rows = self.scoring.rows.lines
-        self.highest = [b.Cell(b.constant(-np.inf, self.dtype)) for _ in rows]
-        self.totals = [b.Cell(b.constant(0, self.dtype)) for _ in rows]
+        self.highest = [b.Alloca(b.constant(-np.inf, self.dtype)) for _ in rows]
+        self.totals = [b.Alloca(b.constant(0, self.dtype)) for _ in rows]
 
     def run(self) -> None:
         if self.slices == 1:
@@ -194,7 +194,7 @@ class QueryBlock:
             rows.append(b.select(nothing, 0, row * (1 / total)))
         corner, shape = (self.first_query, self.first_feature), (self.queries, self.width)
         for query, feature, value in self.weighing.sweep(rows, corner, shape):
-            self.block.give(self.anchor, value)
+            self.block.bind(self.anchor, value)
             self.block.store_all(point_at(self.anchor.shape, (*self.batch, query, feature)))
 
 

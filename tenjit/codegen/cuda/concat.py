@@ -13,7 +13,9 @@ def concat(kernel: Kernel, anchor: Tensor) -> None:
     counts = [threads.blocks for threads in plans.values()]
 
     def body(block: Block, number: Dim) -> None:
-        for (part, threads), own in zip(plans.items(), b.share_out(number, counts), strict=True):
+        for (part, threads), own in zip(
+            plans.items(), b.switch_on_ranges(number, counts), strict=True
+        ):
             for point in threads.points(block, own):
                 part.store(block, point)
 

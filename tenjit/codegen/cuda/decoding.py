@@ -41,8 +41,8 @@ class Decoding(SplitKeys):
             reach(block, self.anchor, batch, Span(query, query + 1, self.queries)), part
         )
         features = [first + block.thread for first in range(0, dims.estimate(self.width), WARP)]
-        highest = b.Cell(b.constant(-np.inf, self.dtype))
-        total, *sums = (b.Cell(b.constant(0, self.dtype)) for _ in range(len(features) + 1))
+        highest = b.Alloca(b.constant(-np.inf, self.dtype))
+        total, *sums = (b.Alloca(b.constant(0, self.dtype)) for _ in range(len(features) + 1))
 
         def across(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
             return Team(WARP, 1).fold(block, value, combine)
@@ -74,7 +74,7 @@ class Decoding(SplitKeys):
 
     def _dot(self, block: Block, batch: tuple[Dim, ...], query: Dim, key: Dim) -> Value:
         lanes = block.target.lanes(self.dtype)
-        total = b.Cell(b.constant(0, self.dtype, lanes))
+        total = b.Alloca(b.constant(0, self.dtype, lanes))
         for step in Span.whole(self.depth).vectors(lanes):
             q, k = (
                 block.value(self.q, (*batch, query, step)),

@@ -88,7 +88,7 @@ class Driver:
 
     def ask(self, name: str, *arguments: Argument) -> Value:
         """What a call writes through its first parameter, a handle or an `int`; 0 if it fails."""
-        answer = b.stack(INT64, 1)
+        answer = b.stack_array(INT64, 1)
         answer[0] = 0
         self.call(name, answer, *arguments)
         return b.select(self.ok, answer[0], 0)
@@ -100,7 +100,7 @@ class Driver:
             handle[0] = 0
 
     def allocate(self, size: Value, purpose: str) -> Value:
-        address = b.stack(INT64, 1)
+        address = b.stack_array(INT64, 1)
         with b.when(self.ok):
             code = self.attempt("cuMemAlloc", address, b.larger(size, 1))
             with b.when(code.eq(int(Code.OUT_OF_MEMORY))):
@@ -123,7 +123,7 @@ class Driver:
         self.check("cuCtxPushCurrent", code)
         with b.when(code.eq(0)):
             yield
-            self.attempt("cuCtxPopCurrent", b.stack(INT64, 1))
+            self.attempt("cuCtxPopCurrent", b.stack_array(INT64, 1))
 
     def begin(self) -> None:
         """Forget the last failure. A child of `fork` has neither the context nor usable locks."""
@@ -167,7 +167,7 @@ class Driver:
         for known, (status, problem) in _EXPLAINED.items():
             with b.when(code.eq(int(known))):
                 self.fail(status, f"{problem} (in %s)", function)
-        name = b.stack(INT64, 1)
+        name = b.stack_array(INT64, 1)
         with b.when(self.attempt("cuGetErrorName", code, name).ne(0)):
             name[0] = self.program.data("an unknown error").address
         problem = "the CUDA driver failed in %s with %s (%ld)"

@@ -81,7 +81,7 @@ class CudaHost(Host[Kernel]):
     ) -> None:
         buffers, most = _SYMBOLS + len(self.symbols), self.most_parameters
         # The driver copies each parameter from where `places` says.
-        words, places = b.stack(INT64, most), b.stack(INT64, most)
+        words, places = b.stack_array(INT64, most), b.stack_array(INT64, most)
         with b.loop(0, most) as step:
             places[step.index] = (words + step.index).address
         words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[FAULT_RECORD], 0, scratch

@@ -128,7 +128,7 @@ class Blocking:
 
         edges = self.product.rows, self.product.columns
         for row, column, sums in cores.sweep(turn.carry, (top, side), edges):
-            for is_split in b.both_ways(0 if parts == 1 else self.is_split):
+            for is_split in b.specialize(0 if parts == 1 else self.is_split):
                 if is_split:
                     offset = indexing.ravel((*batch, row, column), self.shape)
                     self._partial_sums(block, part)[offset] = sums
@@ -165,5 +165,5 @@ class Blocking:
         return block.scratch(widened(self.dtype), self.is_split * self.parts * size) + part * size
 
     def _finish(self, block: Block, batch: Position, row: Dim, column: Dim, sums: Value) -> None:
-        block.give(self.product.anchor, sums)
+        block.bind(self.product.anchor, sums)
         block.store_all(self.product.point(batch, row, column))

@@ -32,7 +32,7 @@ def quantized_matmul(kernel: Kernel, anchor: Tensor) -> None:
         def body(block: Block, panel: Dim, tile: Dim) -> None:
             column = b.named(panel * PANEL_WIDTH + team.number(block), panels * PANEL_WIDTH)
             first = b.named(start + tile * height, product.rows)
-            totals = [b.Cell(b.constant(0, FLOAT32)) for _ in range(height)]
+            totals = [b.Alloca(b.constant(0, FLOAT32)) for _ in range(height)]
             for step in team.steps(block, Span.whole(product.blocks)):
                 for run in product.runs(block, column, step):
                     for n, cell in enumerate(totals):

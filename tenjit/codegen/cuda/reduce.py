@@ -124,7 +124,7 @@ class RowTeams(Rows):
         assert isinstance(reduction.op, ops.Reduce)
         total = Accumulator(reduction.op, reduction.dtype, block.target, lanes)
         for term in terms:
-            total.add(term.spread(lanes))
+            total.add(term.splat(lanes))
         return team.fold(block, total.result(1), total.combine)
 
     def _reduce(self, block: Block, reduction: Tensor, row: Dim, span: Span) -> Value:
@@ -139,7 +139,7 @@ class RowTeams(Rows):
     def whole(self, block: Block, number: Dim) -> None:
         (row, own), span = self._row(block, self.team, number), Span.whole(self.steps)
         for reduction in self.reductions:
-            block.give(reduction, self._reduce(block, reduction, row, span))
+            block.bind(reduction, self._reduce(block, reduction, row, span))
         if self.wide_results:
             with b.when(own):
                 for point in self._points(block, row, span):
@@ -163,7 +163,7 @@ class RowTeams(Rows):
             partials = block.scratch(dtype, self.count * parts) + row * parts
             steps = joiners.steps(block, Span.whole(parts))
             terms = (partials[part].astype(widened(reduction.dtype)) for part in steps)
-            block.give(reduction, self._total(block, joiners, reduction, terms))
+            block.bind(reduction, self._total(block, joiners, reduction, terms))
             self._finish(block, joiners, row, own)
 
         self.kernel.launch((parts, self.blocks(self.team)), THREADS, reduce_part)

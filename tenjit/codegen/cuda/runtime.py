@@ -167,7 +167,7 @@ class Runtime(Driver):
             with b.when(queue[Queue.PENDING].ne(0)):  # The last call may still be using the arena.
                 self.call("cuStreamWaitEvent", stream, queue[Queue.DONE], 0)
             local, checks = self._place(frame), device[Device.CHECKS_INDICES].ne(0)
-            wait = b.Cell(queue[Queue.WAIT].ne(0) | checks | frame[Frame.CLOCKS].ne(0))
+            wait = b.Alloca(queue[Queue.WAIT].ne(0) | checks | frame[Frame.CLOCKS].ne(0))
 
             def copy(numbers: Iterator[Value], direction: str) -> None:
                 for number in numbers:
@@ -258,7 +258,7 @@ class Runtime(Driver):
             return (size + (STAGED_ALIGNMENT - 1)) & -STAGED_ALIGNMENT
 
         def lay_out(start: Value) -> Value:
-            end = b.Cell(start + STAGED_ALIGNMENT + aligned(frame[Frame.ROOM]))
+            end = b.Alloca(start + STAGED_ALIGNMENT + aligned(frame[Frame.ROOM]))
             local[FAULT_RECORD], local[Frame.ARENA] = start, start + STAGED_ALIGNMENT
             for number in _each(self.device[Device.TENSOR_COUNT]):
                 address, size, on_gpu = self._tensor(frame, number)
@@ -285,7 +285,7 @@ class Runtime(Driver):
     def _launch_all(self, local: Pointer, stream: Value) -> None:
         """One by one the first time that a frame is seen, and as a graph from then on."""
         queue, size = self.queue, self._frame_words * 8
-        found = b.Cell(b.number(0))
+        found = b.Alloca(b.number(0))
         with b.when(self.device[Device.REPLAYS].ne(0) & local[Frame.CLOCKS].eq(0)):
             for number in _each(b.number(GRAPHS)):
                 entry = self._remembered(number)
@@ -296,7 +296,7 @@ class Runtime(Driver):
                 queue[Queue.OLDEST] = (queue[Queue.OLDEST] + 1) % GRAPHS
                 self.release("cuGraphExecDestroy", oldest)
                 self.program.libc("memcpy", oldest + 1, local, size, returns=INT64)
-        graph = b.Cell(b.number(0))
+        graph = b.Alloca(b.number(0))
         with b.when(found.value.ne(0)):
             entry = Pointer.at(found.value, INT64)
             with b.when(entry[0].eq(0)):
@@ -315,7 +315,7 @@ class Runtime(Driver):
     def _capture(self, local: Pointer) -> Value:
         """0 if it fails, as it does when another thread waits for the whole GPU meanwhile."""
         # On the queue's own stream, since the default stream cannot be captured.
-        stream, graph = self.queue[Queue.OWN_STREAM], b.stack(INT64, 1)
+        stream, graph = self.queue[Queue.OWN_STREAM], b.stack_array(INT64, 1)
         graph[0] = 0
         self.call("cuStreamBeginCapture", stream, _CAPTURE_THREAD_LOCAL)
         with b.when(self.ok):
@@ -349,7 +349,7 @@ class Runtime(Driver):
 
     def settle(self, clocks: Pointer, count: Value) -> None:
         self.call("cuStreamSynchronize", self.queue[Queue.TARGET_STREAM])
-        elapsed = b.stack(FLOAT32, 1)
+        elapsed = b.stack_array(FLOAT32, 1)
         for number in _each(count - 1):
             clock = clocks + (number + 1) * CLOCK_WORDS
             self.call("cuEventElapsedTime", elapsed, clocks[0], clock[0])

@@ -69,7 +69,7 @@ def scan(kernel: Kernel, anchor: Tensor) -> None:
                 joined = earlier.combine(device.shuffle_from(value, member - distance), value)
                 value = b.select(b.number(member) >= distance, joined, value)
             with device.below(place, length) as place:
-                block.give(anchor, earlier.combine(earlier.result(1), value))
+                block.bind(anchor, earlier.combine(earlier.result(1), value))
                 block.store_all(point_at(x.shape, position(row, place)))
             earlier.add(device.shuffle_from(value, WARP - 1) if team > 1 else value)
 

@@ -31,7 +31,7 @@ def sort(kernel: Kernel, anchor: Tensor) -> None:
 
     def store(block: Block, row: Dim, rank: Dim) -> None:
         _, places = runs.result(block)
-        block.give(anchor, places[row * length + rank])
+        block.bind(anchor, places[row * length + rank])
         block.store_all(point_at(anchor.shape, (row, rank)))
 
     each_thread(kernel, anchor.shape, store)
@@ -85,7 +85,7 @@ class Runs:
                 shared[block.thread] = key_at(block, row, place)
             device.barrier()
             for row, place in mine():
-                key, rank = shared[block.thread], b.Cell(b.constant(0, INT32))
+                key, rank = shared[block.thread], b.Alloca(b.constant(0, INT32))
                 for other in Span.whole(dims.minimum(length - tile * TILE, TILE)).each():
                     theirs = shared[block.thread - member + other]
                     rank.value += _precedes(theirs, key, b.number(other) < member).astype(INT32)
@@ -100,7 +100,7 @@ class Runs:
         runs, start = dims.ceildiv(self.length, size), row * self.length
         siblings = Span.whole(runs) if level == MERGES - 1 else Span.block(run // FAN, FAN, runs)
         with device.below(run * size + member, self.length) as index:
-            key, rank = keys[start + index], b.Cell(b.number(member))
+            key, rank = keys[start + index], b.Alloca(b.number(member))
             for other in siblings.each():
                 with b.when(b.number(other).ne(b.number(run))):
                     kept = dims.minimum(self.length - other * size, size, self.count)

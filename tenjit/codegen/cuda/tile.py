@@ -133,7 +133,7 @@ class Matrix:
             instructions.cp_async(target, source, size, valid)
         else:
             zero = partial(b.constant, 0, source.dtype)
-            target.store(b.choose(valid, source.load, zero, like=zero()))
+            target.store(b.if_else(valid, source.load, zero, like=zero()))
 
 
 def _is_within(index: Dim, extent: Dim) -> Value:

@@ -25,7 +25,7 @@ def window(kernel: Kernel, anchor: Tensor) -> None:
             first = run * sliding.pixels
             for step, total in enumerate(sliding.totals(block, image, (*above, first), channel)):
                 with device.below(first + step, width) as pixel:
-                    block.give(anchor, total)
+                    block.bind(anchor, total)
                     block.store_all(point_at(anchor.shape, (image, *above, pixel, channel)))
 
     kernel.launch((dims.ceildiv(count, THREADS),), THREADS, body)

@@ -4,7 +4,7 @@ from math import inf, nan
 
 import numpy as np
 
-from tenjit.codegen.builder import Value, any_lane, choose, copysign, fma, select, sqrt
+from tenjit.codegen.builder import Value, any_lane, copysign, fma, if_else, select, sqrt
 from tenjit.codegen.math import coefficients
 from tenjit.codegen.math.exponentials import LN2
 from tenjit.codegen.math.floats import FORMATS, approximate
@@ -42,7 +42,7 @@ def _any_log(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     normal = (x >= FORMATS[x.dtype].smallest_normal) & (x < inf)
-    return choose(any_lane(~normal), lambda: _any_log(x), lambda: _log(*_decompose_normal(x)), x)
+    return if_else(any_lane(~normal), lambda: _any_log(x), lambda: _log(*_decompose_normal(x)), x)
 
 
 def log1p(x: Value) -> Value:

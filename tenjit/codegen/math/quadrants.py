@@ -32,7 +32,7 @@ def by_quadrant(angle: Value, finish: Callable[[Value, Value], Value]) -> Value:
     def mixed() -> Value:
         return finished(*(b.select(huge, *both) for both in zip(_reduce_huge(x), moderate)))
 
-    return b.choose(b.any_lane(huge), mixed, lambda: finished(*moderate), angle)
+    return b.if_else(b.any_lane(huge), mixed, lambda: finished(*moderate), angle)
 
 
 def _reduce_moderate(x: Value) -> tuple[Value, Value]:
@@ -69,7 +69,7 @@ def _reduce_huge(x: Value) -> tuple[Value, Value]:
 
 def _two_over_pi(skip: Value) -> list[Value]:
     """The limbs of `2/pi` that follow the first `skip` places."""
-    table = b.stack(INT64, len(_TWO_OVER_PI))
+    table = b.stack_array(INT64, len(_TWO_OVER_PI))
     table.store(b.constant(_TWO_OVER_PI, INT64, len(_TWO_OVER_PI)))
     starts = (skip + (64 + i * _LIMB) for i in range(_LIMBS))
     return [(table[start >> 5] >> (63 - _LIMB - (start & 31))) & _MASK for start in starts]

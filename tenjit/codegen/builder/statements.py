@@ -1,30 +1,133 @@
-"""Typed pointers: loads, stores and atomics."""
+"""Loops and conditions.
+
+Typed pointers: loads, stores and atomics.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 from mlir import ir
 
-from tenjit.codegen.builder.control import choose
-from tenjit.codegen.builder.state import attribute, create, current, mlir_type, named_type
 from tenjit.codegen.builder.values import (
     Number,
     Value,
+    attribute,
     constant,
+    create,
+    current,
     from_lanes,
     lane_count,
     lanes,
+    mlir_type,
+    named_type,
     number,
+    select,
     shuffle,
     unify,
+    variable,
 )
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, INT64, DType
+
+
+@dataclass
+class Iteration:
+    """One turn of a loop. `carry` holds values or pointers: assign it to pass them to the next
+    turn, and read it after the loop for the results."""
+
+    index: Dim = 0
+    carry: list[Any] = field(default_factory=list)
+
+
+def _rebound(models: Sequence[Any], values: Any) -> list[Any]:
+    return [replace(model, ssa=ssa) for model, ssa in zip(models, values)]
+
+
+@contextmanager
+def loop(
+    start: Dim, stop: Dim, carry: Sequence[Any] = (), extent: Dim | None = None
+) -> Iterator[Iteration]:
+    """Count from `start`, which is not negative, up to `stop`.
+
+    `extent`, if given, is a bound on `stop` that says more to the index arithmetic.
+    """
+    if stop - start == 1:
+        yield Iteration(start, list(carry))
+        return
+    bounds = [number(bound).ssa for bound in (start, stop, 1)]
+    types = [item.ssa.type for item in carry]
+    operation = create("scf.for", types, [*bounds, *(item.ssa for item in carry)], regions=1)
+    body = operation.regions[0].blocks.append(bounds[0].type, *types)
+    counter, *carried = body.arguments
+    with current.get().inside(operation, body):
+        index = variable(replace(number(0), ssa=counter), stop if extent is None else extent)
+        step = Iteration(index, _rebound(carry, carried))
+        yield step
+        create("scf.yield", [], [item.ssa for item in step.carry])
+    step.carry = _rebound(carry, operation.results)
+
+
+@contextmanager
+def loop_while(condition: Callable[..., Value], carry: Sequence[Any] = ()) -> Iterator[Iteration]:
+    """Repeat for as long as `condition(*carry)` holds."""
+    types = [item.ssa.type for item in carry]
+    operation = create("scf.while", types, [item.ssa for item in carry], regions=2)
+    test, body = (region.blocks.append(*types) for region in operation.regions)
+    with current.get().inside(operation, test):
+        again = condition(*_rebound(carry, test.arguments))
+        create("scf.condition", [], [again.ssa, *test.arguments])
+    with current.get().inside(operation, body):
+        step = Iteration(carry=_rebound(carry, body.arguments))
+        yield step
+        create("scf.yield", [], [item.ssa for item in step.carry])
+    step.carry = _rebound(carry, operation.results)
+
+
+@contextmanager
+def when(condition: Value) -> Iterator[None]:
+    operation = create("scf.if", [], [condition.ssa], regions=2)
+    with current.get().inside(operation, operation.regions[0].blocks.append()):
+        yield
+        create("scf.yield", [], [])
+
+
+def specialize(flag: Dim) -> Iterator[bool]:
+    """Opens a branch for each value that `flag`, which is 0 or 1, can have."""
+    if isinstance(flag, int):
+        yield bool(flag)
+        return
+    for value in False, True:
+        with when(number(flag).eq(int(value))):
+            yield value
+
+
+def switch_on_ranges(index: Dim, counts: Sequence[Dim]) -> Iterator[Dim]:
+    """Ranges of these lengths lie in a row. Opens a branch for each, with `index` within it."""
+    rest = number(index)
+    for count in counts:
+        with when(inside := rest < count):
+            yield variable(rest, count)
+        # A plain difference would have LLVM study the whole chain again for each loop.
+        rest = select(inside, 1 << 62, rest - count)
+
+
+def if_else(
+    condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value], like: Value
+) -> Value:
+    """Run one branch. Both give a value with the type and lanes of `like`."""
+    operation = create("scf.if", [like.type], [condition.ssa], regions=2)
+    for region, branch in zip(operation.regions, (then, otherwise)):
+        with current.get().inside(operation, region.blocks.append()):
+            create("scf.yield", [], [branch().splat(like.lanes).ssa])
+    return replace(like, ssa=operation.result)
+
 
 BYTE: DType = np.dtype(np.uint8)
 
@@ -83,7 +186,7 @@ class Pointer:
 
     def __getitem__(self, offset: Dim | Value) -> Value:
         """One element for each lane of `offset`, by the cheapest load that its stride allows."""
-        if (run := even_run(offset)) is None:
+        if (run := as_strided(offset)) is None:
             offsets = number(offset)
             return from_lanes([(self + offsets.lane(n)).load() for n in range(offsets.lanes)])
         start, stride, count = run
@@ -101,12 +204,12 @@ class Pointer:
             return one_by_one()
         # A symbolic stride is mostly that of a broadcast that may or may not take place.
         like = constant(0, self.dtype, count)
-        return choose(number(stride).eq(1), lambda: first.load(count), one_by_one, like)
+        return if_else(number(stride).eq(1), lambda: first.load(count), one_by_one, like)
 
     def __setitem__(self, offset: Dim | Value, value: Number) -> None:
         if isinstance(value, int | float):
             value = constant(value, self.dtype)
-        if (run := even_run(offset)) is None:
+        if (run := as_strided(offset)) is None:
             offsets = number(offset)
             places = [self + offsets.lane(lane) for lane in range(offsets.lanes)]
         else:
@@ -156,7 +259,7 @@ class Pointer:
         )
 
 
-def stack(dtype: DType, count: int, lanes: int = 1) -> Pointer:
+def stack_array(dtype: DType, count: int, lanes: int = 1) -> Pointer:
     """Room for `count` values until the function returns."""
     # At the very start, or LLVM would not promote it to registers.
     entry = current.get().scopes[0].owner.regions[0].blocks[0]
@@ -167,7 +270,7 @@ def stack(dtype: DType, count: int, lanes: int = 1) -> Pointer:
     return Pointer(room.result, dtype)
 
 
-def even_run(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:
+def as_strided(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:
     """The start, stride and count of a vector of evenly spaced offsets."""
     if isinstance(offset, Value) or (count := lane_count(offset)) == 1:
         return None
@@ -175,11 +278,11 @@ def even_run(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:
     return None if lane_count(start, stride) > 1 else (start, stride, count)
 
 
-class Cell:
+class Alloca:
     """A variable that can be assigned inside loops and branches. LLVM keeps it in registers."""
 
     def __init__(self, value: Value) -> None:
-        self._home, self._lanes = stack(value.dtype, 1, value.lanes), value.lanes
+        self._home, self._lanes = stack_array(value.dtype, 1, value.lanes), value.lanes
         self.value = value
 
     @property
@@ -188,4 +291,4 @@ class Cell:
 
     @value.setter
     def value(self, value: Value) -> None:
-        self._home.store(value.spread(self._lanes))
+        self._home.store(value.splat(self._lanes))
