@@ -5,7 +5,7 @@ import pytest
 
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Softmax
-from tenjit.frontends.decompositions import padding
+from tenjit.frontends.decompositions import movement
 from tests.codegen.test_kernels import F32, each_cpu, schedules, wide
 from tests.support.harness import assert_close, compile_graph, random, trace
 
@@ -111,7 +111,7 @@ def test_equal_rows_give_equal_bits_wherever_they_stand():
 @pytest.mark.parametrize("shape", [(5, 70), ("m", "n")], ids=str)
 def test_a_stencil_reads_its_borders_in_place(mode, shape):
     def stencil(x):
-        wide = padding.pad(x, [0, 1], [1, 3], [0, 2], mode)
+        wide = movement.pad(x, [0, 1], [1, 3], [0, 2], mode)
         return wide.slice(0, 1, None).slice(1, 5, None) - wide.slice(0, None, -1).slice(1, None, -5)
 
     model = compile_graph(trace(stencil, (shape, F32)))

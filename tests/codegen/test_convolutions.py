@@ -11,9 +11,8 @@ from tenjit.codegen.cpu import winograd
 from tenjit.dialect import functions as fn
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import interpret
-from tenjit.frontends.decompositions import norms
-from tenjit.frontends.decompositions.convolution import conv_transpose
-from tenjit.frontends.decompositions.windows import spatial_axes
+from tenjit.frontends.decompositions import nn
+from tenjit.frontends.decompositions.windows import conv_transpose, spatial_axes
 from tests.support.harness import CPUS, GPU, assert_close, compile_graph, cpu, random, trace
 
 F32 = np.float32
@@ -151,9 +150,9 @@ def test_a_group_norm_between_convolutions_stays_channels_last(merged):
     def layers(x):
         y = fn.conv(x, x.graph.constant(w), op) + 100
         if not merged:
-            return fn.conv(norms.group_norm(y, 3, 1e-5), x.graph.constant(w), op)
+            return fn.conv(nn.group_norm(y, 3, 1e-5), x.graph.constant(w), op)
         grouped = y.reshape((y.shape[0], 3, 4 * y.shape[2] * y.shape[3]))
-        scaled = norms.layer_norm(grouped, [2], 1e-5) * x.graph.constant(scale)
+        scaled = nn.layer_norm(grouped, [2], 1e-5) * x.graph.constant(scale)
         return fn.conv(scaled.reshape(y.shape), x.graph.constant(w), op)
 
     graph = trace(layers, (("n", 12, "h", "w"), F32))

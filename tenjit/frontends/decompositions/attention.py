@@ -8,9 +8,9 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.tensor import Operand
 from tenjit.dialect.types import BOOL, widened
-from tenjit.frontends.decompositions.activations import softmax
-from tenjit.frontends.decompositions.checks import expect
-from tenjit.frontends.decompositions.padding import remap
+from tenjit.frontends.decompositions import expect
+from tenjit.frontends.decompositions.movement import remap
+from tenjit.frontends.decompositions.nn import softmax
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def merge_heads(x: Tensor) -> Tensor:
     return x.move_axis(1, 2).reshape([batch, positions, heads * depth])
 
 
-def for_each_head(x: Tensor, q: Tensor) -> Tensor:
+def repeat_kv(x: Tensor, q: Tensor) -> Tensor:
     """Keys or values, of which several heads of `q` in a row may share one."""
     if min(x.rank, q.rank) < 3 or 1 in (x.shape[-3], q.shape[-3]) or x.shape[-3] == q.shape[-3]:
         return x
@@ -85,7 +85,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None =
     """One kernel that never stores the scores. A query that may see no key gives NaN."""
     message = f"cannot attend with {q.type}, {k.type} and {v.type}"
     expect(min(q.rank, k.rank, v.rank) >= 2, f"matrices, got {q.type}, {k.type} and {v.type}")
-    (q, scale), k, v = _scaled(q, scale), for_each_head(k, q), for_each_head(v, q)
+    (q, scale), k, v = _scaled(q, scale), repeat_kv(k, q), repeat_kv(v, q)
     batch, keys = shapes.broadcast(q.graph, q.shape[:-2], k.shape[:-2], v.shape[:-2]), k.shape[-2]
     k = k.with_shape((*k.shape[:-1], q.shape[-1]), message)
     v = v.with_shape((*v.shape[:-2], keys, v.shape[-1]), message)
@@ -101,13 +101,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None =
 def scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
     """`q @ k.T * scale` with halves widened, for those who need more than `attention` gives."""
     wide, scale = _scaled(q.astype(widened(q.dtype)), scale)
-    return fn.matmul(wide, for_each_head(k, q).astype(wide.dtype).move_axis(-1, -2)) * scale
+    return fn.matmul(wide, repeat_kv(k, q).astype(wide.dtype).move_axis(-1, -2)) * scale
 
 
-def weigh(scores: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+def attend_with_scores(scores: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
     """The rest of attention, and its weights. A query that may see no key gives zeros."""
     weights = mask.zero_empty_rows(softmax(mask.apply(scores), [-1]))
-    return fn.matmul(weights, for_each_head(v, scores).astype(weights.dtype)), weights
+    return fn.matmul(weights, repeat_kv(v, scores).astype(weights.dtype)), weights
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:

@@ -1,11 +1,22 @@
-"""Linear algebra over the last two axes. Each function is one loop over the columns."""
+"""Linear algebra over the last two axes. Each function is one loop over the columns.
 
-from tenjit.dialect import Tensor, control, shapes
+Einstein summation, as matrix products.
+
+The discrete Fourier transform, as matrix products. A last axis holds the real part, and then
+the imaginary part if there is one.
+"""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
+
+from tenjit.dialect import Graph, Tensor, control, dims, elementwise, indexing, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import widened
-from tenjit.frontends.decompositions.checks import ensure, expect
-from tenjit.frontends.decompositions.rearranging import diagonal, diagonal_numbers
+from tenjit.dialect.types import FLOAT64, widened
+from tenjit.frontends.decompositions import ensure, expect
+from tenjit.frontends.decompositions.movement import diagonal, diagonal_offsets
 
 
 def _squares(x: Tensor) -> Tensor:
@@ -84,7 +95,7 @@ def solve_lower(x: Tensor, right: Tensor, unit: bool = False) -> Tensor:
 
 
 def inverse(x: Tensor) -> Tensor:
-    identity = diagonal_numbers(_squares(x)).equal(0)
+    identity = diagonal_offsets(_squares(x)).equal(0)
     return solve(x, identity)
 
 
@@ -112,3 +123,126 @@ def try_cholesky(x: Tensor, upper: bool) -> Tensor:
 
     _, (columns,) = control.loop(turn, [start], start.shape[-1])
     return columns.move_axis(0, -1).astype(x.dtype)
+
+
+#: A letter for each axis. The axes under an ellipsis are numbered from the last.
+Labels: TypeAlias = list[str]
+
+
+def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    """Operands have one element type, and are multiplied from left to right."""
+    terms, output = _parse(equation, operands)
+    sizes: dict[str, Dim] = {}
+    for operand, labels in zip(operands, terms):
+        for label, size in zip(labels, operand.shape):
+            [sizes[label]] = shapes.broadcast(operand.graph, (sizes.get(label, 1),), (size,))
+    (x, labels), *rest = (_diagonal(x, labels, sizes) for x, labels in zip(operands, terms))
+    for n, (y, others) in enumerate(rest):
+        needed = {*output, *(label for _, later in rest[n + 1 :] for label in later)}
+        x, labels = _contract(x, labels, y, others, needed, sizes)
+    x, labels = _sum_out(x, labels, output)
+    return x.transpose([labels.index(label) for label in output])
+
+
+def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[Labels], Labels]:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    texts = left.split(",")
+    well_formed = all(re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", t) for t in (*texts, right))
+    expect(well_formed and len(texts) == len(operands), f"a term an input, got {equation!r}")
+
+    def labels_of(text: str, unnamed: int) -> Labels:
+        head, ellipsis, tail = text.partition("...")
+        return [*head, *(str(n) for n in reversed(range(unnamed if ellipsis else 0))), *tail]
+
+    unnamed = [x.rank - len(text.replace("...", "")) for x, text in zip(operands, texts)]
+    terms = [labels_of(text, count) for text, count in zip(texts, unnamed)]
+    for x, text, labels in zip(operands, texts, terms):
+        expect(len(labels) == x.rank, f"a label for each axis of {x.type}, got {text!r}")
+    once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+    output = labels_of(right if arrow else "..." + "".join(once), max(unnamed))
+    known = {label for labels in terms for label in labels}
+    expect(len(known & set(output)) == len(output), f"distinct labels of inputs, got {right!r}")
+    return terms, output
+
+
+def _diagonal(x: Tensor, labels: Labels, sizes: dict[str, Dim]) -> tuple[Tensor, Labels]:
+    """`x` at its labels' full sizes, with one axis for each distinct label."""
+    distinct = list(dict.fromkeys(labels))
+    shape = tuple(sizes[label] for label in distinct)
+    position = dict(zip(distinct, indexing.identity(shape)))
+    x = x.broadcast_to([sizes[label] for label in labels])
+    return x.view(shape, [position[label] for label in labels]), distinct
+
+
+def _sum_out(x: Tensor, labels: Labels, kept: Collection[str]) -> tuple[Tensor, Labels]:
+    gone = [axis for axis, label in enumerate(labels) if label not in kept]
+    return fn.reduce(x, "sum", gone), [label for label in labels if label in kept]
+
+
+def _contract(
+    a: Tensor, left: Labels, b: Tensor, right: Labels, kept: set[str], sizes: dict[str, Dim]
+) -> tuple[Tensor, Labels]:
+    a, left = _sum_out(a, left, {*kept, *right})
+    b, right = _sum_out(b, right, {*kept, *left})
+    batch = [label for label in left if label in right and label in kept]
+    depth = [label for label in left if label in right and label not in kept]
+    rows = [label for label in left if label not in right]
+    columns = [label for label in right if label not in left]
+
+    def matrices(x: Tensor, labels: Labels, first: Labels, second: Labels) -> Tensor:
+        x = x.transpose([labels.index(label) for label in (*batch, *first, *second)])
+        merged = (dims.product(sizes[label] for label in group) for group in (first, second))
+        return x.reshape([*x.shape[: len(batch)], *merged])
+
+    product = fn.matmul(matrices(a, left, rows, depth), matrices(b, right, depth, columns))
+    labels = [*batch, *rows, *columns]
+    return product.reshape([sizes[label] for label in labels]), labels
+
+
+#: Up to this length, one product with the whole matrix is as fast as splitting it.
+_DIRECT = 512
+
+
+def _rotations(graph: Graph, rows: Dim, columns: Dim, length: Dim, sign: int) -> Tensor:
+    """`[rows, 2, columns, 2]`: multiplication by `exp(sign * 2j * pi * row * column / length)`."""
+    steps = fn.iota(graph, rows).unsqueeze(1, 2, 3) * fn.iota(graph, columns).unsqueeze(1)
+    part = fn.iota(graph, 2)
+    # Every entry is a sine, some quarter turns on. Folding into one quadrant keeps zeros exact.
+    quarters = steps * (4 * sign) + (1 + part.unsqueeze(1, 2) - part) * length
+    length = dims.maximum(length, 1)
+    folded = length - abs(fn.modulo(quarters + length, quarters.like(4 * length)) - 2 * length)
+    return elementwise(ops.Sin(), folded.astype(FLOAT64) * (math.pi / 2) / length)
+
+
+def _transform(x: Tensor, bins: Dim, sign: int) -> Tensor:
+    *lead, length, parts = x.shape
+    few = 1
+    if isinstance(length, int) and length > _DIRECT:
+        few = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+    if few == 1:
+        matrix = _rotations(x.graph, length, bins, length, sign).narrow(1, 0, parts)
+        matrix = matrix.reshape([length * parts, bins * 2]).astype(x.dtype)
+        return fn.matmul(x.reshape([*lead, length * parts]), matrix).reshape([*lead, bins, 2])
+    # Cooley and Tukey: transform the columns of a grid, turn each element, transform the rows.
+    many = length // few
+    columns = _transform(x.reshape([*lead, many, few, parts]).move_axis(-2, -3), many, sign)
+    turns = _rotations(x.graph, few, many, length, sign).move_axis(1, 2).astype(x.dtype)
+    turned = fn.reduce(columns.unsqueeze(-1) * turns, "sum", [-2])
+    rows = _transform(turned.move_axis(-2, -3), few, sign)
+    return rows.move_axis(-2, -3).reshape([*lead, length, 2]).narrow(-2, 0, bins)
+
+
+def dft(x: Tensor, inverse: bool = False, onesided: bool = False) -> Tensor:
+    """Along the last axis but one. `onesided` leaves out the negative frequencies."""
+    length = x.shape[-2]
+    bins = length // 2 + 1 if onesided else length
+    y = _transform(x.astype(widened(x.dtype)), bins, 1 if inverse else -1)
+    return (y / length if inverse else y).astype(x.dtype)
+
+
+def real_inverse_dft(x: Tensor, length: Dim) -> Tensor:
+    """The real signal of which `x` holds the first `length // 2 + 1` frequencies."""
+    frequency, wide = fn.positions(x, -2), x.astype(widened(x.dtype))
+    doubled = fn.where((frequency > 0) & (frequency * 2 < length), wide * 2, wide)
+    after = [length - x.shape[-2] if axis == x.rank - 2 else 0 for axis in range(x.rank)]
+    return dft(fn.pad(doubled, [0] * x.rank, after), inverse=True).narrow(-1, 0, 1).astype(x.dtype)

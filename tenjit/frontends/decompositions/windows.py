@@ -1,22 +1,30 @@
-"""Windows that slide over the spatial axes of a channels-first tensor."""
+"""Windows that slide over the spatial axes of a channels-first tensor.
+
+Convolution of channels-first tensors, and its transpose.
+
+Pooling of channels-first tensors.
+"""
 
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.tensor import Operand
-from tenjit.frontends.decompositions.checks import expect
+from tenjit.dialect.types import FLOATS, widened
+from tenjit.errors import UnsupportedError
+from tenjit.frontends.decompositions import expect
+from tenjit.frontends.decompositions.movement import pad
 
 Ints: TypeAlias = Sequence[int]
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """How a window slides along one axis of `size` elements."""
 
     size: Dim
@@ -36,7 +44,7 @@ class Axis:
         """How many places the window has."""
         return (self.before + self.size + self.after - self.reach - 1) // self.stride + 1
 
-    def padded(self, auto_pad: AutoPad = "NOTSET", ceil_mode: bool = False) -> "Axis":
+    def padded(self, auto_pad: AutoPad = "NOTSET", ceil_mode: bool = False) -> "WindowAxis":
         """With the padding that `auto_pad` or `ceil_mode` implies."""
         if auto_pad.startswith("SAME"):
             total = dims.maximum(self.reach - (self.size - 1) % self.stride, 0)
@@ -55,7 +63,7 @@ class Axis:
 
 def spatial_axes(
     shape: Shape, window: Ints, strides: Ints = (), dilations: Ints = (), pads: Ints = ()
-) -> list[Axis]:
+) -> list[WindowAxis]:
     """For channels-first `shape`. `pads` lists the amounts before, then those after."""
     count = len(shape) - 2
     expect(count > 0, f"batch, channel and spatial axes, got {list(shape)}")
@@ -68,10 +76,10 @@ def spatial_axes(
     expect(min(pads, default=0) >= 0, f"no negative pads, got {list(pads)}")
     ones, pads = [1] * count, pads or [0] * 2 * count
     fields = zip(shape[2:], window, strides or ones, dilations or ones, pads, pads[count:])
-    return [Axis(*entry) for entry in fields]
+    return [WindowAxis(*entry) for entry in fields]
 
 
-def sliding(axes: Sequence[Axis]) -> dict[str, Any]:
+def sliding(axes: Sequence[WindowAxis]) -> dict[str, Any]:
     """The attributes of `ops.Sliding`."""
     return {
         "strides": tuple(axis.stride for axis in axes),
@@ -81,7 +89,7 @@ def sliding(axes: Sequence[Axis]) -> dict[str, Any]:
     }
 
 
-def unfold(x: Tensor, axes: Sequence[Axis], fill: Operand = 0) -> Tensor:
+def unfold(x: Tensor, axes: Sequence[WindowAxis], fill: Operand = 0) -> Tensor:
     """What lies under each window over the last axes of `x`: `[..., *places, *window]`."""
     lead = x.rank - len(axes)
     for axis in axes:
@@ -93,13 +101,13 @@ def unfold(x: Tensor, axes: Sequence[Axis], fill: Operand = 0) -> Tensor:
     return x.view(shape, [*at[:lead], *under])
 
 
-def offsets(graph: Graph, axes: Sequence[Axis]) -> Tensor:
+def offsets(graph: Graph, axes: Sequence[WindowAxis]) -> Tensor:
     """Where each element of `unfold` lies in its flattened plane. Padding lies just past it."""
     plane = [axis.size for axis in axes]
     return unfold(fn.iota(graph, dims.product(plane)).reshape(plane), axes, dims.product(plane))
 
 
-def fold(columns: Tensor, axes: Sequence[Axis]) -> Tensor:
+def fold(columns: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     """Sums `[batch, channels * window, places]` back into the images that it was unfolded from."""
     plane, taps = [axis.size for axis in axes], dims.product(axis.window for axis in axes)
     expect(columns.rank == 3, f"batch, channel and block axes, got {columns.type}")
@@ -112,3 +120,177 @@ def fold(columns: Tensor, axes: Sequence[Axis]) -> Tensor:
     zeros = fn.full(columns.graph, [size + 1, batch, channels], 0, columns.dtype)
     total = fn.put_nd(zeros, [places], updates, ops.Scatter("sum"))
     return total.narrow(0, 0, size).move_axis(0, 2).reshape([batch, channels, *plane])
+
+
+_Item = TypeVar("_Item")
+
+
+def filter_window(x: Tensor, w: Tensor, groups: int) -> list[int]:
+    """The spatial sizes of the filters `w`, once they are seen to suit `x`."""
+    expect(x.rank == w.rank, f"filters of the rank of {x.type}, got {w.type}")
+    expect(groups > 0, f"a positive group, got {groups}")
+    if dims.variables(*w.shape):
+        raise UnsupportedError(f"the shape of the filters must be fixed, got {w.type}")
+    return [dims.estimate(size) for size in w.shape[2:]]
+
+
+def conv(x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int = 1) -> Tensor:
+    """`w` is `[filters, channels / groups, *window]`."""
+    return fn.conv(x, w, ops.Conv(groups=groups, **sliding(axes)))
+
+
+def conv_transpose(
+    x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int = 1, extra: Sequence[Dim] = ()
+) -> Tensor:
+    """`w` is `[channels, filters / groups, *window]`. The padding of `axes` is cut off the result,
+    and `extra` elements are added at each axis's end.
+
+    Each of the `stride` *phases* of an axis is an ordinary convolution, by every `stride`-th tap in
+    reverse. Only along a dilated axis do zeros go between the input's elements instead.
+    """
+    axes, extra = list(axes), extra or [0] * len(axes)
+    lengths = [(a.size - 1) * a.stride + a.reach + 1 + more for a, more in zip(axes, extra)]
+    for n, axis in enumerate(axes):
+        if axis.dilation > 1:
+            x = _with_gaps(x, 2 + n, axis.stride)
+            axes[n] = replace(axis, size=x.shape[2 + n], stride=1)
+    y = _join_phases(x, w, axes, groups, [])
+    space = [size * axis.stride for size, axis in zip(y.shape[1:-1:2], axes)]
+    y = y.reshape([y.shape[0], *space, y.shape[-1]]).move_axis(-1, 1)
+    after = [length - axis.after - size for length, axis, size in zip(lengths, axes, space)]
+    return pad(y, range(2, x.rank), [-axis.before for axis in axes], after)
+
+
+def _join_phases(
+    x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int, chosen: list[range]
+) -> Tensor:
+    """The `chosen` phases of the first axes, and all of the others. Where the stride does not
+    divide the window, an axis's first phases have one tap more than the rest."""
+    if len(chosen) == len(axes):
+        return _phases(x, w, axes, groups, chosen)
+    axis = axes[len(chosen)]
+    longer = axis.window % axis.stride
+    kinds = filter(None, [range(longer), range(longer, axis.stride)])
+    parts = [_join_phases(x, w, axes, groups, [*chosen, phases]) for phases in kinds]
+    return fn.concat(parts, 2 + 2 * len(chosen))
+
+
+def _phases(
+    x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int, phases: list[range]
+) -> Tensor:
+    """Phases with equally many taps, as `[batch, pixels, phases, pixels, phases, ..., filters]`."""
+    rank, counts, depth = len(axes), list(map(len, phases)), w.shape[0] // groups
+    window = [len(range(some[0], a.window, a.stride)) for a, some in zip(axes, phases)]
+    reaches = [(a.window - 1) // a.stride * a.dilation for a in axes]
+    space = [axis.size + reach for axis, reach in zip(axes, reaches)]
+    shape = [x.shape[0], *_interleave(space, counts), groups * w.shape[1]]
+    if 0 in window:
+        return x.like(0).broadcast_to(shape)
+    # With the filters innermost, the result's channels lie side by side.
+    grid = (groups, *counts, w.shape[1], depth, *window)
+    group, *middle = indexing.identity(grid)
+    (filter, channel), places = middle[rank : rank + 2], middle[rank + 2 :]
+    moves = zip(axes, phases, middle, window, places)
+    taps = [(n - 1 - place) * a.stride + some[0] + phase for a, some, phase, n, place in moves]
+    w = w.view(grid, [group * depth + channel, filter, *taps])
+    full = [
+        WindowAxis(a.size, n, 1, a.dilation, (n - 1) * a.dilation, reach)
+        for a, n, reach in zip(axes, window, reaches)
+    ]
+    y = conv(x, w.reshape([dims.product(grid[: rank + 2]), depth, *window]), full, groups)
+    y = y.reshape([x.shape[0], *grid[: rank + 2], *space])
+    order = _interleave(range(3 + rank, y.rank), range(2, 2 + rank))
+    return y.transpose([0, *order, 1, 2 + rank]).reshape(shape)
+
+
+def _interleave(first: Iterable[_Item], second: Iterable[_Item]) -> list[_Item]:
+    return [entry for pair in zip(first, second) for entry in pair]
+
+
+def _with_gaps(x: Tensor, axis: int, step: int) -> Tensor:
+    """`x` with its elements `step` apart along `axis`, and zeros between them."""
+    if step == 1:
+        return x
+    size = x.shape[axis]
+    spaced = pad(x.unsqueeze(axis + 1), [axis + 1], [0], [step - 1])
+    shape: Shape = (*x.shape[:axis], size * step, *x.shape[axis + 1 :])
+    return pad(spaced.reshape(shape), [axis], [0], [1 - step])
+
+
+def pool(x: Tensor, kind: ops.Kind, axes: Sequence[WindowAxis]) -> Tensor:
+    """Padding takes no part."""
+    window = tuple(axis.window for axis in axes)
+    return fn.pool(x, ops.Pool(kind=kind, window=window, **sliding(axes)))
+
+
+def average_pool(
+    x: Tensor,
+    given: Sequence[WindowAxis],
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    auto_pad: AutoPad = "NOTSET",
+) -> Tensor:
+    counted = axes = [axis.padded(auto_pad, ceil_mode) for axis in given]
+    total = pool(x.astype(widened(x.dtype)), "sum", axes)
+    if count_include_pad:  # The padding counts, but what `ceil_mode` adds beyond it does not.
+        counted = [
+            dataclasses.replace(
+                a, size=a.before + a.size + a.after, before=0, after=b.after - a.after
+            )
+            for a, b in zip((axis.padded(auto_pad) for axis in given), axes)
+        ]
+    if all(axis.before == axis.after == 0 for axis in counted):
+        return (total / dims.product(axis.window for axis in axes)).astype(x.dtype)
+    ones = fn.full(x.graph, [1, 1, *(axis.size for axis in counted)], 1, total.dtype)
+    return (total / pool(ones, "sum", counted)).astype(x.dtype)
+
+
+def _first_best(under: Tensor, places: Tensor, outside: Dim, window: Sequence[int]) -> Tensor:
+    """The least of `places` at which `under` has its maximum along `window`. NaN counts as one."""
+    hit = under.equal(fn.reduce(under, "max", window, keepdims=True))
+    hit = hit | fn.isnan(under) if under.dtype in FLOATS else hit
+    return fn.reduce(fn.where(hit, places, outside), "min", window)
+
+
+def max_pool_indices(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
+    """The row-major offset of each window's first maximum, within its channel."""
+    under = unfold(x, axes, ops.Reduce("max", ()).neutral(x.dtype))
+    window = range(x.rank, under.rank)
+    return _first_best(under, offsets(x.graph, axes), dims.product(x.shape[2:]), window)
+
+
+def _bins(x: Tensor, axis: int, count: Dim) -> tuple[Tensor, Tensor]:
+    """The positions in each of `count` bins that cover an axis, and which of them are not repeats.
+
+    Bins differ in length, and a short one repeats its last position.
+    """
+    size, number = x.shape[axis], fn.iota(x.graph, count).unsqueeze(1)
+    start, last = number * size / count, ((number + 1) * size - 1) / count
+    places = start + fn.iota(x.graph, dims.ceildiv(size - 1, dims.maximum(count, 1)) + 1)
+    return fn.minimum(places, last), places <= last
+
+
+def adaptive_average_pool(x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    """The means of so many bins along each of the last axes. Neighbouring bins may overlap."""
+    y, first = x.astype(widened(x.dtype)), x.rank - len(counts)
+    whole = [axis for axis, count in enumerate(counts, first) if count == 1]
+    y = fn.mean(y, whole, keepdims=True) if whole else y
+    for axis, count in enumerate(counts, first):
+        if count != y.shape[axis]:
+            places, fresh = _bins(y, axis, count)
+            fresh = fresh.unsqueeze(*range(2, y.rank + 1 - axis))
+            total = fn.reduce(fn.where(fresh, fn.take(y, places, axis), 0), "sum", [axis + 1])
+            y = total / fn.reduce(fresh.astype(y.dtype), "sum", [1])
+    return y.astype(x.dtype)
+
+
+def adaptive_max_pool(x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]:
+    """The maxima of those bins, and the row-major offset of each within the pooled axes."""
+    first = x.rank - len(counts)
+    plane = x.shape[first:]
+    under, places = x, fn.iota(x.graph, dims.product(plane)).reshape(plane)
+    for n, count in reversed(list(enumerate(counts))):
+        bins, _ = _bins(x, first + n, count)
+        under, places = fn.take(under, bins, first + n), fn.take(places, bins, n)
+    window = range(first + 1, under.rank, 2)
+    return fn.reduce(under, "max", window), _first_best(under, places, dims.product(plane), window)

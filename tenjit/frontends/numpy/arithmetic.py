@@ -7,7 +7,7 @@ import numpy as np
 
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS, INT64
-from tenjit.frontends.decompositions.picking import refusing_negatives
+from tenjit.frontends.decompositions.movement import forbid_negative
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -59,7 +59,7 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) 
 def choose(a: Any, choices: Any) -> Traced:
     options = promoted(*choices)
     index, result = (
-        fn.check_index(refusing_negatives(as_tensor(a, INT64)), len(options)),
+        fn.check_index(forbid_negative(as_tensor(a, INT64)), len(options)),
         options[0],
     )
     for number, option in enumerate(options):

@@ -10,7 +10,7 @@ from tenjit.dialect import Tensor, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import FLOAT64, INT64, DType
-from tenjit.frontends.decompositions.rearranging import fitted
+from tenjit.frontends.decompositions.movement import broadcast_for_assignment
 from tenjit.frontends.numpy.context import BEYOND, current, unsupported
 from tenjit.frontends.numpy.memory import Patch, constant
 from tenjit.frontends.numpy.values import Kind, Size, Symbolic, Traced, as_dim, is_python_number
@@ -142,7 +142,7 @@ def store(target: Any, value: Any) -> None:
         raise unsupported("cannot write into an array that was made by code that is not traced")
     if target.kind is not Kind.ARRAY:
         raise TypeError("a scalar does not support item assignment")
-    tensor = fitted(as_tensor(value, target.dtype), target.memory.shape)
+    tensor = broadcast_for_assignment(as_tensor(value, target.dtype), target.memory.shape)
     # `x[key] += y` ends by assigning the view to itself.
     if not (target.memory.buffer.writes and tensor.unview() == target.tensor.unview()):
         target.memory.write(tensor)

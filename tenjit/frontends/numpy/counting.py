@@ -8,8 +8,8 @@ from tenjit.dialect import Tensor, dims, selection
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64
-from tenjit.frontends.decompositions import counting
-from tenjit.frontends.decompositions.picking import refusing_negatives
+from tenjit.frontends.decompositions import movement
+from tenjit.frontends.decompositions.movement import forbid_negative
 from tenjit.frontends.numpy.context import unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -50,14 +50,14 @@ FUNCTIONS[np.argwhere] = lambda a: np.stack(nonzero(np.atleast_1d(a)), 1)[:, : n
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any) -> tuple[Traced, ...]:
     sizes, places = as_shape(shape), as_array(indices).astype(INT64, casting="same_kind").tensor
-    return _digits(fn.check_index(refusing_negatives(places), dims.product(sizes)), sizes)
+    return _digits(fn.check_index(forbid_negative(places), dims.product(sizes)), sizes)
 
 
 def _ravel_multi_index(multi_index: Any, shape: Any) -> Traced:
     place: Any = 0
     for index, size in zip(multi_index, as_shape(shape), strict=True):
         index = as_array(index).astype(INT64, casting="same_kind").tensor
-        place = fn.check_index(refusing_negatives(index), size) + place * size
+        place = fn.check_index(forbid_negative(index), size) + place * size
     return Traced.result(place)
 
 
@@ -105,7 +105,7 @@ def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Traced:
     if np.ndim(x) != 1:
         raise ValueError("the values must have one axis")
     values = as_array(x).astype(INT64, casting="same_kind").tensor
-    return Traced.owning(counting.bincount(values, _terms(weights), as_dim(minlength)))
+    return Traced.owning(movement.bincount(values, _terms(weights), as_dim(minlength)))
 
 
 def _edges(x: Any, bins: Any, limits: Any) -> Any:
@@ -143,10 +143,10 @@ def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) ->
         # Edges out of order, or NaN, as NaN among the values makes them, fail the call.
         bin = np.where((bounds[:-1] <= bounds[1:]).all(), bin, -1)
         place = place * (bounds.size + 1) + Traced.owning(
-            fn.check_index(refusing_negatives(as_tensor(bin)), as_dim(bounds.size + 1))
+            fn.check_index(forbid_negative(as_tensor(bin)), as_dim(bounds.size + 1))
         )
     shape = [bounds.size + 1 for bounds in edges]
-    tally = counting.tally(place.tensor, _terms(weights), dims.product(as_shape(shape)))
+    tally = movement.count_into(place.tensor, _terms(weights), dims.product(as_shape(shape)))
     counts = Traced.owning(tally).reshape(shape)
     counts = counts[(slice(1, -1),) * len(edges)].copy()
     if not density:

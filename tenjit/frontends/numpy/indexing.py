@@ -10,7 +10,7 @@ from tenjit.dialect import Tensor, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, INT64, INTEGERS
 from tenjit.errors import ModelError
-from tenjit.frontends.decompositions.picking import Picks, kind_for, leading
+from tenjit.frontends.decompositions.movement import AdvancedIndex, leading, reduction_kind
 from tenjit.frontends.numpy import masks
 from tenjit.frontends.numpy.context import unsupported
 from tenjit.frontends.numpy.conversion import (
@@ -106,7 +106,7 @@ class _Key:
         alone = len(self.arrays) == 1 and _is_mask(self.arrays[0])
         return self._mask(self.arrays[0], self._axes[0]) if alone else None
 
-    def picks(self) -> Picks:
+    def picks(self) -> AdvancedIndex:
         found = []
         for array, axes in zip(self.arrays, self._axes):
             if not _is_mask(array):
@@ -116,13 +116,13 @@ class _Key:
             else:
                 self._mask(array, axes)
                 found += map(as_tensor, call(np.nonzero, array))
-        return Picks(self.axes, found, self.place)
+        return AdvancedIndex(self.axes, found, self.place)
 
     def scatter(self, value: Tensor, op: ops.Scatter) -> None:
         store(self.view, Traced.owning(self.picks().put(self.view.tensor, value, op)))
 
 
-def _take(picks: Picks, x: Tensor, depth: int = 4) -> Tensor:
+def _take(picks: AdvancedIndex, x: Tensor, depth: int = 4) -> Tensor:
     """After `x[i] = row`, rows come from `row` or the old `x`, so that the new is never made."""
     written = x.unview()[0]
     if written.op != _SET or list(picks.axes) != [0] or picks.place or not x.is_reshape:
@@ -190,7 +190,7 @@ def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
     parsed, value = _Key(a, indices), as_tensor(as_array(b), a.dtype)
     if parsed.arrays:
         parsed.scatter(
-            -value if ufunc is np.subtract else value, ops.Scatter(kind_for(a.dtype, kind))
+            -value if ufunc is np.subtract else value, ops.Scatter(reduction_kind(a.dtype, kind))
         )
     else:
         store(parsed.view, call(ufunc, parsed.view, Traced.owning(value)))

@@ -11,8 +11,8 @@ from tenjit.dialect import dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
-from tenjit.frontends.decompositions import rearranging
-from tenjit.frontends.decompositions.padding import remap
+from tenjit.frontends.decompositions import movement
+from tenjit.frontends.decompositions.movement import remap
 from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -95,16 +95,16 @@ FUNCTIONS[np.unstack] = lambda x, *, axis=0: tuple(moveaxis(x, axis, 0))
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     x, axis = flat_if_none(a, axis)
     if not np.ndim(repeats):
-        return Traced.owning(rearranging.repeat_each(x, axis, as_dim(repeats)))
+        return Traced.owning(movement.repeat_each(x, axis, as_dim(repeats)))
     counts = as_tensor(repeats, INT64).broadcast_to((x.shape[axis],))
     if (known := counts.constant) is not None:
         return Traced.owning(fn.take(x, as_tensor(np.arange(known.size).repeat(known)), axis))
-    return Traced.owning(fn.take(x, rearranging.repeated_positions(counts), axis))
+    return Traced.owning(fn.take(x, movement.repeated_positions(counts), axis))
 
 
 @implements(np.tile)
 def tile(A: Any, reps: Any) -> Traced:
-    return Traced.owning(rearranging.tile(as_tensor(A), as_shape(reps)))
+    return Traced.owning(movement.tile(as_tensor(A), as_shape(reps)))
 
 
 @implements(np.resize)

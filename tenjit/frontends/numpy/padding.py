@@ -7,7 +7,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.frontends.decompositions import padding
+from tenjit.frontends.decompositions import movement
 from tenjit.frontends.numpy.conversion import as_sequence, as_tensor, expect, implements
 from tenjit.frontends.numpy.values import Size, Traced, as_dim, call
 
@@ -75,7 +75,7 @@ def pad(
         if widths == [0, 0]:
             continue
         if mode in _BORDERS:
-            x = padding.pad(x, [axis], [before], [after], mode)
+            x = movement.pad(x, [axis], [before], [after], mode)
             continue
         first, last = (
             _filling(x, axis, side, width, mode, option).broadcast_to(

@@ -12,7 +12,7 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
 from tenjit.dialect.types import BOOL, INT64
-from tenjit.frontends.decompositions import einsum as contraction
+from tenjit.frontends.decompositions import linalg as contraction
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,

@@ -13,7 +13,7 @@ from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.quantized import BLOCK, Planes
 from tenjit.dialect.types import FLOAT32, Array
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.decompositions.gguf_blocks import FORMATS
+from tenjit.frontends.decompositions.quantization import FORMATS
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.memory import Buffer, View
 from tenjit.frontends.numpy.values import Traced

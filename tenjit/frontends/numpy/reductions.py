@@ -8,8 +8,8 @@ import numpy as np
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, widened
-from tenjit.frontends.decompositions.activations import log_sum_exp
-from tenjit.frontends.decompositions.picking import kind_for
+from tenjit.frontends.decompositions.movement import reduction_kind
+from tenjit.frontends.decompositions.nn import log_sum_exp
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
@@ -35,7 +35,7 @@ def _operand(ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[Tensor, ops.Kind]:
     """`a` in the type that NumPy accumulates it in, and how to combine its elements."""
     x, kind = as_tensor(a), _KINDS[ufunc]
     x = x.astype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype)
-    return x, kind_for(x.dtype, kind)
+    return x, reduction_kind(x.dtype, kind)
 
 
 def _reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:

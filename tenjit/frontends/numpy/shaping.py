@@ -8,7 +8,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect.dims import Shape
-from tenjit.frontends.decompositions import rearranging
+from tenjit.frontends.decompositions import movement
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -189,7 +189,7 @@ def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
 @implements(np.diagonal)
 def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Traced:
     x, shift = moveaxis(a, (axis1, axis2), (-2, -1)), operator.index(offset)
-    return x.viewed(partial(rearranging.diagonal, offset=shift), None)
+    return x.viewed(partial(movement.diagonal, offset=shift), None)
 
 
 FUNCTIONS[np.linalg.diagonal] = lambda x, *, offset=0: diagonal(x, offset, -2, -1)
@@ -204,7 +204,7 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Traced:
 
     def get(whole: Tensor) -> Tensor:
         for n, length in zip(axes, window, strict=True):
-            whole = rearranging.sliding_windows(whole, n, length)
+            whole = movement.sliding_windows(whole, n, length)
         return whole
 
     return array.viewed(get, None)

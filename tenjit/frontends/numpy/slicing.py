@@ -10,7 +10,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
 from tenjit.dialect.dims import Dim
 from tenjit.errors import ModelError
-from tenjit.frontends.decompositions.picking import Picks
+from tenjit.frontends.decompositions.movement import AdvancedIndex
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.values import Traced, as_dim
 
@@ -94,7 +94,7 @@ def _splice_by_position(whole: Tensor, part: Tensor, cuts: Sequence[_Cut], axis:
     start, length, step = cuts[axis]
     part = _splice(whole.narrow(axis, start, length, step), part, cuts, axis + 1)
     places = fn.iota(whole.graph, length) * step + start
-    return Picks([axis], [places], axis).put(whole, part, ops.Scatter("set"))
+    return AdvancedIndex([axis], [places], axis).put(whole, part, ops.Scatter("set"))
 
 
 def sliced(x: Traced, entries: Sequence[Any]) -> Traced:

@@ -12,8 +12,8 @@ from tenjit.dialect import Tensor, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, DType, widened
 from tenjit.frontends.decompositions import arithmetic
-from tenjit.frontends.decompositions.activations import softplus
 from tenjit.frontends.decompositions.arithmetic import COMPARISONS, POWERS, Body, primitive
+from tenjit.frontends.decompositions.nn import softplus
 from tenjit.frontends.numpy.conversion import FUNCTIONS, as_array, as_tensor, example, implements
 from tenjit.frontends.numpy.values import Traced
 

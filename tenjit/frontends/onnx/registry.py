@@ -20,7 +20,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.dialect.known import Memo, known_value
 from tenjit.errors import ModelError, UnsupportedError
-from tenjit.frontends.decompositions.checks import expect as expect
+from tenjit.frontends.decompositions import expect as expect
 from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER, ask_for_inputs
 from tenjit.frontends.onnx.sizes import Entry, element
 from tenjit.frontends.onnx.values import Value

@@ -13,7 +13,7 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import windows
-from tenjit.frontends.decompositions.picking import Picks
+from tenjit.frontends.decompositions.movement import AdvancedIndex
 
 
 def vjp(
@@ -86,18 +86,18 @@ def _view(g: Tensor, y: Any, x: Tensor) -> Tensor:
     if dims.product([*grid, *(x.shape[axis] for axis in moved)]) == 1:
         return g.reshape(x.shape)
     places = [fn.iota(x.graph, x.shape[a]).view(grid, [index[a]]) for a in moved]
-    picks = Picks(moved, [place.squeeze(*kept.values()) for place in places], 0)
+    picks = AdvancedIndex(moved, [place.squeeze(*kept.values()) for place in places], 0)
     return picks.put(_zeros(x), g, ops.Scatter("sum"))
 
 
 def _gather(g: Tensor, y: Any, x: Tensor, indices: Tensor) -> Tensor:
-    return Picks([y.op.axis], [indices], y.op.axis).put(_zeros(x), g, ops.Scatter("sum"))
+    return AdvancedIndex([y.op.axis], [indices], y.op.axis).put(_zeros(x), g, ops.Scatter("sum"))
 
 
 def _pool(g: Tensor, y: Any, x: Tensor) -> Tensor:
     op = y.op
     layout = zip(x.shape[1:], op.window, op.strides, op.dilations, op.pad_before, op.pad_after)
-    axes, window = [windows.Axis(*each) for each in layout], range(x.rank, 2 * x.rank - 2)
+    axes, window = [windows.WindowAxis(*each) for each in layout], range(x.rank, 2 * x.rank - 2)
 
     def summed(x: Tensor) -> Tensor:
         return fn.reduce(windows.unfold(x.move_axis(-1, 1), axes), "sum", window).move_axis(1, -1)

@@ -14,7 +14,7 @@ from tenjit.dialect.dims import Dim, Shape, Variable
 from tenjit.dialect.tensor import sources_of
 from tenjit.dialect.types import BOOL, Array
 from tenjit.errors import ModelError
-from tenjit.frontends.decompositions.checks import ensure
+from tenjit.frontends.decompositions import ensure
 from tenjit.jit.numpy.program import as_in_numpy, carrier
 from tenjit.jit.numpy.script import Script
 from tenjit.passes.dce import dce

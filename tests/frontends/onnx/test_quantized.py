@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 
 import tenjit
 from benchmarks.models import Workload
-from tenjit.frontends.decompositions.gguf_blocks import FORMATS
+from tenjit.frontends.decompositions.quantization import FORMATS
 from tests.frontends.onnx.test_attention import MS, microsoft
 from tests.models.test_models import relative_error
 from tests.support.onnx_tools import Builder, assert_same, normal

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 import tenjit
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.interpreter import interpret
-from tenjit.frontends.decompositions import padding, pooling
+from tenjit.frontends.decompositions import movement, windows
 from tenjit.frontends.onnx import import_onnx
 from tests.support.onnx_tools import Builder, assert_same, normal, run_onnxruntime
 
@@ -164,9 +164,9 @@ def test_adaptive_pooling_and_symmetric_padding():
     graph = Graph()
     x = graph.add_input("x", TensorType((1, 2, *map(graph.symbol, "hw")), np.dtype(np.float32)))
     results = [
-        pooling.adaptive_average_pool(x, [3, 4]),
-        *pooling.adaptive_max_pool(x, [3, 4]),
-        padding.pad(x, [-1], [7], [2], "symmetric"),
+        windows.adaptive_average_pool(x, [3, 4]),
+        *windows.adaptive_max_pool(x, [3, 4]),
+        movement.pad(x, [-1], [7], [2], "symmetric"),
     ]
     graph.set_outputs({f"y{n}": y for n, y in enumerate(results)})
     for shape in (7, 10), (2, 3), (6, 4):

@@ -4,20 +4,20 @@ from typing import Literal
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
-from tenjit.frontends.decompositions import activations
+from tenjit.frontends.decompositions import nn
 from tenjit.frontends.onnx.registry import onnx_op
 
-onnx_op("Relu")(activations.relu)
-onnx_op("LeakyRelu")(activations.leaky_relu)
-onnx_op("Elu")(activations.elu)
-onnx_op("Celu")(activations.celu)
-onnx_op("HardSwish")(activations.hard_swish)
-onnx_op("Softplus")(activations.softplus)
+onnx_op("Relu")(nn.relu)
+onnx_op("LeakyRelu")(nn.leaky_relu)
+onnx_op("Elu")(nn.elu)
+onnx_op("Celu")(nn.celu)
+onnx_op("HardSwish")(nn.hard_swish)
+onnx_op("Softplus")(nn.softplus)
 
 
 @onnx_op("PRelu")
 def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    return activations.leaky_relu(x, slope.broadcast_to(x.shape))
+    return nn.leaky_relu(x, slope.broadcast_to(x.shape))
 
 
 @onnx_op("ThresholdedRelu")
@@ -27,14 +27,14 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @onnx_op("Selu")
 def selu(x: Tensor, *, alpha: float = 1.67326319217681, gamma: float = 1.05070102214813) -> Tensor:
-    return activations.elu(x, alpha) * gamma
+    return nn.elu(x, alpha) * gamma
 
 
 @onnx_op("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return activations.hard_sigmoid(x, alpha, beta)
+    return nn.hard_sigmoid(x, alpha, beta)
 
 
 @onnx_op("Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return activations.gelu(x, approximate == "tanh")
+    return nn.gelu(x, approximate == "tanh")

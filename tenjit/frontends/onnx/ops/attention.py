@@ -8,7 +8,7 @@ from tenjit.dialect.tensor import Operand
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS
 from tenjit.frontends.decompositions import attention
 from tenjit.frontends.decompositions.attention import Mask, merge_heads, split_heads
-from tenjit.frontends.decompositions.padding import pad
+from tenjit.frontends.decompositions.movement import pad
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Node, expect, onnx_op
 
@@ -82,7 +82,7 @@ def attention_(
     else:
         raw = attention.scores(q.astype(working), k.astype(working), scale)
         scores = capped(raw, softcap)
-        y, weights = attention.weigh(scores, v, mask)
+        y, weights = attention.attend_with_scores(scores, v, mask)
         stages = [[raw, scores, mask.apply(scores), weights][qk_matmul_output_mode]]
     y = y.astype(q.dtype)
     return [merge_heads(y) if merged else y, k, v, *(stage.astype(q.dtype) for stage in stages)]

@@ -5,7 +5,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.known import known_value
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, Array, widened
-from tenjit.frontends.decompositions.rearranging import diagonal_numbers
+from tenjit.frontends.decompositions.movement import diagonal_offsets
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
 
@@ -85,7 +85,7 @@ def _exact_length(start: Tensor, limit: Tensor, delta: Tensor, node: Node) -> Di
 @onnx_op("EyeLike")
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     expect(x.rank == 2, f"a matrix, got {x.type}")
-    diagonal = diagonal_numbers(x).equal(k)
+    diagonal = diagonal_offsets(x).equal(k)
     return diagonal.astype(x.dtype if dtype is None else element_type(dtype))
 
 

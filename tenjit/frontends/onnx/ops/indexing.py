@@ -9,8 +9,8 @@ from tenjit.dialect import Tensor, dims, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, UNSIGNED
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import padding
-from tenjit.frontends.decompositions.rearranging import pieces, triangle
+from tenjit.frontends.decompositions import movement
+from tenjit.frontends.decompositions.movement import pieces, triangle
 from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
 from tenjit.frontends.onnx.sizes import Entry
@@ -214,7 +214,7 @@ def pad(
     amounts = node.settle(_integers(pads, "'pads'", node), None)
     count = len(axes)
     expect(len(amounts) == 2 * count, f"two amounts for each of {count} axes, got {amounts}")
-    return padding.pad(x, axes, amounts[:count], amounts[count:], mode, value)
+    return movement.pad(x, axes, amounts[:count], amounts[count:], mode, value)
 
 
 @onnx_op("Trilu")

@@ -6,8 +6,8 @@ from typing import Literal
 from tenjit.dialect import Tensor, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import widened
-from tenjit.frontends.decompositions import activations, norms
-from tenjit.frontends.decompositions.norms import per_channel
+from tenjit.frontends.decompositions import nn
+from tenjit.frontends.decompositions.nn import per_channel
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Node, expect, onnx_op
 
@@ -24,12 +24,12 @@ def _softmax_axes(x: Tensor, axis: int | None, node: Node) -> tuple[int, ...]:
 
 @onnx_op("Softmax")
 def softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    return activations.softmax(x, _softmax_axes(x, axis, node))
+    return nn.softmax(x, _softmax_axes(x, axis, node))
 
 
 @onnx_op("LogSoftmax")
 def log_softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
-    return activations.log_softmax(x, _softmax_axes(x, axis, node))
+    return nn.log_softmax(x, _softmax_axes(x, axis, node))
 
 
 @onnx_op("Hardmax")
@@ -52,10 +52,10 @@ def layer_norm(
     node: Node,
 ) -> list[Tensor]:
     axes = axes_from(axis, x)
-    y = norms.affine(norms.layer_norm(x, axes, epsilon), scale, bias)
+    y = nn.affine(nn.layer_norm(x, axes, epsilon), scale, bias)
     if node.outputs == 1:
         return [y]
-    (mean, variance), stash = norms.moments(x, axes), element_type(stash_type)
+    (mean, variance), stash = nn.moments(x, axes), element_type(stash_type)
     return [y, mean.astype(stash), (1 / fn.sqrt(variance + epsilon)).astype(stash)]
 
 
@@ -63,13 +63,13 @@ def layer_norm(
 def rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    y = norms.rms_norm(x, axes_from(axis, x), epsilon)
+    y = nn.rms_norm(x, axes_from(axis, x), epsilon)
     return y.astype(scale.dtype) * scale.broadcast_to(x.shape)
 
 
 @onnx_op("InstanceNormalization")
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    y = norms.layer_norm(x, axes_from(2, x), epsilon)
+    y = nn.layer_norm(x, axes_from(2, x), epsilon)
     return y * per_channel(scale, x) + per_channel(bias, x)
 
 
@@ -85,9 +85,9 @@ def group_norm(
     node: Node,
 ) -> Tensor:
     if node.opset < 21:  # Until then, a scale and a bias served a whole group.
-        groups = norms.in_groups(x, num_groups)
+        groups = nn.in_groups(x, num_groups)
         return instance_norm(groups, scale, bias, epsilon=epsilon).reshape(x.shape)
-    return norms.group_norm(x, num_groups, epsilon) * per_channel(scale, x) + per_channel(bias, x)
+    return nn.group_norm(x, num_groups, epsilon) * per_channel(scale, x) + per_channel(bias, x)
 
 
 @onnx_op("BatchNormalization")
@@ -107,12 +107,12 @@ def batch_norm(
     running = []
     if training_mode:
         others = [0, *range(2, y.rank)]
-        current = [moment.squeeze(*others) for moment in norms.moments(y, others)]
+        current = [moment.squeeze(*others) for moment in nn.moments(y, others)]
         for old, new in zip((mean, variance), current):
             blend = old.astype(new.dtype) * momentum + new * (1 - momentum)
             running.append(blend.astype(old.dtype))
         mean, variance = current
-    return [norms.batch_norm(y, scale, bias, mean, variance, epsilon).reshape(x.shape), *running]
+    return [nn.batch_norm(y, scale, bias, mean, variance, epsilon).reshape(x.shape), *running]
 
 
 @onnx_op("LpNormalization")

@@ -3,8 +3,7 @@
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS
-from tenjit.frontends.decompositions.einsum import einsum
-from tenjit.frontends.decompositions.linalg import determinant
+from tenjit.frontends.decompositions.linalg import determinant, einsum
 from tenjit.frontends.onnx.registry import expect, onnx_op
 
 onnx_op("MatMul")(fn.matmul)

@@ -4,10 +4,9 @@ from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import quantization
-from tenjit.frontends.decompositions.gguf_blocks import FORMATS
-from tenjit.frontends.decompositions.norms import per_channel
-from tenjit.frontends.decompositions.padding import remap
-from tenjit.frontends.decompositions.quantization import UINT8, saturate
+from tenjit.frontends.decompositions.movement import remap
+from tenjit.frontends.decompositions.nn import per_channel
+from tenjit.frontends.decompositions.quantization import FORMATS, UINT8, saturate
 from tenjit.frontends.decompositions.windows import AutoPad
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.ops.windows import filter_axes

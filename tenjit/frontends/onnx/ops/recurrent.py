@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from tenjit.dialect import Tensor, control
 from tenjit.dialect import functions as fn
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import activations as shared
+from tenjit.frontends.decompositions import nn as shared
 from tenjit.frontends.decompositions import recurrent
 from tenjit.frontends.decompositions.recurrent import Activation, Layer
 from tenjit.frontends.onnx.registry import Floats, expect, onnx_op

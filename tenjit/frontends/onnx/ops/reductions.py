@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tenjit.dialect import Tensor, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS, widened
-from tenjit.frontends.decompositions.activations import log_sum_exp
+from tenjit.frontends.decompositions.nn import log_sum_exp
 from tenjit.frontends.onnx.registry import Ints, onnx_op
 
 #: Reduces over the axes, and keeps them or not.

@@ -8,7 +8,7 @@ from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import rearranging
+from tenjit.frontends.decompositions import movement
 from tenjit.frontends.onnx import sizes
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
 
@@ -98,7 +98,7 @@ def expand(x: Tensor, shape: Sizes) -> Tensor:
 @onnx_op("Tile")
 def tile(x: Tensor, repeats: Sizes) -> Tensor:
     expect(len(repeats) == x.rank, f"a count for each axis of {x.type}, got {repeats}")
-    return rearranging.tile(x, repeats)
+    return movement.tile(x, repeats)
 
 
 def _check_image(x: Tensor, blocksize: int) -> None:

@@ -8,8 +8,8 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT64, FLOATS, widened
 from tenjit.errors import ModelError, UnsupportedError
-from tenjit.frontends.decompositions import resize as resampling
-from tenjit.frontends.decompositions.resize import Rounding, Scale, Transformation
+from tenjit.frontends.decompositions import resampling
+from tenjit.frontends.decompositions.resampling import Rounding, Scale, Transformation
 from tenjit.frontends.onnx.ops.indexing import listed_axes
 from tenjit.frontends.onnx.registry import Floats, Ints, Sizes, expect, onnx_op
 

@@ -9,8 +9,13 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64, widened
-from tenjit.frontends.decompositions.grid_sample import Mode, Padding, corners, grid_sample
-from tenjit.frontends.decompositions.norms import in_groups, per_channel
+from tenjit.frontends.decompositions.nn import in_groups, per_channel
+from tenjit.frontends.decompositions.resampling import (
+    SampleMode,
+    SamplePadding,
+    corners,
+    grid_sample,
+)
 from tenjit.frontends.onnx.ops.windows import filter_axes
 from tenjit.frontends.onnx.registry import Ints, Node, expect, onnx_op
 
@@ -21,8 +26,8 @@ def grid_sample_(
     grid: Tensor,
     *,
     align_corners: bool = False,
-    mode: Literal[Mode, "bilinear", "bicubic"] = "linear",
-    padding_mode: Padding = "zeros",
+    mode: Literal[SampleMode, "bilinear", "bicubic"] = "linear",
+    padding_mode: SamplePadding = "zeros",
 ) -> Tensor:
     mode = "linear" if mode == "bilinear" else "cubic" if mode == "bicubic" else mode
     return grid_sample(x, grid, mode, padding_mode, align_corners)

@@ -9,7 +9,7 @@ from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, INT64
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions.rearranging import pieces
+from tenjit.frontends.decompositions.movement import pieces
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Node, expect, onnx_op
 from tenjit.frontends.onnx.values import Nothing, TensorList, Value

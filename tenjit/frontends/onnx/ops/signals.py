@@ -8,9 +8,8 @@ from tenjit.dialect import Tensor, dims, elementwise, indexing, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
-from tenjit.frontends.decompositions import fourier
-from tenjit.frontends.decompositions.padding import pad
-from tenjit.frontends.decompositions.rearranging import sliding_windows
+from tenjit.frontends.decompositions import linalg
+from tenjit.frontends.decompositions.movement import pad, sliding_windows
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
 
@@ -43,7 +42,7 @@ def dft(
     length = _length(x, dft_length, 2 * size - 2 if to_real else size, "dft_length")
     used = length // 2 + 1 if to_real else length
     x = pad(x, [-2], [0], [used - size]).narrow(-2, 0, used)
-    y = fourier.real_inverse_dft(x, length) if to_real else fourier.dft(x, inverse, onesided)
+    y = linalg.real_inverse_dft(x, length) if to_real else linalg.dft(x, inverse, onesided)
     return y.move_axis(-2, axis)
 
 
@@ -65,7 +64,7 @@ def stft(
     if window is not None:
         message = f"the window {window.type} must be as long as a frame, {length}"
         frames = frames * window.with_shape([length], message).unsqueeze(1)
-    return fourier.dft(frames, onesided=onesided)
+    return linalg.dft(frames, onesided=onesided)
 
 
 @onnx_op("MelWeightMatrix")

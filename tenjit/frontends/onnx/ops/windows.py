@@ -7,15 +7,15 @@ from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import widened
-from tenjit.frontends.decompositions import convolution, pooling, windows
-from tenjit.frontends.decompositions.norms import per_channel
-from tenjit.frontends.decompositions.windows import AutoPad, Axis
+from tenjit.frontends.decompositions import windows
+from tenjit.frontends.decompositions.nn import per_channel
+from tenjit.frontends.decompositions.windows import AutoPad, WindowAxis
 from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
 
 
 def _axes(
     x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
-) -> list[Axis]:
+) -> list[WindowAxis]:
     expect(auto_pad in ("NOTSET", "") or not any(pads), "either 'pads' or 'auto_pad', not both")
     return windows.spatial_axes(x.shape, window, strides, dilations, pads)
 
@@ -29,9 +29,9 @@ def filter_axes(
     kernel_shape: Ints,
     pads: Ints,
     strides: Ints,
-) -> list[Axis]:
+) -> list[WindowAxis]:
     """From the attributes that all convolutions have. `auto_pad` is checked, but not applied."""
-    window = convolution.filter_window(x, w, group)
+    window = windows.filter_window(x, w, group)
     expect(not kernel_shape or kernel_shape == window, f"{window} as kernel_shape: {kernel_shape}")
     return _axes(x, window, strides, dilations, pads, auto_pad)
 
@@ -50,7 +50,7 @@ def conv(
     strides: Ints = (),
 ) -> Tensor:
     axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    y = convolution.conv(x, w, [axis.padded(auto_pad) for axis in axes], group)
+    y = windows.conv(x, w, [axis.padded(auto_pad) for axis in axes], group)
     return y if bias is None else y + per_channel(bias, y)
 
 
@@ -79,7 +79,7 @@ def conv_transpose(
             total = (axis.size - 1) * axis.stride + axis.reach + 1 + extra[n] - wanted
             before = dims.maximum((total + int(auto_pad != "SAME_UPPER")) // 2, 0)
             axes[n] = dataclasses.replace(axis, before=before, after=total - before)
-    y = convolution.conv_transpose(x, w, axes, group, extra)
+    y = windows.conv_transpose(x, w, axes, group, extra)
     return y if bias is None else y + per_channel(bias, y)
 
 
@@ -114,10 +114,10 @@ def max_pool(
 ) -> list[Tensor]:
     given = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
     axes = [axis.padded(auto_pad, ceil_mode) for axis in given]
-    y = pooling.pool(x, "max", axes)
+    y = windows.pool(x, "max", axes)
     if node.outputs == 1:
         return [y]
-    offsets, plane = pooling.max_pool_indices(x, axes), x.shape[2:]
+    offsets, plane = windows.max_pool_indices(x, axes), x.shape[2:]
     if storage_order:
         by_columns = fn.iota(x.graph, dims.product(plane)).reshape(plane[::-1])
         offsets = fn.take(by_columns.transpose(range(len(plane))[::-1]).reshape([-1]), offsets, 0)
@@ -163,7 +163,7 @@ def average_pool(
             overhang = axis.padded(ceil_mode=True).count - axis.count
             message = "the average of a dilated window that overhangs its padding is ambiguous"
             x.graph.require(overhang, f"{message}: turn off count_include_pad or ceil_mode")
-    return pooling.average_pool(x, given, ceil_mode, count_include_pad, auto_pad)
+    return windows.average_pool(x, given, ceil_mode, count_include_pad, auto_pad)
 
 
 def _raised(x: Tensor, p: float) -> Tensor:
@@ -185,7 +185,7 @@ def lp_pool(
     strides: Ints = (),
 ) -> Tensor:
     axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    total = pooling.pool(_raised(x, p), "sum", [axis.padded(auto_pad, ceil_mode) for axis in axes])
+    total = windows.pool(_raised(x, p), "sum", [axis.padded(auto_pad, ceil_mode) for axis in axes])
     return _raised(total, 1 / p).astype(x.dtype)
 
 

@@ -8,18 +8,18 @@ from torch._decomp import decompositions
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.frontends.decompositions import activations
+from tenjit.frontends.decompositions import nn
 from tenjit.frontends.torch.ops.views import with_an_axis
 from tenjit.frontends.torch.registry import Node, aten, decomposition
 
-aten("relu")(activations.relu)
+aten("relu")(nn.relu)
 aten("relu6")(lambda x: fn.minimum(fn.maximum(x, 0), 6))
-aten("silu", promotes=1)(activations.silu)
-aten("hardswish", promotes=1)(activations.hard_swish)
-aten("hardsigmoid", promotes=1)(lambda x: activations.hard_sigmoid(x, 1 / 6))
-aten("leaky_relu", promotes=2)(activations.leaky_relu)
-aten("mish", promotes=1)(lambda x: x * fn.tanh(activations.softplus(x)))
-aten("log_sigmoid", promotes=1)(lambda x: -activations.softplus(-x))
+aten("silu", promotes=1)(nn.silu)
+aten("hardswish", promotes=1)(nn.hard_swish)
+aten("hardsigmoid", promotes=1)(lambda x: nn.hard_sigmoid(x, 1 / 6))
+aten("leaky_relu", promotes=2)(nn.leaky_relu)
+aten("mish", promotes=1)(lambda x: x * fn.tanh(nn.softplus(x)))
+aten("log_sigmoid", promotes=1)(lambda x: -nn.softplus(-x))
 
 
 @aten("glu", promotes=1)
@@ -36,17 +36,17 @@ def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
 
 @aten("softplus", promotes=1)
 def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
-    return fn.where(x * beta > threshold, x, activations.softplus(x * beta) / beta)
+    return fn.where(x * beta > threshold, x, nn.softplus(x * beta) / beta)
 
 
 @aten("gelu")
 def gelu(x: Tensor, *, approximate: str) -> Tensor:
-    return activations.gelu(x, approximate == "tanh")
+    return nn.gelu(x, approximate == "tanh")
 
 
 @aten("softmax.int _softmax")
 def softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
-    return activations.softmax(with_an_axis(node.tensor(x)), [dim])
+    return nn.softmax(with_an_axis(node.tensor(x)), [dim])
 
 
 @aten("_safe_softmax")
@@ -57,7 +57,7 @@ def safe_softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
 
 @aten("log_softmax.int _log_softmax")
 def log_softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
-    return activations.log_softmax(with_an_axis(node.tensor(x)), [dim])
+    return nn.log_softmax(with_an_axis(node.tensor(x)), [dim])
 
 
 @decomposition("binary_cross_entropy")

@@ -7,7 +7,7 @@ import torch
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
-from tenjit.frontends.decompositions import activations, attention
+from tenjit.frontends.decompositions import attention, nn
 from tenjit.frontends.torch.ops.creation import dropout
 from tenjit.frontends.torch.ops.normalization import layer_norm
 from tenjit.frontends.torch.ops.products import linear
@@ -36,9 +36,9 @@ def scaled_dot_product_attention(
     """A query that may see no key gives zeros."""
     mask = _mask(q, k, given, is_causal)
     if dropout_p:
-        _, weights = attention.weigh(attention.scores(q, k, scale), v, mask)
+        _, weights = attention.attend_with_scores(attention.scores(q, k, scale), v, mask)
         weights = dropout(weights, dropout_p, True, node=node)
-        return fn.matmul(weights, attention.for_each_head(v, q).astype(weights.dtype))
+        return fn.matmul(weights, attention.repeat_kv(v, q).astype(weights.dtype))
     y = attention.attention(q, k, v, mask, scale)
     return y if given is None else mask.zero_empty_rows(y)
 
@@ -59,7 +59,7 @@ def flash_attention(
     if not node.uses(1):
         return [y]
     scores = _mask(q, k, attn_mask, causal).apply(attention.scores(q, k, scale))
-    total = activations.log_sum_exp(scores, [-1], keepdims=False)
+    total = nn.log_sum_exp(scores, [-1], keepdims=False)
     return [y, fn.where(total.equal(-math.inf), 0, total)]
 
 
@@ -161,7 +161,7 @@ def _self_attention(
     )
     mask = attention.Mask() & (given and (given.unsqueeze(1, 2) if kind == 1 else given).equal(0))
     y = linear(attention.merge_heads(attention.attention(q, k, v, mask)), *last)
-    return y, activations.softmax(mask.apply(attention.scores(q, k)), [-1])
+    return y, nn.softmax(mask.apply(attention.scores(q, k)), [-1])
 
 
 @aten("_native_multi_head_attention")
@@ -184,7 +184,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
         return _self_attention([x] * 3, heads, parameters, *rest[15:])[0]
 
     def feed_forward(x: Tensor) -> Tensor:
-        activation: Any = activations.gelu if is_gelu else activations.relu
+        activation: Any = nn.gelu if is_gelu else nn.relu
         return linear(activation(linear(x, *dense[:2])), *dense[2:])
 
     for block, (scale, bias) in (attend, norms[:2]), (feed_forward, norms[2:]):

@@ -18,7 +18,7 @@ from tenjit.dialect import Tensor, dims, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import arithmetic, fourier
+from tenjit.frontends.decompositions import arithmetic, linalg
 from tenjit.frontends.torch.elements import Complex
 from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, Ints, Node, aten, overloads
 
@@ -161,20 +161,20 @@ def _normalized(y: Tensor, sizes: Sequence[Dim], mode: int, inverse: bool) -> Te
 
 @_complex("_fft_r2c")
 def real_transform(x: Tensor, axes: Ints, mode: int, onesided: bool) -> Complex:
-    y = _along(x.unsqueeze(-1), axes[-1:], lambda rows: fourier.dft(rows, onesided=onesided))
-    y = _along(y, axes[:-1], fourier.dft)
+    y = _along(x.unsqueeze(-1), axes[-1:], lambda rows: linalg.dft(rows, onesided=onesided))
+    y = _along(y, axes[:-1], linalg.dft)
     return separated(_normalized(y, [x.shape[axis] for axis in axes], mode, False))
 
 
 @_complex("_fft_c2c")
 def transform(z: Complex, axes: Ints, mode: int, forward: bool) -> Complex:
-    y = _along(interleaved(z), axes, lambda rows: fourier.dft(rows, inverse=not forward))
+    y = _along(interleaved(z), axes, lambda rows: linalg.dft(rows, inverse=not forward))
     return separated(_normalized(y, [y.shape[axis] for axis in axes], mode, not forward))
 
 
 @_complex("_fft_c2r")
 def inverse_to_real(z: Complex, axes: Ints, mode: int, length: Dim) -> Tensor:
     y = interleaved(z).slice(axes[-1], 0, length // 2 + 1)
-    y = _along(y, axes[:-1], lambda rows: fourier.dft(rows, inverse=True))
-    y = _along(y, axes[-1:], lambda rows: fourier.real_inverse_dft(rows, length)).squeeze(-1)
+    y = _along(y, axes[:-1], lambda rows: linalg.dft(rows, inverse=True))
+    y = _along(y, axes[-1:], lambda rows: linalg.real_inverse_dft(rows, length)).squeeze(-1)
     return _normalized(y, [y.shape[axis] for axis in axes], mode, True)

@@ -9,8 +9,8 @@ from tenjit.dialect import Tensor, dims, random, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
-from tenjit.frontends.decompositions.checks import ensure
-from tenjit.frontends.decompositions.rearranging import triangle
+from tenjit.frontends.decompositions import ensure
+from tenjit.frontends.decompositions.movement import triangle
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, override, python
 
 

@@ -6,9 +6,8 @@ from typing import Any
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, HALVES
-from tenjit.frontends.decompositions import arithmetic
+from tenjit.frontends.decompositions import arithmetic, ensure
 from tenjit.frontends.decompositions.arithmetic import COMPARISONS, Body, primitive
-from tenjit.frontends.decompositions.checks import ensure
 from tenjit.frontends.torch.registry import Node, Scalar, aten, python
 
 _UNARY: dict[str, Body] = {

@@ -10,10 +10,14 @@ from tenjit.dialect import Tensor, dims, ops, selection, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, widened
+from tenjit.frontends.decompositions import ensure
 from tenjit.frontends.decompositions.arithmetic import floor_divide, multiply
-from tenjit.frontends.decompositions.checks import ensure
-from tenjit.frontends.decompositions.picking import Picks, kind_for, refusing_negatives
-from tenjit.frontends.decompositions.rearranging import repeated_positions
+from tenjit.frontends.decompositions.movement import (
+    AdvancedIndex,
+    forbid_negative,
+    reduction_kind,
+    repeated_positions,
+)
 from tenjit.frontends.torch.ops.reductions import vector_norm
 from tenjit.frontends.torch.ops.views import select, with_an_axis
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, decomposition, fixed
@@ -34,7 +38,7 @@ _REDUCTIONS: dict[str, ops.Kind] = {
 
 @aten("embedding")
 def embedding(table: Tensor, indices: Tensor) -> Tensor:
-    return fn.take(table, refusing_negatives(indices), 0)
+    return fn.take(table, forbid_negative(indices), 0)
 
 
 @aten("embedding_renorm")
@@ -50,7 +54,7 @@ def embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, order: flo
 @aten("index_select")
 def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     x = with_an_axis(x)
-    return fn.take(x, refusing_negatives(with_an_axis(indices)), dim)
+    return fn.take(x, forbid_negative(with_an_axis(indices)), dim)
 
 
 @aten("gather")
@@ -58,14 +62,14 @@ def gather(x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool) -> Tensor
     if 0 in indices.shape:
         return fn.full(x.graph, indices.shape, 0, x.dtype)
     x = with_an_axis(x)
-    return fn.take_along_axis(x, refusing_negatives(with_an_axis(indices)), dim)
+    return fn.take_along_axis(x, forbid_negative(with_an_axis(indices)), dim)
 
 
 def _is_mask(indices: Tensor | None) -> bool:
     return indices is not None and indices.dtype in (BOOL, UNSIGNED[0])
 
 
-def _picks(x: Tensor, indices: Indices) -> Picks:
+def _picks(x: Tensor, indices: Indices) -> AdvancedIndex:
     found: list[Tensor | None] = []
     for entry in indices:
         if entry is not None and _is_mask(entry):
@@ -76,7 +80,9 @@ def _picks(x: Tensor, indices: Indices) -> Picks:
             found.append(entry)
     axes = [axis for axis, entry in enumerate(found) if entry is not None]
     adjacent = axes[-1] - axes[0] < len(axes)
-    return Picks(axes, [entry for entry in found if entry is not None], axes[0] if adjacent else 0)
+    return AdvancedIndex(
+        axes, [entry for entry in found if entry is not None], axes[0] if adjacent else 0
+    )
 
 
 @aten("index.Tensor _unsafe_index.Tensor")
@@ -85,7 +91,7 @@ def index(x: Tensor, indices: Indices) -> Tensor:
 
 
 def _scatter(x: Tensor, reduce: str | None) -> ops.Scatter:
-    return ops.Scatter(kind_for(x.dtype, _REDUCTIONS[reduce]) if reduce else "set")
+    return ops.Scatter(reduction_kind(x.dtype, _REDUCTIONS[reduce]) if reduce else "set")
 
 
 def _put(x: Tensor, places: Sequence[Tensor], values: Tensor, reduce: str | None) -> Tensor:
@@ -111,7 +117,7 @@ def scatter(
     for axis, size in enumerate(values.shape):
         x.graph.require_at_most(indices.shape[axis], size, f"{values.type} has too few values")
         values = values.narrow(axis, 0, indices.shape[axis])
-    places = fn.indices_along_axis(x, refusing_negatives(indices), dim)
+    places = fn.indices_along_axis(x, forbid_negative(indices), dim)
     return _put(x, places, values.broadcast_to(indices.shape), reduce)
 
 
@@ -163,9 +169,9 @@ def index_reduce(
 
 def _put_slices(x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str | None) -> Tensor:
     """Torch's decompositions would let a negative index count from the end."""
-    x, places = with_an_axis(x), refusing_negatives(with_an_axis(indices))
+    x, places = with_an_axis(x), forbid_negative(with_an_axis(indices))
     dim = shapes.axis(dim, x.rank)
-    return Picks([dim], [places], dim).put(x, source.astype(x.dtype), _scatter(x, reduce))
+    return AdvancedIndex([dim], [places], dim).put(x, source.astype(x.dtype), _scatter(x, reduce))
 
 
 aten("index_copy")(lambda x, dim, indices, source: _put_slices(x, dim, indices, source, None))
@@ -207,7 +213,7 @@ def slice_scatter(
         ]
         return fn.concat(parts, dim).with_shape(x.shape, "a slice is not within its tensor")
     places = fn.iota(x.graph, length) * step + first
-    return Picks([dim], [places], dim).put(x, source, ops.Scatter("set"))
+    return AdvancedIndex([dim], [places], dim).put(x, source, ops.Scatter("set"))
 
 
 @aten("select_scatter")
@@ -220,7 +226,7 @@ def select_scatter(x: Tensor, source: Tensor, dim: int, index: Dim) -> Tensor:
 def diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
     along = fn.positions(source, -1).reshape(source.shape[-1:])
     axes = [shapes.axis(axis, x.rank) for axis in (first, second)]
-    picks = Picks(axes, [along + max(-offset, 0), along + max(offset, 0)], x.rank - 2)
+    picks = AdvancedIndex(axes, [along + max(-offset, 0), along + max(offset, 0)], x.rank - 2)
     return picks.put(x, source.astype(x.dtype), ops.Scatter("set"))
 
 

@@ -7,9 +7,8 @@ import torch
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import linalg
-from tenjit.frontends.decompositions.checks import ensure
-from tenjit.frontends.decompositions.rearranging import diagonal, diagonal_numbers
+from tenjit.frontends.decompositions import ensure, linalg
+from tenjit.frontends.decompositions.movement import diagonal, diagonal_offsets
 from tenjit.frontends.torch.ops.views import flip
 from tenjit.frontends.torch.registry import Node, aten, derivative, python
 
@@ -48,7 +47,7 @@ def _info(is_good: Tensor, check_errors: bool) -> Tensor:
 
 @aten("linalg_inv_ex")
 def inverse(x: Tensor, *, check_errors: bool) -> list[Tensor]:
-    y, is_regular = linalg.try_solve(x, diagonal_numbers(x).equal(0))
+    y, is_regular = linalg.try_solve(x, diagonal_offsets(x).equal(0))
     return [y, _info(is_regular, check_errors)]
 
 

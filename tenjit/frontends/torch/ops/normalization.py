@@ -9,19 +9,19 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
-from tenjit.frontends.decompositions import norms
+from tenjit.frontends.decompositions import nn
 from tenjit.frontends.torch.registry import Dims, Node, aten
 from tenjit.frontends.torch.vjp import vjp
 
 
 def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    return norms.affine(x, scale and scale.astype(x.dtype), bias and bias.astype(x.dtype))
+    return nn.affine(x, scale and scale.astype(x.dtype), bias and bias.astype(x.dtype))
 
 
 def _statistics(x: Tensor, axes: Iterable[int], epsilon: float, node: Node) -> list[Tensor]:
     if not (node.uses(1) or node.uses(2)):
         return []
-    mean, variance = norms.moments(x, axes)
+    mean, variance = nn.moments(x, axes)
     return [mean, 1 / fn.sqrt(variance + epsilon)]
 
 
@@ -31,7 +31,7 @@ def _last_axes(x: Tensor, shape: Dims) -> range:
 
 @aten("layer_norm")
 def layer_norm(x: Tensor, shape: Dims, scale: Any, bias: Any, epsilon: float) -> Tensor:
-    return _affine(norms.layer_norm(x, _last_axes(x, shape), epsilon), scale, bias)
+    return _affine(nn.layer_norm(x, _last_axes(x, shape), epsilon), scale, bias)
 
 
 @aten("native_layer_norm")
@@ -45,7 +45,7 @@ def native_layer_norm(
 @aten("rms_norm")
 def rms_norm(x: Tensor, shape: Dims, scale: Tensor | None, epsilon: float | None) -> Tensor:
     epsilon = float(ml_dtypes.finfo(widened(x.dtype)).eps) if epsilon is None else epsilon
-    return _affine(norms.rms_norm(x, _last_axes(x, shape), epsilon), scale, None)
+    return _affine(nn.rms_norm(x, _last_axes(x, shape), epsilon), scale, None)
 
 
 @aten("_weight_norm", promotes=2)
@@ -61,8 +61,8 @@ def weight_norm_backward(g: Tensor, direction: Tensor, length: Tensor, _: Any, d
 
 @aten("group_norm")
 def group_norm(x: Tensor, groups: int, scale: Any, bias: Any, epsilon: float) -> Tensor:
-    scale, bias = (values and norms.per_channel(values, x) for values in (scale, bias))
-    return _affine(norms.group_norm(x, groups, epsilon), scale, bias)
+    scale, bias = (values and nn.per_channel(values, x) for values in (scale, bias))
+    return _affine(nn.group_norm(x, groups, epsilon), scale, bias)
 
 
 @aten("native_group_norm")
@@ -78,7 +78,7 @@ def native_group_norm(
     *,
     node: Node,
 ) -> list[Tensor]:
-    statistics = _statistics(norms.in_groups(x, groups), range(2, x.rank + 1), epsilon, node)
+    statistics = _statistics(nn.in_groups(x, groups), range(2, x.rank + 1), epsilon, node)
     y = group_norm(x, groups, scale, bias, epsilon)
     return [y, *(value.reshape([batch, groups]) for value in statistics)]
 
@@ -88,7 +88,7 @@ def batch_norm(
     x: Tensor, scale: Any, bias: Any, mean: Any, variance: Any, training: bool, _: float, eps: float
 ) -> Tensor:
     """A program that trains is decomposed, and never gets here."""
-    return norms.batch_norm(x, scale, bias, mean, variance, eps)
+    return nn.batch_norm(x, scale, bias, mean, variance, eps)
 
 
 @aten("_native_batch_norm_legit_no_training")
@@ -96,7 +96,7 @@ def batch_norm_no_training(
     x: Tensor, scale: Any, bias: Any, mean: Tensor, variance: Tensor, _: float, epsilon: float
 ) -> list[Tensor]:
     nothing = fn.full(x.graph, [0], 0, x.dtype)
-    return [norms.batch_norm(x, scale, bias, mean, variance, epsilon), nothing, nothing]
+    return [nn.batch_norm(x, scale, bias, mean, variance, epsilon), nothing, nothing]
 
 
 @aten("_native_batch_norm_legit.no_stats")
@@ -104,9 +104,9 @@ def batch_norm_no_stats(
     x: Tensor, scale: Any, bias: Any, training: bool, _: float, epsilon: float
 ) -> list[Tensor]:
     axes = [0, *range(2, x.rank)]
-    mean, variance = (value.squeeze(*axes) for value in norms.moments(x, axes))
-    scale, bias = (values and norms.per_channel(values, x) for values in (scale, bias))
-    y = _affine(norms.layer_norm(x, axes, epsilon), scale, bias)
+    mean, variance = (value.squeeze(*axes) for value in nn.moments(x, axes))
+    scale, bias = (values and nn.per_channel(values, x) for values in (scale, bias))
+    y = _affine(nn.layer_norm(x, axes, epsilon), scale, bias)
     return [y, mean, 1 / fn.sqrt(variance + epsilon)]
 
 
@@ -125,7 +125,7 @@ def batch_norm_functional(
     if not training:
         return [*batch_norm_no_training(x, scale, bias, mean, variance, 0, epsilon), mean, variance]
     axes = [0, *range(2, x.rank)]
-    centre, spread = (value.squeeze(*axes) for value in norms.moments(x, axes))
+    centre, spread = (value.squeeze(*axes) for value in nn.moments(x, axes))
     count = spread.like(dims.product(x.shape[axis] for axis in axes))
     running = [
         old.astype(new.dtype) * (1 - momentum) + new * momentum

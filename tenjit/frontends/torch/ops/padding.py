@@ -1,11 +1,11 @@
 """Padding. A negative amount crops."""
 
 from tenjit.dialect import Tensor, dims
-from tenjit.frontends.decompositions import padding
+from tenjit.frontends.decompositions import movement
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten
 from tenjit.frontends.torch.vjp import pull_back
 
-_PADDINGS: dict[str, padding.Mode] = {
+_PADDINGS: dict[str, movement.PadMode] = {
     "constant": "constant",
     "reflect": "reflect",
     "replicate": "edge",
@@ -19,10 +19,10 @@ def pad(x: Tensor, amounts: Dims, mode: str, value: Scalar | None, *, node: Node
     axes, before, after = range(-1, -1 - len(amounts) // 2, -1), amounts[::2], amounts[1::2]
     if mode in ("reflect", "replicate"):  # These crop after they have padded.
         grown = [[dims.maximum(amount, 0) for amount in side] for side in (before, after)]
-        x = padding.pad(x, axes, grown[0], grown[1], _PADDINGS[mode])
+        x = movement.pad(x, axes, grown[0], grown[1], _PADDINGS[mode])
         cut = [[dims.minimum(amount, 0) for amount in side] for side in (before, after)]
-        return padding.pad(x, axes, cut[0], cut[1])
-    return padding.pad(x, axes, before, after, _PADDINGS[mode], node.tensor(value or 0))
+        return movement.pad(x, axes, cut[0], cut[1])
+    return movement.pad(x, axes, before, after, _PADDINGS[mode], node.tensor(value or 0))
 
 
 @aten("constant_pad_nd")

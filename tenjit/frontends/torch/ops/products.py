@@ -7,7 +7,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import einsum
+from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.torch.registry import Ints, Node, Scalar, aten, python
 
 aten("matmul mm bmm mv dot")(fn.matmul)
@@ -76,4 +76,4 @@ def grouped_product_backward(x: Tensor, w: Tensor, ends: Tensor, g: Tensor) -> l
 
 @aten("einsum")
 def einsum_(equation: str, operands: Sequence[Tensor], *, path: Ints | None, node: Node) -> Tensor:
-    return einsum.einsum(equation, [node.tensor(operand) for operand in operands])
+    return linalg.einsum(equation, [node.tensor(operand) for operand in operands])

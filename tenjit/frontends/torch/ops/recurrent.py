@@ -10,7 +10,7 @@ from tenjit.dialect import Tensor, control
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
-from tenjit.frontends.decompositions import activations, recurrent
+from tenjit.frontends.decompositions import nn, recurrent
 from tenjit.frontends.torch.registry import aten, override
 from tenjit.frontends.torch.vjp import vjp
 
@@ -18,7 +18,7 @@ _LAYERS: dict[str, Callable[..., list[Tensor]]] = {
     "lstm": recurrent.lstm,
     "gru": recurrent.gru,
     "rnn_tanh": recurrent.rnn,
-    "rnn_relu": partial(recurrent.rnn, activation=activations.relu),
+    "rnn_relu": partial(recurrent.rnn, activation=nn.relu),
 }
 
 

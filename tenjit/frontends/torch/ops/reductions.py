@@ -8,10 +8,9 @@ from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
-from tenjit.frontends.decompositions import counting, norms
-from tenjit.frontends.decompositions.activations import log_sum_exp
+from tenjit.frontends.decompositions import ensure, movement, nn
 from tenjit.frontends.decompositions.arithmetic import isfinite
-from tenjit.frontends.decompositions.checks import ensure
+from tenjit.frontends.decompositions.nn import log_sum_exp
 from tenjit.frontends.torch.ops.views import with_an_axis
 from tenjit.frontends.torch.registry import Ints, Node, aten, derivative
 from tenjit.frontends.torch.vjp import pull_back
@@ -125,7 +124,7 @@ def mean(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
 @aten("var_mean.correction", promotes=1)
 def var_mean(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> list[Tensor]:
     axes = _axes(x, axes)
-    centre, variance = norms.moments(x, axes)
+    centre, variance = nn.moments(x, axes)
     if correction != 0:
         count = x.like(dims.product(x.shape[axis] for axis in axes))
         freedom = fn.maximum(count - (1 if correction is None else correction), 0)
@@ -244,7 +243,7 @@ aten("nanmedian")(lambda x: nanmedian(x.reshape([x.size]), 0, False)[0])
 def bincount(x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
     places = x.astype(INT64)
     terms = places.like(1) if weights is None else weights.astype(FLOAT64)
-    return counting.bincount(places, terms, least)
+    return movement.bincount(places, terms, least)
 
 
 @aten("histc")
@@ -259,7 +258,7 @@ def histc(x: Tensor, bins: int, least: float, most: float) -> Tensor:
     low, high = low - margin, high + margin
     places = fn.minimum((x - low) * bins / (high - low), bins - 1)
     places = fn.where((x >= low) & (x <= high), places, bins).astype(INT64)
-    return counting.tally(places, places.like(1), bins + 1).narrow(0, 0, bins)
+    return movement.count_into(places, places.like(1), bins + 1).narrow(0, 0, bins)
 
 
 @aten("searchsorted.Tensor searchsorted.Scalar")

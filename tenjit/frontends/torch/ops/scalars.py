@@ -16,8 +16,8 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import BOOL, FLOAT64, INT64
 from tenjit.errors import UnsupportedError
+from tenjit.frontends.decompositions import ensure
 from tenjit.frontends.decompositions.arithmetic import COMPARISONS, floor_divide, truncate
-from tenjit.frontends.decompositions.checks import ensure
 from tenjit.frontends.torch.registry import Node, Scalar, aten, python
 from tenjit.frontends.torch.sizes import expression
 

@@ -6,7 +6,7 @@ from tenjit.dialect import Tensor, dims, indexing, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import rearranging
+from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.arithmetic import bitcast
 from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
 
@@ -24,7 +24,7 @@ def same(x: Tensor) -> Tensor:
 
 @aten("copy")
 def copy(x: Tensor, source: Scalar, *, node: Node) -> Tensor:
-    return rearranging.fitted(node.tensor(source), x.shape)
+    return movement.broadcast_for_assignment(node.tensor(source), x.shape)
 
 
 @aten("view reshape _unsafe_view view_copy _reshape_alias")
@@ -39,8 +39,8 @@ aten("permute permute_copy")(Tensor.transpose)
 aten("t numpy_T")(lambda x: x.transpose(range(x.rank)[::-1]))
 aten("mT")(lambda x: x.move_axis(-1, -2) if x.rank else x)
 aten("movedim.int")(lambda x, source, place: with_an_axis(x).move_axis(source, place))
-aten("repeat tile")(rearranging.tile)
-aten("diagonal diagonal_copy")(rearranging.diagonal)
+aten("repeat tile")(movement.tile)
+aten("diagonal diagonal_copy")(movement.diagonal)
 aten("unsqueeze")(lambda x, dim: x.unsqueeze(dim))
 
 
@@ -93,7 +93,7 @@ def broadcast_in_dim(x: Tensor, shape: Dims, axes: Ints) -> Tensor:
 @aten("repeat_interleave.self_int")
 def repeat_each(x: Tensor, count: Dim, dim: int | None, *, output_size: Dim | None) -> Tensor:
     x = x.reshape([x.size]) if dim is None else with_an_axis(x)
-    return rearranging.repeat_each(x, dim or 0, count)
+    return movement.repeat_each(x, dim or 0, count)
 
 
 @aten("slice.Tensor slice_copy.Tensor")
@@ -124,7 +124,7 @@ def unbind(x: Tensor, dim: int, *, node: Node) -> list[Tensor]:
 
 @aten("split_with_sizes split_with_sizes_copy split.sizes")
 def split_with_sizes(x: Tensor, sizes: Dims, dim: int) -> list[Tensor]:
-    return rearranging.pieces(x, dim, sizes)
+    return movement.pieces(x, dim, sizes)
 
 
 @aten("split.Tensor")
@@ -172,4 +172,4 @@ def roll(x: Tensor, shifts: Dims, axes: Ints) -> Tensor:
 
 @aten("unfold unfold_copy")
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
-    return rearranging.sliding_windows(x, dim, size, step) if x.rank else x.broadcast_to([size])
+    return movement.sliding_windows(x, dim, size, step) if x.rank else x.broadcast_to([size])

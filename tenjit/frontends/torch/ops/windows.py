@@ -13,14 +13,7 @@ from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT32, FLOATS, widened
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import (
-    convolution,
-    grid_sample,
-    norms,
-    pooling,
-    resize,
-    windows,
-)
+from tenjit.frontends.decompositions import nn, resampling, windows
 from tenjit.frontends.torch.registry import OVERRIDES, Dims, Ints, Node, aten, fixed, overloads
 from tenjit.frontends.torch.vjp import pull_back, vjp
 
@@ -33,7 +26,7 @@ def _each(values: Dims | int, count: int) -> list[int]:
 
 def _axes(
     shape: Dims, window: Dims, strides: Dims, padding: Dims, dilations: Dims = (1,)
-) -> list[windows.Axis]:
+) -> list[windows.WindowAxis]:
     count = len(shape) - 2
     window, strides, dilations = (_each(n, count) for n in (window, strides or window, dilations))
     return windows.spatial_axes(tuple(shape), window, strides, dilations, _each(padding, count) * 2)
@@ -57,16 +50,16 @@ def convolve(
     groups: int,
 ) -> Tensor:
     def apply(x: Tensor) -> Tensor:
-        window = convolution.filter_window(x, w, groups)
+        window = windows.filter_window(x, w, groups)
         axes = _axes(
             x.shape, window, strides, [0] if isinstance(padding, str) else padding, dilations
         )
         if transposed:
-            y = convolution.conv_transpose(x, w, axes, groups, _each(extra, len(axes)))
+            y = windows.conv_transpose(x, w, axes, groups, _each(extra, len(axes)))
         else:
             axes = [axis.padded("SAME_UPPER") for axis in axes] if padding == "same" else axes
-            y = convolution.conv(x, w, axes, groups)
-        return y if bias is None else y + norms.per_channel(bias.astype(y.dtype), y)
+            y = windows.conv(x, w, axes, groups)
+        return y if bias is None else y + nn.per_channel(bias.astype(y.dtype), y)
 
     return _batched(x, w.rank - 2, apply)
 
@@ -79,12 +72,12 @@ def convolve_backward(g: Tensor, x: Tensor, w: Tensor, _: Any, *settings: Any) -
     axes = _axes(image.shape, w.shape[2:], strides, padding, dilations)
     of_x = of_w = None
     if wanted[0] and transposed:
-        of_x = _cropped(convolution.conv(g, w, axes, groups), x.shape[2:])
+        of_x = _cropped(windows.conv(g, w, axes, groups), x.shape[2:])
     elif wanted[0]:
         ends = zip(axes, g.shape[2:])
         extra = [a.before + a.size + a.after - (n - 1) * a.stride - a.reach - 1 for a, n in ends]
         back = [replace(axis, size=size) for axis, size in zip(axes, g.shape[2:])]
-        of_x = convolution.conv_transpose(g, w, back, groups, extra)
+        of_x = windows.conv_transpose(g, w, back, groups, extra)
     if wanted[1]:
         under = _cropped(windows.unfold(image, axes), result.shape[2:])
         count = dims.product([x.shape[0], *result.shape[2:]])
@@ -129,11 +122,11 @@ def _define_pools(rank: int) -> None:
 
     @aten(f"max_pool{rank}d")
     def max_pool(x: Tensor, *layout: Any) -> Tensor:
-        return slide(lambda x, axes: pooling.pool(x, "max", axes), x, *layout)
+        return slide(lambda x, axes: windows.pool(x, "max", axes), x, *layout)
 
     @aten(f"max_pool{rank}d_with_indices")
     def max_pool_with_indices(x: Tensor, *layout: Any, node: Node) -> list[Tensor]:
-        places = [slide(pooling.max_pool_indices, x, *layout)] if node.uses(1) else []
+        places = [slide(windows.max_pool_indices, x, *layout)] if node.uses(1) else []
         return [max_pool(x, *layout), *places]
 
     @aten(f"avg_pool{rank}d", promotes=1)
@@ -148,17 +141,17 @@ def _define_pools(rank: int) -> None:
     ) -> Tensor:
         def average(x: Tensor) -> Tensor:
             axes = _axes(x.shape, window, strides, pads)
-            return pooling.average_pool(x, axes, ceil_mode, count_pads)
+            return windows.average_pool(x, axes, ceil_mode, count_pads)
 
         if divisor is None:
             return _batched(x, rank, average)
         total = slide(
-            lambda x, axes: pooling.pool(x, "sum", axes), x, window, strides, pads, ceil_mode
+            lambda x, axes: windows.pool(x, "sum", axes), x, window, strides, pads, ceil_mode
         )
         return total / divisor
 
-    aten(f"adaptive_avg_pool{rank}d")(pooling.adaptive_average_pool)
-    aten(f"adaptive_max_pool{rank}d")(pooling.adaptive_max_pool)
+    aten(f"adaptive_avg_pool{rank}d")(windows.adaptive_average_pool)
+    aten(f"adaptive_max_pool{rank}d")(windows.adaptive_max_pool)
     if rank == 1:  # Autograd sees these as pools of two axes.
         return
 
@@ -168,7 +161,7 @@ def _define_pools(rank: int) -> None:
 
     @aten(f"_adaptive_avg_pool{rank}d_backward")
     def adaptive_average_pool_backward(g: Tensor, x: Tensor) -> Tensor:
-        return pull_back(lambda x: pooling.adaptive_average_pool(x, g.shape[-rank:]), x, g)
+        return pull_back(lambda x: windows.adaptive_average_pool(x, g.shape[-rank:]), x, g)
 
     @aten(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
     def max_pool_backward(g: Tensor, x: Tensor, *rest: Any, node: Node) -> Tensor:
@@ -182,7 +175,7 @@ def _define_pools(rank: int) -> None:
 
 for _rank in (1, 2, 3):
     _define_pools(_rank)
-aten("_adaptive_avg_pool2d _adaptive_avg_pool3d")(pooling.adaptive_average_pool)
+aten("_adaptive_avg_pool2d _adaptive_avg_pool3d")(windows.adaptive_average_pool)
 
 
 @aten("im2col")
@@ -203,9 +196,9 @@ def col2im(
 
 @aten("grid_sampler grid_sampler_2d grid_sampler_3d")
 def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    modes: list[grid_sample.Mode] = ["linear", "nearest", "cubic"]
-    paddings: list[grid_sample.Padding] = ["zeros", "border", "reflection"]
-    return grid_sample.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)
+    modes: list[resampling.SampleMode] = ["linear", "nearest", "cubic"]
+    paddings: list[resampling.SamplePadding] = ["zeros", "border", "reflection"]
+    return resampling.grid_sample(x, grid, modes[mode], paddings[padding], align_corners)
 
 
 @aten("grid_sampler_2d_backward grid_sampler_3d_backward")
@@ -213,26 +206,28 @@ def grid_sampler_backward(g: Tensor, x: Tensor, grid: Tensor, *settings: Any) ->
     return vjp(lambda x, grid: [grid_sampler(x, grid, *settings[:3])], [x, grid], [g])
 
 
-def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator[resize.Scale]:
+def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator[resampling.Scale]:
     """Factors come as one list in the `vec` overloads, and one by one in the others."""
     factors = factors[0] if isinstance(factors[0], Sequence) else factors
     for size, length, factor in zip_longest(x.shape[2:], lengths or (), factors):
         if isinstance(factor, Tensor):
             raise UnsupportedError("the scale factor must be fixed")
-        scale = resize.by_factor(size, factor) if factor else resize.to_length(size, length)
+        scale = resampling.by_factor(size, factor) if factor else resampling.to_length(size, length)
         if length is None and isinstance(size, int):
             length = int(size * factor)  # With PyTorch's rounding.
         yield scale if length is None else replace(scale, length=length)
 
 
 def _nearest(centred: bool) -> Callable[..., Tensor]:
-    def along(x: Tensor, axis: int, scale: resize.Scale) -> Tensor:
+    def along(x: Tensor, axis: int, scale: resampling.Scale) -> Tensor:
         factor = dims.exact_quotient(scale.up, scale.down)
         if isinstance(factor, int) and factor.bit_count() == 1:
-            return resize.nearest(x, axis, resize.grid(x.shape[axis], scale, "asymmetric"), "floor")
+            return resampling.nearest(
+                x, axis, resampling.grid(x.shape[axis], scale, "asymmetric"), "floor"
+            )
         # PyTorch finds the element in float32, and its rounding decides points on a border.
         places = fn.iota(x.graph, scale.length).astype(FLOAT32) + centred / 2
-        return resize.take_clamped(x, axis, places * (places.like(scale.down) / scale.up))
+        return resampling.take_clamped(x, axis, places * (places.like(scale.down) / scale.up))
 
     def definition(x: Tensor, lengths: Dims | None, *factors: Any) -> Tensor:
         scales = list(_scales(x, lengths, factors))
@@ -240,14 +235,14 @@ def _nearest(centred: bool) -> Callable[..., Tensor]:
         small = x.rank == 4 and dims.is_nonnegative(128 - dims.total(s.length for s in scales))
         for axis, scale in enumerate(scales, 2):
             if small and not centred and scale.length in (x.shape[axis], 2 * x.shape[axis]):
-                scale = resize.to_length(x.shape[axis], scale.length)
+                scale = resampling.to_length(x.shape[axis], scale.length)
             x = along(x, axis, scale)
         return x
 
     return definition
 
 
-def _smooth(kernel: resize.Kernel, antialias: bool = False) -> Callable[..., Tensor]:
+def _smooth(kernel: resampling.Filter, antialias: bool = False) -> Callable[..., Tensor]:
     def definition(x: Tensor, lengths: Dims | None, align_corners: bool, *factors: Any) -> Tensor:
         if x.dtype not in FLOATS:
             raise UnsupportedError("it interpolates only floats")
@@ -255,13 +250,13 @@ def _smooth(kernel: resize.Kernel, antialias: bool = False) -> Callable[..., Ten
             raise UnsupportedError("it takes either antialias or align_corners")
         x = x.astype(widened(x.dtype))
         for axis, scale in enumerate(_scales(x, lengths, factors), 2):
-            grid = resize.grid(
+            grid = resampling.grid(
                 x.shape[axis], scale, "align_corners" if align_corners else "half_pixel"
             )
             if antialias:
-                x = resize.interpolate_at(x, axis, grid.points(x.graph), kernel, True, scale)
+                x = resampling.interpolate_at(x, axis, grid.points(x.graph), kernel, True, scale)
             elif scale.length != x.shape[axis] or (scale.up != scale.down and len(kernel) > 1):
-                x = resize.interpolate(x, axis, grid, kernel)
+                x = resampling.interpolate(x, axis, grid, kernel)
         return x
 
     return definition
@@ -270,10 +265,10 @@ def _smooth(kernel: resize.Kernel, antialias: bool = False) -> Callable[..., Ten
 _RESAMPLINGS = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": _nearest(False),
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": _nearest(True),
-    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _smooth(resize.LINEAR),
-    "upsample_bicubic2d": _smooth(resize.cubic()),
-    "_upsample_bilinear2d_aa": _smooth(resize.LINEAR, antialias=True),
-    "_upsample_bicubic2d_aa": _smooth(resize.cubic(-0.5), antialias=True),
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": _smooth(resampling.LINEAR),
+    "upsample_bicubic2d": _smooth(resampling.cubic()),
+    "_upsample_bilinear2d_aa": _smooth(resampling.LINEAR, antialias=True),
+    "_upsample_bicubic2d_aa": _smooth(resampling.cubic(-0.5), antialias=True),
 }
 
 

@@ -9,8 +9,8 @@ from tenjit.dialect.types import INT64
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.decompositions import attention
 from tenjit.frontends.decompositions.attention import Mask, merge_heads, split_heads
-from tenjit.frontends.decompositions.norms import affine
-from tenjit.frontends.decompositions.padding import pad
+from tenjit.frontends.decompositions.movement import pad
+from tenjit.frontends.decompositions.nn import affine
 from tenjit.frontends.onnx.ops.attention import after, capped
 from tenjit.frontends.onnx.ops.microsoft.quantized import matmul_to_float
 from tenjit.frontends.onnx.registry import Ints, Sizes, expect, onnx_op
@@ -279,7 +279,9 @@ def group_query_attention(
             3, 0, length
         )
     if softcap > 0:
-        y, _ = attention.weigh(capped(attention.scores(q, k, scale or None), softcap), v, mask)
+        y, _ = attention.attend_with_scores(
+            capped(attention.scores(q, k, scale or None), softcap), v, mask
+        )
     else:
         y = attention.attention(q, k, v, mask, scale or None)
     return [merge_heads(y.astype(q.dtype)), k, v]

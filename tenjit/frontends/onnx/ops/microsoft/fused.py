@@ -6,8 +6,8 @@ from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import INT32, widened
 from tenjit.errors import ModelError
-from tenjit.frontends.decompositions import activations, norms
-from tenjit.frontends.decompositions.norms import affine
+from tenjit.frontends.decompositions import nn
+from tenjit.frontends.decompositions.nn import affine
 from tenjit.frontends.onnx.ops.normalization import axes_from
 from tenjit.frontends.onnx.ops.products import scaled
 from tenjit.frontends.onnx.registry import expect, onnx_op
@@ -15,12 +15,12 @@ from tenjit.frontends.onnx.registry import expect, onnx_op
 
 @onnx_op("Gelu", "BiasGelu", domain="com.microsoft")
 def gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return activations.gelu(affine(x, None, bias))
+    return nn.gelu(affine(x, None, bias))
 
 
 @onnx_op("FastGelu", domain="com.microsoft")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return activations.gelu(affine(x, None, bias), approximate=True)
+    return nn.gelu(affine(x, None, bias), approximate=True)
 
 
 @onnx_op("QuickGelu", domain="com.microsoft")
@@ -58,8 +58,8 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
     total = affine(x, None, bias) + skip.broadcast_to(x.shape)
-    mean, variance = norms.moments(total, [-1])
-    y = affine(norms.layer_norm(total, [-1], epsilon), gamma, beta)
+    mean, variance = nn.moments(total, [-1])
+    y = affine(nn.layer_norm(total, [-1], epsilon), gamma, beta)
     return [y, mean, 1 / fn.sqrt(variance + epsilon), total]
 
 
@@ -77,7 +77,7 @@ def simplified_layer_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Tensor]:
     axes, wide = axes_from(axis, x), x.astype(widened(x.dtype))
-    y = affine(norms.rms_norm(x, axes, epsilon).astype(scale.dtype), scale, None)
+    y = affine(nn.rms_norm(x, axes, epsilon).astype(scale.dtype), scale, None)
     return [y, 1 / fn.sqrt(fn.mean(wide * wide, axes, keepdims=True) + epsilon)]
 
 
@@ -104,5 +104,5 @@ def embed_layer_norm(
     total = affine(total, None, fn.take(positions, position_ids or fn.positions(input_ids, 1), 0))
     total = affine(total, None, segments and segment_ids and fn.take(segments, segment_ids, 0))
     kept = (mask or input_ids.like(0)).broadcast_to(input_ids.shape).equal(1).astype(INT32)
-    y = affine(norms.layer_norm(total, [-1], epsilon), gamma, beta)
+    y = affine(nn.layer_norm(total, [-1], epsilon), gamma, beta)
     return [y, fn.reduce(kept, "sum", [1]), total]

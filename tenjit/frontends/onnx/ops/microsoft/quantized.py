@@ -8,11 +8,9 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT32, FLOATS
 from tenjit.errors import ModelError
-from tenjit.frontends.decompositions.activations import leaky_relu, softmax
-from tenjit.frontends.decompositions.norms import affine
-from tenjit.frontends.decompositions.pooling import average_pool
+from tenjit.frontends.decompositions.nn import affine, leaky_relu, softmax
 from tenjit.frontends.decompositions.quantization import bit_fields, quantize_dynamically, saturate
-from tenjit.frontends.decompositions.windows import AutoPad, spatial_axes
+from tenjit.frontends.decompositions.windows import AutoPad, average_pool, spatial_axes
 from tenjit.frontends.onnx.ops.normalization import axes_from
 from tenjit.frontends.onnx.ops.quantization import dequantize, matmul_integer, product_scale
 from tenjit.frontends.onnx.registry import Ints, expect, onnx_op

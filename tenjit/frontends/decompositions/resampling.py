@@ -1,11 +1,14 @@
 """Resampling along one axis. A `Grid`'s coordinates are exact fractions, so each tap is a view.
 
 Interpolation needs floats, and computes in the type that it is given.
+
+Sampling images at points that are data.
 """
 
+import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
@@ -13,12 +16,12 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tenjit.dialect import Graph, Tensor, dims
+from tenjit.dialect import Graph, Tensor, dims, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT64, INT64
-from tenjit.frontends.decompositions.checks import expect
-from tenjit.frontends.decompositions.padding import clamp, remap
+from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.decompositions import expect
+from tenjit.frontends.decompositions.movement import clamp, remap
 
 Transformation: TypeAlias = Literal[
     "half_pixel",
@@ -30,19 +33,19 @@ Transformation: TypeAlias = Literal[
 ]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 #: An element's weight by its distance from the point: from 0 to 1, from 1 to 2, and so on.
-Kernel: TypeAlias = tuple[Callable[[Tensor], Tensor], ...]
+Filter: TypeAlias = tuple[Callable[[Tensor], Tensor], ...]
 
-LINEAR: Kernel = (lambda d: 1 - d,)
+LINEAR: Filter = (lambda d: 1 - d,)
 
 
-def cubic(a: float = -0.75) -> Kernel:
+def cubic(a: float = -0.75) -> Filter:
     return (
         lambda d: (d * (a + 2) - (a + 3)) * d * d + 1,
         lambda d: (d - 1) * (d - 2) * (d - 2) * a,
     )
 
 
-def neighbours(kernel: Kernel, past: Tensor) -> dict[int, Tensor]:
+def neighbours(kernel: Filter, past: Tensor) -> dict[int, Tensor]:
     """From how far a point lies past an element, the weight of each neighbour of that element."""
     behind = {-n: piece(past + n if n else past) for n, piece in enumerate(kernel)}
     ahead = {n: piece(n - past) for n, piece in enumerate(kernel, 1)}
@@ -123,7 +126,7 @@ def nearest(x: Tensor, axis: int, grid: Grid, rounding: Rounding) -> Tensor:
 
 
 def interpolate(
-    x: Tensor, axis: int, grid: Grid, kernel: Kernel, inside_only: bool = False
+    x: Tensor, axis: int, grid: Grid, kernel: Filter, inside_only: bool = False
 ) -> Tensor:
     """The edge repeats beyond the axis. With `inside_only`, its weight is shared out instead."""
     points = fn.iota(x.graph, grid.length) * grid.step + grid.offset
@@ -152,7 +155,7 @@ def interpolate_at(
     x: Tensor,
     axis: int,
     points: Tensor,
-    kernel: Kernel,
+    kernel: Filter,
     inside_only: bool = False,
     antialias: Scale | None = None,
 ) -> Tensor:
@@ -171,3 +174,75 @@ def interpolate_at(
     weights = (weights / fn.reduce(weights, "sum", [1], keepdims=True)).astype(x.dtype)
     terms = take_clamped(x, axis, places) * weights.unsqueeze(*range(2, x.rank + 1 - axis))
     return fn.reduce(terms, "sum", [axis + 1])
+
+
+SampleMode: TypeAlias = Literal["nearest", "linear", "cubic"]
+SamplePadding: TypeAlias = Literal["zeros", "border", "reflection"]
+
+
+def _bounded(point: Tensor, size: Dim, padding: SamplePadding, align_corners: bool) -> Tensor:
+    if padding == "reflection":
+        low, span = (0.0, dims.maximum(size - 1, 1)) if align_corners else (-0.5, size)
+        along = fn.rem(abs(point - low), 2 * span)
+        point = fn.minimum(along, 2 * span - along) + low
+    return point if padding == "zeros" else fn.minimum(fn.maximum(point, 0), size - 1)
+
+
+def _taps(
+    point: Tensor, size: Dim, mode: SampleMode, padding: SamplePadding, align_corners: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """The whole positions that a point draws on along one axis, each with its weight."""
+    if mode != "cubic":
+        point = _bounded(point, size, padding, align_corners)
+    if mode == "nearest":
+        return [(elementwise(ops.Round(), point), point.like(1))]
+    cell = fn.floor(point)
+    if mode == "linear":
+        return [(cell + n, weight) for n, weight in neighbours(LINEAR, point - cell).items()]
+    weights = neighbours(cubic(), point - cell).items()
+    return [(_bounded(cell + n, size, padding, align_corners), weight) for n, weight in weights]
+
+
+def corners(
+    x: Tensor,
+    leading: Sequence[Tensor],
+    points: Sequence[Tensor],
+    mode: SampleMode = "linear",
+    padding: SamplePadding = "zeros",
+    align_corners: bool = False,
+) -> list[Tensor]:
+    """The terms of `x[*leading, *points, :]`, where `points` are floats that count in pixels.
+
+    All of them broadcast. With `align_corners`, "reflection" mirrors in the outer pixels.
+    """
+    space = x.shape[len(leading) : -1]
+    taps = [_taps(point, n, mode, padding, align_corners) for point, n in zip(points, space)]
+    terms = []
+    for corner in itertools.product(*taps):
+        places, weights = zip(*corner)
+        inside = [(place >= 0) & (place < size) for place, size in zip(places, space)]
+        indices = [fn.where(ok, place, 0).astype(INT64) for ok, place in zip(inside, places)]
+        pixel = fn.take_nd(x, [*leading, *indices])
+        pixel = fn.where(reduce(operator.and_, inside).unsqueeze(-1), pixel, 0)
+        weight = reduce(operator.mul, weights).astype(x.dtype).unsqueeze(-1)
+        terms.append(pixel if mode == "nearest" else pixel * weight)
+    return terms
+
+
+def grid_sample(
+    x: Tensor, grid: Tensor, mode: SampleMode, padding: SamplePadding, align_corners: bool
+) -> Tensor:
+    """Channels-first `x` at `grid`, whose last axis holds x, y, ... from -1 to 1."""
+    expect(x.rank == grid.rank > 2, f"images and a grid of one rank, got {x.type} and {grid.type}")
+    message = f"the grid {grid.type} does not fit {x.type}"
+    grid = grid.with_shape([x.shape[0], *grid.shape[1:-1], x.rank - 2], message)
+    grid = grid.astype(FLOAT64 if FLOAT64 in (x.dtype, grid.dtype) else FLOAT32)
+    points = []
+    for n, size in enumerate(x.shape[2:], 1):
+        shifted = grid.narrow(-1, x.rank - 2 - n, 1).squeeze(-1) + 1
+        points.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
+    pixels = x.move_axis(1, -1)
+    if mode != "nearest":
+        pixels = pixels.astype(widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
+    terms = corners(pixels, [fn.positions(points[0], 0)], points, mode, padding, align_corners)
+    return reduce(operator.add, terms).move_axis(-1, 1).astype(x.dtype)

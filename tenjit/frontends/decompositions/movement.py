@@ -1,0 +1,229 @@
+"""Cutting, repeating and masking by position. Most of these are views.
+
+Padding and cropping. Every mode but "constant" is a view.
+
+Reading and writing through arrays of indices, by the rules that NumPy and PyTorch share.
+
+Counts of integers. Each adds its own term, or all add one scalar.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from tenjit.dialect import Tensor, control, dims, indexing, ops, shapes, sorting
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.tensor import Operand
+from tenjit.dialect.types import BOOL, INT64, DType
+
+_NEGATIVE = "cannot repeat a negative number of times"
+
+
+def broadcast_for_assignment(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Broadcast as an assignment does, which also drops leading axes of size 1."""
+    return x.squeeze(*range(x.rank - len(shape))).broadcast_to(shape)
+
+
+def pieces(x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
+    message = f"cannot split axis {axis} of {x.type} into {list(lengths)}"
+    x.graph.require(x.shape[axis] - dims.total(lengths), message)
+    for length in lengths:
+        x.graph.require_at_most(0, length, message)
+    starts = itertools.accumulate(lengths, initial=0)
+    return [x.narrow(axis, start, length) for start, length in zip(starts, lengths)]
+
+
+def tile(x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    """Counts and axes are matched from the last, and the shorter list is filled up with ones."""
+    x, counts = x.unsqueeze(*range(len(counts) - x.rank)), [*[1] * (x.rank - len(counts)), *counts]
+    for count in counts:
+        x.graph.require_at_most(0, count, _NEGATIVE)
+    shape = tuple(size * count for size, count in zip(x.shape, counts))
+    return x.view(shape, [dims.mod(i, size) for i, size in zip(indexing.identity(shape), x.shape)])
+
+
+def repeat_each(x: Tensor, axis: int, count: Dim) -> Tensor:
+    x.graph.require_at_most(0, count, _NEGATIVE)
+    axis = shapes.axis(axis, x.rank)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    wide = x.unsqueeze(axis + 1).broadcast_to((*before, size, count, *after))
+    return wide.reshape((*before, size * count, *after))
+
+
+def repeated_positions(counts: Tensor, total: Dim | None = None) -> Tensor:
+    """Each position in the int64 vector `counts`, as often as it says."""
+    if total is None:
+        sums = [fn.reduce(terms, "sum", [0], True) for terms in (counts, fn.minimum(counts, 0))]
+        total, _ = control.bind_sizes(fn.concat(sums, 0), _NEGATIVE)
+    return sorting.searchsorted(fn.scan(counts, "sum", 0), fn.iota(counts.graph, total), right=True)
+
+
+def sliding_windows(x: Tensor, axis: int, length: Dim, step: Dim = 1) -> Tensor:
+    """`axis` counts the windows, and a new last axis runs through each."""
+    axis = shapes.axis(axis, x.rank)
+    for small, large in (0, length), (length, x.shape[axis]):
+        x.graph.require_at_most(small, large, f"a window of {length} does not fit in {x.type}")
+    shape = (*x.shape[:axis], (x.shape[axis] - length) // step + 1, *x.shape[axis + 1 :], length)
+    *index, within = indexing.identity(shape)
+    index[axis] = index[axis] * step + within
+    return x.view(shape, index)
+
+
+def diagonal(x: Tensor, offset: int, first: int = -2, second: int = -1) -> Tensor:
+    """It becomes the last axis."""
+    starts = {first % x.rank: max(-offset, 0), second % x.rank: max(offset, 0)}
+    length = dims.maximum(dims.minimum(*(x.shape[a] - start for a, start in starts.items())), 0)
+    shape = (*(size for axis, size in enumerate(x.shape) if axis not in starts), length)
+    *others, along = indexing.identity(shape)
+    index = [along + starts[axis] if axis in starts else others.pop(0) for axis in range(x.rank)]
+    return x.view(shape, index)
+
+
+def diagonal_offsets(x: Tensor) -> Tensor:
+    """How far each element of the matrices is to the right of the main diagonal."""
+    return fn.positions(x, -1) - fn.positions(x, -2)
+
+
+def triangle(x: Tensor, edge: Operand, upper: bool) -> Tensor:
+    """With zeros on the other side of the diagonal `edge`."""
+    return fn.where(diagonal_offsets(x) >= edge if upper else diagonal_offsets(x) <= edge, x, 0)
+
+
+#: NumPy's names. "symmetric" repeats the element at the border, and "reflect" does not.
+PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
+
+
+def remap(x: Tensor, axis: int, length: Dim, source: Callable[[Dim], Dim]) -> Tensor:
+    """The view whose position `i` along `axis` shows position `source(i)` of `x`."""
+    message = f"cannot fill an axis from the empty axis {axis} of {x.type}"
+    x.graph.require_at_most(dims.minimum(length, 1), x.shape[axis], message)
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    index = list(indexing.identity(shape))
+    index[axis] = source(index[axis])
+    return x.view(shape, index)
+
+
+def clamp(position: Dim, size: Dim) -> Dim:
+    return dims.minimum(dims.maximum(position, 0), size - 1)
+
+
+def _mirror(position: Dim, size: Dim, repeated: int) -> Dim:
+    """`repeated` is 1 if the mirror shows the element at the border again, and otherwise 0."""
+    if dims.is_nonnegative(position + size - 1) and dims.is_nonnegative(2 * size - 2 - position):
+        inside = dims.maximum(position, -repeated - position)
+        return dims.minimum(inside, 2 * size - 2 + repeated - position)
+    period = dims.maximum(2 * (size - 1 + repeated), 1)
+    return dims.minimum(dims.mod(position, period), dims.mod(-repeated - position, period))
+
+
+#: For each mode, the position that one outside an axis of some size reads from.
+_BORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "edge": clamp,
+    "reflect": partial(_mirror, repeated=0),
+    "symmetric": partial(_mirror, repeated=1),
+    "wrap": dims.mod,
+}
+
+
+def _pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: PadMode, fill: Tensor) -> Tensor:
+    def crop(x: Tensor, length: Dim) -> Tensor:
+        message = f"cannot pad axis {axis} of {x.type} by {before} and {after}"
+        x.graph.require_at_most(0, length, message)
+        return x.narrow(axis, dims.maximum(-before, 0), length)
+
+    length = before + x.shape[axis] + after
+    first, last = dims.maximum(before, 0), dims.maximum(after, 0)
+    if mode == "constant":
+        ahead, behind = ([n if a == axis else 0 for a in range(x.rank)] for n in (first, last))
+        return crop(fn.pad(x, ahead, behind, fill), length)
+    if first == last == 0:  # A formula that only amounts to the identity would hide the layout.
+        return crop(x, length)
+    kept = length - first - last
+    return remap(crop(x, kept), axis, length, lambda i: _BORDERS[mode](i - first, kept))
+
+
+def pad(
+    x: Tensor,
+    axes: Iterable[int],
+    before: Sequence[Dim],
+    after: Sequence[Dim],
+    mode: PadMode = "constant",
+    value: Operand = 0,
+) -> Tensor:
+    """Pad each of `axes` in turn. A negative amount crops."""
+    fill = x.like(value).reshape(())
+    for axis, first, last in zip(axes, before, after, strict=True):
+        x = _pad_axis(x, shapes.axis(axis, x.rank), first, last, mode, fill)
+    return x
+
+
+def forbid_negative(indices: Tensor) -> Tensor:
+    """As int64, in which a negative index fails the call and does not count from the end."""
+    indices = indices.astype(INT64)
+    return fn.where(indices < 0, np.iinfo(INT64).min, indices)
+
+
+def reduction_kind(dtype: DType, kind: ops.Kind) -> ops.Kind:
+    """The sum of bools is whether any is true, and their product whether all are."""
+    on_bools: dict[ops.Kind, ops.Kind] = {"sum": "max", "prod": "min"}
+    return on_bools.get(kind, kind) if dtype == BOOL else kind
+
+
+@dataclass(frozen=True)
+class AdvancedIndex:
+    """Indices for each of `axes`. They broadcast, and a result has their axes from `place` on."""
+
+    axes: Sequence[int]
+    indices: Sequence[Tensor]
+    place: int
+
+    def take(self, x: Tensor) -> Tensor:
+        if list(self.axes) == [self.place]:
+            return fn.take(x, self.indices[0], self.place)
+        picked = fn.take_nd(x.transpose(leading(self.axes, x.rank)), self.indices)
+        count = picked.rank - x.rank + len(self.axes)
+        return picked.transpose(_swapped(count, self.place, picked.rank))
+
+    def put(self, x: Tensor, values: Tensor, op: ops.Scatter) -> Tensor:
+        """`values` broadcast to what `take` gives."""
+        order = leading(self.axes, x.rank)
+        picked = shapes.broadcast(x.graph, *(index.shape for index in self.indices))
+        rest = [x.shape[axis] for axis in order[len(self.axes) :]]
+        values = broadcast_for_assignment(
+            values, (*rest[: self.place], *picked, *rest[self.place :])
+        )
+        values = values.transpose(_swapped(self.place, len(picked), values.rank))
+        updated = fn.put_nd(x.transpose(order), self.indices, values, op)
+        return updated.transpose([order.index(axis) for axis in range(x.rank)])
+
+
+def leading(axes: Sequence[int], rank: int) -> list[int]:
+    """The order that puts `axes` first."""
+    return [*axes, *(axis for axis in range(rank) if axis not in axes)]
+
+
+def _swapped(first: int, second: int, rank: int) -> list[int]:
+    """The order in which the `first` leading axes trade places with the `second` after them."""
+    return [*range(first, first + second), *range(first), *range(first + second, rank)]
+
+
+def count_into(places: Tensor, terms: Tensor, length: Dim) -> Tensor:
+    terms = terms if terms.rank else terms.broadcast_to(places.shape)
+    terms = terms.with_shape(places.shape, "the weights must have the shape of the values")
+    zeros = fn.full(places.graph, (length,), 0, terms.dtype)
+    return fn.put_nd(zeros, [places], terms, ops.Scatter("sum"))
+
+
+def bincount(places: Tensor, terms: Tensor, least: Dim) -> Tensor:
+    """A tally of int64s that is as long as they need, and at least `least`."""
+    places.graph.require_at_most(0, least, "minlength must not be negative")
+    needed = fn.maximum(fn.reduce(places, "max", [0], True), least - 1) + 1
+    bounds = fn.concat([needed, fn.minimum(fn.reduce(places, "min", [0], True), 0)], 0)
+    return count_into(
+        places, terms, control.bind_sizes(bounds, "bincount takes no negative values")[0]
+    )
