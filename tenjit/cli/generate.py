@@ -60,7 +60,7 @@ def generate(
 
 
 def checked_sampling(**sampling: Any) -> dict[str, Any]:
-    from tenjit.llm.sampling import Sampler
+    from tenjit.llm.model import Sampler
 
     try:
         Sampler(**sampling)

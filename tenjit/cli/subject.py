@@ -68,8 +68,7 @@ def _exported(source: str, options: Options) -> Graph:
 def _onnx(path: Path, options: Options, given: Arrays) -> Graph:
     from tenjit.frontends.onnx import import_onnx
     from tenjit.frontends.onnx.files import ParsedModel
-    from tenjit.frontends.onnx.signature import declared_signature
-    from tenjit.frontends.onnx.survey import all_unsupported
+    from tenjit.frontends.onnx.importer import all_unsupported, declared_signature
 
     source = ParsedModel.read(path)
     values: Arrays = {}

@@ -14,8 +14,8 @@ from tenjit.compiler import driver
 from tenjit.errors import Error, InputError, UnsupportedError, ValuesNeeded, memory_for
 from tenjit.frontends.onnx import import_onnx
 from tenjit.frontends.onnx.files import ParsedModel
-from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER
-from tenjit.frontends.onnx.signature import declared_signature
+from tenjit.frontends.onnx.importer import declared_signature
+from tenjit.frontends.onnx.registry import LARGEST_PARAMETER
 from tenjit.options import Options
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.executable import Executable

@@ -13,9 +13,8 @@ from tenjit.files import reject_lfs_pointer
 from tenjit.hub import parse_address
 from tenjit.llm import hugging_face
 from tenjit.llm.decoder import compile_decoder
-from tenjit.llm.model import Answer, LanguageModel
-from tenjit.llm.sampling import check, is_count
-from tenjit.llm.text import Tokenizer, Vocabulary
+from tenjit.llm.model import Answer, LanguageModel, check, is_count
+from tenjit.llm.tokenizer import Tokenizer, Vocabulary
 
 __all__ = ["Answer", "LanguageModel", "load"]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import tenjit
 from tenjit.llm.decoder import Architecture, Array
-from tenjit.llm.text import Vocabulary
+from tenjit.llm.tokenizer import Vocabulary
 
 ARCHITECTURES = ("llama", "qwen2")
 

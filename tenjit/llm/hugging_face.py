@@ -12,8 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 import tenjit
 from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, frequencies, supported
 from tenjit.llm.decoder import Architecture, Array
-from tenjit.llm.lexicon import Lexicon
-from tenjit.llm.text import Vocabulary
+from tenjit.llm.tokenizer import Lexicon, Vocabulary
 
 #: From a file's name to the file, if the model has it.
 Find = Callable[[str], Path | None]

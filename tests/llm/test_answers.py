@@ -15,7 +15,7 @@ import tenjit
 from benchmarks import llm_reference
 from tenjit import llm
 from tenjit.cli import main
-from tenjit.llm.text import Tokenizer
+from tenjit.llm.tokenizer import Tokenizer
 from tests.support.cache_tools import output_of, python
 from tests.support.llm_tools import CONTEXT, TEXTS, seeded
 

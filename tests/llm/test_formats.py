@@ -9,7 +9,7 @@ import pytest
 
 import tenjit
 from tenjit.llm import gguf_file, hugging_face, template
-from tenjit.llm.text import Tokenizer
+from tenjit.llm.tokenizer import Tokenizer
 from tests.support.llm_tools import seeded, write_gguf
 
 HELLO = [{"role": "user", "content": "Hello <think>"}]

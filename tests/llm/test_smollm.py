@@ -13,7 +13,7 @@ import pytest
 from benchmarks import llm_reference
 from tenjit import llm
 from tenjit.llm import gguf_file
-from tenjit.llm.text import Tokenizer
+from tenjit.llm.tokenizer import Tokenizer
 from tests.llm.test_llm import assert_rows_close, examples, expected
 from tests.support.llm_tools import TEXTS, Type, write_gguf
 

@@ -10,8 +10,8 @@ import tokenizers
 
 import tenjit
 from tenjit.llm import gguf_file, hugging_face
-from tenjit.llm.sampling import Sampler
-from tenjit.llm.text import Tokenizer
+from tenjit.llm.model import Sampler
+from tenjit.llm.tokenizer import Tokenizer
 from tests.support.llm_tools import TEXTS, seeded
 
 FAMILIES = ["llama2", "llama3", "qwen2", "smollm"]

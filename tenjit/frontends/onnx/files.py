@@ -1,4 +1,7 @@
-"""Reads a model and its tensors, from the file itself or from the data files beside it."""
+"""Reads a model and its tensors, from the file itself or from the data files beside it.
+
+Parses a model but leaves its weights where they are. Protobuf would copy each of them twice.
+"""
 
 import math
 import mmap
@@ -11,13 +14,14 @@ from typing import Any, Self
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
+from onnx import GraphProto, ModelProto, TensorProto
 
 from tenjit.dialect.dims import MAX_SIZE
 from tenjit.dialect.types import DTYPES, Array, DType
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.files import find_data_file, reject_lfs_pointer
-from tenjit.frontends.onnx.errors import within
-from tenjit.frontends.onnx.wire import parse_model
+from tenjit.frontends.onnx.nodes import within
 from tenjit.limits import check_rank
 
 ELEMENT_TYPES: dict[int, DType] = {
@@ -189,3 +193,55 @@ def _data_file(model: Path | None, location: str, copy: bool = False) -> bytes |
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise ModelError(f"cannot read the data file {location!r}: {error.strerror}") from None
+
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
+
+def parse_model(content: bytes) -> tuple[ModelProto, dict[str, memoryview]] | None:
+    """The model without its initializers' `raw_data`, and that data by name. None if malformed."""
+    model, payloads = ModelProto(), {}
+    try:
+        for graph in _merge_except(model, memoryview(content), ModelProto.GRAPH_FIELD_NUMBER):
+            model.graph.SetInParent()
+            for tensor in _merge_except(model.graph, graph, GraphProto.INITIALIZER_FIELD_NUMBER):
+                proto = model.graph.initializer.add()
+                for payload in _merge_except(proto, tensor, TensorProto.RAW_DATA_FIELD_NUMBER):
+                    payloads[proto.name] = payload
+    except DecodeError:
+        return None
+    return (model, payloads) if model.HasField("graph") else None
+
+
+def _merge_except(message: Message, data: memoryview, number: int) -> list[memoryview]:
+    """Parse `data` into `message`, all but the field `number`, whose contents are returned."""
+    held_back = []
+    merged = position = 0
+    while position < len(data):
+        start = position
+        tag, position = _varint(data, position)
+        kind = tag & 7
+        if kind in _FIXED_WIDTHS:
+            position += _FIXED_WIDTHS[kind]
+        elif kind in (_VARINT, _DELIMITED):
+            value, position = _varint(data, position)
+            position += value if kind == _DELIMITED else 0
+        if position > len(data) or not tag or kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
+            raise DecodeError
+        if tag == number << 3 | _DELIMITED:
+            message.MergeFromString(bytes(data[merged:start]))
+            held_back.append(data[position - value : position])
+            merged = position
+    message.MergeFromString(bytes(data[merged:]))
+    return held_back
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    """The number at `position`, and the position after it."""
+    value = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, position + count + 1
+    raise DecodeError

@@ -1,34 +1,62 @@
-"""Walks an ONNX graph and traces each node into a `tj` graph."""
+"""Walks an ONNX graph and traces each node into a `tj` graph.
+
+A model's inputs, with their sizes as symbols.
+
+Finds all that is unsupported in a model, where importing stops at the first thing that it meets.
+
+The outputs of a node that fails are stood in for by new inputs, if the model declares their types.
+Otherwise the nodes that follow from it can only be judged by their kind and their attributes.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
+import numpy as np
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+)
 
-from tenjit.dialect import Graph, Tensor, control, dims
+from tenjit.dialect import Graph, Tensor, TensorType, control, dims
+from tenjit.dialect.dims import Symbol
 from tenjit.dialect.known import Memo
-from tenjit.dialect.types import Array
-from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
-from tenjit.frontends.onnx.errors import within
-from tenjit.frontends.onnx.extent import Extent, check_extent
-from tenjit.frontends.onnx.files import NARROW_TYPES, ParsedModel, TensorReader
+from tenjit.dialect.types import Array, DType
+from tenjit.errors import Error, ModelError, UnsupportedError, ValuesNeeded
+from tenjit.frontends.onnx.files import (
+    ELEMENT_TYPES,
+    NARROW_TYPES,
+    ParsedModel,
+    TensorReader,
+    element_type,
+)
 from tenjit.frontends.onnx.nodes import (
     captured,
     describe,
     in_order,
     instantiate,
     outer_names,
+    within,
     without_unread,
 )
-from tenjit.frontends.onnx.parameters import ask_for_inputs
-from tenjit.frontends.onnx.registry import Node
-from tenjit.frontends.onnx.signature import declare_inputs, true_inputs
-from tenjit.frontends.onnx.support import Opsets, Support, opset_for, opsets_of, schema_for
-from tenjit.frontends.onnx.values import Subgraph, Value
+from tenjit.frontends.onnx.registry import Node, Subgraph, Value, ask_for_inputs
+from tenjit.frontends.onnx.support import (
+    Extent,
+    Opsets,
+    Support,
+    check_extent,
+    opset_for,
+    opsets_of,
+    schema_for,
+)
 
 
 def import_onnx(
@@ -234,3 +262,132 @@ class _Importer:
             case AttributeProto.TYPE_PROTO:
                 return proto.tp
         raise UnsupportedError(f"the attribute {proto.name!r} is not supported")
+
+
+#: The name, element type and shape of an input or output.
+Declaration: TypeAlias = tuple[str, DType, tuple[int | str, ...]]
+
+
+def true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """An input that has an initializer is a constant."""
+    stored = {proto.name for proto in graph.initializer}
+    return [info for info in graph.input if info.name not in stored]
+
+
+def declare_inputs(
+    graph: Graph, inputs: Sequence[ValueInfoProto], pinned: Mapping[str, int]
+) -> dict[str, Tensor]:
+    named = {size.dim_param for info in inputs for size in info.type.tensor_type.shape.dim}
+    types: dict[str, TensorType] = {}
+    labels: dict[str, None] = {}
+    for info in inputs:
+        with within(f"input {info.name!r}"):
+            if not info.name or info.name in types:
+                raise ModelError("expected a name of its own")
+            sizes = _declared_sizes(info, named)
+            labels |= dict.fromkeys(size for size in sizes if isinstance(size, str))
+            fixed = (pinned.get(size, size) if isinstance(size, str) else size for size in sizes)
+            shape = tuple(graph.symbol(size) if isinstance(size, str) else size for size in fixed)
+            dtype = element_type(info.type.tensor_type.elem_type)
+            types[info.name] = TensorType(shape, dtype)
+    if unknown := [label for label in pinned if label not in labels]:
+        known = ", ".join(map(repr, labels)) or "none"
+        raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {known}")
+    return graph.add_inputs(types)
+
+
+def declared_signature(
+    source: GraphProto, pinned: Mapping[str, int]
+) -> tuple[list[Declaration], list[Declaration]]:
+    """The inputs and outputs, without tracing. An output that declares no type holds objects."""
+    graph = Graph()
+    inputs: list[Declaration] = [
+        (name, x.dtype, tuple(graph.labels[n] if isinstance(n, Symbol) else n for n in x.shape))  # type: ignore[misc]
+        for name, x in declare_inputs(graph, true_inputs(source), pinned).items()
+    ]
+    outputs = []
+    for info in source.output:
+        declared = info.type.tensor_type
+        sizes = _declared_sizes(info, set()) if declared.HasField("shape") else []
+        outputs.append(
+            (info.name, ELEMENT_TYPES.get(declared.elem_type, np.dtype(object)), (*sizes,))
+        )
+    return inputs, outputs
+
+
+def _declared_sizes(info: ValueInfoProto, named: set[str]) -> list[int | str]:
+    """An integer or a label for each axis. An axis without either gets a label not in `named`."""
+    if (kind := info.type.WhichOneof("value")) != "tensor_type":
+        raise UnsupportedError(f"expected a tensor, got {kind or 'no type'}")
+    if not info.type.tensor_type.HasField("shape"):
+        raise UnsupportedError("expected a shape: the rank of an input must be declared")
+    sizes: list[int | str] = []
+    for axis, size in enumerate(info.type.tensor_type.shape.dim):
+        if size.HasField("dim_value") and size.dim_value >= 0:
+            sizes.append(size.dim_value)
+        elif size.dim_param not in ("", "?", "-1"):
+            sizes.append(size.dim_param)
+        else:
+            label = f"{info.name}_{axis}"
+            while label in named:
+                label += "_"
+            named.add(label)
+            sizes.append(label)
+    return sizes
+
+
+def all_unsupported(source: ParsedModel, pinned: Mapping[str, int]) -> list[str]:
+    """A line for each."""
+    survey = _Survey(source, pinned)
+    with survey.noting():
+        survey.walk()
+    return list(dict.fromkeys(survey.found))
+
+
+class _Survey(_Importer):
+    def __init__(self, source: ParsedModel, pinned: Mapping[str, int]) -> None:
+        super().__init__(source)
+        self.pinned = pinned
+        self.found: list[str] = []
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            whole, *listed = str(error).split("\n  ")
+            self.found += [] if isinstance(error, ValuesNeeded) else listed or [whole]
+        except Error:
+            pass  # A stand-in may be to blame.
+
+    def walk(self) -> None:
+        main, opsets = self.source.model.graph, opsets_of(self.source.model)
+        check_extent(main.node, opsets, self.support)
+        with self.noting():
+            self.support.check(main.node, opsets)
+        scope = _Scope({**self.initializers(main, self.source.payloads)}, opsets)
+        nodes = in_order(main.node, {*scope.values, *(info.name for info in main.input)})
+        for info in true_inputs(main):
+            with self.noting():
+                self._declare(info, scope)
+        declared = {info.name: info for info in (*main.value_info, *main.output)}
+        for node in nodes:
+            if self._can_try(node, scope):
+                with self.noting():
+                    self.depth = 0
+                    self.trace([node], scope)
+            for name in declared.keys() & set(node.output) - scope.values.keys():
+                with suppress(Error):
+                    self._declare(declared[name], scope)
+
+    def _declare(self, info: ValueInfoProto, scope: _Scope) -> None:
+        labels = {size.dim_param for size in info.type.tensor_type.shape.dim}
+        pinned = {label: size for label, size in self.pinned.items() if label in labels}
+        scope.values.update(declare_inputs(self.graph, [info], pinned))
+
+    def _can_try(self, node: NodeProto, scope: _Scope) -> bool:
+        try:
+            self.support.check([node], scope.opsets)
+        except UnsupportedError:  # It is on the list already.
+            return False
+        return all(name in scope.values for name in (*node.input, *captured(node)) if name)

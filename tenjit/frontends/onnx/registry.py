@@ -1,4 +1,10 @@
-"""How a Python function becomes the definition of an ONNX op.
+"""What a name in a graph can stand for. Only tensors reach the compiled program.
+
+Sizes that a model holds in tensors. Each is known while importing, or is bound in mid-run.
+
+Values that the compiler must know, such as axes, in a model that takes them as inputs.
+
+How a Python function becomes the definition of an ONNX op.
 
 Inputs are passed in order and attributes by name, so an attribute that later became an input is
 one parameter. A parameter's annotation says what it needs: a `Tensor`, or numbers, which are then
@@ -9,21 +15,121 @@ A `Literal` lists the supported values of an attribute.
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from onnx import GraphProto
+
 from tenjit import limits
-from tenjit.dialect import Graph, Tensor, control, dims
+from tenjit.dialect import Graph, Tensor, control, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.dialect.known import Memo, known_value
-from tenjit.errors import ModelError, UnsupportedError
+from tenjit.dialect.types import INT64, DType
+from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.decompositions import expect as expect
-from tenjit.frontends.onnx.parameters import LARGEST_PARAMETER, ask_for_inputs
-from tenjit.frontends.onnx.sizes import Entry, element
-from tenjit.frontends.onnx.values import Value
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """A sequence. Its length is known while importing."""
+
+    items: tuple[Tensor, ...]
+    dtype: DType
+
+    @property
+    def type(self) -> str:
+        return f"a sequence of {self.dtype}"
+
+
+@dataclass(frozen=True)
+class Nothing:
+    """An empty optional. One that has an element is just that element."""
+
+    type = "an empty optional"
+
+
+Value: TypeAlias = Tensor | TensorList | Nothing
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph in an attribute. Each call traces it again, at the place where the tracer stands."""
+
+    proto: GraphProto
+    trace: Callable[[Sequence[Value]], list[Value]]
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        return self.trace(inputs)
+
+
+def tensors_only(values: Sequence[Value | None], role: str) -> list[Tensor]:
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if len(tensors) < len(values):
+        raise ModelError(f"expected {role} to be tensors")
+    return tensors
+
+
+#: A size, or else the int64 scalar that will hold it.
+Entry: TypeAlias = Dim | Tensor
+
+
+def element(vector: Tensor, number: int, memo: Memo) -> Entry:
+    """An element that comes from data leaves the others of its vector known."""
+    known = _known_element(vector, (number,), memo)
+    return vector.narrow(0, number, 1).reshape(()).astype(INT64) if known is None else known
+
+
+def _known_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> Entry | None:
+    base, position = tensor.unview(at)
+    if dims.variables(*position):
+        return None
+    if (known := known_value(base, memo)) is not None:
+        return known.item(position)  # type: ignore[arg-type]
+    if not isinstance(base.op, ops.Concat):
+        return None
+    (first, second), axis = base.operands, base.op.axis
+    beyond = position[axis] - first.shape[axis]
+    if not isinstance(beyond, int):
+        return None
+    if beyond < 0:
+        return _known_element(first, position, memo)
+    return _known_element(second, (*position[:axis], beyond, *position[axis + 1 :]), memo)
+
+
+def as_tensor(graph: Graph, entry: Entry) -> Tensor:
+    return entry if isinstance(entry, Tensor) else fn.sizes(graph, [entry]).reshape(())
+
+
+#: An input with more elements is data: nobody wants a compilation for each of its values.
+LARGEST_PARAMETER = 64
+
+
+def ask_for_inputs(tensors: Iterable[Tensor], bound: Mapping[Variable, Tensor], why: str) -> None:
+    """Raise `ValuesNeeded` if small inputs decide `tensors`. `bound` has the tensor behind each of
+    the sizes that the importer bound in mid-run."""
+    reached, pending = set(), list(tensors)
+    while pending:
+        if (current := pending.pop()) not in reached:
+            reached.add(current)
+            symbols = current.op.variables if current.op else ()
+            pending += [*current.operands, *(bound[s] for s in symbols if s in bound)]
+    origins = [origin for origin in reached if origin.op is None]
+    names = dict(zip(origins[0].graph.inputs, origins[0].graph.input_names)) if origins else {}
+    if origins and all(origin in names and _is_small(origin) for origin in origins):
+        needed = [name for origin, name in names.items() if origin in reached]
+        raise ValuesNeeded(
+            f"{why}, which needs the value of {', '.join(map(repr, needed))}", needed
+        )
+
+
+def _is_small(tensor: Tensor) -> bool:
+    if isinstance(tensor.size, int):
+        return tensor.size <= LARGEST_PARAMETER
+    return tensor.rank == 1  # Its length is checked at the call.
+
 
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]

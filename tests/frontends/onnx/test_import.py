@@ -11,7 +11,7 @@ from tenjit.dialect.interpreter import interpret
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.onnx import import_onnx
 from tenjit.frontends.onnx.registry import DEFINITIONS, OLDEST_OPSET, Definition, Node
-from tenjit.frontends.onnx.schemas import find_schema
+from tenjit.frontends.onnx.support import find_schema
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -9,10 +9,19 @@ from tenjit.dialect.dims import MAX_SIZE, Dim
 from tenjit.dialect.known import known_value
 from tenjit.dialect.types import BOOL
 from tenjit.errors import Error, UnsupportedError
-from tenjit.frontends.onnx import sizes
-from tenjit.frontends.onnx.parameters import ask_for_inputs
-from tenjit.frontends.onnx.registry import Ints, Node, expect, onnx_op
-from tenjit.frontends.onnx.values import Subgraph, TensorList, Value, tensors_only
+from tenjit.frontends.onnx.registry import (
+    Entry,
+    Ints,
+    Node,
+    Subgraph,
+    TensorList,
+    Value,
+    as_tensor,
+    ask_for_inputs,
+    expect,
+    onnx_op,
+    tensors_only,
+)
 
 #: A loop that carries a sequence is unrolled, up to this many turns.
 _MOST_UNROLLED = 1024
@@ -83,7 +92,7 @@ def loop(*inputs: Value | None, body: Subgraph, node: Node) -> list[Value]:
     def turn(
         number: Dim, values: Sequence[Value]
     ) -> tuple[Tensor | None, list[Value], list[Tensor]]:
-        again, *results = body(sizes.as_tensor(node.graph, number), true, *values)
+        again, *results = body(as_tensor(node.graph, number), true, *values)
         collected = tensors_only(results[len(carries) :], "the scan outputs")
         [again] = tensors_only([again], "the condition")
         return again if heeded else None, results[: len(carries)], collected
@@ -114,7 +123,7 @@ def loop(*inputs: Value | None, body: Subgraph, node: Node) -> list[Value]:
     return [*carries, *(fn.concat([x.unsqueeze(0) for x in column], 0) for column in zip(*rows))]
 
 
-def _clamped(count: sizes.Entry) -> sizes.Entry:
+def _clamped(count: Entry) -> Entry:
     """Exporters spell "no limit" as the largest int64."""
     if isinstance(count, Tensor):
         return fn.minimum(fn.maximum(count, 0), MAX_SIZE)

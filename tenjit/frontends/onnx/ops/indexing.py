@@ -11,9 +11,7 @@ from tenjit.dialect.types import FLOAT64, FLOATS, INT64, UNSIGNED
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.movement import pieces, triangle
-from tenjit.frontends.onnx import sizes
-from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
-from tenjit.frontends.onnx.sizes import Entry
+from tenjit.frontends.onnx.registry import Entry, Ints, Node, Sizes, as_tensor, expect, onnx_op
 
 #: How an exporter that counts in int32 says "to the end".
 _INT32_END = np.iinfo(np.int32).max
@@ -163,7 +161,7 @@ def _slice_by_data(x: Tensor, axis: int, start: Entry, end: Entry, step: int, no
     size = x.shape[axis]
 
     def place(bound: Entry, least: int) -> Tensor:
-        given = sizes.as_tensor(x.graph, bound)
+        given = as_tensor(x.graph, bound)
         wrapped = fn.where(given < 0, given + size, given)
         return fn.minimum(fn.maximum(wrapped, least), size if step > 0 else size - 1)
 

@@ -11,8 +11,7 @@ from tenjit.dialect.types import BOOL, INT64
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions.movement import pieces
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.registry import Node, expect, onnx_op
-from tenjit.frontends.onnx.values import Nothing, TensorList, Value
+from tenjit.frontends.onnx.registry import Node, Nothing, TensorList, Value, expect, onnx_op
 
 
 def _place(position: int, sequence: TensorList, spare: int = 0) -> int:
