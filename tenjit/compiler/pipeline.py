@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tenjit.codegen.cpu import artifact as cpu_artifact
 from tenjit.codegen.cpu import quantized_matmul as cpu_quantized
-from tenjit.codegen.cpu.tile import panel_width
+from tenjit.codegen.cpu.microkernel import panel_width
 from tenjit.codegen.cuda import artifact as cuda_artifact
 from tenjit.codegen.cuda import quantized_matmul as cuda_quantized
 from tenjit.codegen.cuda.tile import padded_columns

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tenjit.codegen.cpu import winograd
+from tenjit.codegen.cpu import conv
 from tenjit.dialect import functions as fn
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import interpret
@@ -26,7 +26,7 @@ def double(x):
 def chosen(monkeypatch):
     """The names of the Winograd schedules that are built."""
     names = []
-    for kind in winograd.FiltersFirst, winograd.PatchesFirst:
+    for kind in conv.FiltersFirst, conv.PatchesFirst:
 
         def schedule(self, original=kind.schedule):
             names.append(type(self).__name__)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import tenjit
-from tenjit.codegen import elementwise
-from tenjit.codegen.cpu import schedules as cpu
+from tenjit.codegen import cpu, elementwise
 from tenjit.codegen.cuda import schedules as cuda
 from tenjit.dialect import control, ops
 from tenjit.dialect import functions as fn

@@ -1,1 +1,35 @@
-"""Schedules for CPUs: one file for each kind of kernel."""
+"""The schedule for each kind of anchor. A kernel is named after the file that builds it."""
+
+from collections.abc import Callable
+
+from tenjit.codegen.cpu import (
+    attention,
+    concat,
+    conv,
+    loop,
+    matmul,
+    quantized_matmul,
+    reduce,
+    scan,
+    scatter,
+    sort,
+    window,
+)
+from tenjit.dialect import ops
+from tenjit.dialect.composites import Attention, LimitedAttention
+from tenjit.dialect.quantized import QuantizedMatmul
+
+SCHEDULES: dict[type | None, Callable[..., None]] = {
+    None: loop.loop,
+    ops.Matmul: matmul.matmul,
+    QuantizedMatmul: quantized_matmul.quantized_matmul,
+    ops.Conv: conv.conv,
+    Attention: attention.attention,
+    LimitedAttention: attention.attention,
+    ops.Pool: window.window,
+    ops.Reduce: reduce.reduce,
+    ops.Scan: scan.scan,
+    ops.Scatter: scatter.scatter,
+    ops.Argsort: sort.sort,
+    ops.Concat: concat.concat,
+}

@@ -14,9 +14,9 @@ import numpy as np
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.decoding import Decoding
-from tenjit.codegen.cpu.kernel import Kernel, Task
-from tenjit.codegen.cpu.panel import Panel
-from tenjit.codegen.cpu.tile import Operands, Rows, Tile, panel_width
+from tenjit.codegen.cpu.kernel import CpuKernel, Task
+from tenjit.codegen.cpu.microkernel import Operands, Rows, Tile, panel_width
+from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.elements import point_at
 from tenjit.codegen.keys import has_no_weights, reach, rescale
 from tenjit.codegen.math import exp_nonpositive
@@ -30,7 +30,7 @@ from tenjit.dialect.indexing import Position
 SCORE_BYTES = 16 << 10
 
 
-def attention(kernel: Kernel, anchor: Tensor) -> None:
+def attention(kernel: CpuKernel, anchor: Tensor) -> None:
     count = anchor.shape[-2]
     wide = panel_width(kernel.target, anchor.dtype, count)
     narrow = min(wide, 2 * kernel.target.lanes(anchor.dtype))

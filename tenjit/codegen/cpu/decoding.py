@@ -9,7 +9,7 @@ import numpy as np
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cpu.kernel import Kernel, Task
+from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.keys import HIGHEST, TOTAL, VALUES, SplitKeys, reach, rescale
 from tenjit.codegen.math import exp_nonpositive
 from tenjit.codegen.span import Span
@@ -23,7 +23,7 @@ SUMS = 8
 
 
 class Decoding(SplitKeys):
-    def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
+    def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
         self.kernel, self.lanes = kernel, kernel.target.lanes(anchor.dtype)
         super().__init__(anchor, self.lanes, CHUNK, WANTED_TASKS)
 

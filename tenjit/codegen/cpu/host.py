@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cpu import SCHEDULES
 from tenjit.codegen.cpu import kernel as abi
-from tenjit.codegen.cpu.kernel import Kernel
+from tenjit.codegen.cpu.kernel import CpuKernel
 from tenjit.codegen.cpu.scatter import undo_log
-from tenjit.codegen.cpu.schedules import SCHEDULES
 from tenjit.codegen.flow import Flow
 from tenjit.codegen.host import Address, Host, Launch
 from tenjit.codegen.signals import is_interrupted, poll
@@ -24,7 +24,7 @@ PARALLEL_WORK = 400_000
 _CLOCK_MONOTONIC = 1
 
 
-class CpuHost(Host[Kernel]):
+class CpuHost(Host[CpuKernel]):
     schedules = SCHEDULES
     schedule_undo_log = staticmethod(undo_log)
 
@@ -33,8 +33,8 @@ class CpuHost(Host[Kernel]):
         super().__init__(graph)
         self.program.define(RUN_SYMBOL, [INT64], self._run, exported=True)
 
-    def _new_kernel(self, name: str, group: Group) -> Kernel:
-        return Kernel(name, group, self.program, self.target, self.symbols, self.weights.size)
+    def _new_kernel(self, name: str, group: Group) -> CpuKernel:
+        return CpuKernel(name, group, self.program, self.target, self.symbols, self.weights.size)
 
     def _run(self, frame: Pointer) -> Value:
         flow = Flow(self, frame)
@@ -47,20 +47,20 @@ class CpuHost(Host[Kernel]):
                 frame[Frame.FAULT] = status
         return status
 
-    def _scratch(self, launches: Sequence[Launch[Kernel]]) -> tuple[Value, Value]:
+    def _scratch(self, launches: Sequence[Launch[CpuKernel]]) -> tuple[Value, Value]:
         """The bytes that threads share, which come first, and those of each thread's own."""
         shared = room_for(launch.kernel.shared_scratch for launch in launches)
         return shared, room_for(launch.kernel.own_scratch for launch in launches)
 
-    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[Kernel]]) -> Value:
+    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[CpuKernel]]) -> Value:
         shared, own = self._scratch(launches)
         return shared + own * frame[Frame.THREADS]
 
     def launch(
         self,
         frame: Pointer,
-        launches: Sequence[Launch[Kernel]],
-        in_turn: Iterable[Launch[Kernel]],
+        launches: Sequence[Launch[CpuKernel]],
+        in_turn: Iterable[Launch[CpuKernel]],
         address: Address,
         scratch: Value,
     ) -> None:
@@ -80,7 +80,7 @@ class CpuHost(Host[Kernel]):
                 count = launch.tasks(step, phase.count, address)
                 start(arguments, phase.function.pointer, count, self._cost(launch.kernel))
 
-    def _cost(self, kernel: Kernel) -> Dim:
+    def _cost(self, kernel: CpuKernel) -> Dim:
         operations, traffic = self.work[kernel]
         return operations + 4 * traffic
 

@@ -1,16 +1,25 @@
-"""What a schedule builds with: the group's elements, scratch memory, and tasks for the pool."""
+"""What a schedule builds with: the group's elements, scratch memory, and tasks for the pool.
+
+Cuts loops into the blocks that the pool's tasks take.
+
+Wakes the pages of weights that are about to be prefetched.
+
+Linux marks pages as idle to learn which are in use, and only a real access undoes that. Until then
+each prefetch there takes ten times as long, which can halve the speed of a product.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cpu.unrolled import Accesses
+from tenjit.codegen.cpu.simd import Accesses
 from tenjit.codegen.elements import Elements, Point, resolve
 from tenjit.codegen.sizes import aligned, bind_symbols_lazily
+from tenjit.codegen.span import Span
 from tenjit.codegen.storage import storage_dtype
 from tenjit.dialect import Tensor, dims, indexing
-from tenjit.dialect.dims import Dim, Shape, Symbol
+from tenjit.dialect.dims import Dim, Index, Shape, Symbol
 from tenjit.dialect.groups import Group
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import INT64, DType
@@ -34,7 +43,7 @@ class Phase:
 class Task(Elements):
     """The inside of a phase's function."""
 
-    def __init__(self, kernel: "Kernel", arguments: Pointer, thread: Value) -> None:
+    def __init__(self, kernel: "CpuKernel", arguments: Pointer, thread: Value) -> None:
         self.kernel, self._arguments, self._thread = kernel, arguments, thread
         self.frame = Pointer.at(arguments[FRAME], INT64)
         self._scratch_used: Dim = 0
@@ -100,7 +109,7 @@ class Task(Elements):
             self.frame[Frame.FAULT_EXTENT] = extent
 
 
-class Kernel:
+class CpuKernel:
     """The code for one group, which serves every group that is like it."""
 
     def __init__(
@@ -132,3 +141,82 @@ class Kernel:
 
         name = self.name + "_next" * len(self.phases)
         self.phases.append(Phase(self.program.define(name, [INT64, None, None], run), count))
+
+
+#: About how many elements make a task: a few microseconds of work.
+GRAIN = 8192
+#: How many rows of a matrix the hardware's prefetcher can follow at once.
+STRIP = 8
+
+
+def typical(size: Dim) -> int:
+    """What to choose a schedule for. Where a symbol is small, the choice matters little."""
+    return dims.estimate(size, 1024)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A split of some loops into the blocks that tasks take."""
+
+    loops: Sequence[Index]
+    sizes: Sequence[Dim]
+
+    @staticmethod
+    def of(loops: Sequence[Index], work: Dim = 1, unit: int = 1, most: int = GRAIN) -> "Blocks":
+        """Blocks of about `GRAIN` elements, when a turn of the innermost loop takes `work`.
+
+        The innermost block is a multiple of `unit`, and at most `most`.
+        """
+        sizes: list[Dim] = []
+        for loop in reversed(loops):
+            size = (
+                dims.maximum(dims.minimum(GRAIN // dims.maximum(work, 1), most) // unit, 1) * unit
+            )
+            sizes.insert(0, size)
+            # Not from `size`, whose formula would then double with each loop.
+            work, unit, most = work * dims.minimum(most, loop.extent), 1, GRAIN
+        return Blocks(loops, sizes)
+
+    @property
+    def grid(self) -> dims.Shape:
+        return tuple(dims.ceildiv(loop.extent, size) for loop, size in zip(self.loops, self.sizes))
+
+    def spans(self, cell: Sequence[Dim]) -> dict[Index, Span]:
+        blocks = zip(self.loops, cell, self.sizes)
+        return {loop: Span.block(number, size, loop.extent) for loop, number, size in blocks}
+
+
+PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Those of `size` bytes from `first` on, as far as they lie in `tensor`, or else among the
+    model's weights."""
+
+    task: Task
+    first: Pointer
+    size: Dim
+    tensor: Tensor | None = None
+
+    def announce(self) -> None:
+        """Some time before `wake`, so that it need not wait for pages that are awake."""
+        self._each("announce_pages", lambda byte: byte.prefetch(2))
+
+    def wake(self) -> None:
+        self._each("wake_pages", Pointer.touch)
+
+    def _each(self, name: str, visit: Callable[[Pointer], None]) -> None:
+        task, tensor = self.task, self.tensor
+        length = tensor.type.nbytes if tensor else task.kernel.weight_bytes
+
+        def body(low: Value, length: Value, first: Pointer, count: Value) -> None:
+            high = low + length - 1
+            with b.when(length > 0), b.loop(0, b.variable(count)) as page:
+                address = (first + ((page.index + 1) * PAGE - 1)).address
+                visit(Pointer.at(b.larger(b.smaller(address, high), low), b.BYTE))
+
+        if length != 0:
+            low = task.buffers[tensor].address if tensor else task.frame[Frame.WEIGHTS]
+            function = task.kernel.program.shared(name, [None, None, b.BYTE, None], body)
+            function(low, length, self.first.to(b.BYTE), dims.ceildiv(self.size, PAGE))

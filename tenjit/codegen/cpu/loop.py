@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.cpu.blocks import Blocks
-from tenjit.codegen.cpu.kernel import Kernel, Task
-from tenjit.codegen.cpu.unrolled import fitting_lanes, in_tiles, is_heavy, is_short
+from tenjit.codegen.cpu.kernel import Blocks, CpuKernel, Task
+from tenjit.codegen.cpu.simd import fitting_lanes, in_tiles, is_heavy, is_short
 from tenjit.codegen.elements import Point
 from tenjit.codegen.nest import Nest, vector_lanes
 from tenjit.codegen.span import Span, sweep
@@ -20,7 +19,7 @@ TRANSPOSE_RUN = 256
 class Loops:
     """Vectorised loops over `domain`, in tasks."""
 
-    def __init__(self, kernel: Kernel, domain: Shape, offsets: Sequence[Dim]) -> None:
+    def __init__(self, kernel: CpuKernel, domain: Shape, offsets: Sequence[Dim]) -> None:
         self.nest = Nest.plan(domain, offsets)
         loops, lanes = list(self.nest.loops), vector_lanes(kernel.group, kernel.target)
         #: An innermost loop too short for a vector, which is unrolled inside the one before it.
@@ -61,7 +60,7 @@ class Loops:
                 yield {**turns, across: row}
 
 
-def loop(kernel: Kernel) -> None:
+def loop(kernel: CpuKernel) -> None:
     loops = Loops(kernel, kernel.group.domain, kernel.group.offsets())
 
     def body(task: Task, *cell: Dim) -> None:

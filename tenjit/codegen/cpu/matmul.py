@@ -6,6 +6,11 @@ tile's results wait in a small buffer in the first-level cache, from which the e
 
 Constant weights are packed already. Any other right operand is packed here, a strip at a time, and
 it is then the next strip's source that is prefetched.
+
+A few rows by a row-major matrix that nobody packed, as when GPT-2 decodes a batch.
+
+Packing would cost more than the product. Instead the matrix is read once, along its rows, and each
+few of those add their outer products to sums that stay in the first-level cache.
 """
 
 from abc import abstractmethod
@@ -14,20 +19,25 @@ from functools import partial
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer
-from tenjit.codegen.cpu import rank_updates
-from tenjit.codegen.cpu.dot_tile import DotTile
-from tenjit.codegen.cpu.idle_pages import Pages
-from tenjit.codegen.cpu.kernel import Kernel, Task
-from tenjit.codegen.cpu.packing import Packer
-from tenjit.codegen.cpu.panel import Panel, round_up
-from tenjit.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Stream, Tile, panel_width
+from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
+from tenjit.codegen.cpu.microkernel import (
+    ROWS,
+    DotTile,
+    Operands,
+    Prefetch,
+    Rows,
+    Stream,
+    Tile,
+    panel_width,
+)
+from tenjit.codegen.cpu.packing import Packer, Panel, round_up
 from tenjit.codegen.products import MatrixProduct, Product
 from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import is_free
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.layouts import DOT_STEPS, steps_in_word
+from tenjit.dialect.layouts import DOT_STEPS, steps_in_word, uncast
 from tenjit.dialect.types import FLOATS
 
 #: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
@@ -93,12 +103,12 @@ class TabledMatmul(MatrixProduct, TabledProduct):
             table[row - rows.start] = first.address
 
 
-def matmul(kernel: Kernel, anchor: Tensor) -> None:
+def matmul(kernel: CpuKernel, anchor: Tensor) -> None:
     product = TabledMatmul(anchor)
     blocking = Blocking(kernel, product)
-    few = rank_updates.suits(product) if blocking.own else 0
+    few = suits(product) if blocking.own else 0
     if few != 0:
-        rank_updates.rank_updates(kernel, product, few)
+        rank_updates(kernel, product, few)
     if few != 1:
         blocking.schedule(chosen=1 - few)
 
@@ -116,7 +126,7 @@ class Strip:
 class Blocking:
     """Cuts a product's depth into passes, its columns into strips and its rows into blocks."""
 
-    def __init__(self, kernel: Kernel, product: TabledProduct) -> None:
+    def __init__(self, kernel: CpuKernel, product: TabledProduct) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
         target = kernel.target
         self.width = width = panel_width(target, self.dtype, product.columns)
@@ -332,3 +342,58 @@ class Blocking:
                 place = (row - rows.start) * self.panels * self.width + column - columns.start
                 task.bind(self.product.anchor, out[place])
                 task.store_all(self.product.point(batch, row, column))
+
+
+MOST_ROWS = 24
+#: About how many columns make a task. In shorter runs, memory is slow to read.
+STRIP = 256
+#: How many rows of the matrix an update takes, and how many ahead they are fetched.
+RANK, AHEAD = 4, 12
+
+
+def suits(product: Product) -> Dim:
+    """1 or 0. Symbolic rows leave it to the call."""
+    depth, columns = product.depth, product.columns
+    if product.batch or not isinstance(depth, int) or not isinstance(columns, int):
+        return 0
+    position = indexing.identity((depth, columns))
+    by_row = indexing.stride(uncast(product.right, position)[1], position[1]) == 1
+    if not by_row or depth % RANK or columns < STRIP or product.anchor.dtype not in FLOATS:
+        return 0
+    return dims.is_negative(product.rows - 1 - MOST_ROWS)
+
+
+def rank_updates(kernel: CpuKernel, product: Product, chosen: Dim) -> None:
+    """Nothing runs where `chosen` is 0."""
+    dtype, rows = product.anchor.dtype, Span.whole(product.rows)
+    width = kernel.target.lanes(dtype) * kernel.target.registers // 8
+    strips = round_up(dims.ceildiv(product.columns, STRIP), 2)
+    size = round_up(dims.ceildiv(product.columns, strips), width)
+    pitch = size + width  # Rows that are a power of two apart would evict each other.
+
+    def body(task: Task, _: Dim, strip: Dim) -> None:
+        columns = Span.block(strip, size, product.columns)
+        left, sums = (task.scratch(dtype, MOST_ROWS * count) for count in (RANK, pitch))
+        for place in Span.whole(product.rows * pitch).vectors(width):
+            sums[place] = 0
+        for number in Span.whole(product.depth // RANK).each():
+            steps = [number * RANK + n for n in range(RANK)]
+            for row in rows.each():
+                position = product.in_left((), row, steps[0] + b.lanes(RANK))
+                left[row * RANK + b.lanes(RANK)] = task.value(product.left, position)
+            for column in columns.vectors(width):
+                right = [task.value(product.right, (step, column)) for step in steps]
+                for step in steps:
+                    later = step + AHEAD, b.first_lane(column)
+                    task.prefetch_at(*uncast(product.right, later), width)
+                for row in rows.each():
+                    total = sums[place := row * pitch + column - columns.start]
+                    for n, vector in enumerate(right):
+                        total = b.fma(left[row * RANK + n], vector, total)
+                    sums[place] = total
+        for row in rows.each():
+            for column in columns.vectors(width):
+                task.bind(product.anchor, sums[row * pitch + column - columns.start])
+                task.store_all(product.point((), row, column))
+
+    kernel.phase((chosen, dims.ceildiv(product.columns, size)), body)

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cpu.integer_dot import pair_dot, quad_dot, short_pairs
-from tenjit.codegen.cpu.kernel import Kernel, Task
+from tenjit.codegen.cpu.kernel import CpuKernel, Task
+from tenjit.codegen.cpu.simd import pair_dot, quad_dot, short_pairs
 from tenjit.codegen.quantized import QuantizedProduct, Run
 from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims
@@ -31,12 +31,12 @@ def panel_width(target: Target) -> int:
     return target.lanes(INT32) * target.registers // 16
 
 
-def quantized_matmul(kernel: Kernel, anchor: Tensor) -> None:
+def quantized_matmul(kernel: CpuKernel, anchor: Tensor) -> None:
     Panels(kernel, anchor).schedule()
 
 
 class Panels(QuantizedProduct):
-    def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
+    def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
         super().__init__(anchor)
         self.kernel, self.target = kernel, kernel.target
         self.lanes, self.width = self.target.lanes(INT32), panel_width(self.target)

@@ -1,22 +1,304 @@
-"""Reductions over any axes, and row kernels such as softmax and the norms.
+"""The passes over the rows of a reduction, and which way their vectors run.
+
+They run *along* a row where that is contiguous, and otherwise *across* several rows.
+
+Reductions over any axes, and row kernels such as softmax and the norms.
 
 Where there are many rows, a task takes whole ones. Otherwise the rows are cut into parts.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.accumulator import Accumulator, spilled
-from tenjit.codegen.builder import Pointer
-from tenjit.codegen.cpu.blocks import GRAIN, STRIP, Blocks, typical
-from tenjit.codegen.cpu.kernel import Kernel, Task
-from tenjit.codegen.cpu.row_loops import SUM_TERMS, Row, RowLoops, Spans, pieces
+from tenjit.codegen.accumulator import Accumulator, FloatExtreme, spilled
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cpu import simd
+from tenjit.codegen.cpu.kernel import GRAIN, STRIP, Blocks, CpuKernel, Task, typical
+from tenjit.codegen.cpu.simd import fitting_lanes, is_heavy, is_short
+from tenjit.codegen.elements import Point
+from tenjit.codegen.nest import vector_lanes
+from tenjit.codegen.rows import Rows
 from tenjit.codegen.sizes import aligned
-from tenjit.codegen.span import Span, Unrolled
+from tenjit.codegen.span import Span, Unrolled, sweep, widths_used
 from tenjit.dialect import Tensor, dims, indexing, ops
-from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import DType, widened
+from tenjit.dialect.dims import Dim, Index
+from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import FLOATS, DType, widened
+
+#: Independent accumulators hide the latency of an addition.
+UNROLL = 4
+#: A long sum is a sum of sums of this many terms a lane, so that rounding errors stay small.
+SUM_TERMS = 256
+#: In a row of up to so many vectors, folding the lanes costs as much as all the rest.
+FEW_VECTORS = 8
+#: Only a body of up to so many ops is repeated for several rows.
+SMALL_BODY = 24
+#: How many elements ahead a run is prefetched.
+AHEAD = 128
+
+Spans = dict[Index, Span]
+
+
+@dataclass
+class Row:
+    """A row, or one for each lane of `point`, with the results that are known of it so far."""
+
+    point: Point
+    results: dict[Tensor, Value] = field(default_factory=dict)
+
+    @property
+    def lanes(self) -> int:
+        return b.lane_count(*self.point.values())
+
+    def lane(self, number: int) -> "Row":
+        one = dict.fromkeys(dims.variables(b.lanes(self.lanes)), number)
+        point = {loop: dims.substitute(turn, one) for loop, turn in self.point.items()}
+        return Row(point, {tensor: value.lane(number) for tensor, value in self.results.items()})
+
+
+class RowLoops(Rows):
+    def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
+        super().__init__(kernel.group, anchor)
+        self.kernel, group = kernel, kernel.group
+        lanes, last = vector_lanes(group, kernel.target), self.nest.loops[-1:]
+        #: A loop over rows that is innermost in memory and too short for a vector. It is unrolled.
+        self.short = next((x for x in last if x in self.outer and is_short(x, lanes)), None)
+        #: The other loops over rows.
+        self.free = [loop for loop in self.outer if loop != self.short]
+        self.along = self._runs_along(lanes)
+        heavy = is_heavy(group)
+        unroll = 1 if self.short else 2 if heavy else UNROLL
+        self.inner_widths: tuple[int, ...] = ()
+        if not self.along:
+            self.outer_widths = lanes * unroll, fitting_lanes(self.free[-1], lanes)
+        else:
+            together = 1 if heavy else self._rows_together(lanes)
+            self.outer_widths = together, 1
+            self.inner_widths = lanes * (unroll if together == 1 else 8 // together), lanes
+        self.saved = self._worth_saving() if self.along and self.outer_widths[0] == 1 else {}
+
+    def _runs_along(self, lanes: int) -> bool:
+        if not self.free or not self.inner:
+            return not self.free
+        if dims.is_nonnegative(lanes - 1 - self.inner[-1].extent):
+            return False
+        busy = [offset for offset in self.offsets if dims.variables(offset) & self.nest.reduced]
+
+        def cost(loop: Index) -> float:
+            """Of an element's loads and stores, with vectors along `loop`."""
+            steps = [indexing.stride(offset, loop) for offset in busy]
+            shuffled = range(2, simd.SHORT + 1)
+            total = sum(1 if s in (-1, 0, 1) else 3 if s in shuffled else lanes for s in steps)
+            return total / fitting_lanes(loop, lanes)
+
+        innermost = [loop for loop in self.nest.loops if loop != self.short][-1]
+        along, across = cost(self.inner[-1]), cost(self.free[-1])
+        return innermost in self.inner if along == across else along < across
+
+    def _rows_together(self, lanes: int) -> int:
+        """Rows that go together share loads, keep more of them in flight, and fold their lanes
+        into one vector."""
+        heavy = self.wide_results or len(self.kernel.group.members) > SMALL_BODY
+        if self.short or heavy or not self.free:
+            return 1
+        if typical(self.length) <= FEW_VECTORS * lanes:
+            count = 8
+        elif len(self.passes) > 1:  # They would find that the rows no longer fit in the cache.
+            count = 1
+        else:
+            used = map(dims.variables, self.offsets)
+            count = (
+                UNROLL if any(x & self.nest.reduced and self.free[-1] not in x for x in used) else 2
+            )
+        return fitting_lanes(self.free[-1], min(count, lanes))
+
+    def _worth_saving(self) -> dict[Tensor, tuple[int, Position]]:
+        """Costly values that several passes need, with the pass that first does, and where."""
+        group = self.kernel.group
+        needs = [group.positions(roots) for roots in self.passes]
+        saved = {}
+        for member in group.members:
+            passes = [n for n, found in enumerate(needs) if member in found]
+            places = {position for n in passes for position in needs[n][member]}
+            costly = isinstance(member.op, ops.Elementwise) and not member.op.cheap
+            repeated = len(passes) > 1 and len(places) == 1 and self.varies(*places)
+            if costly and repeated and member.dtype in FLOATS and not self.short:
+                saved[member] = passes[0], places.pop()
+        return saved
+
+    def whole_rows(self) -> Spans:
+        return {loop: Span.whole(loop.extent) for loop in self.inner}
+
+    def bundles(self, spans: Spans) -> Iterator[list[Row]]:
+        """Loops over rows. Yields those that share the turns of a pass."""
+        for turns in sweep(spans, *self.outer_widths):
+            if self.short is None:
+                yield [Row(turns)]
+            else:
+                yield [
+                    Row({**turns, self.short: n}) for n in range(dims.estimate(self.short.extent))
+                ]
+
+    def store_wide(
+        self, task: Task, rows: Sequence[Row], spans: Spans, buffers: dict[Tensor, Pointer]
+    ) -> None:
+        for _, point, _ in self._pass(task, len(self.reductions), rows, spans, buffers):
+            for result in self.wide_results:
+                task.store(result, point)
+
+    def store_narrow(self, task: Task, rows: Sequence[Row]) -> None:
+        for number in task.accesses.together(len(rows)):
+            for reduction, value in rows[number].results.items():
+                task.bind(reduction, value)
+            self.store_row_results(task, rows[number].point)
+
+    def _pass(
+        self,
+        task: Task,
+        number: int,
+        rows: Sequence[Row],
+        spans: Spans,
+        buffers: dict[Tensor, Pointer],
+    ) -> Iterator[tuple[int, Point, int]]:
+        """Loops along `rows`. Yields the number of each, its point, and how many lanes that has."""
+        widths = self.inner_widths if number < len(self.reductions) else self.inner_widths[-1:]
+        outside = b.depth()
+        for turns in sweep(spans, *widths):
+            place = indexing.ravel(tuple(turns.values()), tuple(i.extent for i in self.inner))
+            for copy in task.accesses.together(len(rows)):
+                row = rows[copy]
+                with b.hoisted(outside):
+                    for reduction, value in row.results.items():
+                        task.bind(reduction, value)
+                point = self.nest.point({**row.point, **turns})
+                for tensor, (first, position) in self.saved.items():
+                    if first == number:
+                        buffers[tensor][place] = task.value(tensor, position, point)
+                    elif first < number:
+                        task.bind(tensor, buffers[tensor][place])
+                lanes = b.lane_count(*row.point.values(), *turns.values())
+                if number < 2 and lanes > 1:
+                    self._prefetch(task, number, {**row.point, **turns}, lanes, len(rows))
+                yield copy, point, lanes
+                for tensor in self.saved:
+                    task.unbind(tensor)
+
+    def _prefetch(self, task: Task, number: int, turns: Point, lanes: int, rows: int) -> None:
+        """The first pass looks ahead along a long run, as the hardware stops at each page. The
+        second finds its row in the cache, so memory is free to bring the next."""
+        run = self.inner[-1] if self.along else self.free[-1]
+        if number == 0 and typical(run.extent) > 4 * AHEAD:
+            loop, distance = run, AHEAD
+        elif number == 1 and self.along and self.free and rows == 1:
+            loop, distance = self.free[-1], 1
+        else:
+            return
+        point = {axis: b.first_lane(at) for axis, at in turns.items()}
+        point[loop] += distance
+        loads = task.group.load_offsets(self.passes[0])
+        task.prefetch_streams(loads, self.nest.point(point), lanes)
+
+    def fold(
+        self,
+        task: Task,
+        number: int,
+        rows: Sequence[Row],
+        spans: Spans,
+        buffers: dict[Tensor, Pointer],
+    ) -> list[Value]:
+        """What reduction `number` gives for each of `rows`, within `spans`."""
+        if not self.along or rows[0].lanes == 1:
+            totals = self._accumulate(task, number, rows, spans, buffers)
+            return [total.result(rows[0].lanes) for total in totals]
+        apart = [rows[0].lane(lane) for lane in range(rows[0].lanes)]
+        totals = self._accumulate(task, number, apart, spans, buffers)
+        combine, partials = totals[0].combine, zip(*(total.partials() for total in totals))
+        return [functools.reduce(combine, (simd.fold_each(each, combine) for each in partials))]
+
+    def _accumulate(
+        self,
+        task: Task,
+        number: int,
+        rows: Sequence[Row],
+        spans: Spans,
+        buffers: dict[Tensor, Pointer],
+    ) -> list[Accumulator]:
+        reduction = self.reductions[number]
+        op, (operand,) = reduction.op, reduction.operands
+        assert isinstance(op, ops.Reduce)
+        widths = [rows[0].lanes]
+        if self.inner and self.inner_widths:
+            widths = widths_used(self.inner[-1].extent, self.inner_widths)
+        if len(rows) == 1 and self.along and (mask := self._sought(op, operand)) is not None:
+            return [self._search(task, number, rows, spans, buffers, mask)]
+        extreme = op.kind in ("min", "max") and reduction.dtype in FLOATS and self.along
+        kind = FloatExtreme if extreme and len(rows) == 1 else Accumulator
+
+        def accumulate(spans: Spans) -> list[Accumulator]:
+            partials = [kind(op, reduction.dtype, task.target, *widths) for _ in rows]
+            for copy, point, lanes in self._pass(task, number, rows, spans, buffers):
+                partials[copy].add(task.value(operand, self.everywhere, point).splat(lanes))
+            return partials
+
+        terms = SUM_TERMS * max(self.inner_widths, default=1)
+        rounds = op.kind == "sum" and reduction.dtype in FLOATS
+        length = dims.product(span.length for span in spans.values())
+        if not rounds or any(dims.is_nonnegative(terms - n) for n in (length, self.length)):
+            return accumulate(spans)
+        totals = [Accumulator(op, reduction.dtype, task.target, *widths) for _ in rows]
+        for piece in pieces(spans, terms):
+            for total, part in zip(totals, accumulate(piece)):
+                total.add_all(part)
+        return totals
+
+    def _sought(self, op: ops.Reduce, operand: Tensor) -> Tensor | None:
+        """The mask, if `op` finds the first place in a row where one is true, as argmax does."""
+        if op.kind != "min" or not isinstance(operand.op, ops.Select) or len(self.inner) != 1:
+            return None
+        mask, found, otherwise = operand.operands
+        if operand not in self.kernel.group.members or otherwise.scalar != op.neutral(found.dtype):
+            return None
+        base, place = found.locate(indexing.identity(found.shape))
+        step = indexing.stride(dims.substitute(place, self.nest.axes), self.inner[0])
+        return mask if isinstance(base.op, ops.Iota) and step == 1 and mask.rank else None
+
+    def _search(
+        self,
+        task: Task,
+        number: int,
+        rows: Sequence[Row],
+        spans: Spans,
+        buffers: dict[Tensor, Pointer],
+        mask: Tensor,
+    ) -> Accumulator:
+        reduction = self.reductions[number]
+        assert isinstance(reduction.op, ops.Reduce)
+        first = Accumulator(reduction.op, reduction.dtype, task.target, 1)
+        for _, point, _ in self._pass(task, number, rows, spans, buffers):
+            looking = first.result(1).eq(reduction.op.neutral(reduction.dtype))
+            with b.when(looking), b.when(b.any_lane(task.value(mask, self.everywhere, point))):
+                first.add_seldom(task.value(reduction.operands[0], self.everywhere, point))
+        return first
+
+
+def pieces(spans: Spans, terms: int) -> Iterator[Spans]:
+    """Loops that cut `spans` into pieces of about `terms` elements."""
+    *outer, (loop, span) = spans.items()
+    if outer and dims.is_nonnegative(terms - span.extent):
+        # A short last axis stays whole, and the cut moves outward.
+        for piece in pieces(dict(outer), max(terms // dims.estimate(span.extent), 1)):
+            yield {**piece, loop: span}
+        return
+    for turns in sweep(dict(outer)):
+        fixed = {i: Span(turns[i], turns[i] + 1, i.extent) for i, _ in outer}
+        for number in Span.whole(dims.ceildiv(span.length, terms)).each():
+            start = span.start + number * terms
+            stop = dims.minimum(start + terms, span.stop)
+            yield {**fixed, loop: replace(span, start=start, stop=stop)}
+
 
 #: A reduction with fewer tasks than this also splits its rows.
 ENOUGH_TASKS = 64
@@ -28,7 +310,7 @@ FEW_STRIPS = 8
 FEW_OPS = 6
 
 
-def reduce(kernel: Kernel, anchor: Tensor) -> None:
+def reduce(kernel: CpuKernel, anchor: Tensor) -> None:
     loops = RowLoops(kernel, anchor)
     unit = loops.outer_widths[0]
     wide = not loops.along and typical(loops.free[-1].extent) > 2 * unit

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.accumulator import Accumulator, spilled
-from tenjit.codegen.cpu.blocks import STRIP, Blocks, typical
-from tenjit.codegen.cpu.kernel import Kernel, Task
-from tenjit.codegen.cpu.unrolled import fitting_lanes, in_tiles
+from tenjit.codegen.cpu.kernel import STRIP, Blocks, CpuKernel, Task, typical
+from tenjit.codegen.cpu.simd import fitting_lanes, in_tiles
 from tenjit.codegen.elements import Point
 from tenjit.codegen.nest import vector_lanes
 from tenjit.codegen.span import Span, sweep
@@ -19,7 +18,7 @@ SIDE_BY_SIDE = 512
 MOST_STREAMS = 8
 
 
-def scan(kernel: Kernel, anchor: Tensor) -> None:
+def scan(kernel: CpuKernel, anchor: Tensor) -> None:
     op = anchor.op
     assert isinstance(op, ops.Scan)
     everywhere, length = indexing.identity(anchor.shape), anchor.shape[op.axis]

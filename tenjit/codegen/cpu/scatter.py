@@ -1,7 +1,7 @@
 """Scatter. A task owns a block of columns."""
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.cpu.kernel import Kernel, Task
+from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.cpu.loop import Loops
 from tenjit.codegen.nest import vector_lanes
 from tenjit.codegen.scatters import apply_update, copy_operand, log_bytes, log_shape, move_logged
@@ -12,7 +12,7 @@ from tenjit.dialect.dims import Dim
 COLUMNS = 256
 
 
-def scatter(kernel: Kernel, anchor: Tensor) -> None:
+def scatter(kernel: CpuKernel, anchor: Tensor) -> None:
     loops, width = Loops(kernel, anchor.shape, kernel.group.offsets()), anchor.shape[1]
     lanes = vector_lanes(kernel.group, kernel.target)
 
@@ -31,7 +31,7 @@ def scatter(kernel: Kernel, anchor: Tensor) -> None:
     kernel.phase((dims.ceildiv(width, COLUMNS),), update)
 
 
-def undo_log(kernel: Kernel, anchor: Tensor, restore: bool) -> None:
+def undo_log(kernel: CpuKernel, anchor: Tensor, restore: bool) -> None:
     entries, width = log_shape(anchor)
 
     def move(task: Task) -> None:

@@ -13,8 +13,7 @@ import numpy as np
 from tenjit.codegen import builder as b
 from tenjit.codegen.accumulator import Accumulator
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cpu.blocks import GRAIN
-from tenjit.codegen.cpu.kernel import Kernel, Task
+from tenjit.codegen.cpu.kernel import GRAIN, CpuKernel, Task
 from tenjit.codegen.elements import point_at
 from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims, ops
@@ -35,7 +34,7 @@ RADIX = 256
 _Filter: TypeAlias = Callable[[Value], Value]
 
 
-def sort(kernel: Kernel, anchor: Tensor) -> None:
+def sort(kernel: CpuKernel, anchor: Tensor) -> None:
     (keys,), (rows, count) = anchor.operands, anchor.shape
     length, dtype = keys.shape[1], keys.dtype
     blocks = dims.minimum(dims.ceildiv(keys.size, GRAIN), rows, MOST_BLOCKS)

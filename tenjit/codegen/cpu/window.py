@@ -2,8 +2,7 @@
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.accumulator import spilled
-from tenjit.codegen.cpu.blocks import Blocks
-from tenjit.codegen.cpu.kernel import Kernel, Task
+from tenjit.codegen.cpu.kernel import Blocks, CpuKernel, Task
 from tenjit.codegen.elements import point_at
 from tenjit.codegen.nest import vector_lanes
 from tenjit.codegen.span import Span, sweep
@@ -16,7 +15,7 @@ from tenjit.dialect.indexing import Position
 PIXELS = 7
 
 
-def window(kernel: Kernel, anchor: Tensor) -> None:
+def window(kernel: CpuKernel, anchor: Tensor) -> None:
     runs = WindowTasks(kernel, anchor, PIXELS)
     # 0 or 1. A row that is shorter than a run goes pixel by pixel.
     short = dims.is_negative(anchor.shape[-2] - runs.pixels) if runs.pixels > 1 else 0
@@ -30,7 +29,7 @@ class WindowTasks(Window):
 
     overhangs = False
 
-    def __init__(self, kernel: Kernel, anchor: Tensor, most_pixels: int) -> None:
+    def __init__(self, kernel: CpuKernel, anchor: Tensor, most_pixels: int) -> None:
         super().__init__(anchor, most_pixels)
         self.lanes = vector_lanes(kernel.group, kernel.target)
         *outer, width, channels = anchor.shape

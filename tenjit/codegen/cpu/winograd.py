@@ -1,342 +1,403 @@
-"""Convolution with fewer multiplications, by Winograd's method.
+"""The three transforms of Winograd's F(4, 3), along one axis or two, in vectors across channels.
 
-Each patch of the input, and the filters, are transformed to 36 points. At each point there is a
-plain matrix product, with a row for each patch, and the 36 products transform back to results.
+Four results of a three-tap filter are coefficients of a product of polynomials, which its values
+at six *points* determine: six multiplications instead of twelve, or 36 instead of 144 on two axes.
+All of a model's convolutions call the same few functions from here.
 
-Filters are transformed at run time, so that weights take no more memory, nor time to fetch, than
-for a direct convolution. A first phase transforms the filters if they are few, and otherwise the
-patches. Each task of the second transforms its part of the other operand, within the cache.
+How Winograd's method cuts up a convolution, and whether that pays.
+
+The result is cut into *patches* of 4 x 4 pixels, and the window into *pieces* of 3 x 3 taps. Only
+two axes are cut so. Along the others, and any with a stride, a patch and a piece are one long.
+
+Finds the patches that Winograd's method got wrong, and convolves them directly.
+
+The method rounds each result by the *scale* of its whole patch, where a plain sum rounds by its
+own terms. So a result stands only if it, or the sum of its terms' magnitudes, is not far below
+that scale. The transform tests the first. The few *suspects* that fail, mostly by cancellation, are
+cleared here by their first few terms. The rest lie beside an outlier, or have only zeros to sum.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import NamedTuple
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cpu.idle_pages import Pages
-from tenjit.codegen.cpu.kernel import Kernel, Task
-from tenjit.codegen.cpu.packing import Packer
-from tenjit.codegen.cpu.panel import Panel
-from tenjit.codegen.cpu.tile import ROWS, Operands, Prefetch, Rows, Tile
-from tenjit.codegen.cpu.winograd_fallback import Fallback
-from tenjit.codegen.cpu.winograd_patches import Axis, cut, patch_count
-from tenjit.codegen.cpu.winograd_transforms import POINTS, TAPS, Patch, Transforms
-from tenjit.codegen.elements import point_at
+from tenjit.codegen.cpu.kernel import Task
+from tenjit.codegen.cpu.microkernel import Operands, Rows, Tile
+from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.products import Convolution
 from tenjit.codegen.span import Span, nested
-from tenjit.codegen.storage import storage_dtype
-from tenjit.dialect import Tensor, dims, indexing
+from tenjit.codegen.storage import from_storage, storage_dtype
+from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import FLOAT32, INT32, INT64
-from tenjit.target import CACHE_LINE
+from tenjit.dialect.layouts import FIXED_POINT
+from tenjit.dialect.types import BOOL, FLOAT32, INT32, INT64, DType
+from tenjit.target import Target
 
-#: In elements: half of a first-level cache.
-NEAR = 4096
-#: In filters. A wider strip would crowd the cache, and a narrower one write its results in scraps.
-STRIP = 64
-#: Transformed filters up to so many times the second-level cache come soon enough from the third.
-FEW_FILTERS = 5
-#: Register tiles in a band: enough to use the filters as fast as they come, and to share threads.
-LEAST_TILES, MOST_TILES = 2, 16
-_LINE = CACHE_LINE // FLOAT32.itemsize
+RESULTS, TAPS, POINTS = 4, 3, 6
+#: The points are 0, ±P, ±Q and infinity. Their powers are exact, and as P * Q is near 1 they round
+#: less than the usual 1 and 2.
+P, Q = 0.625, 1.5
+#: About the largest factor by which each point's product enters a result.
+REACH = 1.0, 0.7, 0.7, 0.4, 0.4, 1.0
+#: Along one axis, the products' magnitudes then add up to about so many times a result's.
+GAIN = 8.0
+#: Results of products whose magnitudes add up to less cannot overflow.
+NEAR_OVERFLOW = 1e38
+#: A result below this share of its patch's scale is a suspect. By chance, one in 150 is.
+LEAST_RESULT = 1 / 128
+#: Each pixel that is not in a corner, where only its own result meets it, enters one of these.
+_WATCHED = {(1,), (1, 1), (0, 1), (1, 0), (POINTS - 1, 1), (1, POINTS - 1)}
+
+Line = Sequence[Value]
 
 
-def winograd(kernel: Kernel, product: Convolution, width: int, packer: Packer | None) -> None:
-    """For a convolution of one group in float32, whose filters lie in panels of `width` unless
-    there is a `packer`."""
-    axes, filters = cut(product), dims.estimate(product.columns)
+class Patch(NamedTuple):
+    """The results of one patch, as runs of filters."""
+
+    #: A run for each pixel, all in a row.
+    results: Pointer
+    #: The size by which the results were rounded, or NaN if they may not be finite.
+    scales: Pointer
+    #: A bit for each pixel whose result is small beside the scale.
+    suspects: Pointer
+
+
+def _of_pixels(d: Line) -> Line:
+    ends = [b.fma(d[n], (P * Q) ** 2, b.fma(d[n + 2], -P * P - Q * Q, d[n + 4])) for n in (0, 1)]
+    pairs: list[Value] = []
+    for point, other in (P, Q), (Q, P):
+        odd, even = (b.fma(d[n], -other * other, d[n + 2]) for n in (1, 2))
+        pairs += b.fma(odd, point, even), b.fma(odd, -point, even)
+    return ends[0], *pairs, ends[1]
+
+
+def _at_point(g: Line, number: int) -> Value:
+    """The polynomial with coefficients `g`, at one of the points."""
+    if number in (0, POINTS - 1):
+        return g[-1 if number else 0]
+    point = (P, -P, Q, -Q)[number - 1]
+    return b.fma(g[1], point, b.fma(g[2], point * point, g[0]))
+
+
+def _to_results(m: Line) -> Line:
+    """Interpolation's divisors are applied here, as there are fewer results than weights."""
+    by_p, by_q = (1 / (2 * x * x * (x * x - y * y)) for x, y in [(P, Q), (Q, P)])
+    pairs = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    ends = {0: m[0] * (P * Q) ** -2, RESULTS - 1: m[-1]}
+    results = []
+    for power in range(RESULTS):
+        (p, q), scale = pairs[power % 2], by_q * Q**power
+        rest = b.fma(q, scale, ends[power]) if power in ends else q * scale
+        results.append(b.fma(p, by_p * P**power, rest))
+    return results
+
+
+@dataclass(frozen=True)
+class Transforms:
+    program: b.Program
+    target: Target
+    #: How many axes are transformed: 1 or 2.
+    rank: int
+    lanes: int
+
+    def pixels(
+        self, table: Pointer, channels: Dim, out: Pointer, stride: Dim, peak: Pointer
+    ) -> None:
+        """From the runs of `channels` that `table` points at, to a run for each point.
+
+        `peak` gets about the largest magnitude among those.
+        """
+
+        def body(
+            table: Pointer, vectors: Value, out: Pointer, stride: Value, peak: Pointer
+        ) -> None:
+            apart, most = b.variable(stride), b.Alloca(b.constant(0, FLOAT32, self.lanes))
+            with b.loop(0, b.variable(vectors)) as vector:
+                at = vector.index * self.lanes
+                for point, value in self._apply(
+                    _of_pixels, lambda n: (Pointer.at(table[n], FLOAT32) + at).load(self.lanes)
+                ):
+                    (out + at + point * apart).store(value)
+                    if divmod(point, POINTS)[-self.rank :] in _WATCHED:
+                        most.value = b.larger(abs(value), most.value)
+            peak.store(reduce(b.larger, most.value.unpack()))
+
+        function = self._shared("pixels", [INT64, None, FLOAT32, None, FLOAT32], body)
+        function(table, channels // self.lanes, out, stride, peak)
+
+    def filters(
+        self,
+        table: Pointer,
+        stored: DType,
+        rows: tuple[Dim, int, int],
+        row: Dim,
+        out: Pointer,
+        stride: Dim,
+    ) -> None:
+        """From the weights of each tap in `table`, to a run for each point in one row.
+
+        `rows` are how many rows of weights a tap has, their width, and how far apart they lie.
+        """
+        count, width, pitch = rows
+        across = width // self.lanes
+
+        def body(table: Pointer, row: Value, vectors: Value, out: Pointer, stride: Value) -> None:
+            taps = [Pointer.at(table[n], storage_dtype(stored)) for n in range(TAPS**self.rank)]
+            runs = [out + stride * point for point in range(POINTS)]
+            for number in range(POINTS ** (self.rank - 1)):
+                with b.when(row.eq(number)), b.loop(0, b.variable(vectors)) as vector:
+                    at, line = vector.index * self.lanes, []
+                    source = at + vector.index // across * (pitch - width)
+                    for column in range(TAPS):
+                        raw = ((tap + source).load(self.lanes) for tap in taps[column::TAPS])
+                        weights = [from_storage(x, stored, self.target) for x in raw]
+                        line.append(_at_point(weights, number))
+                    for point, run in enumerate(runs):
+                        (run + at).store(_at_point(line, point))
+
+        name = f"filters_{stored}" + (f"_{width}_of_{pitch}" if pitch != width else "")
+        function = self._shared(name, [INT64, None, None, FLOAT32, None], body)
+        function(table, row, count * across, out, stride)
+
+    def results(
+        self,
+        products: Pointer,
+        stride: Dim,
+        filters: Dim,
+        peak: Pointer,
+        weights: Pointer,
+        out: Patch,
+    ) -> None:
+        """From a run of `filters` for each point.
+
+        Huge pixels may cancel across channels, and leave no trace in the products. So the scale
+        also counts the patch's `peak` times one of each filter's `weights`.
+        """
+
+        def body(stride: Value, vectors: Value, peak: Pointer, *runs: Pointer) -> None:
+            apart, count = b.variable(stride), b.variable(vectors)
+            with b.loop(0, count) as vector:
+                first, weights, *places = (run + vector.index * self.lanes for run in runs)
+                out, total = Patch(*places), b.Alloca(weights.load(self.lanes) * peak.load())
+
+                def read(point: int) -> Value:
+                    value = (first + point * apart).load(self.lanes)
+                    along = divmod(point, POINTS)[-self.rank :]
+                    total.value = b.fma(abs(value), math.prod(REACH[n] for n in along), total.value)
+                    return value
+
+                results = self._apply(_to_results, read)
+                fits = total.value < NEAR_OVERFLOW
+                scale = b.select(fits, total.value * GAIN**-self.rank, math.nan)
+                least, suspects = scale * LEAST_RESULT, b.constant(0, INT32)
+                for pixel, value in results:
+                    (out.results + pixel * count * self.lanes).store(value)
+                    suspects |= b.select(abs(value) >= least, b.constant(0, INT32), 1 << pixel)
+                out.scales.store(scale)
+                out.suspects.store(suspects)
+
+        function = self._shared("results", [None, None, *[FLOAT32] * 5, INT32], body)
+        function(stride, filters // self.lanes, peak, products, weights, *out)
+
+    def _apply(
+        self, step: Callable[[Line], Line], read: Callable[[int], Value]
+    ) -> Iterator[tuple[int, Value]]:
+        """Apply `step` along each axis, a line at a time so that few values are live.
+
+        All is read at once. Each result, with its number, is emitted when it is asked for.
+        """
+        starts = range(0, POINTS**self.rank, POINTS)
+        lines = [step([read(at + n) for n in range(POINTS)]) for at in starts]
+        return (
+            (row * len(lines[0]) + column, value)
+            for column, line in enumerate(zip(*lines))
+            for row, value in enumerate(step(line) if self.rank == 2 else line)
+        )
+
+    def _shared(
+        self, name: str, parameters: Sequence[DType | None], body: Callable[..., None]
+    ) -> b.Function:
+        return self.program.shared(f"winograd_{name}_{self.rank}d_{self.lanes}", parameters, body)
+
+
+#: What a transform costs for each vector at each point, in FMAs.
+PIXEL_COST, FILTER_COST, RESULT_COST = 9, 5, 7
+#: The products are shallow, and so further from the peak than a direct convolution's.
+SLOWER = 1.2
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An axis of the result, cut into patches. A patch's pixels are a dilation apart."""
+
+    size: Dim
+    window: int
+    stride: int
+    dilation: int
+    before: Dim
+    #: The sizes of a patch, of a piece and of their transforms; all 1 if it is not transformed.
+    results: int = 1
+    taps: int = 1
+    points: int = 1
+
+    @property
+    def patches(self) -> Dim:
+        return dims.ceildiv(self.size, self.results * self.dilation) * self.dilation
+
+    @property
+    def pieces(self) -> int:
+        return -(-self.window // self.taps)
+
+    def first(self, patch: Dim) -> Dim:
+        return patch // self.dilation * self.results * self.dilation + patch % self.dilation
+
+    def pixels(self, patch: Dim) -> Span:
+        """Those of the patch's that are inside the result."""
+        left = dims.ceildiv(dims.maximum(self.size - self.first(patch), 0), self.dilation)
+        return Span(0, dims.minimum(left, self.results), self.results)
+
+    def under(self, patch: Dim, piece: Dim, point: Dim) -> Dim:
+        reach = (piece * self.taps + point) * self.dilation
+        return self.first(patch) * self.stride + reach - self.before
+
+
+def cut(product: Convolution) -> list[Axis]:
+    op, window = product.op, map(dims.estimate, product.window)
+    sizes = product.anchor.shape[1:-1]
+    axes = list(map(Axis, sizes, window, op.strides, op.dilations, op.pad_before))
+    suited = [n for n, axis in enumerate(axes) if axis.stride == 1 and axis.window >= TAPS]
+    for n in suited[-2:]:
+        axes[n] = replace(axes[n], results=RESULTS, taps=TAPS, points=POINTS)
+    return axes
+
+
+def patch_count(product: Convolution) -> Dim:
+    return dims.product([product.anchor.shape[0], *(axis.patches for axis in cut(product))])
+
+
+def pays(product: Convolution, lanes: int) -> bool:
+    """Whether it takes fewer FMAs, transforms included, than the direct way."""
+    axes, channels = cut(product), dims.estimate(product.depth)
     patches = dims.estimate(patch_count(product))
-    transformed = dims.estimate(product.depth) * filters * FLOAT32.itemsize
-    transformed *= math.prod(axis.points * axis.pieces for axis in axes)
-    few = transformed <= FEW_FILTERS * kernel.target.l2_bytes and filters < patches
-    (FiltersFirst if few else PatchesFirst)(kernel, product, width, packer).schedule()
+    depth = channels * math.prod(axis.pieces for axis in axes)
+    vectors = -(-dims.estimate(product.columns) // lanes)
+    transforms = PIXEL_COST * depth // math.gcd(channels, lanes) + RESULT_COST * vectors
+    each_point = patches * transforms + (patches + FILTER_COST) * depth * vectors
+    direct = dims.estimate(product.rows) * product.taps * channels * vectors
+    return SLOWER * math.prod(axis.points for axis in axes) * each_point < direct
 
 
-def _staggered(count: Dim) -> Dim:
-    """Room for `count` elements in an odd number of lines, so that runs fall in different sets."""
-    return (dims.ceildiv(count, _LINE) // 2 * 2 + 1) * _LINE
+#: The share of the scale that a suspect's terms must reach.
+LEAST_TERMS = 1 / 2
 
 
-class Winograd:
-    """Cuts the depth into *chunks*, each some channels of one piece of the window, the filters
-    into *strips* of panels, and the patches into *bands*."""
+class Fallback:
+    """For one strip of filters. It packs weights as it needs them, `steps` channels at a time."""
 
     def __init__(
-        self,
-        kernel: Kernel,
-        product: Convolution,
-        width: int,
-        packer: Packer | None,
-        steps: int,
-        panels: int,
+        self, task: Task, product: Convolution, tile: Tile, steps: int, strip: Dim, panels: int
     ) -> None:
-        """`steps` and `panels` are the most in a chunk and in a strip."""
-        self.kernel, self.product, self.width, self.axes = kernel, product, width, cut(product)
-        program, target, self.packer = kernel.program, kernel.target, packer
-        self.tile, self.lanes = Tile(program, target, FLOAT32, width), target.lanes(FLOAT32)
-        self.grid = product.anchor.shape[0], *(axis.patches for axis in self.axes)
-        self.patches = dims.product(self.grid)
-        rank = sum(axis.points > 1 for axis in self.axes)
-        self.points, self.transforms = POINTS**rank, Transforms(program, target, rank, self.lanes)
+        self.task, self.product, self.tile, self.steps = task, product, tile, steps
+        self.axes, self.first, self.panels = cut(product), strip * panels, panels
+        self.sizes = tuple(axis.results for axis in self.axes)
+        #: For each panel, 1 if it has a fixed-point filter, and so is always convolved directly.
+        self.exact = b.stack_array(INT64, panels)
+        #: The magnitude of one weight of each filter.
+        self.weights = task.scratch(FLOAT32, panels * tile.width)
+        for at in Span.whole(panels * tile.width).vectors(task.target.lanes(FLOAT32)):
+            self.weights[at] = 0
+        for panel, filters in self._panels():
+            self.exact[panel] = 0
+            for filter in filters.each():
+                exact, self.weights[filter - self.first * tile.width] = self._scan(filter)
+                self.exact[panel] |= exact.astype(INT64)
 
-        self.interleaved = packer.interleaved if packer else 1
-        self.channels = dims.estimate(product.depth)
-        self.unit, blocks = math.gcd(self.channels, self.lanes), -(-self.channels // steps)
-        self.steps = -(-self.channels // (blocks * self.unit)) * self.unit
-        self.chunk_grid = *(axis.pieces for axis in self.axes), -(-self.channels // self.steps)
-        self.chunks = math.prod(self.chunk_grid)
+    def repair(self, cell: Position, patch: Patch) -> None:
+        """`cell` is the patch's image, and its place along each axis."""
+        for panel, filters in self._panels():
+            wrong = b.Alloca(self.exact[panel].ne(0))
+            for filter in filters.each():
+                at = filter - self.first * self.tile.width
+                suspects = patch.suspects[at].astype(INT64)
+                with b.loop_while(lambda bits: bits.ne(0), [suspects]) as left:
+                    (bits,) = left.carry
+                    number = b.variable(b.apply("math.cttz", bits), math.prod(self.sizes))
+                    pixel = self._pixel(cell, number)
+                    with b.when(~wrong.value & _inside(pixel, self.product.anchor.shape)):
+                        wrong.value = ~self._reaches(pixel, filter, patch.scales[at] * LEAST_TERMS)
+                    left.carry = [bits & (bits - 1)]
+            with b.when(wrong.value):
+                self._convolve(cell, filters, patch.results + panel * self.tile.width)
 
-        total = -(-dims.estimate(product.columns) // width)
-        self.panels = max(n for n in range(1, panels + 1) if total % n == 0)
-        self.strips, self.strip = total // self.panels, self.panels * width
+    def _panels(self) -> Iterator[tuple[Dim, Span]]:
+        for panel in Span.whole(self.panels).each():
+            yield panel, Span.block(self.first + panel, self.tile.width, self.product.columns)
 
-    def cut_bands(self, held: int) -> None:
-        """For tasks that hold so many elements for each point of each patch."""
-        fitting = self.kernel.target.l2_bytes // 2 // (self.points * held * FLOAT32.itemsize)
-        self.band = min(max(fitting // ROWS, LEAST_TILES), MOST_TILES) * ROWS
-        self.band = min(self.band, self.patches) if isinstance(self.patches, int) else self.band
-        self.bands = dims.ceildiv(self.patches, self.band)
-        #: From one point's matrix to the next one's, among the patches and among the sums.
-        self.apart = _staggered(dims.minimum(self.band, self.patches) * self.steps)
-        self.sums_apart = _staggered(dims.minimum(self.band, self.patches) * self.strip)
-        #: A band's transforms are `[chunks, points, patches, steps]`, and then their peaks.
-        self.peaks = self.chunks * self.points * self.apart
-        self.band_size = self.peaks + _staggered(self.band * self.chunks)
+    def _pixel(self, cell: Position, number: Dim) -> Position:
+        places = zip(self.axes, cell[1:], indexing.unravel(number, self.sizes))
+        return cell[0], *(axis.first(n) + at * axis.dilation for axis, n, at in places)
 
-    def chunk(self, chunk: Dim) -> tuple[Position, Span]:
-        """Its piece of the window, and its channels."""
-        *piece, block = indexing.unravel(chunk, self.chunk_grid)
-        return tuple(piece), Span.block(block, self.steps, self.channels)
+    def _weight(self, tap: Dim, channel: Dim, filter: Dim) -> Value:
+        product = self.product
+        position = *indexing.unravel(tap, product.window), channel, filter
+        return self.task.value(product.right, position)
 
-    def _zeros(self, count: int) -> Value:
-        return self.kernel.program.data(bytes(count * FLOAT32.itemsize)).address
+    def _scan(self, filter: Dim) -> tuple[Value, Value]:
+        """Whether it is fixed-point, and the largest magnitude up to the first weight that is not.
 
-    def taps(self, task: Task, panel: Dim, chunk: Dim) -> Pointer:
-        """A table of where each tap's weights are, once packed. Beyond the window are zeros."""
-        (piece, channels), sizes = self.chunk(chunk), tuple(axis.taps for axis in self.axes)
-        product, packer, table = self.product, self.packer, b.stack_array(INT64, math.prod(sizes))
-        columns, total = (
-            Span.block(panel, self.width, product.columns),
-            product.taps * self.channels,
-        )
-        if packer:
-            scratch = Panel(
-                task,
-                FLOAT32,
-                self.interleaved * self.steps,
-                self.width,
-                product.taps // self.interleaved,
-            )
-            # Interleaved taps are one run of rows.
-            for run in Span.whole(product.taps // self.interleaved).each():
-                start = run * self.channels + channels.start * self.interleaved
-                rows = Span(start, start + channels.length * self.interleaved, total)
-                packer.pack(scratch.nth(run), (0,), rows, columns)
-        for within in nested(map(Span.whole, sizes)):
-            tap = tuple(n * size + at for n, size, at in zip(piece, sizes, within))
-            number = indexing.ravel(tap, product.window)
-            start = number * self.channels + channels.start
-            if not packer:
-                first = (
-                    task.buffers[product.right.unview()[0]] + (panel * total + start) * self.width
+        A filter of zeros does not count, as it is exact either way.
+        """
+        whole, most = b.Alloca(b.constant(True, BOOL)), b.Alloca(b.constant(0, FLOAT32))
+        for tap in _while(lambda: whole.value, self.product.taps):
+            for channel in _while(lambda: whole.value, self.product.depth):
+                size = abs(self._weight(tap, channel, filter))
+                units = b.smaller(size / FIXED_POINT, 2.0**23)
+                whole.value = (units + 2.0**23 - 2.0**23).eq(units)
+                most.value = b.larger(size, most.value)
+        return whole.value & (most.value > 0), most.value
+
+    def _reaches(self, pixel: Position, filter: Dim, bound: Value) -> Value:
+        """Whether the magnitudes of a result's terms add up to `bound`. Never to a NaN."""
+        product, total = self.product, b.Alloca(b.constant(0, FLOAT32))
+        for tap in _while(lambda: total.value < bound, product.taps):
+            under = product.under(pixel, tap)
+            with b.when(_inside(under, product.left.shape)):
+                run = self.task.address(product.left, (*under, 0))
+                for channel in _while(lambda: total.value < bound, product.depth):
+                    total.value += abs(run[channel] * self._weight(tap, channel, filter))
+        return total.value >= bound
+
+    def _convolve(self, cell: Position, filters: Span, out: Pointer) -> None:
+        task, product, tile = self.task, self.product, self.tile
+        panel, table = Panel(task, FLOAT32, self.steps, tile.width), tile.new_table()
+        zeros = task.kernel.program.data(bytes(self.steps * FLOAT32.itemsize)).address
+        blocks, pitch = dims.ceildiv(product.depth, self.steps), self.panels * tile.width
+        for block, tap in nested(map(Span.whole, (blocks, product.taps))):
+            channels = Span.block(block, self.steps, product.depth)
+            panel.fill(channels, filters, partial(self._weight, tap), by_column=False)
+            for line in Span.whole(math.prod(self.sizes) // RESULTS).each():
+                for row in Span.whole(RESULTS).each():
+                    under = product.under(self._pixel(cell, line * RESULTS + row), tap)
+                    run = task.address(product.left, (*under, 0)) + channels.start
+                    table[row] = b.select(_inside(under, product.left.shape), run.address, zeros)
+                rows, sums = Rows(table, 1, channels.length), out + line * RESULTS * pitch
+                tile.multiply(
+                    RESULTS, RESULTS, Operands(rows, panel.data, sums, pitch, block + tap)
                 )
-            else:
-                first = scratch.row(number * (1 if self.interleaved > 1 else scratch.capacity))
-            address = first.address
-            for axis, at in zip(self.axes, tap):
-                if axis.window % axis.taps:
-                    zeros = self._zeros(self.steps * self.width * self.interleaved)
-                    address = b.select(b.number(at) < axis.window, address, zeros)
-            table[indexing.ravel(within, sizes)] = address
-        return table
-
-    def transform_filters(
-        self, table: Pointer, chunk: Dim, row: Dim, out: Pointer, stride: Dim
-    ) -> None:
-        # A whole line at once: the taps are often a power of two apart, and evict each other.
-        transforms = replace(self.transforms, lanes=math.gcd(self.width, _LINE))
-        rows = self.chunk(chunk)[1].length, self.width, self.width * self.interleaved
-        stored = FLOAT32 if self.packer else self.product.right.dtype
-        transforms.filters(table, stored, rows, row, out, stride)
-
-    def transform_patches(self, task: Task, patches: Span, chunk: Dim, left: Pointer) -> None:
-        x, (piece, channels) = self.product.left, self.chunk(chunk)
-        table, sizes = b.stack_array(INT64, self.points), tuple(axis.points for axis in self.axes)
-        transforms, zeros = replace(self.transforms, lanes=self.unit), self._zeros(self.steps)
-        for patch in patches.each():
-            image, *cell = indexing.unravel(patch, self.grid)
-            for point in nested(map(Span.whole, sizes)):
-                under = list(map(Axis.under, self.axes, cell, piece, point))
-                edges = zip(map(b.number, under), x.shape[1:])
-                inside = reduce(Value.__and__, ((at >= 0) & (at < n) for at, n in edges))
-                first = task.address(x, (image, *under, 0)) + channels.start
-                table[indexing.ravel(point, sizes)] = b.select(inside, first.address, zeros)
-            out = left + (chunk * self.points * self.apart + (patch - patches.start) * self.steps)
-            peak = self._peak(left, chunk, patch - patches.start)
-            transforms.pixels(table, channels.length, out, self.apart, peak)
-
-    def _peak(self, left: Pointer, chunk: Dim, patch: Dim) -> Pointer:
-        return left + (self.peaks + chunk * self.band + patch)
-
-    def multiply(
-        self,
-        patches: Span,
-        chunk: Dim,
-        point: Dim,
-        left: Pointer,
-        panel: Pointer,
-        sums: Pointer,
-        ahead: Prefetch,
-    ) -> None:
-        """One point's product by one panel, into `sums`, which is `[points, patches, strip]`."""
-        count = b.named(patches.length, self.band + 1)
-        tiles, table = Tile.count(count), self.tile.new_table()
-        left += (chunk * self.points + point) * self.apart
-        for tile in Span.whole(tiles).each():
-            rows, parts = Span.share(tile, tiles, count).named(), ahead.parts * tiles
-            for row in range(ROWS):
-                table[row] = (left + (rows.start + row) * self.steps).address
-            a = Rows(table, 1, self.chunk(chunk)[1].length)
-            out = sums + (point * self.sums_apart + rows.start * self.strip)
-            share = Prefetch(ahead.start + tile * (self.steps * self.width // parts), parts)
-            self.tile.multiply(
-                rows.length, count, Operands(a, panel, out, self.strip, chunk), share
-            )
-
-    def finish(self, task: Task, patches: Span, strip: Dim, left: Pointer, sums: Pointer) -> None:
-        anchor, sizes = self.product.anchor, tuple(axis.results for axis in self.axes)
-        results = task.scratch(FLOAT32, math.prod(sizes) * self.strip)
-        out = Patch(results, task.scratch(FLOAT32, self.strip), task.scratch(INT32, self.strip))
-        fallback = Fallback(task, self.product, self.tile, self.steps, strip, self.panels)
-        filters, peak = (
-            Span.block(strip, self.strip, self.product.columns),
-            b.stack_array(FLOAT32, 1),
-        )
-        for patch in patches.each():
-            image, *cell = indexing.unravel(patch, self.grid)
-            first = sums + (patch - patches.start) * self.strip
-            peak[0] = 0
-            for chunk in Span.whole(self.chunks).each():
-                peak[0] = b.larger(self._peak(left, chunk, patch - patches.start).load(), peak[0])
-            self.transforms.results(first, self.sums_apart, self.strip, peak, fallback.weights, out)
-            fallback.repair((image, *cell), out)
-            for within in nested(map(Axis.pixels, self.axes, cell)):
-                places = zip(self.axes, cell, within)
-                pixel = [b.named(a.first(n) + at * a.dilation, a.size) for a, n, at in places]
-                row = results + (indexing.ravel(within, sizes) * self.strip - filters.start)
-                for filter in filters.vectors(self.lanes):
-                    task.bind(anchor, row[filter])
-                    task.store_all(point_at(anchor.shape, (image, *pixel, filter)))
 
 
-class FiltersFirst(Winograd):
-    """A task transforms a band of patches, and multiplies it by all the filters."""
-
-    def __init__(
-        self, kernel: Kernel, product: Convolution, width: int, packer: Packer | None
-    ) -> None:
-        super().__init__(kernel, product, width, packer, NEAR // width, max(STRIP // width, 1))
-        self.cut_bands(held=self.strip + self.chunks * self.steps)
-
-    def schedule(self) -> None:
-        self.kernel.phase((self.strips, self.chunks, self.panels), self._share)
-        self.kernel.phase((self.bands,), self._task)
-
-    def _panel(self, task: Task, *place: Dim) -> Pointer:
-        shape = self.strips, self.chunks, self.points, self.panels, self.steps * self.width
-        return task.shared_scratch(FLOAT32, math.prod(shape)) + indexing.ravel((*place, 0), shape)
-
-    def _share(self, task: Task, strip: Dim, chunk: Dim, panel: Dim) -> None:
-        table = self.taps(task, strip * self.panels + panel, chunk)
-        for row in Span.whole(self.points // POINTS).each():
-            out = self._panel(task, strip, chunk, row * POINTS, panel)
-            self.transform_filters(table, chunk, row, out, self.steps * self.strip)
-
-    def _task(self, task: Task, band: Dim) -> None:
-        patches = Span.block(band, self.band, self.patches)
-        left = task.scratch(FLOAT32, self.band_size)
-        sums = task.scratch(FLOAT32, self.points * self.sums_apart)
-        for chunk in Span.whole(self.chunks).each():
-            self.transform_patches(task, patches, chunk, left)
-        for strip in Span.whole(self.strips).each():
-            for chunk, point, n in nested(map(Span.whole, (self.chunks, self.points, self.panels))):
-                panel = self._panel(task, strip, chunk, point, n)
-                ahead = Prefetch(panel + self.steps * self.width, 1)
-                self.multiply(patches, chunk, point, left, panel, sums + n * self.width, ahead)
-            self.finish(task, patches, strip, left, sums)
+def _inside(pixel: Position, shape: dims.Shape) -> Value:
+    edges = zip(map(b.number, pixel[1:]), shape[1:])
+    return reduce(Value.__and__, ((at >= 0) & (at < size) for at, size in edges))
 
 
-class PatchesFirst(Winograd):
-    """A task transforms one panel, a row of points at a time, and multiplies a band by it."""
-
-    def __init__(
-        self, kernel: Kernel, product: Convolution, width: int, packer: Packer | None
-    ) -> None:
-        # Longer chunks save the sums some trips to memory, but one tile needs its panels near.
-        one_tile = dims.estimate(patch_count(product)) <= ROWS
-        super().__init__(
-            kernel, product, width, packer, NEAR // (8 if one_tile else 4) // width, panels=1
-        )
-        self.cut_bands(held=width)
-
-    def schedule(self) -> None:
-        self.kernel.phase((self.bands, self.chunks), self._share)
-        self.kernel.phase((self.bands, self.strips), self._task)
-
-    def _band(self, task: Task, band: Dim) -> tuple[Span, Pointer]:
-        """Its patches, and their transforms. Bands are even, as each pays for all the filters."""
-        left = task.shared_scratch(FLOAT32, self.bands * self.band_size) + band * self.band_size
-        return Span.share(band, self.bands, self.patches).named(), left
-
-    def _share(self, task: Task, band: Dim, chunk: Dim) -> None:
-        patches, left = self._band(task, band)
-        self.transform_patches(task, patches, chunk, left)
-
-    def _task(self, task: Task, band: Dim, strip: Dim) -> None:
-        (patches, left), size = self._band(task, band), _staggered(self.steps * self.width)
-        panels = task.scratch(FLOAT32, POINTS * size)
-        sums = task.scratch(FLOAT32, self.points * self.sums_apart)
-        # The products at so many points fetch as much from memory as one tap of a chunk has.
-        parts = self.points // TAPS**self.transforms.rank
-        for chunk in Span.whole(self.chunks).each():
-            table, following = self.taps(task, strip, chunk), self._following(task, strip, chunk)
-            for pages in self._pages(task, following):
-                pages.announce()
-            for row in Span.whole(self.points // POINTS).each():
-                self.transform_filters(table, chunk, row, panels, size)
-                with b.when(b.number(row).eq(0)):
-                    for pages in self._pages(task, following):
-                        pages.wake()
-                for column in Span.whole(POINTS).each():
-                    point, panel = row * POINTS + column, panels + column * size
-                    start = following[point // parts] + point % parts * (self._tap_bytes // parts)
-                    ahead = Prefetch(Pointer.at(start, storage_dtype(self._source.dtype)), parts)
-                    self.multiply(patches, chunk, point, left, panel, sums, ahead)
-        self.finish(task, patches, strip, left, sums)
-
-    @property
-    def _source(self) -> Tensor:
-        return self.packer.source if self.packer else self.product.right
-
-    @property
-    def _tap_bytes(self) -> int:
-        return self.steps * self.width * self._source.dtype.itemsize
-
-    def _following(self, task: Task, strip: Dim, chunk: Dim) -> Pointer:
-        """A table of what to fetch during a chunk: the next one, or a share of the next strip."""
-        if not self.packer:
-            return self.taps(task, strip + (chunk + 1) // self.chunks, (chunk + 1) % self.chunks)
-        taps = TAPS**self.transforms.rank
-        table, size = b.stack_array(INT64, taps), self.product.taps * self.channels * self.width
-        first = self.packer.address(task, (0,), 0, 0) + (strip + 1) * size
-        for tap in Span.whole(taps).each():
-            table[tap] = (first + (chunk * taps + tap) * (size // (self.chunks * taps))).address
-        return table
-
-    def _pages(self, task: Task, taps: Pointer) -> Iterator[Pages]:
-        source = self._source if self.packer else None
-        for tap in Span.whole(TAPS**self.transforms.rank).each():
-            yield Pages(task, Pointer.at(taps[tap], b.BYTE), self._tap_bytes, source)
+def _while(condition: Callable[[], Value], extent: Dim) -> Iterator[Dim]:
+    """A loop over `range(extent)` that ends early once `condition` fails."""
+    with b.loop_while(lambda n: (n < extent) & condition(), [b.number(0)]) as step:
+        yield b.variable(step.carry[0], extent)
+        step.carry = [step.carry[0] + 1]
