@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen import elementwise, storage
+from tenjit.codegen import elementwise
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index, Variable
@@ -70,7 +70,9 @@ class Elements:
     def bind(self, tensor: Tensor, value: Value) -> None:
         """Supply the element of `tensor` that belongs to the current point, as an anchor does."""
         if widened(tensor.dtype) != tensor.dtype:
-            value = self._from_storage(storage.to_storage(value, tensor.dtype, self.target), tensor)
+            value = self._from_storage(
+                elementwise.to_storage(value, tensor.dtype, self.target), tensor
+            )
         self._given[tensor] = _Emitted(value, b.depth())
 
     def unbind(self, tensor: Tensor) -> None:
@@ -82,7 +84,7 @@ class Elements:
     def store(self, result: int, point: Point) -> None:
         """Write the element of the group's result that belongs to `point`."""
         tensor, position = self.group.stores[result]
-        raw = storage.to_storage(self.value(tensor, position, point), tensor.dtype, self.target)
+        raw = elementwise.to_storage(self.value(tensor, position, point), tensor.dtype, self.target)
         offset = resolve(indexing.ravel(position, tensor.shape), point)
         self._write(self.buffers[self.group.results[result]], offset, raw)
 
@@ -157,7 +159,7 @@ class Elements:
         return b.number(offset)
 
     def _from_storage(self, raw: Value, tensor: Tensor) -> Value:
-        return storage.from_storage(raw, tensor.dtype, self.target)
+        return elementwise.from_storage(raw, tensor.dtype, self.target)
 
     def _check_index(self, tensor: Tensor, index: Value, extent: Dim) -> Value:
         wrapped = b.select(index < 0, index + extent, index)

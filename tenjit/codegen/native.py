@@ -1,14 +1,23 @@
-"""From the builder's MLIR to LLVM IR, and from there to machine code."""
+"""From the builder's MLIR to LLVM IR, and from there to machine code.
 
+From the builder's MLIR to PTX.
+
+MLIR's `translate_module_to_llvmir`, by its C interface: the binding never frees the text.
+"""
+
+import ctypes
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
+from mlir import ir
+from mlir._mlir_libs import _mlirDialectsLLVM
 from mlir.passmanager import PassManager
 
 from tenjit.codegen.builder import Program
-from tenjit.codegen.translation import translate_module_to_llvmir
-from tenjit.target import Target
+from tenjit.errors import UnsupportedError
+from tenjit.target import Gpu, Target
 
 _LOWERING = (
     "builtin.module(cse, convert-scf-to-cf, convert-vector-to-llvm, convert-to-llvm,"
@@ -72,3 +81,46 @@ def to_object(llvm_ir: str, target: Target) -> bytes:
 def to_assembly(llvm_ir: str, target: Target) -> str:
     machine, module = _optimized(llvm_ir, target)
     return machine.emit_assembly(module)
+
+
+#: How many words a kernel can take: 32,764 bytes since PTX 8.1, and 4 KB before.
+MOST_PARAMETERS, _MOST_BEFORE_8_1 = 32764 // 8, 4096 // 8
+
+
+@dataclass(frozen=True)
+class DeviceCode:
+    #: What LLVM's code generator was given.
+    llvm_ir: str
+    ptx: str
+
+
+def to_ptx(program: Program, gpu: Gpu, parameters: int = 0) -> DeviceCode:
+    """Lower the program in place, whose kernels take at most so many `parameters`."""
+    if parameters > MOST_PARAMETERS:
+        raise UnsupportedError(
+            f"a GPU's kernel takes at most {MOST_PARAMETERS} tensors and symbolic sizes, and this"
+            f" model needs {parameters}: pin some sizes with dims"
+        )
+    # LLVM takes the oldest version of PTX that knows the GPU, which after sm_90 is later than 8.1.
+    features = ["+ptx81"] if parameters > _MOST_BEFORE_8_1 and gpu.capability <= 90 else []
+    llvm_ir = to_llvm_ir(program)
+    machine, module = optimize(llvm_ir, "nvptx64-nvidia-cuda", gpu.arch, features)
+    return DeviceCode(str(module), machine.emit_assembly(module))
+
+
+_library = ctypes.PyDLL(_mlirDialectsLLVM.__file__)  # Symbols are looked for in what it needs too.
+_translate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
+    ("mlirTranslateModuleToLLVMIRToString", _library)
+)
+_dispose = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("LLVMDisposeMessage", _library))
+_unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def translate_module_to_llvmir(module: ir.Operation) -> str:
+    text = _translate(_unwrap(module._CAPIPtr, b"mlir.ir.Operation._CAPIPtr"))
+    try:
+        return ctypes.string_at(text).decode()
+    finally:
+        _dispose(text)

@@ -50,7 +50,7 @@ def likely_device(graph: "Graph", options: Options, examples: Iterable[Any]) -> 
     """The device to compile for first. No kernels exist yet, so the graph counts as one."""
     if any(map(is_on_gpu, examples)):
         return "cuda"
-    from tenjit.codegen.work import flops_of
+    from tenjit.codegen.sizes import flops_of
     from tenjit.dialect.dims import estimate
 
     copies = [estimate(tensor.type.nbytes) for tensor in [*graph.inputs, *graph.outputs]]

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from tenjit.codegen.cpu import artifact as cpu_artifact
 from tenjit.codegen.cpu import quantized_matmul as cpu_quantized
 from tenjit.codegen.cpu.microkernel import panel_width
-from tenjit.codegen.cuda import artifact as cuda_artifact
 from tenjit.codegen.cuda import quantized_matmul as cuda_quantized
-from tenjit.codegen.cuda.tile import padded_columns
+from tenjit.codegen.cuda.tiles import padded_columns
+from tenjit.codegen.host import cpu as cpu_artifact
+from tenjit.codegen.host import cuda as cuda_artifact
 from tenjit.compiler import progress
 from tenjit.compiler.reproducer import Settings, blamed, written_on_failure
 from tenjit.dialect import Graph

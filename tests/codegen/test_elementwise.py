@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from tenjit.codegen import builder, native, storage
+from tenjit.codegen import builder, elementwise, native
 from tenjit.codegen.elementwise import BODIES, lower
 from tenjit.compiler.pipeline import build
 from tenjit.dialect import composites, ops
@@ -62,10 +62,12 @@ def run_body(body, arrays, dtype, lanes, target):
         with builder.loop(0, count) as step:
             *sources, result = (pointer + step.index * lanes for pointer in pointers)
             loaded = zip(sources, arrays)
-            values = [storage.from_storage(p.load(lanes), a.dtype, target) for p, a in loaded]
-            result.store(storage.to_storage(body(*values), dtype, target))
+            values = [elementwise.from_storage(p.load(lanes), a.dtype, target) for p, a in loaded]
+            result.store(elementwise.to_storage(body(*values), dtype, target))
 
-    program.define("f", [storage.storage_dtype(b.dtype) for b in buffers], kernel, exported=True)
+    program.define(
+        "f", [elementwise.storage_dtype(b.dtype) for b in buffers], kernel, exported=True
+    )
     code = native.to_object(native.to_llvm_ir(program), target)
     assert b"__trunc" not in code and b"__extend" not in code, "needs the compiler's own library"
     library = load_object(code, ["f"])

@@ -5,7 +5,7 @@ import pytest
 
 import tenjit
 from tenjit.codegen import cpu, elementwise
-from tenjit.codegen.cuda import schedules as cuda
+from tenjit.codegen.host import cuda
 from tenjit.dialect import control, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Rowwise

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tenjit
-from tenjit.codegen.cpu.artifact import generate
+from tenjit.codegen.host.cpu import generate
 from tenjit.compiler.pipeline import PASS_NAMES, run_passes
 from tenjit.dialect import Graph, ops
 from tenjit.dialect import functions as fn

@@ -11,7 +11,7 @@ import pytest
 from tenjit.codegen import builder as b
 from tenjit.codegen import native
 from tenjit.codegen.builder import Pointer
-from tenjit.codegen.cpu.thread_pool import PoolBuilder
+from tenjit.codegen.host.thread_pool import PoolBuilder
 from tenjit.dialect.types import INT64
 from tenjit.runtime.loader import load_object
 from tenjit.runtime.memory import address

@@ -14,7 +14,7 @@ from tests.support.cache_tools import python, saved
 PROGRAM = """
 import sys, tenjit
 from tenjit.compiler import progress
-from tenjit.codegen.cpu import artifact
+from tenjit.codegen.host import cpu as artifact
 progress.DELAY_SECONDS, generate = float(sys.argv[2]), artifact.generate
 
 def slow(*arguments):

@@ -93,7 +93,7 @@ def calls(name):
 
 def install():
     """Put this process under the emulator, and those that it starts."""
-    assert "tenjit.codegen.cuda.ptx" not in sys.modules, "it is too late to watch it"
+    assert "tenjit.codegen.native" not in sys.modules, "it is too late to watch it"
     os.environ.update(environment())
     driver()
     if not any(getattr(finder, "__name__", "") == "Watcher" for finder in sys.meta_path):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tenjit.codegen import builder, elementwise, storage
-from tenjit.codegen.span import Span
+from tenjit.codegen import builder, elementwise
+from tenjit.codegen.loops import Span
 from tenjit.dialect import ops
 from tenjit.passes import fold_into_weights, limit_attention, simplify
 from tests.fuzz.cases import Case
@@ -71,7 +71,7 @@ PLANTED = {
         "compiled",
     ),
     "halves are not rounded between ops": (
-        replaced(storage, "rounded", lambda _, value, *rest: value.astype(np.dtype("float32"))),
+        replaced(elementwise, "rounded", lambda _, value, *rest: value.astype(np.dtype("float32"))),
         Case.of(
             [((99,), "float16", "spread")] * 2,
             ("a + b", "exact", "x0", "x1"),

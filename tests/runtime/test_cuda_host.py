@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tenjit
-from tenjit.codegen.cuda.runtime import GRAPHS
+from tenjit.codegen.host.cuda_runtime import GRAPHS
 from tenjit.compiler.cache import is_cached
 from tenjit.runtime.linked import link
 from tests import emulate
@@ -209,7 +209,7 @@ def test_more_parameters_than_fit_in_4_kb(monkeypatch):
     model = compile_graph(trace(lambda x, *_: x + x, *types), GPU)
     assert ".version 8.1" in model.ir("ptx")
     assert_close(model(*arrays), arrays[0] * 2)
-    monkeypatch.setattr("tenjit.codegen.cuda.ptx.MOST_PARAMETERS", 560)
+    monkeypatch.setattr("tenjit.codegen.native.MOST_PARAMETERS", 560)
     with pytest.raises(tenjit.UnsupportedError, match="pin some sizes"):
         compile_graph(trace(lambda x, *_: x + x, *types), GPU)
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tenjit.codegen.cpu.artifact import generate
-from tenjit.codegen.cuda import artifact as cuda_artifact
+from tenjit.codegen.host import cuda as cuda_artifact
+from tenjit.codegen.host.cpu import generate
 from tenjit.compiler.pipeline import PASS_NAMES, run_passes
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify

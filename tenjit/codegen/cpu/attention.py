@@ -12,15 +12,15 @@ from functools import partial
 import numpy as np
 
 from tenjit.codegen import builder as b
+from tenjit.codegen.attention import has_no_weights, rescale, visible_keys
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.decoding import Decoding
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.cpu.microkernel import Operands, Rows, Tile, panel_width
 from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.elements import point_at
-from tenjit.codegen.keys import has_no_weights, reach, rescale
+from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
-from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim, Index
@@ -78,7 +78,10 @@ class QueryBlock:
         return panel
 
     def run(self) -> None:
-        count, depth = reach(self.task, self.anchor, self.batch, self.queries), self.k.shape[-1]
+        count, depth = (
+            visible_keys(self.task, self.anchor, self.batch, self.queries),
+            self.k.shape[-1],
+        )
         features = Span.whole(self.v.shape[-1])
         q = self._by_query(self.q, Span.whole(depth), depth)
         self._prefetch()

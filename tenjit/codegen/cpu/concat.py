@@ -1,15 +1,17 @@
 """Concatenation: a plain loop for each part."""
 
 from tenjit.codegen import builder as b
+from tenjit.codegen.copies import concat_parts
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.cpu.loop import Loops
-from tenjit.codegen.parts import parts
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
 
 
 def concat(kernel: CpuKernel, anchor: Tensor) -> None:
-    nests = {part: Loops(kernel, part.shape, part.offsets) for part in parts(kernel.group, anchor)}
+    nests = {
+        part: Loops(kernel, part.shape, part.offsets) for part in concat_parts(kernel.group, anchor)
+    }
     counts = [dims.product(loops.blocks.grid) for loops in nests.values()]
 
     def body(task: Task, number: Dim) -> None:

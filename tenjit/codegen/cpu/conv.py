@@ -34,9 +34,9 @@ from tenjit.codegen.cpu.winograd import (
     pays,
 )
 from tenjit.codegen.elements import point_at
+from tenjit.codegen.elementwise import storage_dtype
+from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Convolution
-from tenjit.codegen.span import Span, nested
-from tenjit.codegen.storage import storage_dtype
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position

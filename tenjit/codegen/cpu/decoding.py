@@ -8,11 +8,11 @@ from functools import reduce
 import numpy as np
 
 from tenjit.codegen import builder as b
+from tenjit.codegen.attention import HIGHEST, TOTAL, VALUES, SplitKeys, rescale, visible_keys
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
-from tenjit.codegen.keys import HIGHEST, TOTAL, VALUES, SplitKeys, reach, rescale
+from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
-from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
@@ -35,7 +35,7 @@ class Decoding(SplitKeys):
     def _part(self, task: Task, _: Dim, *cell: Dim) -> None:
         batch, part, queries = cell[:-1], cell[-1], Span.whole(self.queries)
         scratch = task.shared_scratch(self.dtype, self.scratch_size)
-        keys = self.span(reach(task, self.anchor, batch, queries), part)
+        keys = self.span(visible_keys(task, self.anchor, batch, queries), part)
         weights = task.scratch(self.dtype, CHUNK)
         for query in queries.each():
             record = self.record(scratch, batch, query, part)
@@ -127,7 +127,7 @@ class Decoding(SplitKeys):
             task.shared_scratch(self.dtype, self.scratch_size),
             Span.whole(self.queries),
         )
-        count = reach(task, self.anchor, batch, queries)
+        count = visible_keys(task, self.anchor, batch, queries)
         for query in queries.each():
             for feature in Span.whole(self.width).vectors(self.lanes):
                 self.join(task, scratch, count, batch, query, feature)

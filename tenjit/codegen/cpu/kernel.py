@@ -15,9 +15,9 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.simd import Accesses
 from tenjit.codegen.elements import Elements, Point, resolve
+from tenjit.codegen.elementwise import storage_dtype
+from tenjit.codegen.loops import Span
 from tenjit.codegen.sizes import aligned, bind_symbols_lazily
-from tenjit.codegen.span import Span
-from tenjit.codegen.storage import storage_dtype
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Index, Shape, Symbol
 from tenjit.dialect.groups import Group

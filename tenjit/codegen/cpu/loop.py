@@ -6,8 +6,7 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.cpu.kernel import Blocks, CpuKernel, Task
 from tenjit.codegen.cpu.simd import fitting_lanes, in_tiles, is_heavy, is_short
 from tenjit.codegen.elements import Point
-from tenjit.codegen.nest import Nest, vector_lanes
-from tenjit.codegen.span import Span, sweep
+from tenjit.codegen.loops import LoopNest, Span, sweep, vector_lanes
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.target import CACHE_LINE
@@ -20,7 +19,7 @@ class Loops:
     """Vectorised loops over `domain`, in tasks."""
 
     def __init__(self, kernel: CpuKernel, domain: Shape, offsets: Sequence[Dim]) -> None:
-        self.nest = Nest.plan(domain, offsets)
+        self.nest = LoopNest.plan(domain, offsets)
         loops, lanes = list(self.nest.loops), vector_lanes(kernel.group, kernel.target)
         #: An innermost loop too short for a vector, which is unrolled inside the one before it.
         self.short = loops.pop() if len(loops) > 1 and is_short(loops[-1], lanes) else None

@@ -31,8 +31,8 @@ from tenjit.codegen.cpu.microkernel import (
     panel_width,
 )
 from tenjit.codegen.cpu.packing import Packer, Panel, round_up
+from tenjit.codegen.loops import Span
 from tenjit.codegen.products import MatrixProduct, Product
-from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import is_free

@@ -22,8 +22,8 @@ from typing import Any
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.simd import fold_each, pair_dot, reinterpret, small_quad_dot
-from tenjit.codegen.span import Span
-from tenjit.codegen.storage import converted, from_storage, storage_dtype
+from tenjit.codegen.elementwise import converted, from_storage, storage_dtype
+from tenjit.codegen.loops import Span
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.layouts import DOT_STEPS, steps_in_word

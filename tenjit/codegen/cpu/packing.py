@@ -11,9 +11,9 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.kernel import Task
 from tenjit.codegen.cpu.microkernel import Columns, Prefetch, Stream
+from tenjit.codegen.elementwise import converted
+from tenjit.codegen.loops import Span
 from tenjit.codegen.products import Product
-from tenjit.codegen.span import Span
-from tenjit.codegen.storage import converted
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import is_free

@@ -11,8 +11,8 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.cpu.simd import pair_dot, quad_dot, short_pairs
-from tenjit.codegen.quantized import QuantizedProduct, Run
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import Span
+from tenjit.codegen.products import CodeRun, QuantizedProduct
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.quantized import BLOCK, Field
@@ -80,7 +80,7 @@ class Panels(QuantizedProduct):
         for number, cell in enumerate(cells):
             (totals + number * self.lanes).store(cell.value)
 
-    def _along_depth(self, task: Task, panel: Dim) -> Iterator[Sequence[Run]]:
+    def _along_depth(self, task: Task, panel: Dim) -> Iterator[Sequence[CodeRun]]:
         """A loop that gives a run for each vector of the panel's columns."""
         first = panel * self.width
         for block in Span.whole(self.blocks).each():
@@ -89,7 +89,7 @@ class Panels(QuantizedProduct):
             for runs in zip(*(self.runs(task, column, block) for column in columns)):
                 yield from zip(*map(self._narrowed, runs))
 
-    def _narrowed(self, run: Run) -> Iterator[Run]:
+    def _narrowed(self, run: CodeRun) -> Iterator[CodeRun]:
         """Where two products could overflow an int16, each half of the codes is a run."""
         if not self.through_shorts or run.field.width < 8:
             yield run
@@ -99,7 +99,7 @@ class Panels(QuantizedProduct):
         quads = [(quad >> high.place) & high.mask for quad in run.quads]
         yield replace(run, quads=quads, offset=None, centred=False, field=high)
 
-    def _dot(self, run: Run, activations: Sequence[Value]) -> Value:
+    def _dot(self, run: CodeRun, activations: Sequence[Value]) -> Value:
         total, target = b.constant(0, INT32, self.lanes), self.target
         pairs = [(code, quad.splat(self.lanes)) for code, quad in zip(run.quads, activations)]
         if not self.through_shorts:

@@ -13,16 +13,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.accumulator import Accumulator, FloatExtreme, spilled
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.kernel import GRAIN, STRIP, Blocks, CpuKernel, Task, typical
 from tenjit.codegen.cpu.simd import fitting_lanes, is_heavy, is_short
 from tenjit.codegen.elements import Point
-from tenjit.codegen.nest import vector_lanes
-from tenjit.codegen.rows import Rows
+from tenjit.codegen.loops import Span, UnrolledSpan, sweep, vector_lanes, widths_used
+from tenjit.codegen.reductions import Accumulator, FloatExtreme, RowPasses, spill_dtype
 from tenjit.codegen.sizes import aligned
-from tenjit.codegen.span import Span, Unrolled, sweep, widths_used
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.indexing import Position
@@ -59,7 +57,7 @@ class Row:
         return Row(point, {tensor: value.lane(number) for tensor, value in self.results.items()})
 
 
-class RowLoops(Rows):
+class RowLoops(RowPasses):
     def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
         super().__init__(kernel.group, anchor)
         self.kernel, group = kernel, kernel.group
@@ -370,7 +368,7 @@ class Parts:
 
         # The shared scratch has each row's total and then its parts, and the values that are saved.
         rows = dims.product(self.shape)
-        needs = {r: (spilled(r.dtype), rows * (self.count + 1)) for r in loops.reductions}
+        needs = {r: (spill_dtype(r.dtype), rows * (self.count + 1)) for r in loops.reductions}
         needs |= {tensor: (widened(tensor.dtype), rows * loops.length) for tensor in loops.saved}
         self.places: dict[Tensor, tuple[DType, Dim]] = {}
         self.room: Dim = 0
@@ -423,7 +421,7 @@ class Parts:
             ((loop, span),) = spans.items()
             for number in Span.whole(span.length // STRIP).each():
                 start = b.named(span.start + number * STRIP, span.extent)
-                yield {loop: Unrolled(start, start + STRIP, span.extent)}
+                yield {loop: UnrolledSpan(start, start + STRIP, span.extent)}
             if (rest := span.length % STRIP) != 0:
                 with b.when(b.number(rest) > 0):
                     yield {loop: Span(span.stop - rest, span.stop, span.extent)}

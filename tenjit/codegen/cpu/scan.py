@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.accumulator import Accumulator, spilled
 from tenjit.codegen.cpu.kernel import STRIP, Blocks, CpuKernel, Task, typical
 from tenjit.codegen.cpu.simd import fitting_lanes, in_tiles
 from tenjit.codegen.elements import Point
-from tenjit.codegen.nest import vector_lanes
-from tenjit.codegen.span import Span, sweep
+from tenjit.codegen.loops import Span, sweep, vector_lanes
+from tenjit.codegen.reductions import Accumulator, spill_dtype
 from tenjit.dialect import Tensor, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 
@@ -53,7 +52,7 @@ def scan(kernel: CpuKernel, anchor: Tensor) -> None:
     def in_memory(task: Task, *cell: Dim) -> None:
         """Many rows take each step together, and so go through memory in its order."""
         *outer, (last, span) = blocks.spans(cell).items()
-        carried = task.scratch(spilled(anchor.dtype), SIDE_BY_SIDE)
+        carried = task.scratch(spill_dtype(anchor.dtype), SIDE_BY_SIDE)
         for turns in sweep(dict(outer)):
             for column in span.vectors(width):
                 carried[column - span.start] = op.neutral(anchor.dtype)

@@ -1,11 +1,10 @@
 """Scatter. A task owns a block of columns."""
 
 from tenjit.codegen import builder as b
+from tenjit.codegen.copies import apply_update, copy_operand, log_bytes, log_shape, move_logged
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.cpu.loop import Loops
-from tenjit.codegen.nest import vector_lanes
-from tenjit.codegen.scatters import apply_update, copy_operand, log_bytes, log_shape, move_logged
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import Span, vector_lanes
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 

@@ -19,7 +19,7 @@ from math import inf
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import Span
 from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect.dims import Call, Dim, Index
 from tenjit.dialect.groups import Group

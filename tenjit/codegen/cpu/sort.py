@@ -11,11 +11,11 @@ from typing import TypeAlias
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.accumulator import Accumulator
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.kernel import GRAIN, CpuKernel, Task
 from tenjit.codegen.elements import point_at
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import Span
+from tenjit.codegen.reductions import Accumulator
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT32, INT64, DType

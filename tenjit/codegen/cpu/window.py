@@ -1,12 +1,10 @@
 """Pooling and depthwise convolution, with vectors across channels."""
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.accumulator import spilled
 from tenjit.codegen.cpu.kernel import Blocks, CpuKernel, Task
 from tenjit.codegen.elements import point_at
-from tenjit.codegen.nest import vector_lanes
-from tenjit.codegen.span import Span, sweep
-from tenjit.codegen.windows import Window
+from tenjit.codegen.loops import Span, sweep, vector_lanes
+from tenjit.codegen.reductions import Window, spill_dtype
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.indexing import Position
@@ -41,7 +39,7 @@ class WindowTasks(Window):
 
     def task(self, task: Task, _: Dim, *cell: Dim) -> None:
         anchor, (width, channels) = self.anchor, self.anchor.shape[-2:]
-        results = task.scratch(spilled(anchor.dtype), self.pixels * self.lanes)
+        results = task.scratch(spill_dtype(anchor.dtype), self.pixels * self.lanes)
         for turns in sweep(self.blocks.spans(cell)):
             image, *outer, run = turns.values()
             pixels = Span.block(run, self.pixels, width)

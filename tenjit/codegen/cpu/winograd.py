@@ -28,9 +28,9 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.kernel import Task
 from tenjit.codegen.cpu.microkernel import Operands, Rows, Tile
 from tenjit.codegen.cpu.packing import Panel
+from tenjit.codegen.elementwise import from_storage, storage_dtype
+from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Convolution
-from tenjit.codegen.span import Span, nested
-from tenjit.codegen.storage import from_storage, storage_dtype
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position

@@ -1,1 +1,113 @@
-"""Schedules for NVIDIA GPUs, and the host program that launches them through the driver."""
+"""Schedules for NVIDIA GPUs, and the host program that launches them through the driver.
+
+What a schedule builds with: the group's elements, shared memory, and launches.
+
+Every parameter of a kernel is a word: the address of the fault record, the number of its first
+index check, the address of its scratch, each symbol, then the address of each input and result.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mlir import ir
+
+from tenjit.codegen import builder as b
+from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cuda import nvvm
+from tenjit.codegen.elements import Elements
+from tenjit.codegen.elementwise import storage_dtype
+from tenjit.dialect import dims, indexing
+from tenjit.dialect.dims import Dim, Shape, Symbol
+from tenjit.dialect.groups import Group
+from tenjit.dialect.types import INT64, DType
+from tenjit.runtime.artifact import Frame
+from tenjit.target import Gpu
+
+
+@dataclass(frozen=True)
+class DeviceFunction:
+    name: str
+    blocks: Dim
+    threads: int
+    shared_bytes: int
+
+
+class Block(Elements):
+    """The inside of a launch's function, as each thread of a block runs it."""
+
+    def __init__(self, kernel: "CudaKernel", threads: int, parameters: Sequence[Any]) -> None:
+        self.kernel, self.threads, self.shared_bytes = kernel, threads, 0
+        self._shared_used = 0
+        self._fault, self._first_check, self._scratch, *rest = parameters
+        for symbol in kernel.symbols:
+            b.bind(symbol, rest.pop(0))
+        self.thread: Dim = b.variable(nvvm.special_register("tid"), threads)
+        tensors = [*kernel.group.inputs, *kernel.group.results]
+        buffers = {t: replace(p, alignment=nvvm.ALIGNMENT) for t, p in zip(tensors, rest)}
+        super().__init__(kernel.group, buffers, kernel.target, self._report)
+
+    def shared(self, dtype: DType, count: int) -> Pointer:
+        """Room that the block's threads share."""
+        start = self._shared_used
+        self._shared_used += -(-count * dtype.itemsize // nvvm.ALIGNMENT) * nvvm.ALIGNMENT
+        self.shared_bytes = max(self.shared_bytes, self._shared_used)
+        with b.hoisted(0):
+            return (nvvm.shared_memory(self.kernel.program) + start).to(dtype)
+
+    def release_shared(self) -> None:
+        """Wait until all threads are done with shared memory, which is then handed out anew."""
+        if self._shared_used:
+            nvvm.barrier()
+        self._shared_used = 0
+
+    def scratch(self, dtype: DType, count: Dim) -> Pointer:
+        """The one buffer through which a launch hands values to the next."""
+        self.kernel.scratch = count * dtype.itemsize
+        return Pointer(self._scratch.ssa, dtype, nvvm.ALIGNMENT)
+
+    def _report(self, check: int, index: Value, extent: Dim) -> None:
+        with b.when(self._fault.compare_and_swap(0, self._first_check + (check + 1))):
+            self._fault[Frame.FAULT_INDEX - Frame.FAULT] = index
+            self._fault[Frame.FAULT_EXTENT - Frame.FAULT] = extent
+
+
+class CudaKernel:
+    """The code for one group, which serves every group that is like it."""
+
+    def __init__(
+        self, name: str, group: Group, program: b.Program, target: Gpu, symbols: Sequence[Symbol]
+    ) -> None:
+        self.name, self.group, self.program = name, group, program
+        self.target, self.symbols = target, symbols
+        self.functions: list[DeviceFunction] = []
+        #: In bytes.
+        self.scratch: Dim = 0
+
+    def launch(
+        self, grid: Shape, threads: int, body: Callable[..., None], all_registers: bool = False
+    ) -> None:
+        """Add a block of `threads` for each cell of `grid`, which runs `body(block, *cell)`.
+
+        Without `all_registers`, ptxas may spill a few values so that more blocks run at once.
+        """
+        name, count = self.name + "_next" * len(self.functions), dims.product(grid)
+
+        def run(*parameters: Any) -> None:
+            _mark_as_kernel(b.current.get().scopes[0].owner, threads, all_registers)
+            block = Block(self, threads, parameters)
+            cell = indexing.unravel(b.variable(nvvm.special_register("ctaid"), count), grid)
+            body(block, *(b.named(entry, extent) for entry, extent in zip(cell, grid)))
+            self.functions.append(DeviceFunction(name, count, threads, block.shared_bytes))
+
+        buffers = [storage_dtype(t.dtype) for t in [*self.group.inputs, *self.group.results]]
+        parameters = [INT64, None, b.BYTE, *[None] * len(self.symbols), *buffers]
+        self.program.define(name, parameters, run, exported=True, returns=False)
+
+
+def _mark_as_kernel(function: ir.Operation, threads: int, all_registers: bool) -> None:
+    function.attributes["nvvm.kernel"] = ir.UnitAttr.get()
+    # ptxas budgets its registers by this.
+    function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([threads])
+    if all_registers:
+        function.attributes["nvvm.minctasm"] = b.attribute("1 : i32")

@@ -2,26 +2,37 @@
 
 Each warp has its own queries, so the softmax needs only shuffles. The values arrive while the
 scores are computed, and the next keys while the values are weighed.
+
+Attention with few queries: a warp for each query and part of the keys.
+
+Each thread scores one key of a chunk, and then sums its own features over all of them.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
 import numpy as np
 
 from tenjit.codegen import builder as b
+from tenjit.codegen.attention import (
+    HIGHEST,
+    TOTAL,
+    VALUES,
+    SplitKeys,
+    has_no_weights,
+    rescale,
+    visible_keys,
+)
 from tenjit.codegen.builder import Value
-from tenjit.codegen.cuda import device, instructions
-from tenjit.codegen.cuda.cores import STEPS, Cores, Sums, TensorCores
-from tenjit.codegen.cuda.decoding import Decoding
-from tenjit.codegen.cuda.kernel import Block, Kernel
-from tenjit.codegen.cuda.tile import Matrix, Tile
+from tenjit.codegen.cuda import Block, CudaKernel, nvvm
+from tenjit.codegen.cuda.nvvm import WARP
+from tenjit.codegen.cuda.reduce import Team
+from tenjit.codegen.cuda.tiles import STEPS, Cores, Matrix, SharedTile, Sums, TensorCores
 from tenjit.codegen.elements import point_at
-from tenjit.codegen.keys import has_no_weights, reach
+from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
-from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
@@ -34,7 +45,7 @@ _UINT32 = np.dtype(np.uint32)
 
 
 @dataclass(frozen=True)
-class Tiling:
+class AttentionTiling:
     queries: int
     keys: int
     #: Of the queries and keys. A greater depth is fetched in slices, for each tile of keys again.
@@ -43,7 +54,7 @@ class Tiling:
     width: int
 
     @staticmethod
-    def of(anchor: Tensor, gpu: Gpu) -> "Tiling":
+    def of(anchor: Tensor, gpu: Gpu) -> "AttentionTiling":
         """One that stays within the 99 KB of shared memory that every GPU since sm_80 has."""
         size, (q, *_, bias) = anchor.dtype.itemsize, anchor.operands[:5]
 
@@ -57,23 +68,23 @@ class Tiling:
         # With wide heads, whatever else must be fetched leaves registers for fewer scores.
         is_crowded = dims.ceildiv(q.shape[-1], depth) != 1 or (width > 64 and bias.scalar != 0)
         keys = 32 if is_crowded or size == 8 or max(depth, width) * size > 256 else 64
-        return Tiling(32 if is_small else 64, keys, depth, width)
+        return AttentionTiling(32 if is_small else 64, keys, depth, width)
 
 
-def attention(kernel: Kernel, anchor: Tensor) -> None:
-    tiling, (*batch, queries, width) = Tiling.of(anchor, kernel.target), anchor.shape
+def attention(kernel: CudaKernel, anchor: Tensor) -> None:
+    tiling, (*batch, queries, width) = AttentionTiling.of(anchor, kernel.target), anchor.shape
     grid = *batch, dims.ceildiv(queries, tiling.queries), dims.ceildiv(width, tiling.width)
 
     def body(block: Block, _: Dim, *cell: Dim) -> None:
-        QueryBlock(anchor, tiling, block, *cell).run()
+        FlashAttention(anchor, tiling, block, *cell).run()
 
-    (decoding := Decoding(kernel, anchor)).schedule()
+    (decoding := WarpDecoding(kernel, anchor)).schedule()
     if (tiled := 1 - decoding.chosen) != 0:
-        kernel.launch((tiled, *grid), WARPS * device.WARP, body, all_registers=True)
+        kernel.launch((tiled, *grid), WARPS * nvvm.WARP, body, all_registers=True)
 
 
-class QueryBlock:
-    def __init__(self, anchor: Tensor, tiling: Tiling, block: Block, *cell: Dim) -> None:
+class FlashAttention:
+    def __init__(self, anchor: Tensor, tiling: AttentionTiling, block: Block, *cell: Dim) -> None:
         assert isinstance(anchor.op, Attention)
         self.anchor, self.op, self.tiling, self.block = anchor, anchor.op, tiling, block
         self.batch, self.dtype = cell[:-2], widened(anchor.dtype)
@@ -85,9 +96,9 @@ class QueryBlock:
         self.q = Matrix(q, (self.queries, depth), lambda *at: (*self.batch, *at))
         self.k = Matrix(k, (self.keys, depth), lambda *at: (*self.batch, *at))
         self.v = Matrix(v, (self.width, self.keys), lambda *at: (*self.batch, *at[::-1]))
-        self.q_tile = Tile.new(block, q.dtype, tiling.queries, tiling.depth)
-        self.k_tile = Tile.new(block, k.dtype, tiling.keys, tiling.depth)
-        self.v_tile = Tile.new(block, v.dtype, tiling.width, tiling.keys, by_step=False)
+        self.q_tile = SharedTile.new(block, q.dtype, tiling.queries, tiling.depth)
+        self.k_tile = SharedTile.new(block, k.dtype, tiling.keys, tiling.depth)
+        self.v_tile = SharedTile.new(block, v.dtype, tiling.width, tiling.keys, by_step=False)
         self.scoring = Cores.of(block, anchor.dtype, self.q_tile, self.k_tile, (WARPS, 1))
         self.weighing = Cores.of(block, anchor.dtype, self.q_tile, self.v_tile, (WARPS, 1))
 
@@ -101,7 +112,7 @@ class QueryBlock:
             self.q.fetch(self.block, self.q_tile, self.first_query, 0)
             self.k.fetch(self.block, self.k_tile, 0, 0)
         stop = dims.minimum(self.first_query + self.tiling.queries, self.queries)
-        count = reach(
+        count = visible_keys(
             self.block, self.anchor, self.batch, Span(self.first_query, stop, self.queries)
         )
         tiles = dims.ceildiv(count, self.tiling.keys)
@@ -112,14 +123,14 @@ class QueryBlock:
             weights, shrinks = zip(*self._softmax(self._scores(first_key), first_key))
             sums = [row * shrink for row, shrink in zip(turn.carry, shrinks)]
             turn.carry = self._weigh(list(weights), sums, turn.index + 1, tiles)
-        instructions.commit_group()
-        instructions.wait_group(0)  # Without keys, the queries would still be on their way.
+        nvvm.commit_group()
+        nvvm.wait_group(0)  # Without keys, the queries would still be on their way.
         self._finish(turn.carry)
 
     def _scores(self, first_key: Dim) -> Sums:
         with b.loop(0, self.slices, self.scoring.zeros()) as turn:
             if self.slices != 1:
-                device.barrier()
+                nvvm.barrier()
                 self.q.fetch(
                     self.block, self.q_tile, self.first_query, turn.index * self.tiling.depth
                 )
@@ -169,7 +180,7 @@ class QueryBlock:
 
     def _exp(self, x: Value) -> Value:
         if self.anchor.dtype in HALVES:
-            return instructions.ex2(x * math.log2(math.e))
+            return nvvm.ex2(x * math.log2(math.e))
         return exp_nonpositive(x)
 
     def _weigh(self, weights: Sums, sums: Sums, next_tile: Dim, tiles: Dim) -> Sums:
@@ -177,12 +188,12 @@ class QueryBlock:
         if isinstance(cores, TensorCores):
             multiply = partial(cores.multiply_held, weights)
         else:
-            tile = Tile.new(self.block, self.dtype, tiling.queries, tiling.keys)
+            tile = SharedTile.new(self.block, self.dtype, tiling.queries, tiling.keys)
             self.scoring.store(weights, tile)
             multiply = partial(cores.multiply, tile)
         _await_tiles()
         if self.slices == 1 and tiles != 1:
-            with device.below(next_tile, tiles) as number:
+            with nvvm.below(next_tile, tiles) as number:
                 self.k.fetch(self.block, self.k_tile, number * tiling.keys, 0)
         return multiply(self.v_tile, sums)
 
@@ -204,6 +215,76 @@ def _highest(x: Value, y: Value) -> Value:
 
 
 def _await_tiles() -> None:
-    instructions.commit_group()
-    instructions.wait_group(0)
-    device.barrier()
+    nvvm.commit_group()
+    nvvm.wait_group(0)
+    nvvm.barrier()
+
+
+#: For each query. Several warps fit on a multiprocessor, and hide one another's waits.
+WANTED_BLOCKS = 256
+
+
+class WarpDecoding(SplitKeys):
+    def __init__(self, kernel: CudaKernel, anchor: Tensor) -> None:
+        self.kernel = kernel
+        super().__init__(anchor, WARP, WARP, WANTED_BLOCKS)
+
+    def schedule(self) -> None:
+        if self.chosen != 0:
+            rows = (self.chosen, *self.batch, self.queries)
+            self.kernel.launch((*rows, self.parts), WARP, self._part)
+            self.kernel.launch((*rows, self.width // WARP), WARP, self._join)
+
+    def _part(self, block: Block, _: Dim, *cell: Dim) -> None:
+        batch, (query, part) = cell[:-2], cell[-2:]
+        keys = self.span(
+            visible_keys(block, self.anchor, batch, Span(query, query + 1, self.queries)), part
+        )
+        features = [first + block.thread for first in range(0, dims.estimate(self.width), WARP)]
+        highest = b.Alloca(b.constant(-np.inf, self.dtype))
+        total, *sums = (b.Alloca(b.constant(0, self.dtype)) for _ in range(len(features) + 1))
+
+        def across(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+            return Team(WARP, 1).fold(block, value, combine)
+
+        for number in Span.whole(dims.ceildiv(keys.length, WARP)).each():
+            first = keys.start + number * WARP
+            key = b.named(dims.minimum(first + block.thread, keys.stop - 1), self.keys)
+            score = self.masked(block, self._dot(block, batch, query, key), (*batch, query, key))
+            score = b.select(b.number(first + block.thread) < keys.stop, score, -np.inf)
+            before = highest.value
+            highest.value = across(b.larger(score, before), b.larger)
+            level, shrink = rescale(before, highest.value)
+            ours = exp_nonpositive(score - level)
+            total.value = b.fma(total.value, shrink, ours)
+            for running in sums:
+                running.value *= shrink
+            for key in Span(first, dims.minimum(first + WARP, keys.stop), self.keys).named().each():
+                weight = nvvm.shuffle_from(ours, key - first)
+                for feature, running in zip(features, sums):
+                    running.value = b.fma(
+                        weight, block.value(self.v, (*batch, key, feature)), running.value
+                    )
+        record = self.record(block.scratch(self.dtype, self.scratch_size), batch, query, part)
+        whole = across(total.value, Value.__add__)
+        with b.when(b.number(block.thread).eq(0)):
+            record[HIGHEST], record[TOTAL] = highest.value, whole
+        for feature, running in zip(features, sums):
+            record[VALUES + feature] = running.value
+
+    def _dot(self, block: Block, batch: tuple[Dim, ...], query: Dim, key: Dim) -> Value:
+        lanes = block.target.lanes(self.dtype)
+        total = b.Alloca(b.constant(0, self.dtype, lanes))
+        for step in Span.whole(self.depth).vectors(lanes):
+            q, k = (
+                block.value(self.q, (*batch, query, step)),
+                block.value(self.k, (*batch, key, step)),
+            )
+            total.value = b.fma(q, k, total.value)
+        return reduce(Value.__add__, total.value.unpack())
+
+    def _join(self, block: Block, _: Dim, *cell: Dim) -> None:
+        batch, (query, group) = cell[:-2], cell[-2:]
+        count = visible_keys(block, self.anchor, batch, Span(query, query + 1, self.queries))
+        scratch = block.scratch(self.dtype, self.scratch_size)
+        self.join(block, scratch, count, batch, query, group * WARP + block.thread)

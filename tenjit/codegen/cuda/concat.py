@@ -1,15 +1,15 @@
 """Concatenation: one launch, with a range of blocks for each part."""
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.cuda.kernel import Block, Kernel
-from tenjit.codegen.cuda.loop import THREADS, Threads
-from tenjit.codegen.parts import parts
+from tenjit.codegen.copies import concat_parts
+from tenjit.codegen.cuda import Block, CudaKernel
+from tenjit.codegen.cuda.loop import THREADS, ThreadMap
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 
 
-def concat(kernel: Kernel, anchor: Tensor) -> None:
-    plans = {p: Threads(kernel, p.shape, p.offsets) for p in parts(kernel.group, anchor)}
+def concat(kernel: CudaKernel, anchor: Tensor) -> None:
+    plans = {p: ThreadMap(kernel, p.shape, p.offsets) for p in concat_parts(kernel.group, anchor)}
     counts = [threads.blocks for threads in plans.values()]
 
     def body(block: Block, number: Dim) -> None:

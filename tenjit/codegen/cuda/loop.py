@@ -3,11 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.cuda import device
-from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.elements import Point
-from tenjit.codegen.nest import Nest
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import LoopNest, Span
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index, Shape, Variable
 
@@ -18,7 +16,7 @@ SECTOR = 8
 MOST_LANES = 8
 
 
-def vector_lanes(kernel: Kernel, extent: Dim) -> int:
+def vector_lanes(kernel: CudaKernel, extent: Dim) -> int:
     """As many lanes as one access to the widest buffer holds, if they divide `extent`."""
     tensors = [*kernel.group.inputs, *kernel.group.results]
     widest = max(tensor.dtype.itemsize for tensor in tensors)
@@ -28,7 +26,7 @@ def vector_lanes(kernel: Kernel, extent: Dim) -> int:
     return lanes
 
 
-def turns_at(loops: Sequence[Index], number: Dim, lanes: int) -> dict[Variable, Dim]:
+def loop_indices(loops: Sequence[Index], number: Dim, lanes: int) -> dict[Variable, Dim]:
     """Where nested loops are at their turn `number`, if the last runs in vectors of `lanes`."""
     if not loops:
         return {}
@@ -37,11 +35,11 @@ def turns_at(loops: Sequence[Index], number: Dim, lanes: int) -> dict[Variable, 
     return dict(zip(loops, [*outer, vector * lanes + b.lanes(lanes)]))
 
 
-class Threads:
+class ThreadMap:
     """Deals the points of `domain` out to the threads of `blocks` blocks."""
 
-    def __init__(self, kernel: Kernel, domain: Shape, offsets: Sequence[Dim]) -> None:
-        self.nest = nest = Nest.plan(domain, offsets)
+    def __init__(self, kernel: CudaKernel, domain: Shape, offsets: Sequence[Dim]) -> None:
+        self.nest = nest = LoopNest.plan(domain, offsets)
         self.size = dims.product(loop.extent for loop in nest.loops)
         # A single loop has one remainder, and its vectors are aligned whatever its length.
         row = 0 if len(nest.loops) == 1 else nest.loops[-1].extent if nest.loops else 1
@@ -61,37 +59,37 @@ class Threads:
         loops, lanes = self.nest.loops, self.lanes
         mine, whole = number * THREADS + thread, self.size // lanes
         if whole != 0:
-            with device.below(mine, whole) as vector:
-                yield turns_at(loops, vector, lanes)
+            with nvvm.below(mine, whole) as vector:
+                yield loop_indices(loops, vector, lanes)
         if self.size % lanes != 0:
             with b.when(b.number(mine).eq(b.number(whole))):
                 start = b.variable(b.number(whole * lanes), self.size)
                 for turn in Span(start, self.size, self.size).each():
-                    yield turns_at(loops, turn, 1)
+                    yield loop_indices(loops, turn, 1)
 
     def _tile(self, thread: Dim, number: Dim) -> Iterator[Point]:
         *outer, across, along = map(b.named, indexing.unravel(number, self.grid), self.grid)
         (*_, rows, columns), width = self.nest.loops, THREADS // SECTOR
         with (
-            device.below(across * SECTOR + thread // width, rows.extent) as row,
-            device.below(along * width + thread % width, columns.extent) as column,
+            nvvm.below(across * SECTOR + thread // width, rows.extent) as row,
+            nvvm.below(along * width + thread % width, columns.extent) as column,
         ):
             yield dict(zip(self.nest.loops, [*outer, row, column]))
 
 
-def each_thread(kernel: Kernel, grid: Shape, body: Callable[..., None]) -> None:
+def each_thread(kernel: CudaKernel, grid: Shape, body: Callable[..., None]) -> None:
     """Add a launch with a thread for each cell of `grid`, which runs `body(block, *cell)`."""
     count = dims.product(grid)
 
     def run(block: Block, number: Dim) -> None:
-        with device.below(number * THREADS + block.thread, count) as mine:
+        with nvvm.below(number * THREADS + block.thread, count) as mine:
             body(block, *map(b.named, indexing.unravel(mine, grid), grid))
 
     kernel.launch((dims.ceildiv(count, THREADS),), THREADS, run)
 
 
-def loop(kernel: Kernel) -> None:
-    threads = Threads(kernel, kernel.group.domain, kernel.group.offsets())
+def loop(kernel: CudaKernel) -> None:
+    threads = ThreadMap(kernel, kernel.group.domain, kernel.group.offsets())
 
     def body(block: Block, number: Dim) -> None:
         for point in threads.points(block, number):

@@ -11,10 +11,8 @@ from functools import partial
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cuda import device, instructions
-from tenjit.codegen.cuda.cores import Cores, epilogue_lanes
-from tenjit.codegen.cuda.kernel import Block, Kernel
-from tenjit.codegen.cuda.tile import Matrix, Tile
+from tenjit.codegen.cuda import Block, CudaKernel, nvvm
+from tenjit.codegen.cuda.tiles import Cores, Matrix, SharedTile, epilogue_lanes
 from tenjit.codegen.products import MatrixProduct, Product
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
@@ -36,7 +34,7 @@ class Tiling:
 
     @property
     def threads(self) -> int:
-        return self.warps[0] * self.warps[1] * device.WARP
+        return self.warps[0] * self.warps[1] * nvvm.WARP
 
     def grid(self, product: Product) -> dims.Shape:
         rows, columns = product.rows, product.columns
@@ -50,8 +48,8 @@ def tilings(dtype: DType) -> tuple[Tiling, Tiling, Tiling]:
     return Tiling(16, 64, 32, (2, 2)), Tiling(64, 64, 16, (2, 2)), Tiling(128, 64, 16, (4, 1))
 
 
-def matmul(kernel: Kernel, anchor: Tensor) -> None:
-    Blocking(kernel, MatrixProduct(anchor)).schedule()
+def matmul(kernel: CudaKernel, anchor: Tensor) -> None:
+    TiledProduct(kernel, MatrixProduct(anchor)).schedule()
 
 
 def _exceeds(*pairs: tuple[Dim, Dim]) -> Dim:
@@ -59,11 +57,11 @@ def _exceeds(*pairs: tuple[Dim, Dim]) -> Dim:
     return dims.is_negative(dims.maximum(*(limit - value for value, limit in pairs)))
 
 
-class Blocking:
+class TiledProduct:
     """Where sizes are symbolic, each tiling that may suit gets a launch, and all but one of the
     grids come out empty."""
 
-    def __init__(self, kernel: Kernel, product: Product) -> None:
+    def __init__(self, kernel: CudaKernel, product: Product) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
         self.depth = product.taps * product.depth
         self.shape = (*product.batch, product.rows, product.columns)
@@ -104,8 +102,8 @@ class Blocking:
         """One of `parts` of the depth, for the tile at `cell`."""
         batch, top, side = cell[:-2], cell[-2] * tiling.rows, cell[-1] * tiling.columns
         a, w = self._operands(batch)
-        left = Tile.new(block, self.dtype, tiling.rows, tiling.steps, a.by_step, STAGES)
-        right = Tile.new(block, w.dtype, tiling.columns, tiling.steps, w.by_step, STAGES)
+        left = SharedTile.new(block, self.dtype, tiling.rows, tiling.steps, a.by_step, STAGES)
+        right = SharedTile.new(block, w.dtype, tiling.columns, tiling.steps, w.by_step, STAGES)
         cores = Cores.of(block, self.dtype, left, right, tiling.warps)
         slices = dims.ceildiv(self.depth, tiling.steps)
         start, stop = (b.named(n * slices // parts, slices + 1) for n in (part, part + 1))
@@ -115,13 +113,13 @@ class Blocking:
                 slice = b.variable(b.number(number), slices)
                 a.fetch(block, left.stage(slice % STAGES), top, slice * tiling.steps)
                 w.fetch(block, right.stage(slice % STAGES), side, slice * tiling.steps)
-            instructions.commit_group()
+            nvvm.commit_group()
 
         with b.loop(start, start + STAGES - 1) as early:
             fetch(early.index)
         with b.loop(start, stop, cores.zeros()) as turn:
-            instructions.wait_group(STAGES - 2)
-            device.barrier()  # This slice has arrived, and everyone is done with the last.
+            nvvm.wait_group(STAGES - 2)
+            nvvm.barrier()  # This slice has arrived, and everyone is done with the last.
             fetch(turn.index + STAGES - 1)
             stage = turn.index % STAGES
             turn.carry = cores.multiply(left.stage(stage), right.stage(stage), turn.carry)
@@ -149,7 +147,7 @@ class Blocking:
 
     def _gather(self, block: Block, number: Dim) -> None:
         shape = (*self.shape[:-1], self.product.columns // self.lanes)
-        with device.below(number * block.threads + block.thread, dims.product(shape)) as index:
+        with nvvm.below(number * block.threads + block.thread, dims.product(shape)) as index:
             *batch, row, vector = indexing.unravel(index, shape)
             zero = b.constant(0, widened(self.dtype), self.lanes)
             with b.loop(0, self.parts, [zero]) as part:

@@ -8,12 +8,11 @@ from collections.abc import Sequence
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Value
-from tenjit.codegen.cuda import instructions
-from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.loop import THREADS
 from tenjit.codegen.cuda.reduce import Team
-from tenjit.codegen.quantized import QuantizedProduct, Run
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import Span
+from tenjit.codegen.products import CodeRun, QuantizedProduct
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT32, INT32
@@ -24,7 +23,7 @@ PANEL_WIDTH = 8
 HEIGHT = 8
 
 
-def quantized_matmul(kernel: Kernel, anchor: Tensor) -> None:
+def quantized_matmul(kernel: CudaKernel, anchor: Tensor) -> None:
     product, team = QuantizedProduct(anchor), Team(THREADS // PANEL_WIDTH, PANEL_WIDTH)
     panels, tiles = -(-product.columns // PANEL_WIDTH), product.rows // HEIGHT
 
@@ -54,8 +53,8 @@ def quantized_matmul(kernel: Kernel, anchor: Tensor) -> None:
     launch(tiles * HEIGHT, dims.mod(product.rows, HEIGHT), 1)
 
 
-def _dot(run: Run, activations: Sequence[Value]) -> Value:
+def _dot(run: CodeRun, activations: Sequence[Value]) -> Value:
     total = b.constant(0, INT32)
     for code, quad in zip(run.quads, activations):
-        total = instructions.dp4a(code, quad, total)
+        total = nvvm.dp4a(code, quad, total)
     return total

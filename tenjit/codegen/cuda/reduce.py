@@ -9,15 +9,13 @@ from dataclasses import dataclass
 from functools import reduce as fold_left
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.accumulator import Accumulator, spilled
 from tenjit.codegen.builder import Value
-from tenjit.codegen.cuda import device
-from tenjit.codegen.cuda.device import WARP
-from tenjit.codegen.cuda.kernel import Block, Kernel
-from tenjit.codegen.cuda.loop import THREADS, turns_at, vector_lanes
+from tenjit.codegen.cuda import Block, CudaKernel, nvvm
+from tenjit.codegen.cuda.loop import THREADS, loop_indices, vector_lanes
+from tenjit.codegen.cuda.nvvm import WARP
 from tenjit.codegen.elements import Point
-from tenjit.codegen.rows import Rows
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import Span
+from tenjit.codegen.reductions import Accumulator, RowPasses, spill_dtype
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
@@ -63,19 +61,19 @@ class Team:
         """Every member gets the team's total. All the block's threads must take part."""
         distance, reach = self.spacing, self.spacing * self.size
         while distance < min(reach, WARP):
-            value, distance = combine(value, device.shuffle_xor(value, distance)), distance * 2
+            value, distance = combine(value, nvvm.shuffle_xor(value, distance)), distance * 2
         if distance == reach:
             return value
         block.release_shared()  # A board for each of many reductions would not fit.
-        board = block.shared(spilled(value.dtype), THREADS)
+        board = block.shared(spill_dtype(value.dtype), THREADS)
         board[block.thread] = value.astype(board.dtype)
-        device.barrier()
+        nvvm.barrier()
         first = block.thread // reach * reach + block.thread % distance
         others = (board[first + step].astype(value.dtype) for step in range(0, reach, distance))
         return fold_left(combine, others)
 
 
-def reduce(kernel: Kernel, anchor: Tensor) -> None:
+def reduce(kernel: CudaKernel, anchor: Tensor) -> None:
     rows = RowTeams(kernel, anchor)
     if len(rows.passes) == 1 and rows.parts != 1:
         rows.in_parts()
@@ -89,8 +87,8 @@ def reduce(kernel: Kernel, anchor: Tensor) -> None:
             kernel.launch((rows.blocks(team) * chosen,), THREADS, rows.whole)
 
 
-class RowTeams(Rows):
-    def __init__(self, kernel: Kernel, anchor: Tensor) -> None:
+class RowTeams(RowPasses):
+    def __init__(self, kernel: CudaKernel, anchor: Tensor) -> None:
         super().__init__(kernel.group, anchor)
         self.kernel, self.count = kernel, dims.product(loop.extent for loop in self.outer)
         self.along_row = not self.outer or self.nest.loops[-1] in self.nest.reduced
@@ -114,9 +112,9 @@ class RowTeams(Rows):
         return b.named(dims.minimum(row, self.count - 1), self.count), b.number(row) < self.count
 
     def _points(self, block: Block, row: Dim, span: Span) -> Iterator[Point]:
-        outer = turns_at(self.outer, row, 1)
+        outer = loop_indices(self.outer, row, 1)
         for step in self.team.steps(block, span):
-            yield self.nest.point({**outer, **turns_at(self.inner, step, self.lanes)})
+            yield self.nest.point({**outer, **loop_indices(self.inner, step, self.lanes)})
 
     def _total(
         self, block: Block, team: Team, reduction: Tensor, terms: Iterable[Value], lanes: int = 1
@@ -134,7 +132,7 @@ class RowTeams(Rows):
 
     def _finish(self, block: Block, team: Team, row: Dim, own: Value) -> None:
         with b.when(own & b.number(team.member(block)).eq(0)):
-            self.store_row_results(block, turns_at(self.outer, row, 1))
+            self.store_row_results(block, loop_indices(self.outer, row, 1))
 
     def whole(self, block: Block, number: Dim) -> None:
         (row, own), span = self._row(block, self.team, number), Span.whole(self.steps)
@@ -150,7 +148,7 @@ class RowTeams(Rows):
     def in_parts(self) -> None:
         """Two launches: teams reduce parts of rows, and then others combine the parts."""
         (reduction,), parts = self.reductions, self.parts
-        dtype, joiners = spilled(reduction.dtype), Team.of(parts, along_row=True)
+        dtype, joiners = spill_dtype(reduction.dtype), Team.of(parts, along_row=True)
 
         def reduce_part(block: Block, part: Dim, number: Dim) -> None:
             row, own = self._row(block, self.team, number)

@@ -4,14 +4,13 @@ and otherwise a thread. If rows have several segments, an earlier launch finds t
 from collections.abc import Callable
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.accumulator import Accumulator, spilled
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cuda import device
-from tenjit.codegen.cuda.device import WARP
-from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.loop import each_thread
+from tenjit.codegen.cuda.nvvm import WARP
 from tenjit.codegen.elements import point_at
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import Span
+from tenjit.codegen.reductions import Accumulator, spill_dtype
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim
 
@@ -20,7 +19,7 @@ from tenjit.dialect.dims import Dim
 SEGMENT = 4096
 
 
-def scan(kernel: Kernel, anchor: Tensor) -> None:
+def scan(kernel: CudaKernel, anchor: Tensor) -> None:
     op, (x,) = anchor.op, anchor.operands
     assert isinstance(op, ops.Scan)
     before, length, after = x.shape[: op.axis], x.shape[op.axis], x.shape[op.axis + 1 :]
@@ -34,17 +33,17 @@ def scan(kernel: Kernel, anchor: Tensor) -> None:
         return *others[: op.axis], place, *others[op.axis :]
 
     def totals(block: Block) -> Pointer:
-        return block.scratch(spilled(x.dtype), leading * rows)
+        return block.scratch(spill_dtype(x.dtype), leading * rows)
 
     def total_of(block: Block, member: Dim, count: Dim, term: Callable[[Dim], Value]) -> Value:
         """Of `count` terms, for each member of the team."""
         mine = Accumulator(op, x.dtype, block.target, 1)
         for turn in Span.whole(dims.ceildiv(count, team)).each():
-            with device.below(turn * team + member, count) as number:
+            with nvvm.below(turn * team + member, count) as number:
                 mine.add(term(number).astype(mine.dtype))
         total = mine.result(1)
         for bit in range(team.bit_length() - 1):
-            total = mine.combine(total, device.shuffle_xor(total, 1 << bit))
+            total = mine.combine(total, nvvm.shuffle_xor(total, 1 << bit))
         return total
 
     def add_up(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
@@ -53,7 +52,7 @@ def scan(kernel: Kernel, anchor: Tensor) -> None:
 
         total = total_of(block, member, size, element)
         with b.when(b.number(member).eq(0)):
-            totals(block)[segment * rows + row] = total.astype(spilled(x.dtype))
+            totals(block)[segment * rows + row] = total.astype(spill_dtype(x.dtype))
 
     def run(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
         earlier = Accumulator(op, x.dtype, block.target, 1)
@@ -66,12 +65,12 @@ def scan(kernel: Kernel, anchor: Tensor) -> None:
             read = b.variable(b.number(dims.minimum(place, length - 1)), length)
             value = block.value(x, position(row, read))
             for distance in (1 << bit for bit in range(team.bit_length() - 1)):
-                joined = earlier.combine(device.shuffle_from(value, member - distance), value)
+                joined = earlier.combine(nvvm.shuffle_from(value, member - distance), value)
                 value = b.select(b.number(member) >= distance, joined, value)
-            with device.below(place, length) as place:
+            with nvvm.below(place, length) as place:
                 block.bind(anchor, earlier.combine(earlier.result(1), value))
                 block.store_all(point_at(x.shape, position(row, place)))
-            earlier.add(device.shuffle_from(value, WARP - 1) if team > 1 else value)
+            earlier.add(nvvm.shuffle_from(value, WARP - 1) if team > 1 else value)
 
     if leading != 0:
         each_thread(kernel, (leading, rows, team), add_up)

@@ -5,19 +5,19 @@ Where indices may repeat they are sorted first, and one thread applies all that 
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Value
-from tenjit.codegen.cuda.kernel import Block, Kernel
-from tenjit.codegen.cuda.loop import THREADS, Threads, each_thread
+from tenjit.codegen.copies import apply_update, copy_operand, log_bytes, log_shape, move_logged
+from tenjit.codegen.cuda import Block, CudaKernel
+from tenjit.codegen.cuda.loop import THREADS, ThreadMap, each_thread
 from tenjit.codegen.cuda.sort import Runs
-from tenjit.codegen.scatters import apply_update, copy_operand, log_bytes, log_shape, move_logged
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
 
 
-def scatter(kernel: Kernel, anchor: Tensor) -> None:
+def scatter(kernel: CudaKernel, anchor: Tensor) -> None:
     op, (_, indices, updates) = anchor.op, anchor.operands
     assert isinstance(op, ops.Scatter)
-    threads, count = Threads(kernel, anchor.shape, kernel.group.offsets()), indices.size
+    threads, count = ThreadMap(kernel, anchor.shape, kernel.group.offsets()), indices.size
     runs = Runs(kernel, (1, count), INT64, count)
 
     def copy(block: Block, number: Dim) -> None:
@@ -55,7 +55,7 @@ def scatter(kernel: Kernel, anchor: Tensor) -> None:
         each_thread(kernel, updates.shape, update_in_order)
 
 
-def undo_log(kernel: Kernel, anchor: Tensor, restore: bool) -> None:
+def undo_log(kernel: CudaKernel, anchor: Tensor, restore: bool) -> None:
     def move(block: Block, entry: Dim, column: Dim) -> None:
         log = block.scratch(b.BYTE, log_bytes(anchor))
         move_logged(block, anchor, log, restore, entry, column)

@@ -9,11 +9,10 @@ from functools import partial
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cuda import device
-from tenjit.codegen.cuda.kernel import Block, Kernel
+from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.loop import THREADS, each_thread
 from tenjit.codegen.elements import point_at
-from tenjit.codegen.span import Span
+from tenjit.codegen.loops import Span
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.types import INT32, INT64, DType
@@ -24,7 +23,7 @@ FAN = 8
 MERGES = 6
 
 
-def sort(kernel: Kernel, anchor: Tensor) -> None:
+def sort(kernel: CudaKernel, anchor: Tensor) -> None:
     (keys,), length = anchor.operands, anchor.operands[0].shape[1]
     runs = Runs(kernel, keys.shape, keys.dtype, anchor.shape[1])
     runs.sort(lambda block, row, place: block.value(keys, (row, place)))
@@ -40,7 +39,7 @@ def sort(kernel: Kernel, anchor: Tensor) -> None:
 class Runs:
     """Sorts the rows of a matrix of keys in the kernel's scratch, as far as the `count` least."""
 
-    def __init__(self, kernel: Kernel, shape: Shape, dtype: DType, count: Dim) -> None:
+    def __init__(self, kernel: CudaKernel, shape: Shape, dtype: DType, count: Dim) -> None:
         self.kernel, (self.rows, self.length), self.dtype, self.count = kernel, shape, dtype, count
         #: For each merge, 1 if the rows are long enough to need it, and else 0.
         self._needed = [dims.is_negative(TILE * FAN**n - self.length) for n in range(MERGES)]
@@ -75,15 +74,15 @@ class Runs:
 
             def mine() -> Iterator[tuple[Dim, Dim]]:
                 with (
-                    device.below(block.thread // width, together) as neighbour,
-                    device.below(group * together + neighbour, self.rows) as row,
-                    device.below(tile * TILE + member, length) as place,
+                    nvvm.below(block.thread // width, together) as neighbour,
+                    nvvm.below(group * together + neighbour, self.rows) as row,
+                    nvvm.below(tile * TILE + member, length) as place,
                 ):
                     yield row, place
 
             for row, place in mine():
                 shared[block.thread] = key_at(block, row, place)
-            device.barrier()
+            nvvm.barrier()
             for row, place in mine():
                 key, rank = shared[block.thread], b.Alloca(b.constant(0, INT32))
                 for other in Span.whole(dims.minimum(length - tile * TILE, TILE)).each():
@@ -99,7 +98,7 @@ class Runs:
         size, (keys, places) = TILE * FAN**level, self._buffers(block, level)
         runs, start = dims.ceildiv(self.length, size), row * self.length
         siblings = Span.whole(runs) if level == MERGES - 1 else Span.block(run // FAN, FAN, runs)
-        with device.below(run * size + member, self.length) as index:
+        with nvvm.below(run * size + member, self.length) as index:
             key, rank = keys[start + index], b.Alloca(b.number(member))
             for other in siblings.each():
                 with b.when(b.number(other).ne(b.number(run))):

@@ -1,10 +1,9 @@
 """Pooling and depthwise convolution: a thread for each run of pixels and vector of channels."""
 
-from tenjit.codegen.cuda import device
-from tenjit.codegen.cuda.kernel import Block, Kernel
-from tenjit.codegen.cuda.loop import THREADS, turns_at, vector_lanes
+from tenjit.codegen.cuda import Block, CudaKernel, nvvm
+from tenjit.codegen.cuda.loop import THREADS, loop_indices, vector_lanes
 from tenjit.codegen.elements import point_at
-from tenjit.codegen.windows import Window
+from tenjit.codegen.reductions import Window
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim, Index
 
@@ -12,7 +11,7 @@ from tenjit.dialect.dims import Dim, Index
 PIXELS = 2
 
 
-def window(kernel: Kernel, anchor: Tensor) -> None:
+def window(kernel: CudaKernel, anchor: Tensor) -> None:
     sliding, (*outer, width, channels) = Window(anchor, PIXELS), anchor.shape
     extents = *outer, dims.ceildiv(width, sliding.pixels), channels
     loops = [Index(f"loop{axis}", extent) for axis, extent in enumerate(extents)]
@@ -20,11 +19,11 @@ def window(kernel: Kernel, anchor: Tensor) -> None:
     count = dims.product(extents) // lanes
 
     def body(block: Block, number: Dim) -> None:
-        with device.below(number * THREADS + block.thread, count) as mine:
-            image, *above, run, channel = turns_at(loops, mine, lanes).values()
+        with nvvm.below(number * THREADS + block.thread, count) as mine:
+            image, *above, run, channel = loop_indices(loops, mine, lanes).values()
             first = run * sliding.pixels
             for step, total in enumerate(sliding.totals(block, image, (*above, first), channel)):
-                with device.below(first + step, width) as pixel:
+                with nvvm.below(first + step, width) as pixel:
                     block.bind(anchor, total)
                     block.store_all(point_at(anchor.shape, (image, *above, pixel, channel)))
 

@@ -72,9 +72,9 @@ class Entry:
         if not self._store:
             yield lambda artifact, metadata=None: None
             return
-        from tenjit.codegen import weights
+        from tenjit.codegen import host
 
-        with self._store.create(self._name) as file, weights.sent_to(file.begin):
+        with self._store.create(self._name) as file, host.weights_sent_to(file.begin):
             yield partial(self._save, self._store, file)
 
     def _save(

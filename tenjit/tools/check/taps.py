@@ -13,11 +13,11 @@ import numpy as np
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cpu import artifact as cpu_artifact
-from tenjit.codegen.cpu.host import CpuHost
-from tenjit.codegen.cuda import artifact as cuda_artifact
-from tenjit.codegen.cuda.host import CudaHost
-from tenjit.codegen.host import Address, Host, Launch
+from tenjit.codegen.host import Address, Host, KernelCall
+from tenjit.codegen.host import cpu as cpu_artifact
+from tenjit.codegen.host import cuda as cuda_artifact
+from tenjit.codegen.host.cpu import CpuHost
+from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler.reproducer import Settings, blamed
 from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.dims import Dim, Variable
@@ -88,7 +88,7 @@ class TappedProgram:
         self._arrays[tensor] = array = np.empty(shape, tensor.dtype)
         return address(array) if array.size else 0
 
-    def show(self, launch: Launch[Any], sizes: dict[Variable, Dim]) -> int:
+    def show(self, launch: KernelCall[Any], sizes: dict[Variable, Dim]) -> int:
         drawn = (symbol for symbol, counted in self._host.seeds.items() if not counted)
         self.seed = next((dims.estimate(sizes[symbol]) for symbol in drawn), 0)
         arrays, self._arrays = self._arrays, {}
@@ -106,8 +106,8 @@ class _Tapping(Host[Any]):
     def launch(
         self,
         frame: Pointer,
-        launches: Sequence[Launch[Any]],
-        in_turn: Iterable[Launch[Any]],
+        launches: Sequence[KernelCall[Any]],
+        to_emit: Iterable[KernelCall[Any]],
         address: Address,
         scratch: Value,
     ) -> None:
@@ -122,8 +122,8 @@ class _Tapping(Host[Any]):
             for tensor in tensors:
                 tap(partial(owner.make_room, tensor), address(tensor), tensor.type.nbytes)
 
-        def between_taps() -> Iterator[Launch[Any]]:
-            for launch in in_turn:
+        def between_taps() -> Iterator[KernelCall[Any]]:
+            for launch in to_emit:
                 tap_each(tensor for tensor in launch.group.inputs if tensor.constant is None)
                 yield launch
                 tap_each(launch.group.results)

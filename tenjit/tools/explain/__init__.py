@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tenjit.codegen.work import bytes_moved
+from tenjit.codegen.sizes import bytes_moved
 from tenjit.compiler import pipeline
 from tenjit.dialect import Graph, dims, ops
 from tenjit.dialect.dims import Dim, Variable

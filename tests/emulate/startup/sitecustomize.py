@@ -14,7 +14,7 @@ ROOT = os.path.abspath(os.path.join(__file__, "../../../.."))
 class Watcher(SourceFileLoader):
     @classmethod
     def find_spec(cls, name, path, target=None):
-        if name != "tenjit.codegen.cuda.ptx":
+        if name != "tenjit.codegen.native":
             return None
         spec = PathFinder.find_spec(name, path)
         spec.loader = cls(name, spec.origin)

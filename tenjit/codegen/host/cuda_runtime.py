@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cuda.driver import Driver
-from tenjit.codegen.signals import is_interrupted
+from tenjit.codegen.host.cuda_driver import Driver
+from tenjit.codegen.host.run import is_interrupted
 from tenjit.codegen.sizes import count_small_call
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
 from tenjit.runtime.abi import Status
@@ -34,19 +34,21 @@ def build_runtime() -> b.Program:
 
     def entry(method: Callable[..., None]) -> Callable[..., Value]:
         def body(queue: Pointer, *arguments: Pointer | Value) -> Value:
-            method(Runtime(program, queue), *arguments)
+            method(CudaRuntime(program, queue), *arguments)
             return queue[Queue.STATUS]
 
         return body
 
-    program.define("launch", [INT64, None, None, None, None, INT64], entry(Runtime.launch))
-    program.define("read", [INT64, INT64, None, None], entry(Runtime.read))
-    program.define("tick", [INT64, INT64], entry(Runtime.tick))
-    program.define("settle", [INT64, INT64, None], entry(Runtime.settle))
-    program.define(convention.DELIVER_SYMBOL, [INT64, *[None] * 4], entry(Runtime.deliver), True)
-    program.define(convention.ATTACH_SYMBOL, [INT64], entry(Runtime.attach), exported=True)
-    program.define(convention.CALL_SYMBOL, [INT64, INT64], entry(Runtime.run), exported=True)
-    program.define(convention.DETACH_SYMBOL, [INT64], entry(Runtime.detach), exported=True)
+    program.define("launch", [INT64, None, None, None, None, INT64], entry(CudaRuntime.launch))
+    program.define("read", [INT64, INT64, None, None], entry(CudaRuntime.read))
+    program.define("tick", [INT64, INT64], entry(CudaRuntime.tick))
+    program.define("settle", [INT64, INT64, None], entry(CudaRuntime.settle))
+    program.define(
+        convention.DELIVER_SYMBOL, [INT64, *[None] * 4], entry(CudaRuntime.deliver), True
+    )
+    program.define(convention.ATTACH_SYMBOL, [INT64], entry(CudaRuntime.attach), exported=True)
+    program.define(convention.CALL_SYMBOL, [INT64, INT64], entry(CudaRuntime.run), exported=True)
+    program.define(convention.DETACH_SYMBOL, [INT64], entry(CudaRuntime.detach), exported=True)
     return program
 
 
@@ -55,7 +57,7 @@ def _each(count: Value) -> Iterator[Value]:
         yield b.number(step.index)
 
 
-class Runtime(Driver):
+class CudaRuntime(Driver):
     # A device's and a queue's lives.
 
     def attach(self) -> None:

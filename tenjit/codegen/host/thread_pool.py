@@ -20,7 +20,7 @@ from tenjit.runtime.artifact import DISMISS_SYMBOL, MAX_THREADS, PARALLEL_SYMBOL
 from tenjit.target import Target
 
 
-class Pool(IntEnum):
+class PoolState(IntEnum):
     """The words of the pool's state."""
 
     BUSY = 1
@@ -47,7 +47,7 @@ class Seat(IntEnum):
     SIZE = 24
 
 
-assert (Pool.SEATS + MAX_THREADS * Seat.SIZE) * 8 <= POOL_BYTES
+assert (PoolState.SEATS + MAX_THREADS * Seat.SIZE) * 8 <= POOL_BYTES
 
 #: How often a worker looks for a job before it sleeps: a few hundred microseconds.
 SPINS = 1 << 14
@@ -59,7 +59,7 @@ _RELEASE, _SEQUENTIAL = "5", "7"
 
 
 def _seat(pool: Pointer, number: Value) -> Pointer:
-    return pool + (number * Seat.SIZE + Pool.SEATS)
+    return pool + (number * Seat.SIZE + PoolState.SEATS)
 
 
 def _batch_size(count: Value) -> Value:
@@ -122,7 +122,7 @@ class PoolBuilder:
 
     def _worker(self, seat: Pointer) -> None:
         me, spins = seat[Seat.NUMBER], b.Alloca(b.number(0))
-        pool = seat + -(me * Seat.SIZE + Pool.SEATS)
+        pool = seat + -(me * Seat.SIZE + PoolState.SEATS)
         range, asleep = seat + Seat.RANGE, seat + Seat.ASLEEP
         with b.loop_while(lambda: (seat + Seat.DISMISSED).atomic_load().eq(0)):
             word = range.atomic_load()
@@ -144,33 +144,33 @@ class PoolBuilder:
     def _parallel(
         self, pool: Pointer, task: Pointer, arguments: Pointer, count: Value, threads: Value
     ) -> None:
-        ours = (pool + Pool.BUSY).compare_and_swap(0, 1)
+        ours = (pool + PoolState.BUSY).compare_and_swap(0, 1)
         with b.when(ours):
             self._hire(pool, threads)
             self._share_out(
-                pool, task, arguments, count, b.smaller(threads, pool[Pool.WORKERS] + 1)
+                pool, task, arguments, count, b.smaller(threads, pool[PoolState.WORKERS] + 1)
             )
-            _publish(pool + Pool.BUSY, b.number(0))
+            _publish(pool + PoolState.BUSY, b.number(0))
         # Another call has the workers, so the cores are busy anyway.
         with b.when(~ours), b.loop(0, b.variable(count)) as turn:
             b.call_pointer(task, arguments, turn.index, 0)
 
     def _hire(self, pool: Pointer, threads: Value) -> None:
         """Start the workers that are missing. If the system refuses one, the rest do its share."""
-        with b.loop(b.variable(pool[Pool.WORKERS] + 1), b.variable(threads)):
-            number = pool[Pool.WORKERS] + 1
+        with b.loop(b.variable(pool[PoolState.WORKERS] + 1), b.variable(threads)):
+            number = pool[PoolState.WORKERS] + 1
             seat, zero = _seat(pool, number), b.constant(0, INT32)
             seat[Seat.NUMBER] = number
             self.program.libc("sem_init", seat + Seat.SEMAPHORE, zero, zero)
             status = self.program.libc(
                 "pthread_create", seat + Seat.HANDLE, 0, self.worker.pointer, seat
             )
-            pool[Pool.WORKERS] += status.eq(0).astype(INT64)
+            pool[PoolState.WORKERS] += status.eq(0).astype(INT64)
 
     def _dismiss(self, pool: Pointer) -> None:
         """The pool stays busy, so a call that comes as the process exits runs on its own thread."""
-        ours = (pool + Pool.BUSY).compare_and_swap(0, 1)
-        with b.when(ours), b.loop(0, b.variable(pool[Pool.WORKERS])) as worker:
+        ours = (pool + PoolState.BUSY).compare_and_swap(0, 1)
+        with b.when(ours), b.loop(0, b.variable(pool[PoolState.WORKERS])) as worker:
             seat = _seat(pool, b.number(worker.index + 1))
             _publish(seat + Seat.DISMISSED, b.number(1))
             self.program.libc("sem_post", seat + Seat.SEMAPHORE)

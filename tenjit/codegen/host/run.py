@@ -3,20 +3,20 @@
 Slots are cut from the arena as segments need them. If it runs out, the call stops, and the caller
 starts it again with a larger one. That never happens in a program of one segment, which `plan`
 has measured exactly.
-"""
 
-from __future__ import annotations
+The code behind `runtime/signals.py`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mlir import ir
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.signals import poll
-from tenjit.codegen.sizes import bind_symbols, room_for
+from tenjit.codegen.host import Host, KernelCall, slot_sizes
+from tenjit.codegen.sizes import bind_symbols, buffer_bytes
 from tenjit.dialect import Tensor, ops
 from tenjit.dialect.blocks import (
     Segment,
@@ -30,11 +30,9 @@ from tenjit.dialect.blocks import (
 from tenjit.dialect.dims import MAX_SIZE, Dim, Symbol
 from tenjit.dialect.graph import blocks_of
 from tenjit.dialect.groups import NO_SLOT
-from tenjit.dialect.types import BOOL, INT64
-from tenjit.runtime.artifact import CLOCK_WORDS, SHORT_OF_ROOM, Frame
-
-if TYPE_CHECKING:
-    from tenjit.codegen.host import Host, Launch
+from tenjit.dialect.types import BOOL, INT32, INT64
+from tenjit.runtime.artifact import CLOCK_WORDS, INTERRUPTED, SHORT_OF_ROOM, Frame
+from tenjit.runtime.signals import PYTHON_API, Signals
 
 #: LLVM's time grows with the square of a block's length, so an inlined branch ends each early.
 LAUNCHES_IN_BLOCK = 64
@@ -42,7 +40,7 @@ LAUNCHES_IN_BLOCK = 64
 POLL_EVERY = 16
 
 
-class Flow:
+class RunBuilder:
     def __init__(self, host: Host[Any], frame: Pointer) -> None:
         self.host, self.graph, self.frame = host, host.graph, frame
         graph, launches = host.graph, [x for run in host.segments.values() for x in run]
@@ -140,16 +138,16 @@ class Flow:
                 self._make_room(launches)
                 with b.when(self._is_well()):
                     scratch = self._slot(self.scratch_slot)[0]
-                    in_turn = self._logged(self._timed(launches))
-                    host.launch(self.frame, launches, in_turn, self.address, scratch)
+                    to_emit = self._logged(self._timed(launches))
+                    host.launch(self.frame, launches, to_emit, self.address, scratch)
 
-    def _make_room(self, launches: Sequence[Launch[Any]]) -> None:
+    def _make_room(self, launches: Sequence[KernelCall[Any]]) -> None:
         host, frame = self.host, self.frame
         reserve = host.program.shared("reserve", [INT64, INT64, INT64, None], _reserve)
         if host.logs:
             self.table[0] = b.number(host.log_bytes)
-        for slot, sizes in tenants(launches).items():
-            reserve(frame, self.table, self._slot(slot), room_for(sizes))
+        for slot, sizes in slot_sizes(launches).items():
+            reserve(frame, self.table, self._slot(slot), buffer_bytes(sizes))
         reserve(
             frame, self.table, self._slot(self.scratch_slot), host.scratch_bytes(frame, launches)
         )
@@ -159,7 +157,7 @@ class Flow:
             if result in self.cells:
                 self.cells[result][0] = self._slot(self.slot_of[result])[0]
 
-    def _logged(self, launches: Iterable[Launch[Any]]) -> Iterator[Launch[Any]]:
+    def _logged(self, launches: Iterable[KernelCall[Any]]) -> Iterator[KernelCall[Any]]:
         """Each after the saving of the rows that it overwrites."""
         count = 0
         for launch in launches:
@@ -175,11 +173,11 @@ class Flow:
         launch = self.host.launches[number]
         return b.when(launch.in_place(self.address) & b.number(launch.group.results[0].size).ne(0))
 
-    def _launch_on_log(self, launch: Launch[Any]) -> None:
+    def _launch_on_log(self, launch: KernelCall[Any]) -> None:
         log = self.frame[Frame.ARENA] + self.host.logs[launch.number].start
         self.host.launch(self.frame, [launch], [launch], self.address, log)
 
-    def _timed(self, launches: Sequence[Launch[Any]]) -> Iterator[Launch[Any]]:
+    def _timed(self, launches: Sequence[KernelCall[Any]]) -> Iterator[KernelCall[Any]]:
         """The clock ticks around each, if the caller has asked."""
         host, frame = self.host, self.frame
 
@@ -269,16 +267,6 @@ class Flow:
                         one[0], one[1], other[0], other[1] = other[0], other[1], one[0], one[1]
 
 
-def tenants(launches: Sequence[Launch[Any]]) -> dict[int, set[Dim]]:
-    """The bytes of what each slot holds in turn."""
-    found: dict[int, set[Dim]] = {}
-    for launch in launches:
-        for slot, result in zip(launch.group.slots, launch.group.results):
-            if slot != NO_SLOT:
-                found.setdefault(slot, set()).add(result.type.nbytes)
-    return found
-
-
 def _spares(loop: ir.Operation) -> list[int]:
     return list(loop.attributes["tj.spares"])
 
@@ -288,3 +276,49 @@ def _reserve(frame: Pointer, taken: Pointer, slot: Pointer, size: Value) -> None
     with b.when((size > slot[1]) | slot[0].eq(0)):
         slot[0], slot[1] = frame[Frame.ARENA] + taken[0], b.larger(size, 2 * slot[1])
         taken[0] += slot[1]
+
+
+#: In nanoseconds. Taking the GIL from a busy thread costs 5 ms, which a shorter call never pays.
+INTERVAL = 100_000_000
+_CLOCK_MONOTONIC_COARSE = 6
+
+
+def is_interrupted(frame: Pointer) -> Value:
+    return frame[Frame.FAULT].eq(INTERRUPTED)
+
+
+def poll(program: b.Program, frame: Pointer) -> None:
+    """If it is time to, see whether a signal stops the call."""
+    program.shared("poll", [INT64], lambda frame: _poll(program, frame))(frame)
+
+
+def _poll(program: b.Program, frame: Pointer) -> None:
+    table, time = Pointer.at(frame[Frame.SIGNALS], INT64), b.stack_array(INT64, 2)
+    with (
+        b.when(table.address.ne(0) & ~is_interrupted(frame)),
+        b.when(program.libc("pthread_self", returns=INT64).eq(table[Signals.MAIN_THREAD])),
+    ):
+        program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC_COARSE, INT32), time)
+        now = time[0] * 10**9 + time[1]
+        with b.when(frame[Frame.NEXT_POLL].eq(0)):
+            frame[Frame.NEXT_POLL] = now + INTERVAL
+        with b.when(now > frame[Frame.NEXT_POLL]):
+            frame[Frame.NEXT_POLL] = 0
+            with b.when(_ask_python(table, frame)):
+                frame[Frame.FAULT] = INTERRUPTED
+
+
+def _ask_python(table: Pointer, frame: Pointer) -> Value:
+    def python(name: str, *arguments: b.Argument) -> Value:
+        function = Pointer.at(table[Signals.API + PYTHON_API.index(name)], b.BYTE)
+        return b.call_pointer(function, *arguments).astype(INT32)
+
+    gil, stops = python("PyGILState_Ensure"), b.Alloca(b.constant(0, INT32))
+    with b.when(frame[Frame.LOGGED].ne(0)):
+        stops.value = python("PyOS_InterruptOccurred")
+    with b.when(frame[Frame.LOGGED].eq(0)):
+        stops.value = python("PyErr_CheckSignals")
+        with b.when(stops.value.ne(0)):
+            python("PyErr_Fetch", *(table + (Signals.EXCEPTION + n) for n in range(3)))
+    python("PyGILState_Release", gil)
+    return stops.value.ne(0)

@@ -1,4 +1,6 @@
-"""The two steps of a scatter: copy the operand, then apply the updates in their order.
+"""The parts of a concatenation, each of which is computed straight into its place.
+
+The two steps of a scatter: copy the operand, then apply the updates in their order.
 
 Each element has one owner, which alone updates it. So nothing races, and repeated indices give the
 same bits on every run.
@@ -7,13 +9,52 @@ An input that is updated in place first has those rows saved to an *undo log*: t
 their elements. All are saved before any is updated, so they can be restored in any order.
 """
 
+from collections.abc import Iterator
+
 from tenjit.codegen import builder as b
-from tenjit.codegen import elementwise, storage
+from tenjit.codegen import elementwise
 from tenjit.codegen.builder import Pointer
 from tenjit.codegen.elements import Elements, Point, point_at
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim
+from tenjit.dialect.groups import Group
+from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import INT64
+
+
+class ConcatPart:
+    """A leaf of the tree of concatenations. Its loops run over its own shape."""
+
+    def __init__(self, group: Group, anchor: Tensor, tensor: Tensor, corner: Position) -> None:
+        self.anchor, self.tensor, self.shape = anchor, tensor, tensor.shape
+        self._own = indexing.identity(tensor.shape)
+        self._shifted = point_at(anchor.shape, tuple(i + at for i, at in zip(self._own, corner)))
+        self.offsets = [dims.substitute(offset, self._shifted) for offset in group.offsets()]
+        self.offsets += (offset for _, offset in group.load_offsets([(tensor, self._own)]))
+
+    def store(self, elements: Elements, point: Point) -> None:
+        elements.bind(self.anchor, elements.value(self.tensor, self._own, point))
+        moved = {axis: dims.substitute(at, point) for axis, at in self._shifted.items()}
+        elements.store_all({**point, **moved})
+
+
+def concat_parts(group: Group, anchor: Tensor) -> list[ConcatPart]:
+    leaves = _leaves(anchor, (0,) * anchor.rank, set(group.members))
+    return [
+        ConcatPart(group, anchor, tensor, corner) for tensor, corner in leaves if tensor.size != 0
+    ]
+
+
+def _leaves(
+    tensor: Tensor, corner: Position, inside: set[Tensor]
+) -> Iterator[tuple[Tensor, Position]]:
+    if tensor not in inside or not isinstance(tensor.op, ops.Concat):
+        yield tensor, corner
+        return
+    (first, second), axis = tensor.operands, tensor.op.axis
+    yield from _leaves(first, corner, inside)
+    moved = (*corner[:axis], corner[axis] + first.shape[axis], *corner[axis + 1 :])
+    yield from _leaves(second, moved, inside)
 
 
 def copy_operand(elements: Elements, anchor: Tensor, point: Point) -> None:
@@ -30,7 +71,7 @@ def apply_update(elements: Elements, anchor: Tensor, number: Dim, row: Dim, colu
     if op.combiner:
         result = elements.buffers[elements.group.results[0]]
         raw = result[indexing.ravel((row, column), anchor.shape)]
-        pair = storage.from_storage(raw, dtype, target), value
+        pair = elementwise.from_storage(raw, dtype, target), value
         value = elementwise.lower(op.combiner, pair, (dtype, dtype), dtype, target)
     elements.bind(anchor, value)
     elements.store_all(point_at(anchor.shape, (row, column)))

@@ -1,47 +1,86 @@
-"""The host program for a GPU: `run` queues the launches, and `describe` says what they need."""
+"""The schedule for each kind of anchor. A kernel is named after the file that builds it.
 
-from collections.abc import Iterable, Sequence
+The host program for a GPU: `run` queues the launches, and `describe` says what they need.
+
+Turns a fused graph into host code that carries its kernels as PTX.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
 import numpy as np
 
 from tenjit.codegen import builder as b
+from tenjit.codegen import native
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cuda.kernel import Kernel
-from tenjit.codegen.cuda.scatter import undo_log
-from tenjit.codegen.cuda.schedules import SCHEDULES
-from tenjit.codegen.flow import Flow
-from tenjit.codegen.host import Address, Host, Launch, has_work
-from tenjit.codegen.sizes import largest, room_for
-from tenjit.dialect import Graph
+from tenjit.codegen.cuda import CudaKernel
+from tenjit.codegen.cuda.attention import attention
+from tenjit.codegen.cuda.concat import concat
+from tenjit.codegen.cuda.conv import conv
+from tenjit.codegen.cuda.loop import loop
+from tenjit.codegen.cuda.matmul import matmul
+from tenjit.codegen.cuda.quantized_matmul import quantized_matmul
+from tenjit.codegen.cuda.reduce import reduce
+from tenjit.codegen.cuda.scan import scan
+from tenjit.codegen.cuda.scatter import scatter, undo_log
+from tenjit.codegen.cuda.sort import sort
+from tenjit.codegen.cuda.window import window
+from tenjit.codegen.host import Address, Host, KernelCall, has_work
+from tenjit.codegen.host.cuda_runtime import build_runtime
+from tenjit.codegen.host.run import RunBuilder
+from tenjit.codegen.native import to_ptx
+from tenjit.codegen.sizes import buffer_bytes, largest
+from tenjit.dialect import Graph, ops
+from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.groups import Group
+from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.types import INT64
+from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.cuda.convention import DESCRIBE_SYMBOL, FAULT_RECORD, QUEUE, Device, Queue
-from tenjit.target import Gpu
+from tenjit.target import Gpu, Target, baseline
+
+SCHEDULES: dict[type | None, Callable[..., None]] = {
+    None: loop,
+    ops.Matmul: matmul,
+    QuantizedMatmul: quantized_matmul,
+    ops.Conv: conv,
+    Attention: attention,
+    LimitedAttention: attention,
+    ops.Pool: window,
+    ops.Reduce: reduce,
+    ops.Scan: scan,
+    ops.Scatter: scatter,
+    ops.Argsort: sort,
+    ops.Concat: concat,
+}
+
 
 MAX_BLOCKS = 2**31 - 1
 #: The parameters of a kernel: these, then the symbols and the buffers.
 _FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
 
 
-class CudaHost(Host[Kernel]):
+class CudaHost(Host[CudaKernel]):
     schedules = SCHEDULES
     schedule_undo_log = staticmethod(undo_log)
 
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
         self.gpu, self.device_program = gpu, b.Program()
         super().__init__(graph)
-        self.functions = [launch for kernel in self.work for launch in kernel.launches]
+        self.functions = [launch for kernel in self.work for launch in kernel.functions]
         buffers = (len(x.group.inputs) + len(x.group.results) for x in self.launches)
         self.most_parameters = _SYMBOLS + len(self.symbols) + max(buffers, default=0)
-        self.run = self.program.define("run", [INT64], lambda frame: Flow(self, frame).run())
-        self.undo = self.program.define("undo", [INT64], lambda frame: Flow(self, frame).undo())
+        self.run = self.program.define("run", [INT64], lambda frame: RunBuilder(self, frame).run())
+        self.undo = self.program.define(
+            "undo", [INT64], lambda frame: RunBuilder(self, frame).undo()
+        )
 
     def embed(self, ptx: str) -> None:
         """Complete the program with what `device_program` has become."""
         graph, data = self.graph, self.program.data
         shared_bytes = np.array([function.shared_bytes for function in self.functions], "<i8")
         is_straight = len(self.segments) == 1 and not self.seeds
-        replays = is_straight and sum(len(x.kernel.launches) for x in self.launches) > 1
+        replays = is_straight and sum(len(x.kernel.functions) for x in self.launches) > 1
 
         def describe(device: Pointer) -> None:
             device[Device.PTX] = data(ptx).address
@@ -61,21 +100,21 @@ class CudaHost(Host[Kernel]):
 
         self.program.define(DESCRIBE_SYMBOL, [INT64], describe, exported=True)
 
-    def _new_kernel(self, name: str, group: Group) -> Kernel:
-        return Kernel(name, group, self.device_program, self.gpu, self.symbols)
+    def _new_kernel(self, name: str, group: Group) -> CudaKernel:
+        return CudaKernel(name, group, self.device_program, self.gpu, self.symbols)
 
-    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[Kernel]]) -> Value:
-        return room_for(launch.kernel.scratch for launch in launches)
+    def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[CudaKernel]]) -> Value:
+        return buffer_bytes(launch.kernel.scratch for launch in launches)
 
-    def _beyond_limits(self, launches: Sequence[Launch[Kernel]]) -> list[tuple[Value, str]]:
-        grids = (f.blocks * has_work(x.group) for x in launches for f in x.kernel.launches)
+    def _beyond_limits(self, launches: Sequence[KernelCall[CudaKernel]]) -> list[tuple[Value, str]]:
+        grids = (f.blocks * has_work(x.group) for x in launches for f in x.kernel.functions)
         return [(largest(grids) > MAX_BLOCKS, "a kernel would need more than 2**31 - 1 blocks")]
 
     def launch(
         self,
         frame: Pointer,
-        launches: Sequence[Launch[Kernel]],
-        in_turn: Iterable[Launch[Kernel]],
+        launches: Sequence[KernelCall[CudaKernel]],
+        to_emit: Iterable[KernelCall[CudaKernel]],
         address: Address,
         scratch: Value,
     ) -> None:
@@ -88,12 +127,12 @@ class CudaHost(Host[Kernel]):
         for place, symbol in enumerate(self.symbols, _SYMBOLS):
             words[place] = b.number(symbol)
         numbers = {function.name: number for number, function in enumerate(self.functions)}
-        for launch in in_turn:
+        for launch in to_emit:
             for place, tensor in enumerate([*launch.group.inputs, *launch.group.results], buffers):
                 words[place] = address(tensor)
             if launch.first_check is not None:
                 words[_FIRST_CHECK] = launch.first_check
-            for number, function in enumerate(launch.kernel.launches):
+            for number, function in enumerate(launch.kernel.functions):
                 blocks = launch.tasks(number, function.blocks, address)
                 shape = blocks, function.threads, function.shared_bytes
                 _call_runtime(frame, Queue.LAUNCH, numbers[function.name], *shape, places)
@@ -114,3 +153,31 @@ class CudaHost(Host[Kernel]):
 def _call_runtime(frame: Pointer, function: Queue, *arguments: b.Argument) -> None:
     queue = Pointer.at(frame[QUEUE], INT64)
     b.call_pointer(Pointer.at(queue[function], b.BYTE), queue, *arguments)
+
+
+def generate(graph: Graph, gpu: Gpu, cpu: Target, imported: str) -> Artifact:
+    return finish(CudaHost(graph, gpu), cpu, imported)
+
+
+def finish(host: CudaHost, cpu: Target, imported: str) -> Artifact:
+    fused, lowered = (
+        str(host.graph),
+        host.device_program.module.operation.get_asm(assume_verified=True),
+    )
+    device_code = to_ptx(host.device_program, host.gpu, host.most_parameters)
+    host.embed(device_code.ptx)
+    stages = {
+        "imported": lambda: imported,
+        "fused": lambda: fused,
+        "lowered": lambda: lowered,
+        "llvm": lambda: device_code.llvm_ir,
+        "ptx": lambda: device_code.ptx,
+    }
+    cpu = baseline(cpu)  # The host only queues work, so it need not be tied to one kind of CPU.
+    code = native.to_object(native.to_llvm_ir(host.program), cpu)
+    return host.artifact("cuda", cpu, code, _runtime_code(cpu), stages)
+
+
+@cache
+def _runtime_code(target: Target) -> bytes:
+    return native.to_object(native.to_llvm_ir(build_runtime()), target)

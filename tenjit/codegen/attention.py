@@ -9,8 +9,8 @@ import numpy as np
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.elements import Elements, point_at
+from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
-from tenjit.codegen.span import Span
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
@@ -22,7 +22,7 @@ FEW_QUERIES = 8
 HIGHEST, TOTAL, VALUES = 0, 1, 16
 
 
-def reach(elements: Elements, anchor: Tensor, batch: Position, queries: Span) -> Dim:
+def visible_keys(elements: Elements, anchor: Tensor, batch: Position, queries: Span) -> Dim:
     """How many of the keys these queries need."""
     _, k, _, _, _, *limits = anchor.operands
     if not limits:

@@ -1,23 +1,28 @@
-"""The host program for a CPU: `run` hands every kernel's tasks to the thread pool."""
+"""The host program for a CPU: `run` hands every kernel's tasks to the thread pool.
+
+Turns a fused graph into the artifact that the runtime loads.
+"""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from tenjit.codegen import builder as b
+from tenjit.codegen import native
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import SCHEDULES
 from tenjit.codegen.cpu import kernel as abi
 from tenjit.codegen.cpu.kernel import CpuKernel
 from tenjit.codegen.cpu.scatter import undo_log
-from tenjit.codegen.flow import Flow
-from tenjit.codegen.host import Address, Host, Launch
-from tenjit.codegen.signals import is_interrupted, poll
-from tenjit.codegen.sizes import room_for
+from tenjit.codegen.host import Address, Host, KernelCall
+from tenjit.codegen.host.run import RunBuilder, is_interrupted, poll
+from tenjit.codegen.host.thread_pool import PoolBuilder
+from tenjit.codegen.sizes import buffer_bytes
 from tenjit.dialect import Graph, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import Group
 from tenjit.dialect.types import INT32, INT64
-from tenjit.runtime.artifact import RUN_SYMBOL, Frame
-from tenjit.target import Target
+from tenjit.runtime.artifact import RUN_SYMBOL, Artifact, Frame
+from tenjit.target import Target, baseline
 
 #: Below this, in operations plus four for each byte, waking other threads costs more than it saves.
 PARALLEL_WORK = 400_000
@@ -37,7 +42,7 @@ class CpuHost(Host[CpuKernel]):
         return CpuKernel(name, group, self.program, self.target, self.symbols, self.weights.size)
 
     def _run(self, frame: Pointer) -> Value:
-        flow = Flow(self, frame)
+        flow = RunBuilder(self, frame)
         flow.run()
         status = frame[Frame.FAULT]
         if self.logs:
@@ -47,20 +52,20 @@ class CpuHost(Host[CpuKernel]):
                 frame[Frame.FAULT] = status
         return status
 
-    def _scratch(self, launches: Sequence[Launch[CpuKernel]]) -> tuple[Value, Value]:
+    def _scratch(self, launches: Sequence[KernelCall[CpuKernel]]) -> tuple[Value, Value]:
         """The bytes that threads share, which come first, and those of each thread's own."""
-        shared = room_for(launch.kernel.shared_scratch for launch in launches)
-        return shared, room_for(launch.kernel.own_scratch for launch in launches)
+        shared = buffer_bytes(launch.kernel.shared_scratch for launch in launches)
+        return shared, buffer_bytes(launch.kernel.own_scratch for launch in launches)
 
-    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[CpuKernel]]) -> Value:
+    def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[CpuKernel]]) -> Value:
         shared, own = self._scratch(launches)
         return shared + own * frame[Frame.THREADS]
 
     def launch(
         self,
         frame: Pointer,
-        launches: Sequence[Launch[CpuKernel]],
-        in_turn: Iterable[Launch[CpuKernel]],
+        launches: Sequence[KernelCall[CpuKernel]],
+        to_emit: Iterable[KernelCall[CpuKernel]],
         address: Address,
         scratch: Value,
     ) -> None:
@@ -70,7 +75,7 @@ class CpuHost(Host[CpuKernel]):
         arguments[abi.FRAME], arguments[abi.SCRATCH_STRIDE] = frame.address, own
         arguments[abi.SHARED_SCRATCH], arguments[abi.OWN_SCRATCH] = scratch, scratch + shared
         start = self.program.shared("launch", [INT64, b.BYTE, None, None], self._start)
-        for launch in in_turn:
+        for launch in to_emit:
             buffers = [*launch.group.inputs, *launch.group.results]
             for place, tensor in enumerate(buffers, abi.BUFFERS):
                 arguments[place] = address(tensor)
@@ -118,3 +123,27 @@ class CpuHost(Host[CpuKernel]):
         time = b.stack_array(INT64, 2)
         self.program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC, INT32), time)
         clock[0] = time[0] * 10**9 + time[1]
+
+
+def generate(graph: Graph, target: Target, imported: str) -> Artifact:
+    return finish(CpuHost(graph, target), imported)
+
+
+def finish(host: CpuHost, imported: str) -> Artifact:
+    target = host.target
+    fused, lowered = str(host.graph), host.program.module.operation.get_asm(assume_verified=True)
+    llvm_ir = native.to_llvm_ir(host.program)
+    stages = {
+        "imported": lambda: imported,
+        "fused": lambda: fused,
+        "lowered": lambda: lowered,
+        "llvm": lambda: llvm_ir,
+        "asm": lambda: native.to_assembly(llvm_ir, target),
+    }
+    code = native.to_object(llvm_ir, target)
+    return host.artifact("cpu", target, code, _runtime_code(baseline(target)), stages)
+
+
+@cache
+def _runtime_code(target: Target) -> bytes:
+    return native.to_object(native.to_llvm_ir(PoolBuilder(target).program), target)

@@ -1,24 +1,142 @@
-"""The arithmetic of pooling and depthwise convolution, and of groups nearly as narrow.
+"""A running sum, product, maximum or minimum, in registers.
+
+The loops and passes of a group with reductions.
+
+A *row* is the elements that differ only along the reduced axes. The kernel passes over a row once
+for each reduction, and once more if it has results of the row's size.
+
+The arithmetic of pooling and depthwise convolution, and of groups nearly as narrow.
 
 A few neighbouring pixels are computed together. Their windows overlap, so one load serves several
 of them, and their independent sums hide the latency of an FMA.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import product
 
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.accumulator import Accumulator
+from tenjit.codegen import elementwise
 from tenjit.codegen.builder import Value
-from tenjit.codegen.elements import Elements
-from tenjit.codegen.span import Span, nested
-from tenjit.dialect import Tensor, dims, ops
+from tenjit.codegen.elements import Elements, Point
+from tenjit.codegen.loops import LoopNest, Span, nested
+from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim
+from tenjit.dialect.groups import Group
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import FLOATS
+from tenjit.dialect.types import BOOL, FLOATS, DType, widened
+from tenjit.target import Processor
+
+
+def spill_dtype(dtype: DType) -> DType:
+    """The type in which a result waits in memory for its epilogue, with nothing rounded off."""
+    return b.BYTE if dtype == BOOL else widened(dtype)
+
+
+class Accumulator:
+    """It keeps a partial result for each width of vector that it may be given."""
+
+    def __init__(self, op: ops.Combining, dtype: DType, target: Processor, *widths: int) -> None:
+        self.op, self.dtype, self.target = op, widened(dtype), target
+        neutral = op.neutral(dtype)
+        self._cells = {width: b.Alloca(b.constant(neutral, self.dtype, width)) for width in widths}
+
+    def combine(self, x: Value, y: Value) -> Value:
+        dtype = self.dtype
+        return elementwise.lower(self.op.combiner, [x, y], [dtype, dtype], dtype, self.target)
+
+    def add(self, value: Value) -> None:
+        cell = self._cells[value.lanes]
+        cell.value = self.combine(cell.value, value)
+
+    def add_product(self, x: Value, y: Value) -> None:
+        cell = self._cells[x.lanes]
+        cell.value = b.fma(x, y, cell.value)
+
+    def add_all(self, other: "Accumulator") -> None:
+        for width in other._cells:
+            self.add(other._content(width))
+
+    def add_seldom(self, value: Value) -> None:
+        """Like `add`, but to the scalar, which leaves the vector registers to others."""
+        self.add(self._fold(value, 1))
+
+    def resume(self, value: Value) -> None:
+        """Start again from a result that waited in memory."""
+        self._cells[value.lanes].value = value.astype(self.dtype)
+
+    def partials(self) -> list[Value]:
+        """All that was added: in the narrowest vector, and then in a scalar, where it has each."""
+        cells = [self._content(width) for width in sorted(self._cells, reverse=True)]
+        vectors = [cell for cell in cells if cell.lanes > 1]
+        return ([self._merge(vectors)] if vectors else []) + cells[len(vectors) :]
+
+    def result(self, lanes: int) -> Value:
+        """All that was added, folded down to `lanes` lanes."""
+        return self._fold(self._merge(self.partials()), lanes)
+
+    def _content(self, width: int) -> Value:
+        return self._cells[width].value
+
+    def _merge(self, widest_first: list[Value]) -> Value:
+        return reduce(lambda x, y: self.combine(self._fold(x, y.lanes), y), widest_first)
+
+    def _fold(self, value: Value, lanes: int) -> Value:
+        while value.lanes > lanes:
+            halves = range(value.lanes // 2), range(value.lanes // 2, value.lanes)
+            value = self.combine(*(b.shuffle(value, value, half) for half in halves))
+        return value
+
+
+class FloatExtreme(Accumulator):
+    """A maximum or minimum that notes NaNs on the side, so that the rest is one instruction."""
+
+    def __init__(self, op: ops.Combining, dtype: DType, target: Processor, *widths: int) -> None:
+        super().__init__(op, dtype, target, *widths)
+        self._bits = np.dtype(f"i{self.dtype.itemsize}")
+        self._nans = {width: b.Alloca(b.constant(0, self._bits, width)) for width in widths}
+
+    def add(self, value: Value) -> None:
+        cell, nans = self._cells[value.lanes], self._nans[value.lanes]
+        cell.value = (b.larger if self.op.kind == "max" else b.smaller)(value, cell.value)
+        nans.value |= -b.isnan(value).astype(self._bits)
+
+    def _content(self, width: int) -> Value:
+        bits = self._cells[width].value.bitcast(self._bits) | self._nans[width].value
+        return bits.bitcast(self.dtype)  # With all bits set, it is NaN.
+
+
+class RowPasses:
+    def __init__(self, group: Group, anchor: Tensor) -> None:
+        assert isinstance(anchor.op, ops.Reduce)
+        self.everywhere = indexing.identity(group.domain)
+        self.reduced = {self.everywhere[axis] for axis in anchor.op.axes}
+        self.reductions = [m for m in group.members if isinstance(m.op, ops.Reduce)]
+        self.wide_results = [n for n, (_, at) in enumerate(group.stores) if self.varies(at)]
+        #: The elements that each pass asks for.
+        self.passes = [[(r.operands[0], self.everywhere)] for r in self.reductions]
+        self.passes += [[group.stores[n] for n in self.wide_results]] if self.wide_results else []
+
+        loads = group.load_offsets([root for roots in self.passes for root in roots] + group.stores)
+        loads.sort(key=lambda load: len(dims.variables(load[1])), reverse=True)
+        offsets = [offset for _, offset in loads] + group.store_offsets()
+        self.nest = nest = LoopNest.plan(group.domain, offsets, self.reduced)
+        #: Those of all loads and stores, in terms of the loops.
+        self.offsets = [dims.substitute(offset, nest.axes) for offset in offsets]
+        self.outer = [loop for loop in nest.loops if loop not in nest.reduced]
+        self.inner = [loop for loop in nest.loops if loop in nest.reduced]
+        self.length = dims.product(loop.extent for loop in self.inner)
+
+    def varies(self, position: Position) -> bool:
+        return not dims.variables(*position).isdisjoint(self.reduced)
+
+    def store_row_results(self, elements: Elements, row: Point) -> None:
+        for result in range(len(elements.group.results)):
+            if result not in self.wide_results:
+                elements.store(result, self.nest.point(row))
+
 
 #: A wider window is looped over, for one pixel at a time.
 WIDEST_UNROLLED = 9

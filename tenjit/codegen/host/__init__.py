@@ -1,28 +1,39 @@
-"""What the host programs of all devices share: the kernels to launch, and `plan`."""
+"""What the host programs of all devices share: the kernels to launch, and `plan`.
+
+Collects the constants that kernels read into one aligned block.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from mlir import ir
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.copies import log_bytes
 from tenjit.codegen.elements import index_checks
-from tenjit.codegen.flow import tenants
-from tenjit.codegen.scatters import log_bytes
-from tenjit.codegen.sizes import aligned, any_too_large, bind_symbols_lazily, room_for
-from tenjit.codegen.weights import Weights
-from tenjit.codegen.work import bytes_moved, flops
+from tenjit.codegen.sizes import (
+    aligned,
+    any_too_large,
+    bind_symbols_lazily,
+    buffer_bytes,
+    bytes_moved,
+    flops,
+)
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.blocks import Segment, all_segments, defined_symbols, memory_of, segments
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.groups import Group, is_free, is_group
+from tenjit.dialect.groups import NO_SLOT, Group, is_free, is_group
 from tenjit.dialect.tensor import sources_of
-from tenjit.dialect.types import INT64
+from tenjit.dialect.types import INT64, Array
 from tenjit.errors import ModelError
-from tenjit.runtime.artifact import PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
+from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
+from tenjit.runtime.memory import allocate
 from tenjit.target import Target
 
 TOO_LARGE = "a tensor would have more than 2**48 elements"
@@ -43,7 +54,7 @@ _Kernel = TypeVar("_Kernel", bound=_Named)
 
 
 @dataclass(frozen=True)
-class Launch(Generic[_Kernel]):
+class KernelCall(Generic[_Kernel]):
     number: int
     group: Group
     kernel: _Kernel
@@ -70,8 +81,8 @@ class UndoLog(Generic[_Kernel]):
     input: int
     #: Its offset in the arena.
     start: Dim
-    save: Launch[_Kernel]
-    restore: Launch[_Kernel]
+    save: KernelCall[_Kernel]
+    restore: KernelCall[_Kernel]
 
 
 class Host(ABC, Generic[_Kernel]):
@@ -83,7 +94,7 @@ class Host(ABC, Generic[_Kernel]):
     schedule_undo_log: Callable[..., None]
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.weights, self.program = graph, Weights(graph), b.Program()
+        self.graph, self.weights, self.program = graph, WeightBlock(graph), b.Program()
         operations = graph.operations()
         grouped = {op: Group(graph, op) for op in operations if is_group(op)}
         members = (member for group in grouped.values() for member in group.members)
@@ -101,9 +112,9 @@ class Host(ABC, Generic[_Kernel]):
         self.index_checks: list[Tensor] = []
 
         kernels: dict[Hashable, _Kernel] = {}
-        self.launches: list[Launch[_Kernel]] = []
+        self.launches: list[KernelCall[_Kernel]] = []
         #: The launches of each segment, by its end.
-        self.segments: dict[ir.Operation, list[Launch[_Kernel]]] = {}
+        self.segments: dict[ir.Operation, list[KernelCall[_Kernel]]] = {}
         #: The operations and the bytes of each distinct kernel.
         self.work: dict[_Kernel, tuple[Dim, Dim]] = {}
         #: The sizes of all that each touches, for the call to check.
@@ -115,7 +126,9 @@ class Host(ABC, Generic[_Kernel]):
                     kernels[key] = self._schedule(group, len(kernels))
                 checks = index_checks(group)
                 first_check = len(self.index_checks) if checks else None
-                launch = Launch(len(self.launches), group, kernels[key], first_check, group.updated)
+                launch = KernelCall(
+                    len(self.launches), group, kernels[key], first_check, group.updated
+                )
                 self.launches.append(launch)
                 self.index_checks += checks
             self.segments[segment.end] = self.launches[first:]
@@ -153,12 +166,14 @@ class Host(ABC, Generic[_Kernel]):
                 continue
             if launch.kernel not in kernels:
                 kernels[launch.kernel] = [self._log_kernel(launch, x) for x in (False, True)]
-            save, restore = (Launch(launch.number, group, x, None) for x in kernels[launch.kernel])
+            save, restore = (
+                KernelCall(launch.number, group, x, None) for x in kernels[launch.kernel]
+            )
             self.logs[launch.number] = UndoLog(output, inputs[state], self.log_bytes, save, restore)
             assert group.anchor is not None
             self.log_bytes += aligned(log_bytes(group.anchor))
 
-    def _log_kernel(self, launch: Launch[_Kernel], restore: bool) -> _Kernel:
+    def _log_kernel(self, launch: KernelCall[_Kernel], restore: bool) -> _Kernel:
         name = f"{launch.kernel.name}_{'restore' if restore else 'save'}"
         kernel = self._new_kernel(name, launch.group)
         self.schedule_undo_log(kernel, launch.group.anchor, restore)
@@ -171,21 +186,21 @@ class Host(ABC, Generic[_Kernel]):
     def _new_kernel(self, name: str, group: Group) -> _Kernel: ...
 
     @abstractmethod
-    def scratch_bytes(self, frame: Pointer, launches: Sequence[Launch[_Kernel]]) -> Value: ...
+    def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[_Kernel]]) -> Value: ...
 
-    def _beyond_limits(self, launches: Sequence[Launch[_Kernel]]) -> list[tuple[Value, str]]:
+    def _beyond_limits(self, launches: Sequence[KernelCall[_Kernel]]) -> list[tuple[Value, str]]:
         return []
 
     @abstractmethod
     def launch(
         self,
         frame: Pointer,
-        launches: Sequence[Launch[_Kernel]],
-        in_turn: Iterable[Launch[_Kernel]],
+        launches: Sequence[KernelCall[_Kernel]],
+        to_emit: Iterable[KernelCall[_Kernel]],
         address: Address,
         scratch: Value,
     ) -> None:
-        """Emit a segment's `launches`, as `in_turn` hands them out."""
+        """Emit a segment's `launches`, as `to_emit` hands them out."""
 
     @abstractmethod
     def is_launching(self, frame: Pointer) -> Value:
@@ -223,7 +238,7 @@ class Host(ABC, Generic[_Kernel]):
         return found
 
     def _check(
-        self, failures: list[tuple[Value, int]], launches: Sequence[Launch[_Kernel]]
+        self, failures: list[tuple[Value, int]], launches: Sequence[KernelCall[_Kernel]]
     ) -> Value:
         sizes = (size for launch in launches for size in self.sizes[launch.kernel])
         limits = [(any_too_large(sizes), TOO_LARGE), *self._beyond_limits(launches)]
@@ -236,7 +251,7 @@ class Host(ABC, Generic[_Kernel]):
         bind_symbols_lazily(frame, self.symbols)
         outermost = list(segments(self.graph.body))
         certain = [launch for segment in outermost for launch in self.segments[segment.end]]
-        slots = map(room_for, tenants(certain).values())
+        slots = map(buffer_bytes, slot_sizes(certain).values())
         frame[Frame.ROOM] = sum(slots, self.scratch_bytes(frame, certain) + self.log_bytes)
         answers = [size for output in self.graph.outputs for size in output.shape]
         first = Frame.SYMBOLS + len(self.symbols)
@@ -289,6 +304,16 @@ class Host(ABC, Generic[_Kernel]):
         )
 
 
+def slot_sizes(launches: Sequence[KernelCall[Any]]) -> dict[int, set[Dim]]:
+    """The bytes of what each slot holds in turn."""
+    found: dict[int, set[Dim]] = {}
+    for launch in launches:
+        for slot, result in zip(launch.group.slots, launch.group.results):
+            if slot != NO_SLOT:
+                found.setdefault(slot, set()).add(result.type.nbytes)
+    return found
+
+
 def _sources(group: Group) -> tuple[str, ...]:
     computed = (member for member in group.members if not is_free(member))
     return tuple(dict.fromkeys(source for member in computed for source in member.sources))
@@ -296,3 +321,46 @@ def _sources(group: Group) -> tuple[str, ...]:
 
 def _write_pair(place: Pointer, first: Value, second: Value) -> None:
     place[0], place[1] = first, second
+
+
+_receiver: ContextVar[Callable[[Array], None] | None] = ContextVar("receiver", default=None)
+
+
+@contextmanager
+def weights_sent_to(receiver: Callable[[Array], None]) -> Iterator[None]:
+    """`receiver` gets the block as soon as it is full, in the thread that filled it."""
+    token = _receiver.set(receiver)
+    try:
+        yield
+    finally:
+        _receiver.reset(token)
+
+
+class WeightBlock:
+    """The offsets are known at once. The copying goes on in a thread, beside code generation."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.offsets: dict[Tensor, int] = {}
+        arrays, size = [], 0
+        for tensor in graph.tensors():
+            if (array := tensor.constant) is not None:
+                self.offsets[tensor] = size
+                arrays.append((size, array))
+                size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+        self.size = size
+        worker = ThreadPoolExecutor(1)
+        self._block = worker.submit(_gather, arrays, size)
+        if receiver := _receiver.get():
+            worker.submit(lambda: receiver(self.data))
+        worker.shutdown(wait=False)
+
+    @property
+    def data(self) -> Array:
+        return self._block.result()
+
+
+def _gather(arrays: list[tuple[int, Array]], size: int) -> Array:
+    block = allocate(size)
+    for offset, array in arrays:
+        block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+    return block
