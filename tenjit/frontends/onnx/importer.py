@@ -47,11 +47,11 @@ from tenjit.frontends.onnx.nodes import (
     within,
     without_unread,
 )
-from tenjit.frontends.onnx.registry import Node, Subgraph, Value, ask_for_inputs
+from tenjit.frontends.onnx.registry import OnnxNode, OnnxValue, Subgraph, request_input_values
 from tenjit.frontends.onnx.support import (
     Extent,
+    OpResolver,
     Opsets,
-    Support,
     check_extent,
     opset_for,
     opsets_of,
@@ -68,7 +68,7 @@ def import_onnx(
     names stay in the signature, but those values are used in their place."""
     source = source if isinstance(source, ParsedModel) else ParsedModel.read(source)
     with within(source.title):
-        return _Importer(source).run(pinned or {}, values or {})
+        return _OnnxImporter(source).run(pinned or {}, values or {})
 
 
 def _check_text(graph: GraphProto) -> None:
@@ -80,21 +80,21 @@ def _check_text(graph: GraphProto) -> None:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _GraphScope:
     """What the nodes of one graph or function body see."""
 
     #: By name. An initializer is a function, so that it is read only if it is used.
-    values: dict[str, Value | Callable[[bool], Tensor] | None]
+    values: dict[str, OnnxValue | Callable[[bool], Tensor] | None]
     opsets: Opsets
     #: In a function's body, the call that its ops are attributed to.
     caller: str | None = None
 
-    def get(self, name: str, widen: bool = False) -> Value | None:
+    def get(self, name: str, widen: bool = False) -> OnnxValue | None:
         """With `widen`, an initializer of a type that we lack comes in one that holds it."""
         value = self.values.get(name) if name else None
         return value(widen) if callable(value) else value
 
-    def outputs(self, graph: GraphProto) -> list[Value]:
+    def outputs(self, graph: GraphProto) -> list[OnnxValue]:
         results = []
         for info in graph.output:
             if (value := self.get(info.name)) is None:
@@ -103,13 +103,13 @@ class _Scope:
         return results
 
 
-class _Importer:
+class _OnnxImporter:
     def __init__(self, source: ParsedModel) -> None:
         self.source, self.reader = source, TensorReader(source)
-        self.support = Support(source.model)
+        self.resolver = OpResolver(source.model)
         self.graph = Graph()
         self.memo: Memo = {}
-        self.bound: dict[dims.Variable, Tensor] = {}
+        self.bound_symbols: dict[dims.Variable, Tensor] = {}
         self.traced = self.depth = 0
 
     def run(self, pinned: Mapping[str, int], values: Mapping[str, Array]) -> Graph:
@@ -117,12 +117,12 @@ class _Importer:
         if not main.output:
             raise ModelError("expected a graph with at least one output")
         _check_text(main)
-        check_extent(main.node, opsets, self.support)
-        self.support.check(main.node, opsets)
+        check_extent(main.node, opsets, self.resolver)
+        self.resolver.check(main.node, opsets)
         inputs = declare_inputs(self.graph, true_inputs(main), pinned)
         inputs |= {name: self.graph.constant(value) for name, value in values.items()}
         stored = self.initializers(main, self.source.payloads)
-        scope = _Scope({**stored, **inputs}, opsets)
+        scope = _GraphScope({**stored, **inputs}, opsets)
         self.trace(main.node, scope, [info.name for info in main.output])
         outputs = []
         for info, value in zip(main.output, scope.outputs(main)):
@@ -146,7 +146,7 @@ class _Importer:
         return {proto.name: cache(partial(read, proto)) for proto in graph.initializer}
 
     def trace(
-        self, nodes: Sequence[NodeProto], scope: _Scope, wanted: Iterable[str] | None = None
+        self, nodes: Sequence[NodeProto], scope: _GraphScope, wanted: Iterable[str] | None = None
     ) -> None:
         """Add the outputs of `nodes` to `scope`: all, or those that they read and the `wanted`."""
         wanted = [name for node in nodes for name in node.output] if wanted is None else wanted
@@ -173,45 +173,52 @@ class _Importer:
         self.depth -= 1
 
     def apply(
-        self, node: NodeProto, inputs: Sequence[Value | None], scope: _Scope
-    ) -> Sequence[Value | None]:
+        self, node: NodeProto, inputs: Sequence[OnnxValue | None], scope: _GraphScope
+    ) -> Sequence[OnnxValue | None]:
         if schema := schema_for(node, scope.opsets):
             schema.check(node, inputs)
-        if definition := self.support.definition(node, scope.opsets):
+        if definition := self.resolver.definition(node, scope.opsets):
             used = max((n + 1 for n, name in enumerate(node.output) if name), default=1)
             attributes = {a.name: self.attribute(a, scope) for a in node.attribute}
-            about = Node(self.graph, opset_for(node, scope.opsets), used, self.memo, self.bound)
+            about = OnnxNode(
+                self.graph, opset_for(node, scope.opsets), used, self.memo, self.bound_symbols
+            )
             with self.graph.source(scope.caller or describe(node)), self.sizes_to_blame(inputs):
                 return definition(about, inputs, attributes)
         if schema:
             body = schema.fixed_body() or schema.tailored_body(node, inputs)
             return self.expand(body, node, inputs, schema.defaults, scope)
-        function = self.support.local_function(node)
-        assert function is not None, "Support.check lets nothing else through"
+        function = self.resolver.local_function(node)
+        assert function is not None, "OpResolver.check lets nothing else through"
         return self.expand(function, node, inputs, [], scope)
 
     @contextmanager
-    def sizes_to_blame(self, inputs: Sequence[Value | None]) -> Iterator[None]:
+    def sizes_to_blame(self, inputs: Sequence[OnnxValue | None]) -> Iterator[None]:
         """What an op cannot do with sizes that are bound in mid-run, it may with their values."""
-        earlier = len(self.bound)
+        earlier = len(self.bound_symbols)
         try:
             yield
         except ValuesNeeded:
             raise
         except UnsupportedError as error:
             shapes = [size for x in inputs if isinstance(x, Tensor) for size in x.shape]
-            symbols = {*dims.variables(*shapes), *list(self.bound)[earlier:]} & self.bound.keys()
-            ask_for_inputs(map(self.bound.__getitem__, symbols), self.bound, str(error))
+            symbols = {
+                *dims.variables(*shapes),
+                *list(self.bound_symbols)[earlier:],
+            } & self.bound_symbols.keys()
+            request_input_values(
+                map(self.bound_symbols.__getitem__, symbols), self.bound_symbols, str(error)
+            )
             raise
 
     def expand(
         self,
         function: FunctionProto,
         call: NodeProto,
-        inputs: Sequence[Value | None],
+        inputs: Sequence[OnnxValue | None],
         defaults: Iterable[AttributeProto],
-        outer: _Scope,
-    ) -> list[Value | None]:
+        outer: _GraphScope,
+    ) -> list[OnnxValue | None]:
         if len(inputs) > len(function.input):
             raise ModelError(f"expected at most {len(function.input)} input(s), got {len(inputs)}")
         declared = {*function.attribute, *(default.name for default in function.attribute_proto)}
@@ -219,19 +226,19 @@ class _Importer:
             raise ModelError(f"there is no attribute {unknown[0]!r}; it has {sorted(declared)}")
         body = instantiate(function, [*defaults, *call.attribute])
         opsets = {**outer.opsets, **opsets_of(function)}
-        self.support.check(body, opsets)
+        self.resolver.check(body, opsets)
         values = {name: outer.values[name] for name in captured(call)}
         values |= dict.fromkeys(function.input) | dict(zip(function.input, inputs))
-        scope = _Scope(values, opsets, outer.caller or describe(call))
+        scope = _GraphScope(values, opsets, outer.caller or describe(call))
         self.trace(body, scope, function.output)
         return [scope.get(name) for name in function.output]
 
-    def subgraph(self, proto: GraphProto, outer: _Scope) -> Subgraph:
+    def subgraph(self, proto: GraphProto, outer: _GraphScope) -> Subgraph:
         seen = {name: outer.values[name] for name in outer_names(proto)}
         seen |= self.initializers(proto, {})
         names = [info.name for info in true_inputs(proto)]
 
-        def trace(inputs: Sequence[Value]) -> list[Value]:
+        def trace(inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
             if len(inputs) != len(names):
                 problem = f"expected {len(inputs)} input(s), got {len(names)}"
                 raise ModelError(f"the graph {proto.name!r}: {problem}")
@@ -241,7 +248,7 @@ class _Importer:
 
         return Subgraph(proto, trace)
 
-    def attribute(self, proto: AttributeProto, scope: _Scope) -> Any:
+    def attribute(self, proto: AttributeProto, scope: _GraphScope) -> Any:
         match proto.type:
             case AttributeProto.INT:
                 return proto.i
@@ -344,7 +351,7 @@ def all_unsupported(source: ParsedModel, pinned: Mapping[str, int]) -> list[str]
     return list(dict.fromkeys(survey.found))
 
 
-class _Survey(_Importer):
+class _Survey(_OnnxImporter):
     def __init__(self, source: ParsedModel, pinned: Mapping[str, int]) -> None:
         super().__init__(source)
         self.pinned = pinned
@@ -362,10 +369,10 @@ class _Survey(_Importer):
 
     def walk(self) -> None:
         main, opsets = self.source.model.graph, opsets_of(self.source.model)
-        check_extent(main.node, opsets, self.support)
+        check_extent(main.node, opsets, self.resolver)
         with self.noting():
-            self.support.check(main.node, opsets)
-        scope = _Scope({**self.initializers(main, self.source.payloads)}, opsets)
+            self.resolver.check(main.node, opsets)
+        scope = _GraphScope({**self.initializers(main, self.source.payloads)}, opsets)
         nodes = in_order(main.node, {*scope.values, *(info.name for info in main.input)})
         for info in true_inputs(main):
             with self.noting():
@@ -380,14 +387,14 @@ class _Survey(_Importer):
                 with suppress(Error):
                     self._declare(declared[name], scope)
 
-    def _declare(self, info: ValueInfoProto, scope: _Scope) -> None:
+    def _declare(self, info: ValueInfoProto, scope: _GraphScope) -> None:
         labels = {size.dim_param for size in info.type.tensor_type.shape.dim}
         pinned = {label: size for label, size in self.pinned.items() if label in labels}
         scope.values.update(declare_inputs(self.graph, [info], pinned))
 
-    def _can_try(self, node: NodeProto, scope: _Scope) -> bool:
+    def _can_try(self, node: NodeProto, scope: _GraphScope) -> bool:
         try:
-            self.support.check([node], scope.opsets)
+            self.resolver.check([node], scope.opsets)
         except UnsupportedError:  # It is on the list already.
             return False
         return all(name in scope.values for name in (*node.input, *captured(node)) if name)

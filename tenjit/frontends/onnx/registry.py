@@ -45,13 +45,13 @@ class TensorList:
 
 
 @dataclass(frozen=True)
-class Nothing:
+class EmptyOptional:
     """An empty optional. One that has an element is just that element."""
 
     type = "an empty optional"
 
 
-Value: TypeAlias = Tensor | TensorList | Nothing
+OnnxValue: TypeAlias = Tensor | TensorList | EmptyOptional
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ class Subgraph:
     """A graph in an attribute. Each call traces it again, at the place where the tracer stands."""
 
     proto: GraphProto
-    trace: Callable[[Sequence[Value]], list[Value]]
+    trace: Callable[[Sequence[OnnxValue]], list[OnnxValue]]
 
-    def __call__(self, *inputs: Value) -> list[Value]:
+    def __call__(self, *inputs: OnnxValue) -> list[OnnxValue]:
         return self.trace(inputs)
 
 
-def tensors_only(values: Sequence[Value | None], role: str) -> list[Tensor]:
+def tensors_only(values: Sequence[OnnxValue | None], role: str) -> list[Tensor]:
     tensors = [value for value in values if isinstance(value, Tensor)]
     if len(tensors) < len(values):
         raise ModelError(f"expected {role} to be tensors")
@@ -73,16 +73,16 @@ def tensors_only(values: Sequence[Value | None], role: str) -> list[Tensor]:
 
 
 #: A size, or else the int64 scalar that will hold it.
-Entry: TypeAlias = Dim | Tensor
+DimOrTensor: TypeAlias = Dim | Tensor
 
 
-def element(vector: Tensor, number: int, memo: Memo) -> Entry:
+def element(vector: Tensor, number: int, memo: Memo) -> DimOrTensor:
     """An element that comes from data leaves the others of its vector known."""
     known = _known_element(vector, (number,), memo)
     return vector.narrow(0, number, 1).reshape(()).astype(INT64) if known is None else known
 
 
-def _known_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> Entry | None:
+def _known_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> DimOrTensor | None:
     base, position = tensor.unview(at)
     if dims.variables(*position):
         return None
@@ -99,7 +99,7 @@ def _known_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> Entry |
     return _known_element(second, (*position[:axis], beyond, *position[axis + 1 :]), memo)
 
 
-def as_tensor(graph: Graph, entry: Entry) -> Tensor:
+def as_tensor(graph: Graph, entry: DimOrTensor) -> Tensor:
     return entry if isinstance(entry, Tensor) else fn.sizes(graph, [entry]).reshape(())
 
 
@@ -107,7 +107,9 @@ def as_tensor(graph: Graph, entry: Entry) -> Tensor:
 LARGEST_PARAMETER = 64
 
 
-def ask_for_inputs(tensors: Iterable[Tensor], bound: Mapping[Variable, Tensor], why: str) -> None:
+def request_input_values(
+    tensors: Iterable[Tensor], bound: Mapping[Variable, Tensor], why: str
+) -> None:
     """Raise `ValuesNeeded` if small inputs decide `tensors`. `bound` has the tensor behind each of
     the sizes that the importer bound in mid-run."""
     reached, pending = set(), list(tensors)
@@ -141,7 +143,7 @@ OLDEST_OPSET = 7
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     """What a definition with a parameter called `node` learns about the node."""
 
     graph: Graph
@@ -150,14 +152,14 @@ class Node:
     outputs: int
     memo: Memo
     #: The tensor behind each size that was bound in mid-run, in all of the model.
-    bound: dict[Variable, Tensor] = field(default_factory=dict)
+    bound_symbols: dict[Variable, Tensor] = field(default_factory=dict)
 
-    def sizes(self, tensor: Tensor, role: str) -> list[Any]:
+    def _formulas(self, tensor: Tensor, role: str) -> list[Any]:
         """The elements of `tensor`, which may depend on the inputs' sizes but not on their data."""
         _check_length(tensor, role)
         value = known_value(tensor, self.memo)
         if value is None:
-            ask_for_inputs([tensor], self.bound, f"{role} must be known to compile")
+            request_input_values([tensor], self.bound_symbols, f"{role} must be known to compile")
             raise UnsupportedError(
                 f"{role} depends on run-time data; it must follow from constants, the sizes of"
                 f" inputs, or inputs of at most {LARGEST_PARAMETER} elements"
@@ -166,27 +168,29 @@ class Node:
 
     def constants(self, tensor: Tensor, role: str) -> list[Any]:
         """The elements of `tensor`, which must be plain numbers."""
-        found = self.sizes(tensor, role)
+        found = self._formulas(tensor, role)
         if not all(isinstance(entry, int | float) for entry in found):
-            ask_for_inputs([tensor], self.bound, f"{role} must be a constant")
+            request_input_values([tensor], self.bound_symbols, f"{role} must be a constant")
             raise UnsupportedError(f"{role} must be a constant, got {found}")
         return found
 
-    def entries(self, tensor: Tensor, role: str) -> list[Entry]:
+    def integers(self, tensor: Tensor, role: str) -> list[DimOrTensor]:
         """The elements of an integer tensor, each as a size if it is known."""
         _check_length(tensor, role)
         if (known := known_value(tensor, self.memo)) is not None:
             return known.ravel().tolist()
         if not isinstance(count := tensor.size, int):
-            ask_for_inputs([tensor], self.bound, f"the length of {role} must be known to compile")
+            request_input_values(
+                [tensor], self.bound_symbols, f"the length of {role} must be known to compile"
+            )
             raise UnsupportedError(f"the length of {role} must be fixed, got {count}; pin it")
         vector = tensor.reshape([count])
         return [element(vector, number, self.memo) for number in range(count)]
 
-    def entry(self, tensor: Tensor, role: str) -> Entry:
-        return self.entries(tensor.reshape(()), role)[0]
+    def integer(self, tensor: Tensor, role: str) -> DimOrTensor:
+        return self.integers(tensor.reshape(()), role)[0]
 
-    def settle(self, entries: Sequence[Entry], message: str | None) -> list[Dim]:
+    def bind(self, entries: Sequence[DimOrTensor], message: str | None) -> list[Dim]:
         """Bind those that are tensors. If there is a `message`, a negative one fails the call."""
         late = [entry for entry in entries if isinstance(entry, Tensor)]
         found: Sequence[Dim] = ()
@@ -195,13 +199,15 @@ class Node:
             found = (
                 control.bind_sizes(joined, message) if message else control.bind_integers(joined)
             )
-            self.bound.update((v, x) for x, size in zip(late, found) for v in dims.variables(size))
+            self.bound_symbols.update(
+                (v, x) for x, size in zip(late, found) for v in dims.variables(size)
+            )
         supply = iter(found)
         return [next(supply) if isinstance(entry, Tensor) else entry for entry in entries]
 
-    def bind(self, tensor: Tensor, role: str) -> list[Dim]:
+    def sizes(self, tensor: Tensor, role: str) -> list[Dim]:
         """The elements of `tensor` as sizes, wherever they come from."""
-        return self.settle(self.entries(tensor, role), f"{role} cannot be negative")
+        return self.bind(self.integers(tensor, role), f"{role} cannot be negative")
 
 
 def _check_length(tensor: Tensor, role: str) -> None:
@@ -211,7 +217,7 @@ def _check_length(tensor: Tensor, role: str) -> None:
 
 
 @dataclass(frozen=True)
-class Definition:
+class OnnxDefinition:
     function: Callable[..., Any]
     since: int
 
@@ -225,8 +231,8 @@ class Definition:
         return typing.get_args(wanted) if typing.get_origin(wanted) is Literal else ()
 
     def __call__(
-        self, node: Node, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
-    ) -> Sequence[Value]:
+        self, node: OnnxNode, inputs: Sequence[OnnxValue | None], attributes: Mapping[str, Any]
+    ) -> Sequence[OnnxValue]:
         slots = [p for p in self.parameters.values() if p.kind != p.KEYWORD_ONLY]
         variadic = bool(slots) and slots[0].kind == inspect.Parameter.VAR_POSITIONAL
         arguments = dict(attributes)
@@ -249,7 +255,7 @@ class Definition:
             if needed and name not in arguments:
                 raise ModelError(f"{name!r} is required")
         result = self.function(*(inputs if variadic else ()), **arguments)
-        return [result] if isinstance(result, Value) else result
+        return [result] if isinstance(result, OnnxValue) else result
 
 
 def _wanted(annotation: Any) -> Any:
@@ -257,11 +263,11 @@ def _wanted(annotation: Any) -> Any:
     return typing.get_args(annotation)[0] if union else annotation
 
 
-def _convert(node: Node, name: str, value: Any, wanted: Any) -> Any:
+def _convert(node: OnnxNode, name: str, value: Any, wanted: Any) -> Any:
     if not isinstance(value, Tensor) or wanted not in (Ints, Floats, Sizes, int, bool):
         return bool(value) if wanted is bool else value
     if wanted == Sizes:
-        return node.bind(value, repr(name))
+        return node.sizes(value, repr(name))
     numbers = node.constants(value, repr(name))
     if wanted not in (int, bool):
         return numbers
@@ -271,7 +277,7 @@ def _convert(node: Node, name: str, value: Any, wanted: Any) -> Any:
 
 
 #: The definitions of each op, newest first. Outside the standard, a name starts with its domain.
-DEFINITIONS: dict[str, list[Definition]] = {}
+DEFINITIONS: dict[str, list[OnnxDefinition]] = {}
 
 
 def full_name(domain: str, op_type: str) -> str:
@@ -284,13 +290,13 @@ def onnx_op(*op_types: str, since: int = 1, domain: str = "") -> Callable[[Funct
     def register(function: Function) -> Function:
         for op_type in op_types:
             versions = DEFINITIONS.setdefault(full_name(domain, op_type), [])
-            versions.append(Definition(function, since))
+            versions.append(OnnxDefinition(function, since))
             versions.sort(key=lambda definition: -definition.since)
         return function
 
     return register
 
 
-def find_definition(op_type: str, opset: int, domain: str = "") -> Definition | None:
+def find_definition(op_type: str, opset: int, domain: str = "") -> OnnxDefinition | None:
     versions = DEFINITIONS.get(full_name(domain, op_type), ())
     return next((definition for definition in versions if definition.since <= opset), None)

@@ -26,10 +26,10 @@ from tenjit.frontends.onnx.files import ELEMENT_TYPES
 from tenjit.frontends.onnx.nodes import describe, subgraphs
 from tenjit.frontends.onnx.registry import (
     OLDEST_OPSET,
-    Definition,
-    Nothing,
+    EmptyOptional,
+    OnnxDefinition,
+    OnnxValue,
     TensorList,
-    Value,
     find_definition,
     full_name,
 )
@@ -37,11 +37,11 @@ from tenjit.frontends.onnx.registry import (
 _DTYPES = {f"tensor({TensorProto.DataType.Name(c).lower()})": t for c, t in ELEMENT_TYPES.items()}
 _DTYPES["tensor(float8e4m3fn)"] = FLOAT16  # It stands in for narrow floats; see `NARROW_TYPES`.
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
-_SORTS = {Tensor: r"(?<!seq\()tensor", TensorList: "seq", Nothing: "optional"}
+_SORTS = {Tensor: r"(?<!seq\()tensor", TensorList: "seq", EmptyOptional: "optional"}
 
 
 @dataclass(frozen=True)
-class _Input:
+class _FormalInput:
     name: str
     optional: bool
     dtypes: list[DType]
@@ -61,7 +61,7 @@ class Schema:
         #: How many outputs a node needs, if the others can go without changing those.
         self.least_outputs = max(schema.min_output, 1) if _has_side_outputs(schema) else None
         self._inputs = [
-            _Input(
+            _FormalInput(
                 formal.name,
                 formal.option == OpSchema.FormalParameterOption.Optional,
                 [*dict.fromkeys(t for spelling, t in _DTYPES.items() if spelling in spellings)],
@@ -72,14 +72,14 @@ class Schema:
             for spellings in [" ".join(formal.types)]
         ]
 
-    def check(self, node: NodeProto, inputs: Sequence[Value | None]) -> None:
+    def check(self, node: NodeProto, inputs: Sequence[OnnxValue | None]) -> None:
         schema = self._schema
         _check_count("input", len(inputs), schema.min_input, schema.max_input)
         _check_count("output", len(node.output), schema.min_output, schema.max_output)
         self._check_inputs(inputs)
         self._check_attributes({attribute.name: attribute for attribute in node.attribute})
 
-    def _check_inputs(self, inputs: Sequence[Value | None]) -> None:
+    def _check_inputs(self, inputs: Sequence[OnnxValue | None]) -> None:
         bound: dict[str, DType] = {}
         for position, tensor in enumerate(inputs):
             formal = self._inputs[min(position, len(self._inputs) - 1)]
@@ -131,7 +131,7 @@ class Schema:
         version = self._nearest(schema.function_opset_versions)  # type: ignore[attr-defined]
         return FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined]
 
-    def tailored_body(self, node: NodeProto, inputs: Sequence[Value | None]) -> FunctionProto:
+    def tailored_body(self, node: NodeProto, inputs: Sequence[OnnxValue | None]) -> FunctionProto:
         schema = self._schema
         version = self._nearest(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
         types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
@@ -168,7 +168,7 @@ def _check_count(noun: str, count: int, least: int, most: int) -> None:
         raise ModelError(f"expected {least if least == most else bound} {noun}(s), got {count}")
 
 
-def _type_proto(tensor: Value | None) -> onnx.TypeProto:
+def _type_proto(tensor: OnnxValue | None) -> onnx.TypeProto:
     if isinstance(tensor, TensorList):
         element = onnx.helper.make_tensor_type_proto(_CODES[tensor.dtype], None)
         return onnx.helper.make_sequence_type_proto(element)
@@ -220,7 +220,7 @@ def schema_for(node: NodeProto, opsets: Opsets) -> Schema | None:
     return schema
 
 
-class Support:
+class OpResolver:
     """The ops that one model can use: ours, those that ONNX gives a body, and its own functions."""
 
     def __init__(self, model: ModelProto) -> None:
@@ -229,7 +229,7 @@ class Support:
     def local_function(self, node: NodeProto) -> FunctionProto | None:
         return self._functions.get((node.domain, node.op_type, node.overload))
 
-    def definition(self, node: NodeProto, opsets: Opsets) -> Definition | None:
+    def definition(self, node: NodeProto, opsets: Opsets) -> OnnxDefinition | None:
         domain = _domain(node.domain)
         standard = not domain and node.op_type not in _STRAYS
         if not schema_for(node, opsets) and (standard or self.local_function(node)):
@@ -267,7 +267,9 @@ class Support:
                 yield from self._missing(inner, inner_opsets)
 
 
-def _missing_forms(node: NodeProto, definition: Definition, schema: Schema | None) -> Iterator[str]:
+def _missing_forms(
+    node: NodeProto, definition: OnnxDefinition, schema: Schema | None
+) -> Iterator[str]:
     """What the attributes alone show to be beyond `definition`."""
     for attribute in node.attribute:
         name = attribute.name
@@ -322,7 +324,7 @@ class Extent:
         )
 
 
-def check_extent(nodes: Sequence[NodeProto], opsets: Opsets, support: Support) -> None:
+def check_extent(nodes: Sequence[NodeProto], opsets: Opsets, support: OpResolver) -> None:
     #: None while the function's body is being measured.
     functions: dict[_Function, Extent | None] = {}
 

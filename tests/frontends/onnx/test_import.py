@@ -10,7 +10,7 @@ from onnx import TensorProto
 from tenjit.dialect.interpreter import interpret
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.onnx import import_onnx
-from tenjit.frontends.onnx.registry import DEFINITIONS, OLDEST_OPSET, Definition, Node
+from tenjit.frontends.onnx.registry import DEFINITIONS, OLDEST_OPSET, OnnxDefinition, OnnxNode
 from tenjit.frontends.onnx.support import find_schema
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -145,7 +145,7 @@ def test_what_is_unsupported(model, message):
 
 def test_a_definition_refuses_what_it_does_not_know():
     graph = import_onnx(parse("{ y = Abs(x) }"))
-    definition, node = Definition(lambda x: x, OLDEST_OPSET), Node(graph, 20, 1, {})
+    definition, node = OnnxDefinition(lambda x: x, OLDEST_OPSET), OnnxNode(graph, 20, 1, {})
     with pytest.raises(UnsupportedError, match="the attribute 'new'"):
         definition(node, graph.inputs, {"new": 1})
     with pytest.raises(UnsupportedError, match="input 1"):

@@ -2,24 +2,22 @@
 
 # ruff: noqa: F401
 from tenjit.frontends.onnx.ops import (
-    activations,
     attention,
     control_flow,
+    convolution,
     creation,
     elementwise,
     indexing,
-    microsoft,
+    linalg,
     normalization,
-    products,
+    pooling,
     quantization,
     random,
     recurrent,
     reductions,
     reshaping,
     resize,
-    sampling,
     selection,
     sequences,
     signals,
-    windows,
 )

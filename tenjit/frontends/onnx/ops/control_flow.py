@@ -10,16 +10,16 @@ from tenjit.dialect.known import known_value
 from tenjit.dialect.types import BOOL
 from tenjit.errors import Error, UnsupportedError
 from tenjit.frontends.onnx.registry import (
-    Entry,
+    DimOrTensor,
     Ints,
-    Node,
+    OnnxNode,
+    OnnxValue,
     Subgraph,
     TensorList,
-    Value,
     as_tensor,
-    ask_for_inputs,
     expect,
     onnx_op,
+    request_input_values,
     tensors_only,
 )
 
@@ -27,7 +27,7 @@ from tenjit.frontends.onnx.registry import (
 _MOST_UNROLLED = 1024
 
 
-def _decided(condition: Tensor, node: Node) -> bool | None:
+def _decided(condition: Tensor, node: OnnxNode) -> bool | None:
     """The value of `condition`, if it is the same at every call."""
     known = known_value(condition, node.memo)
     if known is None or known.size != 1 or isinstance(known.item(), dims.Expr):
@@ -35,16 +35,16 @@ def _decided(condition: Tensor, node: Node) -> bool | None:
     return bool(known.item())
 
 
-def _flattened(values: Sequence[Value]) -> list[Tensor]:
+def _flattened(values: Sequence[OnnxValue]) -> list[Tensor]:
     parts = (value.items if isinstance(value, TensorList) else [value] for value in values)
     return [item for items in parts for item in items if isinstance(item, Tensor)]
 
 
-def _refilled(values: Sequence[Value], tensors: Sequence[Tensor]) -> list[Value]:
+def _refilled(values: Sequence[OnnxValue], tensors: Sequence[Tensor]) -> list[OnnxValue]:
     """Undo `_flattened`, with other tensors."""
     supply = iter(tensors)
 
-    def refill(value: Value) -> Value:
+    def refill(value: OnnxValue) -> OnnxValue:
         if isinstance(value, TensorList):
             return replace(value, items=tuple(next(supply) for _ in value.items))
         return next(supply) if isinstance(value, Tensor) else value
@@ -54,11 +54,11 @@ def _refilled(values: Sequence[Value], tensors: Sequence[Tensor]) -> list[Value]
 
 @onnx_op("If")
 def if_(
-    condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, node: Node
-) -> list[Value]:
+    condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, node: OnnxNode
+) -> list[OnnxValue]:
     if (decided := _decided(condition, node)) is not None:
         return then_branch() if decided else else_branch()
-    first: list[Value] = []
+    first: list[OnnxValue] = []
 
     def then() -> list[Tensor]:
         first.extend(then_branch())
@@ -75,12 +75,14 @@ def if_(
         return _refilled(first, control.branch(condition, then, otherwise))
     except Error as error:
         # A side may make sense only when it is taken, or the two may differ in rank.
-        ask_for_inputs([condition], node.bound, f"{error}; only one branch can be compiled")
+        request_input_values(
+            [condition], node.bound_symbols, f"{error}; only one branch can be compiled"
+        )
         raise
 
 
 @onnx_op("Loop")
-def loop(*inputs: Value | None, body: Subgraph, node: Node) -> list[Value]:
+def loop(*inputs: OnnxValue | None, body: Subgraph, node: OnnxNode) -> list[OnnxValue]:
     expect(len(inputs) >= 2, "a trip count and a condition, either of which may be omitted")
     trips, condition = (given if isinstance(given, Tensor) else None for given in inputs[:2])
     carries = [value for value in inputs[2:] if value is not None]
@@ -90,8 +92,8 @@ def loop(*inputs: Value | None, body: Subgraph, node: Node) -> list[Value]:
     heeded = condition is not None or trips is None
 
     def turn(
-        number: Dim, values: Sequence[Value]
-    ) -> tuple[Tensor | None, list[Value], list[Tensor]]:
+        number: Dim, values: Sequence[OnnxValue]
+    ) -> tuple[Tensor | None, list[OnnxValue], list[Tensor]]:
         again, *results = body(as_tensor(node.graph, number), true, *values)
         collected = tensors_only(results[len(carries) :], "the scan outputs")
         [again] = tensors_only([again], "the condition")
@@ -104,7 +106,7 @@ def loop(*inputs: Value | None, body: Subgraph, node: Node) -> list[Value]:
     if all(isinstance(value, Tensor) for value in carries):
         first, count = _flattened(carries), None
         if trips is not None:
-            [count] = node.settle([_clamped(node.entry(trips, "the trip count"))], "too many turns")
+            [count] = node.bind([_clamped(node.integer(trips, "the trip count"))], "too many turns")
         last, stacked = control.loop(traced, first, count, condition, node.graph)
         return [*last, *stacked]
 
@@ -123,7 +125,7 @@ def loop(*inputs: Value | None, body: Subgraph, node: Node) -> list[Value]:
     return [*carries, *(fn.concat([x.unsqueeze(0) for x in column], 0) for column in zip(*rows))]
 
 
-def _clamped(count: Entry) -> Entry:
+def _clamped(count: DimOrTensor) -> DimOrTensor:
     """Exporters spell "no limit" as the largest int64."""
     if isinstance(count, Tensor):
         return fn.minimum(fn.maximum(count, 0), MAX_SIZE)

@@ -7,7 +7,7 @@ from tenjit.dialect.known import known_value
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, Array, widened
 from tenjit.frontends.decompositions.movement import diagonal_offsets
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.onnx.registry import Floats, Ints, OnnxNode, Sizes, expect, onnx_op
 
 
 @onnx_op("Constant")
@@ -18,7 +18,7 @@ def constant(
     value_floats: Floats | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
-    node: Node,
+    node: OnnxNode,
 ) -> Tensor:
     spellings = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
     spellings += [(value_int, INT64), (value_ints, INT64)]
@@ -28,7 +28,7 @@ def constant(
 
 
 @onnx_op("ConstantOfShape")
-def constant_of_shape(shape: Sizes, *, value: Array | None = None, node: Node) -> Tensor:
+def constant_of_shape(shape: Sizes, *, value: Array | None = None, node: OnnxNode) -> Tensor:
     if value is None:
         return fn.full(node.graph, shape, 0, FLOAT32)
     expect(value.size == 1, f"a value of one element, got {value.size}")
@@ -47,7 +47,7 @@ def size_of(x: Tensor) -> Tensor:
 
 @onnx_op("Range")
 def range_(
-    start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, node: Node
+    start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, node: OnnxNode
 ) -> Tensor:
     dtype = start.dtype
     start, limit, delta = (x.reshape(()).astype(widened(dtype)) for x in (start, limit, delta))
@@ -61,18 +61,18 @@ def range_(
             steps = fn.ceil(span / stride).astype(INT64)
         else:
             steps = (span + stride - fn.sign(stride)) / stride
-        length = node.entry(steps, "the length")
+        length = node.integer(steps, "the length")
         if isinstance(length, Tensor):
             length = fn.where(delta.equal(0), -1, fn.maximum(length, 0))
-        [count] = node.settle([length], "a range's delta cannot be 0")
+        [count] = node.bind([length], "a range's delta cannot be 0")
     result = fn.iota(node.graph, dims.maximum(count, 0)).astype(start.dtype)
     result = result if delta.scalar == 1 else result * delta
     return (result if start.scalar == 0 else result + start).astype(dtype)
 
 
-def _exact_length(start: Tensor, limit: Tensor, delta: Tensor, node: Node) -> Dim | None:
+def _exact_length(start: Tensor, limit: Tensor, delta: Tensor, node: OnnxNode) -> Dim | None:
     """That of a range of integers, if a formula of sizes says it. It may be negative."""
-    first, last, step = (node.entry(x, "a bound") for x in (start, limit, delta))
+    first, last, step = (node.integer(x, "a bound") for x in (start, limit, delta))
     if isinstance(first, Tensor) or isinstance(last, Tensor) or isinstance(step, Tensor):
         return None
     sign = 1 if dims.is_nonnegative(step) else -1
@@ -91,9 +91,9 @@ def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
 
 @onnx_op("OneHot")
 def one_hot(
-    indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, node: Node
+    indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1, node: OnnxNode
 ) -> Tensor:
-    [count] = node.bind(depth.reshape(()).astype(INT64), "'depth'")
+    [count] = node.sizes(depth.reshape(()).astype(INT64), "'depth'")
     node.graph.require_at_most(1, count, f"expected a positive depth, got {count}")
     axis = shapes.axis(axis, indices.rank + 1)
     hot = indices.astype(INT64).unsqueeze(-1)

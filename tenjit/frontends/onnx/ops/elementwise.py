@@ -10,8 +10,9 @@ import numpy as np
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
-from tenjit.frontends.decompositions import arithmetic
+from tenjit.frontends.decompositions import arithmetic, nn
 from tenjit.frontends.decompositions.arithmetic import primitive
+from tenjit.frontends.decompositions.nn import affine
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import onnx_op
 
@@ -109,3 +110,51 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: bool = True, round_mode: str
 @onnx_op("BitCast")
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
     return arithmetic.bitcast(x, element_type(to))
+
+
+onnx_op("Relu")(nn.relu)
+onnx_op("LeakyRelu")(nn.leaky_relu)
+onnx_op("Elu")(nn.elu)
+onnx_op("Celu")(nn.celu)
+onnx_op("HardSwish")(nn.hard_swish)
+onnx_op("Softplus")(nn.softplus)
+
+
+@onnx_op("PRelu")
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return nn.leaky_relu(x, slope.broadcast_to(x.shape))
+
+
+@onnx_op("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return fn.where(x > alpha, x, 0)
+
+
+@onnx_op("Selu")
+def selu(x: Tensor, *, alpha: float = 1.67326319217681, gamma: float = 1.05070102214813) -> Tensor:
+    return nn.elu(x, alpha) * gamma
+
+
+@onnx_op("HardSigmoid")
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return nn.hard_sigmoid(x, alpha, beta)
+
+
+@onnx_op("Gelu")
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    return nn.gelu(x, approximate == "tanh")
+
+
+@onnx_op("Gelu", "BiasGelu", domain="com.microsoft")
+def bias_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return nn.gelu(affine(x, None, bias))
+
+
+@onnx_op("FastGelu", domain="com.microsoft")
+def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return nn.gelu(affine(x, None, bias), approximate=True)
+
+
+@onnx_op("QuickGelu", domain="com.microsoft")
+def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return x * fn.sigmoid(x * alpha)

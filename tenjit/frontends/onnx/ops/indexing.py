@@ -11,7 +11,15 @@ from tenjit.dialect.types import FLOAT64, FLOATS, INT64, UNSIGNED
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.movement import pieces, triangle
-from tenjit.frontends.onnx.registry import Entry, Ints, Node, Sizes, as_tensor, expect, onnx_op
+from tenjit.frontends.onnx.registry import (
+    DimOrTensor,
+    Ints,
+    OnnxNode,
+    Sizes,
+    as_tensor,
+    expect,
+    onnx_op,
+)
 
 #: How an exporter that counts in int32 says "to the end".
 _INT32_END = np.iinfo(np.int32).max
@@ -134,7 +142,7 @@ def slice_(
     axes: Ints | None = None,
     steps: Ints | None = None,
     *,
-    node: Node,
+    node: OnnxNode,
 ) -> Tensor:
     firsts, lasts = _integers(starts, "'starts'", node), _integers(ends, "'ends'", node)
     axes = listed_axes(x, range(len(firsts)) if axes is None else axes)
@@ -153,14 +161,16 @@ def slice_(
     return x
 
 
-def _integers(given: Tensor | Ints, role: str, node: Node) -> Sequence[Entry]:
-    return node.entries(given, role) if isinstance(given, Tensor) else given
+def _integers(given: Tensor | Ints, role: str, node: OnnxNode) -> Sequence[DimOrTensor]:
+    return node.integers(given, role) if isinstance(given, Tensor) else given
 
 
-def _slice_by_data(x: Tensor, axis: int, start: Entry, end: Entry, step: int, node: Node) -> Tensor:
+def _slice_by_data(
+    x: Tensor, axis: int, start: DimOrTensor, end: DimOrTensor, step: int, node: OnnxNode
+) -> Tensor:
     size = x.shape[axis]
 
-    def place(bound: Entry, least: int) -> Tensor:
+    def place(bound: DimOrTensor, least: int) -> Tensor:
         given = as_tensor(x.graph, bound)
         wrapped = fn.where(given < 0, given + size, given)
         return fn.minimum(fn.maximum(wrapped, least), size if step > 0 else size - 1)
@@ -168,7 +178,7 @@ def _slice_by_data(x: Tensor, axis: int, start: Entry, end: Entry, step: int, no
     first, last = place(start, 0), place(end, 0 if step > 0 else -1)
     span = fn.maximum(last - first if step > 0 else first - last, 0)
     origin = 0 if start == 0 else fn.maximum(first, 0)
-    offset, length = node.settle([origin, (span + (abs(step) - 1)) / abs(step)], "too long a slice")
+    offset, length = node.bind([origin, (span + (abs(step) - 1)) / abs(step)], "too long a slice")
     return x.narrow(axis, offset, length, step)
 
 
@@ -179,7 +189,7 @@ def split_(
     *,
     axis: int = 0,
     num_outputs: int | None = None,
-    node: Node,
+    node: OnnxNode,
 ) -> list[Tensor]:
     size = x.shape[shapes.axis(axis, x.rank)]
     if num_outputs is not None:
@@ -205,11 +215,11 @@ def pad(
     axes: Ints | None = None,
     *,
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
-    node: Node,
+    node: OnnxNode,
 ) -> Tensor:
     """A negative amount crops."""
     axes = listed_axes(x, axes)
-    amounts = node.settle(_integers(pads, "'pads'", node), None)
+    amounts = node.bind(_integers(pads, "'pads'", node), None)
     count = len(axes)
     expect(len(amounts) == 2 * count, f"two amounts for each of {count} axes, got {amounts}")
     return movement.pad(x, axes, amounts[:count], amounts[count:], mode, value)

@@ -5,35 +5,36 @@ from typing import Literal
 
 from tenjit.dialect import Tensor, ops, shapes
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import widened
+from tenjit.dialect.types import INT32, widened
+from tenjit.errors import ModelError
 from tenjit.frontends.decompositions import nn
-from tenjit.frontends.decompositions.nn import per_channel
+from tenjit.frontends.decompositions.nn import affine, per_channel
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.registry import Node, expect, onnx_op
+from tenjit.frontends.onnx.registry import OnnxNode, expect, onnx_op
 
 
 def axes_from(axis: int, x: Tensor) -> tuple[int, ...]:
     return tuple(range(shapes.axis(axis, x.rank), x.rank))
 
 
-def _softmax_axes(x: Tensor, axis: int | None, node: Node) -> tuple[int, ...]:
+def _softmax_axes(x: Tensor, axis: int | None, node: OnnxNode) -> tuple[int, ...]:
     if node.opset < 13:
         return axes_from(1 if axis is None else axis, x)
     return (shapes.axis(-1 if axis is None else axis, x.rank),)
 
 
 @onnx_op("Softmax")
-def softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
+def softmax(x: Tensor, *, axis: int | None = None, node: OnnxNode) -> Tensor:
     return nn.softmax(x, _softmax_axes(x, axis, node))
 
 
 @onnx_op("LogSoftmax")
-def log_softmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
+def log_softmax(x: Tensor, *, axis: int | None = None, node: OnnxNode) -> Tensor:
     return nn.log_softmax(x, _softmax_axes(x, axis, node))
 
 
 @onnx_op("Hardmax")
-def hardmax(x: Tensor, *, axis: int | None = None, node: Node) -> Tensor:
+def hardmax(x: Tensor, *, axis: int | None = None, node: OnnxNode) -> Tensor:
     first, *others = _softmax_axes(x, axis, node)
     rows = x.reshape([*x.shape[:first], -1]) if others else x
     best = fn.arg_extreme(rows, "max", first).unsqueeze(first)
@@ -49,7 +50,7 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    node: Node,
+    node: OnnxNode,
 ) -> list[Tensor]:
     axes = axes_from(axis, x)
     y = nn.affine(nn.layer_norm(x, axes, epsilon), scale, bias)
@@ -82,7 +83,7 @@ def group_norm(
     num_groups: int,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    node: Node,
+    node: OnnxNode,
 ) -> Tensor:
     if node.opset < 21:  # Until then, a scale and a bias served a whole group.
         groups = nn.in_groups(x, num_groups)
@@ -133,3 +134,64 @@ def local_response_norm(
     squares = (wide * wide).reshape([*x.shape[:2], -1]).move_axis(1, 2)
     total = fn.pool(squares, window).move_axis(2, 1).reshape(x.shape)
     return (wide / fn.power(total * (alpha / size) + bias, wide.like(beta))).astype(x.dtype)
+
+
+@onnx_op("SkipLayerNormalization", domain="com.microsoft")
+def skip_layer_norm(
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    total = affine(x, None, bias) + skip.broadcast_to(x.shape)
+    mean, variance = nn.moments(total, [-1])
+    y = affine(nn.layer_norm(total, [-1], epsilon), gamma, beta)
+    return [y, mean, 1 / fn.sqrt(variance + epsilon), total]
+
+
+@onnx_op("SkipSimplifiedLayerNormalization", domain="com.microsoft")
+def skip_rms_norm(
+    x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
+) -> list[Tensor]:
+    total = affine(x, None, bias) + skip.broadcast_to(x.shape)
+    y, inverse = simplified_layer_norm(total, gamma, epsilon=epsilon)
+    return [y, inverse.like(0).broadcast_to(inverse.shape), inverse, total]
+
+
+@onnx_op("SimplifiedLayerNormalization")
+def simplified_layer_norm(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> list[Tensor]:
+    axes, wide = axes_from(axis, x), x.astype(widened(x.dtype))
+    y = affine(nn.rms_norm(x, axes, epsilon).astype(scale.dtype), scale, None)
+    return [y, 1 / fn.sqrt(fn.mean(wide * wide, axes, keepdims=True) + epsilon)]
+
+
+@onnx_op("EmbedLayerNormalization", domain="com.microsoft")
+def embed_layer_norm(
+    input_ids: Tensor,
+    segment_ids: Tensor | None = None,
+    words: Tensor | None = None,
+    positions: Tensor | None = None,
+    segments: Tensor | None = None,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: Literal[0, 1] = 1,
+) -> list[Tensor]:
+    """The second output counts the tokens that `mask` keeps."""
+    if words is None or positions is None or input_ids.rank != 2:
+        raise ModelError("expected a matrix of ids, and embeddings of words and positions")
+    expect((segment_ids is None) == (segments is None), "segment ids together with their embedding")
+    total = fn.take(words, input_ids, 0)
+    total = affine(total, None, fn.take(positions, position_ids or fn.positions(input_ids, 1), 0))
+    total = affine(total, None, segments and segment_ids and fn.take(segments, segment_ids, 0))
+    kept = (mask or input_ids.like(0)).broadcast_to(input_ids.shape).equal(1).astype(INT32)
+    y = affine(nn.layer_norm(total, [-1], epsilon), gamma, beta)
+    return [y, fn.reduce(kept, "sum", [1]), total]

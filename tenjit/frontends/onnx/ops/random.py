@@ -7,7 +7,7 @@ from tenjit.dialect import Tensor, random, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, FLOATS, DType, widened
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.onnx.registry import Ints, OnnxNode, Sizes, expect, onnx_op
 
 
 def _key(seed: float | None) -> int | None:
@@ -31,7 +31,7 @@ def random_uniform(
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
-    node: Node,
+    node: OnnxNode,
 ) -> Tensor:
     return random.uniform(node.graph, *_form(x, shape, dtype), _key(seed)) * (high - low) + low
 
@@ -45,7 +45,7 @@ def random_normal(
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
-    node: Node,
+    node: OnnxNode,
 ) -> Tensor:
     return random.normal(node.graph, *_form(x, shape, dtype), _key(seed)) * scale + mean
 
@@ -87,7 +87,7 @@ def dropout(
     training_mode: bool = False,
     *,
     seed: int | None = None,
-    node: Node,
+    node: OnnxNode,
 ) -> list[Tensor]:
     if not training_mode:
         mask_type = BOOL if node.opset >= 10 else x.dtype

@@ -9,12 +9,20 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import movement
-from tenjit.frontends.onnx.registry import Entry, Ints, Node, Sizes, as_tensor, expect, onnx_op
+from tenjit.frontends.onnx.registry import (
+    DimOrTensor,
+    Ints,
+    OnnxNode,
+    Sizes,
+    as_tensor,
+    expect,
+    onnx_op,
+)
 
 
 @onnx_op("Reshape")
-def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False, node: Node) -> Tensor:
-    target = node.entries(shape, "'shape'")
+def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False, node: OnnxNode) -> Tensor:
+    target = node.integers(shape, "'shape'")
     if not allowzero:
         expect(0 not in target[x.rank :], f"an axis of {x.type} for each 0 in {target} to copy")
         target = _with_copied_sizes(x, target)
@@ -22,10 +30,10 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False, node: Node) ->
         product = reduce(operator.mul, (abs(as_tensor(x.graph, size)) for size in target))
         rest = product.like(x.size) / fn.maximum(product, 1)
         target = [fn.where(n.equal(-1), rest, n) if isinstance(n, Tensor) else n for n in target]
-    return x.reshape(node.settle(target, f"cannot reshape {x.type} to a negative size"))
+    return x.reshape(node.bind(target, f"cannot reshape {x.type} to a negative size"))
 
 
-def _with_copied_sizes(x: Tensor, target: list[Entry]) -> list[Entry]:
+def _with_copied_sizes(x: Tensor, target: list[DimOrTensor]) -> list[DimOrTensor]:
     """A size that is 0, or comes to 0 at a call, stands for that of `x` on the same axis."""
     exact, skipped = list(target), []
     for axis, (size, own) in enumerate(zip(target, x.shape)):

@@ -9,7 +9,14 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT64, FLOATS, widened
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.decompositions import resampling
-from tenjit.frontends.decompositions.resampling import Rounding, Scale, Transformation
+from tenjit.frontends.decompositions.resampling import (
+    Rounding,
+    SampleMode,
+    SamplePadding,
+    Scale,
+    Transformation,
+    grid_sample,
+)
 from tenjit.frontends.onnx.ops.indexing import listed_axes
 from tenjit.frontends.onnx.registry import Floats, Ints, Sizes, expect, onnx_op
 
@@ -113,3 +120,16 @@ def upsample(
             nearest_mode="ceil" if scale < 1 else "floor",
         )
     return x
+
+
+@onnx_op("GridSample")
+def grid_sample_(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: bool = False,
+    mode: Literal[SampleMode, "bilinear", "bicubic"] = "linear",
+    padding_mode: SamplePadding = "zeros",
+) -> Tensor:
+    mode = "linear" if mode == "bilinear" else "cubic" if mode == "bicubic" else mode
+    return grid_sample(x, grid, mode, padding_mode, align_corners)

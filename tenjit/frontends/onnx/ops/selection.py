@@ -5,7 +5,7 @@ import numpy as np
 from tenjit.dialect import Tensor, control, dims, selection, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import MAX_SIZE, Dim
-from tenjit.frontends.onnx.registry import Node, expect, onnx_op
+from tenjit.frontends.onnx.registry import OnnxNode, expect, onnx_op
 
 
 @onnx_op("NonZero")
@@ -31,10 +31,10 @@ def top_k(
     axis: int = -1,
     largest: bool = True,
     sorted: bool = True,
-    node: Node,
+    node: OnnxNode,
 ) -> list[Tensor]:
     """The results are always sorted, which `sorted=0` allows too."""
-    [count] = [k] if isinstance(k, int) else node.bind(k.reshape(()), "'k'")
+    [count] = [k] if isinstance(k, int) else node.sizes(k.reshape(()), "'k'")
     return list(sorting.top_k(x, count, axis, largest))
 
 
@@ -67,7 +67,7 @@ def non_max_suppression(
     score_threshold: Tensor | None = None,
     *,
     center_point_box: bool = False,
-    node: Node,
+    node: OnnxNode,
 ) -> Tensor:
     """Each turn takes the best box that is left, in every class of every image at once."""
     expect(scores.rank == 3, f"scores for each image, class and box, got {scores.type}")
@@ -77,8 +77,8 @@ def non_max_suppression(
         given.reshape(()) if given and given.size != 0 else None
         for given in (most, iou_threshold, score_threshold)
     )
-    limit = node.entry(fn.minimum(fn.maximum(most, 0), MAX_SIZE), "the limit") if most else 0
-    turns = dims.minimum(*node.settle([limit], "too many boxes"), count)
+    limit = node.integer(fn.minimum(fn.maximum(most, 0), MAX_SIZE), "the limit") if most else 0
+    turns = dims.minimum(*node.bind([limit], "too many boxes"), count)
     # A class that has run out picks `count`, which is a box without area.
     choices = fn.pad(boxes, [0, 0, 0], [0, 1, 0])
     places, image = fn.positions(scores, 2), fn.iota(node.graph, images).unsqueeze(1)

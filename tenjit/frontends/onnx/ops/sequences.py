@@ -11,7 +11,14 @@ from tenjit.dialect.types import BOOL, INT64
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions.movement import pieces
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.registry import Node, Nothing, TensorList, Value, expect, onnx_op
+from tenjit.frontends.onnx.registry import (
+    EmptyOptional,
+    OnnxNode,
+    OnnxValue,
+    TensorList,
+    expect,
+    onnx_op,
+)
 
 
 def _place(position: int, sequence: TensorList, spare: int = 0) -> int:
@@ -35,13 +42,13 @@ def sequence_construct(*items: Tensor) -> TensorList:
 
 
 @onnx_op("SequenceLength")
-def sequence_length(sequence: TensorList, *, node: Node) -> Tensor:
+def sequence_length(sequence: TensorList, *, node: OnnxNode) -> Tensor:
     return node.graph.constant(len(sequence.items), INT64)
 
 
 @onnx_op("SequenceAt")
-def sequence_at(sequence: TensorList, position: Tensor, *, node: Node) -> Tensor:
-    known = node.entry(position, "'position'")
+def sequence_at(sequence: TensorList, position: Tensor, *, node: OnnxNode) -> Tensor:
+    known = node.integer(position, "'position'")
     if not isinstance(known, int) and len({item.shape for item in sequence.items}) == 1:
         return fn.take(_stacked(sequence, 0), position.reshape(()), 0)
     [number] = node.constants(position, "in a sequence of unlike shapes, the position")
@@ -69,11 +76,11 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: bool = Fa
 
 @onnx_op("SplitToSequence")
 def split_to_sequence(
-    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: bool = True, node: Node
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: bool = True, node: OnnxNode
 ) -> TensorList:
     size = x.shape[shapes.axis(axis, x.rank)]
     if split is not None and split.rank:
-        return TensorList(tuple(pieces(x, axis, node.bind(split, "'split'"))), x.dtype)
+        return TensorList(tuple(pieces(x, axis, node.sizes(split, "'split'"))), x.dtype)
     [chunk] = [1] if split is None else node.constants(split, "'split'")
     expect(chunk > 0, f"a positive length, got {chunk}")
     if not isinstance(size, int):
@@ -86,16 +93,16 @@ def split_to_sequence(
 
 
 @onnx_op("Optional")
-def optional(element: Value | None = None, *, type: TypeProto | None = None) -> Value:
-    return element or Nothing()
+def optional(element: OnnxValue | None = None, *, type: TypeProto | None = None) -> OnnxValue:
+    return element or EmptyOptional()
 
 
 @onnx_op("OptionalHasElement")
-def optional_has_element(value: Value | None = None, *, node: Node) -> Tensor:
+def optional_has_element(value: OnnxValue | None = None, *, node: OnnxNode) -> Tensor:
     return node.graph.constant(isinstance(value, Tensor | TensorList), BOOL)
 
 
 @onnx_op("OptionalGetElement")
-def optional_get_element(value: Value) -> Value:
-    expect(not isinstance(value, Nothing), "an optional that has an element")
+def optional_get_element(value: OnnxValue) -> OnnxValue:
+    expect(not isinstance(value, EmptyOptional), "an optional that has an element")
     return value

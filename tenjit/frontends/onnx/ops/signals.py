@@ -11,7 +11,7 @@ from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
 from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.decompositions.movement import pad, sliding_windows
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.registry import Floats, Ints, Node, Sizes, expect, onnx_op
+from tenjit.frontends.onnx.registry import Floats, Ints, OnnxNode, Sizes, expect, onnx_op
 
 
 def _length(x: Tensor, given: Sizes | None, default: Dim, name: str) -> Dim:
@@ -33,7 +33,7 @@ def dft(
     *,
     inverse: bool = False,
     onesided: bool = False,
-    node: Node,
+    node: OnnxNode,
 ) -> Tensor:
     _check_signal(x)
     axis = shapes.axis((1 if node.opset < 20 else -2) if axis is None else axis, x.rank)

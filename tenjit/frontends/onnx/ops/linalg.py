@@ -37,3 +37,22 @@ def gemm(
 @onnx_op("Einsum")
 def einsum_(*operands: Tensor, equation: str) -> Tensor:
     return einsum(equation, operands)
+
+
+@onnx_op("FusedMatMul", domain="com.microsoft")
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: bool = False,
+    transB: bool = False,
+    transBatchA: bool = False,
+    transBatchB: bool = False,
+) -> Tensor:
+    def arranged(x: Tensor, rows_first: bool, transposed: bool) -> Tensor:
+        x = x.move_axis(0, -2) if rows_first else x
+        return x.move_axis(-1, -2) if transposed and x.rank > 1 else x
+
+    y = fn.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
+    return scaled(y, alpha)

@@ -1,102 +1,21 @@
 """Convolution and pooling."""
 
-import dataclasses
+import math
+import operator
+from functools import reduce
 from typing import Literal
 
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.dims import Shape
-from tenjit.dialect.types import widened
+from tenjit.dialect.dims import Dim, Shape
+from tenjit.dialect.types import INT64, widened
 from tenjit.frontends.decompositions import windows
-from tenjit.frontends.decompositions.nn import per_channel
-from tenjit.frontends.decompositions.windows import AutoPad, WindowAxis
-from tenjit.frontends.onnx.registry import Ints, Node, Sizes, expect, onnx_op
-
-
-def _axes(
-    x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
-) -> list[WindowAxis]:
-    expect(auto_pad in ("NOTSET", "") or not any(pads), "either 'pads' or 'auto_pad', not both")
-    return windows.spatial_axes(x.shape, window, strides, dilations, pads)
-
-
-def filter_axes(
-    x: Tensor,
-    w: Tensor,
-    auto_pad: AutoPad,
-    dilations: Ints,
-    group: int,
-    kernel_shape: Ints,
-    pads: Ints,
-    strides: Ints,
-) -> list[WindowAxis]:
-    """From the attributes that all convolutions have. `auto_pad` is checked, but not applied."""
-    window = windows.filter_window(x, w, group)
-    expect(not kernel_shape or kernel_shape == window, f"{window} as kernel_shape: {kernel_shape}")
-    return _axes(x, window, strides, dilations, pads, auto_pad)
-
-
-@onnx_op("Conv")
-def conv(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    y = windows.conv(x, w, [axis.padded(auto_pad) for axis in axes], group)
-    return y if bias is None else y + per_channel(bias, y)
-
-
-@onnx_op("ConvTranspose")
-def conv_transpose(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    output_padding: Ints = (),
-    output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    expect(len(output_padding) in (0, len(axes)), f"{len(axes)} entries in output_padding")
-    expect(len(output_shape) in (0, len(axes), x.rank), f"{len(axes)} entries in output_shape")
-    extra = output_padding or [0] * len(axes)
-    if output_shape or auto_pad.startswith("SAME"):
-        for n, axis in enumerate(axes):
-            wanted = output_shape[n - len(axes)] if output_shape else axis.size * axis.stride
-            total = (axis.size - 1) * axis.stride + axis.reach + 1 + extra[n] - wanted
-            before = dims.maximum((total + int(auto_pad != "SAME_UPPER")) // 2, 0)
-            axes[n] = dataclasses.replace(axis, before=before, after=total - before)
-    y = windows.conv_transpose(x, w, axes, group, extra)
-    return y if bias is None else y + per_channel(bias, y)
-
-
-@onnx_op("Col2Im")
-def col2im(
-    columns: Tensor,
-    image_shape: Sizes,
-    block_shape: Ints,
-    *,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    for size in image_shape:
-        columns.graph.require_at_most(0, size, f"the image shape {image_shape} is negative")
-    axes = windows.spatial_axes((1, 1, *image_shape), block_shape, strides, dilations, pads)
-    return windows.fold(columns, axes)
+from tenjit.frontends.decompositions.resampling import (
+    corners,
+)
+from tenjit.frontends.decompositions.windows import AutoPad
+from tenjit.frontends.onnx.ops.convolution import window_axes
+from tenjit.frontends.onnx.registry import Ints, OnnxNode, Sizes, expect, onnx_op
 
 
 @onnx_op("MaxPool")
@@ -110,9 +29,9 @@ def max_pool(
     pads: Ints = (),
     storage_order: Literal[0, 1] = 0,
     strides: Ints = (),
-    node: Node,
+    node: OnnxNode,
 ) -> list[Tensor]:
-    given = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    given = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
     axes = [axis.padded(auto_pad, ceil_mode) for axis in given]
     y = windows.pool(x, "max", axes)
     if node.outputs == 1:
@@ -155,7 +74,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    given = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    given = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
     for axis in given if ceil_mode and count_include_pad and auto_pad in ("NOTSET", "") else ():
         # The text is silent on whether what overhangs the padding counts. It cites PyTorch, where
         # it does not. That has no dilation, on which ONNX Runtime and ONNX's own test disagree.
@@ -184,7 +103,7 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = _axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    axes = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
     total = windows.pool(_raised(x, p), "sum", [axis.padded(auto_pad, ceil_mode) for axis in axes])
     return _raised(total, 1 / p).astype(x.dtype)
 
@@ -203,3 +122,63 @@ def global_average_pool(x: Tensor) -> Tensor:
 @onnx_op("GlobalMaxPool")
 def global_max_pool(x: Tensor) -> Tensor:
     return fn.reduce(x, "max", range(2, x.rank), keepdims=True)
+
+
+def _bin_points(
+    start: Tensor, extent: Tensor, bins: int, ratio: int, node: OnnxNode
+) -> tuple[Tensor, Tensor]:
+    """`[regions, bins, samples]`: points spread over each bin along an axis, and which to use."""
+    step = (extent / bins).unsqueeze(1, 2)
+    most: Dim = ratio
+    count = step.like(ratio).broadcast_to(step.shape)
+    if ratio <= 0:
+        count = fn.ceil(step)
+        largest = fn.maximum(fn.reduce(count, "max", range(3)), 1).astype(INT64)
+        [most] = node.sizes(largest, "the size of a region")
+    sample = fn.iota(start.graph, most).astype(step.dtype)
+    first = (
+        start.unsqueeze(1, 2) + fn.iota(start.graph, bins).astype(step.dtype).unsqueeze(1) * step
+    )
+    return first + (sample + 0.5) * step / fn.maximum(count, 1), sample < count
+
+
+@onnx_op("RoiAlign")
+def roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    node: OnnxNode,
+) -> Tensor:
+    expect(x.rank == 4 and batch_indices.rank == 1, f"images and a vector of indices: {x.type}")
+    expect(min(output_height, output_width) > 0, "a positive output_height and output_width")
+    message = f"expected four corners for each of {batch_indices.type}, got {rois.type}"
+    centred = coordinate_transformation_mode == "half_pixel" and node.opset >= 16
+    pixels = x.astype(widened(x.dtype)).move_axis(1, -1)
+    rois = rois.with_shape([batch_indices.size, 4], message).astype(pixels.dtype)
+    rois = rois * spatial_scale - 0.5 * centred
+    points, used, inside = [], x.graph.constant(True), x.graph.constant(True)
+    for n, (bins, others) in enumerate([(output_height, (3, 4)), (output_width, (1, 2))]):
+        start, end = (rois.narrow(1, corner - n, 1).squeeze(1) for corner in (1, 3))
+        extent = end - start if centred else fn.maximum(end - start, 1)
+        at, wanted = (
+            t.unsqueeze(*others) for t in _bin_points(start, extent, bins, sampling_ratio, node)
+        )
+        points.append(at)
+        used, inside = used & wanted, inside & (at >= -1) & (at <= x.shape[2 + n])
+    terms = corners(pixels, [batch_indices.unsqueeze(1, 2, 3, 4)], points, padding="border")
+    used, inside = used.unsqueeze(-1), inside.unsqueeze(-1)
+    count = fn.reduce(used.astype(pixels.dtype), "sum", [2, 4])
+    if mode == "avg":
+        total = fn.reduce(fn.where(used & inside, reduce(operator.add, terms), 0), "sum", [2, 4])
+        y = total / fn.maximum(count, 1)
+    else:  # The standard takes the largest weighted corner, not the largest interpolated value.
+        values = fn.where(used, fn.where(inside, reduce(fn.maximum, terms), 0), -math.inf)
+        y = fn.where(count > 0, fn.reduce(values, "max", [2, 4]), 0)
+    return y.move_axis(-1, 1).astype(x.dtype)
