@@ -1,17 +1,80 @@
-"""The arguments of a call, and what of them selects a compilation."""
+"""Nested tuples, lists and dicts, as a hashable structure and a flat list of leaves.
 
+The arguments of a call, and what of them selects a compilation.
+"""
+
+import dataclasses
 import inspect
+import itertools
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tenjit.errors import Error, InputError, UnsupportedError
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
-from tenjit.jit import trees
-from tenjit.jit.trees import Structure
+
+#: None for a leaf, or a container's type, its keys if it has any, and its items' structures.
+TreeDef: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[TreeDef, ...]] | None"
+
+
+def tree_flatten(value: Any, leaves: list[Any], by_reference: bool = False) -> TreeDef:
+    """Append the leaves of `value`. With `by_reference`, lists and dicts are leaves too."""
+    kind = type(value)
+    if kind is np.ndarray or (by_reference and not issubclass(kind, tuple)):
+        leaves.append(value)
+        return None
+    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+        keys, items = None, value
+    elif kind is dict or kind is OrderedDict or _is_model_output(value):
+        keys, items = tuple(value), value.values()
+    else:
+        leaves.append(value)
+        return None
+    return kind, keys, tuple([tree_flatten(item, leaves, by_reference) for item in items])
+
+
+def _is_model_output(value: Any) -> bool:
+    """The records of `transformers` are dicts too, and are made from pairs as those are."""
+    return issubclass(type(value), OrderedDict) and dataclasses.is_dataclass(value)
+
+
+def tree_unflatten(structure: TreeDef, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    items = [tree_unflatten(child, leaves) for child in children]
+    if keys is None:
+        return getattr(kind, "_make", kind)(items)
+    return kind(zip(keys, items))
+
+
+def tree_paths(structure: TreeDef, root: str) -> Iterator[str]:
+    """A name for each leaf, such as `params.layers.0`."""
+    if structure is None:
+        yield root
+        return
+    kind, keys, children = structure
+    for key, child in zip(keys or getattr(kind, "_fields", ()) or itertools.count(), children):
+        yield from tree_paths(child, f"{root}.{key}" if root else str(key))
+
+
+def leaves_like(structure: TreeDef, value: Any) -> Iterator[Any]:
+    """The parts of `value` that stand where the leaves do. `ValueError` if it has another form."""
+    if structure is None:
+        yield value
+        return
+    _, keys, children = structure
+    if keys is not None and isinstance(value, dict) and value.keys() == set(keys):
+        value = [value[key] for key in keys]
+    elif keys is not None or not isinstance(value, list | tuple):
+        raise ValueError
+    for child, item in zip(children, value, strict=True):
+        yield from leaves_like(child, item)
+
 
 ARRAYS = (np.ndarray, np.memmap)
 #: An integer in this range can become a symbol.
@@ -23,7 +86,7 @@ _VALUES = (
 )
 
 
-class Fixed:
+class StaticValue:
     """A value that is compiled in. Unlike Python, this tells `0.0` from `-0.0`, and from `0`."""
 
     def __init__(self, value: Any) -> None:
@@ -37,64 +100,64 @@ class Fixed:
         if isinstance(value, float | complex | slice):
             return repr(value)
         if type(value) is tuple:
-            return tuple(map(Fixed, value))
+            return tuple(map(StaticValue, value))
         if isinstance(value, set):
             return frozenset(value)
         return value if isinstance(value, _VALUES) else id(value)  # type: ignore[return-value]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fixed) and self._key == other._key
+        return isinstance(other, StaticValue) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(self._key)
 
 
-class Spec(NamedTuple):
+class AbstractValue(NamedTuple):
     """What a compilation knows of one leaf of the arguments.
 
     An "object" is any other kind of value, such as `self` or a function. It counts as captured.
     """
 
-    role: Literal["array", "scalar", "float", "int", "fixed", "object"]
-    #: The dtype of an array or a NumPy scalar, or the `Fixed` value.
+    role: Literal["array", "scalar", "float", "int", "static", "object"]
+    #: The dtype of an array or a NumPy scalar, or the `StaticValue` value.
     type: Any = None
     #: The shape of an array, or the value of an int. These are what may become symbolic.
     sizes: tuple[int, ...] = ()
 
 
-def spec_of(value: Any, static: bool = False) -> Spec:
+def abstractify(value: Any, static: bool = False) -> AbstractValue:
     kind = type(value)
     if static and isinstance(value, (*_VALUES, *ARRAYS)):
-        return Spec("fixed", Fixed(value))
+        return AbstractValue("static", StaticValue(value))
     if kind in ARRAYS:
-        return Spec("array", value.dtype, value.shape)
+        return AbstractValue("array", value.dtype, value.shape)
     if kind is float:
-        return Spec("float")
+        return AbstractValue("float")
     if kind is int and value in SYMBOLIC_INTEGERS:
-        return Spec("int", None, (value,))
+        return AbstractValue("int", None, (value,))
     if isinstance(value, np.generic) and not isinstance(value, np.flexible):
-        return Spec("scalar", value.dtype)
+        return AbstractValue("scalar", value.dtype)
     if isinstance(value, _VALUES):
-        return Spec("fixed", Fixed(value))
+        return AbstractValue("static", StaticValue(value))
     if hasattr(kind, "__array__") and not isinstance(value, type | QuantizedArray):
         raise UnsupportedError(f"cannot trace a {kind.__name__}: pass np.asarray() of it")
-    return Spec("object")
+    return AbstractValue("object")
 
 
-class Arguments(NamedTuple):
+class AbstractCall(NamedTuple):
     """A call without its run-time values."""
 
     #: The structure of each argument, those given by keyword last.
-    structures: tuple[Structure, ...]
+    structures: tuple[TreeDef, ...]
     keywords: tuple[str, ...]
-    specs: tuple[Spec, ...]
+    avals: tuple[AbstractValue, ...]
 
     def objects(self, leaves: Sequence[Any]) -> list[Any]:
-        return [leaf for leaf, spec in zip(leaves, self.specs) if spec.role == "object"]
+        return [leaf for leaf, aval in zip(leaves, self.avals) if aval.role == "object"]
 
     def without_sizes(self) -> Hashable:
-        specs = tuple((spec.role, spec.type, len(spec.sizes)) for spec in self.specs)
-        return self.structures, self.keywords, specs
+        avals = tuple((aval.role, aval.type, len(aval.sizes)) for aval in self.avals)
+        return self.structures, self.keywords, avals
 
 
 _NUMBERS = frozenset([float, *(np.dtype(code).type for code in "?bBhHiIlLefd")])
@@ -102,7 +165,7 @@ _LITERALS = frozenset([int, bool, str, type(None)])
 
 
 def quick_key(values: Iterable[Any], key: list[Any], leaves: list[Any], by_reference: bool) -> None:
-    """A quick `split`. If `has_quick_key`, calls with equal keys have equal `Arguments`."""
+    """A quick `split`. If `has_quick_key`, calls with equal keys have equal `AbstractCall`."""
     for value in values:
         kind = type(value)
         if kind is np.ndarray:
@@ -122,16 +185,16 @@ def quick_key(values: Iterable[Any], key: list[Any], leaves: list[Any], by_refer
         leaves.append(value)
 
 
-def has_quick_key(arguments: Arguments, leaves: Sequence[Any], quick: Sequence[Any]) -> bool:
+def has_quick_key(arguments: AbstractCall, leaves: Sequence[Any], quick: Sequence[Any]) -> bool:
     """Whether `quick_key` found a call's leaves, and all of them that is compiled in."""
 
-    def is_keyed(leaf: Any, spec: Spec) -> bool:
+    def is_keyed(leaf: Any, aval: AbstractValue) -> bool:
         if type(leaf) is np.ndarray or type(leaf) in _NUMBERS:
-            return spec.role != "fixed"
-        return type(leaf) in _LITERALS or spec.role == "object"
+            return aval.role != "static"
+        return type(leaf) in _LITERALS or aval.role == "object"
 
     same = len(leaves) == len(quick) and all(map(operator.is_, leaves, quick))
-    return same and all(map(is_keyed, leaves, arguments.specs))
+    return same and all(map(is_keyed, leaves, arguments.avals))
 
 
 class Parameters:
@@ -141,9 +204,9 @@ class Parameters:
         self,
         function: Callable[..., Any],
         static: Collection[str],
-        spec_of: Callable[..., Spec] = spec_of,
+        abstractify: Callable[..., AbstractValue] = abstractify,
     ) -> None:
-        self.spec_of = spec_of
+        self.abstractify = abstractify
         try:
             declared = list(inspect.signature(function).parameters.values())
         except ValueError:  # Some builtins have no signature.
@@ -160,15 +223,15 @@ class Parameters:
         rest = (f"{self._rest}.{n}" for n in range(positional - len(self._positional)))
         return [*self._positional[:positional], *rest, *keywords]
 
-    def argument_names(self, arguments: Arguments) -> list[str]:
+    def argument_names(self, arguments: AbstractCall) -> list[str]:
         return self.names(len(arguments.structures) - len(arguments.keywords), arguments.keywords)
 
-    def leaf_names(self, arguments: Arguments) -> list[str]:
+    def leaf_names(self, arguments: AbstractCall) -> list[str]:
         named = zip(arguments.structures, self.argument_names(arguments))
-        return [path for structure, name in named for path in trees.paths(structure, name)]
+        return [path for structure, name in named for path in tree_paths(structure, name)]
 
     def match(
-        self, arguments: Arguments, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, arguments: AbstractCall, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[Any]:
         """The leaves of a call that must have the form `arguments`, by position or by name.
 
@@ -181,31 +244,33 @@ class Parameters:
             raise InputError(f"the model takes ({', '.join(expected)}), got ({', '.join(names)})")
         leaves: list[Any] = []
         for name, structure in zip(expected, arguments.structures):
-            spec = arguments.specs[len(leaves)] if structure is None else None
+            aval = arguments.avals[len(leaves)] if structure is None else None
             if name in given or name in self._defaults:
                 value = given.get(name, self._defaults.get(name))
-            elif spec and spec.role in ("fixed", "int"):
-                value = spec.type.value if spec.role == "fixed" else spec.sizes[0]
+            elif aval and aval.role in ("static", "int"):
+                value = aval.type.value if aval.role == "static" else aval.sizes[0]
             else:
                 raise InputError(f"the argument {name!r} is missing")
             try:
-                leaves += trees.leaves_like(structure, value)
+                leaves += leaves_like(structure, value)
             except ValueError:
-                parts = ", ".join(trees.paths(structure, name))
+                parts = ", ".join(tree_paths(structure, name))
                 raise InputError(f"the argument {name!r} must hold exactly {parts}") from None
         return leaves
 
     def split(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], by_reference: bool = False
-    ) -> tuple[Arguments, list[Any]]:
+    ) -> tuple[AbstractCall, list[Any]]:
         """The form of a call, and its leaves."""
         leaves: list[Any] = []
         structures = tuple(
-            [trees.flatten(value, leaves, by_reference) for value in (*args, *kwargs.values())]
+            [tree_flatten(value, leaves, by_reference) for value in (*args, *kwargs.values())]
         )
         if not self._static:
-            return Arguments(structures, tuple(kwargs), tuple(map(self.spec_of, leaves))), leaves
-        names = self.leaf_names(Arguments(structures, tuple(kwargs), ()))
+            return AbstractCall(
+                structures, tuple(kwargs), tuple(map(self.abstractify, leaves))
+            ), leaves
+        names = self.leaf_names(AbstractCall(structures, tuple(kwargs), ()))
         static = (name.partition(".")[0] in self._static for name in names)
-        specs = tuple(map(self.spec_of, leaves, static))
-        return Arguments(structures, tuple(kwargs), specs), leaves
+        avals = tuple(map(self.abstractify, leaves, static))
+        return AbstractCall(structures, tuple(kwargs), avals), leaves

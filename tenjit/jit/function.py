@@ -15,7 +15,7 @@ from tenjit.compiler import driver
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.errors import InputError, memory_for
 from tenjit.frontends.numpy.context import traps_float_errors
-from tenjit.jit.arguments import Arguments, has_quick_key, quick_key
+from tenjit.jit.arguments import AbstractCall, has_quick_key, quick_key
 from tenjit.jit.numpy.executables import Executables
 from tenjit.jit.numpy.inputs import Assumptions
 from tenjit.jit.numpy.live import Live
@@ -24,8 +24,14 @@ from tenjit.jit.numpy.retracing import settled
 from tenjit.jit.numpy.signature import NumpySignature
 from tenjit.jit.numpy.snapshot import Snapshot
 from tenjit.jit.numpy.tracing import Impure, NeedsReferences, Tracing, is_tracing
-from tenjit.jit.recompilation import Compilation, log_changes
-from tenjit.jit.specialization import CapturedHistory, History, Specializer, remember
+from tenjit.jit.specialization import (
+    CapturedHistory,
+    Compilation,
+    SizeHistory,
+    Specializer,
+    log_changes,
+    remember,
+)
 from tenjit.jit.torch import is_torch_call
 from tenjit.options import Options
 from tenjit.runtime.executable import Executable
@@ -85,7 +91,7 @@ class Jitted:
             #: By a call's quick key: the latest variants for it, with its arguments' sizes.
             self._recent: dict[Hashable, list[tuple[_Variant, Any]]] = {}
             self._executables = Executables(self._options)
-            self._histories: dict[Hashable, History] = {}
+            self._histories: dict[Hashable, SizeHistory] = {}
             self._captured = CapturedHistory()
             self._compilations: deque[Compilation] = deque(maxlen=32)
             #: Whether lists and dicts among the arguments are watched, as objects are.
@@ -167,17 +173,17 @@ class Jitted:
             return self._select(args, kwargs, None, [])
         if key is not None and has_quick_key(arguments, leaves, quick):
             others = [entry for entry in self._recent.get(key, ()) if entry[0] is not variant]
-            entry = variant, [spec.sizes for spec in arguments.specs]
+            entry = variant, [aval.sizes for aval in arguments.avals]
             with self._lock:
                 remember(self._recent, key, [entry, *others[: _RECENT - 1]], _CALLS)
         return variant, values
 
     def _find(
-        self, arguments: Arguments, leaves: list[Any], is_flat: bool = False
+        self, arguments: AbstractCall, leaves: list[Any], is_flat: bool = False
     ) -> tuple[_Variant, list[Any]]:
         if traps_float_errors():
             raise Impure
-        family, sizes = arguments.without_sizes(), [spec.sizes for spec in arguments.specs]
+        family, sizes = arguments.without_sizes(), [aval.sizes for aval in arguments.avals]
 
         def fitting() -> Iterator[tuple[_Variant, list[Any]]]:
             for variant in self._variants.get((family, is_flat), ()):
@@ -196,10 +202,12 @@ class Jitted:
     @memory_for("compiling")
     @orderly_interrupts()
     def _add_variant(
-        self, arguments: Arguments, leaves: list[Any], is_flat: bool
+        self, arguments: AbstractCall, leaves: list[Any], is_flat: bool
     ) -> tuple[_Variant, list[Any]]:
         family, parameters = arguments.without_sizes(), self._specializer.parameters
-        history = remember(self._histories, family, self._histories.get(family, History()), _CALLS)
+        history = remember(
+            self._histories, family, self._histories.get(family, SizeHistory()), _CALLS
+        )
         trace = functools.partial(
             Tracing, self.function, leaves=leaves, history=self._captured, is_flat=is_flat
         )
@@ -231,7 +239,7 @@ class Jitted:
 
     def _call_live(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments, leaves = self._specializer.parameters.split(args, kwargs, by_reference=True)
-        request = self._specializer.fixed_request(arguments)
+        request = self._specializer.static_request(arguments)
         tracing = Live(self.function, request, leaves, self._captured, Assumptions())
         tracing.execute, tracing.warn = self._execute_live, self._warn_of_live
         with contextlib.closing(tracing):

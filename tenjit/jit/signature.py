@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.jit import trees
-from tenjit.jit.arguments import Parameters
-from tenjit.jit.specialization import Request
+from tenjit.jit.arguments import Parameters, tree_flatten
+from tenjit.jit.specialization import TraceRequest
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.executable import Executable
 from tenjit.runtime.model import Signature
@@ -18,7 +17,7 @@ class FunctionSignature(Signature):
         self,
         inputs: Sequence[TensorInfo],
         parameters: Parameters,
-        request: Request,
+        request: TraceRequest,
         program: Any,
         captured: Callable[[Any], Any],
     ) -> None:
@@ -29,11 +28,11 @@ class FunctionSignature(Signature):
         self._program, self._captured = program, captured
         arguments = request.arguments
         self._compiled_in = [
-            (place, spec)
-            for place, spec in enumerate(arguments.specs)
-            if spec.role in ("int", "fixed")
+            (place, aval)
+            for place, aval in enumerate(arguments.avals)
+            if aval.role in ("int", "static")
         ]
-        self._objects = [n for n, spec in enumerate(arguments.specs) if spec.role == "object"]
+        self._objects = [n for n, aval in enumerate(arguments.avals) if aval.role == "object"]
         self._names = parameters.argument_names(arguments)
         self._is_flat = not any(arguments.structures)
         #: How many of the arguments were given by position, and so may be again.
@@ -86,11 +85,11 @@ class FunctionSignature(Signature):
             leaves = [*args]
         else:
             leaves = self._leaves(args, kwargs)
-        for place, spec in self._compiled_in:
-            given = self._parameters.spec_of(leaves[place], static=spec.role == "fixed")
-            symbolic = spec.role == "int" and isinstance(self._request.sizes[place][0], str)
-            if given != spec and not (symbolic and given.role == "int"):
-                value = spec.sizes[0] if spec.role == "int" else spec.type.value
+        for place, aval in self._compiled_in:
+            given = self._parameters.abstractify(leaves[place], static=aval.role == "static")
+            symbolic = aval.role == "int" and isinstance(self._request.sizes[place][0], str)
+            if given != aval and not (symbolic and given.role == "int"):
+                value = aval.sizes[0] if aval.role == "int" else aval.type.value
                 raise InputError(
                     f"the model was compiled for {program.names[place]} = {value!r}, "
                     f"got {leaves[place]!r}"
@@ -110,7 +109,7 @@ class FunctionSignature(Signature):
         if complete and len(args) <= self._positional:
             leaves: list[Any] = []
             given = (*args, *map(kwargs.__getitem__, rest))
-            if tuple([trees.flatten(value, leaves) for value in given]) == arguments.structures:
+            if tuple([tree_flatten(value, leaves) for value in given]) == arguments.structures:
                 return leaves
         return self._parameters.match(arguments, args, kwargs)
 

@@ -1,18 +1,25 @@
-"""Decides which sizes of a call to make symbolic."""
+"""Decides which sizes of a call to make symbolic.
 
+Logs why a jitted function is compiled again.
+"""
+
+import logging
+import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
+
+from tenjit.dialect.types import Array
 from tenjit.errors import Error, InputError
-from tenjit.jit.arguments import Arguments, Parameters, Spec, spec_of
-from tenjit.jit.numpy.program import Layout
+from tenjit.jit.arguments import AbstractCall, AbstractValue, Parameters, StaticValue, abstractify
 from tenjit.options import Options
 from tenjit.runtime.inputs import is_on_gpu
 
 #: A leaf of the arguments, and one of its axes.
-Axis: TypeAlias = tuple[int, int]
+LeafAxis: TypeAlias = tuple[int, int]
 
 #: How many values make a size symbolic. An int often picks one of a few modes, so it gets longer.
 _PATIENCE = {"array": 2, "int": 3}
@@ -28,35 +35,51 @@ def remember(cache: dict[Any, _Value], key: Hashable, value: _Value, limit: int)
     return value
 
 
+class MemoryLayout(NamedTuple):
+    """What matters about the memory of arrays once a function writes to them, or compares them."""
+
+    #: Sets of values that are one piece of memory.
+    aliases: frozenset[tuple[int, ...]] = frozenset()
+    #: Values that are not row-major, so that a reshape may copy them.
+    strided: frozenset[int] = frozenset()
+    #: Pairs of values that are one object.
+    identical: frozenset[tuple[int, int]] = frozenset()
+
+
+def int_as_shape(integer: int) -> Array:
+    """Symbols are bound by shapes, so a symbolic `int` travels as the length of an empty array."""
+    return np.empty((integer, 0), np.bool_)
+
+
 @dataclass(frozen=True)
-class Request:
+class TraceRequest:
     """What to trace a function for."""
 
-    arguments: Arguments
+    arguments: AbstractCall
     #: The name of each leaf of the arguments.
     names: Sequence[str]
     #: The sizes of each leaf, with a label for each that is symbolic.
     sizes: Sequence[tuple[int | str, ...]]
     #: The labels that the user chose.
     declared: frozenset[str] = frozenset()
-    layout: Layout = field(default_factory=Layout)
+    layout: MemoryLayout = field(default_factory=MemoryLayout)
 
 
-class History:
+class SizeHistory:
     """The sizes seen so far in calls that differ in nothing else."""
 
     def __init__(self) -> None:
-        self._seen: dict[Axis, set[int]] = defaultdict(set)
+        self._seen: dict[LeafAxis, set[int]] = defaultdict(set)
 
-    def changing(self, arguments: Arguments) -> set[Axis]:
+    def changing(self, arguments: AbstractCall) -> set[LeafAxis]:
         """Note the sizes of a call, and tell which axes keep changing."""
         found = set()
-        for leaf, spec in enumerate(arguments.specs):
-            for axis, size in enumerate(spec.sizes):
+        for leaf, aval in enumerate(arguments.avals):
+            for axis, size in enumerate(aval.sizes):
                 seen = self._seen[leaf, axis]
-                if len(seen) < _PATIENCE[spec.role]:
+                if len(seen) < _PATIENCE[aval.role]:
                     seen.add(size)
-                if len(seen) == _PATIENCE[spec.role]:
+                if len(seen) == _PATIENCE[aval.role]:
                     found.add((leaf, axis))
         return found
 
@@ -85,34 +108,34 @@ class CapturedHistory:
         return is_news
 
 
-def _spec_on_any_device(value: Any, static: bool = False) -> Spec:
+def _abstractify_on_any_device(value: Any, static: bool = False) -> AbstractValue:
     """A tensor on a GPU is traced as the NumPy array that it could be copied to."""
     if static or not is_on_gpu(value):
-        return spec_of(value, static)
+        return abstractify(value, static)
     from tenjit.runtime.cuda.tensors import type_of
 
-    return Spec("array", *type_of(value))
+    return AbstractValue("array", *type_of(value))
 
 
 class Specializer:
     def __init__(self, function: Callable[..., Any], options: Options, snapshot: bool) -> None:
-        specs = spec_of if options.device == "cpu" else _spec_on_any_device
-        self.parameters = Parameters(function, options.static, specs)
+        avals = abstractify if options.device == "cpu" else _abstractify_on_any_device
+        self.parameters = Parameters(function, options.static, avals)
         self._options, self._snapshot = options, snapshot
         labels = {label for axes in options.dynamic.values() for label in axes.values()}
         if unknown := options.dims.keys() - labels:
             raise Error(f"the option dims names {min(unknown)!r}, which dynamic gives to no axis")
 
-    def fixed_request(self, arguments: Arguments) -> Request:
+    def static_request(self, arguments: AbstractCall) -> TraceRequest:
         names = self.parameters.leaf_names(arguments)
-        return Request(arguments, names, [spec.sizes for spec in arguments.specs])
+        return TraceRequest(arguments, names, [aval.sizes for aval in arguments.avals])
 
-    def request(self, arguments: Arguments, changing: set[Axis]) -> Request:
+    def request(self, arguments: AbstractCall, changing: set[LeafAxis]) -> TraceRequest:
         names = self.parameters.leaf_names(arguments)
         declared = self._declared(arguments, names)
         # Axes of one size share a symbol: they usually have to, and the code is better for it.
         labels: dict[Hashable, str] = {
-            arguments.specs[leaf].sizes[axis]: label for (leaf, axis), label in declared.items()
+            arguments.avals[leaf].sizes[axis]: label for (leaf, axis), label in declared.items()
         }
 
         def choose(leaf: int, axis: int, size: int) -> int | str:
@@ -123,20 +146,20 @@ class Specializer:
                 return label if pinned is None else int(pinned)
             if (leaf, axis) not in changing:
                 return size
-            if arguments.specs[leaf].role == "int":
+            if arguments.avals[leaf].role == "int":
                 return f"{names[leaf]}.value"
             return labels.setdefault(size, f"{names[leaf]}.shape{axis}")
 
         sizes = [
-            tuple(choose(leaf, axis, size) for axis, size in enumerate(spec.sizes))
-            for leaf, spec in enumerate(arguments.specs)
+            tuple(choose(leaf, axis, size) for axis, size in enumerate(aval.sizes))
+            for leaf, aval in enumerate(arguments.avals)
         ]
-        return Request(arguments, names, sizes, frozenset(declared.values()))
+        return TraceRequest(arguments, names, sizes, frozenset(declared.values()))
 
-    def _declared(self, arguments: Arguments, names: list[str]) -> dict[Axis, str]:
+    def _declared(self, arguments: AbstractCall, names: list[str]) -> dict[LeafAxis, str]:
         """The labels that the option `dynamic` gives."""
-        arrays = {names[n]: n for n, spec in enumerate(arguments.specs) if spec.role == "array"}
-        objects = tuple(f"{n}." for n, spec in zip(names, arguments.specs) if spec.role == "object")
+        arrays = {names[n]: n for n, aval in enumerate(arguments.avals) if aval.role == "array"}
+        objects = tuple(f"{n}." for n, aval in zip(names, arguments.avals) if aval.role == "object")
         declared = {}
         for name, axes in self._options.dynamic.items():
             if name not in arrays and name.startswith(objects):
@@ -145,7 +168,7 @@ class Specializer:
                 raise Error(
                     f"the option dynamic names {name!r}: the arrays are {', '.join(arrays)}"
                 )
-            rank = len(arguments.specs[arrays[name]].sizes)
+            rank = len(arguments.avals[arrays[name]].sizes)
             for axis, label in axes.items():
                 if not -rank <= axis < rank:
                     raise Error(
@@ -153,3 +176,72 @@ class Specializer:
                     )
                 declared[arrays[name], axis % rank] = label
         return declared
+
+
+_log = logging.getLogger("tenjit")
+_ROLES = {
+    "array": "an array",
+    "float": "a float",
+    "scalar": "a NumPy scalar",
+    "object": "an object",
+}
+
+
+class Compilation(NamedTuple):
+    """What a function was compiled for."""
+
+    arguments: AbstractCall
+    #: What is compiled in of each captured name.
+    captured: Mapping[str, Hashable]
+
+
+def log_changes(
+    origin: str, parameters: Parameters, earlier: Sequence[Compilation], now: Compilation
+) -> None:
+    """Name what sets `now` apart from the earlier compilation that is most like it."""
+    if earlier and _log.isEnabledFor(logging.INFO):
+        changes = min(([*_changes(parameters, x, now)] for x in reversed(earlier)), key=len)
+        other = "the memory layout of its arguments, or other state that it depends on, changed"
+        _log.info("compiling %s again: %s", origin, "; ".join(changes) or other)
+
+
+def _changes(parameters: Parameters, old: Compilation, new: Compilation) -> Iterator[str]:
+    names, before = (parameters.leaf_names(x.arguments) for x in (new, old))
+    if names != before:
+        yield f"the arguments were ({', '.join(before)}) and are ({', '.join(names)})"
+    elif new.arguments[:2] != old.arguments[:2]:
+        yield "the arguments come in other containers, or others of them by keyword"
+    else:
+        for name, was, now in zip(names, old.arguments.avals, new.arguments.avals):
+            for aspect, *values in _aspects(was, now):
+                yield f"the {aspect} of {name!r} changed from {values[0]} to {values[1]}"
+    for name, content in new.captured.items():
+        if (then := old.captured.get(name, content)) != content:
+            shown = _show(then), _show(content)
+            how = f" from {shown[0]} to {shown[1]}" if all(shown) and len({*shown}) > 1 else ""
+            yield f"the captured {name or 'self'!r} changed{how}"
+            break
+
+
+def _aspects(was: AbstractValue, now: AbstractValue) -> Iterator[tuple[str, object, object]]:
+    if was.role != now.role or was.role in ("int", "static"):
+        yield from [("value", _value(was), _value(now))] if was != now else []
+        return
+    if was.type != now.type:  # That of a torch tensor has its device too.
+        types = (x if isinstance(x, tuple) else (x,) for x in (was.type, now.type))
+        yield from (x for x in zip(("dtype", "device"), *types) if x[1] != x[2])
+    if was.sizes != now.sizes:
+        yield "shape", was.sizes, now.sizes
+
+
+def _value(aval: AbstractValue) -> str:
+    return _ROLES.get(aval.role) or (str(aval.sizes[0]) if aval.sizes else _show(aval.type))
+
+
+def _show(content: Any) -> str:
+    match content:
+        case StaticValue():
+            return " ".join(reprlib.repr(content.value).split())
+        case (np.dtype() as dtype, shape):
+            return f"{dtype}{list(shape)}"
+    return ""

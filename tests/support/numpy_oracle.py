@@ -70,7 +70,7 @@ class Interpreted:
     def __call__(self, *args, **kwargs):
         specializer = Specializer(self.__wrapped__, tenjit.Options(), snapshot=False)
         arguments, leaves = specializer.parameters.split(args, kwargs)
-        axes = {(n, axis) for n, s in enumerate(arguments.specs) for axis in range(len(s.sizes))}
+        axes = {(n, axis) for n, s in enumerate(arguments.avals) for axis in range(len(s.sizes))}
         trace = functools.partial(
             Tracing, self.__wrapped__, leaves=leaves, history=CapturedHistory()
         )

@@ -14,12 +14,12 @@ from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.numpy.context import Trace
 from tenjit.frontends.numpy.memory import Buffer
 from tenjit.frontends.numpy.values import Kind, Size, Traced
-from tenjit.jit.arguments import SYMBOLIC_INTEGERS, Fixed, Spec
+from tenjit.jit.arguments import SYMBOLIC_INTEGERS, AbstractValue, StaticValue
 from tenjit.jit.numpy.library import is_constant
-from tenjit.jit.numpy.program import carrier, copied, memory_of
+from tenjit.jit.numpy.program import copied, memory_of
 from tenjit.jit.numpy.script import Source
 from tenjit.jit.numpy.watcher import Watcher
-from tenjit.jit.specialization import CapturedHistory, Request
+from tenjit.jit.specialization import CapturedHistory, TraceRequest, int_as_shape
 
 
 @dataclass
@@ -37,7 +37,11 @@ class Inputs(Trace):
     watcher: Watcher
 
     def __init__(
-        self, request: Request, history: CapturedHistory, assumptions: Assumptions, is_flat: bool
+        self,
+        request: TraceRequest,
+        history: CapturedHistory,
+        assumptions: Assumptions,
+        is_flat: bool,
     ) -> None:
         self.request, self.history = request, history
         self._assumptions, self.is_flat = assumptions, is_flat
@@ -101,20 +105,20 @@ class Inputs(Trace):
         self._inputs[number] = self.places[source], copied
         return number
 
-    def _argument(self, source: Source, spec: Spec, sizes: Shape) -> Any:
-        if spec.role == "array":
-            return self._array(source, sizes, spec.type, is_needed=True)
-        if spec.role in ("scalar", "float"):
+    def _argument(self, source: Source, aval: AbstractValue, sizes: Shape) -> Any:
+        if aval.role == "array":
+            return self._array(source, sizes, aval.type, is_needed=True)
+        if aval.role in ("scalar", "float"):
             return self._scalar(source, is_needed=True)
-        if spec.role == "int" and isinstance(symbol := sizes[0], Variable):
-            self.input(source, (symbol, 0), BOOL, carrier)
+        if aval.role == "int" and isinstance(symbol := sizes[0], Variable):
+            self.input(source, (symbol, 0), BOOL, int_as_shape)
             self.integers[symbol] = source
-        if spec.role == "int":
+        if aval.role == "int":
             return Size.of(sizes[0])
-        if spec.role == "fixed" and isinstance(spec.type.value, np.ndarray):
-            return frozen(spec.type.value)
-        if spec.role == "fixed" and is_constant(spec.type.value):
-            return spec.type.value
+        if aval.role == "static" and isinstance(aval.type.value, np.ndarray):
+            return frozen(aval.type.value)
+        if aval.role == "static" and is_constant(aval.type.value):
+            return aval.type.value
         return self.watcher.wrap(source)
 
     def _scalar(self, source: Source, is_needed: bool = False) -> Traced:
@@ -178,7 +182,7 @@ class Inputs(Trace):
     def number(self, source: Source, fixed: bool) -> Any:
         value, watcher = source.value, self.watcher
         may = not fixed and (type(value) is not int or value in SYMBOLIC_INTEGERS)
-        if not self._varies(source.name, Fixed(value), 3 if type(value) is int else 2, may):
+        if not self._varies(source.name, StaticValue(value), 3 if type(value) is int else 2, may):
             return watcher.require_equal(source)
         watcher.require(f"type({source.variable}) is {watcher.guards.constant(type(value))}")
         if type(value) is not int:

@@ -22,7 +22,7 @@ from tenjit.dialect.types import DTYPES
 from tenjit.frontends.numpy.context import ACTIVE, StandIn, current, unsupported
 from tenjit.frontends.numpy.conversion import example
 from tenjit.frontends.numpy.values import call
-from tenjit.jit import trees
+from tenjit.jit.arguments import tree_flatten
 from tenjit.jit.numpy.script import MISSING
 
 #: NumPy keeps `errstate` in it.
@@ -226,7 +226,7 @@ def narrowed(value: Any, frame: types.FrameType) -> Any:
 class _Concrete(_Function):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves: list[Any] = []
-        trees.flatten((args, kwargs), leaves)
+        tree_flatten((args, kwargs), leaves)
         moves_only = self.__original__.__module__ not in ("json", "builtins")
         if all(is_constant(x) or (moves_only and not isinstance(x, StandIn)) for x in leaves):
             return self.__original__(*args, **kwargs)

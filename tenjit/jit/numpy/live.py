@@ -27,7 +27,7 @@ from tenjit.frontends.numpy.context import (
 )
 from tenjit.frontends.numpy.memory import Buffer
 from tenjit.frontends.numpy.values import Kind, Size, Traced
-from tenjit.jit.arguments import Spec
+from tenjit.jit.arguments import AbstractValue
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.program import Program, memory_of
 from tenjit.jit.numpy.results import Results
@@ -124,11 +124,11 @@ class Live(Tracing):
     def _is_strided(self, array: Any) -> bool:
         return isinstance(array, np.ndarray) and not array.flags.c_contiguous
 
-    def _argument(self, source: Source, spec: Spec, sizes: Any) -> Any:
-        if spec.role == "array":
-            return self.watcher.remember(self._array(source, sizes, spec.type))
-        is_number = spec.role in ("float", "scalar")
-        return source.value if is_number else super()._argument(source, spec, sizes)
+    def _argument(self, source: Source, aval: AbstractValue, sizes: Any) -> Any:
+        if aval.role == "array":
+            return self.watcher.remember(self._array(source, sizes, aval.type))
+        is_number = aval.role in ("float", "scalar")
+        return source.value if is_number else super()._argument(source, aval, sizes)
 
     def number(self, source: Source, fixed: bool) -> Any:
         return source.value  # If it turns out to vary, it is made an input afterwards.

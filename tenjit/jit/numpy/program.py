@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tenjit.dialect.types import Array
 from tenjit.errors import Error, InputError, UnsupportedError, input_error
 from tenjit.frontends.numpy.context import BEYOND
 from tenjit.jit.numpy.script import Script
+from tenjit.jit.specialization import MemoryLayout
 from tenjit.runtime.executable import Executable
 
 #: What NumPy or Python raise where a run fails with such a message. Any other is a `ValueError`.
@@ -30,23 +31,7 @@ class NeedsPython(UnsupportedError):
     """A run has met a number that Python has and the graph has not."""
 
 
-class Layout(NamedTuple):
-    """What matters about the memory of arrays once a function writes to them, or compares them."""
-
-    #: Sets of values that are one piece of memory.
-    aliases: frozenset[tuple[int, ...]] = frozenset()
-    #: Values that are not row-major, so that a reshape may copy them.
-    strided: frozenset[int] = frozenset()
-    #: Pairs of values that are one object.
-    identical: frozenset[tuple[int, int]] = frozenset()
-
-
-_APART = Layout()
-
-
-def carrier(integer: int) -> Array:
-    """Symbols are bound by shapes, so a symbolic `int` travels as the length of an empty array."""
-    return np.empty((integer, 0), np.bool_)
+_APART = MemoryLayout()
 
 
 def memory_of(array: Array) -> tuple[Any, ...]:
@@ -72,11 +57,11 @@ class Program:
     merged: Sequence[int] = ()
     #: Those that it may tell apart with `is`.
     compared: Sequence[int] = ()
-    layout: Layout = _APART
+    layout: MemoryLayout = _APART
     #: The last inputs of the graph, which were constants of the trace.
     constants: Sequence[Array] = ()
 
-    def layout_of(self, values: Sequence[Any]) -> Layout:
+    def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
         """Raises if the function's writes to `values` could not have NumPy's meaning."""
         for target in self.updates:
             if not isinstance(array := values[target], np.ndarray) or not array.flags.writeable:
@@ -94,7 +79,7 @@ class Program:
                 aliases.add(tuple(same))
         pairs = ((a, b) for a in self.compared for b in self.compared if a < b)
         identical = (pair for pair in pairs if values[pair[0]] is values[pair[1]])
-        return Layout(frozenset(aliases), frozenset(strided), frozenset(identical))
+        return MemoryLayout(frozenset(aliases), frozenset(strided), frozenset(identical))
 
     def _is_alias(self, values: Sequence[Any], target: int, place: int) -> bool:
         array, other = values[target], values[place]

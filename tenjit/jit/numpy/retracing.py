@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from tenjit.errors import Error
-from tenjit.jit.arguments import Arguments
+from tenjit.jit.arguments import AbstractCall
 from tenjit.jit.numpy.inputs import Assumptions
 from tenjit.jit.numpy.tracing import Impure, NeedsReferences, Tracing
-from tenjit.jit.specialization import Axis, Specializer
+from tenjit.jit.specialization import LeafAxis, Specializer
 
 
 @contextmanager
 def settled(
     trace: Callable[..., Tracing],
     specializer: Specializer,
-    arguments: Arguments,
-    changing: set[Axis],
+    arguments: AbstractCall,
+    changing: set[LeafAxis],
 ) -> Iterator[Tracing]:
     """With as much symbolic as the function allows, of the `changing` axes and captured values."""
     assumed = Assumptions()

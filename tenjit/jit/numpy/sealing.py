@@ -15,8 +15,9 @@ from tenjit.dialect.tensor import sources_of
 from tenjit.dialect.types import BOOL, Array
 from tenjit.errors import ModelError
 from tenjit.frontends.decompositions import ensure
-from tenjit.jit.numpy.program import as_in_numpy, carrier
+from tenjit.jit.numpy.program import as_in_numpy
 from tenjit.jit.numpy.script import Script
+from tenjit.jit.specialization import int_as_shape
 from tenjit.passes.dce import dce
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def _skippable_checks(graph: Graph, outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _carry_axis(axis: int, array: Array) -> Array:
-    return carrier(array.shape[axis])
+    return int_as_shape(array.shape[axis])
 
 
 def set_outputs(tracing: Tracing, outputs: Mapping[str, Tensor]) -> list[Condition]:
@@ -87,7 +88,7 @@ def set_outputs(tracing: Tracing, outputs: Mapping[str, Tensor]) -> list[Conditi
     for symbol, source, axis in tracing.bindings:
         if symbol in used:
             used.remove(symbol)
-            convert = carrier if axis is None else partial(_carry_axis, axis)
+            convert = int_as_shape if axis is None else partial(_carry_axis, axis)
             tracing.input(source, (symbol, 0), BOOL, convert)
     return conditions
 

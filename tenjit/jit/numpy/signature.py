@@ -24,8 +24,8 @@ class NumpySignature(FunctionSignature):
         return values
 
     def _hidden(self) -> list[Any]:
-        specs = self._request.arguments.specs
-        leaves = [spec.type.value if spec.role == "fixed" else np.empty(0) for spec in specs]
+        avals = self._request.arguments.avals
+        leaves = [aval.type.value if aval.role == "static" else np.empty(0) for aval in avals]
         hidden = self._with_hidden(leaves)[len(leaves) :]
         for name, value in zip(self._program.names[len(leaves) :], hidden):
             if not isinstance(value, np.ndarray | np.generic | int | float):

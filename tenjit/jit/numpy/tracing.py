@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from tenjit.errors import UnsupportedError, input_error
 from tenjit.frontends.numpy import operators  # noqa: F401  Tracers need their operators.
 from tenjit.frontends.numpy.context import ACTIVE, Abort, traps_float_errors, value_of
-from tenjit.jit import trees
+from tenjit.jit.arguments import TreeDef
 from tenjit.jit.numpy import sealing
 from tenjit.jit.numpy.inputs import Assumptions, Inputs
 from tenjit.jit.numpy.library import ERRSTATE
@@ -19,7 +19,7 @@ from tenjit.jit.numpy.program import Program
 from tenjit.jit.numpy.proxies import shadow
 from tenjit.jit.numpy.results import Results
 from tenjit.jit.numpy.watcher import Watcher
-from tenjit.jit.specialization import CapturedHistory, Request
+from tenjit.jit.specialization import CapturedHistory, TraceRequest
 
 
 def is_tracing() -> bool:
@@ -43,7 +43,7 @@ class Tracing(Inputs):
     def __init__(
         self,
         function: Callable[..., Any],
-        request: Request,
+        request: TraceRequest,
         leaves: Sequence[Any],
         history: CapturedHistory,
         assumptions: Assumptions,
@@ -109,16 +109,16 @@ class Tracing(Inputs):
         sources = [watcher.source(leaf, f"leaves[{n}]", name) for n, (leaf, name) in named]
         self.places = {source: place for place, source in enumerate(sources)}
         self._sizes = [
-            tuple(map(self._size, wanted, spec.sizes))
-            for wanted, spec in zip(request.sizes, arguments.specs)
+            tuple(map(self._size, wanted, aval.sizes))
+            for wanted, aval in zip(request.sizes, arguments.avals)
         ]
-        leaves = map(self._argument, sources, arguments.specs, self._sizes)
+        leaves = map(self._argument, sources, arguments.avals, self._sizes)
         given = self._unflatten((tuple, None, arguments.structures), iter([*leaves]))
         positional = len(given) - len(arguments.keywords)
         function = watcher.given(self._function, "self")
         return function(*given[:positional], **dict(zip(arguments.keywords, given[positional:])))
 
-    def _unflatten(self, structure: trees.Structure, leaves: Iterator[Any]) -> Any:
+    def _unflatten(self, structure: TreeDef, leaves: Iterator[Any]) -> Any:
         if structure is None:
             return next(leaves)
         kind: Any

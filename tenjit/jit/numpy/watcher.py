@@ -17,7 +17,7 @@ import numpy as np
 from tenjit.dialect.types import DTYPES, NUMBERS
 from tenjit.frontends.numpy.context import ACTIVE
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
-from tenjit.jit.arguments import ARRAYS, Fixed
+from tenjit.jit.arguments import ARRAYS, StaticValue
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.containers import CONTAINERS, Table
 from tenjit.jit.numpy.functions import Functions
@@ -38,8 +38,8 @@ _HAVE_METHODS = *CONTAINERS, np.ufunc, np.ndarray, str
 _DEPTH = 32
 
 
-def _same(value: Any, fixed: Fixed) -> bool:
-    return type(value) is type(fixed.value) and Fixed(value) == fixed
+def _same(value: Any, fixed: StaticValue) -> bool:
+    return type(value) is type(fixed.value) and StaticValue(value) == fixed
 
 
 class Watcher:
@@ -96,7 +96,7 @@ class Watcher:
 
     def require_equal(self, source: Source) -> Any:
         guards, variable = self.guards, source.variable
-        self.facts.setdefault(source.name, fixed := Fixed(source.value))
+        self.facts.setdefault(source.name, fixed := StaticValue(source.value))
         if variable != (constant := guards.constant(source.value)):
             is_equal = guards.call(_same, variable, guards.constant(fixed))
             self.require(f"{variable} is {constant} or {is_equal}")

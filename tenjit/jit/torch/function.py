@@ -23,7 +23,7 @@ from torch.utils import _pytree as pytree
 from tenjit.errors import Error, UnsupportedError
 from tenjit.jit.arguments import Parameters
 from tenjit.jit.numpy.tracing import is_tracing
-from tenjit.jit.specialization import History
+from tenjit.jit.specialization import SizeHistory
 from tenjit.jit.torch.backend import compile_graph
 from tenjit.jit.torch.snapshot import TorchSpecializer, compile_call
 from tenjit.jit.torch.snapshot.failures import origin_of, users_line
@@ -60,7 +60,7 @@ class TorchJitted:
 
     def clear(self) -> None:
         self._frames: dict[Hashable, _Frame] = {}
-        self._histories: dict[Hashable, History] = {}
+        self._histories: dict[Hashable, SizeHistory] = {}
         self._snapshots: WeakValueDictionary[Hashable, Model] = WeakValueDictionary()
         self._has_warned = False
 
@@ -147,7 +147,9 @@ class TorchJitted:
         arguments = self._specializer.parameters.split(args, kwargs)[0]
         if len(self._histories) > _VARIANTS:
             self._histories.clear()
-        return self._histories.setdefault(arguments.without_sizes(), History()).changing(arguments)
+        return self._histories.setdefault(arguments.without_sizes(), SizeHistory()).changing(
+            arguments
+        )
 
     def _frame(self, args: Any, kwargs: Any, leaves: Sequence[Any]) -> "_Frame":
         """One for each value of the static arguments."""
@@ -156,7 +158,7 @@ class TorchJitted:
         if self.options.static or self.options.dynamic:
             arguments, values = self._specializer.parameters.split(args, kwargs)
             request = self._specializer.request(arguments, set())
-            static = tuple(spec for spec in arguments.specs if spec.role == "fixed")
+            static = tuple(aval for aval in arguments.avals if aval.role == "static")
             symbolic = {
                 (id(value), axis)
                 for value, sizes in zip(values, request.sizes)

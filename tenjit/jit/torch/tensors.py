@@ -9,7 +9,7 @@ import torch
 from tenjit.dialect.types import BFLOAT16
 from tenjit.errors import InputError
 from tenjit.jit import arguments
-from tenjit.jit.arguments import Fixed, Spec
+from tenjit.jit.arguments import AbstractValue, StaticValue
 
 _CPU = torch.device("cpu")
 #: Values that are compiled in, besides Python's own.
@@ -48,26 +48,28 @@ def is_numpy(values: Sequence[Any]) -> bool:
     return isinstance(next(arrays, None), np.ndarray)
 
 
-class Equal(Fixed):
-    """A `Fixed` that knows torch's values too."""
+class Equal(StaticValue):
+    """A `StaticValue` that knows torch's values too."""
 
     @staticmethod
     def _identity(value: Any) -> Hashable:
         if isinstance(value, torch.Tensor):
-            return Fixed._identity(to_array(value.cpu()))
-        return value if isinstance(value, _VALUES) else Fixed._identity(value)
+            return StaticValue._identity(to_array(value.cpu()))
+        return value if isinstance(value, _VALUES) else StaticValue._identity(value)
 
 
-def spec_of(value: Any, static: bool = False) -> Spec:
+def abstractify(value: Any, static: bool = False) -> AbstractValue:
     """The type of an array is its dtype and its device."""
     if isinstance(value, torch.Tensor):
         if static:
-            return Spec("fixed", Equal(value.detach().clone()))
-        return Spec("array", (value.dtype, value.device), tuple(value.shape))
+            return AbstractValue("static", Equal(value.detach().clone()))
+        return AbstractValue("array", (value.dtype, value.device), tuple(value.shape))
     if isinstance(value, _VALUES):
-        return Spec("fixed", Equal(value))
+        return AbstractValue("static", Equal(value))
     if isinstance(value, np.ndarray) and not static:
-        return Spec("array", (from_array(np.empty(0, value.dtype)).dtype, _CPU), value.shape)
+        return AbstractValue(
+            "array", (from_array(np.empty(0, value.dtype)).dtype, _CPU), value.shape
+        )
     if isinstance(value, np.generic):  # torch takes NumPy's scalars for Python's.
-        return arguments.spec_of(value.item(), static or not isinstance(value, np.floating))
-    return arguments.spec_of(value, static)
+        return arguments.abstractify(value.item(), static or not isinstance(value, np.floating))
+    return arguments.abstractify(value, static)

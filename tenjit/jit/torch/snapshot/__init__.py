@@ -16,13 +16,13 @@ from tenjit import hub
 from tenjit.compiler import driver
 from tenjit.compiler.cache import keys
 from tenjit.errors import Error, InputError, UnsupportedError
-from tenjit.jit.arguments import Arguments, Parameters
-from tenjit.jit.specialization import Axis, Request, Specializer
+from tenjit.jit.arguments import AbstractCall, Parameters
+from tenjit.jit.specialization import LeafAxis, Specializer, TraceRequest
 from tenjit.jit.torch.snapshot.exported import Exported, load_program
 from tenjit.jit.torch.snapshot.floats import ValueNeeded
 from tenjit.jit.torch.snapshot.signature import TorchSignature
 from tenjit.jit.torch.snapshot.tracing import TorchTracing
-from tenjit.jit.torch.tensors import spec_of
+from tenjit.jit.torch.tensors import abstractify
 from tenjit.options import Options
 from tenjit.runtime.model import Model
 
@@ -33,11 +33,11 @@ class TorchSpecializer(Specializer):
     ) -> None:
         signed = function.forward if isinstance(function, torch.nn.Module) else function
         super().__init__(signed, options, snapshot)
-        self.parameters = Parameters(signed, options.static, partial(_spec_of, fixes_floats))
+        self.parameters = Parameters(signed, options.static, partial(_abstractify, fixes_floats))
 
 
-def _spec_of(fixes_floats: bool, value: Any, static: bool = False) -> Any:
-    return spec_of(value, static or (fixes_floats and isinstance(value, float)))
+def _abstractify(fixes_floats: bool, value: Any, static: bool = False) -> Any:
+    return abstractify(value, static or (fixes_floats and isinstance(value, float)))
 
 
 def compile_exported(source: Any, example_inputs: Sequence[Any], options: Options) -> Model:
@@ -61,7 +61,7 @@ def compile_call(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     options: Options,
-    changing: set[Axis] | None = None,
+    changing: set[LeafAxis] | None = None,
     earlier: MutableMapping[Hashable, Model] | None = None,
 ) -> Model:
     """All that `function` captures is compiled in, except for the buffers that it updates. The
@@ -74,7 +74,7 @@ def compile_call(
             tracing = _trace(function, specializer.request(arguments, axes), leaves)
             break
         except (ValueNeeded, UnsupportedError, TypeError):
-            if not axes and not any(spec.role == "float" for spec in arguments.specs):
+            if not axes and not any(aval.role == "float" for aval in arguments.avals):
                 raise
     request, objects, state = tracing.request, arguments.objects(leaves), tracing.state
 
@@ -96,7 +96,7 @@ def compile_call(
     return model
 
 
-def _trace(function: Callable[..., Any], request: Request, leaves: list[Any]) -> TorchTracing:
+def _trace(function: Callable[..., Any], request: TraceRequest, leaves: list[Any]) -> TorchTracing:
     """Again if it turns out to write to arguments that are strided, or are one tensor."""
     objects, tried = request.arguments.objects(leaves), set()
     while request.layout not in tried:
@@ -120,7 +120,7 @@ class _SmallSizes:
         self._traced = tracing.request, tracing.function, tracing.objects
         self._digest, self._parameters = digest, parameters
         self._options = dataclasses.replace(options, dynamic={}, dims={})
-        self._models: dict[Arguments, Model] = {}
+        self._models: dict[AbstractCall, Model] = {}
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         request, function, _ = self._traced
@@ -137,11 +137,11 @@ def _digest(tracing: TorchTracing) -> Hashable:
     return keys.digest(str(tracing.graph), tracing.graph.weights), *tracing.results.form
 
 
-def _is_small_case(arguments: Arguments, request: Request) -> bool:
+def _is_small_case(arguments: AbstractCall, request: TraceRequest) -> bool:
     """Whether a call has the signature that was asked for, and a symbol of 0 or 1."""
     if arguments.without_sizes()[-1] != request.arguments.without_sizes()[-1]:  # type: ignore[index]
         return False
-    given = (size for spec in arguments.specs for size in spec.sizes)
+    given = (size for aval in arguments.avals for size in aval.sizes)
     pairs = list(zip((size for sizes in request.sizes for size in sizes), given))
     symbols: dict[int | str, int] = {label: n for label, n in pairs if isinstance(label, str)}
     return (

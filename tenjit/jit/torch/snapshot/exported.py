@@ -14,12 +14,12 @@ from torch.utils import _pytree as pytree
 
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.torch.importer import Output, import_program
-from tenjit.jit.arguments import Parameters, Spec
-from tenjit.jit.specialization import Request
+from tenjit.jit.arguments import AbstractValue, Parameters
+from tenjit.jit.specialization import TraceRequest
 from tenjit.jit.torch.snapshot import failures
 from tenjit.jit.torch.snapshot.program import TorchProgram, name_signature
 from tenjit.jit.torch.snapshot.results import path_name
-from tenjit.jit.torch.tensors import spec_of, to_array
+from tenjit.jit.torch.tensors import abstractify, to_array
 
 
 def load_program(path: Path) -> ExportedProgram:
@@ -33,11 +33,11 @@ def load_program(path: Path) -> ExportedProgram:
         raise ModelError(f"{path}: torch cannot load it as an exported program: {reason}") from None
 
 
-def _spec_of(value: Any, static: bool = False) -> Spec:
+def _abstractify(value: Any, static: bool = False) -> AbstractValue:
     """Every number is compiled in, unless it was exported as a symbol and so is an input."""
     if isinstance(value, torch.SymInt):
-        return Spec("scalar")
-    return spec_of(value, static or not isinstance(value, torch.Tensor))
+        return AbstractValue("scalar")
+    return abstractify(value, static or not isinstance(value, torch.Tensor))
 
 
 class Exported:
@@ -48,12 +48,12 @@ class Exported:
         given = [pair for pair in zip(nodes, specs) if pair[1].kind == InputKind.USER_INPUT]
         examples = [getattr(spec.arg, "value", node.meta.get("val")) for node, spec in given]
         args, kwargs = pytree.tree_unflatten(examples, exported.call_spec.in_spec)
-        self.parameters = Parameters(_with_signature(exported, len(args), kwargs), (), _spec_of)
+        self.parameters = Parameters(_with_signature(exported, len(args), kwargs), (), _abstractify)
         arguments, leaves = self.parameters.split(args, kwargs)
         if [*map(id, leaves)] != [*map(id, examples)]:
             raise UnsupportedError(f"{origin}: its inputs must be in tuples, lists and dicts")
         names = self.parameters.leaf_names(arguments)
-        self.request = Request(arguments, names, [()] * len(names))
+        self.request = TraceRequest(arguments, names, [()] * len(names))
         labels = {
             node.name: _labels(example, name)
             for (node, _), example, name in zip(given, examples, names)

@@ -12,7 +12,7 @@ import torch
 
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.torch.importer import Imported
-from tenjit.jit.numpy.program import Layout
+from tenjit.jit.specialization import MemoryLayout
 from tenjit.jit.torch.snapshot.results import Build
 from tenjit.jit.torch.tensors import from_array, is_numpy, to_array
 
@@ -27,7 +27,7 @@ class TorchProgram:
     build: Build
     #: The values whose storage the function reads by address.
     addressed: Sequence[int] = ()
-    layout: Layout = Layout()  # noqa: RUF009
+    layout: MemoryLayout = MemoryLayout()  # noqa: RUF009
     #: For each output that is one of the values itself, that value.
     passed: Sequence[tuple[int, int]] = ()
 
@@ -36,7 +36,7 @@ class TorchProgram:
         """The values whose place in memory matters."""
         return [*self.writes, *self.layout.strided]
 
-    def layout_of(self, values: Sequence[Any]) -> Layout:
+    def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
         """Raises if the function's writes to `values` could not have torch's meaning."""
         tensors = {n: from_array(x) for n, x in enumerate(values) if _is_array(x)}
         aliases = set()
@@ -53,7 +53,7 @@ class TorchProgram:
             if len(same) > 1 and tensors[target].numel():
                 aliases.add(tuple(same))
         strided = (place for place in self.updates if not tensors[place].is_contiguous())
-        return Layout(frozenset(aliases), frozenset(strided))
+        return MemoryLayout(frozenset(aliases), frozenset(strided))
 
     def arrays(self, values: Sequence[Any]) -> list[Any]:
         """The graph's inputs."""

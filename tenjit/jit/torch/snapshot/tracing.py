@@ -16,9 +16,8 @@ from torch.fx.experimental import _config as symbolic_config
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.torch.importer import import_program
 from tenjit.frontends.torch.ops.strides import addressed
-from tenjit.jit import trees
-from tenjit.jit.numpy.program import carrier
-from tenjit.jit.specialization import Request
+from tenjit.jit.arguments import tree_flatten, tree_unflatten
+from tenjit.jit.specialization import TraceRequest, int_as_shape
 from tenjit.jit.torch.snapshot import failures, sizes
 from tenjit.jit.torch.snapshot.floats import Float, ValueNeeded
 from tenjit.jit.torch.snapshot.program import TorchProgram, name_signature
@@ -60,7 +59,7 @@ class _MasksUnread(torch.overrides.TorchFunctionMode):
 
 
 class TorchTracing:
-    def __init__(self, request: Request, function: Any, objects: Sequence[Any]) -> None:
+    def __init__(self, request: TraceRequest, function: Any, objects: Sequence[Any]) -> None:
         """Sizes of 0 and 1 often take paths of their own, so they stay fixed. Only the declared
         labels stand for them too, and are traced at a larger size."""
         self.request, self.function, self.objects = request, function, objects
@@ -127,9 +126,9 @@ class TorchTracing:
     def _examples(self) -> list[_Input]:
         request, inputs = self.request, []
         seen: dict[str, int] = {}
-        for place, (spec, wanted) in enumerate(zip(request.arguments.specs, request.sizes)):
+        for place, (aval, wanted) in enumerate(zip(request.arguments.avals, request.sizes)):
             labels, shape = {}, []
-            for axis, (label, size) in enumerate(zip(wanted, spec.sizes)):
+            for axis, (label, size) in enumerate(zip(wanted, aval.sizes)):
                 if isinstance(label, int):
                     size = label
                 elif (earlier := seen.setdefault(label, size)) != size:
@@ -139,13 +138,13 @@ class TorchTracing:
                 elif size > 1 or label in request.declared:
                     labels[axis], size = label, max(size, 2)
                 shape.append(size)
-            if spec.role == "array":
-                inputs.append(_Input(place, self._empty(place, shape, *spec.type), labels=labels))
-            elif spec.role == "float":
+            if aval.role == "array":
+                inputs.append(_Input(place, self._empty(place, shape, *aval.type), labels=labels))
+            elif aval.role == "float":
                 inputs.append(_Input(place, torch.empty((), dtype=torch.float64), _scalar))
-            elif spec.role == "int" and labels:
+            elif aval.role == "int" and labels:
                 empty = torch.empty((*shape, 0), dtype=torch.bool)
-                inputs.append(_Input(place, empty, carrier, labels))
+                inputs.append(_Input(place, empty, int_as_shape, labels))
         return [each for each in inputs if self._first_alias(each.place) == each.place]
 
     def _empty(self, place: int, shape: Sequence[int], dtype: Any, device: Any) -> torch.Tensor:
@@ -198,13 +197,13 @@ class TorchTracing:
                 torch._check(symbols.setdefault(label, fake.shape[axis]) == fake.shape[axis])
                 torch._check(label in self.request.declared or fake.shape[axis] >= 2)
         by_place = {each.place: fake for each, fake in zip(self._inputs, inputs)}
-        values = [by_place.get(self._first_alias(place)) for place in range(len(arguments.specs))]
+        values = [by_place.get(self._first_alias(place)) for place in range(len(arguments.avals))]
         leaves = self._leaves(values)
         self._sizes = [
-            tuple(leaf.shape) if spec.role == "array" else (leaf,)[: len(spec.sizes)]
-            for spec, leaf in zip(arguments.specs, leaves)
+            tuple(leaf.shape) if aval.role == "array" else (leaf,)[: len(aval.sizes)]
+            for aval, leaf in zip(arguments.avals, leaves)
         ]
-        given = trees.unflatten((tuple, None, arguments.structures), iter(leaves))
+        given = tree_unflatten((tuple, None, arguments.structures), iter(leaves))
         positional = len(given) - len(arguments.keywords)
         args, kwargs = given[:positional], dict(zip(arguments.keywords, given[positional:]))
         buffers = self._state.buffers()
@@ -215,7 +214,7 @@ class TorchTracing:
             with _MasksUnread():
                 returned = self.function(*args, **kwargs)
         after: list[Any] = []
-        unchanged = trees.flatten(given, after) == (tuple, None, arguments.structures)
+        unchanged = tree_flatten(given, after) == (tuple, None, arguments.structures)
         if not (unchanged and all(map(operator.is_, after, leaves))):
             raise UnsupportedError(
                 f"{self.origin} changes a list or dict among its arguments, which a snapshot"
@@ -240,12 +239,12 @@ class TorchTracing:
         makers: dict[str, Callable[[Any, Any], Any]] = {
             "array": lambda _, fake: fake,
             "float": lambda _, fake: Float(fake.item()),
-            "int": lambda spec, fake: spec.sizes[0] if fake is None else fake.shape[0],
-            "fixed": lambda spec, _: spec.type.value,
+            "int": lambda aval, fake: aval.sizes[0] if fake is None else fake.shape[0],
+            "static": lambda aval, _: aval.type.value,
             "object": lambda *_: next(objects),
         }
-        specs = self.request.arguments.specs
-        return [makers[spec.role](spec, value) for spec, value in zip(specs, values)]
+        avals = self.request.arguments.avals
+        return [makers[aval.role](aval, value) for aval, value in zip(avals, values)]
 
 
 _scalar = partial(np.asarray, dtype=np.float64)
