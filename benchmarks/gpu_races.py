@@ -16,8 +16,8 @@ import tenjit
 from benchmarks import gpu_decoding
 from benchmarks import gpu_networks as networks
 from benchmarks.gpu_networks import Network
-from tenjit.runtime.cuda import driver
-from tenjit.runtime.cuda.device_array import DeviceArray
+from tenjit.runtime import cuda_driver
+from tenjit.runtime.cuda_tensors import DeviceArray
 
 Row = dict[str, Any]
 Cases = dict[str, Callable[[], Network]]
@@ -74,7 +74,7 @@ def on_gpu(array: np.ndarray) -> Any:
     """Without PyTorch, each of our calls also allocates its result and waits for it."""
     if not no_peers():
         return networks.as_tensor(array).cuda()
-    driver.call("cuInit", 0)
+    cuda_driver.call("cuInit", 0)
     return DeviceArray.copy_of(array, 0)
 
 

@@ -61,3 +61,8 @@ def memory_for(purpose: str) -> Iterator[None]:
 def require_linux() -> None:
     if sys.platform != "linux":
         raise UnsupportedError(f"tenjit needs Linux, not {sys.platform}")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that no name can act on a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

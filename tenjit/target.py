@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from tenjit.errors import UnsupportedError
-from tenjit.runtime.loader import host_features
+from tenjit.runtime.linked import host_features
 
 CACHE_LINE = 64
 
@@ -123,7 +123,7 @@ def host() -> Target:
 
 def present_arch() -> str:
     """The newest architecture that the first GPU can run, or else the oldest of all."""
-    from tenjit.runtime.cuda.driver import capability
+    from tenjit.runtime.cuda_driver import capability
 
     present = capability()
     fitting = [arch for arch in CUDA_ARCHS if Gpu(arch).capability <= present]

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tenjit.errors import Error, UnsupportedError
-from tenjit.runtime.profile import printable
+from tenjit.errors import Error, UnsupportedError, printable
 
 if TYPE_CHECKING:
     from tenjit.options import Options

@@ -15,7 +15,7 @@ from tenjit.dialect.groups import Group
 from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.types import FLOAT64
 from tenjit.runtime.artifact import ALIGNMENT, Frame
-from tenjit.runtime.usage import SLACK, WORTH_FREEING
+from tenjit.runtime.memory import SLACK, WORTH_FREEING
 
 #: About how many operations a sort spends on each byte of its keys.
 _SORTING_A_BYTE = 8
@@ -84,7 +84,7 @@ def buffer_bytes(sizes: Iterable[Dim]) -> Value:
 
 
 def count_small_call(count: Pointer, held: Value, needed: Value) -> None:
-    """Keep `count` at the number of small calls in a row, as `runtime/usage.py` defines them."""
+    """Keep `count` at the number of small calls in a row, as `runtime/memory.py` defines them."""
     is_small = (held >= WORTH_FREEING) & (needed < held / SLACK)
     count[0] = b.select(is_small, count[0] + 1, 0)
 

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tenjit.errors import Error, memory_for
 from tenjit.options import Options
+from tenjit.runtime import link
 from tenjit.runtime.artifact import Artifact
-from tenjit.runtime.cuda.driver import capability
-from tenjit.runtime.executable import Executable
+from tenjit.runtime.cuda_driver import capability
+from tenjit.runtime.executable import Executable, Profile
 from tenjit.runtime.inputs import Array, as_arrays, is_on_gpu
-from tenjit.runtime.linked import LinkedExecutable, link
-from tenjit.runtime.locks import new_lock
-from tenjit.runtime.profile import Profile
-from tenjit.runtime.threads import thread_count
+from tenjit.runtime.linked import LinkedExecutable
+from tenjit.runtime.threads import new_lock, thread_count
 from tenjit.target import CUDA_ARCHS, Gpu
 
 if TYPE_CHECKING:

@@ -18,10 +18,9 @@ from tenjit.frontends.onnx.importer import declared_signature
 from tenjit.frontends.onnx.registry import LARGEST_PARAMETER
 from tenjit.options import Options
 from tenjit.runtime.artifact import TensorInfo
-from tenjit.runtime.executable import Executable
+from tenjit.runtime.executable import Executable, Profile
 from tenjit.runtime.inputs import Array, as_array, bind_sizes, is_on_gpu
-from tenjit.runtime.locks import new_lock
-from tenjit.runtime.profile import Profile
+from tenjit.runtime.threads import new_lock
 
 #: How many compilations a model keeps loaded.
 _VARIANTS = 64

@@ -13,11 +13,11 @@ from tenjit.compiler.cache.store import Store
 from tenjit.compiler.sources import Source, TracedGraph
 from tenjit.errors import ModelError
 from tenjit.options import Options
+from tenjit.runtime import link
 from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.executable import Executable
-from tenjit.runtime.linked import link
+from tenjit.runtime.linked import release_llvm
 from tenjit.runtime.model import Model
-from tenjit.runtime.pages import release_llvm
 
 if TYPE_CHECKING:
     from tenjit.dialect import Graph

@@ -35,8 +35,8 @@ from tenjit.jit.specialization import (
 from tenjit.jit.torch import is_torch_call
 from tenjit.options import Options
 from tenjit.runtime.executable import Executable
-from tenjit.runtime.locks import new_lock
 from tenjit.runtime.model import Model
+from tenjit.runtime.threads import new_lock
 
 #: How many traces a function keeps for one kind of arguments, and how many kinds of call.
 _VARIANTS, _CALLS = 128, 1024

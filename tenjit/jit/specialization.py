@@ -112,7 +112,7 @@ def _abstractify_on_any_device(value: Any, static: bool = False) -> AbstractValu
     """A tensor on a GPU is traced as the NumPy array that it could be copied to."""
     if static or not is_on_gpu(value):
         return abstractify(value, static)
-    from tenjit.runtime.cuda.tensors import type_of
+    from tenjit.runtime.cuda_tensors import type_of
 
     return AbstractValue("array", *type_of(value))
 

@@ -1,13 +1,24 @@
-"""The C interface of exported libraries, for ctypes. docs/export.md describes it."""
+"""The C interface of exported libraries, for ctypes. docs/export.md describes it.
+
+What an exported library says about itself. docs/export.md describes the format.
+
+Reads the little of an ELF file that must be known before it is safe to load.
+"""
 
 import ctypes
+import dataclasses
+import json
+import os
+import struct
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
-from tenjit.errors import Error, InputError, UnsupportedError
+from tenjit.errors import Error, InputError, ModelError, UnsupportedError
+from tenjit.runtime.artifact import Kernel, TensorInfo
 
 VERSION = 1
 #: DLPack's kinds of device.
@@ -46,7 +57,7 @@ class Option(ctypes.Structure):
     _fields_ = (("key", c_int64), ("value", c_int64))
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("device_type", c_int32),
@@ -64,7 +75,7 @@ class Tensor(ctypes.Structure):
 #: The parameters of each `NAME_verb`. All return a status.
 FUNCTIONS: dict[str, list[Any]] = {
     "create": [POINTER(c_void_p), c_int32, POINTER(Option), c_size_t],
-    "run": [c_void_p, POINTER(Tensor), c_size_t, POINTER(Tensor), c_size_t, c_int32],
+    "run": [c_void_p, POINTER(DLTensor), c_size_t, POINTER(DLTensor), c_size_t, c_int32],
     "error": [c_void_p, POINTER(c_char_p)],
     "destroy": [c_void_p],
 }
@@ -74,3 +85,101 @@ def dtype_of(dtype: np.dtype[Any]) -> tuple[int, int, int]:
     """DLPack's code, bits and lanes."""
     code = 4 if dtype.name == "bfloat16" else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind]
     return code, dtype.itemsize * 8, 1
+
+
+_MANIFEST_SECTION = ".tenjit.manifest"
+
+
+@dataclass(frozen=True)
+class LibraryManifest:
+    abi: int
+    name: str
+    #: What the names of the library's functions start with.
+    prefix: str
+    architecture: str
+    device: str
+    features: tuple[str, ...]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    kernels: tuple[Kernel, ...]
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), default=str)
+
+    @classmethod
+    def read(cls, file: BinaryIO) -> Self:
+        """The manifest of a library, none of whose code is run."""
+        try:
+            section = read_section(file, _MANIFEST_SECTION)
+        except EOFError:
+            raise ModelError(f"{file.name}: the library is truncated") from None
+        if section is None:
+            raise ModelError(f"{file.name}: not a library that tenjit exported")
+        try:
+            fields = json.loads(section.rstrip(b"\0"))
+            # Any other field may mean something else in a later version.
+            if fields["abi"] > VERSION:
+                raise UnsupportedError(
+                    f"{file.name}: the library has ABI {fields['abi']}, and this tenjit knows up"
+                    f" to {VERSION}: upgrade tenjit"
+                )
+            return cls(
+                **{key: fields[key] for key in ("abi", "name", "prefix", "architecture", "device")},
+                features=tuple(fields["features"]),
+                inputs=tuple(map(_tensor, fields["inputs"])),
+                outputs=tuple(map(_tensor, fields["outputs"])),
+                kernels=tuple(Kernel(k["name"], tuple(k["ops"])) for k in fields["kernels"]),
+            )
+        except (ValueError, KeyError, TypeError):
+            raise ModelError(f"{file.name}: the library's manifest is damaged") from None
+
+
+def _tensor(fields: dict[str, Any]) -> TensorInfo:
+    if fields["dtype"] == "bfloat16":
+        import ml_dtypes  # noqa: F401  Importing it teaches NumPy the name.
+    dtype = np.dtype(fields["dtype"])
+    dtype_of(dtype)  # Raises if it is no element type.
+    return TensorInfo(fields["name"], dtype, tuple(fields["shape"]))
+
+
+_ELF_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian.
+_MACHINES = {62: "x86_64", 183: "aarch64"}
+#: The offsets of the tables of segments and of sections, their lengths, and the section of names.
+_HEADER = struct.Struct("<32xQQ8xH2xHH")
+#: The offset and the size in the file.
+_SEGMENT = struct.Struct("<8xQ16xQ16x")
+#: The offset of the name, and the offset and the size in the file.
+_SECTION = struct.Struct("<I20xQQ24x")
+
+
+def architecture(header: bytes) -> str:
+    return _MACHINES[int.from_bytes(header[18:20], "little")]
+
+
+def read_section(file: BinaryIO, name: str) -> bytes | None:
+    """None if the file is not ELF or has no such section. EOFError if any part of it is missing:
+    the dynamic loader would map that part regardless, and crash on touching it."""
+    length = os.fstat(file.fileno()).st_size
+
+    def check(offset: int, size: int) -> None:
+        if offset + size > length:
+            raise EOFError
+
+    def read(offset: int, size: int) -> bytes:
+        check(offset, size)
+        return os.pread(file.fileno(), size, offset)
+
+    def table(entry: struct.Struct, offset: int, count: int) -> list[tuple[int, ...]]:
+        return list(entry.iter_unpack(read(offset, count * entry.size)))
+
+    if length < len(_ELF_MAGIC) or read(0, len(_ELF_MAGIC)) != _ELF_MAGIC:
+        return None
+    segments_at, sections_at, segment_count, section_count, names_at = table(_HEADER, 0, 1)[0]
+    for segment in table(_SEGMENT, segments_at, segment_count):
+        check(*segment)
+    sections = table(_SECTION, sections_at, section_count)
+    names = read(*sections[names_at][1:]) if names_at < section_count else b""
+    for name_at, offset, size in sections:
+        if names.startswith(f"{name}\0".encode(), name_at):
+            return read(offset, size)
+    return None

@@ -1,39 +1,40 @@
-"""An executable whose artifact is linked into this process."""
+"""An executable whose artifact is linked into this process.
+
+Loads object code into this process, through LLVM's ORC.
+
+Lets go of the pages of LLVM's library, which a model does not need once it is linked.
+"""
 
 import ctypes
 import importlib
 import itertools
-import math
+import mmap
 import os
+import re
+import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from tenjit.errors import Error, InputError, UnsupportedError, input_error
 from tenjit.runtime import inputs, signals
 from tenjit.runtime.artifact import (
+    ARENA_TOO_SMALL,
     CLOCK_WORDS,
     INTERRUPTED,
     PLAN_SYMBOL,
-    RUN_SYMBOL,
-    SHORT_OF_ROOM,
     Artifact,
     Frame,
 )
-from tenjit.runtime.executable import Executable
+from tenjit.runtime.executable import Executable, KernelProfile, Profile
 from tenjit.runtime.inputs import Array
-from tenjit.runtime.loader import host_features, load_object
-from tenjit.runtime.memory import address, allocate, take
-from tenjit.runtime.outputs import OutputMemory
-from tenjit.runtime.pages import WORTH_RELEASING, release_llvm
-from tenjit.runtime.profile import KernelProfile, Profile
-from tenjit.runtime.replay import Replay, new_replay, no_replay
-from tenjit.runtime.threads import cpu_runtime, thread_count
-from tenjit.runtime.usage import Usage
+from tenjit.runtime.memory import Usage, address, allocate
 
 #: Through ctypes, a call releases the GIL.
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -59,22 +60,11 @@ class Plan:
     work: list[int]
 
 
-def link(artifact: Artifact, threads: int | None = None) -> "LinkedExecutable":
-    if artifact.device == "cpu":
-        executable = CpuExecutable(artifact, threads)
-        if artifact.weights.size >= WORTH_RELEASING:
-            release_llvm()
-        return executable
-    from tenjit.runtime.cuda.executable import CudaExecutable
-
-    return CudaExecutable(artifact)
-
-
-def _unpickle(parts: dict[str, Any], threads: int | None) -> "LinkedExecutable":
+def _unpickle(kind: type[Any], parts: dict[str, Any], threads: int | None) -> "LinkedExecutable":
     given = parts.pop("weights")
     weights = allocate(given.size)
     weights[:] = given
-    return link(Artifact(**parts, weights=weights), threads)
+    return kind(Artifact(**parts, weights=weights), threads)
 
 
 class LinkedExecutable(Executable):
@@ -104,7 +94,7 @@ class LinkedExecutable(Executable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = {field.name: getattr(self.artifact, field.name) for field in fields(Artifact)}
-        return _unpickle, (parts | {"stages": {}}, self._wanted_threads)
+        return _unpickle, (type(self), parts | {"stages": {}}, self._wanted_threads)
 
     def ir(self, stage: str) -> str:
         stages = self.artifact.stages
@@ -159,8 +149,8 @@ class LinkedExecutable(Executable):
             )
         sizes = inputs.bind_sizes(self.inputs, shapes)
         symbols = [sizes[name] for name in self.artifact.symbols]
-        plan = self._plan_for(symbols + [0] * len(self.artifact.late_symbols))
-        for number in self.artifact.late_outputs:
+        plan = self._plan_for(symbols + [0] * len(self.artifact.data_dependent_symbols))
+        for number in self.artifact.data_dependent_outputs:
             plan.output_shapes[number] = (0,)
         return plan
 
@@ -173,13 +163,17 @@ class LinkedExecutable(Executable):
             raise self._unmet(status, symbols)
         answers = iter(frame[start:])
         output_shapes = [tuple(itertools.islice(answers, rank)) for rank in ranks]
-        return Plan(symbols, output_shapes, frame[Frame.ROOM], list(answers))
+        return Plan(symbols, output_shapes, frame[Frame.ARENA_BYTES], list(answers))
 
     def _unmet(self, status: int, symbols: Sequence[int]) -> InputError:
         artifact = self.artifact
         message, sizes = artifact.requirements[status - 1], iter(symbols)
         values = [f"{name} = {size}" for name, size in zip(artifact.symbols, sizes)]
-        values += [f"{n} = {size}" for n, size in zip(artifact.late_symbols, sizes) if n in message]
+        values += [
+            f"{n} = {size}"
+            for n, size in zip(artifact.data_dependent_symbols, sizes)
+            if n in message
+        ]
         return InputError(f"{message}, with {', '.join(values)}" if values else message)
 
     def _header(self, arena: int, room: int, clocks: int) -> list[int]:
@@ -188,14 +182,14 @@ class LinkedExecutable(Executable):
         return [*head, arena, room, clocks, 0, 0, 0, signals.TABLE, 0, 0]
 
     def _symbols_in(self, frame: Any) -> list[int]:
-        count = len(self.artifact.symbols) + len(self.artifact.late_symbols)
+        count = len(self.artifact.symbols) + len(self.artifact.data_dependent_symbols)
         return frame[Frame.SYMBOLS : Frame.SYMBOLS + count]
 
     def _must_retry(self, frame: Any) -> bool:
         """Whether `run` has to start again, for which `frame` is then ready. A failure raises."""
         status, frame[Frame.FAULT] = frame[Frame.FAULT], 0
-        if status == SHORT_OF_ROOM:
-            frame[Frame.ROOM] *= 2
+        if status == ARENA_TOO_SMALL:
+            frame[Frame.ARENA_BYTES] *= 2
         elif status == INTERRUPTED:
             signals.handle_interrupt()
         elif status < 0:
@@ -211,158 +205,75 @@ class LinkedExecutable(Executable):
     def _late_outputs(self, frame: Any, plan: Plan) -> Iterator[tuple[int, tuple[int, ...], int]]:
         """The number, shape and address of each. `plan` is that for the symbols in `frame`."""
         first = Frame.SYMBOLS + len(plan.symbols) + len(self.inputs)
-        return ((n, plan.output_shapes[n], frame[first + n]) for n in self.artifact.late_outputs)
-
-
-class CpuExecutable(LinkedExecutable):
-    """One for the CPU."""
-
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
-        super().__init__(artifact, RUN_SYMBOL, thread_count(threads))
-        self._wanted_threads = threads
-        self._memories = list(map(OutputMemory, self.outputs))
-        #: Arenas that no call is using, with their addresses.
-        self._arenas: list[tuple[Array, int]] = []
-        #: By the state and the shapes. One is made when they come a second time.
-        self._replays: dict[Hashable, Replay] = {}
-        #: The latest for a call, and that for a session's step.
-        self._call: Replay = no_replay
-        self._step: tuple[Mapping[int, int], Replay] = NO_STATE, no_replay
-        if not self._missing:
-            self._pool, self._replay_code = cpu_runtime(artifact.runtime_code)
-
-    def execute(self, given: Sequence[Any]) -> list[Array]:
-        result = self._call(given)
-        return result if type(result) is list else self._otherwise(given, NO_STATE, [result])
-
-    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
-        latest, replay = self._step
-        # Through `map`, so that no signal handler runs before the result is stored.
-        done += map(replay if latest is state else no_replay, (given,))
-        return done[-1] if type(done[-1]) is list else self._otherwise(given, state, done)
-
-    def _otherwise(
-        self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]
-    ) -> list[Any]:
-        """The outputs of a call that the latest replay has answered with the last of `done`."""
-        if done[-1] is None and not self.artifact.late_outputs:
-            given = inputs.as_arrays(self.inputs, given)
-            replay = self._replay_for(given, state)
-            if state:
-                self._step = state, replay
-            else:
-                self._call = replay
-            done += map(replay, (given,))
-        if type(result := done[-1]) is list:
-            return result
-        if result is not None:
-            self._must_retry(memoryview(result).cast("q"))
-        return self._run(given, 0, state, done.append)[0]
-
-    def _replay_for(self, arrays: Sequence[Array], state: Mapping[int, int]) -> Replay:
-        shapes = tuple([array.shape for array in arrays])
-        key = (shapes, *state.items())
-        if (replay := self._replays.get(key)) is None:
-            if len(self._replays) >= _PLANS:
-                self._replays.clear()
-            self._replays[key] = replay = no_replay
-        elif replay is no_replay:
-            plan = self.plan(shapes)
-            self._replays[key] = replay = new_replay(
-                self._replay_code,
-                self._library[RUN_SYMBOL],
-                self._header(0, plan.arena_bytes, 0) + plan.symbols,
-                arrays,
-                self._makers(plan, state),
-                self._new_bytes(plan, state),
-                self._arenas,
-                self._usage,
-            )
-        return replay
-
-    def _run(
-        self,
-        given: Sequence[Any],
-        clocks: int = 0,
-        state: Mapping[int, int] = NO_STATE,
-        commit: Commit = id,
-    ) -> tuple[list[Array], Plan]:
-        arrays = inputs.as_arrays(self.inputs, given)
-        plan = self.plan(tuple([array.shape for array in arrays]))
-        if state:
-            outputs = [arrays[x] if isinstance(x, int) else x() for x in self._makers(plan, state)]
-        else:
-            outputs = self._new_outputs(plan)
-
-        def late_output(number: int, shape: tuple[int, ...]) -> tuple[int, int]:
-            outputs[number] = array = self._memories[number].new(shape)
-            return address(array), array.nbytes
-
-        addresses, made = map(address, arrays + outputs), self._new_bytes(plan, state)
-        return outputs, self.launch(
-            plan, addresses, late_output, clocks, made, partial(commit, outputs)
+        return (
+            (n, plan.output_shapes[n], frame[first + n])
+            for n in self.artifact.data_dependent_outputs
         )
 
-    def launch(
-        self,
-        plan: Plan,
-        addresses: Iterable[int],
-        late_output: Callable[[int, tuple[int, ...]], tuple[int, int]],
-        clocks: int = 0,
-        output_bytes: int = 0,
-        commit: Callable[[], object] = object,
-    ) -> Plan:
-        """Run on row-major inputs and outputs, which the caller has checked and made. For an output
-        whose shape shows in mid-run, `late_output` makes memory, and gives its address and size.
-        `output_bytes` have come from the memory that this keeps between calls."""
-        room = max(plan.arena_bytes, self._room)
-        arena = self._take_arena(room)
-        words = [*self._header(arena[1], room, clocks), *plan.symbols, *addresses]
-        frame = (ctypes.c_int64 * len(words))(*words)
-        try:
-            while self._entry(frame) and self._must_retry(frame):
-                arena = self._take_arena(frame[Frame.ROOM])
-                frame[Frame.ARENA] = arena[1]
-                self._room = frame[Frame.ROOM]
-            if self.artifact.late_symbols:
-                plan = self._plan_for(self._symbols_in(frame))
-                for number, shape, source in self._late_outputs(frame, plan):
-                    destination, size = late_output(number, shape)
-                    ctypes.memmove(destination, source, size)
-        finally:
-            if frame[LOGGED]:
-                commit()
-            self._arenas.append(arena)
-            held, needed = arena[0].size + output_bytes, frame[Frame.ROOM] + output_bytes
-            if self._usage.has_shrunk(held, needed):
-                self._free_memory()
-        return plan
 
-    def _free_memory(self) -> None:
-        self._room = 0
-        self._arenas.clear()
-        for memory in self._memories:
-            memory.free()
+# A fork waits until no thread is inside LLVM, whose own locks would stay closed in the child.
+_in_llvm = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_in_llvm.acquire, after_in_parent=_in_llvm.release, after_in_child=_in_llvm.release
+)
 
-    def _new_bytes(self, plan: Plan, state: Mapping[int, int]) -> int:
-        return sum(
-            math.prod(shape) * info.dtype.itemsize
-            for n, (info, shape) in enumerate(zip(self.outputs, plan.output_shapes))
-            if (n, state.get(n)) not in self._in_place
-        )
 
-    def _new_outputs(self, plan: Plan) -> list[Array]:
-        return list(map(OutputMemory.new, self._memories, plan.output_shapes))
+class LoadedObject:
+    """`loaded[symbol]` is an address, for as long as this lives."""
 
-    def _makers(self, plan: Plan, state: Mapping[int, int]) -> list[Callable[[], Array] | int]:
-        """For each output: what makes it, or the input that it overwrites."""
-        return [
-            state[n] if (n, state.get(n)) in self._in_place else memory.maker(shape)
-            for n, (memory, shape) in enumerate(zip(self._memories, plan.output_shapes))
-        ]
+    def __init__(self, library: llvm.ResourceTracker, engine: llvm.LLJIT) -> None:
+        self._library = library
+        # Not at exit, when a daemon thread may still be inside a call.
+        weakref.finalize(self, _unload, library, engine).atexit = False
 
-    def _take_arena(self, size: int) -> tuple[Array, int]:
-        if (arena := take(self._arenas)) and arena[0].size >= size:
-            return arena
-        block = allocate(size)
-        return block, address(block)
+    def __getitem__(self, symbol: str) -> int:
+        return self._library[symbol]
+
+
+def _unload(library: llvm.ResourceTracker, engine: llvm.LLJIT) -> None:
+    library.close()
+    engine.close()
+
+
+def load_object(code: bytes, symbols: Iterable[str]) -> LoadedObject:
+    """Link `code` against this process."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for symbol in symbols:
+        builder.export_symbol(symbol)
+    # An engine of its own, because one never forgets a library that it has held.
+    engine = llvm.create_lljit_compiler(use_jit_link=True)
+    try:
+        return LoadedObject(builder.link(engine, "tenjit"), engine)
+    except RuntimeError as error:
+        raise Error(f"cannot load the model's code: {error}") from None
+
+
+@cache
+def host_features() -> frozenset[str]:
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+#: It takes some milliseconds, which only a model with so many bytes of weights can spare.
+WORTH_RELEASING = 32 << 20
+#: A read-only mapping that the dynamic loader has not written to either.
+_CLEAN = re.compile(
+    rb"^(\w+)-(\w+) r-.p .*/libllvmlite\.so\n(?:(?!Anonymous).*\n)*Anonymous: +0 kB", re.MULTILINE
+)
+
+
+def release_llvm() -> None:
+    """The kernel maps many pages around each that is touched, so a few calls make 35 MiB resident.
+
+    They stay in the page cache, and come back if they are touched again.
+    """
+    try:
+        mappings = Path("/proc/self/smaps").read_bytes()
+    except OSError:
+        return
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    for bounds in _CLEAN.findall(mappings):
+        start, end = (int(bound, 16) for bound in bounds)
+        madvise(start, end - start, mmap.MADV_DONTNEED)

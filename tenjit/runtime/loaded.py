@@ -1,26 +1,142 @@
-"""`tenjit.load`: a model that calls an exported library, as a C program would."""
+"""Opens an exported library: the file that is at a path now, and only if it can run here.
 
+`tenjit.load`: a model that calls an exported library, as a C program would.
+"""
+
+import contextlib
 import ctypes
+import hashlib
+import itertools
+import mmap
 import os
+import platform
+import re
 import weakref
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
-from tenjit.errors import Error, UnsupportedError
+from tenjit.errors import Error, ModelError, UnsupportedError, require_linux
+from tenjit.files import reject_lfs_pointer
 from tenjit.runtime import abi, inputs, signals
-from tenjit.runtime.abi import Mode
+from tenjit.runtime.abi import LibraryManifest, Mode
 from tenjit.runtime.artifact import MAX_THREADS, TensorInfo
 from tenjit.runtime.executable import Executable
 from tenjit.runtime.inputs import Array
-from tenjit.runtime.library import Library, library_from_bytes, open_library
-from tenjit.runtime.memory import address, take
+from tenjit.runtime.memory import OutputMemory, Usage, address, take
 from tenjit.runtime.model import Model
-from tenjit.runtime.outputs import OutputMemory
-from tenjit.runtime.usage import Usage
+from tenjit.runtime.threads import new_lock
+
+_DEVICES = ("cpu", "cuda")
+#: By device and inode: when the file that was last loaded from there had been written.
+_written: dict[tuple[int, int], int] = {}
+#: Those that came as bytes, by their digest.
+_received: "weakref.WeakValueDictionary[bytes, Library]" = weakref.WeakValueDictionary()
+_loads = itertools.count()
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_lock = new_lock()
+
+
+class Library:
+    """Its functions and its content are valid for as long as it lives."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.manifest = manifest = LibraryManifest.read(file)
+        if manifest.architecture != platform.machine() or manifest.device not in _DEVICES:
+            raise UnsupportedError(
+                f"{file.name}: the library is for {manifest.architecture} ({manifest.device}), and"
+                f" this is {platform.machine()} ({' or '.join(_DEVICES)})"
+            )
+        handle, size = _dlopen(file), os.fstat(file.fileno()).st_size
+        # Not at exit, when a daemon thread may still be inside a call.
+        weakref.finalize(self, _dlclose, handle).atexit = False
+        start = _map(file, size)
+        weakref.finalize(self, _libc.munmap, *_words(start, size)).atexit = False
+        #: The file's bytes, whatever becomes of its path.
+        self.content = memoryview((ctypes.c_char * size).from_address(start))
+        functions = {verb: handle[f"{manifest.prefix}_{verb}"] for verb in abi.FUNCTIONS}
+        for verb, function in functions.items():
+            function.argtypes = abi.FUNCTIONS[verb]
+        self.create, self.run = functions["create"], functions["run"]
+        self.error, self.destroy = functions["error"], functions["destroy"]
+
+
+def open_library(path: Path) -> Library:
+    require_linux()
+    reject_lfs_pointer(path)
+    try:
+        # Without O_NONBLOCK, opening a pipe would wait for a writer.
+        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+            return Library(file)
+    except (OSError, ValueError, AttributeError) as error:
+        raise ModelError(f"{path}: cannot load the library: {_reason(error)}") from None
+
+
+def library_from_bytes(content: bytes) -> Library:
+    """The same bytes give the same library, while it is in use."""
+    require_linux()
+    digest, name = hashlib.sha256(content).digest(), "a pickled model"
+    with _lock:
+        if (library := _received.get(digest)) is None:
+            try:
+                with open(name, "r+b", opener=lambda *_: os.memfd_create("tenjit")) as file:
+                    file.write(content)
+                    file.flush()
+                    library = _received[digest] = Library(file)
+            except OSError as error:
+                raise Error(f"{name}: cannot load the library: {_reason(error)}") from None
+        return library
+
+
+def _reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or re.sub(r"/proc/\S+: ", "", str(error))
+
+
+def _dlopen(file: BinaryIO) -> ctypes.CDLL:
+    """Load the very file that was checked, whatever has become of its path."""
+    status = os.fstat(file.fileno())
+    identity = status.st_dev, status.st_ino
+    # For a name that it has seen, dlopen gives the old library. So each gets a spelling of its
+    # own: its number in binary, in steps that lead nowhere.
+    detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+    name = f"{os.path.realpath('/proc/self/fd')}/{detour}{file.fileno()}"
+    with _lock:
+        if _written.get(identity, status.st_mtime_ns) != status.st_mtime_ns and _is_loaded(name):
+            raise ModelError(
+                f"{file.name}: the library was written to while this process had it loaded:"
+                " replace a library by renaming a new file over it"
+            )
+        _written[identity] = status.st_mtime_ns
+        return ctypes.CDLL(name)
+
+
+def _is_loaded(name: str) -> bool:
+    with contextlib.suppress(OSError):
+        _dlclose(ctypes.CDLL(name, os.RTLD_NOLOAD))
+        return True
+    return False
+
+
+def _dlclose(handle: ctypes.CDLL) -> None:
+    """A library that cannot end its workers is linked so that this leaves it loaded."""
+    _libc.dlclose(*_words(handle._handle))
+
+
+def _map(file: BinaryIO, size: int) -> int:
+    """Python's own `mmap` would keep a file descriptor too."""
+    start = _libc.mmap(*_words(0, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0))
+    if start == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return start
+
+
+def _words(*values: int) -> list[ctypes.c_ssize_t]:
+    return list(map(ctypes.c_ssize_t, values))
+
 
 #: For how many pairs of a GPU and a stream a model keeps contexts.
 _PLACES = 8
@@ -89,9 +205,9 @@ class LoadedCudaExecutable(LoadedExecutable):
         self._idle_at = {(0, 0): self._idle}
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
-        from tenjit.runtime.cuda import driver, tensors
+        from tenjit.runtime import cuda_driver, cuda_tensors
 
-        placement = tensors.Placement(self.inputs, given)
+        placement = cuda_tensors.Placement(self.inputs, given)
         gpu, stream = place = placement.gpu, placement.stream
         if place not in self._idle_at and len(self._idle_at) >= _PLACES:
             self._idle_at = {(0, 0): self._idle}
@@ -109,7 +225,7 @@ class LoadedCudaExecutable(LoadedExecutable):
         finally:
             idle.append(context)
         if stream and placement.must_wait:
-            driver.synchronize(gpu, stream)
+            cuda_driver.synchronize(gpu, stream)
         return results
 
 
@@ -189,9 +305,9 @@ def _destroy(library: Library, context: ctypes.c_void_p) -> None:
     library.destroy(context)
 
 
-def _tensors(infos: Sequence[TensorInfo]) -> "ctypes.Array[abi.Tensor]":
-    def tensor(info: TensorInfo) -> abi.Tensor:
+def _tensors(infos: Sequence[TensorInfo]) -> "ctypes.Array[abi.DLTensor]":
+    def tensor(info: TensorInfo) -> abi.DLTensor:
         shape = (ctypes.c_int64 * len(info.shape))()
-        return abi.Tensor(None, abi.CPU, 0, len(shape), *abi.dtype_of(info.dtype), shape)
+        return abi.DLTensor(None, abi.CPU, 0, len(shape), *abi.dtype_of(info.dtype), shape)
 
-    return (abi.Tensor * len(infos))(*map(tensor, infos))
+    return (abi.DLTensor * len(infos))(*map(tensor, infos))

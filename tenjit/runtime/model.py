@@ -1,16 +1,22 @@
-"""`tenjit.Model`: a `Signature` over an `Executable`."""
+"""`tenjit.Model`: a `Signature` over an `Executable`.
 
+`Model.session`: calls that hand some outputs on as the next call's inputs.
+"""
+
+import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tenjit.errors import InputError
+import numpy as np
+
+from tenjit.errors import Error, InputError, memory_for
 from tenjit.runtime.artifact import Kernel, TensorInfo
-from tenjit.runtime.executable import Executable
-from tenjit.runtime.inputs import Array, Binder
+from tenjit.runtime.executable import Executable, Profile
+from tenjit.runtime.inputs import Array, Binder, as_array, is_on_gpu
+from tenjit.runtime.memory import zeros
 from tenjit.runtime.pickling import stamped
-from tenjit.runtime.profile import Profile
-from tenjit.runtime.session import Session
+from tenjit.runtime.threads import new_lock
 
 
 class Signature:
@@ -74,7 +80,7 @@ class Model:
         """The outputs for inputs in the order of `inputs`."""
         return self.executable.execute(given)
 
-    def session(self, state: Mapping[str, str]) -> Session:
+    def session(self, state: Mapping[str, str]) -> "Session":
         """A callable that keeps inputs between calls: each takes the output that `state` names."""
         return Session(self.executable, state)
 
@@ -90,3 +96,120 @@ class Model:
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the library `NAME.so`, with `NAME.h` and the example `NAME_main.c` beside it."""
         self.executable.export(path)
+
+
+class Session:
+    """Call it with the model's other inputs, and it returns the other outputs.
+
+    Naming a kept input in a call sets it. One that was never set starts as zeros, and is empty
+    along any axis whose size no other input gives. A call changes all of the state or none.
+    """
+
+    def __init__(self, executable: Executable, state: Mapping[str, str]) -> None:
+        if not isinstance(state, Mapping) or len(set(state.values())) < len(state):
+            raise Error(f"state must give each kept input an output of its own, got {state!r}")
+        self._executable, self._lock = executable, new_lock()
+        #: The input that each kept output becomes.
+        self._pairs = {
+            _find(output, executable.outputs, "output"): _find(input, executable.inputs, "input")
+            for input, output in state.items()
+        }
+        for output, input in self._pairs.items():
+            new, old = executable.outputs[output], executable.inputs[input]
+            if (new.dtype, len(new.shape)) != (old.dtype, len(old.shape)):
+                raise Error(f"the output {new.name!r} ({new}) cannot become {old.name!r} ({old})")
+        #: The place of each kept input in `_kept`.
+        self._places = {name: place for place, name in enumerate(state)}
+        kept = list(self._pairs.values())
+        passed = [n for n in range(len(executable.inputs)) if n not in kept]
+        self._bind = Binder([executable.inputs[n] for n in passed]).bind
+        self._arrange = _picker([(passed + kept).index(n) for n in range(len(executable.inputs))])
+        self._keep = _picker(list(self._pairs))
+        self._return = _picker([n for n in range(len(executable.outputs)) if n not in self._pairs])
+        self._kept: Sequence[Any] = ()
+        #: What `advance` has left of a call that is not over, or has raised.
+        self._done: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        executable = self._executable
+        pairs = {
+            executable.inputs[i].name: executable.outputs[o].name for o, i in self._pairs.items()
+        }
+        return *stamped(Session, executable, pairs), self.state
+
+    def __setstate__(self, state: Mapping[str, Array]) -> None:
+        infos = (self._executable.inputs[number] for number in self._pairs.values())
+        self._kept = tuple(map(_own_copy, infos, state.values()))
+
+    def reset(self) -> None:
+        """Forget the state."""
+        with self._lock:
+            self._kept, self._done = (), []
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of each kept input, once there has been a call."""
+        with self._lock:
+            return {name: np.array(value) for name, value in zip(self._places, self._latest())}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise Error(
+                "a session cannot be called from inside its own call, as by a signal handler"
+            )
+        with self._lock:
+            if self._done:
+                self._kept, self._done = self._latest(), []
+            if self._kept and (not kwargs or self._places.keys().isdisjoint(kwargs)):
+                given = self._arrange((*self._bind(args, kwargs), *self._kept))
+            else:
+                given = self._with_settings(args, kwargs)
+            outputs = self._executable.advance(given, self._pairs, self._done)
+            self._kept, self._done = self._keep(outputs), []
+        results = self._return(outputs)
+        return results[0] if len(results) == 1 else results
+
+    def _latest(self) -> Sequence[Any]:
+        """The state, also after a call that was interrupted once its work was done."""
+        last = self._done[-1] if self._done else None
+        return self._keep(last) if type(last) is list else self._kept
+
+    def _with_settings(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        kept = [*self._kept] or [None] * len(self._places)
+        for (name, place), number in zip(self._places.items(), self._pairs.values()):
+            if name in kwargs:
+                kept[place] = _own_copy(self._executable.inputs[number], kwargs.pop(name))
+        given = [*self._arrange((*self._bind(args, kwargs), *kept))]
+        if not self._kept:
+            self._start(given)
+        return tuple(given)
+
+    def _start(self, given: list[Any]) -> None:
+        infos = self._executable.inputs
+        known = ((info, x) for info, x in zip(infos, given) if x is not None)
+        sizes = {name: n for info, x in known for name, n in zip(info.shape, np.shape(x))}
+        for number in (n for n in self._pairs.values() if given[n] is None):
+            shape = tuple(n if isinstance(n, int) else sizes.get(n, 0) for n in infos[number].shape)
+            given[number] = zeros(infos[number], shape)
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return lambda items: (items[places[0]],) if places else ()
+
+
+def _find(name: str, infos: Sequence[TensorInfo], role: str) -> int:
+    names = [info.name for info in infos]
+    if name not in names:
+        raise Error(f"there is no {role} {name!r}: the model has {', '.join(map(repr, names))}")
+    return names.index(name)
+
+
+def _own_copy(info: TensorInfo, value: Any) -> Array:
+    if is_on_gpu(value):
+        from tenjit.runtime.cuda_tensors import to_host, type_of
+
+        value = to_host(value, type_of(value)[0])
+    with memory_for(f"a copy of {info.name!r}"):
+        return as_array(info, value).copy()

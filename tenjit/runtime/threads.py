@@ -1,47 +1,22 @@
-"""The process's thread pool, and how many threads a model gets."""
+"""The process's thread pool, and how many threads a model gets.
+
+Locks that the child of a `fork` finds open, although the thread that held them is gone.
+"""
 
 import contextlib
 import itertools
 import math
 import os
+import threading
+import weakref
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any
 
 from tenjit.errors import Error
-from tenjit.runtime.artifact import MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
-from tenjit.runtime.loader import load_object
-from tenjit.runtime.locks import new_lock
-from tenjit.runtime.memory import address, allocate, keep_forever
-from tenjit.runtime.replay import REPLAY_SYMBOL
-
-
-class Runtime(NamedTuple):
-    """The addresses of the pool's state and of `replay`."""
-
-    pool: int
-    replay: int
-
+from tenjit.runtime.artifact import MAX_THREADS
 
 #: Under versions 2 and 1 of cgroups.
 _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
-_lock = new_lock()
-_runtime: Runtime | None = None
-
-
-def cpu_runtime(code: bytes) -> Runtime:
-    """A process has one. Workers sleep inside its code and memory, so neither is ever freed."""
-    global _runtime
-    with _lock:
-        if _runtime is None:
-            library = load_object(code, [PARALLEL_SYMBOL, REPLAY_SYMBOL])
-            state = allocate(POOL_BYTES).view(np.int64)
-            keep_forever((library, state))
-            state[0], state[1:] = library[PARALLEL_SYMBOL], 0
-            os.register_at_fork(after_in_child=lambda: state[1:].fill(0))
-            _runtime = Runtime(address(state), library[REPLAY_SYMBOL])
-        return _runtime
 
 
 def thread_count(requested: int | None) -> int:
@@ -70,3 +45,21 @@ def cpu_quota(
             if quota.isdecimal():  # Without a limit it is "max" or -1.
                 limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
+
+
+_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def new_lock() -> "threading.RLock":
+    lock = threading.RLock()
+    _locks.add(lock)
+    return lock
+
+
+def _open_all() -> None:
+    for lock in _locks:
+        if not lock._is_owned():
+            lock._at_fork_reinit()  # As `logging` does.
+
+
+os.register_at_fork(after_in_child=_open_all)

@@ -23,8 +23,8 @@ from tenjit.dialect.types import (
     TensorType,
 )
 from tenjit.options import Options
-from tenjit.runtime.linked import link
-from tenjit.runtime.loader import load_object
+from tenjit.runtime import link
+from tenjit.runtime.linked import load_object
 from tenjit.target import find_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -13,9 +13,9 @@ from tenjit.codegen import native
 from tenjit.codegen.builder import Pointer
 from tenjit.codegen.host.thread_pool import PoolBuilder
 from tenjit.dialect.types import INT64
-from tenjit.runtime.loader import load_object
+from tenjit.runtime.cpu import cpu_runtime
+from tenjit.runtime.linked import load_object
 from tenjit.runtime.memory import address
-from tenjit.runtime.threads import cpu_runtime
 from tenjit.target import baseline, host
 
 #: A job's words: its threads, the delay of a task, what went wrong, and a tally for each task.

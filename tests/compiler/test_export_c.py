@@ -17,7 +17,7 @@ import tenjit
 from tenjit.compiler.export.c_text import symbol_prefix
 from tenjit.runtime import abi
 from tenjit.runtime.abi import Mode, Status
-from tenjit.runtime.library import open_library
+from tenjit.runtime.loaded import open_library
 from tenjit.runtime.threads import cpu_quota
 from tests.support.export_tools import (
     IDS,
@@ -53,9 +53,9 @@ def integers(*values):
 
 def tensors(*arrays):
     def tensor(a):
-        return abi.Tensor(a.ctypes.data, 1, 0, a.ndim, *abi.dtype_of(a.dtype), integers(*a.shape))
+        return abi.DLTensor(a.ctypes.data, 1, 0, a.ndim, *abi.dtype_of(a.dtype), integers(*a.shape))
 
-    return (abi.Tensor * len(arrays))(*map(tensor, arrays))
+    return (abi.DLTensor * len(arrays))(*map(tensor, arrays))
 
 
 def floats(tensor):
@@ -123,7 +123,7 @@ def test_shapes_first_and_then_the_callers_buffers(path):
 
 def test_outputs_from_the_context_can_be_the_next_inputs(path):
     call, wanted = Call(path), X
-    call.outputs = (abi.Tensor * 2)()
+    call.outputs = (abi.DLTensor * 2)()
     for _ in range(3):
         assert call.run(Mode.CONTEXT_BUFFERS) == (Status.OK, "")
         assert_same_bits([floats(call.outputs[0])], [wanted := TABLE[IDS] + wanted])

@@ -10,8 +10,8 @@ import pytest
 import tenjit
 from tenjit.codegen import native
 from tenjit.compiler.export.features import place_of
-from tenjit.runtime.linked import CpuExecutable
-from tenjit.runtime.loader import host_features
+from tenjit.runtime.cpu import CpuExecutable
+from tenjit.runtime.linked import host_features
 from tenjit.target import TARGETS, USEFUL_ON_X86, host
 from tests.support.export_tools import (
     IDS,

@@ -15,7 +15,7 @@ from tenjit.dialect.verifier import verify
 from tenjit.jit.numpy.retracing import settled
 from tenjit.jit.numpy.snapshot import Snapshot
 from tenjit.jit.specialization import CapturedHistory, Specializer
-from tenjit.runtime.linked import link
+from tenjit.runtime import link
 from tenjit.target import host
 from tests.fuzz import oracle
 from tests.fuzz.cases import LAYOUTS

@@ -103,8 +103,8 @@ def test_outputs_sized_by_the_data_in_c(tmp_path):
 
     told = run(Mode.SHAPES_ONLY, tensors(x), tensors(x, x))
     assert [tensor.shape[0] for tensor in told] == [5, -1]
-    first = run(Mode.CONTEXT_BUFFERS, tensors(x), (abi.Tensor * 2)())
+    first = run(Mode.CONTEXT_BUFFERS, tensors(x), (abi.DLTensor * 2)())
     mine = np.empty(3, np.float32)
-    second = run(Mode.CALLER_BUFFERS, (abi.Tensor * 1)(first[1]), tensors(mine, mine))
+    second = run(Mode.CALLER_BUFFERS, (abi.DLTensor * 1)(first[1]), tensors(mine, mine))
     assert (mine.tolist(), floats(second[1]).tolist()) == ([-2, 0, -1], [1, 0])
     assert floats(first[0]).tolist() == (-x).tolist(), "it lasts until the next run in its mode"

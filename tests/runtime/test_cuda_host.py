@@ -13,7 +13,7 @@ import pytest
 import tenjit
 from tenjit.codegen.host.cuda_runtime import GRAPHS
 from tenjit.compiler.cache import is_cached
-from tenjit.runtime.linked import link
+from tenjit.runtime import link
 from tests import emulate
 from tests.emulate import client
 from tests.support.cache_tools import output_of, python

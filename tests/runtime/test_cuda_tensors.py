@@ -8,7 +8,7 @@ import pytest
 
 import tenjit
 from tenjit.dialect.types import BFLOAT16
-from tenjit.runtime.cuda import dlpack
+from tenjit.runtime import cuda_tensors
 from tests.emulate import client
 from tests.support.cuda_tools import (  # noqa: F401  (fixtures)
     WithDlpack,
@@ -83,9 +83,9 @@ def test_a_result_is_the_callers(emulator):
         del model, x, total
         gc.collect()
         np.testing.assert_array_equal(client.download(address, shape, interface["typestr"]), want)
-        for tensor in map(dlpack.tensor_in, capsules):
+        for tensor in map(cuda_tensors.tensor_in, capsules):
             assert (tensor.data, tensor.device_type, tensor.shape[:2]) == (address, 2, [3, 4])
-            assert dlpack.type_name(tensor) == "float32"
+            assert cuda_tensors.type_name(tensor) == "float32"
         assert ctypes.pythonapi.PyCapsule_IsValid(
             ctypes.py_object(capsules[1]), b"dltensor_versioned"
         )

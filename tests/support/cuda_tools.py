@@ -63,7 +63,9 @@ class Memory:
 
     def described(self):
         array, shape = self.array, (ctypes.c_int64 * self.array.ndim)(*self.array.shape)
-        return abi.Tensor(self.address, abi.CUDA, 0, array.ndim, *abi.dtype_of(array.dtype), shape)
+        return abi.DLTensor(
+            self.address, abi.CUDA, 0, array.ndim, *abi.dtype_of(array.dtype), shape
+        )
 
 
 def _free(address):

@@ -15,7 +15,7 @@ from tenjit.dialect import composites, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64
 from tenjit.options import Options
-from tenjit.runtime.linked import link
+from tenjit.runtime import link
 from tenjit.runtime.model import Model
 from tests.support.harness import random, trace
 from tests.support.onnx_tools import Builder

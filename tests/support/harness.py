@@ -11,7 +11,8 @@ from tenjit.codegen.host.cpu import generate
 from tenjit.compiler.pipeline import PASS_NAMES, run_passes
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify
-from tenjit.runtime.linked import CpuExecutable, link
+from tenjit.runtime import link
+from tenjit.runtime.cpu import CpuExecutable
 from tenjit.runtime.memory import address
 from tenjit.runtime.model import Model
 from tenjit.target import TARGETS, Gpu, host

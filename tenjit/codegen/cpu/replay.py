@@ -1,4 +1,4 @@
-"""The code behind `runtime/replay.py`. Python's objects are addresses here."""
+"""The code behind `runtime/cpu.py`. Python's objects are addresses here."""
 
 from contextlib import ExitStack
 
@@ -7,9 +7,8 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.sizes import count_small_call
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.artifact import Frame
-from tenjit.runtime.memory import ArrayField
-from tenjit.runtime.replay import PYTHON_API, REPLAY_SYMBOL, Recipe
-from tenjit.runtime.usage import PATIENCE, PEAK, SMALL_CALLS
+from tenjit.runtime.cpu import REPLAY_API, REPLAY_SYMBOL, Recipe
+from tenjit.runtime.memory import PATIENCE, PEAK, SMALL_CALLS, ArrayField
 
 _PY_EQ = 2
 _CONTIGUOUS_AND_ALIGNED = 0x101
@@ -51,7 +50,7 @@ class _Replay:
             self.python("PyEval_RestoreThread", thread)
             made = recipe[Recipe.OUTPUT_BYTES]
             usage[PEAK] = peak = b.larger(usage[PEAK], room + made)
-            count_small_call(usage + SMALL_CALLS, peak, frame[Frame.ROOM] + made)
+            count_small_call(usage + SMALL_CALLS, peak, frame[Frame.ARENA_BYTES] + made)
             result.value = b.select(status.eq(0), outputs, copy)
             self.python("Py_IncRef", result.value)
         with b.when(result.value.eq(0)), b.when(self.python("PyErr_Occurred").eq(0)):
@@ -60,7 +59,7 @@ class _Replay:
         self.result = result.value
 
     def python(self, name: str, *arguments: b.Argument) -> Value:
-        function = Pointer.at(self.recipe[Recipe.API], INT64)[PYTHON_API.index(name)]
+        function = Pointer.at(self.recipe[Recipe.API], INT64)[REPLAY_API.index(name)]
         return b.call_pointer(Pointer.at(function, b.BYTE), *arguments)
 
     def provided(self, condition: Value) -> None:
@@ -97,9 +96,12 @@ class _Replay:
         arena = self.hold(self.python("PyObject_CallObject", self.recipe[Recipe.TAKE_ARENA], 0))
         self.nest.callback(self.python, "PyList_Append", self.recipe[Recipe.ARENAS], arena)
         block = self.python("PyTuple_GetItem", arena, 0)
-        self.provided(_shape(block)[0] >= frame[Frame.ROOM])
-        frame[Frame.ARENA], frame[Frame.ROOM] = _field(block, ArrayField.DATA), _shape(block)[0]
-        return frame[Frame.ROOM]
+        self.provided(_shape(block)[0] >= frame[Frame.ARENA_BYTES])
+        frame[Frame.ARENA], frame[Frame.ARENA_BYTES] = (
+            _field(block, ArrayField.DATA),
+            _shape(block)[0],
+        )
+        return frame[Frame.ARENA_BYTES]
 
     def new_outputs(self, inputs: Value, addresses: Pointer) -> Value:
         recipe, count = self.recipe, self.recipe[Recipe.OUTPUT_COUNT]

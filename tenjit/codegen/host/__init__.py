@@ -252,7 +252,7 @@ class Host(ABC, Generic[_Kernel]):
         outermost = list(segments(self.graph.body))
         certain = [launch for segment in outermost for launch in self.segments[segment.end]]
         slots = map(buffer_bytes, slot_sizes(certain).values())
-        frame[Frame.ROOM] = sum(slots, self.scratch_bytes(frame, certain) + self.log_bytes)
+        frame[Frame.ARENA_BYTES] = sum(slots, self.scratch_bytes(frame, certain) + self.log_bytes)
         answers = [size for output in self.graph.outputs for size in output.shape]
         first = Frame.SYMBOLS + len(self.symbols)
         for number, answer in enumerate(answers, first):
@@ -290,8 +290,8 @@ class Host(ABC, Generic[_Kernel]):
             features=target.features,
             weights=self.weights.data,
             symbols=tuple(str(describe(symbol)) for symbol in given),
-            late_symbols=tuple(map(str, self.symbols[len(given) :])),
-            late_outputs=tuple(
+            data_dependent_symbols=tuple(map(str, self.symbols[len(given) :])),
+            data_dependent_outputs=tuple(
                 n for n, t in enumerate(graph.outputs) if dims.variables(*t.shape) & late
             ),
             inputs=signature(graph.input_names, graph.inputs),

@@ -35,8 +35,7 @@ from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.groups import Group
 from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.types import INT64
-from tenjit.runtime.artifact import Artifact
-from tenjit.runtime.cuda.convention import DESCRIBE_SYMBOL, FAULT_RECORD, QUEUE, Device, Queue
+from tenjit.runtime.artifact import DESCRIBE_SYMBOL, FAULT_RECORD, QUEUE, Artifact, Device, Queue
 from tenjit.target import Gpu, Target, baseline
 
 SCHEDULES: dict[type | None, Callable[..., None]] = {

@@ -7,14 +7,8 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Argument, Pointer, Value
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.abi import Status
-from tenjit.runtime.cuda.convention import (
-    DRIVER_LIBRARY,
-    MESSAGE_BYTES,
-    OLDEST_DRIVER,
-    Code,
-    Device,
-    Queue,
-)
+from tenjit.runtime.artifact import MESSAGE_BYTES, Device, Queue
+from tenjit.runtime.cuda_driver import DRIVER_LIBRARY, OLDEST_DRIVER, Code
 
 #: The symbols that cuda.h's macros choose. Without `_v2`, sizes and addresses have 32 bits.
 SYMBOLS = """

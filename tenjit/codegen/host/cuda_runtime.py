@@ -1,4 +1,4 @@
-"""The part of a CUDA artifact that is the same for every model. `runtime/cuda/convention.py` says
+"""The part of a CUDA artifact that is the same for every model. `runtime/artifact.py` says
 how it is called."""
 
 from collections.abc import Callable, Iterator
@@ -10,11 +10,11 @@ from tenjit.codegen.host.cuda_driver import Driver
 from tenjit.codegen.host.run import is_interrupted
 from tenjit.codegen.sizes import count_small_call
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
+from tenjit.runtime import artifact as convention
 from tenjit.runtime.abi import Status
-from tenjit.runtime.artifact import CLOCK_WORDS, Frame
-from tenjit.runtime.cuda import convention
-from tenjit.runtime.cuda.convention import FAULT_RECORD, MAJOR, MINOR, QUEUE, Device, Queue
-from tenjit.runtime.usage import PATIENCE
+from tenjit.runtime.artifact import CLOCK_WORDS, FAULT_RECORD, QUEUE, Device, Frame, Queue
+from tenjit.runtime.cuda_driver import MAJOR, MINOR
+from tenjit.runtime.memory import PATIENCE
 
 #: How many sets of shapes and addresses a queue remembers, each with its graph.
 GRAPHS = 16
@@ -214,7 +214,10 @@ class CudaRuntime(Driver):
         """Hand on what the model's code has found out on the way."""
         with b.when(frame[Frame.FAULT].eq(0) | is_interrupted(local)):
             frame[Frame.FAULT] = local[Frame.FAULT]
-        frame[Frame.ROOM], frame[Frame.LOGGED] = local[Frame.ROOM], local[Frame.LOGGED]
+        frame[Frame.ARENA_BYTES], frame[Frame.LOGGED] = (
+            local[Frame.ARENA_BYTES],
+            local[Frame.LOGGED],
+        )
         for number in _each(self.device[Device.SYMBOL_COUNT]):
             frame[number + int(Frame.SYMBOLS)] = local[number + int(Frame.SYMBOLS)]
         for number in _each(self.device[Device.TENSOR_COUNT]):
@@ -260,7 +263,7 @@ class CudaRuntime(Driver):
             return (size + (STAGED_ALIGNMENT - 1)) & -STAGED_ALIGNMENT
 
         def lay_out(start: Value) -> Value:
-            end = b.Alloca(start + STAGED_ALIGNMENT + aligned(frame[Frame.ROOM]))
+            end = b.Alloca(start + STAGED_ALIGNMENT + aligned(frame[Frame.ARENA_BYTES]))
             local[FAULT_RECORD], local[Frame.ARENA] = start, start + STAGED_ALIGNMENT
             for number in _each(self.device[Device.TENSOR_COUNT]):
                 address, size, on_gpu = self._tensor(frame, number)
@@ -277,7 +280,10 @@ class CudaRuntime(Driver):
             queue[Queue.ARENA_BYTES] = b.select(self.ok, size, 0)
             lay_out(queue[Queue.ARENA])
         local[QUEUE], local[Frame.CLOCKS] = queue.address, frame[Frame.CLOCKS]
-        local[Frame.WEIGHTS], local[Frame.ROOM] = self.device[Device.WEIGHTS], frame[Frame.ROOM]
+        local[Frame.WEIGHTS], local[Frame.ARENA_BYTES] = (
+            self.device[Device.WEIGHTS],
+            frame[Frame.ARENA_BYTES],
+        )
         local[Frame.SIGNALS] = frame[Frame.SIGNALS]
         local[Frame.FAULT] = local[Frame.NEXT_POLL] = local[Frame.LOGGED] = 0
         for number in _each(self.device[Device.SYMBOL_COUNT]):

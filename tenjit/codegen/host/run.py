@@ -31,7 +31,7 @@ from tenjit.dialect.dims import MAX_SIZE, Dim, Symbol
 from tenjit.dialect.graph import blocks_of
 from tenjit.dialect.groups import NO_SLOT
 from tenjit.dialect.types import BOOL, INT32, INT64
-from tenjit.runtime.artifact import CLOCK_WORDS, INTERRUPTED, SHORT_OF_ROOM, Frame
+from tenjit.runtime.artifact import ARENA_TOO_SMALL, CLOCK_WORDS, INTERRUPTED, Frame
 from tenjit.runtime.signals import PYTHON_API, Signals
 
 #: LLVM's time grows with the square of a block's length, so an inlined branch ends each early.
@@ -71,7 +71,7 @@ class RunBuilder:
                 else:
                     self.host.program.libc("getrandom", self._word(symbol), 8, 0, returns=INT64)
         self._block(self.graph.body)
-        self.frame[Frame.ROOM] = self.table[0]
+        self.frame[Frame.ARENA_BYTES] = self.table[0]
         with b.when(self._is_well()):
             for word, tensor in self.ports:
                 if tensor not in self.given:
@@ -151,8 +151,8 @@ class RunBuilder:
         reserve(
             frame, self.table, self._slot(self.scratch_slot), host.scratch_bytes(frame, launches)
         )
-        with b.when(self.table[0] > frame[Frame.ROOM]):
-            frame[Frame.FAULT] = SHORT_OF_ROOM
+        with b.when(self.table[0] > frame[Frame.ARENA_BYTES]):
+            frame[Frame.FAULT] = ARENA_TOO_SMALL
         for result in (result for launch in launches for result in launch.group.results):
             if result in self.cells:
                 self.cells[result][0] = self._slot(self.slot_of[result])[0]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tenjit.compiler.export.sources import PublicSources
 from tenjit.errors import Error
-from tenjit.runtime.manifest import Manifest
+from tenjit.runtime.abi import LibraryManifest
 
 _SEAL = b"\n/* tenjit export replaces this file only while it is unedited: %s */\n"
 
@@ -25,6 +25,6 @@ def is_users(file: Path, library: Path) -> bool:
         return False
     # The first release wrote no checksum, but its files follow from their library's manifest.
     with contextlib.suppress(OSError, Error), library.open("rb") as opened:
-        earlier = PublicSources(Manifest.read(opened))
+        earlier = PublicSources(LibraryManifest.read(opened))
         return content not in (earlier.header().encode(), earlier.example().encode())
     return True

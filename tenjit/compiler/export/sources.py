@@ -9,23 +9,23 @@ from typing import Any
 from tenjit.compiler.export import c_text
 from tenjit.compiler.export.c_text import escaped, string
 from tenjit.compiler.export.features import place_of
-from tenjit.runtime import abi, elf, usage
+from tenjit.runtime import abi, memory
 from tenjit.runtime import artifact as convention
+from tenjit.runtime.abi import LibraryManifest
 from tenjit.runtime.artifact import Artifact, Frame, TensorInfo
-from tenjit.runtime.cuda import convention as cuda
-from tenjit.runtime.manifest import Manifest
+from tenjit.runtime.cuda_driver import LEGACY_STREAM
 
 _C = resources.files("tenjit.compiler.export") / "c"
 _FIXED = ("library.c", "machine.h", "data.s", "layout.ld")
 _DEVICE_PARTS = {"cpu": "on_cpu.h", "cuda": "on_gpu.h"}
 
 
-def manifest_of(artifact: Artifact, name: str) -> Manifest:
-    return Manifest(
+def manifest_of(artifact: Artifact, name: str) -> LibraryManifest:
+    return LibraryManifest(
         abi=abi.VERSION,
         name=name,
         prefix=c_text.symbol_prefix(name),
-        architecture=elf.architecture(artifact.code),
+        architecture=abi.architecture(artifact.code),
         device=artifact.device,
         features=tuple(sorted(artifact.features)),
         inputs=artifact.inputs,
@@ -37,7 +37,7 @@ def manifest_of(artifact: Artifact, name: str) -> Manifest:
 class PublicSources:
     """Those that go with a library."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: LibraryManifest) -> None:
         self.manifest = manifest
 
     def _fill(self, template: str, **values: object) -> str:
@@ -76,7 +76,7 @@ class PublicSources:
 
 
 class Sources(PublicSources):
-    def __init__(self, artifact: Artifact, manifest: Manifest) -> None:
+    def __init__(self, artifact: Artifact, manifest: LibraryManifest) -> None:
         super().__init__(manifest)
         self.artifact = artifact
 
@@ -102,22 +102,22 @@ class Sources(PublicSources):
         artifact = self.artifact
         constants = {
             **{f"FRAME_{word.name}": word.value for word in Frame},
-            **{f"DEVICE_{word.name}": word.value for word in cuda.Device},
-            **{f"QUEUE_{word.name}": word.value for word in cuda.Queue},
-            "LEGACY_STREAM": cuda.LEGACY_STREAM,
+            **{f"DEVICE_{word.name}": word.value for word in convention.Device},
+            **{f"QUEUE_{word.name}": word.value for word in convention.Queue},
+            "LEGACY_STREAM": LEGACY_STREAM,
             "ALIGNMENT": convention.ALIGNMENT,
             "MAX_THREADS": convention.MAX_THREADS,
             "POOL_BYTES": convention.POOL_BYTES,
-            "SYMBOL_COUNT": len(artifact.symbols) + len(artifact.late_symbols),
+            "SYMBOL_COUNT": len(artifact.symbols) + len(artifact.data_dependent_symbols),
             "GIVEN_SYMBOLS": len(artifact.symbols),
-            "LATE_OUTPUTS": len(artifact.late_outputs),
-            "SHORT_OF_ROOM": convention.SHORT_OF_ROOM,
+            "LATE_OUTPUTS": len(artifact.data_dependent_outputs),
+            "ARENA_TOO_SMALL": convention.ARENA_TOO_SMALL,
             "INTERRUPTED": convention.INTERRUPTED,
             "OPTION_SIGNALS": abi.OPTION_SIGNALS,
             "STATUS_INTERRUPTED": abi.Status.INTERRUPTED.value,
-            "SLACK": usage.SLACK,
-            "WORTH_FREEING": usage.WORTH_FREEING,
-            "PATIENCE": usage.PATIENCE,
+            "SLACK": memory.SLACK,
+            "WORTH_FREEING": memory.WORTH_FREEING,
+            "PATIENCE": memory.PATIENCE,
             "OUTPUT_AXES": sum(len(info.shape) for info in artifact.outputs),
             "WORK_WORDS": 2 * len(artifact.kernels),
         }
@@ -125,7 +125,7 @@ class Sources(PublicSources):
         def port(number: int, label: str, info: TensorInfo) -> str:
             shape = info.shape if number < len(artifact.inputs) else ()
             sizes = _listed(n if isinstance(n, int) else ~artifact.symbols.index(n) for n in shape)
-            late = int(number - len(artifact.inputs) in artifact.late_outputs)
+            late = int(number - len(artifact.inputs) in artifact.data_dependent_outputs)
             return (
                 f"{{{string(label)}, {string(str(info))}, {{{_listed(abi.dtype_of(info.dtype))}}},"
                 f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {late}}}"
@@ -137,15 +137,15 @@ class Sources(PublicSources):
             run=convention.RUN_SYMBOL,
             parallel=convention.PARALLEL_SYMBOL,
             dismiss=convention.DISMISS_SYMBOL,
-            describe=cuda.DESCRIBE_SYMBOL,
-            attach=cuda.ATTACH_SYMBOL,
-            call=cuda.CALL_SYMBOL,
-            deliver=cuda.DELIVER_SYMBOL,
-            detach=cuda.DETACH_SYMBOL,
+            describe=convention.DESCRIBE_SYMBOL,
+            attach=convention.ATTACH_SYMBOL,
+            call=convention.CALL_SYMBOL,
+            deliver=convention.DELIVER_SYMBOL,
+            detach=convention.DETACH_SYMBOL,
             constants=_listed(f"{name} = {value}" for name, value in constants.items()),
             ports=_listed(port(number, *pair) for number, pair in enumerate(self._ports())),
             features=_listed(f"{{{string(f)}, {place_of(f)}}}" for f in self.manifest.features),
-            symbols=_listed(map(string, artifact.symbols + artifact.late_symbols)),
+            symbols=_listed(map(string, artifact.symbols + artifact.data_dependent_symbols)),
             requirements=_listed(map(string, artifact.requirements)),
             index_checks=_listed(map(string, artifact.index_checks)),
         )

@@ -117,7 +117,7 @@ class Program:
             raise as_in_numpy(error) from None
         for place in self.consumed:
             if type(outputs[place]) is not np.ndarray:
-                from tenjit.runtime.cuda.tensors import to_host
+                from tenjit.runtime.cuda_tensors import to_host
 
                 outputs[place] = to_host(outputs[place], executable.outputs[place].dtype)
         return self.finish(outputs, values, inputs)

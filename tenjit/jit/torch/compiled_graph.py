@@ -18,7 +18,7 @@ from tenjit.frontends.torch.ops.strides import base_of
 from tenjit.jit.torch.boundary import is_dense
 from tenjit.jit.torch.tensors import from_array, to_array
 from tenjit.options import Options
-from tenjit.runtime.linked import CpuExecutable
+from tenjit.runtime.cpu import CpuExecutable
 
 aten = torch.ops.aten
 

@@ -23,8 +23,8 @@ from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.dims import Dim, Variable
 from tenjit.dialect.groups import Group
 from tenjit.dialect.types import INT64, Array
+from tenjit.runtime import link
 from tenjit.runtime.artifact import Artifact, Frame
-from tenjit.runtime.linked import link
 from tenjit.runtime.memory import address
 from tenjit.target import Gpu
 

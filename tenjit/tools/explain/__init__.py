@@ -14,9 +14,9 @@ from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.types import BYTES, INT16, Array
 from tenjit.errors import UnsupportedError
 from tenjit.options import Options
-from tenjit.runtime.linked import link
-from tenjit.runtime.loader import host_features
-from tenjit.runtime.profile import KernelProfile
+from tenjit.runtime import link
+from tenjit.runtime.executable import KernelProfile
+from tenjit.runtime.linked import host_features
 from tenjit.runtime.threads import thread_count
 from tenjit.target import Target, find_target
 from tenjit.tools.explain.roofline import Roofline

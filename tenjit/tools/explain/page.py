@@ -12,7 +12,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from tenjit.runtime.profile import printable
+from tenjit.errors import printable
 from tenjit.tools.explain import Explanation, Launch, summary
 
 #: In pixels. Rails move closer together when there are many.

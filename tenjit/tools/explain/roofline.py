@@ -13,7 +13,7 @@ from tenjit.codegen import builder as b
 from tenjit.codegen import native
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.dialect.types import FLOAT32
-from tenjit.runtime.loader import load_object
+from tenjit.runtime.linked import load_object
 from tenjit.runtime.memory import address, allocate
 from tenjit.target import Target
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from tenjit.runtime.profile import printable
+from tenjit.errors import printable
 from tenjit.tools.explain import Explanation
 from tenjit.tools.explain.summary import kinds, overview, speed, totals
 

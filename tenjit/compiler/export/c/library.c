@@ -293,15 +293,15 @@ static tenjit_status launch(Context *context, tenjit_tensor *outputs) {
     int64_t *frame = context->frame;
     for (int n = 0; n < TENSORS; n++) frame[FRAME_REST + n] = (intptr_t)context->tensors[n].start;
     do {
-        if (frame[FRAME_FAULT]) context->room = 2 * frame[FRAME_ROOM];
-        if (frame[FRAME_ROOM] < context->room) frame[FRAME_ROOM] = context->room;
+        if (frame[FRAME_FAULT]) context->room = 2 * frame[FRAME_ARENA_BYTES];
+        if (frame[FRAME_ARENA_BYTES] < context->room) frame[FRAME_ARENA_BYTES] = context->room;
         frame[FRAME_FAULT] = 0;
         if (run_on_device(context)) {
             context->room = 0; /* It may be what memory could not hold. */
             return context->status;
         }
-    } while (frame[FRAME_FAULT] == SHORT_OF_ROOM);
-    if (has_shrunk(&context->small_runs, context->room, frame[FRAME_ROOM])) context->room = 0;
+    } while (frame[FRAME_FAULT] == ARENA_TOO_SMALL);
+    if (has_shrunk(&context->small_runs, context->room, frame[FRAME_ARENA_BYTES])) context->room = 0;
     int64_t failed = frame[FRAME_FAULT];
     if (!failed) return LATE_OUTPUTS ? collect_late_outputs(context, outputs) : TENJIT_OK;
     if (failed == INTERRUPTED) return fail(context, STATUS_INTERRUPTED, "the run was interrupted");

@@ -31,7 +31,7 @@ static tenjit_status start_device(Context *context) {
 
 static tenjit_status run_on_device(Context *context) {
     int64_t *frame = context->frame;
-    TRY(reserve(context, &context->arena, frame[FRAME_ROOM]));
+    TRY(reserve(context, &context->arena, frame[FRAME_ARENA_BYTES]));
     frame[FRAME_POOL] = (intptr_t)pool;
     frame[FRAME_WEIGHTS] = (intptr_t)WEIGHTS;
     frame[FRAME_ARENA] = (intptr_t)context->arena.span.start;

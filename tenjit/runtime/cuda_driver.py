@@ -1,12 +1,29 @@
 """The little that Python itself asks of the CUDA driver. A model's own code does the rest."""
 
 import ctypes
+from enum import IntEnum
 from functools import cache
 
 from tenjit.errors import Error
-from tenjit.runtime.cuda.convention import DRIVER_LIBRARY, MAJOR, MINOR, OLDEST_DRIVER, Code
 
 _POINTER_DEVICE_ORDINAL = 9
+DRIVER_LIBRARY = "libcuda.so.1"
+#: As `cuDriverGetVersion` spells 11.8.
+OLDEST_DRIVER = 11080
+#: The attributes of a device that make up its compute capability.
+MAJOR, MINOR = 75, 76
+#: The handle of the default stream, to the driver and to both protocols of exchange.
+LEGACY_STREAM = 1
+
+
+class Code(IntEnum):
+    """The driver's results that have a message of their own."""
+
+    OUT_OF_MEMORY = 2
+    NOT_INITIALIZED = 3
+    STUB_LIBRARY = 34
+    NO_DEVICE = 100
+    UNSUPPORTED_PTX_VERSION = 222
 
 
 @cache

@@ -8,19 +8,27 @@ from functools import cache
 from typing import Any
 
 from tenjit.runtime import abi
-from tenjit.runtime.artifact import Artifact, Frame
-from tenjit.runtime.cuda.convention import (
+from tenjit.runtime.artifact import (
     ATTACH_SYMBOL,
     CALL_SYMBOL,
     DELIVER_SYMBOL,
     DESCRIBE_SYMBOL,
     DETACH_SYMBOL,
+    Artifact,
     Device,
+    Frame,
     Queue,
 )
-from tenjit.runtime.cuda.tensors import Buffer, Placement
-from tenjit.runtime.linked import ENTRY, LOGGED, NO_STATE, Commit, LinkedExecutable, Plan
-from tenjit.runtime.loader import load_object
+from tenjit.runtime.cuda_tensors import Buffer, Placement
+from tenjit.runtime.linked import (
+    ENTRY,
+    LOGGED,
+    NO_STATE,
+    Commit,
+    LinkedExecutable,
+    Plan,
+    load_object,
+)
 from tenjit.runtime.memory import address, keep_forever, take
 
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
@@ -69,7 +77,7 @@ def _detach(runtime: _Runtime, queue: Any, device: Any) -> None:
 class CudaExecutable(LinkedExecutable):
     """The driver is first needed by the first call."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
         super().__init__(artifact, DESCRIBE_SYMBOL)
         #: For each GPU: the model's state there, and the queues that no call is using.
         self._gpus: dict[int, tuple[Any, list[_Queue]]] = {}
@@ -107,12 +115,12 @@ class CudaExecutable(LinkedExecutable):
                 if frame[LOGGED]:
                     commit(owners)
             while self._must_retry(frame):
-                room = frame[Frame.ROOM]
+                room = frame[Frame.ARENA_BYTES]
                 queue.call(frame, placement)
                 self._room = room
-            if self._room and self._usage.has_shrunk(room, frame[Frame.ROOM]):
+            if self._room and self._usage.has_shrunk(room, frame[Frame.ARENA_BYTES]):
                 self._room = 0
-            if self.artifact.late_symbols:
+            if self.artifact.data_dependent_symbols:
                 plan = self._plan_for(self._symbols_in(frame))
                 for number, shape, source in self._late_outputs(frame, plan):
                     queue.deliver(output := new_output(number, shape), source)

@@ -1,21 +1,96 @@
-"""Where a call's tensors are, and on which GPU and stream it must therefore run."""
+"""A result that stays on the GPU.
 
+Where a call's tensors are, and on which GPU and stream it must therefore run.
+
+DLPack's capsules.
+"""
+
+import contextlib
+import ctypes
 import math
+import os
 import sys
+import weakref
 from collections.abc import Iterable, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tenjit.errors import Error, InputError
+from tenjit.runtime import abi, cuda_driver
 from tenjit.runtime.artifact import TensorInfo
-from tenjit.runtime.cuda import dlpack, driver
-from tenjit.runtime.cuda.convention import LEGACY_STREAM
-from tenjit.runtime.cuda.device_array import DeviceArray
-from tenjit.runtime.inputs import as_array, is_on_gpu
-from tenjit.runtime.memory import address
-from tenjit.runtime.outputs import OutputMemory
+from tenjit.runtime.cuda_driver import LEGACY_STREAM
+from tenjit.runtime.inputs import Array, as_array, is_on_gpu
+from tenjit.runtime.memory import OutputMemory, address
+
+
+class DeviceArray:
+    """Row-major memory on a GPU, which other libraries take without a copy, and NumPy with one.
+
+    It is complete when a call returns it, so neither protocol has a stream to wait for.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], gpu: int) -> None:
+        self.shape, self.dtype, self._gpu = shape, dtype, gpu
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self._context, allocation = cuda_driver.Context(gpu), ctypes.c_uint64()
+        weakref.finalize(self, _free, self._context, allocation, os.getpid()).atexit = False
+        self._context.call("cuMemAlloc_v2", ctypes.addressof(allocation), max(self.nbytes, 1))
+        self._address = allocation.value
+
+    @staticmethod
+    def copy_of(array: Array, gpu: int) -> "DeviceArray":
+        """`array` is row-major."""
+        copy = DeviceArray(array.shape, array.dtype, gpu)
+        copy._transfer("HtoD", copy._address, address(array))
+        return copy
+
+    def _transfer(self, direction: str, destination: int, source: int) -> None:
+        if self.nbytes:
+            ends = destination, source
+            self._context.call(f"cuMemcpy{direction}Async_v2", *ends, self.nbytes, LEGACY_STREAM)
+            self._context.call("cuStreamSynchronize", LEGACY_STREAM)
+
+    def __repr__(self) -> str:
+        return f"<tenjit array {self.dtype}{list(self.shape)} on GPU {self._gpu}>"
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        data = self._address if self.nbytes else 0, False
+        described = {"shape": self.shape, "typestr": self.dtype.str, "data": data}
+        return {**described, "strides": None, "stream": None, "version": 3}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return abi.CUDA, self._gpu
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a tenjit array is shared only where it is: np.asarray copies it")
+        return capsule(self, self._address, self.shape, self.dtype, self._gpu, max_version)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("NumPy cannot use an array on a GPU without copying it")
+        array = np.empty(self.shape, self.dtype)
+        self._transfer("DtoH", address(array), self._address)
+        return array if dtype is None else array.astype(dtype, copy=False)
+
+
+def _free(context: cuda_driver.Context, allocation: ctypes.c_uint64, process: int) -> None:
+    if process == os.getpid():
+        with contextlib.suppress(Error):  # A context that has failed takes its memory with it.
+            if allocation.value:
+                context.call("cuMemFree_v2", allocation.value)
+            context.release()
 
 
 class Buffer(NamedTuple):
@@ -162,12 +237,12 @@ def _from_torch(given: Any) -> Foreign:
 
 
 def _from_dlpack(given: Any, stream: int) -> Foreign:
-    capsule = dlpack.request(given, stream)
-    tensor = dlpack.tensor_in(capsule)
+    capsule = request(given, stream)
+    tensor = tensor_in(capsule)
     rank, start = tensor.ndim, (tensor.data or 0) + tensor.byte_offset
     strides = [n * tensor.bits // 8 for n in tensor.strides[:rank]] if tensor.strides else None
     shape = tuple(tensor.shape[:rank]) if rank else ()
-    return Foreign(capsule, start, shape, dlpack.type_name(tensor), tensor.device_id, strides)
+    return Foreign(capsule, start, shape, type_name(tensor), tensor.device_id, strides)
 
 
 def _from_cai(given: Any, stream: int) -> Foreign:
@@ -178,10 +253,10 @@ def _from_cai(given: Any, stream: int) -> Foreign:
         raise ValueError("its stream is 0, which could mean either default stream")
     start, shape, gpu = interface["data"][0] or 0, tuple(map(int, interface["shape"])), None
     if all(shape):
-        if (gpu := driver.gpu_of(start)) is None:
+        if (gpu := cuda_driver.gpu_of(start)) is None:
             raise ValueError(f"the CUDA driver knows no memory at {start:#x}")
         if producer not in (None, stream):
-            driver.synchronize(gpu, producer)
+            cuda_driver.synchronize(gpu, producer)
     # The protocol has no name for bfloat16, so libraries call it two raw bytes.
     typestr = interface["typestr"]
     name = "bfloat16" if typestr[1:] == "V2" else str(np.dtype(typestr))
@@ -195,3 +270,57 @@ def _is_row_major(tensor: Foreign, itemsize: int) -> bool:
             return False
         expected *= size
     return True
+
+
+#: By a capsule's name, where its `DLTensor` lies in what it points to.
+_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+
+_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def request(producer: Any, stream: int) -> Any:
+    """A capsule whose elements are ready for work on `stream`. Left unclaimed, it keeps them for as
+    long as it lives."""
+    try:
+        return producer.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # From before DLPack 1.
+        return producer.__dlpack__(stream=stream)
+
+
+def tensor_in(capsule: Any) -> abi.DLTensor:
+    name = _name(capsule)
+    return abi.DLTensor.from_address(_pointer(capsule, name) + _OFFSETS[name])
+
+
+def type_name(tensor: abi.DLTensor) -> str:
+    """As NumPy would call the type."""
+    if (tensor.code, tensor.bits, tensor.lanes) == abi.dtype_of(np.dtype(bool)):
+        return "bool"
+    if tensor.code in _KINDS and tensor.lanes == 1:
+        return f"{_KINDS[tensor.code]}{tensor.bits}"
+    return f"code {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes"
+
+
+def capsule(
+    owner: object,
+    address: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    gpu: int,
+    max_version: tuple[int, int] | None,
+) -> Any:
+    """NumPy makes it, from an array that it never reads, because a deleter must be C: consumers
+    call it from any thread, and while exceptions are on their way."""
+    interface = {"shape": shape, "typestr": f"u{dtype.itemsize}", "data": (address, False)}
+    array = np.asarray(SimpleNamespace(owner=owner, __array_interface__=interface | {"version": 3}))
+    made = array.__dlpack__(max_version=max_version)
+    tensor = tensor_in(made)
+    tensor.device_type, tensor.device_id = abi.CUDA, gpu
+    tensor.code, tensor.bits, tensor.lanes = abi.dtype_of(dtype)
+    return made

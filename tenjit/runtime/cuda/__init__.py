@@ -1,1 +1,0 @@
-"""Calls CUDA artifacts, and exchanges tensors that are on a GPU with other libraries."""
