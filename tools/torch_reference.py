@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from tenjit.frontends.torch.dispatch import decompositions
+from tenjit.frontends.torch.from_aot import decompositions
 from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, overloads
 
 PAGE = Path(__file__).parents[1] / "docs" / "torch_ops.md"

@@ -60,7 +60,7 @@ def read(
 
 def _exported(source: str, options: Options) -> Graph:
     require_torch(source)
-    from tenjit.jit.torch.snapshot.exported import Exported, load_program
+    from tenjit.jit.torch.snapshot import Exported, load_program
 
     return Exported(load_program(hub.fetch(source)), Path(source).name, options.dims).graph
 

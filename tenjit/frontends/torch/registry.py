@@ -21,8 +21,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr, Shape
 from tenjit.dialect.types import DType, widened
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.elements import element_type
-from tenjit.frontends.torch.sizes import Sizes
+from tenjit.frontends.torch.values import Sizes, element_type
 
 #: A symbolic int or bool is a `Dim`, and a symbolic float is a float64 tensor of rank 0.
 Scalar: TypeAlias = Tensor | float | Expr

@@ -3,12 +3,13 @@
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 
 from tenjit import errors
 from tenjit.dialect import Tensor, dims
@@ -16,10 +17,8 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.torch import ops  # noqa: F401  (registers the definitions)
-from tenjit.frontends.torch.decompose import definition_of, has_complex
-from tenjit.frontends.torch.elements import Complex, constant, element_type
-from tenjit.frontends.torch.registry import DEFINITIONS, Node
-from tenjit.frontends.torch.sizes import Sizes, expression
+from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, Node
+from tenjit.frontends.torch.values import Complex, Sizes, constant, element_type, expression
 
 #: A line in torch or in tenjit is not the user's.
 LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
@@ -149,3 +148,42 @@ class Tracer:
 
 class _Incomplete(Exception):
     """A subgraph has results that follow from an op that is not supported."""
+
+
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
+
+#: Composite ops may return an argument without their schema saying so. These never do.
+_ALLOCATING = {aten.linear, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d}
+_ALLOCATING |= {aten.batch_norm, aten.layer_norm, aten.group_norm}
+#: These do not look at the elements, so their usual definitions serve complex tensors too.
+_PASSING_ON = {operator.getitem, higher_order.wrap_with_set_grad_enabled, aten.sym_size.int}
+_PASSING_ON |= {aten._assert_tensor_metadata.default}
+
+
+def definition_of(node: fx.Node) -> Callable[..., Any] | None:
+    """An op in place counts as its pure twin where nothing else can see the tensor change."""
+    op: Any = node.target
+    if has_complex(node) and op not in _PASSING_ON:
+        return OF_COMPLEX.get(op)
+    if isinstance(op, OpOverload) and op._schema.is_mutable and _is_private(node.args[0]):
+        twin = getattr(aten, op._opname.removesuffix("_"), None) if op.namespace == "aten" else None
+        op = getattr(twin, op._overloadname, None)
+        return DEFINITIONS.get(op) if op and torch.Tag.pointwise in op.tags else None
+    return DEFINITIONS.get(op) or DEFINITIONS.get(str(op))
+
+
+def has_complex(node: fx.Node) -> bool:
+    examples = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    return any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
+
+
+def _is_private(node: Any) -> bool:
+    """Whether a tensor has one user, and memory of its own."""
+    if not isinstance(node, fx.Node) or len(node.users) > 1:
+        return False
+    if not isinstance(op := node.target, OpOverload):
+        return False
+    if op._schema.is_mutable:
+        return _is_private(node.args[0])
+    composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return op.overloadpacket in _ALLOCATING or (torch.Tag.pointwise in op.tags and not composite)

@@ -17,7 +17,7 @@ from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch import dispatch
+from tenjit.frontends.torch import from_aot
 from tenjit.jit.torch import boundary, gradients, guards, transformer
 from tenjit.jit.torch.compiled_graph import CompiledGraph, RoundedGraph, rounded_weights
 from tenjit.options import Options
@@ -82,13 +82,13 @@ def compile_graph(
     _compare_in_the_tensors_type(module)
     inner_results = gradients.inner_results(module)
     transformer.follow_autocast(module)
-    with dispatch.overridden():
+    with from_aot.overridden():
         compiled = aot_autograd(
             partition_fn=gradients.partition,
             inference_compiler=lower_inference,
             fw_compiler=lower_forward,
             bw_compiler=lambda graph, _: _boxed(gradients.backward_pass(graph, lower)),
-            decompositions=dispatch.decompositions(),
+            decompositions=from_aot.decompositions(),
             keep_inference_input_mutations=True,
         )(module, examples)
     if not forward:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from tenjit.frontends.torch.aten import storage_order, typical
-from tenjit.frontends.torch.ops.strides import base_of, viewed
+from tenjit.frontends.torch.from_aot import storage_order, typical
+from tenjit.frontends.torch.ops.views import base_of, viewed
 
 aten = torch.ops.aten
 

@@ -12,9 +12,9 @@ from torch import fx
 from tenjit.compiler import driver
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.errors import InputError, input_error, memory_for
-from tenjit.frontends.torch.aten import import_aten, storage_order
-from tenjit.frontends.torch.elements import TORCH_DTYPES
-from tenjit.frontends.torch.ops.strides import base_of
+from tenjit.frontends.torch.from_aot import import_aten, storage_order
+from tenjit.frontends.torch.ops.views import base_of
+from tenjit.frontends.torch.values import TORCH_DTYPES
 from tenjit.jit.torch.boundary import is_dense
 from tenjit.jit.torch.tensors import from_array, to_array
 from tenjit.options import Options

@@ -26,7 +26,7 @@ from tenjit.jit.numpy.tracing import is_tracing
 from tenjit.jit.specialization import SizeHistory
 from tenjit.jit.torch.backend import compile_graph
 from tenjit.jit.torch.snapshot import TorchSpecializer, compile_call
-from tenjit.jit.torch.snapshot.failures import origin_of, users_line
+from tenjit.jit.torch.snapshot.tracing import origin_of, users_line
 from tenjit.jit.torch.tensors import as_tensor, is_numpy, to_array
 from tenjit.options import Options
 from tenjit.runtime.model import Model

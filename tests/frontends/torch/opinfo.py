@@ -24,9 +24,9 @@ from torch.utils import _pytree as pytree
 
 import tenjit
 from tenjit.dialect.interpreter import interpret
-from tenjit.frontends.torch.elements import to_array
-from tenjit.frontends.torch.importer import import_program
+from tenjit.frontends.torch.from_export import import_program
 from tenjit.frontends.torch.registry import DEFINITIONS
+from tenjit.frontends.torch.values import to_array
 from tenjit.jit.torch.backend import compile_graph
 
 #: How many of an op's samples to draw for each type.

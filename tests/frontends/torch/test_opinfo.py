@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import tenjit
-from tenjit.frontends.torch.elements import to_array
+from tenjit.frontends.torch.values import to_array
 from tests.frontends.torch import opinfo
 from tools import torch_reference
 

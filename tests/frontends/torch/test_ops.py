@@ -12,9 +12,9 @@ from torch.utils import _pytree as pytree
 import tenjit
 from tenjit.dialect import composites
 from tenjit.dialect.interpreter import interpret
-from tenjit.frontends.torch import decompose
-from tenjit.frontends.torch.elements import to_array
-from tenjit.frontends.torch.importer import import_program
+from tenjit.frontends.torch import from_export
+from tenjit.frontends.torch.from_export import import_program
+from tenjit.frontends.torch.values import to_array
 
 ANY = Dim.DYNAMIC
 
@@ -197,7 +197,7 @@ def test_a_plain_network_is_not_traced_again_and_shares_its_weights():
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2)
     model = nn.Sequential(*layers, nn.Flatten(), nn.Dropout(), nn.LayerNorm(32)).eval()
     program = export(model, x := torch.randn(2, 3, 6, 6))
-    assert decompose.decompose(program) is program
+    assert from_export.decompose(program) is program
     weights = check(model, (x,)).graph.weights.values()
     assert any(np.shares_memory(weight, to_array(model[0].weight)) for weight in weights)
 

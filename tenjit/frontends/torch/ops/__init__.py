@@ -1,21 +1,15 @@
-"""The definitions of ATen ops, a family a file. Importing this registers them."""
+"""The definitions of ATen ops, one family in each file. Importing this package registers them."""
 
 from tenjit.frontends.torch.ops import (  # noqa: F401
-    activations,
-    attention,
     complex_numbers,
     control,
     creation,
     elementwise,
     indexing,
     linalg,
-    normalization,
-    padding,
-    products,
-    recurrent,
+    nn,
     reductions,
-    scalars,
-    strides,
+    sequence,
     views,
     windows,
 )

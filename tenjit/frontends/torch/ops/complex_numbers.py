@@ -19,8 +19,8 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import arithmetic, linalg
-from tenjit.frontends.torch.elements import Complex
 from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, Ints, Node, aten, overloads
+from tenjit.frontends.torch.values import Complex
 
 
 def _parts(value: Any) -> tuple[Any, Any]:

@@ -1,14 +1,25 @@
-"""Ops that rearrange elements. A tensor here is a value, so a copy and a view are the same."""
+"""Ops that rearrange elements. A tensor here is a value, so a copy and a view are the same.
 
+Padding. A negative amount crops.
+
+Ops that address a tensor's memory, which is laid out as it was when PyTorch traced it.
+"""
+
+import operator
 from collections.abc import Sequence
+from typing import Any
 
-from tenjit.dialect import Tensor, dims, indexing, shapes
+import torch
+from torch import fx
+
+from tenjit.dialect import Tensor, dims, indexing, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.arithmetic import bitcast
 from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
+from tenjit.frontends.torch.vjp import pull_back
 
 
 def with_an_axis(x: Tensor) -> Tensor:
@@ -173,3 +184,123 @@ def roll(x: Tensor, shifts: Dims, axes: Ints) -> Tensor:
 @aten("unfold unfold_copy")
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return movement.sliding_windows(x, dim, size, step) if x.rank else x.broadcast_to([size])
+
+
+_PADDINGS: dict[str, movement.PadMode] = {
+    "constant": "constant",
+    "reflect": "reflect",
+    "replicate": "edge",
+    "circular": "wrap",
+}
+
+
+@aten("pad")
+def pad(x: Tensor, amounts: Dims, mode: str, value: Scalar | None, *, node: Node) -> Tensor:
+    """`amounts` starts with the last axis."""
+    axes, before, after = range(-1, -1 - len(amounts) // 2, -1), amounts[::2], amounts[1::2]
+    if mode in ("reflect", "replicate"):  # These crop after they have padded.
+        grown = [[dims.maximum(amount, 0) for amount in side] for side in (before, after)]
+        x = movement.pad(x, axes, grown[0], grown[1], _PADDINGS[mode])
+        cut = [[dims.minimum(amount, 0) for amount in side] for side in (before, after)]
+        return movement.pad(x, axes, cut[0], cut[1])
+    return movement.pad(x, axes, before, after, _PADDINGS[mode], node.tensor(value or 0))
+
+
+@aten("constant_pad_nd")
+def constant_pad(x: Tensor, amounts: Dims, value: Scalar, *, node: Node) -> Tensor:
+    return pad(x, amounts, "constant", value, node=node)
+
+
+@aten("reflection_pad1d reflection_pad2d reflection_pad3d")
+def reflection_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pad(x, amounts, "reflect", 0, node=node)
+
+
+@aten("replication_pad1d replication_pad2d replication_pad3d")
+def replication_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pad(x, amounts, "replicate", 0, node=node)
+
+
+@aten("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
+def replication_pad_backward(g: Tensor, x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pull_back(lambda x: replication_pad(x, amounts, node=node), x, g)
+
+
+@aten("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward")
+def reflection_pad_backward(g: Tensor, x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pull_back(lambda x: reflection_pad(x, amounts, node=node), x, g)
+
+
+_UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+
+def _storage_order(example: torch.Tensor, node: Node) -> list[int]:
+    """The axes of a tensor that fills its memory, from the outermost in."""
+    shape, strides = ([*map(node.sizes.dim, sizes)] for sizes in (example.shape, example.stride()))
+    order = sorted(range(example.ndim), key=lambda axis: -dims.estimate(strides[axis]))
+    if not indexing.is_contiguous([shape[a] for a in order], [strides[a] for a in order]):
+        raise UnsupportedError("its tensor has gaps or overlaps in memory")
+    return order
+
+
+def strided(memory: Tensor, shape: Dims, strides: Dims, start: Dim) -> Tensor:
+    """The view of the vector `memory` that PyTorch describes so."""
+    last = start + dims.total((size - 1) * stride for size, stride in zip(shape, strides))
+    filled = dims.minimum(dims.product(shape), 1)
+    outside = dims.maximum((last + 1) * filled - memory.size, -start * filled, 0)
+    if isinstance(outside, int) and outside:
+        raise UnsupportedError("it reads memory outside of its tensor")
+    memory.graph.require(outside, "a view is out of bounds")
+    position = indexing.identity(tuple(shape))
+    return memory.view(shape, [start + dims.total(i * n for i, n in zip(position, strides))])
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The tensor that `node` is a view of, if it is one."""
+    view: Any = node.args[0] if node.target is operator.getitem else node
+    is_view = getattr(view.target, "is_view", False) or view.target is _UNSAFE_VIEW
+    return view.args[0] if is_view else None
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while source := viewed(node):
+        node = source
+    return node
+
+
+def addressed(graph: fx.Graph) -> set[fx.Node]:
+    """The tensors whose whole storage an op may read."""
+    readers = (node for node in graph.nodes if "as_strided" in getattr(node.target, "_opname", ""))
+    return {base_of(node.all_input_nodes[0]) for node in readers}
+
+
+def _storage(node: Node, start: Dim | None) -> tuple[Tensor, Dim, Dim]:
+    """The memory behind the first argument, where that starts in it, and where `start` is."""
+    x: Any = node.source.args[0]
+    base = base_of(x)
+    if base.meta["val"].dtype != x.meta["val"].dtype:
+        raise UnsupportedError("its tensor is a view of another type")
+    own, bases = (node.sizes.dim(each.meta["val"].storage_offset()) for each in (x, base))
+    if base in node.storages:
+        memory, first = node.storages[base]
+        return memory, first + own - bases, first + own - bases if start is None else start
+    memory = node.values[base].transpose(_storage_order(base.meta["val"], node))
+    return memory.reshape([memory.size]), own - bases, (own if start is None else start) - bases
+
+
+@aten("as_strided as_strided_copy")
+def as_strided(x: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node) -> Tensor:
+    """The strides count in the memory of whichever tensor `x` is a view of."""
+    memory, _, start = _storage(node, start)
+    return strided(memory, shape, strides, start)
+
+
+@aten("as_strided_scatter")
+def as_strided_scatter(
+    x: Tensor, source: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node
+) -> Tensor:
+    memory, first, start = _storage(node, start)
+    places = strided(fn.iota(x.graph, memory.size), shape, strides, start)
+    memory = fn.put_nd(memory, [places], node.tensor(source), ops.Scatter("set"))
+    node.storages[node.source] = memory, first
+    return strided(memory, x.shape, [*map(node.sizes.dim, node.example.stride())], first)

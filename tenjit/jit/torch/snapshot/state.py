@@ -1,19 +1,26 @@
-"""The modules that a function reaches, and a check that a trace leaves no fake tensor behind."""
+"""The modules that a function reaches, and a check that a trace leaves no fake tensor behind.
+
+What a function returns, as a list of tensors and a way to make the same from others.
+
+A Python `float` whose value is known only at run time.
+"""
 
 import contextlib
 import inspect
+import operator
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from enum import Enum
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch.fx.experimental import proxy_tensor
 from torch.utils import _pytree as pytree
 
 from tenjit.errors import UnsupportedError
-from tenjit.jit.torch.snapshot.results import is_traced
+from tenjit.jit.torch.tensors import from_array
 
 #: For each module, its dictionary of buffers and a copy of that.
 Buffers = list[tuple[dict[str, Any], dict[str, Any]]]
@@ -146,3 +153,126 @@ def _nodes(tensors: Sequence[Any]) -> list[torch.fx.Node]:
     tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
     slots = (proxy_tensor.get_proxy_slot(tensor, tracer, None) for tensor in tensors)
     return [slot.proxy.node for slot in slots if slot]
+
+
+#: Makes a value from those that stand for the tensors.
+Build: TypeAlias = Callable[[Sequence[Any]], Any]
+
+_SYMBOLIC = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+
+
+def is_traced(value: Any, depth: int = 4) -> bool:
+    """Whether `value` is, or holds, something that has a meaning only in the trace."""
+    return any(
+        isinstance(leaf, (torch._subclasses.FakeTensor, Float, *_SYMBOLIC))
+        or (depth and _is_record(leaf) and is_traced(vars(leaf), depth - 1))
+        for leaf in pytree.tree_leaves(value)
+    )
+
+
+def _is_record(value: Any) -> bool:
+    plain = hasattr(value, "__dict__") and not isinstance(value, type | Enum | torch.Tensor)
+    return plain and not isinstance(value, type(torch))
+
+
+def path_name(root: str, path: Sequence[Any]) -> str:
+    """Such as `output.hidden_states.0`."""
+    return ".".join([root, *(str(getattr(key, key.__match_args__[0])) for key in path)])
+
+
+class Results:
+    def __init__(self, returned: Any, devices: Container[torch.device]) -> None:
+        """A result is moved if it is on none of the arguments' `devices`."""
+        self._devices = devices
+        self.names: list[str] = []
+        self.tensors: list[torch.Tensor] = []
+        #: All that is returned and is no tensor.
+        self.form: list[str] = []
+        self.build = self._tree(returned, "output")
+
+    def _tree(self, value: Any, name: str) -> Build:
+        leaves, structure = pytree.tree_flatten_with_path(value)
+        parts = [self._leaf(leaf, path_name(name, path)) for path, leaf in leaves]
+        self.form.append(str(structure))
+        if structure.is_leaf():
+            return parts[0]
+        return lambda given: structure.unflatten([part(given) for part in parts])
+
+    def _leaf(self, leaf: Any, name: str) -> Build:
+        if type(leaf) is Float:
+            return self._leaf(leaf.value, name)
+        if dtype := _SYMBOLIC.get(type(leaf)):
+            tensor = self._leaf(torch.full((), leaf, dtype=dtype), name)
+            return lambda given: tensor(given).item()
+        if isinstance(leaf, torch.Tensor):
+            place = next((n for n, x in enumerate(self.tensors) if x is leaf), len(self.tensors))
+            if place == len(self.tensors):
+                self.tensors.append(leaf)
+                self.names.append(name)
+            if (device := leaf.device) not in self._devices:
+                return lambda given: from_array(given[place]).to(device)
+            return lambda given: given[place]
+        if is_traced(leaf):  # A dataclass, say, or a cache of keys and values.
+            state, kind = self._tree(vars(leaf), name), type(leaf)
+            return lambda given: _record(kind, state(given))
+        self.form.append(repr(leaf))
+        return lambda _: leaf
+
+
+def _record(kind: type, state: dict[str, Any]) -> Any:
+    record: Any = object.__new__(kind)
+    vars(record).update(state)
+    return record
+
+
+class ValueNeeded(Exception):
+    """The function must be traced again, with its floats compiled in."""
+
+
+class Float:
+    """A `SymFloat` that passes for a float, and gives up where Python needs its value."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` takes the branch that it would for a number."""
+        return float
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        leaves, structure = pytree.tree_flatten((args, kwargs or {}))
+        if not any(type(leaf) is Float for leaf in leaves):
+            raise ValueNeeded
+        leaves = [leaf.value if type(leaf) is Float else leaf for leaf in leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, structure)
+        return function(*args, **kwargs)
+
+    def __neg__(self) -> "Float":
+        return Float(-self.value)
+
+    def __abs__(self) -> "Float":
+        return Float(abs(self.value))
+
+
+def _arithmetic(operation: Callable[..., Any], reflected: bool) -> Callable[[Float, Any], Any]:
+    def method(self: Float, other: Any) -> Any:
+        other = other.value if type(other) is Float else other
+        result = operation(other, self.value) if reflected else operation(self.value, other)
+        return result if isinstance(result, torch.Tensor) else Float(result)
+
+    return method
+
+
+def _need_value(*_: Any) -> NoReturn:
+    raise ValueNeeded
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Float, f"__{_name}__", _arithmetic(getattr(operator, _name), reflected=False))
+    setattr(Float, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
+for _name in ("bool", "float", "int", "hash", "format", "str", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Float, f"__{_name}__", _need_value)

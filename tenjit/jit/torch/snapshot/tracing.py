@@ -1,28 +1,38 @@
-"""Exports a call of a torch function, and collects its graph and its `TorchProgram`."""
+"""Exports a call of a torch function, and collects its graph and its `TorchProgram`.
+
+What torch assumed of the symbolic sizes while it traced.
+
+What to tell the user when torch cannot trace their function.
+"""
 
 import contextlib
 import dataclasses
+import inspect
 import operator
 import sys
-from collections.abc import Callable, Sequence
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as symbolic_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.torch.importer import import_program
-from tenjit.frontends.torch.ops.strides import addressed
+from tenjit.dialect import Graph
+from tenjit.errors import Error, InputError, UnsupportedError
+from tenjit.frontends.torch.from_export import import_program
+from tenjit.frontends.torch.ops.views import addressed
+from tenjit.frontends.torch.tracer import LIBRARIES
 from tenjit.jit.arguments import tree_flatten, tree_unflatten
 from tenjit.jit.specialization import TraceRequest, int_as_shape
-from tenjit.jit.torch.snapshot import failures, sizes
-from tenjit.jit.torch.snapshot.floats import Float, ValueNeeded
 from tenjit.jit.torch.snapshot.program import TorchProgram, name_signature
-from tenjit.jit.torch.snapshot.results import Results
-from tenjit.jit.torch.snapshot.state import State
+from tenjit.jit.torch.snapshot.state import Float, Results, State, ValueNeeded
 from tenjit.jit.torch.tensors import to_array
 
 
@@ -63,7 +73,7 @@ class TorchTracing:
         """Sizes of 0 and 1 often take paths of their own, so they stay fixed. Only the declared
         labels stand for them too, and are traced at a larger size."""
         self.request, self.function, self.objects = request, function, objects
-        self.origin, self._state = failures.origin_of(function), State(function, *objects)
+        self.origin, self._state = origin_of(function), State(function, *objects)
         self._inputs = self._examples()
         # Without this, torch assumes that no symbol is 1, and keeps no record of having done so.
         honest = symbolic_config.patch(backed_size_oblivious=bool(request.declared))  # type: ignore[attr-defined]
@@ -71,7 +81,7 @@ class TorchTracing:
         self._casts = [d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
         with (
             honest,
-            failures.quiet(),
+            quiet(),
             torch.inference_mode(False),
             torch.no_grad(),
             torch._C._DisableAutocast(),
@@ -79,7 +89,7 @@ class TorchTracing:
             exported = self._export()
             placeholders = exported.graph_signature.user_inputs
             labels = {str(name): each.labels for name, each in zip(placeholders, self._inputs)}
-            sizes.note_squeezes(exported)
+            note_squeezes(exported)
             imported = import_program(exported, labels)
         self.graph = imported.graph
         self._check_symbols()
@@ -112,9 +122,9 @@ class TorchTracing:
     def _check_symbols(self) -> None:
         for labels, traced in zip(self.request.sizes, self._sizes):
             for label, size in zip(labels, traced):
-                least, most = sizes.bounds(size)
+                least, most = bounds(size)
                 if isinstance(label, str) and least != most:
-                    sizes.require_least(self.graph, label, int(least))
+                    require_least(self.graph, label, int(least))
                 elif label in self.request.declared:
                     raise UnsupportedError(
                         f"{self.origin} works only for {label} = {least}, because it uses that size"
@@ -174,15 +184,15 @@ class TorchTracing:
         if isinstance(self._failure, ValueNeeded):
             raise self._failure
         if self._failure:
-            explained = failures.explained(self._failure, self.origin)
-            raise explained from (explained.__cause__ if explained is self._failure else None)
+            reported = explained(self._failure, self.origin)
+            raise reported from (reported.__cause__ if reported is self._failure else None)
         return exported
 
     def _attempt(self, inputs: Sequence[Any]) -> Any:
         """A failure is kept from `torch.export`, which would print the graph so far."""
-        failures.note_lines()
+        note_lines()
         if any(each.labels for each in self._inputs):
-            sizes.spare_convolutions(inputs[0].fake_mode)
+            spare_convolutions(inputs[0].fake_mode)
         try:
             return self._run(inputs)
         except Exception as error:
@@ -249,3 +259,98 @@ class TorchTracing:
 
 _scalar = partial(np.asarray, dtype=np.float64)
 _CPU = torch.device("cpu")
+
+
+Size = int | torch.SymInt
+
+
+def spare_convolutions(mode: Any) -> None:
+    """A fake convolution asks about sizes, such as whether the batch is 1, only to choose among
+    torch's own kernels. The answers must not become conditions."""
+    dispatch = mode.dispatch
+
+    def unrecorded(op: Any, *rest: Any) -> Any:
+        if op is not torch.ops.aten.convolution.default:
+            return dispatch(op, *rest)
+        with mode.shape_env.suppress_guards():
+            return dispatch(op, *rest)
+
+    mode.dispatch = unrecorded
+
+
+def note_squeezes(exported: ExportedProgram) -> None:
+    """`squeeze` keeps a symbolic axis, and torch does not record that it must then not be 1."""
+    for node in exported.graph.nodes:
+        if getattr(node.target, "_opname", None) in ("squeeze", "squeeze_"):
+            shape = node.args[0].meta["val"].shape
+            axes = node.args[1] if len(node.args) > 1 else range(len(shape))
+            for axis in [axes] if isinstance(axes, int) else axes:
+                size = shape[axis] if shape else 1
+                if not isinstance(size, int) and size.node.has_hint() and size.node.hint > 1:
+                    torch._check(size >= 2)
+
+
+def bounds(size: Size) -> tuple[Any, Any]:
+    if isinstance(size, int):
+        return size, size
+    found = size.node.shape_env.bound_sympy(size.node.expr)
+    return found.lower, found.upper
+
+
+def require_least(graph: Graph, label: str, least: int) -> None:
+    """The importer passes over a lower bound of 2, which torch commonly assumes without need."""
+    if least > 0 and label in graph.labels.values():
+        message = f"the function was traced for {label} of at least {least}"
+        graph.require_at_most(least, graph.symbol(label), message)
+
+
+_BRANCH = (
+    "Python needs the value of a tensor here, which is not known while tracing. Instead of `if`,"
+    " write `torch.where(condition, a, b)` or `torch.cond`; or pass the value as a Python number"
+)
+_NUMPY = "a tensor's elements are not known while tracing: use torch's functions, not NumPy's"
+
+
+def users_line(frames: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    theirs = (f for f in reversed(frames) if not f.filename.startswith((*LIBRARIES, "<frozen")))
+    return next((frame for frame in theirs if "contextlib" not in frame.filename), None)
+
+
+def note_lines() -> None:
+    """Have the trace that is on note the user's line for each op, and not only in a `forward`."""
+
+    def keep(frames: traceback.StackSummary) -> traceback.StackSummary:
+        return traceback.StackSummary.from_list(list(filter(None, [users_line(frames)])))
+
+    get_proxy_mode().tracer._filter_traceback_frames = keep  # type: ignore[union-attr,method-assign]
+
+
+def explained(error: Exception, origin: str) -> Exception:
+    """What the function itself raises stays as it is."""
+    frames = traceback.extract_tb(error.__traceback__)
+    line = users_line(frames)
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+        reason = _BRANCH
+    elif ".numpy()" in reason or "data pointer" in reason:
+        reason = _NUMPY
+    elif isinstance(error, Error) or line is frames[-1]:
+        return error
+    else:
+        reason = f"torch cannot trace this: {reason}"
+    return UnsupportedError(f"{f'{line.filename}:{line.lineno}' if line else origin}: {reason}")
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """torch's warnings here concern its own code."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\b|copyreg")
+        yield
+
+
+def origin_of(function: Any) -> str:
+    """How errors that belong to no one line name the function."""
+    if code := getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None):
+        return f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname}"
+    return type(function).__name__

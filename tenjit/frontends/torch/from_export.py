@@ -1,12 +1,21 @@
-"""Turns an exported program into a `tj` graph, and says how their signatures correspond."""
+"""Turns an exported program into a `tj` graph, and says how their signatures correspond.
 
-from collections.abc import Mapping
+Has PyTorch rewrite a program into ops that have a definition here.
+
+That traces the whole program again, which takes longer than all else in importing it, so a program
+that needs no rewriting is left alone.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import fx
+from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
@@ -15,10 +24,9 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Expr
 from tenjit.dialect.types import BOOL, INT64
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.decompose import decompose
-from tenjit.frontends.torch.elements import constant, element_type
-from tenjit.frontends.torch.sizes import Sizes
-from tenjit.frontends.torch.tracer import Tracer
+from tenjit.frontends.torch.registry import DEFINITIONS, OVERRIDES
+from tenjit.frontends.torch.tracer import Tracer, definition_of
+from tenjit.frontends.torch.values import Sizes, constant, element_type
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _PYTHON_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
@@ -150,3 +158,63 @@ class _Importer:
             named[f"{name}.new"] = value.astype(old.dtype).with_shape(old.shape, message)
         self.graph.set_outputs(named)
         return Imported(self.graph, tuple(self.inputs.values()), tuple(outputs), tuple(updates))
+
+
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
+
+
+def _is_ready(node: fx.Node) -> bool:
+    if node.target is aten.batch_norm.default and node.args[5]:
+        return False  # In training it changes its statistics, though its schema does not tell.
+    if node.target is higher_order.wrap_with_autocast and node.args[2]:
+        return False  # The casts are not in the graph yet.
+    # An op that takes only real numbers stays whole too, for the error to name it.
+    return node.target in DEFINITIONS or definition_of(node) is not None
+
+
+def _lacking(program: ExportedProgram) -> Iterator[Any]:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            if node.op == "call_function" and not _is_ready(node):
+                yield node.target
+
+
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    """`program` without mutation, and with as few ops that lack a definition as can be."""
+    if not list(_lacking(program)):
+        return program
+    table = torch.export.default_decompositions().materialize()
+    table = {op: rule for op, rule in table.items() if op not in DEFINITIONS}
+    table |= {op: rule for op, rule in OVERRIDES.items() if rule and op in table}
+    with _idle_dropouts_as_aliases(program):
+        program = _rewrite(program, table)
+    # Beyond Core ATen, PyTorch has reference implementations of many more ops.
+    while further := {op for op in _lacking(program) if op in decomposition_table} - set(table):
+        table |= {op: decomposition_table[op] for op in further}
+        with contextlib.suppress(UnsupportedError):  # Then the tracer names the ops.
+            program = _rewrite(program, table)
+    return program
+
+
+@contextlib.contextmanager
+def _idle_dropouts_as_aliases(program: ExportedProgram) -> Iterator[None]:
+    """PyTorch's rule copies `x` where eager hands it back, which hides later changes in place."""
+    dropouts = program.graph.find_nodes(op="call_function", target=aten.dropout.default)
+    idle = {node: node.args for node in dropouts if not all(node.args[1:])}
+    for node in idle:
+        node.target, node.args = aten.alias.default, node.args[:1]
+    try:
+        yield
+    finally:
+        for node, args in idle.items():
+            node.target, node.args = aten.dropout.default, args
+
+
+def _rewrite(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They concern PyTorch's own code.
+            return program.run_decompositions(dict(table))
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UnsupportedError(f"PyTorch cannot decompose the program: {reason}") from error
