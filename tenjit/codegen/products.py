@@ -15,7 +15,7 @@ from tenjit.codegen.elements import Elements, Point, point_at
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.quantized import BLOCK, WORD, Field, QuantizedMatmul
+from tenjit.dialect.quantized import BLOCK, WORD, BitField, QuantizedMatmul
 from tenjit.dialect.types import FLOAT32, INT32
 
 
@@ -111,7 +111,7 @@ class CodeRun:
     #: Whether the format's zero is to be taken off.
     centred: bool
     #: Which bits of the codes it holds.
-    field: Field
+    field: BitField
 
 
 #: The int32 sum of the dot products of a run's quads with as many of int8.
@@ -130,7 +130,7 @@ class QuantizedProduct:
     def runs(self, elements: Elements, column: Dim, block: Dim) -> Iterator[CodeRun]:
         count, runs = BLOCK // 4 // self.parts, self.blocks * self.parts
 
-        def bits(field: Field, quad: int) -> Value:
+        def bits(field: BitField, quad: int) -> Value:
             word = elements.value(self.words, (column, block * self.op.bits + field.word(quad)))
             move = field.shift(quad) - field.place
             moved = word >> move if move >= 0 else word << -move
@@ -142,7 +142,7 @@ class QuantizedProduct:
             return reduce(Value.__mul__, (value.astype(FLOAT32) for value in values))
 
         for part in range(self.parts):
-            run, fields = block * self.parts + part, Field.all_of(self.op.bits)
+            run, fields = block * self.parts + part, BitField.all_of(self.op.bits)
             quads = [
                 reduce(Value.__or__, (bits(field, quad) for field in fields)).bitcast(INT32)
                 for quad in range(part * count, part * count + count)
@@ -150,7 +150,7 @@ class QuantizedProduct:
             scale = factor(self.planes[:2], run)
             offset = factor(self.planes[2:], run) if self.planes[2].rank else None
             yield CodeRun(
-                block, part, quads, scale, offset, bool(self.op.zero), Field(0, self.op.bits)
+                block, part, quads, scale, offset, bool(self.op.zero), BitField(0, self.op.bits)
             )
 
     def add(self, elements: Elements, total: Value, run: CodeRun, row: Dim, dot: Dot) -> Value:

@@ -1,8 +1,7 @@
 """The `tj` dialect: its ops, symbolic sizes, tracer, verifier and interpreter."""
 
 from tenjit.dialect import composites, ops, quantized
-from tenjit.dialect.graph import Graph
-from tenjit.dialect.tensor import Tensor, elementwise
+from tenjit.dialect.graph import Graph, Tensor, elementwise
 from tenjit.dialect.types import TensorType
 
 __all__ = ["Graph", "Tensor", "TensorType", "composites", "elementwise", "ops", "quantized"]

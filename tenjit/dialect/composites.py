@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from tenjit.dialect import dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.ops.base import Flag
-from tenjit.dialect.tensor import Tensor
+from tenjit.dialect.graph import Tensor
+from tenjit.dialect.tj import Flag
 from tenjit.dialect.types import BOOL, FLOATS, INT64, TensorType, widened
 
 

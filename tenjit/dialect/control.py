@@ -11,9 +11,8 @@ from mlir import ir
 from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import MAX_SIZE, Dim, Shape, Symbol
-from tenjit.dialect.graph import Graph
-from tenjit.dialect.known import known_value
-from tenjit.dialect.tensor import Tensor
+from tenjit.dialect.graph import Graph, Tensor
+from tenjit.dialect.interpreter import static_value
 from tenjit.dialect.types import BOOL, INT64, INTEGERS, TensorType
 from tenjit.errors import ModelError, UnsupportedError
 
@@ -65,7 +64,7 @@ def _known_integers(x: Tensor) -> tuple[Dim, ...] | None:
         raise ModelError(f"sizes must be integers, got {x.type}")
     if not isinstance(x.size, int):
         raise UnsupportedError(f"the number of sizes must be fixed, got {x.type}")
-    if (known := known_value(x)) is None:
+    if (known := static_value(x)) is None:
         return None if x.size else ()
     return tuple(n if isinstance(n, dims.Expr) else int(n) for n in known.ravel().tolist())
 
@@ -137,7 +136,7 @@ def branch(
 
 
 @dataclass(frozen=True)
-class Turn:
+class Iteration:
     """What a loop's body gives: the next carries, values to collect, and whether to go on."""
 
     carries: Sequence[Tensor]
@@ -146,7 +145,7 @@ class Turn:
 
 
 def loop(
-    body: Callable[[Dim, list[Tensor]], Turn],
+    body: Callable[[Dim, list[Tensor]], Iteration],
     carries: Sequence[Tensor],
     count: Dim | None = None,
     condition: Tensor | None = None,
@@ -169,7 +168,7 @@ def loop(
         if wider == types:
             return attempt.finish(given, count, condition)
         # Not erased, since the caller may remember its tensors. It is dead, and `dce` takes it.
-        attempt.finish(Turn(attempt.arguments), 0, None)
+        attempt.finish(Iteration(attempt.arguments), 0, None)
         own |= {
             new for a, b in zip(wider, types) for new, old in zip(a.shape, b.shape) if new != old
         }
@@ -184,7 +183,7 @@ class _Loop:
         pairs = zip(types, first)
         changing = {new for t, x in pairs for new, old in zip(t.shape, x.shape) if new != old}
         #: The symbols that are the same in every turn.
-        self.steady = {*graph.labels, *graph.late_symbols} - changing
+        self.steady = {*graph.labels, *graph.data_dependent_symbols} - changing
         self.turn: Symbol = graph.fresh_symbol("turn")
         self.first: list[Tensor] = []
         self.arguments: list[Tensor] = []
@@ -197,7 +196,7 @@ class _Loop:
         return self.arguments[-1]
 
     def finish(
-        self, given: Turn, count: Dim | None, condition: Tensor | None
+        self, given: Iteration, count: Dim | None, condition: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
         graph, carried = self.graph, len(given.carries)
         flag = graph.constant([1], INT64) if condition is None else _as_flag(condition)
@@ -223,7 +222,7 @@ class _Loop:
             going *= 1 if count is None else dims.is_negative(self.turn - count)
             graph.end_block("scf.condition", [_holds(graph, going), *(a.value for a in arguments)])
         first = _rebound(self.first, types)
-        turn = {"tj.turn": graph.codec.encode_dims((self.turn,))}
+        turn = {"tj.iteration": graph.codec.encode_dims((self.turn,))}
         results = graph.add_control_flow("scf.while", first, types, [test, self.block], turn)
         return results[:carried], results[carried : carried + len(given.stacked)]
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from tenjit.dialect import dims, ops, shapes
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.graph import Graph
-from tenjit.dialect.tensor import Operand, Tensor, elementwise
+from tenjit.dialect.graph import Graph, Operand, Tensor, elementwise
 from tenjit.dialect.types import BOOL, FLOATS, INT64, INTEGERS, UNSIGNED, DType, widened
 from tenjit.errors import ModelError
 

@@ -1,4 +1,6 @@
-"""A `tj` program: one MLIR function, and the weights that it names.
+"""The tracer that every front end and pass builds with: an MLIR value that acts like an array.
+
+A `tj` program: one MLIR function, and the weights that it names.
 
 The module is the only graph. MLIR aborts the process when it is misused, so everything that
 changes the module goes through this file.
@@ -9,34 +11,311 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from mlir import ir
 
-from tenjit.dialect import dims, ops, tj
-from tenjit.dialect.codec import Codec
-from tenjit.dialect.dim_syntax import symbol_name
-from tenjit.dialect.dims import Dim, Symbol
-from tenjit.dialect.lazy import lazy
-from tenjit.dialect.tensor import Tensor, sources_of
-from tenjit.dialect.types import Array, DType, TensorType
+from tenjit.dialect import dims, indexing, ops, shapes, tj
+from tenjit.dialect.dims import Dim, Expr, Shape, Symbol, symbol_name
+from tenjit.dialect.indexing import Position
+from tenjit.dialect.module import blocks_of, sources_of
+from tenjit.dialect.polynomials import lazy
+from tenjit.dialect.tj import Codec
+from tenjit.dialect.types import BOOL, Array, DType, TensorType
 from tenjit.errors import ModelError
+
+#: A number or a symbolic size takes the element type of the tensor that it meets.
+Operand: TypeAlias = "Tensor | float | Expr"
+
+_PASSING_ON = ("func.return", "scf.yield", "scf.while", "scf.condition", "tj.bind", "tj.rebind")
+
+
+class Tensor:
+    """A handle to a value in a graph. `==` compares handles; `equal` compares elements.
+
+    Operators broadcast as NumPy does and never promote: both sides have one element type.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, graph: Graph, value: ir.Value) -> None:
+        self.graph, self.value = graph, value
+        self._hash = hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Tensor) and self.value == other.value
+
+    def __repr__(self) -> str:
+        return f"<{self.op.name if self.op else 'tensor'} {self.type}>"
+
+    # Its type
+
+    @lazy
+    def type(self) -> TensorType:
+        return self.graph.codec.decode_type(self.value.type)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def size(self) -> Dim:
+        return self.type.size
+
+    # Its place in the graph
+
+    @lazy
+    def operation(self) -> Any:
+        """The MLIR operation that defines it; None for an input."""
+        return self.value.owner.operation if isinstance(self.value, ir.OpResult) else None
+
+    @lazy
+    def op(self) -> ops.Op | None:
+        """The `tj` op that defines it; None for an input or the result of a fused group."""
+        if self.operation is None or self.operation.name not in ops.OPS:
+            return None
+        return self.graph.codec.decode_op(self.operation)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [Tensor(self.graph, value) for value in self.operation.operands] if self.op else []
+
+    @property
+    def users(self) -> list[Tensor]:
+        """The distinct results that are computed from it directly."""
+        results = (result for use in self.value.uses for result in use.owner.results)
+        return list(dict.fromkeys(Tensor(self.graph, result) for result in results))
+
+    @property
+    def is_used(self) -> bool:
+        return next(iter(self.value.uses), None) is not None
+
+    @property
+    def is_output(self) -> bool:
+        """Whether it leaves the function, or goes to a branch's end, a loop or a binding."""
+        return any(use.owner.operation.name in _PASSING_ON for use in self.value.uses)
+
+    @property
+    def has_one_user(self) -> bool:
+        """Whether it dies with its one user."""
+        owners = (use.owner.operation for use in self.value.uses)
+        first = next(owners, None)
+        return first is not None and all(owner == first for owner in owners)
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return sources_of(self.operation.location) if self.operation is not None else ()
+
+    def unview(self, at: Position | None = None) -> tuple[Tensor, Position]:
+        """The tensor behind any views, and where in it `at` lies: by default, the index map."""
+        base, position = self, indexing.identity(self.shape) if at is None else at
+        while isinstance(base.op, ops.View):
+            base, position = base.operands[0], base.op.at(position)
+        return base, position
+
+    def locate(self, position: Position) -> tuple[Tensor, Dim]:
+        """The tensor behind any views, and the offset of `position` in it."""
+        base, index = self.unview()
+        return base, indexing.ravel(indexing.apply(index, self.shape, position), base.shape)
+
+    @property
+    def is_reshape(self) -> bool:
+        """Whether it is all of the tensor behind any views, in the same order."""
+        base, offset = self.locate(position := indexing.identity(self.shape))
+        return base.size == self.size and offset == indexing.ravel(position, self.shape)
+
+    @property
+    def constant(self) -> Array | None:
+        """Its value, if it is a constant or a view of one with a fixed shape."""
+        match self.op:
+            case ops.Constant(value=value):
+                return value
+            case ops.Weight(key=key):
+                return self.graph.weights.get(key)
+            case ops.View(shape=shape, index=index) as view:
+                fixed = all(isinstance(v, dims.Index) for v in dims.variables(*shape, *index))
+                if fixed and (base := self.operands[0].constant) is not None:
+                    return view.evaluate(base)
+        return None
+
+    @property
+    def scalar(self) -> Any:
+        """The Python number in every element, if it is a broadcast of one constant; else None."""
+        base = self
+        while isinstance(base.op, ops.View):
+            base = base.operands[0]
+        op = base.op
+        return op.value.item() if isinstance(op, ops.Constant) and op.value.size == 1 else None
+
+    # Views
+
+    def view(self, shape: Sequence[Dim], index: Sequence[Dim]) -> Tensor:
+        """`result[i] = self[index]`, with `index` written in `indexing.identity(shape)`."""
+        shape = tuple(shape)
+        base, position = self, tuple(0 if n == 1 else i for i, n in zip(index, self.shape))
+        if isinstance(self.op, ops.View):
+            composed = self.op.at(position)
+            if indexing.is_too_complex(composed):
+                base = self.graph.emit(ops.Copy(), self)
+            else:
+                base, position = self.operands[0], composed
+        if shape == base.shape and position == indexing.identity(shape):
+            return base
+        return self.graph.emit(ops.View(shape, position), base)
+
+    def reshape(self, shape: Sequence[Dim]) -> Tensor:
+        """One size may be -1."""
+        return self.view(*shapes.reshape(self.graph, self.shape, tuple(shape)))
+
+    def transpose(self, order: Sequence[int]) -> Tensor:
+        order = [shapes.axis(axis, self.rank) for axis in order]
+        if sorted(order) != list(range(self.rank)):
+            raise ModelError(f"{order} is not an order of the axes of {self.type}")
+        shape = tuple(self.shape[axis] for axis in order)
+        position = indexing.identity(shape)
+        return self.view(shape, [position[order.index(axis)] for axis in range(self.rank)])
+
+    def move_axis(self, source: int, destination: int) -> Tensor:
+        order = list(range(self.rank))
+        moved = order.pop(shapes.axis(source, self.rank))
+        order.insert(shapes.axis(destination, self.rank), moved)
+        return self.transpose(order)
+
+    def unsqueeze(self, *axes: int) -> Tensor:
+        """Insert axes of size 1; `axes` count in the result."""
+        rank = self.rank + len(axes)
+        new, sizes = shapes.axes(axes, rank), iter(self.shape)
+        shape = tuple(1 if axis in new else next(sizes) for axis in range(rank))
+        return self.view(shape, [i for a, i in enumerate(indexing.identity(shape)) if a not in new])
+
+    def squeeze(self, *axes: int) -> Tensor:
+        gone = shapes.axes(axes, self.rank)
+        for axis in gone:
+            self.graph.require(self.shape[axis] - 1, f"cannot squeeze axis {axis} of {self.type}")
+        shape = tuple(size for axis, size in enumerate(self.shape) if axis not in gone)
+        kept = iter(indexing.identity(shape))
+        return self.view(shape, [0 if axis in gone else next(kept) for axis in range(self.rank)])
+
+    def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
+        return self.view(shape, shapes.broadcast_index(self.graph, self.shape, tuple(shape)))
+
+    def with_shape(self, shape: Sequence[Dim], message: str) -> Tensor:
+        """The same tensor with its sizes spelt as `shape`, which they must equal at each call."""
+        if len(shape) != self.rank:
+            raise ModelError(message)
+        for actual, expected in zip(self.shape, shape):
+            self.graph.require(actual - expected, message)
+        return self.view(shape, indexing.identity(tuple(shape)))
+
+    def narrow(self, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
+        """`length` elements from `start` on, which the caller knows to exist."""
+        axis = shapes.axis(axis, self.rank)
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        index = list(indexing.identity(shape))
+        index[axis] = start + index[axis] * step
+        return self.view(shape, index)
+
+    def slice(self, axis: int, start: Dim | None, stop: Dim | None, step: int = 1) -> Tensor:
+        """`start:stop:step` along one axis, clamped as Python does."""
+        size = self.shape[shapes.axis(axis, self.rank)]
+        return self.narrow(axis, *shapes.slice_range(size, start, stop, step), step)
+
+    # Arithmetic
+
+    def astype(self, dtype: DType) -> Tensor:
+        return self if dtype == self.dtype else self.graph.emit(ops.Cast(dtype), self)
+
+    def like(self, value: Operand) -> Tensor:
+        """`value` as a tensor; a number or a size becomes a scalar of this element type."""
+        if isinstance(value, Expr):
+            return self.graph.emit(ops.Sizes((value,))).reshape(()).astype(self.dtype)
+        return value if isinstance(value, Tensor) else self.graph.constant(value, self.dtype)
+
+    def equal(self, other: Operand) -> Tensor:
+        return elementwise(ops.Equal(), self, other)
+
+    def __add__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Add(), self, other)
+
+    def __radd__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Add(), other, self)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Sub(), self, other)
+
+    def __rsub__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Sub(), other, self)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Mul(), self, other)
+
+    def __rmul__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Mul(), other, self)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Div(), self, other)
+
+    def __rtruediv__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Div(), other, self)
+
+    def __neg__(self) -> Tensor:
+        return elementwise(ops.Neg(), self)
+
+    def __abs__(self) -> Tensor:
+        return elementwise(ops.Abs(), self)
+
+    def __and__(self, other: Operand) -> Tensor:
+        return elementwise(ops.And(), self, other)
+
+    def __or__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Or(), self, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Xor(), self, other)
+
+    def __invert__(self) -> Tensor:
+        return self ^ self.graph.constant(True if self.dtype == BOOL else ~self.dtype.type(0))
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Less(), self, other)
+
+    def __le__(self, other: Operand) -> Tensor:
+        return elementwise(ops.LessEqual(), self, other)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return elementwise(ops.Less(), other, self)
+
+    def __ge__(self, other: Operand) -> Tensor:
+        return elementwise(ops.LessEqual(), other, self)
+
+
+def elementwise(op: ops.Elementwise, *operands: Operand) -> Tensor:
+    """Apply `op` with broadcasting. Numbers take the type of the last tensor among `operands`."""
+    model = [operand for operand in operands if isinstance(operand, Tensor)][-1]
+    tensors = [model.like(operand) for operand in operands]
+    shape = shapes.broadcast(model.graph, *(tensor.shape for tensor in tensors))
+    return model.graph.emit(op, *(t.broadcast_to(shape) if t.rank else t for t in tensors))
+
 
 #: Constants with more elements live in the side table.
 INLINE_LIMIT = 64
 #: An op remembers this many of the source ops that were folded into it.
 SOURCE_LIMIT = 32
 
-CONTROL_FLOW = ("scf.if", "scf.while")
 
 _EMPTY = "func.func @main() { return }"
-
-
-def blocks_of(operation: ir.Operation) -> list[ir.Block]:
-    """Those of a branch or a loop. A fused group counts as one op."""
-    nested = operation.name in CONTROL_FLOW
-    return [block for region in operation.regions for block in region.blocks] if nested else []
 
 
 class Graph:
@@ -61,9 +340,9 @@ class Graph:
         #: What the source calls each symbol.
         self.labels: dict[Symbol, str] = {}
         #: Those that get their values in mid-run, as far as they were made by tracing.
-        self.late_symbols: list[Symbol] = []
+        self.data_dependent_symbols: list[Symbol] = []
         #: The turn of each loop that is being traced, outermost first.
-        self.turns: list[Dim] = []
+        self.iterations: list[Dim] = []
         #: Why `fuse` kept an op apart from one that reads it, by the results of the two.
         self.unfused: dict[tuple[ir.Value, ir.Value], str] = {}
         self._weight_keys = (f"w{n}" for n in itertools.count() if f'"w{n}"' not in text)
@@ -82,7 +361,7 @@ class Graph:
         copy = Graph(self.module.operation.get_asm(enable_debug_info=True))
         copy.weights = {key: weight.copy() for key, weight in self.weights.items()}
         copy.labels, copy._required = dict(self.labels), set(self._required)
-        copy.late_symbols = list(self.late_symbols)
+        copy.data_dependent_symbols = list(self.data_dependent_symbols)
         copy._labelled, copy._symbol_names = dict(self._labelled), set(self._symbol_names)
         return copy
 
@@ -97,8 +376,10 @@ class Graph:
 
     def fresh_symbol(self, hint: str) -> Symbol:
         """One for a value that shows only in mid-run."""
-        self.late_symbols.append(self._unused_symbol(f"{hint}_{len(self.late_symbols)}"))
-        return self.late_symbols[-1]
+        self.data_dependent_symbols.append(
+            self._unused_symbol(f"{hint}_{len(self.data_dependent_symbols)}")
+        )
+        return self.data_dependent_symbols[-1]
 
     def _unused_symbol(self, label: str) -> Symbol:
         self._symbol_names.add(name := symbol_name(label, self._symbol_names))
@@ -255,7 +536,7 @@ class Graph:
         if dims.is_nonnegative(zero - 1) or dims.is_nonnegative(-zero - 1):
             raise ModelError(message)
         if self._anchor.parent == self.function and dims.variables(zero).isdisjoint(
-            self.late_symbols
+            self.data_dependent_symbols
         ):
             self._required.add(zero)
         self.create(ops.Require(zero, message), ())
@@ -276,13 +557,13 @@ class Graph:
     @contextmanager
     def inside(self, block: ir.Block, *turn: Dim) -> Iterator[None]:
         """Build at the end of `block`, which with a `turn` is the body of a loop."""
-        outer = self._anchor, self.turns
+        outer = self._anchor, self.iterations
         self._anchor = block.operations[len(block.operations) - 1].operation
-        self.turns = [*self.turns, *turn]
+        self.iterations = [*self.iterations, *turn]
         try:
             yield
         finally:
-            self._anchor, self.turns = outer
+            self._anchor, self.iterations = outer
 
     def end_block(self, name: str, operands: Sequence[ir.Value]) -> None:
         old, place = self._anchor, ir.InsertionPoint(self._anchor)

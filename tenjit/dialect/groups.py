@@ -3,6 +3,10 @@
 A kernel runs over a *domain*. `tj.domain` gives its shape, and `tj.stores` says where in each
 result a point of the domain lands. Everything else is found by asking, from the results
 backward, which elements of its operands an element needs.
+
+Rules on the operands of products that the passes and the schedules must agree on.
+
+A pass lays an operand out by these rules, and a schedule then relies on that layout.
 """
 
 from __future__ import annotations
@@ -12,13 +16,13 @@ from functools import cached_property
 
 from mlir import ir
 
-from tenjit.dialect import indexing, ops
+from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.dims import Dim, Index, Shape
-from tenjit.dialect.graph import Graph
+from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.quantized import QuantizedMatmul
-from tenjit.dialect.tensor import Tensor
+from tenjit.dialect.types import FLOATS, INT8, DType
 
 #: The ops that decide their kernel's loops.
 ANCHORS = (
@@ -219,3 +223,45 @@ def outline(
         ]:
             if owner.parent.operation != region:
                 owner.operands[number] = result
+
+
+def forwarded_operands(graph: Graph, operation: ir.Operation) -> list[Tensor]:
+    """The tensors that the end of a segment takes."""
+    first = operation.name in ("scf.if", "scf.condition")  # A flag comes before them.
+    return [Tensor(graph, value) for value in list(operation.operands)[first:]]
+
+
+def buffer_of(tensor: Tensor) -> Tensor:
+    """The tensor whose memory one that is passed on lies in."""
+    return (tensor.operands[0] if isinstance(tensor.op, ops.Rebind) else tensor).unview()[0]
+
+
+#: With fewer channels, one place in a window is too short a run for the matrix kernel.
+NARROW_CHANNELS = 16
+#: A CPU's tile of dot products takes a multiple of so many steps, which is whole vectors.
+DOT_K_UNIT = 16
+#: Weights that are multiples of this, such as whole numbers, give sums that must stay exact.
+FIXED_POINT = 2.0**-8
+
+
+def has_narrow_groups(conv: Tensor) -> bool:
+    """Whether its groups leave no matrix worth multiplying: each has one channel, or as few
+    filters as channels, in a number that divides a vector or that vectors divide."""
+    if not isinstance(conv.op, ops.Conv) or conv.op.groups == 1:
+        return False
+    x, w = conv.operands
+    square = x.shape[-1] == w.shape[-1] and x.dtype in FLOATS
+    return w.shape[-2] == 1 or (square and NARROW_CHANNELS % w.shape[-2] == 0)
+
+
+def locate_through_cast(operand: Tensor, position: Position) -> tuple[Tensor, dims.Dim]:
+    """As `Tensor.locate`, but behind a cast too, which a product can make as it packs."""
+    base, at = operand.unview(position)
+    return (
+        base.operands[0].locate(at) if isinstance(base.op, ops.Cast) else operand.locate(position)
+    )
+
+
+def k_per_lane(left: DType, right: DType) -> int:
+    """How many steps of the depth one lane multiplies at once: two int16, or four bytes."""
+    return 4 // left.itemsize if left != right == INT8 else 1

@@ -36,7 +36,7 @@ def apply(index_map: Position, shape: Shape, position: Position) -> Position:
     return tuple(dims.substitute(entry, values) for entry in index_map)
 
 
-def is_tangled(position: Position) -> bool:
+def is_too_complex(position: Position) -> bool:
     """Whether to copy the data sooner than compose further: maps can double with each step."""
     return sum(1 for entry in position for _ in dims.calls(entry)) > _MAX_CALLS
 

@@ -1,20 +1,42 @@
-"""Runs a graph with NumPy. It folds constants, and is the oracle that passes are tested against."""
+"""Runs a graph with NumPy. It folds constants, and is the oracle that passes are tested against.
+
+What is known about a small tensor before the call: constants, and arithmetic on sizes.
+
+Sizes are taken to be small enough that int32 holds them and float32 computes on them exactly.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+from typing import Any, TypeAlias
 
 import numpy as np
 from mlir import ir
 
 from tenjit.dialect import dims, indexing, ops
-from tenjit.dialect.blocks import segments, terminator_of, turn_of
 from tenjit.dialect.composites import Composite
-from tenjit.dialect.dims import Dim, Expr, Variable
-from tenjit.dialect.graph import Graph
-from tenjit.dialect.types import INT64, Array, TensorType
+from tenjit.dialect.dims import Dim, Expr, Index, Variable
+from tenjit.dialect.graph import Graph, Tensor
+from tenjit.dialect.module import iteration_of, segments, terminator_of
+from tenjit.dialect.types import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT32,
+    INT64,
+    Array,
+    DType,
+    TensorType,
+)
 from tenjit.errors import InputError
+from tenjit.limits import FOLDED_ELEMENTS, RANK
 
 
 def evaluate(op: ops.Op, *arrays: Array) -> Array:
@@ -95,7 +117,7 @@ class Interpreter:
         if operation.name != "scf.while":
             return self._block(blocks[0 if all(operands) else 1])
         for turn in itertools.count():
-            self.sizes[turn_of(self.graph, operation)] = turn
+            self.sizes[iteration_of(self.graph, operation)] = turn
             going, *operands = self._block(blocks[0], operands)
             if not going:
                 break
@@ -119,3 +141,216 @@ class Interpreter:
                     raise InputError(op.message)
                 return self.sizes.update(zip(op.symbols, operands[0].tolist()))  # type: ignore[arg-type]
         return evaluate(specialize(op, self.sizes), *operands)
+
+
+Memo: TypeAlias = dict[Tensor, Array | None]
+
+#: A tensor with more elements is data, and is not evaluated.
+SIZE_LIMIT = 1024
+#: Of float32's 24 bits, a constant may take this many. The rest are left for the size.
+_COEFFICIENT_BITS = 10
+#: A longer formula is left to a kernel: multiplying a size by itself doubles it each time.
+_LONGEST_FORMULA = 1 << 14
+
+
+def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
+    """The value of `tensor`, or None if it is large or depends on the inputs' elements.
+
+    A constant comes as an array of the tensor's type. Integers and bools (0 or 1) that depend on
+    sizes come as an object array of `Dim`s. A `memo` is valid until an op in it is erased.
+    """
+    memo = {} if memo is None else memo
+    pending = [tensor]
+    while pending:
+        current = pending[-1]
+        if current in memo:
+            pending.pop()
+        elif not _is_candidate(current):
+            memo[current] = current.constant
+        elif missing := [operand for operand in current.operands if operand not in memo]:
+            pending += missing
+        else:
+            memo[current] = _compute(current, [memo[operand] for operand in current.operands])
+    value = memo[tensor]
+    return None if value is None or (value.dtype == object and tensor.dtype in FLOATS) else value
+
+
+def _is_candidate(tensor: Tensor) -> bool:
+    if tensor.op is None or isinstance(tensor.op, ops.Constant | ops.Weight | ops.Conv | ops.Pool):
+        return False
+    reads_all = not isinstance(tensor.op, ops.View | ops.Gather)
+    if reads_all and any(dims.estimate(x.size) > FOLDED_ELEMENTS for x in tensor.operands):
+        return False
+    if dims.variables(*tensor.shape) or dims.estimate(tensor.size) > SIZE_LIMIT:
+        return False
+    used = tensor.op.variables
+    return isinstance(tensor.op, ops.Sizes) or all(isinstance(v, Index) for v in used)
+
+
+def _compute(tensor: Tensor, operands: list[Any]) -> Array | None:
+    op: Any = tensor.op
+    if any(value is None for value in operands):
+        return None
+    try:
+        if isinstance(op, ops.Sizes):
+            result = np.array(op.values, object)
+        elif all(value.dtype != object for value in operands):
+            return evaluate(op, *operands)
+        elif any(value.size > SIZE_LIMIT for value in operands):
+            return None
+        else:
+            result = np.array(_symbolic(op, operands, tensor.dtype), object)
+    except (_Inexpressible, InputError):  # A bad index is left for the call to report.
+        return None
+    if any(isinstance(entry, Expr | _Ratio) for entry in result.flat):
+        return None if any(map(_is_unwieldy, result.flat)) else result
+    try:
+        return result.astype(tensor.dtype)
+    except OverflowError:
+        return None
+
+
+def _is_unwieldy(entry: Any) -> bool:
+    if isinstance(entry, _Ratio):
+        return _is_unwieldy(entry.top) or _is_unwieldy(entry.bottom)
+    if not isinstance(entry, int | Expr):
+        return False
+    overflows = any(not -(1 << 63) <= scale < 1 << 63 for scale in dims.terms(entry).values())
+    degree = max(map(len, dims.terms(entry)), default=0)
+    return overflows or degree > RANK or len(getattr(entry, "key", "")) > _LONGEST_FORMULA
+
+
+class _Inexpressible(Exception):
+    """The algebra of sizes cannot say this exactly."""
+
+
+def _symbolic(op: ops.Op, operands: list[Array], dtype: DType) -> Any:
+    if dtype not in (BOOL, INT32, INT64, FLOAT32, FLOAT64):
+        raise _Inexpressible
+    match op:
+        case ops.View() | ops.Concat():
+            return op.evaluate(*operands)
+        case ops.Gather() if operands[1].dtype != object:
+            return op.evaluate(*operands)
+        case ops.Reduce() if dtype not in FLOATS:
+            combine = np.frompyfunc(_ON_SIZES[type(op.combiner)], 2, 1)
+            return reduce(lambda x, axis: combine.reduce(x, axis), op.axes[::-1], operands[0])
+        case ops.Cast():
+            return np.frompyfunc(lambda x: _cast(x, dtype), 1, 1)(*operands)
+    rule = (_ON_RATIOS if dtype in FLOATS else _ON_SIZES).get(type(op))
+    if rule is None:
+        raise _Inexpressible
+    entry = _ratio if dtype in FLOATS else _size
+    return np.frompyfunc(lambda *xs: rule(*map(entry, xs)), len(operands), 1)(*operands)
+
+
+def _size(value: Any) -> Dim:
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, float | _Ratio):
+        raise _Inexpressible
+    return int(value)
+
+
+def _quotient(a: Dim, b: Dim) -> Dim:
+    """`a / b`, rounded toward zero."""
+    if dims.is_nonnegative(b):
+        return dims.floordiv(dims.maximum(a, 0), b) - dims.floordiv(dims.maximum(-a, 0), b)
+    if dims.is_nonnegative(-b):
+        return -_quotient(a, -b)
+    raise _Inexpressible
+
+
+def _remainder(a: Dim, b: Dim) -> Dim:
+    if not dims.is_nonnegative(b):
+        raise _Inexpressible
+    return dims.mod(dims.maximum(a, 0), b) - dims.mod(dims.maximum(-a, 0), b)
+
+
+def _differs(a: Dim, b: Dim) -> Dim:
+    return dims.minimum(dims.maximum(a - b, b - a, 0), 1)
+
+
+def _on_bits(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
+    def checked(a: Dim, b: Dim) -> Dim:
+        if not all(dims.is_nonnegative(x) and dims.is_nonnegative(1 - x) for x in (a, b)):
+            raise _Inexpressible
+        return rule(a, b)
+
+    return checked
+
+
+_ON_SIZES: dict[type[ops.Op], Callable[..., Dim]] = {
+    ops.Add: operator.add,
+    ops.Sub: operator.sub,
+    ops.Mul: operator.mul,
+    ops.Div: _quotient,
+    ops.Rem: _remainder,
+    ops.Neg: operator.neg,
+    ops.Abs: lambda x: dims.maximum(x, -x),
+    ops.Min: dims.minimum,
+    ops.Max: dims.maximum,
+    ops.Copy: lambda x: x,
+    ops.Equal: lambda a, b: 1 - _differs(a, b),
+    ops.Less: lambda a, b: dims.is_negative(a - b),
+    ops.LessEqual: lambda a, b: dims.is_negative(a - b - 1),
+    ops.And: _on_bits(dims.minimum),
+    ops.Or: _on_bits(dims.maximum),
+    ops.Xor: _on_bits(_differs),
+    ops.Select: lambda condition, a, b: b + condition * (a - b),
+}
+
+
+@dataclass(frozen=True)
+class _Ratio:
+    """A float that was computed from sizes: `top / bottom`, with `bottom` positive."""
+
+    top: Dim
+    bottom: int = 1
+
+    def exact(self) -> _Ratio:
+        """Itself, unless the float was rounded. That spoils all but its floor and ceiling."""
+        if self.bottom.bit_count() != 1:
+            raise _Inexpressible
+        return self
+
+
+def _ratio(value: Any) -> _Ratio:
+    if isinstance(value, _Ratio):
+        return value
+    if not np.isfinite(value):
+        raise _Inexpressible
+    top, bottom = Fraction(value).as_integer_ratio()
+    if max(abs(top) // (top & -top or 1), bottom).bit_length() > _COEFFICIENT_BITS:
+        raise _Inexpressible
+    return _Ratio(top, bottom)
+
+
+def _add(a: _Ratio, b: _Ratio) -> _Ratio:
+    return _Ratio(a.exact().top * b.bottom + b.exact().top * a.bottom, a.bottom * b.bottom)
+
+
+def _divide(a: _Ratio, b: _Ratio) -> _Ratio:
+    if not isinstance(b.top, int) or b.top == 0:
+        raise _Inexpressible
+    sign = 1 if b.top > 0 else -1
+    return _Ratio(a.exact().top * b.exact().bottom * sign, a.bottom * abs(b.top))
+
+
+_ON_RATIOS: dict[type[ops.Op], Callable[..., _Ratio]] = {
+    ops.Add: _add,
+    ops.Sub: lambda a, b: _add(a, _Ratio(-b.top, b.bottom)),
+    ops.Mul: lambda a, b: _Ratio(a.exact().top * b.exact().top, a.bottom * b.bottom),
+    ops.Div: _divide,
+    ops.Neg: lambda x: _Ratio(-x.top, x.bottom),
+    ops.Floor: lambda x: _Ratio(x.top // x.bottom),
+}
+
+
+def _cast(value: Any, dtype: DType) -> Any:
+    if isinstance(value, float):
+        return value if dtype in FLOATS else _cast(_ratio(value), dtype)
+    ratio = value if isinstance(value, _Ratio) else _Ratio(_size(value))
+    if dtype in FLOATS:
+        return ratio if isinstance(ratio.top, Expr) else ratio.top / ratio.bottom
+    return _differs(ratio.top, 0) if dtype == BOOL else _quotient(ratio.top, ratio.bottom)

@@ -14,8 +14,7 @@ import numpy as np
 from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Composite
-from tenjit.dialect.graph import Graph
-from tenjit.dialect.tensor import Tensor, elementwise
+from tenjit.dialect.graph import Graph, Tensor, elementwise
 from tenjit.dialect.types import FLOAT16, FLOAT32, Array, DType, TensorType
 from tenjit.errors import InputError
 
@@ -28,7 +27,7 @@ INT8: DType = np.dtype(np.int8)
 WORD: DType = np.dtype(np.uint32)
 
 
-class Field(NamedTuple):
+class BitField(NamedTuple):
     """Some bits of each code. A *quad* is four neighbouring codes, which keep to one byte each,
     so that a shift and a mask make of a word what an integer dot product takes."""
 
@@ -36,9 +35,9 @@ class Field(NamedTuple):
     width: int
 
     @staticmethod
-    def all_of(bits: int) -> list["Field"]:
+    def all_of(bits: int) -> list["BitField"]:
         widths = [width for width in (8, 4, 2, 1) if bits & width]
-        return [Field(sum(widths[:n]), width) for n, width in enumerate(widths)]
+        return [BitField(sum(widths[:n]), width) for n, width in enumerate(widths)]
 
     def word(self, quad: Any) -> Any:
         return self.place + quad // (8 // self.width)
@@ -88,7 +87,7 @@ class Dequantize(Composite):
         *row, block, place = indexing.identity(shape)
         quads, bytes = np.divmod(np.arange(BLOCK), 4)
         codes = words.like(0)
-        for field in Field.all_of(self.bits):
+        for field in BitField.all_of(self.bits):
             word = words.view(shape, [*row, block * self.bits + field.word(place // 4)])
             shifts = graph.constant(8 * bytes + field.shift(quads), WORD)
             part = elementwise(ops.ShiftRight(), word, shifts) & (1 << field.width) - 1
@@ -144,7 +143,7 @@ class Planes:
     def of(codes: Array, bits: int, zero: int, **others: Array) -> "Planes":
         quads = np.ascontiguousarray(codes, np.uint8).view("<u4").reshape(-1, BLOCK // 4)
         words = np.zeros((len(quads), bits), WORD)
-        for field in Field.all_of(bits):
+        for field in BitField.all_of(bits):
             for quad in range(BLOCK // 4):
                 part = quads[:, quad] >> field.place & field.mask
                 words[:, field.word(quad)] |= part << field.shift(quad)

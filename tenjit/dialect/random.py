@@ -16,8 +16,7 @@ import numpy as np
 from tenjit.dialect import control, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.graph import Graph
-from tenjit.dialect.tensor import Tensor, elementwise
+from tenjit.dialect.graph import Graph, Tensor, elementwise
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, widened
 from tenjit.errors import ModelError
 
@@ -36,7 +35,7 @@ def bits(graph: Graph, shape: Sequence[Dim], seed: int | None = None) -> Tensor:
     stream = control.seed(graph, counted=seed is not None).astype(_UINT64)
     if seed is not None:
         stream = _scramble(stream) + graph.constant(seed % 2**64, _UINT64)
-    for number in next(_op_numbers.setdefault(graph, itertools.count(1))), *graph.turns:
+    for number in next(_op_numbers.setdefault(graph, itertools.count(1))), *graph.iterations:
         stream = _scramble(stream + stream.like(number) * _GOLDEN)
     positions = fn.iota(graph, dims.product(shape)).reshape(shape).astype(_UINT64)
     return philox(positions + (stream & (_LOW_HALF << 32)), key=stream)

@@ -1,18 +1,71 @@
-"""Registers `tj` with MLIR, through IRDL generated from the op classes.
+"""What an op is: one class with its name, operands, attributes, shape rule and NumPy meaning.
+
+Registers `tj` with MLIR, through IRDL generated from the op classes.
 
 The bindings look for a Python module named after each dialect that they meet. Without one they
 search again on every touch of an op, which is ten times slower; so this file has that name.
+
+Translates between MLIR's types and attributes and the Python values that they stand for.
 """
 
 import dataclasses
+import math
+import re
+import typing
+from collections.abc import Hashable
 from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, dataclass_transform
 
+import numpy as np
 from mlir import ir
 from mlir.dialects import irdl
 from mlir.dialects._ods_common import _cext
 
-from tenjit.dialect.ops import OPS, Op
-from tenjit.dialect.ops.base import Flag
+from tenjit.dialect import dims, indexing
+from tenjit.dialect.dims import Dim, Shape, parse_dim
+from tenjit.dialect.types import BFLOAT16, BOOL, DTYPES, FLOAT32, Array, DType, TensorType
+from tenjit.errors import ModelError
+
+OPS: dict[str, type["Op"]] = {}
+#: A unit attribute, which the IR leaves out where it is false.
+Flag: TypeAlias = Annotated[bool, "unit"]
+
+
+@dataclass_transform(frozen_default=True)
+class Op:
+    """An operation apart from its operands. Subclasses are frozen dataclasses of attributes.
+
+    `ScaleBias` is registered as `tj.scale_bias`. Fields named `shape` and `dtype` are read from
+    the result's type, and the others are MLIR attributes.
+
+    `infer` takes the operands' types and gives the result's, or raises `ModelError`. `evaluate`
+    takes arrays; by then the interpreter has replaced every symbol in the attributes.
+    """
+
+    name: ClassVar[str]
+    operands: ClassVar[tuple[str, ...]] = ("x",)
+    result: ClassVar[Literal["tensor", "flag"] | None] = "tensor"
+
+    infer: ClassVar[Any]
+    evaluate: ClassVar[Any]
+
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        if not abstract:
+            cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
+            OPS["tj." + cls.name] = cls
+
+    @property
+    def variables(self) -> frozenset[dims.Variable]:
+        """The symbols and indices in its attributes."""
+        fields = (value if isinstance(value, tuple) else (value,) for value in vars(self).values())
+        return dims.variables(*(entry for field in fields for entry in field))
+
+    def check(self, condition: object, expectation: str, *types: TensorType) -> None:
+        if not condition:
+            got = f", got {' and '.join(map(str, types))}" if types else ""
+            raise ModelError(f"{self.name} expects {expectation}{got}")
+
 
 _cext.globals.append_dialect_search_prefix(__package__)
 
@@ -60,3 +113,152 @@ def new_context() -> ir.Context:
     context = _empty_context()
     irdl.load_dialects(ir.Module.parse(_definition(), context))
     return context
+
+
+def _spelling(dtype: DType) -> str:
+    prefix = {"i": "i", "u": "ui", "f": "f"}.get(dtype.kind)
+    return {BOOL: "i1", BFLOAT16: "bf16"}.get(dtype, f"{prefix}{dtype.itemsize * 8}")
+
+
+_DTYPES = {_spelling(dtype): dtype for dtype in DTYPES}
+#: The bindings can read back neither bfloat16 nor every array of bools.
+_STORAGE: dict[DType, DType] = {BFLOAT16: FLOAT32, BOOL: np.dtype(np.uint8)}
+
+
+class Codec:
+    """Belongs to one context, whose uniqued types and attributes key its caches."""
+
+    def __init__(self, context: ir.Context) -> None:
+        self.context = context
+        self._types: dict[ir.Type, TensorType] = {}
+        self._mlir_types: dict[TensorType, ir.Type] = {}
+        self._ops: dict[Hashable, Op] = {}
+
+    def encode_type(self, type: TensorType) -> ir.Type:
+        if type not in self._mlir_types:
+            if math.prod(n for n in type.shape if isinstance(n, int) and n) >= 1 << 63:
+                raise ModelError(f"{type} has more elements than 64 bits can count")
+            sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in type.shape)
+            symbolic = f", #tj.dims<{self.encode_dims(type.shape)}>" if "?" in sizes else ""
+            text = f"tensor<{sizes}{_spelling(type.dtype)}{symbolic}>"
+            self._mlir_types[type] = encoded = ir.Type.parse(text, self.context)
+            self._types[encoded] = type
+        return self._mlir_types[type]
+
+    def decode_type(self, type: ir.Type) -> TensorType:
+        if (decoded := self._types.get(type)) is None:
+            if not isinstance(type, ir.RankedTensorType) or str(type.element_type) not in _DTYPES:
+                raise ModelError(f"{type} is not a type of the tj dialect")
+            named = [parse_dim(text) for text in re.findall(r'"(.*?)"', str(type.encoding))]
+            decoded = TensorType(tuple(named or type.shape), _DTYPES[str(type.element_type)])
+            if any(isinstance(size, int) and size < 0 for size in decoded.shape):
+                raise ModelError(f"{type} needs #tj.dims to name its dynamic sizes")
+            if self.encode_type(decoded) != type:
+                raise ModelError(f"{type} should be written {self.encode_type(decoded)}")
+        return decoded
+
+    def encode_dims(self, dims: tuple[Dim, ...]) -> ir.Attribute:
+        return ir.ArrayAttr.get([self.encode(str(dim)) for dim in dims], self.context)
+
+    def decode_dims(self, attribute: ir.Attribute, over: Shape = ()) -> tuple[Dim, ...]:
+        """Read sizes, or an index map over a tensor of shape `over`."""
+        indices = {f"i{axis}": index for axis, index in enumerate(indexing.identity(over))}
+        return tuple(parse_dim(ir.StringAttr(e).value, indices) for e in ir.ArrayAttr(attribute))
+
+    def encode(self, value: str | bool | int | float | tuple[int, ...] | Array) -> ir.Attribute:
+        context = self.context
+        match value:
+            case str():
+                return ir.StringAttr.get(value.encode(errors="replace"), context)
+            case bool():
+                return ir.BoolAttr.get(value, context)
+            case int():
+                return ir.IntegerAttr.get(ir.IntegerType.get_signless(64, context), value)
+            case float():
+                return ir.FloatAttr.get_f64(value, context)
+            case tuple():
+                return ir.DenseI64ArrayAttr.get(list(value), context)
+        storage = np.dtype(_STORAGE.get(value.dtype, value.dtype))
+        type = self.encode_type(TensorType(value.shape, storage))
+        return ir.DenseElementsAttr.get(
+            np.array(value, storage, order="C"), type=type, context=context
+        )
+
+    def encode_op(self, op: Op) -> dict[str, ir.Attribute]:
+        attributes = {}
+        for name, kind in _attribute_kinds("tj." + op.name).items():
+            value = getattr(op, name)
+            if kind == "dims":
+                attributes[name] = self.encode_dims(value)
+            elif kind == "unit":
+                attributes |= {name: ir.UnitAttr.get(self.context)} if value else {}
+            else:
+                plain = {"dim": str, "float": float, "int": int}.get(kind)
+                attributes[name] = self.encode(plain(value) if plain else value)
+        return attributes
+
+    @staticmethod
+    def key(operation: ir.Operation) -> Hashable:
+        """Equal for ops that differ at most in their operands. It tells 0.0 from -0.0."""
+        name, attributes, results = operation.name, operation.attributes, operation.results
+        type = results[0].type if len(results) else None
+        kinds = _attribute_kinds(name).items()
+        return name, type, *[f in attributes if k == "unit" else attributes[f] for f, k in kinds]
+
+    def remember(self, operation: ir.Operation, op: Op) -> None:
+        self._ops.setdefault(self.key(operation), op)
+
+    def decode_op(self, operation: ir.Operation) -> Op:
+        key = self.key(operation)
+        if (op := self._ops.get(key)) is None:
+            cls = OPS[operation.name]
+            result = self.decode_type(operation.result.type) if cls.result == "tensor" else None
+            fields: dict[str, Any] = {
+                field.name: getattr(result, field.name)
+                for field in dataclasses.fields(cls)  # type: ignore[arg-type]
+                if field.name in ("shape", "dtype")
+            }
+            for name, kind in _attribute_kinds(operation.name).items():
+                if name not in operation.attributes:  # IRDL has seen to all but the flags.
+                    continue
+                try:
+                    fields[name] = self._decode(operation.attributes[name], kind, fields)
+                except (ValueError, TypeError):
+                    raise ModelError(f"{operation.name} has a malformed {name!r}") from None
+            op = self._ops[key] = cls(**fields)
+        return op
+
+    def _decode(self, attribute: ir.Attribute, kind: str, fields: dict[str, Any]) -> Any:
+        match kind:
+            case "dims":
+                return self.decode_dims(attribute, fields.get("shape", ()))
+            case "dim":
+                return parse_dim(ir.StringAttr(attribute).value)
+            case "unit":
+                return ir.UnitAttr(attribute) is not None
+            case "ints":
+                return tuple(ir.DenseI64ArrayAttr(attribute))
+            case "array":
+                return np.array(memoryview(ir.DenseElementsAttr(attribute)), fields["dtype"])
+        plain = {"bool": ir.BoolAttr, "int": ir.IntegerAttr, "float": ir.FloatAttr}
+        value = plain.get(kind, ir.StringAttr)(attribute).value
+        if kind.startswith("|") and f"|{value}|" not in kind:
+            raise ValueError(value)
+        return value
+
+
+@cache
+def _attribute_kinds(name: str) -> dict[str, str]:
+    """How each attribute is stored, going by its annotation. Choices are written `|a|b|`."""
+    kinds: dict[Any, str] = {
+        Dim: "dim",
+        tuple[Dim, ...]: "dims",
+        tuple[int, ...]: "ints",
+        Array: "array",
+        Flag: "unit",
+        **{plain: plain.__name__ for plain in (bool, int, float, str)},
+    }
+    return {
+        field.name: kinds.get(field.type) or f"|{'|'.join(typing.get_args(field.type))}|"
+        for field in attribute_fields(OPS[name])
+    }

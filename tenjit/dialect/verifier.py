@@ -3,8 +3,8 @@
 from mlir import ir
 
 from tenjit.dialect import dims, ops, tj
-from tenjit.dialect.blocks import defined_symbols, terminator_of, used_symbols
-from tenjit.dialect.graph import CONTROL_FLOW, Graph
+from tenjit.dialect.graph import Graph
+from tenjit.dialect.module import CONTROL_FLOW, defined_symbols, terminator_of, used_symbols
 from tenjit.errors import ModelError
 
 _STRUCTURE = (*CONTROL_FLOW, "scf.condition", "scf.execute_region", "scf.yield", "func.return")
@@ -39,10 +39,12 @@ def _verify_block(graph: Graph, block: ir.Block, bound: frozenset[dims.Variable]
 
 def _verify_loop(graph: Graph, loop: ir.Operation) -> None:
     turn = (
-        graph.codec.decode_dims(loop.attributes["tj.turn"]) if "tj.turn" in loop.attributes else ()
+        graph.codec.decode_dims(loop.attributes["tj.iteration"])
+        if "tj.iteration" in loop.attributes
+        else ()
     )
     if [type(symbol) for symbol in turn] != [dims.Symbol]:
-        raise ModelError("scf.while needs a tj.turn that names one symbol")
+        raise ModelError("scf.while needs a tj.iteration that names one symbol")
     test = loop.regions[0].blocks[0]
     if list(terminator_of(test).operands)[1:] != list(test.arguments):
         raise ModelError("scf.condition must pass on the loop's arguments as they are")

@@ -253,7 +253,7 @@ class Jitted:
 
     def _execute_live(self, tracing: Live, program: Program) -> Any:
         graph, values = tracing.graph, tracing.values
-        if not graph.outputs and not graph.late_symbols:
+        if not graph.outputs and not graph.data_dependent_symbols:
             return program.finish((), values, ())
         with self._lock, memory_for("compiling"), orderly_interrupts():
             executable, program.constants, _ = self._executables.get(

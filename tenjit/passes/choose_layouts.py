@@ -7,7 +7,7 @@ one before the next and the two cancel. A model's own transposes to channels-fir
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def choose_layouts(graph: Graph) -> None:

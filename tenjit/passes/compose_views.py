@@ -1,7 +1,7 @@
 """Turns a view of a view into one view, and drops views that change nothing."""
 
 from tenjit.dialect import Graph, Tensor, indexing, ops
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def compose_views(graph: Graph) -> None:

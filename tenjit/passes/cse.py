@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, ops
-from tenjit.dialect.graph import blocks_of
+from tenjit.dialect.module import blocks_of
 
 # Not max and min: which of 0.0 and -0.0 they pick depends on the order.
 _COMMUTATIVE = {f"tj.{op.name}" for op in (ops.Add, ops.Mul, ops.And, ops.Or, ops.Xor, ops.Equal)}

@@ -3,9 +3,8 @@
 from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, ops
-from tenjit.dialect.blocks import defined_symbols, used_symbols
 from tenjit.dialect.dims import Variable
-from tenjit.dialect.graph import CONTROL_FLOW, blocks_of
+from tenjit.dialect.module import CONTROL_FLOW, blocks_of, defined_symbols, used_symbols
 
 
 def dce(graph: Graph) -> None:

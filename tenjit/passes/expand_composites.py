@@ -2,7 +2,7 @@
 
 from tenjit.dialect import Graph, Tensor
 from tenjit.dialect.composites import Rowwise
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def expand_composites(graph: Graph) -> None:

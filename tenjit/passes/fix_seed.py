@@ -2,7 +2,7 @@
 
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.types import INT64
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def fix_seed(graph: Graph, seed: int | None = None) -> None:

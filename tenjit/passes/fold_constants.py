@@ -11,9 +11,9 @@ from tenjit.dialect.interpreter import evaluate
 from tenjit.dialect.quantized import Dequantize
 from tenjit.dialect.types import Array
 from tenjit.errors import InputError
+from tenjit.passes import rewrite
 from tenjit.passes.matching import Read, behind_views, unbroadcast
 from tenjit.passes.narrow_weights import stays_narrow
-from tenjit.passes.rewriting import rewrite
 
 #: A fold may handle this many elements, or twice as many as its operands store.
 _ALLOWANCE = 4096

@@ -11,10 +11,10 @@ import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.composites import ScaleBias
-from tenjit.dialect.layouts import FIXED_POINT
+from tenjit.dialect.groups import FIXED_POINT
 from tenjit.dialect.types import FLOATS, Array, DType, widened
+from tenjit.passes import rewrite
 from tenjit.passes.matching import Read, affine_step, behind_views, is_sealed
-from tenjit.passes.rewriting import rewrite
 
 _Anchor = ops.Matmul | ops.Conv
 _Arithmetic = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Neg | ScaleBias

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tenjit.dialect import Graph, Tensor, ops
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def fold_padding(graph: Graph) -> None:

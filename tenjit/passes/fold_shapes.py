@@ -6,10 +6,10 @@ from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.known import Memo, known_value
+from tenjit.dialect.interpreter import Memo, static_value
 from tenjit.dialect.types import FLOATS, INT32, INT64, Array
+from tenjit.passes import rewrite
 from tenjit.passes.matching import REACH, Read
-from tenjit.passes.rewriting import rewrite
 
 #: A kernel picks an element of `tj.sizes` by trying each, so a longer table is computed instead.
 MOST_SIZES = 64
@@ -24,7 +24,7 @@ def _fold_sizes(graph: Graph) -> None:
     # Every value is found before the first is replaced, since erasing spoils the memo.
     memo: Memo = dict.fromkeys(filter(_may_wrap, graph.tensors()))
     candidates = (t for t in graph.tensors() if t.dtype not in FLOATS and _computes(t))
-    known = [(t, value) for t in candidates if (value := known_value(t, memo)) is not None]
+    known = [(t, value) for t in candidates if (value := static_value(t, memo)) is not None]
     for tensor, value in known:
         if value.dtype == object and value.size > MOST_SIZES:
             continue

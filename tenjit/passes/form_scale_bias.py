@@ -3,8 +3,8 @@
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import ScaleBias
 from tenjit.dialect.types import DType, widened
+from tenjit.passes import rewrite
 from tenjit.passes.matching import Affine, Read, affine_step, is_normal, is_sealed
-from tenjit.passes.rewriting import rewrite
 
 
 def form_scale_bias(graph: Graph) -> None:

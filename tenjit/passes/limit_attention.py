@@ -8,8 +8,8 @@ from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.types import widened
+from tenjit.passes import rewrite
 from tenjit.passes.matching import unbroadcast
-from tenjit.passes.rewriting import rewrite
 
 #: A score that is pushed this far down has a weight of exactly 0 beside any that is not.
 HIDDEN = -1e30

@@ -8,11 +8,16 @@ from dataclasses import replace
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention
-from tenjit.dialect.groups import is_free
-from tenjit.dialect.layouts import DOT_STEPS, NARROW_CHANNELS, has_narrow_groups, uncast
+from tenjit.dialect.groups import (
+    DOT_K_UNIT,
+    NARROW_CHANNELS,
+    has_narrow_groups,
+    is_free,
+    locate_through_cast,
+)
 from tenjit.dialect.types import FLOATS, HALVES, widened
+from tenjit.passes import rewrite
 from tenjit.passes.matching import compactly
-from tenjit.passes.rewriting import rewrite
 
 FEW_COLUMNS, LONG_COLUMN = (2, 3, 4), 128
 
@@ -92,9 +97,14 @@ def _unless_dot_products(tensor: Tensor) -> Tensor | None:
     w = tensor.operands[1]
     if isinstance(tensor.op, ops.Matmul) and w.rank == 2 and w.dtype in FLOATS:
         position, (depth, columns) = indexing.identity(w.shape), w.shape
-        by_column = indexing.stride(uncast(w, position)[1], position[0]) == 1
+        by_column = indexing.stride(locate_through_cast(w, position)[1], position[0]) == 1
         fixed = isinstance(depth, int) and isinstance(columns, int)
-        if by_column and fixed and depth % DOT_STEPS == 0 and dims.estimate(columns) >= LONG_COLUMN:
+        if (
+            by_column
+            and fixed
+            and depth % DOT_K_UNIT == 0
+            and dims.estimate(columns) >= LONG_COLUMN
+        ):
             return None
     return _matrix_vector_as_reduction(tensor)
 

@@ -15,8 +15,8 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BYTES, INT8, INT16, INT32, UINT8, Array, DType
+from tenjit.passes import rewrite
 from tenjit.passes.matching import Read
-from tenjit.passes.rewriting import rewrite
 
 #: Of which weights the CPU multiplies four at once. Two small ones times 255 fit an int16.
 Quads = Literal["all", "small", "none"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.types import FLOAT32, HALVES
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def narrow_keys(graph: Graph) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.types import FLOAT32, HALVES, Array, DType
 from tenjit.errors import Error
+from tenjit.passes import rewrite
 from tenjit.passes.matching import behind_views
-from tenjit.passes.rewriting import rewrite
 
 
 def narrow_weights(graph: Graph, storage: DType | None = None) -> None:

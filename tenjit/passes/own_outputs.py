@@ -7,9 +7,8 @@ The same holds for what a branch gives and what a loop carries, which is passed 
 from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, ops
-from tenjit.dialect.blocks import passed, segments
-from tenjit.dialect.graph import blocks_of
-from tenjit.dialect.groups import is_free
+from tenjit.dialect.groups import forwarded_operands, is_free
+from tenjit.dialect.module import blocks_of, segments
 
 
 def own_outputs(graph: Graph) -> None:
@@ -28,7 +27,9 @@ def _own(graph: Graph, block: ir.Block, taken: set[Tensor]) -> None:
             continue
         for inner in blocks_of(end):
             _own(graph, inner, taken)
-        for number, given in enumerate([] if end.name == "scf.condition" else passed(graph, end)):
+        for number, given in enumerate(
+            [] if end.name == "scf.condition" else forwarded_operands(graph, end)
+        ):
             is_rebound = isinstance(given.op, ops.Rebind)
             tensor = given.operands[0] if is_rebound else given
             base = tensor.unview()[0] if _is_reshaped_update(tensor) else tensor

@@ -9,7 +9,7 @@ from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.quantized import BLOCK, INT8, Dequantize, QuantizedMatmul, run_length
 from tenjit.dialect.types import FLOAT32, INT32
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def pack_quantized(graph: Graph, panel_width: int) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
-from tenjit.dialect.layouts import has_narrow_groups, steps_in_word
+from tenjit.dialect.groups import has_narrow_groups, k_per_lane
 from tenjit.dialect.types import Array, DType
 from tenjit.passes.dce import dce
 from tenjit.passes.narrow_weights import place_of
@@ -64,7 +64,7 @@ def _pack(product: Tensor, array: Array, groups: int, panel_width: PanelWidth) -
     *lead, columns = array.shape
     columns //= groups
     batch = array.ndim - 2 if isinstance(product.op, ops.Matmul) else 0
-    word = steps_in_word(product.operands[0].dtype, array.dtype)
+    word = k_per_lane(product.operands[0].dtype, array.dtype)
     width = panel_width(array.dtype if word == 1 else product.dtype, columns)
     grouped = array.reshape(*lead, groups, columns)
     if missing := -columns % width:

@@ -7,9 +7,8 @@ control flow passes on has a slot to itself, and a loop's carry has a spare one 
 from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, dims
-from tenjit.dialect.blocks import memory_of, passed, terminator_of
-from tenjit.dialect.graph import CONTROL_FLOW, blocks_of
-from tenjit.dialect.groups import NO_SLOT, Group, groups, is_group
+from tenjit.dialect.groups import NO_SLOT, Group, buffer_of, forwarded_operands, groups, is_group
+from tenjit.dialect.module import CONTROL_FLOW, blocks_of, terminator_of
 
 
 def plan_memory(graph: Graph) -> None:
@@ -20,20 +19,20 @@ class Planner:
     def __init__(self, graph: Graph) -> None:
         self.graph, given = graph, set(graph.symbols)
         #: The outputs that the caller can have buffers for.
-        self.outputs = {memory_of(t) for t in graph.outputs if dims.variables(*t.shape) <= given}
+        self.outputs = {buffer_of(t) for t in graph.outputs if dims.variables(*t.shape) <= given}
         self.capacity: list[int] = []
         #: By capacity. The most recently used, and so the warmest, is last.
         self.vacant: dict[int, list[int]] = {}
         #: By each of its results. An op is no key, as its hash changes with its attributes.
         self.group_of = {result: group for group in groups(graph) for result in group.results}
         self.kept = {
-            memory_of(tensor)
+            buffer_of(tensor)
             for operation in graph.operations()
             if operation.name in CONTROL_FLOW
             for user in [operation, *map(terminator_of, blocks_of(operation))]
-            for tensor in passed(graph, user)
+            for tensor in forwarded_operands(graph, user)
         }
-        self.kept.update(map(memory_of, graph.outputs))
+        self.kept.update(map(buffer_of, graph.outputs))
 
     def plan(self, block: ir.Block) -> None:
         steps = [(op.operation, self._reads(op.operation)) for op in block.operations]
@@ -62,7 +61,7 @@ class Planner:
         if group := self._group(step):
             return group.inputs
         if step.name == "tj.bind":
-            return list(map(memory_of, passed(self.graph, step)))
+            return list(map(buffer_of, forwarded_operands(self.graph, step)))
         inside = (op.operation for block in blocks_of(step) for op in block.operations)
         return list(dict.fromkeys(tensor for op in inside for tensor in self._reads(op)))
 
@@ -96,8 +95,10 @@ class Planner:
         steps = (op.operation for op in body.operations)
         last_reader = {tensor: self._group(step) for step in steps for tensor in self._reads(step)}
         spares = []
-        for argument, following in zip(body.arguments, passed(self.graph, terminator_of(body))):
-            carry, writer = Tensor(self.graph, argument), self.group_of[memory_of(following)]
+        for argument, following in zip(
+            body.arguments, forwarded_operands(self.graph, terminator_of(body))
+        ):
+            carry, writer = Tensor(self.graph, argument), self.group_of[buffer_of(following)]
             in_place = last_reader.get(carry) is writer and writer.can_overwrite(carry)
             spares.append(NO_SLOT if in_place else self._new_slot(0))
         return tuple(spares)

@@ -3,7 +3,7 @@
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.quantized import BLOCK, Planes
 from tenjit.dialect.types import FLOAT32, widened
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def quantize_weights(graph: Graph, format: str | None = None) -> None:

@@ -8,6 +8,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, Softmax
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import BOOL, widened
+from tenjit.passes import rewrite
 from tenjit.passes.matching import (
     REACH,
     Read,
@@ -18,7 +19,6 @@ from tenjit.passes.matching import (
     is_sealed,
     selection,
 )
-from tenjit.passes.rewriting import rewrite
 
 
 @dataclass(frozen=True)

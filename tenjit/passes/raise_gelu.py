@@ -7,8 +7,8 @@ import numpy as np
 
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import Gelu, ScaleBias
+from tenjit.passes import rewrite
 from tenjit.passes.matching import REACH, Read, affine, affine_step, is_close, is_sealed
-from tenjit.passes.rewriting import rewrite
 
 _ROOT = math.sqrt(2 / math.pi)
 #: The coefficients of the polynomial in `x` that each function is applied to, lowest first.

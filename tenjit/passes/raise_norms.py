@@ -6,9 +6,8 @@ from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.composites import LayerNorm, RmsNorm
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import FLOATS
-from tenjit.passes.matching import Read, affine, is_close, is_sealed
-from tenjit.passes.rewriting import rewrite
-from tenjit.passes.rows import Row, quotients, reduced_row
+from tenjit.passes import rewrite
+from tenjit.passes.matching import Read, Row, affine, is_close, is_sealed, quotients, reduced_row
 
 
 def raise_norms(graph: Graph) -> None:

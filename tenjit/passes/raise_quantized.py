@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.types import BYTES, FLOAT32, INT32
+from tenjit.passes import rewrite
 from tenjit.passes.matching import Read, behind_views, compactly
 from tenjit.passes.narrow_integers import has_integer_kernel
-from tenjit.passes.rewriting import rewrite
 
 #: A sum of more products of bytes could overflow an int32.
 DEEPEST = 2**31 // 255**2

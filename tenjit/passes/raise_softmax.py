@@ -6,9 +6,8 @@ Without the maximum, the spelt-out form overflows where `tj.softmax` would not, 
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import LogSoftmax, Softmax
 from tenjit.dialect.dims import Shape
-from tenjit.passes.matching import Read, is_sealed
-from tenjit.passes.rewriting import rewrite
-from tenjit.passes.rows import Row, quotients, reduced_row
+from tenjit.passes import rewrite
+from tenjit.passes.matching import Read, Row, is_sealed, quotients, reduced_row
 
 
 def raise_softmax(graph: Graph) -> None:

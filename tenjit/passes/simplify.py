@@ -8,6 +8,7 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, DType
+from tenjit.passes import rewrite
 from tenjit.passes.matching import (
     REACH,
     Read,
@@ -17,7 +18,6 @@ from tenjit.passes.matching import (
     is_normal,
     unbroadcast,
 )
-from tenjit.passes.rewriting import rewrite
 
 
 def simplify(graph: Graph) -> None:

@@ -9,7 +9,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import LayerNorm
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 
 def split_group_norm(graph: Graph) -> None:

@@ -3,8 +3,8 @@
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT32, FLOAT64
+from tenjit.passes import rewrite
 from tenjit.passes.matching import Read
-from tenjit.passes.rewriting import rewrite
 
 #: A narrower product is not halved, as each block packs its operands again.
 LEAST_SIDE = 128

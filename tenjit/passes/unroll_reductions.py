@@ -11,7 +11,7 @@ from tenjit.dialect import Graph, Tensor, dims, elementwise, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
-from tenjit.passes.rewriting import rewrite
+from tenjit.passes import rewrite
 
 MAX_TERMS = 4
 #: With fewer results nothing is gained, and a reduction is less to compile.

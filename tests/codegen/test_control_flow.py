@@ -6,7 +6,7 @@ import pytest
 import tenjit
 from tenjit.dialect import control, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.control import Turn
+from tenjit.dialect.control import Iteration
 from tenjit.dialect.interpreter import interpret
 from tenjit.target import host
 from tests.support.harness import GPU, assert_close, compile_graph, random, trace
@@ -103,7 +103,7 @@ def test_a_counted_loop_carries_and_stacks(target):
             new = fn.tanh(
                 fn.matmul(h, xs.graph.constant(weights)) + xs.narrow(0, turn, 1).squeeze(0)
             )
-            return Turn([new, h, steps + turn], [new, total(before)])
+            return Iteration([new, h, steps + turn], [new, total(before)])
 
         last, stacked = control.loop(body, [h, h, xs.graph.constant(0, I)], xs.shape[0])
         return *last, *stacked
@@ -132,9 +132,9 @@ def test_a_loop_ends_by_its_condition_and_its_carries_grow(target):
             n, seen = carries
             (n,) = control.branch((n & 1).equal(0), lambda: [n / 2], lambda: [n * 3 + 1])
             (digits,), _ = control.loop(
-                lambda _, c: Turn([c[0] + 1], condition=c[0] < turn), [n.like(0)], None, n > 9
+                lambda _, c: Iteration([c[0] + 1], condition=c[0] < turn), [n.like(0)], None, n > 9
             )
-            return Turn([n, fn.concat([seen, n.unsqueeze(0)], 0)], [digits], n > 1)
+            return Iteration([n, fn.concat([seen, n.unsqueeze(0)], 0)], [digits], n > 1)
 
         (count,) = control.bind_integers(limit)
         last, stacked = control.loop(body, [n, n.unsqueeze(0)], count, n > 1)
@@ -156,7 +156,7 @@ def test_rows_whose_size_shows_inside_a_loop_are_stacked(target):
     def traced(lengths):
         def body(turn, _):
             (length,) = control.bind_sizes(lengths.narrow(0, turn, 1), "negative")
-            return Turn([], [fn.iota(lengths.graph, length) + turn])
+            return Iteration([], [fn.iota(lengths.graph, length) + turn])
 
         return tuple(control.loop(body, [], lengths.shape[0], graph=lengths.graph)[1])
 

@@ -6,7 +6,7 @@ import pytest
 from tenjit.codegen.cuda import scan as cuda_scan
 from tenjit.codegen.cuda import sort as cuda_sort
 from tenjit.dialect import functions as fn
-from tenjit.dialect import ops, selection, sorting
+from tenjit.dialect import ops, sorting
 from tenjit.dialect import random as rng
 from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
@@ -73,8 +73,8 @@ def test_sorting_keys_of_each_width_through_views(target):
 @each_device
 def test_selection_and_searching(target, few_merges):
     def select(x):
-        distinct = selection.unique(x, None)
-        return [*distinct, selection.flat_nonzero(x), sorting.searchsorted(distinct[0], x)]
+        distinct = sorting.unique(x, None)
+        return [*distinct, sorting.flat_nonzero(x), sorting.searchsorted(distinct[0], x)]
 
     model = compile_graph(trace(select, (("n",), np.int8)), target)
     for length in 0, 1, 500:
@@ -87,7 +87,7 @@ def test_selection_and_searching(target, few_merges):
 @pytest.mark.slow
 @each_device
 def test_unique_rows_as_they_first_appear(target):
-    model = compile_graph(trace(lambda x: selection.unique(x, 0, False), (("m", "n"), F32)), target)
+    model = compile_graph(trace(lambda x: sorting.unique(x, 0, False), (("m", "n"), F32)), target)
     for shape in (0, 2), (1, 1), (300, 3):
         x = random(*shape).round()
         first = np.sort(np.unique(x, return_index=True, axis=0)[1])

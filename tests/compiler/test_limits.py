@@ -158,7 +158,7 @@ def test_rolling_an_axis_keeps_its_size_short():
 def test_a_size_that_keeps_growing_gets_a_symbol(steps):
     op = rejoined(steps, (0, END, 2), (1, END, 2))
     graph = import_onnx(op.model())
-    assert graph.late_symbols and max(len(str(t.shape)) for t in graph.tensors()) < 20_000
+    assert graph.data_dependent_symbols and max(len(str(t.shape)) for t in graph.tensors()) < 20_000
     op.check(*(op.feeds(n=n) for n in (0, 1, 11)))
 
 

@@ -8,8 +8,7 @@ import random
 import pytest
 
 from tenjit.dialect import dims
-from tenjit.dialect.dim_syntax import parse_dim, symbol_name
-from tenjit.dialect.dims import Index, Symbol
+from tenjit.dialect.dims import Index, Symbol, parse_dim, symbol_name
 from tenjit.errors import ModelError, UnsupportedError
 
 N, M = Symbol("n"), Symbol("m")

@@ -56,10 +56,10 @@ def test_ops_seeds_and_turns_share_no_numbers():
 
     def everywhere(graph):
         def inner(turn, carries):
-            return control.Turn([], [sample(graph)])
+            return control.Iteration([], [sample(graph)])
 
         def outer(turn, carries):
-            return control.Turn([], control.loop(inner, [], 2, graph=graph)[1])
+            return control.Iteration([], control.loop(inner, [], 2, graph=graph)[1])
 
         (stacked,) = control.loop(outer, [], 2, graph=graph)[1]
         return [stacked, sample(graph), sample(graph), sample(graph, 7), sample(graph, 7)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tenjit.dialect import selection, sorting
+from tenjit.dialect import sorting
 from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.types import DTYPES, FLOATS
 from tenjit.errors import InputError, ModelError
@@ -82,13 +82,13 @@ def test_searchsorted_with_a_table_for_each_row():
 @pytest.mark.parametrize("shape", [(1,), (9,), (0, 3), (3, 1, 4)])
 def test_nonzero(shape, symbolic):
     x = random(*shape).round()
-    assert_all_equal(run(selection.nonzero, x, symbolic=symbolic), [np.array(np.nonzero(x))])
+    assert_all_equal(run(sorting.nonzero, x, symbolic=symbolic), [np.array(np.nonzero(x))])
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1])
 def test_compress(axis):
     x, mask = random(4, 5), np.array([True, False, True])
-    got = run(lambda x, mask: selection.compress(x, mask, axis), x, mask)
+    got = run(lambda x, mask: sorting.compress(x, mask, axis), x, mask)
     assert_all_equal(got, [np.compress(mask, x, axis)])
 
 
@@ -102,5 +102,5 @@ def test_unique(shape, axis, ordered):
     order = np.arange(first.size) if ordered else np.argsort(first)
     want = values.take(order, axis), first[order], order.argsort()[inverse.ravel()], counts[order]
     for symbolic in False, True:
-        got = run(lambda x: selection.unique(x, axis, ordered), x, symbolic=symbolic)
+        got = run(lambda x: sorting.unique(x, axis, ordered), x, symbolic=symbolic)
         assert_all_equal(got, want)

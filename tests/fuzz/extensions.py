@@ -100,7 +100,7 @@ def _repeated(count, body, carry, *others):
     if as_tensor(count).dtype == BOOL:
         return control.branch(as_tensor(count), lambda: [turn(carry)], lambda: [carry])[0]
     (count,) = control.bind_sizes(as_tensor(count), "a negative count")
-    return control.loop(lambda _, last: control.Turn([turn(*last)]), [carry], count)[0][0]
+    return control.loop(lambda _, last: control.Iteration([turn(*last)]), [carry], count)[0][0]
 
 
 def _quantized(rows, depth, bits):

@@ -10,8 +10,8 @@ from tenjit.codegen.elementwise import BODIES
 from tenjit.compiler import pipeline
 from tenjit.dialect import ops
 from tenjit.dialect.groups import NO_SLOT, groups
+from tenjit.passes import rewrite
 from tenjit.passes.plan_memory import plan_memory
-from tenjit.passes.rewriting import rewrite
 from tests.support.cli_tools import CONTROL_FLOW, in_own_folder, saved, tenjit  # noqa: F401
 from tests.support.onnx_tools import Builder, normal
 

@@ -16,7 +16,7 @@ import tenjit as library
 from tenjit.compiler.pipeline import PASS_NAMES, run_passes
 from tenjit.dialect import Graph
 from tenjit.frontends.onnx import import_onnx
-from tenjit.passes.unfused import Unfused
+from tenjit.passes.fuse import Unfused
 from tenjit.target import host
 from tenjit.tools.explain.wiring import Wiring
 from tests.support.cli_tools import CONTROL_FLOW, in_own_folder, saved, tenjit  # noqa: F401

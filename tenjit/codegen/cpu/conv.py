@@ -39,8 +39,8 @@ from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Convolution
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
+from tenjit.dialect.groups import has_narrow_groups
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.layouts import has_narrow_groups
 from tenjit.dialect.types import FLOAT32, INT32, INT64
 from tenjit.target import CACHE_LINE
 

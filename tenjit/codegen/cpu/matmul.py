@@ -35,9 +35,8 @@ from tenjit.codegen.loops import Span
 from tenjit.codegen.products import MatrixProduct, Product
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
-from tenjit.dialect.groups import is_free
+from tenjit.dialect.groups import DOT_K_UNIT, is_free, k_per_lane, locate_through_cast
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.layouts import DOT_STEPS, steps_in_word, uncast
 from tenjit.dialect.types import FLOATS
 
 #: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
@@ -79,7 +78,7 @@ class TabledProduct(Product):
         step, column, offset = self.right_offset(indexing.identity(self.batch))
         panel = indexing.index("panel", dims.ceildiv(self.columns, width))
         lane = Index("within", width)
-        steps = steps_in_word(self.left.dtype, self.right.dtype)
+        steps = k_per_lane(self.left.dtype, self.right.dtype)
         words = step.extent // steps
         word, part = indexing.index("word", words), indexing.index("part", steps)
         place = 0 if self.columns == 1 else panel * width + lane
@@ -151,7 +150,7 @@ class Blocking:
         strip_steps, unit = most_steps * (1 if streams else 2), self.lanes
         if not streams or self.dots != 0:
             most_steps = min(most_steps, RUN_BYTES // left_size)
-            unit = unit if self.dots == 0 else DOT_STEPS
+            unit = unit if self.dots == 0 else DOT_K_UNIT
         self.steps = run = round_up(max(most_steps // interleaved, 1), unit)
         depth = dims.maximum(product.depth, 1)
         if isinstance(depth, int):
@@ -185,7 +184,7 @@ class Blocking:
     def _favours_dots(self, packer: Packer) -> Dim:
         product, depth = self.product, self.product.depth
         suits = packer.by_column and product.taps == 1 and self.dtype in FLOATS
-        if not suits or not isinstance(depth, int) or depth % DOT_STEPS:
+        if not suits or not isinstance(depth, int) or depth % DOT_K_UNIT:
             return 0
         # Each tile would round the weights again.
         most = DOT_ROWS if len(set(packer.types)) == 1 else ROWS
@@ -357,7 +356,7 @@ def suits(product: Product) -> Dim:
     if product.batch or not isinstance(depth, int) or not isinstance(columns, int):
         return 0
     position = indexing.identity((depth, columns))
-    by_row = indexing.stride(uncast(product.right, position)[1], position[1]) == 1
+    by_row = indexing.stride(locate_through_cast(product.right, position)[1], position[1]) == 1
     if not by_row or depth % RANK or columns < STRIP or product.anchor.dtype not in FLOATS:
         return 0
     return dims.is_negative(product.rows - 1 - MOST_ROWS)
@@ -385,7 +384,7 @@ def rank_updates(kernel: CpuKernel, product: Product, chosen: Dim) -> None:
                 right = [task.value(product.right, (step, column)) for step in steps]
                 for step in steps:
                     later = step + AHEAD, b.first_lane(column)
-                    task.prefetch_at(*uncast(product.right, later), width)
+                    task.prefetch_at(*locate_through_cast(product.right, later), width)
                 for row in rows.each():
                     total = sums[place := row * pitch + column - columns.start]
                     for n, vector in enumerate(right):

@@ -26,7 +26,7 @@ from tenjit.codegen.elementwise import converted, from_storage, storage_dtype
 from tenjit.codegen.loops import Span
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.layouts import DOT_STEPS, steps_in_word
+from tenjit.dialect.groups import DOT_K_UNIT, k_per_lane
 from tenjit.dialect.types import INT64, DType, widened
 from tenjit.target import CACHE_LINE, Target
 
@@ -279,7 +279,7 @@ class Multiplier:
 
     @property
     def steps(self) -> int:
-        return steps_in_word(self.left, self.right)
+        return k_per_lane(self.left, self.right)
 
     def row(self, first: Pointer) -> Value:
         """The steps from `first` on, in every lane."""
@@ -344,15 +344,15 @@ class DotTile:
             numbers = (dims.minimum(group * width + n, count - 1) for n in range(width))
             starts = [matrix + number * apart for number in numbers]
             sums = [[b.Alloca(b.constant(0, dtype, lanes)) for _ in starts] for _ in rows]
-            for step in Span.whole(b.variable(depth) // DOT_STEPS).each():
-                for at in (step * DOT_STEPS + n for n in range(0, DOT_STEPS, lanes)):
+            for step in Span.whole(b.variable(depth) // DOT_K_UNIT).each():
+                for at in (step * DOT_K_UNIT + n for n in range(0, DOT_K_UNIT, lanes)):
                     raw = ((start + at).load(lanes) for start in starts)
                     right = [converted(vector, *self.types, target) for vector in raw]
                     for first, cells in zip(rows, sums):
                         left = (first + at).load(lanes)
                         for cell, vector in zip(cells, right):
                             cell.value = b.fma(left, vector, cell.value)
-                for _ in range(max(width * DOT_STEPS * matrix.dtype.itemsize // CACHE_LINE, 1)):
+                for _ in range(max(width * DOT_K_UNIT * matrix.dtype.itemsize // CACHE_LINE, 1)):
                     Pointer.at(fetched.value, b.BYTE).prefetch(2)
                     fetched.value += pace
             for row, cells in enumerate(sums):

@@ -16,9 +16,8 @@ from tenjit.codegen.loops import Span
 from tenjit.codegen.products import Product
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index
-from tenjit.dialect.groups import is_free
+from tenjit.dialect.groups import is_free, locate_through_cast
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.layouts import uncast
 from tenjit.dialect.types import DType
 from tenjit.target import CACHE_LINE
 
@@ -182,7 +181,7 @@ class Packer:
         self.product, taps, depth = product, product.taps, product.depth
         tap, step = indexing.index("tap", taps), Index("step", depth)
         column, batch = Index("column", product.columns), indexing.identity(product.batch)
-        self.source, offset = uncast(
+        self.source, offset = locate_through_cast(
             product.right, product.in_right(batch, tap * depth + step, column)
         )
         self.types = self.source.dtype, product.right.dtype
@@ -198,7 +197,7 @@ class Packer:
 
     def address(self, task: Task, batch: Position, row: Dim, column: Dim) -> Pointer:
         """Of an element of a matrix that lies by column."""
-        corner = uncast(self.product.right, self.product.in_right(batch, 0, 0))[1]
+        corner = locate_through_cast(self.product.right, self.product.in_right(batch, 0, 0))[1]
         return task.buffers[self.source] + (corner + column * self.pitch + row)
 
     def columns(self, task: Task, batch: Position, row: Dim, columns: Span) -> Columns:
@@ -220,7 +219,7 @@ class Packer:
             for number in Span.whole(whole).each():
                 side = b.named(columns.start + number * width, product.columns)
                 later = product.in_right(batch, row + ROWS_AHEAD, side)
-                task.prefetch_at(*uncast(product.right, later), width)
+                task.prefetch_at(*locate_through_cast(product.right, later), width)
                 for lane in (n + b.lanes(panels.lanes) for n in range(0, width, panels.lanes)):
                     panels.nth(number).row(row - rows.start)[lane] = read(row, side + lane)
         for number in Span(whole, count, count).each():

@@ -15,7 +15,7 @@ from tenjit.codegen.loops import Span
 from tenjit.codegen.products import CodeRun, QuantizedProduct
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.quantized import BLOCK, Field
+from tenjit.dialect.quantized import BLOCK, BitField
 from tenjit.dialect.types import FLOAT32, INT32
 from tenjit.target import CACHE_LINE, Target
 
@@ -94,7 +94,7 @@ class Panels(QuantizedProduct):
         if not self.through_shorts or run.field.width < 8:
             yield run
             return
-        low, high = Field(0, 4), Field(4, 4)
+        low, high = BitField(0, 4), BitField(4, 4)
         yield replace(run, quads=[quad & low.mask for quad in run.quads], field=low)
         quads = [(quad >> high.place) & high.mask for quad in run.quads]
         yield replace(run, quads=quads, offset=None, centred=False, field=high)

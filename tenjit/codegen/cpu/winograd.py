@@ -33,8 +33,8 @@ from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Convolution
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim
+from tenjit.dialect.groups import FIXED_POINT
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.layouts import FIXED_POINT
 from tenjit.dialect.types import BOOL, FLOAT32, INT32, INT64, DType
 from tenjit.target import Target
 

@@ -5,7 +5,7 @@ from tenjit.codegen.cuda.matmul import TiledProduct
 from tenjit.codegen.cuda.window import window
 from tenjit.codegen.products import Convolution
 from tenjit.dialect import Tensor
-from tenjit.dialect.layouts import has_narrow_groups
+from tenjit.dialect.groups import has_narrow_groups
 
 
 def conv(kernel: CudaKernel, anchor: Tensor) -> None:

@@ -26,10 +26,9 @@ from tenjit.codegen.sizes import (
     flops,
 )
 from tenjit.dialect import Graph, Tensor, dims, ops
-from tenjit.dialect.blocks import Segment, all_segments, defined_symbols, memory_of, segments
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.groups import NO_SLOT, Group, is_free, is_group
-from tenjit.dialect.tensor import sources_of
+from tenjit.dialect.groups import NO_SLOT, Group, buffer_of, is_free, is_group
+from tenjit.dialect.module import Segment, all_segments, defined_symbols, segments, sources_of
 from tenjit.dialect.types import INT64, Array
 from tenjit.errors import ModelError
 from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
@@ -155,7 +154,7 @@ class Host(ABC, Generic[_Kernel]):
     def _add_logs(self) -> None:
         last_reader = {tensor: x for x in self.launches for tensor in x.group.inputs}
         inputs = {tensor: n for n, tensor in enumerate(self.graph.inputs)}
-        outputs = {memory_of(t): (n, t.type) for n, t in enumerate(self.graph.outputs)}
+        outputs = {buffer_of(t): (n, t.type) for n, t in enumerate(self.graph.outputs)}
         kernels: dict[_Kernel, list[_Kernel]] = {}
         for launch in self.launches:
             group, state = launch.group, launch.updated

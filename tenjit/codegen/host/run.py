@@ -18,18 +18,16 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.host import Host, KernelCall, slot_sizes
 from tenjit.codegen.sizes import bind_symbols, buffer_bytes
 from tenjit.dialect import Tensor, ops
-from tenjit.dialect.blocks import (
+from tenjit.dialect.dims import MAX_SIZE, Dim, Symbol
+from tenjit.dialect.groups import NO_SLOT, buffer_of, forwarded_operands
+from tenjit.dialect.module import (
     Segment,
+    blocks_of,
     defined_symbols,
-    memory_of,
-    passed,
+    iteration_of,
     segments,
     terminator_of,
-    turn_of,
 )
-from tenjit.dialect.dims import MAX_SIZE, Dim, Symbol
-from tenjit.dialect.graph import blocks_of
-from tenjit.dialect.groups import NO_SLOT
 from tenjit.dialect.types import BOOL, INT32, INT64
 from tenjit.runtime.artifact import ARENA_TOO_SMALL, CLOCK_WORDS, INTERRUPTED, Frame
 from tenjit.runtime.signals import PYTHON_API, Signals
@@ -46,7 +44,7 @@ class RunBuilder:
         graph, launches = host.graph, [x for run in host.segments.values() for x in run]
         first = Frame.SYMBOLS + len(host.symbols)
         #: Where in the frame each input's and each output's address is.
-        self.ports = list(enumerate([*graph.inputs, *map(memory_of, graph.outputs)], first))
+        self.ports = list(enumerate([*graph.inputs, *map(buffer_of, graph.outputs)], first))
         self.slot_of = {t: s for x in launches for t, s in zip(x.group.results, x.group.slots)}
         self.given = {t: n for n, t in self.ports if self.slot_of.get(t, NO_SLOT) == NO_SLOT}
         spares = [s for end in host.segments if end.name == "scf.while" for s in _spares(end)]
@@ -59,7 +57,7 @@ class RunBuilder:
         for end, run in host.segments.items():
             own = {result for launch in run for result in launch.group.results}
             read = [tensor for launch in run for tensor in launch.group.inputs if tensor not in own]
-            for tensor in [*read, *map(memory_of, passed(graph, end))]:
+            for tensor in [*read, *map(buffer_of, forwarded_operands(graph, end))]:
                 if self.slot_of.get(tensor, NO_SLOT) != NO_SLOT:
                     self._cell(tensor)
 
@@ -201,11 +199,14 @@ class RunBuilder:
     # Control flow
 
     def _bind(self, operation: ir.Operation) -> None:
-        op, (sizes,) = self.graph.codec.decode_op(operation), passed(self.graph, operation)
+        op, (sizes,) = (
+            self.graph.codec.decode_op(operation),
+            forwarded_operands(self.graph, operation),
+        )
         assert isinstance(op, ops.Bind)
         with b.when(self._is_well()):
             words, count = self._word(op.symbols[0]), len(op.symbols)  # They lie in a row.
-            self.host.read(self.frame, words, self.address(memory_of(sizes)), 8 * count)
+            self.host.read(self.frame, words, self.address(buffer_of(sizes)), 8 * count)
             with b.loop(0, count) as step:
                 size = words[step.index]
                 with b.when((size < 0) | (size > MAX_SIZE)):
@@ -219,8 +220,8 @@ class RunBuilder:
     def _pass_on(self, user: ir.Operation, receivers: Sequence[Tensor]) -> None:
         """All at once, since a loop's carries may trade places."""
         words: list[tuple[Pointer, Value]] = []
-        for tensor, receiver in zip(passed(self.graph, user), receivers):
-            words.append((self._cell(receiver), self.address(memory_of(tensor))))
+        for tensor, receiver in zip(forwarded_operands(self.graph, user), receivers):
+            words.append((self._cell(receiver), self.address(buffer_of(tensor))))
             if isinstance(tensor.op, ops.Rebind):
                 size_of = dict(zip(tensor.shape, tensor.operands[0].shape))
                 new = defined_symbols(self.graph, tensor.operation)
@@ -239,7 +240,7 @@ class RunBuilder:
 
     def _loop(self, operation: ir.Operation) -> None:
         graph, (test, body) = self.graph, blocks_of(operation)
-        carries, turn = graph.tensors([operation]), self._word(turn_of(graph, operation))
+        carries, turn = graph.tensors([operation]), self._word(iteration_of(graph, operation))
         for block in test, body:
             arguments = (Tensor(graph, argument) for argument in block.arguments)
             self.cells.update(zip(arguments, map(self._cell, carries)))
@@ -261,9 +262,11 @@ class RunBuilder:
                 with b.when((turn[0] & POLL_EVERY - 1).eq(0)):
                     poll(self.host.program, self.frame)
                 turn[0] += 1
-                for tensor, spare in zip(passed(graph, terminator_of(body)), _spares(operation)):
+                for tensor, spare in zip(
+                    forwarded_operands(graph, terminator_of(body)), _spares(operation)
+                ):
                     if spare != NO_SLOT:
-                        one, other = self._slot(self.slot_of[memory_of(tensor)]), self._slot(spare)
+                        one, other = self._slot(self.slot_of[buffer_of(tensor)]), self._slot(spare)
                         one[0], one[1], other[0], other[1] = other[0], other[1], one[0], one[1]
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tenjit.dialect.dims import Dim, Shape
-from tenjit.dialect.ops.base import Op
+from tenjit.dialect.tj import Op
 from tenjit.dialect.types import (
     BOOL,
     DTYPES,

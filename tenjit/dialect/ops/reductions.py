@@ -8,8 +8,8 @@ import numpy as np
 
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim, Shape
-from tenjit.dialect.ops.base import Flag, Op
 from tenjit.dialect.ops.elementwise import Add, Binary, Max, Min, Mul
+from tenjit.dialect.tj import Flag, Op
 from tenjit.dialect.types import (
     BOOL,
     FLOAT32,

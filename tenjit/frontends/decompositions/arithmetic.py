@@ -9,7 +9,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.tensor import Operand
+from tenjit.dialect.graph import Operand
 from tenjit.dialect.types import BOOL, FLOATS, UNSIGNED, DType
 
 Body: TypeAlias = Callable[..., Tensor]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tenjit.dialect import Tensor, composites, dims, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.tensor import Operand
+from tenjit.dialect.graph import Operand
 from tenjit.dialect.types import BOOL, widened
 from tenjit.frontends.decompositions import expect
 from tenjit.frontends.decompositions.movement import remap

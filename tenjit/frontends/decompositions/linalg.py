@@ -35,7 +35,7 @@ def _eliminate(x: Tensor) -> tuple[Tensor, Tensor]:
         return x, fn.full(x.graph, [0, *batch], 1, x.dtype)
     rows = fn.positions(x, -2)
 
-    def turn(k: Dim, carries: list[Tensor]) -> control.Turn:
+    def turn(k: Dim, carries: list[Tensor]) -> control.Iteration:
         (a,) = carries
         candidates = fn.where(rows >= k, abs(a.narrow(-1, k, 1)), -1)
         best = fn.arg_extreme(candidates, "max", -2).unsqueeze(-1)
@@ -44,7 +44,7 @@ def _eliminate(x: Tensor) -> tuple[Tensor, Tensor]:
         factors = fn.where(pivot.equal(0), 0, swapped.narrow(-1, k, 1) / pivot)
         signed = fn.where(best.equal(k), pivot, -pivot).squeeze(-2, -1)
         following = fn.where(rows.equal(k), row / pivot, swapped - factors * row)
-        return control.Turn([following], [signed])
+        return control.Iteration([following], [signed])
 
     (reduced,), (pivots,) = control.loop(turn, [x], size)
     return reduced, pivots
@@ -86,10 +86,10 @@ def solve_lower(x: Tensor, right: Tensor, unit: bool = False) -> Tensor:
     b = right.astype(a.dtype).broadcast_to([*batch, a.shape[-1], right.shape[-1]])
     rows = fn.positions(b, -2)
 
-    def turn(k: Dim, carries: list[Tensor]) -> control.Turn:
+    def turn(k: Dim, carries: list[Tensor]) -> control.Iteration:
         (y,), column = carries, a.narrow(-1, k, 1)
         row = y.narrow(-2, k, 1) if unit else y.narrow(-2, k, 1) / column.narrow(-2, k, 1)
-        return control.Turn([fn.where(rows > k, y - column * row, fn.where(rows < k, y, row))])
+        return control.Iteration([fn.where(rows > k, y - column * row, fn.where(rows < k, y, row))])
 
     return right if b.size == 0 else control.loop(turn, [b], a.shape[-1])[0][0].astype(x.dtype)
 
@@ -115,11 +115,11 @@ def try_cholesky(x: Tensor, upper: bool) -> Tensor:
         return x
     rows = fn.positions(start, -2)
 
-    def turn(k: Dim, carries: list[Tensor]) -> control.Turn:
+    def turn(k: Dim, carries: list[Tensor]) -> control.Iteration:
         (a,) = carries
         column = a.narrow(-1, k, 1)
         column = fn.where(rows >= k, column / fn.sqrt(column.narrow(-2, k, 1)), 0)
-        return control.Turn([a - column * column.move_axis(-1, -2)], [column.squeeze(-1)])
+        return control.Iteration([a - column * column.move_axis(-1, -2)], [column.squeeze(-1)])
 
     _, (columns,) = control.loop(turn, [start], start.shape[-1])
     return columns.move_axis(0, -1).astype(x.dtype)

@@ -18,7 +18,7 @@ import numpy as np
 from tenjit.dialect import Tensor, control, dims, indexing, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.tensor import Operand
+from tenjit.dialect.graph import Operand
 from tenjit.dialect.types import BOOL, INT64, DType
 
 _NEGATIVE = "cannot repeat a negative number of times"

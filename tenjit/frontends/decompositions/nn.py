@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from tenjit.dialect import Tensor, composites, elementwise, ops, shapes
 from tenjit.dialect import functions as fn
-from tenjit.dialect.tensor import Operand
+from tenjit.dialect.graph import Operand
 from tenjit.dialect.types import widened
 from tenjit.frontends.decompositions import expect
 

@@ -121,14 +121,14 @@ def _run(layer: Layer, cell: _Cell, x: Tensor, states: Sequence[Tensor]) -> list
     def fitted(value: Tensor, *rest: Dim) -> Tensor:
         return value.with_shape((batch, *rest), f"{value.type} does not fit a batch of {batch}")
 
-    def body(turn: Dim, old: list[Tensor]) -> control.Turn:
+    def body(turn: Dim, old: list[Tensor]) -> control.Iteration:
         time = steps - 1 - turn if layer.reverse else turn
         new = cell(projected.narrow(0, time, 1).squeeze(0), *old)
         if lengths is None:
-            return control.Turn(new, new[:1])
+            return control.Iteration(new, new[:1])
         live = lengths.unsqueeze(1) > time
         held = [fn.where(live, after, before) for after, before in zip(new, old)]
-        return control.Turn(held, [fn.where(live, new[0], 0)])
+        return control.Iteration(held, [fn.where(live, new[0], 0)])
 
     lengths = fitted(layer.lengths).astype(INT64) if layer.lengths else None
     first = [fitted(state, state.shape[-1]).astype(wide) for state in states]

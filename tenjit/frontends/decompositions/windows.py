@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Shape
-from tenjit.dialect.tensor import Operand
+from tenjit.dialect.graph import Operand
 from tenjit.dialect.types import FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import expect

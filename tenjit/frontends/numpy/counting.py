@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import Tensor, dims, selection
+from tenjit.dialect import Tensor, dims, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64
@@ -74,7 +74,7 @@ def unique(
 ) -> Any:
     x = as_tensor(ar)
     along = None if axis is None else as_axis(axis, x.rank)
-    values, first, inverse, counts = selection.unique(x, along)
+    values, first, inverse, counts = sorting.unique(x, along)
     inverse = inverse.reshape(x.shape) if axis is None else inverse
     extras = zip((first, inverse, counts), (return_index, return_inverse, return_counts))
     results = tuple(map(Traced.owning, [values, *(extra for extra, wanted in extras if wanted)]))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import Tensor, ops, selection
+from tenjit.dialect import Tensor, ops, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
 from tenjit.frontends.numpy.context import current
@@ -37,7 +37,7 @@ def true_positions(mask: Tensor) -> Tensor:
     """In the flattened mask. All that one mask selects shares one size."""
     trace = current()
     if (mask := trace.canonical(mask)) not in trace.positions:
-        trace.positions[mask] = selection.flat_nonzero(mask.reshape((mask.size,)))
+        trace.positions[mask] = sorting.flat_nonzero(mask.reshape((mask.size,)))
     return trace.positions[mask]
 
 

@@ -28,7 +28,7 @@ from onnx import (
 
 from tenjit.dialect import Graph, Tensor, TensorType, control, dims
 from tenjit.dialect.dims import Symbol
-from tenjit.dialect.known import Memo
+from tenjit.dialect.interpreter import Memo
 from tenjit.dialect.types import Array, DType
 from tenjit.errors import Error, ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.onnx.files import (

@@ -26,7 +26,7 @@ from tenjit import limits
 from tenjit.dialect import Graph, Tensor, control, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Variable
-from tenjit.dialect.known import Memo, known_value
+from tenjit.dialect.interpreter import Memo, static_value
 from tenjit.dialect.types import INT64, DType
 from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.decompositions import expect as expect
@@ -86,7 +86,7 @@ def _known_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> DimOrTe
     base, position = tensor.unview(at)
     if dims.variables(*position):
         return None
-    if (known := known_value(base, memo)) is not None:
+    if (known := static_value(base, memo)) is not None:
         return known.item(position)  # type: ignore[arg-type]
     if not isinstance(base.op, ops.Concat):
         return None
@@ -157,7 +157,7 @@ class OnnxNode:
     def _formulas(self, tensor: Tensor, role: str) -> list[Any]:
         """The elements of `tensor`, which may depend on the inputs' sizes but not on their data."""
         _check_length(tensor, role)
-        value = known_value(tensor, self.memo)
+        value = static_value(tensor, self.memo)
         if value is None:
             request_input_values([tensor], self.bound_symbols, f"{role} must be known to compile")
             raise UnsupportedError(
@@ -177,7 +177,7 @@ class OnnxNode:
     def integers(self, tensor: Tensor, role: str) -> list[DimOrTensor]:
         """The elements of an integer tensor, each as a size if it is known."""
         _check_length(tensor, role)
-        if (known := known_value(tensor, self.memo)) is not None:
+        if (known := static_value(tensor, self.memo)) is not None:
             return known.ravel().tolist()
         if not isinstance(count := tensor.size, int):
             request_input_values(

@@ -20,7 +20,7 @@ def _skeleton(graph: Graph, renames: bool) -> bytes:
     """Equal for graphs that differ only in their constants' elements, or with `renames` also in
     what their symbols are called."""
     text = re.sub(r"dense<[^>]*>", "", graph.module.operation.get_asm(enable_debug_info=True))
-    if renames and (symbols := [x.name for x in (*graph.symbols, *graph.late_symbols)]):
+    if renames and (symbols := [x.name for x in (*graph.symbols, *graph.data_dependent_symbols)]):
         numbers: dict[str, str] = {}
         pattern = rf"\b({'|'.join(symbols)})\b"
         text = re.sub(pattern, lambda found: numbers.setdefault(found[0], f"${len(numbers)}"), text)

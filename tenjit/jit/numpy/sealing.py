@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.blocks import used_symbols
 from tenjit.dialect.dims import Dim, Shape, Variable
-from tenjit.dialect.tensor import sources_of
+from tenjit.dialect.module import sources_of, used_symbols
 from tenjit.dialect.types import BOOL, Array
 from tenjit.errors import ModelError
 from tenjit.frontends.decompositions import ensure

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from tenjit.dialect import Graph, Tensor
-from tenjit.dialect.blocks import memory_of, passed, terminator_of
-from tenjit.dialect.graph import CONTROL_FLOW, blocks_of
-from tenjit.dialect.groups import Group, groups, is_free
-from tenjit.passes.unfused import Unfused
+from tenjit.dialect.groups import Group, buffer_of, forwarded_operands, groups, is_free
+from tenjit.dialect.module import CONTROL_FLOW, blocks_of, terminator_of
+from tenjit.passes.fuse import Unfused
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,10 @@ class Wiring:
             receivers = [flow.results, *(block.arguments for block in blocks)]
             for sender in [flow, *map(terminator_of, blocks)]:
                 for values in receivers:
-                    for value, tensor in zip(values, passed(graph, sender)):
-                        self._senders.setdefault(Tensor(graph, value), []).append(memory_of(tensor))
+                    for value, tensor in zip(values, forwarded_operands(graph, sender)):
+                        self._senders.setdefault(Tensor(graph, value), []).append(buffer_of(tensor))
         self._outputs = [
-            (name, self._origins(memory_of(tensor)))
+            (name, self._origins(buffer_of(tensor)))
             for name, tensor in zip(graph.output_names, graph.outputs)
         ]
 

@@ -5,8 +5,7 @@ import pytest
 
 from tenjit.dialect import Graph, TensorType, dims
 from tenjit.dialect import functions as fn
-from tenjit.dialect.interpreter import interpret
-from tenjit.dialect.known import known_value
+from tenjit.dialect.interpreter import interpret, static_value
 from tenjit.dialect.types import BOOL, FLOAT16, FLOAT32, INT32, INT64
 
 
@@ -48,7 +47,7 @@ def pair(a, b):
 )
 def test_arithmetic_on_sizes(function):
     result = trace(function)
-    known, symbol = known_value(result), result.graph.symbol("n")
+    known, symbol = static_value(result), result.graph.symbol("n")
     assert known.shape == result.shape
     for n in range(24):
         [expected] = interpret(result.graph, [np.zeros(n, FLOAT32)])
@@ -71,14 +70,14 @@ def test_arithmetic_on_sizes(function):
     ],
 )
 def test_what_cannot_be_said_exactly_is_unknown(function):
-    assert known_value(trace(function)) is None
+    assert static_value(trace(function)) is None
 
 
 def test_a_constant_has_the_type_of_its_tensor():
-    known = known_value(trace(lambda n: fn.sqrt(real(n - n + 9))))
+    known = static_value(trace(lambda n: fn.sqrt(real(n - n + 9))))
     np.testing.assert_array_equal(known, np.float32([3]), strict=True)
 
 
 def test_a_long_chain_needs_no_recursion():
     result = trace(lambda n: sum([n] * 2000, n))
-    assert known_value(result).tolist() == [2001 * result.graph.symbol("n")]
+    assert static_value(result).tolist() == [2001 * result.graph.symbol("n")]

@@ -46,6 +46,6 @@ func.func @constant_after_rebind(%arg0: tensor<3xf32>) -> !any {
   ^bb0(%arg1: !any):
     %3 = "tj.rebind"(%1) : (tensor<2xf32>) -> !any
     scf.yield %3 : !any
-  } attributes {tj.turn = ["turn"]}
+  } attributes {tj.iteration = ["turn"]}
   return %2 : !any
 }

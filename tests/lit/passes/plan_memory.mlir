@@ -107,7 +107,7 @@ func.func @loop(%arg0: tensor<?xf32, #tj.dims<["n"]>>, %x: tensor<4xf32>) -> ten
     %4 = "tj.mul"(%b, %0) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
     %5 = "tj.add"(%a, %b) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
     scf.yield %5, %4 : tensor<4xf32>, tensor<4xf32>
-  } attributes {tj.turn = ["turn"]}
+  } attributes {tj.iteration = ["turn"]}
   %6 = "tj.add"(%3#0, %3#1) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
   return %6 : tensor<4xf32>
 }

@@ -5,7 +5,7 @@ from typing import Literal
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.tensor import Operand
+from tenjit.dialect.graph import Operand
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.decompositions import attention

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tenjit.dialect import Tensor, control, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import MAX_SIZE, Dim
-from tenjit.dialect.known import known_value
+from tenjit.dialect.interpreter import static_value
 from tenjit.dialect.types import BOOL
 from tenjit.errors import Error, UnsupportedError
 from tenjit.frontends.onnx.registry import (
@@ -29,7 +29,7 @@ _MOST_UNROLLED = 1024
 
 def _decided(condition: Tensor, node: OnnxNode) -> bool | None:
     """The value of `condition`, if it is the same at every call."""
-    known = known_value(condition, node.memo)
+    known = static_value(condition, node.memo)
     if known is None or known.size != 1 or isinstance(known.item(), dims.Expr):
         return None
     return bool(known.item())
@@ -99,9 +99,9 @@ def loop(*inputs: OnnxValue | None, body: Subgraph, node: OnnxNode) -> list[Onnx
         [again] = tensors_only([again], "the condition")
         return again if heeded else None, results[: len(carries)], collected
 
-    def traced(number: Dim, values: list[Tensor]) -> control.Turn:
+    def traced(number: Dim, values: list[Tensor]) -> control.Iteration:
         again, following, collected = turn(number, values)
-        return control.Turn(tensors_only(following, "the carries"), collected, again)
+        return control.Iteration(tensors_only(following, "the carries"), collected, again)
 
     if all(isinstance(value, Tensor) for value in carries):
         first, count = _flattened(carries), None
@@ -152,9 +152,9 @@ def _scan(
 ) -> tuple[list[Tensor], list[Tensor]]:
     scanned = _alike(scanned, "the number of steps")
 
-    def step(turn: Dim, states: list[Tensor]) -> control.Turn:
+    def step(turn: Dim, states: list[Tensor]) -> control.Iteration:
         results = tensors_only(body(*states, *(_row(x, turn) for x in scanned)), "the outputs")
-        return control.Turn(results[: len(states)], results[len(states) :])
+        return control.Iteration(results[: len(states)], results[len(states) :])
 
     return control.loop(step, states, scanned[0].shape[0], graph=scanned[0].graph)
 
@@ -195,7 +195,7 @@ def batched_scan(
     lengths = given.pop(0) if inputs[0] else None
     ways = _each(directions, num_scan_inputs, "directions")
 
-    def member(number: Dim, _: list[Tensor]) -> control.Turn:
+    def member(number: Dim, _: list[Tensor]) -> control.Iteration:
         rows = [_row(x, number) for x in given]
         states, scanned = rows[:-num_scan_inputs], _alike(rows[-num_scan_inputs:], "their length")
         length = longest = scanned[0].shape[0]
@@ -206,6 +206,6 @@ def batched_scan(
         scanned = [_oriented(x.narrow(0, 0, length), way) for x, way in zip(scanned, ways)]
         last, stacked = _scan(body, states, scanned)
         padded = [fn.pad(y, [0] * y.rank, [longest - length] + [0] * (y.rank - 1)) for y in stacked]
-        return control.Turn([], [*last, *padded])
+        return control.Iteration([], [*last, *padded])
 
     return control.loop(member, [], given[0].shape[0], graph=given[0].graph)[1]

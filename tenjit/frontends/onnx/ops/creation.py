@@ -3,7 +3,7 @@
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.known import known_value
+from tenjit.dialect.interpreter import static_value
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, Array, widened
 from tenjit.frontends.decompositions.movement import diagonal_offsets
 from tenjit.frontends.onnx.files import element_type
@@ -51,7 +51,7 @@ def range_(
 ) -> Tensor:
     dtype = start.dtype
     start, limit, delta = (x.reshape(()).astype(widened(dtype)) for x in (start, limit, delta))
-    step = known_value(delta, node.memo)
+    step = static_value(delta, node.memo)
     expect(step is None or step.item() != 0, "a delta other than 0")
     count = None if dtype in FLOATS else _exact_length(start, limit, delta, node)
     if count is None:

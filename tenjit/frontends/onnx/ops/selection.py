@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tenjit.dialect import Tensor, control, dims, selection, sorting
+from tenjit.dialect import Tensor, control, dims, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import MAX_SIZE, Dim
 from tenjit.frontends.onnx.registry import OnnxNode, expect, onnx_op
@@ -10,17 +10,17 @@ from tenjit.frontends.onnx.registry import OnnxNode, expect, onnx_op
 
 @onnx_op("NonZero")
 def nonzero(x: Tensor) -> Tensor:
-    return selection.nonzero(x)
+    return sorting.nonzero(x)
 
 
 @onnx_op("Compress")
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
-    return selection.compress(x, condition, axis)
+    return sorting.compress(x, condition, axis)
 
 
 @onnx_op("Unique")
 def unique(x: Tensor, *, axis: int | None = None, sorted: bool = True) -> list[Tensor]:
-    return list(selection.unique(x, axis, sorted))
+    return list(sorting.unique(x, axis, sorted))
 
 
 @onnx_op("TopK")
@@ -86,18 +86,18 @@ def non_max_suppression(
     def any_of(alive: Tensor) -> Tensor:
         return fn.reduce(alive, "max", range(3))
 
-    def pick(_: Dim, carries: list[Tensor]) -> control.Turn:
+    def pick(_: Dim, carries: list[Tensor]) -> control.Iteration:
         [alive] = carries
         best = fn.reduce(fn.where(alive, scores, -np.inf), "max", [2], keepdims=True)
         found = fn.reduce(fn.where(alive & scores.equal(best), places, count), "min", [2])
         chosen = fn.take_nd(choices, [image, found]).unsqueeze(2)
         overlap = _overlap(chosen, boxes.unsqueeze(1), center_point_box)
         alive &= ~(overlap > (iou_threshold or 0)) & ~places.equal(found.unsqueeze(2))
-        return control.Turn([alive], [found], any_of(alive))
+        return control.Iteration([alive], [found], any_of(alive))
 
     alive = scores > score_threshold if score_threshold else ~fn.isnan(scores)
     _, [picked] = control.loop(pick, [alive], turns, any_of(alive))
     picked = picked.move_axis(0, 2)
-    rows = selection.nonzero(picked < count)
+    rows = sorting.nonzero(picked < count)
     box = fn.take_nd(picked, [rows.narrow(0, axis, 1) for axis in range(3)])
     return fn.concat([rows.narrow(0, 0, 2), box], 0).transpose([1, 0])

@@ -73,10 +73,10 @@ def while_loop(
     def goes_on(values: Sequence[Scalar]) -> Tensor:
         return node.tensor(test(*values, *others), BOOL).reshape(())
 
-    def turn(_: Dim, carries: list[Tensor]) -> control.Turn:
+    def turn(_: Dim, carries: list[Tensor]) -> control.Iteration:
         values = body(*_restored(carries, first, node), *others)
         following = _tensors(values, node)
-        return control.Turn(following, following * stacks, goes_on(values))
+        return control.Iteration(following, following * stacks, goes_on(values))
 
     last, stacked = control.loop(turn, start := _tensors(first, node), condition=goes_on(first))
     if not stacks:
@@ -87,9 +87,9 @@ def while_loop(
 
 @python(higher_order.scan)
 def scan(body: Subgraph, first: Any, rows: Sequence[Tensor], others: Any) -> list[Tensor]:
-    def turn(number: Dim, carries: list[Tensor]) -> control.Turn:
+    def turn(number: Dim, carries: list[Tensor]) -> control.Iteration:
         results = body(*carries, *(x.narrow(0, number, 1).squeeze(0) for x in rows), *others)
-        return control.Turn(results[: len(first)], results[len(first) :])
+        return control.Iteration(results[: len(first)], results[len(first) :])
 
     last, stacked = control.loop(turn, first, rows[0].shape[0], graph=rows[0].graph)
     return [*last, *stacked]

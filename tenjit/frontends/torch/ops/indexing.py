@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tenjit.dialect import Tensor, dims, ops, selection, shapes, sorting
+from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, widened
@@ -74,7 +74,7 @@ def _picks(x: Tensor, indices: Indices) -> AdvancedIndex:
     for entry in indices:
         if entry is not None and _is_mask(entry):
             covered = x.shape[len(found) : len(found) + entry.rank]
-            places = selection.nonzero(entry.with_shape(covered, f"a mask does not fit {x.type}"))
+            places = sorting.nonzero(entry.with_shape(covered, f"a mask does not fit {x.type}"))
             found += [select(places, 0, axis) for axis in range(entry.rank)]
         else:
             found.append(entry)
@@ -248,14 +248,14 @@ def masked_scatter_backward(g: Tensor, mask: Tensor, shape: Dims) -> Tensor:
     )
 
 
-aten("nonzero")(lambda x: selection.nonzero(x).transpose([1, 0]))
+aten("nonzero")(lambda x: sorting.nonzero(x).transpose([1, 0]))
 
 
 @aten("masked_select")
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     shape = shapes.broadcast(x.graph, x.shape, mask.shape)
     x, mask = (t.broadcast_to(shape).reshape([dims.product(shape)]) for t in (x, mask))
-    return selection.compress(x, mask, 0)
+    return sorting.compress(x, mask, 0)
 
 
 @aten("repeat_interleave.Tensor")
@@ -269,7 +269,7 @@ def repeat_interleave(counts: Tensor, *, output_size: Dim | None) -> Tensor:
 
 @aten("_unique _unique2")
 def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool = False) -> list[Tensor]:
-    values, _, places, sizes = selection.unique(x, None)
+    values, _, places, sizes = sorting.unique(x, None)
     nothing = fn.full(x.graph, [0], 0, INT64)
     return [values, places.reshape(x.shape) if inverse else nothing, sizes if counts else nothing]
 
@@ -277,7 +277,7 @@ def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool = False) -> lis
 @aten("unique_dim")
 def unique_slices(x: Tensor, dim: int) -> list[Tensor]:
     """PyTorch gives all three, whichever are asked for."""
-    values, _, places, sizes = selection.unique(x, dim)
+    values, _, places, sizes = sorting.unique(x, dim)
     return [values, places, sizes]
 
 

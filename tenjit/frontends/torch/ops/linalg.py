@@ -55,17 +55,17 @@ def grouped_product(
     bounds = fn.pad(ends.astype(INT64), [1], [0])
     message = "the offsets must ascend, and lie within the rows"
 
-    def turn(expert: Dim, carries: list[Tensor]) -> control.Turn:
+    def turn(expert: Dim, carries: list[Tensor]) -> control.Iteration:
         first, last = bounds.narrow(0, expert, 1), bounds.narrow(0, expert + 1, 1)
         start, count = control.bind_sizes(fn.concat([first, last - first], 0), message)
         x.graph.require_at_most(start + count, x.shape[3 - w.rank], message)
         if w.rank == 2:
-            return control.Turn(
+            return control.Iteration(
                 [], [fn.matmul(x.narrow(1, start, count), w.narrow(0, start, count))]
             )
         rows = fn.matmul(x.narrow(0, start, count), w.narrow(0, expert, 1).squeeze(0))
         places = fn.iota(x.graph, count) + start
-        return control.Turn([fn.put_nd(carries[0], [places], rows, ops.Scatter("set"))])
+        return control.Iteration([fn.put_nd(carries[0], [places], rows, ops.Scatter("set"))])
 
     if w.rank == 2:
         return control.loop(turn, [], ends.shape[0], graph=x.graph)[1][0]

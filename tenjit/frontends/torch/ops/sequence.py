@@ -337,17 +337,17 @@ def layer_backward(
     def step(*operands: Tensor) -> list[Tensor]:
         return layer(name, False, operands)
 
-    def ahead(time: Dim, states: list[Tensor]) -> control.Turn:
-        return control.Turn(step(x.narrow(0, time, 1), *states, *parameters)[1:], states)
+    def ahead(time: Dim, states: list[Tensor]) -> control.Iteration:
+        return control.Iteration(step(x.narrow(0, time, 1), *states, *parameters)[1:], states)
 
-    def back(iteration: Dim, carries: list[Tensor]) -> control.Turn:
+    def back(iteration: Dim, carries: list[Tensor]) -> control.Iteration:
         given, g, *states = (
             each.narrow(0, steps - 1 - iteration, 1) for each in (x, of_outputs, *history)
         )
         primals = [given, *(state.squeeze(0) for state in states), *parameters]
         of_x, of_states, terms = _split(name, vjp(step, primals, [g, *carries[: len(first)]]))
         totals = [total + term for total, term in zip(carries[len(first) :], terms)]
-        return control.Turn([*of_states, *totals], [of_x.squeeze(0)])
+        return control.Iteration([*of_states, *totals], [of_x.squeeze(0)])
 
     _, history = control.loop(ahead, first, steps)
     zeros = [fn.full(x.graph, each.shape, 0, dtype) for each in parameters]

@@ -1,15 +1,20 @@
 """The structure that control flow gives a graph: nested blocks, each a row of segments."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from mlir import ir
 
 from tenjit.dialect import dims, ops
 from tenjit.dialect.dims import Symbol
-from tenjit.dialect.graph import CONTROL_FLOW, Graph, blocks_of
-from tenjit.dialect.tensor import Tensor
 
+if TYPE_CHECKING:
+    from tenjit.dialect.graph import Graph
+
+CONTROL_FLOW = ("scf.if", "scf.while")
 _BARRIERS = (*CONTROL_FLOW, "tj.bind", "tj.holds", "tj.rebind")
 
 
@@ -46,20 +51,9 @@ def terminator_of(block: ir.Block) -> ir.Operation:
     return block.operations[len(block.operations) - 1].operation
 
 
-def passed(graph: Graph, operation: ir.Operation) -> list[Tensor]:
-    """The tensors that the end of a segment takes."""
-    first = operation.name in ("scf.if", "scf.condition")  # A flag comes before them.
-    return [Tensor(graph, value) for value in list(operation.operands)[first:]]
-
-
-def memory_of(tensor: Tensor) -> Tensor:
-    """The tensor whose memory one that is passed on lies in."""
-    return (tensor.operands[0] if isinstance(tensor.op, ops.Rebind) else tensor).unview()[0]
-
-
-def turn_of(graph: Graph, loop: ir.Operation) -> Symbol:
+def iteration_of(graph: Graph, loop: ir.Operation) -> Symbol:
     """The symbol that counts the turns of an `scf.while`."""
-    (turn,) = graph.codec.decode_dims(loop.attributes["tj.turn"])
+    (turn,) = graph.codec.decode_dims(loop.attributes["tj.iteration"])
     assert isinstance(turn, Symbol)
     return turn
 
@@ -67,7 +61,7 @@ def turn_of(graph: Graph, loop: ir.Operation) -> Symbol:
 def defined_symbols(graph: Graph, operation: ir.Operation) -> list[Symbol]:
     """The symbols that get their values from `operation`, or from passing on its result."""
     if operation.name == "scf.while":
-        return [turn_of(graph, operation)]
+        return [iteration_of(graph, operation)]
     if operation.name not in ("tj.bind", "tj.rebind", "tj.seed"):
         return []
     match op := graph.codec.decode_op(operation):
@@ -76,7 +70,7 @@ def defined_symbols(graph: Graph, operation: ir.Operation) -> list[Symbol]:
         case ops.Seed():
             sizes = (op.symbol,)
         case ops.Rebind():
-            before = Tensor(graph, operation.operands[0]).shape
+            before = graph.codec.decode_type(operation.operands[0].type).shape
             sizes = tuple(new for new, old in zip(op.shape, before) if new != old)
     return [size for size in sizes if isinstance(size, Symbol)]
 
@@ -86,3 +80,15 @@ def used_symbols(graph: Graph, operation: ir.Operation) -> frozenset[dims.Variab
     if operation.name not in ops.OPS:
         return frozenset()
     return frozenset(v for v in graph.codec.decode_op(operation).variables if isinstance(v, Symbol))
+
+
+def sources_of(location: ir.Location) -> tuple[str, ...]:
+    if location.is_a_fused():
+        return tuple(source for part in location.locations for source in sources_of(part))
+    return (location.name_str,) if location.is_a_name() else ()
+
+
+def blocks_of(operation: ir.Operation) -> list[ir.Block]:
+    """Those of a branch or a loop. A fused group counts as one op."""
+    nested = operation.name in CONTROL_FLOW
+    return [block for region in operation.regions for block in region.blocks] if nested else []

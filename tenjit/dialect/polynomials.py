@@ -1,17 +1,34 @@
-"""Polynomials in canonical form, over atoms that their arithmetic does not look into."""
+"""`functools.cached_property`, less the lock that makes it slow before Python 3.12.
+
+Polynomials in canonical form, over atoms that their arithmetic does not look into.
+
+Proves that a symbolic integer is not negative.
+
+Floor division and remainders, simplified by what is known of their operands' ranges.
+"""
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, reduce
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
-from tenjit.dialect import dims as algebra  # Division needs all of it.
-from tenjit.dialect.lazy import lazy
+T = TypeVar("T")
+
+
+class lazy(functools.cached_property[T]):
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return self
+        value = instance.__dict__[self.attrname] = self.func(instance)
+        return value
+
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Function = Literal["floordiv", "mod", "min", "max", "broadcast"]
@@ -95,16 +112,16 @@ class Expr:
         return _add_multiple(other, self, -1) if isinstance(other, _DIM) else NotImplemented
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return algebra.floordiv(self, other)
+        return floordiv(self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return algebra.floordiv(other, self)
+        return floordiv(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return algebra.mod(self, other)
+        return mod(self, other)
 
     def __rmod__(self, other: Dim) -> Dim:
-        return algebra.mod(other, self)
+        return mod(other, self)
 
 
 Dim: TypeAlias = int | Expr
@@ -266,3 +283,149 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     quotient, rest = divide(a, b)
     return quotient if rest == 0 else None
+
+
+@memoized
+def is_nonnegative(dim: Dim) -> bool:
+    """Whether `dim >= 0` can be proved, by replacing one atom after another with its bound."""
+    if isinstance(dim, int):
+        return dim >= 0
+    if not isinstance(dim, Call) and all(
+        scale > 0 and all(isinstance(atom, Variable) or is_nonnegative(atom) for atom in monomial)
+        for monomial, scale in dim.terms.items()
+    ):
+        return True
+    bounded = [atom for atom in dim.atoms if not isinstance(atom, Symbol)]
+    if not bounded or len(bounded) > 8:
+        return False
+    # A bound may mention the atoms nested in its atom, so the outermost goes first.
+    indexed = [a for a in bounded if any(isinstance(v, Index) for v in a.variables)] or bounded
+    free = [a for a in indexed if isinstance(a, Index) and not _nested_in_any(a, indexed)]
+    atom = max(free or indexed, key=lambda atom: len(atom.key))
+    factor, rest = divide(dim, atom)
+    if isinstance(factor, Expr) and atom in factor.atoms:
+        return False
+    if is_nonnegative(factor):
+        return _holds_at_bound(atom, factor, rest, upper=False)
+    return is_nonnegative(-factor) and _holds_at_bound(atom, factor, rest, upper=True)
+
+
+def _nested_in_any(index: Index, atoms: list[Atom]) -> bool:
+    return any(atom != index and index in atom.variables for atom in atoms)
+
+
+def _holds_at_bound(atom: Atom, factor: Dim, rest: Dim, upper: bool) -> bool:
+    """Whether `factor*atom + rest >= 0` when `atom` is at its upper (or lower) bound."""
+
+    def holds(bound: Dim) -> bool:
+        return is_nonnegative(factor * bound + rest)
+
+    match atom:
+        case Index(extent=extent) | Call(function="mod", args=(_, extent)):
+            return holds(extent - 1 if upper else 0)
+        case Call(function="floordiv", args=(a, b)):
+            if not upper:
+                return (is_nonnegative(a) and holds(0)) or is_nonnegative(
+                    factor * (a - b + 1) + rest * b
+                )
+            if (limit := exact_quotient(rest, -factor)) is not None:
+                return is_nonnegative(limit * b + b - 1 - a)
+            return is_nonnegative(factor * a + rest * b)
+        case Call(function="min" | "max" as function, args=args):
+            return (any if upper == (function == "min") else all)(map(holds, args))
+        case Call(function="broadcast", args=args):
+            return all(map(holds, args)) or (not upper and holds(0))
+    return False
+
+
+def _reduce(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Like `divide`, but also moves the constant term into `range(b)`, unless `a` already fits."""
+    if _within(a, b):
+        return 0, a
+    quotient, rest = divide(a, b)
+    if isinstance(b, int) and not _within(rest, b):
+        carry = terms(rest).get((), 0) // b
+        return quotient + carry, rest - carry * b
+    return quotient, rest
+
+
+def _within(a: Dim, extent: Dim) -> bool:
+    return is_nonnegative(a) and is_nonnegative(extent - 1 - a)
+
+
+def _digits(a: Dim, b: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
+    """`(high, low, radix, b / radix)` with `a == high*radix + low` and `low` in range(radix)."""
+    content = math.gcd(*terms(b).values())
+    for monomial, scale in a.ordered if isinstance(a, Expr) else terms(a).items():
+        radix: Dim = math.gcd(scale, content)
+        for atom in monomial:
+            if exact_quotient(b, radix * atom) is not None:
+                radix = radix * atom
+        if radix != 1 and radix != b:
+            high, low = _reduce(a, radix)
+            if _within(low, radix):
+                return high, low, radix, divide(b, radix)[0]
+    return None
+
+
+@memoized
+def floordiv(a: Dim, b: Dim) -> Dim:
+    if b == 0 or (isinstance(a, int) and isinstance(b, int)):
+        return a // b if b else 0  # Only the index maps of empty tensors divide by zero.
+    quotient, rest = _reduce(a, b)
+    if _within(rest, b) or rest == 0:
+        return quotient
+    if digits := _digits(rest, b):
+        return quotient + floordiv(digits[0], digits[3])
+    offset = terms(rest).get((), 0)
+    match rest - offset:
+        case Call(function="floordiv", args=(x, c)):
+            return quotient + floordiv(x + offset * c, c * b)
+        case Call(function="mod", args=(x, c)) if not offset and (count := exact_quotient(c, b)):
+            return quotient + mod(floordiv(x, b), count)
+    return quotient + Call("floordiv", rest, b)
+
+
+@memoized
+def mod(a: Dim, b: Dim) -> Dim:
+    if b == 0 or (isinstance(a, int) and isinstance(b, int)):
+        return a % b if b else 0
+    rest = _reduce(a, b)[1]
+    if _within(rest, b) or rest == 0:
+        return rest
+    for call, factor, others in _linear_in_mods(rest):
+        if exact_quotient(factor * call.args[1], b) is not None:
+            return mod(factor * call.args[0] + others, b)
+    if digits := _digits(rest, b):
+        high, low, radix, count = digits
+        return mod(high, count) * radix + low
+    return Call("mod", rest, b)
+
+
+def _linear_in_mods(dim: Dim) -> Iterator[tuple[Call, Dim, Dim]]:
+    for atom in dim.atoms if isinstance(dim, Expr) else ():
+        if isinstance(atom, Call) and atom.function == "mod":
+            yield atom, *divide(dim, atom)
+
+
+@memoized
+def join_digits(dim: Dim) -> Dim:
+    """Undo the splitting of a number into digits: `x//c*c + x%c` becomes `x`."""
+    mods = list(_linear_in_mods(dim))
+    for low, factor, rest in mods:
+        x, c = low.args
+        high = floordiv(x, c)
+        options = [(high, x)] + [
+            (mod(high, other.args[1]), mod(x, c * other.args[1]))
+            for other, *_ in mods
+            if other != low
+        ]
+        for digit, whole in options:
+            joined = rest + factor * (whole - c * digit)
+            if len(set(calls(joined))) < len(set(calls(dim))):
+                return join_digits(joined)
+    return dim
+
+
+def ceildiv(a: Dim, b: Dim) -> Dim:
+    return floordiv(a + b - 1, b)
