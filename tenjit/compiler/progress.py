@@ -18,6 +18,7 @@ _shown: ContextVar["_Painter | None"] = ContextVar("shown", default=None)
 
 @contextlib.contextmanager
 def shown(title: str) -> Iterator[None]:
+    """While the block runs, show a spinner with `title` and the latest `step`."""
     if not (_on_terminal() and _line.acquire(blocking=False)):
         yield
         return
@@ -43,7 +44,7 @@ def _on_terminal() -> bool:
 
 
 class _Painter(threading.Thread):
-    """A thread of its own, because one step inside LLVM can take seconds."""
+    """Draws the line from a thread of its own, because one step inside LLVM can take seconds."""
 
     def __init__(self, title: str) -> None:
         super().__init__(daemon=True)

@@ -1,1 +1,1 @@
-"""Source graphs to `tj`."""
+"""The importers from ONNX, PyTorch and NumPy to the `tj` dialect."""

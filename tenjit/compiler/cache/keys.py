@@ -1,4 +1,4 @@
-"""Names a compilation by all that its artifact depends on."""
+"""Cache keys: hashes of everything that an artifact depends on."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ def digest(*parts: Any) -> str:
 
 
 def _canonical(value: Any) -> Any:
-    """Lists and plain values, which are equal for values that mean the same."""
+    """`value` as nested lists of plain values, with mappings and sets in sorted order."""
     match value:
         case None | str() | bool() | float():
             return value
@@ -51,7 +51,7 @@ def _canonical(value: Any) -> Any:
 
 
 def of_compiler() -> str:
-    """tenjit's source and the toolchain's versions, as they are on disk now."""
+    """A hash of tenjit's source and the toolchain's versions, as they are on disk now."""
     sources = {}
     for folder, _, names in os.walk(_PACKAGE):
         for path in [] if folder.endswith("__pycache__") else [f"{folder}/{n}" for n in names]:
@@ -61,7 +61,7 @@ def of_compiler() -> str:
 
 
 def _toolchain() -> set[str]:
-    """`importlib.metadata` would take a tenth of a whole start to say the same."""
+    """The installed versions. Asking `importlib.metadata` would add a tenth to a cached start."""
     found: set[str] = set()
     for folder in sys.path:
         with contextlib.suppress(OSError):
@@ -74,7 +74,7 @@ COMPILER = of_compiler()
 
 
 def of_graph(graph: "Graph") -> str:
-    """Names and source locations count too, because messages and profiles show them."""
+    """A hash of a graph. Names and source locations count, as messages and profiles show them."""
     text = graph.module.operation.get_asm(enable_debug_info=True)
     labels = {symbol.name: label for symbol, label in graph.labels.items()}
     return digest(text.encode(), labels, graph.weights)

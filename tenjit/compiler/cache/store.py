@@ -49,14 +49,17 @@ class PendingFile:
         self._lock, self._closed = threading.Lock(), False
 
     def begin(self, head: records.Bytes) -> None:
-        """From any thread. What fails here is tried again by `finish`, which reports it."""
+        """Write the first array now, from any thread. After a failure, `finish` tries again."""
         with self._lock, contextlib.suppress(OSError):
             if not self._closed and self._head is None:
                 self._write([head.data])
                 self._head = head
 
     def finish(self, value: Any) -> None:
-        """Raises OSError if there is no room. Not synced: the checksum tells what a crash tore."""
+        """Write `value` and rename the file into place. Raises OSError if the disk is full.
+
+        The file is not synced, since the checksum detects one that a crash has torn.
+        """
         with self._lock:
             self._closed = True
             self._write(records.encode(self._path.name, value, self._head))
@@ -81,7 +84,7 @@ class PendingFile:
 
 
 class Store:
-    """Values by name. A file is never changed, only replaced, so readers need no lock."""
+    """A folder of values by name. Files are replaced, never changed, so readers need no lock."""
 
     def __init__(self) -> None:
         self.folder = default_folder()
@@ -138,7 +141,7 @@ class Store:
         found = {}
         with contextlib.suppress(FileNotFoundError):
             for name in filter(_OURS.fullmatch, os.listdir(self.folder)):
-                with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
+                with contextlib.suppress(FileNotFoundError):  # Another process removed it.
                     found[self.folder / name] = (self.folder / name).lstat()
         ours = [item for item in found.items() if stat.S_ISREG(item[1].st_mode)]
         return dict(sorted(ours, key=lambda item: -item[1].st_mtime_ns))

@@ -1,4 +1,7 @@
-"""The ways in from PyTorch. This file tells which sources are torch's, without importing it."""
+"""`jit`, `compile` and the `torch.compile` back end for PyTorch code.
+
+This file only tells whether a source or a call is PyTorch's, and does so without importing torch.
+"""
 
 import importlib.util
 import os
@@ -36,11 +39,12 @@ def is_torch_call(
     if found is None:
         is_on_arrays = _first((np.ndarray,), (*args, *kwargs.values())) is not None
         return not is_on_arrays and _reaches_torch(torch, function, (*args, *kwargs.values()))
-    # A NumPy function takes the tensors on a GPU of any library, as the arrays that they could be.
+    # A function written for NumPy may be given any library's GPU tensors, torch's too.
     return not getattr(found, "is_cuda", False) or _libraries(function) != {"numpy"}
 
 
 def _first(kinds: tuple[type, ...], values: Any, depth: int = 8) -> Any:
+    """The first instance of `kinds` among `values` and their nested containers, or None."""
     for value in values:
         if isinstance(value, kinds):
             return value
@@ -60,7 +64,7 @@ def _named(function: Any) -> list[Any]:
 
 
 def _reaches_torch(torch: Any, function: Any, arguments: Sequence[Any]) -> bool:
-    """Whether it names torch or a tensor, or an object among its arguments holds one."""
+    """Whether a function names torch or a tensor, or an object among its arguments holds one."""
     objects = getattr(function, "__self__", None), *arguments
     held = [getattr(x, "__dict__", None) for x in objects if not isinstance(x, ModuleType | type)]
     named = _named(function)

@@ -1,7 +1,8 @@
-"""`torch.compile(module, backend="tenjit")`: AOTAutograd, with tenjit for each of its graphs.
+"""The back end for `torch.compile(module, backend="tenjit")`, which `tenjit.jit` uses too.
 
-Autocast, aliasing, mutation and autograd are torch's to work out. What arrives here is a functional
-graph of ATen ops, whose parameters are inputs like any other.
+Dynamo hands it a graph of torch calls. AOTAutograd resolves autocast, aliasing, mutation and
+autograd in that, and yields functional graphs of ATen ops: one for inference, or a forward and a
+backward one. tenjit compiles each of those, with the parameters as inputs like any other.
 """
 
 import warnings
@@ -29,7 +30,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     **_: Any,
 ) -> Callable[..., Any]:
-    """`options` are the fields of `tenjit.Options`."""
+    """The entry point that torch calls. `options` are the fields of `tenjit.Options`."""
     return compile_graph(module, examples, Options.from_keywords(options or {}), _leave_to_torch)
 
 
@@ -47,9 +48,12 @@ def compile_graph(
     options: Options,
     refuse: Callable[[UnsupportedError], None] = _raise,
 ) -> Callable[..., Any]:
-    """Compile one of Dynamo's graphs. If `refuse` returns, torch runs what tenjit cannot."""
+    """Compile one of Dynamo's graphs.
+
+    `refuse` is called for a graph that tenjit cannot compile. If it returns, torch runs that graph.
+    """
     title = InstructionTranslator.current_tx().f_code.co_name
-    forward: list[Any] = []
+    forward_metadata: list[Any] = []  # Stays empty for inference.
 
     @unset_fake_temporarily()
     def lower(graph: fx.GraphModule, parameters: Sequence[int] = ()) -> Any:
@@ -59,9 +63,9 @@ def compile_graph(
                 guards.refuse_cached_draws(inner)
             if options.weights and (weights := rounded_weights(inner, parameters)):
                 return partial(outer, RoundedGraph(inner, title, options, weights))
-            is_idle = not any(node.op == "call_function" for node in inner.graph.nodes)
-            is_idle = is_idle and not inner.graph.output_node().all_input_nodes
-            return partial(outer, list if is_idle else CompiledGraph(inner, title, options))
+            is_empty = not any(node.op == "call_function" for node in inner.graph.nodes)
+            is_empty = is_empty and not inner.graph.output_node().all_input_nodes
+            return partial(outer, list if is_empty else CompiledGraph(inner, title, options))
         except UnsupportedError as error:
             refuse(error)
             return lambda arguments: graph(*arguments)
@@ -70,8 +74,9 @@ def compile_graph(
         return _boxed(lower(graph, TracingContext.get().fw_metadata.static_input_indices))  # type: ignore[union-attr]
 
     def lower_forward(graph: fx.GraphModule, _: Any) -> Any:
-        forward.append(TracingContext.get().fw_metadata)
-        forward[0].bw_donated_idxs = []  # No kernel overwrites one, so `retain_graph` may be used.
+        forward_metadata.append(TracingContext.get().fw_metadata)
+        # No kernel overwrites a saved tensor, so `retain_graph` may be used.
+        forward_metadata[0].bw_donated_idxs = []
         return _boxed(lower(graph))
 
     try:
@@ -91,14 +96,14 @@ def compile_graph(
             decompositions=from_aot.decompositions(),
             keep_inference_input_mutations=True,
         )(module, examples)
-    if not forward:
+    if not forward_metadata:
         return compiled
 
     def is_ours(node: Any) -> bool:
-        return getattr(getattr(node, "_forward_cls", None), "metadata", None) is forward[0]
+        return getattr(getattr(node, "_forward_cls", None), "metadata", None) is forward_metadata[0]
 
     def call(*arguments: Any) -> Any:
-        gradients.attend(results := compiled(*arguments), inner_results, is_ours)
+        gradients.prepare_backward(results := compiled(*arguments), inner_results, is_ours)
         return results
 
     return call
@@ -126,7 +131,7 @@ def _scalar(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """As AOTAutograd wants it: it takes one list, and empties that to free the activations."""
+    """AOTAutograd's boxed convention: take one list, and empty it to free the activations."""
 
     def call(arguments: list[Any]) -> Any:
         results = function(arguments)

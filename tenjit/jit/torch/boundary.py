@@ -1,7 +1,7 @@
-"""Splits an ATen graph into what tenjit computes and what only torch can do around that.
+"""Splits an ATen graph into a pure inner graph for tenjit, and an outer one that torch runs.
 
-A compiled graph gives new tensors. So the views among the results, and the writes to the arguments,
-stay in an outer graph of torch's ops. Results then share memory as they do in eager mode.
+Compiled code only returns new tensors. So the results that are views, and the writes to arguments,
+stay in the outer graph. Results then share memory as they do in eager mode.
 """
 
 import operator
@@ -23,7 +23,7 @@ _PARTS = {
     aten.diagonal_scatter.default: aten.diagonal.default,
     aten.as_strided_scatter.default: aten.as_strided.default,
 }
-#: Those whose twin in place writes only the elements that it names.
+#: The ops whose in-place variant writes only the elements that it indexes.
 _INDEXED = {aten.index_put, aten.index_copy, aten.index_add, aten.index_fill, aten.index_reduce}
 _INDEXED |= {aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.put}
 _INDEXED |= {aten.masked_fill, aten.masked_scatter}
@@ -33,7 +33,7 @@ _PERMUTES = {aten.t.default, aten.transpose.int, aten.permute.default}
 
 
 def is_dense(example: torch.Tensor) -> bool:
-    """Whether it fills its storage, from the start."""
+    """Whether a tensor starts at offset 0 and has no gaps or overlaps, in any order of its axes."""
     expected = 1
     for axis in reversed(storage_order(example)):
         if (size := typical(example.shape[axis])) > 1 and typical(example.stride(axis)) != expected:
@@ -43,8 +43,11 @@ def is_dense(example: torch.Tensor) -> bool:
 
 
 def split(module: fx.GraphModule) -> tuple[Callable[..., Any], fx.GraphModule]:
-    """`outer(run, arguments)` does what `module` does, if `run(arguments)` gives the results of the
-    inner graph, which has no side effects."""
+    """Returns the outer function and the inner graph.
+
+    `outer(run, arguments)` does what `module` does, given a `run(arguments)` that computes the
+    inner graph's results.
+    """
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     graph.output(graph.graph_copy(module.graph, copies))
     outer = _Outer(graph)
@@ -66,16 +69,19 @@ def _is_write(node: fx.Node) -> bool:
 
 
 class _Outer:
+    """Builds the outer graph, and notes which values it needs from the inner one."""
+
     def __init__(self, inner: fx.Graph) -> None:
         self.graph = fx.Graph()
         run, self._arguments = self.graph.placeholder("run"), self.graph.placeholder("arguments")
         self._computed = self.graph.call_function(operator.call, (run, self._arguments))
         self._numbers = {node: n for n, node in enumerate(inner.find_nodes(op="placeholder"))}
         self._values: dict[fx.Node, fx.Node] = {}
-        #: What the inner graph has to give.
+        #: The inner graph's results, each with the outer node that picks it.
         self.results: dict[fx.Node, fx.Node] = {}
 
     def value(self, node: fx.Node) -> fx.Node:
+        """The outer node for an inner one: an argument, a view made again, or a result."""
         if node not in self._values:
             if node in self._numbers:
                 self._values[node] = self._call(
@@ -92,7 +98,7 @@ class _Outer:
         return base is not node and (base in self._numbers or is_dense(base.meta["val"]))
 
     def _is_arithmetic(self, node: fx.Node) -> bool:
-        """Whether it is a number that follows from the arguments' sizes."""
+        """Whether a node is a number that follows from the arguments' sizes."""
         is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
         return is_number and all(
             x in self._numbers or self._is_arithmetic(x) for x in node.all_input_nodes
@@ -107,7 +113,7 @@ class _Outer:
         return self.graph.call_function(target, args, kwargs)
 
     def _operand(self, node: fx.Node) -> fx.Node:
-        """Of a write. It is a copy, as an earlier write may change what it is a view of."""
+        """An operand of a write. Never a view, since an earlier write may change its base."""
         is_tensor = isinstance(node.meta["val"], torch.Tensor)
         return self._result(node) if is_tensor else self.value(node)
 
@@ -120,8 +126,11 @@ class _Outer:
             self._values[node] = self.graph.node_copy(node, self.value)
 
     def _update(self, target: fx.Node, is_held: Callable[[Any], bool], new: Any) -> None:
-        """Make `target` hold `new`, and write only the elements that the source did: other threads
-        may be writing the rest. `is_held` tells the nodes whose values it holds already."""
+        """Make `target` hold the value of the inner node `new`.
+
+        Only the elements that the user's code wrote are written, since other threads may be writing
+        the rest. `is_held` tells whether `target` already holds an inner node's value.
+        """
         steps = []
         while not is_held(new) and _is_partial(new):
             steps.append(new)
@@ -137,8 +146,8 @@ class _Outer:
     def _apply(self, target: fx.Node, step: Any) -> None:
         (whole, *rest), op = step.args, step.target
         if (view := _PARTS.get(op)) is None:
-            twin = getattr(getattr(aten, f"{op._opname}_"), op._overloadname)
-            self._call(twin, target, *fx.map_arg(rest, self._operand), **step.kwargs)
+            in_place = getattr(getattr(aten, f"{op._opname}_"), op._overloadname)
+            self._call(in_place, target, *fx.map_arg(rest, self._operand), **step.kwargs)
             return
         content, *place = rest
         part = self._call(view, target, *fx.map_arg(place, self.value))

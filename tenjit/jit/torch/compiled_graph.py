@@ -29,6 +29,8 @@ _SAMPLE = 64
 
 
 class CompiledGraph:
+    """Maps a list of arguments to a list of results. `constants` are compiled in, by position."""
+
     @memory_for("compiling")
     @orderly_interrupts()
     def __init__(
@@ -65,7 +67,7 @@ class CompiledGraph:
         return [result.of(output) for result, output in zip(self._results, outputs)]
 
     def _launch(self, executable: CpuExecutable, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """By address. A tensor that NumPy has seen, or has made, can never be resized."""
+        """Run on the tensors' addresses. A tensor that NumPy has seen can never be resized."""
         addresses = [x.data_ptr() for x in inputs]
         is_freed = 0 in addresses and any(x.numel() and not x.data_ptr() for x in inputs)
         if is_freed or [x.is_cpu and x.dtype for x in inputs] != self._input_types:
@@ -108,7 +110,7 @@ class _Result:
 
 
 def rounded_weights(module: fx.GraphModule, parameters: Collection[int]) -> list[int]:
-    """Those of the `parameters` that are matrices in products: what the option `weights` rounds."""
+    """The positions of the parameters that the option `weights` rounds: matrices in products."""
     factors = {
         base_of(operand)
         for node in module.graph.nodes
@@ -125,27 +127,27 @@ class RoundedGraph:
     def __init__(
         self, module: fx.GraphModule, title: str, options: Options, weights: Sequence[int]
     ) -> None:
-        import_aten(module, {}, draws_seed=False)  # An op that is lacking shows now.
+        import_aten(module, {}, draws_seed=False)  # Raises now for an unsupported op.
         self._module, self._title, self._options, self._weights = module, title, options, weights
-        #: By the weights' identities, since Dynamo gives like modules one graph.
+        #: By the weights' identities, since Dynamo shares one graph among modules of one class.
         self._copies: dict[Hashable, tuple[Hashable, CompiledGraph]] = {}
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         weights = {number: arguments[number] for number in self._weights}
-        key, stamps = tuple(map(id, weights.values())), tuple(map(_stamp, weights.values()))
-        then, compiled = self._copies.get(key, (None, None))
-        if compiled is None or then != stamps:
+        key, current = tuple(map(id, weights.values())), tuple(map(_fingerprint, weights.values()))
+        previous, compiled = self._copies.get(key, (None, None))
+        if compiled is None or previous != current:
             # Weights that have changed once will again, and would fill the cache.
-            options = dataclasses.replace(self._options, cache=self._options.cache and not then)
+            options = dataclasses.replace(self._options, cache=self._options.cache and not previous)
             compiled = CompiledGraph(self._module, self._title, options, weights)
-            self._copies[key] = stamps, compiled
-            if not then:
+            self._copies[key] = current, compiled
+            if not previous:
                 weakref.finalize(arguments[self._weights[0]], self._copies.pop, key, None)
         return compiled(arguments)
 
 
-def _stamp(weight: torch.Tensor) -> Hashable:
-    """A fused optimiser and `.data` leave the version as it is, so a sample goes with it."""
+def _fingerprint(weight: torch.Tensor) -> Hashable:
+    """A weight's version, address and sampled elements. Fused optimisers keep the first two."""
     sample = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLE | 1]
     version = None if weight.is_inference() else weight._version
     return version, weight.data_ptr(), to_array(sample.cpu()).tobytes()

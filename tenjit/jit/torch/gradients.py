@@ -1,8 +1,8 @@
-"""Where AOTAutograd's gradients would differ from eager's.
+"""Corrects AOTAutograd's gradients where they would differ from eager mode's.
 
-It gives a result that the loss does not use a gradient of zeros. Then a parameter that only such
-results depend on gets zeros where eager gives None, and so decays in an optimiser; and 0 * inf
-spreads NaNs. Here such results are kept out of the backward pass.
+AOTAutograd gives a gradient of zeros to a result that the loss does not use. A parameter that only
+such results depend on then gets zeros where eager mode gives None, so an optimiser decays it; and
+0 * inf spreads NaNs. So the backward graph is pruned of such results before it is compiled.
 """
 
 import operator
@@ -26,7 +26,7 @@ Compiler = Callable[[fx.GraphModule], Callable[[list[Any]], Any]]
 
 
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Into a forward and a backward graph. A checkpoint recomputes all but its draws."""
+    """Split the joint graph into forward and backward. Random draws are saved, never recomputed."""
     for node in joint.graph.nodes:
         source: Any = node.args[0] if node.target is operator.getitem else node
         if torch.Tag.nondeterministic_seeded in getattr(source.target, "tags", ()):
@@ -35,7 +35,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
 
 
 def inner_results(module: fx.GraphModule) -> list[int]:
-    """The results of Dynamo's graph that gradients also reach from inside it."""
+    """The positions of the results that the graph also uses in further differentiable ops."""
 
     def is_differentiable(node: Any) -> bool:
         values = pytree.tree_leaves(getattr(node, "meta", {}).get("example_value"))
@@ -46,19 +46,24 @@ def inner_results(module: fx.GraphModule) -> list[int]:
     return [number for number, is_inner in enumerate(inner) if is_inner]
 
 
-def attend(results: Sequence[Any], inner: Sequence[int], is_ours: Callable[[Any], bool]) -> None:
-    """Have autograd pass None for those of a forward graph's `results` that are not used, and
-    refuse to show the gradient of an `inner` one, of which it would see only a part."""
+def prepare_backward(
+    results: Sequence[Any], inner: Sequence[int], is_ours: Callable[[Any], bool]
+) -> None:
+    """After a forward call, have autograd pass None as the gradient of each unused result.
+
+    Autograd sees only the part of an `inner` result's gradient that comes from outside the graph,
+    so a request for that gradient is refused.
+    """
     tensors = (x for result in results for x in (result, getattr(result, "_base", None)))
     node: Any = next(filter(is_ours, (getattr(x, "grad_fn", None) for x in tensors)), None)
     if node is None:
         return
     node.set_materialize_grads(False)
     for number in inner:
-        _watch(results[number])
+        _refuse_inspection(results[number])
 
 
-def _watch(result: torch.Tensor) -> None:
+def _refuse_inspection(result: torch.Tensor) -> None:
     tensor = ref(result)
 
     @unserializable_hook
@@ -81,7 +86,7 @@ def _is_asked_for(x: torch.Tensor) -> bool:
 
 
 def backward_pass(module: fx.GraphModule, compiler: Compiler) -> Callable[[list[Any]], Any]:
-    """What runs `module`. It compiles once for each set of tangents that are None."""
+    """A function that runs the backward graph, compiled once for each set of absent tangents."""
     nodes = module.graph.find_nodes(op="placeholder")
     tangents = [number for number, node in enumerate(nodes) if node.name.startswith("tangents")]
 
@@ -93,7 +98,11 @@ def backward_pass(module: fx.GraphModule, compiler: Compiler) -> Callable[[list[
 
 
 def _pruned(module: fx.GraphModule, tangents: Sequence[int], absent: Collection[int]) -> Any:
-    """As in autograd, what follows only from absent gradients is absent. Beside others it is 0."""
+    """The backward graph without the tangents that are None.
+
+    As in autograd, a value that depends only on absent tangents is absent too. Where an op mixes
+    absent operands with others, they count as zeros.
+    """
     graph = fx.Graph()
     output = graph.output(graph.graph_copy(module.graph, {}))
     inputs = graph.find_nodes(op="placeholder")

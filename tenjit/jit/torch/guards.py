@@ -1,4 +1,8 @@
-"""What Dynamo assumes and does not check, as guards of its own kind, or as refusals."""
+"""The guards that Dynamo lacks: on replaced methods, new hooks, large ints and aliased inputs.
+
+Dynamo assumes that these do not change between calls. Each becomes a guard of Dynamo's own kind, so
+that a change compiles the function again, or a refusal where no guard would help.
+"""
 
 import contextlib
 import operator
@@ -24,7 +28,7 @@ _NUMBERS = (torch.SymInt, torch.SymFloat)
 
 
 def add_guards(module: fx.GraphModule, examples: Sequence[Any]) -> None:
-    """For the frame that Dynamo is compiling. It raises if no guard would make the graph right."""
+    """Guard the frame that Dynamo is compiling. Raises if no guard would make the graph right."""
     _guard_methods()
     _guard_hooks()
     _guard_numbers(module)
@@ -35,7 +39,10 @@ def add_guards(module: fx.GraphModule, examples: Sequence[Any]) -> None:
 
 
 def refuse_cached_draws(graph: fx.GraphModule) -> None:
-    """Dynamo looks through `functools.lru_cache`, so what it holds would be drawn at each call."""
+    """Refuse random ops inside a function under `functools.lru_cache`.
+
+    Dynamo ignores the cache, so numbers that eager mode draws once would be drawn at each call.
+    """
     draws = "".join(
         node.meta.get("stack_trace", "")
         for node in graph.graph.nodes
@@ -56,7 +63,7 @@ def _value(source: Source) -> Any:
 
 
 def _guard_methods() -> None:
-    """Dynamo takes it that a class keeps its methods. Under IPython's `autoreload` it does not."""
+    """Guard the code of each traced method, which IPython's `autoreload` replaces, for one."""
     context, kinds = TracingContext.get(), set()
     for guard in context.guards_context.dynamo_guards:
         if guard.inner_create_fn() is GuardBuilder.TYPE_MATCH:
@@ -79,7 +86,7 @@ def _guard_methods() -> None:
 
 
 def _guard_hooks() -> None:
-    """And that a module without hooks never gets one."""
+    """Guard that modules without hooks, and the global hook tables, stay without."""
     # Each guard costs at every call, so those that cannot matter are left out.
     names = _HOOKS if torch.is_grad_enabled() else _HOOKS[:2]
     hooks: list[Any] = [
@@ -94,8 +101,11 @@ def _guard_hooks() -> None:
 
 
 def _guard_numbers(module: fx.GraphModule) -> None:
-    """Python raises for a divisor of 0, and its ints have no bound. One that outgrows a compiled
-    size is compiled in instead."""
+    """Keep Python's meaning for symbolic numbers.
+
+    A divisor is guarded against 0, where Python raises. Python's ints have no bound, so one that
+    is too large for a compiled size is specialised to its value.
+    """
     fixed: set[Any] = set()
     for node in module.graph.nodes:
         value = node.meta.get("example_value")
@@ -115,7 +125,7 @@ def _guard_numbers(module: fx.GraphModule) -> None:
 
 
 def _guard_aliasing(module: fx.GraphModule, examples: Sequence[Any]) -> None:
-    """A graph that writes to its inputs holds only while they overlap as they did."""
+    """Guard which inputs overlap in memory, if the graph writes to any: it was traced for that."""
     fakes = {node: node.meta.get("example_value") for node in module.graph.nodes}
     fakes = {node: x for node, x in fakes.items() if getattr(x, "layout", 0) is torch.strided}
     # Dynamo ran the graph on these, so their versions count the writes.
@@ -142,7 +152,7 @@ def _guard_aliasing(module: fx.GraphModule, examples: Sequence[Any]) -> None:
 
 
 def _install(description: str, holds: Callable[[dict[str, Any]], bool]) -> None:
-    """A guard on the frame's variables, which runs after Dynamo's own have passed."""
+    """Add a guard that tests the frame's variables with `holds`, after Dynamo's own guards."""
 
     def add(builder: Any, guard: Guard) -> None:
         builder.guard_manager.root.add_epilogue_lambda_guard(holds, [description], None)
@@ -151,7 +161,7 @@ def _install(description: str, holds: Callable[[dict[str, Any]], bool]) -> None:
 
 
 def _overlaps(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[tuple[Any, ...]]:
-    """The pairs that AOTAutograd has to treat as one tensor, with all that it assumes of them."""
+    """The pairs of overlapping tensors of which one is written, with how each lies in storage."""
     storages = [x.untyped_storage() for x in tensors]
     spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes(), n) for n, s in enumerate(storages))
     pairs, open_spans = [], list[tuple[int, int]]()

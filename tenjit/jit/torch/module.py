@@ -13,7 +13,7 @@ from tenjit.runtime.model import Model
 
 
 class JittedModule(nn.Module):
-    """A module's stand-in: of a subclass of its class, and with the very same `__dict__`.
+    """Stands in for a module. It subclasses the module's class and shares its `__dict__`.
 
     So the two agree on every attribute, and a method such as `generate` calls the compiled forward.
     """
@@ -23,7 +23,7 @@ class JittedModule(nn.Module):
     _tenjit_module: nn.Module
 
     def __init_subclass__(cls) -> None:
-        """The module's class must not register or change its stand-in's."""
+        """Skips the hook of the module's class, which might register or change the subclass."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(self)(...)`, as in a slice of a `Sequential`, makes a plain module."""
@@ -35,7 +35,7 @@ class JittedModule(nn.Module):
         return self._tenjit(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        """The module's class may have changed since, as a parametrization does it."""
+        """Asks the module, whose class may have changed since, as under a parametrization."""
         return getattr(self._tenjit_module, name)
 
     def __repr__(self) -> str:
@@ -43,7 +43,7 @@ class JittedModule(nn.Module):
 
     @property
     def forward(self) -> Any:
-        """Compiled too, without the module's own hooks."""
+        """The compiled `forward`. As in eager mode, calling it skips the module's own hooks."""
         plain = self._tenjit_module.forward
         if torch.compiler.is_dynamo_compiling():
             return plain
@@ -88,6 +88,6 @@ def jit_module(module: nn.Module, options: Options) -> nn.Module:
 
 @cache
 def _class_for(kind: Any) -> type[nn.Module]:
-    """With the same name, by which `transformers` tells what a model is for."""
+    """The stand-in's class. It keeps the name, by which `transformers` tells a model's task."""
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     return type(kind)(kind.__name__, (JittedModule, kind), names)
