@@ -164,8 +164,8 @@ _NUMBERS = frozenset([float, *(np.dtype(code).type for code in "?bBhHiIlLefd")])
 _LITERALS = frozenset([int, bool, str, type(None)])
 
 
-def quick_key(values: Iterable[Any], key: list[Any], leaves: list[Any], by_reference: bool) -> None:
-    """A quick `split`. If `has_quick_key`, calls with equal keys have equal `AbstractCall`."""
+def fast_key(values: Iterable[Any], key: list[Any], leaves: list[Any], by_reference: bool) -> None:
+    """A quick `split`. If `is_fast_key_exact`, calls with equal keys have equal `AbstractCall`."""
     for value in values:
         kind = type(value)
         if kind is np.ndarray:
@@ -174,26 +174,28 @@ def quick_key(values: Iterable[Any], key: list[Any], leaves: list[Any], by_refer
             key += kind, value
         elif kind is tuple or (kind is list and not by_reference):
             key += kind, len(value)
-            quick_key(value, key, leaves, by_reference)
+            fast_key(value, key, leaves, by_reference)
             continue
         elif kind is dict and not by_reference:
             key += kind, tuple(value)
-            quick_key(value.values(), key, leaves, by_reference)
+            fast_key(value.values(), key, leaves, by_reference)
             continue
         else:
             key.append(kind)
         leaves.append(value)
 
 
-def has_quick_key(arguments: AbstractCall, leaves: Sequence[Any], quick: Sequence[Any]) -> bool:
-    """Whether `quick_key` found a call's leaves, and all of them that is compiled in."""
+def is_fast_key_exact(
+    arguments: AbstractCall, leaves: Sequence[Any], fast_leaves: Sequence[Any]
+) -> bool:
+    """Whether `fast_key` found a call's leaves, and all of them that is compiled in."""
 
     def is_keyed(leaf: Any, aval: AbstractValue) -> bool:
         if type(leaf) is np.ndarray or type(leaf) in _NUMBERS:
             return aval.role != "static"
         return type(leaf) in _LITERALS or aval.role == "object"
 
-    same = len(leaves) == len(quick) and all(map(operator.is_, leaves, quick))
+    same = len(leaves) == len(fast_leaves) and all(map(operator.is_, leaves, fast_leaves))
     return same and all(map(is_keyed, leaves, arguments.avals))
 
 

@@ -15,15 +15,19 @@ from tenjit.compiler import driver
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.errors import InputError, memory_for
 from tenjit.frontends.numpy.context import traps_float_errors
-from tenjit.jit.arguments import AbstractCall, has_quick_key, quick_key
-from tenjit.jit.numpy.executables import Executables
+from tenjit.jit.arguments import AbstractCall, fast_key, is_fast_key_exact
+from tenjit.jit.numpy.executables import _ExecutableCache
 from tenjit.jit.numpy.inputs import Assumptions
-from tenjit.jit.numpy.live import Live
-from tenjit.jit.numpy.program import NeedsPython, Program
-from tenjit.jit.numpy.retracing import settled
-from tenjit.jit.numpy.signature import NumpySignature
-from tenjit.jit.numpy.snapshot import Snapshot
-from tenjit.jit.numpy.tracing import Impure, NeedsReferences, Tracing, is_tracing
+from tenjit.jit.numpy.live import LiveTrace
+from tenjit.jit.numpy.program import NeedsPython, NumpyProgram, NumpySignature
+from tenjit.jit.numpy.tracing import (
+    FunctionTrace,
+    Impure,
+    NeedsReferences,
+    SnapshotTrace,
+    is_tracing,
+    stable_trace,
+)
 from tenjit.jit.specialization import (
     CapturedHistory,
     Compilation,
@@ -39,7 +43,7 @@ from tenjit.runtime.model import Model
 from tenjit.runtime.threads import new_lock
 
 #: How many traces a function keeps for one kind of arguments, and how many kinds of call.
-_VARIANTS, _CALLS = 128, 1024
+_MAX_ENTRIES, _MAX_KEYS = 128, 1024
 #: How many of those traces the quick path tries.
 _RECENT = 8
 #: After this many traces for a captured value that keeps changing, there is a warning.
@@ -51,12 +55,12 @@ def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass(eq=False)
-class _Variant:
+class _CacheEntry:
     """One trace, with its guards."""
 
     #: The values of a call with these leaves, or None if what it captures has changed.
     load: Callable[[list[Any]], list[Any] | None]
-    program: Program
+    program: NumpyProgram
     executable: Executable
     #: Whether `admits` can differ between calls whose arguments have the same sizes.
     rechecks: bool
@@ -87,10 +91,10 @@ class Jitted:
     def clear(self) -> None:
         """Drop what was compiled."""
         with self._lock:
-            self._variants: dict[Hashable, list[_Variant]] = {}
+            self._entries: dict[Hashable, list[_CacheEntry]] = {}
             #: By a call's quick key: the latest variants for it, with its arguments' sizes.
-            self._recent: dict[Hashable, list[tuple[_Variant, Any]]] = {}
-            self._executables = Executables(self._options)
+            self._recent: dict[Hashable, list[tuple[_CacheEntry, Any]]] = {}
+            self._executables = _ExecutableCache(self._options)
             self._histories: dict[Hashable, SizeHistory] = {}
             self._captured = CapturedHistory()
             self._compilations: deque[Compilation] = deque(maxlen=32)
@@ -98,28 +102,28 @@ class Jitted:
             self._by_reference = False
             self._retraces, self._has_warned = 0, False
             #: The same function, for the calls that make it a torch function.
-            self._twin: Any = None
+            self._torch_jitted: Any = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():
             return self.function(*args, **kwargs)
         parts: list[Any] = [*kwargs]
         leaves: list[Any] = []
-        quick_key((*args, *kwargs.values()) if kwargs else args, parts, leaves, self._by_reference)
-        for variant, sizes in self._recent.get(key := tuple(parts), ()):
-            values = variant.load(leaves)
-            if values is not None and (not variant.rechecks or variant.admits(sizes, values)):
+        fast_key((*args, *kwargs.values()) if kwargs else args, parts, leaves, self._by_reference)
+        for entry, sizes in self._recent.get(key := tuple(parts), ()):
+            values = entry.load(leaves)
+            if values is not None and (not entry.rechecks or entry.admits(sizes, values)):
                 break
         else:
-            if twin := self._for_torch(args, kwargs):
-                return twin(*args, **kwargs)
+            if jitted := self._for_torch(args, kwargs):
+                return jitted(*args, **kwargs)
             if not (found := self._select(args, kwargs, key, leaves)):
                 return self._call_live(args, kwargs)
-            variant, values = found
+            entry, values = found
         try:
-            return variant.program.run(variant.executable, values)
+            return entry.program.run(entry.executable, values)
         except (InputError, NeedsPython) as error:
-            if isinstance(error, InputError) and not variant.catches:
+            if isinstance(error, InputError) and not entry.catches:
                 raise
             # Nothing has changed yet, and only the function itself knows how it goes on.
             self._warn(f"{error}: such a call runs as plain Python, not compiled")
@@ -127,11 +131,11 @@ class Jitted:
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
         """The model for calls with arguments like these."""
-        if twin := self._for_torch(args, kwargs):
-            return twin.compile(*args, **kwargs)
+        if jitted := self._for_torch(args, kwargs):
+            return jitted.compile(*args, **kwargs)
         arguments, leaves = self._specializer.parameters.split(args, kwargs)
         with contextlib.suppress(Impure):
-            return self._find(arguments, leaves, is_flat=True)[0].model  # type: ignore[return-value]
+            return self._find(arguments, leaves, for_model=True)[0].model  # type: ignore[return-value]
         return _snapshot(self.function, args, kwargs, self._options)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -148,11 +152,11 @@ class Jitted:
     def _for_torch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not is_torch_call(self.function, args, kwargs):
             return None
-        if self._twin is None:
+        if self._torch_jitted is None:
             from tenjit.jit.torch.function import TorchJitted
 
-            self._twin = TorchJitted(self.function, self._options)
-        return self._twin
+            self._torch_jitted = TorchJitted(self.function, self._options)
+        return self._torch_jitted
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:
@@ -161,89 +165,91 @@ class Jitted:
 
     def _select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable, quick: list[Any]
-    ) -> tuple[_Variant, list[Any]] | None:
+    ) -> tuple[_CacheEntry, list[Any]] | None:
         """The variant for a call and its values, unless the function has to be traced live."""
         arguments, leaves = self._specializer.parameters.split(args, kwargs, self._by_reference)
         try:
-            variant, values = self._find(arguments, leaves)
+            entry, values = self._find(arguments, leaves)
         except Impure:
             return None
         except NeedsReferences:
             self._by_reference = True
             return self._select(args, kwargs, None, [])
-        if key is not None and has_quick_key(arguments, leaves, quick):
-            others = [entry for entry in self._recent.get(key, ()) if entry[0] is not variant]
-            entry = variant, [aval.sizes for aval in arguments.avals]
+        if key is not None and is_fast_key_exact(arguments, leaves, quick):
+            others = [pair for pair in self._recent.get(key, ()) if pair[0] is not entry]
+            latest = entry, [aval.sizes for aval in arguments.avals]
             with self._lock:
-                remember(self._recent, key, [entry, *others[: _RECENT - 1]], _CALLS)
-        return variant, values
+                remember(self._recent, key, [latest, *others[: _RECENT - 1]], _MAX_KEYS)
+        return entry, values
 
     def _find(
-        self, arguments: AbstractCall, leaves: list[Any], is_flat: bool = False
-    ) -> tuple[_Variant, list[Any]]:
+        self, arguments: AbstractCall, leaves: list[Any], for_model: bool = False
+    ) -> tuple[_CacheEntry, list[Any]]:
         if traps_float_errors():
             raise Impure
         family, sizes = arguments.without_sizes(), [aval.sizes for aval in arguments.avals]
 
-        def fitting() -> Iterator[tuple[_Variant, list[Any]]]:
-            for variant in self._variants.get((family, is_flat), ()):
-                if (values := variant.load(leaves)) is not None and variant.admits(sizes, values):
-                    yield variant, values
+        def fitting() -> Iterator[tuple[_CacheEntry, list[Any]]]:
+            for entry in self._entries.get((family, for_model), ()):
+                if (values := entry.load(leaves)) is not None and entry.admits(sizes, values):
+                    yield entry, values
 
         if found := next(fitting(), None):
             return found
         with self._lock:
             if not (found := next(fitting(), None)):
-                found = self._add_variant(arguments, leaves, is_flat)
-                earlier = self._variants.get((family, is_flat), [])[: _VARIANTS - 1]
-                remember(self._variants, (family, is_flat), [found[0], *earlier], _VARIANTS)
+                found = self._add_variant(arguments, leaves, for_model)
+                earlier = self._entries.get((family, for_model), [])[: _MAX_ENTRIES - 1]
+                remember(self._entries, (family, for_model), [found[0], *earlier], _MAX_ENTRIES)
             return found
 
     @memory_for("compiling")
     @orderly_interrupts()
     def _add_variant(
-        self, arguments: AbstractCall, leaves: list[Any], is_flat: bool
-    ) -> tuple[_Variant, list[Any]]:
+        self, arguments: AbstractCall, leaves: list[Any], for_model: bool
+    ) -> tuple[_CacheEntry, list[Any]]:
         family, parameters = arguments.without_sizes(), self._specializer.parameters
         history = remember(
-            self._histories, family, self._histories.get(family, SizeHistory()), _CALLS
+            self._histories, family, self._histories.get(family, SizeHistory()), _MAX_KEYS
         )
-        trace = functools.partial(
-            Tracing, self.function, leaves=leaves, history=self._captured, is_flat=is_flat
+        make_trace = functools.partial(
+            FunctionTrace, self.function, leaves=leaves, history=self._captured, for_model=for_model
         )
-        with settled(trace, self._specializer, arguments, history.changing(arguments)) as tracing:
-            program, values, origin = tracing.program, tracing.values, tracing.origin
-            hoists = bool(tracing.frozen) and not is_flat
+        with stable_trace(
+            make_trace, self._specializer, arguments, history.changing(arguments)
+        ) as trace:
+            program, values, origin = trace.program, trace.values, trace.origin
+            hoists = bool(trace.changing_constants) and not for_model
             self._retraces += hoists
             if hoists and self._retraces > _RETRACES:
                 self._warn(
-                    f"{origin} needs the value of {min(tracing.frozen)!r}, which keeps changing, "
+                    f"{origin} needs the value of {min(trace.changing_constants)!r}, which keeps changing, "
                     "so it is traced again for each: compute with it in NumPy, and not in Python"
                 )
             executable, program.constants, is_new = self._executables.get(
-                tracing.graph, origin, values, hoists
+                trace.graph, origin, values, hoists
             )
-            compilation = Compilation(arguments, tracing.watcher.facts)
+            compilation = Compilation(arguments, trace.watcher.compiled_in)
             if is_new:
                 log_changes(origin, parameters, self._compilations, compilation)
             self._compilations.append(compilation)
             model = None
-            if is_flat:
+            if for_model:
                 signature = NumpySignature(
-                    executable.inputs, parameters, tracing.request, program, tracing.load
+                    executable.inputs, parameters, trace.request, program, trace.load
                 )
                 model = Model(executable, signature)
-            rechecks = bool(program.updates or program.compared or tracing.bindings)
-            catches = "catches" in tracing.watcher.habits
-            return _Variant(tracing.load, program, executable, rechecks, catches, model), values
+            rechecks = bool(program.updates or program.compared or trace.bindings)
+            catches = "catches" in trace.watcher.traits
+            return _CacheEntry(trace.load, program, executable, rechecks, catches, model), values
 
     def _call_live(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments, leaves = self._specializer.parameters.split(args, kwargs, by_reference=True)
         request = self._specializer.static_request(arguments)
-        tracing = Live(self.function, request, leaves, self._captured, Assumptions())
-        tracing.execute, tracing.warn = self._execute_live, self._warn_of_live
-        with contextlib.closing(tracing):
-            return tracing.run()
+        trace = LiveTrace(self.function, request, leaves, self._captured, Assumptions())
+        trace.execute, trace.warn = self._execute_live, self._warn_of_live
+        with contextlib.closing(trace):
+            return trace.run()
 
     def _warn_of_live(self, line: str) -> None:
         self._warn(
@@ -251,13 +257,13 @@ class Jitted:
             "every call: for speed, move it out of the jitted function"
         )
 
-    def _execute_live(self, tracing: Live, program: Program) -> Any:
-        graph, values = tracing.graph, tracing.values
+    def _execute_live(self, trace: LiveTrace, program: NumpyProgram) -> Any:
+        graph, values = trace.graph, trace.values
         if not graph.outputs and not graph.data_dependent_symbols:
             return program.finish((), values, ())
         with self._lock, memory_for("compiling"), orderly_interrupts():
             executable, program.constants, _ = self._executables.get(
-                graph, tracing.origin, values, True, True
+                graph, trace.origin, values, True, True
             )
         return program.run(executable, values)
 
@@ -306,9 +312,11 @@ def _snapshot(
             raise InputError("an argument that is not an array or a number must be the example")
         return given
 
-    trace = functools.partial(Snapshot, fn, leaves=leaves, history=CapturedHistory(), is_flat=True)
-    with settled(trace, specializer, arguments, set()) as tracing:
-        tracing.write((), leaves, ())  # type: ignore[attr-defined]
-        executable = driver.compile_graph(tracing.graph, tracing.origin, options, leaves)
-        parts = specializer.parameters, tracing.request, tracing.program, load
+    make_trace = functools.partial(
+        SnapshotTrace, fn, leaves=leaves, history=CapturedHistory(), for_model=True
+    )
+    with stable_trace(make_trace, specializer, arguments, set()) as trace:
+        trace.write((), leaves, ())  # type: ignore[attr-defined]
+        executable = driver.compile_graph(trace.graph, trace.origin, options, leaves)
+        parts = specializer.parameters, trace.request, trace.program, load
         return Model(executable, NumpySignature(executable.inputs, *parts))

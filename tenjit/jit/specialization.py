@@ -22,7 +22,7 @@ from tenjit.runtime.inputs import is_on_gpu
 LeafAxis: TypeAlias = tuple[int, int]
 
 #: How many values make a size symbolic. An int often picks one of a few modes, so it gets longer.
-_PATIENCE = {"array": 2, "int": 3}
+_THRESHOLDS = {"array": 2, "int": 3}
 
 
 _Value = TypeVar("_Value")
@@ -77,9 +77,9 @@ class SizeHistory:
         for leaf, aval in enumerate(arguments.avals):
             for axis, size in enumerate(aval.sizes):
                 seen = self._seen[leaf, axis]
-                if len(seen) < _PATIENCE[aval.role]:
+                if len(seen) < _THRESHOLDS[aval.role]:
                     seen.add(size)
-                if len(seen) == _PATIENCE[aval.role]:
+                if len(seen) == _THRESHOLDS[aval.role]:
                     found.add((leaf, axis))
         return found
 
@@ -91,11 +91,11 @@ class CapturedHistory:
         #: None once it has had enough.
         self._seen: dict[str, set[Hashable] | None] = {}
 
-    def note(self, name: str, value: Hashable, patience: int) -> bool:
+    def note(self, name: str, value: Hashable, threshold: int) -> bool:
         """Whether it keeps changing."""
         if (seen := self._seen.get(name, set())) is not None:
             seen = seen | {value}
-            remember(self._seen, name, seen if len(seen) < patience else None, 1 << 14)
+            remember(self._seen, name, seen if len(seen) < threshold else None, 1 << 14)
         return self.has_varied(name)
 
     def has_varied(self, name: str) -> bool:

@@ -12,8 +12,7 @@ from tenjit.compiler.reproducer import Settings
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import Interpreter
 from tenjit.dialect.verifier import verify
-from tenjit.jit.numpy.retracing import settled
-from tenjit.jit.numpy.snapshot import Snapshot
+from tenjit.jit.numpy.tracing import SnapshotTrace, stable_trace
 from tenjit.jit.specialization import CapturedHistory, Specializer
 from tenjit.runtime import link
 from tenjit.target import host
@@ -119,9 +118,9 @@ def _trace(case):
     specializer = Specializer(scope["program"], options, snapshot=True)
     arguments, leaves = specializer.parameters.split([arrays[x.name] for x in case.arguments], {})
     trace = partial(
-        Snapshot, scope["program"], leaves=leaves, history=CapturedHistory(), is_flat=True
+        SnapshotTrace, scope["program"], leaves=leaves, history=CapturedHistory(), for_model=True
     )
-    with settled(trace, specializer, arguments, set()) as tracing:
+    with stable_trace(trace, specializer, arguments, set()) as tracing:
         return tracing
 
 

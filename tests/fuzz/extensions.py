@@ -13,7 +13,7 @@ from tenjit.dialect.quantized import BLOCK, Planes
 from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import as_tensor
-from tenjit.frontends.numpy.values import Traced
+from tenjit.frontends.numpy.tracers import Tracer
 
 _COMMON = {"np": np, "inf": math.inf, "nan": math.nan, "bfloat16": BFLOAT16, "sign": np.sign}
 
@@ -95,7 +95,7 @@ def _repeated(count, body, carry, *others):
     carry, *others = map(as_tensor, (carry, *others))
 
     def turn(carry):
-        return as_tensor(body(*map(Traced.owning, (carry, *others))))
+        return as_tensor(body(*map(Tracer.owning, (carry, *others))))
 
     if as_tensor(count).dtype == BOOL:
         return control.branch(as_tensor(count), lambda: [turn(carry)], lambda: [carry])[0]
@@ -115,7 +115,7 @@ class _Opaque(Callable):
         self.function = function
 
     def __call__(self, *arguments):
-        return Traced.owning(self.function(*arguments))
+        return Tracer.owning(self.function(*arguments))
 
 
 IN_DIALECT = _COMMON | {

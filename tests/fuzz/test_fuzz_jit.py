@@ -2,7 +2,7 @@
 
 import pytest
 
-from tenjit.jit.numpy.results import Results
+from tenjit.jit.numpy.results import ResultBuilder
 from tenjit.jit.numpy.watcher import Watcher
 from tests.fuzz import jit_numpy
 
@@ -16,8 +16,8 @@ def test_a_seeded_part():
     ("owner", "name", "bug"),
     [
         (Watcher, "require_equal", lambda self, source: source.value),
-        (Results, "replay_writes", lambda self: None),
-        (Results, "_must_be_a_view", lambda self, buffer: False),
+        (ResultBuilder, "replay_writes", lambda self: None),
+        (ResultBuilder, "_must_be_a_view", lambda self, buffer: False),
     ],
     ids=["numbers have no guards", "writes are lost", "views are copies"],
 )

@@ -280,11 +280,11 @@ def test_only_the_calls_that_need_it_are_traced_again(caplog):
         return x * 2
 
     line = f.__wrapped__.__code__.co_firstlineno + 4
-    with pytest.warns(RuntimeWarning, match=rf"test_jit_live.py:{line}: .* traced again"):
+    with pytest.warns(RuntimeWarning, match=rf"test_numpy_live.py:{line}: .* traced again"):
         for _ in range(9):
             f(X)
     said = [(record.getMessage(), record.filename, record.lineno) for record in caplog.records]
-    assert said == [(str(X * n), "test_jit_live.py", line) for n in (4, 8)]
+    assert said == [(str(X * n), "test_numpy_live.py", line) for n in (4, 8)]
     calls = []
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
     try:

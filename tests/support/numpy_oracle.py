@@ -12,8 +12,7 @@ import numpy as np
 import tenjit
 from tenjit.compiler import driver
 from tenjit.dialect.interpreter import interpret
-from tenjit.jit.numpy.retracing import settled
-from tenjit.jit.numpy.tracing import Tracing
+from tenjit.jit.numpy.tracing import FunctionTrace, stable_trace
 from tenjit.jit.specialization import CapturedHistory, Specializer
 
 #: A few units in the last place, and room for sums in another order.
@@ -72,9 +71,11 @@ class Interpreted:
         arguments, leaves = specializer.parameters.split(args, kwargs)
         axes = {(n, axis) for n, s in enumerate(arguments.avals) for axis in range(len(s.sizes))}
         trace = functools.partial(
-            Tracing, self.__wrapped__, leaves=leaves, history=CapturedHistory()
+            FunctionTrace, self.__wrapped__, leaves=leaves, history=CapturedHistory()
         )
-        with settled(trace, specializer, arguments, axes if self._symbolic else set()) as tracing:
+        with stable_trace(
+            trace, specializer, arguments, axes if self._symbolic else set()
+        ) as tracing:
             self.graph = tracing.graph
             return tracing.program.run(SimpleNamespace(execute=self._execute), tracing.values)
 

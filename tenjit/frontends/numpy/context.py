@@ -26,7 +26,7 @@ _ERRORS: tuple[type[Exception], ...] = (
 _OURS = ("tenjit", "numpy", "contextlib")
 
 #: Ends the message of a check that fails where Python may have an answer.
-BEYOND = "is one that only Python can compute"
+NEEDS_PYTHON = "is one that only Python can compute"
 
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -46,13 +46,13 @@ class StandIn:
         raise NotImplementedError
 
 
-def is_traced(frame: FrameType) -> bool:
+def is_traced_code(frame: FrameType) -> bool:
     """Whether it runs the copy of a function, which has builtins of its own."""
     return hasattr(frame.f_builtins, "is_users")
 
 
-def is_tenjit(frame: FrameType) -> bool:
-    return not is_traced(frame) and str(frame.f_globals.get("__name__")).startswith("tenjit.")
+def is_tenjit_code(frame: FrameType) -> bool:
+    return not is_traced_code(frame) and str(frame.f_globals.get("__name__")).startswith("tenjit.")
 
 
 def user_frame() -> FrameType:
@@ -81,7 +81,7 @@ def unsupported(message: str) -> BaseException:
     """A refusal at the user's line, to be raised."""
     if (trace := ACTIVE.get()) is None:
         return UnsupportedError(f"{user_line()}: {message}")
-    trace.refusals.append(f"{trace.busy or user_line()}: {message}")
+    trace.refusals.append(f"{trace.current_op or user_line()}: {message}")
     return Abort()
 
 
@@ -104,13 +104,13 @@ class Trace:
 
     def __init__(self) -> None:
         #: The value of each symbol in the call that is being traced.
-        self.examples: dict[Variable, int] = {}
+        self.hints: dict[Variable, int] = {}
         #: The symbols that the user asked for, which must stay symbolic.
         self.declared: set[Variable] = set()
         #: The symbols whose values the function needed. If there are any, the graph is of no use.
-        self.pinned: set[Variable] = set()
+        self.specialized: set[Variable] = set()
         #: The line and the name of the operation in progress.
-        self.busy = ""
+        self.current_op = ""
         #: The calls that cannot be traced. If there are any, the graph is of no use either.
         self.refusals: list[str] = []
         #: The traced values and sizes that the function still holds.
@@ -137,18 +137,18 @@ class Trace:
         self._canonical: dict[Tensor, Tensor] = {}
         self._first: dict[Hashable, Tensor] = {}
 
-    def outside(
+    def graph_break(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """Call `function` on real values, and not as a part of the graph."""
         raise NotImplementedError
 
-    def trap(
+    def call_with_float_errors(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """Have NumPy make a call, since only it knows when to raise a floating-point error."""
         try:
-            return self.outside(function, args, kwargs)
+            return self.graph_break(function, args, kwargs)
         except FloatingPointError as error:
             raise input_error(FloatingPointError, f"{user_line()}: {error}") from None
 
@@ -159,7 +159,7 @@ class Trace:
         """Where a slice starts, or a symbol for that if it is known to vary."""
         return start
 
-    def peek(self, value: Any) -> Any:
+    def concretize(self, value: Any) -> Any:
         """The real value of a traced one, or None if that cannot be had."""
         return None
 
@@ -169,11 +169,11 @@ class Trace:
     @contextmanager
     def operation(self, name: str) -> Iterator[None]:
         """Attribute ops and errors to the user's line. The outermost operation names them."""
-        if self.busy:
+        if self.current_op:
             yield
             return
         line = user_line()
-        self.busy = f"{line}: {name}"
+        self.current_op = f"{line}: {name}"
         try:
             with self.graph.source(f"{name} ({os.path.basename(line)})"):
                 yield
@@ -181,10 +181,10 @@ class Trace:
             raise unsupported(str(error)) from None
         except _ERRORS as error:
             kind = next(kind for kind in _ERRORS if isinstance(error, kind))
-            message = f"{self.busy}: {error}"
+            message = f"{self.current_op}: {error}"
             raise input_error(ValueError if kind is ModelError else kind, message) from None
         finally:
-            self.busy = ""
+            self.current_op = ""
 
     def canonical(self, tensor: Tensor) -> Tensor:
         """One tensor for all that are computed alike, like the masks in `x[x > 0] = y[x > 0]`."""
@@ -201,37 +201,37 @@ class Trace:
         return found[tensor]
 
     def depends_on_data(self, *sizes: Dim) -> bool:
-        return not dims.variables(*sizes) <= self.examples.keys()
+        return not dims.variables(*sizes) <= self.hints.keys()
 
-    def example(self, dim: Dim) -> int:
+    def hint(self, dim: Dim) -> int:
         """The value of `dim` in the call that is being traced."""
         if self.depends_on_data(dim):
             raise unsupported(
                 "this size depends on the data, so Python cannot count with it or branch on it: "
                 "write whole-array operations, and np.where(condition, a, b)"
             )
-        return value_of(dim, self.examples)
+        return value_of(dim, self.hints)
 
-    def pin(self, dim: Dim) -> int:
+    def specialize(self, dim: Dim) -> int:
         """The value of `dim`, at the price of its symbols."""
-        value = self.example(dim)
+        value = self.hint(dim)
         if declared := dims.variables(dim) & self.declared:
             name = min(symbol.name for symbol in declared)
             raise unsupported(f"this needs the value of {name!r}, which `dynamic` made symbolic")
-        self.pinned |= dims.variables(dim)
+        self.specialized |= dims.variables(dim)
         return value
 
     def at_most(self, small: Dim, large: Dim) -> bool:
         if dims.is_nonnegative(large - small):
             return True
-        holds = not dims.is_nonnegative(small - large - 1) and self.example(large - small) >= 0
+        holds = not dims.is_nonnegative(small - large - 1) and self.hint(large - small) >= 0
         if not holds:
             small, large = large + 1, small
         self._assume(dims.maximum(small - large, 0), f"{small} <= {large}")
         return holds
 
     def equal(self, a: Dim, b: Dim) -> bool:
-        if holds := self.example(a - b) == 0:
+        if holds := self.hint(a - b) == 0:
             self._assume(a - b, f"{a} == {b}")
         else:
             self._assume(dims.maximum(1 - dims.maximum(a - b, b - a), 0), f"{a} != {b}")

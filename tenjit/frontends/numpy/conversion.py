@@ -11,9 +11,16 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import FLOAT64, INT64, DType
 from tenjit.frontends.decompositions.movement import broadcast_for_assignment
-from tenjit.frontends.numpy.context import BEYOND, current, unsupported
-from tenjit.frontends.numpy.memory import Patch, constant
-from tenjit.frontends.numpy.values import Kind, Size, Symbolic, Traced, as_dim, is_python_number
+from tenjit.frontends.numpy.context import NEEDS_PYTHON, current, unsupported
+from tenjit.frontends.numpy.memory import IndexedWrite, as_constant
+from tenjit.frontends.numpy.tracers import (
+    Symbolic,
+    SymInt,
+    Tracer,
+    ValueKind,
+    as_dim,
+    is_python_number,
+)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -44,16 +51,16 @@ def check_fit(number: Tensor, dtype: DType) -> None:
     if dtype.kind in "iu" and not np.can_cast(number.dtype, dtype):
         wide, limits = number.astype(FLOAT64), np.iinfo(dtype)
         fits = (wide >= float(limits.min)) & (wide < float(limits.max + 1))
-        current().check(fits, f"the conversion to {dtype} {BEYOND}")
+        current().check(fits, f"the conversion to {dtype} {NEEDS_PYTHON}")
 
 
 def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     """`np.asarray(value, dtype)`."""
-    if isinstance(value, Traced):
+    if isinstance(value, Tracer):
         tensor = value.tensor
-        if value.kind is Kind.PYTHON and dtype is not None:
+        if value.kind is ValueKind.PYTHON and dtype is not None:
             check_fit(tensor, dtype)
-    elif isinstance(value, Size):
+    elif isinstance(value, SymInt):
         graph = current().graph
         if dtype is not None and dtype.kind in "iu" and dtype != INT64:
             limits, message = np.iinfo(dtype), f"Python integer out of bounds for {dtype}"
@@ -68,23 +75,23 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
         raise unsupported(f"cannot trace a {type(value).__name__}: use np.asarray() of it")
     else:
         with np.errstate(over="ignore"):
-            tensor = constant(np.asarray(value, dtype))
+            tensor = as_constant(np.asarray(value, dtype))
     return tensor if dtype is None else tensor.astype(dtype)
 
 
-def as_array(value: Any) -> Traced:
+def as_array(value: Any) -> Tracer:
     """`value` itself if it is an array or a NumPy scalar."""
-    if isinstance(value, Traced) and value.kind is not Kind.PYTHON:
+    if isinstance(value, Tracer) and value.kind is not ValueKind.PYTHON:
         return value
-    return Traced.owning(as_tensor(value), contiguous=True)
+    return Tracer.owning(as_tensor(value), contiguous=True)
 
 
-def example(value: Any) -> Any:
+def promotes_as(value: Any) -> Any:
     """What NumPy promotes as it would `value`: a Python number, or a dtype."""
-    if isinstance(value, Size):
+    if isinstance(value, SymInt):
         return 0
-    if isinstance(value, Traced):
-        return value.dtype.type(0).item() if value.kind is Kind.PYTHON else value.dtype
+    if isinstance(value, Tracer):
+        return value.dtype.type(0).item() if value.kind is ValueKind.PYTHON else value.dtype
     if isinstance(value, list | tuple):
         return as_tensor(value).dtype
     return (
@@ -93,13 +100,15 @@ def example(value: Any) -> Any:
 
 
 def promoted(*values: Any) -> list[Tensor]:
-    dtype = np.result_type(*map(example, values))
+    dtype = np.result_type(*map(promotes_as, values))
     return [as_tensor(value, dtype) for value in values]
 
 
 def as_sequence(value: Any) -> list[Any]:
     """A number counts as a list of one."""
-    single = isinstance(value, Size) or (not isinstance(value, list | tuple) and not np.ndim(value))
+    single = isinstance(value, SymInt) or (
+        not isinstance(value, list | tuple) and not np.ndim(value)
+    )
     return [value] if single else list(value)
 
 
@@ -126,7 +135,7 @@ def flat_if_none(a: Any, axis: Any) -> tuple[Tensor, int]:
     return x, as_axis(axis, x.rank)
 
 
-def along(x: Traced, axis: int, entry: Any) -> Any:
+def along(x: Tracer, axis: int, entry: Any) -> Any:
     """`x` indexed on one axis."""
     return x[(*[slice(None)] * axis, entry)]
 
@@ -138,20 +147,20 @@ def expect(name: str, value: Any, *allowed: Any) -> None:
 
 def store(target: Any, value: Any) -> None:
     """`target[...] = value`."""
-    if not isinstance(target, Traced):
+    if not isinstance(target, Tracer):
         raise unsupported("cannot write into an array that was made by code that is not traced")
-    if target.kind is not Kind.ARRAY:
+    if target.kind is not ValueKind.ARRAY:
         raise TypeError("a scalar does not support item assignment")
     tensor = broadcast_for_assignment(as_tensor(value, target.dtype), target.memory.shape)
     # `x[key] += y` ends by assigning the view to itself.
-    if not (target.memory.buffer.writes and tensor.unview() == target.tensor.unview()):
+    if not (target.memory.storage.writes and tensor.unview() == target.tensor.unview()):
         target.memory.write(tensor)
 
 
-def note_write(
-    target: Traced, count: int, key: Any, value: Callable[[], Tensor], **how: bool
+def record_write(
+    target: Tracer, count: int, key: Any, value: Callable[[], Tensor], **how: bool
 ) -> None:
     """Say that the write after the first `count` to its buffer was `target[key] = value()`."""
-    buffer = target.memory.buffer
-    if buffer.home and len(buffer.writes) == count + 1:
-        buffer.writes[-1] = Patch(target, key, value(), **how)
+    storage = target.memory.storage
+    if storage.source and len(storage.writes) == count + 1:
+        storage.writes[-1] = IndexedWrite(target, key, value(), **how)

@@ -1,4 +1,7 @@
-"""Functions that make arrays, and casts."""
+"""Functions that make arrays, and casts.
+
+`np.pad`.
+"""
 
 import operator
 from functools import partial
@@ -6,20 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import control, dims, elementwise, ops
+from tenjit.dialect import Tensor, control, dims, elementwise, ops
 from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import DTYPES, NUMBERS, DType
+from tenjit.frontends.decompositions import movement
 from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
+    as_sequence,
     as_shape,
     as_tensor,
-    example,
     expect,
     implements,
+    promotes_as,
 )
-from tenjit.frontends.numpy.values import Kind, Size, Traced, as_dim, call
+from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind, as_dim, call
 
 
 @implements(np.array)
@@ -27,16 +33,16 @@ def array(
     object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K", ndmin: int = 0
 ) -> Any:
     dtype = None if dtype is None else np.dtype(dtype)
-    same = isinstance(object, Traced) and (dtype is None or dtype == object.dtype)
-    same = same and (dtype is None or not object.memory.buffer.is_swapped)
-    may_share = same and object.kind is Kind.ARRAY and not copy
+    same = isinstance(object, Tracer) and (dtype is None or dtype == object.dtype)
+    same = same and (dtype is None or not object.memory.storage.is_swapped)
+    may_share = same and object.kind is ValueKind.ARRAY and not copy
     if may_share and order not in ("C", "F"):
         x = object
     else:
         is_row_major = order == "C" or (order != "F" and isinstance(object, list | tuple))
-        x = Traced.owning(as_tensor(object, dtype), contiguous=is_row_major)
+        x = Tracer.owning(as_tensor(object, dtype), contiguous=is_row_major)
         if may_share:  # NumPy copies unless the strides already are in that order.
-            x.memory.buffer.may_alias(object.memory.buffer)
+            x.memory.storage.may_alias(object.memory.storage)
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
 
 
@@ -46,26 +52,26 @@ def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -
 
 
 @implements(np.copy)
-def copy(a: Any, order: str = "K") -> Traced:
-    return Traced.owning(as_tensor(a), contiguous=order == "C")
+def copy(a: Any, order: str = "K") -> Tracer:
+    return Tracer.owning(as_tensor(a), contiguous=order == "C")
 
 
-FUNCTIONS[np.ndarray.copy] = lambda a, order="C": Traced(copy(a, order).memory, a.kind)
+FUNCTIONS[np.ndarray.copy] = lambda a, order="C": Tracer(copy(a, order).memory, a.kind)
 
 
 @implements(np.astype, np.ndarray.astype)
 def astype(
-    x: Traced, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
-) -> Traced:
+    x: Tracer, dtype: Any, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+) -> Tracer:
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast {x.dtype} to {np.dtype(dtype)} ({casting})")
-    if x.kind is Kind.ARRAY:
+    if x.kind is ValueKind.ARRAY:
         return array(x, np.dtype(dtype), copy=copy, order=order)
-    return Traced.owning(x.tensor.astype(np.dtype(dtype)), x.kind)
+    return Tracer.owning(x.tensor.astype(np.dtype(dtype)), x.kind)
 
 
 @implements(np.ndarray.view)
-def view(x: Traced, dtype: Any = None) -> Any:
+def view(x: Tracer, dtype: Any = None) -> Any:
     new = x.dtype if dtype is None else np.dtype(dtype)
     if dtype is not None and current().has_swapped_bytes:
         raise unsupported("cannot view bytes that may be in the other order: use astype() outside")
@@ -73,60 +79,60 @@ def view(x: Traced, dtype: Any = None) -> Any:
         return x[...]
     if new.itemsize != x.itemsize or new not in NUMBERS or x.dtype not in NUMBERS:
         raise unsupported(f"cannot view {x.dtype} as {new}")
-    bits = Traced.owning(elementwise(ops.Bitcast(new), x.tensor), x.kind)
-    bits.memory.buffer.may_alias(x.memory.buffer)
+    bits = Tracer.owning(elementwise(ops.Bitcast(new), x.tensor), x.kind)
+    bits.memory.storage.may_alias(x.memory.storage)
     return bits
 
 
 @implements(np.ndarray.item)
-def item(x: Traced, *place: Any) -> Traced:
+def item(x: Tracer, *place: Any) -> Tracer:
     if place:
         key = place if place[1:] else place[0]
         x = x[key] if isinstance(key, tuple) else x.flatten()[key]
     wide = np.array(x.dtype.type(0).item()).dtype
     expect("dtype", x.dtype, *(dtype for dtype in DTYPES if dtype != np.uint64))
-    return Traced.owning(x.tensor.reshape(()).astype(wide), Kind.PYTHON)
+    return Tracer.owning(x.tensor.reshape(()).astype(wide), ValueKind.PYTHON)
 
 
 for _dtype in DTYPES:
-    FUNCTIONS[_dtype.type] = partial(lambda dtype, x: Traced.result(as_tensor(x, dtype)), _dtype)
+    FUNCTIONS[_dtype.type] = partial(lambda dtype, x: Tracer.result(as_tensor(x, dtype)), _dtype)
 
 FUNCTIONS[np.ndarray.fill] = lambda a, value: a.__setitem__(..., value)
 FUNCTIONS[np.ndarray.tolist] = lambda x: [row.tolist() for row in x] if x.ndim else item(x)
 FUNCTIONS[np.result_type] = lambda *values: np.result_type(
-    *(example(v) if isinstance(v, Traced | Size) else v for v in values)
+    *(promotes_as(v) if isinstance(v, Tracer | SymInt) else v for v in values)
 )
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Traced:
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
     value, sizes = (
         as_tensor(fill_value, None if dtype is None else np.dtype(dtype)),
         as_shape(shape),
     )
     for size in sizes:
         value.graph.require_at_most(0, size, "negative dimensions are not allowed")
-    return Traced.owning(value.broadcast_to(sizes), contiguous=order == "C")
+    return Tracer.owning(value.broadcast_to(sizes), contiguous=order == "C")
 
 
 @implements(np.full_like)
 def full_like(
     a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
-) -> Traced:
+) -> Tracer:
     x = as_array(a)
     filled = full(
         x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype
     )
-    return Traced.owning(filled.tensor, contiguous=order == "C")  # Or else it follows `a`.
+    return Tracer.owning(filled.tensor, contiguous=order == "C")  # Or else it follows `a`.
 
 
-def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Traced:
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Tracer:
     return full(shape, value, np.dtype(dtype), order)
 
 
 def _filled_like(
     value: int, a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
-) -> Traced:
+) -> Tracer:
     return full_like(a, value, dtype, order, shape=shape)
 
 
@@ -143,16 +149,16 @@ def _arange_of_floats(start: Any, stop: Any, step: Any, dtype: DType) -> Any:
     steps = np.where(steps < 2.0**48, steps, -1).astype(np.int64)
     (count,) = control.bind_sizes(as_tensor(steps), "the length of the range is not finite")
     first, second = start.astype(dtype), (start + step).astype(dtype)
-    return call(np.arange, Size.of(count)).astype(dtype) * (second - first) + first
+    return call(np.arange, SymInt.of(count)).astype(dtype) * (second - first) + first
 
 
 @implements(np.arange)
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     if stop is None:
         start, stop = 0, start
-    if np.result_type(*map(example, (start, stop, step))).kind == "f":
+    if np.result_type(*map(promotes_as, (start, stop, step))).kind == "f":
         return _arange_of_floats(start, stop, step, np.dtype(dtype))
-    if isinstance(step, Traced) and step.memory.known is None:
+    if isinstance(step, Tracer) and step.memory.constant is None:
         current().check(as_tensor(call(np.not_equal, step, 0)), "the step cannot be zero")
         count = np.maximum(-((start - stop) // step.astype(np.int64)), 0)
         return (arange(count) * step + start).astype(dtype or np.int64)
@@ -162,7 +168,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
     span = (as_dim(stop) - first) * (1 if stride > 0 else -1)
     places = fn.iota(current().graph, dims.maximum(dims.ceildiv(span, abs(stride)), 0))
     values = places * stride + first
-    return Traced.owning(values if dtype is None else values.astype(np.dtype(dtype)))
+    return Tracer.owning(values if dtype is None else values.astype(np.dtype(dtype)))
 
 
 @implements(np.linspace)
@@ -177,18 +183,18 @@ def linspace(
 ) -> Any:
     count = as_dim(num)
     current().graph.require_at_most(0, count, "the number of samples cannot be negative")
-    wide = np.result_type(example(start), example(stop), 1.0)
-    start, stop = (Traced.result(as_tensor(end, wide)) for end in (start, stop))
-    steps = Size.of(dims.maximum(count - bool(endpoint), 1))
+    wide = np.result_type(promotes_as(start), promotes_as(stop), 1.0)
+    start, stop = (Tracer.result(as_tensor(end, wide)) for end in (start, stop))
+    steps = SymInt.of(dims.maximum(count - bool(endpoint), 1))
     step = (stop - start) / steps
-    places = arange(Size.of(count))[(..., *[None] * step.ndim)]
+    places = arange(SymInt.of(count))[(..., *[None] * step.ndim)]
     values = places.astype(wide) * step + start
     if endpoint:
         values = call(np.where, places == steps, stop, values)
     if dtype is not None:
         values = (np.floor(values) if np.issubdtype(dtype, np.integer) else values).astype(dtype)
     values = np.moveaxis(values, 0, axis)
-    return (values, step if Size.of(count) > bool(endpoint) else np.nan) if retstep else values
+    return (values, step if SymInt.of(count) > bool(endpoint) else np.nan) if retstep else values
 
 
 @implements(np.logspace)
@@ -247,13 +253,13 @@ FUNCTIONS[np.triu_indices_from] = lambda arr, k=0: call(np.triu_indices, len(arr
 
 
 @implements(np.fill_diagonal)
-def fill_diagonal(a: Traced, val: Any) -> None:
+def fill_diagonal(a: Tracer, val: Any) -> None:
     if a.ndim != 2:
         raise unsupported("only the diagonal of a matrix can be traced")
     if not np.ndim(val):
         a[_offsets(*a.shape) == 0] = val
         return
-    places, values = arange(Size.of(dims.minimum(*a.memory.shape))), as_array(val).ravel()
+    places, values = arange(SymInt.of(dims.minimum(*a.memory.shape))), as_array(val).ravel()
     a[places, places] = values[places % values.size]
 
 
@@ -269,3 +275,79 @@ def diag(v: Any, k: Any = 0) -> Any:
 
 
 FUNCTIONS[np.diagflat] = lambda v, k=0: diag(as_array(v).ravel(), k)
+
+
+_STATISTICS: dict[str, Any] = {
+    "maximum": np.max,
+    "minimum": np.min,
+    "mean": np.mean,
+    "median": np.median,
+}
+_BORDERS = ("edge", "reflect", "symmetric", "wrap")
+
+
+def _pairs(given: Any, rank: int) -> list[list[Any]]:
+    """For each axis, what goes before and what goes after."""
+    rows = as_sequence(given)
+    if not all(isinstance(row, list | tuple) or np.ndim(row) for row in rows):
+        rows = [rows]
+    rows = [list(row) * (2 if len(row) == 1 else 1) for row in rows]
+    if len(rows) not in (1, rank) or any(len(row) != 2 for row in rows):
+        raise ValueError(f"expected one value, one pair, or a pair for each of {rank} axes")
+    return rows * rank if len(rows) == 1 else rows
+
+
+def _filling(x: Tensor, axis: int, side: int, width: Dim, mode: str, option: Any) -> Tensor:
+    """What to put before (side 0) or after (side 1) an axis. It broadcasts."""
+    if mode in ("constant", "empty"):
+        return as_tensor(call(np.asarray, option), x.dtype)
+    size = x.shape[axis]
+    x.graph.require_at_most(dims.minimum(width, 1), size, f"cannot extend the empty axis {axis}")
+    length = 1 if mode == "linear_ramp" else size if option is None else as_dim(option)
+    length = dims.minimum(length, size)
+    border = Tracer.owning(x.narrow(axis, side * (size - length), length))
+    if mode == "linear_ramp":
+        edge = border.squeeze(axis)
+        ramp = call(np.linspace, option, edge, SymInt.of(width), False, dtype=x.dtype, axis=axis)
+        return as_tensor(np.flip(ramp, axis) if side else ramp)
+    value = _STATISTICS[mode](border, axis, keepdims=True)
+    rounds = value.dtype != x.dtype and x.dtype.kind in "iu"
+    return as_tensor(np.rint(value) if rounds else value, x.dtype)
+
+
+@implements(np.pad)
+def pad(
+    array: Any,
+    pad_width: Any,
+    mode: Any = "constant",
+    *,
+    constant_values: Any = 0,
+    end_values: Any = 0,
+    stat_length: Any = None,
+    reflect_type: str = "even",
+) -> Tracer:
+    expect("mode", mode, "constant", "empty", "linear_ramp", *_BORDERS, *_STATISTICS)
+    expect("reflect_type", reflect_type, "even")
+    x = as_tensor(array)
+    if isinstance(pad_width, dict):
+        pad_width = [
+            as_sequence(pad_width.get(n, pad_width.get(n - x.rank, 0))) for n in range(x.rank)
+        ]
+    given = {"constant": constant_values, "empty": 0, "linear_ramp": end_values}
+    options = _pairs(given.get(mode, stat_length), x.rank)
+    for axis, pair in enumerate(_pairs(pad_width, x.rank)):
+        widths = before, after = [as_dim(width) for width in pair]
+        x.graph.require_at_most(0, dims.minimum(before, after), "a width cannot be negative")
+        if widths == [0, 0]:
+            continue
+        if mode in _BORDERS:
+            x = movement.pad(x, [axis], [before], [after], mode)
+            continue
+        first, last = (
+            _filling(x, axis, side, width, mode, option).broadcast_to(
+                (*x.shape[:axis], width, *x.shape[axis + 1 :])
+            )
+            for side, (width, option) in enumerate(zip(widths, options[axis]))
+        )
+        x = fn.concat([first, x, last], axis)
+    return Tracer.owning(x)

@@ -1,8 +1,12 @@
-"""Sends each NumPy call to NumPy itself, if its arguments are known, or else to our tables."""
+"""Sends each NumPy call to NumPy itself, if its arguments are known, or else to our tables.
+
+Carries a trace on past a function that it lacks, so that one error can name them all.
+"""
 
 import contextlib
 import inspect
 import operator
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -10,22 +14,15 @@ from typing import Any
 import numpy as np
 
 from tenjit import limits
-from tenjit.frontends.numpy import (  # noqa: F401  They fill in FUNCTIONS.
-    arithmetic,
-    counting,
+from tenjit.frontends.numpy import (  # noqa: F401
     creation,
-    differences,
+    elementwise,
     indexing,
-    joining,
+    linalg,
     masks,
     ordering,
-    padding,
-    products,
     reductions,
     shaping,
-    solving,
-    statistics,
-    ufuncs,
 )
 from tenjit.frontends.numpy.context import (
     Abort,
@@ -34,17 +31,17 @@ from tenjit.frontends.numpy.context import (
     name_of,
     traps_float_errors,
     unsupported,
+    user_line,
 )
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_tensor,
-    note_write,
+    record_write,
     store,
     symbolic_parts,
 )
-from tenjit.frontends.numpy.memory import Buffer, Origin, View
-from tenjit.frontends.numpy.refusals import refuse
-from tenjit.frontends.numpy.values import Size, Symbolic, Traced, call
+from tenjit.frontends.numpy.memory import Storage, StorageView, ViewCall, as_constant
+from tenjit.frontends.numpy.tracers import Symbolic, SymInt, Tracer, call
 
 _signature = cache(inspect.signature)
 
@@ -54,15 +51,15 @@ def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
     given = _unwrapped(tuple(args), opaque)
     options = {name: _unwrapped(value, opaque) for name, value in kwargs.items()}
     if opaque:
-        return trace.outside(function, args, kwargs)
+        return trace.graph_break(function, args, kwargs)
     parts = list(symbolic_parts([*given, *options.values()]))
-    if trace.busy:
+    if trace.current_op:
         return _dispatch(function, given, options, parts)
-    if function is not operator.getitem and not _is_known(parts) and traps_float_errors():
-        return trace.trap(function, args, kwargs)
+    if function is not operator.getitem and not _are_constant(parts) and traps_float_errors():
+        return trace.call_with_float_errors(function, args, kwargs)
     if trace.is_live and function in (np.ndarray.item, np.ndarray.tolist):
-        return function(np.asarray(trace.peek(args[0])), *args[1:])  # Python's own numbers.
-    trace.operations += not _is_known(parts)
+        return function(np.asarray(trace.concretize(args[0])), *args[1:])  # Python's own numbers.
+    trace.operations += not _are_constant(parts)
     if trace.operations > limits.TRACED_CALLS:
         raise unsupported(
             f"the function makes more than {limits.TRACED_CALLS:,} NumPy calls, as its loops are "
@@ -73,22 +70,24 @@ def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
         result = _dispatch(function, given, options, parts)
     if trace.is_live and len(trace.refusals) > refusals:  # It may work on what a library gave.
         del trace.refusals[refusals:]
-        return trace.outside(function, args, kwargs)
-    arrays = [part for part in parts if isinstance(part, Traced)]
+        return trace.graph_break(function, args, kwargs)
+    arrays = [part for part in parts if isinstance(part, Tracer)]
     several = isinstance(result, list | tuple)
     for item, made in enumerate(result if several else [result]):
-        if isinstance(made, Traced) and not any(made is array for array in arrays):
-            if any(made.memory.buffer.twins is x.memory.buffer.twins for x in arrays):
-                made.origin = Origin(function, given, options, item if several else None)
-            elif isinstance(made.memory, View):  # Of a temporary, which nothing else can reach.
-                known, contiguous = made.memory.known, made.memory.contiguous
-                content = made.tensor if known is None else known
-                made.memory = Buffer(made.memory.shape, made.dtype, content, contiguous)
+        if isinstance(made, Tracer) and not any(made is array for array in arrays):
+            if any(made.memory.storage.aliases is x.memory.storage.aliases for x in arrays):
+                made.origin = ViewCall(function, given, options, item if several else None)
+            elif isinstance(
+                made.memory, StorageView
+            ):  # Of a temporary, which nothing else can reach.
+                constant, contiguous = made.memory.constant, made.memory.contiguous
+                content = made.tensor if constant is None else constant
+                made.memory = Storage(made.memory.shape, made.dtype, content, contiguous)
     return result
 
 
-def _is_known(parts: Sequence[Symbolic]) -> bool:
-    return all(part.memory.known is not None for part in parts if isinstance(part, Traced))
+def _are_constant(parts: Sequence[Symbolic]) -> bool:
+    return all(part.memory.constant is not None for part in parts if isinstance(part, Tracer))
 
 
 def _dispatch(
@@ -98,9 +97,9 @@ def _dispatch(
     parts: Sequence[Symbolic],
 ) -> Any:
     if function not in FUNCTIONS:
-        ufuncs.adopt_scipy()
-    arrays = [part for part in parts if isinstance(part, Traced)]
-    if _is_known(arrays) and (len(arrays) == len(parts) or function not in FUNCTIONS):
+        elementwise.adopt_scipy()
+    arrays = [part for part in parts if isinstance(part, Tracer)]
+    if _are_constant(arrays) and (len(arrays) == len(parts) or function not in FUNCTIONS):
         return _evaluate(function, args, kwargs, arrays)
     return (_trace if function in FUNCTIONS else refuse)(function, args, kwargs)
 
@@ -122,7 +121,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
         return {}
 
 
-def _normalized(
+def _normalize_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """The call with `out` as a keyword, and without defaults of NumPy's that we do not spell."""
@@ -135,15 +134,17 @@ def _normalized(
         start = names.index("out")
         args, kwargs = args[:start], {**dict(zip(names[start:], args[start:])), **kwargs}
 
-    def is_idle(name: str, value: Any) -> bool:
+    def is_ignored_default(name: str, value: Any) -> bool:
         plain = isinstance(value, str | bool | None)
         return plain and name not in ours and name in theirs and value == theirs[name].default
 
-    return args, {name: value for name, value in kwargs.items() if not is_idle(name, value)}
+    return args, {
+        name: value for name, value in kwargs.items() if not is_ignored_default(name, value)
+    }
 
 
 def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    args, kwargs = _normalized(function, args, kwargs)
+    args, kwargs = _normalize_call(function, args, kwargs)
     out = kwargs.pop("out", None)
     # Without `out`, the elements that `where` leaves out may hold anything.
     where = kwargs.pop("where", True) if isinstance(function, np.ufunc) else True
@@ -151,7 +152,7 @@ def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
         _signature(FUNCTIONS[function]).bind(*args, **kwargs)
     except TypeError as error:
         raise unsupported(f"cannot be traced with these arguments: {error}") from None
-    if (result := masks.uncompressed(function, args, kwargs)) is None:
+    if (result := masks.call_on_selections(function, args, kwargs)) is None:
         result = FUNCTIONS[function](*args, **kwargs)
     if out is None:
         return result
@@ -172,17 +173,17 @@ def _write(out: Any, result: Any, where: Any, casting: Any) -> Any:
     if where is not True:
         result = call(np.where, where, result.astype(out.dtype), out)
     if not masks.update(out, result):
-        count = len(out.memory.buffer.writes) if isinstance(out, Traced) else 0
+        count = len(out.memory.storage.writes) if isinstance(out, Tracer) else 0
         store(out, result)
         if where is True:
-            note_write(out, count, (...,), lambda: as_tensor(result, out.dtype))
+            record_write(out, count, (...,), lambda: as_tensor(result, out.dtype))
     return out
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Traced):
-        return value.memory.known
-    if isinstance(value, Size):
+    if isinstance(value, Tracer):
+        return value.memory.constant
+    if isinstance(value, SymInt):
         return int(value)
     if isinstance(value, slice):
         return slice(*_plain((value.start, value.stop, value.step)))
@@ -193,7 +194,7 @@ def _evaluate(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    arrays: Sequence[Traced],
+    arrays: Sequence[Tracer],
 ) -> Any:
     """Let NumPy compute, and wrap its arrays, so that run-time values can be written to them."""
 
@@ -202,19 +203,58 @@ def _evaluate(
             return type(result)(wrap(item, alone=False) for item in result)
         if type(result) is not np.ndarray:
             return result
-        wrapped = Traced.wrapping(result)
+        wrapped = Tracer.wrapping(result)
         for array in arrays:
-            if result is array.memory.known:
+            if result is array.memory.constant:
                 return array
             if np.may_share_memory(result, _plain(array)):
                 if alone and function in FUNCTIONS:
                     view = _trace(function, args, kwargs)
-                    if isinstance(view.memory, View) and view is not array:
+                    if isinstance(view.memory, StorageView) and view is not array:
                         view.memory.array = result
                         return view
-                wrapped.memory.buffer.may_alias(array.memory.buffer)
+                wrapped.memory.storage.may_alias(array.memory.storage)
                 break
         return wrapped
 
     keywords = {name: _plain(value) for name, value in kwargs.items()}
     return wrap(function(*map(_plain, args), **keywords), alone=True)
+
+
+_MESSAGE = "tenjit cannot trace this function: call it outside the jitted one"
+
+
+def refuse(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Note the function, and give something shaped like its result."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            options = {name: _placeholder(value) for name, value in kwargs.items()}
+            result = _zeros_like(function(*_placeholder(args), **options))
+    except Exception:
+        raise unsupported(_MESSAGE) from None
+    current().refusals.append(f"{user_line()}: {name_of(function)}: {_MESSAGE}")
+    return result
+
+
+def _placeholder(value: Any) -> Any:
+    """Only numbers are let through, so that no file can be named, and written to."""
+    if isinstance(value, Tracer):
+        array = np.ones([current().hint(size) for size in value.memory.shape])
+        if array.ndim > 1:  # Matrices can be inverted and factored.
+            array += np.eye(*array.shape[-2:])
+        return array.astype(value.dtype)[()]
+    if isinstance(value, list | tuple):
+        return type(value)(map(_placeholder, value))
+    if isinstance(value, SymInt):
+        return current().hint(value.dim)
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, int | float | np.number | None):
+        return value
+    raise TypeError
+
+
+def _zeros_like(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return getattr(result, "_make", tuple)(map(_zeros_like, result))
+    return Tracer.result(as_constant(np.zeros_like(result)))

@@ -1,18 +1,25 @@
-"""`x[key]` and `x[key] = value`, and the functions that mean one of them."""
+"""`x[key]` and `x[key] = value`, and the functions that mean one of them.
+
+The views that slices, integers and None select, and how to write through them.
+"""
 
 import operator
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenjit.dialect import Tensor, ops
+from tenjit.dialect import Tensor, dims, ops, shapes
+from tenjit.dialect import elementwise as apply
 from tenjit.dialect import functions as fn
+from tenjit.dialect import indexing as maps
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, INT64, INTEGERS
 from tenjit.errors import ModelError
 from tenjit.frontends.decompositions.movement import AdvancedIndex, leading, reduction_kind
 from tenjit.frontends.numpy import masks
-from tenjit.frontends.numpy.context import unsupported
+from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     along,
@@ -23,39 +30,38 @@ from tenjit.frontends.numpy.conversion import (
     expect,
     flat_if_none,
     implements,
-    note_write,
+    record_write,
     store,
     symbolic_parts,
 )
 from tenjit.frontends.numpy.shaping import moveaxis, transpose
-from tenjit.frontends.numpy.slicing import sliced
-from tenjit.frontends.numpy.values import Kind, Size, Traced, call
+from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind, as_dim, call
 
 _ALL = slice(None)
 _SET = ops.Scatter("set")
 
 
-def _picks(entry: Any) -> bool:
+def _is_index(entry: Any) -> bool:
     return not (entry is None or entry is ... or isinstance(entry, slice))
 
 
 def _is_mask(entry: Any) -> bool:
-    return isinstance(entry, Traced) and entry.dtype == BOOL
+    return isinstance(entry, Tracer) and entry.dtype == BOOL
 
 
 def _entries(key: Any) -> list[Any]:
-    """The parts of a key: None, Ellipsis, slices, integers, and `Traced` for index arrays."""
+    """The parts of a key: None, Ellipsis, slices, integers, and `Tracer` for index arrays."""
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
-        is_integer = isinstance(entry, int | np.integer | Size) and not isinstance(entry, bool)
-        if is_integer or not _picks(entry) or isinstance(entry, Traced):
+        is_integer = isinstance(entry, int | np.integer | SymInt) and not isinstance(entry, bool)
+        if is_integer or not _is_index(entry) or isinstance(entry, Tracer):
             entries.append(entry)
         elif any(True for _ in symbolic_parts(entry)):
             entries.append(as_array(entry))
         else:
             empty = isinstance(entry, list | tuple | range) and not entry
-            entries.append(Traced.wrapping(np.array(entry, INT64 if empty else None)))
-    if any(isinstance(e, Traced) and e.dtype not in (BOOL, *INTEGERS) for e in entries):
+            entries.append(Tracer.wrapping(np.array(entry, INT64 if empty else None)))
+    if any(isinstance(e, Tracer) and e.dtype not in (BOOL, *INTEGERS) for e in entries):
         raise IndexError("only integers, slices, ..., None and integer or bool arrays are indices")
     return entries
 
@@ -63,31 +69,31 @@ def _entries(key: Any) -> list[Any]:
 class _Key:
     """A key as a view, which applies its slices, and the arrays that index axes of that view."""
 
-    def __init__(self, x: Traced, key: Any) -> None:
+    def __init__(self, x: Tracer, key: Any) -> None:
         self.entries = entries = _entries(key)
-        self.arrays = [entry for entry in entries if isinstance(entry, Traced)]
+        self.arrays = [entry for entry in entries if isinstance(entry, Tracer)]
         used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
         ellipses = sum(entry is ... for entry in entries)
         if used > x.ndim or ellipses > 1:
             raise IndexError(f"too many indices for an array with {x.ndim} axes")
-        self.is_element = len(entries) == x.ndim and all(map(_picks, entries))
-        spelt: list[Any] = []
+        self.is_element = len(entries) == x.ndim and all(map(_is_index, entries))
+        expanded: list[Any] = []
         #: The axes of the view that each of the arrays indexes.
         self._axes: list[range] = []
         starts = []
         for entry in entries if ellipses else [*entries, ...]:
-            start = sum(not _picks(earlier) for earlier in spelt)
-            starts += [start] * _picks(entry)
+            start = sum(not _is_index(earlier) for earlier in expanded)
+            starts += [start] * _is_index(entry)
             if entry is ...:
-                spelt += [_ALL] * (x.ndim - used)
-            elif isinstance(entry, Traced):
+                expanded += [_ALL] * (x.ndim - used)
+            elif isinstance(entry, Tracer):
                 self._axes.append(range(start, start + (entry.ndim if _is_mask(entry) else 1)))
-                spelt += [_ALL] * len(self._axes[-1])
+                expanded += [_ALL] * len(self._axes[-1])
             else:
-                spelt.append(entry)
-        self.view = sliced(x, spelt)
+                expanded.append(entry)
+        self.view = sliced(x, expanded)
         self.axes = [axis for axes in self._axes for axis in axes]
-        places = [place for place, entry in enumerate(entries) if _picks(entry)]
+        places = [place for place, entry in enumerate(entries) if _is_index(entry)]
         #: Where the result has the axes of the indices: first, unless they stood side by side.
         self.place = starts[0] if places and places[-1] - places[0] < len(places) else 0
 
@@ -95,7 +101,7 @@ class _Key:
         """The view with the indexed axes first."""
         return transpose(self.view, leading(self.axes, self.view.ndim))
 
-    def _mask(self, array: Traced, axes: range) -> Tensor:
+    def _mask(self, array: Tracer, axes: range) -> Tensor:
         message = f"a mask of shape {list(array.memory.shape)} does not match the array"
         try:
             return array.tensor.with_shape([self.view.memory.shape[n] for n in axes], message)
@@ -119,7 +125,7 @@ class _Key:
         return AdvancedIndex(self.axes, found, self.place)
 
     def scatter(self, value: Tensor, op: ops.Scatter) -> None:
-        store(self.view, Traced.owning(self.picks().put(self.view.tensor, value, op)))
+        store(self.view, Tracer.owning(self.picks().put(self.view.tensor, value, op)))
 
 
 def _take(picks: AdvancedIndex, x: Tensor, depth: int = 4) -> Tensor:
@@ -136,52 +142,52 @@ def _take(picks: AdvancedIndex, x: Tensor, depth: int = 4) -> Tensor:
 
 
 @implements(operator.getitem)
-def getitem(x: Any, key: Any) -> Traced:
+def getitem(x: Any, key: Any) -> Tracer:
     parsed = _Key(x, key)
     result = parsed.view
     mask = parsed.lone_mask()
-    if mask is not None and not (mask.rank and parsed.arrays[0].memory.known is not None):
+    if mask is not None and not (mask.rank and parsed.arrays[0].memory.constant is not None):
         selected = masks.select(parsed.leading().tensor, mask)
         return moveaxis(selected, 0, parsed.place) if parsed.place else selected
     if parsed.arrays:
-        if any(array.kind is Kind.ARRAY for array in parsed.arrays):
-            return Traced.result(_take(parsed.picks(), result.tensor))
+        if any(array.kind is ValueKind.ARRAY for array in parsed.arrays):
+            return Tracer.result(_take(parsed.picks(), result.tensor))
         # A computed integer gives a view, like any other.
         result = result.viewed(
             lambda whole: _take(parsed.picks(), whole),
             lambda whole, part: parsed.picks().put(whole, part, _SET),
         )
-    return Traced.result(result.tensor) if parsed.is_element else result
+    return Tracer.result(result.tensor) if parsed.is_element else result
 
 
 @implements(operator.setitem)
 def setitem(x: Any, key: Any, value: Any) -> None:
-    if not isinstance(x, Traced):
+    if not isinstance(x, Tracer):
         store(x, value)  # It explains.
-    parsed, count = _Key(x, key), len(x.memory.buffer.writes)
+    parsed, count = _Key(x, key), len(x.memory.storage.writes)
     if (mask := parsed.lone_mask()) is not None:
         masks.assign(parsed.leading(), mask, value, parsed.place)
         if not isinstance(key, tuple):
-            note_write(x, count, Traced.owning(mask), lambda: x.tensor, is_masked=True)
+            record_write(x, count, Tracer.owning(mask), lambda: x.tensor, is_masked=True)
         return
     # The index arrays may be written to later, and the value even by this very assignment.
-    frozen = tuple(
-        Traced.owning(entry.tensor, entry.kind) if isinstance(entry, Traced) else entry
+    saved = tuple(
+        Tracer.owning(entry.tensor, entry.kind) if isinstance(entry, Tracer) else entry
         for entry in parsed.entries
     )
     tensor = as_tensor(value, x.dtype)
-    if isinstance(value, Traced) and value.kind is Kind.SCALAR and x.dtype.kind == "i":
+    if isinstance(value, Tracer) and value.kind is ValueKind.SCALAR and x.dtype.kind == "i":
         check_fit(value.tensor, x.dtype)
     if parsed.arrays:
         parsed.scatter(tensor, _SET)
     else:
-        store(parsed.view, Traced.owning(tensor))
-    note_write(x, count, frozen, lambda: tensor)
+        store(parsed.view, Tracer.owning(tensor))
+    record_write(x, count, saved, lambda: tensor)
 
 
 def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
     """`ufunc.at`, where an index that repeats counts each time."""
-    if not isinstance(a, Traced):
+    if not isinstance(a, Tracer):
         store(a, b)
     computed = call(ufunc, call(np.zeros, (), a.dtype), as_array(b)).dtype
     rounds_each_time = computed.kind != a.dtype.kind and (a.dtype == BOOL or computed.kind == "f")
@@ -193,7 +199,7 @@ def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
             -value if ufunc is np.subtract else value, ops.Scatter(reduction_kind(a.dtype, kind))
         )
     else:
-        store(parsed.view, call(ufunc, parsed.view, Traced.owning(value)))
+        store(parsed.view, call(ufunc, parsed.view, Tracer.owning(value)))
 
 
 _LOGICAL: dict[np.ufunc, ops.Kind] = {np.logical_or: "max", np.logical_and: "min"}
@@ -207,9 +213,9 @@ _AT: dict[np.ufunc, ops.Kind] = {
 FUNCTIONS.update({ufunc.at: partial(_at, ufunc, kind) for ufunc, kind in _AT.items()})
 
 
-def _in_range(indices: Any, size: Any, mode: str) -> Traced:
+def _in_range(indices: Any, size: Any, mode: str) -> Tracer:
     expect("mode", mode, "raise", "clip", "wrap")
-    places = Traced.owning(as_tensor(indices, None if isinstance(indices, Traced) else INT64))
+    places = Tracer.owning(as_tensor(indices, None if isinstance(indices, Tracer) else INT64))
     if mode == "raise":
         return places.astype(INT64) if places.dtype == BOOL else places
     places = places.astype(INT64)
@@ -217,9 +223,11 @@ def _in_range(indices: Any, size: Any, mode: str) -> Traced:
 
 
 @implements(np.take)
-def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Traced:
+def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Tracer:
     x, axis = flat_if_none(a, axis)
-    return Traced.result(fn.take(x, _in_range(indices, Size.of(x.shape[axis]), mode).tensor, axis))
+    return Tracer.result(
+        fn.take(x, _in_range(indices, SymInt.of(x.shape[axis]), mode).tensor, axis)
+    )
 
 
 @implements(np.put)
@@ -236,7 +244,7 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
     call(np.copyto, a, values, "unsafe", as_array(mask).reshape(a.shape))
 
 
-def _along_axis(x: Traced, indices: Any, axis: Any) -> tuple[Traced, ...]:
+def _along_axis(x: Tracer, indices: Any, axis: Any) -> tuple[Tracer, ...]:
     """The key that takes `indices` along one axis, and each position along the others."""
     picks, tensor = as_array(indices), x.tensor
     if picks.ndim != x.ndim:
@@ -245,12 +253,12 @@ def _along_axis(x: Traced, indices: Any, axis: Any) -> tuple[Traced, ...]:
         raise IndexError("the indices must be integers")
     axis = as_axis(axis, x.ndim)
     return tuple(
-        picks if n == axis else Traced.owning(fn.positions(tensor, n)) for n in range(x.ndim)
+        picks if n == axis else Tracer.owning(fn.positions(tensor, n)) for n in range(x.ndim)
     )
 
 
 @implements(np.take_along_axis)
-def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Traced:
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Tracer:
     x = as_array(arr) if axis is not None else as_array(arr).flatten()
     return getitem(x, _along_axis(x, indices, axis or 0))
 
@@ -268,8 +276,116 @@ def compress(condition: Any, a: Any, axis: Any = None) -> Any:
     x, axis = flat_if_none(a, axis)
     if np.ndim(condition) != 1:
         raise ValueError("the condition must have one axis")
-    return along(Traced.owning(x), axis, call(np.flatnonzero, condition))
+    return along(Tracer.owning(x), axis, call(np.flatnonzero, condition))
 
 
 FUNCTIONS[np.ndarray.compress] = lambda a, condition, axis=None: compress(condition, a, axis)
 FUNCTIONS[np.extract] = lambda condition, arr: compress(as_array(condition).ravel(), arr)
+
+
+class _AxisRange(NamedTuple):
+    """The positions that a key picks along one axis."""
+
+    start: Dim
+    length: Dim
+    step: int
+
+
+def _cut(entry: Any, size: Dim) -> _AxisRange:
+    if isinstance(entry, slice):
+        start, stop = (None if end is None else as_dim(end) for end in (entry.start, entry.stop))
+        step = 1 if entry.step is None else operator.index(entry.step)
+        return _AxisRange(*shapes.slice_range(size, start, stop, step), step)
+    position, graph = as_dim(entry), current().graph
+    message = f"index {position} is out of range for an axis of size {size}"
+    try:
+        graph.require_at_most(position + 1, size, message)
+        graph.require_at_most(-size, position, message)
+    except ModelError:
+        raise IndexError(message) from None
+    return _AxisRange(shapes.wrap(position, size), 1, 1)
+
+
+def _shifted(cut: _AxisRange, size: Dim) -> _AxisRange:
+    may_move = isinstance(cut.start, int) and cut.length not in (0, size)
+    return cut._replace(start=current().offset(cut.start)) if may_move else cut  # type: ignore[arg-type]
+
+
+def _splice(whole: Tensor, part: Tensor, cuts: Sequence[_AxisRange], axis: int = 0) -> Tensor:
+    """`whole` with `part` where the cuts, from `axis` on, point."""
+    if axis == whole.rank:
+        return part
+    (start, length, step), size = cuts[axis], whole.shape[axis]
+    if cuts[axis] == (0, size, 1):
+        return _splice(whole, part, cuts, axis + 1)
+    if current().depends_on_data(length):
+        return _splice_by_position(whole, part, cuts, axis)
+    if current().equal(length, 0):
+        return whole
+    part = _splice(whole.narrow(axis, start, length, step), part, cuts, axis + 1)
+    if step < 0:
+        part, start, step = (
+            part.narrow(axis, length - 1, length, -1),
+            start + (length - 1) * step,
+            -step,
+        )
+    if step > 1:
+        length = (length - 1) * step + 1
+        old = whole.narrow(axis, start, length)
+        index = [i // step if n == axis else i for n, i in enumerate(maps.identity(old.shape))]
+        chosen = apply(ops.Rem(), fn.positions(old, axis), step).equal(0)
+        part = fn.where(chosen, part.view(old.shape, index), old)
+    before, after = _kept(whole, axis, 0, start), _kept(whole, axis, start + length, size)
+    return fn.concat([before, part, after], axis)
+
+
+def _kept(x: Tensor, axis: int, start: Dim, stop: Dim, depth: int = 3) -> Tensor:
+    """A range of `x`, made of the pieces that the last writes joined.
+
+    So a loop that fills in `out[t]` ends in one concatenation, and not in a copy for each turn.
+    """
+    if depth and x.op == ops.Concat(axis) and stop - start != x.shape[axis]:
+        first, second = x.operands
+        seam = first.shape[axis]
+        if dims.is_nonnegative(seam - stop):
+            return _kept(first, axis, start, stop, depth - 1)
+        if dims.is_nonnegative(start - seam):
+            return _kept(second, axis, start - seam, stop - seam, depth - 1)
+        if dims.is_nonnegative(seam - start) and dims.is_nonnegative(stop - seam):
+            head = _kept(first, axis, start, seam, depth - 1)
+            return fn.concat([head, _kept(second, axis, 0, stop - seam, depth - 1)], axis)
+    return x.narrow(axis, start, stop - start)
+
+
+def _splice_by_position(
+    whole: Tensor, part: Tensor, cuts: Sequence[_AxisRange], axis: int
+) -> Tensor:
+    """The same for a cut that may turn out empty, and may then start anywhere."""
+    start, length, step = cuts[axis]
+    part = _splice(whole.narrow(axis, start, length, step), part, cuts, axis + 1)
+    places = fn.iota(whole.graph, length) * step + start
+    return AdvancedIndex([axis], [places], axis).put(whole, part, ops.Scatter("set"))
+
+
+def sliced(x: Tracer, entries: Sequence[Any]) -> Tracer:
+    """`entries` has one for each axis of `x`, and None for each new one."""
+    old = [entry for entry in entries if entry is not None]
+    cuts = [_shifted(_cut(entry, size), size) for entry, size in zip(old, x.memory.shape)]
+    dropped = [axis for axis, entry in enumerate(old) if not isinstance(entry, slice)]
+    kept = [entry for entry in entries if entry is None or isinstance(entry, slice)]
+    added = [axis for axis, entry in enumerate(kept) if entry is None]
+
+    def get(whole: Tensor) -> Tensor:
+        for axis, cut in enumerate(cuts):
+            whole = whole.narrow(axis, *cut)
+        return whole.squeeze(*dropped).unsqueeze(*added)
+
+    def put(whole: Tensor, part: Tensor) -> Tensor:
+        return _splice(whole, part.squeeze(*added).unsqueeze(*dropped), cuts)
+
+    first = next((axis for axis, cut in enumerate(cuts) if cut.length != 1), len(cuts))
+    unbroken = all(
+        cut.step == 1 and (axis == first or cut.length == x.memory.shape[axis])
+        for axis, cut in list(enumerate(cuts))[first:]
+    )
+    return x.viewed(get, put, contiguous=unbroken)

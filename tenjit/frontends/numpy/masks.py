@@ -21,8 +21,8 @@ from tenjit.frontends.numpy.conversion import (
     store,
     symbolic_parts,
 )
-from tenjit.frontends.numpy.memory import Buffer
-from tenjit.frontends.numpy.values import Traced
+from tenjit.frontends.numpy.memory import Storage
+from tenjit.frontends.numpy.tracers import Tracer
 
 #: What acts on each element alone, besides ufuncs.
 _ELEMENTWISE = {
@@ -45,11 +45,11 @@ def _rows(x: Tensor, mask: Tensor) -> Tensor:
     return x.reshape((mask.size, *x.shape[mask.rank :]))
 
 
-def _spread(mask: Tensor, rank: int) -> Tensor:
+def _expanded(mask: Tensor, rank: int) -> Tensor:
     return mask.unsqueeze(*range(mask.rank, rank))
 
 
-class _Selection(Buffer):
+class _Selection(Storage):
     """`whole[mask]`, where the mask has the shape of the leading axes."""
 
     def __init__(self, whole: Tensor, mask: Tensor) -> None:
@@ -64,7 +64,7 @@ class _Selection(Buffer):
 
     @property
     def shape(self) -> Shape:
-        if self.home:
+        if self.source:
             return self._shape
         return (true_positions(self.mask).size, *self.whole.shape[self.mask.rank :])
 
@@ -85,20 +85,22 @@ class _Selection(Buffer):
         self.whole, self._content = whole, self._gather
 
 
-def select(whole: Tensor, mask: Tensor) -> Traced:
-    return Traced(_Selection(whole, mask))
+def select(whole: Tensor, mask: Tensor) -> Tracer:
+    return Tracer(_Selection(whole, mask))
 
 
 def _selection(value: Any, mask: Tensor | None = None, rank: int = 0) -> _Selection | None:
     """The selection that `value` is: with this mask and rank, if they are given."""
-    memory = value.memory if isinstance(value, Traced) else None
+    memory = value.memory if isinstance(value, Tracer) else None
     if not (isinstance(memory, _Selection) and memory.is_intact):
         return None
     memory.check_fresh()
     return memory if mask is None or (memory.mask, memory.rank) == (mask, rank) else None
 
 
-def uncompressed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced | None:
+def call_on_selections(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Tracer | None:
     """The result of a call on selections, if it can be had without gathering them."""
     first = next(filter(None, map(_selection, args)), None)
     if first is None or "copy" in kwargs or list(symbolic_parts([*kwargs.values()])):
@@ -113,23 +115,23 @@ def uncompressed(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     operands = []
     for arg in args:
         if same := _selection(arg, first.mask, first.rank):
-            arg = Traced.owning(same.whole)
-        elif isinstance(arg, Traced | np.ndarray | list | tuple) and np.ndim(arg) >= first.rank:
+            arg = Tracer.owning(same.whole)
+        elif isinstance(arg, Tracer | np.ndarray | list | tuple) and np.ndim(arg) >= first.rank:
             return None
         operands.append(arg)
     return select(FUNCTIONS[function](*operands, **kwargs).tensor, first.mask)
 
 
-def _reduce(function: Any, x: _Selection, axis: Any = None, **options: Any) -> Traced:
+def _reduce(function: Any, x: _Selection, axis: Any = None, **options: Any) -> Tracer:
     axes, extra = as_axes(axis, x.rank), x.mask.rank - 1
     inner = [n + extra for n in axes if n]
     if 0 not in axes:
-        return select(FUNCTIONS[function](Traced.owning(x.whole), inner, **options).tensor, x.mask)
+        return select(FUNCTIONS[function](Tracer.owning(x.whole), inner, **options).tensor, x.mask)
     rows, mask = _rows(x.whole, x.mask), x.mask.reshape((x.mask.size,))
     if not options.get("keepdims"):  # Axes that stay apart spare the kernel a division.
         rows, mask, axes = x.whole, x.mask, (*range(x.mask.rank), *inner)
-    where = Traced.owning(_spread(mask, rows.rank))
-    return FUNCTIONS[function](Traced.owning(rows), axes, where=where, **options)
+    where = Tracer.owning(_expanded(mask, rows.rank))
+    return FUNCTIONS[function](Tracer.owning(rows), axes, where=where, **options)
 
 
 def update(target: Any, value: Any) -> bool:
@@ -141,7 +143,7 @@ def update(target: Any, value: Any) -> bool:
     return True
 
 
-def assign(x: Traced, mask: Tensor, value: Any, axis: int = 0) -> None:
+def assign(x: Tracer, mask: Tensor, value: Any, axis: int = 0) -> None:
     """`x[mask] = value`, where `axis` of the value runs over what is selected."""
     whole, rank = x.tensor, x.ndim - mask.rank + 1
     if not axis and (same := _selection(value, current().canonical(mask), rank)):
@@ -151,16 +153,16 @@ def assign(x: Traced, mask: Tensor, value: Any, axis: int = 0) -> None:
         new = new.squeeze(*range(new.rank - rank)).unsqueeze(*range(rank - new.rank))
         new = new.move_axis(axis, 0)
         if new.shape[0] != 1:
-            store(x, Traced.owning(_scattered(whole, mask, new)))
+            store(x, Tracer.owning(_scattered(whole, mask, new)))
             return
         new = new.squeeze(0)
-    chosen = fn.where(_spread(mask, whole.rank), new.broadcast_to(whole.shape), whole)
-    store(x, Traced.owning(chosen))
+    chosen = fn.where(_expanded(mask, whole.rank), new.broadcast_to(whole.shape), whole)
+    store(x, Tracer.owning(chosen))
 
 
 def _scattered(whole: Tensor, mask: Tensor, values: Tensor) -> Tensor:
-    known = mask.constant
-    places = true_positions(mask) if known is None else as_tensor(np.flatnonzero(known))
+    constant = mask.constant
+    places = true_positions(mask) if constant is None else as_tensor(np.flatnonzero(constant))
     rows = _rows(whole, mask)
     values = values.broadcast_to((places.size, *rows.shape[1:]))
     return fn.put_nd(rows, [places], values, ops.Scatter("set")).reshape(whole.shape)

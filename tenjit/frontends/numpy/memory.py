@@ -1,6 +1,6 @@
 """NumPy's mutable, aliasing memory on top of a functional graph.
 
-A `Buffer` holds the tensor that is its present content. A `View` knows how to read its part out
+A `Storage` holds the tensor that is its present content. A `StorageView` knows how to read its part out
 of its parent and how to put it back, so a write through any alias is seen by all the others.
 
 Memory that depends on no input is *known*: it is a real array, on which NumPy itself works until
@@ -19,10 +19,10 @@ from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import Array, DType
 from tenjit.frontends.numpy.context import current, unsupported, user_line
 
-Memory: TypeAlias = "Buffer | View"
+Memory: TypeAlias = "Storage | StorageView"
 
 
-def constant(array: Array) -> Tensor:
+def as_constant(array: Array) -> Tensor:
     """A snapshot of `array`. One repeated element, as from `np.zeros`, is stored once."""
     graph, type = current().graph, TensorType(array.shape, array.dtype)
     if array.size > 1:
@@ -32,7 +32,7 @@ def constant(array: Array) -> Tensor:
     return graph.constant(array.copy())
 
 
-class Origin(NamedTuple):
+class ViewCall(NamedTuple):
     """The call that made a view, which can be repeated on the real array."""
 
     function: Callable[..., Any]
@@ -42,7 +42,7 @@ class Origin(NamedTuple):
     item: int | None
 
 
-class Patch(NamedTuple):
+class IndexedWrite(NamedTuple):
     """A write that can be repeated on the real array, as `target[key] = value`."""
 
     target: Any
@@ -52,7 +52,7 @@ class Patch(NamedTuple):
     is_masked: bool = False
 
 
-class Buffer:
+class Storage:
     """The memory that an array owns."""
 
     def __init__(
@@ -69,14 +69,14 @@ class Buffer:
         #: Whether a view was made that exists only because it is row-major.
         self.reshaped = False
         #: Each write, or None for one that we know only by the content that it left.
-        self.writes: list[Patch | None] = []
+        self.writes: list[IndexedWrite | None] = []
         #: Where the real array is found, if there is one.
-        self.home: Any = None
+        self.source: Any = None
         #: Whether that is in the other byte order, and whether the function has seen our dtype.
-        self.is_swapped = self.has_told_dtype = False
+        self.is_swapped = self.dtype_was_read = False
         self.load = content if callable(content) else None
         #: The buffers that may be this same memory, itself included.
-        self.twins = [self]
+        self.aliases = [self]
         self.stale_since: str | None = None
         self._snapshot: tuple[bytes, Tensor] | None = None
 
@@ -89,18 +89,18 @@ class Buffer:
         return len(self._shape)
 
     @property
-    def buffer(self) -> Buffer:
+    def storage(self) -> Storage:
         return self
 
     @property
-    def known(self) -> Array | None:
+    def constant(self) -> Array | None:
         self.check_fresh()
         return self._content if isinstance(self._content, np.ndarray) else None
 
-    def may_alias(self, other: Buffer) -> None:
+    def may_alias(self, other: Storage) -> None:
         """Whether NumPy copies or not depends on strides, so after a write only one is usable."""
-        self.twins = other.twins
-        self.twins.append(self)
+        self.aliases = other.aliases
+        self.aliases.append(self)
 
     def check_fresh(self) -> None:
         if self.stale_since:
@@ -110,10 +110,10 @@ class Buffer:
             )
 
     def read(self) -> Tensor:
-        if (known := self.known) is not None:
-            data = known.tobytes()
+        if (constant := self.constant) is not None:
+            data = constant.tobytes()
             if self._snapshot is None or self._snapshot[0] != data:
-                self._snapshot = data, constant(known)
+                self._snapshot = data, as_constant(constant)
             return self._snapshot[1]
         if callable(self._content):
             self._content = self._content()
@@ -121,27 +121,27 @@ class Buffer:
         return self._content
 
     def write(self, value: Tensor) -> None:
-        if (known := self.known) is not None and not known.flags.writeable:
+        if (constant := self.constant) is not None and not constant.flags.writeable:
             raise unsupported("the array is read-only, as all that `compile` captures are")
-        if self.has_told_dtype:
+        if self.dtype_was_read:
             raise unsupported(
                 "the array is in the other byte order: convert it with astype() first"
             )
         self._content = value
         self.writes.append(None)
-        for twin in self.twins:
-            if twin is not self:
-                twin.stale_since = user_line()
+        for alias in self.aliases:
+            if alias is not self:
+                alias.stale_since = user_line()
 
     def restart(self) -> None:
         """Forget the graph, whose writes have been made in the real array."""
         self.writes, self._snapshot = [], None
         if self.load and not isinstance(self._content, np.ndarray):
             self._content = self.load
-            self._shape = self.home.value.shape if self.home else self._shape
+            self._shape = self.source.value.shape if self.source else self._shape
 
 
-class View:
+class StorageView:
     """A part or a rearrangement of other memory."""
 
     def __init__(
@@ -153,7 +153,7 @@ class View:
     ) -> None:
         """`put(whole, part)` gives `whole` with `part` in place; without it, this is read-only."""
         self.parent, self._get, self._put = parent, get, put
-        self.buffer: Buffer = parent.buffer
+        self.storage: Storage = parent.storage
         self.dtype: DType = parent.dtype
         self.contiguous: bool = contiguous and parent.contiguous
         #: NumPy's own view, if the parent was known.
@@ -161,8 +161,8 @@ class View:
         self._last: tuple[Tensor, Tensor] | None = None
 
     @property
-    def known(self) -> Array | None:
-        return None if self.buffer.known is None else self.array
+    def constant(self) -> Array | None:
+        return None if self.storage.constant is None else self.array
 
     @property
     def shape(self) -> Shape:

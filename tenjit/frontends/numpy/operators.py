@@ -10,19 +10,19 @@ from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.errors import input_error
 from tenjit.frontends.numpy.context import (
-    BEYOND,
+    NEEDS_PYTHON,
     StandIn,
     current,
     traps_float_errors,
     user_line,
     value_of,
 )
-from tenjit.frontends.numpy.conversion import as_tensor, example
-from tenjit.frontends.numpy.values import (
-    Kind,
-    Size,
+from tenjit.frontends.numpy.conversion import as_tensor, promotes_as
+from tenjit.frontends.numpy.tracers import (
     Symbolic,
-    Traced,
+    SymInt,
+    Tracer,
+    ValueKind,
     as_dim,
     call,
     is_python_number,
@@ -68,7 +68,7 @@ def _product(a: Dim, b: Dim) -> Dim:
     if abs(value_of(result, dict.fromkeys(dims.variables(result), 1 << 31))) > 1 << 62:
         largest = dims.maximum(result, -result)
         if not trace.at_most(largest, 1 << 62):
-            return trace.pin(result)
+            return trace.specialize(result)
     return result
 
 
@@ -77,32 +77,32 @@ def _on_sizes(name: str, a: Dim, b: Dim = 0) -> Any:
     trace, function = current(), getattr(operator, f"__{name}__")
     match name:
         case "add" | "sub":
-            return Size.of(function(a, b))
+            return SymInt.of(function(a, b))
         case "neg" | "pos":
-            return Size.of(-a if name == "neg" else a)
+            return SymInt.of(-a if name == "neg" else a)
         case "abs":
-            return Size.of(dims.maximum(a, -a))
+            return SymInt.of(dims.maximum(a, -a))
         case "invert":
-            return Size.of(-a - 1)
+            return SymInt.of(-a - 1)
         case "mul":
-            return Size.of(_product(a, b))
+            return SymInt.of(_product(a, b))
         case "floordiv" | "mod" if trace.at_most(1, b):
-            return Size.of(function(a, b))
+            return SymInt.of(function(a, b))
         case "pow" if b == 2:
-            return Size.of(_product(a, a))
+            return SymInt.of(_product(a, a))
         case "eq" | "ne":
             return trace.equal(a, b) == (name == "eq")
         case "le" | "gt":
             return trace.at_most(a, b) == (name == "le")
         case "ge" | "lt":
             return trace.at_most(b, a) == (name == "ge")
-    return function(trace.pin(a), trace.pin(b))
+    return function(trace.specialize(a), trace.specialize(b))
 
 
 def _as_run_time_number(value: Any) -> Any:
     """A size that depends on the data has no example to answer questions with."""
-    if isinstance(value, Size) and current().depends_on_data(value.dim):
-        return Traced(call(np.int64, value).memory, Kind.PYTHON)
+    if isinstance(value, SymInt) and current().depends_on_data(value.dim):
+        return Tracer(call(np.int64, value).memory, ValueKind.PYTHON)
     return value
 
 
@@ -110,27 +110,27 @@ def _on_numbers(name: str, *operands: Any) -> Any:
     """Python's arithmetic. Where NumPy's would differ, the call fails."""
     if name not in ("and", "or", "xor"):  # Python counts with its bools.
         operands = tuple(
-            call(np.int64, x) if isinstance(x, Traced) and x.dtype == bool else x for x in operands
+            call(np.int64, x) if isinstance(x, Tracer) and x.dtype == bool else x for x in operands
         )
     trace, first, last = current(), operands[0], operands[-1]
     is_huge = any(type(x) is int and abs(x) >> 63 for x in operands)
-    if is_huge and name not in _COMPARISONS and not trace.busy:
-        return trace.outside(getattr(operator, f"__{name}__"), operands, {})
+    if is_huge and name not in _COMPARISONS and not trace.current_op:
+        return trace.graph_break(getattr(operator, f"__{name}__"), operands, {})
     if name in ("truediv", "floordiv", "mod"):
-        if isinstance(last, Traced):
+        if isinstance(last, Tracer):
             trace.check(as_tensor(call(np.not_equal, last, 0)), "division by zero")
         elif not last:
             raise input_error(ZeroDivisionError, f"{user_line()}: division by zero")
-    if name == "pow" and not any(isinstance(example(x), float) for x in operands):
-        if isinstance(last, Traced):  # A negative power of an int is a float.
-            trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {BEYOND}")
+    if name == "pow" and not any(isinstance(promotes_as(x), float) for x in operands):
+        if isinstance(last, Tracer):  # A negative power of an int is a float.
+            trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {NEEDS_PYTHON}")
             operands = first, call(np.maximum, last, 0)
         elif last < 0:
             operands = first, last * 1.0
     result = call(_UFUNCS[name], *operands)
     for holds, message in _conditions(name, operands, result):
         trace.check(as_tensor(holds), message)
-    return Traced(result.memory, Kind.PYTHON)
+    return Tracer(result.memory, ValueKind.PYTHON)
 
 
 def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[tuple[Any, str]]:
@@ -140,54 +140,58 @@ def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[t
         excused = ~(np.isfinite(base) & np.isfinite(power))
         yield excused | (base != 0) | (power >= 0), "division by zero"
         yield excused | ~np.isinf(result), "the power is too large for a float"
-        yield excused | ~np.isnan(result), f"the power {BEYOND}"
+        yield excused | ~np.isnan(result), f"the power {NEEDS_PYTHON}"
     elif result.dtype.kind == "i" and name not in ("and", "or", "xor", "mod", "pos", "invert"):
         wide = [call(np.float64, x) for x in operands]
         if name in ("lshift", "rshift"):
-            yield wide[1] >= 0, f"the shift {BEYOND}"
+            yield wide[1] >= 0, f"the shift {NEEDS_PYTHON}"
             size = wide[0] * 2 ** wide[1] if name == "lshift" else wide[0]
         else:
             size = call(_UFUNCS[name], *wide)
-        yield abs(size) < 2.0**62, f"the integer {BEYOND}"
+        yield abs(size) < 2.0**62, f"the integer {NEEDS_PYTHON}"
 
 
 def _is_safe_power(base: Any, power: Any) -> bool:
     """Such as `size**-0.5` and `0.9**step`, which a guard on the size settles."""
-    if isinstance(base, Traced) or isinstance(power, Traced):
+    if isinstance(base, Tracer) or isinstance(power, Tracer):
         return False
-    if isinstance(base, Size):
-        return not isinstance(power, Size) and abs(power) <= 8 and operator.gt(base, 0)
+    if isinstance(base, SymInt):
+        return not isinstance(power, SymInt) and abs(power) <= 8 and operator.gt(base, 0)
     return 0 < base <= 1 and power >= 0
 
 
 def _operate(name: str, *operands: Any) -> Any:
     function, trace = getattr(operator, f"__{name}__"), current()
     if any(issubclass(type(x), StandIn) for x in operands):
-        if any(isinstance(x, Size) or is_python_number(x) for x in operands):
+        if any(isinstance(x, SymInt) or is_python_number(x) for x in operands):
             return NotImplemented  # As a number would, so that the object gets its turn.
         if any(
             issubclass(type(x), StandIn) and type(x)._for_numpy(x) is NotImplemented
             for x in operands
         ):
-            return trace.outside(function, operands, {})
-    if not trace.busy and any(isinstance(x, Traced) for x in operands) and traps_float_errors():
-        return trace.trap(function, operands, {})
+            return trace.graph_break(function, operands, {})
+    if (
+        not trace.current_op
+        and any(isinstance(x, Tracer) for x in operands)
+        and traps_float_errors()
+    ):
+        return trace.call_with_float_errors(function, operands, {})
     by_constant = name in ("floordiv", "mod") and type(operands[1]) is int and operands[1] > 0
     if not (by_constant or name in ("add", "sub", "mul", "neg", "pos", "abs")):
         operands = tuple(map(_as_run_time_number, operands))
-    if name != "truediv" and all(isinstance(operand, int | Size) for operand in operands):
+    if name != "truediv" and all(isinstance(operand, int | SymInt) for operand in operands):
         return _on_sizes(name, *map(as_dim, operands))
-    if any(isinstance(operand, Size) for operand in operands):
+    if any(isinstance(operand, SymInt) for operand in operands):
         numbers = all(
             isinstance(x, int | float | Symbolic | np.ndarray | np.generic) for x in operands
         )
         if not numbers or (
-            name in _COMPARISONS and not any(isinstance(x, Traced) for x in operands)
+            name in _COMPARISONS and not any(isinstance(x, Tracer) for x in operands)
         ):
-            plain = (int(x) if isinstance(x, Size) else x for x in operands)  # As in `[0] * n`.
+            plain = (int(x) if isinstance(x, SymInt) else x for x in operands)  # As in `[0] * n`.
             return function(*plain)
     if any(operand is None or isinstance(operand, str) for operand in operands):
-        is_array = any(isinstance(x, Traced) and x.kind is Kind.ARRAY for x in operands)
+        is_array = any(isinstance(x, Tracer) and x.kind is ValueKind.ARRAY for x in operands)
         if is_array and name in ("eq", "ne"):
             return call(np.full_like, operands[0], name == "ne", bool)
         return NotImplemented
@@ -195,7 +199,7 @@ def _operate(name: str, *operands: Any) -> Any:
         return NotImplemented
     if not all(map(is_python_number, operands)):
         squares = name == "pow" and type(operands[1]) is int and operands[1] == 2
-        if squares and operands[0].kind is Kind.ARRAY:
+        if squares and operands[0].kind is ValueKind.ARRAY:
             return call(np.square, operands[0])
         return call(_UFUNCS[name], *operands)
     return _on_numbers(name, *operands)
@@ -208,15 +212,15 @@ def _define_operators(name: str) -> None:
     def reflected(self: Symbolic, other: Any) -> Any:
         return _operate(name, other, self)
 
-    def in_place(self: Traced, other: Any) -> Any:
-        if self.kind is not Kind.ARRAY:
+    def in_place(self: Tracer, other: Any) -> Any:
+        if self.kind is not ValueKind.ARRAY:
             return NotImplemented
         return call(_UFUNCS[name], self, other, out=self)
 
     setattr(Symbolic, f"__{name}__", plain)
     if name in _ARITHMETIC:
         setattr(Symbolic, f"__r{name}__", reflected)
-        setattr(Traced, f"__i{name}__", in_place)
+        setattr(Tracer, f"__i{name}__", in_place)
 
 
 for _name in _UFUNCS:

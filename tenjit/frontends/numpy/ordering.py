@@ -1,4 +1,7 @@
-"""Sorting, and what is read off sorted values: quantiles, bins and interpolation."""
+"""Sorting, and what is read off sorted values: quantiles, bins and interpolation.
+
+Finding and counting elements. Most of these results have a size that depends on the data.
+"""
 
 from functools import partial
 from typing import Any
@@ -7,38 +10,43 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, sorting
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
-from tenjit.frontends.numpy.context import BEYOND, current
+from tenjit.dialect.dims import Dim
+from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
+from tenjit.frontends.decompositions import movement
+from tenjit.frontends.decompositions.movement import forbid_negative
+from tenjit.frontends.numpy.context import NEEDS_PYTHON, current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
     as_array,
     as_axes,
     as_axis,
     as_sequence,
+    as_shape,
     as_tensor,
-    example,
     expect,
     flat_if_none,
     implements,
     promoted,
+    promotes_as,
     store,
 )
-from tenjit.frontends.numpy.values import Size, Traced, as_dim, call, is_python_number
+from tenjit.frontends.numpy.masks import true_positions
+from tenjit.frontends.numpy.tracers import SymInt, Tracer, as_dim, call, is_python_number
 
 
 @implements(np.sort)
-def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Traced:
+def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
     """Stable, whatever the kind."""
     x, axis = flat_if_none(a, axis if axis is None else as_axis(axis, np.ndim(a)))
-    return Traced.owning(sorting.sort(x, axis))
+    return Tracer.owning(sorting.sort(x, axis))
 
 
 @implements(np.argsort)
-def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Traced:
-    return Traced.owning(sorting.argsort(*flat_if_none(a, axis)))
+def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
+    return Tracer.owning(sorting.argsort(*flat_if_none(a, axis)))
 
 
-def _partition(function: Any, a: Any, kth: Any, axis: Any = -1) -> Traced:
+def _partition(function: Any, a: Any, kth: Any, axis: Any = -1) -> Tracer:
     """A sorted array is partitioned at every position."""
     x, along = flat_if_none(a, axis)
     for position in map(as_dim, as_sequence(kth)):
@@ -54,14 +62,14 @@ FUNCTIONS[np.ndarray.partition] = lambda a, kth, axis=-1: store(a, _partition(so
 
 
 @implements(np.lexsort)
-def lexsort(keys: Any, axis: Any = -1) -> Traced:
+def lexsort(keys: Any, axis: Any = -1) -> Tracer:
     first, *others = map(as_tensor, keys)
     order = sorting.argsort(first, axis := as_axis(axis, first.rank))
     for key in others:
         key = key.with_shape(first.shape, "all keys need to be the same shape")
         refined = sorting.argsort(fn.take_along_axis(key, order, axis), axis)
         order = fn.take_along_axis(order, refined, axis)
-    return Traced.owning(order)
+    return Tracer.owning(order)
 
 
 @implements(np.searchsorted)
@@ -70,7 +78,7 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
         raise ValueError("the side must be 'left' or 'right', and the array must have one axis")
     table, values = promoted(as_array(a) if sorter is None else as_array(a)[sorter], as_array(v))
     places = sorting.searchsorted(table, values.reshape((values.size,)), side == "right")
-    return Traced.result(places.reshape(values.shape))
+    return Tracer.result(places.reshape(values.shape))
 
 
 @implements(np.digitize)
@@ -79,7 +87,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     falls = np.any(edges[:1] > edges[-1:])
     if edges.dtype.kind == "f":
         current().check(
-            as_tensor(~np.isnan(edges[:-1]).any()), f"a bin among edges with NaN {BEYOND}"
+            as_tensor(~np.isnan(edges[:-1]).any()), f"a bin among edges with NaN {NEEDS_PYTHON}"
         )
     unordered = np.where(falls, edges[:-1] < edges[1:], edges[:-1] > edges[1:])
     current().check(
@@ -102,7 +110,7 @@ def isin(
 def interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:
-    x, xp, fp = (Traced.owning(as_tensor(part, FLOAT64)) for part in (x, xp, fp))
+    x, xp, fp = (Tracer.owning(as_tensor(part, FLOAT64)) for part in (x, xp, fp))
     if xp.ndim != 1 or fp.ndim != 1:
         raise ValueError("xp and fp must have one axis")
     graph, count = x.tensor.graph, xp.memory.shape[0]
@@ -131,22 +139,22 @@ class _Sorted:
         kept = [n for n in range(x.rank) if n not in self._axes]
         length = dims.product(x.shape[n] for n in self._axes)
         x = x.transpose([*kept, *self._axes]).reshape((*(x.shape[n] for n in kept), length))
-        nan = np.isnan(Traced.owning(x)).sum(-1, keepdims=True)
-        self.count = Size.of(length) - (nan if skip_nan else np.zeros_like(nan))
+        nan = np.isnan(Tracer.owning(x)).sum(-1, keepdims=True)
+        self.count = SymInt.of(length) - (nan if skip_nan else np.zeros_like(nan))
         self._is_nan = self.count == 0 if skip_nan else (nan > 0) | (self.count == 0)
         # One more element gives an empty axis something to read.
         spare = [0] * x.rank, [*[0] * len(kept), 1 - dims.minimum(length, 1)]
-        self._values: Any = Traced.owning(fn.pad(sorting.sort(x, x.rank - 1), *spare))
+        self._values: Any = Tracer.owning(fn.pad(sorting.sort(x, x.rank - 1), *spare))
 
     def at(self, places: Any) -> Any:
         return np.take_along_axis(self._values, places.astype(INT64), -1)
 
-    def finish(self, found: Any, shape: tuple[Any, ...], keepdims: bool) -> Traced:
+    def finish(self, found: Any, shape: tuple[Any, ...], keepdims: bool) -> Tracer:
         """From a last axis of quantiles to leading axes of `shape`."""
         found = np.where(self._is_nan, np.nan, found) if found.dtype in FLOATS else found
         result: Tensor = np.moveaxis(found, -1, 0).reshape((*shape, *found.shape[:-1])).tensor
         kept = [len(shape) + axis for axis in self._axes if keepdims]
-        return Traced.result(result.unsqueeze(*kept))
+        return Tracer.result(result.unsqueeze(*kept))
 
 
 def _median(
@@ -156,7 +164,7 @@ def _median(
     *,
     overwrite_input: bool = False,
     keepdims: bool = False,
-) -> Traced:
+) -> Tracer:
     values = _Sorted(a, axis, skip_nan)
     low, high = values.at(np.maximum(values.count - 1, 0) // 2), values.at(values.count // 2)
     middle = np.where(values.count % 2 == 1, low, np.stack([low, high]).mean(0))
@@ -184,13 +192,17 @@ def _quantile(
     overwrite_input: bool = False,
     method: str = "linear",
     keepdims: bool = False,
-) -> Traced:
+) -> Tracer:
     expect("method", method, *_ROUNDINGS)
     x, shares = as_array(a), as_array(q)
     # NumPy checks a known `q`, and its releases differ in the result's type.
-    sample = q if not isinstance(q, Traced | Size) and shares.tensor.constant is not None else None
+    sample = (
+        q if not isinstance(q, Tracer | SymInt) and shares.tensor.constant is not None else None
+    )
     if sample is None:
-        sample = example(q) if is_python_number(q) else np.zeros((1,) * shares.ndim, shares.dtype)
+        sample = (
+            promotes_as(q) if is_python_number(q) else np.zeros((1,) * shares.ndim, shares.dtype)
+        )
     dtype = function(np.zeros(2, x.dtype), sample, method=method).dtype
     values, share = _Sorted(x, axis, skip_nan), shares.astype(FLOAT64).reshape(-1) / whole
     place = _ROUNDINGS[method](np.maximum(values.count - 1, 0) * share)
@@ -209,3 +221,169 @@ FUNCTIONS[np.quantile] = partial(_quantile, np.quantile, 1, False)
 FUNCTIONS[np.percentile] = partial(_quantile, np.percentile, 100, False)
 FUNCTIONS[np.nanquantile] = partial(_quantile, np.nanquantile, 1, True)
 FUNCTIONS[np.nanpercentile] = partial(_quantile, np.nanpercentile, 100, True)
+
+
+@implements(np.flatnonzero)
+def flatnonzero(a: Any) -> Tracer:
+    return Tracer.owning(true_positions(as_tensor(a, BOOL)))
+
+
+def _digits(places: Tensor, shape: tuple[Dim, ...]) -> tuple[Tracer, ...]:
+    digits = []
+    for size in reversed(shape[1:]):
+        digits.append(fn.rem(places, size))
+        places = places / size
+    return tuple(map(Tracer.result, [places, *reversed(digits)][: len(shape)]))
+
+
+@implements(np.nonzero)
+def nonzero(a: Any) -> tuple[Tracer, ...]:
+    if not (x := as_array(a)).ndim:
+        raise ValueError("nonzero needs an array with at least one axis")
+    return _digits(flatnonzero(x).tensor, x.memory.shape)
+
+
+FUNCTIONS[np.argwhere] = lambda a: np.stack(nonzero(np.atleast_1d(a)), 1)[:, : np.ndim(a)]
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any) -> tuple[Tracer, ...]:
+    sizes, places = as_shape(shape), as_array(indices).astype(INT64, casting="same_kind").tensor
+    return _digits(fn.check_index(forbid_negative(places), dims.product(sizes)), sizes)
+
+
+def _ravel_multi_index(multi_index: Any, shape: Any) -> Tracer:
+    place: Any = 0
+    for index, size in zip(multi_index, as_shape(shape), strict=True):
+        index = as_array(index).astype(INT64, casting="same_kind").tensor
+        place = fn.check_index(forbid_negative(index), size) + place * size
+    return Tracer.result(place)
+
+
+FUNCTIONS[np.ravel_multi_index] = lambda multi_index, dims: _ravel_multi_index(multi_index, dims)
+
+
+@implements(np.unique)
+def unique(
+    ar: Any,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+) -> Any:
+    x = as_tensor(ar)
+    along = None if axis is None else as_axis(axis, x.rank)
+    values, first, inverse, counts = sorting.unique(x, along)
+    inverse = inverse.reshape(x.shape) if axis is None else inverse
+    extras = zip((first, inverse, counts), (return_index, return_inverse, return_counts))
+    results = tuple(map(Tracer.owning, [values, *(extra for extra, wanted in extras if wanted)]))
+    return results if results[1:] else results[0]
+
+
+FUNCTIONS[np.union1d] = lambda ar1, ar2: unique(call(np.concatenate, (ar1, ar2), None))
+
+
+@implements(np.intersect1d)
+def intersect1d(ar1: Any, ar2: Any) -> Any:
+    values = unique(as_array(ar1).astype(np.result_type(promotes_as(ar1), promotes_as(ar2))))
+    return values[np.isin(values, ar2)]
+
+
+@implements(np.setdiff1d)
+def setdiff1d(ar1: Any, ar2: Any) -> Any:
+    values = unique(ar1)
+    return values[~np.isin(values, ar2)]
+
+
+def _terms(weights: Any) -> Tensor:
+    return as_tensor(1, INT64) if weights is None else as_tensor(weights, FLOAT64)
+
+
+@implements(np.bincount)
+def bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tracer:
+    if np.ndim(x) != 1:
+        raise ValueError("the values must have one axis")
+    values = as_array(x).astype(INT64, casting="same_kind").tensor
+    return Tracer.owning(movement.bincount(values, _terms(weights), as_dim(minlength)))
+
+
+def _edges(x: Any, bins: Any, limits: Any) -> Any:
+    if isinstance(bins, str):
+        raise unsupported(f"bins={bins!r} cannot be traced: give a number, or the edges")
+    if np.ndim(bins):
+        return as_array(bins).copy()
+    x.tensor.graph.require_at_most(1, as_dim(bins), "the number of bins must be positive")
+    if limits is None:
+        # With no values, the range is from 0 to 1.
+        spare = call(np.arange, 2).astype(x.dtype)[
+            : SymInt.of(2 - 2 * dims.minimum(x.tensor.size, 1))
+        ]
+        values = np.concatenate([x, spare])
+        first, last = values.min(), values.max()
+    else:
+        first, last = limits
+    dtype = np.result_type(promotes_as(first), promotes_as(last), x.dtype)
+    dtype = dtype if dtype in FLOATS else FLOAT64
+    if not isinstance(first, Tracer) and not isinstance(last, Tracer):
+        if first > last:
+            raise ValueError("the range must not end before it starts")
+        first, last = (first - 0.5, last + 0.5) if first == last else (first, last)
+    else:
+        margin = call(np.where, first == last, 0.5, 0).astype(dtype)
+        first, last = first - margin, last + margin
+    return as_array(call(np.linspace, first, last, bins + 1, dtype=dtype))
+
+
+def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) -> Any:
+    """Counts of points, with one column of coordinates for each axis. Outliers get spare bins."""
+    place: Any = 0
+    for x, bounds in zip(columns, edges):
+        bin = np.searchsorted(bounds, x, "right") - (x == bounds[-1])
+        # Edges out of order, or NaN, as NaN among the values makes them, fail the call.
+        bin = np.where((bounds[:-1] <= bounds[1:]).all(), bin, -1)
+        place = place * (bounds.size + 1) + Tracer.owning(
+            fn.check_index(forbid_negative(as_tensor(bin)), as_dim(bounds.size + 1))
+        )
+    shape = [bounds.size + 1 for bounds in edges]
+    tally = movement.count_into(place.tensor, _terms(weights), dims.product(as_shape(shape)))
+    counts = Tracer.owning(tally).reshape(shape)
+    counts = counts[(slice(1, -1),) * len(edges)].copy()
+    if not density:
+        return counts
+    total = counts.sum()
+    for widths in np.ix_(*(np.diff(bounds).astype(FLOAT64) for bounds in edges)):
+        counts = counts / widths
+    return counts / total
+
+
+@implements(np.histogram)
+def histogram(
+    a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> tuple[Any, Any]:
+    x = as_array(a).ravel()
+    x = x.astype(np.uint8) if x.dtype == BOOL else x
+    weights = None if weights is None else as_array(weights).ravel()
+    edges = _edges(x, bins, range)
+    counts = _binned([x], [edges], weights, density)
+    return counts if density or weights is None else counts.astype(weights.dtype), edges
+
+
+FUNCTIONS[np.histogram_bin_edges] = lambda a, bins=10, range=None: histogram(a, bins, range)[1]
+
+
+@implements(np.histogram2d)
+def histogram2d(
+    x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
+) -> tuple[Any, ...]:
+    columns = list(call(np.stack, [x, y]))
+    each = bins if isinstance(bins, list | tuple) and len(bins) == 2 else (bins, bins)
+    limits = (None, None) if range is None else range
+    edges = [
+        _edges(
+            column if ends is None and 0 not in column.memory.shape else column.astype(FLOAT64),
+            count,
+            ends,
+        )
+        for column, count, ends in zip(columns, each, limits)
+    ]
+    return _binned(columns, edges, weights, density).astype(FLOAT64), *edges

@@ -15,8 +15,8 @@ from tenjit.dialect.types import FLOAT32, Array
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.decompositions.quantization import FORMATS
 from tenjit.frontends.numpy.context import current
-from tenjit.frontends.numpy.memory import Buffer, View
-from tenjit.frontends.numpy.values import Traced
+from tenjit.frontends.numpy.memory import Storage, StorageView
+from tenjit.frontends.numpy.tracers import Tracer
 
 #: How many bytes are unpacked at a time, so that the steps in between stay in the cache.
 _CHUNK = 1 << 20
@@ -85,10 +85,10 @@ class QuantizedArray:
         arrays = {name: array.reshape(*self.shape[:-1], -1) for name, array in joined.items()}
         return Planes(layout.bits, layout.zero, arrays)
 
-    def _traced(self) -> Traced:
+    def _traced(self) -> Tracer:
         """What a traced function sees in its place. It is unpacked only if it is used."""
-        whole = Buffer(self.shape, FLOAT32, lambda: self._planes.trace(current().graph), True)
-        return Traced(View(whole, lambda tensor: tensor, None, contiguous=True))
+        whole = Storage(self.shape, FLOAT32, lambda: self._planes.trace(current().graph), True)
+        return Tracer(StorageView(whole, lambda tensor: tensor, None, contiguous=True))
 
     # Outside a trace it acts as its values, so that the same function runs in plain NumPy.
 

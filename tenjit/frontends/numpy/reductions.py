@@ -1,5 +1,11 @@
-"""Reductions and running totals, and their variants that skip NaN."""
+"""Reductions and running totals, and their variants that skip NaN.
 
+Means, spreads and norms.
+
+Finite differences, and their inverse.
+"""
+
+import operator
 from functools import partial
 from typing import Any
 
@@ -7,19 +13,25 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOATS, widened
+from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from tenjit.frontends.decompositions.movement import reduction_kind
 from tenjit.frontends.decompositions.nn import log_sum_exp
+from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
+    along,
     as_array,
     as_axes,
     as_axis,
+    as_sequence,
     as_tensor,
+    expect,
     flat_if_none,
     implements,
+    promotes_as,
 )
-from tenjit.frontends.numpy.values import Traced, call
+from tenjit.frontends.numpy.shaping import moveaxis
+from tenjit.frontends.numpy.tracers import Tracer, call
 
 _KINDS: dict[np.ufunc, ops.Kind] = {
     np.add: "sum",
@@ -63,14 +75,14 @@ def _reduce(
     if where is not True:
         neutral = ops.Reduce(kind, axes).neutral(x.dtype)
         x = fn.where(as_tensor(where, BOOL).broadcast_to(x.shape), x, neutral)
-    result = Traced.result(fn.reduce(x, kind, axes, bool(keepdims)))
-    return result if initial is None else ufunc(result, Traced.result(as_tensor(initial, x.dtype)))
+    result = Tracer.result(fn.reduce(x, kind, axes, bool(keepdims)))
+    return result if initial is None else ufunc(result, Tracer.result(as_tensor(initial, x.dtype)))
 
 
-def _accumulate(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) -> Traced:
+def _accumulate(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) -> Tracer:
     x, kind = _operand(ufunc, a, dtype)
-    x, axis = flat_if_none(Traced.owning(x), axis)
-    return Traced.result(fn.scan(x, kind, axis))
+    x, axis = flat_if_none(Tracer.owning(x), axis)
+    return Tracer.result(fn.scan(x, kind, axis))
 
 
 def _register(ufunc: np.ufunc, *functions: Any) -> None:
@@ -96,10 +108,10 @@ FUNCTIONS[np.cumsum] = partial(_accumulate, np.add)
 FUNCTIONS[np.cumprod] = partial(_accumulate, np.multiply)
 
 
-def _arg_extreme(kind: ops.Kind, a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+def _arg_extreme(kind: ops.Kind, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
     x, along = flat_if_none(a, axis)
     place, rank = fn.arg_extreme(x, kind, along), np.ndim(a)
-    return Traced.result(place.unsqueeze(*as_axes(axis, rank)) if keepdims and rank else place)
+    return Tracer.result(place.unsqueeze(*as_axes(axis, rank)) if keepdims and rank else place)
 
 
 FUNCTIONS[np.argmax] = partial(_arg_extreme, "max")
@@ -107,11 +119,11 @@ FUNCTIONS[np.argmin] = partial(_arg_extreme, "min")
 
 
 @implements(np.logaddexp.reduce)
-def log_total(array: Any, axis: Any = 0, *, keepdims: bool = False) -> Traced:
+def log_total(array: Any, axis: Any = 0, *, keepdims: bool = False) -> Tracer:
     x = as_tensor(array)
     dtype = np.logaddexp.resolve_dtypes((x.dtype, x.dtype, None))[-1]
     total = log_sum_exp(x.astype(widened(dtype)), _reduced_axes(axis, x.rank), keepdims)
-    return Traced.result(total.astype(dtype))
+    return Tracer.result(total.astype(dtype))
 
 
 @implements(np.ptp)
@@ -165,13 +177,254 @@ def _nan_extreme(
         return result
     nothing = as_tensor(np.isnan(x).all(axis, keepdims=keepdims))
     if result.dtype in FLOATS:
-        return Traced.result(fn.where(nothing, np.nan, result.tensor))
+        return Tracer.result(fn.where(nothing, np.nan, result.tensor))
     # NumPy raises for a slice of nothing but NaN, and an index check is what a kernel can fail.
     count = dims.product(x.memory.shape[n] for n in as_axes(axis, x.ndim))
-    return Traced.result(fn.check_index(fn.where(nothing, count, result.tensor), count))
+    return Tracer.result(fn.check_index(fn.where(nothing, count, result.tensor), count))
 
 
 FUNCTIONS[np.nanmax] = partial(_nan_extreme, np.max, -np.inf)
 FUNCTIONS[np.nanmin] = partial(_nan_extreme, np.min, np.inf)
 FUNCTIONS[np.nanargmax] = partial(_nan_extreme, np.argmax, -np.inf)
 FUNCTIONS[np.nanargmin] = partial(_nan_extreme, np.argmin, np.inf)
+
+
+class _Observations:
+    """The elements that a statistic is taken of, in the type that it is computed in."""
+
+    def __init__(self, a: Any, axis: Any, dtype: Any, where: Any, skip_nan: bool) -> None:
+        x = as_tensor(a)
+        self.dtype: DType = x.dtype if x.dtype in FLOATS else FLOAT64
+        if dtype is not None:
+            self.dtype = np.dtype(dtype)
+            expect("dtype", self.dtype, *FLOATS)
+        self.x, self.axes = x.astype(widened(self.dtype)), as_axes(axis, x.rank)
+        self._counted = None if where is True else as_tensor(where, BOOL).broadcast_to(x.shape)
+        if skip_nan and x.dtype in FLOATS:
+            numbers = ~fn.isnan(x)
+            self._counted = numbers if self._counted is None else numbers & self._counted
+
+    def count(self, keepdims: bool) -> Tensor:
+        if self._counted is None:
+            return self.x.like(dims.product(self.x.shape[n] for n in self.axes))
+        count = fn.reduce(self._counted.astype(INT64), "sum", self.axes, keepdims)
+        return count.astype(self.x.dtype)
+
+    def sum(self, terms: Tensor, keepdims: bool) -> Tensor:
+        terms = terms if self._counted is None else fn.where(self._counted, terms, 0)
+        return fn.reduce(terms, "sum", self.axes, keepdims)
+
+    def mean(self, keepdims: bool) -> Tensor:
+        return self.sum(self.x, keepdims) / self.count(keepdims)
+
+
+def _mean(
+    skip_nan: bool,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    where: Any = True,
+) -> Tracer:
+    data = _Observations(a, axis, dtype, where, skip_nan)
+    return Tracer.result(data.mean(keepdims).astype(data.dtype))
+
+
+def _variance(
+    skip_nan: bool,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: Any = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = None,
+) -> Tracer:
+    data = _Observations(a, axis, dtype, where, skip_nan)
+    x, count = data.x, data.count(keepdims)
+    deviation = x - (data.mean(keepdims=True) if mean is None else as_tensor(mean, x.dtype))
+    ddof = ddof if correction is None else correction
+    if not isinstance(ddof, int) or ddof:
+        count = fn.maximum(count - as_tensor(ddof, x.dtype), 0)
+    result = data.sum(deviation * deviation, keepdims) / count
+    if skip_nan and as_array(a).dtype in FLOATS:
+        result = fn.where(count > 0, result, np.nan)
+    return Tracer.result(result.astype(data.dtype))
+
+
+def _deviation(skip_nan: bool, *args: Any, **options: Any) -> Any:
+    return call(np.sqrt, _variance(skip_nan, *args, **options))
+
+
+for _plain, _skipping, _statistic in (
+    (np.mean, np.nanmean, _mean),
+    (np.var, np.nanvar, _variance),
+    (np.std, np.nanstd, _deviation),
+):
+    FUNCTIONS[_plain], FUNCTIONS[_skipping] = partial(_statistic, False), partial(_statistic, True)
+
+
+@implements(np.average)
+def average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
+    x = as_array(a)
+    if weights is None and not returned:
+        return x.mean(axis, keepdims=keepdims)
+    w = np.ones_like(x) if weights is None else as_array(weights)
+    if w.ndim != x.ndim:
+        if axis is None:
+            raise TypeError("an axis must be given when the shapes of a and weights differ")
+        named = [as_axis(n, x.ndim) for n in as_sequence(axis)]
+        w = np.moveaxis(w[(..., *[None] * (x.ndim - w.ndim))], range(w.ndim), named)
+    dtype = np.result_type(x.dtype, w.dtype, *([] if x.dtype in FLOATS else [FLOAT64]))
+    x, w = x.astype(dtype), np.broadcast_to(w, x.shape).astype(dtype)
+    total = w.sum(axis, keepdims=keepdims)
+    if weights is not None:
+        current().check(as_tensor(np.all(total != 0)), "division by zero: the weights sum to 0")
+    result = (x * w).sum(axis, keepdims=keepdims) / total
+    return (result, total) if returned else result
+
+
+@implements(np.cov)
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: Any = None,
+    *,
+    dtype: Any = FLOAT64,
+) -> Any:
+    given = [as_array(part) for part in (m, y) if part is not None]
+    if any(part.ndim > 2 for part in given):
+        raise ValueError("the observations have more than two axes")
+    x = np.vstack([part if rowvar else part.T for part in given]).astype(dtype or FLOAT64)
+    x = x - x.mean(1, keepdims=True)
+    count = call(np.maximum, x.shape[1] - (int(not bias) if ddof is None else ddof), 0)
+    return (x @ x.T / count).astype(x.dtype).squeeze()
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = FLOAT64) -> Any:
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if not covariance.ndim:
+        return covariance / covariance
+    deviation = np.sqrt(covariance.diagonal())
+    return (covariance / deviation[:, None] / deviation).clip(-1, 1)
+
+
+def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: bool) -> Any:
+    if isinstance(ord, str):
+        raise ValueError(f"vectors have no norm {ord!r}")
+    if ord == np.inf:
+        return abs(x).max(axis, keepdims=keepdims, initial=0)
+    if ord == -np.inf:
+        return abs(x).min(axis, keepdims=keepdims)
+    if ord == 0:
+        return (x != 0).astype(x.dtype).sum(axis, keepdims=keepdims)
+    return (abs(x) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+
+
+@implements(np.linalg.norm)
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = x if (x := as_array(x)).dtype in FLOATS else x.astype(FLOAT64)
+    axes = [as_axis(n, x.ndim) for n in (range(x.ndim) if axis is None else as_sequence(axis))]
+    if len(axes) not in (1, 2) and (ord is not None or axis is not None):
+        raise ValueError("a norm is taken along one or two axes")
+    if ord is None or ord in ((2,) if len(axes) == 1 else ("fro", "f")):
+        return np.sqrt((x * x).sum(axis, keepdims=keepdims))
+    if len(axes) == 1:
+        return _vector_norm(x, ord, axes[0], keepdims)
+    if ord not in (1, -1, np.inf, -np.inf):
+        raise unsupported(f"the matrix norm {ord!r} needs singular values, which cannot be traced")
+    sums = abs(x).sum(axes[abs(ord) == np.inf], keepdims=True)
+    return _vector_norm(sums, np.inf if ord > 0 else -np.inf, tuple(axes), keepdims)
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    x = x if (x := as_array(x)).dtype in FLOATS else x.astype(FLOAT64)
+    return _vector_norm(x, ord, axis, keepdims)
+
+
+FUNCTIONS[np.linalg.matrix_norm] = lambda x, *, keepdims=False, ord="fro": norm(
+    x, ord, (-2, -1), keepdims
+)
+
+
+@implements(np.diff)
+def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
+    x, order = as_array(a), operator.index(n)
+    if order < 0:
+        raise ValueError("the order cannot be negative")
+    if not order:
+        return x
+    axis = as_axis(axis, x.ndim)
+    edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    parts = [as_array(part) for part in (prepend, x, append) if part is not None]
+    x = call(np.concatenate, [p if p.ndim else np.broadcast_to(p, edge) for p in parts], axis)
+    for _ in range(order):
+        later, earlier = along(x, axis, slice(1, None)), along(x, axis, slice(None, -1))
+        x = later != earlier if x.dtype == bool else later - earlier
+    return x
+
+
+FUNCTIONS[np.ediff1d] = lambda ary: diff(as_array(ary).ravel())
+
+
+def _derivative(f: Any, spacing: Any, edge_order: int) -> Any:
+    """Along the last axis: the slopes of the parabolas through each three neighbours."""
+    size, message = f.memory.shape[-1], f"a gradient needs more than {edge_order} element(s)"
+    f.tensor.graph.require_at_most(edge_order + 1, size, message)
+    if np.ndim(spacing):
+        message = "a spacing is a scalar, or one coordinate for each element"
+        steps = diff(Tracer.owning(as_tensor(spacing, FLOAT64).with_shape([size], message)))
+        slopes, share = diff(f) / steps, steps[:-1] / (steps[:-1] + steps[1:])
+        inner = slopes[..., :-1] * (1 - share) + slopes[..., 1:] * share
+    else:
+        slopes, inner = diff(f) / spacing, (f[..., 2:] - f[..., :-2]) / (2.0 * spacing)
+    first, last = slopes[..., :1], slopes[..., -1:]
+    if edge_order == 2:  # A chord's slope is the mean of the parabola's at its ends.
+        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
+    return np.concatenate([first, inner, last], -1).astype(f.dtype)
+
+
+@implements(np.gradient)
+def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+    x = x if (x := as_array(f)).dtype in FLOATS else x.astype(FLOAT64)
+    axes = range(x.ndim) if axis is None else as_sequence(axis)
+    spacings = varargs or (1.0,)
+    if len(spacings) == 1 and not np.ndim(spacings[0]):
+        spacings *= len(axes)
+    if len(spacings) != len(axes):
+        raise TypeError("give one spacing, or one for each axis")
+    if edge_order not in (1, 2):
+        raise ValueError("edge_order must be 1 or 2")
+    results = tuple(
+        moveaxis(_derivative(moveaxis(x, n, -1), spacing, edge_order), -1, n)
+        for n, spacing in zip(axes, spacings)
+    )
+    return results[0] if len(results) == 1 else results
+
+
+@implements(np.trapezoid)
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
+    heights = moveaxis(y, axis, -1)
+    if x is not None:
+        dx = diff(x if np.ndim(x) == 1 else moveaxis(x, axis, -1))
+    return (dx * (heights[..., 1:] + heights[..., :-1]) / 2.0).sum(-1)
+
+
+@implements(np.unwrap)
+def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.pi) -> Any:
+    x, half = moveaxis(p, axis, -1), period / 2
+    steps = diff(x)
+    wrapped = (steps + half) % period - half
+    wrapped = np.where((wrapped == -half) & (steps > 0), half, wrapped)
+    jumps = np.where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
+    expect("dtype", np.result_type(x.dtype, promotes_as(period)), *FLOATS)
+    return moveaxis(np.concatenate([x[..., :1], x[..., 1:] + jumps.cumsum(-1)], -1), -1, axis)

@@ -1,5 +1,9 @@
-"""Functions that rearrange an array, most of them as views."""
+"""Functions that rearrange an array, most of them as views.
 
+Functions that join, split and repeat arrays.
+"""
+
+import itertools
 import operator
 from functools import partial
 from typing import Any
@@ -7,42 +11,48 @@ from typing import Any
 import numpy as np
 
 from tenjit.dialect import Tensor, dims, shapes
-from tenjit.dialect.dims import Shape
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim, Shape
+from tenjit.dialect.types import INT64
 from tenjit.frontends.decompositions import movement
-from tenjit.frontends.numpy.context import current
+from tenjit.frontends.decompositions.movement import remap
+from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
+    along,
     as_array,
     as_axes,
     as_axis,
     as_sequence,
     as_shape,
+    as_tensor,
     expect,
+    flat_if_none,
     implements,
 )
-from tenjit.frontends.numpy.values import Kind, Size, Traced, call
+from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind, as_dim, call
 
 FUNCTIONS[np.shape] = lambda a: as_array(a).shape
 FUNCTIONS[np.ndim] = lambda a: as_array(a).ndim
 FUNCTIONS[np.size] = lambda a, axis=None: as_array(a).size if axis is None else np.shape(a)[axis]
 FUNCTIONS[np.isscalar] = lambda x: (
-    isinstance(x, Size) or getattr(x, "kind", Kind.ARRAY) != Kind.ARRAY
+    isinstance(x, SymInt) or getattr(x, "kind", ValueKind.ARRAY) != ValueKind.ARRAY
 )
 implements(np.real, np.ndarray.conj, np.ndarray.conjugate)(lambda val: val)
-FUNCTIONS[np.imag] = lambda val: Traced(call(np.zeros_like, val).memory, as_array(val).kind)
+FUNCTIONS[np.imag] = lambda val: Tracer(call(np.zeros_like, val).memory, as_array(val).kind)
 FUNCTIONS[np.iterable] = lambda y: isinstance(y, list | tuple) or np.ndim(y) > 0
 FUNCTIONS[np.iscomplexobj] = lambda x: False
 FUNCTIONS[np.isrealobj] = lambda x: True
 
 
-def _reshaped(x: Traced, shape: Shape, needs_contiguous: bool) -> Traced:
+def _reshaped(x: Tracer, shape: Shape, needs_contiguous: bool) -> Tracer:
     """A view where NumPy's certainly is one. Otherwise it may be either, and is marked so."""
     if needs_contiguous and not x.memory.contiguous:
-        result = Traced.owning(x.tensor.reshape(shape))
-        if x.kind is Kind.ARRAY:
-            result.memory.buffer.may_alias(x.memory.buffer)
+        result = Tracer.owning(x.tensor.reshape(shape))
+        if x.kind is ValueKind.ARRAY:
+            result.memory.storage.may_alias(x.memory.storage)
         return result
-    x.memory.buffer.reshaped |= needs_contiguous
+    x.memory.storage.reshaped |= needs_contiguous
     return x.viewed(lambda whole: whole.reshape(shape), _reshape_back, contiguous=True)
 
 
@@ -55,31 +65,31 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Any:
     expect("order", order, "C", "F")
     x, target = as_array(a), as_shape(shape)
     if order == "F":
-        return reshape(x.T, tuple(map(Size.of, target[::-1]))).T
+        return reshape(x.T, tuple(map(SymInt.of, target[::-1]))).T
     old, new = ([size for size in sizes if size != 1] for sizes in (x.memory.shape, target))
     return _reshaped(x, target, needs_contiguous=len(old) > 1 and old != new)
 
 
 @implements(np.ravel)
-def ravel(a: Any, order: str = "C") -> Traced:
+def ravel(a: Any, order: str = "C") -> Tracer:
     expect("order", order, "C", "F")
     x = as_array(a) if order == "C" else as_array(a).T
     return _reshaped(x, (dims.product(x.memory.shape),), needs_contiguous=True)
 
 
 @implements(np.ndarray.flatten)
-def flatten(a: Any, order: str = "C") -> Traced:
-    return Traced.owning(ravel(Traced.owning(a.tensor), order).tensor)
+def flatten(a: Any, order: str = "C") -> Tracer:
+    return Tracer.owning(ravel(Tracer.owning(a.tensor), order).tensor)
 
 
 @implements(np.ascontiguousarray)
-def ascontiguousarray(a: Any, dtype: Any = None) -> Traced:
+def ascontiguousarray(a: Any, dtype: Any = None) -> Tracer:
     x = call(np.asarray, a, dtype)
     return _reshaped(x, x.memory.shape or (1,), needs_contiguous=True)
 
 
 @implements(np.transpose)
-def transpose(a: Any, axes: Any = None) -> Traced:
+def transpose(a: Any, axes: Any = None) -> Tracer:
     x = as_array(a)
     order = [
         as_axis(n, x.ndim) for n in (range(x.ndim)[::-1] if axes is None else as_sequence(axes))
@@ -93,7 +103,7 @@ def transpose(a: Any, axes: Any = None) -> Traced:
 
 
 @implements(np.swapaxes)
-def swapaxes(a: Any, axis1: Any, axis2: Any) -> Traced:
+def swapaxes(a: Any, axis1: Any, axis2: Any) -> Tracer:
     x = as_array(a)
     first, second = as_axis(axis1, x.ndim), as_axis(axis2, x.ndim)
     return transpose(x, [{first: second, second: first}.get(n, n) for n in range(x.ndim)])
@@ -119,7 +129,7 @@ def rollaxis(a: Any, axis: Any, start: Any = 0) -> Any:
 
 
 @implements(np.squeeze)
-def squeeze(a: Any, axis: Any = None) -> Traced:
+def squeeze(a: Any, axis: Any = None) -> Tracer:
     x = as_array(a)
     ones = (n for n, size in enumerate(x.shape) if size == 1)
     axes = tuple(ones) if axis is None else as_axes(axis, x.ndim)
@@ -127,20 +137,20 @@ def squeeze(a: Any, axis: Any = None) -> Traced:
 
 
 @implements(np.expand_dims)
-def expand_dims(a: Any, axis: Any) -> Traced:
+def expand_dims(a: Any, axis: Any) -> Tracer:
     axes = [operator.index(n) for n in as_sequence(axis)]
     return as_array(a).viewed(lambda whole: whole.unsqueeze(*axes), _reshape_back, contiguous=True)
 
 
-def atleast_1d(a: Any) -> Traced:
+def atleast_1d(a: Any) -> Tracer:
     return x if (x := as_array(a)).ndim else expand_dims(x, 0)
 
 
-def atleast_2d(a: Any) -> Traced:
+def atleast_2d(a: Any) -> Tracer:
     return x if (x := atleast_1d(a)).ndim > 1 else expand_dims(x, 0)
 
 
-def atleast_3d(a: Any) -> Traced:
+def atleast_3d(a: Any) -> Tracer:
     return x if (x := atleast_2d(a)).ndim > 2 else expand_dims(x, 2)
 
 
@@ -154,16 +164,16 @@ FUNCTIONS[np.atleast_3d] = partial(_of_each, atleast_3d)
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any) -> Traced:
+def broadcast_to(array: Any, shape: Any) -> Tracer:
     target = as_shape(shape)
     return call(np.asarray, as_array(array)).viewed(lambda whole: whole.broadcast_to(target), None)
 
 
 @implements(np.broadcast_arrays)
-def broadcast_arrays(*args: Any) -> tuple[Traced, ...]:
+def broadcast_arrays(*args: Any) -> tuple[Tracer, ...]:
     arrays = [as_array(value) for value in args]
     shape = shapes.broadcast(current().graph, *(x.memory.shape for x in arrays))
-    return tuple(broadcast_to(x, tuple(map(Size.of, shape))) for x in arrays)
+    return tuple(broadcast_to(x, tuple(map(SymInt.of, shape))) for x in arrays)
 
 
 @implements(np.flip)
@@ -180,14 +190,14 @@ FUNCTIONS[np.fliplr] = partial(flip, axis=1)
 
 @implements(np.rot90)
 def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Any:
-    x, turns = as_array(m), operator.index(k) % 4
+    x, rotations = as_array(m), operator.index(k) % 4
     as_axes(axes, x.ndim)
-    x = flip(x, ((), axes[1], axes, axes[0])[turns])
-    return swapaxes(x, *axes) if turns % 2 else x
+    x = flip(x, ((), axes[1], axes, axes[0])[rotations])
+    return swapaxes(x, *axes) if rotations % 2 else x
 
 
 @implements(np.diagonal)
-def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Traced:
+def diagonal(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Tracer:
     x, shift = moveaxis(a, (axis1, axis2), (-2, -1)), operator.index(offset)
     return x.viewed(partial(movement.diagonal, offset=shift), None)
 
@@ -196,7 +206,7 @@ FUNCTIONS[np.linalg.diagonal] = lambda x, *, offset=0: diagonal(x, offset, -2, -
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Traced:
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Tracer:
     array, window = as_array(x), as_shape(window_shape)
     axes = [
         as_axis(n, array.ndim) for n in (range(array.ndim) if axis is None else as_sequence(axis))
@@ -225,3 +235,172 @@ FUNCTIONS[np.ix_] = lambda *args: meshgrid(
     indexing="ij",
     sparse=True,
 )
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tracer:
+    parts = [as_tensor(part) for part in arrays]
+    if axis is None:
+        parts, axis = [part.reshape((part.size,)) for part in parts], 0
+    common = np.concatenate([np.zeros(1, part.dtype) for part in parts], dtype=dtype).dtype
+    return Tracer.owning(fn.concat([part.astype(common) for part in parts], operator.index(axis)))
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tracer:
+    return concatenate([expand_dims(part, axis) for part in arrays], axis, dtype=dtype)
+
+
+@implements(np.hstack)
+def hstack(tup: Any, *, dtype: Any = None) -> Tracer:
+    parts = [atleast_1d(part) for part in tup]
+    return concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
+
+
+FUNCTIONS[np.vstack] = lambda tup, *, dtype=None: concatenate(map(atleast_2d, tup), dtype=dtype)
+FUNCTIONS[np.dstack] = lambda tup: concatenate(map(atleast_3d, tup), 2)
+FUNCTIONS[np.column_stack] = lambda tup: concatenate(
+    [x if x.ndim > 1 else atleast_2d(x).T for x in map(as_array, tup)], 1
+)
+FUNCTIONS[np.append] = lambda arr, values, axis=None: concatenate([arr, values], axis)
+
+
+@implements(np.array_split)
+def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
+    x = as_array(ary)
+    axis = as_axis(axis, x.ndim)
+    if np.ndim(indices_or_sections):
+        bounds = [0, *indices_or_sections, None]
+    else:
+        count, size = operator.index(indices_or_sections), x.memory.shape[axis]
+        if count <= 0:
+            raise ValueError("the number of sections must be larger than 0")
+        ends = (n * (size // count) + dims.minimum(n, size % count) for n in range(count + 1))
+        bounds = list(map(SymInt.of, ends))
+    return [along(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(bounds)]
+
+
+@implements(np.split)
+def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Any]:
+    if np.ndim(indices_or_sections):
+        return array_split(ary, indices_or_sections, axis)
+    count = operator.index(indices_or_sections)
+    length, rest = divmod(np.shape(ary)[axis], count)
+    if rest:
+        raise ValueError("array split does not result in an equal division")
+    return array_split(ary, [n * length for n in range(1, count)], axis)
+
+
+FUNCTIONS[np.hsplit] = lambda ary, indices_or_sections: split(
+    ary, indices_or_sections, min(np.ndim(ary) - 1, 1)
+)
+FUNCTIONS[np.vsplit] = partial(split, axis=0)
+FUNCTIONS[np.dsplit] = partial(split, axis=2)
+FUNCTIONS[np.unstack] = lambda x, *, axis=0: tuple(moveaxis(x, axis, 0))
+
+
+@implements(np.repeat)
+def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+    x, axis = flat_if_none(a, axis)
+    if not np.ndim(repeats):
+        return Tracer.owning(movement.repeat_each(x, axis, as_dim(repeats)))
+    counts = as_tensor(repeats, INT64).broadcast_to((x.shape[axis],))
+    if (constant := counts.constant) is not None:
+        return Tracer.owning(fn.take(x, as_tensor(np.arange(constant.size).repeat(constant)), axis))
+    return Tracer.owning(fn.take(x, movement.repeated_positions(counts), axis))
+
+
+@implements(np.tile)
+def tile(A: Any, reps: Any) -> Tracer:
+    return Tracer.owning(movement.tile(as_tensor(A), as_shape(reps)))
+
+
+@implements(np.resize)
+def resize(a: Any, new_shape: Any) -> Any:
+    if as_array(a).memory.shape.count(0):
+        return call(np.zeros, new_shape, as_array(a).dtype)
+    count = SymInt.of(dims.product(as_shape(new_shape)))
+    return as_array(a).take(call(np.arange, count), mode="wrap").reshape(new_shape)
+
+
+def _wrapped(shift: Dim, size: Dim, position: Dim) -> Dim:
+    return dims.mod(position + shift, size)
+
+
+@implements(np.roll)
+def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+    x = as_array(a)
+    if axis is None:
+        return roll(x.flatten(), shift, 0).reshape(x.shape)
+    amounts, axes = as_sequence(shift), as_sequence(axis)
+    count = max(len(amounts), len(axes))
+    amounts, axes = (items * count if len(items) == 1 else items for items in (amounts, axes))
+    tensor = x.tensor
+    for amount, named in zip(amounts, axes, strict=True):
+        n = as_axis(named, x.ndim)
+        size = tensor.shape[n]
+        is_computed = isinstance(amount, Tracer) and amount.memory.constant is None
+        if is_computed or current().depends_on_data(size):
+            places = fn.iota(tensor.graph, size) - as_tensor(amount, INT64)
+            tensor = fn.take(tensor, fn.modulo(places, places.like(size)), n)
+        elif not current().equal(size, 0):
+            ahead = dims.mod(-as_dim(amount), size)
+            tensor = remap(tensor, n, size, partial(_wrapped, ahead, size))
+    return Tracer.owning(tensor)
+
+
+@implements(np.delete)
+def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    x, axis = flat_if_none(arr, axis)
+    size = x.shape[axis]
+    if isinstance(obj, int | np.integer | SymInt | Tracer) and not np.ndim(obj):
+        gone = fn.check_index(as_tensor(obj), size)
+        x.graph.require_at_most(1, size, "cannot delete from an empty axis")
+        places = fn.iota(x.graph, size - 1)
+        return Tracer.owning(fn.take(x, places + (places >= gone).astype(INT64), axis))
+    keep = call(np.ones, operator.index(SymInt.of(size)), bool)
+    keep[obj] = False
+    return along(Tracer.owning(x), axis, keep)
+
+
+@implements(np.insert)
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    if isinstance(obj, slice) or np.ndim(obj):
+        raise unsupported("only an insertion at one position can be traced: use np.concatenate")
+    tensor, axis = flat_if_none(arr, axis)
+    x, size, place = Tracer.owning(tensor), tensor.shape[axis], as_dim(obj)
+    tensor.graph.require_at_most(dims.maximum(place, -place), size, f"no position {place} exists")
+    new = as_tensor(values, x.dtype)
+    new = new.unsqueeze(*range(x.ndim - new.rank)).move_axis(0, axis)
+    new = new.broadcast_to((*tensor.shape[:axis], new.shape[axis], *tensor.shape[axis + 1 :]))
+    before, after = tensor.slice(axis, None, place), tensor.slice(axis, place, None)
+    return Tracer.owning(fn.concat([before, new, after], axis))
+
+
+@implements(np.block)
+def block(arrays: Any) -> Any:
+    def depth(item: Any) -> int:
+        return 1 + depth(item[0]) if isinstance(item, list) else 0
+
+    def join(item: Any, levels: int) -> Any:
+        if levels != depth(item):
+            raise ValueError("the lists must be nested to one depth")
+        if not levels:
+            return call(np.array, item, ndmin=depth(arrays))
+        parts = [join(part, levels - 1) for part in item]
+        rank = max(part.ndim for part in parts)
+        return concatenate([call(np.array, part, ndmin=rank) for part in parts], -levels)
+
+    return join(arrays, depth(arrays))
+
+
+@implements(np.apply_along_axis)
+def apply_along_axis(func1d: Any, axis: Any, arr: Any, *args: Any, **kwargs: Any) -> Any:
+    """Unrolled, like any loop."""
+    axis = as_axis(axis, np.ndim(arr))
+    x = moveaxis(arr, axis, -1)
+    outer = tuple(map(operator.index, x.shape[:-1]))
+    results = stack([func1d(x[place], *args, **kwargs) for place in np.ndindex(outer)])
+    new = range(len(outer), len(outer) + results.ndim - 1)
+    results = results.reshape((*outer, *results.shape[1:]))
+    return moveaxis(results, list(new), list(range(axis, axis + len(new)))).copy()

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
-from tenjit.frontends.numpy.values import Size
+from tenjit.frontends.numpy.tracers import SymInt
+from tenjit.jit.numpy.guards import MISSING
 from tenjit.jit.numpy.library import is_constant, original, stand_in
-from tenjit.jit.numpy.script import MISSING
-from tenjit.jit.numpy.state import State, state_of
+from tenjit.jit.numpy.state import ObjectState, state_of
 
 #: The methods that are replayed as they were called.
 _REPLAYED = {
@@ -29,7 +29,7 @@ _REWRITING = {
     "symmetric_difference_update",
 }
 #: The numbers in a longer container never become inputs.
-_MOST_INPUTS = 32
+_MAX_INPUTS = 32
 
 
 def _refill(container: Any, base: Any, items: list[Any]) -> None:
@@ -37,7 +37,7 @@ def _refill(container: Any, base: Any, items: list[Any]) -> None:
     (base.update if base is set else base.extend)(container, items)
 
 
-class Container(State):
+class ContainerState(ObjectState):
     def reset(self) -> None:
         super().reset()
         #: The copy, once it is opened.
@@ -48,14 +48,14 @@ class Container(State):
 
     def apply(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the built-in class."""
-        self.settle()
+        self.sync()
         if (method := getattr(self, f"_on_{name.strip('_')}", None)) and (
             result := method(*args, **kwargs)
         ) is not NotImplemented:
             return result
-        content = self.open()
+        content = self.materialize()
         if name not in _REPLAYED and name not in ("__setitem__", "__contains__"):
-            args = tuple(map(opened, args))
+            args = tuple(map(materialized, args))
         result = getattr(content, name)(*args, **kwargs)
         if name in _REPLAYED and not kwargs:
             self.record(getattr(self.base, name), *args)
@@ -63,12 +63,12 @@ class Container(State):
             self._rewrite()
         return self.proxy if result is content else result
 
-    def open(self) -> Any:
-        self.settle()
+    def materialize(self) -> Any:
+        self.sync()
         if self.content is None:
             self.watcher.touch(self)
             self.content = self._copy()
-            for function, args in self.log.values():
+            for function, args in self.pending.values():
                 function(self.content, *args)
         return self.content
 
@@ -78,12 +78,12 @@ class Container(State):
     def _rewrite(self) -> None:
         raise NotImplementedError
 
-    def _measure(self, key: str, function: type | None = None, fixed: bool = False) -> Any:
+    def _measure(self, key: str, function: type | None = None, static: bool = False) -> Any:
         """Guards the length, or a function of it."""
         length, expression = self.base.__len__(self.source.value), self._call(self.base.__len__)
         if function:
             length, expression = function(length), self.watcher.guards.call(function, expression)
-        return self.read((MISSING, key), expression, length, f"len({self.source.name})", fixed)
+        return self.read((MISSING, key), expression, length, f"len({self.source.name})", static)
 
     def _members(self) -> tuple[Any, ...]:
         """The keys of a dict, or the members of a set."""
@@ -94,38 +94,40 @@ class Container(State):
     def _on_bool(self) -> bool:
         return (
             self._measure("any", bool)
-            if self.content is None and not self.log
-            else bool(self.open())
+            if self.content is None and not self.pending
+            else bool(self.materialize())
         )
 
 
-def opened(value: Any) -> Any:
+def materialized(value: Any) -> Any:
     state = state_of(value)
-    return state.open() if isinstance(state, Container) else value
+    return state.materialize() if isinstance(state, ContainerState) else value
 
 
-class Table(Container):
+class DictState(ContainerState):
     """A dict, or the namespace of an object, a class or a module."""
 
-    def settle(self) -> None:
-        if len(self.inbox) > 2:  # Beyond `__name__` and `__builtins__`.
-            for name, value in [(name, self.inbox.pop(name)) for name in [*self.inbox][2:]]:
+    def sync(self) -> None:
+        if len(self.raw_writes) > 2:  # Beyond `__name__` and `__builtins__`.
+            for name, value in [
+                (name, self.raw_writes.pop(name)) for name in [*self.raw_writes][2:]
+            ]:
                 self.set(name, value)
 
     def get(self, key: Any) -> Any:
-        self.settle()
-        key = int(key) if isinstance(key, Size) else key
+        self.sync()
+        key = int(key) if isinstance(key, SymInt) else key
         if self.content is None and key in self.writes:
             return self.writes[key]
         if self.content is None and (found := self._stored(key)) is not NotImplemented:
             return found
-        return self.open().get(key, MISSING)
+        return self.materialize().get(key, MISSING)
 
-    def _stored(self, key: Any, fixed: bool = False) -> Any:
+    def _stored(self, key: Any, static: bool = False) -> Any:
         guards, state = self.watcher.guards, state_of(key)
         if key in self.reads:
             return self.reads[key]
-        if state and not state.is_fresh:
+        if state and not state.is_new:
             real, variable = state.source.value, state.source.variable
         elif not state and (is_constant(key) or stand_in(original(key)) is not MISSING):
             real = original(key)
@@ -137,15 +139,15 @@ class Table(Container):
         if self.kind is not self.base:
             expression = self._call(self.base.get, variable, guards.constant(MISSING))
         elif value is MISSING:
-            if not self.is_fresh:
+            if not self.is_new:
                 self.watcher.require(f"{variable} not in {table}")
             return value
-        return self.read(key, expression, value, self.name_of(real), fixed)
+        return self.read(key, expression, value, self.name_of(real), static)
 
     def set(self, key: Any, value: Any) -> None:
         """`MISSING` deletes."""
-        self.settle()
-        key = int(key) if isinstance(key, Size) else key
+        self.sync()
+        key = int(key) if isinstance(key, SymInt) else key
         self.write(key, value)
         if value is MISSING:
             self.record(self.base.__delitem__, key)
@@ -160,7 +162,7 @@ class Table(Container):
         keys = self._members()
         copy: dict[Any, Any] = OrderedDict() if self.base is OrderedDict else {}
         for key, real in zip(keys, self.base.__iter__(self.source.value)):
-            if (value := self._stored(key, len(keys) > _MOST_INPUTS)) is NotImplemented:
+            if (value := self._stored(key, len(keys) > _MAX_INPUTS)) is NotImplemented:
                 expression = f"[*{self._call(self.base.values)}][{len(copy)}]"
                 value = self.base.get(self.source.value, real)
                 value = self.read(key, expression, value, self.name_of(len(copy)))
@@ -214,22 +216,22 @@ class Table(Container):
         return self.proxy
 
 
-class Items(Container):
+class ListState(ContainerState):
     """A list, a deque or a set. Until it is opened, its log holds only what was appended."""
 
-    def _item(self, index: int, fixed: bool = False) -> Any:
+    def _item(self, index: int, static: bool = False) -> Any:
         value = self.base.__getitem__(self.source.value, index)
         expression = self._call(self.base.__getitem__, str(index))
-        return self.read(index, expression, value, self.name_of(index), fixed)
+        return self.read(index, expression, value, self.name_of(index), static)
 
     def _copy(self) -> Any:
         if self.base is set:
             return set(self._members())
-        length = self._measure("length", fixed=True)
-        fixed = length > _MOST_INPUTS or self.watcher.tracing.history.has_varied(
+        length = self._measure("length", static=True)
+        static = length > _MAX_INPUTS or self.watcher.trace.history.has_varied(
             f"len({self.source.name})"
         )
-        items = [self._item(index, fixed) for index in range(length)]
+        items = [self._item(index, static) for index in range(length)]
         return items if self.base is list else deque(items, self.field(vars(deque)["maxlen"]))
 
     def _rewrite(self) -> None:
@@ -255,18 +257,20 @@ class Items(Container):
         return self.proxy
 
     def _is_lazy(self) -> bool:
-        return self.content is None and (self.base is list or (self.base is deque and not self.log))
+        return self.content is None and (
+            self.base is list or (self.base is deque and not self.pending)
+        )
 
     def _on_len(self) -> Any:
-        return self._measure("size") + len(self.log) if self._is_lazy() else NotImplemented
+        return self._measure("size") + len(self.pending) if self._is_lazy() else NotImplemented
 
     def _on_bool(self) -> bool:
-        return (self._is_lazy() and bool(self.log)) or super()._on_bool()
+        return (self._is_lazy() and bool(self.pending)) or super()._on_bool()
 
     def _on_getitem(self, index: Any) -> Any:
-        if not (self._is_lazy() and isinstance(index, int | Size)):
+        if not (self._is_lazy() and isinstance(index, int | SymInt)):
             return NotImplemented
-        index, appended = int(index), [args[0] for _, args in self.log.values()]
+        index, appended = int(index), [args[0] for _, args in self.pending.values()]
         if -len(appended) <= index < 0:
             return appended[index]
         index += len(appended) * (index < 0)
@@ -276,7 +280,7 @@ class Items(Container):
     def _on_setitem(self, index: Any, value: Any) -> Any:
         if isinstance(index, slice):
             return NotImplemented
-        self.open()[index] = value
+        self.materialize()[index] = value
         self.write(int(index), value)
         return self.record(self.base.__setitem__, int(index), value)
 
@@ -291,12 +295,12 @@ class Items(Container):
                     return
                 yield item
 
-        self.open()
+        self.materialize()
         return items(self.source.value) if self.base is list else NotImplemented
 
 
 #: The state for each built-in container, subclasses first.
-CONTAINERS: dict[type, type[Container]] = {
-    **dict.fromkeys([OrderedDict, dict, MappingProxyType], Table),
-    **dict.fromkeys([list, deque, set], Items),
+CONTAINERS: dict[type, type[ContainerState]] = {
+    **dict.fromkeys([OrderedDict, dict, MappingProxyType], DictState),
+    **dict.fromkeys([list, deque, set], ListState),
 }

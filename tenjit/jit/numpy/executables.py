@@ -16,7 +16,7 @@ from tenjit.runtime.executable import Executable
 _KEPT = 256
 
 
-def _skeleton(graph: Graph, renames: bool) -> bytes:
+def _structure_digest(graph: Graph, renames: bool) -> bytes:
     """Equal for graphs that differ only in their constants' elements, or with `renames` also in
     what their symbols are called."""
     text = re.sub(r"dense<[^>]*>", "", graph.module.operation.get_asm(enable_debug_info=True))
@@ -27,7 +27,7 @@ def _skeleton(graph: Graph, renames: bool) -> bytes:
     return xxhash.xxh3_128_digest(text.encode())
 
 
-class Executables:
+class _ExecutableCache:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._compiled: dict[Hashable, Executable] = {}
@@ -44,21 +44,21 @@ class Executables:
     ) -> tuple[Executable, list[Array], bool]:
         """The executable, its further inputs, and whether it is new. If `hoists`, the constants
         that have varied become those inputs. `graph` is used up."""
-        skeleton = _skeleton(graph, renames)
+        structure = _structure_digest(graph, renames)
         tensors = [x for x in graph.tensors() if isinstance(x.op, ops.Constant | ops.Weight)]
         arrays: list[Any] = [tensor.constant for tensor in tensors]
         digests: list[bytes | None] = [xxhash.xxh3_128_digest(x.tobytes()) for x in arrays]
         if hoists:
-            earlier = self._constants.get(skeleton, digests)
+            earlier = self._constants.get(structure, digests)
             digests = [now if now == then else None for now, then in zip(digests, earlier)]
         remember(
             self._constants,
-            skeleton,
-            digests if hoists else self._constants.get(skeleton, digests),
+            structure,
+            digests if hoists else self._constants.get(structure, digests),
             _KEPT,
         )
         varying = [n for n, digest in enumerate(digests) if digest is None]
-        key, extra = (skeleton, *digests), [arrays[n] for n in varying]
+        key, extra = (structure, *digests), [arrays[n] for n in varying]
         if executable := self._compiled.get(key):
             return executable, extra, False
         inputs = (

@@ -12,12 +12,12 @@ from tenjit.dialect.dims import Dim, Shape, Variable
 from tenjit.dialect.types import BOOL, INT64, Array, DType
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.numpy.context import Trace
-from tenjit.frontends.numpy.memory import Buffer
-from tenjit.frontends.numpy.values import Kind, Size, Traced
+from tenjit.frontends.numpy.memory import Storage
+from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
 from tenjit.jit.arguments import SYMBOLIC_INTEGERS, AbstractValue, StaticValue
+from tenjit.jit.numpy.guards import ValueSource
 from tenjit.jit.numpy.library import is_constant
-from tenjit.jit.numpy.program import copied, memory_of
-from tenjit.jit.numpy.script import Source
+from tenjit.jit.numpy.program import memory_of, private_copy
 from tenjit.jit.numpy.watcher import Watcher
 from tenjit.jit.specialization import CapturedHistory, TraceRequest, int_as_shape
 
@@ -27,13 +27,13 @@ class Assumptions:
     """What earlier traces of this very call have shown."""
 
     #: The captured names that must be constants, though they keep changing. None is all.
-    fixed: set[str] | None = field(default_factory=set)
+    static: set[str] | None = field(default_factory=set)
     #: By `id`: the arrays to trace as one if they are one, and those that are not row-major.
     merged: set[int] = field(default_factory=set)
     strided: set[int] = field(default_factory=set)
 
 
-class Inputs(Trace):
+class GuardedTrace(Trace):
     watcher: Watcher
 
     def __init__(
@@ -41,51 +41,51 @@ class Inputs(Trace):
         request: TraceRequest,
         history: CapturedHistory,
         assumptions: Assumptions,
-        is_flat: bool,
+        for_model: bool,
     ) -> None:
         self.request, self.history = request, history
-        self._assumptions, self.is_flat = assumptions, is_flat
+        self._assumptions, self.for_model = assumptions, for_model
         #: The captured numbers that the function has written to.
         self.rewritten: set[str] = set()
         #: The captured values that keep changing: those that are run-time values, and the others.
-        self.varying: set[str] = set()
-        self.frozen: set[str] = set()
+        self.lifted: set[str] = set()
+        self.changing_constants: set[str] = set()
         #: Where each symbol that no argument binds gets its value: an int, or an axis of an array.
-        self.bindings: list[tuple[Variable, Source, int | None]] = []
+        self.bindings: list[tuple[Variable, ValueSource, int | None]] = []
         #: The symbols that are ints.
-        self.integers: dict[Variable, Source] = {}
+        self.integers: dict[Variable, ValueSource] = {}
         self._counts: dict[Variable, Tensor] = {}
         self._by_size: dict[int, Dim] = {}
-        self._by_memory: WeakValueDictionary[Any, Traced] = WeakValueDictionary()
+        self._by_memory: WeakValueDictionary[Any, Tracer] = WeakValueDictionary()
         super().__init__()
 
     def start_graph(self) -> None:
         super().start_graph()
         #: The place of each of the call's values.
-        self.places: dict[Source, int] = {}
+        self.places: dict[ValueSource, int] = {}
         self._inputs: list[tuple[int, Any]] = []
-        self._arrays: list[tuple[Source, Traced]] = []
+        self._arrays: list[tuple[ValueSource, Tracer]] = []
 
     @property
     def values(self) -> list[Any]:
         return [source.value for source in self.places]
 
-    def place(self, source: Source) -> int | None:
+    def place(self, source: ValueSource) -> int | None:
         return self.places.setdefault(source, len(self.places))
 
-    def _size(self, label: int | str, example: int) -> Dim:
+    def _size(self, label: int | str, hint: int) -> Dim:
         if isinstance(label, int):
             return label
         symbol = self.graph.symbol(label)
-        if (earlier := self.examples.setdefault(symbol, example)) != example:
-            raise InputError(f"the axes called {label!r} have the sizes {earlier} and {example}")
+        if (earlier := self.hints.setdefault(symbol, hint)) != hint:
+            raise InputError(f"the axes called {label!r} have the sizes {earlier} and {hint}")
         if label in self.request.declared:
             self.declared.add(symbol)
-        elif not (self.is_flat or label.endswith(".value")):
-            self._by_size[example] = symbol
+        elif not (self.for_model or label.endswith(".value")):
+            self._by_size[hint] = symbol
         return symbol
 
-    def input(self, source: Source, shape: Shape, dtype: DType, convert: Any = None) -> Tensor:
+    def input(self, source: ValueSource, shape: Shape, dtype: DType, convert: Any = None) -> Tensor:
         name, taken = self._name(source), self.graph.input_names
         while name in taken:
             name += "_"
@@ -96,16 +96,16 @@ class Inputs(Trace):
         self._inputs.append((self.places.setdefault(source, len(self.places)), convert))
         return self.graph.add_input(name, type)
 
-    def _name(self, source: Source) -> str:
+    def _name(self, source: ValueSource) -> str:
         return source.name
 
-    def copy_input(self, source: Source) -> int:
+    def copy_input(self, source: ValueSource) -> int:
         """Have the graph read a copy of an array, and tell which input that is."""
         number = self._inputs.index((self.places[source], None))
-        self._inputs[number] = self.places[source], copied
+        self._inputs[number] = self.places[source], private_copy
         return number
 
-    def _argument(self, source: Source, aval: AbstractValue, sizes: Shape) -> Any:
+    def _argument(self, source: ValueSource, aval: AbstractValue, sizes: Shape) -> Any:
         if aval.role == "array":
             return self._array(source, sizes, aval.type, is_needed=True)
         if aval.role in ("scalar", "float"):
@@ -114,37 +114,41 @@ class Inputs(Trace):
             self.input(source, (symbol, 0), BOOL, int_as_shape)
             self.integers[symbol] = source
         if aval.role == "int":
-            return Size.of(sizes[0])
+            return SymInt.of(sizes[0])
         if aval.role == "static" and isinstance(aval.type.value, np.ndarray):
-            return frozen(aval.type.value)
+            return read_only(aval.type.value)
         if aval.role == "static" and is_constant(aval.type.value):
             return aval.type.value
         return self.watcher.wrap(source)
 
-    def _scalar(self, source: Source, is_needed: bool = False) -> Traced:
+    def _scalar(self, source: ValueSource, is_needed: bool = False) -> Tracer:
         dtype = np.asarray(source.value).dtype
-        buffer = Buffer((), dtype, partial(self.input, source, (), dtype, np.asarray), True)
-        traced = Traced(buffer, Kind.PYTHON if type(source.value) is float else Kind.SCALAR)
+        storage = Storage((), dtype, partial(self.input, source, (), dtype, np.asarray), True)
+        traced = Tracer(
+            storage, ValueKind.PYTHON if type(source.value) is float else ValueKind.SCALAR
+        )
         traced.origin = source
         if is_needed:
             traced.memory.read()
         return traced
 
-    def _array(self, source: Source, shape: Shape, dtype: DType, is_needed: bool = False) -> Traced:
+    def _array(
+        self, source: ValueSource, shape: Shape, dtype: DType, is_needed: bool = False
+    ) -> Tracer:
         value, native = source.value, dtype.newbyteorder("=")
         self.has_swapped_bytes |= native != dtype
         key = memory_of(value) if self._merges(value) else None
         if (first := self._by_memory.get(key)) is None:
             load = partial(self.input, source, shape, native)
-            traced = Traced(Buffer(shape, native, load, not self._is_strided(value)))
-            traced.origin = traced.memory.buffer.home = source
-            traced.memory.buffer.is_swapped = native != dtype
+            traced = Tracer(Storage(shape, native, load, not self._is_strided(value)))
+            traced.origin = traced.memory.storage.source = source
+            traced.memory.storage.is_swapped = native != dtype
             if is_needed:
                 traced.memory.read()
             if key:
                 self._by_memory[key] = traced
         elif (traced := first).origin.value is not value:
-            traced = Traced(first.memory)
+            traced = Tracer(first.memory)
             traced.origin = source
         self._arrays.append((source, traced))
         return traced
@@ -155,7 +159,7 @@ class Inputs(Trace):
     def _is_strided(self, array: Any) -> bool:
         return id(array) in self._assumptions.strided
 
-    def is_on_host(self, source: Source) -> bool:
+    def is_on_host(self, source: ValueSource) -> bool:
         answer = isinstance(source.value, np.ndarray)
         kind = self.watcher.guards.constant(np.ndarray)
         self.watcher.require(f"isinstance({source.variable}, {kind}) is {answer}")
@@ -163,25 +167,25 @@ class Inputs(Trace):
 
     # Captured state
 
-    def _varies(self, name: str, value: Any, patience: int, may: bool = True) -> bool:
+    def _varies(self, name: str, value: Any, threshold: int, may: bool = True) -> bool:
         """Whether it keeps changing, and is to be a run-time value for that."""
-        if not self.history.note(name, value, patience):
+        if not self.history.note(name, value, threshold):
             return False
-        fixed = self._assumptions.fixed
-        may = may and fixed is not None and name not in fixed
-        (self.varying if may else self.frozen).add(name)
+        static = self._assumptions.static
+        may = may and static is not None and name not in static
+        (self.lifted if may else self.changing_constants).add(name)
         return may
 
-    def _bind(self, label: str, source: Source, axis: int | None) -> Dim:
-        example = source.value if axis is None else source.value.shape[axis]
-        shared = None if axis is None else self._by_size.get(example)
-        symbol: Any = shared or self._size(label, example)
+    def _bind(self, label: str, source: ValueSource, axis: int | None) -> Dim:
+        hint = source.value if axis is None else source.value.shape[axis]
+        shared = None if axis is None else self._by_size.get(hint)
+        symbol: Any = shared or self._size(label, hint)
         self.bindings.append((symbol, source, axis))
         return symbol
 
-    def number(self, source: Source, fixed: bool) -> Any:
+    def number(self, source: ValueSource, static: bool) -> Any:
         value, watcher = source.value, self.watcher
-        may = not fixed and (type(value) is not int or value in SYMBOLIC_INTEGERS)
+        may = not static and (type(value) is not int or value in SYMBOLIC_INTEGERS)
         if not self._varies(source.name, StaticValue(value), 3 if type(value) is int else 2, may):
             return watcher.require_equal(source)
         watcher.require(f"type({source.variable}) is {watcher.guards.constant(type(value))}")
@@ -190,7 +194,7 @@ class Inputs(Trace):
         watcher.require(f"0 <= {source.variable} < {SYMBOLIC_INTEGERS.stop}")
         symbol: Any = self._bind(f"captured {source.name}.value", source, None)
         self.integers[symbol] = source
-        return Size(symbol)
+        return SymInt(symbol)
 
     def as_number(self, dim: Dim) -> Tensor:
         """A count is better an input than a size, for each new one of which a run is planned."""
@@ -201,10 +205,10 @@ class Inputs(Trace):
                 return self._counts[symbol] + rest
         return super().as_number(dim)
 
-    def array(self, source: Source) -> Traced:
+    def array(self, source: ValueSource) -> Tracer:
         value, variable, watcher = source.value, source.variable, self.watcher
         dtype = watcher.guards.constant(value.dtype)
-        watcher.facts.setdefault(source.name, (value.dtype, value.shape))
+        watcher.compiled_in.setdefault(source.name, (value.dtype, value.shape))
         labels = (f"{source.name}.shape{axis}" for axis in range(value.ndim))
         shape = tuple(
             self._bind(label, source, axis) if self._varies(label, size, 4) else size
@@ -212,23 +216,23 @@ class Inputs(Trace):
         )
         same = f"{variable}.shape == {shape}"
         if not all(isinstance(size, int) for size in shape):
-            fixed = ((axis, size) for axis, size in enumerate(shape) if isinstance(size, int))
+            static = ((axis, size) for axis, size in enumerate(shape) if isinstance(size, int))
             same = f"{variable}.ndim == {value.ndim}"
-            same += "".join(f" and {variable}.shape[{axis}] == {size}" for axis, size in fixed)
+            same += "".join(f" and {variable}.shape[{axis}] == {size}" for axis, size in static)
         watcher.require(f"({variable}.dtype is {dtype} or {variable}.dtype == {dtype}) and {same}")
         return self._array(source, shape, value.dtype)
 
-    def pinned_names(self) -> set[str]:
+    def specialized_names(self) -> set[str]:
         """The labels of the arguments' axes, and the captured names, that had to be constants."""
         bound = (
             (x.name if axis is None else f"{x.name}.shape{axis}")
             for symbol, x, axis in self.bindings
-            if symbol in self.pinned
+            if symbol in self.specialized
         )
-        return {*(self.graph.labels[symbol] for symbol in self.pinned), *bound}  # type: ignore[index]
+        return {*(self.graph.labels[symbol] for symbol in self.specialized), *bound}  # type: ignore[index]
 
 
-def frozen(array: Array) -> Traced:
+def read_only(array: Array) -> Tracer:
     view = np.asarray(array, array.dtype.newbyteorder("=")).view()
     view.flags.writeable = False
-    return Traced.wrapping(view)
+    return Tracer.wrapping(view)

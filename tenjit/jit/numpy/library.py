@@ -20,10 +20,10 @@ import numpy as np
 
 from tenjit.dialect.types import DTYPES
 from tenjit.frontends.numpy.context import ACTIVE, StandIn, current, unsupported
-from tenjit.frontends.numpy.conversion import example
-from tenjit.frontends.numpy.values import call
+from tenjit.frontends.numpy.conversion import promotes_as
+from tenjit.frontends.numpy.tracers import call
 from tenjit.jit.arguments import tree_flatten
-from tenjit.jit.numpy.script import MISSING
+from tenjit.jit.numpy.guards import MISSING
 
 #: NumPy keeps `errstate` in it.
 ERRSTATE = np._core.umath._extobj_contextvar  # type: ignore[attr-defined]
@@ -147,9 +147,9 @@ def is_transparent(module: Any) -> bool:
 
 
 @lru_cache(maxsize=1 << 12)
-def habits(code: types.CodeType) -> frozenset[str]:
+def traits(code: types.CodeType) -> frozenset[str]:
     """What the code does that no stand-in can observe."""
-    found = set[str]().union(*(habits(x) for x in code.co_consts if type(x) is type(code)))
+    found = set[str]().union(*(traits(x) for x in code.co_consts if type(x) is type(code)))
     steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
     for one, two in itertools.pairwise(steps):
         if two.opname == "IS_OP" and one.opname != "LOAD_CONST":
@@ -168,7 +168,7 @@ def habits(code: types.CodeType) -> frozenset[str]:
     return frozenset(found)
 
 
-class Wrapper(StandIn):
+class LibraryStandIn(StandIn):
     """A stand-in for a part of a library."""
 
     __original__: Any
@@ -178,10 +178,10 @@ class Wrapper(StandIn):
 
 
 def original(value: Any) -> Any:
-    return value.__original__ if issubclass(type(value), Wrapper) else value
+    return value.__original__ if issubclass(type(value), LibraryStandIn) else value
 
 
-class _Function(Wrapper):
+class _Function(LibraryStandIn):
     """NumPy hands a call to a tracer only if it already holds one, which misses `np.zeros(n)` and
     `np.array([a, b])`. Through this every call reaches us, and NumPy stays unpatched."""
 
@@ -217,7 +217,7 @@ class _ScalarType(_Function, type):
         return issubclass(getattr(value, "real_type", type(value)), cls.__original__)
 
 
-def narrowed(value: Any, frame: types.FrameType) -> Any:
+def unwrap_scalar_type(value: Any, frame: types.FrameType) -> Any:
     """No stand-in could make `x.dtype.type is np.float32` hold."""
     needs_class = type(value) is _ScalarType and "type" in frame.f_code.co_names
     return value.__original__ if needs_class else value
@@ -230,7 +230,7 @@ class _Concrete(_Function):
         moves_only = self.__original__.__module__ not in ("json", "builtins")
         if all(is_constant(x) or (moves_only and not isinstance(x, StandIn)) for x in leaves):
             return self.__original__(*args, **kwargs)
-        return current().outside(self, args, kwargs)
+        return current().graph_break(self, args, kwargs)
 
 
 class _Concatenator(_Function):
@@ -242,14 +242,14 @@ class _Concatenator(_Function):
             return self.__original__[key]
         parts = [np.r_[item] if isinstance(item, slice) else item for item in items]
         parts = [call(np.asarray, x) if isinstance(x, StandIn) else x for x in parts]
-        dtype = np.result_type(*map(example, parts))
+        dtype = np.result_type(*map(promotes_as, parts))
         parts = [call(np.asarray, part, dtype) for part in parts]
         if self.__original__ is np.c_:
             return call(np.concatenate, [x if x.ndim > 1 else x.reshape(-1, 1) for x in parts], -1)
         return call(np.concatenate, [np.atleast_1d(x) for x in parts])
 
 
-class Random(Wrapper):
+class RandomStandIn(LibraryStandIn):
     """A source of random numbers, or a part of one."""
 
     def __init__(self, value: Any) -> None:
@@ -257,7 +257,7 @@ class Random(Wrapper):
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self.__original__, name)
-        return member if is_constant(member) else Random(member)
+        return member if is_constant(member) else RandomStandIn(member)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise unsupported("random numbers cannot be traced: draw them outside, and pass them in")
@@ -294,7 +294,7 @@ def stand_in(value: Any) -> Any:
         return MISSING
     module = str(value.__module__)
     if module.startswith("numpy.random"):
-        return Random(value)
+        return RandomStandIn(value)
     return (_class_stand_in if is_class else _function_stand_in)(value, module)
 
 

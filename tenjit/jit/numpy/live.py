@@ -25,16 +25,16 @@ from tenjit.frontends.numpy.context import (
     user_frame,
     user_line,
 )
-from tenjit.frontends.numpy.memory import Buffer
-from tenjit.frontends.numpy.values import Kind, Size, Traced
+from tenjit.frontends.numpy.memory import Storage
+from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
 from tenjit.jit.arguments import AbstractValue
 from tenjit.jit.numpy import library
-from tenjit.jit.numpy.program import Program, memory_of
-from tenjit.jit.numpy.results import Results
-from tenjit.jit.numpy.script import Source
-from tenjit.jit.numpy.state import State
+from tenjit.jit.numpy.guards import ValueSource
+from tenjit.jit.numpy.program import NumpyProgram, memory_of
+from tenjit.jit.numpy.results import ResultBuilder
+from tenjit.jit.numpy.state import ObjectState
 from tenjit.jit.numpy.state import real as real_of
-from tenjit.jit.numpy.tracing import Tracing
+from tenjit.jit.numpy.tracing import FunctionTrace
 
 _LAZY = (types.GeneratorType, map, filter, zip, enumerate)
 #: What gives a resource back, and so has to run even when the graph before it fails.
@@ -47,8 +47,8 @@ def _traced_items(container: Any) -> list[tuple[Any, Any]]:
     return [(key, item) for key, item in pairs if not library.is_constant(item)]
 
 
-class _LiveResults(Results):
-    _tracing: "Live"
+class _LiveResultBuilder(ResultBuilder):
+    _trace: "LiveTrace"
 
     def made(self, value: Any, name: str, is_result: bool) -> str:
         """The object itself, with real values put in it. They are traced again afterwards."""
@@ -56,16 +56,16 @@ class _LiveResults(Results):
         if kind is types.FunctionType and hasattr(value.__builtins__, "table"):
             return self._function(value)
         if kind is types.CellType:
-            return script.constant(self._tracing.watcher.functions.real_cell(value))
+            return script.constant(self._trace.watcher.functions.real_cell(value))
         if kind in _LAZY or kind.__module__ == "itertools":
-            return script.constant(self._tracing.resumed(value))
+            return script.constant(self._trace.resumed(value))
         if kind is set and not all(map(library.is_constant, value)):
             return script.let(f"set({self.value(tuple(value), name)})")
-        if isinstance(value, library.Random):
+        if isinstance(value, library.RandomStandIn):
             return script.constant(value.__original__)
         self._variables[id(value)] = (variable := script.constant(value)), value
         if issubclass(kind, list | deque | dict):
-            self._tracing.watcher.shared[id(value)] = value
+            self._trace.watcher.shared[id(value)] = value
             for key, item in _traced_items(value):
                 real = self.value(item, name)
                 script.lines.append(f"{variable}[{script.constant(key)}] = {real}")
@@ -75,7 +75,7 @@ class _LiveResults(Results):
 
     def _function(self, function: Any) -> str:
         """One that was defined in the trace, with the real globals and cells of its own."""
-        functions, script = self._tracing.watcher.functions, self.script
+        functions, script = self._trace.watcher.functions, self.script
         cells = tuple(map(functions.real_cell, function.__closure__ or ()))
         variables = function.__builtins__.table.source.value
         real = types.FunctionType(function.__code__, variables, function.__name__, None, cells)
@@ -85,11 +85,11 @@ class _LiveResults(Results):
         return variable
 
 
-class Live(Tracing):
+class LiveTrace(FunctionTrace):
     is_live, tries_libraries = True, False
     _is_closed = _is_explained = False
     #: Runs the graph so far.
-    execute: Callable[["Live", Program], Any]
+    execute: Callable[["LiveTrace", NumpyProgram], Any]
     #: Is told of the line that needs all this.
     warn: Callable[[str], None]
 
@@ -107,7 +107,7 @@ class Live(Tracing):
             self._flush(())  # As in the plain call, what was done before the error stays done.
             raise
 
-    def _conclude(self, returned: Any) -> Any:
+    def _finish(self, returned: Any) -> Any:
         if type(returned) in _LAZY:
             self._leave(())
             raise UnsupportedError(f"{self.origin} returns an iterator: return a list")
@@ -115,7 +115,7 @@ class Live(Tracing):
             self.warn(self.origin)
         return self._leave((returned,))[0]
 
-    def _name(self, source: Source) -> str:
+    def _name(self, source: ValueSource) -> str:
         return f"input{len(self._inputs)}"
 
     def _merges(self, array: Any) -> bool:
@@ -124,16 +124,16 @@ class Live(Tracing):
     def _is_strided(self, array: Any) -> bool:
         return isinstance(array, np.ndarray) and not array.flags.c_contiguous
 
-    def _argument(self, source: Source, aval: AbstractValue, sizes: Any) -> Any:
+    def _argument(self, source: ValueSource, aval: AbstractValue, sizes: Any) -> Any:
         if aval.role == "array":
             return self.watcher.remember(self._array(source, sizes, aval.type))
         is_number = aval.role in ("float", "scalar")
         return source.value if is_number else super()._argument(source, aval, sizes)
 
-    def number(self, source: Source, fixed: bool) -> Any:
+    def number(self, source: ValueSource, static: bool) -> Any:
         return source.value  # If it turns out to vary, it is made an input afterwards.
 
-    def array(self, source: Source) -> Traced:
+    def array(self, source: ValueSource) -> Tracer:
         return self._array(source, source.value.shape, source.value.dtype)
 
     def offset(self, start: int) -> Dim:
@@ -145,15 +145,15 @@ class Live(Tracing):
 
     # Leaving the trace
 
-    def outside(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
             self.warn(user_line())
         except Warning as error:  # By a filter. It is not for the function to catch.
             self.stop(error)
-        return self._run_outside(function, args, kwargs)
+        return self._break_graph(function, args, kwargs)
 
-    def _run_outside(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.busy:  # The operation is then made outside as a whole.
+    def _break_graph(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self.current_op:  # The operation is then made outside as a whole.
             raise unsupported("this cannot be traced")
         frame, is_ours = user_frame(), not issubclass(type(function), StandIn)
         values = None if is_ours else function, *args, *kwargs.values()
@@ -178,25 +178,27 @@ class Live(Tracing):
             self._enter()
         return self._given(result)
 
-    def once(self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def break_once(
+        self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         self.history.note(key, None, 1)
         self._is_explained = True
-        return self._run_outside(function, args, kwargs)
+        return self._break_graph(function, args, kwargs)
 
     def _given(self, value: Any) -> Any:
         return self.watcher.wrap(self.watcher.source(value, "given", "a result"))
 
-    def peek(self, value: Any) -> Any:
-        if self.busy:
+    def concretize(self, value: Any) -> Any:
+        if self.current_op:
             return None
         (real,) = self._leave((value,))
         self._enter()
         return real
 
-    def example(self, dim: Dim) -> int:
-        if self.depends_on_data(dim) and not self.busy:
-            self.peek(Size.of(dim))
-        return super().example(dim)
+    def hint(self, dim: Dim) -> int:
+        if self.depends_on_data(dim) and not self.current_op:
+            self.concretize(SymInt.of(dim))
+        return super().hint(dim)
 
     def resumed(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """An iterator of traced code, for real code to draw from."""
@@ -225,25 +227,30 @@ class Live(Tracing):
         return self._flush(values)
 
     def _flush(self, values: tuple[Any, ...]) -> Any:
-        watcher, results, alive = self.watcher, _LiveResults(self), [*self.alive.values()]
-        tracers = [x for x in alive if isinstance(x, Traced) and not x.memory.buffer.stale_since]
-        homeless = [x for x in tracers if isinstance(x.memory, Buffer) and not x.memory.load]
+        watcher, results, alive = self.watcher, _LiveResultBuilder(self), [*self.alive.values()]
+        tracers = [x for x in alive if isinstance(x, Tracer) and not x.memory.storage.stale_since]
+        temporaries = [x for x in tracers if isinstance(x.memory, Storage) and not x.memory.load]
         try:
-            sizes: list[Dim] = [x.dim for x in alive if isinstance(x, Size) and not self._stop]
-            sizes += (*self.sizes.values(), *(size for x in homeless for size in x.memory.shape))
-            late = sorted(dims.variables(*sizes) - self.examples.keys(), key=str)
-            wanted = values, tuple(homeless), tuple(map(Size, late)), (*watcher.shared.values(),)
-            program, graph = self.seal(results, results.value(wanted, "output")), self.graph
+            sizes: list[Dim] = [x.dim for x in alive if isinstance(x, SymInt) and not self._stop]
+            sizes += (*self.sizes.values(), *(size for x in temporaries for size in x.memory.shape))
+            late = sorted(dims.variables(*sizes) - self.hints.keys(), key=str)
+            wanted = (
+                values,
+                tuple(temporaries),
+                tuple(map(SymInt, late)),
+                (*watcher.shared.values(),),
+            )
+            program, graph = self.finish_graph(results, results.value(wanted, "output")), self.graph
             is_blank = not (program.inputs or len(graph.body.operations) > 1)
             given, arrays, numbers, _ = self.execute(self, program)
         except BaseException as error:
-            self._abandon(tracers, homeless, error)
+            self._abandon(tracers, temporaries, error)
         for symbol, number in zip(late, numbers):
-            self.examples[symbol] = number
+            self.hints[symbol] = number
             self.integers[symbol] = source = watcher.source(number, "size", "size")
             self.bindings.append((symbol, source, None))
-        for traced, real in zip(homeless, arrays):
-            self._house(traced, real)
+        for traced, real in zip(temporaries, arrays):
+            self._attach(traced, real)
         self._restart(tracers)
         if is_blank:
             self.graph = graph  # A new one takes milliseconds.
@@ -251,47 +258,47 @@ class Live(Tracing):
             self.graph.symbol(symbol.name)
         return given
 
-    def _restart(self, tracers: Sequence[Traced]) -> None:
+    def _restart(self, tracers: Sequence[Tracer]) -> None:
         watcher = self.watcher
         self.start_graph()
         for traced in tracers:
-            traced.memory.buffer.restart()
+            traced.memory.storage.restart()
         for state in (*watcher.touched.values(), *watcher.functions.cells.values()):
-            if isinstance(state, State):
+            if isinstance(state, ObjectState):
                 state.reset()
         watcher.touched, watcher.guards.lines = {}, []
 
-    def _abandon(self, tracers: list[Traced], lost: list[Traced], error: BaseException) -> NoReturn:
+    def _abandon(self, tracers: list[Tracer], lost: list[Tracer], error: BaseException) -> NoReturn:
         """The graph has failed, so all since the last step outside is undone."""
         for container, key, item in self._real_content:
             container[key] = item
         for traced in lost:
-            traced.memory.buffer.stale_since = self.origin
+            traced.memory.storage.stale_since = self.origin
         self._restart(tracers)
         self.watcher.shared, self._real_content = {}, []
         for cell in self.watcher.functions.cells.values():
             cell.load()
-        if isinstance(error, InputError) and "catches" in self.watcher.habits:
+        if isinstance(error, InputError) and "catches" in self.watcher.traits:
             self.stop(UnsupportedError(f"{error}: the function is past where it could catch this"))
         if isinstance(error, Error):
             self.stop(error)
         raise error
 
-    def _house(self, traced: Traced, real: Any) -> None:
-        buffer, is_array = traced.memory.buffer, traced.kind is Kind.ARRAY
+    def _attach(self, traced: Tracer, real: Any) -> None:
+        storage, is_array = traced.memory.storage, traced.kind is ValueKind.ARRAY
         traced.origin = source = self.watcher.source(real, "held", "a local")
-        buffer.load = partial(
-            self.input, source, np.shape(real), buffer.dtype, None if is_array else np.asarray
+        storage.load = partial(
+            self.input, source, np.shape(real), storage.dtype, None if is_array else np.asarray
         )
         if is_array:
-            buffer.home = source
+            storage.source = source
             self.watcher.seen[id(real)] = self._by_memory[memory_of(real)] = traced
 
     def _enter(self) -> None:
         """Take up the real program's state, which may have changed."""
         watcher = self.watcher
-        tracers = (x for x in [*self.alive.values()] if isinstance(x, Traced))
-        held = (x for x in tracers if isinstance(x.origin, Source) and x.memory.buffer.home)
+        tracers = (x for x in [*self.alive.values()] if isinstance(x, Tracer))
+        held = (x for x in tracers if isinstance(x.origin, ValueSource) and x.memory.storage.source)
         self._arrays = [(traced.origin, traced) for traced in held]
         shared = watcher.shared.values()
         self._real_content = [(x, *pair) for x in shared for pair in _traced_items(x)]

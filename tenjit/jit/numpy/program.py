@@ -1,6 +1,8 @@
 """How a call of a function becomes a run of its graph, and back.
 
 A call's *values* are the leaves of its arguments, followed by what it needs of captured state.
+
+The `Signature` of a NumPy function.
 """
 
 import re
@@ -13,8 +15,9 @@ import numpy as np
 
 from tenjit.dialect.types import Array
 from tenjit.errors import Error, InputError, UnsupportedError, input_error
-from tenjit.frontends.numpy.context import BEYOND
-from tenjit.jit.numpy.script import Script
+from tenjit.frontends.numpy.context import NEEDS_PYTHON
+from tenjit.jit.numpy.guards import Script
+from tenjit.jit.signature import FunctionSignature
 from tenjit.jit.specialization import MemoryLayout
 from tenjit.runtime.executable import Executable
 
@@ -31,7 +34,7 @@ class NeedsPython(UnsupportedError):
     """A run has met a number that Python has and the graph has not."""
 
 
-_APART = MemoryLayout()
+_DISJOINT = MemoryLayout()
 
 
 def memory_of(array: Array) -> tuple[Any, ...]:
@@ -39,7 +42,7 @@ def memory_of(array: Array) -> tuple[Any, ...]:
 
 
 @dataclass
-class Program:
+class NumpyProgram:
     names: Sequence[str]
     #: For each input of the graph: a value, and what makes it an array if it is none.
     inputs: Sequence[tuple[int, Callable[[Any], Array] | None]]
@@ -57,7 +60,7 @@ class Program:
     merged: Sequence[int] = ()
     #: Those that it may tell apart with `is`.
     compared: Sequence[int] = ()
-    layout: MemoryLayout = _APART
+    layout: MemoryLayout = _DISJOINT
     #: The last inputs of the graph, which were constants of the trace.
     constants: Sequence[Array] = ()
 
@@ -71,7 +74,7 @@ class Program:
         used = [values[place] for place in self._used]
         owners = {id(x if (base := getattr(x, "base", None)) is None else base) for x in used}
         if not strided and len(owners) == len(used) and all(map(_is_plainly_owned, used)):
-            return _APART
+            return _DISJOINT
         aliases = set()
         for target in (*self.updates, *self.merged):
             same = [place for place in self._used if self._is_alias(values, target, place)]
@@ -98,7 +101,7 @@ class Program:
 
     @cached_property
     def _used(self) -> list[int]:
-        arrays = (place for place, convert in self.inputs if convert in (None, copied))
+        arrays = (place for place, convert in self.inputs if convert in (None, private_copy))
         return sorted({*self.updates, *self.merged, *self.compared, *arrays})
 
     @cached_property
@@ -114,7 +117,7 @@ class Program:
         try:
             outputs = executable.execute(inputs)
         except InputError as error:
-            raise as_in_numpy(error) from None
+            raise as_numpy_error(error) from None
         for place in self.consumed:
             if type(outputs[place]) is not np.ndarray:
                 from tenjit.runtime.cuda_tensors import to_host
@@ -123,7 +126,7 @@ class Program:
         return self.finish(outputs, values, inputs)
 
 
-def copied(array: Array) -> Array:
+def private_copy(array: Array) -> Array:
     """An input that is compared with an output afterwards, whatever other threads do meanwhile."""
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
@@ -136,9 +139,37 @@ def _is_plainly_owned(array: Any) -> bool:
     return type(owner) is np.ndarray and owner.flags.owndata
 
 
-def as_in_numpy(error: Error) -> Error:
+def as_numpy_error(error: Error) -> Error:
     text = str(error)
-    if BEYOND in text:
+    if NEEDS_PYTHON in text:
         return NeedsPython(text)
     kinds = (kind for pattern, kind in _CLASSES.items() if re.search(pattern, text))
     return input_error(next(kinds, ValueError), text)
+
+
+class NumpySignature(FunctionSignature):
+    """Its `captured` takes a call's leaves, and gives its values, or None if a guard fails."""
+
+    _captured: Callable[[Any], Any]
+
+    def apply(self, executable: Executable, values: Sequence[Any]) -> Any:
+        return self._program.run(executable, values)
+
+    def _with_hidden(self, leaves: list[Any]) -> list[Any]:
+        if (values := self._captured(leaves)) is None:
+            raise InputError("what the function captures has changed: compile it again")
+        return values
+
+    def _hidden(self) -> list[Any]:
+        avals = self._request.arguments.avals
+        leaves = [aval.type.value if aval.role == "static" else np.empty(0) for aval in avals]
+        hidden = self._with_hidden(leaves)[len(leaves) :]
+        for name, value in zip(self._program.names[len(leaves) :], hidden):
+            if not isinstance(value, np.ndarray | np.generic | int | float):
+                state = name or "global variables"
+                raise UnsupportedError(f"cannot pickle a model that changes or returns {state}")
+        return hidden
+
+    @staticmethod
+    def _holding(hidden: list[Any]) -> Callable[[Any], list[Any]]:
+        return lambda leaves: leaves + hidden

@@ -2,22 +2,26 @@
 
 A proxy has the special methods of the real class, and looks each up as Python would. Python code
 that this leads to is traced. C code is run for real, unless `slots.py` knows what it does.
+
+Python's rules for attributes, over watched state: descriptors, instances and classes.
 """
 
 import dis
+import functools
 import sys
 import types
 from abc import ABCMeta
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from tenjit.frontends.numpy.context import StandIn, current, is_tenjit, is_traced
+from tenjit.frontends.numpy.context import StandIn, current, is_tenjit_code, is_traced_code
 from tenjit.jit.numpy import library
-from tenjit.jit.numpy.attributes import bind, special
-from tenjit.jit.numpy.containers import CONTAINERS, Items, Table
-from tenjit.jit.numpy.script import MISSING
-from tenjit.jit.numpy.state import State, real, real_type
+from tenjit.jit.numpy.containers import CONTAINERS, DictState, ListState
+from tenjit.jit.numpy.guards import MISSING
+from tenjit.jit.numpy.library import is_built_in
+from tenjit.jit.numpy.state import ObjectState, real, real_type, state_of
 
 _OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul lshift rshift and or xor"
 _OTHERS = """setattr delattr call len iter next reversed contains getitem setitem delitem enter exit
@@ -36,21 +40,23 @@ class Proxy(StandIn):
     def __getattribute__(self, name: str) -> Any:
         state, frame = type(self)._state_of(self), sys._getframe(1)
         if name == "__class__":
-            if is_traced(frame) and not _is_matching(frame):
-                return state.watcher.given(state.kind)
-            return type(self) if is_tenjit(frame) else state.kind
+            if is_traced_code(frame) and not _is_matching(frame):
+                return state.watcher.wrap_constant(state.kind)
+            return type(self) if is_tenjit_code(frame) else state.kind
         current()
         try:
-            return library.narrowed(special(state, "__getattribute__")(name), frame)
+            return library.unwrap_scalar_type(
+                special_method(state, "__getattribute__")(name), frame
+            )
         except AttributeError:
-            if (hook := special(state, "__getattr__")) is MISSING:
+            if (hook := special_method(state, "__getattr__")) is MISSING:
                 raise
         return hook(name)
 
     def _for_numpy(self) -> Any:
         state = type(self)._state_of(self)
-        if isinstance(state, Items) and state.base is not set:
-            return [*state.open()]
+        if isinstance(state, ListState) and state.base is not set:
+            return [*state.materialize()]
         if issubclass(state.kind, type):
             return state.source.value
         return self if state.kind in (types.FunctionType, partial) else NotImplemented
@@ -66,17 +72,17 @@ def _forward(name: str) -> Callable[..., Any]:
         current()
         state = type(self)._state_of(self)
         if name == "__exit__":
-            state.watcher.habits.add("catches")
-        if (found := special(state, name)) is None:
+            state.watcher.traits.add("catches")
+        if (found := special_method(state, name)) is None:
             raise TypeError(f"{state.kind.__name__!r} object does not support {name}")
         if found is not MISSING:
             return found(*args, **kwargs)
         # The class has neither of these, but its proxy needs them.
         if name == "__radd__":
-            return args[0] + state.open()
+            return args[0] + state.materialize()
         if state.kind in CONTAINERS:
             return state.apply(name)
-        return (length := special(state, "__len__")) is MISSING or length() > 0
+        return (length := special_method(state, "__len__")) is MISSING or length() > 0
 
     return method
 
@@ -104,21 +110,21 @@ def _derive(_: type, name: str, bases: Any, members: dict[str, Any], **options: 
     def create(bases: tuple[type, ...], members: dict[str, Any]) -> type:
         return types.new_class(name, bases, options, lambda namespace: namespace.update(members))
 
-    return current().outside(create, (bases, members), {})
+    return current().graph_break(create, (bases, members), {})
 
 
-def new_proxy(state: State) -> Any:
+def new_proxy(state: ObjectState) -> Any:
     kind = state.kind
-    extra = {"__bool__", "__radd__"} if isinstance(state, Items) else {"__bool__"}
-    known = extra.union(*map(vars, kind.__mro__))
-    names = tuple(name for name in _SPECIAL if name in known)
+    extra = {"__bool__", "__radd__"} if isinstance(state, ListState) else {"__bool__"}
+    constant = extra.union(*map(vars, kind.__mro__))
+    names = tuple(name for name in _SPECIAL if name in constant)
     if issubclass(kind, type):
         name = state.source.value.__name__
         return type.__new__(_proxy_type(names, type), name, (), {"_state": state})
     made = _proxy_type(names, next((x for x in (Mapping, Sequence) if issubclass(kind, x)), None))
     vars(made)["_state"].__set__(proxy := object.__new__(made), state)
-    if not isinstance(state, Table):
-        state.inbox = object.__getattribute__(proxy, "__dict__")
+    if not isinstance(state, DictState):
+        state.raw_writes = object.__getattribute__(proxy, "__dict__")
     return proxy
 
 
@@ -132,11 +138,11 @@ def is_instance(value: Any, classes: Any) -> bool:
         return isinstance(value, wanted)
     rule = getattr(type(wanted), "__instancecheck__", None)
     if isinstance(wanted, type) and rule not in (type.__instancecheck__, ABCMeta.__instancecheck__):
-        return current().outside(isinstance, (value, classes), {})
+        return current().graph_break(isinstance, (value, classes), {})
     return issubclass(kind, wanted)
 
 
-def shadow(watcher: Any, kind: Any) -> Any:
+def named_tuple_proxy(watcher: Any, kind: Any) -> Any:
     """A named tuple is no proxy, so this subclass leads its own methods to traced code."""
 
     def member(name: str) -> property:
@@ -152,3 +158,116 @@ def shadow(watcher: Any, kind: Any) -> Any:
         if name not in kind._fields
     }
     return type(kind.__name__, (kind,), members | {"__slots__": (), "real_type": kind})
+
+
+_SLOT, _GETSET = types.MemberDescriptorType, types.GetSetDescriptorType
+#: The built-in classes whose computed attributes only read the instance.
+_READ_PLAINLY = type, types.FunctionType, deque
+
+
+def special_method(state: ObjectState, name: str) -> Any:
+    """A method as Python finds it for an operator: in the class alone."""
+    found = state.watcher.lookup(state.kind, name)
+    return found if found is MISSING else bind(found, state.proxy, state.kind)
+
+
+def bind(member: Any, instance: Any, owner: type) -> Any:
+    """What a class's `member` is as an attribute of `instance`, or with None of the class."""
+    if type(member) in (_SLOT, _GETSET):
+        return member if instance is None else _field(member, instance)
+    if not (state := state_of(member)):
+        getter = getattr(type(member), "__get__", None)
+        return getter(member, instance, owner) if getter else member
+    kind, watcher = state.kind, state.watcher
+    if kind is types.FunctionType:
+        return member if instance is None else types.MethodType(member, instance)
+    if kind is staticmethod:
+        return member.__func__
+    if kind is classmethod:
+        return types.MethodType(member.__func__, watcher.wrap_constant(owner))
+    if kind is property:
+        return member if instance is None else _accessor(member.fget)(instance)
+    if kind is functools.cached_property and instance is not None:  # Without its lock.
+        return instance.__dict__.setdefault(member.attrname, member.func(instance))
+    getter = special_method(state, "__get__")
+    return member if getter is MISSING else getter(instance, watcher.wrap_constant(owner))
+
+
+def _accessor(function: Any) -> Any:
+    if function is None:
+        raise AttributeError("the property does not allow this")
+    return function
+
+
+def _field(descriptor: Any, instance: Any) -> Any:
+    if not (state := state_of(instance)):
+        return descriptor.__get__(instance)
+    name, holder = descriptor.__name__, descriptor.__objclass__
+    if name == "__dict__" and holder is not type:
+        return state.watcher.attributes(state).proxy
+    if name == "__dict__" or not (type(descriptor) is _SLOT or holder in _READ_PLAINLY):
+        return current().graph_break(getattr, (instance, name), {})
+    if (value := state.field(descriptor)) is MISSING:
+        raise _no_attribute(state, name)
+    return value
+
+
+def _no_attribute(state: ObjectState, name: str) -> AttributeError:
+    return AttributeError(f"{state.kind.__name__!r} object has no attribute {name!r}")
+
+
+def _is_data_descriptor(member: Any) -> bool:
+    if state := state_of(member):
+        return state.watcher.lookup(state.kind, "__set__") is not MISSING
+    return hasattr(type(member), "__set__")
+
+
+def _own(state: ObjectState, name: str) -> Any:
+    if issubclass(state.kind, type):
+        found = state.watcher.lookup(state.source.value, name)
+        return found if found is MISSING else bind(found, None, state.source.value)
+    return state.watcher.attributes(state).get(name) if state.kind.__dictoffset__ else MISSING
+
+
+def load(state: ObjectState, name: str) -> Any:
+    """`object.__getattribute__`."""
+    state.sync()
+    watcher, value = state.watcher, state.source.value
+    member = watcher.lookup(state.kind, name)
+    if not _is_data_descriptor(member) and (own := _own(state, name)) is not MISSING:
+        return own
+    if member is not MISSING:
+        return bind(member, state.proxy, state.kind)
+    if issubclass(state.kind, types.ModuleType) and "__getattr__" in vars(value):
+        if watcher.is_users(value.__name__):
+            return _own(state, "__getattr__")(name)
+        return watcher.guarded_call(getattr, state, name)  # A library imports its parts when asked.
+    raise _no_attribute(state, name)
+
+
+def store(state: ObjectState, name: str, value: Any = MISSING) -> None:
+    """`object.__setattr__`, or without a value `object.__delattr__`."""
+    state.sync()
+    watcher, proxy, deletes = state.watcher, state.proxy, value is MISSING
+    member, given = watcher.lookup(state.kind, name), () if deletes else (value,)
+    is_class = issubclass(state.kind, type)
+    real_store = getattr(type if is_class else object, "__delattr__" if deletes else "__setattr__")
+    if type(member) is _SLOT and not is_built_in(member.__objclass__):
+        if deletes:
+            _field(member, proxy)  # It has to be there.
+        state.set_field(member, value)
+    elif type(member) in (_SLOT, _GETSET) or is_built_in(state.source.value):
+        current().graph_break(real_store, (proxy, name, *given), {})
+    elif real_type(member) is property:
+        _accessor(member.fdel if deletes else member.fset)(proxy, *given)
+    elif _is_data_descriptor(member):
+        (member.__delete__ if deletes else member.__set__)(proxy, *given)
+    elif not state.kind.__dictoffset__ or (
+        deletes and watcher.attributes(state).get(name) is MISSING
+    ):
+        raise _no_attribute(state, name)
+    elif is_class:
+        watcher.attributes(state).write(name, value)
+        state.record(real_store, name, *given)
+    else:
+        watcher.attributes(state).set(name, value)

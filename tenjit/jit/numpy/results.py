@@ -1,12 +1,16 @@
 """Generates what follows a run of the graph: it makes the function's writes, and builds its result.
 
 The code takes the graph's outputs `o`, the call's values `v` and the graph's inputs `i`.
+
+Which elements of a real array a function has written, so that only those are written back.
 """
 
 from __future__ import annotations
 
+import operator
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable
 from dataclasses import is_dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,23 +18,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tenjit.dialect import Tensor, dims
+from tenjit.dialect.types import Array
 from tenjit.frontends.numpy.conversion import as_tensor
-from tenjit.frontends.numpy.memory import Buffer
-from tenjit.frontends.numpy.values import Kind, Size, Traced
-from tenjit.jit.numpy import library, updates
-from tenjit.jit.numpy.scopes import ORIGINALS
-from tenjit.jit.numpy.script import MISSING, Script, Source
-from tenjit.jit.numpy.state import State, label, real_type, state_of
+from tenjit.frontends.numpy.memory import IndexedWrite, Storage, ViewCall
+from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
+from tenjit.jit.numpy import library
+from tenjit.jit.numpy.calls import ORIGINALS
+from tenjit.jit.numpy.guards import MISSING, Script, ValueSource
+from tenjit.jit.numpy.state import ObjectState, label, real_type, state_of
 
 if TYPE_CHECKING:
-    from tenjit.jit.numpy.tracing import Tracing
+    from tenjit.jit.numpy.tracing import FunctionTrace
 
-_FROM_OUTPUT = {Kind.ARRAY: "", Kind.SCALAR: "[()]", Kind.PYTHON: ".item()"}
+_FROM_OUTPUT = {ValueKind.ARRAY: "", ValueKind.SCALAR: "[()]", ValueKind.PYTHON: ".item()"}
 
 
-class Results:
-    def __init__(self, tracing: Tracing) -> None:
-        self._tracing, self.script = tracing, Script()
+class ResultBuilder:
+    def __init__(self, trace: FunctionTrace) -> None:
+        self._trace, self.script = trace, Script()
         #: Whether the code takes an array or a number from `v`.
         self.uses_values = False
         self.outputs: dict[str, Tensor] = {}
@@ -39,18 +44,18 @@ class Results:
         self._variables: dict[int, tuple[str, Any]] = {}
         self._arrays: dict[int, str] = {}
         #: The tracers that the code has named so far. Their lines come first, and are made last.
-        self._wanted: list[tuple[Traced, str, str]] = []
+        self._wanted: list[tuple[Tracer, str, str]] = []
         self._sharers: Counter[int] = Counter()
 
     def output(self, name: str, tensor: Tensor, is_read: bool = True) -> str:
         while name in self.outputs:
             name += "_"
         self.outputs[name] = tensor
-        self.consumed += [len(self.outputs) - 1] * (is_read or self._tracing.is_live)
+        self.consumed += [len(self.outputs) - 1] * (is_read or self._trace.is_live)
         return f"o[{len(self.outputs) - 1}]"
 
-    def reference(self, source: Source) -> str:
-        place = self._tracing.place(source)
+    def reference(self, source: ValueSource) -> str:
+        place = self._trace.place(source)
         self.uses_values |= place is not None and isinstance(
             source.value, np.ndarray | np.generic | float
         )
@@ -67,11 +72,11 @@ class Results:
 
     def _value(self, value: Any, name: str, is_result: bool) -> str:
         script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
-        if (state := state_of(value)) and state.is_fresh:
+        if (state := state_of(value)) and state.is_new:
             return self._rebuilt(state, name, is_result)
         if state:
             return self.reference(state.source)
-        if isinstance(value, Traced | Size | np.ndarray):
+        if isinstance(value, Tracer | SymInt | np.ndarray):
             return self._number_or_array(value, name, is_result)
         if library.is_constant(value):
             return script.constant(value)
@@ -88,7 +93,9 @@ class Results:
         if kind is partial and id(value) not in ORIGINALS:
             args, keywords = part((value.func, *value.args), name), part(value.keywords, name)
             return script.let(script.call(kind, f"*{args}", f"**{keywords}"))
-        if isinstance(value, library.Wrapper) and not isinstance(value, library.Random):
+        if isinstance(value, library.LibraryStandIn) and not isinstance(
+            value, library.RandomStandIn
+        ):
             return script.constant(value.__original__)
         is_exception = isinstance(value, BaseException)  # A new one is the caller's to change.
         if id(value) in ORIGINALS or (library.stand_in(value) is not MISSING and not is_exception):
@@ -98,12 +105,12 @@ class Results:
     def made(self, value: Any, name: str, is_result: bool) -> str:
         """A mutable object that the trace made. Each call gets its own."""
         script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
-        self._tracing.note_escape(value)
+        self._trace.note_escape(value)
         is_record = kind is types.SimpleNamespace or (
             is_dataclass(kind) and hasattr(value, "__dict__")
         )
         if not is_record and kind not in (list, deque, set, dict, OrderedDict, defaultdict):
-            self._tracing.cannot_rebuild(value)
+            self._trace.cannot_rebuild(value)
         blank = script.call(kind.__new__, script.constant(kind))
         if kind is deque:
             blank = script.call(kind, f"maxlen={value.maxlen}")
@@ -122,23 +129,23 @@ class Results:
             )
         return variable
 
-    def _rebuilt(self, state: State, name: str, is_result: bool) -> str:
+    def _rebuilt(self, state: ObjectState, name: str, is_result: bool) -> str:
         script = self.script
         if state.kind is dict:  # The `__dict__` of another.
-            self._tracing.cannot_rebuild(state.source.value)
+            self._trace.cannot_rebuild(state.source.value)
         variable = script.let(script.call(state.kind.__new__, script.constant(state.kind)))
         self._variables[id(state.proxy)] = variable, state.proxy
-        state.settle()
+        state.sync()
         self._replay(state, variable, name, is_result)
         if state.attributes:
             members = script.call(object.__getattribute__, variable, "'__dict__'")
             self._replay(state.attributes, members, name, is_result)
         return variable
 
-    def _replay(self, state: State, target: str, name: str, is_result: bool = False) -> None:
-        for (epoch, key), (function, args) in state.log.items():
+    def _replay(self, state: ObjectState, target: str, name: str, is_result: bool = False) -> None:
+        for (epoch, key), (function, args) in state.pending.items():
             old = state.reads.get(key) if state.kind is dict and not epoch else None
-            is_count = isinstance(old, Size) and isinstance(args[-1], Size)
+            is_count = isinstance(old, SymInt) and isinstance(args[-1], SymInt)
             if is_count and isinstance(step := args[-1].dim - old.dim, int):  # type: ignore[union-attr]
                 # From what it is by now, so that threads lose no more counts than in Python.
                 line = f"{target}[{self.value(key, name)}] += {step}"
@@ -149,8 +156,8 @@ class Results:
             self.script.lines.append(line)
 
     def replay_writes(self) -> None:
-        done: set[State] = set()  # A closure among the values brings more, in its cells.
-        while states := [state for state in self._tracing.watcher.logs() if state not in done]:
+        done: set[ObjectState] = set()  # A closure among the values brings more, in its cells.
+        while states := [state for state in self._trace.watcher.mutated() if state not in done]:
             done.update(states)
             for state in states:
                 self._replay(state, self.reference(state.source), state.source.name)
@@ -158,29 +165,32 @@ class Results:
     # Arrays
 
     def _number_or_array(self, value: Any, name: str, is_result: bool) -> str:
-        tracing, kind = self._tracing, Kind.PYTHON if isinstance(value, Size) else Kind.ARRAY
+        trace, kind = (
+            self._trace,
+            ValueKind.PYTHON if isinstance(value, SymInt) else ValueKind.ARRAY,
+        )
         is_updated = False
-        if isinstance(value, Traced):
+        if isinstance(value, Tracer):
             kind, is_updated = (
                 value.kind,
-                type(value.origin) is Source and bool(value.memory.buffer.writes),
+                type(value.origin) is ValueSource and bool(value.memory.storage.writes),
             )
         # The graph of a `Model` has an output for each result, but for an updated argument.
-        if tracing.is_flat and is_result and not is_updated:
-            output = self.output(name, as_tensor(value), kind is not Kind.ARRAY)
+        if trace.for_model and is_result and not is_updated:
+            output = self.output(name, as_tensor(value), kind is not ValueKind.ARRAY)
             return self.script.let(output + _FROM_OUTPUT[kind])
-        if isinstance(value, Size):
+        if isinstance(value, SymInt):
             return self._size(value, name)
         if isinstance(value, np.ndarray):
             return self.script.let(
-                self.script.constant(value) + ("" if tracing.is_live else ".copy('K')")
+                self.script.constant(value) + ("" if trace.is_live else ".copy('K')")
             )
         self._wanted.append((value, variable := self.script.variable(), name))
-        self._sharers[id(value.memory.buffer.twins)] += 1
+        self._sharers[id(value.memory.storage.aliases)] += 1
         return variable
 
-    def _size(self, size: Size, name: str) -> str:
-        sources = {symbol: self._tracing.integers.get(symbol) for symbol in size.dim.variables}
+    def _size(self, size: SymInt, name: str) -> str:
+        sources = {symbol: self._trace.integers.get(symbol) for symbol in size.dim.variables}
         if not all(sources.values()):
             return self.output(name, as_tensor(size)) + ".item()"
         names = {
@@ -190,50 +200,50 @@ class Results:
         }
         return f"({dims.substitute(size.dim, names)})"
 
-    def _array(self, traced: Traced, name: str) -> str:
+    def _array(self, traced: Tracer, name: str) -> str:
         if id(traced) not in self._arrays:
             self._arrays[id(traced)] = self.script.let(self._new_array(traced, name))
         return self._arrays[id(traced)]
 
-    def _new_array(self, traced: Traced, name: str) -> str:
-        origin, buffer, script = traced.origin, traced.memory.buffer, self.script
-        if isinstance(origin, Source):
+    def _new_array(self, traced: Tracer, name: str) -> str:
+        origin, storage, script = traced.origin, traced.memory.storage, self.script
+        if isinstance(origin, ValueSource):
             return self.reference(origin)
-        if traced.memory is buffer and buffer.home:
-            return self.reference(buffer.home)
-        known = traced.memory.known
-        if known is not None and self._tracing.is_live:
-            return script.constant(known)
-        if origin and self._must_be_a_view(buffer):
+        if traced.memory is storage and storage.source:
+            return self.reference(storage.source)
+        constant = traced.memory.constant
+        if constant is not None and self._trace.is_live:
+            return script.constant(constant)
+        if origin and self._must_be_a_view(storage):
             options = (
                 f"{key}={self._argument(value, name)}" for key, value in origin.kwargs.items()
             )
             made = script.call(origin.function, f"*{self._argument(origin.args, name)}", *options)
             return made if origin.item is None else f"{made}[{origin.item}]"
-        if known is not None:
-            return f"{script.constant(known)}.copy('K')"
+        if constant is not None:
+            return f"{script.constant(constant)}.copy('K')"
         return (
             self.output(
                 name,
                 traced.tensor,
-                traced.kind is not Kind.ARRAY or self._sharers[id(buffer.twins)] > 1,
+                traced.kind is not ValueKind.ARRAY or self._sharers[id(storage.aliases)] > 1,
             )
             + _FROM_OUTPUT[traced.kind]
         )
 
-    def _must_be_a_view(self, buffer: Buffer) -> bool:
+    def _must_be_a_view(self, storage: Storage) -> bool:
         """Whether anything else that the caller can reach shares its memory."""
-        if any(twin.stale_since for twin in buffer.twins):
+        if any(alias.stale_since for alias in storage.aliases):
             return False
-        if homes := [twin.home for twin in buffer.twins if twin.home]:
-            return all(map(self._tracing.is_on_host, homes))
-        return self._tracing.is_live or self._sharers[id(buffer.twins)] > 1
+        if sources := [alias.source for alias in storage.aliases if alias.source]:
+            return all(map(self._trace.is_on_host, sources))
+        return self._trace.is_live or self._sharers[id(storage.aliases)] > 1
 
     def _argument(self, value: Any, name: str) -> str:
         """One of a call that makes a view, or a key."""
-        if isinstance(value, Traced):
+        if isinstance(value, Tracer):
             return self._array(value, name)
-        if isinstance(value, Size):
+        if isinstance(value, SymInt):
             return self._size(value, name)
         if type(value) is slice:
             return f"slice(*{self._argument((value.start, value.stop, value.step), name)})"
@@ -241,34 +251,34 @@ class Results:
             return f"{type(value).__name__}([{', '.join(self._argument(x, name) for x in value)}])"
         return self.script.constant(value)
 
-    def _update(self, buffer: Buffer) -> None:
+    def _update(self, storage: Storage) -> None:
         """Write only what the function wrote: other threads may own the rest."""
-        script, tracing, home = self.script, self._tracing, buffer.home
-        name, target = f"{home.name}.updated", self.reference(home)
-        patches = updates.distinct_patches(buffer)
-        if patches == [updates.WHOLE]:
-            script.lines.append(f"{target}[...] = {self.output(name, buffer.read())}")
-        elif tracing.is_flat or not patches:
-            new, old = self.output(name, buffer.read()), f"i[{tracing.copy_input(home)}]"
-            script.lines.append(script.call(updates.write_changed, target, new, old))
+        script, trace, source = self.script, self._trace, storage.source
+        name, target = f"{source.name}.updated", self.reference(source)
+        writes = distinct_writes(storage)
+        if writes == [WHOLE]:
+            script.lines.append(f"{target}[...] = {self.output(name, storage.read())}")
+        elif trace.for_model or not writes:
+            new, old = self.output(name, storage.read()), f"i[{trace.copy_input(source)}]"
+            script.lines.append(script.call(write_changed, target, new, old))
         else:
-            for patch in patches:
+            for write in writes:
                 first = len(self.outputs)
-                view, key = self._array(patch.target, name), self._argument(patch.key, name)
+                view, key = self._array(write.target, name), self._argument(write.key, name)
                 self.consumed += range(first, len(self.outputs))
-                new = self.output(name, patch.value)
+                new = self.output(name, write.value)
                 script.lines.append(
-                    script.call(updates.write_masked, view, key, new)
-                    if patch.is_masked
+                    script.call(write_masked, view, key, new)
+                    if write.is_masked
                     else f"{view}[{key}] = {new}"
                 )
 
-    def finish(self, result: str, updated: list[Buffer]) -> Any:
+    def finish(self, result: str, updated: list[Storage]) -> Any:
         late, self.script.lines = self.script.lines, []
-        if self._tracing.is_flat:  # Its updates are the last outputs.
+        if self._trace.for_model:  # Its updates are the last outputs.
             self._resolve()
-        for buffer in updated:
-            self._update(buffer)
+        for storage in updated:
+            self._update(storage)
         self._resolve()
         self.script.lines += late
         return self.script.function("o, v, i", result)
@@ -277,3 +287,75 @@ class Results:
         for traced, variable, name in self._wanted:
             self.script.lines.append(f"{variable} = {self._array(traced, name)}")
         self._wanted = []
+
+
+#: A write of every element.
+WHOLE = "whole"
+#: Past this many separate writes to one array, the changed elements are found by comparing.
+_MAX_WRITES = 64
+
+
+def write_changed(target: Array, new: Array, old: Array) -> None:
+    bits = f"u{new.itemsize}"
+    np.copyto(target, new, where=new.view(bits) != old.view(bits))
+
+
+def write_masked(target: Array, mask: Array, new: Array) -> None:
+    np.copyto(target, new, where=mask.reshape(mask.shape + (1,) * (new.ndim - mask.ndim)))
+
+
+def distinct_writes(storage: Storage) -> list[Any]:
+    """The last write to each region, in order. Empty if they cannot all be repeated."""
+    regions = [write and _region(write, storage) for write in storage.writes]
+    if WHOLE in regions:
+        return [WHOLE]
+    writes: dict[Hashable, Any] = {}
+    for region, write in zip(regions, storage.writes):
+        writes.pop(region, None)
+        writes[region] = write
+    return [*writes.values()] if all(regions) and len(writes) <= _MAX_WRITES else []
+
+
+def _region(write: IndexedWrite, storage: Storage) -> Hashable:
+    """Equal for writes to the same elements. None if the write cannot be repeated."""
+    key = () if write.is_masked else write.key
+    is_whole = all(
+        entry is ... or (type(entry) is slice and _signature(entry) == _signature(slice(None)))
+        for entry in key
+    )
+    if write.target.memory is storage and is_whole and not write.is_masked:
+        return WHOLE
+    path, view = [], write.target
+    while view.memory is not storage:
+        origin = view.origin
+        if not isinstance(origin, ViewCall):
+            return None
+        arguments = [*origin.args, *origin.kwargs.values()]
+        parent = next(
+            (x for x in arguments if isinstance(x, Tracer) and x.memory.storage is storage), None
+        )
+        if parent is None:
+            return None
+        path.append(
+            (
+                origin.function,
+                origin.item,
+                *origin.kwargs,
+                _signature([x for x in arguments if x is not parent]),
+            )
+        )
+        view = parent
+    if len(path) == 1 and is_whole and path[0][0] is operator.getitem and not write.is_masked:
+        key = write.target.origin.args[1]
+        return (), _signature(key if type(key) is tuple else (key,))
+    return tuple(path), _signature(write.key)
+
+
+def _signature(value: Any) -> Any:
+    if type(value) is slice:
+        return slice, _signature((value.start, value.stop, value.step))
+    if type(value) in (list, tuple):
+        return tuple(map(_signature, value))
+    if isinstance(value, SymInt):
+        return SymInt, value.dim
+    return (type(value), value) if library.is_constant(value) else id(value)

@@ -8,11 +8,11 @@ from types import CellType
 from typing import TYPE_CHECKING, Any
 
 from tenjit.frontends.numpy.context import StandIn
+from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.library import is_constant, original
-from tenjit.jit.numpy.script import MISSING, Source
 
 if TYPE_CHECKING:
-    from tenjit.jit.numpy.containers import Table
+    from tenjit.jit.numpy.containers import DictState
     from tenjit.jit.numpy.watcher import Watcher
 
 _CONTENT = vars(CellType)["cell_contents"]
@@ -39,24 +39,24 @@ def label(owner: str, key: Any) -> str:
     return f"{owner}.{part}" if owner else str(part)
 
 
-class State:
+class ObjectState:
     """An object that the trace itself made is *fresh*: it is blank, and needs no guards."""
 
-    def __init__(self, watcher: Watcher, source: Source, base: Any = object) -> None:
+    def __init__(self, watcher: Watcher, source: ValueSource, base: Any = object) -> None:
         """`base` is the built-in class whose methods work on it."""
         self.watcher, self.source, self.kind, self.base = watcher, source, type(source.value), base
-        self.is_fresh = not source.variable
+        self.is_new = not source.variable
         #: What traced code uses in place of a function or a cell.
         self.copy: Any = None
         #: The state of its `__dict__`.
-        self.attributes: Table | None = None
+        self.attributes: DictState | None = None
         #: Where Python puts what is written past our hooks, by `global` or `object.__setattr__`.
-        self.inbox: dict[str, Any] = {}
+        self.raw_writes: dict[str, Any] = {}
         self.reset()
 
     def reset(self) -> None:
         #: The writes to replay, each a function and its arguments after the object.
-        self.log: dict[tuple[int, Any], tuple[Callable[..., Any], tuple[Any, ...]]] = {}
+        self.pending: dict[tuple[int, Any], tuple[Callable[..., Any], tuple[Any, ...]]] = {}
         self.reads: dict[Any, Any] = {}
         self.writes: dict[Any, Any] = {}
         self._epoch = 0
@@ -68,16 +68,16 @@ class State:
     def record(self, function: Any, *args: Any, key: Any = MISSING) -> None:
         """A write replaces the last with its `key`, unless one without came in between."""
         self._epoch += key is MISSING
-        self.log[self._epoch, key] = function, args
+        self.pending[self._epoch, key] = function, args
         self.watcher.touch(self)
 
-    def read(self, key: Any, expression: str, value: Any, name: str, fixed: bool = False) -> Any:
+    def read(self, key: Any, expression: str, value: Any, name: str, static: bool = False) -> Any:
         """`expression` gives `value` in the guards."""
         watcher = self.watcher
         if key not in self.reads:
             watcher.touch(self)
-            if not self.is_fresh:
-                value = watcher.wrap(watcher.read(expression, value, name), fixed)
+            if not self.is_new:
+                value = watcher.wrap(watcher.read(expression, value, name), static)
             self.reads[key] = value
         return self.reads[key]
 
@@ -100,15 +100,15 @@ class State:
         self.write(descriptor, value)
         self.record(_set_field, descriptor, value, key=descriptor)
 
-    def settle(self) -> None:
+    def sync(self) -> None:
         """Take in the writes that went past our hooks."""
-        if written := [*self.inbox.items()]:
-            self.inbox.clear()
+        if written := [*self.raw_writes.items()]:
+            self.raw_writes.clear()
             for name, value in written:
-                self.watcher.given(object.__setattr__)(self.proxy, name, value)
+                self.watcher.wrap_constant(object.__setattr__)(self.proxy, name, value)
 
 
-class Cell(State):
+class CellState(ObjectState):
     """A variable of a closure. Python reads its copy directly, so it is read beforehand."""
 
     def name_of(self, key: Any) -> str:
@@ -118,13 +118,13 @@ class Cell(State):
         self.copy = CellType() if self.copy is None else self.copy
         _set_field(self.copy, _CONTENT, self.field(_CONTENT))
 
-    def settle(self) -> None:
+    def sync(self) -> None:
         if (value := _get_field(_CONTENT, self.copy)) is not self.field(_CONTENT):
             self.set_field(_CONTENT, value)
 
 
 def state_of(value: Any) -> Any:
-    """The `State` behind a proxy, or else None."""
+    """The `ObjectState` behind a proxy, or else None."""
     reader = getattr(type(value), "_state_of", None) if issubclass(type(value), StandIn) else None
     return reader and reader(value)
 

@@ -1,25 +1,62 @@
-"""Runs a copy of a function on tracers, and collects its graph, its guards and its `Program`."""
+"""Runs a copy of a function on tracers, and collects its graph, its guards and its `NumpyProgram`.
+
+Traces a call again until the trace assumes nothing that is false of it.
+
+The trace for `tenjit.compile`, in which all that the function captures is a constant.
+
+The end of a traced graph: its checks, its outputs, and the conditions on its sizes.
+"""
+
+from __future__ import annotations
 
 import inspect
 import operator
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from contextvars import Context
+from functools import partial, reduce
+from operator import and_
 from typing import Any, NoReturn
 
-from tenjit.errors import UnsupportedError, input_error
+import numpy as np
+
+from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect import functions as fn
+from tenjit.dialect.dims import Dim, Shape, Variable
+from tenjit.dialect.module import sources_of, used_symbols
+from tenjit.dialect.types import BOOL, Array
+from tenjit.errors import Error, ModelError, UnsupportedError, input_error
+from tenjit.frontends.decompositions import ensure
 from tenjit.frontends.numpy import operators  # noqa: F401  Tracers need their operators.
-from tenjit.frontends.numpy.context import ACTIVE, Abort, traps_float_errors, value_of
-from tenjit.jit.arguments import TreeDef
-from tenjit.jit.numpy import sealing
-from tenjit.jit.numpy.inputs import Assumptions, Inputs
-from tenjit.jit.numpy.library import ERRSTATE
-from tenjit.jit.numpy.program import Program
-from tenjit.jit.numpy.proxies import shadow
-from tenjit.jit.numpy.results import Results
+from tenjit.frontends.numpy.context import (
+    ACTIVE,
+    Abort,
+    traps_float_errors,
+    unsupported,
+    user_line,
+    value_of,
+)
+from tenjit.frontends.numpy.tracers import Tracer
+from tenjit.jit.arguments import AbstractCall, TreeDef
+from tenjit.jit.numpy.guards import Script, ValueSource
+from tenjit.jit.numpy.inputs import Assumptions, GuardedTrace, read_only
+from tenjit.jit.numpy.library import ERRSTATE, original
+from tenjit.jit.numpy.program import NumpyProgram, as_numpy_error
+from tenjit.jit.numpy.proxies import named_tuple_proxy
+from tenjit.jit.numpy.results import ResultBuilder
+from tenjit.jit.numpy.state import state_of
 from tenjit.jit.numpy.watcher import Watcher
-from tenjit.jit.specialization import CapturedHistory, TraceRequest
+from tenjit.jit.specialization import (
+    CapturedHistory,
+    LeafAxis,
+    Specializer,
+    TraceRequest,
+    int_as_shape,
+)
+from tenjit.passes.dce import dce
 
 
 def is_tracing() -> bool:
@@ -34,7 +71,7 @@ class NeedsReferences(Exception):
     """It matters which lists and dicts the arguments are, and not only what they hold."""
 
 
-class Tracing(Inputs):
+class FunctionTrace(GuardedTrace):
     """One trace of a function. It changes nothing outside: its program does, when it is run."""
 
     #: Whether the Python code of libraries is traced, in the hope that it is pure.
@@ -47,10 +84,10 @@ class Tracing(Inputs):
         leaves: Sequence[Any],
         history: CapturedHistory,
         assumptions: Assumptions,
-        is_flat: bool = False,
+        for_model: bool = False,
     ) -> None:
-        """With `is_flat`, the graph has the outputs that a `Model` promises."""
-        super().__init__(request, history, assumptions, is_flat)
+        """With `for_model`, the graph has the outputs that a `Model` promises."""
+        super().__init__(request, history, assumptions, for_model)
         self._function, self._leaves, self.origin = function, leaves, _origin(function)
         self.watcher = Watcher(self, str(getattr(function, "__module__", None)).partition(".")[0])
         #: The lists and dicts among the arguments, each with what it first held.
@@ -63,7 +100,7 @@ class Tracing(Inputs):
         self.handled = sys.exception()
         token = ACTIVE.set(self)
         try:
-            result = self._conclude(self._call())
+            result = self._finish(self._call())
         except (Exception, Abort):  # After a refusal, any error may come of a made-up value.
             if not (self._stop or self.refusals):
                 raise
@@ -86,18 +123,20 @@ class Tracing(Inputs):
         if self.tries_libraries:
             self.stop(Impure())
 
-    def outside(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.stop(Impure())
 
-    def once(self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """`outside`, for a step that later calls need not make."""
-        return self.outside(function, args, kwargs)
+    def break_once(
+        self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`graph_break`, for a step that later calls need not make."""
+        return self.graph_break(function, args, kwargs)
 
     def cannot_rebuild(self, value: Any) -> NoReturn:
         self.stop(Impure())
 
     def note_escape(self, value: Any) -> None:
-        if not self.is_flat and any(value is container for container, _ in self._containers):
+        if not self.for_model and any(value is container for container, _ in self._containers):
             self.stop(NeedsReferences())
 
     def _call(self) -> Any:
@@ -115,7 +154,7 @@ class Tracing(Inputs):
         leaves = map(self._argument, sources, arguments.avals, self._sizes)
         given = self._unflatten((tuple, None, arguments.structures), iter([*leaves]))
         positional = len(given) - len(arguments.keywords)
-        function = watcher.given(self._function, "self")
+        function = watcher.wrap_constant(self._function, "self")
         return function(*given[:positional], **dict(zip(arguments.keywords, given[positional:])))
 
     def _unflatten(self, structure: TreeDef, leaves: Iterator[Any]) -> Any:
@@ -125,29 +164,31 @@ class Tracing(Inputs):
         kind, keys, children = structure
         items = [self._unflatten(child, leaves) for child in children]
         if issubclass(kind, tuple):
-            return tuple.__new__(kind if kind is tuple else shadow(self.watcher, kind), items)
+            return tuple.__new__(
+                kind if kind is tuple else named_tuple_proxy(self.watcher, kind), items
+            )
         container = kind(items if keys is None else zip(keys, items))
         self._containers.append((container, _content(container)))
         return container
 
-    def _conclude(self, returned: Any) -> Any:
+    def _finish(self, returned: Any) -> Any:
         changed = any(
             len(now := _content(container)) != len(before)
             or not all(map(operator.is_, now, before))
             for container, before in self._containers
         )
-        if changed and self.is_flat:
+        if changed and self.for_model:
             raise UnsupportedError(
                 f"{self.origin} changes a list or dict among its arguments, which a Model cannot: "
                 "return the new values, or update arrays in place with `a[...] = value`"
             )
-        if self._containers and not self.is_flat and (changed or self.watcher.logs()):
+        if self._containers and not self.for_model and (changed or self.watcher.mutated()):
             self.stop(NeedsReferences())
-        if self.has_python_bools and "compares_bools" in self.watcher.habits:
+        if self.has_python_bools and "compares_bools" in self.watcher.traits:
             self.go_live()
             raise UnsupportedError(f"{self.origin} may ask if a traced bool `is True`: use `==`")
-        results = Results(self)
-        self.program = self.seal(results, results.value(returned, "output", is_result=True))
+        results = ResultBuilder(self)
+        self.program = self.finish_graph(results, results.value(returned, "output", is_result=True))
         self.watcher.finish_guards()
         hidden = "".join(f"{source.variable}, " for source in [*self.places][len(self._leaves) :])
         #: The values of a call with the given leaves, or None if a guard fails.
@@ -155,35 +196,37 @@ class Tracing(Inputs):
             "leaves", f"[*leaves, {hidden}]" if hidden else "leaves", True
         )
 
-    def _replay_writes(self, results: Results) -> None:
+    def _replay_writes(self, results: ResultBuilder) -> None:
         results.replay_writes()
 
-    def seal(self, results: Results, result: str) -> Program:
+    def finish_graph(self, results: ResultBuilder, result: str) -> NumpyProgram:
         """End the graph with the outputs that `result` and the writes need."""
         self._replay_writes(results)
-        buffers = list(dict.fromkeys(traced.memory.buffer for _, traced in self._arrays))
-        for buffer in buffers:
+        storages = list(dict.fromkeys(traced.memory.storage for _, traced in self._arrays))
+        for storage in storages:
             if not self.is_live:
-                buffer.check_fresh()
-        updated = [buffer for buffer in buffers if buffer.writes]
+                storage.check_fresh()
+        updated = [storage for storage in storages if storage.writes]
         finish = results.finish(result, updated)
-        sealing.add_checks(self, results)
-        conditions = sealing.set_outputs(self, results.outputs)
+        add_checks(self, results)
+        conditions = set_outputs(self, results.outputs)
         for zero, complaint in conditions:
-            if value_of(zero, self.examples):
+            if value_of(zero, self.hints):
                 raise input_error(ValueError, complaint)
-        uses = Counter(traced.memory.buffer for _, traced in self._arrays)
-        compares = "compares_identity" in self.watcher.habits and not (self.is_flat or self.is_live)
+        uses = Counter(traced.memory.storage for _, traced in self._arrays)
+        compares = "compares_identity" in self.watcher.traits and not (
+            self.for_model or self.is_live
+        )
 
         def places(sources: Any) -> list[Any]:
             return [self.place(source) for source in sources]
 
-        program = Program(
-            updates=places(buffer.home for buffer in updated),
-            reshaped=places(x.home for x in updated if x.reshaped or not x.contiguous),
-            merged=places(x for x, traced in self._arrays if uses[traced.memory.buffer] > 1),
+        program = NumpyProgram(
+            updates=places(storage.source for storage in updated),
+            reshaped=places(x.source for x in updated if x.reshaped or not x.contiguous),
+            merged=places(x for x, traced in self._arrays if uses[traced.memory.storage] > 1),
             compared=places(source for source, _ in self._arrays if compares),
-            fits=sealing.size_guard(self, self._sizes, conditions),
+            fits=size_guard(self, self._sizes, conditions),
             names=[source.name for source in self.places],
             inputs=self._inputs,
             finish=finish,
@@ -205,3 +248,222 @@ def _origin(function: Any) -> str:
     if code := getattr(inspect.unwrap(function), "__code__", None):
         return f"{code.co_filename}:{code.co_firstlineno}: {code.co_name}"
     return repr(function)
+
+
+@contextmanager
+def stable_trace(
+    make_trace: Callable[..., FunctionTrace],
+    specializer: Specializer,
+    arguments: AbstractCall,
+    changing: set[LeafAxis],
+) -> Iterator[FunctionTrace]:
+    """With as much symbolic as the function allows, of the `changing` axes and captured values."""
+    assumed = Assumptions()
+    while True:
+        request = specializer.request(arguments, changing)
+        with ExitStack() as stack:
+            trace = stack.enter_context(closing(make_trace(request=request, assumptions=assumed)))
+            try:
+                trace.run()
+            except (Impure, NeedsReferences):
+                raise
+            except Exception as error:  # Constants either work, or give the error that NumPy would.
+                if trace.lifted:
+                    assumed.static = None
+                elif changing:
+                    changing = set()
+                elif trace.tries_libraries and _needs_real_values(trace, error):
+                    raise Impure from None
+                else:
+                    raise
+                continue
+            if specialized := trace.specialized_names():
+                changing = {
+                    (n, axis) for n, axis in changing if request.sizes[n][axis] not in specialized
+                }
+                assumed.static = None if assumed.static is None else assumed.static | specialized
+            elif not (_will_vary(trace, assumed) or _shares_memory(trace, assumed)):
+                yield trace
+                return
+
+
+def _needs_real_values(trace: FunctionTrace, error: Exception) -> bool:
+    """What the function did before an error of its own stays done. And a refusal may be about an
+    array that a library holds, which the user cannot pass in another way."""
+    if not isinstance(error, Error):
+        return not trace.for_model
+    is_about_a_value = re.search("known only when|cannot (be )?trace|depends on the", str(error))
+    return bool(is_about_a_value) and trace.watcher.has_library_arrays
+
+
+def _will_vary(trace: FunctionTrace, assumed: Assumptions) -> bool:
+    """Such as a counter, which is not worth compiling in even once."""
+    names = [name for name in trace.rewritten if trace.history.expect_change(name)]
+    return bool(names) and assumed.static is not None
+
+
+def _shares_memory(trace: FunctionTrace, assumed: Assumptions) -> bool:
+    """Once two arrays are known to be one, a trace can show that more about them matters."""
+    layout, values = trace.program.layout, trace.values
+    merged = {id(values[n]) for group in (*layout.aliases, *layout.identical) for n in group}
+    strided = {id(values[n]) for n in layout.strided}
+    is_news = not (merged <= assumed.merged and strided <= assumed.strided)
+    assumed.merged |= merged
+    assumed.strided |= strided
+    return is_news
+
+
+class SnapshotTrace(FunctionTrace):
+    tries_libraries = False
+
+    def run(self) -> Any:
+        with np.errstate(all="warn" if traps_float_errors() else None):
+            return super().run()
+
+    def number(self, source: ValueSource, static: bool) -> Any:
+        return source.value
+
+    def array(self, source: ValueSource) -> Tracer:
+        traced = read_only(source.value)
+        traced.origin = source
+        return traced
+
+    def place(self, source: ValueSource) -> int | None:
+        return self.places.get(source)
+
+    def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Library code runs now, once, and is left to cope with the tracers that it is given."""
+        current_op, self.current_op = self.current_op, self.current_op or user_line()
+        try:
+            options = {name: _real(value) for name, value in kwargs.items()}
+            return _real(function)(*map(_real, args), **options)
+        finally:
+            self.current_op = current_op
+
+    def call_with_float_errors(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        raise unsupported("a Model cannot raise floating-point errors, as np.errstate asks here")
+
+    def cannot_rebuild(self, value: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.origin} returns or keeps a {type(value).__name__}: return arrays and plain "
+            "values, in tuples, lists, dicts or dataclasses"
+        )
+
+    def _replay_writes(self, _: ResultBuilder) -> None:
+        """They are made once, by `self.write`."""
+        writes = ResultBuilder(self)
+        writes.replay_writes()
+        self.write = writes.finish("None", [])
+        if writes.outputs or writes.uses_values:
+            raise UnsupportedError(
+                f"{self.origin} keeps a traced value in a variable or an attribute, which a Model "
+                "cannot: return it, or use tenjit.jit"
+            )
+
+
+def _real(value: Any) -> Any:
+    if (state := state_of(value)) and not state.is_new:
+        return state.source.value
+    if isinstance(value, Tracer) and value.memory.constant is not None:
+        return value.memory.constant
+    return type(value)(map(_real, value)) if type(value) in (list, tuple) else original(value)
+
+
+#: An expression in the symbols that must be 0, and what to say otherwise.
+Condition = tuple[Dim, str]
+
+
+def add_checks(trace: FunctionTrace, results: ResultBuilder) -> None:
+    for message, conditions in trace.checks.items():
+        try:
+            ensure(reduce(and_, conditions), message)
+        except ModelError as error:  # It fails whatever the inputs.
+            raise as_numpy_error(error) from None
+    if not trace.for_model:
+        for check in _skippable_checks(trace.graph, [*results.outputs.values()]):
+            results.output("checked", fn.reduce(check, "sum", range(check.rank)), False)
+
+
+def _skippable_checks(graph: Graph, outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The index checks of which the outputs need not every element. NumPy makes them all."""
+    tensors = graph.tensors(op.operation for op in graph.body.operations)
+    if not any(isinstance(tensor.op, ops.CheckIndex) for tensor in tensors):
+        return []
+    needed, found = set(outputs), []
+    for tensor in reversed(tensors):
+        if isinstance(tensor.op, ops.CheckIndex) and tensor not in needed:
+            found.append(tensor)
+        elif tensor not in needed:
+            continue
+        operands = tensor.operands[isinstance(tensor.op, ops.Gather) :]
+        if not isinstance(tensor.op, ops.View) or dims.is_nonnegative(
+            tensor.size - operands[0].size
+        ):
+            needed.update(operands)
+    return found[::-1]
+
+
+def _carry_axis(axis: int, array: Array) -> Array:
+    return int_as_shape(array.shape[axis])
+
+
+def set_outputs(trace: FunctionTrace, outputs: Mapping[str, Tensor]) -> list[Condition]:
+    """Also gives the graph an input for each captured symbol that it computes with. One that
+    only Python branches on, such as a counter, is left to the guards."""
+    graph = trace.graph
+    graph.set_outputs(outputs)
+    required = [
+        (operation, op)
+        for operation in (x.operation for x in graph.body.operations)
+        if operation.name == "tj.require"
+        and isinstance(op := graph.codec.decode_op(operation), ops.Require)
+        and not trace.depends_on_data(op.zero)
+    ]
+    conditions = [(op.zero, ": ".join([*sources_of(x.location), op.message])) for x, op in required]
+    if not (unbound := {symbol for symbol, *_ in trace.bindings} - set(graph.symbols)):
+        return conditions
+    if not trace.for_model:
+        dce(graph)
+    conditional = set() if trace.for_model else {operation for operation, _ in required}
+    computing = (operation for operation in graph.operations() if operation not in conditional)
+    used = unbound & {symbol for op in computing for symbol in used_symbols(graph, op)}
+    for operation, op in required:
+        if op.variables & (unbound - used):
+            operation.erase()
+    for symbol, source, axis in trace.bindings:
+        if symbol in used:
+            used.remove(symbol)
+            convert = int_as_shape if axis is None else partial(_carry_axis, axis)
+            trace.input(source, (symbol, 0), BOOL, convert)
+    return conditions
+
+
+def _broadcast(*sizes: int) -> int:
+    return next((size for size in sizes if size != 1), 1)
+
+
+def size_guard(
+    trace: FunctionTrace, shapes: Sequence[Shape], conditions: Sequence[Condition]
+) -> Callable[..., Any]:
+    """`NumpyProgram.fits`, for arguments that were traced with `shapes`."""
+    script, names = Script(), dict[Variable, Dim]()
+    given: list[tuple[Dim, str]] = [
+        (size, f"sizes[{leaf}][{axis}]")
+        for leaf, shape in enumerate(shapes)
+        for axis, size in enumerate(shape)
+    ]
+    for symbol, source, axis in [] if trace.is_live else trace.bindings:
+        given.append(
+            (symbol, f"v[{trace.place(source)}]" + ("" if axis is None else f".shape[{axis}]"))
+        )
+    tests = []
+    for size, code in given:
+        if isinstance(size, Variable) and size not in names:
+            names[size] = dims.Symbol(script.let(code))
+        else:
+            tests.append(f"{code} == {dims.substitute(size, names)}")
+    tests += (f"{dims.substitute(zero, names)} == 0" for zero, _ in conditions)
+    script.lines.append(f"broadcast = {script.constant(_broadcast)}")
+    return script.function("sizes, v", " and ".join(tests) or "True", guarded=True)

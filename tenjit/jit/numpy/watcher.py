@@ -19,38 +19,36 @@ from tenjit.frontends.numpy.context import ACTIVE
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
 from tenjit.jit.arguments import ARRAYS, StaticValue
 from tenjit.jit.numpy import library
-from tenjit.jit.numpy.containers import CONTAINERS, Table
-from tenjit.jit.numpy.functions import Functions
-from tenjit.jit.numpy.proxies import new_proxy, shadow
-from tenjit.jit.numpy.scopes import BUILTINS
-from tenjit.jit.numpy.script import MISSING, Script, Source
-from tenjit.jit.numpy.slots import Slot
-from tenjit.jit.numpy.state import Cell, State
+from tenjit.jit.numpy.calls import BUILTINS, CMethod, Functions
+from tenjit.jit.numpy.containers import CONTAINERS, DictState
+from tenjit.jit.numpy.guards import MISSING, Script, ValueSource
+from tenjit.jit.numpy.proxies import named_tuple_proxy, new_proxy
+from tenjit.jit.numpy.state import CellState, ObjectState
 
 if TYPE_CHECKING:
-    from tenjit.jit.numpy.tracing import Tracing
+    from tenjit.jit.numpy.tracing import FunctionTrace
 
 _NUMBERS = {int, float, *(dtype.type for dtype in NUMBERS)}
 _SLOTS = types.MethodDescriptorType, types.WrapperDescriptorType
 #: The classes whose bound methods are followed to the instance.
 _HAVE_METHODS = *CONTAINERS, np.ufunc, np.ndarray, str
 #: Tuples are copied at once, and only so deep.
-_DEPTH = 32
+_MAX_TUPLE = 32
 
 
-def _same(value: Any, fixed: StaticValue) -> bool:
-    return type(value) is type(fixed.value) and StaticValue(value) == fixed
+def _same(value: Any, static: StaticValue) -> bool:
+    return type(value) is type(static.value) and StaticValue(value) == static
 
 
 class Watcher:
-    def __init__(self, tracing: Tracing, home: str) -> None:
-        self.tracing, self._home = tracing, home
+    def __init__(self, trace: FunctionTrace, package: str) -> None:
+        self.trace, self._package = trace, package
         self.guards = Script()
         self._conditions: set[str] = set()
         #: What is compiled in of each name, for the log.
-        self.facts: dict[str, Hashable] = {}
-        #: The `library.habits` of the code that has run.
-        self.habits: set[str] = set()
+        self.compiled_in: dict[str, Hashable] = {}
+        #: The `library.traits` of the code that has run.
+        self.traits: set[str] = set()
         #: Whether an array has been reached through a library's object, an import or a cache.
         self.has_library_arrays = False
         self._library_names: set[str] = set()
@@ -61,24 +59,24 @@ class Watcher:
         self.functions, self.new_proxy = Functions(self), new_proxy
         #: The containers that the trace made, and that real code has been given too.
         self.shared: dict[int, Any] = {}
-        self._sources: weakref.WeakSet[Source] = weakref.WeakSet()
+        self._sources: weakref.WeakSet[ValueSource] = weakref.WeakSet()
         self._names: dict[str, int] = defaultdict(int)
         self._mutable: dict[type, list[str]] = defaultdict(list)
 
     # Guards
 
-    def source(self, value: Any, variable: str, name: str) -> Source:
-        self._sources.add(source := Source(value, variable, name))
+    def source(self, value: Any, variable: str, name: str) -> ValueSource:
+        self._sources.add(source := ValueSource(value, variable, name))
         return source
 
-    def read(self, expression: str, value: Any, name: str) -> Source:
+    def read(self, expression: str, value: Any, name: str) -> ValueSource:
         return self.source(value, self.guards.let(expression), name)
 
-    def constant(self, value: Any, name: str = "") -> Source:
+    def constant(self, value: Any, name: str = "") -> ValueSource:
         """For a value that earlier guards have settled."""
         return self.source(value, self.guards.constant(value), name)
 
-    def given(self, value: Any, name: str = "") -> Any:
+    def wrap_constant(self, value: Any, name: str = "") -> Any:
         return self.wrap(self.constant(value, name))
 
     def require(self, condition: str) -> None:
@@ -90,19 +88,21 @@ class Watcher:
         if expression != (constant := self.guards.constant(value)):
             self.require(f"{expression} is {constant}")
 
-    def _require_alias(self, source: Source, first: Source) -> None:
+    def _require_alias(self, source: ValueSource, first: ValueSource) -> None:
         if source.variable != first.variable:
             self.require(f"{source.variable} is {first.variable}")
 
-    def require_equal(self, source: Source) -> Any:
+    def require_equal(self, source: ValueSource) -> Any:
         guards, variable = self.guards, source.variable
-        self.facts.setdefault(source.name, fixed := StaticValue(source.value))
+        self.compiled_in.setdefault(source.name, static := StaticValue(source.value))
         if variable != (constant := guards.constant(source.value)):
-            is_equal = guards.call(_same, variable, guards.constant(fixed))
+            is_equal = guards.call(_same, variable, guards.constant(static))
             self.require(f"{variable} is {constant} or {is_equal}")
         return source.value
 
-    def repeat(self, function: Any, state: State | None, /, *args: Any, **kwargs: Any) -> Any:
+    def guarded_call(
+        self, function: Any, state: ObjectState | None, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Make a call that answers alike each time, now and in the guards."""
         guards, token = self.guards, ACTIVE.set(None)
         owner = [state.source] if state else []
@@ -128,7 +128,7 @@ class Watcher:
 
     def finish_guards(self) -> None:
         """Objects that were distinct must stay so, if that can be told."""
-        if self.logs() or "compares_identity" in self.habits:
+        if self.mutated() or "compares_identity" in self.traits:
             for variables in self._mutable.values():
                 if len(variables) > 1:
                     ids = ", ".join(f"id({variable})" for variable in variables)
@@ -142,47 +142,47 @@ class Watcher:
 
     # Reads
 
-    def wrap(self, source: Source, fixed: bool = False, depth: int = 0) -> Any:
-        """What traced code sees in place of a real value. If `fixed`, a number is a constant."""
+    def wrap(self, source: ValueSource, static: bool = False, depth: int = 0) -> Any:
+        """What traced code sees in place of a real value. If `static`, a number is a constant."""
         value, variable, guards = source.value, source.variable, self.guards
         kind = type(value)
         if kind in _NUMBERS:
-            return self.tracing.number(self._renamed(source), fixed)
+            return self.trace.number(self._renamed(source), static)
         if value is MISSING:
             self.require_same(variable, value)
             return value
-        is_short = kind is tuple and len(value) <= _DEPTH and not fixed
+        is_short = kind is tuple and len(value) <= _MAX_TUPLE and not static
         if not is_short and library.is_constant(value):
             return self.require_equal(source)
         if id(value) in self.shared:
             return value
-        if (known := self.seen.get(id(value))) is not None:
-            self.touch(known)
-            first = known.source if isinstance(known, State) else known.origin
+        if (constant := self.seen.get(id(value))) is not None:
+            self.touch(constant)
+            first = constant.source if isinstance(constant, ObjectState) else constant.origin
             self._require_alias(source, first)
-            return known.proxy if isinstance(known, State) else known
+            return constant.proxy if isinstance(constant, ObjectState) else constant
         if (pure := BUILTINS.get(id(value)) or library.stand_in(value)) is not MISSING:
             self.require_same(variable, value)
             if library.has_hidden_state(value):
-                self.tracing.go_live()
+                self.trace.go_live()
             return pure
         if kind in _SLOTS or issubclass(kind, type | types.ModuleType):
             self.require_same(variable, value)
             if library.is_random(value):
-                return library.Random(value)
-            return Slot(value) if kind in _SLOTS else self.state(source).proxy
+                return library.RandomStandIn(value)
+            return CMethod(value) if kind in _SLOTS else self.state(source).proxy
         self.require(f"type({variable}) is {guards.constant(kind)}")
 
         def part(expression: str, value: Any, suffix: str = "") -> Any:
             inner = self.read(f"{variable}{expression}", value, source.name + suffix)
-            return self.wrap(inner, fixed, depth + 1)
+            return self.wrap(inner, static, depth + 1)
 
         if library.is_random(value):
-            return library.Random(value)
+            return library.RandomStandIn(value)
         if kind in ARRAYS and value.dtype.newbyteorder("=") in DTYPES:
             owners = tuple(f"{name}." for name in self._library_names)
             self.has_library_arrays |= f"{source.name}.".startswith(owners)
-            return self.remember(self.tracing.array(self._renamed(source)))
+            return self.remember(self.trace.array(self._renamed(source)))
         if kind is QuantizedArray:
             self.require(f"{variable} is {guards.constant(weakref.ref(value))}()")
             traced = value._traced()
@@ -193,14 +193,14 @@ class Watcher:
             return types.MethodType(part(".__func__", value.__func__), owner)
         if kind is types.BuiltinMethodType and type(value.__self__) in _HAVE_METHODS:
             return getattr(part(".__self__", value.__self__), part(".__name__", value.__name__))
-        if depth < _DEPTH and (kind is tuple or library.is_named_tuple(kind)):
+        if depth < _MAX_TUPLE and (kind is tuple or library.is_named_tuple(kind)):
             self.require(f"len({variable}) == {len(value)}")
             names = getattr(kind, "_fields", range(len(value)))
             items = [part(f"[{n}]", item, f".{names[n]}") for n, item in enumerate(value)]
-            return tuple.__new__(kind if kind is tuple else shadow(self, kind), items)
+            return tuple.__new__(kind if kind is tuple else named_tuple_proxy(self, kind), items)
         return self.state(source).proxy
 
-    def _renamed(self, source: Source) -> Source:
+    def _renamed(self, source: ValueSource) -> ValueSource:
         """Two closures may each have a variable of one name."""
         self._names[source.name] += 1
         source.name += f"_{count}" if (count := self._names[source.name]) > 1 else ""
@@ -213,41 +213,41 @@ class Watcher:
     def touch(self, state: Any) -> None:
         self.touched[id(state)] = state
 
-    def state(self, source: Source) -> Any:
+    def state(self, source: ValueSource) -> Any:
         if (state := self.seen.get(id(source.value))) is not None:
             self._require_alias(source, state.source)
             return state
         kind = type(source.value)
         base = next((base for base in CONTAINERS if issubclass(kind, base)), object)
-        state = (Cell if kind is types.CellType else CONTAINERS.get(base, State))(
+        state = (CellState if kind is types.CellType else CONTAINERS.get(base, ObjectState))(
             self, source, base
         )
         self.seen[id(source.value)] = self.touched[id(state)] = state
-        home = source.value.__name__ if issubclass(kind, types.ModuleType) else kind.__module__
-        is_plain = base is not object or home in ("builtins", "types", "numpy")
-        if source.name and not (is_plain or self.is_users(home)):
+        package = source.value.__name__ if issubclass(kind, types.ModuleType) else kind.__module__
+        is_plain = base is not object or package in ("builtins", "types", "numpy")
+        if source.name and not (is_plain or self.is_users(package)):
             self._library_names.add(source.name)
         if source.variable and not issubclass(kind, type | types.ModuleType):
             self._mutable[kind].append(source.variable)
         return state
 
-    def fresh(self, blank: Any) -> State:
+    def new_object(self, blank: Any) -> ObjectState:
         """The state of an object that traced code is making."""
-        variable = "made" if self.tracing.is_live else ""
+        variable = "made" if self.trace.is_live else ""
         return self.state(self.source(blank, variable, type(blank).__name__))
 
-    def attributes(self, state: State) -> Table:
+    def attributes(self, state: ObjectState) -> DictState:
         """The state of an object's `__dict__`."""
         if state.attributes is None:
             value, variable, name = state.source.value, state.source.variable, state.source.name
             if issubclass(state.kind, type):
                 source = self.constant(vars(value), value.__name__)
-                state.attributes = Table(self, source, types.MappingProxyType)
+                state.attributes = DictState(self, source, types.MappingProxyType)
                 return state.attributes
             members = object.__getattribute__(value, "__dict__")
             if issubclass(state.kind, types.ModuleType):
                 source = self.constant(members, name)
-            elif state.is_fresh:
+            elif state.is_new:
                 source = self.source(members, "", name)
             elif type(state.kind.__getattribute__) in _SLOTS:
                 source = self.read(f"{variable}.__dict__", members, name)
@@ -266,7 +266,7 @@ class Watcher:
             self.require_same(f"{self.guards.constant(kind)}.__mro__", order)
         for base in order[order.index(after) + 1 :] if after else order:
             if library.is_built_in(base):
-                found = self.given(vars(base)[name]) if name in vars(base) else MISSING
+                found = self.wrap_constant(vars(base)[name]) if name in vars(base) else MISSING
             else:
                 found = self.attributes(self.state(self.constant(base))).get(name)
             if found is not MISSING:
@@ -276,16 +276,16 @@ class Watcher:
     def note_change(self, old: Any, new: Any, name: str) -> None:
         """A number that the function both reads and writes will keep changing."""
         if type(old) in _NUMBERS and old is not new:
-            self.tracing.rewritten.add(name)
+            self.trace.rewritten.add(name)
 
-    def logs(self) -> list[State]:
+    def mutated(self) -> list[ObjectState]:
         """The real objects that have writes waiting."""
         scopes = (scope.table for scope in self.functions.scopes.values())
         for state in (*self.touched.values(), *self.functions.cells.values(), *scopes):
-            if isinstance(state, State):
-                state.settle()
-        states = (state for state in self.touched.values() if isinstance(state, State))
-        return [state for state in states if state.log and not state.is_fresh]
+            if isinstance(state, ObjectState):
+                state.sync()
+        states = (state for state in self.touched.values() if isinstance(state, ObjectState))
+        return [state for state in states if state.pending and not state.is_new]
 
     def is_users(self, module: Any) -> bool:
-        return library.is_users(module, self._home)
+        return library.is_users(module, self._package)

@@ -1,9 +1,12 @@
-"""Products of vectors, matrices and tensors."""
+"""Products of vectors, matrices and tensors.
+
+Linear systems and determinants, which NumPy computes in float64 whatever their type.
+"""
 
 import functools
 import operator
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,8 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
-from tenjit.dialect.types import BOOL, INT64
+from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, INT64
+from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.decompositions import linalg as contraction
 from tenjit.frontends.numpy.conversion import (
     FUNCTIONS,
@@ -24,7 +28,7 @@ from tenjit.frontends.numpy.conversion import (
     promoted,
 )
 from tenjit.frontends.numpy.shaping import moveaxis
-from tenjit.frontends.numpy.values import Traced, call
+from tenjit.frontends.numpy.tracers import Tracer, call
 
 
 def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -> Tensor:
@@ -44,12 +48,12 @@ def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -
 
 
 @implements(np.tensordot, np.linalg.tensordot)
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Tracer:
     x, y = promoted(as_array(a), as_array(b))
     if not isinstance(axes, list | tuple):
         axes = list(range(-axes, 0)), list(range(axes))
     left, right = ([as_axis(n, t.rank) for n in as_sequence(s)] for t, s in zip((x, y), axes))
-    return Traced.owning(_contract(x, y, left, right))
+    return Tracer.owning(_contract(x, y, left, right))
 
 
 @implements(np.dot)
@@ -63,7 +67,7 @@ def dot(a: Any, b: Any) -> Any:
 @implements(np.inner)
 def inner(a: Any, b: Any) -> Any:
     x, y = as_array(a), as_array(b)
-    return Traced.result(tensordot(x, y, (-1, -1)).tensor) if x.ndim and y.ndim else x * y
+    return Tracer.result(tensordot(x, y, (-1, -1)).tensor) if x.ndim and y.ndim else x * y
 
 
 FUNCTIONS[np.outer] = lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel()
@@ -149,34 +153,70 @@ def _sliding_products(a: Any, v: Any, mode: str, flipped: bool) -> Any:
     }[mode]
     padded = fn.pad(x, [m - 1 - start], [start + length - n])
     place, tap = maps.identity((length, m))
-    windows = Traced.owning(padded.view((length, m), [place + tap]))
-    return (windows * Traced.owning(kernel)[:: -1 if flipped else 1]).sum(1, x.dtype)
+    windows = Tracer.owning(padded.view((length, m), [place + tap]))
+    return (windows * Tracer.owning(kernel)[:: -1 if flipped else 1]).sum(1, x.dtype)
 
 
 FUNCTIONS[np.convolve] = lambda a, v, mode="full": _sliding_products(a, v, mode, flipped=True)
 FUNCTIONS[np.correlate] = lambda a, v, mode="valid": _sliding_products(a, v, mode, flipped=False)
 
 
-def _spelt(labels: Sequence[Any]) -> str:
+def _subscripts(labels: Sequence[Any]) -> str:
     letters = string.ascii_uppercase + string.ascii_lowercase
     return "".join("..." if label is ... else letters[label] for label in labels)
 
 
 @implements(np.einsum)
-def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Traced:
+def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Tracer:
     if isinstance(operands[0], str):
         subscripts, *arrays = operands
     else:  # Each array is followed by its labels, and the result's may come last.
         arrays = list(operands[:-1:2])
-        subscripts = ",".join(map(_spelt, operands[1::2]))
-        subscripts += f"->{_spelt(operands[-1])}" if len(operands) % 2 else ""
+        subscripts = ",".join(map(_subscripts, operands[1::2]))
+        subscripts += f"->{_subscripts(operands[-1])}" if len(operands) % 2 else ""
     # NumPy checks the syntax and the casts.
     tensors = [as_tensor(array) for array in arrays]
     samples = [np.zeros((1,) * x.rank, x.dtype) for x in tensors]
     sample = np.einsum(subscripts, *samples, dtype=dtype)
     working = INT64 if sample.dtype == BOOL else sample.dtype
     product = contraction.einsum(subscripts, [x.astype(working) for x in tensors])
-    result = Traced.result(product.astype(sample.dtype))
-    if isinstance(arrays[0], Traced) and np.may_share_memory(sample, samples[0]):
-        result.memory.buffer.may_alias(arrays[0].memory.buffer)
+    result = Tracer.result(product.astype(sample.dtype))
+    if isinstance(arrays[0], Tracer) and np.may_share_memory(sample, samples[0]):
+        result.memory.storage.may_alias(arrays[0].memory.storage)
     return result
+
+
+def _matrices(a: Any) -> Tensor:
+    x = as_array(a)
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise np.linalg.LinAlgError(f"expected square matrices, got {x.tensor.type}")
+    return x.tensor
+
+
+def _in_doubles(function: Callable[..., Tensor], *operands: Any) -> Any:
+    tensors = [_matrices(operands[0]), *map(as_tensor, operands[1:])]
+    dtype = FLOAT32 if all(x.dtype == FLOAT32 for x in tensors) else FLOAT64
+    return Tracer.result(function(*(x.astype(FLOAT64) for x in tensors)).astype(dtype))
+
+
+FUNCTIONS[np.linalg.det] = lambda a: _in_doubles(linalg.determinant, a)
+FUNCTIONS[np.linalg.inv] = lambda a: _in_doubles(linalg.inverse, a)
+
+
+@implements(np.linalg.solve)
+def solve(a: Any, b: Any) -> Any:
+    b = as_array(b)
+    return solve(a, b[:, None])[..., 0] if b.ndim == 1 else _in_doubles(linalg.solve, a, b)
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Any, *, upper: bool = False) -> Any:
+    return _in_doubles(lambda x: linalg.cholesky(x, upper), a)
+
+
+@implements(np.linalg.slogdet)
+def slogdet(a: Any) -> Any:
+    x = _matrices(a)
+    sample: Any = np.linalg.slogdet(np.ones((1, 1), x.dtype))  # Its class is not public.
+    parts = linalg.log_determinant(x.astype(FLOAT64))
+    return sample._make(Tracer.result(part.astype(sample.sign.dtype)) for part in parts)

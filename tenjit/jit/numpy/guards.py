@@ -39,7 +39,7 @@ class Script:
         return scope.pop("generated")
 
 
-class Source:
+class ValueSource:
     """A real value, with its name in messages and the variable that holds it in the guards."""
 
     def __init__(self, value: Any, variable: str, name: str) -> None:

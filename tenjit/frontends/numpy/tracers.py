@@ -14,8 +14,8 @@ import numpy as np
 from tenjit.dialect import Tensor, control, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INTEGERS, Array, DType
-from tenjit.frontends.numpy.context import ACTIVE, current, is_traced, unsupported
-from tenjit.frontends.numpy.memory import Buffer, Memory, View
+from tenjit.frontends.numpy.context import ACTIVE, current, is_traced_code, unsupported
+from tenjit.frontends.numpy.memory import Memory, Storage, StorageView
 
 #: `x.name(...)` is `np.name(x, ...)`.
 _METHODS = {
@@ -33,7 +33,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return dispatch(function, args, kwargs)
 
 
-class Kind(Enum):
+class ValueKind(Enum):
     """What the value would be outside a trace."""
 
     ARRAY = "an ndarray"
@@ -60,7 +60,7 @@ class Symbolic:
         frame = sys._getframe(1)
         if frame.f_code.co_name == "__getattribute__":
             frame = sys._getframe(2)
-        return self.real_type if is_traced(frame) else type(self)
+        return self.real_type if is_traced_code(frame) else type(self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return call(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
@@ -75,49 +75,49 @@ class Symbolic:
         return operator.floordiv(other, self), operator.mod(other, self)
 
 
-class Traced(Symbolic):
+class Tracer(Symbolic):
     """An array or a number, with NumPy's interface."""
 
-    #: The `Origin` of a view, or where the real value is found.
+    #: The `ViewCall` of a view, or where the real value is found.
     origin: Any = None
 
-    def __new__(cls, memory: Memory, kind: Kind = Kind.ARRAY) -> Traced:
-        return super().__new__(_Number if kind is Kind.PYTHON else cls)
+    def __new__(cls, memory: Memory, kind: ValueKind = ValueKind.ARRAY) -> Tracer:
+        return super().__new__(_Number if kind is ValueKind.PYTHON else cls)
 
-    def __init__(self, memory: Memory, kind: Kind = Kind.ARRAY) -> None:
+    def __init__(self, memory: Memory, kind: ValueKind = ValueKind.ARRAY) -> None:
         self.memory, self.kind = memory, kind
         (trace := current()).alive[id(self)] = self
-        trace.has_python_bools |= kind is Kind.PYTHON and memory.dtype == bool
+        trace.has_python_bools |= kind is ValueKind.PYTHON and memory.dtype == bool
 
     @property
     def real_type(self) -> type:  # type: ignore[override]
-        if self.kind is Kind.PYTHON:
+        if self.kind is ValueKind.PYTHON:
             return type(self.dtype.type(0).item())
-        return np.ndarray if self.kind is Kind.ARRAY else self.dtype.type
+        return np.ndarray if self.kind is ValueKind.ARRAY else self.dtype.type
 
     @classmethod
-    def owning(cls, tensor: Tensor, kind: Kind = Kind.ARRAY, contiguous: bool = False) -> Traced:
-        return cls(Buffer(tensor.shape, tensor.dtype, tensor, contiguous or tensor.rank < 2), kind)
+    def owning(cls, tensor: Tensor, kind: ValueKind = ValueKind.ARRAY, contiguous: bool = False) -> Tracer:
+        return cls(Storage(tensor.shape, tensor.dtype, tensor, contiguous or tensor.rank < 2), kind)
 
     @classmethod
-    def result(cls, tensor: Tensor) -> Traced:
+    def result(cls, tensor: Tensor) -> Tracer:
         """What a ufunc or a reduction gives: a NumPy scalar if it has no axes."""
-        return cls.owning(tensor, Kind.ARRAY if tensor.rank else Kind.SCALAR)
+        return cls.owning(tensor, ValueKind.ARRAY if tensor.rank else ValueKind.SCALAR)
 
     @classmethod
-    def wrapping(cls, array: Array) -> Traced:
-        return cls(Buffer(array.shape, array.dtype, array, array.flags.c_contiguous))
+    def wrapping(cls, array: Array) -> Tracer:
+        return cls(Storage(array.shape, array.dtype, array, array.flags.c_contiguous))
 
     def viewed(
         self,
         get: Callable[[Tensor], Tensor],
         put: Callable[[Tensor, Tensor], Tensor] | None,
         contiguous: bool = False,
-    ) -> Traced:
-        if self.kind is not Kind.ARRAY:
-            return Traced.result(get(self.tensor))
-        view = Traced(View(self.memory, get, put, contiguous))
-        if self.memory.known is None:
+    ) -> Tracer:
+        if self.kind is not ValueKind.ARRAY:
+            return Tracer.result(get(self.tensor))
+        view = Tracer(StorageView(self.memory, get, put, contiguous))
+        if self.memory.constant is None:
             view.tensor  # noqa: B018  A bad view fails at the line that makes it.
         return view
 
@@ -132,13 +132,13 @@ class Traced(Symbolic):
 
     @property
     def dtype(self) -> DType:
-        if (buffer := self.memory.buffer).is_swapped and is_traced(sys._getframe(1)):
-            buffer.has_told_dtype = True  # Which may have decided whether to work on a copy.
+        if (storage := self.memory.storage).is_swapped and is_traced_code(sys._getframe(1)):
+            storage.dtype_was_read = True  # Which may have decided whether to work on a copy.
         return self.memory.dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(Size.of, self.memory.shape))
+        return tuple(map(SymInt.of, self.memory.shape))
 
     @property
     def ndim(self) -> int:
@@ -146,7 +146,7 @@ class Traced(Symbolic):
 
     @property
     def size(self) -> Any:
-        return Size.of(dims.product(self.memory.shape))
+        return SymInt.of(dims.product(self.memory.shape))
 
     @property
     def itemsize(self) -> int:
@@ -173,8 +173,8 @@ class Traced(Symbolic):
         return call(np.imag, self)
 
     @property
-    def flat(self) -> _Flat:
-        return _Flat(self)
+    def flat(self) -> _FlatIterator:
+        return _FlatIterator(self)
 
     # NumPy's methods
 
@@ -187,7 +187,7 @@ class Traced(Symbolic):
             return getattr(self._real(f"its attribute .{name} cannot be traced"), name)
         if callable(member := getattr(np.ndarray, name)):
             return partial(call, member, self)
-        if self.memory.known is None:
+        if self.memory.constant is None:
             raise unsupported(f"the attribute .{name} cannot be traced")
         return call(getattr, self, name)
 
@@ -223,19 +223,19 @@ class Traced(Symbolic):
         return bool(call(np.any, self == value))
 
     def __copy__(self, memo: Any = None) -> Any:
-        return self.copy("K") if self.kind is Kind.ARRAY else self
+        return self.copy("K") if self.kind is ValueKind.ARRAY else self
 
     __deepcopy__ = __copy__
 
     # Python's conversions, which need the value
 
     def _real(self, use: str) -> Any:
-        if (known := self.memory.known) is None and (known := current().peek(self)) is None:
+        if (constant := self.memory.constant) is None and (constant := current().concretize(self)) is None:
             self._refuse(use)
-        return known
+        return constant
 
     def _refuse(self, use: str) -> NoReturn:
-        advice = "; or name the argument in `static`" if self.kind is Kind.PYTHON else ""
+        advice = "; or name the argument in `static`" if self.kind is ValueKind.PYTHON else ""
         raise unsupported(f"this value is known only when the function runs, so {use}{advice}")
 
     def __bool__(self) -> bool:
@@ -243,7 +243,7 @@ class Traced(Symbolic):
         return bool(self._real(f"Python cannot branch on it: {advice}"))
 
     def __hash__(self) -> int:
-        if self.kind is Kind.ARRAY:
+        if self.kind is ValueKind.ARRAY:
             raise TypeError("unhashable type: 'numpy.ndarray'")
         return hash(self._real("it cannot be a key of a dict or a member of a set"))
 
@@ -259,7 +259,7 @@ class Traced(Symbolic):
         return float(self._real("it cannot become a float: use NumPy's functions, or x.item()"))
 
     def __round__(self, digits: int | None = None) -> Any:
-        if self.kind is not Kind.SCALAR:  # Python rounds its own floats in decimal.
+        if self.kind is not ValueKind.SCALAR:  # Python rounds its own floats in decimal.
             self._refuse("Python cannot round it: write np.round(x)")
         return call(np.int64, self.round().item()).item() if digits is None else self.round(digits)
 
@@ -267,9 +267,9 @@ class Traced(Symbolic):
         return np.array(self._real("it cannot be handed to code that is not traced"), dtype)
 
     def _text(self, function: Callable[..., str], *spec: str) -> str:
-        if (trace := ACTIVE.get()) is None or trace.busy:
+        if (trace := ACTIVE.get()) is None or trace.current_op:
             return f"<traced {self.dtype}{list(self.memory.shape)}>"
-        return trace.outside(function, (self, *spec), {})
+        return trace.graph_break(function, (self, *spec), {})
 
     def __repr__(self) -> str:
         return self._text(repr)
@@ -281,24 +281,24 @@ class Traced(Symbolic):
         return self._text(format, spec)
 
 
-class _Number(Traced):
+class _Number(Tracer):
     """A Python number, in which the user's code finds none of an array's attributes."""
 
     def __getattribute__(self, name: str) -> Any:
-        if is_traced(sys._getframe(1)) and not hasattr(self.real_type, name):
+        if is_traced_code(sys._getframe(1)) and not hasattr(self.real_type, name):
             raise AttributeError(name)  # `__getattr__` words it.
         return super().__getattribute__(name)
 
     def __getitem__(self, key: Any) -> Any:
-        if is_traced(sys._getframe(1)):
+        if is_traced_code(sys._getframe(1)):
             raise TypeError(f"{self.real_type.__name__!r} object is not subscriptable")
         return super().__getitem__(key)
 
 
-class _Flat:
+class _FlatIterator:
     """`x.flat`."""
 
-    def __init__(self, array: Traced) -> None:
+    def __init__(self, array: Tracer) -> None:
         self._array = array
 
     def __getitem__(self, key: Any) -> Any:
@@ -311,7 +311,7 @@ class _Flat:
         return (self[place] for place in range(self._array.size))
 
 
-class Size(Symbolic):
+class SymInt(Symbolic):
     """A Python `int` that is symbolic. What the algebra of sizes cannot express pins it."""
 
     real_type = int
@@ -322,10 +322,10 @@ class Size(Symbolic):
 
     @staticmethod
     def of(dim: Dim) -> Any:
-        return Size(dim) if isinstance(dim, dims.Expr) else dim
+        return SymInt(dim) if isinstance(dim, dims.Expr) else dim
 
     def __index__(self) -> int:
-        return current().pin(self.dim)
+        return current().specialize(self.dim)
 
     __int__ = __trunc__ = __floor__ = __ceil__ = __index__
 
@@ -344,14 +344,14 @@ class Size(Symbolic):
     def __repr__(self) -> str:
         trace = current()
         stays = self.dim.variables & trace.declared or trace.depends_on_data(self.dim)
-        if stays and trace.busy:
+        if stays and trace.current_op:
             return str(self.dim)
-        return trace.outside(repr, (self,), {}) if stays else repr(int(self))
+        return trace.graph_break(repr, (self,), {}) if stays else repr(int(self))
 
     def __format__(self, spec: str) -> str:
         return format(int(self), spec) if spec else repr(self)
 
-    def __copy__(self, memo: Any = None) -> Size:
+    def __copy__(self, memo: Any = None) -> SymInt:
         return self
 
     __deepcopy__ = __copy__
@@ -364,16 +364,16 @@ class Size(Symbolic):
 
 def as_dim(size: Any) -> Dim:
     """An integer that only the run computes becomes a size that depends on the data."""
-    is_integer = isinstance(size, Traced) and size.dtype in INTEGERS and not size.ndim
-    if is_integer and size.memory.known is None:
+    is_integer = isinstance(size, Tracer) and size.dtype in INTEGERS and not size.ndim
+    if is_integer and size.memory.constant is None:
         sizes, tensor = current().sizes, current().canonical(size.tensor)
         if tensor not in sizes:
             (sizes[tensor],) = control.bind_integers(tensor.unsqueeze(0))
         return sizes[tensor]
-    return size.dim if isinstance(size, Size) else operator.index(size)
+    return size.dim if isinstance(size, SymInt) else operator.index(size)
 
 
 def is_python_number(value: Any) -> bool:
-    if isinstance(value, Traced):
-        return value.kind is Kind.PYTHON
-    return isinstance(value, int | float | Size) and not isinstance(value, np.generic)
+    if isinstance(value, Tracer):
+        return value.kind is ValueKind.PYTHON
+    return isinstance(value, int | float | SymInt) and not isinstance(value, np.generic)

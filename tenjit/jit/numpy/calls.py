@@ -1,0 +1,383 @@
+"""The copies of Python functions that are traced: the same code, with watched variables.
+
+What the methods that are written in C do to a proxy. Any that is not here runs for real.
+
+The globals and builtins that the copy of a function runs with.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import operator
+import re
+import sys
+import traceback
+import types
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tenjit.frontends.numpy.context import Abort, current, is_tenjit_code, is_traced_code
+from tenjit.frontends.numpy.tracers import Symbolic, Tracer
+from tenjit.jit.numpy import library, proxies
+from tenjit.jit.numpy.containers import (
+    CONTAINERS,
+    ContainerState,
+    DictState,
+    ListState,
+    materialized,
+)
+from tenjit.jit.numpy.guards import MISSING, ValueSource
+from tenjit.jit.numpy.library import LibraryStandIn, unwrap_scalar_type
+from tenjit.jit.numpy.proxies import bind, is_instance, named_tuple_proxy, special_method
+from tenjit.jit.numpy.state import CellState, ObjectState, real, real_type, state_of
+
+if TYPE_CHECKING:
+    from tenjit.jit.numpy.watcher import Watcher
+
+#: A traced call takes several frames, so deeper ones are made for real.
+_MAX_CALL_DEPTH = 64
+#: A jitted function that another calls becomes a part of it.
+_INLINED: dict[str, Any] = {
+    "Jitted.__call__": lambda it, /, *args, **kwargs: it.function(*args, **kwargs),
+    "Jitted.__get__": lambda it, owner, _: it if owner is None else types.MethodType(it, owner),
+    "_Method.__call__": lambda it, /, *args, **kwargs: it._jitted(it._instance, *args, **kwargs),
+}
+
+
+class Functions:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher, self._depth = watcher, 0
+        #: By the `id` of the copy.
+        self.cells: dict[int, CellState] = {}
+        #: By the `id` of the real globals.
+        self.scopes: dict[int, WatchedGlobals] = {}
+
+    def scope(self, variables: dict[str, Any]) -> WatchedGlobals:
+        watcher = self._watcher
+        if id(variables) not in self.scopes:
+            table = watcher.state(watcher.constant(variables))
+            self.scopes[id(variables)] = WatchedGlobals(
+                table, watcher.is_users(variables.get("__name__"))
+            )
+        return self.scopes[id(variables)]
+
+    def _trusts(self, module: Any) -> bool:
+        return self._watcher.is_users(module) or library.is_transparent(module)
+
+    def traces(self, module: Any) -> bool:
+        may_try = self._watcher.trace.tries_libraries and not str(module).startswith("tenjit.")
+        return may_try or self._trusts(module)
+
+    def call(self, state: ObjectState, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Call its copy if that can be traced, and otherwise the function itself."""
+        watcher, function = self._watcher, state.source.value
+        trace, module = watcher.trace, function.__globals__.get("__name__")
+        watcher.require_same(f"{state.source.variable}.__code__", function.__code__)
+        traits, is_users = library.traits(function.__code__), watcher.is_users(module)
+        is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
+        is_trusted = is_decorator or self._trusts(module)
+        if module == "tenjit.jit.function" and (inlined := _INLINED.get(function.__qualname__)):
+            return inlined(*args, **kwargs)
+        # A real generator can be kept for a later call.
+        is_lazy = trace.is_live and inspect.isgeneratorfunction(function)
+        can_copy = (
+            "needs_real_objects" not in traits and not is_lazy and self._depth < _MAX_CALL_DEPTH
+        )
+        if not (can_copy and (is_trusted or self.traces(module))):
+            return trace.graph_break(state.proxy, args, kwargs)
+        watcher.traits |= traits if is_users else traits - {"catches"}
+        state.copy, refusals = state.copy or self._copy(state.source), len(trace.refusals)
+        self._depth += 1
+        try:
+            result = state.copy(*args, **kwargs)
+        except (Exception, Abort) as error:
+            if is_trusted or isinstance(error, LookupError | AttributeError | StopIteration):
+                raise
+        else:
+            if is_trusted or len(trace.refusals) == refusals:
+                return result
+        finally:
+            self._depth -= 1
+        return trace.graph_break(state.proxy, args, kwargs)  # A library may need real values.
+
+    def _copy(self, source: ValueSource) -> types.FunctionType:
+        watcher, function, variable = self._watcher, source.value, source.variable
+        code = function.__code__
+        watcher.require_same(f"{variable}.__globals__", function.__globals__)
+        cells = tuple(
+            self._cell(watcher.read(f"{variable}.__closure__[{place}]", cell, name))
+            for place, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ()))
+        )
+        defaults, keywords = (
+            watcher.wrap(watcher.read(f"{variable}.{name}", getattr(function, name), "defaults"))
+            for name in ("__defaults__", "__kwdefaults__")
+        )
+        variables = self.scope(function.__globals__).table.raw_writes
+        copy = types.FunctionType(code, variables, function.__name__, defaults, cells)
+        copy.__kwdefaults__, copy.__qualname__ = materialized(keywords), function.__qualname__
+        return copy
+
+    def _cell(self, source: ValueSource) -> types.CellType:
+        if (cell := self._watcher.state(source)).copy is None:
+            cell.load()
+            self.cells[id(cell.copy)] = cell
+        return cell.copy
+
+    def real_cell(self, copy: types.CellType) -> types.CellType:
+        """The variable of a traced closure, for the same closure in the real program."""
+        if id(copy) not in self.cells:
+            cell: Any = self._watcher.new_object(types.CellType())
+            cell.copy, self.cells[id(copy)] = copy, cell
+        return self.cells[id(copy)].source.value
+
+
+#: The built-in classes whose instances keep their attributes as an `object` does.
+_ORDINARY = (
+    *(object, type, types.ModuleType, types.SimpleNamespace, partial, property, defaultdict),
+    *(int, str, float, tuple, *CONTAINERS),
+)
+#: The methods of a container that a plain copy of it would answer otherwise.
+_UNLIKE_A_COPY = {"__repr__", "__reduce__", "__sizeof__"}
+_CACHED = type(functools.cache(int))
+
+
+class CMethod(library.LibraryStandIn):
+    """A method that is written in C, apart from its instance."""
+
+    def __init__(self, descriptor: Any) -> None:
+        self.__original__ = descriptor
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else partial(self, instance)
+
+    def __call__(self, instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = self.__original__
+        name, holder, state = method.__name__, method.__objclass__, state_of(instance)
+        if not state and holder.__module__ in ("builtins", "collections"):
+            return method(instance, *args, **kwargs)
+        if state and (handler := _HANDLERS.get((holder, name))):
+            return handler(state, *args, **kwargs)
+        if (
+            isinstance(state, ContainerState)
+            and holder in CONTAINERS
+            and name not in _UNLIKE_A_COPY
+        ):
+            return state.apply(name, *args, **kwargs)
+        return current().graph_break(self, (instance, *args), kwargs)
+
+
+def _construct(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
+    watcher, kind = state.watcher, state.source.value
+    if library.is_named_tuple(kind) and not library.is_own_code(kind.__new__):
+        return named_tuple_proxy(watcher, kind)(*args, **kwargs)
+    is_blank = any(kind.__new__ is base.__new__ for base in (object, dict, list, set))
+    if not (is_blank and watcher.functions.traces(kind.__module__)) or hasattr(kind, "__del__"):
+        return current().graph_break(type.__call__, (state.proxy, *args), kwargs)
+    if kind.__init__ is object.__init__ and (args or kwargs):
+        raise TypeError(f"{kind.__name__}() takes no arguments")
+    fresh = watcher.new_object(kind.__new__(kind))
+    special_method(fresh, "__init__")(*args, **kwargs)
+    return fresh.proxy
+
+
+def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
+    return state.watcher.functions.call(state, args, kwargs)
+
+
+def _call_partial(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
+    own = state.proxy
+    return own.func(*own.args, *args, **{**own.keywords, **kwargs})
+
+
+def _call_cached(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
+    """`functools.cache` promises to answer alike, so asking it is a read. But the first answer
+    may depend on writes that are still put off."""
+    watcher, trace = state.watcher, state.watcher.trace
+    if not all(map(library.is_constant, (*args, *kwargs.values()))):
+        return trace.graph_break(state.proxy, args, kwargs)
+    question = f"{id(state.source.value)}{args}{kwargs}"
+    if (trace.history.has_varied(question) and not trace.is_live) or not watcher.mutated():
+        return watcher.guarded_call(operator.call, state, *args, **kwargs)
+    return trace.break_once(question, state.proxy, args, kwargs)
+
+
+def _bind_cached(state: ObjectState, instance: Any, owner: Any = None) -> Any:
+    return state.proxy if instance is None else partial(state.proxy, instance)
+
+
+def _default(state: Any, key: Any) -> Any:
+    if (factory := state.proxy.default_factory) is None:
+        raise KeyError(key)
+    state.set(key, value := factory())
+    return value
+
+
+def _equal(state: ObjectState, other: Any) -> Any:
+    state.watcher.traits.add("compares_identity")
+    return real(other) is state.source.value or NotImplemented
+
+
+def _unequal(state: ObjectState, other: Any) -> Any:
+    equal = special_method(state, "__eq__")(other)
+    return equal if equal is NotImplemented else not equal
+
+
+def _hash(state: ObjectState) -> int:
+    state.watcher.traits.add("compares_identity")
+    return object.__hash__(state.source.value)
+
+
+_HANDLERS: dict[tuple[type, str], Any] = {
+    **{(kind, "__getattribute__"): proxies.load for kind in _ORDINARY},
+    **{(kind, f"__{verb}attr__"): proxies.store for kind in _ORDINARY for verb in ("set", "del")},
+    (types.FunctionType, "__call__"): _call_function,
+    (types.FunctionType, "__get__"): lambda state, it, owner=None: bind(state.proxy, it, owner),
+    (partial, "__call__"): _call_partial,
+    (_CACHED, "__call__"): _call_cached,
+    (_CACHED, "__get__"): _bind_cached,
+    (defaultdict, "__missing__"): _default,
+    (type, "__call__"): _construct,
+    (type, "__or__"): lambda state, other: type.__or__(state.proxy, other),
+    (type, "__ror__"): lambda state, other: type.__ror__(state.proxy, other),
+    (object, "__init__"): lambda state: None,
+    (object, "__eq__"): _equal,
+    (object, "__ne__"): _unequal,
+    (object, "__hash__"): _hash,
+    (object, "__str__"): lambda state: repr(state.proxy),
+    **{(object, f"__{name}__"): lambda *_: NotImplemented for name in ("lt", "le", "gt", "ge")},
+}
+
+
+if TYPE_CHECKING:
+    from tenjit.jit.numpy.watcher import Watcher
+
+
+class WatchedGlobals(dict[str, Any]):
+    """The builtins of a copy. Its globals are empty, so every name is looked up here."""
+
+    def __init__(self, table: DictState, is_users: bool) -> None:
+        super().__init__(__import__=self._import, __build_class__=builtins.__build_class__)
+        self.table, self.is_users = table, is_users
+        table.raw_writes.update(__name__=table.source.value.get("__name__"), __builtins__=self)
+
+    def __missing__(self, name: str) -> Any:
+        watcher = _watcher()
+        if _is_handling_our_fault():  # An `except` clause is looking up its class.
+            watcher.trace.go_live()
+        if (value := self.table.get(name)) is MISSING:
+            value = watcher.functions.scope(vars(builtins)).table.get(name)
+        if value is MISSING:
+            raise KeyError(name)
+        return unwrap_scalar_type(value, sys._getframe(1))
+
+    def _import(
+        self, name: str, _: Any = None, __: Any = None, parts: Any = (), level: int = 0
+    ) -> Any:
+        package = {key: self.table.source.value.get(key) for key in ("__package__", "__name__")}
+        return self.table.watcher.guarded_call(__import__, None, name, package, None, parts, level)
+
+
+def _is_handling_our_fault() -> bool:
+    """Whether real code has rejected a stand-in, where it might have taken the real value."""
+    error = sys.exception()
+    if type(error) is not TypeError or error is _watcher().trace.handled:
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_library = not (is_traced_code(frame) or is_tenjit_code(frame))
+    return is_library or bool(re.search(r"\b(Proxy|Tracer|_Number|SymInt|_Function)\b", str(error)))
+
+
+def _watcher() -> Watcher:
+    return current().watcher  # type: ignore[attr-defined]
+
+
+class _Type(LibraryStandIn, type):
+    def __call__(cls, value: Any, *rest: Any) -> Any:
+        if rest:
+            return type(value, *rest)
+        kind = real_type(value)
+        if kind is type(value):
+            return cls if kind is type else kind
+        return unwrap_scalar_type(_watcher().wrap_constant(kind), sys._getframe(1))
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type)
+
+
+class _Super:
+    def __init__(self, *given: Any) -> None:
+        if not given:
+            frame = sys._getframe(1)
+            given = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+        self.given = given
+
+    def __getattribute__(self, name: str) -> Any:
+        after, instance = object.__getattribute__(self, "given")
+        if name == "__class__" or not (state := state_of(instance)):
+            return getattr(super(real(after), instance), name) if name != "__class__" else _Super
+        is_class = issubclass(state.kind, type) and issubclass(state.source.value, real(after))
+        owner = state.source.value if is_class else state.kind
+        if (member := state.watcher.lookup(owner, name, real(after))) is MISSING:
+            raise AttributeError(f"'super' object has no attribute {name!r}")
+        return bind(member, None if is_class else instance, owner)
+
+
+def _len(value: Any) -> Any:
+    """Unlike the builtin, it can give a symbol."""
+    if isinstance(value, Tracer) and value.ndim:
+        return value.shape[0]
+    state = state_of(value)
+    return special_method(state, "__len__")() if isinstance(state, ListState) else len(value)
+
+
+def _hasattr(value: Any, name: str) -> bool:
+    return name in dir(value.real_type) if isinstance(value, Symbolic) else hasattr(value, name)
+
+
+def _getattr(value: Any, name: str, *default: Any) -> Any:
+    if isinstance(value, Symbolic) and not _hasattr(value, name):
+        return getattr(object(), name, *default)
+    if name == "__class__":
+        return _TYPE(value)
+    return getattr(value, name, *default)
+
+
+def _vars(*value: Any) -> Any:
+    return value[0].__dict__ if value else sys._getframe(1).f_locals
+
+
+def _evaluate(function: Any, code: Any, /, *scopes: Any, **more: Any) -> Any:
+    """`eval` or `exec`. Given other globals, the code would have the real builtins."""
+    if (scopes and scopes[0] is not None) or more:
+        return current().graph_break(function, (code, *scopes), more)
+    frame = sys._getframe(1)
+    return function(code, frame.f_globals, *(scopes[1:] or [frame.f_locals]))
+
+
+def _issubclass(kind: Any, classes: Any) -> bool:
+    entries = classes if type(classes) is tuple else (classes,)
+    return issubclass(real(kind), tuple(map(real, entries)))
+
+
+_TYPE: Any = type.__new__(_Type, "type", (), {"__original__": type})
+
+#: By the `id` of the builtin.
+BUILTINS: dict[int, Any] = {
+    id(isinstance): is_instance,
+    id(issubclass): _issubclass,
+    id(type): _TYPE,
+    id(super): _Super,
+    id(len): _len,
+    id(hasattr): _hasattr,
+    id(getattr): _getattr,
+    id(vars): _vars,
+    id(eval): partial(_evaluate, eval),
+    id(exec): partial(_evaluate, exec),
+    id(globals): lambda: sys._getframe(1).f_builtins.table.proxy,  # type: ignore[attr-defined]
+}
+#: The builtin for the `id` of each.
+ORIGINALS = {id(BUILTINS[id(x)]): x for x in vars(builtins).values() if id(x) in BUILTINS}
