@@ -16,7 +16,7 @@ from benchmarks.models import QUANTIZED, WORKLOADS, Workload
 from benchmarks.report import TOLERANCE, check, header, row
 from benchmarks.timing import race, take_turns, timed
 from tenjit.target import host
-from tenjit.tools.explain.roofline import Loops
+from tenjit.tools.roofline import Loops
 
 PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.open_vino}
 

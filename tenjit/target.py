@@ -79,7 +79,7 @@ _V1 = frozenset(["sse2"])
 _V3 = _V1 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 #: What code for an x86 host may use. The rest gains kernels nothing, and would tie an exported
-#: library to one model of CPU. Each needs its place in export/features.py.
+#: library to one model of CPU. Each needs its place in export/sources.py.
 USEFUL_ON_X86 = _V4 | {"avx512bf16", "avx512vbmi", "avx512vnni", "avxvnni", "gfni"}
 _ON_EVERY_X86 = frozenset(["64bit", "cmov", "cx8", "fxsr", "mmx", "sse"])
 

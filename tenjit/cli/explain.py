@@ -34,8 +34,7 @@ def explain(
     from tenjit.cli.output_files import replaced, spare_sources
     from tenjit.compiler import progress
     from tenjit.tools.explain import explain
-    from tenjit.tools.explain.page import as_html
-    from tenjit.tools.explain.text import as_text
+    from tenjit.tools.report import as_html, as_text
 
     options = flags.options_for_graph(
         source,

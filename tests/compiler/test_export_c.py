@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tenjit
-from tenjit.compiler.export.c_text import symbol_prefix
+from tenjit.compiler.export.sources import symbol_prefix
 from tenjit.runtime import abi
 from tenjit.runtime.abi import Mode, Status
 from tenjit.runtime.loaded import open_library

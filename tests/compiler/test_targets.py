@@ -9,7 +9,7 @@ import pytest
 
 import tenjit
 from tenjit.codegen import native
-from tenjit.compiler.export.features import place_of
+from tenjit.compiler.export.sources import place_of
 from tenjit.runtime.cpu import CpuExecutable
 from tenjit.runtime.linked import host_features
 from tenjit.target import TARGETS, USEFUL_ON_X86, host

@@ -18,7 +18,7 @@ from tenjit.dialect import Graph
 from tenjit.frontends.onnx import import_onnx
 from tenjit.passes.fuse import Unfused
 from tenjit.target import host
-from tenjit.tools.explain.wiring import Wiring
+from tenjit.tools.explain import Wiring
 from tests.support.cli_tools import CONTROL_FLOW, in_own_folder, saved, tenjit  # noqa: F401
 from tests.support.onnx_tools import Builder, normal
 

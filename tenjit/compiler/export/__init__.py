@@ -2,17 +2,21 @@
 
 The artifact's object code goes in unchanged. Around it stands `c/library.c`, which is the same for
 every model and reads a few generated tables.
+
+Tells the C files that export wrote, and may replace, from those that a user wrote or edited.
 """
 
+import contextlib
+import hashlib
 import os
 import tempfile
 from pathlib import Path
 
-from tenjit.compiler.export.ownership import is_users, sealed
-from tenjit.compiler.export.sources import Sources, manifest_of
+from tenjit.compiler.export.sources import PublicSources, Sources, manifest_of
 from tenjit.compiler.export.toolchain import find_compiler, link
 from tenjit.errors import Error
 from tenjit.files import inherit_permissions
+from tenjit.runtime.abi import LibraryManifest
 from tenjit.runtime.artifact import Artifact
 
 
@@ -58,3 +62,25 @@ def output_files(path: str | os.PathLike[str]) -> list[Path]:
         except OSError as error:
             raise Error(f"{file}: cannot write it: {error.strerror}") from None
     return files
+
+
+_SEAL = b"\n/* tenjit export replaces this file only while it is unedited: %s */\n"
+
+
+def sealed(content: bytes) -> bytes:
+    """With a checksum in a last line."""
+    return content + _SEAL % hashlib.sha256(content).hexdigest()[:16].encode()
+
+
+def is_users(file: Path, library: Path) -> bool:
+    """Whether `file`, which goes with `library`, holds anything but what an export wrote."""
+    if not file.exists():
+        return False
+    content = file.read_bytes()
+    if content == sealed(content[: -len(sealed(b""))]):
+        return False
+    # The first release wrote no checksum, but its files follow from their library's manifest.
+    with contextlib.suppress(OSError, Error), library.open("rb") as opened:
+        earlier = PublicSources(LibraryManifest.read(opened))
+        return content not in (earlier.header().encode(), earlier.example().encode())
+    return True

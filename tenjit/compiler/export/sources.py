@@ -1,17 +1,21 @@
-"""The files that a library is built from, and those that go with it."""
+"""The files that a library is built from, and those that go with it.
 
+Spells any text in C, such that it stays text.
+
+Where a CPU reports each feature that a target can have, as a `struct feature` of machine.h.
+"""
+
+import ctypes
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
 from string import Template
 from typing import Any
 
-from tenjit.compiler.export import c_text
-from tenjit.compiler.export.c_text import escaped, string
-from tenjit.compiler.export.features import place_of
+from tenjit.errors import UnsupportedError
 from tenjit.runtime import abi, memory
 from tenjit.runtime import artifact as convention
-from tenjit.runtime.abi import LibraryManifest
+from tenjit.runtime.abi import FUNCTIONS, LibraryManifest
 from tenjit.runtime.artifact import Artifact, Frame, TensorInfo
 from tenjit.runtime.cuda_driver import LEGACY_STREAM
 
@@ -24,7 +28,7 @@ def manifest_of(artifact: Artifact, name: str) -> LibraryManifest:
     return LibraryManifest(
         abi=abi.VERSION,
         name=name,
-        prefix=c_text.symbol_prefix(name),
+        prefix=symbol_prefix(name),
         architecture=abi.architecture(artifact.code),
         device=artifact.device,
         features=tuple(sorted(artifact.features)),
@@ -46,7 +50,7 @@ class PublicSources:
 
     def header(self) -> str:
         def places(role: str, tensors: Sequence[TensorInfo]) -> str:
-            names = c_text.identifiers(f"{self.manifest.prefix}_{role}_", (t.name for t in tensors))
+            names = identifiers(f"{self.manifest.prefix}_{role}_", (t.name for t in tensors))
             notes = (f"{string(t.name)}: {escaped(str(t))}" for t in tensors)
             return "".join(f"    {name}, /* {note} */\n" for name, note in zip(names, notes))
 
@@ -153,3 +157,77 @@ class Sources(PublicSources):
 
 def _listed(items: Iterable[object]) -> str:
     return " ".join(f"{item}," for item in items)
+
+
+#: What could end a string or a comment, start a comment, form a trigraph, or is not plain ASCII.
+_UNSAFE = re.compile(rb'[^ -~]|["\\?]|(?<=\*)/|/(?=\*)')
+
+
+def escaped(text: str) -> str:
+    """`text`, fit for a string literal or a comment."""
+    encoded = text.encode(errors="backslashreplace")
+    return _UNSAFE.sub(lambda match: b"\\%03o" % ord(match[0]), encoded).decode()
+
+
+def string(text: str) -> str:
+    return f'"{escaped(text)}"'
+
+
+def _word(name: str) -> str:
+    """Letters, digits and underscores. Other scripts keep their code points, to stay distinct."""
+    spelt = re.sub(r"[^\x00-\x7f]", lambda match: f"u{ord(match[0]):04x}", name)
+    return re.sub(r"\W", "_", spelt)
+
+
+def identifiers(prefix: str, names: Iterable[str]) -> list[str]:
+    """A different identifier for each name."""
+    taken: list[str] = []
+    for name in names:
+        identifier = stem = prefix + _word(name)
+        number = 1
+        while identifier in taken:
+            identifier = f"{stem}_{(number := number + 1)}"
+        taken.append(identifier)
+    return taken
+
+
+def symbol_prefix(name: str) -> str:
+    """What the public names of a model start with. `timer_create` is the C library's, and must
+    not be replaced for a whole process because a model is called timer."""
+    word, libc = _word(name), ctypes.CDLL("libc.so.6")
+    reserved = word == "tenjit" or any(hasattr(libc, f"{word}_{verb}") for verb in FUNCTIONS)
+    return f"model_{word}" if reserved or not word[0].isalpha() else word
+
+
+_PLACES = {
+    # cpuid's leaf, subleaf, register and bit; then the registers that the system must save.
+    "sse2": "1, 0, EDX, 26, XMM",
+    "sse4.2": "1, 0, ECX, 20, XMM",
+    "movbe": "1, 0, ECX, 22, XMM",
+    "popcnt": "1, 0, ECX, 23, XMM",
+    "lzcnt": "0x80000001, 0, ECX, 5, XMM",
+    "bmi": "7, 0, EBX, 3, XMM",
+    "bmi2": "7, 0, EBX, 8, XMM",
+    "gfni": "7, 0, ECX, 8, XMM",
+    "fma": "1, 0, ECX, 12, YMM",
+    "avx": "1, 0, ECX, 28, YMM",
+    "f16c": "1, 0, ECX, 29, YMM",
+    "avx2": "7, 0, EBX, 5, YMM",
+    "avxvnni": "7, 1, EAX, 4, YMM",
+    "avx512f": "7, 0, EBX, 16, ZMM",
+    "avx512dq": "7, 0, EBX, 17, ZMM",
+    "avx512cd": "7, 0, EBX, 28, ZMM",
+    "avx512bw": "7, 0, EBX, 30, ZMM",
+    "avx512vl": "7, 0, EBX, 31, ZMM",
+    "avx512vbmi": "7, 0, ECX, 1, ZMM",
+    "avx512vnni": "7, 0, ECX, 11, ZMM",
+    "avx512bf16": "7, 1, EAX, 5, ZMM",
+    # The entry of the auxiliary vector, and its bit.
+    "neon": "AT_HWCAP, 1",
+}
+
+
+def place_of(feature: str) -> str:
+    if feature not in _PLACES:
+        raise UnsupportedError(f"a library cannot check for {feature}: export for a named target")
+    return _PLACES[feature]

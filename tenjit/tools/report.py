@@ -1,0 +1,177 @@
+"""An explanation for a terminal.
+
+An explanation as one page of HTML, which has no script and fetches nothing.
+
+The graph is drawn as a version control log is: a row for each launch, and a rail that runs down
+from it for as long as others have yet to read its results. That stays legible at any length.
+
+The words and totals that the text and the page share.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+from markupsafe import Markup
+
+from tenjit.errors import printable
+from tenjit.tools.explain import Explanation, LaunchReport
+
+
+def as_text(found: Explanation, heading: Mapping[str, str]) -> str:
+    return "\n".join(map(printable, _lines(found, heading)))
+
+
+def _lines(found: Explanation, heading: Mapping[str, str]) -> Iterator[str]:
+    """The summary is last, where a terminal leaves it in view."""
+    for number, launch in enumerate(found.launches):
+        yield f"#{number:<4}{launch.name} -> {', '.join(launch.results)}"
+        rows = [("ops", op) for op in launch.ops]
+        rows += [("reads", f"the input {name!r}") for name in launch.inputs]
+        rows += [("reads", f"#{x.launch}, not fused: {x.not_fused_because}") for x in launch.reads]
+        rows += [("writes", f"the output {name!r}") for name in launch.outputs]
+        rows += [("time", speed(launch))] if launch.seconds is not None else []
+        for place, (label, text) in enumerate(rows):
+            yield f"     {'' if place and rows[place - 1][0] == label else label:<8}{text}"
+        yield ""
+    if found.seconds:
+        yield f"{'kernel':<22}{'launches':>8}{'ms':>10}{'share':>7}{'of roofline':>13}  ops"
+        for x in totals(found):
+            roof = f"{x.roofline_seconds / x.seconds:.0%}" if x.launch.bound and x.seconds else ""
+            figures = (
+                f"{x.count:8}{x.seconds * 1e3:10.3f}{x.seconds / found.seconds:7.0%}{roof:>13}"
+            )
+            yield f"{x.launch.name:<22}{figures}  {', '.join(kinds(x.launch.ops))}"
+        yield ""
+    for label, value in {**heading, **overview(found)}.items():
+        if value:
+            yield f"{label:<16}{value}"
+
+
+#: In pixels. Rails move closer together when there are many.
+_RAIL_SPACING, _WIDEST = 14, 280
+
+
+@dataclass(frozen=True)
+class Rails:
+    """What crosses one row. Rails are numbered from the left."""
+
+    own: int
+    #: Whether its own goes on downward.
+    continues: bool
+    #: For each rail that comes from above, the launch at which it starts.
+    above: dict[int, int]
+    read: list[int]
+    ending: list[int]
+
+
+def lay_out(launches: Sequence[LaunchReport]) -> list[Rails]:
+    """What a loop carries back up is not drawn."""
+    last_reader = {x.launch: n for n, launch in enumerate(launches) for x in launch.reads}
+    rows: list[Rails] = []
+    live: dict[int, int] = {}
+    for number, launch in enumerate(launches):
+        above, writers = dict(live), {edge.launch for edge in launch.reads}
+        read = sorted(rail for rail, writer in above.items() if writer in writers)
+        ending = [rail for rail in read if last_reader[above[rail]] == number]
+        live = {rail: writer for rail, writer in above.items() if rail not in ending}
+        own = next(rail for rail in itertools.count() if rail not in live)
+        if continues := last_reader.get(number, number) > number:
+            live[own] = number
+        rows.append(Rails(own, continues, above, read, ending))
+    return rows
+
+
+def as_html(found: Explanation, heading: Mapping[str, str]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=lambda x: x if isinstance(x, Markup) else printable(str(x)),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    template = environment.from_string((resources.files(__package__) / "report.html").read_text())
+    rails = lay_out(found.launches)
+    count = 1 + max((row.own for row in rails), default=0)
+    return template.render(
+        found=found,
+        facts={**heading, **overview(found)},
+        totals=totals(found),
+        kinds=kinds,
+        speed=speed,
+        rails=rails,
+        rail_count=count,
+        spacing=min(_RAIL_SPACING, _WIDEST / count),
+        slowest=max((launch.seconds or 0 for launch in found.launches), default=0),
+    )
+
+
+def kinds(ops: Iterable[str]) -> list[str]:
+    """Such as `["MatMul", "2 Add"]`."""
+    counts = Counter(op.partition(" ")[0] for op in ops)
+    return [kind if count == 1 else f"{count} {kind}" for kind, count in counts.items()]
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count} {one if count == 1 else several or one + 's'}"
+
+
+def size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if power else counted(count, "byte")
+
+
+def speed(launch: LaunchReport) -> str:
+    if not launch.seconds:
+        return "it did not run"
+    text = f"{launch.seconds * 1e3:.3f} ms, {launch.gflops:.1f} GFLOP/s, {launch.gbps:.1f} GB/s"
+    roof = launch.of_roofline
+    return text if roof is None else f"{text}: {roof:.0%} of the roofline for {launch.bound}"
+
+
+def overview(found: Explanation) -> dict[str, str]:
+    names = {launch.name for launch in found.launches}
+    ops = {op for launch in found.launches for op in launch.ops}
+    launches = counted(len(found.launches), "launch", "launches")
+    rows = {
+        "device": f"cpu, {counted(found.threads, 'thread')}" if found.device == "cpu" else "cuda",
+        "kernels": f"{launches} of {counted(len(names), 'kernel')},"
+        f" for {counted(len(ops), 'source op')}",
+        "need no kernel": ", ".join(kinds(sorted(found.ops_without_kernel))),
+        "weights": size(found.weight_bytes),
+    }
+    if found.arena_bytes is not None:
+        rows["arena"] = size(found.arena_bytes)
+    if found.seconds is not None:
+        rows["time"] = f"{found.seconds * 1e3:.3f} ms"
+    if found.peak_gflops:
+        rows["peaks"] = f"{found.peak_gflops:.0f} GFLOP/s, {found.peak_gbps:.0f} GB/s"
+    return rows
+
+
+@dataclass(frozen=True)
+class Total:
+    """All the launches of one kernel."""
+
+    first: int
+    launch: LaunchReport
+    count: int
+    seconds: float
+    roofline_seconds: float
+
+
+def totals(found: Explanation) -> list[Total]:
+    """Slowest first."""
+    numbers: dict[str, list[int]] = {}
+    for number, launch in enumerate(found.launches):
+        numbers.setdefault(launch.name, []).append(number)
+    rows = []
+    for own in numbers.values():
+        launches = [found.launches[number] for number in own]
+        seconds = sum(launch.seconds or 0 for launch in launches)
+        least = sum(launch.roofline_seconds or 0 for launch in launches)
+        rows.append(Total(own[0], launches[0], len(own), seconds, least))
+    return sorted(rows, key=lambda total: -total.seconds)
