@@ -1,6 +1,7 @@
-"""Decompositions that several front ends share: plain functions over `Tensor`, a topic a file.
+"""Composite ops that several front ends share, written as plain functions over `Tensor`.
 
-How a decomposition rejects its arguments.
+Each module holds one topic. This file holds the two ways in which they reject their arguments:
+`expect` while compiling, and `ensure` at run time.
 """
 
 from tenjit.dialect import Tensor, control
@@ -10,12 +11,12 @@ from tenjit.errors import ModelError
 
 
 def expect(condition: object, expectation: str) -> None:
-    """Reject a use that breaks a rule of its op."""
+    """Fail the compilation with "expected ..." unless `condition` holds."""
     if not condition:
         raise ModelError(f"expected {expectation}")
 
 
 def ensure(conditions: Tensor, message: str) -> None:
-    """Fail the call unless all of these bools are true."""
+    """Make a call of the compiled model fail unless every element of `conditions` is true."""
     failures = fn.reduce((~conditions).astype(INT64), "sum", range(conditions.rank))
     conditions.graph.require(control.bind_sizes(failures, message)[0], message)

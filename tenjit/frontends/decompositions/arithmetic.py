@@ -1,4 +1,4 @@
-"""Element-wise functions on which the front ends agree. Operands have one element type."""
+"""Element-wise arithmetic on which the front ends agree. The operands share one element type."""
 
 import math
 import operator
@@ -12,21 +12,24 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.graph import Operand
 from tenjit.dialect.types import BOOL, FLOATS, UNSIGNED, DType
 
+#: An element-wise function of tensors.
 Body: TypeAlias = Callable[..., Tensor]
 
 
 def primitive(op: ops.Elementwise) -> Body:
+    """The function that emits `op`."""
     return lambda *operands: elementwise(op, *operands)
 
 
 def _rounding(body: Body) -> Body:
+    """`body` for floats, and the identity for integers and bools."""
     return lambda x: body(x) if x.dtype in FLOATS else x
 
 
 floor, ceil, rint = map(_rounding, (fn.floor, fn.ceil, primitive(ops.Round())))
 truncate = _rounding(lambda x: fn.where(x < 0, fn.ceil(x), fn.floor(x)))
 
-#: By the names of Python's operators.
+#: The six comparisons, by their names in the module `operator`.
 COMPARISONS: dict[str, Body] = {
     "eq": Tensor.equal,
     "ne": lambda x, y: ~x.equal(y),
@@ -60,7 +63,7 @@ def isfinite(x: Tensor) -> Tensor:
 
 
 def bitcast(x: Tensor, dtype: DType) -> Tensor:
-    """A bool is a byte of 0 or 1."""
+    """The bits of `x` read as `dtype`. A bool counts as a byte that is 0 or 1."""
     source, target = (np.dtype(np.uint8) if t == BOOL else t for t in (x.dtype, dtype))
     return elementwise(ops.Bitcast(target), x.astype(source)).astype(dtype)
 
@@ -74,13 +77,13 @@ def copysign(x: Tensor, y: Tensor) -> Tensor:
 
 
 def remainder(x: Tensor, y: Tensor) -> Tensor:
-    """Python's `%`. A float has the sign of `y` even when it is zero."""
+    """Python's `%`. A float result has the sign of `y`, even when it is zero."""
     result = fn.modulo(x, y)
     return copysign(result, y) if x.dtype in FLOATS else result
 
 
 def floor_divide(x: Tensor, y: Tensor) -> Tensor:
-    """Python's `//`. `floor(x / y)` is one too large where the quotient rounds up to a whole."""
+    """Python's `//`. `floor(x / y)` would be one too large where the quotient rounds up."""
     if x.dtype in UNSIGNED:
         return x / y
     rest = fn.rem(x, y)
@@ -93,7 +96,7 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return fn.where(y.equal(0), x / y, fn.where(near.equal(0), copysign(near, x / y), whole))
 
 
-#: The exponents for which both NumPy and PyTorch do without `pow`.
+#: `x ** exponent`, for the exponents at which both NumPy and PyTorch avoid calling `pow`.
 POWERS: dict[float, Body] = {
     -1: lambda x: 1 / x,
     0.5: fn.sqrt,
@@ -108,8 +111,9 @@ def exp2(x: Tensor) -> Tensor:
 
 
 def logarithm(base: int) -> Body:
+    """The logarithm to `base`. It is exact at powers of the base, so `floor(log2(x))` is right."""
+
     def body(x: Tensor) -> Tensor:
-        """Exact at powers of the base, so that `floor(log2(x))` can be trusted."""
         near = fn.log(x) * (1 / math.log(base))
         whole = rint(near)
         exact = fn.power(x.like(base), whole).equal(x) & (abs(near - whole) < 1e-3)
@@ -123,6 +127,7 @@ def atan(x: Tensor) -> Tensor:
 
 
 def hypot(x: Tensor, y: Tensor) -> Tensor:
+    """`sqrt(x * x + y * y)`, without overflow in the squares."""
     large, small = fn.maximum(abs(x), abs(y)), fn.minimum(abs(x), abs(y))
     ratio = fn.where(large.equal(0), 0, small / large)
     infinite = abs(x).equal(math.inf) | abs(y).equal(math.inf)

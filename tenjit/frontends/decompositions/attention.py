@@ -1,4 +1,7 @@
-"""Attention over `[*batch, heads, positions, depth]`, and rotary position embedding."""
+"""Attention and rotary position embedding.
+
+Queries, keys and values have the shape `[*batch, heads, positions, depth]`.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,13 +18,16 @@ from tenjit.frontends.decompositions.nn import softmax
 
 @dataclass(frozen=True)
 class Mask:
-    """Scores become `where(keep, scores, -inf) + bias`. Both broadcast to the scores' shape."""
+    """An attention mask: the scores become `where(keep, scores, -inf) + bias`.
+
+    Either part may be missing, and both broadcast to the shape of the scores.
+    """
 
     keep: Tensor | None = None
     bias: Tensor | None = None
 
     def __and__(self, more: Tensor | None) -> "Mask":
-        """With one more mask: bools that keep, or floats that are added."""
+        """This mask combined with `more`: bools are and-ed into `keep`, floats added to `bias`."""
         if more is None:
             return self
         if more.dtype == BOOL:
@@ -36,15 +42,59 @@ class Mask:
         return scores
 
     def zero_empty_rows(self, y: Tensor) -> Tensor:
-        """`y`, with zeros in place of the NaNs of the queries that may see no key at all."""
+        """`y`, with zeros instead of NaNs in the rows of queries whose keys are all masked."""
         seen = (Mask(self.keep) & (self.bias and ~self.bias.equal(-math.inf))).keep
         if seen is None:
             return y
         return fn.where(fn.reduce(seen, "max", [-1] if seen.rank else [], keepdims=True), y, 0)
 
 
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None) -> Tensor:
+    """Fused attention, which never stores the scores. A query with all keys masked gives NaN."""
+    message = f"cannot attend with {q.type}, {k.type} and {v.type}"
+    expect(min(q.rank, k.rank, v.rank) >= 2, f"matrices, got {q.type}, {k.type} and {v.type}")
+    (q, scale), k, v = _scaled(q, scale), repeat_kv(k, q), repeat_kv(v, q)
+    batch, keys = shapes.broadcast(q.graph, q.shape[:-2], k.shape[:-2], v.shape[:-2]), k.shape[-2]
+    k = k.with_shape((*k.shape[:-1], q.shape[-1]), message)
+    v = v.with_shape((*v.shape[:-2], keys, v.shape[-1]), message)
+    shape = (*batch, q.shape[-2], keys)
+    return q.graph.emit(
+        composites.Attention(scale, -math.inf, zero_nans=False),
+        *(x.broadcast_to((*batch, *x.shape[-2:])) for x in (q, k, v)),
+        mask.keep.broadcast_to(shape) if mask.keep else q.graph.constant(True),
+        mask.bias.astype(q.dtype).broadcast_to(shape) if mask.bias else q.like(-0.0),
+    )
+
+
+def scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
+    """`q @ k.T * scale`, in float32 at least. This is the first half of unfused attention."""
+    wide, scale = _scaled(q.astype(widened(q.dtype)), scale)
+    return fn.matmul(wide, repeat_kv(k, q).astype(wide.dtype).move_axis(-1, -2)) * scale
+
+
+def attend_with_scores(scores: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
+    """The second half of unfused attention: the result, and the softmax weights.
+
+    A query with all keys masked gives zeros.
+    """
+    weights = mask.zero_empty_rows(softmax(mask.apply(scores), [-1]))
+    return fn.matmul(weights, repeat_kv(v, scores).astype(weights.dtype)), weights
+
+
+def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """The queries, and the constant by which to scale their scores: by default `1 / sqrt(depth)`.
+
+    If the depth is symbolic, the queries are scaled instead and the constant is 1.
+    """
+    depth = q.shape[-1]
+    if scale is None and not isinstance(depth, int):
+        wide = q.astype(widened(q.dtype))
+        return (wide / fn.sqrt(wide.like(depth))).astype(q.dtype), 1.0
+    return q, 1 / math.sqrt(dims.estimate(depth) or 1) if scale is None else scale
+
+
 def lag(q: Tensor, k: Tensor, offset: Operand = 0) -> Tensor:
-    """How far each key lies behind each query, the first query being at `offset`.
+    """The matrix of each query's position minus each key's. The first query is at `offset`.
 
     `lag(q, k) >= 0` is the causal mask.
     """
@@ -64,7 +114,7 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def repeat_kv(x: Tensor, q: Tensor) -> Tensor:
-    """Keys or values, of which several heads of `q` in a row may share one."""
+    """Grouped-query attention: view the keys or values `x` with a head for each head of `q`."""
     if min(x.rank, q.rank) < 3 or 1 in (x.shape[-3], q.shape[-3]) or x.shape[-3] == q.shape[-3]:
         return x
     heads, group = q.shape[-3], q.shape[-3] // dims.maximum(x.shape[-3], 1)
@@ -72,59 +122,22 @@ def repeat_kv(x: Tensor, q: Tensor) -> Tensor:
     return remap(x, x.rank - 3, heads, lambda head: head // dims.maximum(group, 1))
 
 
-def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
-    """The scale is `1 / sqrt(depth)` by default. A symbolic one goes into the queries."""
-    depth = q.shape[-1]
-    if scale is None and not isinstance(depth, int):
-        wide = q.astype(widened(q.dtype))
-        return (wide / fn.sqrt(wide.like(depth))).astype(q.dtype), 1.0
-    return q, 1 / math.sqrt(dims.estimate(depth) or 1) if scale is None else scale
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None = None) -> Tensor:
-    """One kernel that never stores the scores. A query that may see no key gives NaN."""
-    message = f"cannot attend with {q.type}, {k.type} and {v.type}"
-    expect(min(q.rank, k.rank, v.rank) >= 2, f"matrices, got {q.type}, {k.type} and {v.type}")
-    (q, scale), k, v = _scaled(q, scale), repeat_kv(k, q), repeat_kv(v, q)
-    batch, keys = shapes.broadcast(q.graph, q.shape[:-2], k.shape[:-2], v.shape[:-2]), k.shape[-2]
-    k = k.with_shape((*k.shape[:-1], q.shape[-1]), message)
-    v = v.with_shape((*v.shape[:-2], keys, v.shape[-1]), message)
-    shape = (*batch, q.shape[-2], keys)
-    return q.graph.emit(
-        composites.Attention(scale, -math.inf, zero_nans=False),
-        *(x.broadcast_to((*batch, *x.shape[-2:])) for x in (q, k, v)),
-        mask.keep.broadcast_to(shape) if mask.keep else q.graph.constant(True),
-        mask.bias.astype(q.dtype).broadcast_to(shape) if mask.bias else q.like(-0.0),
-    )
-
-
-def scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
-    """`q @ k.T * scale` with halves widened, for those who need more than `attention` gives."""
-    wide, scale = _scaled(q.astype(widened(q.dtype)), scale)
-    return fn.matmul(wide, repeat_kv(k, q).astype(wide.dtype).move_axis(-1, -2)) * scale
-
-
-def attend_with_scores(scores: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-    """The rest of attention, and its weights. A query that may see no key gives zeros."""
-    weights = mask.zero_empty_rows(softmax(mask.apply(scores), [-1]))
-    return fn.matmul(weights, repeat_kv(v, scores).astype(weights.dtype)), weights
-
-
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """Turn pairs of features by the angles along the last axis of `cos` and `sin`.
+    """Rotary embedding: rotate pairs of features by the angles on the last axis of `cos` and `sin`.
 
-    A pair is two neighbours, or else one of each half. Features that have no angle are kept.
+    If `interleaved`, a pair is two neighbours; otherwise it has one feature from each half.
+    Features beyond the last pair are unchanged.
     """
     *lead, depth = x.shape
     pairs = cos.shape[-1]
-    x.graph.require_at_most(2 * pairs, depth, f"cannot turn {x.type} by {cos.type}")
+    x.graph.require_at_most(2 * pairs, depth, f"cannot rotate {x.type} by {cos.type}")
     axis = x.rank if interleaved else x.rank - 1
-    turned = x.narrow(-1, 0, 2 * pairs).astype(widened(x.dtype))
-    turned = turned.reshape([*lead, pairs, 2] if interleaved else [*lead, 2, pairs])
+    rotated = x.narrow(-1, 0, 2 * pairs).astype(widened(x.dtype))
+    rotated = rotated.reshape([*lead, pairs, 2] if interleaved else [*lead, 2, pairs])
     cos, sin = (
-        t.astype(turned.dtype).broadcast_to([*lead, pairs]).unsqueeze(axis) for t in (cos, sin)
+        t.astype(rotated.dtype).broadcast_to([*lead, pairs]).unsqueeze(axis) for t in (cos, sin)
     )
-    partner = turned.slice(axis, None, None, -1) * sin
-    turned = turned * cos + fn.where(fn.positions(turned, axis).equal(0), -partner, partner)
+    partner = rotated.slice(axis, None, None, -1) * sin
+    rotated = rotated * cos + fn.where(fn.positions(rotated, axis).equal(0), -partner, partner)
     rest = x.narrow(-1, 2 * pairs, depth - 2 * pairs)
-    return fn.concat([turned.reshape([*lead, 2 * pairs]).astype(x.dtype), rest], -1)
+    return fn.concat([rotated.reshape([*lead, 2 * pairs]).astype(x.dtype), rest], -1)

@@ -1,9 +1,7 @@
-"""Linear algebra over the last two axes. Each function is one loop over the columns.
+"""Linear algebra: einsum, solvers and factorisations, and the discrete Fourier transform.
 
-Einstein summation, as matrix products.
-
-The discrete Fourier transform, as matrix products. A last axis holds the real part, and then
-the imaginary part if there is one.
+Einsum and the Fourier transform become matrix products. The solvers and factorisations work on the
+last two axes, and each is one loop over the columns.
 """
 
 import math
@@ -18,119 +16,12 @@ from tenjit.dialect.types import FLOAT64, widened
 from tenjit.frontends.decompositions import ensure, expect
 from tenjit.frontends.decompositions.movement import diagonal, diagonal_offsets
 
-
-def _squares(x: Tensor) -> Tensor:
-    expect(x.rank >= 2, f"matrices, got {x.type}")
-    message = f"expected square matrices, got {x.type}"
-    return x.with_shape([*x.shape[:-1], x.shape[-2]], message).astype(widened(x.dtype))
-
-
-def _eliminate(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss and Jordan's, with the largest pivot of each column, until the left square is 1.
-
-    The pivots lie along a new first axis, negated where rows were swapped.
-    """
-    *batch, size, width = x.shape
-    if size == 0:
-        return x, fn.full(x.graph, [0, *batch], 1, x.dtype)
-    rows = fn.positions(x, -2)
-
-    def turn(k: Dim, carries: list[Tensor]) -> control.Iteration:
-        (a,) = carries
-        candidates = fn.where(rows >= k, abs(a.narrow(-1, k, 1)), -1)
-        best = fn.arg_extreme(candidates, "max", -2).unsqueeze(-1)
-        row = fn.take_along_axis(a, best.broadcast_to([*batch, 1, width]), -2)
-        pivot, swapped = row.narrow(-1, k, 1), fn.where(rows.equal(best), a.narrow(-2, k, 1), a)
-        factors = fn.where(pivot.equal(0), 0, swapped.narrow(-1, k, 1) / pivot)
-        signed = fn.where(best.equal(k), pivot, -pivot).squeeze(-2, -1)
-        following = fn.where(rows.equal(k), row / pivot, swapped - factors * row)
-        return control.Iteration([following], [signed])
-
-    (reduced,), (pivots,) = control.loop(turn, [x], size)
-    return reduced, pivots
-
-
-def determinant(x: Tensor) -> Tensor:
-    return fn.reduce(_eliminate(_squares(x))[1], "prod", [0]).astype(x.dtype)
-
-
-def log_determinant(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The sign, and the logarithm of the magnitude."""
-    _, pivots = _eliminate(_squares(x))
-    parts = fn.reduce(fn.sign(pivots), "prod", [0]), fn.reduce(fn.log(abs(pivots)), "sum", [0])
-    return parts[0].astype(x.dtype), parts[1].astype(x.dtype)
-
-
-def solve(x: Tensor, right: Tensor) -> Tensor:
-    """`y` with `x @ y == right`. Leading axes broadcast, and a singular matrix fails the call."""
-    y, is_regular = try_solve(x, right)
-    ensure(is_regular, "a matrix is singular")
-    return y
-
-
-def try_solve(x: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """With whether each pivot is not 0, along a last axis."""
-    a, message = _squares(x), f"cannot solve {x.type} for {right.type}"
-    expect(right.rank >= 2, f"matrices, got {right.type}")
-    batch, size = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2]), a.shape[-1]
-    b = right.with_shape([*right.shape[:-2], size, right.shape[-1]], message).astype(a.dtype)
-    sides = [side.broadcast_to([*batch, *side.shape[-2:]]) for side in (a, b)]
-    reduced, pivots = _eliminate(fn.concat(sides, -1))
-    return reduced.narrow(-1, size, b.shape[-1]).astype(x.dtype), ~pivots.move_axis(0, -1).equal(0)
-
-
-def solve_lower(x: Tensor, right: Tensor, unit: bool = False) -> Tensor:
-    """Forward substitution. It reads the lower triangle, and with `unit` not even the diagonal."""
-    a = _squares(x)
-    batch = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2])
-    b = right.astype(a.dtype).broadcast_to([*batch, a.shape[-1], right.shape[-1]])
-    rows = fn.positions(b, -2)
-
-    def turn(k: Dim, carries: list[Tensor]) -> control.Iteration:
-        (y,), column = carries, a.narrow(-1, k, 1)
-        row = y.narrow(-2, k, 1) if unit else y.narrow(-2, k, 1) / column.narrow(-2, k, 1)
-        return control.Iteration([fn.where(rows > k, y - column * row, fn.where(rows < k, y, row))])
-
-    return right if b.size == 0 else control.loop(turn, [b], a.shape[-1])[0][0].astype(x.dtype)
-
-
-def inverse(x: Tensor) -> Tensor:
-    identity = diagonal_offsets(_squares(x)).equal(0)
-    return solve(x, identity)
-
-
-def cholesky(x: Tensor, upper: bool = False) -> Tensor:
-    """It reads only that triangle of `x`. One that is not positive definite fails the call."""
-    factor = try_cholesky(x, upper)
-    ensure(diagonal(factor, 0) > 0, "a matrix is not positive definite")
-    return factor
-
-
-def try_cholesky(x: Tensor, upper: bool) -> Tensor:
-    """The diagonal is positive as far as `x` is positive definite."""
-    if upper:
-        return try_cholesky(x.move_axis(-1, -2), False).move_axis(-1, -2)
-    start = _squares(x)
-    if start.shape[-1] == 0:
-        return x
-    rows = fn.positions(start, -2)
-
-    def turn(k: Dim, carries: list[Tensor]) -> control.Iteration:
-        (a,) = carries
-        column = a.narrow(-1, k, 1)
-        column = fn.where(rows >= k, column / fn.sqrt(column.narrow(-2, k, 1)), 0)
-        return control.Iteration([a - column * column.move_axis(-1, -2)], [column.squeeze(-1)])
-
-    _, (columns,) = control.loop(turn, [start], start.shape[-1])
-    return columns.move_axis(0, -1).astype(x.dtype)
-
-
-#: A letter for each axis. The axes under an ellipsis are numbered from the last.
+#: An einsum label for each axis. The axes under an ellipsis are numbered from the last.
 Labels: TypeAlias = list[str]
 
 
 def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    """Operands have one element type, and are multiplied from left to right."""
+    """Einstein summation. The operands share an element type, and are contracted left to right."""
     terms, output = _parse(equation, operands)
     sizes: dict[str, Dim] = {}
     for operand, labels in zip(operands, terms):
@@ -145,6 +36,7 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
 
 
 def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[Labels], Labels]:
+    """The labels of each operand, and those of the result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     texts = left.split(",")
     well_formed = all(re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", t) for t in (*texts, right))
@@ -160,13 +52,13 @@ def _parse(equation: str, operands: Sequence[Tensor]) -> tuple[list[Labels], Lab
         expect(len(labels) == x.rank, f"a label for each axis of {x.type}, got {text!r}")
     once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
     output = labels_of(right if arrow else "..." + "".join(once), max(unnamed))
-    known = {label for labels in terms for label in labels}
-    expect(len(known & set(output)) == len(output), f"distinct labels of inputs, got {right!r}")
+    available = {label for labels in terms for label in labels}
+    expect(len(available & set(output)) == len(output), f"distinct labels of inputs, got {right!r}")
     return terms, output
 
 
 def _diagonal(x: Tensor, labels: Labels, sizes: dict[str, Dim]) -> tuple[Tensor, Labels]:
-    """`x` at its labels' full sizes, with one axis for each distinct label."""
+    """`x` broadcast to the sizes of its labels, with the axes of a repeated label made one."""
     distinct = list(dict.fromkeys(labels))
     shape = tuple(sizes[label] for label in distinct)
     position = dict(zip(distinct, indexing.identity(shape)))
@@ -174,14 +66,10 @@ def _diagonal(x: Tensor, labels: Labels, sizes: dict[str, Dim]) -> tuple[Tensor,
     return x.view(shape, [position[label] for label in labels]), distinct
 
 
-def _sum_out(x: Tensor, labels: Labels, kept: Collection[str]) -> tuple[Tensor, Labels]:
-    gone = [axis for axis, label in enumerate(labels) if label not in kept]
-    return fn.reduce(x, "sum", gone), [label for label in labels if label in kept]
-
-
 def _contract(
     a: Tensor, left: Labels, b: Tensor, right: Labels, kept: set[str], sizes: dict[str, Dim]
 ) -> tuple[Tensor, Labels]:
+    """The product of `a` and `b` as one batched matmul, summed over the labels not in `kept`."""
     a, left = _sum_out(a, left, {*kept, *right})
     b, right = _sum_out(b, right, {*kept, *left})
     batch = [label for label in left if label in right and label in kept]
@@ -199,41 +87,140 @@ def _contract(
     return product.reshape([sizes[label] for label in labels]), labels
 
 
-#: Up to this length, one product with the whole matrix is as fast as splitting it.
+def _sum_out(x: Tensor, labels: Labels, kept: Collection[str]) -> tuple[Tensor, Labels]:
+    gone = [axis for axis, label in enumerate(labels) if label not in kept]
+    return fn.reduce(x, "sum", gone), [label for label in labels if label in kept]
+
+
+# Solvers and factorisations
+
+
+def determinant(x: Tensor) -> Tensor:
+    return fn.reduce(_eliminate(_squares(x))[1], "prod", [0]).astype(x.dtype)
+
+
+def log_determinant(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The sign of the determinant, and the logarithm of its magnitude."""
+    _, pivots = _eliminate(_squares(x))
+    parts = fn.reduce(fn.sign(pivots), "prod", [0]), fn.reduce(fn.log(abs(pivots)), "sum", [0])
+    return parts[0].astype(x.dtype), parts[1].astype(x.dtype)
+
+
+def solve(x: Tensor, right: Tensor) -> Tensor:
+    """`y` with `x @ y == right`. Leading axes broadcast, and a singular matrix fails the call."""
+    y, is_regular = try_solve(x, right)
+    ensure(is_regular, "a matrix is singular")
+    return y
+
+
+def try_solve(x: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    """`solve` without the check. A second result marks the nonzero pivots, along a last axis."""
+    a, message = _squares(x), f"cannot solve {x.type} for {right.type}"
+    expect(right.rank >= 2, f"matrices, got {right.type}")
+    batch, size = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2]), a.shape[-1]
+    b = right.with_shape([*right.shape[:-2], size, right.shape[-1]], message).astype(a.dtype)
+    sides = [side.broadcast_to([*batch, *side.shape[-2:]]) for side in (a, b)]
+    reduced, pivots = _eliminate(fn.concat(sides, -1))
+    return reduced.narrow(-1, size, b.shape[-1]).astype(x.dtype), ~pivots.move_axis(0, -1).equal(0)
+
+
+def solve_lower(x: Tensor, right: Tensor, unit: bool = False) -> Tensor:
+    """Solve by forward substitution, reading only the lower triangle of `x`.
+
+    With `unit`, the diagonal is taken to be 1 and is not read either.
+    """
+    a = _squares(x)
+    batch = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2])
+    b = right.astype(a.dtype).broadcast_to([*batch, a.shape[-1], right.shape[-1]])
+    rows = fn.positions(b, -2)
+
+    def step(k: Dim, carries: list[Tensor]) -> control.Iteration:
+        (y,), column = carries, a.narrow(-1, k, 1)
+        row = y.narrow(-2, k, 1) if unit else y.narrow(-2, k, 1) / column.narrow(-2, k, 1)
+        return control.Iteration([fn.where(rows > k, y - column * row, fn.where(rows < k, y, row))])
+
+    return right if b.size == 0 else control.loop(step, [b], a.shape[-1])[0][0].astype(x.dtype)
+
+
+def inverse(x: Tensor) -> Tensor:
+    identity = diagonal_offsets(_squares(x)).equal(0)
+    return solve(x, identity)
+
+
+def cholesky(x: Tensor, upper: bool = False) -> Tensor:
+    """The Cholesky factor of `x`, of which only the lower (or `upper`) triangle is read.
+
+    A matrix that is not positive definite fails the call.
+    """
+    factor = try_cholesky(x, upper)
+    ensure(diagonal(factor, 0) > 0, "a matrix is not positive definite")
+    return factor
+
+
+def try_cholesky(x: Tensor, upper: bool) -> Tensor:
+    """`cholesky` without the check. The diagonal is positive up to the step that fails, if any."""
+    if upper:
+        return try_cholesky(x.move_axis(-1, -2), False).move_axis(-1, -2)
+    start = _squares(x)
+    if start.shape[-1] == 0:
+        return x
+    rows = fn.positions(start, -2)
+
+    def step(k: Dim, carries: list[Tensor]) -> control.Iteration:
+        (a,) = carries
+        column = a.narrow(-1, k, 1)
+        column = fn.where(rows >= k, column / fn.sqrt(column.narrow(-2, k, 1)), 0)
+        return control.Iteration([a - column * column.move_axis(-1, -2)], [column.squeeze(-1)])
+
+    _, (columns,) = control.loop(step, [start], start.shape[-1])
+    return columns.move_axis(0, -1).astype(x.dtype)
+
+
+def _eliminate(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Gauss-Jordan elimination with partial pivoting, until the left square is the identity.
+
+    Returns the reduced matrices and the pivots. The pivots lie along a new first axis, and are
+    negated where rows were swapped, so their product is the determinant.
+    """
+    *batch, size, width = x.shape
+    if size == 0:
+        return x, fn.full(x.graph, [0, *batch], 1, x.dtype)
+    rows = fn.positions(x, -2)
+
+    def step(k: Dim, carries: list[Tensor]) -> control.Iteration:
+        (a,) = carries
+        candidates = fn.where(rows >= k, abs(a.narrow(-1, k, 1)), -1)
+        best = fn.arg_extreme(candidates, "max", -2).unsqueeze(-1)
+        row = fn.take_along_axis(a, best.broadcast_to([*batch, 1, width]), -2)
+        pivot, swapped = row.narrow(-1, k, 1), fn.where(rows.equal(best), a.narrow(-2, k, 1), a)
+        factors = fn.where(pivot.equal(0), 0, swapped.narrow(-1, k, 1) / pivot)
+        signed = fn.where(best.equal(k), pivot, -pivot).squeeze(-2, -1)
+        following = fn.where(rows.equal(k), row / pivot, swapped - factors * row)
+        return control.Iteration([following], [signed])
+
+    (reduced,), (pivots,) = control.loop(step, [x], size)
+    return reduced, pivots
+
+
+def _squares(x: Tensor) -> Tensor:
+    """`x`, checked to hold square matrices, in float32 at least."""
+    expect(x.rank >= 2, f"matrices, got {x.type}")
+    message = f"expected square matrices, got {x.type}"
+    return x.with_shape([*x.shape[:-1], x.shape[-2]], message).astype(widened(x.dtype))
+
+
+# The Fourier transform
+
+
+#: Up to this length, one product with the whole DFT matrix is as fast as a Cooley-Tukey split.
 _DIRECT = 512
 
 
-def _rotations(graph: Graph, rows: Dim, columns: Dim, length: Dim, sign: int) -> Tensor:
-    """`[rows, 2, columns, 2]`: multiplication by `exp(sign * 2j * pi * row * column / length)`."""
-    steps = fn.iota(graph, rows).unsqueeze(1, 2, 3) * fn.iota(graph, columns).unsqueeze(1)
-    part = fn.iota(graph, 2)
-    # Every entry is a sine, some quarter turns on. Folding into one quadrant keeps zeros exact.
-    quarters = steps * (4 * sign) + (1 + part.unsqueeze(1, 2) - part) * length
-    length = dims.maximum(length, 1)
-    folded = length - abs(fn.modulo(quarters + length, quarters.like(4 * length)) - 2 * length)
-    return elementwise(ops.Sin(), folded.astype(FLOAT64) * (math.pi / 2) / length)
-
-
-def _transform(x: Tensor, bins: Dim, sign: int) -> Tensor:
-    *lead, length, parts = x.shape
-    few = 1
-    if isinstance(length, int) and length > _DIRECT:
-        few = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
-    if few == 1:
-        matrix = _rotations(x.graph, length, bins, length, sign).narrow(1, 0, parts)
-        matrix = matrix.reshape([length * parts, bins * 2]).astype(x.dtype)
-        return fn.matmul(x.reshape([*lead, length * parts]), matrix).reshape([*lead, bins, 2])
-    # Cooley and Tukey: transform the columns of a grid, turn each element, transform the rows.
-    many = length // few
-    columns = _transform(x.reshape([*lead, many, few, parts]).move_axis(-2, -3), many, sign)
-    turns = _rotations(x.graph, few, many, length, sign).move_axis(1, 2).astype(x.dtype)
-    turned = fn.reduce(columns.unsqueeze(-1) * turns, "sum", [-2])
-    rows = _transform(turned.move_axis(-2, -3), few, sign)
-    return rows.move_axis(-2, -3).reshape([*lead, length, 2]).narrow(-2, 0, bins)
-
-
 def dft(x: Tensor, inverse: bool = False, onesided: bool = False) -> Tensor:
-    """Along the last axis but one. `onesided` leaves out the negative frequencies."""
+    """The DFT of `x` along its last axis but one. `onesided` leaves out the negative frequencies.
+
+    The last axis holds the real part, and then the imaginary part if there is one.
+    """
     length = x.shape[-2]
     bins = length // 2 + 1 if onesided else length
     y = _transform(x.astype(widened(x.dtype)), bins, 1 if inverse else -1)
@@ -246,3 +233,36 @@ def real_inverse_dft(x: Tensor, length: Dim) -> Tensor:
     doubled = fn.where((frequency > 0) & (frequency * 2 < length), wide * 2, wide)
     after = [length - x.shape[-2] if axis == x.rank - 2 else 0 for axis in range(x.rank)]
     return dft(fn.pad(doubled, [0] * x.rank, after), inverse=True).narrow(-1, 0, 1).astype(x.dtype)
+
+
+def _transform(x: Tensor, bins: Dim, sign: int) -> Tensor:
+    """The first `bins` frequencies of the unnormalised DFT. `sign` is that of the exponent."""
+    *lead, length, parts = x.shape
+    few = 1
+    if isinstance(length, int) and length > _DIRECT:
+        few = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+    if few == 1:
+        matrix = _rotations(x.graph, length, bins, length, sign).narrow(1, 0, parts)
+        matrix = matrix.reshape([length * parts, bins * 2]).astype(x.dtype)
+        return fn.matmul(x.reshape([*lead, length * parts]), matrix).reshape([*lead, bins, 2])
+    # Cooley-Tukey: transform the columns of a grid, apply the twiddles, transform the rows.
+    many = length // few
+    columns = _transform(x.reshape([*lead, many, few, parts]).move_axis(-2, -3), many, sign)
+    twiddles = _rotations(x.graph, few, many, length, sign).move_axis(1, 2).astype(x.dtype)
+    rotated = fn.reduce(columns.unsqueeze(-1) * twiddles, "sum", [-2])
+    rows = _transform(rotated.move_axis(-2, -3), few, sign)
+    return rows.move_axis(-2, -3).reshape([*lead, length, 2]).narrow(-2, 0, bins)
+
+
+def _rotations(graph: Graph, rows: Dim, columns: Dim, length: Dim, sign: int) -> Tensor:
+    """The twiddle factors `exp(sign * 2j * pi * row * column / length)`, as real 2 x 2 matrices.
+
+    The shape is `[rows, 2, columns, 2]`.
+    """
+    steps = fn.iota(graph, rows).unsqueeze(1, 2, 3) * fn.iota(graph, columns).unsqueeze(1)
+    part = fn.iota(graph, 2)
+    # Each entry is a sine, shifted by a multiple of pi / 2. Range reduction keeps the zeros exact.
+    quarters = steps * (4 * sign) + (1 + part.unsqueeze(1, 2) - part) * length
+    length = dims.maximum(length, 1)
+    folded = length - abs(fn.modulo(quarters + length, quarters.like(4 * length)) - 2 * length)
+    return elementwise(ops.Sin(), folded.astype(FLOAT64) * (math.pi / 2) / length)

@@ -1,10 +1,6 @@
-"""Cutting, repeating and masking by position. Most of these are views.
+"""Ops that move elements: splitting, repeating, padding, advanced indexing and counting.
 
-Padding and cropping. Every mode but "constant" is a view.
-
-Reading and writing through arrays of indices, by the rules that NumPy and PyTorch share.
-
-Counts of integers. Each adds its own term, or all add one scalar.
+Most are views, which cost nothing until a kernel reads them.
 """
 
 import itertools
@@ -25,11 +21,12 @@ _NEGATIVE = "cannot repeat a negative number of times"
 
 
 def broadcast_for_assignment(x: Tensor, shape: Sequence[Dim]) -> Tensor:
-    """Broadcast as an assignment does, which also drops leading axes of size 1."""
+    """Broadcast `x` as `y[...] = x` does, which may also drop leading axes of size 1."""
     return x.squeeze(*range(x.rank - len(shape))).broadcast_to(shape)
 
 
 def pieces(x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
+    """Split `x` along `axis` into parts of the given lengths."""
     message = f"cannot split axis {axis} of {x.type} into {list(lengths)}"
     x.graph.require(x.shape[axis] - dims.total(lengths), message)
     for length in lengths:
@@ -39,7 +36,7 @@ def pieces(x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
 
 
 def tile(x: Tensor, counts: Sequence[Dim]) -> Tensor:
-    """Counts and axes are matched from the last, and the shorter list is filled up with ones."""
+    """`np.tile`. Counts and axes align at the end, and the shorter list is padded with ones."""
     x, counts = x.unsqueeze(*range(len(counts) - x.rank)), [*[1] * (x.rank - len(counts)), *counts]
     for count in counts:
         x.graph.require_at_most(0, count, _NEGATIVE)
@@ -48,6 +45,7 @@ def tile(x: Tensor, counts: Sequence[Dim]) -> Tensor:
 
 
 def repeat_each(x: Tensor, axis: int, count: Dim) -> Tensor:
+    """Repeat each element `count` times along `axis`, as `np.repeat` does."""
     x.graph.require_at_most(0, count, _NEGATIVE)
     axis = shapes.axis(axis, x.rank)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -56,7 +54,7 @@ def repeat_each(x: Tensor, axis: int, count: Dim) -> Tensor:
 
 
 def repeated_positions(counts: Tensor, total: Dim | None = None) -> Tensor:
-    """Each position in the int64 vector `counts`, as often as it says."""
+    """`np.repeat(arange(len(counts)), counts)`. Without `total`, its length is data-dependent."""
     if total is None:
         sums = [fn.reduce(terms, "sum", [0], True) for terms in (counts, fn.minimum(counts, 0))]
         total, _ = control.bind_sizes(fn.concat(sums, 0), _NEGATIVE)
@@ -64,7 +62,7 @@ def repeated_positions(counts: Tensor, total: Dim | None = None) -> Tensor:
 
 
 def sliding_windows(x: Tensor, axis: int, length: Dim, step: Dim = 1) -> Tensor:
-    """`axis` counts the windows, and a new last axis runs through each."""
+    """A view in which `axis` counts the windows, and a new last axis runs through each window."""
     axis = shapes.axis(axis, x.rank)
     for small, large in (0, length), (length, x.shape[axis]):
         x.graph.require_at_most(small, large, f"a window of {length} does not fit in {x.type}")
@@ -75,7 +73,7 @@ def sliding_windows(x: Tensor, axis: int, length: Dim, step: Dim = 1) -> Tensor:
 
 
 def diagonal(x: Tensor, offset: int, first: int = -2, second: int = -1) -> Tensor:
-    """It becomes the last axis."""
+    """The diagonal of the axes `first` and `second`, as a new last axis."""
     starts = {first % x.rank: max(-offset, 0), second % x.rank: max(offset, 0)}
     length = dims.maximum(dims.minimum(*(x.shape[a] - start for a, start in starts.items())), 0)
     shape = (*(size for axis, size in enumerate(x.shape) if axis not in starts), length)
@@ -85,49 +83,35 @@ def diagonal(x: Tensor, offset: int, first: int = -2, second: int = -1) -> Tenso
 
 
 def diagonal_offsets(x: Tensor) -> Tensor:
-    """How far each element of the matrices is to the right of the main diagonal."""
+    """Column minus row, for each element of the matrices in the last two axes."""
     return fn.positions(x, -1) - fn.positions(x, -2)
 
 
 def triangle(x: Tensor, edge: Operand, upper: bool) -> Tensor:
-    """With zeros on the other side of the diagonal `edge`."""
+    """The upper or lower triangle of `x`, up to the diagonal `edge`. The rest is zero."""
     return fn.where(diagonal_offsets(x) >= edge if upper else diagonal_offsets(x) <= edge, x, 0)
+
+
+# Padding
 
 
 #: NumPy's names. "symmetric" repeats the element at the border, and "reflect" does not.
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric", "wrap"]
 
 
-def remap(x: Tensor, axis: int, length: Dim, source: Callable[[Dim], Dim]) -> Tensor:
-    """The view whose position `i` along `axis` shows position `source(i)` of `x`."""
-    message = f"cannot fill an axis from the empty axis {axis} of {x.type}"
-    x.graph.require_at_most(dims.minimum(length, 1), x.shape[axis], message)
-    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
-    index = list(indexing.identity(shape))
-    index[axis] = source(index[axis])
-    return x.view(shape, index)
-
-
-def clamp(position: Dim, size: Dim) -> Dim:
-    return dims.minimum(dims.maximum(position, 0), size - 1)
-
-
-def _mirror(position: Dim, size: Dim, repeated: int) -> Dim:
-    """`repeated` is 1 if the mirror shows the element at the border again, and otherwise 0."""
-    if dims.is_nonnegative(position + size - 1) and dims.is_nonnegative(2 * size - 2 - position):
-        inside = dims.maximum(position, -repeated - position)
-        return dims.minimum(inside, 2 * size - 2 + repeated - position)
-    period = dims.maximum(2 * (size - 1 + repeated), 1)
-    return dims.minimum(dims.mod(position, period), dims.mod(-repeated - position, period))
-
-
-#: For each mode, the position that one outside an axis of some size reads from.
-_BORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "edge": clamp,
-    "reflect": partial(_mirror, repeated=0),
-    "symmetric": partial(_mirror, repeated=1),
-    "wrap": dims.mod,
-}
+def pad(
+    x: Tensor,
+    axes: Iterable[int],
+    before: Sequence[Dim],
+    after: Sequence[Dim],
+    mode: PadMode = "constant",
+    value: Operand = 0,
+) -> Tensor:
+    """Pad each of `axes`. A negative amount crops. Every mode but "constant" gives a view."""
+    fill = x.like(value).reshape(())
+    for axis, first, last in zip(axes, before, after, strict=True):
+        x = _pad_axis(x, shapes.axis(axis, x.rank), first, last, mode, fill)
+    return x
 
 
 def _pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: PadMode, fill: Tensor) -> Tensor:
@@ -141,42 +125,67 @@ def _pad_axis(x: Tensor, axis: int, before: Dim, after: Dim, mode: PadMode, fill
     if mode == "constant":
         ahead, behind = ([n if a == axis else 0 for a in range(x.rank)] for n in (first, last))
         return crop(fn.pad(x, ahead, behind, fill), length)
-    if first == last == 0:  # A formula that only amounts to the identity would hide the layout.
+    if first == last == 0:  # An index map that only amounts to the identity hides the layout.
         return crop(x, length)
     kept = length - first - last
     return remap(crop(x, kept), axis, length, lambda i: _BORDERS[mode](i - first, kept))
 
 
-def pad(
-    x: Tensor,
-    axes: Iterable[int],
-    before: Sequence[Dim],
-    after: Sequence[Dim],
-    mode: PadMode = "constant",
-    value: Operand = 0,
-) -> Tensor:
-    """Pad each of `axes` in turn. A negative amount crops."""
-    fill = x.like(value).reshape(())
-    for axis, first, last in zip(axes, before, after, strict=True):
-        x = _pad_axis(x, shapes.axis(axis, x.rank), first, last, mode, fill)
-    return x
+def remap(x: Tensor, axis: int, length: Dim, source: Callable[[Dim], Dim]) -> Tensor:
+    """The view whose position `i` along `axis` shows position `source(i)` of `x`."""
+    message = f"cannot fill an axis from the empty axis {axis} of {x.type}"
+    x.graph.require_at_most(dims.minimum(length, 1), x.shape[axis], message)
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    index = list(indexing.identity(shape))
+    index[axis] = source(index[axis])
+    return x.view(shape, index)
+
+
+def clamp(position: Dim, size: Dim) -> Dim:
+    """The position within an axis of `size` elements that is nearest to `position`."""
+    return dims.minimum(dims.maximum(position, 0), size - 1)
+
+
+def _mirror(position: Dim, size: Dim, repeated: int) -> Dim:
+    """Reflect `position` into an axis. `repeated` is 1 if the border shows twice, or else 0."""
+    if dims.is_nonnegative(position + size - 1) and dims.is_nonnegative(2 * size - 2 - position):
+        inside = dims.maximum(position, -repeated - position)
+        return dims.minimum(inside, 2 * size - 2 + repeated - position)
+    period = dims.maximum(2 * (size - 1 + repeated), 1)
+    return dims.minimum(dims.mod(position, period), dims.mod(-repeated - position, period))
+
+
+#: For each mode, maps a position outside an axis, and the axis's size, to the position to read.
+_BORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
+    "edge": clamp,
+    "reflect": partial(_mirror, repeated=0),
+    "symmetric": partial(_mirror, repeated=1),
+    "wrap": dims.mod,
+}
+
+
+# Indexing by arrays
 
 
 def forbid_negative(indices: Tensor) -> Tensor:
-    """As int64, in which a negative index fails the call and does not count from the end."""
+    """`indices` as int64, changed so that a negative one fails the call instead of wrapping."""
     indices = indices.astype(INT64)
     return fn.where(indices < 0, np.iinfo(INT64).min, indices)
 
 
 def reduction_kind(dtype: DType, kind: ops.Kind) -> ops.Kind:
-    """The sum of bools is whether any is true, and their product whether all are."""
+    """The reduction that computes `kind` on `dtype`. Bools sum by "any" and multiply by "all"."""
     on_bools: dict[ops.Kind, ops.Kind] = {"sum": "max", "prod": "min"}
     return on_bools.get(kind, kind) if dtype == BOOL else kind
 
 
 @dataclass(frozen=True)
 class AdvancedIndex:
-    """Indices for each of `axes`. They broadcast, and a result has their axes from `place` on."""
+    """An index by integer arrays, with the rules that NumPy and PyTorch share.
+
+    `indices` has an array for each of `axes`. The arrays broadcast together, and in the result
+    their common axes start at the axis `place`.
+    """
 
     axes: Sequence[int]
     indices: Sequence[Tensor]
@@ -190,7 +199,7 @@ class AdvancedIndex:
         return picked.transpose(_swapped(count, self.place, picked.rank))
 
     def put(self, x: Tensor, values: Tensor, op: ops.Scatter) -> Tensor:
-        """`values` broadcast to what `take` gives."""
+        """`x` with `values` scattered into it. They broadcast to the shape that `take` gives."""
         order = leading(self.axes, x.rank)
         picked = shapes.broadcast(x.graph, *(index.shape for index in self.indices))
         rest = [x.shape[axis] for axis in order[len(self.axes) :]]
@@ -203,16 +212,20 @@ class AdvancedIndex:
 
 
 def leading(axes: Sequence[int], rank: int) -> list[int]:
-    """The order that puts `axes` first."""
+    """The permutation that puts `axes` first."""
     return [*axes, *(axis for axis in range(rank) if axis not in axes)]
 
 
 def _swapped(first: int, second: int, rank: int) -> list[int]:
-    """The order in which the `first` leading axes trade places with the `second` after them."""
+    """The permutation that swaps the `first` leading axes with the `second` that follow them."""
     return [*range(first, first + second), *range(first), *range(first + second, rank)]
 
 
 def count_into(places: Tensor, terms: Tensor, length: Dim) -> Tensor:
+    """A vector of `length` bins, to which each of `terms` is added at its index in `places`.
+
+    A scalar `terms` is added for every index.
+    """
     terms = terms if terms.rank else terms.broadcast_to(places.shape)
     terms = terms.with_shape(places.shape, "the weights must have the shape of the values")
     zeros = fn.full(places.graph, (length,), 0, terms.dtype)
@@ -220,7 +233,7 @@ def count_into(places: Tensor, terms: Tensor, length: Dim) -> Tensor:
 
 
 def bincount(places: Tensor, terms: Tensor, least: Dim) -> Tensor:
-    """A tally of int64s that is as long as they need, and at least `least`."""
+    """`count_into` with as many bins as the int64 `places` need, and at least `least`."""
     places.graph.require_at_most(0, least, "minlength must not be negative")
     needed = fn.maximum(fn.reduce(places, "max", [0], True), least - 1) + 1
     bounds = fn.concat([needed, fn.minimum(fn.reduce(places, "min", [0], True), 0)], 0)

@@ -1,6 +1,7 @@
-"""Activation functions of floats. Each keeps NaN, and is finite wherever its true value is.
+"""Activation functions, softmax and normalisations, all of floats.
 
-Normalisations of floats. Statistics are never narrower than float32.
+An activation propagates NaN, and is finite wherever its true value is. A normalisation computes its
+statistics in float32 at least.
 """
 
 import math
@@ -64,21 +65,24 @@ def log_sum_exp(x: Tensor, axes: Sequence[int], keepdims: bool) -> Tensor:
     return result if keepdims else result.squeeze(*axes)
 
 
+# Normalisations
+
+
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """`values`, one for each channel of `x`, shaped to broadcast against it."""
+    """`values`, which has one element for each channel of `x`, shaped to broadcast against `x`."""
     message = f"expected a value for each channel of {x.type}, got {values.type}"
     values = values.with_shape(x.shape[1 : 1 + max(values.rank, 1)], message)
     return values.unsqueeze(*range(values.rank, x.rank - 1))
 
 
 def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    """`x * scale + bias`, which keeps the shape of `x`."""
+    """`x * scale + bias`. Either may be missing, and both must broadcast to the shape of `x`."""
     x = x if scale is None else x * scale.broadcast_to(x.shape)
     return x if bias is None else x + bias.broadcast_to(x.shape)
 
 
 def moments(x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance, with `axes` kept and halves widened."""
+    """The mean and the biased variance over `axes`, which are kept with size 1."""
     wide, axes = x.astype(widened(x.dtype)), list(axes)
     mean = fn.mean(wide, axes, keepdims=True)
     centred = wide - mean
@@ -111,7 +115,7 @@ def batch_norm(
     variance: Tensor,
     epsilon: float,
 ) -> Tensor:
-    """One product and one sum, which can fold into the weights before them."""
+    """Batch normalisation for inference, as one product and one sum that can fold into weights."""
     y = x.astype(widened(x.dtype))
     deviation = fn.sqrt(variance.astype(y.dtype) + epsilon)
     factor = (1 if scale is None else scale.astype(y.dtype)) / deviation

@@ -1,6 +1,7 @@
-"""Linear quantization: a real number is `(integer - zero) * scale`.
+"""Linear quantization, and the block-quantized formats of GGUF.
 
-GGUF's block-quantized formats: where in a block's bytes each of the dialect's planes is.
+In linear quantization a real number is `(integer - zero) * scale`. For each GGUF format, this file
+says where in the bytes of a block the codes and scales of `tenjit.dialect`'s planes lie.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +27,7 @@ def centred(x: Tensor, zero: Tensor | None) -> Tensor:
 
 
 def saturate(steps: Tensor, zero: Tensor) -> Tensor:
-    """Floats rounded to even and moved by `zero`, within its type. NaN gives the least value."""
+    """Quantize: round `steps` to even, add `zero`, and clamp to its type. NaN gives the minimum."""
     expect(zero.dtype in INTEGERS, f"an integer zero point, got {zero.type}")
     limits = np.iinfo(zero.dtype)
     moved = elementwise(ops.Round(), steps.astype(widened(steps.dtype)))
@@ -36,7 +37,7 @@ def saturate(steps: Tensor, zero: Tensor) -> Tensor:
 
 
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` in uint8, with the scale and the zero that just span its values and 0."""
+    """`x` in uint8, with the scale and the zero point that just span its values and 0."""
     low = fn.minimum(fn.reduce(x, "min", range(x.rank)), 0)
     span = fn.maximum(fn.reduce(x, "max", range(x.rank)), 0) - low
     scale = fn.where(span.equal(0), 1, span / 255)
@@ -57,14 +58,15 @@ def integer_conv(
     axes: Sequence[WindowAxis],
     groups: int,
 ) -> Tensor:
-    """Likewise a convolution. Its padding stands for `x_zero`."""
+    """Convolve `x - x_zero` by `w - w_zero`, in int32. The padding stands for `x_zero`."""
     return windows.conv(centred(x, x_zero), centred(w, w_zero), axes, groups)
 
 
 def bit_fields(packed: Tensor, bits: int, run: int = 1) -> Tensor:
-    """The fields of `bits` bits in the bytes along the last axis.
+    """Unpack the bytes along the last axis into fields of `bits` bits, one in each byte.
 
-    Each `run` of bytes gives the lowest field of each, then the next field of each, and so on.
+    The bytes are taken in groups of `run`. A group gives the lowest field of each of its bytes,
+    then the next field of each, and so on.
     """
     *lead, count = packed.shape
     shifts = packed.graph.constant(np.arange(0, 8, bits).reshape(-1, 1), UINT8)
@@ -72,9 +74,13 @@ def bit_fields(packed: Tensor, bits: int, run: int = 1) -> Tensor:
     return (fields & (1 << bits) - 1).reshape([*lead, count * (8 // bits)])
 
 
+# GGUF's block formats
+
+
 #: The codes, a byte each, and the other planes, by name.
 Parts: TypeAlias = dict[str, Tensor]
 
+#: The values of the 4-bit codes of IQ4_NL and IQ4_XS.
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 #: Twice the values of a 4-bit float.
 _FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -82,11 +88,12 @@ _FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 @dataclass(frozen=True)
 class _Blocks:
-    """Reads the same bytes of every block. Positions and counts are in bytes."""
+    """A `uint8[blocks, nbytes]` tensor, whose methods read the same bytes of every block."""
 
     rows: Tensor
 
     def number(self, start: int, dtype: DType = FLOAT16) -> Tensor:
+        """The little-endian scalar at the byte `start`."""
         raw = self.rows.narrow(1, start, dtype.itemsize).astype(np.dtype(f"u{dtype.itemsize}"))
         places = raw.graph.constant(256 ** np.arange(dtype.itemsize), raw.dtype)
         return elementwise(ops.Bitcast(dtype), fn.reduce(raw * places, "sum", [1], keepdims=True))
@@ -101,10 +108,32 @@ class _Blocks:
         return self.fields(start, count, 4, 16)
 
     def five_bits(self, start: int) -> Tensor:
+        """32 codes of 5 bits: four bytes of top bits, followed by 16 bytes of nibbles."""
         return self.fields(start, 4, 1) * 16 + self.nibbles(start + 4)
 
 
+@dataclass(frozen=True)
+class BlockFormat:
+    """A GGUF type, which stores blocks of `elements` numbers in `nbytes` bytes each."""
+
+    elements: int
+    nbytes: int
+    #: The width of a code, and the code that stands for 0.
+    bits: int
+    zero: int
+    _parts: Callable[[_Blocks], Parts]
+
+    def parts(self, rows: Tensor) -> Parts:
+        """Unpack `uint8[blocks, nbytes]` into codes and scales, each with a row for each block."""
+        return self._parts(_Blocks(rows))
+
+    def decode(self, rows: Tensor) -> Tensor:
+        """`uint8[blocks, nbytes]` to `float32[blocks, elements]`."""
+        return scaled(zero=self.zero, **self.parts(rows))
+
+
 def _looked_up(table: Sequence[int], zero: int, indices: Tensor) -> Tensor:
+    """The codes of a non-linear format: each entry of `table`, plus `zero` to make it unsigned."""
     return fn.take(indices.graph.constant(np.add(table, zero), indices.dtype), indices, 0)
 
 
@@ -113,6 +142,7 @@ def _parts(codes: Tensor, scales: Tensor, **finer: Tensor) -> Parts:
 
 
 def _two_levels(b: _Blocks, codes: Tensor, start: int, scales: Tensor, minima: Tensor) -> Parts:
+    """The parts of a K-quant, whose sub-blocks have integer scales and minima of their own."""
     finer = {"subscales": scales, "offsets": -b.number(start + 2), "suboffsets": minima}
     return _parts(codes, b.number(start), **finer)
 
@@ -155,24 +185,6 @@ def _iq4_xs(b: _Blocks) -> Parts:
 def _mxfp4(b: _Blocks) -> Parts:
     powers = b.rows.graph.constant([2.0 ** (exponent - 128) for exponent in range(256)], FLOAT32)
     return _parts(_looked_up(_FLOAT4, 12, b.nibbles(1)), fn.take(powers, b.bytes(0, 1), 0))
-
-
-@dataclass(frozen=True)
-class BlockFormat:
-    elements: int
-    nbytes: int
-    #: How wide a code is, and which one stands for 0.
-    bits: int
-    zero: int
-    _parts: Callable[[_Blocks], Parts]
-
-    def parts(self, rows: Tensor) -> Parts:
-        """Of `uint8[blocks, nbytes]`. Each has a row for each block."""
-        return self._parts(_Blocks(rows))
-
-    def decode(self, rows: Tensor) -> Tensor:
-        """`uint8[blocks, nbytes]` to `float32[blocks, elements]`."""
-        return scaled(zero=self.zero, **self.parts(rows))
 
 
 FORMATS = {

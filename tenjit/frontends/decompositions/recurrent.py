@@ -1,7 +1,8 @@
-"""Recurrent layers, each in one direction. Inputs are `[time, batch, features]`.
+"""One direction of one recurrent layer: RNN, GRU or LSTM. Inputs are `[time, batch, features]`.
 
-The product with the input is taken for all times at once; only that with the state is in the loop.
-A layer gives the hidden state at each time, and then its last states.
+Each function returns the hidden state at every time step, followed by the final states. The input
+is multiplied by its weights for all steps at once, so only the product with the state is in the
+loop.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,26 +15,26 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64, widened
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
-#: From the projected input at one time and the states, the next states: the hidden one first.
-_Cell: TypeAlias = Callable[..., Sequence[Tensor]]
+#: Maps one step's projected input and the states to the next states, the hidden one first.
+_Step: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 @dataclass(frozen=True)
 class Layer:
-    """The weights have a row for each unit of each gate, a gate after the other."""
+    """A layer's parameters. A weight matrix has a row for each unit, gate after gate."""
 
     input_weights: Tensor
     hidden_weights: Tensor
     input_bias: Tensor | None = None
     hidden_bias: Tensor | None = None
     reverse: bool = False
-    #: Of each sequence in the batch. Beyond it the states stay, and the output is 0.
+    #: The length of each sequence in the batch. Past it the states are held, and the output is 0.
     lengths: Tensor | None = None
 
 
 def rnn(layer: Layer, x: Tensor, hidden: Tensor, activation: Activation = fn.tanh) -> list[Tensor]:
-    def cell(given: Tensor, hidden: Tensor) -> list[Tensor]:
-        return [activation(given + _linear(hidden, layer.hidden_weights, layer.hidden_bias))]
+    def cell(projected_x: Tensor, hidden: Tensor) -> list[Tensor]:
+        return [activation(projected_x + _linear(hidden, layer.hidden_weights, layer.hidden_bias))]
 
     return _run(layer, cell, x, [hidden])
 
@@ -47,9 +48,9 @@ def gru(
     gate: Activation = fn.sigmoid,
     candidate: Activation = fn.tanh,
 ) -> list[Tensor]:
-    """`order` is that of the reset gate, the update gate z, and last the new state.
+    """A GRU. `order` lists the gates in the weights: reset r, update z, and always last, new n.
 
-    With `reset_first`, the reset gate applies to the state rather than to its product.
+    With `reset_first`, the reset gate applies to the state before its product, not after.
     """
     weights, bias, units = layer.hidden_weights, layer.hidden_bias, hidden.shape[-1]
 
@@ -57,9 +58,9 @@ def gru(
         rows = 0, first * units, gates * units
         return _linear(state, weights.narrow(*rows), bias.narrow(*rows) if bias else None)
 
-    def cell(given: Tensor, hidden: Tensor) -> list[Tensor]:
+    def cell(projected_x: Tensor, hidden: Tensor) -> list[Tensor]:
         early = order[:2] if reset_first else order
-        ins, recurrent = _gates(given, order), _gates(product(hidden, 0, len(early)), early)
+        ins, recurrent = _gates(projected_x, order), _gates(product(hidden, 0, len(early)), early)
         reset, update = (gate(ins[name] + recurrent[name]) for name in "rz")
         memory = product(reset * hidden, 2, 1) if reset_first else reset * recurrent["n"]
         return [(1 - update) * candidate(ins["n"] + memory) + update * hidden]
@@ -78,26 +79,27 @@ def lstm(
     coupled: bool = False,
     projection: Tensor | None = None,
 ) -> list[Tensor]:
-    """`order` is that of the input, forget and output gates, and of the candidate g.
+    """An LSTM. `order` lists the gates in the weights: input i, forget f, output o, candidate g.
 
-    The activations are for the gates, the candidate and the memory. `peepholes` weigh the memory
-    into each gate, in the same order. If `coupled`, the memory forgets as much as it takes in.
+    The three `activations` are for the gates, the candidate and the cell state `memory`.
+    `peepholes` weigh the cell state into each gate, in the same order. If `coupled`, the forget
+    gate is one minus the input gate.
     """
     gate, candidate, squash = activations
 
-    def cell(given: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
-        sums = _gates(given + _linear(hidden, layer.hidden_weights, layer.hidden_bias), order)
+    def cell(projected_x: Tensor, hidden: Tensor, memory: Tensor) -> list[Tensor]:
+        sums = _gates(projected_x + _linear(hidden, layer.hidden_weights, layer.hidden_bias), order)
 
-        def opening(name: str, seen: Tensor) -> Tensor:
+        def gate_value(name: str, seen: Tensor) -> Tensor:
             if peepholes is None:
                 return gate(sums[name])
             weight = _gates(peepholes.astype(seen.dtype), order.replace("g", ""))[name]
             return gate(sums[name] + weight * seen)
 
-        taken = opening("i", memory)
-        kept = 1 - taken if coupled else opening("f", memory)
-        memory = kept * memory + taken * candidate(sums["g"])
-        hidden = opening("o", memory) * squash(memory)
+        input_gate = gate_value("i", memory)
+        forget_gate = 1 - input_gate if coupled else gate_value("f", memory)
+        memory = forget_gate * memory + input_gate * candidate(sums["g"])
+        hidden = gate_value("o", memory) * squash(memory)
         return [_linear(hidden, projection) if projection else hidden, memory]
 
     return _run(layer, cell, x, [hidden, memory])
@@ -109,11 +111,13 @@ def _linear(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _gates(joined: Tensor, order: str) -> dict[str, Tensor]:
+    """Split the last axis into one part for each letter of `order`."""
     units = joined.shape[-1] // len(order)
     return {name: joined.narrow(-1, n * units, units) for n, name in enumerate(order)}
 
 
-def _run(layer: Layer, cell: _Cell, x: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+def _run(layer: Layer, cell: _Step, x: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    """Loop `cell` over time, starting from `states`."""
     steps, batch, _ = x.shape
     wide, direction = widened(x.dtype), -1 if layer.reverse else 1
     projected = _linear(x.astype(wide), layer.input_weights, layer.input_bias)
@@ -121,8 +125,8 @@ def _run(layer: Layer, cell: _Cell, x: Tensor, states: Sequence[Tensor]) -> list
     def fitted(value: Tensor, *rest: Dim) -> Tensor:
         return value.with_shape((batch, *rest), f"{value.type} does not fit a batch of {batch}")
 
-    def body(turn: Dim, old: list[Tensor]) -> control.Iteration:
-        time = steps - 1 - turn if layer.reverse else turn
+    def body(iteration: Dim, old: list[Tensor]) -> control.Iteration:
+        time = steps - 1 - iteration if layer.reverse else iteration
         new = cell(projected.narrow(0, time, 1).squeeze(0), *old)
         if lengths is None:
             return control.Iteration(new, new[:1])

@@ -1,8 +1,7 @@
-"""Resampling along one axis. A `Grid`'s coordinates are exact fractions, so each tap is a view.
+"""Resampling: resizing along one axis, and sampling images at points that are data.
 
-Interpolation needs floats, and computes in the type that it is given.
-
-Sampling images at points that are data.
+For a resize, a `Grid` holds the coordinates as exact fractions, so each tap of the filter is a view
+of the input. Interpolation needs floats, and computes in the type that it is given.
 """
 
 import itertools
@@ -32,29 +31,33 @@ Transformation: TypeAlias = Literal[
     "tf_half_pixel_for_nn",
 ]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
-#: An element's weight by its distance from the point: from 0 to 1, from 1 to 2, and so on.
+#: An interpolation filter: weight as a function of distance, in pieces for 0 to 1, 1 to 2, ...
 Filter: TypeAlias = tuple[Callable[[Tensor], Tensor], ...]
 
 LINEAR: Filter = (lambda d: 1 - d,)
 
 
 def cubic(a: float = -0.75) -> Filter:
+    """Keys's cubic convolution filter."""
     return (
         lambda d: (d * (a + 2) - (a + 3)) * d * d + 1,
         lambda d: (d - 1) * (d - 2) * (d - 2) * a,
     )
 
 
-def neighbours(kernel: Filter, past: Tensor) -> dict[int, Tensor]:
-    """From how far a point lies past an element, the weight of each neighbour of that element."""
-    behind = {-n: piece(past + n if n else past) for n, piece in enumerate(kernel)}
-    ahead = {n: piece(n - past) for n, piece in enumerate(kernel, 1)}
+def neighbours(filter: Filter, past: Tensor) -> dict[int, Tensor]:
+    """The weights of the elements around a point that lies `past` beyond an element, by offset."""
+    behind = {-n: piece(past + n if n else past) for n, piece in enumerate(filter)}
+    ahead = {n: piece(n - past) for n, piece in enumerate(filter, 1)}
     return dict(sorted((behind | ahead).items()))
 
 
 @dataclass(frozen=True)
 class Scale:
-    """An axis gets `length` elements. It grows by `up / down`, which rounding may have lost."""
+    """How an axis is resized: to `length` elements, by the exact factor `up / down`.
+
+    The length is rounded, so the factor cannot be recovered from it.
+    """
 
     length: Dim
     up: Dim
@@ -63,7 +66,7 @@ class Scale:
 
 @dataclass(frozen=True)
 class Grid:
-    """Position `i` of `length` lies at `(i * step + offset) / unit` in the input."""
+    """Where a resize samples: element `i` of `length` comes from `(i * step + offset) / unit`."""
 
     length: Dim
     step: Dim
@@ -88,6 +91,7 @@ def to_length(size: Dim, length: Dim) -> Scale:
 
 
 def grid(size: Dim, scale: Scale, transformation: Transformation) -> Grid:
+    """The grid that resizes an axis of `size` elements by ONNX's coordinate `transformation`."""
     length, up, down = scale.length, scale.up, scale.down
     if isinstance(factor := dims.exact_quotient(up, down), int):
         up, down = factor, 1
@@ -107,7 +111,7 @@ def grid(size: Dim, scale: Scale, transformation: Transformation) -> Grid:
 
 
 def _tap(x: Tensor, axis: int, grid: Grid, shift: Dim) -> Tensor:
-    """The element at or before each of the grid's points, once moved by `shift / unit`."""
+    """A view of the element at or before each point of `grid`, moved by `shift / grid.unit`."""
 
     def source(i: Dim) -> Dim:
         return clamp(dims.floordiv(i * grid.step + grid.offset + shift, grid.unit), x.shape[axis])
@@ -126,12 +130,15 @@ def nearest(x: Tensor, axis: int, grid: Grid, rounding: Rounding) -> Tensor:
 
 
 def interpolate(
-    x: Tensor, axis: int, grid: Grid, kernel: Filter, inside_only: bool = False
+    x: Tensor, axis: int, grid: Grid, filter: Filter, inside_only: bool = False
 ) -> Tensor:
-    """The edge repeats beyond the axis. With `inside_only`, its weight is shared out instead."""
+    """Filter `x` at the points of `grid`. Taps outside the axis read its edge.
+
+    With `inside_only` they are dropped instead, and the other weights are normalised.
+    """
     points = fn.iota(x.graph, grid.length) * grid.step + grid.offset
     past = fn.modulo(points, points.like(grid.unit))
-    weights = neighbours(kernel, past.astype(x.dtype) / grid.unit)
+    weights = neighbours(filter, past.astype(x.dtype) / grid.unit)
     if inside_only:
         cell = (points - past) / grid.unit
         inside = {n: (cell + n >= 0) & (cell + n < x.shape[axis]) for n in weights}
@@ -146,7 +153,7 @@ def interpolate(
 
 
 def take_clamped(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """The elements at `places`, which are whole numbers of any type, or else at the nearer end."""
+    """The elements at `places`, whole numbers of any type that are first clamped to the axis."""
     inside = fn.minimum(fn.maximum(places.astype(INT64), 0), x.shape[axis] - 1)
     return fn.take(x, inside, axis)
 
@@ -155,19 +162,22 @@ def interpolate_at(
     x: Tensor,
     axis: int,
     points: Tensor,
-    kernel: Filter,
+    filter: Filter,
     inside_only: bool = False,
     antialias: Scale | None = None,
 ) -> Tensor:
-    """`interpolate` at a vector of any points. The kernel widens as `antialias` shrinks."""
+    """`interpolate` at an arbitrary vector of points, by gathers instead of views.
+
+    If `antialias` shrinks the axis, the filter is widened by the same factor.
+    """
     up, down = (antialias.up, antialias.down) if antialias else (1, 1)
     down = dims.maximum(up, down)
-    radius = dims.ceildiv(len(kernel) * down, dims.maximum(up, 1))
+    radius = dims.ceildiv(len(filter) * down, dims.maximum(up, 1))
     points = points.unsqueeze(1)
     places = fn.floor(points) + (fn.iota(x.graph, 2 * radius) + (1 - radius)).astype(points.dtype)
     distance = abs(places - points) * up / down
     weights = distance.like(0)
-    for n, piece in reversed(list(enumerate(kernel, 1))):
+    for n, piece in reversed(list(enumerate(filter, 1))):
         weights = fn.where(distance < n, piece(distance), weights)
     if inside_only:
         weights = fn.where((places >= 0) & (places < x.shape[axis]), weights, 0)
@@ -176,31 +186,30 @@ def interpolate_at(
     return fn.reduce(terms, "sum", [axis + 1])
 
 
+# Sampling at points that are data
+
+
 SampleMode: TypeAlias = Literal["nearest", "linear", "cubic"]
 SamplePadding: TypeAlias = Literal["zeros", "border", "reflection"]
 
 
-def _bounded(point: Tensor, size: Dim, padding: SamplePadding, align_corners: bool) -> Tensor:
-    if padding == "reflection":
-        low, span = (0.0, dims.maximum(size - 1, 1)) if align_corners else (-0.5, size)
-        along = fn.rem(abs(point - low), 2 * span)
-        point = fn.minimum(along, 2 * span - along) + low
-    return point if padding == "zeros" else fn.minimum(fn.maximum(point, 0), size - 1)
-
-
-def _taps(
-    point: Tensor, size: Dim, mode: SampleMode, padding: SamplePadding, align_corners: bool
-) -> list[tuple[Tensor, Tensor]]:
-    """The whole positions that a point draws on along one axis, each with its weight."""
-    if mode != "cubic":
-        point = _bounded(point, size, padding, align_corners)
-    if mode == "nearest":
-        return [(elementwise(ops.Round(), point), point.like(1))]
-    cell = fn.floor(point)
-    if mode == "linear":
-        return [(cell + n, weight) for n, weight in neighbours(LINEAR, point - cell).items()]
-    weights = neighbours(cubic(), point - cell).items()
-    return [(_bounded(cell + n, size, padding, align_corners), weight) for n, weight in weights]
+def grid_sample(
+    x: Tensor, grid: Tensor, mode: SampleMode, padding: SamplePadding, align_corners: bool
+) -> Tensor:
+    """Sample the channels-first `x` at `grid`, whose last axis holds x, y, ... from -1 to 1."""
+    expect(x.rank == grid.rank > 2, f"images and a grid of one rank, got {x.type} and {grid.type}")
+    message = f"the grid {grid.type} does not fit {x.type}"
+    grid = grid.with_shape([x.shape[0], *grid.shape[1:-1], x.rank - 2], message)
+    grid = grid.astype(FLOAT64 if FLOAT64 in (x.dtype, grid.dtype) else FLOAT32)
+    points = []
+    for n, size in enumerate(x.shape[2:], 1):
+        shifted = grid.narrow(-1, x.rank - 2 - n, 1).squeeze(-1) + 1
+        points.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
+    pixels = x.move_axis(1, -1)
+    if mode != "nearest":
+        pixels = pixels.astype(widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
+    terms = corners(pixels, [fn.positions(points[0], 0)], points, mode, padding, align_corners)
+    return reduce(operator.add, terms).move_axis(-1, 1).astype(x.dtype)
 
 
 def corners(
@@ -211,9 +220,10 @@ def corners(
     padding: SamplePadding = "zeros",
     align_corners: bool = False,
 ) -> list[Tensor]:
-    """The terms of `x[*leading, *points, :]`, where `points` are floats that count in pixels.
+    """The weighted neighbours whose sum interpolates `x[*leading, *points, :]`.
 
-    All of them broadcast. With `align_corners`, "reflection" mirrors in the outer pixels.
+    `points` are floats that count in pixels. They broadcast with the integer indices `leading`.
+    With `align_corners`, "reflection" mirrors at the centres of the outer pixels.
     """
     space = x.shape[len(leading) : -1]
     taps = [_taps(point, n, mode, padding, align_corners) for point, n in zip(points, space)]
@@ -229,20 +239,25 @@ def corners(
     return terms
 
 
-def grid_sample(
-    x: Tensor, grid: Tensor, mode: SampleMode, padding: SamplePadding, align_corners: bool
-) -> Tensor:
-    """Channels-first `x` at `grid`, whose last axis holds x, y, ... from -1 to 1."""
-    expect(x.rank == grid.rank > 2, f"images and a grid of one rank, got {x.type} and {grid.type}")
-    message = f"the grid {grid.type} does not fit {x.type}"
-    grid = grid.with_shape([x.shape[0], *grid.shape[1:-1], x.rank - 2], message)
-    grid = grid.astype(FLOAT64 if FLOAT64 in (x.dtype, grid.dtype) else FLOAT32)
-    points = []
-    for n, size in enumerate(x.shape[2:], 1):
-        shifted = grid.narrow(-1, x.rank - 2 - n, 1).squeeze(-1) + 1
-        points.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
-    pixels = x.move_axis(1, -1)
-    if mode != "nearest":
-        pixels = pixels.astype(widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
-    terms = corners(pixels, [fn.positions(points[0], 0)], points, mode, padding, align_corners)
-    return reduce(operator.add, terms).move_axis(-1, 1).astype(x.dtype)
+def _taps(
+    point: Tensor, size: Dim, mode: SampleMode, padding: SamplePadding, align_corners: bool
+) -> list[tuple[Tensor, Tensor]]:
+    """The whole positions that a point reads along one axis, each with its weight."""
+    if mode != "cubic":
+        point = _bounded(point, size, padding, align_corners)
+    if mode == "nearest":
+        return [(elementwise(ops.Round(), point), point.like(1))]
+    cell = fn.floor(point)
+    if mode == "linear":
+        return [(cell + n, weight) for n, weight in neighbours(LINEAR, point - cell).items()]
+    weights = neighbours(cubic(), point - cell).items()
+    return [(_bounded(cell + n, size, padding, align_corners), weight) for n, weight in weights]
+
+
+def _bounded(point: Tensor, size: Dim, padding: SamplePadding, align_corners: bool) -> Tensor:
+    """Bring a point that is outside an axis back into it, unless the padding is "zeros"."""
+    if padding == "reflection":
+        low, span = (0.0, dims.maximum(size - 1, 1)) if align_corners else (-0.5, size)
+        along = fn.rem(abs(point - low), 2 * span)
+        point = fn.minimum(along, 2 * span - along) + low
+    return point if padding == "zeros" else fn.minimum(fn.maximum(point, 0), size - 1)

@@ -1,9 +1,4 @@
-"""Windows that slide over the spatial axes of a channels-first tensor.
-
-Convolution of channels-first tensors, and its transpose.
-
-Pooling of channels-first tensors.
-"""
+"""Sliding windows over channels-first tensors: unfold and fold, convolution, and pooling."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -25,7 +20,7 @@ AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
 
 @dataclass(frozen=True)
 class WindowAxis:
-    """How a window slides along one axis of `size` elements."""
+    """How a window slides along one axis of `size` elements, padded by `before` and `after`."""
 
     size: Dim
     window: int
@@ -36,20 +31,20 @@ class WindowAxis:
 
     @property
     def reach(self) -> int:
-        """From the window's first element to its last."""
+        """The distance from the window's first element to its last."""
         return (self.window - 1) * self.dilation
 
     @property
     def count(self) -> Dim:
-        """How many places the window has."""
+        """The number of positions of the window, which is the size of the result."""
         return (self.before + self.size + self.after - self.reach - 1) // self.stride + 1
 
     def padded(self, auto_pad: AutoPad = "NOTSET", ceil_mode: bool = False) -> "WindowAxis":
-        """With the padding that `auto_pad` or `ceil_mode` implies."""
+        """This axis with the padding that `auto_pad` or `ceil_mode` implies."""
         if auto_pad.startswith("SAME"):
             total = dims.maximum(self.reach - (self.size - 1) % self.stride, 0)
             before = (total + int(auto_pad == "SAME_LOWER")) // 2
-            # No window gets to the surplus at the end, which keeps the result's size simple.
+            # A symbolic size gets surplus padding that no window reaches: `count` is then simpler.
             after = total - before if isinstance(total, int) else self.reach - before
             return dataclasses.replace(self, before=before, after=after)
         if not ceil_mode or auto_pad == "VALID":
@@ -64,7 +59,7 @@ class WindowAxis:
 def spatial_axes(
     shape: Shape, window: Ints, strides: Ints = (), dilations: Ints = (), pads: Ints = ()
 ) -> list[WindowAxis]:
-    """For channels-first `shape`. `pads` lists the amounts before, then those after."""
+    """The window's axes over a channels-first `shape`. `pads` has all befores, then all afters."""
     count = len(shape) - 2
     expect(count > 0, f"batch, channel and spatial axes, got {list(shape)}")
     lists = {"kernel_shape": window, "strides": strides, "dilations": dilations}
@@ -90,7 +85,7 @@ def sliding(axes: Sequence[WindowAxis]) -> dict[str, Any]:
 
 
 def unfold(x: Tensor, axes: Sequence[WindowAxis], fill: Operand = 0) -> Tensor:
-    """What lies under each window over the last axes of `x`: `[..., *places, *window]`."""
+    """The elements under each window over the last axes of `x`, as `[..., *positions, *window]`."""
     lead = x.rank - len(axes)
     for axis in axes:
         x.graph.require_at_most(1, axis.count, f"a window does not fit in {x.type}")
@@ -102,13 +97,13 @@ def unfold(x: Tensor, axes: Sequence[WindowAxis], fill: Operand = 0) -> Tensor:
 
 
 def offsets(graph: Graph, axes: Sequence[WindowAxis]) -> Tensor:
-    """Where each element of `unfold` lies in its flattened plane. Padding lies just past it."""
+    """The offset of each element of `unfold` in the flattened plane. Padding lies just past it."""
     plane = [axis.size for axis in axes]
     return unfold(fn.iota(graph, dims.product(plane)).reshape(plane), axes, dims.product(plane))
 
 
 def fold(columns: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
-    """Sums `[batch, channels * window, places]` back into the images that it was unfolded from."""
+    """col2im: sum `[batch, channels * window, positions]` back into the unfolded images."""
     plane, taps = [axis.size for axis in axes], dims.product(axis.window for axis in axes)
     expect(columns.rank == 3, f"batch, channel and block axes, got {columns.type}")
     batch, channels = columns.shape[0], columns.shape[1] // taps
@@ -122,11 +117,14 @@ def fold(columns: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     return total.narrow(0, 0, size).move_axis(0, 2).reshape([batch, channels, *plane])
 
 
+# Convolution
+
+
 _Item = TypeVar("_Item")
 
 
 def filter_window(x: Tensor, w: Tensor, groups: int) -> list[int]:
-    """The spatial sizes of the filters `w`, once they are seen to suit `x`."""
+    """The spatial sizes of the filters `w`, after checking that they suit `x`."""
     expect(x.rank == w.rank, f"filters of the rank of {x.type}, got {w.type}")
     expect(groups > 0, f"a positive group, got {groups}")
     if dims.variables(*w.shape):
@@ -135,18 +133,20 @@ def filter_window(x: Tensor, w: Tensor, groups: int) -> list[int]:
 
 
 def conv(x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int = 1) -> Tensor:
-    """`w` is `[filters, channels / groups, *window]`."""
+    """Convolve `x` by `w`, which is `[filters, channels / groups, *window]`."""
     return fn.conv(x, w, ops.Conv(groups=groups, **sliding(axes)))
 
 
 def conv_transpose(
     x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int = 1, extra: Sequence[Dim] = ()
 ) -> Tensor:
-    """`w` is `[channels, filters / groups, *window]`. The padding of `axes` is cut off the result,
-    and `extra` elements are added at each axis's end.
+    """The transposed convolution of `x` by `w`, which is `[channels, filters / groups, *window]`.
 
-    Each of the `stride` *phases* of an axis is an ordinary convolution, by every `stride`-th tap in
-    reverse. Only along a dilated axis do zeros go between the input's elements instead.
+    The padding of `axes` is cut off the result, and `extra` elements are added at each axis's end.
+
+    It uses the polyphase decomposition. Along an axis, the outputs at one position modulo the
+    stride are a *phase*, and each phase is an ordinary convolution by every `stride`-th tap,
+    reversed. Only along a dilated axis are zeros put between the input's elements instead.
     """
     axes, extra = list(axes), extra or [0] * len(axes)
     lengths = [(a.size - 1) * a.stride + a.reach + 1 + more for a, more in zip(axes, extra)]
@@ -164,8 +164,11 @@ def conv_transpose(
 def _join_phases(
     x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int, chosen: list[range]
 ) -> Tensor:
-    """The `chosen` phases of the first axes, and all of the others. Where the stride does not
-    divide the window, an axis's first phases have one tap more than the rest."""
+    """Compute the `chosen` phases of the first axes, and every phase of the other axes.
+
+    Where the stride does not divide the window, an axis's first phases have one tap more than the
+    rest, so the two kinds are computed apart and concatenated.
+    """
     if len(chosen) == len(axes):
         return _phases(x, w, axes, groups, chosen)
     axis = axes[len(chosen)]
@@ -178,7 +181,10 @@ def _join_phases(
 def _phases(
     x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int, phases: list[range]
 ) -> Tensor:
-    """Phases with equally many taps, as `[batch, pixels, phases, pixels, phases, ..., filters]`."""
+    """Compute phases that have equally many taps, by one convolution.
+
+    The result is `[batch, pixels, phases, pixels, phases, ..., filters]`.
+    """
     rank, counts, depth = len(axes), list(map(len, phases)), w.shape[0] // groups
     window = [len(range(some[0], a.window, a.stride)) for a, some in zip(axes, phases)]
     reaches = [(a.window - 1) // a.stride * a.dilation for a in axes]
@@ -217,8 +223,11 @@ def _with_gaps(x: Tensor, axis: int, step: int) -> Tensor:
     return pad(spaced.reshape(shape), [axis], [0], [1 - step])
 
 
+# Pooling
+
+
 def pool(x: Tensor, kind: ops.Kind, axes: Sequence[WindowAxis]) -> Tensor:
-    """Padding takes no part."""
+    """Reduce each window. The padding takes no part in the reduction."""
     window = tuple(axis.window for axis in axes)
     return fn.pool(x, ops.Pool(kind=kind, window=window, **sliding(axes)))
 
@@ -245,13 +254,6 @@ def average_pool(
     return (total / pool(ones, "sum", counted)).astype(x.dtype)
 
 
-def _first_best(under: Tensor, places: Tensor, outside: Dim, window: Sequence[int]) -> Tensor:
-    """The least of `places` at which `under` has its maximum along `window`. NaN counts as one."""
-    hit = under.equal(fn.reduce(under, "max", window, keepdims=True))
-    hit = hit | fn.isnan(under) if under.dtype in FLOATS else hit
-    return fn.reduce(fn.where(hit, places, outside), "min", window)
-
-
 def max_pool_indices(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     """The row-major offset of each window's first maximum, within its channel."""
     under = unfold(x, axes, ops.Reduce("max", ()).neutral(x.dtype))
@@ -259,33 +261,22 @@ def max_pool_indices(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     return _first_best(under, offsets(x.graph, axes), dims.product(x.shape[2:]), window)
 
 
-def _bins(x: Tensor, axis: int, count: Dim) -> tuple[Tensor, Tensor]:
-    """The positions in each of `count` bins that cover an axis, and which of them are not repeats.
-
-    Bins differ in length, and a short one repeats its last position.
-    """
-    size, number = x.shape[axis], fn.iota(x.graph, count).unsqueeze(1)
-    start, last = number * size / count, ((number + 1) * size - 1) / count
-    places = start + fn.iota(x.graph, dims.ceildiv(size - 1, dims.maximum(count, 1)) + 1)
-    return fn.minimum(places, last), places <= last
-
-
 def adaptive_average_pool(x: Tensor, counts: Sequence[Dim]) -> Tensor:
-    """The means of so many bins along each of the last axes. Neighbouring bins may overlap."""
+    """The means of `counts` bins along the last axes. Neighbouring bins may overlap."""
     y, first = x.astype(widened(x.dtype)), x.rank - len(counts)
     whole = [axis for axis, count in enumerate(counts, first) if count == 1]
     y = fn.mean(y, whole, keepdims=True) if whole else y
     for axis, count in enumerate(counts, first):
         if count != y.shape[axis]:
-            places, fresh = _bins(y, axis, count)
-            fresh = fresh.unsqueeze(*range(2, y.rank + 1 - axis))
-            total = fn.reduce(fn.where(fresh, fn.take(y, places, axis), 0), "sum", [axis + 1])
-            y = total / fn.reduce(fresh.astype(y.dtype), "sum", [1])
+            places, is_valid = _bins(y, axis, count)
+            is_valid = is_valid.unsqueeze(*range(2, y.rank + 1 - axis))
+            total = fn.reduce(fn.where(is_valid, fn.take(y, places, axis), 0), "sum", [axis + 1])
+            y = total / fn.reduce(is_valid.astype(y.dtype), "sum", [1])
     return y.astype(x.dtype)
 
 
 def adaptive_max_pool(x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]:
-    """The maxima of those bins, and the row-major offset of each within the pooled axes."""
+    """The maxima of `counts` bins along the last axes, and their row-major offsets in them."""
     first = x.rank - len(counts)
     plane = x.shape[first:]
     under, places = x, fn.iota(x.graph, dims.product(plane)).reshape(plane)
@@ -294,3 +285,21 @@ def adaptive_max_pool(x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]
         under, places = fn.take(under, bins, first + n), fn.take(places, bins, n)
     window = range(first + 1, under.rank, 2)
     return fn.reduce(under, "max", window), _first_best(under, places, dims.product(plane), window)
+
+
+def _bins(x: Tensor, axis: int, count: Dim) -> tuple[Tensor, Tensor]:
+    """Cover an axis with `count` bins. Returns each bin's positions, and a mask of the valid ones.
+
+    Bins differ in length, so a short one is filled up by repeating its last position.
+    """
+    size, number = x.shape[axis], fn.iota(x.graph, count).unsqueeze(1)
+    start, last = number * size / count, ((number + 1) * size - 1) / count
+    places = start + fn.iota(x.graph, dims.ceildiv(size - 1, dims.maximum(count, 1)) + 1)
+    return fn.minimum(places, last), places <= last
+
+
+def _first_best(under: Tensor, places: Tensor, outside: Dim, window: Sequence[int]) -> Tensor:
+    """The least of `places` at which `under` has its maximum over `window`. NaN is a maximum."""
+    hit = under.equal(fn.reduce(under, "max", window, keepdims=True))
+    hit = hit | fn.isnan(under) if under.dtype in FLOATS else hit
+    return fn.reduce(fn.where(hit, places, outside), "min", window)
