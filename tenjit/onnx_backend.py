@@ -21,34 +21,34 @@ __all__ = ["Backend", "prepare", "run_model", "run_node", "supports_device"]
 _DEVICES = {"CPU": "cpu", "CPU:0": "cpu", "CUDA": "cuda", "CUDA:0": "cuda"}
 
 
-def _plain(value: Any) -> Any:
+def _from_proto(value: Any) -> Any:
     return TensorReader(None).read(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def _listed(inputs: Any) -> Sequence[Any]:
+def _as_list(inputs: Any) -> Sequence[Any]:
     return inputs if isinstance(inputs, list | tuple) else [inputs]
 
 
-class Prepared(base.BackendRep):
+class PreparedModel(base.BackendRep):
     def __init__(self, model: Model) -> None:
         self.model = model
         self._results = base.namedtupledict("Outputs", [info.name for info in model.outputs])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """`inputs` is a list, a dictionary or one array. Results go by position or by name."""
-        args, named = ((), inputs) if isinstance(inputs, Mapping) else (_listed(inputs), {})
+        """Run on a list, a dictionary or one array. Index the results by position or by name."""
+        args, named = ((), inputs) if isinstance(inputs, Mapping) else (_as_list(inputs), {})
         given = Binder(self.model.inputs).bind(args, named)
-        return self._results(*self.model.execute(list(map(_plain, given))))
+        return self._results(*self.model.execute(list(map(_from_proto, given))))
 
 
 class Backend(base.Backend):
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         if device.upper() not in _DEVICES:
             raise UnsupportedError(f"the device must be one of {list(_DEVICES)}, got {device!r}")
-        # ONNX's test runner hands its tolerances on.
+        # ONNX's test runner passes its tolerances along with the options.
         options = {name: value for name, value in kwargs.items() if name not in ("rtol", "atol")}
-        return Prepared(api.compile(model, device=_DEVICES[device.upper()], **options))
+        return PreparedModel(api.compile(model, device=_DEVICES[device.upper()], **options))
 
     @classmethod
     def run_node(
@@ -59,12 +59,12 @@ class Backend(base.Backend):
         outputs_info: Any = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """In the newest opset, unless there is an `opset_version`."""
+        """Run one node, in the newest opset unless `opset_version` is given."""
         names = list(filter(None, node.input))
         given = [inputs[n] for n in names if n in inputs] if isinstance(inputs, Mapping) else inputs
-        if len(given := _listed(given)) != len(names):
+        if len(given := _as_list(given)) != len(names):
             raise InputError(f"the node takes the inputs {names}, got {len(given)} of them")
-        feeds = {name: np.asarray(_plain(value)) for name, value in zip(names, given)}
+        feeds = {name: np.asarray(_from_proto(value)) for name, value in zip(names, given)}
         infos = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in feeds.items()
@@ -79,7 +79,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Whether a model can run there, and not just be compiled for it."""
+        """Whether this machine can run a model on `device`, and not just compile for it."""
         chosen = _DEVICES.get(device.upper())
         return chosen == "cpu" or (chosen == "cuda" and auto.has_gpu(Options()))
 

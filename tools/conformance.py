@@ -27,11 +27,11 @@ from tools import onnx_reference
 
 RANDOM = re.compile("bernoulli|random|multinomial|training_dropout")
 VERDICTS = ("passed", "refused", "disputed", "wrong")
-#: Tests whose expected values are off by more than their tolerance, with one that covers that. A
-#: test that needs it is disputed: it has not passed. Beyond it, it is wrong.
+#: Tests whose expected values are themselves inaccurate, each with a looser tolerance. A result
+#: that needs the looser tolerance is "disputed" rather than "passed". One outside it is "wrong".
 DISPUTED = {"test_dft_inverse(_opset19)?": {"atol": 3e-7}}
-#: These expect the whole op's values from its function body, whose steps round. Compiled code finds
-#: the whole again, but the interpreter and the folding of constants take the steps as written.
+#: These expect an op's accuracy from its expanded function body, in which each step rounds. The
+#: compiler recognises the op again, but the interpreter and constant folding run the steps.
 DISPUTED_STEP_BY_STEP = {
     "test_logsoftmax_small_log_probability_float16_.*_expanded.*": {"atol": 2**-10},
     "test_logsoftmax_small_log_probability_float32_.*_expanded.*": {"atol": 2**-23},
@@ -41,17 +41,16 @@ DISPUTED_STEP_BY_STEP = {
 
 
 def load(modules=()):
-    """The tests that count. Making all takes seconds, so `modules` can name the files of a few."""
+    """The tests in scope. Building all takes seconds, so `modules` can name the files of a few."""
     with warnings.catch_warnings(action="ignore"):
         for module in modules:
             importlib.import_module(f"{node_cases.__name__}.{module}")
-        return list(
-            filter(counts, node_cases._NodeTestCases if modules else load_model_tests(kind="node"))
-        )
+        cases = node_cases._NodeTestCases if modules else load_model_tests(kind="node")
+        return list(filter(is_in_scope, cases))
 
 
-def counts(case):
-    """Whether it is in the default domain, not random, and takes and gives plain tensors."""
+def is_in_scope(case):
+    """Whether a test is in the default domain, is not random, and has only supported tensors."""
     graph = case.model.graph
     standard = all(node.domain in ("", "ai.onnx") for node in graph.node)
     types = [info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)]
@@ -70,8 +69,11 @@ def as_given(model, feeds):
 
 
 def as_symbolic(model, feeds):
-    """Equal sizes share a symbol. Sizes of 1 stay, since they decide what is broadcast, and so do
-    vectors of int64, which hold shapes: their length is a rank."""
+    """Make the inputs' sizes symbolic, with one symbol for all sizes that are equal.
+
+    Sizes of 1 stay fixed, since they decide what is broadcast. So do vectors of int64, which hold
+    shapes, so that their length is a rank.
+    """
     model = copy.deepcopy(model)
     for info in model.graph.input:
         is_shape = feeds[info.name].ndim == 1 and feeds[info.name].dtype == np.int64
@@ -102,14 +104,14 @@ def interpreted(model, feeds):
 
 
 def judge(case, inputs="given", device="cpu"):
-    """One of `VERDICTS`, and why. `device` may be "interpreter"."""
+    """Run a test, and return one of `VERDICTS` and the reason. `device` may be "interpreter"."""
     tolerance = {"rtol": case.rtol, "atol": case.atol}
     verdict, reason = attempt(case, inputs, device, tolerance)
     stepwise = inputs == "constant" or device == "interpreter"
-    for pattern, wider in (DISPUTED | (DISPUTED_STEP_BY_STEP if stepwise else {})).items():
+    for pattern, looser in (DISPUTED | (DISPUTED_STEP_BY_STEP if stepwise else {})).items():
         suspect = verdict == "wrong" and re.fullmatch(pattern, case.name)
-        if suspect and attempt(case, inputs, device, tolerance | wider)[0] == "passed":
-            return "disputed", f"it agrees only within {wider}"
+        if suspect and attempt(case, inputs, device, tolerance | looser)[0] == "passed":
+            return "disputed", f"it agrees only within {looser}"
     return verdict, reason
 
 
@@ -146,7 +148,9 @@ def main():
     parser.add_argument("--cases", type=Path, help="a pickle of the tests, which loads faster")
     parser.add_argument("--write", action="store_true", help="put the results into docs/onnx.md")
     options = parser.parse_args()
-    cases = filter(counts, pickle.loads(options.cases.read_bytes())) if options.cases else load()
+    cases = (
+        filter(is_in_scope, pickle.loads(options.cases.read_bytes())) if options.cases else load()
+    )
     chosen = [case for case in cases if re.search(options.pattern, case.name)][:: options.every]
     verdicts = {}
     for case in chosen:

@@ -1,4 +1,4 @@
-"""Writes the generated parts of docs/onnx.md. `python -m tools.onnx_reference` does the ops."""
+"""Writes the generated parts of docs/onnx.md. Run as a module, it updates the table of ops."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,7 @@ from tenjit.frontends.onnx import ops  # noqa: F401  (registers the definitions)
 from tenjit.frontends.onnx.registry import DEFINITIONS
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx.md"
-#: How many tests are named before the rest are only counted.
+#: The tests with a verdict are listed by name if there are at most this many.
 _NAMED = 16
 
 
@@ -49,7 +49,7 @@ def results(verdicts, kinds):
 
 
 def filled(text, **parts):
-    """`text` with each part between its pair of comments."""
+    """`text` with each of `parts` put between `<!-- NAME -->` and `<!-- end of NAME -->`."""
     for name, part in parts.items():
         before, _, after = re.split(rf"<!-- (?:end of )?{name} -->", text)
         text = f"{before}<!-- {name} -->\n\n{part}\n\n<!-- end of {name} -->{after}"

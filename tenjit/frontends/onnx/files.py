@@ -1,7 +1,4 @@
-"""Reads a model and its tensors, from the file itself or from the data files beside it.
-
-Parses a model but leaves its weights where they are. Protobuf would copy each of them twice.
-"""
+"""Reads ONNX files: the model, its tensors, and the external data files beside it."""
 
 import math
 import mmap
@@ -27,7 +24,7 @@ from tenjit.limits import check_rank
 ELEMENT_TYPES: dict[int, DType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES
 }
-#: Types that only quantized weights may have: the bits of each, and a type that holds it exactly.
+#: Types that only quantized weights may have: each one's width, and a dtype that holds it exactly.
 NARROW_TYPES: dict[int, tuple[int, DType]] = {
     onnx.TensorProto.DataType.Value(name): (bits, np.dtype(dtype))
     for names, bits, dtype in [
@@ -38,43 +35,33 @@ NARROW_TYPES: dict[int, tuple[int, DType]] = {
     ]
     for name in names.split()
 }
-#: Most of a model's messages are of these kinds.
+#: Messages that hold no tensor. They are most of a model, so the search for tensors skips them.
 _WITHOUT_TENSORS = ("ValueInfoProto", "StringStringEntryProto")
-
-
-def read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
-    """The model in the file at `path`, and apart from it the bytes of its initializers."""
-    reject_lfs_pointer(path)
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise ModelError(f"{path}: expected an ONNX file: {error.strerror}") from None
-    if not content:
-        raise ModelError(f"{path}: expected an ONNX model, but the file is empty")
-    if (parsed := parse_model(content)) is None:
-        raise ModelError(f"{path}: not an ONNX model, or a truncated one")
-    return parsed
+#: Protobuf's wire types, and the size in bytes of those that have a fixed one.
+_VARINT = 0
+_DELIMITED = 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 @dataclass(frozen=True)
 class ParsedModel:
-    """A model as it was read, which can be imported any number of times."""
+    """A model that has been read into memory, and can be imported any number of times."""
 
     model: onnx.ModelProto
-    #: The bytes of the initializers that `model` holds without them.
+    #: The `raw_data` of initializers, by name, where it was left out of `model`.
     payloads: Mapping[str, memoryview]
     path: Path | None
-    #: By location, the contents of those that are not to be read again.
+    #: The contents of external data files, by location. Any others are read from disk.
     data_files: Mapping[str, bytes | mmap.mmap] = field(default_factory=dict)
 
     @classmethod
     def read(cls, source: str | os.PathLike[str] | onnx.ModelProto) -> Self:
         if isinstance(source, onnx.ModelProto):
             return cls(source, {}, None)
-        return cls(*read_model(source), Path(source))
+        return cls(*_read_model(source), Path(source))
 
     def in_memory(self) -> Self:
-        """With a copy of its external data, for imports that may come after the files change."""
+        """This model with a copy of its external data, so that the files may change afterwards."""
         with within(self.title):
             copies = {x: _data_file(self.path, x, copy=True) for x in data_locations(self.model)}
         return replace(self, data_files=copies)
@@ -85,27 +72,74 @@ class ParsedModel:
 
 
 def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
-    """The model without its weights, to look at. To import it, pass the path."""
-    return read_model(path)[0]
+    """Read a model's structure, without its weights. `import_onnx` needs the path instead."""
+    return _read_model(path)[0]
 
 
-def data_locations(model: onnx.ModelProto) -> list[str]:
-    """The external data files that `model` names, as paths from its folder."""
-    return list(dict.fromkeys(_locations(model)))
+def _read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
+    """The model at `path` without its initializers' `raw_data`, and that data by name."""
+    reject_lfs_pointer(path)
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise ModelError(f"{path}: expected an ONNX file: {error.strerror}") from None
+    if not content:
+        raise ModelError(f"{path}: expected an ONNX model, but the file is empty")
+    if (parsed := _parse_model(content)) is None:
+        raise ModelError(f"{path}: not an ONNX model, or a truncated one")
+    return parsed
 
 
-def _locations(message: Any) -> Iterator[str]:
-    """Tensors stand in initializers, attributes, subgraphs and functions, so look everywhere."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        if message.data_location == message.EXTERNAL:
-            named = (entry.value for entry in message.external_data if entry.key == "location")
-            # The importer rejects the others.
-            yield from (name for name in named if isinstance(name, str) and "\0" not in name)
-        return
-    for member, value in message.ListFields():
-        if member.message_type is not None and member.message_type.name not in _WITHOUT_TENSORS:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _locations(part)
+def _parse_model(content: bytes) -> tuple[ModelProto, dict[str, memoryview]] | None:
+    """Parse a model, or return None if it is malformed.
+
+    Protobuf would copy each weight twice. So this walks the wire format down to the `raw_data` of
+    each initializer, and returns views of those bytes beside the model.
+    """
+    model, payloads = ModelProto(), {}
+    try:
+        for graph in _merge_except(model, memoryview(content), ModelProto.GRAPH_FIELD_NUMBER):
+            model.graph.SetInParent()
+            for tensor in _merge_except(model.graph, graph, GraphProto.INITIALIZER_FIELD_NUMBER):
+                proto = model.graph.initializer.add()
+                for payload in _merge_except(proto, tensor, TensorProto.RAW_DATA_FIELD_NUMBER):
+                    payloads[proto.name] = payload
+    except DecodeError:
+        return None
+    return (model, payloads) if model.HasField("graph") else None
+
+
+def _merge_except(message: Message, data: memoryview, number: int) -> list[memoryview]:
+    """Parse `data` into `message`, except for field `number`, whose occurrences are returned."""
+    skipped = []
+    merged = position = 0
+    while position < len(data):
+        start = position
+        tag, position = _varint(data, position)
+        kind = tag & 7
+        if kind in _FIXED_WIDTHS:
+            position += _FIXED_WIDTHS[kind]
+        elif kind in (_VARINT, _DELIMITED):
+            value, position = _varint(data, position)
+            position += value if kind == _DELIMITED else 0
+        if position > len(data) or not tag or kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
+            raise DecodeError
+        if tag == number << 3 | _DELIMITED:
+            message.MergeFromString(bytes(data[merged:start]))
+            skipped.append(data[position - value : position])
+            merged = position
+    message.MergeFromString(bytes(data[merged:]))
+    return skipped
+
+
+def _varint(data: memoryview, position: int) -> tuple[int, int]:
+    """Decode the protobuf varint at `position`. Returns it and the position after it."""
+    value = 0
+    for count, byte in enumerate(data[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, position + count + 1
+    raise DecodeError
 
 
 def element_type(code: int) -> DType:
@@ -119,15 +153,6 @@ def element_type(code: int) -> DType:
     raise UnsupportedError(f"the element type {name} is not supported; these are: {supported}")
 
 
-def _shape(proto: onnx.TensorProto) -> list[int]:
-    check_rank(len(proto.dims))
-    if min(shape := list(proto.dims), default=0) < 0:
-        raise ModelError(f"the shape {shape} has a negative size")
-    if math.prod(filter(None, shape)) > MAX_SIZE:
-        raise ModelError(f"the shape {shape} is too large")
-    return shape
-
-
 class TensorReader:
     """Turns `TensorProto`s into read-only arrays. Each data file is mapped once."""
 
@@ -136,7 +161,7 @@ class TensorReader:
         self._files = dict(source.data_files if source else {})
 
     def read(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
-        """`payload` stands in for `raw_data`."""
+        """The tensor's elements. A `payload` is used in place of `proto.raw_data`."""
         dtype, shape = element_type(proto.data_type), _shape(proto)
         expected = math.prod(shape) * dtype.itemsize
         if proto.data_location == onnx.TensorProto.EXTERNAL:
@@ -153,7 +178,7 @@ class TensorReader:
         return np.frombuffer(data, dtype).reshape(shape)
 
     def read_narrow(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
-        """A tensor of one of `NARROW_TYPES`, widened."""
+        """Like `read` for one of the `NARROW_TYPES`. The result has the wider dtype."""
         (bits, dtype), shape = NARROW_TYPES[proto.data_type], _shape(proto)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             payload = self._external(proto, (math.prod(shape) * bits + 7) // 8)
@@ -182,6 +207,34 @@ class TensorReader:
         return memoryview(content)[offset : offset + length]
 
 
+def _shape(proto: onnx.TensorProto) -> list[int]:
+    check_rank(len(proto.dims))
+    if min(shape := list(proto.dims), default=0) < 0:
+        raise ModelError(f"the shape {shape} has a negative size")
+    if math.prod(filter(None, shape)) > MAX_SIZE:
+        raise ModelError(f"the shape {shape} is too large")
+    return shape
+
+
+def data_locations(model: onnx.ModelProto) -> list[str]:
+    """The external data files that `model` names, as paths from its folder."""
+    return list(dict.fromkeys(_locations(model)))
+
+
+def _locations(message: Any) -> Iterator[str]:
+    """Search all of `message`: tensors occur in initializers, attributes, graphs and functions."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        if message.data_location == message.EXTERNAL:
+            named = (entry.value for entry in message.external_data if entry.key == "location")
+            # `TensorReader` reports a malformed location when the tensor is read.
+            yield from (name for name in named if isinstance(name, str) and "\0" not in name)
+        return
+    for member, value in message.ListFields():
+        if member.message_type is not None and member.message_type.name not in _WITHOUT_TENSORS:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _locations(part)
+
+
 def _data_file(model: Path | None, location: str, copy: bool = False) -> bytes | mmap.mmap:
     if model is None:
         raise ModelError(f"its data is in {location!r}: pass the model's path, or load it")
@@ -193,55 +246,3 @@ def _data_file(model: Path | None, location: str, copy: bool = False) -> bytes |
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise ModelError(f"cannot read the data file {location!r}: {error.strerror}") from None
-
-
-_VARINT, _DELIMITED = 0, 2
-_FIXED_WIDTHS = {1: 8, 5: 4}
-
-
-def parse_model(content: bytes) -> tuple[ModelProto, dict[str, memoryview]] | None:
-    """The model without its initializers' `raw_data`, and that data by name. None if malformed."""
-    model, payloads = ModelProto(), {}
-    try:
-        for graph in _merge_except(model, memoryview(content), ModelProto.GRAPH_FIELD_NUMBER):
-            model.graph.SetInParent()
-            for tensor in _merge_except(model.graph, graph, GraphProto.INITIALIZER_FIELD_NUMBER):
-                proto = model.graph.initializer.add()
-                for payload in _merge_except(proto, tensor, TensorProto.RAW_DATA_FIELD_NUMBER):
-                    payloads[proto.name] = payload
-    except DecodeError:
-        return None
-    return (model, payloads) if model.HasField("graph") else None
-
-
-def _merge_except(message: Message, data: memoryview, number: int) -> list[memoryview]:
-    """Parse `data` into `message`, all but the field `number`, whose contents are returned."""
-    held_back = []
-    merged = position = 0
-    while position < len(data):
-        start = position
-        tag, position = _varint(data, position)
-        kind = tag & 7
-        if kind in _FIXED_WIDTHS:
-            position += _FIXED_WIDTHS[kind]
-        elif kind in (_VARINT, _DELIMITED):
-            value, position = _varint(data, position)
-            position += value if kind == _DELIMITED else 0
-        if position > len(data) or not tag or kind not in (_VARINT, _DELIMITED, *_FIXED_WIDTHS):
-            raise DecodeError
-        if tag == number << 3 | _DELIMITED:
-            message.MergeFromString(bytes(data[merged:start]))
-            held_back.append(data[position - value : position])
-            merged = position
-    message.MergeFromString(bytes(data[merged:]))
-    return held_back
-
-
-def _varint(data: memoryview, position: int) -> tuple[int, int]:
-    """The number at `position`, and the position after it."""
-    value = 0
-    for count, byte in enumerate(data[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            return value, position + count + 1
-    raise DecodeError

@@ -1,12 +1,4 @@
-"""Walks an ONNX graph and traces each node into a `tj` graph.
-
-A model's inputs, with their sizes as symbols.
-
-Finds all that is unsupported in a model, where importing stops at the first thing that it meets.
-
-The outputs of a node that fails are stood in for by new inputs, if the model declares their types.
-Otherwise the nodes that follow from it can only be judged by their kind and their attributes.
-"""
+"""Walks an ONNX graph and traces each node into a `tj` graph."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -41,22 +33,25 @@ from tenjit.frontends.onnx.files import (
 from tenjit.frontends.onnx.nodes import (
     captured,
     describe,
-    in_order,
+    free_names,
     instantiate,
-    outer_names,
+    topological_order,
     within,
-    without_unread,
+    without_unused_outputs,
 )
 from tenjit.frontends.onnx.registry import OnnxNode, OnnxValue, Subgraph, request_input_values
 from tenjit.frontends.onnx.support import (
-    Extent,
     OpResolver,
     Opsets,
-    check_extent,
+    check_limits,
+    check_model_size,
     opset_for,
     opsets_of,
     schema_for,
 )
+
+#: The name, element type and shape of an input or output.
+Declaration: TypeAlias = tuple[str, DType, tuple[int | str, ...]]
 
 
 def import_onnx(
@@ -64,33 +59,28 @@ def import_onnx(
     pinned: Mapping[str, int] | None = None,
     values: Mapping[str, Array] | None = None,
 ) -> Graph:
-    """The graph of a model, with the dimensions that `pinned` names fixed. The inputs that `values`
-    names stay in the signature, but those values are used in their place."""
+    """Trace a model into a new graph.
+
+    `pinned` fixes symbolic dimensions, by label. `values` gives constants for some inputs: those
+    inputs stay in the signature, but the graph uses the constants instead.
+    """
     source = source if isinstance(source, ParsedModel) else ParsedModel.read(source)
     with within(source.title):
         return _OnnxImporter(source).run(pinned or {}, values or {})
 
 
-def _check_text(graph: GraphProto) -> None:
-    """Protobuf hands out a string that is not UTF-8 as bytes."""
-    names = [info.name for info in (*graph.input, *graph.output)]
-    names += [size.dim_param for info in graph.input for size in info.type.tensor_type.shape.dim]
-    if garbled := [name for name in names if not isinstance(name, str)]:
-        raise ModelError(f"expected names in UTF-8, got {garbled[0]!r}")
-
-
 @dataclass(frozen=True)
 class _GraphScope:
-    """What the nodes of one graph or function body see."""
+    """The values and the opsets that are visible to the nodes of one graph or function body."""
 
-    #: By name. An initializer is a function, so that it is read only if it is used.
+    #: Values by name. An initializer is a function that reads it, so unused ones are never read.
     values: dict[str, OnnxValue | Callable[[bool], Tensor] | None]
     opsets: Opsets
-    #: In a function's body, the call that its ops are attributed to.
+    #: Inside a function's body, the calling node, to which the traced ops are attributed.
     caller: str | None = None
 
     def get(self, name: str, widen: bool = False) -> OnnxValue | None:
-        """With `widen`, an initializer of a type that we lack comes in one that holds it."""
+        """The value called `name`. With `widen`, it may be an initializer in `NARROW_TYPES`."""
         value = self.values.get(name) if name else None
         return value(widen) if callable(value) else value
 
@@ -110,16 +100,16 @@ class _OnnxImporter:
         self.graph = Graph()
         self.memo: Memo = {}
         self.bound_symbols: dict[dims.Variable, Tensor] = {}
-        self.traced = self.depth = 0
+        self.node_count = self.depth = 0
 
     def run(self, pinned: Mapping[str, int], values: Mapping[str, Array]) -> Graph:
         main, opsets = self.source.model.graph, opsets_of(self.source.model)
         if not main.output:
             raise ModelError("expected a graph with at least one output")
-        _check_text(main)
-        check_extent(main.node, opsets, self.resolver)
+        _check_names(main)
+        check_model_size(main.node, opsets, self.resolver)
         self.resolver.check(main.node, opsets)
-        inputs = declare_inputs(self.graph, true_inputs(main), pinned)
+        inputs = declare_inputs(self.graph, _runtime_inputs(main), pinned)
         inputs |= {name: self.graph.constant(value) for name, value in values.items()}
         stored = self.initializers(main, self.source.payloads)
         scope = _GraphScope({**stored, **inputs}, opsets)
@@ -148,19 +138,22 @@ class _OnnxImporter:
     def trace(
         self, nodes: Sequence[NodeProto], scope: _GraphScope, wanted: Iterable[str] | None = None
     ) -> None:
-        """Add the outputs of `nodes` to `scope`: all, or those that they read and the `wanted`."""
+        """Trace `nodes`, and add their outputs to `scope`.
+
+        If `wanted` is given, optional outputs that it does not name and no node reads are left out.
+        """
         wanted = [name for node in nodes for name in node.output] if wanted is None else wanted
         read = {*wanted, *(name for node in nodes for name in (*node.input, *captured(node)))}
         read.discard("")
-        # An unrolled loop, or a graph that is passed to a function, shows its extent only now.
-        self.traced += len(nodes)
-        Extent(self.traced, self.depth)
+        # `check_model_size` cannot count unrolled loops, or graphs that are passed to functions.
+        self.node_count += len(nodes)
+        check_limits(self.node_count, self.depth)
         self.depth += 1
-        for node in in_order(nodes, scope.values):
+        for node in topological_order(nodes, scope.values):
             with within(describe(node)):
-                # An op may have to be traced the slow way for the sake of an optional output.
-                if (schema := schema_for(node, scope.opsets)) and schema.least_outputs:
-                    node = without_unread(node, schema.least_outputs, read)
+                # An unused optional output could force a slower decomposition of the op.
+                if (schema := schema_for(node, scope.opsets)) and schema.required_outputs:
+                    node = without_unused_outputs(node, schema.required_outputs, read)
                 widen = node.op_type == "DequantizeLinear"
                 results = self.apply(node, [scope.get(name, widen) for name in node.input], scope)
                 for position, name in enumerate(node.output):
@@ -175,26 +168,33 @@ class _OnnxImporter:
     def apply(
         self, node: NodeProto, inputs: Sequence[OnnxValue | None], scope: _GraphScope
     ) -> Sequence[OnnxValue | None]:
+        """Trace one node, by its definition or by expanding a function, and return its outputs."""
         if schema := schema_for(node, scope.opsets):
             schema.check(node, inputs)
         if definition := self.resolver.definition(node, scope.opsets):
             used = max((n + 1 for n, name in enumerate(node.output) if name), default=1)
             attributes = {a.name: self.attribute(a, scope) for a in node.attribute}
-            about = OnnxNode(
+            context = OnnxNode(
                 self.graph, opset_for(node, scope.opsets), used, self.memo, self.bound_symbols
             )
-            with self.graph.source(scope.caller or describe(node)), self.sizes_to_blame(inputs):
-                return definition(about, inputs, attributes)
+            with (
+                self.graph.source(scope.caller or describe(node)),
+                self.requesting_input_values(inputs),
+            ):
+                return definition(context, inputs, attributes)
         if schema:
-            body = schema.fixed_body() or schema.tailored_body(node, inputs)
+            body = schema.fixed_body() or schema.context_dependent_body(node, inputs)
             return self.expand(body, node, inputs, schema.defaults, scope)
         function = self.resolver.local_function(node)
         assert function is not None, "OpResolver.check lets nothing else through"
         return self.expand(function, node, inputs, [], scope)
 
     @contextmanager
-    def sizes_to_blame(self, inputs: Sequence[OnnxValue | None]) -> Iterator[None]:
-        """What an op cannot do with sizes that are bound in mid-run, it may with their values."""
+    def requesting_input_values(self, inputs: Sequence[OnnxValue | None]) -> Iterator[None]:
+        """If an op is refused and has data-dependent sizes, ask for the inputs that decide them.
+
+        With those inputs as constants the sizes are constant too, which the op may support.
+        """
         earlier = len(self.bound_symbols)
         try:
             yield
@@ -219,6 +219,7 @@ class _OnnxImporter:
         defaults: Iterable[AttributeProto],
         outer: _GraphScope,
     ) -> list[OnnxValue | None]:
+        """Inline `function` for the node `call`. `defaults` supply attributes that it omits."""
         if len(inputs) > len(function.input):
             raise ModelError(f"expected at most {len(function.input)} input(s), got {len(inputs)}")
         declared = {*function.attribute, *(default.name for default in function.attribute_proto)}
@@ -234,9 +235,9 @@ class _OnnxImporter:
         return [scope.get(name) for name in function.output]
 
     def subgraph(self, proto: GraphProto, outer: _GraphScope) -> Subgraph:
-        seen = {name: outer.values[name] for name in outer_names(proto)}
+        seen = {name: outer.values[name] for name in free_names(proto)}
         seen |= self.initializers(proto, {})
-        names = [info.name for info in true_inputs(proto)]
+        names = [info.name for info in _runtime_inputs(proto)]
 
         def trace(inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
             if len(inputs) != len(names):
@@ -249,6 +250,7 @@ class _OnnxImporter:
         return Subgraph(proto, trace)
 
     def attribute(self, proto: AttributeProto, scope: _GraphScope) -> Any:
+        """The attribute's value, as a definition receives it."""
         match proto.type:
             case AttributeProto.INT:
                 return proto.i
@@ -271,12 +273,16 @@ class _OnnxImporter:
         raise UnsupportedError(f"the attribute {proto.name!r} is not supported")
 
 
-#: The name, element type and shape of an input or output.
-Declaration: TypeAlias = tuple[str, DType, tuple[int | str, ...]]
+def _check_names(graph: GraphProto) -> None:
+    """Refuse names that are not UTF-8, which protobuf returns as bytes."""
+    names = [info.name for info in (*graph.input, *graph.output)]
+    names += [size.dim_param for info in graph.input for size in info.type.tensor_type.shape.dim]
+    if garbled := [name for name in names if not isinstance(name, str)]:
+        raise ModelError(f"expected names in UTF-8, got {garbled[0]!r}")
 
 
-def true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
-    """An input that has an initializer is a constant."""
+def _runtime_inputs(graph: GraphProto) -> list[ValueInfoProto]:
+    """The inputs that a caller passes. One that has an initializer is a constant instead."""
     stored = {proto.name for proto in graph.initializer}
     return [info for info in graph.input if info.name not in stored]
 
@@ -284,6 +290,7 @@ def true_inputs(graph: GraphProto) -> list[ValueInfoProto]:
 def declare_inputs(
     graph: Graph, inputs: Sequence[ValueInfoProto], pinned: Mapping[str, int]
 ) -> dict[str, Tensor]:
+    """Add `inputs` to `graph`, with a symbol for each dimension label that is not `pinned`."""
     named = {size.dim_param for info in inputs for size in info.type.tensor_type.shape.dim}
     types: dict[str, TensorType] = {}
     labels: dict[str, None] = {}
@@ -306,11 +313,14 @@ def declare_inputs(
 def declared_signature(
     source: GraphProto, pinned: Mapping[str, int]
 ) -> tuple[list[Declaration], list[Declaration]]:
-    """The inputs and outputs, without tracing. An output that declares no type holds objects."""
+    """The inputs and outputs that a graph declares, without tracing it.
+
+    An output that declares no supported element type gets the dtype `object`.
+    """
     graph = Graph()
     inputs: list[Declaration] = [
         (name, x.dtype, tuple(graph.labels[n] if isinstance(n, Symbol) else n for n in x.shape))  # type: ignore[misc]
-        for name, x in declare_inputs(graph, true_inputs(source), pinned).items()
+        for name, x in declare_inputs(graph, _runtime_inputs(source), pinned).items()
     ]
     outputs = []
     for info in source.output:
@@ -323,7 +333,7 @@ def declared_signature(
 
 
 def _declared_sizes(info: ValueInfoProto, named: set[str]) -> list[int | str]:
-    """An integer or a label for each axis. An axis without either gets a label not in `named`."""
+    """An integer or a label for each axis. An axis with neither gets a label not in `named`."""
     if (kind := info.type.WhichOneof("value")) != "tensor_type":
         raise UnsupportedError(f"expected a tensor, got {kind or 'no type'}")
     if not info.type.tensor_type.HasField("shape"):
@@ -344,43 +354,49 @@ def _declared_sizes(info: ValueInfoProto, named: set[str]) -> list[int | str]:
 
 
 def all_unsupported(source: ParsedModel, pinned: Mapping[str, int]) -> list[str]:
-    """A line for each."""
-    survey = _Survey(source, pinned)
-    with survey.noting():
-        survey.walk()
-    return list(dict.fromkeys(survey.found))
+    """Describe everything that is unsupported in a model, a line for each.
+
+    `import_onnx` stops at the first node that fails. This goes on, with new graph inputs as
+    placeholders for that node's outputs, if the model declares their types. If it does not, the
+    nodes downstream are checked only by their op types and attributes.
+    """
+    finder = _UnsupportedFinder(source, pinned)
+    with finder.collecting():
+        finder.walk()
+    return list(dict.fromkeys(finder.found))
 
 
-class _Survey(_OnnxImporter):
+class _UnsupportedFinder(_OnnxImporter):
     def __init__(self, source: ParsedModel, pinned: Mapping[str, int]) -> None:
         super().__init__(source)
         self.pinned = pinned
         self.found: list[str] = []
 
     @contextmanager
-    def noting(self) -> Iterator[None]:
+    def collecting(self) -> Iterator[None]:
+        """Catch the errors of the block, and add those about unsupported things to `found`."""
         try:
             yield
         except UnsupportedError as error:
             whole, *listed = str(error).split("\n  ")
             self.found += [] if isinstance(error, ValuesNeeded) else listed or [whole]
         except Error:
-            pass  # A stand-in may be to blame.
+            pass  # It may be caused by a placeholder rather than by the model.
 
     def walk(self) -> None:
         main, opsets = self.source.model.graph, opsets_of(self.source.model)
-        check_extent(main.node, opsets, self.resolver)
-        with self.noting():
+        check_model_size(main.node, opsets, self.resolver)
+        with self.collecting():
             self.resolver.check(main.node, opsets)
         scope = _GraphScope({**self.initializers(main, self.source.payloads)}, opsets)
-        nodes = in_order(main.node, {*scope.values, *(info.name for info in main.input)})
-        for info in true_inputs(main):
-            with self.noting():
+        nodes = topological_order(main.node, {*scope.values, *(info.name for info in main.input)})
+        for info in _runtime_inputs(main):
+            with self.collecting():
                 self._declare(info, scope)
         declared = {info.name: info for info in (*main.value_info, *main.output)}
         for node in nodes:
             if self._can_try(node, scope):
-                with self.noting():
+                with self.collecting():
                     self.depth = 0
                     self.trace([node], scope)
             for name in declared.keys() & set(node.output) - scope.values.keys():
@@ -395,6 +411,6 @@ class _Survey(_OnnxImporter):
     def _can_try(self, node: NodeProto, scope: _GraphScope) -> bool:
         try:
             self.resolver.check([node], scope.opsets)
-        except UnsupportedError:  # It is on the list already.
+        except UnsupportedError:  # `walk` has recorded it already.
             return False
         return all(name in scope.values for name in (*node.input, *captured(node)) if name)

@@ -1,7 +1,4 @@
-"""Errors that say where in a model they arose.
-
-Lists of nodes: their order, and the copy of a function's body that a call stands for.
-"""
+"""Helpers for ONNX's nodes: naming them in errors, sorting them, and instantiating functions."""
 
 import copy
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
@@ -14,9 +11,9 @@ from tenjit.errors import Error, InternalError, ModelError
 
 @contextmanager
 def within(place: str) -> Iterator[None]:
-    """Put `place` in front of the message of any error raised meanwhile.
+    """Prefix the message of any error raised in the block with `place`, such as a node's name.
 
-    What is raised by accident becomes an `InternalError`.
+    An exception that is not one of tenjit's own becomes an `InternalError`.
     """
     try:
         yield
@@ -34,7 +31,7 @@ def within(place: str) -> Iterator[None]:
 
 
 def describe(node: NodeProto) -> str:
-    """A node without a name goes by its first output."""
+    """The node's op type and name, for messages. Its first output stands in for a missing name."""
     return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
 
 
@@ -42,8 +39,8 @@ def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH]
 
 
-def outer_names(graph: GraphProto) -> list[str]:
-    """The values that `graph` takes from the graphs around it."""
+def free_names(graph: GraphProto) -> list[str]:
+    """The names of the values that `graph` reads from the graphs that enclose it."""
     own = {"", *(entry.name for entry in graph.input), *(t.name for t in graph.initializer)}
     own.update(name for node in graph.node for name in node.output)
     read = [name for node in graph.node for name in (*node.input, *captured(node))]
@@ -52,12 +49,12 @@ def outer_names(graph: GraphProto) -> list[str]:
 
 
 def captured(node: NodeProto) -> list[str]:
-    """The values that `node` reads without listing them as inputs."""
-    return [name for graph in subgraphs(node) for name in outer_names(graph)]
+    """The names that the subgraphs of `node` read from outside. ONNX lists none as an input."""
+    return [name for graph in subgraphs(node) for name in free_names(graph)]
 
 
-def without_unread(node: NodeProto, least: int, read: Container[str]) -> NodeProto:
-    """`node` less those of its last outputs that nothing reads, but for the first `least`."""
+def without_unused_outputs(node: NodeProto, least: int, read: Container[str]) -> NodeProto:
+    """`node` without its trailing outputs that are not in `read`. The first `least` are kept."""
     count = max([least, *(n + 1 for n, name in enumerate(node.output) if name in read)])
     if count >= len(node.output):
         return node
@@ -66,8 +63,8 @@ def without_unread(node: NodeProto, least: int, read: Container[str]) -> NodePro
     return shorter
 
 
-def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProto]:
-    """`nodes`, each after those that it reads from. The values in `given` exist beforehand."""
+def topological_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProto]:
+    """Sort `nodes` so that each follows its producers. The names in `given` need no producer."""
     producers: dict[str, int] = {}
     for number, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -93,17 +90,20 @@ def in_order(nodes: Sequence[NodeProto], given: Container[str]) -> list[NodeProt
 
 
 def instantiate(function: FunctionProto, attributes: Iterable[AttributeProto]) -> list[NodeProto]:
-    """The body of `function`, with `attributes` in place of references. The last of a name wins."""
+    """A copy of the body of `function`, with its attribute references replaced by `attributes`.
+
+    If several attributes have the same name, the last one is used.
+    """
     actual = {attribute.name: attribute for attribute in (*function.attribute_proto, *attributes)}
     body = FunctionProto(node=function.node).node
-    _fill_in(body, actual)
+    _resolve_references(body, actual)
     return list(body)
 
 
-def _fill_in(nodes: Iterable[NodeProto], actual: Mapping[str, AttributeProto]) -> None:
+def _resolve_references(nodes: Iterable[NodeProto], actual: Mapping[str, AttributeProto]) -> None:
     for node in nodes:
         for graph in subgraphs(node):
-            _fill_in(graph.node, actual)
+            _resolve_references(graph.node, actual)
         for position in reversed(range(len(node.attribute))):
             attribute = node.attribute[position]
             name, reference = attribute.name, attribute.ref_attr_name

@@ -1,15 +1,14 @@
-"""What a name in a graph can stand for. Only tensors reach the compiled program.
+"""`onnx_op`, which makes a Python function the definition of an ONNX op, and the types it uses.
 
-Sizes that a model holds in tensors. Each is known while importing, or is bound in mid-run.
+A node's inputs are passed by position and its attributes by name. So an attribute that became an
+input in a later opset is a single parameter. A parameter's annotation says what it receives:
 
-Values that the compiler must know, such as axes, in a model that takes them as inputs.
+- `Tensor`: the input as it is.
+- `int`, `bool`, `Ints` or `Floats`: the input's elements, which must be compile-time constants.
+- `Sizes`: the input's elements as `Dim`s, which may be data-dependent.
+- `Literal[...]`: an attribute, which is refused if it has any other value.
 
-How a Python function becomes the definition of an ONNX op.
-
-Inputs are passed in order and attributes by name, so an attribute that later became an input is
-one parameter. A parameter's annotation says what it needs: a `Tensor`, or numbers, which are then
-worked out from the input. `Sizes` may come from data; the other numbers must be known to compile.
-A `Literal` lists the supported values of an attribute.
+A parameter called `node` receives an `OnnxNode`.
 """
 
 import inspect
@@ -31,10 +30,57 @@ from tenjit.dialect.types import INT64, DType
 from tenjit.errors import ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.decompositions import expect as expect
 
+Ints: TypeAlias = Sequence[int]
+Floats: TypeAlias = Sequence[float]
+Sizes: TypeAlias = Sequence[Dim]
+
+
+#: An integer: a `Dim` if it follows from constants and sizes, and otherwise an int64 scalar.
+DimOrTensor: TypeAlias = Dim | Tensor
+
+_Definition = TypeVar("_Definition", bound=Callable[..., Any])
+
+OLDEST_OPSET = 7
+
+
+#: The most elements that an input may have for a model to be compiled for each of its values.
+LARGEST_PARAMETER = 64
+
+
+#: The definitions of each op, newest first. A non-standard op's name starts with its domain.
+DEFINITIONS: dict[str, list["OnnxDefinition"]] = {}
+
+
+def onnx_op(
+    *op_types: str, since: int = 1, domain: str = ""
+) -> Callable[[_Definition], _Definition]:
+    """Register a function as the definition of `op_types`, from opset `since` of `domain` on.
+
+    Another definition of the same op with a later `since` takes over from that opset.
+    """
+
+    def register(function: _Definition) -> _Definition:
+        for op_type in op_types:
+            versions = DEFINITIONS.setdefault(full_name(domain, op_type), [])
+            versions.append(OnnxDefinition(function, since))
+            versions.sort(key=lambda definition: -definition.since)
+        return function
+
+    return register
+
+
+def find_definition(op_type: str, opset: int, domain: str = "") -> "OnnxDefinition | None":
+    versions = DEFINITIONS.get(full_name(domain, op_type), ())
+    return next((definition for definition in versions if definition.since <= opset), None)
+
+
+def full_name(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if domain else op_type
+
 
 @dataclass(frozen=True)
 class TensorList:
-    """A sequence. Its length is known while importing."""
+    """An ONNX sequence. Its length is a compile-time constant."""
 
     items: tuple[Tensor, ...]
     dtype: DType
@@ -46,17 +92,18 @@ class TensorList:
 
 @dataclass(frozen=True)
 class EmptyOptional:
-    """An empty optional. One that has an element is just that element."""
+    """An ONNX optional without an element. One with an element is represented by the element."""
 
     type = "an empty optional"
 
 
+#: What a name in an ONNX graph can stand for. Only tensors reach the compiled program.
 OnnxValue: TypeAlias = Tensor | TensorList | EmptyOptional
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A graph in an attribute. Each call traces it again, at the place where the tracer stands."""
+    """A graph attribute, such as a loop's body. Each call traces it at the insertion point."""
 
     proto: GraphProto
     trace: Callable[[Sequence[OnnxValue]], list[OnnxValue]]
@@ -72,17 +119,95 @@ def tensors_only(values: Sequence[OnnxValue | None], role: str) -> list[Tensor]:
     return tensors
 
 
-#: A size, or else the int64 scalar that will hold it.
-DimOrTensor: TypeAlias = Dim | Tensor
+@dataclass(frozen=True)
+class OnnxNode:
+    """The context in which a node is traced, and ways to get numbers out of its inputs.
+
+    Each method's `role` names the input in error messages.
+    """
+
+    graph: Graph
+    opset: int
+    #: How many outputs the node has, not counting omitted ones at the end.
+    outputs: int
+    memo: Memo
+    #: For each data-dependent symbol in the whole model, the tensor that it was read from.
+    bound_symbols: dict[Variable, Tensor] = field(default_factory=dict)
+
+    def constants(self, tensor: Tensor, role: str) -> list[Any]:
+        """The elements of `tensor` as Python numbers. They must be compile-time constants."""
+        _check_length(tensor, role)
+        value = static_value(tensor, self.memo)
+        if value is None:
+            request_input_values([tensor], self.bound_symbols, f"{role} must be known to compile")
+            raise UnsupportedError(
+                f"{role} depends on run-time data; it must follow from constants, the sizes of"
+                f" inputs, or inputs of at most {LARGEST_PARAMETER} elements"
+            )
+        found = value.ravel().tolist()
+        if not all(isinstance(entry, int | float) for entry in found):
+            request_input_values([tensor], self.bound_symbols, f"{role} must be a constant")
+            raise UnsupportedError(f"{role} must be a constant, got {found}")
+        return found
+
+    def integers(self, tensor: Tensor, role: str) -> list[DimOrTensor]:
+        """The elements of an integer tensor, each as a `Dim` unless it is data-dependent."""
+        _check_length(tensor, role)
+        if (known := static_value(tensor, self.memo)) is not None:
+            return known.ravel().tolist()
+        if not isinstance(count := tensor.size, int):
+            request_input_values(
+                [tensor], self.bound_symbols, f"the length of {role} must be known to compile"
+            )
+            raise UnsupportedError(f"the length of {role} must be fixed, got {count}; pin it")
+        vector = tensor.reshape([count])
+        return [_element(vector, number, self.memo) for number in range(count)]
+
+    def integer(self, tensor: Tensor, role: str) -> DimOrTensor:
+        """Like `integers`, for a tensor with one element."""
+        return self.integers(tensor.reshape(()), role)[0]
+
+    def bind(self, entries: Sequence[DimOrTensor], message: str | None) -> list[Dim]:
+        """Turn `entries` into `Dim`s, by binding a new symbol to each that is a tensor.
+
+        With a `message`, a negative value fails the call with it. Without one, any sign will do.
+        """
+        tensors = [entry for entry in entries if isinstance(entry, Tensor)]
+        found: Sequence[Dim] = ()
+        if tensors:
+            joined = fn.concat([entry.reshape([1]) for entry in tensors], 0)
+            found = (
+                control.bind_sizes(joined, message) if message else control.bind_integers(joined)
+            )
+            self.bound_symbols.update(
+                (v, x) for x, size in zip(tensors, found) for v in dims.variables(size)
+            )
+        remaining = iter(found)
+        return [next(remaining) if isinstance(entry, Tensor) else entry for entry in entries]
+
+    def sizes(self, tensor: Tensor, role: str) -> list[Dim]:
+        """The elements of `tensor` as non-negative `Dim`s, which may be data-dependent."""
+        return self.bind(self.integers(tensor, role), f"{role} cannot be negative")
 
 
-def element(vector: Tensor, number: int, memo: Memo) -> DimOrTensor:
-    """An element that comes from data leaves the others of its vector known."""
-    known = _known_element(vector, (number,), memo)
+def as_tensor(graph: Graph, entry: DimOrTensor) -> Tensor:
+    return entry if isinstance(entry, Tensor) else fn.sizes(graph, [entry]).reshape(())
+
+
+def _check_length(tensor: Tensor, role: str) -> None:
+    if isinstance(tensor.size, int) and tensor.size > limits.LIST_LENGTH:
+        limit = f"the limit is {limits.LIST_LENGTH:,}"
+        raise UnsupportedError(f"{role} has {tensor.size:,} elements, and {limit}")
+
+
+def _element(vector: Tensor, number: int, memo: Memo) -> DimOrTensor:
+    """`vector[number]`, as a `Dim` if possible, even if other elements are data-dependent."""
+    known = _static_element(vector, (number,), memo)
     return vector.narrow(0, number, 1).reshape(()).astype(INT64) if known is None else known
 
 
-def _known_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> DimOrTensor | None:
+def _static_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> DimOrTensor | None:
+    """The element at `at`, found by looking through views and concats. None if it is data."""
     base, position = tensor.unview(at)
     if dims.variables(*position):
         return None
@@ -95,23 +220,18 @@ def _known_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> DimOrTe
     if not isinstance(beyond, int):
         return None
     if beyond < 0:
-        return _known_element(first, position, memo)
-    return _known_element(second, (*position[:axis], beyond, *position[axis + 1 :]), memo)
-
-
-def as_tensor(graph: Graph, entry: DimOrTensor) -> Tensor:
-    return entry if isinstance(entry, Tensor) else fn.sizes(graph, [entry]).reshape(())
-
-
-#: An input with more elements is data: nobody wants a compilation for each of its values.
-LARGEST_PARAMETER = 64
+        return _static_element(first, position, memo)
+    return _static_element(second, (*position[:axis], beyond, *position[axis + 1 :]), memo)
 
 
 def request_input_values(
     tensors: Iterable[Tensor], bound: Mapping[Variable, Tensor], why: str
 ) -> None:
-    """Raise `ValuesNeeded` if small inputs decide `tensors`. `bound` has the tensor behind each of
-    the sizes that the importer bound in mid-run."""
+    """Raise `ValuesNeeded` if `tensors` depend only on constants and on small graph inputs.
+
+    The caller of the importer can then import again, with those inputs as constants. `bound` maps
+    each data-dependent symbol to the tensor that it was read from.
+    """
     reached, pending = set(), list(tensors)
     while pending:
         if (current := pending.pop()) not in reached:
@@ -133,91 +253,10 @@ def _is_small(tensor: Tensor) -> bool:
     return tensor.rank == 1  # Its length is checked at the call.
 
 
-Ints: TypeAlias = Sequence[int]
-Floats: TypeAlias = Sequence[float]
-Sizes: TypeAlias = Sequence[Dim]
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-OLDEST_OPSET = 7
-
-
-@dataclass(frozen=True)
-class OnnxNode:
-    """What a definition with a parameter called `node` learns about the node."""
-
-    graph: Graph
-    opset: int
-    #: How many outputs it has, not counting omitted ones at the end.
-    outputs: int
-    memo: Memo
-    #: The tensor behind each size that was bound in mid-run, in all of the model.
-    bound_symbols: dict[Variable, Tensor] = field(default_factory=dict)
-
-    def _formulas(self, tensor: Tensor, role: str) -> list[Any]:
-        """The elements of `tensor`, which may depend on the inputs' sizes but not on their data."""
-        _check_length(tensor, role)
-        value = static_value(tensor, self.memo)
-        if value is None:
-            request_input_values([tensor], self.bound_symbols, f"{role} must be known to compile")
-            raise UnsupportedError(
-                f"{role} depends on run-time data; it must follow from constants, the sizes of"
-                f" inputs, or inputs of at most {LARGEST_PARAMETER} elements"
-            )
-        return value.ravel().tolist()
-
-    def constants(self, tensor: Tensor, role: str) -> list[Any]:
-        """The elements of `tensor`, which must be plain numbers."""
-        found = self._formulas(tensor, role)
-        if not all(isinstance(entry, int | float) for entry in found):
-            request_input_values([tensor], self.bound_symbols, f"{role} must be a constant")
-            raise UnsupportedError(f"{role} must be a constant, got {found}")
-        return found
-
-    def integers(self, tensor: Tensor, role: str) -> list[DimOrTensor]:
-        """The elements of an integer tensor, each as a size if it is known."""
-        _check_length(tensor, role)
-        if (known := static_value(tensor, self.memo)) is not None:
-            return known.ravel().tolist()
-        if not isinstance(count := tensor.size, int):
-            request_input_values(
-                [tensor], self.bound_symbols, f"the length of {role} must be known to compile"
-            )
-            raise UnsupportedError(f"the length of {role} must be fixed, got {count}; pin it")
-        vector = tensor.reshape([count])
-        return [element(vector, number, self.memo) for number in range(count)]
-
-    def integer(self, tensor: Tensor, role: str) -> DimOrTensor:
-        return self.integers(tensor.reshape(()), role)[0]
-
-    def bind(self, entries: Sequence[DimOrTensor], message: str | None) -> list[Dim]:
-        """Bind those that are tensors. If there is a `message`, a negative one fails the call."""
-        late = [entry for entry in entries if isinstance(entry, Tensor)]
-        found: Sequence[Dim] = ()
-        if late:
-            joined = fn.concat([entry.reshape([1]) for entry in late], 0)
-            found = (
-                control.bind_sizes(joined, message) if message else control.bind_integers(joined)
-            )
-            self.bound_symbols.update(
-                (v, x) for x, size in zip(late, found) for v in dims.variables(size)
-            )
-        supply = iter(found)
-        return [next(supply) if isinstance(entry, Tensor) else entry for entry in entries]
-
-    def sizes(self, tensor: Tensor, role: str) -> list[Dim]:
-        """The elements of `tensor` as sizes, wherever they come from."""
-        return self.bind(self.integers(tensor, role), f"{role} cannot be negative")
-
-
-def _check_length(tensor: Tensor, role: str) -> None:
-    if isinstance(tensor.size, int) and tensor.size > limits.LIST_LENGTH:
-        limit = f"the limit is {limits.LIST_LENGTH:,}"
-        raise UnsupportedError(f"{role} has {tensor.size:,} elements, and {limit}")
-
-
 @dataclass(frozen=True)
 class OnnxDefinition:
+    """A function that traces an op, from opset `since` on."""
+
     function: Callable[..., Any]
     since: int
 
@@ -226,13 +265,14 @@ class OnnxDefinition:
         return inspect.signature(self.function).parameters
 
     def choices(self, name: str) -> tuple[Any, ...]:
-        """The values that an attribute may have, if they are listed."""
-        wanted = _wanted(self.parameters[name].annotation)
+        """The values in the `Literal` annotation of a parameter, or () if it has none."""
+        wanted = _parameter_type(self.parameters[name].annotation)
         return typing.get_args(wanted) if typing.get_origin(wanted) is Literal else ()
 
     def __call__(
         self, node: OnnxNode, inputs: Sequence[OnnxValue | None], attributes: Mapping[str, Any]
     ) -> Sequence[OnnxValue]:
+        """Match a node's inputs and attributes to the function's parameters, and call it."""
         slots = [p for p in self.parameters.values() if p.kind != p.KEYWORD_ONLY]
         variadic = bool(slots) and slots[0].kind == inspect.Parameter.VAR_POSITIONAL
         arguments = dict(attributes)
@@ -246,10 +286,12 @@ class OnnxDefinition:
                 raise UnsupportedError(f"the attribute {name!r} is not supported")
             if (choices := self.choices(name)) and value not in choices:
                 raise UnsupportedError(f"{name} must be one of {list(choices)}, got {value!r}")
-            arguments[name] = _convert(node, name, value, _wanted(self.parameters[name].annotation))
+            arguments[name] = _convert(
+                node, name, value, _parameter_type(self.parameters[name].annotation)
+            )
         if "node" in self.parameters:
             arguments["node"] = node
-        # An op outside the standard has no schema to say this.
+        # Ops outside the standard have no schema, so nothing has checked this yet.
         for name, parameter in self.parameters.items():
             needed = parameter.default is parameter.empty and not (variadic and parameter in slots)
             if needed and name not in arguments:
@@ -258,12 +300,14 @@ class OnnxDefinition:
         return [result] if isinstance(result, OnnxValue) else result
 
 
-def _wanted(annotation: Any) -> Any:
+def _parameter_type(annotation: Any) -> Any:
+    """The first member of a union, such as `Ints` of `Ints | None`, or else the annotation."""
     union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation)[0] if union else annotation
 
 
 def _convert(node: OnnxNode, name: str, value: Any, wanted: Any) -> Any:
+    """Convert an input or attribute to the type that its parameter is annotated with."""
     if not isinstance(value, Tensor) or wanted not in (Ints, Floats, Sizes, int, bool):
         return bool(value) if wanted is bool else value
     if wanted == Sizes:
@@ -274,29 +318,3 @@ def _convert(node: OnnxNode, name: str, value: Any, wanted: Any) -> Any:
     if len(numbers) != 1:
         raise ModelError(f"{name!r} must be one number, got {value.type}")
     return wanted(numbers[0])
-
-
-#: The definitions of each op, newest first. Outside the standard, a name starts with its domain.
-DEFINITIONS: dict[str, list[OnnxDefinition]] = {}
-
-
-def full_name(domain: str, op_type: str) -> str:
-    return f"{domain}.{op_type}" if domain else op_type
-
-
-def onnx_op(*op_types: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
-    """Define ops from opset `since` of `domain` on, until a later definition takes over."""
-
-    def register(function: Function) -> Function:
-        for op_type in op_types:
-            versions = DEFINITIONS.setdefault(full_name(domain, op_type), [])
-            versions.append(OnnxDefinition(function, since))
-            versions.sort(key=lambda definition: -definition.since)
-        return function
-
-    return register
-
-
-def find_definition(op_type: str, opset: int, domain: str = "") -> OnnxDefinition | None:
-    versions = DEFINITIONS.get(full_name(domain, op_type), ())
-    return next((definition for definition in versions if definition.since <= opset), None)

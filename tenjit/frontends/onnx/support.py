@@ -1,15 +1,14 @@
-"""What the ONNX standard says about each op: its inputs, its attributes and its function body.
+"""Decides how each node of a model is traced, and checks nodes against ONNX's schemas.
 
-How each node can be traced, and the one error that lists those which cannot.
-
-Holds a model to the limits on nodes and nesting, without expanding any function.
+A node is traced by tenjit's definition of its op if there is one. Otherwise it is expanded, into
+the function body that the standard gives for the op or into one of the model's own functions.
 """
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto
@@ -35,9 +34,131 @@ from tenjit.frontends.onnx.registry import (
 )
 
 _DTYPES = {f"tensor({TensorProto.DataType.Name(c).lower()})": t for c, t in ELEMENT_TYPES.items()}
-_DTYPES["tensor(float8e4m3fn)"] = FLOAT16  # It stands in for narrow floats; see `NARROW_TYPES`.
+_DTYPES["tensor(float8e4m3fn)"] = FLOAT16  # Narrow floats are read as float16.
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
-_SORTS = {Tensor: r"(?<!seq\()tensor", TensorList: "seq", EmptyOptional: "optional"}
+#: How a schema's type strings spell each kind of value, as regular expressions.
+_KINDS = {Tensor: r"(?<!seq\()tensor", TensorList: "seq", EmptyOptional: "optional"}
+
+#: The version of each domain. The standard's own domain is "".
+Opsets: TypeAlias = Mapping[str, int]
+
+#: ONNX Runtime's optimiser writes these ops into the standard's domain, whatever the opset.
+_ORT_OPS = ("LayerNormalization", "SimplifiedLayerNormalization")
+
+_UNSUPPORTED_TYPES = {
+    code: name.lower()
+    for name, code in onnx.TensorProto.DataType.items()
+    if code and code not in ELEMENT_TYPES
+}
+_LOOPS = ("Loop", "Scan", "SequenceMap")
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
+    opsets = {_domain(entry.domain): entry.version for entry in owner.opset_import}
+    newest = onnx.defs.onnx_opset_version()
+    if not 1 <= opsets.get("", newest) <= newest:
+        raise UnsupportedError(f"expected an opset from 1 to {newest}, got {opsets['']}")
+    return opsets
+
+
+def opset_for(node: NodeProto, opsets: Opsets) -> int:
+    return opsets.get(_domain(node.domain), 1)
+
+
+def schema_for(node: NodeProto, opsets: Opsets) -> "Schema | None":
+    """The standard's schema for `node`, or None if its op is not standard or is too old."""
+    if _domain(node.domain):
+        return None
+    if "" not in opsets:
+        raise ModelError("expected an opset for the standard ops; the file may be truncated")
+    schema = find_schema(node.op_type, opsets[""])
+    if schema and opsets[""] < OLDEST_OPSET:
+        # Old opsets have other broadcasting rules, so accept only ops that stayed the same since.
+        later = find_schema(node.op_type, OLDEST_OPSET)
+        return schema if later and later.since == schema.since else None
+    return schema
+
+
+class OpResolver:
+    """Finds the definition or the local function for each node of one model."""
+
+    def __init__(self, model: ModelProto) -> None:
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+
+    def local_function(self, node: NodeProto) -> FunctionProto | None:
+        return self._functions.get((node.domain, node.op_type, node.overload))
+
+    def definition(self, node: NodeProto, opsets: Opsets) -> OnnxDefinition | None:
+        domain = _domain(node.domain)
+        standard = not domain and node.op_type not in _ORT_OPS
+        if not schema_for(node, opsets) and (standard or self.local_function(node)):
+            return None
+        return find_definition(node.op_type, opset_for(node, opsets), domain)
+
+    def check(self, nodes: Iterable[NodeProto], opsets: Opsets) -> None:
+        """Raise one error that lists every unsupported op in `nodes` and in their subgraphs."""
+        users: dict[str, list[str]] = {}
+        for node in _walk(nodes):
+            for op in dict.fromkeys(self._unsupported(node, opsets)):
+                users.setdefault(op, []).append(describe(node))
+        lines = [
+            f"\n  {op} in {first}" + (f" and {len(rest)} more" if rest else "")
+            for op, (first, *rest) in users.items()
+        ]
+        if lines:
+            raise UnsupportedError("these ops are not supported:" + "".join(lines))
+
+    def _unsupported(self, node: NodeProto, opsets: Opsets) -> Iterator[str]:
+        schema = schema_for(node, opsets)
+        domain = _domain(node.domain)
+        name = f"{full_name(domain, node.op_type)} (opset {opsets.get(domain, '?')})"
+        if definition := self.definition(node, opsets):
+            yield from (
+                f"{name} {form}" for form in _unsupported_attributes(node, definition, schema)
+            )
+            return
+        if schema and schema.has_context_dependent_body:
+            return
+        function = schema.fixed_body() if schema else self.local_function(node)
+        if function is None:
+            yield name
+        else:
+            inner_opsets = {**opsets, **opsets_of(function)}
+            for inner in _walk(function.node):
+                yield from self._unsupported(inner, inner_opsets)
+
+
+def _unsupported_attributes(
+    node: NodeProto, definition: OnnxDefinition, schema: "Schema | None"
+) -> Iterator[str]:
+    """Describe each attribute of `node` that `definition` does not accept."""
+    for attribute in node.attribute:
+        name = attribute.name
+        if attribute.ref_attr_name or (schema and not schema.takes(attribute)):
+            continue  # A function call will supply its value, or `Schema.check` will reject it.
+        if name not in definition.parameters:
+            yield f"with the attribute {name!r}"
+        elif choices := definition.choices(name):
+            given = onnx.helper.get_attribute_value(attribute)
+            given = given.decode(errors="replace") if isinstance(given, bytes) else given
+            if given not in choices:
+                yield f"with {name}={given!r} (not one of {list(choices)})"
+        elif (node.op_type, name) == ("Cast", "to") and attribute.i in _UNSUPPORTED_TYPES:
+            yield f"to {_UNSUPPORTED_TYPES[attribute.i]}"
+
+
+def _walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Each of `nodes`, and the nodes of their subgraphs at any depth."""
+    for node in nodes:
+        if not isinstance(node.op_type, str):  # Protobuf hands out bad UTF-8 as bytes.
+            raise ModelError(f"expected names in UTF-8, got {node.op_type!r}")
+        yield node
+        for graph in subgraphs(node):
+            yield from _walk(graph.node)
 
 
 @dataclass(frozen=True)
@@ -45,28 +166,33 @@ class _FormalInput:
     name: str
     optional: bool
     dtypes: list[DType]
-    #: Inputs with the same type variable have the same element type. "" ties nothing.
+    #: Inputs with the same type variable have the same element type. It is "" if there is none.
     variable: str
-    #: The sorts of value that it takes.
-    sorts: tuple[type, ...]
+    #: Which of `Tensor`, `TensorList` and `EmptyOptional` the input may be.
+    kinds: tuple[type, ...]
 
 
 class Schema:
-    """An `OpSchema` at one opset. Its fields are copied once, as reading them is slow."""
+    """What the standard says about an op at one opset: its inputs, attributes and body.
+
+    This copies the fields of ONNX's `OpSchema` once, because reading them is slow.
+    """
 
     def __init__(self, schema: OpSchema, opset: int) -> None:
         self._schema, self._opset = schema, opset
         self.since = schema.since_version
         self._attributes = schema.attributes
-        #: How many outputs a node needs, if the others can go without changing those.
-        self.least_outputs = max(schema.min_output, 1) if _has_side_outputs(schema) else None
+        #: How many outputs must stay when unused ones are dropped. None if none may be dropped.
+        self.required_outputs = (
+            max(schema.min_output, 1) if _has_droppable_outputs(schema) else None
+        )
         self._inputs = [
             _FormalInput(
                 formal.name,
                 formal.option == OpSchema.FormalParameterOption.Optional,
                 [*dict.fromkeys(t for spelling, t in _DTYPES.items() if spelling in spellings)],
                 formal.type_str if formal.is_homogeneous else "",
-                tuple(sort for sort, pattern in _SORTS.items() if re.search(pattern, spellings)),
+                tuple(kind for kind, pattern in _KINDS.items() if re.search(pattern, spellings)),
             )
             for formal in schema.inputs
             for spellings in [" ".join(formal.types)]
@@ -87,7 +213,7 @@ class Schema:
                 if not formal.optional:
                     raise ModelError(f"the input {formal.name!r} is required")
                 continue
-            if not isinstance(tensor, formal.sorts):
+            if not isinstance(tensor, formal.kinds):
                 raise ModelError(f"the input {formal.name!r} cannot be {tensor.type}")
             if not isinstance(tensor, Tensor):
                 continue
@@ -120,20 +246,23 @@ class Schema:
         return [value for value in values if value.type]
 
     @property
-    def has_tailored_body(self) -> bool:
-        """Whether ONNX writes a function body to fit each node."""
+    def has_context_dependent_body(self) -> bool:
+        """Whether ONNX generates the op's body from a node's attributes and input types."""
         return self._schema.has_context_dependent_function  # type: ignore[attr-defined]
 
     def fixed_body(self) -> FunctionProto | None:
+        """The op's function body, if it has one that is the same for every node."""
         schema = self._schema
         if not schema.has_function:  # type: ignore[attr-defined]
             return None
-        version = self._nearest(schema.function_opset_versions)  # type: ignore[attr-defined]
+        version = self._body_version(schema.function_opset_versions)  # type: ignore[attr-defined]
         return FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined]
 
-    def tailored_body(self, node: NodeProto, inputs: Sequence[OnnxValue | None]) -> FunctionProto:
+    def context_dependent_body(
+        self, node: NodeProto, inputs: Sequence[OnnxValue | None]
+    ) -> FunctionProto:
         schema = self._schema
-        version = self._nearest(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
+        version = self._body_version(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
         types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
         build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
         try:
@@ -145,7 +274,7 @@ class Schema:
             raise UnsupportedError(f"ONNX gives no function body for these attributes and {got}")
         return body
 
-    def _nearest(self, versions: Sequence[int]) -> int:
+    def _body_version(self, versions: Sequence[int]) -> int:
         return max((v for v in versions if v <= self._opset), default=min(versions))
 
 
@@ -157,9 +286,10 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         return None
 
 
-def _has_side_outputs(schema: OpSchema) -> bool:
+def _has_droppable_outputs(schema: OpSchema) -> bool:
     optional = any(out.option == OpSchema.FormalParameterOption.Optional for out in schema.outputs)
-    return optional and schema.name != "BatchNormalization"  # There they mean that it is training.
+    # The optional outputs of BatchNormalization put it in training mode.
+    return optional and schema.name != "BatchNormalization"
 
 
 def _check_count(noun: str, count: int, least: int, most: int) -> None:
@@ -178,171 +308,52 @@ def _type_proto(tensor: OnnxValue | None) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(_CODES[tensor.dtype], shape)
 
 
-#: The version of each domain. The standard's own domain is "".
-Opsets: TypeAlias = Mapping[str, int]
-
-#: ONNX Runtime's optimiser writes these into the standard's domain, whatever the opset.
-_STRAYS = ("LayerNormalization", "SimplifiedLayerNormalization")
-
-_OTHER_TYPES = {
-    code: name.lower()
-    for name, code in onnx.TensorProto.DataType.items()
-    if code and code not in ELEMENT_TYPES
-}
+def check_limits(nodes: int = 0, nesting: int = 0, loops: int = 0) -> None:
+    for found, limit, what in [
+        (nodes, limits.NODES, "nodes, with those of its subgraphs and calls"),
+        (nesting, limits.NESTING, "subgraphs and calls within one another"),
+        (loops, limits.NESTED_LOOPS, "loops within one another"),
+    ]:
+        if found > limit:
+            raise UnsupportedError(f"the model has more than the limit of {limit:,} {what}")
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+class _GraphSize(NamedTuple):
+    """The number of nodes in a graph, and the depths to which its subgraphs and its loops nest."""
 
-
-def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
-    opsets = {_domain(entry.domain): entry.version for entry in owner.opset_import}
-    newest = onnx.defs.onnx_opset_version()
-    if not 1 <= opsets.get("", newest) <= newest:
-        raise UnsupportedError(f"expected an opset from 1 to {newest}, got {opsets['']}")
-    return opsets
-
-
-def opset_for(node: NodeProto, opsets: Opsets) -> int:
-    return opsets.get(_domain(node.domain), 1)
-
-
-def schema_for(node: NodeProto, opsets: Opsets) -> Schema | None:
-    if _domain(node.domain):
-        return None
-    if "" not in opsets:
-        raise ModelError("expected an opset for the standard ops; the file may be truncated")
-    schema = find_schema(node.op_type, opsets[""])
-    if schema and opsets[""] < OLDEST_OPSET:
-        # The first opsets have broadcasting rules of their own. What has not changed since is fine.
-        later = find_schema(node.op_type, OLDEST_OPSET)
-        return schema if later and later.since == schema.since else None
-    return schema
-
-
-class OpResolver:
-    """The ops that one model can use: ours, those that ONNX gives a body, and its own functions."""
-
-    def __init__(self, model: ModelProto) -> None:
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-
-    def local_function(self, node: NodeProto) -> FunctionProto | None:
-        return self._functions.get((node.domain, node.op_type, node.overload))
-
-    def definition(self, node: NodeProto, opsets: Opsets) -> OnnxDefinition | None:
-        domain = _domain(node.domain)
-        standard = not domain and node.op_type not in _STRAYS
-        if not schema_for(node, opsets) and (standard or self.local_function(node)):
-            return None
-        return find_definition(node.op_type, opset_for(node, opsets), domain)
-
-    def check(self, nodes: Iterable[NodeProto], opsets: Opsets) -> None:
-        """Name all the ops that we lack at once, so that nobody has to find them one by one."""
-        users: dict[str, list[str]] = {}
-        for node in _with_nested(nodes):
-            for op in dict.fromkeys(self._missing(node, opsets)):
-                users.setdefault(op, []).append(describe(node))
-        lines = [
-            f"\n  {op} in {first}" + (f" and {len(rest)} more" if rest else "")
-            for op, (first, *rest) in users.items()
-        ]
-        if lines:
-            raise UnsupportedError("these ops are not supported:" + "".join(lines))
-
-    def _missing(self, node: NodeProto, opsets: Opsets) -> Iterator[str]:
-        schema = schema_for(node, opsets)
-        domain = _domain(node.domain)
-        name = f"{full_name(domain, node.op_type)} (opset {opsets.get(domain, '?')})"
-        if definition := self.definition(node, opsets):
-            yield from (f"{name} {form}" for form in _missing_forms(node, definition, schema))
-            return
-        if schema and schema.has_tailored_body:
-            return
-        function = schema.fixed_body() if schema else self.local_function(node)
-        if function is None:
-            yield name
-        else:
-            inner_opsets = {**opsets, **opsets_of(function)}
-            for inner in _with_nested(function.node):
-                yield from self._missing(inner, inner_opsets)
-
-
-def _missing_forms(
-    node: NodeProto, definition: OnnxDefinition, schema: Schema | None
-) -> Iterator[str]:
-    """What the attributes alone show to be beyond `definition`."""
-    for attribute in node.attribute:
-        name = attribute.name
-        if attribute.ref_attr_name or (schema and not schema.takes(attribute)):
-            continue  # That is for the caller to fill in, or for the schema to reject.
-        if name not in definition.parameters:
-            yield f"with the attribute {name!r}"
-        elif choices := definition.choices(name):
-            given = onnx.helper.get_attribute_value(attribute)
-            given = given.decode(errors="replace") if isinstance(given, bytes) else given
-            if given not in choices:
-                yield f"with {name}={given!r} (not one of {list(choices)})"
-        elif (node.op_type, name) == ("Cast", "to") and attribute.i in _OTHER_TYPES:
-            yield f"to {_OTHER_TYPES[attribute.i]}"
-
-
-def _with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        if not isinstance(node.op_type, str):  # Protobuf hands out bad UTF-8 as bytes.
-            raise ModelError(f"expected names in UTF-8, got {node.op_type!r}")
-        yield node
-        for graph in subgraphs(node):
-            yield from _with_nested(graph.node)
-
-
-_LOOPS = ("Loop", "Scan", "SequenceMap")
-_Function: TypeAlias = tuple[str, str, str]
-
-
-@dataclass(frozen=True)
-class Extent:
-    """One past a limit cannot be made."""
-
-    nodes: int = 0
+    nodes: int
     nesting: int = 0
     loops: int = 0
 
-    def __post_init__(self) -> None:
-        for found, limit, what in [
-            (self.nodes, limits.NODES, "nodes, with those of its subgraphs and calls"),
-            (self.nesting, limits.NESTING, "subgraphs and calls within one another"),
-            (self.loops, limits.NESTED_LOOPS, "loops within one another"),
-        ]:
-            if found > limit:
-                raise UnsupportedError(f"the model has more than the limit of {limit:,} {what}")
-
-    def around(self, inner: "Extent", is_loop: bool = False) -> "Extent":
-        return Extent(
-            self.nodes + inner.nodes,
+    def including(self, inner: "_GraphSize", is_loop: bool = False) -> "_GraphSize":
+        nesting, loops = (
             max(self.nesting, inner.nesting + 1),
             max(self.loops, inner.loops + is_loop),
         )
+        check_limits(self.nodes + inner.nodes, nesting, loops)
+        return _GraphSize(self.nodes + inner.nodes, nesting, loops)
 
 
-def check_extent(nodes: Sequence[NodeProto], opsets: Opsets, support: OpResolver) -> None:
-    #: None while the function's body is being measured.
-    functions: dict[_Function, Extent | None] = {}
+def check_model_size(nodes: Sequence[NodeProto], opsets: Opsets, resolver: OpResolver) -> None:
+    """Refuse a model past the limits on nodes and nesting, without expanding any function."""
+    # A function's entry is None while its body is being measured, which reveals recursion.
+    functions: dict[tuple[str, str, str], _GraphSize | None] = {}
 
-    def measure(nodes: Sequence[NodeProto], opsets: Opsets, depth: int) -> Extent:
-        Extent(nesting=depth)
-        extent = Extent(len(nodes))
+    def measure(nodes: Sequence[NodeProto], opsets: Opsets, depth: int) -> _GraphSize:
+        check_limits(len(nodes), depth)
+        size = _GraphSize(len(nodes))
         for node in nodes:
             for graph in subgraphs(node):
                 inner = measure(graph.node, opsets, depth + 1)
-                extent = extent.around(inner, node.op_type in _LOOPS)
-            if (function := support.local_function(node)) and not schema_for(node, opsets):
+                size = size.including(inner, node.op_type in _LOOPS)
+            if (function := resolver.local_function(node)) and not schema_for(node, opsets):
                 if (key := (function.domain, function.name, function.overload)) not in functions:
                     functions[key] = None
                     own = {**opsets, **opsets_of(function)}
                     functions[key] = measure(function.node, own, depth + 1)
                 if (body := functions[key]) is None:
                     raise ModelError(f"the function {function.name!r} calls itself")
-                extent = extent.around(body)
-        return extent
+                size = size.including(body)
+        return size
 
     measure(nodes, opsets, 0)

@@ -1,4 +1,8 @@
-"""The definitions of ONNX's ops, a family a file. Importing this package registers them."""
+"""The definitions of ONNX's ops, in a file for each family. Importing this package registers them.
+
+ONNX Runtime's `com.microsoft` ops are filed with the standard ops that they resemble. The `onnx`
+package has no schemas for them, so their definitions check their own inputs.
+"""
 
 # ruff: noqa: F401
 from tenjit.frontends.onnx.ops import (

@@ -1,4 +1,7 @@
-"""Attention. Its function in the standard would not come down to the one kernel."""
+"""Attention, in the standard's form and in ONNX Runtime's several forms, and RotaryEmbedding.
+
+The standard gives Attention a function body, but that would not fuse into one attention kernel.
+"""
 
 from typing import Literal
 
@@ -15,27 +18,6 @@ from tenjit.frontends.decompositions.nn import affine
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.ops.quantization import matmul_to_float
 from tenjit.frontends.onnx.registry import Ints, OnnxNode, Sizes, expect, onnx_op
-
-
-def after(past: Tensor | None, new: Tensor) -> Tensor:
-    """The keys or values of a cache, with those of this step."""
-    return new if past is None else fn.concat([past, new], 2)
-
-
-def capped(scores: Tensor, softcap: float) -> Tensor:
-    return fn.tanh(scores / softcap) * softcap if softcap > 0 else scores
-
-
-def _over_all_keys(mask: Tensor, q: Tensor, k: Tensor, opset: int) -> Tensor:
-    """From opset 24 on, a mask may stop short of the last keys, which it then hides."""
-    mask = mask if mask.dtype == BOOL or mask.dtype in FLOATS else mask.astype(q.dtype)
-    if not mask.rank or opset < 24:
-        return mask
-    missing = k.shape[2] - mask.shape[-1]
-    mask.graph.require_at_most(0, missing, f"the mask {mask.type} is longer than {k.type}")
-    hidden = False if mask.dtype == BOOL else float("-inf")
-    whole = pad(mask, [-1], [0], [missing], value=hidden)
-    return whole.narrow(-1, 0, k.shape[2])
 
 
 @onnx_op("Attention")
@@ -56,7 +38,7 @@ def attention_(
     right_window_size: int = -1,
     scale: float | None = None,
     softcap: float = 0.0,
-    softmax_precision: int = 1,  # It is never narrower than float32.
+    softmax_precision: int = 1,  # Softmax is always in float32 or wider.
     node: OnnxNode,
 ) -> list[Tensor]:
     expect(q.rank == k.rank == v.rank in (3, 4), f"3 or 4 axes: {q.type}, {k.type}, {v.type}")
@@ -65,9 +47,9 @@ def attention_(
     expect(min(left_window_size, right_window_size) >= -1, "window sizes of -1 or more")
     if merged := q.rank == 3:
         q, k, v = map(split_heads, (q, k, v), (q_num_heads, kv_num_heads, kv_num_heads))
-    k, v = after(past_key, k), after(past_value, v)
+    k, v = _with_past(past_key, k), _with_past(past_value, v)
 
-    mask = Mask() & (attn_mask and _over_all_keys(attn_mask, q, k, node.opset))
+    mask = Mask() & (attn_mask and _mask_for_all_keys(attn_mask, q, k, node.opset))
     offset: Operand = past_key.shape[2] if past_key else 0
     if nonpad_kv_seqlen is not None:
         lengths = nonpad_kv_seqlen.reshape([q.shape[0], 1, 1, 1])
@@ -85,68 +67,32 @@ def attention_(
             y = mask.zero_empty_rows(y)
     else:
         raw = attention.scores(q.astype(working), k.astype(working), scale)
-        scores = capped(raw, softcap)
+        scores = _soft_capped(raw, softcap)
         y, weights = attention.attend_with_scores(scores, v, mask)
         stages = [[raw, scores, mask.apply(scores), weights][qk_matmul_output_mode]]
     y = y.astype(q.dtype)
     return [merge_heads(y) if merged else y, k, v, *(stage.astype(q.dtype) for stage in stages)]
 
 
-def _kept_keys(given: Tensor, k: Tensor) -> Tensor:
-    """From a mask of keys or of scores, or else the rows' ends and perhaps then their starts."""
-    batch, keys = k.shape[0], fn.iota(k.graph, k.shape[2])
-    if given.rank in (2, 3):
-        return (given > 0).unsqueeze(*range(1, 5 - given.rank))
-    if given.rank != 1:
-        raise UnsupportedError(f"a padding mask must have 1 to 3 axes, got {given.type}")
-    count = given.size
-    k.graph.require((count - batch) * (count - 2 * batch), f"{given.type} does not fit {k.type}")
-    bounds = pad(given.astype(INT64), [0], [0], [batch]).unsqueeze(1, 2, 3)
-    return (keys < bounds.narrow(0, 0, batch)) & (keys >= bounds.narrow(0, batch, batch))
+def _with_past(past: Tensor | None, new: Tensor) -> Tensor:
+    """Append this step's keys or values to those of the KV cache, if there is one."""
+    return new if past is None else fn.concat([past, new], 2)
 
 
-def _causal(q: Tensor, k: Tensor, past: Dim) -> Tensor:
-    """The first query follows the `past` keys. As in ONNX Runtime, the last sees every key."""
-    lag, queries = attention.lag(q, k, past), q.shape[2]
-    if past + queries == k.shape[2]:
-        return lag >= 0
-    return (lag >= 0) | fn.iota(q.graph, queries).equal(queries - 1).unsqueeze(1)
+def _soft_capped(scores: Tensor, softcap: float) -> Tensor:
+    return fn.tanh(scores / softcap) * softcap if softcap > 0 else scores
 
 
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    padding: Tensor | None,
-    bias: Tensor | None,
-    visible: Tensor | None,
-    mask_filter_value: float,
-    scale: float,
-) -> Tensor:
-    """Padding is not hidden outright: `mask_filter_value` is added to its scores."""
-    mask = Mask(visible, bias)
-    if padding is not None:
-        mask &= fn.where(_kept_keys(padding, k), q.like(0), mask_filter_value)
-    return merge_heads(attention.attention(q, k, v, mask, scale or None))
-
-
-def _parts(x: Tensor, widths: Sizes) -> list[Tensor]:
-    x.graph.require(x.shape[-1] - dims.total(widths), f"cannot split {x.type} into {widths}")
-    return [x.narrow(-1, dims.total(widths[:n]), width) for n, width in enumerate(widths)]
-
-
-def _self_attention(
-    qkv: list[Tensor], heads: int, past: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The heads of all three. `past` stacks the earlier keys on the earlier values."""
-    q, k, v = (split_heads(x, heads) for x in qkv)
-    expect(past is None or past.shape[:1] == (2,), "a past that stacks keys on values")
-    k, v = (after(past and past.narrow(0, n, 1).squeeze(0), x) for n, x in enumerate((k, v)))
-    return q, k, v
-
-
-def _present(k: Tensor, v: Tensor) -> list[Tensor]:
-    return [fn.concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if k.shape == v.shape else []
+def _mask_for_all_keys(mask: Tensor, q: Tensor, k: Tensor, opset: int) -> Tensor:
+    """From opset 24 on, a mask may be shorter than the keys. Pad it to hide the remaining ones."""
+    mask = mask if mask.dtype == BOOL or mask.dtype in FLOATS else mask.astype(q.dtype)
+    if not mask.rank or opset < 24:
+        return mask
+    missing = k.shape[2] - mask.shape[-1]
+    mask.graph.require_at_most(0, missing, f"the mask {mask.type} is longer than {k.type}")
+    hidden = False if mask.dtype == BOOL else float("-inf")
+    whole = pad(mask, [-1], [0], [missing], value=hidden)
+    return whole.narrow(-1, 0, k.shape[2])
 
 
 @onnx_op("Attention", domain="com.microsoft")
@@ -169,9 +115,9 @@ def self_attention(
 ) -> list[Tensor]:
     expect(len(qkv_hidden_sizes) in (0, 3), f"three qkv_hidden_sizes, got {qkv_hidden_sizes}")
     packed = affine(fn.matmul(x, weights), None, bias)
-    qkv = _parts(packed, qkv_hidden_sizes or [packed.shape[-1] // 3] * 3)
-    q, k, v = _self_attention(qkv, num_heads, past)
-    visible = _causal(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
+    qkv = _split_last_axis(packed, qkv_hidden_sizes or [packed.shape[-1] // 3] * 3)
+    q, k, v = _split_qkv_heads(qkv, num_heads, past)
+    visible = _causal_mask(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
     y = _attend(q, k, v, mask_index, attention_bias, visible, mask_filter_value, scale)
     return [y, *_present(k, v)]
 
@@ -196,17 +142,12 @@ def quantized_attention(
     unidirectional: bool = False,
 ) -> list[Tensor]:
     packed = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    q, k, v = _self_attention(_parts(packed, [packed.shape[-1] // 3] * 3), num_heads, past)
-    visible = _causal(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
+    q, k, v = _split_qkv_heads(
+        _split_last_axis(packed, [packed.shape[-1] // 3] * 3), num_heads, past
+    )
+    visible = _causal_mask(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
     y = _attend(q, k, v, mask_index, None, visible, mask_filter_value, scale)
     return [y, *_present(k, v)]
-
-
-def _unpacked(x: Tensor) -> list[Tensor]:
-    """`[batch, positions, heads, parts, depth]` as so many `[batch, positions, heads * depth]`."""
-    batch, positions, heads, parts, depth = x.shape
-    shape = [batch, positions, heads * depth]
-    return [x.narrow(3, n, 1).reshape(shape) for n in range(dims.estimate(parts))]
 
 
 @onnx_op("MultiHeadAttention", domain="com.microsoft")
@@ -225,73 +166,90 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: bool = False,
 ) -> list[Tensor]:
-    """Keys and values with four axes are already split into heads, and have their bias."""
+    """Keys and values with four axes are already split into heads, and include their bias."""
     given = (x for x in (query, key, value) if x)
     qkv = [part for x in given for part in (_unpacked(x) if x.rank == 5 else [x])]
     expect(len(qkv) == 3, "queries, keys and values")
     expect((past_key is None) == (past_value is None), "both past_key and past_value, or neither")
     if bias is not None:
-        biases = _parts(
+        biases = _split_last_axis(
             bias, [dims.product(x.shape[1::2] if x.rank == 4 else x.shape[2:]) for x in qkv]
         )
         qkv = [x if x.rank == 4 else x + part for x, part in zip(qkv, biases)]
     q, k, v = (x if x.rank == 4 else split_heads(x, num_heads) for x in qkv)
-    k, v = after(past_key, k), after(past_value, v)
-    visible = _causal(q, k, past_key.shape[2] if past_key else 0) if unidirectional else None
+    k, v = _with_past(past_key, k), _with_past(past_value, v)
+    visible = _causal_mask(q, k, past_key.shape[2] if past_key else 0) if unidirectional else None
     y = _attend(q, k, v, key_padding_mask, attention_bias, visible, mask_filter_value, scale)
     return [y, k, v]
 
 
-def _rotated(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Heads, turned by the rows of the tables that `[batch, positions]` names."""
-    cos, sin = (fn.take(table, places, 0).unsqueeze(1) for table in (cos, sin))
-    return attention.rotate(x, cos, sin, interleaved)
-
-
-@onnx_op("RotaryEmbedding", domain="com.microsoft")
-def rotary_embedding(
-    x: Tensor,
-    position_ids: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    *,
-    interleaved: bool = False,
-    is_packed_batching: Literal[0] = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: Literal[1] = 1,
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    padding: Tensor | None,
+    bias: Tensor | None,
+    visible: Tensor | None,
+    mask_filter_value: float,
+    scale: float,
 ) -> Tensor:
-    """`position_ids` with fewer than two axes is the first position."""
-    expect(x.rank in (3, 4) and cos.rank == 2, f"heads and a table, got {x.type} and {cos.type}")
-    depth = rotary_embedding_dim or 2 * cos.shape[1]
-    heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[2] // depth)
-    if position_ids.rank < 2:
-        position_ids = position_ids.reshape([1, 1]) + fn.iota(x.graph, heads.shape[2])
-    cos, sin = (table.slice(1, 0, depth // 2) for table in (cos, sin))
-    y = _rotated(heads, position_ids, cos, sin, interleaved)
-    return y if x.rank == 4 else merge_heads(y)
+    """Attention as in ONNX Runtime, which masks padding by adding `mask_filter_value` to scores."""
+    mask = Mask(visible, bias)
+    if padding is not None:
+        mask &= fn.where(_padding_mask(padding, k), q.like(0), mask_filter_value)
+    return merge_heads(attention.attention(q, k, v, mask, scale or None))
 
 
-def _written(past: Tensor | None, new: Tensor, start: Tensor, length: Dim) -> Tensor:
-    """`length` positions: each row's `past` up to its `start`, then `new`, then zeros."""
-    cache = pad(past or new, [2], [0], [length - (past or new).shape[2]]).narrow(2, 0, length)
-    step = fn.positions(cache, 2) - start
-    source = fn.minimum(fn.maximum(step, 0), new.shape[2] - 1).squeeze(3)
-    fresh = fn.take_nd(
-        new, [fn.positions(new, 0).squeeze(3), fn.positions(new, 1).squeeze(3), source]
-    )
-    return fn.where(step < 0, cache, fn.where(step < new.shape[2], fresh, 0))
+def _padding_mask(given: Tensor, k: Tensor) -> Tensor:
+    """Convert ONNX Runtime's padding mask to bools that broadcast against the scores.
+
+    With 2 axes it masks keys, and with 3 it masks scores. With 1 axis it holds the end of each
+    row's keys, optionally followed by the start of each row's keys.
+    """
+    batch, keys = k.shape[0], fn.iota(k.graph, k.shape[2])
+    if given.rank in (2, 3):
+        return (given > 0).unsqueeze(*range(1, 5 - given.rank))
+    if given.rank != 1:
+        raise UnsupportedError(f"a padding mask must have 1 to 3 axes, got {given.type}")
+    count = given.size
+    k.graph.require((count - batch) * (count - 2 * batch), f"{given.type} does not fit {k.type}")
+    bounds = pad(given.astype(INT64), [0], [0], [batch]).unsqueeze(1, 2, 3)
+    return (keys < bounds.narrow(0, 0, batch)) & (keys >= bounds.narrow(0, batch, batch))
 
 
-def _given_positions(ids: Tensor, batch: Dim, steps: Dim, total: Dim) -> Tensor:
-    """As ONNX Runtime reads `position_ids`: all rows of a first prompt count on from the first."""
-    expect(ids.rank == 2, f"position_ids with two axes, got {ids.type}")
-    ids.graph.require(ids.shape[0] - batch, f"position_ids {ids.type} needs {batch} rows")
-    ids.graph.require_at_most(steps, ids.shape[1], f"position_ids {ids.type} is too short")
-    flat = ids.astype(INT64).reshape([ids.size])
-    given = flat.narrow(0, 0, batch * steps).reshape([batch, steps])
-    counted = given.narrow(0, 0, 1).narrow(1, 0, 1) + fn.iota(ids.graph, steps)
-    return fn.where(given.like(total).equal(steps), counted, given)
+def _causal_mask(q: Tensor, k: Tensor, past: Dim) -> Tensor:
+    """A causal mask for queries after `past` keys. As in ONNX Runtime, the last sees every key."""
+    lag, queries = attention.lag(q, k, past), q.shape[2]
+    if past + queries == k.shape[2]:
+        return lag >= 0
+    return (lag >= 0) | fn.iota(q.graph, queries).equal(queries - 1).unsqueeze(1)
+
+
+def _split_last_axis(x: Tensor, widths: Sizes) -> list[Tensor]:
+    x.graph.require(x.shape[-1] - dims.total(widths), f"cannot split {x.type} into {widths}")
+    return [x.narrow(-1, dims.total(widths[:n]), width) for n, width in enumerate(widths)]
+
+
+def _split_qkv_heads(
+    qkv: list[Tensor], heads: int, past: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split q, k and v into heads, and prepend `past`, which stacks the keys on the values."""
+    q, k, v = (split_heads(x, heads) for x in qkv)
+    expect(past is None or past.shape[:1] == (2,), "a past that stacks keys on values")
+    k, v = (_with_past(past and past.narrow(0, n, 1).squeeze(0), x) for n, x in enumerate((k, v)))
+    return q, k, v
+
+
+def _present(k: Tensor, v: Tensor) -> list[Tensor]:
+    """The optional output `present`: keys stacked on values, if they have the same shape."""
+    return [fn.concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if k.shape == v.shape else []
+
+
+def _unpacked(x: Tensor) -> list[Tensor]:
+    """Split `[batch, positions, heads, parts, depth]` into `[batch, positions, heads * depth]`s."""
+    batch, positions, heads, parts, depth = x.shape
+    shape = [batch, positions, heads * depth]
+    return [x.narrow(3, n, 1).reshape(shape) for n in range(dims.estimate(parts))]
 
 
 @onnx_op("GroupQueryAttention", domain="com.microsoft")
@@ -316,7 +274,7 @@ def group_query_attention(
     v_quant_type: Literal["NONE"] = "NONE",
     kv_cache_bit_width: Literal[0] = 0,
     local_window_size: int = -1,
-    qk_norm_epsilon: float = 1e-6,  # These three go with inputs that are refused.
+    qk_norm_epsilon: float = 1e-6,  # The epsilons apply only to unsupported inputs.
     q_norm_epsilon: float = 1e-6,
     k_norm_epsilon: float = 1e-6,
     qk_output: Literal[0] = 0,
@@ -332,7 +290,11 @@ def group_query_attention(
     counts, [total] = (num_heads, kv_num_heads, kv_num_heads), total_sequence_length
     expect(min(counts) > 0, f"positive numbers of heads, got {counts}")
     depth = query.shape[2] // sum(counts)
-    qkv = [query, key, value] if key and value else _parts(query, [n * depth for n in counts])
+    qkv = (
+        [query, key, value]
+        if key and value
+        else _split_last_axis(query, [n * depth for n in counts])
+    )
     q, k, v = map(split_heads, qkv, counts)
     batch, _, steps, _ = q.shape
     ends = seqlens_k.astype(INT64).reshape([batch, 1, 1, 1]) + 1
@@ -343,21 +305,71 @@ def group_query_attention(
         if position_ids is None:
             places = start.squeeze(2, 3) + fn.iota(q.graph, steps)
         else:
-            places = _given_positions(position_ids, batch, steps, total)
+            places = _rotary_positions(position_ids, batch, steps, total)
         q, k = (_rotated(x, places, cos, sin, rotary_interleaved) for x in (q, k))
     expect(all(x.rank == 4 for x in (past_key, past_value) if x), "a past with four axes")
     length = dims.maximum(total, past_key.shape[2] if past_key else 0)
-    k, v = _written(past_key, k, start, length), _written(past_value, v, start, length)
+    k, v = _updated_cache(past_key, k, start, length), _updated_cache(past_value, v, start, length)
     lag = attention.lag(q, k, start)
     mask = Mask(lag >= 0) & (lag < local_window_size if local_window_size > 0 else None)
     if attention_bias is not None:
-        mask &= pad(attention_bias, [3], [0], [length - attention_bias.shape[-1]]).narrow(
-            3, 0, length
-        )
+        padded = pad(attention_bias, [3], [0], [length - attention_bias.shape[-1]])
+        mask &= padded.narrow(3, 0, length)
     if softcap > 0:
-        y, _ = attention.attend_with_scores(
-            capped(attention.scores(q, k, scale or None), softcap), v, mask
-        )
+        scores = _soft_capped(attention.scores(q, k, scale or None), softcap)
+        y, _ = attention.attend_with_scores(scores, v, mask)
     else:
         y = attention.attention(q, k, v, mask, scale or None)
     return [merge_heads(y.astype(q.dtype)), k, v]
+
+
+def _updated_cache(past: Tensor | None, new: Tensor, start: Tensor, length: Dim) -> Tensor:
+    """A KV cache of `length` positions: each row's `past` up to `start`, then `new`, then zeros."""
+    cache = pad(past or new, [2], [0], [length - (past or new).shape[2]]).narrow(2, 0, length)
+    step = fn.positions(cache, 2) - start
+    source = fn.minimum(fn.maximum(step, 0), new.shape[2] - 1).squeeze(3)
+    fresh = fn.take_nd(
+        new, [fn.positions(new, 0).squeeze(3), fn.positions(new, 1).squeeze(3), source]
+    )
+    return fn.where(step < 0, cache, fn.where(step < new.shape[2], fresh, 0))
+
+
+def _rotary_positions(ids: Tensor, batch: Dim, steps: Dim, total: Dim) -> Tensor:
+    """Read `position_ids` as ONNX Runtime does: for a first prompt, count up from `ids[0, 0]`."""
+    expect(ids.rank == 2, f"position_ids with two axes, got {ids.type}")
+    ids.graph.require(ids.shape[0] - batch, f"position_ids {ids.type} needs {batch} rows")
+    ids.graph.require_at_most(steps, ids.shape[1], f"position_ids {ids.type} is too short")
+    flat = ids.astype(INT64).reshape([ids.size])
+    given = flat.narrow(0, 0, batch * steps).reshape([batch, steps])
+    counted = given.narrow(0, 0, 1).narrow(1, 0, 1) + fn.iota(ids.graph, steps)
+    return fn.where(given.like(total).equal(steps), counted, given)
+
+
+def _rotated(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Apply RoPE to heads. `places`, of shape `[batch, positions]`, indexes `cos` and `sin`."""
+    cos, sin = (fn.take(table, places, 0).unsqueeze(1) for table in (cos, sin))
+    return attention.rotate(x, cos, sin, interleaved)
+
+
+@onnx_op("RotaryEmbedding", domain="com.microsoft")
+def rotary_embedding(
+    x: Tensor,
+    position_ids: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    is_packed_batching: Literal[0] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: Literal[1] = 1,
+) -> Tensor:
+    """If `position_ids` has fewer than two axes, it holds only the first position."""
+    expect(x.rank in (3, 4) and cos.rank == 2, f"heads and a table, got {x.type} and {cos.type}")
+    depth = rotary_embedding_dim or 2 * cos.shape[1]
+    heads = x if x.rank == 4 else split_heads(x, num_heads or x.shape[2] // depth)
+    if position_ids.rank < 2:
+        position_ids = position_ids.reshape([1, 1]) + fn.iota(x.graph, heads.shape[2])
+    cos, sin = (table.slice(1, 0, depth // 2) for table in (cos, sin))
+    y = _rotated(heads, position_ids, cos, sin, interleaved)
+    return y if x.rank == 4 else merge_heads(y)

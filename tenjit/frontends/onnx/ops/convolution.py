@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""Convolutions: Conv, ConvTranspose, DeformConv and Col2Im. For integers, see `quantization`."""
 
 import dataclasses
 import math
@@ -15,29 +15,6 @@ from tenjit.frontends.decompositions.resampling import (
 )
 from tenjit.frontends.decompositions.windows import AutoPad, WindowAxis
 from tenjit.frontends.onnx.registry import Ints, Sizes, expect, onnx_op
-
-
-def window_axes(
-    x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
-) -> list[WindowAxis]:
-    expect(auto_pad in ("NOTSET", "") or not any(pads), "either 'pads' or 'auto_pad', not both")
-    return windows.spatial_axes(x.shape, window, strides, dilations, pads)
-
-
-def filter_axes(
-    x: Tensor,
-    w: Tensor,
-    auto_pad: AutoPad,
-    dilations: Ints,
-    group: int,
-    kernel_shape: Ints,
-    pads: Ints,
-    strides: Ints,
-) -> list[WindowAxis]:
-    """From the attributes that all convolutions have. `auto_pad` is checked, but not applied."""
-    window = windows.filter_window(x, w, group)
-    expect(not kernel_shape or kernel_shape == window, f"{window} as kernel_shape: {kernel_shape}")
-    return window_axes(x, window, strides, dilations, pads, auto_pad)
 
 
 @onnx_op("Conv")
@@ -102,6 +79,7 @@ def deform_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
+    """Sample the input at each tap's offset position, as im2col would, and then multiply."""
     axes = filter_axes(x, w, "NOTSET", dilations, group, kernel_shape, pads, strides)
     batch, rank, wide = x.shape[0], len(axes), widened(x.dtype)
     window, space = [axis.window for axis in axes], [axis.count for axis in axes]
@@ -110,19 +88,19 @@ def deform_conv(
     offset = offset.astype(wide).reshape([batch, offset_group, *window, rank, *space])
     points = []
     for n, axis in enumerate(axes):
-        moved = offset.narrow(2 + rank, n, 1).squeeze(2 + rank)
-        tap, place = fn.positions(moved, 2 + n), fn.positions(moved, 2 + rank + n)
+        shift = offset.narrow(2 + rank, n, 1).squeeze(2 + rank)
+        tap, place = fn.positions(shift, 2 + n), fn.positions(shift, 2 + rank + n)
         points.append(
-            (tap * axis.dilation + place * axis.stride - axis.before).astype(wide) + moved
+            (tap * axis.dilation + place * axis.stride - axis.before).astype(wide) + shift
         )
     pixels = in_groups(x.astype(wide), offset_group).move_axis(2, -1)
     leading = [fn.positions(points[0], axis) for axis in (0, 1)]
-    under = reduce(operator.add, corners(pixels, leading, points))
+    samples = reduce(operator.add, corners(pixels, leading, points))
     if mask is not None:
         mask = mask.with_shape([batch, offset_group * taps, *space], message)
-        under = under * mask.astype(wide).reshape([*under.shape[:-1], 1])
+        samples = samples * mask.astype(wide).reshape([*samples.shape[:-1], 1])
     depth = w.shape[1] * taps
-    columns = under.move_axis(-1, 2).reshape([batch, group, depth, dims.product(space)])
+    columns = samples.move_axis(-1, 2).reshape([batch, group, depth, dims.product(space)])
     y = fn.matmul(w.astype(wide).reshape([group, w.shape[0] // group, depth]), columns)
     y = y.reshape([batch, w.shape[0], *space]).astype(x.dtype)
     return y if bias is None else y + per_channel(bias, y)
@@ -142,3 +120,27 @@ def col2im(
         columns.graph.require_at_most(0, size, f"the image shape {image_shape} is negative")
     axes = windows.spatial_axes((1, 1, *image_shape), block_shape, strides, dilations, pads)
     return windows.fold(columns, axes)
+
+
+def filter_axes(
+    x: Tensor,
+    w: Tensor,
+    auto_pad: AutoPad,
+    dilations: Ints,
+    group: int,
+    kernel_shape: Ints,
+    pads: Ints,
+    strides: Ints,
+) -> list[WindowAxis]:
+    """`window_axes` for a convolution with the filters `w`, which are checked against `x`."""
+    window = windows.filter_window(x, w, group)
+    expect(not kernel_shape or kernel_shape == window, f"{window} as kernel_shape: {kernel_shape}")
+    return window_axes(x, window, strides, dilations, pads, auto_pad)
+
+
+def window_axes(
+    x: Tensor, window: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
+) -> list[WindowAxis]:
+    """The sliding window along each spatial axis of `x`. The caller applies `auto_pad`."""
+    expect(auto_pad in ("NOTSET", "") or not any(pads), "either 'pads' or 'auto_pad', not both")
+    return windows.spatial_axes(x.shape, window, strides, dilations, pads)

@@ -1,4 +1,4 @@
-"""Ops that make a tensor out of attributes and sizes."""
+"""Ops that make a tensor from attributes and sizes: Constant, Shape, Range, OneHot and the like."""
 
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
@@ -20,9 +20,9 @@ def constant(
     value_ints: Ints | None = None,
     node: OnnxNode,
 ) -> Tensor:
-    spellings = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
-    spellings += [(value_int, INT64), (value_ints, INT64)]
-    given = [(content, dtype) for content, dtype in spellings if content is not None]
+    options = [(value, None), (value_float, FLOAT32), (value_floats, FLOAT32)]
+    options += [(value_int, INT64), (value_ints, INT64)]
+    given = [(content, dtype) for content, dtype in options if content is not None]
     expect(len(given) == 1, f"exactly one value, got {len(given)}")
     return node.graph.constant(*given[0])
 
@@ -71,7 +71,7 @@ def range_(
 
 
 def _exact_length(start: Tensor, limit: Tensor, delta: Tensor, node: OnnxNode) -> Dim | None:
-    """That of a range of integers, if a formula of sizes says it. It may be negative."""
+    """The length of an integer range, which may be negative. None if no `Dim` expresses it."""
     first, last, step = (node.integer(x, "a bound") for x in (start, limit, delta))
     if isinstance(first, Tensor) or isinstance(last, Tensor) or isinstance(step, Tensor):
         return None

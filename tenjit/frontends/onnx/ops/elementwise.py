@@ -1,4 +1,4 @@
-"""Arithmetic, logic, comparisons and casts."""
+"""Element-wise ops: arithmetic, logic, comparisons, casts and activation functions."""
 
 import operator
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def _variadic(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tens
     return lambda *operands: reduce(combine, operands)
 
 
-#: ONNX calls these what we do.
+#: Primitives whose class has the same name as the ONNX op.
 _SAME_NAME = (
     *(ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Abs, ops.Floor, ops.Round, ops.Sqrt),
     *(ops.Exp, ops.Expm1, ops.Log, ops.Log1p, ops.Sigmoid, ops.Sin, ops.Cos, ops.Tan, ops.Asin),

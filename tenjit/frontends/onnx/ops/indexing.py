@@ -1,4 +1,4 @@
-"""Ops that pick, cut, join or pad."""
+"""Ops that select or place elements by position: Gather, Scatter, Slice, Split, Concat, Pad."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -21,14 +21,14 @@ from tenjit.frontends.onnx.registry import (
     onnx_op,
 )
 
-#: How an exporter that counts in int32 says "to the end".
+#: The `end` with which an exporter that uses int32 means "to the end of the axis".
 _INT32_END = np.iinfo(np.int32).max
 #: No axis is this long. A larger step would overflow in an index map.
 _LONGEST_STEP = 1 << 48
 
 
 def listed_axes(x: Tensor, axes: Ints | None) -> list[int]:
-    """`axes` in the order given, distinct and not negative. None stands for all."""
+    """Check `axes` and make them non-negative, keeping their order. None means all axes."""
     if axes is None:
         return list(range(x.rank))
     shapes.axes(axes, x.rank)
@@ -46,7 +46,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 def _columns(indices: Tensor, x: Tensor, most: int) -> list[Tensor]:
-    """The last axis of `indices` holds positions along at most so many axes of `x`."""
+    """Split the last axis of `indices` into index tensors for at most `most` axes of `x`."""
     depth = indices.shape[-1] if indices.rank else 0
     if not isinstance(depth, int):
         raise UnsupportedError(f"the last size of the indices must be fixed, got {indices.type}")
@@ -64,23 +64,23 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return fn.take_nd(x, [*batch, *columns])
 
 
-def _scatter(x: Tensor, places: Sequence[Tensor], updates: Tensor, reduction: str) -> Tensor:
+def _scatter(x: Tensor, positions: Sequence[Tensor], updates: Tensor, reduction: str) -> Tensor:
     kinds: dict[str, Any] = {"none": "set", "add": "sum", "mul": "prod", "max": "max", "min": "min"}
     if reduction in kinds:
-        return fn.put_nd(x, places, updates, ops.Scatter(kinds[reduction]))
+        return fn.put_nd(x, positions, updates, ops.Scatter(kinds[reduction]))
     if reduction != "mean":
         raise UnsupportedError(f"the reduction {reduction!r} is not among {', '.join(kinds)}, mean")
     wide = FLOAT64 if x.dtype in FLOATS else np.dtype(np.uint64) if x.dtype in UNSIGNED else INT64
     old, new = x.astype(wide), updates.astype(wide)
     counts = _scatter(
-        fn.full(x.graph, x.shape, 1, wide), places, new.like(1).broadcast_to(new.shape), "add"
+        fn.full(x.graph, x.shape, 1, wide), positions, new.like(1).broadcast_to(new.shape), "add"
     )
-    shares = fn.take_nd(counts, places)
-    # Dividing first keeps the sum in range. What integers leave over is added up apart.
-    mean = _scatter(old / counts, places, new / shares, "add")
+    shares = fn.take_nd(counts, positions)
+    # Dividing first keeps the sum from overflowing. Integer remainders are summed separately.
+    mean = _scatter(old / counts, positions, new / shares, "add")
     if wide != FLOAT64:
-        left = _scatter(fn.rem(old, counts), places, fn.rem(new, shares), "add")
-        mean += (left - fn.modulo(left, counts)) / counts
+        remainders = _scatter(fn.rem(old, counts), positions, fn.rem(new, shares), "add")
+        mean += (remainders - fn.modulo(remainders, counts)) / counts
     return mean.astype(x.dtype)
 
 
@@ -110,15 +110,15 @@ def tensor_scatter(
 ) -> Tensor:
     axis = shapes.axis(axis, cache.rank)
     expect(axis > 0 and update.rank == cache.rank, "a batch axis, and an update of the same rank")
-    places = [
+    positions = [
         fn.positions(update, a).squeeze(*range(axis + 1, cache.rank)) for a in range(axis + 1)
     ]
     if starts is not None:
         starts = starts.with_shape(cache.shape[:1], "expected a write index for each of the batch")
-        places[axis] += starts.unsqueeze(*range(1, axis + 1))
+        positions[axis] += starts.unsqueeze(*range(1, axis + 1))
     if mode == "circular":
-        places[axis] = fn.modulo(places[axis], places[axis].like(cache.shape[axis]))
-    return _scatter(cache, places, update, "none")
+        positions[axis] = fn.modulo(positions[axis], positions[axis].like(cache.shape[axis]))
+    return _scatter(cache, positions, update, "none")
 
 
 @onnx_op("ReverseSequence")
@@ -128,10 +128,10 @@ def reverse_sequence(
     expect(x.rank >= 2 and {batch_axis, time_axis} == {0, 1}, "the batch and time on axes 0 and 1")
     message = f"expected a length for each of {x.shape[batch_axis]} sequences, got {lengths.type}"
     lengths = lengths.with_shape([x.shape[batch_axis]], message).unsqueeze(time_axis)
-    places = [fn.iota(x.graph, x.shape[axis]).unsqueeze(1 - axis) for axis in range(2)]
-    time = places[time_axis]
-    places[time_axis] = fn.where(time < lengths, lengths - 1 - time, time)
-    return fn.take_nd(x, places)
+    positions = [fn.iota(x.graph, x.shape[axis]).unsqueeze(1 - axis) for axis in range(2)]
+    time = positions[time_axis]
+    positions[time_axis] = fn.where(time < lengths, lengths - 1 - time, time)
+    return fn.take_nd(x, positions)
 
 
 @onnx_op("Slice")
@@ -152,7 +152,7 @@ def slice_(
         expect(step != 0, "steps other than 0")
         step = max(min(step, _LONGEST_STEP), -_LONGEST_STEP)
         if isinstance(start, Tensor) or isinstance(end, Tensor):
-            x = _slice_by_data(x, axis, start, end, step, node)
+            x = _data_dependent_slice(x, axis, start, end, step, node)
             continue
         if step < 0 and not dims.is_nonnegative(start):
             # Unlike Python's, a backward slice that starts before the axis keeps element 0.
@@ -165,17 +165,17 @@ def _integers(given: Tensor | Ints, role: str, node: OnnxNode) -> Sequence[DimOr
     return node.integers(given, role) if isinstance(given, Tensor) else given
 
 
-def _slice_by_data(
+def _data_dependent_slice(
     x: Tensor, axis: int, start: DimOrTensor, end: DimOrTensor, step: int, node: OnnxNode
 ) -> Tensor:
     size = x.shape[axis]
 
-    def place(bound: DimOrTensor, least: int) -> Tensor:
+    def clamp(bound: DimOrTensor, least: int) -> Tensor:
         given = as_tensor(x.graph, bound)
         wrapped = fn.where(given < 0, given + size, given)
         return fn.minimum(fn.maximum(wrapped, least), size if step > 0 else size - 1)
 
-    first, last = place(start, 0), place(end, 0 if step > 0 else -1)
+    first, last = clamp(start, 0), clamp(end, 0 if step > 0 else -1)
     span = fn.maximum(last - first if step > 0 else first - last, 0)
     origin = 0 if start == 0 else fn.maximum(first, 0)
     offset, length = node.bind([origin, (span + (abs(step) - 1)) / abs(step)], "too long a slice")

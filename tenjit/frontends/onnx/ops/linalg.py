@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Linear algebra: MatMul, Gemm, Einsum and Det. For integer matmuls, see `quantization`."""
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
@@ -10,7 +10,7 @@ onnx_op("MatMul")(fn.matmul)
 onnx_op("Det")(determinant)
 
 
-def scaled(x: Tensor, factor: float) -> Tensor:
+def _scaled(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
     return x * factor if x.dtype in FLOATS else (x.astype(FLOAT64) * factor).astype(x.dtype)
@@ -30,8 +30,8 @@ def gemm(
     expect(a.rank > 0 and b.rank == 2, f"rows and a matrix, got {a.type} and {b.type}")
     a = a.move_axis(-1, -2) if transA and a.rank > 1 else a
     y = fn.matmul(a, b.transpose([1, 0]) if transB else b)
-    y = scaled(y, alpha)
-    return y if c is None or beta == 0 else y + scaled(c, beta).broadcast_to(y.shape)
+    y = _scaled(y, alpha)
+    return y if c is None or beta == 0 else y + _scaled(c, beta).broadcast_to(y.shape)
 
 
 @onnx_op("Einsum")
@@ -55,4 +55,4 @@ def fused_matmul(
         return x.move_axis(-1, -2) if transposed and x.rank > 1 else x
 
     y = fn.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
-    return scaled(y, alpha)
+    return _scaled(y, alpha)

@@ -1,5 +1,7 @@
-"""Softmax and the normalisations. Statistics are never narrower than float32, whatever
-`stash_type` asks for."""
+"""Softmax and the normalizations, including ONNX Runtime's fused ones.
+
+Statistics are computed in float32 or wider, whatever `stash_type` asks for.
+"""
 
 from typing import Literal
 
@@ -85,7 +87,7 @@ def group_norm(
     stash_type: int = 1,
     node: OnnxNode,
 ) -> Tensor:
-    if node.opset < 21:  # Until then, a scale and a bias served a whole group.
+    if node.opset < 21:  # The scale and bias are per group, not per channel.
         groups = nn.in_groups(x, num_groups)
         return instance_norm(groups, scale, bias, epsilon=epsilon).reshape(x.shape)
     return nn.group_norm(x, num_groups, epsilon) * per_channel(scale, x) + per_channel(bias, x)

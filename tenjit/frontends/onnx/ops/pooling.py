@@ -1,4 +1,4 @@
-"""Convolution and pooling."""
+"""Pooling: MaxPool, AveragePool, LpPool, their global forms, MaxUnpool and RoiAlign."""
 
 import math
 import operator
@@ -76,8 +76,9 @@ def average_pool(
 ) -> Tensor:
     given = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
     for axis in given if ceil_mode and count_include_pad and auto_pad in ("NOTSET", "") else ():
-        # The text is silent on whether what overhangs the padding counts. It cites PyTorch, where
-        # it does not. That has no dilation, on which ONNX Runtime and ONNX's own test disagree.
+        # The standard does not say whether the part of a window beyond the padding counts. It cites
+        # PyTorch, where it does not. PyTorch has no dilation here, and with dilation ONNX Runtime
+        # and ONNX's own test disagree.
         if axis.dilation > 1:
             overhang = axis.padded(ceil_mode=True).count - axis.count
             message = "the average of a dilated window that overhangs its padding is ambiguous"
@@ -85,7 +86,7 @@ def average_pool(
     return windows.average_pool(x, given, ceil_mode, count_include_pad, auto_pad)
 
 
-def _raised(x: Tensor, p: float) -> Tensor:
+def _abs_power(x: Tensor, p: float) -> Tensor:
     expect(p > 0, f"a positive p, got {p}")
     wide = abs(x.astype(widened(x.dtype)))
     return fn.power(wide, wide.like(p))
@@ -104,14 +105,16 @@ def lp_pool(
     strides: Ints = (),
 ) -> Tensor:
     axes = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    total = windows.pool(_raised(x, p), "sum", [axis.padded(auto_pad, ceil_mode) for axis in axes])
-    return _raised(total, 1 / p).astype(x.dtype)
+    total = windows.pool(
+        _abs_power(x, p), "sum", [axis.padded(auto_pad, ceil_mode) for axis in axes]
+    )
+    return _abs_power(total, 1 / p).astype(x.dtype)
 
 
 @onnx_op("GlobalLpPool")
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
-    total = fn.reduce(_raised(x, p), "sum", range(2, x.rank), keepdims=True)
-    return _raised(total, 1 / p).astype(x.dtype)
+    total = fn.reduce(_abs_power(x, p), "sum", range(2, x.rank), keepdims=True)
+    return _abs_power(total, 1 / p).astype(x.dtype)
 
 
 @onnx_op("GlobalAveragePool")
@@ -127,15 +130,15 @@ def global_max_pool(x: Tensor) -> Tensor:
 def _bin_points(
     start: Tensor, extent: Tensor, bins: int, ratio: int, node: OnnxNode
 ) -> tuple[Tensor, Tensor]:
-    """`[regions, bins, samples]`: points spread over each bin along an axis, and which to use."""
+    """The sample points along one axis, as `[regions, bins, samples]`, and a mask of used ones."""
     step = (extent / bins).unsqueeze(1, 2)
-    most: Dim = ratio
+    max_samples: Dim = ratio
     count = step.like(ratio).broadcast_to(step.shape)
     if ratio <= 0:
         count = fn.ceil(step)
         largest = fn.maximum(fn.reduce(count, "max", range(3)), 1).astype(INT64)
-        [most] = node.sizes(largest, "the size of a region")
-    sample = fn.iota(start.graph, most).astype(step.dtype)
+        [max_samples] = node.sizes(largest, "the size of a region")
+    sample = fn.iota(start.graph, max_samples).astype(step.dtype)
     first = (
         start.unsqueeze(1, 2) + fn.iota(start.graph, bins).astype(step.dtype).unsqueeze(1) * step
     )

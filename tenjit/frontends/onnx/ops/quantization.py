@@ -1,4 +1,4 @@
-"""Linear quantization, and products of quantized tensors."""
+"""Quantization: QuantizeLinear, DequantizeLinear, and the ops that take quantized tensors."""
 
 import operator
 from collections.abc import Callable
@@ -27,8 +27,8 @@ from tenjit.frontends.onnx.registry import Ints, expect, onnx_op
 onnx_op("DynamicQuantizeLinear")(quantization.quantize_dynamically)
 
 
-def along(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Scales or zeros, to broadcast against `x`: one for all, or for each position or block."""
+def _along_axis(values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+    """Make scales or zero points broadcast against `x`. They are per tensor, axis or block."""
     if values.size == 1 and not block_size:
         return values.reshape(())
     axis = shapes.axis(axis, x.rank)
@@ -51,14 +51,14 @@ def quantize(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    saturate: bool = True,  # It concerns only 8-bit floats.
+    saturate: bool = True,  # Only for 8-bit floats, which are not supported.
 ) -> Tensor:
     dtype = element_type(output_dtype) if output_dtype else zero.dtype if zero else UINT8
-    zero = x.graph.constant(0, dtype) if zero is None else along(zero, x, axis, block_size)
+    zero = x.graph.constant(0, dtype) if zero is None else _along_axis(zero, x, axis, block_size)
     expect(zero.dtype == dtype, f"a zero point of type {dtype}, got {zero.type}")
     working = element_type(precision) if precision else scale.dtype
     working = working if working in FLOATS else FLOAT64
-    steps = x.astype(working) / along(scale, x, axis, block_size).astype(working)
+    steps = x.astype(working) / _along_axis(scale, x, axis, block_size).astype(working)
     return quantization.saturate(steps, zero)
 
 
@@ -76,8 +76,8 @@ def dequantize(
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
     steps = x.astype(widened(dtype))
     if zero is not None:
-        steps = steps - along(zero, x, axis, block_size).astype(steps.dtype)
-    return (steps * along(scale, x, axis, block_size).astype(steps.dtype)).astype(dtype)
+        steps = steps - _along_axis(zero, x, axis, block_size).astype(steps.dtype)
+    return (steps * _along_axis(scale, x, axis, block_size).astype(steps.dtype)).astype(dtype)
 
 
 @onnx_op("DequantizePacked")
@@ -94,11 +94,11 @@ def dequantize_packed(x: Tensor, *, format: str, shape: Ints, output_dtype: int 
 
 
 def _by_row(values: Tensor, a: Tensor) -> Tensor:
-    return along(values, a, -2) if values.rank <= 1 else values
+    return _along_axis(values, a, -2) if values.rank <= 1 else values
 
 
 def _by_column(values: Tensor, b: Tensor) -> Tensor:
-    return along(values, b, -1) if values.rank <= 1 else values
+    return _along_axis(values, b, -1) if values.rank <= 1 else values
 
 
 @onnx_op("MatMulInteger")
@@ -109,7 +109,7 @@ def matmul_integer(
     return quantization.integer_matmul(a, b, a_zero, b_zero)
 
 
-def product_scale(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
+def _product_scale(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor) -> Tensor:
     """The scale of `a @ b`, in float32."""
     return _by_row(a_scale, a).astype(FLOAT32) * _by_column(b_scale, b).astype(FLOAT32)
 
@@ -126,7 +126,7 @@ def qlinear_matmul(
     y_zero: Tensor,
 ) -> Tensor:
     y = matmul_integer(a, b, a_zero, b_zero).astype(FLOAT32)
-    factor = product_scale(a, b, a_scale, b_scale) / y_scale.reshape(()).astype(FLOAT32)
+    factor = _product_scale(a, b, a_scale, b_scale) / y_scale.reshape(()).astype(FLOAT32)
     return saturate(y * factor.broadcast_to(y.shape), y_zero.reshape(()))
 
 
@@ -145,7 +145,7 @@ def conv_integer(
     strides: Ints = (),
 ) -> Tensor:
     axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    x_zero, w_zero = x_zero and x_zero.reshape(()), w_zero and along(w_zero, w, 0)
+    x_zero, w_zero = x_zero and x_zero.reshape(()), w_zero and _along_axis(w_zero, w, 0)
     axes = [axis.padded(auto_pad) for axis in axes]
     return quantization.integer_conv(x, w, x_zero, w_zero, axes, group)
 
@@ -171,9 +171,9 @@ def qlinear_conv(
 ) -> Tensor:
     axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
     axes = [axis.padded(auto_pad) for axis in axes]
-    y = quantization.integer_conv(x, w, x_zero.reshape(()), along(w_zero, w, 0), axes, group)
+    y = quantization.integer_conv(x, w, x_zero.reshape(()), _along_axis(w_zero, w, 0), axes, group)
     y = y if bias is None else y + per_channel(bias, y)
-    factor = x_scale.reshape(()) * along(w_scale, y, 1) / y_scale.reshape(())
+    factor = x_scale.reshape(()) * _along_axis(w_scale, y, 1) / y_scale.reshape(())
     return saturate(y.astype(FLOAT32) * factor, y_zero.reshape(()))
 
 
@@ -188,7 +188,7 @@ def matmul_to_float(
     bias: Tensor | None = None,
 ) -> Tensor:
     y = matmul_integer(a, b, a_zero, b_zero).astype(FLOAT32)
-    y = affine(y, product_scale(a, b, a_scale, b_scale), bias and bias.astype(FLOAT32))
+    y = affine(y, _product_scale(a, b, a_scale, b_scale), bias and bias.astype(FLOAT32))
     return y.astype(a_scale.dtype)
 
 
@@ -218,7 +218,7 @@ def qgemm(
 ) -> Tensor:
     a, b = (x.transpose([1, 0] if swap else [0, 1]) for x, swap in ((a, transA), (b, transB)))
     y = affine(matmul_integer(a, b, a_zero, b_zero), None, c).astype(FLOAT32)
-    y = affine(y, product_scale(a, b, a_scale, b_scale) * alpha, None)
+    y = affine(y, _product_scale(a, b, a_scale, b_scale) * alpha, None)
     return y if y_scale is None else _requantized(y, y_scale, y_zero, a)
 
 
@@ -235,10 +235,10 @@ def matmul_nbits(
     N: int,
     block_size: int,
     bits: Literal[2, 4, 8] = 4,
-    accuracy_level: int = 0,  # The least precision that will do. We compute in that of `a`.
+    accuracy_level: int = 0,  # A lower bound on precision. That of `a` is used.
     weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
-    """`b` holds `N` columns of `K` codes, in blocks that each have a scale and a zero."""
+    """`b` holds `N` columns of `K` packed integers, in blocks with a scale and zero point each."""
     expect(min(K, N, block_size) > 0, "a positive K, N and block_size")
     blocks = dims.ceildiv(K, block_size)
     codes = bit_fields(b.reshape([N, blocks * block_size * bits // 8]), bits).narrow(1, 0, K)
@@ -249,19 +249,20 @@ def matmul_nbits(
         packed = zeros.reshape([N, dims.ceildiv(blocks * bits, 8)])
         zeros = bit_fields(packed, bits).narrow(1, 0, blocks)
     zeros = zeros.reshape(scales.shape)
-    if g_idx is not None:  # It names each row's block.
+    if g_idx is not None:  # The block that each of the K rows belongs to.
         scales, zeros = (fn.take(t, g_idx.narrow(0, 0, K), 1) for t in (scales, zeros))
     w = dequantize(codes, scales, zeros, block_size=1 if g_idx else block_size)
     return affine(fn.matmul(a, w.transpose([1, 0])), None, bias)
 
 
 def _requantized(y: Tensor, scale: Tensor | None, zero: Tensor | None, like: Tensor) -> Tensor:
+    """Quantize the result of a QLinear op. The default zero point has the dtype of `like`."""
     if scale is None:
         raise ModelError("the scale of the result is required")
     return saturate(y / scale.reshape(()), (zero or like.like(0)).reshape(()))
 
 
-def _binary(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _qlinear_binary(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     def definition(*inputs: Tensor | None) -> Tensor:
         expect(len(inputs) in (7, 8), f"7 or 8 inputs, got {len(inputs)}")
         a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (*inputs, None)[:8]
@@ -273,8 +274,8 @@ def _binary(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor
     return definition
 
 
-onnx_op("QLinearAdd", domain="com.microsoft")(_binary(operator.add))
-onnx_op("QLinearMul", domain="com.microsoft")(_binary(operator.mul))
+onnx_op("QLinearAdd", domain="com.microsoft")(_qlinear_binary(operator.add))
+onnx_op("QLinearMul", domain="com.microsoft")(_qlinear_binary(operator.mul))
 
 
 @onnx_op("QLinearGlobalAveragePool", domain="com.microsoft")
@@ -294,7 +295,7 @@ def qlinear_global_average_pool(
 
 @onnx_op("QLinearConcat", domain="com.microsoft")
 def qlinear_concat(*inputs: Tensor, axis: int) -> Tensor:
-    """The result's scale and zero, then each part with its own."""
+    """The inputs are the result's scale and zero point, and then each tensor with its own."""
     expect(len(inputs) >= 5 and len(inputs) % 3 == 2 and all(inputs), "a scale and zero a tensor")
     parts = [dequantize(*inputs[n : n + 3]) for n in range(2, len(inputs), 3)]
     return _requantized(fn.concat(parts, axis), inputs[0], inputs[1], inputs[2])

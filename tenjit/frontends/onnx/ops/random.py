@@ -10,13 +10,13 @@ from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Ints, OnnxNode, Sizes, expect, onnx_op
 
 
-def _key(seed: float | None) -> int | None:
-    """ONNX spells most seeds as floats."""
+def _integer_seed(seed: float | None) -> int | None:
+    """The bits of a seed, since ONNX gives most seeds as floats."""
     return None if seed is None else np.float64(seed).view(np.int64).item()
 
 
-def _form(x: Tensor | None, shape: Ints, dtype: int | None) -> tuple[Sizes, DType]:
-    """What a result is like: as the attributes say, or else as `x` is."""
+def _shape_and_dtype(x: Tensor | None, shape: Ints, dtype: int | None) -> tuple[Sizes, DType]:
+    """The type of a random tensor: that of `x` for a ...Like op, unless `dtype` is given."""
     chosen = element_type(dtype) if dtype is not None else x.dtype if x else FLOAT32
     expect(chosen in FLOATS, f"a float type to draw, got {chosen}")
     return x.shape if x else shape, chosen
@@ -33,7 +33,11 @@ def random_uniform(
     seed: float | None = None,
     node: OnnxNode,
 ) -> Tensor:
-    return random.uniform(node.graph, *_form(x, shape, dtype), _key(seed)) * (high - low) + low
+    return (
+        random.uniform(node.graph, *_shape_and_dtype(x, shape, dtype), _integer_seed(seed))
+        * (high - low)
+        + low
+    )
 
 
 @onnx_op("RandomNormal", "RandomNormalLike")
@@ -47,19 +51,27 @@ def random_normal(
     seed: float | None = None,
     node: OnnxNode,
 ) -> Tensor:
-    return random.normal(node.graph, *_form(x, shape, dtype), _key(seed)) * scale + mean
+    return (
+        random.normal(node.graph, *_shape_and_dtype(x, shape, dtype), _integer_seed(seed)) * scale
+        + mean
+    )
 
 
-def _happens(chance: Tensor, shape: Sizes, seed: int | None) -> Tensor:
-    wide = widened(chance.dtype)
-    return random.uniform(chance.graph, shape, wide, seed) < chance.astype(wide)
+def _bernoulli(probability: Tensor, shape: Sizes, seed: int | None) -> Tensor:
+    wide = widened(probability.dtype)
+    return random.uniform(probability.graph, shape, wide, seed) < probability.astype(wide)
 
 
 @onnx_op("Bernoulli")
-def bernoulli(chance: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
-    """Not expanded: against its own text, ONNX's function gives 0 with the given chance."""
-    drawn = _happens(chance, chance.shape, _key(seed))
-    return drawn.astype(chance.dtype if dtype is None else element_type(dtype))
+def bernoulli(
+    probability: Tensor, *, dtype: int | None = None, seed: float | None = None
+) -> Tensor:
+    """The standard's function body is not used, since it contradicts the standard's text.
+
+    It gives 0 rather than 1 with the given probability.
+    """
+    drawn = _bernoulli(probability, probability.shape, _integer_seed(seed))
+    return drawn.astype(probability.dtype if dtype is None else element_type(dtype))
 
 
 @onnx_op("Multinomial")
@@ -75,7 +87,7 @@ def multinomial(
     (rows, classes), wide = logits.shape, logits.astype(FLOAT64)
     logits.graph.require_at_most(1, classes, "there is no class to draw")
     totals = fn.scan(fn.exp(wide - fn.reduce(wide, "max", [1], keepdims=True)), "sum", 1)
-    draws = random.uniform(logits.graph, (rows, sample_size), FLOAT64, _key(seed))
+    draws = random.uniform(logits.graph, (rows, sample_size), FLOAT64, _integer_seed(seed))
     found = sorting.searchsorted(totals, draws * totals.narrow(1, classes - 1, 1), right=True)
     return fn.minimum(found, classes - 1).astype(element_type(dtype))
 
@@ -93,6 +105,6 @@ def dropout(
         mask_type = BOOL if node.opset >= 10 else x.dtype
         return [x] if node.outputs == 1 else [x, fn.full(x.graph, x.shape, 1, mask_type)]
     wide = x.astype(widened(x.dtype))
-    chance = wide.like(ratio).reshape(()).astype(wide.dtype)
-    kept = ~_happens(chance, x.shape, seed)
-    return [(wide * kept.astype(wide.dtype) * (1 / (1 - chance))).astype(x.dtype), kept]
+    probability = wide.like(ratio).reshape(()).astype(wide.dtype)
+    kept = ~_bernoulli(probability, x.shape, seed)
+    return [(wide * kept.astype(wide.dtype) * (1 / (1 - probability))).astype(x.dtype), kept]

@@ -14,7 +14,8 @@ from tenjit.frontends.onnx.registry import Floats, expect, onnx_op
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 
-#: Each with the defaults of its alpha and beta, as far as it has them.
+_IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+#: Each activation, with the defaults of those of alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Floats]] = {
     "relu": (shared.relu, ()),
     "tanh": (fn.tanh, ()),
@@ -31,14 +32,14 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Floats]] = {
 
 
 def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
-    """Each takes the next alpha and beta, if it has a use for them."""
-    supplies = iter(alphas), iter(betas)
+    """Look up activations by name. Each consumes the next alpha and beta only if it takes them."""
+    remaining = iter(alphas), iter(betas)
 
     def activation(name: str) -> Activation:
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {name!r} is not supported")
         function, defaults = _ACTIVATIONS[name.lower()]
-        coefficients = [next(supply, default) for supply, default in zip(supplies, defaults)]
+        coefficients = [next(values, default) for values, default in zip(remaining, defaults)]
         return lambda x: function(x, *coefficients)
 
     return list(map(activation, names))
@@ -50,7 +51,9 @@ def _clipping(activation: Activation, limit: float | None) -> Activation:
     return lambda x: activation(fn.minimum(fn.maximum(x, -limit), limit))
 
 
-def _recurrence(op_type: str, gates: int, usual: Sequence[str]) -> Callable[..., list[Tensor]]:
+def _recurrence(op_type: str, gates: int, defaults: Sequence[str]) -> Callable[..., list[Tensor]]:
+    """The definition of RNN, GRU or LSTM, whose default activations are `defaults`."""
+
     def definition(
         x: Tensor,
         w: Tensor,
@@ -74,22 +77,27 @@ def _recurrence(op_type: str, gates: int, usual: Sequence[str]) -> Callable[...,
         expect(x.rank == r.rank == 3, f"three axes in X and R, got {x.type} and {r.type}")
         x = x.move_axis(0, 1) if layout else x
         steps, batch, features = x.shape
-        ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+        directions = _IS_REVERSED[direction]
         units = r.shape[2] if hidden_size is None else hidden_size
-        names = activations or [*usual] * len(ways)
-        expect(len(names) >= len(usual) * len(ways), f"{len(usual)} activation(s) a direction")
+        names = activations or [*defaults] * len(directions)
+        count = len(defaults)
+        expect(len(names) >= count * len(directions), f"{count} activation(s) for each direction")
         functions = _activations(names, activation_alpha, activation_beta)
         if sequence_lens:
-            misfit = (sequence_lens < 0) | (sequence_lens > steps)
-            [misfits] = control.bind_sizes(fn.reduce(misfit, "max", range(misfit.rank)), "")
-            x.graph.require(misfits, "a sequence's length must be from 0 to that of the input")
+            invalid = (sequence_lens < 0) | (sequence_lens > steps)
+            [any_invalid] = control.bind_sizes(fn.reduce(invalid, "max", range(invalid.rank)), "")
+            x.graph.require(any_invalid, "a sequence's length must be from 0 to that of the input")
 
-        def of_way(number: int, name: str, tensor: Tensor, *shape: Any) -> Tensor:
-            message = f"expected {name} of shape {[len(ways), *shape]}, got {tensor.type}"
-            return tensor.with_shape([len(ways), *shape], message).narrow(0, number, 1).squeeze(0)
+        def for_direction(number: int, name: str, tensor: Tensor, *shape: Any) -> Tensor:
+            message = f"expected {name} of shape {[len(directions), *shape]}, got {tensor.type}"
+            return (
+                tensor.with_shape([len(directions), *shape], message)
+                .narrow(0, number, 1)
+                .squeeze(0)
+            )
 
-        def one_way(number: int, reverse: bool) -> list[Tensor]:
-            part, rows = partial(of_way, number), gates * units
+        def trace_direction(number: int, reverse: bool) -> list[Tensor]:
+            part, rows = partial(for_direction, number), gates * units
 
             def state(name: str, given: Tensor | None) -> Tensor:
                 if given is None:
@@ -99,19 +107,21 @@ def _recurrence(op_type: str, gates: int, usual: Sequence[str]) -> Callable[...,
             biases = [part("B", b, 2 * rows).narrow(0, n, rows) if b else None for n in (0, rows)]
             weights = part("W", w, rows, features), part("R", r, rows, units)
             layer = Layer(*weights, biases[0], biases[1], reverse, sequence_lens)
-            own = functions[number * len(usual) :][: len(usual)]
-            # The third squashes an LSTM's memory, which ONNX Runtime does not clip either.
+            own = functions[number * count :][:count]
+            # The third is applied to an LSTM's cell state, which ONNX Runtime does not clip.
             own[:2] = [_clipping(function, clip) for function in own[:2]]
             hidden = state("initial_h", initial_h)
             if op_type == "RNN":
                 return recurrent.rnn(layer, x, hidden, *own)
             if op_type == "GRU":
                 return recurrent.gru(layer, x, hidden, "zrn", not linear_before_reset, *own)
-            memory, peepholes = state("initial_c", initial_c), p and part("P", p, 3 * units)
-            return recurrent.lstm(layer, x, hidden, memory, "iofg", own, peepholes, input_forget)
+            cell, peepholes = state("initial_c", initial_c), p and part("P", p, 3 * units)
+            return recurrent.lstm(layer, x, hidden, cell, "iofg", own, peepholes, input_forget)
 
-        results = zip(*(one_way(number, reverse) for number, reverse in enumerate(ways)))
-        y, *last = (fn.concat([way.unsqueeze(-3) for way in both], -3) for both in results)
+        results = zip(
+            *(trace_direction(number, reverse) for number, reverse in enumerate(directions))
+        )
+        y, *last = (fn.concat([part.unsqueeze(-3) for part in both], -3) for both in results)
         if sequence_lens:
             last = [fn.where(sequence_lens.unsqueeze(1) > 0, state, 0) for state in last]
         return [result.move_axis(-2, 0) if layout else result for result in (y, *last)]

@@ -1,4 +1,4 @@
-"""Reductions and running totals."""
+"""Reductions and scans: the Reduce ops, ArgMax, ArgMin, CumSum and CumProd."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from tenjit.dialect.types import FLOAT64, FLOATS, widened
 from tenjit.frontends.decompositions.nn import log_sum_exp
 from tenjit.frontends.onnx.registry import Ints, onnx_op
 
-#: Reduces over the axes, and keeps them or not.
+#: A function of a tensor, the axes to reduce, and `keepdims`.
 Reducer = Callable[[Tensor, Ints, bool], Tensor]
 
 
@@ -29,7 +29,7 @@ def _in_floats(reducer: Reducer) -> Reducer:
     return wide
 
 
-REDUCERS: dict[str, Reducer] = {
+_REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes, keep: _sum(abs(x), axes, keep),
     "ReduceL2": _in_floats(lambda x, axes, keep: fn.sqrt(_sum(x * x, axes, keep))),
     "ReduceLogSum": _in_floats(lambda x, axes, keep: fn.log(_sum(x, axes, keep))),
@@ -78,7 +78,7 @@ def _cumulative(kind: ops.Kind) -> Callable[..., Tensor]:
     return definition
 
 
-for _op_type, _reducer in REDUCERS.items():
+for _op_type, _reducer in _REDUCERS.items():
     onnx_op(_op_type)(_reduction(_reducer))
 onnx_op("ArgMax")(_arg_extreme("max"))
 onnx_op("ArgMin")(_arg_extreme("min"))

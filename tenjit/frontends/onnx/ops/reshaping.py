@@ -1,4 +1,4 @@
-"""Ops that rearrange all of a tensor's elements. They are views."""
+"""Ops that only rearrange elements, and so are views: Reshape, Transpose, Expand and the like."""
 
 import operator
 from functools import reduce
@@ -34,7 +34,10 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False, node: OnnxNode
 
 
 def _with_copied_sizes(x: Tensor, target: list[DimOrTensor]) -> list[DimOrTensor]:
-    """A size that is 0, or comes to 0 at a call, stands for that of `x` on the same axis."""
+    """Apply Reshape's rule that a size of 0 copies the size of `x` on the same axis.
+
+    The rule also applies to a symbolic size that turns out to be 0 at a call.
+    """
     exact, skipped = list(target), []
     for axis, (size, own) in enumerate(zip(target, x.shape)):
         if isinstance(size, Tensor):
@@ -45,8 +48,9 @@ def _with_copied_sizes(x: Tensor, target: list[DimOrTensor]) -> list[DimOrTensor
             exact[axis] = size + own * dims.is_negative(size - 1)
             if _vanishes_with(x.size, size):
                 skipped.append((axis, size))
-    # Most models have sizes that are 0 only if `x` is empty, and their exact formulas would keep
-    # equal sizes from being seen as equal. They matter only if the exact result is empty too.
+    # In most models a target size is 0 only if `x` is empty. The exact formula would hide that it
+    # equals other sizes, so use the plain size, and refuse the calls where that would be wrong.
+    # Those are calls where the exact result is empty too: any other is an invalid Reshape.
     fixed = [n for n in exact if not isinstance(n, Tensor) and n != -1]
     fits = dims.is_negative(dims.product(fixed) - 1) if skipped and fixed == exact else 1
     for axis, size in skipped:

@@ -1,4 +1,4 @@
-"""Resize, one axis at a time."""
+"""Ops that resample an image: Resize and Upsample, one axis at a time, and GridSample."""
 
 from fractions import Fraction
 from typing import Literal, TypeAlias
@@ -24,6 +24,7 @@ Policy: TypeAlias = Literal["stretch", "not_larger", "not_smaller"]
 
 
 def _to_sizes(old: Sizes, new: Sizes, policy: Policy) -> list[Scale]:
+    """The scale of each axis, for a Resize that is given `sizes`."""
     if policy == "stretch":
         return [resampling.to_length(size, length) for size, length in zip(old, new)]
     if dims.variables(*old, *new) or 0 in old:
@@ -34,7 +35,7 @@ def _to_sizes(old: Sizes, new: Sizes, policy: Policy) -> list[Scale]:
 
 
 def _region(size: Dim, length: Dim, roi: Tensor) -> Tensor:
-    """`length` points from one of the two fractions in `roi` to the other. One lies midway."""
+    """`length` evenly spaced coordinates between the two fractions in `roi`, or their midpoint."""
     start, end = (roi.narrow(0, n, 1).astype(FLOAT64) for n in range(2))
     lone = dims.is_negative(length - 2)
     steps = (fn.iota(roi.graph, length) + lone).astype(FLOAT64)
@@ -108,7 +109,7 @@ def resize(
 def upsample(
     x: Tensor, scales: Floats, *, mode: Literal["nearest", "linear"] = "nearest"
 ) -> Tensor:
-    """Opset 10 does not say how to round. This is what ONNX Runtime does."""
+    """Upsample, and Resize in opset 10. They do not define rounding, so follow ONNX Runtime."""
     expect(len(scales) == x.rank, f"a scale for each axis of {x.type}, got {scales}")
     for axis, scale in enumerate(scales):
         x = resize(

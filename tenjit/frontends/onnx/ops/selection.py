@@ -1,4 +1,4 @@
-"""Ops that choose elements by their values."""
+"""Ops that select elements by value: NonZero, Compress, Unique, TopK and NonMaxSuppression."""
 
 import numpy as np
 
@@ -46,8 +46,8 @@ def _extents(boxes: Tensor, centred: bool) -> list[tuple[Tensor, Tensor]]:
     return [(fn.minimum(a, b), fn.maximum(a, b)) for a, b in zip(columns, columns[2:])]
 
 
-def _overlap(these: Tensor, those: Tensor, centred: bool) -> Tensor:
-    """The intersection of boxes over their union, or 0 if they do not meet."""
+def _intersection_over_union(these: Tensor, those: Tensor, centred: bool) -> Tensor:
+    """The IoU of two sets of boxes, which is 0 for boxes that do not overlap."""
     first, second = _extents(these, centred), _extents(those, centred)
     height, width = (
         fn.maximum(fn.minimum(a_end, b_end) - fn.maximum(a_start, b_start), 0)
@@ -62,24 +62,25 @@ def _overlap(these: Tensor, those: Tensor, centred: bool) -> Tensor:
 def non_max_suppression(
     boxes: Tensor,
     scores: Tensor,
-    most: Tensor | None = None,
+    max_boxes: Tensor | None = None,
     iou_threshold: Tensor | None = None,
     score_threshold: Tensor | None = None,
     *,
     center_point_box: bool = False,
     node: OnnxNode,
 ) -> Tensor:
-    """Each turn takes the best box that is left, in every class of every image at once."""
+    """Each iteration picks the best remaining box, for all classes and images at once."""
     expect(scores.rank == 3, f"scores for each image, class and box, got {scores.type}")
     images, _, count = scores.shape
     boxes = boxes.with_shape([images, count, 4], f"{boxes.type} are no boxes for {scores.type}")
-    most, iou_threshold, score_threshold = (
+    max_boxes, iou_threshold, score_threshold = (
         given.reshape(()) if given and given.size != 0 else None
-        for given in (most, iou_threshold, score_threshold)
+        for given in (max_boxes, iou_threshold, score_threshold)
     )
-    limit = node.integer(fn.minimum(fn.maximum(most, 0), MAX_SIZE), "the limit") if most else 0
-    turns = dims.minimum(*node.bind([limit], "too many boxes"), count)
-    # A class that has run out picks `count`, which is a box without area.
+    clamped = max_boxes and fn.minimum(fn.maximum(max_boxes, 0), MAX_SIZE)
+    limit = node.integer(clamped, "the limit") if clamped else 0
+    iterations = dims.minimum(*node.bind([limit], "too many boxes"), count)
+    # A class with no boxes left picks index `count`, an extra box with no area.
     choices = fn.pad(boxes, [0, 0, 0], [0, 1, 0])
     places, image = fn.positions(scores, 2), fn.iota(node.graph, images).unsqueeze(1)
 
@@ -91,12 +92,12 @@ def non_max_suppression(
         best = fn.reduce(fn.where(alive, scores, -np.inf), "max", [2], keepdims=True)
         found = fn.reduce(fn.where(alive & scores.equal(best), places, count), "min", [2])
         chosen = fn.take_nd(choices, [image, found]).unsqueeze(2)
-        overlap = _overlap(chosen, boxes.unsqueeze(1), center_point_box)
+        overlap = _intersection_over_union(chosen, boxes.unsqueeze(1), center_point_box)
         alive &= ~(overlap > (iou_threshold or 0)) & ~places.equal(found.unsqueeze(2))
         return control.Iteration([alive], [found], any_of(alive))
 
     alive = scores > score_threshold if score_threshold else ~fn.isnan(scores)
-    _, [picked] = control.loop(pick, [alive], turns, any_of(alive))
+    _, [picked] = control.loop(pick, [alive], iterations, any_of(alive))
     picked = picked.move_axis(0, 2)
     rows = sorting.nonzero(picked < count)
     box = fn.take_nd(picked, [rows.narrow(0, axis, 1) for axis in range(3)])

@@ -21,7 +21,8 @@ from tenjit.frontends.onnx.registry import (
 )
 
 
-def _place(position: int, sequence: TensorList, spare: int = 0) -> int:
+def _checked_index(position: int, sequence: TensorList, spare: int = 0) -> int:
+    """`position` as a non-negative index. It may be up to `spare` places past the last item."""
     length = len(sequence.items)
     expect(-length <= position < length + spare, f"a position among {length}, got {position}")
     return position + length if position < 0 else position
@@ -52,20 +53,20 @@ def sequence_at(sequence: TensorList, position: Tensor, *, node: OnnxNode) -> Te
     if not isinstance(known, int) and len({item.shape for item in sequence.items}) == 1:
         return fn.take(_stacked(sequence, 0), position.reshape(()), 0)
     [number] = node.constants(position, "in a sequence of unlike shapes, the position")
-    return sequence.items[_place(number, sequence)]
+    return sequence.items[_checked_index(number, sequence)]
 
 
 @onnx_op("SequenceInsert")
 def sequence_insert(sequence: TensorList, item: Tensor, position: int | None = None) -> TensorList:
     expect(item.dtype == sequence.dtype, f"an item for {sequence.type}, got {item.type}")
     items = sequence.items
-    place = len(items) if position is None else _place(position, sequence, spare=1)
+    place = len(items) if position is None else _checked_index(position, sequence, spare=1)
     return replace(sequence, items=(*items[:place], item, *items[place:]))
 
 
 @onnx_op("SequenceErase")
 def sequence_erase(sequence: TensorList, position: int = -1) -> TensorList:
-    place = _place(position, sequence)
+    place = _checked_index(position, sequence)
     return replace(sequence, items=sequence.items[:place] + sequence.items[place + 1 :])
 
 

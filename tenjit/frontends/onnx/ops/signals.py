@@ -1,4 +1,4 @@
-"""Spectra of signals, and counts of n-grams."""
+"""Signal and text features: DFT, STFT, MelWeightMatrix and TfIdfVectorizer."""
 
 from typing import Literal
 
@@ -15,6 +15,7 @@ from tenjit.frontends.onnx.registry import Floats, Ints, OnnxNode, Sizes, expect
 
 
 def _length(x: Tensor, given: Sizes | None, default: Dim, name: str) -> Dim:
+    """The one positive size in the optional input `given`, or `default` without it."""
     expect(given is None or len(given) == 1, f"one number as {name}, got {given}")
     length = given[0] if given else default
     x.graph.require_at_most(1, length, f"expected a positive {name}, got {length}")
@@ -77,7 +78,7 @@ def mel_weight_matrix(
     *,
     output_datatype: int = 1,
 ) -> Tensor:
-    """Triangles whose corners are evenly spaced in `log(1 + hertz / 700)`, rounded down to bins."""
+    """Triangular filters, with corners evenly spaced in mels and rounded down to DFT bins."""
     given = sample_rate, lower_edge_hertz, upper_edge_hertz
     rate, low, high = (number.reshape(()).astype(FLOAT64) for number in given)
     count = _length(rate, num_mel_bins, 1, "num_mel_bins")
