@@ -1,8 +1,4 @@
-"""Which keys attention visits, and how it splits them when it has few queries.
-
-A step of decoding has too few queries to fill lanes or cores. So each *part* of the keys gives a
-record of its highest score, its total weight and its weighted values, and a second step joins them.
-"""
+"""What both devices' attention kernels share: the online softmax, and split-key decoding."""
 
 import numpy as np
 
@@ -18,12 +14,12 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import widened
 
 FEW_QUERIES = 8
-#: The words of a record. Its values follow, where vectors are aligned.
+#: Offsets in a record of `SplitKeys`. The values start where vectors are aligned.
 HIGHEST, TOTAL, VALUES = 0, 1, 16
 
 
 def visible_keys(elements: Elements, anchor: Tensor, batch: Position, queries: Span) -> Dim:
-    """How many of the keys these queries need."""
+    """How many keys, from the first, these queries must visit. The mask hides the rest."""
     _, k, _, _, _, *limits = anchor.operands
     if not limits:
         return k.shape[-2]
@@ -34,27 +30,37 @@ def visible_keys(elements: Elements, anchor: Tensor, batch: Position, queries: S
 
 
 def rescale(before: Value, highest: Value) -> tuple[Value, Value]:
-    """What to take from the scores, and the factor that brings earlier weights to that scale."""
+    """One step of the online softmax, where the maximum score grows from `before` to `highest`.
+    Returns what to subtract from the new scores, and the factor that rescales the earlier sums."""
     # While every score is -inf, the weights are 0: a later key may count.
     level = b.select(highest.eq(-np.inf), 0, highest)
     return level, exp_nonpositive(before - level)
 
 
 def has_no_weights(op: Attention, total: Value, keys: Dim) -> Value:
-    """Where the result is 0. A total of 0 or NaN means that any weights there are are NaN."""
+    """Whether a query's result is 0. If the sum of its weights is 0 or NaN, then any weights that
+    it has are NaN."""
     return ~(total > 0) if op.zero_nans else b.number(keys).eq(0).splat(total.lanes)
 
 
 class SplitKeys:
+    """Attention with few queries, split along the keys (flash-decoding).
+
+    A step of decoding has too few queries to fill lanes or cores. So the keys are cut into *parts*.
+    Each part writes a *record* of its maximum score, its sum of weights and its weighted values to
+    scratch memory, and a second step joins the records.
+    """
+
     def __init__(self, anchor: Tensor, lanes: int, chunk: int, wanted_tasks: int) -> None:
-        """Heads must be whole multiples of `lanes`, and parts are whole multiples of `chunk`."""
+        """It suits heads that are a multiple of `lanes`. A part is a multiple of `chunk` keys."""
         assert isinstance(anchor.op, Attention)
         self.anchor, self.op, self.dtype = anchor, anchor.op, widened(anchor.dtype)
         self.q, self.k, self.v, self.keep, self.bias = anchor.operands[:5]
         self.batch, (self.queries, self.width) = anchor.shape[:-2], anchor.shape[-2:]
         self.keys, self.depth, self.chunk = *self.k.shape[-2:], chunk
         fits = all(isinstance(n, int) and n and n % lanes == 0 for n in (self.depth, self.width))
-        #: 0 or 1. Where the keys are the queries' own, both are few, and there is little to gain.
+        #: 1 where the call uses this schedule, else 0. With as many keys as queries, both are few,
+        #: and splitting gains little.
         self.chosen: Dim = 0
         if fits and self.keys != self.queries:
             self.chosen = dims.is_negative(self.queries - FEW_QUERIES - 1)
@@ -73,11 +79,12 @@ class SplitKeys:
         return b.named(chunks * self.chunk, self.keys + self.chunk + 1)
 
     def span(self, count: Dim, part: Dim) -> Span:
-        """A part of the first `count` keys. The last few parts may be empty."""
+        """The keys of one part, out of the first `count`. The last few parts may be empty."""
         start, stop = (dims.minimum(n * self._length(count), count) for n in (part, part + 1))
         return Span(b.named(start, self.keys + 1), b.named(stop, self.keys + 1), self.keys)
 
     def masked(self, elements: Elements, dot: Value, at: Position) -> Value:
+        """The score for a dot product of a query and a key: scaled, masked and biased."""
         score = dot * self.op.scale
         if not self.keep.scalar:
             keep = elements.value(self.keep, at[: self.keep.rank])
@@ -95,7 +102,7 @@ class SplitKeys:
         query: Dim,
         feature: Dim,
     ) -> None:
-        """Store a result from the records of the parts that are not empty."""
+        """Combine the records of the non-empty parts into one result, and store it."""
         used = Span(0, dims.ceildiv(count, self._length(count)), self.parts)
         highest = b.Alloca(b.constant(-np.inf, self.dtype))
         for part in used.each():

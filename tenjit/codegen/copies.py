@@ -1,12 +1,14 @@
-"""The parts of a concatenation, each of which is computed straight into its place.
+"""What both devices share for the two ops that move data: concatenation and scatter.
 
-The two steps of a scatter: copy the operand, then apply the updates in their order.
+Each part of a concatenation is computed straight into its place in the result.
 
-Each element has one owner, which alone updates it. So nothing races, and repeated indices give the
-same bits on every run.
+A scatter takes two steps: it copies the operand, then applies the updates in order. Each element is
+updated by one task or thread only, so nothing races and repeated indices give the same bits on
+every run.
 
-An input that is updated in place first has those rows saved to an *undo log*: their numbers, then
-their elements. All are saved before any is updated, so they can be restored in any order.
+Before a scatter updates an input in place, it saves the affected rows to an *undo log*, so that a
+failed call can restore them. The log holds the row numbers, then the rows. All are saved before any
+is updated, so they can be restored in any order.
 """
 
 from collections.abc import Iterator
@@ -23,7 +25,8 @@ from tenjit.dialect.types import INT64
 
 
 class ConcatPart:
-    """A leaf of the tree of concatenations. Its loops run over its own shape."""
+    """An operand of a tree of concatenations, which starts at `corner` in the result. Its loops run
+    over its own shape."""
 
     def __init__(self, group: Group, anchor: Tensor, tensor: Tensor, corner: Position) -> None:
         self.anchor, self.tensor, self.shape = anchor, tensor, tensor.shape
@@ -78,7 +81,8 @@ def apply_update(elements: Elements, anchor: Tensor, number: Dim, row: Dim, colu
 
 
 def log_shape(anchor: Tensor) -> tuple[Dim, Dim]:
-    """With as many updates as rows, the log is the whole operand."""
+    """The entries of the undo log and the width of each. With at least as many updates as rows, it
+    holds the whole operand."""
     return dims.minimum(anchor.operands[1].size, anchor.shape[0]), anchor.shape[1]
 
 
@@ -90,7 +94,7 @@ def log_bytes(anchor: Tensor) -> Dim:
 def move_logged(
     elements: Elements, anchor: Tensor, log: Pointer, restore: bool, entry: Dim, column: Dim
 ) -> None:
-    """Save `column` of the row that has this `entry` in the log, or restore it."""
+    """Save or restore one element: `column` of the row that is number `entry` in the undo log."""
     (entries, width), rows, indices = log_shape(anchor), anchor.shape[0], anchor.operands[1]
     numbers, state = log.to(INT64), elements.buffers[elements.group.results[0]]
     if restore:

@@ -1,4 +1,9 @@
-"""Emits any element of any tensor in a group, from the loads up. Schedules choose the loops."""
+"""Emits the code for one element of any tensor in a fusion group.
+
+A schedule builds the loops, and asks for the element of a tensor at a position. `Elements` follows
+the ops and index maps from there back to loads. It emits each value once, in the outermost loop
+that can hold it. If the position contains `b.lanes(n)`, the same code comes out as vectors.
+"""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
@@ -17,27 +22,30 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import INT64, widened
 from tenjit.target import Processor
 
-#: Where the loops are: the value of each axis that positions are written in. A value may be a
-#: formula of other axes, which the point then gives too.
+#: A point of the iteration space: the value of each axis that positions are written in. A value
+#: may be a formula of loop variables, whose values the point then holds too.
 Point: TypeAlias = Mapping[Variable, Dim]
-#: Given the number of an index check, the bad index and the axis's size, records the fault.
+#: Records a failed index check, given its number, the bad index and the size of the axis.
 FaultReport: TypeAlias = Callable[[int, Value, Dim], None]
 
 
 def point_at(shape: dims.Shape, position: Position) -> dict[Variable, Dim]:
-    """The point at which the identity of `shape` is `position`."""
+    """The point of a domain of `shape` whose coordinates are `position`."""
     axes = indexing.identity(shape)
     return {axis: entry for axis, entry in zip(axes, position) if isinstance(axis, Variable)}
 
 
 def resolve(dim: Dim, point: Point) -> Dim:
+    """Substitute the values of `point` for the axes in `dim`."""
     # In two steps, so that axes that were merged add up again before any lane is involved.
     return dims.substitute(dims.substitute(dim, point), point)
 
 
-def _may_be_absent(tensor: Tensor, position: Position, point: Point) -> bool:
-    """Whether it has a fixed place on an axis that may be empty, so that only the loops around
-    its reader, by not running, keep it from being read."""
+def _needs_loop_guard(tensor: Tensor, position: Position, point: Point) -> bool:
+    """Whether a load reads a fixed index on an axis that may be empty.
+
+    Such a load must not be hoisted: only the loops around it, by not running, keep it in bounds.
+    """
     symbolic = (at for at, size in zip(position, tensor.shape) if not isinstance(size, int))
     used = (dims.variables(resolve(at, point)) for at in symbolic)
     return any(not any(isinstance(each, Index) for each in variables) for variables in used)
@@ -50,12 +58,12 @@ def index_checks(group: Group) -> list[Tensor]:
 @dataclass(frozen=True)
 class _Emitted:
     value: Value
-    #: The depth of the loop that it stands in: the outermost in which all that it needs is known.
+    #: The loop depth at which it was emitted: the outermost where all its operands are available.
     depth: int
 
 
 class Elements:
-    """A value has one lane unless it differs along a vectorised axis."""
+    """The emitter for one group. A value is a scalar unless it varies along a vectorised axis."""
 
     def __init__(
         self,
@@ -65,24 +73,26 @@ class Elements:
         report: FaultReport,
     ) -> None:
         self.group, self.buffers, self.target, self.report = group, buffers, target, report
-        self._given: dict[Tensor, _Emitted] = {}
+        self._bound: dict[Tensor, _Emitted] = {}
 
     def bind(self, tensor: Tensor, value: Value) -> None:
-        """Supply the element of `tensor` that belongs to the current point, as an anchor does."""
+        """Supply the current element of `tensor`. A schedule binds its anchor (a matmul's sum,
+        say), and the epilogue is then computed from that value."""
         if widened(tensor.dtype) != tensor.dtype:
             value = self._from_storage(
                 elementwise.to_storage(value, tensor.dtype, self.target), tensor
             )
-        self._given[tensor] = _Emitted(value, b.depth())
+        self._bound[tensor] = _Emitted(value, b.depth())
 
     def unbind(self, tensor: Tensor) -> None:
-        self._given.pop(tensor, None)
+        self._bound.pop(tensor, None)
 
     def value(self, tensor: Tensor, position: Position, point: Point | None = None) -> Value:
+        """The element of `tensor` at `position`, whose axes take their values from `point`."""
         return self._element(tensor, position, point or {}).value
 
     def store(self, result: int, point: Point) -> None:
-        """Write the element of the group's result that belongs to `point`."""
+        """Compute and write the element at `point` of the group's result number `result`."""
         tensor, position = self.group.stores[result]
         raw = elementwise.to_storage(self.value(tensor, position, point), tensor.dtype, self.target)
         offset = resolve(indexing.ravel(position, tensor.shape), point)
@@ -103,23 +113,23 @@ class Elements:
         buffer[offset] = raw
 
     def _element(self, tensor: Tensor, position: Position, point: Point) -> _Emitted:
-        if tensor in self._given:
-            return self._given[tensor]
+        if tensor in self._bound:
+            return self._bound[tensor]
         axes = dims.variables(*position)
         axes |= dims.variables(*(point[axis] for axis in axes if axis in point))
         where = frozenset((axis, point[axis]) for axis in axes if axis in point)
         key: Hashable = (tensor, position, where)
-        if (known := b.recall(key)) is None:
-            known = self._emit(tensor, position, point)
-            b.remember(key, known, known.depth)
-        return known
+        if (emitted := b.recall(key)) is None:
+            emitted = self._emit(tensor, position, point)
+            b.remember(key, emitted, emitted.depth)
+        return emitted
 
     def _emit(self, tensor: Tensor, position: Position, point: Point) -> _Emitted:
         op = tensor.op
         if tensor in self.buffers or isinstance(op, ops.Iota | ops.Sizes | ops.Constant | ops.Seed):
             offset = resolve(indexing.ravel(position, tensor.shape), point)
-            stays = tensor in self.buffers and _may_be_absent(tensor, position, point)
-            with b.hoisted(depth := b.depth() if stays else b.depth_of(offset)):
+            pinned = tensor in self.buffers and _needs_loop_guard(tensor, position, point)
+            with b.hoisted(depth := b.depth() if pinned else b.depth_of(offset)):
                 return _Emitted(self._leaf(tensor, offset), depth)
         needs = reads(tensor, position)
         if isinstance(op, ops.View):
@@ -130,7 +140,7 @@ class Elements:
             with b.hoisted(index.depth):
                 row = b.variable(index.value, table.shape[op.axis])
             return self._element(table, (*place[: op.axis], row, *place[op.axis + 1 :]), point)
-        assert isinstance(op, ops.Elementwise), f"no schedule has given {tensor}"
+        assert isinstance(op, ops.Elementwise), f"no schedule has bound {tensor}"
         operands = [self._element(*need, point) for need in needs]
         values, dtypes = [operand.value for operand in operands], [t.dtype for t, _ in needs]
         depth = max(operand.depth for operand in operands)
@@ -142,6 +152,8 @@ class Elements:
             return _Emitted(elementwise.lower(op, values, dtypes, tensor.dtype, self.target), depth)
 
     def _leaf(self, tensor: Tensor, offset: Dim) -> Value:
+        """The element of a tensor that has no operands in the group: a load, or a generated
+        value."""
         if tensor.size == 0:  # In a loop that never runs, but which this may be hoisted out of.
             return b.constant(0, widened(tensor.dtype))
         if tensor in self.buffers:
@@ -162,6 +174,7 @@ class Elements:
         return elementwise.from_storage(raw, tensor.dtype, self.target)
 
     def _check_index(self, tensor: Tensor, index: Value, extent: Dim) -> Value:
+        """Wrap a negative index around. One that is out of range is reported and replaced by 0."""
         wrapped = b.select(index < 0, index + extent, index)
         bad = (wrapped < 0) | (wrapped >= extent)
         with b.when(b.any_lane(bad)):

@@ -1,6 +1,8 @@
-"""The body of each element-wise op, on scalars and vectors alike.
+"""The code for each element-wise op, and for conversions between memory and registers.
 
-How elements lie in memory. In registers a bool is one bit, and a half is a float32.
+The same code serves scalars and vectors. Some types have two forms. A bool is a byte in memory and
+an `i1` in registers. A half (float16 or bfloat16) is a uint16 in memory and a float32 in registers,
+which is rounded to the half's precision after each op.
 """
 
 import operator
@@ -36,7 +38,7 @@ def lower(
     dtype: DType,
     target: Processor,
 ) -> Value:
-    """Compute `op`. Operands and result are as `storage` holds them in registers."""
+    """Emit `op`. The operands and the result are in their register form."""
     if isinstance(op, ops.Bitcast):
         raw = to_storage(operands[0], operand_dtypes[0], target)
         return from_storage(raw.bitcast(storage_dtype(dtype)), dtype, target)
@@ -49,7 +51,8 @@ def lower(
 
 
 def _truncate(x: Value, dtype: DType) -> Value:
-    """Only conversions to int32 and int64 overflow the same way in scalars and in vectors."""
+    """Convert a float to an integer. It goes through int32 or int64, as only those conversions
+    overflow the same way in scalars and in vectors."""
     if dtype != np.uint64:
         return x.astype(INT32 if np.can_cast(dtype, INT32) else INT64).astype(dtype)
     wrapped = b.select(x < 2.0**63, x, x - 2.0**64)
@@ -65,15 +68,16 @@ def minimum(x: Value, y: Value) -> Value:
 
 
 def _extreme(pick: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
-    """`pick` passes on a NaN in its second operand. The test of a constant first one folds away."""
+    """A maximum or minimum that propagates NaN. `pick` already does so for its second operand, and
+    a constant goes first so that its test folds away."""
     if x.dtype not in FLOATS:
         return pick(x, y)
     first, second = (y, x) if b.is_constant(y) else (x, y)
     return b.select(b.isnan(first), first, pick(first, second))
 
 
-def _harmless(divisor: Value) -> Value:
-    """An integer divisor, with 1 in place of those that can trap: 0 and -1."""
+def _safe_divisor(divisor: Value) -> Value:
+    """An integer divisor, with 1 in place of the values that can trap: 0 and -1."""
     traps = divisor.eq(0) | divisor.eq(-1) if divisor.dtype in SIGNED else divisor.eq(0)
     return b.select(traps, 1, divisor)
 
@@ -81,26 +85,28 @@ def _harmless(divisor: Value) -> Value:
 def _divide(x: Value, y: Value) -> Value:
     if x.dtype in FLOATS:
         return x / y
-    divisor = _harmless(y)
+    divisor = _safe_divisor(y)
     return b.select(divisor.eq(y), x / divisor, x * y)
 
 
 def _remainder(x: Value, y: Value) -> Value:
-    return math.remainder(x, y) if x.dtype in FLOATS else x % _harmless(y)
+    return math.remainder(x, y) if x.dtype in FLOATS else x % _safe_divisor(y)
 
 
 def _shift(shift: Callable[[Value, b.Number], Value], x: Value, count: Value) -> Value:
+    """A shift that is defined for every count: one out of range shifts all the bits out."""
     last = 8 * x.dtype.itemsize - 1
     return b.select((count & last).eq(count), shift(x, count & last), shift(shift(x, last), 1))
 
 
 def _scale_bias(x: Value, scale: float, bias: float) -> Value:
+    """`x * scale + bias`: one FMA, or less where a coefficient is trivial."""
     if bias == 0 and np.signbit(bias):
         return x if scale == 1 else -x if scale == -1 else x * scale
     return x + bias if scale == 1 else bias - x if scale == -1 else b.fma(x, scale, bias)
 
 
-#: Each takes the op's operands, then its attributes by name.
+#: The body of each op. It takes the op's operands, then its attributes by name.
 BODIES: dict[type[ops.Elementwise], Callable[..., Value]] = {
     ops.Add: operator.add,
     ops.Sub: operator.sub,
@@ -148,19 +154,23 @@ BODIES: dict[type[ops.Elementwise], Callable[..., Value]] = {
     composites.Gelu: math.gelu,
 }
 
-#: Given halves, these give a half without rounding.
+#: The ops whose result for halves is already a half, and needs no rounding.
 _EXACT = (ops.Rem, ops.Max, ops.Min, ops.Neg, ops.Abs, ops.Select, ops.Copy, ops.Floor, ops.Round)
 
+
+# Memory form and register form
 
 _UINT8, _UINT16, _UINT32 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32))
 _EXPONENT = 0x7F80_0000  # Of a float32.
 
 
 def storage_dtype(dtype: DType) -> DType:
+    """The type of an element of `dtype` in memory."""
     return _UINT8 if dtype == BOOL else _UINT16 if dtype in HALVES else dtype
 
 
 def from_storage(raw: Value, dtype: DType, target: Processor) -> Value:
+    """Convert an element from its memory form to its register form."""
     if dtype == BFLOAT16:
         return (raw.astype(_UINT32) << 16).bitcast(FLOAT32)
     if dtype == FLOAT16:
@@ -171,7 +181,7 @@ def from_storage(raw: Value, dtype: DType, target: Processor) -> Value:
 
 
 def to_storage(value: Value, dtype: DType, target: Processor) -> Value:
-    """Halves round to nearest, ties to even."""
+    """Convert an element to its memory form. Halves round to nearest, ties to even."""
     if dtype == BFLOAT16:
         return _to_bfloat16(value).astype(_UINT16)
     if dtype == FLOAT16:
@@ -182,7 +192,7 @@ def to_storage(value: Value, dtype: DType, target: Processor) -> Value:
 
 
 def rounded(value: Value, dtype: DType, target: Processor) -> Value:
-    """The `dtype` nearest to `value`, as registers hold it."""
+    """The `dtype` nearest to `value`, in its register form."""
     if dtype not in HALVES:
         return value.astype(dtype)
     single = _round_to_odd(value) if value.dtype == FLOAT64 else value.astype(FLOAT32)
@@ -190,13 +200,14 @@ def rounded(value: Value, dtype: DType, target: Processor) -> Value:
 
 
 def converted(raw: Value, stored: DType, dtype: DType, target: Processor) -> Value:
-    """An element that lies in memory as `stored`, cast to `dtype`."""
+    """Cast an element that was loaded as `stored` to the register form of `dtype`."""
     value = from_storage(raw, stored, target)
     return value if stored == dtype else rounded(value, dtype, target)
 
 
 def _round_to_odd(x: Value) -> Value:
-    """A float32 whose last bit records an inexact result, so that it can be rounded again."""
+    """Narrow a float64 to a float32 whose last bit is set if the result is inexact. Rounding that
+    to a half then gives the same as rounding the float64 directly."""
     nearest = x.astype(FLOAT32)
     back = nearest.astype(FLOAT64)
     truncated = nearest.bitcast(_UINT32) - (abs(back) > abs(x)).astype(_UINT32)

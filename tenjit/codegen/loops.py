@@ -1,6 +1,7 @@
-"""Ranges of an axis, and the loops over them.
+"""Loops for schedules: `Span` emits a loop over a range, and `LoopNest` chooses a loop order.
 
-Chooses the loops over a domain from the way that they would walk through memory.
+A loop here is a Python generator. The body of `for i in span.each():` runs at compile time, once
+for each copy of the body that is emitted, with `i` standing for the induction variable.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -17,7 +18,7 @@ from tenjit.target import Processor
 
 @dataclass(frozen=True)
 class Span:
-    """The part `start:stop` of `range(extent)`."""
+    """The range `start:stop` of an axis whose size is `extent`. All three may be symbolic."""
 
     start: Dim
     stop: Dim
@@ -29,7 +30,7 @@ class Span:
 
     @staticmethod
     def block(number: Dim, size: Dim, extent: Dim) -> "Span":
-        """One of the blocks of `size`, of which the last may be short."""
+        """Block `number` of an axis cut into blocks of `size`. The last block may be short."""
         if dims.is_nonnegative(size - extent):
             return Span.whole(extent)
         stop = number * size + size
@@ -39,13 +40,13 @@ class Span:
 
     @staticmethod
     def share(number: Dim, parts: Dim, extent: Dim) -> "Span":
-        """One of `parts` spans whose lengths differ by at most one."""
+        """Part `number` of an axis cut into `parts` whose lengths differ by at most one."""
         each, extra = extent // parts, extent % parts
         start, stop = (n * each + dims.minimum(n, extra) for n in (number, number + 1))
         return Span(start, stop, extent)
 
     def named(self) -> "Span":
-        """With variables for its bounds, which keeps the expressions built on them small."""
+        """The span with variables for its bounds, which keeps expressions built on them small."""
         start, stop = b.named(self.start, self.extent), b.named(self.stop, self.extent + 1)
         return Span(start, stop, self.extent)
 
@@ -54,17 +55,16 @@ class Span:
         return self.stop - self.start
 
     def each(self) -> Iterator[Dim]:
-        """A loop over the span. Like every loop here, the `for` runs once for each copy of the
-        body that is emitted, and not once for each turn."""
+        """Emit a scalar loop over the span, and yield its index."""
         if self.length != 0:
             with b.loop(self.start, self.stop, extent=self.extent) as step:
                 yield step.index
 
     def vectors(self, *widths: int) -> Iterator[Dim]:
-        """Loops over the span: in vectors of each width in turn, then one by one for the rest.
+        """Emit a vector loop for each of `widths`, then a scalar remainder loop; yield each index.
 
-        Each width divides the one before it, and the first divides where the span starts and,
-        unless that is the end, where it stops.
+        Each width must divide the one before it. The first must divide `start`, and also `stop`
+        unless that is the end of the axis.
         """
         done = self.start
         for width in widths_used(self.extent, widths):
@@ -75,16 +75,16 @@ class Span:
 
 
 class UnrolledSpan(Span):
-    """A span of a known length, with a copy of the body for each turn."""
+    """A span of constant length that emits a copy of the body for each iteration."""
 
     def vectors(self, *widths: int) -> Iterator[Dim]:
-        return (self.start + turn for turn in range(dims.estimate(self.length)))
+        return (self.start + index for index in range(dims.estimate(self.length)))
 
 
 def widths_used(extent: Dim, widths: Sequence[int]) -> list[int]:
     """The widths that `Span.vectors` emits loops for."""
     used, rest = [], extent
-    # A known remainder of several elements is worth a shorter vector.
+    # A constant remainder of several elements is worth a shorter vector.
     left = extent % widths[-1] if widths else 0
     shorter = 1 << left.bit_length() - 1 if isinstance(left, int) and left >= 4 else 1
     for width in dict.fromkeys([*widths, shorter, 1]):
@@ -95,47 +95,55 @@ def widths_used(extent: Dim, widths: Sequence[int]) -> list[int]:
 
 
 def sweep(spans: dict[Index, Span], *widths: int) -> Iterator[dict[Variable, Dim]]:
-    """Nested loops, of which the last is vectorised with `widths`."""
+    """Emit nested loops and yield their indices. The innermost is vectorised with `widths`."""
     if not spans:
         yield {}
         return
     (loop, span), *inner = spans.items()
-    for turn in span.each() if inner else span.vectors(*widths):
-        for turns in sweep(dict(inner), *widths):
-            yield {loop: turn, **turns}
+    for index in span.each() if inner else span.vectors(*widths):
+        for indices in sweep(dict(inner), *widths):
+            yield {loop: index, **indices}
 
 
 def nested(spans: Iterable[Span]) -> Iterator[tuple[Dim, ...]]:
-    """Nested loops, outermost first."""
+    """Emit nested scalar loops, outermost first, and yield their indices."""
     match list(spans):
         case [outer, *inner]:
-            yield from ((turn, *turns) for turn in outer.each() for turns in nested(inner))
+            yield from ((index, *indices) for index in outer.each() for indices in nested(inner))
         case _:
             yield ()
 
 
 def vector_lanes(group: Group, target: Processor) -> int:
-    """As many lanes as fill a register with the group's widest type of number."""
+    """The number of lanes that fill a register with the group's widest type. Floats, if it has any,
+    decide."""
     floats = [m.dtype for m in group.members if m.dtype in FLOATS]
     return min(map(target.lanes, floats or [tensor.dtype for tensor in group.yields]))
 
 
 @dataclass(frozen=True)
 class LoopNest:
+    """The loops over a domain, ordered so that the innermost walks memory contiguously."""
+
     #: Outermost first. The last is the one to vectorise.
     loops: list[Index]
     #: The loops that run over reduced axes.
     reduced: set[Index]
     #: Each axis of the domain, in terms of the loops.
     axes: Point
-    #: Whether some tensor is contiguous along the last loop but one, and not along the last.
+    #: Whether some tensor is contiguous along the second innermost loop, and not the innermost.
     transposes: bool
 
     @staticmethod
     def plan(
         domain: dims.Shape, offsets: Sequence[Dim], reduced: Collection[Dim] = ()
     ) -> "LoopNest":
-        """Loops in the order of the first offset's memory, split and merged to suit them all."""
+        """Plan the loops from the memory offsets that the kernel reads and writes.
+
+        Axes are split until the offsets are linear in them, and sorted by stride, the first offset
+        having priority. Neighbours that are contiguous in every offset are then merged into one
+        loop.
+        """
         axes, loops = indexing.split_axes(indexing.axes_of(indexing.identity(domain)), offsets)
         offsets = [dims.substitute(offset, axes) for offset in offsets]
         inner = dims.variables(*(axes[axis] for axis in reduced if isinstance(axis, Index)))
@@ -170,18 +178,19 @@ class LoopNest:
             transposes,
         )
 
-    def point(self, turns: Point) -> Point:
-        """The point of the domain that the loops are at."""
-        return {**self.axes, **turns}
+    def point(self, indices: Point) -> Point:
+        """The point of the domain at the given loop indices."""
+        return {**self.axes, **indices}
 
 
 def _distance(strides: Sequence[Dim | None]) -> float:
-    """The step in memory of the first tensor that moves with a loop."""
+    """The key that orders loops: the stride of the first tensor that moves with the loop."""
     moving = next((stride for stride in strides if stride != 0), 0)
     return 1.5 if moving is None else abs(dims.estimate(moving))
 
 
 def _continues(outer: Index, inner: Index, strides: dict[Index, list[Dim | None]]) -> bool:
+    """Whether `outer` continues where `inner` ends in every tensor, so that the two can merge."""
     extents = outer.extent, inner.extent
     return all(
         near is not None and indexing.is_contiguous(extents, (far, near), unit=near)

@@ -1,6 +1,6 @@
-"""Matmul and convolution, both seen as batches of matrix products.
+"""Matmul, convolution and quantized matmul, each described as a batch of matrix products.
 
-The arithmetic of a product with a block-quantized matrix. Schedules choose loops and lanes.
+These classes hold the index arithmetic and the unpacking. The schedules choose tiles and loops.
 """
 
 from abc import ABC, abstractmethod
@@ -20,7 +20,10 @@ from tenjit.dialect.types import FLOAT32, INT32
 
 
 class Product(ABC):
-    """For each of `batch`: `[rows, taps * depth] @ [taps * depth, columns]`."""
+    """A batch of `[M, K] @ [K, N]` products: M is `rows`, N is `columns`, K is `taps * depth`.
+
+    `in_left`, `in_right` and `in_result` map matrix coordinates to positions in the op's tensors.
+    """
 
     batch: Shape
     rows: Dim
@@ -35,15 +38,16 @@ class Product(ABC):
         self.left, self.right = anchor.operands
 
     @abstractmethod
-    def in_left(self, batch: Position, row: Dim, step: Dim) -> Position: ...
+    def in_left(self, batch: Position, row: Dim, k: Dim) -> Position: ...
 
     @abstractmethod
-    def in_right(self, batch: Position, step: Dim, column: Dim) -> Position: ...
+    def in_right(self, batch: Position, k: Dim, column: Dim) -> Position: ...
 
     @abstractmethod
     def in_result(self, batch: Position, row: Dim, column: Dim) -> Position: ...
 
     def point(self, batch: Position, row: Dim, column: Dim) -> Point:
+        """The point at which the epilogue computes this element of the result."""
         return point_at(self.anchor.shape, self.in_result(batch, row, column))
 
 
@@ -55,18 +59,22 @@ class MatrixProduct(Product):
         self.rows = dims.product(self.row_axes)
         self.depth, self.columns = self.right.shape[-2:]
 
-    def in_left(self, batch: Position, row: Dim, step: Dim) -> Position:
-        return *batch, *indexing.unravel(row, self.row_axes), step
+    def in_left(self, batch: Position, row: Dim, k: Dim) -> Position:
+        return *batch, *indexing.unravel(row, self.row_axes), k
 
-    def in_right(self, batch: Position, step: Dim, column: Dim) -> Position:
-        return *batch, step, column
+    def in_right(self, batch: Position, k: Dim, column: Dim) -> Position:
+        return *batch, k, column
 
     def in_result(self, batch: Position, row: Dim, column: Dim) -> Position:
         return self.in_left(batch, row, column)
 
 
 class Convolution(Product):
-    """A product for each group, with a row for each pixel and a run of channels for each tap."""
+    """A convolution as an implicit GEMM, with a product for each group.
+
+    M runs over the output pixels, and N over the group's filters. K runs over the *taps* (the
+    positions in the window) and, within each, over the group's input channels.
+    """
 
     def __init__(self, anchor: Tensor) -> None:
         super().__init__(anchor)
@@ -82,18 +90,18 @@ class Convolution(Product):
         return indexing.unravel(row, self.anchor.shape[:-1])
 
     def under(self, pixel: Position, tap: Dim) -> Position:
-        """The image and the pixel that a tap of a result's window falls on."""
+        """The image and the input pixel that a tap of an output pixel's window falls on."""
         op, (image, *space) = self.op, pixel
         moves = zip(space, op.strides, indexing.unravel(tap, self.window), op.dilations)
         reached = (at * stride + t * step for at, stride, t, step in moves)
         return image, *(at - pad for at, pad in zip(reached, op.pad_before))
 
-    def in_left(self, batch: Position, row: Dim, step: Dim) -> Position:
-        under = self.under(self.pixel(row), step // self.depth)
-        return *under, batch[0] * self.depth + step % self.depth
+    def in_left(self, batch: Position, row: Dim, k: Dim) -> Position:
+        under = self.under(self.pixel(row), k // self.depth)
+        return *under, batch[0] * self.depth + k % self.depth
 
-    def in_right(self, batch: Position, step: Dim, column: Dim) -> Position:
-        return *indexing.unravel(step, self.right.shape[:-1]), batch[0] * self.columns + column
+    def in_right(self, batch: Position, k: Dim, column: Dim) -> Position:
+        return *indexing.unravel(k, self.right.shape[:-1]), batch[0] * self.columns + column
 
     def in_result(self, batch: Position, row: Dim, column: Dim) -> Position:
         return *self.pixel(row), batch[0] * self.columns + column
@@ -101,24 +109,27 @@ class Convolution(Product):
 
 @dataclass(frozen=True)
 class CodeRun:
-    """The codes of a column that share their scales, unpacked: a part of a block, or all of it."""
+    """The unpacked codes of one column that share a scale: a whole block, or a part of one."""
 
     block: Dim
     part: int
+    #: Words of four codes, one to a byte.
     quads: list[Value]
     scale: Value
     offset: Value | None
-    #: Whether the format's zero is to be taken off.
+    #: Whether the format's zero point must be subtracted.
     centred: bool
     #: Which bits of the codes it holds.
     field: BitField
 
 
-#: The int32 sum of the dot products of a run's quads with as many of int8.
+#: A device's integer dot product of a run with as many words of four int8 activations.
 Dot: TypeAlias = Callable[[CodeRun, Sequence[Value]], Value]
 
 
 class QuantizedProduct:
+    """A product of int8 activations with a block-quantized matrix."""
+
     def __init__(self, anchor: Tensor) -> None:
         assert isinstance(anchor.op, QuantizedMatmul)
         self.anchor, self.op = anchor, anchor.op
@@ -128,6 +139,7 @@ class QuantizedProduct:
         self.parts = dims.estimate(self.sums.shape[-1]) // self.blocks
 
     def runs(self, elements: Elements, column: Dim, block: Dim) -> Iterator[CodeRun]:
+        """Load and unpack one block of one column of the weights."""
         count, runs = BLOCK // 4 // self.parts, self.blocks * self.parts
 
         def bits(field: BitField, quad: int) -> Value:
@@ -154,7 +166,7 @@ class QuantizedProduct:
             )
 
     def add(self, elements: Elements, total: Value, run: CodeRun, row: Dim, dot: Dot) -> Value:
-        """`total`, plus the product of `run` with its part of a row."""
+        """`total` plus the dot product of `run` with the matching part of a row of activations."""
         start = run.block * BLOCK + run.part * 4 * len(run.quads)
         first = elements.address(self.codes, self._at(row, start)).to(INT32)
         value = dot(run, [first[quad] for quad in range(len(run.quads))]).astype(FLOAT32)
@@ -167,5 +179,6 @@ class QuantizedProduct:
         return *indexing.unravel(row, self.anchor.shape[:-1]), entry
 
     def finish(self, elements: Elements, row: Dim, column: Dim, total: Value) -> None:
+        """Run the epilogue on a finished sum, and store the results."""
         elements.bind(self.anchor, total)
         elements.store_all(point_at(self.anchor.shape, self._at(row, column)))

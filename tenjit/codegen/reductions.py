@@ -1,15 +1,4 @@
-"""A running sum, product, maximum or minimum, in registers.
-
-The loops and passes of a group with reductions.
-
-A *row* is the elements that differ only along the reduced axes. The kernel passes over a row once
-for each reduction, and once more if it has results of the row's size.
-
-The arithmetic of pooling and depthwise convolution, and of groups nearly as narrow.
-
-A few neighbouring pixels are computed together. Their windows overlap, so one load serves several
-of them, and their independent sums hide the latency of an FMA.
-"""
+"""What both devices' reductions share: accumulators, row passes and sliding windows."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, partial, reduce
@@ -31,54 +20,61 @@ from tenjit.target import Processor
 
 
 def spill_dtype(dtype: DType) -> DType:
-    """The type in which a result waits in memory for its epilogue, with nothing rounded off."""
+    """The type in which an accumulator is stored in memory without rounding."""
     return b.BYTE if dtype == BOOL else widened(dtype)
 
 
 class Accumulator:
-    """It keeps a partial result for each width of vector that it may be given."""
+    """A running sum, product, maximum or minimum, in registers.
+
+    It keeps a partial result for each vector width in `widths`, so that a vector loop and its
+    remainder loops can all add to it.
+    """
 
     def __init__(self, op: ops.Combining, dtype: DType, target: Processor, *widths: int) -> None:
         self.op, self.dtype, self.target = op, widened(dtype), target
         neutral = op.neutral(dtype)
-        self._cells = {width: b.Alloca(b.constant(neutral, self.dtype, width)) for width in widths}
+        self._partials = {
+            width: b.Alloca(b.constant(neutral, self.dtype, width)) for width in widths
+        }
 
     def combine(self, x: Value, y: Value) -> Value:
         dtype = self.dtype
         return elementwise.lower(self.op.combiner, [x, y], [dtype, dtype], dtype, self.target)
 
     def add(self, value: Value) -> None:
-        cell = self._cells[value.lanes]
-        cell.value = self.combine(cell.value, value)
+        running = self._partials[value.lanes]
+        running.value = self.combine(running.value, value)
 
     def add_product(self, x: Value, y: Value) -> None:
-        cell = self._cells[x.lanes]
-        cell.value = b.fma(x, y, cell.value)
+        running = self._partials[x.lanes]
+        running.value = b.fma(x, y, running.value)
 
     def add_all(self, other: "Accumulator") -> None:
-        for width in other._cells:
+        for width in other._partials:
             self.add(other._content(width))
 
     def add_seldom(self, value: Value) -> None:
-        """Like `add`, but to the scalar, which leaves the vector registers to others."""
+        """Like `add`, but into the scalar partial result, which saves a vector register."""
         self.add(self._fold(value, 1))
 
     def resume(self, value: Value) -> None:
-        """Start again from a result that waited in memory."""
-        self._cells[value.lanes].value = value.astype(self.dtype)
+        """Continue from a partial result that was stored in memory."""
+        self._partials[value.lanes].value = value.astype(self.dtype)
 
     def partials(self) -> list[Value]:
-        """All that was added: in the narrowest vector, and then in a scalar, where it has each."""
-        cells = [self._content(width) for width in sorted(self._cells, reverse=True)]
-        vectors = [cell for cell in cells if cell.lanes > 1]
-        return ([self._merge(vectors)] if vectors else []) + cells[len(vectors) :]
+        """The partial results: one vector of the narrowest width, then one scalar, where they
+        exist."""
+        values = [self._content(width) for width in sorted(self._partials, reverse=True)]
+        vectors = [value for value in values if value.lanes > 1]
+        return ([self._merge(vectors)] if vectors else []) + values[len(vectors) :]
 
     def result(self, lanes: int) -> Value:
-        """All that was added, folded down to `lanes` lanes."""
+        """The result, reduced across lanes until `lanes` are left."""
         return self._fold(self._merge(self.partials()), lanes)
 
     def _content(self, width: int) -> Value:
-        return self._cells[width].value
+        return self._partials[width].value
 
     def _merge(self, widest_first: list[Value]) -> Value:
         return reduce(lambda x, y: self.combine(self._fold(x, y.lanes), y), widest_first)
@@ -91,7 +87,8 @@ class Accumulator:
 
 
 class FloatExtreme(Accumulator):
-    """A maximum or minimum that notes NaNs on the side, so that the rest is one instruction."""
+    """A float maximum or minimum that tracks NaNs in a separate mask, which leaves the comparison
+    itself a single instruction."""
 
     def __init__(self, op: ops.Combining, dtype: DType, target: Processor, *widths: int) -> None:
         super().__init__(op, dtype, target, *widths)
@@ -99,23 +96,30 @@ class FloatExtreme(Accumulator):
         self._nans = {width: b.Alloca(b.constant(0, self._bits, width)) for width in widths}
 
     def add(self, value: Value) -> None:
-        cell, nans = self._cells[value.lanes], self._nans[value.lanes]
-        cell.value = (b.larger if self.op.kind == "max" else b.smaller)(value, cell.value)
+        running, nans = self._partials[value.lanes], self._nans[value.lanes]
+        running.value = (b.larger if self.op.kind == "max" else b.smaller)(value, running.value)
         nans.value |= -b.isnan(value).astype(self._bits)
 
     def _content(self, width: int) -> Value:
-        bits = self._cells[width].value.bitcast(self._bits) | self._nans[width].value
+        bits = self._partials[width].value.bitcast(self._bits) | self._nans[width].value
         return bits.bitcast(self.dtype)  # With all bits set, it is NaN.
 
 
 class RowPasses:
+    """The loop structure of a group with reductions, such as a softmax or a layer norm.
+
+    A *row* is the set of elements that differ only along the reduced axes. The kernel makes one
+    pass over a row for each reduction, and one more if it has *wide* results, which vary along the
+    row.
+    """
+
     def __init__(self, group: Group, anchor: Tensor) -> None:
         assert isinstance(anchor.op, ops.Reduce)
         self.everywhere = indexing.identity(group.domain)
         self.reduced = {self.everywhere[axis] for axis in anchor.op.axes}
         self.reductions = [m for m in group.members if isinstance(m.op, ops.Reduce)]
         self.wide_results = [n for n, (_, at) in enumerate(group.stores) if self.varies(at)]
-        #: The elements that each pass asks for.
+        #: For each pass, the tensors that it computes and their positions.
         self.passes = [[(r.operands[0], self.everywhere)] for r in self.reductions]
         self.passes += [[group.stores[n] for n in self.wide_results]] if self.wide_results else []
 
@@ -123,7 +127,7 @@ class RowPasses:
         loads.sort(key=lambda load: len(dims.variables(load[1])), reverse=True)
         offsets = [offset for _, offset in loads] + group.store_offsets()
         self.nest = nest = LoopNest.plan(group.domain, offsets, self.reduced)
-        #: Those of all loads and stores, in terms of the loops.
+        #: The offsets of all loads and stores, in terms of the loops.
         self.offsets = [dims.substitute(offset, nest.axes) for offset in offsets]
         self.outer = [loop for loop in nest.loops if loop not in nest.reduced]
         self.inner = [loop for loop in nest.loops if loop in nest.reduced]
@@ -133,6 +137,7 @@ class RowPasses:
         return not dims.variables(*position).isdisjoint(self.reduced)
 
     def store_row_results(self, elements: Elements, row: Point) -> None:
+        """Store the results that have one element for each row."""
         for result in range(len(elements.group.results)):
             if result not in self.wide_results:
                 elements.store(result, self.nest.point(row))
@@ -143,6 +148,12 @@ WIDEST_UNROLLED = 9
 
 
 class Window:
+    """The arithmetic of pooling, and of convolutions with few channels in a group (depthwise).
+
+    A *run* of neighbouring output pixels is computed together. Their windows overlap, so one load
+    serves several of them, and their independent sums hide the latency of an FMA.
+    """
+
     #: Whether a run may reach past the end of the result's row.
     overhangs = True
 
@@ -153,16 +164,17 @@ class Window:
         self.extents = pool.window if pool else anchor.operands[1].shape[:-2]
         self.combining = pool or ops.Reduce("sum", ())
         self.unrolled = dims.estimate(self.extents[-1]) <= WIDEST_UNROLLED
-        #: How many pixels make a run. A fixed width is shared out evenly.
+        #: The pixels in a run. A constant width is divided into runs evenly.
         self.pixels = most_pixels if self.unrolled else 1
         if isinstance(width := anchor.shape[-2], int):
             self.pixels = -(-width // -(-width // self.pixels))
 
     def corner(self, pixel: Position) -> list[Dim]:
+        """The input coordinates at which the window of an output pixel starts."""
         return [at * n - pad for at, n, pad in zip(pixel, self.op.strides, self.op.pad_before)]
 
     def totals(self, elements: Elements, image: Dim, first: Position, channel: Dim) -> list[Value]:
-        """The results for the run of pixels from `first` on. Those past the edge are unused."""
+        """The results for the run that starts at pixel `first`. Any past the edge are unused."""
         op, lanes, corner = self.op, b.lane_count(channel), self.corner(first)
         totals = [
             Accumulator(self.combining, self.x.dtype, elements.target, lanes)
@@ -185,7 +197,7 @@ class Window:
         return [total.result(lanes) for total in totals]
 
     def _sources(self, channel: Dim) -> Iterator[tuple[Dim, Dim, Sequence[int]]]:
-        """For each channel of a group: its number, what to load, and the lane that each lane takes.
+        """For each input channel of a group: its number, the channel to load, and a lane shuffle.
 
         Where a vector spans several groups, it is loaded whole and shuffled within each.
         """
@@ -198,12 +210,13 @@ class Window:
             for member in range(size):
                 yield member, channel, [lane - lane % size + member for lane in range(lanes)]
         else:
-            for turn in Span.whole(size).each():
-                yield turn, b.first_lane(channel) // size * size + turn, range(lanes)
+            for member in Span.whole(size).each():
+                yield member, b.first_lane(channel) // size * size + member, range(lanes)
 
     def _read(
         self, elements: Elements, corner: Position, source: Dim, order: Sequence[int], shift: Dim
     ) -> Value:
+        """Load the input pixel `shift` columns from `corner`. Padding gives the neutral element."""
         op, size, row, column = self.op, self.x.shape[-2], corner[:-1], corner[-1] + shift
         last = (self.pixels - 1) * op.strides[-1] + (self.extents[-1] - 1) * op.dilations[-1]
         margins = shift - op.pad_before[-1], last - shift - op.pad_after[-1]
@@ -223,12 +236,13 @@ class Window:
         neutral, bits = self.combining.neutral(self.x.dtype), np.dtype(f"i{value.dtype.itemsize}")
         if neutral != 0 or value.dtype not in FLOATS:
             return b.select(b.number(within).eq(b.number(column)), value, neutral)
-        with b.hoisted(b.depth_of(column)):  # Of a select, LLVM would make a branch.
+        with b.hoisted(b.depth_of(column)):  # LLVM would turn a select into a branch.
             mask = -b.number(within).eq(b.number(column)).astype(bits).splat(value.lanes)
         return (value.bitcast(bits) & mask).bitcast(value.dtype)
 
     def _taps(self, corner: list[Dim]) -> Iterator[tuple[Sequence[Dim], Sequence[Dim]]]:
-        """A row of the window, and places along it. Loops skip the padding; unrolling does not."""
+        """Yield the outer coordinates of each row of the window, and the taps along that row. Loops
+        skip the padding, but an unrolled row includes it."""
         spans = []
         for axis, extent in enumerate(self.extents[: -1 if self.unrolled else None]):
             start, step, size = corner[axis], self.op.dilations[axis], self.x.shape[axis + 1]

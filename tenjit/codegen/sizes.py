@@ -1,7 +1,4 @@
-"""How much work a group is. Profiles report it, and small kernels stay on one thread by it.
-
-Arithmetic on sizes in the host program.
-"""
+"""How large things are: a group's FLOPs and bytes, and sizes that are computed at run time."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
@@ -18,10 +15,11 @@ from tenjit.runtime.artifact import ALIGNMENT, Frame
 from tenjit.runtime.memory import SLACK, WORTH_FREEING
 
 #: About how many operations a sort spends on each byte of its keys.
-_SORTING_A_BYTE = 8
+_SORT_FLOPS_PER_BYTE = 8
 
 
 def flops(group: Group) -> Dim:
+    """The operations of a group. Profiles report them, and small kernels stay on one thread."""
     return flops_of(group.members)
 
 
@@ -39,7 +37,7 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
             case ops.Pool(window=window), _:
                 counts.append(member.size * dims.product(window))
             case ops.Argsort(), [keys]:
-                counts.append(keys.size * keys.dtype.itemsize * _SORTING_A_BYTE)
+                counts.append(keys.size * keys.dtype.itemsize * _SORT_FLOPS_PER_BYTE)
             case ops.Combining(), [x]:
                 counts.append(x.size)
             case ops.Elementwise() as op, _ if not isinstance(op, ops.Copy):
@@ -48,7 +46,8 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
 
 
 def bytes_moved(group: Group) -> Dim:
-    """Each input and result once, except that only the gathered rows of a table are read."""
+    """The memory traffic of a group: each input and result once, but of a table only the rows that
+    are gathered."""
     traffic = {tensor: tensor.type.nbytes for tensor in [*group.inputs, *group.results]}
     for member in group.members:
         if isinstance(member.op, ops.Gather):
@@ -61,12 +60,14 @@ def aligned(size: Dim) -> Dim:
 
 
 def bind_symbols(frame: Pointer, symbols: Sequence[Symbol]) -> None:
+    """Load the value of each symbolic size from the call's frame."""
     for number, symbol in enumerate(symbols):
         b.bind(symbol, frame[Frame.SYMBOLS + number])
 
 
 def bind_symbols_lazily(frame: Pointer, symbols: Sequence[Symbol]) -> None:
-    """Where they cannot change. A kernel uses few of a model's symbols."""
+    """Load only the symbols that get used, as a kernel needs few. They must not change
+    meanwhile."""
     for number, symbol in enumerate(symbols, Frame.SYMBOLS):
         b.bind_lazily(symbol, partial(frame.__getitem__, number))
 
@@ -80,6 +81,7 @@ def largest(sizes: Iterable[Dim]) -> Value:
 
 
 def buffer_bytes(sizes: Iterable[Dim]) -> Value:
+    """The aligned size of a buffer that can hold any one of `sizes`."""
     return b.number(aligned(b.variable(largest(sizes))))
 
 
@@ -90,11 +92,12 @@ def count_small_call(count: Pointer, held: Value, needed: Value) -> None:
 
 
 def any_too_large(sizes: Iterable[Dim]) -> Value:
+    """Whether any of `sizes` may exceed `MAX_SIZE`, even if it has wrapped around in an int64."""
     return reduce(b.larger, map(_bound, sorted(set(sizes), key=str)), _bound(0)) > dims.MAX_SIZE
 
 
 def _bound(size: Dim) -> Value:
-    """At least `size`, worked out in floats, which do not wrap around."""
+    """An upper bound on `size`, computed in floats, which do not wrap around."""
     if isinstance(size, Symbol):
         return b.number(size).astype(FLOAT64)
     if isinstance(size, Call):

@@ -1,8 +1,10 @@
-"""Schedules for NVIDIA GPUs, and the host program that launches them through the driver.
+"""The schedules for NVIDIA GPUs, a file for each, and the two classes that they build with.
 
-What a schedule builds with: the group's elements, shared memory, and launches.
+A schedule takes a `CudaKernel` and calls `launch` on it once for each function that it needs. The
+body that it passes gets a `Block`, and emits the code of one thread. `nvvm.py` has the GPU's
+instructions, and `tiles.py` the parts of the matrix kernels.
 
-Every parameter of a kernel is a word: the address of the fault record, the number of its first
+Every parameter of a function is a word: the address of the fault record, the number of its first
 index check, the address of its scratch, each symbol, then the address of each input and result.
 """
 
@@ -27,6 +29,8 @@ from tenjit.target import Gpu
 
 @dataclass(frozen=True)
 class DeviceFunction:
+    """A `__global__` function and its launch configuration."""
+
     name: str
     blocks: Dim
     threads: int
@@ -34,7 +38,7 @@ class DeviceFunction:
 
 
 class Block(Elements):
-    """The inside of a launch's function, as each thread of a block runs it."""
+    """The inside of a device function: the group's elements, the thread index and shared memory."""
 
     def __init__(self, kernel: "CudaKernel", threads: int, parameters: Sequence[Any]) -> None:
         self.kernel, self.threads, self.shared_bytes = kernel, threads, 0
@@ -48,7 +52,7 @@ class Block(Elements):
         super().__init__(kernel.group, buffers, kernel.target, self._report)
 
     def shared(self, dtype: DType, count: int) -> Pointer:
-        """Room that the block's threads share."""
+        """Allocate `count` elements of shared memory."""
         start = self._shared_used
         self._shared_used += -(-count * dtype.itemsize // nvvm.ALIGNMENT) * nvvm.ALIGNMENT
         self.shared_bytes = max(self.shared_bytes, self._shared_used)
@@ -56,13 +60,13 @@ class Block(Elements):
             return (nvvm.shared_memory(self.kernel.program) + start).to(dtype)
 
     def release_shared(self) -> None:
-        """Wait until all threads are done with shared memory, which is then handed out anew."""
+        """Free all shared memory for reuse, once every thread is done with it."""
         if self._shared_used:
             nvvm.barrier()
         self._shared_used = 0
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
-        """The one buffer through which a launch hands values to the next."""
+        """The one buffer in global memory through which a launch passes values to the next."""
         self.kernel.scratch = count * dtype.itemsize
         return Pointer(self._scratch.ssa, dtype, nvvm.ALIGNMENT)
 
@@ -73,7 +77,7 @@ class Block(Elements):
 
 
 class CudaKernel:
-    """The code for one group, which serves every group that is like it."""
+    """The device functions that compute one group, and every group that is equal to it."""
 
     def __init__(
         self, name: str, group: Group, program: b.Program, target: Gpu, symbols: Sequence[Symbol]
@@ -81,15 +85,16 @@ class CudaKernel:
         self.name, self.group, self.program = name, group, program
         self.target, self.symbols = target, symbols
         self.functions: list[DeviceFunction] = []
-        #: In bytes.
+        #: The bytes of scratch that it needs.
         self.scratch: Dim = 0
 
     def launch(
         self, grid: Shape, threads: int, body: Callable[..., None], all_registers: bool = False
     ) -> None:
-        """Add a block of `threads` for each cell of `grid`, which runs `body(block, *cell)`.
+        """Add a function with a block of `threads` for each cell of `grid`.
 
-        Without `all_registers`, ptxas may spill a few values so that more blocks run at once.
+        Each thread runs `body(block, *cell)`. Without `all_registers`, ptxas may spill a few values
+        so that more blocks run at once.
         """
         name, count = self.name + "_next" * len(self.functions), dims.product(grid)
 

@@ -1,12 +1,4 @@
-"""Attention, a tile of queries for each block and a tile of keys at a time, with an online softmax.
-
-Each warp has its own queries, so the softmax needs only shuffles. The values arrive while the
-scores are computed, and the next keys while the values are weighed.
-
-Attention with few queries: a warp for each query and part of the keys.
-
-Each thread scores one key of a chunk, and then sums its own features over all of them.
-"""
+"""The `attention` schedule: FlashAttention, and a split-key form for decoding."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -29,7 +21,14 @@ from tenjit.codegen.builder import Value
 from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.nvvm import WARP
 from tenjit.codegen.cuda.reduce import Team
-from tenjit.codegen.cuda.tiles import STEPS, Cores, Matrix, SharedTile, Sums, TensorCores
+from tenjit.codegen.cuda.tiles import (
+    MMA_K,
+    Accumulators,
+    BlockMma,
+    GlobalMatrix,
+    SharedTile,
+    TensorCoreMma,
+)
 from tenjit.codegen.elements import point_at
 from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
@@ -44,33 +43,6 @@ WARPS = 4
 _UINT32 = np.dtype(np.uint32)
 
 
-@dataclass(frozen=True)
-class AttentionTiling:
-    queries: int
-    keys: int
-    #: Of the queries and keys. A greater depth is fetched in slices, for each tile of keys again.
-    depth: int
-    #: Of the values. A greater width is split among blocks, which each compute the scores.
-    width: int
-
-    @staticmethod
-    def of(anchor: Tensor, gpu: Gpu) -> "AttentionTiling":
-        """One that stays within the 99 KB of shared memory that every GPU since sm_80 has."""
-        size, (q, *_, bias) = anchor.dtype.itemsize, anchor.operands[:5]
-
-        def fit(extent: Dim) -> int:
-            known = dims.ceildiv(extent, STEPS) * STEPS if isinstance(extent, int) else 64
-            return dims.estimate(dims.minimum(dims.maximum(known, STEPS), 128, 512 // size))
-
-        depth, width = fit(q.shape[-1]), fit(anchor.shape[-1])
-        blocks = dims.product(anchor.shape[:-2]) * dims.ceildiv(anchor.shape[-2], 64)
-        is_small = size == 8 or (size == 4 and dims.estimate(blocks) < gpu.multiprocessors)
-        # With wide heads, whatever else must be fetched leaves registers for fewer scores.
-        is_crowded = dims.ceildiv(q.shape[-1], depth) != 1 or (width > 64 and bias.scalar != 0)
-        keys = 32 if is_crowded or size == 8 or max(depth, width) * size > 256 else 64
-        return AttentionTiling(32 if is_small else 64, keys, depth, width)
-
-
 def attention(kernel: CudaKernel, anchor: Tensor) -> None:
     tiling, (*batch, queries, width) = AttentionTiling.of(anchor, kernel.target), anchor.shape
     grid = *batch, dims.ceildiv(queries, tiling.queries), dims.ceildiv(width, tiling.width)
@@ -83,7 +55,43 @@ def attention(kernel: CudaKernel, anchor: Tensor) -> None:
         kernel.launch((tiled, *grid), WARPS * nvvm.WARP, body, all_registers=True)
 
 
+@dataclass(frozen=True)
+class AttentionTiling:
+    """The sizes of the tiles that a block of `FlashAttention` works on."""
+
+    queries: int
+    keys: int
+    #: The head size of Q and K. A larger one is fetched in slices, anew for each tile of keys.
+    depth: int
+    #: The head size of V. A larger one is split among blocks, which each compute the scores.
+    width: int
+
+    @staticmethod
+    def of(anchor: Tensor, gpu: Gpu) -> "AttentionTiling":
+        """Choose tiles that fit the 99 KB of shared memory that every GPU since sm_80 has."""
+        size, (q, *_, bias) = anchor.dtype.itemsize, anchor.operands[:5]
+
+        def fit(extent: Dim) -> int:
+            rounded = dims.ceildiv(extent, MMA_K) * MMA_K if isinstance(extent, int) else 64
+            return dims.estimate(dims.minimum(dims.maximum(rounded, MMA_K), 128, 512 // size))
+
+        depth, width = fit(q.shape[-1]), fit(anchor.shape[-1])
+        blocks = dims.product(anchor.shape[:-2]) * dims.ceildiv(anchor.shape[-2], 64)
+        is_small = size == 8 or (size == 4 and dims.estimate(blocks) < gpu.multiprocessors)
+        # With wide heads, whatever else must be fetched leaves registers for fewer scores.
+        needs_registers = dims.ceildiv(q.shape[-1], depth) != 1 or (width > 64 and bias.scalar != 0)
+        keys = 32 if needs_registers or size == 8 or max(depth, width) * size > 256 else 64
+        return AttentionTiling(32 if is_small else 64, keys, depth, width)
+
+
 class FlashAttention:
+    """The body of a block that takes a tile of queries, and loops over tiles of keys.
+
+    Each warp has its own queries, so the online softmax needs only shuffles. The values are copied
+    in while `qk` computes the scores, and the next keys while `pv` multiplies the weights by the
+    values.
+    """
+
     def __init__(self, anchor: Tensor, tiling: AttentionTiling, block: Block, *cell: Dim) -> None:
         assert isinstance(anchor.op, Attention)
         self.anchor, self.op, self.tiling, self.block = anchor, anchor.op, tiling, block
@@ -93,17 +101,17 @@ class FlashAttention:
         (self.queries, depth), (self.keys, self.width) = q.shape[-2:], v.shape[-2:]
         self.slices = dims.ceildiv(depth, tiling.depth)
 
-        self.q = Matrix(q, (self.queries, depth), lambda *at: (*self.batch, *at))
-        self.k = Matrix(k, (self.keys, depth), lambda *at: (*self.batch, *at))
-        self.v = Matrix(v, (self.width, self.keys), lambda *at: (*self.batch, *at[::-1]))
+        self.q = GlobalMatrix(q, (self.queries, depth), lambda *at: (*self.batch, *at))
+        self.k = GlobalMatrix(k, (self.keys, depth), lambda *at: (*self.batch, *at))
+        self.v = GlobalMatrix(v, (self.width, self.keys), lambda *at: (*self.batch, *at[::-1]))
         self.q_tile = SharedTile.new(block, q.dtype, tiling.queries, tiling.depth)
         self.k_tile = SharedTile.new(block, k.dtype, tiling.keys, tiling.depth)
-        self.v_tile = SharedTile.new(block, v.dtype, tiling.width, tiling.keys, by_step=False)
-        self.scoring = Cores.of(block, anchor.dtype, self.q_tile, self.k_tile, (WARPS, 1))
-        self.weighing = Cores.of(block, anchor.dtype, self.q_tile, self.v_tile, (WARPS, 1))
+        self.v_tile = SharedTile.new(block, v.dtype, tiling.width, tiling.keys, k_major=False)
+        self.qk = BlockMma.of(block, anchor.dtype, self.q_tile, self.k_tile, (WARPS, 1))
+        self.pv = BlockMma.of(block, anchor.dtype, self.q_tile, self.v_tile, (WARPS, 1))
 
-        # For each of the thread's queries. A total covers only this thread's keys until the end.
-        rows = self.scoring.rows.lines
+        # The running maximum and sum of each query. Until the end, a sum has only our own keys.
+        rows = self.qk.rows.indices
         self.highest = [b.Alloca(b.constant(-np.inf, self.dtype)) for _ in rows]
         self.totals = [b.Alloca(b.constant(0, self.dtype)) for _ in rows]
 
@@ -116,40 +124,42 @@ class FlashAttention:
             self.block, self.anchor, self.batch, Span(self.first_query, stop, self.queries)
         )
         tiles = dims.ceildiv(count, self.tiling.keys)
-        with b.loop(0, tiles, self.weighing.zeros()) as turn:
-            first_key = turn.index * self.tiling.keys
+        with b.loop(0, tiles, self.pv.zeros()) as iteration:
+            first_key = iteration.index * self.tiling.keys
             _await_tiles()
             self.v.fetch(self.block, self.v_tile, self.first_feature, first_key)
             weights, shrinks = zip(*self._softmax(self._scores(first_key), first_key))
-            sums = [row * shrink for row, shrink in zip(turn.carry, shrinks)]
-            turn.carry = self._weigh(list(weights), sums, turn.index + 1, tiles)
+            sums = [row * shrink for row, shrink in zip(iteration.carry, shrinks)]
+            iteration.carry = self._times_values(list(weights), sums, iteration.index + 1, tiles)
         nvvm.commit_group()
         nvvm.wait_group(0)  # Without keys, the queries would still be on their way.
-        self._finish(turn.carry)
+        self._finish(iteration.carry)
 
-    def _scores(self, first_key: Dim) -> Sums:
-        with b.loop(0, self.slices, self.scoring.zeros()) as turn:
+    def _scores(self, first_key: Dim) -> Accumulators:
+        with b.loop(0, self.slices, self.qk.zeros()) as iteration:
             if self.slices != 1:
                 nvvm.barrier()
                 self.q.fetch(
-                    self.block, self.q_tile, self.first_query, turn.index * self.tiling.depth
+                    self.block, self.q_tile, self.first_query, iteration.index * self.tiling.depth
                 )
-                self.k.fetch(self.block, self.k_tile, first_key, turn.index * self.tiling.depth)
+                self.k.fetch(
+                    self.block, self.k_tile, first_key, iteration.index * self.tiling.depth
+                )
                 _await_tiles()
-            turn.carry = self.scoring.multiply(self.q_tile, self.k_tile, turn.carry)
-        return turn.carry
+            iteration.carry = self.qk.multiply(self.q_tile, self.k_tile, iteration.carry)
+        return iteration.carry
 
-    def _softmax(self, scores: Sums, first_key: Dim) -> Iterator[tuple[Value, Value]]:
-        """For each query, its weights relative to the highest score so far, and the factor that
-        brings the earlier ones to that scale."""
+    def _softmax(self, scores: Accumulators, first_key: Dim) -> Iterator[tuple[Value, Value]]:
+        """For each query, yield its weights relative to the maximum score so far, and the factor
+        that rescales its earlier sums."""
         keys, exists = self._keys(first_key)
-        rows = zip(self.scoring.rows.lines, scores, self.highest, self.totals)
+        rows = zip(self.qk.rows.indices, scores, self.highest, self.totals)
         for query, score, highest, total in rows:
             score = self._masked(score * self.op.scale, self.first_query + query, keys)
             score = b.select(exists, score, -np.inf)
             before = highest.value
-            ours = reduce(_highest, score.unpack(), before)
-            highest.value = now = self.scoring.across_columns(ours, _highest)
+            own = reduce(_maximum, score.unpack(), before)
+            highest.value = now = self.qk.across_columns(own, _maximum)
             # While every score is -inf, the weights are 0: a later tile may hold a key that counts.
             now = b.select(now.eq(-np.inf), 0, now)
             weights, shrink = self._exp(score - now), self._exp(before - now)
@@ -158,13 +168,13 @@ class FlashAttention:
 
     def _keys(self, first: Dim) -> tuple[list[Dim], Value]:
         """This thread's keys, and which of them exist. The last key stands in for the others."""
-        ours, count = self.scoring.columns.lines, self.tiling.keys
+        own, count = self.qk.columns.indices, self.tiling.keys
         if self.keys % count == 0:
-            return [first + key for key in ours], b.constant(True, BOOL)
+            return [first + key for key in own], b.constant(True, BOOL)
         # Within the tile, where 32 bits are enough.
         last = b.number(dims.minimum(self.keys - first, count) - 1).astype(_UINT32)
-        places = b.number(ours[0]).astype(_UINT32) + b.constant(
-            [dims.estimate(key - ours[0]) for key in ours], _UINT32, len(ours)
+        places = b.number(own[0]).astype(_UINT32) + b.constant(
+            [dims.estimate(key - own[0]) for key in own], _UINT32, len(own)
         )
         clamped = b.smaller(places, last).astype(INT64).unpack()
         return [first + b.variable(key, count) for key in clamped], places <= last
@@ -183,34 +193,37 @@ class FlashAttention:
             return nvvm.ex2(x * math.log2(math.e))
         return exp_nonpositive(x)
 
-    def _weigh(self, weights: Sums, sums: Sums, next_tile: Dim, tiles: Dim) -> Sums:
-        cores, tiling = self.weighing, self.tiling
-        if isinstance(cores, TensorCores):
-            multiply = partial(cores.multiply_held, weights)
+    def _times_values(
+        self, weights: Accumulators, sums: Accumulators, next_tile: Dim, tiles: Dim
+    ) -> Accumulators:
+        """Add `weights @ v` to `sums`, and meanwhile fetch the next tile of keys."""
+        mma, tiling = self.pv, self.tiling
+        if isinstance(mma, TensorCoreMma):
+            multiply = partial(mma.multiply_from_registers, weights)
         else:
             tile = SharedTile.new(self.block, self.dtype, tiling.queries, tiling.keys)
-            self.scoring.store(weights, tile)
-            multiply = partial(cores.multiply, tile)
+            self.qk.store(weights, tile)
+            multiply = partial(mma.multiply, tile)
         _await_tiles()
         if self.slices == 1 and tiles != 1:
             with nvvm.below(next_tile, tiles) as number:
                 self.k.fetch(self.block, self.k_tile, number * tiling.keys, 0)
         return multiply(self.v_tile, sums)
 
-    def _finish(self, sums: Sums) -> None:
+    def _finish(self, sums: Accumulators) -> None:
         rows = []
-        for row, ours in zip(sums, self.totals):
-            total = self.scoring.across_columns(ours.value, Value.__add__)
+        for row, own in zip(sums, self.totals):
+            total = self.qk.across_columns(own.value, Value.__add__)
             nothing = has_no_weights(self.op, total, self.keys)
             rows.append(b.select(nothing, 0, row * (1 / total)))
         corner, shape = (self.first_query, self.first_feature), (self.queries, self.width)
-        for query, feature, value in self.weighing.sweep(rows, corner, shape):
+        for query, feature, value in self.pv.sweep(rows, corner, shape):
             self.block.bind(self.anchor, value)
             self.block.store_all(point_at(self.anchor.shape, (*self.batch, query, feature)))
 
 
-def _highest(x: Value, y: Value) -> Value:
-    """It passes over a NaN, which shows in the weights anyway."""
+def _maximum(x: Value, y: Value) -> Value:
+    """A maximum that ignores NaN, which shows in the weights anyway."""
     return b.apply("arith.maxnumf", x, y)
 
 
@@ -220,11 +233,16 @@ def _await_tiles() -> None:
     nvvm.barrier()
 
 
-#: For each query. Several warps fit on a multiprocessor, and hide one another's waits.
+#: Blocks for each query in decoding. Several fit on a multiprocessor, and hide each other's waits.
 WANTED_BLOCKS = 256
 
 
 class WarpDecoding(SplitKeys):
+    """Attention with few queries: a warp for each query and part of the keys.
+
+    Each thread scores one key of a chunk of 32, and then sums its own features over all of them.
+    """
+
     def __init__(self, kernel: CudaKernel, anchor: Tensor) -> None:
         self.kernel = kernel
         super().__init__(anchor, WARP, WARP, WANTED_BLOCKS)
@@ -255,12 +273,12 @@ class WarpDecoding(SplitKeys):
             before = highest.value
             highest.value = across(b.larger(score, before), b.larger)
             level, shrink = rescale(before, highest.value)
-            ours = exp_nonpositive(score - level)
-            total.value = b.fma(total.value, shrink, ours)
+            own = exp_nonpositive(score - level)
+            total.value = b.fma(total.value, shrink, own)
             for running in sums:
                 running.value *= shrink
             for key in Span(first, dims.minimum(first + WARP, keys.stop), self.keys).named().each():
-                weight = nvvm.shuffle_from(ours, key - first)
+                weight = nvvm.shuffle_from(own, key - first)
                 for feature, running in zip(features, sums):
                     running.value = b.fma(
                         weight, block.value(self.v, (*batch, key, feature)), running.value
@@ -276,10 +294,8 @@ class WarpDecoding(SplitKeys):
         lanes = block.target.lanes(self.dtype)
         total = b.Alloca(b.constant(0, self.dtype, lanes))
         for step in Span.whole(self.depth).vectors(lanes):
-            q, k = (
-                block.value(self.q, (*batch, query, step)),
-                block.value(self.k, (*batch, key, step)),
-            )
+            q = block.value(self.q, (*batch, query, step))
+            k = block.value(self.k, (*batch, key, step))
             total.value = b.fma(q, k, total.value)
         return reduce(Value.__add__, total.value.unpack())
 

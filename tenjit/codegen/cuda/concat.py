@@ -1,4 +1,4 @@
-"""Concatenation: one launch, with a range of blocks for each part."""
+"""The `concat` schedule: one launch, with a range of blocks for each part."""
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.copies import concat_parts

@@ -1,4 +1,4 @@
-"""Convolution as a matrix product, whose left operand is gathered on its way to shared memory."""
+"""The `conv` schedule: an implicit GEMM, which gathers its left operand into shared memory."""
 
 from tenjit.codegen.cuda import CudaKernel
 from tenjit.codegen.cuda.matmul import TiledProduct

@@ -1,4 +1,7 @@
-"""Plain loops: a thread for each element or vector, with neighbouring threads side by side."""
+"""The `loop` schedule, for element-wise groups: a thread for each element or vector.
+
+Neighbouring threads take neighbouring elements, so that their accesses coalesce.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,10 +13,20 @@ from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index, Shape, Variable
 
 THREADS = 256
-#: In a transpose, a block covers this many steps along the axis that is read: one 32-byte sector.
+#: In a transpose, a block covers this many elements of the axis that is read: one 32-byte sector.
 SECTOR = 8
 #: More lanes than this would only lengthen the code.
 MOST_LANES = 8
+
+
+def loop(kernel: CudaKernel) -> None:
+    threads = ThreadMap(kernel, kernel.group.domain, kernel.group.offsets())
+
+    def body(block: Block, number: Dim) -> None:
+        for point in threads.points(block, number):
+            block.store_all(point)
+
+    kernel.launch((threads.blocks,), THREADS, body)
 
 
 def vector_lanes(kernel: CudaKernel, extent: Dim) -> int:
@@ -27,7 +40,7 @@ def vector_lanes(kernel: CudaKernel, extent: Dim) -> int:
 
 
 def loop_indices(loops: Sequence[Index], number: Dim, lanes: int) -> dict[Variable, Dim]:
-    """Where nested loops are at their turn `number`, if the last runs in vectors of `lanes`."""
+    """The index of each of nested `loops` at iteration `number`, the last running in `lanes`."""
     if not loops:
         return {}
     extents = (*(loop.extent for loop in loops[:-1]), loops[-1].extent // lanes)
@@ -36,7 +49,7 @@ def loop_indices(loops: Sequence[Index], number: Dim, lanes: int) -> dict[Variab
 
 
 class ThreadMap:
-    """Deals the points of `domain` out to the threads of `blocks` blocks."""
+    """Assigns the points of `domain` to the threads of as many blocks as that takes."""
 
     def __init__(self, kernel: CudaKernel, domain: Shape, offsets: Sequence[Dim]) -> None:
         self.nest = nest = LoopNest.plan(domain, offsets)
@@ -51,23 +64,25 @@ class ThreadMap:
         self.blocks = dims.product(self.grid)
 
     def points(self, block: Block, number: Dim) -> Iterator[Point]:
-        """For the threads of the block `number`."""
-        turns = self._tile if self.nest.transposes else self._run
-        return map(self.nest.point, turns(block.thread, number))
+        """Yield the points of a thread of block `number`, each inside the branch that guards it."""
+        indices = self._tiled if self.nest.transposes else self._linear
+        return map(self.nest.point, indices(block.thread, number))
 
-    def _run(self, thread: Dim, number: Dim) -> Iterator[Point]:
+    def _linear(self, thread: Dim, number: Dim) -> Iterator[Point]:
+        """A vector for each thread, and the scalar remainder for the thread after the last."""
         loops, lanes = self.nest.loops, self.lanes
-        mine, whole = number * THREADS + thread, self.size // lanes
+        index, whole = number * THREADS + thread, self.size // lanes
         if whole != 0:
-            with nvvm.below(mine, whole) as vector:
+            with nvvm.below(index, whole) as vector:
                 yield loop_indices(loops, vector, lanes)
         if self.size % lanes != 0:
-            with b.when(b.number(mine).eq(b.number(whole))):
+            with b.when(b.number(index).eq(b.number(whole))):
                 start = b.variable(b.number(whole * lanes), self.size)
-                for turn in Span(start, self.size, self.size).each():
-                    yield loop_indices(loops, turn, 1)
+                for element in Span(start, self.size, self.size).each():
+                    yield loop_indices(loops, element, 1)
 
-    def _tile(self, thread: Dim, number: Dim) -> Iterator[Point]:
+    def _tiled(self, thread: Dim, number: Dim) -> Iterator[Point]:
+        """For a transpose: each block takes a tile, so that reads and writes both fill sectors."""
         *outer, across, along = map(b.named, indexing.unravel(number, self.grid), self.grid)
         (*_, rows, columns), width = self.nest.loops, THREADS // SECTOR
         with (
@@ -82,17 +97,7 @@ def each_thread(kernel: CudaKernel, grid: Shape, body: Callable[..., None]) -> N
     count = dims.product(grid)
 
     def run(block: Block, number: Dim) -> None:
-        with nvvm.below(number * THREADS + block.thread, count) as mine:
-            body(block, *map(b.named, indexing.unravel(mine, grid), grid))
+        with nvvm.below(number * THREADS + block.thread, count) as index:
+            body(block, *map(b.named, indexing.unravel(index, grid), grid))
 
     kernel.launch((dims.ceildiv(count, THREADS),), THREADS, run)
-
-
-def loop(kernel: CudaKernel) -> None:
-    threads = ThreadMap(kernel, kernel.group.domain, kernel.group.offsets())
-
-    def body(block: Block, number: Dim) -> None:
-        for point in threads.points(block, number):
-            block.store_all(point)
-
-    kernel.launch((threads.blocks,), THREADS, body)

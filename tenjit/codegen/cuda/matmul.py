@@ -1,9 +1,9 @@
-"""Matrix products, a tile of the result for each block.
+"""The `matmul` schedule: a GEMM in which each block computes a BM x BN tile of the result.
 
-Slices of both operands stream through a ring of stages in shared memory, so that several are on
-their way while one is multiplied. The sums then pass through shared memory too, which lets the
-epilogue be one short loop with coalesced stores. Where tiles are too few to fill the GPU, the
-depth is split among blocks, and a second launch adds up their sums in a fixed order.
+Slices of BK of both operands stream through a ring of stages in shared memory, so that several
+copies are in flight while one slice is multiplied. The sums then pass through shared memory too,
+which lets the epilogue be one short loop with coalesced stores. Where tiles are too few to fill the
+GPU, K is split among blocks, and a second launch adds their sums in a fixed order.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from functools import partial
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cuda import Block, CudaKernel, nvvm
-from tenjit.codegen.cuda.tiles import Cores, Matrix, SharedTile, epilogue_lanes
+from tenjit.codegen.cuda.tiles import BlockMma, GlobalMatrix, SharedTile, epilogue_lanes
 from tenjit.codegen.products import MatrixProduct, Product
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
@@ -20,16 +20,22 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import HALVES, DType, widened
 
 STAGES = 4
-#: A part of the depth has at least this many steps, to be worth its trip through memory.
-LEAST_STEPS = 128
-GATHERING_THREADS = 128
+#: A part of a split K is at least this long, to be worth its trip through memory.
+LEAST_SPLIT_K = 128
+REDUCTION_THREADS = 128
+
+
+def matmul(kernel: CudaKernel, anchor: Tensor) -> None:
+    TiledProduct(kernel, MatrixProduct(anchor)).schedule()
 
 
 @dataclass(frozen=True)
 class Tiling:
-    rows: int
-    columns: int
-    steps: int
+    """The BM x BN x BK of a block, and the grid that its warps form over the tile."""
+
+    bm: int
+    bn: int
+    bk: int
     warps: tuple[int, int]
 
     @property
@@ -38,28 +44,22 @@ class Tiling:
 
     def grid(self, product: Product) -> dims.Shape:
         rows, columns = product.rows, product.columns
-        return *product.batch, dims.ceildiv(rows, self.rows), dims.ceildiv(columns, self.columns)
+        return *product.batch, dims.ceildiv(rows, self.bm), dims.ceildiv(columns, self.bn)
 
 
 def tilings(dtype: DType) -> tuple[Tiling, Tiling, Tiling]:
-    """For small products, medium ones and large ones."""
+    """The tilings for small, medium and large products."""
     if dtype in HALVES:
         return Tiling(16, 64, 64, (1, 4)), Tiling(64, 64, 32, (2, 2)), Tiling(128, 128, 32, (2, 2))
     return Tiling(16, 64, 32, (2, 2)), Tiling(64, 64, 16, (2, 2)), Tiling(128, 64, 16, (4, 1))
 
 
-def matmul(kernel: CudaKernel, anchor: Tensor) -> None:
-    TiledProduct(kernel, MatrixProduct(anchor)).schedule()
-
-
-def _exceeds(*pairs: tuple[Dim, Dim]) -> Dim:
-    """1 where the first of each pair is the greater, and otherwise 0."""
-    return dims.is_negative(dims.maximum(*(limit - value for value, limit in pairs)))
-
-
 class TiledProduct:
-    """Where sizes are symbolic, each tiling that may suit gets a launch, and all but one of the
-    grids come out empty."""
+    """Chooses the tiling and the split of K for a product, and adds its launches.
+
+    With symbolic sizes, each tiling that may suit gets a launch, and all grids but one come out
+    empty.
+    """
 
     def __init__(self, kernel: CudaKernel, product: Product) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
@@ -67,21 +67,25 @@ class TiledProduct:
         self.shape = (*product.batch, product.rows, product.columns)
         self.lanes = epilogue_lanes(self.dtype, product.columns)
         small, medium, large = tilings(self.dtype)
-        tiles, places = dims.product(medium.grid(product)), kernel.target.multiprocessors
+        tiles, multiprocessors = dims.product(medium.grid(product)), kernel.target.multiprocessors
 
-        wanted = dims.minimum(2 * places // dims.maximum(tiles, 1), self.depth // LEAST_STEPS)
+        wanted = dims.minimum(
+            2 * multiprocessors // dims.maximum(tiles, 1), self.depth // LEAST_SPLIT_K
+        )
         self.parts = dims.maximum(wanted, 1)
         self.is_split = _exceeds((self.parts, 1))
 
-        is_small = 1 - _exceeds((product.rows, small.rows), (tiles * self.parts, places // 2))
+        is_small = 1 - _exceeds(
+            (product.rows, small.bm), (tiles * self.parts, multiprocessors // 2)
+        )
         if dims.estimate(is_small, size=1) == 0:
             is_small = 0
         is_large: Dim = 0
         # Wider sums, or an address for each element that is copied, would not fit the registers.
         operands = self._operands(indexing.identity(product.batch))
         if widened(self.dtype).itemsize == 4 and all(matrix.has_vectors for matrix in operands):
-            half_full = (product.rows, large.rows // 2), (product.columns, large.columns // 2)
-            is_large = _exceeds((tiles, 3 * places), *half_full)
+            half_full = (product.rows, large.bm // 2), (product.columns, large.bn // 2)
+            is_large = _exceeds((tiles, 3 * multiprocessors), *half_full)
         self.choices = {small: is_small, medium: 1 - is_small - is_large, large: is_large}
 
     def schedule(self) -> None:
@@ -93,39 +97,39 @@ class TiledProduct:
                 body = partial(self._tile, tiling, parts)
                 self.kernel.launch(grid, tiling.threads, body, all_registers=True)
         if self.is_split != 0:
-            blocks = dims.ceildiv(dims.product(self.shape) // self.lanes, GATHERING_THREADS)
-            self.kernel.launch((self.is_split * blocks,), GATHERING_THREADS, self._gather)
+            blocks = dims.ceildiv(dims.product(self.shape) // self.lanes, REDUCTION_THREADS)
+            self.kernel.launch((self.is_split * blocks,), REDUCTION_THREADS, self._add_parts)
 
     def _tile(
         self, tiling: Tiling, parts: Dim, block: Block, _: Dim, part: Dim, *cell: Dim
     ) -> None:
-        """One of `parts` of the depth, for the tile at `cell`."""
-        batch, top, side = cell[:-2], cell[-2] * tiling.rows, cell[-1] * tiling.columns
+        """The body of a block: one of the `parts` of K, for the tile at `cell`."""
+        batch, first_row, first_column = cell[:-2], cell[-2] * tiling.bm, cell[-1] * tiling.bn
         a, w = self._operands(batch)
-        left = SharedTile.new(block, self.dtype, tiling.rows, tiling.steps, a.by_step, STAGES)
-        right = SharedTile.new(block, w.dtype, tiling.columns, tiling.steps, w.by_step, STAGES)
-        cores = Cores.of(block, self.dtype, left, right, tiling.warps)
-        slices = dims.ceildiv(self.depth, tiling.steps)
+        left = SharedTile.new(block, self.dtype, tiling.bm, tiling.bk, a.k_major, STAGES)
+        right = SharedTile.new(block, w.dtype, tiling.bn, tiling.bk, w.k_major, STAGES)
+        mma = BlockMma.of(block, self.dtype, left, right, tiling.warps)
+        slices = dims.ceildiv(self.depth, tiling.bk)
         start, stop = (b.named(n * slices // parts, slices + 1) for n in (part, part + 1))
 
         def fetch(number: Dim) -> None:
             with b.when(b.number(number) < stop):
                 slice = b.variable(b.number(number), slices)
-                a.fetch(block, left.stage(slice % STAGES), top, slice * tiling.steps)
-                w.fetch(block, right.stage(slice % STAGES), side, slice * tiling.steps)
+                a.fetch(block, left.stage(slice % STAGES), first_row, slice * tiling.bk)
+                w.fetch(block, right.stage(slice % STAGES), first_column, slice * tiling.bk)
             nvvm.commit_group()
 
-        with b.loop(start, start + STAGES - 1) as early:
-            fetch(early.index)
-        with b.loop(start, stop, cores.zeros()) as turn:
+        with b.loop(start, start + STAGES - 1) as prologue:
+            fetch(prologue.index)
+        with b.loop(start, stop, mma.zeros()) as iteration:
             nvvm.wait_group(STAGES - 2)
             nvvm.barrier()  # This slice has arrived, and everyone is done with the last.
-            fetch(turn.index + STAGES - 1)
-            stage = turn.index % STAGES
-            turn.carry = cores.multiply(left.stage(stage), right.stage(stage), turn.carry)
+            fetch(iteration.index + STAGES - 1)
+            stage = iteration.index % STAGES
+            iteration.carry = mma.multiply(left.stage(stage), right.stage(stage), iteration.carry)
 
         edges = self.product.rows, self.product.columns
-        for row, column, sums in cores.sweep(turn.carry, (top, side), edges):
+        for row, column, sums in mma.sweep(iteration.carry, (first_row, first_column), edges):
             for is_split in b.specialize(0 if parts == 1 else self.is_split):
                 if is_split:
                     offset = indexing.ravel((*batch, row, column), self.shape)
@@ -133,19 +137,20 @@ class TiledProduct:
                 else:
                     self._finish(block, batch, row, column, sums)
 
-    def _operands(self, batch: Position) -> tuple[Matrix, Matrix]:
+    def _operands(self, batch: Position) -> tuple[GlobalMatrix, GlobalMatrix]:
         product = self.product
 
-        def in_right(column: Dim, step: Dim) -> Position:
-            return product.in_right(batch, step, column)
+        def in_right(column: Dim, k: Dim) -> Position:
+            return product.in_right(batch, k, column)
 
         in_left = partial(product.in_left, batch)
         return (
-            Matrix(product.left, (product.rows, self.depth), in_left, product.padded),
-            Matrix(product.right, (product.columns, self.depth), in_right),
+            GlobalMatrix(product.left, (product.rows, self.depth), in_left, product.padded),
+            GlobalMatrix(product.right, (product.columns, self.depth), in_right),
         )
 
-    def _gather(self, block: Block, number: Dim) -> None:
+    def _add_parts(self, block: Block, number: Dim) -> None:
+        """The second launch of a split K: add up the partial sums, and run the epilogue."""
         shape = (*self.shape[:-1], self.product.columns // self.lanes)
         with nvvm.below(number * block.threads + block.thread, dims.product(shape)) as index:
             *batch, row, vector = indexing.unravel(index, shape)
@@ -165,3 +170,8 @@ class TiledProduct:
     def _finish(self, block: Block, batch: Position, row: Dim, column: Dim, sums: Value) -> None:
         block.bind(self.product.anchor, sums)
         block.store_all(self.product.point(batch, row, column))
+
+
+def _exceeds(*pairs: tuple[Dim, Dim]) -> Dim:
+    """1 if the first of every pair is greater than the second, else 0."""
+    return dims.is_negative(dims.maximum(*(limit - value for value, limit in pairs)))

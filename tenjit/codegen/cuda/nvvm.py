@@ -1,7 +1,4 @@
-"""What a GPU thread can do beyond the builder's own ops: find its place, wait, and share.
-
-The instructions of sm_80 that matrix kernels are made of, named as in the PTX manual.
-"""
+"""The GPU's own operations, as `nvvm` ops and intrinsics that are named as in the PTX manual."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,18 +22,20 @@ _UINT32 = np.dtype(np.uint32)
 
 
 def special_register(name: Literal["tid", "ctaid"]) -> Value:
+    """The index of the thread in its block (`tid`), or of the block in the grid (`ctaid`)."""
     register = b.create(f"nvvm.read.ptx.sreg.{name}.x", [b.mlir_type(INT32)], [])
     return Value(register.result, _UINT32).astype(INT64)
 
 
 def barrier() -> None:
-    """Every thread of the block must reach it."""
+    """`__syncthreads`. Every thread of the block must reach it."""
     b.create("nvvm.barrier0", [], [])
 
 
 @contextmanager
 def below(index: Dim, extent: Dim) -> Iterator[Dim]:
-    """Run where `index < extent`. The index is bound afresh, so no load is hoisted outside."""
+    """Open a branch for `index < extent`. It yields the index as a new variable, so that no load
+    that uses it is hoisted out of the branch."""
     if dims.is_nonnegative(extent - 1 - index):
         yield index
         return
@@ -45,12 +44,12 @@ def below(index: Dim, extent: Dim) -> Iterator[Dim]:
 
 
 def shuffle_xor(value: Value, mask: int) -> Value:
-    """The value of the thread whose number differs by `mask`. The whole warp must take part."""
+    """`value` in the thread whose index is ours XOR `mask`. The whole warp must take part."""
     return _shuffle(value, "bfly", b.constant(mask, INT32))
 
 
 def shuffle_from(value: Value, lane: Dim) -> Value:
-    """The value of thread `lane` of this warp."""
+    """`value` in thread `lane` of this warp."""
     return _shuffle(value, "idx", b.number(lane).astype(INT32))
 
 
@@ -91,6 +90,8 @@ def shared_memory(program: b.Program) -> Pointer:
     return Pointer(generic.result, b.BYTE, ALIGNMENT)
 
 
+# The instructions of sm_80 that matrix kernels are made of
+
 #: The sizes that `cp_async` can copy, in bytes.
 COPY_SIZES = 16, 8, 4
 
@@ -127,7 +128,10 @@ def ldmatrix(row: Pointer, transposed: bool) -> list[Value]:
 def mma(
     dtype: DType, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]
 ) -> list[Value]:
-    """A warp's `[16, 16] @ [16, 8] + [16, 8]`, from four words, two words and four float32."""
+    """A warp's `[16, 16] @ [16, 8] + [16, 8]` on tensor cores.
+
+    Each thread holds four words of `left`, two words of `right` and four float32 of `sums`.
+    """
     words = [word.ssa for word in (*left, *right)]
     if dtype == FLOAT16:
         words = [_bitcast(word, b.mlir_type(FLOAT16, 2)) for word in words]
@@ -136,7 +140,7 @@ def mma(
 
 
 def pack_halves(pair: Value, dtype: DType) -> Value:
-    """Two float32, rounded to halves, in one word."""
+    """Round two float32 to halves, and pack them into one word."""
     type = b.named_type(f"vector<2x{'f16' if dtype == FLOAT16 else 'bf16'}>")
     halves = b.create("arith.truncf", [type], [pair.ssa]).result
     return Value(_bitcast(halves, b.mlir_type(INT32)), INT32)
@@ -161,6 +165,7 @@ def _call(name: str, results: Sequence[ir.Type], operands: Sequence[ir.Value]) -
 
 
 def _four(name: str, dtype: DType, operands: Sequence[ir.Value]) -> list[Value]:
+    """Call an intrinsic that returns a struct of four values."""
     type = b.mlir_type(dtype)
     four = _call(name, [b.named_type(f"!llvm.struct<({', '.join([str(type)] * 4)})>")], operands)
     places = (b.attribute(f"array<i64: {n}>") for n in range(4))

@@ -1,7 +1,7 @@
-"""Products with a block-quantized matrix, on `dp4a`.
+"""The `quantized_matmul` schedule: products with a block-quantized matrix, on `dp4a`.
 
-A block takes one panel, and a team of threads shares out the depth of each column. Panels are
-narrow, so that even a lone row keeps many multiprocessors reading.
+A thread block takes one panel of columns, and a team of threads splits K for each column. Panels
+are narrow, so that even a single row keeps many multiprocessors reading.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT32, INT32
 
-#: A word of each of so many columns fills a sector of memory.
+#: One word from each of this many columns fills a 32-byte sector of memory.
 PANEL_WIDTH = 8
 #: How many rows a thread multiplies by each word that it loads.
 HEIGHT = 8
@@ -32,19 +32,19 @@ def quantized_matmul(kernel: CudaKernel, anchor: Tensor) -> None:
             column = b.named(panel * PANEL_WIDTH + team.number(block), panels * PANEL_WIDTH)
             first = b.named(start + tile * height, product.rows)
             totals = [b.Alloca(b.constant(0, FLOAT32)) for _ in range(height)]
-            for step in team.steps(block, Span.whole(product.blocks)):
-                for run in product.runs(block, column, step):
-                    for n, cell in enumerate(totals):
-                        cell.value = product.add(block, cell.value, run, first + n, _dot)
+            for k_block in team.steps(block, Span.whole(product.blocks)):
+                for run in product.runs(block, column, k_block):
+                    for n, running in enumerate(totals):
+                        running.value = product.add(block, running.value, run, first + n, _dot)
             member, total = b.number(team.member(block)), b.constant(0, FLOAT32)
-            for n, cell in enumerate(totals):
-                total = b.select(member.eq(n), team.fold(block, cell.value, Value.__add__), total)
-            with b.when((member < height) & (b.number(column) < product.columns)):
-                row, ours = (
-                    b.variable(member, height),
-                    b.variable(b.number(column), product.columns),
+            for n, running in enumerate(totals):
+                total = b.select(
+                    member.eq(n), team.fold(block, running.value, Value.__add__), total
                 )
-                product.finish(block, first + row, ours, total)
+            with b.when((member < height) & (b.number(column) < product.columns)):
+                row = b.variable(member, height)
+                in_range = b.variable(b.number(column), product.columns)
+                product.finish(block, first + row, in_range, total)
 
         if count != 0:
             kernel.launch((panels, count), THREADS, body)

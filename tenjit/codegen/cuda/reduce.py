@@ -1,7 +1,7 @@
-"""Reductions and row kernels: a team of threads takes each row, and folds it by shuffles.
+"""The `reduce` schedule: a *team* of threads takes each row, and combines by shuffles.
 
-Where rows are contiguous, a team is neighbouring threads. Otherwise neighbours take neighbouring
-rows, and a team is spread over the block's warps. Either way a warp reads adjacent memory.
+Where rows are contiguous, a team is neighbouring threads. Otherwise neighbouring threads take
+neighbouring rows, and a team is spread over the block's warps. Either way, loads coalesce.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -20,57 +20,13 @@ from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
 
-#: A team is as large as leaves each member this many loads, which keeps enough of them in flight.
+#: A team is sized to leave each member this many loads, which keeps enough of them in flight.
 LOADS = 4
-#: A lone reduction splits its rows until there are about this many blocks,
+#: A lone reduction splits its rows until there are about this many blocks.
 ENOUGH_BLOCKS = 1024
-#: as long as each member is left this many loads. It always splits to keep them under the second
-#: figure, which bounds the rounding error of a sum.
+#: It stops splitting where a member would have fewer than `LEAST_LOADS`. It always splits to stay
+#: under `MOST_LOADS`, which bounds the rounding error of a sum.
 LEAST_LOADS, MOST_LOADS = 16, 1024
-
-
-@dataclass(frozen=True)
-class Team:
-    size: int
-    #: The distance between the threads of neighbouring members: 1, or a team for each between.
-    spacing: int
-
-    @staticmethod
-    def of(steps: Dim, along_row: bool) -> "Team":
-        wanted = max(steps // LOADS, 1) if isinstance(steps, int) else WARP
-        size = min(1 << (wanted - 1).bit_length(), THREADS if along_row else THREADS // WARP)
-        return Team(size, 1 if along_row else THREADS // size)
-
-    @property
-    def per_block(self) -> int:
-        return THREADS // self.size
-
-    def number(self, block: Block) -> Dim:
-        return block.thread // self.size if self.spacing == 1 else block.thread % self.spacing
-
-    def member(self, block: Block) -> Dim:
-        return block.thread // self.spacing % self.size
-
-    def steps(self, block: Block, span: Span) -> Iterator[Dim]:
-        """A loop over this thread's share of `span`."""
-        first = span.start + self.member(block)
-        with b.loop(0, dims.ceildiv(span.stop - first, self.size)) as turn:
-            yield b.variable(b.number(first + turn.index * self.size), span.extent)
-
-    def fold(self, block: Block, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Every member gets the team's total. All the block's threads must take part."""
-        distance, reach = self.spacing, self.spacing * self.size
-        while distance < min(reach, WARP):
-            value, distance = combine(value, nvvm.shuffle_xor(value, distance)), distance * 2
-        if distance == reach:
-            return value
-        block.release_shared()  # A board for each of many reductions would not fit.
-        board = block.shared(spill_dtype(value.dtype), THREADS)
-        board[block.thread] = value.astype(board.dtype)
-        nvvm.barrier()
-        first = block.thread // reach * reach + block.thread % distance
-        others = (board[first + step].astype(value.dtype) for step in range(0, reach, distance))
-        return fold_left(combine, others)
 
 
 def reduce(kernel: CudaKernel, anchor: Tensor) -> None:
@@ -87,7 +43,59 @@ def reduce(kernel: CudaKernel, anchor: Tensor) -> None:
             kernel.launch((rows.blocks(team) * chosen,), THREADS, rows.whole)
 
 
+@dataclass(frozen=True)
+class Team:
+    """The `size` threads of a block that reduce one row together."""
+
+    size: int
+    #: The distance in thread index between members: 1, or the number of interleaved teams.
+    spacing: int
+
+    @staticmethod
+    def of(steps: Dim, along_row: bool) -> "Team":
+        """The team for a row that takes `steps` loads, and is contiguous if `along_row`."""
+        wanted = max(steps // LOADS, 1) if isinstance(steps, int) else WARP
+        size = min(1 << (wanted - 1).bit_length(), THREADS if along_row else THREADS // WARP)
+        return Team(size, 1 if along_row else THREADS // size)
+
+    @property
+    def per_block(self) -> int:
+        return THREADS // self.size
+
+    def number(self, block: Block) -> Dim:
+        """Which of the block's teams this thread is in."""
+        return block.thread // self.size if self.spacing == 1 else block.thread % self.spacing
+
+    def member(self, block: Block) -> Dim:
+        """The index of this thread in its team."""
+        return block.thread // self.spacing % self.size
+
+    def steps(self, block: Block, span: Span) -> Iterator[Dim]:
+        """Emit a loop over this thread's share of `span`, and yield its index."""
+        first = span.start + self.member(block)
+        with b.loop(0, dims.ceildiv(span.stop - first, self.size)) as iteration:
+            yield b.variable(b.number(first + iteration.index * self.size), span.extent)
+
+    def fold(self, block: Block, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """All-reduce `value` over the team: by shuffles within a warp, then through shared memory.
+        All the block's threads must take part."""
+        distance, width = self.spacing, self.spacing * self.size
+        while distance < min(width, WARP):
+            value, distance = combine(value, nvvm.shuffle_xor(value, distance)), distance * 2
+        if distance == width:
+            return value
+        block.release_shared()  # One buffer for each of many reductions would not fit.
+        exchange = block.shared(spill_dtype(value.dtype), THREADS)
+        exchange[block.thread] = value.astype(exchange.dtype)
+        nvvm.barrier()
+        first = block.thread // width * width + block.thread % distance
+        others = (exchange[first + step].astype(value.dtype) for step in range(0, width, distance))
+        return fold_left(combine, others)
+
+
 class RowTeams(RowPasses):
+    """The launches of a group with reductions. `parts` is how many teams split each row."""
+
     def __init__(self, kernel: CudaKernel, anchor: Tensor) -> None:
         super().__init__(kernel.group, anchor)
         self.kernel, self.count = kernel, dims.product(loop.extent for loop in self.outer)
@@ -106,7 +114,7 @@ class RowTeams(RowPasses):
         return dims.ceildiv(self.count, team.per_block)
 
     def _row(self, block: Block, team: Team, number: Dim) -> tuple[Dim, Value]:
-        """This thread's row, and whether it is its own: spare teams repeat the last row, since
+        """This thread's row, and whether the row exists. Surplus teams repeat the last row, since
         they have to join in the shuffles and barriers."""
         row = number * team.per_block + team.number(block)
         return b.named(dims.minimum(row, self.count - 1), self.count), b.number(row) < self.count
@@ -135,6 +143,7 @@ class RowTeams(RowPasses):
             self.store_row_results(block, loop_indices(self.outer, row, 1))
 
     def whole(self, block: Block, number: Dim) -> None:
+        """The body of a launch in which each team makes all the passes over a whole row."""
         (row, own), span = self._row(block, self.team, number), Span.whole(self.steps)
         for reduction in self.reductions:
             block.bind(reduction, self._reduce(block, reduction, row, span))
@@ -148,7 +157,7 @@ class RowTeams(RowPasses):
     def in_parts(self) -> None:
         """Two launches: teams reduce parts of rows, and then others combine the parts."""
         (reduction,), parts = self.reductions, self.parts
-        dtype, joiners = spill_dtype(reduction.dtype), Team.of(parts, along_row=True)
+        dtype, join_team = spill_dtype(reduction.dtype), Team.of(parts, along_row=True)
 
         def reduce_part(block: Block, part: Dim, number: Dim) -> None:
             row, own = self._row(block, self.team, number)
@@ -157,12 +166,12 @@ class RowTeams(RowPasses):
                 block.scratch(dtype, self.count * parts)[row * parts + part] = total.astype(dtype)
 
         def join(block: Block, number: Dim) -> None:
-            row, own = self._row(block, joiners, number)
+            row, own = self._row(block, join_team, number)
             partials = block.scratch(dtype, self.count * parts) + row * parts
-            steps = joiners.steps(block, Span.whole(parts))
+            steps = join_team.steps(block, Span.whole(parts))
             terms = (partials[part].astype(widened(reduction.dtype)) for part in steps)
-            block.bind(reduction, self._total(block, joiners, reduction, terms))
-            self._finish(block, joiners, row, own)
+            block.bind(reduction, self._total(block, join_team, reduction, terms))
+            self._finish(block, join_team, row, own)
 
         self.kernel.launch((parts, self.blocks(self.team)), THREADS, reduce_part)
-        self.kernel.launch((self.blocks(joiners),), THREADS, join)
+        self.kernel.launch((self.blocks(join_team),), THREADS, join)

@@ -1,5 +1,8 @@
-"""Running sums and their kin. A *team* takes a segment of a row: a warp if the row is contiguous,
-and otherwise a thread. If rows have several segments, an earlier launch finds the total of each."""
+"""The `scan` schedule, for cumulative sums, products, maxima and minima.
+
+A *team* scans one segment of a row. It is a warp if the row is contiguous, and otherwise a single
+thread. If rows have several segments, an earlier launch computes the total of each.
+"""
 
 from collections.abc import Callable
 
@@ -36,17 +39,17 @@ def scan(kernel: CudaKernel, anchor: Tensor) -> None:
         return block.scratch(spill_dtype(x.dtype), leading * rows)
 
     def total_of(block: Block, member: Dim, count: Dim, term: Callable[[Dim], Value]) -> Value:
-        """Of `count` terms, for each member of the team."""
-        mine = Accumulator(op, x.dtype, block.target, 1)
-        for turn in Span.whole(dims.ceildiv(count, team)).each():
-            with nvvm.below(turn * team + member, count) as number:
-                mine.add(term(number).astype(mine.dtype))
-        total = mine.result(1)
+        """Reduce `count` terms across the team. Every member gets the total."""
+        partial = Accumulator(op, x.dtype, block.target, 1)
+        for iteration in Span.whole(dims.ceildiv(count, team)).each():
+            with nvvm.below(iteration * team + member, count) as number:
+                partial.add(term(number).astype(partial.dtype))
+        total = partial.result(1)
         for bit in range(team.bit_length() - 1):
-            total = mine.combine(total, nvvm.shuffle_xor(total, 1 << bit))
+            total = partial.combine(total, nvvm.shuffle_xor(total, 1 << bit))
         return total
 
-    def add_up(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
+    def sum_segment(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
         def element(number: Dim) -> Value:
             return block.value(x, position(row, b.named(segment * size + number, length)))
 
@@ -54,14 +57,14 @@ def scan(kernel: CudaKernel, anchor: Tensor) -> None:
         with b.when(b.number(member).eq(0)):
             totals(block)[segment * rows + row] = total.astype(spill_dtype(x.dtype))
 
-    def run(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
+    def scan_segment(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
         earlier = Accumulator(op, x.dtype, block.target, 1)
         if leading != 0:
             earlier.add(total_of(block, member, segment, lambda n: totals(block)[n * rows + row]))
-        mine = dims.minimum(length - segment * size, size)
-        for turn in Span.whole(dims.ceildiv(mine, team)).each():
-            # Members past the end repeat the last element, and reach nobody before them.
-            place = segment * size + turn * team + member
+        count = dims.minimum(length - segment * size, size)
+        for iteration in Span.whole(dims.ceildiv(count, team)).each():
+            # Members past the end repeat the last element, which affects no earlier member.
+            place = segment * size + iteration * team + member
             read = b.variable(b.number(dims.minimum(place, length - 1)), length)
             value = block.value(x, position(row, read))
             for distance in (1 << bit for bit in range(team.bit_length() - 1)):
@@ -73,5 +76,5 @@ def scan(kernel: CudaKernel, anchor: Tensor) -> None:
             earlier.add(nvvm.shuffle_from(value, WARP - 1) if team > 1 else value)
 
     if leading != 0:
-        each_thread(kernel, (leading, rows, team), add_up)
-    each_thread(kernel, (segments, rows, team), run)
+        each_thread(kernel, (leading, rows, team), sum_segment)
+    each_thread(kernel, (segments, rows, team), scan_segment)

@@ -1,6 +1,7 @@
-"""Scatter. A thread takes a column of an update.
+"""The `scatter` schedule: a copy, then a thread for each element of the updates.
 
-Where indices may repeat they are sorted first, and one thread applies all that are equal, in order.
+Where indices may repeat they are sorted first, and one thread applies all the updates of an element
+in their order.
 """
 
 from tenjit.codegen import builder as b
@@ -8,7 +9,7 @@ from tenjit.codegen.builder import Value
 from tenjit.codegen.copies import apply_update, copy_operand, log_bytes, log_shape, move_logged
 from tenjit.codegen.cuda import Block, CudaKernel
 from tenjit.codegen.cuda.loop import THREADS, ThreadMap, each_thread
-from tenjit.codegen.cuda.sort import Runs
+from tenjit.codegen.cuda.sort import MergeSort
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT64
@@ -18,7 +19,7 @@ def scatter(kernel: CudaKernel, anchor: Tensor) -> None:
     op, (_, indices, updates) = anchor.op, anchor.operands
     assert isinstance(op, ops.Scatter)
     threads, count = ThreadMap(kernel, anchor.shape, kernel.group.offsets()), indices.size
-    runs = Runs(kernel, (1, count), INT64, count)
+    sorter = MergeSort(kernel, (1, count), INT64, count)
 
     def copy(block: Block, number: Dim) -> None:
         for point in threads.points(block, number):
@@ -32,18 +33,18 @@ def scatter(kernel: CudaKernel, anchor: Tensor) -> None:
         apply(block, b.number(number), block.value(indices, (number,)), column)
 
     def update_in_order(block: Block, rank: Dim, column: Dim) -> None:
-        rows, numbers = runs.result(block)
+        rows, numbers = sorter.result(block)
         row, here = rows[rank], b.number(rank)
 
-        def is_alike(other: Value) -> Value:
+        def has_same_row(other: Value) -> Value:
             within = b.smaller(b.larger(other, 0), count - 1)
             return within.eq(other) & rows[within].eq(row)
 
         if op.combiner is None:
-            with b.when(~is_alike(here + 1)):
+            with b.when(~has_same_row(here + 1)):
                 apply(block, numbers[rank], row, column)
         else:
-            with b.when(~is_alike(here - 1)), b.loop_while(is_alike, [here]) as step:
+            with b.when(~has_same_row(here - 1)), b.loop_while(has_same_row, [here]) as step:
                 apply(block, numbers[step.carry[0]], row, column)
                 step.carry = [step.carry[0] + 1]
 
@@ -51,7 +52,7 @@ def scatter(kernel: CudaKernel, anchor: Tensor) -> None:
     if op.distinct or dims.is_nonnegative(1 - count):
         each_thread(kernel, updates.shape, update_alone)
     else:
-        runs.sort(lambda block, _, number: block.value(indices, (number,)))
+        sorter.sort(lambda block, _, number: block.value(indices, (number,)))
         each_thread(kernel, updates.shape, update_in_order)
 
 

@@ -1,7 +1,8 @@
-"""Sorting. Each key has a thread, which finds its rank by counting the keys that precede it.
+"""The `sort` schedule: a merge sort in which each key has a thread that computes its rank.
 
-First that is within a tile, in shared memory. Then each launch merges `FAN` sorted runs into one,
-by a binary search in each of the others. A run keeps only as many keys as the result has.
+The first launch sorts tiles in shared memory, by counting the keys that precede each key. Each
+later launch merges `FAN` sorted runs into one, by a binary search in each of the other runs. For a
+top k, a run keeps only its first k keys.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,25 +20,26 @@ from tenjit.dialect.types import INT32, INT64, DType
 
 TILE = THREADS
 FAN = 8
-#: The last of them merges however many runs are left: more than `FAN` only from 2**26 keys on.
+#: The number of merge launches. The last merges all runs that are left, which are more than
+#: `FAN` only from 2**26 keys on.
 MERGES = 6
 
 
 def sort(kernel: CudaKernel, anchor: Tensor) -> None:
     (keys,), length = anchor.operands, anchor.operands[0].shape[1]
-    runs = Runs(kernel, keys.shape, keys.dtype, anchor.shape[1])
-    runs.sort(lambda block, row, place: block.value(keys, (row, place)))
+    sorter = MergeSort(kernel, keys.shape, keys.dtype, anchor.shape[1])
+    sorter.sort(lambda block, row, place: block.value(keys, (row, place)))
 
     def store(block: Block, row: Dim, rank: Dim) -> None:
-        _, places = runs.result(block)
+        _, places = sorter.result(block)
         block.bind(anchor, places[row * length + rank])
         block.store_all(point_at(anchor.shape, (row, rank)))
 
     each_thread(kernel, anchor.shape, store)
 
 
-class Runs:
-    """Sorts the rows of a matrix of keys in the kernel's scratch, as far as the `count` least."""
+class MergeSort:
+    """Sorts each row of a matrix of keys in the kernel's scratch, keeping the `count` smallest."""
 
     def __init__(self, kernel: CudaKernel, shape: Shape, dtype: DType, count: Dim) -> None:
         self.kernel, (self.rows, self.length), self.dtype, self.count = kernel, shape, dtype, count
@@ -55,11 +57,12 @@ class Runs:
                 each_thread(self.kernel, (*shape, dims.minimum(run, self.count)), body)
 
     def result(self, block: Block) -> tuple[Pointer, Pointer]:
-        """For later launches: the matrix of sorted keys, and that of the places they came from."""
+        """For later launches: the matrix of sorted keys, and the matrix of their original
+        indices."""
         return self._buffers(block, dims.total(self._needed))
 
     def _buffers(self, block: Block, level: Dim) -> tuple[Pointer, Pointer]:
-        """The launches write to two pairs of matrices in turn."""
+        """The keys and indices after `level` merges. Launches alternate between two such pairs."""
         size = self.rows * self.length
         places = block.scratch(b.BYTE, 2 * size * (INT64.itemsize + self.dtype.itemsize)).to(INT64)
         start = b.number(level) % 2 * size
@@ -72,7 +75,7 @@ class Runs:
         def body(block: Block, group: Dim, tile: Dim) -> None:
             shared, member = block.shared(self.dtype, TILE), block.thread % width
 
-            def mine() -> Iterator[tuple[Dim, Dim]]:
+            def own_place() -> Iterator[tuple[Dim, Dim]]:
                 with (
                     nvvm.below(block.thread // width, together) as neighbour,
                     nvvm.below(group * together + neighbour, self.rows) as row,
@@ -80,14 +83,14 @@ class Runs:
                 ):
                     yield row, place
 
-            for row, place in mine():
+            for row, place in own_place():
                 shared[block.thread] = key_at(block, row, place)
             nvvm.barrier()
-            for row, place in mine():
+            for row, place in own_place():
                 key, rank = shared[block.thread], b.Alloca(b.constant(0, INT32))
                 for other in Span.whole(dims.minimum(length - tile * TILE, TILE)).each():
-                    theirs = shared[block.thread - member + other]
-                    rank.value += _precedes(theirs, key, b.number(other) < member).astype(INT32)
+                    other_key = shared[block.thread - member + other]
+                    rank.value += _precedes(other_key, key, b.number(other) < member).astype(INT32)
                 start = row * length + tile * TILE
                 self._put(block, 0, start, rank.value.astype(INT64), key, b.number(place))
 
@@ -116,8 +119,9 @@ class Runs:
             keys[rank + start], places[rank + start] = key, place
 
 
-def _precedes(theirs: Value, mine: Value, earlier: Value) -> Value:
-    return (theirs < mine) | (theirs.eq(mine) & earlier)
+def _precedes(other: Value, key: Value, is_earlier: Value) -> Value:
+    """Whether `other` sorts before `key`. Equal keys keep their order, so the sort is stable."""
+    return (other < key) | (other.eq(key) & is_earlier)
 
 
 def _search(run: Pointer, count: Dim, key: Value, earlier: Value) -> Value:

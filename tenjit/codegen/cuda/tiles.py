@@ -1,12 +1,8 @@
-"""Tiles of matrices in shared memory, and the copies that fill them.
+"""The parts of the matrix kernels: tiles in shared memory, and their product in registers.
 
-Both operands of a product are taken as `[lines, steps]`: the sum runs over the steps, and a line
-is a row of the left operand or a column of the right.
-
-The product of two tiles, whose sums are spread over the registers of a block's threads.
-
-Each warp takes a rectangle of the result, and each thread some of its rows and columns. A
-thread's sums are a list with a vector for each of its rows.
+A `GlobalMatrix` is copied, a slice at a time, to a `SharedTile`. A `BlockMma` multiplies two such
+tiles, with FMAs or on tensor cores. As in CUTLASS, both operands are indexed `[mn, k]`: the sum
+runs over k, and mn is a row of the left operand or a column of the right.
 """
 
 import math
@@ -32,46 +28,48 @@ MOST_UNROLLED = 8
 
 
 def padded_columns(dtype: DType, columns: int) -> int:
-    """How wide a constant matrix is stored: as one panel, whose rows all start aligned."""
+    """The width at which a constant matrix is packed: one panel, whose rows all start aligned."""
     return columns + -columns % (nvvm.ALIGNMENT // dtype.itemsize)
 
 
 @dataclass(frozen=True)
 class SharedTile:
+    """A `[size_mn, size_k]` tile in shared memory, which may be the first of a ring of stages."""
+
     data: Pointer
     dtype: DType
-    lines: int
-    steps: int
-    #: Whether the steps of a line are adjacent, or else the lines of a step.
-    by_step: bool
-    #: From one run of adjacent elements to the next.
+    size_mn: int
+    size_k: int
+    #: Whether elements are adjacent along k, or else along mn.
+    k_major: bool
+    #: The leading dimension, in elements.
     pitch: int
 
     @staticmethod
     def new(
-        block: Block, dtype: DType, lines: int, steps: int, by_step: bool = True, stages: int = 1
+        block: Block, dtype: DType, size_mn: int, size_k: int, k_major: bool = True, stages: int = 1
     ) -> "SharedTile":
-        runs, length = (lines, steps) if by_step else (steps, lines)
+        runs, length = (size_mn, size_k) if k_major else (size_k, size_mn)
         # An odd number of 16-byte words, so that eight runs in a row start in different banks.
         pitch = length + nvvm.ALIGNMENT // dtype.itemsize
         data = block.shared(storage_dtype(dtype), stages * runs * pitch)
-        return SharedTile(data, dtype, lines, steps, by_step, pitch)
+        return SharedTile(data, dtype, size_mn, size_k, k_major, pitch)
 
     def stage(self, number: Dim) -> "SharedTile":
-        runs = self.lines if self.by_step else self.steps
+        runs = self.size_mn if self.k_major else self.size_k
         return replace(self, data=self.data + number * runs * self.pitch)
 
-    def at(self, line: Dim, step: Dim) -> Pointer:
-        offset = line * self.pitch + step if self.by_step else step * self.pitch + line
+    def at(self, mn: Dim, k: Dim) -> Pointer:
+        offset = mn * self.pitch + k if self.k_major else k * self.pitch + mn
         # The constant comes last, where it is part of the instruction.
         constant = dims.terms(offset).get((), 0)
         return self.data + (offset - constant) + constant
 
 
-class Matrix:
-    """The elements of `tensor` at `position(line, step)`, with zeros all around.
+class GlobalMatrix:
+    """An operand in global memory: the elements of `tensor` at `position(mn, k)`.
 
-    Along the `padded` axes, a position may fall outside the tensor.
+    It reads as zero outside its shape, and where a position falls outside one of the `padded` axes.
     """
 
     def __init__(
@@ -82,19 +80,19 @@ class Matrix:
         padded: Sequence[int] = (),
     ) -> None:
         self.dtype = tensor.dtype
-        self.line, self.step = Index("line", shape[0]), Index("step", shape[1])
-        place = position(self.line, self.step)
+        self.mn, self.k = Index("mn", shape[0]), Index("k", shape[1])
+        place = position(self.mn, self.k)
         self.base, self.offset = tensor.locate(place)
         self.padding = [(place[axis], tensor.shape[axis]) for axis in padded]
 
     @property
-    def by_step(self) -> bool:
-        """The way round in which a tile is best copied."""
-        return self._run(self.step) > 1 or indexing.stride(self.offset, self.line) != 1
+    def k_major(self) -> bool:
+        """Whether its tiles are best stored K-major, given how it lies in memory."""
+        return self._run(self.k) > 1 or indexing.stride(self.offset, self.mn) != 1
 
     @property
     def has_vectors(self) -> bool:
-        return max(self._run(self.step), self._run(self.line)) > 1
+        return max(self._run(self.k), self._run(self.mn)) > 1
 
     def _run(self, axis: Index) -> int:
         """How many elements along `axis` one access can take."""
@@ -102,8 +100,9 @@ class Matrix:
         return next((n for n in lengths if n > 1 and self._has_runs(axis, n)), 1)
 
     def _has_runs(self, axis: Index, length: int) -> bool:
-        # What lies past the last line reaches no result, so it only has to be readable.
-        if axis.extent % length != 0 and (axis is self.step or self.base.size % length != 0):
+        """Whether `axis` splits into aligned, contiguous runs of `length` that no padding cuts."""
+        # What lies past the last row or column reaches no result, so it need only be readable.
+        if axis.extent % length != 0 and (axis is self.k or self.base.size % length != 0):
             return False
         within = Index("within", length)
         split: dict[Variable, Dim] = {
@@ -113,27 +112,27 @@ class Matrix:
         edges = (dims.substitute(at, split) for at, _ in self.padding)
         return start % length == 0 and within not in dims.variables(start, *edges)
 
-    def fetch(self, block: Block, tile: SharedTile, first_line: Dim, first_step: Dim) -> None:
-        """Start to fill `tile`. It is whole after `wait_group` and a barrier."""
-        run = self._run(self.step if tile.by_step else self.line)
-        count = tile.lines * tile.steps // run
-        turns = -(-count // block.threads)
-        unrolled = turns if turns <= MOST_UNROLLED else MOST_UNROLLED // 2
-        with b.loop(0, -(-turns // unrolled)) as batch:
-            for turn in range(unrolled):
-                ours = (batch.index * unrolled + turn) * block.threads + block.thread
-                with nvvm.below(ours, count) as number:
-                    if tile.by_step:
-                        line, step = indexing.unravel(number * run, (tile.lines, tile.steps))
+    def fetch(self, block: Block, tile: SharedTile, first_mn: Dim, first_k: Dim) -> None:
+        """Start the copies that fill `tile`. They are complete after `wait_group` and a barrier."""
+        run = self._run(self.k if tile.k_major else self.mn)
+        count = tile.size_mn * tile.size_k // run
+        copies = -(-count // block.threads)
+        unrolled = copies if copies <= MOST_UNROLLED else MOST_UNROLLED // 2
+        with b.loop(0, -(-copies // unrolled)) as batch:
+            for copy in range(unrolled):
+                own = (batch.index * unrolled + copy) * block.threads + block.thread
+                with nvvm.below(own, count) as number:
+                    if tile.k_major:
+                        mn, k = indexing.unravel(number * run, (tile.size_mn, tile.size_k))
                     else:
-                        step, line = indexing.unravel(number * run, (tile.steps, tile.lines))
-                    target = tile.at(line, step)
-                    self._copy(block, target, first_line + line, first_step + step, run)
+                        k, mn = indexing.unravel(number * run, (tile.size_k, tile.size_mn))
+                    target = tile.at(mn, k)
+                    self._copy(block, target, first_mn + mn, first_k + k, run)
 
-    def _copy(self, block: Block, target: Pointer, line: Dim, step: Dim, run: int) -> None:
-        here: dict[Variable, Dim] = {self.line: line, self.step: step}
+    def _copy(self, block: Block, target: Pointer, mn: Dim, k: Dim, run: int) -> None:
+        here: dict[Variable, Dim] = {self.mn: mn, self.k: k}
         source = block.buffers[self.base] + dims.substitute(self.offset, here)
-        bounds = [(axis, axis.extent) for axis in (self.line, self.step)] + self.padding
+        bounds = [(axis, axis.extent) for axis in (self.mn, self.k)] + self.padding
         tests = (_is_within(dims.substitute(at, here), extent) for at, extent in bounds)
         valid = reduce(Value.__and__, tests)
         if (size := run * self.dtype.itemsize) in nvvm.COPY_SIZES:
@@ -157,10 +156,11 @@ def _lies_in(number: Dim, start: Dim, stop: Dim) -> bool:
     return dims.is_nonnegative(number - start) and dims.is_nonnegative(stop - 1 - number)
 
 
-Sums: TypeAlias = list[Value]
+#: A thread's accumulators: a vector of its columns for each of its rows.
+Accumulators: TypeAlias = list[Value]
 
-#: The steps of a tile are a multiple of this, and so many are unrolled.
-STEPS = 16
+#: The K of a tile is a multiple of this, and the loop over it is unrolled by as much.
+MMA_K = 16
 
 
 def vector_lanes(dtype: DType) -> int:
@@ -172,29 +172,34 @@ def epilogue_lanes(dtype: DType, columns: Dim) -> int:
 
 
 @dataclass(frozen=True)
-class Share:
-    """The lines that a thread takes of its warp's `count`, in turns with the other `lanes`."""
+class ThreadSlice:
+    """The rows or the columns that a thread computes, of the `count` that its warp has. The `lanes`
+    threads along that axis take runs round-robin."""
 
-    #: The warp's first.
+    #: The warp's first row or column.
     start: Dim
     count: int
     lane: Dim
     lanes: int
-    #: How many adjacent lines it takes in a turn.
+    #: How many adjacent rows or columns make a run.
     run: int
 
     @property
     def runs(self) -> list[Dim]:
-        turns = range(0, self.count, self.lanes * self.run)
-        return [self.start + self.lane * self.run + turn for turn in turns]
+        offsets = range(0, self.count, self.lanes * self.run)
+        return [self.start + self.lane * self.run + offset for offset in offsets]
 
     @property
-    def lines(self) -> list[Dim]:
+    def indices(self) -> list[Dim]:
         return [first + n for first in self.runs for n in range(self.run)]
 
 
-class Cores(ABC):
-    """For tiles laid out as `left` and `right`, and a grid of `warps`."""
+class BlockMma(ABC):
+    """The product of two shared tiles, accumulated in the registers of a block's threads.
+
+    The warps form a grid of `warps`, and each takes a rectangle of the result. Each thread has some
+    rows and columns of that rectangle.
+    """
 
     #: How the lanes of a warp divide into rows and columns.
     lanes: tuple[int, int]
@@ -211,52 +216,55 @@ class Cores(ABC):
         warp = indexing.unravel(block.thread // nvvm.WARP, warps)
         lane = indexing.unravel(self.lane, self.lanes)
 
-        def share(axis: int, tile: SharedTile) -> Share:
-            count, lanes = tile.lines // warps[axis], self.lanes[axis]
+        def share(axis: int, tile: SharedTile) -> ThreadSlice:
+            count, lanes = tile.size_mn // warps[axis], self.lanes[axis]
             run = math.gcd(self._longest_run(axis, tile), count // lanes)
-            return Share(warp[axis] * count, count, lane[axis], lanes, run)
+            return ThreadSlice(warp[axis] * count, count, lane[axis], lanes, run)
 
-        self.shape = left.lines, right.lines
+        self.shape = left.size_mn, right.size_mn
         self.rows, self.columns = share(0, left), share(1, right)
 
     @staticmethod
     def of(
         block: Block, dtype: DType, left: SharedTile, right: SharedTile, warps: tuple[int, int]
-    ) -> "Cores":
-        return (TensorCores if dtype in HALVES else FmaCores)(block, dtype, left, right, warps)
+    ) -> "BlockMma":
+        return (TensorCoreMma if dtype in HALVES else FmaMma)(block, dtype, left, right, warps)
 
     @abstractmethod
     def _longest_run(self, axis: int, tile: SharedTile) -> int: ...
 
     @abstractmethod
-    def multiply(self, left: SharedTile, right: SharedTile, sums: Sums) -> Sums:
+    def multiply(self, left: SharedTile, right: SharedTile, sums: Accumulators) -> Accumulators:
         """`sums` plus the product."""
 
-    def zeros(self) -> Sums:
-        return [b.constant(0, widened(self.dtype), len(self.columns.lines))] * len(self.rows.lines)
+    def zeros(self) -> Accumulators:
+        return [b.constant(0, widened(self.dtype), len(self.columns.indices))] * len(
+            self.rows.indices
+        )
 
-    def store(self, sums: Sums, tile: SharedTile) -> None:
-        """Write a line of `tile` for each row."""
+    def store(self, sums: Accumulators, tile: SharedTile) -> None:
+        """Write the thread's accumulators to their places in `tile`."""
         run = self.columns.run
-        for row, vector in zip(self.rows.lines, sums):
+        for row, vector in zip(self.rows.indices, sums):
             for n, column in enumerate(self.columns.runs):
                 tile.at(row, column).store(b.shuffle(vector, vector, range(n * run, n * run + run)))
 
     def sweep(
-        self, sums: Sums, corner: tuple[Dim, Dim], shape: tuple[Dim, Dim]
+        self, sums: Accumulators, corner: tuple[Dim, Dim], shape: tuple[Dim, Dim]
     ) -> Iterator[tuple[Dim, Dim, Value]]:
-        """A loop over the row, the columns and the sums of a tile at `corner` in a result.
+        """Emit the epilogue's loop for the tile at `corner` of a result; yield row, columns and
+        sums.
 
-        The sums pass through shared memory, in place of all else that was there. So what is done
-        with them is emitted only once, and adjacent threads have adjacent columns.
+        The sums pass through shared memory, where they replace everything else. So the epilogue is
+        emitted only once, and adjacent threads have adjacent columns.
         """
         block, lanes = self.block, epilogue_lanes(self.dtype, shape[1])
         block.release_shared()
         tile = SharedTile.new(block, widened(self.dtype), *self.shape)
         self.store(sums, tile)
         nvvm.barrier()
-        with b.loop(0, math.prod(self.shape) // lanes // block.threads) as turn:
-            number = turn.index * block.threads + block.thread
+        with b.loop(0, math.prod(self.shape) // lanes // block.threads) as iteration:
+            number = iteration.index * block.threads + block.thread
             down, across = indexing.unravel(number * lanes, self.shape)
             with (
                 nvvm.below(corner[0] + down, shape[0]) as row,
@@ -271,89 +279,100 @@ class Cores(ABC):
         return value
 
 
-class FmaCores(Cores):
-    """Outer products. Shared memory is read in vectors, whichever way round a tile lies."""
+class FmaMma(BlockMma):
+    """The product as outer products of FMAs. Tiles of either layout are read in vectors."""
 
     lanes = 4, 8
 
     def _longest_run(self, axis: int, tile: SharedTile) -> int:
-        return 1 if tile.by_step else vector_lanes(self.dtype)
+        return 1 if tile.k_major else vector_lanes(self.dtype)
 
-    def multiply(self, left: SharedTile, right: SharedTile, sums: Sums) -> Sums:
-        with b.loop(0, left.steps // STEPS, sums) as turn:
-            for step in range(0, STEPS, vector_lanes(self.dtype)):
-                first = turn.index * STEPS + step
+    def multiply(self, left: SharedTile, right: SharedTile, sums: Accumulators) -> Accumulators:
+        with b.loop(0, left.size_k // MMA_K, sums) as iteration:
+            for k in range(0, MMA_K, vector_lanes(self.dtype)):
+                first = iteration.index * MMA_K + k
                 pairs = zip(
                     self._read(left, self.rows, first), self._read(right, self.columns, first)
                 )
                 for column, row in pairs:
                     across = b.from_lanes(row)
-                    turn.carry = [b.fma(x, across, sum) for x, sum in zip(column, turn.carry)]
-        return turn.carry
+                    iteration.carry = [
+                        b.fma(x, across, sum) for x, sum in zip(column, iteration.carry)
+                    ]
+        return iteration.carry
 
-    def _read(self, tile: SharedTile, share: Share, first: Dim) -> list[list[Value]]:
-        """For a vector of steps from `first`, the element of each of the thread's lines."""
-        steps = range(vector_lanes(self.dtype))
+    def _read(self, tile: SharedTile, share: ThreadSlice, first: Dim) -> list[list[Value]]:
+        """For each k in a vector of them from `first` on, the thread's elements of `tile`."""
+        ks = range(vector_lanes(self.dtype))
 
-        def load(line: Dim, step: Dim, lanes: int) -> Value:
-            return from_storage(tile.at(line, step).load(lanes), tile.dtype, self.block.target)
+        def load(mn: Dim, k: Dim, lanes: int) -> Value:
+            return from_storage(tile.at(mn, k).load(lanes), tile.dtype, self.block.target)
 
-        if tile.by_step:
-            lines = [load(line, first, len(steps)) for line in share.lines]
-            return [[line.lane(step) for line in lines] for step in steps]
-        runs = ([load(at, first + step, share.run) for at in share.runs] for step in steps)
-        return [[element for run in step for element in run.unpack()] for step in runs]
+        if tile.k_major:
+            vectors = [load(mn, first, len(ks)) for mn in share.indices]
+            return [[vector.lane(k) for vector in vectors] for k in ks]
+        runs = ([load(at, first + k, share.run) for at in share.runs] for k in ks)
+        return [[element for run in at_k for element in run.unpack()] for at_k in runs]
 
 
-class TensorCores(Cores):
-    """`mma.m16n8k16`: a thread has every eighth row, and two adjacent columns of every eight."""
+class TensorCoreMma(BlockMma):
+    """The product by `mma.m16n8k16`. A thread has every eighth row, and two adjacent columns of
+    every eight."""
 
     lanes = 8, 4
 
     def _longest_run(self, axis: int, tile: SharedTile) -> int:
         return (1, 2)[axis]
 
-    def multiply(self, left: SharedTile, right: SharedTile, sums: Sums) -> Sums:
+    def multiply(self, left: SharedTile, right: SharedTile, sums: Accumulators) -> Accumulators:
         quarter = self.lane // 8
 
-        def fragment(row: int, step: int) -> list[Value]:
-            return self._load(left, self.rows.start + row, step, quarter % 2, quarter // 2)
+        def fragment(row: int, k: int) -> list[Value]:
+            return self._load(left, self.rows.start + row, k, quarter % 2, quarter // 2)
 
         return self._multiply(fragment, right, sums)
 
-    def multiply_held(self, left: Sums, right: SharedTile, sums: Sums) -> Sums:
-        """Like `multiply`, where the left operand is an earlier product's sums, as halves."""
+    def multiply_from_registers(
+        self, left: Accumulators, right: SharedTile, sums: Accumulators
+    ) -> Accumulators:
+        """Like `multiply`, with an earlier product's accumulators, rounded to halves, on the
+        left."""
 
-        def fragment(row: int, step: int) -> list[Value]:
-            rows, first = left[row // 8 : row // 8 + 2], step // 4
+        def fragment(row: int, k: int) -> list[Value]:
+            rows, first = left[row // 8 : row // 8 + 2], k // 4
             pairs = (b.shuffle(x, x, (n, n + 1)) for n in (first, first + 2) for x in rows)
             return [nvvm.pack_halves(pair, self.dtype) for pair in pairs]
 
         return self._multiply(fragment, right, sums)
 
     def _multiply(
-        self, fragment: Callable[[int, int], list[Value]], right: SharedTile, sums: Sums
-    ) -> Sums:
+        self, fragment: Callable[[int, int], list[Value]], right: SharedTile, sums: Accumulators
+    ) -> Accumulators:
         quarter, held = self.lane // 8, [vector.unpack() for vector in sums]
-        for step in range(0, right.steps, STEPS):
-            lefts = [fragment(row, step) for row in range(0, self.rows.count, 16)]
+        for k in range(0, right.size_k, MMA_K):
+            lefts = [fragment(row, k) for row in range(0, self.rows.count, 16)]
             for column in range(0, self.columns.count, 16):
                 first = self.columns.start + column
-                words = self._load(right, first, step, quarter // 2, quarter % 2)
+                words = self._load(right, first, k, quarter // 2, quarter % 2)
                 for left, upper, lower in zip(lefts, held[::2], held[1::2]):
                     self._mma(left, words[:2], upper, lower, column // 4)
                     self._mma(left, words[2:], upper, lower, column // 4 + 2)
         return [b.from_lanes(row) for row in held]
 
     def _mma(
-        self, left: Sequence[Value], right: Sequence[Value], upper: Sums, lower: Sums, first: int
+        self,
+        left: Sequence[Value],
+        right: Sequence[Value],
+        upper: Accumulators,
+        lower: Accumulators,
+        first: int,
     ) -> None:
         pair = slice(first, first + 2)
         new = nvvm.mma(self.dtype, left, right, upper[pair] + lower[pair])
         upper[pair], lower[pair] = new[:2], new[2:]
 
-    def _load(self, tile: SharedTile, line: Dim, step: int, down: Dim, across: Dim) -> list[Value]:
-        """A square of 16. This lane points into the quarter that is `down` and `across` in it."""
-        line, first, within = line + down * 8, step + across * 8, self.lane % 8
-        row = tile.at(line + within, first) if tile.by_step else tile.at(line, first + within)
-        return nvvm.ldmatrix(row, transposed=not tile.by_step)
+    def _load(self, tile: SharedTile, mn: Dim, k: int, down: Dim, across: Dim) -> list[Value]:
+        """Load a 16 x 16 fragment. This lane addresses its quarter at (`down`, `across`)."""
+        mn, first, within = mn + down * 8, k + across * 8, self.lane % 8
+        row = tile.at(mn + within, first) if tile.k_major else tile.at(mn, first + within)
+        return nvvm.ldmatrix(row, transposed=not tile.k_major)

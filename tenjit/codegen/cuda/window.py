@@ -1,4 +1,7 @@
-"""Pooling and depthwise convolution: a thread for each run of pixels and vector of channels."""
+"""The `window` schedule, for pooling and depthwise convolution.
+
+A thread computes a run of pixels for one vector of channels.
+"""
 
 from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.loop import THREADS, loop_indices, vector_lanes
@@ -19,8 +22,8 @@ def window(kernel: CudaKernel, anchor: Tensor) -> None:
     count = dims.product(extents) // lanes
 
     def body(block: Block, number: Dim) -> None:
-        with nvvm.below(number * THREADS + block.thread, count) as mine:
-            image, *above, run, channel = loop_indices(loops, mine, lanes).values()
+        with nvvm.below(number * THREADS + block.thread, count) as index:
+            image, *above, run, channel = loop_indices(loops, index, lanes).values()
             first = run * sliding.pixels
             for step, total in enumerate(sliding.totals(block, image, (*above, first), channel)):
                 with nvvm.below(first + step, width) as pixel:

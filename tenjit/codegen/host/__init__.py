@@ -1,6 +1,11 @@
-"""What the host programs of all devices share: the kernels to launch, and `plan`.
+"""The host program: generated code that checks sizes, allocates buffers and launches kernels.
 
-Collects the constants that kernels read into one aligned block.
+It has two entry points, which take a *frame* of int64 words (`runtime/artifact.py`). `plan`, in
+this file, computes the output shapes and the size of the arena from the symbolic sizes. `run`, in
+`run.py`, launches the kernels. `cpu.py` and `cuda.py` add what a launch is on each device.
+
+A *segment* is a straight run of groups. It ends at control flow, or where the host has to read a
+data-dependent size.
 """
 
 from abc import ABC, abstractmethod
@@ -37,11 +42,12 @@ from tenjit.target import Target
 
 TOO_LARGE = "a tensor would have more than 2**48 elements"
 
+#: Emits the address of a tensor's buffer.
 Address = Callable[[Tensor], Value]
 
 
 def has_work(group: Group) -> Dim:
-    """0 or 1. An empty result needs no work, and its inputs may have no element to read."""
+    """1 if the group has any result element, else 0. If not, its inputs may be empty too."""
     return dims.minimum(dims.total(result.size for result in group.results), 1)
 
 
@@ -54,6 +60,8 @@ _Kernel = TypeVar("_Kernel", bound=_Named)
 
 @dataclass(frozen=True)
 class KernelCall(Generic[_Kernel]):
+    """One place in the program where a kernel is launched, with the group whose tensors it gets."""
+
     number: int
     group: Group
     kernel: _Kernel
@@ -63,7 +71,8 @@ class KernelCall(Generic[_Kernel]):
     updated: Tensor | None = None
 
     def tasks(self, step: int, count: Dim, address: Address) -> Value:
-        """How many of a step's `count` to run. An update in place skips the copy that is first."""
+        """How many tasks or blocks to run for one step of the kernel, which asks for `count`. An
+        update in place skips step 0, the copy."""
         tasks = b.number(count * has_work(self.group))
         return tasks if step or self.updated is None else b.select(self.in_place(address), 0, tasks)
 
@@ -74,7 +83,7 @@ class KernelCall(Generic[_Kernel]):
 
 @dataclass(frozen=True)
 class UndoLog(Generic[_Kernel]):
-    """For a scatter whose input and output a caller may give as one buffer."""
+    """The undo log of a scatter whose input and output the caller may pass as the same buffer."""
 
     output: int
     input: int
@@ -85,11 +94,14 @@ class UndoLog(Generic[_Kernel]):
 
 
 class Host(ABC, Generic[_Kernel]):
-    """A device's subclass schedules the kernels, and adds the code that launches them."""
+    """The host program and the kernels of one fused graph. Constructing it builds all the MLIR.
 
-    #: By the type of a group's anchor. Each takes the kernel, and the anchor if there is one.
+    A subclass for each device supplies the schedules and the code that launches a kernel.
+    """
+
+    #: The schedule for each type of anchor. It takes the kernel, and the anchor if there is one.
     schedules: Mapping[type | None, Callable[..., None]]
-    #: It takes the kernel, the scatter, and whether to restore the rows or to save them.
+    #: Takes the kernel, the scatter, and whether to restore the rows or to save them.
     schedule_undo_log: Callable[..., None]
 
     def __init__(self, graph: Graph) -> None:
@@ -104,19 +116,19 @@ class Host(ABC, Generic[_Kernel]):
             if isinstance(member.op, ops.Seed)
             for symbol in defined_symbols(graph, member.operation)
         }
-        late = (symbol for op in operations for symbol in defined_symbols(graph, op))
-        self.symbols = list(dict.fromkeys([*graph.symbols, *late, *self.seeds]))
-        #: What to say for each status, which counts from 1.
+        data_dependent = (symbol for op in operations for symbol in defined_symbols(graph, op))
+        self.symbols = list(dict.fromkeys([*graph.symbols, *data_dependent, *self.seeds]))
+        #: The status of each error message. They count from 1.
         self.messages: dict[str, int] = {}
         self.index_checks: list[Tensor] = []
 
         kernels: dict[Hashable, _Kernel] = {}
         self.launches: list[KernelCall[_Kernel]] = []
-        #: The launches of each segment, by its end.
+        #: The launches of each segment, by the op that ends it.
         self.segments: dict[ir.Operation, list[KernelCall[_Kernel]]] = {}
-        #: The operations and the bytes of each distinct kernel.
+        #: The FLOPs and the bytes moved of each distinct kernel. Equal groups share a kernel.
         self.work: dict[_Kernel, tuple[Dim, Dim]] = {}
-        #: The sizes of all that each touches, for the call to check.
+        #: The symbolic sizes of each kernel's tensors, which a call checks for overflow.
         self.sizes: dict[_Kernel, set[Dim]] = {}
         for segment in all_segments(graph.body):
             first = len(self.launches)
@@ -131,7 +143,7 @@ class Host(ABC, Generic[_Kernel]):
                 self.launches.append(launch)
                 self.index_checks += checks
             self.segments[segment.end] = self.launches[first:]
-        #: By the number of the launch. They lie at the start of the arena.
+        #: The undo logs, by the number of their launch. They lie at the start of the arena.
         self.logs: dict[int, UndoLog[_Kernel]] = {}
         self.log_bytes: Dim = 0
         if len(self.segments) == 1:  # Otherwise a call may have to start again, from its inputs.
@@ -139,6 +151,7 @@ class Host(ABC, Generic[_Kernel]):
         self.program.define(PLAN_SYMBOL, [INT64], self._plan, exported=True)
 
     def _schedule(self, group: Group, number: int) -> _Kernel:
+        """Build the kernel for a group. It is named after its schedule, as in `matmul_3`."""
         for tensor in group.members:
             if isinstance(tensor.size, int) and tensor.size > dims.MAX_SIZE:
                 raise ModelError(f"{TOO_LARGE}: {tensor.type}")
@@ -152,6 +165,7 @@ class Host(ABC, Generic[_Kernel]):
         return kernel
 
     def _add_logs(self) -> None:
+        """Add an undo log for each scatter that may update an input of the model in place."""
         last_reader = {tensor: x for x in self.launches for tensor in x.group.inputs}
         inputs = {tensor: n for n, tensor in enumerate(self.graph.inputs)}
         outputs = {buffer_of(t): (n, t.type) for n, t in enumerate(self.graph.outputs)}
@@ -187,7 +201,8 @@ class Host(ABC, Generic[_Kernel]):
     @abstractmethod
     def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[_Kernel]]) -> Value: ...
 
-    def _beyond_limits(self, launches: Sequence[KernelCall[_Kernel]]) -> list[tuple[Value, str]]:
+    def _device_limits(self, launches: Sequence[KernelCall[_Kernel]]) -> list[tuple[Value, str]]:
+        """The device's own limits, each as a condition for failure and a message."""
         return []
 
     @abstractmethod
@@ -199,11 +214,12 @@ class Host(ABC, Generic[_Kernel]):
         address: Address,
         scratch: Value,
     ) -> None:
-        """Emit a segment's `launches`, as `to_emit` hands them out."""
+        """Emit a segment's `launches`. `to_emit` yields the same ones, but may emit code of its own
+        between them, such as timing."""
 
     @abstractmethod
     def is_launching(self, frame: Pointer) -> Value:
-        """Whether every launch so far has taken place."""
+        """Whether every launch so far has really been started."""
 
     @abstractmethod
     def read(self, frame: Pointer, destination: Pointer, source: Value, size: int) -> None:
@@ -211,22 +227,26 @@ class Host(ABC, Generic[_Kernel]):
 
     @abstractmethod
     def tick(self, frame: Pointer, clock: Pointer) -> None:
-        """Note the time in `clock[0]`, which has to be in nanoseconds only after the next."""
+        """Record the time in `clock[0]`, in any form that `settle_clocks` can convert."""
 
     def settle_clocks(self, frame: Pointer, first: Pointer, count: int) -> None:
+        """Convert `count` clocks, from `first` on, to nanoseconds."""
         return
 
     # Checks
 
     def status_for(self, message: str, origin: ir.Operation | None = None) -> int:
+        """The status with which the program reports `message`, prefixed by the source op."""
         text = ": ".join([*(sources_of(origin.location)[:1] if origin else ()), message])
         return self.messages.setdefault(text, len(self.messages) + 1)
 
-    def check_in_mid_run(self, segment: Segment) -> Value:
-        """The status of what `plan` could not check."""
+    def check_segment(self, segment: Segment) -> Value:
+        """Emit the checks of a segment that `plan` could not make. Returns a status, or 0."""
         return self._check(self._conditions([segment], early=False), self.segments[segment.end])
 
     def _conditions(self, run: Iterable[Segment], early: bool) -> list[tuple[Value, int]]:
+        """The failure condition and status of each `tj.require`. With `early`, those that `plan`
+        can check; otherwise the rest."""
         found, given = [], set(self.graph.symbols)
         for operation in (operation for segment in run for operation in segment.operations):
             if operation.name == "tj.require":
@@ -239,28 +259,33 @@ class Host(ABC, Generic[_Kernel]):
     def _check(
         self, failures: list[tuple[Value, int]], launches: Sequence[KernelCall[_Kernel]]
     ) -> Value:
+        """The status of the first failure or exceeded limit, or 0."""
         sizes = (size for launch in launches for size in self.sizes[launch.kernel])
-        limits = [(any_too_large(sizes), TOO_LARGE), *self._beyond_limits(launches)]
+        limits = [(any_too_large(sizes), TOO_LARGE), *self._device_limits(launches)]
         status = b.number(0)
         for failed, number in reversed(failures + [(x, self.status_for(m)) for x, m in limits]):
             status = b.select(failed, number, status)
         return status
 
     def _plan(self, frame: Pointer) -> Value:
+        """The body of `plan`: write the arena size, the output shapes and each launch's FLOPs and
+        bytes to the frame, and return a status."""
         bind_symbols_lazily(frame, self.symbols)
         outermost = list(segments(self.graph.body))
-        certain = [launch for segment in outermost for launch in self.segments[segment.end]]
-        slots = map(buffer_bytes, slot_sizes(certain).values())
-        frame[Frame.ARENA_BYTES] = sum(slots, self.scratch_bytes(frame, certain) + self.log_bytes)
-        answers = [size for output in self.graph.outputs for size in output.shape]
+        unconditional = [launch for segment in outermost for launch in self.segments[segment.end]]
+        slots = map(buffer_bytes, slot_sizes(unconditional).values())
+        frame[Frame.ARENA_BYTES] = sum(
+            slots, self.scratch_bytes(frame, unconditional) + self.log_bytes
+        )
+        output_sizes = [size for output in self.graph.outputs for size in output.shape]
         first = Frame.SYMBOLS + len(self.symbols)
-        for number, answer in enumerate(answers, first):
-            frame[number] = answer
+        for number, size in enumerate(output_sizes, first):
+            frame[number] = size
         # Through calls: LLVM takes quadratic time to schedule a long run of stores.
         write_pair = self.program.define("write_pair", [INT64, None, None], _write_pair)
         for launch in self.launches:
             write_pair(
-                frame + (first + len(answers) + 2 * launch.number), *self.work[launch.kernel]
+                frame + (first + len(output_sizes) + 2 * launch.number), *self.work[launch.kernel]
             )
         return self._check(self._conditions(outermost, early=True), self.segments[outermost[0].end])
 
@@ -272,8 +297,9 @@ class Host(ABC, Generic[_Kernel]):
         runtime_code: bytes,
         stages: Mapping[str, Callable[[], str]],
     ) -> Artifact:
+        """Package the compiled code with the weights and the signature."""
         graph, given = self.graph, self.graph.symbols
-        late = {symbol for symbol in self.symbols if symbol not in given}
+        data_dependent = {symbol for symbol in self.symbols if symbol not in given}
 
         def describe(size: Dim) -> int | str:
             return size if isinstance(size, int) else graph.labels.get(size, str(size))  # type: ignore[call-overload]
@@ -291,7 +317,7 @@ class Host(ABC, Generic[_Kernel]):
             symbols=tuple(str(describe(symbol)) for symbol in given),
             data_dependent_symbols=tuple(map(str, self.symbols[len(given) :])),
             data_dependent_outputs=tuple(
-                n for n, t in enumerate(graph.outputs) if dims.variables(*t.shape) & late
+                n for n, t in enumerate(graph.outputs) if dims.variables(*t.shape) & data_dependent
             ),
             inputs=signature(graph.input_names, graph.inputs),
             outputs=signature(graph.output_names, graph.outputs),
@@ -304,7 +330,7 @@ class Host(ABC, Generic[_Kernel]):
 
 
 def slot_sizes(launches: Sequence[KernelCall[Any]]) -> dict[int, set[Dim]]:
-    """The bytes of what each slot holds in turn."""
+    """For each slot of the arena, the byte sizes of the tensors that live in it at some time."""
     found: dict[int, set[Dim]] = {}
     for launch in launches:
         for slot, result in zip(launch.group.slots, launch.group.results):
@@ -314,6 +340,7 @@ def slot_sizes(launches: Sequence[KernelCall[Any]]) -> dict[int, set[Dim]]:
 
 
 def _sources(group: Group) -> tuple[str, ...]:
+    """The ops of the source model that a group computes."""
     computed = (member for member in group.members if not is_free(member))
     return tuple(dict.fromkeys(source for member in computed for source in member.sources))
 
@@ -327,7 +354,8 @@ _receiver: ContextVar[Callable[[Array], None] | None] = ContextVar("receiver", d
 
 @contextmanager
 def weights_sent_to(receiver: Callable[[Array], None]) -> Iterator[None]:
-    """`receiver` gets the block as soon as it is full, in the thread that filled it."""
+    """While this is open, `receiver` gets each weight block as soon as it is filled, in the thread
+    that filled it."""
     token = _receiver.set(receiver)
     try:
         yield
@@ -336,7 +364,10 @@ def weights_sent_to(receiver: Callable[[Array], None]) -> Iterator[None]:
 
 
 class WeightBlock:
-    """The offsets are known at once. The copying goes on in a thread, beside code generation."""
+    """All the constants that kernels read, gathered into one aligned block.
+
+    The offsets are available at once. A thread copies the data while code is being generated.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.offsets: dict[Tensor, int] = {}

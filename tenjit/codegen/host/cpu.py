@@ -1,7 +1,4 @@
-"""The host program for a CPU: `run` hands every kernel's tasks to the thread pool.
-
-Turns a fused graph into the artifact that the runtime loads.
-"""
+"""The host program for a CPU, in which a launch hands a kernel's tasks to the thread pool."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -24,9 +21,29 @@ from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.artifact import RUN_SYMBOL, Artifact, Frame
 from tenjit.target import Target, baseline
 
-#: Below this, in operations plus four for each byte, waking other threads costs more than it saves.
+#: Below this much work (FLOPs, plus 4 for each byte), waking threads costs more than it saves.
 PARALLEL_WORK = 400_000
 _CLOCK_MONOTONIC = 1
+
+
+def generate(graph: Graph, target: Target, imported: str) -> Artifact:
+    """Compile a fused graph to an artifact. `imported` is the IR before the passes, for display."""
+    return finish(CpuHost(graph, target), imported)
+
+
+def finish(host: "CpuHost", imported: str) -> Artifact:
+    target = host.target
+    fused, lowered = str(host.graph), host.program.module.operation.get_asm(assume_verified=True)
+    llvm_ir = native.to_llvm_ir(host.program)
+    stages = {
+        "imported": lambda: imported,
+        "fused": lambda: fused,
+        "lowered": lambda: lowered,
+        "llvm": lambda: llvm_ir,
+        "asm": lambda: native.to_assembly(llvm_ir, target),
+    }
+    code = native.to_object(llvm_ir, target)
+    return host.artifact("cpu", target, code, _runtime_code(baseline(target)), stages)
 
 
 class CpuHost(Host[CpuKernel]):
@@ -53,7 +70,7 @@ class CpuHost(Host[CpuKernel]):
         return status
 
     def _scratch(self, launches: Sequence[KernelCall[CpuKernel]]) -> tuple[Value, Value]:
-        """The bytes that threads share, which come first, and those of each thread's own."""
+        """The bytes of scratch that threads share, which come first, and those of each thread."""
         shared = buffer_bytes(launch.kernel.shared_scratch for launch in launches)
         return shared, buffer_bytes(launch.kernel.own_scratch for launch in launches)
 
@@ -90,6 +107,7 @@ class CpuHost(Host[CpuKernel]):
         return operations + 4 * traffic
 
     def _start(self, arguments: Pointer, task: Pointer, count: Value, work: Value) -> None:
+        """The body of `launch`: run `count` tasks, on the pool if their `work` is worth it."""
         frame, is_long = Pointer.at(arguments[abi.FRAME], INT64), work >= PARALLEL_WORK
         # Polling would add a quarter to the time that a tiny model takes to compile.
         if not all(dims.is_nonnegative(PARALLEL_WORK - self._cost(x)) for x in self.work):
@@ -102,11 +120,11 @@ class CpuHost(Host[CpuKernel]):
         with b.when(parallel):
             pool = Pointer.at(frame[Frame.POOL], INT64)
             b.call_pointer(Pointer.at(pool[0], b.BYTE), pool, task, arguments, count, threads)
-        with b.when(~parallel), b.loop(0, b.variable(count)) as turn:
-            b.call_pointer(task, arguments, turn.index, 0)
+        with b.when(~parallel), b.loop(0, b.variable(count)) as iteration:
+            b.call_pointer(task, arguments, iteration.index, 0)
 
     def _polling(self, arguments: Pointer, number: Value, thread: Value) -> None:
-        """A task of a long launch, before which the calling thread looks for signals."""
+        """Wraps each task of a long launch, so that the calling thread polls for signals first."""
         frame = Pointer.at(arguments[abi.FRAME], INT64)
         with b.when(thread.eq(0)):
             poll(self.program, frame)
@@ -125,25 +143,7 @@ class CpuHost(Host[CpuKernel]):
         clock[0] = time[0] * 10**9 + time[1]
 
 
-def generate(graph: Graph, target: Target, imported: str) -> Artifact:
-    return finish(CpuHost(graph, target), imported)
-
-
-def finish(host: CpuHost, imported: str) -> Artifact:
-    target = host.target
-    fused, lowered = str(host.graph), host.program.module.operation.get_asm(assume_verified=True)
-    llvm_ir = native.to_llvm_ir(host.program)
-    stages = {
-        "imported": lambda: imported,
-        "fused": lambda: fused,
-        "lowered": lambda: lowered,
-        "llvm": lambda: llvm_ir,
-        "asm": lambda: native.to_assembly(llvm_ir, target),
-    }
-    code = native.to_object(llvm_ir, target)
-    return host.artifact("cpu", target, code, _runtime_code(baseline(target)), stages)
-
-
 @cache
 def _runtime_code(target: Target) -> bytes:
+    """The object code that is the same for every model."""
     return native.to_object(native.to_llvm_ir(PoolBuilder(target).program), target)

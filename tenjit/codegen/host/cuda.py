@@ -1,8 +1,6 @@
-"""The schedule for each kind of anchor. A kernel is named after the file that builds it.
+"""The host program for a GPU, which carries the kernels as PTX and queues their launches.
 
-The host program for a GPU: `run` queues the launches, and `describe` says what they need.
-
-Turns a fused graph into host code that carries its kernels as PTX.
+Besides `plan` and `run` it exports `describe`, which tells `cuda_runtime.py` what the model needs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -38,6 +36,7 @@ from tenjit.dialect.types import INT64
 from tenjit.runtime.artifact import DESCRIBE_SYMBOL, FAULT_RECORD, QUEUE, Artifact, Device, Queue
 from tenjit.target import Gpu, Target, baseline
 
+#: The schedule for each type of anchor. A kernel is named after the file that builds it.
 SCHEDULES: dict[type | None, Callable[..., None]] = {
     None: loop,
     ops.Matmul: matmul,
@@ -59,14 +58,38 @@ MAX_BLOCKS = 2**31 - 1
 _FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
 
 
+def generate(graph: Graph, gpu: Gpu, cpu: Target, imported: str) -> Artifact:
+    """Compile a fused graph to an artifact. `imported` is the IR before the passes, for display."""
+    return finish(CudaHost(graph, gpu), cpu, imported)
+
+
+def finish(host: "CudaHost", cpu: Target, imported: str) -> Artifact:
+    fused = str(host.graph)
+    lowered = host.device_program.module.operation.get_asm(assume_verified=True)
+    device_code = to_ptx(host.device_program, host.gpu, host.most_parameters)
+    host.embed(device_code.ptx)
+    stages = {
+        "imported": lambda: imported,
+        "fused": lambda: fused,
+        "lowered": lambda: lowered,
+        "llvm": lambda: device_code.llvm_ir,
+        "ptx": lambda: device_code.ptx,
+    }
+    cpu = baseline(cpu)  # The host only queues work, so it need not be tied to one kind of CPU.
+    code = native.to_object(native.to_llvm_ir(host.program), cpu)
+    return host.artifact("cuda", cpu, code, _runtime_code(cpu), stages)
+
+
 class CudaHost(Host[CudaKernel]):
+    """The kernels go into `device_program`, a module of their own that becomes PTX."""
+
     schedules = SCHEDULES
     schedule_undo_log = staticmethod(undo_log)
 
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
         self.gpu, self.device_program = gpu, b.Program()
         super().__init__(graph)
-        self.functions = [launch for kernel in self.work for launch in kernel.functions]
+        self.functions = [function for kernel in self.work for function in kernel.functions]
         buffers = (len(x.group.inputs) + len(x.group.results) for x in self.launches)
         self.most_parameters = _SYMBOLS + len(self.symbols) + max(buffers, default=0)
         self.run = self.program.define("run", [INT64], lambda frame: RunBuilder(self, frame).run())
@@ -75,7 +98,7 @@ class CudaHost(Host[CudaKernel]):
         )
 
     def embed(self, ptx: str) -> None:
-        """Complete the program with what `device_program` has become."""
+        """Complete the host program with the PTX that `device_program` was compiled to."""
         graph, data = self.graph, self.program.data
         shared_bytes = np.array([function.shared_bytes for function in self.functions], "<i8")
         is_straight = len(self.segments) == 1 and not self.seeds
@@ -105,7 +128,7 @@ class CudaHost(Host[CudaKernel]):
     def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[CudaKernel]]) -> Value:
         return buffer_bytes(launch.kernel.scratch for launch in launches)
 
-    def _beyond_limits(self, launches: Sequence[KernelCall[CudaKernel]]) -> list[tuple[Value, str]]:
+    def _device_limits(self, launches: Sequence[KernelCall[CudaKernel]]) -> list[tuple[Value, str]]:
         grids = (f.blocks * has_work(x.group) for x in launches for f in x.kernel.functions)
         return [(largest(grids) > MAX_BLOCKS, "a kernel would need more than 2**31 - 1 blocks")]
 
@@ -154,29 +177,7 @@ def _call_runtime(frame: Pointer, function: Queue, *arguments: b.Argument) -> No
     b.call_pointer(Pointer.at(queue[function], b.BYTE), queue, *arguments)
 
 
-def generate(graph: Graph, gpu: Gpu, cpu: Target, imported: str) -> Artifact:
-    return finish(CudaHost(graph, gpu), cpu, imported)
-
-
-def finish(host: CudaHost, cpu: Target, imported: str) -> Artifact:
-    fused, lowered = (
-        str(host.graph),
-        host.device_program.module.operation.get_asm(assume_verified=True),
-    )
-    device_code = to_ptx(host.device_program, host.gpu, host.most_parameters)
-    host.embed(device_code.ptx)
-    stages = {
-        "imported": lambda: imported,
-        "fused": lambda: fused,
-        "lowered": lambda: lowered,
-        "llvm": lambda: device_code.llvm_ir,
-        "ptx": lambda: device_code.ptx,
-    }
-    cpu = baseline(cpu)  # The host only queues work, so it need not be tied to one kind of CPU.
-    code = native.to_object(native.to_llvm_ir(host.program), cpu)
-    return host.artifact("cuda", cpu, code, _runtime_code(cpu), stages)
-
-
 @cache
 def _runtime_code(target: Target) -> bytes:
+    """The object code that is the same for every model."""
     return native.to_object(native.to_llvm_ir(build_runtime()), target)

@@ -1,4 +1,4 @@
-"""Calls of the CUDA driver from generated code, and what to say when one fails."""
+"""Emits calls of the CUDA driver, which is found with `dlopen`, and their error messages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ SYMBOLS = """
     cuStreamBeginCapture_v2 cuStreamEndCapture
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
 """.split()  # noqa: SIM905
-_PLACES = {name.removesuffix("_v2"): n for n, name in enumerate(SYMBOLS, Device.DRIVER)}
+_WORDS = {name.removesuffix("_v2"): n for n, name in enumerate(SYMBOLS, Device.DRIVER)}
 assert Device.DRIVER + len(SYMBOLS) <= Device.SIZE
 
 _RTLD_NOW = 2
@@ -43,10 +43,10 @@ _EXPLAINED = {
 
 
 class Driver:
-    """The driver, inside a function that has a queue.
+    """Emits driver calls inside a function that has a queue.
 
-    The first failure stays in the queue, and turns each later `call` into nothing. So a sequence
-    of calls needs no test after each.
+    The first failure is recorded in the queue, and each later `call` is then skipped. So a sequence
+    of calls needs no test after each one.
     """
 
     def __init__(self, program: b.Program, queue: Pointer) -> None:
@@ -58,14 +58,15 @@ class Driver:
         return self.queue[Queue.STATUS].eq(0)
 
     def fail(self, status: Status, format: str, *values: Argument) -> None:
+        """Record a failure with a `printf` message, unless there is one already."""
         with b.when(self.ok):
             self.queue[Queue.STATUS] = int(status)
             message, text = self.queue + Queue.MESSAGE, self.program.data(format)
             self.program.libc("snprintf", message, MESSAGE_BYTES, text, variadic=values)
 
     def attempt(self, name: str, *arguments: Argument) -> Value:
-        """Call the driver whatever has failed before, and give its result."""
-        function = Pointer.at(self.device[_PLACES[name]], b.BYTE)
+        """Call the driver even after a failure, and return its result code unchecked."""
+        function = Pointer.at(self.device[_WORDS[name]], b.BYTE)
         return b.call_pointer(function, *arguments).astype(INT32).astype(INT64)
 
     def check(self, name: str, code: Value) -> None:
@@ -81,14 +82,15 @@ class Driver:
             self.check(name, self.attempt(name, *arguments))
 
     def ask(self, name: str, *arguments: Argument) -> Value:
-        """What a call writes through its first parameter, a handle or an `int`; 0 if it fails."""
+        """Call a function that writes a handle or an `int` through its first parameter. Returns
+        that value, or 0 on failure."""
         answer = b.stack_array(INT64, 1)
         answer[0] = 0
         self.call(name, answer, *arguments)
         return b.select(self.ok, answer[0], 0)
 
     def release(self, name: str, handle: Pointer) -> None:
-        """Give back what `handle` holds, if anything."""
+        """Destroy the resource in `handle`, if there is one, with the function `name`."""
         with b.when(handle[0].ne(0)):
             self.attempt(name, handle[0])
             handle[0] = 0
@@ -104,7 +106,7 @@ class Driver:
         return b.select(self.ok, address[0], 0)
 
     def host_words(self, count: Value) -> Value:
-        """The address of `count` zeros."""
+        """Allocate `count` zeroed words on the host, and return their address."""
         address = self.program.libc("calloc", count + 1, 8, returns=INT64)
         with b.when(address.eq(0)):
             self.fail(Status.NO_MEMORY, "cannot allocate %ld bytes", count * 8)
@@ -112,7 +114,7 @@ class Driver:
 
     @contextmanager
     def in_context(self) -> Iterator[None]:
-        """With the GPU's primary context current, and the caller's own again afterwards."""
+        """Make the GPU's primary context current, and restore the caller's afterwards."""
         code = self.attempt("cuCtxPushCurrent", self.device[Device.CONTEXT])
         self.check("cuCtxPushCurrent", code)
         with b.when(code.eq(0)):
@@ -120,7 +122,8 @@ class Driver:
             self.attempt("cuCtxPopCurrent", b.stack_array(INT64, 1))
 
     def begin(self) -> None:
-        """Forget the last failure. A child of `fork` has neither the context nor usable locks."""
+        """Clear the last failure, and refuse a child of `fork`: it has no context or usable
+        locks."""
         self.queue[Queue.STATUS] = 0
         owner, process = self.device[Device.PROCESS], self.process
         with b.when(owner.ne(0) & owner.ne(process)):
@@ -151,15 +154,16 @@ class Driver:
         self.call("cuInit", 0)
 
     def each_name(self, names: Pointer, count: Value) -> Iterator[tuple[Value, Pointer]]:
-        """A loop over strings that follow one another."""
+        """Emit a loop over `count` consecutive C strings, and yield the number and address of
+        each."""
         with b.loop(0, b.variable(count), [names]) as step:
             (name,) = step.carry
             yield b.number(step.index), name
             step.carry = [name + (self.program.libc("strlen", name, returns=INT64) + 1)]
 
     def _explain(self, function: Pointer, code: Value) -> None:
-        for known, (status, problem) in _EXPLAINED.items():
-            with b.when(code.eq(int(known))):
+        for expected, (status, problem) in _EXPLAINED.items():
+            with b.when(code.eq(int(expected))):
                 self.fail(status, f"{problem} (in %s)", function)
         name = b.stack_array(INT64, 1)
         with b.when(self.attempt("cuGetErrorName", code, name).ne(0)):

@@ -1,5 +1,9 @@
-"""The part of a CUDA artifact that is the same for every model. `runtime/artifact.py` says
-how it is called."""
+"""The generated runtime of a CUDA artifact, which is the same for every model.
+
+It loads the PTX and the weights, copies inputs and outputs, and captures and replays CUDA graphs.
+Its state is a `Device` for each GPU and a `Queue` (a stream and an arena) for each concurrent call.
+`runtime/cuda/convention.py` defines their layout, and how these functions are called.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +20,7 @@ from tenjit.runtime.artifact import CLOCK_WORDS, FAULT_RECORD, QUEUE, Device, Fr
 from tenjit.runtime.cuda_driver import MAJOR, MINOR
 from tenjit.runtime.memory import PATIENCE
 
-#: How many sets of shapes and addresses a queue remembers, each with its graph.
+#: The entries in a queue's cache of CUDA graphs, which is keyed by sizes and addresses.
 GRAPHS = 16
 #: What kernels may assume of a buffer's address, and what the arena's own parts are aligned to.
 NEEDED_ALIGNMENT, STAGED_ALIGNMENT = 16, 256
@@ -58,9 +62,12 @@ def _each(count: Value) -> Iterator[Value]:
 
 
 class CudaRuntime(Driver):
-    # A device's and a queue's lives.
+    # Setting up and tearing down
+
+    """Each public method emits the body of the runtime's function of the same name."""
 
     def attach(self) -> None:
+        """Set up a queue. The first queue of a device also opens the GPU and loads the model."""
         queue, device = self.queue, self.device
         self.begin()
         with b.when(self.ok), self._locked():
@@ -70,16 +77,16 @@ class CudaRuntime(Driver):
                 device[Device.QUEUES] += 1
                 queue[Queue.ATTACHED] = 1
                 with self.in_context():
-                    self._equip_queue()
+                    self._init_queue()
                     with b.when(device[Device.QUEUES].eq(1)):
                         self._load_model()
                 with b.when(~self.ok):
-                    self._leave()
+                    self._release_queue()
 
     def detach(self) -> None:
         self.begin()
         with b.when(self.ok & self.queue[Queue.ATTACHED].ne(0)), self._locked():
-            self._leave()
+            self._release_queue()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -105,7 +112,7 @@ class CudaRuntime(Driver):
         with b.when(self.ok):
             device[Device.PROCESS] = self.process
 
-    def _equip_queue(self) -> None:
+    def _init_queue(self) -> None:
         queue = self.queue
         for function in Queue.LAUNCH, Queue.READ, Queue.TICK, Queue.SETTLE:
             queue[function] = b.Function(function.name.lower()).pointer.address
@@ -130,7 +137,8 @@ class CudaRuntime(Driver):
             self.call("cuMemcpyHtoDAsync", weights, device[Device.HOST_WEIGHTS], size, stream)
             self.call("cuStreamSynchronize", stream)
 
-    def _leave(self) -> None:
+    def _release_queue(self) -> None:
+        """Free what the queue holds. The last queue of a device also unloads the model."""
         queue, device = self.queue, self.device
         device[Device.QUEUES] -= 1
         queue[Queue.ATTACHED] = 0
@@ -138,7 +146,7 @@ class CudaRuntime(Driver):
             self._free_arena()
             with b.when(queue[Queue.FRAMES].ne(0)):
                 for number in _each(b.number(GRAPHS)):
-                    self.release("cuGraphExecDestroy", self._remembered(number))
+                    self.release("cuGraphExecDestroy", self._graph_entry(number))
             self._free_words(queue + Queue.FRAMES)
             self.release("cuEventDestroy", queue + Queue.DONE)
             self.release("cuStreamDestroy", queue + Queue.OWN_STREAM)
@@ -159,27 +167,29 @@ class CudaRuntime(Driver):
         self.release("cuMemFree", self.queue + Queue.ARENA)
         self.queue[Queue.ARENA_BYTES] = 0
 
-    # A call.
+    # A call
 
     def run(self, frame: Pointer) -> None:
+        """One call: copy the inputs in, launch, copy the outputs out, and wait if that is
+        needed."""
         queue, device = self.queue, self.device
         self.begin()
         with b.when(self.ok), self.in_context():
             stream = self._stream
             with b.when(queue[Queue.PENDING].ne(0)):  # The last call may still be using the arena.
                 self.call("cuStreamWaitEvent", stream, queue[Queue.DONE], 0)
-            local, checks = self._place(frame), device[Device.CHECKS_INDICES].ne(0)
+            local, checks = self._device_frame(frame), device[Device.CHECKS_INDICES].ne(0)
             wait = b.Alloca(queue[Queue.WAIT].ne(0) | checks | frame[Frame.CLOCKS].ne(0))
 
             def copy(numbers: Iterator[Value], direction: str) -> None:
                 for number in numbers:
-                    theirs, size, on_gpu = self._tensor(frame, number)
-                    ours = local[self._first_tensor + number]
-                    ends = (ours, theirs) if direction == "HtoD" else (theirs, ours)
+                    callers, size, on_gpu = self._tensor(frame, number)
+                    staged = local[self._first_tensor + number]
+                    ends = (staged, callers) if direction == "HtoD" else (callers, staged)
                     with b.when(size.ne(0) & ~on_gpu):
                         self.call(f"cuMemcpy{direction}Async", *ends, size, stream)
                         wait.value = b.constant(True, wait.value.dtype)
-                    with b.when(size.ne(0) & on_gpu & ours.ne(theirs)):
+                    with b.when(size.ne(0) & on_gpu & staged.ne(callers)):
                         self.call("cuMemcpyDtoDAsync", *ends, size, stream)
 
             inputs = device[Device.INPUT_COUNT]
@@ -211,7 +221,7 @@ class CudaRuntime(Driver):
             queue[Queue.STATUS] = status
 
     def _report(self, local: Pointer, frame: Pointer) -> None:
-        """Hand on what the model's code has found out on the way."""
+        """Copy back to the caller's frame what the run has found: a fault, sizes and addresses."""
         with b.when(frame[Frame.FAULT].eq(0) | is_interrupted(local)):
             frame[Frame.FAULT] = local[Frame.FAULT]
         frame[Frame.ARENA_BYTES], frame[Frame.LOGGED] = (
@@ -225,6 +235,7 @@ class CudaRuntime(Driver):
                 frame[self._first_tensor + number] = local[self._first_tensor + number]
 
     def deliver(self, destination: Value, on_gpu: Value, source: Value, size: Value) -> None:
+        """Copy a result from the GPU to `destination`, and wait for it."""
         self.begin()
         with b.when(self.ok & size.ne(0)), self.in_context():
             for direction, chosen in ("DtoD", on_gpu.ne(0)), ("DtoH", on_gpu.eq(0)):
@@ -246,18 +257,21 @@ class CudaRuntime(Driver):
         return self._first_tensor + self.device[Device.TENSOR_COUNT]
 
     def _tensor(self, frame: Pointer, number: Value) -> tuple[Value, Value, Value]:
-        """Its address, its bytes, and whether it is on the GPU."""
+        """The address and bytes of an input or output, and whether it is on the GPU."""
         words, count = frame + (self._first_tensor + number), self.device[Device.TENSOR_COUNT]
         return words[0], words[count], words[count * 2].ne(0)
 
-    def _remembered(self, number: Value) -> Pointer:
-        """A graph or 0, followed by the frame that it is for."""
+    def _graph_entry(self, number: Value) -> Pointer:
+        """An entry of the graph cache: a CUDA graph or 0, followed by the frame that it is for."""
         return Pointer.at(self.queue[Queue.FRAMES], INT64) + number * (self._frame_words + 1)
 
-    def _place(self, frame: Pointer) -> Pointer:
-        """The frame as kernels see it. The arena holds the fault, the model's own memory, and a
-        copy of each tensor that cannot be used where it is."""
-        queue, local = self.queue, self._remembered(b.number(GRAPHS)) + 1
+    def _device_frame(self, frame: Pointer) -> Pointer:
+        """Lay out the arena, and return a copy of `frame` that has device addresses.
+
+        The arena holds the fault record, the model's own memory, and a staging copy of each tensor
+        that cannot be used where it is.
+        """
+        queue, local = self.queue, self._graph_entry(b.number(GRAPHS)) + 1
 
         def aligned(size: Value) -> Value:
             return (size + (STAGED_ALIGNMENT - 1)) & -STAGED_ALIGNMENT
@@ -291,16 +305,16 @@ class CudaRuntime(Driver):
         return local
 
     def _launch_all(self, local: Pointer, stream: Value) -> None:
-        """One by one the first time that a frame is seen, and as a graph from then on."""
+        """Launch the kernels: one by one the first time that a frame is seen, then as a graph."""
         queue, size = self.queue, self._frame_words * 8
         found = b.Alloca(b.number(0))
         with b.when(self.device[Device.REPLAYS].ne(0) & local[Frame.CLOCKS].eq(0)):
             for number in _each(b.number(GRAPHS)):
-                entry = self._remembered(number)
+                entry = self._graph_entry(number)
                 with b.when(self.program.libc("memcmp", entry + 1, local, size).eq(0)):
                     found.value = entry.address
             with b.when(found.value.eq(0)):
-                oldest = self._remembered(queue[Queue.OLDEST])
+                oldest = self._graph_entry(queue[Queue.OLDEST])
                 queue[Queue.OLDEST] = (queue[Queue.OLDEST] + 1) % GRAPHS
                 self.release("cuGraphExecDestroy", oldest)
                 self.program.libc("memcpy", oldest + 1, local, size, returns=INT64)
@@ -321,7 +335,8 @@ class CudaRuntime(Driver):
         b.call_pointer(Pointer.at(self.device[Device.RUN], b.BYTE), local)
 
     def _capture(self, local: Pointer) -> Value:
-        """0 if it fails, as it does when another thread waits for the whole GPU meanwhile."""
+        """Capture the launches as a CUDA graph. Returns 0 if that fails, as it does when another
+        thread synchronises the whole GPU meanwhile."""
         # On the queue's own stream, since the default stream cannot be captured.
         stream, graph = self.queue[Queue.OWN_STREAM], b.stack_array(INT64, 1)
         graph[0] = 0
@@ -334,6 +349,8 @@ class CudaRuntime(Driver):
         self.queue[Queue.STATUS] = local[Frame.LOGGED] = 0
         return executable
 
+    # What a model's `run` calls back
+
     def launch(
         self, number: Value, blocks: Value, threads: Value, shared: Value, parameters: Pointer
     ) -> None:
@@ -343,7 +360,7 @@ class CudaRuntime(Driver):
             self.call("cuLaunchKernel", function, *shape, shared, stream, parameters, 0)
 
     def read(self, destination: Pointer, source: Value, size: Value) -> None:
-        """After a failure it gives zeros, which end any loop that waits for a condition."""
+        """Copy bytes to the host. After a failure it gives zeros, which end any `scf.while`."""
         stream = self.queue[Queue.TARGET_STREAM]
         self.call("cuMemcpyDtoHAsync", destination, source, size, stream)
         self.call("cuStreamSynchronize", stream)
@@ -351,7 +368,7 @@ class CudaRuntime(Driver):
             self.program.libc("memset", destination, 0, size, returns=INT64)
 
     def tick(self, clock: Pointer) -> None:
-        """Until it is settled, a clock holds an event in place of the time."""
+        """Record a CUDA event in `clock`. `settle` replaces it with a time in nanoseconds."""
         clock[0] = self.ask("cuEventCreate", 0)
         self.call("cuEventRecord", clock[0], self.queue[Queue.TARGET_STREAM])
 

@@ -1,10 +1,10 @@
-"""The host program's `run`: it goes from segment to segment, makes room and launches kernels.
+"""The host program's `run` function: it allocates buffers, launches kernels and runs control flow.
 
-Slots are cut from the arena as segments need them. If it runs out, the call stops, and the caller
-starts it again with a larger one. That never happens in a program of one segment, which `plan`
-has measured exactly.
+`plan-memory` has given each intermediate tensor a *slot*. `run` cuts the slots from the arena as
+each segment needs them. If the arena runs out, the call stops, and the caller starts it again with
+a larger one. That never happens in a program of one segment, which `plan` has measured exactly.
 
-The code behind `runtime/signals.py`.
+At the end of the file is the code that lets Ctrl-C stop a long call.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,49 +34,53 @@ from tenjit.runtime.signals import PYTHON_API, Signals
 
 #: LLVM's time grows with the square of a block's length, so an inlined branch ends each early.
 LAUNCHES_IN_BLOCK = 64
-#: A loop looks for signals once in so many iterations, as the shortest cost less than a look.
+#: A loop polls for signals once in this many iterations, as a short one costs less than a poll.
 POLL_EVERY = 16
 
 
 class RunBuilder:
+    """Emits the body of `run` into the function that is being built."""
+
     def __init__(self, host: Host[Any], frame: Pointer) -> None:
         self.host, self.graph, self.frame = host, host.graph, frame
         graph, launches = host.graph, [x for run in host.segments.values() for x in run]
         first = Frame.SYMBOLS + len(host.symbols)
-        #: Where in the frame each input's and each output's address is.
-        self.ports = list(enumerate([*graph.inputs, *map(buffer_of, graph.outputs)], first))
+        #: The word of the frame that holds the address of each input and output.
+        self.io_words = list(enumerate([*graph.inputs, *map(buffer_of, graph.outputs)], first))
         self.slot_of = {t: s for x in launches for t, s in zip(x.group.results, x.group.slots)}
-        self.given = {t: n for n, t in self.ports if self.slot_of.get(t, NO_SLOT) == NO_SLOT}
+        self.caller_buffers = {
+            t: n for n, t in self.io_words if self.slot_of.get(t, NO_SLOT) == NO_SLOT
+        }
         spares = [s for end in host.segments if end.name == "scf.while" for s in _spares(end)]
         self.scratch_slot = max([NO_SLOT, *self.slot_of.values(), *spares]) + 1
-        #: How much of the arena is taken, then the address and the capacity of each slot.
+        #: The allocator's state: the bytes taken, then the address and capacity of each slot.
         self.table = b.stack_array(INT64, words := 2 * self.scratch_slot + 3)
         host.program.libc("memset", self.table, 0, 8 * words, returns=INT64)
-        #: The address of each tensor that outlasts its segment, when its slot may have moved.
-        self.cells: dict[Tensor, Pointer] = {}
+        #: A variable for the address of each tensor that outlives its segment: its slot may move.
+        self.address_vars: dict[Tensor, Pointer] = {}
         for end, run in host.segments.items():
             own = {result for launch in run for result in launch.group.results}
             read = [tensor for launch in run for tensor in launch.group.inputs if tensor not in own]
             for tensor in [*read, *map(buffer_of, forwarded_operands(graph, end))]:
                 if self.slot_of.get(tensor, NO_SLOT) != NO_SLOT:
-                    self._cell(tensor)
+                    self._address_var(tensor)
 
     def run(self) -> None:
         for symbol, counted in self.host.seeds.items():
-            with b.when(self._word(symbol)[0].eq(0)):  # A second attempt keeps the first's.
+            with b.when(self._word(symbol)[0].eq(0)):  # A restarted call keeps its seed.
                 if counted:
                     self._word(symbol)[0] = self.host.program.counter().atomic("add", 1) + 1
                 else:
                     self.host.program.libc("getrandom", self._word(symbol), 8, 0, returns=INT64)
         self._block(self.graph.body)
         self.frame[Frame.ARENA_BYTES] = self.table[0]
-        with b.when(self._is_well()):
-            for word, tensor in self.ports:
-                if tensor not in self.given:
+        with b.when(self._is_ok()):
+            for word, tensor in self.io_words:
+                if tensor not in self.caller_buffers:
                     self.frame[word] = self.address(tensor)
 
     def undo(self) -> None:
-        """Put back the rows that a failed run has overwritten. The frame's fault must be 0."""
+        """Restore the rows that a failed run has overwritten. The frame's fault must be 0."""
         bind_symbols(self.frame, self.host.symbols)
         for count, number in enumerate(self.host.logs):
             with b.when(self.frame[Frame.LOGGED] > count), self._if_in_place(number):
@@ -84,10 +88,10 @@ class RunBuilder:
         self.frame[Frame.LOGGED] = 0
 
     def address(self, tensor: Tensor) -> Value:
-        if tensor in self.given:
-            return self.frame[self.given[tensor]]
-        if tensor in self.cells:
-            return self.cells[tensor][0]
+        if tensor in self.caller_buffers:
+            return self.frame[self.caller_buffers[tensor]]
+        if tensor in self.address_vars:
+            return self.address_vars[tensor][0]
         if tensor in self.slot_of:
             return self._slot(self.slot_of[tensor])[0]
         return self.frame[Frame.WEIGHTS] + self.host.weights.offsets[tensor]
@@ -95,22 +99,23 @@ class RunBuilder:
     def _slot(self, slot: int) -> Pointer:
         return self.table + (1 + 2 * slot)
 
-    def _cell(self, tensor: Tensor) -> Pointer:
-        if tensor not in self.cells:
-            self.cells[tensor] = b.stack_array(INT64, 1)
-        return self.cells[tensor]
+    def _address_var(self, tensor: Tensor) -> Pointer:
+        if tensor not in self.address_vars:
+            self.address_vars[tensor] = b.stack_array(INT64, 1)
+        return self.address_vars[tensor]
 
     def _word(self, symbol: Dim) -> Pointer:
+        """Where the frame holds the value of `symbol`."""
         assert isinstance(symbol, Symbol)
         return self.frame + (Frame.SYMBOLS + self.host.symbols.index(symbol))
 
-    def _is_well(self) -> Value:
+    def _is_ok(self) -> Value:
         return self.frame[Frame.FAULT].eq(0)
 
     @contextmanager
     def _step(self) -> Iterator[None]:
-        """Unless the call has failed, and with the symbols as they are now."""
-        with b.when(self._is_well()):
+        """Open a block that runs unless the call has failed, with the symbols loaded afresh."""
+        with b.when(self._is_ok()):
             bind_symbols(self.frame, self.host.symbols)
             yield
 
@@ -130,16 +135,17 @@ class RunBuilder:
         host, launches = self.host, self.host.segments[segment.end]
         if segment.operations and segment.end != next(iter(host.segments)):  # `plan` checks that.
             with self._step():
-                self.frame[Frame.FAULT] = -host.check_in_mid_run(segment)
+                self.frame[Frame.FAULT] = -host.check_segment(segment)
         if launches:
             with self._step():
-                self._make_room(launches)
-                with b.when(self._is_well()):
+                self._allocate(launches)
+                with b.when(self._is_ok()):
                     scratch = self._slot(self.scratch_slot)[0]
                     to_emit = self._logged(self._timed(launches))
                     host.launch(self.frame, launches, to_emit, self.address, scratch)
 
-    def _make_room(self, launches: Sequence[KernelCall[Any]]) -> None:
+    def _allocate(self, launches: Sequence[KernelCall[Any]]) -> None:
+        """Grow the slots that `launches` write, and fail the call if the arena is too small."""
         host, frame = self.host, self.frame
         reserve = host.program.shared("reserve", [INT64, INT64, INT64, None], _reserve)
         if host.logs:
@@ -152,11 +158,11 @@ class RunBuilder:
         with b.when(self.table[0] > frame[Frame.ARENA_BYTES]):
             frame[Frame.FAULT] = ARENA_TOO_SMALL
         for result in (result for launch in launches for result in launch.group.results):
-            if result in self.cells:
-                self.cells[result][0] = self._slot(self.slot_of[result])[0]
+            if result in self.address_vars:
+                self.address_vars[result][0] = self._slot(self.slot_of[result])[0]
 
     def _logged(self, launches: Iterable[KernelCall[Any]]) -> Iterator[KernelCall[Any]]:
-        """Each after the saving of the rows that it overwrites."""
+        """Yield each launch, after saving the rows that it overwrites to its undo log."""
         count = 0
         for launch in launches:
             if log := self.host.logs.get(launch.number):
@@ -176,7 +182,7 @@ class RunBuilder:
         self.host.launch(self.frame, [launch], [launch], self.address, log)
 
     def _timed(self, launches: Sequence[KernelCall[Any]]) -> Iterator[KernelCall[Any]]:
-        """The clock ticks around each, if the caller has asked."""
+        """Yield each launch, and read the clock around it if the caller is profiling."""
         host, frame = self.host, self.frame
 
         def tick_if_asked(frame: Pointer, number: Value) -> None:
@@ -199,12 +205,13 @@ class RunBuilder:
     # Control flow
 
     def _bind(self, operation: ir.Operation) -> None:
+        """Read data-dependent sizes from a tensor into the frame, and check their range."""
         op, (sizes,) = (
             self.graph.codec.decode_op(operation),
             forwarded_operands(self.graph, operation),
         )
         assert isinstance(op, ops.Bind)
-        with b.when(self._is_well()):
+        with b.when(self._is_ok()):
             words, count = self._word(op.symbols[0]), len(op.symbols)  # They lie in a row.
             self.host.read(self.frame, words, self.address(buffer_of(sizes)), 8 * count)
             with b.loop(0, count) as step:
@@ -213,15 +220,17 @@ class RunBuilder:
                     self.frame[Frame.FAULT] = -self.host.status_for(op.message, operation)
 
     def _holds(self, user: ir.Operation) -> Value:
+        """The condition of an `scf.if` or an `scf.condition`."""
         op = self.graph.codec.decode_op(user.operands[0].owner.operation)
         assert isinstance(op, ops.Holds)
         return b.number(op.nonzero).ne(0)
 
-    def _pass_on(self, user: ir.Operation, receivers: Sequence[Tensor]) -> None:
-        """All at once, since a loop's carries may trade places."""
+    def _assign(self, user: ir.Operation, receivers: Sequence[Tensor]) -> None:
+        """Point `receivers` at the tensors that `user` passes on, and update their symbolic sizes.
+        All are read before any is written, since a loop's carries may trade places."""
         words: list[tuple[Pointer, Value]] = []
         for tensor, receiver in zip(forwarded_operands(self.graph, user), receivers):
-            words.append((self._cell(receiver), self.address(buffer_of(tensor))))
+            words.append((self._address_var(receiver), self.address(buffer_of(tensor))))
             if isinstance(tensor.op, ops.Rebind):
                 size_of = dict(zip(tensor.shape, tensor.operands[0].shape))
                 new = defined_symbols(self.graph, tensor.operation)
@@ -236,32 +245,32 @@ class RunBuilder:
                 with b.when(taken):
                     self._block(block)
                     with self._step():
-                        self._pass_on(terminator_of(block), self.graph.tensors([operation]))
+                        self._assign(terminator_of(block), self.graph.tensors([operation]))
 
     def _loop(self, operation: ir.Operation) -> None:
         graph, (test, body) = self.graph, blocks_of(operation)
-        carries, turn = graph.tensors([operation]), self._word(iteration_of(graph, operation))
+        carries, iteration = graph.tensors([operation]), self._word(iteration_of(graph, operation))
         for block in test, body:
             arguments = (Tensor(graph, argument) for argument in block.arguments)
-            self.cells.update(zip(arguments, map(self._cell, carries)))
+            self.address_vars.update(zip(arguments, map(self._address_var, carries)))
         with self._step():
-            self._pass_on(operation, carries)
-            turn[0] = 0
+            self._assign(operation, carries)
+            iteration[0] = 0
 
-        def goes_on() -> Value:
-            going = b.Alloca(b.constant(False, BOOL))
+        def continues() -> Value:
+            again = b.Alloca(b.constant(False, BOOL))
             self._block(test)
             with self._step():
-                going.value = self._holds(terminator_of(test))
-            return going.value
+                again.value = self._holds(terminator_of(test))
+            return again.value
 
-        with b.loop_while(goes_on):
+        with b.loop_while(continues):
             self._block(body)
             with self._step():
-                self._pass_on(terminator_of(body), carries)
-                with b.when((turn[0] & POLL_EVERY - 1).eq(0)):
+                self._assign(terminator_of(body), carries)
+                with b.when((iteration[0] & POLL_EVERY - 1).eq(0)):
                     poll(self.host.program, self.frame)
-                turn[0] += 1
+                iteration[0] += 1
                 for tensor, spare in zip(
                     forwarded_operands(graph, terminator_of(body)), _spares(operation)
                 ):
@@ -271,18 +280,22 @@ class RunBuilder:
 
 
 def _spares(loop: ir.Operation) -> list[int]:
+    """For each carry of a loop, the second slot that it alternates with, or `NO_SLOT`."""
     return list(loop.attributes["tj.spares"])
 
 
 def _reserve(frame: Pointer, taken: Pointer, slot: Pointer, size: Value) -> None:
-    """A slot that grows at least doubles, so that what it leaves behind stays in proportion."""
+    """Make a slot hold `size` bytes. One that grows at least doubles, which bounds the memory that
+    it abandons."""
     with b.when((size > slot[1]) | slot[0].eq(0)):
         slot[0], slot[1] = frame[Frame.ARENA] + taken[0], b.larger(size, 2 * slot[1])
         taken[0] += slot[1]
 
 
-#: In nanoseconds. Taking the GIL from a busy thread costs 5 ms, which a shorter call never pays.
-INTERVAL = 100_000_000
+# Signals
+
+#: Taking the GIL from a busy thread costs 5 ms, which a shorter call never pays.
+POLL_NANOSECONDS = 100_000_000
 _CLOCK_MONOTONIC_COARSE = 6
 
 
@@ -291,7 +304,7 @@ def is_interrupted(frame: Pointer) -> Value:
 
 
 def poll(program: b.Program, frame: Pointer) -> None:
-    """If it is time to, see whether a signal stops the call."""
+    """Every `POLL_NANOSECONDS`, on the main thread, ask Python whether a signal stops the call."""
     program.shared("poll", [INT64], lambda frame: _poll(program, frame))(frame)
 
 
@@ -304,7 +317,7 @@ def _poll(program: b.Program, frame: Pointer) -> None:
         program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC_COARSE, INT32), time)
         now = time[0] * 10**9 + time[1]
         with b.when(frame[Frame.NEXT_POLL].eq(0)):
-            frame[Frame.NEXT_POLL] = now + INTERVAL
+            frame[Frame.NEXT_POLL] = now + POLL_NANOSECONDS
         with b.when(now > frame[Frame.NEXT_POLL]):
             frame[Frame.NEXT_POLL] = 0
             with b.when(_ask_python(table, frame)):
@@ -312,6 +325,9 @@ def _poll(program: b.Program, frame: Pointer) -> None:
 
 
 def _ask_python(table: Pointer, frame: Pointer) -> Value:
+    """Take the GIL, and return whether the call must stop. While the undo log holds rows, no Python
+    handler may run, so only Ctrl-C is looked for."""
+
     def python(name: str, *arguments: b.Argument) -> Value:
         function = Pointer.at(table[Signals.API + PYTHON_API.index(name)], b.BYTE)
         return b.call_pointer(function, *arguments).astype(INT32)
