@@ -1,7 +1,17 @@
 """A thin builder over `scf`, `arith`, `vector` and `llvm`, so that a kernel reads as its loops.
 
-Ops go wherever the innermost `with` block says. Index arithmetic is written with symbolic
-integers, and `number` emits each part of it in the outermost loop that it can stand in.
+    def double(x: Pointer, count: Value) -> None:
+        with b.loop(0, b.variable(count)) as iteration:
+            offset = iteration.index * 8 + b.lanes(8)
+            x[offset] = x[offset] * 2                # a vector load, multiply and store
+
+    b.Program().define("double", [FLOAT32, None], double)
+
+Ops are inserted in the innermost open `with` block. Indices are the dialect's symbolic integers
+(`Dim`), and `number` emits each part of one in the outermost loop that can compute it.
+
+This file has modules and functions, `values.py` has SSA values, and `statements.py` has control
+flow and memory. All their names are used from here, as `b.name`.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -29,20 +39,10 @@ from tenjit.dialect.types import INT32, INT64, DType
 Argument = Pointer | Value | Dim
 
 
-def _llvm_call(arguments: Sequence[Argument], result: ir.Type, **callee: ir.Attribute) -> ir.Value:
-    operands = [a.ssa if isinstance(a, Pointer) else number(a).ssa for a in arguments]
-    return create(
-        "llvm.call",
-        [result],
-        operands,
-        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
-        op_bundle_sizes=attribute("array<i32>"),
-        **callee,
-    ).result
-
-
 @dataclass(frozen=True)
 class Function:
+    """A function of the module. Calling this object emits a call."""
+
     name: str
 
     def __call__(self, *arguments: Argument) -> Value:
@@ -54,40 +54,8 @@ class Function:
         return _address_of(self.name)
 
 
-def _address_of(symbol: str) -> Pointer:
-    name = ir.FlatSymbolRefAttr.get(symbol)
-    address = create("llvm.mlir.addressof", [named_type("!llvm.ptr")], [], global_name=name)
-    return Pointer(address.result, BYTE)
-
-
-def _signature(result: str, types: Sequence[str]) -> ir.Type:
-    return named_type(f"!llvm.func<{result} ({', '.join(types)})>")
-
-
-def call_pointer(function: Pointer, *arguments: Argument) -> Value:
-    return Value(_llvm_call([function, *arguments], named_type("i64")), INT64)
-
-
-def intrinsic(name: str, *arguments: Value) -> None:
-    """Call an LLVM intrinsic that returns nothing."""
-    call_intrinsic(name, [], [argument.ssa for argument in arguments])
-
-
-def call_intrinsic(
-    name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Value]
-) -> ir.Operation:
-    return create(
-        "llvm.call_intrinsic",
-        results,
-        arguments,
-        intrin=ir.StringAttr.get(name),
-        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(arguments), 0]),
-        op_bundle_sizes=attribute("array<i32>"),
-    )
-
-
 class Program:
-    """A module under construction, in a context of its own."""
+    """An MLIR module under construction, in a context of its own."""
 
     def __init__(self) -> None:
         self.context = ir.Context(
@@ -124,7 +92,11 @@ class Program:
         exported: bool = False,
         returns: bool = True,
     ) -> Function:
-        """Build `body(*parameters)`. A dtype stands for a pointer to it, and None for an int64."""
+        """Build a function by running `body` on its arguments.
+
+        In `parameters`, a dtype stands for a pointer to it, and None for an int64. The function
+        returns an int64, unless `returns` is false, as for a GPU kernel.
+        """
         types = ["i64" if dtype is None else "!llvm.ptr" for dtype in parameters]
         with self._declare(
             name, "i64" if returns else "void", types, "external" if exported else "internal"
@@ -132,17 +104,13 @@ class Program:
             function.attributes["no_unwind"] = ir.UnitAttr.get()
             block = function.regions[0].blocks.append(*map(named_type, types))
             with current.get().inside(function, block):
-                result = body(
-                    *(
-                        Value(ssa, INT64) if dtype is None else Pointer(ssa, dtype)
-                        for ssa, dtype in zip(block.arguments, parameters)
-                    )
-                )
-                create(
-                    "llvm.return",
-                    [],
-                    [number(0 if result is None else result).ssa] if returns else [],
-                )
+                arguments = [
+                    Value(ssa, INT64) if dtype is None else Pointer(ssa, dtype)
+                    for ssa, dtype in zip(block.arguments, parameters)
+                ]
+                result = body(*arguments)
+                returned = [number(0 if result is None else result).ssa] if returns else []
+                create("llvm.return", [], returned)
         return Function(name)
 
     def shared(
@@ -176,36 +144,73 @@ class Program:
 
     def counter(self) -> Pointer:
         """The program's one mutable int64, which is 0 when it is loaded."""
+        self._global("counter", "i64", attribute("0"))
+        return _address_of("counter").to(INT64)
+
+    def data(self, content: str | bytes) -> Pointer:
+        """A pointer to constant bytes, with a zero after them."""
+        if content not in self._data:
+            encoded = (content.encode() if isinstance(content, str) else content) + b"\0"
+            name = f"data.{len(self._data)}"
+            type, flags = f"!llvm.array<{len(encoded)} x i8>", {"constant": ir.UnitAttr.get()}
+            self._global(name, type, ir.StringAttr.get(encoded), alignment=attribute("8"), **flags)
+            self._data[content] = name
+        return _address_of(self._data[content])
+
+    def _global(self, name: str, type: str, value: ir.Attribute, **attributes: Any) -> None:
         with ir.InsertionPoint(self.module.body):
             create(
                 "llvm.mlir.global",
                 [],
                 [],
                 regions=1,
-                sym_name=ir.StringAttr.get("counter"),
-                global_type=ir.TypeAttr.get(named_type("i64")),
-                value=attribute("0"),
+                sym_name=ir.StringAttr.get(name),
+                global_type=ir.TypeAttr.get(named_type(type)),
+                value=value,
                 linkage=attribute("#llvm.linkage<private>"),
+                **attributes,
             )
-        return Pointer(_address_of("counter").ssa, INT64)
 
-    def data(self, content: str | bytes) -> Pointer:
-        """Constant bytes, with a zero after them."""
-        if content not in self._data:
-            encoded = (content.encode() if isinstance(content, str) else content) + b"\0"
-            name = f"data.{len(self._data)}"
-            with ir.InsertionPoint(self.module.body):
-                create(
-                    "llvm.mlir.global",
-                    [],
-                    [],
-                    regions=1,
-                    sym_name=ir.StringAttr.get(name),
-                    global_type=ir.TypeAttr.get(named_type(f"!llvm.array<{len(encoded)} x i8>")),
-                    value=ir.StringAttr.get(encoded),
-                    constant=ir.UnitAttr.get(),
-                    alignment=attribute("8"),
-                    linkage=attribute("#llvm.linkage<private>"),
-                )
-            self._data[content] = name
-        return _address_of(self._data[content])
+
+def call_pointer(function: Pointer, *arguments: Argument) -> Value:
+    return Value(_llvm_call([function, *arguments], named_type("i64")), INT64)
+
+
+def intrinsic(name: str, *arguments: Value) -> None:
+    """Call an LLVM intrinsic that returns nothing."""
+    call_intrinsic(name, [], [argument.ssa for argument in arguments])
+
+
+def call_intrinsic(
+    name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Value]
+) -> ir.Operation:
+    return create(
+        "llvm.call_intrinsic",
+        results,
+        arguments,
+        intrin=ir.StringAttr.get(name),
+        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(arguments), 0]),
+        op_bundle_sizes=attribute("array<i32>"),
+    )
+
+
+def _llvm_call(arguments: Sequence[Argument], result: ir.Type, **callee: ir.Attribute) -> ir.Value:
+    operands = [a.ssa if isinstance(a, Pointer) else number(a).ssa for a in arguments]
+    return create(
+        "llvm.call",
+        [result],
+        operands,
+        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
+        op_bundle_sizes=attribute("array<i32>"),
+        **callee,
+    ).result
+
+
+def _address_of(symbol: str) -> Pointer:
+    name = ir.FlatSymbolRefAttr.get(symbol)
+    address = create("llvm.mlir.addressof", [named_type("!llvm.ptr")], [], global_name=name)
+    return Pointer(address.result, BYTE)
+
+
+def _signature(result: str, types: Sequence[str]) -> ir.Type:
+    return named_type(f"!llvm.func<{result} ({', '.join(types)})>")

@@ -1,7 +1,4 @@
-"""Loops and conditions.
-
-Typed pointers: loads, stores and atomics.
-"""
+"""Control flow and memory: `scf` loops and branches, typed pointers, and allocas."""
 
 from __future__ import annotations
 
@@ -36,27 +33,28 @@ from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, INT64, DType
 
+BYTE: DType = np.dtype(np.uint8)
+_SEQUENTIAL = "7"  # LLVM's seq_cst
+
 
 @dataclass
 class Iteration:
-    """One turn of a loop. `carry` holds values or pointers: assign it to pass them to the next
-    turn, and read it after the loop for the results."""
+    """The induction variable of a loop, and its loop-carried values or pointers (`iter_args`).
+
+    Assign `carry` to pass them to the next iteration, and read it after the loop for the results.
+    """
 
     index: Dim = 0
     carry: list[Any] = field(default_factory=list)
-
-
-def _rebound(models: Sequence[Any], values: Any) -> list[Any]:
-    return [replace(model, ssa=ssa) for model, ssa in zip(models, values)]
 
 
 @contextmanager
 def loop(
     start: Dim, stop: Dim, carry: Sequence[Any] = (), extent: Dim | None = None
 ) -> Iterator[Iteration]:
-    """Count from `start`, which is not negative, up to `stop`.
+    """An `scf.for` from `start`, which is not negative, up to `stop`.
 
-    `extent`, if given, is a bound on `stop` that says more to the index arithmetic.
+    `extent`, if given, is an upper bound on `stop` that says more to the index arithmetic.
     """
     if stop - start == 1:
         yield Iteration(start, list(carry))
@@ -68,30 +66,31 @@ def loop(
     counter, *carried = body.arguments
     with current.get().inside(operation, body):
         index = variable(replace(number(0), ssa=counter), stop if extent is None else extent)
-        step = Iteration(index, _rebound(carry, carried))
-        yield step
-        create("scf.yield", [], [item.ssa for item in step.carry])
-    step.carry = _rebound(carry, operation.results)
+        iteration = Iteration(index, _with_ssa(carry, carried))
+        yield iteration
+        create("scf.yield", [], [item.ssa for item in iteration.carry])
+    iteration.carry = _with_ssa(carry, operation.results)
 
 
 @contextmanager
 def loop_while(condition: Callable[..., Value], carry: Sequence[Any] = ()) -> Iterator[Iteration]:
-    """Repeat for as long as `condition(*carry)` holds."""
+    """An `scf.while`, which repeats for as long as `condition(*carry)` holds."""
     types = [item.ssa.type for item in carry]
     operation = create("scf.while", types, [item.ssa for item in carry], regions=2)
     test, body = (region.blocks.append(*types) for region in operation.regions)
     with current.get().inside(operation, test):
-        again = condition(*_rebound(carry, test.arguments))
+        again = condition(*_with_ssa(carry, test.arguments))
         create("scf.condition", [], [again.ssa, *test.arguments])
     with current.get().inside(operation, body):
-        step = Iteration(carry=_rebound(carry, body.arguments))
-        yield step
-        create("scf.yield", [], [item.ssa for item in step.carry])
-    step.carry = _rebound(carry, operation.results)
+        iteration = Iteration(carry=_with_ssa(carry, body.arguments))
+        yield iteration
+        create("scf.yield", [], [item.ssa for item in iteration.carry])
+    iteration.carry = _with_ssa(carry, operation.results)
 
 
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
+    """An `scf.if` without an else."""
     operation = create("scf.if", [], [condition.ssa], regions=2)
     with current.get().inside(operation, operation.regions[0].blocks.append()):
         yield
@@ -99,7 +98,10 @@ def when(condition: Value) -> Iterator[None]:
 
 
 def specialize(flag: Dim) -> Iterator[bool]:
-    """Opens a branch for each value that `flag`, which is 0 or 1, can have."""
+    """Yield each value that `flag`, which is 0 or 1, can have, inside a branch that tests for it.
+
+    A constant flag yields once, and needs no branch.
+    """
     if isinstance(flag, int):
         yield bool(flag)
         return
@@ -109,7 +111,8 @@ def specialize(flag: Dim) -> Iterator[bool]:
 
 
 def switch_on_ranges(index: Dim, counts: Sequence[Dim]) -> Iterator[Dim]:
-    """Ranges of these lengths lie in a row. Opens a branch for each, with `index` within it."""
+    """Lay ranges of these lengths end to end, and open a branch for each that tests whether it
+    holds `index`. Yields `index` relative to the start of that range."""
     rest = number(index)
     for count in counts:
         with when(inside := rest < count):
@@ -121,17 +124,12 @@ def switch_on_ranges(index: Dim, counts: Sequence[Dim]) -> Iterator[Dim]:
 def if_else(
     condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value], like: Value
 ) -> Value:
-    """Run one branch. Both give a value with the type and lanes of `like`."""
+    """An `scf.if` with a result, which has the type and lanes of `like`."""
     operation = create("scf.if", [like.type], [condition.ssa], regions=2)
     for region, branch in zip(operation.regions, (then, otherwise)):
         with current.get().inside(operation, region.blocks.append()):
             create("scf.yield", [], [branch().splat(like.lanes).ssa])
     return replace(like, ssa=operation.result)
-
-
-BYTE: DType = np.dtype(np.uint8)
-
-_SEQUENTIAL = "7"  # LLVM's seq_cst
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +152,7 @@ class Pointer:
         return Value(create("llvm.ptrtoint", [mlir_type(INT64)], [self.ssa]).result, INT64)
 
     def to(self, dtype: DType) -> Pointer:
+        """The same address, as a pointer to `dtype`."""
         return Pointer(self.ssa, dtype, self.alignment)
 
     def __add__(self, offset: Dim | Value) -> Pointer:
@@ -161,9 +160,9 @@ class Pointer:
             return self
         scales = [1] if isinstance(offset, Value) else dims.terms(offset).values()
         alignment = math.gcd(self.alignment, math.gcd(*scales) * self.dtype.itemsize)
-        return Pointer(self._step(number(offset)), self.dtype, alignment)
+        return Pointer(self._gep(number(offset)), self.dtype, alignment)
 
-    def _step(self, offset: Value) -> ir.Value:
+    def _gep(self, offset: Value) -> ir.Value:
         return create(
             "llvm.getelementptr",
             [self.ssa.type],
@@ -185,7 +184,7 @@ class Pointer:
         create("llvm.store", [], [value.ssa, self.ssa], alignment=self._alignment())
 
     def __getitem__(self, offset: Dim | Value) -> Value:
-        """One element for each lane of `offset`, by the cheapest load that its stride allows."""
+        """Load an element for each lane of `offset`, in the cheapest way that its stride allows."""
         if (run := as_strided(offset)) is None:
             offsets = number(offset)
             return from_lanes([(self + offsets.lane(n)).load() for n in range(offsets.lanes)])
@@ -211,25 +210,25 @@ class Pointer:
             value = constant(value, self.dtype)
         if (run := as_strided(offset)) is None:
             offsets = number(offset)
-            places = [self + offsets.lane(lane) for lane in range(offsets.lanes)]
+            addresses = [self + offsets.lane(lane) for lane in range(offsets.lanes)]
         else:
             start, stride, count = run
             first = self + start
             if stride == 1:
                 return first.store(*unify(value, lanes=count))
-            places = [first + stride * lane for lane in range(count)]
+            addresses = [first + stride * lane for lane in range(count)]
         (elements,) = unify(value)
-        for lane, place in enumerate(places):
-            place.store(elements.lane(lane))
+        for lane, address in enumerate(addresses):
+            address.store(elements.lane(lane))
         return None
 
     def prefetch(self, level: Literal[1, 2]) -> None:
-        """Ask for this cache line. The address need not be valid."""
+        """Prefetch this line into L1 or L2. The address need not be valid."""
         read, data, hint = (attribute(f"{n} : i32") for n in (0, 1, 4 - level))
         create("llvm.intr.prefetch", [], [self.ssa], rw=read, cache=data, hint=hint)
 
     def touch(self) -> None:
-        """Load a byte that nothing uses."""
+        """A volatile load of one byte, whose value is dropped."""
         create("llvm.load", [mlir_type(BYTE)], [self.ssa], volatile_=attribute("unit"))
 
     def atomic_load(self) -> Value:
@@ -260,35 +259,42 @@ class Pointer:
 
 
 def stack_array(dtype: DType, count: int, lanes: int = 1) -> Pointer:
-    """Room for `count` values until the function returns."""
-    # At the very start, or LLVM would not promote it to registers.
+    """An uninitialised array of `count` values on the stack, until the function returns."""
+    # In the entry block, or LLVM would not promote it to registers.
     entry = current.get().scopes[0].owner.regions[0].blocks[0]
     with ir.InsertionPoint.at_block_begin(entry):
         size = create("arith.constant", [mlir_type(INT64)], [], value=attribute(str(count))).result
         element = ir.TypeAttr.get(mlir_type(dtype, lanes))
-        room = create("llvm.alloca", [named_type("!llvm.ptr")], [size], elem_type=element)
-    return Pointer(room.result, dtype)
+        alloca = create("llvm.alloca", [named_type("!llvm.ptr")], [size], elem_type=element)
+    return Pointer(alloca.result, dtype)
+
+
+class Alloca:
+    """A mutable variable, whose `value` can be assigned inside loops and branches.
+
+    It lives on the stack until LLVM promotes it to registers.
+    """
+
+    def __init__(self, value: Value) -> None:
+        self._address, self._lanes = stack_array(value.dtype, 1, value.lanes), value.lanes
+        self.value = value
+
+    @property
+    def value(self) -> Value:
+        return self._address.load(self._lanes)
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._address.store(value.splat(self._lanes))
 
 
 def as_strided(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:
-    """The start, stride and count of a vector of evenly spaced offsets."""
+    """The start, stride and lanes of a vector of evenly spaced offsets. None for any other."""
     if isinstance(offset, Value) or (count := lane_count(offset)) == 1:
         return None
     stride, start = dims.divide(offset, lanes(count))
     return None if lane_count(start, stride) > 1 else (start, stride, count)
 
 
-class Alloca:
-    """A variable that can be assigned inside loops and branches. LLVM keeps it in registers."""
-
-    def __init__(self, value: Value) -> None:
-        self._home, self._lanes = stack_array(value.dtype, 1, value.lanes), value.lanes
-        self.value = value
-
-    @property
-    def value(self) -> Value:
-        return self._home.load(self._lanes)
-
-    @value.setter
-    def value(self, value: Value) -> None:
-        self._home.store(value.splat(self._lanes))
+def _with_ssa(templates: Sequence[Any], values: Any) -> list[Any]:
+    return [replace(template, ssa=ssa) for template, ssa in zip(templates, values)]

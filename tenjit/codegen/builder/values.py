@@ -1,7 +1,4 @@
-"""Where the builder is: the function in hand and the regions open in it.
-
-Scalars and vectors in registers, with operators.
-"""
+"""The insertion point, SSA values with operators, and the lowering of symbolic integers."""
 
 from __future__ import annotations
 
@@ -21,20 +18,29 @@ from tenjit.dialect.dims import Call, Dim, Expr, Index, Variable
 from tenjit.dialect.types import BOOL, FLOATS, INT64, SIGNED, DType
 from tenjit.errors import ModelError
 
+#: A Python number takes the type of the value that it meets, and a scalar is splatted.
+Number: TypeAlias = "Value | float | Expr"
+#: A sum of more symbols is added in halves, and hidden behind a select that changes no valid size.
+#: LLVM would otherwise try each way to regroup it for the loops inside, which can take minutes.
+_LONG_SUM = 8
+
 
 @dataclass
 class OpenRegion:
-    """An open region of `owner`, and the values that have been emitted in it."""
+    """A region of `owner` that is being built, with a cache of the values emitted in it."""
 
     owner: ir.Operation
-    known: dict[Hashable, Any] = field(default_factory=dict)
+    cache: dict[Hashable, Any] = field(default_factory=dict)
 
 
 @dataclass
 class BuilderState:
+    """The function that is being built. Its body is the region at depth 0."""
+
+    #: Types and attributes, by their text.
     parsed: dict[str, Any]
     scopes: list[OpenRegion] = field(default_factory=list)
-    #: The value of each variable, and the depth of the scope that defines it.
+    #: The value of each symbolic variable, and the depth of the region that defines it.
     bindings: dict[Variable, tuple[Any, int]] = field(default_factory=dict)
 
     @contextmanager
@@ -55,7 +61,7 @@ def depth() -> int:
 
 @contextmanager
 def hoisted(level: int) -> Iterator[None]:
-    """Build in the scope at depth `level`, ahead of the regions that are open inside it."""
+    """Insert ops in the region at depth `level`, ahead of the regions that are open inside it."""
     scopes = current.get().scopes
     if not (inner := scopes[level + 1 :]):
         yield
@@ -67,12 +73,12 @@ def hoisted(level: int) -> Iterator[None]:
 
 
 def remember(key: Hashable, value: object, level: int) -> None:
-    """Keep `value` for as long as the scope at depth `level` is open."""
-    current.get().scopes[level].known[key] = value
+    """Cache `value` for `recall`, for as long as the region at depth `level` is open."""
+    current.get().scopes[level].cache[key] = value
 
 
 def recall(key: Hashable) -> Any:
-    return next((s.known[key] for s in current.get().scopes if key in s.known), None)
+    return next((s.cache[key] for s in current.get().scopes if key in s.cache), None)
 
 
 def named_type(name: str) -> ir.Type:
@@ -105,10 +111,6 @@ def create(
     return ir.Operation.create(name, results, operands, attributes, regions=regions)
 
 
-#: A Python number takes the type of the value that it meets, and a scalar spreads over lanes.
-Number: TypeAlias = "Value | float | Expr"
-
-
 @dataclass(frozen=True, eq=False)
 class Value:
     """`lanes` elements of `dtype`; one lane is a scalar. Floats follow IEEE 754, integers wrap."""
@@ -125,6 +127,7 @@ class Value:
         return mlir_type(self.dtype, self.lanes)
 
     def by_kind(self, floating: Any, signed: Any, unsigned: Any) -> Any:
+        """The one of three choices that suits the element type."""
         return floating if self.dtype in FLOATS else signed if self.dtype in SIGNED else unsigned
 
     def __add__(self, other: Number) -> Value:
@@ -228,7 +231,7 @@ class Value:
         return apply("arith.bitcast", self, dtype=dtype)
 
     def splat(self, lanes: int) -> Value:
-        """A scalar in every lane."""
+        """This scalar in each of `lanes`. A vector must have so many already."""
         if lanes == self.lanes:
             return self
         ssa = create("vector.broadcast", [mlir_type(self.dtype, lanes)], [self.ssa]).result
@@ -248,9 +251,9 @@ class Value:
 
 
 def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Value:
-    """A number in every lane, or a sequence with a number for each."""
-    known, key = current.get().scopes[0].known, (dtype, lanes, repr(value))  # 0.0 is not -0.0.
-    if key not in known:
+    """A splat of a number, or a vector with a number for each lane. Each is emitted once."""
+    cache, key = current.get().scopes[0].cache, (dtype, lanes, repr(value))  # 0.0 is not -0.0.
+    if key not in cache:
         try:
             with np.errstate(over="ignore"):
                 array = np.full(lanes, np.asarray(value, dtype))
@@ -267,8 +270,8 @@ def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Va
         encoded = items[0] if lanes == 1 else ir.DenseElementsAttr.get(items, type)
         with hoisted(0):
             ssa = create("arith.constant", [type], [], value=encoded).result
-        known[key] = Value(ssa, dtype, lanes)
-    return known[key]
+        cache[key] = Value(ssa, dtype, lanes)
+    return cache[key]
 
 
 def is_constant(value: Value) -> bool:
@@ -276,7 +279,7 @@ def is_constant(value: Value) -> bool:
 
 
 def unify(*numbers: Number, lanes: int = 1) -> list[Value]:
-    """The numbers as values of one type and one count of lanes."""
+    """The numbers as values of one type and one number of lanes."""
     given = [number(n) if isinstance(n, Expr) else n for n in numbers]
     values = [n for n in given if isinstance(n, Value)]
     (dtype,) = {value.dtype for value in values} or {INT64}
@@ -293,7 +296,7 @@ def apply(name: str, *numbers: Number, dtype: DType | None = None, **attributes:
 
 
 def select(condition: Value, x: Number, y: Number) -> Value:
-    """Python numbers on both sides are int64."""
+    """`x` in the lanes where `condition` holds, and otherwise `y`. Two Python numbers are int64."""
     a, b = unify(x, y, lanes=condition.lanes)
     ssa = create("arith.select", [a.type], [condition.ssa, a.ssa, b.ssa]).result
     return Value(ssa, a.dtype, a.lanes)
@@ -338,7 +341,7 @@ def copysign(magnitude: Number, sign: Number) -> Value:
 
 
 def shuffle(x: Value, y: Value, lanes: Sequence[int]) -> Value:
-    """The given lanes of `x` followed by `y`."""
+    """A vector of the given lanes, which count through `x` and then `y`."""
     if len(lanes) == 1:
         return x.lane(lanes[0]) if lanes[0] < x.lanes else y.lane(lanes[0] - x.lanes)
     type, mask = mlir_type(x.dtype, len(lanes)), ir.DenseI64ArrayAttr.get(list(lanes))
@@ -361,13 +364,8 @@ def from_lanes(scalars: Sequence[Value]) -> Value:
     return Value(ssa, dtype, lanes)
 
 
-#: A sum of more sizes is added in halves, behind a select that changes none that fits. LLVM would
-#: try each way to group the terms for the loops inside, which takes minutes for hundreds.
-_LONG_SUM = 8
-
-
 def bind(variable: Variable, value: Value) -> None:
-    """Give a variable its int64 value, which may differ from lane to lane."""
+    """Set the int64 value of a symbolic variable, which may differ from lane to lane."""
     current.get().bindings[variable] = value, depth()
 
 
@@ -377,7 +375,7 @@ def bind_lazily(variable: Variable, load: Callable[[], Value]) -> None:
 
 
 def variable(value: Value, extent: Dim = 1 << 62) -> Index:
-    """A fresh variable for a value in `range(extent)`, so that it can enter index arithmetic."""
+    """A fresh symbolic variable for a value in `range(extent)`: the inverse of `number`."""
     index = Index(f"v{len(current.get().bindings)}", extent)
     bind(index, value)
     return index
@@ -392,7 +390,7 @@ def named(dim: Dim, extent: Dim) -> Dim:
 
 
 def lanes(count: int) -> Dim:
-    """The variable that is 0, 1, 2, ... across a vector. `p[n + lanes(8)]` is a vector load."""
+    """A symbolic variable that is 0, 1, 2, ... across a vector: `p[n + lanes(8)]` loads one."""
     if count == 1:
         return 0
     lane, bindings = Index("lane", count), current.get().bindings
@@ -406,11 +404,12 @@ def lane_count(*parts: Dim) -> int:
 
 
 def first_lane(dim: Dim) -> Dim:
+    """The scalar that `dim` is in lane 0."""
     return dims.substitute(dim, dict.fromkeys(dims.variables(lanes(lane_count(dim))), 0))
 
 
 def depth_of(dim: Dim) -> int:
-    """The depth of the outermost scope in which `dim` can be computed."""
+    """The depth of the outermost region in which `dim` can be computed."""
     bindings = current.get().bindings
     return max((bindings[variable][1] for variable in dims.variables(dim)), default=0)
 
@@ -427,14 +426,15 @@ def number(dim: Dim | Value) -> Value:
                 bind(dim, value := value())
         return value
     level = depth_of(dim)
-    known = state.scopes[level].known
-    if dim not in known:
+    cache = state.scopes[level].cache
+    if dim not in cache:
         with hoisted(level):
-            known[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, level)
-    return known[dim]
+            cache[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, level)
+    return cache[dim]
 
 
 def _polynomial(dim: Expr, level: int) -> Value:
+    """Horner's rule in an innermost variable, so that its coefficients are hoisted."""
     if len(dim.terms) > _LONG_SUM and not any(isinstance(v, Index) for v in dim.variables):
         # A size, its bytes and its blocks then share one sum.
         if offset := dim.terms.get(()):

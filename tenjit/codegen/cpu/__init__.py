@@ -1,4 +1,8 @@
-"""The schedule for each kind of anchor. A kernel is named after the file that builds it."""
+"""The CPU's schedules, by the op that anchors a group.
+
+A kernel is named after the file that builds it: `reduce_5` comes from `reduce.py`. The schedules
+share `kernel.py` (tasks and scratch), `simd.py`, and the GEMM's `microkernel.py` and `packing.py`.
+"""
 
 from collections.abc import Callable
 

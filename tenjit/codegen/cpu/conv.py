@@ -1,38 +1,48 @@
-"""Convolution as a matrix product: a row for each pixel, and a run of channels for each tap.
+"""`conv` kernels: convolution of channels-last images as a GEMM, directly or by Winograd's method.
 
-Convolution with fewer multiplications, by Winograd's method.
+Directly, it is the loop nest of `matmul.py` with M = pixels, N = filters and K = taps x channels.
+For each tap, the table points at the pixel under it, or at zeros. Groups with few channels go to
+`window.py` instead.
 
-Each patch of the input, and the filters, are transformed to 36 points. At each point there is a
-plain matrix product, with a row for each patch, and the 36 products transform back to results.
+Winograd's method, whose transforms are in `winograd.py`, has a GEMM at each of 36 points, with
+M = patches, N = filters and K = channels:
 
-Filters are transformed at run time, so that weights take no more memory, nor time to fetch, than
-for a direct convolution. A first phase transforms the filters if they are few, and otherwise the
-patches. Each task of the second transforms its part of the other operand, within the cache.
+    for ic in range(0, M, MC), jc in range(0, N, NC):
+        for pc in range(0, K, KC):
+            A[point] = input_transform(patches[ic, pc])       # for all 36 points
+            B[point] = filter_transform(filters[pc, jc])      # as panels
+            for point in range(36):
+                c[point] += A[point] @ B[point]               # the macro-kernel
+        for patch in range(ic, ic + MC):
+            pixels = output_transform(c[:, patch])            # convolved again if inaccurate
+            result[patch] = epilogue(pixels)
+
+One of the two transforms is hoisted into a first phase: the filters' if they are few, and otherwise
+the patches'. Even constant filters are transformed at run time, so that they take no more memory,
+nor time to fetch, than for a direct convolution.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cpu import winograd
 from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
-from tenjit.codegen.cpu.matmul import Blocking, TabledProduct
-from tenjit.codegen.cpu.microkernel import ROWS, Operands, Prefetch, Rows, Tile
+from tenjit.codegen.cpu.matmul import Gemm, IndirectProduct
+from tenjit.codegen.cpu.microkernel import (
+    MR,
+    IndirectA,
+    Microkernel,
+    Prefetch,
+    TileOperands,
+    new_table,
+    tile_count,
+)
 from tenjit.codegen.cpu.packing import Packer, Panel
 from tenjit.codegen.cpu.window import window
-from tenjit.codegen.cpu.winograd import (
-    POINTS,
-    TAPS,
-    Axis,
-    Fallback,
-    Patch,
-    Transforms,
-    cut,
-    patch_count,
-    pays,
-)
+from tenjit.codegen.cpu.winograd import POINTS, TAPS, PatchAxis, in_bounds
 from tenjit.codegen.elements import point_at
 from tenjit.codegen.elementwise import storage_dtype
 from tenjit.codegen.loops import Span, nested
@@ -44,42 +54,61 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOAT32, INT32, INT64
 from tenjit.target import CACHE_LINE
 
+#: Half of L1, in floats.
+HALF_L1 = 4096
+#: Winograd's NC. A wider block would crowd the cache, and a narrower one write short runs.
+WINOGRAD_NC = 64
+#: Transformed filters of up to so many times the size of L2 come soon enough from L3.
+FEW_FILTERS = 5
+#: Bounds on Winograd's MC / MR: enough to use the filters as fast as they come, and no more than
+#: leaves tasks for all threads.
+LEAST_TILES, MOST_TILES = 2, 16
+_LINE = CACHE_LINE // FLOAT32.itemsize
+
 
 def conv(kernel: CpuKernel, anchor: Tensor) -> None:
     if has_narrow_groups(anchor):
         return window(kernel, anchor)
-    product = TabledConvolution(anchor)
-    direct = Blocking(kernel, product)
+    product = IndirectConvolution(anchor)
+    direct = Gemm(kernel, product)
     suits_winograd = product.batch == (1,) and anchor.dtype == FLOAT32
-    if suits_winograd and pays(product, direct.lanes):
-        return winograd(kernel, product, direct.width, direct.packer)
-    return direct.schedule()
+    if not suits_winograd or not winograd.is_profitable(product, direct.lanes):
+        return direct.schedule()
+    filters, patches = dims.estimate(product.columns), dims.estimate(winograd.patch_count(product))
+    transformed_bytes = dims.estimate(product.depth) * filters * FLOAT32.itemsize
+    transformed_bytes *= math.prod(axis.points * axis.pieces for axis in winograd.axes(product))
+    few = transformed_bytes <= FEW_FILTERS * kernel.target.l2_bytes and filters < patches
+    schedule = FiltersFirst if few else PatchesFirst
+    return schedule(kernel, product, direct.nr, direct.packer).schedule()
 
 
-class TabledConvolution(Convolution, TabledProduct):
-    def prepare(self, task: Task, steps: Dim) -> None:
+class IndirectConvolution(Convolution, IndirectProduct):
+    def prepare(self, task: Task, kc: Dim) -> None:
         if self.padded:
             # A tap that falls on padding points here.
-            self.zeros = task.scratch(self.anchor.dtype, steps)
-            for place in Span.whole(steps).vectors(task.target.lanes(self.anchor.dtype)):
-                self.zeros[place] = 0
+            self.zeros = task.scratch(self.anchor.dtype, kc)
+            for k in Span.whole(kc).vectors(task.target.lanes(self.anchor.dtype)):
+                self.zeros[k] = 0
 
     def fill_table(
-        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, steps: Span
+        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, depth: Span
     ) -> None:
         for row, pixel in self._pixels(rows):
             for tap in taps.each():
                 under = self.under(pixel, tap)
                 first = task.address(self.left, (*under, 0))
-                address = (first + (batch[0] * self.depth + steps.start)).address
+                address = (first + (batch[0] * self.depth + depth.start)).address
                 if self.padded:
-                    edges = [(b.number(under[axis]), self.left.shape[axis]) for axis in self.padded]
-                    inside = reduce(b.Value.__and__, ((at >= 0) & (at < n) for at, n in edges))
+                    indices = [b.number(under[axis]) for axis in self.padded]
+                    inside = in_bounds(indices, [self.left.shape[axis] for axis in self.padded])
                     address = b.select(inside, address, self.zeros.address)
-                table[(tap - taps.start) * ROWS + row - rows.start] = address
+                table[(tap - taps.start) * MR + row - rows.start] = address
 
     def _pixels(self, rows: Span) -> Iterator[tuple[Dim, Position]]:
-        """A loop over rows. It counts the pixels along where finding each would take divisions."""
+        """A loop over rows of A, each with its pixel of the result.
+
+        With symbolic sizes, counters follow the pixel, since unravelling would take divisions.
+        """
         sizes = self.anchor.shape[:-1]
         if not dims.variables(*sizes[1:]) or (self.taps == 1 and self.left.shape[:-1] == sizes):
             yield from ((row, self.pixel(row)) for row in rows.each())
@@ -93,310 +122,287 @@ class TabledConvolution(Convolution, TabledProduct):
                 counter.value, carry = b.select(full, 0, moved), full.astype(INT64)
 
 
-#: In elements: half of a first-level cache.
-NEAR = 4096
-#: In filters. A wider strip would crowd the cache, and a narrower one write its results in scraps.
-STRIP = 64
-#: Transformed filters up to so many times the second-level cache come soon enough from the third.
-FEW_FILTERS = 5
-#: Register tiles in a band: enough to use the filters as fast as they come, and to share threads.
-LEAST_TILES, MOST_TILES = 2, 16
-_LINE = CACHE_LINE // FLOAT32.itemsize
-
-
-def winograd(kernel: CpuKernel, product: Convolution, width: int, packer: Packer | None) -> None:
-    """For a convolution of one group in float32, whose filters lie in panels of `width` unless
-    there is a `packer`."""
-    axes, filters = cut(product), dims.estimate(product.columns)
-    patches = dims.estimate(patch_count(product))
-    transformed = dims.estimate(product.depth) * filters * FLOAT32.itemsize
-    transformed *= math.prod(axis.points * axis.pieces for axis in axes)
-    few = transformed <= FEW_FILTERS * kernel.target.l2_bytes and filters < patches
-    (FiltersFirst if few else PatchesFirst)(kernel, product, width, packer).schedule()
-
-
-def _staggered(count: Dim) -> Dim:
-    """Room for `count` elements in an odd number of lines, so that runs fall in different sets."""
-    return (dims.ceildiv(count, _LINE) // 2 * 2 + 1) * _LINE
-
-
 class Winograd:
-    """Cuts the depth into *chunks*, each some channels of one piece of the window, the filters
-    into *strips* of panels, and the patches into *bands*."""
+    """The blocking and the steps that both Winograd schedules share, for one group in float32.
+
+    A block along K is KC channels of one piece of the window. `ic`, `jc` and `pc` count in blocks.
+    """
 
     def __init__(
         self,
         kernel: CpuKernel,
         product: Convolution,
-        width: int,
+        nr: int,
         packer: Packer | None,
-        steps: int,
-        panels: int,
+        max_kc: int,
+        max_panels: int,
     ) -> None:
-        """`steps` and `panels` are the most in a chunk and in a strip."""
-        self.kernel, self.product, self.width, self.axes = kernel, product, width, cut(product)
-        program, target, self.packer = kernel.program, kernel.target, packer
-        self.tile, self.lanes = Tile(program, target, FLOAT32, width), target.lanes(FLOAT32)
-        self.grid = product.anchor.shape[0], *(axis.patches for axis in self.axes)
-        self.patches = dims.product(self.grid)
+        """The filters lie in panels of `nr` already, unless there is a `packer`."""
+        self.kernel, self.product, self.nr, self.packer = kernel, product, nr, packer
+        program, target, self.axes = kernel.program, kernel.target, winograd.axes(product)
+        self.microkernel = Microkernel(program, target, FLOAT32, nr)
+        self.lanes = target.lanes(FLOAT32)
+        self.patch_grid = product.anchor.shape[0], *(axis.patches for axis in self.axes)
+        self.m = dims.product(self.patch_grid)
         rank = sum(axis.points > 1 for axis in self.axes)
-        self.points, self.transforms = POINTS**rank, Transforms(program, target, rank, self.lanes)
+        self.points = POINTS**rank
+        self.transforms = winograd.Transforms(program, target, rank, self.lanes)
 
         self.interleaved = packer.interleaved if packer else 1
         self.channels = dims.estimate(product.depth)
-        self.unit, blocks = math.gcd(self.channels, self.lanes), -(-self.channels // steps)
-        self.steps = -(-self.channels // (blocks * self.unit)) * self.unit
-        self.chunk_grid = *(axis.pieces for axis in self.axes), -(-self.channels // self.steps)
-        self.chunks = math.prod(self.chunk_grid)
+        self.unit, blocks = math.gcd(self.channels, self.lanes), -(-self.channels // max_kc)
+        self.kc = -(-self.channels // (blocks * self.unit)) * self.unit
+        self.k_grid = *(axis.pieces for axis in self.axes), -(-self.channels // self.kc)
+        self.k_blocks = math.prod(self.k_grid)
 
-        total = -(-dims.estimate(product.columns) // width)
-        self.panels = max(n for n in range(1, panels + 1) if total % n == 0)
-        self.strips, self.strip = total // self.panels, self.panels * width
+        panels = -(-dims.estimate(product.columns) // nr)
+        self.nc_panels = max(n for n in range(1, max_panels + 1) if panels % n == 0)
+        self.nc, self.n_blocks = self.nc_panels * nr, panels // self.nc_panels
 
-    def cut_bands(self, held: int) -> None:
-        """For tasks that hold so many elements for each point of each patch."""
+    def choose_mc(self, held: int) -> None:
+        """Fill half of L2, if a task holds `held` floats for each point of each patch."""
         fitting = self.kernel.target.l2_bytes // 2 // (self.points * held * FLOAT32.itemsize)
-        self.band = min(max(fitting // ROWS, LEAST_TILES), MOST_TILES) * ROWS
-        self.band = min(self.band, self.patches) if isinstance(self.patches, int) else self.band
-        self.bands = dims.ceildiv(self.patches, self.band)
-        #: From one point's matrix to the next one's, among the patches and among the sums.
-        self.apart = _staggered(dims.minimum(self.band, self.patches) * self.steps)
-        self.sums_apart = _staggered(dims.minimum(self.band, self.patches) * self.strip)
-        #: A band's transforms are `[chunks, points, patches, steps]`, and then their peaks.
-        self.peaks = self.chunks * self.points * self.apart
-        self.band_size = self.peaks + _staggered(self.band * self.chunks)
+        self.mc = min(max(fitting // MR, LEAST_TILES), MOST_TILES) * MR
+        self.mc = min(self.mc, self.m) if isinstance(self.m, int) else self.mc
+        self.m_blocks = dims.ceildiv(self.m, self.mc)
+        #: The distances from one point's matrix to the next one's, in A and in C.
+        self.a_stride = _odd_lines(dims.minimum(self.mc, self.m) * self.kc)
+        self.c_stride = _odd_lines(dims.minimum(self.mc, self.m) * self.nc)
+        #: A block of A is `[k_blocks, points, mc, kc]`, and then the peaks, `[k_blocks, mc]`.
+        self.peaks_offset = self.k_blocks * self.points * self.a_stride
+        self.a_size = self.peaks_offset + _odd_lines(self.mc * self.k_blocks)
 
-    def chunk(self, chunk: Dim) -> tuple[Position, Span]:
-        """Its piece of the window, and its channels."""
-        *piece, block = indexing.unravel(chunk, self.chunk_grid)
-        return tuple(piece), Span.block(block, self.steps, self.channels)
+    def k_block(self, pc: Dim) -> tuple[Position, Span]:
+        """The piece of the window and the channels that make up block `pc` of K."""
+        *piece, block = indexing.unravel(pc, self.k_grid)
+        return tuple(piece), Span.block(block, self.kc, self.channels)
 
-    def _zeros(self, count: int) -> Value:
-        return self.kernel.program.data(bytes(count * FLOAT32.itemsize)).address
+    def transform_patches(self, task: Task, patches: Span, pc: Dim, a: Pointer) -> None:
+        """Fill block `pc` of `a` with the input transforms of `patches`."""
+        x, (piece, channels) = self.product.left, self.k_block(pc)
+        table, sizes = b.stack_array(INT64, self.points), tuple(axis.points for axis in self.axes)
+        transforms, zeros = replace(self.transforms, lanes=self.unit), self._zeros(self.kc)
+        for patch in patches.each():
+            image, *patch_index = indexing.unravel(patch, self.patch_grid)
+            for point in nested(map(Span.whole, sizes)):
+                pixel = list(map(PatchAxis.input_pixel, self.axes, patch_index, piece, point))
+                inside = in_bounds(pixel, x.shape[1:])
+                first = task.address(x, (image, *pixel, 0)) + channels.start
+                table[indexing.ravel(point, sizes)] = b.select(inside, first.address, zeros)
+            out = a + (pc * self.points * self.a_stride + (patch - patches.start) * self.kc)
+            peak = self._peak(a, pc, patch - patches.start)
+            transforms.input(table, channels.length, out, self.a_stride, peak)
 
-    def taps(self, task: Task, panel: Dim, chunk: Dim) -> Pointer:
-        """A table of where each tap's weights are, once packed. Beyond the window are zeros."""
-        (piece, channels), sizes = self.chunk(chunk), tuple(axis.taps for axis in self.axes)
+    def tap_table(self, task: Task, panel: Dim, pc: Dim) -> Pointer:
+        """A table of where a panel's weights lie for each tap of block `pc`.
+
+        It packs them if need be. A tap that lies beyond the window points at zeros.
+        """
+        (piece, channels), sizes = self.k_block(pc), tuple(axis.taps for axis in self.axes)
         product, packer, table = self.product, self.packer, b.stack_array(INT64, math.prod(sizes))
-        columns, total = (
-            Span.block(panel, self.width, product.columns),
-            product.taps * self.channels,
-        )
+        columns, k = Span.block(panel, self.nr, product.columns), product.taps * self.channels
         if packer:
-            scratch = Panel(
-                task,
-                FLOAT32,
-                self.interleaved * self.steps,
-                self.width,
-                product.taps // self.interleaved,
-            )
-            # Interleaved taps are one run of rows.
-            for run in Span.whole(product.taps // self.interleaved).each():
+            runs = product.taps // self.interleaved  # Interleaved taps are one run of rows.
+            packed = Panel(task, FLOAT32, self.interleaved * self.kc, self.nr, runs)
+            for run in Span.whole(runs).each():
                 start = run * self.channels + channels.start * self.interleaved
-                rows = Span(start, start + channels.length * self.interleaved, total)
-                packer.pack(scratch.nth(run), (0,), rows, columns)
+                rows = Span(start, start + channels.length * self.interleaved, k)
+                packer.pack(packed.nth(run), (0,), rows, columns)
         for within in nested(map(Span.whole, sizes)):
             tap = tuple(n * size + at for n, size, at in zip(piece, sizes, within))
             number = indexing.ravel(tap, product.window)
-            start = number * self.channels + channels.start
-            if not packer:
-                first = (
-                    task.buffers[product.right.unview()[0]] + (panel * total + start) * self.width
-                )
+            if packer:
+                first = packed.row(number * (1 if self.interleaved > 1 else packed.capacity))
             else:
-                first = scratch.row(number * (1 if self.interleaved > 1 else scratch.capacity))
+                row = panel * k + number * self.channels + channels.start
+                first = task.buffers[product.right.unview()[0]] + row * self.nr
             address = first.address
             for axis, at in zip(self.axes, tap):
                 if axis.window % axis.taps:
-                    zeros = self._zeros(self.steps * self.width * self.interleaved)
+                    zeros = self._zeros(self.kc * self.nr * self.interleaved)
                     address = b.select(b.number(at) < axis.window, address, zeros)
             table[indexing.ravel(within, sizes)] = address
         return table
 
     def transform_filters(
-        self, table: Pointer, chunk: Dim, row: Dim, out: Pointer, stride: Dim
+        self, taps: Pointer, pc: Dim, row: Dim, out: Pointer, stride: Dim
     ) -> None:
+        """Write a panel of B for each point in one `row` of points, `stride` apart."""
         # A whole line at once: the taps are often a power of two apart, and evict each other.
-        transforms = replace(self.transforms, lanes=math.gcd(self.width, _LINE))
-        rows = self.chunk(chunk)[1].length, self.width, self.width * self.interleaved
+        transforms = replace(self.transforms, lanes=math.gcd(self.nr, _LINE))
+        layout = self.k_block(pc)[1].length, self.nr, self.nr * self.interleaved
         stored = FLOAT32 if self.packer else self.product.right.dtype
-        transforms.filters(table, stored, rows, row, out, stride)
+        transforms.filter(taps, stored, layout, row, out, stride)
 
-    def transform_patches(self, task: Task, patches: Span, chunk: Dim, left: Pointer) -> None:
-        x, (piece, channels) = self.product.left, self.chunk(chunk)
-        table, sizes = b.stack_array(INT64, self.points), tuple(axis.points for axis in self.axes)
-        transforms, zeros = replace(self.transforms, lanes=self.unit), self._zeros(self.steps)
-        for patch in patches.each():
-            image, *cell = indexing.unravel(patch, self.grid)
-            for point in nested(map(Span.whole, sizes)):
-                under = list(map(Axis.under, self.axes, cell, piece, point))
-                edges = zip(map(b.number, under), x.shape[1:])
-                inside = reduce(Value.__and__, ((at >= 0) & (at < n) for at, n in edges))
-                first = task.address(x, (image, *under, 0)) + channels.start
-                table[indexing.ravel(point, sizes)] = b.select(inside, first.address, zeros)
-            out = left + (chunk * self.points * self.apart + (patch - patches.start) * self.steps)
-            peak = self._peak(left, chunk, patch - patches.start)
-            transforms.pixels(table, channels.length, out, self.apart, peak)
-
-    def _peak(self, left: Pointer, chunk: Dim, patch: Dim) -> Pointer:
-        return left + (self.peaks + chunk * self.band + patch)
-
-    def multiply(
+    def macro_kernel(
         self,
         patches: Span,
-        chunk: Dim,
+        pc: Dim,
         point: Dim,
-        left: Pointer,
+        a: Pointer,
         panel: Pointer,
-        sums: Pointer,
+        c: Pointer,
         ahead: Prefetch,
     ) -> None:
-        """One point's product by one panel, into `sums`, which is `[points, patches, strip]`."""
-        count = b.named(patches.length, self.band + 1)
-        tiles, table = Tile.count(count), self.tile.new_table()
-        left += (chunk * self.points + point) * self.apart
-        for tile in Span.whole(tiles).each():
-            rows, parts = Span.share(tile, tiles, count).named(), ahead.parts * tiles
-            for row in range(ROWS):
-                table[row] = (left + (rows.start + row) * self.steps).address
-            a = Rows(table, 1, self.chunk(chunk)[1].length)
-            out = sums + (point * self.sums_apart + rows.start * self.strip)
-            share = Prefetch(ahead.start + tile * (self.steps * self.width // parts), parts)
-            self.tile.multiply(
-                rows.length, count, Operands(a, panel, out, self.strip, chunk), share
-            )
+        """Multiply one point's A by one panel, into `c`, which is `[points, mc, nc]`."""
+        m = b.named(patches.length, self.mc + 1)
+        tiles, table = tile_count(m), new_table()
+        a += (pc * self.points + point) * self.a_stride
+        for ir in Span.whole(tiles).each():
+            rows, parts = Span.share(ir, tiles, m).named(), ahead.parts * tiles
+            for i in range(MR):
+                table[i] = (a + (rows.start + i) * self.kc).address
+            a_rows = IndirectA(table, 1, self.k_block(pc)[1].length)
+            c_tile = c + (point * self.c_stride + rows.start * self.nc)
+            share = Prefetch(ahead.start + ir * (self.kc * self.nr // parts), parts)
+            operands = TileOperands(a_rows, panel, c_tile, self.nc, accumulate=pc)
+            self.microkernel.call(rows.length, m, operands, share)
 
-    def finish(self, task: Task, patches: Span, strip: Dim, left: Pointer, sums: Pointer) -> None:
-        anchor, sizes = self.product.anchor, tuple(axis.results for axis in self.axes)
-        results = task.scratch(FLOAT32, math.prod(sizes) * self.strip)
-        out = Patch(results, task.scratch(FLOAT32, self.strip), task.scratch(INT32, self.strip))
-        fallback = Fallback(task, self.product, self.tile, self.steps, strip, self.panels)
-        filters, peak = (
-            Span.block(strip, self.strip, self.product.columns),
-            b.stack_array(FLOAT32, 1),
+    def finish(self, task: Task, patches: Span, jc: Dim, a: Pointer, c: Pointer) -> None:
+        """For each patch: the output transform, the check of its accuracy, and the epilogue."""
+        anchor, sizes = self.product.anchor, tuple(axis.outputs for axis in self.axes)
+        outputs = task.scratch(FLOAT32, math.prod(sizes) * self.nc)
+        out = winograd.OutputPatch(
+            outputs, task.scratch(FLOAT32, self.nc), task.scratch(INT32, self.nc)
         )
+        fallback = winograd.Fallback(
+            task, self.product, self.microkernel, self.kc, jc, self.nc_panels
+        )
+        filters, peak = Span.block(jc, self.nc, self.product.columns), b.stack_array(FLOAT32, 1)
         for patch in patches.each():
-            image, *cell = indexing.unravel(patch, self.grid)
-            first = sums + (patch - patches.start) * self.strip
+            image, *patch_index = indexing.unravel(patch, self.patch_grid)
+            first = c + (patch - patches.start) * self.nc
             peak[0] = 0
-            for chunk in Span.whole(self.chunks).each():
-                peak[0] = b.larger(self._peak(left, chunk, patch - patches.start).load(), peak[0])
-            self.transforms.results(first, self.sums_apart, self.strip, peak, fallback.weights, out)
-            fallback.repair((image, *cell), out)
-            for within in nested(map(Axis.pixels, self.axes, cell)):
-                places = zip(self.axes, cell, within)
-                pixel = [b.named(a.first(n) + at * a.dilation, a.size) for a, n, at in places]
-                row = results + (indexing.ravel(within, sizes) * self.strip - filters.start)
-                for filter in filters.vectors(self.lanes):
-                    task.bind(anchor, row[filter])
-                    task.store_all(point_at(anchor.shape, (image, *pixel, filter)))
+            for pc in Span.whole(self.k_blocks).each():
+                peak[0] = b.larger(self._peak(a, pc, patch - patches.start).load(), peak[0])
+            self.transforms.output(first, self.c_stride, self.nc, peak, fallback.weights, out)
+            fallback.repair((image, *patch_index), out)
+            for within in nested(map(PatchAxis.pixels, self.axes, patch_index)):
+                along = zip(self.axes, patch_index, within)
+                pixel = [b.named(axis.output_pixel(n, at), axis.size) for axis, n, at in along]
+                row = outputs + (indexing.ravel(within, sizes) * self.nc - filters.start)
+                for j in filters.vectors(self.lanes):
+                    task.bind(anchor, row[j])
+                    task.store_all(point_at(anchor.shape, (image, *pixel, j)))
+
+    def _peak(self, a: Pointer, pc: Dim, patch: Dim) -> Pointer:
+        """Where the largest magnitude in a patch's input transform is kept."""
+        return a + (self.peaks_offset + pc * self.mc + patch)
+
+    def _zeros(self, count: int) -> Value:
+        return self.kernel.program.data(bytes(count * FLOAT32.itemsize)).address
 
 
 class FiltersFirst(Winograd):
-    """A task transforms a band of patches, and multiplies it by all the filters."""
+    """A first phase transforms all filters. Then a task transforms MC patches, and multiplies them
+    by all of B."""
 
     def __init__(
-        self, kernel: CpuKernel, product: Convolution, width: int, packer: Packer | None
+        self, kernel: CpuKernel, product: Convolution, nr: int, packer: Packer | None
     ) -> None:
-        super().__init__(kernel, product, width, packer, NEAR // width, max(STRIP // width, 1))
-        self.cut_bands(held=self.strip + self.chunks * self.steps)
+        super().__init__(kernel, product, nr, packer, HALF_L1 // nr, max(WINOGRAD_NC // nr, 1))
+        self.choose_mc(held=self.nc + self.k_blocks * self.kc)
 
     def schedule(self) -> None:
-        self.kernel.phase((self.strips, self.chunks, self.panels), self._share)
-        self.kernel.phase((self.bands,), self._task)
+        self.kernel.phase((self.n_blocks, self.k_blocks, self.nc_panels), self._transform)
+        self.kernel.phase((self.m_blocks,), self._task)
 
-    def _panel(self, task: Task, *place: Dim) -> Pointer:
-        shape = self.strips, self.chunks, self.points, self.panels, self.steps * self.width
-        return task.shared_scratch(FLOAT32, math.prod(shape)) + indexing.ravel((*place, 0), shape)
-
-    def _share(self, task: Task, strip: Dim, chunk: Dim, panel: Dim) -> None:
-        table = self.taps(task, strip * self.panels + panel, chunk)
+    def _transform(self, task: Task, jc: Dim, pc: Dim, jr: Dim) -> None:
+        taps = self.tap_table(task, jc * self.nc_panels + jr, pc)
         for row in Span.whole(self.points // POINTS).each():
-            out = self._panel(task, strip, chunk, row * POINTS, panel)
-            self.transform_filters(table, chunk, row, out, self.steps * self.strip)
+            out = self._panel(task, jc, pc, row * POINTS, jr)
+            self.transform_filters(taps, pc, row, out, self.kc * self.nc)
 
-    def _task(self, task: Task, band: Dim) -> None:
-        patches = Span.block(band, self.band, self.patches)
-        left = task.scratch(FLOAT32, self.band_size)
-        sums = task.scratch(FLOAT32, self.points * self.sums_apart)
-        for chunk in Span.whole(self.chunks).each():
-            self.transform_patches(task, patches, chunk, left)
-        for strip in Span.whole(self.strips).each():
-            for chunk, point, n in nested(map(Span.whole, (self.chunks, self.points, self.panels))):
-                panel = self._panel(task, strip, chunk, point, n)
-                ahead = Prefetch(panel + self.steps * self.width, 1)
-                self.multiply(patches, chunk, point, left, panel, sums + n * self.width, ahead)
-            self.finish(task, patches, strip, left, sums)
+    def _task(self, task: Task, ic: Dim) -> None:
+        patches = Span.block(ic, self.mc, self.m)
+        a = task.scratch(FLOAT32, self.a_size)
+        c = task.scratch(FLOAT32, self.points * self.c_stride)
+        for pc in Span.whole(self.k_blocks).each():
+            self.transform_patches(task, patches, pc, a)
+        for jc in Span.whole(self.n_blocks).each():
+            for pc, point, jr in nested(
+                map(Span.whole, (self.k_blocks, self.points, self.nc_panels))
+            ):
+                panel = self._panel(task, jc, pc, point, jr)
+                ahead = Prefetch(panel + self.kc * self.nr, 1)
+                self.macro_kernel(patches, pc, point, a, panel, c + jr * self.nr, ahead)
+            self.finish(task, patches, jc, a, c)
+
+    def _panel(self, task: Task, jc: Dim, pc: Dim, point: Dim, jr: Dim) -> Pointer:
+        shape = self.n_blocks, self.k_blocks, self.points, self.nc_panels, self.kc * self.nr
+        offset = indexing.ravel((jc, pc, point, jr, 0), shape)
+        return task.shared_scratch(FLOAT32, math.prod(shape)) + offset
 
 
 class PatchesFirst(Winograd):
-    """A task transforms one panel, a row of points at a time, and multiplies a band by it."""
+    """A first phase transforms all patches. Then a task transforms one panel of filters, a row of
+    points at a time, and multiplies MC patches by it."""
 
     def __init__(
-        self, kernel: CpuKernel, product: Convolution, width: int, packer: Packer | None
+        self, kernel: CpuKernel, product: Convolution, nr: int, packer: Packer | None
     ) -> None:
-        # Longer chunks save the sums some trips to memory, but one tile needs its panels near.
-        one_tile = dims.estimate(patch_count(product)) <= ROWS
-        super().__init__(
-            kernel, product, width, packer, NEAR // (8 if one_tile else 4) // width, panels=1
-        )
-        self.cut_bands(held=width)
+        # A larger KC saves C some trips to memory, but a single tile needs its panels in L1.
+        one_tile = dims.estimate(winograd.patch_count(product)) <= MR
+        max_kc = HALF_L1 // (8 if one_tile else 4) // nr
+        super().__init__(kernel, product, nr, packer, max_kc, max_panels=1)
+        self.choose_mc(held=nr)
+        self.taps = TAPS**self.transforms.rank
+        self.source = packer.source if packer else product.right
+        #: The size of the weights of one tap, in one panel of a block along K.
+        self.tap_bytes = self.kc * nr * self.source.dtype.itemsize
 
     def schedule(self) -> None:
-        self.kernel.phase((self.bands, self.chunks), self._share)
-        self.kernel.phase((self.bands, self.strips), self._task)
+        self.kernel.phase((self.m_blocks, self.k_blocks), self._transform)
+        self.kernel.phase((self.m_blocks, self.n_blocks), self._task)
 
-    def _band(self, task: Task, band: Dim) -> tuple[Span, Pointer]:
-        """Its patches, and their transforms. Bands are even, as each pays for all the filters."""
-        left = task.shared_scratch(FLOAT32, self.bands * self.band_size) + band * self.band_size
-        return Span.share(band, self.bands, self.patches).named(), left
+    def _transform(self, task: Task, ic: Dim, pc: Dim) -> None:
+        patches, a = self._m_block(task, ic)
+        self.transform_patches(task, patches, pc, a)
 
-    def _share(self, task: Task, band: Dim, chunk: Dim) -> None:
-        patches, left = self._band(task, band)
-        self.transform_patches(task, patches, chunk, left)
-
-    def _task(self, task: Task, band: Dim, strip: Dim) -> None:
-        (patches, left), size = self._band(task, band), _staggered(self.steps * self.width)
+    def _task(self, task: Task, ic: Dim, jc: Dim) -> None:
+        (patches, a), size = self._m_block(task, ic), _odd_lines(self.kc * self.nr)
         panels = task.scratch(FLOAT32, POINTS * size)
-        sums = task.scratch(FLOAT32, self.points * self.sums_apart)
-        # The products at so many points fetch as much from memory as one tap of a chunk has.
-        parts = self.points // TAPS**self.transforms.rank
-        for chunk in Span.whole(self.chunks).each():
-            table, following = self.taps(task, strip, chunk), self._following(task, strip, chunk)
+        c = task.scratch(FLOAT32, self.points * self.c_stride)
+        parts = self.points // self.taps  # The GEMMs at so many points prefetch one tap.
+        for pc in Span.whole(self.k_blocks).each():
+            taps, following = self.tap_table(task, jc, pc), self._prefetch_table(task, jc, pc)
             for pages in self._pages(task, following):
-                pages.announce()
+                pages.prefetch()
             for row in Span.whole(self.points // POINTS).each():
-                self.transform_filters(table, chunk, row, panels, size)
+                self.transform_filters(taps, pc, row, panels, size)
                 with b.when(b.number(row).eq(0)):
                     for pages in self._pages(task, following):
-                        pages.wake()
+                        pages.touch()
                 for column in Span.whole(POINTS).each():
                     point, panel = row * POINTS + column, panels + column * size
-                    start = following[point // parts] + point % parts * (self._tap_bytes // parts)
-                    ahead = Prefetch(Pointer.at(start, storage_dtype(self._source.dtype)), parts)
-                    self.multiply(patches, chunk, point, left, panel, sums, ahead)
-        self.finish(task, patches, strip, left, sums)
+                    start = following[point // parts] + point % parts * (self.tap_bytes // parts)
+                    ahead = Prefetch(Pointer.at(start, storage_dtype(self.source.dtype)), parts)
+                    self.macro_kernel(patches, pc, point, a, panel, c, ahead)
+        self.finish(task, patches, jc, a, c)
 
-    @property
-    def _source(self) -> Tensor:
-        return self.packer.source if self.packer else self.product.right
+    def _m_block(self, task: Task, ic: Dim) -> tuple[Span, Pointer]:
+        """The patches of block `ic`, and its A. Blocks are even, as each transforms all filters."""
+        a = task.shared_scratch(FLOAT32, self.m_blocks * self.a_size) + ic * self.a_size
+        return Span.share(ic, self.m_blocks, self.m).named(), a
 
-    @property
-    def _tap_bytes(self) -> int:
-        return self.steps * self.width * self._source.dtype.itemsize
-
-    def _following(self, task: Task, strip: Dim, chunk: Dim) -> Pointer:
-        """A table of what to fetch during a chunk: the next one, or a share of the next strip."""
+    def _prefetch_table(self, task: Task, jc: Dim, pc: Dim) -> Pointer:
+        """A table of the weights to prefetch during block `pc`: the next block's if the filters are
+        packed, and otherwise a share of the next panel's source."""
         if not self.packer:
-            return self.taps(task, strip + (chunk + 1) // self.chunks, (chunk + 1) % self.chunks)
-        taps = TAPS**self.transforms.rank
-        table, size = b.stack_array(INT64, taps), self.product.taps * self.channels * self.width
-        first = self.packer.address(task, (0,), 0, 0) + (strip + 1) * size
-        for tap in Span.whole(taps).each():
-            table[tap] = (first + (chunk * taps + tap) * (size // (self.chunks * taps))).address
+            return self.tap_table(task, jc + (pc + 1) // self.k_blocks, (pc + 1) % self.k_blocks)
+        table, size = b.stack_array(INT64, self.taps), self.product.taps * self.channels * self.nr
+        first = self.packer.address(task, (0,), 0, 0) + (jc + 1) * size
+        share = size // (self.k_blocks * self.taps)
+        for tap in Span.whole(self.taps).each():
+            table[tap] = (first + (pc * self.taps + tap) * share).address
         return table
 
-    def _pages(self, task: Task, taps: Pointer) -> Iterator[Pages]:
-        source = self._source if self.packer else None
-        for tap in Span.whole(TAPS**self.transforms.rank).each():
-            yield Pages(task, Pointer.at(taps[tap], b.BYTE), self._tap_bytes, source)
+    def _pages(self, task: Task, table: Pointer) -> Iterator[Pages]:
+        source = self.source if self.packer else None
+        for tap in Span.whole(self.taps).each():
+            yield Pages(task, Pointer.at(table[tap], b.BYTE), self.tap_bytes, source)
+
+
+def _odd_lines(count: Dim) -> Dim:
+    """`count` floats padded to an odd number of lines, so that matrices fall in different sets."""
+    return (dims.ceildiv(count, _LINE) // 2 * 2 + 1) * _LINE

@@ -1,6 +1,14 @@
-"""Attention with few queries. The lanes run along a head, and tasks share out the keys.
+"""Attention with few queries, as in Flash-Decoding. Its kernels are named `attention`.
 
-A chunk of keys and values comes from memory once, and serves each query from the cache.
+    parallel for head, part of the keys:
+        for chunk in part:
+            for query in queries:
+                weights, correction = online_softmax(q[query] @ k[chunk].T)
+                record[query, part] = record[query, part] * correction + weights @ v[chunk]
+    parallel for head:
+        result[head] = epilogue(join(record[:, :]))
+
+There are too few queries to fill the lanes, so vectors run along a head's features.
 """
 
 from functools import reduce
@@ -17,12 +25,14 @@ from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
 
-CHUNK, WANTED_TASKS = 32, 16
+#: How many keys come from memory at once, to serve every query from the cache.
+CHUNK = 32
+WANTED_TASKS = 16
 #: How many vectors of a head's values are summed at once.
-SUMS = 8
+ACCUMULATORS = 8
 
 
-class Decoding(SplitKeys):
+class FlashDecoding(SplitKeys):
     def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
         self.kernel, self.lanes = kernel, kernel.target.lanes(anchor.dtype)
         super().__init__(anchor, self.lanes, CHUNK, WANTED_TASKS)
@@ -32,8 +42,8 @@ class Decoding(SplitKeys):
             self.kernel.phase((self.chosen, *self.batch, self.parts), self._part)
             self.kernel.phase((self.chosen, *self.batch), self._join)
 
-    def _part(self, task: Task, _: Dim, *cell: Dim) -> None:
-        batch, part, queries = cell[:-1], cell[-1], Span.whole(self.queries)
+    def _part(self, task: Task, _: Dim, *task_id: Dim) -> None:
+        batch, part, queries = task_id[:-1], task_id[-1], Span.whole(self.queries)
         scratch = task.shared_scratch(self.dtype, self.scratch_size)
         keys = self.span(visible_keys(task, self.anchor, batch, queries), part)
         weights = task.scratch(self.dtype, CHUNK)
@@ -51,11 +61,11 @@ class Decoding(SplitKeys):
                         ahead = (*batch, start + CHUNK + key, 0)
                         task.prefetch(tensor, ahead, dims.estimate(tensor.shape[-1]))
                 record = self.record(scratch, batch, query, part)
-                shrink = self._softmax(task, batch, query, chunk, record, weights)
-                self._weigh(task, batch, chunk, record + VALUES, weights, shrink)
+                correction = self._softmax(task, batch, query, chunk, record, weights)
+                self._add_values(task, batch, chunk, record + VALUES, weights, correction)
 
     def _scores(self, task: Task, batch: Position, query: Dim, first: Dim, stop: Dim) -> Value:
-        """Of a vector of keys. The last stands in for those past `stop`, which get -inf."""
+        """The scores of a vector of keys from `first` on. Those from `stop` on are -inf."""
         lanes, zero = self.lanes, b.constant(0, self.dtype, self.lanes)
         keys = [b.named(dims.minimum(first + n, stop - 1), self.keys) for n in range(lanes)]
         sums = [b.Alloca(zero) for _ in keys]
@@ -66,9 +76,8 @@ class Decoding(SplitKeys):
         dots, every = _sum_each([total.value for total in sums]), first + b.lanes(lanes)
 
         def whole() -> Value:
-            return self.masked(
-                task, dots, (*batch, query, b.named(first, self.keys) + b.lanes(lanes))
-            )
+            key = b.named(first, self.keys) + b.lanes(lanes)
+            return self.masked(task, dots, (*batch, query, key))
 
         def last() -> Value:
             clamped = b.variable(b.smaller(b.number(every), b.number(stop - 1)), self.keys)
@@ -80,7 +89,7 @@ class Decoding(SplitKeys):
     def _softmax(
         self, task: Task, batch: Position, query: Dim, keys: Span, record: Pointer, weights: Pointer
     ) -> Value:
-        """Fill `weights`, and give the factor for what the record has summed so far."""
+        """Fill `weights`, and return the factor that rescales what the record has summed so far."""
         lanes, before = self.lanes, record[HIGHEST]
         vectors = Span.whole(dims.ceildiv(keys.length, lanes))
         highest, total = b.Alloca(before.splat(lanes)), b.Alloca(b.constant(0, self.dtype, lanes))
@@ -89,44 +98,44 @@ class Decoding(SplitKeys):
             (weights + number * lanes).store(scores)
             highest.value = b.larger(scores, highest.value)
         record[HIGHEST] = now = reduce(b.larger, highest.value.unpack())
-        level, shrink = rescale(before, now)
+        level, correction = rescale(before, now)
         for number in vectors.each():
-            place = weights + number * lanes
-            place.store(exponentials := exp_nonpositive(place.load(lanes) - level))
+            address = weights + number * lanes
+            address.store(exponentials := exp_nonpositive(address.load(lanes) - level))
             total.value += exponentials
-        record[TOTAL] = b.fma(record[TOTAL], shrink, reduce(Value.__add__, total.value.unpack()))
-        return shrink
+        record[TOTAL] = b.fma(
+            record[TOTAL], correction, reduce(Value.__add__, total.value.unpack())
+        )
+        return correction
 
-    def _weigh(
+    def _add_values(
         self,
         task: Task,
         batch: Position,
         keys: Span,
         values: Pointer,
         weights: Pointer,
-        shrink: Value,
+        correction: Value,
     ) -> None:
+        """`values = values * correction + weights @ v[keys]`."""
         vectors = dims.estimate(self.width) // self.lanes
-        count = max(n for n in range(1, SUMS + 1) if vectors % n == 0)
+        count = max(n for n in range(1, ACCUMULATORS + 1) if vectors % n == 0)
         for group in Span.whole(vectors // count).each():
             features = [
                 (group * count + n) * self.lanes + b.lanes(self.lanes) for n in range(count)
             ]
-            sums = [b.Alloca(values[feature] * shrink) for feature in features]
+            sums = [b.Alloca(values[feature] * correction) for feature in features]
             for key in keys.each():
                 weight = weights[key - keys.start]
                 for feature, total in zip(features, sums):
-                    total.value = b.fma(
-                        weight, task.value(self.v, (*batch, key, feature)), total.value
-                    )
+                    value = task.value(self.v, (*batch, key, feature))
+                    total.value = b.fma(weight, value, total.value)
             for feature, total in zip(features, sums):
                 values[feature] = total.value
 
     def _join(self, task: Task, _: Dim, *batch: Dim) -> None:
-        scratch, queries = (
-            task.shared_scratch(self.dtype, self.scratch_size),
-            Span.whole(self.queries),
-        )
+        scratch = task.shared_scratch(self.dtype, self.scratch_size)
+        queries = Span.whole(self.queries)
         count = visible_keys(task, self.anchor, batch, queries)
         for query in queries.each():
             for feature in Span.whole(self.width).vectors(self.lanes):
@@ -134,7 +143,7 @@ class Decoding(SplitKeys):
 
 
 def _sum_each(vectors: list[Value]) -> Value:
-    """Lane `n` is the sum of vector `n`. Each round halves their number, as a transpose would."""
+    """A vector whose lane `n` is the sum of `vectors[n]`. Each round halves their number."""
     size, bit = len(vectors), 1
     while len(vectors) > 1:
         low = [size + lane - bit if lane & bit else lane for lane in range(size)]

@@ -1,11 +1,11 @@
-"""What a schedule builds with: the group's elements, scratch memory, and tasks for the pool.
+"""What a CPU schedule builds: a kernel, as phases of tasks for the thread pool.
 
-Cuts loops into the blocks that the pool's tasks take.
+    for phase in kernel.phases:              # with a barrier after each
+        parallel for task_id in phase.grid:
+            body(task, *task_id)
 
-Wakes the pages of weights that are about to be prefetched.
-
-Linux marks pages as idle to learn which are in use, and only a real access undoes that. Until then
-each prefetch there takes ten times as long, which can halve the speed of a product.
+A schedule that can only be chosen at the call, from symbolic sizes, adds the phases of each
+alternative. A leading axis of the grid, which is 0 or 1, leaves all but one of them without tasks.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,10 +26,15 @@ from tenjit.dialect.types import INT64, DType
 from tenjit.runtime.artifact import Frame
 from tenjit.target import CACHE_LINE, Target
 
-#: A kernel's arguments are words: these, then the address of each input and each result.
+#: A kernel's arguments are int64s: these, then the address of each input and each result.
 FRAME, SHARED_SCRATCH, OWN_SCRATCH, SCRATCH_STRIDE, FIRST_CHECK, TASK, BUFFERS = range(7)
-#: In bytes. The hardware's own prefetcher follows a longer run.
-MOST_PREFETCHED = 512
+#: Only the start of a longer run is prefetched, since the hardware's prefetcher follows it.
+MAX_PREFETCH_BYTES = 512
+#: About how many elements make a task: a few microseconds of work.
+GRAIN = 8192
+#: How many rows of a matrix the hardware's prefetcher can follow at once.
+STRIP_ROWS = 8
+PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -40,77 +45,8 @@ class Phase:
     count: Dim
 
 
-class Task(Elements):
-    """The inside of a phase's function."""
-
-    def __init__(self, kernel: "CpuKernel", arguments: Pointer, thread: Value) -> None:
-        self.kernel, self._arguments, self._thread = kernel, arguments, thread
-        self.frame = Pointer.at(arguments[FRAME], INT64)
-        self._scratch_used: Dim = 0
-        self.accesses = Accesses()
-        bind_symbols_lazily(self.frame, kernel.symbols)
-        tensors = [*kernel.group.inputs, *kernel.group.results]
-        buffers = {
-            tensor: Pointer.at(arguments[BUFFERS + number], storage_dtype(tensor.dtype))
-            for number, tensor in enumerate(tensors)
-        }
-        super().__init__(kernel.group, buffers, kernel.target, self._report)
-
-    def scratch(self, dtype: DType, count: Dim) -> Pointer:
-        """Room that is this thread's alone, and holds nothing from one task to the next."""
-        start = self._scratch_used
-        self._scratch_used += aligned(count * dtype.itemsize)
-        self.kernel.own_scratch = dims.maximum(self.kernel.own_scratch, self._scratch_used)
-        with b.hoisted(0):
-            base = self._arguments[OWN_SCRATCH] + self._thread * self._arguments[SCRATCH_STRIDE]
-            return Pointer.at(base + b.number(start), dtype)
-
-    def shared_scratch(self, dtype: DType, count: Dim) -> Pointer:
-        """The one buffer through which a phase hands values to the next."""
-        self.kernel.shared_scratch = aligned(count * dtype.itemsize)
-        with b.hoisted(0):
-            return Pointer.at(self._arguments[SHARED_SCRATCH], dtype)
-
-    def prefetch(self, tensor: Tensor, position: Position, count: int) -> None:
-        """Ask the cache for `count` elements from `position` on, which need not exist."""
-        self.prefetch_at(*tensor.locate(position), count)
-
-    def prefetch_results(self, point: Point, count: int) -> None:
-        """Likewise for what an epilogue writes from `point` on, and what it reads only once."""
-        group = self.group
-        writes = zip(group.results, group.store_offsets())
-        self.prefetch_streams([*group.load_offsets(group.stores), *writes], point, count)
-
-    def prefetch_streams(
-        self, accesses: Sequence[tuple[Tensor, Dim]], point: Point, count: int
-    ) -> None:
-        """Likewise at these offsets, in those of the tensors that are as large as the domain."""
-        size = dims.product(self.group.domain)
-        for tensor, offset in accesses:
-            if tensor.size == size and dims.variables(offset) <= {*point, *self.kernel.symbols}:
-                self.prefetch_at(tensor, resolve(offset, point), count)
-
-    def prefetch_at(self, base: Tensor, offset: Dim, count: int) -> None:
-        if base in self.buffers:
-            first = self.buffers[base] + offset
-            for line in range(0, min(count * base.dtype.itemsize, MOST_PREFETCHED), CACHE_LINE):
-                (first.to(b.BYTE) + line).prefetch(1)
-
-    def _read(self, buffer: Pointer, offset: Dim) -> Value:
-        return self.accesses.load(buffer, offset)
-
-    def _write(self, buffer: Pointer, offset: Dim, raw: Value) -> None:
-        self.accesses.store(buffer, offset, raw)
-
-    def _report(self, check: int, index: Value, extent: Dim) -> None:
-        fault = self._arguments[FIRST_CHECK] + (check + 1)
-        with b.when((self.frame + Frame.FAULT).compare_and_swap(0, fault)):
-            self.frame[Frame.FAULT_INDEX] = index
-            self.frame[Frame.FAULT_EXTENT] = extent
-
-
 class CpuKernel:
-    """The code for one group, which serves every group that is like it."""
+    """The code for one group of fused ops, which equal groups share."""
 
     def __init__(
         self,
@@ -128,44 +64,104 @@ class CpuKernel:
         self.shared_scratch: Dim = 0
 
     def phase(self, grid: Shape, body: Callable[..., None]) -> None:
-        """Add a task for each cell of `grid`, which runs `body(task, *cell)`.
+        """Add a phase, which runs `body(task, *task_id)` for each position in `grid`.
 
-        The split must not depend on the number of threads, or the result's bits would.
+        The grid must not depend on the number of threads, or the result's bits would.
         """
         count = dims.product(grid)
 
         def run(arguments: Pointer, number: Value, thread: Value) -> None:
             task = Task(self, arguments, thread)
-            cell = indexing.unravel(b.variable(number, count), grid)
-            body(task, *(b.named(entry, extent) for entry, extent in zip(cell, grid)))
+            task_id = indexing.unravel(b.variable(number, count), grid)
+            body(task, *(b.named(entry, extent) for entry, extent in zip(task_id, grid)))
 
         name = self.name + "_next" * len(self.phases)
         self.phases.append(Phase(self.program.define(name, [INT64, None, None], run), count))
 
 
-#: About how many elements make a task: a few microseconds of work.
-GRAIN = 8192
-#: How many rows of a matrix the hardware's prefetcher can follow at once.
-STRIP = 8
+class Task(Elements):
+    """What a phase's body builds with: the group's elements, scratch memory and prefetches."""
 
+    def __init__(self, kernel: CpuKernel, arguments: Pointer, thread: Value) -> None:
+        self.kernel, self._arguments, self._thread = kernel, arguments, thread
+        self.frame = Pointer.at(arguments[FRAME], INT64)
+        self._scratch_used: Dim = 0
+        self.accesses = Accesses()
+        bind_symbols_lazily(self.frame, kernel.symbols)
+        tensors = [*kernel.group.inputs, *kernel.group.results]
+        buffers = {
+            tensor: Pointer.at(arguments[BUFFERS + number], storage_dtype(tensor.dtype))
+            for number, tensor in enumerate(tensors)
+        }
+        super().__init__(kernel.group, buffers, kernel.target, self._report)
 
-def typical(size: Dim) -> int:
-    """What to choose a schedule for. Where a symbol is small, the choice matters little."""
-    return dims.estimate(size, 1024)
+    def scratch(self, dtype: DType, count: Dim) -> Pointer:
+        """A buffer that is private to the thread, and keeps nothing from one task to the next."""
+        start = self._scratch_used
+        self._scratch_used += aligned(count * dtype.itemsize)
+        self.kernel.own_scratch = dims.maximum(self.kernel.own_scratch, self._scratch_used)
+        with b.hoisted(0):
+            base = self._arguments[OWN_SCRATCH] + self._thread * self._arguments[SCRATCH_STRIDE]
+            return Pointer.at(base + b.number(start), dtype)
+
+    def shared_scratch(self, dtype: DType, count: Dim) -> Pointer:
+        """The kernel's one shared buffer, through which a phase hands values to the next."""
+        self.kernel.shared_scratch = aligned(count * dtype.itemsize)
+        with b.hoisted(0):
+            return Pointer.at(self._arguments[SHARED_SCRATCH], dtype)
+
+    def prefetch(self, tensor: Tensor, position: Position, count: int) -> None:
+        """Prefetch `count` elements from `position` on, which may be out of bounds."""
+        self.prefetch_at(*tensor.locate(position), count)
+
+    def prefetch_epilogue(self, point: Point, count: int) -> None:
+        """Prefetch what the epilogue writes from `point` on, and what it reads only once."""
+        group = self.group
+        writes = zip(group.results, group.store_offsets())
+        self.prefetch_streams([*group.load_offsets(group.stores), *writes], point, count)
+
+    def prefetch_streams(
+        self, accesses: Sequence[tuple[Tensor, Dim]], point: Point, count: int
+    ) -> None:
+        """Prefetch these tensors and offsets from `point` on. A tensor that is smaller than the
+        domain is left out, since it is read again and again."""
+        size = dims.product(self.group.domain)
+        for tensor, offset in accesses:
+            if tensor.size == size and dims.variables(offset) <= {*point, *self.kernel.symbols}:
+                self.prefetch_at(tensor, resolve(offset, point), count)
+
+    def prefetch_at(self, base: Tensor, offset: Dim, count: int) -> None:
+        if base in self.buffers:
+            first = self.buffers[base] + offset
+            for line in range(0, min(count * base.dtype.itemsize, MAX_PREFETCH_BYTES), CACHE_LINE):
+                (first.to(b.BYTE) + line).prefetch(1)
+
+    def _read(self, buffer: Pointer, offset: Dim) -> Value:
+        return self.accesses.load(buffer, offset)
+
+    def _write(self, buffer: Pointer, offset: Dim, raw: Value) -> None:
+        self.accesses.store(buffer, offset, raw)
+
+    def _report(self, check: int, index: Value, extent: Dim) -> None:
+        """Record a bad index in the frame, unless another fault came first."""
+        fault = self._arguments[FIRST_CHECK] + (check + 1)
+        with b.when((self.frame + Frame.FAULT).compare_and_swap(0, fault)):
+            self.frame[Frame.FAULT_INDEX] = index
+            self.frame[Frame.FAULT_EXTENT] = extent
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A split of some loops into the blocks that tasks take."""
+    """A tiling of some loops, with a task for each block."""
 
     loops: Sequence[Index]
     sizes: Sequence[Dim]
 
     @staticmethod
     def of(loops: Sequence[Index], work: Dim = 1, unit: int = 1, most: int = GRAIN) -> "Blocks":
-        """Blocks of about `GRAIN` elements, when a turn of the innermost loop takes `work`.
+        """Blocks of about `GRAIN` elements, if an iteration of the innermost loop takes `work`.
 
-        The innermost block is a multiple of `unit`, and at most `most`.
+        The innermost size is a multiple of `unit`, and at most `most`.
         """
         sizes: list[Dim] = []
         for loop in reversed(loops):
@@ -181,30 +177,33 @@ class Blocks:
     def grid(self) -> dims.Shape:
         return tuple(dims.ceildiv(loop.extent, size) for loop, size in zip(self.loops, self.sizes))
 
-    def spans(self, cell: Sequence[Dim]) -> dict[Index, Span]:
-        blocks = zip(self.loops, cell, self.sizes)
+    def spans(self, task_id: Sequence[Dim]) -> dict[Index, Span]:
+        """The range of each loop in one task."""
+        blocks = zip(self.loops, task_id, self.sizes)
         return {loop: Span.block(number, size, loop.extent) for loop, number, size in blocks}
-
-
-PAGE = 4096
 
 
 @dataclass(frozen=True)
 class Pages:
-    """Those of `size` bytes from `first` on, as far as they lie in `tensor`, or else among the
-    model's weights."""
+    """The pages under `size` bytes from `first` on, which are about to be prefetched.
+
+    Linux marks pages as idle to learn which are in use, and only a real access undoes that. Until
+    then each prefetch there takes ten times as long, which can halve the speed of a matmul.
+    Accesses are clamped to `tensor`, or without one to the model's weights.
+    """
 
     task: Task
     first: Pointer
     size: Dim
     tensor: Tensor | None = None
 
-    def announce(self) -> None:
-        """Some time before `wake`, so that it need not wait for pages that are awake."""
-        self._each("announce_pages", lambda byte: byte.prefetch(2))
+    def prefetch(self) -> None:
+        """Prefetch a byte of each page, so that a later `touch` waits only for idle pages."""
+        self._each("prefetch_pages", lambda byte: byte.prefetch(2))
 
-    def wake(self) -> None:
-        self._each("wake_pages", Pointer.touch)
+    def touch(self) -> None:
+        """Load a byte of each page, which clears its idle mark."""
+        self._each("touch_pages", Pointer.touch)
 
     def _each(self, name: str, visit: Callable[[Pointer], None]) -> None:
         task, tensor = self.task, self.tensor
@@ -220,3 +219,8 @@ class Pages:
             low = task.buffers[tensor].address if tensor else task.frame[Frame.WEIGHTS]
             function = task.kernel.program.shared(name, [None, None, b.BYTE, None], body)
             function(low, length, self.first.to(b.BYTE), dims.ceildiv(self.size, PAGE))
+
+
+def typical(size: Dim) -> int:
+    """The size to tune a schedule for. Where a symbol is small, the choice matters little."""
+    return dims.estimate(size, 1024)

@@ -1,32 +1,51 @@
-"""Plain loops: element-wise ops and gathers over any views."""
+"""`loop` kernels: element-wise ops and gathers, over any views.
+
+    parallel for block in blocks:                # about GRAIN elements each
+        for i in block.outer:                    # ordered and merged by their strides
+            for j in block.inner, by vectors:    # then the remainder, in scalars
+                store(results[i, j])
+
+A transpose also tiles the loop over `i`, so that it both reads and writes whole vectors.
+"""
 
 from collections.abc import Iterator, Sequence
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.cpu.kernel import Blocks, CpuKernel, Task
-from tenjit.codegen.cpu.simd import fitting_lanes, in_tiles, is_heavy, is_short
+from tenjit.codegen.cpu.simd import fitting_lanes, is_latency_bound, is_short, split_tiles
 from tenjit.codegen.elements import Point
 from tenjit.codegen.loops import LoopNest, Span, sweep, vector_lanes
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.target import CACHE_LINE
 
-#: How far a transpose follows the rows that it reads, before it turns to the next few.
+#: How far a transpose follows the rows that it reads, before it moves on to the next few.
 TRANSPOSE_RUN = 256
 
 
-class Loops:
-    """Vectorised loops over `domain`, in tasks."""
+def loop(kernel: CpuKernel) -> None:
+    loops = VectorLoops(kernel, kernel.group.domain, kernel.group.offsets())
+
+    def body(task: Task, *task_id: Dim) -> None:
+        for point in loops.points(task, task_id):
+            task.store_all(point)
+
+    kernel.phase(loops.blocks.grid, body)
+
+
+class VectorLoops:
+    """A vectorised loop nest over `domain` that suits accesses at `offsets`, cut into tasks."""
 
     def __init__(self, kernel: CpuKernel, domain: Shape, offsets: Sequence[Dim]) -> None:
         self.nest = LoopNest.plan(domain, offsets)
         loops, lanes = list(self.nest.loops), vector_lanes(kernel.group, kernel.target)
         #: An innermost loop too short for a vector, which is unrolled inside the one before it.
         self.short = loops.pop() if len(loops) > 1 and is_short(loops[-1], lanes) else None
+        #: The vector widths of the innermost loop, which has a remainder loop for each next one.
         self.widths: tuple[int, ...] = (fitting_lanes(loops[-1], lanes),) if loops else ()
         self.tiled = self.nest.transposes and not self.short and not is_short(loops[-2], lanes)
         if not self.tiled:
-            if loops and is_heavy(kernel.group):
+            if loops and is_latency_bound(kernel.group):
                 self.widths = (2 * lanes, *self.widths)
             work = self.short.extent if self.short else 1
             self.blocks = Blocks.of(loops, work, max(self.widths, default=1))
@@ -38,32 +57,24 @@ class Loops:
         around, last = Blocks.of(outer, run * along.extent), Blocks.of([along], run, self.widths[0])
         self.blocks = Blocks(loops, [*around.sizes, TRANSPOSE_RUN, *last.sizes])
 
-    def points(self, task: Task, cell: Sequence[Dim]) -> Iterator[Point]:
-        spans = self.blocks.spans(cell)
-        for turns in self._tiles(task, spans) if self.tiled else sweep(spans, *self.widths):
+    def points(self, task: Task, task_id: Sequence[Dim]) -> Iterator[Point]:
+        """Emit the loops of one task, and yield the point of each copy of their body."""
+        spans = self.blocks.spans(task_id)
+        for indices in self._tiles(task, spans) if self.tiled else sweep(spans, *self.widths):
             if self.short is None:
-                yield self.nest.point(turns)
+                yield self.nest.point(indices)
                 continue
-            for number in task.accesses.together(dims.estimate(self.short.extent)):
-                yield self.nest.point({**turns, self.short: number})
+            for number in task.accesses.unrolled(dims.estimate(self.short.extent)):
+                yield self.nest.point({**indices, self.short: number})
 
     def _tiles(self, task: Task, spans: dict[Index, Span]) -> Iterator[Point]:
+        """The loops of a transpose: vectors along the last loop, and tiles along the one before."""
         *outer, (across, rows), (along, columns) = spans.items()
-        groups, last_rows = in_tiles(rows)
-        for turns in sweep({**dict(outer), along: columns}, *self.widths):
-            vectorised = b.lane_count(turns[along]) > 1
+        groups, last_rows = split_tiles(rows)
+        for indices in sweep({**dict(outer), along: columns}, *self.widths):
+            vectorised = b.lane_count(indices[along]) > 1
             for group in groups.each() if vectorised else ():
                 for row in task.accesses.tile(group, across.extent):
-                    yield {**turns, across: row}
+                    yield {**indices, across: row}
             for row in (last_rows if vectorised else rows).each():
-                yield {**turns, across: row}
-
-
-def loop(kernel: CpuKernel) -> None:
-    loops = Loops(kernel, kernel.group.domain, kernel.group.offsets())
-
-    def body(task: Task, *cell: Dim) -> None:
-        for point in loops.points(task, cell):
-            task.store_all(point)
-
-    kernel.phase(loops.blocks.grid, body)
+                yield {**indices, across: row}

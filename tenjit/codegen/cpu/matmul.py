@@ -1,16 +1,21 @@
-"""Matrix products, and convolution as a product whose rows are gathered by pointer.
+"""`matmul` kernels: `C = epilogue(A @ B)` for an M x K matrix A and a K x N matrix B, after BLIS.
 
-A task takes a block of rows and a strip of a few panels. It walks down the block a register tile
-at a time, so the strip stays in the second-level cache while the next one is prefetched. Each
-tile's results wait in a small buffer in the first-level cache, from which the epilogue reads them.
+    parallel for ic in range(0, M, MC), jc in range(0, N, NC):       # one task
+        for pc in range(0, K, KC):
+            pack B[pc : pc + KC, jc : jc + NC] into panels           # L2; unless packed already
+            for ir in range(ic, ic + MC, MR):                        # the macro-kernel
+                point a table at MR rows of A                        # L1; A is never packed
+                for jr in range(jc, jc + NC, NR):
+                    c[ir, jr] += microkernel(table, panel jr)        # MR x NR, in registers
+                if this is the last pc:
+                    C[ir : ir + MR, jc : jc + NC] = epilogue(c[ir])  # c is scratch, in L1
 
-Constant weights are packed already. Any other right operand is packed here, a strip at a time, and
-it is then the next strip's source that is prefetched.
+Unlike in BLIS, the loop over ir is outside the one over jr, and it is the block of B that stays in
+L2. While the microkernels read it, they prefetch the next block, or the source that it will be
+packed from. The epilogue is the element-wise ops that were fused after the product.
 
-A few rows by a row-major matrix that nobody packed, as when GPT-2 decodes a batch.
-
-Packing would cost more than the product. Instead the matrix is read once, along its rows, and each
-few of those add their outer products to sums that stay in the first-level cache.
+`conv.py` runs the same loops with a table of its own. Its K is `taps * depth`, and a matmul has one
+tap. A small M by a B that is not packed takes `DotMicrokernel` or `_rank_updates` instead.
 """
 
 from abc import abstractmethod
@@ -21,14 +26,16 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer
 from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
 from tenjit.codegen.cpu.microkernel import (
-    ROWS,
-    DotTile,
-    Operands,
+    MR,
+    BlockPrefetch,
+    DotMicrokernel,
+    IndirectA,
+    Microkernel,
     Prefetch,
-    Rows,
-    Stream,
-    Tile,
+    TileOperands,
+    new_table,
     panel_width,
+    tile_count,
 )
 from tenjit.codegen.cpu.packing import Packer, Panel, round_up
 from tenjit.codegen.loops import Span
@@ -39,360 +46,364 @@ from tenjit.dialect.groups import DOT_K_UNIT, is_free, k_per_lane, locate_throug
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOATS
 
-#: With fewer tiles in a block, weights would not arrive from memory as fast as they are used.
+#: The least MC / MR. With fewer tiles, B would not arrive from memory as fast as it is used.
 LEAST_TILES = 12
-#: Enough that threads finish at about the same time.
+#: Enough tasks that the threads finish at about the same time.
 WANTED_TASKS = 32
-#: The same two where each task packs its own strip, which is worth doing less often.
-PACKING = 96, 8
-#: With few rows, a matrix of so many bytes is not worth sharing out. With many, rows will do.
-SMALL_MATRIX = 32 << 10
-#: How much of each row a pass takes where a tile's rows have to stay in the first-level cache.
-RUN_BYTES = 4096
-#: Beside so many rows, packing costs little even if its loads from memory are not hidden.
-MANY_ROWS = 512
-#: Dot products beat packing up to so many rows, if there are so many steps for each.
-DOT_ROWS, STEPS_A_DOT = 24, 16
-
-
-class TabledProduct(Product):
-    """A product whose left operand is read through a table of pointers to its rows."""
-
-    @abstractmethod
-    def fill_table(
-        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, steps: Span
-    ) -> None:
-        """Point `table[tap * ROWS + row]` at the first of `steps` in each row."""
-
-    def prepare(self, task: Task, steps: Dim) -> None:
-        """Set up what `fill_table` needs for runs of at most `steps`."""
-
-    def right_offset(self, batch: Position) -> tuple[Index, Index, Dim]:
-        """Variables for a step and a column, and that element's offset in the right operand."""
-        step, column = Index("step", self.taps * self.depth), Index("column", self.columns)
-        return step, column, self.right.locate(self.in_right(batch, step, column))[1]
-
-    def is_packed(self, width: int) -> bool:
-        """Whether the right operand lies in memory as whole panels."""
-        base = self.right.unview()[0]
-        step, column, offset = self.right_offset(indexing.identity(self.batch))
-        panel = indexing.index("panel", dims.ceildiv(self.columns, width))
-        lane = Index("within", width)
-        steps = k_per_lane(self.left.dtype, self.right.dtype)
-        words = step.extent // steps
-        word, part = indexing.index("word", words), indexing.index("part", steps)
-        place = 0 if self.columns == 1 else panel * width + lane
-        offset = dims.substitute(offset, {column: place, step: word * steps + part})
-        if self.columns == 1:  # An index map says nothing of an axis of one element.
-            offset += lane * steps
-        across, *strides = (indexing.stride(offset, axis) for axis in (panel, word, lane, part))
-        last = (width, steps) if steps > 1 else (width,)
-        whole = base.shape[-len(last) :] == last and (offset - lane * steps - part) % width == 0
-        in_order = indexing.is_contiguous((words, width, steps), strides)
-        stored = not is_free(base) and not isinstance(base.op, ops.Cast)
-        return whole and stored and across is not None and in_order
-
-
-class TabledMatmul(MatrixProduct, TabledProduct):
-    def fill_table(
-        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, steps: Span
-    ) -> None:
-        for row in rows.each():
-            first = task.address(self.left, self.in_left(batch, row, 0)) + steps.start
-            table[row - rows.start] = first.address
+#: The same two where each task packs its own block of B, which is worth doing less often.
+LEAST_TILES_PACKING, WANTED_TASKS_PACKING = 96, 8
+#: A B of up to so many bytes is not split along N. It is little work, unless M is large and splits.
+SMALL_B_BYTES = 32 << 10
+#: The bytes in KC elements of a row of A, where a tile's rows have to stay in L1.
+KC_BYTES = 4096
+#: From this M on, packing costs little even if its loads from memory are not hidden.
+LARGE_M = 512
+#: Up to this M, dot products and rank updates beat packing.
+SMALL_M = 24
+#: Dot products also need K to be so many times M, to pay for their horizontal sums.
+DOT_K_PER_ROW = 16
+#: About how many columns make a task of rank updates. In shorter runs, memory is slow to read.
+UPDATE_COLUMNS = 256
+#: How many rows of B one update takes, and how many rows ahead they are prefetched.
+RANK, UPDATE_ROWS_AHEAD = 4, 12
 
 
 def matmul(kernel: CpuKernel, anchor: Tensor) -> None:
-    product = TabledMatmul(anchor)
-    blocking = Blocking(kernel, product)
-    few = suits(product) if blocking.own else 0
-    if few != 0:
-        rank_updates(kernel, product, few)
-    if few != 1:
-        blocking.schedule(chosen=1 - few)
+    product = IndirectMatmul(anchor)
+    gemm = Gemm(kernel, product)
+    by_updates = _suits_rank_updates(product) if gemm.task_packer else 0
+    if by_updates != 0:
+        _rank_updates(kernel, product, by_updates)
+    if by_updates != 1:
+        gemm.schedule(enabled=1 - by_updates)
+
+
+class IndirectProduct(Product):
+    """A product whose A is read through a table of pointers to its rows."""
+
+    @abstractmethod
+    def fill_table(
+        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, depth: Span
+    ) -> None:
+        """Point `table[tap * MR + row]` at the element of A where `depth` starts."""
+
+    def prepare(self, task: Task, kc: Dim) -> None:
+        """Set up what `fill_table` needs for a `depth` of up to `kc` elements."""
+
+    def b_offset(self, batch: Position) -> tuple[Index, Index, Dim]:
+        """Variables `k` and `j`, and the offset of `B[k, j]` in terms of them."""
+        k, j = Index("step", self.taps * self.depth), Index("column", self.columns)
+        return k, j, self.right.locate(self.in_right(batch, k, j))[1]
+
+    def is_packed(self, nr: int) -> bool:
+        """Whether B lies in memory as whole panels: `[N / nr, K / kr, nr, kr]`."""
+        base = self.right.unview()[0]
+        k, j, offset = self.b_offset(indexing.identity(self.batch))
+        panel, lane = indexing.index("panel", dims.ceildiv(self.columns, nr)), Index("within", nr)
+        kr = k_per_lane(self.left.dtype, self.right.dtype)
+        words = k.extent // kr
+        word, part = indexing.index("word", words), indexing.index("part", kr)
+        column = 0 if self.columns == 1 else panel * nr + lane
+        offset = dims.substitute(offset, {j: column, k: word * kr + part})
+        if self.columns == 1:  # An index map says nothing of an axis of one element.
+            offset += lane * kr
+        across, *strides = (indexing.stride(offset, axis) for axis in (panel, word, lane, part))
+        last = (nr, kr) if kr > 1 else (nr,)
+        whole = base.shape[-len(last) :] == last and (offset - lane * kr - part) % nr == 0
+        contiguous = indexing.is_contiguous((words, nr, kr), strides)
+        stored = not is_free(base) and not isinstance(base.op, ops.Cast)
+        return whole and stored and across is not None and contiguous
+
+
+class IndirectMatmul(MatrixProduct, IndirectProduct):
+    def fill_table(
+        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, depth: Span
+    ) -> None:
+        for row in rows.each():
+            first = task.address(self.left, self.in_left(batch, row, 0)) + depth.start
+            table[row - rows.start] = first.address
 
 
 @dataclass(frozen=True)
-class Strip:
-    """Panels that lie `stride` apart, and what to fetch for those that will take their place."""
+class PackedBlock:
+    """A KC x NC block of B, as panels that lie `stride` apart, and where the next block is."""
 
     first: Pointer
     stride: Dim
-    following: Stream | None = None
-    pages: Pages | None = None
+    following: BlockPrefetch | None = None
+    following_pages: Pages | None = None
 
 
-class Blocking:
-    """Cuts a product's depth into passes, its columns into strips and its rows into blocks."""
+class Gemm:
+    """Chooses KC, NC and MC for a product from the size of L2, and emits the loop nest."""
 
-    def __init__(self, kernel: CpuKernel, product: TabledProduct) -> None:
+    def __init__(self, kernel: CpuKernel, product: IndirectProduct) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
         target = kernel.target
-        self.width = width = panel_width(target, self.dtype, product.columns)
+        self.nr = nr = panel_width(target, self.dtype, product.columns)
         self.lanes = target.lanes(self.dtype)
-        self.packer = packer = None if product.is_packed(width) else Packer(product)
+        self.packer = packer = None if product.is_packed(nr) else Packer(product)
         stored = product.left.dtype, self.dtype if packer else product.right.dtype
         interleaved = packer.interleaved if packer else 1
-        self.tile = Tile(kernel.program, target, self.dtype, width, stored, interleaved)
-        left_size, size = (dtype.itemsize for dtype in stored)
+        self.microkernel = Microkernel(kernel.program, target, self.dtype, nr, stored, interleaved)
+        a_size, b_size = (dtype.itemsize for dtype in stored)
 
-        elements, many = product.right.size, dims.estimate(product.rows, 1) >= MANY_ROWS
-        small = isinstance(elements, int) and elements * size <= 2 * target.l2_bytes
-        #: The packer, if each task packs its own strip. A first phase packs a small matrix by
-        #: many rows, whose tasks can then be as short as for one that was packed already.
-        self.own = own = None if small and many else packer
-        #: 1 where dot products take the place of packing, or else 0. Symbols leave it to the call.
-        self.dots = self._favours_dots(own) if own else 0
-        streams = not own or (own.dense and not many)  # Whether the next strip is prefetched.
+        elements, large_m = product.right.size, dims.estimate(product.rows, 1) >= LARGE_M
+        small_b = isinstance(elements, int) and elements * b_size <= 2 * target.l2_bytes
+        #: The packer, if each task packs its own block. With a small B and a large M, a first
+        #: phase packs all of B instead, and tasks can be as short as for constant weights.
+        self.task_packer = packs = None if small_b and large_m else packer
+        #: 1 where dot products replace packing, or else 0. With a symbolic M, the call decides.
+        self.dots = self._favours_dots(packs) if packs else 0
+        prefetches = not packs or (packs.dense and not large_m)
 
-        # A strip, the one being prefetched, and the rows that pass by share the cache.
-        most_steps = max(target.l2_bytes // 4 // (width * size * self.lanes), 1) * self.lanes
-        strip_steps, unit = most_steps * (1 if streams else 2), self.lanes
-        if not streams or self.dots != 0:
-            most_steps = min(most_steps, RUN_BYTES // left_size)
+        # KC. This block of B, the one being prefetched and the rows of A that pass by share L2.
+        max_kc = max(target.l2_bytes // 4 // (nr * b_size * self.lanes), 1) * self.lanes
+        panel_rows_in_l2, unit = max_kc * (1 if prefetches else 2), self.lanes
+        if not prefetches or self.dots != 0:
+            max_kc = min(max_kc, KC_BYTES // a_size)
             unit = unit if self.dots == 0 else DOT_K_UNIT
-        self.steps = run = round_up(max(most_steps // interleaved, 1), unit)
+        #: For each tap. A block along K is `kc` of the depth for a share of the taps.
+        self.kc = round_up(max(max_kc // interleaved, 1), unit)
         depth = dims.maximum(product.depth, 1)
-        if isinstance(depth, int):
-            self.steps = round_up(dims.ceildiv(depth, dims.ceildiv(depth, run)), unit)
-        self.step_blocks = dims.ceildiv(depth, self.steps)
-        most_taps = max(dims.estimate(most_steps // depth), interleaved)
-        self.tap_blocks = dims.ceildiv(product.taps, most_taps)
+        if isinstance(depth, int):  # Even blocks.
+            self.kc = round_up(dims.ceildiv(depth, dims.ceildiv(depth, self.kc)), unit)
+        self.depth_blocks = dims.ceildiv(depth, self.kc)
+        max_taps = max(dims.estimate(max_kc // depth), interleaved)
+        self.tap_blocks = dims.ceildiv(product.taps, max_taps)
+        self.k_blocks = self.tap_blocks * self.depth_blocks
 
-        # Whatever is not known is taken at its worst: a great depth, and few rows.
-        total = product.taps * dims.estimate(depth, size=most_steps)
-        panels, self.tiles = dims.ceildiv(product.columns, width), Tile.count(product.rows)
-        least, tasks = PACKING if own else (LEAST_TILES, WANTED_TASKS)
-        pieces = dims.product(product.batch) * panels * dims.maximum(self.tiles // least, 1)
-        fitting = strip_steps // (total if streams else min(total, most_steps))
-        count = dims.minimum(pieces // (WANTED_TASKS if streams else tasks), panels)
-        if streams and dims.estimate(panels) * total * width * size <= SMALL_MATRIX:
+        # NC. Symbolic sizes are taken at their worst: a large K, and a small M.
+        k = product.taps * dims.estimate(depth, size=max_kc)
+        panels, self.tiles = dims.ceildiv(product.columns, nr), tile_count(product.rows)
+        least_tiles = LEAST_TILES_PACKING if packs else LEAST_TILES
+        tasks = WANTED_TASKS_PACKING if packs else WANTED_TASKS
+        most_tasks = (
+            dims.product(product.batch) * panels * dims.maximum(self.tiles // least_tiles, 1)
+        )
+        fitting = panel_rows_in_l2 // (k if prefetches else min(k, max_kc))
+        count = dims.minimum(most_tasks // (WANTED_TASKS if prefetches else tasks), panels)
+        if prefetches and dims.estimate(panels) * k * nr * b_size <= SMALL_B_BYTES:
             count = panels
         count = dims.maximum(dims.minimum(count, fitting), 1)
-        self.panels = count if own else dims.estimate(count, size=1)
-        self.strips = dims.ceildiv(panels, self.panels)
-        # A single strip stays in the cache, and then it is the rows that have to be fetched.
-        self.rows_follow = streams and self.strips == self.step_blocks == product.taps == 1
-        self.streams = streams and not self.rows_follow
+        self.nc_panels = count if packs else dims.estimate(count, size=1)
+        self.nc, self.n_blocks = self.nc_panels * nr, dims.ceildiv(panels, self.nc_panels)
+        # A B of a single block stays in L2, and then it is A that has to be prefetched.
+        self.prefetches_a = prefetches and self.n_blocks == self.depth_blocks == product.taps == 1
+        self.prefetches_b = prefetches and not self.prefetches_a
 
-        cached = target.l2_bytes // 2 // (ROWS * total * left_size)
-        self.block_tiles = max(cached, 2 * least if own else least)
-        others = dims.maximum(dims.product(product.batch) * self.strips, 1)
+        # MC is at most `mc_tiles * MR`. The blocks share the tiles evenly.
+        cached = target.l2_bytes // 2 // (MR * k * a_size)
+        self.mc_tiles = max(cached, 2 * least_tiles if packs else least_tiles)
+        others = dims.maximum(dims.product(product.batch) * self.n_blocks, 1)
         wanted = dims.minimum(dims.ceildiv(tasks, others), self.tiles // LEAST_TILES)
-        self.row_blocks = dims.maximum(dims.ceildiv(self.tiles, self.block_tiles), wanted)
+        self.m_blocks = dims.maximum(dims.ceildiv(self.tiles, self.mc_tiles), wanted)
 
     def _favours_dots(self, packer: Packer) -> Dim:
-        product, depth = self.product, self.product.depth
-        suits = packer.by_column and product.taps == 1 and self.dtype in FLOATS
-        if not suits or not isinstance(depth, int) or depth % DOT_K_UNIT:
+        product, k = self.product, self.product.depth
+        suits = packer.column_major and product.taps == 1 and self.dtype in FLOATS
+        if not suits or not isinstance(k, int) or k % DOT_K_UNIT:
             return 0
-        # Each tile would round the weights again.
-        most = DOT_ROWS if len(set(packer.types)) == 1 else ROWS
-        return dims.is_negative(product.rows - 1 - min(most, depth // STEPS_A_DOT))
+        # Where B is cast, each tile would round it again.
+        max_m = SMALL_M if len(set(packer.types)) == 1 else MR
+        return dims.is_negative(product.rows - 1 - min(max_m, k // DOT_K_PER_ROW))
 
-    def schedule(self, chosen: Dim = 1) -> None:
-        """Nothing runs where `chosen` is 0."""
-        if self.packer and not self.own:
-            panels = dims.ceildiv(self.product.columns, self.width)
-            self.kernel.phase((*self.product.batch, panels), partial(self._pack, self.packer))
-        self.kernel.phase((*self.product.batch, self.row_blocks * chosen, self.strips), self._task)
+    def schedule(self, enabled: Dim = 1) -> None:
+        """Add the phases. The product has no tasks in a call where `enabled` is 0."""
+        batch = self.product.batch
+        if self.packer and not self.task_packer:
+            panels = dims.ceildiv(self.product.columns, self.nr)
+            self.kernel.phase((*batch, panels), partial(self._pack_shared, self.packer))
+        self.kernel.phase((*batch, self.m_blocks * enabled, self.n_blocks), self._task)
 
-    def _shared_panel(self, task: Task, batch: Position, number: Dim) -> Panel:
-        product = self.product
-        grid = *product.batch, dims.ceildiv(product.columns, self.width)
-        depth, count = product.taps * product.depth, dims.product(grid)
-        panels = Panel(task, self.dtype, depth, self.width, count, shared=True)
-        return panels.nth(indexing.ravel((*batch, number), grid))
+    def _task(self, task: Task, *task_id: Dim) -> None:
+        """The loops over pc, ir and jr, for one MC x NC block of C. Each counts in blocks."""
+        product, nr, batch, (ic, jc) = self.product, self.nr, task_id[:-2], task_id[-2:]
+        tiles = Span.share(ic, self.m_blocks, self.tiles)
+        columns = Span.block(jc, self.nc, product.columns)
+        table = new_table(dims.estimate(dims.ceildiv(product.taps, self.tap_blocks)))
+        # With several blocks along K, each tile keeps its partial sums. Otherwise all reuse one.
+        tile_stride = 0 if self.k_blocks == 1 else MR * self.nc
+        c_block = task.scratch(self.dtype, MR * self.nc + (self.mc_tiles - 1) * tile_stride)
+        product.prepare(task, self.kc)
+        # Packing takes about as long as a tile, and prefetches as large a share of the next block.
+        packs = 1 - self.dots if self.task_packer else 0
 
-    def _pack(self, packer: Packer, task: Task, *cell: Dim) -> None:
-        product, batch, number = self.product, cell[:-1], cell[-1]
-        rows = Span.whole(product.taps * product.depth)
-        columns = Span.block(number, self.width, product.columns)
-        packer.pack(self._shared_panel(task, batch, number), batch, rows, columns)
-
-    def _task(self, task: Task, *cell: Dim) -> None:
-        product, width, strip_width = self.product, self.width, self.panels * self.width
-        batch, (row_block, strip) = cell[:-2], cell[-2:]
-        tiles = Span.share(row_block, self.row_blocks, self.tiles)
-        columns = Span.block(strip, strip_width, product.columns)
-        table = self.tile.new_table(dims.estimate(dims.ceildiv(product.taps, self.tap_blocks)))
-        # With several passes over the depth, every tile of the block holds its partial sums.
-        passes = self.tap_blocks * self.step_blocks
-        held = 0 if passes == 1 else ROWS * strip_width
-        results = task.scratch(self.dtype, ROWS * strip_width + (self.block_tiles - 1) * held)
-        product.prepare(task, self.steps)
-        # Packing takes about as long as a tile, and fetches as large a share of the next strip.
-        packs = 1 - self.dots if self.own else 0
-
-        for number in Span.whole(passes).each():
-            taps = Span.share(number // self.step_blocks, self.tap_blocks, product.taps)
-            steps = Span.block(number % self.step_blocks, self.steps, product.depth)
-            start = taps.start * product.depth + steps.start * self.tile.interleaved
-            depth = Span(start, start + taps.length * steps.length, product.taps * product.depth)
-            if self.own:
-                panels = self._pack_strip(
-                    self.own, task, batch, depth, columns, tiles.length + packs
-                )
+        for pc in Span.whole(self.k_blocks).each():
+            taps = Span.share(pc // self.depth_blocks, self.tap_blocks, product.taps)
+            depth = Span.block(pc % self.depth_blocks, self.kc, product.depth)
+            k = taps.start * product.depth + depth.start * self.microkernel.interleaved
+            b_rows = Span(k, k + taps.length * depth.length, product.taps * product.depth)
+            shares = tiles.length + packs
+            if packer := self.task_packer:
+                block = self._pack_block(packer, task, batch, b_rows, columns, shares)
             else:
-                rewinds = self._rewinds(row_block, strip, number)
-                panels = self._find_strip(task, batch, depth, columns, tiles.length, rewinds)
-            for tile in tiles.each():
-                rows, turn = Span.share(tile, self.tiles, product.rows).named(), tile - tiles.start
-                if panels.pages:
-                    with b.when(b.number(turn + packs).eq(1)):
-                        panels.pages.wake()
-                out = results + turn * held
-                product.fill_table(task, table, batch, rows, taps, steps)
-                for panel in Span.whole(dims.ceildiv(columns.length, width)).each():
-                    side = Span.block(strip * self.panels + panel, width, product.columns)
-                    for row in rows.each():
-                        task.prefetch_results(product.point(batch, row, side.start), width)
-                    operands = Operands(
-                        Rows(table, taps.length, steps.length),
-                        panels.first + panel * panels.stride,
-                        out + panel * width,
-                        strip_width,
-                        accumulate=number,
-                    )
-                    if panels.following:
-                        ahead = panels.following.share(panel, turn + packs)
-                    else:
-                        ahead = self._share_of_next_rows(table, rows, panel)
-                    for dots in b.specialize(self.dots):
-                        if self.own and dots:
-                            right = self.own.columns(task, batch, start, side)
-                            dot = DotTile(self.kernel.program, self.kernel.target, self.own.types)
-                            dot.multiply(rows.length, product.rows, operands, right, ahead)
-                        else:
-                            self.tile.multiply(rows.length, product.rows, operands, ahead)
-                with b.when(b.number(number).eq(passes - 1)):
-                    self._epilogue(task, batch, rows, columns, out)
+                wraps = self._wraps_around(ic, jc, pc)
+                block = self._find_block(task, batch, b_rows, columns, shares, wraps)
 
-    def _pack_strip(
-        self, packer: Packer, task: Task, batch: Position, depth: Span, columns: Span, shares: Dim
-    ) -> Strip:
-        """The passes over a strip fetch all of the next one's source, in its order in memory."""
-        # With room to spare, or rows would be written to lines that evict each other.
-        most = dims.ceildiv(self.product.taps, self.tap_blocks) * self.steps + 1
-        scratch = Panel(task, self.dtype, most, self.width, self.panels)
-        size, following, pages = depth.length * self.width, None, None
-        if self.streams:
-            first = packer.address(
-                task, batch, depth.start * self.panels * self.width, columns.stop
-            )
-            following = Stream(first, size, size, shares)
-            pages = Pages(task, first, size * self.panels * first.dtype.itemsize, packer.source)
-            pages.announce()
+            # The macro-kernel.
+            for ir in tiles.each():
+                rows, number = Span.share(ir, self.tiles, product.rows).named(), ir - tiles.start
+                if block.following_pages:
+                    with b.when(b.number(number + packs).eq(1)):
+                        block.following_pages.touch()
+                c = c_block + number * tile_stride
+                product.fill_table(task, table, batch, rows, taps, depth)
+                a = IndirectA(table, taps.length, depth.length)
+                for jr in Span.whole(dims.ceildiv(columns.length, nr)).each():
+                    in_panel = Span.block(jc * self.nc_panels + jr, nr, product.columns)
+                    for row in rows.each():
+                        task.prefetch_epilogue(product.point(batch, row, in_panel.start), nr)
+                    panel = block.first + jr * block.stride
+                    operands = TileOperands(a, panel, c + jr * nr, self.nc, accumulate=pc)
+                    if block.following:
+                        ahead = block.following.share(jr, number + packs)
+                    else:
+                        ahead = self._next_rows_of_a(table, rows, jr)
+                    for dots in b.specialize(self.dots):
+                        if packer and dots:
+                            in_place = packer.columns(task, batch, k, in_panel)
+                            dot = DotMicrokernel(
+                                self.kernel.program, self.kernel.target, packer.types
+                            )
+                            dot.call(rows.length, product.rows, operands, in_place, ahead)
+                        else:
+                            self.microkernel.call(rows.length, product.rows, operands, ahead)
+                with b.when(b.number(pc).eq(self.k_blocks - 1)):
+                    self._epilogue(task, batch, rows, columns, c)
+
+    def _epilogue(self, task: Task, batch: Position, rows: Span, columns: Span, c: Pointer) -> None:
+        # Two vectors at once halve the loop's cost, and hide the latencies of a long epilogue.
+        pair = 2 * self.lanes
+        even = self.nr % pair == self.product.columns % pair == 0
+        for i in rows.each():
+            for j in columns.vectors(pair if even else self.lanes):
+                task.bind(self.product.anchor, c[(i - rows.start) * self.nc + j - columns.start])
+                task.store_all(self.product.point(batch, i, j))
+
+    def _pack_block(
+        self, packer: Packer, task: Task, batch: Position, rows: Span, columns: Span, shares: Dim
+    ) -> PackedBlock:
+        """Pack `B[rows, columns]` into the task's scratch.
+
+        Over all pc, the task prefetches the source of the next NC columns, in its order in memory.
+        """
+        # With a spare row, or the panels would lie on cache lines that evict each other.
+        capacity = dims.ceildiv(self.product.taps, self.tap_blocks) * self.kc + 1
+        panels = Panel(task, self.dtype, capacity, self.nr, self.nc_panels)
+        size, following, pages = rows.length * self.nr, None, None
+        if self.prefetches_b:
+            first = packer.address(task, batch, rows.start * self.nc, columns.stop)
+            following = BlockPrefetch(first, size, size, shares)
+            pages = Pages(task, first, size * self.nc_panels * first.dtype.itemsize, packer.source)
+            pages.prefetch()
         if self.dots != 1:
             with b.when(b.number(self.dots).eq(0)):
-                packer.pack(scratch, batch, depth, columns, following)
-        return Strip(scratch.data, scratch.capacity * self.width, following, pages)
+                packer.pack(panels, batch, rows, columns, following)
+        return PackedBlock(panels.data, panels.capacity * self.nr, following, pages)
 
-    def _find_strip(
-        self, task: Task, batch: Position, depth: Span, columns: Span, shares: Dim, rewinds: Dim
-    ) -> Strip:
-        """In a matrix that is packed already, where the next pass or strip lies right behind."""
-        product, width = self.product, self.width
+    def _find_block(
+        self, task: Task, batch: Position, rows: Span, columns: Span, shares: Dim, wraps: Dim
+    ) -> PackedBlock:
+        """Find `B[rows, columns]` in a packed B. The next block lies right behind its last panel,
+        or at the start of B where `wraps` is 1."""
+        product, nr = self.product, self.nr
         if self.packer:
-            panel = self._shared_panel(task, batch, columns.start // width)
-            first, stride = panel.row(depth.start), panel.capacity * width
+            panel = self._shared_panel(task, batch, columns.start // nr)
+            first, stride = panel.row(rows.start), panel.capacity * nr
         else:
-            step, column, offset = product.right_offset(batch)
-            here, beside = (
-                dims.substitute(offset, {step: depth.start, column: columns.start + shift})
-                for shift in (0, width)
-            )
+            k, j, offset = product.b_offset(batch)
+            here = dims.substitute(offset, {k: rows.start, j: columns.start})
+            beside = dims.substitute(offset, {k: rows.start, j: columns.start + nr})
             first, stride = task.buffers[product.right.unview()[0]] + here, beside - here
-        if not self.streams:
-            return Strip(first, stride)
-        count, size = dims.ceildiv(columns.length, width), depth.length * width
-        back = rewinds * dims.ceildiv(product.columns, width) * stride
+        if not self.prefetches_b:
+            return PackedBlock(first, stride)
+        count, size = dims.ceildiv(columns.length, nr), rows.length * nr
+        back = wraps * dims.ceildiv(product.columns, nr) * stride
         following = first + ((count - 1) * stride + size - back)
         pages = None if self.packer else Pages(task, following, count * size * first.dtype.itemsize)
         if pages:
-            pages.announce()
-        return Strip(first, stride, Stream(following, size, stride, shares), pages)
+            pages.prefetch()
+        return PackedBlock(first, stride, BlockPrefetch(following, size, stride, shares), pages)
 
-    def _rewinds(self, row_block: Dim, strip: Dim, number: Dim) -> Dim:
-        """1 in a block's last pass over the matrix, if another block follows, and otherwise 0."""
-        to_come = self.strips - 1 - strip + self.tap_blocks * self.step_blocks - 1 - number
-        again = dims.is_negative(to_come - 1) * dims.is_negative(row_block + 1 - self.row_blocks)
+    def _wraps_around(self, ic: Dim, jc: Dim, pc: Dim) -> Dim:
+        """1 at the last block of B, if another ic will start again from the first. Otherwise 0."""
+        to_come = self.n_blocks - 1 - jc + self.k_blocks - 1 - pc
+        again = dims.is_negative(to_come - 1) * dims.is_negative(ic + 1 - self.m_blocks)
         return b.variable(b.number(again)) if again != 0 else 0
 
-    def _share_of_next_rows(self, table: Pointer, rows: Span, panel: Dim) -> Prefetch:
-        """What the product by one panel fetches of the next tile's rows, if they follow these."""
-        depth, dtype, last = self.product.depth, self.product.left.dtype, table[rows.length - 1]
-        if not self.rows_follow:  # A row each, as their runs may lie apart.
-            pitch = table[dims.minimum(rows.length - 1, 1)] - table[0]
-            row = last + pitch * b.number(dims.minimum(panel + 1, ROWS))
-            return Prefetch(Pointer.at(row, dtype), self.width)
-        following, share = Pointer.at(last, dtype) + depth, ROWS * depth // self.panels
-        parts = dims.maximum(self.width * self.panels // ROWS, 1)
-        return Prefetch(following + panel * share, parts)
+    def _next_rows_of_a(self, table: Pointer, rows: Span, jr: Dim) -> Prefetch:
+        """Panel `jr`'s share of the next tile's rows of A, which are taken to follow `rows`."""
+        k, dtype, last = self.product.depth, self.product.left.dtype, table[rows.length - 1]
+        if not self.prefetches_a:  # One row for each panel, as there may be gaps between the rows.
+            lda = table[dims.minimum(rows.length - 1, 1)] - table[0]
+            row = last + lda * b.number(dims.minimum(jr + 1, MR))
+            return Prefetch(Pointer.at(row, dtype), self.nr)
+        following, share = Pointer.at(last, dtype) + k, MR * k // self.nc_panels
+        return Prefetch(following + jr * share, dims.maximum(self.nc // MR, 1))
 
-    def _epilogue(
-        self, task: Task, batch: Position, rows: Span, columns: Span, out: Pointer
-    ) -> None:
-        # Two vectors at once halve the loop's cost, and hide the latencies of a long epilogue.
-        pair = 2 * self.lanes
-        even = self.width % pair == self.product.columns % pair == 0
-        for row in rows.each():
-            for column in columns.vectors(pair if even else self.lanes):
-                place = (row - rows.start) * self.panels * self.width + column - columns.start
-                task.bind(self.product.anchor, out[place])
-                task.store_all(self.product.point(batch, row, column))
+    def _pack_shared(self, packer: Packer, task: Task, *task_id: Dim) -> None:
+        """A task of the first phase, which packs one panel for all the tasks of the second."""
+        product, batch, panel = self.product, task_id[:-1], task_id[-1]
+        rows = Span.whole(product.taps * product.depth)
+        columns = Span.block(panel, self.nr, product.columns)
+        packer.pack(self._shared_panel(task, batch, panel), batch, rows, columns)
 
-
-MOST_ROWS = 24
-#: About how many columns make a task. In shorter runs, memory is slow to read.
-STRIP = 256
-#: How many rows of the matrix an update takes, and how many ahead they are fetched.
-RANK, AHEAD = 4, 12
+    def _shared_panel(self, task: Task, batch: Position, panel: Dim) -> Panel:
+        product = self.product
+        grid = *product.batch, dims.ceildiv(product.columns, self.nr)
+        k, count = product.taps * product.depth, dims.product(grid)
+        panels = Panel(task, self.dtype, k, self.nr, count, shared=True)
+        return panels.nth(indexing.ravel((*batch, panel), grid))
 
 
-def suits(product: Product) -> Dim:
-    """1 or 0. Symbolic rows leave it to the call."""
-    depth, columns = product.depth, product.columns
-    if product.batch or not isinstance(depth, int) or not isinstance(columns, int):
+def _suits_rank_updates(product: Product) -> Dim:
+    """1 for a small M and a row-major B, or else 0. With a symbolic M, the call decides."""
+    k, n = product.depth, product.columns
+    if product.batch or not isinstance(k, int) or not isinstance(n, int):
         return 0
-    position = indexing.identity((depth, columns))
-    by_row = indexing.stride(locate_through_cast(product.right, position)[1], position[1]) == 1
-    if not by_row or depth % RANK or columns < STRIP or product.anchor.dtype not in FLOATS:
+    position = indexing.identity((k, n))
+    row_major = indexing.stride(locate_through_cast(product.right, position)[1], position[1]) == 1
+    if not row_major or k % RANK or n < UPDATE_COLUMNS or product.anchor.dtype not in FLOATS:
         return 0
-    return dims.is_negative(product.rows - 1 - MOST_ROWS)
+    return dims.is_negative(product.rows - 1 - SMALL_M)
 
 
-def rank_updates(kernel: CpuKernel, product: Product, chosen: Dim) -> None:
-    """Nothing runs where `chosen` is 0."""
+def _rank_updates(kernel: CpuKernel, product: Product, enabled: Dim) -> None:
+    """Multiply a small M by a row-major B that is not packed, as when GPT-2 decodes a batch.
+
+    Packing would cost more than the product. Instead B is read once, along its rows, and every
+    `RANK` rows add their outer products with A to a block of C that stays in L1.
+    """
     dtype, rows = product.anchor.dtype, Span.whole(product.rows)
     width = kernel.target.lanes(dtype) * kernel.target.registers // 8
-    strips = round_up(dims.ceildiv(product.columns, STRIP), 2)
-    size = round_up(dims.ceildiv(product.columns, strips), width)
-    pitch = size + width  # Rows that are a power of two apart would evict each other.
+    n_blocks = round_up(dims.ceildiv(product.columns, UPDATE_COLUMNS), 2)
+    nc = round_up(dims.ceildiv(product.columns, n_blocks), width)
+    ldc = nc + width  # Rows that are a power of two apart would evict each other.
 
-    def body(task: Task, _: Dim, strip: Dim) -> None:
-        columns = Span.block(strip, size, product.columns)
-        left, sums = (task.scratch(dtype, MOST_ROWS * count) for count in (RANK, pitch))
-        for place in Span.whole(product.rows * pitch).vectors(width):
-            sums[place] = 0
-        for number in Span.whole(product.depth // RANK).each():
-            steps = [number * RANK + n for n in range(RANK)]
-            for row in rows.each():
-                position = product.in_left((), row, steps[0] + b.lanes(RANK))
-                left[row * RANK + b.lanes(RANK)] = task.value(product.left, position)
-            for column in columns.vectors(width):
-                right = [task.value(product.right, (step, column)) for step in steps]
-                for step in steps:
-                    later = step + AHEAD, b.first_lane(column)
+    def body(task: Task, _: Dim, jc: Dim) -> None:
+        columns = Span.block(jc, nc, product.columns)
+        a, c = (task.scratch(dtype, SMALL_M * count) for count in (RANK, ldc))
+        for offset in Span.whole(product.rows * ldc).vectors(width):
+            c[offset] = 0
+        for update in Span.whole(product.depth // RANK).each():
+            ks = [update * RANK + n for n in range(RANK)]
+            for i in rows.each():
+                position = product.in_left((), i, ks[0] + b.lanes(RANK))
+                a[i * RANK + b.lanes(RANK)] = task.value(product.left, position)
+            for j in columns.vectors(width):
+                b_vectors = [task.value(product.right, (k, j)) for k in ks]
+                for k in ks:
+                    later = k + UPDATE_ROWS_AHEAD, b.first_lane(j)
                     task.prefetch_at(*locate_through_cast(product.right, later), width)
-                for row in rows.each():
-                    total = sums[place := row * pitch + column - columns.start]
-                    for n, vector in enumerate(right):
-                        total = b.fma(left[row * RANK + n], vector, total)
-                    sums[place] = total
-        for row in rows.each():
-            for column in columns.vectors(width):
-                task.bind(product.anchor, sums[row * pitch + column - columns.start])
-                task.store_all(product.point((), row, column))
+                for i in rows.each():
+                    total = c[offset := i * ldc + j - columns.start]
+                    for n, b_vector in enumerate(b_vectors):
+                        total = b.fma(a[i * RANK + n], b_vector, total)
+                    c[offset] = total
+        for i in rows.each():
+            for j in columns.vectors(width):
+                task.bind(product.anchor, c[i * ldc + j - columns.start])
+                task.store_all(product.point((), i, j))
 
-    kernel.phase((chosen, dims.ceildiv(product.columns, size)), body)
+    kernel.phase((enabled, dims.ceildiv(product.columns, nc)), body)

@@ -1,6 +1,6 @@
-"""Fills a panel at run time, from a tensor with any layout.
+"""Packing at run time: copying B into panels of NR columns, whatever its layout in memory.
 
-Packs a product's right operand at run time, from wherever and however it lies in memory.
+Constant weights do not come here, since a pass has packed them at compile time.
 """
 
 import copy
@@ -10,7 +10,7 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.kernel import Task
-from tenjit.codegen.cpu.microkernel import Columns, Prefetch, Stream
+from tenjit.codegen.cpu.microkernel import BlockPrefetch, ColumnMajorB, Prefetch
 from tenjit.codegen.elementwise import converted
 from tenjit.codegen.loops import Span
 from tenjit.codegen.products import Product
@@ -21,213 +21,211 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import DType
 from tenjit.target import CACHE_LINE
 
-#: Packing finishes so many rows of a panel, in the first-level cache, before the next.
-BLOCK = 64
+#: A row-major B is prefetched this many rows ahead.
+ROWS_AHEAD = 16
+#: A column-major B is transposed this many rows at a time, which stay in L1 until they are full.
+TRANSPOSE_ROWS = 64
 
 
 def round_up(size: Dim, unit: int) -> Dim:
     return dims.ceildiv(size, unit) * unit
 
 
+class Packer:
+    """Packs the B of one product.
+
+    A panel's rows keep the order that they have in memory, so packing at most transposes.
+    """
+
+    def __init__(self, product: Product) -> None:
+        self.product, taps, depth = product, product.taps, product.depth
+        tap, k = indexing.index("tap", taps), Index("step", depth)
+        j, batch = Index("column", product.columns), indexing.identity(product.batch)
+        self.source, offset = locate_through_cast(
+            product.right, product.in_right(batch, tap * depth + k, j)
+        )
+        #: The type in which B is stored, and the one that it is rounded to.
+        self.types = self.source.dtype, product.right.dtype
+        *row_strides, ldb = (indexing.stride(offset, axis) for axis in (tap, k, j))
+        strided = ldb is not None and not is_free(self.source)
+        #: How many taps lie between one k and the next: all of them in an OIHW filter.
+        self.interleaved = taps if strided and row_strides == [1, taps] else 1
+        contiguous = self.interleaved > 1 or indexing.is_contiguous((taps, depth), row_strides)
+        #: Whether each column of B is contiguous, and then how far apart the columns lie.
+        self.column_major, self.ldb = strided and contiguous, ldb or 0
+        #: Whether the columns have no gaps between them, so that NC of them are one range.
+        self.dense = self.column_major and isinstance(depth, int) and ldb == taps * depth
+
+    def pack(
+        self,
+        panels: "Panel",
+        batch: Position,
+        rows: Span,
+        columns: Span,
+        ahead: BlockPrefetch | None = None,
+    ) -> None:
+        """Pack `B[rows, columns]` into `panels`, and prefetch the first share of `ahead`."""
+        product, task, nr = self.product, panels.task, panels.nr
+        count = dims.ceildiv(columns.length, nr)
+
+        def read(k: Dim, j: Dim) -> Value:
+            return task.value(product.right, product.in_right(batch, k, j))
+
+        # A row-major B fills all the full panels together, and so is read several lines at a time.
+        full = 0 if self.column_major else columns.length // nr
+        for k in rows.each() if full != 0 else ():
+            for jr in Span.whole(full).each():
+                j = b.named(columns.start + jr * nr, product.columns)
+                later = product.in_right(batch, k + ROWS_AHEAD, j)
+                task.prefetch_at(*locate_through_cast(product.right, later), nr)
+                for lane in (n + b.lanes(panels.lanes) for n in range(0, nr, panels.lanes)):
+                    panels.nth(jr).row(k - rows.start)[lane] = read(k, j + lane)
+        for jr in Span(full, count, count).each():
+            panel = panels.nth(jr)
+            part = Span.block(columns.start // nr + jr, nr, product.columns)
+            if self.column_major:
+                source = self.columns(task, batch, rows.start, part)
+                share = ahead.share(jr, 0) if ahead else None
+                panel.pack_columns(source, rows.length, self.types, share)
+            else:
+                panel.pack(rows, part, read, column_major=False)
+
+    def address(self, task: Task, batch: Position, k: Dim, j: Dim) -> Pointer:
+        """The address of `B[k, j]`, if B is column-major."""
+        corner = locate_through_cast(self.product.right, self.product.in_right(batch, 0, 0))[1]
+        return task.buffers[self.source] + (corner + j * self.ldb + k)
+
+    def columns(self, task: Task, batch: Position, k: Dim, columns: Span) -> ColumnMajorB:
+        """`B[k:, columns]` in place, if B is column-major."""
+        return ColumnMajorB(self.address(task, batch, k, columns.start), self.ldb, columns.length)
+
+
 class Panel:
-    """Scratch for up to `capacity` rows of `width` elements."""
+    """Scratch for a panel of up to `capacity` rows of `nr` elements, or for `count` such panels."""
 
     def __init__(
-        self,
-        task: Task,
-        dtype: DType,
-        capacity: Dim,
-        width: int,
-        count: Dim = 1,
-        shared: bool = False,
+        self, task: Task, dtype: DType, capacity: Dim, nr: int, count: Dim = 1, shared: bool = False
     ) -> None:
-        self.task, self.dtype, self.width = task, dtype, width
+        self.task, self.dtype, self.nr = task, dtype, nr
         self.lanes = task.target.lanes(dtype)
         self.capacity = round_up(capacity, self.lanes)
         scratch = task.shared_scratch if shared else task.scratch
-        self.data = scratch(dtype, count * self.capacity * width)
+        self.data = scratch(dtype, count * self.capacity * nr)
 
     def nth(self, number: Dim) -> "Panel":
-        """One of the `count` panels that lie in a row."""
+        """One of the `count` panels."""
         panel = copy.copy(self)
         panel.data = self.row(number * self.capacity)
         return panel
 
     def row(self, row: Dim) -> Pointer:
-        return self.data + row * self.width
+        return self.data + row * self.nr
 
-    def fill(
-        self, rows: Span, columns: Span, read: Callable[[Dim, Dim], Value], by_column: bool
+    def pack(
+        self, rows: Span, columns: Span, read: Callable[[Dim, Dim], Value], column_major: bool
     ) -> None:
-        """Copy `read(row, column)`, down the columns if that is how the source lies in memory.
+        """Pack `read(row, column)`, reading down the columns if the source is `column_major`.
 
         Columns past the span become 0, as stale bits could be slow subnormals.
         """
-        width, lanes = self.width, self.lanes
-        if not by_column:
+        nr, lanes = self.nr, self.lanes
+        if not column_major:
             self._clear_unless_full(self.data, columns)
-            for row in rows.each():
-                for column in columns.vectors(lanes):
-                    self.row(row - rows.start)[column - columns.start] = read(row, column)
+            for k in rows.each():
+                for j in columns.vectors(lanes):
+                    self.row(k - rows.start)[j - columns.start] = read(k, j)
             return
-        staging = self.task.scratch(self.dtype, self.capacity * width)
+        staging = self.task.scratch(self.dtype, self.capacity * nr)
         self._clear_unless_full(staging, columns)
         # `vectors` has loops only for the extent's own remainder, wherever the rows stop.
         rows = Span(rows.start, dims.minimum(round_up(rows.stop, lanes), rows.extent), rows.extent)
-        for column in columns.each():
-            for row in rows.vectors(lanes):
-                staging[(column - columns.start) * self.capacity + row - rows.start] = read(
-                    row, column
-                )
-        self._transpose(staging, self.capacity, self.data, width, width, rows.length)
+        for j in columns.each():
+            for k in rows.vectors(lanes):
+                staging[(j - columns.start) * self.capacity + k - rows.start] = read(k, j)
+        self._transpose(staging, self.capacity, self.data, nr, nr, rows.length)
 
-    def transposed(self, rows: Dim) -> Pointer:
-        """A copy of the first `rows` rows in which column `c` starts at `c * capacity`."""
-        out = self.task.scratch(self.dtype, self.capacity * self.width)
-        self._transpose(self.data, self.width, out, self.capacity, rows, self.width)
-        return out
-
-    def fill_columns(
-        self, source: Columns, rows: Dim, types: tuple[DType, DType], ahead: Prefetch | None
+    def pack_columns(
+        self, source: ColumnMajorB, rows: Dim, types: tuple[DType, DType], ahead: Prefetch | None
     ) -> None:
-        """Copy columns straight from memory, and repeat the last to fill the width.
+        """Pack columns straight from memory, transposing them in registers.
 
-        `types` are the one in which they are stored and the one that they are rounded to.
+        The last column is repeated to fill the panel. `types` are the type in which the columns
+        are stored and the one that they are rounded to.
         """
-        lanes, width, side, target = self.lanes, self.width, self._side, self.task.target
+        lanes, nr, side, target = self.lanes, self.nr, self._side, self.task.target
 
         def widen(raw: Value) -> Value:
             return converted(raw, *types, target)
 
-        def body(first: Pointer, out: Pointer, ahead: Pointer, pace: Value, *sizes: Value) -> None:
-            (pitch, count, rows), fetched = map(b.variable, sizes), b.Alloca(ahead.address)
-            for number in Span.whole(dims.ceildiv(rows, BLOCK)).each():
-                block = Span.block(number, BLOCK, rows).named()
-                for vector in Span.whole(width // lanes).each():
+        def body(first: Pointer, out: Pointer, ahead: Pointer, step: Value, *sizes: Value) -> None:
+            (ldb, count, rows), fetched = map(b.variable, sizes), b.Alloca(ahead.address)
+            for number in Span.whole(dims.ceildiv(rows, TRANSPOSE_ROWS)).each():
+                block = Span.block(number, TRANSPOSE_ROWS, rows).named()
+                for vector in Span.whole(nr // lanes).each():
                     columns = (dims.minimum(vector * lanes + n, count - 1) for n in range(lanes))
-                    starts = [first + column * pitch for column in columns]
-                    home, whole = out + vector * lanes, block.stop // side
-                    for step in Span(number * (BLOCK // side), whole, rows).each():
-                        parts = [(start + step * side).load(side) for start in starts]
-                        for n, row in enumerate(_turned(parts, widen)):
-                            (home + (step * side + n) * width).store(row)
+                    starts = [first + column * ldb for column in columns]
+                    to, full = out + vector * lanes, block.stop // side
+                    for tile in Span(number * (TRANSPOSE_ROWS // side), full, rows).each():
+                        parts = [(start + tile * side).load(side) for start in starts]
+                        for n, row in enumerate(_transposed(parts, widen)):
+                            (to + (tile * side + n) * nr).store(row)
                         for _ in range(max(side * target.vector_bytes // CACHE_LINE // 2, 1)):
                             Pointer.at(fetched.value, b.BYTE).prefetch(2)
-                            fetched.value += pace
-                    for at in Span(whole * side, block.stop, rows).each():
-                        (home + at * width).store(widen(b.from_lanes([run[at] for run in starts])))
+                            fetched.value += step
+                    for k in Span(full * side, block.stop, rows).each():
+                        (to + k * nr).store(widen(b.from_lanes([start[k] for start in starts])))
 
         parameters = [source.first.dtype, self.dtype, b.BYTE, None, None, None, None]
-        name = f"pack_{width}_{types[0]}_as_{types[1]}"
+        name = f"pack_{nr}_{types[0]}_as_{types[1]}"
         read = 2 * CACHE_LINE // self.dtype.itemsize
-        fetch = (ahead.start, ahead.pace(read)) if ahead else (self.data, 0)
+        prefetch = (ahead.start, ahead.stride(read)) if ahead else (self.data, 0)
         function = self.task.kernel.program.shared(name, parameters, body)
-        function(source.first, self.data, *fetch, source.pitch, source.count, rows)
+        function(source.first, self.data, *prefetch, source.ldb, source.count, rows)
+
+    def transposed(self, rows: Dim) -> Pointer:
+        """A column-major copy of the first `rows` rows. Column `j` starts at `j * capacity`."""
+        out = self.task.scratch(self.dtype, self.capacity * self.nr)
+        self._transpose(self.data, self.nr, out, self.capacity, rows, self.nr)
+        return out
 
     @property
     def _side(self) -> int:
-        """Loads put half vectors in their place, which saves the costliest round of shuffles."""
+        """How many elements a transpose loads from each row at once.
+
+        Loads can put half vectors in their place, which saves the costliest round of shuffles.
+        """
         return self.lanes // 2 if self.task.target.vector_bytes > 16 else self.lanes
 
     def _clear_unless_full(self, data: Pointer, columns: Span) -> None:
-        if columns.length != self.width:
-            with b.when(b.number(columns.length) < self.width):
-                for place in Span.whole(self.capacity * self.width).vectors(self.lanes):
-                    data[place] = 0
+        if columns.length != self.nr:
+            with b.when(b.number(columns.length) < self.nr):
+                for offset in Span.whole(self.capacity * self.nr).vectors(self.lanes):
+                    data[offset] = 0
 
     def _transpose(
-        self,
-        source: Pointer,
-        source_stride: Dim,
-        out: Pointer,
-        out_stride: Dim,
-        rows: Dim,
-        columns: Dim,
+        self, source: Pointer, ld_source: Dim, out: Pointer, ld_out: Dim, rows: Dim, columns: Dim
     ) -> None:
-        """In whole vectors, for which scratch has room."""
+        """Transpose a matrix. Its sizes are rounded up to whole vectors, which scratch can hold."""
         lanes, side, dtype = self.lanes, self._side, self.dtype
 
         def body(source: Pointer, down: Value, out: Pointer, across: Value, *counts: Value) -> None:
-            high, wide, step, out_step = map(b.variable, (*counts, down, across))
+            high, wide, ld_source, ld_out = map(b.variable, (*counts, down, across))
             for i in Span.whole(high).each():
                 for j in Span.whole(wide).each():
                     for at in range(0, lanes, side):
-                        rows = (
-                            source + ((i * lanes + n) * step + j * lanes + at) for n in range(lanes)
+                        offsets = (
+                            (i * lanes + n) * ld_source + j * lanes + at for n in range(lanes)
                         )
-                        for n, column in enumerate(_turned([row.load(side) for row in rows]), at):
-                            (out + ((j * lanes + n) * out_step + i * lanes)).store(column)
+                        rows = [(source + offset).load(side) for offset in offsets]
+                        for n, column in enumerate(_transposed(rows), at):
+                            (out + ((j * lanes + n) * ld_out + i * lanes)).store(column)
 
         parameters = [dtype, None, dtype, None, None, None]
         function = self.task.kernel.program.shared(f"transpose_{dtype}", parameters, body)
-        counts = (dims.ceildiv(n, lanes) for n in (rows, columns))
-        function(source, source_stride, out, out_stride, *counts)
+        function(source, ld_source, out, ld_out, *(dims.ceildiv(n, lanes) for n in (rows, columns)))
 
 
-def _turned(rows: list[Value], widen: Callable[[Value], Value] = lambda x: x) -> list[Value]:
-    """The columns of some short rows, each as a vector."""
+def _transposed(rows: list[Value], widen: Callable[[Value], Value] = lambda x: x) -> list[Value]:
+    """The columns of a matrix that has a short row for each lane, as vectors."""
     side = rows[0].lanes
-    return simd.transposed([widen(simd.joined(rows[n::side])) for n in range(side)])
-
-
-#: A matrix that is packed row by row is fetched this many rows ahead.
-ROWS_AHEAD = 16
-
-
-class Packer:
-    """A panel's rows keep the order that they have in memory, so packing at most transposes."""
-
-    def __init__(self, product: Product) -> None:
-        self.product, taps, depth = product, product.taps, product.depth
-        tap, step = indexing.index("tap", taps), Index("step", depth)
-        column, batch = Index("column", product.columns), indexing.identity(product.batch)
-        self.source, offset = locate_through_cast(
-            product.right, product.in_right(batch, tap * depth + step, column)
-        )
-        self.types = self.source.dtype, product.right.dtype
-        *down, across = (indexing.stride(offset, axis) for axis in (tap, step, column))
-        is_even = across is not None and not is_free(self.source)
-        #: How many taps lie between one step and the next: all of them in an OIHW filter.
-        self.interleaved = taps if is_even and down == [1, taps] else 1
-        in_order = self.interleaved > 1 or indexing.is_contiguous((taps, depth), down)
-        #: Whether each column is contiguous, and then how far apart they lie.
-        self.by_column, self.pitch = is_even and in_order, across or 0
-        #: Whether the source of a strip is one block of memory, with the next strip's behind it.
-        self.dense = self.by_column and isinstance(depth, int) and across == taps * depth
-
-    def address(self, task: Task, batch: Position, row: Dim, column: Dim) -> Pointer:
-        """Of an element of a matrix that lies by column."""
-        corner = locate_through_cast(self.product.right, self.product.in_right(batch, 0, 0))[1]
-        return task.buffers[self.source] + (corner + column * self.pitch + row)
-
-    def columns(self, task: Task, batch: Position, row: Dim, columns: Span) -> Columns:
-        return Columns(self.address(task, batch, row, columns.start), self.pitch, columns.length)
-
-    def pack(
-        self, panels: Panel, batch: Position, rows: Span, columns: Span, ahead: Stream | None = None
-    ) -> None:
-        """Fill as many panels as `columns` need, and fetch the first share of `ahead`."""
-        product, task, width = self.product, panels.task, panels.width
-        count = dims.ceildiv(columns.length, width)
-
-        def read(step: Dim, column: Dim) -> Value:
-            return task.value(product.right, product.in_right(batch, step, column))
-
-        whole = 0 if self.by_column else columns.length // width
-        # Across all the whole panels, since the source then comes in runs of several lines.
-        for row in rows.each() if whole != 0 else ():
-            for number in Span.whole(whole).each():
-                side = b.named(columns.start + number * width, product.columns)
-                later = product.in_right(batch, row + ROWS_AHEAD, side)
-                task.prefetch_at(*locate_through_cast(product.right, later), width)
-                for lane in (n + b.lanes(panels.lanes) for n in range(0, width, panels.lanes)):
-                    panels.nth(number).row(row - rows.start)[lane] = read(row, side + lane)
-        for number in Span(whole, count, count).each():
-            panel = panels.nth(number)
-            part = Span.block(columns.start // width + number, width, product.columns)
-            if self.by_column:
-                source = self.columns(task, batch, rows.start, part)
-                fetch = ahead.share(number, 0) if ahead else None
-                panel.fill_columns(source, rows.length, self.types, fetch)
-            else:
-                panel.fill(rows, part, read, by_column=False)
+    return simd.transpose([widen(simd.concatenate(rows[n::side])) for n in range(side)])

@@ -1,7 +1,14 @@
-"""Products with a block-quantized matrix, a column in each lane.
+"""`quantized_matmul` kernels: int8 rows times block-quantized weights, a column in each lane.
 
-A task streams a few panels from memory once. Each block of one is unpacked into registers, and the
-rows pass by it. A lone row keeps its totals in registers too, and runs at the memory's speed.
+    parallel for ic in range(0, M, MC), jc in range(0, N, NC):
+        for jr in range(jc, jc + NC, NR):                   # a panel, streamed from memory once
+            for block in range(0, K, BLOCK):
+                codes = unpack(B[block, jr])                # in registers
+                for i in range(ic, ic + MC):
+                    c[i] += scales * integer_dot(A[i, block], codes)
+            C[ic : ic + MC, jr] = epilogue(c)
+
+With M = 1, `c` stays in registers too, and the kernel runs at the speed of memory.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,79 +26,78 @@ from tenjit.dialect.quantized import BLOCK, BitField
 from tenjit.dialect.types import FLOAT32, INT32
 from tenjit.target import CACHE_LINE, Target
 
-#: A task reads at least this many bytes of codes, and fetches so many ahead of its place.
+#: The least size of the codes that a task reads, and their prefetch distance.
 TASK_BYTES, AHEAD_BYTES = 16 << 10, 2 << 10
-#: Their totals stay in the first-level cache.
-MOST_ROWS = 128
+#: The totals of so many rows stay in L1.
+MAX_MC = 128
 _INT16_MAX = (1 << 15) - 1
 
 
+def quantized_matmul(kernel: CpuKernel, anchor: Tensor) -> None:
+    QuantizedGemm(kernel, anchor).schedule()
+
+
 def panel_width(target: Target) -> int:
-    """A block of a panel fills half the registers."""
+    """NR, such that one block of a panel fills half the registers."""
     return target.lanes(INT32) * target.registers // 16
 
 
-def quantized_matmul(kernel: CpuKernel, anchor: Tensor) -> None:
-    Panels(kernel, anchor).schedule()
-
-
-class Panels(QuantizedProduct):
+class QuantizedGemm(QuantizedProduct):
     def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
         super().__init__(anchor)
         self.kernel, self.target = kernel, kernel.target
-        self.lanes, self.width = self.target.lanes(INT32), panel_width(self.target)
-        self.panels = -(-self.columns // self.width)
-        self.strip = -(-TASK_BYTES * 8 // (self.width * self.blocks * BLOCK * self.op.bits))
-        self.height = min(max(self.target.l2_bytes // 2 // (self.blocks * BLOCK), 16), MOST_ROWS)
-        self.through_shorts = self.target.has_small_quad_dot and not self.target.has_quad_dot
+        self.lanes, self.nr = self.target.lanes(INT32), panel_width(self.target)
+        self.panels = -(-self.columns // self.nr)
+        self.nc_panels = -(-TASK_BYTES * 8 // (self.nr * self.blocks * BLOCK * self.op.bits))
+        self.mc = min(max(self.target.l2_bytes // 2 // (self.blocks * BLOCK), 16), MAX_MC)
+        self.via_int16 = self.target.has_small_quad_dot and not self.target.has_quad_dot
 
     def schedule(self) -> None:
-        grid = dims.ceildiv(self.rows, self.height), -(-self.panels // self.strip)
+        grid = dims.ceildiv(self.rows, self.mc), -(-self.panels // self.nc_panels)
         self.kernel.phase(grid, self._task)
 
-    def _task(self, task: Task, row_block: Dim, strip: Dim) -> None:
-        rows = Span.block(row_block, self.height, self.rows).named()
-        totals = task.scratch(FLOAT32, self.height * self.width)
-        for panel in Span.block(strip, self.strip, self.panels).each():
+    def _task(self, task: Task, ic: Dim, jc: Dim) -> None:
+        rows = Span.block(ic, self.mc, self.rows).named()
+        totals = task.scratch(FLOAT32, self.mc * self.nr)
+        for panel in Span.block(jc, self.nc_panels, self.panels).each():
             for several in b.specialize(dims.minimum(dims.maximum(self.rows - 1, 0), 1)):
-                (self._rows if several else self._lone_row)(task, panel, rows, totals)
-            columns = Span.block(panel, self.width, self.columns)
+                (self._rows if several else self._single_row)(task, panel, rows, totals)
+            columns = Span.block(panel, self.nr, self.columns)
             for row in rows.each():
                 for column in columns.vectors(self.lanes):
-                    place = (row - rows.start) * self.width + column - columns.start
-                    self.finish(task, row, column, totals[place])
+                    offset = (row - rows.start) * self.nr + column - columns.start
+                    self.finish(task, row, column, totals[offset])
 
     def _rows(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
-        for place in Span.whole(rows.length * self.width).vectors(self.lanes):
-            totals[place] = 0
-        for runs in self._along_depth(task, panel):
+        for offset in Span.whole(rows.length * self.nr).vectors(self.lanes):
+            totals[offset] = 0
+        for runs in self._along_k(task, panel):
             for row in rows.each():
                 for number, run in enumerate(runs):
-                    total = totals + ((row - rows.start) * self.width + number * self.lanes)
+                    total = totals + ((row - rows.start) * self.nr + number * self.lanes)
                     total.store(self.add(task, total.load(self.lanes), run, row, self._dot))
 
-    def _lone_row(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
-        cells = [
-            b.Alloca(b.constant(0, FLOAT32, self.lanes)) for _ in range(self.width // self.lanes)
-        ]
-        for runs in self._along_depth(task, panel):
-            for cell, run in zip(cells, runs):
-                cell.value = self.add(task, cell.value, run, 0, self._dot)
-        for number, cell in enumerate(cells):
-            (totals + number * self.lanes).store(cell.value)
+    def _single_row(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
+        zero = b.constant(0, FLOAT32, self.lanes)
+        accumulators = [b.Alloca(zero) for _ in range(self.nr // self.lanes)]
+        for runs in self._along_k(task, panel):
+            for total, run in zip(accumulators, runs):
+                total.value = self.add(task, total.value, run, 0, self._dot)
+        for number, total in enumerate(accumulators):
+            (totals + number * self.lanes).store(total.value)
 
-    def _along_depth(self, task: Task, panel: Dim) -> Iterator[Sequence[CodeRun]]:
-        """A loop that gives a run for each vector of the panel's columns."""
-        first = panel * self.width
+    def _along_k(self, task: Task, panel: Dim) -> Iterator[Sequence[CodeRun]]:
+        """Emit the loop over K. Yields the unpacked codes of each vector of the panel's columns."""
+        first = panel * self.nr
         for block in Span.whole(self.blocks).each():
             self._prefetch(task, first, block)
-            columns = (first + n + b.lanes(self.lanes) for n in range(0, self.width, self.lanes))
+            columns = (first + n + b.lanes(self.lanes) for n in range(0, self.nr, self.lanes))
             for runs in zip(*(self.runs(task, column, block) for column in columns)):
                 yield from zip(*map(self._narrowed, runs))
 
     def _narrowed(self, run: CodeRun) -> Iterator[CodeRun]:
-        """Where two products could overflow an int16, each half of the codes is a run."""
-        if not self.through_shorts or run.field.width < 8:
+        """`run`, or its low and high nibbles where two products could overflow an int16."""
+        if not self.via_int16 or run.field.width < 8:
             yield run
             return
         low, high = BitField(0, 4), BitField(4, 4)
@@ -102,7 +108,7 @@ class Panels(QuantizedProduct):
     def _dot(self, run: CodeRun, activations: Sequence[Value]) -> Value:
         total, target = b.constant(0, INT32, self.lanes), self.target
         pairs = [(code, quad.splat(self.lanes)) for code, quad in zip(run.quads, activations)]
-        if not self.through_shorts:
+        if not self.via_int16:
             for code, quad in pairs:
                 total = quad_dot(total, code, quad, target)
             return total
@@ -117,9 +123,9 @@ class Panels(QuantizedProduct):
         return total
 
     def _prefetch(self, task: Task, column: Dim, block: Dim) -> None:
-        """The hardware's own prefetcher stops at the end of each page."""
+        """Prefetch codes and scales, since the hardware's prefetcher stops at each page."""
         words = task.address(self.words, (column, block * self.op.bits)).to(b.BYTE)
-        for line in range(0, self.op.bits * self.width * 4, CACHE_LINE):
+        for line in range(0, self.op.bits * self.nr * 4, CACHE_LINE):
             (words + (AHEAD_BYTES + line)).prefetch(1)
         for plane in self.planes:
             if plane.rank:

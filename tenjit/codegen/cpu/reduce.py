@@ -1,22 +1,27 @@
-"""The passes over the rows of a reduction, and which way their vectors run.
+"""`reduce` kernels: reductions over any axes, and with them softmax and the norms.
 
-They run *along* a row where that is contiguous, and otherwise *across* several rows.
+A *row* is the elements that one result is reduced from. Given many rows, a task takes whole ones:
 
-Reductions over any axes, and row kernels such as softmax and the norms.
+    parallel for row in rows:
+        for reduction in reductions:             # softmax has two: max, then sum
+            for x in row: total = combine(total, operand(x, earlier totals))
+        for x in row: store the results that have the row's size
+        store the results that have one element a row
 
-Where there are many rows, a task takes whole ones. Otherwise the rows are cut into parts.
+Otherwise `SplitRows` cuts each row into parts. Vectors run *along* a row where it is contiguous,
+and otherwise *across* several rows.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from functools import reduce as fold
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
-from tenjit.codegen.cpu.kernel import GRAIN, STRIP, Blocks, CpuKernel, Task, typical
-from tenjit.codegen.cpu.simd import fitting_lanes, is_heavy, is_short
+from tenjit.codegen.cpu.kernel import GRAIN, STRIP_ROWS, Blocks, CpuKernel, Task, typical
+from tenjit.codegen.cpu.simd import fitting_lanes, is_latency_bound, is_short
 from tenjit.codegen.elements import Point
 from tenjit.codegen.loops import Span, UnrolledSpan, sweep, vector_lanes, widths_used
 from tenjit.codegen.reductions import Accumulator, FloatExtreme, RowPasses, spill_dtype
@@ -30,19 +35,64 @@ from tenjit.dialect.types import FLOATS, DType, widened
 UNROLL = 4
 #: A long sum is a sum of sums of this many terms a lane, so that rounding errors stay small.
 SUM_TERMS = 256
-#: In a row of up to so many vectors, folding the lanes costs as much as all the rest.
+#: In a row of up to so many vectors, the horizontal reduction costs as much as all the rest.
 FEW_VECTORS = 8
 #: Only a body of up to so many ops is repeated for several rows.
 SMALL_BODY = 24
-#: How many elements ahead a run is prefetched.
+#: The prefetch distance, in elements.
 AHEAD = 128
+#: A reduction with fewer tasks than this also splits its rows.
+ENOUGH_TASKS = 64
+#: The same for several passes, between which a split row would leave the cache.
+ENOUGH_FOR_PASSES = 8
+#: The least number of strips in a part, and in a row that is worth cutting into them.
+FEW_STRIPS = 8
+#: A strip is unrolled for up to so many ops. With more, it is not the loads that take the time.
+FEW_OPS = 6
 
 Spans = dict[Index, Span]
+#: The scratch for each value that one pass saves for the next.
+Saved = dict[Tensor, Pointer]
+
+
+def reduce(kernel: CpuKernel, anchor: Tensor) -> None:
+    loops = RowLoops(kernel, anchor)
+    unit = loops.outer_widths[0]
+    wide = not loops.along and typical(loops.free[-1].extent) > 2 * unit
+    if wide and not loops.short and typical(loops.length) > FEW_STRIPS * STRIP_ROWS:
+        # Where parts alone make enough tasks, wider strips read memory in longer runs.
+        widening = 4 if typical(loops.length) >= 4 * FEW_STRIPS * STRIP_ROWS else 1
+        blocks = Blocks.of(loops.free, work=STRIP_ROWS // widening, unit=unit)
+        SplitRows(loops, blocks, strips=True).add_phases()
+        return
+    blocks = Blocks.of(loops.free, work=loops.length, unit=unit)
+    tasks, work = dims.product(blocks.grid), loops.length * unit
+    enough = ENOUGH_TASKS if len(loops.passes) == 1 else ENOUGH_FOR_PASSES
+    # 1 where tasks would be few and long, or else 0. With symbolic sizes, the call decides.
+    split = dims.is_negative(dims.maximum(tasks - enough, 4 * GRAIN - work)) if loops.inner else 0
+    if split != 0 and len(loops.passes) == 1:
+        split = 1  # A single part costs less than a second schedule.
+    if split != 1:
+        kernel.phase((1 - split, *blocks.grid), partial(_whole_rows, loops, blocks))
+    if split != 0:
+        SplitRows(loops, blocks, enabled=split).add_phases()
+
+
+def _whole_rows(loops: "RowLoops", blocks: Blocks, task: Task, _: Dim, *task_id: Dim) -> None:
+    buffers = {t: task.scratch(widened(t.dtype), loops.length) for t in loops.saved}
+    for rows in loops.row_groups(blocks.spans(task_id)):
+        for number, reduction in enumerate(loops.reductions):
+            values = loops.reduce_rows(task, number, rows, loops.full_spans(), buffers)
+            for row, value in zip(rows, values):
+                row.results[reduction] = value
+        if loops.wide_results:
+            loops.store_wide(task, rows, loops.full_spans(), buffers)
+        loops.store_narrow(task, rows)
 
 
 @dataclass
-class Row:
-    """A row, or one for each lane of `point`, with the results that are known of it so far."""
+class RowState:
+    """A row, or one for each lane of `point`, with the reductions of it that are finished."""
 
     point: Point
     results: dict[Tensor, Value] = field(default_factory=dict)
@@ -51,13 +101,17 @@ class Row:
     def lanes(self) -> int:
         return b.lane_count(*self.point.values())
 
-    def lane(self, number: int) -> "Row":
+    def lane(self, number: int) -> "RowState":
         one = dict.fromkeys(dims.variables(b.lanes(self.lanes)), number)
-        point = {loop: dims.substitute(turn, one) for loop, turn in self.point.items()}
-        return Row(point, {tensor: value.lane(number) for tensor, value in self.results.items()})
+        point = {loop: dims.substitute(index, one) for loop, index in self.point.items()}
+        return RowState(
+            point, {tensor: value.lane(number) for tensor, value in self.results.items()}
+        )
 
 
 class RowLoops(RowPasses):
+    """Chooses the direction and widths of the vectors, and emits the passes over rows."""
+
     def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
         super().__init__(kernel.group, anchor)
         self.kernel, group = kernel, kernel.group
@@ -66,16 +120,17 @@ class RowLoops(RowPasses):
         self.short = next((x for x in last if x in self.outer and is_short(x, lanes)), None)
         #: The other loops over rows.
         self.free = [loop for loop in self.outer if loop != self.short]
+        #: Whether vectors run along a row, and not across rows.
         self.along = self._runs_along(lanes)
-        heavy = is_heavy(group)
+        heavy = is_latency_bound(group)
         unroll = 1 if self.short else 2 if heavy else UNROLL
         self.inner_widths: tuple[int, ...] = ()
         if not self.along:
             self.outer_widths = lanes * unroll, fitting_lanes(self.free[-1], lanes)
         else:
-            together = 1 if heavy else self._rows_together(lanes)
-            self.outer_widths = together, 1
-            self.inner_widths = lanes * (unroll if together == 1 else 8 // together), lanes
+            count = 1 if heavy else self._rows_together(lanes)
+            self.outer_widths = count, 1
+            self.inner_widths = lanes * (unroll if count == 1 else 8 // count), lanes
         self.saved = self._worth_saving() if self.along and self.outer_widths[0] == 1 else {}
 
     def _runs_along(self, lanes: int) -> bool:
@@ -86,9 +141,9 @@ class RowLoops(RowPasses):
         busy = [offset for offset in self.offsets if dims.variables(offset) & self.nest.reduced]
 
         def cost(loop: Index) -> float:
-            """Of an element's loads and stores, with vectors along `loop`."""
+            """The cost of an element's loads and stores, with vectors along `loop`."""
             steps = [indexing.stride(offset, loop) for offset in busy]
-            shuffled = range(2, simd.SHORT + 1)
+            shuffled = range(2, simd.SHORT_STRIDE + 1)
             total = sum(1 if s in (-1, 0, 1) else 3 if s in shuffled else lanes for s in steps)
             return total / fitting_lanes(loop, lanes)
 
@@ -97,96 +152,94 @@ class RowLoops(RowPasses):
         return innermost in self.inner if along == across else along < across
 
     def _rows_together(self, lanes: int) -> int:
-        """Rows that go together share loads, keep more of them in flight, and fold their lanes
-        into one vector."""
+        """How many rows to reduce at once. They share loads, keep more of them in flight, and
+        share one horizontal reduction."""
         heavy = self.wide_results or len(self.kernel.group.members) > SMALL_BODY
         if self.short or heavy or not self.free:
             return 1
         if typical(self.length) <= FEW_VECTORS * lanes:
             count = 8
-        elif len(self.passes) > 1:  # They would find that the rows no longer fit in the cache.
+        elif len(self.passes) > 1:  # Several rows would not stay in the cache between passes.
             count = 1
         else:
             used = map(dims.variables, self.offsets)
-            count = (
-                UNROLL if any(x & self.nest.reduced and self.free[-1] not in x for x in used) else 2
-            )
+            share_loads = any(x & self.nest.reduced and self.free[-1] not in x for x in used)
+            count = UNROLL if share_loads else 2
         return fitting_lanes(self.free[-1], min(count, lanes))
 
     def _worth_saving(self) -> dict[Tensor, tuple[int, Position]]:
-        """Costly values that several passes need, with the pass that first does, and where."""
+        """Costly values that several passes need, each with its first pass and its position."""
         group = self.kernel.group
         needs = [group.positions(roots) for roots in self.passes]
         saved = {}
         for member in group.members:
             passes = [n for n, found in enumerate(needs) if member in found]
-            places = {position for n in passes for position in needs[n][member]}
+            positions = {position for n in passes for position in needs[n][member]}
             costly = isinstance(member.op, ops.Elementwise) and not member.op.cheap
-            repeated = len(passes) > 1 and len(places) == 1 and self.varies(*places)
+            repeated = len(passes) > 1 and len(positions) == 1 and self.varies(*positions)
             if costly and repeated and member.dtype in FLOATS and not self.short:
-                saved[member] = passes[0], places.pop()
+                saved[member] = passes[0], positions.pop()
         return saved
 
-    def whole_rows(self) -> Spans:
+    def full_spans(self) -> Spans:
         return {loop: Span.whole(loop.extent) for loop in self.inner}
 
-    def bundles(self, spans: Spans) -> Iterator[list[Row]]:
-        """Loops over rows. Yields those that share the turns of a pass."""
-        for turns in sweep(spans, *self.outer_widths):
+    def row_groups(self, spans: Spans) -> Iterator[list[RowState]]:
+        """Emit the loops over rows. Yields the rows that go through each pass together."""
+        for indices in sweep(spans, *self.outer_widths):
             if self.short is None:
-                yield [Row(turns)]
+                yield [RowState(indices)]
             else:
                 yield [
-                    Row({**turns, self.short: n}) for n in range(dims.estimate(self.short.extent))
+                    RowState({**indices, self.short: n})
+                    for n in range(dims.estimate(self.short.extent))
                 ]
 
     def store_wide(
-        self, task: Task, rows: Sequence[Row], spans: Spans, buffers: dict[Tensor, Pointer]
+        self, task: Task, rows: Sequence[RowState], spans: Spans, buffers: dict[Tensor, Pointer]
     ) -> None:
+        """The last pass, which stores the results that have the row's size."""
         for _, point, _ in self._pass(task, len(self.reductions), rows, spans, buffers):
             for result in self.wide_results:
                 task.store(result, point)
 
-    def store_narrow(self, task: Task, rows: Sequence[Row]) -> None:
-        for number in task.accesses.together(len(rows)):
+    def store_narrow(self, task: Task, rows: Sequence[RowState]) -> None:
+        """Store the results that have one element a row."""
+        for number in task.accesses.unrolled(len(rows)):
             for reduction, value in rows[number].results.items():
                 task.bind(reduction, value)
             self.store_row_results(task, rows[number].point)
 
     def _pass(
-        self,
-        task: Task,
-        number: int,
-        rows: Sequence[Row],
-        spans: Spans,
-        buffers: dict[Tensor, Pointer],
+        self, task: Task, number: int, rows: Sequence[RowState], spans: Spans, buffers: Saved
     ) -> Iterator[tuple[int, Point, int]]:
-        """Loops along `rows`. Yields the number of each, its point, and how many lanes that has."""
+        """Emit the loops of pass `number`. Each copy of their body yields which of `rows` it is
+        for, its point, and how many lanes that has."""
         widths = self.inner_widths if number < len(self.reductions) else self.inner_widths[-1:]
         outside = b.depth()
-        for turns in sweep(spans, *widths):
-            place = indexing.ravel(tuple(turns.values()), tuple(i.extent for i in self.inner))
-            for copy in task.accesses.together(len(rows)):
+        for indices in sweep(spans, *widths):
+            place = indexing.ravel(tuple(indices.values()), tuple(i.extent for i in self.inner))
+            for copy in task.accesses.unrolled(len(rows)):
                 row = rows[copy]
                 with b.hoisted(outside):
                     for reduction, value in row.results.items():
                         task.bind(reduction, value)
-                point = self.nest.point({**row.point, **turns})
+                point = self.nest.point({**row.point, **indices})
                 for tensor, (first, position) in self.saved.items():
                     if first == number:
                         buffers[tensor][place] = task.value(tensor, position, point)
                     elif first < number:
                         task.bind(tensor, buffers[tensor][place])
-                lanes = b.lane_count(*row.point.values(), *turns.values())
+                lanes = b.lane_count(*row.point.values(), *indices.values())
                 if number < 2 and lanes > 1:
-                    self._prefetch(task, number, {**row.point, **turns}, lanes, len(rows))
+                    self._prefetch(task, number, {**row.point, **indices}, lanes, len(rows))
                 yield copy, point, lanes
                 for tensor in self.saved:
                     task.unbind(tensor)
 
-    def _prefetch(self, task: Task, number: int, turns: Point, lanes: int, rows: int) -> None:
-        """The first pass looks ahead along a long run, as the hardware stops at each page. The
-        second finds its row in the cache, so memory is free to bring the next."""
+    def _prefetch(self, task: Task, number: int, indices: Point, lanes: int, rows: int) -> None:
+        """The first pass prefetches along a long run, as the hardware stops at each page. The
+        second finds its row in the cache, and so prefetches the next row."""
         run = self.inner[-1] if self.along else self.free[-1]
         if number == 0 and typical(run.extent) > 4 * AHEAD:
             loop, distance = run, AHEAD
@@ -194,35 +247,25 @@ class RowLoops(RowPasses):
             loop, distance = self.free[-1], 1
         else:
             return
-        point = {axis: b.first_lane(at) for axis, at in turns.items()}
+        point = {axis: b.first_lane(at) for axis, at in indices.items()}
         point[loop] += distance
         loads = task.group.load_offsets(self.passes[0])
         task.prefetch_streams(loads, self.nest.point(point), lanes)
 
-    def fold(
-        self,
-        task: Task,
-        number: int,
-        rows: Sequence[Row],
-        spans: Spans,
-        buffers: dict[Tensor, Pointer],
+    def reduce_rows(
+        self, task: Task, number: int, rows: Sequence[RowState], spans: Spans, buffers: Saved
     ) -> list[Value]:
-        """What reduction `number` gives for each of `rows`, within `spans`."""
+        """The value of reduction `number` for each of `rows`, over the part of it in `spans`."""
         if not self.along or rows[0].lanes == 1:
             totals = self._accumulate(task, number, rows, spans, buffers)
             return [total.result(rows[0].lanes) for total in totals]
         apart = [rows[0].lane(lane) for lane in range(rows[0].lanes)]
         totals = self._accumulate(task, number, apart, spans, buffers)
         combine, partials = totals[0].combine, zip(*(total.partials() for total in totals))
-        return [functools.reduce(combine, (simd.fold_each(each, combine) for each in partials))]
+        return [fold(combine, (simd.reduce_each(each, combine) for each in partials))]
 
     def _accumulate(
-        self,
-        task: Task,
-        number: int,
-        rows: Sequence[Row],
-        spans: Spans,
-        buffers: dict[Tensor, Pointer],
+        self, task: Task, number: int, rows: Sequence[RowState], spans: Spans, buffers: Saved
     ) -> list[Accumulator]:
         reduction = self.reductions[number]
         op, (operand,) = reduction.op, reduction.operands
@@ -230,7 +273,7 @@ class RowLoops(RowPasses):
         widths = [rows[0].lanes]
         if self.inner and self.inner_widths:
             widths = widths_used(self.inner[-1].extent, self.inner_widths)
-        if len(rows) == 1 and self.along and (mask := self._sought(op, operand)) is not None:
+        if len(rows) == 1 and self.along and (mask := self._searched_mask(op, operand)) is not None:
             return [self._search(task, number, rows, spans, buffers, mask)]
         extreme = op.kind in ("min", "max") and reduction.dtype in FLOATS and self.along
         kind = FloatExtreme if extreme and len(rows) == 1 else Accumulator
@@ -247,13 +290,13 @@ class RowLoops(RowPasses):
         if not rounds or any(dims.is_nonnegative(terms - n) for n in (length, self.length)):
             return accumulate(spans)
         totals = [Accumulator(op, reduction.dtype, task.target, *widths) for _ in rows]
-        for piece in pieces(spans, terms):
+        for piece in _cut(spans, terms):
             for total, part in zip(totals, accumulate(piece)):
                 total.add_all(part)
         return totals
 
-    def _sought(self, op: ops.Reduce, operand: Tensor) -> Tensor | None:
-        """The mask, if `op` finds the first place in a row where one is true, as argmax does."""
+    def _searched_mask(self, op: ops.Reduce, operand: Tensor) -> Tensor | None:
+        """The mask, if `op` finds the first index in a row where one is true, as argmax does."""
         if op.kind != "min" or not isinstance(operand.op, ops.Select) or len(self.inner) != 1:
             return None
         mask, found, otherwise = operand.operands
@@ -267,11 +310,12 @@ class RowLoops(RowPasses):
         self,
         task: Task,
         number: int,
-        rows: Sequence[Row],
+        rows: Sequence[RowState],
         spans: Spans,
-        buffers: dict[Tensor, Pointer],
+        buffers: Saved,
         mask: Tensor,
     ) -> Accumulator:
+        """Reduce only the first vector in which `mask` has a true lane."""
         reduction = self.reductions[number]
         assert isinstance(reduction.op, ops.Reduce)
         first = Accumulator(reduction.op, reduction.dtype, task.target, 1)
@@ -282,86 +326,24 @@ class RowLoops(RowPasses):
         return first
 
 
-def pieces(spans: Spans, terms: int) -> Iterator[Spans]:
-    """Loops that cut `spans` into pieces of about `terms` elements."""
-    *outer, (loop, span) = spans.items()
-    if outer and dims.is_nonnegative(terms - span.extent):
-        # A short last axis stays whole, and the cut moves outward.
-        for piece in pieces(dict(outer), max(terms // dims.estimate(span.extent), 1)):
-            yield {**piece, loop: span}
-        return
-    for turns in sweep(dict(outer)):
-        fixed = {i: Span(turns[i], turns[i] + 1, i.extent) for i, _ in outer}
-        for number in Span.whole(dims.ceildiv(span.length, terms)).each():
-            start = span.start + number * terms
-            stop = dims.minimum(start + terms, span.stop)
-            yield {**fixed, loop: replace(span, start=start, stop=stop)}
+class SplitRows:
+    """Two phases for each reduction: one reduces parts of rows, and one combines them in order.
 
-
-#: A reduction with fewer tasks than this also splits its rows.
-ENOUGH_TASKS = 64
-#: One with several passes would lose its row from the cache between them, so it is less eager.
-ENOUGH_FOR_PASSES = 8
-#: The least number of strips in a part, and in a row that is worth cutting into them.
-FEW_STRIPS = 8
-#: With more ops than this, it is not the loads that take the time.
-FEW_OPS = 6
-
-
-def reduce(kernel: CpuKernel, anchor: Tensor) -> None:
-    loops = RowLoops(kernel, anchor)
-    unit = loops.outer_widths[0]
-    wide = not loops.along and typical(loops.free[-1].extent) > 2 * unit
-    if wide and not loops.short and typical(loops.length) > FEW_STRIPS * STRIP:
-        # Where parts alone make enough tasks, wider strips read memory in longer runs.
-        widening = 4 if typical(loops.length) >= 4 * FEW_STRIPS * STRIP else 1
-        blocks = Blocks.of(loops.free, work=STRIP // widening, unit=unit)
-        Parts(loops, blocks, strips=True).add_phases()
-        return
-    blocks = Blocks.of(loops.free, work=loops.length, unit=unit)
-    tasks, work = dims.product(blocks.grid), loops.length * unit
-    enough = ENOUGH_TASKS if len(loops.passes) == 1 else ENOUGH_FOR_PASSES
-    # 1 for few tasks that are long, or else 0. Symbols may leave that to the call.
-    split = dims.is_negative(dims.maximum(tasks - enough, 4 * GRAIN - work)) if loops.inner else 0
-    if split != 0 and len(loops.passes) == 1:
-        split = 1  # A single part costs less than a second schedule.
-    if split != 1:
-        kernel.phase((1 - split, *blocks.grid), partial(_whole_rows, loops, blocks))
-    if split != 0:
-        Parts(loops, blocks, chosen=split).add_phases()
-
-
-def _whole_rows(loops: RowLoops, blocks: Blocks, task: Task, _: Dim, *cell: Dim) -> None:
-    buffers = {t: task.scratch(widened(t.dtype), loops.length) for t in loops.saved}
-    for rows in loops.bundles(blocks.spans(cell)):
-        for number, reduction in enumerate(loops.reductions):
-            for row, value in zip(
-                rows, loops.fold(task, number, rows, loops.whole_rows(), buffers)
-            ):
-                row.results[reduction] = value
-        if loops.wide_results:
-            loops.store_wide(task, rows, loops.whole_rows(), buffers)
-        loops.store_narrow(task, rows)
-
-
-class Parts:
-    """For each reduction, tasks reduce parts of rows, and then others combine the parts in order.
-
-    With `strips`, rows lie side by side in memory, as columns do. A task then takes only a few
-    steps along each before it turns to the next, and so reads memory in its order.
+    `strips` is for rows that are adjacent in memory, such as a matrix's columns. A task then
+    takes a *strip* of `STRIP_ROWS` steps along all its rows at a time, reading memory in order.
     """
 
     def __init__(
-        self, loops: RowLoops, blocks: Blocks, strips: bool = False, chosen: Dim = 1
+        self, loops: RowLoops, blocks: Blocks, strips: bool = False, enabled: Dim = 1
     ) -> None:
-        """Nothing runs where `chosen` is 0."""
-        self.loops, self.blocks, self.strips, self.chosen = loops, blocks, strips, chosen
+        """The phases have no tasks in a call where `enabled` is 0."""
+        self.loops, self.blocks, self.strips, self.enabled = loops, blocks, strips, enabled
         self.shape = tuple(loop.extent for loop in loops.outer)
         first, tasks = loops.inner[0], dims.maximum(dims.product(blocks.grid), 1)
-        least = FEW_STRIPS * STRIP if strips else GRAIN // loops.outer_widths[0]
+        least = FEW_STRIPS * STRIP_ROWS if strips else GRAIN // loops.outer_widths[0]
         wanted = dims.maximum(dims.minimum(loops.length // least, ENOUGH_TASKS // tasks), 1)
-        if strips:  # They are added one after the other, and a long sum would lose precision.
-            wanted = dims.maximum(wanted, loops.length // (SUM_TERMS * STRIP))
+        if strips:  # Strips are added one by one, so a long part would lose precision.
+            wanted = dims.maximum(wanted, loops.length // (SUM_TERMS * STRIP_ROWS))
         unit = max(loops.inner_widths, default=1) if len(loops.inner) == 1 else 1
         self.size = dims.maximum(dims.ceildiv(first.extent, wanted * unit), 1) * unit
         self.count = dims.ceildiv(first.extent, self.size)
@@ -370,14 +352,14 @@ class Parts:
         rows = dims.product(self.shape)
         needs = {r: (spill_dtype(r.dtype), rows * (self.count + 1)) for r in loops.reductions}
         needs |= {tensor: (widened(tensor.dtype), rows * loops.length) for tensor in loops.saved}
-        self.places: dict[Tensor, tuple[DType, Dim]] = {}
-        self.room: Dim = 0
+        self.regions: dict[Tensor, tuple[DType, Dim]] = {}
+        self.scratch_bytes: Dim = 0
         for tensor, (dtype, count) in needs.items():
-            self.places[tensor] = dtype, self.room
-            self.room += aligned(count * dtype.itemsize)
+            self.regions[tensor] = dtype, self.scratch_bytes
+            self.scratch_bytes += aligned(count * dtype.itemsize)
 
     def add_phases(self) -> None:
-        loops, grid = self.loops, (self.chosen, *self.blocks.grid)
+        loops, grid = self.loops, (self.enabled, *self.blocks.grid)
         for number in range(len(loops.reductions)):
             loops.kernel.phase((self.count, *grid), partial(self._reduce_part, number))
             loops.kernel.phase(grid, partial(self._combine, number))
@@ -385,56 +367,57 @@ class Parts:
             loops.kernel.phase((self.count, *grid), self._store_part)
 
     def _buffer(self, task: Task, tensor: Tensor) -> Pointer:
-        dtype, start = self.places[tensor]
-        shared = task.shared_scratch(b.BYTE, self.room * self.chosen)
+        dtype, start = self.regions[tensor]
+        shared = task.shared_scratch(b.BYTE, self.scratch_bytes * self.enabled)
         with b.hoisted(0):
             return (shared + start).to(dtype)
 
-    def _offset(self, row: Row, part: Dim = -1) -> Dim:
-        """That of the row's total, or of a part."""
+    def _offset(self, row: RowState, part: Dim = -1) -> Dim:
+        """Where a reduction's buffer has the total of a row, or of one part of it."""
         position = tuple(row.point[loop] for loop in self.loops.outer)
         return indexing.ravel(position, self.shape) + (part + 1) * dims.product(self.shape)
 
-    def _recall(self, task: Task, rows: Sequence[Row], number: int) -> None:
+    def _load_totals(self, task: Task, rows: Sequence[RowState], number: int) -> None:
         """Read the results of the reductions before `number`."""
         for row in rows:
             for reduction in self.loops.reductions[:number]:
                 total = self._buffer(task, reduction)[self._offset(row)]
                 row.results[reduction] = total.astype(widened(reduction.dtype))
 
-    def _saved(self, task: Task, row: Row) -> dict[Tensor, Pointer]:
+    def _saved(self, task: Task, row: RowState) -> Saved:
         start = self._offset(row) * self.loops.length
         return {tensor: self._buffer(task, tensor) + start for tensor in self.loops.saved}
 
     def _spans(self, part: Dim) -> Spans:
         first = self.loops.inner[0]
-        return {**self.loops.whole_rows(), first: Span.block(part, self.size, first.extent)}
+        return {**self.loops.full_spans(), first: Span.block(part, self.size, first.extent)}
 
     def _pieces(self, part: Dim, unrolled: bool = False) -> Iterator[Spans]:
-        """Unrolled, each row of a strip has loads of its own, whose stride a prefetcher learns."""
+        """A part, whole or by strips. Unrolled, each step of a strip has loads of its own, whose
+        stride the hardware's prefetcher learns."""
         spans = self._spans(part)
         if not self.strips:
             yield spans
         elif not unrolled or len(spans) > 1:
-            yield from pieces(spans, STRIP)
+            yield from _cut(spans, STRIP_ROWS)
         else:
             ((loop, span),) = spans.items()
-            for number in Span.whole(span.length // STRIP).each():
-                start = b.named(span.start + number * STRIP, span.extent)
-                yield {loop: UnrolledSpan(start, start + STRIP, span.extent)}
-            if (rest := span.length % STRIP) != 0:
+            for number in Span.whole(span.length // STRIP_ROWS).each():
+                start = b.named(span.start + number * STRIP_ROWS, span.extent)
+                yield {loop: UnrolledSpan(start, start + STRIP_ROWS, span.extent)}
+            if (rest := span.length % STRIP_ROWS) != 0:
                 with b.when(b.number(rest) > 0):
                     yield {loop: Span(span.stop - rest, span.stop, span.extent)}
 
-    def _reduce_part(self, number: int, task: Task, part: Dim, _: Dim, *cell: Dim) -> None:
+    def _reduce_part(self, number: int, task: Task, part: Dim, _: Dim, *task_id: Dim) -> None:
         loops, reduction = self.loops, self.loops.reductions[number]
         buffer = self._buffer(task, reduction)
-        for (row,) in loops.bundles(self.blocks.spans(cell)) if self.strips else ():
+        for (row,) in loops.row_groups(self.blocks.spans(task_id)) if self.strips else ():
             buffer[self._offset(row, part)] = _op(reduction).neutral(reduction.dtype)
         for spans in self._pieces(part, len(loops.kernel.group.members) <= FEW_OPS):
-            for rows in loops.bundles(self.blocks.spans(cell)):
-                self._recall(task, rows, number)
-                values = loops.fold(task, number, rows, spans, self._saved(task, rows[0]))
+            for rows in loops.row_groups(self.blocks.spans(task_id)):
+                self._load_totals(task, rows, number)
+                values = loops.reduce_rows(task, number, rows, spans, self._saved(task, rows[0]))
                 for row, value in zip(rows, values):
                     offset = self._offset(row, part)
                     if self.strips:
@@ -442,27 +425,43 @@ class Parts:
                         value = total.combine(buffer[offset].astype(total.dtype), value)
                     buffer[offset] = value.astype(buffer.dtype)
 
-    def _accumulator(self, task: Task, reduction: Tensor, row: Row) -> Accumulator:
+    def _accumulator(self, task: Task, reduction: Tensor, row: RowState) -> Accumulator:
         return Accumulator(_op(reduction), reduction.dtype, task.target, row.lanes)
 
-    def _combine(self, number: int, task: Task, _: Dim, *cell: Dim) -> None:
+    def _combine(self, number: int, task: Task, _: Dim, *task_id: Dim) -> None:
         loops, reduction = self.loops, self.loops.reductions[number]
         buffer = self._buffer(task, reduction)
-        for rows in loops.bundles(self.blocks.spans(cell)):
+        for rows in loops.row_groups(self.blocks.spans(task_id)):
             for row in rows:
                 total = self._accumulator(task, reduction, row)
                 for part in Span.whole(self.count).each():
                     total.add(buffer[self._offset(row, part)].astype(total.dtype))
                 buffer[self._offset(row)] = total.result(row.lanes).astype(buffer.dtype)
             if reduction == loops.reductions[-1]:
-                self._recall(task, rows, number + 1)
+                self._load_totals(task, rows, number + 1)
                 loops.store_narrow(task, rows)
 
-    def _store_part(self, task: Task, part: Dim, _: Dim, *cell: Dim) -> None:
+    def _store_part(self, task: Task, part: Dim, _: Dim, *task_id: Dim) -> None:
         for spans in self._pieces(part):
-            for rows in self.loops.bundles(self.blocks.spans(cell)):
-                self._recall(task, rows, len(self.loops.reductions))
+            for rows in self.loops.row_groups(self.blocks.spans(task_id)):
+                self._load_totals(task, rows, len(self.loops.reductions))
                 self.loops.store_wide(task, rows, spans, self._saved(task, rows[0]))
+
+
+def _cut(spans: Spans, terms: int) -> Iterator[Spans]:
+    """Emit loops that cut `spans` into pieces of about `terms` elements."""
+    *outer, (loop, span) = spans.items()
+    if outer and dims.is_nonnegative(terms - span.extent):
+        # A short last axis stays whole, and the cut moves outward.
+        for piece in _cut(dict(outer), max(terms // dims.estimate(span.extent), 1)):
+            yield {**piece, loop: span}
+        return
+    for indices in sweep(dict(outer)):
+        fixed = {i: Span(indices[i], indices[i] + 1, i.extent) for i, _ in outer}
+        for number in Span.whole(dims.ceildiv(span.length, terms)).each():
+            start = span.start + number * terms
+            stop = dims.minimum(start + terms, span.stop)
+            yield {**fixed, loop: replace(span, start=start, stop=stop)}
 
 
 def _op(reduction: Tensor) -> ops.Reduce:

@@ -1,18 +1,25 @@
-"""Running sums and their kin. Each row is sequential, so vectors run across rows."""
+"""`scan` kernels: cumulative sums and their kin. A row is sequential, so vectors run across rows.
+
+parallel for block of rows:
+    for rows in block, by vectors:
+        for index in range(length):
+            total = combine(total, x[rows, index])
+            result[rows, index] = epilogue(total)
+"""
 
 from collections.abc import Iterator
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.cpu.kernel import STRIP, Blocks, CpuKernel, Task, typical
-from tenjit.codegen.cpu.simd import fitting_lanes, in_tiles
+from tenjit.codegen.cpu.kernel import STRIP_ROWS, Blocks, CpuKernel, Task, typical
+from tenjit.codegen.cpu.simd import fitting_lanes, split_tiles
 from tenjit.codegen.elements import Point
 from tenjit.codegen.loops import Span, sweep, vector_lanes
 from tenjit.codegen.reductions import Accumulator, spill_dtype
 from tenjit.dialect import Tensor, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 
-#: How many rows a task carries along where they lie side by side in memory.
-SIDE_BY_SIDE = 512
+#: How many rows a task scans together where they are adjacent in memory.
+ADJACENT_ROWS = 512
 #: More rows than this, if each is a stream of its own, evict each other from the cache.
 MOST_STREAMS = 8
 
@@ -27,46 +34,51 @@ def scan(kernel: CpuKernel, anchor: Tensor) -> None:
     width = min(width, MOST_STREAMS) if contiguous else width
     width = fitting_lanes(others[-1], width) if others else 1
 
-    def step(task: Task, running: Accumulator, row: Point, place: Dim) -> None:
-        point = {**row, along: place} if isinstance(along, Index) else row
+    def step(task: Task, running: Accumulator, row: Point, index: Dim) -> None:
+        point = {**row, along: index} if isinstance(along, Index) else row
         lanes = b.lane_count(*row.values())
         running.add(task.value(anchor.operands[0], everywhere, point).splat(lanes))
         task.bind(anchor, running.result(lanes))
         task.store_all(point)
 
-    def places(task: Task, lanes: int) -> Iterator[Dim]:
+    def positions(task: Task, lanes: int) -> Iterator[Dim]:
         rest = Span.whole(length)
         if contiguous and lanes > 1:
-            groups, rest = in_tiles(rest)
+            groups, rest = split_tiles(rest)
             for group in groups.each():
                 yield from task.accesses.tile(group, length)
         yield from rest.each()
 
-    def in_registers(task: Task, *cell: Dim) -> None:
-        for row in sweep(blocks.spans(cell), width):
+    def in_registers(task: Task, *task_id: Dim) -> None:
+        for row in sweep(blocks.spans(task_id), width):
             lanes = b.lane_count(*row.values())
             running = Accumulator(op, anchor.dtype, task.target, lanes)
-            for place in places(task, lanes):
-                step(task, running, row, place)
+            for index in positions(task, lanes):
+                step(task, running, row, index)
 
-    def in_memory(task: Task, *cell: Dim) -> None:
-        """Many rows take each step together, and so go through memory in its order."""
-        *outer, (last, span) = blocks.spans(cell).items()
-        carried = task.scratch(spill_dtype(anchor.dtype), SIDE_BY_SIDE)
-        for turns in sweep(dict(outer)):
+    def in_memory(task: Task, *task_id: Dim) -> None:
+        """Swap the loops, with the totals in scratch, so that memory is read in its order."""
+        *outer, (last, span) = blocks.spans(task_id).items()
+        carried = task.scratch(spill_dtype(anchor.dtype), ADJACENT_ROWS)
+        for indices in sweep(dict(outer)):
             for column in span.vectors(width):
                 carried[column - span.start] = op.neutral(anchor.dtype)
-            for place in Span.whole(length).each():
+            for index in Span.whole(length).each():
                 for column in span.vectors(width):
                     lanes, at = b.lane_count(column), column - span.start
                     running = Accumulator(op, anchor.dtype, task.target, lanes)
                     running.resume(carried[at])
-                    step(task, running, {**turns, last: column}, place)
+                    step(task, running, {**indices, last: column}, index)
                     carried[at] = running.result(lanes).astype(carried.dtype)
 
-    if others and not contiguous and typical(length) > STRIP and typical(others[-1].extent) > width:
+    if (
+        others
+        and not contiguous
+        and typical(length) > STRIP_ROWS
+        and typical(others[-1].extent) > width
+    ):
         around = Blocks.of(others[:-1], work=length * others[-1].extent)
-        blocks = Blocks(others, [*around.sizes, SIDE_BY_SIDE])
+        blocks = Blocks(others, [*around.sizes, ADJACENT_ROWS])
         kernel.phase(blocks.grid, in_memory)
     else:
         blocks = Blocks.of(others, work=length, unit=width)

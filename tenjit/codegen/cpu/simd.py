@@ -1,15 +1,8 @@
-"""Loads and stores in vectors whose lanes lie apart in memory.
+"""SIMD idioms that LLVM does not find by itself: strided accesses, shuffles and integer dots.
 
-A schedule unrolls the axis along which such a tensor is contiguous. The copies of the body then
-cover a tile, which moves through memory by its rows and is turned in registers.
-
-Vector loads through views that wrap, clamp or mirror, and so are plain but at the borders.
-
-Moves elements that are not adjacent in memory to and from vectors, by wide accesses.
-
-Dot products within the lanes of int32 vectors, each of which holds two int16 or four bytes.
-
-Sums wrap, and never saturate. Any number of lanes will do: a long vector is split in registers.
+Where a vector's lanes lie apart in memory, a schedule unrolls the axis along which the tensor is
+contiguous. The copies of the body then cover a tile, which `Accesses` loads and stores by its rows
+and transposes in registers.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,118 +21,127 @@ from tenjit.target import Target
 
 Store = tuple[Dim, Value]
 
-#: How often a transposing loop is unrolled.
+#: The unroll factor of a loop that transposes.
 TILE_ROWS = 4
+#: With fewer lanes, scalar loads are as fast as a test for a border and a vector load.
+_LEAST_LANES = 4
+#: Up to this stride, vector loads and a shuffle are cheaper than a scalar load for each lane.
+SHORT_STRIDE = 4
+#: Shuffles within parts of a register of this many bytes are the cheap ones.
+_SEGMENT = 16
+#: The intrinsics, by the number of int32 lanes.
+_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
+_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+
+
+def is_latency_bound(group: Group) -> bool:
+    """Whether an element takes a long chain of ops, so that two vectors should go at once."""
+    size = dims.product(group.domain)
+    return any(isinstance(member.op, ops.Math) and member.size == size for member in group.members)
+
+
+def is_short(loop: Index, lanes: int) -> bool:
+    """Whether a loop is so short that it is better unrolled, with vectors along another."""
+    return loop.extent in range(2, min(SHORT_STRIDE + 1, lanes))
+
+
+def fitting_lanes(loop: Index, lanes: int) -> int:
+    """`lanes`, or a smaller power of two for a loop that would not fill even one vector."""
+    extent = loop.extent
+    return min(lanes, 1 << max(extent.bit_length() - 1, 0)) if isinstance(extent, int) else lanes
 
 
 class Accesses:
-    """The loads and stores of one task."""
+    """Emits the loads and stores of one task, combining strided ones into vector accesses."""
 
     def __init__(self) -> None:
-        #: Inside a tile: its number, and the row that is being built.
+        #: Inside `tile`: the tile's number, and which of its rows is being emitted.
         self._tile: Index | None = None
         self._row = 0
-        self._waiting: dict[Pointer, list[Store]] | None = None
+        self._deferred: dict[Pointer, list[Store]] | None = None
 
     def tile(self, number: Dim, extent: Dim) -> Iterator[Dim]:
-        """The places that a tile has on an axis of `extent`."""
+        """An unrolled loop over the indices of tile `number`, on an axis of `extent`."""
         self._tile = tile = b.variable(b.number(number), extent // TILE_ROWS)
-        for row in self.together(TILE_ROWS):
+        for row in self.unrolled(TILE_ROWS):
             self._row = row
             yield tile * TILE_ROWS + row
         self._tile = None
 
-    def together(self, count: int) -> Iterator[int]:
-        """Copies of a body, whose stores wait until after the last."""
-        waiting: dict[Pointer, list[Store]] = {}
-        self._waiting = waiting
+    def unrolled(self, count: int) -> Iterator[int]:
+        """An unrolled loop. Its strided stores are deferred to its end, and combined there."""
+        deferred: dict[Pointer, list[Store]] = {}
+        self._deferred = deferred
         yield from range(count)
-        self._waiting = None
-        for buffer, stores in waiting.items():
+        self._deferred = None
+        for buffer, stores in deferred.items():
             _store_all(buffer, stores)
 
     def load(self, buffer: Pointer, offset: Dim) -> Value:
         if b.as_strided(offset) is None:
-            return load(buffer, offset)
-        if (run := _spaced(offset)) is None:
+            return _load_across_border(buffer, offset)
+        if (run := _non_unit_stride(offset)) is None:
             return buffer[offset]
         start, stride, lanes = run
-        if isinstance(stride, int) and 1 < stride <= min(SHORT, lanes + 1):
-            return load_spaced(buffer + start, stride, lanes)
+        if isinstance(stride, int) and 1 < stride <= min(SHORT_STRIDE, lanes + 1):
+            return _load_strided(buffer + start, stride, lanes)
         if self._tile is None or indexing.stride(offset, self._tile) != TILE_ROWS:
             return buffer[offset]
-        side = square_side(buffer, TILE_ROWS, lanes)
+        side = _square_side(buffer, TILE_ROWS, lanes)
         column = self._row % side
         key = buffer, offset - column
         if (columns := b.recall(key)) is None:
-            columns = load_columns(buffer + (start - column), stride, side, lanes)
+            columns = _load_columns(buffer + (start - column), stride, side, lanes)
             b.remember(key, columns, b.depth())
         return columns[column]
 
     def store(self, buffer: Pointer, offset: Dim, value: Value) -> None:
-        if self._waiting is None or _spaced(offset) is None:
+        if self._deferred is None or _non_unit_stride(offset) is None:
             buffer[offset] = value
         else:
-            self._waiting.setdefault(buffer, []).append((offset, value))
+            self._deferred.setdefault(buffer, []).append((offset, value))
 
 
-def _spaced(offset: Dim) -> tuple[Dim, Dim, int] | None:
-    """The start, stride and count of evenly spaced offsets that no plain vector access covers."""
-    run = b.as_strided(offset)
-    return None if run is None or run[1] in (-1, 0, 1) else run
-
-
-def _store_all(buffer: Pointer, stores: list[Store]) -> None:
-    first, count = stores[0][0], len(stores)
-    run = _spaced(first)
-    assert run is not None
-    start, stride, lanes = run
-    columns = [value.splat(lanes) for _, value in stores]
-    adjacent = count > 1 and all(offset == first + n for n, (offset, _) in enumerate(stores))
-    if adjacent and stride == count:
-        store_interleaved(buffer + start, columns)
-    elif adjacent and count.bit_count() == 1:
-        side = square_side(buffer, count, lanes)
-        for column in range(0, count, side):
-            store_columns(buffer + (start + column), stride, columns[column:][:side])
-    else:
-        for offset, value in stores:
-            buffer[offset] = value
-
-
-def in_tiles(span: Span) -> tuple[Span, Span]:
-    """The numbers of the whole tiles in a span that starts with one, and the rest of it."""
+def split_tiles(span: Span) -> tuple[Span, Span]:
+    """Split a span that starts on a tile into the numbers of its whole tiles, and a remainder."""
     last = span.stop // TILE_ROWS
     rest = span.stop if span.extent % TILE_ROWS == 0 else last * TILE_ROWS
     tiles = Span(span.start // TILE_ROWS, last, span.extent // TILE_ROWS)
     return tiles, Span(rest, span.stop, span.extent)
 
 
-def is_heavy(group: Group) -> bool:
-    """Whether each turn is a long chain of steps. Two vectors then hide each other's latency."""
-    size = dims.product(group.domain)
-    return any(isinstance(member.op, ops.Math) and member.size == size for member in group.members)
+def _non_unit_stride(offset: Dim) -> tuple[Dim, Dim, int] | None:
+    """The start, stride and count of evenly spaced offsets that no plain vector access covers."""
+    run = b.as_strided(offset)
+    return None if run is None or run[1] in (-1, 0, 1) else run
 
 
-def is_short(loop: Index, lanes: int) -> bool:
-    """Whether to unroll all of a loop, and run vectors along another."""
-    return loop.extent in range(2, min(SHORT + 1, lanes))
+def _store_all(buffer: Pointer, stores: list[Store]) -> None:
+    """Emit deferred stores, by shuffles and vector stores if they are adjacent in memory."""
+    first, count = stores[0][0], len(stores)
+    run = _non_unit_stride(first)
+    assert run is not None
+    start, stride, lanes = run
+    columns = [value.splat(lanes) for _, value in stores]
+    adjacent = count > 1 and all(offset == first + n for n, (offset, _) in enumerate(stores))
+    if adjacent and stride == count:
+        _store_interleaved(buffer + start, columns)
+    elif adjacent and count.bit_count() == 1:
+        side = _square_side(buffer, count, lanes)
+        for column in range(0, count, side):
+            _store_columns(buffer + (start + column), stride, columns[column:][:side])
+    else:
+        for offset, value in stores:
+            buffer[offset] = value
 
 
-def fitting_lanes(loop: Index, lanes: int) -> int:
-    """Fewer lanes for a loop that would not fill even one vector."""
-    extent = loop.extent
-    return min(lanes, 1 << max(extent.bit_length() - 1, 0)) if isinstance(extent, int) else lanes
+def _load_across_border(buffer: Pointer, offset: Dim) -> Value:
+    """Load through a view that wraps, clamps or mirrors: one vector load, except at a border.
 
-
-#: Fewer lanes are loaded one by one as fast.
-_FEWEST_LANES = 4
-
-
-def load(buffer: Pointer, offset: Dim) -> Value:
-    """If no step from lane to lane exceeds 1, the two ends show whether every step is 1."""
+    If no step from lane to lane exceeds 1, the first and last lanes show whether every step is 1.
+    """
     lanes = b.lane_count(offset)
-    if lanes < _FEWEST_LANES or _steps(offset, b.lanes(lanes))[1] != 1:
+    if lanes < _LEAST_LANES or _step_bounds(offset, b.lanes(lanes))[1] != 1:
         return buffer[offset]
 
     def at(lane: Dim) -> Dim:
@@ -156,7 +158,7 @@ def load(buffer: Pointer, offset: Dim) -> Value:
     return b.if_else(plain, lambda: (buffer + at(0)).load(lanes), one_by_one, like)
 
 
-def _steps(dim: Dim, lane: Dim) -> tuple[float, float]:
+def _step_bounds(dim: Dim, lane: Dim) -> tuple[float, float]:
     """Bounds on how much `dim` grows from one lane to the next."""
     low = high = 0.0
     for monomial, factor in dims.terms(dim).items():
@@ -167,51 +169,37 @@ def _steps(dim: Dim, lane: Dim) -> tuple[float, float]:
             case (atom,) if atom == lane:
                 steps = 1, 1
             case (Call(function="min" | "max", args=args),):
-                lows, highs = zip(*(_steps(arg, lane) for arg in args))
+                lows, highs = zip(*(_step_bounds(arg, lane) for arg in args))
                 steps = min(lows), max(highs)
             case (Call(function="mod", args=(dividend, divisor)),) if b.lane_count(divisor) == 1:
-                least, most = _steps(dividend, lane)
+                least, most = _step_bounds(dividend, lane)
                 steps = (-inf, most) if least >= 0 else steps
         least, most = sorted(step * factor for step in steps)
         low, high = low + least, high + most
     return low, high
 
 
-#: Up to this stride, loading all that lies between the elements is cheaper than picking them.
-SHORT = 4
-#: Shuffles within parts of a register of this many bytes are the cheap ones.
-_SEGMENT = 16
-
-
-def joined(vectors: Sequence[Value]) -> Value:
-    """One after the other. The last is repeated until their number is a power of two."""
-    parts = [*vectors, *[vectors[-1]] * (-len(vectors) % (1 << (len(vectors) - 1).bit_length()))]
-    while len(parts) > 1:
-        parts = [b.shuffle(x, y, range(2 * x.lanes)) for x, y in zip(parts[::2], parts[1::2])]
-    return parts[0]
-
-
 def _fenced(value: Value) -> Value:
-    """Otherwise LLVM would do the arithmetic ahead of a shuffle, on all the lanes that it drops."""
+    """`value` behind a fence, or LLVM would move arithmetic up onto lanes that a shuffle drops."""
     if value.dtype not in FLOATS:
         return value
     fence = b.call_intrinsic("llvm.arithmetic.fence", [value.type], [value.ssa])
     return replace(value, ssa=fence.result)
 
 
-def load_spaced(first: Pointer, stride: int, lanes: int) -> Value:
-    """Every `stride`th element. Nothing beyond the last is touched."""
+def _load_strided(first: Pointer, stride: int, lanes: int) -> Value:
+    """Load every `stride`th element, and touch nothing beyond the last."""
     overlap = stride - 1
     starts = [*range(0, overlap * lanes, lanes), overlap * lanes - overlap]
-    whole = joined([(first + start).load(lanes) for start in starts])
+    whole = concatenate([(first + start).load(lanes) for start in starts])
     places = range(0, stride * lanes, stride)
     chosen = [n if n < overlap * lanes else n + overlap for n in places]
     return _fenced(b.shuffle(whole, whole, chosen))
 
 
-def store_interleaved(first: Pointer, columns: Sequence[Value]) -> None:
-    """Lane 0 of each column, then lane 1 of each, and so on."""
-    whole, count, lanes = joined(columns), len(columns), columns[0].lanes
+def _store_interleaved(first: Pointer, columns: Sequence[Value]) -> None:
+    """Store lane 0 of each column, then lane 1 of each, and so on."""
+    whole, count, lanes = concatenate(columns), len(columns), columns[0].lanes
     for start in range(0, count * lanes, lanes):
         places = range(start, start + lanes)
         (first + start).store(
@@ -219,27 +207,35 @@ def store_interleaved(first: Pointer, columns: Sequence[Value]) -> None:
         )
 
 
-def square_side(pointer: Pointer, count: int, lanes: int) -> int:
+def _square_side(pointer: Pointer, count: int, lanes: int) -> int:
     """How many of `count` columns to transpose at once."""
     return min(_SEGMENT // pointer.dtype.itemsize, count, lanes)
 
 
-def load_columns(first: Pointer, stride: Dim, count: int, lanes: int) -> list[Value]:
-    """The first `count` columns of a matrix that has a row for each lane."""
+def _load_columns(first: Pointer, stride: Dim, count: int, lanes: int) -> list[Value]:
+    """Load the first `count` columns of a matrix that has a row for each lane."""
     rows = [(first + stride * lane).load(count) for lane in range(lanes)]
-    return transposed([joined(rows[number::count]) for number in range(count)])
+    return transpose([concatenate(rows[number::count]) for number in range(count)])
 
 
-def store_columns(first: Pointer, stride: Dim, columns: Sequence[Value]) -> None:
+def _store_columns(first: Pointer, stride: Dim, columns: Sequence[Value]) -> None:
     count = len(columns)
-    for number, rows in enumerate(transposed(columns)):
+    for number, rows in enumerate(transpose(columns)):
         for start in range(0, rows.lanes, count):
             row = b.shuffle(rows, rows, range(start, start + count))
             (first + stride * (start + number)).store(row)
 
 
-def transposed(vectors: Sequence[Value]) -> list[Value]:
-    """The vectors, one under the other, make a line of squares. Transposes each."""
+def concatenate(vectors: Sequence[Value]) -> Value:
+    """The vectors end to end. The last is repeated until their number is a power of two."""
+    parts = [*vectors, *[vectors[-1]] * (-len(vectors) % (1 << (len(vectors) - 1).bit_length()))]
+    while len(parts) > 1:
+        parts = [b.shuffle(x, y, range(2 * x.lanes)) for x, y in zip(parts[::2], parts[1::2])]
+    return parts[0]
+
+
+def transpose(vectors: Sequence[Value]) -> list[Value]:
+    """Take `n` vectors as the rows of a matrix, and transpose each `n` x `n` square of it."""
     side, lanes = len(vectors), vectors[0].lanes
     half = side // 2
     zips = [
@@ -253,9 +249,11 @@ def transposed(vectors: Sequence[Value]) -> list[Value]:
     return reduce(step, range(half.bit_length()), list(vectors))
 
 
-def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    """A lane for each vector, with its lanes combined. They are halved together, in the order in
-    which each would be alone."""
+def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """A vector whose lane `n` is the horizontal reduction of `vectors[n]`.
+
+    They are halved together, in the order in which each would be alone, so the bits are the same.
+    """
     count, width, vectors = len(vectors), vectors[0].lanes, list(vectors)
     while width > 1:
         pairs = zip(vectors[::2], vectors[1::2]) if len(vectors) > 1 else [(*vectors, *vectors)]
@@ -265,39 +263,38 @@ def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]
     if vectors[0].lanes == 1:
         return b.from_lanes(vectors)
     assert len(vectors) * vectors[0].lanes == count
-    return joined(vectors)
-
-
-#: By the number of int32 lanes.
-_PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
-_PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
+    return concatenate(vectors)
 
 
 def pair_dot(acc: Value, x: Value, y: Value, target: Target) -> Value:
-    """`acc + x0*y0 + x1*y1`. With VNNI, LLVM joins the multiply and the add where that pays."""
+    """`acc + x0*y0 + x1*y1`, where each int32 lane of `x` and `y` holds two int16.
+
+    Like the other dots, it wraps and never saturates, and takes any number of lanes. With VNNI,
+    LLVM joins the multiply and the add where that pays.
+    """
     if target.architecture != "x86_64" or acc.lanes < 4:
-        return _spelt_out(acc, reinterpret(x, INT16), reinterpret(y, INT16))
+        return _portable_dot(acc, reinterpret(x, INT16), reinterpret(y, INT16))
 
     def pmaddwd(x: Value, y: Value) -> Value:
         return _x86(_PMADDWD[x.lanes], INT32, reinterpret(x, INT16), reinterpret(y, INT16))
 
-    return acc + _in_registers(pmaddwd, _widest(target, "avx512bw"), x, y)
+    return acc + _by_register(pmaddwd, _widest(target, "avx512bw"), x, y)
 
 
 def quad_dot(acc: Value, unsigned: Value, signed: Value, target: Target) -> Value:
-    """`acc` plus four products of bytes. It is fast only if `target.has_quad_dot`."""
+    """`acc` plus four products of bytes in each lane. Fast only if `target.has_quad_dot`."""
     if target.features.isdisjoint(["avxvnni", "avx512vnni"]) or acc.lanes < 4:
-        return _spelt_out(acc, reinterpret(unsigned, UINT8), reinterpret(signed, INT8))
+        return _portable_dot(acc, reinterpret(unsigned, UINT8), reinterpret(signed, INT8))
 
     def vpdpbusd(acc: Value, x: Value, y: Value) -> Value:
         name = f"avx512.vpdpbusd.{acc.lanes * 32}"
         return _x86(name, INT32, acc, reinterpret(x, UINT8), reinterpret(y, INT8))
 
-    return _in_registers(vpdpbusd, _widest(target, "avx512vnni"), acc, unsigned, signed)
+    return _by_register(vpdpbusd, _widest(target, "avx512vnni"), acc, unsigned, signed)
 
 
 def small_quad_dot(acc: Value, unsigned: Value, signed: Value, target: Target) -> Value:
-    """Likewise, where each sum of two neighbouring products is known to fit an int16.
+    """`quad_dot`, where each sum of two neighbouring products is known to fit an int16.
 
     It is fast if `target.has_small_quad_dot`.
     """
@@ -314,7 +311,7 @@ def short_pairs(acc: Value | None, unsigned: Value, signed: Value, target: Targe
         pairs = _x86(_PMADDUBSW[x.lanes], INT16, reinterpret(x, UINT8), reinterpret(y, INT8))
         return reinterpret(pairs, INT32)
 
-    pairs = _in_registers(pmaddubsw, _widest(target, "avx512bw"), unsigned, signed)
+    pairs = _by_register(pmaddubsw, _widest(target, "avx512bw"), unsigned, signed)
     if acc is None:
         return pairs
     return reinterpret(reinterpret(acc, INT16) + reinterpret(pairs, INT16), INT32)
@@ -327,7 +324,7 @@ def reinterpret(value: Value, dtype: DType) -> Value:
     return Value(cast.result, dtype, lanes)
 
 
-def _spelt_out(acc: Value, x: Value, y: Value) -> Value:
+def _portable_dot(acc: Value, x: Value, y: Value) -> Value:
     sums = x.astype(INT32) * y.astype(INT32)
     while sums.lanes > acc.lanes:
         even, odd = (b.shuffle(sums, sums, range(n, sums.lanes, 2)) for n in (0, 1))
@@ -339,12 +336,13 @@ def _widest(target: Target, feature_for_512_bits: str) -> int:
     return 16 if feature_for_512_bits in target.features else 8 if "avx2" in target.features else 4
 
 
-def _in_registers(instruction: Callable[..., Value], lanes: int, *operands: Value) -> Value:
+def _by_register(instruction: Callable[..., Value], lanes: int, *operands: Value) -> Value:
+    """Apply an instruction of at most `lanes` lanes to operands of any length."""
     if operands[0].lanes <= lanes:
         return instruction(*operands)
     half = operands[0].lanes // 2
     low, high = (
-        _in_registers(instruction, lanes, *(b.shuffle(x, x, part) for x in operands))
+        _by_register(instruction, lanes, *(b.shuffle(x, x, part) for x in operands))
         for part in (range(half), range(half, 2 * half))
     )
     return b.shuffle(low, high, range(2 * half))

@@ -1,7 +1,13 @@
-"""Sorting. A task picks the keys of a row that lie in some range, and sorts those by their bytes.
+"""`sort` kernels: a stable argsort, or top k, of rows of integer keys.
 
-A long row is split among tasks at the quantiles of a sample. Where only the least keys are wanted,
-the range ends at a bound that leaves few others. Any choice of ranges gives the same result.
+    parallel for block of rows, part:
+        for row in block:
+            entries = select(row, keys in this part's range)
+            sort(entries)                    # a radix sort, or for few keys a rank sort
+            result[row, start + rank] = epilogue(entries[rank].index)
+
+A long row is split among tasks at the quantiles of a sample, as in a sample sort. For a top k, the
+range ends at a bound that leaves few other keys. Any choice of ranges gives the same result.
 """
 
 from collections.abc import Callable
@@ -24,14 +30,14 @@ from tenjit.dialect.types import INT32, INT64, DType
 PART = 16384
 MOST_PARTS = 8
 SAMPLES = 512
-#: Each block of rows needs room for one of its rows.
+#: A limit on the blocks of rows, since each needs scratch for one row.
 MOST_BLOCKS = 64
-#: Up to here, comparing every pair of keys in vectors beats a pass for each byte.
-FEW = 96
+#: Up to so many keys, comparing every pair in vectors beats a radix sort.
+FEW_KEYS = 96
 LANES = 16
 RADIX = 256
 
-_Filter: TypeAlias = Callable[[Value], Value]
+_Predicate: TypeAlias = Callable[[Value], Value]
 
 
 def sort(kernel: CpuKernel, anchor: Tensor) -> None:
@@ -40,19 +46,19 @@ def sort(kernel: CpuKernel, anchor: Tensor) -> None:
     blocks = dims.minimum(dims.ceildiv(keys.size, GRAIN), rows, MOST_BLOCKS)
     parts = dims.minimum(length // PART, dims.ceildiv(MOST_PARTS, dims.maximum(rows, 1)))
     parts = dims.maximum(parts, 1) if count == length else 1
-    room = length + MOST_PARTS + LANES
+    capacity = length + MOST_PARTS + LANES
 
     def body(task: Task, block: Dim, part: Dim) -> None:
-        shared = _Entries.within(task.shared_scratch, dtype, blocks * room)
+        shared = _Entries.within(task.shared_scratch, dtype, blocks * capacity)
         for number in Span.share(block, blocks, rows).named().each():
-            row = _Row(task, keys, number)
+            row = _KeyRow(task, keys, number)
             start, wanted = row.part(part, parts) if count == length else row.least(count)
-            # Picking writes one entry too many, so the parts lie one apart.
-            entries = shared + (block * room + start + part)
-            picked = row.pick(wanted, entries)
-            places = entries.sorted(task, picked).places
-            for rank in Span.whole(picked if count == length else count).each():
-                task.bind(anchor, places[rank])
+            # `select` writes one entry too many, so there is a gap after each part.
+            entries = shared + (block * capacity + start + part)
+            selected = row.select(wanted, entries)
+            indices = entries.sorted(task, selected).indices
+            for rank in Span.whole(selected if count == length else count).each():
+                task.bind(anchor, indices[rank])
                 task.store_all(point_at(anchor.shape, (number, b.named(start + rank, count))))
 
     kernel.phase((blocks, parts), body)
@@ -60,94 +66,99 @@ def sort(kernel: CpuKernel, anchor: Tensor) -> None:
 
 @dataclass(frozen=True)
 class _Entries:
-    """Keys with their places in the row. There is room for as many again, `spare` further on."""
+    """Keys with their indices in the row. A second buffer for both lies `spare` further on."""
 
     keys: Pointer
-    places: Pointer
+    indices: Pointer
     spare: Dim
 
     @staticmethod
-    def within(scratch: Callable[[DType, Dim], Pointer], dtype: DType, room: Dim) -> "_Entries":
-        places = scratch(b.BYTE, 2 * room * (INT64.itemsize + dtype.itemsize)).to(INT64)
-        return _Entries((places + 2 * room).to(dtype), places, room)
+    def within(scratch: Callable[[DType, Dim], Pointer], dtype: DType, capacity: Dim) -> "_Entries":
+        indices = scratch(b.BYTE, 2 * capacity * (INT64.itemsize + dtype.itemsize)).to(INT64)
+        return _Entries((indices + 2 * capacity).to(dtype), indices, capacity)
 
     def __add__(self, offset: Dim | Value) -> "_Entries":
-        return replace(self, keys=self.keys + offset, places=self.places + offset)
+        return replace(self, keys=self.keys + offset, indices=self.indices + offset)
 
-    def put(self, index: Dim | Value, key: Value, place: Dim | Value) -> None:
-        self.keys[index], self.places[index] = key, b.number(place)
+    def put(self, index: Dim | Value, key: Value, position: Dim | Value) -> None:
+        self.keys[index], self.indices[index] = key, b.number(position)
 
     def sorted(self, task: Task, count: Dim) -> "_Entries":
-        """The first `count` entries in order, here or in the spare room."""
-        where = b.Alloca(b.number(self.spare))
-        for many in b.specialize(dims.is_negative(FEW - count)):
+        """The first `count` entries in order, in whichever of the two buffers they end up."""
+        offset = b.Alloca(b.number(self.spare))
+        for many in b.specialize(dims.is_negative(FEW_KEYS - count)):
             if many:
-                where.value = self._sort_by_bytes(task, count)
+                offset.value = self._radix_sort(task, count)
             else:
-                self._sort_by_counting(task, count)
-        return self + where.value
+                self._rank_sort(task, count)
+        return self + offset.value
 
-    def _sort_by_counting(self, task: Task, count: Dim) -> None:
-        """An entry's rank is the number of those that precede it. Reads past the last key."""
+    def _rank_sort(self, task: Task, count: Dim) -> None:
+        """Sort into the second buffer, by counting the entries that precede each.
+
+        It reads up to a vector past the last key.
+        """
         lanes = min(task.target.vector_bytes // INT32.itemsize, LANES)
-        ranks = task.scratch(INT32, FEW + lanes)
+        ranks = task.scratch(INT32, FEW_KEYS + lanes)
         for vector in Span.whole(dims.ceildiv(count, lanes)).each():
             mine = vector * lanes + b.lanes(lanes)
-            keys, places = self.keys[mine], b.number(mine).astype(INT32)
+            keys, indices = self.keys[mine], b.number(mine).astype(INT32)
             rank = b.Alloca(b.constant(0, INT32, lanes))
             for other in Span.whole(count).each():
-                key, earlier = self.keys[other], b.number(other).astype(INT32) < places
+                key, earlier = self.keys[other], b.number(other).astype(INT32) < indices
                 rank.value += ((key < keys) | (key.eq(keys) & earlier)).astype(INT32)
             ranks[mine] = rank.value
         for index in Span.whole(count).each():
             (self + self.spare).put(
-                ranks[index].astype(INT64), self.keys[index], self.places[index]
+                ranks[index].astype(INT64), self.keys[index], self.indices[index]
             )
 
-    def _sort_by_bytes(self, task: Task, count: Dim) -> Value:
-        """A radix sort, lowest byte first. Returns where the result is: at 0 or at `spare`."""
+    def _radix_sort(self, task: Task, count: Dim) -> Value:
+        """Sort by each byte, lowest first. Returns the offset of the result: 0 or `spare`."""
         width = self.keys.dtype.itemsize
-        tallies = task.scratch(INT64, width * RADIX)
+        histograms = task.scratch(INT64, width * RADIX)
 
         def digit(key: Value, byte: Dim) -> Value:
             return (key >> b.number(byte * 8).astype(key.dtype)).astype(b.BYTE).astype(INT64)
 
         for bucket in Span.whole(width * RADIX).vectors(4):
-            tallies[bucket] = 0
+            histograms[bucket] = 0
         for index in Span.whole(count).each():
             key = self.keys[index]
             for byte in range(width):
-                (tallies + byte * RADIX)[digit(key, byte)] += 1
-        where = b.Alloca(b.number(0))
-        for turn in Span.whole(width).each():
-            next_free, elsewhere = tallies + turn * RADIX, b.number(self.spare) - where.value
-            source, target = self + where.value, self + elsewhere
+                (histograms + byte * RADIX)[digit(key, byte)] += 1
+        offset = b.Alloca(b.number(0))
+        for place in Span.whole(width).each():
+            next_free, elsewhere = histograms + place * RADIX, b.number(self.spare) - offset.value
+            source, target = self + offset.value, self + elsewhere
             # A byte that all keys share orders nothing.
-            with b.when(next_free[digit(source.keys[0], turn)] < count):
+            with b.when(next_free[digit(source.keys[0], place)] < count):
                 total = b.Alloca(b.number(0))
                 for bucket in Span.whole(RADIX).each():
                     next_free[bucket], total.value = total.value, total.value + next_free[bucket]
                 for index in Span.whole(count).each():
-                    key, place = source.keys[index], source.places[index]
-                    free = next_free + digit(key, turn)
+                    key, position = source.keys[index], source.indices[index]
+                    free = next_free + digit(key, place)
                     slot = free[0]
                     free[0] = slot + 1
-                    target.put(slot, key, place)
-                where.value = elsewhere
-        return where.value
+                    target.put(slot, key, position)
+                offset.value = elsewhere
+        return offset.value
 
 
-class _Row:
+class _KeyRow:
+    """One row of the operand, from which a task selects the keys that it sorts."""
+
     def __init__(self, task: Task, keys: Tensor, number: Dim) -> None:
         self.task, self.keys, self.number = task, keys, number
         self.length, self.dtype = keys.shape[1], keys.dtype
         self.largest = b.constant(np.iinfo(keys.dtype).max, keys.dtype)
 
-    def __getitem__(self, place: Dim) -> Value:
-        return self.task.value(self.keys, (self.number, place)).splat(b.lane_count(place))
+    def __getitem__(self, position: Dim) -> Value:
+        return self.task.value(self.keys, (self.number, position)).splat(b.lane_count(position))
 
-    def part(self, part: Dim, parts: Dim) -> tuple[Dim, _Filter]:
-        """How many keys the parts before this one hold, and which keys are its own."""
+    def part(self, part: Dim, parts: Dim) -> tuple[Dim, _Predicate]:
+        """How many keys the parts before this one hold, and a test for its own keys."""
         if parts == 1:
             return 0, lambda key: key <= self.largest
         low, high = b.Alloca(self.largest), b.Alloca(self.largest)
@@ -165,42 +176,45 @@ class _Row:
         start = b.variable(earlier.value, self.length + 1)
         return start, lambda key: ((key > above) | is_first) & (key <= most)
 
-    def least(self, count: Dim) -> tuple[Dim, _Filter]:
-        """Likewise for the `count` least keys, and not many more.
+    def least(self, count: Dim) -> tuple[Dim, _Predicate]:
+        """As `part`, for the `count` least keys and not many more.
 
-        Of the least keys of twice as many groups, the one in place `count` bounds them all.
+        It deals the row into `2 * count` groups or so, and takes the least key of each. The `count`th
+        least of those is an upper bound on all the wanted keys.
         """
         vectors, bound = dims.ceildiv(2 * count, LANES), b.Alloca(self.largest)
         groups = vectors * LANES
         with b.when(b.number(4 * groups) <= self.length):
-            room = dims.minimum(groups, self.length // 4)
-            minima = _Entries.within(self.task.scratch, self.dtype, room)
+            capacity = dims.minimum(groups, self.length // 4)
+            minima = _Entries.within(self.task.scratch, self.dtype, capacity)
             for vector in Span.whole(vectors).each():
                 group, least = vector * LANES + b.lanes(LANES), b.Alloca(self.largest.splat(LANES))
-                for turn in Span.whole(self.length // dims.maximum(groups, 1)).each():
-                    least.value = b.smaller(least.value, self[turn * groups + group])
+                for step in Span.whole(self.length // dims.maximum(groups, 1)).each():
+                    least.value = b.smaller(least.value, self[step * groups + group])
                 minima.keys[group] = least.value
             bound.value = minima.sorted(self.task, groups).keys[count - 1]
         most = bound.value
         return 0, lambda key: key <= most
 
-    def count(self, wanted: _Filter) -> Value:
+    def count(self, wanted: _Predicate) -> Value:
         total = Accumulator(ops.Scan("sum", 0), INT64, self.task.target, LANES, 1)
-        for place in Span.whole(self.length).vectors(LANES):
-            total.add(wanted(self[place]).astype(INT64))
+        for position in Span.whole(self.length).vectors(LANES):
+            total.add(wanted(self[position]).astype(INT64))
         return total.result(1)
 
-    def pick(self, wanted: _Filter, entries: _Entries) -> Dim:
-        """Copy the wanted keys, and say how many. To save a branch, the entry after is spoilt."""
-        picked = b.Alloca(b.number(0))
+    def select(self, wanted: _Predicate, entries: _Entries) -> Dim:
+        """Copy the wanted keys and count them. To save a branch, it clobbers one more entry."""
+        selected = b.Alloca(b.number(0))
         for block in Span.whole(self.length // LANES).each():
             with b.when(b.any_lane(wanted(self[block * LANES + b.lanes(LANES)]))):
-                for place in Span.block(block, LANES, self.length // LANES * LANES).each():
-                    self._pick_one(place, wanted, entries, picked)
-        for place in Span(self.length // LANES * LANES, self.length, self.length).each():
-            self._pick_one(place, wanted, entries, picked)
-        return b.variable(picked.value, self.length + 1)
+                for position in Span.block(block, LANES, self.length // LANES * LANES).each():
+                    self._select_one(position, wanted, entries, selected)
+        for position in Span(self.length // LANES * LANES, self.length, self.length).each():
+            self._select_one(position, wanted, entries, selected)
+        return b.variable(selected.value, self.length + 1)
 
-    def _pick_one(self, place: Dim, wanted: _Filter, entries: _Entries, picked: b.Alloca) -> None:
-        entries.put(picked.value, self[place], place)
-        picked.value += wanted(self[place]).astype(INT64)
+    def _select_one(
+        self, position: Dim, wanted: _Predicate, entries: _Entries, selected: b.Alloca
+    ) -> None:
+        entries.put(selected.value, self[position], position)
+        selected.value += wanted(self[position]).astype(INT64)

@@ -1,4 +1,13 @@
-"""Pooling and depthwise convolution, with vectors across channels."""
+"""`window` kernels: pooling, with vectors across channels.
+
+    parallel for image, row, run of up to PIXELS pixels:
+        for channels, by vectors:
+            for tap in window:
+                totals[run] = combine(totals[run], x[run + tap, channels])    # in registers
+            result[run, channels] = epilogue(totals[run])
+
+Depthwise convolutions, and others with narrow groups, take this schedule under the name `conv`.
+"""
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.cpu.kernel import Blocks, CpuKernel, Task
@@ -17,13 +26,16 @@ def window(kernel: CpuKernel, anchor: Tensor) -> None:
     runs = WindowTasks(kernel, anchor, PIXELS)
     # 0 or 1. A row that is shorter than a run goes pixel by pixel.
     short = dims.is_negative(anchor.shape[-2] - runs.pixels) if runs.pixels > 1 else 0
-    for schedule, chosen in (runs, 1 - short), (WindowTasks(kernel, anchor, 1), short):
-        if chosen != 0:
-            kernel.phase((chosen, *schedule.blocks.grid), schedule.task)
+    for schedule, enabled in (runs, 1 - short), (WindowTasks(kernel, anchor, 1), short):
+        if enabled != 0:
+            kernel.phase((enabled, *schedule.blocks.grid), schedule.task)
 
 
 class WindowTasks(Window):
-    """A row's last run moves back to end with it, so only a run's ends can meet the padding."""
+    """The tasks for runs of up to `most_pixels` pixels.
+
+    A row's last run is moved back to end with the row, so only a run's ends can meet the padding.
+    """
 
     overhangs = False
 
@@ -37,11 +49,11 @@ class WindowTasks(Window):
             loops, work=self.pixels * channels * dims.product(self.extents) // 8
         )
 
-    def task(self, task: Task, _: Dim, *cell: Dim) -> None:
+    def task(self, task: Task, _: Dim, *task_id: Dim) -> None:
         anchor, (width, channels) = self.anchor, self.anchor.shape[-2:]
         results = task.scratch(spill_dtype(anchor.dtype), self.pixels * self.lanes)
-        for turns in sweep(self.blocks.spans(cell)):
-            image, *outer, run = turns.values()
+        for indices in sweep(self.blocks.spans(task_id)):
+            image, *outer, run = indices.values()
             pixels = Span.block(run, self.pixels, width)
             first = b.named(dims.minimum(pixels.start, width - self.pixels), width)
             for channel in Span.whole(channels).vectors(self.lanes):
@@ -49,15 +61,15 @@ class WindowTasks(Window):
                 totals = self.totals(task, image, (*outer, first), channel)
                 # Through memory, so that the epilogue is emitted once and not for each pixel.
                 count = totals[0].lanes
-                for place, total in enumerate(totals):
-                    (results + place * count).store(total.astype(results.dtype))
+                for n, total in enumerate(totals):
+                    (results + n * count).store(total.astype(results.dtype))
                 for pixel in pixels.each():
                     total = (results + (pixel - first) * count).load(count)
                     task.bind(anchor, total.astype(totals[0].dtype))
                     task.store_all(point_at(anchor.shape, (image, *outer, pixel, channel)))
 
     def _prefetch(self, task: Task, image: Dim, first: Position, channel: Dim) -> None:
-        """Ask for a share of what the run from `first` on is the first to touch.
+        """Prefetch this channel's share of what the next run, from `first` on, newly touches.
 
         The channel loop hops from pixel to pixel, which the hardware's prefetcher cannot follow.
         """
@@ -65,7 +77,7 @@ class WindowTasks(Window):
         if lanes == 1:
             return
         done, share = b.first_lane(channel) * self.pixels, lanes * self.pixels
-        task.prefetch_results(point_at(self.anchor.shape, (image, *first, done)), share)
+        task.prefetch_epilogue(point_at(self.anchor.shape, (image, *first, done)), share)
         *above, left = self.corner(first)
         reach = [(n - 1) * step for n, step in zip(self.extents, op.dilations)]
         *far, stride = op.strides

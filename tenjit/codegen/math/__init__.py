@@ -1,16 +1,8 @@
-"""Functions of `e**x`, which is `2**n * e**r` for a whole `n` and `|r| <= log(2) / 2`.
+"""Math functions of float32 and float64, built from arithmetic that every target has.
 
-The S-shaped functions. They follow large matmuls, so every instruction counts.
-
-Logarithms, and the inverse hyperbolic functions that are made of them.
-
-`x**y` and the cube root.
-
-The circular functions and their inverses.
-
-An angle of any size as `n` quarter turns and a remainder of at most `pi/4`.
-
-The remainder of floats. LLVM's own is a library call on a CPU, and inexact on a GPU.
+Most reduce their argument to a small range and evaluate a polynomial from `coefficients.py`. None
+depends on `fma` rounding only once. The activations follow large matmuls, so every instruction in
+them counts. docs/numerics.md gives the errors.
 """
 
 from collections.abc import Callable
@@ -20,25 +12,12 @@ from math import inf, nan, pi
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.builder import (
-    Value,
-    any_lane,
-    constant,
-    copysign,
-    fma,
-    if_else,
-    isnan,
-    larger,
-    select,
-    smaller,
-    sqrt,
-    unify,
-)
+from tenjit.codegen.builder import Value, copysign, fma, larger, select, smaller, sqrt
 from tenjit.codegen.math import coefficients
 from tenjit.codegen.math.coefficients import PI
 from tenjit.codegen.math.floats import (
     FORMATS,
-    Pair,
+    DoubleDouble,
     approximate,
     clamp,
     from_exponent,
@@ -51,38 +30,51 @@ from tenjit.dialect.types import FLOAT32, FLOAT64, INT32, INT64, DType
 
 LN2 = float(coefficients.LN2)
 
+#: For angles up to this, the number of quadrants times 33 bits of `pi/2` is exact.
+_MODERATE = 2.0**20
 
-def reduce_exp(x: Value, offset: int) -> tuple[Value, Value]:
-    """`r`, and an integer whose low bits hold `n + offset`."""
+#: Long numbers are held in limbs whose products fit an int64 with bits to spare.
+_LIMB, _LIMBS = 28, 7
+_MASK = (1 << _LIMB) - 1
+
+#: Entry `i` holds 63 bits of `2/pi`, skipping `32*i - 64` places after the point.
+_TWO_OVER_PI = [int(2 ** (32 * i) / PI) % (1 << 63) for i in range(38)]
+
+
+def exp(x: Value) -> Value:
+    r, exponent = _reduce_exp_clamped(x)
+    return _scaled(approximate(coefficients.EXP, r), exponent)
+
+
+def _reduce_exp(x: Value, offset: int) -> tuple[Value, Value]:
+    """Write `e**x` as `2**n * e**r`, for a whole `n` and `|r| <= log(2) / 2`.
+
+    Returns `r`, and an integer whose low bits hold `n + offset`.
+    """
     n, exponent = nearest_whole(x, 1 / LN2, offset)
     high, low = split(coefficients.LN2, FORMATS[x.dtype].fraction_bits - 11)
     return fma(n, -low, fma(n, -high, x)), exponent
 
 
-def underflow(dtype: DType) -> float:
-    """`e**x` rounds to 0 here, and far overflows at the opposite number."""
+def _underflow(dtype: DType) -> float:
+    """An `x` at which `e**x` rounds to 0, and `e**-x` overflows by far."""
     form = FORMATS[dtype]
     return -(form.bias + form.fraction_bits + 1) * LN2
 
 
-def exp(x: Value) -> Value:
-    r, exponent = _wide_remainder(x)
-    return _scaled(approximate(coefficients.EXP, r), exponent)
-
-
-def precise_exp(x: Value, tail: Value | None = None, doublings: int = 0) -> Value:
+def _precise_exp(x: Value, tail: Value | None = None, doublings: int = 0) -> Value:
     """`e**(x + tail) * 2**doublings` for a tiny `tail`, to about 1 ulp."""
-    r, exponent = _wide_remainder(x, doublings)
+    r, exponent = _reduce_exp_clamped(x, doublings)
     return _scaled(1 + _small_expm1(r if tail is None else r + tail), exponent)
 
 
-def _wide_remainder(x: Value, doublings: int = 0) -> tuple[Value, Value]:
-    low = underflow(x.dtype)
-    return reduce_exp(clamp(x, low, -low), 2 * FORMATS[x.dtype].bias + doublings)
+def _reduce_exp_clamped(x: Value, doublings: int = 0) -> tuple[Value, Value]:
+    low = _underflow(x.dtype)
+    return _reduce_exp(clamp(x, low, -low), 2 * FORMATS[x.dtype].bias + doublings)
 
 
 def _scaled(x: Value, exponent: Value) -> Value:
-    """Scaling in two steps, each with a bias, reaches the subnormals and infinity."""
+    """`x * 2**(exponent - 2 * bias)`, in two steps so as to reach the subnormals and infinity."""
     half = exponent >> 1
     return x * from_exponent(half, x.dtype) * from_exponent(exponent - half, x.dtype)
 
@@ -106,53 +98,54 @@ def expm1(x: Value) -> Value:
     form = FORMATS[x.dtype]
     bounded = clamp(x, -(form.fraction_bits + 3) * LN2, (form.bias + 1.25) * LN2)
     # Work at half the size, because 2**n can overflow where the result does not.
-    r, exponent = reduce_exp(bounded, form.bias - 1)
+    r, exponent = _reduce_exp(bounded, form.bias - 1)
     scale = from_exponent(exponent, x.dtype)
     return select(abs(x) < 0.25 / form.whole, x, 2 * fma(scale, _small_expm1(r), scale - 0.5))
 
 
-def expm1_nonpositive(x: Value) -> Value:
-    """For `x` down to -80. The reduction can be short, since its error shrinks with `e**x`."""
+def _expm1_nonpositive(x: Value) -> Value:
+    """`expm1` for `x` from -80 to 0. The reduction is short, as its error shrinks with `e**x`."""
     n, exponent = nearest_whole(x, 1 / LN2, FORMATS[x.dtype].bias)
     scale = from_exponent(exponent, x.dtype)
     return fma(scale, _small_expm1(fma(n, -LN2, x)), scale - 1)
 
 
 def sinh(x: Value) -> Value:
-    half = precise_exp(abs(x), doublings=-1)
+    half = _precise_exp(abs(x), doublings=-1)
     return select(abs(x) < 1, odd_series(coefficients.SINH, x), copysign(half - 0.25 / half, x))
 
 
 def cosh(x: Value) -> Value:
-    half = precise_exp(abs(x), doublings=-1)
+    half = _precise_exp(abs(x), doublings=-1)
     return half + 0.25 / half
 
 
 def tanh(x: Value) -> Value:
-    drop = expm1_nonpositive(-2 * smaller(20, abs(x)))
+    drop = _expm1_nonpositive(-2 * smaller(20, abs(x)))
     return copysign(drop / (2 + drop), x)
 
 
 def erf(x: Value) -> Value:
     """`1 - erfc(|x|)`, from the logarithm of `erfc`, which is close to a parabola."""
     size = smaller(coefficients.ERF[x.dtype].limit, abs(x))
-    return copysign(expm1_nonpositive(fma(size, approximate(coefficients.ERF, size), -size)), x)
+    return copysign(_expm1_nonpositive(fma(size, approximate(coefficients.ERF, size), -size)), x)
 
 
 def sigmoid(x: Value) -> Value:
     # Both sides of the division are scaled up, so that only its result can be subnormal.
     doublings = 64
-    bounded = larger(underflow(x.dtype), -abs(x))
-    r, exponent = reduce_exp(bounded, FORMATS[x.dtype].bias + doublings)
+    bounded = larger(_underflow(x.dtype), -abs(x))
+    r, exponent = _reduce_exp(bounded, FORMATS[x.dtype].bias + doublings)
     small = approximate(coefficients.EXP, r) * from_exponent(exponent, x.dtype)
     one = 2.0**doublings
     return select(x < 0, small, one) / (one + small)
 
 
 def gelu(x: Value, approximate: bool) -> Value:
-    """The mass beyond `-|x|` and `|x|` is `(1 - t)**2 / (1 + t**2)`, where `2*t` is `|x| * p/q`.
+    """`x * cdf(x)`, from the mass of the two tails beyond `|x|`.
 
-    That takes one division and no `exp`, and the errors of `t` fade as it nears 1.
+    That mass is fitted as `(1 - t)**2 / (1 + t**2)`, where `2*t` is `|x| * p/q` for polynomials `p`
+    and `q`. It takes one division and no `exp`, and the errors of `t` fade as it nears 1.
     """
     fit = (coefficients.TANH_GELU if approximate else coefficients.GELU)[x.dtype]
     square = x * x
@@ -170,7 +163,7 @@ def _decompose_normal(x: Value) -> tuple[Value, Value]:
     return n.astype(INT32).astype(x.dtype), (bits - (n << form.fraction_bits)).bitcast(x.dtype)
 
 
-def decompose(x: Value) -> tuple[Value, Value]:
+def _decompose(x: Value) -> tuple[Value, Value]:
     """A positive, finite `x` as `2**n * m`, with `m` between `sqrt(1/2)` and `sqrt(2)`."""
     form = FORMATS[x.dtype]
     subnormal = x < form.smallest_normal
@@ -179,7 +172,7 @@ def decompose(x: Value) -> tuple[Value, Value]:
 
 
 def _log(n: Value, m: Value) -> Value:
-    """`log(m)` is `2 * atanh(s)`, whose first term `2 * s` is `f - s * f` for an exact `f`."""
+    """`log(2**n * m)`. `log(m)` is `2 * atanh(s)`, and `2 * s` is `f - s * f` for an exact `f`."""
     f = m - 1
     s = f / (m + 1)
     square = s * s
@@ -188,12 +181,14 @@ def _log(n: Value, m: Value) -> Value:
 
 def _any_log(x: Value) -> Value:
     special = select(x.eq(0), -inf, select(x < 0, nan, x))
-    return select((x > 0) & (x < inf), _log(*decompose(x)), special)
+    return select((x > 0) & (x < inf), _log(*_decompose(x)), special)
 
 
 def log(x: Value) -> Value:
     normal = (x >= FORMATS[x.dtype].smallest_normal) & (x < inf)
-    return if_else(any_lane(~normal), lambda: _any_log(x), lambda: _log(*_decompose_normal(x)), x)
+    return b.if_else(
+        b.any_lane(~normal), lambda: _any_log(x), lambda: _log(*_decompose_normal(x)), x
+    )
 
 
 def log1p(x: Value) -> Value:
@@ -232,11 +227,11 @@ def cbrt(x: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    x, y = unify(x, y)
+    x, y = b.unify(x, y)
     # Beyond this every exponent is even, and takes any base but 1 to 0 or infinity.
     size, y = abs(x), clamp(y, -(2.0**64), 2.0**64)
     extreme = select(
-        isnan(x) | isnan(y), nan, select(size.eq(0) ^ (y > 0), inf, constant(0, x.dtype))
+        b.isnan(x) | b.isnan(y), nan, select(size.eq(0) ^ (y > 0), inf, b.constant(0, x.dtype))
     )
     regular = select(_is_whole(y) | (x > 0), _positive_power(size, y), nan)
     result = select((size > 0) & (size < inf), regular, extreme)
@@ -250,49 +245,51 @@ def _is_whole(x: Value) -> Value:
 
 
 def _positive_power(x: Value, y: Value) -> Value:
-    """`exp` magnifies an error in its argument, which therefore needs twice the precision."""
+    """`exp(y * log(x))`, with the argument in twice the precision, as `exp` magnifies its error."""
     if x.dtype == FLOAT32:
         return exp(y.astype(FLOAT64) * log(x.astype(FLOAT64))).astype(FLOAT32)
-    exponent = Pair.of(y) * _long_log(x)
-    return precise_exp(exponent.high, select(abs(exponent.high) < 1000, exponent.low, 0))
+    exponent = DoubleDouble.of(y) * _double_double_log(x)
+    return _precise_exp(exponent.high, select(abs(exponent.high) < 1000, exponent.low, 0))
 
 
-def _long_log(x: Value) -> Pair:
-    """The Taylor series of `2 * atanh(s)`, with pairs for its first two terms."""
-    n, m = decompose(x)
-    s = Pair.of(m - 1) / (Pair.of(m) + Pair.of(1))
+def _double_double_log(x: Value) -> DoubleDouble:
+    """`log(x)` by the Taylor series of `2 * atanh(s)`, in double-double for its first two terms."""
+    n, m = _decompose(x)
+    s = DoubleDouble.of(m - 1) / (DoubleDouble.of(m) + DoubleDouble.of(1))
     square = s * s
     rest = square.high * polynomial(square.high, [2 / k for k in range(5, 27, 2)])
-    series = Pair.of(2) + square * (Pair.of(Fraction(2, 3)) + Pair.of(rest))
-    return Pair.of(n) * Pair.of(coefficients.LN2) + s * series
+    series = DoubleDouble.of(2) + square * (DoubleDouble.of(Fraction(2, 3)) + DoubleDouble.of(rest))
+    return DoubleDouble.of(n) * DoubleDouble.of(coefficients.LN2) + s * series
 
 
 def _sine(n: Value, r: Value) -> Value:
+    """`sin(n * pi/2 + r)`."""
     cosine = fma(r * r, approximate(coefficients.COS, r * r), 1)
     size = select((n & 1).eq(0), odd_series(coefficients.SIN, r), cosine)
     return select((n & 2).eq(0), size, -size)
 
 
 def _tangent(n: Value, r: Value) -> Value:
+    """`tan(n * pi/2 + r)`."""
     tangent = odd_series(coefficients.TAN, r)
     return select((n & 1).eq(0), tangent, -1 / tangent)
 
 
 def sin(x: Value) -> Value:
-    return by_quadrant(abs(x), _sine) * copysign(1, x)
+    return _by_quadrant(abs(x), _sine) * copysign(1, x)
 
 
 def cos(x: Value) -> Value:
-    return by_quadrant(abs(x), lambda n, r: _sine(n + 1, r))
+    return _by_quadrant(abs(x), lambda n, r: _sine(n + 1, r))
 
 
 def tan(x: Value) -> Value:
-    return by_quadrant(abs(x), _tangent) * copysign(1, x)
+    return _by_quadrant(abs(x), _tangent) * copysign(1, x)
 
 
 def atan2(y: Value, x: Value) -> Value:
-    """Reflections bring the point into the first octant."""
-    y, x = unify(y, x)
+    """The angle of a point, which is first reflected into the first octant."""
+    y, x = b.unify(y, x)
     rise, run = abs(y), abs(x)
     steep = rise > run
     slope = select(steep, run, rise) / select(steep, rise, run)
@@ -317,19 +314,11 @@ def acos(x: Value) -> Value:
     return atan2(_other_leg(x), x)
 
 
-#: Up to here, `n` times 33 bits of `pi/2` is exact.
-_MODERATE = 2.0**20
+def _by_quadrant(angle: Value, finish: Callable[[Value, Value], Value]) -> Value:
+    """`finish(n, r)`, where `angle` is `n * pi/2 + r` and `|r| <= pi/4`.
 
-#: Long numbers are held in limbs whose products leave room in an int64.
-_LIMB, _LIMBS = 28, 7
-_MASK = (1 << _LIMB) - 1
-
-#: Entry `i` holds 63 bits of `2/pi`, skipping `32*i - 64` places after the point.
-_TWO_OVER_PI = [int(2 ** (32 * i) / PI) % (1 << 63) for i in range(38)]
-
-
-def by_quadrant(angle: Value, finish: Callable[[Value, Value], Value]) -> Value:
-    """`finish(n, remainder)` for an angle that is not negative. Only two bits of `n` count."""
+    The angle may have any size, but is not negative. Only the low two bits of `n` are right.
+    """
     x = angle.astype(FLOAT64)
     moderate, huge = _reduce_moderate(x), x > _MODERATE
 
@@ -337,7 +326,7 @@ def by_quadrant(angle: Value, finish: Callable[[Value, Value], Value]) -> Value:
         return finish(n.astype(INT32), remainder.astype(angle.dtype))
 
     def mixed() -> Value:
-        return finished(*(b.select(huge, *both) for both in zip(_reduce_huge(x), moderate)))
+        return finished(*(select(huge, *both) for both in zip(_reduce_huge(x), moderate)))
 
     return b.if_else(b.any_lane(huge), mixed, lambda: finished(*moderate), angle)
 
@@ -346,13 +335,13 @@ def _reduce_moderate(x: Value) -> tuple[Value, Value]:
     """Cody and Waite's method: subtract `n * pi/2` a few bits at a time."""
     n, bits = nearest_whole(x, 2 / pi)
     for part in split(PI / 2, 33, 33, 33):
-        x = b.fma(n, -part, x)
+        x = fma(n, -part, x)
     return bits, x
 
 
 def _reduce_huge(x: Value) -> tuple[Value, Value]:
     """Payne and Hanek's method: multiply by only those bits of `2/pi` that matter modulo 4."""
-    bits = b.larger(x, _MODERATE).bitcast(INT64)
+    bits = larger(x, _MODERATE).bitcast(INT64)
     significand, exponent = (bits & ((1 << 52) - 1)) | (1 << 52), (bits >> 52) - 1075
     low, high = significand & _MASK, significand >> _LIMB
 
@@ -368,10 +357,10 @@ def _reduce_huge(x: Value) -> tuple[Value, Value]:
     n = (product[0] + (1 << (point - 1))) >> point
     product[0] -= n << point
     first, *rest = (
-        Pair.of(limb.astype(INT32).astype(FLOAT64) * 2.0 ** (-point - i * _LIMB))
+        DoubleDouble.of(limb.astype(INT32).astype(FLOAT64) * 2.0 ** (-point - i * _LIMB))
         for i, limb in enumerate(product[:-1])
     )
-    return n, b.select(x < inf, (sum(rest, first) * Pair.of(PI / 2)).value, nan)
+    return n, select(x < inf, (sum(rest, first) * DoubleDouble.of(PI / 2)).value, nan)
 
 
 def _two_over_pi(skip: Value) -> list[Value]:
@@ -383,15 +372,18 @@ def _two_over_pi(skip: Value) -> list[Value]:
 
 
 def remainder(x: Value, y: Value) -> Value:
-    """C's `fmod`, by binary long division. Every step is exact."""
+    """C's `fmod`, by binary long division, in which every step is exact.
+
+    LLVM's own `frem` is a library call on a CPU, and inexact on a GPU.
+    """
     x, y = b.unify(x, y)
-    defined = (abs(x) < np.inf) & (abs(y) > 0)
-    rest, divisor = b.select(defined, abs(x), 0), b.select(defined, abs(y), 1)
+    defined = (abs(x) < inf) & (abs(y) > 0)
+    rest, divisor = select(defined, abs(x), 0), select(defined, abs(y), 1)
     with b.loop_while(lambda step: b.any_lane(step + step <= rest), [divisor]) as up:
         (step,) = up.carry
-        up.carry = [b.select(step + step <= rest, step + step, step)]
+        up.carry = [select(step + step <= rest, step + step, step)]
     # A step below the divisor takes nothing away, so lanes that are done can idle.
     with b.loop_while(lambda rest, _: b.any_lane(rest >= divisor), [rest, *up.carry]) as down:
         rest, step = down.carry
-        down.carry = [b.select(rest >= b.larger(step, divisor), rest - step, rest), step * 0.5]
-    return b.select(defined, b.copysign(down.carry[0], x), np.nan)
+        down.carry = [select(rest >= larger(step, divisor), rest - step, rest), step * 0.5]
+    return select(defined, copysign(down.carry[0], x), nan)

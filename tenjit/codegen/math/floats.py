@@ -1,7 +1,4 @@
-"""The two float formats, and the steps that all the functions share.
-
-About 100 bits of precision from two float64s.
-"""
+"""What the math functions share: the float formats, polynomials and double-double arithmetic."""
 
 from __future__ import annotations
 
@@ -15,7 +12,7 @@ from tenjit.dialect.types import FLOAT32, FLOAT64, INT32, INT64, DType
 
 
 @dataclass(frozen=True)
-class Format:
+class FloatFormat:
     #: The signed integer of the same width.
     integer: DType
     fraction_bits: int
@@ -23,7 +20,7 @@ class Format:
 
     @property
     def whole(self) -> float:
-        """From here on, every float is a whole number."""
+        """The magnitude from which every float is a whole number."""
         return 2.0**self.fraction_bits
 
     @property
@@ -31,7 +28,7 @@ class Format:
         return 2.0 ** (1 - self.bias)
 
 
-FORMATS = {FLOAT32: Format(INT32, 23, 127), FLOAT64: Format(INT64, 52, 1023)}
+FORMATS = {FLOAT32: FloatFormat(INT32, 23, 127), FLOAT64: FloatFormat(INT64, 52, 1023)}
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,7 @@ class Fit:
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule, with the constant term first."""
     total = constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
@@ -51,6 +49,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def approximate(fits: dict[DType, Fit], x: Value) -> Value:
+    """The value at `x` of the fit for its type."""
     fit = fits[x.dtype]
     numerator = polynomial(x, fit.numerator)
     return numerator / polynomial(x, fit.denominator) if fit.denominator else numerator
@@ -63,14 +62,14 @@ def odd_series(fits: dict[DType, Fit], x: Value) -> Value:
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
-    """NaN stays NaN."""
+    """`x` limited to a range. NaN stays NaN."""
     return smaller(high, larger(low, x))
 
 
 def nearest_whole(x: Value, scale: float, offset: int = 0) -> tuple[Value, Value]:
     """`x * scale` rounded to a whole `n`, and an integer whose low bits hold `n + offset`."""
     form = FORMATS[x.dtype]
-    # Adding this leaves no room for a fraction.
+    # Adding this rounds away the fraction.
     anchor = 1.5 * form.whole + offset
     total = fma(x, scale, anchor)
     return total - anchor, total.bitcast(form.integer)
@@ -96,33 +95,35 @@ def split(number: Fraction, *widths: int) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Pair:
-    """The sum of `high` and a far smaller `low`."""
+class DoubleDouble:
+    """A number with about 100 bits of precision, as the sum of a float64 and a far smaller one."""
 
     high: Value
     low: Value
 
     @staticmethod
-    def of(number: Value | Fraction | int) -> Pair:
+    def of(number: Value | Fraction | int) -> DoubleDouble:
         if isinstance(number, Value):
-            return Pair(number, constant(0, FLOAT64))
-        return Pair(*(constant(part, FLOAT64) for part in split(Fraction(number), 53)))
+            return DoubleDouble(number, constant(0, FLOAT64))
+        return DoubleDouble(*(constant(part, FLOAT64) for part in split(Fraction(number), 53)))
 
-    def __add__(self, other: Pair) -> Pair:
+    def __add__(self, other: DoubleDouble) -> DoubleDouble:
         total = self.high + other.high
         added = total - self.high
         lost = (self.high - (total - added)) + (other.high - added)
-        return Pair(total, lost + (self.low + other.low))
+        return DoubleDouble(total, lost + (self.low + other.low))
 
-    def __mul__(self, other: Pair) -> Pair:
+    def __mul__(self, other: DoubleDouble) -> DoubleDouble:
         product = self.high * other.high
         (a, b), (c, d) = _halves(self.high), _halves(other.high)
         lost = a * c - product + a * d + b * c + b * d
-        return Pair(product, lost + (self.high * other.low + self.low * other.high))
+        return DoubleDouble(product, lost + (self.high * other.low + self.low * other.high))
 
-    def __truediv__(self, other: Pair) -> Pair:
+    def __truediv__(self, other: DoubleDouble) -> DoubleDouble:
         quotient = self.high / other.high
-        return Pair(quotient, (self + other * Pair.of(-quotient)).value / other.high)
+        return DoubleDouble(
+            quotient, (self + other * DoubleDouble.of(-quotient)).value / other.high
+        )
 
     @property
     def value(self) -> Value:
@@ -130,6 +131,6 @@ class Pair:
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
-    """Two parts that are short enough to multiply without an FMA."""
+    """`x` as the sum of two floats that are short enough to multiply without an FMA."""
     high = (x.bitcast(INT64) & -(1 << 27)).bitcast(FLOAT64)
     return high, x - high
