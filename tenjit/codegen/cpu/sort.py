@@ -179,8 +179,8 @@ class _KeyRow:
     def least(self, count: Dim) -> tuple[Dim, _Predicate]:
         """As `part`, for the `count` least keys and not many more.
 
-        It deals the row into `2 * count` groups or so, and takes the least key of each. The `count`th
-        least of those is an upper bound on all the wanted keys.
+        It deals the row into `2 * count` groups or so, and takes the least key of each. The
+        `count`th least of those is an upper bound on all the wanted keys.
         """
         vectors, bound = dims.ceildiv(2 * count, LANES), b.Alloca(self.largest)
         groups = vectors * LANES
