@@ -4,6 +4,7 @@ import dataclasses
 import os
 import shutil
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -286,6 +287,7 @@ def test_a_copy_shares_the_entry(tmp_path):
 
 
 def test_files_are_read_only_when_they_have_changed(tmp_path, settled, monkeypatch):
+    monkeypatch.setattr(manifest, "_is_in_memory", lambda _: False)  # /tmp may be a tmpfs.
     path, hashed = saved(tmp_path / "m.onnx", external=True), []
     assert not hits(path)
     monkeypatch.setattr(manifest, "blake3", lambda: hashed.append(None) or keys.blake3())
@@ -301,6 +303,16 @@ def test_a_change_in_place_that_restores_the_time(tmp_path, settled, external):
     changed = tmp_path / "weights.bin" if external else path
     overwrite(changed, changed.read_bytes().replace(WEIGHTS.tobytes(), OTHER.tobytes()))
     assert [hits(path, OTHER), hits(path, OTHER)] == [False, True]
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_changes_through_a_mapping(tmp_path, settled, in_memory):
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else tmp_path) as folder:
+        path = saved(Path(folder, "m.onnx"), external=True)
+        mapped = np.memmap(path.with_name("weights.bin"), np.float32, "r+", shape=WEIGHTS.shape)
+        for _ in range(3):  # Only the first write to a page would move the time stamp by itself.
+            mapped += 1
+            assert [hits(path, np.array(mapped)), hits(path, np.array(mapped))] == [False, True]
 
 
 @pytest.fixture

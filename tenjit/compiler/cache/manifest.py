@@ -1,6 +1,8 @@
 """Records the hash and `stat` of a model's files, so that unchanged ones are not read again."""
 
 import contextlib
+import fcntl
+import os
 import stat
 import time
 from pathlib import Path
@@ -20,10 +22,20 @@ _CHUNK = 1 << 18
 
 def _stamp(path: Path) -> tuple[int, ...]:
     """The change time comes first. Unlike the modification time, it cannot be set back."""
-    s = path.stat()
-    if not stat.S_ISREG(s.st_mode):
+    if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(f"{path} is not a regular file")  # Reading a pipe would use it up.
+    with open(path, "rb", buffering=0) as file:  # On opening, NFS drops its cached attributes.
+        s = os.fstat(file.fileno())
     return s.st_ctime_ns, s.st_mtime_ns, s.st_size, s.st_ino, s.st_dev
+
+
+def _is_in_memory(file: int) -> bool:
+    """Whether a file is on a tmpfs, where writes through a mapping may never move its stamp."""
+    try:
+        fcntl.fcntl(file, fcntl.F_GET_SEALS)  # Other file systems have no seals.
+    except OSError:
+        return False
+    return True
 
 
 class _FileHash(NamedTuple):
@@ -41,9 +53,14 @@ class _FileHash(NamedTuple):
             return earlier
         content, chunk = blake3(), memoryview(bytearray(_CHUNK))
         with open(path, "rb", buffering=0) as file:
+            trusted = stamp[0] + TICK_NS < started and not _is_in_memory(file.fileno())
+            if trusted:
+                # A write through a mapping moves the stamp only if its page is clean.
+                with contextlib.suppress(OSError):  # A read-only file system cannot sync.
+                    os.fdatasync(file.fileno())
             while size := file.readinto(chunk):
                 content.update(chunk[:size])
-        return cls(content.hexdigest(), stamp, trusted=stamp[0] + TICK_NS < started)
+        return cls(content.hexdigest(), stamp, trusted)
 
 
 class Manifest:
