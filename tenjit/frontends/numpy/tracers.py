@@ -96,7 +96,9 @@ class Tracer(Symbolic):
         return np.ndarray if self.kind is ValueKind.ARRAY else self.dtype.type
 
     @classmethod
-    def owning(cls, tensor: Tensor, kind: ValueKind = ValueKind.ARRAY, contiguous: bool = False) -> Tracer:
+    def owning(
+        cls, tensor: Tensor, kind: ValueKind = ValueKind.ARRAY, contiguous: bool = False
+    ) -> Tracer:
         return cls(Storage(tensor.shape, tensor.dtype, tensor, contiguous or tensor.rank < 2), kind)
 
     @classmethod
@@ -230,7 +232,9 @@ class Tracer(Symbolic):
     # Python's conversions, which need the value
 
     def _real(self, use: str) -> Any:
-        if (constant := self.memory.constant) is None and (constant := current().concretize(self)) is None:
+        if (constant := self.memory.constant) is None and (
+            constant := current().concretize(self)
+        ) is None:
             self._refuse(use)
         return constant
 

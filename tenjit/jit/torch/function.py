@@ -1,4 +1,8 @@
-"""`tenjit.jit` for torch functions: Dynamo over the back end."""
+"""`tenjit.jit` for torch functions: Dynamo captures the call, and `backend` compiles its graphs.
+
+This adds what `torch.compile` does not do: the options `static` and `dynamic`, NumPy arrays in
+place of tensors, one warning for a graph break, and an error for an op that tenjit lacks.
+"""
 
 import builtins
 import contextlib
@@ -17,6 +21,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from cachetools import FIFOCache
 from torch._dynamo import exc, pgo
 from torch.utils import _pytree as pytree
 
@@ -30,9 +35,10 @@ from tenjit.jit.torch.snapshot.tracing import origin_of, users_line
 from tenjit.jit.torch.tensors import as_tensor, is_numpy, to_array
 from tenjit.options import Options
 from tenjit.runtime.model import Model
+from tenjit.runtime.threads import new_lock
 
 #: How many compilations a function keeps.
-_VARIANTS = 128
+_MAX_COMPILATIONS = 128
 _SETTINGS = torch._dynamo.config._make_closure_patcher(
     allow_rnn=True,
     use_numpy_random_stream=True,
@@ -48,19 +54,22 @@ _refusals: ContextVar[list[Error]] = ContextVar("refusals")
 
 @torch.compiler.substitute_in_graph(is_tracing)
 def _is_tracing() -> bool:
-    """So a jitted function that Dynamo meets becomes part of its caller."""
+    """Under Dynamo, a jitted function calls the plain one, and so joins its caller's graph."""
     return True
 
 
 class TorchJitted:
+    """What `jit` makes of a torch function, and what a `JittedModule` calls."""
+
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         self.function, self.options = function, options
         self._specializer = TorchSpecializer(function, options, snapshot=False)
+        self._lock = new_lock()
         self.clear()
 
     def clear(self) -> None:
-        self._frames: dict[Hashable, _Frame] = {}
-        self._histories: dict[Hashable, SizeHistory] = {}
+        self._frames: FIFOCache[Hashable, _Frame] = FIFOCache(_MAX_COMPILATIONS)
+        self._histories: FIFOCache[Hashable, SizeHistory] = FIFOCache(_MAX_COMPILATIONS)
         self._snapshots: WeakValueDictionary[Hashable, Model] = WeakValueDictionary()
         self._has_warned = False
 
@@ -85,7 +94,7 @@ class TorchJitted:
         refusals: list[Error] = []
         compilations, token = frame.compilations, _refusals.set(refusals)
         try:
-            with _settings(), frame.first_call or contextlib.nullcontext():
+            with _dynamo_settings(), frame.first_call or contextlib.nullcontext():
                 return self._run(frame, function, args, kwargs)
         finally:
             _refusals.reset(token)
@@ -97,19 +106,22 @@ class TorchJitted:
                     self._changing(args, kwargs)
 
     def _run(self, frame: "_Frame", function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Dynamo is first asked for one graph. It raises, before anything has run, if it cannot."""
+        """Ask Dynamo for one whole graph, and allow graph breaks if it cannot make one.
+
+        That is safe to retry, because Dynamo fails while tracing, before any side effect.
+        """
         if frame.whole is None:
-            return frame.in_pieces(function, args, kwargs)
+            return frame.with_breaks(function, args, kwargs)
         try:
-            with _uncollected() if frame.first_call else contextlib.nullcontext():
+            with _gc_paused() if frame.first_call else contextlib.nullcontext():
                 return frame.whole(function, args, kwargs)
         except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
-            is_break, cause = (
-                isinstance(error, exc.Unsupported | exc.UserError),
-                self._explain(error),
-            )
+            is_break = isinstance(error, exc.Unsupported | exc.UserError)
+            cause = self._explain(error)
         # Any other failure is most likely the function's own, which the plain call raises as it is.
-        result = frame.in_pieces(function, args, kwargs) if is_break else function(*args, **kwargs)
+        result = (
+            frame.with_breaks(function, args, kwargs) if is_break else function(*args, **kwargs)
+        )
         frame.whole = None
         self._warn(cause)
         return result
@@ -124,11 +136,11 @@ class TorchJitted:
         line = users_line(getattr(error, "real_stack", None) or [])
         place = f"{line.filename}:{line.lineno}" if line else origin_of(self.function)
         if isinstance(error, exc.FailOnRecompileLimitHit):
-            return f"{place}: it has been compiled {_VARIANTS} times"
+            return f"{place}: it has been compiled {_MAX_COMPILATIONS} times"
         return f"{place}: {str(getattr(error, 'inner_exception', error)).strip().splitlines()[0]}"
 
     def _on_arrays(self, function: Any, args: Any, kwargs: Any) -> Any:
-        """NumPy's arrays may stand for tensors, and then the results are arrays."""
+        """Call the function with tensors in place of NumPy arrays, and return arrays."""
         tensors: dict[int, torch.Tensor] = {}
         given = pytree.tree_map_only(
             np.ndarray, lambda x: tensors.setdefault(id(x), as_tensor(x)), (args, kwargs)
@@ -145,14 +157,12 @@ class TorchJitted:
     def _changing(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> set[tuple[int, int]]:
         """The axes that have had several sizes, which `compile` makes symbolic too."""
         arguments = self._specializer.parameters.split(args, kwargs)[0]
-        if len(self._histories) > _VARIANTS:
-            self._histories.clear()
-        return self._histories.setdefault(arguments.without_sizes(), SizeHistory()).changing(
-            arguments
-        )
+        with self._lock:
+            history = self._histories.setdefault(arguments.without_sizes(), SizeHistory())
+        return history.changing(arguments)
 
     def _frame(self, args: Any, kwargs: Any, leaves: Sequence[Any]) -> "_Frame":
-        """One for each value of the static arguments."""
+        """The frame for the values of the static arguments, and for which arguments are floats."""
         static: Hashable = ()
         symbolic = set()
         if self.options.static or self.options.dynamic:
@@ -166,17 +176,16 @@ class TorchJitted:
                 if isinstance(size, str)
             }
         key = static, tuple([type(leaf) is float for leaf in leaves])
-        if (frame := self._frames.get(key)) is None:
-            if len(self._frames) >= _VARIANTS:
-                self._frames.pop(next(iter(self._frames)), None)
-            frame = _Frame(self.function, self.options, self._specializer.parameters)
-            frame = self._frames.setdefault(key, frame)
-            frame.expect_changes(args, kwargs, symbolic, floats=not self.options.static)
+        with self._lock:
+            if (frame := self._frames.get(key)) is None:
+                parameters = self._specializer.parameters
+                frame = self._frames[key] = _Frame(self.function, self.options, parameters)
+                frame.expect_changes(args, kwargs, symbolic, floats=not self.options.static)
         return frame
 
 
 @contextlib.contextmanager
-def _settings() -> Iterator[None]:
+def _dynamo_settings() -> Iterator[None]:
     revert = _SETTINGS()
     try:
         yield
@@ -185,8 +194,8 @@ def _settings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Tracing makes millions of objects, and the garbage collector would take an eighth of it."""
+def _gc_paused() -> Iterator[None]:
+    """Tracing makes millions of objects, and collecting them would take an eighth of its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -202,8 +211,11 @@ def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str
 
 
 class _Frame:
-    """Dynamo keeps compilations, and the sizes that it has seen, with a code object. So each of
-    these has its own, and they go when it does."""
+    """A copy of `_call` for Dynamo to compile, with and without graph breaks.
+
+    Dynamo keeps compilations, and the sizes that it has seen, with a code object. A copy of the
+    code keeps them apart from other functions', and frees them with the jitted function.
+    """
 
     def __init__(
         self, function: Callable[..., Any], options: Options, parameters: Parameters
@@ -217,7 +229,7 @@ class _Frame:
         self.whole: Callable[..., Any] | None = self._optimized(whole=True)
         # A frame that Dynamo fails to trace then runs as it is.
         lenient = torch._dynamo.config.patch(suppress_errors=True)
-        self.in_pieces = lenient(self._optimized(whole=False))
+        self.with_breaks = lenient(self._optimized(whole=False))
 
     def _optimized(self, whole: bool) -> Callable[..., Any]:
         def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -229,7 +241,7 @@ class _Frame:
                 raise _Refused from None
 
         def log(failure: Any) -> None:
-            """Dynamo's words for the guard that failed, with the function's own names."""
+            """Log the guard that failed, with the names of the function's own parameters."""
             reason = re.sub(r"^\d+/\d+: |\s*#.*", "", failure.reason.partition("\n")[0])
             reason = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", reason)
             reason = re.sub(r"\bargs\[(\d+)\]", lambda n: self._name(int(n[1])), reason)
@@ -239,7 +251,7 @@ class _Frame:
             backend,
             nopython=whole,
             guard_fail_fn=log,
-            recompile_limit=_VARIANTS,
+            recompile_limit=_MAX_COMPILATIONS,
             isolate_recompiles=True,
         )
         return optimize(FunctionType(self._code.replace(), dict(_GLOBALS)))
