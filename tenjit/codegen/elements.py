@@ -74,6 +74,9 @@ class Elements:
     ) -> None:
         self.group, self.buffers, self.target, self.report = group, buffers, target, report
         self._bound: dict[Tensor, _Emitted] = {}
+        for prefix, tensors in ("in", group.inputs), ("out", group.results):
+            for number, tensor in enumerate(tensors):
+                b.label(buffers[tensor].ssa, f"{prefix}{number}")
 
     def bind(self, tensor: Tensor, value: Value) -> None:
         """Supply the current element of `tensor`. A schedule binds its anchor (a matmul's sum,

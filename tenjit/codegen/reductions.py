@@ -210,8 +210,8 @@ class Window:
             for member in range(size):
                 yield member, channel, [lane - lane % size + member for lane in range(lanes)]
         else:
-            for member in Span.whole(size).each():
-                yield member, b.first_lane(channel) // size * size + member, range(lanes)
+            for index in Span.whole(size).each():
+                yield index, b.first_lane(channel) // size * size + index, range(lanes)
 
     def _read(
         self, elements: Elements, corner: Position, source: Dim, order: Sequence[int], shift: Dim

@@ -14,6 +14,7 @@ This file has modules and functions, `values.py` has SSA values, and `statements
 flow and memory. All their names are used from here, as `b.name`.
 """
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from tenjit.codegen.builder.values import (
     attribute,
     create,
     current,
+    label,
     named_type,
     number,
 )
@@ -103,6 +105,9 @@ class Program:
         ) as function:
             function.attributes["no_unwind"] = ir.UnitAttr.get()
             block = function.regions[0].blocks.append(*map(named_type, types))
+            for ssa, parameter in zip(block.arguments, inspect.signature(body).parameters.values()):
+                if parameter.kind is not parameter.VAR_POSITIONAL:
+                    label(ssa, parameter.name)
             with current.get().inside(function, block):
                 arguments = [
                     Value(ssa, INT64) if dtype is None else Pointer(ssa, dtype)

@@ -250,6 +250,14 @@ class Value:
         return [self.lane(lane) for lane in range(self.lanes)]
 
 
+def label(value: ir.Value, name: str) -> None:
+    """Name a value for those who read the IR, through its location. The code is not affected."""
+    if isinstance(value, ir.BlockArgument):
+        value.set_location(ir.Location.name(name))
+    else:
+        value.owner.operation.location = ir.Location.name(name)
+
+
 def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Value:
     """A splat of a number, or a vector with a number for each lane. Each is emitted once."""
     cache, key = current.get().scopes[0].cache, (dtype, lanes, repr(value))  # 0.0 is not -0.0.

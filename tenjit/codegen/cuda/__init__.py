@@ -44,6 +44,10 @@ class Block(Elements):
         self.kernel, self.threads, self.shared_bytes = kernel, threads, 0
         self._shared_used = 0
         self._fault, self._first_check, self._scratch, *rest = parameters
+        for parameter, name in zip(
+            parameters, ["fault", "first_check", "scratch", *kernel.symbols]
+        ):
+            b.label(parameter.ssa, str(name))
         for symbol in kernel.symbols:
             b.bind(symbol, rest.pop(0))
         self.thread: Dim = b.variable(nvvm.special_register("tid"), threads)
