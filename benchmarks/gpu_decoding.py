@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 import tenjit
-from tenjit.llm.checkpoint import frequencies
+from tenjit.llm.checkpoint import rope_frequencies
 from tenjit.llm.decoder import Architecture, Array, Weights, compile_decoder
 
 HEAD_SIZE = 64
@@ -55,8 +55,8 @@ class Size:
         self, weights: Weights, device: str
     ) -> Iterator[tuple[str, int, Callable[[], Array]]]:
         """Each step's name, its number of tokens, and the call. Make it before taking the next."""
-        turns = tuple(frequencies(HEAD_SIZE, 1e6).tolist())
-        shape = Architecture(self.layers, self.heads, self.key_heads, HEAD_SIZE, 1e-6, turns, False)
+        rope = tuple(rope_frequencies(HEAD_SIZE, 1e6).tolist())
+        shape = Architecture(self.layers, self.heads, self.key_heads, HEAD_SIZE, 1e-6, rope, False)
         model = compile_decoder(shape, weights, 2 * self.depth, device=device)
         session = model.session({x.name: f"{x.name}.updated" for x in model.inputs[3:]})
 

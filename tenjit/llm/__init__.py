@@ -1,4 +1,4 @@
-"""Language models: a user of the public interface."""
+"""Runs Llama-style language models, using only tenjit's public interface and its cache."""
 
 import os
 import re
@@ -13,26 +13,26 @@ from tenjit.files import reject_lfs_pointer
 from tenjit.hub import parse_address
 from tenjit.llm import hugging_face
 from tenjit.llm.decoder import compile_decoder
-from tenjit.llm.model import Answer, LanguageModel, check, is_count
+from tenjit.llm.model import Answer, LanguageModel, check_argument, is_count
 from tenjit.llm.tokenizer import Tokenizer, Vocabulary
 
 __all__ = ["Answer", "LanguageModel", "load"]
 
-#: The most positions that a model gets unless more are asked for.
-_CONTEXT = 8192
+#: The default context length is the model's own, up to this many tokens.
+_DEFAULT_CONTEXT = 8192
 #: Beyond this, float32 cannot tell one position from the next.
-_LONGEST = 1 << 24
+_MAX_CONTEXT = 1 << 24
 
 
 def load(
     source: str | os.PathLike[str], *, context: int | None = None, **options: Any
 ) -> LanguageModel:
-    """From a GGUF file, `hf://OWNER/REPO/FILE.gguf`, a Hugging Face model's name, or a folder.
+    """Load a GGUF file, `hf://OWNER/REPO/FILE.gguf`, a Hugging Face model's name, or a folder.
 
-    `context` is how many tokens it can hold, and `options` are the fields of `tenjit.Options`.
+    `context` is how many tokens the model can hold. `options` are the fields of `tenjit.Options`.
     """
-    valid = context is None or (is_count(context) and 0 < context <= _LONGEST)
-    check("context", context, valid, f"1 to {_LONGEST}")
+    valid = context is None or (is_count(context) and 0 < context <= _MAX_CONTEXT)
+    check_argument("context", context, valid, f"1 to {_MAX_CONTEXT}")
     if fixed := options.keys() & {"dims", "dynamic", "static"}:
         raise tenjit.Error(f"the option {min(fixed)} does not apply to a language model")
     source = os.fspath(source)
@@ -46,19 +46,21 @@ def load(
             reject_lfs_pointer(path)
         with _reading(source):
             is_folder = paths[0].name == "config.json"
-            found = hugging_face.read(paths) if is_folder else gguf_file.read(paths)
-        length = int(context or min(found.context, _CONTEXT))
+            checkpoint = hugging_face.read(paths) if is_folder else gguf_file.read(paths)
+        length = int(context or min(checkpoint.context, _DEFAULT_CONTEXT))
+        architecture, weights = checkpoint.architecture, checkpoint.weights
         try:
-            decoder = compile_decoder(found.architecture, found.weights, length, **options)
+            decoder = compile_decoder(architecture, weights, length, **options)
         except MemoryError:
             raise tenjit.Error(f"{source}: out of memory, with a context of {length}") from None
-        return decoder, (length, found.vocabulary)
+        return decoder, (length, checkpoint.vocabulary)
 
     decoder, (length, vocabulary) = compile_derived(files, ("llm", context), build, options)
     return LanguageModel(decoder, Tokenizer(Vocabulary(*vocabulary)), length)
 
 
 def _files(source: str) -> Sequence[str | Path]:
+    """The files that make up the model `source`. Those of a model on the Hub are downloaded."""
     if os.path.isdir(source):
         return hugging_face.in_folder(Path(source))
     if split := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", source):
@@ -72,7 +74,7 @@ def _files(source: str) -> Sequence[str | Path]:
 
 @contextmanager
 def _reading(source: str) -> Iterator[None]:
-    """Whatever a file makes its reader raise is the file's fault."""
+    """Report any exception of the block as an `Error` about the files of `source`."""
     try:
         yield
     except tenjit.Error as error:
@@ -81,5 +83,5 @@ def _reading(source: str) -> Iterator[None]:
         raise tenjit.Error(f"{source}: the model does not give {error}") from None
     except MemoryError:
         raise
-    except Exception as error:  # `tokenizers` raises nothing more particular.
+    except Exception as error:  # `tokenizers` raises plain `Exception`s.
         raise tenjit.Error(f"cannot read {source}: {error}") from error

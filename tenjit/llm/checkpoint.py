@@ -1,4 +1,4 @@
-"""A model as its files give it, whatever their format."""
+"""`Checkpoint`, a model's contents in a form that is the same for every file format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,48 +14,50 @@ from tenjit.llm.tokenizer import Vocabulary
 ARCHITECTURES = ("llama", "qwen2")
 
 
-def supported(what: str, found: Any, *known: Any) -> None:
+def require_supported(what: str, found: Any, *known: Any) -> None:
     if found not in known:
         choices = ", ".join(map(repr, known))
         raise tenjit.UnsupportedError(f"{what} {found!r} is not supported, only {choices}")
 
 
 def check_keys(settings: Mapping[str, Any], known: str, fixed: Mapping[str, Any]) -> None:
-    """Refuse any key that might change what the model computes.
+    """Refuse any key of `settings` that might change what the model computes.
 
-    `known` has patterns for the keys that are read or are harmless, and `fixed` the one value that
-    each of some others may have.
+    `known` has glob patterns, separated by white space, for the keys that are read or are harmless.
+    `fixed` has keys that are accepted only with the given value.
     """
     for key, value in settings.items():
         if key in fixed:
-            supported(f"{key} =", value, fixed[key])
+            require_supported(f"{key} =", value, fixed[key])
         elif value is not None and not any(fnmatchcase(key, pattern) for pattern in known.split()):
             problem = "it may change what the model computes"
             raise tenjit.UnsupportedError(f"the key {key!r} is not supported: {problem}")
 
 
-def frequencies(head_size: int, base: float) -> Array:
-    """RoPE's, before any scaling."""
+def rope_frequencies(head_size: int, base: float) -> Array:
+    """RoPE's angle per position for each pair of features, before any scaling."""
     return float(base) ** (-np.arange(0, head_size, 2) / head_size)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's architecture, weights and vocabulary, checked against one another."""
+
     architecture: Architecture
     weights: dict[str, Any]
     vocabulary: Vocabulary
-    #: How many positions it was trained for.
+    #: The context length that the model was trained for.
     context: int
 
     def __post_init__(self) -> None:
-        """A tensor that the decoder would not read means another architecture than it seems."""
+        """An extra tensor is refused too: it means that the model has another architecture."""
         shape = self.architecture
         if min(shape.layers, shape.heads, shape.key_heads) < 1 or shape.heads % shape.key_heads:
             counts = f"{shape.layers} layers, {shape.heads} heads and {shape.key_heads} key heads"
             raise tenjit.Error(f"there cannot be {counts}")
         if self.context < 1:
             raise tenjit.Error(f"there cannot be a context of {self.context}")
-        expected, tokens = self._expected(), self.vocabulary.lexicon.size
+        expected, tokens = self._expected_shapes(), self.vocabulary.table.size
         if tokens > (rows := expected["token_embd.weight"][0]):
             raise tenjit.Error(f"the vocabulary has {tokens} tokens, but the model only {rows}")
         for name, weight in self.weights.items():
@@ -75,7 +77,8 @@ class Checkpoint:
             raise tenjit.Error(f"the tensor {name!r} is missing")
         return self.weights[name].shape
 
-    def _expected(self) -> dict[str, tuple[int, ...]]:
+    def _expected_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of every tensor that the decoder can use, including the optional ones."""
         shape = self.architecture
         queries, keys = shape.heads * shape.head_size, shape.key_heads * shape.head_size
         tokens, width = self._shape("token_embd.weight")

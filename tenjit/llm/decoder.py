@@ -9,7 +9,7 @@ import numpy as np
 import tenjit
 
 Array = np.ndarray[Any, Any]
-#: By GGUF's names. Each matrix is `[outputs, inputs]`: floats of any width, or a `QuantizedArray`.
+#: Tensors by their GGUF names. A matrix is `[outputs, inputs]`, in floats or a `QuantizedArray`.
 Weights = Mapping[str, Any]
 
 
@@ -20,19 +20,20 @@ class Architecture:
     key_heads: int
     head_size: int
     epsilon: float
-    #: The angle by which each pair of a head's features turns from one position to the next.
+    #: For RoPE, the angle by which each pair of a head's features rotates per position.
     frequencies: tuple[float, ...]
-    #: Whether a pair is two neighbours, and not one feature from each half.
+    #: Whether RoPE pairs adjacent features, rather than one from each half of the head.
     interleaved: bool
 
 
 def compile_decoder(
     shape: Architecture, weights: Weights, context: int, /, **options: Any
 ) -> tenjit.Model:
-    """The inputs are `tokens` and their `positions`, the rows that are `wanted`, and the caches.
+    """Compile the forward pass, with a KV cache of `context` positions for each layer.
 
-    The first output has the logits of the wanted rows. A position is data and not a size, so every
-    token makes the very same launches.
+    The inputs are `tokens`, their `positions`, the indices of the tokens whose logits are `wanted`,
+    and the caches. The first output holds those logits. Positions are data rather than sizes, so
+    every decoding step launches exactly the same kernels.
     """
     heads, key_heads, size = shape.heads, shape.key_heads, shape.head_size
     group = heads // key_heads
@@ -41,7 +42,7 @@ def compile_decoder(
         y = x @ weights[f"{name}.weight"].T
         return y + weights[f"{name}.bias"] if f"{name}.bias" in weights else y
 
-    def norm(x: Array, name: str) -> Array:
+    def rms_norm(x: Array, name: str) -> Array:
         scale = 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + shape.epsilon)
         return x * scale * weights[f"{name}.weight"]
 
@@ -51,22 +52,22 @@ def compile_decoder(
         return x * cos[:, None] + np.flip(pairs, axis).reshape(x.shape) * sin[:, None]
 
     def angles(positions: Array) -> tuple[Array, Array]:
-        """For each feature. The first of a pair turns the other way."""
-        turns = np.array(shape.frequencies, np.float32)
-        signed = np.stack([-turns, turns], -1 if shape.interleaved else 0).ravel()
+        """RoPE's cos and sin for each feature. The first of each pair has a negated angle."""
+        frequencies = np.array(shape.frequencies, np.float32)
+        signed = np.stack([-frequencies, frequencies], -1 if shape.interleaved else 0).ravel()
         angle = positions.astype(np.float32)[:, None] * signed
         return np.cos(angle), np.sin(angle)
 
     def step(tokens: Array, positions: Array, wanted: Array, caches: list[Array]) -> Array:
-        count, turn = tokens.shape[0], angles(positions)
-        # The queries that share a key head stand together, so its cache is read once for them all.
+        count, rope = tokens.shape[0], angles(positions)
+        # Queries that share a KV head are rows of one matmul, so its cache is read once for all.
         visible = np.arange(context) <= np.repeat(positions, group)[:, None]
         x = weights["token_embd.weight"][tokens].astype(np.float32)
         for layer, cache in enumerate(caches):
             name = f"blk.{layer}"
-            h = norm(x, f"{name}.attn_norm")
-            q = rotate(linear(h, f"{name}.attn_q").reshape(count, heads, size), *turn)
-            k = rotate(linear(h, f"{name}.attn_k").reshape(count, key_heads, size), *turn)
+            h = rms_norm(x, f"{name}.attn_norm")
+            q = rotate(linear(h, f"{name}.attn_q").reshape(count, heads, size), *rope)
+            k = rotate(linear(h, f"{name}.attn_k").reshape(count, key_heads, size), *rope)
             v = linear(h, f"{name}.attn_v").reshape(count, key_heads, size)
             cache[np.arange(2 * key_heads), positions[:, None]] = np.concatenate([k, v], 1)
             q = q.reshape(count, key_heads, group, size).swapaxes(0, 1)
@@ -79,16 +80,15 @@ def compile_decoder(
             x = x + linear(mixed.reshape(count, heads * size), f"{name}.attn_output")
             if layer == shape.layers - 1:
                 x = x[wanted]
-            h = norm(x, f"{name}.ffn_norm")
+            h = rms_norm(x, f"{name}.ffn_norm")
             gate = linear(h, f"{name}.ffn_gate")
-            x = x + linear(
-                gate / (1 + np.exp(-gate)) * linear(h, f"{name}.ffn_up"), f"{name}.ffn_down"
-            )
+            swiglu = gate / (1 + np.exp(-gate)) * linear(h, f"{name}.ffn_up")
+            x = x + linear(swiglu, f"{name}.ffn_down")
         head = "output" if "output.weight" in weights else "token_embd"
-        return linear(norm(x, "output_norm"), head)
+        return linear(rms_norm(x, "output_norm"), head)
 
     row = np.zeros(1, np.int64)
-    # Beside quantized weights, halves lose nothing that shows, and are read twice as fast.
+    # With quantized weights, a float16 cache costs no visible accuracy and is read twice as fast.
     quantized = any(isinstance(w, tenjit.QuantizedArray) for w in weights.values())
     dtype = np.float16 if quantized or str(options.get("weights")).startswith("q") else np.float32
     caches = [np.zeros((2 * key_heads, context, size), dtype) for _ in range(shape.layers)]

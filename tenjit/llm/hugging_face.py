@@ -10,12 +10,18 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 import tenjit
-from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, frequencies, supported
+from tenjit.llm.checkpoint import (
+    ARCHITECTURES,
+    Checkpoint,
+    check_keys,
+    require_supported,
+    rope_frequencies,
+)
 from tenjit.llm.decoder import Architecture, Array
-from tenjit.llm.tokenizer import Lexicon, Vocabulary
+from tenjit.llm.tokenizer import TokenTable, Vocabulary
 
-#: From a file's name to the file, if the model has it.
-Find = Callable[[str], Path | None]
+#: Finds one of a model's files by name, or returns None if the model lacks it.
+_Find = Callable[[str], Path | None]
 _Content = TypeVar("_Content")
 
 _OPTIONAL = (
@@ -25,7 +31,7 @@ _OPTIONAL = (
     "generation_config.json",
     "chat_template.jinja",
 )
-#: Those that are read, then those for training, for other programs, and for `generate`.
+#: Keys of config.json: those that are read, then harmless ones for training, tools and sampling.
 _KNOWN_KEYS = """
     model_type architectures vocab_size hidden_size intermediate_size num_hidden_layers head_dim
     num_attention_heads num_key_value_heads max_position_embeddings rms_norm_eps hidden_act
@@ -59,10 +65,12 @@ _ENDS = {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",
 
 
 def in_folder(folder: Path) -> list[Path]:
+    """The paths of the model's files in `folder`, with config.json first."""
     return _files(lambda name: folder / name if (folder / name).is_file() else None)
 
 
 def on_hub(repository: str, revision: str | None = None) -> list[Path]:
+    """Download the model's files, all from one commit, and return their paths like `in_folder`."""
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
@@ -94,14 +102,14 @@ def on_hub(repository: str, revision: str | None = None) -> list[Path]:
         raise tenjit.Error(f"there is no such folder, and the Hub gives: {reason}") from None
 
 
-def _files(find: Find) -> list[Path]:
+def _files(find: _Find) -> list[Path]:
     def need(name: str) -> Path:
         if (path := find(name)) is None:
             raise tenjit.Error(f"the model has no {name}")
         return path
 
     config = need("config.json")
-    supported("the architecture", _json(config).get("model_type"), *ARCHITECTURES)
+    require_supported("the architecture", _json(config).get("model_type"), *ARCHITECTURES)
     files = [config, need("tokenizer.json"), *filter(None, map(find, _OPTIONAL))]
     if find("model.safetensors") or not (index := find("model.safetensors.index.json")):
         return [*files, need("model.safetensors")]
@@ -113,7 +121,7 @@ def _parsed(path: Path, parse: Callable[[str], _Content]) -> _Content:
         return parse(str(path))
     except MemoryError:
         raise
-    except Exception as error:  # `tokenizers` raises nothing more particular.
+    except Exception as error:  # `tokenizers` raises plain `Exception`s.
         raise tenjit.Error(f"{path.name} is damaged: {error}") from None
 
 
@@ -149,22 +157,24 @@ def read(paths: list[Path]) -> Checkpoint:
 
 
 def _check_config(config: dict[str, Any]) -> None:
-    supported("the activation", config.get("hidden_act", "silu"), "silu")
+    require_supported("the activation", config.get("hidden_act", "silu"), "silu")
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method")
         raise tenjit.UnsupportedError(f"the quantization {method!r} is not supported: use GGUF")
     check_keys(config, _KNOWN_KEYS, _FIXED_KEYS)
     for name in config.get("architectures") or ():
-        supported("in architectures, the class", name, *_CLASSES)
+        require_supported("in architectures, the class", name, *_CLASSES)
     for kind in config.get("layer_types") or ():
-        supported("in layer_types, the type", kind, "full_attention")
-    if config["model_type"] != "qwen2":  # Whose window counts only with `use_sliding_window`.
+        require_supported("in layer_types, the type", kind, "full_attention")
+    if config["model_type"] != "qwen2":  # Qwen2 ignores it without `use_sliding_window`.
         window, context = config.get("sliding_window"), config["max_position_embeddings"]
-        supported("sliding_window =", None if window and window >= context else window, None)
+        require_supported(
+            "sliding_window =", None if window and window >= context else window, None
+        )
 
 
 def _check_biases(weights: dict[str, Array], config: dict[str, Any]) -> None:
-    """`transformers` skips a bias that the config does not ask for. The decoder would add it."""
+    """Refuse biases that the config lacks. `transformers` skips them, but the decoder would not."""
     if config["model_type"] == "qwen2":
         wanted = ["attn_q.", "attn_k.", "attn_v."]
     else:
@@ -179,17 +189,17 @@ def _frequencies(config: dict[str, Any], size: int) -> Array:
     own = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = config | own
     scaling = rope.get("rope_type", rope.get("type", "default"))
-    supported("the RoPE scaling", scaling, "default", "linear", "llama3")
+    require_supported("the RoPE scaling", scaling, "default", "linear", "llama3")
     check_keys(own, _ROPE_KEYS, {})
-    supported("partial_rotary_factor =", rope.get("partial_rotary_factor") or 1, 1)
-    turns = frequencies(size, rope.get("rope_theta", 10000))
+    require_supported("partial_rotary_factor =", rope.get("partial_rotary_factor") or 1, 1)
+    frequencies = rope_frequencies(size, rope.get("rope_theta", 10000))
     if scaling == "default":
-        return turns
-    kept = 0.0
-    if scaling == "llama3":  # Pairs that turned many times in the original context keep their pace.
-        cycles = turns * rope["original_max_position_embeddings"] / math.tau
-        kept = np.interp(cycles, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return turns * (kept + (1 - kept) / rope["factor"])
+        return frequencies
+    unscaled = 0.0
+    if scaling == "llama3":  # Pairs with many cycles in the original context are not scaled.
+        cycles = frequencies * rope["original_max_position_embeddings"] / math.tau
+        unscaled = np.interp(cycles, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    return frequencies * (unscaled + (1 - unscaled) / rope["factor"])
 
 
 def _weights(shards: list[Path], layers: int) -> dict[str, Array]:
@@ -200,7 +210,9 @@ def _weights(shards: list[Path], layers: int) -> dict[str, Array]:
     names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), {}
     for shard in shards:
         for name, array in _parsed(shard, load_file).items():
-            supported(f"for {name!r}, the type", array.dtype.name, "float32", "float16", "bfloat16")
+            require_supported(
+                f"for {name!r}, the type", array.dtype.name, "float32", "float16", "bfloat16"
+            )
             if not name.endswith("rotary_emb.inv_freq"):
                 weights[names.get_name(name, (".weight", ".bias")) or name] = array
     return weights
@@ -224,13 +236,16 @@ def _vocabulary(files: dict[str, Path], config: dict[str, Any], rows: int) -> Vo
     added = tokenizer.get_added_tokens_decoder().items()
     ends += [n for n, token in added if token.special and token.content in _ENDS]
     ends = [n for n in ends if n is not None]
-    return Vocabulary(Lexicon.of(tokenizer), template, named, ends, starts_chats=False)
+    return Vocabulary(TokenTable.of(tokenizer), template, named, ends, adds_bos_to_chats=False)
 
 
 def _add_tokens(
     tokenizer: Tokenizer, settings: dict[str, Any], files: dict[str, Path], rows: int
 ) -> dict[str, str]:
-    """Add what the other files give, as `transformers` does. Returns the tokens that have names."""
+    """Add the tokens that files other than tokenizer.json list, as `transformers` does.
+
+    Returns the spellings of the named tokens, such as `bos_token`.
+    """
     if "added_tokens_decoder" in settings:
         added = {int(n): _token(entry) for n, entry in settings["added_tokens_decoder"].items()}
     else:  # The older layout.

@@ -17,14 +17,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 import tenjit
 
-#: Real templates take milliseconds.
+#: The time limit for rendering. Real templates take milliseconds.
 SECONDS = 5
 #: The most bits or items that `*` or `**` may give, since nothing can interrupt one operation.
 _LARGEST = 1 << 20
 
 
 def render(template: str, messages: Sequence[Any], tokens: Mapping[str, str]) -> str:
-    """The text up to where the assistant speaks. `tokens` has `bos_token` and the like."""
+    """The prompt, up to where the assistant speaks. `tokens` has `bos_token` and the like."""
     given = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
     try:
         with _time_limit():
@@ -41,7 +41,7 @@ class _TimeIsUp(BaseException):
 
 @contextmanager
 def _time_limit() -> Iterator[None]:
-    """By tracing, which unlike a signal works in any thread."""
+    """Raise `_TimeIsUp` after `SECONDS`. A trace function, unlike a signal, works in any thread."""
     deadline, previous = time.monotonic() + SECONDS, sys.gettrace()
 
     def trace(frame: FrameType, event: str, argument: Any) -> Any:
@@ -65,12 +65,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 size = left.bit_length() * right
             case "*", int(), int():
                 size = left.bit_length() + right.bit_length()
-            case ("*", str() | [*_] as items, int(count)) | (
-                "*",
-                int(count),
-                str() | [*_] as items,
-            ):
-                size = len(items) * count
+            case "*", str() | [*_], int():
+                size = len(left) * right
+            case "*", int(), str() | [*_]:
+                size = left * len(right)
             case _:
                 size = 0
         if size > _LARGEST:
@@ -79,7 +77,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Generation(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes none."""
+    """The tag `{% generation %}`, which marks text for training and does not affect the output."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -90,7 +88,7 @@ class _Generation(Extension):
 
 @lru_cache(8)
 def _compiled(template: str) -> Any:
-    """With the settings and helpers that templates are written for."""
+    """Compile `template` with the settings and helpers that chat templates expect."""
 
     def raise_exception(message: str) -> NoReturn:
         raise ValueError(message)
