@@ -7,12 +7,11 @@ from tenjit.dialect import ops, tj
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 HEADINGS = {
-    "data": "Data and views",
+    "data": "Data, views and control flow",
     "elementwise": "Element-wise",
     "reductions": "Reductions and products",
     "composites": "Composites",
     "quantized": "Block-quantized matrices",
-    "control": "Control flow",
 }
 INTRODUCTION = """# The ops of `tj`
 

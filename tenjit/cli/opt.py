@@ -1,45 +1,62 @@
-"""`tenjit opt`."""
+"""`tenjit opt`, which runs passes on IR text as `mlir-opt` does."""
 
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tenjit.cli import flags
 from tenjit.errors import Error, ModelError
 
+if TYPE_CHECKING:
+    from tenjit.compiler.reproducer import Settings
+    from tenjit.passes import Pass
+
 _SEPARATOR = "// -----"
+#: One entry of `--passes`, with the comma after it: `name` or `name{options}`.
+_ENTRY = re.compile(r"\s*([^,{}\s]+)\s*(?:\{([^{}]*)\})?\s*(?:,[\s,]*|$)")
 
 
 def opt(
     file: Annotated[str, typer.Argument(metavar="FILE.mlir", help="tj IR; - is standard input.")],
     passes: Annotated[
-        str, typer.Option(metavar="A,B", help="The passes to run. With none, only verify.")
+        str,
+        typer.Option(
+            metavar="A,B{OPTION=VALUE}",
+            help="The passes to run; with none, only verify. An option that is not set is what"
+            " the pipeline would give it for the flags below.",
+        ),
     ] = "",
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")] = "cpu",
     target: flags.Target = "host",
+    cuda_arch: flags.CudaArch = None,
     weights: flags.Weights = None,
     seed: Annotated[int | None, typer.Option(help="For the pass fix-seed.")] = None,
     locations: Annotated[bool, typer.Option("--locations", help="Print source ops too.")] = False,
 ) -> None:
     """Run passes on IR text, verifying after each, or replay an internal error's reproducer."""
-    from tenjit.compiler.pipeline import PASSES, run_passes, run_pipeline
+    from tenjit.compiler.pipeline import run_passes, run_pipeline
     from tenjit.compiler.reproducer import Settings, make_up_weights
     from tenjit.dialect import Graph
     from tenjit.dialect.verifier import verify
     from tenjit.options import Options
 
-    names = [name.strip() for name in passes.split(",") if name.strip()]
-    if unknown := [name for name in names if name not in PASSES]:
-        message = f"there is no pass {unknown[0]!r}; there are {', '.join(PASSES)}"
-        raise typer.BadParameter(message, param_hint="--passes")
-    options = Options(**flags.checked_options(target=target, seed=seed, weights=weights))
+    given = flags.checked_options(
+        device=device, target=target, cuda_arch=cuda_arch, weights=weights, seed=seed
+    )
+    if (options := Options(**given)).device == "auto":
+        raise typer.BadParameter("choose one device: cpu or cuda", param_hint="--device")
     recorded = Settings.read(whole := _read(file))
     if recorded and options != Options():
-        raise typer.BadParameter("a reproducer has its own target, weights and seed")
+        raise typer.BadParameter("a reproducer has its own device, target, weights and seed")
     settings, failed = recorded or Settings.chosen(options), False
+    try:
+        steps = _parse_passes(passes, settings)
+    except Error as error:
+        raise typer.BadParameter(str(error), param_hint="--passes") from None
     for line, text in _parts(whole):
         if line > 1:
             typer.echo(_SEPARATOR)
@@ -48,10 +65,10 @@ def opt(
             verify(graph)
             if recorded:
                 make_up_weights(graph)
-            if recorded and not names:
+            if recorded and not steps:
                 run_pipeline(graph, settings, text)
-            for name in names:
-                run_passes(graph, [name], settings.processor, settings.options)
+            for step in steps:
+                run_passes(graph, [step])
                 verify(graph)
         except Error as error:
             flags.report(f"{file}:{line}: {error}")
@@ -62,6 +79,39 @@ def opt(
             )
             typer.echo(asm.rstrip())
     raise typer.Exit(int(failed))
+
+
+def _parse_passes(text: str, settings: "Settings") -> list["Pass"]:
+    """The passes in `a,b{option=value other=value}`. The pipeline supplies the other options."""
+    from tenjit.compiler.pipeline import pipeline_for
+
+    # The CPU's come first, so that a pass which the GPU does without can still be named.
+    known = {
+        step.name: step
+        for processor in (settings.cpu, settings.processor)
+        for step in pipeline_for(processor, settings.options)
+    }
+    steps, rest = [], text.strip(" ,")
+    while rest:
+        if not (entry := _ENTRY.match(rest)):
+            raise Error(f"expected NAME or NAME{{OPTION=VALUE}}, got {rest!r}")
+        name, options, rest = entry[1], entry[2] or "", rest[entry.end() :]
+        if name not in known:
+            raise Error(f"there is no pass {name!r}; there are {', '.join(known)}")
+        steps.append(known[name].with_options(_parse_options(options)))
+    return steps
+
+
+def _parse_options(text: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for setting in text.replace(",", " ").split():
+        name, equals, value = setting.partition("=")
+        if not equals:
+            raise Error(f"expected OPTION=VALUE, got {setting!r}")
+        if (name := name.replace("_", "-")) in options:
+            raise Error(f"the option {name!r} is given twice")
+        options[name] = value
+    return options
 
 
 def _read(file: str) -> str:

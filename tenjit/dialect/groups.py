@@ -22,7 +22,7 @@ from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.quantized import QuantizedMatmul
-from tenjit.dialect.types import FLOATS, INT8, DType
+from tenjit.dialect.types import FLOATS, INT8, DType, widened
 
 #: The ops that decide their kernel's loops.
 ANCHORS = (
@@ -242,6 +242,30 @@ NARROW_CHANNELS = 16
 DOT_K_UNIT = 16
 #: Weights that are multiples of this, such as whole numbers, give sums that must stay exact.
 FIXED_POINT = 2.0**-8
+
+
+#: The rows of the CPU's MR x NR microkernel. Each takes a general register for its pointer, and
+#: x86 has few more to give.
+MR = 6
+#: How many independent accumulators keep two FMA units busy.
+CHAINS = 8
+
+
+def panel_width(vector_bytes: int, registers: int, dtype: DType, columns: Dim) -> int:
+    """NR, the width of the CPU's microkernel and of a packed panel, for a matrix of `columns`.
+
+    It is as many vectors as fit in the registers, unless a narrower panel wastes less on padding.
+    """
+    lanes, most = vector_bytes // widened(dtype).itemsize, (registers - 2) // (MR + 1)
+    if not isinstance(columns, int):
+        return most * lanes
+    # One k costs its FMAs, but no less than the latency of one, plus a little for its loads.
+    cost = {
+        n * lanes: -(-columns // (n * lanes)) * (max(MR * n, CHAINS) + 1)
+        for n in range(most, 0, -1)
+    }
+    # Each width has its own functions to compile, so a narrower one has to gain something.
+    return next(width for width in cost if cost[width] <= 1.03 * min(cost.values()))
 
 
 def has_narrow_groups(conv: Tensor) -> bool:

@@ -1,15 +1,85 @@
-"""Rewrites from `tj` to `tj`, one a file. `tenjit.compiler.pipeline` puts them in order.
+"""The passes, each a transformation from `tj` to `tj` in a file of its own.
 
-The driver that applies rewrite rules to each op of a graph.
+This file has their base class, and `rewrite`, the driver that most of them are written with.
+`tenjit.compiler.pipeline` puts them in order.
 """
 
-from collections.abc import Callable
-from types import UnionType
+import dataclasses
+import re
+import typing
+from collections.abc import Callable, Mapping
+from types import NoneType, UnionType
+from typing import Any, ClassVar, Literal, Self, dataclass_transform
 
 from tenjit.dialect import Graph, Tensor, ops
+from tenjit.errors import Error
 
 #: Given an op's result, traces and returns its replacement, or returns None.
 Rule = Callable[[Tensor], Tensor | None]
+
+
+@dataclass_transform(frozen_default=True)
+class Pass:
+    """A transformation of a graph. Subclasses are frozen dataclasses whose fields are options.
+
+    `PackWeights(vector_bytes=32)` is `pack-weights{vector-bytes=32}` to `tenjit opt`. So that it
+    can be written there, an option is a bool, an int or a `Literal` of strings, or else None.
+    """
+
+    name: ClassVar[str]
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True)(cls)
+        cls.name = re.sub(r"(?<=.)(?=[A-Z])", "-", cls.__name__).lower()
+
+    def run(self, graph: Graph) -> None:
+        """Change `graph` in place."""
+        raise NotImplementedError
+
+    @classmethod
+    def option_types(cls) -> dict[str, Any]:
+        """The type of each option, by its name with dashes."""
+        hints = typing.get_type_hints(cls)
+        return {f.name.replace("_", "-"): hints[f.name] for f in dataclasses.fields(cls)}
+
+    def with_options(self, texts: Mapping[str, str]) -> Self:
+        """A copy with some options changed, which are given as on the command line."""
+        types, values = self.option_types(), {}
+        for option, text in texts.items():
+            if option not in types:
+                others = ", ".join(types) or "none"
+                raise Error(f"the pass {self.name} has no option {option!r}; it has {others}")
+            try:
+                values[option.replace("-", "_")] = _parse_option(text, types[option])
+            except ValueError as expected:
+                raise Error(f"{self.name}: {option} must be {expected}, got {text!r}") from None
+        return dataclasses.replace(self, **values)
+
+    def check(self, option: str, valid: bool, expected: str) -> None:
+        """For `__post_init__`, where an option's type allows more than the pass does."""
+        if not valid:
+            value = getattr(self, option.replace("-", "_"))
+            raise Error(f"{self.name}: {option} must be {expected}, got {value}")
+
+
+def _parse_option(text: str, annotation: Any) -> Any:
+    """The value that `text` spells. Otherwise a `ValueError` says what was expected."""
+    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+    alternatives = typing.get_args(annotation) if is_union else (annotation,)
+    if int in alternatives and re.fullmatch(r"-?[0-9]{1,30}", text):
+        return int(text)
+    words: dict[str, Any] = {}
+    for alternative in alternatives:
+        if typing.get_origin(alternative) is Literal:
+            words |= {word: word for word in typing.get_args(alternative)}
+        elif alternative is bool:
+            words |= {"true": True, "false": False}
+        elif alternative is NoneType:
+            words["none"] = None
+    if text not in words:
+        raise ValueError(" or ".join(["an integer", *words] if int in alternatives else words))
+    return words[text]
 
 
 def rewrite(graph: Graph, *rules: Rule, on: type[ops.Op] | UnionType = ops.Op) -> None:

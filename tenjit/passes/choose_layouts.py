@@ -7,33 +7,38 @@ one before the next and the two cancel. A model's own transposes to channels-fir
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 
-def choose_layouts(graph: Graph) -> None:
-    if not any(isinstance(tensor.op, ops.Sliding) for tensor in graph.tensors()):
-        return
-    # These are never rewritten again, so they are never erased, and no transpose moves back up.
-    moved: set[Tensor] = set()
+class ChooseLayouts(Pass):
+    def run(self, graph: Graph) -> None:
+        if not any(isinstance(tensor.op, ops.Sliding) for tensor in graph.tensors()):
+            return
+        # These are never rewritten again, so they are never erased, and no transpose moves back up.
+        moved: set[Tensor] = set()
 
-    def sink_transpose(tensor: Tensor) -> Tensor | None:
-        op, operands = tensor.op, tensor.operands
-        if op is None or tensor in moved or not any(map(_is_transposed, operands)):
-            return None
-        rank = max(operand.rank for operand in operands)
-        place = (0, rank - 1, *range(1, rank - 1))
-        operands = [operand.move_axis(1, -1) if operand.rank else operand for operand in operands]
-        if isinstance(op, ops.Reduce):
-            kept = fn.reduce(operands[0], op.kind, [place[axis] for axis in op.axes], keepdims=True)
-            moved.add(kept.unview()[0])
-            return kept.move_axis(-1, 1).squeeze(*op.axes)
-        result = graph.emit(
-            ops.Concat(place[op.axis]) if isinstance(op, ops.Concat) else op, *operands
-        )
-        moved.add(result)
-        return result.move_axis(-1, 1)
+        def sink_transpose(tensor: Tensor) -> Tensor | None:
+            op, operands = tensor.op, tensor.operands
+            if op is None or tensor in moved or not any(map(_is_transposed, operands)):
+                return None
+            rank = max(operand.rank for operand in operands)
+            place = (0, rank - 1, *range(1, rank - 1))
+            operands = [
+                operand.move_axis(1, -1) if operand.rank else operand for operand in operands
+            ]
+            if isinstance(op, ops.Reduce):
+                kept = fn.reduce(
+                    operands[0], op.kind, [place[axis] for axis in op.axes], keepdims=True
+                )
+                moved.add(kept.unview()[0])
+                return kept.move_axis(-1, 1).squeeze(*op.axes)
+            result = graph.emit(
+                ops.Concat(place[op.axis]) if isinstance(op, ops.Concat) else op, *operands
+            )
+            moved.add(result)
+            return result.move_axis(-1, 1)
 
-    rewrite(graph, sink_transpose, on=ops.Elementwise | ops.Concat | ops.Reduce)
+        rewrite(graph, sink_transpose, on=ops.Elementwise | ops.Concat | ops.Reduce)
 
 
 def _is_transposed(operand: Tensor) -> bool:

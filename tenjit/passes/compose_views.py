@@ -1,11 +1,12 @@
 """Turns a view of a view into one view, and drops views that change nothing."""
 
 from tenjit.dialect import Graph, Tensor, indexing, ops
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 
-def compose_views(graph: Graph) -> None:
-    rewrite(graph, _compose, on=ops.View)
+class ComposeViews(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _compose, on=ops.View)
 
 
 def _compose(view: Tensor) -> Tensor | None:

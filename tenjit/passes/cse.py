@@ -6,13 +6,15 @@ from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.module import blocks_of
+from tenjit.passes import Pass
 
 # Not max and min: which of 0.0 and -0.0 they pick depends on the order.
 _COMMUTATIVE = {f"tj.{op.name}" for op in (ops.Add, ops.Mul, ops.And, ops.Or, ops.Xor, ops.Equal)}
 
 
-def cse(graph: Graph) -> None:
-    _merge(graph, graph.body, {})
+class Cse(Pass):
+    def run(self, graph: Graph) -> None:
+        _merge(graph, graph.body, {})
 
 
 def _merge(graph: Graph, block: ir.Block, first: dict[Hashable, Tensor]) -> None:

@@ -5,11 +5,13 @@ from mlir import ir
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.dims import Variable
 from tenjit.dialect.module import CONTROL_FLOW, blocks_of, defined_symbols, used_symbols
+from tenjit.passes import Pass
 
 
-def dce(graph: Graph) -> None:
-    binds = any(op.name in ("tj.bind", *CONTROL_FLOW) for op in graph.operations())
-    _sweep(graph, graph.body, set() if binds else None)
+class Dce(Pass):
+    def run(self, graph: Graph) -> None:
+        binds = any(op.name in ("tj.bind", *CONTROL_FLOW) for op in graph.operations())
+        _sweep(graph, graph.body, set() if binds else None)
 
 
 def _sweep(graph: Graph, block: ir.Block, wanted: set[Variable] | None) -> None:

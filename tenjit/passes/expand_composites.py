@@ -2,11 +2,12 @@
 
 from tenjit.dialect import Graph, Tensor
 from tenjit.dialect.composites import Rowwise
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 
-def expand_composites(graph: Graph) -> None:
-    rewrite(graph, _expand)
+class ExpandComposites(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _expand)
 
 
 def _expand(tensor: Tensor) -> Tensor | None:

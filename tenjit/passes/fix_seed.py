@@ -2,10 +2,17 @@
 
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.types import INT64
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 
-def fix_seed(graph: Graph, seed: int | None = None) -> None:
-    if seed is not None:
-        wrapped = (seed + 2**63) % 2**64 - 2**63
-        rewrite(graph, lambda _: graph.constant(wrapped, INT64), on=ops.Seed)
+class FixSeed(Pass):
+    #: With None, each call draws a fresh seed.
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        self.check("seed", -(2**63) <= (self.seed or 0) < 2**64, "an integer of 64 bits")
+
+    def run(self, graph: Graph) -> None:
+        if self.seed is not None:
+            wrapped = (self.seed + 2**63) % 2**64 - 2**63
+            rewrite(graph, lambda _: graph.constant(wrapped, INT64), on=ops.Seed)

@@ -11,7 +11,7 @@ from tenjit.dialect.interpreter import evaluate
 from tenjit.dialect.quantized import Dequantize
 from tenjit.dialect.types import Array
 from tenjit.errors import InputError
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read, behind_views, unbroadcast
 from tenjit.passes.narrow_weights import stays_narrow
 
@@ -19,23 +19,24 @@ from tenjit.passes.narrow_weights import stays_narrow
 _ALLOWANCE = 4096
 
 
-def fold_constants(graph: Graph) -> None:
-    added = 0
+class FoldConstants(Pass):
+    def run(self, graph: Graph) -> None:
+        added = 0
 
-    def fold(tensor: Tensor) -> Tensor | None:
-        nonlocal added
-        if isinstance(tensor.op, ops.Constant | ops.Weight):
-            return _as_scalar(tensor)
-        if any(behind_views(operand).constant is None for operand in tensor.operands):
-            return None
-        # Each fold is modest, but a chain of them can double a constant again and again.
-        if added + (growth := _growth(tensor)) > limits.FOLDED_ELEMENTS:
-            return None
-        if (folded := _fold(tensor)) is not None:
-            added += growth
-        return folded
+        def fold(tensor: Tensor) -> Tensor | None:
+            nonlocal added
+            if isinstance(tensor.op, ops.Constant | ops.Weight):
+                return _as_scalar(tensor)
+            if any(behind_views(operand).constant is None for operand in tensor.operands):
+                return None
+            # Each fold is modest, but a chain of them can double a constant again and again.
+            if added + (growth := _growth(tensor)) > limits.FOLDED_ELEMENTS:
+                return None
+            if (folded := _fold(tensor)) is not None:
+                added += growth
+            return folded
 
-    rewrite(graph, fold)
+        rewrite(graph, fold)
 
 
 def _growth(tensor: Tensor) -> int:

@@ -13,7 +13,7 @@ from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.composites import ScaleBias
 from tenjit.dialect.groups import FIXED_POINT
 from tenjit.dialect.types import FLOATS, Array, DType, widened
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read, affine_step, behind_views, is_sealed
 
 _Anchor = ops.Matmul | ops.Conv
@@ -29,8 +29,9 @@ class _Step:
     bias: Array
 
 
-def fold_into_weights(graph: Graph) -> None:
-    rewrite(graph, _fold_input_scale, _fold_output_step, on=_Anchor | _Arithmetic)
+class FoldIntoWeights(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _fold_input_scale, _fold_output_step, on=_Anchor | _Arithmetic)
 
 
 def _fold_input_scale(tensor: Tensor) -> Tensor | None:

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from tenjit.dialect import Graph, Tensor, ops
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 
-def fold_padding(graph: Graph) -> None:
-    rewrite(graph, _absorb_zeros, on=ops.Conv)
+class FoldPadding(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _absorb_zeros, on=ops.Conv)
 
 
 def _absorb_zeros(tensor: Tensor) -> Tensor | None:

@@ -8,16 +8,17 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.interpreter import Memo, static_value
 from tenjit.dialect.types import FLOATS, INT32, INT64, Array
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import REACH, Read
 
 #: A kernel picks an element of `tj.sizes` by trying each, so a longer table is computed instead.
 MOST_SIZES = 64
 
 
-def fold_shapes(graph: Graph) -> None:
-    _fold_sizes(graph)
-    rewrite(graph, _check_at_entry, _gather_to_view, on=ops.CheckIndex | ops.Gather)
+class FoldShapes(Pass):
+    def run(self, graph: Graph) -> None:
+        _fold_sizes(graph)
+        rewrite(graph, _check_at_entry, _gather_to_view, on=ops.CheckIndex | ops.Gather)
 
 
 def _fold_sizes(graph: Graph) -> None:

@@ -3,12 +3,13 @@
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import ScaleBias
 from tenjit.dialect.types import DType, widened
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Affine, Read, affine_step, is_normal, is_sealed
 
 
-def form_scale_bias(graph: Graph) -> None:
-    rewrite(graph, _form, on=ops.Add | ops.Sub | ops.Mul | ops.Neg | ScaleBias)
+class FormScaleBias(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _form, on=ops.Add | ops.Sub | ops.Mul | ops.Neg | ScaleBias)
 
 
 def _form(tensor: Tensor) -> Tensor | None:

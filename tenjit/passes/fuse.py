@@ -23,6 +23,7 @@ from tenjit.dialect.groups import ANCHORS, is_free, outline, reads
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.module import Segment, all_segments
 from tenjit.dialect.types import FLOATS
+from tenjit.passes import Pass
 
 
 class Unfused(StrEnum):
@@ -58,8 +59,6 @@ def misfit(anchor: Tensor, reader: Tensor) -> Unfused:
     return Unfused.TWO_ANCHORS
 
 
-#: Bounds the time that LLVM spends on one kernel, and the depth of recursion in building it.
-MAX_MEMBERS = 96
 #: A cheap op is computed afresh for at most this many different readers' positions.
 MAX_RECOMPUTATIONS = 4
 #: A concatenation repeats its epilogue for each part.
@@ -82,31 +81,40 @@ class Cluster:
     placed: dict[Tensor, Position] = field(default_factory=dict)
 
 
-def fuse(graph: Graph, for_gpu: bool = False) -> None:
-    free = [tensor for tensor in graph.tensors() if is_free(tensor)]
-    for segment in list(all_segments(graph.body)):
-        _fuse_segment(graph, segment, for_gpu)
-    for tensor in reversed(free):
-        if not tensor.is_used:
-            graph.erase(tensor)
-        elif tensor.operands:  # The reshape of an output, whose group now stands after it.
-            tensor.operation.move_after(tensor.operands[0].operation)
+class Fuse(Pass):
+    #: Whether a product takes in a cast of its right operand. A CPU copies that operand into
+    #: panels anyway, and converts it on the way.
+    cast_while_packing: bool = True
+    #: The most ops in a group. It bounds LLVM's time for a kernel, and the depth of recursion.
+    max_ops: int = 96
 
+    def __post_init__(self) -> None:
+        self.check("max-ops", 1 <= self.max_ops <= 128, "from 1 to 128")
 
-def _fuse_segment(graph: Graph, segment: Segment, for_gpu: bool) -> None:
-    fusion = Fusion(graph.tensors(segment.operations))
-    for tensor in fusion.order:
-        if isinstance(tensor.op, ANCHORS) and not fusion.is_inner_concat(tensor):
-            fusion.push(tensor)
-    for tensor in reversed(fusion.order):
-        if not for_gpu:
-            fusion.cast_while_packing(tensor)
-        fusion.pull(tensor)
-    for tensor in fusion.order:
-        fusion.merge_loops(tensor)
-    for cluster, stores in fusion.schedule():
-        members = sorted(cluster.members, key=fusion.order.__getitem__)
-        outline(members, cluster.domain, stores, segment.end)
+    def run(self, graph: Graph) -> None:
+        free = [tensor for tensor in graph.tensors() if is_free(tensor)]
+        for segment in list(all_segments(graph.body)):
+            self._fuse_segment(graph, segment)
+        for tensor in reversed(free):
+            if not tensor.is_used:
+                graph.erase(tensor)
+            elif tensor.operands:  # The reshape of an output, whose group now stands after it.
+                tensor.operation.move_after(tensor.operands[0].operation)
+
+    def _fuse_segment(self, graph: Graph, segment: Segment) -> None:
+        fusion = Fusion(graph.tensors(segment.operations), self.max_ops)
+        for tensor in fusion.order:
+            if isinstance(tensor.op, ANCHORS) and not fusion.is_inner_concat(tensor):
+                fusion.push(tensor)
+        for tensor in reversed(fusion.order):
+            if self.cast_while_packing:
+                fusion.cast_while_packing(tensor)
+            fusion.pull(tensor)
+        for tensor in fusion.order:
+            fusion.merge_loops(tensor)
+        for cluster, stores in fusion.schedule():
+            members = sorted(cluster.members, key=fusion.order.__getitem__)
+            outline(members, cluster.domain, stores, segment.end)
 
 
 def _is_computed(tensor: Tensor) -> bool:
@@ -122,7 +130,8 @@ def _same_element(tensor: Tensor, a: Position, b: Position) -> bool:
 
 
 class Fusion:
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    def __init__(self, tensors: Iterable[Tensor], max_ops: int) -> None:
+        self.max_ops = max_ops
         self.order = {t: n for n, t in enumerate(filter(_is_computed, tensors))}
         #: What is needed after the segment.
         self.outputs = set(filter(self._leaves, self.order))
@@ -237,7 +246,7 @@ class Fusion:
         met = set(self.consumers[anchor])
         while waiting:
             tensor = heapq.heappop(waiting)[1]
-            if len(cluster.members) >= MAX_MEMBERS:
+            if len(cluster.members) >= self.max_ops:
                 self.refuse(tensor, cluster, Unfused.TOO_LARGE)
             elif tensor in self.cluster_of:
                 self.refuse(tensor, cluster, Unfused.TAKEN)
@@ -355,7 +364,7 @@ class Fusion:
         inlinable = isinstance(tensor.op, ops.Elementwise | ops.Gather)
         if isinstance(tensor.op, ops.Copy) or not (inlinable or self.is_inner_concat(tensor)):
             return Unfused.COPY if inlinable else Unfused.TWO_ANCHORS
-        if len(cluster.members) >= MAX_MEMBERS:
+        if len(cluster.members) >= self.max_ops:
             return Unfused.TOO_LARGE
         found = set()
         for user in self.readers_in(cluster, tensor):
@@ -413,7 +422,7 @@ class Fusion:
     def _can_merge(self, first: Cluster, second: Cluster) -> bool:
         if first.anchor or second.anchor or first.domain != second.domain:
             return False
-        if len(first.members) + len(second.members) > MAX_MEMBERS:
+        if len(first.members) + len(second.members) > self.max_ops:
             return False
         for tensor, placed in first.placed.items():
             if self.readers_in(second, tensor):

@@ -8,7 +8,7 @@ from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.types import widened
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import unbroadcast
 
 #: A score that is pushed this far down has a weight of exactly 0 beside any that is not.
@@ -17,8 +17,9 @@ HIDDEN = -1e30
 LEAST_KEYS = 32
 
 
-def limit_attention(graph: Graph) -> None:
-    rewrite(graph, _limit, on=Attention)
+class LimitAttention(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _limit, on=Attention)
 
 
 def _limit(tensor: Tensor) -> Tensor | None:

@@ -4,6 +4,7 @@ Fusion then usually folds the copy into the kernel that produces the tensor.
 """
 
 from dataclasses import replace
+from typing import Literal
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
@@ -16,18 +17,22 @@ from tenjit.dialect.groups import (
     locate_through_cast,
 )
 from tenjit.dialect.types import FLOATS, HALVES, widened
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import compactly
 
 FEW_COLUMNS, LONG_COLUMN = (2, 3, 4), 128
 
 
-def materialize(graph: Graph, for_gpu: bool = False) -> None:
-    if for_gpu:
-        rules = [_matrix_vector_as_reduction, _store_for_tiles]
-    else:
-        rules = [_unless_dot_products, _widen_halves, _widen_channels, _store_for_rows]
-    rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
+class Materialize(Pass):
+    #: Whose kernels will read the operands.
+    device: Literal["cpu", "cuda"] = "cpu"
+
+    def run(self, graph: Graph) -> None:
+        if self.device == "cuda":
+            rules = [_matrix_vector_as_reduction, _store_for_tiles]
+        else:
+            rules = [_unless_dot_products, _widen_halves, _widen_channels, _store_for_rows]
+        rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -15,16 +15,20 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BYTES, INT8, INT16, INT32, UINT8, Array, DType
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read
 
-#: Of which weights the CPU multiplies four at once. Two small ones times 255 fit an int16.
-Quads = Literal["all", "small", "none"]
+Dot4 = Literal["all", "small", "none"]
 _WORD = 4
 
 
-def narrow_integers(graph: Graph, quads: Quads) -> None:
-    rewrite(graph, partial(_narrow, quads), on=ops.Matmul | ops.Conv)
+class NarrowIntegers(Pass):
+    #: For which weights the CPU has an exact dot product of four bytes. It is "all" with VNNI.
+    #: AVX2 adds pairs of products in int16, so there only "small" weights are safe.
+    dot4: Dot4 = "none"
+
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, partial(_narrow, self.dot4), on=ops.Matmul | ops.Conv)
 
 
 def has_integer_kernel(product: Tensor) -> bool:
@@ -37,7 +41,7 @@ def has_integer_kernel(product: Tensor) -> bool:
     return w.rank == 2 and w.shape[-1] != 1
 
 
-def _narrow(quads: Quads, product: Tensor) -> Tensor | None:
+def _narrow(dot4: Dot4, product: Tensor) -> Tensor | None:
     (x, w), graph = product.operands, product.graph
     if x.dtype != INT32 or not has_integer_kernel(product):
         return None
@@ -48,7 +52,7 @@ def _narrow(quads: Quads, product: Tensor) -> Tensor | None:
     missing = -b.shape[-2] % _WORD
     if missing:
         b = np.pad(b, [(0, 0)] * (b.ndim - 2) + [(0, missing), (0, 0)])
-    if quads == "none" or (quads == "small" and not _is_small(b)):
+    if dot4 == "none" or (dot4 == "small" and not _is_small(b)):
         a = Read(a.tensor.astype(INT16), a.position)
     stored = a.over(x.shape)
     filled = fn.pad(stored, [0] * x.rank, [*[0] * (x.rank - 1), missing])

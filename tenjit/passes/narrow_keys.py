@@ -5,11 +5,12 @@ from dataclasses import replace
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.types import FLOAT32, HALVES
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 
-def narrow_keys(graph: Graph) -> None:
-    rewrite(graph, _narrow, on=Attention)
+class NarrowKeys(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _narrow, on=Attention)
 
 
 def _narrow(tensor: Tensor) -> Tensor | None:

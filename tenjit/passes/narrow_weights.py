@@ -4,46 +4,55 @@ Weights that the model gives as halves and casts stay halves, and others are rou
 """
 
 from collections.abc import Hashable
+from typing import Literal
 
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, ops
-from tenjit.dialect.types import FLOAT32, HALVES, Array, DType
+from tenjit.dialect.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, Array, DType
 from tenjit.errors import Error
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import behind_views
 
+HalfFormat = Literal["f16", "bf16"]
 
-def narrow_weights(graph: Graph, storage: DType | None = None) -> None:
-    # With its source, whose address nothing else may take meanwhile.
-    rounded: dict[Hashable, tuple[Array, Array]] = {}
 
-    def halves(operand: Tensor, may_round: bool) -> Tensor | None:
-        base, index = operand.unview()
-        if _widens_weights(base):
-            return base.operands[0].view(operand.shape, index)
-        if storage is None or base.dtype != FLOAT32 or (array := base.constant) is None:
-            return None
-        if may_round and place_of(array) not in rounded:
-            narrow = _round(array, storage)
-            rounded.update({place_of(a): (a, n) for a, n in [(array, narrow), (array.T, narrow.T)]})
-        found = rounded.get(place_of(array))
-        return found and graph.constant(found[1]).view(operand.shape, index)
+class NarrowWeights(Pass):
+    #: The type that float32 weights are rounded to. With None, nothing is rounded.
+    storage: HalfFormat | None = None
 
-    def multiply(product: Tensor) -> Tensor | None:
-        (x, w), op = product.operands, ops.Matmul(narrow=True)
-        if w.shape[-1] == 1 and (matrix := halves(x, may_round=x.shape[-2] != 1)):
-            return graph.emit(op, matrix, w)
-        return (weights := halves(w, may_round=True)) and graph.emit(op, x, weights)
+    def run(self, graph: Graph) -> None:
+        # With its source, whose address nothing else may take meanwhile.
+        rounded: dict[Hashable, tuple[Array, Array]] = {}
 
-    def gather(rows: Tensor) -> Tensor | None:
-        """A table is rounded only if it is also a product's weights."""
-        table, indices = rows.operands
-        narrow = halves(table, may_round=False)
-        return narrow and rows.op and graph.emit(rows.op, narrow, indices).astype(FLOAT32)
+        def halves(operand: Tensor, may_round: bool) -> Tensor | None:
+            base, index = operand.unview()
+            if _widens_weights(base):
+                return base.operands[0].view(operand.shape, index)
+            if self.storage is None or base.dtype != FLOAT32 or (array := base.constant) is None:
+                return None
+            if may_round and place_of(array) not in rounded:
+                narrow = _round(array, FLOAT16 if self.storage == "f16" else BFLOAT16)
+                rounded.update(
+                    {place_of(a): (a, n) for a, n in [(array, narrow), (array.T, narrow.T)]}
+                )
+            found = rounded.get(place_of(array))
+            return found and graph.constant(found[1]).view(operand.shape, index)
 
-    rewrite(graph, multiply, on=ops.Matmul)
-    rewrite(graph, gather, on=ops.Gather)
+        def multiply(product: Tensor) -> Tensor | None:
+            (x, w), op = product.operands, ops.Matmul(narrow=True)
+            if w.shape[-1] == 1 and (matrix := halves(x, may_round=x.shape[-2] != 1)):
+                return graph.emit(op, matrix, w)
+            return (weights := halves(w, may_round=True)) and graph.emit(op, x, weights)
+
+        def gather(rows: Tensor) -> Tensor | None:
+            """A table is rounded only if it is also a product's weights."""
+            table, indices = rows.operands
+            narrow = halves(table, may_round=False)
+            return narrow and rows.op and graph.emit(rows.op, narrow, indices).astype(FLOAT32)
+
+        rewrite(graph, multiply, on=ops.Matmul)
+        rewrite(graph, gather, on=ops.Gather)
 
 
 def stays_narrow(cast: Tensor) -> bool:

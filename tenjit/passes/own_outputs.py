@@ -9,10 +9,12 @@ from mlir import ir
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.groups import forwarded_operands, is_free
 from tenjit.dialect.module import blocks_of, segments
+from tenjit.passes import Pass
 
 
-def own_outputs(graph: Graph) -> None:
-    _own(graph, graph.body, set())
+class OwnOutputs(Pass):
+    def run(self, graph: Graph) -> None:
+        _own(graph, graph.body, set())
 
 
 def _own(graph: Graph, block: ir.Block, taken: set[Tensor]) -> None:

@@ -9,34 +9,42 @@ from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.quantized import BLOCK, INT8, Dequantize, QuantizedMatmul, run_length
 from tenjit.dialect.types import FLOAT32, INT32
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 
-def pack_quantized(graph: Graph, panel_width: int) -> None:
-    packed: dict[Tensor, list[Tensor]] = {}
-    matrices = [tensor for tensor in graph.tensors() if isinstance(tensor.op, Dequantize)]
-    for matrix in matrices:
-        if matrix.rank == 2:
-            with graph.before(matrix.operation):
-                packed[matrix] = [_in_panels(x, panel_width) for x in matrix.operands]
+class PackQuantized(Pass):
+    #: How many rows of the matrix lie side by side in a panel.
+    panel_width: int = 8
 
-    def read_planes(user: Tensor) -> Tensor | None:
-        a, b = user.operands
-        if isinstance(user.op, ops.Gather):
-            if a in packed and user.op.axis == 0:
-                rows = (
-                    graph.emit(user.op, plane, b) if plane.rank else plane for plane in packed[a]
-                )
-                return a.op.expand(*rows)
-        elif b.rank == 2 and (matrix := b.move_axis(0, 1)) in packed:
-            return _product(a, matrix, packed[matrix])
-        elif b.rank == 2 and a in packed:
-            return _product(b.move_axis(0, 1), a, packed[a]).move_axis(0, 1)
-        return None
+    def __post_init__(self) -> None:
+        self.check("panel-width", 1 <= self.panel_width <= 1024, "from 1 to 1024")
 
-    if matrices:
-        rewrite(graph, read_planes, on=ops.Matmul | ops.Gather)
-        rewrite(graph, _expand, on=Dequantize | ops.View)
+    def run(self, graph: Graph) -> None:
+        packed: dict[Tensor, list[Tensor]] = {}
+        matrices = [tensor for tensor in graph.tensors() if isinstance(tensor.op, Dequantize)]
+        for matrix in matrices:
+            if matrix.rank == 2:
+                with graph.before(matrix.operation):
+                    packed[matrix] = [_in_panels(x, self.panel_width) for x in matrix.operands]
+
+        def read_planes(user: Tensor) -> Tensor | None:
+            a, b = user.operands
+            if isinstance(user.op, ops.Gather):
+                if a in packed and user.op.axis == 0:
+                    rows = (
+                        graph.emit(user.op, plane, b) if plane.rank else plane
+                        for plane in packed[a]
+                    )
+                    return a.op.expand(*rows)
+            elif b.rank == 2 and (matrix := b.move_axis(0, 1)) in packed:
+                return _product(a, matrix, packed[matrix])
+            elif b.rank == 2 and a in packed:
+                return _product(b.move_axis(0, 1), a, packed[a]).move_axis(0, 1)
+            return None
+
+        if matrices:
+            rewrite(graph, read_planes, on=ops.Matmul | ops.Gather)
+            rewrite(graph, _expand, on=Dequantize | ops.View)
 
 
 def _expand(tensor: Tensor) -> Tensor | None:

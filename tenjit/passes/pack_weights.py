@@ -4,48 +4,94 @@ The op keeps its meaning, as its operand becomes a view that unpacks the panels 
 schedule finds that the view's index map is the one that it wants, and reads the weight in place.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from typing import Literal
 
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
-from tenjit.dialect.groups import has_narrow_groups, k_per_lane
+from tenjit.dialect.groups import has_narrow_groups, k_per_lane, panel_width
 from tenjit.dialect.types import Array, DType
-from tenjit.passes.dce import dce
+from tenjit.passes import Pass
+from tenjit.passes.dce import Dce
 from tenjit.passes.narrow_weights import place_of
 
-#: How wide the panels of a matrix with so many columns are.
-PanelWidth = Callable[[DType, int], int]
 #: A row is slower to gather from panels, so a smaller table keeps a copy of its own.
 LEAST_SHARED = 1 << 20
 
 
-def pack_weights(graph: Graph, panel_width: PanelWidth) -> None:
-    # With its source, whose address nothing else may take meanwhile.
-    packed: dict[Hashable, tuple[Tensor, Array]] = {}
-    tensors = graph.tensors()
-    readers = _gathers_by_table(tensors)
-    for tensor in tensors:
-        if not isinstance(op := tensor.op, ops.Matmul | ops.Conv):
-            continue
-        w = tensor.operands[1]
-        # A broadcast is left to be packed at run time, so that it does not grow.
-        if dims.estimate(w.size) > dims.estimate(w.unview()[0].size) or w.size == 0:
-            continue
-        if (array := w.constant) is None:
-            continue
-        groups = op.groups if isinstance(op, ops.Conv) else 1
-        key: Hashable = place_of(array), op.__class__.__name__, groups, tensor.operands[0].dtype
-        if key not in packed:
-            tied = readers.pop(place_of(array.T), []) if array.ndim == 2 else []
-            with graph.before(graph.operations()[0] if tied else tensor.operation):
-                dense = graph.constant(array) if has_narrow_groups(tensor) else None
-                view = dense or _pack(tensor, array, groups, panel_width)
-                for gather in tied:
-                    gather.operation.operands[0] = view.transpose([1, 0]).value
-            packed[key] = view, array
-        tensor.operation.operands[1] = packed[key][0].value
-    dce(graph)
+class PackWeights(Pass):
+    #: "panels" are NR columns wide, for a CPU's microkernel. "padded" is for a GPU: one panel,
+    #: whose rows are padded to whole vectors so that each starts aligned.
+    layout: Literal["panels", "padded"] = "panels"
+    vector_bytes: int = 16
+    #: How many vector registers there are. Only "panels" depends on it.
+    registers: int = 16
+
+    def __post_init__(self) -> None:
+        self.check("vector-bytes", self.vector_bytes in (16, 32, 64), "16, 32 or 64")
+        self.check("registers", 16 <= self.registers <= 64, "from 16 to 64")
+
+    def run(self, graph: Graph) -> None:
+        # With its source, whose address nothing else may take meanwhile.
+        packed: dict[Hashable, tuple[Tensor, Array]] = {}
+        tensors = graph.tensors()
+        readers = _gathers_by_table(tensors)
+        for tensor in tensors:
+            if not isinstance(op := tensor.op, ops.Matmul | ops.Conv):
+                continue
+            w = tensor.operands[1]
+            # A broadcast is left to be packed at run time, so that it does not grow.
+            if dims.estimate(w.size) > dims.estimate(w.unview()[0].size) or w.size == 0:
+                continue
+            if (array := w.constant) is None:
+                continue
+            groups = op.groups if isinstance(op, ops.Conv) else 1
+            key: Hashable = place_of(array), op.__class__.__name__, groups, tensor.operands[0].dtype
+            if key not in packed:
+                tied = readers.pop(place_of(array.T), []) if array.ndim == 2 else []
+                with graph.before(graph.operations()[0] if tied else tensor.operation):
+                    dense = graph.constant(array) if has_narrow_groups(tensor) else None
+                    view = dense or self._pack(tensor, array, groups)
+                    for gather in tied:
+                        gather.operation.operands[0] = view.transpose([1, 0]).value
+                packed[key] = view, array
+            tensor.operation.operands[1] = packed[key][0].value
+        Dce().run(graph)
+
+    def _pack(self, product: Tensor, array: Array, groups: int) -> Tensor:
+        """`array`, which is `[*batch, *depth, groups * columns]`, as a view of
+        `[*batch, groups, panels, *depth, width]`. The steps of a word come last."""
+        *lead, columns = array.shape
+        columns //= groups
+        batch = array.ndim - 2 if isinstance(product.op, ops.Matmul) else 0
+        word = k_per_lane(product.operands[0].dtype, array.dtype)
+        width = self._width(array.dtype if word == 1 else product.dtype, columns)
+        grouped = array.reshape(*lead, groups, columns)
+        if missing := -columns % width:
+            grouped = np.pad(grouped, [(0, 0)] * array.ndim + [(0, missing)])
+        # Still a strided view of the source: the one copy is made when the artifact is written.
+        split = grouped.reshape(*lead[:-1], lead[-1] // word, word, groups, -1, width)
+        panels = np.moveaxis(split, (-3, -2, -4), (batch, batch + 1, -1))
+        *outer, step, filter = indexing.identity(array.shape)
+        group, column = indexing.unravel(filter, (groups, columns))
+        index = [
+            *outer[:batch],
+            group,
+            column // width,
+            *outer[batch:],
+            step // word,
+            column % width,
+        ]
+        if word == 1:
+            return product.graph.constant(panels[..., 0]).view(array.shape, index)
+        return product.graph.constant(panels).view(array.shape, [*index, step % word])
+
+    def _width(self, dtype: DType, columns: int) -> int:
+        """How many columns each panel of a matrix has."""
+        if self.layout == "padded":
+            return columns + -columns % (self.vector_bytes // dtype.itemsize)
+        return panel_width(self.vector_bytes, self.registers, dtype, columns)
 
 
 def _gathers_by_table(tensors: list[Tensor]) -> dict[Hashable, list[Tensor]]:
@@ -56,25 +102,3 @@ def _gathers_by_table(tensors: list[Tensor]) -> dict[Hashable, list[Tensor]]:
             if table is not None and table.size >= LEAST_SHARED:
                 found.setdefault(place_of(table), []).append(tensor)
     return found
-
-
-def _pack(product: Tensor, array: Array, groups: int, panel_width: PanelWidth) -> Tensor:
-    """`array`, which is `[*batch, *depth, groups * columns]`, as a view of
-    `[*batch, groups, panels, *depth, width]`. The steps of a word come last."""
-    *lead, columns = array.shape
-    columns //= groups
-    batch = array.ndim - 2 if isinstance(product.op, ops.Matmul) else 0
-    word = k_per_lane(product.operands[0].dtype, array.dtype)
-    width = panel_width(array.dtype if word == 1 else product.dtype, columns)
-    grouped = array.reshape(*lead, groups, columns)
-    if missing := -columns % width:
-        grouped = np.pad(grouped, [(0, 0)] * array.ndim + [(0, missing)])
-    # Still a strided view of the source: the one copy is made when the artifact is written.
-    split = grouped.reshape(*lead[:-1], lead[-1] // word, word, groups, -1, width)
-    panels = np.moveaxis(split, (-3, -2, -4), (batch, batch + 1, -1))
-    *outer, step, filter = indexing.identity(array.shape)
-    group, column = indexing.unravel(filter, (groups, columns))
-    index = [*outer[:batch], group, column // width, *outer[batch:], step // word, column % width]
-    if word == 1:
-        return product.graph.constant(panels[..., 0]).view(array.shape, index)
-    return product.graph.constant(panels).view(array.shape, [*index, step % word])

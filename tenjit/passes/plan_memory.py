@@ -9,10 +9,12 @@ from mlir import ir
 from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.groups import NO_SLOT, Group, buffer_of, forwarded_operands, groups, is_group
 from tenjit.dialect.module import CONTROL_FLOW, blocks_of, terminator_of
+from tenjit.passes import Pass
 
 
-def plan_memory(graph: Graph) -> None:
-    Planner(graph).plan(graph.body)
+class PlanMemory(Pass):
+    def run(self, graph: Graph) -> None:
+        Planner(graph).plan(graph.body)
 
 
 class Planner:

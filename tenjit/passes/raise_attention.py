@@ -8,7 +8,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, Softmax
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import BOOL, widened
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import (
     REACH,
     Read,
@@ -33,8 +33,9 @@ class _Scores:
     bias: Tensor | None = None
 
 
-def raise_attention(graph: Graph) -> None:
-    rewrite(graph, _attention, on=ops.Matmul)
+class RaiseAttention(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _attention, on=ops.Matmul)
 
 
 def _attention(tensor: Tensor) -> Tensor | None:

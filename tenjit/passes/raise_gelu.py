@@ -7,7 +7,7 @@ import numpy as np
 
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import Gelu, ScaleBias
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import REACH, Read, affine, affine_step, is_close, is_sealed
 
 _ROOT = math.sqrt(2 / math.pi)
@@ -18,8 +18,9 @@ _ARGUMENTS: dict[type, list[float]] = {
 }
 
 
-def raise_gelu(graph: Graph) -> None:
-    rewrite(graph, _gelu, on=ops.Mul | ops.Div | ScaleBias)
+class RaiseGelu(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _gelu, on=ops.Mul | ops.Div | ScaleBias)
 
 
 def _gelu(tensor: Tensor) -> Tensor | None:

@@ -6,12 +6,13 @@ from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.composites import LayerNorm, RmsNorm
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import FLOATS
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read, Row, affine, is_close, is_sealed, quotients, reduced_row
 
 
-def raise_norms(graph: Graph) -> None:
-    rewrite(graph, _norm, on=ops.Div | ops.Mul)
+class RaiseNorms(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _norm, on=ops.Div | ops.Mul)
 
 
 def _norm(tensor: Tensor) -> Tensor | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.types import BYTES, FLOAT32, INT32
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read, behind_views, compactly
 from tenjit.passes.narrow_integers import has_integer_kernel
 
@@ -17,8 +17,9 @@ DEEPEST = 2**31 // 255**2
 _REACH = 16
 
 
-def raise_quantized(graph: Graph) -> None:
-    rewrite(graph, _in_integers, on=ops.Matmul | ops.Conv)
+class RaiseQuantized(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _in_integers, on=ops.Matmul | ops.Conv)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ Without the maximum, the spelt-out form overflows where `tj.softmax` would not, 
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import LogSoftmax, Softmax
 from tenjit.dialect.dims import Shape
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read, Row, is_sealed, quotients, reduced_row
 
 
-def raise_softmax(graph: Graph) -> None:
-    rewrite(graph, _softmax, on=ops.Div | ops.Mul)
-    rewrite(graph, _log_softmax, on=ops.Sub)
+class RaiseSoftmax(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _softmax, on=ops.Div | ops.Mul)
+        rewrite(graph, _log_softmax, on=ops.Sub)
 
 
 def _softmax(tensor: Tensor) -> Tensor | None:

@@ -8,7 +8,7 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, DType
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import (
     REACH,
     Read,
@@ -20,8 +20,9 @@ from tenjit.passes.matching import (
 )
 
 
-def simplify(graph: Graph) -> None:
-    rewrite(graph, _simplify, on=ops.Elementwise | ops.Reduce | ops.Scan | ops.View)
+class Simplify(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _simplify, on=ops.Elementwise | ops.Reduce | ops.Scan | ops.View)
 
 
 def _simplify(tensor: Tensor) -> Tensor | None:

@@ -9,33 +9,36 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import LayerNorm
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 
-def split_group_norm(graph: Graph) -> None:
-    if not any(isinstance(tensor.op, ops.Sliding) for tensor in graph.tensors()):
-        return
-    results: set[Tensor] = set()
+class SplitGroupNorm(Pass):
+    def run(self, graph: Graph) -> None:
+        if not any(isinstance(tensor.op, ops.Sliding) for tensor in graph.tensors()):
+            return
+        results: set[Tensor] = set()
 
-    def split(tensor: Tensor) -> Tensor | None:
-        if isinstance(tensor.op, LayerNorm):
-            if (image := _image(tensor)) is None:
-                return None
-            result = _normalized(image, tensor.shape[1], tensor.op.epsilon)
-        else:  # Exporters scale each group before they reshape it back.
-            image = next((x for x, _ in map(Tensor.unview, tensor.operands) if x in results), None)
-            if (
-                not image
-                or image.shape == tensor.shape
-                or not _is_reshape(tensor.operands[0], image)
-            ):
-                return None
-            operands = (x.reshape(image.shape) if x.rank else x for x in tensor.operands)
-            result = graph.emit(tensor.op, *operands)
-        results.add(result)
-        return result.reshape(tensor.shape)
+        def split(tensor: Tensor) -> Tensor | None:
+            if isinstance(tensor.op, LayerNorm):
+                if (image := _image(tensor)) is None:
+                    return None
+                result = _normalized(image, tensor.shape[1], tensor.op.epsilon)
+            else:  # Exporters scale each group before they reshape it back.
+                image = next(
+                    (x for x, _ in map(Tensor.unview, tensor.operands) if x in results), None
+                )
+                if (
+                    not image
+                    or image.shape == tensor.shape
+                    or not _is_reshape(tensor.operands[0], image)
+                ):
+                    return None
+                operands = (x.reshape(image.shape) if x.rank else x for x in tensor.operands)
+                result = graph.emit(tensor.op, *operands)
+            results.add(result)
+            return result.reshape(tensor.shape)
 
-    rewrite(graph, split, on=LayerNorm | ops.Elementwise)
+        rewrite(graph, split, on=LayerNorm | ops.Elementwise)
 
 
 def _is_reshape(view: Tensor, of: Tensor) -> bool:

@@ -3,7 +3,7 @@
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT32, FLOAT64
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read
 
 #: A narrower product is not halved, as each block packs its operands again.
@@ -16,30 +16,31 @@ HALVINGS = 3
 UNIT = 16
 
 
-def split_symmetric(graph: Graph) -> None:
-    diagonal: set[Tensor] = set()
+class SplitSymmetric(Pass):
+    def run(self, graph: Graph) -> None:
+        diagonal: set[Tensor] = set()
 
-    def blocks(right: Tensor, halvings: int) -> Tensor:
-        side = dims.estimate(right.shape[-1])
-        if not halvings or side < LEAST_SIDE:
-            diagonal.add(whole := fn.matmul(_transposed(right), right))
-            return whole
-        cut = side // (2 * UNIT) * UNIT
-        first, second = right.narrow(-1, 0, cut), right.narrow(-1, cut, side - cut)
-        corner = fn.matmul(_transposed(first), second)
-        upper = fn.concat([blocks(first, halvings - 1), corner], -1)
-        lower = fn.concat([_transposed(corner), blocks(second, halvings - 1)], -1)
-        return fn.concat([upper, lower], -2)
+        def blocks(right: Tensor, halvings: int) -> Tensor:
+            side = dims.estimate(right.shape[-1])
+            if not halvings or side < LEAST_SIDE:
+                diagonal.add(whole := fn.matmul(_transposed(right), right))
+                return whole
+            cut = side // (2 * UNIT) * UNIT
+            first, second = right.narrow(-1, 0, cut), right.narrow(-1, cut, side - cut)
+            corner = fn.matmul(_transposed(first), second)
+            upper = fn.concat([blocks(first, halvings - 1), corner], -1)
+            lower = fn.concat([_transposed(corner), blocks(second, halvings - 1)], -1)
+            return fn.concat([upper, lower], -2)
 
-    def split(product: Tensor) -> Tensor | None:
-        if product in diagonal or not _is_worth_it(product):
-            return None
-        left, right = product.operands
-        mirrored = _transposed(left)
-        symmetric = mirrored.shape == right.shape and Read.of(mirrored) == Read.of(right)
-        return blocks(right, HALVINGS) if symmetric else None
+        def split(product: Tensor) -> Tensor | None:
+            if product in diagonal or not _is_worth_it(product):
+                return None
+            left, right = product.operands
+            mirrored = _transposed(left)
+            symmetric = mirrored.shape == right.shape and Read.of(mirrored) == Read.of(right)
+            return blocks(right, HALVINGS) if symmetric else None
 
-    rewrite(graph, split, on=ops.Matmul)
+        rewrite(graph, split, on=ops.Matmul)
 
 
 def _is_worth_it(product: Tensor) -> bool:

@@ -11,17 +11,18 @@ from tenjit.dialect import Graph, Tensor, dims, elementwise, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
-from tenjit.passes import rewrite
+from tenjit.passes import Pass, rewrite
 
 MAX_TERMS = 4
 #: With fewer results nothing is gained, and a reduction is less to compile.
 MIN_RESULTS = 256
 
 
-def unroll_reductions(graph: Graph) -> None:
-    rewrite(graph, _tiny_product, on=ops.Matmul)
-    rewrite(graph, _unroll, on=ops.Reduce)
-    rewrite(graph, _stack, on=ops.Concat)
+class UnrollReductions(Pass):
+    def run(self, graph: Graph) -> None:
+        rewrite(graph, _tiny_product, on=ops.Matmul)
+        rewrite(graph, _unroll, on=ops.Reduce)
+        rewrite(graph, _stack, on=ops.Concat)
 
 
 def _is_few(count: Dim) -> bool:

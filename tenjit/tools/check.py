@@ -24,7 +24,7 @@ from tenjit.codegen.host import cuda as cuda_artifact
 from tenjit.codegen.host.cpu import CpuHost
 from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler import progress
-from tenjit.compiler.pipeline import PASS_NAMES, run_passes
+from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.compiler.reproducer import Settings, blamed, written_on_failure
 from tenjit.dialect import Graph, Tensor, dims
 from tenjit.dialect.dims import Dim, Variable
@@ -139,11 +139,11 @@ def _exact_stretches(graph: Graph, settings: Settings) -> list[list[_Stage]]:
         return _Stage(name, text, dict(graph.weights))
 
     stretches = [[snapshot("import")]]
-    for name in PASS_NAMES:
-        progress.step(name)
-        run_passes(graph, [name], settings.processor, settings.options)
-        if (stage := snapshot(name)).text != stretches[-1][-1].text:
-            stretches += [[]] if name in lossy else []
+    for step in pipeline_for(settings.processor, settings.options):
+        progress.step(step.name)
+        run_passes(graph, [step])
+        if (stage := snapshot(step.name)).text != stretches[-1][-1].text:
+            stretches += [[]] if step.name in lossy else []
             stretches[-1].append(stage)
     return stretches
 

@@ -8,7 +8,7 @@ import torch
 
 import tenjit
 from tenjit.codegen.host.cpu import generate
-from tenjit.compiler.pipeline import PASS_NAMES, run_passes
+from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.dialect import Graph, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, UINT8
@@ -141,7 +141,7 @@ def test_dequantized_operands_are_multiplied_as_integers():
 def test_other_cpus_get_their_own_instruction(target, instruction):
     w = bytes_of(INT8, 64, 64)
     graph = trace(lambda x: integer_matmul(x, x.graph.constant(w), None, None), ((6, 64), UINT8))
-    run_passes(graph, PASS_NAMES, target)
+    run_passes(graph, pipeline_for(target))
     assert instruction in generate(graph, target, "").stages["asm"]()
 
 

@@ -13,6 +13,8 @@ from tenjit.codegen.elementwise import BODIES
 from tenjit.compiler import pipeline
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.interpreter import interpret
+from tenjit.passes.fuse import Fuse
+from tenjit.target import host
 from tests.support.cli_tools import in_own_folder, saved, tenjit  # noqa: F401
 from tests.support.onnx_tools import Builder, normal
 
@@ -32,13 +34,14 @@ def dense():
 def test_the_dump_has_the_ir_after_every_pass(monkeypatch):
     monkeypatch.setenv("TENJIT_DUMP", "new/dump")
     model, folder = library.compile(dense()), Path("new/dump")
-    stages = [f"{n:02}-{name}.mlir" for n, name in enumerate(["imported", *pipeline.PASS_NAMES])]
+    names = [step.name for step in pipeline.pipeline_for(host())]
+    stages = [f"{n:02}-{name}.mlir" for n, name in enumerate(["imported", *names])]
     assert sorted(x.name for x in folder.iterdir()) == [*stages, "asm.s", "llvm.ll", "lowered.mlir"]
     for file, stage in (stages[0], "imported"), (stages[-1], "fused"), ("llvm.ll", "llvm"):
         assert (folder / file).read_text() == model.ir(stage)
 
     before, after = (folder / name for name in stages[-3:-1])
-    passed = tenjit("opt", before, "--passes", pipeline.PASS_NAMES[-2])
+    passed = tenjit("opt", before, "--passes", names[-2])
     assert passed.out.strip() == after.read_text().strip()
 
 
@@ -122,7 +125,7 @@ def buggy(*_, **__):
 
 
 BUGS = {
-    "the pass fuse": lambda patch: patch.setitem(pipeline.PASSES, "fuse", buggy),
+    "the pass fuse": lambda patch: patch.setattr(Fuse, "run", buggy),
     "code generation": lambda patch: patch.setitem(BODIES, ops.Tanh, buggy),
 }
 

@@ -9,11 +9,12 @@ import pytest
 
 import tenjit
 from tenjit import limits
-from tenjit.compiler.pipeline import PASS_NAMES, run_passes
+from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import interpret
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.onnx import import_onnx
+from tenjit.passes.fold_constants import FoldConstants
 from tenjit.target import find_target
 from tests.frontends.onnx.test_import import FUNCTION, X, parse, run
 from tests.support.onnx_tools import Builder, normal
@@ -117,7 +118,7 @@ def test_folding_stops_at_its_limit(monkeypatch):
     for _ in range(10):
         value = op.Concat(value, value, axis=0)
     graph = import_onnx(op.model())
-    run_passes(graph, ["fold-constants"], find_target("host"))
+    FoldConstants().run(graph)
     assert [weight.size for weight in graph.weights.values()] == [12_800]
     np.testing.assert_array_equal(interpret(graph, [])[0], np.tile(first, 1024))
 
@@ -125,7 +126,7 @@ def test_folding_stops_at_its_limit(monkeypatch):
 def test_a_vast_window_is_not_folded():
     pool = "MaxPool<kernel_shape = [4000000000], pads = [3999999999, 0]>(k)"
     graph = import_onnx(parse(f"<float[1,1,2] k = {{1, 2}}> {{ y = {pool} }}"))
-    run_passes(graph, ["fold-constants"], find_target("host"))
+    FoldConstants().run(graph)
     assert any(isinstance(tensor.op, ops.Pool) for tensor in graph.tensors())
 
 
@@ -207,7 +208,7 @@ def calls_to_plan(shape, nodes):
 
     sys.settrace(note)
     try:
-        run_passes(import_onnx(model), PASS_NAMES, find_target("host"))
+        run_passes(import_onnx(model), pipeline_for(find_target("host")))
     finally:
         sys.settrace(None)
     return count

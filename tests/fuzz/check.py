@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 import tenjit
-from tenjit.compiler.pipeline import PASS_NAMES, generate, run_passes
+from tenjit.compiler.pipeline import generate, pipeline_for, run_passes
 from tenjit.compiler.reproducer import Settings
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import Interpreter
@@ -69,9 +69,10 @@ def _check(case):
 
         target = {"host": host(), "cuda": GPU}.get(case.target) or cpu(case.target)
         checked, counts, evaluated = None, Counter(), {}
-        for name in None, *PASS_NAMES:
+        for step in None, *pipeline_for(target):
+            name = step and step.name
             with _stage(f"after {name or 'tracing'}"):
-                run_passes(graph, [name] if name else [], target)
+                run_passes(graph, [step] if step else [])
                 if (text := graph.module.operation.get_asm(assume_verified=True)) != checked:
                     verify(graph)
                     # The interpreter has no arena, so a plan for it would show nothing.

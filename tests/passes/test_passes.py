@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from tenjit.compiler.pipeline import PASS_NAMES, PASSES
+from tenjit.compiler.pipeline import pipeline_for
 from tenjit.dialect import Graph, TensorType, dims, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, Gelu, LayerNorm, RmsNorm, Softmax
@@ -14,15 +14,18 @@ from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.types import BFLOAT16, DTYPES, FLOATS, INTEGERS
 from tenjit.dialect.verifier import verify
 from tenjit.errors import InputError
+from tenjit.target import host
 
+PIPELINE = pipeline_for(host())
+PASSES = {step.name: step for step in PIPELINE}
 #: The pipeline, as far as it knows nothing of memory or of the target.
-ORDER = PASS_NAMES[: PASS_NAMES.index("fold-into-weights") + 1]
+ORDER = [step.name for step in PIPELINE[: PIPELINE.index(PASSES["fold-into-weights"]) + 1]]
 SIZES = {"b": 2, "s": 5, "t": 3}
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 2.5, -7.0, 1e-3, 300.0, math.inf, -math.inf, math.nan]
 
 
 def run_pass(name, graph):
-    PASSES[name](graph)
+    PASSES[name].run(graph)
     verify(graph)
 
 

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tenjit.compiler.pipeline import PASSES
+from tenjit.compiler.pipeline import pipeline_for
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.verifier import verify
+from tenjit.target import host
 from tools import op_reference
 
 ROOT = Path(__file__).parents[2]
@@ -22,9 +23,11 @@ def test_the_op_reference_is_current_and_complete():
 
 
 def test_every_pass_is_described_and_has_lit_tests():
-    for name in PASSES:
-        assert f"`{name}`" in IR_PAGE
-        assert name in (ROOT / "tests/lit/passes" / f"{name.replace('-', '_')}.mlir").read_text()
+    for step in pipeline_for(host()):
+        lit_test = (ROOT / "tests/lit/passes" / f"{step.name.replace('-', '_')}.mlir").read_text()
+        assert f"`{step.name}`" in IR_PAGE and step.name in lit_test
+        for option in step.option_types():
+            assert f"| `{step.name}` | `{option}` |" in IR_PAGE and f"{option}=" in lit_test
 
 
 def test_the_example_ir_means_what_the_text_says():

@@ -8,7 +8,7 @@ import numpy as np
 
 from tenjit.codegen.host import cuda as cuda_artifact
 from tenjit.codegen.host.cpu import generate
-from tenjit.compiler.pipeline import PASS_NAMES, run_passes
+from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify
 from tenjit.runtime import link
@@ -90,10 +90,10 @@ def trace(function, *types):
 def compile_graph(graph, target=None, threads=2, after_pass=lambda name: None):
     """A guarded model; on a GPU the stand-in driver guards. Each pass's result is verified."""
     target = target or host()
-    for name in PASS_NAMES:
-        run_passes(graph, [name], target)
+    for step in pipeline_for(target):
+        run_passes(graph, [step])
         verify(graph)
-        after_pass(name)
+        after_pass(step.name)
     if isinstance(target, Gpu):
         return Model(link(cuda_artifact.generate(graph, target, host(), "")))
     artifact = generate(graph, target, "")

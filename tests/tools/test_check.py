@@ -7,11 +7,12 @@ import pytest
 from tenjit.codegen import builder as b
 from tenjit.codegen import math
 from tenjit.codegen.elementwise import BODIES
-from tenjit.compiler import pipeline
 from tenjit.dialect import ops
 from tenjit.dialect.groups import NO_SLOT, groups
 from tenjit.passes import rewrite
-from tenjit.passes.plan_memory import plan_memory
+from tenjit.passes.form_scale_bias import FormScaleBias
+from tenjit.passes.plan_memory import PlanMemory
+from tenjit.passes.raise_gelu import RaiseGelu
 from tests.support.cli_tools import CONTROL_FLOW, in_own_folder, saved, tenjit  # noqa: F401
 from tests.support.onnx_tools import Builder, normal
 
@@ -82,27 +83,29 @@ def test_one_wrong_element_shows_among_huge_ones(monkeypatch, special, message):
     op = Builder()
     op.Max(op.Neg(op.Abs(op.input("x", 50, 40))), op.input("z", 50, 40))
     # It would take the place of the Neg.
-    monkeypatch.setitem(pipeline.PASSES, "form-scale-bias", lambda graph: None)
+    monkeypatch.setattr(FormScaleBias, "run", lambda self, graph: None)
     fault = check(*saved(op.model(), x=x, z=np.full_like(x, -np.inf)))["fault"]
     assert fault["detail"] == f"1 of 2000 elements differ, and the one at [31, 7] {message}"
 
 
 def test_a_pass_that_changes_the_results_is_named(monkeypatch):
-    def drop_tanh(graph):
+    def drop_tanh(self, graph):
         rewrite(graph, lambda tensor: tensor.operands[0], on=ops.Tanh)
 
-    monkeypatch.setitem(pipeline.PASSES, "raise-gelu", drop_tanh)
+    monkeypatch.setattr(RaiseGelu, "run", drop_tanh)
     fault = check(*saved(layers()))["fault"]
     assert (fault["kind"], fault["name"]) == ("pass", "raise-gelu")
 
 
 def test_a_fault_between_the_kernels_is_not_blamed_on_one(monkeypatch):
-    def one_slot(graph):
-        plan_memory(graph)
+    plan_memory = PlanMemory.run
+
+    def one_slot(self, graph):
+        plan_memory(self, graph)
         for group in groups(graph):
             group.slots = [slot if slot == NO_SLOT else 0 for slot in group.slots]
 
-    monkeypatch.setitem(pipeline.PASSES, "plan-memory", one_slot)
+    monkeypatch.setattr(PlanMemory, "run", one_slot)
     op = Builder()
     op.MatMul(op.CumSum(op.input("x", 8, 8), 0), op.CumSum(op.input("z", 8, 8), 0))
     found = check(*saved(op.model()))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import tenjit as library
-from tenjit.compiler.pipeline import PASS_NAMES, run_passes
+from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.dialect import Graph
 from tenjit.frontends.onnx import import_onnx
 from tenjit.passes.fuse import Unfused
@@ -97,7 +97,7 @@ def test_values_are_followed_through_control_flow():
 
 
 def reasons(graph):
-    run_passes(graph, PASS_NAMES, host())
+    run_passes(graph, pipeline_for(host()))
     wiring = Wiring(graph)
     return [edge.not_fused_because for group in wiring.groups for edge in wiring.edges(group)]
 

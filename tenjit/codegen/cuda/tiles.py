@@ -27,11 +27,6 @@ from tenjit.dialect.types import BOOL, HALVES, DType, widened
 MOST_UNROLLED = 8
 
 
-def padded_columns(dtype: DType, columns: int) -> int:
-    """The width at which a constant matrix is packed: one panel, whose rows all start aligned."""
-    return columns + -columns % (nvvm.ALIGNMENT // dtype.itemsize)
-
-
 @dataclass(frozen=True)
 class SharedTile:
     """A `[size_mn, size_k]` tile in shared memory, which may be the first of a ring of stages."""

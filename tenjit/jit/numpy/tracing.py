@@ -56,7 +56,7 @@ from tenjit.jit.specialization import (
     TraceRequest,
     int_as_shape,
 )
-from tenjit.passes.dce import dce
+from tenjit.passes.dce import Dce
 
 
 def is_tracing() -> bool:
@@ -425,7 +425,7 @@ def set_outputs(trace: FunctionTrace, outputs: Mapping[str, Tensor]) -> list[Con
     if not (unbound := {symbol for symbol, *_ in trace.bindings} - set(graph.symbols)):
         return conditions
     if not trace.for_model:
-        dce(graph)
+        Dce().run(graph)
     conditional = set() if trace.for_model else {operation for operation, _ in required}
     computing = (operation for operation in graph.operations() if operation not in conditional)
     used = unbound & {symbol for op in computing for symbol in used_symbols(graph, op)}

@@ -1,4 +1,7 @@
 // RUN: tenjit opt %s --passes fuse | FileCheck %s
+// RUN: tenjit opt %s --passes fuse --device cuda | FileCheck %s --check-prefix GPU
+// RUN: tenjit opt %s --passes 'fuse{cast-while-packing=false}' | FileCheck %s --check-prefix GPU
+// RUN: tenjit opt %s --passes 'fuse{max-ops=1}' | FileCheck %s --check-prefix ONE
 
 // Views between a producer and its consumer change nothing.
 // CHECK-LABEL: @chain_through_views(
@@ -205,6 +208,10 @@ func.func @costly_broadcast(%arg0: tensor<4x8xf32>, %arg1: tensor<8xf32>) -> ten
 // CHECK: tj.neg
 // CHECK: tj.add
 // CHECK-NOT: scf.execute_region
+// ONE-LABEL: @cheap_broadcast(
+// ONE-NEXT: scf.execute_region
+// ONE-NEXT: tj.neg
+// ONE-NEXT: scf.yield
 func.func @cheap_broadcast(%arg0: tensor<4x8xf32>, %arg1: tensor<8xf32>) -> tensor<4x8xf32> {
   %0 = "tj.neg"(%arg1) : (tensor<8xf32>) -> tensor<8xf32>
   %1 = "tj.view"(%0) {index = ["i1"]} : (tensor<8xf32>) -> tensor<4x8xf32>
@@ -314,6 +321,10 @@ func.func @narrow_transpose(%a: tensor<100x8xf32>, %b: tensor<8x10xf32>) -> tens
 // CHECK: scf.execute_region
 // CHECK-NEXT: "tj.cast"(%arg1)
 // CHECK-NEXT: tj.matmul
+// A GPU packs nothing, so there each cast is a kernel.
+// GPU-LABEL: @cast_weights(
+// GPU: "tj.cast"(%arg1)
+// GPU-NEXT: scf.yield
 func.func @cast_weights(%x: tensor<4x4xbf16>, %w: tensor<4x4xbf16>) -> tensor<4x4xf32> {
   %0 = "tj.cast"(%x) : (tensor<4x4xbf16>) -> tensor<4x4xf32>
   %1 = "tj.cast"(%w) : (tensor<4x4xbf16>) -> tensor<4x4xf32>

@@ -1,8 +1,14 @@
 // RUN: tenjit opt %s --passes materialize | FileCheck %s
+// RUN: tenjit opt %s --passes 'materialize{device=cpu}' --device cuda | FileCheck %s
+// RUN: tenjit opt %s --passes materialize --device cuda | FileCheck %s --check-prefix GPU
 
 // CHECK-LABEL: @transposed_rows(
 // CHECK: %[[C:.*]] = "tj.copy"
 // CHECK-NEXT: "tj.matmul"(%[[C]], %arg0)
+// A GPU loads its tiles through any view.
+// GPU-LABEL: @transposed_rows(
+// GPU-NEXT: tj.view
+// GPU-NEXT: tj.matmul
 func.func @transposed_rows(%arg0: tensor<3x3xf32>) -> tensor<3x3xf32> {
   %0 = "tj.view"(%arg0) {index = ["i1", "i0"]} : (tensor<3x3xf32>) -> tensor<3x3xf32>
   %1 = "tj.matmul"(%0, %arg0) : (tensor<3x3xf32>, tensor<3x3xf32>) -> tensor<3x3xf32>
@@ -28,6 +34,9 @@ func.func @rows_apart(%arg0: tensor<3x3xf32>) -> tensor<2x3xf32> {
 // CHECK-NEXT: %[[A:.*]] = "tj.cast"(%arg0)
 // CHECK-NEXT: "tj.matmul"(%[[A]], %arg1) {{.*}} -> tensor<3x3xf32>
 // CHECK-NEXT: tj.cast{{.*}} -> tensor<3x3xf16>
+// A GPU multiplies halves as they are.
+// GPU-LABEL: @halves(
+// GPU-NEXT: "tj.matmul"(%arg0, %arg1) {{.*}} -> tensor<3x3xf16>
 func.func @halves(%arg0: tensor<3x3xf16>, %arg1: tensor<3x3xf16>) -> tensor<3x3xf16> {
   %0 = "tj.matmul"(%arg0, %arg1) : (tensor<3x3xf16>, tensor<3x3xf16>) -> tensor<3x3xf16>
   return %0 : tensor<3x3xf16>

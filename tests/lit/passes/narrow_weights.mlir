@@ -1,5 +1,6 @@
 // RUN: tenjit opt %s --passes fold-constants,narrow-weights | FileCheck %s --check-prefixes CHECK,GIVEN
 // RUN: tenjit opt %s --passes narrow-weights --weights f16 | FileCheck %s --check-prefixes CHECK,F16
+// RUN: tenjit opt %s --passes 'narrow-weights{storage=f16}' --weights bf16 | FileCheck %s --check-prefixes CHECK,F16
 
 // CHECK-LABEL: @constant(
 // GIVEN: tj.matmul{{.*}} (tensor<5x1xf32>, tensor<1x2xf32>)

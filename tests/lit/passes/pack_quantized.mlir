@@ -1,4 +1,6 @@
 // RUN: tenjit opt %s --passes pack-quantized --target x86-64 | FileCheck %s
+// RUN: tenjit opt %s --passes 'pack-quantized{panel-width=4}' --device cuda | FileCheck %s
+// RUN: tenjit opt %s --passes pack-quantized --device cuda | FileCheck %s --check-prefix GPU
 
 // The rows are rounded to bytes, and the matrix is padded to one panel.
 // CHECK-LABEL: @product(
@@ -6,6 +8,9 @@
 // CHECK: tj.round
 // CHECK: "tj.quantized_matmul"({{.*}}) {bits = 4 : i64, columns = 2 : i64, zero = 8 : i64}
 // CHECK-NOT: tj.dequantize
+// GPU-LABEL: @product(
+// GPU: tensor<1x4x8xui32>
+// GPU: tj.quantized_matmul
 func.func @product(%arg0: tensor<3x32xf32>) -> (tensor<3x2xf32>) {
   %0 = "tj.constant"() {value = dense<[[1734834296, 1162171990, 589509684, 16847378], [875836468, 589505315, 303174162, 16843009]]> : tensor<2x4xui32>} : () -> tensor<2x4xui32>
   %1 = "tj.constant"() {value = dense<[[-3.875000e+00], [-7.875000e+00]]> : tensor<2x1xf16>} : () -> tensor<2x1xf16>

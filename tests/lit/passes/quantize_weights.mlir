@@ -1,4 +1,5 @@
 // RUN: tenjit opt %s --passes quantize-weights --weights q4_0 | FileCheck %s
+// RUN: tenjit opt %s --passes 'quantize-weights{format=q4_0}' | FileCheck %s
 
 // A constant whose depth is whole blocks.
 // CHECK-LABEL: @rounded(
