@@ -1,9 +1,10 @@
-"""`device="auto"`: each call runs where it should finish first."""
+"""`device="auto"`: runs each call on the device that a cost model expects to be faster."""
 
 import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from tenjit.errors import Error, memory_for
@@ -13,24 +14,26 @@ from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.cuda_driver import capability
 from tenjit.runtime.executable import Executable, Profile
 from tenjit.runtime.inputs import Array, as_arrays, is_on_gpu
-from tenjit.runtime.linked import LinkedExecutable
+from tenjit.runtime.linked import CACHED_SHAPES, LinkedExecutable, Shape
 from tenjit.runtime.threads import new_lock, thread_count
 from tenjit.target import CUDA_ARCHS, Gpu
 
 if TYPE_CHECKING:
     from tenjit.dialect import Graph
 
-# In a second. Those of the GPU are a modest card's on paper, and have not been measured.
+# Rates per second. The GPU's are from a modest card's data sheet, and have not been measured.
 CORE_FLOPS, CORE_BYTES, CPU_BYTES = 60e9, 15e9, 60e9
 GPU_FLOPS, GPU_BYTES, LINK_BYTES = 8e12, 400e9, 8e9
-#: What the GPU adds for a call, for each launch and for each tensor that is copied.
+#: The GPU's overhead for a call, for each launch and for each tensor that is copied.
 CALL_SECONDS, LAUNCH_SECONDS, COPY_SECONDS = 15e-6, 3e-6, 8e-6
-#: How many sets of input shapes a model remembers its choice for.
-_CHOICES = 256
 
 
 def faster_device(work: Sequence[tuple[int, int]], copies: Sequence[int], threads: int) -> str:
-    """For the operations and bytes of each launch, and the bytes of each input and output."""
+    """Return "cpu" or "cuda", by a roofline estimate for each.
+
+    `work` has the operations and the bytes of each launch. `copies` has the bytes of each input and
+    output.
+    """
 
     def seconds(flops: float, traffic: float) -> float:
         return sum(max(operations / flops, moved / traffic) for operations, moved in work)
@@ -46,7 +49,7 @@ def has_gpu(options: Options) -> bool:
 
 
 def likely_device(graph: "Graph", options: Options, examples: Iterable[Any]) -> str:
-    """The device to compile for first. No kernels exist yet, so the graph counts as one."""
+    """The device to compile for first. No kernels exist yet, so the graph counts as one launch."""
     if any(map(is_on_gpu, examples)):
         return "cuda"
     from tenjit.codegen.sizes import flops_of
@@ -59,7 +62,7 @@ def likely_device(graph: "Graph", options: Options, examples: Iterable[Any]) -> 
 
 
 class AutoExecutable(Executable):
-    """Its kernels and IR are those of the device that ran last."""
+    """Chooses a device at each call. Its kernels and IR are those of the device that ran last."""
 
     def __init__(
         self,
@@ -67,12 +70,14 @@ class AutoExecutable(Executable):
         options: Options,
         other: Callable[[], LinkedExecutable] | None = None,
     ) -> None:
-        """`other` gives the executable for the second device, if there is one."""
+        """`other` builds the executable for the second device, if there is one."""
         self.inputs, self.outputs = first.inputs, first.outputs
-        self._options, self._threads, self._other = options, thread_count(options.threads), other
-        self._follow(first)
+        self._options, self._other = options, other
+        self._make_latest(first)
         self._by_device = {first.artifact.device: first}
-        self._choices: dict[tuple[tuple[int, ...], ...], str] = {}
+        # Always by the first device's plan, so that equal calls give equal bits.
+        choose = partial(_device_for_shapes, first, thread_count(options.threads))
+        self._device_for = lru_cache(CACHED_SHAPES)(choose)
         #: The one process that can use the GPU: a child of `fork` cannot.
         self._process = os.getpid() if other else None
         self._lock = new_lock()
@@ -87,7 +92,7 @@ class AutoExecutable(Executable):
         return cls(link(first, options.threads), options, lambda: link(other(), options.threads))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """With the code for both devices, so that the other side need not compile."""
+        """The pickle has the code for both devices, so that its receiver need not compile."""
         self._compile_other()
         return _unpickle, (self._by_device, self._options)
 
@@ -117,25 +122,14 @@ class AutoExecutable(Executable):
             device = "cuda"
         else:
             given = as_arrays(self.inputs, given)
-            device = self._choices.get(tuple([x.shape for x in given])) or self._weigh(given)
-        return self._follow(self._by_device.get(device) or self._compile_other()[device]), given
+            device = self._device_for(tuple([x.shape for x in given]))
+        return self._make_latest(
+            self._by_device.get(device) or self._compile_other()[device]
+        ), given
 
-    def _follow(self, latest: LinkedExecutable) -> LinkedExecutable:
+    def _make_latest(self, latest: LinkedExecutable) -> LinkedExecutable:
         self._latest, self.kernels, self.artifact = latest, latest.kernels, latest.artifact
         return latest
-
-    def _weigh(self, arrays: Sequence[Array]) -> str:
-        # Always by the same plan, so that equal calls go to one device and give equal bits.
-        shapes = tuple([array.shape for array in arrays])
-        plan = next(iter(self._by_device.values())).plan(shapes)
-        copies = [array.nbytes for array in arrays]
-        for info, shape in zip(self.outputs, plan.output_shapes):
-            copies.append(math.prod(shape) * info.dtype.itemsize)
-        if len(self._choices) >= _CHOICES:
-            self._choices.clear()
-        work = list(zip(plan.work[::2], plan.work[1::2]))
-        self._choices[shapes] = device = faster_device(work, copies, self._threads)
-        return device
 
     def _compile_other(self) -> dict[str, LinkedExecutable]:
         with self._lock, memory_for("compiling"):
@@ -143,6 +137,15 @@ class AutoExecutable(Executable):
                 other = self._other()
                 self._by_device[other.artifact.device], self._other = other, None
             return self._by_device
+
+
+def _device_for_shapes(
+    executable: LinkedExecutable, threads: int, shapes: tuple[Shape, ...]
+) -> str:
+    plan = executable.plan(shapes)
+    tensors = zip(executable.inputs + executable.outputs, [*shapes, *plan.output_shapes])
+    copies = [math.prod(shape) * info.dtype.itemsize for info, shape in tensors]
+    return faster_device(list(zip(plan.work[::2], plan.work[1::2])), copies, threads)
 
 
 def _unpickle(by_device: Mapping[str, LinkedExecutable], options: Options) -> AutoExecutable:

@@ -1,12 +1,16 @@
-"""An ONNX model that takes as inputs what the compiler must know, such as axes or scales."""
+"""Compiles an ONNX model once for each value of the inputs that must be constants.
+
+Some ops take as an input what the compiler needs at compile time, such as axes or scales.
+"""
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+from cachetools import LRUCache
 from onnx import ModelProto
 from onnx.external_data_helper import uses_external_data
 
@@ -27,9 +31,9 @@ _VARIANTS = 64
 
 
 class ByValueExecutable(Executable):
-    """Compiles at the call, once for each value of those inputs.
+    """Compiles during a call, when it meets new values of those inputs.
 
-    Its outputs, kernels and IR are those of the latest call. Until there is one, the outputs are as
+    Its outputs, kernels and IR are those of the latest call. Before the first, the outputs are as
     the model declares them.
     """
 
@@ -44,12 +48,12 @@ class ByValueExecutable(Executable):
         self.inputs = tuple(TensorInfo(*entry) for entry in inputs)
         self.outputs, self.kernels = tuple(TensorInfo(*entry) for entry in outputs), ()
         self._reason, self._names = str(need), list(need.names)
-        self._variants: dict[tuple[tuple[tuple[int, ...], bytes], ...], Executable] = {}
+        self._variants: LRUCache[Hashable, Executable] = LRUCache(_VARIANTS)
         self._latest: Executable | None = None
         self._lock = new_lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As its source, since the other side has to compile for the values that it meets."""
+        """The pickle has the source, since its receiver must compile for the values it meets."""
         source = self._source
         if any(map(uses_external_data, source.model.graph.initializer)):
             raise UnsupportedError(
@@ -78,18 +82,17 @@ class ByValueExecutable(Executable):
         )
 
     def _select(self, given: Sequence[Any]) -> Executable:
+        """The executable for the values in `given`, which is compiled if need be."""
         named = {info.name: (info, value) for info, value in zip(self.inputs, given, strict=True)}
         with self._lock:
             while True:
                 values = {name: self._parameter(*named[name]) for name in self._names}
                 key = tuple((value.shape, value.tobytes()) for value in values.values())
                 try:
-                    variant = self._variants.pop(key, None) or self._compile(values)
+                    variant = self._variants.get(key) or self._compile(values)
                     break
-                except ValuesNeeded as need:  # The importer stops at the first that it lacks.
+                except ValuesNeeded as need:  # The importer stops at the first value that it lacks.
                     self._names += need.names
-            if len(self._variants) >= _VARIANTS:
-                del self._variants[next(iter(self._variants))]
             self._variants[key] = self._latest = variant
             self.outputs, self.kernels = variant.outputs, variant.kernels
         return variant

@@ -1,4 +1,9 @@
-"""Loads and calls an artifact. Nothing here knows MLIR, ONNX or PyTorch."""
+"""Loads and calls compiled code. Nothing here imports MLIR, ONNX or PyTorch.
+
+A `Model` (model.py) is a `Signature` over an `Executable` (executable.py). The executable is either
+an `Artifact` that `link` has put into this process (linked.py, cpu.py, cuda.py), or an exported
+library (loaded.py).
+"""
 
 from typing import TYPE_CHECKING
 

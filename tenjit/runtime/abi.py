@@ -1,9 +1,4 @@
-"""The C interface of exported libraries, for ctypes. docs/export.md describes it.
-
-What an exported library says about itself. docs/export.md describes the format.
-
-Reads the little of an ELF file that must be known before it is safe to load.
-"""
+"""An exported library's C interface for ctypes, and its manifest. See docs/export.md."""
 
 import ctypes
 import dataclasses
@@ -21,10 +16,10 @@ from tenjit.errors import Error, InputError, ModelError, UnsupportedError
 from tenjit.runtime.artifact import Kernel, TensorInfo
 
 VERSION = 1
-#: DLPack's kinds of device.
+#: DLPack's device types.
 CPU, CUDA = 1, 2
 OPTION_THREADS, OPTION_GPU, OPTION_STREAM = 1, 2, 3
-#: For `tenjit.load` alone. Its value is `signals.TABLE`.
+#: Reserved for `tenjit.load`. Its value is `signals.TABLE`.
 OPTION_SIGNALS = -1
 
 
@@ -40,6 +35,7 @@ class Status(IntEnum):
 
 
 def error(status: int, message: bytes) -> Error:
+    """The exception for a status and its message."""
     kinds: dict[int, type[Error]] = {
         Status.BAD_TENSOR: InputError,
         Status.UNSUPPORTED: UnsupportedError,
@@ -48,6 +44,8 @@ def error(status: int, message: bytes) -> Error:
 
 
 class Mode(IntEnum):
+    """What `NAME_run` does with its outputs."""
+
     CONTEXT_BUFFERS = 0
     CALLER_BUFFERS = 1
     SHAPES_ONLY = 2
@@ -58,6 +56,8 @@ class Option(ctypes.Structure):
 
 
 class DLTensor(ctypes.Structure):
+    """DLPack's tensor, which the header calls `tenjit_tensor`."""
+
     _fields_ = (
         ("data", c_void_p),
         ("device_type", c_int32),
@@ -82,7 +82,7 @@ FUNCTIONS: dict[str, list[Any]] = {
 
 
 def dtype_of(dtype: np.dtype[Any]) -> tuple[int, int, int]:
-    """DLPack's code, bits and lanes."""
+    """DLPack's code, bits and lanes for `dtype`."""
     code = 4 if dtype.name == "bfloat16" else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind]
     return code, dtype.itemsize * 8, 1
 
@@ -92,6 +92,8 @@ _MANIFEST_SECTION = ".tenjit.manifest"
 
 @dataclass(frozen=True)
 class LibraryManifest:
+    """What an exported library says about itself, as JSON in an ELF section."""
+
     abi: int
     name: str
     #: What the names of the library's functions start with.
@@ -108,9 +110,9 @@ class LibraryManifest:
 
     @classmethod
     def read(cls, file: BinaryIO) -> Self:
-        """The manifest of a library, none of whose code is run."""
+        """Read the manifest of a library without running any of its code."""
         try:
-            section = read_section(file, _MANIFEST_SECTION)
+            section = _read_section(file, _MANIFEST_SECTION)
         except EOFError:
             raise ModelError(f"{file.name}: the library is truncated") from None
         if section is None:
@@ -126,15 +128,15 @@ class LibraryManifest:
             return cls(
                 **{key: fields[key] for key in ("abi", "name", "prefix", "architecture", "device")},
                 features=tuple(fields["features"]),
-                inputs=tuple(map(_tensor, fields["inputs"])),
-                outputs=tuple(map(_tensor, fields["outputs"])),
+                inputs=tuple(map(_tensor_info, fields["inputs"])),
+                outputs=tuple(map(_tensor_info, fields["outputs"])),
                 kernels=tuple(Kernel(k["name"], tuple(k["ops"])) for k in fields["kernels"]),
             )
         except (ValueError, KeyError, TypeError):
             raise ModelError(f"{file.name}: the library's manifest is damaged") from None
 
 
-def _tensor(fields: dict[str, Any]) -> TensorInfo:
+def _tensor_info(fields: dict[str, Any]) -> TensorInfo:
     if fields["dtype"] == "bfloat16":
         import ml_dtypes  # noqa: F401  Importing it teaches NumPy the name.
     dtype = np.dtype(fields["dtype"])
@@ -144,21 +146,25 @@ def _tensor(fields: dict[str, Any]) -> TensorInfo:
 
 _ELF_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian.
 _MACHINES = {62: "x86_64", 183: "aarch64"}
-#: The offsets of the tables of segments and of sections, their lengths, and the section of names.
+#: The fields that are read: e_phoff, e_shoff, e_phnum, e_shnum and e_shstrndx.
 _HEADER = struct.Struct("<32xQQ8xH2xHH")
-#: The offset and the size in the file.
+#: p_offset and p_filesz.
 _SEGMENT = struct.Struct("<8xQ16xQ16x")
-#: The offset of the name, and the offset and the size in the file.
+#: sh_name, sh_offset and sh_size.
 _SECTION = struct.Struct("<I20xQQ24x")
 
 
 def architecture(header: bytes) -> str:
+    """The architecture of an ELF file, from its first bytes."""
     return _MACHINES[int.from_bytes(header[18:20], "little")]
 
 
-def read_section(file: BinaryIO, name: str) -> bytes | None:
-    """None if the file is not ELF or has no such section. EOFError if any part of it is missing:
-    the dynamic loader would map that part regardless, and crash on touching it."""
+def _read_section(file: BinaryIO, name: str) -> bytes | None:
+    """The content of a section, or None if the file is not ELF or has no such section.
+
+    Raises EOFError if the file is truncated. The dynamic loader would map the missing part all the
+    same, and crash on touching it.
+    """
     length = os.fstat(file.fileno()).st_size
 
     def check(offset: int, size: int) -> None:

@@ -1,33 +1,31 @@
-"""What compiling gives: object code, packed weights and a signature.
+"""`Artifact`, the result of compiling, and the calling convention of its code.
 
 The object code has two entry points. Both take a *frame*, an array of int64 that `Frame` lays out.
 
-    plan(frame) -> status    From the symbols, works out the outputs' sizes and the arena's.
+    plan(frame) -> status    From the symbols, computes the outputs' shapes and the arena's size.
     run(frame) -> status     Launches every kernel.
 
-A status is 0, or 1 + the number of the requirement (`plan`) or index check (`run`) that failed.
-`run` gives the status of a requirement negated, `ARENA_TOO_SMALL` or `INTERRUPTED`. If it fails,
-it first puts back what it has overwritten of inputs that are updated in place.
+A status of 0 is success. `plan` returns n + 1 if requirement n fails. `run` returns n + 1 if index
+check n fails, -(n + 1) if requirement n does, `ARENA_TOO_SMALL` or `INTERRUPTED`. Before it fails,
+`run` restores the inputs that it has updated in place.
 
-A *late* symbol gets its value in `run`, and starts as 0. An output whose shape has one is late too:
-`run` leaves it in the arena and puts its address in the frame, and `plan` then tells its shape.
-For a GPU, `cuda/convention.py` says what takes the place of `run`.
+A *data-dependent* symbol starts as 0, and gets its value in `run`. An output with such a symbol in
+its shape stays in the arena: `run` puts its address in the frame, and `plan` then tells its shape.
 
-How a CUDA artifact is called. Its `plan` is the CPU's, with the arena on the GPU.
+For a GPU, `plan` is the same, and the functions below take the place of `run`. Their caller owns
+two kinds of state, both arrays of int64 that start as zeros: a `Device` for each GPU that the model
+runs on, and a `Queue` for each call that may be under way at one time.
 
-The caller owns two kinds of state, both arrays of int64 that start as zeros: a *device* for each
-GPU that the model runs on, and a *queue* for each call that may be under way at one time.
-
-    describe(device)                 In the model's code. Says what the model needs.
+    describe(device)                 Writes what the model needs. Only this is in the model's code.
     attach(queue) -> status          The first queue of a device loads the module and the weights.
     call(queue, frame) -> status     Runs the model.
     deliver(queue, destination, on_gpu, source, bytes) -> status
-                                     Copies a late output from the arena, where the call left it.
-    detach(queue)                    The last queue of a device frees them.
+                                     Copies a data-dependent output out of the arena.
+    detach(queue)                    The last queue of a device frees the module and the weights.
 
-A status is an `abi.Status`, with a message in the queue. A bad index leaves it 0, and sets the
-frame's fault. The frame of a call is the CPU's without the arena's address, followed by the
-bytes of each tensor (0 for a late output), and then by whether each is on the GPU.
+Their status is an `abi.Status`, with a message in the queue. A bad index leaves it 0, and sets the
+frame's `FAULT`. The frame of `call` has no address of an arena. It goes on with the bytes of each
+tensor (0 for a data-dependent output), and then with whether each is on the GPU.
 """
 
 from collections.abc import Callable, Mapping
@@ -36,48 +34,6 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-
-PLAN_SYMBOL = "tenjit_plan"
-RUN_SYMBOL = "tenjit_run"
-#: `parallel(pool, task, arguments, count, threads)` runs `task(arguments, n, thread)` for each n.
-PARALLEL_SYMBOL = "tenjit_parallel"
-#: `dismiss(pool)` ends the workers for good, unless a job is under way.
-DISMISS_SYMBOL = "tenjit_dismiss"
-#: The pool's state: this many bytes, zero but for the address of `parallel` in the first eight.
-#: The child of a fork must make it so again.
-POOL_BYTES = 1 << 16
-MAX_THREADS = 256
-ALIGNMENT = 64
-#: The arena is too small. `run` must start again, with at least the room that the frame now says.
-ARENA_TOO_SMALL = -(1 << 30)
-#: A signal has stopped `run`; see `signals.py`.
-INTERRUPTED = ARENA_TOO_SMALL - 1
-#: A launch's clock: when it last started, and its nanoseconds and runs in all.
-CLOCK_WORDS = 3
-
-
-class Frame(IntEnum):
-    """The first words of a frame. Then come the symbols, then the addresses of the inputs and
-    outputs (`run`) or the sizes of each output, and the work of each launch (`plan`)."""
-
-    POOL = 0
-    THREADS = 1
-    WEIGHTS = 2
-    #: The arena's address, and its size, which `plan` writes. `run` leaves how much it has used.
-    ARENA = 3
-    ARENA_BYTES = 4
-    #: 0, or the address of a clock for each launch and one more.
-    CLOCKS = 5
-    #: The status of `run`. For an index check, also the index and the axis's size.
-    FAULT = 6
-    FAULT_INDEX = 7
-    FAULT_EXTENT = 8
-    #: 0, or `signals.TABLE`; and when to look for signals next.
-    SIGNALS = 9
-    NEXT_POLL = 10
-    #: How many undo logs are written. Once `run` is over, it is 0 unless that has succeeded.
-    LOGGED = 11
-    SYMBOLS = 12
 
 
 @dataclass(frozen=True)
@@ -102,10 +58,13 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Artifact:
+    """A compiled model: object code, packed weights and a signature."""
+
     #: "cpu" or "cuda".
     device: str
     code: bytes
-    #: The thread pool and `replay`, or what calls the CUDA driver. A process loads it only once.
+    #: Object code that is the same for every model, and that a process links once: the thread pool
+    #: and `replay`, or the calls of the CUDA driver.
     runtime_code: bytes
     #: The CPU features that `code` needs.
     features: frozenset[str]
@@ -116,15 +75,61 @@ class Artifact:
     data_dependent_outputs: tuple[int, ...]
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    #: The pairs of an output and an input that may be one buffer.
+    #: The (output, input) pairs that may share a buffer.
     in_place: tuple[tuple[int, int], ...]
     kernels: tuple[Kernel, ...]
-    #: What to say when each condition on the symbols fails.
+    #: The error message of each condition on the symbols.
     requirements: tuple[str, ...]
     #: The source op behind each index check.
     index_checks: tuple[str, ...]
-    #: Gives the text of each stage of the compilation.
+    #: For each stage of the compilation, a function that returns its IR.
     stages: Mapping[str, Callable[[], str]]
+
+
+PLAN_SYMBOL = "tenjit_plan"
+RUN_SYMBOL = "tenjit_run"
+#: `parallel(pool, task, arguments, count, threads)` runs `task(arguments, n, thread)` for each n.
+PARALLEL_SYMBOL = "tenjit_parallel"
+#: `dismiss(pool)` ends the workers for good, unless a job is under way.
+DISMISS_SYMBOL = "tenjit_dismiss"
+#: The size of the pool's state. It starts as the address of `parallel`, followed by zeros, and the
+#: child of a fork must reset it to that.
+POOL_BYTES = 1 << 16
+MAX_THREADS = 256
+ALIGNMENT = 64
+#: `run` must start again, with an arena of at least the frame's new `ARENA_BYTES`.
+ARENA_TOO_SMALL = -(1 << 30)
+#: A signal has stopped `run`; see `signals.py`.
+INTERRUPTED = ARENA_TOO_SMALL - 1
+#: A launch's clock holds when it last started, its total nanoseconds, and how often it has run.
+CLOCK_WORDS = 3
+
+
+class Frame(IntEnum):
+    """The layout of a frame's first words.
+
+    Then come the symbols. After them, a frame for `run` has the addresses of the inputs and
+    outputs, and one for `plan` receives the sizes of each output and the work of each launch.
+    """
+
+    POOL = 0
+    THREADS = 1
+    WEIGHTS = 2
+    #: The arena's address, and its size, which `plan` writes. `run` leaves how much it has used.
+    ARENA = 3
+    ARENA_BYTES = 4
+    #: 0, or the address of a clock for each launch and one more.
+    CLOCKS = 5
+    #: The status of `run`. For an index check, also the index and the axis's size.
+    FAULT = 6
+    FAULT_INDEX = 7
+    FAULT_EXTENT = 8
+    #: 0, or `signals.TABLE`; and the time of the next poll for signals.
+    SIGNALS = 9
+    NEXT_POLL = 10
+    #: How many undo logs have been written. A run that fails leaves it 0.
+    LOGGED = 11
+    SYMBOLS = 12
 
 
 DESCRIBE_SYMBOL = "tenjit_describe"
@@ -132,14 +137,16 @@ ATTACH_SYMBOL = "tenjit_attach"
 CALL_SYMBOL = "tenjit_call"
 DELIVER_SYMBOL = "tenjit_deliver"
 DETACH_SYMBOL = "tenjit_detach"
-#: What the model's code finds in the words of its frame that only a CPU needs: the queue, and the
-#: address on the GPU where kernels report a bad index.
+#: For a GPU, two words of the frame have another use. They hold the queue, and the address on the
+#: GPU where kernels report a bad index.
 QUEUE, FAULT_RECORD = Frame.POOL, Frame.THREADS
 
 MESSAGE_BYTES = 512
 
 
 class Device(IntEnum):
+    """The layout of a model's state on one GPU."""
+
     #: From the caller: which GPU, and where the weights are on the host.
     ORDINAL = 0
     HOST_WEIGHTS = 1
@@ -150,7 +157,7 @@ class Device(IntEnum):
     NAMES = 5
     SHARED_BYTES = 6
     FUNCTION_COUNT = 7
-    #: Whether the launches follow from the frame alone, and are enough to be worth a graph.
+    #: Whether to capture a CUDA graph: the launches follow from the frame alone, and are many.
     REPLAYS = 8
     LOG_COUNT = 9
     SYMBOL_COUNT = 10
@@ -161,7 +168,7 @@ class Device(IntEnum):
     #: `undo(frame)` launches those that restore what was updated in place.
     RUN = 14
     UNDO = 15
-    #: The rest is the runtime's own.
+    #: The rest is private to the generated runtime.
     QUEUES = 16
     HANDLE = 17
     CONTEXT = 18
@@ -175,6 +182,8 @@ class Device(IntEnum):
 
 
 class Queue(IntEnum):
+    """The layout of the state of one call on a GPU."""
+
     #: From the caller: its device, and for each call the stream, or 0 for the queue's own.
     DEVICE = 0
     STREAM = 1
@@ -187,7 +196,7 @@ class Queue(IntEnum):
     READ = 4
     TICK = 5
     SETTLE = 6
-    #: The rest is the runtime's own.
+    #: The rest is private to the generated runtime.
     STATUS = 7
     ATTACHED = 8
     OWN_STREAM = 9

@@ -1,4 +1,4 @@
-"""The little that Python itself asks of the CUDA driver. A model's own code does the rest."""
+"""The few calls of the CUDA driver that Python makes. Generated host code makes the rest."""
 
 import ctypes
 from enum import IntEnum
@@ -12,12 +12,12 @@ DRIVER_LIBRARY = "libcuda.so.1"
 OLDEST_DRIVER = 11080
 #: The attributes of a device that make up its compute capability.
 MAJOR, MINOR = 75, 76
-#: The handle of the default stream, to the driver and to both protocols of exchange.
+#: The default stream's handle, for the driver, DLPack and the CUDA array interface alike.
 LEGACY_STREAM = 1
 
 
 class Code(IntEnum):
-    """The driver's results that have a message of their own."""
+    """The values of `CUresult` that get a message of their own."""
 
     OUT_OF_MEMORY = 2
     NOT_INITIALIZED = 3
@@ -46,27 +46,28 @@ def _check(name: str, code: int) -> None:
 
 
 def ask(name: str, *arguments: int) -> int:
-    """What a call writes through its first parameter: a handle, an address or an `int`."""
+    """Call a function that writes a handle, an address or an `int` through its first parameter, and
+    return that."""
     answer = ctypes.c_uint64()
     call(name, ctypes.addressof(answer), *arguments)
     return answer.value
 
 
 def capability() -> int:
-    """That of the first GPU, such as 80 for sm_80; 0 if no driver that will do finds one."""
+    """The first GPU's compute capability, such as 80 for sm_80, or 0 without a usable GPU."""
     try:
         if ask("cuDriverGetVersion") < OLDEST_DRIVER:
             return 0
         call("cuInit", 0)
         gpu = ask("cuDeviceGet", 0)
-        return ask("cuDeviceGetAttribute", MAJOR, gpu) * 10 + ask(
-            "cuDeviceGetAttribute", MINOR, gpu
-        )
+        major, minor = (ask("cuDeviceGetAttribute", part, gpu) for part in (MAJOR, MINOR))
+        return major * 10 + minor
     except Error:
         return 0
 
 
 def gpu_of(address: int) -> int | None:
+    """The GPU that holds `address`, if any does."""
     try:
         return ask("cuPointerGetAttribute", _POINTER_DEVICE_ORDINAL, address)
     except Error:
@@ -74,7 +75,7 @@ def gpu_of(address: int) -> int | None:
 
 
 class Context:
-    """A hold on a GPU's primary context."""
+    """A retained reference to a GPU's primary context."""
 
     def __init__(self, gpu: int) -> None:
         self._device = ask("cuDeviceGet", gpu)
@@ -84,7 +85,7 @@ class Context:
         call("cuDevicePrimaryCtxRelease_v2", self._device)
 
     def call(self, name: str, *arguments: int) -> None:
-        """With this context current, and the caller's again afterwards, even after Ctrl-C."""
+        """Call the driver in this context. The caller's is restored, even after Ctrl-C."""
         push, pop = _library().cuCtxPushCurrent_v2, _library().cuCtxPopCurrent_v2
         popped, codes = ctypes.byref(ctypes.c_uint64()), list[int]()
         try:

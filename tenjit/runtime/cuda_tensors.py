@@ -1,8 +1,7 @@
-"""A result that stays on the GPU.
+"""Exchanges tensors on a GPU with other libraries, and finds the GPU and stream of a call.
 
-Where a call's tensors are, and on which GPU and stream it must therefore run.
-
-DLPack's capsules.
+Inputs come from torch, through DLPack, or through the CUDA array interface. Results are torch's
+tensors if an input was one, and otherwise `DeviceArray`s.
 """
 
 import contextlib
@@ -26,10 +25,96 @@ from tenjit.runtime.inputs import Array, as_array, is_on_gpu
 from tenjit.runtime.memory import OutputMemory, address
 
 
-class DeviceArray:
-    """Row-major memory on a GPU, which other libraries take without a copy, and NumPy with one.
+class TensorRef(NamedTuple):
+    """A row-major tensor on the host or a GPU. Its `address` is valid while `owner` lives."""
 
-    It is complete when a call returns it, so neither protocol has a stream to wait for.
+    owner: Any
+    address: int
+    shape: tuple[int, ...]
+    nbytes: int
+    on_gpu: bool
+
+    @staticmethod
+    def of(array: "Array | DeviceArray") -> "TensorRef":
+        if isinstance(array, DeviceArray):
+            return TensorRef(array, array._address, array.shape, array.nbytes, True)
+        return TensorRef(array, address(array), array.shape, array.nbytes, False)
+
+
+class Placement:
+    """The inputs of one call, and the GPU and stream that it runs on.
+
+    If any input is on a GPU, the call runs on that GPU and leaves its results there.
+    """
+
+    def __init__(
+        self, infos: Sequence[TensorInfo], given: Sequence[Any], kept: Iterable[int] = ()
+    ) -> None:
+        """`kept` numbers the inputs that are a session's state. They move to the call's GPU, and
+        play no part in choosing it."""
+        kept = set(kept)
+        on_gpu = [n for n, x in enumerate(given) if n not in kept and is_on_gpu(x)]
+        from_torch = [given[n] for n in on_gpu if _is_torch(given[n])]
+        self._torch_input = from_torch[0] if from_torch else None
+        self._gpu: int | None = None
+        #: 0 if all inputs are on the host. The model then uses a stream of its own.
+        self.stream = _choose_stream(self._torch_input, [given[n] for n in on_gpu]) if on_gpu else 0
+        #: Whether the call must wait for the GPU. Only torch says on which stream it will use the
+        #: results and free the inputs.
+        self.must_wait = len(from_torch) < max(len(on_gpu), 1) or bool(kept)
+        borrowed = {n: self._borrow(infos[n], given[n]) for n in on_gpu}
+        borrowed.update((n, self._keep(given[n])) for n in kept)
+        self.inputs = [
+            borrowed.get(n) or TensorRef.of(as_array(info, x))
+            for n, (info, x) in enumerate(zip(infos, given, strict=True))
+        ]
+        self.shapes = tuple([buffer.shape for buffer in self.inputs])
+
+    @property
+    def gpu(self) -> int:
+        return self._gpu or 0
+
+    def _keep(self, array: Any) -> TensorRef:
+        if not isinstance(array, DeviceArray) or array._gpu != self.gpu:
+            array = DeviceArray.copy_of(np.asarray(array), self.gpu)
+        return TensorRef.of(array)
+
+    def new_output(self, info: TensorInfo, shape: tuple[int, ...], kept: bool = False) -> TensorRef:
+        dtype = info.dtype
+        if not (self.stream or kept):
+            return TensorRef.of(OutputMemory(info).new(shape))
+        if self._torch_input is None or kept:
+            return TensorRef.of(DeviceArray(shape, dtype, self.gpu))
+        torch = sys.modules["torch"]
+        try:
+            tensor = self._torch_input.new_empty(shape, dtype=getattr(torch, _type_name(dtype)))
+        except torch.cuda.OutOfMemoryError as error:
+            raise Error(f"the GPU is out of memory: {error}") from None
+        return TensorRef(tensor, tensor.data_ptr(), shape, math.prod(shape) * dtype.itemsize, True)
+
+    def _borrow(self, info: TensorInfo, given: Any) -> TensorRef:
+        """Check an input that is on a GPU, and refer to it without a copy."""
+        label = f"the input {info.name!r}"
+        tensor = _describe(given, self.stream, label)
+        if tensor.type_name != _type_name(info.dtype):
+            raise InputError(
+                f"{label} must be {info.dtype}, got {tensor.type_name}: a tensor on a GPU is never"
+                " converted, so cast it first"
+            )
+        nbytes = math.prod(tensor.shape) * info.dtype.itemsize
+        if nbytes and not _is_row_major(tensor, info.dtype.itemsize):
+            raise InputError(f"{label} is on a GPU, so it must be row-major without gaps: copy it")
+        if self._gpu is None:
+            self._gpu = tensor.gpu
+        elif tensor.gpu not in (None, self._gpu):
+            raise InputError(f"{label} is on GPU {tensor.gpu}, and an earlier one on {self._gpu}")
+        return TensorRef(tensor.owner, tensor.address, tensor.shape, nbytes, True)
+
+
+class DeviceArray:
+    """A row-major array on a GPU. Other libraries take it without a copy, and NumPy with one.
+
+    It is complete when a call returns it, so a consumer has no stream to wait for.
     """
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], gpu: int) -> None:
@@ -42,7 +127,7 @@ class DeviceArray:
 
     @staticmethod
     def copy_of(array: Array, gpu: int) -> "DeviceArray":
-        """`array` is row-major."""
+        """Copy a row-major array from the host."""
         copy = DeviceArray(array.shape, array.dtype, gpu)
         copy._transfer("HtoD", copy._address, address(array))
         return copy
@@ -75,7 +160,7 @@ class DeviceArray:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a tenjit array is shared only where it is: np.asarray copies it")
-        return capsule(self, self._address, self.shape, self.dtype, self._gpu, max_version)
+        return _new_capsule(self, self._address, self.shape, self.dtype, self._gpu, max_version)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -93,24 +178,25 @@ def _free(context: cuda_driver.Context, allocation: ctypes.c_uint64, process: in
             context.release()
 
 
-class Buffer(NamedTuple):
-    """Row-major elements, which last as long as `owner` does."""
-
-    owner: Any
-    address: int
-    shape: tuple[int, ...]
-    nbytes: int
-    on_gpu: bool
-
-    @staticmethod
-    def of(array: np.ndarray[Any, Any] | DeviceArray) -> "Buffer":
-        if isinstance(array, DeviceArray):
-            return Buffer(array, array._address, array.shape, array.nbytes, True)
-        return Buffer(array, address(array), array.shape, array.nbytes, False)
+def type_of(given: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """The dtype and the shape of a tensor on a GPU."""
+    tensor = _describe(given, _choose_stream(None, [given]), "an argument")
+    try:
+        return np.dtype(tensor.type_name), tensor.shape
+    except TypeError:
+        raise InputError(f"an argument has the unknown type {tensor.type_name}") from None
 
 
-class Foreign(NamedTuple):
-    """What another library says of its tensor on a GPU."""
+def to_host(result: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    if not _is_torch(result):
+        return np.asarray(result)
+    # As bytes, since torch gives NumPy no bfloat16.
+    content = result.cpu().reshape(-1).view(sys.modules["torch"].uint8).numpy()
+    return content.view(dtype).reshape(tuple(result.shape))
+
+
+class ForeignTensor(NamedTuple):
+    """Another library's description of its tensor on a GPU."""
 
     owner: Any
     address: int
@@ -122,73 +208,9 @@ class Foreign(NamedTuple):
     strides: Sequence[int] | None = None
 
 
-class Placement:
-    """With any input on a GPU, the call runs on that GPU, and leaves its results there."""
-
-    def __init__(
-        self, infos: Sequence[TensorInfo], given: Sequence[Any], kept: Iterable[int] = ()
-    ) -> None:
-        """The inputs that are `kept` belong to a session. They move to the GPU, and have no say."""
-        kept = set(kept)
-        on_gpu = [n for n, x in enumerate(given) if n not in kept and is_on_gpu(x)]
-        from_torch = [given[n] for n in on_gpu if _is_torch(given[n])]
-        self._like = from_torch[0] if from_torch else None
-        self._gpu: int | None = None
-        #: 0 leaves the choice to the model.
-        self.stream = _choose_stream(self._like, [given[n] for n in on_gpu]) if on_gpu else 0
-        #: Only torch says on which stream it will use the results and free the inputs.
-        self.must_wait = len(from_torch) < max(len(on_gpu), 1) or bool(kept)
-        borrowed = {n: self._borrow(infos[n], given[n]) for n in on_gpu}
-        borrowed.update((n, self._keep(given[n])) for n in kept)
-        self.inputs = [
-            borrowed.get(n) or Buffer.of(as_array(info, x))
-            for n, (info, x) in enumerate(zip(infos, given, strict=True))
-        ]
-        self.shapes = tuple([buffer.shape for buffer in self.inputs])
-
-    @property
-    def gpu(self) -> int:
-        return self._gpu or 0
-
-    def _keep(self, array: Any) -> Buffer:
-        if not isinstance(array, DeviceArray) or array._gpu != self.gpu:
-            array = DeviceArray.copy_of(np.asarray(array), self.gpu)
-        return Buffer.of(array)
-
-    def new_output(self, info: TensorInfo, shape: tuple[int, ...], kept: bool = False) -> Buffer:
-        dtype = info.dtype
-        if not (self.stream or kept):
-            return Buffer.of(OutputMemory(info).new(shape))
-        if self._like is None or kept:
-            return Buffer.of(DeviceArray(shape, dtype, self.gpu))
-        torch = sys.modules["torch"]
-        try:
-            tensor = self._like.new_empty(shape, dtype=getattr(torch, _type_name(dtype)))
-        except torch.cuda.OutOfMemoryError as error:
-            raise Error(f"the GPU is out of memory: {error}") from None
-        return Buffer(tensor, tensor.data_ptr(), shape, math.prod(shape) * dtype.itemsize, True)
-
-    def _borrow(self, info: TensorInfo, given: Any) -> Buffer:
-        label = f"the input {info.name!r}"
-        tensor = _describe(given, self.stream, label)
-        if tensor.type_name != _type_name(info.dtype):
-            raise InputError(
-                f"{label} must be {info.dtype}, got {tensor.type_name}: a tensor on a GPU is never"
-                " converted, so cast it first"
-            )
-        nbytes = math.prod(tensor.shape) * info.dtype.itemsize
-        if nbytes and not _is_row_major(tensor, info.dtype.itemsize):
-            raise InputError(f"{label} is on a GPU, so it must be row-major without gaps: copy it")
-        if self._gpu is None:
-            self._gpu = tensor.gpu
-        elif tensor.gpu not in (None, self._gpu):
-            raise InputError(f"{label} is on GPU {tensor.gpu}, and an earlier one on {self._gpu}")
-        return Buffer(tensor.owner, tensor.address, tensor.shape, nbytes, True)
-
-
 @cache
 def _type_name(dtype: np.dtype[Any]) -> str:
-    """NumPy takes microseconds to work it out."""
+    """`dtype.name`, for which NumPy takes microseconds."""
     return dtype.name
 
 
@@ -205,47 +227,35 @@ def _choose_stream(torch_tensor: Any, tensors: Sequence[Any]) -> int:
     return next(filter(None, (each.get("stream") for each in interfaces)), LEGACY_STREAM)
 
 
-def type_of(given: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    tensor = _describe(given, _choose_stream(None, [given]), "an argument")
-    try:
-        return np.dtype(tensor.type_name), tensor.shape
-    except TypeError:
-        raise InputError(f"an argument has the unknown type {tensor.type_name}") from None
-
-
-def to_host(result: Any, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    if not _is_torch(result):
-        return np.asarray(result)
-    # As bytes, since torch gives NumPy no bfloat16.
-    content = result.cpu().reshape(-1).view(sys.modules["torch"].uint8).numpy()
-    return content.view(dtype).reshape(tuple(result.shape))
-
-
-def _describe(given: Any, stream: int, label: str) -> Foreign:
-    """Afterwards, work that is queued on `stream` sees what the tensor's producer has written."""
+def _describe(given: Any, stream: int, label: str) -> ForeignTensor:
+    """Describe a tensor on a GPU, and order `stream` after the work that produces it."""
     try:
         if _is_torch(given):
             return _from_torch(given.contiguous())
-        return (_from_dlpack if hasattr(given, "__dlpack__") else _from_cai)(given, stream)
+        return (_from_dlpack if hasattr(given, "__dlpack__") else _from_array_interface)(
+            given, stream
+        )
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
         raise InputError(f"{label} cannot be shared: {error}") from None
 
 
-def _from_torch(given: Any) -> Foreign:
+def _from_torch(given: Any) -> ForeignTensor:
     name = str(given.dtype).removeprefix("torch.")
-    return Foreign(given, given.data_ptr(), tuple(given.shape), name, given.device.index)
+    return ForeignTensor(given, given.data_ptr(), tuple(given.shape), name, given.device.index)
 
 
-def _from_dlpack(given: Any, stream: int) -> Foreign:
-    capsule = request(given, stream)
-    tensor = tensor_in(capsule)
+def _from_dlpack(given: Any, stream: int) -> ForeignTensor:
+    capsule = _request_capsule(given, stream)
+    tensor = _tensor_in(capsule)
     rank, start = tensor.ndim, (tensor.data or 0) + tensor.byte_offset
     strides = [n * tensor.bits // 8 for n in tensor.strides[:rank]] if tensor.strides else None
     shape = tuple(tensor.shape[:rank]) if rank else ()
-    return Foreign(capsule, start, shape, type_name(tensor), tensor.device_id, strides)
+    return ForeignTensor(
+        capsule, start, shape, _dlpack_type_name(tensor), tensor.device_id, strides
+    )
 
 
-def _from_cai(given: Any, stream: int) -> Foreign:
+def _from_array_interface(given: Any, stream: int) -> ForeignTensor:
     interface = given.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise ValueError("its mask would be lost")
@@ -260,10 +270,10 @@ def _from_cai(given: Any, stream: int) -> Foreign:
     # The protocol has no name for bfloat16, so libraries call it two raw bytes.
     typestr = interface["typestr"]
     name = "bfloat16" if typestr[1:] == "V2" else str(np.dtype(typestr))
-    return Foreign(given, start, shape, name, gpu, interface.get("strides"))
+    return ForeignTensor(given, start, shape, name, gpu, interface.get("strides"))
 
 
-def _is_row_major(tensor: Foreign, itemsize: int) -> bool:
+def _is_row_major(tensor: ForeignTensor, itemsize: int) -> bool:
     expected = itemsize
     for size, stride in reversed(list(zip(tensor.shape, tensor.strides or ()))):
         if size != 1 and stride != expected:
@@ -272,8 +282,8 @@ def _is_row_major(tensor: Foreign, itemsize: int) -> bool:
     return True
 
 
-#: By a capsule's name, where its `DLTensor` lies in what it points to.
-_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+#: By a DLPack capsule's name, the offset of the `DLTensor` in the struct that it points to.
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 
 _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -284,22 +294,22 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def request(producer: Any, stream: int) -> Any:
-    """A capsule whose elements are ready for work on `stream`. Left unclaimed, it keeps them for as
-    long as it lives."""
+def _request_capsule(producer: Any, stream: int) -> Any:
+    """Ask for a DLPack capsule whose elements are ready for work on `stream`. We never claim it, so
+    it keeps them alive for as long as it lives."""
     try:
         return producer.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:  # From before DLPack 1.
         return producer.__dlpack__(stream=stream)
 
 
-def tensor_in(capsule: Any) -> abi.DLTensor:
+def _tensor_in(capsule: Any) -> abi.DLTensor:
     name = _name(capsule)
-    return abi.DLTensor.from_address(_pointer(capsule, name) + _OFFSETS[name])
+    return abi.DLTensor.from_address(_pointer(capsule, name) + _TENSOR_OFFSETS[name])
 
 
-def type_name(tensor: abi.DLTensor) -> str:
-    """As NumPy would call the type."""
+def _dlpack_type_name(tensor: abi.DLTensor) -> str:
+    """NumPy's name for the tensor's type."""
     if (tensor.code, tensor.bits, tensor.lanes) == abi.dtype_of(np.dtype(bool)):
         return "bool"
     if tensor.code in _KINDS and tensor.lanes == 1:
@@ -307,7 +317,7 @@ def type_name(tensor: abi.DLTensor) -> str:
     return f"code {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes"
 
 
-def capsule(
+def _new_capsule(
     owner: object,
     address: int,
     shape: tuple[int, ...],
@@ -315,12 +325,16 @@ def capsule(
     gpu: int,
     max_version: tuple[int, int] | None,
 ) -> Any:
-    """NumPy makes it, from an array that it never reads, because a deleter must be C: consumers
-    call it from any thread, and while exceptions are on their way."""
+    """A DLPack capsule for memory on a GPU, which keeps `owner` alive.
+
+    A capsule's deleter must be C, because consumers call it from any thread, and while an exception
+    is pending. So NumPy makes the capsule, from an array that it never reads, and its device and
+    type are then patched.
+    """
     interface = {"shape": shape, "typestr": f"u{dtype.itemsize}", "data": (address, False)}
     array = np.asarray(SimpleNamespace(owner=owner, __array_interface__=interface | {"version": 3}))
     made = array.__dlpack__(max_version=max_version)
-    tensor = tensor_in(made)
+    tensor = _tensor_in(made)
     tensor.device_type, tensor.device_id = abi.CUDA, gpu
     tensor.code, tensor.bits, tensor.lanes = abi.dtype_of(dtype)
     return made

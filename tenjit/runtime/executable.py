@@ -1,7 +1,4 @@
-"""The time that each kernel of one call took.
-
-`Executable`: what runs a compiled graph on a flat list of tensors.
-"""
+"""`Executable`, which runs a compiled graph on a flat list of tensors, and its `Profile`."""
 
 import os
 from abc import ABC, abstractmethod
@@ -13,8 +10,47 @@ from tenjit.errors import printable
 from tenjit.runtime.artifact import Artifact, Kernel, TensorInfo
 
 
+class Executable(ABC):
+    """Runs a compiled graph. It may be called from many threads.
+
+    Its subclasses run linked code or a loaded library, on a CPU or a GPU, or choose another
+    executable at each call by the inputs' sizes or values.
+    """
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    #: One entry for each launch, in order.
+    kernels: tuple[Kernel, ...]
+    #: None for a loaded library.
+    artifact: Artifact | None = None
+
+    @abstractmethod
+    def execute(self, given: Sequence[Any]) -> list[Any]:
+        """Return the outputs for inputs in the graph's order."""
+
+    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
+        """`execute` for a session. `state` maps outputs to the inputs that they become.
+
+        Such an output may overwrite its input, and may stay on the device. If this raises, the
+        inputs are unchanged, unless a signal came between the end of the work and the return. In
+        that case the list of outputs is the last item of `done`.
+        """
+        return self.execute(given)
+
+    @abstractmethod
+    def ir(self, stage: str) -> str: ...
+
+    @abstractmethod
+    def profile(self, given: Sequence[Any]) -> "Profile": ...
+
+    @abstractmethod
+    def export(self, path: str | os.PathLike[str]) -> None: ...
+
+
 @dataclass(frozen=True)
 class KernelProfile:
+    """The time and the work of one launch, over all its iterations in one call."""
+
     name: str
     ops: tuple[str, ...]
     seconds: float
@@ -43,36 +79,3 @@ class Profile(tuple[KernelProfile, ...]):
             ops = printable(" ".join(op.split(" ")[0] for op in k.ops))
             lines.append(f"{k.name:<16}{k.seconds * 1e3:9.3f}{k.gflops:9.1f}{k.gbps:8.1f}  {ops}")
         return "\n".join([*lines, f"{'total':<16}{self.seconds * 1e3:9.3f}"])
-
-
-class Executable(ABC):
-    """Its kinds are linked or loaded, on a CPU or a GPU, or chosen at each call by the inputs'
-    sizes or values. It may be called from many threads."""
-
-    inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
-    #: One entry for each launch, in order.
-    kernels: tuple[Kernel, ...]
-    #: What it runs, unless that came from a library.
-    artifact: Artifact | None = None
-
-    @abstractmethod
-    def execute(self, given: Sequence[Any]) -> list[Any]:
-        """The outputs for inputs in the graph's order."""
-
-    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
-        """As `execute`. An output in `state` may overwrite its input, and stay on the device.
-
-        If this raises, the inputs are as they were, or else the outputs are the last item of
-        `done`: a signal may come after the work and before the return.
-        """
-        return self.execute(given)
-
-    @abstractmethod
-    def ir(self, stage: str) -> str: ...
-
-    @abstractmethod
-    def profile(self, given: Sequence[Any]) -> Profile: ...
-
-    @abstractmethod
-    def export(self, path: str | os.PathLike[str]) -> None: ...

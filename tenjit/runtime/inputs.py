@@ -13,7 +13,7 @@ _DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 2, 13
 
 
 class Binder:
-    """Puts the arguments of a call in the order of the inputs."""
+    """Matches a call's positional and keyword arguments to the model's inputs."""
 
     def __init__(self, inputs: Sequence[TensorInfo]) -> None:
         self._inputs, self._names = inputs, [info.name for info in inputs]
@@ -43,7 +43,7 @@ def as_arrays(inputs: Sequence[TensorInfo], given: Sequence[Any]) -> list[Array]
 
 
 def as_array(info: TensorInfo, given: Any) -> Array:
-    """`given` as a row-major array of the input's type, provided that no value changes."""
+    """Convert `given` to a row-major array of the input's type. Raises if a value could change."""
     if type(given) is np.ndarray and given.dtype == info.dtype:
         flags = given.flags
         if flags.c_contiguous and flags.aligned:
@@ -70,40 +70,8 @@ def as_array(info: TensorInfo, given: Any) -> Array:
         return np.require(array, info.dtype, ["C", "A", "E"])
 
 
-def is_on_gpu(given: Any) -> bool:
-    if type(given) is np.ndarray or isinstance(given, type):
-        return False
-    if hasattr(type(given), "is_cuda"):  # torch has no DLPack device for some of its tensors.
-        return bool(given.is_cuda)
-    if hasattr(type(given), "__dlpack_device__"):
-        return given.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
-    return hasattr(given, "__cuda_array_interface__")
-
-
-def _is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
-
-
-def _holds_type(wanted: np.dtype[Any], given: np.dtype[Any]) -> bool:
-    # NumPy calls int64 to float64 safe, which it is not.
-    too_wide = given.kind in "iu" and _is_float(wanted) and given.itemsize >= wanted.itemsize
-    return np.can_cast(given, wanted, "safe") and not too_wide
-
-
-def _holds_values(wanted: np.dtype[Any], array: Array) -> bool:
-    if array.dtype.kind not in "biuf":
-        return False
-    with np.errstate(all="ignore"):
-        converted = array.astype(wanted)
-        if array.dtype.kind == "f" and _is_float(wanted):
-            return np.array_equal(np.isfinite(converted), np.isfinite(array))
-        return np.array_equal(converted.astype(array.dtype), array) and np.array_equal(
-            converted < 0, array < 0
-        )
-
-
 def bind_sizes(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
-    """The size of each symbol."""
+    """Check the inputs' shapes, and return the size of each symbol."""
     sizes: dict[str, int] = {}
     origin: dict[str, str] = {}
     for info, shape in zip(inputs, shapes):
@@ -120,3 +88,37 @@ def bind_sizes(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]) 
             else:
                 origin.setdefault(expected, info.name)
     return sizes
+
+
+def is_on_gpu(given: Any) -> bool:
+    if type(given) is np.ndarray or isinstance(given, type):
+        return False
+    if hasattr(type(given), "is_cuda"):  # torch has no DLPack device for some of its tensors.
+        return bool(given.is_cuda)
+    if hasattr(type(given), "__dlpack_device__"):
+        return given.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
+    return hasattr(given, "__cuda_array_interface__")
+
+
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+def _holds_type(wanted: np.dtype[Any], given: np.dtype[Any]) -> bool:
+    """Whether `wanted` can represent every value of the type `given`."""
+    # NumPy calls int64 to float64 safe, which it is not.
+    too_wide = given.kind in "iu" and _is_float(wanted) and given.itemsize >= wanted.itemsize
+    return np.can_cast(given, wanted, "safe") and not too_wide
+
+
+def _holds_values(wanted: np.dtype[Any], array: Array) -> bool:
+    """Whether `wanted` can represent `array`. Floats may round, but not overflow."""
+    if array.dtype.kind not in "biuf":
+        return False
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted)
+        if array.dtype.kind == "f" and _is_float(wanted):
+            return np.array_equal(np.isfinite(converted), np.isfinite(array))
+        return np.array_equal(converted.astype(array.dtype), array) and np.array_equal(
+            converted < 0, array < 0
+        )

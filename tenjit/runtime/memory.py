@@ -1,12 +1,4 @@
-"""Aligned memory for weights and arenas, and the addresses of arrays.
-
-Memory that a caller or a session comes to own.
-
-When to give back the memory that is kept between calls.
-
-A call is *small* if it needs a fraction of what is kept. Only a run of them frees it, so calls that
-alternate in size fault no pages. `replay`, the CUDA runtime and library.c follow the same rule.
-"""
+"""Allocates weights, arenas, outputs and a session's state, and decides when to free them."""
 
 import contextlib
 import ctypes
@@ -29,22 +21,9 @@ _HUGE_PAGE = 2 << 20
 _Item = TypeVar("_Item")
 
 
-class ArrayField(IntEnum):
-    """Where NumPy's C interface puts the parts of an array, in bytes from its `id`."""
-
-    DATA = object.__basicsize__
-    TYPE = DATA - 8
-    RANK = DATA + 8
-    SHAPE = DATA + 16
-    DTYPE = DATA + 40
-    FLAGS = DATA + 48
-
-
-_DATA, _word_at = int(ArrayField.DATA), ctypes.c_int64.from_address
-
-
 def allocate(size: int) -> np.ndarray[Any, Any]:
-    """`size` bytes. Large blocks lie in huge pages, as kernels would otherwise wait on the TLB."""
+    """An aligned array of `size` bytes. A large one gets huge pages, to spare kernels TLB
+    misses."""
     # A huge page is all resident at once, so one that would be mostly empty is not worth it.
     huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE
     try:
@@ -61,26 +40,6 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
     return block[start:][:size]
 
 
-def keep_forever(value: object) -> None:
-    """Leak a reference, so that not even the interpreter's exit frees what threads still use."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
-def take(idle: list[_Item], place: int = -1) -> _Item | None:
-    """Something that no other thread is using, if there is any. With a `place` of 0 all get a turn,
-    as they must if each frees its own memory after small calls."""
-    try:
-        return idle.pop(place)
-    except IndexError:
-        return None
-
-
-def address(array: np.ndarray[Any, Any]) -> int:
-    """`array.ctypes.data`, at a tenth of the cost."""
-    assert isinstance(array, np.ndarray)
-    return _word_at(id(array) + _DATA).value
-
-
 #: In bytes. From here on, vector stores that straddle two cache lines cost more than aligning does.
 _ALIGN_FROM = 1 << 16
 #: And from here on `malloc` may return memory to the system, so that each call faults it in again.
@@ -89,20 +48,21 @@ _FAILURES = MemoryError, OSError, OverflowError, ValueError
 
 
 class OutputMemory:
-    """Makes the arrays of one output. It keeps the last large block that a caller has dropped."""
+    """Allocates the arrays of one output, and reuses the last large block that a caller dropped."""
 
     def __init__(self, info: TensorInfo) -> None:
         self._info = info
         self.free()
 
     def free(self) -> None:
-        """The spare block, and those that callers still hold once they drop them."""
+        """Free the spare block. Those that callers still hold will not be kept either."""
         self._spare: deque[Array] = deque(maxlen=1)
 
     def new(self, shape: tuple[int, ...]) -> Array:
         return self.maker(shape)()
 
     def maker(self, shape: tuple[int, ...]) -> Callable[[], Array]:
+        """A function that allocates an array of `shape`."""
         size = math.prod(shape) * self._info.dtype.itemsize
         if 0 < size < _ALIGN_FROM:
             return partial(np.empty, shape, self._info.dtype)
@@ -110,8 +70,8 @@ class OutputMemory:
 
     def _aligned(self, shape: tuple[int, ...], size: int) -> Array:
         try:
-            room = size + ALIGNMENT
-            block = self._recycled(room) if size >= _RECYCLE_FROM else np.empty(room, np.uint8)
+            padded = size + ALIGNMENT
+            block = self._recycled(padded) if size >= _RECYCLE_FROM else np.empty(padded, np.uint8)
             return np.ndarray(shape, self._info.dtype, block, -address(block) % ALIGNMENT)
         except _FAILURES:
             raise _too_large(self._info, shape) from None
@@ -121,15 +81,18 @@ class OutputMemory:
         with contextlib.suppress(IndexError):
             block = self._spare.pop()
         if block is None or not size <= block.size <= 2 * size:
-            block = np.empty(size + size // 8, np.uint8)  # It may be growing.
-        # Every view of the result holds on to this array, and to no other.
+            block = np.empty(size + size // 8, np.uint8)  # The next may be larger.
+        # Every view of the result refers to `lent`, so the block is free once that is gone.
         lent = np.frombuffer(block.data, np.uint8)
         weakref.finalize(lent, self._spare.append, block).atexit = False
         return lent
 
 
 def zeros(info: TensorInfo, shape: tuple[int, ...]) -> Array:
-    """Resident only where written, as a cache fills slowly. `np.zeros` would take huge pages."""
+    """Zeros whose pages become resident only when written, for a KV cache that fills slowly.
+
+    `np.zeros` would take huge pages.
+    """
     count = math.prod(shape)
     try:
         if (size := count * info.dtype.itemsize) < _RECYCLE_FROM:
@@ -146,20 +109,26 @@ def _too_large(info: TensorInfo, shape: tuple[int, ...]) -> Error:
     return Error(f"cannot allocate {info.name!r}, which is {info.dtype}{list(shape)}")
 
 
-#: A small call needs less than one part in so many, of at least so many bytes.
+#: A call is *small* if it needs under 1 / SLACK of what is kept, and WORTH_FREEING bytes are kept.
 SLACK, WORTH_FREEING = 4, 4 << 20
-#: How many must come in a row.
+#: Memory is freed after this many small calls in a row.
 PATIENCE = 64
 #: The words of a `Usage`.
 PEAK, SMALL_CALLS = range(2)
 
 
 class Usage:
+    """Decides when a model frees the memory that it keeps between calls.
+
+    Only a run of small calls frees it, so calls that alternate in size cause no page faults.
+    `replay`, the CUDA runtime and library.c follow the same rule.
+    """
+
     def __init__(self) -> None:
         self.words = (ctypes.c_int64 * 2)()
 
     def has_shrunk(self, held: int, needed: int) -> bool:
-        """Note the bytes of a call, and tell whether to free all that is kept."""
+        """Record the bytes that a call held and needed, and return whether to free what is kept."""
         words = self.words
         words[PEAK] = peak = max(words[PEAK], held)
         is_small = peak >= WORTH_FREEING and needed < peak // SLACK
@@ -167,3 +136,40 @@ class Usage:
         if count > PATIENCE:
             words[PEAK] = words[SMALL_CALLS] = 0
         return count > PATIENCE
+
+
+def keep_forever(value: object) -> None:
+    """Leak a reference, so that not even the interpreter's exit frees what threads still use."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+def take(idle: list[_Item], place: int = -1) -> _Item | None:
+    """Pop an item from a list that threads share, or return None if it is empty.
+
+    With a `place` of 0 the items are used in rotation. Items that free their own memory after small
+    calls need that, or some would never see a call.
+    """
+    try:
+        return idle.pop(place)
+    except IndexError:
+        return None
+
+
+class ArrayField(IntEnum):
+    """The offsets of the fields of NumPy's `PyArrayObject`, in bytes from an array's `id`."""
+
+    DATA = object.__basicsize__
+    TYPE = DATA - 8
+    RANK = DATA + 8
+    SHAPE = DATA + 16
+    DTYPE = DATA + 40
+    FLAGS = DATA + 48
+
+
+_DATA, _word_at = int(ArrayField.DATA), ctypes.c_int64.from_address
+
+
+def address(array: np.ndarray[Any, Any]) -> int:
+    """`array.ctypes.data`, at a tenth of the cost."""
+    assert isinstance(array, np.ndarray)
+    return _word_at(id(array) + _DATA).value

@@ -1,7 +1,4 @@
-"""`tenjit.Model`: a `Signature` over an `Executable`.
-
-`Model.session`: calls that hand some outputs on as the next call's inputs.
-"""
+"""`tenjit.Model`, which is a `Signature` over an `Executable`, and its `Session`."""
 
 import operator
 import os
@@ -19,32 +16,10 @@ from tenjit.runtime.pickling import stamped
 from tenjit.runtime.threads import new_lock
 
 
-class Signature:
-    """How Python's arguments become an executable's inputs, and its outputs a result.
-
-    This one is flat: the inputs by position or by name, and the outputs bare or in a tuple.
-    """
-
-    def __init__(self, inputs: Sequence[TensorInfo]) -> None:
-        self._bind = Binder(inputs).bind
-
-    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """The executable's inputs for a call."""
-        return self._bind(args, kwargs)
-
-    def call(self, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        outputs = executable.execute(self._bind(args, kwargs))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def run(self, executable: Executable, feeds: Mapping[str, Any]) -> list[Any]:
-        """The outputs for inputs by the executable's own names."""
-        return executable.execute(self._bind((), feeds))
-
-
 class Model:
-    """Call it with its inputs, by position or by name. It may be called from many threads."""
+    """A compiled model. Call it with its inputs, by position or by name, from any thread."""
 
-    def __init__(self, executable: Executable, signature: Signature | None = None) -> None:
+    def __init__(self, executable: Executable, signature: "Signature | None" = None) -> None:
         self.executable, self.signature = executable, signature or Signature(executable.inputs)
 
     @property
@@ -71,17 +46,19 @@ class Model:
         return self.signature.call(self.executable, args, kwargs)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """Return the outputs by name, for inputs by name."""
         if not isinstance(feeds, Mapping):
             raise InputError(f"run takes a dictionary of inputs, got {type(feeds).__name__}")
         results = self.signature.run(self.executable, feeds)
         return {info.name: result for info, result in zip(self.outputs, results)}
 
     def execute(self, given: Sequence[Any]) -> list[Any]:
-        """The outputs for inputs in the order of `inputs`."""
+        """Return the list of outputs, for inputs in the order of `inputs`."""
         return self.executable.execute(given)
 
     def session(self, state: Mapping[str, str]) -> "Session":
-        """A callable that keeps inputs between calls: each takes the output that `state` names."""
+        """A callable that keeps state between calls. `state` maps the name of each input to keep to
+        that of the output which becomes its next value."""
         return Session(self.executable, state)
 
     def ir(self, stage: str) -> str:
@@ -98,18 +75,42 @@ class Model:
         self.executable.export(path)
 
 
-class Session:
-    """Call it with the model's other inputs, and it returns the other outputs.
+class Signature:
+    """Maps Python's arguments to an executable's inputs, and its outputs to a result.
 
-    Naming a kept input in a call sets it. One that was never set starts as zeros, and is empty
-    along any axis whose size no other input gives. A call changes all of the state or none.
+    This base class is flat: inputs come by position or by name, and the result is one array or a
+    tuple.
+    """
+
+    def __init__(self, inputs: Sequence[TensorInfo]) -> None:
+        self._bind = Binder(inputs).bind
+
+    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """The executable's inputs for a call."""
+        return self._bind(args, kwargs)
+
+    def call(self, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        outputs = executable.execute(self._bind(args, kwargs))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, executable: Executable, feeds: Mapping[str, Any]) -> list[Any]:
+        """Return the outputs, for inputs under the executable's own names."""
+        return executable.execute(self._bind((), feeds))
+
+
+class Session:
+    """A model that feeds some of its outputs back as the next call's inputs, such as a KV cache.
+
+    Call it with the model's other inputs, and it returns the other outputs. Naming a kept input in
+    a call sets it. One that was never set starts as zeros, and is empty along any axis whose size
+    no other input gives. A call changes all of the state or none.
     """
 
     def __init__(self, executable: Executable, state: Mapping[str, str]) -> None:
         if not isinstance(state, Mapping) or len(set(state.values())) < len(state):
             raise Error(f"state must give each kept input an output of its own, got {state!r}")
         self._executable, self._lock = executable, new_lock()
-        #: The input that each kept output becomes.
+        #: Maps the number of each kept output to that of the input which it becomes.
         self._pairs = {
             _find(output, executable.outputs, "output"): _find(input, executable.inputs, "input")
             for input, output in state.items()
@@ -123,11 +124,15 @@ class Session:
         kept = list(self._pairs.values())
         passed = [n for n in range(len(executable.inputs)) if n not in kept]
         self._bind = Binder([executable.inputs[n] for n in passed]).bind
-        self._arrange = _picker([(passed + kept).index(n) for n in range(len(executable.inputs))])
-        self._keep = _picker(list(self._pairs))
-        self._return = _picker([n for n in range(len(executable.outputs)) if n not in self._pairs])
+        self._in_model_order = _picker(
+            [(passed + kept).index(n) for n in range(len(executable.inputs))]
+        )
+        self._pick_kept = _picker(list(self._pairs))
+        self._pick_results = _picker(
+            [n for n in range(len(executable.outputs)) if n not in self._pairs]
+        )
         self._kept: Sequence[Any] = ()
-        #: What `advance` has left of a call that is not over, or has raised.
+        #: The `done` of `Executable.advance`. It is empty between calls, unless the last raised.
         self._done: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -150,7 +155,9 @@ class Session:
     def state(self) -> dict[str, Array]:
         """A copy of each kept input, once there has been a call."""
         with self._lock:
-            return {name: np.array(value) for name, value in zip(self._places, self._latest())}
+            return {
+                name: np.array(value) for name, value in zip(self._places, self._current_state())
+            }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._lock._is_owned():  # type: ignore[attr-defined]
@@ -159,32 +166,35 @@ class Session:
             )
         with self._lock:
             if self._done:
-                self._kept, self._done = self._latest(), []
+                self._kept, self._done = self._current_state(), []
             if self._kept and (not kwargs or self._places.keys().isdisjoint(kwargs)):
-                given = self._arrange((*self._bind(args, kwargs), *self._kept))
+                given = self._in_model_order((*self._bind(args, kwargs), *self._kept))
             else:
-                given = self._with_settings(args, kwargs)
+                given = self._inputs_with_overrides(args, kwargs)
             outputs = self._executable.advance(given, self._pairs, self._done)
-            self._kept, self._done = self._keep(outputs), []
-        results = self._return(outputs)
+            self._kept, self._done = self._pick_kept(outputs), []
+        results = self._pick_results(outputs)
         return results[0] if len(results) == 1 else results
 
-    def _latest(self) -> Sequence[Any]:
-        """The state, also after a call that was interrupted once its work was done."""
+    def _current_state(self) -> Sequence[Any]:
+        """The kept inputs, even if the last call was interrupted after its work was done."""
         last = self._done[-1] if self._done else None
-        return self._keep(last) if type(last) is list else self._kept
+        return self._pick_kept(last) if type(last) is list else self._kept
 
-    def _with_settings(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _inputs_with_overrides(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        """The model's inputs for a first call, or for one that sets some of the state."""
         kept = [*self._kept] or [None] * len(self._places)
         for (name, place), number in zip(self._places.items(), self._pairs.values()):
             if name in kwargs:
                 kept[place] = _own_copy(self._executable.inputs[number], kwargs.pop(name))
-        given = [*self._arrange((*self._bind(args, kwargs), *kept))]
+        given = [*self._in_model_order((*self._bind(args, kwargs), *kept))]
         if not self._kept:
-            self._start(given)
+            self._fill_with_zeros(given)
         return tuple(given)
 
-    def _start(self, given: list[Any]) -> None:
+    def _fill_with_zeros(self, given: list[Any]) -> None:
         infos = self._executable.inputs
         known = ((info, x) for info, x in zip(infos, given) if x is not None)
         sizes = {name: n for info, x in known for name, n in zip(info.shape, np.shape(x))}
@@ -194,6 +204,7 @@ class Session:
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """`operator.itemgetter`, but it always returns a tuple."""
     if len(places) > 1:
         return operator.itemgetter(*places)
     return lambda items: (items[places[0]],) if places else ()

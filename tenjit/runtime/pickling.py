@@ -1,6 +1,11 @@
-"""Keeps a pickle from any tenjit but the one that made it: its code depends on private layouts."""
+"""Stamps a pickle with the build of tenjit that made it, and refuses that of any other build.
 
+A pickled model holds machine code, which depends on private layouts such as `Frame`.
+"""
+
+import contextlib
 import hashlib
+import os
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -13,7 +18,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def stamped(restore: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
-    """What `__reduce__` returns for `restore(*arguments)`."""
+    """A result for `__reduce__` that checks the build, and then calls `restore(*arguments)`."""
     return _restore, (_Stamp(), restore, *arguments)
 
 
@@ -22,14 +27,14 @@ def _restore(_: object, restore: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class _Stamp:
-    """It comes first in the pickle, so it is checked before any other name is looked up."""
+    """Comes first in a pickle, so the build is checked before any other name is looked up."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return check, (_version(),)
 
 
 def check(version: str) -> None:
-    """Pickles of every release name this function."""
+    """Refuse another build's pickle. Those of every release name this function: keep it here."""
     if version != _version():
         raise UnsupportedError(
             f"the model was pickled by {version}, and this is {_version()}: install the same on"
@@ -39,7 +44,15 @@ def check(version: str) -> None:
 
 @cache
 def _version() -> str:
+    return f"tenjit build {source_digest(_PACKAGE)[:12]} on {sys.implementation.cache_tag}"
+
+
+def source_digest(package: Path) -> str:
+    """A hash of the package's Python files, as they are on disk now."""
     digest = hashlib.sha256()
-    for path in sorted(_PACKAGE.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return f"tenjit build {digest.hexdigest()[:12]} on {sys.implementation.cache_tag}"
+    for folder, folders, names in os.walk(package):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for path in sorted(f"{folder}/{name}" for name in names if name.endswith(".py")):
+            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+                digest.update(os.fsencode(path.removeprefix(str(package))) + file.readall())
+    return digest.hexdigest()

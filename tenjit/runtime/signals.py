@@ -1,10 +1,10 @@
-"""Lets Ctrl-C stop a call, with no signal handler of our own.
+"""Lets Ctrl-C stop a native call, without installing a signal handler.
 
-Python only notes a signal, and runs its handler later on the main thread. So a long call on that
-thread takes the GIL now and then and has the handlers run. If one raises, the call stops.
+Python only records a signal, and runs its handler later on the main thread. So a long call on that
+thread takes the GIL now and then, and lets the pending handlers run. If one raises, the call stops.
 
-Once a session's state is partly overwritten, no handler may see it. The call then looks for SIGINT
-alone, and is undone before the handler runs.
+No handler may see a session's state while it is partly overwritten. From the first write on, the
+call polls for SIGINT alone, and undoes its writes before the handler runs.
 """
 
 import ctypes
@@ -23,11 +23,12 @@ PYTHON_API = (
 
 
 class Signals(IntEnum):
-    """The words at `TABLE`. Exported libraries use them too, so they keep their places."""
+    """The layout of the words at `TABLE`. Exported libraries read them, so it must not change."""
 
     MAIN_THREAD = 0
     #: The type, value and traceback of what a handler has raised.
     EXCEPTION = 1
+    #: From here on, the addresses of `PYTHON_API`.
     API = 4
 
 
@@ -45,7 +46,8 @@ _raise = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctype
 
 
 def handle_interrupt() -> None:
-    """Raise what has stopped a call. If this returns, the call is to start again."""
+    """Raise the exception that stopped a call, or run the SIGINT handler that it put off. If this
+    returns, the call must start again."""
     place = slice(Signals.EXCEPTION, Signals.API)
     exception, _words[place] = _words[place], [0, 0, 0]
     if exception[0]:

@@ -1,7 +1,4 @@
-"""The process's thread pool, and how many threads a model gets.
-
-Locks that the child of a `fork` finds open, although the thread that held them is gone.
-"""
+"""How many threads a model gets, and locks that survive a `fork`."""
 
 import contextlib
 import itertools
@@ -15,11 +12,12 @@ from typing import Any
 from tenjit.errors import Error
 from tenjit.runtime.artifact import MAX_THREADS
 
-#: Under versions 2 and 1 of cgroups.
+#: The files that hold the quota and the period, by folder, for cgroups v2 and v1.
 _QUOTA_FILES = {"": ["cpu.max"], "cpu": ["cpu.cfs_quota_us", "cpu.cfs_period_us"]}
 
 
 def thread_count(requested: int | None) -> int:
+    """`requested`, or else TENJIT_NUM_THREADS, or else the cores that the process may use."""
     if requested is None and (setting := os.environ.get("TENJIT_NUM_THREADS")):
         if not setting.isdecimal() or int(setting) < 1:
             raise Error(f"TENJIT_NUM_THREADS must be a number of at least 1, got {setting!r}")
@@ -30,7 +28,7 @@ def thread_count(requested: int | None) -> int:
 def cpu_quota(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> int:
-    """How many cores the process's control group, and each one around it, may keep busy."""
+    """How many cores the process's control group and its ancestors allow it to keep busy."""
     groups = {PurePosixPath("/")}
     with contextlib.suppress(OSError):
         for line in membership.read_text(errors="surrogateescape").splitlines():
@@ -51,15 +49,16 @@ _locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def new_lock() -> "threading.RLock":
+    """A reentrant lock that the child of a `fork` finds released, if another thread held it."""
     lock = threading.RLock()
     _locks.add(lock)
     return lock
 
 
-def _open_all() -> None:
+def _release_all() -> None:
     for lock in _locks:
         if not lock._is_owned():
             lock._at_fork_reinit()  # As `logging` does.
 
 
-os.register_at_fork(after_in_child=_open_all)
+os.register_at_fork(after_in_child=_release_all)

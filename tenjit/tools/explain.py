@@ -110,7 +110,7 @@ def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool
         for launch, k in zip(launches, profile)
     ]
     # Sizes that show in mid-run may have made the arena grow.
-    arena = max(found.arena_bytes or 0, model._room)
+    arena = max(found.arena_bytes or 0, model.grown_arena_bytes)
     found = dataclasses.replace(
         found, launches=launches, arena_bytes=arena, seconds=profile.seconds
     )

@@ -9,7 +9,7 @@ import pytest
 
 import tenjit
 from tenjit.codegen import native
-from tenjit.compiler.export.sources import place_of
+from tenjit.compiler.export.sources import feature_bit
 from tenjit.runtime.cpu import CpuExecutable
 from tenjit.runtime.linked import host_features
 from tenjit.target import TARGETS, USEFUL_ON_X86, host
@@ -111,7 +111,7 @@ def test_the_check_agrees_with_llvm_on_every_feature(tmp_path):
 
 def test_every_feature_of_a_target_can_be_checked():
     for feature in USEFUL_ON_X86.union(*(target.features for target in TARGETS.values())):
-        assert place_of(feature)
+        assert feature_bit(feature)
 
 
 def test_the_name_of_a_cpu_brings_in_no_unchecked_feature():

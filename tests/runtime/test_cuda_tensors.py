@@ -83,9 +83,9 @@ def test_a_result_is_the_callers(emulator):
         del model, x, total
         gc.collect()
         np.testing.assert_array_equal(client.download(address, shape, interface["typestr"]), want)
-        for tensor in map(cuda_tensors.tensor_in, capsules):
+        for tensor in map(cuda_tensors._tensor_in, capsules):
             assert (tensor.data, tensor.device_type, tensor.shape[:2]) == (address, 2, [3, 4])
-            assert cuda_tensors.type_name(tensor) == "float32"
+            assert cuda_tensors._dlpack_type_name(tensor) == "float32"
         assert ctypes.pythonapi.PyCapsule_IsValid(
             ctypes.py_object(capsules[1]), b"dltensor_versioned"
         )

@@ -156,7 +156,7 @@ def test_an_interrupt_anywhere_leaves_the_state_from_before_or_after(device, pla
             ledger(*book.state.values(), *(arguments := book.arguments(earlier, 0)))
             book.session(*arguments)
         if device == "cpu" and len(places) == 1:
-            book.session._executable._replays.clear()
+            book.session._executable._replays.cache_clear()
         arguments, after = book.arguments(places, 0), copy.deepcopy(book.state)
         ledger(*after.values(), *arguments)
         if not interrupt_at(stop, book.session, *arguments):

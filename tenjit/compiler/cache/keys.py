@@ -14,6 +14,7 @@ import numpy as np
 from blake3 import blake3
 
 from tenjit.options import Options
+from tenjit.runtime.pickling import source_digest
 from tenjit.target import find_target
 
 if TYPE_CHECKING:
@@ -52,12 +53,7 @@ def _canonical(value: Any) -> Any:
 
 def of_compiler() -> str:
     """A hash of tenjit's source and the toolchain's versions, as they are on disk now."""
-    sources = {}
-    for folder, _, names in os.walk(_PACKAGE):
-        for path in [] if folder.endswith("__pycache__") else [f"{folder}/{n}" for n in names]:
-            with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-                sources[path.removeprefix(str(_PACKAGE))] = file.readall()
-    return digest(sources, sys.version, _toolchain())
+    return digest(source_digest(_PACKAGE), sys.version, _toolchain())
 
 
 def _toolchain() -> set[str]:

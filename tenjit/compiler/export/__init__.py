@@ -1,9 +1,7 @@
 """Links an artifact into a standalone library, with a header and an example program.
 
-The artifact's object code goes in unchanged. Around it stands `c/library.c`, which is the same for
-every model and reads a few generated tables.
-
-Tells the C files that export wrote, and may replace, from those that a user wrote or edited.
+The artifact's object code goes in unchanged. `c/library.c` wraps it in the C interface. That file
+is the same for every model, and reads tables that sources.py generates.
 """
 
 import contextlib
@@ -21,9 +19,11 @@ from tenjit.runtime.artifact import Artifact
 
 
 def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
-    """Write `NAME.so`, `NAME.h` and `NAME_main.c`. Earlier files are replaced only once all three
-    are complete, and never written to: a process may be using them. A user's own `NAME_main.c`
-    stays as it is."""
+    """Write `NAME.so`, `NAME.h` and `NAME_main.c`.
+
+    Earlier files are replaced only once all three are complete, and by renaming, as a process may
+    be using them. A user's own `NAME_main.c` stays as it is.
+    """
     library, header, *example = output_files(path)
     manifest = manifest_of(artifact, library.stem)
     compiler, sources = find_compiler(manifest.architecture), Sources(artifact, manifest)
@@ -34,8 +34,8 @@ def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
             for file, content in sources.files().items():
                 (scratch / file).write_bytes(content)
             link(compiler, scratch, "library.so", soname=library.name)
-            (scratch / "model.h").write_bytes(sealed(sources.header().encode()))
-            (scratch / "example.c").write_bytes(sealed(sources.example().encode()))
+            (scratch / "model.h").write_bytes(_with_checksum(sources.header().encode()))
+            (scratch / "example.c").write_bytes(_with_checksum(sources.example().encode()))
             moves = [("model.h", header), *zip(["example.c"], example), ("library.so", library)]
             for file, destination in moves:
                 inherit_permissions(scratch / file, destination)
@@ -54,7 +54,7 @@ def output_files(path: str | os.PathLike[str]) -> list[Path]:
         try:
             if file.exists() and not file.is_file():
                 raise Error(f"{file}: cannot replace it, as it is not a regular file")
-            if file != library and is_users(file, library):
+            if file != library and _belongs_to_user(file, library):
                 if file.suffix == ".h":
                     problem = "tenjit did not write it, or it was edited"
                     raise Error(f"{file}: {problem}: move it away, or name the library otherwise")
@@ -64,20 +64,20 @@ def output_files(path: str | os.PathLike[str]) -> list[Path]:
     return files
 
 
-_SEAL = b"\n/* tenjit export replaces this file only while it is unedited: %s */\n"
+_CHECKSUM_LINE = b"\n/* tenjit export replaces this file only while it is unedited: %s */\n"
 
 
-def sealed(content: bytes) -> bytes:
-    """With a checksum in a last line."""
-    return content + _SEAL % hashlib.sha256(content).hexdigest()[:16].encode()
+def _with_checksum(content: bytes) -> bytes:
+    """Add a last line by which a later export can tell that nobody has edited the file."""
+    return content + _CHECKSUM_LINE % hashlib.sha256(content).hexdigest()[:16].encode()
 
 
-def is_users(file: Path, library: Path) -> bool:
-    """Whether `file`, which goes with `library`, holds anything but what an export wrote."""
+def _belongs_to_user(file: Path, library: Path) -> bool:
+    """Whether a user wrote or edited `file`, the header or the example of `library`."""
     if not file.exists():
         return False
     content = file.read_bytes()
-    if content == sealed(content[: -len(sealed(b""))]):
+    if content == _with_checksum(content[: -len(_with_checksum(b""))]):
         return False
     # The first release wrote no checksum, but its files follow from their library's manifest.
     with contextlib.suppress(OSError, Error), library.open("rb") as opened:

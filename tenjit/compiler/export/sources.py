@@ -1,9 +1,4 @@
-"""The files that a library is built from, and those that go with it.
-
-Spells any text in C, such that it stays text.
-
-Where a CPU reports each feature that a target can have, as a `struct feature` of machine.h.
-"""
+"""Generates the C files of an exported library: its header, example program and tables."""
 
 import ctypes
 import re
@@ -39,19 +34,21 @@ def manifest_of(artifact: Artifact, name: str) -> LibraryManifest:
 
 
 class PublicSources:
-    """Those that go with a library."""
+    """The header and the example program, which follow from the manifest alone."""
 
     def __init__(self, manifest: LibraryManifest) -> None:
         self.manifest = manifest
 
     def _fill(self, template: str, **values: object) -> str:
-        name, prefix = string(self.manifest.name), self.manifest.prefix
+        name, prefix = _literal(self.manifest.name), self.manifest.prefix
         return Template((_C / template).read_text()).substitute(values, name=name, prefix=prefix)
 
     def header(self) -> str:
-        def places(role: str, tensors: Sequence[TensorInfo]) -> str:
-            names = identifiers(f"{self.manifest.prefix}_{role}_", (t.name for t in tensors))
-            notes = (f"{string(t.name)}: {escaped(str(t))}" for t in tensors)
+        def enumerators(role: str, tensors: Sequence[TensorInfo]) -> str:
+            names = _unique_identifiers(
+                f"{self.manifest.prefix}_{role}_", (t.name for t in tensors)
+            )
+            notes = (f"{_literal(t.name)}: {_escaped(str(t))}" for t in tensors)
             return "".join(f"    {name}, /* {note} */\n" for name, note in zip(names, notes))
 
         return self._fill(
@@ -59,15 +56,15 @@ class PublicSources:
             abi=self.manifest.abi,
             architecture=self.manifest.architecture,
             device=self.manifest.device,
-            inputs=places("in", self.manifest.inputs),
-            outputs=places("out", self.manifest.outputs),
+            inputs=enumerators("in", self.manifest.inputs),
+            outputs=enumerators("out", self.manifest.outputs),
         )
 
     def example(self) -> str:
         header = f"{self.manifest.name}.h"
         # #include has no escapes, so a header that it cannot name is written out in place.
         nameable = re.fullmatch(r"[\w .,+=@()-]+", header)
-        arguments = (string(f"{label}: {info}") for label, info in self._ports())
+        arguments = (_literal(f"{label}: {info}") for label, info in self._ports())
         return self._fill(
             "example.c.in",
             include=f'#include "{header}"' if nameable else self.header(),
@@ -75,17 +72,20 @@ class PublicSources:
         )
 
     def _ports(self) -> Iterator[tuple[str, TensorInfo]]:
+        """Each input and output, with the label that messages give it."""
         for role, tensors in ("input", self.manifest.inputs), ("output", self.manifest.outputs):
             yield from ((f"the {role} {info.name!r}", info) for info in tensors)
 
 
 class Sources(PublicSources):
+    """Also the private files that the library is built from."""
+
     def __init__(self, artifact: Artifact, manifest: LibraryManifest) -> None:
         super().__init__(manifest)
         self.artifact = artifact
 
     def files(self) -> dict[str, Any]:
-        """The bytes of each file, by the name that the others know it by."""
+        """The content of each file that the C compiler needs, by its name."""
         public = [f"{self.manifest.prefix}_{verb}" for verb in abi.FUNCTIONS]
         texts = {
             "model.h": self.header(),
@@ -114,7 +114,7 @@ class Sources(PublicSources):
             "POOL_BYTES": convention.POOL_BYTES,
             "SYMBOL_COUNT": len(artifact.symbols) + len(artifact.data_dependent_symbols),
             "GIVEN_SYMBOLS": len(artifact.symbols),
-            "LATE_OUTPUTS": len(artifact.data_dependent_outputs),
+            "DATA_DEPENDENT_OUTPUTS": len(artifact.data_dependent_outputs),
             "ARENA_TOO_SMALL": convention.ARENA_TOO_SMALL,
             "INTERRUPTED": convention.INTERRUPTED,
             "OPTION_SIGNALS": abi.OPTION_SIGNALS,
@@ -129,10 +129,10 @@ class Sources(PublicSources):
         def port(number: int, label: str, info: TensorInfo) -> str:
             shape = info.shape if number < len(artifact.inputs) else ()
             sizes = _listed(n if isinstance(n, int) else ~artifact.symbols.index(n) for n in shape)
-            late = int(number - len(artifact.inputs) in artifact.data_dependent_outputs)
+            is_dependent = int(number - len(artifact.inputs) in artifact.data_dependent_outputs)
             return (
-                f"{{{string(label)}, {string(str(info))}, {{{_listed(abi.dtype_of(info.dtype))}}},"
-                f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {late}}}"
+                f"{{{_literal(label)}, {_literal(str(info))}, {{{_listed(abi.dtype_of(info.dtype))}}},"
+                f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {is_dependent}}}"
             )
 
         return self._fill(
@@ -148,10 +148,12 @@ class Sources(PublicSources):
             detach=convention.DETACH_SYMBOL,
             constants=_listed(f"{name} = {value}" for name, value in constants.items()),
             ports=_listed(port(number, *pair) for number, pair in enumerate(self._ports())),
-            features=_listed(f"{{{string(f)}, {place_of(f)}}}" for f in self.manifest.features),
-            symbols=_listed(map(string, artifact.symbols + artifact.data_dependent_symbols)),
-            requirements=_listed(map(string, artifact.requirements)),
-            index_checks=_listed(map(string, artifact.index_checks)),
+            features=_listed(
+                f"{{{_literal(f)}, {feature_bit(f)}}}" for f in self.manifest.features
+            ),
+            symbols=_listed(map(_literal, artifact.symbols + artifact.data_dependent_symbols)),
+            requirements=_listed(map(_literal, artifact.requirements)),
+            index_checks=_listed(map(_literal, artifact.index_checks)),
         )
 
 
@@ -163,27 +165,27 @@ def _listed(items: Iterable[object]) -> str:
 _UNSAFE = re.compile(rb'[^ -~]|["\\?]|(?<=\*)/|/(?=\*)')
 
 
-def escaped(text: str) -> str:
-    """`text`, fit for a string literal or a comment."""
+def _escaped(text: str) -> str:
+    """Escape `text` for a C string literal or a comment."""
     encoded = text.encode(errors="backslashreplace")
     return _UNSAFE.sub(lambda match: b"\\%03o" % ord(match[0]), encoded).decode()
 
 
-def string(text: str) -> str:
-    return f'"{escaped(text)}"'
+def _literal(text: str) -> str:
+    return f'"{_escaped(text)}"'
 
 
-def _word(name: str) -> str:
-    """Letters, digits and underscores. Other scripts keep their code points, to stay distinct."""
+def _identifier(name: str) -> str:
+    """Spell `name` in ASCII letters, digits and `_`. Other scripts become code points."""
     spelt = re.sub(r"[^\x00-\x7f]", lambda match: f"u{ord(match[0]):04x}", name)
     return re.sub(r"\W", "_", spelt)
 
 
-def identifiers(prefix: str, names: Iterable[str]) -> list[str]:
+def _unique_identifiers(prefix: str, names: Iterable[str]) -> list[str]:
     """A different identifier for each name."""
     taken: list[str] = []
     for name in names:
-        identifier = stem = prefix + _word(name)
+        identifier = stem = prefix + _identifier(name)
         number = 1
         while identifier in taken:
             identifier = f"{stem}_{(number := number + 1)}"
@@ -192,15 +194,18 @@ def identifiers(prefix: str, names: Iterable[str]) -> list[str]:
 
 
 def symbol_prefix(name: str) -> str:
-    """What the public names of a model start with. `timer_create` is the C library's, and must
-    not be replaced for a whole process because a model is called timer."""
-    word, libc = _word(name), ctypes.CDLL("libc.so.6")
+    """The prefix of a model's public C names.
+
+    It avoids the C library's names: a model called timer must not replace `timer_create` for a
+    whole process.
+    """
+    word, libc = _identifier(name), ctypes.CDLL("libc.so.6")
     reserved = word == "tenjit" or any(hasattr(libc, f"{word}_{verb}") for verb in FUNCTIONS)
     return f"model_{word}" if reserved or not word[0].isalpha() else word
 
 
-_PLACES = {
-    # cpuid's leaf, subleaf, register and bit; then the registers that the system must save.
+_FEATURE_BITS = {
+    # cpuid's leaf, subleaf, register and bit; then the registers that the OS must save.
     "sse2": "1, 0, EDX, 26, XMM",
     "sse4.2": "1, 0, ECX, 20, XMM",
     "movbe": "1, 0, ECX, 22, XMM",
@@ -227,7 +232,8 @@ _PLACES = {
 }
 
 
-def place_of(feature: str) -> str:
-    if feature not in _PLACES:
+def feature_bit(feature: str) -> str:
+    """Where a CPU reports `feature`, as the fields of a `struct feature` of machine.h."""
+    if feature not in _FEATURE_BITS:
         raise UnsupportedError(f"a library cannot check for {feature}: export for a named target")
-    return _PLACES[feature]
+    return _FEATURE_BITS[feature]

@@ -1,4 +1,4 @@
-"""Finds a C compiler, and links with it."""
+"""Finds a C compiler, and links a library with it."""
 
 import os
 import platform
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tenjit.errors import Error
 
-#: The interface checks the CPU, so it must run on any, whatever the compiler's own default.
+#: library.c checks the CPU's features, so it must run on any CPU, whatever the compiler's default.
 _BASELINE = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
 
 _INPUTS = ["library.c", "data.s", "model.o", "runtime.o"]

@@ -42,9 +42,9 @@ typedef struct PUBLIC(_context) {
     int64_t signals; /* From tenjit.load, through which Python's signal handlers get to run. */
     tenjit_status status;
     char message[2048];
-    struct block arena, results, late_results;
-    int64_t room; /* The arena that runs have turned out to need, where their plan fell short. */
-    int small_runs; /* Of that room. */
+    struct block arena, results, dependent_results;
+    int64_t grown_bytes; /* The arena's size after data-dependent sizes outgrew a plan, or 0. */
+    int small_runs;      /* How many runs in a row have needed much less than that. */
     struct span tensors[TENSORS + 1];
     int64_t result_shapes[OUTPUT_AXES + 1];
     int64_t frame[FRAME_REST + 3 * TENSORS + OUTPUT_AXES + WORK_WORDS];
@@ -56,7 +56,7 @@ typedef struct PUBLIC(_context) {
 
 /* Messages */
 
-/* Adds to the message, and returns `status` to be passed on. */
+/* Appends to the context's message, and returns `status`. */
 __attribute__((format(printf, 3, 4)))
 static tenjit_status fail(Context *context, tenjit_status status, const char *format, ...) {
     size_t used = strlen(context->message);
@@ -97,7 +97,8 @@ static bool overlap(struct span a, struct span b) {
 
 static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
-/* Counts the runs in a row that need a fraction of what is held, and tells when to free it. */
+/* Counts the runs in a row that need a fraction of what is held, and says when to free it.
+ * This is `Usage` of runtime/memory.py. */
 static bool has_shrunk(int *small_runs, size_t held, size_t needed) {
     *small_runs = held >= WORTH_FREEING && needed < held / SLACK ? *small_runs + 1 : 0;
     return *small_runs > PATIENCE;
@@ -134,7 +135,7 @@ static tenjit_status check_type(Context *context, int number, const tenjit_tenso
     return TENJIT_OK;
 }
 
-/* Notes how many bytes the tensor takes. As in NumPy, an empty axis excuses no overflow. */
+/* Records the tensor's size in bytes. As in NumPy, overflow is an error even if it is empty. */
 static tenjit_status measure(Context *context, int number, const int64_t *shape) {
     const struct port *port = &PORTS[number];
     int64_t size = port->dtype.bits / 8;
@@ -150,7 +151,7 @@ static tenjit_status measure(Context *context, int number, const int64_t *shape)
     return TENJIT_OK;
 }
 
-/* Notes where the elements of a measured tensor start. */
+/* Checks a measured tensor's device and layout, and records where its elements start. */
 static tenjit_status locate(Context *context, int number, const tenjit_tensor *tensor) {
     const char *label = PORTS[number].label;
     struct span *span = &context->tensors[number];
@@ -190,6 +191,7 @@ static tenjit_status bind_sizes(Context *context, int number, const int64_t *sha
 
 /* The steps of a run */
 
+/* Reports a requirement that has failed, with the sizes that it failed for. */
 static tenjit_status unmet(Context *context, int64_t status) {
     const char *message = REQUIREMENTS[status - 1], *joint = ", with ";
     REFUSE("%s", message);
@@ -201,10 +203,10 @@ static tenjit_status unmet(Context *context, int64_t status) {
     return TENJIT_BAD_TENSOR;
 }
 
-static tenjit_status measure_outputs(Context *context, bool late) {
+static tenjit_status measure_outputs(Context *context, bool data_dependent) {
     const int64_t *shape = context->frame + FRAME_REST;
     for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank)
-        if (PORTS[n].late == late) TRY(measure(context, n, shape));
+        if (PORTS[n].data_dependent == data_dependent) TRY(measure(context, n, shape));
     return TENJIT_OK;
 }
 
@@ -230,15 +232,15 @@ static tenjit_status report_shapes(Context *context, tenjit_tensor *output) {
     for (int n = INPUTS; n < TENSORS; n++, output++) {
         TRY(check_type(context, n, output));
         for (int axis = 0; axis < output->ndim; axis++, shape++)
-            output->shape[axis] = PORTS[n].late ? -1 : *shape;
+            output->shape[axis] = PORTS[n].data_dependent ? -1 : *shape;
     }
     return TENJIT_OK;
 }
 
-static tenjit_status borrow_buffers(Context *context, const tenjit_tensor *output) {
+static tenjit_status check_caller_buffers(Context *context, const tenjit_tensor *output) {
     const int64_t *shape = context->frame + FRAME_REST;
     for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank, output++) {
-        if (PORTS[n].late) continue;
+        if (PORTS[n].data_dependent) continue;
         TRY(check_type(context, n, output));
         if (output->ndim && memcmp(output->shape, shape, output->ndim * sizeof *shape)) {
             REFUSE("%s must have the shape ", PORTS[n].label);
@@ -254,11 +256,13 @@ static tenjit_status borrow_buffers(Context *context, const tenjit_tensor *outpu
     return TENJIT_OK;
 }
 
-static tenjit_status lend_buffers(Context *context, tenjit_tensor *output, bool late) {
-    struct block *block = late ? &context->late_results : &context->results;
+/* Points the outputs that are, or are not, data-dependent at memory of the context. */
+static tenjit_status assign_context_buffers(
+    Context *context, tenjit_tensor *output, bool data_dependent) {
+    struct block *block = data_dependent ? &context->dependent_results : &context->results;
     size_t size = 0;
     for (int n = INPUTS; n < TENSORS; n++)
-        if (PORTS[n].late == late &&
+        if (PORTS[n].data_dependent == data_dependent &&
             __builtin_add_overflow(size, round_up(context->tensors[n].size, ALIGNMENT), &size))
             size = SIZE_MAX;
     TRY(reserve(context, block, size));
@@ -266,7 +270,7 @@ static tenjit_status lend_buffers(Context *context, tenjit_tensor *output, bool 
     int64_t *shape = context->result_shapes;
     for (int n = INPUTS; n < TENSORS; shape += PORTS[n++].rank, output++) {
         const struct port *port = &PORTS[n];
-        if (port->late != late) continue;
+        if (port->data_dependent != data_dependent) continue;
         const int64_t *planned = context->frame + FRAME_REST + (shape - context->result_shapes);
         memcpy(shape, planned, port->rank * sizeof *shape);
         *output = (tenjit_tensor){start, {TENJIT_CPU, 0}, port->rank, port->dtype, shape, NULL, 0};
@@ -277,15 +281,15 @@ static tenjit_status lend_buffers(Context *context, tenjit_tensor *output, bool 
     return TENJIT_OK;
 }
 
-/* Copies them from the arena, where the run has left them. */
-static tenjit_status collect_late_outputs(Context *context, tenjit_tensor *outputs) {
+/* Copies the data-dependent outputs from the arena, where the run has left them. */
+static tenjit_status collect_dependent_outputs(Context *context, tenjit_tensor *outputs) {
     int64_t sources[TENSORS + 1];
     memcpy(sources, context->frame + FRAME_REST, TENSORS * sizeof *sources);
     native_plan(context->frame);
     TRY(measure_outputs(context, true));
-    TRY(lend_buffers(context, outputs, true));
+    TRY(assign_context_buffers(context, outputs, true));
     for (int n = INPUTS; n < TENSORS; n++)
-        if (PORTS[n].late) TRY(deliver(context, context->tensors[n], (void *)sources[n]));
+        if (PORTS[n].data_dependent) TRY(deliver(context, context->tensors[n], (void *)sources[n]));
     return TENJIT_OK;
 }
 
@@ -293,31 +297,34 @@ static tenjit_status launch(Context *context, tenjit_tensor *outputs) {
     int64_t *frame = context->frame;
     for (int n = 0; n < TENSORS; n++) frame[FRAME_REST + n] = (intptr_t)context->tensors[n].start;
     do {
-        if (frame[FRAME_FAULT]) context->room = 2 * frame[FRAME_ARENA_BYTES];
-        if (frame[FRAME_ARENA_BYTES] < context->room) frame[FRAME_ARENA_BYTES] = context->room;
+        if (frame[FRAME_FAULT]) context->grown_bytes = 2 * frame[FRAME_ARENA_BYTES];
+        if (frame[FRAME_ARENA_BYTES] < context->grown_bytes)
+            frame[FRAME_ARENA_BYTES] = context->grown_bytes;
         frame[FRAME_FAULT] = 0;
         if (run_on_device(context)) {
-            context->room = 0; /* It may be what memory could not hold. */
+            context->grown_bytes = 0; /* That size may be why the run failed. */
             return context->status;
         }
     } while (frame[FRAME_FAULT] == ARENA_TOO_SMALL);
-    if (has_shrunk(&context->small_runs, context->room, frame[FRAME_ARENA_BYTES])) context->room = 0;
+    if (has_shrunk(&context->small_runs, context->grown_bytes, frame[FRAME_ARENA_BYTES]))
+        context->grown_bytes = 0;
     int64_t failed = frame[FRAME_FAULT];
-    if (!failed) return LATE_OUTPUTS ? collect_late_outputs(context, outputs) : TENJIT_OK;
+    if (!failed)
+        return DATA_DEPENDENT_OUTPUTS ? collect_dependent_outputs(context, outputs) : TENJIT_OK;
     if (failed == INTERRUPTED) return fail(context, STATUS_INTERRUPTED, "the run was interrupted");
     if (failed < 0) return unmet(context, -failed);
     return REFUSE("%s: index %" PRId64 " is out of range for an axis of size %" PRId64,
                   INDEX_CHECKS[failed - 1], frame[FRAME_FAULT_INDEX], frame[FRAME_FAULT_EXTENT]);
 }
 
-static tenjit_status launch_into_own_buffers(Context *context, tenjit_tensor *outputs) {
+static tenjit_status launch_into_context_buffers(Context *context, tenjit_tensor *outputs) {
     /* Earlier results that come back as inputs must outlast this run. */
     struct span *results = &context->results.span;
     char *earlier = NULL;
     for (int n = 0; n < INPUTS && !earlier; n++)
         if (overlap(context->tensors[n], *results)) earlier = results->start;
     if (earlier) *results = (struct span){NULL, 0};
-    if (lend_buffers(context, outputs, false) == TENJIT_OK) launch(context, outputs);
+    if (assign_context_buffers(context, outputs, false) == TENJIT_OK) launch(context, outputs);
     free(earlier);
     return context->status;
 }
@@ -388,8 +395,8 @@ tenjit_status PUBLIC(_run)(Context *context, const tenjit_tensor *inputs, size_t
     TRY(plan(context, inputs));
     if (mode == TENJIT_SHAPES_ONLY) return report_shapes(context, outputs);
     for (int n = 0; n < INPUTS; n++) TRY(locate(context, n, &inputs[n]));
-    if (mode == TENJIT_CONTEXT_BUFFERS) return launch_into_own_buffers(context, outputs);
-    TRY(borrow_buffers(context, outputs));
+    if (mode == TENJIT_CONTEXT_BUFFERS) return launch_into_context_buffers(context, outputs);
+    TRY(check_caller_buffers(context, outputs));
     return launch(context, outputs);
 }
 
@@ -402,7 +409,7 @@ tenjit_status PUBLIC(_destroy)(Context *context) {
     if (context) {
         stop_device(context);
         free(context->results.span.start);
-        free(context->late_results.span.start);
+        free(context->dependent_results.span.start);
         free(context);
     }
     return TENJIT_OK;

@@ -64,7 +64,7 @@ static int read_numbers(const char *folder, const char *group, const char *name,
     return count;
 }
 
-/* `cores`, or fewer if a quota of `group` or of one around it says so. `group` is used up. */
+/* Limits `cores` to the quotas of `group` and its ancestors. This overwrites `group`. */
 static int64_t within_quota(char *group, int64_t cores) {
     for (char *end = group + strlen(group); end; end = strrchr(group, '/')) {
         *end = '\0';
@@ -81,7 +81,7 @@ static int64_t within_quota(char *group, int64_t cores) {
 
 /* The cores that affinity and the container's quota allow, as in tenjit/runtime/threads.py. */
 static int64_t usable_cores(void) {
-    cpu_set_t sets[8]; /* Room for as many cores as Linux can have. */
+    cpu_set_t sets[8]; /* Enough for as many cores as Linux can have. */
     int64_t cores = sched_getaffinity(0, sizeof sets, sets) ? 1 : CPU_COUNT_S(sizeof sets, sets);
     char line[PATH_MAX] = "";
     cores = within_quota(line, cores);

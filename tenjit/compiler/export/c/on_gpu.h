@@ -15,7 +15,7 @@ static void describe_gpus(void) {
     }
 }
 
-static tenjit_status pass_on(Context *context, int64_t status) {
+static tenjit_status report_status(Context *context, int64_t status) {
     if (!status) return TENJIT_OK;
     return fail(context, status, "%s", (const char *)(context->queue + QUEUE_MESSAGE));
 }
@@ -44,7 +44,7 @@ static tenjit_status start_device(Context *context) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, describe_gpus);
     context->queue[QUEUE_DEVICE] = (intptr_t)gpus[context->gpu];
-    return pass_on(context, native_attach(context->queue));
+    return report_status(context, native_attach(context->queue));
 }
 
 static tenjit_status run_on_device(Context *context) {
@@ -58,11 +58,11 @@ static tenjit_status run_on_device(Context *context) {
         /* A caller who names no stream fills its tensors on the default one. */
         if (on_gpu[n] && !context->stream) queue[QUEUE_STREAM] = LEGACY_STREAM;
     }
-    return pass_on(context, native_call(queue, context->frame));
+    return report_status(context, native_call(queue, context->frame));
 }
 
 static tenjit_status deliver(Context *context, struct span destination, void *source) {
-    return pass_on(context, native_deliver(context->queue, destination.start, 0, source, destination.size));
+    return report_status(context, native_deliver(context->queue, destination.start, 0, source, destination.size));
 }
 
 static void stop_device(Context *context) {
