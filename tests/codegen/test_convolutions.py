@@ -66,7 +66,7 @@ def test_winograd(case, chosen):
 
 
 def test_winograd_at_fixed_sizes_with_a_residual_and_a_nan(chosen):
-    # Deep enough for several chunks, in both schedules.
+    # Enough channels for several blocks along K, in both schedules.
     x, weights = random(1, 264, 23, 26), [random(16, 264, 3, 3), random(264, 16, 3, 3)]
     x[0, 3, 0, 0] = np.nan
     op = ops.Conv((1, 1), (1, 1), (1, 1), (1, 1), 1)

@@ -1,4 +1,4 @@
-"""Products by weights that are inputs, in the layouts that PyTorch has, against it in float64."""
+"""Products whose weights are inputs, in PyTorch's layouts, against PyTorch in float64."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def linear(x, w):
     ("depth", "columns"), [(3, 9), (32, 131), (400, 33), (1203, 70), (2064, 5)]
 )
 def test_linear_for_any_number_of_rows(target, depth, columns):
-    """Where the depth suits them, the fewest rows go to dot products."""
+    """Where K suits it, a small M takes the microkernel of dot products."""
     w, bias = random(columns, depth), random(columns)
     types = (("m", depth), FLOAT32), (w.shape, FLOAT32), (bias.shape, FLOAT32)
     model = compile_graph(trace(lambda x, w, bias: linear(x, w) + bias, *types), target)
@@ -40,7 +40,7 @@ def test_linear_for_any_number_of_rows(target, depth, columns):
 @pytest.mark.parametrize(("depth", "columns"), [(4, 256), (36, 599)])
 @pytest.mark.parametrize("stored", [FLOAT32, FLOAT16], ids=str)
 def test_a_row_major_matrix_for_any_number_of_rows(target, depth, columns, stored):
-    """The fewest go to rank updates."""
+    """A small M takes rank updates."""
     w = random(depth, columns, dtype=stored)
 
     def layer(x, w, residual):
@@ -62,7 +62,7 @@ def test_a_row_major_matrix_for_any_number_of_rows(target, depth, columns, store
     ids=str,
 )
 def test_weights_are_cast_as_they_are_read(target, rows, stored, dtype):
-    depth = 128 if rows < 600 else 21  # So many rows by a small matrix pack it in a first phase.
+    depth = 128 if rows < 600 else 21  # With a large M, a first phase packs a small B.
     x, w = random(rows, depth, dtype=dtype), random(130, depth, dtype=stored)
     model = compile_graph(trace(linear, (x.shape, dtype), (w.shape, stored)), target)
     assert schedules(model) == ["loop"] * (dtype.itemsize == 2) + ["matmul"]  # That widens `x`.

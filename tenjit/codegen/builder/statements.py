@@ -38,7 +38,7 @@ _SEQUENTIAL = "7"  # LLVM's seq_cst
 
 
 @dataclass
-class Iteration:
+class LoopState:
     """The induction variable of a loop, and its loop-carried values or pointers (`iter_args`).
 
     Assign `carry` to pass them to the next iteration, and read it after the loop for the results.
@@ -51,13 +51,13 @@ class Iteration:
 @contextmanager
 def loop(
     start: Dim, stop: Dim, carry: Sequence[Any] = (), extent: Dim | None = None
-) -> Iterator[Iteration]:
+) -> Iterator[LoopState]:
     """An `scf.for` from `start`, which is not negative, up to `stop`.
 
     `extent`, if given, is an upper bound on `stop` that says more to the index arithmetic.
     """
     if stop - start == 1:
-        yield Iteration(start, list(carry))
+        yield LoopState(start, list(carry))
         return
     bounds = [number(bound).ssa for bound in (start, stop, 1)]
     types = [item.ssa.type for item in carry]
@@ -66,14 +66,14 @@ def loop(
     counter, *carried = body.arguments
     with current.get().inside(operation, body):
         index = variable(replace(number(0), ssa=counter), stop if extent is None else extent)
-        iteration = Iteration(index, _with_ssa(carry, carried))
+        iteration = LoopState(index, _with_ssa(carry, carried))
         yield iteration
         create("scf.yield", [], [item.ssa for item in iteration.carry])
     iteration.carry = _with_ssa(carry, operation.results)
 
 
 @contextmanager
-def loop_while(condition: Callable[..., Value], carry: Sequence[Any] = ()) -> Iterator[Iteration]:
+def loop_while(condition: Callable[..., Value], carry: Sequence[Any] = ()) -> Iterator[LoopState]:
     """An `scf.while`, which repeats for as long as `condition(*carry)` holds."""
     types = [item.ssa.type for item in carry]
     operation = create("scf.while", types, [item.ssa for item in carry], regions=2)
@@ -82,7 +82,7 @@ def loop_while(condition: Callable[..., Value], carry: Sequence[Any] = ()) -> It
         again = condition(*_with_ssa(carry, test.arguments))
         create("scf.condition", [], [again.ssa, *test.arguments])
     with current.get().inside(operation, body):
-        iteration = Iteration(carry=_with_ssa(carry, body.arguments))
+        iteration = LoopState(carry=_with_ssa(carry, body.arguments))
         yield iteration
         create("scf.yield", [], [item.ssa for item in iteration.carry])
     iteration.carry = _with_ssa(carry, operation.results)

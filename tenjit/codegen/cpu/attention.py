@@ -77,23 +77,6 @@ class QueryBlock:
         self.result = self._panel(self.v.shape[-1])
         self.highest, self.total = self._per_query(-np.inf), self._per_query(0)
 
-    def _panel(self, rows: Dim) -> Panel:
-        return Panel(self.task, self.dtype, rows, self.nr)
-
-    def _per_query(self, value: float) -> b.Alloca:
-        """A variable with a lane for each query."""
-        return b.Alloca(b.constant(value, self.dtype, self.nr))
-
-    def _by_query(self, tensor: Tensor, columns: Span, capacity: Dim) -> Panel:
-        """Pack `tensor[queries, columns].T` as a panel."""
-        panel = self._panel(capacity)
-
-        def read(column: Dim, query: Dim) -> Value:
-            return self.task.value(tensor, (*self.batch, query, column)).astype(self.dtype)
-
-        panel.pack(columns, self.queries, read, column_major=True)
-        return panel
-
     def run(self) -> None:
         count = visible_keys(self.task, self.anchor, self.batch, self.queries)
         depth = self.k.shape[-1]
@@ -112,6 +95,23 @@ class QueryBlock:
             by_feature, m = by_key(0).__add__, features.length
             self._matmul(by_feature, stride, m, keys.length, self.scores, self.result, add=1)
         self._finish(features)
+
+    def _panel(self, rows: Dim) -> Panel:
+        return Panel(self.task, self.dtype, rows, self.nr)
+
+    def _per_query(self, value: float) -> b.Alloca:
+        """A variable with a lane for each query."""
+        return b.Alloca(b.constant(value, self.dtype, self.nr))
+
+    def _by_query(self, tensor: Tensor, columns: Span, capacity: Dim) -> Panel:
+        """Pack `tensor[queries, columns].T` as a panel."""
+        panel = self._panel(capacity)
+
+        def read(column: Dim, query: Dim) -> Value:
+            return self.task.value(tensor, (*self.batch, query, column)).astype(self.dtype)
+
+        panel.pack(columns, self.queries, read, column_major=True)
+        return panel
 
     def _prefetch(self) -> None:
         """Prefetch this block's results, the next block's queries, and a share of the next head."""

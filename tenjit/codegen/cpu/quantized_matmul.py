@@ -50,6 +50,7 @@ class QuantizedGemm(QuantizedProduct):
         self.panels = -(-self.columns // self.nr)
         self.nc_panels = -(-TASK_BYTES * 8 // (self.nr * self.blocks * BLOCK * self.op.bits))
         self.mc = min(max(self.target.l2_bytes // 2 // (self.blocks * BLOCK), 16), MAX_MC)
+        #: Without VNNI, products of bytes go through int16 lanes (`pmaddubsw`).
         self.via_int16 = self.target.has_small_quad_dot and not self.target.has_quad_dot
 
     def schedule(self) -> None:

@@ -104,9 +104,8 @@ class RowState:
     def lane(self, number: int) -> "RowState":
         one = dict.fromkeys(dims.variables(b.lanes(self.lanes)), number)
         point = {loop: dims.substitute(index, one) for loop, index in self.point.items()}
-        return RowState(
-            point, {tensor: value.lane(number) for tensor, value in self.results.items()}
-        )
+        results = {tensor: value.lane(number) for tensor, value in self.results.items()}
+        return RowState(point, results)
 
 
 class RowLoops(RowPasses):

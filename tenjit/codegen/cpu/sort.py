@@ -29,6 +29,7 @@ from tenjit.dialect.types import INT32, INT64, DType
 #: A row is split into parts of at least this length. Each part's task reads the whole row.
 PART = 16384
 MOST_PARTS = 8
+#: How many keys are sampled to choose the parts.
 SAMPLES = 512
 #: A limit on the blocks of rows, since each needs scratch for one row.
 MOST_BLOCKS = 64
@@ -109,9 +110,8 @@ class _Entries:
                 rank.value += ((key < keys) | (key.eq(keys) & earlier)).astype(INT32)
             ranks[mine] = rank.value
         for index in Span.whole(count).each():
-            (self + self.spare).put(
-                ranks[index].astype(INT64), self.keys[index], self.indices[index]
-            )
+            second = self + self.spare
+            second.put(ranks[index].astype(INT64), self.keys[index], self.indices[index])
 
     def _radix_sort(self, task: Task, count: Dim) -> Value:
         """Sort by each byte, lowest first. Returns the offset of the result: 0 or `spare`."""
