@@ -19,7 +19,7 @@ import typer
 from benchmarks import llm_reference
 from benchmarks.timing import SETTLE_SECONDS
 from tenjit import llm
-from tenjit.cli.bench_decoding import DECODE_TOKENS, PROMPT_TOKENS, decode_rate, prefill_rate
+from tenjit.cli.measure import DECODE_TOKENS, PROMPT_TOKENS, decode_rate, prefill_rate
 
 REPEATS = 3
 PROMPT = "The three things that matter most in a compiler are"

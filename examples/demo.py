@@ -11,7 +11,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 import tenjit
-from tenjit.cli import samples
+from tenjit.cli.data import choose_sizes, make_inputs
 from tenjit.frontends.onnx import load_model
 from tenjit.hub import resolve
 
@@ -62,7 +62,7 @@ def compare_sentences() -> None:
 
 def try_model(source: str) -> None:
     model = compile_and_report(source)
-    feeds = samples.make_inputs(model.inputs, samples.choose_sizes(model.inputs, {}))
+    feeds = make_inputs(model.inputs, choose_sizes(model.inputs, {}))
     for name, result in run_and_report(model, feeds).items():
         print(f"{name}: {result.dtype}{list(result.shape)}, starting {result.ravel()[:4]}")
 

@@ -1,21 +1,22 @@
-"""The `tenjit` command. Each command loads what it needs when it runs, so starting is quick."""
+"""The `tenjit` command. Each subcommand imports what it needs when it runs, so start-up is
+quick."""
 
+import os
+import shlex
 import sys
+import tempfile
+import traceback
 from collections.abc import Sequence
 
 import typer
 
 from tenjit.cli import cache
 from tenjit.cli.bench import bench
-from tenjit.cli.chat import chat
-from tenjit.cli.check import check
-from tenjit.cli.crash import crash_report, is_crash
-from tenjit.cli.explain import explain
-from tenjit.cli.export import export
+from tenjit.cli.commands import check, explain, export, run
 from tenjit.cli.flags import report
-from tenjit.cli.generate import generate
+from tenjit.cli.generate import chat, generate
 from tenjit.cli.opt import opt
-from tenjit.cli.run import run
+from tenjit.errors import Error, InternalError
 
 app = typer.Typer(
     help="Compile tensor programs to machine code, and run them.",
@@ -36,5 +37,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, prog_name="tenjit")
     except Exception as error:
         given = sys.argv[1:] if arguments is None else arguments
-        report(crash_report(error, given) if is_crash(error) else error)
+        report(_crash_report(error, given) if _is_crash(error) else error)
         sys.exit(1)
+
+
+def _is_crash(error: Exception) -> bool:
+    """Whether `error` is a bug in tenjit for which no reproducer has been written."""
+    if isinstance(error, InternalError):
+        return not error.is_reported
+    return not isinstance(error, Error | MemoryError)
+
+
+def _crash_report(error: Exception, arguments: Sequence[str]) -> str:
+    """Write the command and the traceback to a file, and return a message that names it."""
+    summary = f"internal error: {type(error).__name__}: {error}"
+    summary = (str(error) if isinstance(error, InternalError) else summary).partition("\n")[0]
+    command = shlex.join(["tenjit", *map(str, arguments)])
+    try:
+        handle, path = tempfile.mkstemp(".txt", "tenjit-crash-")
+        with os.fdopen(handle, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines([command, "\n\n", *traceback.format_exception(error)])
+        advice = f"Please report it with {path}, and with the model if you can"
+    except OSError as problem:
+        advice = f"No report could be written: {problem.strerror}"
+    return f"{summary}\nThis is a bug in tenjit. {advice}."

@@ -1,4 +1,4 @@
-"""`tenjit bench`."""
+"""`tenjit bench`: its flags and its report. measure.py takes the measurements."""
 
 import json
 import math
@@ -53,33 +53,30 @@ def bench(
         cache=cache,
     )
     if source.endswith(".gguf"):
-        from tenjit.cli import bench_decoding
-
         if inputs or wanted or options.pop("dims") or profile or against:
             flagged = "--input, --size, --dim, --profile and --against"
             raise typer.BadParameter(f"{flagged} do not apply to a language model")
-        typer.echo(bench_decoding.report(source, seconds, as_json, options))
+        figures = _language_model_figures(source, seconds, options)
+        typer.echo(json.dumps(figures) if as_json else _table(figures))
         return
 
-    from tenjit.cli import measure, samples
-    from tenjit.cli.array_files import read_inputs
-    from tenjit.cli.peer import OnnxRuntime
+    from tenjit.cli import data, measure
     from tenjit.compiler.cache import is_cached
     from tenjit.compiler.sources import download
 
     is_library = flags.is_library(source, options)
     if is_library and (against or profile):
         raise typer.BadParameter("--against and --profile need the model, not its library")
-    given, path = read_inputs(inputs or ()), download(source, tenjit.Options(**options))
+    given, path = data.read_inputs(inputs or ()), download(source, tenjit.Options(**options))
     start = time.perf_counter()
     model = tenjit.load(path, threads) if is_library else tenjit.compile(path, **options)
     compile_seconds = time.perf_counter() - start
 
-    chosen = samples.choose_sizes(model.inputs, wanted | samples.sizes_of(model.inputs, given))
+    chosen = data.choose_sizes(model.inputs, wanted | data.sizes_of(model.inputs, given))
     missing = [info for info in model.inputs if info.name not in given]
-    feeds = given | samples.make_inputs(missing, chosen)
+    feeds = given | data.make_inputs(missing, chosen)
     results = model.run(feeds)
-    figures: Figures = {
+    figures = {
         "model": source,
         "threads": threads,
         "sizes": chosen,
@@ -92,7 +89,7 @@ def bench(
     if against is None:
         (figures["latency"],) = measure.latencies([lambda: model.run(feeds)], seconds)
     else:
-        peer = OnnxRuntime(path, threads, pinned)
+        peer = measure.OnnxRuntime(path, threads, pinned)
         typed = {info.name: feeds[info.name].astype(info.dtype) for info in model.inputs}
         error = measure.relative_error(list(results.values()), peer.run(typed))
         ours, theirs = measure.latencies(
@@ -114,24 +111,50 @@ def bench(
         typer.echo(_table(figures) + ("" if kernels is None else f"\n\n{kernels}"))
 
 
+def _language_model_figures(source: str, seconds: float, options: dict[str, Any]) -> Figures:
+    from tenjit import hub, llm
+    from tenjit.cli import measure
+    from tenjit.compiler.cache import is_cached
+
+    hub.fetch(source)  # A download is no part of the compile time.
+    start = time.perf_counter()
+    model = llm.load(source, **options)
+    compile_seconds = time.perf_counter() - start
+    prefill, decode = measure.token_rates(model, seconds)
+    return {
+        "model": source,
+        "threads": options["threads"],
+        "compile_seconds": compile_seconds,
+        "cache_hit": is_cached(model.decoder),
+        "launches": len(model.decoder.kernels),
+        "prefill_tokens_per_s": prefill,
+        "decode_tokens_per_s": decode,
+        "peak_memory_bytes": measure.peak_memory(),
+    }
+
+
 def _table(figures: Figures) -> str:
     cached = ", from the cache" if figures["cache_hit"] else ""
     rows = {
         "model": figures["model"],
-        "made-up inputs": ", ".join(figures["made_up_inputs"]),
-        "sizes": ", ".join(f"{name}={size}" for name, size in figures["sizes"].items()),
+        "made-up inputs": ", ".join(figures.get("made_up_inputs", ())),
+        "sizes": ", ".join(f"{name}={size}" for name, size in figures.get("sizes", {}).items()),
         "threads": figures["threads"],
         "compile time": f"{figures['compile_seconds']:.2f} s{cached}",
-        "launches": str(figures["launches"]),
+        "launches": figures["launches"],
         "peak memory": f"{figures['peak_memory_bytes'] / 2**20:.0f} MiB",
-        "latency": _latency(figures["latency"]),
     }
+    if "latency" in figures:
+        rows["latency"] = _latency(figures["latency"])
+    else:
+        rows["prompt"] = f"{figures['prefill_tokens_per_s']:.1f} tokens/s"
+        rows["decode"] = f"{figures['decode_tokens_per_s']:.1f} tokens/s"
     if peer := figures.get("against"):
         error = peer["relative_error"]
         rows[peer["name"]] = _latency(peer["latency"])
         rows["speed"] = f"{peer['speedup']:.2f} times that of {peer['name']}"
         rows["relative error"] = "the outputs do not compare" if error is None else f"{error:.1e}"
-    return flags.lines(f"{label:<16}{value}" for label, value in rows.items() if value)
+    return flags.table(rows.items())
 
 
 def _latency(latency: Figures) -> str:

@@ -1,4 +1,4 @@
-"""`tenjit cache`."""
+"""`tenjit cache info` and `tenjit cache clear`."""
 
 import json
 import os

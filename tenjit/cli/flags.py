@@ -1,4 +1,4 @@
-"""The arguments that several commands take."""
+"""The arguments that several subcommands take, and how all of them print."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -47,6 +47,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
+    """Parse the values of a repeated `flag NAME=SIZE`."""
     sizes: dict[str, int] = {}
     for text in given or ():
         name, _, size = text.rpartition("=")
@@ -59,7 +60,7 @@ def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
 
 
 def checked_options(**options: Any) -> dict[str, Any]:
-    """`options`, for `tenjit.compile`. A value that makes no sense is a wrong call."""
+    """Return `options` for `tenjit.compile`. An invalid value is a usage error."""
     from tenjit.options import Options
 
     try:
@@ -72,7 +73,7 @@ def checked_options(**options: Any) -> dict[str, Any]:
 
 
 def is_library(source: str, options: dict[str, Any]) -> bool:
-    """Whether `source` is an exported library, to which options of the compiler cannot apply."""
+    """Whether `source` is an exported library. If so, compiler options are a usage error."""
     _refuse_language_model(source)
     if not source.endswith(".so"):
         return False
@@ -88,7 +89,7 @@ def is_library(source: str, options: dict[str, Any]) -> bool:
 
 
 def options_for_graph(source: str, **options: Any) -> "Options":
-    """For a command that needs the model's graph, and compiles it for one device."""
+    """The options of a subcommand that needs the model's graph, and compiles it for one device."""
     from tenjit.options import Options
 
     chosen = Options(**checked_options(**options))
@@ -106,7 +107,13 @@ def _refuse_language_model(source: str) -> None:
 
 
 def lines(texts: Iterable[str]) -> str:
+    """Join lines for a terminal, with control characters escaped."""
     return "\n".join(map(printable, texts))
+
+
+def table(rows: Iterable[tuple[str, object]]) -> str:
+    """Two columns, of labels and values. Rows with an empty value are left out."""
+    return lines(f"{label:<16}{value}" for label, value in rows if value != "")
 
 
 def report(error: Exception | str) -> None:

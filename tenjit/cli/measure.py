@@ -1,25 +1,33 @@
-"""The figures that `tenjit bench` reports."""
+"""The measurements behind `tenjit bench`: latency, memory, error and tokens per second."""
 
+import itertools
+import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-_TURNS = 5
+from tenjit.errors import Error
+
+if TYPE_CHECKING:
+    from tenjit.llm import LanguageModel
+
+_ROUNDS = 5
 #: Long enough for an idle engine's threads to stop spinning.
 _SETTLE_SECONDS = 0.1
 
 
 def latencies(engines: Sequence[Callable[[], object]], seconds: float) -> list[dict[str, float]]:
-    """Time each engine for about `seconds`. They take turns, so that drift hits all alike."""
+    """Time each engine for about `seconds`. They alternate, so that drift affects all alike."""
     samples: list[list[float]] = [[] for _ in engines]
-    for _ in range(_TURNS):
+    for _ in range(_ROUNDS):
         for engine, durations in zip(engines, samples):
             if len(engines) > 1:
                 time.sleep(_SETTLE_SECONDS)
-            durations += _turn(engine, seconds / _TURNS)
+            durations += _time_calls(engine, seconds / _ROUNDS)
     return [
         {
             "median_seconds": float(np.median(durations)),
@@ -31,7 +39,7 @@ def latencies(engines: Sequence[Callable[[], object]], seconds: float) -> list[d
     ]
 
 
-def _turn(engine: Callable[[], object], seconds: float) -> list[float]:
+def _time_calls(engine: Callable[[], object], seconds: float) -> list[float]:
     engine()  # Wakes its threads and warms the caches.
     stamps = [time.perf_counter()]
     while len(stamps) == 1 or stamps[-1] - stamps[0] < seconds:
@@ -47,7 +55,7 @@ def peak_memory() -> int:
 
 
 def relative_error(got: Sequence[Any], want: Sequence[Any]) -> float | None:
-    """The worst output's, or None if shapes, NaNs or infinities differ."""
+    """The worst output's error in the 2-norm, or None if shapes, NaNs or infinities differ."""
     errors = [0.0]
     for ours, theirs in zip(got, want):
         ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
@@ -57,3 +65,75 @@ def relative_error(got: Sequence[Any], want: Sequence[Any]) -> float | None:
         distance, size = map(np.linalg.norm, (ours[finite] - theirs[finite], theirs[finite]))
         errors.append(float(distance / (size or 1)))
     return max(errors) if np.isfinite(errors).all() else None
+
+
+PROMPT_TOKENS, DECODE_TOKENS = 128, 64
+
+
+def token_rates(model: "LanguageModel", seconds: float) -> list[float]:
+    """The median rates of prefill and of decoding, each measured for half of `seconds`."""
+    runs = itertools.count()
+
+    def median(rate: Callable[["LanguageModel", int], float]) -> float:
+        rate(model, next(runs))  # Wakes the threads, and brings in the pages.
+        end, rates = time.perf_counter() + seconds / 2, [rate(model, next(runs))]
+        while time.perf_counter() < end:
+            rates.append(rate(model, next(runs)))
+        return statistics.median(rates)
+
+    return [median(prefill_rate), median(decode_rate)]
+
+
+def prefill_rate(model: "LanguageModel", run: int) -> float:
+    """Tokens per second for a prompt. Each `run` starts it with another token, so that the KV cache
+    cannot be reused."""
+    prompt = _made_up_tokens(model, min(PROMPT_TOKENS, model.context), run)
+    start = time.perf_counter()
+    model.logits(prompt, last=1)
+    return len(prompt) / (time.perf_counter() - start)
+
+
+def decode_rate(model: "LanguageModel", run: int, depth: int = 0) -> float:
+    """Tokens per second of greedy decoding, after a prompt of `depth` + 1 tokens."""
+    tokens, count = (
+        _made_up_tokens(model, depth + 1, run),
+        min(DECODE_TOKENS, model.context - depth),
+    )
+    model.logits(tokens, last=1)
+    start = time.perf_counter()
+    for _ in range(count):
+        tokens.append(int(model.logits(tokens, last=1).argmax()))
+    return count / (time.perf_counter() - start)
+
+
+def _made_up_tokens(model: "LanguageModel", count: int, first: int) -> list[int]:
+    return [(first + 7 * n) % int(model.decoder.outputs[0].shape[-1]) for n in range(count)]
+
+
+class OnnxRuntime:
+    """The engine of `--against`: a CPU session with tenjit's threads and pinned sizes."""
+
+    def __init__(self, path: Path, threads: int, pinned: Mapping[str, int]) -> None:
+        try:
+            import onnxruntime  # type: ignore[import-untyped]
+        except ImportError:
+            raise Error("--against onnxruntime needs `pip install onnxruntime`") from None
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # Errors come as exceptions.
+        for name, size in pinned.items():
+            options.add_free_dimension_override_by_name(name, size)
+        with _as_tenjit_errors():
+            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
+        with _as_tenjit_errors():
+            return self._session.run(None, feeds)
+
+
+@contextmanager
+def _as_tenjit_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Its exceptions share no other base.
+        raise Error(f"onnxruntime failed: {error}") from None

@@ -1,4 +1,4 @@
-"""The graph of a model that is to be looked into, and inputs for it."""
+"""What `explain` and `check` work on: a model's imported graph, and inputs for it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tenjit import hub
-from tenjit.cli import samples
-from tenjit.cli.array_files import Arrays
+from tenjit.cli.data import Arrays, choose_sizes, make_inputs, sizes_of
 from tenjit.compiler.sources import download
 from tenjit.dialect import Graph
 from tenjit.errors import InputError, UnsupportedError, ValuesNeeded
@@ -27,9 +26,11 @@ class Subject:
     made_up: list[str]
 
     def figures(self) -> dict[str, Any]:
+        """The first keys of the JSON."""
         return {"model": self.source, "sizes": self.sizes, "made_up_inputs": self.made_up}
 
     def heading(self) -> dict[str, str]:
+        """The same for the text and the page."""
         return {
             "model": self.source,
             "made-up inputs": ", ".join(self.made_up),
@@ -40,7 +41,7 @@ class Subject:
 def read(
     source: str, options: Options, given: Arrays, sizes: Mapping[str, int], varied: bool = False
 ) -> Subject:
-    """The inputs that are not `given` are made up."""
+    """Import `source`, and make up the inputs that are not `given`."""
     if is_exported(source):
         graph = _exported(source, options)
     else:
@@ -50,9 +51,9 @@ def read(
         TensorInfo(name, x.dtype, tuple(labels.get(size, size) for size in x.shape))
         for name, x in zip(graph.input_names, graph.inputs)
     ]
-    chosen = samples.choose_sizes(infos, {**sizes, **samples.sizes_of(infos, given)})
+    chosen = choose_sizes(infos, {**sizes, **sizes_of(infos, given)})
     missing = [info for info in infos if info.name not in given]
-    feeds = given | samples.make_inputs(missing, chosen, varied)
+    feeds = given | make_inputs(missing, chosen, varied)
     arrays = as_arrays(infos, Binder(infos).bind((), feeds))
     bind_sizes(infos, [array.shape for array in arrays])
     return Subject(source, graph, arrays, chosen, [info.name for info in missing])
@@ -66,6 +67,8 @@ def _exported(source: str, options: Options) -> Graph:
 
 
 def _onnx(path: Path, options: Options, given: Arrays) -> Graph:
+    """Import with the values of inputs that must be constants. A failure lists all that is
+    unsupported, and not just the first op."""
     from tenjit.frontends.onnx import import_onnx
     from tenjit.frontends.onnx.files import ParsedModel
     from tenjit.frontends.onnx.importer import all_unsupported, declared_signature

@@ -1,11 +1,9 @@
 """Compares a compiled model with the interpreter, and finds the kernel or the pass that differs.
 
-Each launch is held against the interpreter on the very inputs that it had, so one kernel's rounding
-is never blamed on the next. Then the outputs are held against the graph as it was imported.
-
-Runs a program whose host code hands Python a copy of all that each launch reads and writes.
-
-The kernels, their order and the arena are those of any other compilation.
+Each launch is compared on the inputs that it really had, so one kernel's rounding is never blamed
+on the next. For that, the host code gets *taps*: callbacks that copy a launch's operands and
+results to Python. The kernels, their order and the arena are those of any other compilation. Then
+the outputs are compared with those of the graph as it was imported.
 """
 
 import ctypes
@@ -42,6 +40,8 @@ from tenjit.tools.rounding import Difference, Reference
 
 @dataclass(frozen=True)
 class Fault:
+    """The first place where the compiled model differs from the interpreter."""
+
     #: "kernel", "pass", or "host" for the program between the kernels.
     kind: str
     name: str | None
@@ -64,6 +64,57 @@ class Outcome:
     want: Sequence[Array]
 
 
+def check(graph: Graph, inputs: Sequence[Array], options: Options) -> Outcome:
+    """Compile `graph`, which the passes change, and check one call on `inputs`."""
+    settings, names = Settings.chosen(options), graph.output_names
+    with written_on_failure(str(graph), settings):
+        phases = _run_passes(graph, settings)
+        progress.step("generate code")
+        program = TappedProgram(graph, settings)
+    kernels, checked = program.artifact.kernels, set()
+    faults: list[Fault] = []
+
+    def watch(record: LaunchRecord) -> bool:
+        kernel = kernels[record.number]
+        progress.step(f"compare launch {record.number}")
+        try:
+            difference = _difference_in(record)
+        except InputError:  # A bad index, which the call reports if a result needs it.
+            return True
+        if difference:
+            checked.discard(record.number)
+            faults.append(
+                Fault("kernel", kernel.name, difference.description, record.number, kernel.ops)
+            )
+        else:
+            checked.add(record.number)
+        return not faults
+
+    got = program.run(inputs, watch)
+    progress.step("compare the outputs")
+    seed = program.seed
+    references = [Reference(s[0].graph(), seed, lambda x: x.run(inputs)) for s in phases]
+
+    def outputs_after(stage: _Stage) -> list[Array]:
+        return interpret(stage.graph(), inputs, seed)
+
+    def described(difference: Difference) -> str:
+        return f"in the output {names[difference.number]!r}, {difference.description}"
+
+    def other_faults() -> Iterator[Fault]:
+        for stages, reference in zip(phases, references):
+            last = got if stages is phases[-1] else outputs_after(stages[-1])
+            if difference := reference.difference(last):
+                for stage in stages[1:]:
+                    if earlier := reference.difference(outputs_after(stage)):
+                        yield Fault("pass", stage.name, described(earlier))
+                yield Fault("host", None, described(difference))
+
+    fault = faults[0] if faults else next(other_faults(), None)
+    lossy = [stages[0].name for stages in phases[1:]]
+    return Outcome(fault, len(kernels), len(checked), lossy, got, references[0].results)
+
+
 @dataclass(frozen=True)
 class _Stage:
     """The graph after a pass that changed it."""
@@ -78,59 +129,12 @@ class _Stage:
         return graph
 
 
-def check(graph: Graph, inputs: Sequence[Array], options: Options) -> Outcome:
-    """Compile `graph`, which is used up, and call it once."""
-    settings, names = Settings.chosen(options), graph.output_names
-    with written_on_failure(str(graph), settings):
-        stretches = _exact_stretches(graph, settings)
-        progress.step("generate code")
-        program = TappedProgram(graph, settings)
-    kernels, checked = program.artifact.kernels, set()
-    faults: list[Fault] = []
+def _run_passes(graph: Graph, settings: Settings) -> list[list[_Stage]]:
+    """Run the passes, and return the graph after each, in phases.
 
-    def watch(seen: Sighting) -> bool:
-        kernel = kernels[seen.number]
-        progress.step(f"compare launch {seen.number}")
-        try:
-            difference = _difference_in(seen)
-        except InputError:  # A bad index, which the call reports if a result needs it.
-            return True
-        if difference:
-            checked.discard(seen.number)
-            faults.append(
-                Fault("kernel", kernel.name, difference.description, seen.number, kernel.ops)
-            )
-        else:
-            checked.add(seen.number)
-        return not faults
-
-    got = program.run(inputs, watch)
-    progress.step("compare the outputs")
-    seed = program.seed
-    references = [Reference(s[0].graph(), seed, lambda x: x.run(inputs)) for s in stretches]
-
-    def outputs_after(stage: _Stage) -> list[Array]:
-        return interpret(stage.graph(), inputs, seed)
-
-    def described(difference: Difference) -> str:
-        return f"in the output {names[difference.number]!r}, {difference.description}"
-
-    def other_faults() -> Iterator[Fault]:
-        for stages, reference in zip(stretches, references):
-            last = got if stages is stretches[-1] else outputs_after(stages[-1])
-            if difference := reference.difference(last):
-                for stage in stages[1:]:
-                    if earlier := reference.difference(outputs_after(stage)):
-                        yield Fault("pass", stage.name, described(earlier))
-                yield Fault("host", None, described(difference))
-
-    fault = faults[0] if faults else next(other_faults(), None)
-    lossy = [stages[0].name for stages in stretches[1:]]
-    return Outcome(fault, len(kernels), len(checked), lossy, got, references[0].results)
-
-
-def _exact_stretches(graph: Graph, settings: Settings) -> list[list[_Stage]]:
-    """Run the passes. One that rounds weights or activations on purpose starts a new stretch."""
+    The graphs of one phase must all give the same results, up to rounding. A pass that changes the
+    numbers on purpose, such as by quantizing weights, starts a new phase.
+    """
     lossy = {"quantize-weights", "pack-quantized"}
     lossy |= {"narrow-weights"} if settings.options.weights else set()
 
@@ -138,36 +142,37 @@ def _exact_stretches(graph: Graph, settings: Settings) -> list[list[_Stage]]:
         text = graph.module.operation.get_asm(assume_verified=True)
         return _Stage(name, text, dict(graph.weights))
 
-    stretches = [[snapshot("import")]]
+    phases = [[snapshot("import")]]
     for step in pipeline_for(settings.processor, settings.options):
         progress.step(step.name)
         run_passes(graph, [step])
-        if (stage := snapshot(step.name)).text != stretches[-1][-1].text:
-            stretches += [[]] if step.name in lossy else []
-            stretches[-1].append(stage)
-    return stretches
+        if (stage := snapshot(step.name)).text != phases[-1][-1].text:
+            phases += [[]] if step.name in lossy else []
+            phases[-1].append(stage)
+    return phases
 
 
-def _difference_in(seen: "Sighting") -> Difference | None:
-    group, got = seen.group, [seen.arrays[result] for result in seen.group.results]
+def _difference_in(record: "LaunchRecord") -> Difference | None:
+    """Interpret a launch's group on the recorded operands, and compare with its results."""
+    group, got = record.group, [record.arrays[result] for result in record.group.results]
     if not any(array.size for array in got):
         return None
 
     def run(interpreter: Interpreter) -> list[Array]:
-        interpreter.sizes.update(seen.sizes)
+        interpreter.sizes.update(record.sizes)
         for tensor in group.inputs:
-            interpreter.values[tensor.value] = seen.arrays.get(tensor, tensor.constant)
+            interpreter.values[tensor.value] = record.arrays.get(tensor, tensor.constant)
         return interpreter._block(group.operation.regions[0].blocks[0])
 
-    return Reference(group.graph, seen.seed, run).difference(got)
+    return Reference(group.graph, record.seed, run).difference(got)
 
 
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """One run of one launch."""
+class LaunchRecord:
+    """What one run of one launch read and wrote."""
 
     number: int
     group: Group
@@ -178,22 +183,24 @@ class Sighting:
 
 
 class TappedProgram:
+    """A compiled graph whose host code reports each launch to Python."""
+
     def __init__(self, graph: Graph, settings: Settings) -> None:
         """`graph` has been through the passes."""
         #: What each tap does, given the symbols. It returns where to copy a tensor to, or 0.
         self.taps: list[Callable[[dict[Variable, Dim]], int]] = []
-        self.callback = _CALLBACK(self._tapped)
-        #: That of the random ops in the latest call.
+        self.callback = _CALLBACK(self._on_tap)
+        #: The seed of the random ops in the latest call.
         self.seed = 0
         self._arrays: dict[Tensor, Array] = {}
-        self._watch: Callable[[Sighting], bool] | None = None
+        self._watch: Callable[[LaunchRecord], bool] | None = None
         self._failure: BaseException | None = None
         with blamed("code generation"):
             self.artifact = self._generate(graph, settings)
         self._model = link(self.artifact, settings.options.threads)
 
-    def run(self, inputs: Sequence[Array], watch: Callable[[Sighting], bool]) -> list[Array]:
-        """`watch` sees each launch, for as long as it returns True."""
+    def run(self, inputs: Sequence[Array], watch: Callable[[LaunchRecord], bool]) -> list[Array]:
+        """Call the program. `watch` gets a record of each launch, until it returns False."""
         self._watch = watch
         try:
             return self._model.execute(inputs)
@@ -208,31 +215,33 @@ class TappedProgram:
         self._host = _Cpu(self, graph, settings.cpu)
         return cpu_artifact.finish(self._host, "")
 
-    def _tapped(self, tap: int, frame: Any) -> int:
+    def _on_tap(self, tap: int, frame: Any) -> int:
         try:
             if self._watch:
                 symbols = enumerate(self._host.symbols, Frame.SYMBOLS)
                 return self.taps[tap]({symbol: frame[word] for word, symbol in symbols})
-        except BaseException as error:  # It cannot pass through native code.
+        except BaseException as error:  # It cannot unwind through native code.
             self._failure, self._watch = error, None
         return 0
 
-    def make_room(self, tensor: Tensor, sizes: dict[Variable, Dim]) -> int:
+    def allocate_copy(self, tensor: Tensor, sizes: dict[Variable, Dim]) -> int:
         shape = [dims.estimate(dims.substitute(size, sizes)) for size in tensor.shape]
         self._arrays[tensor] = array = np.empty(shape, tensor.dtype)
         return address(array) if array.size else 0
 
-    def show(self, launch: KernelCall[Any], sizes: dict[Variable, Dim]) -> int:
+    def report(self, launch: KernelCall[Any], sizes: dict[Variable, Dim]) -> int:
         drawn = (symbol for symbol, counted in self._host.seeds.items() if not counted)
         self.seed = next((dims.estimate(sizes[symbol]) for symbol in drawn), 0)
         arrays, self._arrays = self._arrays, {}
-        sighting = Sighting(launch.number, launch.group, sizes, self.seed, arrays)
-        if self._watch and not self._watch(sighting):
+        record = LaunchRecord(launch.number, launch.group, sizes, self.seed, arrays)
+        if self._watch and not self._watch(record):
             self._watch = None
         return 0
 
 
 class _Tapping(Host[Any]):
+    """A mixin for a device's `Host` that emits taps before and after each launch."""
+
     def __init__(self, owner: TappedProgram, *arguments: Any) -> None:
         self._owner = owner
         super().__init__(*arguments)
@@ -254,22 +263,22 @@ class _Tapping(Host[Any]):
 
         def tap_each(tensors: Iterable[Tensor]) -> None:
             for tensor in tensors:
-                tap(partial(owner.make_room, tensor), address(tensor), tensor.type.nbytes)
+                tap(partial(owner.allocate_copy, tensor), address(tensor), tensor.type.nbytes)
 
         def between_taps() -> Iterator[KernelCall[Any]]:
             for launch in to_emit:
                 tap_each(tensor for tensor in launch.group.inputs if tensor.constant is None)
                 yield launch
                 tap_each(launch.group.results)
-                tap(partial(owner.show, launch))
+                tap(partial(owner.report, launch))
 
         super().launch(frame, launches, between_taps(), address, scratch)  # type: ignore[safe-super]
 
     def _copy_out(self, frame: Pointer, tap: Value, source: Value, size: Any) -> None:
         callback = ctypes.cast(self._owner.callback, ctypes.c_void_p).value or 0
-        room = b.call_pointer(Pointer.at(b.number(callback), b.BYTE), tap, frame)
-        with b.when(room.ne(0)):
-            self.read(frame, Pointer.at(room, b.BYTE), source, size)
+        destination = b.call_pointer(Pointer.at(b.number(callback), b.BYTE), tap, frame)
+        with b.when(destination.ne(0)):
+            self.read(frame, Pointer.at(destination, b.BYTE), source, size)
 
 
 class _Cpu(_Tapping, CpuHost): ...

@@ -1,7 +1,4 @@
-"""What became of a model: its kernels, why they are not fewer, and where its time goes.
-
-Which launches of a fused graph feed which, and why they are not one.
-"""
+"""Describes a compiled model: its kernels, why they did not fuse, and where its time goes."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -28,16 +25,27 @@ from tenjit.tools.roofline import Roofline
 
 
 @dataclass(frozen=True)
+class Edge:
+    """A launch's read of memory that another launch has written."""
+
+    #: The number of the launch that wrote it.
+    launch: int
+    not_fused_because: str
+
+
+@dataclass(frozen=True)
 class LaunchReport:
+    """One launch. The names of its fields are the keys of `tenjit explain --json`."""
+
     name: str
     ops: tuple[str, ...]
     #: The types of what it writes.
     results: list[str]
-    reads: list["Edge"]
-    #: Those of the model's that it reads, and that it writes.
+    reads: list[Edge]
+    #: The model's inputs that it reads, and the model's outputs that it writes.
     inputs: list[str]
     outputs: list[str]
-    #: The rest is for all its turns in one call, and None where it was not measured.
+    #: The rest covers all its runs in one call, and is None where it was not measured.
     seconds: float | None = None
     gflops: float | None = None
     gbps: float | None = None
@@ -58,7 +66,7 @@ class Explanation:
     #: The source ops that became views, were folded or repeated others, or that nothing needs.
     ops_without_kernel: list[str]
     weight_bytes: int
-    #: None if this CPU cannot run the code that works it out.
+    #: None if this CPU cannot run the model's `plan`.
     arena_bytes: int | None
     seconds: float | None = None
     peak_gflops: float | None = None
@@ -67,7 +75,8 @@ class Explanation:
 
 
 def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool) -> Explanation:
-    """Compile `graph`, which is used up. Without `timed`, only the shapes of `inputs` count."""
+    """Compile `graph`, which the passes change, and describe it. Without `timed` the model is not
+    run, and only the shapes of `inputs` count."""
     sources = dict.fromkeys(source for tensor in graph.tensors() for source in tensor.sources)
     artifact, threads = pipeline.build(graph, options), thread_count(options.threads)
     model, wiring = link(artifact, threads), Wiring(graph)
@@ -90,7 +99,7 @@ def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool
     ]
     computed = {source for launch in launches for source in launch.ops}
     shapes, runs_here = tuple(x.shape for x in inputs), artifact.features <= host_features()
-    found = Explanation(
+    explanation = Explanation(
         artifact.device,
         threads,
         launches,
@@ -99,7 +108,7 @@ def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool
         model.plan(shapes).arena_bytes if runs_here else None,
     )
     if not timed:
-        return found
+        return explanation
 
     try:
         profile = model.profile(inputs)
@@ -109,50 +118,53 @@ def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool
         dataclasses.replace(launch, seconds=k.seconds, gflops=k.gflops, gbps=k.gbps)
         for launch, k in zip(launches, profile)
     ]
-    # Sizes that show in mid-run may have made the arena grow.
-    arena = max(found.arena_bytes or 0, model.grown_arena_bytes)
-    found = dataclasses.replace(
-        found, launches=launches, arena_bytes=arena, seconds=profile.seconds
+    # Data-dependent sizes may have made the arena grow.
+    arena = max(explanation.arena_bytes or 0, model.grown_arena_bytes)
+    explanation = dataclasses.replace(
+        explanation, launches=launches, arena_bytes=arena, seconds=profile.seconds
     )
     if artifact.device != "cpu":
-        return found
-    roofline, everything = (
-        Roofline(find_target(options.target), threads),
-        found.weight_bytes + arena,
-    )
+        return explanation
+    roofline = Roofline(find_target(options.target), threads)
+    working_set = explanation.weight_bytes + arena
     for number, (group, work) in enumerate(zip(wiring.groups, profile)):
-        times = _least_times(roofline, everything, group, sizes, work)
+        times = _least_times(roofline, working_set, group, sizes, work)
         bound = max(times, key=times.__getitem__)
         launches[number] = dataclasses.replace(
             launches[number], roofline_seconds=times[bound], bound=bound
         )
     return dataclasses.replace(
-        found,
+        explanation,
         peak_gflops=roofline.flops_per_second / 1e9,
-        peak_gbps=roofline.bytes_per_second(everything) / 1e9,
+        peak_gbps=roofline.bytes_per_second(working_set) / 1e9,
     )
 
 
 def _least_times(
     roofline: Roofline,
-    everything: int,
+    working_set: int,
     group: Group,
     sizes: Mapping[Variable, Dim],
     work: KernelProfile,
 ) -> dict[str, float]:
-    """All of a call passes through the caches between two reads of a weight. The kernel's other
-    tensors may well be as near as their own size allows."""
+    """A kernel's least time by memory bandwidth, and that by arithmetic.
+
+    The model's whole `working_set` passes through the caches between two reads of a weight, so
+    weights count at the bandwidth for that size. The kernel's other tensors count at that for their
+    own size, which may fit a cache.
+    """
     moved = max(dims.estimate(dims.substitute(bytes_moved(group), sizes)), 1)
     weights = [t.type.nbytes for t in group.inputs if isinstance(t.op, ops.Weight)]
-    far = min(dims.estimate(dims.total(weights)) / moved, 1)
-    a_byte = far / roofline.bytes_per_second(everything)
-    a_byte += (1 - far) / roofline.bytes_per_second(int((1 - far) * moved))
-    peak = roofline.flops_per_second * _products_a_lane(group, roofline.target)
-    return {"memory": work.bytes * a_byte, "compute": work.flops / peak}
+    weight_share = min(dims.estimate(dims.total(weights)) / moved, 1)
+    byte_seconds = weight_share / roofline.bytes_per_second(working_set)
+    byte_seconds += (1 - weight_share) / roofline.bytes_per_second(int((1 - weight_share) * moved))
+    peak = roofline.flops_per_second * _products_per_lane(group, roofline.target)
+    return {"memory": work.bytes * byte_seconds, "compute": work.flops / peak}
 
 
-def _products_a_lane(group: Group, target: Target) -> int:
-    """Of one instruction. That of bytes is taken to be as quick as an FMA."""
+def _products_per_lane(group: Group, target: Target) -> int:
+    """How many products one instruction does in a 32-bit lane. An integer dot product is taken to
+    be as fast as an FMA."""
     product = group.anchor
     if product is None or not isinstance(product.op, ops.Matmul | ops.Conv | QuantizedMatmul):
         return 1
@@ -161,26 +173,19 @@ def _products_a_lane(group: Group, target: Target) -> int:
     return widest if dtype in BYTES else 2 if dtype == INT16 else 1
 
 
-@dataclass(frozen=True)
-class Edge:
-    """A launch reads from memory what another has written."""
-
-    #: The number of the other.
-    launch: int
-    not_fused_because: str
-
-
 class Wiring:
+    """The data flow between the launches of a fused graph, also through branches and loops."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph, self.groups = graph, groups(graph)
         self._names = dict(zip(graph.inputs, graph.input_names))
-        #: For each result, its launch and the member behind it.
+        #: For each result of a launch, the launch's number and the op in it that computes that.
         self._writers = {
             result: (number, member)
             for number, group in enumerate(self.groups)
             for result, member in zip(group.results, group.yields)
         }
-        #: What control flow may hand to each of its results and arguments.
+        #: For each result and block argument of a control-flow op, the tensors it may receive.
         self._senders: dict[Tensor, list[Tensor]] = {}
         for flow in (op for op in graph.operations() if op.name in CONTROL_FLOW):
             blocks = blocks_of(flow)
@@ -195,7 +200,8 @@ class Wiring:
         ]
 
     def edges(self, group: Group) -> list[Edge]:
-        """One for each launch that it reads, with the reason of the first op that does."""
+        """An edge for each launch that `group` reads, with the reason for its first op that
+        does."""
         reasons: dict[int, str] = {}
         inputs = set(group.inputs)
         for member in (member for member in group.members if not is_free(member)):
@@ -203,12 +209,12 @@ class Wiring:
                 for origin in self._origins(read) & self._writers.keys():
                     number, writer = self._writers[origin]
                     noted = self.graph.unfused.get((writer.value, member.value))
-                    # Fusion notes all that it refuses, and never sees two segments at once.
+                    # Fusion records every refusal, so a pair with none lies in two segments.
                     reasons.setdefault(number, str(noted or Unfused.OTHER_SEGMENT))
         return [Edge(*entry) for entry in sorted(reasons.items())]
 
     def inputs(self, group: Group) -> list[str]:
-        """The model's inputs that it reads."""
+        """The names of the model's inputs that `group` reads."""
         origins = {origin for tensor in group.inputs for origin in self._origins(tensor)}
         return [name for tensor, name in self._names.items() if tensor in origins]
 
@@ -216,9 +222,10 @@ class Wiring:
         return [name for name, origins in self._outputs if not origins.isdisjoint(group.results)]
 
     def _origins(self, tensor: Tensor) -> set[Tensor]:
-        found, pending = set(), [tensor]
+        """`tensor`, and all that control flow may forward to it."""
+        origins, pending = set(), [tensor]
         while pending:
-            if (tensor := pending.pop()) not in found:
-                found.add(tensor)
+            if (tensor := pending.pop()) not in origins:
+                origins.add(tensor)
                 pending += self._senders.get(tensor, ())
-        return found
+        return origins

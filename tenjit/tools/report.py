@@ -1,11 +1,8 @@
-"""An explanation for a terminal.
+"""Prints an `Explanation` as text for a terminal, or as one page of HTML.
 
-An explanation as one page of HTML, which has no script and fetches nothing.
-
-The graph is drawn as a version control log is: a row for each launch, and a rail that runs down
-from it for as long as others have yet to read its results. That stays legible at any length.
-
-The words and totals that the text and the page share.
+The page has no script and fetches nothing. It draws the graph as a version control log is drawn: a
+row for each launch, and a *rail* that runs down from it to the last launch that reads its results.
+That stays legible at any length.
 """
 
 import itertools
@@ -26,7 +23,7 @@ def as_text(found: Explanation, heading: Mapping[str, str]) -> str:
 
 
 def _lines(found: Explanation, heading: Mapping[str, str]) -> Iterator[str]:
-    """The summary is last, where a terminal leaves it in view."""
+    """The summary comes last, where a terminal leaves it in view."""
     for number, launch in enumerate(found.launches):
         yield f"#{number:<4}{launch.name} -> {', '.join(launch.results)}"
         rows = [("ops", op) for op in launch.ops]
@@ -55,36 +52,6 @@ def _lines(found: Explanation, heading: Mapping[str, str]) -> Iterator[str]:
 _RAIL_SPACING, _WIDEST = 14, 280
 
 
-@dataclass(frozen=True)
-class Rails:
-    """What crosses one row. Rails are numbered from the left."""
-
-    own: int
-    #: Whether its own goes on downward.
-    continues: bool
-    #: For each rail that comes from above, the launch at which it starts.
-    above: dict[int, int]
-    read: list[int]
-    ending: list[int]
-
-
-def lay_out(launches: Sequence[LaunchReport]) -> list[Rails]:
-    """What a loop carries back up is not drawn."""
-    last_reader = {x.launch: n for n, launch in enumerate(launches) for x in launch.reads}
-    rows: list[Rails] = []
-    live: dict[int, int] = {}
-    for number, launch in enumerate(launches):
-        above, writers = dict(live), {edge.launch for edge in launch.reads}
-        read = sorted(rail for rail, writer in above.items() if writer in writers)
-        ending = [rail for rail in read if last_reader[above[rail]] == number]
-        live = {rail: writer for rail, writer in above.items() if rail not in ending}
-        own = next(rail for rail in itertools.count() if rail not in live)
-        if continues := last_reader.get(number, number) > number:
-            live[own] = number
-        rows.append(Rails(own, continues, above, read, ending))
-    return rows
-
-
 def as_html(found: Explanation, heading: Mapping[str, str]) -> str:
     environment = jinja2.Environment(
         autoescape=True,
@@ -109,8 +76,39 @@ def as_html(found: Explanation, heading: Mapping[str, str]) -> str:
     )
 
 
+@dataclass(frozen=True)
+class Rails:
+    """The rails that cross one row of the page. They are numbered from the left."""
+
+    #: The rail of this row's launch, and whether it goes on downward.
+    own: int
+    continues: bool
+    #: For each rail that comes from above, the launch at which it starts.
+    above: dict[int, int]
+    #: The rails that this launch reads, and those of them that it is the last to read.
+    read: list[int]
+    ending: list[int]
+
+
+def lay_out(launches: Sequence[LaunchReport]) -> list[Rails]:
+    """Assign a rail to each launch. What a loop carries back up is not drawn."""
+    last_reader = {x.launch: n for n, launch in enumerate(launches) for x in launch.reads}
+    rows: list[Rails] = []
+    live: dict[int, int] = {}
+    for number, launch in enumerate(launches):
+        above, writers = dict(live), {edge.launch for edge in launch.reads}
+        read = sorted(rail for rail, writer in above.items() if writer in writers)
+        ending = [rail for rail in read if last_reader[above[rail]] == number]
+        live = {rail: writer for rail, writer in above.items() if rail not in ending}
+        own = next(rail for rail in itertools.count() if rail not in live)
+        if continues := last_reader.get(number, number) > number:
+            live[own] = number
+        rows.append(Rails(own, continues, above, read, ending))
+    return rows
+
+
 def kinds(ops: Iterable[str]) -> list[str]:
-    """Such as `["MatMul", "2 Add"]`."""
+    """Count source ops by their kind, as in `["MatMul", "2 Add"]`."""
     counts = Counter(op.partition(" ")[0] for op in ops)
     return [kind if count == 1 else f"{count} {kind}" for kind, count in counts.items()]
 
@@ -154,7 +152,7 @@ def overview(found: Explanation) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Total:
-    """All the launches of one kernel."""
+    """The sum over all the launches of one kernel."""
 
     first: int
     launch: LaunchReport
@@ -164,7 +162,7 @@ class Total:
 
 
 def totals(found: Explanation) -> list[Total]:
-    """Slowest first."""
+    """A total for each kernel, slowest first."""
     numbers: dict[str, list[int]] = {}
     for number, launch in enumerate(found.launches):
         numbers.setdefault(launch.name, []).append(number)

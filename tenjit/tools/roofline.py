@@ -1,4 +1,4 @@
-"""The most that this machine can do, measured with generated loops."""
+"""Measures this machine's peak FLOP/s and memory bandwidth, with generated loops."""
 
 import ctypes
 import threading
@@ -17,20 +17,63 @@ from tenjit.runtime.linked import load_object
 from tenjit.runtime.memory import address, allocate
 from tenjit.target import Target
 
-#: Each measurement is the best of so many, and each of those takes a few milliseconds.
-_TRIALS, _FMA_TURNS, _BYTES_A_TRIAL = 7, 2_000_000, 128 << 20
+#: A measurement is the best of `_TRIALS`, each of which takes a few milliseconds.
+_TRIALS, _FMA_ITERATIONS, _BYTES_PER_TRIAL = 7, 2_000_000, 128 << 20
 #: Working sets: one that fits any first-level cache, and one that fits no cache.
 _SMALLEST, _LARGEST = 16 << 10, 512 << 20
-_STREAMS, _VECTORS_A_STREAM = 4, 2
+_STREAMS, _VECTORS_PER_STREAM = 4, 2
+
+
+class Roofline:
+    """The peak rates of `threads` threads that run at once."""
+
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target, self._loops, self._threads = target, Loops(target), threads
+        self._bandwidths: dict[int, float] = {}
+
+    @cached_property
+    def flops_per_second(self) -> float:
+        return self._rate(self._loops.flops, lambda _: self._loops.multiply())
+
+    def bytes_per_second(self, working_set: int) -> float:
+        """The rate of reading `working_set` bytes repeatedly, from whichever cache holds them.
+
+        The size is rounded down to a power of two, which errs on the side of a roof that is too
+        high.
+        """
+        share = max(min(working_set, _LARGEST) // self._threads, _SMALLEST)
+        share = 1 << share.bit_length() - 1
+        if share not in self._bandwidths:
+            blocks, times = allocate(share * self._threads), max(_BYTES_PER_TRIAL // share, 1)
+            blocks[:] = 0  # Unwritten pages would all map to the one zero page.
+            parts = blocks.reshape(self._threads, share)
+            self._bandwidths[share] = self._rate(
+                share * times, lambda thread: self._loops.read(parts[thread], times)
+            )
+        return self._bandwidths[share]
+
+    def _rate(self, amount: int, work: Callable[[int], None]) -> float:
+        """The best total rate, if each thread does `amount` in a call of `work`."""
+        together = threading.Barrier(self._threads)
+
+        def timed(thread: int) -> float:
+            together.wait()
+            start = time.thread_time()  # So that other processes do not lower the roof.
+            work(thread)
+            return time.thread_time() - start
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            trials = [max(pool.map(timed, range(self._threads))) for _ in range(_TRIALS)]
+        return amount * self._threads / min(trials)
 
 
 class Loops:
-    """One of nothing but independent FMAs, and one of nothing but loads."""
+    """Two microbenchmarks: a loop of independent FMAs, and a loop of loads."""
 
     def __init__(self, target: Target) -> None:
         self._lanes, self._chains = target.lanes(FLOAT32), target.registers - 4
         #: The operations in a call of `multiply`.
-        self.flops = 2 * self._lanes * self._chains * _FMA_TURNS
+        self.flops = 2 * self._lanes * self._chains * _FMA_ITERATIONS
         program = b.Program()
         program.define("multiply", [FLOAT32], self._multiply, exported=True)
         program.define("stream", [FLOAT32, None, None], self._stream, exported=True)
@@ -50,58 +93,17 @@ class Loops:
     def _multiply(self, data: Pointer) -> None:
         lanes = self._lanes
         factor, *starts = [(data + n * lanes).load(lanes) for n in range(self._chains + 1)]
-        with b.loop(0, _FMA_TURNS, carry=starts) as turn:
-            turn.carry = [b.fma(chain, factor, factor) for chain in turn.carry]
-        data.store(sum(turn.carry, factor))
+        with b.loop(0, _FMA_ITERATIONS, carry=starts) as step:
+            step.carry = [b.fma(chain, factor, factor) for chain in step.carry]
+        data.store(sum(step.carry, factor))
 
     def _stream(self, data: Pointer, length: Value, times: Value) -> None:
-        """Several streams at once, as one would leave the prefetcher idle."""
-        lanes, width = self._lanes, self._lanes * _VECTORS_A_STREAM
+        """Read several streams at once, as a single one would leave the prefetcher idle."""
+        lanes, width = self._lanes, self._lanes * _VECTORS_PER_STREAM
         starts = [data + length * s + v for s in range(_STREAMS) for v in range(0, width, lanes)]
         with b.loop(0, b.variable(times)):
             firsts = [start.load(lanes) for start in starts]
-            with b.loop(1, b.variable(length / width), carry=firsts) as turn:
-                loads = ((start + turn.index * width).load(lanes) for start in starts)
-                turn.carry = [total + x for total, x in zip(turn.carry, loads)]
-            data.store(sum(turn.carry[1:], turn.carry[0]))
-
-
-class Roofline:
-    """For so many threads at once."""
-
-    def __init__(self, target: Target, threads: int) -> None:
-        self.target, self._loops, self._threads = target, Loops(target), threads
-        self._bandwidths: dict[int, float] = {}
-
-    @cached_property
-    def flops_per_second(self) -> float:
-        return self._rate(self._loops.flops, lambda _: self._loops.multiply())
-
-    def bytes_per_second(self, working_set: int) -> float:
-        """For reading so many bytes again and again, from whichever cache holds them. The size is
-        rounded down to a power of two, which errs on the side of a roof that is too high."""
-        share = max(min(working_set, _LARGEST) // self._threads, _SMALLEST)
-        share = 1 << share.bit_length() - 1
-        if share not in self._bandwidths:
-            blocks, times = allocate(share * self._threads), max(_BYTES_A_TRIAL // share, 1)
-            blocks[:] = 0  # Pages that were never written are all one page.
-            parts = blocks.reshape(self._threads, share)
-            self._bandwidths[share] = self._rate(
-                share * times, lambda thread: self._loops.read(parts[thread], times)
-            )
-        return self._bandwidths[share]
-
-    def _rate(self, amount: int, work: Callable[[int], None]) -> float:
-        """Each thread does `amount` in a call of `work`."""
-
-        together = threading.Barrier(self._threads)
-
-        def timed(thread: int) -> float:
-            together.wait()
-            start = time.thread_time()  # So that other processes do not lower the roof.
-            work(thread)
-            return time.thread_time() - start
-
-        with ThreadPoolExecutor(self._threads) as pool:
-            trials = [max(pool.map(timed, range(self._threads))) for _ in range(_TRIALS)]
-        return amount * self._threads / min(trials)
+            with b.loop(1, b.variable(length / width), carry=firsts) as step:
+                loads = ((start + step.index * width).load(lanes) for start in starts)
+                step.carry = [total + x for total, x in zip(step.carry, loads)]
+            data.store(sum(step.carry[1:], step.carry[0]))

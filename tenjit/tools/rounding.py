@@ -1,8 +1,9 @@
-"""Tells a wrong number from one that was only rounded otherwise.
+"""Tells a wrong number from one that was only rounded differently.
 
-No fixed tolerance can: a sum may cancel, and a comparison or a cast turns the last bit into a whole
-step. So where numbers are not plainly close, the interpreter runs again with each inexact result
-nudged by as much as docs/numerics.md allows, and how far an element then moves is its tolerance.
+No fixed tolerance can do that: a sum may cancel, and a comparison or a cast turns an error in the
+last bit into a whole step. So where two results are not within a few ulp, the interpreter runs
+again with each inexact result perturbed by as much as docs/numerics.md allows. How far an element
+then moves is its tolerance. This is known as Monte Carlo arithmetic.
 """
 
 import itertools
@@ -20,10 +21,10 @@ from tenjit.dialect.interpreter import Interpreter, evaluate, specialize
 from tenjit.dialect.types import FLOAT64, FLOATS, HALVES, INTEGERS, Array, DType, widened
 from tenjit.errors import InputError
 
-#: Plainly close: within so many ulp of the element's size plus that of the tensor's median.
+#: The base tolerance, in ulp of the element's magnitude plus the tensor's median magnitude.
 _CLOSE_ULP, _CLOSE_ULP_OF_HALVES = 64, 2
-_NUDGE_ULP, _NUDGED_RUNS = 4, 16
-#: A few runs do not reach all that rounding can, so their spread is widened by so many of itself.
+_PERTURBATION_ULP, _PERTURBED_RUNS = 4, 16
+#: A few runs do not reach every result that rounding can, so this many spreads are added each way.
 _SPREADS = 4
 
 _ROUNDED = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Math
@@ -37,12 +38,15 @@ class Difference:
     description: str
 
 
-class Nudging(Interpreter):
-    """With a seed and then its negative, each result moves up once and down once."""
+class PerturbingInterpreter(Interpreter):
+    """Moves each inexact result up or down at random, by the most that rounding could.
 
-    def __init__(self, graph: Graph, seed: int, nudges: int) -> None:
+    A `noise_seed` and its negative make opposite moves, so a pair of runs tries both directions.
+    """
+
+    def __init__(self, graph: Graph, seed: int, noise_seed: int) -> None:
         super().__init__(graph, seed)
-        self._generator, self._sign = np.random.default_rng(abs(nudges)), np.sign(nudges)
+        self._generator, self._sign = np.random.default_rng(abs(noise_seed)), np.sign(noise_seed)
 
     def _op(self, op: ops.Op, operands: list[Array]) -> Any:
         if isinstance(op, Composite):
@@ -58,28 +62,29 @@ class Nudging(Interpreter):
         if not inexact or result.dtype not in FLOATS or not result.size:
             return result
         with np.errstate(all="ignore"):
-            return self._nudged(specialize(op, self.sizes), operands, result)
+            return self._perturbed(specialize(op, self.sizes), operands, result)
 
     def _expanded(self, op: Any, operands: list[Array]) -> Array:
+        """Interpret a composite op by its expansion, so that each step of it is perturbed."""
         graph = Graph()
         types = (TensorType(array.shape, array.dtype) for array in operands)
         graph.set_outputs({"result": op.expand(*map(graph.add_input, op.operands, types))})
-        nudges = self._sign * self._generator.integers(1, 2**62)
-        return Nudging(graph, self.seed, nudges).run(operands)[0]
+        noise_seed = self._sign * self._generator.integers(1, 2**62)
+        return PerturbingInterpreter(graph, self.seed, noise_seed).run(operands)[0]
 
-    def _nudged(self, op: ops.Op, operands: list[Array], result: Array) -> Array:
+    def _perturbed(self, op: ops.Op, operands: list[Array], result: Array) -> Array:
         dtype, wide = result.dtype, widened(result.dtype)
         value = result.astype(wide)
         if isinstance(op, ops.Elementwise):
             size = abs(value)
-            if not isinstance(op, ops.Math):  # Sizes and indices pass through floats unharmed.
+            if not isinstance(op, ops.Math):  # Small whole numbers, such as sizes, are exact.
                 size = np.where((value == np.rint(value)) & (size * _ulp(dtype) < 1), 0, size)
-        else:  # A sum rounds by the size of its terms.
+        else:  # A sum's error bound is relative to the magnitudes of its terms.
             size = evaluate(op, *(abs(x.astype(wide)) for x in operands))
         if isinstance(op, ops.Combining):  # NumPy's own order may be the less accurate.
             value = evaluate(op, operands[0].astype(FLOAT64))
         size = np.where(np.isfinite(value), np.nan_to_num(size), 0)
-        step = size * (_NUDGE_ULP * _ulp(wide))
+        step = size * (_PERTURBATION_ULP * _ulp(wide))
         if dtype in HALVES:
             step = step + np.minimum(size, np.nan_to_num(abs(value))) * _ulp(dtype)
         up = self._generator.integers(0, 2, result.shape, bool) ^ (self._sign < 0)
@@ -87,13 +92,14 @@ class Nudging(Interpreter):
 
 
 class Reference:
-    """What `run` gives with an interpreter of `graph`, and what else it could have by rounding."""
+    """The interpreter's results, to compare others with. `run` computes them with the interpreter
+    of `graph` that it is given, so that it can be repeated with perturbations."""
 
     def __init__(
         self, graph: Graph, seed: int, run: Callable[[Interpreter], Sequence[Array]]
     ) -> None:
         self._graph, self._seed, self._run = graph, seed, run
-        self._nudged: list[Sequence[Array] | None] = []
+        self._perturbed: list[Sequence[Array] | None] = []
 
     @cached_property
     def results(self) -> Sequence[Array]:
@@ -107,19 +113,20 @@ class Reference:
         return None
 
     def _describe(self, number: int, got: Array) -> str | None:
+        """Say how `got` differs from result `number`, or return None if rounding explains it."""
         want = self.results[number]
-        others = (results[number] for results in self._nudged_results())
+        others = (results[number] for results in self._perturbed_results())
         if got.shape != want.shape:
-            steady = all(other.shape == want.shape for other in others)
-            return f"its shape is {list(got.shape)}, not {list(want.shape)}" if steady else None
-        slack = _slack(want)
-        places = np.flatnonzero(~_close(got, want, slack))
+            is_stable = all(other.shape == want.shape for other in others)
+            return f"its shape is {list(got.shape)}, not {list(want.shape)}" if is_stable else None
+        tolerance = _base_tolerance(want)
+        places = np.flatnonzero(~_close(got, want, tolerance))
         seen = [want]
         while places.size and (other := next(others, None)) is not None:
             if other.shape != want.shape:  # Rounding decides a size, so nothing lines up.
                 return None
             seen.append(other)
-            columns = (x.flat[places].astype(np.longdouble) for x in [got, slack, *seen])
+            columns = (x.flat[places].astype(np.longdouble) for x in [got, tolerance, *seen])
             places = places[~_within_spread(*columns)]
         if not places.size:
             return None
@@ -129,15 +136,17 @@ class Reference:
             f" {got[index]!s}, not {want[index]!s}"
         )
 
-    def _nudged_results(self) -> Iterator[Sequence[Array]]:
-        signed = itertools.product(range(1, _NUDGED_RUNS // 2 + 1), (1, -1))
-        for number, (nudges, sign) in enumerate(signed):
-            if number == len(self._nudged):
+    def _perturbed_results(self) -> Iterator[Sequence[Array]]:
+        signed = itertools.product(range(1, _PERTURBED_RUNS // 2 + 1), (1, -1))
+        for number, (noise_seed, sign) in enumerate(signed):
+            if number == len(self._perturbed):
                 try:
-                    self._nudged.append(self._run(Nudging(self._graph, self._seed, sign * nudges)))
-                except InputError:  # An index or a size was nudged out of range.
-                    self._nudged.append(None)
-            if (results := self._nudged[number]) is not None:
+                    self._perturbed.append(
+                        self._run(PerturbingInterpreter(self._graph, self._seed, sign * noise_seed))
+                    )
+                except InputError:  # An index or a size was perturbed out of range.
+                    self._perturbed.append(None)
+            if (results := self._perturbed[number]) is not None:
                 yield results
 
 
@@ -145,28 +154,28 @@ def _ulp(dtype: DType) -> float:
     return float(ml_dtypes.finfo(dtype).eps)
 
 
-def _slack(want: Array) -> Array:
-    """How far each element may plainly be off."""
+def _base_tolerance(want: Array) -> Array:
+    """How far each element may be off before any perturbed run is needed."""
     if want.dtype not in FLOATS:
         return np.zeros(want.shape)
     size = np.nan_to_num(abs(want.astype(FLOAT64)), posinf=0)
-    # Most of a mask may be huge numbers, which must hide nothing among the rest.
+    # A mask may be mostly huge numbers, whose median must not hide errors in the rest.
     typical = np.minimum(np.median(size) if size.size else 0, size + 1)
     ulp = _CLOSE_ULP_OF_HALVES if want.dtype in HALVES else _CLOSE_ULP
     tiny = float(ml_dtypes.finfo(want.dtype).smallest_normal)
     return np.asarray((size + typical + tiny) * (ulp * _ulp(want.dtype)))
 
 
-def _close(got: Array, want: Array, slack: Array) -> Array:
+def _close(got: Array, want: Array, tolerance: Array) -> Array:
     if want.dtype not in FLOATS:
         return np.asarray(got == want)
     got, want = got.astype(FLOAT64), want.astype(FLOAT64)
-    return (got == want) | (abs(got - want) <= slack) | (np.isnan(got) & np.isnan(want))
+    return (got == want) | (abs(got - want) <= tolerance) | (np.isnan(got) & np.isnan(want))
 
 
-def _within_spread(got: Array, slack: Array, *seen: Array) -> Array:
+def _within_spread(got: Array, tolerance: Array, *seen: Array) -> Array:
     low, high, nans = np.min(seen, 0), np.max(seen, 0), np.isnan(seen)
-    margin = _SPREADS * (high - low) + slack
-    # Where rounding decides between a number and none, it could have given anything.
-    wild = (nans.any(0) & ~nans.all(0)) | ((np.isinf(low) | np.isinf(high)) & (low != high))
-    return wild | ((low - margin <= got) & (got <= high + margin))
+    margin = _SPREADS * (high - low) + tolerance
+    # Where rounding decides whether a result is finite, any value is possible.
+    is_unstable = (nans.any(0) & ~nans.all(0)) | ((np.isinf(low) | np.isinf(high)) & (low != high))
+    return is_unstable | ((low - margin <= got) & (got <= high + margin))

@@ -9,7 +9,7 @@ import pytest
 
 import tenjit
 import tenjit.llm
-from tenjit.cli.array_files import read_inputs
+from tenjit.cli.data import read_inputs
 from tests.frontends.onnx.test_import import POINTER
 from tests.support.export_tools import IDS, Example, X, lookup
 from tests.support.onnx_tools import Builder

@@ -184,7 +184,7 @@ def test_a_reproducer_that_cannot_be_written_or_read(reports, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "place", ["frontends.onnx.importer.declare_inputs", "cli.array_files.read_inputs"]
+    "place", ["frontends.onnx.importer.declare_inputs", "cli.data.read_inputs"]
 )
 def test_a_bug_before_there_is_ir_leaves_the_command_and_its_traceback(reports, monkeypatch, place):
     monkeypatch.setattr(f"tenjit.{place}", buggy)

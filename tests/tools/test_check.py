@@ -118,7 +118,7 @@ def test_control_flow_is_followed(device):
     assert found["ok"] and found["launches_checked"] == found["launches"] - 1  # Not the Cos.
 
 
-def test_a_kernel_that_goes_wrong_in_a_late_turn(monkeypatch):
+def test_a_kernel_that_goes_wrong_in_a_later_iteration(monkeypatch):
     monkeypatch.setitem(BODIES, ops.Tanh, lambda x: b.select(x < 0.6, x, math.tanh(x)))
     fault = check(*saved(CONTROL_FLOW, x=np.full((3, 8), -9, np.float32)))["fault"]
     assert fault["ops"] == ["Tanh 'w'"] and "24 of 24 elements" in fault["detail"]

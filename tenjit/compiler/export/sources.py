@@ -130,8 +130,9 @@ class Sources(PublicSources):
             shape = info.shape if number < len(artifact.inputs) else ()
             sizes = _listed(n if isinstance(n, int) else ~artifact.symbols.index(n) for n in shape)
             is_dependent = int(number - len(artifact.inputs) in artifact.data_dependent_outputs)
+            dtype = _listed(abi.dtype_of(info.dtype))
             return (
-                f"{{{_literal(label)}, {_literal(str(info))}, {{{_listed(abi.dtype_of(info.dtype))}}},"
+                f"{{{_literal(label)}, {_literal(str(info))}, {{{dtype}}},"
                 f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {is_dependent}}}"
             )
 

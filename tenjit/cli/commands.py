@@ -1,0 +1,223 @@
+"""`tenjit run`, `export`, `explain` and `check`."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tenjit
+from tenjit.cli import flags
+from tenjit.errors import Error, InputError, UnsupportedError
+
+
+def run(
+    source: flags.Source,
+    inputs: flags.Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    target: flags.Target = "host",
+    cuda_arch: flags.CudaArch = None,
+    weights: flags.Weights = None,
+    dims: flags.Dims = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Compile or load a model, run it once, and list its outputs."""
+    from tenjit.cli.data import input_files, read_inputs, refuse_to_overwrite, write_npz
+
+    pinned = flags.parse_sizes("--dim", dims)
+    options = flags.checked_options(
+        device=device,
+        threads=threads,
+        target=target,
+        cuda_arch=cuda_arch,
+        dims=pinned,
+        weights=weights,
+    )
+    feeds = read_inputs(inputs or ())
+    is_library = flags.is_library(source, options)
+    refuse_to_overwrite([output], source, input_files(inputs or ()))
+    model = tenjit.load(source, threads) if is_library else tenjit.compile(source, **options)
+    results = model.run(feeds)
+    if output is not None:
+        write_npz(output, results)
+    if as_json:
+        types = {n: {"dtype": str(a.dtype), "shape": a.shape} for n, a in results.items()}
+        typer.echo(json.dumps({"outputs": types}))
+    else:
+        typer.echo(flags.lines(f"{n}: {a.dtype}{list(a.shape)}" for n, a in results.items()))
+
+
+def export(
+    source: flags.Program,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR/NAME.so", help="The library to write.")
+    ],
+    device: flags.Device = "cpu",
+    target: flags.Target = "host",
+    cuda_arch: flags.CudaArch = None,
+    weights: flags.Weights = None,
+    dims: flags.Dims = None,
+) -> None:
+    """Write a model as a standalone library, with its header and an example program."""
+    from tenjit.cli.data import refuse_to_overwrite
+    from tenjit.compiler.export import output_files
+    from tenjit.compiler.export.toolchain import find_compiler
+    from tenjit.target import find_target
+
+    pinned = flags.parse_sizes("--dim", dims)
+    options = flags.checked_options(
+        device=device, target=target, cuda_arch=cuda_arch, dims=pinned, weights=weights
+    )
+    if device == "auto":
+        raise typer.BadParameter("a library is for one device: cpu or cuda", param_hint="--device")
+    try:
+        files = output_files(output)
+    except Error as error:
+        raise typer.BadParameter(str(error), param_hint="--output") from None
+    if flags.is_library(source, options):
+        raise UnsupportedError(f"{source} is a library already: export the model that it came from")
+    refuse_to_overwrite(files, source)
+    find_compiler(find_target(target).architecture)  # Better to fail before a long compile.
+    tenjit.compile(source, **options).export(output)
+    typer.echo("\n".join(map(typer.format_filename, files)))
+    if files[-1].suffix != ".c":
+        example = flags.lines([f"{output.stem}_main.c"])
+        typer.echo(f"tenjit: {example} is your own or was edited, so it stays as it is", err=True)
+
+
+def explain(
+    source: flags.Program,
+    inputs: flags.Inputs = None,
+    sizes: flags.Sizes = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw it as one self-contained page.")
+    ] = None,
+    timed: Annotated[
+        bool, typer.Option("--time/--no-time", help="Run the model, to time each kernel.")
+    ] = True,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    target: flags.Target = "host",
+    cuda_arch: flags.CudaArch = None,
+    weights: flags.Weights = None,
+    dims: flags.Dims = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show which ops became which kernel, why the rest did not fuse, and where the time goes."""
+    from tenjit.cli import subject
+    from tenjit.cli.data import input_files, read_inputs, refuse_to_overwrite, replaced
+    from tenjit.compiler import progress
+    from tenjit.tools.explain import explain
+    from tenjit.tools.report import as_html, as_text
+
+    options = flags.options_for_graph(
+        source,
+        device=device,
+        threads=threads,
+        target=target,
+        cuda_arch=cuda_arch,
+        dims=flags.parse_sizes("--dim", dims),
+        weights=weights,
+    )
+    wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs or ())
+    refuse_to_overwrite([html], source, input_files(inputs or ()))
+    model = subject.read(source, options, given, wanted)
+    with progress.shown(Path(source).name):
+        found = explain(model.graph, model.inputs, options, timed)
+    if html:
+        with replaced(html, "the page") as path:
+            path.write_text(as_html(found, model.heading()), encoding="utf-8")
+    if as_json:
+        typer.echo(json.dumps(model.figures() | dataclasses.asdict(found)))
+    else:
+        typer.echo(typer.format_filename(html) if html else as_text(found, model.heading()))
+
+
+def check(
+    source: flags.Program,
+    inputs: flags.Inputs = None,
+    sizes: flags.Sizes = None,
+    device: flags.Device = "cpu",
+    threads: flags.Threads = None,
+    target: flags.Target = "host",
+    cuda_arch: flags.CudaArch = None,
+    weights: flags.Weights = None,
+    dims: flags.Dims = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List all that is unsupported, or else compare each kernel with the interpreter."""
+    from tenjit.cli import measure, subject
+    from tenjit.cli.data import read_inputs
+    from tenjit.compiler import progress
+    from tenjit.tools.check import check
+
+    options = flags.options_for_graph(
+        source,
+        device=device,
+        threads=threads,
+        target=target,
+        cuda_arch=cuda_arch,
+        dims=flags.parse_sizes("--dim", dims),
+        weights=weights,
+    )
+    wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs or ())
+    try:
+        model = subject.read(source, options, given, wanted, varied=True)
+    except UnsupportedError as error:
+        if as_json:
+            found = str(error).split("\n  ")
+            typer.echo(
+                json.dumps({"model": source, "ok": False, "unsupported": found[1:] or found})
+            )
+        raise
+    names = model.graph.output_names
+    with progress.shown(Path(source).name):
+        try:
+            outcome = check(model.graph, model.inputs, options)
+        except InputError:
+            made_up = (x for n, x in zip(model.graph.input_names, model.inputs) if n not in given)
+            if not any(x.dtype.kind in "iu" and x.any() for x in made_up):
+                raise
+            # A made-up index of 1 is out of range for a table of one row, so try zeros.
+            model = subject.read(source, options, given, wanted)
+            outcome = check(model.graph, model.inputs, options)
+    errors = map(measure.relative_error, zip(outcome.got), zip(outcome.want))
+    figures = model.figures() | {
+        "ok": outcome.fault is None,
+        "unsupported": [],
+        "launches": outcome.launches,
+        "launches_checked": outcome.launches_checked,
+        "lossy_passes": outcome.lossy_passes,
+        "relative_errors": dict(zip(names, errors)),
+        "fault": outcome.fault and dataclasses.asdict(outcome.fault),
+    }
+    typer.echo(json.dumps(figures) if as_json else _check_table(model.heading(), figures))
+    if fault := outcome.fault:
+        culprit = {
+            "kernel": f"the kernel {fault.name} (launch #{fault.launch}) is the first that differs",
+            "pass": f"each kernel agrees, but the pass {fault.name} changes the results",
+            "host": "each kernel and each pass agrees, but the program as a whole differs",
+        }
+        flags.report("\n  ".join([f"{culprit[fault.kind]}: {fault.detail}", *fault.ops]))
+        raise typer.Exit(1)
+
+
+def _check_table(heading: Mapping[str, str], figures: Mapping[str, Any]) -> str:
+    errors = {
+        name: "shapes, NaNs or infinities differ" if error is None else f"{error:.1e}"
+        for name, error in figures["relative_errors"].items()
+    }
+    rows = [
+        *heading.items(),
+        ("launches", f"{figures['launches_checked']} of {figures['launches']} ran and agree"),
+        ("lossy passes", ", ".join(figures["lossy_passes"])),
+        *(("relative error", f"{name}: {error}") for name, error in errors.items()),
+        ("result", "agrees with the interpreter, up to rounding" if figures["ok"] else ""),
+    ]
+    return flags.table(rows)
