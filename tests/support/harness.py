@@ -12,6 +12,7 @@ from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify
 from tenjit.runtime import link
+from tenjit.runtime.artifact import Frame
 from tenjit.runtime.cpu import CpuExecutable
 from tenjit.runtime.memory import address
 from tenjit.runtime.model import Model
@@ -69,8 +70,9 @@ class GuardedExecutable(CpuExecutable):
     def _new_outputs(self, plan):
         return [self._guarded(s, info.dtype) for s, info in zip(plan.output_shapes, self.outputs)]
 
-    def _take_arena(self, size):
-        arena = self._guarded((size,), np.dtype(np.uint8))
+    def _take_arena(self, frame):
+        arena = self._guarded((frame[Frame.ARENA_BYTES],), np.dtype(np.uint8))
+        frame[Frame.ARENA] = address(arena)
         return arena, address(arena)
 
 
