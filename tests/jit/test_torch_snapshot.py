@@ -186,6 +186,36 @@ def test_as_strided_takes_only_an_argument_that_lies_as_it_was_traced():
     for other in seeded(3, 3).T, seeded(4, 3)[1:]:
         with pytest.raises(tenjit.InputError, match="as_strided"):
             model(other)
+        with pytest.raises(tenjit.InputError, match="as_strided"):
+            model.run({"x": other})
+
+
+def test_as_strided_in_an_exported_program_takes_only_the_exported_layout():
+    class Strided(nn.Module):
+        def forward(self, x):
+            return x.as_strided((2, 2), (1, 2), 1) + 0
+
+    layouts = seeded(3, 3), seeded(3, 3).T
+    for example, other in layouts, layouts[::-1]:
+        model = tenjit.compile(torch.export.export(Strided(), (example,)))
+        assert_same(model(example), Strided()(example))
+        with pytest.raises(tenjit.InputError, match="as_strided"):
+            model(other)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_treats_its_masks_as_eager_inference_does():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder, forward = nn.TransformerEncoder(layer, 1).eval(), nn.TransformerEncoder.forward
+    x, padding = seeded(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
+    model = tenjit.compile(encoder, x, None, padding)
+    for each in padding, padding.flip(1):  # Eager gives zeros only for padding at the end.
+        assert_same(model(x, None, each), encoder(x, None, each))
+    causal = nn.Transformer.generate_square_subsequent_mask(5)
+    model = tenjit.compile(encoder, x, causal)
+    for each in causal, causal.T:
+        assert_same(model(x, each), encoder(x, each))
+    assert nn.TransformerEncoder.forward is forward
 
 
 @pytest.mark.parametrize("way", ["jit", "compile", "export"])

@@ -1,6 +1,7 @@
-"""Turns one of AOTAutograd's graphs into a `tj` graph. Each tensor keeps its layout in memory.
+"""Imports a graph of AOTAutograd as a `tj` graph, and tells AOTAutograd what to decompose.
 
-Tells AOTAutograd which ops to take apart, and which to leave whole.
+A `tj` graph takes and returns row-major tensors. To keep PyTorch's layouts, such as channels-last,
+without a copy, each tensor crosses the boundary with its axes permuted into storage order.
 """
 
 import contextlib
@@ -28,22 +29,62 @@ from tenjit.frontends.torch.registry import (
     OVERRIDES,
     overloads,
 )
-from tenjit.frontends.torch.tracer import Tracer
-from tenjit.frontends.torch.values import Complex, Sizes, constant, element_type, expression
+from tenjit.frontends.torch.tracer import FxTracer
+from tenjit.frontends.torch.values import Complex, SymbolicSizes, constant, element_type, expression
 
 #: Makes one of the `tj` graph's inputs, a row-major tensor, from the ATen graph's arguments.
 Feed: TypeAlias = Callable[[list[Any]], torch.Tensor]
 
 
 class ImportedAten(NamedTuple):
-    """Each output has its axes in `storage_order`. A complex one has a last axis for its parts."""
+    """A `tj` graph, and a feed for each of its inputs.
+
+    Each output has its axes in `storage_order`. A complex one has a last axis for its two parts.
+    """
 
     graph: Graph
     feeds: list[Feed]
 
 
+def import_aten(
+    module: fx.GraphModule, constants: Mapping[int, torch.Tensor], draws_seed: bool
+) -> ImportedAten:
+    """Import `module`, with the arguments that are numbered in `constants` compiled in.
+
+    With `draws_seed`, each call takes the seed of its random ops from torch's generator.
+    """
+    importer = _AotImporter(module)
+    tracer, graph = importer.tracer, importer.graph
+    results = tracer.run(module, *importer.arguments(constants))
+    tracer.check_support()
+    nodes: Any = module.graph.output_node().args[0]
+    graph.set_outputs(
+        [(n.name, _as_output(graph, x, n.meta["val"])) for n, x in zip(nodes, results)]
+    )
+    if draws_seed and (seeds := [x for x in graph.tensors() if isinstance(x.op, ops.Seed)]):
+        drawn = graph.add_input("seed", TensorType((), INT64))
+        importer.feeds.append(lambda _: torch.randint(1 << 62, (), device="cpu"))
+        for seed in seeds:
+            graph.replace(seed, drawn)
+    return ImportedAten(graph, importer.feeds)
+
+
+def _as_output(graph: Graph, value: Any, example: Any) -> Tensor:
+    """`value` as a graph output: a tensor in storage order, or of rank 0 for a number."""
+    if isinstance(value, Complex):
+        parts = [
+            _as_output(graph, part, example).unsqueeze(-1) for part in (value.real, value.imag)
+        ]
+        return fn.concat(parts, example.ndim)
+    if isinstance(value, int | Expr):
+        return fn.sizes(graph, [value]).reshape(())
+    if isinstance(value, float):
+        return graph.constant(value, FLOAT64)
+    return value.transpose(storage_order(example)) if isinstance(example, torch.Tensor) else value
+
+
 def typical(size: int | torch.SymInt) -> int:
-    """Its value for large symbols. Asking torch would add a guard."""
+    """The value of `size` when every symbol is large. Asking torch for one would add a guard."""
     if isinstance(size, int):
         return size
     formula = expression(size)
@@ -57,49 +98,21 @@ def storage_order(example: torch.Tensor) -> list[int]:
     return [next(ordered) if axis in moving else axis for axis in range(example.ndim)]
 
 
-def import_aten(
-    module: fx.GraphModule, constants: Mapping[int, torch.Tensor], draws_seed: bool
-) -> ImportedAten:
-    """The arguments numbered in `constants` are compiled in. With `draws_seed`, each call takes the
-    seed of its random ops from torch's generator."""
-    importer = _Importer(module)
-    tracer, graph = importer.tracer, importer.graph
-    results = tracer.run(module, *importer.arguments(constants))
-    tracer.check_support()
-    nodes: Any = module.graph.output_node().args[0]
-    graph.set_outputs([(n.name, _stored(graph, x, n.meta["val"])) for n, x in zip(nodes, results)])
-    if draws_seed and (seeds := [x for x in graph.tensors() if isinstance(x.op, ops.Seed)]):
-        drawn = graph.add_input("seed", TensorType((), INT64))
-        importer.feeds.append(lambda _: torch.randint(1 << 62, (), device="cpu"))
-        for seed in seeds:
-            graph.replace(seed, drawn)
-    return ImportedAten(graph, importer.feeds)
-
-
-def _stored(graph: Graph, value: Any, example: Any) -> Tensor:
-    if isinstance(value, Complex):
-        parts = [_stored(graph, part, example).unsqueeze(-1) for part in (value.real, value.imag)]
-        return fn.concat(parts, example.ndim)
-    if isinstance(value, int | Expr):
-        return fn.sizes(graph, [value]).reshape(())
-    if isinstance(value, float):
-        return graph.constant(value, FLOAT64)
-    return value.transpose(storage_order(example)) if isinstance(example, torch.Tensor) else value
-
-
-class _Importer:
+class _AotImporter:
     def __init__(self, module: fx.GraphModule) -> None:
         self.graph, self.nodes = Graph(), module.graph.find_nodes(op="placeholder")
         self.examples = {node: node.meta.get("val") for node in self.nodes}
-        solver = getattr(torch._guards.detect_fake_mode([*self.examples.values()]), "shape_env", 0)
-        self.sizes = Sizes(self.graph, solver.var_to_range if solver else {})  # type: ignore[union-attr]
-        self.tracer = Tracer(self.sizes)
+        shape_env = getattr(
+            torch._guards.detect_fake_mode([*self.examples.values()]), "shape_env", 0
+        )
+        self.sizes = SymbolicSizes(self.graph, shape_env.var_to_range if shape_env else {})  # type: ignore[union-attr]
+        self.tracer = FxTracer(self.sizes)
         self.feeds: list[Feed] = []
         self.types: dict[str, TensorType] = {}
         self.addressed = addressed(module.graph)
 
     def arguments(self, constants: Mapping[int, torch.Tensor]) -> list[Any]:
-        """A value for each placeholder."""
+        """Declare the graph's inputs and their feeds, and return a value for each placeholder."""
         values = {self.nodes[n]: constant(self.graph, x) for n, x in constants.items()}
         given = {node: x for node, x in self.examples.items() if node not in values}
         tensors = {n: x for n, x in given.items() if isinstance(x, torch.Tensor) and n.users}
@@ -128,7 +141,7 @@ class _Importer:
         return [values[node] for node in self.nodes]
 
     def _needed_symbols(self) -> set[sympy.Symbol]:
-        """Those of the placeholders that are used. Dynamo also passes ints that nothing reads."""
+        """The symbols of the placeholders in use. Dynamo also passes ints that nothing reads."""
         sizes: list[Any] = []
         for node, x in self.examples.items():
             if node.users and isinstance(x, torch.Tensor):
@@ -142,6 +155,7 @@ class _Importer:
         self.feeds.append(feed)
 
     def _declare_tensor(self, node: fx.Node, pick: Feed, shape: list[Dim]) -> None:
+        """A tensor that `as_strided` reads is passed as its whole storage, and its geometry."""
         example = self.examples[node]
         if example.layout is not torch.strided or example.device.type not in ("cpu", "cuda"):
             raise UnsupportedError(f"tensors on {example.device} of {example.layout} are not taken")
@@ -150,7 +164,7 @@ class _Importer:
             size, start = (self.graph.symbol(f"{node.name}_{part}") for part in ("size", "start"))
             self._declare(node.name, (size, *parts), dtype, lambda a: _real(_storage(pick(a))))
             self._declare(
-                f"{node.name}.start", (start, *shape, 0), INT64, lambda a: _place(pick(a))
+                f"{node.name}.start", (start, *shape, 0), INT64, lambda a: _geometry(pick(a))
             )
         elif (order := storage_order(example)) != sorted(order) or parts or example.is_neg():
             stored = [*(shape[axis] for axis in order), *parts]
@@ -159,6 +173,7 @@ class _Importer:
             self._declare(node.name, shape, dtype, lambda a: pick(a).contiguous())
 
     def _tensor(self, node: fx.Node, inputs: Mapping[str, Tensor]) -> Tensor | Complex:
+        """The tensor that the placeholder `node` stands for, as a view of its inputs."""
         example, given = self.examples[node], inputs[node.name]
         shape, order = [*map(self.sizes.dim, example.shape)], storage_order(example)
 
@@ -187,20 +202,26 @@ def _storage(x: torch.Tensor) -> torch.Tensor:
     return x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0)
 
 
-def _place(x: torch.Tensor) -> torch.Tensor:
-    """Symbols are bound by shapes, so the offset and sizes travel as those of an empty tensor."""
+def _geometry(x: torch.Tensor) -> torch.Tensor:
+    """An empty tensor whose shape holds the offset and sizes of `x`, since shapes bind symbols."""
     return x.new_empty((x.storage_offset(), *x.shape, 0), dtype=torch.int64)
 
 
-_KEYS = torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd
-#: The arguments that the definitions take only with fixed sizes.
-_FIXED = {"convolution": (1, 3, 4, 5, 7, 8), "slice.Tensor": (4,), "slice_scatter": (5,)}
+# What AOTAutograd decomposes
+
+
+_DISPATCH_KEYS = torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd
+#: For each op, the positions of the arguments that its definition takes only with fixed sizes.
+_STATIC_ARGUMENTS = {"convolution": (1, 3, 4, 5, 7, 8), "slice.Tensor": (4,), "slice_scatter": (5,)}
 
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    """Torch's own, for the ops that have no definition. One that only renames its op to a
-    primitive would make the error name what the user never wrote."""
+    """The table for AOTAutograd: torch's own decompositions of the ops that have no definition.
+
+    A rule that only renames its op to a primitive is left out, so that an error names the op that
+    the user wrote.
+    """
     rules: dict[Any, Callable[..., Any]] = decomposition_table
     table = {
         op: rule
@@ -208,12 +229,15 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         if op not in DEFINITIONS and op not in OF_COMPLEX
         if op.namespace == "aten" and not op._schema.is_mutable and not _is_primitive(op._opname)
     }
-    fixing = {next(overloads(name)): partial(_fix, places) for name, places in _FIXED.items()}
-    return table | fixing | DECOMPOSITIONS
+    specializing = {
+        next(overloads(name)): partial(_specialize, places)
+        for name, places in _STATIC_ARGUMENTS.items()
+    }
+    return table | specializing | DECOMPOSITIONS
 
 
-def _fix(places: tuple[int, ...], *args: Any, **_: Any) -> Any:
-    """Have Dynamo guard on these arguments, or on their shapes. The op itself stays."""
+def _specialize(places: tuple[int, ...], *args: Any, **_: Any) -> Any:
+    """Make Dynamo guard on the arguments at `places`, or on their shapes, and keep the op."""
     for value in pytree.tree_leaves([args[place] for place in places if place < len(args)]):
         for size in getattr(value, "shape", [value]):
             if isinstance(size, torch.SymInt) and size.node.has_hint():
@@ -228,16 +252,21 @@ def _is_primitive(name: str) -> bool:
 
 @contextlib.contextmanager
 def overridden() -> Iterator[None]:
-    """While torch traces, it has Python kernels that unroll a recurrent layer over time, or turn
-    resampling into indexing. No table of decompositions reaches those: they run before autograd."""
+    """Put `OVERRIDES` in place of torch's Python kernels while AOTAutograd traces.
+
+    Those kernels unroll a recurrent layer over time, or turn resampling into indexing. They run
+    before autograd, so no table of decompositions reaches them.
+    """
     saved = {op: op.py_kernels for op in OVERRIDES}
     try:
         for op, kernel in OVERRIDES.items():
-            op.py_kernels = {key: old for key, old in saved[op].items() if key not in _KEYS}
-            keys = filter(op.has_kernel_for_dispatch_key, _KEYS[1:])
-            op.py_kernels |= dict.fromkeys([_KEYS[0], *keys], kernel) if kernel else {}
+            op.py_kernels = {
+                key: old for key, old in saved[op].items() if key not in _DISPATCH_KEYS
+            }
+            keys = filter(op.has_kernel_for_dispatch_key, _DISPATCH_KEYS[1:])
+            op.py_kernels |= dict.fromkeys([_DISPATCH_KEYS[0], *keys], kernel) if kernel else {}
             op._dispatch_cache.clear()
-        # Or else the tokens that order side effects would be inputs, and None at each call.
+        # Otherwise the tokens that order side effects would be inputs, and None at each call.
         with torch._functorch.config.patch(unlift_effect_tokens=True):
             yield
     finally:

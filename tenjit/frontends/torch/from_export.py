@@ -1,9 +1,8 @@
-"""Turns an exported program into a `tj` graph, and says how their signatures correspond.
+"""Imports a program of `torch.export` as a `tj` graph. Its parameters become constants.
 
-Has PyTorch rewrite a program into ops that have a definition here.
-
-That traces the whole program again, which takes longer than all else in importing it, so a program
-that needs no rewriting is left alone.
+PyTorch first decomposes the ops that have no definition here, and removes mutation. To do so it
+traces the whole program again, which takes longer than the rest of the import, so a program that
+does not need it is left alone.
 """
 
 import contextlib
@@ -25,18 +24,18 @@ from tenjit.dialect.dims import Expr
 from tenjit.dialect.types import BOOL, INT64
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.registry import DEFINITIONS, OVERRIDES
-from tenjit.frontends.torch.tracer import Tracer, definition_of
-from tenjit.frontends.torch.values import Sizes, constant, element_type
+from tenjit.frontends.torch.tracer import FxTracer, definition_of
+from tenjit.frontends.torch.values import SymbolicSizes, constant, element_type
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _PYTHON_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
 
 
 @dataclass(frozen=True)
-class Output:
-    """One leaf of what the program returns."""
+class OutputLeaf:
+    """One leaf of the pytree that the program returns."""
 
-    #: Which of the graph's outputs it is; None for a constant.
+    #: The index of the graph output that holds it, or None if it is `constant`.
     number: int | None
     constant: Any = None
     #: `int`, `bool` or `float`, if the output has rank 0 and stands for a Python number.
@@ -44,26 +43,36 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedProgram:
+    """A `tj` graph, and how its inputs and outputs correspond to those of the program."""
+
     graph: Graph
     #: For each graph input, the number of a leaf of the arguments, or the name of a buffer or
     #: parameter that the program changes. A symbolic int is passed as an int64 of rank 0.
     inputs: tuple[int | str, ...]
-    outputs: tuple[Output, ...]
+    outputs: tuple[OutputLeaf, ...]
     #: The graph inputs that the program changes, each with the output that holds its new value.
     updates: tuple[tuple[int, int], ...]
+    #: The buffers and parameters among `inputs`, in order, by name.
+    buffers: dict[str, torch.Tensor]
 
 
 def import_program(
     program: ExportedProgram,
     labels: Mapping[str, Mapping[int, str]] = _NOTHING,
     pinned: Mapping[str, int] = _NOTHING,
-) -> Imported:
-    """`labels` names symbolic axes by placeholder and axis, and `pinned` fixes some labels."""
-    return _Importer(decompose(program), labels, pinned).run()
+) -> ImportedProgram:
+    """`labels` names symbolic axes, by placeholder and axis. `pinned` fixes some labels' sizes."""
+    return _ExportImporter(decompose(program), labels, pinned).run()
 
 
-class _Importer:
+def user_inputs(program: ExportedProgram) -> list[fx.Node]:
+    """The placeholders for the leaves of the arguments, as opposed to those for the state."""
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    return [node for node, spec in pairs if spec.kind == InputKind.USER_INPUT]
+
+
+class _ExportImporter:
     def __init__(
         self,
         program: ExportedProgram,
@@ -72,12 +81,13 @@ class _Importer:
     ) -> None:
         self.program, self.labels, self.pinned = program, labels, pinned
         self.graph = Graph()
-        self.sizes = Sizes(self.graph, program.range_constraints)
+        self.sizes = SymbolicSizes(self.graph, program.range_constraints)
         #: The source of each graph input, by the name that the signature has for it.
         self.inputs: dict[str, int | str] = {}
+        self.buffers: dict[str, torch.Tensor] = {}
 
-    def run(self) -> Imported:
-        tracer = Tracer(self.sizes)
+    def run(self) -> ImportedProgram:
+        tracer = FxTracer(self.sizes)
         arguments = self.arguments()
         self.sizes.require_ranges()
         results = tracer.run(self.program.graph_module, *arguments)
@@ -89,17 +99,16 @@ class _Importer:
         signature, state = self.program.graph_signature, self.program.state_dict
         nodes = self.program.graph.find_nodes(op="placeholder")
         specs = dict(zip(nodes, signature.input_specs))
-        leaves = [node for node in nodes if specs[node].kind == InputKind.USER_INPUT]
-        values = self.declare(leaves)
+        values = self.declare(user_inputs(self.program))
         changed = {spec.target for spec in signature.output_specs}
         for node, spec in specs.items():
             if node in values or not (node.users or spec.target in changed):
                 continue
             tensor = state.get(spec.target, self.program.constants.get(spec.target))
             if not isinstance(tensor, torch.Tensor):
-                values[node] = None  # Whatever takes a token or an object has no definition.
+                values[node] = None  # A token or an object. The op that uses it is refused.
             elif spec.target in changed:
-                self.inputs[spec.target] = spec.target
+                self.inputs[spec.target], self.buffers[spec.target] = spec.target, tensor
                 type = TensorType(tuple(tensor.shape), element_type(tensor.dtype))
                 values[node] = self.graph.add_input(spec.target, type)
             else:
@@ -107,6 +116,7 @@ class _Importer:
         return [values.get(node) for node in nodes]
 
     def declare(self, leaves: list[fx.Node]) -> dict[fx.Node, Any]:
+        """Add a graph input for each of the user's inputs that is a tensor or a symbolic int."""
         values: dict[fx.Node, Any] = {node: node.meta.get("val") for node in leaves}
         tensors = {node: v for node, v in values.items() if isinstance(v, torch.Tensor)}
         shapes = self.sizes.input_shapes(tensors, self.labels, self.pinned)
@@ -129,7 +139,8 @@ class _Importer:
             values[node] = values[node].with_shape(shape, message)
         return values
 
-    def finish(self, results: list[Any]) -> Imported:
+    def finish(self, results: list[Any]) -> ImportedProgram:
+        """Set the graph's outputs: the results, then the new value of each updated input."""
         tensors: list[Tensor] = []
         outputs, changes = [], {}
         nodes: Any = self.program.graph.output_node().args[0]
@@ -144,10 +155,10 @@ class _Importer:
             elif isinstance(value, Tensor | Expr):
                 if isinstance(value, Expr):
                     value = fn.sizes(self.graph, [value]).reshape(())
-                outputs.append(Output(len(tensors), python_type=python_type))
+                outputs.append(OutputLeaf(len(tensors), python_type=python_type))
                 tensors.append(value.astype(BOOL) if python_type is bool else value)
             else:
-                outputs.append(Output(None, python_type(value) if python_type else value))
+                outputs.append(OutputLeaf(None, python_type(value) if python_type else value))
         named = {f"output{n}" if len(tensors) > 1 else "output": t for n, t in enumerate(tensors)}
         updates = []
         for name, value in changes.items():
@@ -157,48 +168,59 @@ class _Importer:
             message = f"the program changes the shape of {name!r}"
             named[f"{name}.new"] = value.astype(old.dtype).with_shape(old.shape, message)
         self.graph.set_outputs(named)
-        return Imported(self.graph, tuple(self.inputs.values()), tuple(outputs), tuple(updates))
+        inputs = tuple(self.inputs.values())
+        return ImportedProgram(self.graph, inputs, tuple(outputs), tuple(updates), self.buffers)
 
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 
-def _is_ready(node: fx.Node) -> bool:
-    if node.target is aten.batch_norm.default and node.args[5]:
-        return False  # In training it changes its statistics, though its schema does not tell.
-    if node.target is higher_order.wrap_with_autocast and node.args[2]:
-        return False  # The casts are not in the graph yet.
-    # An op that takes only real numbers stays whole too, for the error to name it.
-    return node.target in DEFINITIONS or definition_of(node) is not None
+# Decomposition
 
 
-def _lacking(program: ExportedProgram) -> Iterator[Any]:
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    """`program` without mutation, and with as few undefined ops as PyTorch can leave."""
+    if not list(_ops_to_decompose(program)):
+        return program
+    table = torch.export.default_decompositions().materialize()
+    table = {op: rule for op, rule in table.items() if op not in DEFINITIONS}
+    table |= {op: rule for op, rule in OVERRIDES.items() if rule and op in table}
+    with _idle_dropouts_as_aliases(program):
+        program = _run_decompositions(program, table)
+    # Beyond Core ATen, PyTorch has reference implementations of many more ops.
+    while further := {op for op in _ops_to_decompose(program) if op in decomposition_table} - set(
+        table
+    ):
+        table |= {op: decomposition_table[op] for op in further}
+        with contextlib.suppress(UnsupportedError):  # The tracer then reports the ops.
+            program = _run_decompositions(program, table)
+    return program
+
+
+def _ops_to_decompose(program: ExportedProgram) -> Iterator[Any]:
     for module in program.graph_module.modules():
         for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
             if node.op == "call_function" and not _is_ready(node):
                 yield node.target
 
 
-def decompose(program: ExportedProgram) -> ExportedProgram:
-    """`program` without mutation, and with as few ops that lack a definition as can be."""
-    if not list(_lacking(program)):
-        return program
-    table = torch.export.default_decompositions().materialize()
-    table = {op: rule for op, rule in table.items() if op not in DEFINITIONS}
-    table |= {op: rule for op, rule in OVERRIDES.items() if rule and op in table}
-    with _idle_dropouts_as_aliases(program):
-        program = _rewrite(program, table)
-    # Beyond Core ATen, PyTorch has reference implementations of many more ops.
-    while further := {op for op in _lacking(program) if op in decomposition_table} - set(table):
-        table |= {op: decomposition_table[op] for op in further}
-        with contextlib.suppress(UnsupportedError):  # Then the tracer names the ops.
-            program = _rewrite(program, table)
-    return program
+def _is_ready(node: fx.Node) -> bool:
+    """Whether `node` can be traced without decomposing the program."""
+    if node.target is aten.batch_norm.default and node.args[5]:
+        return False  # In training it updates its statistics, which its schema does not say.
+    if node.target is higher_order.wrap_with_autocast and node.args[2]:
+        return False  # The casts are not in the graph yet.
+    # An op that is defined only for real numbers stays whole too, so that the error can name it.
+    return node.target in DEFINITIONS or definition_of(node) is not None
 
 
 @contextlib.contextmanager
 def _idle_dropouts_as_aliases(program: ExportedProgram) -> Iterator[None]:
-    """PyTorch's rule copies `x` where eager hands it back, which hides later changes in place."""
+    """Replace each dropout that does nothing by an alias, while the program is decomposed.
+
+    PyTorch's rule for it copies `x`, whereas eager mode returns `x` itself. With the copy, a later
+    write to the result would not reach `x`.
+    """
     dropouts = program.graph.find_nodes(op="call_function", target=aten.dropout.default)
     idle = {node: node.args for node in dropouts if not all(node.args[1:])}
     for node in idle:
@@ -210,7 +232,7 @@ def _idle_dropouts_as_aliases(program: ExportedProgram) -> Iterator[None]:
             node.target, node.args = aten.dropout.default, args
 
 
-def _rewrite(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
+def _run_decompositions(program: ExportedProgram, table: dict[Any, Any]) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They concern PyTorch's own code.

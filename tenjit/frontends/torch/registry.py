@@ -1,8 +1,12 @@
-"""How a Python function becomes the definition of an ATen op.
+"""The tables of ATen ops, and the decorators that fill them.
 
-It gets the op's positional arguments in order, with defaults filled in, and may leave out those at
-the end that make no difference to it. It gets the keyword-only arguments that it names. Its results
-are cast to the element types that PyTorch has worked out for them.
+A *definition* is a function over `Tensor` that computes an op, and is registered with `@aten`. It
+receives the op's positional arguments in order, with defaults filled in, and may leave out trailing
+ones that it does not need. It receives the keyword-only arguments that it names, and a `Node` if it
+has a parameter `node`. Its results are cast to the element types that PyTorch has inferred.
+
+`@decomposition`, `@override` and `@derivative` register functions over torch's own tensors instead,
+which PyTorch traces before tenjit sees the graph.
 """
 
 import inspect
@@ -21,7 +25,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr, Shape
 from tenjit.dialect.types import DType, widened
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.values import Sizes, element_type
+from tenjit.frontends.torch.values import SymbolicSizes, element_type
 
 #: A symbolic int or bool is a `Dim`, and a symbolic float is a float64 tensor of rank 0.
 Scalar: TypeAlias = Tensor | float | Expr
@@ -30,20 +34,20 @@ Dims: TypeAlias = Sequence[Dim]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-#: Arguments that say where a result lies, or what `Node.dtype` says too.
+#: Arguments that a definition may ignore: they say where a result is stored, or repeat its type.
 _IMPLIED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _IMPLIED |= {"requires_grad"}
 
 
 @dataclass(frozen=True)
 class Node:
-    """What a definition with a parameter called `node` learns about the node."""
+    """The FX node that a definition is translating, and what PyTorch has inferred about it."""
 
     source: fx.Node
-    sizes: Sizes
-    #: What each earlier node of its graph has become.
+    sizes: SymbolicSizes
+    #: The translation of each earlier node of the same graph.
     values: Mapping[fx.Node, Any]
-    #: For a tensor that need not fill its storage: that, as a vector, and where in it it starts.
+    #: For each tensor that need not fill its storage: the storage as a vector, and the offset.
     storages: dict[fx.Node, tuple[Tensor, Dim]]
 
     @property
@@ -52,13 +56,13 @@ class Node:
 
     @property
     def example(self) -> Any:
-        """PyTorch's stand-in for the result, or for the first of several."""
+        """PyTorch's fake tensor or symbolic number for the result, or for the first of several."""
         value = self.source.meta["val"]
         return value[0] if isinstance(value, tuple | list) else value
 
     @property
     def dtype(self) -> DType:
-        """That of the result, or of its real part."""
+        """The element type of the result, or of its real part."""
         return element_type(self.example.dtype.to_real())
 
     @property
@@ -66,15 +70,15 @@ class Node:
         return tuple(map(self.sizes.dim, self.example.shape))
 
     def uses(self, result: int) -> bool:
-        """Whether anything reads that one of several results."""
+        """Whether anything reads the result of that number, for an op that has several."""
         return any(user.args[1:] == (result,) and user.users for user in self.source.users)
 
     def promoted(self) -> DType:
-        """The type that the first two arguments are compared in."""
-        return element_type(torch.result_type(*map(_stand_in, self.source.args[:2])))
+        """The type to which PyTorch promotes the first two arguments, as for a comparison."""
+        return element_type(torch.result_type(*map(_promotion_example, self.source.args[:2])))
 
     def tensor(self, value: Scalar, dtype: DType | None = None) -> Tensor:
-        """`value` in `dtype`, or else in the result's type. Integers wrap, as PyTorch's do."""
+        """`value` as a tensor of `dtype`, by default the result's. Integers wrap, as in PyTorch."""
         dtype = self.dtype if dtype is None else dtype
         if isinstance(value, Expr):
             value = fn.sizes(self.graph, [value]).reshape(())
@@ -86,11 +90,12 @@ class Node:
             return self.graph.constant(np.asarray(value).astype(dtype))
 
     def wide(self, value: Scalar) -> Tensor:
-        """`value` in the type that the result is computed in: float32, for halves."""
+        """`value` in the type that the result is computed in, which is float32 for halves."""
         return self.tensor(value, widened(self.dtype))
 
 
-def _stand_in(argument: Any) -> Any:
+def _promotion_example(argument: Any) -> Any:
+    """A value that `torch.result_type` treats as it would `argument`."""
     value = argument.meta["val"] if isinstance(argument, fx.Node) else argument
     if isinstance(value, torch.Tensor):
         return torch.empty((1,) * value.ndim, dtype=value.dtype, device="meta")
@@ -99,8 +104,10 @@ def _stand_in(argument: Any) -> Any:
 
 @dataclass(frozen=True)
 class Definition:
+    """A function that defines an op. Calling this adapts a node's arguments to its parameters."""
+
     function: Callable[..., Any]
-    #: How many of the first arguments are brought to the type that the result is computed in.
+    #: How many of the first arguments are cast to the type that the result is computed in.
     promotes: int = 0
 
     @cached_property
@@ -134,19 +141,19 @@ class Definition:
 
 Table: TypeAlias = dict[Any, Callable[[Node, Sequence[Any], Mapping[str, Any]], Any]]
 
-#: By op, by the Python function that a graph applies to symbolic numbers, or by the name of an op
-#: that another library may register.
+#: The definitions. A key is an op, a Python function that graphs apply to symbolic numbers, or the
+#: name of an op that another library may register.
 DEFINITIONS: Table = {}
-#: For the nodes that take or give complex tensors.
+#: The definitions for nodes that take or return complex tensors.
 OF_COMPLEX: Table = {}
-#: Functions of torch's tensors that AOTAutograd traces in place of an op, below autograd.
+#: Functions that AOTAutograd traces in place of an op, after autograd has seen the op.
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
-#: The same above autograd, where torch would take an op apart itself. With None it stays whole.
+#: Functions that replace torch's own decomposition of an op, before autograd. None keeps the op.
 OVERRIDES: dict[OpOverload, Callable[..., Any] | None] = {}
 
 
 def overloads(names: str) -> Iterator[OpOverload]:
-    """Those that `names` lists, such as "add.Tensor relu prims::neg"."""
+    """The op overloads in a list of names, such as "add.Tensor relu prims::neg"."""
     for name in names.split():
         namespace, _, name = name.rpartition("::")
         packet, _, overload = name.partition(".")
@@ -158,6 +165,8 @@ def overloads(names: str) -> Iterator[OpOverload]:
 def aten(
     names: str, promotes: int = 0, table: Table = DEFINITIONS
 ) -> Callable[[Function], Function]:
+    """Register a definition of the ops `names`. See `Definition` for `promotes`."""
+
     def register(function: Function) -> Function:
         table.update(dict.fromkeys(overloads(names), Definition(function, promotes)))
         return function
@@ -165,7 +174,17 @@ def aten(
     return register
 
 
-def _entering(table: dict[OpOverload, Any], names: str) -> Callable[[Function], Function]:
+def python(*targets: Any) -> Callable[[Function], Function]:
+    """Register a definition of targets that are not ATen ops, such as `operator.add`."""
+
+    def register(function: Function) -> Function:
+        DEFINITIONS.update(dict.fromkeys(targets, Definition(function)))
+        return function
+
+    return register
+
+
+def _register_in(table: dict[OpOverload, Any], names: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         table.update(dict.fromkeys(overloads(names), function))
         return function
@@ -173,12 +192,15 @@ def _entering(table: dict[OpOverload, Any], names: str) -> Callable[[Function], 
     return register
 
 
-decomposition, override = partial(_entering, DECOMPOSITIONS), partial(_entering, OVERRIDES)
+decomposition, override = partial(_register_in, DECOMPOSITIONS), partial(_register_in, OVERRIDES)
 
 
 def derivative(name: str) -> Callable[[Function], Function]:
-    """Replace autograd's formula. The rule gets the results' gradients, the results, and the op's
-    arguments, of which the tensors come first. It gives the gradients of those tensors."""
+    """Register a rule that replaces autograd's formula for an op.
+
+    The rule receives the gradients of the results, the results, and the op's arguments, among which
+    the tensors must come first. It returns the gradients of those tensors.
+    """
     (op,) = overloads(name)
 
     def register(rule: Function) -> Function:
@@ -205,17 +227,8 @@ def derivative(name: str) -> Callable[[Function], Function]:
     return register
 
 
-def python(*targets: Any) -> Callable[[Function], Function]:
-    """Define functions that are not ATen's, such as `operator.add`."""
-
-    def register(function: Function) -> Function:
-        DEFINITIONS.update(dict.fromkeys(targets, Definition(function)))
-        return function
-
-    return register
-
-
 def fixed(values: Dims, role: str) -> tuple[int, ...]:
+    """`values` as ints. A symbolic one is refused, in a message that calls them `role`."""
     if not all(isinstance(value, int) for value in values):
         raise UnsupportedError(f"{role} must be fixed, got {list(values)}")
     return tuple(values)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Walks an FX graph and traces each node into a `tj` graph."""
+"""Walks an FX graph, and traces the definition of each node into a `tj` graph."""
 
 import operator
 import os
@@ -18,39 +18,34 @@ from tenjit.dialect.dims import Dim, Expr
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.torch import ops  # noqa: F401  (registers the definitions)
 from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, Node
-from tenjit.frontends.torch.values import Complex, Sizes, constant, element_type, expression
+from tenjit.frontends.torch.values import Complex, SymbolicSizes, constant, element_type, expression
 
-#: A line in torch or in tenjit is not the user's.
+#: The folders of torch and tenjit. A stack frame in them is not the user's code.
 LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
 
 
-def _op_name(node: fx.Node) -> str:
-    name = str(node.target) if hasattr(node.target, "_schema") else None
-    return (name or getattr(node.target, "__name__", str(node.target))).removesuffix(".default")
-
-
-def _place(node: fx.Node) -> str:
-    """The node, and the innermost line that made it and is not PyTorch's own."""
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    frames = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames[1:]
-    return f"node {node.name!r}" + (" at {}:{}".format(*frames[-1]) if frames else "")
-
-
 class _Unknown:
-    """What follows from an op that is not supported."""
+    """The value of a node that depends on an unsupported op, when no dummy can be made."""
 
 
-class Tracer:
-    """It goes on past an op that it lacks, so that nobody has to find them one by one."""
+class _Incomplete(Exception):
+    """Raised when a result of a subgraph depends on an unsupported op."""
 
-    def __init__(self, sizes: Sizes) -> None:
+
+class FxTracer:
+    """Translates FX graphs into `sizes.graph`.
+
+    It continues past an unsupported op with a dummy result, so that one error can list them all.
+    """
+
+    def __init__(self, sizes: SymbolicSizes) -> None:
         self.graph, self.sizes = sizes.graph, sizes
         self.storages: dict[fx.Node, tuple[Tensor, Dim]] = {}
-        #: The nodes that each complaint applies to.
+        #: The locations of the nodes of each unsupported op, as an ordered set.
         self.refusals: dict[str, dict[str, None]] = {}
 
     def run(self, module: fx.GraphModule, *arguments: Any) -> Any:
-        """The results of `module`, which must not be used unless `check_support` passes."""
+        """Trace `module`. The results are valid only if `check_support` passes afterwards."""
         values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -65,7 +60,7 @@ class Tracer:
         return constant(self.graph, value) if isinstance(value, torch.Tensor) else value
 
     def body(self, module: fx.GraphModule, *arguments: Any) -> Any:
-        """Trace a part of a higher-order op, whose symbols mean nothing outside of it."""
+        """Trace a subgraph of a higher-order op. The symbols that it binds are local to it."""
         outer = dict(self.sizes.symbols)
         results = self.run(module, *arguments)
         self.sizes.symbols = outer
@@ -75,37 +70,39 @@ class Tracer:
 
     def check_support(self) -> None:
         lines = [
-            f"\n  {complaint} in {first}" + (f" and {len(rest)} more" if rest else "")
-            for complaint, (first, *rest) in self.refusals.items()
+            f"\n  {description} in {first}" + (f" and {len(rest)} more" if rest else "")
+            for description, (first, *rest) in self.refusals.items()
         ]
         if lines:
             raise UnsupportedError("these ops are not supported:" + "".join(lines))
 
     def trace(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-        example, complaint = node.meta.get("val"), _op_name(node)
+        """The value of one `call_function` node, given the `values` of the nodes before it."""
+        example, description = node.meta.get("val"), _op_name(node)
         if definition := definition_of(node):
             if any(values[argument] is _Unknown for argument in node.all_input_nodes):
-                return self.stand_in(example)
+                return self.dummy(example)
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             try:
-                with self.graph.source(f"{complaint} {node.name!r}"):
+                with self.graph.source(f"{description} {node.name!r}"):
                     result = definition(Node(node, self.sizes, values, self.storages), args, kwargs)
                     return self.conform(result, example)
             except _Incomplete:
-                return self.stand_in(example)
+                return self.dummy(example)
             except UnsupportedError as error:
-                complaint += f" ({error})"
+                description += f" ({error})"
             except Error as error:
-                if self.refusals:  # A stand-in may be to blame.
+                if self.refusals:  # A dummy may have caused the error.
                     return _Unknown
-                error.args = (f"{complaint} in {_place(node)}: {error}",)
+                error.args = (f"{description} in {_location(node)}: {error}",)
                 raise
         elif node.target in DEFINITIONS and has_complex(node):
-            complaint += " of complex numbers"
-        self.refusals.setdefault(complaint, {})[_place(node)] = None
-        return self.stand_in(example)
+            description += " of complex numbers"
+        self.refusals.setdefault(description, {})[_location(node)] = None
+        return self.dummy(example)
 
-    def stand_in(self, example: Any) -> Any:
+    def dummy(self, example: Any) -> Any:
+        """A tensor with the type of `example`, to stand for the result of an unsupported op."""
         if not isinstance(example, torch.Tensor):
             return _Unknown
         try:
@@ -129,13 +126,16 @@ class Tracer:
             result = result.reshape(())
         if result.rank != example.ndim:
             raise ModelError(message)
-        shape = tuple(map(self.spelling, result.shape, example.shape))
+        shape = tuple(map(self.simplest_size, result.shape, example.shape))
         result = result if shape == result.shape else result.with_shape(shape, message)
         return result.astype(element_type(example.dtype.to_real()))
 
-    def spelling(self, ours: Dim, size: int | torch.SymInt) -> Dim:
-        """PyTorch's formula for a size is the simpler, since it knows the symbols' ranges. But it
-        takes them to be at least 2, so ours stays where the two differ at 1."""
+    def simplest_size(self, ours: Dim, size: int | torch.SymInt) -> Dim:
+        """Choose between our formula for a size and PyTorch's.
+
+        PyTorch's is simpler, because it knows the ranges of the symbols. But it takes each symbol
+        to be at least 2, so ours is kept if the two differ at 1.
+        """
         if isinstance(size, int):
             theirs: Dim | None = size
         else:
@@ -146,24 +146,24 @@ class Tracer:
         return theirs
 
 
-class _Incomplete(Exception):
-    """A subgraph has results that follow from an op that is not supported."""
-
-
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 #: Composite ops may return an argument without their schema saying so. These never do.
 _ALLOCATING = {aten.linear, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d}
 _ALLOCATING |= {aten.batch_norm, aten.layer_norm, aten.group_norm}
 #: These do not look at the elements, so their usual definitions serve complex tensors too.
-_PASSING_ON = {operator.getitem, higher_order.wrap_with_set_grad_enabled, aten.sym_size.int}
-_PASSING_ON |= {aten._assert_tensor_metadata.default}
+_TYPE_AGNOSTIC = {operator.getitem, higher_order.wrap_with_set_grad_enabled, aten.sym_size.int}
+_TYPE_AGNOSTIC |= {aten._assert_tensor_metadata.default}
 
 
 def definition_of(node: fx.Node) -> Callable[..., Any] | None:
-    """An op in place counts as its pure twin where nothing else can see the tensor change."""
+    """The definition that translates `node`, if there is one.
+
+    An element-wise op in place gets the definition of its functional variant, provided that nothing
+    else can see the tensor change.
+    """
     op: Any = node.target
-    if has_complex(node) and op not in _PASSING_ON:
+    if has_complex(node) and op not in _TYPE_AGNOSTIC:
         return OF_COMPLEX.get(op)
     if isinstance(op, OpOverload) and op._schema.is_mutable and _is_private(node.args[0]):
         twin = getattr(aten, op._opname.removesuffix("_"), None) if op.namespace == "aten" else None
@@ -178,7 +178,7 @@ def has_complex(node: fx.Node) -> bool:
 
 
 def _is_private(node: Any) -> bool:
-    """Whether a tensor has one user, and memory of its own."""
+    """Whether `node` is a tensor that has one user and shares its memory with no other."""
     if not isinstance(node, fx.Node) or len(node.users) > 1:
         return False
     if not isinstance(op := node.target, OpOverload):
@@ -187,3 +187,15 @@ def _is_private(node: Any) -> bool:
         return _is_private(node.args[0])
     composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     return op.overloadpacket in _ALLOCATING or (torch.Tag.pointwise in op.tags and not composite)
+
+
+def _op_name(node: fx.Node) -> str:
+    name = str(node.target) if hasattr(node.target, "_schema") else None
+    return (name or getattr(node.target, "__name__", str(node.target))).removesuffix(".default")
+
+
+def _location(node: fx.Node) -> str:
+    """Name `node` and the innermost line of the user's code that made it."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith(LIBRARIES)] or frames[1:]
+    return f"node {node.name!r}" + (" at {}:{}".format(*frames[-1]) if frames else "")

@@ -1,6 +1,6 @@
-"""PyTorch's element types and tensors, as NumPy has them.
+"""Converts PyTorch's element types, constant tensors and symbolic sizes to the dialect's.
 
-PyTorch's symbolic sizes, which are SymPy expressions, as `Dim`s.
+A symbolic size is a SymPy expression in PyTorch, and a `Dim` here.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 @dataclass(frozen=True)
 class Complex:
-    """The dialect has no complex numbers, so the importer keeps their parts."""
+    """A complex tensor as two real ones, since the dialect has no complex type."""
 
     real: Tensor
     imag: Tensor
@@ -39,7 +39,7 @@ def element_type(dtype: torch.dtype) -> DType:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """The elements of `tensor`, which are not copied if they are in the host's memory."""
+    """The elements of a constant as a NumPy array. They are copied only from a GPU."""
     if tensor.layout != torch.strided or tensor.is_meta:
         raise UnsupportedError("only dense tensors that hold data are supported")
     dtype, tensor = element_type(tensor.dtype), tensor.detach().cpu().resolve_neg()
@@ -52,7 +52,7 @@ def constant(graph: Graph, tensor: torch.Tensor) -> Tensor | Complex:
     return graph.constant(to_array(tensor))
 
 
-#: No size is this large.
+#: A bound that no size reaches. Data-dependent integers are clamped to it.
 _LIMIT = 1 << 48
 
 
@@ -61,7 +61,7 @@ def expression(size: int | torch.SymInt) -> sympy.Expr:
 
 
 def floor_divide(a: Dim, b: Dim) -> Dim:
-    """`a // b`. The algebra's own divisors are positive."""
+    """`a // b` for a `b` that may be provably negative. `dims.floordiv` needs a positive one."""
     return dims.floordiv(-a, -b) if dims.is_nonnegative(-b) else dims.floordiv(a, b)
 
 
@@ -69,6 +69,7 @@ def modulo(a: Dim, b: Dim) -> Dim:
     return -dims.mod(-a, -b) if dims.is_nonnegative(-b) else dims.mod(a, b)
 
 
+#: SymPy's and PyTorch's functions of sizes, by the names of their classes.
 _FUNCTIONS: dict[str, Callable[..., Dim]] = {
     "Add": lambda *terms: dims.total(terms),
     "Mul": lambda *factors: dims.product(factors),
@@ -81,15 +82,15 @@ _FUNCTIONS: dict[str, Callable[..., Dim]] = {
 }
 
 
-class Sizes:
-    """What each of a program's symbols stands for."""
+class SymbolicSizes:
+    """The `Dim` that each of PyTorch's size symbols stands for in `graph`."""
 
     def __init__(self, graph: Graph, ranges: Mapping[sympy.Expr, Any]) -> None:
         self.graph, self.ranges = graph, ranges
         self.symbols: dict[sympy.Expr, Dim] = {}
 
     def find(self, size: sympy.Expr) -> Dim | None:
-        """None if the algebra cannot say it, or if a symbol in it has no value yet."""
+        """`size` as a `Dim`, or None if a `Dim` cannot express it or a symbol in it is unbound."""
         if size.is_Integer:
             return int(size)
         if size.is_Symbol or size in self.symbols:
@@ -108,8 +109,11 @@ class Sizes:
         return found
 
     def solve(self, size: sympy.Expr, value: Dim) -> None:
-        """Learn from `size == value` a symbol that has no value yet, if `size` is linear in it.
-        Any other formula that the algebra lacks, such as `int(1.7 * n)`, is remembered whole."""
+        """Record that `size == value`.
+
+        If `size` is linear in its one unbound symbol, this binds that symbol. A formula that a
+        `Dim` cannot express, such as `int(1.7 * n)`, is remembered as a whole.
+        """
         unknown = [symbol for symbol in size.free_symbols if symbol not in self.symbols]
         if len(unknown) == 1:
             rest, term = size.as_independent(*unknown, as_Add=True)
@@ -120,12 +124,15 @@ class Sizes:
             self.symbols[size] = value
 
     def bind(self, scalar: Tensor, size: sympy.Expr, role: str) -> Dim:
-        """The value of an integer tensor of one element, which PyTorch calls `size`."""
+        """Read an integer tensor of one element as a data-dependent `Dim`.
+
+        `size` is PyTorch's symbol for the value, and `role` describes it in error messages.
+        """
         scalar = scalar.astype(INT64).reshape((1,))
         if size in self.ranges and self.ranges[size].lower >= 0:
             return control.bind_sizes(scalar, f"{role} must not be negative")[0]
         (value,) = control.bind_integers(scalar)
-        for signed in (value, -value):  # It comes clamped, which must not go unnoticed.
+        for signed in (value, -value):  # Fail the call if the value was clamped.
             self.graph.require_at_most(signed, _LIMIT - 1, f"{role} must be within 2**48 of 0")
         return value
 
@@ -135,9 +142,11 @@ class Sizes:
         labels: Mapping[str, Mapping[int, str]],
         pinned: Mapping[str, int],
     ) -> dict[fx.Node, list[Dim]]:
-        """A graph's inputs have only plain symbols, so a size such as `2*n` gets one of its own.
+        """The shape to declare for each input tensor.
 
-        `labels` names symbolic axes by placeholder and axis, and `pinned` fixes some labels.
+        A graph's inputs have only plain symbols, so a size such as `2*n` gets a symbol of its own.
+        `labels` names symbolic axes, by placeholder and axis. `pinned` gives some labels a fixed
+        size.
         """
         axes = [
             (expression(size), labels.get(node.name, {}).get(axis), f"{node.name}_{axis}")
@@ -159,22 +168,25 @@ class Sizes:
                 message = f"the dimension {label!r} cannot be {pinned[label]}"
                 self.graph.require(found[size] - pinned[label], message)
         if unknown := [label for label in pinned if label not in seen]:
-            known = ", ".join(map(repr, seen)) or "none"
-            raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {known}")
+            listed = ", ".join(map(repr, seen)) or "none"
+            raise Error(f"there is no dimension {unknown[0]!r} to pin; the inputs have {listed}")
         return {node: [found[expression(n)] for n in t.shape] for node, t in tensors.items()}
 
     def integer(self, scalar: Tensor, example: torch.SymInt, name: str) -> Dim:
         """The value of an input that is a symbolic int, and is passed in `scalar`."""
         size = expression(example)
-        if (known := self.find(size)) is not None:
-            return known
+        if (bound := self.find(size)) is not None:
+            return bound
         value = self.bind(scalar, size, f"the input {name!r}")
         self.solve(size, value)
         return value
 
     def require_ranges(self) -> None:
-        """Hold each symbol to its range. PyTorch traces as if sizes were at least 2, yet its
-        programs also take 0 and 1, so only a higher lower bound counts."""
+        """Make each call check that the symbols lie in the ranges that they were exported for.
+
+        PyTorch traces as if sizes were at least 2, yet its programs also take 0 and 1. So only a
+        lower bound above 2 is checked.
+        """
         for size, bounds in self.ranges.items():
             if not size.is_Symbol or (value := self.find(size)) is None:
                 continue

@@ -1,6 +1,6 @@
-"""Reverse-mode differentiation of a definition, which gives a backward op from its forward op.
+"""Reverse-mode differentiation, which derives a backward op from its forward definition.
 
-It knows the primitives that those definitions use. Torch's autograd does all the rest.
+It has rules only for the primitives that such definitions use. Torch's autograd does all the rest.
 """
 
 from collections import Counter
@@ -21,9 +21,12 @@ def vjp(
     primals: Sequence[Tensor],
     cotangents: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The gradient of each of `primals`, from those of `function`'s results. Halves are widened."""
+    """The gradients of `primals`, given the gradients `cotangents` of `function`'s results.
+
+    They are computed and returned in float32 at least.
+    """
     wide = [x.astype(widened(x.dtype)) for x in primals]
-    # A view of a view skips the one between, so the function gets tensors that are no views.
+    # Views of views are composed, which would bypass an input that is a view. So each is a copy.
     inputs = [x.graph.emit(ops.Copy(), x) for x in wide]
     depends, order = dict.fromkeys(inputs, True), list[Tensor]()
     totals: dict[Tensor, Tensor] = {}
@@ -53,6 +56,7 @@ def vjp(
 
 
 def pull_back(function: Callable[[Tensor], Tensor], x: Tensor, g: Tensor) -> Tensor:
+    """`vjp` for a function of one tensor with one result."""
     return vjp(lambda x: [function(x)], [x], [g])[0]
 
 
@@ -67,7 +71,7 @@ def _zeros(x: Tensor) -> Tensor:
 
 
 def _view(g: Tensor, y: Any, x: Tensor) -> Tensor:
-    """A sum over the axes that it broadcasts, and a scatter-add along those that it rearranges."""
+    """The transpose of a view: sum the axes that it broadcasts, scatter-add those it rearranges."""
     if y.size == x.size and y.is_reshape and not isinstance(x.op, ops.View):
         return g.reshape(x.shape)
     index, position = y.op.index, indexing.identity(y.shape)
@@ -95,6 +99,7 @@ def _gather(g: Tensor, y: Any, x: Tensor, indices: Tensor) -> Tensor:
 
 
 def _pool(g: Tensor, y: Any, x: Tensor) -> Tensor:
+    """The gradient of a sum pool, which is a sum over unfolded windows."""
     op = y.op
     layout = zip(x.shape[1:], op.window, op.strides, op.dilations, op.pad_before, op.pad_after)
     axes, window = [windows.WindowAxis(*each) for each in layout], range(x.rank, 2 * x.rank - 2)
@@ -106,12 +111,13 @@ def _pool(g: Tensor, y: Any, x: Tensor) -> Tensor:
 
 
 def _right_factor(g: Tensor, _: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The gradient of `b` in `a @ b`. If `b` has no batch axes, those of `a` join the depth."""
     if b.rank < a.rank:
         a, g = (x.reshape([dims.product(x.shape[:-1]), x.shape[-1]]) for x in (a, g))
     return fn.matmul(a.move_axis(-1, -2), g)
 
 
-#: For each operand, its gradient from that of the result, the result, and the operands.
+#: For each operand of an op, the function `(result's gradient, result, *operands) -> gradient`.
 #: A tie of a maximum or a minimum goes to the second operand, which is the bound of a clamp.
 _RULES: dict[type, list[Any]] = {
     ops.Copy: [lambda g, *_: g],

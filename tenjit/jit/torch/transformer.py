@@ -1,6 +1,8 @@
 """Makes `nn.Transformer` and its parts one graph, with the results of eager's fast paths."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -60,10 +62,25 @@ def _canonical_mask(
     return torch.zeros_like(mask, dtype=target_type).masked_fill(mask, -math.inf)
 
 
-@torch.compiler.substitute_in_graph(nn.modules.transformer._detect_is_causal_mask)
-def _detect_is_causal_mask(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+def _is_causal_hint(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
     """`nn.Transformer` reads a mask's elements, only to pass on a hint that it is causal."""
     return is_causal is True
+
+
+torch.compiler.substitute_in_graph(nn.modules.transformer._detect_is_causal_mask)(_is_causal_hint)
+
+
+@contextlib.contextmanager
+def exportable() -> Iterator[None]:
+    """Substitute `_encode` and `_is_causal_hint` for `torch.export`, which has no Dynamo."""
+    module: Any = nn.modules.transformer
+    forward, detect = module.TransformerEncoder.forward, module._detect_is_causal_mask
+    module.TransformerEncoder.forward = _encode if forward is _ENCODE else forward
+    module._detect_is_causal_mask = _is_causal_hint
+    try:
+        yield
+    finally:
+        module.TransformerEncoder.forward, module._detect_is_causal_mask = forward, detect
 
 
 def follow_autocast(module: fx.GraphModule) -> None:

@@ -146,11 +146,11 @@ def test_control_flow():
     calls = (torch.rand(4, 3),), (-torch.rand(6, 3),)
     imported = import_program(export(function, *calls[0], dynamic=({0: ANY},)))
     for (x,) in calls:
-        y, turns = (x.sin() if x.sum() > 0 else x * len(x)).abs() + 0.5, 0
+        y, iterations = (x.sin() if x.sum() > 0 else x * len(x)).abs() + 0.5, 0
         while y.sum() < 99:
-            y, turns = y * 2, turns + 1
+            y, iterations = y * 2, iterations + 1
         sums = 1 + x.cumsum(0)
-        for actual, expected in zip(run(imported, x), (turns, y, sums[-1], (sums - x) * x)):
+        for actual, expected in zip(run(imported, x), (iterations, y, sums[-1], (sums - x) * x)):
             np.testing.assert_allclose(actual, expected, 1e-5, 1e-5)
 
 
@@ -270,14 +270,14 @@ def test_a_negative_index_is_refused_where_pytorch_refuses_it():
 
 
 def test_complex_numbers_inside_a_function():
-    turns, window = torch.polar(torch.ones(3, 5), torch.randn(3, 5)), torch.hann_window(8)
+    phases, window = torch.polar(torch.ones(3, 5), torch.randn(3, 5)), torch.hann_window(8)
 
     def function(x):
         z = torch.view_as_complex(x.unflatten(1, (5, 2)))
         spectrum, filtered = torch.fft.rfft2(x, norm="ortho"), torch.zeros(3, 6, dtype=z.dtype)
-        filtered[:, :3] = torch.einsum("ij,ik->jk", spectrum[:, :3], turns[:, :3].conj())
+        filtered[:, :3] = torch.einsum("ij,ik->jk", spectrum[:, :3], phases[:, :3].conj())
         return (
-            torch.view_as_real(z * turns).flatten(1),
+            torch.view_as_real(z * phases).flatten(1),
             torch.fft.irfft2(filtered, (3, 11)),
             torch.fft.fftn(x).real,
             torch.fft.ifft(torch.cat([z, x], 1), norm="forward").imag,

@@ -1,6 +1,6 @@
-"""Complex tensors, as pairs of real ones, and the Fourier transforms.
+"""Ops on complex tensors, which are pairs of real ones, and the Fourier transforms.
 
-Most ops need no definition of their own here: those that are linear apply to the parts.
+Most ops need no complex definition: if an op is linear, its real definition applies to each part.
 """
 
 import itertools
@@ -24,6 +24,7 @@ from tenjit.frontends.torch.values import Complex
 
 
 def _parts(value: Any) -> tuple[Any, Any]:
+    """The real and the imaginary part of a tensor or a number, which may be real."""
     if isinstance(value, Complex | complex):
         return value.real, value.imag
     return value, value.like(0).broadcast_to(value.shape) if isinstance(value, Tensor) else 0
@@ -34,7 +35,10 @@ def _joined(real: Any, imag: Any) -> Any:
 
 
 def _multilinear(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Multiply out: a term for each choice of a part of every complex operand."""
+    """Define an op that is linear in each complex operand, by multiplying out.
+
+    There is one term for each choice of a part, real or imaginary, of every complex operand.
+    """
     count = sum(isinstance(leaf, Complex | complex) for leaf in pytree.tree_leaves(args))
     if not count or not node.example.is_complex():
         raise UnsupportedError("it cannot also convert to or from complex numbers")
@@ -53,7 +57,10 @@ def _multilinear(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def _by_parts(*places: int) -> Callable[..., Any]:
-    """The arguments at `places` hold the elements, and may be real."""
+    """Define an op by running it on the real parts, and again on the imaginary parts.
+
+    The arguments at `places` are the ones that hold elements. They may be real.
+    """
 
     def definition(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def side(number: int) -> Any:
@@ -146,13 +153,14 @@ def divide(x: Any, y: Any, *, node: Node) -> Complex:
 
 
 def _along(x: Tensor, axes: Ints, transform: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a one-dimensional `transform` along each of `axes`."""
     for axis in axes:
         x = transform(x.move_axis(axis, -2)).move_axis(-2, axis)
     return x
 
 
 def _normalized(y: Tensor, sizes: Sequence[Dim], mode: int, inverse: bool) -> Tensor:
-    """`mode` counts divisions by the root of the size, of which an inverse has made two."""
+    """Scale a transform by `size ** (-mode / 2)`. An inverse has already been divided by `size`."""
     size, power = dims.product(sizes), inverse - mode / 2
     if isinstance(size, int):
         return y * math.pow(size, power) if power else y

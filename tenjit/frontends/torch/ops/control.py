@@ -1,8 +1,7 @@
-"""Higher-order ops. Each of their subgraphs arrives as a function that traces it.
+"""Control flow, Python's arithmetic on symbolic numbers, and assertions.
 
-Python's arithmetic on symbolic numbers, and the program's assertions about them.
-
-An int is a `Dim`, a bool is a `Dim` that is 0 or 1, and a float is a float64 tensor of rank 0.
+A subgraph of a higher-order op arrives as a function that traces it. A symbolic int is a `Dim`, a
+symbolic bool is a `Dim` that is 0 or 1, and a symbolic float is a float64 tensor of rank 0.
 """
 
 import builtins
@@ -35,16 +34,17 @@ python(higher_order.wrap_with_set_grad_enabled)(lambda enabled, body, *operands:
 def autocast(
     device: str, dtype: Any, enabled: bool, cache: Any, body: Subgraph, *operands: Any
 ) -> Any:
-    """Where it is enabled, the program is decomposed, which spells out the casts."""
+    """Just the body. If autocast is enabled, decomposition has already made the casts explicit."""
     return body(*operands)
 
 
 def _tensors(values: Sequence[Scalar], node: Node) -> list[Tensor]:
-    """Control flow hands on only tensors, so an int goes as one."""
+    """`values` with each int as a tensor, since branches and loops carry only tensors."""
     return [value if isinstance(value, Tensor) else node.tensor(value, INT64) for value in values]
 
 
 def _restored(tensors: Sequence[Tensor], examples: Sequence[Any], node: Node) -> list[Scalar]:
+    """The inverse of `_tensors`: each of `tensors` whose example is an int becomes a `Dim`."""
     return [
         x if isinstance(example, Tensor | torch.Tensor) else node.sizes.bind(x, None, "an int")
         for x, example in zip(tensors, examples)
@@ -67,18 +67,23 @@ def cond(
 def while_loop(
     test: Subgraph, body: Subgraph, first: Any, others: Any, *, node: Node
 ) -> Sequence[Scalar]:
-    """For autograd it stacks the values after each iteration, or the first if there is none."""
+    """A loop that returns its last values, or in autograd's variant a stack of them.
+
+    The stack has the values after each iteration, or the initial ones if the loop never runs.
+    """
     stacks = node.source.target is while_loop_stack_output_op
 
-    def goes_on(values: Sequence[Scalar]) -> Tensor:
+    def continues(values: Sequence[Scalar]) -> Tensor:
         return node.tensor(test(*values, *others), BOOL).reshape(())
 
-    def turn(_: Dim, carries: list[Tensor]) -> control.Iteration:
+    def iteration(_: Dim, carries: list[Tensor]) -> control.Iteration:
         values = body(*_restored(carries, first, node), *others)
         following = _tensors(values, node)
-        return control.Iteration(following, following * stacks, goes_on(values))
+        return control.Iteration(following, following * stacks, continues(values))
 
-    last, stacked = control.loop(turn, start := _tensors(first, node), condition=goes_on(first))
+    last, stacked = control.loop(
+        iteration, start := _tensors(first, node), condition=continues(first)
+    )
     if not stacks:
         return _restored(last, first, node)
     joined = [fn.concat([x.unsqueeze(0), rows], 0) for x, rows in zip(start, stacked)]
@@ -87,20 +92,23 @@ def while_loop(
 
 @python(higher_order.scan)
 def scan(body: Subgraph, first: Any, rows: Sequence[Tensor], others: Any) -> list[Tensor]:
-    def turn(number: Dim, carries: list[Tensor]) -> control.Iteration:
+    def iteration(number: Dim, carries: list[Tensor]) -> control.Iteration:
         results = body(*carries, *(x.narrow(0, number, 1).squeeze(0) for x in rows), *others)
         return control.Iteration(results[: len(first)], results[len(first) :])
 
-    last, stacked = control.loop(turn, first, rows[0].shape[0], graph=rows[0].graph)
+    last, stacked = control.loop(iteration, first, rows[0].shape[0], graph=rows[0].graph)
     return [*last, *stacked]
 
 
 python(higher_order.map_impl)(lambda body, rows, others: scan(body, [], rows, others))
 
 
+# Symbolic numbers
+
+
 @python(operator.getitem)
 def getitem(results: Any, number: int, *, node: Node) -> Any:
-    """An op may leave out those of its results that nothing reads."""
+    """One of an op's results. A definition may leave out the results that nothing reads."""
     result = results[number] if number < len(results) else None
     if result is None and node.source.users and node.source.meta.get("val") is not None:
         raise UnsupportedError(f"result {number} of {node.source.args[0]} is not computed")
@@ -132,7 +140,7 @@ def _differs(a: Dim, b: Dim) -> Dim:
 
 
 def _by_sign(divide: Callable[[Dim, Dim], Dim], flips: bool) -> Callable[[Dim, Dim], Dim | None]:
-    """The algebra's divisors are positive."""
+    """Extend `divide`, which needs a positive divisor, to divisors of either sign."""
 
     def rule(a: Dim, b: Dim) -> Dim | None:
         sign = 1 - 2 * dims.is_negative(b)
@@ -153,7 +161,7 @@ def _is_bit(n: Dim) -> bool:
     return dims.is_nonnegative(n) and dims.is_nonnegative(1 - n)
 
 
-#: What each function does to `Dim`s, if they can express it, and what it does to tensors.
+#: For each function, its rule on `Dim`s and its rule on tensors. None means that there is no rule.
 _RULES: dict[Any, tuple[Callable[..., Dim | None] | None, Callable[..., Tensor] | None]] = {
     operator.add: (operator.add, operator.add),
     operator.sub: (operator.sub, operator.sub),
@@ -194,14 +202,17 @@ _RULES: dict[Any, tuple[Callable[..., Dim | None] | None, Callable[..., Tensor] 
 
 @python(*_RULES)
 def arithmetic(*operands: Any, node: Node) -> Scalar:
+    """Apply a Python function to `Dim`s if it can be, and otherwise to tensors of rank 0."""
     on_dims, on_tensors = _RULES[node.source.target]
     is_float = isinstance(node.example, float | torch.SymFloat)
-    whole = not is_float and all(isinstance(operand, int | Expr) for operand in operands)
-    if whole and on_dims and (result := on_dims(*operands)) is not None:
+    all_ints = not is_float and all(isinstance(operand, int | Expr) for operand in operands)
+    if all_ints and on_dims and (result := on_dims(*operands)) is not None:
         return result
     if on_tensors is None or (node.source.target is builtins.round and len(operands) > 1):
         raise UnsupportedError("it does not apply to these numbers")
-    value = on_tensors(*(node.tensor(operand, INT64 if whole else FLOAT64) for operand in operands))
+    value = on_tensors(
+        *(node.tensor(operand, INT64 if all_ints else FLOAT64) for operand in operands)
+    )
     return value if is_float else item(value, node=node)
 
 
@@ -228,4 +239,4 @@ def constrain_range(size: Dim, *, min: int | None, max: int | None, node: Node) 
 
 @aten("_assert_tensor_metadata")
 def assert_metadata() -> None:
-    """The types of a graph's tensors never change."""
+    """Nothing to check: the types of a graph's tensors never change."""

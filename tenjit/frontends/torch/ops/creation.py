@@ -1,4 +1,4 @@
-"""Tensors made from numbers, random ones included."""
+"""Ops that create tensors: constants, ranges, random numbers and dropout."""
 
 import math
 from typing import Any
@@ -35,7 +35,10 @@ aten("new_ones")(lambda _, shape, *, node: full(shape, 1, node=node))
 
 
 def absent_gradient(shape: list[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Zeros, in a backward graph. Its symbolic sizes are in the node's metadata alone."""
+    """The zeros that replace a missing gradient in a backward graph.
+
+    `shape` has None for a symbolic size, so the definition reads the node's metadata instead.
+    """
     return torch.zeros(shape, dtype=dtype, device=device)
 
 
@@ -120,7 +123,7 @@ def multinomial(weights: Tensor, count: Dim, replacement: bool, *, node: Node) -
     message = "probability tensor contains either inf, nan or element < 0, or sums to 0"
     is_valid = fn.reduce((weights >= 0) & (weights < math.inf), "min", [-1])
     ensure(is_valid & fn.reduce(weights > 0, "max", [-1]), message)
-    if not replacement:  # The first to ring of exponential clocks that run at those rates.
+    if not replacement:  # An exponential race: the earliest of clocks with those rates win.
         return sorting.top_k(weights / exponential(weights, 1), count, -1)[1]
     totals = fn.scan(weights, "sum", -1)
     draws = random.uniform(node.graph, [*weights.shape[:-1], count], FLOAT64)
@@ -148,5 +151,5 @@ def dropout(x: Tensor, p: float, train: bool, *, node: Node) -> Tensor:
 
 @override("dropout")
 def _(x: Any, p: float, train: bool) -> Any:
-    """Torch's rule copies `x` where eager hands it back, which hides later changes in place."""
+    """Return `x` itself as eager does. Torch's rule copies it, which hides later writes."""
     return torch.native_dropout(x, p, train)[0] if train and p else x

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons and logic."""
+"""Element-wise arithmetic, comparisons and logic."""
 
 import operator
 from typing import Any
@@ -40,11 +40,13 @@ for _op in (
 
 
 def _divisor(x: Tensor, y: Tensor) -> Tensor:
+    """`y`, with a run-time check that an integer divisor is not 0."""
     if y.dtype not in FLOATS and x.size != 0:
         ensure(~y.equal(0), "ZeroDivisionError")
     return y
 
 
+_shift_left, _shift_right = primitive(ops.ShiftLeft()), primitive(ops.ShiftRight())
 _BINARY: dict[str, Body] = {
     "maximum max.other": fn.maximum,
     "minimum min.other": fn.minimum,
@@ -59,18 +61,15 @@ _BINARY: dict[str, Body] = {
     "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": lambda x, y: fn.modulo(
         x, _divisor(x, y)
     ),
-    "bitwise_left_shift.Scalar_Tensor": primitive(ops.ShiftLeft()),
-    "bitwise_right_shift.Scalar_Tensor": primitive(ops.ShiftRight()),
-    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": primitive(ops.ShiftLeft()),
-    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": primitive(ops.ShiftRight()),
-    "__lshift__.Tensor __lshift__.Scalar": primitive(ops.ShiftLeft()),
-    "__rshift__.Tensor __rshift__.Scalar": primitive(ops.ShiftRight()),
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": _shift_left,
+    "bitwise_left_shift.Scalar_Tensor __lshift__.Tensor __lshift__.Scalar": _shift_left,
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": _shift_right,
+    "bitwise_right_shift.Scalar_Tensor __rshift__.Tensor __rshift__.Scalar": _shift_right,
 }
 for _name in ("and", "or", "xor"):
     _names = f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar __{_name}__.Tensor __{_name}__.Scalar"
-    _BINARY[f"{_names} bitwise_{_name}.Scalar_Tensor"] = _function = getattr(
-        operator, f"__{_name}__"
-    )
+    _function = getattr(operator, f"__{_name}__")
+    _BINARY[f"{_names} bitwise_{_name}.Scalar_Tensor"] = _function
     aten(f"logical_{_name}")(lambda x, y, *, op=_function: op(x.astype(BOOL), y.astype(BOOL)))
 for _names, _function in _BINARY.items():
     aten(_names, promotes=2)(lambda x, y, *, op=_function: op(x, y))
@@ -103,7 +102,10 @@ for _name, _function in COMPARISONS.items():
 
 
 def _operands(node: Node, *values: Scalar) -> list[Tensor]:
-    """One operation on halves rounds once anyway, so only other operands need widening."""
+    """The operands in the result's type if they all have it, and otherwise widened.
+
+    A single operation on halves rounds only once, so widening those would gain nothing.
+    """
     alike = all(isinstance(value, Tensor) and value.dtype == node.dtype for value in values)
     return [node.tensor(value) if alike else node.wide(value) for value in values]
 
@@ -156,7 +158,7 @@ def power(x: Scalar, y: Any, *, node: Node) -> Tensor:
     return fn.power(node.wide(x), node.wide(y))
 
 
-# By name, since the op exists only once Dynamo has needed it.
+# Registered by name, since the op does not exist until Dynamo has needed it.
 python("prims.fma.default")(lambda a, b, c, *, node: node.wide(a) * node.wide(b) + node.wide(c))
 aten("clamp clamp.Tensor hardtanh", promotes=3)(arithmetic.clip)
 aten("clamp_min clamp_min.Tensor", promotes=2)(lambda x, low: fn.maximum(x, low))

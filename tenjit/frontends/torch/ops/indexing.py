@@ -1,4 +1,4 @@
-"""Reading and writing at positions that are data."""
+"""Indexing by tensors: gathers, scatters, masks, `unique` and embedding bags."""
 
 import math
 from collections.abc import Sequence
@@ -69,7 +69,8 @@ def _is_mask(indices: Tensor | None) -> bool:
     return indices is not None and indices.dtype in (BOOL, UNSIGNED[0])
 
 
-def _picks(x: Tensor, indices: Indices) -> AdvancedIndex:
+def _advanced_index(x: Tensor, indices: Indices) -> AdvancedIndex:
+    """PyTorch's list of optional indices as an `AdvancedIndex`. Masks become integer indices."""
     found: list[Tensor | None] = []
     for entry in indices:
         if entry is not None and _is_mask(entry):
@@ -80,14 +81,13 @@ def _picks(x: Tensor, indices: Indices) -> AdvancedIndex:
             found.append(entry)
     axes = [axis for axis, entry in enumerate(found) if entry is not None]
     adjacent = axes[-1] - axes[0] < len(axes)
-    return AdvancedIndex(
-        axes, [entry for entry in found if entry is not None], axes[0] if adjacent else 0
-    )
+    arrays = [entry for entry in found if entry is not None]
+    return AdvancedIndex(axes, arrays, axes[0] if adjacent else 0)
 
 
 @aten("index.Tensor _unsafe_index.Tensor")
 def index(x: Tensor, indices: Indices) -> Tensor:
-    return _picks(x, indices).take(x)
+    return _advanced_index(x, indices).take(x)
 
 
 def _scatter(x: Tensor, reduce: str | None) -> ops.Scatter:
@@ -104,7 +104,7 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool) -> 
     if mask and _is_mask(mask) and not any(indices[:-1]) and values.size == 1 and not accumulate:
         mask = mask.unsqueeze(*range(mask.rank, x.rank - len(indices) + 1)).astype(BOOL)
         return fn.where(mask.broadcast_to(x.shape), values.reshape(()), x)
-    return _picks(x, indices).put(x, values, _scatter(x, "sum" if accumulate else None))
+    return _advanced_index(x, indices).put(x, values, _scatter(x, "sum" if accumulate else None))
 
 
 @aten("scatter.src scatter.value scatter.reduce scatter.value_reduce")
@@ -138,9 +138,8 @@ def scatter_reduce(
     node: Node,
 ) -> Tensor:
     if not include_self:
-        x = scatter(
-            x, dim, indices, ops.Reduce(_REDUCTIONS[reduce], ()).neutral(x.dtype), node=node
-        )
+        neutral = ops.Reduce(_REDUCTIONS[reduce], ()).neutral(x.dtype)
+        x = scatter(x, dim, indices, neutral, node=node)
     total = scatter(x, dim, indices, source, reduce=reduce, node=node)
     if reduce != "mean":
         return total
@@ -168,7 +167,7 @@ def index_reduce(
 
 
 def _put_slices(x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str | None) -> Tensor:
-    """Torch's decompositions would let a negative index count from the end."""
+    """Scatter slices along `dim`. Torch's decompositions would let a negative index wrap."""
     x, places = with_an_axis(x), forbid_negative(with_an_axis(indices))
     dim = shapes.axis(dim, x.rank)
     return AdvancedIndex([dim], [places], dim).put(x, source.astype(x.dtype), _scatter(x, reduce))
@@ -206,11 +205,8 @@ def slice_scatter(
     source = source.astype(x.dtype).broadcast_to(shape)
     if step == 1:
         first = dims.minimum(first, size)
-        parts = [
-            x.narrow(dim, 0, first),
-            source,
-            x.narrow(dim, first + length, size - first - length),
-        ]
+        end = first + length
+        parts = [x.narrow(dim, 0, first), source, x.narrow(dim, end, size - end)]
         return fn.concat(parts, dim).with_shape(x.shape, "a slice is not within its tensor")
     places = fn.iota(x.graph, length) * step + first
     return AdvancedIndex([dim], [places], dim).put(x, source, ops.Scatter("set"))
@@ -232,7 +228,11 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second:
 
 @aten("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """Each chosen element takes the next of `source`. The others take a spare one before those."""
+    """Each selected element takes the next element of `source`.
+
+    A running count of the mask indexes `source`. The other elements read a padding element in
+    front.
+    """
     shape = shapes.broadcast(x.graph, x.shape, mask.shape)
     chosen = mask.broadcast_to(shape).reshape([dims.product(shape)])
     places = fn.where(chosen, fn.scan(chosen.astype(INT64), "sum", 0), 0)
@@ -276,7 +276,7 @@ def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool = False) -> lis
 
 @aten("unique_dim")
 def unique_slices(x: Tensor, dim: int) -> list[Tensor]:
-    """PyTorch gives all three, whichever are asked for."""
+    """PyTorch returns all three results, whichever of them are asked for."""
     values, _, places, sizes = sorting.unique(x, dim)
     return [values, places, sizes]
 
@@ -295,11 +295,13 @@ def embedding_bag(
     *,
     node: Node,
 ) -> list[Any]:
-    """The sum, mean or maximum of each bag. What is in no bag goes to a spare one at the end."""
+    """The sum, mean or maximum (`mode` 0, 1 or 2) of the rows in each bag.
+
+    Rows that belong to no bag go to an extra one at the end, which is dropped.
+    """
     bounds = fn.pad(offsets.astype(INT64), [0], [1], indices.shape[0])
-    is_valid = (bounds.slice(0, 1, None) >= bounds.slice(0, None, -1)) & bounds.narrow(
-        0, 0, 1
-    ).equal(0)
+    ascends = bounds.slice(0, 1, None) >= bounds.slice(0, None, -1)
+    is_valid = ascends & bounds.narrow(0, 0, 1).equal(0)
     ensure(is_valid, "the offsets must start at 0, ascend, and lie within the indices")
     count, rows = offsets.shape[0] - include_last_offset, node.wide(embedding(table, indices))
     rows = rows if weights is None else rows * node.wide(weights).unsqueeze(1)
@@ -310,20 +312,20 @@ def embedding_bag(
         table.graph, [count + 1, rows.shape[1]], -math.inf if mode == 2 else 0, rows.dtype
     )
     y = _put(start, [bags], rows, "amax" if mode == 2 else "sum")
-    winners = None
+    max_indices = None
     if mode == 2 and node.uses(3):  # The index that each maximum comes from; -1 in an empty bag.
         end, places = indices.shape[0], fn.positions(rows, 0)
         places = fn.where(rows.equal(fn.take(y, bags, 0)) | fn.isnan(rows), places, end)
         first = _put(places.like(end).broadcast_to(y.shape), [bags], places, "amin")
-        winners = fn.take(fn.pad(indices, [0], [1], -1), first, 0).narrow(0, 0, count)
+        max_indices = fn.take(fn.pad(indices, [0], [1], -1), first, 0).narrow(0, 0, count)
     if mode:
         ones = rows.like(1).broadcast_to([*indices.shape, 1])
         sizes = _put(rows.like(0).broadcast_to([count + 1, 1]), [bags], ones, "sum")
         y = fn.where(sizes.equal(0), 0, y if mode == 2 else y / sizes)
-    return [y.narrow(0, 0, count), None, None, winners]
+    return [y.narrow(0, 0, count), None, None, max_indices]
 
 
-def _of_rows(g: Any, indices: Any, offsets: Any, padding_index: int, is_mean: bool) -> Any:
+def _row_gradients(g: Any, indices: Any, offsets: Any, padding_index: int, is_mean: bool) -> Any:
     """The gradient of each row that went into a bag."""
     places = torch.arange(indices.shape[0], device=g.device)
     bags = torch.searchsorted(offsets.long(), places, right=True) - 1
@@ -336,16 +338,16 @@ def _of_rows(g: Any, indices: Any, offsets: Any, padding_index: int, is_mean: bo
 
 @decomposition("_embedding_bag_backward")
 def embedding_bag_backward(g: Any, indices: Any, offsets: Any, *rest: Any) -> Any:
-    _, _, winners, count, by_frequency, mode, sparse, weights, padding_index, *_ = *rest, -1
+    _, _, max_indices, count, by_frequency, mode, sparse, weights, padding_index, *_ = *rest, -1
     if sparse or by_frequency:
         return NotImplemented
     zeros = g.new_zeros((count, g.shape[1]))
     if mode == 2:
-        return zeros.scatter_add(0, winners.clamp(0).long(), g.where(winners >= 0, 0))
-    rows = _of_rows(g, indices, offsets, padding_index, mode == 1)
+        return zeros.scatter_add(0, max_indices.clamp(0).long(), g.where(max_indices >= 0, 0))
+    rows = _row_gradients(g, indices, offsets, padding_index, mode == 1)
     return zeros.index_add(0, indices, rows if weights is None else rows * weights[:, None])
 
 
 @decomposition("_embedding_bag_per_sample_weights_backward")
 def _(g: Any, table: Any, indices: Any, offsets: Any, _: Any, mode: int, padding: int = -1) -> Any:
-    return (_of_rows(g, indices, offsets, padding, False) * table[indices]).sum(1)
+    return (_row_gradients(g, indices, offsets, padding, False) * table[indices]).sum(1)

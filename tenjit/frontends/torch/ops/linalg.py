@@ -1,6 +1,7 @@
-"""Matrix products.
+"""Matrix products, solvers and factorisations.
 
-Linear algebra. An `ex` form reports a failure in a last result, which another op checks.
+An op whose name ends in `_ex` does not raise. It reports a failure in its last result, `info`,
+which another op checks.
 """
 
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar, node: Node) -> Tensor:
     y = fn.matmul(a, b)
     y = y if alpha == 1 else y * node.tensor(alpha)
-    if beta == 0:  # Not even its NaNs count.
+    if beta == 0:  # Then `c` is ignored, even its NaNs.
         return y
     return y + (c if beta == 1 else c * node.tensor(beta)).broadcast_to(y.shape)
 
@@ -48,30 +49,32 @@ def addbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar, node
 def grouped_product(
     x: Tensor, w: Tensor, ends: Tensor | None, bias: Tensor | None = None
 ) -> Tensor:
-    """A mixture of experts: the rows up to each of `ends`, by that expert's matrix. Of two matrices
-    it gives a product for each part of the depth, which is the gradient of such a stack."""
+    """The product of a mixture of experts: the rows of `x` up to each of `ends`, by one of `w`.
+
+    If `w` is one matrix, `ends` splits the depth instead, and the result stacks a product for each
+    part. That form computes the gradient of the experts' matrices.
+    """
     if x.rank != 2 or ends is None or bias is not None:
         raise UnsupportedError("it takes only a matrix, a stack of matrices, and offsets")
     bounds = fn.pad(ends.astype(INT64), [1], [0])
     message = "the offsets must ascend, and lie within the rows"
 
-    def turn(expert: Dim, carries: list[Tensor]) -> control.Iteration:
+    def iteration(expert: Dim, carries: list[Tensor]) -> control.Iteration:
         first, last = bounds.narrow(0, expert, 1), bounds.narrow(0, expert + 1, 1)
         start, count = control.bind_sizes(fn.concat([first, last - first], 0), message)
         x.graph.require_at_most(start + count, x.shape[3 - w.rank], message)
         if w.rank == 2:
-            return control.Iteration(
-                [], [fn.matmul(x.narrow(1, start, count), w.narrow(0, start, count))]
-            )
+            product = fn.matmul(x.narrow(1, start, count), w.narrow(0, start, count))
+            return control.Iteration([], [product])
         rows = fn.matmul(x.narrow(0, start, count), w.narrow(0, expert, 1).squeeze(0))
         places = fn.iota(x.graph, count) + start
         return control.Iteration([fn.put_nd(carries[0], [places], rows, ops.Scatter("set"))])
 
     if w.rank == 2:
-        return control.loop(turn, [], ends.shape[0], graph=x.graph)[1][0]
+        return control.loop(iteration, [], ends.shape[0], graph=x.graph)[1][0]
     ends.with_shape(w.shape[:1], "expected an offset for each matrix")
     zeros = fn.full(x.graph, [x.shape[0], w.shape[2]], 0, x.dtype)
-    return control.loop(turn, [zeros], w.shape[0])[0][0]
+    return control.loop(iteration, [zeros], w.shape[0])[0][0]
 
 
 @python("transformers.grouped_mm_fallback_backward.default")
@@ -85,6 +88,9 @@ def grouped_product_backward(x: Tensor, w: Tensor, ends: Tensor, g: Tensor) -> l
 @aten("einsum")
 def einsum_(equation: str, operands: Sequence[Tensor], *, path: Ints | None, node: Node) -> Tensor:
     return linalg.einsum(equation, [node.tensor(operand) for operand in operands])
+
+
+# Solvers and factorisations
 
 
 _FAILURE = "a matrix is singular, or not positive definite"
@@ -101,6 +107,7 @@ aten("prims::_sink_tokens")(lambda: None)
 
 @python(torch.ops.higher_order.with_effects)
 def with_effects(token: Tensor, op: Any, *operands: Any) -> list[Any]:
+    """Run an op that has a side effect. Only the check of `info` is supported."""
     if op is not torch.ops.aten._linalg_check_errors.default:
         raise UnsupportedError(f"{op} has a side effect")
     ensure(operands[0].equal(0), f"{operands[1]}: {_FAILURE}")
@@ -112,7 +119,7 @@ def _transposed(x: Tensor) -> Tensor:
 
 
 def _info(is_good: Tensor, check_errors: bool) -> Tensor:
-    """LAPACK's: the first step that fails, counting from 1, or else 0."""
+    """LAPACK's `info`: the number of the first step that failed, counting from 1, or else 0."""
     if check_errors:
         ensure(is_good, _FAILURE)
     none = is_good.shape[-1] + 1
@@ -133,6 +140,7 @@ def cholesky(x: Tensor, *, upper: bool, check_errors: bool) -> list[Tensor]:
 
 
 def _is_vector(a: Any, b: Any) -> bool:
+    """Whether `torch.linalg.solve` takes the right-hand side `b` for a batch of vectors."""
     return bool(len(b.shape) == 1 or (len(b.shape) < len(a.shape) and b.shape == a.shape[:-1]))
 
 
@@ -141,7 +149,7 @@ def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> list[Any]:
     sides = (a, b) if left else (_transposed(a), _transposed(b))
     y, is_regular = linalg.try_solve(sides[0], b.unsqueeze(-1) if _is_vector(a, b) else sides[1])
     y = y.squeeze(-1) if _is_vector(a, b) else y if left else _transposed(y)
-    # Where `a` was broadcast, one copy will do.
+    # `info` has the batch shape of `a`, so reduce the axes along which `a` was broadcast.
     for axis, size in enumerate(a.unsqueeze(*range(is_regular.rank + 1 - a.rank)).shape[:-2]):
         is_regular = fn.reduce(is_regular, "min", [axis] if size == 1 else [], keepdims=True)
     return [y, None, None, _info(is_regular.reshape(a.shape[:-1]), check_errors)]
@@ -162,7 +170,8 @@ def solve_triangular(
     return (y if left else _transposed(y)).broadcast_to(node.shape)
 
 
-# Torch's formulas need an LU or a singular value decomposition. These fail on a singular matrix.
+# Gradients. Torch's formulas need an LU or a singular value decomposition, which tenjit lacks.
+# These use the inverse instead, and so fail on a singular matrix.
 
 
 @derivative("_linalg_det")

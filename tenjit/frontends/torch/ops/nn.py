@@ -1,6 +1,6 @@
-"""Activation functions, softmax and losses.
+"""Activation functions, softmax, losses and normalisations.
 
-Normalisations. The native forms also give their statistics, which are seldom read.
+A `native_` normalisation also returns its statistics, which are computed only if they are read.
 """
 
 import math
@@ -59,6 +59,7 @@ def softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
 
 @aten("_safe_softmax")
 def safe_softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
+    """A softmax that gives zeros, not NaNs, for a row that is all -inf."""
     peak = fn.reduce(with_an_axis(node.tensor(x)), "max", [dim], keepdims=True)
     return fn.where(peak.equal(-math.inf), 0, softmax(x, dim, node=node))
 
@@ -70,10 +71,13 @@ def log_softmax(x: Tensor, dim: int, *, node: Node) -> Tensor:
 
 @decomposition("binary_cross_entropy")
 def binary_cross_entropy(x: Any, target: Any, *rest: Any, **named: Any) -> Any:
-    """Torch's own rule leaves out the kernel's check."""
+    """Torch's own decomposition, plus the check of the range that only its kernel makes."""
     is_valid = ((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).all()
     torch._assert_async(is_valid, "all elements of input and target should be between 0 and 1")
     return decompositions.binary_cross_entropy(x, target, *rest, **named)
+
+
+# Normalisations
 
 
 def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -81,6 +85,7 @@ def _affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
 
 
 def _statistics(x: Tensor, axes: Iterable[int], epsilon: float, node: Node) -> list[Tensor]:
+    """The mean and the reciprocal of the standard deviation, or nothing if neither is read."""
     if not (node.uses(1) or node.uses(2)):
         return []
     mean, variance = nn.moments(x, axes)
@@ -149,7 +154,7 @@ def native_group_norm(
 def batch_norm(
     x: Tensor, scale: Any, bias: Any, mean: Any, variance: Any, training: bool, _: float, eps: float
 ) -> Tensor:
-    """A program that trains is decomposed, and never gets here."""
+    """Inference only. A program that trains is decomposed to `batch_norm_functional`."""
     return nn.batch_norm(x, scale, bias, mean, variance, eps)
 
 
@@ -183,7 +188,7 @@ def batch_norm_functional(
     momentum: float,
     epsilon: float,
 ) -> list[Tensor]:
-    """The last two results are the new running statistics."""
+    """Batch normalisation that returns the new running statistics as its last two results."""
     if not training:
         return [*batch_norm_no_training(x, scale, bias, mean, variance, 0, epsilon), mean, variance]
     axes = [0, *range(2, x.rank)]

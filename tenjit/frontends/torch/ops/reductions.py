@@ -1,4 +1,4 @@
-"""Reductions, running totals and sorting."""
+"""Reductions, scans, norms and distances, sorting and histograms."""
 
 import math
 from collections.abc import Callable
@@ -10,12 +10,11 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.decompositions import ensure, movement, nn
 from tenjit.frontends.decompositions.arithmetic import isfinite
-from tenjit.frontends.decompositions.nn import log_sum_exp
 from tenjit.frontends.torch.ops.views import with_an_axis
 from tenjit.frontends.torch.registry import Ints, Node, aten, derivative
 from tenjit.frontends.torch.vjp import pull_back
 
-#: None and the empty list both mean all.
+#: The axes of a reduction. None and the empty list both mean all axes.
 Axes: TypeAlias = int | Ints | None
 
 
@@ -24,14 +23,14 @@ def _axes(x: Tensor, axes: Axes) -> tuple[int, ...]:
     return shapes.axes(listed, x.rank) if x.rank else ()
 
 
-def _counting(x: Tensor) -> Tensor:
-    """The primitives neither add nor multiply bools."""
+def _bools_as_ints(x: Tensor) -> Tensor:
+    """`x` with bools as int64, since the primitives neither add nor multiply bools."""
     return x.astype(INT64) if x.dtype == BOOL else x
 
 
-def _total(kind: ops.Kind) -> Callable[..., Tensor]:
+def _sum_or_product(kind: ops.Kind) -> Callable[..., Tensor]:
     def definition(x: Tensor, axes: Axes = None, keepdim: bool = False, *, node: Node) -> Tensor:
-        return fn.reduce(_counting(node.tensor(x)), kind, _axes(x, axes), keepdim)
+        return fn.reduce(_bools_as_ints(node.tensor(x)), kind, _axes(x, axes), keepdim)
 
     return definition
 
@@ -45,14 +44,14 @@ def _extreme(kind: ops.Kind) -> Callable[..., Tensor]:
     return definition
 
 
-def _truth(kind: ops.Kind) -> Callable[..., Tensor]:
+def _any_or_all(kind: ops.Kind) -> Callable[..., Tensor]:
     def definition(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
         return fn.reduce(x.astype(BOOL), kind, () if axes == [] else _axes(x, axes), keepdim)
 
     return definition
 
 
-def _place(kind: ops.Kind) -> Callable[..., Tensor]:
+def _arg_extreme(kind: ops.Kind) -> Callable[..., Tensor]:
     def definition(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
         rows = x.reshape([x.size]) if dim is None or not x.rank else x
         found = fn.arg_extreme(rows, kind, dim or 0)
@@ -61,15 +60,15 @@ def _place(kind: ops.Kind) -> Callable[..., Tensor]:
     return definition
 
 
-def _extreme_and_place(kind: ops.Kind) -> Callable[..., list[Tensor]]:
-    return lambda x, dim, keepdim: [f(kind)(x, dim, keepdim) for f in (_extreme, _place)]
+def _extreme_with_index(kind: ops.Kind) -> Callable[..., list[Tensor]]:
+    return lambda x, dim, keepdim: [f(kind)(x, dim, keepdim) for f in (_extreme, _arg_extreme)]
 
 
-def _running(kind: ops.Kind) -> Callable[..., Tensor]:
-    return lambda x, dim, *, node: fn.scan(with_an_axis(_counting(node.tensor(x))), kind, dim)
+def _scan(kind: ops.Kind) -> Callable[..., Tensor]:
+    return lambda x, dim, *, node: fn.scan(with_an_axis(_bools_as_ints(node.tensor(x))), kind, dim)
 
 
-def _running_extreme(kind: ops.Kind) -> Callable[..., list[Tensor]]:
+def _scan_extreme(kind: ops.Kind) -> Callable[..., list[Tensor]]:
     def definition(x: Tensor, dim: int) -> list[Tensor]:
         x = with_an_axis(x)
         best = fn.scan(x, kind, dim)
@@ -79,23 +78,23 @@ def _running_extreme(kind: ops.Kind) -> Callable[..., list[Tensor]]:
     return definition
 
 
-aten("sum sum.dim_IntList")(_total("sum"))
-aten("prod prod.dim_int")(_total("prod"))
-aten("any any.dim any.dims _is_any_true")(_truth("max"))
-aten("all all.dim all.dims _is_all_true")(_truth("min"))
-aten("cumsum")(_running("sum"))
-aten("cumprod")(_running("prod"))
+aten("sum sum.dim_IntList")(_sum_or_product("sum"))
+aten("prod prod.dim_int")(_sum_or_product("prod"))
+aten("any any.dim any.dims _is_any_true")(_any_or_all("max"))
+aten("all all.dim all.dims _is_all_true")(_any_or_all("min"))
+aten("cumsum")(_scan("sum"))
+aten("cumprod")(_scan("prod"))
 _kind: ops.Kind
 for _kind in ("max", "min"):
     aten(f"{_kind} a{_kind}")(_extreme(_kind))
-    aten(f"arg{_kind}")(_place(_kind))
-    aten(f"{_kind}.dim")(_extreme_and_place(_kind))
-    aten(f"cum{_kind}")(_running_extreme(_kind))
+    aten(f"arg{_kind}")(_arg_extreme(_kind))
+    aten(f"{_kind}.dim")(_extreme_with_index(_kind))
+    aten(f"cum{_kind}")(_scan_extreme(_kind))
 
 
 @derivative("cumprod")
 def _(gradients: Any, results: Any, x: Any, dim: int, dtype: Any = None) -> list[Any]:
-    """Torch's formula, when it cannot look for zeros, has a term for each pair of elements."""
+    """A gradient in linear time. Torch's traced formula has a term for each pair of elements."""
 
     def from_here_on(products: Any) -> Any:
         return (gradients[0] * products).flip(dim).cumsum(dim).flip(dim)
@@ -168,6 +167,7 @@ def cdist_backward(g: Tensor, a: Tensor, b: Tensor, order: float, distances: Ten
 
 
 def _norm_backward(g: Tensor, x: Tensor, order: float, norm: Tensor) -> Tensor:
+    """The gradient of `x`, given the gradient `g` of its `norm` along the last axis."""
     g, norm = g.unsqueeze(-1), norm.unsqueeze(-1)
     if order == math.inf:
         return fn.where(abs(x).equal(norm), g * fn.sign(x), 0)
@@ -176,7 +176,7 @@ def _norm_backward(g: Tensor, x: Tensor, order: float, norm: Tensor) -> Tensor:
 
 
 def _differences(x: Tensor) -> Tensor:
-    """Of each pair of rows. Row `i` of the upper triangle starts where the rows before it end."""
+    """The difference of each pair of rows, in the row-major order of the upper triangle."""
     count = x.shape[0]
     rows, pairs = fn.iota(x.graph, count), fn.iota(x.graph, count * (count - 1) // 2)
     starts = rows * (2 * count - 1 - rows) / 2
@@ -205,12 +205,12 @@ def sort(x: Tensor, dim: int, descending: bool, *, stable: Any = True) -> tuple[
 
 @aten("logsumexp", promotes=1)
 def logsumexp(x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
-    return log_sum_exp(x, _axes(x, axes), keepdim)
+    return nn.log_sum_exp(x, _axes(x, axes), keepdim)
 
 
 @aten("median.dim")
 def median(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
-    """The lower of two in the middle, or the first NaN."""
+    """The median and its index: the lower of two middle elements, or else the first NaN."""
     x = with_an_axis(x)
     x.graph.require_at_most(1, x.shape[dim], "cannot find the median of no elements")
     place = sorting.argsort(x, dim).narrow(dim, (x.shape[dim] - 1) // 2, 1)
@@ -223,7 +223,7 @@ def median(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
 
 @aten("nanmedian.dim")
 def nanmedian(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
-    """That of the elements that are not NaN, which sort first."""
+    """The median of the elements that are not NaN. NaNs sort last."""
     if x.dtype not in FLOATS:
         return median(x, dim, keepdim)
     x = with_an_axis(x)
@@ -248,7 +248,7 @@ def bincount(x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
 
 @aten("histc")
 def histc(x: Tensor, bins: int, least: float, most: float) -> Tensor:
-    """What lies outside of the range goes to a spare bin."""
+    """A histogram. Elements outside the range go to an extra bin, which is dropped."""
     x = x.reshape([x.size]).astype(widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
     low, high = x.like(least), x.like(most)
     if least == most and x.size != 0:

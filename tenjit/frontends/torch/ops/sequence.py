@@ -1,6 +1,9 @@
-"""Attention, its gradients, and the fused layers that `nn.Transformer` calls in inference.
+"""Attention and recurrent layers, and their gradients.
 
-LSTM, GRU and RNN. Each layer and direction is an op of our own: one loop over time.
+PyTorch would decompose these while it traces: attention into one of several kernels, and a
+recurrent layer into ops for each time step. So overrides replace them by the custom ops
+`tenjit::attention` and `tenjit::recurrent`, which reach the importer whole. Each custom op also has
+an eager implementation, for graphs that are left to PyTorch.
 """
 
 import math
@@ -24,8 +27,8 @@ from tenjit.frontends.torch.vjp import vjp
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
-def _mask(q: Tensor, k: Tensor, given: Tensor | None, is_causal: bool) -> attention.Mask:
-    return attention.Mask() & given & (attention.lag(q, k) >= 0 if is_causal else None)
+def _mask(q: Tensor, k: Tensor, attn_mask: Tensor | None, is_causal: bool) -> attention.Mask:
+    return attention.Mask() & attn_mask & (attention.lag(q, k) >= 0 if is_causal else None)
 
 
 @aten("scaled_dot_product_attention")
@@ -33,7 +36,7 @@ def scaled_dot_product_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    given: Tensor | None,
+    attn_mask: Tensor | None,
     dropout_p: float,
     is_causal: bool,
     *,
@@ -41,14 +44,14 @@ def scaled_dot_product_attention(
     enable_gqa: bool = True,
     node: Node,
 ) -> Tensor:
-    """A query that may see no key gives zeros."""
-    mask = _mask(q, k, given, is_causal)
+    """A query whose keys are all masked gives zeros."""
+    mask = _mask(q, k, attn_mask, is_causal)
     if dropout_p:
         _, weights = attention.attend_with_scores(attention.scores(q, k, scale), v, mask)
         weights = dropout(weights, dropout_p, True, node=node)
         return fn.matmul(weights, attention.repeat_kv(v, q).astype(weights.dtype))
     y = attention.attention(q, k, v, mask, scale)
-    return y if given is None else mask.zero_empty_rows(y)
+    return y if attn_mask is None else mask.zero_empty_rows(y)
 
 
 @aten("_scaled_dot_product_flash_attention_for_cpu")
@@ -63,6 +66,7 @@ def flash_attention(
     scale: Any,
     node: Node,
 ) -> list[Tensor]:
+    """Attention, and the log-sum-exp of each query's scores if the backward pass reads it."""
     y = scaled_dot_product_attention(q, k, v, attn_mask, p, causal, scale=scale, node=node)
     if not node.uses(1):
         return [y]
@@ -100,7 +104,7 @@ aten("tenjit::attention")(
 
 
 @override("scaled_dot_product_attention")
-def _whole(
+def _override_attention(
     q: Any,
     k: Any,
     v: Any,
@@ -111,7 +115,7 @@ def _whole(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Torch would choose among a kernel for each device and library, and plain products."""
+    """Use the custom op, where torch would choose a kernel by device, or plain products."""
     if not dropout_p:
         return _attention_op(q, k, v, attn_mask, is_causal, scale, enable_gqa)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
@@ -119,17 +123,17 @@ def _whole(
     y, _ = torch.ops.aten._scaled_dot_product_attention_math(
         q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    # The fused kernels of a GPU put the positions outside the heads, and callers count on that.
+    # The fused kernels of a GPU put the positions outside the heads, and callers rely on that.
     return y.transpose(1, 2).contiguous().transpose(1, 2) if y.is_cuda and y.ndim == 4 else y
 
 
 def _attention_gradients(
     g: Any, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any
 ) -> list[Any]:
-    """The gradients of `q`, `k`, `v` and the scores. The weights are computed again."""
-    given = q, k, v
-    g, q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (g, *given))
-    heads = [x.shape[-3] if x.ndim > 2 else 1 for x in given]
+    """The gradients of `q`, `k`, `v` and the scores. The softmax weights are recomputed."""
+    operands = q, k, v
+    g, q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (g, *operands))
+    heads = [x.shape[-3] if x.ndim > 2 else 1 for x in operands]
     groups = [1 if 1 in (heads[0], n) else heads[0] // n for n in heads]
     q, k, v = (x if n == 1 else x.repeat_interleave(n, -3) for x, n in zip((q, k, v), groups))
     scale = q.shape[-1] ** -0.5 if scale is None else scale
@@ -143,7 +147,7 @@ def _attention_gradients(
     scores = terms - weights * terms.sum(-1, keepdim=True)
     found = scores @ k * scale, scores.mT @ q * scale, weights.mT @ g
     summed = (y if n == 1 else y.unflatten(-3, (-1, n)).sum(-3) for y, n in zip(found, groups))
-    return [*(y.sum_to_size(x.shape).to(x.dtype) for y, x in zip(summed, given)), scores]
+    return [*(y.sum_to_size(x.shape).to(x.dtype) for y, x in zip(summed, operands)), scores]
 
 
 def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
@@ -151,7 +155,7 @@ def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.settings = inputs[4:6]
 
 
-def _differentiate(ctx: Any, g: Any) -> tuple[Any, ...]:
+def _attention_autograd(ctx: Any, g: Any) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     with torch._C._DisableAutocast():
         *gradients, scores = _attention_gradients(g, *saved, *ctx.settings)
@@ -159,13 +163,16 @@ def _differentiate(ctx: Any, g: Any) -> tuple[Any, ...]:
     return *gradients, of_mask, None, None, None
 
 
-_attention_op.register_autograd(_differentiate, setup_context=_save_attention)
+_attention_op.register_autograd(_attention_autograd, setup_context=_save_attention)
 
 
-def _self_attention(
-    inputs: list[Tensor], heads: int, parameters: Any, given: Tensor | None, kind: int | None
+def _multi_head(
+    inputs: list[Tensor], heads: int, parameters: Any, hidden: Tensor | None, kind: int | None
 ) -> tuple[Tensor, Tensor]:
-    """The result and the weights. Whatever is not 0 in the mask hides a key, even in floats."""
+    """Multi-head attention with its projections. Returns the result and the softmax weights.
+
+    As in eager's fast path, any nonzero element of the mask hides a key, even in a mask of floats.
+    """
     weight, bias, *last = parameters
     width = weight.shape[1]
     q, k, v = (
@@ -174,7 +181,9 @@ def _self_attention(
         )
         for n, x in enumerate(inputs)
     )
-    mask = attention.Mask() & (given and (given.unsqueeze(1, 2) if kind == 1 else given).equal(0))
+    if hidden and kind == 1:  # A mask of padded keys, for each batch item.
+        hidden = hidden.unsqueeze(1, 2)
+    mask = attention.Mask() & (hidden and hidden.equal(0))
     y = linear(attention.merge_heads(attention.attention(q, k, v, mask)), *last)
     return y, nn.softmax(mask.apply(attention.scores(q, k)), [-1])
 
@@ -182,21 +191,18 @@ def _self_attention(
 @aten("_native_multi_head_attention")
 def multi_head_attention(q: Tensor, k: Tensor, v: Tensor, _: int, heads: int, *rest: Any) -> Any:
     *parameters, mask, gives_weights, averages, kind = rest
-    y, weights = _self_attention([q, k, v], heads, parameters, mask, kind)
+    y, weights = _multi_head([q, k, v], heads, parameters, mask, kind)
     return [y, fn.mean(weights, [1] if averages else [])] if gives_weights else [y]
 
 
 @aten("_transformer_encoder_layer_fwd")
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    parameters, (is_gelu, norm_first, epsilon), norms, dense = (
-        rest[:4],
-        rest[4:7],
-        rest[7:11],
-        rest[11:15],
-    )
+    """The fused layer that `nn.TransformerEncoderLayer` calls in inference."""
+    parameters, norms, dense = rest[:4], rest[7:11], rest[11:15]
+    is_gelu, norm_first, epsilon = rest[4:7]
 
     def attend(x: Tensor) -> Tensor:
-        return _self_attention([x] * 3, heads, parameters, *rest[15:])[0]
+        return _multi_head([x] * 3, heads, parameters, *rest[15:])[0]
 
     def feed_forward(x: Tensor) -> Tensor:
         activation: Any = nn.gelu if is_gelu else nn.relu
@@ -210,6 +216,9 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     return x
 
 
+# Recurrent layers
+
+
 _LAYERS: dict[str, Callable[..., list[Tensor]]] = {
     "lstm": recurrent.lstm,
     "gru": recurrent.gru,
@@ -218,7 +227,7 @@ _LAYERS: dict[str, Callable[..., list[Tensor]]] = {
 }
 
 
-def _stacked(
+def _override_recurrent(
     name: str,
     x: Any,
     first: Any,
@@ -230,12 +239,13 @@ def _stacked(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Any, ...]:
+    """A whole LSTM, GRU or RNN, as one `tenjit::recurrent` op for each layer and direction."""
     states, directions = first if name == "lstm" else [first], 1 + bidirectional
     each, last = len(parameters) // (layers * directions), []
     narrow = torch.get_autocast_dtype(device := x.device.type)
     is_cast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
     if is_cast:
-        # Where a CPU runs a layer op by op, a sum with the old state keeps that state's type.
+        # Follow autocast. A CPU runs some layers op by op, and there the state keeps its type.
         is_fused = name == "lstm" and torch.backends.mkldnn.enabled and each % 2 == 0
         is_narrow = is_fused or name.startswith("rnn") or device != "cpu"
         dtype = narrow if is_narrow else torch.promote_types(narrow, states[-1].dtype)
@@ -254,17 +264,19 @@ def _stacked(
 
 
 for _name in _LAYERS:
-    override(f"{_name}.input")(partial(_stacked, _name))
+    override(f"{_name}.input")(partial(_override_recurrent, _name))
 
 
 def _split(name: str, operands: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequence[Any]]:
-    """The input, the states, and two weights, perhaps two biases, and perhaps a projection."""
+    """Split a layer's operands into the input, the states and the parameters.
+
+    The parameters are two weights, then perhaps two biases, then perhaps a projection.
+    """
     end = 3 if name == "lstm" else 2
     return operands[0], operands[1:end], operands[end:]
 
 
 def _eager_layer(name: str, reverse: bool, operands: Sequence[Any]) -> list[Any]:
-    """For a graph that is left to PyTorch."""
     x, states, parameters = _split(name, [each.to(operands[0].dtype) for each in operands])
     first = [state[None] for state in states] if name == "lstm" else states[0][None]
     settings = len(parameters) > 3, 1, 0.0, False, False, False
@@ -273,7 +285,7 @@ def _eager_layer(name: str, reverse: bool, operands: Sequence[Any]) -> list[Any]
 
 
 def _eager_layer_gradients(name: str, reverse: bool, operands: Any, cotangents: Any) -> list[Any]:
-    """In doubles, which keeps oneDNN out: below autograd it saves nothing for a backward pass."""
+    """Uses float64 to avoid oneDNN, which saves nothing for a backward pass below autograd."""
     pull_back = torch.func.vjp(
         partial(_eager_layer, name, reverse), [x.double() for x in operands]
     )[1]
@@ -337,10 +349,10 @@ def layer_backward(
     def step(*operands: Tensor) -> list[Tensor]:
         return layer(name, False, operands)
 
-    def ahead(time: Dim, states: list[Tensor]) -> control.Iteration:
+    def forward_step(time: Dim, states: list[Tensor]) -> control.Iteration:
         return control.Iteration(step(x.narrow(0, time, 1), *states, *parameters)[1:], states)
 
-    def back(iteration: Dim, carries: list[Tensor]) -> control.Iteration:
+    def backward_step(iteration: Dim, carries: list[Tensor]) -> control.Iteration:
         given, g, *states = (
             each.narrow(0, steps - 1 - iteration, 1) for each in (x, of_outputs, *history)
         )
@@ -349,7 +361,7 @@ def layer_backward(
         totals = [total + term for total, term in zip(carries[len(first) :], terms)]
         return control.Iteration([*of_states, *totals], [of_x.squeeze(0)])
 
-    _, history = control.loop(ahead, first, steps)
+    _, history = control.loop(forward_step, first, steps)
     zeros = [fn.full(x.graph, each.shape, 0, dtype) for each in parameters]
-    gradients, (of_x,) = control.loop(back, [*of_last, *zeros], steps)
+    gradients, (of_x,) = control.loop(backward_step, [*of_last, *zeros], steps)
     return [of_x.slice(0, None, None, -direction), *gradients]

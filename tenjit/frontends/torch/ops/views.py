@@ -1,8 +1,6 @@
-"""Ops that rearrange elements. A tensor here is a value, so a copy and a view are the same.
+"""Ops that rearrange elements: views, joins, padding and `as_strided`.
 
-Padding. A negative amount crops.
-
-Ops that address a tensor's memory, which is laid out as it was when PyTorch traced it.
+A `tj` tensor is a value, so a copy and a view are the same thing here.
 """
 
 import operator
@@ -23,7 +21,10 @@ from tenjit.frontends.torch.vjp import pull_back
 
 
 def with_an_axis(x: Tensor) -> Tensor:
-    """PyTorch lets a scalar have an axis 0. The tracer takes it off the result again."""
+    """`x`, as a vector if it is a scalar: PyTorch lets an op name axis 0 of a scalar.
+
+    The tracer reshapes the result back to rank 0.
+    """
     return x if x.rank else x.unsqueeze(0)
 
 
@@ -71,8 +72,8 @@ def flatten(x: Tensor, first: int, last: int) -> Tensor:
 
 @aten("unflatten.int")
 def unflatten(x: Tensor, dim: int, sizes: Dims) -> Tensor:
-    dim, known = shapes.axis(dim, x.rank), dims.product(size for size in sizes if size != -1)
-    sizes = [x.shape[dim] // known if size == -1 else size for size in sizes]
+    dim, others = shapes.axis(dim, x.rank), dims.product(size for size in sizes if size != -1)
+    sizes = [x.shape[dim] // others if size == -1 else size for size in sizes]
     return x.reshape([*x.shape[:dim], *sizes, *x.shape[dim + 1 :]])
 
 
@@ -84,7 +85,7 @@ def transpose(x: Tensor, a: int, b: int) -> Tensor:
 
 
 @aten("squeeze squeeze.dim squeeze.dims")
-def squeeze(x: Tensor, axes: int | Ints | None = None, *, node: Node) -> Tensor:
+def squeeze(x: Tensor, axes: int | Ints | None = None) -> Tensor:
     """A symbolic axis stays, as it did when PyTorch traced the program."""
     listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
     return x.squeeze(*(axis for axis in listed if x.rank and x.shape[axis] == 1))
@@ -186,6 +187,9 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return movement.sliding_windows(x, dim, size, step) if x.rank else x.broadcast_to([size])
 
 
+# Padding
+
+
 _PADDINGS: dict[str, movement.PadMode] = {
     "constant": "constant",
     "reflect": "reflect",
@@ -196,7 +200,7 @@ _PADDINGS: dict[str, movement.PadMode] = {
 
 @aten("pad")
 def pad(x: Tensor, amounts: Dims, mode: str, value: Scalar | None, *, node: Node) -> Tensor:
-    """`amounts` starts with the last axis."""
+    """`amounts` holds a pair for each axis, starting with the last. A negative amount crops."""
     axes, before, after = range(-1, -1 - len(amounts) // 2, -1), amounts[::2], amounts[1::2]
     if mode in ("reflect", "replicate"):  # These crop after they have padded.
         grown = [[dims.maximum(amount, 0) for amount in side] for side in (before, after)]
@@ -231,11 +235,14 @@ def reflection_pad_backward(g: Tensor, x: Tensor, amounts: Dims, *, node: Node) 
     return pull_back(lambda x: reflection_pad(x, amounts, node=node), x, g)
 
 
+# Ops that address a tensor's storage
+
+
 _UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 
-def _storage_order(example: torch.Tensor, node: Node) -> list[int]:
-    """The axes of a tensor that fills its memory, from the outermost in."""
+def _dense_order(example: torch.Tensor, node: Node) -> list[int]:
+    """The axes of a dense tensor, from the outermost in memory to the innermost."""
     shape, strides = ([*map(node.sizes.dim, sizes)] for sizes in (example.shape, example.stride()))
     order = sorted(range(example.ndim), key=lambda axis: -dims.estimate(strides[axis]))
     if not indexing.is_contiguous([shape[a] for a in order], [strides[a] for a in order]):
@@ -244,7 +251,7 @@ def _storage_order(example: torch.Tensor, node: Node) -> list[int]:
 
 
 def strided(memory: Tensor, shape: Dims, strides: Dims, start: Dim) -> Tensor:
-    """The view of the vector `memory` that PyTorch describes so."""
+    """The view of the vector `memory` that has these sizes, strides and storage offset."""
     last = start + dims.total((size - 1) * stride for size, stride in zip(shape, strides))
     filled = dims.minimum(dims.product(shape), 1)
     outside = dims.maximum((last + 1) * filled - memory.size, -start * filled, 0)
@@ -263,19 +270,24 @@ def viewed(node: fx.Node) -> fx.Node | None:
 
 
 def base_of(node: fx.Node) -> fx.Node:
+    """The tensor at the root of a chain of views."""
     while source := viewed(node):
         node = source
     return node
 
 
 def addressed(graph: fx.Graph) -> set[fx.Node]:
-    """The tensors whose whole storage an op may read."""
+    """The tensors of `graph` whose storage an op of the `as_strided` family may read."""
     readers = (node for node in graph.nodes if "as_strided" in getattr(node.target, "_opname", ""))
     return {base_of(node.all_input_nodes[0]) for node in readers}
 
 
 def _storage(node: Node, start: Dim | None) -> tuple[Tensor, Dim, Dim]:
-    """The memory behind the first argument, where that starts in it, and where `start` is."""
+    """The storage of the node's first argument, as a vector, and two offsets into that vector.
+
+    The first is where the argument starts. The second is where the storage offset `start` falls,
+    which by default is the same.
+    """
     x: Any = node.source.args[0]
     base = base_of(x)
     if base.meta["val"].dtype != x.meta["val"].dtype:
@@ -284,13 +296,13 @@ def _storage(node: Node, start: Dim | None) -> tuple[Tensor, Dim, Dim]:
     if base in node.storages:
         memory, first = node.storages[base]
         return memory, first + own - bases, first + own - bases if start is None else start
-    memory = node.values[base].transpose(_storage_order(base.meta["val"], node))
+    memory = node.values[base].transpose(_dense_order(base.meta["val"], node))
     return memory.reshape([memory.size]), own - bases, (own if start is None else start) - bases
 
 
 @aten("as_strided as_strided_copy")
 def as_strided(x: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node) -> Tensor:
-    """The strides count in the memory of whichever tensor `x` is a view of."""
+    """The strides count in the storage of `x`'s base, in the layout that PyTorch traced it with."""
     memory, _, start = _storage(node, start)
     return strided(memory, shape, strides, start)
 

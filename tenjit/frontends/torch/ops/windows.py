@@ -18,8 +18,8 @@ from tenjit.frontends.torch.registry import OVERRIDES, Dims, Ints, Node, aten, f
 from tenjit.frontends.torch.vjp import pull_back, vjp
 
 
-def _each(values: Dims | int, count: int) -> list[int]:
-    """One number may stand for all axes."""
+def _per_axis(values: Dims | int, count: int) -> list[int]:
+    """`count` fixed numbers, one for each spatial axis. A single number stands for all axes."""
     listed = fixed([values] if isinstance(values, int) else values, "the window")
     return list(listed * count if len(listed) == 1 else listed)
 
@@ -28,12 +28,16 @@ def _axes(
     shape: Dims, window: Dims, strides: Dims, padding: Dims, dilations: Dims = (1,)
 ) -> list[windows.WindowAxis]:
     count = len(shape) - 2
-    window, strides, dilations = (_each(n, count) for n in (window, strides or window, dilations))
-    return windows.spatial_axes(tuple(shape), window, strides, dilations, _each(padding, count) * 2)
+    window, strides, dilations = (
+        _per_axis(n, count) for n in (window, strides or window, dilations)
+    )
+    return windows.spatial_axes(
+        tuple(shape), window, strides, dilations, _per_axis(padding, count) * 2
+    )
 
 
 def _batched(x: Tensor, rank: int, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """The batch axis in front of the channels and `rank` spatial axes is optional."""
+    """Apply `function` to `x`, which has `rank` spatial axes and may lack a batch axis."""
     return function(x) if x.rank == rank + 2 else function(x.unsqueeze(0)).squeeze(0)
 
 
@@ -51,11 +55,10 @@ def convolve(
 ) -> Tensor:
     def apply(x: Tensor) -> Tensor:
         window = windows.filter_window(x, w, groups)
-        axes = _axes(
-            x.shape, window, strides, [0] if isinstance(padding, str) else padding, dilations
-        )
+        pads = [0] if isinstance(padding, str) else padding
+        axes = _axes(x.shape, window, strides, pads, dilations)
         if transposed:
-            y = windows.conv_transpose(x, w, axes, groups, _each(extra, len(axes)))
+            y = windows.conv_transpose(x, w, axes, groups, _per_axis(extra, len(axes)))
         else:
             axes = [axis.padded("SAME_UPPER") for axis in axes] if padding == "same" else axes
             y = windows.conv(x, w, axes, groups)
@@ -66,30 +69,31 @@ def convolve(
 
 @aten("convolution_backward")
 def convolve_backward(g: Tensor, x: Tensor, w: Tensor, _: Any, *settings: Any) -> list[Any]:
+    """The gradients of the input, the filters and the bias, as far as they are wanted."""
     strides, padding, dilations, transposed, _, groups, wanted = settings
     # A transposed convolution is the adjoint of one from `g` to `x`.
     image, result = (g, x) if transposed else (x, g)
     axes = _axes(image.shape, w.shape[2:], strides, padding, dilations)
-    of_x = of_w = None
+    dx = dw = None
     if wanted[0] and transposed:
-        of_x = _cropped(windows.conv(g, w, axes, groups), x.shape[2:])
+        dx = _cropped(windows.conv(g, w, axes, groups), x.shape[2:])
     elif wanted[0]:
         ends = zip(axes, g.shape[2:])
         extra = [a.before + a.size + a.after - (n - 1) * a.stride - a.reach - 1 for a, n in ends]
         back = [replace(axis, size=size) for axis, size in zip(axes, g.shape[2:])]
-        of_x = windows.conv_transpose(g, w, back, groups, extra)
+        dx = windows.conv_transpose(g, w, back, groups, extra)
     if wanted[1]:
         under = _cropped(windows.unfold(image, axes), result.shape[2:])
         count = dims.product([x.shape[0], *result.shape[2:]])
         under = under.transpose([0, *range(2, x.rank), 1, *range(x.rank, under.rank)])
         under = under.reshape([count, groups, dims.product(w.shape[1:])]).move_axis(1, 0)
         rows = result.move_axis(1, 0).reshape([groups, w.shape[0] // groups, count])
-        of_w = fn.matmul(rows, under).reshape(w.shape)
-    return [of_x, of_w, fn.reduce(g, "sum", [0, *range(2, g.rank)]) if wanted[2] else None]
+        dw = fn.matmul(rows, under).reshape(w.shape)
+    return [dx, dw, fn.reduce(g, "sum", [0, *range(2, g.rank)]) if wanted[2] else None]
 
 
 def _cropped(x: Tensor, space: Dims) -> Tensor:
-    """An output padding of a whole stride or more makes room for windows that no input has."""
+    """`x` cut to the spatial sizes `space`. Output padding of a stride or more adds windows."""
     for axis, size in enumerate(space, 2):
         x = x.narrow(axis, 0, size)
     return x
@@ -114,9 +118,8 @@ def _define_pools(rank: int) -> None:
         *sizes, ceil_mode = layout
 
         def apply(x: Tensor) -> Tensor:
-            return function(
-                x, [axis.padded(ceil_mode=ceil_mode) for axis in _axes(x.shape, *sizes)]
-            )
+            axes = _axes(x.shape, *sizes)
+            return function(x, [axis.padded(ceil_mode=ceil_mode) for axis in axes])
 
         return _batched(x, rank, apply)
 
@@ -207,7 +210,7 @@ def grid_sampler_backward(g: Tensor, x: Tensor, grid: Tensor, *settings: Any) ->
 
 
 def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator[resampling.Scale]:
-    """Factors come as one list in the `vec` overloads, and one by one in the others."""
+    """The scale of each spatial axis. `vec` overloads pass a list of factors, others each one."""
     factors = factors[0] if isinstance(factors[0], Sequence) else factors
     for size, length, factor in zip_longest(x.shape[2:], lengths or (), factors):
         if isinstance(factor, Tensor):
@@ -219,19 +222,20 @@ def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator
 
 
 def _nearest(centred: bool) -> Callable[..., Tensor]:
+    """Define nearest-neighbour upsampling. With `centred`, it is the "exact" variant."""
+
     def along(x: Tensor, axis: int, scale: resampling.Scale) -> Tensor:
         factor = dims.exact_quotient(scale.up, scale.down)
         if isinstance(factor, int) and factor.bit_count() == 1:
-            return resampling.nearest(
-                x, axis, resampling.grid(x.shape[axis], scale, "asymmetric"), "floor"
-            )
+            grid = resampling.grid(x.shape[axis], scale, "asymmetric")
+            return resampling.nearest(x, axis, grid, "floor")
         # PyTorch finds the element in float32, and its rounding decides points on a border.
         places = fn.iota(x.graph, scale.length).astype(FLOAT32) + centred / 2
         return resampling.take_clamped(x, axis, places * (places.like(scale.down) / scale.up))
 
     def definition(x: Tensor, lengths: Dims | None, *factors: Any) -> Tensor:
         scales = list(_scales(x, lengths, factors))
-        # PyTorch's kernel for small images forgets the factor where an axis stays or doubles.
+        # PyTorch's kernel for small images ignores the factor where an axis stays or doubles.
         small = x.rank == 4 and dims.is_nonnegative(128 - dims.total(s.length for s in scales))
         for axis, scale in enumerate(scales, 2):
             if small and not centred and scale.length in (x.shape[axis], 2 * x.shape[axis]):
@@ -242,7 +246,9 @@ def _nearest(centred: bool) -> Callable[..., Tensor]:
     return definition
 
 
-def _smooth(kernel: resampling.Filter, antialias: bool = False) -> Callable[..., Tensor]:
+def _smooth(filter: resampling.Filter, antialias: bool = False) -> Callable[..., Tensor]:
+    """Define upsampling by an interpolation filter."""
+
     def definition(x: Tensor, lengths: Dims | None, align_corners: bool, *factors: Any) -> Tensor:
         if x.dtype not in FLOATS:
             raise UnsupportedError("it interpolates only floats")
@@ -254,9 +260,9 @@ def _smooth(kernel: resampling.Filter, antialias: bool = False) -> Callable[...,
                 x.shape[axis], scale, "align_corners" if align_corners else "half_pixel"
             )
             if antialias:
-                x = resampling.interpolate_at(x, axis, grid.points(x.graph), kernel, True, scale)
-            elif scale.length != x.shape[axis] or (scale.up != scale.down and len(kernel) > 1):
-                x = resampling.interpolate(x, axis, grid, kernel)
+                x = resampling.interpolate_at(x, axis, grid.points(x.graph), filter, True, scale)
+            elif scale.length != x.shape[axis] or (scale.up != scale.down and len(filter) > 1):
+                x = resampling.interpolate(x, axis, grid, filter)
         return x
 
     return definition
@@ -273,7 +279,7 @@ _RESAMPLINGS = {
 
 
 def _with_lengths(op: Any, x: Any, lengths: Any, *rest: Any) -> Any:
-    """A `vec` overload as the plain one, which has a derivative."""
+    """Override a `vec` overload by the plain one, which is the one that has a derivative."""
     *settings, factors = rest
     if factors and all(isinstance(f, float) and (f * 64).is_integer() for f in factors):
         lengths = [n * int(f * 64) // 64 for n, f in zip(x.shape[2:], factors)]  # Without floats.
@@ -292,10 +298,7 @@ for _names, _definition in _RESAMPLINGS.items():
     for _op in overloads(_names):
         aten(f"{_op._opname} {_op._opname}.vec")(_definition)
         aten(f"{_op._opname}_backward")(partial(_resampling_backward, _definition))
-        if (
-            DispatchKey.Meta
-            not in (_adjoint := next(overloads(f"{_op._opname}_backward"))).py_kernels
-        ):
-            # Torch's own takes no symbolic sizes.
+        (_adjoint,) = overloads(f"{_op._opname}_backward")
+        if DispatchKey.Meta not in _adjoint.py_kernels:  # Torch's own takes no symbolic sizes.
             _adjoint.py_impl(DispatchKey.Meta)(lambda g, _, shape, *rest: g.new_empty(shape))
         OVERRIDES.update({_op: None, _op.overloadpacket.vec: partial(_with_lengths, _op)})

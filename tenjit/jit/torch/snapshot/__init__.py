@@ -1,8 +1,8 @@
-"""`tenjit.compile` for torch functions, modules and exported programs, by way of `torch.export`.
+"""Snapshots: `tenjit.compile` of torch functions, modules and exported programs.
 
-Parameters become constants, so they are folded and packed.
-
-A program that the user exported, as a function that has been traced.
+A snapshot is one graph from `torch.export`, in which the parameters are constants that the compiler
+folds and packs. `tracing` exports a function, `state` looks after the Python objects around that
+trace, and `program` maps a call to a run of the graph.
 """
 
 import dataclasses
@@ -24,47 +24,15 @@ from tenjit import hub
 from tenjit.compiler import driver
 from tenjit.compiler.cache import keys
 from tenjit.errors import Error, InputError, ModelError, UnsupportedError
-from tenjit.frontends.torch.from_export import Output, import_program
+from tenjit.frontends.torch.from_export import OutputLeaf, import_program, user_inputs
 from tenjit.jit.arguments import AbstractCall, AbstractValue, Parameters
 from tenjit.jit.specialization import LeafAxis, Specializer, TraceRequest
-from tenjit.jit.torch.snapshot import tracing
-from tenjit.jit.torch.snapshot.program import TorchProgram, TorchSignature, name_signature
+from tenjit.jit.torch.snapshot.program import TorchSignature, link
 from tenjit.jit.torch.snapshot.state import ValueNeeded, path_name
-from tenjit.jit.torch.snapshot.tracing import TorchTracing
+from tenjit.jit.torch.snapshot.tracing import TorchTracing, quiet
 from tenjit.jit.torch.tensors import abstractify, to_array
 from tenjit.options import Options
 from tenjit.runtime.model import Model
-
-
-class TorchSpecializer(Specializer):
-    def __init__(
-        self, function: Any, options: Options, snapshot: bool, fixes_floats: bool = False
-    ) -> None:
-        signed = function.forward if isinstance(function, torch.nn.Module) else function
-        super().__init__(signed, options, snapshot)
-        self.parameters = Parameters(
-            signed, options.static, partial(_abstractify_argument, fixes_floats)
-        )
-
-
-def _abstractify_argument(fixes_floats: bool, value: Any, static: bool = False) -> Any:
-    return abstractify(value, static or (fixes_floats and isinstance(value, float)))
-
-
-def compile_exported(source: Any, example_inputs: Sequence[Any], options: Options) -> Model:
-    if example_inputs or options.dynamic or options.static:
-        raise Error(
-            "example inputs, dynamic and static are for functions: an exported program declares its"
-            " own inputs, and dims pins their sizes"
-        )
-    origin = "the exported program"
-    if isinstance(source, str | os.PathLike):
-        origin = os.path.basename(source)
-        source = load_program(hub.fetch(source))
-    exported: Any = Exported(source, origin, options.dims)
-    executable, state = driver.compile_graph(exported.graph, origin, options), exported.state
-    parts = exported.parameters, exported.request, exported.program, lambda _: state
-    return Model(executable, TorchSignature(executable.inputs, *parts))
 
 
 def compile_call(
@@ -75,9 +43,13 @@ def compile_call(
     changing: set[LeafAxis] | None = None,
     earlier: MutableMapping[Hashable, Model] | None = None,
 ) -> Model:
-    """All that `function` captures is compiled in, except for the buffers that it updates. The
-    `changing` axes are symbolic, and floats are run-time values, if the function allows that.
-    An `earlier` model is given again if it came of the same trace."""
+    """Compile `function` for arguments like these.
+
+    All that it captures is compiled in, except the buffers that it updates. The `changing` axes are
+    symbolic and floats are run-time values, unless the function cannot be traced so. `earlier`
+    caches models by their trace.
+    """
+    # From the most general trace to the least.
     for fixes_floats, axes in (False, changing or set()), (True, changing or set()), (True, set()):
         specializer = TorchSpecializer(function, options, True, fixes_floats)
         arguments, leaves = specializer.parameters.split(args, kwargs)
@@ -102,13 +74,30 @@ def compile_call(
         parts: Any = specializer.parameters, request, tracing.program, captured
         signature = TorchSignature(executable.inputs, *parts)
         if request.declared:
-            signature.otherwise = _SmallSizes(tracing, digest, specializer.parameters, options)
+            signature.fallback = _SmallSizes(tracing, digest, specializer.parameters, options)
         model = earlier[key] = Model(executable, signature)
     return model
 
 
+class TorchSpecializer(Specializer):
+    """A `Specializer` that knows torch's values. With `fixes_floats`, floats are compiled in."""
+
+    def __init__(
+        self, function: Any, options: Options, snapshot: bool, fixes_floats: bool = False
+    ) -> None:
+        signed = function.forward if isinstance(function, torch.nn.Module) else function
+        super().__init__(signed, options, snapshot)
+        self.parameters = Parameters(
+            signed, options.static, partial(_abstractify_argument, fixes_floats)
+        )
+
+
+def _abstractify_argument(fixes_floats: bool, value: Any, static: bool = False) -> Any:
+    return abstractify(value, static or (fixes_floats and isinstance(value, float)))
+
+
 def _trace(function: Callable[..., Any], request: TraceRequest, leaves: list[Any]) -> TorchTracing:
-    """Again if it turns out to write to arguments that are strided, or are one tensor."""
+    """Trace `function`, and once more if it writes to arguments that are strided or aliased."""
     objects, tried = request.arguments.objects(leaves), set()
     while request.layout not in tried:
         tried.add(request.layout)
@@ -122,8 +111,11 @@ def _trace(function: Callable[..., Any], request: TraceRequest, leaves: list[Any
 
 
 class _SmallSizes:
-    """Code often branches on whether a size is 1, and a trace has seen only the other branch. So
-    such a call is compiled apart, provided that the function still traces as it did."""
+    """Serves the calls in which a dynamic size is 0 or 1, if the trace does not hold for them.
+
+    Code often branches on whether a size is 1, and the trace has seen only the other branch. Such a
+    call gets a model of its own, provided that the function still traces as it did.
+    """
 
     def __init__(
         self, tracing: TorchTracing, digest: Hashable, parameters: Parameters, options: Options
@@ -145,11 +137,12 @@ class _SmallSizes:
 
 
 def _digest(tracing: TorchTracing) -> Hashable:
+    """A value that is equal for two traces if they compute the same, weights included."""
     return keys.digest(str(tracing.graph), tracing.graph.weights), *tracing.results.form
 
 
 def _is_small_case(arguments: AbstractCall, request: TraceRequest) -> bool:
-    """Whether a call has the signature that was asked for, and a symbol of 0 or 1."""
+    """Whether a call fits `request`, with a size of 0 or 1 for one of its symbols."""
     if arguments.without_sizes()[-1] != request.arguments.without_sizes()[-1]:  # type: ignore[index]
         return False
     given = (size for aval in arguments.avals for size in aval.sizes)
@@ -161,15 +154,77 @@ def _is_small_case(arguments: AbstractCall, request: TraceRequest) -> bool:
     )
 
 
+# Programs that the user exported
+
+
+def compile_exported(source: Any, example_inputs: Sequence[Any], options: Options) -> Model:
+    """Compile an `ExportedProgram`, or the `.pt2` file that holds one."""
+    if example_inputs or options.dynamic or options.static:
+        raise Error(
+            "example inputs, dynamic and static are for functions: an exported program declares its"
+            " own inputs, and dims pins their sizes"
+        )
+    origin = "the exported program"
+    if isinstance(source, str | os.PathLike):
+        origin = os.path.basename(source)
+        source = load_program(hub.fetch(source))
+    exported: Any = Exported(source, origin, options.dims)
+    executable, state = driver.compile_graph(exported.graph, origin, options), exported.state
+    parts = exported.parameters, exported.request, exported.program, lambda _: state
+    return Model(executable, TorchSignature(executable.inputs, *parts))
+
+
 def load_program(path: Path) -> ExportedProgram:
     try:
-        with tracing.quiet(), path.open("rb") as file:
+        with quiet(), path.open("rb") as file:
             return torch.export.load(file)
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from None
-    except Exception as error:  # Its readers share no base.
+    except Exception as error:  # Torch's loaders raise errors with no common base class.
         reason = str(error.__context__ or error).strip().partition("\n")[0]
         raise ModelError(f"{path}: torch cannot load it as an exported program: {reason}") from None
+
+
+class Exported:
+    """A program that the user exported, imported to the same attributes as a `TorchTracing` has."""
+
+    def __init__(self, exported: ExportedProgram, origin: str, dims: Mapping[str, int]) -> None:
+        nodes = user_inputs(exported)
+        specs = [s for s in exported.graph_signature.input_specs if s.kind == InputKind.USER_INPUT]
+        examples = [getattr(s.arg, "value", node.meta.get("val")) for node, s in zip(nodes, specs)]
+        args, kwargs = pytree.tree_unflatten(examples, exported.call_spec.in_spec)
+        forward = _with_signature(exported, len(args), kwargs)
+        self.parameters = Parameters(forward, (), _abstractify_exported)
+        arguments, leaves = self.parameters.split(args, kwargs)
+        if [*map(id, leaves)] != [*map(id, examples)]:
+            raise UnsupportedError(f"{origin}: its inputs must be in tuples, lists and dicts")
+        names = self.parameters.leaf_names(arguments)
+        self.request = TraceRequest(arguments, names, [()] * len(names))
+        labels = {
+            node.name: _labels(example, name)
+            for node, example, name in zip(nodes, examples, names)
+            if isinstance(example, torch.Tensor)
+        }
+        try:
+            with quiet():
+                imported = import_program(exported, labels, dims)
+        except Error as error:
+            error.args = (f"{origin}: {error}",)
+            raise
+        self.graph = imported.graph
+        #: The buffers that a call updates.
+        self.state = list(imported.buffers.values())
+        structure, returned = exported.call_spec.out_spec, imported.outputs
+        paths = pytree.tree_leaves_with_path(structure.unflatten(returned))
+        results = [path_name("output", path) for path, leaf in paths if leaf.number is not None]
+
+        def build(outputs: Sequence[Any]) -> Any:
+            # This must not name `imported`, or the model would keep the graph alive.
+            return structure.unflatten(map(partial(_leaf, outputs), returned))
+
+        sources = [(place, to_array) for place in range(len(leaves))]
+        names = [*names, *imported.buffers]
+        self.program = link(exported, imported, sources, names, results, build)
 
 
 def _abstractify_exported(value: Any, static: bool = False) -> AbstractValue:
@@ -179,75 +234,26 @@ def _abstractify_exported(value: Any, static: bool = False) -> AbstractValue:
     return abstractify(value, static or not isinstance(value, torch.Tensor))
 
 
-class Exported:
-    def __init__(self, exported: ExportedProgram, origin: str, dims: Mapping[str, int]) -> None:
-        self.origin = origin
-        specs = exported.graph_signature.input_specs
-        nodes = exported.graph.find_nodes(op="placeholder")
-        given = [pair for pair in zip(nodes, specs) if pair[1].kind == InputKind.USER_INPUT]
-        examples = [getattr(spec.arg, "value", node.meta.get("val")) for node, spec in given]
-        args, kwargs = pytree.tree_unflatten(examples, exported.call_spec.in_spec)
-        self.parameters = Parameters(
-            _with_signature(exported, len(args), kwargs), (), _abstractify_exported
-        )
-        arguments, leaves = self.parameters.split(args, kwargs)
-        if [*map(id, leaves)] != [*map(id, examples)]:
-            raise UnsupportedError(f"{origin}: its inputs must be in tuples, lists and dicts")
-        names = self.parameters.leaf_names(arguments)
-        self.request = TraceRequest(arguments, names, [()] * len(names))
-        labels = {
-            node.name: _labels(example, name)
-            for (node, _), example, name in zip(given, examples, names)
-            if isinstance(example, torch.Tensor)
-        }
-        try:
-            with tracing.quiet():
-                imported = import_program(exported, labels, dims)
-        except Error as error:
-            error.args = (f"{origin}: {error}",)
-            raise
-        self.graph = imported.graph
-
-        hidden = [source for source in imported.inputs if isinstance(source, str)]
-        #: The buffers that a call updates.
-        self.state = [(exported.state_dict | exported.constants)[name] for name in hidden]
-        names = names + hidden
-        places = [
-            s if isinstance(s, int) else len(leaves) + hidden.index(s) for s in imported.inputs
-        ]
-        structure = exported.call_spec.out_spec
-        paths = pytree.tree_leaves_with_path(structure.unflatten(imported.outputs))
-        results = [path_name("output", path) for path, leaf in paths if leaf.number is not None]
-        name_signature(imported, [names[place] for place in places], results)
-        returned = imported.outputs  # The program must not keep the graph alive.
-        self.program = TorchProgram(
-            names=names,
-            inputs=[(place, to_array) for place in places],
-            writes={places[number]: output for number, output in imported.updates},
-            build=lambda outputs: structure.unflatten(map(partial(_leaf, outputs), returned)),
-        )
-
-
-def _leaf(outputs: Sequence[np.ndarray[Any, Any]], leaf: Output) -> Any:
+def _leaf(outputs: Sequence[np.ndarray[Any, Any]], leaf: OutputLeaf) -> Any:
     if leaf.number is None:
         return leaf.constant
     return outputs[leaf.number].item() if leaf.python_type else outputs[leaf.number]
 
 
 def _labels(example: torch.Tensor, name: str) -> dict[int, str]:
-    """The names of the `Dim`s, which a file does not keep, or else those that `jit` would give."""
+    """The label of each symbolic axis: its `Dim`'s name, or `NAME.shapeN` if a file lost that."""
     labels: dict[int, str] = {}
     for axis, size in enumerate(example.shape):
         if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
-            solver = size.node.shape_env
-            sources = solver.var_to_sources.get(size.node.expr, ())
-            named = (solver.source_name_to_debug_name.get(source.name) for source in sources)
+            shape_env = size.node.shape_env
+            sources = shape_env.var_to_sources.get(size.node.expr, ())
+            named = (shape_env.source_name_to_debug_name.get(source.name) for source in sources)
             labels[axis] = next(filter(None, named), f"{name}.shape{axis}")
     return labels
 
 
 def _with_signature(exported: ExportedProgram, positional: int, keywords: Mapping[str, Any]) -> Any:
-    """A stand-in for the `forward` that was exported."""
+    """An empty function with the parameters of the `forward` that was exported."""
     known = exported.module_call_graph[0].signature.forward_arg_names or ()
     names = [*[name for name in known if name not in keywords][:positional]]
     names += [*(f"args_{n}" for n in range(len(names), positional)), *keywords]

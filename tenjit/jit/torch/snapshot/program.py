@@ -1,29 +1,36 @@
-"""The `Signature` that takes and returns torch's tensors.
+"""How a call of a snapshot becomes a run of its graph, and how the outputs become its result.
 
-How a call of a torch function becomes a run of its graph, and back.
-
-A call's *values* are the leaves of its arguments, followed by the captured tensors that are live.
+The *values* of a call are the leaves of its arguments, followed by the buffers that it updates. A
+*place* is an index into them.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch.export import ExportedProgram
 
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.torch.from_export import Imported
+from tenjit.frontends.torch.from_aot import storage_order, typical
+from tenjit.frontends.torch.from_export import ImportedProgram, user_inputs
+from tenjit.frontends.torch.ops.views import addressed
 from tenjit.jit.signature import FunctionSignature
 from tenjit.jit.specialization import MemoryLayout
 from tenjit.jit.torch.snapshot.state import Build
 from tenjit.jit.torch.tensors import from_array, is_numpy, to_array
 from tenjit.runtime.executable import Executable
 
+#: The source of a graph input: the place of a value, and the function that converts it.
+InputSource: TypeAlias = tuple[int, Callable[[Any], Any]]
+
 
 class TorchSignature(FunctionSignature):
-    #: Serves a call for which the trace does not hold, or else returns `NotImplemented`.
-    otherwise: Callable[..., Any] | None = None
+    """The `Signature` of a snapshot, which takes and returns torch's tensors."""
+
+    #: Serves a call for which the trace does not hold, or returns `NotImplemented`.
+    fallback: Callable[..., Any] | None = None
     _program: Any
 
     def call(self, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -31,17 +38,19 @@ class TorchSignature(FunctionSignature):
         try:
             return self.apply(executable, values)
         except InputError:
-            if self.otherwise and (result := self.otherwise(args, kwargs)) is not NotImplemented:
+            if self.fallback and (result := self.fallback(args, kwargs)) is not NotImplemented:
                 return result
             raise
 
     def run(self, executable: Executable, feeds: Mapping[str, Any]) -> list[Any]:
-        """The buffers that a call updates may be left out: the model then uses its own."""
+        """Run by names. If the updated buffers are left out, the model uses its own."""
         program, first = self._program, len(self._request.names)
         hidden = {i.name: n for i, (n, _) in zip(self._inputs, program.inputs) if n >= first}
         hidden = hidden if hidden.keys().isdisjoint(feeds) else {}
         state = self._captured(())
         given = self._bind((), {**feeds, **{name: state[n - first] for name, n in hidden.items()}})
+        for (place, _), value in zip(program.inputs, given):
+            program.check_storage(place, value)
         outputs = executable.execute(list(map(to_array, given)))
         for place in program.writes.keys() & hidden.values():
             program.write(state[place - first], outputs[program.writes[place]])
@@ -54,31 +63,32 @@ class TorchSignature(FunctionSignature):
 
 @dataclass(frozen=True)
 class TorchProgram:
+    """The correspondence between the values of a call and the inputs and outputs of a graph."""
+
     names: Sequence[str]
-    #: For each input of the graph: a value, and what makes it an array.
-    inputs: Sequence[tuple[int, Callable[[Any], Any]]]
-    #: For each value that the function writes to, the output that holds its new content.
+    inputs: Sequence[InputSource]
+    #: For each place that the function writes to, the output that holds the new content.
     writes: Mapping[int, int]
     build: Build
-    #: The values whose storage the function reads by address.
-    addressed: Sequence[int] = ()
+    #: For each place that `as_strided` reads: the storage order and offset that were traced.
+    addressed: Mapping[int, tuple[list[int], int]]
     layout: MemoryLayout = MemoryLayout()  # noqa: RUF009
-    #: For each output that is one of the values itself, that value.
+    #: The outputs that are updated arguments themselves, as pairs of an output and a place.
     passed: Sequence[tuple[int, int]] = ()
 
     @property
     def updates(self) -> list[int]:
-        """The values whose place in memory matters."""
+        """The places of the values whose layout in memory matters."""
         return [*self.writes, *self.layout.strided]
 
     def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
-        """Raises if the function's writes to `values` could not have torch's meaning."""
+        """How the updated `values` alias and are strided. A partial overlap is refused."""
         tensors = {n: from_array(x) for n, x in enumerate(values) if _is_array(x)}
         aliases = set()
         for target in self.updates:
             if target not in tensors:
                 raise InputError(f"{self.names[target]!r} must be a tensor: it is updated")
-            same = [n for n, x in tensors.items() if _place(x) == _place(tensors[target])]
+            same = [n for n, x in tensors.items() if _memory_of(x) == _memory_of(tensors[target])]
             for other in tensors.keys() - same:
                 if _overlap(tensors[target], tensors[other]):
                     raise UnsupportedError(
@@ -93,10 +103,20 @@ class TorchProgram:
     def arrays(self, values: Sequence[Any]) -> list[Any]:
         """The graph's inputs."""
         for place in self.addressed:
-            if not (x := from_array(values[place])).is_contiguous() or x.storage_offset():
-                problem = "is read with as_strided, so it must be contiguous and no slice"
-                raise InputError(f"{self.names[place]!r} {problem}: pass a copy")
+            self.check_storage(place, values[place])
         return [convert(values[place]) for place, convert in self.inputs]
+
+    def check_storage(self, place: int, value: Any) -> None:
+        """Refuse a value that `as_strided` reads, unless it is stored as the traced one was."""
+        if place not in self.addressed or not _is_array(value):
+            return
+        x, (order, offset) = from_array(value), self.addressed[place]
+        if x.ndim != len(order):  # The executable reports that.
+            return
+        if not x.permute(order).is_contiguous() or x.storage_offset() != offset:
+            is_plain = order == sorted(order) and not offset
+            need = "contiguous and no slice: pass a copy" if is_plain else "stored as in the export"
+            raise InputError(f"{self.names[place]!r} is read with as_strided, so it must be {need}")
 
     @staticmethod
     def write(target: Any, content: Any) -> None:
@@ -105,7 +125,7 @@ class TorchProgram:
             target.copy_(from_array(content))
 
     def finish(self, outputs: list[Any], values: Sequence[Any]) -> Any:
-        """Write the updates back, and give what the function would return."""
+        """Write the updates back, and return what the function would."""
         for place, output in self.writes.items():
             self.write(values[place], outputs[output])
         if not is_numpy(values):
@@ -116,12 +136,39 @@ class TorchProgram:
         return self.build(outputs)
 
 
-def name_signature(imported: Imported, inputs: Sequence[str], results: Sequence[str]) -> None:
-    """Call the graph's inputs and outputs what the user does."""
-    graph, inputs = imported.graph, _distinct(inputs)
-    names = _distinct([*results, *(f"{inputs[number]}.updated" for number, _ in imported.updates)])
-    graph.name_inputs(inputs)
-    graph.set_outputs(dict(zip(names, graph.outputs, strict=True)))
+def link(
+    exported: ExportedProgram,
+    imported: ImportedProgram,
+    sources: Sequence[InputSource],
+    names: Sequence[str],
+    results: Sequence[str],
+    build: Build,
+) -> TorchProgram:
+    """Make the program for an imported graph, and give the graph's signature the user's names.
+
+    `sources` has an entry for each of the user's inputs of `exported`. `names` names the values of
+    a call, and `results` the tensors that it returns.
+    """
+    buffers = list(imported.buffers)
+    first_buffer = len(names) - len(buffers)
+    inputs = [
+        sources[key] if isinstance(key, int) else (first_buffer + buffers.index(key), to_array)
+        for key in imported.inputs
+    ]
+    input_names = _distinct([names[place] for place, _ in inputs])
+    updated = [f"{input_names[number]}.updated" for number, _ in imported.updates]
+    graph = imported.graph
+    graph.name_inputs(input_names)
+    graph.set_outputs(dict(zip(_distinct([*results, *updated]), graph.outputs, strict=True)))
+
+    writes = {inputs[number][0]: output for number, output in imported.updates}
+    read = addressed(exported.graph)
+    storages = {
+        place: (storage_order(node.meta["val"]), typical(node.meta["val"].storage_offset()))
+        for node, (place, _) in zip(user_inputs(exported), sources)
+        if node in read
+    }
+    return TorchProgram(names, inputs, writes, build, storages)
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
@@ -132,7 +179,7 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
 
 
-def _place(tensor: torch.Tensor) -> Any:
+def _memory_of(tensor: torch.Tensor) -> Any:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 

@@ -1,8 +1,7 @@
-"""The modules that a function reaches, and a check that a trace leaves no fake tensor behind.
+"""The Python objects around a trace: the function's state, its results and its float arguments.
 
-What a function returns, as a list of tensors and a way to make the same from others.
-
-A Python `float` whose value is known only at run time.
+`torch.export` runs the function's own code on fake tensors, and deals only in tensors and modules.
+The classes here bridge the rest.
 """
 
 import contextlib
@@ -22,13 +21,18 @@ from torch.utils import _pytree as pytree
 from tenjit.errors import UnsupportedError
 from tenjit.jit.torch.tensors import from_array
 
-#: For each module, its dictionary of buffers and a copy of that.
+#: For each module, its dictionary of buffers and a copy of that dictionary.
 Buffers = list[tuple[dict[str, Any], dict[str, Any]]]
 
 
-class State:
+class ReachableState:
+    """The modules and mutable containers that can be reached from a function and its arguments.
+
+    The trace may leave fake tensors in them, which must be taken out again.
+    """
+
     def __init__(self, *roots: Any) -> None:
-        #: Those that no other holds as a child. torch.export takes care of their tensors.
+        #: The modules that are no other's child. `torch.export` takes care of their tensors.
         self.modules: list[torch.nn.Module] = []
         self._containers: list[Any] = []
         seen: dict[int, Any] = {}
@@ -51,25 +55,30 @@ class State:
         modules = (module for root in self.modules for module in root.modules())
         return [(module._buffers, dict(module._buffers)) for module in dict.fromkeys(modules)]
 
-    def rebound(self, buffers: Buffers, inputs: Sequence[Any], origin: str) -> list[Any]:
-        """Put back the `buffers` that were given new tensors, which torch.export would forget, and
-        give the pairs of the old tensor and the new one."""
+    def undo_rebinding(self, buffers: Buffers, inputs: Sequence[Any], origin: str) -> list[Any]:
+        """Undo each assignment to a buffer since `buffers` was taken, which export would ignore.
+
+        Returns the pairs of the old tensor and the new one, for the caller to copy in place.
+        """
         pairs = []
         for now, before in buffers:
             changed = {name: new for name, new in now.items() if new is not before.get(name)}
             _restore(now, before)
             for name, new in changed.items():
                 old: Any = before.get(name)
-                if _type(old) == _type(new):
+                if _tensor_type(old) == _tensor_type(new):
                     pairs.append((old, new))
                 elif _depends(new, [*inputs, *[old] * (old is not None)]):
-                    raise _kept(origin, name)
+                    raise _leak_error(origin, name)
         return pairs
 
     @contextlib.contextmanager
-    def kept_real(self, inputs: Sequence[torch.Tensor], origin: str) -> Iterator[None]:
-        """Undo the changes that put traced values into Python's state. A table that is made on
-        first use loses nothing by that; a value that depends on the `inputs` would."""
+    def undoing_leaks(self, inputs: Sequence[torch.Tensor], origin: str) -> Iterator[None]:
+        """On exit, undo the changes that put traced values into the containers.
+
+        That is harmless for a table that is built on first use. A value that depends on `inputs`
+        would be lost, so it raises instead.
+        """
         before = list(map(_content, self._containers))
         try:
             yield
@@ -82,17 +91,17 @@ class State:
                     kept += [key for key in traced if _depends(new[key], inputs)]
                     _restore(container, old)
         if kept:
-            raise _kept(origin, kept[0])
+            raise _leak_error(origin, kept[0])
 
 
-def _kept(origin: str, key: object) -> UnsupportedError:
+def _leak_error(origin: str, key: object) -> UnsupportedError:
     return UnsupportedError(
         f"{origin} keeps a traced value (in {key!r}), which a snapshot cannot: return it, keep it"
         " in a registered buffer of a fixed shape, or use tenjit.jit"
     )
 
 
-def _type(tensor: torch.Tensor | None) -> object:
+def _tensor_type(tensor: torch.Tensor | None) -> object:
     return None if tensor is None else (tensor.dtype, str(tensor.shape))
 
 
@@ -101,6 +110,7 @@ def _is_followed(function: FunctionType) -> bool:
 
 
 def _members(value: Any) -> Sequence[Any]:
+    """The objects that `value` holds or names, as far as the search for state follows them."""
     match value:
         case dict() | list() | deque() | CellType():
             return list(_content(value).values())
@@ -150,43 +160,30 @@ def _depends(value: Any, sources: Sequence[Any]) -> bool:
 
 
 def _nodes(tensors: Sequence[Any]) -> list[torch.fx.Node]:
+    """The FX nodes of those `tensors` that the current trace knows."""
     tracer: Any = proxy_tensor.get_proxy_mode().tracer  # type: ignore[union-attr]
     slots = (proxy_tensor.get_proxy_slot(tensor, tracer, None) for tensor in tensors)
     return [slot.proxy.node for slot in slots if slot]
 
 
-#: Makes a value from those that stand for the tensors.
+# Results
+
+
+#: Builds a function's result from the outputs of its graph.
 Build: TypeAlias = Callable[[Sequence[Any]], Any]
 
 _SYMBOLIC = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
-def is_traced(value: Any, depth: int = 4) -> bool:
-    """Whether `value` is, or holds, something that has a meaning only in the trace."""
-    return any(
-        isinstance(leaf, (torch._subclasses.FakeTensor, Float, *_SYMBOLIC))
-        or (depth and _is_record(leaf) and is_traced(vars(leaf), depth - 1))
-        for leaf in pytree.tree_leaves(value)
-    )
+class TracedResults:
+    """A function's result, taken apart into `tensors` and a way to `build` it from real ones."""
 
-
-def _is_record(value: Any) -> bool:
-    plain = hasattr(value, "__dict__") and not isinstance(value, type | Enum | torch.Tensor)
-    return plain and not isinstance(value, type(torch))
-
-
-def path_name(root: str, path: Sequence[Any]) -> str:
-    """Such as `output.hidden_states.0`."""
-    return ".".join([root, *(str(getattr(key, key.__match_args__[0])) for key in path)])
-
-
-class Results:
     def __init__(self, returned: Any, devices: Container[torch.device]) -> None:
-        """A result is moved if it is on none of the arguments' `devices`."""
+        """A result that is on none of the arguments' `devices` is moved to its own when built."""
         self._devices = devices
         self.names: list[str] = []
         self.tensors: list[torch.Tensor] = []
-        #: All that is returned and is no tensor.
+        #: The structure of the result and its constants, as text by which to compare traces.
         self.form: list[str] = []
         self.build = self._tree(returned, "output")
 
@@ -199,7 +196,7 @@ class Results:
         return lambda given: structure.unflatten([part(given) for part in parts])
 
     def _leaf(self, leaf: Any, name: str) -> Build:
-        if type(leaf) is Float:
+        if type(leaf) is TracedFloat:
             return self._leaf(leaf.value, name)
         if dtype := _SYMBOLIC.get(type(leaf)):
             tensor = self._leaf(torch.full((), leaf, dtype=dtype), name)
@@ -214,30 +211,55 @@ class Results:
             return lambda given: given[place]
         if is_traced(leaf):  # A dataclass, say, or a cache of keys and values.
             state, kind = self._tree(vars(leaf), name), type(leaf)
-            return lambda given: _record(kind, state(given))
+            return lambda given: _rebuild_record(kind, state(given))
         self.form.append(repr(leaf))
         return lambda _: leaf
 
 
-def _record(kind: type, state: dict[str, Any]) -> Any:
+def path_name(root: str, path: Sequence[Any]) -> str:
+    """The name of a leaf of a pytree, such as `output.hidden_states.0`."""
+    return ".".join([root, *(str(getattr(key, key.__match_args__[0])) for key in path)])
+
+
+def is_traced(value: Any, depth: int = 4) -> bool:
+    """Whether `value` is, or holds, a fake tensor or a symbolic number."""
+    return any(
+        isinstance(leaf, (torch._subclasses.FakeTensor, TracedFloat, *_SYMBOLIC))
+        or (depth and _is_record(leaf) and is_traced(vars(leaf), depth - 1))
+        for leaf in pytree.tree_leaves(value)
+    )
+
+
+def _is_record(value: Any) -> bool:
+    plain = hasattr(value, "__dict__") and not isinstance(value, type | Enum | torch.Tensor)
+    return plain and not isinstance(value, type(torch))
+
+
+def _rebuild_record(kind: type, state: dict[str, Any]) -> Any:
     record: Any = object.__new__(kind)
     vars(record).update(state)
     return record
 
 
+# Float arguments
+
+
 class ValueNeeded(Exception):
-    """The function must be traced again, with its floats compiled in."""
+    """Python needs the value of a float, so the function must be traced again with it fixed."""
 
 
-class Float:
-    """A `SymFloat` that passes for a float, and gives up where Python needs its value."""
+class TracedFloat:
+    """A float argument as a run-time value: a `SymFloat` that passes for a `float`.
+
+    It supports arithmetic and torch's functions. Any other use raises `ValueNeeded`.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """So that `isinstance` takes the branch that it would for a number."""
+        """Makes `isinstance(x, float)` true, so the function branches as for a number."""
         return float
 
     @classmethod
@@ -245,24 +267,26 @@ class Float:
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         leaves, structure = pytree.tree_flatten((args, kwargs or {}))
-        if not any(type(leaf) is Float for leaf in leaves):
+        if not any(type(leaf) is TracedFloat for leaf in leaves):
             raise ValueNeeded
-        leaves = [leaf.value if type(leaf) is Float else leaf for leaf in leaves]
+        leaves = [leaf.value if type(leaf) is TracedFloat else leaf for leaf in leaves]
         args, kwargs = pytree.tree_unflatten(leaves, structure)
         return function(*args, **kwargs)
 
-    def __neg__(self) -> "Float":
-        return Float(-self.value)
+    def __neg__(self) -> "TracedFloat":
+        return TracedFloat(-self.value)
 
-    def __abs__(self) -> "Float":
-        return Float(abs(self.value))
+    def __abs__(self) -> "TracedFloat":
+        return TracedFloat(abs(self.value))
 
 
-def _arithmetic(operation: Callable[..., Any], reflected: bool) -> Callable[[Float, Any], Any]:
-    def method(self: Float, other: Any) -> Any:
-        other = other.value if type(other) is Float else other
+def _arithmetic(
+    operation: Callable[..., Any], reflected: bool
+) -> Callable[[TracedFloat, Any], Any]:
+    def method(self: TracedFloat, other: Any) -> Any:
+        other = other.value if type(other) is TracedFloat else other
         result = operation(other, self.value) if reflected else operation(self.value, other)
-        return result if isinstance(result, torch.Tensor) else Float(result)
+        return result if isinstance(result, torch.Tensor) else TracedFloat(result)
 
     return method
 
@@ -272,7 +296,7 @@ def _need_value(*_: Any) -> NoReturn:
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    setattr(Float, f"__{_name}__", _arithmetic(getattr(operator, _name), reflected=False))
-    setattr(Float, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
+    setattr(TracedFloat, f"__{_name}__", _arithmetic(getattr(operator, _name), reflected=False))
+    setattr(TracedFloat, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
 for _name in ("bool", "float", "int", "hash", "format", "str", "eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Float, f"__{_name}__", _need_value)
+    setattr(TracedFloat, f"__{_name}__", _need_value)

@@ -1,15 +1,9 @@
-"""Exports a call of a torch function, and collects its graph and its `TorchProgram`.
-
-What torch assumed of the symbolic sizes while it traced.
-
-What to tell the user when torch cannot trace their function.
-"""
+"""Traces a call of a torch function with `torch.export`, into a `tj` graph and a `TorchProgram`."""
 
 import contextlib
 import dataclasses
 import inspect
 import operator
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -27,17 +21,22 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from tenjit.dialect import Graph
 from tenjit.errors import Error, InputError, UnsupportedError
 from tenjit.frontends.torch.from_export import import_program
-from tenjit.frontends.torch.ops.views import addressed
 from tenjit.frontends.torch.tracer import LIBRARIES
 from tenjit.jit.arguments import tree_flatten, tree_unflatten
 from tenjit.jit.specialization import TraceRequest, int_as_shape
-from tenjit.jit.torch.snapshot.program import TorchProgram, name_signature
-from tenjit.jit.torch.snapshot.state import Float, Results, State, ValueNeeded
+from tenjit.jit.torch import transformer
+from tenjit.jit.torch.snapshot.program import link
+from tenjit.jit.torch.snapshot.state import ReachableState, TracedFloat, TracedResults, ValueNeeded
 from tenjit.jit.torch.tensors import to_array
+
+_scalar = partial(np.asarray, dtype=np.float64)
+_CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass
 class _Input:
+    """An input of the exported module, which stands for the leaf of the arguments at `place`."""
+
     place: int
     example: torch.Tensor
     convert: Callable[[Any], Any] = to_array
@@ -46,7 +45,7 @@ class _Input:
 
 
 class _Flat(torch.nn.Module):
-    """What is exported: tensors in, tensors out, and the function's modules as its children."""
+    """The module that is exported: tensors in, tensors out, the function's modules as children."""
 
     def __init__(self, modules: Sequence[torch.nn.Module], run: Callable[..., Any]) -> None:
         super().__init__()
@@ -56,31 +55,25 @@ class _Flat(torch.nn.Module):
         return self._run(inputs)
 
 
-class _MasksUnread(torch.overrides.TorchFunctionMode):
-    """`nn.Transformer` reads a mask's elements, only to pass on a hint that it is causal."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        is_test = function is torch.Tensor.__bool__
-        if is_test and sys._getframe(1).f_code.co_name == "_detect_is_causal_mask":
-            return False
-        return function(*args, **kwargs or {})
-
-
 class TorchTracing:
+    """One trace of `function` for `request`. `objects` are its arguments that are not data.
+
+    Sizes of 0 and 1 often take paths of their own, so they stay fixed. The exception is an axis
+    that the user declared dynamic, which is traced at a size of at least 2.
+    """
+
     def __init__(self, request: TraceRequest, function: Any, objects: Sequence[Any]) -> None:
         """Sizes of 0 and 1 often take paths of their own, so they stay fixed. Only the declared
         labels stand for them too, and are traced at a larger size."""
         self.request, self.function, self.objects = request, function, objects
-        self.origin, self._state = origin_of(function), State(function, *objects)
+        self.origin, self._state = origin_of(function), ReachableState(function, *objects)
         self._inputs = self._examples()
         # Without this, torch assumes that no symbol is 1, and keeps no record of having done so.
-        honest = symbolic_config.patch(backed_size_oblivious=bool(request.declared))  # type: ignore[attr-defined]
-        # Only a region inside the program is recorded, so autocast is entered again there.
+        size_oblivious = symbolic_config.patch(backed_size_oblivious=bool(request.declared))  # type: ignore[attr-defined]
+        # Export records only the autocast regions inside the program, so `_run` enters them anew.
         self._casts = [d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
         with (
-            honest,
+            size_oblivious,
             quiet(),
             torch.inference_mode(False),
             torch.no_grad(),
@@ -89,42 +82,26 @@ class TorchTracing:
             exported = self._export()
             placeholders = exported.graph_signature.user_inputs
             labels = {str(name): each.labels for name, each in zip(placeholders, self._inputs)}
-            note_squeezes(exported)
+            _guard_squeezes(exported)
             imported = import_program(exported, labels)
         self.graph = imported.graph
         self._check_symbols()
-        hidden = [source for source in imported.inputs if isinstance(source, str)]
         #: The buffers that a call updates.
-        self.state = [(exported.state_dict | exported.constants)[name] for name in hidden]
-        names = [*request.names, *(f"self.{name.split('.', 2)[-1]}" for name in hidden)]
-        inputs = [
-            (self._inputs[s].place, self._inputs[s].convert)
-            if isinstance(s, int)
-            else (len(request.names) + hidden.index(s), to_array)
-            for s in imported.inputs
-        ]
-        name_signature(imported, [names[place] for place, _ in inputs], self.results.names)
-        writes = {inputs[number][0]: output for number, output in imported.updates}
-        self.program = TorchProgram(
-            names=names,
-            inputs=inputs,
-            writes=writes,
-            build=self.results.build,
-            addressed=[
-                each.place
-                for name, each in zip(placeholders, self._inputs)
-                if name in {node.name for node in addressed(exported.graph)}
-            ],
-            layout=request.layout,
-            passed=[pair for pair in self._passed if pair[1] in writes],
-        )
+        self.state = list(imported.buffers.values())
+        # The path of a buffer starts with the two steps from `_Flat` to its module.
+        names = [*request.names, *(f"self.{path.split('.', 2)[-1]}" for path in imported.buffers)]
+        sources = [(each.place, each.convert) for each in self._inputs]
+        program = link(exported, imported, sources, names, self.results.names, self.results.build)
+        passed = [(output, place) for output, place in self._passed if place in program.writes]
+        self.program = dataclasses.replace(program, layout=request.layout, passed=passed)
 
     def _check_symbols(self) -> None:
+        """Make calls check each symbol's lower bound. Refuse a declared one that became fixed."""
         for labels, traced in zip(self.request.sizes, self._sizes):
             for label, size in zip(labels, traced):
-                least, most = bounds(size)
+                least, most = _bounds(size)
                 if isinstance(label, str) and least != most:
-                    require_least(self.graph, label, int(least))
+                    _require_least(self.graph, label, int(least))
                 elif label in self.request.declared:
                     raise UnsupportedError(
                         f"{self.origin} works only for {label} = {least}, because it uses that size"
@@ -134,6 +111,7 @@ class TorchTracing:
     # Inputs
 
     def _examples(self) -> list[_Input]:
+        """An uninitialised tensor for each argument that is a run-time value."""
         request, inputs = self.request, []
         seen: dict[str, int] = {}
         for place, (aval, wanted) in enumerate(zip(request.arguments.avals, request.sizes)):
@@ -158,10 +136,9 @@ class TorchTracing:
         return [each for each in inputs if self._first_alias(each.place) == each.place]
 
     def _empty(self, place: int, shape: Sequence[int], dtype: Any, device: Any) -> torch.Tensor:
-        if place in self.request.layout.strided:  # So that a reshape copies it, as it would.
-            return torch.empty((*shape[:-1], 2 * shape[-1] + 1), dtype=dtype, device=device)[
-                ..., 1::2
-            ]
+        if place in self.request.layout.strided:  # With gaps, so that a reshape copies it too.
+            wider = torch.empty((*shape[:-1], 2 * shape[-1] + 1), dtype=dtype, device=device)
+            return wider[..., 1::2]
         return torch.empty(tuple(shape), dtype=dtype, device=device)
 
     def _first_alias(self, place: int) -> int:
@@ -184,15 +161,15 @@ class TorchTracing:
         if isinstance(self._failure, ValueNeeded):
             raise self._failure
         if self._failure:
-            reported = explained(self._failure, self.origin)
+            reported = _explain(self._failure, self.origin)
             raise reported from (reported.__cause__ if reported is self._failure else None)
         return exported
 
     def _attempt(self, inputs: Sequence[Any]) -> Any:
-        """A failure is kept from `torch.export`, which would print the graph so far."""
-        note_lines()
+        """`_run`, keeping a failure from `torch.export`, which would print the graph so far."""
+        _record_lines()
         if any(each.labels for each in self._inputs):
-            spare_convolutions(inputs[0].fake_mode)
+            _unguard_convolutions(inputs[0].fake_mode)
         try:
             return self._run(inputs)
         except Exception as error:
@@ -200,6 +177,7 @@ class TorchTracing:
             return ()
 
     def _run(self, inputs: Sequence[Any]) -> Any:
+        """Call the function on the fake `inputs`, and return the tensors of its result."""
         arguments = self.request.arguments
         symbols: dict[str, Any] = {}
         for each, fake in zip(self._inputs, inputs):
@@ -218,11 +196,11 @@ class TorchTracing:
         args, kwargs = given[:positional], dict(zip(arguments.keywords, given[positional:]))
         buffers = self._state.buffers()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._state.kept_real(inputs, self.origin))
+            stack.enter_context(self._state.undoing_leaks(inputs, self.origin))
             for device in self._casts:
                 stack.enter_context(torch.autocast(device, cache_enabled=False))
-            with _MasksUnread():
-                returned = self.function(*args, **kwargs)
+            stack.enter_context(transformer.exportable())
+            returned = self.function(*args, **kwargs)
         after: list[Any] = []
         unchanged = tree_flatten(given, after) == (tuple, None, arguments.structures)
         if not (unchanged and all(map(operator.is_, after, leaves))):
@@ -230,9 +208,9 @@ class TorchTracing:
                 f"{self.origin} changes a list or dict among its arguments, which a snapshot"
                 " cannot: return the new values, or use tenjit.jit"
             )
-        self.results = Results(returned, {x.device for x in inputs if x.ndim} or {_CPU})
-        if updates := self._state.rebound(buffers, inputs, self.origin):
-            # The old contents may be among the results, or among the new ones.
+        self.results = TracedResults(returned, {x.device for x in inputs if x.ndim} or {_CPU})
+        if updates := self._state.undo_rebinding(buffers, inputs, self.origin):
+            # Clone first: an old buffer may be a result, or the new value of another buffer.
             self.results.tensors = [tensor.clone() for tensor in self.results.tensors]
             for old, new in [(old, new.clone()) for old, new in updates]:
                 old.copy_(new)
@@ -245,10 +223,11 @@ class TorchTracing:
         return tuple(self.results.tensors)
 
     def _leaves(self, values: Sequence[Any]) -> list[Any]:
+        """The leaves of the arguments, from the fake tensor, or None, for each."""
         objects = iter(self.objects)
         makers: dict[str, Callable[[Any, Any], Any]] = {
             "array": lambda _, fake: fake,
-            "float": lambda _, fake: Float(fake.item()),
+            "float": lambda _, fake: TracedFloat(fake.item()),
             "int": lambda aval, fake: aval.sizes[0] if fake is None else fake.shape[0],
             "static": lambda aval, _: aval.type.value,
             "object": lambda *_: next(objects),
@@ -257,16 +236,15 @@ class TorchTracing:
         return [makers[aval.role](aval, value) for aval, value in zip(avals, values)]
 
 
-_scalar = partial(np.asarray, dtype=np.float64)
-_CPU = torch.device("cpu")
+# What torch assumes about symbolic sizes
 
 
-Size = int | torch.SymInt
+def _unguard_convolutions(mode: Any) -> None:
+    """Keep convolutions from adding guards on the sizes.
 
-
-def spare_convolutions(mode: Any) -> None:
-    """A fake convolution asks about sizes, such as whether the batch is 1, only to choose among
-    torch's own kernels. The answers must not become conditions."""
+    A fake convolution asks, for example, whether the batch is 1, but only to choose among torch's
+    own kernels.
+    """
     dispatch = mode.dispatch
 
     def unrecorded(op: Any, *rest: Any) -> Any:
@@ -278,8 +256,8 @@ def spare_convolutions(mode: Any) -> None:
     mode.dispatch = unrecorded
 
 
-def note_squeezes(exported: ExportedProgram) -> None:
-    """`squeeze` keeps a symbolic axis, and torch does not record that it must then not be 1."""
+def _guard_squeezes(exported: ExportedProgram) -> None:
+    """Record that a symbolic axis which `squeeze` kept is not 1. Torch assumes so silently."""
     for node in exported.graph.nodes:
         if getattr(node.target, "_opname", None) in ("squeeze", "squeeze_"):
             shape = node.args[0].meta["val"].shape
@@ -290,18 +268,21 @@ def note_squeezes(exported: ExportedProgram) -> None:
                     torch._check(size >= 2)
 
 
-def bounds(size: Size) -> tuple[Any, Any]:
+def _bounds(size: int | torch.SymInt) -> tuple[Any, Any]:
     if isinstance(size, int):
         return size, size
     found = size.node.shape_env.bound_sympy(size.node.expr)
     return found.lower, found.upper
 
 
-def require_least(graph: Graph, label: str, least: int) -> None:
-    """The importer passes over a lower bound of 2, which torch commonly assumes without need."""
+def _require_least(graph: Graph, label: str, least: int) -> None:
+    """Make calls check a lower bound. The importer skips one of 2, which is often needless."""
     if least > 0 and label in graph.labels.values():
         message = f"the function was traced for {label} of at least {least}"
         graph.require_at_most(least, graph.symbol(label), message)
+
+
+# Reporting a trace that failed
 
 
 _BRANCH = (
@@ -312,12 +293,13 @@ _NUMPY = "a tensor's elements are not known while tracing: use torch's functions
 
 
 def users_line(frames: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    """The innermost frame that is the user's code."""
     theirs = (f for f in reversed(frames) if not f.filename.startswith((*LIBRARIES, "<frozen")))
     return next((frame for frame in theirs if "contextlib" not in frame.filename), None)
 
 
-def note_lines() -> None:
-    """Have the trace that is on note the user's line for each op, and not only in a `forward`."""
+def _record_lines() -> None:
+    """Make the current trace record the user's line for each op, even outside a `forward`."""
 
     def keep(frames: traceback.StackSummary) -> traceback.StackSummary:
         return traceback.StackSummary.from_list(list(filter(None, [users_line(frames)])))
@@ -325,8 +307,8 @@ def note_lines() -> None:
     get_proxy_mode().tracer._filter_traceback_frames = keep  # type: ignore[union-attr,method-assign]
 
 
-def explained(error: Exception, origin: str) -> Exception:
-    """What the function itself raises stays as it is."""
+def _explain(error: Exception, origin: str) -> Exception:
+    """The error to show for a failed trace. One that the function itself raised is kept."""
     frames = traceback.extract_tb(error.__traceback__)
     line = users_line(frames)
     reason = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -343,14 +325,14 @@ def explained(error: Exception, origin: str) -> Exception:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """torch's warnings here concern its own code."""
+    """Silence torch's warnings, which here concern its own code."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\b|copyreg")
         yield
 
 
 def origin_of(function: Any) -> str:
-    """How errors that belong to no one line name the function."""
+    """The name and location of `function`, for errors that belong to no single line."""
     if code := getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None):
         return f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname}"
     return type(function).__name__
