@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import re
 import sys
 import warnings
 from collections import deque
@@ -11,19 +12,21 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import xxhash
+from cachetools import LRUCache
+
 from tenjit.compiler import driver
 from tenjit.compiler.interrupts import orderly_interrupts
+from tenjit.dialect import Graph, ops
+from tenjit.dialect.types import Array
 from tenjit.errors import InputError, memory_for
 from tenjit.frontends.numpy.context import traps_float_errors
 from tenjit.jit.arguments import AbstractCall, fast_key, is_fast_key_exact
-from tenjit.jit.numpy.executables import _ExecutableCache
-from tenjit.jit.numpy.inputs import Assumptions
+from tenjit.jit.numpy.inputs import Assumptions, Impure, NeedsReferences
 from tenjit.jit.numpy.live import LiveTrace
 from tenjit.jit.numpy.program import NeedsPython, NumpyProgram, NumpySignature
 from tenjit.jit.numpy.tracing import (
     FunctionTrace,
-    Impure,
-    NeedsReferences,
     SnapshotTrace,
     is_tracing,
     stable_trace,
@@ -48,6 +51,7 @@ _MAX_ENTRIES, _MAX_KEYS = 128, 1024
 _RECENT = 8
 #: After this many traces for a captured value that keeps changing, there is a warning.
 _RETRACES = 20
+_MAX_EXECUTABLES = 256
 
 
 def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,7 +99,7 @@ class Jitted:
             #: By a call's quick key: the latest variants for it, with its arguments' sizes.
             self._recent: dict[Hashable, list[tuple[_CacheEntry, Any]]] = {}
             self._executables = _ExecutableCache(self._options)
-            self._histories: dict[Hashable, SizeHistory] = {}
+            self._histories: LRUCache[Hashable, SizeHistory] = LRUCache(_MAX_KEYS)
             self._captured = CapturedHistory()
             self._compilations: deque[Compilation] = deque(maxlen=32)
             #: Whether lists and dicts among the arguments are watched, as objects are.
@@ -164,7 +168,7 @@ class Jitted:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _select(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable, quick: list[Any]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable, fast: list[Any]
     ) -> tuple[_CacheEntry, list[Any]] | None:
         """The variant for a call and its values, unless the function has to be traced live."""
         arguments, leaves = self._specializer.parameters.split(args, kwargs, self._by_reference)
@@ -175,7 +179,7 @@ class Jitted:
         except NeedsReferences:
             self._by_reference = True
             return self._select(args, kwargs, None, [])
-        if key is not None and is_fast_key_exact(arguments, leaves, quick):
+        if key is not None and is_fast_key_exact(arguments, leaves, fast):
             others = [pair for pair in self._recent.get(key, ()) if pair[0] is not entry]
             latest = entry, [aval.sizes for aval in arguments.avals]
             with self._lock:
@@ -198,38 +202,35 @@ class Jitted:
             return found
         with self._lock:
             if not (found := next(fitting(), None)):
-                found = self._add_variant(arguments, leaves, for_model)
+                found = self._add_entry(arguments, leaves, for_model)
                 earlier = self._entries.get((family, for_model), [])[: _MAX_ENTRIES - 1]
                 remember(self._entries, (family, for_model), [found[0], *earlier], _MAX_ENTRIES)
             return found
 
     @memory_for("compiling")
     @orderly_interrupts()
-    def _add_variant(
+    def _add_entry(
         self, arguments: AbstractCall, leaves: list[Any], for_model: bool
     ) -> tuple[_CacheEntry, list[Any]]:
         family, parameters = arguments.without_sizes(), self._specializer.parameters
-        history = remember(
-            self._histories, family, self._histories.get(family, SizeHistory()), _MAX_KEYS
-        )
+        changing = self._histories.setdefault(family, SizeHistory()).changing(arguments)
         make_trace = functools.partial(
             FunctionTrace, self.function, leaves=leaves, history=self._captured, for_model=for_model
         )
-        with stable_trace(
-            make_trace, self._specializer, arguments, history.changing(arguments)
-        ) as trace:
+        with stable_trace(make_trace, self._specializer, arguments, changing) as trace:
             program, values, origin = trace.program, trace.values, trace.origin
             hoists = bool(trace.changing_constants) and not for_model
             self._retraces += hoists
             if hoists and self._retraces > _RETRACES:
                 self._warn(
-                    f"{origin} needs the value of {min(trace.changing_constants)!r}, which keeps changing, "
-                    "so it is traced again for each: compute with it in NumPy, and not in Python"
+                    f"{origin} needs the value of {min(trace.changing_constants)!r}, which keeps "
+                    "changing, so it is traced again for each: compute with it in NumPy, and not "
+                    "in Python"
                 )
             executable, program.constants, is_new = self._executables.get(
                 trace.graph, origin, values, hoists
             )
-            compilation = Compilation(arguments, trace.watcher.compiled_in)
+            compilation = Compilation(arguments, trace.guards.compiled_in)
             if is_new:
                 log_changes(origin, parameters, self._compilations, compilation)
             self._compilations.append(compilation)
@@ -263,7 +264,7 @@ class Jitted:
             return program.finish((), values, ())
         with self._lock, memory_for("compiling"), orderly_interrupts():
             executable, program.constants, _ = self._executables.get(
-                graph, trace.origin, values, True, True
+                graph, trace.origin, values, hoists=True, renames=True
             )
         return program.run(executable, values)
 
@@ -286,6 +287,52 @@ class _Method:
 
     def clear(self) -> None:
         self._jitted.clear()
+
+
+class _ExecutableCache:
+    """The machine code of one function, which traces with equal graphs share."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._compiled: LRUCache[Hashable, Executable] = LRUCache(_MAX_EXECUTABLES)
+        #: For each graph structure: a digest of each constant, or None once that has varied.
+        self._digests: LRUCache[bytes, list[bytes | None]] = LRUCache(_MAX_EXECUTABLES)
+
+    def get(
+        self, graph: Graph, origin: str, values: Sequence[Any], hoists: bool, renames: bool = False
+    ) -> tuple[Executable, list[Array], bool]:
+        """Return the executable for `graph`, its extra inputs, and whether it was just compiled.
+
+        With `hoists`, the constants that differ from an earlier graph's become the extra inputs.
+        With `renames`, symbols need not have the same names. `graph` is used up.
+        """
+        structure = _structure_digest(graph, renames)
+        tensors = [x for x in graph.tensors() if isinstance(x.op, ops.Constant | ops.Weight)]
+        arrays: list[Any] = [tensor.constant for tensor in tensors]
+        digests: list[bytes | None] = [xxhash.xxh3_128_digest(x.tobytes()) for x in arrays]
+        earlier = self._digests.setdefault(structure, digests)
+        if hoists:
+            digests = [now if now == then else None for now, then in zip(digests, earlier)]
+            self._digests[structure] = digests
+        hoisted = [n for n, digest in enumerate(digests) if digest is None]
+        key = structure, *digests
+        if is_new := key not in self._compiled:
+            if hoisted:
+                inputs = graph.add_inputs({f"constant.{n}": tensors[n].type for n in hoisted})
+                for n, tensor in zip(hoisted, inputs.values()):
+                    graph.replace(tensors[n], tensor)
+            self._compiled[key] = driver.compile_graph(graph, origin, self._options, values)
+        return self._compiled[key], [arrays[n] for n in hoisted], is_new
+
+
+def _structure_digest(graph: Graph, renames: bool) -> bytes:
+    """A digest of the graph without its constants' elements, and maybe its symbols' names."""
+    text = re.sub(r"dense<[^>]*>", "", graph.module.operation.get_asm(enable_debug_info=True))
+    if renames and (symbols := [x.name for x in (*graph.symbols, *graph.data_dependent_symbols)]):
+        numbers: dict[str, str] = {}
+        pattern = rf"\b({'|'.join(symbols)})\b"
+        text = re.sub(pattern, lambda found: numbers.setdefault(found[0], f"${len(numbers)}"), text)
+    return xxhash.xxh3_128_digest(text.encode())
 
 
 def compile_function(

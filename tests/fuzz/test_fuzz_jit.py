@@ -2,8 +2,8 @@
 
 import pytest
 
+from tenjit.jit.numpy.guards import Guards
 from tenjit.jit.numpy.results import ResultBuilder
-from tenjit.jit.numpy.watcher import Watcher
 from tests.fuzz import jit_numpy
 
 
@@ -15,7 +15,7 @@ def test_a_seeded_part():
 @pytest.mark.parametrize(
     ("owner", "name", "bug"),
     [
-        (Watcher, "require_equal", lambda self, source: source.value),
+        (Guards, "require_equal", lambda self, source: source.value),
         (ResultBuilder, "replay_writes", lambda self: None),
         (ResultBuilder, "_must_be_a_view", lambda self, buffer: False),
     ],

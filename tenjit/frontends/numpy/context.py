@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -137,14 +137,16 @@ class Trace:
         self._canonical: dict[Tensor, Tensor] = {}
         self._first: dict[Hashable, Tensor] = {}
 
-    def graph_break(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+    def dispatch(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Trace a call of a NumPy function."""
+        raise NotImplementedError
+
+    def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call `function` on real values, and not as a part of the graph."""
         raise NotImplementedError
 
     def call_with_float_errors(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """Have NumPy make a call, since only it knows when to raise a floating-point error."""
         try:

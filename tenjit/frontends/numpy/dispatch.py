@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from tenjit import limits
-from tenjit.frontends.numpy import (  # noqa: F401
+from tenjit.frontends.numpy import (  # noqa: F401  They register with the tracers.
     creation,
     elementwise,
     indexing,
     linalg,
     masks,
+    operators,
     ordering,
     reductions,
     shaping,
@@ -27,6 +28,7 @@ from tenjit.frontends.numpy import (  # noqa: F401
 from tenjit.frontends.numpy.context import (
     Abort,
     StandIn,
+    Trace,
     current,
     name_of,
     traps_float_errors,
@@ -46,44 +48,51 @@ from tenjit.frontends.numpy.tracers import Symbolic, SymInt, Tracer, call
 _signature = cache(inspect.signature)
 
 
-def dispatch(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    trace, opaque = current(), list[Any]()
-    given = _unwrapped(tuple(args), opaque)
-    options = {name: _unwrapped(value, opaque) for name, value in kwargs.items()}
-    if opaque:
-        return trace.graph_break(function, args, kwargs)
-    parts = list(symbolic_parts([*given, *options.values()]))
-    if trace.current_op:
-        return _dispatch(function, given, options, parts)
-    if function is not operator.getitem and not _are_constant(parts) and traps_float_errors():
-        return trace.call_with_float_errors(function, args, kwargs)
-    if trace.is_live and function in (np.ndarray.item, np.ndarray.tolist):
-        return function(np.asarray(trace.concretize(args[0])), *args[1:])  # Python's own numbers.
-    trace.operations += not _are_constant(parts)
-    if trace.operations > limits.TRACED_CALLS:
-        raise unsupported(
-            f"the function makes more than {limits.TRACED_CALLS:,} NumPy calls, as its loops are "
-            "unrolled: put the outer loop around the jitted function"
-        )
-    refusals = len(trace.refusals)
-    with contextlib.suppress(*[Abort] * trace.is_live), trace.operation(name_of(function)):
-        result = _dispatch(function, given, options, parts)
-    if trace.is_live and len(trace.refusals) > refusals:  # It may work on what a library gave.
-        del trace.refusals[refusals:]
-        return trace.graph_break(function, args, kwargs)
+class NumpyTrace(Trace):
+    """A trace that knows NumPy's functions."""
+
+    def dispatch(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        opaque: list[Any] = []
+        given = _unwrapped(tuple(args), opaque)
+        options = {name: _unwrapped(value, opaque) for name, value in kwargs.items()}
+        if opaque:
+            return self.graph_break(function, args, kwargs)
+        parts = list(symbolic_parts([*given, *options.values()]))
+        if self.current_op:  # One of our implementations is calling, and not the user.
+            return _dispatch(function, given, options, parts)
+        if function is not operator.getitem and not _are_constant(parts) and traps_float_errors():
+            return self.call_with_float_errors(function, args, kwargs)
+        if self.is_live and function in (np.ndarray.item, np.ndarray.tolist):
+            return function(np.asarray(self.concretize(args[0])), *args[1:])  # Python's numbers.
+        self.operations += not _are_constant(parts)
+        if self.operations > limits.TRACED_CALLS:
+            raise unsupported(
+                f"the function makes more than {limits.TRACED_CALLS:,} NumPy calls, as its loops "
+                "are unrolled: put the outer loop around the jitted function"
+            )
+        refusals = len(self.refusals)
+        with contextlib.suppress(*[Abort] * self.is_live), self.operation(name_of(function)):
+            result = _dispatch(function, given, options, parts)
+        if self.is_live and len(self.refusals) > refusals:  # NumPy makes what we cannot trace.
+            del self.refusals[refusals:]
+            return self.graph_break(function, args, kwargs)
+        _record_views(result, ViewCall(function, given, options, None), parts)
+        return result
+
+
+def _record_views(result: Any, made_by: ViewCall, parts: Sequence[Symbolic]) -> None:
+    """Tell each result that is a view of an argument which call made it."""
     arrays = [part for part in parts if isinstance(part, Tracer)]
     several = isinstance(result, list | tuple)
     for item, made in enumerate(result if several else [result]):
-        if isinstance(made, Tracer) and not any(made is array for array in arrays):
-            if any(made.memory.storage.aliases is x.memory.storage.aliases for x in arrays):
-                made.origin = ViewCall(function, given, options, item if several else None)
-            elif isinstance(
-                made.memory, StorageView
-            ):  # Of a temporary, which nothing else can reach.
-                constant, contiguous = made.memory.constant, made.memory.contiguous
-                content = made.tensor if constant is None else constant
-                made.memory = Storage(made.memory.shape, made.dtype, content, contiguous)
-    return result
+        if not isinstance(made, Tracer) or any(made is array for array in arrays):
+            continue
+        memory = made.memory
+        if any(memory.storage.aliases is x.memory.storage.aliases for x in arrays):
+            made.origin = made_by._replace(item=item) if several else made_by
+        elif isinstance(memory, StorageView):  # It views a temporary, which nothing else reaches.
+            content = made.tensor if memory.constant is None else memory.constant
+            made.memory = Storage(memory.shape, made.dtype, content, memory.contiguous)
 
 
 def _are_constant(parts: Sequence[Symbolic]) -> bool:

@@ -28,9 +28,7 @@ _METHODS = {
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a NumPy function on values that may be traced."""
-    from tenjit.frontends.numpy.dispatch import dispatch  # Its tables are written in these classes.
-
-    return dispatch(function, args, kwargs)
+    return current().dispatch(function, args, kwargs)
 
 
 class ValueKind(Enum):

@@ -5,8 +5,6 @@ What the methods that are written in C do to a proxy. Any that is not here runs 
 The globals and builtins that the copy of a function runs with.
 """
 
-from __future__ import annotations
-
 import builtins
 import functools
 import inspect
@@ -16,9 +14,8 @@ import sys
 import traceback
 import types
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tenjit.frontends.numpy.context import Abort, current, is_tenjit_code, is_traced_code
 from tenjit.frontends.numpy.tracers import Symbolic, Tracer
@@ -28,15 +25,15 @@ from tenjit.jit.numpy.containers import (
     ContainerState,
     DictState,
     ListState,
+    class_member,
     materialized,
+    new_object,
+    state_for,
 )
 from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.library import LibraryStandIn, unwrap_scalar_type
 from tenjit.jit.numpy.proxies import bind, is_instance, named_tuple_proxy, special_method
-from tenjit.jit.numpy.state import CellState, ObjectState, real, real_type, state_of
-
-if TYPE_CHECKING:
-    from tenjit.jit.numpy.watcher import Watcher
+from tenjit.jit.numpy.state import BaseWatcher, ObjectState, real, real_type, state_of
 
 #: A traced call takes several frames, so deeper ones are made for real.
 _MAX_CALL_DEPTH = 64
@@ -48,91 +45,120 @@ _INLINED: dict[str, Any] = {
 }
 
 
-class Functions:
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self._depth = watcher, 0
-        #: By the `id` of the copy.
-        self.cells: dict[int, CellState] = {}
-        #: By the `id` of the real globals.
-        self.scopes: dict[int, WatchedGlobals] = {}
+def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a Python function: its copy if that can be traced, or else the function itself."""
+    watcher, function = state.watcher, state.source.value
+    trace, module = watcher.trace, function.__globals__.get("__name__")
+    watcher.guards.require_same(f"{state.source.variable}.__code__", function.__code__)
+    if module == "tenjit.jit.function" and (inlined := _INLINED.get(function.__qualname__)):
+        return inlined(*args, **kwargs)
+    traits = library.traits(function.__code__)
+    is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
+    is_trusted = is_decorator or _trusts(watcher, module)
+    if (
+        "needs_real_objects" in traits
+        or (trace.is_live and inspect.isgeneratorfunction(function))  # A later call may resume it.
+        or watcher.call_depth >= _MAX_CALL_DEPTH
+        or not (is_trusted or _may_trace(watcher, module))
+    ):
+        return trace.graph_break(state.proxy, args, kwargs)
+    watcher.traits |= traits if watcher.is_users(module) else traits - {"catches"}
+    state.copy, refusals = state.copy or _copy(watcher, state.source), len(trace.refusals)
+    watcher.call_depth += 1
+    try:
+        result = state.copy(*args, **kwargs)
+    except (Exception, Abort) as error:
+        if is_trusted or isinstance(error, LookupError | AttributeError | StopIteration):
+            raise
+    else:
+        if is_trusted or len(trace.refusals) == refusals:
+            return result
+    finally:
+        watcher.call_depth -= 1
+    return trace.graph_break(state.proxy, args, kwargs)  # The library may need real values.
 
-    def scope(self, variables: dict[str, Any]) -> WatchedGlobals:
-        watcher = self._watcher
-        if id(variables) not in self.scopes:
-            table = watcher.state(watcher.constant(variables))
-            self.scopes[id(variables)] = WatchedGlobals(
-                table, watcher.is_users(variables.get("__name__"))
-            )
-        return self.scopes[id(variables)]
 
-    def _trusts(self, module: Any) -> bool:
-        return self._watcher.is_users(module) or library.is_transparent(module)
+def _trusts(watcher: BaseWatcher, module: Any) -> bool:
+    """Whether an error in the module's traced code is one that the plain call would raise too."""
+    return watcher.is_users(module) or library.is_transparent(module)
 
-    def traces(self, module: Any) -> bool:
-        may_try = self._watcher.trace.tries_libraries and not str(module).startswith("tenjit.")
-        return may_try or self._trusts(module)
 
-    def call(self, state: ObjectState, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Call its copy if that can be traced, and otherwise the function itself."""
-        watcher, function = self._watcher, state.source.value
-        trace, module = watcher.trace, function.__globals__.get("__name__")
-        watcher.require_same(f"{state.source.variable}.__code__", function.__code__)
-        traits, is_users = library.traits(function.__code__), watcher.is_users(module)
-        is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
-        is_trusted = is_decorator or self._trusts(module)
-        if module == "tenjit.jit.function" and (inlined := _INLINED.get(function.__qualname__)):
-            return inlined(*args, **kwargs)
-        # A real generator can be kept for a later call.
-        is_lazy = trace.is_live and inspect.isgeneratorfunction(function)
-        can_copy = (
-            "needs_real_objects" not in traits and not is_lazy and self._depth < _MAX_CALL_DEPTH
-        )
-        if not (can_copy and (is_trusted or self.traces(module))):
-            return trace.graph_break(state.proxy, args, kwargs)
-        watcher.traits |= traits if is_users else traits - {"catches"}
-        state.copy, refusals = state.copy or self._copy(state.source), len(trace.refusals)
-        self._depth += 1
-        try:
-            result = state.copy(*args, **kwargs)
-        except (Exception, Abort) as error:
-            if is_trusted or isinstance(error, LookupError | AttributeError | StopIteration):
-                raise
-        else:
-            if is_trusted or len(trace.refusals) == refusals:
-                return result
-        finally:
-            self._depth -= 1
-        return trace.graph_break(state.proxy, args, kwargs)  # A library may need real values.
+def _may_trace(watcher: BaseWatcher, module: Any) -> bool:
+    may_try = watcher.trace.tries_libraries and not str(module).startswith("tenjit.")
+    return may_try or _trusts(watcher, module)
 
-    def _copy(self, source: ValueSource) -> types.FunctionType:
-        watcher, function, variable = self._watcher, source.value, source.variable
-        code = function.__code__
-        watcher.require_same(f"{variable}.__globals__", function.__globals__)
-        cells = tuple(
-            self._cell(watcher.read(f"{variable}.__closure__[{place}]", cell, name))
-            for place, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ()))
-        )
-        defaults, keywords = (
-            watcher.wrap(watcher.read(f"{variable}.{name}", getattr(function, name), "defaults"))
-            for name in ("__defaults__", "__kwdefaults__")
-        )
-        variables = self.scope(function.__globals__).table.raw_writes
-        copy = types.FunctionType(code, variables, function.__name__, defaults, cells)
-        copy.__kwdefaults__, copy.__qualname__ = materialized(keywords), function.__qualname__
-        return copy
 
-    def _cell(self, source: ValueSource) -> types.CellType:
-        if (cell := self._watcher.state(source)).copy is None:
-            cell.load()
-            self.cells[id(cell.copy)] = cell
-        return cell.copy
+def _copy(watcher: BaseWatcher, source: ValueSource) -> types.FunctionType:
+    """A function with the same code, whose globals, closure and defaults are watched."""
+    guards, function, variable = watcher.guards, source.value, source.variable
+    code, cells = function.__code__, []
+    guards.require_same(f"{variable}.__globals__", function.__globals__)
+    for place, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
+        state = state_for(watcher, guards.read(f"{variable}.__closure__[{place}]", cell, name))
+        if state.copy is None:
+            state.load()
+            watcher.cells[id(state.copy)] = state
+        cells.append(state.copy)
+    defaults, keywords = (
+        watcher.wrap(guards.read(f"{variable}.{name}", getattr(function, name), "defaults"))
+        for name in ("__defaults__", "__kwdefaults__")
+    )
+    variables = _globals_state(watcher, function.__globals__).raw_writes
+    copy = types.FunctionType(code, variables, function.__name__, defaults, tuple(cells))
+    copy.__kwdefaults__, copy.__qualname__ = materialized(keywords), function.__qualname__
+    return copy
 
-    def real_cell(self, copy: types.CellType) -> types.CellType:
-        """The variable of a traced closure, for the same closure in the real program."""
-        if id(copy) not in self.cells:
-            cell: Any = self._watcher.new_object(types.CellType())
-            cell.copy, self.cells[id(copy)] = copy, cell
-        return self.cells[id(copy)].source.value
+
+def _globals_state(watcher: BaseWatcher, variables: dict[str, Any]) -> DictState:
+    """The state of a module's globals. Its `raw_writes` serve as the globals of copies."""
+    if id(variables) not in watcher.globals:
+        name = variables.get("__name__")
+        state = state_for(watcher, watcher.guards.constant_source(variables))
+        scope = WatchedGlobals(state, watcher.is_users(name))
+        state.raw_writes.update(__name__=name, __builtins__=scope)
+        watcher.globals[id(variables)] = state
+    return watcher.globals[id(variables)]
+
+
+class WatchedGlobals(dict[str, Any]):
+    """The builtins of a copy. Its globals are empty, so every name is looked up here."""
+
+    def __init__(self, table: DictState, is_users: bool) -> None:
+        super().__init__(__import__=self._import, __build_class__=builtins.__build_class__)
+        self.table, self.is_users = table, is_users
+
+    def __missing__(self, name: str) -> Any:
+        watcher = _watcher()
+        if _is_handling_our_fault():  # An `except` clause is looking up its class.
+            watcher.trace.go_live()
+        if (value := self.table.get(name)) is MISSING:
+            value = _globals_state(watcher, vars(builtins)).get(name)
+        if value is MISSING:
+            raise KeyError(name)
+        return unwrap_scalar_type(value, sys._getframe(1))
+
+    def _import(
+        self, name: str, _: Any = None, __: Any = None, parts: Any = (), level: int = 0
+    ) -> Any:
+        package = {key: self.table.source.value.get(key) for key in ("__package__", "__name__")}
+        return self.table.watcher.guarded_call(__import__, None, name, package, None, parts, level)
+
+
+def _is_handling_our_fault() -> bool:
+    """Whether real code has rejected a stand-in, where it might have taken the real value."""
+    error = sys.exception()
+    if type(error) is not TypeError or error is _watcher().trace.handled:
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_library = not (is_traced_code(frame) or is_tenjit_code(frame))
+    return is_library or bool(re.search(r"\b(Proxy|Tracer|_Number|SymInt|_Function)\b", str(error)))
+
+
+def _watcher() -> BaseWatcher:
+    return current().watcher  # type: ignore[attr-defined]
+
+
+# Methods written in C
 
 
 #: The built-in classes whose instances keep their attributes as an `object` does.
@@ -175,17 +201,13 @@ def _construct(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
     if library.is_named_tuple(kind) and not library.is_own_code(kind.__new__):
         return named_tuple_proxy(watcher, kind)(*args, **kwargs)
     is_blank = any(kind.__new__ is base.__new__ for base in (object, dict, list, set))
-    if not (is_blank and watcher.functions.traces(kind.__module__)) or hasattr(kind, "__del__"):
+    if not (is_blank and _may_trace(watcher, kind.__module__)) or hasattr(kind, "__del__"):
         return current().graph_break(type.__call__, (state.proxy, *args), kwargs)
     if kind.__init__ is object.__init__ and (args or kwargs):
         raise TypeError(f"{kind.__name__}() takes no arguments")
-    fresh = watcher.new_object(kind.__new__(kind))
-    special_method(fresh, "__init__")(*args, **kwargs)
-    return fresh.proxy
-
-
-def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
-    return state.watcher.functions.call(state, args, kwargs)
+    made = new_object(watcher, kind.__new__(kind))
+    special_method(made, "__init__")(*args, **kwargs)
+    return made.proxy
 
 
 def _call_partial(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
@@ -252,47 +274,7 @@ _HANDLERS: dict[tuple[type, str], Any] = {
 }
 
 
-if TYPE_CHECKING:
-    from tenjit.jit.numpy.watcher import Watcher
-
-
-class WatchedGlobals(dict[str, Any]):
-    """The builtins of a copy. Its globals are empty, so every name is looked up here."""
-
-    def __init__(self, table: DictState, is_users: bool) -> None:
-        super().__init__(__import__=self._import, __build_class__=builtins.__build_class__)
-        self.table, self.is_users = table, is_users
-        table.raw_writes.update(__name__=table.source.value.get("__name__"), __builtins__=self)
-
-    def __missing__(self, name: str) -> Any:
-        watcher = _watcher()
-        if _is_handling_our_fault():  # An `except` clause is looking up its class.
-            watcher.trace.go_live()
-        if (value := self.table.get(name)) is MISSING:
-            value = watcher.functions.scope(vars(builtins)).table.get(name)
-        if value is MISSING:
-            raise KeyError(name)
-        return unwrap_scalar_type(value, sys._getframe(1))
-
-    def _import(
-        self, name: str, _: Any = None, __: Any = None, parts: Any = (), level: int = 0
-    ) -> Any:
-        package = {key: self.table.source.value.get(key) for key in ("__package__", "__name__")}
-        return self.table.watcher.guarded_call(__import__, None, name, package, None, parts, level)
-
-
-def _is_handling_our_fault() -> bool:
-    """Whether real code has rejected a stand-in, where it might have taken the real value."""
-    error = sys.exception()
-    if type(error) is not TypeError or error is _watcher().trace.handled:
-        return False
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_library = not (is_traced_code(frame) or is_tenjit_code(frame))
-    return is_library or bool(re.search(r"\b(Proxy|Tracer|_Number|SymInt|_Function)\b", str(error)))
-
-
-def _watcher() -> Watcher:
-    return current().watcher  # type: ignore[attr-defined]
+# Builtins that have to see through tracers and proxies
 
 
 class _Type(LibraryStandIn, type):
@@ -321,7 +303,7 @@ class _Super:
             return getattr(super(real(after), instance), name) if name != "__class__" else _Super
         is_class = issubclass(state.kind, type) and issubclass(state.source.value, real(after))
         owner = state.source.value if is_class else state.kind
-        if (member := state.watcher.lookup(owner, name, real(after))) is MISSING:
+        if (member := class_member(state.watcher, owner, name, real(after))) is MISSING:
             raise AttributeError(f"'super' object has no attribute {name!r}")
         return bind(member, None if is_class else instance, owner)
 

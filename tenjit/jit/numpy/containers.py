@@ -4,18 +4,16 @@ A container is read item by item, so that what a function never looks at costs n
 that needs it all *opens* it, and then works on a copy.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterator
-from types import MappingProxyType
+from types import CellType, MappingProxyType, ModuleType
 from typing import Any
 
 from tenjit.frontends.numpy.tracers import SymInt
-from tenjit.jit.numpy.guards import MISSING
-from tenjit.jit.numpy.library import is_constant, original, stand_in
-from tenjit.jit.numpy.state import ObjectState, state_of
+from tenjit.jit.numpy.guards import MISSING, ValueSource
+from tenjit.jit.numpy.library import is_built_in, is_constant, original, stand_in
+from tenjit.jit.numpy.state import C_METHOD_TYPES, BaseWatcher, CellState, ObjectState, state_of
 
 #: The methods that are replayed as they were called.
 _REPLAYED = {
@@ -140,7 +138,7 @@ class DictState(ContainerState):
             expression = self._call(self.base.get, variable, guards.constant(MISSING))
         elif value is MISSING:
             if not self.is_new:
-                self.watcher.require(f"{variable} not in {table}")
+                self.watcher.guards.require(f"{variable} not in {table}")
             return value
         return self.read(key, expression, value, self.name_of(real), static)
 
@@ -183,7 +181,7 @@ class DictState(ContainerState):
     def _on_getitem(self, key: Any) -> Any:
         if (value := self.get(key)) is not MISSING:
             return value
-        if (missing := self.watcher.lookup(self.kind, "__missing__")) is MISSING:
+        if (missing := class_member(self.watcher, self.kind, "__missing__")) is MISSING:
             raise KeyError(key)
         return missing(self.proxy, key)
 
@@ -304,3 +302,66 @@ CONTAINERS: dict[type, type[ContainerState]] = {
     **dict.fromkeys([OrderedDict, dict, MappingProxyType], DictState),
     **dict.fromkeys([list, deque, set], ListState),
 }
+
+
+def state_for(watcher: BaseWatcher, source: ValueSource) -> Any:
+    """The one state of a real object, which is made when the trace first reaches it."""
+    value, kind = source.value, type(source.value)
+    if (state := watcher.seen.get(id(value))) is not None:
+        watcher.guards.require_alias(source, state.source)
+        return state
+    base = next((base for base in CONTAINERS if issubclass(kind, base)), object)
+    make = CellState if kind is CellType else CONTAINERS.get(base, ObjectState)
+    watcher.seen[id(value)] = state = make(watcher, source, base)
+    watcher.touch(state)
+    module = value.__name__ if issubclass(kind, ModuleType) else kind.__module__
+    is_plain = base is not object or module in ("builtins", "types", "numpy")
+    if source.name and not (is_plain or watcher.is_users(module)):
+        watcher.library_names.add(source.name)
+    if source.variable and not issubclass(kind, type | ModuleType):
+        watcher.variables_by_class[kind].append(source.variable)
+    return state
+
+
+def new_object(watcher: BaseWatcher, blank: Any) -> Any:
+    """The state of an object that traced code is making. A live trace treats it as any other."""
+    variable = "made" if watcher.trace.is_live else ""
+    return state_for(watcher, watcher.guards.source(blank, variable, type(blank).__name__))
+
+
+def namespace(state: ObjectState) -> DictState:
+    """The state of an object's `__dict__`."""
+    if state.namespace is not None:
+        return state.namespace
+    guards, kind = state.watcher.guards, state.kind
+    value, variable, name = state.source.value, state.source.variable, state.source.name
+    if issubclass(kind, type):
+        source = guards.constant_source(vars(value), value.__name__)
+        state.namespace = DictState(state.watcher, source, MappingProxyType)
+        return state.namespace
+    members = object.__getattribute__(value, "__dict__")
+    if issubclass(kind, ModuleType):
+        source = guards.constant_source(members, name)
+    elif state.is_new:
+        source = guards.source(members, "", name)
+    elif type(kind.__getattribute__) in C_METHOD_TYPES:
+        source = guards.read(f"{variable}.__dict__", members, name)
+    else:
+        source = guards.read(f"object.__getattribute__({variable}, '__dict__')", members, name)
+    state.namespace = state_for(state.watcher, source)
+    return state.namespace
+
+
+def class_member(watcher: BaseWatcher, kind: type, name: str, after: type | None = None) -> Any:
+    """The unbound member `name` of a class or its bases. With `after`, as `super` finds it."""
+    guards, order = watcher.guards, kind.__mro__
+    if not is_built_in(kind):
+        guards.require_same(f"{guards.constant(kind)}.__mro__", order)
+    for base in order[order.index(after) + 1 :] if after else order:
+        if is_built_in(base):
+            found = watcher.wrap_constant(vars(base)[name]) if name in vars(base) else MISSING
+        else:
+            found = namespace(state_for(watcher, guards.constant_source(base))).get(name)
+        if found is not MISSING:
+            return found
+    return MISSING

@@ -1,7 +1,10 @@
 """Python source that is generated once and then runs at every call: guards, and results."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
+
+from tenjit.jit.arguments import StaticValue
 
 #: What a read gives where there is nothing.
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
@@ -44,3 +47,54 @@ class ValueSource:
 
     def __init__(self, value: Any, variable: str, name: str) -> None:
         self.value, self.variable, self.name = value, variable, name
+
+
+class Guards(Script):
+    def __init__(self) -> None:
+        super().__init__()
+        #: What is compiled in of each captured name, to explain a recompilation.
+        self.compiled_in: dict[str, Hashable] = {}
+        self._conditions: set[str] = set()
+        self._sources: weakref.WeakSet[ValueSource] = weakref.WeakSet()
+
+    def source(self, value: Any, variable: str, name: str) -> ValueSource:
+        self._sources.add(source := ValueSource(value, variable, name))
+        return source
+
+    def read(self, expression: str, value: Any, name: str) -> ValueSource:
+        return self.source(value, self.let(expression), name)
+
+    def constant_source(self, value: Any, name: str = "") -> ValueSource:
+        """For a value that earlier guards have settled."""
+        return self.source(value, self.constant(value), name)
+
+    def require(self, condition: str) -> None:
+        if condition not in self._conditions:
+            self._conditions.add(condition)
+            self.lines.append(f"if not ({condition}): return None")
+
+    def require_same(self, expression: str, value: Any) -> None:
+        if expression != (constant := self.constant(value)):
+            self.require(f"{expression} is {constant}")
+
+    def require_alias(self, source: ValueSource, first: ValueSource) -> None:
+        if source.variable != first.variable:
+            self.require(f"{source.variable} is {first.variable}")
+
+    def require_equal(self, source: ValueSource) -> Any:
+        variable = source.variable
+        self.compiled_in.setdefault(source.name, static := StaticValue(source.value))
+        if variable != (constant := self.constant(source.value)):
+            is_equal = self.call(_same, variable, self.constant(static))
+            self.require(f"{variable} is {constant} or {is_equal}")
+        return source.value
+
+    def close(self) -> None:
+        """Let go of the real objects: proxies lie in cycles, and would keep them alive."""
+        for source in self._sources:
+            source.value = None
+        self._constants.clear()
+
+
+def _same(value: Any, static: StaticValue) -> bool:
+    return type(value) is type(static.value) and StaticValue(value) == static

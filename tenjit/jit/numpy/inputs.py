@@ -1,25 +1,38 @@
 """How arguments, and captured arrays and numbers, become the inputs and the symbols of a graph."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tenjit.dialect import Tensor, TensorType
+from tenjit.dialect import Tensor, TensorType, dims, ops
 from tenjit.dialect.dims import Dim, Shape, Variable
+from tenjit.dialect.module import sources_of, used_symbols
 from tenjit.dialect.types import BOOL, INT64, Array, DType
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy.context import Trace
+from tenjit.frontends.numpy.context import Abort
+from tenjit.frontends.numpy.dispatch import NumpyTrace
 from tenjit.frontends.numpy.memory import Storage
 from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
-from tenjit.jit.arguments import SYMBOLIC_INTEGERS, AbstractValue, StaticValue
-from tenjit.jit.numpy.guards import ValueSource
-from tenjit.jit.numpy.library import is_constant
+from tenjit.jit.arguments import SYMBOLIC_INTEGERS, StaticValue
+from tenjit.jit.numpy.guards import Guards, Script, ValueSource
 from tenjit.jit.numpy.program import memory_of, private_copy
-from tenjit.jit.numpy.watcher import Watcher
 from tenjit.jit.specialization import CapturedHistory, TraceRequest, int_as_shape
+from tenjit.passes.dce import Dce
+
+#: An expression in the symbols that must be 0, and what to say otherwise.
+Condition = tuple[Dim, str]
+
+
+class Impure(Exception):
+    """The function does something that can be neither watched nor replayed. It has not yet."""
+
+
+class NeedsReferences(Exception):
+    """It matters which lists and dicts the arguments are, and not only what they hold."""
 
 
 @dataclass
@@ -33,8 +46,11 @@ class Assumptions:
     strided: set[int] = field(default_factory=set)
 
 
-class GuardedTrace(Trace):
-    watcher: Watcher
+class GuardedTrace(NumpyTrace):
+    #: Whether the Python code of libraries is traced, in the hope that it is pure.
+    tries_libraries = True
+    #: The exception that the caller is handling, which is none of the trace's business.
+    handled: BaseException | None = None
 
     def __init__(
         self,
@@ -45,6 +61,10 @@ class GuardedTrace(Trace):
     ) -> None:
         self.request, self.history = request, history
         self._assumptions, self.for_model = assumptions, for_model
+        self.guards = Guards()
+        self._stop: Exception | None = None
+        #: The lists and dicts among the arguments, each with what it first held.
+        self._containers: list[tuple[Any, list[Any]]] = []
         #: The captured numbers that the function has written to.
         self.rewritten: set[str] = set()
         #: The captured values that keep changing: those that are run-time values, and the others.
@@ -65,6 +85,35 @@ class GuardedTrace(Trace):
         self.places: dict[ValueSource, int] = {}
         self._inputs: list[tuple[int, Any]] = []
         self._arrays: list[tuple[ValueSource, Tracer]] = []
+
+    # Giving up
+
+    def stop(self, reason: Exception) -> NoReturn:
+        self._stop = self._stop or reason
+        raise Abort
+
+    def go_live(self) -> None:
+        """Give up, unless this is the only trace that the call gets."""
+        if self.tries_libraries:
+            self.stop(Impure())
+
+    def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.stop(Impure())
+
+    def break_once(
+        self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`graph_break`, for a step that later calls need not make."""
+        return self.graph_break(function, args, kwargs)
+
+    def cannot_rebuild(self, value: Any) -> NoReturn:
+        self.stop(Impure())
+
+    def note_escape(self, value: Any) -> None:
+        if not self.for_model and any(value is container for container, _ in self._containers):
+            self.stop(NeedsReferences())
+
+    # Inputs
 
     @property
     def values(self) -> list[Any]:
@@ -104,22 +153,6 @@ class GuardedTrace(Trace):
         number = self._inputs.index((self.places[source], None))
         self._inputs[number] = self.places[source], private_copy
         return number
-
-    def _argument(self, source: ValueSource, aval: AbstractValue, sizes: Shape) -> Any:
-        if aval.role == "array":
-            return self._array(source, sizes, aval.type, is_needed=True)
-        if aval.role in ("scalar", "float"):
-            return self._scalar(source, is_needed=True)
-        if aval.role == "int" and isinstance(symbol := sizes[0], Variable):
-            self.input(source, (symbol, 0), BOOL, int_as_shape)
-            self.integers[symbol] = source
-        if aval.role == "int":
-            return SymInt.of(sizes[0])
-        if aval.role == "static" and isinstance(aval.type.value, np.ndarray):
-            return read_only(aval.type.value)
-        if aval.role == "static" and is_constant(aval.type.value):
-            return aval.type.value
-        return self.watcher.wrap(source)
 
     def _scalar(self, source: ValueSource, is_needed: bool = False) -> Tracer:
         dtype = np.asarray(source.value).dtype
@@ -161,8 +194,8 @@ class GuardedTrace(Trace):
 
     def is_on_host(self, source: ValueSource) -> bool:
         answer = isinstance(source.value, np.ndarray)
-        kind = self.watcher.guards.constant(np.ndarray)
-        self.watcher.require(f"isinstance({source.variable}, {kind}) is {answer}")
+        kind = self.guards.constant(np.ndarray)
+        self.guards.require(f"isinstance({source.variable}, {kind}) is {answer}")
         return answer
 
     # Captured state
@@ -184,14 +217,14 @@ class GuardedTrace(Trace):
         return symbol
 
     def number(self, source: ValueSource, static: bool) -> Any:
-        value, watcher = source.value, self.watcher
+        value, guards = source.value, self.guards
         may = not static and (type(value) is not int or value in SYMBOLIC_INTEGERS)
         if not self._varies(source.name, StaticValue(value), 3 if type(value) is int else 2, may):
-            return watcher.require_equal(source)
-        watcher.require(f"type({source.variable}) is {watcher.guards.constant(type(value))}")
+            return guards.require_equal(source)
+        guards.require(f"type({source.variable}) is {guards.constant(type(value))}")
         if type(value) is not int:
             return self._scalar(source)
-        watcher.require(f"0 <= {source.variable} < {SYMBOLIC_INTEGERS.stop}")
+        guards.require(f"0 <= {source.variable} < {SYMBOLIC_INTEGERS.stop}")
         symbol: Any = self._bind(f"captured {source.name}.value", source, None)
         self.integers[symbol] = source
         return SymInt(symbol)
@@ -206,9 +239,9 @@ class GuardedTrace(Trace):
         return super().as_number(dim)
 
     def array(self, source: ValueSource) -> Tracer:
-        value, variable, watcher = source.value, source.variable, self.watcher
-        dtype = watcher.guards.constant(value.dtype)
-        watcher.compiled_in.setdefault(source.name, (value.dtype, value.shape))
+        value, variable, guards = source.value, source.variable, self.guards
+        dtype = guards.constant(value.dtype)
+        guards.compiled_in.setdefault(source.name, (value.dtype, value.shape))
         labels = (f"{source.name}.shape{axis}" for axis in range(value.ndim))
         shape = tuple(
             self._bind(label, source, axis) if self._varies(label, size, 4) else size
@@ -219,7 +252,7 @@ class GuardedTrace(Trace):
             static = ((axis, size) for axis, size in enumerate(shape) if isinstance(size, int))
             same = f"{variable}.ndim == {value.ndim}"
             same += "".join(f" and {variable}.shape[{axis}] == {size}" for axis, size in static)
-        watcher.require(f"({variable}.dtype is {dtype} or {variable}.dtype == {dtype}) and {same}")
+        guards.require(f"({variable}.dtype is {dtype} or {variable}.dtype == {dtype}) and {same}")
         return self._array(source, shape, value.dtype)
 
     def specialized_names(self) -> set[str]:
@@ -231,8 +264,74 @@ class GuardedTrace(Trace):
         )
         return {*(self.graph.labels[symbol] for symbol in self.specialized), *bound}  # type: ignore[index]
 
+    # Once the function has returned
+
+    def _set_outputs(self, outputs: Mapping[str, Tensor]) -> list[Condition]:
+        """Also gives the graph an input for each captured symbol that it computes with. One that
+        only Python branches on, such as a counter, is left to the guards."""
+        graph = self.graph
+        graph.set_outputs(outputs)
+        required = [
+            (operation, op)
+            for operation in (x.operation for x in graph.body.operations)
+            if operation.name == "tj.require"
+            and isinstance(op := graph.codec.decode_op(operation), ops.Require)
+            and not self.depends_on_data(op.zero)
+        ]
+        conditions = [
+            (op.zero, ": ".join([*sources_of(x.location), op.message])) for x, op in required
+        ]
+        if not (unbound := {symbol for symbol, *_ in self.bindings} - set(graph.symbols)):
+            return conditions
+        if not self.for_model:
+            Dce().run(graph)
+        conditional = set() if self.for_model else {operation for operation, _ in required}
+        computing = (operation for operation in graph.operations() if operation not in conditional)
+        used = unbound & {symbol for op in computing for symbol in used_symbols(graph, op)}
+        for operation, op in required:
+            if op.variables & (unbound - used):
+                operation.erase()
+        for symbol, source, axis in self.bindings:
+            if symbol in used:
+                used.remove(symbol)
+                convert = int_as_shape if axis is None else partial(_axis_as_shape, axis)
+                self.input(source, (symbol, 0), BOOL, convert)
+        return conditions
+
+    def _size_guard(
+        self, shapes: Sequence[Shape], conditions: Sequence[Condition]
+    ) -> Callable[..., Any]:
+        """`NumpyProgram.fits`, for arguments that were traced with `shapes`."""
+        script, names = Script(), dict[Variable, Dim]()
+        given: list[tuple[Dim, str]] = [
+            (size, f"sizes[{leaf}][{axis}]")
+            for leaf, shape in enumerate(shapes)
+            for axis, size in enumerate(shape)
+        ]
+        for symbol, source, axis in [] if self.is_live else self.bindings:
+            given.append(
+                (symbol, f"v[{self.place(source)}]" + ("" if axis is None else f".shape[{axis}]"))
+            )
+        tests = []
+        for size, code in given:
+            if isinstance(size, Variable) and size not in names:
+                names[size] = dims.Symbol(script.let(code))
+            else:
+                tests.append(f"{code} == {dims.substitute(size, names)}")
+        tests += (f"{dims.substitute(zero, names)} == 0" for zero, _ in conditions)
+        script.lines.append(f"broadcast = {script.constant(_broadcast)}")
+        return script.function("sizes, v", " and ".join(tests) or "True", guarded=True)
+
 
 def read_only(array: Array) -> Tracer:
     view = np.asarray(array, array.dtype.newbyteorder("=")).view()
     view.flags.writeable = False
     return Tracer.wrapping(view)
+
+
+def _axis_as_shape(axis: int, array: Array) -> Array:
+    return int_as_shape(array.shape[axis])
+
+
+def _broadcast(*sizes: int) -> int:
+    return next((size for size in sizes if size != 1), 1)

@@ -29,6 +29,7 @@ from tenjit.frontends.numpy.memory import Storage
 from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
 from tenjit.jit.arguments import AbstractValue
 from tenjit.jit.numpy import library
+from tenjit.jit.numpy.containers import new_object
 from tenjit.jit.numpy.guards import ValueSource
 from tenjit.jit.numpy.program import NumpyProgram, memory_of
 from tenjit.jit.numpy.results import ResultBuilder
@@ -56,7 +57,7 @@ class _LiveResultBuilder(ResultBuilder):
         if kind is types.FunctionType and hasattr(value.__builtins__, "table"):
             return self._function(value)
         if kind is types.CellType:
-            return script.constant(self._trace.watcher.functions.real_cell(value))
+            return script.constant(self._real_cell(value))
         if kind in _LAZY or kind.__module__ == "itertools":
             return script.constant(self._trace.resumed(value))
         if kind is set and not all(map(library.is_constant, value)):
@@ -73,10 +74,18 @@ class _LiveResultBuilder(ResultBuilder):
             self.value(vars(value), name)
         return variable
 
+    def _real_cell(self, copy: types.CellType) -> types.CellType:
+        """The real closure variable that goes with one of traced code."""
+        cells = self._watcher.cells
+        if id(copy) not in cells:
+            cells[id(copy)] = new_object(self._watcher, types.CellType())
+            cells[id(copy)].copy = copy
+        return cells[id(copy)].source.value
+
     def _function(self, function: Any) -> str:
         """One that was defined in the trace, with the real globals and cells of its own."""
-        functions, script = self._trace.watcher.functions, self.script
-        cells = tuple(map(functions.real_cell, function.__closure__ or ()))
+        script = self.script
+        cells = tuple(map(self._real_cell, function.__closure__ or ()))
         variables = function.__builtins__.table.source.value
         real = types.FunctionType(function.__code__, variables, function.__name__, None, cells)
         self._variables[id(function)] = (variable := script.constant(real)), function
@@ -139,7 +148,7 @@ class LiveTrace(FunctionTrace):
     def offset(self, start: int) -> Dim:
         if not self.history.note(f"{user_line()}:{next(self._offsets)}", start, 3):
             return start
-        source = self.watcher.source(start, "offset", "offset")
+        source = self.guards.source(start, "offset", "offset")
         symbol: Any = self._bind(f"offset{next(self._serials)}.value", source, None)
         return symbol
 
@@ -186,7 +195,7 @@ class LiveTrace(FunctionTrace):
         return self._break_graph(function, args, kwargs)
 
     def _given(self, value: Any) -> Any:
-        return self.watcher.wrap(self.watcher.source(value, "given", "a result"))
+        return self.watcher.wrap(self.guards.source(value, "given", "a result"))
 
     def concretize(self, value: Any) -> Any:
         if self.current_op:
@@ -227,7 +236,11 @@ class LiveTrace(FunctionTrace):
         return self._flush(values)
 
     def _flush(self, values: tuple[Any, ...]) -> Any:
-        watcher, results, alive = self.watcher, _LiveResultBuilder(self), [*self.alive.values()]
+        watcher, results, alive = (
+            self.watcher,
+            _LiveResultBuilder(self.watcher),
+            [*self.alive.values()],
+        )
         tracers = [x for x in alive if isinstance(x, Tracer) and not x.memory.storage.stale_since]
         temporaries = [x for x in tracers if isinstance(x.memory, Storage) and not x.memory.load]
         try:
@@ -247,7 +260,7 @@ class LiveTrace(FunctionTrace):
             self._abandon(tracers, temporaries, error)
         for symbol, number in zip(late, numbers):
             self.hints[symbol] = number
-            self.integers[symbol] = source = watcher.source(number, "size", "size")
+            self.integers[symbol] = source = self.guards.source(number, "size", "size")
             self.bindings.append((symbol, source, None))
         for traced, real in zip(temporaries, arrays):
             self._attach(traced, real)
@@ -263,10 +276,10 @@ class LiveTrace(FunctionTrace):
         self.start_graph()
         for traced in tracers:
             traced.memory.storage.restart()
-        for state in (*watcher.touched.values(), *watcher.functions.cells.values()):
+        for state in (*watcher.touched.values(), *watcher.cells.values()):
             if isinstance(state, ObjectState):
                 state.reset()
-        watcher.touched, watcher.guards.lines = {}, []
+        watcher.touched, self.guards.lines = {}, []
 
     def _abandon(self, tracers: list[Tracer], lost: list[Tracer], error: BaseException) -> NoReturn:
         """The graph has failed, so all since the last step outside is undone."""
@@ -276,7 +289,7 @@ class LiveTrace(FunctionTrace):
             traced.memory.storage.stale_since = self.origin
         self._restart(tracers)
         self.watcher.shared, self._real_content = {}, []
-        for cell in self.watcher.functions.cells.values():
+        for cell in self.watcher.cells.values():
             cell.load()
         if isinstance(error, InputError) and "catches" in self.watcher.traits:
             self.stop(UnsupportedError(f"{error}: the function is past where it could catch this"))
@@ -286,7 +299,7 @@ class LiveTrace(FunctionTrace):
 
     def _attach(self, traced: Tracer, real: Any) -> None:
         storage, is_array = traced.memory.storage, traced.kind is ValueKind.ARRAY
-        traced.origin = source = self.watcher.source(real, "held", "a local")
+        traced.origin = source = self.guards.source(real, "held", "a local")
         storage.load = partial(
             self.input, source, np.shape(real), storage.dtype, None if is_array else np.asarray
         )
@@ -304,7 +317,7 @@ class LiveTrace(FunctionTrace):
         self._real_content = [(x, *pair) for x in shared for pair in _traced_items(x)]
         for container, key, item in self._real_content:
             container[key] = self._given(item)
-        for cell in [*watcher.functions.cells.values()]:
+        for cell in [*watcher.cells.values()]:
             cell.load()
 
     def close(self) -> None:

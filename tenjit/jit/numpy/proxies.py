@@ -18,7 +18,7 @@ from typing import Any
 
 from tenjit.frontends.numpy.context import StandIn, current, is_tenjit_code, is_traced_code
 from tenjit.jit.numpy import library
-from tenjit.jit.numpy.containers import CONTAINERS, DictState, ListState
+from tenjit.jit.numpy.containers import CONTAINERS, DictState, ListState, class_member, namespace
 from tenjit.jit.numpy.guards import MISSING
 from tenjit.jit.numpy.library import is_built_in
 from tenjit.jit.numpy.state import ObjectState, real, real_type, state_of
@@ -108,7 +108,7 @@ def _derive(_: type, name: str, bases: Any, members: dict[str, Any], **options: 
     """A `class` statement with a proxy among its bases."""
 
     def create(bases: tuple[type, ...], members: dict[str, Any]) -> type:
-        return types.new_class(name, bases, options, lambda namespace: namespace.update(members))
+        return types.new_class(name, bases, options, lambda body: body.update(members))
 
     return current().graph_break(create, (bases, members), {})
 
@@ -146,7 +146,7 @@ def named_tuple_proxy(watcher: Any, kind: Any) -> Any:
     """A named tuple is no proxy, so this subclass leads its own methods to traced code."""
 
     def member(name: str) -> property:
-        return property(lambda self: bind(watcher.lookup(kind, name), self, kind))
+        return property(lambda self: bind(class_member(watcher, kind, name), self, kind))
 
     if not library.has_methods(kind):
         return kind
@@ -167,7 +167,7 @@ _READ_PLAINLY = type, types.FunctionType, deque
 
 def special_method(state: ObjectState, name: str) -> Any:
     """A method as Python finds it for an operator: in the class alone."""
-    found = state.watcher.lookup(state.kind, name)
+    found = class_member(state.watcher, state.kind, name)
     return found if found is MISSING else bind(found, state.proxy, state.kind)
 
 
@@ -204,7 +204,7 @@ def _field(descriptor: Any, instance: Any) -> Any:
         return descriptor.__get__(instance)
     name, holder = descriptor.__name__, descriptor.__objclass__
     if name == "__dict__" and holder is not type:
-        return state.watcher.attributes(state).proxy
+        return namespace(state).proxy
     if name == "__dict__" or not (type(descriptor) is _SLOT or holder in _READ_PLAINLY):
         return current().graph_break(getattr, (instance, name), {})
     if (value := state.field(descriptor)) is MISSING:
@@ -218,22 +218,22 @@ def _no_attribute(state: ObjectState, name: str) -> AttributeError:
 
 def _is_data_descriptor(member: Any) -> bool:
     if state := state_of(member):
-        return state.watcher.lookup(state.kind, "__set__") is not MISSING
+        return class_member(state.watcher, state.kind, "__set__") is not MISSING
     return hasattr(type(member), "__set__")
 
 
 def _own(state: ObjectState, name: str) -> Any:
     if issubclass(state.kind, type):
-        found = state.watcher.lookup(state.source.value, name)
+        found = class_member(state.watcher, state.source.value, name)
         return found if found is MISSING else bind(found, None, state.source.value)
-    return state.watcher.attributes(state).get(name) if state.kind.__dictoffset__ else MISSING
+    return namespace(state).get(name) if state.kind.__dictoffset__ else MISSING
 
 
 def load(state: ObjectState, name: str) -> Any:
     """`object.__getattribute__`."""
     state.sync()
     watcher, value = state.watcher, state.source.value
-    member = watcher.lookup(state.kind, name)
+    member = class_member(watcher, state.kind, name)
     if not _is_data_descriptor(member) and (own := _own(state, name)) is not MISSING:
         return own
     if member is not MISSING:
@@ -249,7 +249,7 @@ def store(state: ObjectState, name: str, value: Any = MISSING) -> None:
     """`object.__setattr__`, or without a value `object.__delattr__`."""
     state.sync()
     watcher, proxy, deletes = state.watcher, state.proxy, value is MISSING
-    member, given = watcher.lookup(state.kind, name), () if deletes else (value,)
+    member, given = class_member(watcher, state.kind, name), () if deletes else (value,)
     is_class = issubclass(state.kind, type)
     real_store = getattr(type if is_class else object, "__delattr__" if deletes else "__setattr__")
     if type(member) is _SLOT and not is_built_in(member.__objclass__):
@@ -262,12 +262,10 @@ def store(state: ObjectState, name: str, value: Any = MISSING) -> None:
         _accessor(member.fdel if deletes else member.fset)(proxy, *given)
     elif _is_data_descriptor(member):
         (member.__delete__ if deletes else member.__set__)(proxy, *given)
-    elif not state.kind.__dictoffset__ or (
-        deletes and watcher.attributes(state).get(name) is MISSING
-    ):
+    elif not state.kind.__dictoffset__ or (deletes and namespace(state).get(name) is MISSING):
         raise _no_attribute(state, name)
     elif is_class:
-        watcher.attributes(state).write(name, value)
+        namespace(state).write(name, value)
         state.record(real_store, name, *given)
     else:
-        watcher.attributes(state).set(name, value)
+        namespace(state).set(name, value)

@@ -5,15 +5,13 @@ The code takes the graph's outputs `o`, the call's values `v` and the graph's in
 Which elements of a real array a function has written, so that only those are written back.
 """
 
-from __future__ import annotations
-
 import operator
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable
 from dataclasses import is_dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -25,17 +23,14 @@ from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.calls import ORIGINALS
 from tenjit.jit.numpy.guards import MISSING, Script, ValueSource
-from tenjit.jit.numpy.state import ObjectState, label, real_type, state_of
-
-if TYPE_CHECKING:
-    from tenjit.jit.numpy.tracing import FunctionTrace
+from tenjit.jit.numpy.state import BaseWatcher, ObjectState, label, real_type, state_of
 
 _FROM_OUTPUT = {ValueKind.ARRAY: "", ValueKind.SCALAR: "[()]", ValueKind.PYTHON: ".item()"}
 
 
 class ResultBuilder:
-    def __init__(self, trace: FunctionTrace) -> None:
-        self._trace, self.script = trace, Script()
+    def __init__(self, watcher: BaseWatcher) -> None:
+        self._watcher, self._trace, self.script = watcher, watcher.trace, Script()
         #: Whether the code takes an array or a number from `v`.
         self.uses_values = False
         self.outputs: dict[str, Tensor] = {}
@@ -137,9 +132,9 @@ class ResultBuilder:
         self._variables[id(state.proxy)] = variable, state.proxy
         state.sync()
         self._replay(state, variable, name, is_result)
-        if state.attributes:
+        if state.namespace:
             members = script.call(object.__getattribute__, variable, "'__dict__'")
-            self._replay(state.attributes, members, name, is_result)
+            self._replay(state.namespace, members, name, is_result)
         return variable
 
     def _replay(self, state: ObjectState, target: str, name: str, is_result: bool = False) -> None:
@@ -157,7 +152,7 @@ class ResultBuilder:
 
     def replay_writes(self) -> None:
         done: set[ObjectState] = set()  # A closure among the values brings more, in its cells.
-        while states := [state for state in self._trace.watcher.mutated() if state not in done]:
+        while states := [state for state in self._watcher.mutated() if state not in done]:
             done.update(states)
             for state in states:
                 self._replay(state, self.reference(state.source), state.source.name)

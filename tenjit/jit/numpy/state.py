@@ -2,54 +2,105 @@
 
 from __future__ import annotations
 
+import types
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from types import CellType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tenjit.frontends.numpy.context import StandIn
+from tenjit.dialect.types import NUMBERS
+from tenjit.frontends.numpy.context import ACTIVE, StandIn
 from tenjit.jit.numpy.guards import MISSING, ValueSource
-from tenjit.jit.numpy.library import is_constant, original
+from tenjit.jit.numpy.inputs import GuardedTrace
+from tenjit.jit.numpy.library import is_constant, is_users, original
 
-if TYPE_CHECKING:
-    from tenjit.jit.numpy.containers import DictState
-    from tenjit.jit.numpy.watcher import Watcher
-
-_CONTENT = vars(CellType)["cell_contents"]
-
-
-def _get_field(descriptor: Any, owner: Any) -> Any:
-    try:
-        return descriptor.__get__(owner)
-    except (AttributeError, ValueError):  # An empty slot, or an empty cell.
-        return MISSING
+NUMBER_TYPES = {int, float, *(dtype.type for dtype in NUMBERS)}
+C_METHOD_TYPES = types.MethodDescriptorType, types.WrapperDescriptorType
+_CONTENT = vars(types.CellType)["cell_contents"]
 
 
-def _set_field(owner: Any, descriptor: Any, value: Any) -> None:
-    if value is not MISSING:
-        descriptor.__set__(owner, value)
-    elif _get_field(descriptor, owner) is not MISSING:
-        descriptor.__delete__(owner)
+class BaseWatcher:
+    def __init__(self, trace: GuardedTrace, package: str) -> None:
+        """`package` is that of the jitted function."""
+        self.trace, self.guards, self._package = trace, trace.guards, package
+        #: The state or the tracer of each real object, by the object's `id`.
+        self.seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        #: The states and tracers that may hold reads or writes, and so have to stay alive.
+        self.touched: dict[int, Any] = {}
+        #: The state of each closure variable, by the `id` of its copy.
+        self.cells: dict[int, CellState] = {}
+        #: The state of each module's globals, by their `id`.
+        self.globals: dict[int, Any] = {}
+        #: The `library.traits` of all the code that has run.
+        self.traits: set[str] = set()
+        #: The names of the objects that belong to a library.
+        self.library_names: set[str] = set()
+        #: The guards' variables for the mutable objects of each class.
+        self.variables_by_class: dict[type, list[str]] = defaultdict(list)
+        self.call_depth = 0
 
+    def wrap(self, source: ValueSource, static: bool = False) -> Any:
+        raise NotImplementedError
 
-def label(owner: str, key: Any) -> str:
-    """How messages name a part of something."""
-    is_plain = is_constant(key) and not hasattr(key, "__objclass__")
-    part = key if is_plain else "item" if state_of(key) else getattr(key, "__name__", "item")
-    return f"{owner}.{part}" if owner else str(part)
+    def new_proxy(self, state: ObjectState) -> Any:
+        raise NotImplementedError
+
+    def wrap_constant(self, value: Any, name: str = "") -> Any:
+        return self.wrap(self.guards.constant_source(value, name))
+
+    def guarded_call(
+        self, function: Any, state: ObjectState | None, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Make a call that answers alike each time, now and in the guards."""
+        guards, token = self.guards, ACTIVE.set(None)
+        owner = [state.source] if state else []
+        arguments = (
+            *(x.variable for x in owner),
+            f"*{guards.constant(args)}",
+            f"**{guards.constant(kwargs)}",
+        )
+        try:
+            value = function(*(x.value for x in owner), *args, **kwargs)
+        except Exception as error:
+            kind = guards.constant(type(error))
+            guards.lines += [
+                f"try: {guards.call(function, *arguments)}; return None",
+                f"except {kind}: pass",
+            ]
+            raise
+        finally:
+            ACTIVE.reset(token)
+        name = getattr(value, "__name__", "") if type(value) is types.ModuleType else ""
+        self.library_names.add(name := name or "cached")
+        return self.wrap(guards.read(guards.call(function, *arguments), value, name))
+
+    def touch(self, state: Any) -> None:
+        self.touched[id(state)] = state
+
+    def mutated(self) -> list[ObjectState]:
+        """The real objects that have writes waiting."""
+        for state in (*self.touched.values(), *self.cells.values(), *self.globals.values()):
+            if isinstance(state, ObjectState):
+                state.sync()
+        states = (state for state in self.touched.values() if isinstance(state, ObjectState))
+        return [state for state in states if state.pending and not state.is_new]
+
+    def is_users(self, module: Any) -> bool:
+        return is_users(module, self._package)
 
 
 class ObjectState:
     """An object that the trace itself made is *fresh*: it is blank, and needs no guards."""
 
-    def __init__(self, watcher: Watcher, source: ValueSource, base: Any = object) -> None:
+    def __init__(self, watcher: BaseWatcher, source: ValueSource, base: Any = object) -> None:
         """`base` is the built-in class whose methods work on it."""
         self.watcher, self.source, self.kind, self.base = watcher, source, type(source.value), base
         self.is_new = not source.variable
         #: What traced code uses in place of a function or a cell.
         self.copy: Any = None
         #: The state of its `__dict__`.
-        self.attributes: DictState | None = None
+        self.namespace: Any = None
         #: Where Python puts what is written past our hooks, by `global` or `object.__setattr__`.
         self.raw_writes: dict[str, Any] = {}
         self.reset()
@@ -77,14 +128,15 @@ class ObjectState:
         if key not in self.reads:
             watcher.touch(self)
             if not self.is_new:
-                value = watcher.wrap(watcher.read(expression, value, name), static)
+                value = watcher.wrap(watcher.guards.read(expression, value, name), static)
             self.reads[key] = value
         return self.reads[key]
 
     def write(self, key: Any, value: Any) -> None:
         self.writes[key] = value
         self.watcher.touch(self)
-        self.watcher.note_change(self.reads.get(key), value, self.name_of(key))
+        if type(old := self.reads.get(key)) in NUMBER_TYPES and old is not value:
+            self.watcher.trace.rewritten.add(self.name_of(key))
 
     def name_of(self, key: Any) -> str:
         return label(self.source.name, key)
@@ -115,7 +167,7 @@ class CellState(ObjectState):
         return self.source.name
 
     def load(self) -> None:
-        self.copy = CellType() if self.copy is None else self.copy
+        self.copy = types.CellType() if self.copy is None else self.copy
         _set_field(self.copy, _CONTENT, self.field(_CONTENT))
 
     def sync(self) -> None:
@@ -138,3 +190,24 @@ def real_type(value: Any) -> Any:
     if state := state_of(value):
         return state.kind
     return value.real_type if hasattr(type(value), "real_type") else type(original(value))
+
+
+def label(owner: str, key: Any) -> str:
+    """How messages name a part of something."""
+    is_plain = is_constant(key) and not hasattr(key, "__objclass__")
+    part = key if is_plain else "item" if state_of(key) else getattr(key, "__name__", "item")
+    return f"{owner}.{part}" if owner else str(part)
+
+
+def _get_field(descriptor: Any, owner: Any) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except (AttributeError, ValueError):  # An empty slot, or an empty cell.
+        return MISSING
+
+
+def _set_field(owner: Any, descriptor: Any, value: Any) -> None:
+    if value is not MISSING:
+        descriptor.__set__(owner, value)
+    elif _get_field(descriptor, owner) is not MISSING:
+        descriptor.__delete__(owner)

@@ -7,8 +7,6 @@ The trace for `tenjit.compile`, in which all that the function captures is a con
 The end of a traced graph: its checks, its outputs, and the conditions on its sizes.
 """
 
-from __future__ import annotations
-
 import inspect
 import operator
 import re
@@ -17,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from contextvars import Context
-from functools import partial, reduce
+from functools import reduce
 from operator import and_
 from typing import Any, NoReturn
 
@@ -25,12 +23,10 @@ import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.dims import Dim, Shape, Variable
-from tenjit.dialect.module import sources_of, used_symbols
-from tenjit.dialect.types import BOOL, Array
+from tenjit.dialect.dims import Shape, Variable
+from tenjit.dialect.types import BOOL
 from tenjit.errors import Error, ModelError, UnsupportedError, input_error
 from tenjit.frontends.decompositions import ensure
-from tenjit.frontends.numpy import operators  # noqa: F401  Tracers need their operators.
 from tenjit.frontends.numpy.context import (
     ACTIVE,
     Abort,
@@ -39,11 +35,11 @@ from tenjit.frontends.numpy.context import (
     user_line,
     value_of,
 )
-from tenjit.frontends.numpy.tracers import Tracer
-from tenjit.jit.arguments import AbstractCall, TreeDef
-from tenjit.jit.numpy.guards import Script, ValueSource
-from tenjit.jit.numpy.inputs import Assumptions, GuardedTrace, read_only
-from tenjit.jit.numpy.library import ERRSTATE, original
+from tenjit.frontends.numpy.tracers import SymInt, Tracer
+from tenjit.jit.arguments import AbstractCall, AbstractValue, TreeDef
+from tenjit.jit.numpy.guards import ValueSource
+from tenjit.jit.numpy.inputs import Assumptions, GuardedTrace, Impure, NeedsReferences, read_only
+from tenjit.jit.numpy.library import ERRSTATE, is_constant, original
 from tenjit.jit.numpy.program import NumpyProgram, as_numpy_error
 from tenjit.jit.numpy.proxies import named_tuple_proxy
 from tenjit.jit.numpy.results import ResultBuilder
@@ -56,26 +52,14 @@ from tenjit.jit.specialization import (
     TraceRequest,
     int_as_shape,
 )
-from tenjit.passes.dce import Dce
 
 
 def is_tracing() -> bool:
     return ACTIVE.get() is not None
 
 
-class Impure(Exception):
-    """The function does something that can be neither watched nor replayed. It has not yet."""
-
-
-class NeedsReferences(Exception):
-    """It matters which lists and dicts the arguments are, and not only what they hold."""
-
-
 class FunctionTrace(GuardedTrace):
     """One trace of a function. It changes nothing outside: its program does, when it is run."""
-
-    #: Whether the Python code of libraries is traced, in the hope that it is pure.
-    tries_libraries = True
 
     def __init__(
         self,
@@ -90,13 +74,9 @@ class FunctionTrace(GuardedTrace):
         super().__init__(request, history, assumptions, for_model)
         self._function, self._leaves, self.origin = function, leaves, _origin(function)
         self.watcher = Watcher(self, str(getattr(function, "__module__", None)).partition(".")[0])
-        #: The lists and dicts among the arguments, each with what it first held.
-        self._containers: list[tuple[Any, list[Any]]] = []
-        self._stop: Exception | None = None
 
     def run(self) -> Any:
         """Trace. `close` has to follow."""
-        #: The exception that the caller is handling, which is none of the trace's business.
         self.handled = sys.exception()
         token = ACTIVE.set(self)
         try:
@@ -111,41 +91,17 @@ class FunctionTrace(GuardedTrace):
         return result
 
     def close(self) -> None:
-        self.watcher.close()
+        self.guards.close()
+        self.watcher.shared = {}
         self._leaves, self._containers, self._stop, self.handled = (), [], None, None
-
-    def stop(self, reason: Exception) -> NoReturn:
-        self._stop = self._stop or reason
-        raise Abort
-
-    def go_live(self) -> None:
-        """Give up, unless this is the only trace that the call gets."""
-        if self.tries_libraries:
-            self.stop(Impure())
-
-    def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.stop(Impure())
-
-    def break_once(
-        self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        """`graph_break`, for a step that later calls need not make."""
-        return self.graph_break(function, args, kwargs)
-
-    def cannot_rebuild(self, value: Any) -> NoReturn:
-        self.stop(Impure())
-
-    def note_escape(self, value: Any) -> None:
-        if not self.for_model and any(value is container for container, _ in self._containers):
-            self.stop(NeedsReferences())
 
     def _call(self) -> Any:
         request, watcher = self.request, self.watcher
-        guards, arguments = watcher.guards, request.arguments
+        guards, arguments = self.guards, request.arguments
         is_default = f"{guards.call(ERRSTATE.get)} is {guards.constant(_DEFAULT_ERRSTATE)}"
-        watcher.require(f"{is_default} or not {guards.call(traps_float_errors)}")
+        self.guards.require(f"{is_default} or not {guards.call(traps_float_errors)}")
         named = enumerate(zip(self._leaves, request.names))
-        sources = [watcher.source(leaf, f"leaves[{n}]", name) for n, (leaf, name) in named]
+        sources = [self.guards.source(leaf, f"leaves[{n}]", name) for n, (leaf, name) in named]
         self.places = {source: place for place, source in enumerate(sources)}
         self._sizes = [
             tuple(map(self._size, wanted, aval.sizes))
@@ -156,6 +112,22 @@ class FunctionTrace(GuardedTrace):
         positional = len(given) - len(arguments.keywords)
         function = watcher.wrap_constant(self._function, "self")
         return function(*given[:positional], **dict(zip(arguments.keywords, given[positional:])))
+
+    def _argument(self, source: ValueSource, aval: AbstractValue, sizes: Shape) -> Any:
+        if aval.role == "array":
+            return self._array(source, sizes, aval.type, is_needed=True)
+        if aval.role in ("scalar", "float"):
+            return self._scalar(source, is_needed=True)
+        if aval.role == "int" and isinstance(symbol := sizes[0], Variable):
+            self.input(source, (symbol, 0), BOOL, int_as_shape)
+            self.integers[symbol] = source
+        if aval.role == "int":
+            return SymInt.of(sizes[0])
+        if aval.role == "static" and isinstance(aval.type.value, np.ndarray):
+            return read_only(aval.type.value)
+        if aval.role == "static" and is_constant(aval.type.value):
+            return aval.type.value
+        return self.watcher.wrap(source)
 
     def _unflatten(self, structure: TreeDef, leaves: Iterator[Any]) -> Any:
         if structure is None:
@@ -187,14 +159,24 @@ class FunctionTrace(GuardedTrace):
         if self.has_python_bools and "compares_bools" in self.watcher.traits:
             self.go_live()
             raise UnsupportedError(f"{self.origin} may ask if a traced bool `is True`: use `==`")
-        results = ResultBuilder(self)
+        results = ResultBuilder(self.watcher)
         self.program = self.finish_graph(results, results.value(returned, "output", is_result=True))
         self.watcher.finish_guards()
         hidden = "".join(f"{source.variable}, " for source in [*self.places][len(self._leaves) :])
         #: The values of a call with the given leaves, or None if a guard fails.
-        self.load = self.watcher.guards.function(
+        self.load = self.guards.function(
             "leaves", f"[*leaves, {hidden}]" if hidden else "leaves", True
         )
+
+    def _add_checks(self, results: ResultBuilder) -> None:
+        for message, conditions in self.checks.items():
+            try:
+                ensure(reduce(and_, conditions), message)
+            except ModelError as error:  # It fails whatever the inputs.
+                raise as_numpy_error(error) from None
+        if not self.for_model:
+            for check in _skippable_checks(self.graph, [*results.outputs.values()]):
+                results.output("checked", fn.reduce(check, "sum", range(check.rank)), False)
 
     def _replay_writes(self, results: ResultBuilder) -> None:
         results.replay_writes()
@@ -208,8 +190,8 @@ class FunctionTrace(GuardedTrace):
                 storage.check_fresh()
         updated = [storage for storage in storages if storage.writes]
         finish = results.finish(result, updated)
-        add_checks(self, results)
-        conditions = set_outputs(self, results.outputs)
+        self._add_checks(results)
+        conditions = self._set_outputs(results.outputs)
         for zero, complaint in conditions:
             if value_of(zero, self.hints):
                 raise input_error(ValueError, complaint)
@@ -226,7 +208,7 @@ class FunctionTrace(GuardedTrace):
             reshaped=places(x.source for x in updated if x.reshaped or not x.contiguous),
             merged=places(x for x, traced in self._arrays if uses[traced.memory.storage] > 1),
             compared=places(source for source, _ in self._arrays if compares),
-            fits=size_guard(self, self._sizes, conditions),
+            fits=self._size_guard(self._sizes, conditions),
             names=[source.name for source in self.places],
             inputs=self._inputs,
             finish=finish,
@@ -353,7 +335,7 @@ class SnapshotTrace(FunctionTrace):
 
     def _replay_writes(self, _: ResultBuilder) -> None:
         """They are made once, by `self.write`."""
-        writes = ResultBuilder(self)
+        writes = ResultBuilder(self.watcher)
         writes.replay_writes()
         self.write = writes.finish("None", [])
         if writes.outputs or writes.uses_values:
@@ -369,21 +351,6 @@ def _real(value: Any) -> Any:
     if isinstance(value, Tracer) and value.memory.constant is not None:
         return value.memory.constant
     return type(value)(map(_real, value)) if type(value) in (list, tuple) else original(value)
-
-
-#: An expression in the symbols that must be 0, and what to say otherwise.
-Condition = tuple[Dim, str]
-
-
-def add_checks(trace: FunctionTrace, results: ResultBuilder) -> None:
-    for message, conditions in trace.checks.items():
-        try:
-            ensure(reduce(and_, conditions), message)
-        except ModelError as error:  # It fails whatever the inputs.
-            raise as_numpy_error(error) from None
-    if not trace.for_model:
-        for check in _skippable_checks(trace.graph, [*results.outputs.values()]):
-            results.output("checked", fn.reduce(check, "sum", range(check.rank)), False)
 
 
 def _skippable_checks(graph: Graph, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -403,67 +370,3 @@ def _skippable_checks(graph: Graph, outputs: Sequence[Tensor]) -> list[Tensor]:
         ):
             needed.update(operands)
     return found[::-1]
-
-
-def _carry_axis(axis: int, array: Array) -> Array:
-    return int_as_shape(array.shape[axis])
-
-
-def set_outputs(trace: FunctionTrace, outputs: Mapping[str, Tensor]) -> list[Condition]:
-    """Also gives the graph an input for each captured symbol that it computes with. One that
-    only Python branches on, such as a counter, is left to the guards."""
-    graph = trace.graph
-    graph.set_outputs(outputs)
-    required = [
-        (operation, op)
-        for operation in (x.operation for x in graph.body.operations)
-        if operation.name == "tj.require"
-        and isinstance(op := graph.codec.decode_op(operation), ops.Require)
-        and not trace.depends_on_data(op.zero)
-    ]
-    conditions = [(op.zero, ": ".join([*sources_of(x.location), op.message])) for x, op in required]
-    if not (unbound := {symbol for symbol, *_ in trace.bindings} - set(graph.symbols)):
-        return conditions
-    if not trace.for_model:
-        Dce().run(graph)
-    conditional = set() if trace.for_model else {operation for operation, _ in required}
-    computing = (operation for operation in graph.operations() if operation not in conditional)
-    used = unbound & {symbol for op in computing for symbol in used_symbols(graph, op)}
-    for operation, op in required:
-        if op.variables & (unbound - used):
-            operation.erase()
-    for symbol, source, axis in trace.bindings:
-        if symbol in used:
-            used.remove(symbol)
-            convert = int_as_shape if axis is None else partial(_carry_axis, axis)
-            trace.input(source, (symbol, 0), BOOL, convert)
-    return conditions
-
-
-def _broadcast(*sizes: int) -> int:
-    return next((size for size in sizes if size != 1), 1)
-
-
-def size_guard(
-    trace: FunctionTrace, shapes: Sequence[Shape], conditions: Sequence[Condition]
-) -> Callable[..., Any]:
-    """`NumpyProgram.fits`, for arguments that were traced with `shapes`."""
-    script, names = Script(), dict[Variable, Dim]()
-    given: list[tuple[Dim, str]] = [
-        (size, f"sizes[{leaf}][{axis}]")
-        for leaf, shape in enumerate(shapes)
-        for axis, size in enumerate(shape)
-    ]
-    for symbol, source, axis in [] if trace.is_live else trace.bindings:
-        given.append(
-            (symbol, f"v[{trace.place(source)}]" + ("" if axis is None else f".shape[{axis}]"))
-        )
-    tests = []
-    for size, code in given:
-        if isinstance(size, Variable) and size not in names:
-            names[size] = dims.Symbol(script.let(code))
-        else:
-            tests.append(f"{code} == {dims.substitute(size, names)}")
-    tests += (f"{dims.substitute(zero, names)} == 0" for zero, _ in conditions)
-    script.lines.append(f"broadcast = {script.constant(_broadcast)}")
-    return script.function("sizes, v", " and ".join(tests) or "True", guarded=True)

@@ -85,7 +85,7 @@ def test_advanced_indexing():
 
 def test_an_index_out_of_range_names_the_line_and_does_no_harm():
     f = tenjit.jit(lambda x, i: x[i])
-    with pytest.raises(tenjit.InputError, match=r"test_numpy_functions.py:\d+.*index 3 is out"):
+    with pytest.raises(tenjit.InputError, match=r"test_functions.py:\d+.*index 3 is out"):
         f(sample(3), np.array([0, 3]))
     check(f, sample(3), np.array([0, 2]))
 
@@ -149,4 +149,4 @@ def softmax(x):
 def test_is_one_kernel(function, shapes):
     args = [sample(*shape) for shape in shapes]
     (kernel,) = check(function, *args).compile(*args).kernels
-    assert all("(test_numpy_functions.py:" in op for op in kernel.ops)
+    assert all("(test_functions.py:" in op for op in kernel.ops)

@@ -162,7 +162,7 @@ def test_a_failed_assignment_leaves_the_argument_alone():
         x[i] = 1
 
     x = np.zeros(3)
-    with pytest.raises(tenjit.InputError, match=r"test_numpy_indexing.py:\d+.*index 3 is out"):
+    with pytest.raises(tenjit.InputError, match=r"test_indexing.py:\d+.*index 3 is out"):
         f(x, np.array([0, 3]))
     assert not x.any()
 

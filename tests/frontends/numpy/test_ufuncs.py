@@ -130,7 +130,7 @@ def test_dtype_out_and_casts():
 def test_numpy_errors_keep_their_class_and_name_the_line(function, error):
     with pytest.raises(error):
         function(np.ones(3, np.int8))
-    line = rf"test_numpy_ufuncs.py:{function.__code__.co_firstlineno}\b"
+    line = rf"test_ufuncs.py:{function.__code__.co_firstlineno}\b"
     with pytest.raises(error, match=line) as caught:
         tenjit.jit(function)(np.ones(3, np.int8))
     assert isinstance(caught.value, tenjit.Error)

@@ -161,7 +161,7 @@ def through_a_doubtful_reshape(x):
 
 
 def test_what_cannot_be_kept_faithful_is_refused():
-    with pytest.raises(tenjit.UnsupportedError, match=r"test_numpy_updates.py:\d+"):
+    with pytest.raises(tenjit.UnsupportedError, match=r"test_updates.py:\d+"):
         tenjit.jit(through_a_doubtful_reshape)(sample(3))
 
 
