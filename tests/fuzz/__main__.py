@@ -24,19 +24,22 @@ emulate.install()  # Before the compiler is imported.
 
 from tests.fuzz.cases import Case  # noqa: E402
 from tests.fuzz.check import Failure, check  # noqa: E402
-from tests.fuzz.moves import MOST_MOVES, TARGETS  # noqa: E402
-from tests.fuzz.search import Batch, bundles  # noqa: E402
+from tests.fuzz.frontends import load_torch  # noqa: E402
+from tests.fuzz.moves import MOST_MOVES  # noqa: E402
+from tests.fuzz.search import FRONTENDS, TARGETS, WEIGHTS, Bundle  # noqa: E402
 
-#: Cases are drawn so many at a time.
-BATCH = 250
+#: After so many bundles the worker is replaced, as the emulator never unloads a module.
+BUNDLES_PER_WORKER = 40
+#: One bundle in so many is interpreted after each pass, and so is a single case that fails.
+THOROUGH = 6
 #: Seconds of CPU time after which a case is taken to hang.
 PATIENCE = 60
 
 
-def _check_in_time(case):
+def _check_in_time(case, after_each_pass):
     signal.setitimer(signal.ITIMER_PROF, PATIENCE)
     try:
-        return check(case)
+        return check(case, after_each_pass)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
@@ -46,11 +49,11 @@ class Worker:
 
     pool = None
 
-    def check(self, case):
+    def check(self, case, after_each_pass=True):
         context = multiprocessing.get_context("fork")
         self.pool = self.pool or ProcessPoolExecutor(1, context, initializer=gc.freeze)
         try:
-            return self.pool.submit(_check_in_time, case).result()
+            return self.pool.submit(_check_in_time, case, after_each_pass).result()
         except BrokenProcessPool:
             self.close()
             raise Failure("crashed or hung", "the process ended") from None
@@ -71,40 +74,60 @@ class Run:
         self.passed = set(self.ledger.read_text().split()) if self.ledger.exists() else set()
         self.counts, self.worker = Counter(), Worker()
 
-    def check(self, bundle, batch):
-        whole, failures = Case.joined(bundle), self.counts["failed"]
+    def check(self, cases, bundle, after_each_pass):
+        """Check `cases` as one. If that fails or is refused, check each half of them."""
+        whole, failures = Case.joined(cases), self.counts["failed"]
         try:
-            counts = self.worker.check(whole)
+            counts = self.worker.check(whole, after_each_pass)
         except Failure as found:
             counts, failure = None, found
         if counts and not counts["refused"]:
-            self.counts += counts + Counter(
-                {"passed": len(bundle), f"on {whole.target}": len(bundle)}
-            )
-            self.passed.update(case.digest for case in bundle)
+            self.counts += counts
+            for case in cases:
+                self.counts.update(["passed", *_kinds(case)])
+            self.passed.update(case.digest for case in cases)
             with self.ledger.open("a") as file:
-                file.writelines(f"{case.digest}\n" for case in bundle)
-        elif len(bundle) > 1:
-            for case in bundle:
-                self.check([case], batch)
+                file.write("".join(f"{case.digest}\n" for case in cases))
+        elif len(cases) > 1:
+            for half in cases[::2], cases[1::2]:
+                self.check(half, bundle, after_each_pass or not counts)
             if not counts and failures == self.counts["failed"]:
                 self.save(whole, failure)
         elif counts:
             self.counts += counts
+        elif not after_each_pass:
+            self.check(cases, bundle, after_each_pass=True)
         else:
-            self.save(*batch.shrink(whole, failure, self.worker.check, self.shrinks))
+            self.save(*bundle.shrink(whole, failure, self.worker.check, self.shrinks))
 
     def save(self, case, failure):
         self.counts["failed"] += 1
         path = self.folder / f"{case.digest}.case"
         path.write_text("".join(f"# {line}\n" for line in str(failure).splitlines()) + str(case))
-        print(f"{path}: {failure}\n{case.source}", flush=True)
+        print(f"{path}: {failure}\n{case.settings}\n{case.source}", flush=True)
 
     def __str__(self):
         return (
             f"{self.counts['passed']} graphs passed and {self.counts['failed']} failed;"
             f" {len(self.passed)} distinct ones have passed in {self.folder}"
         )
+
+
+def _kinds(case):
+    yield from (f"on {case.target}", f"through {case.frontend}")
+    if "narrowed" in repr(case):
+        yield f"with weights {case.weights}"
+    if "Place(" in case.source:
+        yield "with random ops"
+    if any(x.elements == "outliers" for x in case.inputs):
+        yield "with outliers"
+
+
+def _chosen(names, known):
+    if unknown := set(names or ()) - set(known):
+        choices = ", ".join(sorted(filter(None, set(known))))
+        raise typer.BadParameter(f"{min(unknown)!r} is none of {choices}")
+    return tuple(names or known)
 
 
 def _replay(path):
@@ -125,6 +148,8 @@ def main(
     minutes: Annotated[float, Option(help="Or stop after this long.")] = math.inf,
     seed: Annotated[int | None, Option(help="By default a fresh one.")] = None,
     target: Annotated[list[str] | None, Option(help="Only these, such as cuda.")] = None,
+    frontend: Annotated[list[str] | None, Option(help="Only these, such as onnx.")] = None,
+    weights: Annotated[list[str] | None, Option(help="Only these, such as q4_0.")] = None,
     moves: Annotated[int, Option(min=2, help="The most in a program.")] = MOST_MOVES,
     keep_going: Annotated[bool, Option(help="Go on after a failure.")] = False,
     shrinks: Annotated[int, Option(help="How many smaller cases to try for a failure.")] = 200,
@@ -133,8 +158,10 @@ def main(
     """Compare random array programs, compiled, with NumPy."""
     if replay:
         raise typer.Exit(not all(list(map(_replay, replay))))
-    if unknown := set(target or ()) - set(TARGETS):
-        raise typer.BadParameter(f"{min(unknown)!r} is none of {sorted(set(TARGETS))}")
+    settings = [*map(_chosen, (target, frontend, weights), (TARGETS, FRONTENDS, WEIGHTS))]
+    if {"export", "backend"} & set(settings[1]):
+        load_torch()
+    gc.set_threshold(50_000)  # The default spends a fifteenth of the time on collections.
     folder.mkdir(parents=True, exist_ok=True)
     seed = random.randrange(10**6) if seed is None else seed
     print(f"--seed {seed}", flush=True)
@@ -144,22 +171,24 @@ def main(
         failed = run.counts["failed"] and not keep_going
         return failed or run.counts["passed"] >= graphs or time.monotonic() > end
 
-    for number in itertools.takewhile(lambda _: not is_over(), itertools.count()):
-        batch = Batch(
-            f"{seed}.{number}",
-            min(BATCH, graphs - run.counts["passed"]),
-            tuple(target or TARGETS),
-            moves,
-        )
-        for bundle in bundles(case for case in batch.cases if case.digest not in run.passed):
-            if not is_over():
-                run.check(bundle, batch)
-        run.worker.close()  # The emulator never unloads a module.
-        print(run, flush=True)
-    print(", ".join(f"{name} {count}" for name, count in sorted(run.counts.items())))
-    print(f"{sum(os.times()[:4]):.0f} seconds of CPU time")
+    for number in itertools.takewhile(lambda _: not is_over(), itertools.count(1)):
+        bundle = Bundle(f"{seed}.{number}", *settings, moves)
+        if cases := [case for case in bundle.cases if case.digest not in run.passed]:
+            run.check(cases, bundle, after_each_pass=number % THOROUGH == 0)
+        if number % BUNDLES_PER_WORKER == 0:
+            run.worker.close()
+            print(run, flush=True)
+    run.worker.close()
+    for _, names in itertools.groupby(sorted(run.counts), lambda name: name.split()[0]):
+        print(", ".join(f"{name} {run.counts[name]}" for name in names))
+    seconds = sum(os.times()[:4])
+    print(
+        f"{run}\n{seconds:.0f} seconds of CPU time, {run.counts['passed'] / seconds:.1f} a second"
+    )
     raise typer.Exit(bool(run.counts["failed"]))
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(main)
+    app()

@@ -5,6 +5,7 @@ It is plain data, so its `repr` is the file that a failure is saved as.
 
 import dataclasses
 import hashlib
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -12,6 +13,10 @@ import ml_dtypes
 import numpy as np
 
 from tenjit.dialect.types import FLOATS
+
+#: What the operands of a step are called in its text.
+LETTERS = "abcde"
+_OPERAND = re.compile(rf"(?<![\w.'])[{LETTERS}](?![\w'])")
 
 
 class _Terse:
@@ -92,15 +97,24 @@ class Step(_Terse):
     name: str
     text: str
     operands: tuple[str | float, ...]
-    #: The function of `doubts.py` that says how far the result may be from NumPy's.
+    #: The function of `bounds.py` that says how far the result may be from NumPy's.
     rule: str
+    #: One op of ONNX and PyTorch, such as a softmax, that gives the same result from its operands.
+    whole: str = ""
+
+    @property
+    def used(self):
+        """The operands, less those at the end that only `whole` reads."""
+        if not self.whole:
+            return self.operands
+        return self.operands[: 1 + LETTERS.index(max(re.findall(_OPERAND, self.text)))]
 
     def lines(self):
         def spelt(match):
-            operand = self.operands["abc".index(match[0])]
+            operand = self.operands[LETTERS.index(match[0])]
             return operand if isinstance(operand, str) else f"({operand!r})"
 
-        text = re.sub(r"(?<![\w.'])[abc](?![\w'])", spelt, self.text)
+        text = re.sub(_OPERAND, spelt, self.text)
         return [f"{self.name} = {text}" if self.name else text]
 
 
@@ -144,23 +158,33 @@ class Case(_Terse):
     outputs: tuple[str, ...]
     #: "host", "cuda", or one of the harness's `CPUS`.
     target: str = "host"
+    #: One of `IMPORTERS` in `frontends.py`.
+    frontend: str = "numpy"
+    #: The compiler's option.
+    weights: str | None = None
 
     @staticmethod
-    def of(inputs, *steps, target="host"):
+    def of(inputs, *steps, **settings):
         """In short: inputs `(shape, dtype, ...)` and steps `(text, rule, *operands)`, which are
         named `x0`, `x1`, ... and `v0`, `v1`, .... The last step is the result."""
         given = (Input(f"x{n}", (shape,), *rest) for n, (shape, *rest) in enumerate(inputs))
         made = [Step(f"v{n}", text, tuple(xs), rule) for n, (text, rule, *xs) in enumerate(steps)]
-        return Case(tuple(given), tuple(made), (made[-1].name,), target)
+        return Case(tuple(given), tuple(made), (made[-1].name,), **settings)
 
     @staticmethod
     def joined(cases):
-        """One that does the work of all. They have one target, and as many calls."""
+        """One that does the work of all. They have the same settings, and as many calls."""
         if len(cases) == 1:
             return cases[0]
         texts = (re.sub(r"'([xv]\d+)'", rf"'\1_{n}'", repr(case)) for n, case in enumerate(cases))
+        places = itertools.count(1)
+        texts = (re.sub(r"Place\(\d+", lambda _: f"Place({next(places)}", text) for text in texts)
         parts = [(case.inputs, case.steps, case.outputs) for case in map(Case.read, texts)]
-        return Case(*(sum(each, ()) for each in zip(*parts)), cases[0].target)
+        return Case(*(sum(each, ()) for each in zip(*parts)), **cases[0].settings)
+
+    @property
+    def settings(self):
+        return {"target": self.target, "frontend": self.frontend, "weights": self.weights}
 
     @property
     def calls(self):
@@ -180,7 +204,7 @@ class Case(_Terse):
     @property
     def digest(self):
         """Equal for cases that differ only in their elements, strides or target."""
-        types = [(x.shapes, x.dtype) for x in self.inputs]
+        types = [(x.shapes, x.dtype) for x in self.inputs], self.frontend, self.weights
         return hashlib.sha256(f"{self.source}{types}".encode()).hexdigest()[:16]
 
     def arrays(self, call):
@@ -196,7 +220,11 @@ class Case(_Terse):
         fields = (
             f"{k}=(\n{''.join(f'        {x},{chr(10)}' for x in v)}    )" for k, v in lists.items()
         )
-        rest = [*fields, f"outputs={self.outputs}", f"target={self.target!r}"]
+        rest = [
+            *fields,
+            f"outputs={self.outputs}",
+            *(f"{k}={v!r}" for k, v in self.settings.items()),
+        ]
         return comment + "Case(\n" + "".join(f"    {field},\n" for field in rest) + ")\n"
 
     @staticmethod

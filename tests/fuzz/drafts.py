@@ -1,14 +1,14 @@
 """A case in the making. NumPy runs each step as it is drawn, and one that it refuses is dropped."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 from hypothesis import strategies as st
 
 from tenjit.dialect.types import DTYPES, FLOATS
-from tests.fuzz import oracle
+from tests.fuzz import frontends, oracle
 from tests.fuzz.cases import ELEMENTS, LAYOUTS, Case, Input, Step
 
 #: Around the widths of vectors and tiles, and long enough to be cut into tasks.
@@ -40,12 +40,14 @@ def _below(count):
 
 
 class Draft:
-    def __init__(self, draw, target):
-        self.draw, self.target = draw, target
+    def __init__(self, draw, calls, target, frontend, weights):
+        self.draw, self.target, self.frontend, self.weights = draw, target, frontend, weights
         #: The most elements in a value. Emulated threads are slow.
         self.room = 12_000 if target == "cuda" else 70_000
-        self.scopes = [{} for _ in range(self.pick([1, 1, 2]))]
+        self.scopes = [{} for _ in range(calls)]
         self.inputs, self.steps, self.values = [], [], []
+        #: Values that must be results, so that no pass moves a scale across them.
+        self.kept = ()
 
     # Drawing
 
@@ -70,7 +72,10 @@ class Draft:
         first = self.pick(sizes)
         if len(self.scopes) == 1 or self.one_in(2):
             return self.fixed(first)
-        return first, self.pick([1, 0, *sizes])
+        second = self.pick([1, 0, *sizes])
+        # PyTorch traces again for a size of 0 or 1.
+        is_retraced = self.frontend in ("export", "backend") and min(first, second) < 2
+        return self.fixed(first) if is_retraced else (first, second)
 
     def shape(self, rank, room=None):
         room, extents = room or self.room, []
@@ -145,8 +150,22 @@ class Draft:
     # Steps
 
     def step(self, text, rule, *operands):
-        constant = all(x.is_constant for x in operands if isinstance(x, Value)) or rule == "sized"
+        constant = all(x.is_constant for x in operands if isinstance(x, Value))
+        constant |= rule in ("sized", "box_muller")
         return self.add(Step(self.new_name(), text, _names(operands), rule), constant)
+
+    def as_whole(self, whole, *operands):
+        """Have ONNX and PyTorch compute the last step by the one op `whole` of these operands."""
+        # NumPy widens a bfloat16 that meets a Python float.
+        is_widened = operands[0].dtype in FLOATS and operands[0].dtype != self.values[-1].dtype
+        if self.frontend != "numpy" and not is_widened and not self.one_in(3):
+            last = self.steps[-1]
+            step = replace(last, whole=whole, operands=last.operands + _names(operands))
+            try:
+                frontends.require_expressible(self.frontend, step, self.scopes[0])
+            except ValueError:
+                return
+            self.steps[-1] = step
 
     def update(self, text, rule, x, *operands):
         arrays = (part for scope in self.scopes for part in scope[x.name])
@@ -161,6 +180,8 @@ class Draft:
     def add(self, step, constant=False):
         try:
             results = [oracle.evaluate(step, scope) for scope in self.scopes]
+            for scope in self.scopes:
+                frontends.require_expressible(self.frontend, step, scope)
         except (ArithmeticError, IndexError, TypeError, ValueError):
             raise Misfit from None
         self._check_room([result.value.shape for result in results])
@@ -184,12 +205,12 @@ class Draft:
 
     def attempt(self, move):
         """Make `move`, or leave no trace of it. An update comes last in a move, if at all."""
-        before = list(self.inputs), list(self.steps), list(self.values)
+        before = list(self.inputs), list(self.steps), list(self.values), self.kept
         scopes = [dict(scope) for scope in self.scopes]
         try:
             move(self)
         except Misfit:
-            (self.inputs, self.steps, self.values), self.scopes = before, scopes
+            (self.inputs, self.steps, self.values, self.kept), self.scopes = before, scopes
             return False
         return True
 
@@ -198,10 +219,12 @@ class Draft:
         read = {x for step in self.steps for x in step.operands}
         outputs = [step.name for step in self.steps if step.name and step.name not in read]
         updated = [step.operands[0] for step in self.steps if not step.name]
-        outputs += dict.fromkeys(updated)
+        outputs += dict.fromkeys([*updated, *(name for name in self.kept if name not in outputs)])
         if not outputs or self.one_in(3):
             outputs.append(self.pick(self.values).name)
-        return Case(tuple(self.inputs), tuple(self.steps), tuple(outputs), self.target)
+        settings = self.target, self.frontend, self.weights
+        case = Case(tuple(self.inputs), tuple(self.steps), tuple(outputs), *settings)
+        return case if frontends.means_the_same(case) else replace(case, steps=())
 
 
 def _names(operands):

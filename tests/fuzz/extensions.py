@@ -1,21 +1,32 @@
 """What a case may call beyond NumPy: each function once in NumPy, and once in the dialect."""
 
+import hashlib
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tenjit.dialect import control, ops, sorting
+from tenjit.dialect import control, ops, random, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.quantized import BLOCK, Planes
 from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import as_tensor
 from tenjit.frontends.numpy.tracers import Tracer
+from tests.fuzz import philox
 
-_COMMON = {"np": np, "inf": math.inf, "nan": math.nan, "bfloat16": BFLOAT16, "sign": np.sign}
+#: `Place(n)` says that an op is the nth random one of its graph. Only the oracle reads it.
+_COMMON = {
+    "Place": int,
+    "np": np,
+    "inf": math.inf,
+    "nan": math.nan,
+    "bfloat16": BFLOAT16,
+    "sign": np.sign,
+}
 
 
 def _windows(x, window, sliding, fill):
@@ -60,9 +71,10 @@ def _erf(x):
 
 def _codes(rows, depth, bits):
     """Those of a block-quantized matrix, and their scales."""
-    rng = np.random.default_rng([rows, depth, bits])
-    scales = rng.standard_normal((rows, depth // BLOCK)).astype(np.float16)
-    return rng.integers(0, 2**bits, (rows, depth)), scales
+    # Not from np.random, which a traced function may not call.
+    noise = np.frombuffer(hashlib.shake_128(bytes([rows, bits])).digest(rows * depth), np.uint8)
+    noise = noise.reshape(rows, depth)
+    return noise.astype(np.int64) % 2**bits, (noise[:, 1::BLOCK] / 70 - 1.8).astype(np.float16)
 
 
 def _dequantized(rows, depth, bits):
@@ -88,6 +100,8 @@ IN_NUMPY = _COMMON | {
     "pool": _pool,
     "least": _least,
     "erf": _erf,
+    "uniform": philox.uniform,
+    "normal": philox.normal,
 }
 
 
@@ -106,6 +120,11 @@ def _repeated(count, body, carry, *others):
 def _quantized(rows, depth, bits):
     codes, scales = _codes(rows, depth, bits)
     return Planes.of(codes, bits, 2 ** (bits - 1), scales=scales).trace(current().graph)
+
+
+def _drawn(distribution, like, *places):
+    like = as_tensor(like)
+    return distribution(like.graph, like.shape, like.dtype)
 
 
 class _Opaque(Callable):
@@ -134,6 +153,8 @@ IN_DIALECT = _COMMON | {
             as_tensor(x), as_tensor(y, x.dtype)
         ),
         "quantized": _quantized,
+        "uniform": partial(_drawn, random.uniform),
+        "normal": partial(_drawn, random.normal),
         "repeated": _repeated,
     }.items()
 }

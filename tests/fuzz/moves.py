@@ -13,8 +13,6 @@ from tests.fuzz.drafts import REALS, TYPES, Draft, Misfit, Value
 #: Each as often as it should be drawn. Failures shrink toward the first, which does nothing.
 MOVES = [lambda d: None]
 MOST_MOVES = 6
-#: The share of each is its share of the list.
-TARGETS = ("host", "x86-64-v3", "x86-64", "x86-64-v4") * 3 + ("host", "x86-64-v3", "host", "cuda")
 
 
 def move(weight):
@@ -26,13 +24,14 @@ def move(weight):
 
 
 @st.composite
-def cases(draw, targets, most_moves):
-    d = Draft(draw, draw(st.sampled_from(targets)))
+def cases(draw, most_moves, **settings):
+    d = Draft(draw, **settings)
+    choices = MOVES + [with_narrow_weights] * (len(MOVES) // 2 if d.weights else 0)
 
     @st.composite
     def moves(draw):
         d.draw = draw
-        any(d.attempt(d.pick(MOVES)) for _ in range(3))
+        any(d.attempt(d.pick(choices)) for _ in range(3))
 
     with oracle.quietly():
         d.input(d.shape(d.pick([1, 2, 2, 2, 3, 3, 4, 0])), d.pick(TYPES))
@@ -307,7 +306,9 @@ def gather(d):
 @move(1)
 def compress(d):
     x = d.array()
-    d.step("a[b]", "selected", x, d.shaped(x.shape[: d.pick([1, x.rank])], bool))
+    y = d.step("a[b]", "selected", x, d.shaped(x.shape[: d.pick([1, x.rank])], bool))
+    if d.frontend in ("export", "backend"):
+        d.values.remove(y)  # PyTorch cannot trace most ops on a size that depends on data.
 
 
 @move(2)
@@ -371,9 +372,29 @@ def matmul(d):
     choices += [("b @ a", (*batch, columns, x.shape[-2:][0]))]
     text, shape = d.pick(choices)
     w = _weights(d, x, shape)
+    if d.weights and (w.is_constant or x.is_constant):
+        raise Misfit  # Only `with_narrow_weights` allows for their rounding.
     y = d.step(text, "folded" if w.is_constant or x.is_constant else "summed", x, w)
     if y.dtype in FLOATS:
         _affine(d, y, y.shape[-1:])
+
+
+def with_narrow_weights(d):
+    """A product whose constant matrix the option `weights` rounds."""
+    by_blocks = d.weights.startswith("q")
+    depth = d.pick([32, 64, 96, 256] + [2, 5, 17, 67] * (not by_blocks))
+    columns, scale = d.pick([8, 2, 5, 33, 70]), d.pick([1, 1, 0.1, -2])
+    text = d.pick(["a @ b", "a @ b.T", "b @ a"])
+    batch = () if text == "b @ a" else d.shape(d.pick([1, 0, 2]), 40)
+    x = d.shaped((*batch, d.fixed(depth)), "float32")
+    shape = (depth, columns) if text == "a @ b" else (columns, depth)
+    w = d.input(tuple(map(d.fixed, shape)), "float32", constant=True)
+    if x.is_constant:
+        raise Misfit
+    rule = f"narrowed({d.weights!r}, {scale}, {int(text != 'a @ b')})"
+    y = d.step(text if scale == 1 else f"({text}) * {scale}", rule, x, w)
+    d.kept += x.name, y.name
+    d.values.remove(w)  # A table that is tied to it would be rounded too.
 
 
 @move(2)
@@ -383,14 +404,17 @@ def product_of_bytes(d):
     if math.prod(map(max, x.shape)) > d.room // 8:
         raise Misfit
     w = d.input((x.shape[-1], d.extent(70)), d.pick(["int8", "uint8"]), constant=True)
-    dtype = d.pick(["int32", "float32"])
+    dtype = "int32" if d.weights else d.pick(["int32", "float32"])
 
     def centred(y):
         return d.step("a - b", "exact", d.cast(y, dtype), d.pick([0, 3, 128]))
 
     def dequantized(y):
-        zero = d.cast(d.input((), y.dtype, constant=True), dtype)
-        return d.step("a * b", "contracted", d.step("a - b", "exact", d.cast(y, dtype), zero), 0.1)
+        zero = d.input((), y.dtype, constant=True)
+        steps = d.step("a - b", "exact", d.cast(y, dtype), d.cast(zero, dtype))
+        result = d.step("a * b", "contracted", steps, 0.1)
+        d.as_whole("dequantize(c, b, d)", y, zero)
+        return result
 
     d.step("a @ b", "folded", *map(centred if dtype == "int32" else dequantized, (x, w)))
 
@@ -440,10 +464,26 @@ def conv(d):
     filters = groups * d.pick([1, 2] if groups > 2 else [4, 1, 7, 16, 32, 40])
     if math.prod(map(max, x.shape)) * math.prod(window) * filters // groups > 300 * d.room:
         raise Misfit
+    _convolve(d, x, filters, window, sliding, groups)
+
+
+@move(1)
+def wide_conv(d):
+    """One with enough channels and pixels that Winograd's method pays."""
+    window = d.pick([(3, 3), (3, 3), (3, 3), (5, 5), (3, 1), (4, 3), (3,)])
+    space = [d.extent(sizes=(12, 8, 7, 15, 18)) for _ in window]
+    x = d.input((d.extent(2), d.fixed(d.pick([32, 16, 24, 40])), *space), d.pick(REALS[:-1]))
+    ones, padding = (1,) * len(window), tuple(d.pick([n // 2, 0]) for n in window)
+    dilations = (2,) * len(window) if d.one_in(8) else ones
+    _convolve(d, x, d.pick([32, 16, 40, 64]), window, (ones, dilations, padding, padding), 1)
+
+
+def _convolve(d, x, filters, window, sliding, groups):
+    channels = x.shape[1][0]
     if d.one_in(5):
         x = d.step(f"np.pad(a, {[(0, 0), (0, 0)] + [(1, 2)] * len(window)})", "monotone", x)
     shape = tuple(map(d.fixed, (filters, channels // groups, *window)))
-    w = d.input(shape, x.dtype, constant=not d.one_in(4))
+    w = d.input(shape, x.dtype, constant=not (d.weights or d.one_in(3)))
     winograd = (
         widened(x.dtype) == FLOAT32 and groups == 1 and max(window) >= 3 and d.target != "cuda"
     )
@@ -475,8 +515,11 @@ def _softmax(d, x, axis, exponential="math", logarithm=False):
     weights = d.step("np.exp(a)", exponential, shifted)
     total = d.step(f"a.sum({axis}, keepdims=True)", "summed", weights)
     if logarithm:
-        return d.step("a - b", "contracted", shifted, d.step("np.log(a)", "math", total))
-    return d.step("a / b", "rescaled", weights, total)
+        y = d.step("a - b", "contracted", shifted, d.step("np.log(a)", "math", total))
+    else:
+        y = d.step("a / b", "rescaled", weights, total)
+    d.as_whole(f"{'log_' * logarithm}softmax(c, {axis})", x)
+    return y
 
 
 @move(1)
@@ -487,13 +530,16 @@ def softmax(d):
 
 @move(1)
 def norm(d):
-    x = d.real(1)
-    mean = f"a.mean({d.pick([-1, _axis(d, x)])}, keepdims=True)"
-    if d.one_in(2):
+    x = given = d.real(1)
+    axis = d.pick([-1, _axis(d, x)])
+    mean = f"a.mean({axis}, keepdims=True)"
+    if is_centred := d.one_in(2):
         x = d.step("a - b", "contracted", x, d.step(mean, "averaged", x))
     variance = d.step(mean, "averaged", d.step("a * a", "contracted", x))
-    root = d.step("np.sqrt(a)", "math", d.step("a + b", "contracted", variance, 1e-3))
+    root = d.step("np.sqrt(a)", "math", d.step("a + b", "contracted", variance, 2**-10))
     d.step("a / b", "rescaled", x, root)
+    if axis == -1:
+        d.as_whole(f"{'layer' if is_centred else 'rms'}_norm(c, 2**-10)", given)
 
 
 @move(1)
@@ -503,12 +549,13 @@ def gelu(d):
     def times(x, y):
         return d.step("a * b", "contracted", x, y)
 
-    if math.prod(map(max, x.shape)) < 3000 and d.one_in(2):
+    if by_erf := math.prod(map(max, x.shape)) < 3000 and d.one_in(2):
         gate = d.step("erf(a)", "math", times(x, math.sqrt(0.5)))
     else:
         inner = d.step("a + b", "contracted", x, times(times(times(x, x), x), 0.044715))
         gate = d.step("np.tanh(a)", "math", times(inner, math.sqrt(2 / math.pi)))
     times(times(x, 0.5), d.step("a + b", "contracted", gate, 1))
+    d.as_whole(f"gelu(c, {'none' if by_erf else 'tanh'!r})", x)
 
 
 @move(2)
@@ -523,8 +570,11 @@ def attention(d):
         raise Misfit
     k = d.shaped((*batch, keys, width), q.dtype)
     v = d.shaped((*batch, keys, d.extent(33) if d.one_in(3) else width), q.dtype)
+    if d.weights and (q.is_constant or k.is_constant or v.is_constant):
+        raise Misfit
+    scale = d.pick([0.125, 0.3])
     scores = d.step("a @ b.mT", "folded", q, k)
-    scores = d.step("a * b", "contracted", scores, d.pick([0.125, 0.3]))
+    scores = d.step("a * b", "contracted", scores, scale)
     if masking := d.pick([None, "fill", "bias"]):
         if d.one_in(2):
             mask = d.input(scores.shape[d.pick([-1, -2]) :], bool)
@@ -538,6 +588,21 @@ def attention(d):
             bias = d.cast(d.step("np.where(a, 0.0, b)", "monotone", mask, fill), q.dtype)
             scores = d.step("a + b", "hidden", scores, bias)
     d.step("a @ b", "attended", _softmax(d, scores, -1, "weighed"), v)
+    if not masking:
+        d.as_whole(f"attention(c, d, b, {scale})", q, k)
+
+
+# Random numbers
+
+
+@move(2)
+def random_numbers(d):
+    x, place = d.real(), 1 + sum(line.count("Place(") for s in d.steps for line in s.lines())
+    if d.one_in(2):
+        d.step(f"uniform(a, Place({place}))", "sized", x)
+    else:
+        places = [f"Place({place + n})" for n in range(1 + (x.dtype == np.float64))]
+        d.step(f"normal(a, {', '.join(places)})", "box_muller", x)
 
 
 # Control flow
@@ -550,17 +615,23 @@ def repeat(d):
     if not steps or any(not s.name or getattr(s, "rule", "") == "selected" for s in steps):
         raise Misfit
     inner = {step.name for step in steps}
+    if inner & set(d.kept):
+        raise Misfit
     (last,) = (x for x in d.values if x.name == steps[-1].name)
     del d.steps[-len(steps) :]
     d.values = [x for x in d.values if x.name not in inner]
     read = {x for step in steps for x in step.operands}
     carry = d.value(lambda x: x.name in read and (x.dtype, x.rank) == (last.dtype, last.rank))
     # A loop makes symbols of the sizes that change, which these steps need to know.
-    rigid = any("conv(" in line for step in steps for line in step.lines())
+    # It also traces its body again, which would give a random op another place.
+    lines = "".join(line for step in steps for line in step.lines())
+    rigid = "conv(" in lines or "Place(" in lines
     if d.one_in(2) or (rigid and carry.shape != last.shape):
         text, x = d.pick(["a.any()", "a.all()", "a > 0"]), d.value()
         if text == "a > 0":  # A step of its own, as the order of a sum can change its sign.
             x = d.step("a.sum()", "summed", x)
+        if x.is_constant and "Place(" in lines:
+            raise Misfit  # A branch that is never taken is not traced.
         count = d.step(text, "decided", x).name
     elif d.one_in(2):
         count = d.step("a % 3", "exact", d.input((), "int64")).name

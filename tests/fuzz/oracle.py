@@ -1,4 +1,4 @@
-"""Runs a case's steps in NumPy, with their doubts."""
+"""Runs a case's steps in NumPy, with their bounds."""
 
 import warnings
 from contextlib import contextmanager
@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from tests.fuzz import doubts
-from tests.fuzz.cases import Block
-from tests.fuzz.doubts import Approx, Undecided
+from tests.fuzz import bounds, philox
+from tests.fuzz.bounds import Approx, Undecided
+from tests.fuzz.cases import LETTERS, Block
 from tests.fuzz.extensions import IN_NUMPY
 
 
@@ -21,36 +21,44 @@ def quietly():
 @lru_cache(maxsize=4096)
 def _function(text, count, is_statement):
     body = f"a = a.copy(); {text}; return a" if is_statement else f"return {text}"
-    exec(f"def step({', '.join('abc'[:count])}): {body}", scope := dict(IN_NUMPY))
+    exec(f"def step({', '.join(LETTERS[:count])}): {body}", scope := dict(IN_NUMPY))
     return scope["step"]
 
 
+@lru_cache(maxsize=256)
+def _rule(text):
+    return eval(text, vars(bounds))
+
+
 def _operand(operand, scope):
-    return scope[operand] if isinstance(operand, str) else Approx.certain(operand)
+    return scope[operand] if isinstance(operand, str) else Approx.exactly(operand)
 
 
 def evaluate(step, scope):
     """The result of `step`; for a statement, the new content of what it updates."""
     if isinstance(step, Block):
         return _evaluate_block(step, scope)
-    function = _function(step.text, len(step.operands), not step.name)
-    value, doubt = getattr(doubts, step.rule)(
-        function, *(_operand(x, scope) for x in step.operands)
-    )
+    function = _function(step.text, len(step.used), not step.name)
+    value, bound = _rule(step.rule)(function, *(_operand(x, scope) for x in step.used))
     if step.rule == "viewed":
-        return Approx(value, doubt)
-    doubt = np.array(np.broadcast_to(doubt, value.shape), order="C")
-    doubt[np.isnan(doubt)] = np.inf
-    return Approx(value, doubt)
+        return Approx(value, bound)
+    bound = np.array(np.broadcast_to(bound, value.shape), order="C")
+    bound[np.isnan(bound)] = np.inf
+    return Approx(value, bound)
 
 
 def _evaluate_block(block, scope):
     count, inner = _operand(block.count, scope), dict(scope)
-    if not count.is_certain:
+    if not count.is_exact:
         raise Undecided
-    for _ in range(int(count.value)):
-        for step in block.steps:
-            record(step, evaluate(step, inner), inner)
+    outer = philox.iterations
+    for iteration in range(int(count.value)):
+        philox.iterations = outer if np.asarray(count.value).dtype == bool else [*outer, iteration]
+        try:
+            for step in block.steps:
+                record(step, evaluate(step, inner), inner)
+        finally:
+            philox.iterations = outer
         inner[block.carry] = inner[block.steps[-1].name]
     return Approx(*(np.array(part, order="C") for part in inner[block.carry]))
 
@@ -64,7 +72,7 @@ def record(step, result, scope):
 
 
 def add_input(input, call, scope):
-    scope[input.name] = scope.get(input.layout) or Approx.certain(input.array(call, {}))
+    scope[input.name] = scope.get(input.layout) or Approx.exactly(input.array(call, {}))
 
 
 def expected(case, call):
@@ -84,11 +92,11 @@ def complaint(got, want):
         return f"is {got.dtype}{list(got.shape)}, not {value.dtype}{list(value.shape)}"
     if got.tobytes() == value.tobytes():
         return None
-    wrong = doubts.distance(got, value) > want.doubt
+    wrong = bounds.distance(got, value) > want.bound
     if not wrong.any():
         return None
     at = tuple(np.argwhere(wrong)[0].tolist())
     return (
         f"is wrong in {wrong.sum()} of {wrong.size} elements: at {list(at)} it is {got[at]!r},"
-        f" not {value[at]!r} ± {want.doubt[at]:.3g}"
+        f" not {value[at]!r} ± {want.bound[at]:.3g}"
     )

@@ -2,7 +2,7 @@
 
 A value's *doubt* is 0 where only NumPy's bits will do, `EITHER_ZERO` where a zero may have either
 sign, and infinite where the rules leave the element open. A rule takes a NumPy function and its
-operands with their doubts, and gives the result with its own. So a program that rounds nothing is
+operands with their bounds, and gives the result with its own. So a program that rounds nothing is
 compared exactly, and cancellation or a near tie loosens only the elements that it touches.
 """
 
@@ -22,18 +22,18 @@ MATH_ULPS = 8
 
 class Approx(NamedTuple):
     value: Any
-    doubt: Any
+    bound: Any
 
     @staticmethod
-    def certain(value):
+    def exactly(value):
         return Approx(value, np.zeros(np.shape(value)))
 
     @property
-    def is_certain(self):
-        return not self.doubt.any()
+    def is_exact(self):
+        return not self.bound.any()
 
     def unknown_where(self, condition):
-        return Approx(self.value, np.where(condition, np.inf, self.doubt))
+        return Approx(self.value, np.where(condition, np.inf, self.bound))
 
 
 class Undecided(ValueError):
@@ -63,29 +63,29 @@ def _anywhere(conditions):
 
 def _ends(x):
     """The least and the greatest that `x` may be. NaN is the greatest float."""
-    if x.is_certain:
+    if x.is_exact:
         return [x.value]
-    dtype, unknown = x.value.dtype, np.isinf(x.doubt)
+    dtype, unknown = x.value.dtype, np.isinf(x.bound)
     if dtype not in FLOATS:
         limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return [np.where(unknown, dtype.type(limit), x.value) for limit in limits]
     value = _wide(x.value)
-    ends = (value - x.doubt, -np.inf), (-(-value - x.doubt), np.nan)
-    nearby = ((np.where(x.doubt > 0, end, value), limit) for end, limit in ends)
+    ends = (value - x.bound, -np.inf), (-(-value - x.bound), np.nan)
+    nearby = ((np.where(x.bound > 0, end, value), limit) for end, limit in ends)
     return [np.where(unknown, limit, end).astype(dtype) for end, limit in nearby]
 
 
 def _widen(x, error):
     """`x`, with `error` more doubt where it is finite, which may carry it to infinity."""
     size = np.abs(_wide(x.value))
-    doubt = np.where(np.isfinite(size), x.doubt + error, x.doubt)
-    safe = (size + doubt < float(ml_dtypes.finfo(x.value.dtype).max)) | ~np.isfinite(size)
-    return Approx(x.value, doubt).unknown_where(~safe & (doubt != 0))
+    bound = np.where(np.isfinite(size), x.bound + error, x.bound)
+    safe = (size + bound < float(ml_dtypes.finfo(x.value.dtype).max)) | ~np.isfinite(size)
+    return Approx(x.value, bound).unknown_where(~safe & (bound != 0))
 
 
 def _ulp(x, dtype):
     info = ml_dtypes.finfo(dtype)
-    return (np.abs(_wide(x.value)) + x.doubt) * float(info.eps) + float(info.smallest_subnormal)
+    return (np.abs(_wide(x.value)) + x.bound) * float(info.eps) + float(info.smallest_subnormal)
 
 
 def _overflowed(x, operands):
@@ -97,16 +97,16 @@ def _overflowed(x, operands):
 
 def sized(f, *operands):
     """It reads only shapes."""
-    return Approx.certain(f(*_values(operands)))
+    return Approx.exactly(f(*_values(operands)))
 
 
 def viewed(f, *operands):
     """The doubt is the same view of the operand's, so that an update reaches both."""
-    return Approx(f(*_values(operands)), f(*(x.doubt for x in operands)))
+    return Approx(f(*_values(operands)), f(*(x.bound for x in operands)))
 
 
 def decided(f, *operands):
-    if not all(x.is_certain for x in operands):
+    if not all(x.is_exact for x in operands):
         raise Undecided
     return sized(f, *operands)
 
@@ -114,14 +114,14 @@ def decided(f, *operands):
 def monotone(f, *operands):
     """Each element rises or falls with those that it is made from, so their ends bound it."""
     value = f(*_values(operands))
-    if all(x.is_certain for x in operands):
-        return Approx.certain(value)
+    if all(x.is_exact for x in operands):
+        return Approx.exactly(value)
     corners = itertools.product(*map(_ends, operands))
     return Approx(value, reduce(np.maximum, (distance(f(*corner), value) for corner in corners)))
 
 
 def indexed(f, x, index, *rest):
-    if not index.is_certain:
+    if not index.is_exact:
         raise Undecided
     return monotone(f, x, index, *rest)
 
@@ -133,10 +133,10 @@ def selected(f, x, mask):
 
 def ordered(f, *operands):
     """A maximum, a minimum or a sort, which may pick either of 0.0 and -0.0."""
-    value, doubt = monotone(f, *operands)
+    value, bound = monotone(f, *operands)
     if value.dtype in FLOATS and any((np.signbit(x) & (x == 0)).any() for x in _values(operands)):
-        doubt = np.maximum(doubt, (value == 0) * EITHER_ZERO)
-    return Approx(value, doubt)
+        bound = np.maximum(bound, (value == 0) * EITHER_ZERO)
+    return Approx(value, bound)
 
 
 # Element-wise ops
@@ -145,14 +145,14 @@ def ordered(f, *operands):
 def exact(f, *operands):
     """It has one right result: IEEE arithmetic, a comparison or an integer op."""
     result = monotone(f, *operands)
-    if all(x.is_certain for x in operands):
+    if all(x.is_exact for x in operands):
         return result
-    return result.unknown_where(_anywhere(np.isinf(x.doubt) for x in operands))
+    return result.unknown_where(_anywhere(np.isinf(x.bound) for x in operands))
 
 
 def jumpy(f, *operands):
     """Like `exact`, but the ends of an operand say nothing of what lies between."""
-    return sized(f, *operands).unknown_where(_anywhere(x.doubt > 0 for x in operands))
+    return sized(f, *operands).unknown_where(_anywhere(x.bound > 0 for x in operands))
 
 
 def bitcast(f, x):
@@ -167,9 +167,9 @@ def cast(f, x):
         return result
     size = _wide(x.value)
     if dtype.kind == "b":
-        return result.unknown_where((x.doubt > 0) & (np.abs(size) <= x.doubt))
+        return result.unknown_where((x.bound > 0) & (np.abs(size) <= x.bound))
     low, high = np.iinfo(dtype).min - 1.0, np.iinfo(dtype).max + 1.0
-    return result.unknown_where(~((size - x.doubt > low) & (size + x.doubt < high)))
+    return result.unknown_where(~((size - x.bound > low) & (size + x.bound < high)))
 
 
 def contracted(f, *operands):
@@ -181,13 +181,13 @@ def contracted(f, *operands):
     # Products of float32s are exact in float64, and so are sums that absorb neither.
     long = (x.astype(np.float32) != x for x in wide)
     absorbed = ((x != 0) & (np.abs(x) < np.abs(_wide(result.value)) * 2.0**-28) for x in wide)
-    inexact = [f(*wide) != _wide(result.value), *long, *absorbed, *(x.doubt > 0 for x in operands)]
+    inexact = [f(*wide) != _wide(result.value), *long, *absorbed, *(x.bound > 0 for x in operands)]
     error = np.where(_anywhere(inexact), 2 * _ulp(result, result.value.dtype), 0)
     return _widen(result, error).unknown_where(_overflowed(result, operands))
 
 
 def _near_pole(x):
-    return (x.doubt > 0) & ~(np.abs(_wide(x.value)) > 2 * x.doubt)
+    return (x.bound > 0) & ~(np.abs(_wide(x.value)) > 2 * x.bound)
 
 
 def divided(f, *operands):
@@ -213,7 +213,12 @@ def math(f, *operands):
 
 
 def wavy(f, x):
-    return math(f, x).unknown_where(x.doubt > 0.5)
+    return math(f, x).unknown_where(x.bound > 0.5)
+
+
+def box_muller(f, like):
+    """A logarithm under a root and a cosine, on both sides, and three roundings."""
+    return _approximated(sized(f, like), MATH_ULPS // 2 + MATH_ULPS + 3)
 
 
 def singular(f, *operands):
@@ -233,25 +238,25 @@ def _accumulated(f, operands):
 
 def summed(f, *operands, constants=0):
     """`f` is linear in each operand and only adds, in any order. Some `constants` are folded in."""
-    result = Approx.certain(_accumulated(f, operands))
+    result = Approx.exactly(_accumulated(f, operands))
     dtype = result.value.dtype
-    doubtful = not all(x.is_certain for x in operands)
+    inexact = not all(x.is_exact for x in operands)
     if dtype not in FLOATS:
-        return result.unknown_where(doubtful)
+        return result.unknown_where(inexact)
     sizes = [np.nan_to_num(np.abs(_wide(x.value)), nan=1, posinf=1) for x in operands]
     mass = f(*sizes)
-    most = f(*(size + x.doubt for size, x in zip(sizes, operands))) if doubtful else mass
+    most = f(*(size + x.bound for size, x in zip(sizes, operands))) if inexact else mass
     wide, narrow = ml_dtypes.finfo(widened(dtype)), ml_dtypes.finfo(dtype)
     terms = np.maximum(f(*map(np.ones_like, sizes)), sizes[0].size // max(result.value.size, 1))
     error = most - mass + most * ((terms + 1) * float(wide.eps) + constants * float(narrow.eps))
     error = error + (terms + 1) * float(wide.smallest_subnormal) + _ulp(result, dtype)
-    if not doubtful and not constants and all((size * 4 % 1 == 0).all() for size in sizes):
+    if not inexact and not constants and all((size * 4 % 1 == 0).all() for size in sizes):
         # Whole numbers of quarters add up exactly, as long as the type holds every partial sum.
         fits = mass * 4 ** len(operands) * float(wide.eps) < 1
         if dtype in HALVES:
             fits &= f(*(_wide(x.value) for x in operands)) == _wide(result.value)
         error = np.where(fits, (mass == 0) * EITHER_ZERO, error)
-    unsure = ~np.isfinite(result.value) & (doubtful and len(operands) > 1)
+    unsure = ~np.isfinite(result.value) & (inexact and len(operands) > 1)
     return _widen(result, error).unknown_where(unsure | ~(most < float(narrow.max)))
 
 
@@ -263,29 +268,77 @@ def folded(f, *operands):
 def averaged(f, x):
     """The sum that comes first may overflow."""
     result = folded(f, x)
-    sizes = np.nan_to_num(np.abs(_wide(x.value)), posinf=0) + x.doubt
+    sizes = np.nan_to_num(np.abs(_wide(x.value)), posinf=0) + x.bound
     total = f(sizes) * (sizes.size // max(result.value.size, 1))
     return result.unknown_where(~(total < ml_dtypes.finfo(widened(result.value.dtype)).max))
 
 
 def scattered(f, x, index, updates):
-    if not index.is_certain:
+    if not index.is_exact:
         raise Undecided
     return summed(lambda x, updates: f(x, index.value, updates), x, updates)
 
 
 def by_blocks(f, x, w):
     """Each 32 elements of `x` are rounded to a multiple of 1/127 of the largest."""
-    sizes = np.abs(_wide(x.value)) + x.doubt
+    sizes = np.abs(_wide(x.value)) + x.bound
     steps = sizes.reshape(*sizes.shape[:-1], sizes.shape[-1] // 32, 32).max(-1) / 127
     error = 0.5001 * steps.repeat(32, -1) + np.finfo(np.float32).smallest_normal
     # The format's zero is taken off after the sum, so even a weight of 0 has terms that round.
-    terms = Approx.certain(np.full_like(w.value, np.abs(w.value).max()))
-    rounding = folded(f, Approx.certain(np.abs(x.value)), terms).doubt
-    result = _widen(folded(f, Approx(x.value, x.doubt + error), w), rounding)
+    terms = Approx.exactly(np.full_like(w.value, np.abs(w.value).max()))
+    rounding = folded(f, Approx.exactly(np.abs(x.value)), terms).bound
+    result = _widen(folded(f, Approx(x.value, x.bound + error), w), rounding)
     # The sum is of codes, which may be far larger than the weights that they stand for.
     unscaled = sizes.sum(-1, keepdims=True) * 256
     return result.unknown_where(~(unscaled < np.finfo(np.float32).max))
+
+
+def _in_fewer_bits(w, format):
+    """The matrix `w`, whose rows are a product's depth, as the option `weights` rounds it."""
+    if format in ("f16", "bf16"):
+        halves = w.astype(np.float16 if format == "f16" else ml_dtypes.bfloat16)
+        if (np.isinf(halves) & np.isfinite(w)).any():
+            raise ValueError("the compiler refuses a weight that overflows")
+        return Approx.exactly(halves.astype(w.dtype))
+    blocks = w.reshape(*w.shape[:-1], -1, 32)
+    peak = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
+    step, most = (np.abs(peak) / 127, 127) if format == "q8_0" else (peak / -8, 7)
+    if not np.isfinite(scale := step.astype(np.float16).astype(w.dtype)).all():
+        raise ValueError("the compiler refuses a scale that overflows")
+    multiples = np.nan_to_num(_wide(blocks) / step, posinf=0, neginf=0)
+    # GGUF's tools round in float32, in which a code near 128 has 16 bits after the point.
+    ties = np.abs(multiples % 1 - 0.5) < 2.0**-14
+    rounded = np.minimum(np.rint(multiples), most).astype(w.dtype) * scale
+    return Approx(rounded.reshape(w.shape), (ties * np.abs(_wide(scale))).reshape(w.shape))
+
+
+def narrowed(format, scale, depth_axis):
+    """The rule for `scale` times a product whose weights the option `weights` rounds.
+
+    The result is that of rounded weights. The bound also reaches the result of the exact ones,
+    which the graph has until the pass that rounds them, and of weights that are scaled first.
+    """
+
+    sign = -1 if scale < 0 else 1
+
+    def rule(signed, x, w):
+        def f(x, w):
+            """The rules for sums need a function that only adds."""
+            return signed(x, w) * sign
+
+        def product(factor):
+            rows = np.moveaxis(w.value, depth_axis, -1) * np.float32(factor)
+            value, bound = (np.moveaxis(a, -1, depth_axis) for a in _in_fewer_bits(rows, format))
+            weights = Approx(value / np.float32(factor), bound / abs(factor))
+            if format in ("f16", "bf16"):
+                return folded(f, x, weights)
+            return by_blocks(f, x, weights)
+
+        result, others = product(scale), [product(1), folded(f, x, w)]
+        reaches = (distance(other.value, result.value) + other.bound for other in others)
+        return Approx(result.value * sign, reduce(np.maximum, reaches, result.bound))
+
+    return rule
 
 
 def convolved(f, x, w, rule=summed):
@@ -300,22 +353,22 @@ def filtered(f, x, w):
 def by_patches(f, x, w):
     """Winograd's method rounds more than a short sum, but only by a result's own terms."""
     result = filtered(f, x, w)
-    sizes = (np.nan_to_num(np.abs(_wide(y.value)), posinf=0) + y.doubt for y in (x, w))
+    sizes = (np.nan_to_num(np.abs(_wide(y.value)), posinf=0) + y.bound for y in (x, w))
     return _widen(result, np.maximum(2e-5 * f(*sizes), 1e-3 * np.abs(_wide(result.value))))
 
 
 def multiplied(f, x):
     """`f` multiplies elements in any order, so a part may overflow where the whole does not."""
-    result = Approx.certain(_accumulated(f, [x]))
+    result = Approx.exactly(_accumulated(f, [x]))
     if (dtype := result.value.dtype) not in FLOATS:
-        return result.unknown_where(not x.is_certain)
+        return result.unknown_where(not x.is_exact)
     size, info = np.abs(_wide(x.value)), ml_dtypes.finfo(widened(dtype))
-    most, terms = f(size + x.doubt), np.log2(f(np.full_like(size, 2)))
+    most, terms = f(size + x.bound), np.log2(f(np.full_like(size, 2)))
     error = most - f(size) + most * terms * float(info.eps) + _ulp(result, dtype)
     plain = np.where(np.isfinite(size) & (size != 0), size, 1)
-    largest, least = f(np.maximum(plain + x.doubt, 1)), f(np.minimum(plain, 1))
+    largest, least = f(np.maximum(plain + x.bound, 1)), f(np.minimum(plain, 1))
     safe = (largest < float(ml_dtypes.finfo(dtype).max)) & (least > float(info.smallest_normal))
-    unsure = ~np.isfinite(result.value) & (not x.is_certain)
+    unsure = ~np.isfinite(result.value) & (not x.is_exact)
     return _widen(result, error).unknown_where(~safe | unsure)
 
 
@@ -339,5 +392,5 @@ def weighed(f, x):
 def attended(f, weights, values):
     """Keys without weight may be skipped, and the sum is taken before it is normalised."""
     limit = np.sqrt(ml_dtypes.finfo(widened(values.value.dtype)).max)
-    tame = (np.abs(_wide(values.value)) + values.doubt < limit).all()
+    tame = (np.abs(_wide(values.value)) + values.bound < limit).all()
     return folded(f, weights, values).unknown_where(not tame)
