@@ -1,7 +1,7 @@
 """How large things are: a group's FLOPs and bytes, and sizes that are computed at run time."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from collections.abc import Iterable, Mapping
+from functools import reduce
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
@@ -59,17 +59,13 @@ def aligned(size: Dim) -> Dim:
     return dims.ceildiv(size, ALIGNMENT) * ALIGNMENT
 
 
-def bind_symbols(frame: Pointer, symbols: Sequence[Symbol]) -> None:
-    """Load the value of each symbolic size from the call's frame."""
-    for number, symbol in enumerate(symbols):
-        b.bind(symbol, frame[Frame.SYMBOLS + number])
+def bind_symbols(frame: Pointer, symbols: Mapping[Symbol, int]) -> None:
+    """Make the symbolic sizes available, given the number of each in the call's frame.
 
-
-def bind_symbols_lazily(frame: Pointer, symbols: Sequence[Symbol]) -> None:
-    """Load only the symbols that get used, as a kernel needs few. They must not change
-    meanwhile."""
-    for number, symbol in enumerate(symbols, Frame.SYMBOLS):
-        b.bind_lazily(symbol, partial(frame.__getitem__, number))
+    Each is loaded when it is first used, since a kernel needs few of a model's symbols. So their
+    words in the frame must not change until the last use.
+    """
+    b.bind_lazily(symbols, lambda symbol: frame[Frame.SYMBOLS + symbols[symbol]])
 
 
 def largest(sizes: Iterable[Dim]) -> Value:

@@ -18,6 +18,7 @@ from tenjit.errors import ModelError, UnsupportedError
 
 #: Binding a size ends a segment, and hides what is known of it, so it is the last resort.
 _MOST_REPEATS = 200
+_MOST_SYMBOLS = 64
 
 
 def seed(graph: Graph, counted: bool = False) -> Tensor:
@@ -42,16 +43,27 @@ def bind_integers(x: Tensor) -> tuple[Dim, ...]:
     return tuple(above - below for above, below in zip(parts, parts[len(parts) // 2 :]))
 
 
-def with_short_sizes(x: Tensor) -> Tensor:
-    """`x`, with a symbol in place of a size whose formula has got out of hand.
+def with_short_sizes(x: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    """`x`, with a new symbol in place of each size whose formula keeps growing from op to op.
 
-    One that mentions the size before it twice, as after slicing and joining, doubles at each step.
+    A formula that mentions the previous size twice, as after slicing and joining, doubles at each
+    op. One that gains a symbol at each op, as in a chain of concats, makes the graph's total size
+    quadratic. `operands` are the tensors that `x` was computed from.
     """
     shape = tuple(
-        _bind(fn.sizes(x.graph, [size]), "")[0] if _is_repetitive(size) else size
+        _bind(fn.sizes(x.graph, [size]), "")[0]
+        if _is_repetitive(size) or _extends_long_formula(size, operands)
+        else size
         for size in x.shape
     )
     return x if shape == x.shape else x.view(shape, indexing.identity(shape))
+
+
+def _extends_long_formula(size: Dim, operands: Sequence[Tensor]) -> bool:
+    if (count := len(dims.variables(size))) <= _MOST_SYMBOLS:
+        return False
+    before = max((len(dims.variables(*operand.shape)) for operand in operands), default=0)
+    return _MOST_SYMBOLS // 2 <= before < count
 
 
 def _is_repetitive(size: Dim) -> bool:

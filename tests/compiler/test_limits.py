@@ -1,6 +1,7 @@
 """Large models compile with work in proportion, and those past a limit are refused."""
 
 import sys
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +10,9 @@ import pytest
 
 import tenjit
 from tenjit import limits
+from tenjit.codegen.host.cpu import CpuHost
 from tenjit.compiler.pipeline import pipeline_for, run_passes
-from tenjit.dialect import ops
+from tenjit.dialect import dims, ops
 from tenjit.dialect.interpreter import interpret
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.onnx import import_onnx
@@ -161,6 +163,39 @@ def test_a_size_that_keeps_growing_gets_a_symbol(steps):
     graph = import_onnx(op.model())
     assert graph.data_dependent_symbols and max(len(str(t.shape)) for t in graph.tensors()) < 20_000
     op.check(*(op.feeds(n=n) for n in (0, 1, 11)))
+
+
+def joined(op, parts, in_one_node):
+    first, *rest = (op.input(f"x{n}", f"n{n}", 2) for n in range(parts))
+    if in_one_node:
+        return op.Concat(first, *rest, axis=0)
+    return reduce(lambda a, b: op.Concat(a, b, axis=0), rest, first)
+
+
+def test_a_size_that_gains_a_symbol_at_each_node_stays_short():
+    joined(op := Builder(), 70, in_one_node=False)
+    graph = import_onnx(op.model())
+    assert max(len(dims.variables(*t.shape)) for t in graph.tensors()) <= 65
+    op.check(op.feeds(**{f"n{n}": n % 4 for n in range(70)}))
+
+
+def test_a_long_formula_that_does_not_grow_is_kept():
+    op = Builder()
+    op.Neg(joined(op, 100, in_one_node=True))
+    assert len(dims.variables(*import_onnx(op.model()).outputs[0].shape)) == 100
+
+
+def test_the_host_loads_only_the_symbols_that_each_segment_needs():
+    def loads(sizes):
+        op = Builder()
+        x = op.input("x", "n")
+        for _ in range(sizes):
+            x = op.Compress(x, op.Greater(x, np.float32(0)))
+        graph, target = import_onnx(op.model()), find_target("host")
+        run_passes(graph, pipeline_for(target))
+        return str(CpuHost(graph, target).program.module).count("llvm.load")
+
+    assert loads(12) < 4.2 * loads(3)
 
 
 # Large graphs

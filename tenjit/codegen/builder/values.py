@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -377,9 +377,9 @@ def bind(variable: Variable, value: Value) -> None:
     current.get().bindings[variable] = value, depth()
 
 
-def bind_lazily(variable: Variable, load: Callable[[], Value]) -> None:
-    """As `bind`, but no code is emitted unless the variable is used."""
-    current.get().bindings[variable] = load, depth()
+def bind_lazily(variables: Iterable[Variable], load: Callable[[Any], Value]) -> None:
+    """As `bind` for each of `variables`, but `load(variable)` runs only if that one is used."""
+    current.get().bindings.update(dict.fromkeys(variables, (load, depth())))
 
 
 def variable(value: Value, extent: Dim = 1 << 62) -> Index:
@@ -431,7 +431,7 @@ def number(dim: Dim | Value) -> Value:
         value, level = state.bindings[dim]
         if not isinstance(value, Value):
             with hoisted(level):
-                bind(dim, value := value())
+                bind(dim, value := value(dim))
         return value
     level = depth_of(dim)
     cache = state.scopes[level].cache

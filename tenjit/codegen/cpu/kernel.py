@@ -8,7 +8,7 @@ A schedule that can only be chosen at the call, from symbolic sizes, adds the ph
 alternative. A leading axis of the grid, which is 0 or 1, leaves all but one of them without tasks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tenjit.codegen import builder as b
@@ -17,7 +17,7 @@ from tenjit.codegen.cpu.simd import Accesses
 from tenjit.codegen.elements import Elements, Point, resolve
 from tenjit.codegen.elementwise import storage_dtype
 from tenjit.codegen.loops import Span
-from tenjit.codegen.sizes import aligned, bind_symbols_lazily
+from tenjit.codegen.sizes import aligned, bind_symbols
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Index, Shape, Symbol
 from tenjit.dialect.groups import Group
@@ -54,7 +54,7 @@ class CpuKernel:
         group: Group,
         program: b.Program,
         target: Target,
-        symbols: Sequence[Symbol],
+        symbols: Mapping[Symbol, int],
         weight_bytes: int,
     ) -> None:
         self.name, self.group, self.program = name, group, program
@@ -87,7 +87,7 @@ class Task(Elements):
         self.frame = Pointer.at(arguments[FRAME], INT64)
         self._scratch_used: Dim = 0
         self.accesses = Accesses()
-        bind_symbols_lazily(self.frame, kernel.symbols)
+        bind_symbols(self.frame, kernel.symbols)
         tensors = [*kernel.group.inputs, *kernel.group.results]
         buffers = {
             tensor: Pointer.at(arguments[BUFFERS + number], storage_dtype(tensor.dtype))
@@ -127,7 +127,8 @@ class Task(Elements):
         domain is left out, since it is read again and again."""
         size = dims.product(self.group.domain)
         for tensor, offset in accesses:
-            if tensor.size == size and dims.variables(offset) <= {*point, *self.kernel.symbols}:
+            others = dims.variables(offset) - {*point}
+            if tensor.size == size and others <= self.kernel.symbols.keys():
                 self.prefetch_at(tensor, resolve(offset, point), count)
 
     def prefetch_at(self, base: Tensor, offset: Dim, count: int) -> None:

@@ -25,7 +25,7 @@ from tenjit.codegen.elements import index_checks
 from tenjit.codegen.sizes import (
     aligned,
     any_too_large,
-    bind_symbols_lazily,
+    bind_symbols,
     buffer_bytes,
     bytes_moved,
     flops,
@@ -117,7 +117,9 @@ class Host(ABC, Generic[_Kernel]):
             for symbol in defined_symbols(graph, member.operation)
         }
         data_dependent = (symbol for op in operations for symbol in defined_symbols(graph, op))
-        self.symbols = list(dict.fromkeys([*graph.symbols, *data_dependent, *self.seeds]))
+        symbols = dict.fromkeys([*graph.symbols, *data_dependent, *self.seeds])
+        #: Every symbol, with its number in the frame.
+        self.symbols = {symbol: number for number, symbol in enumerate(symbols)}
         #: The status of each error message. They count from 1.
         self.messages: dict[str, int] = {}
         self.index_checks: list[Tensor] = []
@@ -270,7 +272,7 @@ class Host(ABC, Generic[_Kernel]):
     def _plan(self, frame: Pointer) -> Value:
         """The body of `plan`: write the arena size, the output shapes and each launch's FLOPs and
         bytes to the frame, and return a status."""
-        bind_symbols_lazily(frame, self.symbols)
+        bind_symbols(frame, self.symbols)
         outermost = list(segments(self.graph.body))
         unconditional = [launch for segment in outermost for launch in self.segments[segment.end]]
         slots = map(buffer_bytes, slot_sizes(unconditional).values())
@@ -299,7 +301,7 @@ class Host(ABC, Generic[_Kernel]):
     ) -> Artifact:
         """Package the compiled code with the weights and the signature."""
         graph, given = self.graph, self.graph.symbols
-        data_dependent = {symbol for symbol in self.symbols if symbol not in given}
+        data_dependent = self.symbols.keys() - given
 
         def describe(size: Dim) -> int | str:
             return size if isinstance(size, int) else graph.labels.get(size, str(size))  # type: ignore[call-overload]
@@ -315,7 +317,7 @@ class Host(ABC, Generic[_Kernel]):
             features=target.features,
             weights=self.weights.data,
             symbols=tuple(str(describe(symbol)) for symbol in given),
-            data_dependent_symbols=tuple(map(str, self.symbols[len(given) :])),
+            data_dependent_symbols=tuple(map(str, list(self.symbols)[len(given) :])),
             data_dependent_outputs=tuple(
                 n for n, t in enumerate(graph.outputs) if dims.variables(*t.shape) & data_dependent
             ),

@@ -123,7 +123,7 @@ class CudaHost(Host[CudaKernel]):
         self.program.define(DESCRIBE_SYMBOL, [INT64], describe, exported=True)
 
     def _new_kernel(self, name: str, group: Group) -> CudaKernel:
-        return CudaKernel(name, group, self.device_program, self.gpu, self.symbols)
+        return CudaKernel(name, group, self.device_program, self.gpu, list(self.symbols))
 
     def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[CudaKernel]]) -> Value:
         return buffer_bytes(launch.kernel.scratch for launch in launches)

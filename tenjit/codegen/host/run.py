@@ -107,7 +107,7 @@ class RunBuilder:
     def _word(self, symbol: Dim) -> Pointer:
         """Where the frame holds the value of `symbol`."""
         assert isinstance(symbol, Symbol)
-        return self.frame + (Frame.SYMBOLS + self.host.symbols.index(symbol))
+        return self.frame + (Frame.SYMBOLS + self.host.symbols[symbol])
 
     def _is_ok(self) -> Value:
         return self.frame[Frame.FAULT].eq(0)

@@ -155,14 +155,16 @@ class _OnnxImporter:
                 if (schema := schema_for(node, scope.opsets)) and schema.required_outputs:
                     node = without_unused_outputs(node, schema.required_outputs, read)
                 widen = node.op_type == "DequantizeLinear"
-                results = self.apply(node, [scope.get(name, widen) for name in node.input], scope)
+                inputs = [scope.get(name, widen) for name in node.input]
+                results = self.apply(node, inputs, scope)
                 for position, name in enumerate(node.output):
                     if name and position >= len(results):
                         raise UnsupportedError(f"output {position} ({name!r}) is not supported")
-                short = (
-                    control.with_short_sizes(x) if isinstance(x, Tensor) else x for x in results
-                )
-                scope.values.update(zip(node.output, short))
+                operands = [x for x in inputs if isinstance(x, Tensor)]
+                for name, x in zip(node.output, results):
+                    if isinstance(x, Tensor):
+                        x = control.with_short_sizes(x, operands)
+                    scope.values[name] = x
         self.depth -= 1
 
     def apply(
