@@ -195,7 +195,8 @@ def test_the_host_loads_only_the_symbols_that_each_segment_needs():
         run_passes(graph, pipeline_for(target))
         return str(CpuHost(graph, target).program.module).count("llvm.load")
 
-    assert loads(12) < 4.2 * loads(3)
+    few, more, most = map(loads, (2, 4, 6))
+    assert most - more == more - few
 
 
 # Large graphs
