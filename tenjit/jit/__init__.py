@@ -1,4 +1,8 @@
-"""`tenjit.jit`: when a call may reuse a compilation.
+"""`tenjit.jit`: the decorator, and the rules for when a call may reuse a compilation.
+
+`function.py` keeps a function's compilations, `arguments.py` makes a call's cache key,
+`specialization.py` chooses the symbolic sizes, and `signature.py` gives a `Model` the function's
+parameters. `numpy` and `torch` do the tracing.
 
 `import tenjit` loads this file, so it imports the rest only when that is needed.
 """

@@ -1,6 +1,7 @@
-"""Nested tuples, lists and dicts, as a hashable structure and a flat list of leaves.
+"""The arguments of a call: their flat list of leaves, and the cache key that they make.
 
-The arguments of a call, and what of them selects a compilation.
+As in JAX, nested tuples, lists and dicts are flattened to a `TreeDef` and leaves, and each leaf is
+reduced to an `AbstractValue`, which is all that a compilation may depend on.
 """
 
 import dataclasses
@@ -22,7 +23,8 @@ TreeDef: TypeAlias = "tuple[type, tuple[Any, ...] | None, tuple[TreeDef, ...]] |
 
 
 def tree_flatten(value: Any, leaves: list[Any], by_reference: bool = False) -> TreeDef:
-    """Append the leaves of `value`. With `by_reference`, lists and dicts are leaves too."""
+    """Append the leaves of `value` to `leaves`, and return its structure. With `by_reference`,
+    lists and dicts are leaves too."""
     kind = type(value)
     if kind is np.ndarray or (by_reference and not issubclass(kind, tuple)):
         leaves.append(value)
@@ -38,7 +40,7 @@ def tree_flatten(value: Any, leaves: list[Any], by_reference: bool = False) -> T
 
 
 def _is_model_output(value: Any) -> bool:
-    """The records of `transformers` are dicts too, and are made from pairs as those are."""
+    """Whether `value` is a `ModelOutput` of `transformers`, which is built as a dict is."""
     return issubclass(type(value), OrderedDict) and dataclasses.is_dataclass(value)
 
 
@@ -63,7 +65,7 @@ def tree_paths(structure: TreeDef, root: str) -> Iterator[str]:
 
 
 def leaves_like(structure: TreeDef, value: Any) -> Iterator[Any]:
-    """The parts of `value` that stand where the leaves do. `ValueError` if it has another form."""
+    """The parts of `value` at the leaves of `structure`. A mismatch is a `ValueError`."""
     if structure is None:
         yield value
         return
@@ -87,7 +89,7 @@ _VALUES = (
 
 
 class StaticValue:
-    """A value that is compiled in. Unlike Python, this tells `0.0` from `-0.0`, and from `0`."""
+    """A hashable value that is compiled in. Unlike `==`, it tells `0.0` from `-0.0` and `0`."""
 
     def __init__(self, value: Any) -> None:
         self.value = value.copy() if isinstance(value, np.ndarray | set) else value
@@ -115,11 +117,12 @@ class StaticValue:
 class AbstractValue(NamedTuple):
     """What a compilation knows of one leaf of the arguments.
 
-    An "object" is any other kind of value, such as `self` or a function. It counts as captured.
+    A "scalar" is NumPy's, and a "float" and an "int" are Python's. An "object" is any other value,
+    such as `self` or a function. It is guarded as captured state is.
     """
 
     role: Literal["array", "scalar", "float", "int", "static", "object"]
-    #: The dtype of an array or a NumPy scalar, or the `StaticValue` value.
+    #: The dtype of an array or a NumPy scalar, or a `StaticValue`.
     type: Any = None
     #: The shape of an array, or the value of an int. These are what may become symbolic.
     sizes: tuple[int, ...] = ()
@@ -145,7 +148,7 @@ def abstractify(value: Any, static: bool = False) -> AbstractValue:
 
 
 class AbstractCall(NamedTuple):
-    """A call without its run-time values."""
+    """The arguments of a call without their run-time values."""
 
     #: The structure of each argument, those given by keyword last.
     structures: tuple[TreeDef, ...]
@@ -156,6 +159,7 @@ class AbstractCall(NamedTuple):
         return [leaf for leaf, aval in zip(leaves, self.avals) if aval.role == "object"]
 
     def without_sizes(self) -> Hashable:
+        """The cache key: calls that share it differ at most in what may become symbolic."""
         avals = tuple((aval.role, aval.type, len(aval.sizes)) for aval in self.avals)
         return self.structures, self.keywords, avals
 
@@ -165,7 +169,10 @@ _LITERALS = frozenset([int, bool, str, type(None)])
 
 
 def fast_key(values: Iterable[Any], key: list[Any], leaves: list[Any], by_reference: bool) -> None:
-    """A quick `split`. If `is_fast_key_exact`, calls with equal keys have equal `AbstractCall`."""
+    """Append a call's cache key to `key` and its leaves to `leaves`, faster than `split` would.
+
+    This is the hot path. The key can be trusted only for calls where `is_fast_key_exact` holds.
+    """
     for value in values:
         kind = type(value)
         if kind is np.ndarray:
@@ -188,7 +195,8 @@ def fast_key(values: Iterable[Any], key: list[Any], leaves: list[Any], by_refere
 def is_fast_key_exact(
     arguments: AbstractCall, leaves: Sequence[Any], fast_leaves: Sequence[Any]
 ) -> bool:
-    """Whether `fast_key` found a call's leaves, and all of them that is compiled in."""
+    """Whether `fast_key` found the same leaves as `split`, and its key holds all that is compiled
+    in. Calls with an equal key then have an equal `AbstractCall`."""
 
     def is_keyed(leaf: Any, aval: AbstractValue) -> bool:
         if type(leaf) is np.ndarray or type(leaf) in _NUMBERS:
@@ -200,7 +208,7 @@ def is_fast_key_exact(
 
 
 class Parameters:
-    """A function's parameters, as far as calls have to be matched to them."""
+    """A function's parameters, which name the arguments of a call and say which are static."""
 
     def __init__(
         self,
@@ -235,9 +243,10 @@ class Parameters:
     def match(
         self, arguments: AbstractCall, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[Any]:
-        """The leaves of a call that must have the form `arguments`, by position or by name.
+        """The leaves of a call to a `Model` that was compiled for `arguments`.
 
-        The model checks arrays and floats itself. What is compiled in may be left out.
+        Arguments may come by position or by name, and those that are compiled in may be left out.
+        The model checks arrays and floats itself.
         """
         expected = self.argument_names(arguments)
         names = self.names(len(args), kwargs)
@@ -263,7 +272,7 @@ class Parameters:
     def split(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], by_reference: bool = False
     ) -> tuple[AbstractCall, list[Any]]:
-        """The form of a call, and its leaves."""
+        """Split a call into its abstract form and its leaves."""
         leaves: list[Any] = []
         structures = tuple(
             [tree_flatten(value, leaves, by_reference) for value in (*args, *kwargs.values())]

@@ -1,4 +1,9 @@
-"""`tenjit.jit`, and `tenjit.compile` for functions."""
+"""`Jitted`, which keeps a function's compilations and picks one for each call; and `tenjit.compile`
+for functions.
+
+A call looks up its cache key, and takes the first entry whose guards hold. On a miss the function
+is traced and compiled. If it has a graph break, it is traced live instead.
+"""
 
 import contextlib
 import functools
@@ -45,25 +50,21 @@ from tenjit.runtime.executable import Executable
 from tenjit.runtime.model import Model
 from tenjit.runtime.threads import new_lock
 
-#: How many traces a function keeps for one kind of arguments, and how many kinds of call.
+#: How many traces a function keeps for one kind of arguments, and how many cache keys.
 _MAX_ENTRIES, _MAX_KEYS = 128, 1024
-#: How many of those traces the quick path tries.
+#: How many of those traces the fast path tries.
 _RECENT = 8
 #: After this many traces for a captured value that keeps changing, there is a warning.
 _RETRACES = 20
 _MAX_EXECUTABLES = 256
 
 
-def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function.function if isinstance(function, Jitted | _Method) else function
-
-
 @dataclass(eq=False)
 class _CacheEntry:
-    """One trace, with its guards."""
+    """One trace, with its guards and its machine code."""
 
-    #: The values of a call with these leaves, or None if what it captures has changed.
-    load: Callable[[list[Any]], list[Any] | None]
+    #: Runs the guards on a call's leaves. Returns the call's values, or None if one fails.
+    guard: Callable[[list[Any]], list[Any] | None]
     program: NumpyProgram
     executable: Executable
     #: Whether `admits` can differ between calls whose arguments have the same sizes.
@@ -73,12 +74,12 @@ class _CacheEntry:
     model: Model | None
 
     def admits(self, sizes: Sequence[tuple[int, ...]], values: Sequence[Any]) -> bool:
+        """Whether the trace holds for a call's sizes, and for how its arrays share memory."""
         program = self.program
-        if not program.fits(sizes, values):
+        if not program.size_guard(sizes, values):
             return False
-        return (
-            not (program.updates or program.compared) or program.layout_of(values) == program.layout
-        )
+        minds_layout = program.updates or program.compared
+        return not minds_layout or program.layout_of(values) == program.layout
 
 
 class Jitted:
@@ -96,7 +97,7 @@ class Jitted:
         """Drop what was compiled."""
         with self._lock:
             self._entries: dict[Hashable, list[_CacheEntry]] = {}
-            #: By a call's quick key: the latest variants for it, with its arguments' sizes.
+            #: By `fast_key`: the latest entries for such calls, each with the arguments' sizes.
             self._recent: dict[Hashable, list[tuple[_CacheEntry, Any]]] = {}
             self._executables = _ExecutableCache(self._options)
             self._histories: LRUCache[Hashable, SizeHistory] = LRUCache(_MAX_KEYS)
@@ -105,7 +106,6 @@ class Jitted:
             #: Whether lists and dicts among the arguments are watched, as objects are.
             self._by_reference = False
             self._retraces, self._has_warned = 0, False
-            #: The same function, for the calls that make it a torch function.
             self._torch_jitted: Any = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +115,7 @@ class Jitted:
         leaves: list[Any] = []
         fast_key((*args, *kwargs.values()) if kwargs else args, parts, leaves, self._by_reference)
         for entry, sizes in self._recent.get(key := tuple(parts), ()):
-            values = entry.load(leaves)
+            values = entry.guard(leaves)
             if values is not None and (not entry.rechecks or entry.admits(sizes, values)):
                 break
         else:
@@ -146,7 +146,7 @@ class Jitted:
         return self if instance is None else _Method(self, instance)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """As a function does, it pickles without what was compiled."""
+        """Pickle as a function does: by name if possible, and without what was compiled."""
         name = getattr(self, "__qualname__", "")
         with contextlib.suppress(AttributeError, KeyError):
             if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
@@ -154,6 +154,7 @@ class Jitted:
         return Jitted, (self.function, self._options)
 
     def _for_torch(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The `TorchJitted` that takes this call, or None if the call is for NumPy."""
         if not is_torch_call(self.function, args, kwargs):
             return None
         if self._torch_jitted is None:
@@ -170,7 +171,8 @@ class Jitted:
     def _select(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable, fast: list[Any]
     ) -> tuple[_CacheEntry, list[Any]] | None:
-        """The variant for a call and its values, unless the function has to be traced live."""
+        """The slow path: find or make a call's entry, and keep it under the fast `key`. Returns the
+        entry and the call's values, or None if the function has to be traced live."""
         arguments, leaves = self._specializer.parameters.split(args, kwargs, self._by_reference)
         try:
             entry, values = self._find(arguments, leaves)
@@ -191,11 +193,11 @@ class Jitted:
     ) -> tuple[_CacheEntry, list[Any]]:
         if traps_float_errors():
             raise Impure
-        family, sizes = arguments.without_sizes(), [aval.sizes for aval in arguments.avals]
+        key, sizes = arguments.without_sizes(), [aval.sizes for aval in arguments.avals]
 
         def fitting() -> Iterator[tuple[_CacheEntry, list[Any]]]:
-            for entry in self._entries.get((family, for_model), ()):
-                if (values := entry.load(leaves)) is not None and entry.admits(sizes, values):
+            for entry in self._entries.get((key, for_model), ()):
+                if (values := entry.guard(leaves)) is not None and entry.admits(sizes, values):
                     yield entry, values
 
         if found := next(fitting(), None):
@@ -203,8 +205,8 @@ class Jitted:
         with self._lock:
             if not (found := next(fitting(), None)):
                 found = self._add_entry(arguments, leaves, for_model)
-                earlier = self._entries.get((family, for_model), [])[: _MAX_ENTRIES - 1]
-                remember(self._entries, (family, for_model), [found[0], *earlier], _MAX_ENTRIES)
+                earlier = self._entries.get((key, for_model), [])[: _MAX_ENTRIES - 1]
+                remember(self._entries, (key, for_model), [found[0], *earlier], _MAX_ENTRIES)
             return found
 
     @memory_for("compiling")
@@ -212,8 +214,8 @@ class Jitted:
     def _add_entry(
         self, arguments: AbstractCall, leaves: list[Any], for_model: bool
     ) -> tuple[_CacheEntry, list[Any]]:
-        family, parameters = arguments.without_sizes(), self._specializer.parameters
-        changing = self._histories.setdefault(family, SizeHistory()).changing(arguments)
+        key, parameters = arguments.without_sizes(), self._specializer.parameters
+        changing = self._histories.setdefault(key, SizeHistory()).changing(arguments)
         make_trace = functools.partial(
             FunctionTrace, self.function, leaves=leaves, history=self._captured, for_model=for_model
         )
@@ -237,12 +239,12 @@ class Jitted:
             model = None
             if for_model:
                 signature = NumpySignature(
-                    executable.inputs, parameters, trace.request, program, trace.load
+                    executable.inputs, parameters, trace.request, program, trace.guard
                 )
                 model = Model(executable, signature)
             rechecks = bool(program.updates or program.compared or trace.bindings)
             catches = "catches" in trace.watcher.traits
-            return _CacheEntry(trace.load, program, executable, rechecks, catches, model), values
+            return _CacheEntry(trace.guard, program, executable, rechecks, catches, model), values
 
     def _call_live(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments, leaves = self._specializer.parameters.split(args, kwargs, by_reference=True)
@@ -259,6 +261,7 @@ class Jitted:
         )
 
     def _execute_live(self, trace: LiveTrace, program: NumpyProgram) -> Any:
+        """Compile and run the graph that a live trace has gathered since its last break."""
         graph, values = trace.graph, trace.values
         if not graph.outputs and not graph.data_dependent_symbols:
             return program.finish((), values, ())
@@ -287,6 +290,45 @@ class _Method:
 
     def clear(self) -> None:
         self._jitted.clear()
+
+
+def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.function if isinstance(function, Jitted | _Method) else function
+
+
+def compile_function(
+    fn: Callable[..., Any], example_inputs: Sequence[Any], options: Options
+) -> Model:
+    """Compile `fn` for arguments like the examples, with a snapshot of all that it captures."""
+    fn = _unwrapped(fn)
+    if is_torch_call(fn, example_inputs, {}):
+        from tenjit.jit.torch.snapshot import compile_call
+
+        return compile_call(fn, example_inputs, {}, options)
+    return _snapshot(fn, example_inputs, {}, options)
+
+
+def _snapshot(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
+) -> Model:
+    """Compile a NumPy function with all that it captures as constants."""
+    specializer = Specializer(fn, options, snapshot=True)
+    arguments, leaves = specializer.parameters.split(args, kwargs)
+    objects = arguments.objects(leaves)
+
+    def guard(given: list[Any]) -> list[Any]:
+        if objects and not all(map(operator.is_, arguments.objects(given), objects)):
+            raise InputError("an argument that is not an array or a number must be the example")
+        return given
+
+    make_trace = functools.partial(
+        SnapshotTrace, fn, leaves=leaves, history=CapturedHistory(), for_model=True
+    )
+    with stable_trace(make_trace, specializer, arguments, set()) as trace:
+        trace.make_writes((), leaves, ())  # type: ignore[attr-defined]
+        executable = driver.compile_graph(trace.graph, trace.origin, options, leaves)
+        parts = specializer.parameters, trace.request, trace.program, guard
+        return Model(executable, NumpySignature(executable.inputs, *parts))
 
 
 class _ExecutableCache:
@@ -333,37 +375,3 @@ def _structure_digest(graph: Graph, renames: bool) -> bytes:
         pattern = rf"\b({'|'.join(symbols)})\b"
         text = re.sub(pattern, lambda found: numbers.setdefault(found[0], f"${len(numbers)}"), text)
     return xxhash.xxh3_128_digest(text.encode())
-
-
-def compile_function(
-    fn: Callable[..., Any], example_inputs: Sequence[Any], options: Options
-) -> Model:
-    """Compile `fn` for arguments like the examples, with a snapshot of all that it captures."""
-    fn = _unwrapped(fn)
-    if is_torch_call(fn, example_inputs, {}):
-        from tenjit.jit.torch.snapshot import compile_call
-
-        return compile_call(fn, example_inputs, {}, options)
-    return _snapshot(fn, example_inputs, {}, options)
-
-
-def _snapshot(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
-) -> Model:
-    specializer = Specializer(fn, options, snapshot=True)
-    arguments, leaves = specializer.parameters.split(args, kwargs)
-    objects = arguments.objects(leaves)
-
-    def load(given: list[Any]) -> list[Any]:
-        if objects and not all(map(operator.is_, arguments.objects(given), objects)):
-            raise InputError("an argument that is not an array or a number must be the example")
-        return given
-
-    make_trace = functools.partial(
-        SnapshotTrace, fn, leaves=leaves, history=CapturedHistory(), for_model=True
-    )
-    with stable_trace(make_trace, specializer, arguments, set()) as trace:
-        trace.write((), leaves, ())  # type: ignore[attr-defined]
-        executable = driver.compile_graph(trace.graph, trace.origin, options, leaves)
-        parts = specializer.parameters, trace.request, trace.program, load
-        return Model(executable, NumpySignature(executable.inputs, *parts))

@@ -1,4 +1,4 @@
-"""The `Signature` that takes a function's arguments and returns its results."""
+"""The `Signature` of a `Model` that was made from a Python function."""
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,9 @@ from tenjit.runtime.model import Signature
 
 
 class FunctionSignature(Signature):
+    """Maps the function's arguments to the graph's inputs, and checks those compiled in. NumPy and
+    torch each have a subclass."""
+
     def __init__(
         self,
         inputs: Sequence[TensorInfo],
@@ -21,7 +24,7 @@ class FunctionSignature(Signature):
         program: Any,
         captured: Callable[[Any], Any],
     ) -> None:
-        """`captured` gives the hidden inputs that go with a call's object arguments."""
+        """`captured` returns the hidden inputs, such as captured arrays, for a call."""
         super().__init__(inputs)
         self._inputs = inputs
         self._parameters, self._request = parameters, request
@@ -45,7 +48,7 @@ class FunctionSignature(Signature):
         return self.apply(executable, self._values(args, kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the function. Its hidden inputs go along, as they are now."""
+        """Pickle without the function, but with the present values of its hidden inputs."""
         import cloudpickle  # The steps that build a result are closures.
 
         program = self._program
@@ -64,7 +67,7 @@ class FunctionSignature(Signature):
         return _unpickle, (type(self), self._inputs, interface, self._hidden())
 
     def apply(self, executable: Executable, values: Sequence[Any]) -> Any:
-        """The result of a call whose values are known to fit."""
+        """Run `executable` on values that have been checked, and return the function's result."""
         raise NotImplementedError
 
     def _with_hidden(self, leaves: list[Any]) -> list[Any]:
@@ -76,10 +79,11 @@ class FunctionSignature(Signature):
 
     @staticmethod
     def _holding(hidden: list[Any]) -> Callable[[Any], list[Any]]:
-        """`captured` for the other side of a pickle."""
+        """The `captured` of an unpickled signature, whose hidden inputs no longer change."""
         return lambda _: hidden
 
     def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The leaves of a call, checked, followed by the hidden inputs."""
         program = self._program
         if not kwargs and self._is_flat and len(args) == self._positional == len(self._names):
             leaves = [*args]

@@ -1,6 +1,6 @@
-"""Decides which sizes of a call to make symbolic.
+"""Chooses what to specialize a trace on, and logs why a function is compiled again.
 
-Logs why a jitted function is compiled again.
+A size starts as a constant, and becomes symbolic once it has taken enough different values.
 """
 
 import logging
@@ -8,7 +8,7 @@ import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,22 +21,21 @@ from tenjit.runtime.inputs import is_on_gpu
 #: A leaf of the arguments, and one of its axes.
 LeafAxis: TypeAlias = tuple[int, int]
 
-#: How many values make a size symbolic. An int often picks one of a few modes, so it gets longer.
+#: How many values make a size symbolic. An int gets one more, as it often picks among a few modes.
 _THRESHOLDS = {"array": 2, "int": 3}
 
 
-_Value = TypeVar("_Value")
-
-
-def remember(cache: dict[Any, _Value], key: Hashable, value: _Value, limit: int) -> _Value:
+def remember(cache: dict[Any, Any], key: Hashable, value: Any, limit: int) -> None:
+    """Store `value`, and drop the oldest key beyond `limit`. Unlike the caches of `cachetools`, a
+    dict can be read without a lock, and at the speed that a call needs."""
     if key not in cache and len(cache) >= limit:
         cache.pop(next(iter(cache)), None)
     cache[key] = value
-    return value
 
 
 class MemoryLayout(NamedTuple):
-    """What matters about the memory of arrays once a function writes to them, or compares them."""
+    """How a call's arrays lie in memory, which matters once the function writes to them or compares
+    their identities. Each number is a position among the call's values."""
 
     #: Sets of values that are one piece of memory.
     aliases: frozenset[tuple[int, ...]] = frozenset()
@@ -47,13 +46,13 @@ class MemoryLayout(NamedTuple):
 
 
 def int_as_shape(integer: int) -> Array:
-    """Symbols are bound by shapes, so a symbolic `int` travels as the length of an empty array."""
+    """An empty array of length `integer`: a graph binds its symbols from shapes alone."""
     return np.empty((integer, 0), np.bool_)
 
 
 @dataclass(frozen=True)
 class TraceRequest:
-    """What to trace a function for."""
+    """The arguments to trace a function for, and which of their sizes are symbolic."""
 
     arguments: AbstractCall
     #: The name of each leaf of the arguments.
@@ -72,7 +71,7 @@ class SizeHistory:
         self._seen: dict[LeafAxis, set[int]] = defaultdict(set)
 
     def changing(self, arguments: AbstractCall) -> set[LeafAxis]:
-        """Note the sizes of a call, and tell which axes keep changing."""
+        """Record the sizes of a call, and return the axes that keep changing."""
         found = set()
         for leaf, aval in enumerate(arguments.avals):
             for axis, size in enumerate(aval.sizes):
@@ -88,11 +87,11 @@ class CapturedHistory:
     """The values that each captured number or size has had, by its name."""
 
     def __init__(self) -> None:
-        #: None once it has had enough.
+        #: None stands for a name that keeps changing.
         self._seen: dict[str, set[Hashable] | None] = {}
 
     def note(self, name: str, value: Hashable, threshold: int) -> bool:
-        """Whether it keeps changing."""
+        """Record a value, and tell whether `name` has now had `threshold` different ones."""
         if (seen := self._seen.get(name, set())) is not None:
             seen = seen | {value}
             remember(self._seen, name, seen if len(seen) < threshold else None, 1 << 14)
@@ -102,7 +101,7 @@ class CapturedHistory:
         return self._seen.get(name, ()) is None
 
     def expect_change(self, name: str) -> bool:
-        """Whether that is news."""
+        """Treat `name` as one that keeps changing, and tell whether it was not already."""
         if is_news := bool(self._seen.get(name)):
             self._seen[name] = None
         return is_news
@@ -118,9 +117,11 @@ def _abstractify_on_any_device(value: Any, static: bool = False) -> AbstractValu
 
 
 class Specializer:
+    """Makes a function's `TraceRequest`s, under the options `static`, `dynamic` and `dims`."""
+
     def __init__(self, function: Callable[..., Any], options: Options, snapshot: bool) -> None:
-        avals = abstractify if options.device == "cpu" else _abstractify_on_any_device
-        self.parameters = Parameters(function, options.static, avals)
+        abstract = abstractify if options.device == "cpu" else _abstractify_on_any_device
+        self.parameters = Parameters(function, options.static, abstract)
         self._options, self._snapshot = options, snapshot
         labels = {label for axes in options.dynamic.values() for label in axes.values()}
         if unknown := options.dims.keys() - labels:
@@ -131,6 +132,7 @@ class Specializer:
         return TraceRequest(arguments, names, [aval.sizes for aval in arguments.avals])
 
     def request(self, arguments: AbstractCall, changing: set[LeafAxis]) -> TraceRequest:
+        """A request in which the `changing` axes and those in `dynamic` are symbolic."""
         names = self.parameters.leaf_names(arguments)
         declared = self._declared(arguments, names)
         # Axes of one size share a symbol: they usually have to, and the code is better for it.
@@ -157,7 +159,7 @@ class Specializer:
         return TraceRequest(arguments, names, sizes, frozenset(declared.values()))
 
     def _declared(self, arguments: AbstractCall, names: list[str]) -> dict[LeafAxis, str]:
-        """The labels that the option `dynamic` gives."""
+        """The label of each axis that the option `dynamic` names."""
         arrays = {names[n]: n for n, aval in enumerate(arguments.avals) if aval.role == "array"}
         objects = tuple(f"{n}." for n, aval in zip(names, arguments.avals) if aval.role == "object")
         declared = {}
@@ -198,7 +200,7 @@ class Compilation(NamedTuple):
 def log_changes(
     origin: str, parameters: Parameters, earlier: Sequence[Compilation], now: Compilation
 ) -> None:
-    """Name what sets `now` apart from the earlier compilation that is most like it."""
+    """Log how `now` differs from the earlier compilation that is most like it."""
     if earlier and _log.isEnabledFor(logging.INFO):
         changes = min(([*_changes(parameters, x, now)] for x in reversed(earlier)), key=len)
         other = "the memory layout of its arguments, or other state that it depends on, changed"
@@ -227,7 +229,7 @@ def _aspects(was: AbstractValue, now: AbstractValue) -> Iterator[tuple[str, obje
     if was.role != now.role or was.role in ("int", "static"):
         yield from [("value", _value(was), _value(now))] if was != now else []
         return
-    if was.type != now.type:  # That of a torch tensor has its device too.
+    if was.type != now.type:  # A torch tensor's type is a dtype and a device.
         types = (x if isinstance(x, tuple) else (x,) for x in (was.type, now.type))
         yield from (x for x in zip(("dtype", "device"), *types) if x[1] != x[2])
     if was.sizes != now.sizes:

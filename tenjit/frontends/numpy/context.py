@@ -1,4 +1,4 @@
-"""The trace in progress: its graph, what it assumes of sizes, and where the user's code stands."""
+"""The active trace: its graph, what it assumes of symbolic sizes, and the user's current line."""
 
 import os
 import sys
@@ -25,15 +25,15 @@ _ERRORS: tuple[type[Exception], ...] = (
 )
 _OURS = ("tenjit", "numpy", "contextlib")
 
-#: Ends the message of a check that fails where Python may have an answer.
+#: Ends the message of a failed check where plain Python might still have an answer.
 NEEDS_PYTHON = "is one that only Python can compute"
 
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
 class Abort(BaseException):
-    """Ends a trace, past the user's `except Exception`. The trace notes why before it is raised,
-    so a bare `except` gains nothing either."""
+    """Ends a trace, past the user's `except Exception`. The trace records the reason first, so even
+    a bare `except` cannot hide it."""
 
 
 class StandIn:
@@ -42,12 +42,12 @@ class StandIn:
     __slots__ = ()
 
     def _for_numpy(self) -> Any:
-        """What a traced NumPy function takes in its place, or `NotImplemented`."""
+        """What to pass to a traced NumPy function in its place, or `NotImplemented`."""
         raise NotImplementedError
 
 
 def is_traced_code(frame: FrameType) -> bool:
-    """Whether it runs the copy of a function, which has builtins of its own."""
+    """Whether the frame runs the copy of a function, which has builtins of its own."""
     return hasattr(frame.f_builtins, "is_users")
 
 
@@ -72,13 +72,13 @@ def user_line() -> str:
 
 
 def name_of(function: object) -> str:
-    """Such as "sort", or "add.at"."""
+    """A function's name in messages, such as `sort` or `add.at`."""
     name, owner = getattr(function, "__name__", "call"), getattr(function, "__self__", None)
     return f"{owner.__name__}.{name}" if isinstance(owner, np.ufunc) else name
 
 
 def unsupported(message: str) -> BaseException:
-    """A refusal at the user's line, to be raised."""
+    """Record a refusal at the user's line, and return the exception to raise for it."""
     if (trace := ACTIVE.get()) is None:
         return UnsupportedError(f"{user_line()}: {message}")
     trace.refusals.append(f"{trace.current_op or user_line()}: {message}")
@@ -92,14 +92,18 @@ def current() -> "Trace":
 
 
 def traps_float_errors() -> bool:
-    """Whether `np.errstate` or `np.seterr` ask for more than a warning, which no kernel gives."""
+    """Whether `np.errstate` or `np.seterr` asks for more than a warning, which no kernel can do."""
     return not {*np.geterr().values()} <= {"ignore", "warn"}
 
 
 class Trace:
-    """Questions about symbolic sizes get the example's answer, which each call must then share."""
+    """The state of one trace, which tracers reach through `current()`.
 
-    #: Whether it is the call itself, and can run what it has traced at any time.
+    A question about symbolic sizes is answered from their *hints*, the values that they have in the
+    traced call. The answer then becomes a condition that later calls must meet.
+    """
+
+    #: Whether the trace is the call itself, and can run its graph so far at any time.
     is_live = False
 
     def __init__(self) -> None:
@@ -107,11 +111,11 @@ class Trace:
         self.hints: dict[Variable, int] = {}
         #: The symbols that the user asked for, which must stay symbolic.
         self.declared: set[Variable] = set()
-        #: The symbols whose values the function needed. If there are any, the graph is of no use.
+        #: The symbols whose values the function needed. Any of them means a retrace.
         self.specialized: set[Variable] = set()
         #: The line and the name of the operation in progress.
         self.current_op = ""
-        #: The calls that cannot be traced. If there are any, the graph is of no use either.
+        #: The calls that cannot be traced. Any of them makes the trace fail.
         self.refusals: list[str] = []
         #: The traced values and sizes that the function still holds.
         self.alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -127,12 +131,12 @@ class Trace:
     def start_graph(self) -> None:
         vars(self).pop("graph", None)
         self.operations = 0
-        #: By the message to fail with: bools that must be true. They are checked last, since a
+        #: The bools that must be true, by the message to fail with. They are checked last, as a
         #: check separates the kernels before it from those after it.
         self.checks: dict[str, list[Tensor]] = {}
         #: The positions of the true elements of each mask that needed them.
         self.positions: dict[Tensor, Tensor] = {}
-        #: The size that each computed integer was made into.
+        #: The data-dependent size that each computed integer was bound to.
         self.sizes: dict[Tensor, Dim] = {}
         self._canonical: dict[Tensor, Tensor] = {}
         self._first: dict[Hashable, Tensor] = {}
@@ -142,7 +146,7 @@ class Trace:
         raise NotImplementedError
 
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Call `function` on real values, and not as a part of the graph."""
+        """Call `function` on real values, outside the graph."""
         raise NotImplementedError
 
     def call_with_float_errors(
@@ -155,17 +159,19 @@ class Trace:
             raise input_error(FloatingPointError, f"{user_line()}: {error}") from None
 
     def as_number(self, dim: Dim) -> Tensor:
+        """A size as a scalar tensor."""
         return fn.sizes(self.graph, [dim]).squeeze(0)
 
     def offset(self, start: int) -> Dim:
-        """Where a slice starts, or a symbol for that if it is known to vary."""
+        """The start of a slice: `start` itself, or a symbol if it is known to vary."""
         return start
 
     def concretize(self, value: Any) -> Any:
-        """The real value of a traced one, or None if that cannot be had."""
+        """The real value of a tracer, or None if this trace cannot compute it."""
         return None
 
     def check(self, holds: Tensor, message: str) -> None:
+        """Have the run fail with `message` unless `holds` is true."""
         self.checks.setdefault(f"{os.path.basename(user_line())}: {message}", []).append(holds)
 
     @contextmanager
@@ -189,7 +195,8 @@ class Trace:
             self.current_op = ""
 
     def canonical(self, tensor: Tensor) -> Tensor:
-        """One tensor for all that are computed alike, like the masks in `x[x > 0] = y[x > 0]`."""
+        """The first tensor that was computed in the same way as `tensor`: common subexpressions,
+        for the two masks of `x[x > 0] = y[x > 0]`."""
         pending, found = [tensor], self._canonical
         while pending:
             top = pending[-1]
@@ -215,7 +222,7 @@ class Trace:
         return value_of(dim, self.hints)
 
     def specialize(self, dim: Dim) -> int:
-        """The value of `dim`, at the price of its symbols."""
+        """The value of `dim`. The function will be traced again with its symbols as constants."""
         value = self.hint(dim)
         if declared := dims.variables(dim) & self.declared:
             name = min(symbol.name for symbol in declared)
@@ -224,6 +231,7 @@ class Trace:
         return value
 
     def at_most(self, small: Dim, large: Dim) -> bool:
+        """Whether `small <= large` in this call, and so in every call that reuses the trace."""
         if dims.is_nonnegative(large - small):
             return True
         holds = not dims.is_nonnegative(small - large - 1) and self.hint(large - small) >= 0
@@ -233,6 +241,7 @@ class Trace:
         return holds
 
     def equal(self, a: Dim, b: Dim) -> bool:
+        """Whether `a == b` in this call, and so in every call that reuses the trace."""
         if holds := self.hint(a - b) == 0:
             self._assume(a - b, f"{a} == {b}")
         else:

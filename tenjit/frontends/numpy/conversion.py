@@ -1,4 +1,5 @@
-"""From whatever NumPy accepts as an array, a shape or an axis, to what the tracer accepts."""
+"""The table `FUNCTIONS`, and what its entries share: conversions of NumPy's arguments to tensors,
+shapes and axes, and writes to arrays."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -29,6 +30,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def implements(*functions: Any) -> Callable[[_Function], _Function]:
+    """Register the decorated function as the way to trace NumPy's `functions`."""
+
     def register(implementation: _Function) -> _Function:
         FUNCTIONS.update(dict.fromkeys(functions, implementation))
         return implementation
@@ -37,6 +40,7 @@ def implements(*functions: Any) -> Callable[[_Function], _Function]:
 
 
 def symbolic_parts(value: Any) -> Iterator[Symbolic]:
+    """The tracers and symbolic sizes in a nest of lists, tuples and slices."""
     if isinstance(value, Symbolic):
         yield value
     elif isinstance(value, slice):
@@ -47,7 +51,7 @@ def symbolic_parts(value: Any) -> Iterator[Symbolic]:
 
 
 def check_fit(number: Tensor, dtype: DType) -> None:
-    """NumPy lets an array wrap around in an integer type, but seldom a single number."""
+    """Check that a single number fits `dtype`. NumPy lets only arrays wrap around."""
     if dtype.kind in "iu" and not np.can_cast(number.dtype, dtype):
         wide, limits = number.astype(FLOAT64), np.iinfo(dtype)
         fits = (wide >= float(limits.min)) & (wide < float(limits.max + 1))
@@ -55,7 +59,7 @@ def check_fit(number: Tensor, dtype: DType) -> None:
 
 
 def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
-    """`np.asarray(value, dtype)`."""
+    """`np.asarray(value, dtype)`, as a tensor of the graph."""
     if isinstance(value, Tracer):
         tensor = value.tensor
         if value.kind is ValueKind.PYTHON and dtype is not None:
@@ -80,23 +84,23 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
 
 
 def as_array(value: Any) -> Tracer:
-    """`value` itself if it is an array or a NumPy scalar."""
+    """`np.asanyarray(value)`, as a tracer. A NumPy scalar stays one."""
     if isinstance(value, Tracer) and value.kind is not ValueKind.PYTHON:
         return value
     return Tracer.owning(as_tensor(value), contiguous=True)
 
 
 def promotes_as(value: Any) -> Any:
-    """What NumPy promotes as it would `value`: a Python number, or a dtype."""
+    """What stands for `value` in NumPy's type promotion: a Python number, or a dtype."""
     if isinstance(value, SymInt):
         return 0
     if isinstance(value, Tracer):
         return value.dtype.type(0).item() if value.kind is ValueKind.PYTHON else value.dtype
     if isinstance(value, list | tuple):
         return as_tensor(value).dtype
-    return (
-        value if is_python_number(value) else getattr(value, "dtype", None) or np.array(value).dtype
-    )
+    if is_python_number(value):
+        return value
+    return getattr(value, "dtype", None) or np.array(value).dtype
 
 
 def promoted(*values: Any) -> list[Tensor]:
@@ -105,7 +109,7 @@ def promoted(*values: Any) -> list[Tensor]:
 
 
 def as_sequence(value: Any) -> list[Any]:
-    """A number counts as a list of one."""
+    """`value` as a list, where a number counts as a list of one."""
     single = isinstance(value, SymInt) or (
         not isinstance(value, list | tuple) and not np.ndim(value)
     )
@@ -120,11 +124,14 @@ def as_axis(axis: Any, rank: int) -> int:
     return shapes.axis(np.lib.array_utils.normalize_axis_index(operator.index(axis), rank), rank)
 
 
+def as_axis_list(axis: Any, rank: int) -> list[int]:
+    """The axes in the order given. None means all."""
+    return [as_axis(n, rank) for n in (range(rank) if axis is None else as_sequence(axis))]
+
+
 def as_axes(axis: Any, rank: int) -> tuple[int, ...]:
-    """Ascending. None means all."""
-    return shapes.axes(
-        range(rank) if axis is None else [as_axis(n, rank) for n in as_sequence(axis)], rank
-    )
+    """The axes in ascending order. None means all."""
+    return shapes.axes(as_axis_list(axis, rank), rank)
 
 
 def flat_if_none(a: Any, axis: Any) -> tuple[Tensor, int]:
@@ -141,6 +148,7 @@ def along(x: Tracer, axis: int, entry: Any) -> Any:
 
 
 def expect(name: str, value: Any, *allowed: Any) -> None:
+    """Refuse the call unless the option `name` has one of the `allowed` values."""
     if value not in allowed:
         raise unsupported(f"{name}={value!r} cannot be traced")
 
@@ -160,7 +168,8 @@ def store(target: Any, value: Any) -> None:
 def record_write(
     target: Tracer, count: int, key: Any, value: Callable[[], Tensor], **how: bool
 ) -> None:
-    """Say that the write after the first `count` to its buffer was `target[key] = value()`."""
+    """Record that the storage's write number `count` was `target[key] = value()`, so that only
+    those elements of the real array are written back."""
     storage = target.memory.storage
     if storage.source and len(storage.writes) == count + 1:
         storage.writes[-1] = IndexedWrite(target, key, value(), **how)

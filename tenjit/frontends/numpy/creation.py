@@ -1,7 +1,4 @@
-"""Functions that make arrays, and casts.
-
-`np.pad`.
-"""
+"""Functions that make new arrays: casts, fills, ranges, triangles and diagonals, and `np.pad`."""
 
 import operator
 from functools import partial
@@ -106,10 +103,8 @@ FUNCTIONS[np.result_type] = lambda *values: np.result_type(
 
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Tracer:
-    value, sizes = (
-        as_tensor(fill_value, None if dtype is None else np.dtype(dtype)),
-        as_shape(shape),
-    )
+    value = as_tensor(fill_value, None if dtype is None else np.dtype(dtype))
+    sizes = as_shape(shape)
     for size in sizes:
         value.graph.require_at_most(0, size, "negative dimensions are not allowed")
     return Tracer.owning(value.broadcast_to(sizes), contiguous=order == "C")
@@ -120,9 +115,8 @@ def full_like(
     a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
 ) -> Tracer:
     x = as_array(a)
-    filled = full(
-        x.shape if shape is None else shape, fill_value, x.dtype if dtype is None else dtype
-    )
+    dtype = x.dtype if dtype is None else dtype
+    filled = full(x.shape if shape is None else shape, fill_value, dtype)
     return Tracer.owning(filled.tensor, contiguous=order == "C")  # Or else it follows `a`.
 
 
@@ -143,7 +137,7 @@ implements(np.ones_like)(partial(_filled_like, 1))
 
 
 def _arange_of_floats(start: Any, stop: Any, step: Any, dtype: DType) -> Any:
-    """NumPy steps by the distance between its first two elements, as rounded to `dtype`."""
+    """As in NumPy, the step is the distance between the first two elements, once rounded."""
     start, stop, step = (call(np.float64, as_array(bound)) for bound in (start, stop, step))
     steps = np.maximum(np.ceil((stop - start) / step), 0)
     steps = np.where(steps < 2.0**48, steps, -1).astype(np.int64)
@@ -277,6 +271,9 @@ def diag(v: Any, k: Any = 0) -> Any:
 FUNCTIONS[np.diagflat] = lambda v, k=0: diag(as_array(v).ravel(), k)
 
 
+# Padding
+
+
 _STATISTICS: dict[str, Any] = {
     "maximum": np.max,
     "minimum": np.min,
@@ -287,7 +284,7 @@ _BORDERS = ("edge", "reflect", "symmetric", "wrap")
 
 
 def _pairs(given: Any, rank: int) -> list[list[Any]]:
-    """For each axis, what goes before and what goes after."""
+    """An option of `np.pad`, as a pair of values before and after each axis."""
     rows = as_sequence(given)
     if not all(isinstance(row, list | tuple) or np.ndim(row) for row in rows):
         rows = [rows]
@@ -298,7 +295,7 @@ def _pairs(given: Any, rank: int) -> list[list[Any]]:
 
 
 def _filling(x: Tensor, axis: int, side: int, width: Dim, mode: str, option: Any) -> Tensor:
-    """What to put before (side 0) or after (side 1) an axis. It broadcasts."""
+    """The padding before (side 0) or after (side 1) an axis, in a shape that broadcasts."""
     if mode in ("constant", "empty"):
         return as_tensor(call(np.asarray, option), x.dtype)
     size = x.shape[axis]

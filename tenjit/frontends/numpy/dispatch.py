@@ -1,6 +1,7 @@
-"""Sends each NumPy call to NumPy itself, if its arguments are known, or else to our tables.
+"""Dispatches each NumPy call of traced code.
 
-Carries a trace on past a function that it lacks, so that one error can name them all.
+NumPy itself evaluates a call whose arguments are all constant. Any other goes to its entry in
+`FUNCTIONS`, and is refused if it has none.
 """
 
 import contextlib
@@ -110,11 +111,11 @@ def _dispatch(
     arrays = [part for part in parts if isinstance(part, Tracer)]
     if _are_constant(arrays) and (len(arrays) == len(parts) or function not in FUNCTIONS):
         return _evaluate(function, args, kwargs, arrays)
-    return (_trace if function in FUNCTIONS else refuse)(function, args, kwargs)
+    return (_trace if function in FUNCTIONS else _refuse)(function, args, kwargs)
 
 
 def _unwrapped(value: Any, opaque: list[Any]) -> Any:
-    """`value` without stand-ins. `opaque` gets those that NumPy could read only for real."""
+    """`value` with its stand-ins replaced. Those that need a graph break are added to `opaque`."""
     if issubclass(kind := type(value), StandIn):
         if (inner := kind._for_numpy(value)) is NotImplemented:
             opaque.append(value)
@@ -133,7 +134,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 def _normalize_call(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
-    """The call with `out` as a keyword, and without defaults of NumPy's that we do not spell."""
+    """Make `out` a keyword, and drop options that we lack where they have NumPy's default."""
     if isinstance(function, np.ufunc):
         outs = {"out": tuple(args[function.nin :])} if len(args) > function.nin else {}
         return args[: function.nin], {**kwargs, **outs}
@@ -153,6 +154,7 @@ def _normalize_call(
 
 
 def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call the function's entry in `FUNCTIONS`, and handle `out=` and `where=` for it."""
     args, kwargs = _normalize_call(function, args, kwargs)
     out = kwargs.pop("out", None)
     # Without `out`, the elements that `where` leaves out may hold anything.
@@ -173,6 +175,7 @@ def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
 
 
 def _write(out: Any, result: Any, where: Any, casting: Any) -> Any:
+    """Write a result to its `out=` array, if it has one."""
     if out is None:
         return result
     if not np.can_cast(result.dtype, out.dtype, casting):
@@ -190,6 +193,7 @@ def _write(out: Any, result: Any, where: Any, casting: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    """`value` with constant tracers replaced by their arrays, and sizes specialized."""
     if isinstance(value, Tracer):
         return value.memory.constant
     if isinstance(value, SymInt):
@@ -205,7 +209,7 @@ def _evaluate(
     kwargs: Mapping[str, Any],
     arrays: Sequence[Tracer],
 ) -> Any:
-    """Let NumPy compute, and wrap its arrays, so that run-time values can be written to them."""
+    """Let NumPy compute. Its arrays are wrapped, so that run-time values can be written to them."""
 
     def wrap(result: Any, alone: bool) -> Any:
         if type(result) in (list, tuple):
@@ -230,23 +234,24 @@ def _evaluate(
     return wrap(function(*map(_plain, args), **keywords), alone=True)
 
 
-_MESSAGE = "tenjit cannot trace this function: call it outside the jitted one"
+_REFUSAL = "tenjit cannot trace this function: call it outside the jitted one"
 
 
-def refuse(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Note the function, and give something shaped like its result."""
+def _refuse(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Record that the function cannot be traced, and return something shaped like its result. So
+    the trace goes on, and one error can name all such functions."""
     try:
         with warnings.catch_warnings(action="ignore"):
             options = {name: _placeholder(value) for name, value in kwargs.items()}
             result = _zeros_like(function(*_placeholder(args), **options))
     except Exception:
-        raise unsupported(_MESSAGE) from None
-    current().refusals.append(f"{user_line()}: {name_of(function)}: {_MESSAGE}")
+        raise unsupported(_REFUSAL) from None
+    current().refusals.append(f"{user_line()}: {name_of(function)}: {_REFUSAL}")
     return result
 
 
 def _placeholder(value: Any) -> Any:
-    """Only numbers are let through, so that no file can be named, and written to."""
+    """A harmless argument like `value`. No string passes, so that no file can be written to."""
     if isinstance(value, Tracer):
         array = np.ones([current().hint(size) for size in value.memory.shape])
         if array.ndim > 1:  # Matrices can be inverted and factored.

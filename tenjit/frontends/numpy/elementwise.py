@@ -1,6 +1,6 @@
-"""NumPy's ufuncs. NumPy picks the types of the loop, and a table here gives its body.
+"""Element-wise functions: the ufuncs, and then the others, such as `where` and `clip`.
 
-Element-wise functions that are not ufuncs.
+For a ufunc, NumPy's `resolve_dtypes` picks the types, and the table `_BODIES` gives the ops.
 """
 
 import math
@@ -33,6 +33,7 @@ _UINT64 = np.dtype(np.uint64)
 
 
 def _by_type(floats: Body, others: Body) -> Body:
+    """A body that is `floats` for floating-point operands, and `others` for the rest."""
     return lambda x, *rest: (floats if x.dtype in FLOATS else others)(x, *rest)
 
 
@@ -53,7 +54,7 @@ def _power_integers(x: Tensor, y: Tensor) -> Tensor:
         if (constant < 0).any():
             raise ValueError("Integers to negative integer powers are not allowed.")
     elif y.dtype not in UNSIGNED:
-        # A negative power must fail the call, and an index check is what a kernel can fail.
+        # A negative power must fail the call, and a kernel can fail only by an index check.
         y = y + fn.check_index(fn.where(y < 0, 1, y.like(0)), 1).astype(y.dtype)
     return fn.power(x, y)
 
@@ -174,7 +175,7 @@ def _is_integer(operand: Any) -> bool:
 
 
 def _compare_integers(ufunc: np.ufunc, values: tuple[Any, ...]) -> Tensor:
-    """NumPy compares integers exactly, even when no type holds both."""
+    """Compare integers exactly, as NumPy does even when no type holds both."""
     for side, value in enumerate(values):
         other = _loop_operand(values[1 - side])
         if isinstance(value, int):
@@ -198,7 +199,7 @@ def _apply(ufunc: np.ufunc, *values: Any, dtype: Any = None, casting: Any = "sam
     signature = (*[None] * ufunc.nin, None if dtype is None else np.dtype(dtype))
     *loop, result = ufunc.resolve_dtypes((*operands, None), signature=signature, casting=casting)
     tensors = [as_tensor(value, type) for value, type in zip(values, loop)]
-    if ufunc is not np.matmul:  # Like NumPy, round halves once, at the end of the body.
+    if ufunc is not np.matmul:  # Like NumPy, compute 16-bit floats wider, and round once.
         tensors = [_widen(tensor) for tensor in tensors]
     return Tracer.result(_BODIES[ufunc](*tensors).astype(result))
 
@@ -236,10 +237,13 @@ _SPECIAL: dict[str, Body] = {
 
 
 def adopt_scipy() -> None:
-    """NumPy has no `erf`, so a few of SciPy's ufuncs trace too, once the user has imported them."""
+    """Register a few of SciPy's ufuncs, such as `erf`, if the user has imported them."""
     for name, body in _SPECIAL.items():
         if isinstance(ufunc := getattr(sys.modules.get("scipy.special"), name, None), np.ufunc):
             _BODIES[ufunc], FUNCTIONS[ufunc] = body, partial(_apply, ufunc)
+
+
+# Functions that are not ufuncs
 
 
 @implements(np.where)
@@ -252,9 +256,8 @@ def where(condition: Any, *choices: Any) -> Any:
     dtype = np.result_type(promotes_as(x), promotes_as(y))
     # Unlike a ufunc, `where` lets a Python integer wrap around.
     x, y = (np.array(v).astype(dtype) if isinstance(v, int) else v for v in (x, y))
-    return Tracer.owning(
-        fn.where(as_tensor(condition, BOOL), as_tensor(x, dtype), as_tensor(y, dtype))
-    )
+    chosen = fn.where(as_tensor(condition, BOOL), as_tensor(x, dtype), as_tensor(y, dtype))
+    return Tracer.owning(chosen)
 
 
 @implements(np.select)
@@ -280,10 +283,8 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) 
 @implements(np.choose)
 def choose(a: Any, choices: Any) -> Tracer:
     options = promoted(*choices)
-    index, result = (
-        fn.check_index(forbid_negative(as_tensor(a, INT64)), len(options)),
-        options[0],
-    )
+    index = fn.check_index(forbid_negative(as_tensor(a, INT64)), len(options))
+    result = options[0]
     for number, option in enumerate(options):
         result = fn.where(index.equal(number), option, result)
     return Tracer.result(result)
@@ -292,9 +293,8 @@ def choose(a: Any, choices: Any) -> Tracer:
 @implements(np.copyto)
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     sample = promotes_as(src)
-    np.copyto(
-        np.zeros((), dst.dtype), sample if is_python_number(src) else np.zeros((), sample), casting
-    )
+    sample = sample if is_python_number(src) else np.zeros((), sample)
+    np.copyto(np.zeros((), dst.dtype), sample, casting)  # NumPy checks the cast.
     value = Tracer.owning(as_tensor(src, dst.dtype))
     store(dst, value if where is True else call(np.where, where, value, dst))
 
@@ -324,9 +324,8 @@ def around(a: Any, decimals: Any = 0) -> Any:
     if digits == 0:
         return np.rint(x)
     scale = 10.0 ** abs(digits)
-    return (np.rint(x * scale) / scale if digits > 0 else np.rint(x / scale) * scale).astype(
-        x.dtype
-    )
+    rounded = np.rint(x * scale) / scale if digits > 0 else np.rint(x / scale) * scale
+    return rounded.astype(x.dtype)
 
 
 @implements(np.nan_to_num)

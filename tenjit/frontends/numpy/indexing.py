@@ -1,6 +1,7 @@
 """`x[key]` and `x[key] = value`, and the functions that mean one of them.
 
-The views that slices, integers and None select, and how to write through them.
+A key is applied in two steps. Its slices, integers and None make a view (basic indexing), and its
+arrays then gather from that view or scatter into it (advanced indexing).
 """
 
 import operator
@@ -42,6 +43,7 @@ _SET = ops.Scatter("set")
 
 
 def _is_index(entry: Any) -> bool:
+    """Whether the entry of a key is an integer or an array."""
     return not (entry is None or entry is ... or isinstance(entry, slice))
 
 
@@ -67,7 +69,7 @@ def _entries(key: Any) -> list[Any]:
 
 
 class _Key:
-    """A key as a view, which applies its slices, and the arrays that index axes of that view."""
+    """A parsed key: the `view` that its basic part makes, and the `arrays` that index that."""
 
     def __init__(self, x: Tracer, key: Any) -> None:
         self.entries = entries = _entries(key)
@@ -91,7 +93,7 @@ class _Key:
                 expanded += [_ALL] * len(self._axes[-1])
             else:
                 expanded.append(entry)
-        self.view = sliced(x, expanded)
+        self.view = _sliced(x, expanded)
         self.axes = [axis for axes in self._axes for axis in axes]
         places = [place for place, entry in enumerate(entries) if _is_index(entry)]
         #: Where the result has the axes of the indices: first, unless they stood side by side.
@@ -109,6 +111,7 @@ class _Key:
             raise IndexError(message) from None
 
     def lone_mask(self) -> Tensor | None:
+        """The mask, if it is the key's only array."""
         alone = len(self.arrays) == 1 and _is_mask(self.arrays[0])
         return self._mask(self.arrays[0], self._axes[0]) if alone else None
 
@@ -129,7 +132,8 @@ class _Key:
 
 
 def _take(picks: AdvancedIndex, x: Tensor, depth: int = 4) -> Tensor:
-    """After `x[i] = row`, rows come from `row` or the old `x`, so that the new is never made."""
+    """Gather from `x`. After `x[i] = row`, each row is read from `row` or from the old `x`, so that
+    the updated array need not be computed."""
     written = x.unview()[0]
     if written.op != _SET or list(picks.axes) != [0] or picks.place or not x.is_reshape:
         return picks.take(x)
@@ -163,7 +167,7 @@ def getitem(x: Any, key: Any) -> Tracer:
 @implements(operator.setitem)
 def setitem(x: Any, key: Any, value: Any) -> None:
     if not isinstance(x, Tracer):
-        store(x, value)  # It explains.
+        store(x, value)  # This raises, and says why.
     parsed, count = _Key(x, key), len(x.memory.storage.writes)
     if (mask := parsed.lone_mask()) is not None:
         masks.assign(parsed.leading(), mask, value, parsed.place)
@@ -195,9 +199,8 @@ def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
         raise unsupported(f"cannot accumulate {computed} into {a.dtype}: cast one of them")
     parsed, value = _Key(a, indices), as_tensor(as_array(b), a.dtype)
     if parsed.arrays:
-        parsed.scatter(
-            -value if ufunc is np.subtract else value, ops.Scatter(reduction_kind(a.dtype, kind))
-        )
+        op = ops.Scatter(reduction_kind(a.dtype, kind))
+        parsed.scatter(-value if ufunc is np.subtract else value, op)
     else:
         store(parsed.view, call(ufunc, parsed.view, Tracer.owning(value)))
 
@@ -214,6 +217,7 @@ FUNCTIONS.update({ufunc.at: partial(_at, ufunc, kind) for ufunc, kind in _AT.ite
 
 
 def _in_range(indices: Any, size: Any, mode: str) -> Tracer:
+    """The indices after NumPy's `mode`: clipped, wrapped, or left for the gather to check."""
     expect("mode", mode, "raise", "clip", "wrap")
     places = Tracer.owning(as_tensor(indices, None if isinstance(indices, Tracer) else INT64))
     if mode == "raise":
@@ -283,15 +287,18 @@ FUNCTIONS[np.ndarray.compress] = lambda a, condition, axis=None: compress(condit
 FUNCTIONS[np.extract] = lambda condition, arr: compress(as_array(condition).ravel(), arr)
 
 
+# Basic indexing
+
+
 class _AxisRange(NamedTuple):
-    """The positions that a key picks along one axis."""
+    """The positions that a slice or an integer selects along one axis."""
 
     start: Dim
     length: Dim
     step: int
 
 
-def _cut(entry: Any, size: Dim) -> _AxisRange:
+def _axis_range(entry: Any, size: Dim) -> _AxisRange:
     if isinstance(entry, slice):
         start, stop = (None if end is None else as_dim(end) for end in (entry.start, entry.stop))
         step = 1 if entry.step is None else operator.index(entry.step)
@@ -306,86 +313,85 @@ def _cut(entry: Any, size: Dim) -> _AxisRange:
     return _AxisRange(shapes.wrap(position, size), 1, 1)
 
 
-def _shifted(cut: _AxisRange, size: Dim) -> _AxisRange:
-    may_move = isinstance(cut.start, int) and cut.length not in (0, size)
-    return cut._replace(start=current().offset(cut.start)) if may_move else cut  # type: ignore[arg-type]
+def _with_offset(span: _AxisRange, size: Dim) -> _AxisRange:
+    may_move = isinstance(span.start, int) and span.length not in (0, size)
+    return span._replace(start=current().offset(span.start)) if may_move else span  # type: ignore[arg-type]
 
 
-def _splice(whole: Tensor, part: Tensor, cuts: Sequence[_AxisRange], axis: int = 0) -> Tensor:
-    """`whole` with `part` where the cuts, from `axis` on, point."""
+def _splice(whole: Tensor, part: Tensor, spans: Sequence[_AxisRange], axis: int = 0) -> Tensor:
+    """`whole` with `part` written at the `spans` of the axes from `axis` on."""
     if axis == whole.rank:
         return part
-    (start, length, step), size = cuts[axis], whole.shape[axis]
-    if cuts[axis] == (0, size, 1):
-        return _splice(whole, part, cuts, axis + 1)
+    (start, length, step), size = spans[axis], whole.shape[axis]
+    if spans[axis] == (0, size, 1):
+        return _splice(whole, part, spans, axis + 1)
     if current().depends_on_data(length):
-        return _splice_by_position(whole, part, cuts, axis)
+        return _splice_by_position(whole, part, spans, axis)
     if current().equal(length, 0):
         return whole
-    part = _splice(whole.narrow(axis, start, length, step), part, cuts, axis + 1)
+    part = _splice(whole.narrow(axis, start, length, step), part, spans, axis + 1)
     if step < 0:
-        part, start, step = (
-            part.narrow(axis, length - 1, length, -1),
-            start + (length - 1) * step,
-            -step,
-        )
+        part = part.narrow(axis, length - 1, length, -1)
+        start, step = start + (length - 1) * step, -step
     if step > 1:
         length = (length - 1) * step + 1
         old = whole.narrow(axis, start, length)
         index = [i // step if n == axis else i for n, i in enumerate(maps.identity(old.shape))]
         chosen = apply(ops.Rem(), fn.positions(old, axis), step).equal(0)
         part = fn.where(chosen, part.view(old.shape, index), old)
-    before, after = _kept(whole, axis, 0, start), _kept(whole, axis, start + length, size)
+    before, after = _unwritten(whole, axis, 0, start), _unwritten(whole, axis, start + length, size)
     return fn.concat([before, part, after], axis)
 
 
-def _kept(x: Tensor, axis: int, start: Dim, stop: Dim, depth: int = 3) -> Tensor:
-    """A range of `x`, made of the pieces that the last writes joined.
+def _unwritten(x: Tensor, axis: int, start: Dim, stop: Dim, depth: int = 3) -> Tensor:
+    """A range of `x`, taken from the pieces that earlier writes concatenated.
 
-    So a loop that fills in `out[t]` ends in one concatenation, and not in a copy for each turn.
+    So a loop that fills in `out[t]` ends in one concatenation, and not in a copy per iteration.
     """
     if depth and x.op == ops.Concat(axis) and stop - start != x.shape[axis]:
         first, second = x.operands
         seam = first.shape[axis]
         if dims.is_nonnegative(seam - stop):
-            return _kept(first, axis, start, stop, depth - 1)
+            return _unwritten(first, axis, start, stop, depth - 1)
         if dims.is_nonnegative(start - seam):
-            return _kept(second, axis, start - seam, stop - seam, depth - 1)
+            return _unwritten(second, axis, start - seam, stop - seam, depth - 1)
         if dims.is_nonnegative(seam - start) and dims.is_nonnegative(stop - seam):
-            head = _kept(first, axis, start, seam, depth - 1)
-            return fn.concat([head, _kept(second, axis, 0, stop - seam, depth - 1)], axis)
+            head = _unwritten(first, axis, start, seam, depth - 1)
+            return fn.concat([head, _unwritten(second, axis, 0, stop - seam, depth - 1)], axis)
     return x.narrow(axis, start, stop - start)
 
 
 def _splice_by_position(
-    whole: Tensor, part: Tensor, cuts: Sequence[_AxisRange], axis: int
+    whole: Tensor, part: Tensor, spans: Sequence[_AxisRange], axis: int
 ) -> Tensor:
-    """The same for a cut that may turn out empty, and may then start anywhere."""
-    start, length, step = cuts[axis]
-    part = _splice(whole.narrow(axis, start, length, step), part, cuts, axis + 1)
+    """`_splice` for a data-dependent span, which may be empty and may then start anywhere."""
+    start, length, step = spans[axis]
+    part = _splice(whole.narrow(axis, start, length, step), part, spans, axis + 1)
     places = fn.iota(whole.graph, length) * step + start
     return AdvancedIndex([axis], [places], axis).put(whole, part, ops.Scatter("set"))
 
 
-def sliced(x: Tracer, entries: Sequence[Any]) -> Tracer:
-    """`entries` has one for each axis of `x`, and None for each new one."""
+def _sliced(x: Tracer, entries: Sequence[Any]) -> Tracer:
+    """The view for a basic key, whose `entries` are one for each axis, and None for a new one."""
     old = [entry for entry in entries if entry is not None]
-    cuts = [_shifted(_cut(entry, size), size) for entry, size in zip(old, x.memory.shape)]
+    spans = [
+        _with_offset(_axis_range(entry, size), size) for entry, size in zip(old, x.memory.shape)
+    ]
     dropped = [axis for axis, entry in enumerate(old) if not isinstance(entry, slice)]
     kept = [entry for entry in entries if entry is None or isinstance(entry, slice)]
     added = [axis for axis, entry in enumerate(kept) if entry is None]
 
     def get(whole: Tensor) -> Tensor:
-        for axis, cut in enumerate(cuts):
-            whole = whole.narrow(axis, *cut)
+        for axis, span in enumerate(spans):
+            whole = whole.narrow(axis, *span)
         return whole.squeeze(*dropped).unsqueeze(*added)
 
     def put(whole: Tensor, part: Tensor) -> Tensor:
-        return _splice(whole, part.squeeze(*added).unsqueeze(*dropped), cuts)
+        return _splice(whole, part.squeeze(*added).unsqueeze(*dropped), spans)
 
-    first = next((axis for axis, cut in enumerate(cuts) if cut.length != 1), len(cuts))
+    first = next((axis for axis, span in enumerate(spans) if span.length != 1), len(spans))
     unbroken = all(
-        cut.step == 1 and (axis == first or cut.length == x.memory.shape[axis])
-        for axis, cut in list(enumerate(cuts))[first:]
+        span.step == 1 and (axis == first or span.length == x.memory.shape[axis])
+        for axis, span in list(enumerate(spans))[first:]
     )
     return x.viewed(get, put, contiguous=unbroken)

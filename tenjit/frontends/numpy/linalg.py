@@ -1,7 +1,4 @@
-"""Products of vectors, matrices and tensors.
-
-Linear systems and determinants, which NumPy computes in float64 whatever their type.
-"""
+"""Linear algebra: products of vectors, matrices and tensors, and linear systems."""
 
 import functools
 import operator
@@ -32,7 +29,7 @@ from tenjit.frontends.numpy.tracers import Tracer, call
 
 
 def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -> Tensor:
-    """Sum products over the paired axes."""
+    """Contract the axes `left` of `x` with the axes `right` of `y`, as one matrix product."""
     rows = [axis for axis in range(x.rank) if axis not in left]
     columns = [axis for axis in range(y.rank) if axis not in right]
     message = f"the summed axes of {x.type} and {y.type} differ"
@@ -137,6 +134,7 @@ def kron(a: Any, b: Any) -> Any:
 
 
 def _sliding_products(a: Any, v: Any, mode: str, flipped: bool) -> Any:
+    """`np.convolve` if the kernel is `flipped`, and otherwise `np.correlate`."""
     expect("mode", mode, "full", "same", "valid")
     x, kernel = promoted(*(np.atleast_1d(as_array(operand)) for operand in (a, v)))
     if x.rank > 1 or kernel.rank > 1:
@@ -184,6 +182,9 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Tracer:
     if isinstance(arrays[0], Tracer) and np.may_share_memory(sample, samples[0]):
         result.memory.storage.may_alias(arrays[0].memory.storage)
     return result
+
+
+# Linear systems and determinants, which NumPy computes in float64 whatever their type
 
 
 def _matrices(a: Any) -> Tensor:

@@ -1,8 +1,8 @@
-"""`x[mask]`, without sizes that depend on the data where they can be avoided.
+"""Boolean masks: `x[mask]`, without a data-dependent size where that can be avoided.
 
-A selection is first only a note of its array and its mask. Arithmetic on it works on the whole
-array, a sum leaves the other elements out, and assigning it back is a `where`. So
-`x[mask] = f(x[mask])` fuses like any element-wise code. Any other use gathers the elements.
+At first a *selection* only remembers its array and its mask. Arithmetic on it works on the whole
+array, a sum leaves the other elements out, and assigning it back is a `where`. So `x[mask] =
+f(x[mask])` fuses like any element-wise code. Any other use gathers the elements.
 """
 
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ _REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.nans
 
 
 def true_positions(mask: Tensor) -> Tensor:
-    """In the flattened mask. All that one mask selects shares one size."""
+    """The flat positions where `mask` is true. Equal masks share them, and so share a size."""
     trace = current()
     if (mask := trace.canonical(mask)) not in trace.positions:
         trace.positions[mask] = sorting.flat_nonzero(mask.reshape((mask.size,)))
@@ -50,7 +50,7 @@ def _expanded(mask: Tensor, rank: int) -> Tensor:
 
 
 class _Selection(Storage):
-    """`whole[mask]`, where the mask has the shape of the leading axes."""
+    """The lazy storage of `whole[mask]`, where the mask has the shape of the leading axes."""
 
     def __init__(self, whole: Tensor, mask: Tensor) -> None:
         self.whole, self.mask = whole, current().canonical(mask)
@@ -90,7 +90,7 @@ def select(whole: Tensor, mask: Tensor) -> Tracer:
 
 
 def _selection(value: Any, mask: Tensor | None = None, rank: int = 0) -> _Selection | None:
-    """The selection that `value` is: with this mask and rank, if they are given."""
+    """The selection behind `value`, if it has one, with this mask and rank if they are given."""
     memory = value.memory if isinstance(value, Tracer) else None
     if not (isinstance(memory, _Selection) and memory.is_intact):
         return None
@@ -101,7 +101,7 @@ def _selection(value: Any, mask: Tensor | None = None, rank: int = 0) -> _Select
 def call_on_selections(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Tracer | None:
-    """The result of a call on selections, if it can be had without gathering them."""
+    """The result of a call on selections, or None if it needs their elements gathered."""
     first = next(filter(None, map(_selection, args)), None)
     if first is None or "copy" in kwargs or list(symbolic_parts([*kwargs.values()])):
         return None
@@ -135,7 +135,7 @@ def _reduce(function: Any, x: _Selection, axis: Any = None, **options: Any) -> T
 
 
 def update(target: Any, value: Any) -> bool:
-    """`target[...] = value` if both are selections by one mask, as in `x[mask] *= 2`."""
+    """Do `target[...] = value` if both are selections by one mask, and tell whether they are."""
     old = _selection(target)
     if old is None or (new := _selection(value, old.mask, old.rank)) is None:
         return False

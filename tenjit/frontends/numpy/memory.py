@@ -1,9 +1,10 @@
 """NumPy's mutable, aliasing memory on top of a functional graph.
 
-A `Storage` holds the tensor that is its present content. A `StorageView` knows how to read its part out
-of its parent and how to put it back, so a write through any alias is seen by all the others.
+A `Storage` holds the tensor that is an array's present content, and a write replaces that tensor. A
+`StorageView` knows how to read its part of its parent and how to put it back, so a write through
+any view is seen by all the others.
 
-Memory that depends on no input is *known*: it is a real array, on which NumPy itself works until
+Memory that depends on no input is *constant*: it is a real array, on which NumPy itself works until
 a run-time value is written into it.
 """
 
@@ -23,7 +24,7 @@ Memory: TypeAlias = "Storage | StorageView"
 
 
 def as_constant(array: Array) -> Tensor:
-    """A snapshot of `array`. One repeated element, as from `np.zeros`, is stored once."""
+    """A graph constant with a copy of `array`. A splat, as from `np.zeros`, is stored once."""
     graph, type = current().graph, TensorType(array.shape, array.dtype)
     if array.size > 1:
         bits = array.view(f"u{array.itemsize}")
@@ -62,21 +63,22 @@ class Storage:
         content: Tensor | Array | Callable[[], Tensor],
         contiguous: bool = False,
     ) -> None:
-        """A callable `content` is asked for when first read."""
+        """`content` may be a function, which is called when the content is first read."""
         self._shape, self.dtype, self._content = shape, dtype, content
         #: Whether NumPy's array would certainly be row-major.
         self.contiguous = contiguous
-        #: Whether a view was made that exists only because it is row-major.
+        #: Whether a reshape of it was taken for a view, which holds only if it is row-major.
         self.reshaped = False
-        #: Each write, or None for one that we know only by the content that it left.
+        #: Each write so far. None stands for one that cannot be repeated by indexing.
         self.writes: list[IndexedWrite | None] = []
-        #: Where the real array is found, if there is one.
+        #: The source of the real array, if there is one.
         self.source: Any = None
-        #: Whether that is in the other byte order, and whether the function has seen our dtype.
+        #: Whether that is in the other byte order, and whether the function read our dtype.
         self.is_swapped = self.dtype_was_read = False
         self.load = content if callable(content) else None
-        #: The buffers that may be this same memory, itself included.
+        #: The storages that may be this same memory, itself included.
         self.aliases = [self]
+        #: The line of a write to an alias, which may or may not have changed this too.
         self.stale_since: str | None = None
         self._snapshot: tuple[bytes, Tensor] | None = None
 
@@ -98,7 +100,8 @@ class Storage:
         return self._content if isinstance(self._content, np.ndarray) else None
 
     def may_alias(self, other: Storage) -> None:
-        """Whether NumPy copies or not depends on strides, so after a write only one is usable."""
+        """Record that NumPy may or may not have copied `other` to make this, depending on strides.
+        A write to either then makes the other stale, and using that is refused."""
         self.aliases = other.aliases
         self.aliases.append(self)
 
@@ -134,7 +137,7 @@ class Storage:
                 alias.stale_since = user_line()
 
     def restart(self) -> None:
-        """Forget the graph, whose writes have been made in the real array."""
+        """Forget the graph at a graph break, which has made the writes in the real array."""
         self.writes, self._snapshot = [], None
         if self.load and not isinstance(self._content, np.ndarray):
             self._content = self.load
@@ -142,7 +145,7 @@ class Storage:
 
 
 class StorageView:
-    """A part or a rearrangement of other memory."""
+    """A part or a rearrangement of a storage, or of another view."""
 
     def __init__(
         self,
@@ -151,12 +154,13 @@ class StorageView:
         put: Callable[[Tensor, Tensor], Tensor] | None,
         contiguous: bool = False,
     ) -> None:
-        """`put(whole, part)` gives `whole` with `part` in place; without it, this is read-only."""
+        """`get(whole)` reads the part. `put(whole, part)` returns `whole` with the part replaced,
+        and is None for a read-only view."""
         self.parent, self._get, self._put = parent, get, put
         self.storage: Storage = parent.storage
         self.dtype: DType = parent.dtype
         self.contiguous: bool = contiguous and parent.contiguous
-        #: NumPy's own view, if the parent was known.
+        #: NumPy's own view, if the parent was constant.
         self.array: Array | None = None
         self._last: tuple[Tensor, Tensor] | None = None
 

@@ -1,4 +1,8 @@
-"""Python's operators on traced values and sizes. Importing this file defines them."""
+"""Python's operators on tracers and sizes. Importing this file adds them to the classes.
+
+`_operate` chooses among three meanings: the algebra of sizes, Python's arithmetic on numbers, and
+NumPy's ufuncs.
+"""
 
 import operator
 from collections.abc import Iterator
@@ -60,111 +64,11 @@ _UNARY: dict[str, np.ufunc] = {
 _UFUNCS = _ARITHMETIC | _COMPARISONS | _UNARY
 
 
-def _product(a: Dim, b: Dim) -> Dim:
-    """Python's integers have no bound, and a compiled size has."""
-    result, trace = a * b, current()
-    if trace.depends_on_data(result):
-        return result
-    if abs(value_of(result, dict.fromkeys(dims.variables(result), 1 << 31))) > 1 << 62:
-        largest = dims.maximum(result, -result)
-        if not trace.at_most(largest, 1 << 62):
-            return trace.specialize(result)
-    return result
-
-
-def _on_sizes(name: str, a: Dim, b: Dim = 0) -> Any:
-    """An operator on integers, of which one at least is symbolic."""
-    trace, function = current(), getattr(operator, f"__{name}__")
-    match name:
-        case "add" | "sub":
-            return SymInt.of(function(a, b))
-        case "neg" | "pos":
-            return SymInt.of(-a if name == "neg" else a)
-        case "abs":
-            return SymInt.of(dims.maximum(a, -a))
-        case "invert":
-            return SymInt.of(-a - 1)
-        case "mul":
-            return SymInt.of(_product(a, b))
-        case "floordiv" | "mod" if trace.at_most(1, b):
-            return SymInt.of(function(a, b))
-        case "pow" if b == 2:
-            return SymInt.of(_product(a, a))
-        case "eq" | "ne":
-            return trace.equal(a, b) == (name == "eq")
-        case "le" | "gt":
-            return trace.at_most(a, b) == (name == "le")
-        case "ge" | "lt":
-            return trace.at_most(b, a) == (name == "ge")
-    return function(trace.specialize(a), trace.specialize(b))
-
-
-def _as_run_time_number(value: Any) -> Any:
-    """A size that depends on the data has no example to answer questions with."""
-    if isinstance(value, SymInt) and current().depends_on_data(value.dim):
-        return Tracer(call(np.int64, value).memory, ValueKind.PYTHON)
-    return value
-
-
-def _on_numbers(name: str, *operands: Any) -> Any:
-    """Python's arithmetic. Where NumPy's would differ, the call fails."""
-    if name not in ("and", "or", "xor"):  # Python counts with its bools.
-        operands = tuple(
-            call(np.int64, x) if isinstance(x, Tracer) and x.dtype == bool else x for x in operands
-        )
-    trace, first, last = current(), operands[0], operands[-1]
-    is_huge = any(type(x) is int and abs(x) >> 63 for x in operands)
-    if is_huge and name not in _COMPARISONS and not trace.current_op:
-        return trace.graph_break(getattr(operator, f"__{name}__"), operands, {})
-    if name in ("truediv", "floordiv", "mod"):
-        if isinstance(last, Tracer):
-            trace.check(as_tensor(call(np.not_equal, last, 0)), "division by zero")
-        elif not last:
-            raise input_error(ZeroDivisionError, f"{user_line()}: division by zero")
-    if name == "pow" and not any(isinstance(promotes_as(x), float) for x in operands):
-        if isinstance(last, Tracer):  # A negative power of an int is a float.
-            trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {NEEDS_PYTHON}")
-            operands = first, call(np.maximum, last, 0)
-        elif last < 0:
-            operands = first, last * 1.0
-    result = call(_UFUNCS[name], *operands)
-    for holds, message in _conditions(name, operands, result):
-        trace.check(as_tensor(holds), message)
-    return Tracer(result.memory, ValueKind.PYTHON)
-
-
-def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[tuple[Any, str]]:
-    """What must hold for NumPy's `result` to be Python's."""
-    if name == "pow" and result.dtype.kind == "f" and not _is_safe_power(*operands):
-        base, power = (call(np.float64, x) for x in operands)
-        excused = ~(np.isfinite(base) & np.isfinite(power))
-        yield excused | (base != 0) | (power >= 0), "division by zero"
-        yield excused | ~np.isinf(result), "the power is too large for a float"
-        yield excused | ~np.isnan(result), f"the power {NEEDS_PYTHON}"
-    elif result.dtype.kind == "i" and name not in ("and", "or", "xor", "mod", "pos", "invert"):
-        wide = [call(np.float64, x) for x in operands]
-        if name in ("lshift", "rshift"):
-            yield wide[1] >= 0, f"the shift {NEEDS_PYTHON}"
-            size = wide[0] * 2 ** wide[1] if name == "lshift" else wide[0]
-        else:
-            size = call(_UFUNCS[name], *wide)
-        yield abs(size) < 2.0**62, f"the integer {NEEDS_PYTHON}"
-
-
-def _is_safe_power(base: Any, power: Any) -> bool:
-    """Such as `size**-0.5` and `0.9**step`, which a guard on the size settles."""
-    if isinstance(base, Tracer) or isinstance(power, Tracer):
-        return False
-    if isinstance(base, SymInt):
-        return not isinstance(power, SymInt) and abs(power) <= 8 and operator.gt(base, 0)
-    return 0 < base <= 1 and power >= 0
-
-
 def _operate(name: str, *operands: Any) -> Any:
     function, trace = getattr(operator, f"__{name}__"), current()
     if any(issubclass(type(x), StandIn) for x in operands):
         if any(isinstance(x, SymInt) or is_python_number(x) for x in operands):
-            return NotImplemented  # As a number would, so that the object gets its turn.
+            return NotImplemented  # As a number would, so that the object is asked next.
         if any(
             issubclass(type(x), StandIn) and type(x)._for_numpy(x) is NotImplemented
             for x in operands
@@ -203,6 +107,106 @@ def _operate(name: str, *operands: Any) -> Any:
             return call(np.square, operands[0])
         return call(_UFUNCS[name], *operands)
     return _on_numbers(name, *operands)
+
+
+def _product(a: Dim, b: Dim) -> Dim:
+    """`a * b`, guarded against overflow: Python's ints have no bound, but a compiled size has."""
+    result, trace = a * b, current()
+    if trace.depends_on_data(result):
+        return result
+    if abs(value_of(result, dict.fromkeys(dims.variables(result), 1 << 31))) > 1 << 62:
+        largest = dims.maximum(result, -result)
+        if not trace.at_most(largest, 1 << 62):
+            return trace.specialize(result)
+    return result
+
+
+def _on_sizes(name: str, a: Dim, b: Dim = 0) -> Any:
+    """Apply an operator to ints, of which at least one is symbolic."""
+    trace, function = current(), getattr(operator, f"__{name}__")
+    match name:
+        case "add" | "sub":
+            return SymInt.of(function(a, b))
+        case "neg" | "pos":
+            return SymInt.of(-a if name == "neg" else a)
+        case "abs":
+            return SymInt.of(dims.maximum(a, -a))
+        case "invert":
+            return SymInt.of(-a - 1)
+        case "mul":
+            return SymInt.of(_product(a, b))
+        case "floordiv" | "mod" if trace.at_most(1, b):
+            return SymInt.of(function(a, b))
+        case "pow" if b == 2:
+            return SymInt.of(_product(a, a))
+        case "eq" | "ne":
+            return trace.equal(a, b) == (name == "eq")
+        case "le" | "gt":
+            return trace.at_most(a, b) == (name == "le")
+        case "ge" | "lt":
+            return trace.at_most(b, a) == (name == "ge")
+    return function(trace.specialize(a), trace.specialize(b))
+
+
+def _as_run_time_number(value: Any) -> Any:
+    """Make a data-dependent size a traced number, as it has no hint to compare with."""
+    if isinstance(value, SymInt) and current().depends_on_data(value.dim):
+        return Tracer(call(np.int64, value).memory, ValueKind.PYTHON)
+    return value
+
+
+def _on_numbers(name: str, *operands: Any) -> Any:
+    """Apply an operator to Python numbers, with checks that fail where NumPy's result differs."""
+    if name not in ("and", "or", "xor"):  # Python's arithmetic takes bools for ints.
+        operands = tuple(
+            call(np.int64, x) if isinstance(x, Tracer) and x.dtype == bool else x for x in operands
+        )
+    trace, first, last = current(), operands[0], operands[-1]
+    is_huge = any(type(x) is int and abs(x) >> 63 for x in operands)
+    if is_huge and name not in _COMPARISONS and not trace.current_op:
+        return trace.graph_break(getattr(operator, f"__{name}__"), operands, {})
+    if name in ("truediv", "floordiv", "mod"):
+        if isinstance(last, Tracer):
+            trace.check(as_tensor(call(np.not_equal, last, 0)), "division by zero")
+        elif not last:
+            raise input_error(ZeroDivisionError, f"{user_line()}: division by zero")
+    if name == "pow" and not any(isinstance(promotes_as(x), float) for x in operands):
+        if isinstance(last, Tracer):  # A negative power of an int is a float.
+            trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {NEEDS_PYTHON}")
+            operands = first, call(np.maximum, last, 0)
+        elif last < 0:
+            operands = first, last * 1.0
+    result = call(_UFUNCS[name], *operands)
+    for holds, message in _conditions(name, operands, result):
+        trace.check(as_tensor(holds), message)
+    return Tracer(result.memory, ValueKind.PYTHON)
+
+
+def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[tuple[Any, str]]:
+    """What must hold for NumPy's `result` to be Python's, each with its message."""
+    if name == "pow" and result.dtype.kind == "f" and not _is_safe_power(*operands):
+        base, power = (call(np.float64, x) for x in operands)
+        excused = ~(np.isfinite(base) & np.isfinite(power))
+        yield excused | (base != 0) | (power >= 0), "division by zero"
+        yield excused | ~np.isinf(result), "the power is too large for a float"
+        yield excused | ~np.isnan(result), f"the power {NEEDS_PYTHON}"
+    elif result.dtype.kind == "i" and name not in ("and", "or", "xor", "mod", "pos", "invert"):
+        wide = [call(np.float64, x) for x in operands]
+        if name in ("lshift", "rshift"):
+            yield wide[1] >= 0, f"the shift {NEEDS_PYTHON}"
+            size = wide[0] * 2 ** wide[1] if name == "lshift" else wide[0]
+        else:
+            size = call(_UFUNCS[name], *wide)
+        yield abs(size) < 2.0**62, f"the integer {NEEDS_PYTHON}"
+
+
+def _is_safe_power(base: Any, power: Any) -> bool:
+    """Whether the power needs no run-time check, like `size**-0.5` or `0.9**step`."""
+    if isinstance(base, Tracer) or isinstance(power, Tracer):
+        return False
+    if isinstance(base, SymInt):
+        return not isinstance(power, SymInt) and abs(power) <= 8 and operator.gt(base, 0)
+    return 0 < base <= 1 and power >= 0
 
 
 def _define_operators(name: str) -> None:

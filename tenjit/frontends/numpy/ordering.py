@@ -1,7 +1,4 @@
-"""Sorting, and what is read off sorted values: quantiles, bins and interpolation.
-
-Finding and counting elements. Most of these results have a size that depends on the data.
-"""
+"""Sorting, searching and counting: `sort`, quantiles, `interp`, `nonzero`, `unique`, histograms."""
 
 from functools import partial
 from typing import Any
@@ -36,7 +33,7 @@ from tenjit.frontends.numpy.tracers import SymInt, Tracer, as_dim, call, is_pyth
 
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
-    """Stable, whatever the kind."""
+    """The sort is stable, whatever `kind` asks for."""
     x, axis = flat_if_none(a, axis if axis is None else as_axis(axis, np.ndim(a)))
     return Tracer.owning(sorting.sort(x, axis))
 
@@ -47,7 +44,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 
 
 def _partition(function: Any, a: Any, kth: Any, axis: Any = -1) -> Tracer:
-    """A sorted array is partitioned at every position."""
+    """Sort fully, as a sorted array is partitioned at every position."""
     x, along = flat_if_none(a, axis)
     for position in map(as_dim, as_sequence(kth)):
         reach = dims.maximum(position + 1, -position) * dims.minimum(x.size, 1)
@@ -130,8 +127,11 @@ def interp(
     return np.where(x > xp[-1], fp[-1] if right is None else right, result)[()]
 
 
+# Quantiles
+
+
 class _Sorted:
-    """The values along some axes, sorted along one last axis, where NaN comes last."""
+    """The values along some axes, gathered into one last axis and sorted, with NaN last."""
 
     def __init__(self, a: Any, axis: Any, skip_nan: bool) -> None:
         x = as_tensor(a)
@@ -150,7 +150,7 @@ class _Sorted:
         return np.take_along_axis(self._values, places.astype(INT64), -1)
 
     def finish(self, found: Any, shape: tuple[Any, ...], keepdims: bool) -> Tracer:
-        """From a last axis of quantiles to leading axes of `shape`."""
+        """Move the last axis of `found`, which runs over quantiles, to leading axes of `shape`."""
         found = np.where(self._is_nan, np.nan, found) if found.dtype in FLOATS else found
         result: Tensor = np.moveaxis(found, -1, 0).reshape((*shape, *found.shape[:-1])).tensor
         kept = [len(shape) + axis for axis in self._axes if keepdims]
@@ -195,7 +195,7 @@ def _quantile(
 ) -> Tracer:
     expect("method", method, *_ROUNDINGS)
     x, shares = as_array(a), as_array(q)
-    # NumPy checks a known `q`, and its releases differ in the result's type.
+    # NumPy checks a constant `q`, and its releases differ in the result's type.
     sample = (
         q if not isinstance(q, Tracer | SymInt) and shares.tensor.constant is not None else None
     )
@@ -206,7 +206,9 @@ def _quantile(
     dtype = function(np.zeros(2, x.dtype), sample, method=method).dtype
     values, share = _Sorted(x, axis, skip_nan), shares.astype(FLOAT64).reshape(-1) / whole
     place = _ROUNDINGS[method](np.maximum(values.count - 1, 0) * share)
-    below = np.where((share >= 0) & (share <= 1), np.floor(place), 2.0**62)  # It fails the call.
+    below = np.where(
+        (share >= 0) & (share <= 1), np.floor(place), 2.0**62
+    )  # Out of range, to fail.
     found = values.at(below)
     if method in ("linear", "midpoint"):
         high = values.at(np.minimum(below + 1, np.maximum(values.count - 1, 0)))
@@ -223,12 +225,16 @@ FUNCTIONS[np.nanquantile] = partial(_quantile, np.nanquantile, 1, True)
 FUNCTIONS[np.nanpercentile] = partial(_quantile, np.nanpercentile, 100, True)
 
 
+# Finding and counting, where most results have a data-dependent size
+
+
 @implements(np.flatnonzero)
 def flatnonzero(a: Any) -> Tracer:
     return Tracer.owning(true_positions(as_tensor(a, BOOL)))
 
 
 def _digits(places: Tensor, shape: tuple[Dim, ...]) -> tuple[Tracer, ...]:
+    """Flat positions as one array of indices for each axis of `shape`."""
     digits = []
     for size in reversed(shape[1:]):
         digits.append(fn.rem(places, size))
@@ -315,10 +321,8 @@ def _edges(x: Any, bins: Any, limits: Any) -> Any:
     x.tensor.graph.require_at_most(1, as_dim(bins), "the number of bins must be positive")
     if limits is None:
         # With no values, the range is from 0 to 1.
-        spare = call(np.arange, 2).astype(x.dtype)[
-            : SymInt.of(2 - 2 * dims.minimum(x.tensor.size, 1))
-        ]
-        values = np.concatenate([x, spare])
+        spare = SymInt.of(2 - 2 * dims.minimum(x.tensor.size, 1))
+        values = np.concatenate([x, call(np.arange, 2).astype(x.dtype)[:spare]])
         first, last = values.min(), values.max()
     else:
         first, last = limits
@@ -335,11 +339,12 @@ def _edges(x: Any, bins: Any, limits: Any) -> Any:
 
 
 def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) -> Any:
-    """Counts of points, with one column of coordinates for each axis. Outliers get spare bins."""
+    """Count the points in each bin. `columns` holds their coordinates along each axis. Points
+    outside the edges go to spare bins, which are cut off."""
     place: Any = 0
     for x, bounds in zip(columns, edges):
         bin = np.searchsorted(bounds, x, "right") - (x == bounds[-1])
-        # Edges out of order, or NaN, as NaN among the values makes them, fail the call.
+        # Edges that are out of order fail the call. So do NaN edges, which NaN values cause.
         bin = np.where((bounds[:-1] <= bounds[1:]).all(), bin, -1)
         place = place * (bounds.size + 1) + Tracer.owning(
             fn.check_index(forbid_negative(as_tensor(bin)), as_dim(bounds.size + 1))
@@ -378,12 +383,8 @@ def histogram2d(
     columns = list(call(np.stack, [x, y]))
     each = bins if isinstance(bins, list | tuple) and len(bins) == 2 else (bins, bins)
     limits = (None, None) if range is None else range
-    edges = [
-        _edges(
-            column if ends is None and 0 not in column.memory.shape else column.astype(FLOAT64),
-            count,
-            ends,
-        )
-        for column, count, ends in zip(columns, each, limits)
-    ]
+    edges = []
+    for column, count, ends in zip(columns, each, limits):
+        has_own_range = ends is None and 0 not in column.memory.shape
+        edges.append(_edges(column if has_own_range else column.astype(FLOAT64), count, ends))
     return _binned(columns, edges, weights, density).astype(FLOAT64), *edges

@@ -1,4 +1,4 @@
-"""`tenjit.QuantizedArray`."""
+"""`tenjit.QuantizedArray`: weights in GGUF's block formats, for NumPy functions."""
 
 import math
 import operator
@@ -33,7 +33,7 @@ class QuantizedArray:
 
     def __init__(self, data: Any, format: str, shape: Sequence[int] | None = None) -> None:
         """`data` holds the blocks as GGUF does, and must not change afterwards. `shape` is that of
-        the values; without it, each row of `data` is one of theirs."""
+        the values; without it, each row of `data` holds one row of values."""
         self.format = str(getattr(format, "name", format)).lower()
         if (layout := FORMATS.get(self.format)) is None:
             raise UnsupportedError(f"the format {format!r} is not among {', '.join(FORMATS)}")
@@ -86,7 +86,7 @@ class QuantizedArray:
         return Planes(layout.bits, layout.zero, arrays)
 
     def _traced(self) -> Tracer:
-        """What a traced function sees in its place. It is unpacked only if it is used."""
+        """The tracer that stands for this array, whose blocks are unpacked only if it is used."""
         whole = Storage(self.shape, FLOAT32, lambda: self._planes.trace(current().graph), True)
         return Tracer(StorageView(whole, lambda tensor: tensor, None, contiguous=True))
 

@@ -1,9 +1,4 @@
-"""Reductions and running totals, and their variants that skip NaN.
-
-Means, spreads and norms.
-
-Finite differences, and their inverse.
-"""
+"""Functions along an axis: reductions, running totals, statistics and finite differences."""
 
 import operator
 from functools import partial
@@ -23,6 +18,7 @@ from tenjit.frontends.numpy.conversion import (
     as_array,
     as_axes,
     as_axis,
+    as_axis_list,
     as_sequence,
     as_tensor,
     expect,
@@ -51,7 +47,7 @@ def _operand(ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[Tensor, ops.Kind]:
 
 
 def _reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
-    """A ufunc lets a scalar pass for having one axis."""
+    """The axes to reduce. NumPy lets a scalar be reduced along axis 0 or -1."""
     return () if not rank and axis in (0, -1) else tuple(as_axes(axis, rank))
 
 
@@ -86,6 +82,8 @@ def _accumulate(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) ->
 
 
 def _register(ufunc: np.ufunc, *functions: Any) -> None:
+    """Register the reduction by `ufunc` for `functions`, `ufunc.reduce` and `ufunc.accumulate`."""
+
     def method(array: Any, axis: Any = 0, dtype: Any = None, **options: Any) -> Any:
         return _reduce(ufunc, array, axis, dtype, **options)
 
@@ -142,15 +140,16 @@ def _cumulative(
     if axis is None and np.ndim(x) > 1:
         raise ValueError("an array with more than one axis needs axis=")
     totals = _accumulate(ufunc, x, axis, dtype)
-    widths = [
-        (int(include_initial and n == as_axis(axis or 0, totals.ndim)), 0)
-        for n in range(totals.ndim)
-    ]
+    padded = as_axis(axis or 0, totals.ndim) if include_initial else None
+    widths = [(int(n == padded), 0) for n in range(totals.ndim)]
     return call(np.pad, totals, widths, constant_values=ufunc.identity)
 
 
 FUNCTIONS[np.cumulative_sum] = partial(_cumulative, np.add)
 FUNCTIONS[np.cumulative_prod] = partial(_cumulative, np.multiply)
+
+
+# Reductions that skip NaN
 
 
 def _without_nan(a: Any, replacement: float) -> Any:
@@ -178,7 +177,7 @@ def _nan_extreme(
     nothing = as_tensor(np.isnan(x).all(axis, keepdims=keepdims))
     if result.dtype in FLOATS:
         return Tracer.result(fn.where(nothing, np.nan, result.tensor))
-    # NumPy raises for a slice of nothing but NaN, and an index check is what a kernel can fail.
+    # NumPy raises for a slice of nothing but NaN, and a kernel can fail only by an index check.
     count = dims.product(x.memory.shape[n] for n in as_axes(axis, x.ndim))
     return Tracer.result(fn.check_index(fn.where(nothing, count, result.tensor), count))
 
@@ -189,8 +188,11 @@ FUNCTIONS[np.nanargmax] = partial(_nan_extreme, np.argmax, -np.inf)
 FUNCTIONS[np.nanargmin] = partial(_nan_extreme, np.argmin, np.inf)
 
 
+# Means, variances and norms
+
+
 class _Observations:
-    """The elements that a statistic is taken of, in the type that it is computed in."""
+    """The elements that a statistic counts, in the type that it is computed in."""
 
     def __init__(self, a: Any, axis: Any, dtype: Any, where: Any, skip_nan: bool) -> None:
         x = as_tensor(a)
@@ -278,7 +280,7 @@ def average(
     if w.ndim != x.ndim:
         if axis is None:
             raise TypeError("an axis must be given when the shapes of a and weights differ")
-        named = [as_axis(n, x.ndim) for n in as_sequence(axis)]
+        named = as_axis_list(axis, x.ndim)
         w = np.moveaxis(w[(..., *[None] * (x.ndim - w.ndim))], range(w.ndim), named)
     dtype = np.result_type(x.dtype, w.dtype, *([] if x.dtype in FLOATS else [FLOAT64]))
     x, w = x.astype(dtype), np.broadcast_to(w, x.shape).astype(dtype)
@@ -317,6 +319,11 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = FLOAT64
     return (covariance / deviation[:, None] / deviation).clip(-1, 1)
 
 
+def _as_floats(a: Any) -> Any:
+    x = as_array(a)
+    return x if x.dtype in FLOATS else x.astype(FLOAT64)
+
+
 def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: bool) -> Any:
     if isinstance(ord, str):
         raise ValueError(f"vectors have no norm {ord!r}")
@@ -331,8 +338,8 @@ def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: bool) -> Any:
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = x if (x := as_array(x)).dtype in FLOATS else x.astype(FLOAT64)
-    axes = [as_axis(n, x.ndim) for n in (range(x.ndim) if axis is None else as_sequence(axis))]
+    x = _as_floats(x)
+    axes = as_axis_list(axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError("a norm is taken along one or two axes")
     if ord is None or ord in ((2,) if len(axes) == 1 else ("fro", "f")):
@@ -347,13 +354,15 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    x = x if (x := as_array(x)).dtype in FLOATS else x.astype(FLOAT64)
-    return _vector_norm(x, ord, axis, keepdims)
+    return _vector_norm(_as_floats(x), ord, axis, keepdims)
 
 
 FUNCTIONS[np.linalg.matrix_norm] = lambda x, *, keepdims=False, ord="fro": norm(
     x, ord, (-2, -1), keepdims
 )
+
+
+# Finite differences, and their inverse
 
 
 @implements(np.diff)
@@ -377,7 +386,7 @@ FUNCTIONS[np.ediff1d] = lambda ary: diff(as_array(ary).ravel())
 
 
 def _derivative(f: Any, spacing: Any, edge_order: int) -> Any:
-    """Along the last axis: the slopes of the parabolas through each three neighbours."""
+    """The derivative along the last axis, from the parabola through each three neighbours."""
     size, message = f.memory.shape[-1], f"a gradient needs more than {edge_order} element(s)"
     f.tensor.graph.require_at_most(edge_order + 1, size, message)
     if np.ndim(spacing):
@@ -395,7 +404,7 @@ def _derivative(f: Any, spacing: Any, edge_order: int) -> Any:
 
 @implements(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
-    x = x if (x := as_array(f)).dtype in FLOATS else x.astype(FLOAT64)
+    x = _as_floats(f)
     axes = range(x.ndim) if axis is None else as_sequence(axis)
     spacings = varargs or (1.0,)
     if len(spacings) == 1 and not np.ndim(spacings[0]):

@@ -1,7 +1,4 @@
-"""Functions that rearrange an array, most of them as views.
-
-Functions that join, split and repeat arrays.
-"""
+"""Functions that rearrange arrays: reshapes and other views, then joins, splits and repeats."""
 
 import itertools
 import operator
@@ -23,6 +20,7 @@ from tenjit.frontends.numpy.conversion import (
     as_array,
     as_axes,
     as_axis,
+    as_axis_list,
     as_sequence,
     as_shape,
     as_tensor,
@@ -46,7 +44,7 @@ FUNCTIONS[np.isrealobj] = lambda x: True
 
 
 def _reshaped(x: Tracer, shape: Shape, needs_contiguous: bool) -> Tracer:
-    """A view where NumPy's certainly is one. Otherwise it may be either, and is marked so."""
+    """A view where NumPy would certainly make one, or else a copy that `may_alias` its source."""
     if needs_contiguous and not x.memory.contiguous:
         result = Tracer.owning(x.tensor.reshape(shape))
         if x.kind is ValueKind.ARRAY:
@@ -91,9 +89,7 @@ def ascontiguousarray(a: Any, dtype: Any = None) -> Tracer:
 @implements(np.transpose)
 def transpose(a: Any, axes: Any = None) -> Tracer:
     x = as_array(a)
-    order = [
-        as_axis(n, x.ndim) for n in (range(x.ndim)[::-1] if axes is None else as_sequence(axes))
-    ]
+    order = as_axis_list(axes, x.ndim)[:: -1 if axes is None else 1]
     back = sorted(range(len(order)), key=order.__getitem__)
     return x.viewed(
         lambda whole: whole.transpose(order),
@@ -208,9 +204,7 @@ FUNCTIONS[np.linalg.diagonal] = lambda x, *, offset=0: diagonal(x, offset, -2, -
 @implements(np.lib.stride_tricks.sliding_window_view)
 def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Tracer:
     array, window = as_array(x), as_shape(window_shape)
-    axes = [
-        as_axis(n, array.ndim) for n in (range(array.ndim) if axis is None else as_sequence(axis))
-    ]
+    axes = as_axis_list(axis, array.ndim)
 
     def get(whole: Tensor) -> Tensor:
         for n, length in zip(axes, window, strict=True):
@@ -235,6 +229,9 @@ FUNCTIONS[np.ix_] = lambda *args: meshgrid(
     indexing="ij",
     sparse=True,
 )
+
+
+# Joining, splitting and repeating
 
 
 @implements(np.concatenate)
@@ -396,7 +393,7 @@ def block(arrays: Any) -> Any:
 
 @implements(np.apply_along_axis)
 def apply_along_axis(func1d: Any, axis: Any, arr: Any, *args: Any, **kwargs: Any) -> Any:
-    """Unrolled, like any loop."""
+    """The loop over the other axes is unrolled."""
     axis = as_axis(axis, np.ndim(arr))
     x = moveaxis(arr, axis, -1)
     outer = tuple(map(operator.index, x.shape[:-1]))

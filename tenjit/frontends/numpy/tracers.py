@@ -1,4 +1,4 @@
-"""What a traced function holds in place of arrays, Python floats and sizes."""
+"""Tracers, which traced code holds in place of arrays and numbers, and `SymInt` for sizes."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class ValueKind(Enum):
-    """What the value would be outside a trace."""
+    """What a tracer would be outside the trace."""
 
     ARRAY = "an ndarray"
     SCALAR = "a NumPy scalar"
@@ -40,7 +40,7 @@ class ValueKind(Enum):
 
 
 class Symbolic:
-    """A value that takes over the NumPy calls that it is an argument of."""
+    """The base of `Tracer` and `SymInt`. It takes over any NumPy call that it is passed to."""
 
     #: Its class outside a trace.
     real_type: type
@@ -54,7 +54,7 @@ class Symbolic:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Only the user's code is told the real one: ours has to tell tracers from arrays."""
+        """The real class for the user's `isinstance`, but the tracer's own class for ours."""
         frame = sys._getframe(1)
         if frame.f_code.co_name == "__getattribute__":
             frame = sys._getframe(2)
@@ -74,9 +74,9 @@ class Symbolic:
 
 
 class Tracer(Symbolic):
-    """An array or a number, with NumPy's interface."""
+    """A traced array or number, with NumPy's interface. Its `memory` holds its tensor."""
 
-    #: The `ViewCall` of a view, or where the real value is found.
+    #: For a view, the `ViewCall` that made it. For an input, the source of the real value.
     origin: Any = None
 
     def __new__(cls, memory: Memory, kind: ValueKind = ValueKind.ARRAY) -> Tracer:
@@ -97,15 +97,18 @@ class Tracer(Symbolic):
     def owning(
         cls, tensor: Tensor, kind: ValueKind = ValueKind.ARRAY, contiguous: bool = False
     ) -> Tracer:
+        """A tracer with new storage, which holds `tensor`."""
         return cls(Storage(tensor.shape, tensor.dtype, tensor, contiguous or tensor.rank < 2), kind)
 
     @classmethod
     def result(cls, tensor: Tensor) -> Tracer:
-        """What a ufunc or a reduction gives: a NumPy scalar if it has no axes."""
+        """The same for the result of a ufunc or a reduction, which is a scalar if it has no
+        axes."""
         return cls.owning(tensor, ValueKind.ARRAY if tensor.rank else ValueKind.SCALAR)
 
     @classmethod
     def wrapping(cls, array: Array) -> Tracer:
+        """A tracer for a constant array."""
         return cls(Storage(array.shape, array.dtype, array, array.flags.c_contiguous))
 
     def viewed(
@@ -114,6 +117,7 @@ class Tracer(Symbolic):
         put: Callable[[Tensor, Tensor], Tensor] | None,
         contiguous: bool = False,
     ) -> Tracer:
+        """A view of this array. `StorageView` explains `get` and `put`."""
         if self.kind is not ValueKind.ARRAY:
             return Tracer.result(get(self.tensor))
         view = Tracer(StorageView(self.memory, get, put, contiguous))
@@ -133,7 +137,7 @@ class Tracer(Symbolic):
     @property
     def dtype(self) -> DType:
         if (storage := self.memory.storage).is_swapped and is_traced_code(sys._getframe(1)):
-            storage.dtype_was_read = True  # Which may have decided whether to work on a copy.
+            storage.dtype_was_read = True  # The code may choose by it whether to work on a copy.
         return self.memory.dtype
 
     @property
@@ -230,11 +234,11 @@ class Tracer(Symbolic):
     # Python's conversions, which need the value
 
     def _real(self, use: str) -> Any:
-        if (constant := self.memory.constant) is None and (
-            constant := current().concretize(self)
-        ) is None:
+        """The real value. If there is none, refuse, and explain with `use` what needed it."""
+        real = self.memory.constant
+        if real is None and (real := current().concretize(self)) is None:
             self._refuse(use)
-        return constant
+        return real
 
     def _refuse(self, use: str) -> NoReturn:
         advice = "; or name the argument in `static`" if self.kind is ValueKind.PYTHON else ""
@@ -284,11 +288,11 @@ class Tracer(Symbolic):
 
 
 class _Number(Tracer):
-    """A Python number, in which the user's code finds none of an array's attributes."""
+    """A traced Python number, which hides an array's attributes from the user's code."""
 
     def __getattribute__(self, name: str) -> Any:
         if is_traced_code(sys._getframe(1)) and not hasattr(self.real_type, name):
-            raise AttributeError(name)  # `__getattr__` words it.
+            raise AttributeError(name)  # `__getattr__` writes the message.
         return super().__getattribute__(name)
 
     def __getitem__(self, key: Any) -> Any:
@@ -314,7 +318,7 @@ class _FlatIterator:
 
 
 class SymInt(Symbolic):
-    """A Python `int` that is symbolic. What the algebra of sizes cannot express pins it."""
+    """A symbolic Python `int`. An operation that `dims` cannot express specializes it."""
 
     real_type = int
 
@@ -324,6 +328,7 @@ class SymInt(Symbolic):
 
     @staticmethod
     def of(dim: Dim) -> Any:
+        """What the user's code sees for a size: a `SymInt`, or a plain int if it is constant."""
         return SymInt(dim) if isinstance(dim, dims.Expr) else dim
 
     def __index__(self) -> int:
@@ -365,7 +370,7 @@ class SymInt(Symbolic):
 
 
 def as_dim(size: Any) -> Dim:
-    """An integer that only the run computes becomes a size that depends on the data."""
+    """An integer as a size. One that the graph computes becomes a data-dependent size."""
     is_integer = isinstance(size, Tracer) and size.dtype in INTEGERS and not size.ndim
     if is_integer and size.memory.constant is None:
         sizes, tensor = current().sizes, current().canonical(size.tensor)

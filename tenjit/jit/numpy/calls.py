@@ -1,8 +1,8 @@
-"""The copies of Python functions that are traced: the same code, with watched variables.
+"""What happens when traced code calls a Python function, a method written in C, or a builtin.
 
-What the methods that are written in C do to a proxy. Any that is not here runs for real.
-
-The globals and builtins that the copy of a function runs with.
+A Python function is copied: the copy has the same code, but reads its globals, closure and defaults
+through the watcher. A few C methods and builtins are emulated here. Any other C code that meets a
+proxy is a graph break.
 """
 
 import builtins
@@ -19,7 +19,7 @@ from typing import Any
 
 from tenjit.frontends.numpy.context import Abort, current, is_tenjit_code, is_traced_code
 from tenjit.frontends.numpy.tracers import Symbolic, Tracer
-from tenjit.jit.numpy import library, proxies
+from tenjit.jit.numpy import library
 from tenjit.jit.numpy.containers import (
     CONTAINERS,
     ContainerState,
@@ -32,10 +32,17 @@ from tenjit.jit.numpy.containers import (
 )
 from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.library import LibraryStandIn, unwrap_scalar_type
-from tenjit.jit.numpy.proxies import bind, is_instance, named_tuple_proxy, special_method
+from tenjit.jit.numpy.proxies import (
+    bind,
+    get_attribute,
+    is_instance,
+    named_tuple_proxy,
+    set_attribute,
+    special_method,
+)
 from tenjit.jit.numpy.state import BaseWatcher, ObjectState, real, real_type, state_of
 
-#: A traced call takes several frames, so deeper ones are made for real.
+#: A traced call takes several frames, so deeper recursion is a graph break.
 _MAX_CALL_DEPTH = 64
 #: A jitted function that another calls becomes a part of it.
 _INLINED: dict[str, Any] = {
@@ -121,7 +128,8 @@ def _globals_state(watcher: BaseWatcher, variables: dict[str, Any]) -> DictState
 
 
 class WatchedGlobals(dict[str, Any]):
-    """The builtins of a copy. Its globals are empty, so every name is looked up here."""
+    """The `__builtins__` of a copied function. The copy's globals are empty, so Python looks every
+    name up here, where the read gets its guard."""
 
     def __init__(self, table: DictState, is_users: bool) -> None:
         super().__init__(__import__=self._import, __build_class__=builtins.__build_class__)
@@ -145,7 +153,8 @@ class WatchedGlobals(dict[str, Any]):
 
 
 def _is_handling_our_fault() -> bool:
-    """Whether real code has rejected a stand-in, where it might have taken the real value."""
+    """Whether the exception being handled is a `TypeError` that a stand-in has caused, and that the
+    real value might not have."""
     error = sys.exception()
     if type(error) is not TypeError or error is _watcher().trace.handled:
         return False
@@ -166,13 +175,13 @@ _ORDINARY = (
     *(object, type, types.ModuleType, types.SimpleNamespace, partial, property, defaultdict),
     *(int, str, float, tuple, *CONTAINERS),
 )
-#: The methods of a container that a plain copy of it would answer otherwise.
+#: The methods of a container that a plain copy of it would answer differently.
 _UNLIKE_A_COPY = {"__repr__", "__reduce__", "__sizeof__"}
 _CACHED = type(functools.cache(int))
 
 
 class CMethod(library.LibraryStandIn):
-    """A method that is written in C, apart from its instance."""
+    """The stand-in for an unbound method that is written in C, such as `list.append`."""
 
     def __init__(self, descriptor: Any) -> None:
         self.__original__ = descriptor
@@ -197,6 +206,7 @@ class CMethod(library.LibraryStandIn):
 
 
 def _construct(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a class. If its `__new__` only allocates, its `__init__` is traced on a new state."""
     watcher, kind = state.watcher, state.source.value
     if library.is_named_tuple(kind) and not library.is_own_code(kind.__new__):
         return named_tuple_proxy(watcher, kind)(*args, **kwargs)
@@ -216,15 +226,15 @@ def _call_partial(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _call_cached(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
-    """`functools.cache` promises to answer alike, so asking it is a read. But the first answer
-    may depend on writes that are still put off."""
+    """Call a `functools.cache` function. It always returns the same, so the call is a read. But its
+    first result may depend on pending writes, and then needs one graph break."""
     watcher, trace = state.watcher, state.watcher.trace
     if not all(map(library.is_constant, (*args, *kwargs.values()))):
         return trace.graph_break(state.proxy, args, kwargs)
-    question = f"{id(state.source.value)}{args}{kwargs}"
-    if (trace.history.has_varied(question) and not trace.is_live) or not watcher.mutated():
+    key = f"{id(state.source.value)}{args}{kwargs}"
+    if (trace.history.has_varied(key) and not trace.is_live) or not watcher.mutated():
         return watcher.guarded_call(operator.call, state, *args, **kwargs)
-    return trace.break_once(question, state.proxy, args, kwargs)
+    return trace.break_once(key, state.proxy, args, kwargs)
 
 
 def _bind_cached(state: ObjectState, instance: Any, owner: Any = None) -> Any:
@@ -253,9 +263,10 @@ def _hash(state: ObjectState) -> int:
     return object.__hash__(state.source.value)
 
 
+#: The emulations, by class and method. Each takes the instance's state in place of `self`.
 _HANDLERS: dict[tuple[type, str], Any] = {
-    **{(kind, "__getattribute__"): proxies.load for kind in _ORDINARY},
-    **{(kind, f"__{verb}attr__"): proxies.store for kind in _ORDINARY for verb in ("set", "del")},
+    **{(kind, "__getattribute__"): get_attribute for kind in _ORDINARY},
+    **{(kind, f"__{verb}attr__"): set_attribute for kind in _ORDINARY for verb in ("set", "del")},
     (types.FunctionType, "__call__"): _call_function,
     (types.FunctionType, "__get__"): lambda state, it, owner=None: bind(state.proxy, it, owner),
     (partial, "__call__"): _call_partial,
@@ -278,6 +289,8 @@ _HANDLERS: dict[tuple[type, str], Any] = {
 
 
 class _Type(LibraryStandIn, type):
+    """The class of the stand-in for `type`."""
+
     def __call__(cls, value: Any, *rest: Any) -> Any:
         if rest:
             return type(value, *rest)
@@ -291,6 +304,8 @@ class _Type(LibraryStandIn, type):
 
 
 class _Super:
+    """The stand-in for `super`."""
+
     def __init__(self, *given: Any) -> None:
         if not given:
             frame = sys._getframe(1)
@@ -309,7 +324,7 @@ class _Super:
 
 
 def _len(value: Any) -> Any:
-    """Unlike the builtin, it can give a symbol."""
+    """`len`, which unlike the builtin can return a symbolic size."""
     if isinstance(value, Tracer) and value.ndim:
         return value.shape[0]
     state = state_of(value)
@@ -333,7 +348,7 @@ def _vars(*value: Any) -> Any:
 
 
 def _evaluate(function: Any, code: Any, /, *scopes: Any, **more: Any) -> Any:
-    """`eval` or `exec`. Given other globals, the code would have the real builtins."""
+    """`eval` or `exec`. With other globals the code would escape the watcher: a graph break."""
     if (scopes and scopes[0] is not None) or more:
         return current().graph_break(function, (code, *scopes), more)
     frame = sys._getframe(1)
@@ -347,7 +362,7 @@ def _issubclass(kind: Any, classes: Any) -> bool:
 
 _TYPE: Any = type.__new__(_Type, "type", (), {"__original__": type})
 
-#: By the `id` of the builtin.
+#: The stand-in for each builtin, by the builtin's `id`.
 BUILTINS: dict[int, Any] = {
     id(isinstance): is_instance,
     id(issubclass): _issubclass,
@@ -361,5 +376,5 @@ BUILTINS: dict[int, Any] = {
     id(exec): partial(_evaluate, exec),
     id(globals): lambda: sys._getframe(1).f_builtins.table.proxy,  # type: ignore[attr-defined]
 }
-#: The builtin for the `id` of each.
+#: The builtin for each stand-in, by the stand-in's `id`.
 ORIGINALS = {id(BUILTINS[id(x)]): x for x in vars(builtins).values() if id(x) in BUILTINS}

@@ -1,7 +1,7 @@
-"""The state of lists, dicts and their like.
+"""The states of lists, dicts and their like, and of the namespaces of objects and classes.
 
-A container is read item by item, so that what a function never looks at costs nothing. A method
-that needs it all *opens* it, and then works on a copy.
+A container is read item by item, so that what a function never looks at needs no guard. A method
+that needs all the items *materializes* the container, and then works on a copy.
 """
 
 import itertools
@@ -20,7 +20,7 @@ _REPLAYED = {
     *("append", "appendleft", "insert", "pop", "popleft", "popitem", "clear", "reverse", "rotate"),
     *("move_to_end", "add", "discard", "__delitem__"),
 }
-#: Those that are replayed by their outcome.
+#: The methods that are replayed by writing the content that they leave.
 _REWRITING = {
     *("sort", "remove", "extendleft", "update", "__setitem__", "__imul__", "__init__", "__ior__"),
     *("__iand__", "__isub__", "__ixor__", "difference_update", "intersection_update"),
@@ -38,18 +38,18 @@ def _refill(container: Any, base: Any, items: list[Any]) -> None:
 class ContainerState(ObjectState):
     def reset(self) -> None:
         super().reset()
-        #: The copy, once it is opened.
+        #: The copy, once the container is materialized.
         self.content: Any = None
 
     def _call(self, method: Any, *arguments: str) -> str:
         return self.watcher.guards.call(method, self.source.variable, *arguments)
 
     def apply(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call a method of the built-in class."""
+        """Call the built-in class's method `name`. If there is an `_on_name` here, that is tried
+        first, and avoids materializing unless it returns `NotImplemented`."""
         self.sync()
-        if (method := getattr(self, f"_on_{name.strip('_')}", None)) and (
-            result := method(*args, **kwargs)
-        ) is not NotImplemented:
+        shortcut = getattr(self, f"_on_{name.strip('_')}", None)
+        if shortcut and (result := shortcut(*args, **kwargs)) is not NotImplemented:
             return result
         content = self.materialize()
         if name not in _REPLAYED and name not in ("__setitem__", "__contains__"):
@@ -62,6 +62,7 @@ class ContainerState(ObjectState):
         return self.proxy if result is content else result
 
     def materialize(self) -> Any:
+        """A built-in container of what traced code sees for each item, after the pending writes."""
         self.sync()
         if self.content is None:
             self.watcher.touch(self)
@@ -74,10 +75,11 @@ class ContainerState(ObjectState):
         raise NotImplementedError
 
     def _rewrite(self) -> None:
+        """Record a write that gives the real container all of the copy's content."""
         raise NotImplementedError
 
     def _measure(self, key: str, function: type | None = None, static: bool = False) -> Any:
-        """Guards the length, or a function of it."""
+        """Read the real length, or `function` of it, under a guard."""
         length, expression = self.base.__len__(self.source.value), self._call(self.base.__len__)
         if function:
             length, expression = function(length), self.watcher.guards.call(function, expression)
@@ -90,11 +92,9 @@ class ContainerState(ObjectState):
         return self.read((MISSING, "keys"), expression, members, self.name_of("keys"), True)
 
     def _on_bool(self) -> bool:
-        return (
-            self._measure("any", bool)
-            if self.content is None and not self.pending
-            else bool(self.materialize())
-        )
+        if self.content is None and not self.pending:
+            return self._measure("any", bool)
+        return bool(self.materialize())
 
 
 def materialized(value: Any) -> Any:
@@ -122,6 +122,7 @@ class DictState(ContainerState):
         return self.materialize().get(key, MISSING)
 
     def _stored(self, key: Any, static: bool = False) -> Any:
+        """Read one key of the real dict. `NotImplemented` if the guards cannot name that key."""
         guards, state = self.watcher.guards, state_of(key)
         if key in self.reads:
             return self.reads[key]
@@ -143,7 +144,7 @@ class DictState(ContainerState):
         return self.read(key, expression, value, self.name_of(real), static)
 
     def set(self, key: Any, value: Any) -> None:
-        """`MISSING` deletes."""
+        """Write an item, or delete it if `value` is `MISSING`."""
         self.sync()
         key = int(key) if isinstance(key, SymInt) else key
         self.write(key, value)
@@ -215,7 +216,7 @@ class DictState(ContainerState):
 
 
 class ListState(ContainerState):
-    """A list, a deque or a set. Until it is opened, its log holds only what was appended."""
+    """A list, a deque or a set. Until it is materialized, its only pending writes are appends."""
 
     def _item(self, index: int, static: bool = False) -> Any:
         value = self.base.__getitem__(self.source.value, index)
@@ -226,9 +227,8 @@ class ListState(ContainerState):
         if self.base is set:
             return set(self._members())
         length = self._measure("length", static=True)
-        static = length > _MAX_INPUTS or self.watcher.trace.history.has_varied(
-            f"len({self.source.name})"
-        )
+        has_varied = self.watcher.trace.history.has_varied(f"len({self.source.name})")
+        static = length > _MAX_INPUTS or has_varied
         items = [self._item(index, static) for index in range(length)]
         return items if self.base is list else deque(items, self.field(vars(deque)["maxlen"]))
 
@@ -284,7 +284,7 @@ class ListState(ContainerState):
 
     def _on_iter(self) -> Any:
         def items(real: list[Any]) -> Iterator[Any]:
-            """By position, as the list may change meanwhile, and may outlast the trace."""
+            """Go by position, as the list may change meanwhile, and may outlast the trace."""
             for index in itertools.count():
                 try:
                     is_over = self.source.value is None

@@ -1,4 +1,12 @@
-"""Python source that is generated once and then runs at every call: guards, and results."""
+"""Generates the Python functions that run at every call, above all a trace's guards.
+
+The guards for a function that reads `self.rate` look like this, where `c0` is a constant:
+
+    t1 = leaves[0].__dict__
+    t2 = t1[c0]
+    if not (type(t2) is c1): return None
+    return [*leaves, t2]
+"""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -6,11 +14,13 @@ from typing import Any
 
 from tenjit.jit.arguments import StaticValue
 
-#: What a read gives where there is nothing.
+#: The result of reading an attribute, an item or a variable that does not exist.
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 
 
 class Script:
+    """The body of a Python function, written line by line."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._constants: dict[int, tuple[str, Any]] = {}
@@ -25,14 +35,16 @@ class Script:
         return f"t{self._variables}"
 
     def let(self, expression: str) -> str:
+        """Assign `expression` to a new variable, and return its name."""
         self.lines.append(f"{(name := self.variable())} = {expression}")
         return name
 
     def call(self, function: Any, *arguments: str) -> str:
+        """The expression that calls `function`."""
         return f"{self.constant(function)}({', '.join(arguments)})"
 
     def function(self, parameters: str, result: str, guarded: bool = False) -> Callable[..., Any]:
-        """If `guarded`, it gives None where a line raises."""
+        """Compile the lines to a function. If `guarded`, it returns None where a line raises."""
         body = [*self.lines, f"return {result}"]
         if guarded:
             body = ["try:", *(f" {line}" for line in body), "except Exception: return None"]
@@ -50,6 +62,8 @@ class ValueSource:
 
 
 class Guards(Script):
+    """The script that repeats every read of a trace, and checks what the trace assumed of it."""
+
     def __init__(self) -> None:
         super().__init__()
         #: What is compiled in of each captured name, to explain a recompilation.
@@ -62,10 +76,11 @@ class Guards(Script):
         return source
 
     def read(self, expression: str, value: Any, name: str) -> ValueSource:
+        """The source of a value that `expression` yields at each call."""
         return self.source(value, self.let(expression), name)
 
     def constant_source(self, value: Any, name: str = "") -> ValueSource:
-        """For a value that earlier guards have settled."""
+        """The source of a value that earlier guards have shown to be this very object."""
         return self.source(value, self.constant(value), name)
 
     def require(self, condition: str) -> None:
@@ -82,6 +97,7 @@ class Guards(Script):
             self.require(f"{source.variable} is {first.variable}")
 
     def require_equal(self, source: ValueSource) -> Any:
+        """Guard that the source keeps its present value, and return that."""
         variable = source.variable
         self.compiled_in.setdefault(source.name, static := StaticValue(source.value))
         if variable != (constant := self.constant(source.value)):

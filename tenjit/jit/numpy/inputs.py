@@ -1,4 +1,8 @@
-"""How arguments, and captured arrays and numbers, become the inputs and the symbols of a graph."""
+"""How arguments, and captured arrays and numbers, become the inputs and symbols of a graph.
+
+A captured array is a hidden input. A captured number starts as a constant under a guard. Once it
+keeps changing it is *lifted*: a float to an input, and an int to a symbol.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,25 +32,30 @@ Condition = tuple[Dim, str]
 
 
 class Impure(Exception):
-    """The function does something that can be neither watched nor replayed. It has not yet."""
+    """The function needs a graph break, and so a live trace. It has had no effect yet."""
 
 
 class NeedsReferences(Exception):
-    """It matters which lists and dicts the arguments are, and not only what they hold."""
+    """The identity of a list or a dict among the arguments matters, and not only its items."""
 
 
 @dataclass
 class Assumptions:
-    """What earlier traces of this very call have shown."""
+    """What earlier traces of the same call have shown, for the next one to assume."""
 
-    #: The captured names that must be constants, though they keep changing. None is all.
+    #: The captured names that must be constants, though they keep changing. None means all.
     static: set[str] | None = field(default_factory=set)
-    #: By `id`: the arrays to trace as one if they are one, and those that are not row-major.
+    #: By `id`: the arrays that may share their memory, and those that are not row-major.
     merged: set[int] = field(default_factory=set)
     strided: set[int] = field(default_factory=set)
 
 
 class GuardedTrace(NumpyTrace):
+    """The part of a trace that owns its inputs and its guards. `FunctionTrace` runs it.
+
+    With `for_model`, the graph has the inputs and outputs that a `Model` promises.
+    """
+
     #: Whether the Python code of libraries is traced, in the hope that it is pure.
     tries_libraries = True
     #: The exception that the caller is handling, which is none of the trace's business.
@@ -67,12 +76,12 @@ class GuardedTrace(NumpyTrace):
         self._containers: list[tuple[Any, list[Any]]] = []
         #: The captured numbers that the function has written to.
         self.rewritten: set[str] = set()
-        #: The captured values that keep changing: those that are run-time values, and the others.
+        #: The captured values that keep changing: those lifted, and those that cannot be.
         self.lifted: set[str] = set()
         self.changing_constants: set[str] = set()
         #: Where each symbol that no argument binds gets its value: an int, or an axis of an array.
         self.bindings: list[tuple[Variable, ValueSource, int | None]] = []
-        #: The symbols that are ints.
+        #: The source of each symbol that stands for an int, and not for an axis.
         self.integers: dict[Variable, ValueSource] = {}
         self._counts: dict[Variable, Tensor] = {}
         self._by_size: dict[int, Dim] = {}
@@ -81,7 +90,7 @@ class GuardedTrace(NumpyTrace):
 
     def start_graph(self) -> None:
         super().start_graph()
-        #: The place of each of the call's values.
+        #: The position of each of the call's values: the leaves first, then captured ones.
         self.places: dict[ValueSource, int] = {}
         self._inputs: list[tuple[int, Any]] = []
         self._arrays: list[tuple[ValueSource, Tracer]] = []
@@ -89,11 +98,12 @@ class GuardedTrace(NumpyTrace):
     # Giving up
 
     def stop(self, reason: Exception) -> NoReturn:
+        """End the trace past any `except` of the function's. `run` then raises `reason`."""
         self._stop = self._stop or reason
         raise Abort
 
     def go_live(self) -> None:
-        """Give up, unless this is the only trace that the call gets."""
+        """Give up in favour of a live trace. A live trace or a snapshot just carries on."""
         if self.tries_libraries:
             self.stop(Impure())
 
@@ -103,13 +113,15 @@ class GuardedTrace(NumpyTrace):
     def break_once(
         self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        """`graph_break`, for a step that later calls need not make."""
+        """A graph break that later calls with the same `key` do not need."""
         return self.graph_break(function, args, kwargs)
 
     def cannot_rebuild(self, value: Any) -> NoReturn:
+        """Give up, as the trace made an object that later calls cannot make a copy of."""
         self.stop(Impure())
 
     def note_escape(self, value: Any) -> None:
+        """Give up if `value`, which outlives the call, is a list or dict among the arguments."""
         if not self.for_model and any(value is container for container, _ in self._containers):
             self.stop(NeedsReferences())
 
@@ -120,6 +132,7 @@ class GuardedTrace(NumpyTrace):
         return [source.value for source in self.places]
 
     def place(self, source: ValueSource) -> int | None:
+        """The position of `source` among the call's values, to which it is added if need be."""
         return self.places.setdefault(source, len(self.places))
 
     def _size(self, label: int | str, hint: int) -> Dim:
@@ -135,6 +148,7 @@ class GuardedTrace(NumpyTrace):
         return symbol
 
     def input(self, source: ValueSource, shape: Shape, dtype: DType, convert: Any = None) -> Tensor:
+        """Add an input to the graph. `convert` makes the array for it from the real value."""
         name, taken = self._name(source), self.graph.input_names
         while name in taken:
             name += "_"
@@ -149,7 +163,7 @@ class GuardedTrace(NumpyTrace):
         return source.name
 
     def copy_input(self, source: ValueSource) -> int:
-        """Have the graph read a copy of an array, and tell which input that is."""
+        """Have the graph read a private copy of an array, and return that input's number."""
         number = self._inputs.index((self.places[source], None))
         self._inputs[number] = self.places[source], private_copy
         return number
@@ -157,9 +171,8 @@ class GuardedTrace(NumpyTrace):
     def _scalar(self, source: ValueSource, is_needed: bool = False) -> Tracer:
         dtype = np.asarray(source.value).dtype
         storage = Storage((), dtype, partial(self.input, source, (), dtype, np.asarray), True)
-        traced = Tracer(
-            storage, ValueKind.PYTHON if type(source.value) is float else ValueKind.SCALAR
-        )
+        kind = ValueKind.PYTHON if type(source.value) is float else ValueKind.SCALAR
+        traced = Tracer(storage, kind)
         traced.origin = source
         if is_needed:
             traced.memory.read()
@@ -168,6 +181,7 @@ class GuardedTrace(NumpyTrace):
     def _array(
         self, source: ValueSource, shape: Shape, dtype: DType, is_needed: bool = False
     ) -> Tracer:
+        """The tracer for a real array. Unless `is_needed`, it becomes an input when first read."""
         value, native = source.value, dtype.newbyteorder("=")
         self.has_swapped_bytes |= native != dtype
         key = memory_of(value) if self._merges(value) else None
@@ -200,16 +214,17 @@ class GuardedTrace(NumpyTrace):
 
     # Captured state
 
-    def _varies(self, name: str, value: Any, threshold: int, may: bool = True) -> bool:
-        """Whether it keeps changing, and is to be a run-time value for that."""
+    def _varies(self, name: str, value: Any, threshold: int, may_lift: bool = True) -> bool:
+        """Record a captured value, and tell whether to lift it."""
         if not self.history.note(name, value, threshold):
             return False
         static = self._assumptions.static
-        may = may and static is not None and name not in static
-        (self.lifted if may else self.changing_constants).add(name)
-        return may
+        may_lift = may_lift and static is not None and name not in static
+        (self.lifted if may_lift else self.changing_constants).add(name)
+        return may_lift
 
     def _bind(self, label: str, source: ValueSource, axis: int | None) -> Dim:
+        """The symbol for a captured int, or for an axis of a captured array."""
         hint = source.value if axis is None else source.value.shape[axis]
         shared = None if axis is None else self._by_size.get(hint)
         symbol: Any = shared or self._size(label, hint)
@@ -217,9 +232,11 @@ class GuardedTrace(NumpyTrace):
         return symbol
 
     def number(self, source: ValueSource, static: bool) -> Any:
+        """What traced code sees for a captured number."""
         value, guards = source.value, self.guards
-        may = not static and (type(value) is not int or value in SYMBOLIC_INTEGERS)
-        if not self._varies(source.name, StaticValue(value), 3 if type(value) is int else 2, may):
+        may_lift = not static and (type(value) is not int or value in SYMBOLIC_INTEGERS)
+        threshold = 3 if type(value) is int else 2
+        if not self._varies(source.name, StaticValue(value), threshold, may_lift):
             return guards.require_equal(source)
         guards.require(f"type({source.variable}) is {guards.constant(type(value))}")
         if type(value) is not int:
@@ -230,7 +247,7 @@ class GuardedTrace(NumpyTrace):
         return SymInt(symbol)
 
     def as_number(self, dim: Dim) -> Tensor:
-        """A count is better an input than a size, for each new one of which a run is planned."""
+        """A lifted int is better read from an input: the runtime plans anew for each new size."""
         for symbol, source, axis in self.bindings:
             if axis is None and isinstance(rest := dim - symbol, int) and not self.is_live:
                 if symbol not in self._counts:
@@ -239,6 +256,7 @@ class GuardedTrace(NumpyTrace):
         return super().as_number(dim)
 
     def array(self, source: ValueSource) -> Tracer:
+        """What traced code sees for a captured array."""
         value, variable, guards = source.value, source.variable, self.guards
         dtype = guards.constant(value.dtype)
         guards.compiled_in.setdefault(source.name, (value.dtype, value.shape))
@@ -267,8 +285,11 @@ class GuardedTrace(NumpyTrace):
     # Once the function has returned
 
     def _set_outputs(self, outputs: Mapping[str, Tensor]) -> list[Condition]:
-        """Also gives the graph an input for each captured symbol that it computes with. One that
-        only Python branches on, such as a counter, is left to the guards."""
+        """Set the graph's outputs, and return its conditions on the sizes.
+
+        Each captured symbol that the graph computes with gets an input that binds it. One that only
+        Python branches on, such as a counter, is left to the guards.
+        """
         graph = self.graph
         graph.set_outputs(outputs)
         required = [
@@ -301,7 +322,7 @@ class GuardedTrace(NumpyTrace):
     def _size_guard(
         self, shapes: Sequence[Shape], conditions: Sequence[Condition]
     ) -> Callable[..., Any]:
-        """`NumpyProgram.fits`, for arguments that were traced with `shapes`."""
+        """Generate `NumpyProgram.size_guard`, for arguments that were traced with `shapes`."""
         script, names = Script(), dict[Variable, Dim]()
         given: list[tuple[Dim, str]] = [
             (size, f"sizes[{leaf}][{axis}]")
@@ -323,15 +344,16 @@ class GuardedTrace(NumpyTrace):
         return script.function("sizes, v", " and ".join(tests) or "True", guarded=True)
 
 
-def read_only(array: Array) -> Tracer:
-    view = np.asarray(array, array.dtype.newbyteorder("=")).view()
-    view.flags.writeable = False
-    return Tracer.wrapping(view)
-
-
 def _axis_as_shape(axis: int, array: Array) -> Array:
     return int_as_shape(array.shape[axis])
 
 
 def _broadcast(*sizes: int) -> int:
     return next((size for size in sizes if size != 1), 1)
+
+
+def read_only(array: Array) -> Tracer:
+    """A tracer for a constant array, which cannot be written to."""
+    view = np.asarray(array, array.dtype.newbyteorder("=")).view()
+    view.flags.writeable = False
+    return Tracer.wrapping(view)

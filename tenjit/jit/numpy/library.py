@@ -1,6 +1,7 @@
 """What is known of libraries: which values are constants, and which functions are pure.
 
-This is an allow-list. What it lacks is watched if it is Python, and is otherwise run for real.
+This is an allow-list. A function that it lacks is traced if it is written in Python, and is
+otherwise a graph break.
 """
 
 import builtins
@@ -28,16 +29,16 @@ from tenjit.jit.numpy.guards import MISSING
 #: NumPy keeps `errstate` in it.
 ERRSTATE = np._core.umath._extobj_contextvar  # type: ignore[attr-defined]
 
-#: Pure, and take any object that behaves as they expect. So they are called as they are.
+#: Pure modules that work on proxies and tracers too, and so are called as they are.
 _GENERIC = {
     *("builtins", "math", "cmath", "operator", "_operator", "itertools", "_functools", "types"),
     *("_collections", "_bisect", "typing", "re", "string", "fractions", "_struct", "ml_dtypes"),
 }
-#: Pure, but need real containers.
+#: Pure modules that need real containers.
 _CONCRETE = {"copy", "_heapq", "heapq", "json"}
-#: Pure functions of arrays.
+#: Modules of pure functions on arrays.
 _NUMERIC = ("numpy", *(f"scipy.{name}" for name in ("special", "linalg", "signal", "fft")))
-#: The exceptions to these three.
+#: The functions of all those modules that are not pure.
 _IMPURE = {
     *("print", "input", "open", "breakpoint", "id", "dir", "memoryview", "load", "dump"),
     *("save", "savez", "savez_compressed", "savetxt", "loadtxt", "genfromtxt", "fromfile"),
@@ -64,216 +65,11 @@ _CONSTANTS = {
 _IMMUTABLE = {"Fraction", "Pattern", "timedelta", "attrgetter", "itemgetter", "Struct"}
 #: A method that is taken from one of these, as in `dict.get(self, key)`, accepts no proxy.
 _BUILT_IN = {"object", "type", "dict", "list", "set", "deque", "OrderedDict"}
-_IMMUTABLE_TYPE = 1 << 8
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _TRUSTED = "builtins", "numpy", "tenjit"
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.sum))
 _SCALAR_TYPES = {dtype.type for dtype in DTYPES}
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-
-
-def is_constant(value: Any) -> bool:
-    """Whether it is immutable all the way down."""
-    kind = type(value)
-    if kind in _CONSTANTS or issubclass(kind, np.dtype):
-        return True
-    if kind is tuple or kind is frozenset:
-        return all(type(item) is not tuple and is_constant(item) for item in value)
-    if kind is slice:
-        return is_constant((value.start, value.stop, value.step))
-    if issubclass(kind, Enum):
-        return not has_methods(kind)
-    if issubclass(kind, np.generic):
-        return kind is not np.void
-    package = _package(kind.__module__)
-    return package == "typing" or (
-        kind.__name__ in _IMMUTABLE and package in sys.stdlib_module_names
-    )
-
-
-def is_built_in(kind: Any) -> bool:
-    """Whether it is a class that cannot be changed."""
-    return issubclass(type(kind), type) and bool(kind.__flags__ & _IMMUTABLE_TYPE)
-
-
-def _package(module: Any) -> str:
-    return str(module).partition(".")[0]
-
-
-def is_own_code(member: Any) -> bool:
-    """Whether a class's member is Python code that enumerations and named tuples are not given."""
-    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-    if type(function) is not types.FunctionType:
-        return False
-    module = function.__globals__.get("__name__", "")
-    return module not in ("enum", "collections", "typing") and not module.startswith("namedtuple_")
-
-
-def has_methods(kind: Any) -> bool:
-    """Whether an enumeration or a named tuple is more than its constants or its fields."""
-    members = [pair for base in kind.__mro__[:-1] for pair in vars(base).items()]
-    if issubclass(kind, Enum):
-        has_state = not all(is_constant(member.value) for member in kind)
-    else:
-        usual = {*kind._fields, *vars(tuple)}
-        has_state = any(name not in usual and not name.startswith("_") for name, _ in members)
-    return has_state or any(is_own_code(member) for _, member in members)
-
-
-def has_hidden_state(value: Any) -> bool:
-    """`raise` and `except` take no proxy, so what an exception or its class holds is unwatched."""
-    if not (isinstance(value, type) and issubclass(value, BaseException)):
-        return isinstance(value, BaseException)
-    classes = (base for base in value.__mro__ if base.__module__.partition(".")[0] not in _TRUSTED)
-    return any(not name.startswith("__") for base in classes for name in vars(base))
-
-
-def is_named_tuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and hasattr(kind, "_make")
-
-
-def is_users(module: Any, home: str) -> bool:
-    """`home` is the jitted function's package, which is the user's wherever it is installed."""
-    package = _package(module)
-    if package in ("numpy", "tenjit"):
-        return str(module).startswith("tenjit.llm")
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    if package in sys.stdlib_module_names and (not file or file.startswith(_INSTALLED)):
-        return False
-    return package == home or not file.startswith(_INSTALLED)
-
-
-def is_transparent(module: Any) -> bool:
-    return _package(module) in _TRANSPARENT
-
-
-@lru_cache(maxsize=1 << 12)
-def traits(code: types.CodeType) -> frozenset[str]:
-    """What the code does that no stand-in can observe."""
-    found = set[str]().union(*(traits(x) for x in code.co_consts if type(x) is type(code)))
-    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
-    for one, two in itertools.pairwise(steps):
-        if two.opname == "IS_OP" and one.opname != "LOAD_CONST":
-            found.add("compares_identity")
-        is_bool = one.opname == "LOAD_CONST" and type(one.argval) is bool
-        if two.opname == "IS_OP" and is_bool:
-            found.add("compares_bools")
-        if one.opname == "PUSH_EXC_INFO" and two.opname != "WITH_EXCEPT_START":
-            found.add("catches")
-        is_method = one.opname == "LOAD_GLOBAL" and two.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        is_unbound = is_method and one.argval in _BUILT_IN and two.argval != "fromkeys"
-        if one.opname == "DELETE_GLOBAL" or (
-            is_unbound and (one.argval, two.argval) != ("object", "__setattr__")
-        ):
-            found.add("needs_real_objects")
-    return frozenset(found)
-
-
-class LibraryStandIn(StandIn):
-    """A stand-in for a part of a library."""
-
-    __original__: Any
-
-    def _for_numpy(self) -> Any:
-        return self.__original__
-
-
-def original(value: Any) -> Any:
-    return value.__original__ if issubclass(type(value), LibraryStandIn) else value
-
-
-class _Function(LibraryStandIn):
-    """NumPy hands a call to a tracer only if it already holds one, which misses `np.zeros(n)` and
-    `np.array([a, b])`. Through this every call reaches us, and NumPy stays unpatched."""
-
-    def __init__(self, function: Any) -> None:
-        self.__original__ = function
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if ACTIVE.get() is None:
-            return self.__original__(*args, **kwargs)
-        return call(self.__original__, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self.__original__, name)
-        return _Function(member) if callable(member) and not name.startswith("_") else member
-
-    def __eq__(self, other: object) -> bool:
-        return self.__original__ == original(other)
-
-    def __hash__(self) -> int:
-        return hash(self.__original__)
-
-    def __repr__(self) -> str:
-        return repr(self.__original__)
-
-
-class _ScalarType(_Function, type):
-    """The same for a class such as `np.float32`. NumPy takes anything that has a dtype for one."""
-
-    def __new__(cls, kind: type) -> "_ScalarType":
-        return type.__new__(cls, kind.__name__, (), {"dtype": np.dtype(kind)})
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return issubclass(getattr(value, "real_type", type(value)), cls.__original__)
-
-
-def unwrap_scalar_type(value: Any, frame: types.FrameType) -> Any:
-    """No stand-in could make `x.dtype.type is np.float32` hold."""
-    needs_class = type(value) is _ScalarType and "type" in frame.f_code.co_names
-    return value.__original__ if needs_class else value
-
-
-class _Concrete(_Function):
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = []
-        tree_flatten((args, kwargs), leaves)
-        moves_only = self.__original__.__module__ not in ("json", "builtins")
-        if all(is_constant(x) or (moves_only and not isinstance(x, StandIn)) for x in leaves):
-            return self.__original__(*args, **kwargs)
-        return current().graph_break(self, args, kwargs)
-
-
-class _Concatenator(_Function):
-    """`np.r_` or `np.c_`, which would ask traced items for their elements."""
-
-    def __getitem__(self, key: Any) -> Any:
-        items = key if isinstance(key, tuple) else (key,)
-        if isinstance(items[0], str):  # A directive, which only NumPy reads.
-            return self.__original__[key]
-        parts = [np.r_[item] if isinstance(item, slice) else item for item in items]
-        parts = [call(np.asarray, x) if isinstance(x, StandIn) else x for x in parts]
-        dtype = np.result_type(*map(promotes_as, parts))
-        parts = [call(np.asarray, part, dtype) for part in parts]
-        if self.__original__ is np.c_:
-            return call(np.concatenate, [x if x.ndim > 1 else x.reshape(-1, 1) for x in parts], -1)
-        return call(np.concatenate, [np.atleast_1d(x) for x in parts])
-
-
-class RandomStandIn(LibraryStandIn):
-    """A source of random numbers, or a part of one."""
-
-    def __init__(self, value: Any) -> None:
-        self.__original__ = value
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self.__original__, name)
-        return member if is_constant(member) else RandomStandIn(member)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise unsupported("random numbers cannot be traced: draw them outside, and pass them in")
-
-
-def is_random(value: Any) -> bool:
-    kind = type(value)
-    if "method" in kind.__name__:
-        kind = type(getattr(value, "__self__", None))
-    is_named = any(value is x for x in (random, np.random, np.random.default_rng))
-    return is_named or issubclass(kind, (np.random.Generator, np.random.RandomState, random.Random))
-
-
-@cache
-def _wrapped(kind: Callable[[Any], Any], value: Any) -> Any:
-    return kind(value)
 
 
 def stand_in(value: Any) -> Any:
@@ -285,7 +81,7 @@ def stand_in(value: Any) -> Any:
         return value
     if issubclass(kind, BaseException) or (kind is type and issubclass(value, BaseException)):
         return value  # `raise` and `except` take no other.
-    if kind is np.ufunc:  # That of `frompyfunc` hides a Python function.
+    if kind is np.ufunc:  # A ufunc from `frompyfunc` hides a Python function.
         return MISSING if "(vectorized)" in value.__name__ else _wrapped(_Function, value)
     if kind is types.MethodDescriptorType and value.__objclass__ is np.ndarray:
         return lambda array, *args, **kwargs: getattr(array, value.__name__)(*args, **kwargs)
@@ -322,3 +118,222 @@ def _function_stand_in(function: Any, module: str) -> Any:
         return MISSING
     is_pure = module in _GENERIC or f"{module}.{function.__name__}" in _ALSO_GENERIC
     return function if is_pure else MISSING
+
+
+@cache
+def _wrapped(kind: Callable[[Any], Any], value: Any) -> Any:
+    return kind(value)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether `value` is immutable, and all its parts too."""
+    kind = type(value)
+    if kind in _CONSTANTS or issubclass(kind, np.dtype):
+        return True
+    if kind is tuple or kind is frozenset:
+        return all(type(item) is not tuple and is_constant(item) for item in value)
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    if issubclass(kind, Enum):
+        return not has_methods(kind)
+    if issubclass(kind, np.generic):
+        return kind is not np.void
+    package = _package(kind.__module__)
+    return package == "typing" or (
+        kind.__name__ in _IMMUTABLE and package in sys.stdlib_module_names
+    )
+
+
+def is_built_in(kind: Any) -> bool:
+    """Whether it is a class that cannot be changed."""
+    return issubclass(type(kind), type) and bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def is_own_code(member: Any) -> bool:
+    """Whether a member of an enumeration or a named tuple is Python code of the user's own."""
+    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    if type(function) is not types.FunctionType:
+        return False
+    module = function.__globals__.get("__name__", "")
+    return module not in ("enum", "collections", "typing") and not module.startswith("namedtuple_")
+
+
+def has_methods(kind: Any) -> bool:
+    """Whether an enumeration or a named tuple class has more than its constants or fields."""
+    members = [pair for base in kind.__mro__[:-1] for pair in vars(base).items()]
+    if issubclass(kind, Enum):
+        has_state = not all(is_constant(member.value) for member in kind)
+    else:
+        usual = {*kind._fields, *vars(tuple)}
+        has_state = any(name not in usual and not name.startswith("_") for name, _ in members)
+    return has_state or any(is_own_code(member) for _, member in members)
+
+
+def has_hidden_state(value: Any) -> bool:
+    """Whether `value` is an exception, or an exception class with attributes. These cannot be
+    watched, because `raise` and `except` accept no proxy."""
+    if not (isinstance(value, type) and issubclass(value, BaseException)):
+        return isinstance(value, BaseException)
+    classes = (base for base in value.__mro__ if base.__module__.partition(".")[0] not in _TRUSTED)
+    return any(not name.startswith("__") for base in classes for name in vars(base))
+
+
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_make")
+
+
+def is_users(module: Any, home: str) -> bool:
+    """Whether `module` is the user's code, and not a library's. `home` is the jitted function's
+    package, which counts as the user's wherever it is installed."""
+    package = _package(module)
+    if package in ("numpy", "tenjit"):
+        return str(module).startswith("tenjit.llm")
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    if package in sys.stdlib_module_names and (not file or file.startswith(_INSTALLED)):
+        return False
+    return package == home or not file.startswith(_INSTALLED)
+
+
+def is_transparent(module: Any) -> bool:
+    return _package(module) in _TRANSPARENT
+
+
+@lru_cache(maxsize=1 << 12)
+def traits(code: types.CodeType) -> frozenset[str]:
+    """What the bytecode does that no stand-in can observe.
+
+    compares_identity    `a is b`
+    compares_bools       `a is True`
+    catches              an `except` or a `finally`
+    needs_real_objects   `del` of a global, or an unbound method as in `dict.get(self, key)`
+    """
+    found = set[str]().union(*(traits(x) for x in code.co_consts if type(x) is type(code)))
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for one, two in itertools.pairwise(steps):
+        if two.opname == "IS_OP" and one.opname != "LOAD_CONST":
+            found.add("compares_identity")
+        is_bool = one.opname == "LOAD_CONST" and type(one.argval) is bool
+        if two.opname == "IS_OP" and is_bool:
+            found.add("compares_bools")
+        if one.opname == "PUSH_EXC_INFO" and two.opname != "WITH_EXCEPT_START":
+            found.add("catches")
+        is_method = one.opname == "LOAD_GLOBAL" and two.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        is_unbound = is_method and one.argval in _BUILT_IN and two.argval != "fromkeys"
+        if one.opname == "DELETE_GLOBAL" or (
+            is_unbound and (one.argval, two.argval) != ("object", "__setattr__")
+        ):
+            found.add("needs_real_objects")
+    return frozenset(found)
+
+
+class LibraryStandIn(StandIn):
+    """A stand-in for a function, a class or an object of a library."""
+
+    __original__: Any
+
+    def _for_numpy(self) -> Any:
+        return self.__original__
+
+
+def original(value: Any) -> Any:
+    return value.__original__ if issubclass(type(value), LibraryStandIn) else value
+
+
+class _Function(LibraryStandIn):
+    """The stand-in for a NumPy function, which sends every call to the trace.
+
+    NumPy's own protocols reach a tracer only if it is an argument, and so miss `np.zeros(n)` and
+    `np.array([a, b])`. With this, NumPy need not be patched.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.__original__ = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get() is None:
+            return self.__original__(*args, **kwargs)
+        return call(self.__original__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.__original__, name)
+        return _Function(member) if callable(member) and not name.startswith("_") else member
+
+    def __eq__(self, other: object) -> bool:
+        return self.__original__ == original(other)
+
+    def __hash__(self) -> int:
+        return hash(self.__original__)
+
+    def __repr__(self) -> str:
+        return repr(self.__original__)
+
+
+class _ScalarType(_Function, type):
+    """The stand-in for a class such as `np.float32`. NumPy takes it for a dtype, as it has one."""
+
+    def __new__(cls, kind: type) -> "_ScalarType":
+        return type.__new__(cls, kind.__name__, (), {"dtype": np.dtype(kind)})
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return issubclass(getattr(value, "real_type", type(value)), cls.__original__)
+
+
+def unwrap_scalar_type(value: Any, frame: types.FrameType) -> Any:
+    """The real scalar class for code that names `type`, where `x.dtype.type is np.float32` must
+    hold. Any other value is returned as it is."""
+    needs_class = type(value) is _ScalarType and "type" in frame.f_code.co_names
+    return value.__original__ if needs_class else value
+
+
+class _Concrete(_Function):
+    """The stand-in for a pure function that cannot take proxies, such as `json.dumps`."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        tree_flatten((args, kwargs), leaves)
+        moves_only = self.__original__.__module__ not in ("json", "builtins")
+        if all(is_constant(x) or (moves_only and not isinstance(x, StandIn)) for x in leaves):
+            return self.__original__(*args, **kwargs)
+        return current().graph_break(self, args, kwargs)
+
+
+class _Concatenator(_Function):
+    """The stand-in for `np.r_` or `np.c_`, which would ask tracers for their elements."""
+
+    def __getitem__(self, key: Any) -> Any:
+        items = key if isinstance(key, tuple) else (key,)
+        if isinstance(items[0], str):  # A directive, which only NumPy reads.
+            return self.__original__[key]
+        parts = [np.r_[item] if isinstance(item, slice) else item for item in items]
+        parts = [call(np.asarray, x) if isinstance(x, StandIn) else x for x in parts]
+        dtype = np.result_type(*map(promotes_as, parts))
+        parts = [call(np.asarray, part, dtype) for part in parts]
+        if self.__original__ is np.c_:
+            return call(np.concatenate, [x if x.ndim > 1 else x.reshape(-1, 1) for x in parts], -1)
+        return call(np.concatenate, [np.atleast_1d(x) for x in parts])
+
+
+class RandomStandIn(LibraryStandIn):
+    """The stand-in for a source of random numbers, or a part of one. Calling it is refused."""
+
+    def __init__(self, value: Any) -> None:
+        self.__original__ = value
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self.__original__, name)
+        return member if is_constant(member) else RandomStandIn(member)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise unsupported("random numbers cannot be traced: draw them outside, and pass them in")
+
+
+def is_random(value: Any) -> bool:
+    kind = type(value)
+    if "method" in kind.__name__:
+        kind = type(getattr(value, "__self__", None))
+    is_named = any(value is x for x in (random, np.random, np.random.default_rng))
+    return is_named or issubclass(kind, (np.random.Generator, np.random.RandomState, random.Random))

@@ -1,7 +1,8 @@
-"""The trace of a function that does what can be neither watched nor replayed.
+"""The live trace, for a function that has graph breaks.
 
-It is the call itself. Before each such step, the graph so far is run and the writes are made, so
-that real code meets the real state. Then a new graph begins, whose inputs are the last's results.
+A live trace is the call itself. At each break it runs the graph so far and makes the pending
+writes, so that real code meets the real state. Then a new graph begins, whose inputs are the arrays
+that the last one left.
 """
 
 import itertools
@@ -38,60 +39,9 @@ from tenjit.jit.numpy.state import real as real_of
 from tenjit.jit.numpy.tracing import FunctionTrace
 
 _LAZY = (types.GeneratorType, map, filter, zip, enumerate)
-#: What gives a resource back, and so has to run even when the graph before it fails.
+#: Methods that give a resource back, and so have to run even when the graph before it fails.
 _CLEANUP = "__exit__", "release", "close"
 _CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
-
-
-def _traced_items(container: Any) -> list[tuple[Any, Any]]:
-    pairs = container.items() if isinstance(container, dict) else enumerate(container)
-    return [(key, item) for key, item in pairs if not library.is_constant(item)]
-
-
-class _LiveResultBuilder(ResultBuilder):
-    _trace: "LiveTrace"
-
-    def made(self, value: Any, name: str, is_result: bool) -> str:
-        """The object itself, with real values put in it. They are traced again afterwards."""
-        script, kind = self.script, type(value)
-        if kind is types.FunctionType and hasattr(value.__builtins__, "table"):
-            return self._function(value)
-        if kind is types.CellType:
-            return script.constant(self._real_cell(value))
-        if kind in _LAZY or kind.__module__ == "itertools":
-            return script.constant(self._trace.resumed(value))
-        if kind is set and not all(map(library.is_constant, value)):
-            return script.let(f"set({self.value(tuple(value), name)})")
-        if isinstance(value, library.RandomStandIn):
-            return script.constant(value.__original__)
-        self._variables[id(value)] = (variable := script.constant(value)), value
-        if issubclass(kind, list | deque | dict):
-            self._trace.watcher.shared[id(value)] = value
-            for key, item in _traced_items(value):
-                real = self.value(item, name)
-                script.lines.append(f"{variable}[{script.constant(key)}] = {real}")
-        elif type(getattr(value, "__dict__", None)) is dict and kind is not types.ModuleType:
-            self.value(vars(value), name)
-        return variable
-
-    def _real_cell(self, copy: types.CellType) -> types.CellType:
-        """The real closure variable that goes with one of traced code."""
-        cells = self._watcher.cells
-        if id(copy) not in cells:
-            cells[id(copy)] = new_object(self._watcher, types.CellType())
-            cells[id(copy)].copy = copy
-        return cells[id(copy)].source.value
-
-    def _function(self, function: Any) -> str:
-        """One that was defined in the trace, with the real globals and cells of its own."""
-        script = self.script
-        cells = tuple(map(self._real_cell, function.__closure__ or ()))
-        variables = function.__builtins__.table.source.value
-        real = types.FunctionType(function.__code__, variables, function.__name__, None, cells)
-        self._variables[id(function)] = (variable := script.constant(real)), function
-        for name in "__defaults__", "__kwdefaults__", "__dict__":
-            script.lines.append(f"{variable}.{name} = {self.value(getattr(function, name), name)}")
-        return variable
 
 
 class LiveTrace(FunctionTrace):
@@ -99,7 +49,7 @@ class LiveTrace(FunctionTrace):
     _is_closed = _is_explained = False
     #: Runs the graph so far.
     execute: Callable[["LiveTrace", NumpyProgram], Any]
-    #: Is told of the line that needs all this.
+    #: Warns of a graph break at the given line.
     warn: Callable[[str], None]
 
     def start_graph(self) -> None:
@@ -120,7 +70,7 @@ class LiveTrace(FunctionTrace):
         if type(returned) in _LAZY:
             self._leave(())
             raise UnsupportedError(f"{self.origin} returns an iterator: return a list")
-        if not self._is_explained:  # By the line of a step, that is.
+        if not self._is_explained:  # No break has named its line.
             self.warn(self.origin)
         return self._leave((returned,))[0]
 
@@ -140,12 +90,13 @@ class LiveTrace(FunctionTrace):
         return source.value if is_number else super()._argument(source, aval, sizes)
 
     def number(self, source: ValueSource, static: bool) -> Any:
-        return source.value  # If it turns out to vary, it is made an input afterwards.
+        return source.value  # If it turns out to vary, it is hoisted to an input afterwards.
 
     def array(self, source: ValueSource) -> Tracer:
         return self._array(source, source.value.shape, source.value.dtype)
 
     def offset(self, start: int) -> Dim:
+        """Make a slice's start symbolic once it keeps changing, so that graphs stay equal."""
         if not self.history.note(f"{user_line()}:{next(self._offsets)}", start, 3):
             return start
         source = self.guards.source(start, "offset", "offset")
@@ -157,12 +108,13 @@ class LiveTrace(FunctionTrace):
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
             self.warn(user_line())
-        except Warning as error:  # By a filter. It is not for the function to catch.
+        except Warning as error:  # A warnings filter raised it, and the function must not catch it.
             self.stop(error)
         return self._break_graph(function, args, kwargs)
 
     def _break_graph(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.current_op:  # The operation is then made outside as a whole.
+        """Leave the trace, call the real function on real values, and enter the trace again."""
+        if self.current_op:  # `dispatch` then breaks the graph for the whole operation.
             raise unsupported("this cannot be traced")
         frame, is_ours = user_frame(), not issubclass(type(function), StandIn)
         values = None if is_ours else function, *args, *kwargs.values()
@@ -173,7 +125,7 @@ class LiveTrace(FunctionTrace):
                 real, *given = self._flush(values)
                 real(*given)
             raise
-        # A logger or a warning names the line of its caller.
+        # Call from a frame that looks like the user's: loggers and warnings name their caller.
         place = {"co_filename": frame.f_code.co_filename, "co_name": frame.f_code.co_name}
         code = _CALL.replace(co_firstlineno=frame.f_lineno, **place)  # type: ignore[arg-type]
         scope = getattr(frame.f_builtins, "table", None)
@@ -210,7 +162,7 @@ class LiveTrace(FunctionTrace):
         return super().hint(dim)
 
     def resumed(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """An iterator of traced code, for real code to draw from."""
+        """An iterator for real code, each step of which resumes `iterator` inside the trace."""
         while not self._is_closed:
             token = ACTIVE.set(self)
             try:
@@ -229,13 +181,14 @@ class LiveTrace(FunctionTrace):
         yield from iterator  # Whatever in it is still traced will say so.
 
     def _leave(self, values: tuple[Any, ...]) -> Any:
-        """Bring the real program up to date, and give the real `values`."""
+        """Bring the real program up to date, and return the real counterparts of `values`."""
         # While an `Abort` unwinds the function, its `with` and `finally` blocks still run.
         if (self._stop or self.refusals) and not isinstance(sys.exception(), Abort):
             raise Abort
         return self._flush(values)
 
     def _flush(self, values: tuple[Any, ...]) -> Any:
+        """Run the graph so far, which also outputs every tracer still held, and start the next."""
         watcher, results, alive = (
             self.watcher,
             _LiveResultBuilder(self.watcher),
@@ -246,11 +199,11 @@ class LiveTrace(FunctionTrace):
         try:
             sizes: list[Dim] = [x.dim for x in alive if isinstance(x, SymInt) and not self._stop]
             sizes += (*self.sizes.values(), *(size for x in temporaries for size in x.memory.shape))
-            late = sorted(dims.variables(*sizes) - self.hints.keys(), key=str)
+            computed = sorted(dims.variables(*sizes) - self.hints.keys(), key=str)
             wanted = (
                 values,
                 tuple(temporaries),
-                tuple(map(SymInt, late)),
+                tuple(map(SymInt, computed)),
                 (*watcher.shared.values(),),
             )
             program, graph = self.finish_graph(results, results.value(wanted, "output")), self.graph
@@ -258,7 +211,7 @@ class LiveTrace(FunctionTrace):
             given, arrays, numbers, _ = self.execute(self, program)
         except BaseException as error:
             self._abandon(tracers, temporaries, error)
-        for symbol, number in zip(late, numbers):
+        for symbol, number in zip(computed, numbers):
             self.hints[symbol] = number
             self.integers[symbol] = source = self.guards.source(number, "size", "size")
             self.bindings.append((symbol, source, None))
@@ -266,7 +219,7 @@ class LiveTrace(FunctionTrace):
             self._attach(traced, real)
         self._restart(tracers)
         if is_blank:
-            self.graph = graph  # A new one takes milliseconds.
+            self.graph = graph  # Reuse it, as making a graph takes milliseconds.
         for symbol in self.integers:
             self.graph.symbol(symbol.name)
         return given
@@ -282,7 +235,7 @@ class LiveTrace(FunctionTrace):
         watcher.touched, self.guards.lines = {}, []
 
     def _abandon(self, tracers: list[Tracer], lost: list[Tracer], error: BaseException) -> NoReturn:
-        """The graph has failed, so all since the last step outside is undone."""
+        """Undo all since the last graph break, because the graph has failed, and raise."""
         for container, key, item in self._real_content:
             container[key] = item
         for traced in lost:
@@ -298,6 +251,7 @@ class LiveTrace(FunctionTrace):
         raise error
 
     def _attach(self, traced: Tracer, real: Any) -> None:
+        """Make the array that the graph computed for a temporary its real counterpart."""
         storage, is_array = traced.memory.storage, traced.kind is ValueKind.ARRAY
         traced.origin = source = self.guards.source(real, "held", "a local")
         storage.load = partial(
@@ -308,7 +262,7 @@ class LiveTrace(FunctionTrace):
             self.watcher.seen[id(real)] = self._by_memory[memory_of(real)] = traced
 
     def _enter(self) -> None:
-        """Take up the real program's state, which may have changed."""
+        """Read the real program's state again, as real code may have changed it."""
         watcher = self.watcher
         tracers = (x for x in [*self.alive.values()] if isinstance(x, Tracer))
         held = (x for x in tracers if isinstance(x.origin, ValueSource) and x.memory.storage.source)
@@ -323,3 +277,54 @@ class LiveTrace(FunctionTrace):
     def close(self) -> None:
         super().close()
         self._real_content, self._is_closed = [], True
+
+
+class _LiveResultBuilder(ResultBuilder):
+    _trace: LiveTrace
+
+    def made(self, value: Any, name: str, is_result: bool) -> str:
+        """Hand over the object itself, with real values put in it until `_enter` wraps them."""
+        script, kind = self.script, type(value)
+        if kind is types.FunctionType and hasattr(value.__builtins__, "table"):
+            return self._function(value)
+        if kind is types.CellType:
+            return script.constant(self._real_cell(value))
+        if kind in _LAZY or kind.__module__ == "itertools":
+            return script.constant(self._trace.resumed(value))
+        if kind is set and not all(map(library.is_constant, value)):
+            return script.let(f"set({self.value(tuple(value), name)})")
+        if isinstance(value, library.RandomStandIn):
+            return script.constant(value.__original__)
+        self._variables[id(value)] = (variable := script.constant(value)), value
+        if issubclass(kind, list | deque | dict):
+            self._trace.watcher.shared[id(value)] = value
+            for key, item in _traced_items(value):
+                real = self.value(item, name)
+                script.lines.append(f"{variable}[{script.constant(key)}] = {real}")
+        elif type(getattr(value, "__dict__", None)) is dict and kind is not types.ModuleType:
+            self.value(vars(value), name)
+        return variable
+
+    def _real_cell(self, copy: types.CellType) -> types.CellType:
+        """The real closure variable that goes with one of traced code."""
+        cells = self._watcher.cells
+        if id(copy) not in cells:
+            cells[id(copy)] = new_object(self._watcher, types.CellType())
+            cells[id(copy)].copy = copy
+        return cells[id(copy)].source.value
+
+    def _function(self, function: Any) -> str:
+        """Rebuild a function that traced code defined, with real globals and real cells."""
+        script = self.script
+        cells = tuple(map(self._real_cell, function.__closure__ or ()))
+        variables = function.__builtins__.table.source.value
+        real = types.FunctionType(function.__code__, variables, function.__name__, None, cells)
+        self._variables[id(function)] = (variable := script.constant(real)), function
+        for name in "__defaults__", "__kwdefaults__", "__dict__":
+            script.lines.append(f"{variable}.{name} = {self.value(getattr(function, name), name)}")
+        return variable
+
+
+def _traced_items(container: Any) -> list[tuple[Any, Any]]:
+    pairs = container.items() if isinstance(container, dict) else enumerate(container)
+    return [(key, item) for key, item in pairs if not library.is_constant(item)]

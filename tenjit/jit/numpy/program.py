@@ -1,8 +1,7 @@
-"""How a call of a function becomes a run of its graph, and back.
+"""Runs a compiled graph for a call of a NumPy function.
 
-A call's *values* are the leaves of its arguments, followed by what it needs of captured state.
-
-The `Signature` of a NumPy function.
+A call's *values* are the leaves of its arguments, followed by the captured values that it needs.
+The program turns them into the graph's inputs, and the outputs into the function's effects.
 """
 
 import re
@@ -21,7 +20,7 @@ from tenjit.jit.signature import FunctionSignature
 from tenjit.jit.specialization import MemoryLayout
 from tenjit.runtime.executable import Executable
 
-#: What NumPy or Python raise where a run fails with such a message. Any other is a `ValueError`.
+#: The exception that NumPy or Python would raise, by the run's message. Any other is `ValueError`.
 _CLASSES: dict[str, type[Exception]] = {
     r": a matrix is (singular|not positive definite)": np.linalg.LinAlgError,
     r": division by zero": ZeroDivisionError,
@@ -31,41 +30,44 @@ _CLASSES: dict[str, type[Exception]] = {
 
 
 class NeedsPython(UnsupportedError):
-    """A run has met a number that Python has and the graph has not."""
+    """A run has met a number that only Python can represent, such as an int beyond 64 bits."""
 
 
 _DISJOINT = MemoryLayout()
 
 
 def memory_of(array: Array) -> tuple[Any, ...]:
+    """A key that is equal for arrays that view the same elements in the same way."""
     return array.ctypes.data, array.dtype, array.shape, array.strides
 
 
 @dataclass
 class NumpyProgram:
+    """All that a call does around the run of its graph. Integers are positions of values."""
+
     names: Sequence[str]
-    #: For each input of the graph: a value, and what makes it an array if it is none.
+    #: For each input of the graph: which value it is, and what converts that to an array.
     inputs: Sequence[tuple[int, Callable[[Any], Array] | None]]
-    #: Makes the writes, and gives the result. It takes the outputs, the values and the inputs.
+    #: Takes the outputs, the values and the inputs. Makes the writes, and returns the result.
     finish: Callable[[Sequence[Any], Sequence[Any], Sequence[Any]], Any]
     #: The outputs that `finish` reads.
     consumed: Sequence[int]
-    #: Whether the graph holds for the sizes of the arguments, and for the values.
-    fits: Callable[[Sequence[tuple[int, ...]], Sequence[Any]], bool]
+    #: Whether the graph's conditions hold for the arguments' sizes and the call's values.
+    size_guard: Callable[[Sequence[tuple[int, ...]], Sequence[Any]], bool]
     #: The values that the function writes to.
     updates: Sequence[int] = ()
     #: Those of them that it writes to through a reshape.
     reshaped: Sequence[int] = ()
-    #: The values that were traced as one with another.
+    #: The values that share their memory with another, and were traced so.
     merged: Sequence[int] = ()
-    #: Those that it may tell apart with `is`.
+    #: The values that the function may tell apart with `is`.
     compared: Sequence[int] = ()
     layout: MemoryLayout = _DISJOINT
-    #: The last inputs of the graph, which were constants of the trace.
+    #: The last inputs of the graph: constants of the trace that vary between traces.
     constants: Sequence[Array] = ()
 
     def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
-        """Raises if the function's writes to `values` could not have NumPy's meaning."""
+        """How `values` lie in memory. Raises if writing to them could not have NumPy's meaning."""
         for target in self.updates:
             if not isinstance(array := values[target], np.ndarray) or not array.flags.writeable:
                 message = f"{self.names[target]!r} must be a writable array: it is updated"
@@ -106,7 +108,7 @@ class NumpyProgram:
 
     @cached_property
     def arrays(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        """Gives the graph's inputs for a call's values."""
+        """The function from a call's values to the graph's inputs."""
         script = Script()
         given = (script.call(make, f"v[{n}]") if make else f"v[{n}]" for n, make in self.inputs)
         inputs = ", ".join([*given, *map(script.constant, self.constants)])
@@ -127,12 +129,12 @@ class NumpyProgram:
 
 
 def private_copy(array: Array) -> Array:
-    """An input that is compared with an output afterwards, whatever other threads do meanwhile."""
+    """Copy an input that is compared with an output afterwards, out of other threads' reach."""
     return np.array(array, array.dtype.newbyteorder("="), order="C")
 
 
 def _is_plainly_owned(array: Any) -> bool:
-    """Whether arrays with other bases have other memory, which those over a buffer need not."""
+    """Whether an ndarray owns the memory, so that arrays with another base cannot overlap it."""
     if type(array) is not np.ndarray:
         return False
     owner = array if array.base is None else array.base
@@ -140,6 +142,7 @@ def _is_plainly_owned(array: Any) -> bool:
 
 
 def as_numpy_error(error: Error) -> Error:
+    """A failed run's error, as an instance of the class that NumPy would raise."""
     text = str(error)
     if NEEDS_PYTHON in text:
         return NeedsPython(text)
@@ -148,7 +151,7 @@ def as_numpy_error(error: Error) -> Error:
 
 
 class NumpySignature(FunctionSignature):
-    """Its `captured` takes a call's leaves, and gives its values, or None if a guard fails."""
+    """The `Signature` of a NumPy function. Its `captured` is the trace's guard function."""
 
     _captured: Callable[[Any], Any]
 

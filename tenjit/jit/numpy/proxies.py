@@ -1,9 +1,8 @@
-"""What traced code holds in place of a real object, class, module or function.
+"""Proxies, which traced code holds in place of real objects, classes, modules and functions.
 
 A proxy has the special methods of the real class, and looks each up as Python would. Python code
-that this leads to is traced. C code is run for real, unless `slots.py` knows what it does.
-
-Python's rules for attributes, over watched state: descriptors, instances and classes.
+that this leads to is traced. C code is a graph break, unless `calls.py` emulates it. The second
+half of this file is Python's attribute protocol, on states in place of objects.
 """
 
 import dis
@@ -68,6 +67,8 @@ def _is_matching(frame: Any) -> bool:
 
 
 def _forward(name: str) -> Callable[..., Any]:
+    """The special method `name` of a proxy, which calls that of the real class."""
+
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         current()
         state = type(self)._state_of(self)
@@ -89,7 +90,8 @@ def _forward(name: str) -> Callable[..., Any]:
 
 @cache
 def _proxy_type(names: tuple[str, ...], base: Any) -> Any:
-    """One with the special methods `names`. `base` is `type`, or what `match` takes it for."""
+    """The class of the proxies that have the special methods `names`. `base` is `type` for the
+    proxy of a class, or else `Mapping` or `Sequence` if `match` should take it for one."""
     members: dict[str, Any] = {name: _forward(name) for name in names}
     if base is type:
         members |= {
@@ -105,7 +107,7 @@ def _proxy_type(names: tuple[str, ...], base: Any) -> Any:
 
 
 def _derive(_: type, name: str, bases: Any, members: dict[str, Any], **options: Any) -> Any:
-    """A `class` statement with a proxy among its bases."""
+    """Run a `class` statement that has a proxy among its bases, as a graph break."""
 
     def create(bases: tuple[type, ...], members: dict[str, Any]) -> type:
         return types.new_class(name, bases, options, lambda body: body.update(members))
@@ -129,6 +131,7 @@ def new_proxy(state: ObjectState) -> Any:
 
 
 def is_instance(value: Any, classes: Any) -> bool:
+    """`isinstance`, as it would answer for the real values."""
     if type(classes) is types.UnionType:
         classes = classes.__args__
     if type(classes) is tuple:
@@ -143,12 +146,13 @@ def is_instance(value: Any, classes: Any) -> bool:
 
 
 def named_tuple_proxy(watcher: Any, kind: Any) -> Any:
-    """A named tuple is no proxy, so this subclass leads its own methods to traced code."""
+    """The class that stands in for a named tuple class. Its instances are real tuples, and not
+    proxies, so only a subclass can have their methods traced."""
 
     def member(name: str) -> property:
         return property(lambda self: bind(class_member(watcher, kind, name), self, kind))
 
-    if not library.has_methods(kind):
+    if kind is tuple or not library.has_methods(kind):
         return kind
     members = {
         name: member(name)
@@ -160,19 +164,22 @@ def named_tuple_proxy(watcher: Any, kind: Any) -> Any:
     return type(kind.__name__, (kind,), members | {"__slots__": (), "real_type": kind})
 
 
+# Attributes
+
 _SLOT, _GETSET = types.MemberDescriptorType, types.GetSetDescriptorType
 #: The built-in classes whose computed attributes only read the instance.
 _READ_PLAINLY = type, types.FunctionType, deque
 
 
 def special_method(state: ObjectState, name: str) -> Any:
-    """A method as Python finds it for an operator: in the class alone."""
+    """The bound method `name` as an operator finds it: in the class, never in the instance."""
     found = class_member(state.watcher, state.kind, name)
     return found if found is MISSING else bind(found, state.proxy, state.kind)
 
 
 def bind(member: Any, instance: Any, owner: type) -> Any:
-    """What a class's `member` is as an attribute of `instance`, or with None of the class."""
+    """The descriptor protocol: a class's `member` as an attribute of `instance`, or of the class if
+    `instance` is None."""
     if type(member) in (_SLOT, _GETSET):
         return member if instance is None else _field(member, instance)
     if not (state := state_of(member)):
@@ -200,6 +207,7 @@ def _accessor(function: Any) -> Any:
 
 
 def _field(descriptor: Any, instance: Any) -> Any:
+    """Read an attribute that a C descriptor holds."""
     if not (state := state_of(instance)):
         return descriptor.__get__(instance)
     name, holder = descriptor.__name__, descriptor.__objclass__
@@ -223,13 +231,14 @@ def _is_data_descriptor(member: Any) -> bool:
 
 
 def _own(state: ObjectState, name: str) -> Any:
+    """The attribute `name` in the object's own `__dict__`, or `MISSING`."""
     if issubclass(state.kind, type):
         found = class_member(state.watcher, state.source.value, name)
         return found if found is MISSING else bind(found, None, state.source.value)
     return namespace(state).get(name) if state.kind.__dictoffset__ else MISSING
 
 
-def load(state: ObjectState, name: str) -> Any:
+def get_attribute(state: ObjectState, name: str) -> Any:
     """`object.__getattribute__`."""
     state.sync()
     watcher, value = state.watcher, state.source.value
@@ -245,7 +254,7 @@ def load(state: ObjectState, name: str) -> Any:
     raise _no_attribute(state, name)
 
 
-def store(state: ObjectState, name: str, value: Any = MISSING) -> None:
+def set_attribute(state: ObjectState, name: str, value: Any = MISSING) -> None:
     """`object.__setattr__`, or without a value `object.__delattr__`."""
     state.sync()
     watcher, proxy, deletes = state.watcher, state.proxy, value is MISSING

@@ -1,8 +1,8 @@
-"""Generates what follows a run of the graph: it makes the function's writes, and builds its result.
+"""Generates the code that follows a run of the graph: it replays the function's writes, and builds
+its result.
 
-The code takes the graph's outputs `o`, the call's values `v` and the graph's inputs `i`.
-
-Which elements of a real array a function has written, so that only those are written back.
+The code takes the graph's outputs `o`, the call's values `v` and the graph's inputs `i`. For
+`self.total += x; return [x * 2]` it amounts to `v[1][...] = o[0]; return [o[1]]`.
 """
 
 import operator
@@ -29,6 +29,9 @@ _FROM_OUTPUT = {ValueKind.ARRAY: "", ValueKind.SCALAR: "[()]", ValueKind.PYTHON:
 
 
 class ResultBuilder:
+    """Writes that code, and collects the graph outputs that it needs. Most methods return an
+    expression, and their `name` is what any new output is called."""
+
     def __init__(self, watcher: BaseWatcher) -> None:
         self._watcher, self._trace, self.script = watcher, watcher.trace, Script()
         #: Whether the code takes an array or a number from `v`.
@@ -38,11 +41,13 @@ class ResultBuilder:
         self.consumed: list[int] = []
         self._variables: dict[int, tuple[str, Any]] = {}
         self._arrays: dict[int, str] = {}
-        #: The tracers that the code has named so far. Their lines come first, and are made last.
+        #: The tracers that the code uses. Their lines run first, but are written last, when
+        #: `_sharers` has counted how many of them share each storage.
         self._wanted: list[tuple[Tracer, str, str]] = []
         self._sharers: Counter[int] = Counter()
 
     def output(self, name: str, tensor: Tensor, is_read: bool = True) -> str:
+        """Add a graph output. `is_read` says that the code needs its elements on the host."""
         while name in self.outputs:
             name += "_"
         self.outputs[name] = tensor
@@ -50,16 +55,17 @@ class ResultBuilder:
         return f"o[{len(self.outputs) - 1}]"
 
     def reference(self, source: ValueSource) -> str:
+        """The expression for a real object that existed before the call."""
         place = self._trace.place(source)
-        self.uses_values |= place is not None and isinstance(
-            source.value, np.ndarray | np.generic | float
-        )
-        return self.script.constant(source.value) if place is None else f"v[{place}]"
+        if place is None:
+            return self.script.constant(source.value)
+        self.uses_values |= isinstance(source.value, np.ndarray | np.generic | float)
+        return f"v[{place}]"
 
     # Python's values
 
     def value(self, value: Any, name: str, is_result: bool = False) -> str:
-        """Code for what `value` is outside the trace."""
+        """The expression for the real counterpart of `value`."""
         if id(value) not in self._variables:
             code = self._value(value, name, is_result)
             self._variables[id(value)] = code, value
@@ -88,9 +94,7 @@ class ResultBuilder:
         if kind is partial and id(value) not in ORIGINALS:
             args, keywords = part((value.func, *value.args), name), part(value.keywords, name)
             return script.let(script.call(kind, f"*{args}", f"**{keywords}"))
-        if isinstance(value, library.LibraryStandIn) and not isinstance(
-            value, library.RandomStandIn
-        ):
+        if isinstance(value, library.LibraryStandIn) and kind is not library.RandomStandIn:
             return script.constant(value.__original__)
         is_exception = isinstance(value, BaseException)  # A new one is the caller's to change.
         if id(value) in ORIGINALS or (library.stand_in(value) is not MISSING and not is_exception):
@@ -98,7 +102,7 @@ class ResultBuilder:
         return self.made(value, name, is_result)
 
     def made(self, value: Any, name: str, is_result: bool) -> str:
-        """A mutable object that the trace made. Each call gets its own."""
+        """Rebuild a mutable object that the trace made, so that each call gets its own."""
         script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
         self._trace.note_escape(value)
         is_record = kind is types.SimpleNamespace or (
@@ -125,6 +129,7 @@ class ResultBuilder:
         return variable
 
     def _rebuilt(self, state: ObjectState, name: str, is_result: bool) -> str:
+        """Rebuild an instance that the trace made, by replaying its writes on a blank one."""
         script = self.script
         if state.kind is dict:  # The `__dict__` of another.
             self._trace.cannot_rebuild(state.source.value)
@@ -142,7 +147,7 @@ class ResultBuilder:
             old = state.reads.get(key) if state.kind is dict and not epoch else None
             is_count = isinstance(old, SymInt) and isinstance(args[-1], SymInt)
             if is_count and isinstance(step := args[-1].dim - old.dim, int):  # type: ignore[union-attr]
-                # From what it is by now, so that threads lose no more counts than in Python.
+                # Add to the current value, so that threads lose no more counts than in Python.
                 line = f"{target}[{self.value(key, name)}] += {step}"
             else:
                 place = name if key is MISSING else label(name, key)
@@ -160,26 +165,20 @@ class ResultBuilder:
     # Arrays
 
     def _number_or_array(self, value: Any, name: str, is_result: bool) -> str:
-        trace, kind = (
-            self._trace,
-            ValueKind.PYTHON if isinstance(value, SymInt) else ValueKind.ARRAY,
-        )
-        is_updated = False
+        trace, is_updated = self._trace, False
+        kind = ValueKind.PYTHON if isinstance(value, SymInt) else ValueKind.ARRAY
         if isinstance(value, Tracer):
-            kind, is_updated = (
-                value.kind,
-                type(value.origin) is ValueSource and bool(value.memory.storage.writes),
-            )
-        # The graph of a `Model` has an output for each result, but for an updated argument.
+            kind = value.kind
+            is_updated = type(value.origin) is ValueSource and bool(value.memory.storage.writes)
+        # The graph of a `Model` has an output for each result, except an updated argument.
         if trace.for_model and is_result and not is_updated:
             output = self.output(name, as_tensor(value), kind is not ValueKind.ARRAY)
             return self.script.let(output + _FROM_OUTPUT[kind])
         if isinstance(value, SymInt):
             return self._size(value, name)
         if isinstance(value, np.ndarray):
-            return self.script.let(
-                self.script.constant(value) + ("" if trace.is_live else ".copy('K')")
-            )
+            array = self.script.constant(value)
+            return self.script.let(array if trace.is_live else f"{array}.copy('K')")
         self._wanted.append((value, variable := self.script.variable(), name))
         self._sharers[id(value.memory.storage.aliases)] += 1
         return variable
@@ -201,6 +200,7 @@ class ResultBuilder:
         return self._arrays[id(traced)]
 
     def _new_array(self, traced: Tracer, name: str) -> str:
+        """The expression for a tracer: its real array, a view made again, or a new output."""
         origin, storage, script = traced.origin, traced.memory.storage, self.script
         if isinstance(origin, ValueSource):
             return self.reference(origin)
@@ -217,17 +217,11 @@ class ResultBuilder:
             return made if origin.item is None else f"{made}[{origin.item}]"
         if constant is not None:
             return f"{script.constant(constant)}.copy('K')"
-        return (
-            self.output(
-                name,
-                traced.tensor,
-                traced.kind is not ValueKind.ARRAY or self._sharers[id(storage.aliases)] > 1,
-            )
-            + _FROM_OUTPUT[traced.kind]
-        )
+        is_read = traced.kind is not ValueKind.ARRAY or self._sharers[id(storage.aliases)] > 1
+        return self.output(name, traced.tensor, is_read) + _FROM_OUTPUT[traced.kind]
 
     def _must_be_a_view(self, storage: Storage) -> bool:
-        """Whether anything else that the caller can reach shares its memory."""
+        """Whether another array that the caller can reach shares the storage."""
         if any(alias.stale_since for alias in storage.aliases):
             return False
         if sources := [alias.source for alias in storage.aliases if alias.source]:
@@ -235,7 +229,7 @@ class ResultBuilder:
         return self._trace.is_live or self._sharers[id(storage.aliases)] > 1
 
     def _argument(self, value: Any, name: str) -> str:
-        """One of a call that makes a view, or a key."""
+        """The expression for an index, or for an argument of a call that makes a view."""
         if isinstance(value, Tracer):
             return self._array(value, name)
         if isinstance(value, SymInt):
@@ -247,15 +241,15 @@ class ResultBuilder:
         return self.script.constant(value)
 
     def _update(self, storage: Storage) -> None:
-        """Write only what the function wrote: other threads may own the rest."""
+        """Write an updated array back, but only where it was written: threads may own the rest."""
         script, trace, source = self.script, self._trace, storage.source
         name, target = f"{source.name}.updated", self.reference(source)
-        writes = distinct_writes(storage)
-        if writes == [WHOLE]:
+        writes = _distinct_writes(storage)
+        if writes == [_WHOLE]:
             script.lines.append(f"{target}[...] = {self.output(name, storage.read())}")
         elif trace.for_model or not writes:
             new, old = self.output(name, storage.read()), f"i[{trace.copy_input(source)}]"
-            script.lines.append(script.call(write_changed, target, new, old))
+            script.lines.append(script.call(_write_changed, target, new, old))
         else:
             for write in writes:
                 first = len(self.outputs)
@@ -263,19 +257,20 @@ class ResultBuilder:
                 self.consumed += range(first, len(self.outputs))
                 new = self.output(name, write.value)
                 script.lines.append(
-                    script.call(write_masked, view, key, new)
+                    script.call(_write_masked, view, key, new)
                     if write.is_masked
                     else f"{view}[{key}] = {new}"
                 )
 
     def finish(self, result: str, updated: list[Storage]) -> Any:
-        late, self.script.lines = self.script.lines, []
+        """Generate the function that writes `updated` back and returns the expression `result`."""
+        rest, self.script.lines = self.script.lines, []
         if self._trace.for_model:  # Its updates are the last outputs.
             self._resolve()
         for storage in updated:
             self._update(storage)
         self._resolve()
-        self.script.lines += late
+        self.script.lines += rest
         return self.script.function("o, v, i", result)
 
     def _resolve(self) -> None:
@@ -285,25 +280,25 @@ class ResultBuilder:
 
 
 #: A write of every element.
-WHOLE = "whole"
+_WHOLE = "whole"
 #: Past this many separate writes to one array, the changed elements are found by comparing.
 _MAX_WRITES = 64
 
 
-def write_changed(target: Array, new: Array, old: Array) -> None:
+def _write_changed(target: Array, new: Array, old: Array) -> None:
     bits = f"u{new.itemsize}"
     np.copyto(target, new, where=new.view(bits) != old.view(bits))
 
 
-def write_masked(target: Array, mask: Array, new: Array) -> None:
+def _write_masked(target: Array, mask: Array, new: Array) -> None:
     np.copyto(target, new, where=mask.reshape(mask.shape + (1,) * (new.ndim - mask.ndim)))
 
 
-def distinct_writes(storage: Storage) -> list[Any]:
-    """The last write to each region, in order. Empty if they cannot all be repeated."""
+def _distinct_writes(storage: Storage) -> list[Any]:
+    """The last write to each region of `storage`, in order. Empty if one cannot be repeated."""
     regions = [write and _region(write, storage) for write in storage.writes]
-    if WHOLE in regions:
-        return [WHOLE]
+    if _WHOLE in regions:
+        return [_WHOLE]
     writes: dict[Hashable, Any] = {}
     for region, write in zip(regions, storage.writes):
         writes.pop(region, None)
@@ -312,14 +307,14 @@ def distinct_writes(storage: Storage) -> list[Any]:
 
 
 def _region(write: IndexedWrite, storage: Storage) -> Hashable:
-    """Equal for writes to the same elements. None if the write cannot be repeated."""
+    """A key that is equal for writes to the same elements. None if the write cannot be repeated."""
     key = () if write.is_masked else write.key
     is_whole = all(
-        entry is ... or (type(entry) is slice and _signature(entry) == _signature(slice(None)))
+        entry is ... or (type(entry) is slice and _hashable(entry) == _hashable(slice(None)))
         for entry in key
     )
     if write.target.memory is storage and is_whole and not write.is_masked:
-        return WHOLE
+        return _WHOLE
     path, view = [], write.target
     while view.memory is not storage:
         origin = view.origin
@@ -331,26 +326,20 @@ def _region(write: IndexedWrite, storage: Storage) -> Hashable:
         )
         if parent is None:
             return None
-        path.append(
-            (
-                origin.function,
-                origin.item,
-                *origin.kwargs,
-                _signature([x for x in arguments if x is not parent]),
-            )
-        )
+        others = _hashable([x for x in arguments if x is not parent])
+        path.append((origin.function, origin.item, *origin.kwargs, others))
         view = parent
     if len(path) == 1 and is_whole and path[0][0] is operator.getitem and not write.is_masked:
         key = write.target.origin.args[1]
-        return (), _signature(key if type(key) is tuple else (key,))
-    return tuple(path), _signature(write.key)
+        return (), _hashable(key if type(key) is tuple else (key,))
+    return tuple(path), _hashable(write.key)
 
 
-def _signature(value: Any) -> Any:
+def _hashable(value: Any) -> Any:
     if type(value) is slice:
-        return slice, _signature((value.start, value.stop, value.step))
+        return slice, _hashable((value.start, value.stop, value.step))
     if type(value) in (list, tuple):
-        return tuple(map(_signature, value))
+        return tuple(map(_hashable, value))
     if isinstance(value, SymInt):
         return SymInt, value.dim
     return (type(value), value) if library.is_constant(value) else id(value)

@@ -1,4 +1,8 @@
-"""A real object as a trace sees it: what has been read of it, and the writes that are put off."""
+"""What a trace knows of a real object: the parts that it has read, and its pending writes.
+
+A trace never changes a real object. It records each write, answers later reads from that record,
+and leaves the writes to be replayed after the graph has run.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,11 @@ _CONTENT = vars(types.CellType)["cell_contents"]
 
 
 class BaseWatcher:
+    """The states of all the objects that one trace has reached.
+
+    `Watcher` adds `wrap` and `new_proxy`, which need the files that build on this one.
+    """
+
     def __init__(self, trace: GuardedTrace, package: str) -> None:
         """`package` is that of the jitted function."""
         self.trace, self.guards, self._package = trace, trace.guards, package
@@ -47,12 +56,14 @@ class BaseWatcher:
         raise NotImplementedError
 
     def wrap_constant(self, value: Any, name: str = "") -> Any:
+        """`wrap`, for a value that earlier guards have shown to be this very object."""
         return self.wrap(self.guards.constant_source(value, name))
 
     def guarded_call(
         self, function: Any, state: ObjectState | None, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Make a call that answers alike each time, now and in the guards."""
+        """Make a call that always returns the same, such as an import: now, and again in the
+        guards. The real object of `state`, if there is one, is the first argument."""
         guards, token = self.guards, ACTIVE.set(None)
         owner = [state.source] if state else []
         arguments = (
@@ -79,7 +90,7 @@ class BaseWatcher:
         self.touched[id(state)] = state
 
     def mutated(self) -> list[ObjectState]:
-        """The real objects that have writes waiting."""
+        """The states of the real objects that have pending writes."""
         for state in (*self.touched.values(), *self.cells.values(), *self.globals.values()):
             if isinstance(state, ObjectState):
                 state.sync()
@@ -91,22 +102,26 @@ class BaseWatcher:
 
 
 class ObjectState:
-    """An object that the trace itself made is *fresh*: it is blank, and needs no guards."""
+    """The reads and the pending writes of one object.
+
+    An object that the trace itself made *is new*: its real counterpart is blank, and it needs no
+    guards.
+    """
 
     def __init__(self, watcher: BaseWatcher, source: ValueSource, base: Any = object) -> None:
-        """`base` is the built-in class whose methods work on it."""
+        """`base` is the built-in class whose methods work on the object."""
         self.watcher, self.source, self.kind, self.base = watcher, source, type(source.value), base
         self.is_new = not source.variable
-        #: What traced code uses in place of a function or a cell.
+        #: For a function or a cell: the copy that traced code uses.
         self.copy: Any = None
         #: The state of its `__dict__`.
         self.namespace: Any = None
-        #: Where Python puts what is written past our hooks, by `global` or `object.__setattr__`.
+        #: Where Python stores the writes that bypass our hooks: `global`, `object.__setattr__`.
         self.raw_writes: dict[str, Any] = {}
         self.reset()
 
     def reset(self) -> None:
-        #: The writes to replay, each a function and its arguments after the object.
+        #: By epoch and key: each write to replay, as a function and its further arguments.
         self.pending: dict[tuple[int, Any], tuple[Callable[..., Any], tuple[Any, ...]]] = {}
         self.reads: dict[Any, Any] = {}
         self.writes: dict[Any, Any] = {}
@@ -117,13 +132,18 @@ class ObjectState:
         return self.watcher.new_proxy(self)
 
     def record(self, function: Any, *args: Any, key: Any = MISSING) -> None:
-        """A write replaces the last with its `key`, unless one without came in between."""
+        """Add `function(object, *args)` to the pending writes.
+
+        It replaces the last write with the same `key`, unless a write without a key, such as
+        `clear`, came in between and so began a new epoch.
+        """
         self._epoch += key is MISSING
         self.pending[self._epoch, key] = function, args
         self.watcher.touch(self)
 
     def read(self, key: Any, expression: str, value: Any, name: str, static: bool = False) -> Any:
-        """`expression` gives `value` in the guards."""
+        """What traced code sees of the part `key`, whose real `value` the guards get by
+        `expression`."""
         watcher = self.watcher
         if key not in self.reads:
             watcher.touch(self)
@@ -133,6 +153,7 @@ class ObjectState:
         return self.reads[key]
 
     def write(self, key: Any, value: Any) -> None:
+        """Have later reads of `key` see `value`. `record` makes the write real."""
         self.writes[key] = value
         self.watcher.touch(self)
         if type(old := self.reads.get(key)) in NUMBER_TYPES and old is not value:
@@ -142,6 +163,7 @@ class ObjectState:
         return label(self.source.name, key)
 
     def field(self, descriptor: Any) -> Any:
+        """Read a part that a C descriptor holds, such as one of `__slots__`."""
         if descriptor in self.writes:
             return self.writes[descriptor]
         guards, value = self.watcher.guards, _get_field(descriptor, self.source.value)
@@ -153,7 +175,7 @@ class ObjectState:
         self.record(_set_field, descriptor, value, key=descriptor)
 
     def sync(self) -> None:
-        """Take in the writes that went past our hooks."""
+        """Record the `raw_writes` as ordinary writes."""
         if written := [*self.raw_writes.items()]:
             self.raw_writes.clear()
             for name, value in written:
@@ -161,7 +183,7 @@ class ObjectState:
 
 
 class CellState(ObjectState):
-    """A variable of a closure. Python reads its copy directly, so it is read beforehand."""
+    """A closure variable. Python reads its copy with no hook, so `load` fills that beforehand."""
 
     def name_of(self, key: Any) -> str:
         return self.source.name
@@ -182,18 +204,19 @@ def state_of(value: Any) -> Any:
 
 
 def real(value: Any) -> Any:
-    """The object that `value` stands in for, if it does."""
+    """The real object behind a proxy or a stand-in. Any other value is returned as it is."""
     return state.source.value if (state := state_of(value)) else original(value)
 
 
 def real_type(value: Any) -> Any:
+    """The class that `value` has outside the trace."""
     if state := state_of(value):
         return state.kind
     return value.real_type if hasattr(type(value), "real_type") else type(original(value))
 
 
 def label(owner: str, key: Any) -> str:
-    """How messages name a part of something."""
+    """The name of a part of `owner` in messages, such as `self.rate`."""
     is_plain = is_constant(key) and not hasattr(key, "__objclass__")
     part = key if is_plain else "item" if state_of(key) else getattr(key, "__name__", "item")
     return f"{owner}.{part}" if owner else str(part)

@@ -1,11 +1,10 @@
-"""Runs a copy of a function on tracers, and collects its graph, its guards and its `NumpyProgram`.
+"""Traces a function: runs its copy on tracers, and collects the graph, guards and program.
 
-Traces a call again until the trace assumes nothing that is false of it.
-
-The trace for `tenjit.compile`, in which all that the function captures is a constant.
-
-The end of a traced graph: its checks, its outputs, and the conditions on its sizes.
+`stable_trace` is the entry point. `FunctionTrace` serves `jit`, and `SnapshotTrace` serves
+`tenjit.compile`.
 """
+
+from __future__ import annotations
 
 import inspect
 import operator
@@ -58,8 +57,79 @@ def is_tracing() -> bool:
     return ACTIVE.get() is not None
 
 
+@contextmanager
+def stable_trace(
+    make_trace: Callable[..., FunctionTrace],
+    specializer: Specializer,
+    arguments: AbstractCall,
+    changing: set[LeafAxis],
+) -> Iterator[FunctionTrace]:
+    """Trace a call, and retrace it until the trace assumes nothing that is false of it.
+
+    The `changing` axes and the captured values that keep changing are symbolic, as far as the
+    function allows. The trace is closed when the block ends.
+    """
+    assumed = Assumptions()
+    while True:
+        request = specializer.request(arguments, changing)
+        with ExitStack() as stack:
+            trace = stack.enter_context(closing(make_trace(request=request, assumptions=assumed)))
+            try:
+                trace.run()
+            except (Impure, NeedsReferences):
+                raise
+            except Exception as error:  # Try with constants, which work or fail as NumPy would.
+                if trace.lifted:
+                    assumed.static = None
+                elif changing:
+                    changing = set()
+                elif trace.tries_libraries and _needs_real_values(trace, error):
+                    raise Impure from None
+                else:
+                    raise
+                continue
+            if specialized := trace.specialized_names():
+                changing = {
+                    (n, axis) for n, axis in changing if request.sizes[n][axis] not in specialized
+                }
+                assumed.static = None if assumed.static is None else assumed.static | specialized
+            elif not (_will_vary(trace, assumed) or _shares_memory(trace, assumed)):
+                yield trace
+                return
+
+
+def _needs_real_values(trace: FunctionTrace, error: Exception) -> bool:
+    """Whether to call the function live, and not to raise `error`.
+
+    The function's own error must leave the writes before it in place. And a refusal may concern an
+    array that a library holds, which the user cannot pass in any other way.
+    """
+    if not isinstance(error, Error):
+        return not trace.for_model
+    is_about_a_value = re.search("known only when|cannot (be )?trace|depends on the", str(error))
+    return bool(is_about_a_value) and trace.watcher.has_library_arrays
+
+
+def _will_vary(trace: FunctionTrace, assumed: Assumptions) -> bool:
+    """Whether the trace compiled in a number that it also writes, such as a counter."""
+    names = [name for name in trace.rewritten if trace.history.expect_change(name)]
+    return bool(names) and assumed.static is not None
+
+
+def _shares_memory(trace: FunctionTrace, assumed: Assumptions) -> bool:
+    """Whether the trace found aliased or strided arrays that it had not assumed. It adds them to
+    the assumptions, and the next trace may find more."""
+    layout, values = trace.program.layout, trace.values
+    merged = {id(values[n]) for group in (*layout.aliases, *layout.identical) for n in group}
+    strided = {id(values[n]) for n in layout.strided}
+    is_new = not (merged <= assumed.merged and strided <= assumed.strided)
+    assumed.merged |= merged
+    assumed.strided |= strided
+    return is_new
+
+
 class FunctionTrace(GuardedTrace):
-    """One trace of a function. It changes nothing outside: its program does, when it is run."""
+    """One trace of a function. It changes nothing real: its `program` does, when it is run."""
 
     def __init__(
         self,
@@ -70,18 +140,17 @@ class FunctionTrace(GuardedTrace):
         assumptions: Assumptions,
         for_model: bool = False,
     ) -> None:
-        """With `for_model`, the graph has the outputs that a `Model` promises."""
         super().__init__(request, history, assumptions, for_model)
         self._function, self._leaves, self.origin = function, leaves, _origin(function)
         self.watcher = Watcher(self, str(getattr(function, "__module__", None)).partition(".")[0])
 
     def run(self) -> Any:
-        """Trace. `close` has to follow."""
+        """Trace the function. The caller must `close` the trace afterwards, even on an error."""
         self.handled = sys.exception()
         token = ACTIVE.set(self)
         try:
             result = self._finish(self._call())
-        except (Exception, Abort):  # After a refusal, any error may come of a made-up value.
+        except (Exception, Abort):  # After a refusal, any error may come from a placeholder.
             if not (self._stop or self.refusals):
                 raise
         finally:
@@ -96,12 +165,11 @@ class FunctionTrace(GuardedTrace):
         self._leaves, self._containers, self._stop, self.handled = (), [], None, None
 
     def _call(self) -> Any:
-        request, watcher = self.request, self.watcher
-        guards, arguments = self.guards, request.arguments
+        request, guards, arguments = self.request, self.guards, self.request.arguments
         is_default = f"{guards.call(ERRSTATE.get)} is {guards.constant(_DEFAULT_ERRSTATE)}"
-        self.guards.require(f"{is_default} or not {guards.call(traps_float_errors)}")
+        guards.require(f"{is_default} or not {guards.call(traps_float_errors)}")
         named = enumerate(zip(self._leaves, request.names))
-        sources = [self.guards.source(leaf, f"leaves[{n}]", name) for n, (leaf, name) in named]
+        sources = [guards.source(leaf, f"leaves[{n}]", name) for n, (leaf, name) in named]
         self.places = {source: place for place, source in enumerate(sources)}
         self._sizes = [
             tuple(map(self._size, wanted, aval.sizes))
@@ -110,10 +178,11 @@ class FunctionTrace(GuardedTrace):
         leaves = map(self._argument, sources, arguments.avals, self._sizes)
         given = self._unflatten((tuple, None, arguments.structures), iter([*leaves]))
         positional = len(given) - len(arguments.keywords)
-        function = watcher.wrap_constant(self._function, "self")
+        function = self.watcher.wrap_constant(self._function, "self")
         return function(*given[:positional], **dict(zip(arguments.keywords, given[positional:])))
 
     def _argument(self, source: ValueSource, aval: AbstractValue, sizes: Shape) -> Any:
+        """What traced code sees for one leaf of the arguments."""
         if aval.role == "array":
             return self._array(source, sizes, aval.type, is_needed=True)
         if aval.role in ("scalar", "float"):
@@ -136,14 +205,13 @@ class FunctionTrace(GuardedTrace):
         kind, keys, children = structure
         items = [self._unflatten(child, leaves) for child in children]
         if issubclass(kind, tuple):
-            return tuple.__new__(
-                kind if kind is tuple else named_tuple_proxy(self.watcher, kind), items
-            )
+            return tuple.__new__(named_tuple_proxy(self.watcher, kind), items)
         container = kind(items if keys is None else zip(keys, items))
         self._containers.append((container, _content(container)))
         return container
 
     def _finish(self, returned: Any) -> Any:
+        """Make `program` and `guard`, once the function has returned."""
         changed = any(
             len(now := _content(container)) != len(before)
             or not all(map(operator.is_, now, before))
@@ -163,12 +231,13 @@ class FunctionTrace(GuardedTrace):
         self.program = self.finish_graph(results, results.value(returned, "output", is_result=True))
         self.watcher.finish_guards()
         hidden = "".join(f"{source.variable}, " for source in [*self.places][len(self._leaves) :])
-        #: The values of a call with the given leaves, or None if a guard fails.
-        self.load = self.guards.function(
-            "leaves", f"[*leaves, {hidden}]" if hidden else "leaves", True
+        #: Takes a call's leaves, and returns its values, or None if a guard fails.
+        self.guard = self.guards.function(
+            "leaves", f"[*leaves, {hidden}]" if hidden else "leaves", guarded=True
         )
 
     def _add_checks(self, results: ResultBuilder) -> None:
+        """Add the run-time checks to the graph, and keep alive those that no output needs."""
         for message, conditions in self.checks.items():
             try:
                 ensure(reduce(and_, conditions), message)
@@ -182,11 +251,11 @@ class FunctionTrace(GuardedTrace):
         results.replay_writes()
 
     def finish_graph(self, results: ResultBuilder, result: str) -> NumpyProgram:
-        """End the graph with the outputs that `result` and the writes need."""
+        """End the graph with the outputs that the writes and the expression `result` need."""
         self._replay_writes(results)
         storages = list(dict.fromkeys(traced.memory.storage for _, traced in self._arrays))
-        for storage in storages:
-            if not self.is_live:
+        if not self.is_live:
+            for storage in storages:
                 storage.check_fresh()
         updated = [storage for storage in storages if storage.writes]
         finish = results.finish(result, updated)
@@ -196,9 +265,8 @@ class FunctionTrace(GuardedTrace):
             if value_of(zero, self.hints):
                 raise input_error(ValueError, complaint)
         uses = Counter(traced.memory.storage for _, traced in self._arrays)
-        compares = "compares_identity" in self.watcher.traits and not (
-            self.for_model or self.is_live
-        )
+        is_reused = not (self.for_model or self.is_live)
+        compares = is_reused and "compares_identity" in self.watcher.traits
 
         def places(sources: Any) -> list[Any]:
             return [self.place(source) for source in sources]
@@ -208,7 +276,7 @@ class FunctionTrace(GuardedTrace):
             reshaped=places(x.source for x in updated if x.reshaped or not x.contiguous),
             merged=places(x for x, traced in self._arrays if uses[traced.memory.storage] > 1),
             compared=places(source for source, _ in self._arrays if compares),
-            fits=self._size_guard(self._sizes, conditions),
+            size_guard=self._size_guard(self._sizes, conditions),
             names=[source.name for source in self.places],
             inputs=self._inputs,
             finish=finish,
@@ -232,70 +300,9 @@ def _origin(function: Any) -> str:
     return repr(function)
 
 
-@contextmanager
-def stable_trace(
-    make_trace: Callable[..., FunctionTrace],
-    specializer: Specializer,
-    arguments: AbstractCall,
-    changing: set[LeafAxis],
-) -> Iterator[FunctionTrace]:
-    """With as much symbolic as the function allows, of the `changing` axes and captured values."""
-    assumed = Assumptions()
-    while True:
-        request = specializer.request(arguments, changing)
-        with ExitStack() as stack:
-            trace = stack.enter_context(closing(make_trace(request=request, assumptions=assumed)))
-            try:
-                trace.run()
-            except (Impure, NeedsReferences):
-                raise
-            except Exception as error:  # Constants either work, or give the error that NumPy would.
-                if trace.lifted:
-                    assumed.static = None
-                elif changing:
-                    changing = set()
-                elif trace.tries_libraries and _needs_real_values(trace, error):
-                    raise Impure from None
-                else:
-                    raise
-                continue
-            if specialized := trace.specialized_names():
-                changing = {
-                    (n, axis) for n, axis in changing if request.sizes[n][axis] not in specialized
-                }
-                assumed.static = None if assumed.static is None else assumed.static | specialized
-            elif not (_will_vary(trace, assumed) or _shares_memory(trace, assumed)):
-                yield trace
-                return
-
-
-def _needs_real_values(trace: FunctionTrace, error: Exception) -> bool:
-    """What the function did before an error of its own stays done. And a refusal may be about an
-    array that a library holds, which the user cannot pass in another way."""
-    if not isinstance(error, Error):
-        return not trace.for_model
-    is_about_a_value = re.search("known only when|cannot (be )?trace|depends on the", str(error))
-    return bool(is_about_a_value) and trace.watcher.has_library_arrays
-
-
-def _will_vary(trace: FunctionTrace, assumed: Assumptions) -> bool:
-    """Such as a counter, which is not worth compiling in even once."""
-    names = [name for name in trace.rewritten if trace.history.expect_change(name)]
-    return bool(names) and assumed.static is not None
-
-
-def _shares_memory(trace: FunctionTrace, assumed: Assumptions) -> bool:
-    """Once two arrays are known to be one, a trace can show that more about them matters."""
-    layout, values = trace.program.layout, trace.values
-    merged = {id(values[n]) for group in (*layout.aliases, *layout.identical) for n in group}
-    strided = {id(values[n]) for n in layout.strided}
-    is_news = not (merged <= assumed.merged and strided <= assumed.strided)
-    assumed.merged |= merged
-    assumed.strided |= strided
-    return is_news
-
-
 class SnapshotTrace(FunctionTrace):
+    """The trace for `tenjit.compile`, in which all that the function captures is a constant."""
+
     tries_libraries = False
 
     def run(self) -> Any:
@@ -314,7 +321,7 @@ class SnapshotTrace(FunctionTrace):
         return self.places.get(source)
 
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Library code runs now, once, and is left to cope with the tracers that it is given."""
+        """Run library code now, once, and leave it to cope with the tracers that it is given."""
         current_op, self.current_op = self.current_op, self.current_op or user_line()
         try:
             options = {name: _real(value) for name, value in kwargs.items()}
@@ -334,10 +341,10 @@ class SnapshotTrace(FunctionTrace):
         )
 
     def _replay_writes(self, _: ResultBuilder) -> None:
-        """They are made once, by `self.write`."""
+        """Keep the writes out of the program: `make_writes` makes them once."""
         writes = ResultBuilder(self.watcher)
         writes.replay_writes()
-        self.write = writes.finish("None", [])
+        self.make_writes = writes.finish("None", [])
         if writes.outputs or writes.uses_values:
             raise UnsupportedError(
                 f"{self.origin} keeps a traced value in a variable or an attribute, which a Model "
@@ -354,7 +361,7 @@ def _real(value: Any) -> Any:
 
 
 def _skippable_checks(graph: Graph, outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The index checks of which the outputs need not every element. NumPy makes them all."""
+    """The index checks that the outputs need only partly or not at all. NumPy makes them all."""
     tensors = graph.tensors(op.operation for op in graph.body.operations)
     if not any(isinstance(tensor.op, ops.CheckIndex) for tensor in tensors):
         return []
@@ -365,8 +372,7 @@ def _skippable_checks(graph: Graph, outputs: Sequence[Tensor]) -> list[Tensor]:
         elif tensor not in needed:
             continue
         operands = tensor.operands[isinstance(tensor.op, ops.Gather) :]
-        if not isinstance(tensor.op, ops.View) or dims.is_nonnegative(
-            tensor.size - operands[0].size
-        ):
+        is_view = isinstance(tensor.op, ops.View)
+        if not is_view or dims.is_nonnegative(tensor.size - operands[0].size):
             needed.update(operands)
     return found[::-1]

@@ -1,6 +1,6 @@
-"""Stands between traced code and the real program.
+"""The watcher, which stands between traced code and the real program.
 
-Each real value reaches the trace through `Watcher.wrap`, which adds a guard and gives a constant,
+Each real value reaches the trace through `Watcher.wrap`, which adds a guard and returns a constant,
 a tracer or a proxy. So the trace depends on nothing that the guards do not check.
 """
 
@@ -24,7 +24,7 @@ from tenjit.jit.numpy.state import C_METHOD_TYPES, NUMBER_TYPES, BaseWatcher, Ob
 
 #: The classes whose bound methods are followed to the instance.
 _HAVE_METHODS = *CONTAINERS, np.ufunc, np.ndarray, str
-#: Tuples are copied at once, and only so deep.
+#: Tuples are wrapped item by item up to this depth, and tuples of constants up to this length.
 _MAX_TUPLE = 32
 
 
@@ -41,7 +41,8 @@ class Watcher(BaseWatcher):
         return new_proxy(state)
 
     def wrap(self, source: ValueSource, static: bool = False, depth: int = 0) -> Any:
-        """What traced code sees in place of a real value. If `static`, a number is a constant."""
+        """Guard a real value, and return what traced code sees in its place. If `static`, a number
+        stays a constant however often it changes."""
         value, variable, guards = source.value, source.variable, self.guards
         kind = type(value)
         if kind in NUMBER_TYPES:
@@ -95,21 +96,22 @@ class Watcher(BaseWatcher):
             guards.require(f"len({variable}) == {len(value)}")
             names = getattr(kind, "_fields", range(len(value)))
             items = [part(f"[{n}]", item, f".{names[n]}") for n, item in enumerate(value)]
-            return tuple.__new__(kind if kind is tuple else named_tuple_proxy(self, kind), items)
+            return tuple.__new__(named_tuple_proxy(self, kind), items)
         return state_for(self, source).proxy
 
     def _renamed(self, source: ValueSource) -> ValueSource:
-        """Two closures may each have a variable of one name."""
+        """Make the source's name unique: two closures may each have a variable of one name."""
         self._names[source.name] += 1
         source.name += f"_{count}" if (count := self._names[source.name]) > 1 else ""
         return source
 
     def remember(self, traced: Any) -> Any:
+        """Make `traced` the one tracer of its real array."""
         self.seen[id(traced.origin.value)] = self.touched[id(traced)] = traced
         return traced
 
     def finish_guards(self) -> None:
-        """Objects that were distinct must stay so, if that can be told."""
+        """Guard that distinct objects stay distinct, if the function could tell the difference."""
         if self.mutated() or "compares_identity" in self.traits:
             for variables in self.variables_by_class.values():
                 if len(variables) > 1:
