@@ -135,6 +135,21 @@ def test_torch_tensors_run_on_the_current_stream_without_waiting(unchecked, torc
         assert_close(result.read(), centre(x.array))
 
 
+def test_a_call_in_the_callers_capture_is_refused_and_spoils_nothing(unchecked, torch, streams):
+    x, graph, relaxed = torch.Tensor(X), ctypes.c_uint64(), 2
+    result = x.new_empty(X.shape, X.dtype)
+    x.new_empty = lambda *_, **__: result  # As PyTorch's allocator, it needs no call of the driver.
+    unchecked(X)  # This call waits, so the next depends on no work outside the capture.
+    client.call("cuStreamBeginCapture_v2", streams[0], relaxed)
+    try:
+        with pytest.raises(tenjit.UnsupportedError, match="cannot be captured"):
+            unchecked(x)
+    finally:
+        client.call("cuStreamEndCapture", streams[0], ctypes.byref(graph))
+    client.call("cuGraphDestroy", graph)
+    assert_close(unchecked(x).read(), centre(X))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_jit(kind):
     @tenjit.jit(device="cuda")

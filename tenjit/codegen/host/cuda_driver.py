@@ -19,7 +19,7 @@ SYMBOLS = """
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventSynchronize cuEventElapsedTime
-    cuStreamBeginCapture_v2 cuStreamEndCapture
+    cuStreamIsCapturing cuStreamBeginCapture_v2 cuStreamEndCapture
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
 """.split()  # noqa: SIM905
 _WORDS = {name.removesuffix("_v2"): n for n, name in enumerate(SYMBOLS, Device.DRIVER)}

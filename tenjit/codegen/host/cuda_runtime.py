@@ -2,7 +2,7 @@
 
 It loads the PTX and the weights, copies inputs and outputs, and captures and replays CUDA graphs.
 Its state is a `Device` for each GPU and a `Queue` (a stream and an arena) for each concurrent call.
-`runtime/cuda/convention.py` defines their layout, and how these functions are called.
+`runtime/artifact.py` defines their layout, and how these functions are called.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.host.cuda_driver import Driver
 from tenjit.codegen.host.run import is_interrupted
 from tenjit.codegen.sizes import count_small_call
-from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
+from tenjit.dialect.types import FLOAT32, FLOAT64, INT32, INT64
 from tenjit.runtime import artifact as convention
 from tenjit.runtime.abi import Status
 from tenjit.runtime.artifact import CLOCK_WORDS, FAULT_RECORD, QUEUE, Device, Frame, Queue
@@ -170,47 +170,58 @@ class CudaRuntime(Driver):
     # A call
 
     def run(self, frame: Pointer) -> None:
-        """One call: copy the inputs in, launch, copy the outputs out, and wait if that is
-        needed."""
-        queue, device = self.queue, self.device
         self.begin()
         with b.when(self.ok), self.in_context():
-            stream = self._stream
-            with b.when(queue[Queue.PENDING].ne(0)):  # The last call may still be using the arena.
-                self.call("cuStreamWaitEvent", stream, queue[Queue.DONE], 0)
-            local, checks = self._device_frame(frame), device[Device.CHECKS_INDICES].ne(0)
-            wait = b.Alloca(queue[Queue.WAIT].ne(0) | checks | frame[Frame.CLOCKS].ne(0))
-
-            def copy(numbers: Iterator[Value], direction: str) -> None:
-                for number in numbers:
-                    callers, size, on_gpu = self._tensor(frame, number)
-                    staged = local[self._first_tensor + number]
-                    ends = (staged, callers) if direction == "HtoD" else (callers, staged)
-                    with b.when(size.ne(0) & ~on_gpu):
-                        self.call(f"cuMemcpy{direction}Async", *ends, size, stream)
-                        wait.value = b.constant(True, wait.value.dtype)
-                    with b.when(size.ne(0) & on_gpu & staged.ne(callers)):
-                        self.call("cuMemcpyDtoDAsync", *ends, size, stream)
-
-            inputs = device[Device.INPUT_COUNT]
-            with b.when(checks):
-                self.call("cuMemsetD8Async", local[FAULT_RECORD], 0, _FAULT_BYTES, stream)
-            copy(_each(inputs), "HtoD")
+            self._refuse_capture()
             with b.when(self.ok):
-                self._launch_all(local, stream)
-            copy((inputs + n for n in _each(device[Device.TENSOR_COUNT] - inputs)), "DtoH")
-            with b.when(checks):
-                fault = frame + Frame.FAULT
-                self.call("cuMemcpyDtoHAsync", fault, local[FAULT_RECORD], _FAULT_BYTES, stream)
-            with b.when(~wait.value):
-                self.call("cuEventRecord", queue[Queue.DONE], stream)
-            # After a failure too, nothing may go on using the caller's memory.
-            queue[Queue.PENDING] = (self.ok & ~wait.value).astype(INT64)
-            with b.when(queue[Queue.PENDING].eq(0)):
-                self.check("cuStreamSynchronize", self.attempt("cuStreamSynchronize", stream))
-            with b.when((~self.ok | frame[Frame.FAULT].ne(0)) & local[Frame.LOGGED].ne(0)):
-                self._undo(local, stream)
-            self._report(local, frame)
+                self._call_model(frame)
+
+    def _refuse_capture(self) -> None:
+        """The caller's graph would outlive the arena that the captured launches point into."""
+        stream, status = self.queue[Queue.STREAM], b.stack_array(INT32, 1)
+        with b.when(stream.ne(0)):
+            self.call("cuStreamIsCapturing", stream, status)
+            with b.when(self.ok), b.when(status[0].ne(0)):
+                self.fail(Status.UNSUPPORTED, "a call cannot be captured in a CUDA graph")
+
+    def _call_model(self, frame: Pointer) -> None:
+        """Copy the inputs in, launch, copy the outputs out, and wait if that is needed."""
+        queue, device, stream = self.queue, self.device, self._stream
+        with b.when(queue[Queue.PENDING].ne(0)):  # The last call may still be using the arena.
+            self.call("cuStreamWaitEvent", stream, queue[Queue.DONE], 0)
+        local, checks = self._device_frame(frame), device[Device.CHECKS_INDICES].ne(0)
+        wait = b.Alloca(queue[Queue.WAIT].ne(0) | checks | frame[Frame.CLOCKS].ne(0))
+
+        def copy(numbers: Iterator[Value], direction: str) -> None:
+            for number in numbers:
+                callers, size, on_gpu = self._tensor(frame, number)
+                staged = local[self._first_tensor + number]
+                ends = (staged, callers) if direction == "HtoD" else (callers, staged)
+                with b.when(size.ne(0) & ~on_gpu):
+                    self.call(f"cuMemcpy{direction}Async", *ends, size, stream)
+                    wait.value = b.constant(True, wait.value.dtype)
+                with b.when(size.ne(0) & on_gpu & staged.ne(callers)):
+                    self.call("cuMemcpyDtoDAsync", *ends, size, stream)
+
+        inputs = device[Device.INPUT_COUNT]
+        with b.when(checks):
+            self.call("cuMemsetD8Async", local[FAULT_RECORD], 0, _FAULT_BYTES, stream)
+        copy(_each(inputs), "HtoD")
+        with b.when(self.ok):
+            self._launch_all(local, stream)
+        copy((inputs + n for n in _each(device[Device.TENSOR_COUNT] - inputs)), "DtoH")
+        with b.when(checks):
+            fault = frame + Frame.FAULT
+            self.call("cuMemcpyDtoHAsync", fault, local[FAULT_RECORD], _FAULT_BYTES, stream)
+        with b.when(~wait.value):
+            self.call("cuEventRecord", queue[Queue.DONE], stream)
+        # After a failure too, nothing may go on using the caller's memory.
+        queue[Queue.PENDING] = (self.ok & ~wait.value).astype(INT64)
+        with b.when(queue[Queue.PENDING].eq(0)):
+            self.check("cuStreamSynchronize", self.attempt("cuStreamSynchronize", stream))
+        with b.when((~self.ok | frame[Frame.FAULT].ne(0)) & local[Frame.LOGGED].ne(0)):
+            self._undo(local, stream)
+        self._report(local, frame)
 
     def _undo(self, local: Pointer, stream: Value) -> None:
         queue, status = self.queue, self.queue[Queue.STATUS]
