@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _SEPARATOR = "// -----"
 #: One entry of `--passes`, with the comma after it: `name` or `name{options}`.
 _ENTRY = re.compile(r"\s*([^,{}\s]+)\s*(?:\{([^{}]*)\})?\s*(?:,[\s,]*|$)")
+_FINAL_LOWER = re.compile(r"(^|,)\s*lower[\s,]*$")
 
 
 def opt(
@@ -26,7 +27,8 @@ def opt(
         str,
         typer.Option(
             metavar="A,B{OPTION=VALUE}",
-            help="The passes to run; with none, only verify. An option that is not set is what"
+            help="The passes to run; with none, only verify. End with lower to print the kernels."
+            " An option that is not set is what"
             " the pipeline would give it for the flags below.",
         ),
     ] = "",
@@ -43,6 +45,7 @@ def opt(
     from tenjit.dialect import Graph
     from tenjit.dialect.verifier import verify
     from tenjit.options import Options
+    from tenjit.tools.lower import lower
 
     given = flags.checked_options(
         device=device, target=target, cuda_arch=cuda_arch, weights=weights, seed=seed
@@ -53,6 +56,7 @@ def opt(
     if recorded and options != Options():
         raise typer.BadParameter("a reproducer has its own device, target, weights and seed")
     settings, failed = recorded or Settings.chosen(options), False
+    passes, lowers = _FINAL_LOWER.subn("", passes)
     try:
         steps = _parse_passes(passes, settings)
     except Error as error:
@@ -63,20 +67,22 @@ def opt(
         try:
             graph = Graph("\n" * (line - 1) + text)  # So that MLIR reports the file's own lines.
             verify(graph)
-            if recorded:
+            if recorded or lowers:
                 make_up_weights(graph)
-            if recorded and not steps:
+            if recorded and not steps and not lowers:
                 run_pipeline(graph, settings, text)
             for step in steps:
                 run_passes(graph, [step])
                 verify(graph)
+            if lowers:
+                asm = lower(graph, settings)
+            else:
+                module = graph.module.operation
+                asm = module.get_asm(enable_debug_info=locations, use_local_scope=locations)
         except Error as error:
             flags.report(f"{file}:{line}: {error}")
             failed = True
         else:
-            asm = graph.module.operation.get_asm(
-                enable_debug_info=locations, use_local_scope=locations
-            )
             typer.echo(asm.rstrip())
     raise typer.Exit(int(failed))
 
@@ -96,8 +102,10 @@ def _parse_passes(text: str, settings: "Settings") -> list["Pass"]:
         if not (entry := _ENTRY.match(rest)):
             raise Error(f"expected NAME or NAME{{OPTION=VALUE}}, got {rest!r}")
         name, options, rest = entry[1], entry[2] or "", rest[entry.end() :]
+        if name == "lower":
+            raise Error("lower must come last, since its result is not tj, and has no options")
         if name not in known:
-            raise Error(f"there is no pass {name!r}; there are {', '.join(known)}")
+            raise Error(f"there is no pass {name!r}; there are {', '.join(known)}, lower")
         steps.append(known[name].with_options(_parse_options(options)))
     return steps
 

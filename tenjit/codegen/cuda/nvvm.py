@@ -87,6 +87,7 @@ def shared_memory(program: b.Program) -> Pointer:
     start = b.create("llvm.mlir.addressof", [b.named_type("!llvm.ptr<3>")], [], global_name=name)
     # LLVM finds the address space again for each access.
     generic = b.create("llvm.addrspacecast", [b.named_type("!llvm.ptr")], [start.result])
+    b.label(generic.result, "shared")
     return Pointer(generic.result, b.BYTE, ALIGNMENT)
 
 
