@@ -1,0 +1,28 @@
+// RUN: tenjit opt %s --passes lower --target x86-64-v3 | FileCheck %s --check-prefix CPU
+// RUN: tenjit opt %s --passes lower --device cuda --cuda-arch sm_80 | FileCheck %s --check-prefix CUDA
+
+// With one query, the keys are split among tasks, and a second phase joins the parts. Vectors run
+// along the head, and one load of the query serves 8 keys.
+// CPU: tasks: 8
+// CPU-LABEL: @attention_0(
+// CPU: %[[Q:.+]] = llvm.load %in0_ptr{{.*}} -> vector<8xf32>
+// CPU-COUNT-8: llvm.intr.fmuladd(%[[Q]], %in1_val
+// CPU-NOT: llvm.call
+// CPU-LABEL: @attention_0_next(
+// CPU: llvm.store {{.*}}, %out0_ptr
+//
+// On a GPU, each part is a warp. A thread scores one key, and passes its weight on by a shuffle.
+// CUDA: blocks: 8, threads: 32, shared bytes: 0
+// CUDA-LABEL: @attention_0(
+// CUDA: llvm.load %in1_ptr{{.*}} -> vector<4xf32>
+// CUDA: %[[WEIGHT:.+]] = nvvm.shfl.sync idx
+// CUDA: llvm.intr.fmuladd(%[[WEIGHT]], %in2_val
+// CUDA: llvm.store {{.*}}, %scratch_ptr
+// CUDA-LABEL: @attention_0_next(
+// CUDA: llvm.load %scratch_ptr
+func.func @one_query(%q: tensor<1x1x32xf32>, %k: tensor<1x256x32xf32>, %v: tensor<1x256x32xf32>) -> tensor<1x1x32xf32> {
+  %keep = "tj.constant"() {value = dense<true> : tensor<i1>} : () -> tensor<i1>
+  %bias = "tj.constant"() {value = dense<0.0> : tensor<f32>} : () -> tensor<f32>
+  %y = "tj.attention"(%q, %k, %v, %keep, %bias) {fill = 0xFFF0000000000000 : f64, scale = 0.25 : f64, zero_nans = false} : (tensor<1x1x32xf32>, tensor<1x256x32xf32>, tensor<1x256x32xf32>, tensor<i1>, tensor<f32>) -> tensor<1x1x32xf32>
+  return %y : tensor<1x1x32xf32>
+}
