@@ -76,7 +76,7 @@ def _check(case, after_each_pass):
 
     def compare(run):
         def execute(inputs):
-            return [np.array(output) for output in run(inputs)]
+            return [np.array(output, order="C") for output in run(inputs)]
 
         for number, wanted in enumerate(expected):
             for got, (name, want) in zip(call(execute, number), wanted, strict=True):

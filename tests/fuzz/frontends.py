@@ -6,6 +6,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
+
 import tenjit
 from tenjit.dialect import Graph
 from tenjit.dialect.interpreter import interpret
@@ -136,11 +138,14 @@ def _from_backend(case):
         except torch._dynamo.exc.BackendCompilerFailed as error:
             raise error.inner_exception from None
 
+    def interpreted(arrays):
+        return [np.array(x, order="C") for x in interpret(graphs[0], arrays, philox.SEED)]
+
     torch._dynamo.reset()
     backend = partial(compile_graph, options=tenjit.Options(seed=philox.SEED))
     compiled = torch.compile(side.to_torch(case), backend=backend, fullgraph=True)
     with mock.patch("tenjit.compiler.driver.compile_graph", keep_graph):
-        call(lambda arrays: interpret(graphs[0], arrays, philox.SEED), 0)
+        call(interpreted, 0)
     return Imported(graphs[0] if graphs else None, call)
 
 

@@ -225,6 +225,8 @@ class TorchBuilder(Builder):
         return self.call("F.pad", x, _padding(widths), mode)
 
     def take(self, x, indices, axis):
+        if not indices.ndim:  # As a subscript it would become a Python number.
+            return self.let(f"{x}.index_select({axis}, {indices}).squeeze({axis})")
         return self.getitem(x, (*[slice(None)] * axis, indices))
 
     def take_along_axis(self, x, indices, axis):
