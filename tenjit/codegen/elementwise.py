@@ -101,9 +101,12 @@ def _shift(shift: Callable[[Value, b.Number], Value], x: Value, count: Value) ->
 
 def _scale_bias(x: Value, scale: float, bias: float) -> Value:
     """`x * scale + bias`: one FMA, or less where a coefficient is trivial."""
-    if bias == 0 and np.signbit(bias):
-        return x if scale == 1 else -x if scale == -1 else x * scale
-    return x + bias if scale == 1 else bias - x if scale == -1 else b.fma(x, scale, bias)
+    has_bias = bias != 0 or not np.signbit(bias)
+    if scale == 1:
+        return x + bias if has_bias else x
+    if scale == -1:
+        return bias - x if has_bias else -x
+    return b.fma(x, scale, bias) if has_bias else x * scale
 
 
 #: The body of each op. It takes the op's operands, then its attributes by name.
