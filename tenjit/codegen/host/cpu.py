@@ -1,6 +1,10 @@
-"""The host program for a CPU, in which a launch hands a kernel's tasks to the thread pool."""
+"""The host program for a CPU, in which a launch hands a kernel's tasks to the thread pool.
+
+At the end of the file is `replay`, the native fast path by which Python makes a repeated call.
+"""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import cache
 
 from tenjit.codegen import builder as b
@@ -13,12 +17,14 @@ from tenjit.codegen.cpu.scatter import undo_log
 from tenjit.codegen.host import Address, Host, KernelCall
 from tenjit.codegen.host.run import RunBuilder, is_interrupted, poll
 from tenjit.codegen.host.thread_pool import PoolBuilder
-from tenjit.codegen.sizes import buffer_bytes
+from tenjit.codegen.sizes import buffer_bytes, count_small_call
 from tenjit.dialect import Graph, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import Group
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.artifact import RUN_SYMBOL, Artifact, Frame
+from tenjit.runtime.cpu import REPLAY_API, REPLAY_SYMBOL, Recipe
+from tenjit.runtime.memory import PATIENCE, PEAK, SMALL_CALLS, ArrayField
 from tenjit.target import Target, baseline
 
 #: Below this much work (FLOPs, plus 4 for each byte), waking threads costs more than it saves.
@@ -146,4 +152,123 @@ class CpuHost(Host[CpuKernel]):
 @cache
 def _runtime_code(target: Target) -> bytes:
     """The object code that is the same for every model."""
-    return native.to_object(native.to_llvm_ir(PoolBuilder(target).program), target)
+    program = PoolBuilder(target).program
+    program.define(REPLAY_SYMBOL, [None, None], lambda *x: _Replay(*x).result, exported=True)
+    return native.to_object(native.to_llvm_ir(program), target)
+
+
+# The fast path for repeated calls
+
+_PY_EQ = 2
+_CONTIGUOUS_AND_ALIGNED = 0x101
+
+
+def _field(array: Value, field: ArrayField) -> Value:
+    """Load a field of a NumPy array's C struct."""
+    narrow = field in (ArrayField.RANK, ArrayField.FLAGS)
+    return Pointer.at(array + int(field), INT32 if narrow else INT64)[0].astype(INT64)
+
+
+def _shape(array: Value) -> Pointer:
+    return Pointer.at(_field(array, ArrayField.SHAPE), INT64)
+
+
+class _Replay:
+    """Emits `replay(recipe, inputs)`, which `runtime/cpu.py` describes, with Python's C API.
+
+    A Python object is an int64 address here. Each step is emitted inside the conditions of the
+    steps before it, so a failure skips the rest, and `open_blocks` emits the clean-up on the way
+    out.
+    """
+
+    def __init__(self, words: Value, given: Value) -> None:
+        self.recipe = recipe = Pointer.at(_field(words, ArrayField.DATA), INT64)
+        result = b.Alloca(b.number(0))
+        with ExitStack() as self.open_blocks:
+            inputs = self.owned(self.python("PySequence_Tuple", given))
+            self.require(self.python("PyTuple_Size", inputs).eq(recipe[Recipe.INPUT_COUNT]))
+            template, size = recipe + recipe[Recipe.FRAME_AT], recipe[Recipe.FRAME_WORDS]
+            copy = self.owned(self.python("PyByteArray_FromStringAndSize", template, size * 8))
+            frame = Pointer.at(self.python("PyByteArray_AsString", copy), INT64)
+            output_addresses = frame + (size - recipe[Recipe.OUTPUT_COUNT])
+            self.check_inputs(inputs, output_addresses + -recipe[Recipe.INPUT_COUNT])
+            usage = Pointer.at(recipe[Recipe.USAGE], INT64)
+            self.require(usage[SMALL_CALLS] < PATIENCE)  # Python frees the memory.
+            arena_bytes = self.borrow_arena(frame)
+            outputs = self.new_outputs(inputs, output_addresses)
+            thread = self.python("PyEval_SaveThread")
+            status = b.call_pointer(Pointer.at(recipe[Recipe.RUN], b.BYTE), frame)
+            self.python("PyEval_RestoreThread", thread)
+            output_bytes = recipe[Recipe.OUTPUT_BYTES]
+            usage[PEAK] = peak = b.larger(usage[PEAK], arena_bytes + output_bytes)
+            count_small_call(usage + SMALL_CALLS, peak, frame[Frame.ARENA_BYTES] + output_bytes)
+            result.value = b.select(status.eq(0), outputs, copy)
+            self.python("Py_IncRef", result.value)
+        with b.when(result.value.eq(0)), b.when(self.python("PyErr_Occurred").eq(0)):
+            result.value = recipe[Recipe.NONE]
+            self.python("Py_IncRef", result.value)
+        self.result = result.value
+
+    def python(self, name: str, *arguments: b.Argument) -> Value:
+        function = Pointer.at(self.recipe[Recipe.API], INT64)[REPLAY_API.index(name)]
+        return b.call_pointer(Pointer.at(function, b.BYTE), *arguments)
+
+    def require(self, condition: Value) -> None:
+        """Emit all that follows inside a branch on `condition`."""
+        self.open_blocks.enter_context(b.when(condition))
+
+    def owned(self, reference: Value) -> Value:
+        """Require that a new reference is not null, and drop it at the end."""
+        self.require(reference.ne(0))
+        self.open_blocks.callback(self.python, "Py_DecRef", reference)
+        return reference
+
+    def check_inputs(self, inputs: Value, addresses: Pointer) -> None:
+        """Require that the inputs match the recipe, and write their addresses to the frame."""
+        recipe, fits = self.recipe, b.Alloca(inputs.ne(0))
+        count = b.variable(recipe[Recipe.INPUT_COUNT])
+        with b.loop(0, count, [recipe + Recipe.INPUTS]) as iteration:
+            (wanted,) = iteration.carry
+            dtype, rank, sizes = wanted[0], wanted[1], wanted + 2
+            array = self.python("PyTuple_GetItem", inputs, iteration.index)
+            fits.value &= _field(array, ArrayField.TYPE).eq(recipe[Recipe.NDARRAY])
+            with b.when(fits.value):
+                given = _field(array, ArrayField.DTYPE)
+                equal = self.python("PyObject_RichCompareBool", given, dtype, _PY_EQ)
+                lacking = ~_field(array, ArrayField.FLAGS) & _CONTIGUOUS_AND_ALIGNED
+                fits.value = equal.astype(INT32).eq(1) & lacking.eq(0)
+                fits.value &= _field(array, ArrayField.RANK).eq(rank)
+                with b.when(fits.value), b.loop(0, b.variable(rank)) as axis:
+                    fits.value &= _shape(array)[axis.index].eq(sizes[axis.index])
+                addresses[iteration.index] = _field(array, ArrayField.DATA)
+            iteration.carry = [sizes + rank]
+        self.require(fits.value)
+
+    def borrow_arena(self, frame: Pointer) -> Value:
+        self.require(self.python("PyList_Size", self.recipe[Recipe.ARENAS]) > 0)
+        arena = self.owned(self.python("PyObject_CallObject", self.recipe[Recipe.TAKE_ARENA], 0))
+        self.open_blocks.callback(self.python, "PyList_Append", self.recipe[Recipe.ARENAS], arena)
+        block = self.python("PyTuple_GetItem", arena, 0)
+        self.require(_shape(block)[0] >= frame[Frame.ARENA_BYTES])
+        frame[Frame.ARENA], frame[Frame.ARENA_BYTES] = (
+            _field(block, ArrayField.DATA),
+            _shape(block)[0],
+        )
+        return frame[Frame.ARENA_BYTES]
+
+    def new_outputs(self, inputs: Value, addresses: Pointer) -> Value:
+        recipe, count = self.recipe, self.recipe[Recipe.OUTPUT_COUNT]
+        outputs = self.owned(self.python("PyList_New", count))
+        last = b.Alloca(outputs)
+        with b.loop(0, b.variable(count)) as iteration, b.when(last.value.ne(0)):
+            maker = (recipe + recipe[Recipe.OUTPUTS_AT])[iteration.index]
+            with b.when(maker < 0):
+                last.value = self.python("PyTuple_GetItem", inputs, ~maker)
+                self.python("Py_IncRef", last.value)
+            with b.when(maker >= 0):
+                last.value = self.python("PyObject_CallObject", maker, 0)
+            with b.when(last.value.ne(0)):
+                addresses[iteration.index] = _field(last.value, ArrayField.DATA)
+                self.python("PyList_SetItem", outputs, iteration.index, last.value)
+        self.require(last.value.ne(0))
+        return outputs

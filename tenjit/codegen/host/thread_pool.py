@@ -14,7 +14,6 @@ from enum import IntEnum
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value, attribute, create
-from tenjit.codegen.cpu.replay import define_replay
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.artifact import DISMISS_SYMBOL, MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
 from tenjit.target import Target
@@ -90,7 +89,6 @@ class PoolBuilder:
         self.worker = define("pool_worker", [INT64], self._worker)
         define(PARALLEL_SYMBOL, [INT64, b.BYTE, INT64, None, None], self._parallel, exported=True)
         define(DISMISS_SYMBOL, [INT64], self._shut_down, exported=True)
-        define_replay(self.program)
 
     def _pause(self, spins: Value) -> None:
         if self.target.architecture == "x86_64":
