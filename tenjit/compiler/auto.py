@@ -15,6 +15,7 @@ from tenjit.runtime.cuda_driver import capability
 from tenjit.runtime.executable import Executable, Profile
 from tenjit.runtime.inputs import Array, as_arrays, is_on_gpu
 from tenjit.runtime.linked import CACHED_SHAPES, LinkedExecutable, Shape
+from tenjit.runtime.memory import Workspace
 from tenjit.runtime.threads import new_lock, thread_count
 from tenjit.target import CUDA_ARCHS, Gpu
 
@@ -80,6 +81,7 @@ class AutoExecutable(Executable):
         self._device_for = lru_cache(CACHED_SHAPES)(choose)
         #: The one process that can use the GPU: a child of `fork` cannot.
         self._process = os.getpid() if other else None
+        self._workspace = Workspace()
         self._lock = new_lock()
 
     @classmethod
@@ -104,6 +106,10 @@ class AutoExecutable(Executable):
         """State that has reached the GPU keeps later calls there."""
         chosen, given = self._choose(given)
         return chosen.advance(given, state, done)
+
+    def use_workspace(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._latest.use_workspace(workspace)
 
     def ir(self, stage: str) -> str:
         return self._latest.ir(stage)
@@ -135,6 +141,7 @@ class AutoExecutable(Executable):
         with self._lock, memory_for("compiling"):
             if self._other:
                 other = self._other()
+                other.use_workspace(self._workspace)
                 self._by_device[other.artifact.device], self._other = other, None
             return self._by_device
 

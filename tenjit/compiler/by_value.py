@@ -24,6 +24,7 @@ from tenjit.options import Options
 from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.executable import Executable, Profile
 from tenjit.runtime.inputs import Array, as_array, bind_sizes, is_on_gpu
+from tenjit.runtime.memory import Workspace
 from tenjit.runtime.threads import new_lock
 
 #: How many compilations a model keeps loaded.
@@ -50,6 +51,7 @@ class ByValueExecutable(Executable):
         self._reason, self._names = str(need), list(need.names)
         self._variants: LRUCache[Hashable, Executable] = LRUCache(_VARIANTS)
         self._latest: Executable | None = None
+        self._workspace = Workspace()
         self._lock = new_lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,7 +112,9 @@ class ByValueExecutable(Executable):
     @memory_for("compiling")
     def _compile(self, values: Mapping[str, Array]) -> Executable:
         graph = import_onnx(self._source, self._options.dims, values)
-        return driver.compile_graph(graph, self._source.title, self._options)
+        executable = driver.compile_graph(graph, self._source.title, self._options)
+        executable.use_workspace(self._workspace)
+        return executable
 
 
 def _unpickle(

@@ -47,6 +47,7 @@ from tenjit.jit.specialization import (
 from tenjit.jit.torch import is_torch_call
 from tenjit.options import Options
 from tenjit.runtime.executable import Executable
+from tenjit.runtime.memory import Workspace
 from tenjit.runtime.model import Model
 from tenjit.runtime.threads import new_lock
 
@@ -335,7 +336,7 @@ class _ExecutableCache:
     """The machine code of one function, which traces with equal graphs share."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self._options, self._workspace = options, Workspace()
         self._compiled: LRUCache[Hashable, Executable] = LRUCache(_MAX_EXECUTABLES)
         #: For each graph structure: a digest of each constant, or None once that has varied.
         self._digests: LRUCache[bytes, list[bytes | None]] = LRUCache(_MAX_EXECUTABLES)
@@ -363,7 +364,9 @@ class _ExecutableCache:
                 inputs = graph.add_inputs({f"constant.{n}": tensors[n].type for n in hoisted})
                 for n, tensor in zip(hoisted, inputs.values()):
                     graph.replace(tensors[n], tensor)
-            self._compiled[key] = driver.compile_graph(graph, origin, self._options, values)
+            executable = driver.compile_graph(graph, origin, self._options, values)
+            executable.use_workspace(self._workspace)
+            self._compiled[key] = executable
         return self._compiled[key], [arrays[n] for n in hoisted], is_new
 
 

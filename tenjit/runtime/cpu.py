@@ -29,7 +29,7 @@ from tenjit.runtime.linked import (
     load_object,
     release_llvm,
 )
-from tenjit.runtime.memory import OutputMemory, address, allocate, keep_forever, take
+from tenjit.runtime.memory import OutputMemory, Workspace, address, allocate, keep_forever, take
 from tenjit.runtime.threads import new_lock, thread_count
 
 #: Takes the inputs. It returns the list of outputs; the frame, as a `bytearray`, if the run failed;
@@ -47,8 +47,7 @@ class CpuExecutable(LinkedExecutable):
         super().__init__(artifact, RUN_SYMBOL, thread_count(threads))
         self._wanted_threads = threads
         self._memories = list(map(OutputMemory, self.outputs))
-        #: Arenas that no call is using, with their addresses.
-        self._arenas: list[tuple[Array, int]] = []
+        self.use_workspace(Workspace())
         #: For a tuple of input shapes, the replay for each `state` that has come with them.
         self._replays = lru_cache(CACHED_SHAPES)(lambda shapes: dict[Hashable, Replay]())
         #: The replays to try first: that of the latest call, and that of a session's latest step.
@@ -58,6 +57,10 @@ class CpuExecutable(LinkedExecutable):
             self._pool, self._replay_code = cpu_runtime(artifact.runtime_code)
         if artifact.weights.size >= _RELEASE_LLVM_FROM:
             release_llvm()
+
+    def use_workspace(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        workspace.add(self._memories)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
         result = self._call_replay(given)
@@ -96,7 +99,10 @@ class CpuExecutable(LinkedExecutable):
     ) -> tuple[list[Array], Plan]:
         arrays = as_arrays(self.inputs, given)
         plan = self.plan(tuple([array.shape for array in arrays]))
-        outputs = [arrays[x] if isinstance(x, int) else x() for x in self._makers(plan, state)]
+        if state:
+            outputs = [arrays[x] if isinstance(x, int) else x() for x in self._makers(plan, state)]
+        else:
+            outputs = list(map(OutputMemory.new, self._memories, plan.output_shapes))
 
         def new_output(number: int, shape: Shape) -> tuple[int, int]:
             outputs[number] = array = self._memories[number].new(shape)
@@ -136,25 +142,20 @@ class CpuExecutable(LinkedExecutable):
         finally:
             if frame[LOGGED]:
                 commit()
-            self._arenas.append(arena)
+            self._workspace.arenas.append(arena)
             held, needed = arena[0].size + output_bytes, frame[Frame.ARENA_BYTES] + output_bytes
-            if self._usage.has_shrunk(held, needed):
-                self._free_memory()
+            if self._workspace.usage.has_shrunk(held, needed):
+                self.grown_arena_bytes = 0
+                self._workspace.free()
 
     def _take_arena(self, frame: Any) -> tuple[Array, int]:
         """Give `frame` an arena of the size that it asks for."""
-        size, arena = frame[Frame.ARENA_BYTES], take(self._arenas)
+        size, arena = frame[Frame.ARENA_BYTES], take(self._workspace.arenas)
         if arena is None or arena[0].size < size:
             block = allocate(size)
             arena = block, address(block)
         frame[Frame.ARENA] = arena[1]
         return arena
-
-    def _free_memory(self) -> None:
-        self.grown_arena_bytes = 0
-        self._arenas.clear()
-        for memory in self._memories:
-            memory.free()
 
     def _makers(self, plan: Plan, state: Mapping[int, int]) -> list[Callable[[], Array] | int]:
         """For each output, a function that allocates it or the number of the input it replaces."""
@@ -185,7 +186,8 @@ class CpuExecutable(LinkedExecutable):
         """Write a `Recipe`, and bind it to the generated `replay` as a built-in function."""
         assert self._library
         dtypes, makers = [array.dtype for array in arrays], self._makers(plan, state)
-        objects = [None, np.ndarray, self._arenas, self._arenas.pop]
+        arenas, usage = self._workspace.arenas, self._workspace.usage
+        objects = [None, np.ndarray, arenas, arenas.pop]
         inputs = [word for t, x in zip(dtypes, arrays) for word in (id(t), x.ndim, *x.shape)]
         outputs = [~maker if isinstance(maker, int) else id(maker) for maker in makers]
         frame = self._frame_header(plan) + [0] * (len(arrays) + len(outputs))
@@ -193,9 +195,9 @@ class CpuExecutable(LinkedExecutable):
         outputs_at = Recipe.INPUTS + len(inputs)
         words = [ctypes.addressof(_api_table()), self._library[RUN_SYMBOL], *map(id, objects)]
         words += len(arrays), len(outputs), len(frame), outputs_at, outputs_at + len(outputs)
-        words += ctypes.addressof(self._usage.words), self._output_bytes(plan, state)
+        words += ctypes.addressof(usage.words), self._output_bytes(plan, state)
         recipe = np.array(words + inputs + outputs + frame, np.int64).view(_RecipeArray)
-        recipe.referents = objects, dtypes, makers, self._usage
+        recipe.referents = objects, dtypes, makers, usage
         return _new_builtin(_method_definition(self._replay_code), recipe, None)
 
 

@@ -30,7 +30,7 @@ from tenjit.runtime.linked import (
     Shape,
     load_object,
 )
-from tenjit.runtime.memory import address, keep_forever, take
+from tenjit.runtime.memory import Usage, address, keep_forever, take
 
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
 _DELIVER = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.c_int64] * 4)
@@ -44,6 +44,7 @@ class CudaExecutable(LinkedExecutable):
         super().__init__(artifact, DESCRIBE_SYMBOL)
         #: For each GPU: the model's `Device` there, and the queues that no call is using.
         self._gpus: dict[int, tuple[Any, list[_Queue]]] = {}
+        self._usage = Usage()
 
     def _run(
         self,

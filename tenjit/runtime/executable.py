@@ -8,6 +8,7 @@ from typing import Any
 
 from tenjit.errors import printable
 from tenjit.runtime.artifact import Artifact, Kernel, TensorInfo
+from tenjit.runtime.memory import Workspace
 
 
 class Executable(ABC):
@@ -36,6 +37,9 @@ class Executable(ABC):
         that case the list of outputs is the last item of `done`.
         """
         return self.execute(given)
+
+    def use_workspace(self, workspace: Workspace) -> None:  # noqa: B027
+        """Before the first call, share the CPU's memory with other compilations of one source."""
 
     @abstractmethod
     def ir(self, stage: str) -> str: ...

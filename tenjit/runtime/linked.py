@@ -32,7 +32,7 @@ from tenjit.runtime.artifact import (
 )
 from tenjit.runtime.executable import Executable, KernelProfile, Profile
 from tenjit.runtime.inputs import Array, bind_sizes
-from tenjit.runtime.memory import Usage, address, allocate
+from tenjit.runtime.memory import address, allocate
 
 Shape: TypeAlias = tuple[int, ...]
 #: Records the outputs of a call that has overwritten a session's state. Python runs signal handlers
@@ -79,7 +79,6 @@ class LinkedExecutable(Executable):
         self._in_place = frozenset(artifact.in_place)
         #: The arena's size after data-dependent sizes have outgrown a plan, or else 0.
         self.grown_arena_bytes = 0
-        self._usage = Usage()
         # A model for another CPU is not linked, but can still show its IR and be exported.
         self._library = None
         if artifact.features <= host_features():
@@ -131,13 +130,10 @@ class LinkedExecutable(Executable):
         """Make one call, and return its outputs and its plan. `clocks` is `Frame.CLOCKS`."""
 
     def _frame_header(self, plan: Plan, clocks: int = 0) -> list[int]:
-        """The words of a frame up to the tensors' addresses. The arena's address is left 0."""
-        words = [0] * Frame.SYMBOLS
-        words[Frame.POOL], words[Frame.THREADS] = self._pool, self._threads
-        words[Frame.WEIGHTS] = address(self.artifact.weights)
-        words[Frame.ARENA_BYTES] = max(plan.arena_bytes, self.grown_arena_bytes)
-        words[Frame.CLOCKS], words[Frame.SIGNALS] = clocks, signals.TABLE
-        return words + plan.symbols
+        """The words of a `Frame` up to the tensors' addresses. The arena's address is left 0."""
+        arena_bytes = max(plan.arena_bytes, self.grown_arena_bytes)
+        start = self._pool, self._threads, address(self.artifact.weights), 0, arena_bytes, clocks
+        return [*start, 0, 0, 0, signals.TABLE, 0, 0, *plan.symbols]
 
     def _must_retry(self, frame: Any) -> bool:
         """Whether `run` has to start again, for which `frame` is then ready. A failure raises."""

@@ -6,7 +6,7 @@ import math
 import mmap
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from functools import partial
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ import numpy as np
 from tenjit.errors import Error
 from tenjit.runtime.artifact import ALIGNMENT, TensorInfo
 from tenjit.runtime.inputs import Array
+from tenjit.runtime.threads import new_lock
 
 _HUGE_PAGE = 2 << 20
 _Item = TypeVar("_Item")
@@ -136,6 +137,31 @@ class Usage:
         if count > PATIENCE:
             words[PEAK] = words[SMALL_CALLS] = 0
         return count > PATIENCE
+
+
+class Workspace:
+    """The memory that CPU executables keep between calls.
+
+    The compilations of one function share a workspace. Otherwise one that was made for a single
+    large call would never see the small calls that free its memory.
+    """
+
+    def __init__(self) -> None:
+        #: Arenas that no call is using, with their addresses.
+        self.arenas: list[tuple[Array, int]] = []
+        self.usage = Usage()
+        self._outputs: weakref.WeakSet[OutputMemory] = weakref.WeakSet()
+        self._lock = new_lock()
+
+    def add(self, outputs: Iterable[OutputMemory]) -> None:
+        with self._lock:
+            self._outputs.update(outputs)
+
+    def free(self) -> None:
+        self.arenas.clear()
+        with self._lock:
+            for output in self._outputs:
+                output.free()
 
 
 def keep_forever(value: object) -> None:

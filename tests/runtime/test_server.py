@@ -342,8 +342,8 @@ def test_a_library_goes_with_its_last_model(tmp_path):
 SPIKES = {
     "arena": lambda x: np.cumsum(np.cumsum(x, 0), 1).max(),
     "output": lambda x: x + 1,
-    "room": lambda x: np.cumsum(x[x > 0]).max(),
-    "late output": lambda x: x[x > 0],
+    "grown arena": lambda x: np.cumsum(x[x > 0]).max(),
+    "data-dependent output": lambda x: x[x > 0],
 }
 
 
@@ -379,7 +379,19 @@ def test_memory_is_given_back_after_a_spike_but_not_between_spikes(kind, loaded,
     assert -alternate(3) + alternate(4) < 40  # A block of 40 MB is 20 huge pages.
 
 
-@pytest.mark.parametrize("kind", ["arena", "room"])
+@pytest.mark.parametrize("kind", SPIKES)
+def test_jit_gives_back_the_memory_of_a_compilation_that_is_not_called_again(kind):
+    small, large, function = np.ones((3, 1000)), np.ones((5000, 1000)), SPIKES[kind]
+    tenjit.jit(function)(large)  # The compiler's own memory is not to count.
+    jitted = tenjit.jit(function)
+    jitted(small)
+    before = footprint()[0]
+    for x in large, *[small] * 100:
+        np.testing.assert_array_equal(jitted(x), function(x))
+    assert footprint()[0] - before < 20 << 20  # Half of one large block.
+
+
+@pytest.mark.parametrize("kind", ["arena", "grown arena"])
 def test_a_gpu_gets_its_memory_back_after_a_spike(kind, emulator):
     small, large, function = np.ones((2, 100)), np.ones((6000, 100)), SPIKES[kind]
     model = tenjit.compile(function, small, dynamic={"x": {0: "n"}}, device="cuda")
