@@ -391,6 +391,18 @@ def test_jit_gives_back_the_memory_of_a_compilation_that_is_not_called_again(kin
     assert footprint()[0] - before < 20 << 20  # Half of one large block.
 
 
+def test_so_does_a_torch_function():
+    torch = pytest.importorskip("torch")
+    small, large = torch.ones(3, 64), torch.ones(200_000, 64)
+    jitted = tenjit.jit(lambda x: (y := x.exp()).T @ (y @ (y.T @ y)))
+    jitted(large)
+    jitted(small)
+    held = footprint()[0]
+    for _ in range(100):
+        jitted(small)
+    assert held - footprint()[0] > large.nbytes // 2
+
+
 @pytest.mark.parametrize("kind", ["arena", "grown arena"])
 def test_a_gpu_gets_its_memory_back_after_a_spike(kind, emulator):
     small, large, function = np.ones((2, 100)), np.ones((6000, 100)), SPIKES[kind]

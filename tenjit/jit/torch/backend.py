@@ -8,7 +8,9 @@ backward one. tenjit compiles each of those, with the parameters as inputs like 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import CodeType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import fx
@@ -22,6 +24,10 @@ from tenjit.frontends.torch import from_aot
 from tenjit.jit.torch import boundary, gradients, guards, transformer
 from tenjit.jit.torch.compiled_graph import CompiledGraph, RoundedGraph, rounded_weights
 from tenjit.options import Options
+from tenjit.runtime.memory import Workspace
+
+#: By a frame's code, the memory that Dynamo's compilations of it share.
+_workspaces: WeakValueDictionary[CodeType, Workspace] = WeakValueDictionary()
 
 
 def backend(
@@ -52,7 +58,8 @@ def compile_graph(
 
     `refuse` is called for a graph that tenjit cannot compile. If it returns, torch runs that graph.
     """
-    title = InstructionTranslator.current_tx().f_code.co_name
+    code = InstructionTranslator.current_tx().f_code
+    title, workspace = code.co_name, _workspaces.setdefault(code, Workspace())
     forward_metadata: list[Any] = []  # Stays empty for inference.
 
     @unset_fake_temporarily()
@@ -65,7 +72,11 @@ def compile_graph(
                 return partial(outer, RoundedGraph(inner, title, options, weights))
             is_empty = not any(node.op == "call_function" for node in inner.graph.nodes)
             is_empty = is_empty and not inner.graph.output_node().all_input_nodes
-            return partial(outer, list if is_empty else CompiledGraph(inner, title, options))
+            if is_empty:
+                return partial(outer, list)
+            compiled = CompiledGraph(inner, title, options)
+            compiled.executable.use_workspace(workspace)
+            return partial(outer, compiled)
         except UnsupportedError as error:
             refuse(error)
             return lambda arguments: graph(*arguments)
