@@ -1,4 +1,7 @@
-"""The `tj` dialect: its ops, symbolic sizes, tracer, verifier and interpreter."""
+"""The `tj` dialect: its ops, symbolic sizes, tracer, verifier and interpreter.
+
+Start with `ops` for what an op is, `dims` for sizes, and `graph` for how a program is built.
+"""
 
 from tenjit.dialect import composites, ops, quantized
 from tenjit.dialect.graph import Graph, Tensor, elementwise

@@ -1,6 +1,6 @@
-"""Ops that are defined by their expansion into primitives.
+"""Composite ops, which are defined by their expansion into primitives.
 
-They exist so that a pass or a schedule can treat the whole better than its parts.
+They exist so that a pass or a schedule can treat the whole better than it could the parts.
 """
 
 import math
@@ -18,6 +18,7 @@ class Composite(ops.Op, abstract=True):
     definition: ClassVar[Any]
 
     def expand(self, *operands: Tensor) -> Tensor:
+        """Trace the primitives that this op stands for."""
         wide = (operand.astype(widened(operand.dtype)) for operand in operands)
         return self.definition(*wide).astype(operands[0].dtype)
 
@@ -127,14 +128,19 @@ class Attention(Composite):
 
 
 class LimitedAttention(Attention):
-    """Attention that may skip each query's keys from its `reach` on, which have no weight."""
+    """Attention where only the first `visible_keys` keys of each query can have any weight.
 
-    operands = (*Attention.operands, "reach")
+    A kernel may skip the others.
+    """
+
+    operands = (*Attention.operands, "visible_keys")
 
     def infer(self, *types: TensorType) -> TensorType:
-        *others, reach = types
+        *others, visible_keys = types
         self.check(
-            reach == TensorType(others[0].shape[:-1], INT64), "a reach for each query", reach
+            visible_keys == TensorType(others[0].shape[:-1], INT64),
+            "a count for each query",
+            visible_keys,
         )
         return super().infer(*others)
 

@@ -1,6 +1,6 @@
-"""Traces branches, loops, and sizes that depend on the data.
+"""Tracing of branches, loops, and sizes that depend on the data.
 
-A condition is always a size: one that comes from data is first bound to a symbol.
+A condition is always a symbolic integer. One that comes from data is first bound to a symbol.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,28 +16,30 @@ from tenjit.dialect.interpreter import static_value
 from tenjit.dialect.types import BOOL, INT64, INTEGERS, TensorType
 from tenjit.errors import ModelError, UnsupportedError
 
-#: Binding a size ends a segment, and hides what is known of it, so it is the last resort.
-_MOST_REPEATS = 200
-_MOST_SYMBOLS = 64
+#: Beyond so many repeated calls, or so many symbols, a new symbol replaces a size's formula. That
+#: is a last resort, as binding a symbol ends a segment and hides the formula from the simplifier.
+_MAX_REPEATS = 200
+_MAX_SYMBOLS = 64
 
 
 def seed(graph: Graph, counted: bool = False) -> Tensor:
+    """The call's random seed as an int64 scalar or, if `counted`, the call's number."""
     return graph.emit(ops.Seed(graph.call_number if counted else graph.seed, counted))
 
 
 def bind_sizes(x: Tensor, message: str) -> tuple[Dim, ...]:
-    """The elements of `x`, as sizes. A negative one fails the call with `message`."""
-    if (known := _known_integers(x)) is None:
+    """The elements of `x` as symbolic sizes. A negative one fails the call with `message`."""
+    if (static := _static_integers(x)) is None:
         return _bind(x, message)
-    for size in known:
+    for size in static:
         x.graph.require_at_most(0, size, message)
-    return known
+    return static
 
 
 def bind_integers(x: Tensor) -> tuple[Dim, ...]:
-    """The elements of `x`, of either sign. Those that depend on data are clamped to `MAX_SIZE`."""
-    if (known := _known_integers(x)) is not None:
-        return known
+    """The elements of `x` as symbolic integers. Data-dependent ones are clamped to ±`MAX_SIZE`."""
+    if (static := _static_integers(x)) is not None:
+        return static
     flat = fn.minimum(fn.maximum(x.astype(INT64), -MAX_SIZE), MAX_SIZE).reshape((x.size,))
     parts = _bind(fn.maximum(fn.concat([flat, -flat], 0), 0), "")
     return tuple(above - below for above, below in zip(parts, parts[len(parts) // 2 :]))
@@ -60,42 +62,44 @@ def with_short_sizes(x: Tensor, operands: Sequence[Tensor]) -> Tensor:
 
 
 def _extends_long_formula(size: Dim, operands: Sequence[Tensor]) -> bool:
-    if (count := len(dims.variables(size))) <= _MOST_SYMBOLS:
+    if (count := len(dims.variables(size))) <= _MAX_SYMBOLS:
         return False
     before = max((len(dims.variables(*operand.shape)) for operand in operands), default=0)
-    return _MOST_SYMBOLS // 2 <= before < count
+    return _MAX_SYMBOLS // 2 <= before < count
 
 
 def _is_repetitive(size: Dim) -> bool:
     calls = list(dims.calls(size))
-    return len(calls) - len(set(calls)) > _MOST_REPEATS
+    return len(calls) - len(set(calls)) > _MAX_REPEATS
 
 
-def _known_integers(x: Tensor) -> tuple[Dim, ...] | None:
+def _static_integers(x: Tensor) -> tuple[Dim, ...] | None:
+    """The elements of `x`, or None if they are data-dependent."""
     if x.dtype not in (BOOL, *INTEGERS):
         raise ModelError(f"sizes must be integers, got {x.type}")
     if not isinstance(x.size, int):
         raise UnsupportedError(f"the number of sizes must be fixed, got {x.type}")
-    if (known := static_value(x)) is None:
+    if (static := static_value(x)) is None:
         return None if x.size else ()
-    return tuple(n if isinstance(n, dims.Expr) else int(n) for n in known.ravel().tolist())
+    return tuple(n if isinstance(n, dims.Expr) else int(n) for n in static.ravel().tolist())
 
 
 def _bind(x: Tensor, message: str, hint: str = "size") -> tuple[Dim, ...]:
     symbols = tuple(x.graph.fresh_symbol(hint) for _ in range(dims.estimate(x.size)))
-    x.graph.create(ops.Bind(symbols, message), [x.reshape((x.size,)).astype(INT64)])
+    x.graph.create(ops.Bind(symbols, message), [x.reshape((x.size,)).astype(INT64).value])
     return symbols
 
 
 def _as_flag(condition: Tensor) -> Tensor:
+    """A condition as an int64 vector of one 0 or 1."""
     if condition.dtype != BOOL:
         raise ModelError(f"a condition must be a bool, got {condition.type}")
     condition.graph.require(condition.size - 1, f"a condition is one bool, got {condition.type}")
     return condition.view((1,), (0,) * condition.rank).astype(INT64)
 
 
-def _truth(flag: Tensor) -> Dim:
-    return (_known_integers(flag) or _bind(flag, "", "condition"))[0]
+def _as_size(flag: Tensor) -> Dim:
+    return (_static_integers(flag) or _bind(flag, "", "condition"))[0]
 
 
 def _holds(graph: Graph, nonzero: Dim) -> ir.Value:
@@ -105,6 +109,7 @@ def _holds(graph: Graph, nonzero: Dim) -> ir.Value:
 
 
 def _rebound(tensors: Sequence[Tensor], types: Sequence[TensorType]) -> list[ir.Value]:
+    """The values of `tensors`, through a `tj.rebind` where that is needed to give them `types`."""
     pairs = zip(tensors, types)
     return [(x if x.type == t else x.graph.emit(ops.Rebind(t.shape), x)).value for x, t in pairs]
 
@@ -119,10 +124,13 @@ def _check_alike(these: Sequence[Tensor], those: Sequence[Tensor], what: str) ->
             raise UnsupportedError(f"{what} must agree in rank, got {a.type} and {b.type}")
 
 
-def _covering(a: Tensor, b: Tensor, own: frozenset[Dim] = frozenset()) -> TensorType:
-    """The type of `a`, with a symbol wherever `b` differs, unless it is among `own` already."""
+def _join(a: Tensor, b: Tensor, varying: frozenset[Dim] = frozenset()) -> TensorType:
+    """A type for both `a` and `b`: that of `a`, with a new symbol for each size that differs.
+
+    A size of `a` that is among `varying` is such a symbol already, and stays.
+    """
     sizes = zip(a.shape, b.shape)
-    shape = tuple(x if x == y or x in own else a.graph.fresh_symbol("size") for x, y in sizes)
+    shape = tuple(x if x == y or x in varying else a.graph.fresh_symbol("size") for x, y in sizes)
     return TensorType(shape, a.dtype)
 
 
@@ -131,8 +139,8 @@ def branch(
     then: Callable[[], Sequence[Tensor]],
     otherwise: Callable[[], Sequence[Tensor]],
 ) -> list[Tensor]:
-    """The results of one side. If the condition is known, only that side is traced."""
-    graph, truth = condition.graph, _truth(_as_flag(condition))
+    """Trace an `scf.if` and return its results. With a static condition, trace only one side."""
+    graph, truth = condition.graph, _as_size(_as_flag(condition))
     if truth == 0 or dims.is_nonnegative(truth - 1):
         return list(otherwise() if truth == 0 else then())
     blocks, sides = [graph.new_block(), graph.new_block()], []
@@ -140,7 +148,7 @@ def branch(
         with graph.inside(block):
             sides.append(list(side()))
     _check_alike(sides[0], sides[1], "the two branches")
-    types = list(map(_covering, *sides))
+    types = list(map(_join, *sides))
     for block, results in zip(blocks, sides):
         with graph.inside(block):
             graph.end_block("scf.yield", _rebound(results, types))
@@ -149,7 +157,7 @@ def branch(
 
 @dataclass(frozen=True)
 class Iteration:
-    """What a loop's body gives: the next carries, values to collect, and whether to go on."""
+    """What a loop's body returns: the next carries, values to stack, and whether to go on."""
 
     carries: Sequence[Tensor]
     stacked: Sequence[Tensor] = ()
@@ -163,25 +171,28 @@ def loop(
     condition: Tensor | None = None,
     graph: Graph | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Run `body(turn, carries)` at most `count` times, while `condition` and then its own hold.
+    """Trace an `scf.while` that runs `body(iteration, carries)`, like JAX's `scan`.
 
-    Gives the last carries, and the stacked values of all turns along a new first axis. The body is
-    traced again for as long as it changes a size that was taken to be fixed. `graph` is needed
-    where there are neither carries nor a condition.
+    It runs at most `count` times. `condition` decides on the first iteration, and the body's own
+    condition on each later one. Returns the last carries, and the stacked values of all iterations
+    along a new first axis.
+
+    If the body changes a size of a carry, that size becomes a symbol and the body is traced again.
+    `graph` is needed only where there are neither carries nor a condition.
     """
     graph = graph or [*carries, *filter(None, [condition])][0].graph
-    types, own = [carry.type for carry in carries], frozenset[Dim]()
+    types, varying = [carry.type for carry in carries], frozenset[Dim]()
     while True:
         attempt = _Loop(graph, carries, types)
-        with graph.inside(attempt.block, attempt.turn):
-            given = body(attempt.turn, list(attempt.arguments))
-        _check_alike(carries, given.carries, "a loop's first and next values")
-        wider = [_covering(a, b, own) for a, b in zip(attempt.arguments, given.carries)]
+        with graph.inside(attempt.block, attempt.iteration):
+            result = body(attempt.iteration, list(attempt.arguments))
+        _check_alike(carries, result.carries, "a loop's first and next values")
+        wider = [_join(a, b, varying) for a, b in zip(attempt.arguments, result.carries)]
         if wider == types:
-            return attempt.finish(given, count, condition)
-        # Not erased, since the caller may remember its tensors. It is dead, and `dce` takes it.
+            return attempt.finish(result, count, condition)
+        # This attempt is left for `dce` to erase, since the caller may still hold its tensors.
         attempt.finish(Iteration(attempt.arguments), 0, None)
-        own |= {
+        varying |= {
             new for a, b in zip(wider, types) for new, old in zip(a.shape, b.shape) if new != old
         }
         types = wider
@@ -194,9 +205,9 @@ class _Loop:
         self.graph, self.block = graph, graph.new_block()
         pairs = zip(types, first)
         changing = {new for t, x in pairs for new, old in zip(t.shape, x.shape) if new != old}
-        #: The symbols that are the same in every turn.
-        self.steady = {*graph.labels, *graph.data_dependent_symbols} - changing
-        self.turn: Symbol = graph.fresh_symbol("turn")
+        #: The symbols that are loop-invariant.
+        self.invariant = {*graph.labels, *graph.data_dependent_symbols} - changing
+        self.iteration: Symbol = graph.fresh_symbol("iteration")
         self.first: list[Tensor] = []
         self.arguments: list[Tensor] = []
         for value, type in zip(first, types):
@@ -208,55 +219,60 @@ class _Loop:
         return self.arguments[-1]
 
     def finish(
-        self, given: Iteration, count: Dim | None, condition: Tensor | None
+        self, result: Iteration, count: Dim | None, condition: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
-        graph, carried = self.graph, len(given.carries)
+        """Build the `scf.while`, now that the body has returned `result`."""
+        graph, carried = self.graph, len(result.carries)
         flag = graph.constant([1], INT64) if condition is None else _as_flag(condition)
         with graph.inside(self.block):
-            again = None if given.condition is None else _as_flag(given.condition)
-        if again is not None and _known_integers(again) == (1,):
-            again = None
-        if again is None:
+            next_flag = None if result.condition is None else _as_flag(result.condition)
+        if next_flag is not None and _static_integers(next_flag) == (1,):
+            next_flag = None
+        if next_flag is None:
             if count is None:
                 raise ModelError("a loop has neither a count nor a condition that can end it")
-            count = dims.maximum(count, 0) * _truth(flag)
-        exactly = count if again is None else None
-        following = [*given.carries, *(self._stack(value, exactly) for value in given.stacked)]
-        if again is not None:
+            count = dims.maximum(count, 0) * _as_size(flag)
+        trip_count = count if next_flag is None else None
+        yielded = [*result.carries, *(self._stack(value, trip_count) for value in result.stacked)]
+        if next_flag is not None:
             self._carry(flag, flag.type)
-            following.append(again)
+            yielded.append(next_flag)
         types = [argument.type for argument in self.arguments]
         with graph.inside(self.block):
-            graph.end_block("scf.yield", _rebound(following, types))
+            graph.end_block("scf.yield", _rebound(yielded, types))
         with graph.inside(test := graph.new_block()):
             arguments = [graph.add_argument(test, type) for type in types]
-            going = 1 if again is None else _truth(arguments[-1])
-            going *= 1 if count is None else dims.is_negative(self.turn - count)
-            graph.end_block("scf.condition", [_holds(graph, going), *(a.value for a in arguments)])
+            continues = 1 if next_flag is None else _as_size(arguments[-1])
+            continues *= 1 if count is None else dims.is_negative(self.iteration - count)
+            graph.end_block(
+                "scf.condition", [_holds(graph, continues), *(a.value for a in arguments)]
+            )
         first = _rebound(self.first, types)
-        turn = {"tj.iteration": graph.codec.encode_dims((self.turn,))}
-        results = graph.add_control_flow("scf.while", first, types, [test, self.block], turn)
-        return results[:carried], results[carried : carried + len(given.stacked)]
+        counter = {"tj.iteration": graph.codec.encode_dims((self.iteration,))}
+        results = graph.add_control_flow("scf.while", first, types, [test, self.block], counter)
+        return results[:carried], results[carried : carried + len(result.stacked)]
 
     def _stack(self, value: Tensor, count: Dim | None) -> Tensor:
-        """Add a carry that collects `value`, and give its next value."""
+        """Add a carry that stacks `value`, and return that carry's next value."""
         graph = self.graph
-        steady = [dims.variables(size) <= self.steady for size in value.shape]
-        if count is not None and all(steady):
+        invariant = [dims.variables(size) <= self.invariant for size in value.shape]
+        if count is not None and all(invariant):
             blank = fn.full(graph, (count, *value.shape), 0, value.dtype)
             rows = self._carry(blank, blank.type)
             with graph.inside(self.block):
                 matrix, row = rows.reshape((count, value.size)), value.reshape((1, value.size))
-                place = fn.sizes(graph, [self.turn])
+                place = fn.sizes(graph, [self.iteration])
                 return graph.emit(ops.Scatter("set"), matrix, place, row).reshape(rows.shape)
-        # Its length, or the size of its rows, shows only on the way.
-        sizes = list(zip((False, *steady), (0, *value.shape)))
-        empty = fn.full(graph, [size if known else 0 for known, size in sizes], 0, value.dtype)
-        shape: Shape = tuple(size if known else graph.fresh_symbol("size") for known, size in sizes)
+        # The number or the shape of the rows is not known beforehand, so the stack has to grow.
+        sizes = list(zip((False, *invariant), (0, *value.shape)))
+        empty = fn.full(graph, [size if fixed else 0 for fixed, size in sizes], 0, value.dtype)
+        shape: Shape = tuple(size if fixed else graph.fresh_symbol("size") for fixed, size in sizes)
         rows = self._carry(empty, TensorType(shape, value.dtype))
         with graph.inside(self.block):
             for earlier, size in zip(shape[1:], value.shape):
-                graph.require((earlier - size) * shape[0], "a loop's turns differ in their shapes")
+                graph.require(
+                    (earlier - size) * shape[0], "a loop's iterations differ in their shapes"
+                )
             earlier_rows = (shape[0], *value.shape)
             rows = rows.view(earlier_rows, indexing.identity(earlier_rows))
             return fn.concat([rows, value.unsqueeze(0)], 0)

@@ -1,18 +1,8 @@
-"""`min`, `max` and `broadcast`.
+"""Symbolic integers: polynomials over sizes and indices, with floordiv, mod, min and max.
 
-Keeps nested `min`s and `max`es of one size from growing.
-
-Slicing an axis and joining the parts mentions its size once for each part, so the formula would
-multiply with each step. But it is piecewise linear in the first size, and any such function is a
-short sum of hinges: `offset + sum(slope * max(size - knot, 0))`.
-
-Symbolic integers: canonical polynomials over sizes, indices, floordiv, mod, min and max.
-
-One algebra describes both shapes (`batch*seq`) and index maps (`i0*seq + i1`). An index knows
-its extent, which lets `(i0*seq + i1) // seq` simplify to `i0`. A constant is a plain `int`.
-Sizes are never negative, and divisors are positive.
-
-Symbolic integers as text. They print as Python expressions, so Python's parser reads them.
+One algebra describes both shapes (`batch*seq`) and index maps (`i0*seq + i1`). An index knows its
+extent, which lets `(i0*seq + i1) // seq` simplify to `i0`. A constant is a plain `int`. Sizes are
+never negative, and divisors are positive. The representation is in `polynomials`.
 """
 
 from __future__ import annotations
@@ -23,216 +13,35 @@ import math
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
-from tenjit.dialect.polynomials import (
-    Atom,
-    Call,
-    Dim,
-    Expr,
-    Function,
-    Index,
-    Shape,
-    Symbol,
-    Variable,
-    calls,
-    ceildiv,
-    divide,
-    exact_quotient,
-    floordiv,
-    is_nonnegative,
-    join_digits,
-    key_of,
-    memoized,
-    mod,
-    product,
-    terms,
-    total,
-    variables,
-)
+from tenjit.dialect.polynomials import Atom as Atom
+from tenjit.dialect.polynomials import Call as Call
+from tenjit.dialect.polynomials import Dim as Dim
+from tenjit.dialect.polynomials import Expr as Expr
+from tenjit.dialect.polynomials import Function, key_of, memoized
+from tenjit.dialect.polynomials import Index as Index
+from tenjit.dialect.polynomials import Shape as Shape
+from tenjit.dialect.polynomials import Symbol as Symbol
+from tenjit.dialect.polynomials import Variable as Variable
+from tenjit.dialect.polynomials import calls as calls
+from tenjit.dialect.polynomials import ceildiv as ceildiv
+from tenjit.dialect.polynomials import divide as divide
+from tenjit.dialect.polynomials import exact_quotient as exact_quotient
+from tenjit.dialect.polynomials import floordiv as floordiv
+from tenjit.dialect.polynomials import is_nonnegative as is_nonnegative
+from tenjit.dialect.polynomials import join_digits as join_digits
+from tenjit.dialect.polynomials import mod as mod
+from tenjit.dialect.polynomials import product as product
+from tenjit.dialect.polynomials import terms as terms
+from tenjit.dialect.polynomials import total as total
+from tenjit.dialect.polynomials import variables as variables
 from tenjit.errors import ModelError, UnsupportedError
-
-
-def _arguments(function: Function, dims: Iterable[Dim]) -> list[Dim]:
-    """The operands of an associative, commutative and idempotent function, in canonical form."""
-    nested = (d.args if isinstance(d, Call) and d.function == function else (d,) for d in dims)
-    return sorted({arg for args in nested for arg in args}, key=key_of, reverse=True)
-
-
-@memoized
-def _extreme(function: Function, sign: int, dims: tuple[Dim, ...]) -> Dim:
-    kept = _arguments(function, dims)
-    for dim in list(kept):
-        if any(other != dim and is_nonnegative((other - dim) * sign) for other in kept):
-            kept.remove(dim)
-    return kept[0] if len(kept) == 1 else flattened(Call(function, *kept), maximum)
-
-
-def minimum(*dims: Dim) -> Dim:
-    return _extreme("min", -1, dims)
-
-
-def maximum(*dims: Dim) -> Dim:
-    return _extreme("max", 1, dims)
-
-
-def broadcast(*dims: Dim) -> Dim:
-    """The size that sizes broadcast to, provided that they do: 1 only if all are."""
-    kept = [dim for dim in _arguments("broadcast", dims) if dim != 1]
-    if fixed := [dim for dim in kept if isinstance(dim, int)]:
-        return max(fixed)
-    return Call("broadcast", *kept) if len(kept) > 1 else kept[0] if kept else 1
-
-
-def is_negative(dim: Dim) -> Dim:
-    """1 where `dim < 0`, else 0."""
-    return minimum(maximum(-dim, 0), 1)
-
-
-#: Up to this depth, a formula stays as it was written, which is easier to read and to reason on.
-_DEPTH = 2
-
-
-@dataclass(frozen=True)
-class _Hinges:
-    """A function of a whole number."""
-
-    offset: int
-    #: By how much the slope changes at each knot.
-    bends: dict[int, int]
-
-    def __call__(self, x: int) -> int:
-        return self.offset + sum(bend * max(x - knot, 0) for knot, bend in self.bends.items())
-
-    def plus(self, other: _Hinges, factor: int) -> _Hinges:
-        bends = Counter(self.bends)
-        bends.update({knot: bend * factor for knot, bend in other.bends.items()})
-        return _Hinges(self.offset + other.offset * factor, bends)
-
-    def positive_part(self) -> _Hinges:
-        knots = {0, *self.bends}
-        for knot in list(knots):
-            if slope := self(knot + 1) - self(knot):
-                before_zero = max(knot + -self(knot) // slope, 0)
-                knots |= {before_zero, before_zero + 1}
-
-        def at(x: int) -> int:
-            return max(self(x), 0)
-
-        bends = {knot: at(knot + 1) - 2 * at(knot) + at(knot - 1) for knot in knots}
-        return _Hinges(at(0), {knot: bend for knot, bend in bends.items() if bend})
-
-
-def flattened(call: Call, maximum: Callable[[Dim, Dim], Dim]) -> Dim:
-    """A deep nest as a sum of hinges, if all of it is linear in one size. Otherwise `call`."""
-    if _depth(call) <= _DEPTH or not all(isinstance(v, Symbol) for v in call.variables):
-        return call
-    size = _unit(next(filter(None, _leaves(call))))
-    if not is_nonnegative(size) or not all(_is_multiple(leaf, size) for leaf in _leaves(call)):
-        return call
-    hinges = _hinges(call, size)
-    parts = (bend * maximum(size - knot, 0) for knot, bend in hinges.bends.items())
-    return hinges.offset + total(parts)
-
-
-def _extremes(dim: Dim) -> dict[Call, int]:
-    """The terms that are a multiple of a `min` or a `max`."""
-    return {
-        atom: scale
-        for monomial, scale in terms(dim).items()
-        if len(monomial) == 1 and isinstance(atom := monomial[0], Call)
-        if atom.function in ("min", "max")
-    }
-
-
-def _depth(dim: Dim) -> int:
-    return max((1 + _depth(arg) for call in _extremes(dim) for arg in call.args), default=0)
-
-
-def _rest(dim: Dim) -> Dim:
-    """All but the extremes and the constant."""
-    extremes = total(call * scale for call, scale in _extremes(dim).items())
-    return dim - extremes - terms(dim).get((), 0)
-
-
-def _leaves(dim: Dim) -> Iterator[Dim]:
-    yield _rest(dim)
-    for call in _extremes(dim):
-        for arg in call.args:
-            yield from _leaves(arg)
-
-
-def _unit(dim: Dim) -> Dim:
-    scales = terms(dim).values()
-    return divide(dim, math.gcd(*scales) * (1 if max(scales) > 0 else -1))[0]
-
-
-def _is_multiple(dim: Dim, size: Dim) -> bool:
-    factor, rest = divide(dim, size)
-    return isinstance(factor, int) and rest == 0
-
-
-def _hinges(dim: Dim, size: Dim) -> _Hinges:
-    slope = divide(_rest(dim), size)[0]
-    assert isinstance(slope, int)
-    whole = _Hinges(terms(dim).get((), 0), {0: slope})
-    for call, scale in _extremes(dim).items():
-        extreme = _larger if call.function == "max" else _smaller
-        whole = whole.plus(reduce(extreme, (_hinges(arg, size) for arg in call.args)), scale)
-    return whole
-
-
-def _larger(a: _Hinges, b: _Hinges) -> _Hinges:
-    return b.plus(a.plus(b, -1).positive_part(), 1)
-
-
-def _smaller(a: _Hinges, b: _Hinges) -> _Hinges:
-    return a.plus(a.plus(b, -1).positive_part(), -1)
-
-
-__all__ = [
-    "FUNCTIONS",
-    "MAX_SIZE",
-    "Atom",
-    "Call",
-    "Dim",
-    "Expr",
-    "Index",
-    "Shape",
-    "Symbol",
-    "Variable",
-    "broadcast",
-    "calls",
-    "ceildiv",
-    "divide",
-    "estimate",
-    "exact_quotient",
-    "floordiv",
-    "is_negative",
-    "is_nonnegative",
-    "join_digits",
-    "maximum",
-    "minimum",
-    "mod",
-    "product",
-    "substitute",
-    "terms",
-    "total",
-    "variables",
-]
 
 #: No memory holds more elements, and below this a sum of many sizes in bytes cannot overflow.
 MAX_SIZE = 1 << 48
-
-FUNCTIONS = {
-    "floordiv": floordiv,
-    "mod": mod,
-    "min": minimum,
-    "max": maximum,
-    "broadcast": broadcast,
-}
 
 
 def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
@@ -260,6 +69,54 @@ def estimate(dim: Dim, size: int = 64) -> int:
     return value
 
 
+def minimum(*dims: Dim) -> Dim:
+    return _extreme("min", -1, dims)
+
+
+def maximum(*dims: Dim) -> Dim:
+    return _extreme("max", 1, dims)
+
+
+def broadcast(*dims: Dim) -> Dim:
+    """The size that `dims` broadcast to, assuming that they can. It is 1 only if all are."""
+    kept = [dim for dim in _arguments("broadcast", dims) if dim != 1]
+    if fixed := [dim for dim in kept if isinstance(dim, int)]:
+        return max(fixed)
+    return Call("broadcast", *kept) if len(kept) > 1 else kept[0] if kept else 1
+
+
+def is_negative(dim: Dim) -> Dim:
+    """1 where `dim < 0`, else 0."""
+    return minimum(maximum(-dim, 0), 1)
+
+
+FUNCTIONS = {
+    "floordiv": floordiv,
+    "mod": mod,
+    "min": minimum,
+    "max": maximum,
+    "broadcast": broadcast,
+}
+
+
+def _arguments(function: Function, dims: Iterable[Dim]) -> list[Dim]:
+    """The operands of an associative, commutative and idempotent function, in canonical form."""
+    nested = (d.args if isinstance(d, Call) and d.function == function else (d,) for d in dims)
+    return sorted({arg for args in nested for arg in args}, key=key_of, reverse=True)
+
+
+@memoized
+def _extreme(function: Function, sign: int, dims: tuple[Dim, ...]) -> Dim:
+    """`min` or `max`, without the operands that another provably beats."""
+    kept = _arguments(function, dims)
+    for dim in list(kept):
+        if any(other != dim and is_nonnegative((other - dim) * sign) for other in kept):
+            kept.remove(dim)
+    return kept[0] if len(kept) == 1 else _flattened(Call(function, *kept))
+
+
+# Sizes as text. They print as Python expressions, so Python's parser reads them.
+
 _OPERATORS = {
     ast.Mult: operator.mul,
     ast.FloorDiv: FUNCTIONS["floordiv"],
@@ -268,7 +125,7 @@ _OPERATORS = {
 
 
 def parse_dim(text: str, indices: Mapping[str, Dim] | None = None) -> Dim:
-    """Read what `str(dim)` wrote. A name that is not among `indices` is a symbol."""
+    """The inverse of `str(dim)`. A name that is not among `indices` is a symbol."""
 
     def build(node: ast.expr) -> Dim:
         match node:
@@ -299,10 +156,119 @@ def parse_dim(text: str, indices: Mapping[str, Dim] | None = None) -> Dim:
 
 
 def symbol_name(label: str, taken: Container[str]) -> str:
-    """An unused identifier that resembles `label` and cannot be read as anything else."""
+    """An identifier like `label` that is not `taken`, and is no keyword or index such as `i0`."""
     name = re.sub(r"\W+", "_", label, flags=re.ASCII)[:40]
     if not name.isidentifier() or keyword.iskeyword(name) or re.fullmatch(r"i\d+", name):
         name = "d_" + name
     while name in taken:
         name += "_"
     return name
+
+
+# Keeping nested `min`s and `max`es from growing
+#
+# Slicing an axis and joining the parts mentions its size once for each part, so the formula would
+# multiply with each such step. But it is piecewise linear in the first size, and any such function
+# is a short sum of hinges: `offset + sum(slope * max(size - knot, 0))`.
+
+#: Up to this depth, a formula stays as it was written, which is easier to read and to reason on.
+_MAX_NESTING = 2
+
+
+@dataclass(frozen=True)
+class _Hinges:
+    """A piecewise linear function of a non-negative integer."""
+
+    offset: int
+    #: What the slope gains at each knot.
+    slopes: dict[int, int]
+
+    def __call__(self, x: int) -> int:
+        return self.offset + sum(slope * max(x - knot, 0) for knot, slope in self.slopes.items())
+
+    def plus(self, other: _Hinges, factor: int) -> _Hinges:
+        slopes = Counter(self.slopes)
+        slopes.update({knot: slope * factor for knot, slope in other.slopes.items()})
+        return _Hinges(self.offset + other.offset * factor, slopes)
+
+    def positive_part(self) -> _Hinges:
+        """`max(self, 0)`."""
+        knots = {0, *self.slopes}
+        for knot in list(knots):
+            if slope := self(knot + 1) - self(knot):
+                before_zero = max(knot + -self(knot) // slope, 0)
+                knots |= {before_zero, before_zero + 1}
+
+        def at(x: int) -> int:
+            return max(self(x), 0)
+
+        slopes = {knot: at(knot + 1) - 2 * at(knot) + at(knot - 1) for knot in knots}
+        return _Hinges(at(0), {knot: slope for knot, slope in slopes.items() if slope})
+
+
+def _flattened(call: Call) -> Dim:
+    """`call` as a sum of hinges, if it is deeply nested and piecewise linear in one size."""
+    if _depth(call) <= _MAX_NESTING or not all(isinstance(v, Symbol) for v in call.variables):
+        return call
+    size = _unit(next(filter(None, _leaves(call))))
+    if not is_nonnegative(size) or not all(_is_multiple(leaf, size) for leaf in _leaves(call)):
+        return call
+    hinges = _hinges(call, size)
+    parts = (slope * maximum(size - knot, 0) for knot, slope in hinges.slopes.items())
+    return hinges.offset + total(parts)
+
+
+def _extremes(dim: Dim) -> dict[Call, int]:
+    """The coefficient of each term that is a multiple of a `min` or a `max`."""
+    return {
+        atom: scale
+        for monomial, scale in terms(dim).items()
+        if len(monomial) == 1 and isinstance(atom := monomial[0], Call)
+        if atom.function in ("min", "max")
+    }
+
+
+def _depth(dim: Dim) -> int:
+    return max((1 + _depth(arg) for call in _extremes(dim) for arg in call.args), default=0)
+
+
+def _linear_part(dim: Dim) -> Dim:
+    """`dim` without its constant term, its `min`s and its `max`es."""
+    extremes = total(call * scale for call, scale in _extremes(dim).items())
+    return dim - extremes - terms(dim).get((), 0)
+
+
+def _leaves(dim: Dim) -> Iterator[Dim]:
+    yield _linear_part(dim)
+    for call in _extremes(dim):
+        for arg in call.args:
+            yield from _leaves(arg)
+
+
+def _unit(dim: Dim) -> Dim:
+    """`dim` divided by the greatest common divisor of its coefficients."""
+    scales = terms(dim).values()
+    return divide(dim, math.gcd(*scales) * (1 if max(scales) > 0 else -1))[0]
+
+
+def _is_multiple(dim: Dim, size: Dim) -> bool:
+    factor, rest = divide(dim, size)
+    return isinstance(factor, int) and rest == 0
+
+
+def _hinges(dim: Dim, size: Dim) -> _Hinges:
+    slope = divide(_linear_part(dim), size)[0]
+    assert isinstance(slope, int)
+    whole = _Hinges(terms(dim).get((), 0), {0: slope})
+    for call, scale in _extremes(dim).items():
+        extreme = _larger if call.function == "max" else _smaller
+        whole = whole.plus(reduce(extreme, (_hinges(arg, size) for arg in call.args)), scale)
+    return whole
+
+
+def _larger(a: _Hinges, b: _Hinges) -> _Hinges:
+    return b.plus(a.plus(b, -1).positive_part(), 1)
+
+
+def _smaller(a: _Hinges, b: _Hinges) -> _Hinges:
+    return a.plus(a.plus(b, -1).positive_part(), -1)

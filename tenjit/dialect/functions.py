@@ -1,5 +1,8 @@
-"""The tracer's functions: primitives with their broadcasts and checks, and what several front
-ends would otherwise each decompose. Import it as `fn`."""
+"""Functions on tensors, as in `jax.numpy`. Import this module as `fn`.
+
+It has the primitives with their broadcasts and checks, and the small decompositions that several
+front ends need.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -30,7 +33,7 @@ rem = _function(ops.Rem())
 
 
 def where(condition: Tensor, x: Operand, y: Operand) -> Tensor:
-    """At least one of `x` and `y` is a tensor."""
+    """`np.where`. At least one of `x` and `y` must be a tensor."""
     return elementwise(ops.Select(), condition, x, y)
 
 
@@ -43,7 +46,7 @@ def ceil(x: Tensor) -> Tensor:
 
 
 def sign(x: Tensor) -> Tensor:
-    """NaN stays NaN."""
+    """-1, 0 or 1. NaN stays NaN."""
     if x.dtype in UNSIGNED:
         return minimum(x, 1)
     return where(x > 0, 1, where(x < 0, -1, abs(x)))
@@ -59,17 +62,17 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     """`x ** y`. Integers wrap, and a negative integer power rounds toward zero."""
     if x.dtype in FLOATS:
         return elementwise(ops.Pow(), x, y)
-    known = y.scalar if y.scalar is not None and y.scalar >= 0 else None
+    exponent = y.scalar if y.scalar is not None and y.scalar >= 0 else None
     shape = shapes.broadcast(x.graph, x.shape, y.shape)
     result, square = x.like(1).broadcast_to(shape), x
-    for bit in range(x.dtype.itemsize * 8 if known is None else known.bit_length()):
-        if known is None:
+    for bit in range(x.dtype.itemsize * 8 if exponent is None else exponent.bit_length()):
+        if exponent is None:
             is_set = (elementwise(ops.ShiftRight(), y, bit) & 1).equal(1)
             result = where(is_set, result * square, result)
-        elif known >> bit & 1:
+        elif exponent >> bit & 1:
             result = result * square
         square = square * square
-    return where((y < 0) & ~abs(x).equal(1), 0, result) if known is None else result
+    return where((y < 0) & ~abs(x).equal(1), 0, result) if exponent is None else result
 
 
 def full(graph: Graph, shape: Sequence[Dim], value: float, dtype: DType) -> Tensor:
@@ -119,7 +122,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Operand = 0) -> Tensor:
-    """Surround `x` with a scalar. No amount is negative."""
+    """Surround `x` with the scalar `value`. The amounts must not be negative."""
     for axis in reversed(range(x.rank)):
         if before[axis] != 0 or after[axis] != 0:
             first, last = (
@@ -131,7 +134,7 @@ def pad(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Operand =
 
 
 def check_index(indices: Tensor, extent: Dim) -> Tensor:
-    """`indices` as int64 in `range(extent)`. Negatives wrap; any other fails the call."""
+    """`indices` as int64 in `range(extent)`. Negatives wrap, and a bad one fails the call."""
     if indices.dtype not in INTEGERS:
         raise ModelError(f"indices must be integers, got {indices.type}")
     # A bad index is replaced by 0 until the kernel ends, so position 0 has to exist.
@@ -155,7 +158,7 @@ def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def _flatten_indices(x: Tensor, indices: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """`x` with the leading axes that `indices` address as one, and the positions along it."""
+    """`x` with the axes that `indices` address merged into one, and the positions along that."""
     count = len(indices)
     offset = check_index(indices[0], x.shape[0])
     for entry, extent in zip(indices[1:], x.shape[1:]):
@@ -169,7 +172,7 @@ def take_nd(x: Tensor, indices: Sequence[Tensor]) -> Tensor:
 
 
 def put_nd(x: Tensor, indices: Sequence[Tensor], updates: Tensor, op: ops.Scatter) -> Tensor:
-    """`x` with `updates`, in order, at the places that `take_nd` would read."""
+    """`x` with `updates` scattered, in order, to the positions that `take_nd` would read."""
     flat, offset = _flatten_indices(x, indices)
     shape, width = (*offset.shape, *flat.shape[1:]), dims.product(flat.shape[1:])
     updates = updates.with_shape(shape, f"the updates must be {list(shape)}, got {updates.type}")
@@ -178,7 +181,7 @@ def put_nd(x: Tensor, indices: Sequence[Tensor], updates: Tensor, op: ops.Scatte
 
 
 def indices_along_axis(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
-    """`indices` along `axis`, and each one's own position along the other axes."""
+    """The indices for `take_nd` that pick by `indices` along `axis`, and keep the other axes."""
     axis = shapes.axis(axis, x.rank)
     if indices.rank != x.rank:
         raise ModelError(f"indices {indices.type} must have the rank of {x.type}")
@@ -186,7 +189,7 @@ def indices_along_axis(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
 
 
 def take_along_axis(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """The result has the shape of `indices`, which is no larger than `x` on the other axes."""
+    """`np.take_along_axis`, except that `indices` may be smaller than `x` on the other axes."""
     return take_nd(x, indices_along_axis(x, indices, axis))
 
 
@@ -205,15 +208,15 @@ def mean(x: Tensor, axes: Iterable[int], keepdims: bool = False) -> Tensor:
 
 
 def arg_extreme(x: Tensor, kind: ops.Kind, axis: int, last: bool = False) -> Tensor:
-    """Where along `axis` the first (or last) "max" or "min" is. NaN counts as both."""
-    place = positions(x, axis)
+    """The position of the first (or `last`) "max" or "min" along `axis`. NaN counts as both."""
+    position = positions(x, axis)
     message = f"cannot find the {kind} along an empty axis of {x.type}"
     x.graph.require_at_most(1, x.shape[axis], message)
     hit = x.equal(reduce(x, kind, [axis], keepdims=True))
     if x.dtype in FLOATS:
         hit = hit | isnan(x)
     miss = np.iinfo(INT64).min if last else np.iinfo(INT64).max
-    return reduce(where(hit, place, miss), "max" if last else "min", [axis])
+    return reduce(where(hit, position, miss), "max" if last else "min", [axis])
 
 
 def scan(x: Tensor, kind: ops.Kind, axis: int) -> Tensor:
@@ -231,9 +234,9 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return matmul(a, b.unsqueeze(1)).squeeze(-1)
     if a.rank == 1:
         return matmul(a.unsqueeze(0), b).squeeze(-2)
-    depth = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
-    a = a.with_shape((*a.shape[:-1], depth), message)
-    b = b.with_shape((*b.shape[:-2], depth, b.shape[-1]), message)
+    k = a.shape[-1] if isinstance(a.shape[-1], int) else b.shape[-2]
+    a = a.with_shape((*a.shape[:-1], k), message)
+    b = b.with_shape((*b.shape[:-2], k, b.shape[-1]), message)
     batch = shapes.broadcast(a.graph, a.shape[:-2], b.shape[:-2])
     shared = all(size == 1 for size in b.shape[:-2])
     b = b.reshape(b.shape[-2:]) if shared else b.broadcast_to((*batch, *b.shape[-2:]))
@@ -241,11 +244,12 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _slide(op: ops.Sliding, window: Sequence[Dim], x: Tensor, *rest: Tensor) -> Tensor:
+    """Apply a channels-last `op` to channels-first `x`, and check that the window fits."""
     result = x.graph.emit(op, x.move_axis(1, -1), *rest)
     for amount in (*op.pad_before, *op.pad_after):
         x.graph.require_at_most(0, amount, "padding cannot be negative")
-    for room in op.slack(x.shape[2:], tuple(window)):
-        x.graph.require_at_most(0, room, f"a window of {list(window)} does not fit in {x.type}")
+    for slack in op.slack(x.shape[2:], tuple(window)):
+        x.graph.require_at_most(0, slack, f"a window of {list(window)} does not fit in {x.type}")
     return result.move_axis(-1, 1)
 
 

@@ -1,9 +1,7 @@
-"""The tracer that every front end and pass builds with: an MLIR value that acts like an array.
+"""`Graph`, a `tj` program, and `Tensor`, the tracer that front ends and passes build it with.
 
-A `tj` program: one MLIR function, and the weights that it names.
-
-The module is the only graph. MLIR aborts the process when it is misused, so everything that
-changes the module goes through this file.
+The MLIR module is the only representation of the program. MLIR aborts the process when it is
+misused, so change the module through `Graph`.
 """
 
 from __future__ import annotations
@@ -16,25 +14,27 @@ from typing import Any, TypeAlias
 import numpy as np
 from mlir import ir
 
-from tenjit.dialect import dims, indexing, ops, shapes, tj
-from tenjit.dialect.dims import Dim, Expr, Shape, Symbol, symbol_name
+from tenjit.dialect import dims, indexing, ops, shapes
+from tenjit.dialect.dims import Dim, Expr, Shape, Symbol
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.module import blocks_of, sources_of
+from tenjit.dialect.module import EMPTY, TjModule, sources_of
 from tenjit.dialect.polynomials import lazy
-from tenjit.dialect.tj import Codec
 from tenjit.dialect.types import BOOL, Array, DType, TensorType
 from tenjit.errors import ModelError
 
 #: A number or a symbolic size takes the element type of the tensor that it meets.
 Operand: TypeAlias = "Tensor | float | Expr"
 
-_PASSING_ON = ("func.return", "scf.yield", "scf.while", "scf.condition", "tj.bind", "tj.rebind")
+#: Constants with more elements live in the side table.
+INLINE_LIMIT = 64
+_FORWARDING_OPS = ("func.return", "scf.yield", "scf.while", "scf.condition", "tj.bind", "tj.rebind")
 
 
 class Tensor:
-    """A handle to a value in a graph. `==` compares handles; `equal` compares elements.
+    """A handle to an MLIR value, which acts like an array: operations on it build ops.
 
-    Operators broadcast as NumPy does and never promote: both sides have one element type.
+    `==` compares handles, and `equal` compares elements. Operators broadcast as in NumPy but never
+    promote, so both sides must have one element type.
     """
 
     __array_ufunc__ = None
@@ -52,7 +52,7 @@ class Tensor:
     def __repr__(self) -> str:
         return f"<{self.op.name if self.op else 'tensor'} {self.type}>"
 
-    # Its type
+    # Type
 
     @lazy
     def type(self) -> TensorType:
@@ -74,7 +74,7 @@ class Tensor:
     def size(self) -> Dim:
         return self.type.size
 
-    # Its place in the graph
+    # Place in the graph
 
     @lazy
     def operation(self) -> Any:
@@ -104,8 +104,8 @@ class Tensor:
 
     @property
     def is_output(self) -> bool:
-        """Whether it leaves the function, or goes to a branch's end, a loop or a binding."""
-        return any(use.owner.operation.name in _PASSING_ON for use in self.value.uses)
+        """Whether it is an operand of a terminator, a loop, a `tj.bind` or a `tj.rebind`."""
+        return any(use.owner.operation.name in _FORWARDING_OPS for use in self.value.uses)
 
     @property
     def has_one_user(self) -> bool:
@@ -116,23 +116,35 @@ class Tensor:
 
     @property
     def sources(self) -> tuple[str, ...]:
+        """The ops of the source model that it came from."""
         return sources_of(self.operation.location) if self.operation is not None else ()
 
+    @property
+    def base(self) -> Tensor:
+        """The tensor behind any views."""
+        base = self
+        while isinstance(base.op, ops.View):
+            base = base.operands[0]
+        return base
+
     def unview(self, at: Position | None = None) -> tuple[Tensor, Position]:
-        """The tensor behind any views, and where in it `at` lies: by default, the index map."""
+        """`base`, and the position in it of this tensor's element `at`.
+
+        Without `at`, the position is the whole index map.
+        """
         base, position = self, indexing.identity(self.shape) if at is None else at
         while isinstance(base.op, ops.View):
             base, position = base.operands[0], base.op.at(position)
         return base, position
 
     def locate(self, position: Position) -> tuple[Tensor, Dim]:
-        """The tensor behind any views, and the offset of `position` in it."""
+        """`base`, and the row-major offset in it of this tensor's element at `position`."""
         base, index = self.unview()
         return base, indexing.ravel(indexing.apply(index, self.shape, position), base.shape)
 
     @property
     def is_reshape(self) -> bool:
-        """Whether it is all of the tensor behind any views, in the same order."""
+        """Whether it has all the elements of `base`, in the same order."""
         base, offset = self.locate(position := indexing.identity(self.shape))
         return base.size == self.size and offset == indexing.ravel(position, self.shape)
 
@@ -152,17 +164,17 @@ class Tensor:
 
     @property
     def scalar(self) -> Any:
-        """The Python number in every element, if it is a broadcast of one constant; else None."""
-        base = self
-        while isinstance(base.op, ops.View):
-            base = base.operands[0]
-        op = base.op
+        """The Python number in all its elements, if it is a broadcast constant; else None."""
+        op = self.base.op
         return op.value.item() if isinstance(op, ops.Constant) and op.value.size == 1 else None
 
     # Views
 
     def view(self, shape: Sequence[Dim], index: Sequence[Dim]) -> Tensor:
-        """`result[i] = self[index]`, with `index` written in `indexing.identity(shape)`."""
+        """The view `result[i] = self[index]`, with `index` written in `indexing.identity(shape)`.
+
+        A view of a view is composed into one, unless the index map would be too complex.
+        """
         shape = tuple(shape)
         base, position = self, tuple(0 if n == 1 else i for i, n in zip(index, self.shape))
         if isinstance(self.op, ops.View):
@@ -176,7 +188,7 @@ class Tensor:
         return self.graph.emit(ops.View(shape, position), base)
 
     def reshape(self, shape: Sequence[Dim]) -> Tensor:
-        """One size may be -1."""
+        """As in NumPy, one size may be -1."""
         return self.view(*shapes.reshape(self.graph, self.shape, tuple(shape)))
 
     def transpose(self, order: Sequence[int]) -> Tensor:
@@ -212,7 +224,7 @@ class Tensor:
         return self.view(shape, shapes.broadcast_index(self.graph, self.shape, tuple(shape)))
 
     def with_shape(self, shape: Sequence[Dim], message: str) -> Tensor:
-        """The same tensor with its sizes spelt as `shape`, which they must equal at each call."""
+        """The same tensor with its sizes written as `shape`. If they differ, the call fails."""
         if len(shape) != self.rank:
             raise ModelError(message)
         for actual, expected in zip(self.shape, shape):
@@ -220,7 +232,7 @@ class Tensor:
         return self.view(shape, indexing.identity(tuple(shape)))
 
     def narrow(self, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
-        """`length` elements from `start` on, which the caller knows to exist."""
+        """`length` elements along `axis` from `start` on. Unlike `slice`, it checks no bounds."""
         axis = shapes.axis(axis, self.rank)
         shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
         index = list(indexing.identity(shape))
@@ -303,61 +315,27 @@ class Tensor:
 
 def elementwise(op: ops.Elementwise, *operands: Operand) -> Tensor:
     """Apply `op` with broadcasting. Numbers take the type of the last tensor among `operands`."""
-    model = [operand for operand in operands if isinstance(operand, Tensor)][-1]
-    tensors = [model.like(operand) for operand in operands]
-    shape = shapes.broadcast(model.graph, *(tensor.shape for tensor in tensors))
-    return model.graph.emit(op, *(t.broadcast_to(shape) if t.rank else t for t in tensors))
+    last = [operand for operand in operands if isinstance(operand, Tensor)][-1]
+    tensors = [last.like(operand) for operand in operands]
+    shape = shapes.broadcast(last.graph, *(tensor.shape for tensor in tensors))
+    return last.graph.emit(op, *(t.broadcast_to(shape) if t.rank else t for t in tensors))
 
 
-#: Constants with more elements live in the side table.
-INLINE_LIMIT = 64
-#: An op remembers this many of the source ops that were folded into it.
-SOURCE_LIMIT = 32
+class Graph(TjModule):
+    """A program: an MLIR module, seen as tensors, and the weights that it names."""
 
-
-_EMPTY = "func.func @main() { return }"
-
-
-class Graph:
-    def __init__(self, text: str = _EMPTY) -> None:
+    def __init__(self, text: str = EMPTY) -> None:
         """An empty graph to trace into, or the one that `text` spells."""
-        self.context = tj.new_context()
-        self.codec = Codec(self.context)
-        try:
-            self.module = ir.Module.parse(text, self.context)
-        except ir.MLIRError as error:
-            raise ModelError(str(error)) from None
-        match [op.operation for op in self.module.body]:
-            case [function] if (
-                function.name == "func.func" and len(function.regions[0].blocks) == 1
-            ):
-                self.function = function
-            case _:
-                raise ModelError("a tj module holds exactly one function of one block")
-        self.body = self.function.regions[0].blocks[0]
-        self.terminator = self.body.operations[len(self.body.operations) - 1].operation
+        super().__init__(text)
+        #: The side table: the value of each `tj.weight`, by its key.
         self.weights: dict[str, Array] = {}
-        #: What the source calls each symbol.
-        self.labels: dict[Symbol, str] = {}
-        #: Those that get their values in mid-run, as far as they were made by tracing.
-        self.data_dependent_symbols: list[Symbol] = []
-        #: The turn of each loop that is being traced, outermost first.
-        self.iterations: list[Dim] = []
-        #: Why `fuse` kept an op apart from one that reads it, by the results of the two.
+        #: Why `fuse` kept a producer apart from a consumer, by the results of the two.
         self.unfused: dict[tuple[ir.Value, ir.Value], str] = {}
         self._weight_keys = (f"w{n}" for n in itertools.count() if f'"w{n}"' not in text)
-        self._labelled: dict[str, Symbol] = {}
-        self._symbol_names: set[str] = set()
-        self._required: set[Dim] = set()
-        self._anchor = self.terminator
-        self._location = ir.Location.unknown(self.context)
         self._created: list[Tensor] | None = None
 
-    def __str__(self) -> str:
-        return str(self.module)
-
     def copy(self) -> Graph:
-        """One that neither passes over this graph nor changes to its weights' source can reach."""
+        """A copy that shares nothing with this graph, not even the memory of the weights."""
         copy = Graph(self.module.operation.get_asm(enable_debug_info=True))
         copy.weights = {key: weight.copy() for key, weight in self.weights.items()}
         copy.labels, copy._required = dict(self.labels), set(self._required)
@@ -367,35 +345,9 @@ class Graph:
 
     # The signature
 
-    def symbol(self, label: str) -> Symbol:
-        """The symbol that the source calls `label`, which may be any text."""
-        if label not in self._labelled:
-            self._labelled[label] = symbol = self._unused_symbol(label)
-            self.labels[symbol] = label
-        return self._labelled[label]
-
-    def fresh_symbol(self, hint: str) -> Symbol:
-        """One for a value that shows only in mid-run."""
-        self.data_dependent_symbols.append(
-            self._unused_symbol(f"{hint}_{len(self.data_dependent_symbols)}")
-        )
-        return self.data_dependent_symbols[-1]
-
-    def _unused_symbol(self, label: str) -> Symbol:
-        self._symbol_names.add(name := symbol_name(label, self._symbol_names))
-        return Symbol(name)
-
-    @lazy
-    def seed(self) -> Symbol:
-        return self.fresh_symbol("seed")
-
-    @lazy
-    def call_number(self) -> Symbol:
-        return self.fresh_symbol("call")
-
     @property
     def symbols(self) -> list[Symbol]:
-        """Those that the inputs' shapes give."""
+        """The symbols in the inputs' shapes."""
         sizes = (size for tensor in self.inputs for size in tensor.shape)
         return list(dict.fromkeys(size for size in sizes if isinstance(size, Symbol)))
 
@@ -404,46 +356,25 @@ class Graph:
         return self.add_inputs({name: type})[name]
 
     def add_inputs(self, types: Mapping[str, TensorType]) -> dict[str, Tensor]:
-        """Many at once, as each addition writes the whole signature anew."""
+        """Add many arguments at once. That is faster, as each call rewrites the signature."""
         names = [*self.input_names, *types]
         arguments = {name: self.add_argument(self.body, type) for name, type in types.items()}
         self.name_inputs(names)
         return arguments
 
-    def name_inputs(self, names: Iterable[str]) -> None:
-        self._update_signature("arg_attrs", names)
-
     def add_argument(self, block: ir.Block, type: TensorType) -> Tensor:
         return Tensor(self, block.add_argument(self.codec.encode_type(type), self._location))
 
     def set_outputs(self, outputs: Mapping[str, Tensor] | Sequence[tuple[str, Tensor]]) -> None:
-        """As pairs, they may repeat a name."""
+        """Return `outputs` from the function. Given as pairs, they may repeat a name."""
         pairs = outputs.items() if isinstance(outputs, Mapping) else outputs
         values = [tensor.value for _, tensor in pairs]
         old = self.terminator
-        self.terminator = self._anchor = ir.Operation.create(
+        self.terminator = self._insert_before = ir.Operation.create(
             "func.return", operands=values, loc=self._location, ip=ir.InsertionPoint(old)
         )
         old.erase()
         self._update_signature("res_attrs", [name for name, _ in pairs])
-
-    def _update_signature(self, attribute: str, names: Iterable[str]) -> None:
-        with self.context:
-            inputs = [argument.type for argument in self.body.arguments]
-            results = [operand.type for operand in self.terminator.operands]
-            attributes = self.function.attributes
-            attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, results))
-            entries = [ir.DictAttr.get({"tj.name": self.codec.encode(name)}) for name in names]
-            attributes[attribute] = ir.ArrayAttr.get(entries)
-
-    def _names(self, attribute: str, count: int, prefix: str) -> list[str]:
-        attributes = self.function.attributes
-        names = [f"{prefix}{number}" for number in range(count)]
-        if attribute in attributes:
-            for number, entry in enumerate(attributes[attribute]):
-                if "tj.name" in entry:
-                    names[number] = entry["tj.name"].value
-        return names
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -453,62 +384,22 @@ class Graph:
     def outputs(self) -> list[Tensor]:
         return [Tensor(self, operand) for operand in self.terminator.operands]
 
-    @property
-    def input_names(self) -> list[str]:
-        return self._names("arg_attrs", len(self.body.arguments), "input")
-
-    @property
-    def output_names(self) -> list[str]:
-        return self._names("res_attrs", len(self.terminator.operands), "output")
-
     # Building
-
-    def location(self, sources: Iterable[str]) -> ir.Location:
-        distinct = list(dict.fromkeys(sources))[:SOURCE_LIMIT]
-        names = [ir.Location.name(self._printable(s), context=self.context) for s in distinct]
-        if not names:
-            return ir.Location.unknown(self.context)
-        return ir.Location.fused(names, context=self.context)
-
-    @staticmethod
-    def _printable(text: str) -> str:
-        return text.encode(errors="replace").decode()
-
-    @contextmanager
-    def source(self, description: str) -> Iterator[None]:
-        """Attribute the ops built meanwhile to a source op, such as `Relu 'node_3'`."""
-        outer, self._location = self._location, self.location([description])
-        try:
-            yield
-        finally:
-            self._location = outer
 
     @contextmanager
     def before(self, operation: ir.Operation) -> Iterator[list[Tensor]]:
         """Build in front of `operation`, with its sources. Yields the list of new tensors."""
-        outer = self._anchor, self._location, self._created
-        self._anchor, self._location, self._created = operation, operation.location, []
+        outer = self._insert_before, self._location, self._created
+        self._insert_before, self._location, self._created = operation, operation.location, []
         try:
             yield self._created
         finally:
-            self._anchor, self._location, self._created = outer
-
-    def create(self, op: ops.Op, operands: Iterable[Tensor], *types: ir.Type) -> ir.Operation:
-        operation = ir.Operation.create(
-            "tj." + op.name,
-            list(types),
-            [operand.value for operand in operands],
-            self.codec.encode_op(op),
-            loc=self._location,
-            ip=ir.InsertionPoint(self._anchor),
-        )
-        self.codec.remember(operation, op)
-        return operation
+            self._insert_before, self._location, self._created = outer
 
     def emit(self, op: ops.Op, *operands: Tensor) -> Tensor:
-        """Append `op` as it is. The tracer's functions add broadcasts and checks around this."""
+        """Build `op` on exactly these operands. `functions` adds broadcasts and checks."""
         type = self.codec.encode_type(op.infer(*(operand.type for operand in operands)))
-        tensor = Tensor(self, self.create(op, operands, type).result)
+        tensor = Tensor(self, self.create(op, [x.value for x in operands], type).result)
         if self._created is not None:
             self._created.append(tensor)
         return tensor
@@ -516,7 +407,7 @@ class Graph:
     def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
         """A constant. A large array is not copied, so it must not change afterwards.
 
-        It stands outside any branch or loop, so that all that comes later can use it.
+        The op is hoisted out of any branch or loop, so that all later ops can use it.
         """
         with np.errstate(over="ignore"):
             array = np.asarray(value, dtype)
@@ -529,47 +420,6 @@ class Graph:
             tensor.operation.move_before(owner)
         return tensor
 
-    def require(self, zero: Dim, message: str) -> None:
-        """Demand that `zero` be 0: now if that is known, and otherwise at each call."""
-        if zero == 0 or zero in self._required:
-            return
-        if dims.is_nonnegative(zero - 1) or dims.is_nonnegative(-zero - 1):
-            raise ModelError(message)
-        if self._anchor.parent == self.function and dims.variables(zero).isdisjoint(
-            self.data_dependent_symbols
-        ):
-            self._required.add(zero)
-        self.create(ops.Require(zero, message), ())
-
-    def require_at_most(self, small: Dim, large: Dim, message: str) -> None:
-        self.require(dims.maximum(small - large, 0), message)
-
-    # Control flow
-
-    def new_block(self) -> ir.Block:
-        """One to trace into. A placeholder holds it until `add_control_flow` takes it."""
-        place = ir.InsertionPoint(self._anchor)
-        holder = ir.Operation.create("scf.execute_region", regions=1, loc=self._location, ip=place)
-        block = holder.regions[0].blocks.append()
-        ir.Operation.create("scf.yield", loc=self._location, ip=ir.InsertionPoint(block))
-        return block
-
-    @contextmanager
-    def inside(self, block: ir.Block, *turn: Dim) -> Iterator[None]:
-        """Build at the end of `block`, which with a `turn` is the body of a loop."""
-        outer = self._anchor, self.iterations
-        self._anchor = block.operations[len(block.operations) - 1].operation
-        self.iterations = [*self.iterations, *turn]
-        try:
-            yield
-        finally:
-            self._anchor, self.iterations = outer
-
-    def end_block(self, name: str, operands: Sequence[ir.Value]) -> None:
-        old, place = self._anchor, ir.InsertionPoint(self._anchor)
-        self._anchor = ir.Operation.create(name, [], operands, loc=self._location, ip=place)
-        old.erase()
-
     def add_control_flow(
         self,
         name: str,
@@ -578,8 +428,11 @@ class Graph:
         blocks: Sequence[ir.Block],
         attributes: Mapping[str, ir.Attribute] | None = None,
     ) -> list[Tensor]:
-        """The handles in `blocks` must not be used again."""
-        results, place = list(map(self.codec.encode_type, types)), ir.InsertionPoint(self._anchor)
+        """Build the `scf` op `name` around `blocks`, which invalidates the tensors in them."""
+        results, place = (
+            list(map(self.codec.encode_type, types)),
+            ir.InsertionPoint(self._insert_before),
+        )
         operation = ir.Operation.create(
             name, results, operands, attributes, regions=len(blocks), loc=self._location, ip=place
         )
@@ -591,22 +444,13 @@ class Graph:
 
     # Reading and rewriting
 
-    def operations(self, block: ir.Block | None = None) -> list[ir.Operation]:
-        """All but terminators, in the order of the text: also those in branches and loops."""
-        found = []
-        for operation in [op.operation for op in (block or self.body).operations][:-1]:
-            found.append(operation)
-            for inner in blocks_of(operation):
-                found += self.operations(inner)
-        return found
-
     def tensors(self, operations: Iterable[ir.Operation] | None = None) -> list[Tensor]:
         """The results of `operations`, by default of all."""
         operations = self.operations() if operations is None else operations
         return [Tensor(self, r) for op in operations if op.name != "tj.holds" for r in op.results]
 
     def requirements(self) -> list[tuple[ops.Require, tuple[str, ...]]]:
-        """Each condition that the inputs' sizes decide, with the source ops that set it."""
+        """The conditions that depend only on the inputs' sizes, each with its source ops."""
         given = set(self.symbols)
         found = [op.operation for op in self.body.operations if op.operation.name == "tj.require"]
         decoded = ((self.codec.decode_op(op), sources_of(op.location)) for op in found)
@@ -615,16 +459,17 @@ class Graph:
     def replace(self, old: Tensor, new: Tensor, built: Iterable[Tensor] = ()) -> None:
         """Use `new` wherever `old` is used, then erase `old` and whatever only it needed.
 
-        `new` must not depend on `old`. It inherits the sources of the ops that go, and so does
-        what was `built` for it. Constants and views hand on none: unrelated ops share them.
+        `new` must not depend on `old`. It inherits the sources of the erased ops, and so do the ops
+        that were `built` for it. Those of constants and views are not inherited, since unrelated
+        ops share them.
         """
         if old.type != new.type:
             raise AssertionError(f"cannot replace {old.type} with {new.type}")
         old.value.replace_all_uses_with(new.value)
         sources = self.erase_unused(old, keep=new)
-        for heir in {new, *built}:
-            if heir.operation is not None and len(heir.operation.operands):
-                heir.operation.location = self.location([*sources, *heir.sources])
+        for tensor in {new, *built}:
+            if tensor.operation is not None and len(tensor.operation.operands):
+                tensor.operation.location = self.location([*sources, *tensor.sources])
 
     def erase(self, tensor: Tensor) -> None:
         """Erase one op. Handles to its result must not be used again, not even as keys."""
@@ -635,7 +480,7 @@ class Graph:
         tensor.operation.erase()
 
     def erase_unused(self, tensor: Tensor, keep: Tensor | None = None) -> list[str]:
-        """Erase an op that has no users, and so on up. Returns the sources of what went."""
+        """Erase an unused op, and the producers that this leaves unused. Returns their sources."""
         sources: list[str] = []
         pending = [tensor]
         while pending:

@@ -1,12 +1,9 @@
-"""Fused groups: the ops of one kernel, in an `scf.execute_region`.
+"""What the passes hand to code generation: fused groups, and the layouts of their operands.
 
-A kernel runs over a *domain*. `tj.domain` gives its shape, and `tj.stores` says where in each
-result a point of the domain lands. Everything else is found by asking, from the results
-backward, which elements of its operands an element needs.
-
-Rules on the operands of products that the passes and the schedules must agree on.
-
-A pass lays an operand out by these rules, and a schedule then relies on that layout.
+A group is the ops of one kernel, in an `scf.execute_region`. The kernel runs over an iteration
+space, its *domain*. The attribute `tj.domain` is its shape, and `tj.stores` has an index map from
+the domain to each result. The rest is derived from the results backward, by asking which elements
+of its operands an element needs.
 """
 
 from __future__ import annotations
@@ -16,7 +13,7 @@ from functools import cached_property
 
 from mlir import ir
 
-from tenjit.dialect import dims, indexing, ops
+from tenjit.dialect import indexing, ops
 from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.dialect.graph import Graph, Tensor
@@ -24,7 +21,8 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.types import FLOATS, INT8, DType, widened
 
-#: The ops that decide their kernel's loops.
+#: The ops that decide their kernel's loops, which IREE calls roots. A group has one, or only
+#: reductions over the same rows, or none.
 ANCHORS = (
     ops.Matmul,
     QuantizedMatmul,
@@ -43,16 +41,16 @@ NO_SLOT = -1
 
 
 def is_free(tensor: Tensor) -> bool:
-    """Whether it needs no memory, so that each group that uses it gets a copy of the op."""
+    """Whether `tensor` needs no buffer. Its op is cloned into each group that uses it."""
     scalar = isinstance(tensor.op, ops.Constant) and tensor.size == 1
     return scalar or isinstance(tensor.op, ops.View | ops.Iota | ops.Sizes | ops.Seed)
 
 
 def reads(tensor: Tensor, position: Position) -> list[tuple[Tensor, Position]]:
-    """The elements that the one at `position` is computed from.
+    """The operands' elements that the element of `tensor` at `position` is computed from.
 
-    An anchor's operands are given at their own identity, which for a reduction or a scan is the
-    domain. What a gather reads depends on the data, and stands as the index `gathered`.
+    An anchor's operands come with their own identity maps, which for a reduction or a scan is the
+    domain. A gather reads at a data-dependent position, for which the index `gathered` stands.
     """
     operands = tensor.operands
     match tensor.op:
@@ -71,6 +69,12 @@ def reads(tensor: Tensor, position: Position) -> list[tuple[Tensor, Position]]:
 
 
 class Group:
+    """An accessor for one fused group.
+
+    `members` are the ops inside it, `yields` are the members that it stores, and `results` are the
+    same values as the ops outside see them.
+    """
+
     def __init__(self, graph: Graph, operation: ir.Operation) -> None:
         self.graph, self.operation = graph, operation
         *body, terminator = (op.operation for op in operation.regions[0].blocks[0])
@@ -102,17 +106,17 @@ class Group:
 
     @cached_property
     def updated(self) -> Tensor | None:
-        """The input that its result may share memory with, of which it then changes only part."""
+        """The input that its scatter can update in place, writing only the rows that change."""
         if self.anchor is None or not isinstance(self.anchor.op, ops.Scatter):
             return None
         x, *others = self.anchor.operands
-        base = x.unview()[0]
-        alone = base not in (other.unview()[0] for other in others)
+        base = x.base
+        alone = base not in (other.base for other in others)
         return base if alone and x.is_reshape and base in self.inputs else None
 
     @property
     def slots(self) -> list[int]:
-        """Where in the arena each result lives."""
+        """The arena slot of each result, as `plan-memory` chose it."""
         return list(self.operation.attributes["tj.slots"])
 
     @slots.setter
@@ -120,7 +124,7 @@ class Group:
         self.operation.attributes["tj.slots"] = self.graph.codec.encode(tuple(slots))
 
     def key(self) -> Hashable:
-        """Equal for groups that the same code can serve."""
+        """A value that is equal for groups that can share one compiled kernel."""
         number = {tensor: n for n, tensor in enumerate([*self.inputs, *self.members])}
         attributes = self.operation.attributes
         return (
@@ -137,7 +141,7 @@ class Group:
     def positions(
         self, roots: Iterable[tuple[Tensor, Position]], until: tuple[type[ops.Op], ...] = ANCHORS
     ) -> dict[Tensor, list[Position]]:
-        """Every element of a member or input that `roots` need, not looking behind `until`."""
+        """Where `roots` need each member and input. The search stops at the ops in `until`."""
         found: dict[Tensor, list[Position]] = {}
         inside, pending = set(self.members), list(roots)
         while pending:
@@ -149,7 +153,10 @@ class Group:
         return found
 
     def can_overwrite(self, tensor: Tensor) -> bool:
-        """Whether it reads each element of `tensor` only where it then writes its result."""
+        """Whether the result may reuse the buffer of the input `tensor`.
+
+        It may if each element of `tensor` is read only at the offset that is then written.
+        """
         if self.anchor is not None or len(self.results) > 1:
             return self.updated == tensor
         (result,), (written,) = self.results, self.store_offsets()
@@ -161,7 +168,7 @@ class Group:
         return [indexing.ravel(position, tensor.shape) for tensor, position in self.stores]
 
     def offsets(self) -> list[Dim]:
-        """Of each store, and of each load that the stores need besides their anchor's."""
+        """The offset of each store, and of each load that it needs outside the anchor."""
         return self.store_offsets() + [offset for _, offset in self.load_offsets(self.stores)]
 
     def load_offsets(self, roots: Iterable[tuple[Tensor, Position]]) -> list[tuple[Tensor, Dim]]:
@@ -184,7 +191,7 @@ def outline(
     stores: Mapping[Tensor, Position],
     before: ir.Operation,
 ) -> None:
-    """Move `members` into a new group, whose results are `stores`."""
+    """Move `members` into a new group in front of `before`, which stores the keys of `stores`."""
     graph = members[0].graph
     codec, location = graph.codec, members[-1].operation.location
     maps = [codec.encode_dims(position) for position in stores.values()]
@@ -226,19 +233,21 @@ def outline(
 
 
 def forwarded_operands(graph: Graph, operation: ir.Operation) -> list[Tensor]:
-    """The tensors that the end of a segment takes."""
-    first = operation.name in ("scf.if", "scf.condition")  # A flag comes before them.
+    """The tensors that the last op of a segment takes, without its condition."""
+    first = operation.name in ("scf.if", "scf.condition")  # The condition comes first.
     return [Tensor(graph, value) for value in list(operation.operands)[first:]]
 
 
 def buffer_of(tensor: Tensor) -> Tensor:
-    """The tensor whose memory one that is passed on lies in."""
-    return (tensor.operands[0] if isinstance(tensor.op, ops.Rebind) else tensor).unview()[0]
+    """The tensor that owns the buffer of a forwarded operand, behind any rebind and views."""
+    return (tensor.operands[0] if isinstance(tensor.op, ops.Rebind) else tensor).base
 
 
-#: With fewer channels, one place in a window is too short a run for the matrix kernel.
+# Operand layouts. A pass lays an operand out by these rules, and a schedule then relies on them.
+
+#: With fewer channels, one tap of a window gives the microkernel too short a K.
 NARROW_CHANNELS = 16
-#: A CPU's tile of dot products takes a multiple of so many steps, which is whole vectors.
+#: The CPU's dot-product microkernel needs K to be a multiple of this, which is whole vectors.
 DOT_K_UNIT = 16
 #: Weights that are multiples of this, such as whole numbers, give sums that must stay exact.
 FIXED_POINT = 2.0**-8
@@ -248,7 +257,7 @@ FIXED_POINT = 2.0**-8
 #: x86 has few more to give.
 MR = 6
 #: How many independent accumulators keep two FMA units busy.
-CHAINS = 8
+FMA_CHAINS = 8
 
 
 def panel_width(vector_bytes: int, registers: int, dtype: DType, columns: Dim) -> int:
@@ -261,7 +270,7 @@ def panel_width(vector_bytes: int, registers: int, dtype: DType, columns: Dim) -
         return most * lanes
     # One k costs its FMAs, but no less than the latency of one, plus a little for its loads.
     cost = {
-        n * lanes: -(-columns // (n * lanes)) * (max(MR * n, CHAINS) + 1)
+        n * lanes: -(-columns // (n * lanes)) * (max(MR * n, FMA_CHAINS) + 1)
         for n in range(most, 0, -1)
     }
     # Each width has its own functions to compile, so a narrower one has to gain something.
@@ -269,8 +278,11 @@ def panel_width(vector_bytes: int, registers: int, dtype: DType, columns: Dim) -
 
 
 def has_narrow_groups(conv: Tensor) -> bool:
-    """Whether its groups leave no matrix worth multiplying: each has one channel, or as few
-    filters as channels, in a number that divides a vector or that vectors divide."""
+    """Whether `conv` has groups too narrow to be worth a matrix product each.
+
+    That is so if a group has one input channel. It is also so if the convolution has as many
+    filters as channels, and a group's channels divide `NARROW_CHANNELS`.
+    """
     if not isinstance(conv.op, ops.Conv) or conv.op.groups == 1:
         return False
     x, w = conv.operands
@@ -278,8 +290,8 @@ def has_narrow_groups(conv: Tensor) -> bool:
     return w.shape[-2] == 1 or (square and NARROW_CHANNELS % w.shape[-2] == 0)
 
 
-def locate_through_cast(operand: Tensor, position: Position) -> tuple[Tensor, dims.Dim]:
-    """As `Tensor.locate`, but behind a cast too, which a product can make as it packs."""
+def locate_through_cast(operand: Tensor, position: Position) -> tuple[Tensor, Dim]:
+    """Like `Tensor.locate`, but it looks through a cast too, which packing can do on the way."""
     base, at = operand.unview(position)
     return (
         base.operands[0].locate(at) if isinstance(base.op, ops.Cast) else operand.locate(position)
@@ -287,5 +299,5 @@ def locate_through_cast(operand: Tensor, position: Position) -> tuple[Tensor, di
 
 
 def k_per_lane(left: DType, right: DType) -> int:
-    """How many steps of the depth one lane multiplies at once: two int16, or four bytes."""
+    """How many values of k a lane multiplies at once: two int16, four bytes, or else one."""
     return 4 // left.itemsize if left != right == INT8 else 1

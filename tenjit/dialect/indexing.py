@@ -1,4 +1,8 @@
-"""Index maps: how a position in one tensor becomes a position, or an offset, in another."""
+"""Index maps: how a position in one tensor becomes a position, or an offset, in another.
+
+A *position* has a symbolic integer for each axis. An *index map* is a position that is written in
+the indices `i0, i1, ...` of another shape, like the results of an MLIR affine map.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -9,11 +13,12 @@ from tenjit.dialect.dims import Dim, Index, Shape, Variable
 
 Position: TypeAlias = tuple[Dim, ...]
 
+#: The most floordivs, mods, mins and maxes in an index map that is still composed further.
 _MAX_CALLS = 48
 
 
 def index(name: str, extent: Dim) -> Dim:
-    """A variable over `range(extent)`. An axis of size 1 has none, so its stride never matters."""
+    """An index over `range(extent)`. For an axis of size 1 it is 0, so its stride never matters."""
     return 0 if extent == 1 else Index(name, extent)
 
 
@@ -24,6 +29,7 @@ def identity(shape: Shape) -> Position:
 
 
 def axes_of(position: Iterable[Dim]) -> list[Index]:
+    """The entries of `position` that are plain indices. Axes of size 1 drop out."""
     return [axis for axis in position if isinstance(axis, Index)]
 
 
@@ -37,7 +43,7 @@ def apply(index_map: Position, shape: Shape, position: Position) -> Position:
 
 
 def is_too_complex(position: Position) -> bool:
-    """Whether to copy the data sooner than compose further: maps can double with each step."""
+    """Whether copying the data beats composing this map further. Each step can double it."""
     return sum(1 for entry in position for _ in dims.calls(entry)) > _MAX_CALLS
 
 
@@ -62,7 +68,7 @@ def unravel(offset: Dim, shape: Shape) -> Position:
 
 
 def stride(offset: Dim, axis: Dim) -> Dim | None:
-    """How far `offset` moves for each step along `axis`; None if the steps are uneven."""
+    """How far `offset` moves for each step along the index `axis`, or None if that varies."""
     if not isinstance(axis, Index):
         return 0
     factor, rest = dims.divide(offset, axis)
@@ -73,9 +79,9 @@ def stride(offset: Dim, axis: Dim) -> Dim | None:
 def is_contiguous(
     shape: Sequence[Dim], strides: Sequence[Dim | None], start: int = 0, unit: Dim = 1
 ) -> bool:
-    """Whether the axes from `start` on step through memory as one axis of stride `unit` would.
+    """Whether the axes from `start` on could be merged into one axis of stride `unit`.
 
-    An axis of size 1 may have any stride, and has no say in what the axes outside it must have.
+    The stride of an axis of size 1 is ignored.
     """
     expected = unit
     for extent, actual in reversed(list(zip(shape, strides))[start:]):
@@ -88,9 +94,9 @@ def is_contiguous(
 def split_axes(
     axes: Sequence[Index], offsets: Sequence[Dim]
 ) -> tuple[dict[Variable, Dim], list[Index]]:
-    """Split axes into digits wherever that rids `offsets` of a floordiv or mod.
+    """Split axes as `high*radix + low` wherever that rids `offsets` of a floordiv or mod.
 
-    Returns each old axis in terms of the new ones, and the new ones, outermost first.
+    Returns each old axis in terms of the new ones, and the new axes, outermost first.
     """
     current = list(axes)
     values: dict[Variable, Dim] = {axis: axis for axis in axes}
@@ -105,6 +111,7 @@ def split_axes(
 
 
 def _find_split(axes: Sequence[Index], offsets: Sequence[Dim]) -> tuple[Index, Dim, Dim] | None:
+    """An axis to split, and the extents of its low and its high part."""
     for call in (call for offset in offsets for call in dims.calls(offset)):
         if call.function not in ("floordiv", "mod"):
             continue
@@ -120,7 +127,7 @@ def _find_split(axes: Sequence[Index], offsets: Sequence[Dim]) -> tuple[Index, D
 
 @lru_cache(maxsize=4096)
 def invert(index_map: Position, shape: Shape, target: Shape) -> Position | None:
-    """The map from `target` back to `shape`, if `index_map` visibly pairs their elements."""
+    """The inverse of `index_map`, from `target` back to `shape`, if it provably is a bijection."""
     if dims.product(shape) != dims.product(target) or 0 in shape:
         return None
     offset = ravel(index_map, target)
@@ -128,14 +135,14 @@ def invert(index_map: Position, shape: Shape, target: Shape) -> Position | None:
     offset = dims.substitute(offset, values)
     # The map is one-to-one when the axes are the digits of the offset, in some order.
     digits: list[Index] = []
-    rest, place = offset, dims.product([])
+    rest, place_value = offset, dims.product([])
     while axes:
-        digit = next((axis for axis in axes if stride(offset, axis) == place), None)
+        digit = next((axis for axis in axes if stride(offset, axis) == place_value), None)
         if digit is None:
             return None
         axes.remove(digit)
         digits.insert(0, digit)
-        rest, place = rest - digit * place, place * digit.extent
+        rest, place_value = rest - digit * place_value, place_value * digit.extent
     if rest != 0:
         return None
     found = unravel(ravel(identity(target), target), tuple(digit.extent for digit in digits))

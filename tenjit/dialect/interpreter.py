@@ -1,8 +1,6 @@
-"""Runs a graph with NumPy. It folds constants, and is the oracle that passes are tested against.
+"""The interpreter, which runs a graph with NumPy, and partial evaluation of small tensors.
 
-What is known about a small tensor before the call: constants, and arithmetic on sizes.
-
-Sizes are taken to be small enough that int32 holds them and float32 computes on them exactly.
+The interpreter folds constants, and is the oracle that passes and kernels are tested against.
 """
 
 from __future__ import annotations
@@ -90,16 +88,17 @@ class Interpreter:
         return self._block(graph.body, inputs)
 
     def _block(self, block: ir.Block, arguments: Sequence[Array] = ()) -> list[Any]:
-        self._receive(block.arguments, arguments)
+        self._assign(block.arguments, arguments)
         for segment in segments(block):
-            # An op may stand before the condition that makes it valid.
+            # Conditions go first, since an op may stand before the one that makes it valid.
             for operation in sorted(segment.operations, key=lambda op: op.name != "tj.require"):
                 self._operation(operation)
             if segment.end != terminator_of(block):
                 self._operation(segment.end)
         return [self.values[operand] for operand in segment.end.operands]
 
-    def _receive(self, values: Sequence[ir.Value], arrays: Sequence[Array]) -> None:
+    def _assign(self, values: Sequence[ir.Value], arrays: Sequence[Array]) -> None:
+        """Set `values` to `arrays`, and the symbols in their types to the arrays' sizes."""
         for value, array in zip(values, arrays):
             self.values[value] = array
             shape = self.graph.codec.decode_type(value.type).shape
@@ -108,7 +107,7 @@ class Interpreter:
     def _operation(self, operation: ir.Operation) -> None:
         operands = [self.values[operand] for operand in operation.operands]
         if operation.regions:
-            self._receive(operation.results, self._regions(operation, operands))
+            self._assign(operation.results, self._regions(operation, operands))
         elif (result := self._op(self.graph.codec.decode_op(operation), operands)) is not None:
             self.values[operation.result] = result
 
@@ -116,10 +115,10 @@ class Interpreter:
         blocks = [region.blocks[0] for region in operation.regions]
         if operation.name != "scf.while":
             return self._block(blocks[0 if all(operands) else 1])
-        for turn in itertools.count():
-            self.sizes[iteration_of(self.graph, operation)] = turn
-            going, *operands = self._block(blocks[0], operands)
-            if not going:
+        for iteration in itertools.count():
+            self.sizes[iteration_of(self.graph, operation)] = iteration
+            continues, *operands = self._block(blocks[0], operands)
+            if not continues:
                 break
             operands = self._block(blocks[1], operands)
         return operands
@@ -143,6 +142,11 @@ class Interpreter:
         return evaluate(specialize(op, self.sizes), *operands)
 
 
+# Static values: what is known of a small tensor before the call
+#
+# That is constants, and arithmetic on sizes. Sizes are assumed to be small enough that int32 holds
+# them and float32 computes on them exactly.
+
 Memo: TypeAlias = dict[Tensor, Array | None]
 
 #: A tensor with more elements is data, and is not evaluated.
@@ -150,7 +154,7 @@ SIZE_LIMIT = 1024
 #: Of float32's 24 bits, a constant may take this many. The rest are left for the size.
 _COEFFICIENT_BITS = 10
 #: A longer formula is left to a kernel: multiplying a size by itself doubles it each time.
-_LONGEST_FORMULA = 1 << 14
+_MAX_FORMULA_LENGTH = 1 << 14
 
 
 def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
@@ -165,7 +169,7 @@ def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
         current = pending[-1]
         if current in memo:
             pending.pop()
-        elif not _is_candidate(current):
+        elif not _is_evaluable(current):
             memo[current] = current.constant
         elif missing := [operand for operand in current.operands if operand not in memo]:
             pending += missing
@@ -175,7 +179,8 @@ def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
     return None if value is None or (value.dtype == object and tensor.dtype in FLOATS) else value
 
 
-def _is_candidate(tensor: Tensor) -> bool:
+def _is_evaluable(tensor: Tensor) -> bool:
+    """Whether `tensor` is small and cheap enough to compute from its operands' static values."""
     if tensor.op is None or isinstance(tensor.op, ops.Constant | ops.Weight | ops.Conv | ops.Pool):
         return False
     reads_all = not isinstance(tensor.op, ops.View | ops.Gather)
@@ -203,28 +208,30 @@ def _compute(tensor: Tensor, operands: list[Any]) -> Array | None:
     except (_Inexpressible, InputError):  # A bad index is left for the call to report.
         return None
     if any(isinstance(entry, Expr | _Ratio) for entry in result.flat):
-        return None if any(map(_is_unwieldy, result.flat)) else result
+        return None if any(map(_is_too_large, result.flat)) else result
     try:
         return result.astype(tensor.dtype)
     except OverflowError:
         return None
 
 
-def _is_unwieldy(entry: Any) -> bool:
+def _is_too_large(entry: Any) -> bool:
+    """Whether a formula overflows 64 bits, or has too high a degree or too many terms."""
     if isinstance(entry, _Ratio):
-        return _is_unwieldy(entry.top) or _is_unwieldy(entry.bottom)
+        return _is_too_large(entry.top) or _is_too_large(entry.bottom)
     if not isinstance(entry, int | Expr):
         return False
     overflows = any(not -(1 << 63) <= scale < 1 << 63 for scale in dims.terms(entry).values())
     degree = max(map(len, dims.terms(entry)), default=0)
-    return overflows or degree > RANK or len(getattr(entry, "key", "")) > _LONGEST_FORMULA
+    return overflows or degree > RANK or len(getattr(entry, "key", "")) > _MAX_FORMULA_LENGTH
 
 
 class _Inexpressible(Exception):
-    """The algebra of sizes cannot say this exactly."""
+    """The algebra of sizes has no exact formula for this value."""
 
 
 def _symbolic(op: ops.Op, operands: list[Array], dtype: DType) -> Any:
+    """`op` on arrays of which some hold symbolic integers."""
     if dtype not in (BOOL, INT32, INT64, FLOAT32, FLOAT64):
         raise _Inexpressible
     match op:
@@ -268,10 +275,13 @@ def _remainder(a: Dim, b: Dim) -> Dim:
 
 
 def _differs(a: Dim, b: Dim) -> Dim:
+    """1 if `a != b`, else 0."""
     return dims.minimum(dims.maximum(a - b, b - a, 0), 1)
 
 
 def _on_bits(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim]:
+    """`rule`, restricted to operands that are provably 0 or 1."""
+
     def checked(a: Dim, b: Dim) -> Dim:
         if not all(dims.is_nonnegative(x) and dims.is_nonnegative(1 - x) for x in (a, b)):
             raise _Inexpressible
@@ -309,7 +319,7 @@ class _Ratio:
     bottom: int = 1
 
     def exact(self) -> _Ratio:
-        """Itself, unless the float was rounded. That spoils all but its floor and ceiling."""
+        """This ratio, if a float holds it exactly. If not, only its floor and ceiling are right."""
         if self.bottom.bit_count() != 1:
             raise _Inexpressible
         return self

@@ -1,28 +1,27 @@
-"""`functools.cached_property`, less the lock that makes it slow before Python 3.12.
+"""The representation of symbolic integers: polynomials in canonical form, and their division.
 
-Polynomials in canonical form, over atoms that their arithmetic does not look into.
-
-Proves that a symbolic integer is not negative.
-
-Floor division and remainders, simplified by what is known of their operands' ranges.
+A polynomial is a sum of monomials with integer coefficients, and a monomial is a product of
+*atoms*: symbols, indices, and calls such as `n // 2` that did not simplify. Other packages use all
+this through `dims`.
 """
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
 
-class lazy(functools.cached_property[T]):
+class lazy(cached_property[T]):
+    """`cached_property` without the lock that makes it slow before Python 3.12."""
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
             return self
@@ -51,8 +50,10 @@ class Expr:
 
     @lazy
     def key(self) -> str:
-        """Canonical text that, unlike `str`, includes the extents of indices."""
-        parts = ([str(scale), *map(_atom_key, monomial)] for monomial, scale in self.ordered)
+        """A canonical spelling to sort by. Unlike `str`, it includes the extents of indices."""
+        parts = (
+            [str(coefficient), *map(_atom_key, monomial)] for monomial, coefficient in self.ordered
+        )
         return "+".join(map("*".join, parts))
 
     @lazy
@@ -76,12 +77,12 @@ class Expr:
 
     def __repr__(self) -> str:
         text = ""
-        for monomial, scale in self.ordered:
-            alone = len(monomial) == 1 and scale == 1
+        for monomial, coefficient in self.ordered:
+            alone = len(monomial) == 1 and coefficient == 1
             factors = [str(atom) if alone else _operand(atom) for atom in monomial]
-            if abs(scale) != 1 or not monomial:
-                factors.append(str(abs(scale)))
-            text += (" - " if scale < 0 else " + ") + "*".join(factors)
+            if abs(coefficient) != 1 or not monomial:
+                factors.append(str(abs(coefficient)))
+            text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
     def __add__(self, other: Dim) -> Dim:
@@ -130,7 +131,7 @@ _DIM = int, Expr
 
 
 class _Interned(type):
-    """Equal atoms are one object, so that monomials hash and compare without running Python."""
+    """Makes equal atoms one object, so that monomials hash and compare by identity, in C."""
 
     _instances: ClassVar[WeakValueDictionary[object, Any]] = WeakValueDictionary()
     _lock = threading.RLock()
@@ -165,14 +166,14 @@ class Variable(Atom):
 
 
 class Symbol(Variable):
-    """A size that is known only at the call."""
+    """A size that is known only at run time."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name, name)
 
 
 class Index(Variable):
-    """A position in `range(extent)`."""
+    """A loop index, or a position along an axis, in `range(extent)`."""
 
     def __init__(self, name: str, extent: Dim) -> None:
         super().__init__(name, f"{name}<{key_of(extent)}>")
@@ -180,7 +181,7 @@ class Index(Variable):
 
 
 class Call(Atom):
-    """A function application that did not simplify. The function of its name builds one."""
+    """A call that did not simplify. Build one with `floordiv`, `mod`, `dims.minimum` and so on."""
 
     def __init__(self, function: Function, *args: Dim) -> None:
         super().__init__(f"~{function}({','.join(map(key_of, args))})")
@@ -207,24 +208,26 @@ def _operand(dim: Dim) -> str:
 
 
 def _polynomial(summed: dict[Monomial, int]) -> Dim:
+    """The canonical form of a sum: an `int` if it is constant, an `Atom` if it is only that."""
     if 0 in summed.values():
-        summed = {monomial: scale for monomial, scale in summed.items() if scale}
+        summed = {monomial: coefficient for monomial, coefficient in summed.items() if coefficient}
     if len(summed) != 1:
         return Expr(summed) if summed else 0
-    ((monomial, scale),) = summed.items()
+    ((monomial, coefficient),) = summed.items()
     if not monomial:
-        return scale
-    return monomial[0] if len(monomial) == scale == 1 else Expr(summed)
+        return coefficient
+    return monomial[0] if len(monomial) == coefficient == 1 else Expr(summed)
 
 
 def _add_multiple(a: Dim, b: Dim, factor: int) -> Dim:
     summed = dict(terms(a))
-    for monomial, scale in terms(b).items():
-        summed[monomial] = summed.get(monomial, 0) + scale * factor
+    for monomial, coefficient in terms(b).items():
+        summed[monomial] = summed.get(monomial, 0) + coefficient * factor
     return _polynomial(summed)
 
 
 def terms(dim: Dim) -> Mapping[Monomial, int]:
+    """The coefficient of each monomial. That of the constant term has the key `()`."""
     return dim.terms if isinstance(dim, Expr) else {(): dim} if dim else {}
 
 
@@ -244,8 +247,8 @@ def calls(dim: Dim) -> Iterator[Call]:
 def total(dims: Iterable[Dim]) -> Dim:
     summed: dict[Monomial, int] = {}
     for dim in dims:
-        for monomial, scale in terms(dim).items():
-            summed[monomial] = summed.get(monomial, 0) + scale
+        for monomial, coefficient in terms(dim).items():
+            summed[monomial] = summed.get(monomial, 0) + coefficient
     return _polynomial(summed)
 
 
@@ -254,16 +257,19 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
-    """Long division: `(q, r)` with `a == q*b + r`, where `b` leads no term of `r`."""
+    """Long division: `(q, r)` with `a == q*b + r`, where `b`'s leading term divides none of `r`."""
     if b == 0:
         return 0, a
-    leader, leading_scale = b.ordered[0] if isinstance(b, Expr) else ((), b)
+    leader, leading_coefficient = b.ordered[0] if isinstance(b, Expr) else ((), b)
     quotient, rest = {}, {}
-    for monomial, scale in terms(a).items():
-        if scale % leading_scale == 0 and (others := _without(monomial, leader)) is not None:
-            quotient[others] = scale // leading_scale
+    for monomial, coefficient in terms(a).items():
+        if (
+            coefficient % leading_coefficient == 0
+            and (others := _without(monomial, leader)) is not None
+        ):
+            quotient[others] = coefficient // leading_coefficient
         else:
-            rest[monomial] = scale
+            rest[monomial] = coefficient
     step = _polynomial(quotient)
     if step == 0 or len(terms(b)) == 1:
         return step, _polynomial(rest)
@@ -281,8 +287,12 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def exact_quotient(a: Dim, b: Dim) -> Dim | None:
+    """`a / b`, or None if the division leaves a remainder."""
     quotient, rest = divide(a, b)
     return quotient if rest == 0 else None
+
+
+# Bounds
 
 
 @memoized
@@ -291,8 +301,9 @@ def is_nonnegative(dim: Dim) -> bool:
     if isinstance(dim, int):
         return dim >= 0
     if not isinstance(dim, Call) and all(
-        scale > 0 and all(isinstance(atom, Variable) or is_nonnegative(atom) for atom in monomial)
-        for monomial, scale in dim.terms.items()
+        coefficient > 0
+        and all(isinstance(atom, Variable) or is_nonnegative(atom) for atom in monomial)
+        for monomial, coefficient in dim.terms.items()
     ):
         return True
     bounded = [atom for atom in dim.atoms if not isinstance(atom, Symbol)]
@@ -338,6 +349,9 @@ def _holds_at_bound(atom: Atom, factor: Dim, rest: Dim, upper: bool) -> bool:
     return False
 
 
+# Floor division and remainders, simplified by the bounds of their operands
+
+
 def _reduce(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Like `divide`, but also moves the constant term into `range(b)`, unless `a` already fits."""
     if _within(a, b):
@@ -356,8 +370,8 @@ def _within(a: Dim, extent: Dim) -> bool:
 def _digits(a: Dim, b: Dim) -> tuple[Dim, Dim, Dim, Dim] | None:
     """`(high, low, radix, b / radix)` with `a == high*radix + low` and `low` in range(radix)."""
     content = math.gcd(*terms(b).values())
-    for monomial, scale in a.ordered if isinstance(a, Expr) else terms(a).items():
-        radix: Dim = math.gcd(scale, content)
+    for monomial, coefficient in a.ordered if isinstance(a, Expr) else terms(a).items():
+        radix: Dim = math.gcd(coefficient, content)
         for atom in monomial:
             if exact_quotient(b, radix * atom) is not None:
                 radix = radix * atom
@@ -403,6 +417,7 @@ def mod(a: Dim, b: Dim) -> Dim:
 
 
 def _linear_in_mods(dim: Dim) -> Iterator[tuple[Call, Dim, Dim]]:
+    """For each `mod` among the atoms, `(mod, factor, rest)` with `dim == factor*mod + rest`."""
     for atom in dim.atoms if isinstance(dim, Expr) else ():
         if isinstance(atom, Call) and atom.function == "mod":
             yield atom, *divide(dim, atom)

@@ -1,9 +1,11 @@
-"""Block-quantized matrices. Every format is held as the same five *planes*, and means
+"""Block-quantized matrices, such as GGUF's, and the ops that read them.
+
+Every format is held as the same five arrays, or *planes*, and an element's value is
 
     (code - zero) * scale * subscale + offset * suboffset
 
-The first plane packs the unsigned codes into words. An entry of any other serves an equal share of
-its row, or is a scalar where the format has no such plane.
+The first plane packs the unsigned codes into 32-bit words. In the others, each entry applies to an
+equally long run of its row. A plane that the format lacks is a scalar.
 """
 
 from dataclasses import dataclass
@@ -15,21 +17,23 @@ from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Composite
 from tenjit.dialect.graph import Graph, Tensor, elementwise
-from tenjit.dialect.types import FLOAT16, FLOAT32, Array, DType, TensorType
+from tenjit.dialect.types import FLOAT16, FLOAT32, INT8, INT32, Array, DType, TensorType
 from tenjit.errors import InputError
 
-#: So many codes take as many words as each has bits. Activations get a scale for each such block.
+#: The codes in a block, which at n bits each fill n words. Activations have one scale a block.
 BLOCK = 32
 PLANES = ("words", "scales", "subscales", "offsets", "suboffsets")
-#: What a plane is where a format lacks it.
+#: The scalar that stands for a plane which a format lacks.
 ABSENT = {"subscales": 1, "offsets": 0, "suboffsets": 1}
-INT8: DType = np.dtype(np.int8)
 WORD: DType = np.dtype(np.uint32)
 
 
 class BitField(NamedTuple):
-    """Some bits of each code. A *quad* is four neighbouring codes, which keep to one byte each,
-    so that a shift and a mask make of a word what an integer dot product takes."""
+    """`width` bits of each code, from bit `place` on. Codes of 5 bits have fields of 4 and 1.
+
+    A *quad* is four neighbouring codes. A field of a quad lies in the four bytes of one word, so
+    that a shift and a mask turn the word into an operand of an integer dot product.
+    """
 
     place: int
     width: int
@@ -40,6 +44,7 @@ class BitField(NamedTuple):
         return [BitField(sum(widths[:n]), width) for n, width in enumerate(widths)]
 
     def word(self, quad: Any) -> Any:
+        """Which word of a block holds this field of `quad`."""
         return self.place + quad // (8 // self.width)
 
     def shift(self, quad: Any) -> Any:
@@ -55,8 +60,8 @@ def scaled(codes: Tensor, zero: int, scales: Tensor, **finer: Tensor) -> Tensor:
 
     def spread(plane: Tensor) -> Tensor:
         *row, column = indexing.identity(codes.shape)
-        share = codes.shape[-1] // plane.shape[-1]
-        return plane.view(codes.shape, [*row, column // share]).astype(FLOAT32)
+        codes_per_entry = codes.shape[-1] // plane.shape[-1]
+        return plane.view(codes.shape, [*row, column // codes_per_entry]).astype(FLOAT32)
 
     def product(coarse: Tensor, fine: str) -> Tensor:
         return spread(coarse) * spread(finer[fine]) if fine in finer else spread(coarse)
@@ -78,7 +83,12 @@ class Dequantize(Composite):
         length = words.shape[-1] // self.bits * BLOCK
         for plane in (planes[0], *(plane for plane in planes[1:] if plane.rank)):
             fits = plane.rank == words.rank and plane.shape[:-1] == words.shape[:-1]
-            self.check(fits and length % (plane.shape[-1] * 16) == 0, "equal shares", words, plane)
+            self.check(
+                fits and length % (plane.shape[-1] * 16) == 0,
+                "a whole number of codes for each scale",
+                words,
+                plane,
+            )
         return TensorType((*words.shape[:-1], length), FLOAT32)
 
     def expand(self, *operands: Tensor) -> Tensor:
@@ -92,16 +102,17 @@ class Dequantize(Composite):
             shifts = graph.constant(8 * bytes + field.shift(quads), WORD)
             part = elementwise(ops.ShiftRight(), word, shifts) & (1 << field.width) - 1
             codes = codes | part * (1 << field.place)
-        codes = codes.reshape((*shape[:-2], shape[-2] * BLOCK)).astype(np.dtype(np.int32))
+        codes = codes.reshape((*shape[:-2], shape[-2] * BLOCK)).astype(INT32)
         finer = {name: plane for name, plane in zip(PLANES[2:], others) if plane.rank}
         return scaled(codes, self.zero, scales, **finer)
 
 
 class QuantizedMatmul(Composite):
-    """`x @ dequantize(planes)[:columns].T`, for an `x` of int8 `codes` with a step for each block.
+    """`x @ dequantize(planes)[:columns].T`, where `x` is quantized to int8 `codes`.
 
-    `sums` holds the sum of `x` over each run of elements that share all their scales, times
-    `-zero` unless that is 0. No format has both a zero and offsets.
+    `steps` holds the scale of each block of `x`. `sums` holds the sum of `x` over each run of
+    elements that share all their scales, times `-zero` unless that is 0. No format has both a zero
+    and offsets.
     """
 
     bits: int
@@ -133,7 +144,7 @@ def run_length(depth: dims.Dim, *planes: TensorType) -> int:
 
 @dataclass(frozen=True)
 class Planes:
-    """A constant matrix, or a stack of them."""
+    """The planes of a constant matrix, or of a stack of them, as NumPy arrays."""
 
     bits: int
     zero: int
@@ -141,6 +152,7 @@ class Planes:
 
     @staticmethod
     def of(codes: Array, bits: int, zero: int, **others: Array) -> "Planes":
+        """Pack `codes`, which are given one to a byte."""
         quads = np.ascontiguousarray(codes, np.uint8).view("<u4").reshape(-1, BLOCK // 4)
         words = np.zeros((len(quads), bits), WORD)
         for field in BitField.all_of(bits):
@@ -152,7 +164,7 @@ class Planes:
 
     @staticmethod
     def rounded(values: Array, format: str) -> "Planes":
-        """The nearest to `values` in "q8_0" or "q4_0", with the scales that GGUF's tools choose."""
+        """`values` quantized to "q8_0" or "q4_0", with the scales that GGUF's tools choose."""
         blocks = values.astype(FLOAT32).reshape(*values.shape[:-1], -1, BLOCK)
         peak = np.take_along_axis(blocks, abs(blocks).argmax(-1, keepdims=True), -1)
         bits, scales = (8, abs(peak) / 127) if format == "q8_0" else (4, peak / -8)
@@ -167,5 +179,6 @@ class Planes:
         )
 
     def trace(self, graph: Graph) -> Tensor:
+        """The matrix as a `tj.dequantize` of constants."""
         planes = (graph.constant(self.arrays.get(name, ABSENT.get(name))) for name in PLANES)
         return graph.emit(Dequantize(self.bits, self.zero), *planes)

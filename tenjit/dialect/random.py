@@ -1,8 +1,8 @@
 """Random numbers from Philox 2x32-10, of "Parallel random numbers: as easy as 1, 2, 3" (2011).
 
-An element is a function of its position and its *stream*, which stands for the seed, the op and the
-turn of each loop around it. So there is no state, the ops fuse like any others, and the numbers
-depend on neither the device nor the threads.
+An element is a function of its position and its *stream*, which is a hash of the seed, the op's
+number and the iteration of each loop around it. So there is no state, the ops fuse like any others,
+and the numbers depend on neither the device nor the threads.
 """
 
 import itertools
@@ -29,7 +29,7 @@ _op_numbers: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
 
 
 def bits(graph: Graph, shape: Sequence[Dim], seed: int | None = None) -> Tensor:
-    """Uniform uint64s. An op with its own `seed` draws the same in each model's nth call."""
+    """Uniform uint64s. With a `seed` of its own, they depend only on that and the call's number."""
     for size in shape:
         graph.require_at_most(0, size, f"the shape {list(shape)} has a negative size")
     stream = control.seed(graph, counted=seed is not None).astype(_UINT64)
@@ -42,22 +42,22 @@ def bits(graph: Graph, shape: Sequence[Dim], seed: int | None = None) -> Tensor:
 
 
 def uniform(graph: Graph, shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
-    """In [0, 1), at even steps as fine as `dtype` has just below 1."""
+    """Uniform floats in [0, 1), on a grid as fine as `dtype` is just below 1."""
     _check_float(dtype)
     digits = ml_dtypes.finfo(dtype).nmant + 1
     return _fraction(bits(graph, shape, seed), digits, widened(dtype)).astype(dtype)
 
 
 def normal(graph: Graph, shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
-    """With mean 0 and variance 1, by the Box-Muller transform."""
+    """Standard normal floats, by the Box-Muller transform."""
     _check_float(dtype)
     if dtype == FLOAT64:
-        tail, turn = (1 - uniform(graph, shape, dtype, seed) for _ in range(2))
+        radial, angle = (1 - uniform(graph, shape, dtype, seed) for _ in range(2))
     else:
         drawn = bits(graph, shape, seed)
-        tail, turn = _fraction(drawn, 31, FLOAT32) + 2.0**-31, _fraction(drawn, 24, FLOAT32, 32)
-    radius = fn.sqrt(fn.log(tail) * -2)
-    return (radius * elementwise(ops.Cos(), turn * math.tau)).astype(dtype)
+        radial, angle = _fraction(drawn, 31, FLOAT32) + 2.0**-31, _fraction(drawn, 24, FLOAT32, 32)
+    radius = fn.sqrt(fn.log(radial) * -2)
+    return (radius * elementwise(ops.Cos(), angle * math.tau)).astype(dtype)
 
 
 def philox(counter: Tensor, key: Tensor) -> Tensor:
@@ -72,14 +72,14 @@ def philox(counter: Tensor, key: Tensor) -> Tensor:
 
 
 def _scramble(x: Tensor) -> Tensor:
-    """SplitMix64's output function: one-to-one, and each bit of `x` bears on every bit."""
+    """SplitMix64's output function: a bijection in which each bit of `x` affects every bit."""
     for shift, factor in (30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB):
         x = (x ^ _shifted(x, shift)) * factor
     return x ^ _shifted(x, 31)
 
 
 def _fraction(drawn: Tensor, digits: int, dtype: DType, end: int = 64) -> Tensor:
-    """The `digits` bits below bit `end`, after a binary point."""
+    """The `digits` bits below bit `end` of `drawn`, read as a binary fraction."""
     whole = _shifted(drawn, end - digits) & (2**digits - 1)
     # CPUs convert vectors of signed integers, and narrow ones best.
     return whole.astype(INT32 if digits < 32 else INT64).astype(dtype) * 2.0**-digits

@@ -1,9 +1,7 @@
-"""Sorting and searching. Elements are mapped onto unsigned keys, so kernels know only one order.
+"""Sorting and searching, and the selections that are built on them: `nonzero` and `unique`.
 
-NaN is the largest value, and equals itself. -0.0 equals 0.0. Equal elements keep their order,
-whichever the direction.
-
-Results whose size depends on the data: the true elements, and the distinct ones.
+Elements are mapped to unsigned keys, so kernels know only one order. NaN is the largest value, and
+equals itself. -0.0 equals 0.0. Sorts are stable in both directions.
 """
 
 import numpy as np
@@ -28,7 +26,7 @@ def sort_keys(x: Tensor) -> Tensor:
 
 
 def argsort(x: Tensor, axis: int, descending: bool = False) -> Tensor:
-    return _first_places(x, x.shape[shapes.axis(axis, x.rank)], axis, descending)
+    return _argsort_prefix(x, x.shape[shapes.axis(axis, x.rank)], axis, descending)
 
 
 def sort(x: Tensor, axis: int, descending: bool = False) -> Tensor:
@@ -36,13 +34,13 @@ def sort(x: Tensor, axis: int, descending: bool = False) -> Tensor:
 
 
 def top_k(x: Tensor, k: Dim, axis: int, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """The `k` largest (or smallest) elements along `axis`, the most extreme first, and where."""
+    """The `k` largest (or smallest) elements along `axis`, in that order, and their indices."""
     message = f"cannot take the top {k} along axis {axis} of {x.type}"
     x.graph.require_at_most(0, k, message)
     x.graph.require_at_most(k, x.shape[shapes.axis(axis, x.rank)], message)
-    places = _first_places(x, k, axis, largest)
-    values = _pick(x.move_axis(axis, -1), places.move_axis(axis, -1))
-    return values.move_axis(-1, axis), places
+    indices = _argsort_prefix(x, k, axis, largest)
+    values = _pick(x.move_axis(axis, -1), indices.move_axis(axis, -1))
+    return values.move_axis(-1, axis), indices
 
 
 def searchsorted(sorted: Tensor, values: Tensor, right: bool = False) -> Tensor:
@@ -61,7 +59,7 @@ def searchsorted(sorted: Tensor, values: Tensor, right: bool = False) -> Tensor:
         probed = sort_keys(_pick(sorted, found + (step - 1)))
         return fn.where(probed <= wanted if right else probed < wanted, found + step, found)
 
-    # The answer is one of the `choices` numbers from `found` on, and each turn halves them.
+    # The answer is one of the `choices` numbers from `found` on, and each step halves them.
     found = fn.full(values.graph, values.shape, 0, INT64)
     if isinstance(length, int):
         choices = length + 1
@@ -78,19 +76,23 @@ def searchsorted(sorted: Tensor, values: Tensor, right: bool = False) -> Tensor:
     return control.loop(halve, [found, everything], condition=everything > 1)[0][0]
 
 
-def _first_places(x: Tensor, count: Dim, axis: int, descending: bool) -> Tensor:
+def _argsort_prefix(x: Tensor, count: Dim, axis: int, descending: bool) -> Tensor:
+    """The first `count` indices of a stable argsort along `axis`."""
     keys = (~sort_keys(x) if descending else sort_keys(x)).move_axis(axis, -1)
     *rows, length = keys.shape
-    places = x.graph.emit(ops.Argsort(count), keys.reshape((dims.product(rows), length)))
-    return places.reshape((*rows, count)).move_axis(-1, axis)
+    indices = x.graph.emit(ops.Argsort(count), keys.reshape((dims.product(rows), length)))
+    return indices.reshape((*rows, count)).move_axis(-1, axis)
 
 
-def _pick(x: Tensor, places: Tensor) -> Tensor:
-    """From each row of `x`, the elements at `places`, which are known to exist."""
+def _pick(x: Tensor, indices: Tensor) -> Tensor:
+    """From each row of `x`, the elements at `indices`, without a bounds check."""
     if x.rank > 1:
         *rows, length = x.shape
-        places += fn.iota(x.graph, dims.product(rows)).reshape((*rows, 1)) * length
-    return x.graph.emit(ops.Gather(0), x.reshape((x.size,)), places)
+        indices += fn.iota(x.graph, dims.product(rows)).reshape((*rows, 1)) * length
+    return x.graph.emit(ops.Gather(0), x.reshape((x.size,)), indices)
+
+
+# Results whose size depends on the data
 
 
 def flat_nonzero(mask: Tensor) -> Tensor:
@@ -98,10 +100,10 @@ def flat_nonzero(mask: Tensor) -> Tensor:
     chosen = mask.astype(BOOL).reshape((mask.size,))
     ones, offsets = chosen.astype(INT64), fn.positions(chosen, 0)
     (count,) = control.bind_sizes(fn.reduce(ones, "sum", [0], keepdims=True), "too many elements")
-    # The others fill the places from the end backward, so that no two elements share one.
+    # The other elements fill the result from its end, so that no two share a position.
     so_far = fn.scan(ones, "sum", 0)
-    places = fn.where(chosen, so_far, so_far - offsets + mask.size) - 1
-    return _permute(offsets, places).narrow(0, 0, count)
+    indices = fn.where(chosen, so_far, so_far - offsets + mask.size) - 1
+    return _permute(offsets, indices).narrow(0, 0, count)
 
 
 def nonzero(x: Tensor) -> Tensor:
@@ -125,10 +127,11 @@ def compress(x: Tensor, mask: Tensor, axis: int | None) -> Tensor:
 def unique(
     x: Tensor, axis: int | None, ordered: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The distinct slices along `axis`, or elements: ascending, or else as they first appear.
+    """`np.unique`: the distinct slices along `axis`, or with None the distinct elements.
 
-    With them come three vectors: where each first appears, which of them each slice of `x` is,
-    and how often each appears. All NaNs are one value.
+    They ascend if `ordered`, and otherwise come as they first appear. Three vectors follow them:
+    the index of each one's first appearance, the inverse indices, and the counts. All NaNs are one
+    value.
     """
     if axis is None:
         x, axis = x.reshape((x.size,)), 0
@@ -146,9 +149,9 @@ def unique(
     first, counts = _take(order, starts), ends - starts
     inverse = _permute(fn.scan(is_start.astype(INT64), "sum", 0) - 1, order)
     if not ordered:
-        by_age = argsort(first, 0)
-        first, counts = _take(first, by_age), _take(counts, by_age)
-        inverse = _take(_permute(fn.positions(by_age, 0), by_age), inverse)
+        by_first = argsort(first, 0)
+        first, counts = _take(first, by_first), _take(counts, by_first)
+        inverse = _take(_permute(fn.positions(by_first, 0), by_first), inverse)
     return _take(x, first, axis), first, inverse, counts
 
 
@@ -158,21 +161,21 @@ def _lexical_order(keys: Tensor) -> Tensor:
     if width == 1:
         return argsort(keys.squeeze(1), 0)
 
-    def by_column(turn: Dim, carries: list[Tensor]) -> control.Iteration:
+    def by_column(iteration: Dim, carries: list[Tensor]) -> control.Iteration:
         (order,) = carries
-        column = keys.narrow(1, width - 1 - turn, 1).squeeze(1)
+        column = keys.narrow(1, width - 1 - iteration, 1).squeeze(1)
         return control.Iteration([_take(order, argsort(_take(column, order), 0))])
 
     return control.loop(by_column, [fn.iota(keys.graph, length)], count=width)[0][0]
 
 
-def _take(x: Tensor, places: Tensor, axis: int = 0) -> Tensor:
-    """The slices at `places`, which are known to exist."""
-    return x.graph.emit(ops.Gather(axis), x, places)
+def _take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+    """The slices at `indices`, without a bounds check."""
+    return x.graph.emit(ops.Gather(axis), x, indices)
 
 
-def _permute(values: Tensor, places: Tensor) -> Tensor:
-    """The vector with each of `values` at its place. Every place occurs once."""
+def _permute(values: Tensor, indices: Tensor) -> Tensor:
+    """The vector with `result[indices[i]] = values[i]`. `indices` must be a permutation."""
     column = values.unsqueeze(1)
     blank = fn.full(values.graph, column.shape, 0, values.dtype)
-    return values.graph.emit(ops.Scatter("set", distinct=True), blank, places, column).squeeze(1)
+    return values.graph.emit(ops.Scatter("set", distinct=True), blank, indices, column).squeeze(1)

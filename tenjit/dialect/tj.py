@@ -1,11 +1,8 @@
-"""What an op is: one class with its name, operands, attributes, shape rule and NumPy meaning.
+"""How `tj` is defined: the base class of ops, their registration with MLIR, and their encoding.
 
-Registers `tj` with MLIR, through IRDL generated from the op classes.
-
-The bindings look for a Python module named after each dialect that they meet. Without one they
-search again on every touch of an op, which is ten times slower; so this file has that name.
-
-Translates between MLIR's types and attributes and the Python values that they stand for.
+The dialect is registered through IRDL that is generated from the op classes. The bindings look for
+a Python module named after each dialect that they meet. Without one they search again on every
+access to an op, which is ten times slower, so this file must keep its name.
 """
 
 import dataclasses
@@ -33,17 +30,19 @@ Flag: TypeAlias = Annotated[bool, "unit"]
 
 @dataclass_transform(frozen_default=True)
 class Op:
-    """An operation apart from its operands. Subclasses are frozen dataclasses of attributes.
+    """An operation without its operands. Subclasses are frozen dataclasses of attributes.
 
-    `ScaleBias` is registered as `tj.scale_bias`. Fields named `shape` and `dtype` are read from
-    the result's type, and the others are MLIR attributes.
+    `ScaleBias` is registered as `tj.scale_bias`. Fields named `shape` and `dtype` are read from the
+    result's type, and the others are MLIR attributes.
 
-    `infer` takes the operands' types and gives the result's, or raises `ModelError`. `evaluate`
-    takes arrays; by then the interpreter has replaced every symbol in the attributes.
+    `infer` takes the operands' types and returns the result's, or raises `ModelError`. `evaluate`
+    computes the op on NumPy arrays, once the interpreter has replaced the symbols in its
+    attributes.
     """
 
     name: ClassVar[str]
     operands: ClassVar[tuple[str, ...]] = ("x",)
+    #: A "flag" is an `i1`, for `scf`.
     result: ClassVar[Literal["tensor", "flag"] | None] = "tensor"
 
     infer: ClassVar[Any]
@@ -67,6 +66,8 @@ class Op:
             raise ModelError(f"{self.name} expects {expectation}{got}")
 
 
+# Registration
+
 _cext.globals.append_dialect_search_prefix(__package__)
 
 
@@ -76,6 +77,8 @@ def attribute_fields(op: type[Op]) -> list[dataclasses.Field[object]]:
 
 
 def _define(op: type[Op]) -> None:
+    """Build the IRDL definition of `op`. It only names things: `verifier` checks the types."""
+
     # A constraint binds to the first value that it matches, so each slot gets its own.
     def slots(names: list[str]) -> tuple[list[ir.Value], list[str]]:
         return [irdl.any() for _ in names], names
@@ -97,7 +100,7 @@ def _empty_context() -> ir.Context:
 
 @cache
 def _definition() -> str:
-    """As text, which each new context reads faster than it could be built again."""
+    """The dialect's IRDL, as text, since a new context parses it faster than it could be built."""
     with _empty_context(), ir.Location.unknown():
         module = ir.Module.create()
         with ir.InsertionPoint(module.body), ir.InsertionPoint(irdl.dialect("tj").body):
@@ -109,10 +112,13 @@ def _definition() -> str:
 
 
 def new_context() -> ir.Context:
-    """A context that knows `tj`."""
+    """An MLIR context with `tj` loaded."""
     context = _empty_context()
     irdl.load_dialects(ir.Module.parse(_definition(), context))
     return context
+
+
+# Types and attributes
 
 
 def _spelling(dtype: DType) -> str:
@@ -121,12 +127,15 @@ def _spelling(dtype: DType) -> str:
 
 
 _DTYPES = {_spelling(dtype): dtype for dtype in DTYPES}
-#: The bindings can read back neither bfloat16 nor every array of bools.
+#: What constants are stored as where the bindings could not read their own type back.
 _STORAGE: dict[DType, DType] = {BFLOAT16: FLOAT32, BOOL: np.dtype(np.uint8)}
 
 
 class Codec:
-    """Belongs to one context, whose uniqued types and attributes key its caches."""
+    """Converts between MLIR's types and attributes and the Python values that they stand for.
+
+    A codec belongs to one context, whose uniqued types and attributes are the keys of its caches.
+    """
 
     def __init__(self, context: ir.Context) -> None:
         self.context = context
@@ -199,13 +208,14 @@ class Codec:
 
     @staticmethod
     def key(operation: ir.Operation) -> Hashable:
-        """Equal for ops that differ at most in their operands. It tells 0.0 from -0.0."""
+        """A value that is equal for ops that differ only in their operands. 0.0 is not -0.0."""
         name, attributes, results = operation.name, operation.attributes, operation.results
         type = results[0].type if len(results) else None
         kinds = _attribute_kinds(name).items()
         return name, type, *[f in attributes if k == "unit" else attributes[f] for f, k in kinds]
 
     def remember(self, operation: ir.Operation, op: Op) -> None:
+        """Cache `op` as what `operation` decodes to."""
         self._ops.setdefault(self.key(operation), op)
 
     def decode_op(self, operation: ir.Operation) -> Op:
@@ -219,7 +229,7 @@ class Codec:
                 if field.name in ("shape", "dtype")
             }
             for name, kind in _attribute_kinds(operation.name).items():
-                if name not in operation.attributes:  # IRDL has seen to all but the flags.
+                if name not in operation.attributes:  # IRDL requires all but the flags.
                     continue
                 try:
                     fields[name] = self._decode(operation.attributes[name], kind, fields)
@@ -249,7 +259,7 @@ class Codec:
 
 @cache
 def _attribute_kinds(name: str) -> dict[str, str]:
-    """How each attribute is stored, going by its annotation. Choices are written `|a|b|`."""
+    """How each attribute of an op is stored, from its annotation. A `Literal` gives `|a|b|`."""
     kinds: dict[Any, str] = {
         Dim: "dim",
         tuple[Dim, ...]: "dims",

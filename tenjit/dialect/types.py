@@ -36,7 +36,7 @@ DTYPES = (BOOL, *NUMBERS)
 
 
 def widened(dtype: DType) -> DType:
-    """The type that arithmetic on `dtype` is carried out in."""
+    """The type that arithmetic on `dtype` is done in: float32 for halves, and otherwise itself."""
     return FLOAT32 if dtype in HALVES else dtype
 
 

@@ -1,4 +1,4 @@
-"""Checks what IRDL cannot: shape rules, attribute names, and that every symbol has a source."""
+"""The verifier, for what IRDL cannot check: shape rules, attribute names and undefined symbols."""
 
 from mlir import ir
 
@@ -7,6 +7,7 @@ from tenjit.dialect.graph import Graph
 from tenjit.dialect.module import CONTROL_FLOW, defined_symbols, terminator_of, used_symbols
 from tenjit.errors import ModelError
 
+#: The ops of other dialects that a `tj` function may have.
 _STRUCTURE = (*CONTROL_FLOW, "scf.condition", "scf.execute_region", "scf.yield", "func.return")
 
 
@@ -22,6 +23,7 @@ def verify(graph: Graph) -> None:
 
 
 def _verify_block(graph: Graph, block: ir.Block, bound: frozenset[dims.Variable]) -> None:
+    """`bound` holds the symbols that are defined on entry to `block`."""
     for operation in (op.operation for op in block.operations):
         if operation.name == "scf.while":
             _verify_loop(graph, operation)
@@ -38,12 +40,10 @@ def _verify_block(graph: Graph, block: ir.Block, bound: frozenset[dims.Variable]
 
 
 def _verify_loop(graph: Graph, loop: ir.Operation) -> None:
-    turn = (
-        graph.codec.decode_dims(loop.attributes["tj.iteration"])
-        if "tj.iteration" in loop.attributes
-        else ()
-    )
-    if [type(symbol) for symbol in turn] != [dims.Symbol]:
+    attributes = loop.attributes
+    named = "tj.iteration" in attributes
+    symbols = graph.codec.decode_dims(attributes["tj.iteration"]) if named else ()
+    if [type(symbol) for symbol in symbols] != [dims.Symbol]:
         raise ModelError("scf.while needs a tj.iteration that names one symbol")
     test = loop.regions[0].blocks[0]
     if list(terminator_of(test).operands)[1:] != list(test.arguments):

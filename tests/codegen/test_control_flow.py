@@ -164,7 +164,7 @@ def test_rows_whose_size_shows_inside_a_loop_are_stacked(target):
         return [np.add.outer(np.arange(len(lengths)), np.arange(lengths.max(initial=0)))]
 
     model = check(target, traced, oracle, [(["n"], I)], [[3, 3]], [[]], [[40] * 9])
-    with pytest.raises(tenjit.InputError, match="turns differ"):
+    with pytest.raises(tenjit.InputError, match="iterations differ"):
         model([2, 3])
 
 

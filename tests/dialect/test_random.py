@@ -55,10 +55,10 @@ def test_ops_seeds_and_turns_share_no_numbers():
         return random.uniform(graph, (COUNT,), FLOAT64, seed)
 
     def everywhere(graph):
-        def inner(turn, carries):
+        def inner(iteration, carries):
             return control.Iteration([], [sample(graph)])
 
-        def outer(turn, carries):
+        def outer(iteration, carries):
             return control.Iteration([], control.loop(inner, [], 2, graph=graph)[1])
 
         (stacked,) = control.loop(outer, [], 2, graph=graph)[1]

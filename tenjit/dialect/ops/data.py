@@ -1,7 +1,4 @@
-"""Primitives that make or rearrange data, and compute nothing.
-
-Primitives through which data decides sizes, branches and loops. The host program runs them.
-"""
+"""The primitives that compute nothing: constants, views, data movement, and ops on sizes."""
 
 from collections.abc import Mapping
 from functools import reduce
@@ -124,7 +121,7 @@ class View(Op):
 
 
 def _on_grid(dim: Dim, grid: Mapping[Dim, Array]) -> Array:
-    """The value of an index expression at every position."""
+    """The value of an index expression at every position, given that of each index."""
     if isinstance(dim, Variable):
         assert isinstance(dim, Index)
         return grid[dim]
@@ -157,7 +154,7 @@ class Concat(Op):
 
 
 class Gather(Op):
-    """`np.take(x, indices, axis)`. The indices are in range: `check_index` sees to that."""
+    """`np.take(x, indices, axis)`. The indices must be in range, which `check_index` ensures."""
 
     axis: int
     operands = ("x", "indices")
@@ -172,8 +169,11 @@ class Gather(Op):
         return np.take(x, indices, self.axis)
 
 
+# Data-dependent sizes and control flow. The host program runs these ops, and no kernel does.
+
+
 class Bind(Op):
-    """Gives `symbols` the elements of `x`. A negative one fails the call with `message`."""
+    """Sets `symbols` to the elements of `x`. A negative one fails the call with `message`."""
 
     symbols: tuple[Dim, ...]
     message: str
@@ -185,7 +185,7 @@ class Bind(Op):
 
 
 class Holds(Op):
-    """Whether `nonzero` is, as the `i1` that `scf.if` and `scf.condition` take."""
+    """Whether the size `nonzero` is not 0, as the `i1` that `scf.if` and `scf.condition` take."""
 
     nonzero: Dim
     operands = ()
@@ -196,7 +196,7 @@ class Holds(Op):
 
 
 class Rebind(Op):
-    """`x` with symbols in place of some sizes, which they take once `scf` passes it on."""
+    """`x` with new symbols for some sizes. They get their values when `scf` forwards the result."""
 
     shape: Shape
 
@@ -207,8 +207,10 @@ class Rebind(Op):
 
 
 class Seed(Op):
-    """The int64 that a call's random numbers follow from. The host draws it into `symbol`, or
-    if it is `counted` puts there the call's number, from 1."""
+    """The int64 seed of a call's random numbers, which the host program draws into `symbol`.
+
+    If `counted`, it is the number of the call instead, from 1.
+    """
 
     symbol: Dim
     counted: bool = False

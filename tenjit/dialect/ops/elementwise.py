@@ -24,6 +24,8 @@ from tenjit.errors import InputError
 
 
 class Elementwise(Op, abstract=True):
+    """An op that applies `function` to each element, for operands of a type that it `accepts`."""
+
     accepts: ClassVar[tuple[DType, ...]] = NUMBERS
     function: ClassVar[Callable[..., Any]]
     #: Whether computing it again costs less than storing and loading it.
@@ -216,7 +218,7 @@ class Copy(Elementwise):
 
 
 class CheckIndex(Elementwise):
-    """`x` as a position in `range(extent)`: negatives count from the end, the rest is an error."""
+    """`x` as a position in `range(extent)`. Negatives wrap, and one out of range fails the call."""
 
     extent: Dim
     accepts = (INT64,)

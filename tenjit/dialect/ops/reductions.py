@@ -37,6 +37,7 @@ def _wide(x: Array) -> Array:
 
 
 def _product_type(op: "Matmul | Conv", x: TensorType, w: TensorType) -> DType:
+    """The element type of a product's result."""
     if op.narrow and x.dtype in (UINT8, INT16) and w.dtype == INT8:
         return INT32
     if op.narrow and {x.dtype, w.dtype} in ({FLOAT32, half} for half in HALVES):
@@ -51,6 +52,8 @@ def _factors(op: "Matmul | Conv", x: Array, w: Array) -> list[Array]:
 
 
 class Combining(Op, abstract=True):
+    """An op that combines elements by a sum, a product, a maximum or a minimum."""
+
     kind: Kind
 
     @property
@@ -62,7 +65,7 @@ class Combining(Op, abstract=True):
         return type(self.combiner).function
 
     def neutral(self, dtype: DType) -> float:
-        """What combining no elements gives."""
+        """The identity element, which is the result for no elements."""
         if self.kind in ("sum", "prod"):
             return int(self.kind == "prod")
         if dtype in FLOATS:
@@ -101,7 +104,10 @@ class Scan(Combining):
 
 
 class Scatter(Op):
-    """The matrix `x`, with each row of `updates` in turn set at, or combined into, its index."""
+    """The matrix `x`, with each row of `updates` stored at, or combined into, the row at its index.
+
+    Updates of the same row are applied in order.
+    """
 
     kind: Literal["set", Kind]
     #: A promise that no index is repeated, so that the updates need no order.
@@ -127,7 +133,7 @@ class Scatter(Op):
 
 
 class Argsort(Op):
-    """Where the `count` least keys of each row are, least first. Equal keys keep their order."""
+    """The indices of the `count` least keys of each row, least first. The sort is stable."""
 
     count: Dim
     operands = ("keys",)
@@ -145,8 +151,8 @@ class Argsort(Op):
 class Matmul(Op):
     """`a @ b`. Either the leading axes of the two are equal, or `b` is one matrix.
 
-    The operands have one type, unless a pass has set `narrow` to store them in less than they are
-    summed in: halves beside float32, or uint8 or int16 by int8 for int32.
+    The operands have one type, unless a pass has set `narrow`. Then they may be narrower than the
+    accumulator: a half with a float32, or uint8 or int16 by int8 for an int32 result.
     """
 
     narrow: Flag = False
@@ -180,21 +186,26 @@ class Sliding(Op, abstract=True):
         )
 
     def result_space(self, x: TensorType, window: Shape) -> Shape:
+        """The spatial sizes of the result."""
         lists = (window, self.strides, self.dilations, self.pad_before, self.pad_after)
-        self.check({len(entries) for entries in lists} == {x.rank - 2}, "an entry an axis", x)
+        self.check(
+            {len(entries) for entries in lists} == {x.rank - 2}, "an entry for each spatial axis", x
+        )
         self.check(min(self.strides + self.dilations, default=0) > 0, "positive steps")
         slack = self.slack(x.shape[1:-1], window)
-        return tuple(dims.maximum(room // step + 1, 0) for room, step in zip(slack, self.strides))
+        return tuple(
+            dims.maximum(extent // step + 1, 0) for extent, step in zip(slack, self.strides)
+        )
 
     def taps(self, x: Array, window: Any, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
-        """For each place in the window, the elements that pass under it."""
+        """For each position in the window, that position and the elements that pass under it."""
         padding: Any = [(0, 0), *zip(self.pad_before, self.pad_after), (0, 0)]
         padded = np.pad(_wide(x), padding, constant_values=np.array(fill, widened(x.dtype)))
         space = self.result_space(TensorType(x.shape, x.dtype), window)
         for tap in np.ndindex(window):
             cuts = (
-                slice(place * dilation, place * dilation + count * step, step)
-                for place, dilation, count, step in zip(tap, self.dilations, space, self.strides)
+                slice(offset * dilation, offset * dilation + count * step, step)
+                for offset, dilation, count, step in zip(tap, self.dilations, space, self.strides)
             )
             yield tap, padded[:, *cuts]
 
@@ -234,7 +245,7 @@ class Conv(Sliding):
 
 
 class Pool(Sliding, Combining):
-    """Combine the elements under a window. Padding takes no part."""
+    """Combine the elements under a window. Padding is ignored."""
 
     window: tuple[int, ...]
 

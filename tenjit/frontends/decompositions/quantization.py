@@ -12,8 +12,8 @@ import numpy as np
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.quantized import INT8, scaled
-from tenjit.dialect.types import FLOAT16, FLOAT32, INT32, INTEGERS, DType, widened
+from tenjit.dialect.quantized import scaled
+from tenjit.dialect.types import FLOAT16, FLOAT32, INT8, INT32, INTEGERS, DType, widened
 from tenjit.frontends.decompositions import expect, windows
 from tenjit.frontends.decompositions.windows import WindowAxis
 
