@@ -1,6 +1,7 @@
-"""Turns a bug in the compiler into an error, and a file from which `tenjit opt` meets it again.
+"""Turns a crash of the compiler into an `InternalError`, and a reproducer for `tenjit opt`.
 
-The file is the imported IR under a first line of settings. It has no weights and no source ops.
+A reproducer is the imported IR, below a first line of settings. It holds neither the model's
+weights nor the names of its ops.
 """
 
 import dataclasses
@@ -22,14 +23,14 @@ from tenjit.errors import Error, InternalError, ModelError
 from tenjit.options import Options
 from tenjit.target import Gpu, Target, find_target
 
-_MARK = "// tenjit reproducer "
+_HEADER = "// tenjit reproducer "
 #: The options that bear on a graph once it is imported.
 _OPTIONS = ("device", "cuda_arch", "weights", "seed")
 
 
 @contextmanager
 def blamed(step: str) -> Iterator[None]:
-    """What is raised meanwhile by accident becomes an `InternalError`."""
+    """Turn any unexpected exception into an `InternalError` that names `step`."""
     try:
         yield
     except (Error, MemoryError):
@@ -41,7 +42,7 @@ def blamed(step: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Settings:
-    """All besides the graph that decides what the compiler does."""
+    """Everything besides the graph that decides what the compiler does."""
 
     options: Options
     #: Spelt out, since "host" means another CPU where the file is read.
@@ -53,21 +54,21 @@ class Settings:
 
     @property
     def processor(self) -> Target | Gpu:
-        """What runs the kernels."""
+        """The CPU or the GPU that runs the kernels."""
         return Gpu(self.options.cuda_arch) if self.options.cuda_arch else self.cpu
 
     def __str__(self) -> str:
         options = {name: getattr(self.options, name) for name in _OPTIONS}
         fields = {"options": options, "cpu": dataclasses.asdict(self.cpu)}
-        return _MARK + json.dumps(fields, default=_plain)
+        return _HEADER + json.dumps(fields, default=_plain)
 
     @classmethod
     def read(cls, text: str) -> Self | None:
-        """None unless `text` is a reproducer."""
-        if not text.startswith(_MARK):
+        """The settings in the first line of `text`, or None if it is not a reproducer."""
+        if not text.startswith(_HEADER):
             return None
         try:
-            fields = json.loads(text.partition("\n")[0].removeprefix(_MARK))
+            fields = json.loads(text.partition("\n")[0].removeprefix(_HEADER))
             cpu: dict[str, Any] = {
                 k: frozenset(v) if isinstance(v, list) else v for k, v in fields["cpu"].items()
             }
@@ -82,6 +83,7 @@ def _plain(value: Any) -> int | list[str]:
 
 @contextmanager
 def written_on_failure(imported: str, settings: Settings) -> Iterator[None]:
+    """On an `InternalError`, write a reproducer and add its path to the message."""
     try:
         yield
     except InternalError as error:
@@ -96,13 +98,14 @@ def written_on_failure(imported: str, settings: Settings) -> Iterator[None]:
 
 
 def make_up_weights(graph: Graph) -> None:
+    """Give each `tj.weight` random values, as a reproducer has none."""
     for tensor in graph.tensors():
         if isinstance(tensor.op, ops.Weight):
             graph.weights[tensor.op.key] = _made_up(tensor, len(graph.weights))
 
 
 def _made_up(tensor: Tensor, seed: int) -> Array:
-    """Not uniform, or it would fold. Wider integers are often indices."""
+    """Random values, so that nothing folds. Wide integers are 0 or 1, as they may be indices."""
     generator, shape = np.random.default_rng(seed), tuple(map(dims.estimate, tensor.shape))
     if tensor.dtype in FLOATS:
         return (generator.random(shape, np.float32) + 0.5).astype(tensor.dtype)
@@ -111,9 +114,11 @@ def _made_up(tensor: Tensor, seed: int) -> Array:
 
 
 def _write(imported: str, settings: Settings, error: InternalError) -> str:
+    """Write the reproducer, and return its path."""
     graph = Graph(imported)
     for number, tensor in enumerate(graph.tensors()):
-        # A small bias is a weight too. Passes recognise ops by their scalars, so those stay.
+        # Small constants, such as biases, are weights too, and must not leak. Scalars stay,
+        # since passes match on them.
         inline = isinstance(tensor.op, ops.Constant) and tensor.dtype in FLOATS
         if inline and len(np.unique(tensor.constant)) > 1:  # type: ignore[arg-type]
             tensor.operation.attributes["value"] = graph.codec.encode(_made_up(tensor, number))

@@ -1,8 +1,9 @@
 """Keeps the tensors between convolutions channels-last.
 
-Convolution and pooling are channels-last, so a front end wraps each in two transposes. This moves
-the one after it down, through element-wise ops, concatenation and reductions, until it meets the
-one before the next and the two cancel. A model's own transposes to channels-first move alike.
+Convolution and pooling are channels-last, so a front end wraps each in two transposes. This pass
+sinks the second one through element-wise ops, concatenations and reductions, until it meets the
+first one of the next convolution and the two cancel. A model's own transposes to channels-first
+sink in the same way.
 """
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
@@ -22,18 +23,18 @@ class ChooseLayouts(Pass):
             if op is None or tensor in moved or not any(map(_is_transposed, operands)):
                 return None
             rank = max(operand.rank for operand in operands)
-            place = (0, rank - 1, *range(1, rank - 1))
+            new_axis = (0, rank - 1, *range(1, rank - 1))
             operands = [
                 operand.move_axis(1, -1) if operand.rank else operand for operand in operands
             ]
             if isinstance(op, ops.Reduce):
                 kept = fn.reduce(
-                    operands[0], op.kind, [place[axis] for axis in op.axes], keepdims=True
+                    operands[0], op.kind, [new_axis[axis] for axis in op.axes], keepdims=True
                 )
-                moved.add(kept.unview()[0])
+                moved.add(kept.base)
                 return kept.move_axis(-1, 1).squeeze(*op.axes)
             result = graph.emit(
-                ops.Concat(place[op.axis]) if isinstance(op, ops.Concat) else op, *operands
+                ops.Concat(new_axis[op.axis]) if isinstance(op, ops.Concat) else op, *operands
             )
             moved.add(result)
             return result.move_axis(-1, 1)
@@ -42,8 +43,11 @@ class ChooseLayouts(Pass):
 
 
 def _is_transposed(operand: Tensor) -> bool:
-    """Whether it is a channels-first view of a computed, channels-last tensor. The view may also
-    slice, upsample or interleave, but a mere broadcast says nothing about the layout."""
+    """Whether `operand` is a channels-first view of a computed, channels-last tensor.
+
+    The view may also slice, upsample or interleave. A mere broadcast does not count, since it says
+    nothing about the layout.
+    """
     base, index = operand.unview()
     if base == operand or not base.operands or operand.rank < 3:
         return False

@@ -1,4 +1,4 @@
-"""Merges ops that compute the same thing from the same operands."""
+"""Common subexpression elimination: merges equal ops that have the same operands."""
 
 from collections.abc import Hashable
 
@@ -18,6 +18,7 @@ class Cse(Pass):
 
 
 def _merge(graph: Graph, block: ir.Block, first: dict[Hashable, Tensor]) -> None:
+    """`first` holds the earliest op of each kind among those that dominate `block`."""
     for operation in [op.operation for op in block.operations]:
         for inner in blocks_of(operation):
             _merge(graph, inner, dict(first))

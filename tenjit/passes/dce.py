@@ -1,4 +1,4 @@
-"""Erases the ops that no output needs. Conditions on sizes stay."""
+"""Dead code elimination: erases the ops that no output needs. Conditions on sizes stay."""
 
 from mlir import ir
 
@@ -14,21 +14,25 @@ class Dce(Pass):
         _sweep(graph, graph.body, set() if binds else None)
 
 
-def _sweep(graph: Graph, block: ir.Block, wanted: set[Variable] | None) -> None:
-    """`wanted` collects the symbols that the ops which stay use, where any could be bound."""
+def _sweep(graph: Graph, block: ir.Block, live_symbols: set[Variable] | None) -> None:
+    """Erase the dead ops of `block`, last first.
+
+    An op that defines a symbol is live if a later op uses the symbol, so `live_symbols` collects
+    the used ones. It is None if the graph has no `tj.bind` and no control flow.
+    """
     for operation in reversed([op.operation for op in block.operations][:-1]):
-        if _is_needed(graph, operation, wanted or set()):
-            if wanted is not None:
-                wanted |= used_symbols(graph, operation)
+        if _is_needed(graph, operation, live_symbols or set()):
+            if live_symbols is not None:
+                live_symbols |= used_symbols(graph, operation)
                 for inner in reversed(blocks_of(operation)):
-                    _sweep(graph, inner, wanted)
+                    _sweep(graph, inner, live_symbols)
         elif operation.name in ops.OPS and ops.OPS[operation.name].result == "tensor":
             graph.erase(Tensor(graph, operation.result))
         else:
             operation.erase()
 
 
-def _is_needed(graph: Graph, operation: ir.Operation, wanted: set[Variable]) -> bool:
+def _is_needed(graph: Graph, operation: ir.Operation, live_symbols: set[Variable]) -> bool:
     if operation.name == "tj.require" or any(Tensor(graph, r).is_used for r in operation.results):
         return True
     sizes = set(defined_symbols(graph, operation))
@@ -37,4 +41,4 @@ def _is_needed(graph: Graph, operation: ir.Operation, wanted: set[Variable]) -> 
         inside = (op for block in blocks_of(operation) for op in graph.operations(block))
         rebound = {symbol for op in inside for symbol in defined_symbols(graph, op)}
         sizes |= rebound.intersection(size for result in results for size in result.shape)
-    return operation.name not in ("tj.seed", "tj.rebind") and not wanted.isdisjoint(sizes)
+    return operation.name not in ("tj.seed", "tj.rebind") and not live_symbols.isdisjoint(sizes)

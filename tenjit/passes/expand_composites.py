@@ -1,4 +1,4 @@
-"""Spells out softmax and the norms, in the form that fuses into the fastest row kernel."""
+"""Expands softmax and the norms into primitives, in the form that fuses into the fastest kernel."""
 
 from tenjit.dialect import Graph, Tensor
 from tenjit.dialect.composites import Rowwise

@@ -12,11 +12,11 @@ from tenjit.dialect.quantized import Dequantize
 from tenjit.dialect.types import Array
 from tenjit.errors import InputError
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import Read, behind_views, unbroadcast
+from tenjit.passes.matching import Read, unbroadcast
 from tenjit.passes.narrow_weights import stays_narrow
 
 #: A fold may handle this many elements, or twice as many as its operands store.
-_ALLOWANCE = 4096
+_SMALL_FOLD = 4096
 
 
 class FoldConstants(Pass):
@@ -27,7 +27,7 @@ class FoldConstants(Pass):
             nonlocal added
             if isinstance(tensor.op, ops.Constant | ops.Weight):
                 return _as_scalar(tensor)
-            if any(behind_views(operand).constant is None for operand in tensor.operands):
+            if any(operand.base.constant is None for operand in tensor.operands):
                 return None
             # Each fold is modest, but a chain of them can double a constant again and again.
             if added + (growth := _growth(tensor)) > limits.FOLDED_ELEMENTS:
@@ -41,23 +41,23 @@ class FoldConstants(Pass):
 
 def _growth(tensor: Tensor) -> int:
     """How many elements folding it would add, less those of the constants that it leaves dead."""
-    if isinstance(tensor.op, ops.View):  # It shares their memory, as a rule.
+    if isinstance(tensor.op, ops.View):  # A folded view usually shares its base's memory.
         return 0
     operands, shape = tensor.operands, tensor.shape
     if isinstance(tensor.op, ops.Elementwise):
         shape = unbroadcast(operands, shape)[0]
-    dying = {base for base in map(behind_views, operands) if base.has_one_user}
+    dying = {x.base for x in operands if x.base.has_one_user}
     return dims.estimate(dims.product(shape) - dims.total(base.size for base in dying))
 
 
 def _fold(tensor: Tensor) -> Tensor | None:
     op, operands = tensor.op, tensor.operands
     assert op is not None
-    if isinstance(op, Dequantize) or (isinstance(op, ops.Iota) and _only_searched(tensor)):
+    if isinstance(op, Dequantize) or (isinstance(op, ops.Iota) and _feeds_only_searches(tensor)):
         return None
     if isinstance(op, ops.View):
         return _fold_view(tensor)
-    if op.variables or stays_narrow(tensor) or _slides_far(op):
+    if op.variables or stays_narrow(tensor) or _has_large_window(op):
         return None
     if isinstance(op, ops.Elementwise):
         shape, reads = unbroadcast(operands, tensor.shape)
@@ -66,28 +66,31 @@ def _fold(tensor: Tensor) -> Tensor | None:
     return _compute(tensor.graph, op, tensor.shape, [(Read.of(x), x.shape) for x in operands])
 
 
-def _only_searched(places: Tensor) -> bool:
-    """A search such as argmax stops at its first hit only if it sees that the places ascend."""
+def _feeds_only_searches(iota: Tensor) -> bool:
+    """Whether `iota` serves only searches such as argmax.
+
+    Their kernel stops at the first hit only if it sees an iota, whose values are known to ascend.
+    """
 
     def searches(user: Tensor) -> bool:
         if isinstance(user.op, ops.View):
-            return _only_searched(user)
+            return _feeds_only_searches(user)
         readers = {type(reader.op) for reader in user.users}
         return isinstance(user.op, ops.Select) and readers == {ops.Reduce}
 
-    return bool(places.users) and all(map(searches, places.users))
+    return bool(iota.users) and all(map(searches, iota.users))
 
 
-def _slides_far(op: ops.Op) -> bool:
-    """Padding and windows cost NumPy memory and time that the shapes do not show."""
+def _has_large_window(op: ops.Op) -> bool:
+    """Whether its padding and window would cost NumPy far more than the shapes suggest."""
     if not isinstance(op, ops.Conv | ops.Pool):
         return False
     padding = [1 + before + after for before, after in zip(op.pad_before, op.pad_after)]
-    return not _fits((*padding, *getattr(op, "window", ())), _ALLOWANCE)
+    return not _fits((*padding, *getattr(op, "window", ())), _SMALL_FOLD)
 
 
 def _as_scalar(tensor: Tensor) -> Tensor | None:
-    """The one value of a uniform constant."""
+    """A constant whose elements are all the same, as a scalar."""
     array = tensor.constant
     if array is None or array.size < 2:
         return None
@@ -98,7 +101,7 @@ def _as_scalar(tensor: Tensor) -> Tensor | None:
 
 
 def _fold_view(view: Tensor) -> Tensor | None:
-    """A view that repeats no element becomes a constant, sharing memory where strides allow."""
+    """A view that repeats no element, as a constant. It shares memory where strides allow."""
     shape, (read,) = unbroadcast([view], view.shape)
     if shape != view.shape or not _fits(shape, dims.estimate(read.tensor.size)):
         return None
@@ -109,7 +112,7 @@ def _fold_view(view: Tensor) -> Tensor | None:
 def _compute(
     graph: Graph, op: ops.Op, shape: Shape, operands: list[tuple[Read, Shape]]
 ) -> Tensor | None:
-    limit = max(_ALLOWANCE, 2 * sum(dims.estimate(read.tensor.size) for read, _ in operands))
+    limit = max(_SMALL_FOLD, 2 * sum(dims.estimate(read.tensor.size) for read, _ in operands))
     if not _fits(shape, limit) or not all(_fits(over, limit) for _, over in operands):
         return None
     arrays = [array for operand in operands if (array := _values(*operand)) is not None]

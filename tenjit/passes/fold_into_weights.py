@@ -1,7 +1,7 @@
-"""Folds constant scales around a matmul or a convolution into its constant weights.
+"""Folds constant scales before and after a matmul or a convolution into its constant weights.
 
-What follows the op may vary by output channel and include biases, as BatchNorm does. It all
-becomes scaled weights and one addition.
+After the op, scales and biases may vary by output channel, as BatchNorm's do. What remains is the
+op on scaled weights, and one addition.
 """
 
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from tenjit.dialect.composites import ScaleBias
 from tenjit.dialect.groups import FIXED_POINT
 from tenjit.dialect.types import FLOATS, Array, DType, widened
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import Read, affine_step, behind_views, is_sealed
+from tenjit.passes.matching import Read, affine_step, is_self_contained
 
 _Anchor = ops.Matmul | ops.Conv
 _Arithmetic = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Neg | ScaleBias
 
 
 @dataclass(frozen=True)
-class _Step:
+class _ChannelAffine:
     """`x * scale + bias` in float64, with an entry for each channel or one for all."""
 
     x: Read
@@ -39,7 +39,7 @@ def _fold_input_scale(tensor: Tensor) -> Tensor | None:
         return None
     x, w = tensor.operands
     step = affine_step(Read.of(x))
-    if step is None or step.has_bias or not is_sealed(tensor, step.x.tensor, behind_views(w)):
+    if step is None or step.has_bias or not is_self_contained(tensor, step.x.tensor, w.base):
         return None
     scaled = _scaled_weights(w, np.array(step.scale))
     return scaled and tensor.graph.emit(tensor.op, step.x.over(x.shape), scaled)
@@ -54,21 +54,21 @@ def _fold_output_step(tensor: Tensor) -> Tensor | None:
     anchor = found.tensor
     assert anchor.op is not None
     back = indexing.invert(found.position, tensor.shape, anchor.shape)
-    if back is None or (last := _step(Read(tensor, back), anchor)) is None:
+    if back is None or (last := _channel_affine(Read(tensor, back), anchor)) is None:
         return None
-    first = _step(last.x, anchor) if last.x.tensor != anchor else None
+    first = _channel_affine(last.x, anchor) if last.x.tensor != anchor else None
     scale, bias = last.scale, last.bias
     with np.errstate(all="ignore"):
         if first is not None:
-            if not _can_move(first.bias, scale, tensor.dtype):
+            if not _can_move_bias(first.bias, scale, tensor.dtype):
                 return None
             scale, bias = first.scale * scale, first.bias * scale + bias
         if (first or last).x.tensor != anchor or (first is None and (scale == 1).all()):
             return None
         stored_bias = bias.astype(tensor.dtype)
     x, w = anchor.operands
-    sealed = is_sealed(tensor, behind_views(x), behind_views(w))
-    if not sealed or w.constant is None or not _survives(bias, stored_bias):
+    sealed = is_self_contained(tensor, x.base, w.base)
+    if not sealed or w.constant is None or not _is_in_range(bias, stored_bias):
         return None
     if (scale != 1).any():
         if (scaled := _scaled_weights(w, scale)) is None:
@@ -91,24 +91,24 @@ def _anchor_behind(read: Read) -> Read | None:
     return None
 
 
-def _step(read: Read, anchor: Tensor) -> _Step | None:
-    """One op with a constant operand. `read` is written in the indices of `anchor`."""
+def _channel_affine(read: Read, anchor: Tensor) -> _ChannelAffine | None:
+    """`read` as one op with a constant operand. It is written in the indices of `anchor`."""
     one, none = np.array(1.0), np.array(-0.0)
     if step := affine_step(read):
-        return _Step(step.x, np.array(step.scale), np.array(step.bias))
+        return _ChannelAffine(step.x, np.array(step.scale), np.array(step.bias))
     for (x, other), is_first in zip([read.operands, read.operands[::-1]], [True, False]):
         if (c := _per_channel(other, anchor)) is None:
             continue
         match read.op:
             case ops.Add():
-                return _Step(x, one, c)
+                return _ChannelAffine(x, one, c)
             case ops.Sub():
-                return _Step(x, one, -c) if is_first else _Step(x, -one, c)
+                return _ChannelAffine(x, one, -c) if is_first else _ChannelAffine(x, -one, c)
             case ops.Mul():
-                return _Step(x, c, none)
+                return _ChannelAffine(x, c, none)
             case ops.Div() if is_first:
                 with np.errstate(all="ignore"):
-                    return _Step(x, 1 / c, none)
+                    return _ChannelAffine(x, 1 / c, none)
     return None
 
 
@@ -127,8 +127,11 @@ def _per_channel(read: Read, anchor: Tensor) -> Array | None:
 
 
 def _scaled_weights(w: Tensor, scale: Array) -> Tensor | None:
-    """Weights that are shared stay as they are, since each use would store its own copy."""
-    base = behind_views(w)
+    """`w * scale` as a constant, or None if folding would cost memory or accuracy.
+
+    Shared weights are not scaled, since each use would then store its own copy.
+    """
+    base = w.base
     if not (w.has_one_user and base.has_one_user) or dims.estimate(w.size - base.size) > 0:
         return None
     if (weights := w.constant) is None:
@@ -136,7 +139,7 @@ def _scaled_weights(w: Tensor, scale: Array) -> Tensor | None:
     with np.errstate(all="ignore"):
         factor = scale.astype(widened(w.dtype))
         scaled = (weights.astype(factor.dtype, copy=False) * factor).astype(w.dtype, copy=False)
-        if not _survives(scale, factor) or not np.isfinite(scaled).all():
+        if not _is_in_range(scale, factor) or not np.isfinite(scaled).all():
             return None
         tiny = np.abs(scaled) < _smallest(w.dtype)
         if tiny.any() and (tiny & (np.abs(scaled) < np.abs(weights)) & (scale != 0)).any():
@@ -147,26 +150,28 @@ def _scaled_weights(w: Tensor, scale: Array) -> Tensor | None:
 
 
 def _fixed_point_columns(weights: Array) -> Array:
+    """Which columns hold only multiples of `FIXED_POINT`, and so can give exact sums."""
+
     def on_grid(part: Array) -> Array:
         multiples = part.astype(np.float64) % FIXED_POINT == 0
         return np.asarray(multiples.all(tuple(range(part.ndim - 1))))
 
-    found = on_grid(weights[..., :2, :])  # These rule out nearly every trained filter.
+    found = on_grid(weights[..., :2, :])  # Two rows rule out nearly every trained filter.
     found[found] = on_grid(weights[..., found])
     return found
 
 
-def _can_move(bias: Array, scale: Array, dtype: DType) -> bool:
-    """Whether a bias may be added after the next step instead.
+def _can_move_bias(bias: Array, scale: Array, dtype: DType) -> bool:
+    """Whether `(x + bias) * scale` may become `x * scale + bias * scale`.
 
-    One that is large may be there to round, or to keep the scaled sum from overflowing.
+    A large bias may be there to round `x`, or to keep the scaled sum from overflowing.
     """
     info = ml_dtypes.finfo(dtype)
     eps, most = float(info.eps), float(info.max)
     return bool(((abs(bias) * eps < 0.5) & (abs(bias * scale) < most * eps / 4)).all())
 
 
-def _survives(exact: Array, stored: Array) -> bool:
+def _is_in_range(exact: Array, stored: Array) -> bool:
     """Whether rounding `exact` to `stored` neither overflowed nor underflowed."""
     underflowed = (np.abs(exact) < _smallest(stored.dtype)) & (stored != exact)
     return bool(np.isfinite(stored).all() and not underflowed.any())

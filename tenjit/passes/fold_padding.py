@@ -1,4 +1,4 @@
-"""Makes zeros that are joined to a convolution's input part of its own padding, which is free."""
+"""Folds zeros that are concatenated to a convolution's input into its padding, which is free."""
 
 from dataclasses import replace
 

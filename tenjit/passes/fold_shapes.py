@@ -9,10 +9,10 @@ from tenjit.dialect.indexing import Position
 from tenjit.dialect.interpreter import Memo, static_value
 from tenjit.dialect.types import FLOATS, INT32, INT64, Array
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import REACH, Read
+from tenjit.passes.matching import MAX_DEPTH, Read
 
 #: A kernel picks an element of `tj.sizes` by trying each, so a longer table is computed instead.
-MOST_SIZES = 64
+MAX_SIZES = 64
 
 
 class FoldShapes(Pass):
@@ -22,12 +22,12 @@ class FoldShapes(Pass):
 
 
 def _fold_sizes(graph: Graph) -> None:
-    # Every value is found before the first is replaced, since erasing spoils the memo.
+    # Find every value before replacing the first, since erasing an op invalidates the memo.
     memo: Memo = dict.fromkeys(filter(_may_wrap, graph.tensors()))
     candidates = (t for t in graph.tensors() if t.dtype not in FLOATS and _computes(t))
-    known = [(t, value) for t in candidates if (value := static_value(t, memo)) is not None]
-    for tensor, value in known:
-        if value.dtype == object and value.size > MOST_SIZES:
+    static = [(t, value) for t in candidates if (value := static_value(t, memo)) is not None]
+    for tensor, value in static:
+        if value.dtype == object and value.size > MAX_SIZES:
             continue
         with graph.before(tensor.operation):
             if value.dtype == object:
@@ -38,7 +38,7 @@ def _fold_sizes(graph: Graph) -> None:
 
 
 def _may_wrap(tensor: Tensor) -> bool:
-    """Whether it is a constant so large that arithmetic on it could wrap, as sizes never do."""
+    """Whether it is a constant so large that arithmetic on it could wrap. Symbolic sizes don't."""
     if not isinstance(tensor.op, ops.Constant | ops.Weight) or tensor.dtype not in (INT32, INT64):
         return False
     array = tensor.constant
@@ -50,7 +50,7 @@ def _computes(tensor: Tensor) -> bool:
 
 
 def _check_at_entry(check: Tensor) -> Tensor | None:
-    """Indices that follow from their positions are checked by the compiler, or once a call."""
+    """Drop a bounds check whose indices have a formula: prove it, or check it once a call."""
     if not isinstance(check.op, ops.CheckIndex):
         return None
     (indices,), extent = check.operands, check.op.extent
@@ -72,6 +72,7 @@ def _check_at_entry(check: Tensor) -> Tensor | None:
 
 
 def _gather_to_view(gather: Tensor) -> Tensor | None:
+    """A gather whose indices have a formula, as a view."""
     if not isinstance(gather.op, ops.Gather):
         return None
     (x, indices), start = gather.operands, gather.op.axis
@@ -82,32 +83,32 @@ def _gather_to_view(gather: Tensor) -> Tensor | None:
     return x.view(gather.shape, (*position[:start], index, *position[stop:]))
 
 
-def _formula(read: Read, reach: int = REACH) -> Dim | None:
-    """An int64 element as an expression in its position."""
+def _formula(read: Read, depth: int = MAX_DEPTH) -> Dim | None:
+    """An int64 element as a symbolic expression in its position, if it has one."""
     if read.tensor.dtype != INT64:
         return None
     match read.op, read.position:
-        case ops.Iota(), [place]:
-            return place
-        case ops.Sizes(values=values), [int(place)]:
-            return values[place]
+        case ops.Iota(), [entry]:
+            return entry
+        case ops.Sizes(values=values), [int(entry)]:
+            return values[entry]
         case ops.Constant() | ops.Weight(), _ if (array := read.tensor.constant) is not None:
             return _progression(array, read.position)
-        case ops.Add() | ops.Sub() | ops.Mul() as op, _ if reach:
-            x, y = (_formula(operand, reach - 1) for operand in read.operands)
+        case ops.Add() | ops.Sub() | ops.Mul() as op, _ if depth:
+            x, y = (_formula(operand, depth - 1) for operand in read.operands)
             if x is not None and y is not None:
                 return x + y if op == ops.Add() else x - y if op == ops.Sub() else x * y
     return None
 
 
 def _progression(array: Array, position: Position) -> Dim | None:
-    """The element at `position`, if the array rises evenly along every axis."""
+    """A formula for the element at `position`, if `array` is an arithmetic progression."""
     if array.size == 0 or max(-int(array.min()), int(array.max())) >= 1 << 62:
         return None
     element: Dim = int(array.flat[0])
-    for axis, place in enumerate(position):
+    for axis, entry in enumerate(position):
         if (steps := np.diff(array, axis=axis)).size:
             if (steps != steps.flat[0]).any():
                 return None
-            element = element + place * int(steps.flat[0])
+            element = element + entry * int(steps.flat[0])
     return element

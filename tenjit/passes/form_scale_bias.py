@@ -4,7 +4,7 @@ from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import ScaleBias
 from tenjit.dialect.types import DType, widened
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import Affine, Read, affine_step, is_normal, is_sealed
+from tenjit.passes.matching import Affine, Read, affine_step, is_normal, is_self_contained
 
 
 class FormScaleBias(Pass):
@@ -26,15 +26,16 @@ def _form(tensor: Tensor) -> Tensor | None:
 
 
 def _after_scale(tensor: Tensor, step: Affine) -> Affine | None:
-    """`step` joined to a scale just before it. Never to a bias, which could then cancel."""
+    """`step` merged with a scale just before it. A bias is not merged, since it could cancel."""
     first = affine_step(step.x) if isinstance(step.x.op, ScaleBias) else None
-    if first is None or first.has_bias or not is_sealed(tensor, first.x.tensor):
+    if first is None or first.has_bias or not is_self_contained(tensor, first.x.tensor):
         return None
     scale = _product(first.scale, step.scale, tensor.dtype)
     return None if scale is None else Affine(first.x, scale, step.bias)
 
 
 def _product(a: float, b: float, dtype: DType) -> float | None:
+    """`a * b`, or None if that overflows or underflows in `dtype`."""
     if 1 in (abs(a), abs(b)) or 0 in (a, b):
         return a * b
     return float(widened(dtype).type(a * b)) if is_normal(a * b, dtype) else None

@@ -1,12 +1,10 @@
-"""Why a value goes through memory to its reader. `fuse` notes one wherever it says no.
+"""Fusion: gathers ops into groups, each of which becomes one kernel.
 
-Gathers ops into groups, each of which becomes one kernel.
+Only the data flow counts. Views are looked through, and the order of the ops plays no part.
 
-Only the data flow counts: views are looked through, and the order of the ops plays no part.
-
-1. Each anchor *pushes* its result into the element-wise ops after it, for as long as every
-   point of its domain yields exactly one of their elements.
-2. The other ops, last first, are *pulled* into the group that reads them, or start a plain loop.
+1. Each anchor *pushes* its result into the element-wise ops after it, its epilogue, for as long
+   as each point of its domain yields exactly one of their elements.
+2. Each other op, last first, is *pulled* into the group that reads it, or starts a plain loop.
 3. A plain loop merges with one that feeds it over the same domain.
 """
 
@@ -25,60 +23,14 @@ from tenjit.dialect.module import Segment, all_segments
 from tenjit.dialect.types import FLOATS
 from tenjit.passes import Pass
 
-
-class Unfused(StrEnum):
-    TWO_ANCHORS = "the reader needs loops of its own"
-    OTHER_ROWS = "the reader reduces over other rows"
-    GATHER = "the reader is a gather, which is never part of an epilogue"
-    TAKEN = "the reader is already the epilogue of another kernel"
-    NOT_ONE_TO_ONE = "an element of the reader is not made from just one of this result"
-    UNFINISHED = "no element of a scatter is final before its last update"
-    MANY_PARTS = "a concatenation of so many parts would repeat its epilogue too often"
-    REDONE = "it is stored anyway, and the reader is a cheap step of the next reduction"
-    FROM_MEMORY = "the reader takes its operands from memory"
-    TABLE = "the reader gathers from it, at places that the data decides"
-    COPY = "it is a copy, made so that it lies in memory as its reader needs it"
-    TRANSPOSE = "the reader transposes it, which is faster in a loop of its own"
-    TANGLED = "the views in between make an index map that is too costly to follow"
-    SHARED = "it is needed elsewhere too, so it is computed once and stored"
-    RECOMPUTED = "the reader's kernel would compute its elements too often"
-    CYCLE = "the reader also needs a kernel that has to run in between"
-    TOO_LARGE = "the kernel already has as many ops as one may"
-    OTHER_SEGMENT = "a branch, a loop or a size that depends on the data lies in between"
-
-
-def misfit(anchor: Tensor, reader: Tensor) -> Unfused:
-    """What to call it when `reader` has no place in the epilogue of `anchor`."""
-    match anchor.op, reader.op:
-        case _, ops.Elementwise():
-            return Unfused.NOT_ONE_TO_ONE
-        case _, ops.Gather():
-            return Unfused.GATHER
-        case ops.Reduce(), ops.Reduce():
-            return Unfused.OTHER_ROWS
-    return Unfused.TWO_ANCHORS
-
-
 #: A cheap op is computed afresh for at most this many different readers' positions.
 MAX_RECOMPUTATIONS = 4
 #: A concatenation repeats its epilogue for each part.
 MAX_PARTS_WITH_EPILOGUE = 4
-#: Each part has its own loops, so a concatenation of more is stored before it joins another.
+#: A concatenation of more parts is not merged into an outer one, as each part has its own loops.
 MAX_INNER_PARTS = 16
-#: With both sides longer, a transposed result is made faster by a loop that works in tiles.
-MAX_SCATTERED = 64
-
-
-@dataclass(eq=False)
-class Cluster:
-    """A group in the making."""
-
-    domain: Shape
-    anchor: Tensor | None
-    #: Where each member is evaluated, for a point of the domain.
-    members: dict[Tensor, set[Position]] = field(default_factory=dict)
-    #: The members of which the kernel computes every element once, so that it can store them.
-    placed: dict[Tensor, Position] = field(default_factory=dict)
+#: If both axes are longer, a separate tiled loop transposes a result faster than an epilogue.
+MAX_TRANSPOSED = 64
 
 
 class Fuse(Pass):
@@ -117,6 +69,53 @@ class Fuse(Pass):
             outline(members, cluster.domain, stores, segment.end)
 
 
+class Unfused(StrEnum):
+    """Why a value goes through memory to its reader. `tenjit explain` prints these."""
+
+    TWO_ANCHORS = "the reader needs loops of its own"
+    OTHER_ROWS = "the reader reduces over other rows"
+    GATHER = "the reader is a gather, which is never part of an epilogue"
+    TAKEN = "the reader is already the epilogue of another kernel"
+    NOT_ONE_TO_ONE = "an element of the reader is not made from just one of this result"
+    UNFINISHED = "no element of a scatter is final before its last update"
+    MANY_PARTS = "a concatenation of so many parts would repeat its epilogue too often"
+    REDONE = "it is stored anyway, and the reader is a cheap step of the next reduction"
+    FROM_MEMORY = "the reader takes its operands from memory"
+    TABLE = "the reader gathers from it, at places that the data decides"
+    COPY = "it is a copy, made so that it lies in memory as its reader needs it"
+    TRANSPOSE = "the reader transposes it, which is faster in a loop of its own"
+    TANGLED = "the views in between make an index map that is too costly to follow"
+    SHARED = "it is needed elsewhere too, so it is computed once and stored"
+    RECOMPUTED = "the reader's kernel would compute its elements too often"
+    CYCLE = "the reader also needs a kernel that has to run in between"
+    TOO_LARGE = "the kernel already has as many ops as one may"
+    OTHER_SEGMENT = "a branch, a loop or a size that depends on the data lies in between"
+
+
+def _why_not_epilogue(anchor: Tensor, reader: Tensor) -> Unfused:
+    """The reason to report when `reader` has no position in the epilogue of `anchor`."""
+    match anchor.op, reader.op:
+        case _, ops.Elementwise():
+            return Unfused.NOT_ONE_TO_ONE
+        case _, ops.Gather():
+            return Unfused.GATHER
+        case ops.Reduce(), ops.Reduce():
+            return Unfused.OTHER_ROWS
+    return Unfused.TWO_ANCHORS
+
+
+@dataclass(eq=False)
+class Cluster:
+    """A group that is still being formed."""
+
+    domain: Shape
+    anchor: Tensor | None
+    #: Where each member is evaluated, for a point of the domain.
+    members: dict[Tensor, set[Position]] = field(default_factory=dict)
+    #: The members whose every element the kernel computes exactly once, with their positions.
+    storable: dict[Tensor, Position] = field(default_factory=dict)
+
+
 def _is_computed(tensor: Tensor) -> bool:
     return not is_free(tensor) and not isinstance(tensor.op, ops.Constant | ops.Weight | None)
 
@@ -130,11 +129,13 @@ def _same_element(tensor: Tensor, a: Position, b: Position) -> bool:
 
 
 class Fusion:
+    """The clusters of one segment, and the data flow between its ops with views looked through."""
+
     def __init__(self, tensors: Iterable[Tensor], max_ops: int) -> None:
         self.max_ops = max_ops
         self.order = {t: n for n, t in enumerate(filter(_is_computed, tensors))}
-        #: What is needed after the segment.
-        self.outputs = set(filter(self._leaves, self.order))
+        #: The ops whose results are needed after the segment.
+        self.outputs = set(filter(self._escapes, self.order))
         self.producers: dict[Tensor, list[Tensor]] = {}
         self.consumers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.order}
         #: How many parts a concatenation has, with those of the inner ones.
@@ -143,40 +144,43 @@ class Fusion:
             if isinstance(tensor.op, ops.Concat):
                 counts = (self.parts[t] if self.is_inner_concat(t) else 1 for t in tensor.operands)
                 self.parts[tensor] = sum(counts)
-            bases = dict.fromkeys(operand.unview()[0] for operand in tensor.operands)
+            bases = dict.fromkeys(operand.base for operand in tensor.operands)
             self.producers[tensor] = [base for base in bases if base in self.order]
             for producer in self.producers[tensor]:
                 self.consumers[producer].append(tensor)
         self.cluster_of: dict[Tensor, Cluster] = {}
-        #: No op after this one is in a cluster yet.
-        self.horizon = 0
+        #: The highest `order` of any op that is in a cluster.
+        self.last_clustered = 0
 
     # Bookkeeping
 
-    def _leaves(self, tensor: Tensor) -> bool:
+    def _escapes(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is used outside the segment, perhaps through views."""
         outside = (user for user in tensor.users if user not in self.order)
-        return tensor.is_output or any(not is_free(user) or self._leaves(user) for user in outside)
+        return tensor.is_output or any(not is_free(user) or self._escapes(user) for user in outside)
 
     def start(self, tensor: Tensor) -> Cluster:
+        """A new cluster of just `tensor`, over its own domain."""
         anchor = tensor if isinstance(tensor.op, ANCHORS) else None
         cluster, position = Cluster(tensor.shape, anchor), indexing.identity(tensor.shape)
         if isinstance(tensor.op, ops.Reduce):
             cluster.domain = tensor.operands[0].shape
-            position = _kept(tensor.op, cluster.domain)
+            position = _reduced_position(tensor.op, cluster.domain)
         self.place(cluster, tensor, position)
         return cluster
 
     def place(self, cluster: Cluster, tensor: Tensor, position: Position) -> None:
-        cluster.placed[tensor] = position
+        cluster.storable[tensor] = position
         self.add(cluster, tensor, {position})
 
     def add(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> None:
         cluster.members[tensor] = positions
         self.cluster_of[tensor] = cluster
-        self.horizon = max(self.horizon, self.order[tensor])
+        self.last_clustered = max(self.last_clustered, self.order[tensor])
 
     def readers_in(self, cluster: Cluster, tensor: Tensor) -> list[Tensor]:
-        """From the shorter side, as one value may have thousands of readers."""
+        """The members of `cluster` that read `tensor`."""
+        # Search the shorter list, as one value may have thousands of readers.
         if len(readers := self.consumers[tensor]) <= len(cluster.members):
             return [reader for reader in readers if reader in cluster.members]
         readers = [member for member in cluster.members if tensor in self.producers[member]]
@@ -198,13 +202,10 @@ class Fusion:
         outside = any(self.cluster_of.get(user) is not home for user in self.consumers[tensor])
         return outside or tensor in self.outputs
 
-    def has_detour(self, sources: Iterable[Tensor], targets: Iterable[Tensor]) -> bool:
-        """Whether data flows from `sources` to `targets` by way of some other op or cluster.
-
-        Fusing the two would then make a cycle.
-        """
+    def would_make_cycle(self, sources: Iterable[Tensor], targets: Iterable[Tensor]) -> bool:
+        """Whether data flows from `sources` to `targets` by way of some other op or cluster."""
         sources, targets = set(sources), set(targets)
-        last = max(self.horizon, *map(self.order.__getitem__, targets))
+        last = max(self.last_clustered, *map(self.order.__getitem__, targets))
         pending = list({user for s in sources for user in self.consumers[s]} - sources - targets)
         seen: set[Tensor] = set()
         while pending:
@@ -222,16 +223,16 @@ class Fusion:
     # 1. Epilogues
 
     def is_inner_concat(self, tensor: Tensor) -> bool:
-        if (
-            not isinstance(tensor.op, ops.Concat)
-            or not tensor.has_one_user
-            or tensor in self.outputs
-        ):
+        """Whether `tensor` is a concatenation that can be merged into the one that reads it."""
+        if not isinstance(tensor.op, ops.Concat) or not tensor.has_one_user:
+            return False
+        if tensor in self.outputs:
             return False
         joined = tensor in self.order and isinstance(tensor.users[0].op, ops.Concat)
         return joined and self.parts[tensor] <= MAX_INNER_PARTS
 
     def push(self, anchor: Tensor) -> None:
+        """Start a cluster at `anchor`, and grow its epilogue."""
         if anchor in self.cluster_of:
             return
         cluster = self.start(anchor)
@@ -251,10 +252,12 @@ class Fusion:
             elif tensor in self.cluster_of:
                 self.refuse(tensor, cluster, Unfused.TAKEN)
             elif (position := self._placement(cluster, tensor)) is None:
-                self.refuse(tensor, cluster, misfit(anchor, tensor))
-            elif isinstance(tensor.op, ops.Copy) and self._scatters(cluster, tensor, position):
+                self.refuse(tensor, cluster, _why_not_epilogue(anchor, tensor))
+            elif isinstance(tensor.op, ops.Copy) and self._would_transpose(
+                cluster, tensor, position
+            ):
                 self.refuse(tensor, cluster, Unfused.TRANSPOSE)
-            elif self.has_detour(cluster.members, [tensor]):
+            elif self.would_make_cycle(cluster.members, [tensor]):
                 self.refuse(tensor, cluster, Unfused.CYCLE)
             else:
                 self.place(cluster, tensor, position)
@@ -267,49 +270,51 @@ class Fusion:
         self._trim(cluster)
 
     def _placement(self, cluster: Cluster, tensor: Tensor) -> Position | None:
-        """The element of `tensor` that needs, of the cluster, just what one point computes."""
+        """The element of `tensor` that needs only what one point of the domain computes."""
         assert cluster.anchor is not None
         first, whole = cluster.anchor.op, indexing.identity(cluster.domain)
         operands = [operand.unview() for operand in tensor.operands]
-        inside = [(base, index) for base, index in operands if base in cluster.placed]
+        inside = [(base, index) for base, index in operands if base in cluster.storable]
         candidates: list[tuple[Position, Position]] = []  # Of the operands, and of `tensor`.
         match tensor.op, first:
             case ops.Reduce(axes=axes) as later, ops.Reduce() if axes == first.axes:
                 shape = tensor.operands[0].shape
-                candidates += [(whole, _kept(later, shape))] if shape == cluster.domain else []
+                candidates += (
+                    [(whole, _reduced_position(later, shape))] if shape == cluster.domain else []
+                )
             case ops.Elementwise(), _:
                 shape = tensor.shape
                 for base, index in inside:
                     if (back := indexing.invert(index, shape, base.shape)) is not None:
-                        position = indexing.apply(back, base.shape, cluster.placed[base])
+                        position = indexing.apply(back, base.shape, cluster.storable[base])
                         candidates.append((position, position))
                 # A row's sum may be broadcast back over the row.
                 if isinstance(first, ops.Reduce) and shape == cluster.domain:
                     candidates.append((whole, whole))
         for read, position in candidates:
             if not indexing.is_too_complex(position) and all(
-                _same_element(base, indexing.apply(index, shape, read), cluster.placed[base])
+                _same_element(base, indexing.apply(index, shape, read), cluster.storable[base])
                 for base, index in inside
             ):
                 return position
         return None
 
-    def _scatters(self, cluster: Cluster, copy: Tensor, position: Position) -> bool:
-        """Whether the kernel has to run along long rows, which `copy` would store as columns."""
+    def _would_transpose(self, cluster: Cluster, copy: Tensor, position: Position) -> bool:
+        """Whether the kernel runs along long rows that `copy` would store as columns."""
         assert cluster.anchor is not None
-        source = copy.operands[0].unview()[0]
+        source = copy.operands[0].base
         shared = source in self.outputs or len(self.consumers[source]) > 1
         first = cluster.anchor.op
         if not (isinstance(first, ops.Matmul) or (isinstance(first, ops.Reduce) and shared)):
             return False
-        along = cluster.placed[source][-1] if source.rank else None
+        along = cluster.storable[source][-1] if source.rank else None
         if not isinstance(along, dims.Index):
             return False
         step = indexing.stride(indexing.ravel(position, copy.shape), along) or 0
-        return min(dims.estimate(along.extent), dims.estimate(step)) > MAX_SCATTERED
+        return min(dims.estimate(along.extent), dims.estimate(step)) > MAX_TRANSPOSED
 
     def _trim(self, cluster: Cluster) -> None:
-        """Give back a last step that its reader can redo from what is stored anyway."""
+        """Drop cheap last ops that a following reduction can recompute from stored values."""
         for tensor in reversed(list(cluster.members)):
             users = self.consumers[tensor]
             pullable = len(users) == 1 and isinstance(users[0].op, ops.Reduce | ops.Scan)
@@ -321,23 +326,24 @@ class Fusion:
                 and tensor not in self.outputs
                 and all(map(self.is_stored, sources))
             ):
-                del cluster.members[tensor], cluster.placed[tensor], self.cluster_of[tensor]
+                del cluster.members[tensor], cluster.storable[tensor], self.cluster_of[tensor]
                 self.refuse(tensor, cluster, Unfused.REDONE)
 
     # 2. Prologues and plain loops
 
     def cast_while_packing(self, tensor: Tensor) -> None:
-        """A CPU copies a product's right operand into panels, and can convert it on the way."""
+        """Put a cast of a product's right operand into the product's cluster."""
         if not isinstance(tensor.op, ops.Cast) or self.producers[tensor] or tensor in self.outputs:
             return
-        source = tensor.operands[0].unview()[0]
+        source = tensor.operands[0].base
         match self.consumers[tensor]:
             case [user] if isinstance(user.op, ops.Matmul | ops.Conv):
                 floats = source.dtype in FLOATS and tensor.dtype in FLOATS
-                if floats and user.operands[0].unview()[0] != tensor:
+                if floats and user.operands[0].base != tensor:
                     self.add(self.cluster_of[user], tensor, {user.operands[1].unview()[1]})
 
     def pull(self, tensor: Tensor) -> None:
+        """Add `tensor` to a cluster that reads it, or else start a plain loop for it."""
         if tensor in self.cluster_of:
             return
         readers = list(dict.fromkeys(self.cluster_of[user] for user in self.consumers[tensor]))
@@ -348,7 +354,7 @@ class Fusion:
             if isinstance(positions, Unfused):
                 self.refuse(tensor, cluster, positions)
             elif self._covers(cluster, tensor, positions):
-                if private or not self.has_detour([tensor], cluster.members):
+                if private or not self.would_make_cycle([tensor], cluster.members):
                     self.place(cluster, tensor, positions.pop())
                     return
                 self.refuse(tensor, cluster, Unfused.CYCLE)
@@ -368,9 +374,9 @@ class Fusion:
             return Unfused.TOO_LARGE
         found = set()
         for user in self.readers_in(cluster, tensor):
-            lazy = ops.Elementwise | ops.Gather | ops.Reduce | ops.Scan | ops.Concat
-            table = user.operands[0].unview()[0] if isinstance(user.op, ops.Gather) else None
-            if not isinstance(user.op, lazy) or table == tensor:
+            takes_prologue = ops.Elementwise | ops.Gather | ops.Reduce | ops.Scan | ops.Concat
+            table = user.operands[0].base if isinstance(user.op, ops.Gather) else None
+            if not isinstance(user.op, takes_prologue) or table == tensor:
                 return Unfused.TABLE if table == tensor else Unfused.FROM_MEMORY
             for position in cluster.members[user]:
                 elements = (operand.unview(at) for operand, at in reads(user, position))
@@ -387,23 +393,24 @@ class Fusion:
         return indexing.invert(position, cluster.domain, tensor.shape) is not None
 
     def _worth_inlining(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> bool:
+        """Whether computing `tensor` at `positions` in `cluster` beats storing it."""
         cheap, few = _is_cheap(tensor), len(positions) <= MAX_RECOMPUTATIONS
         if cluster.anchor and isinstance(cluster.anchor.op, ops.Matmul | ops.Conv):
-            # As BatchNorm's shift would, it would load several vectors again for each row.
-            loads = sum(operand.unview()[0].size != 1 for operand in tensor.operands)
+            # In an epilogue, an op like BatchNorm's shift would reload its vectors for each row.
+            loads = sum(operand.base.size != 1 for operand in tensor.operands)
             if loads > 1 and dims.estimate(cluster.anchor.size) > dims.estimate(tensor.size) * 16:
                 return False
         if isinstance(tensor.op, ops.Concat) or (cheap and few):
             return few
-        # An element is computed in the innermost loop that it depends on, once for each turn.
+        # An element is computed in the innermost loop that it depends on, once an iteration.
         evaluations = 0
         for position in positions:
             used = {v for v in dims.variables(*position) if isinstance(v, dims.Index)}
             loops = indexing.axes_of(indexing.identity(cluster.domain))
             while loops and loops[-1] not in used:
                 loops.pop()
-            turns = loops if used <= set(loops) else used  # A concat's part has its own loops.
-            evaluations += dims.estimate(dims.product(axis.extent for axis in turns))
+            enclosing = loops if used <= set(loops) else used  # A concat's part has its own loops.
+            evaluations += dims.estimate(dims.product(axis.extent for axis in enclosing))
         if cheap:  # Many positions may be different elements, as an unrolled reduction's are.
             few = len(positions) <= MAX_RECOMPUTATIONS**2
             return few and evaluations <= 2 * dims.estimate(tensor.size)
@@ -415,7 +422,7 @@ class Fusion:
         for user in self.consumers[tensor]:
             first, second = self.cluster_of[tensor], self.cluster_of[user]
             if first is not second and self._can_merge(first, second):
-                first.placed |= second.placed
+                first.storable |= second.storable
                 for member, positions in second.members.items():
                     self.add(first, member, positions)
 
@@ -424,19 +431,19 @@ class Fusion:
             return False
         if len(first.members) + len(second.members) > self.max_ops:
             return False
-        for tensor, placed in first.placed.items():
+        for tensor, storable in first.storable.items():
             if self.readers_in(second, tensor):
                 positions = self._positions_in(second, tensor)
                 if isinstance(positions, Unfused):
                     return False
-                if not all(_same_element(tensor, p, placed) for p in positions):
+                if not all(_same_element(tensor, p, storable) for p in positions):
                     return False
-        return not self.has_detour(first.members, second.members)
+        return not self.would_make_cycle(first.members, second.members)
 
     # The order of the launches
 
     def schedule(self) -> list[tuple[Cluster, dict[Tensor, Position]]]:
-        """The clusters, each after those that it reads and otherwise in the source's order."""
+        """Each cluster and what it stores, in topological and otherwise in the source's order."""
         clusters = sorted(
             set(self.cluster_of.values()), key=lambda c: max(map(self.order.__getitem__, c.members))
         )
@@ -450,7 +457,7 @@ class Fusion:
         while ready:
             cluster = clusters[heapq.heappop(ready)]
             stored = sorted(filter(self.is_stored, cluster.members), key=self.order.__getitem__)
-            launches.append((cluster, {tensor: cluster.placed[tensor] for tensor in stored}))
+            launches.append((cluster, {tensor: cluster.storable[tensor] for tensor in stored}))
             for reader in {number[self.cluster_of[u]] for t in stored for u in self.consumers[t]}:
                 if number[cluster] in needs[reader]:
                     needs[reader].remove(number[cluster])
@@ -460,5 +467,5 @@ class Fusion:
         return launches
 
 
-def _kept(op: ops.Reduce, domain: Shape) -> Position:
+def _reduced_position(op: ops.Reduce, domain: Shape) -> Position:
     return tuple(i for axis, i in enumerate(indexing.identity(domain)) if axis not in op.axes)

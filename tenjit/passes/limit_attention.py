@@ -11,10 +11,10 @@ from tenjit.dialect.types import widened
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import unbroadcast
 
-#: A score that is pushed this far down has a weight of exactly 0 beside any that is not.
+#: A key whose score is masked to this or less has a weight of exactly 0, unless all keys are.
 HIDDEN = -1e30
 #: With fewer keys there is little to skip.
-LEAST_KEYS = 32
+MIN_KEYS = 32
 
 
 class LimitAttention(Pass):
@@ -25,7 +25,7 @@ class LimitAttention(Pass):
 def _limit(tensor: Tensor) -> Tensor | None:
     op, (_, k, _, keep, bias, *limited) = tensor.op, tensor.operands
     assert isinstance(op, Attention)
-    if limited or dims.estimate(k.shape[-2]) < LEAST_KEYS:
+    if limited or dims.estimate(k.shape[-2]) < MIN_KEYS:
         return None
     scores = (*tensor.shape[:-1], k.shape[-2])
     masks = [keep] if keep.scalar is None and op.fill <= HIDDEN else []
@@ -36,10 +36,12 @@ def _limit(tensor: Tensor) -> Tensor | None:
     shape, reads = unbroadcast(masks, scores)
     if shape[-1] != scores[-1]:
         return None
-    live = tensor.graph.constant(True)
+    visible = tensor.graph.constant(True)
     for mask in (read.over(shape) for read in reads):
-        live &= mask if mask.dtype == keep.dtype else ~(mask.astype(widened(mask.dtype)) <= HIDDEN)
-    last = fn.reduce(fn.where(live, fn.positions(live, -1), -1), "max", [-1])
-    reach = fn.where(last < 0, scores[-1], last + 1).broadcast_to(scores[:-1])
+        visible &= (
+            mask if mask.dtype == keep.dtype else ~(mask.astype(widened(mask.dtype)) <= HIDDEN)
+        )
+    last = fn.reduce(fn.where(visible, fn.positions(visible, -1), -1), "max", [-1])
+    visible_keys = fn.where(last < 0, scores[-1], last + 1).broadcast_to(scores[:-1])
     limited_op: ops.Op = LimitedAttention(op.scale, op.fill, op.zero_nans, op.narrow)
-    return tensor.graph.emit(limited_op, *tensor.operands, reach)
+    return tensor.graph.emit(limited_op, *tensor.operands, visible_keys)

@@ -1,7 +1,4 @@
-"""What the rules share: looking through views, and recognising arithmetic with scalars.
-
-What softmax and the norms share: dividing by a reduction of one's own row.
-"""
+"""Pattern matching that the passes share: through views, on scalar arithmetic, and on rows."""
 
 from __future__ import annotations
 
@@ -19,16 +16,16 @@ from tenjit.dialect.dims import Shape
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOATS, DType, widened
 
-#: Longer chains of one kind of op are not looked into, which keeps every pass linear.
-REACH = 6
+#: How many ops deep a pattern looks into a chain of one kind. It keeps every pass linear.
+MAX_DEPTH = 6
 
 
 @dataclass(frozen=True)
 class Read:
-    """The element at `position` of a tensor that is not a view.
+    """One element of a tensor, with any views resolved: what patterns are matched against.
 
-    The position is written in the indices of the op being matched. So patterns never meet a
-    view, and two reads are equal when they name the same element, however it was reached.
+    `position` is written in the indices of the op being matched. So a pattern never meets a view,
+    and two reads are equal when they name the same element, however it was reached.
     """
 
     tensor: Tensor
@@ -48,7 +45,7 @@ class Read:
 
     @cached_property
     def operands(self) -> list[Read]:
-        """What an element-wise op reads for this element. Other ops have no such operands."""
+        """The elements that an element-wise op reads to compute this one. Empty for other ops."""
         if not isinstance(self.op, ops.Elementwise):
             return []
         return [Read.of(x, self.position if x.rank else ()) for x in self.tensor.operands]
@@ -58,38 +55,32 @@ class Read:
         return self.tensor.scalar
 
     def over(self, shape: Shape) -> Tensor:
-        """All the elements read, `shape` being that of the op being matched."""
+        """The elements read, as a view. `shape` is that of the op being matched."""
         return self.tensor.view(shape, self.position)
 
     def orders(self, op: type[ops.Binary]) -> Iterator[tuple[Read, Read]]:
-        """Both orders of its operands, if it is the commutative `op`."""
+        """The two operands in both orders if the op is the commutative `op`, and else nothing."""
         if isinstance(self.op, op):
             x, y = self.operands
             yield from ((x, y), (y, x))
 
 
-def is_sealed(root: Tensor, *inputs: Tensor) -> bool:
-    """Whether what is computed between `inputs` and `root` is used for nothing else."""
+def is_self_contained(root: Tensor, *inputs: Tensor) -> bool:
+    """Whether only `root` uses the values between `inputs` and it, so a rewrite removes them."""
     inside, pending = {root}, [root]
     while pending:
         for operand in pending.pop().operands:
-            base = behind_views(operand)
-            if operand not in inside and base not in inputs and not _is_given(base):
+            base = operand.base
+            if operand not in inside and base not in inputs and not _is_leaf(base):
                 inside.add(operand)
                 pending.append(operand)
     return all(not t.is_output and inside.issuperset(t.users) for t in inside - {root})
 
 
-def behind_views(tensor: Tensor) -> Tensor:
-    while isinstance(tensor.op, ops.View):
-        tensor = tensor.operands[0]
-    return tensor
-
-
-def _is_given(tensor: Tensor) -> bool:
-    """Whether it is an input, a constant or a size."""
+def _is_leaf(tensor: Tensor) -> bool:
+    """Whether `tensor` is an input, a constant or a size, or a cast of one."""
     if isinstance(tensor.op, ops.Cast):
-        tensor = behind_views(tensor.operands[0])
+        tensor = tensor.operands[0].base
     return not tensor.operands
 
 
@@ -97,15 +88,15 @@ def _is_given(tensor: Tensor) -> bool:
 
 
 def unbroadcast(tensors: Sequence[Tensor], shape: Shape) -> tuple[Shape, list[Read]]:
-    """`shape` with 1 for each axis along which no tensor varies, and the tensors' reads."""
+    """`shape` with 1 for each axis along which all `tensors` are broadcast, and their reads."""
     reads = [Read.of(tensor) for tensor in tensors]
     used = dims.variables(*(entry for read in reads for entry in read.position))
     axes = zip(indexing.identity(shape), shape)
     return tuple(size if axis in used or size == 0 else 1 for axis, size in axes), reads
 
 
-def compactly(op: ops.Op, *operands: Tensor) -> Tensor:
-    """An element-wise op that computes each distinct element once."""
+def emit_unbroadcast(op: ops.Op, *operands: Tensor) -> Tensor:
+    """Build an element-wise op before its operands' common broadcast, not after it."""
     shape = max((operand.shape for operand in operands), key=len)
     small, reads = unbroadcast(operands, shape)
     narrowed = (read.over(small) if read.tensor.rank else read.tensor for read in reads)
@@ -129,7 +120,10 @@ class Affine:
 
 
 def affine_step(read: Read) -> Affine | None:
-    """One op on floats that scales by a scalar or adds one. Dividing rounds differently."""
+    """`read` as one float op that multiplies by a scalar or adds one, if it is such an op.
+
+    A division counts as a multiplication by the reciprocal, which rounds differently.
+    """
     if read.tensor.dtype not in FLOATS:
         return None
     match read.op, read.operands:
@@ -153,9 +147,9 @@ def affine_step(read: Read) -> Affine | None:
 
 
 def affine(read: Read) -> Affine:
-    """What a run of such steps amounts to in exact arithmetic."""
+    """A chain of `affine_step`s as the one step that it is in exact arithmetic."""
     whole = Affine(read)
-    for _ in range(REACH):
+    for _ in range(MAX_DEPTH):
         if (step := affine_step(whole.x)) is None:
             break
         whole = Affine(step.x, step.scale * whole.scale, step.bias * whole.scale + whole.bias)
@@ -163,7 +157,7 @@ def affine(read: Read) -> Affine:
 
 
 def selection(read: Read) -> tuple[Read, Read, Read] | None:
-    """The operands of a select, with a negated condition put right."""
+    """The operands of a select. If the condition is negated, the other two swap instead."""
     if not isinstance(read.op, ops.Select):
         return None
     condition, x, y = read.operands
@@ -188,21 +182,24 @@ def is_close(value: float, exact: float, dtype: DType) -> bool:
     return math.isclose(value, exact, rel_tol=2 * float(ml_dtypes.finfo(dtype).eps))
 
 
+# Reductions over rows, which softmax and the norms share
+
+
 @dataclass(frozen=True)
-class Row:
+class ReducedRow:
     """The elements `x` that differ from the one being matched only along `axes`."""
 
     x: Read
     axes: tuple[int, ...]
 
 
-def reduced_row(read: Read, kind: ops.Kind, shape: Shape) -> Row | None:
-    """The row that `read` is the `kind` of, if it is the own row of the op being matched."""
+def reduced_row(read: Read, kind: ops.Kind, shape: Shape) -> ReducedRow | None:
+    """The row that `read` is the `kind` reduction of, if the element being matched is in it."""
     if not isinstance(read.op, ops.Reduce) or read.op.kind != kind:
         return None
     (x,), axes = read.tensor.operands, read.op.axes
     others = tuple(i for axis, i in enumerate(indexing.identity(shape)) if axis not in axes)
-    return Row(Read.of(x), axes) if (x.shape, read.position) == (shape, others) else None
+    return ReducedRow(Read.of(x), axes) if (x.shape, read.position) == (shape, others) else None
 
 
 def quotients(read: Read) -> Iterator[tuple[Read, Read]]:

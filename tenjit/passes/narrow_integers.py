@@ -1,7 +1,8 @@
-"""Gives an int32 product of bytes, less their zero points, operands that a CPU multiplies fast.
+"""Narrows the operands of an int32 product of quantized bytes to what a CPU multiplies fast.
 
-The weights become int8. The other operand becomes uint8 where four products at once are exact, and
-otherwise int16, for two at once. With `x = a - p` and `w = b - q`, sums make up for the offsets:
+The weights become int8. The other operand becomes uint8 where the CPU's dot product of four bytes
+is exact, and otherwise int16, for a dot product of two. With zero points `p` and `q`, so that
+`x = a - p` and `w = b - q`, two sums correct the result:
 
     x @ w  =  a @ b  -  p * sum(b)  -  sum(x) * q
 """
@@ -19,7 +20,7 @@ from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read
 
 Dot4 = Literal["all", "small", "none"]
-_WORD = 4
+_BYTES_PER_LANE = 4
 
 
 class NarrowIntegers(Pass):
@@ -32,12 +33,12 @@ class NarrowIntegers(Pass):
 
 
 def has_integer_kernel(product: Tensor) -> bool:
-    """Whether there is one fixed matrix to a group, and no word of bytes would span two groups."""
+    """Whether each group has one matrix of fixed shape, and no lane would span two groups."""
     w = product.operands[1]
     if dims.variables(*w.shape) or w.size == 0:
         return False
     if isinstance(product.op, ops.Conv):
-        return product.op.groups == 1 or w.shape[-2] % _WORD == 0
+        return product.op.groups == 1 or w.shape[-2] % _BYTES_PER_LANE == 0
     return w.rank == 2 and w.shape[-1] != 1
 
 
@@ -49,7 +50,7 @@ def _narrow(dot4: Dot4, product: Tensor) -> Tensor | None:
         return None
     (a, p), (b, q), op = left, right, product.op
     assert isinstance(op, ops.Matmul | ops.Conv)
-    missing = -b.shape[-2] % _WORD
+    missing = -b.shape[-2] % _BYTES_PER_LANE
     if missing:
         b = np.pad(b, [(0, 0)] * (b.ndim - 2) + [(0, missing), (0, 0)])
     if dot4 == "none" or (dot4 == "small" and not _is_small(b)):
@@ -65,15 +66,17 @@ def _narrow(dot4: Dot4, product: Tensor) -> Tensor | None:
     result = result.view(product.shape, indexing.identity(product.shape))
     if p.scalar != 0:
         sums = b.sum(tuple(range(b.ndim - 1)), INT32)
-        known = p.scalar is not None
-        result -= graph.constant(sums * np.int32(p.scalar)) if known else p * graph.constant(sums)
+        is_constant = p.scalar is not None
+        result -= (
+            graph.constant(sums * np.int32(p.scalar)) if is_constant else p * graph.constant(sums)
+        )
     if q.any():
         result -= _sums_of_rows(product, stored.astype(INT32) - p) * graph.constant(q)
     return result
 
 
 def _unsigned(product: Tensor) -> tuple[Read, Tensor] | None:
-    """The left operand as bytes without a sign, less one int32 or one for each row."""
+    """The left operand as `(a, p)`: uint8 values, and an int32 zero point for all or each row."""
     x = product.operands[0]
     read = Read.of(x)
     wide, *zeros = read.operands if isinstance(read.op, ops.Sub) else [read]
@@ -87,6 +90,7 @@ def _unsigned(product: Tensor) -> tuple[Read, Tensor] | None:
 
 
 def _zero_point(product: Tensor, zero: Read, byte: DType) -> Tensor | None:
+    """`zero` as a tensor, if it has a form that the product can correct for."""
     shape, axes = product.operands[0].shape, dims.variables(*zero.position)
     if isinstance(product.op, ops.Matmul):
         rows = (*shape[:-1], 1) if axes else ()
@@ -100,7 +104,7 @@ def _zero_point(product: Tensor, zero: Read, byte: DType) -> Tensor | None:
 
 
 def _signed(w: Tensor) -> tuple[Array, Array] | None:
-    """Constant weights as int8, less an int32 for each column."""
+    """Constant weights as `(b, q)`: int8 values, and an int32 zero point for each column."""
     if (weights := w.constant) is None:
         return None
     depth = tuple(range(weights.ndim - 1))
@@ -112,6 +116,7 @@ def _signed(w: Tensor) -> tuple[Array, Array] | None:
 
 
 def _is_small(weights: Array) -> bool:
+    """Whether each pair of weights, times bytes up to 255, sums to something that fits int16."""
     if weights.min() >= -64 and weights.max() <= 64:
         return True
     even, odd = weights[..., ::2, :], weights[..., 1::2, :]

@@ -1,4 +1,4 @@
-"""Has float32 attention read keys and values that lie in memory as halves, as a cache's may."""
+"""Lets float32 attention read keys and values that are stored as halves, as in a KV cache."""
 
 from dataclasses import replace
 
@@ -23,10 +23,13 @@ def _narrow(tensor: Tensor) -> Tensor | None:
 
 
 def _stored_halves(operand: Tensor) -> Tensor | None:
-    """Any other cast costs nothing, since it fuses with what computes its operand."""
+    """The halves that `operand` is a cast of, if they are an input or an updated cache.
+
+    Any other cast costs nothing, since it fuses with the op that computes its operand.
+    """
     cast, index = operand.unview()
     if not isinstance(cast.op, ops.Cast) or cast.dtype != FLOAT32:
         return None
     (halves,) = cast.operands
-    is_stored = isinstance(halves.unview()[0].op, ops.Scatter | None)
+    is_stored = isinstance(halves.base.op, ops.Scatter | None)
     return halves.view(operand.shape, index) if is_stored and halves.dtype in HALVES else None

@@ -1,6 +1,7 @@
-"""Has float32 products read their constant weights as halves.
+"""Lets float32 products read their constant weights as halves.
 
-Weights that the model gives as halves and casts stay halves, and others are rounded to `storage`.
+Weights that the model stores as halves and casts to float32 stay halves. Others are rounded if the
+option `storage` is set.
 """
 
 from collections.abc import Hashable
@@ -12,7 +13,6 @@ from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, Array, DType
 from tenjit.errors import Error
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import behind_views
 
 HalfFormat = Literal["f16", "bf16"]
 
@@ -22,7 +22,7 @@ class NarrowWeights(Pass):
     storage: HalfFormat | None = None
 
     def run(self, graph: Graph) -> None:
-        # With its source, whose address nothing else may take meanwhile.
+        # Each entry keeps its source array alive, so that no other array gets the same key.
         rounded: dict[Hashable, tuple[Array, Array]] = {}
 
         def halves(operand: Tensor, may_round: bool) -> Tensor | None:
@@ -31,12 +31,12 @@ class NarrowWeights(Pass):
                 return base.operands[0].view(operand.shape, index)
             if self.storage is None or base.dtype != FLOAT32 or (array := base.constant) is None:
                 return None
-            if may_round and place_of(array) not in rounded:
+            if may_round and memory_key(array) not in rounded:
                 narrow = _round(array, FLOAT16 if self.storage == "f16" else BFLOAT16)
                 rounded.update(
-                    {place_of(a): (a, n) for a, n in [(array, narrow), (array.T, narrow.T)]}
+                    {memory_key(a): (a, n) for a, n in [(array, narrow), (array.T, narrow.T)]}
                 )
-            found = rounded.get(place_of(array))
+            found = rounded.get(memory_key(array))
             return found and graph.constant(found[1]).view(operand.shape, index)
 
         def multiply(product: Tensor) -> Tensor | None:
@@ -68,15 +68,15 @@ def stays_narrow(cast: Tensor) -> bool:
     return _widens_weights(cast) and all(is_read_narrow(cast, user) for user in cast.users)
 
 
-def place_of(array: Array) -> Hashable:
-    """Equal for arrays that are the same elements of the same memory."""
+def memory_key(array: Array) -> Hashable:
+    """A value that is equal for arrays that are the same elements of the same memory."""
     return array.ctypes.data, array.shape, array.strides, array.dtype
 
 
 def _widens_weights(tensor: Tensor) -> bool:
     if not isinstance(tensor.op, ops.Cast) or tensor.dtype != FLOAT32:
         return False
-    source = behind_views(tensor.operands[0])
+    source = tensor.operands[0].base
     return source.dtype in HALVES and isinstance(source.op, ops.Weight)
 
 

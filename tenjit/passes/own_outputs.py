@@ -1,7 +1,7 @@
-"""Gives each output a buffer of its own. The caller may write to a result, so it can share memory
-with no input, constant or other result.
+"""Gives each output a buffer of its own, by inserting copies.
 
-The same holds for what a branch gives and what a loop carries, which is passed on by its address.
+The caller may write to a result, so it must not alias an input, a constant or another result. The
+same holds for a branch's results and a loop's carries, which are passed by address.
 """
 
 from mlir import ir
@@ -17,9 +17,9 @@ class OwnOutputs(Pass):
         _own(graph, graph.body, set())
 
 
-def _own(graph: Graph, block: ir.Block, taken: set[Tensor]) -> None:
-    # A copy goes ahead of the rebinds that lead up to a loop or a terminator, where it can fuse.
-    # Each rebind keeps that place, since a loop's constants may stand between the two.
+def _own(graph: Graph, block: ir.Block, owned: set[Tensor]) -> None:
+    # A copy goes in front of the rebinds that precede a loop or a terminator, where it can fuse.
+    # That place is recorded for each rebind, since a loop's constants may follow the rebinds.
     place, ahead_of = None, {}
     for segment in segments(block):
         end = segment.end
@@ -28,16 +28,16 @@ def _own(graph: Graph, block: ir.Block, taken: set[Tensor]) -> None:
             ahead_of[Tensor(graph, end.result)] = place
             continue
         for inner in blocks_of(end):
-            _own(graph, inner, taken)
+            _own(graph, inner, owned)
         for number, given in enumerate(
             [] if end.name == "scf.condition" else forwarded_operands(graph, end)
         ):
             is_rebound = isinstance(given.op, ops.Rebind)
             tensor = given.operands[0] if is_rebound else given
-            base = tensor.unview()[0] if _is_reshaped_update(tensor) else tensor
+            base = tensor.base if _is_reshaped_update(tensor) else tensor
             if end.name == "tj.bind" and not is_free(base):
                 continue
-            if _is_borrowed(base, block) or base in taken:
+            if _is_borrowed(base, block) or base in owned:
                 sources = tensor.sources
                 if not sources and end == graph.terminator:
                     sources = (f"output {graph.output_names[number]!r}",)
@@ -46,16 +46,20 @@ def _own(graph: Graph, block: ir.Block, taken: set[Tensor]) -> None:
                 base.operation.location = graph.location(sources[:1])
                 user, slot = (given.operation, 0) if is_rebound else (end, number)
                 user.operands[slot] = base.value
-            taken.add(base)
+            owned.add(base)
         place = None
 
 
 def _is_borrowed(tensor: Tensor, block: ir.Block) -> bool:
+    """Whether no kernel in `block` writes a buffer for `tensor`."""
     if is_free(tensor) or isinstance(tensor.op, ops.Constant | ops.Weight | None):
         return True
     return tensor.operation.block != block
 
 
 def _is_reshaped_update(tensor: Tensor) -> bool:
-    """No copy can fuse with a scatter, and it would spoil an update in place."""
-    return isinstance(tensor.unview()[0].op, ops.Scatter) and tensor.is_reshape
+    """Whether `tensor` is a reshape of a scatter's result, which needs no copy.
+
+    A copy could not fuse with the scatter, and would defeat an update in place.
+    """
+    return isinstance(tensor.base.op, ops.Scatter) and tensor.is_reshape

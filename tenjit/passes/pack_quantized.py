@@ -1,6 +1,6 @@
-"""Gives products and gathers the planes of a block-quantized matrix, and dequantizes the rest.
+"""Lets products and gathers read a block-quantized matrix as it is stored. Other ops dequantize it.
 
-The planes are laid out in panels of a few rows, which a kernel then holds in the lanes of a vector.
+The planes are packed in panels of a few rows, which a kernel then holds in the lanes of a vector.
 """
 
 import numpy as np
@@ -52,7 +52,7 @@ def _expand(tensor: Tensor) -> Tensor | None:
 
 
 def _in_panels(plane: Tensor, width: int) -> Tensor:
-    """`plane`, with rows of zeros to fill the last panel, over `[panels, entries, width]`."""
+    """`plane` as a view of `[panels, entries, width]`. Rows of zeros fill the last panel."""
     if not plane.rank or (array := plane.constant) is None:
         return plane
     if missing := -len(array) % width:
@@ -63,10 +63,11 @@ def _in_panels(plane: Tensor, width: int) -> Tensor:
 
 
 def _product(x: Tensor, matrix: Tensor, planes: list[Tensor]) -> Tensor:
+    """`x @ matrix.T` as a `tj.quantized_matmul`, with `x` quantized to int8 block by block."""
     assert isinstance(matrix.op, Dequantize)
     rows, depth = dims.product(x.shape[:-1]), x.shape[-1]
     count, parts = depth // BLOCK, BLOCK // run_length(depth, *(plane.type for plane in planes[1:]))
-    # By block first, so that the rows which pass by one block of the matrix lie side by side.
+    # Block-major, so that all the activations that meet one block of the matrix are adjacent.
     blocks = x.reshape((rows, count, BLOCK)).move_axis(0, 1)
     # A NaN or an infinity makes its block's step one too, and so reaches the result.
     steps = fn.reduce(abs(blocks), "max", [-1]) * (1 / 127)

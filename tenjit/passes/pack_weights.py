@@ -1,7 +1,7 @@
-"""Lays constant matrices out as the register tile reads them: in panels of a few columns.
+"""Packs constant matrices at compile time into the panels that the microkernel reads.
 
-The op keeps its meaning, as its operand becomes a view that unpacks the panels again. The
-schedule finds that the view's index map is the one that it wants, and reads the weight in place.
+The op keeps its meaning, because its operand becomes a view that unpacks the panels again. The
+schedule sees that this view has the index map that it wants, and reads the weight in place.
 """
 
 from collections.abc import Hashable
@@ -14,10 +14,11 @@ from tenjit.dialect.groups import has_narrow_groups, k_per_lane, panel_width
 from tenjit.dialect.types import Array, DType
 from tenjit.passes import Pass
 from tenjit.passes.dce import Dce
-from tenjit.passes.narrow_weights import place_of
+from tenjit.passes.narrow_weights import memory_key
 
-#: A row is slower to gather from panels, so a smaller table keeps a copy of its own.
-LEAST_SHARED = 1 << 20
+#: An embedding table that is tied to a product shares its panels from this size on. A smaller
+#: one keeps its own copy, since a row is slower to gather from panels.
+MIN_SHARED = 1 << 20
 
 
 class PackWeights(Pass):
@@ -33,7 +34,7 @@ class PackWeights(Pass):
         self.check("registers", 16 <= self.registers <= 64, "from 16 to 64")
 
     def run(self, graph: Graph) -> None:
-        # With its source, whose address nothing else may take meanwhile.
+        # Each entry keeps its source array alive, so that no other array gets the same key.
         packed: dict[Hashable, tuple[Tensor, Array]] = {}
         tensors = graph.tensors()
         readers = _gathers_by_table(tensors)
@@ -42,14 +43,19 @@ class PackWeights(Pass):
                 continue
             w = tensor.operands[1]
             # A broadcast is left to be packed at run time, so that it does not grow.
-            if dims.estimate(w.size) > dims.estimate(w.unview()[0].size) or w.size == 0:
+            if dims.estimate(w.size) > dims.estimate(w.base.size) or w.size == 0:
                 continue
             if (array := w.constant) is None:
                 continue
             groups = op.groups if isinstance(op, ops.Conv) else 1
-            key: Hashable = place_of(array), op.__class__.__name__, groups, tensor.operands[0].dtype
+            key: Hashable = (
+                memory_key(array),
+                op.__class__.__name__,
+                groups,
+                tensor.operands[0].dtype,
+            )
             if key not in packed:
-                tied = readers.pop(place_of(array.T), []) if array.ndim == 2 else []
+                tied = readers.pop(memory_key(array.T), []) if array.ndim == 2 else []
                 with graph.before(graph.operations()[0] if tied else tensor.operation):
                     dense = graph.constant(array) if has_narrow_groups(tensor) else None
                     view = dense or self._pack(tensor, array, groups)
@@ -60,32 +66,34 @@ class PackWeights(Pass):
         Dce().run(graph)
 
     def _pack(self, product: Tensor, array: Array, groups: int) -> Tensor:
-        """`array`, which is `[*batch, *depth, groups * columns]`, as a view of
-        `[*batch, groups, panels, *depth, width]`. The steps of a word come last."""
+        """`array`, of `[*batch, *K, groups * N]`, as a view of `[*batch, groups, panels, *K, NR]`.
+
+        Where one lane multiplies several values of k at once, those form a last axis.
+        """
         *lead, columns = array.shape
         columns //= groups
         batch = array.ndim - 2 if isinstance(product.op, ops.Matmul) else 0
-        word = k_per_lane(product.operands[0].dtype, array.dtype)
-        width = self._width(array.dtype if word == 1 else product.dtype, columns)
+        k_group = k_per_lane(product.operands[0].dtype, array.dtype)
+        width = self._width(array.dtype if k_group == 1 else product.dtype, columns)
         grouped = array.reshape(*lead, groups, columns)
         if missing := -columns % width:
             grouped = np.pad(grouped, [(0, 0)] * array.ndim + [(0, missing)])
         # Still a strided view of the source: the one copy is made when the artifact is written.
-        split = grouped.reshape(*lead[:-1], lead[-1] // word, word, groups, -1, width)
+        split = grouped.reshape(*lead[:-1], lead[-1] // k_group, k_group, groups, -1, width)
         panels = np.moveaxis(split, (-3, -2, -4), (batch, batch + 1, -1))
-        *outer, step, filter = indexing.identity(array.shape)
+        *outer, k, filter = indexing.identity(array.shape)
         group, column = indexing.unravel(filter, (groups, columns))
         index = [
             *outer[:batch],
             group,
             column // width,
             *outer[batch:],
-            step // word,
+            k // k_group,
             column % width,
         ]
-        if word == 1:
+        if k_group == 1:
             return product.graph.constant(panels[..., 0]).view(array.shape, index)
-        return product.graph.constant(panels).view(array.shape, [*index, step % word])
+        return product.graph.constant(panels).view(array.shape, [*index, k % k_group])
 
     def _width(self, dtype: DType, columns: int) -> int:
         """How many columns each panel of a matrix has."""
@@ -99,6 +107,6 @@ def _gathers_by_table(tensors: list[Tensor]) -> dict[Hashable, list[Tensor]]:
     for tensor in tensors:
         if isinstance(tensor.op, ops.Gather) and isinstance(tensor.operands[0].op, ops.Weight):
             table = tensor.operands[0].constant
-            if table is not None and table.size >= LEAST_SHARED:
-                found.setdefault(place_of(table), []).append(tensor)
+            if table is not None and table.size >= MIN_SHARED:
+                found.setdefault(memory_key(table), []).append(tensor)
     return found

@@ -1,7 +1,8 @@
-"""Gives each result of a group a slot in the arena, shared with results that live at other times.
+"""Buffer assignment: gives each result of a group a slot in the arena.
 
-Views are inside the groups that read them, so a buffer lives until its last view is read. What
-control flow passes on has a slot to itself, and a loop's carry has a spare one to alternate with.
+Results whose live ranges do not overlap share a slot. Views are inside the groups that read them,
+so a buffer lives until its last view is read. A value that control flow forwards has a slot to
+itself, and a loop's carry is double-buffered with a spare slot.
 """
 
 from mlir import ir
@@ -14,27 +15,29 @@ from tenjit.passes import Pass
 
 class PlanMemory(Pass):
     def run(self, graph: Graph) -> None:
-        Planner(graph).plan(graph.body)
+        _Planner(graph).plan(graph.body)
 
 
-class Planner:
+class _Planner:
     def __init__(self, graph: Graph) -> None:
         self.graph, given = graph, set(graph.symbols)
-        #: The outputs that the caller can have buffers for.
+        #: The outputs whose sizes follow from the inputs', so that the caller allocates them.
         self.outputs = {buffer_of(t) for t in graph.outputs if dims.variables(*t.shape) <= given}
+        #: The estimated size of each slot, in bytes.
         self.capacity: list[int] = []
-        #: By capacity. The most recently used, and so the warmest, is last.
-        self.vacant: dict[int, list[int]] = {}
-        #: By each of its results. An op is no key, as its hash changes with its attributes.
+        #: By capacity. The most recently freed slot, which is likeliest to be in cache, is last.
+        self.free_slots: dict[int, list[int]] = {}
+        #: The group of each result. An op cannot be a key: its hash changes with its attributes.
         self.group_of = {result: group for group in groups(graph) for result in group.results}
-        self.kept = {
+        #: Outputs, and what control flow forwards. These share their slots with nothing.
+        self.pinned = {
             buffer_of(tensor)
             for operation in graph.operations()
             if operation.name in CONTROL_FLOW
             for user in [operation, *map(terminator_of, blocks_of(operation))]
             for tensor in forwarded_operands(graph, user)
         }
-        self.kept.update(map(buffer_of, graph.outputs))
+        self.pinned.update(map(buffer_of, graph.outputs))
 
     def plan(self, block: ir.Block) -> None:
         steps = [(op.operation, self._reads(op.operation)) for op in block.operations]
@@ -50,16 +53,16 @@ class Planner:
                 slots = [self._slot(group, result, dying, slot_of) for result in group.results]
                 group.slots = slots
                 slot_of.update(
-                    pair for pair in zip(group.results, slots) if pair[0] not in self.kept
+                    pair for pair in zip(group.results, slots) if pair[0] not in self.pinned
                 )
             for slot in map(slot_of.__getitem__, dying):
-                self.vacant.setdefault(self.capacity[slot], []).append(slot)
+                self.free_slots.setdefault(self.capacity[slot], []).append(slot)
 
     def _group(self, step: ir.Operation) -> Group | None:
         return self.group_of[Tensor(self.graph, step.results[0])] if is_group(step) else None
 
     def _reads(self, step: ir.Operation) -> list[Tensor]:
-        """For a branch or a loop, all that is read anywhere inside."""
+        """The buffers that `step` reads. For a branch or a loop, all that are read inside."""
         if group := self._group(step):
             return group.inputs
         if step.name == "tj.bind":
@@ -70,20 +73,21 @@ class Planner:
     def _slot(
         self, group: Group, result: Tensor, dying: list[Tensor], slot_of: dict[Tensor, int]
     ) -> int:
+        """The slot of a dying operand if `result` can overwrite it, or else the best free one."""
         if result in self.outputs:
             return NO_SLOT
-        if result in self.kept:
+        if result in self.pinned:
             return self._new_slot(0)
         if reusable := [tensor for tensor in dying if group.can_overwrite(tensor)]:
             dying.remove(reusable[0])
             return slot_of[reusable[0]]
         size = dims.estimate(result.type.nbytes)
-        if not self.vacant:
+        if not self.free_slots:
             return self._new_slot(size)
-        best = min(self.vacant, key=lambda capacity: (capacity < size, abs(capacity - size)))
-        slot = self.vacant[best].pop()
-        if not self.vacant[best]:
-            del self.vacant[best]
+        best = min(self.free_slots, key=lambda capacity: (capacity < size, abs(capacity - size)))
+        slot = self.free_slots[best].pop()
+        if not self.free_slots[best]:
+            del self.free_slots[best]
         self.capacity[slot] = max(best, size)
         return slot
 
@@ -92,15 +96,15 @@ class Planner:
         return len(self.capacity) - 1
 
     def _spares(self, loop: ir.Operation) -> tuple[int, ...]:
-        """A carry needs none if it is updated in place, after all else has read it."""
+        """The spare slot of each carry. One that its last reader updates in place needs none."""
         body = blocks_of(loop)[1]
         steps = (op.operation for op in body.operations)
         last_reader = {tensor: self._group(step) for step in steps for tensor in self._reads(step)}
         spares = []
-        for argument, following in zip(
+        for argument, yielded in zip(
             body.arguments, forwarded_operands(self.graph, terminator_of(body))
         ):
-            carry, writer = Tensor(self.graph, argument), self.group_of[buffer_of(following)]
+            carry, writer = Tensor(self.graph, argument), self.group_of[buffer_of(yielded)]
             in_place = last_reader.get(carry) is writer and writer.can_overwrite(carry)
             spares.append(NO_SLOT if in_place else self._new_slot(0))
         return tuple(spares)

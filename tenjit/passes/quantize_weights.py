@@ -22,7 +22,7 @@ class QuantizeWeights(Pass):
         (a, w), graph = product.operands, product.graph
         if widened(w.dtype) != FLOAT32 or w.rank != 2 or w.shape[0] % BLOCK or not w.size:
             return None
-        is_broadcast = dims.estimate(w.size) > dims.estimate(w.unview()[0].size)
+        is_broadcast = dims.estimate(w.size) > dims.estimate(w.base.size)
         if is_broadcast or (array := w.constant) is None:
             return None
         assert self.format is not None

@@ -1,4 +1,4 @@
-"""Recognises `softmax(q @ k.T) @ v` with its scales, mask and bias. It needs `tj.softmax`."""
+"""Recognises `softmax(q @ k.T) @ v` with its scales, mask and bias. `raise-softmax` runs first."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,13 +10,12 @@ from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import BOOL, widened
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import (
-    REACH,
+    MAX_DEPTH,
     Read,
     affine_step,
-    behind_views,
-    compactly,
+    emit_unbroadcast,
     is_normal,
-    is_sealed,
+    is_self_contained,
     selection,
 )
 
@@ -41,13 +40,13 @@ class RaiseAttention(Pass):
 def _attention(tensor: Tensor) -> Tensor | None:
     graph, (weights, v) = tensor.graph, tensor.operands
     shape = weights.shape
-    blank, read = _before_zeroed_rows(Read.of(weights), shape)
+    zeroed, read = _before_zeroed_rows(Read.of(weights), shape)
     softmax = _before_zeroed_nans(read) or read
     if not _is_softmax_over_keys(softmax, shape):
         return None
     scores = _scores(Read.of(softmax.tensor.operands[0], softmax.position), shape)
-    outside = [behind_views(v), *([blank.tensor] if blank else [])]
-    if scores is None or not is_sealed(tensor, *outside, *scores.inputs):
+    outside = [v.base, *([zeroed.tensor] if zeroed else [])]
+    if scores is None or not is_self_contained(tensor, *outside, *scores.inputs):
         return None
     (q, q_scale), (k, k_scale) = _queries_and_keys(scores.product, shape)
     scale = scores.scale * q_scale * k_scale
@@ -61,19 +60,19 @@ def _attention(tensor: Tensor) -> Tensor | None:
         scores.keep or graph.constant(True, BOOL),
         scores.bias or v.like(-0.0),
     )
-    if blank is None:
+    if zeroed is None:
         return result
     # Weights of 0 still make a NaN of a value that is not finite.
     nothing = fn.reduce(v * 0, "sum", [-2], keepdims=True)
-    return fn.where(blank.over(tensor.shape), nothing, result)
+    return fn.where(zeroed.over(tensor.shape), nothing, result)
 
 
 def _before_zeroed_rows(read: Read, shape: Shape) -> tuple[Read | None, Read]:
-    """`blank` and `w`, if `read` is `where(blank, 0, w)` for whole rows, or else only `read`."""
+    """`(zeroed, w)` if `read` is `where(zeroed, 0, w)` by whole rows; else `(None, read)`."""
     key = indexing.identity(shape)[-1]
     match selection(read):
-        case blank, Read(scalar=0), w if key not in dims.variables(*blank.position):
-            return blank, w
+        case zeroed, Read(scalar=0), w if key not in dims.variables(*zeroed.position):
+            return zeroed, w
     return None, read
 
 
@@ -95,27 +94,28 @@ def _is_softmax_over_keys(read: Read, shape: Shape) -> bool:
     return False
 
 
-def _scores(read: Read, shape: Shape, reach: int = REACH) -> _Scores | None:
+def _scores(read: Read, shape: Shape, depth: int = MAX_DEPTH) -> _Scores | None:
+    """`read` as a matmul with scales, masks and biases applied to it, if it is one."""
     if isinstance(read.op, ops.Matmul):
         *_, query, key = indexing.identity(shape)
         batched = dims.variables(*read.position[:-2]).isdisjoint([query, key])
-        inputs = tuple(behind_views(x) for x in read.tensor.operands)
+        inputs = tuple(x.base for x in read.tensor.operands)
         return _Scores(read, inputs) if batched and read.position[-2:] == (query, key) else None
-    if not reach:
+    if not depth:
         return None
-    if (step := affine_step(read)) and (inner := _scores(step.x, shape, reach - 1)):
+    if (step := affine_step(read)) and (inner := _scores(step.x, shape, depth - 1)):
         if step.scale != 1 and inner.bias:
             return None
         fill = inner.fill * step.scale if inner.keep else inner.fill
         inner = replace(inner, scale=inner.scale * step.scale, fill=fill)
         return _biased(inner, Read.of(read.tensor.like(step.bias)), shape)
     for x, bias in read.orders(ops.Add):
-        if inner := _scores(x, shape, reach - 1):
+        if inner := _scores(x, shape, depth - 1):
             return _biased(inner, bias, shape)
     if choice := selection(read):
         condition, x, y = choice
         kept, fill = (x, y.scalar) if y.scalar is not None else (y, x.scalar)
-        if fill is not None and (inner := _scores(kept, shape, reach - 1)):
+        if fill is not None and (inner := _scores(kept, shape, depth - 1)):
             # Layers share the condition as it is written, negated or not.
             inner = replace(inner, inputs=(*inner.inputs, read.operands[0].tensor))
             return _masked(inner, condition, kept is x, fill, shape)
@@ -125,7 +125,11 @@ def _scores(read: Read, shape: Shape, reach: int = REACH) -> _Scores | None:
 def _biased(scores: _Scores, bias: Read, shape: Shape) -> _Scores:
     if bias.scalar == 0:
         return scores
-    total = compactly(ops.Add(), scores.bias, bias.over(shape)) if scores.bias else bias.over(shape)
+    total = (
+        emit_unbroadcast(ops.Add(), scores.bias, bias.over(shape))
+        if scores.bias
+        else bias.over(shape)
+    )
     return replace(scores, bias=total, inputs=(*scores.inputs, bias.tensor))
 
 
@@ -137,11 +141,11 @@ def _masked(
         return None
     keep, bias = condition.over(shape), scores.bias
     if not keeps:
-        keep = compactly(ops.Xor(), keep, keep.like(True))
+        keep = emit_unbroadcast(ops.Xor(), keep, keep.like(True))
     if bias:  # The bias came first, so it must not reach the fill.
-        bias = compactly(ops.Select(), keep, bias, bias.like(-0.0))
+        bias = emit_unbroadcast(ops.Select(), keep, bias, bias.like(-0.0))
     if scores.keep:
-        keep = compactly(ops.And(), scores.keep, keep)
+        keep = emit_unbroadcast(ops.And(), scores.keep, keep)
     return replace(scores, keep=keep, fill=fill, bias=bias)
 
 
@@ -157,8 +161,9 @@ def _queries_and_keys(product: Read, shape: Shape) -> list[tuple[Tensor, float]]
 
 
 def _unscaled(read: Read, shape: Shape) -> tuple[Tensor, float]:
+    """`read` without the scalar factors that were applied to it, and their product."""
     scale = 1.0
-    for _ in range(REACH):
+    for _ in range(MAX_DEPTH):
         step = affine_step(read)
         if step is None or step.has_bias or not read.tensor.has_one_user:
             break

@@ -8,7 +8,7 @@ import numpy as np
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import Gelu, ScaleBias
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import REACH, Read, affine, affine_step, is_close, is_sealed
+from tenjit.passes.matching import MAX_DEPTH, Read, affine, affine_step, is_close, is_self_contained
 
 _ROOT = math.sqrt(2 / math.pi)
 #: The coefficients of the polynomial in `x` that each function is applied to, lowest first.
@@ -24,7 +24,7 @@ class RaiseGelu(Pass):
 
 
 def _gelu(tensor: Tensor) -> Tensor | None:
-    """`0.5 * x * (1 + f(p(x)))`, with the half shared out among the factors in any way."""
+    """Match `0.5 * x * (1 + f(p(x)))`, with the 0.5 spread over the factors in any way."""
     product = affine(Read.of(tensor))
     for first, second in product.x.orders(ops.Mul) if product.bias == 0 else ():
         gate = affine(second)
@@ -33,10 +33,10 @@ def _gelu(tensor: Tensor) -> Tensor | None:
             continue
         # `x` may itself be a scaled value, so each step of the other factor is a candidate.
         x, scale = first, product.scale * gate.scale
-        for _ in range(REACH):
+        for _ in range(MAX_DEPTH):
             if scale == 0.5 and _is_polynomial(gate.x.operands[0], x, wanted):
                 op = Gelu(approximate=isinstance(gate.x.op, ops.Tanh))
-                sealed = is_sealed(tensor, x.tensor)
+                sealed = is_self_contained(tensor, x.tensor)
                 return tensor.graph.emit(op, x.over(tensor.shape)) if sealed else None
             if (step := affine_step(x)) is None or step.bias != 0:
                 break
@@ -51,17 +51,17 @@ def _is_polynomial(read: Read, x: Read, wanted: list[float]) -> bool:
     return all(is_close(a, b, x.tensor.dtype) for a, b in zip(found, wanted))
 
 
-def _polynomial(read: Read, x: Read, reach: int = REACH) -> list[float] | None:
+def _polynomial(read: Read, x: Read, depth: int = MAX_DEPTH) -> list[float] | None:
     """The coefficients of `read` as a polynomial in `x`."""
     if read == x:
         return [0.0, 1.0]
-    if not reach:
+    if not depth:
         return None
     if step := affine_step(read):
-        inner = _polynomial(step.x, x, reach - 1)
+        inner = _polynomial(step.x, x, depth - 1)
         return inner and [inner[0] * step.scale + step.bias, *(c * step.scale for c in inner[1:])]
     if isinstance(read.op, ops.Add | ops.Mul):
-        a, b = (_polynomial(operand, x, reach - 1) for operand in read.operands)
+        a, b = (_polynomial(operand, x, depth - 1) for operand in read.operands)
         if a and b and isinstance(read.op, ops.Add):
             return [p + q for p, q in zip_longest(a, b, fillvalue=0.0)]
         return a and b and np.convolve(a, b).tolist()

@@ -7,7 +7,15 @@ from tenjit.dialect.composites import LayerNorm, RmsNorm
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import FLOATS
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import Read, Row, affine, is_close, is_sealed, quotients, reduced_row
+from tenjit.passes.matching import (
+    Read,
+    ReducedRow,
+    affine,
+    is_close,
+    is_self_contained,
+    quotients,
+    reduced_row,
+)
 
 
 class RaiseNorms(Pass):
@@ -27,9 +35,9 @@ def _norm(tensor: Tensor) -> Tensor | None:
         centred = (
             row and row.axes == squares.axes and {_centred(f, shape) for f in factors} == {row}
         )
-        if row and centred and is_sealed(tensor, row.x.tensor):
+        if row and centred and is_self_contained(tensor, row.x.tensor):
             return graph.emit(LayerNorm(row.axes, epsilon), row.x.over(shape))
-        if set(factors) == {x} and is_sealed(tensor, x.tensor):
+        if set(factors) == {x} and is_self_contained(tensor, x.tensor):
             return graph.emit(RmsNorm(squares.axes, epsilon), x.over(shape))
     return None
 
@@ -51,7 +59,7 @@ def _factors(read: Read) -> list[Read] | None:
     return read.operands if isinstance(read.op, ops.Mul) else None
 
 
-def _mean(read: Read, shape: Shape) -> tuple[Row | None, float]:
+def _mean(read: Read, shape: Shape) -> tuple[ReducedRow | None, float]:
     """The row that `read` is the mean of, and the scalar that is added to it."""
     step = affine(read)
     total, count = step.x, None
@@ -69,7 +77,7 @@ def _mean(read: Read, shape: Shape) -> tuple[Row | None, float]:
     return row if is_mean else None, step.bias + 0.0
 
 
-def _centred(read: Read, shape: Shape) -> Row | None:
+def _centred(read: Read, shape: Shape) -> ReducedRow | None:
     """The row of `x`, if `read` is `x - mean(x)`."""
     if not isinstance(read.op, ops.Sub):
         return None

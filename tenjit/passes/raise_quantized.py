@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.types import BYTES, FLOAT32, INT32
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import Read, behind_views, compactly
+from tenjit.passes.matching import Read, emit_unbroadcast
 from tenjit.passes.narrow_integers import has_integer_kernel
 
 #: A sum of more products of bytes could overflow an int32.
-DEEPEST = 2**31 // 255**2
+MAX_K = 2**31 // 255**2
 #: Weights may be this many ops from constants, as when they are quantized in the graph.
-_REACH = 16
+_MAX_FOLD_DEPTH = 16
 
 
 class RaiseQuantized(Pass):
@@ -42,12 +42,14 @@ class _Dequantized:
 
     @property
     def axes(self) -> frozenset[dims.Variable]:
-        """Those along which the zero or the scale varies."""
+        """The indices along which the zero point or the scale varies."""
         return dims.variables(*self.scale.position, *(self.zero.position if self.zero else ()))
 
     def centred(self, shape: dims.Shape) -> Tensor:
-        wide = compactly(ops.Cast(INT32), self.integers.over(shape))
-        return wide - compactly(ops.Cast(INT32), self.zero.over(shape)) if self.zero else wide
+        wide = emit_unbroadcast(ops.Cast(INT32), self.integers.over(shape))
+        return (
+            wide - emit_unbroadcast(ops.Cast(INT32), self.zero.over(shape)) if self.zero else wide
+        )
 
 
 def _in_integers(product: Tensor) -> Tensor | None:
@@ -55,7 +57,7 @@ def _in_integers(product: Tensor) -> Tensor | None:
     if product.dtype != FLOAT32 or not has_integer_kernel(product) or not _is_constant(w):
         return None
     left, right = _Dequantized.match(x), _Dequantized.match(w)
-    if left is None or right is None or dims.estimate(dims.product(w.shape[:-1])) > DEEPEST:
+    if left is None or right is None or dims.estimate(dims.product(w.shape[:-1])) > MAX_K:
         return None
     if left.axes or right.axes - {indexing.identity(w.shape)[-1]}:
         return None
@@ -68,10 +70,10 @@ def _in_integers(product: Tensor) -> Tensor | None:
 
 
 def _is_constant(tensor: Tensor) -> bool:
-    """Whether `fold-constants` will make it one."""
+    """Whether `tensor` is a constant, or `fold-constants` will make it one."""
     front = {tensor}
-    for _ in range(_REACH):
-        bases = {behind_views(each) for each in front}
+    for _ in range(_MAX_FOLD_DEPTH):
+        bases = {each.base for each in front}
         bases = {base for base in bases if not isinstance(base.op, ops.Constant | ops.Weight)}
         if not all(isinstance(base.op, ops.Elementwise) for base in bases):
             return False

@@ -7,7 +7,7 @@ from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.composites import LogSoftmax, Softmax
 from tenjit.dialect.dims import Shape
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import Read, Row, is_sealed, quotients, reduced_row
+from tenjit.passes.matching import Read, ReducedRow, is_self_contained, quotients, reduced_row
 
 
 class RaiseSoftmax(Pass):
@@ -22,7 +22,7 @@ def _softmax(tensor: Tensor) -> Tensor | None:
         row, summed = _shifted_exp(weight, shape), reduced_row(total, "sum", shape)
         if row is None or summed is None or summed.axes != row.axes:
             continue
-        if _shifted_exp(summed.x, shape) == row and is_sealed(tensor, row.x.tensor):
+        if _shifted_exp(summed.x, shape) == row and is_self_contained(tensor, row.x.tensor):
             return tensor.graph.emit(Softmax(row.axes), row.x.over(shape))
     return None
 
@@ -34,16 +34,16 @@ def _log_softmax(tensor: Tensor) -> Tensor | None:
     row, summed = _shifted(shifted, shape), reduced_row(logarithm.operands[0], "sum", shape)
     if row is None or summed is None or summed.axes != row.axes:
         return None
-    if _shifted_exp(summed.x, shape) != row or not is_sealed(tensor, row.x.tensor):
+    if _shifted_exp(summed.x, shape) != row or not is_self_contained(tensor, row.x.tensor):
         return None
     return tensor.graph.emit(LogSoftmax(row.axes), row.x.over(shape))
 
 
-def _shifted_exp(read: Read, shape: Shape) -> Row | None:
+def _shifted_exp(read: Read, shape: Shape) -> ReducedRow | None:
     return _shifted(read.operands[0], shape) if isinstance(read.op, ops.Exp) else None
 
 
-def _shifted(read: Read, shape: Shape) -> Row | None:
+def _shifted(read: Read, shape: Shape) -> ReducedRow | None:
     """The row of `x`, if `read` is `x - max(x)`."""
     match read:
         case Read(op=ops.Sub(), operands=[x, peak]):

@@ -1,4 +1,4 @@
-"""Exact algebra: no rule changes a NaN, an infinity or an integer result."""
+"""Algebraic simplification. No rule changes a NaN, an infinity or an integer result."""
 
 import math
 
@@ -10,10 +10,9 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOATS, DType
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import (
-    REACH,
+    MAX_DEPTH,
     Read,
-    behind_views,
-    compactly,
+    emit_unbroadcast,
     is_negative_zero,
     is_normal,
     unbroadcast,
@@ -44,7 +43,7 @@ def _simplify(tensor: Tensor) -> Tensor | None:
 
 
 def _shortcut(read: Read) -> Read | None:
-    """An earlier value that an element-wise op merely hands on."""
+    """An earlier value that this element-wise op returns unchanged, as in `x * 1`."""
     dtype = read.tensor.dtype
     match read.op, read.operands:
         case ops.Neg(), [x] if isinstance(x.op, ops.Neg):
@@ -88,6 +87,7 @@ def _with_scalar(op: ops.Op | None, x: Read, c: Read, dtype: DType) -> Read | No
 
 
 def _cheaper_op(tensor: Tensor, read: Read) -> Tensor | None:
+    """Strength reduction: fewer casts, and products in place of quotients and powers."""
     shape, dtype = tensor.shape, tensor.dtype
     match read.op, read.operands:
         case ops.Cast(), [x] if x.tensor.dtype == dtype:
@@ -129,8 +129,8 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return fn.where(x.equal(-math.inf), math.inf, abs(fn.sqrt(x)))  # pow gives 0.0 for -0.0.
 
 
-def _is_unsigned(tensor: Tensor, reach: int = REACH) -> bool:
-    """Whether every element is visibly NaN or has a clear sign bit, as a variance does."""
+def _is_unsigned(tensor: Tensor, depth: int = MAX_DEPTH) -> bool:
+    """Whether every element is provably NaN or has a clear sign bit, as a variance does."""
     read = Read.of(tensor)
     if read.scalar is not None:
         return math.copysign(1, read.scalar) > 0
@@ -141,13 +141,13 @@ def _is_unsigned(tensor: Tensor, reach: int = REACH) -> bool:
             return True
         case ops.Cast(), [Read(op=ops.Sizes(values=values))]:
             return all(map(dims.is_nonnegative, values))
-        case ops.Add() | ops.Mul() | ops.Div() | ops.Reduce(kind="sum"), _ if reach:
-            return all(_is_unsigned(x, reach - 1) for x in read.tensor.operands)
+        case ops.Add() | ops.Mul() | ops.Div() | ops.Reduce(kind="sum"), _ if depth:
+            return all(_is_unsigned(x, depth - 1) for x in read.tensor.operands)
     return False
 
 
 def _at_small_shape(tensor: Tensor) -> Tensor | None:
-    """An op whose operands are all broadcast along an axis need not run along it."""
+    """Move an op in front of a broadcast that all its operands share."""
     op, operands = tensor.op, tensor.operands
     assert op is not None
     if not all(isinstance(x.op, ops.View) or not x.rank for x in operands):
@@ -157,11 +157,12 @@ def _at_small_shape(tensor: Tensor) -> Tensor | None:
     may_vanish = dims.variables(*(n for n, kept in zip(tensor.shape, small) if n != kept))
     if small == tensor.shape or (isinstance(op, ops.CheckIndex) and may_vanish):
         return None
-    return compactly(op, *operands)
+    return emit_unbroadcast(op, *operands)
 
 
 def _part_of_concat(view: Tensor) -> Tensor | None:
-    part = concat = behind_views(view)
+    """A view that reads only one part of a concatenation, as a view of that part."""
+    part = concat = view.base
     if not isinstance(concat.op, ops.Concat):
         return None
     position = Read.of(view).position

@@ -1,7 +1,7 @@
-"""Takes a group's mean and variance from those of its channels.
+"""Computes a group normalisation's mean and variance from those of each channel.
 
-A group normalisation merges channels with pixels, which suits only a channels-first image.
-Statistics for each channel suit either layout, and leave the choice to `choose-layouts`.
+A group normalisation reshapes channels and pixels into one axis, which suits only a channels-first
+image. Statistics for each channel suit either layout, and leave the choice to `choose-layouts`.
 """
 
 from tenjit.dialect import Graph, Tensor, ops
@@ -46,9 +46,9 @@ def _is_reshape(view: Tensor, of: Tensor) -> bool:
 
 
 def _image(norm: Tensor) -> Tensor | None:
-    """`[batch, channels, *space]`, if `norm` is over equal groups of its channels."""
+    """The input of `norm` as `[batch, channels, *space]`, if `norm` is over groups of channels."""
     assert isinstance(norm.op, LayerNorm)
-    (x,), base = norm.operands, norm.operands[0].unview()[0]
+    (x,), base = norm.operands, norm.operands[0].base
     if norm.op.axes != tuple(range(2, x.rank)) or min(x.rank, base.rank) < 3:
         return None
     for image in base, base.move_axis(-1, 1):

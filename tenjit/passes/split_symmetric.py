@@ -1,4 +1,4 @@
-"""Computes little more than half of a matrix times its own transpose, and mirrors the rest."""
+"""Computes only the upper blocks of `x.T @ x`, as BLAS's `syrk` does, and mirrors the rest."""
 
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
@@ -7,9 +7,9 @@ from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read
 
 #: A narrower product is not halved, as each block packs its operands again.
-LEAST_SIDE = 128
-#: A shallower one saves less than it costs to join the blocks.
-LEAST_DEPTH = 256
+MIN_SIDE = 128
+#: With a shorter K, splitting saves less than it costs to join the blocks.
+MIN_K = 256
 #: Each halving doubles the kernels, and saves half as much as the one before.
 HALVINGS = 3
 #: Cuts fall on whole vectors.
@@ -22,7 +22,7 @@ class SplitSymmetric(Pass):
 
         def blocks(right: Tensor, halvings: int) -> Tensor:
             side = dims.estimate(right.shape[-1])
-            if not halvings or side < LEAST_SIDE:
+            if not halvings or side < MIN_SIDE:
                 diagonal.add(whole := fn.matmul(_transposed(right), right))
                 return whole
             cut = side // (2 * UNIT) * UNIT
@@ -44,11 +44,11 @@ class SplitSymmetric(Pass):
 
 
 def _is_worth_it(product: Tensor) -> bool:
-    depth, side = product.operands[1].shape[-2:]
+    k, side = product.operands[1].shape[-2:]
     if product.dtype not in (FLOAT32, FLOAT64) or not isinstance(side, int):
         return False
-    deep = dims.estimate(depth, size=LEAST_DEPTH) >= max(LEAST_DEPTH, side // 2)
-    return deep and side >= LEAST_SIDE
+    deep = dims.estimate(k, size=MIN_K) >= max(MIN_K, side // 2)
+    return deep and side >= MIN_SIDE
 
 
 def _transposed(matrices: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Spells a reduction of a few elements, such as a point's x, y and z, as element-wise ops.
+"""Unrolls a reduction of a few elements, such as a point's x, y and z, into element-wise ops.
 
-So it does a product by a tiny matrix, and the stacking of a few elements along the last axis.
-They fuse with whatever is around them, and leave the long axes to the vectors.
+It does the same to a product by a tiny matrix, and to a concatenation of a few elements along the
+last axis. Element-wise ops fuse with whatever is around them, and vectorize along the long axes.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from tenjit.dialect.types import widened
 from tenjit.passes import Pass, rewrite
 
 MAX_TERMS = 4
-#: With fewer results nothing is gained, and a reduction is less to compile.
+#: With fewer results unrolling gains nothing, and a reduction compiles faster.
 MIN_RESULTS = 256
 
 
@@ -65,13 +65,15 @@ def _unroll(tensor: Tensor) -> Tensor | None:
     if not _is_few(dims.product(lengths)) or not _is_large(tensor):
         return None
 
-    def term(places: tuple[int, ...]) -> Tensor:
-        fixed, kept = dict(zip(op.axes, places)), iter(indexing.identity(tensor.shape))
+    def term(indices: tuple[int, ...]) -> Tensor:
+        fixed, kept = dict(zip(op.axes, indices)), iter(indexing.identity(tensor.shape))
         index = [fixed[axis] if axis in fixed else next(kept) for axis in range(x.rank)]
         base, position = x.unview(tuple(index))
         return base.view(tensor.shape, position).astype(widened(x.dtype))
 
-    terms = [term(places) for places in itertools.product(*map(range, map(dims.estimate, lengths)))]
+    terms = [
+        term(indices) for indices in itertools.product(*map(range, map(dims.estimate, lengths)))
+    ]
     if op.kind == "sum":  # It starts from 0, and so is never -0.
         terms[0] += 0
     return reduce(partial(elementwise, op.combiner), terms).astype(tensor.dtype)

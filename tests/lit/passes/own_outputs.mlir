@@ -40,12 +40,12 @@ func.func @constant_after_rebind(%arg0: tensor<3xf32>) -> !any {
   %0 = "tj.rebind"(%arg0) : (tensor<3xf32>) -> !any
   %1 = "tj.constant"() {value = dense<1.0> : tensor<2xf32>} : () -> tensor<2xf32>
   %2 = scf.while (%arg1 = %0) : (!any) -> !any {
-    %3 = "tj.holds"() {nonzero = "turn - 2"} : () -> i1
+    %3 = "tj.holds"() {nonzero = "iteration - 2"} : () -> i1
     scf.condition(%3) %arg1 : !any
   } do {
   ^bb0(%arg1: !any):
     %3 = "tj.rebind"(%1) : (tensor<2xf32>) -> !any
     scf.yield %3 : !any
-  } attributes {tj.iteration = ["turn"]}
+  } attributes {tj.iteration = ["iteration"]}
   return %2 : !any
 }

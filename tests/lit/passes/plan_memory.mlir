@@ -100,14 +100,14 @@ func.func @loop(%arg0: tensor<?xf32, #tj.dims<["n"]>>, %x: tensor<4xf32>) -> ten
   %1 = "tj.copy"(%x) : (tensor<4xf32>) -> tensor<4xf32>
   %2 = "tj.neg"(%x) : (tensor<4xf32>) -> tensor<4xf32>
   %3:2 = scf.while (%a = %1, %b = %2) : (tensor<4xf32>, tensor<4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {
-    %4 = "tj.holds"() {nonzero = "n - turn"} : () -> i1
+    %4 = "tj.holds"() {nonzero = "n - iteration"} : () -> i1
     scf.condition(%4) %a, %b : tensor<4xf32>, tensor<4xf32>
   } do {
   ^bb0(%a: tensor<4xf32>, %b: tensor<4xf32>):
     %4 = "tj.mul"(%b, %0) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
     %5 = "tj.add"(%a, %b) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
     scf.yield %5, %4 : tensor<4xf32>, tensor<4xf32>
-  } attributes {tj.iteration = ["turn"]}
+  } attributes {tj.iteration = ["iteration"]}
   %6 = "tj.add"(%3#0, %3#1) : (tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
   return %6 : tensor<4xf32>
 }
