@@ -29,7 +29,6 @@ from tenjit.codegen.cpu.microkernel import (
     Microkernel,
     TileOperands,
     new_table,
-    panel_width,
     tile_count,
 )
 from tenjit.codegen.cpu.packing import Panel
@@ -39,6 +38,7 @@ from tenjit.codegen.math import exp_nonpositive
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim, Index
+from tenjit.dialect.groups import panel_width
 from tenjit.dialect.indexing import Position
 
 #: The size of a block of scores, which stays in L1.
@@ -47,7 +47,7 @@ SCORE_BYTES = 16 << 10
 
 def attention(kernel: CpuKernel, anchor: Tensor) -> None:
     count = anchor.shape[-2]
-    wide = panel_width(kernel.target, anchor.dtype, count)
+    wide = panel_width(kernel.target.vector_bytes, kernel.target.registers, anchor.dtype, count)
     narrow = min(wide, 2 * kernel.target.lanes(anchor.dtype))
 
     def body(nr: int, task: Task, _: Dim, *task_id: Dim) -> None:

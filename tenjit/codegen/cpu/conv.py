@@ -32,7 +32,6 @@ from tenjit.codegen.cpu import winograd
 from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
 from tenjit.codegen.cpu.matmul import Gemm, IndirectProduct
 from tenjit.codegen.cpu.microkernel import (
-    MR,
     IndirectA,
     Microkernel,
     Prefetch,
@@ -49,7 +48,7 @@ from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Convolution
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.groups import has_narrow_groups
+from tenjit.dialect.groups import MR, has_narrow_groups
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOAT32, INT32, INT64
 from tenjit.target import CACHE_LINE

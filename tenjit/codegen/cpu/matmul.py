@@ -26,7 +26,6 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer
 from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
 from tenjit.codegen.cpu.microkernel import (
-    MR,
     BlockPrefetch,
     DotMicrokernel,
     IndirectA,
@@ -34,7 +33,6 @@ from tenjit.codegen.cpu.microkernel import (
     Prefetch,
     TileOperands,
     new_table,
-    panel_width,
     tile_count,
 )
 from tenjit.codegen.cpu.packing import Packer, Panel, round_up
@@ -42,7 +40,14 @@ from tenjit.codegen.loops import Span
 from tenjit.codegen.products import MatrixProduct, Product
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
-from tenjit.dialect.groups import DOT_K_UNIT, is_free, k_per_lane, locate_through_cast
+from tenjit.dialect.groups import (
+    DOT_K_UNIT,
+    MR,
+    is_free,
+    k_per_lane,
+    locate_through_cast,
+    panel_width,
+)
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOATS
 
@@ -140,7 +145,9 @@ class Gemm:
     def __init__(self, kernel: CpuKernel, product: IndirectProduct) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
         target = kernel.target
-        self.nr = nr = panel_width(target, self.dtype, product.columns)
+        self.nr = nr = panel_width(
+            target.vector_bytes, target.registers, self.dtype, product.columns
+        )
         self.lanes = target.lanes(self.dtype)
         self.packer = packer = None if product.is_packed(nr) else Packer(product)
         stored = product.left.dtype, self.dtype if packer else product.right.dtype

@@ -26,28 +26,9 @@ from tenjit.codegen.elementwise import converted, from_storage, storage_dtype
 from tenjit.codegen.loops import Span
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.groups import DOT_K_UNIT, k_per_lane
+from tenjit.dialect.groups import DOT_K_UNIT, FMA_CHAINS, MR, k_per_lane
 from tenjit.dialect.types import INT64, DType, widened
 from tenjit.target import CACHE_LINE, Target
-
-#: The most rows in a tile. Each takes a general register for its pointer, and x86 has few more.
-MR = 6
-#: So many independent accumulators keep two FMA units busy.
-FMA_CHAINS = 8
-
-
-def panel_width(target: Target, dtype: DType, n: Dim) -> int:
-    """NR for a B of `n` columns: the widest that fits the registers, unless padding wastes it."""
-    lanes, most = target.lanes(dtype), (target.registers - 2) // (MR + 1)
-    if not isinstance(n, int):
-        return most * lanes
-    # Each k costs its FMAs, but no less than the latency of one, plus a little for its loads.
-    cost = {
-        vectors * lanes: -(-n // (vectors * lanes)) * (max(MR * vectors, FMA_CHAINS) + 1)
-        for vectors in range(most, 0, -1)
-    }
-    # Each NR has its own microkernels to compile, so a narrower one has to gain something.
-    return next(nr for nr in cost if cost[nr] <= 1.03 * min(cost.values()))
 
 
 def tile_count(m: Dim) -> Dim:
