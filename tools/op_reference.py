@@ -15,10 +15,12 @@ HEADINGS = {
 }
 INTRODUCTION = """# The ops of `tj`
 
-`python -m tools.op_reference` writes this page from the op classes. Each op but `require` and
-`bind` has one result. Element-wise operands have one shape or are scalars, and a composite is
-defined by its expansion into the others. [Architecture](architecture.md) describes the types and
-the syntax.
+`python -m tools.op_reference` writes this page from the op classes. [The IR](ir.md) describes the
+types and the syntax.
+
+Every op has one result, except `require` and `bind`, which have none. The operands of an
+element-wise op have one shape, though any of them may be a scalar. A composite is defined by its
+expansion into the other ops.
 """
 
 
