@@ -17,7 +17,6 @@ Body: TypeAlias = Callable[..., Tensor]
 
 
 def primitive(op: ops.Elementwise) -> Body:
-    """The function that emits `op`."""
     return lambda *operands: elementwise(op, *operands)
 
 

@@ -18,10 +18,8 @@ from tenjit.frontends.decompositions.nn import softmax
 
 @dataclass(frozen=True)
 class Mask:
-    """An attention mask: the scores become `where(keep, scores, -inf) + bias`.
-
-    Either part may be missing, and both broadcast to the shape of the scores.
-    """
+    """An attention mask: the scores become `where(keep, scores, -inf) + bias`. Either part may be
+    missing, and both broadcast to the shape of the scores."""
 
     keep: Tensor | None = None
     bias: Tensor | None = None
@@ -73,19 +71,15 @@ def scores(q: Tensor, k: Tensor, scale: float | None = None) -> Tensor:
 
 
 def attend_with_scores(scores: Tensor, v: Tensor, mask: Mask) -> tuple[Tensor, Tensor]:
-    """The second half of unfused attention: the result, and the softmax weights.
-
-    A query with all keys masked gives zeros.
-    """
+    """The second half of unfused attention: the result, and the softmax weights. A query with all
+    keys masked gives zeros."""
     weights = mask.zero_empty_rows(softmax(mask.apply(scores), [-1]))
     return fn.matmul(weights, repeat_kv(v, scores).astype(weights.dtype)), weights
 
 
 def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
     """The queries, and the constant by which to scale their scores: by default `1 / sqrt(depth)`.
-
-    If the depth is symbolic, the queries are scaled instead and the constant is 1.
-    """
+    If the depth is symbolic, the queries are scaled instead and the constant is 1."""
     depth = q.shape[-1]
     if scale is None and not isinstance(depth, int):
         wide = q.astype(widened(q.dtype))
@@ -94,10 +88,8 @@ def _scaled(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
 
 
 def lag(q: Tensor, k: Tensor, offset: Operand = 0) -> Tensor:
-    """The matrix of each query's position minus each key's. The first query is at `offset`.
-
-    `lag(q, k) >= 0` is the causal mask.
-    """
+    """The matrix of each query's position minus each key's. The first query is at `offset`. `lag(q,
+    k) >= 0` is the causal mask."""
     queries, keys = fn.iota(q.graph, q.shape[-2]), fn.iota(q.graph, k.shape[-2])
     return queries.unsqueeze(1) + offset - keys
 

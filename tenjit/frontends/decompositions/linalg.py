@@ -125,10 +125,8 @@ def try_solve(x: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def solve_lower(x: Tensor, right: Tensor, unit: bool = False) -> Tensor:
-    """Solve by forward substitution, reading only the lower triangle of `x`.
-
-    With `unit`, the diagonal is taken to be 1 and is not read either.
-    """
+    """Solve by forward substitution, reading only the lower triangle of `x`. With `unit`, the
+    diagonal is taken to be 1 and is not read either."""
     a = _squares(x)
     batch = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2])
     b = right.astype(a.dtype).broadcast_to([*batch, a.shape[-1], right.shape[-1]])
@@ -148,10 +146,8 @@ def inverse(x: Tensor) -> Tensor:
 
 
 def cholesky(x: Tensor, upper: bool = False) -> Tensor:
-    """The Cholesky factor of `x`, of which only the lower (or `upper`) triangle is read.
-
-    A matrix that is not positive definite fails the call.
-    """
+    """The Cholesky factor of `x`, of which only the lower (or `upper`) triangle is read. A matrix
+    that is not positive definite fails the call."""
     factor = try_cholesky(x, upper)
     ensure(diagonal(factor, 0) > 0, "a matrix is not positive definite")
     return factor
@@ -218,9 +214,7 @@ _DIRECT = 512
 
 def dft(x: Tensor, inverse: bool = False, onesided: bool = False) -> Tensor:
     """The DFT of `x` along its last axis but one. `onesided` leaves out the negative frequencies.
-
-    The last axis holds the real part, and then the imaginary part if there is one.
-    """
+    The last axis holds the real part, and then the imaginary part if there is one."""
     length = x.shape[-2]
     bins = length // 2 + 1 if onesided else length
     y = _transform(x.astype(widened(x.dtype)), bins, 1 if inverse else -1)
@@ -256,9 +250,7 @@ def _transform(x: Tensor, bins: Dim, sign: int) -> Tensor:
 
 def _rotations(graph: Graph, rows: Dim, columns: Dim, length: Dim, sign: int) -> Tensor:
     """The twiddle factors `exp(sign * 2j * pi * row * column / length)`, as real 2 x 2 matrices.
-
-    The shape is `[rows, 2, columns, 2]`.
-    """
+    The shape is `[rows, 2, columns, 2]`."""
     steps = fn.iota(graph, rows).unsqueeze(1, 2, 3) * fn.iota(graph, columns).unsqueeze(1)
     part = fn.iota(graph, 2)
     # Each entry is a sine, shifted by a multiple of pi / 2. Range reduction keeps the zeros exact.

@@ -26,7 +26,6 @@ def broadcast_for_assignment(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def pieces(x: Tensor, axis: int, lengths: Sequence[Dim]) -> list[Tensor]:
-    """Split `x` along `axis` into parts of the given lengths."""
     message = f"cannot split axis {axis} of {x.type} into {list(lengths)}"
     x.graph.require(x.shape[axis] - dims.total(lengths), message)
     for length in lengths:
@@ -203,9 +202,8 @@ class AdvancedIndex:
         order = leading(self.axes, x.rank)
         picked = shapes.broadcast(x.graph, *(index.shape for index in self.indices))
         rest = [x.shape[axis] for axis in order[len(self.axes) :]]
-        values = broadcast_for_assignment(
-            values, (*rest[: self.place], *picked, *rest[self.place :])
-        )
+        shape = (*rest[: self.place], *picked, *rest[self.place :])
+        values = broadcast_for_assignment(values, shape)
         values = values.transpose(_swapped(self.place, len(picked), values.rank))
         updated = fn.put_nd(x.transpose(order), self.indices, values, op)
         return updated.transpose([order.index(axis) for axis in range(x.rank)])
@@ -222,10 +220,8 @@ def _swapped(first: int, second: int, rank: int) -> list[int]:
 
 
 def count_into(places: Tensor, terms: Tensor, length: Dim) -> Tensor:
-    """A vector of `length` bins, to which each of `terms` is added at its index in `places`.
-
-    A scalar `terms` is added for every index.
-    """
+    """A vector of `length` bins, to which each of `terms` is added at its index in `places`. A
+    scalar `terms` is added for every index."""
     terms = terms if terms.rank else terms.broadcast_to(places.shape)
     terms = terms.with_shape(places.shape, "the weights must have the shape of the values")
     zeros = fn.full(places.graph, (length,), 0, terms.dtype)
@@ -237,6 +233,5 @@ def bincount(places: Tensor, terms: Tensor, least: Dim) -> Tensor:
     places.graph.require_at_most(0, least, "minlength must not be negative")
     needed = fn.maximum(fn.reduce(places, "max", [0], True), least - 1) + 1
     bounds = fn.concat([needed, fn.minimum(fn.reduce(places, "min", [0], True), 0)], 0)
-    return count_into(
-        places, terms, control.bind_sizes(bounds, "bincount takes no negative values")[0]
-    )
+    length, _ = control.bind_sizes(bounds, "bincount takes no negative values")
+    return count_into(places, terms, length)

@@ -18,9 +18,11 @@ from tenjit.frontends.decompositions import expect, windows
 from tenjit.frontends.decompositions.windows import WindowAxis
 
 UINT8: DType = np.dtype(np.uint8)
+#: A zero point. None means 0.
+Zero: TypeAlias = Tensor | None
 
 
-def centred(x: Tensor, zero: Tensor | None) -> Tensor:
+def centred(x: Tensor, zero: Zero) -> Tensor:
     """`x - zero` in int32. `zero` broadcasts to `x`."""
     wide = x.astype(INT32)
     return wide if zero is None else wide - zero.astype(INT32).broadcast_to(x.shape)
@@ -45,18 +47,13 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return saturate(x / scale, zero), scale, zero
 
 
-def integer_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+def integer_matmul(a: Tensor, b: Tensor, a_zero: Zero, b_zero: Zero) -> Tensor:
     """`(a - a_zero) @ (b - b_zero)` of 8-bit operands, exact in int32."""
     return fn.matmul(centred(a, a_zero), centred(b, b_zero))
 
 
 def integer_conv(
-    x: Tensor,
-    w: Tensor,
-    x_zero: Tensor | None,
-    w_zero: Tensor | None,
-    axes: Sequence[WindowAxis],
-    groups: int,
+    x: Tensor, w: Tensor, x_zero: Zero, w_zero: Zero, axes: Sequence[WindowAxis], groups: int
 ) -> Tensor:
     """Convolve `x - x_zero` by `w - w_zero`, in int32. The padding stands for `x_zero`."""
     return windows.conv(centred(x, x_zero), centred(w, w_zero), axes, groups)
@@ -132,7 +129,7 @@ class BlockFormat:
         return scaled(zero=self.zero, **self.parts(rows))
 
 
-def _looked_up(table: Sequence[int], zero: int, indices: Tensor) -> Tensor:
+def _lookup(table: Sequence[int], zero: int, indices: Tensor) -> Tensor:
     """The codes of a non-linear format: each entry of `table`, plus `zero` to make it unsigned."""
     return fn.take(indices.graph.constant(np.add(table, zero), indices.dtype), indices, 0)
 
@@ -149,9 +146,8 @@ def _two_levels(b: _Blocks, codes: Tensor, start: int, scales: Tensor, minima: T
 
 def _q2_k(b: _Blocks) -> Parts:
     both = b.nibbles(0)
-    return _two_levels(
-        b, b.fields(16, 64, 2, 32), 80, both.narrow(1, 0, 16), both.narrow(1, 16, 16)
-    )
+    scales, minima = both.narrow(1, 0, 16), both.narrow(1, 16, 16)
+    return _two_levels(b, b.fields(16, 64, 2, 32), 80, scales, minima)
 
 
 def _q3_k(b: _Blocks) -> Parts:
@@ -160,7 +156,7 @@ def _q3_k(b: _Blocks) -> Parts:
     return _parts(codes, b.number(108), subscales=subscales)
 
 
-def _with_six_bit_scales(b: _Blocks, codes: Tensor) -> Parts:
+def _six_bit_scales(b: _Blocks, codes: Tensor) -> Parts:
     def eight(n: int) -> Tensor:
         first, last = b.bytes(4 + 4 * n, 4), b.fields(12, 4, 4, 4).narrow(1, 4 * n, 4)
         return fn.concat([first & 63, first / 64 * 16 + last], 1)
@@ -169,7 +165,7 @@ def _with_six_bit_scales(b: _Blocks, codes: Tensor) -> Parts:
 
 
 def _q5_k(b: _Blocks) -> Parts:
-    return _with_six_bit_scales(b, b.fields(48, 128, 4, 32) + b.fields(16, 32, 1, 32) * 16)
+    return _six_bit_scales(b, b.fields(48, 128, 4, 32) + b.fields(16, 32, 1, 32) * 16)
 
 
 def _q6_k(b: _Blocks) -> Parts:
@@ -179,12 +175,12 @@ def _q6_k(b: _Blocks) -> Parts:
 
 def _iq4_xs(b: _Blocks) -> Parts:
     subscales = (b.fields(4, 4, 4) + b.fields(2, 2, 2) * 16).astype(INT8) - 32
-    return _parts(_looked_up(_NONLINEAR, 128, b.nibbles(8, 128)), b.number(0), subscales=subscales)
+    return _parts(_lookup(_NONLINEAR, 128, b.nibbles(8, 128)), b.number(0), subscales=subscales)
 
 
 def _mxfp4(b: _Blocks) -> Parts:
     powers = b.rows.graph.constant([2.0 ** (exponent - 128) for exponent in range(256)], FLOAT32)
-    return _parts(_looked_up(_FLOAT4, 12, b.nibbles(1)), fn.take(powers, b.bytes(0, 1), 0))
+    return _parts(_lookup(_FLOAT4, 12, b.nibbles(1)), fn.take(powers, b.bytes(0, 1), 0))
 
 
 FORMATS = {
@@ -200,16 +196,14 @@ FORMATS = {
     "q8_1": BlockFormat(32, 36, 8, 128, lambda b: _parts(b.bytes(4, 32) ^ 128, b.number(0))),
     "q2_k": BlockFormat(256, 84, 2, 0, _q2_k),
     "q3_k": BlockFormat(256, 110, 3, 4, _q3_k),
-    "q4_k": BlockFormat(
-        256, 144, 4, 0, lambda b: _with_six_bit_scales(b, b.fields(16, 128, 4, 32))
-    ),
+    "q4_k": BlockFormat(256, 144, 4, 0, lambda b: _six_bit_scales(b, b.fields(16, 128, 4, 32))),
     "q5_k": BlockFormat(256, 176, 5, 0, _q5_k),
     "q6_k": BlockFormat(256, 210, 6, 32, _q6_k),
     "q8_k": BlockFormat(
         256, 292, 8, 128, lambda b: _parts(b.bytes(4, 256) ^ 128, b.number(0, FLOAT32))
     ),
     "iq4_nl": BlockFormat(
-        32, 18, 8, 128, lambda b: _parts(_looked_up(_NONLINEAR, 128, b.nibbles(2)), b.number(0))
+        32, 18, 8, 128, lambda b: _parts(_lookup(_NONLINEAR, 128, b.nibbles(2)), b.number(0))
     ),
     "iq4_xs": BlockFormat(256, 136, 8, 128, _iq4_xs),
     "tq2_0": BlockFormat(256, 66, 2, 1, lambda b: _parts(b.fields(0, 64, 2, 32), b.number(64))),

@@ -49,9 +49,7 @@ def gru(
     candidate: Activation = fn.tanh,
 ) -> list[Tensor]:
     """A GRU. `order` lists the gates in the weights: reset r, update z, and always last, new n.
-
-    With `reset_first`, the reset gate applies to the state before its product, not after.
-    """
+    With `reset_first`, the reset gate applies to the state before its product, not after."""
     weights, bias, units = layer.hidden_weights, layer.hidden_bias, hidden.shape[-1]
 
     def product(state: Tensor, first: int, gates: int) -> Tensor:

@@ -54,10 +54,8 @@ def neighbours(filter: Filter, past: Tensor) -> dict[int, Tensor]:
 
 @dataclass(frozen=True)
 class Scale:
-    """How an axis is resized: to `length` elements, by the exact factor `up / down`.
-
-    The length is rounded, so the factor cannot be recovered from it.
-    """
+    """How an axis is resized: to `length` elements, by the exact factor `up / down`. The length is
+    rounded, so the factor cannot be recovered from it."""
 
     length: Dim
     up: Dim
@@ -132,10 +130,8 @@ def nearest(x: Tensor, axis: int, grid: Grid, rounding: Rounding) -> Tensor:
 def interpolate(
     x: Tensor, axis: int, grid: Grid, filter: Filter, inside_only: bool = False
 ) -> Tensor:
-    """Filter `x` at the points of `grid`. Taps outside the axis read its edge.
-
-    With `inside_only` they are dropped instead, and the other weights are normalised.
-    """
+    """Filter `x` at the points of `grid`. Taps outside the axis read its edge. With `inside_only`
+    they are dropped instead, and the other weights are normalised."""
     points = fn.iota(x.graph, grid.length) * grid.step + grid.offset
     past = fn.modulo(points, points.like(grid.unit))
     weights = neighbours(filter, past.astype(x.dtype) / grid.unit)
@@ -166,10 +162,8 @@ def interpolate_at(
     inside_only: bool = False,
     antialias: Scale | None = None,
 ) -> Tensor:
-    """`interpolate` at an arbitrary vector of points, by gathers instead of views.
-
-    If `antialias` shrinks the axis, the filter is widened by the same factor.
-    """
+    """`interpolate` at an arbitrary vector of points, by gathers instead of views. If `antialias`
+    shrinks the axis, the filter is widened by the same factor."""
     up, down = (antialias.up, antialias.down) if antialias else (1, 1)
     down = dims.maximum(up, down)
     radius = dims.ceildiv(len(filter) * down, dims.maximum(up, 1))

@@ -1,6 +1,5 @@
 """Sliding windows over channels-first tensors: unfold and fold, convolution, and pooling."""
 
-import dataclasses
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -46,14 +45,14 @@ class WindowAxis:
             before = (total + int(auto_pad == "SAME_LOWER")) // 2
             # A symbolic size gets surplus padding that no window reaches: `count` is then simpler.
             after = total - before if isinstance(total, int) else self.reach - before
-            return dataclasses.replace(self, before=before, after=after)
+            return replace(self, before=before, after=after)
         if not ceil_mode or auto_pad == "VALID":
             return self
         # The last window may overhang the padding, but must not start in it.
         short = (self.reach + 1 - self.size - self.before - self.after) % self.stride
         after = self.after + (short if isinstance(short, int) else self.stride - 1)
         after = dims.maximum(dims.minimum(after, self.reach), self.after)
-        return dataclasses.replace(self, after=after)
+        return replace(self, after=after)
 
 
 def spatial_axes(
@@ -181,10 +180,8 @@ def _join_phases(
 def _phases(
     x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int, phases: list[range]
 ) -> Tensor:
-    """Compute phases that have equally many taps, by one convolution.
-
-    The result is `[batch, pixels, phases, pixels, phases, ..., filters]`.
-    """
+    """Compute phases that have equally many taps, by one convolution. The result is `[batch,
+    pixels, phases, pixels, phases, ..., filters]`."""
     rank, counts, depth = len(axes), list(map(len, phases)), w.shape[0] // groups
     window = [len(range(some[0], a.window, a.stride)) for a, some in zip(axes, phases)]
     reaches = [(a.window - 1) // a.stride * a.dilation for a in axes]
@@ -243,9 +240,7 @@ def average_pool(
     total = pool(x.astype(widened(x.dtype)), "sum", axes)
     if count_include_pad:  # The padding counts, but what `ceil_mode` adds beyond it does not.
         counted = [
-            dataclasses.replace(
-                a, size=a.before + a.size + a.after, before=0, after=b.after - a.after
-            )
+            replace(a, size=a.before + a.size + a.after, before=0, after=b.after - a.after)
             for a, b in zip((axis.padded(auto_pad) for axis in given), axes)
         ]
     if all(axis.before == axis.after == 0 for axis in counted):
@@ -289,9 +284,7 @@ def adaptive_max_pool(x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]
 
 def _bins(x: Tensor, axis: int, count: Dim) -> tuple[Tensor, Tensor]:
     """Cover an axis with `count` bins. Returns each bin's positions, and a mask of the valid ones.
-
-    Bins differ in length, so a short one is filled up by repeating its last position.
-    """
+    Bins differ in length, so a short one is filled up by repeating its last position."""
     size, number = x.shape[axis], fn.iota(x.graph, count).unsqueeze(1)
     start, last = number * size / count, ((number + 1) * size - 1) / count
     places = start + fn.iota(x.graph, dims.ceildiv(size - 1, dims.maximum(count, 1)) + 1)

@@ -37,10 +37,8 @@ Feed: TypeAlias = Callable[[list[Any]], torch.Tensor]
 
 
 class ImportedAten(NamedTuple):
-    """A `tj` graph, and a feed for each of its inputs.
-
-    Each output has its axes in `storage_order`. A complex one has a last axis for its two parts.
-    """
+    """A `tj` graph, and a feed for each of its inputs. Each output has its axes in `storage_order`.
+    A complex one has a last axis for its two parts."""
 
     graph: Graph
     feeds: list[Feed]
@@ -49,18 +47,15 @@ class ImportedAten(NamedTuple):
 def import_aten(
     module: fx.GraphModule, constants: Mapping[int, torch.Tensor], draws_seed: bool
 ) -> ImportedAten:
-    """Import `module`, with the arguments that are numbered in `constants` compiled in.
-
-    With `draws_seed`, each call takes the seed of its random ops from torch's generator.
-    """
+    """Import `module`, with the arguments that are numbered in `constants` compiled in. With
+    `draws_seed`, each call takes the seed of its random ops from torch's generator."""
     importer = _AotImporter(module)
     tracer, graph = importer.tracer, importer.graph
     results = tracer.run(module, *importer.arguments(constants))
     tracer.check_support()
     nodes: Any = module.graph.output_node().args[0]
-    graph.set_outputs(
-        [(n.name, _as_output(graph, x, n.meta["val"])) for n, x in zip(nodes, results)]
-    )
+    outputs = [(n.name, _as_output(graph, x, n.meta["val"])) for n, x in zip(nodes, results)]
+    graph.set_outputs(outputs)
     if draws_seed and (seeds := [x for x in graph.tensors() if isinstance(x.op, ops.Seed)]):
         drawn = graph.add_input("seed", TensorType((), INT64))
         importer.feeds.append(lambda _: torch.randint(1 << 62, (), device="cpu"))
@@ -102,10 +97,9 @@ class _AotImporter:
     def __init__(self, module: fx.GraphModule) -> None:
         self.graph, self.nodes = Graph(), module.graph.find_nodes(op="placeholder")
         self.examples = {node: node.meta.get("val") for node in self.nodes}
-        shape_env = getattr(
-            torch._guards.detect_fake_mode([*self.examples.values()]), "shape_env", 0
-        )
-        self.sizes = SymbolicSizes(self.graph, shape_env.var_to_range if shape_env else {})  # type: ignore[union-attr]
+        mode: Any = torch._guards.detect_fake_mode([*self.examples.values()])
+        ranges = mode.shape_env.var_to_range if mode and mode.shape_env else {}
+        self.sizes = SymbolicSizes(self.graph, ranges)
         self.tracer = FxTracer(self.sizes)
         self.feeds: list[Feed] = []
         self.types: dict[str, TensorType] = {}
@@ -163,9 +157,8 @@ class _AotImporter:
         if node in self.addressed:
             size, start = (self.graph.symbol(f"{node.name}_{part}") for part in ("size", "start"))
             self._declare(node.name, (size, *parts), dtype, lambda a: _real(_storage(pick(a))))
-            self._declare(
-                f"{node.name}.start", (start, *shape, 0), INT64, lambda a: _geometry(pick(a))
-            )
+            geometry = start, *shape, 0
+            self._declare(f"{node.name}.start", geometry, INT64, lambda a: _geometry(pick(a)))
         elif (order := storage_order(example)) != sorted(order) or parts or example.is_neg():
             stored = [*(shape[axis] for axis in order), *parts]
             self._declare(node.name, stored, dtype, lambda a: _real(pick(a).permute(order)))

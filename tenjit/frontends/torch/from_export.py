@@ -25,7 +25,7 @@ from tenjit.dialect.types import BOOL, INT64
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.registry import DEFINITIONS, OVERRIDES
 from tenjit.frontends.torch.tracer import FxTracer, definition_of
-from tenjit.frontends.torch.values import SymbolicSizes, constant, element_type
+from tenjit.frontends.torch.values import AxisLabels, SymbolicSizes, constant, element_type
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _PYTHON_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
@@ -58,12 +58,14 @@ class ImportedProgram:
 
 
 def import_program(
-    program: ExportedProgram,
-    labels: Mapping[str, Mapping[int, str]] = _NOTHING,
-    pinned: Mapping[str, int] = _NOTHING,
+    program: ExportedProgram, labels: AxisLabels = _NOTHING, pinned: Mapping[str, int] = _NOTHING
 ) -> ImportedProgram:
-    """`labels` names symbolic axes, by placeholder and axis. `pinned` fixes some labels' sizes."""
-    return _ExportImporter(decompose(program), labels, pinned).run()
+    importer = _ExportImporter(decompose(program))
+    tracer, arguments = FxTracer(importer.sizes), importer.arguments(labels, pinned)
+    importer.sizes.require_ranges()
+    results = tracer.run(importer.program.graph_module, *arguments)
+    tracer.check_support()
+    return importer.finish(results)
 
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
@@ -73,33 +75,19 @@ def user_inputs(program: ExportedProgram) -> list[fx.Node]:
 
 
 class _ExportImporter:
-    def __init__(
-        self,
-        program: ExportedProgram,
-        labels: Mapping[str, Mapping[int, str]],
-        pinned: Mapping[str, int],
-    ) -> None:
-        self.program, self.labels, self.pinned = program, labels, pinned
-        self.graph = Graph()
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program, self.graph = program, Graph()
         self.sizes = SymbolicSizes(self.graph, program.range_constraints)
         #: The source of each graph input, by the name that the signature has for it.
         self.inputs: dict[str, int | str] = {}
         self.buffers: dict[str, torch.Tensor] = {}
 
-    def run(self) -> ImportedProgram:
-        tracer = FxTracer(self.sizes)
-        arguments = self.arguments()
-        self.sizes.require_ranges()
-        results = tracer.run(self.program.graph_module, *arguments)
-        tracer.check_support()
-        return self.finish(results)
-
-    def arguments(self) -> list[Any]:
+    def arguments(self, labels: AxisLabels, pinned: Mapping[str, int]) -> list[Any]:
         """A value for each placeholder. The user's inputs come first in the graph."""
         signature, state = self.program.graph_signature, self.program.state_dict
         nodes = self.program.graph.find_nodes(op="placeholder")
         specs = dict(zip(nodes, signature.input_specs))
-        values = self.declare(user_inputs(self.program))
+        values = self.declare(user_inputs(self.program), labels, pinned)
         changed = {spec.target for spec in signature.output_specs}
         for node, spec in specs.items():
             if node in values or not (node.users or spec.target in changed):
@@ -115,11 +103,13 @@ class _ExportImporter:
                 values[node] = constant(self.graph, tensor)
         return [values.get(node) for node in nodes]
 
-    def declare(self, leaves: list[fx.Node]) -> dict[fx.Node, Any]:
+    def declare(
+        self, leaves: list[fx.Node], labels: AxisLabels, pinned: Mapping[str, int]
+    ) -> dict[fx.Node, Any]:
         """Add a graph input for each of the user's inputs that is a tensor or a symbolic int."""
         values: dict[fx.Node, Any] = {node: node.meta.get("val") for node in leaves}
         tensors = {node: v for node, v in values.items() if isinstance(v, torch.Tensor)}
-        shapes = self.sizes.input_shapes(tensors, self.labels, self.pinned)
+        shapes = self.sizes.input_shapes(tensors, labels, pinned)
         for number, node in enumerate(leaves):
             if node in tensors:
                 type = TensorType(tuple(shapes[node]), element_type(tensors[node].dtype))

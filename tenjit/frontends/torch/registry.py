@@ -157,9 +157,8 @@ def overloads(names: str) -> Iterator[OpOverload]:
     for name in names.split():
         namespace, _, name = name.rpartition("::")
         packet, _, overload = name.partition(".")
-        yield getattr(
-            getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default"
-        )
+        library = getattr(torch.ops, namespace or "aten")
+        yield getattr(getattr(library, packet), overload or "default")
 
 
 def aten(

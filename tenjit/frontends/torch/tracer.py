@@ -33,10 +33,8 @@ class _Incomplete(Exception):
 
 
 class FxTracer:
-    """Translates FX graphs into `sizes.graph`.
-
-    It continues past an unsupported op with a dummy result, so that one error can list them all.
-    """
+    """Translates FX graphs into `sizes.graph`. It continues past an unsupported op with a dummy
+    result, so that one error can list them all."""
 
     def __init__(self, sizes: SymbolicSizes) -> None:
         self.graph, self.sizes = sizes.graph, sizes
@@ -157,11 +155,8 @@ _TYPE_AGNOSTIC |= {aten._assert_tensor_metadata.default}
 
 
 def definition_of(node: fx.Node) -> Callable[..., Any] | None:
-    """The definition that translates `node`, if there is one.
-
-    An element-wise op in place gets the definition of its functional variant, provided that nothing
-    else can see the tensor change.
-    """
+    """The definition that translates `node`, if there is one. An element-wise op in place gets the
+    definition of its functional variant, provided that nothing else can see the tensor change."""
     op: Any = node.target
     if has_complex(node) and op not in _TYPE_AGNOSTIC:
         return OF_COMPLEX.get(op)

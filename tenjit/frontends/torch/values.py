@@ -5,7 +5,7 @@ A symbolic size is a SymPy expression in PyTorch, and a `Dim` here.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import sympy
@@ -16,6 +16,9 @@ from tenjit.dialect import Graph, Tensor, control, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BFLOAT16, DTYPES, INT64, Array, DType
 from tenjit.errors import Error, UnsupportedError
+
+#: The names of symbolic axes, by placeholder and axis.
+AxisLabels: TypeAlias = Mapping[str, Mapping[int, str]]
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
@@ -124,10 +127,8 @@ class SymbolicSizes:
             self.symbols[size] = value
 
     def bind(self, scalar: Tensor, size: sympy.Expr, role: str) -> Dim:
-        """Read an integer tensor of one element as a data-dependent `Dim`.
-
-        `size` is PyTorch's symbol for the value, and `role` describes it in error messages.
-        """
+        """Read an integer tensor of one element as a data-dependent `Dim`. `size` is PyTorch's
+        symbol for the value, and `role` describes it in error messages."""
         scalar = scalar.astype(INT64).reshape((1,))
         if size in self.ranges and self.ranges[size].lower >= 0:
             return control.bind_sizes(scalar, f"{role} must not be negative")[0]
@@ -137,17 +138,10 @@ class SymbolicSizes:
         return value
 
     def input_shapes(
-        self,
-        tensors: Mapping[fx.Node, torch.Tensor],
-        labels: Mapping[str, Mapping[int, str]],
-        pinned: Mapping[str, int],
+        self, tensors: Mapping[fx.Node, torch.Tensor], labels: AxisLabels, pinned: Mapping[str, int]
     ) -> dict[fx.Node, list[Dim]]:
-        """The shape to declare for each input tensor.
-
-        A graph's inputs have only plain symbols, so a size such as `2*n` gets a symbol of its own.
-        `labels` names symbolic axes, by placeholder and axis. `pinned` gives some labels a fixed
-        size.
-        """
+        """The shape to declare for each input tensor. `pinned` gives some labels a fixed size. A
+        graph's inputs have only plain symbols, so a size such as `2*n` gets one of its own."""
         axes = [
             (expression(size), labels.get(node.name, {}).get(axis), f"{node.name}_{axis}")
             for node, example in tensors.items()
@@ -191,11 +185,8 @@ class SymbolicSizes:
             if not size.is_Symbol or (value := self.find(size)) is None:
                 continue
             message = f"the program was exported for {value} at"
-            if bounds.lower > 2:
-                self.graph.require_at_most(
-                    int(bounds.lower), value, f"{message} least {bounds.lower}"
-                )
-            if bounds.upper < _LIMIT:
-                self.graph.require_at_most(
-                    value, int(bounds.upper), f"{message} most {bounds.upper}"
-                )
+            least, most = bounds.lower, bounds.upper
+            if least > 2:
+                self.graph.require_at_most(int(least), value, f"{message} least {least}")
+            if most < _LIMIT:
+                self.graph.require_at_most(value, int(most), f"{message} most {most}")

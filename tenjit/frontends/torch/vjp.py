@@ -21,10 +21,8 @@ def vjp(
     primals: Sequence[Tensor],
     cotangents: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The gradients of `primals`, given the gradients `cotangents` of `function`'s results.
-
-    They are computed and returned in float32 at least.
-    """
+    """The gradients of `primals`, given the gradients `cotangents` of `function`'s results. They
+    are computed and returned in float32 at least."""
     wide = [x.astype(widened(x.dtype)) for x in primals]
     # Views of views are composed, which would bypass an input that is a view. So each is a copy.
     inputs = [x.graph.emit(ops.Copy(), x) for x in wide]

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -24,7 +24,6 @@ from tenjit.frontends.torch.values import Complex
 
 
 def _parts(value: Any) -> tuple[Any, Any]:
-    """The real and the imaginary part of a tensor or a number, which may be real."""
     if isinstance(value, Complex | complex):
         return value.real, value.imag
     return value, value.like(0).broadcast_to(value.shape) if isinstance(value, Tensor) else 0
@@ -35,10 +34,8 @@ def _joined(real: Any, imag: Any) -> Any:
 
 
 def _multilinear(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Define an op that is linear in each complex operand, by multiplying out.
-
-    There is one term for each choice of a part, real or imaginary, of every complex operand.
-    """
+    """Define an op that is linear in each complex operand, by multiplying out. There is one term
+    for each choice of a part, real or imaginary, of every complex operand."""
     count = sum(isinstance(leaf, Complex | complex) for leaf in pytree.tree_leaves(args))
     if not count or not node.example.is_complex():
         raise UnsupportedError("it cannot also convert to or from complex numbers")
@@ -57,10 +54,8 @@ def _multilinear(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 
 
 def _by_parts(*places: int) -> Callable[..., Any]:
-    """Define an op by running it on the real parts, and again on the imaginary parts.
-
-    The arguments at `places` are the ones that hold elements. They may be real.
-    """
+    """Define an op by running it on the real parts, and again on the imaginary parts. The arguments
+    at `places` are the ones that hold elements. They may be real."""
 
     def definition(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def side(number: int) -> Any:
@@ -98,8 +93,7 @@ for _names, _rule in _RULES.items():
     OF_COMPLEX.update(dict.fromkeys(overloads(_names), _rule))
 
 
-def _complex(names: str) -> Callable[[Callable[..., Any]], Any]:
-    return aten(names, table=OF_COMPLEX)
+_complex = partial(aten, table=OF_COMPLEX)
 
 
 @_complex("view_as_real")
@@ -153,7 +147,6 @@ def divide(x: Any, y: Any, *, node: Node) -> Complex:
 
 
 def _along(x: Tensor, axes: Ints, transform: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply a one-dimensional `transform` along each of `axes`."""
     for axis in axes:
         x = transform(x.move_axis(axis, -2)).move_axis(-2, axis)
     return x

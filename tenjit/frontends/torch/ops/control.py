@@ -28,14 +28,8 @@ Subgraph: TypeAlias = Callable[..., Any]
 higher_order = torch.ops.higher_order
 
 python(higher_order.wrap_with_set_grad_enabled)(lambda enabled, body, *operands: body(*operands))
-
-
-@python(higher_order.wrap_with_autocast)
-def autocast(
-    device: str, dtype: Any, enabled: bool, cache: Any, body: Subgraph, *operands: Any
-) -> Any:
-    """Just the body. If autocast is enabled, decomposition has already made the casts explicit."""
-    return body(*operands)
+# If autocast is enabled, decomposition has already made the casts explicit.
+python(higher_order.wrap_with_autocast)(lambda device, dtype, on, cache, body, *xs: body(*xs))
 
 
 def _tensors(values: Sequence[Scalar], node: Node) -> list[Tensor]:
@@ -67,10 +61,8 @@ def cond(
 def while_loop(
     test: Subgraph, body: Subgraph, first: Any, others: Any, *, node: Node
 ) -> Sequence[Scalar]:
-    """A loop that returns its last values, or in autograd's variant a stack of them.
-
-    The stack has the values after each iteration, or the initial ones if the loop never runs.
-    """
+    """A loop that returns its last values, or in autograd's variant a stack of them. The stack has
+    the values after each iteration, or the initial ones if the loop never runs."""
     stacks = node.source.target is while_loop_stack_output_op
 
     def continues(values: Sequence[Scalar]) -> Tensor:
@@ -81,9 +73,8 @@ def while_loop(
         following = _tensors(values, node)
         return control.Iteration(following, following * stacks, continues(values))
 
-    last, stacked = control.loop(
-        iteration, start := _tensors(first, node), condition=continues(first)
-    )
+    start = _tensors(first, node)
+    last, stacked = control.loop(iteration, start, condition=continues(first))
     if not stacks:
         return _restored(last, first, node)
     joined = [fn.concat([x.unsqueeze(0), rows], 0) for x, rows in zip(start, stacked)]
@@ -117,11 +108,7 @@ def getitem(results: Any, number: int, *, node: Node) -> Any:
 
 aten("sym_size.int")(lambda x, dim: x.shape[dim])
 aten("sym_numel")(lambda x: x.size)
-
-
-@aten("sym_stride.int sym_storage_offset")
-def layout(*, node: Node) -> Dim:
-    return node.sizes.dim(node.example)
+aten("sym_stride.int sym_storage_offset")(lambda *, node: node.sizes.dim(node.example))
 
 
 @aten("item _local_scalar_dense")
@@ -210,9 +197,8 @@ def arithmetic(*operands: Any, node: Node) -> Scalar:
         return result
     if on_tensors is None or (node.source.target is builtins.round and len(operands) > 1):
         raise UnsupportedError("it does not apply to these numbers")
-    value = on_tensors(
-        *(node.tensor(operand, INT64 if all_ints else FLOAT64) for operand in operands)
-    )
+    dtype = INT64 if all_ints else FLOAT64
+    value = on_tensors(*(node.tensor(operand, dtype) for operand in operands))
     return value if is_float else item(value, node=node)
 
 

@@ -35,10 +35,8 @@ aten("new_ones")(lambda _, shape, *, node: full(shape, 1, node=node))
 
 
 def absent_gradient(shape: list[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """The zeros that replace a missing gradient in a backward graph.
-
-    `shape` has None for a symbolic size, so the definition reads the node's metadata instead.
-    """
+    """The zeros that replace a missing gradient in a backward graph. `shape` has None for a
+    symbolic size, so the definition reads the node's metadata instead."""
     return torch.zeros(shape, dtype=dtype, device=device)
 
 

@@ -1,6 +1,7 @@
 """Element-wise arithmetic, comparisons and logic."""
 
 import operator
+from functools import partial
 from typing import Any
 
 from tenjit.dialect import Tensor, elementwise, ops
@@ -58,9 +59,8 @@ _BINARY: dict[str, Body] = {
     "fmin": lambda x, y: fn.where(fn.isnan(y) | (x < y), x, y),
     "floor_divide floor_divide.Scalar": lambda x, y: arithmetic.floor_divide(x, _divisor(x, y)),
     "fmod.Tensor fmod.Scalar": lambda x, y: fn.rem(x, _divisor(x, y)),
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": lambda x, y: fn.modulo(
-        x, _divisor(x, y)
-    ),
+    "remainder.Tensor remainder.Scalar": lambda x, y: fn.modulo(x, _divisor(x, y)),
+    "remainder.Scalar_Tensor": lambda x, y: fn.modulo(x, _divisor(x, y)),
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": _shift_left,
     "bitwise_left_shift.Scalar_Tensor __lshift__.Tensor __lshift__.Scalar": _shift_left,
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": _shift_right,
@@ -89,23 +89,18 @@ def round_to(x: Tensor, *, decimals: int) -> Tensor:
     return elementwise(ops.Round(), x * power) / power
 
 
-def _comparison(compare: Body) -> Body:
-    def definition(x: Scalar, y: Scalar, *, node: Node) -> Tensor:
-        dtype = node.promoted()
-        return compare(node.tensor(x, dtype), node.tensor(y, dtype))
-
-    return definition
+def _compare(compare: Body, x: Scalar, y: Scalar, *, node: Node) -> Tensor:
+    dtype = node.promoted()
+    return compare(node.tensor(x, dtype), node.tensor(y, dtype))
 
 
 for _name, _function in COMPARISONS.items():
-    aten(f"{_name}.Tensor {_name}.Scalar")(_comparison(_function))
+    aten(f"{_name}.Tensor {_name}.Scalar")(partial(_compare, _function))
 
 
 def _operands(node: Node, *values: Scalar) -> list[Tensor]:
-    """The operands in the result's type if they all have it, and otherwise widened.
-
-    A single operation on halves rounds only once, so widening those would gain nothing.
-    """
+    """The operands in the result's type if they all have it, and otherwise widened. A single
+    operation on halves rounds only once, so widening those would gain nothing."""
     alike = all(isinstance(value, Tensor) and value.dtype == node.dtype for value in values)
     return [node.tensor(value) if alike else node.wide(value) for value in values]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -121,49 +122,33 @@ def scatter(
     return _put(x, places, values.broadcast_to(indices.shape), reduce)
 
 
-@aten("scatter_add")
-def scatter_add(x: Tensor, dim: int, indices: Tensor, source: Tensor, *, node: Node) -> Tensor:
-    return scatter(x, dim, indices, source, reduce="sum", node=node)
+aten("scatter_add")(partial(scatter, reduce="sum"))
 
 
 @aten("scatter_reduce.two")
 def scatter_reduce(
-    x: Tensor,
-    dim: int,
-    indices: Tensor,
-    source: Tensor,
-    reduce: str,
-    *,
-    include_self: bool,
-    node: Node,
+    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool, node: Node
 ) -> Tensor:
     if not include_self:
         neutral = ops.Reduce(_REDUCTIONS[reduce], ()).neutral(x.dtype)
-        x = scatter(x, dim, indices, neutral, node=node)
-    total = scatter(x, dim, indices, source, reduce=reduce, node=node)
+        x = scatter(x, dim, index, neutral, node=node)
+    total = scatter(x, dim, index, src, reduce=reduce, node=node)
     if reduce != "mean":
         return total
     counts = fn.full(x.graph, x.shape, include_self, INT64)
-    counts = fn.maximum(scatter(counts, dim, indices, 1, reduce="sum", node=node), 1)
+    counts = fn.maximum(scatter(counts, dim, index, 1, reduce="sum", node=node), 1)
     counts = counts.astype(x.dtype)
     return total / counts if x.dtype in FLOATS else floor_divide(total, counts)
 
 
 @aten("index_reduce")
 def index_reduce(
-    x: Tensor,
-    dim: int,
-    indices: Tensor,
-    source: Tensor,
-    reduce: str,
-    *,
-    include_self: bool,
-    node: Node,
+    x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool, node: Node
 ) -> Tensor:
-    source = with_an_axis(source)
-    others = set(range(source.rank)) - {shapes.axis(dim, source.rank)}
-    indices = with_an_axis(indices).unsqueeze(*others).broadcast_to(source.shape)
-    return scatter_reduce(x, dim, indices, source, reduce, include_self=include_self, node=node)
+    src = with_an_axis(src)
+    others = set(range(src.rank)) - {shapes.axis(dim, src.rank)}
+    index = with_an_axis(index).unsqueeze(*others).broadcast_to(src.shape)
+    return scatter_reduce(x, dim, index, src, reduce, include_self=include_self, node=node)
 
 
 def _put_slices(x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str | None) -> Tensor:
@@ -228,11 +213,8 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int, first: int, second:
 
 @aten("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """Each selected element takes the next element of `source`.
-
-    A running count of the mask indexes `source`. The other elements read a padding element in
-    front.
-    """
+    """Each selected element takes the next element of `source`. A running count of the mask indexes
+    `source`. The other elements read a padding element in front."""
     shape = shapes.broadcast(x.graph, x.shape, mask.shape)
     chosen = mask.broadcast_to(shape).reshape([dims.product(shape)])
     places = fn.where(chosen, fn.scan(chosen.astype(INT64), "sum", 0), 0)
@@ -295,10 +277,8 @@ def embedding_bag(
     *,
     node: Node,
 ) -> list[Any]:
-    """The sum, mean or maximum (`mode` 0, 1 or 2) of the rows in each bag.
-
-    Rows that belong to no bag go to an extra one at the end, which is dropped.
-    """
+    """The sum, mean or maximum (`mode` 0, 1 or 2) of the rows in each bag. Rows that belong to no
+    bag go to an extra one at the end, which is dropped."""
     bounds = fn.pad(offsets.astype(INT64), [0], [1], indices.shape[0])
     ascends = bounds.slice(0, 1, None) >= bounds.slice(0, None, -1)
     is_valid = ascends & bounds.narrow(0, 0, 1).equal(0)
@@ -308,9 +288,8 @@ def embedding_bag(
     bags = sorting.searchsorted(offsets.astype(INT64), fn.positions(indices, 0), right=True) - 1
     if padding_index is not None and padding_index >= 0:
         bags = fn.where(indices.equal(padding_index), count, bags)
-    start = fn.full(
-        table.graph, [count + 1, rows.shape[1]], -math.inf if mode == 2 else 0, rows.dtype
-    )
+    neutral = -math.inf if mode == 2 else 0
+    start = fn.full(table.graph, [count + 1, rows.shape[1]], neutral, rows.dtype)
     y = _put(start, [bags], rows, "amax" if mode == 2 else "sum")
     max_indices = None
     if mode == 2 and node.uses(3):  # The index that each maximum comes from; -1 in an empty bag.

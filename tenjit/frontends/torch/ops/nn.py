@@ -13,7 +13,6 @@ from torch._decomp import decompositions
 
 from tenjit.dialect import Tensor, dims, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
 from tenjit.frontends.decompositions import nn
 from tenjit.frontends.torch.ops.views import with_an_axis
@@ -133,18 +132,8 @@ def group_norm(x: Tensor, groups: int, scale: Any, bias: Any, epsilon: float) ->
 
 
 @aten("native_group_norm")
-def native_group_norm(
-    x: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    batch: Dim,
-    channels: Dim,
-    plane: Dim,
-    groups: int,
-    epsilon: float,
-    *,
-    node: Node,
-) -> list[Tensor]:
+def native_group_norm(x: Tensor, scale: Any, bias: Any, *rest: Any, node: Node) -> list[Tensor]:
+    batch, _channels, _plane, groups, epsilon = rest
     statistics = _statistics(nn.in_groups(x, groups), range(2, x.rank + 1), epsilon, node)
     y = group_norm(x, groups, scale, bias, epsilon)
     return [y, *(value.reshape([batch, groups]) for value in statistics)]
@@ -178,17 +167,9 @@ def batch_norm_no_stats(
 
 
 @aten("_native_batch_norm_legit_functional")
-def batch_norm_functional(
-    x: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    training: bool,
-    momentum: float,
-    epsilon: float,
-) -> list[Tensor]:
+def batch_norm_functional(x: Tensor, scale: Any, bias: Any, *rest: Any) -> list[Tensor]:
     """Batch normalisation that returns the new running statistics as its last two results."""
+    mean, variance, training, momentum, epsilon = rest
     if not training:
         return [*batch_norm_no_training(x, scale, bias, mean, variance, 0, epsilon), mean, variance]
     axes = [0, *range(2, x.rank)]

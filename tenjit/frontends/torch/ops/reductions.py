@@ -1,7 +1,7 @@
 """Reductions, scans, norms and distances, sorting and histograms."""
 
 import math
-from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from tenjit.dialect import Tensor, dims, ops, shapes, sorting
@@ -28,68 +28,55 @@ def _bools_as_ints(x: Tensor) -> Tensor:
     return x.astype(INT64) if x.dtype == BOOL else x
 
 
-def _sum_or_product(kind: ops.Kind) -> Callable[..., Tensor]:
-    def definition(x: Tensor, axes: Axes = None, keepdim: bool = False, *, node: Node) -> Tensor:
-        return fn.reduce(_bools_as_ints(node.tensor(x)), kind, _axes(x, axes), keepdim)
-
-    return definition
-
-
-def _extreme(kind: ops.Kind) -> Callable[..., Tensor]:
-    def definition(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-        for axis in _axes(x, axes):
-            x.graph.require_at_most(1, x.shape[axis], f"cannot find the {kind} of no elements")
-        return fn.reduce(x, kind, _axes(x, axes), keepdim)
-
-    return definition
+def _sum_or_product(
+    kind: ops.Kind, x: Tensor, axes: Axes = None, keepdim: bool = False, *, node: Node
+) -> Tensor:
+    return fn.reduce(_bools_as_ints(node.tensor(x)), kind, _axes(x, axes), keepdim)
 
 
-def _any_or_all(kind: ops.Kind) -> Callable[..., Tensor]:
-    def definition(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-        return fn.reduce(x.astype(BOOL), kind, () if axes == [] else _axes(x, axes), keepdim)
-
-    return definition
-
-
-def _arg_extreme(kind: ops.Kind) -> Callable[..., Tensor]:
-    def definition(x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-        rows = x.reshape([x.size]) if dim is None or not x.rank else x
-        found = fn.arg_extreme(rows, kind, dim or 0)
-        return found.unsqueeze(*_axes(x, dim)) if keepdim else found
-
-    return definition
+def _extreme(kind: ops.Kind, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    for axis in _axes(x, axes):
+        x.graph.require_at_most(1, x.shape[axis], f"cannot find the {kind} of no elements")
+    return fn.reduce(x, kind, _axes(x, axes), keepdim)
 
 
-def _extreme_with_index(kind: ops.Kind) -> Callable[..., list[Tensor]]:
-    return lambda x, dim, keepdim: [f(kind)(x, dim, keepdim) for f in (_extreme, _arg_extreme)]
+def _any_or_all(kind: ops.Kind, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+    return fn.reduce(x.astype(BOOL), kind, () if axes == [] else _axes(x, axes), keepdim)
 
 
-def _scan(kind: ops.Kind) -> Callable[..., Tensor]:
-    return lambda x, dim, *, node: fn.scan(with_an_axis(_bools_as_ints(node.tensor(x))), kind, dim)
+def _arg_extreme(kind: ops.Kind, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    rows = x.reshape([x.size]) if dim is None or not x.rank else x
+    found = fn.arg_extreme(rows, kind, dim or 0)
+    return found.unsqueeze(*_axes(x, dim)) if keepdim else found
 
 
-def _scan_extreme(kind: ops.Kind) -> Callable[..., list[Tensor]]:
-    def definition(x: Tensor, dim: int) -> list[Tensor]:
-        x = with_an_axis(x)
-        best = fn.scan(x, kind, dim)
-        places = fn.where(x.equal(best) | fn.isnan(x), fn.positions(x, dim), 0)
-        return [best, fn.scan(places, "max", dim)]
-
-    return definition
+def _extreme_with_index(kind: ops.Kind, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    return [_extreme(kind, x, dim, keepdim), _arg_extreme(kind, x, dim, keepdim)]
 
 
-aten("sum sum.dim_IntList")(_sum_or_product("sum"))
-aten("prod prod.dim_int")(_sum_or_product("prod"))
-aten("any any.dim any.dims _is_any_true")(_any_or_all("max"))
-aten("all all.dim all.dims _is_all_true")(_any_or_all("min"))
-aten("cumsum")(_scan("sum"))
-aten("cumprod")(_scan("prod"))
+def _scan(kind: ops.Kind, x: Tensor, dim: int, *, node: Node) -> Tensor:
+    return fn.scan(with_an_axis(_bools_as_ints(node.tensor(x))), kind, dim)
+
+
+def _scan_extreme(kind: ops.Kind, x: Tensor, dim: int) -> list[Tensor]:
+    x = with_an_axis(x)
+    best = fn.scan(x, kind, dim)
+    places = fn.where(x.equal(best) | fn.isnan(x), fn.positions(x, dim), 0)
+    return [best, fn.scan(places, "max", dim)]
+
+
+aten("sum sum.dim_IntList")(partial(_sum_or_product, "sum"))
+aten("prod prod.dim_int")(partial(_sum_or_product, "prod"))
+aten("any any.dim any.dims _is_any_true")(partial(_any_or_all, "max"))
+aten("all all.dim all.dims _is_all_true")(partial(_any_or_all, "min"))
+aten("cumsum")(partial(_scan, "sum"))
+aten("cumprod")(partial(_scan, "prod"))
 _kind: ops.Kind
 for _kind in ("max", "min"):
-    aten(f"{_kind} a{_kind}")(_extreme(_kind))
-    aten(f"arg{_kind}")(_arg_extreme(_kind))
-    aten(f"{_kind}.dim")(_extreme_with_index(_kind))
-    aten(f"cum{_kind}")(_scan_extreme(_kind))
+    aten(f"{_kind} a{_kind}")(partial(_extreme, _kind))
+    aten(f"arg{_kind}")(partial(_arg_extreme, _kind))
+    aten(f"{_kind}.dim")(partial(_extreme_with_index, _kind))
+    aten(f"cum{_kind}")(partial(_scan_extreme, _kind))
 
 
 @derivative("cumprod")
@@ -208,35 +195,27 @@ def logsumexp(x: Tensor, axes: Axes, keepdim: bool) -> Tensor:
     return nn.log_sum_exp(x, _axes(x, axes), keepdim)
 
 
-@aten("median.dim")
-def median(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
-    """The median and its index: the lower of two middle elements, or else the first NaN."""
+def _median(skips_nans: bool, x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
+    """The lower median and its index. Unless it `skips_nans`, the first NaN wins."""
     x = with_an_axis(x)
     x.graph.require_at_most(1, x.shape[dim], "cannot find the median of no elements")
-    place = sorting.argsort(x, dim).narrow(dim, (x.shape[dim] - 1) // 2, 1)
-    if x.dtype in FLOATS:
-        has_nan = fn.reduce(fn.isnan(x), "max", [dim], keepdims=True)
-        place = fn.where(has_nan, fn.arg_extreme(x, "max", dim).unsqueeze(dim), place)
+    order = sorting.argsort(x, dim)  # NaNs sort last.
+    if skips_nans and x.dtype in FLOATS:
+        count = fn.reduce((~fn.isnan(x)).astype(INT64), "sum", [dim], keepdims=True)
+        place = fn.take_along_axis(order, fn.maximum(count - 1, 0) / 2, dim)
+    else:
+        place = order.narrow(dim, (x.shape[dim] - 1) // 2, 1)
+        if x.dtype in FLOATS:
+            has_nan = fn.reduce(fn.isnan(x), "max", [dim], keepdims=True)
+            place = fn.where(has_nan, fn.arg_extreme(x, "max", dim).unsqueeze(dim), place)
     found = fn.take_along_axis(x, place, dim), place
     return [each if keepdim else each.squeeze(dim) for each in found]
 
 
-@aten("nanmedian.dim")
-def nanmedian(x: Tensor, dim: int, keepdim: bool) -> list[Tensor]:
-    """The median of the elements that are not NaN. NaNs sort last."""
-    if x.dtype not in FLOATS:
-        return median(x, dim, keepdim)
-    x = with_an_axis(x)
-    x.graph.require_at_most(1, x.shape[dim], "cannot find the median of no elements")
-    count = fn.reduce((~fn.isnan(x)).astype(INT64), "sum", [dim], keepdims=True)
-    middle = fn.maximum(count - 1, 0) / 2
-    place = fn.take_along_axis(sorting.argsort(x, dim), middle, dim)
-    found = fn.take_along_axis(x, place, dim), place
-    return [each if keepdim else each.squeeze(dim) for each in found]
-
-
-aten("median")(lambda x: median(x.reshape([x.size]), 0, False)[0])
-aten("nanmedian")(lambda x: nanmedian(x.reshape([x.size]), 0, False)[0])
+aten("median.dim")(partial(_median, False))
+aten("median")(lambda x: _median(False, x.reshape([x.size]), 0, False)[0])
+aten("nanmedian.dim")(partial(_median, True))
+aten("nanmedian")(lambda x: _median(True, x.reshape([x.size]), 0, False)[0])
 
 
 @aten("bincount")

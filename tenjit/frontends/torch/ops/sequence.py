@@ -56,17 +56,10 @@ def scaled_dot_product_attention(
 
 @aten("_scaled_dot_product_flash_attention_for_cpu")
 def flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    p: float,
-    causal: bool,
-    *,
-    attn_mask: Any,
-    scale: Any,
-    node: Node,
+    q: Tensor, k: Tensor, v: Tensor, *rest: Any, attn_mask: Any, scale: Any, node: Node
 ) -> list[Tensor]:
     """Attention, and the log-sum-exp of each query's scores if the backward pass reads it."""
+    p, causal = rest
     y = scaled_dot_product_attention(q, k, v, attn_mask, p, causal, scale=scale, node=node)
     if not node.uses(1):
         return [y]
@@ -169,18 +162,12 @@ _attention_op.register_autograd(_attention_autograd, setup_context=_save_attenti
 def _multi_head(
     inputs: list[Tensor], heads: int, parameters: Any, hidden: Tensor | None, kind: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Multi-head attention with its projections. Returns the result and the softmax weights.
-
-    As in eager's fast path, any nonzero element of the mask hides a key, even in a mask of floats.
-    """
+    """Multi-head attention with its projections. Returns the result and the softmax weights. As in
+    eager's fast path, any nonzero element of the mask hides a key, even in a mask of floats."""
     weight, bias, *last = parameters
     width = weight.shape[1]
-    q, k, v = (
-        attention.split_heads(
-            linear(x, *(p.narrow(0, n * width, width) for p in (weight, bias))), heads
-        )
-        for n, x in enumerate(inputs)
-    )
+    parts = ([p.narrow(0, n * width, width) for p in (weight, bias)] for n in range(3))
+    q, k, v = (attention.split_heads(linear(x, *part), heads) for x, part in zip(inputs, parts))
     if hidden and kind == 1:  # A mask of padded keys, for each batch item.
         hidden = hidden.unsqueeze(1, 2)
     mask = attention.Mask() & (hidden and hidden.equal(0))
@@ -268,10 +255,8 @@ for _name in _LAYERS:
 
 
 def _split(name: str, operands: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequence[Any]]:
-    """Split a layer's operands into the input, the states and the parameters.
-
-    The parameters are two weights, then perhaps two biases, then perhaps a projection.
-    """
+    """Split a layer's operands into the input, the states and the parameters. The parameters are
+    two weights, then perhaps two biases, then perhaps a projection."""
     end = 3 if name == "lstm" else 2
     return operands[0], operands[1:end], operands[end:]
 
@@ -317,14 +302,11 @@ def _save_layer(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(*operands)
 
 
-_recurrent_op.register_autograd(
-    lambda ctx, cotangents: (
-        None,
-        None,
-        _recurrent_backward_op(*ctx.settings, ctx.saved_tensors, cotangents),
-    ),
-    setup_context=_save_layer,
-)
+def _recurrent_autograd(ctx: Any, cotangents: Any) -> tuple[Any, ...]:
+    return None, None, _recurrent_backward_op(*ctx.settings, ctx.saved_tensors, cotangents)
+
+
+_recurrent_op.register_autograd(_recurrent_autograd, setup_context=_save_layer)
 
 
 @aten("tenjit::recurrent")
@@ -353,9 +335,8 @@ def layer_backward(
         return control.Iteration(step(x.narrow(0, time, 1), *states, *parameters)[1:], states)
 
     def backward_step(iteration: Dim, carries: list[Tensor]) -> control.Iteration:
-        given, g, *states = (
-            each.narrow(0, steps - 1 - iteration, 1) for each in (x, of_outputs, *history)
-        )
+        time = steps - 1 - iteration
+        given, g, *states = (each.narrow(0, time, 1) for each in (x, of_outputs, *history))
         primals = [given, *(state.squeeze(0) for state in states), *parameters]
         of_x, of_states, terms = _split(name, vjp(step, primals, [g, *carries[: len(first)]]))
         totals = [total + term for total, term in zip(carries[len(first) :], terms)]

@@ -5,6 +5,7 @@ A `tj` tensor is a value, so a copy and a view are the same thing here.
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +22,8 @@ from tenjit.frontends.torch.vjp import pull_back
 
 
 def with_an_axis(x: Tensor) -> Tensor:
-    """`x`, as a vector if it is a scalar: PyTorch lets an op name axis 0 of a scalar.
-
-    The tracer reshapes the result back to rank 0.
-    """
+    """`x`, as a vector if it is a scalar: PyTorch lets an op name axis 0 of a scalar. The tracer
+    reshapes the result back to rank 0."""
     return x if x.rank else x.unsqueeze(0)
 
 
@@ -215,24 +214,14 @@ def constant_pad(x: Tensor, amounts: Dims, value: Scalar, *, node: Node) -> Tens
     return pad(x, amounts, "constant", value, node=node)
 
 
-@aten("reflection_pad1d reflection_pad2d reflection_pad3d")
-def reflection_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
-    return pad(x, amounts, "reflect", 0, node=node)
+def _pad_backward(mode: str, g: Tensor, x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
+    return pull_back(lambda x: pad(x, amounts, mode, 0, node=node), x, g)
 
 
-@aten("replication_pad1d replication_pad2d replication_pad3d")
-def replication_pad(x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
-    return pad(x, amounts, "replicate", 0, node=node)
-
-
-@aten("replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward")
-def replication_pad_backward(g: Tensor, x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
-    return pull_back(lambda x: replication_pad(x, amounts, node=node), x, g)
-
-
-@aten("reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward")
-def reflection_pad_backward(g: Tensor, x: Tensor, amounts: Dims, *, node: Node) -> Tensor:
-    return pull_back(lambda x: reflection_pad(x, amounts, node=node), x, g)
+for _name, _mode in ("reflection_pad", "reflect"), ("replication_pad", "replicate"):
+    for _rank in (1, 2, 3):
+        aten(f"{_name}{_rank}d")(partial(pad, mode=_mode, value=0))
+        aten(f"{_name}{_rank}d_backward")(partial(_pad_backward, _mode))
 
 
 # Ops that address a tensor's storage

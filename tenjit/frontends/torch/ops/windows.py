@@ -28,12 +28,9 @@ def _axes(
     shape: Dims, window: Dims, strides: Dims, padding: Dims, dilations: Dims = (1,)
 ) -> list[windows.WindowAxis]:
     count = len(shape) - 2
-    window, strides, dilations = (
-        _per_axis(n, count) for n in (window, strides or window, dilations)
-    )
-    return windows.spatial_axes(
-        tuple(shape), window, strides, dilations, _per_axis(padding, count) * 2
-    )
+    given = window, strides or window, dilations, padding
+    window, strides, dilations, pads = (_per_axis(values, count) for values in given)
+    return windows.spatial_axes(tuple(shape), window, strides, dilations, pads * 2)
 
 
 def _batched(x: Tensor, rank: int, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -148,10 +145,8 @@ def _define_pools(rank: int) -> None:
 
         if divisor is None:
             return _batched(x, rank, average)
-        total = slide(
-            lambda x, axes: windows.pool(x, "sum", axes), x, window, strides, pads, ceil_mode
-        )
-        return total / divisor
+        layout = window, strides, pads, ceil_mode
+        return slide(lambda x, axes: windows.pool(x, "sum", axes), x, *layout) / divisor
 
     aten(f"adaptive_avg_pool{rank}d")(windows.adaptive_average_pool)
     aten(f"adaptive_max_pool{rank}d")(windows.adaptive_max_pool)
@@ -255,10 +250,9 @@ def _smooth(filter: resampling.Filter, antialias: bool = False) -> Callable[...,
         if antialias and align_corners:
             raise UnsupportedError("it takes either antialias or align_corners")
         x = x.astype(widened(x.dtype))
+        coordinates: resampling.Transformation = "align_corners" if align_corners else "half_pixel"
         for axis, scale in enumerate(_scales(x, lengths, factors), 2):
-            grid = resampling.grid(
-                x.shape[axis], scale, "align_corners" if align_corners else "half_pixel"
-            )
+            grid = resampling.grid(x.shape[axis], scale, coordinates)
             if antialias:
                 x = resampling.interpolate_at(x, axis, grid.points(x.graph), filter, True, scale)
             elif scale.length != x.shape[axis] or (scale.up != scale.down and len(filter) > 1):

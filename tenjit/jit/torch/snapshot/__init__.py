@@ -87,9 +87,8 @@ class TorchSpecializer(Specializer):
     ) -> None:
         signed = function.forward if isinstance(function, torch.nn.Module) else function
         super().__init__(signed, options, snapshot)
-        self.parameters = Parameters(
-            signed, options.static, partial(_abstractify_argument, fixes_floats)
-        )
+        abstract = partial(_abstractify_argument, fixes_floats)
+        self.parameters = Parameters(signed, options.static, abstract)
 
 
 def _abstractify_argument(fixes_floats: bool, value: Any, static: bool = False) -> Any:
@@ -148,10 +147,8 @@ def _is_small_case(arguments: AbstractCall, request: TraceRequest) -> bool:
     given = (size for aval in arguments.avals for size in aval.sizes)
     pairs = list(zip((size for sizes in request.sizes for size in sizes), given))
     symbols: dict[int | str, int] = {label: n for label, n in pairs if isinstance(label, str)}
-    return (
-        all(symbols.get(wanted, wanted) == n for wanted, n in pairs)
-        and min(symbols.values(), default=2) < 2
-    )
+    fits = all(symbols.get(wanted, wanted) == n for wanted, n in pairs)
+    return fits and min(symbols.values(), default=2) < 2
 
 
 # Programs that the user exported
@@ -254,8 +251,8 @@ def _labels(example: torch.Tensor, name: str) -> dict[int, str]:
 
 def _with_signature(exported: ExportedProgram, positional: int, keywords: Mapping[str, Any]) -> Any:
     """An empty function with the parameters of the `forward` that was exported."""
-    known = exported.module_call_graph[0].signature.forward_arg_names or ()
-    names = [*[name for name in known if name not in keywords][:positional]]
+    recorded = exported.module_call_graph[0].signature.forward_arg_names or ()
+    names = [*[name for name in recorded if name not in keywords][:positional]]
     names += [*(f"args_{n}" for n in range(len(names), positional)), *keywords]
 
     def forward() -> None: ...

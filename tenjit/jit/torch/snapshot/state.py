@@ -26,10 +26,8 @@ Buffers = list[tuple[dict[str, Any], dict[str, Any]]]
 
 
 class ReachableState:
-    """The modules and mutable containers that can be reached from a function and its arguments.
-
-    The trace may leave fake tensors in them, which must be taken out again.
-    """
+    """The modules and mutable containers that can be reached from a function and its arguments. The
+    trace may leave fake tensors in them, which must be taken out again."""
 
     def __init__(self, *roots: Any) -> None:
         #: The modules that are no other's child. `torch.export` takes care of their tensors.
@@ -57,9 +55,7 @@ class ReachableState:
 
     def undo_rebinding(self, buffers: Buffers, inputs: Sequence[Any], origin: str) -> list[Any]:
         """Undo each assignment to a buffer since `buffers` was taken, which export would ignore.
-
-        Returns the pairs of the old tensor and the new one, for the caller to copy in place.
-        """
+        Returns the pairs of the old tensor and the new one, for the caller to copy in place."""
         pairs = []
         for now, before in buffers:
             changed = {name: new for name, new in now.items() if new is not before.get(name)}
@@ -249,10 +245,8 @@ class ValueNeeded(Exception):
 
 
 class TracedFloat:
-    """A float argument as a run-time value: a `SymFloat` that passes for a `float`.
-
-    It supports arithmetic and torch's functions. Any other use raises `ValueNeeded`.
-    """
+    """A float argument as a run-time value: a `SymFloat` that passes for a `float`. It supports
+    arithmetic and torch's functions. Any other use raises `ValueNeeded`."""
 
     def __init__(self, value: Any) -> None:
         self.value = value

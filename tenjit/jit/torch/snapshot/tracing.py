@@ -240,11 +240,8 @@ class TorchTracing:
 
 
 def _unguard_convolutions(mode: Any) -> None:
-    """Keep convolutions from adding guards on the sizes.
-
-    A fake convolution asks, for example, whether the batch is 1, but only to choose among torch's
-    own kernels.
-    """
+    """Keep convolutions from adding guards on the sizes. A fake convolution asks, for example,
+    whether the batch is 1, but only to choose among torch's own kernels."""
     dispatch = mode.dispatch
 
     def unrecorded(op: Any, *rest: Any) -> Any:
