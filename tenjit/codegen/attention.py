@@ -7,11 +7,12 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.elements import Elements, point_at
 from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
+from tenjit.codegen.math.floats import FORMATS
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import widened
+from tenjit.dialect.types import DType, widened
 
 FEW_QUERIES = 8
 #: Offsets in a record of `SplitKeys`. The values start where vectors are aligned.
@@ -35,6 +36,16 @@ def rescale(before: Value, highest: Value) -> tuple[Value, Value]:
     # While every score is -inf, the weights are 0: a later key may count.
     level = b.select(highest.eq(-np.inf), 0, highest)
     return level, exp_nonpositive(before - level)
+
+
+def headroom(keys: Dim, dtype: DType) -> Value | int:
+    """How often to halve the weights, which are at most 1, so that their sum is below 1 too.
+    The weighted sum of values then cannot overflow before it is divided by the total weight."""
+    if isinstance(keys, int):
+        return keys.bit_length()
+    form = FORMATS[dtype]
+    exponent = b.larger(b.number(keys), 1).astype(dtype).bitcast(form.integer) >> form.fraction_bits
+    return (exponent - (form.bias - 1)).astype(dtype)
 
 
 def has_no_weights(op: Attention, total: Value, keys: Dim) -> Value:

@@ -4,6 +4,10 @@ That covers a causal mask, padding at the end, and a cache that is not yet full.
 a mask share the one reduction over it.
 """
 
+import math
+
+import numpy as np
+
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, LimitedAttention
@@ -11,8 +15,9 @@ from tenjit.dialect.types import widened
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import unbroadcast
 
-#: A key whose score is masked to this or less has a weight of exactly 0, unless all keys are.
-HIDDEN = -1e30
+#: As shares of the largest float: a fill or a bias that is this negative hides its key, provided
+#: that those of the other keys are no larger than `ORDINARY`. No ordinary score spans that gap.
+HIDDEN, ORDINARY = -1 / 4, 1 / 32
 #: With fewer keys there is little to skip.
 MIN_KEYS = 32
 
@@ -28,20 +33,32 @@ def _limit(tensor: Tensor) -> Tensor | None:
     if limited or dims.estimate(k.shape[-2]) < MIN_KEYS:
         return None
     scores = (*tensor.shape[:-1], k.shape[-2])
-    masks = [keep] if keep.scalar is None and op.fill <= HIDDEN else []
+    largest = float(np.finfo(widened(tensor.dtype)).max)
+    hidden, ordinary = HIDDEN * largest, ORDINARY * largest
     # Reading a bias of the scores' whole size once more would cost more than it is likely to save.
-    masks += [bias] if bias.scalar is None and unbroadcast([bias], scores)[0] != scores else []
+    reads_bias = bias.scalar is None and unbroadcast([bias], scores)[0] != scores
+    knows_bias = reads_bias or (bias.scalar is not None and abs(bias.scalar) <= ordinary)
+    # A bias may lift a finite fill, or sink the other scores below it.
+    fill_hides = op.fill == -math.inf or (op.fill <= hidden and knows_bias)
+    reads_keep = keep.scalar is None and fill_hides
+    if not (reads_keep or keep.scalar or abs(op.fill) <= ordinary):
+        return None
+    masks = ([keep] if reads_keep else []) + ([bias] if reads_bias else [])
     if not masks or not all(mask.rank for mask in masks):
         return None
     shape, reads = unbroadcast(masks, scores)
     if shape[-1] != scores[-1]:
         return None
-    visible = tensor.graph.constant(True)
-    for mask in (read.over(shape) for read in reads):
-        visible &= (
-            mask if mask.dtype == keep.dtype else ~(mask.astype(widened(mask.dtype)) <= HIDDEN)
-        )
-    last = fn.reduce(fn.where(visible, fn.positions(visible, -1), -1), "max", [-1])
+    masks = [read.over(shape) for read in reads]
+    # For each key, the last one that must be visited for its sake; -1 if it is hidden.
+    last_keys = fn.positions(masks[0], -1)
+    if reads_keep:
+        last_keys = fn.where(masks[0], last_keys, -1)
+    if reads_bias:
+        offsets = masks[-1].astype(widened(bias.dtype))
+        last_keys = fn.where(abs(offsets) <= ordinary, last_keys, scores[-1] - 1)
+        last_keys = fn.where(offsets <= hidden, -1, last_keys)
+    last = fn.reduce(last_keys, "max", [-1])
     visible_keys = fn.where(last < 0, scores[-1], last + 1).broadcast_to(scores[:-1])
     limited_op: ops.Op = LimitedAttention(op.scale, op.fill, op.zero_nans, op.narrow)
     return tensor.graph.emit(limited_op, *tensor.operands, visible_keys)

@@ -19,6 +19,9 @@ from tenjit.passes.matching import (
     selection,
 )
 
+#: A smaller scale stays on its operand, as it may be what keeps the product from overflowing.
+_LEAST_MOVED_SCALE = 1 / 32
+
 
 @dataclass(frozen=True)
 class _Scores:
@@ -166,6 +169,8 @@ def _unscaled(read: Read, shape: Shape) -> tuple[Tensor, float]:
     for _ in range(MAX_DEPTH):
         step = affine_step(read)
         if step is None or step.has_bias or not read.tensor.has_one_user:
+            break
+        if abs(scale * step.scale) < _LEAST_MOVED_SCALE:
             break
         read, scale = step.x, scale * step.scale
     return read.over(shape), scale

@@ -5,10 +5,12 @@ It runs before constants are folded, which would leave the weights as floats.
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.types import BYTES, FLOAT32, INT32
 from tenjit.passes import Pass, rewrite
-from tenjit.passes.matching import Read, emit_unbroadcast
+from tenjit.passes.matching import Read, emit_unbroadcast, is_normal
 from tenjit.passes.narrow_integers import has_integer_kernel
 
 #: A sum of more products of bytes could overflow an int32.
@@ -61,12 +63,22 @@ def _in_integers(product: Tensor) -> Tensor | None:
         return None
     if left.axes or right.axes - {indexing.identity(w.shape)[-1]}:
         return None
+    if not _can_multiply(left.scale.tensor, right.scale.tensor):
+        return None
     assert product.op is not None
     sums = product.graph.emit(product.op, left.centred(x.shape), right.centred(w.shape))
     columns = right.scale.over(w.shape).view(
         w.shape[-1:], [*[0] * (w.rank - 1), *indexing.identity(w.shape[-1:])]
     )
     return sums.astype(FLOAT32) * (left.scale.over(()) * columns)
+
+
+def _can_multiply(left: Tensor, right: Tensor) -> bool:
+    """False if both scales are constants, and their product would overflow or underflow."""
+    if left.constant is None or right.constant is None:
+        return True
+    products = np.multiply.outer(left.constant, right.constant, dtype=np.float64)
+    return all(not each or is_normal(each, FLOAT32) for each in products.flat)
 
 
 def _is_constant(tensor: Tensor) -> bool:

@@ -377,7 +377,7 @@ def multiplied(f, x):
 
 def hidden(f, scores, bias):
     """A key that a bias hides may be skipped, even if its score is not finite."""
-    skipped = (_wide(bias.value) <= -1e30) & ~np.isfinite(scores.value)
+    skipped = (_wide(bias.value) <= -1e37) & ~np.isfinite(scores.value)
     return contracted(f, scores, bias).unknown_where(skipped)
 
 
@@ -386,11 +386,9 @@ def weighed(f, x):
     result = exact(f, x)
     ulps = MATH_ULPS + 3 * np.minimum(np.abs(_wide(x.value)), 750)
     least = ml_dtypes.finfo(widened(result.value.dtype)).smallest_normal
-    return _widen(_approximated(result, ulps), float(least))
+    return _widen(_approximated(result, ulps), float(least) * 2 * x.value.shape[-1])
 
 
 def attended(f, weights, values):
-    """Keys without weight may be skipped, and the sum is taken before it is normalised."""
-    limit = np.sqrt(ml_dtypes.finfo(widened(values.value.dtype)).max)
-    tame = (np.abs(_wide(values.value)) + values.bound < limit).all()
-    return folded(f, weights, values).unknown_where(not tame)
+    """Keys without weight may be skipped, even if their values are not finite."""
+    return folded(f, weights, values).unknown_where(not np.isfinite(values.value).all())

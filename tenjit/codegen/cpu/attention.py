@@ -20,7 +20,7 @@ from functools import partial
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.attention import has_no_weights, rescale, visible_keys
+from tenjit.codegen.attention import has_no_weights, headroom, rescale, visible_keys
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.decoding import FlashDecoding
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
@@ -183,10 +183,10 @@ class QueryBlock:
             row.store(score)
             self.highest.value = b.larger(score, self.highest.value)
         highest, correction = rescale(before, self.highest.value)
-        total = self._per_query(0)
+        total, halvings = self._per_query(0), headroom(self.k.shape[-2], self.dtype)
         for key in keys.each():
             row = self.scores.row(key - keys.start)
-            row.store(weights := exp_nonpositive(row.load(nr) - highest))
+            row.store(weights := exp_nonpositive(row.load(nr) - highest, halvings))
             total.value += weights
         self.total.value = b.fma(self.total.value, correction, total.value)
         with b.when(b.number(keys.start).ne(0)):

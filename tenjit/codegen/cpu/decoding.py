@@ -16,7 +16,15 @@ from functools import reduce
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.attention import HIGHEST, TOTAL, VALUES, SplitKeys, rescale, visible_keys
+from tenjit.codegen.attention import (
+    HIGHEST,
+    TOTAL,
+    VALUES,
+    SplitKeys,
+    headroom,
+    rescale,
+    visible_keys,
+)
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.loops import Span
@@ -99,9 +107,10 @@ class FlashDecoding(SplitKeys):
             highest.value = b.larger(scores, highest.value)
         record[HIGHEST] = now = reduce(b.larger, highest.value.unpack())
         level, correction = rescale(before, now)
+        halvings = headroom(self.keys, self.dtype)
         for number in vectors.each():
             address = weights + number * lanes
-            address.store(exponentials := exp_nonpositive(address.load(lanes) - level))
+            address.store(exponentials := exp_nonpositive(address.load(lanes) - level, halvings))
             total.value += exponentials
         record[TOTAL] = b.fma(
             record[TOTAL], correction, reduce(Value.__add__, total.value.unpack())

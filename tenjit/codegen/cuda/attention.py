@@ -14,6 +14,7 @@ from tenjit.codegen.attention import (
     VALUES,
     SplitKeys,
     has_no_weights,
+    headroom,
     rescale,
     visible_keys,
 )
@@ -35,7 +36,7 @@ from tenjit.codegen.math import exp_nonpositive
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, HALVES, INT64, widened
+from tenjit.dialect.types import BOOL, FLOAT16, HALVES, INT64, widened
 from tenjit.target import Gpu
 
 WARPS = 4
@@ -162,7 +163,7 @@ class FlashAttention:
             highest.value = now = self.qk.across_columns(own, _maximum)
             # While every score is -inf, the weights are 0: a later tile may hold a key that counts.
             now = b.select(now.eq(-np.inf), 0, now)
-            weights, shrink = self._exp(score - now), self._exp(before - now)
+            weights, shrink = self._weights(score - now), self._exp(before - now)
             total.value = b.fma(total.value, shrink, reduce(Value.__add__, weights.unpack()))
             yield weights, shrink
 
@@ -192,6 +193,14 @@ class FlashAttention:
         if self.anchor.dtype in HALVES:
             return nvvm.ex2(x * math.log2(math.e))
         return exp_nonpositive(x)
+
+    def _weights(self, x: Value) -> Value:
+        if self.anchor.dtype == FLOAT16:  # Its values are far from float32's overflow.
+            return self._exp(x)
+        halvings = headroom(self.keys, self.dtype)
+        if self.anchor.dtype in HALVES:
+            return self._exp(x) * exp_nonpositive(b.constant(0, self.dtype), halvings)
+        return exp_nonpositive(x, halvings)
 
     def _times_values(
         self, weights: Accumulators, sums: Accumulators, next_tile: Dim, tiles: Dim
@@ -273,7 +282,7 @@ class WarpDecoding(SplitKeys):
             before = highest.value
             highest.value = across(b.larger(score, before), b.larger)
             level, shrink = rescale(before, highest.value)
-            own = exp_nonpositive(score - level)
+            own = exp_nonpositive(score - level, headroom(self.keys, self.dtype))
             total.value = b.fma(total.value, shrink, own)
             for running in sums:
                 running.value *= shrink

@@ -79,12 +79,13 @@ def _scaled(x: Value, exponent: Value) -> Value:
     return x * from_exponent(half, x.dtype) * from_exponent(exponent - half, x.dtype)
 
 
-def exp_nonpositive(x: Value) -> Value:
+def exp_nonpositive(x: Value, halvings: Value | int = 0) -> Value:
     """A shorter `exp` for softmax, where `x` is a difference from the maximum.
 
-    It adds an error as large as one rounding of `x`, and may flush subnormal results to 0.
+    It adds an error as large as one rounding of `x`, and may flush subnormal results to 0. The
+    result is divided by `2**halvings`, which costs nothing.
     """
-    bias = FORMATS[x.dtype].bias
+    bias = FORMATS[x.dtype].bias - halvings
     x = larger(-bias * LN2, x)
     n, exponent = nearest_whole(x, 1 / LN2, bias)
     return approximate(coefficients.EXP, fma(n, -LN2, x)) * from_exponent(exponent, x.dtype)

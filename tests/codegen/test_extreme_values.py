@@ -1,0 +1,80 @@
+"""Rewritten attention and quantized products keep the source's finite results at extreme values."""
+
+import numpy as np
+import pytest
+
+from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import Softmax
+from tenjit.dialect.interpreter import interpret
+from tenjit.dialect.types import BFLOAT16
+from tests.support.harness import GPU, assert_close, compile_graph, random, trace
+
+LOWEST = float(np.finfo(np.float32).min)
+Q, K, V = random(40, 32), random(64, 32), random(64, 32, seed=1)
+VISIBLE = np.arange(64) < 20
+
+
+def attend(scores, v):
+    return fn.matmul(scores.graph.emit(Softmax((1,)), scores), v)
+
+
+def dots(q, k):
+    return fn.matmul(q, k.move_axis(0, 1))
+
+
+def assert_as_written(function, *arrays, target=None, keys=64, tolerance=1e-5):
+    """The interpreter gives the result of the source, as no pass has touched its graph."""
+    types = [([keys if size == 64 else size for size in x.shape], x.dtype) for x in arrays]
+    (want,) = interpret(trace(function, *types), arrays)
+    assert np.isfinite(want).all()
+    assert_close(compile_graph(trace(function, *types), target)(*arrays), want, tolerance)
+
+
+@pytest.mark.parametrize("target", [None, GPU], ids=["cpu", "cuda"])
+@pytest.mark.parametrize(("queries", "keys"), [(40, 64), (1, 64), (40, "keys"), (1, "keys")])
+def test_the_mean_of_huge_values_is_finite(target, queries, keys):
+    arrays = Q[:queries] / 100, K, np.full_like(V, 3e38)
+    assert_as_written(lambda q, k, v: attend(dots(q, k), v), *arrays, target=target, keys=keys)
+
+
+def test_the_mean_of_huge_bfloat16_values_is_finite_on_tensor_cores():
+    arrays = (x.astype(BFLOAT16) for x in (Q / 100, K, np.full_like(V, 3e38)))
+    assert_as_written(lambda q, k, v: attend(dots(q, k), v), *arrays, target=GPU, tolerance=0.02)
+
+
+def test_scales_that_keep_the_scores_finite_stay_before_the_product():
+    assert_as_written(lambda q, k, v: attend(dots(q * 1e-10, k * 1e-10), v), Q * 1e20, K * 1e20, V)
+
+
+def test_scores_may_lie_below_a_fill():
+    def filled(q, k, v, keep):
+        return attend(fn.where(keep, dots(q, k), -1e30), v)
+
+    assert_as_written(filled, abs(Q) * 1e16, -abs(K) * 1e16, V, VISIBLE)
+
+
+@pytest.mark.parametrize(("seen", "unseen"), [(0, -1e30), (LOWEST * 0.24999, LOWEST / 4)])
+def test_scores_may_outweigh_a_bias(seen, unseen):
+    bias = np.where(VISIBLE, seen, unseen).astype(np.float32)
+    assert_as_written(lambda q, k, v, b: attend(dots(q, k) + b, v), Q * 1e17, K * 1e17, V, bias)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_bias_may_sink_the_visible_scores_below_a_fill(rows):
+    def filled(q, k, v, keep, bias):
+        return attend(fn.where(keep, dots(q, k), LOWEST) + bias, v)
+
+    bias = np.where(VISIBLE, -np.inf, np.zeros((rows, 64))).astype(np.float32)
+    assert_as_written(filled, Q, K, V, VISIBLE, bias)
+
+
+@pytest.mark.parametrize(("scale", "most"), [(1e20, 1), (1e-22, 256)])
+def test_quantized_scales_whose_product_is_out_of_range(scale, most):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(0, most, (8, 256), np.uint8), rng.integers(0, 127, (256, 32), np.int8)
+
+    def product(x):
+        left, right = (y.astype(np.dtype(np.float32)) * scale for y in (x, x.graph.constant(w)))
+        return fn.matmul(left, right)
+
+    assert_as_written(product, x, tolerance=1e-4)
