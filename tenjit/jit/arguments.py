@@ -39,6 +39,16 @@ def tree_flatten(value: Any, leaves: list[Any], by_reference: bool = False) -> T
     return kind, keys, tuple([tree_flatten(item, leaves, by_reference) for item in items])
 
 
+def _flatten_argument(value: Any, leaves: list[Any], by_reference: bool) -> TreeDef:
+    """An argument that contains itself, or nests too deeply, is one leaf, as an object is."""
+    count = len(leaves)
+    try:
+        return tree_flatten(value, leaves, by_reference)
+    except RecursionError:
+        leaves[count:] = [value]
+        return None
+
+
 def _is_model_output(value: Any) -> bool:
     """Whether `value` is a `ModelOutput` of `transformers`, which is built as a dict is."""
     return issubclass(type(value), OrderedDict) and dataclasses.is_dataclass(value)
@@ -274,14 +284,12 @@ class Parameters:
     ) -> tuple[AbstractCall, list[Any]]:
         """Split a call into its abstract form and its leaves."""
         leaves: list[Any] = []
-        structures = tuple(
-            [tree_flatten(value, leaves, by_reference) for value in (*args, *kwargs.values())]
-        )
-        if not self._static:
-            return AbstractCall(
-                structures, tuple(kwargs), tuple(map(self.abstractify, leaves))
-            ), leaves
-        names = self.leaf_names(AbstractCall(structures, tuple(kwargs), ()))
-        static = (name.partition(".")[0] in self._static for name in names)
-        avals = tuple(map(self.abstractify, leaves, static))
+        given = (*args, *kwargs.values())
+        structures = tuple([_flatten_argument(value, leaves, by_reference) for value in given])
+        if self._static:
+            names = self.leaf_names(AbstractCall(structures, tuple(kwargs), ()))
+            static = (name.partition(".")[0] in self._static for name in names)
+            avals = tuple(map(self.abstractify, leaves, static))
+        else:
+            avals = tuple(map(self.abstractify, leaves))
         return AbstractCall(structures, tuple(kwargs), avals), leaves

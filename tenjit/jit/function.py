@@ -30,12 +30,7 @@ from tenjit.jit.arguments import AbstractCall, fast_key, is_fast_key_exact
 from tenjit.jit.numpy.inputs import Assumptions, Impure, NeedsReferences
 from tenjit.jit.numpy.live import LiveTrace
 from tenjit.jit.numpy.program import NeedsPython, NumpyProgram, NumpySignature
-from tenjit.jit.numpy.tracing import (
-    FunctionTrace,
-    SnapshotTrace,
-    is_tracing,
-    stable_trace,
-)
+from tenjit.jit.numpy.tracing import FunctionTrace, SnapshotTrace, is_tracing, stable_trace
 from tenjit.jit.specialization import (
     CapturedHistory,
     Compilation,
@@ -114,7 +109,11 @@ class Jitted:
             return self.function(*args, **kwargs)
         parts: list[Any] = [*kwargs]
         leaves: list[Any] = []
-        fast_key((*args, *kwargs.values()) if kwargs else args, parts, leaves, self._by_reference)
+        given = (*args, *kwargs.values()) if kwargs else args
+        try:
+            fast_key(given, parts, leaves, self._by_reference)
+        except RecursionError:  # An argument is no tree. No entry is ever kept under this key.
+            parts, leaves = [None], []
         for entry, sizes in self._recent.get(key := tuple(parts), ()):
             values = entry.guard(leaves)
             if values is not None and (not entry.rechecks or entry.admits(sizes, values)):
@@ -239,10 +238,8 @@ class Jitted:
             self._compilations.append(compilation)
             model = None
             if for_model:
-                signature = NumpySignature(
-                    executable.inputs, parameters, trace.request, program, trace.guard
-                )
-                model = Model(executable, signature)
+                parts = parameters, trace.request, program, trace.guard
+                model = Model(executable, NumpySignature(executable.inputs, *parts))
             rechecks = bool(program.updates or program.compared or trace.bindings)
             catches = "catches" in trace.watcher.traits
             return _CacheEntry(trace.guard, program, executable, rechecks, catches, model), values

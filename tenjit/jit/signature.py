@@ -30,12 +30,9 @@ class FunctionSignature(Signature):
         self._parameters, self._request = parameters, request
         self._program, self._captured = program, captured
         arguments = request.arguments
-        self._compiled_in = [
-            (place, aval)
-            for place, aval in enumerate(arguments.avals)
-            if aval.role in ("int", "static")
-        ]
-        self._objects = [n for n, aval in enumerate(arguments.avals) if aval.role == "object"]
+        avals = list(enumerate(arguments.avals))
+        self._compiled_in = [(n, aval) for n, aval in avals if aval.role in ("int", "static")]
+        self._objects = [n for n, aval in avals if aval.role == "object"]
         self._names = parameters.argument_names(arguments)
         self._is_flat = not any(arguments.structures)
         #: How many of the arguments were given by position, and so may be again.

@@ -283,6 +283,59 @@ def a_long_chain(jit):
     yield f(X)
 
 
+def chain(link, length=3000):
+    node = None
+    for _ in range(length):
+        node = link(node)
+    return node
+
+
+@story
+def a_long_cycle(jit):
+    last = first = chain(lambda node: [node])
+    while last[0]:
+        last = last[0]
+    last[:] = first, 1
+
+    @jit
+    def f(x):
+        at = first
+        for _ in range(2 * 3000 - 1):
+            at = at[0]
+        return x * at[1]
+
+    yield f(X)
+    last[1] = 2
+    yield f(X)
+
+
+@story(warns=1)
+def deeply_nested_frozensets(jit):
+    nested = chain(lambda node: frozenset([node]))
+    yield jit(lambda x: x * len(nested))(X)
+
+
+@story
+def arguments_that_are_no_trees(jit):
+    f = jit(lambda x, node: x * node[0] + node[1][0])
+    cycle, deep = [1], chain(lambda node: [1, node])
+    cycle.append(cycle)
+    for node in cycle, deep, [3, [4]]:
+        yield f(X, node)
+        node[0] += 1
+        yield f(X, node)
+
+
+def test_a_result_that_nests_too_deeply_is_refused():
+    def f(x):
+        return chain(lambda node: [x, node])
+
+    with pytest.raises(tenjit.UnsupportedError, match="nest too deeply"):
+        tenjit.compile(f, X)
+    with pytest.raises(tenjit.UnsupportedError, match="nest too deeply"), pytest.warns():
+        tenjit.jit(f)(X)
+
+
 # Writes
 
 

@@ -6,5 +6,5 @@ gives the functional graph NumPy's views and in-place updates, and `operators.py
 operators.
 
 The table's entries are in `elementwise`, `reductions`, `linalg`, `indexing`, `shaping`, `creation`
-and `ordering`. They register themselves with `conversion.implements`.
+and `ordering`. They register themselves with `tracers.implements`.
 """

@@ -85,6 +85,12 @@ def unsupported(message: str) -> BaseException:
     return Abort()
 
 
+def expect(name: str, value: Any, *allowed: Any) -> None:
+    """Refuse the call unless the option `name` has one of the `allowed` values."""
+    if value not in allowed:
+        raise unsupported(f"{name}={value!r} cannot be traced")
+
+
 def current() -> "Trace":
     if (trace := ACTIVE.get()) is None:
         raise unsupported("a traced value outlived the call that made it: return it instead")
@@ -204,9 +210,8 @@ class Trace:
                 pending += missing
                 continue
             recipe = self.graph.codec.key(top.operation) if top.op else top
-            found[pending.pop()] = self._first.setdefault(
-                (recipe, *map(found.get, top.operands)), top
-            )
+            key = recipe, *map(found.get, top.operands)
+            found[pending.pop()] = self._first.setdefault(key, top)
         return found[tensor]
 
     def depends_on_data(self, *sizes: Dim) -> bool:

@@ -1,9 +1,8 @@
-"""The table `FUNCTIONS`, and what its entries share: conversions of NumPy's arguments to tensors,
-shapes and axes, and writes to arrays."""
+"""Converts NumPy's arguments to tensors, shapes and axes, and writes tensors to arrays."""
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,29 +13,7 @@ from tenjit.dialect.types import FLOAT64, INT64, DType
 from tenjit.frontends.decompositions.movement import broadcast_for_assignment
 from tenjit.frontends.numpy.context import NEEDS_PYTHON, current, unsupported
 from tenjit.frontends.numpy.memory import IndexedWrite, as_constant
-from tenjit.frontends.numpy.tracers import (
-    Symbolic,
-    SymInt,
-    Tracer,
-    ValueKind,
-    as_dim,
-    is_python_number,
-)
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-#: How to trace each of NumPy's functions. Parameters are named as NumPy names them.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-
-
-def implements(*functions: Any) -> Callable[[_Function], _Function]:
-    """Register the decorated function as the way to trace NumPy's `functions`."""
-
-    def register(implementation: _Function) -> _Function:
-        FUNCTIONS.update(dict.fromkeys(functions, implementation))
-        return implementation
-
-    return register
+from tenjit.frontends.numpy.tracers import Form, Symbolic, SymInt, Tracer, as_dim, is_python_number
 
 
 def symbolic_parts(value: Any) -> Iterator[Symbolic]:
@@ -62,7 +39,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     """`np.asarray(value, dtype)`, as a tensor of the graph."""
     if isinstance(value, Tracer):
         tensor = value.tensor
-        if value.kind is ValueKind.PYTHON and dtype is not None:
+        if value.form is Form.PYTHON and dtype is not None:
             check_fit(tensor, dtype)
     elif isinstance(value, SymInt):
         graph = current().graph
@@ -85,7 +62,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
 
 def as_array(value: Any) -> Tracer:
     """`np.asanyarray(value)`, as a tracer. A NumPy scalar stays one."""
-    if isinstance(value, Tracer) and value.kind is not ValueKind.PYTHON:
+    if isinstance(value, Tracer) and value.form is not Form.PYTHON:
         return value
     return Tracer.owning(as_tensor(value), contiguous=True)
 
@@ -95,7 +72,7 @@ def promotes_as(value: Any) -> Any:
     if isinstance(value, SymInt):
         return 0
     if isinstance(value, Tracer):
-        return value.dtype.type(0).item() if value.kind is ValueKind.PYTHON else value.dtype
+        return value.dtype.type(0).item() if value.form is Form.PYTHON else value.dtype
     if isinstance(value, list | tuple):
         return as_tensor(value).dtype
     if is_python_number(value):
@@ -110,10 +87,9 @@ def promoted(*values: Any) -> list[Tensor]:
 
 def as_sequence(value: Any) -> list[Any]:
     """`value` as a list, where a number counts as a list of one."""
-    single = isinstance(value, SymInt) or (
-        not isinstance(value, list | tuple) and not np.ndim(value)
-    )
-    return [value] if single else list(value)
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value] if isinstance(value, SymInt) or not np.ndim(value) else list(value)
 
 
 def as_shape(shape: Any) -> Shape:
@@ -147,17 +123,11 @@ def along(x: Tracer, axis: int, entry: Any) -> Any:
     return x[(*[slice(None)] * axis, entry)]
 
 
-def expect(name: str, value: Any, *allowed: Any) -> None:
-    """Refuse the call unless the option `name` has one of the `allowed` values."""
-    if value not in allowed:
-        raise unsupported(f"{name}={value!r} cannot be traced")
-
-
 def store(target: Any, value: Any) -> None:
     """`target[...] = value`."""
     if not isinstance(target, Tracer):
         raise unsupported("cannot write into an array that was made by code that is not traced")
-    if target.kind is not ValueKind.ARRAY:
+    if target.form is not Form.ARRAY:
         raise TypeError("a scalar does not support item assignment")
     tensor = broadcast_for_assignment(as_tensor(value, target.dtype), target.memory.shape)
     # `x[key] += y` ends by assigning the view to itself.

@@ -11,18 +11,15 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import DTYPES, NUMBERS, DType
 from tenjit.frontends.decompositions import movement
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.context import current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
     as_array,
     as_sequence,
     as_shape,
     as_tensor,
-    expect,
-    implements,
     promotes_as,
 )
-from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind, as_dim, call
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Form, SymInt, Tracer, as_dim, call, implements
 
 
 @implements(np.array)
@@ -32,7 +29,7 @@ def array(
     dtype = None if dtype is None else np.dtype(dtype)
     same = isinstance(object, Tracer) and (dtype is None or dtype == object.dtype)
     same = same and (dtype is None or not object.memory.storage.is_swapped)
-    may_share = same and object.kind is ValueKind.ARRAY and not copy
+    may_share = same and object.form is Form.ARRAY and not copy
     if may_share and order not in ("C", "F"):
         x = object
     else:
@@ -53,7 +50,7 @@ def copy(a: Any, order: str = "K") -> Tracer:
     return Tracer.owning(as_tensor(a), contiguous=order == "C")
 
 
-FUNCTIONS[np.ndarray.copy] = lambda a, order="C": Tracer(copy(a, order).memory, a.kind)
+FUNCTIONS[np.ndarray.copy] = lambda a, order="C": Tracer(copy(a, order).memory, a.form)
 
 
 @implements(np.astype, np.ndarray.astype)
@@ -62,9 +59,9 @@ def astype(
 ) -> Tracer:
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast {x.dtype} to {np.dtype(dtype)} ({casting})")
-    if x.kind is ValueKind.ARRAY:
+    if x.form is Form.ARRAY:
         return array(x, np.dtype(dtype), copy=copy, order=order)
-    return Tracer.owning(x.tensor.astype(np.dtype(dtype)), x.kind)
+    return Tracer.owning(x.tensor.astype(np.dtype(dtype)), x.form)
 
 
 @implements(np.ndarray.view)
@@ -76,7 +73,7 @@ def view(x: Tracer, dtype: Any = None) -> Any:
         return x[...]
     if new.itemsize != x.itemsize or new not in NUMBERS or x.dtype not in NUMBERS:
         raise unsupported(f"cannot view {x.dtype} as {new}")
-    bits = Tracer.owning(elementwise(ops.Bitcast(new), x.tensor), x.kind)
+    bits = Tracer.owning(elementwise(ops.Bitcast(new), x.tensor), x.form)
     bits.memory.storage.may_alias(x.memory.storage)
     return bits
 
@@ -88,7 +85,7 @@ def item(x: Tracer, *place: Any) -> Tracer:
         x = x[key] if isinstance(key, tuple) else x.flatten()[key]
     wide = np.array(x.dtype.type(0).item()).dtype
     expect("dtype", x.dtype, *(dtype for dtype in DTYPES if dtype != np.uint64))
-    return Tracer.owning(x.tensor.reshape(()).astype(wide), ValueKind.PYTHON)
+    return Tracer.owning(x.tensor.reshape(()).astype(wide), Form.PYTHON)
 
 
 for _dtype in DTYPES:
@@ -228,16 +225,13 @@ def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
 FUNCTIONS[np.identity] = lambda n, dtype=float: eye(n, dtype=dtype)
 
 
-@implements(np.tril)
-def tril(m: Any, k: Any = 0) -> Any:
+def _triangle(keeps: Any, m: Any, k: Any = 0) -> Any:
     x = as_array(m)
-    return np.where(_offsets(x.shape[-2:][0], x.shape[-1]) <= k, x, x.dtype.type(0))
+    return np.where(keeps(_offsets(x.shape[-2:][0], x.shape[-1]), k), x, x.dtype.type(0))
 
 
-@implements(np.triu)
-def triu(m: Any, k: Any = 0) -> Any:
-    x = as_array(m)
-    return np.where(_offsets(x.shape[-2:][0], x.shape[-1]) >= k, x, x.dtype.type(0))
+FUNCTIONS[np.tril] = partial(_triangle, operator.le)
+FUNCTIONS[np.triu] = partial(_triangle, operator.ge)
 
 
 FUNCTIONS[np.diag_indices] = lambda n, ndim=2: (arange(n),) * ndim

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -36,15 +36,9 @@ from tenjit.frontends.numpy.context import (
     unsupported,
     user_line,
 )
-from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
-    as_tensor,
-    record_write,
-    store,
-    symbolic_parts,
-)
+from tenjit.frontends.numpy.conversion import as_tensor, record_write, store, symbolic_parts
 from tenjit.frontends.numpy.memory import Storage, StorageView, ViewCall, as_constant
-from tenjit.frontends.numpy.tracers import Symbolic, SymInt, Tracer, call
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Symbolic, SymInt, Tracer, call
 
 _signature = cache(inspect.signature)
 
@@ -101,10 +95,7 @@ def _are_constant(parts: Sequence[Symbolic]) -> bool:
 
 
 def _dispatch(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    parts: Sequence[Symbolic],
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], parts: Sequence[Symbolic]
 ) -> Any:
     if function not in FUNCTIONS:
         elementwise.adopt_scipy()
@@ -124,7 +115,7 @@ def _unwrapped(value: Any, opaque: list[Any]) -> Any:
 
 
 @cache
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
     except ValueError:  # NumPy gives no signature for some of its functions in C.
@@ -132,7 +123,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 def _normalize_call(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Make `out` a keyword, and drop options that we lack where they have NumPy's default."""
     if isinstance(function, np.ufunc):
@@ -144,16 +135,14 @@ def _normalize_call(
         start = names.index("out")
         args, kwargs = args[:start], {**dict(zip(names[start:], args[start:])), **kwargs}
 
-    def is_ignored_default(name: str, value: Any) -> bool:
+    def is_default(name: str, value: Any) -> bool:
         plain = isinstance(value, str | bool | None)
         return plain and name not in ours and name in theirs and value == theirs[name].default
 
-    return args, {
-        name: value for name, value in kwargs.items() if not is_ignored_default(name, value)
-    }
+    return args, {name: value for name, value in kwargs.items() if not is_default(name, value)}
 
 
-def _trace(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _trace(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call the function's entry in `FUNCTIONS`, and handle `out=` and `where=` for it."""
     args, kwargs = _normalize_call(function, args, kwargs)
     out = kwargs.pop("out", None)
@@ -204,10 +193,7 @@ def _plain(value: Any) -> Any:
 
 
 def _evaluate(
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    arrays: Sequence[Tracer],
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], arrays: Sequence[Tracer]
 ) -> Any:
     """Let NumPy compute. Its arrays are wrapped, so that run-time values can be written to them."""
 
@@ -237,7 +223,7 @@ def _evaluate(
 _REFUSAL = "tenjit cannot trace this function: call it outside the jitted one"
 
 
-def _refuse(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _refuse(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Record that the function cannot be traced, and return something shaped like its result. So
     the trace goes on, and one error can name all such functions."""
     try:

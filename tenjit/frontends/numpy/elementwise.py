@@ -18,16 +18,9 @@ from tenjit.frontends.decompositions import arithmetic
 from tenjit.frontends.decompositions.arithmetic import COMPARISONS, POWERS, Body, primitive
 from tenjit.frontends.decompositions.movement import forbid_negative
 from tenjit.frontends.decompositions.nn import softplus
-from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
-    as_array,
-    as_tensor,
-    implements,
-    promoted,
-    promotes_as,
-    store,
-)
-from tenjit.frontends.numpy.tracers import Tracer, call, is_python_number
+from tenjit.frontends.numpy.conversion import as_array, as_tensor, promoted, promotes_as, store
+from tenjit.frontends.numpy.operators import COMPARISON_UFUNCS
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements, is_python_number
 
 _UINT64 = np.dtype(np.uint64)
 
@@ -79,14 +72,7 @@ def _logical(combine: Body) -> Body:
     return lambda *operands: combine(*(x.astype(BOOL) for x in operands))
 
 
-_COMPARISON_BODIES: dict[np.ufunc, Body] = {
-    np.equal: COMPARISONS["eq"],
-    np.not_equal: COMPARISONS["ne"],
-    np.less: COMPARISONS["lt"],
-    np.less_equal: COMPARISONS["le"],
-    np.greater: COMPARISONS["gt"],
-    np.greater_equal: COMPARISONS["ge"],
-}
+_COMPARISON_BODIES = {ufunc: COMPARISONS[name] for name, ufunc in COMPARISON_UFUNCS.items()}
 
 _BODIES: dict[np.ufunc, Body] = {
     **_COMPARISON_BODIES,

@@ -20,23 +20,21 @@ from tenjit.dialect.types import BOOL, INT64, INTEGERS
 from tenjit.errors import ModelError
 from tenjit.frontends.decompositions.movement import AdvancedIndex, leading, reduction_kind
 from tenjit.frontends.numpy import masks
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.context import current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
     along,
     as_array,
     as_axis,
     as_tensor,
     check_fit,
-    expect,
     flat_if_none,
-    implements,
     record_write,
     store,
     symbolic_parts,
 )
+from tenjit.frontends.numpy.reductions import REDUCTION_KINDS
 from tenjit.frontends.numpy.shaping import moveaxis, transpose
-from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind, as_dim, call
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Form, SymInt, Tracer, as_dim, call, implements
 
 _ALL = slice(None)
 _SET = ops.Scatter("set")
@@ -154,7 +152,7 @@ def getitem(x: Any, key: Any) -> Tracer:
         selected = masks.select(parsed.leading().tensor, mask)
         return moveaxis(selected, 0, parsed.place) if parsed.place else selected
     if parsed.arrays:
-        if any(array.kind is ValueKind.ARRAY for array in parsed.arrays):
+        if any(array.form is Form.ARRAY for array in parsed.arrays):
             return Tracer.result(_take(parsed.picks(), result.tensor))
         # A computed integer gives a view, like any other.
         result = result.viewed(
@@ -176,11 +174,11 @@ def setitem(x: Any, key: Any, value: Any) -> None:
         return
     # The index arrays may be written to later, and the value even by this very assignment.
     saved = tuple(
-        Tracer.owning(entry.tensor, entry.kind) if isinstance(entry, Tracer) else entry
+        Tracer.owning(entry.tensor, entry.form) if isinstance(entry, Tracer) else entry
         for entry in parsed.entries
     )
     tensor = as_tensor(value, x.dtype)
-    if isinstance(value, Tracer) and value.kind is ValueKind.SCALAR and x.dtype.kind == "i":
+    if isinstance(value, Tracer) and value.form is Form.SCALAR and x.dtype.kind == "i":
         check_fit(value.tensor, x.dtype)
     if parsed.arrays:
         parsed.scatter(tensor, _SET)
@@ -195,7 +193,7 @@ def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
         store(a, b)
     computed = call(ufunc, call(np.zeros, (), a.dtype), as_array(b)).dtype
     rounds_each_time = computed.kind != a.dtype.kind and (a.dtype == BOOL or computed.kind == "f")
-    if rounds_each_time or (ufunc in _LOGICAL and a.dtype != BOOL):
+    if rounds_each_time or (ufunc in (np.logical_or, np.logical_and) and a.dtype != BOOL):
         raise unsupported(f"cannot accumulate {computed} into {a.dtype}: cast one of them")
     parsed, value = _Key(a, indices), as_tensor(as_array(b), a.dtype)
     if parsed.arrays:
@@ -205,14 +203,7 @@ def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
         store(parsed.view, call(ufunc, parsed.view, Tracer.owning(value)))
 
 
-_LOGICAL: dict[np.ufunc, ops.Kind] = {np.logical_or: "max", np.logical_and: "min"}
-_AT: dict[np.ufunc, ops.Kind] = {
-    **dict.fromkeys([np.add, np.subtract], "sum"),
-    np.multiply: "prod",
-    np.maximum: "max",
-    np.minimum: "min",
-    **_LOGICAL,
-}
+_AT: dict[np.ufunc, ops.Kind] = {**REDUCTION_KINDS, np.subtract: "sum"}
 FUNCTIONS.update({ufunc.at: partial(_at, ufunc, kind) for ufunc, kind in _AT.items()})
 
 
@@ -229,9 +220,8 @@ def _in_range(indices: Any, size: Any, mode: str) -> Tracer:
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Tracer:
     x, axis = flat_if_none(a, axis)
-    return Tracer.result(
-        fn.take(x, _in_range(indices, SymInt.of(x.shape[axis]), mode).tensor, axis)
-    )
+    places = _in_range(indices, SymInt.of(x.shape[axis]), mode)
+    return Tracer.result(fn.take(x, places.tensor, axis))
 
 
 @implements(np.put)
@@ -374,9 +364,7 @@ def _splice_by_position(
 def _sliced(x: Tracer, entries: Sequence[Any]) -> Tracer:
     """The view for a basic key, whose `entries` are one for each axis, and None for a new one."""
     old = [entry for entry in entries if entry is not None]
-    spans = [
-        _with_offset(_axis_range(entry, size), size) for entry, size in zip(old, x.memory.shape)
-    ]
+    spans = [_with_offset(_axis_range(entry, n), n) for entry, n in zip(old, x.memory.shape)]
     dropped = [axis for axis, entry in enumerate(old) if not isinstance(entry, slice)]
     kept = [entry for entry in entries if entry is None or isinstance(entry, slice)]
     added = [axis for axis, entry in enumerate(kept) if entry is None]

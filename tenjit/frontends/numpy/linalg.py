@@ -14,18 +14,10 @@ from tenjit.dialect import indexing as maps
 from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, INT64
 from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.decompositions import linalg as contraction
-from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
-    as_array,
-    as_axis,
-    as_sequence,
-    as_tensor,
-    expect,
-    implements,
-    promoted,
-)
+from tenjit.frontends.numpy.context import expect
+from tenjit.frontends.numpy.conversion import as_array, as_axis, as_sequence, as_tensor, promoted
 from tenjit.frontends.numpy.shaping import moveaxis
-from tenjit.frontends.numpy.tracers import Tracer, call
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements
 
 
 def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -> Tensor:

@@ -14,15 +14,9 @@ from tenjit.dialect import Tensor, ops, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
 from tenjit.frontends.numpy.context import current
-from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
-    as_axes,
-    as_tensor,
-    store,
-    symbolic_parts,
-)
+from tenjit.frontends.numpy.conversion import as_axes, as_tensor, store, symbolic_parts
 from tenjit.frontends.numpy.memory import Storage
-from tenjit.frontends.numpy.tracers import Tracer
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer
 
 #: What acts on each element alone, besides ufuncs.
 _ELEMENTWISE = {

@@ -23,10 +23,10 @@ from tenjit.frontends.numpy.context import (
 )
 from tenjit.frontends.numpy.conversion import as_tensor, promotes_as
 from tenjit.frontends.numpy.tracers import (
+    Form,
     Symbolic,
     SymInt,
     Tracer,
-    ValueKind,
     as_dim,
     call,
     is_python_number,
@@ -47,7 +47,7 @@ _ARITHMETIC: dict[str, np.ufunc] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
 }
-_COMPARISONS: dict[str, np.ufunc] = {
+COMPARISON_UFUNCS: dict[str, np.ufunc] = {
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,
@@ -61,52 +61,46 @@ _UNARY: dict[str, np.ufunc] = {
     "abs": np.absolute,
     "invert": np.invert,
 }
-_UFUNCS = _ARITHMETIC | _COMPARISONS | _UNARY
+_NUMERIC = int, float, Symbolic, np.ndarray, np.generic
+_UFUNCS = _ARITHMETIC | COMPARISON_UFUNCS | _UNARY
 
 
 def _operate(name: str, *operands: Any) -> Any:
     function, trace = getattr(operator, f"__{name}__"), current()
-    if any(issubclass(type(x), StandIn) for x in operands):
+    if stand_ins := [x for x in operands if issubclass(type(x), StandIn)]:
         if any(isinstance(x, SymInt) or is_python_number(x) for x in operands):
             return NotImplemented  # As a number would, so that the object is asked next.
-        if any(
-            issubclass(type(x), StandIn) and type(x)._for_numpy(x) is NotImplemented
-            for x in operands
-        ):
+        if any(type(x)._for_numpy(x) is NotImplemented for x in stand_ins):
             return trace.graph_break(function, operands, {})
-    if (
-        not trace.current_op
-        and any(isinstance(x, Tracer) for x in operands)
-        and traps_float_errors()
-    ):
+    if not trace.current_op and _any_is(Tracer, operands) and traps_float_errors():
         return trace.call_with_float_errors(function, operands, {})
     by_constant = name in ("floordiv", "mod") and type(operands[1]) is int and operands[1] > 0
     if not (by_constant or name in ("add", "sub", "mul", "neg", "pos", "abs")):
         operands = tuple(map(_as_run_time_number, operands))
     if name != "truediv" and all(isinstance(operand, int | SymInt) for operand in operands):
         return _on_sizes(name, *map(as_dim, operands))
-    if any(isinstance(operand, SymInt) for operand in operands):
-        numbers = all(
-            isinstance(x, int | float | Symbolic | np.ndarray | np.generic) for x in operands
-        )
-        if not numbers or (
-            name in _COMPARISONS and not any(isinstance(x, Tracer) for x in operands)
-        ):
+    if _any_is(SymInt, operands):
+        numbers = all(isinstance(x, _NUMERIC) for x in operands)
+        if not numbers or (name in COMPARISON_UFUNCS and not _any_is(Tracer, operands)):
             plain = (int(x) if isinstance(x, SymInt) else x for x in operands)  # As in `[0] * n`.
             return function(*plain)
-    if any(operand is None or isinstance(operand, str) for operand in operands):
-        is_array = any(isinstance(x, Tracer) and x.kind is ValueKind.ARRAY for x in operands)
+    if _any_is(str | None, operands):
+        is_array = any(isinstance(x, Tracer) and x.form is Form.ARRAY for x in operands)
         if is_array and name in ("eq", "ne"):
             return call(np.full_like, operands[0], name == "ne", bool)
         return NotImplemented
-    if any(isinstance(x, list | tuple) for x in operands) and any(map(is_python_number, operands)):
+    if _any_is(list | tuple, operands) and any(map(is_python_number, operands)):
         return NotImplemented
     if not all(map(is_python_number, operands)):
         squares = name == "pow" and type(operands[1]) is int and operands[1] == 2
-        if squares and operands[0].kind is ValueKind.ARRAY:
+        if squares and operands[0].form is Form.ARRAY:
             return call(np.square, operands[0])
         return call(_UFUNCS[name], *operands)
     return _on_numbers(name, *operands)
+
+
+def _any_is(kind: Any, operands: tuple[Any, ...]) -> bool:
+    return any(isinstance(x, kind) for x in operands)
 
 
 def _product(a: Dim, b: Dim) -> Dim:
@@ -151,7 +145,7 @@ def _on_sizes(name: str, a: Dim, b: Dim = 0) -> Any:
 def _as_run_time_number(value: Any) -> Any:
     """Make a data-dependent size a traced number, as it has no hint to compare with."""
     if isinstance(value, SymInt) and current().depends_on_data(value.dim):
-        return Tracer(call(np.int64, value).memory, ValueKind.PYTHON)
+        return Tracer(call(np.int64, value).memory, Form.PYTHON)
     return value
 
 
@@ -163,7 +157,7 @@ def _on_numbers(name: str, *operands: Any) -> Any:
         )
     trace, first, last = current(), operands[0], operands[-1]
     is_huge = any(type(x) is int and abs(x) >> 63 for x in operands)
-    if is_huge and name not in _COMPARISONS and not trace.current_op:
+    if is_huge and name not in COMPARISON_UFUNCS and not trace.current_op:
         return trace.graph_break(getattr(operator, f"__{name}__"), operands, {})
     if name in ("truediv", "floordiv", "mod"):
         if isinstance(last, Tracer):
@@ -179,7 +173,7 @@ def _on_numbers(name: str, *operands: Any) -> Any:
     result = call(_UFUNCS[name], *operands)
     for holds, message in _conditions(name, operands, result):
         trace.check(as_tensor(holds), message)
-    return Tracer(result.memory, ValueKind.PYTHON)
+    return Tracer(result.memory, Form.PYTHON)
 
 
 def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[tuple[Any, str]]:
@@ -217,7 +211,7 @@ def _define_operators(name: str) -> None:
         return _operate(name, other, self)
 
     def in_place(self: Tracer, other: Any) -> Any:
-        if self.kind is not ValueKind.ARRAY:
+        if self.form is not Form.ARRAY:
             return NotImplemented
         return call(_UFUNCS[name], self, other, out=self)
 

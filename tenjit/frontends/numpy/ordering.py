@@ -11,24 +11,29 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.movement import forbid_negative
-from tenjit.frontends.numpy.context import NEEDS_PYTHON, current, unsupported
+from tenjit.frontends.numpy.context import NEEDS_PYTHON, current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
     as_array,
     as_axes,
     as_axis,
     as_sequence,
     as_shape,
     as_tensor,
-    expect,
     flat_if_none,
-    implements,
     promoted,
     promotes_as,
     store,
 )
 from tenjit.frontends.numpy.masks import true_positions
-from tenjit.frontends.numpy.tracers import SymInt, Tracer, as_dim, call, is_python_number
+from tenjit.frontends.numpy.tracers import (
+    FUNCTIONS,
+    SymInt,
+    Tracer,
+    as_dim,
+    call,
+    implements,
+    is_python_number,
+)
 
 
 @implements(np.sort)
@@ -83,13 +88,11 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     edges, side = as_array(bins), "left" if right else "right"
     falls = np.any(edges[:1] > edges[-1:])
     if edges.dtype.kind == "f":
-        current().check(
-            as_tensor(~np.isnan(edges[:-1]).any()), f"a bin among edges with NaN {NEEDS_PYTHON}"
-        )
+        has_nan = np.isnan(edges[:-1]).any()
+        current().check(as_tensor(~has_nan), f"a bin among edges with NaN {NEEDS_PYTHON}")
     unordered = np.where(falls, edges[:-1] < edges[1:], edges[:-1] > edges[1:])
-    current().check(
-        as_tensor(~unordered.any()), "bins must be monotonically increasing or decreasing"
-    )
+    message = "bins must be monotonically increasing or decreasing"
+    current().check(as_tensor(~unordered.any()), message)
     places = searchsorted(np.where(falls, edges[::-1], edges), x, side)
     return np.where(falls, edges.size - places, places)[()]
 
@@ -196,19 +199,15 @@ def _quantile(
     expect("method", method, *_ROUNDINGS)
     x, shares = as_array(a), as_array(q)
     # NumPy checks a constant `q`, and its releases differ in the result's type.
-    sample = (
-        q if not isinstance(q, Tracer | SymInt) and shares.tensor.constant is not None else None
-    )
-    if sample is None:
-        sample = (
-            promotes_as(q) if is_python_number(q) else np.zeros((1,) * shares.ndim, shares.dtype)
-        )
+    sample = q
+    if isinstance(q, Tracer | SymInt) or shares.tensor.constant is None:
+        zeros = np.zeros((1,) * shares.ndim, shares.dtype)
+        sample = promotes_as(q) if is_python_number(q) else zeros
     dtype = function(np.zeros(2, x.dtype), sample, method=method).dtype
     values, share = _Sorted(x, axis, skip_nan), shares.astype(FLOAT64).reshape(-1) / whole
     place = _ROUNDINGS[method](np.maximum(values.count - 1, 0) * share)
-    below = np.where(
-        (share >= 0) & (share <= 1), np.floor(place), 2.0**62
-    )  # Out of range, to fail.
+    # A share outside [0, 1] gets an index that fails the call.
+    below = np.where((share >= 0) & (share <= 1), np.floor(place), 2.0**62)
     found = values.at(below)
     if method in ("linear", "midpoint"):
         high = values.at(np.minimum(below + 1, np.maximum(values.count - 1, 0)))
@@ -346,9 +345,8 @@ def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) ->
         bin = np.searchsorted(bounds, x, "right") - (x == bounds[-1])
         # Edges that are out of order fail the call. So do NaN edges, which NaN values cause.
         bin = np.where((bounds[:-1] <= bounds[1:]).all(), bin, -1)
-        place = place * (bounds.size + 1) + Tracer.owning(
-            fn.check_index(forbid_negative(as_tensor(bin)), as_dim(bounds.size + 1))
-        )
+        checked = fn.check_index(forbid_negative(as_tensor(bin)), as_dim(bounds.size + 1))
+        place = place * (bounds.size + 1) + Tracer.owning(checked)
     shape = [bounds.size + 1 for bounds in edges]
     tally = movement.count_into(place.tensor, _terms(weights), dims.product(as_shape(shape)))
     counts = Tracer.owning(tally).reshape(shape)

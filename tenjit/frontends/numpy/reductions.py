@@ -11,9 +11,8 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, DType, widened
 from tenjit.frontends.decompositions.movement import reduction_kind
 from tenjit.frontends.decompositions.nn import log_sum_exp
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.context import current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
     along,
     as_array,
     as_axes,
@@ -21,15 +20,13 @@ from tenjit.frontends.numpy.conversion import (
     as_axis_list,
     as_sequence,
     as_tensor,
-    expect,
     flat_if_none,
-    implements,
     promotes_as,
 )
 from tenjit.frontends.numpy.shaping import moveaxis
-from tenjit.frontends.numpy.tracers import Tracer, call
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements
 
-_KINDS: dict[np.ufunc, ops.Kind] = {
+REDUCTION_KINDS: dict[np.ufunc, ops.Kind] = {
     np.add: "sum",
     np.multiply: "prod",
     np.maximum: "max",
@@ -41,7 +38,7 @@ _KINDS: dict[np.ufunc, ops.Kind] = {
 
 def _operand(ufunc: np.ufunc, a: Any, dtype: Any) -> tuple[Tensor, ops.Kind]:
     """`a` in the type that NumPy accumulates it in, and how to combine its elements."""
-    x, kind = as_tensor(a), _KINDS[ufunc]
+    x, kind = as_tensor(a), REDUCTION_KINDS[ufunc]
     x = x.astype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype)
     return x, reduction_kind(x.dtype, kind)
 
@@ -90,7 +87,7 @@ def _register(ufunc: np.ufunc, *functions: Any) -> None:
     def without_dtype(a: Any, axis: Any = None, **options: Any) -> Any:
         return _reduce(ufunc, a, axis, **options)
 
-    has_dtype = _KINDS[ufunc] in ("sum", "prod")
+    has_dtype = REDUCTION_KINDS[ufunc] in ("sum", "prod")
     implements(*functions)(partial(_reduce, ufunc) if has_dtype else without_dtype)
     FUNCTIONS[ufunc.reduce] = method
     FUNCTIONS[ufunc.accumulate] = lambda a, axis=0, dtype=None: _accumulate(ufunc, a, axis, dtype)

@@ -13,9 +13,8 @@ from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.types import INT64
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.movement import remap
-from tenjit.frontends.numpy.context import current, unsupported
+from tenjit.frontends.numpy.context import current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
-    FUNCTIONS,
     along,
     as_array,
     as_axes,
@@ -24,20 +23,18 @@ from tenjit.frontends.numpy.conversion import (
     as_sequence,
     as_shape,
     as_tensor,
-    expect,
     flat_if_none,
-    implements,
 )
-from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind, as_dim, call
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Form, SymInt, Tracer, as_dim, call, implements
 
 FUNCTIONS[np.shape] = lambda a: as_array(a).shape
 FUNCTIONS[np.ndim] = lambda a: as_array(a).ndim
 FUNCTIONS[np.size] = lambda a, axis=None: as_array(a).size if axis is None else np.shape(a)[axis]
 FUNCTIONS[np.isscalar] = lambda x: (
-    isinstance(x, SymInt) or getattr(x, "kind", ValueKind.ARRAY) != ValueKind.ARRAY
+    isinstance(x, SymInt) or getattr(x, "form", Form.ARRAY) != Form.ARRAY
 )
 implements(np.real, np.ndarray.conj, np.ndarray.conjugate)(lambda val: val)
-FUNCTIONS[np.imag] = lambda val: Tracer(call(np.zeros_like, val).memory, as_array(val).kind)
+FUNCTIONS[np.imag] = lambda val: Tracer(call(np.zeros_like, val).memory, as_array(val).form)
 FUNCTIONS[np.iterable] = lambda y: isinstance(y, list | tuple) or np.ndim(y) > 0
 FUNCTIONS[np.iscomplexobj] = lambda x: False
 FUNCTIONS[np.isrealobj] = lambda x: True
@@ -47,7 +44,7 @@ def _reshaped(x: Tracer, shape: Shape, needs_contiguous: bool) -> Tracer:
     """A view where NumPy would certainly make one, or else a copy that `may_alias` its source."""
     if needs_contiguous and not x.memory.contiguous:
         result = Tracer.owning(x.tensor.reshape(shape))
-        if x.kind is ValueKind.ARRAY:
+        if x.form is Form.ARRAY:
             result.memory.storage.may_alias(x.memory.storage)
         return result
     x.memory.storage.reshaped |= needs_contiguous

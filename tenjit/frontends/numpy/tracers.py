@@ -1,4 +1,4 @@
-"""Tracers, which traced code holds in place of arrays and numbers, and `SymInt` for sizes."""
+"""Tracers, which stand for arrays and numbers, `SymInt` for sizes, and the table `FUNCTIONS`."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from tenjit.dialect.types import INTEGERS, Array, DType
 from tenjit.frontends.numpy.context import ACTIVE, current, is_traced_code, unsupported
 from tenjit.frontends.numpy.memory import Memory, Storage, StorageView
 
+#: The attributes that are a NumPy function of the array.
+_COMPUTED = {"T": "transpose", "mT": "matrix_transpose", "real": "real", "imag": "imag"}
 #: `x.name(...)` is `np.name(x, ...)`.
 _METHODS = {
     *("all", "any", "argmax", "argmin", "max", "mean", "min", "prod", "std", "sum", "var"),
@@ -26,13 +28,28 @@ _METHODS = {
 }
 
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+#: How to trace each of NumPy's functions. Parameters are named as NumPy names them.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*functions: Any) -> Callable[[_Function], _Function]:
+    """Register the decorated function as the way to trace NumPy's `functions`."""
+
+    def register(implementation: _Function) -> _Function:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return register
+
+
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a NumPy function on values that may be traced."""
     return current().dispatch(function, args, kwargs)
 
 
-class ValueKind(Enum):
-    """What a tracer would be outside the trace."""
+class Form(Enum):
+    """The form that a tracer's value has outside the trace."""
 
     ARRAY = "an ndarray"
     SCALAR = "a NumPy scalar"
@@ -79,32 +96,29 @@ class Tracer(Symbolic):
     #: For a view, the `ViewCall` that made it. For an input, the source of the real value.
     origin: Any = None
 
-    def __new__(cls, memory: Memory, kind: ValueKind = ValueKind.ARRAY) -> Tracer:
-        return super().__new__(_Number if kind is ValueKind.PYTHON else cls)
+    def __new__(cls, memory: Memory, form: Form = Form.ARRAY) -> Tracer:
+        return super().__new__(_Number if form is Form.PYTHON else cls)
 
-    def __init__(self, memory: Memory, kind: ValueKind = ValueKind.ARRAY) -> None:
-        self.memory, self.kind = memory, kind
+    def __init__(self, memory: Memory, form: Form = Form.ARRAY) -> None:
+        self.memory, self.form = memory, form
         (trace := current()).alive[id(self)] = self
-        trace.has_python_bools |= kind is ValueKind.PYTHON and memory.dtype == bool
+        trace.has_python_bools |= form is Form.PYTHON and memory.dtype == bool
 
     @property
     def real_type(self) -> type:  # type: ignore[override]
-        if self.kind is ValueKind.PYTHON:
+        if self.form is Form.PYTHON:
             return type(self.dtype.type(0).item())
-        return np.ndarray if self.kind is ValueKind.ARRAY else self.dtype.type
+        return np.ndarray if self.form is Form.ARRAY else self.dtype.type
 
     @classmethod
-    def owning(
-        cls, tensor: Tensor, kind: ValueKind = ValueKind.ARRAY, contiguous: bool = False
-    ) -> Tracer:
+    def owning(cls, tensor: Tensor, form: Form = Form.ARRAY, contiguous: bool = False) -> Tracer:
         """A tracer with new storage, which holds `tensor`."""
-        return cls(Storage(tensor.shape, tensor.dtype, tensor, contiguous or tensor.rank < 2), kind)
+        return cls(Storage(tensor.shape, tensor.dtype, tensor, contiguous or tensor.rank < 2), form)
 
     @classmethod
     def result(cls, tensor: Tensor) -> Tracer:
-        """The same for the result of a ufunc or a reduction, which is a scalar if it has no
-        axes."""
-        return cls.owning(tensor, ValueKind.ARRAY if tensor.rank else ValueKind.SCALAR)
+        """A tracer for the result of a ufunc or a reduction: a scalar, if it has no axes."""
+        return cls.owning(tensor, Form.ARRAY if tensor.rank else Form.SCALAR)
 
     @classmethod
     def wrapping(cls, array: Array) -> Tracer:
@@ -118,7 +132,7 @@ class Tracer(Symbolic):
         contiguous: bool = False,
     ) -> Tracer:
         """A view of this array. `StorageView` explains `get` and `put`."""
-        if self.kind is not ValueKind.ARRAY:
+        if self.form is not Form.ARRAY:
             return Tracer.result(get(self.tensor))
         view = Tracer(StorageView(self.memory, get, put, contiguous))
         if self.memory.constant is None:
@@ -161,22 +175,6 @@ class Tracer(Symbolic):
         return self.size * self.itemsize
 
     @property
-    def T(self) -> Any:
-        return call(np.transpose, self)
-
-    @property
-    def mT(self) -> Any:
-        return call(np.matrix_transpose, self)
-
-    @property
-    def real(self) -> Any:
-        return call(np.real, self)
-
-    @property
-    def imag(self) -> Any:
-        return call(np.imag, self)
-
-    @property
     def flat(self) -> _FlatIterator:
         return _FlatIterator(self)
 
@@ -185,6 +183,8 @@ class Tracer(Symbolic):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.real_type, name):
             raise AttributeError(f"{self.real_type.__name__!r} object has no attribute {name!r}")
+        if name in _COMPUTED:
+            return call(getattr(np, _COMPUTED[name]), self)
         if name in _METHODS:
             return partial(call, getattr(np, name), self)
         if not hasattr(np.ndarray, name):
@@ -196,7 +196,7 @@ class Tracer(Symbolic):
         return call(getattr, self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("memory", "kind", "origin"):
+        if name not in ("memory", "form", "origin"):
             raise unsupported(f"assigning to .{name} cannot be traced")
         super().__setattr__(name, value)
 
@@ -227,7 +227,7 @@ class Tracer(Symbolic):
         return bool(call(np.any, self == value))
 
     def __copy__(self, memo: Any = None) -> Any:
-        return self.copy("K") if self.kind is ValueKind.ARRAY else self
+        return self.copy("K") if self.form is Form.ARRAY else self
 
     __deepcopy__ = __copy__
 
@@ -241,7 +241,7 @@ class Tracer(Symbolic):
         return real
 
     def _refuse(self, use: str) -> NoReturn:
-        advice = "; or name the argument in `static`" if self.kind is ValueKind.PYTHON else ""
+        advice = "; or name the argument in `static`" if self.form is Form.PYTHON else ""
         raise unsupported(f"this value is known only when the function runs, so {use}{advice}")
 
     def __bool__(self) -> bool:
@@ -249,14 +249,13 @@ class Tracer(Symbolic):
         return bool(self._real(f"Python cannot branch on it: {advice}"))
 
     def __hash__(self) -> int:
-        if self.kind is ValueKind.ARRAY:
+        if self.form is Form.ARRAY:
             raise TypeError("unhashable type: 'numpy.ndarray'")
         return hash(self._real("it cannot be a key of a dict or a member of a set"))
 
     def __index__(self) -> int:
-        return operator.index(
-            self._real("Python cannot count with it, nor can it be an axis or a list's index")
-        )
+        use = "Python cannot count with it, nor can it be an axis or a list's index"
+        return operator.index(self._real(use))
 
     def __int__(self) -> int:
         return int(self._real("it cannot become an int: write np.int64(x), or x.item()"))
@@ -265,7 +264,7 @@ class Tracer(Symbolic):
         return float(self._real("it cannot become a float: use NumPy's functions, or x.item()"))
 
     def __round__(self, digits: int | None = None) -> Any:
-        if self.kind is not ValueKind.SCALAR:  # Python rounds its own floats in decimal.
+        if self.form is not Form.SCALAR:  # Python rounds its own floats in decimal.
             self._refuse("Python cannot round it: write np.round(x)")
         return call(np.int64, self.round().item()).item() if digits is None else self.round(digits)
 
@@ -382,5 +381,5 @@ def as_dim(size: Any) -> Dim:
 
 def is_python_number(value: Any) -> bool:
     if isinstance(value, Tracer):
-        return value.kind is ValueKind.PYTHON
+        return value.form is Form.PYTHON
     return isinstance(value, int | float | SymInt) and not isinstance(value, np.generic)

@@ -19,7 +19,7 @@ from typing import Any
 
 from tenjit.frontends.numpy.context import Abort, current, is_tenjit_code, is_traced_code
 from tenjit.frontends.numpy.tracers import Symbolic, Tracer
-from tenjit.jit.numpy import library
+from tenjit.jit.numpy import library, proxies
 from tenjit.jit.numpy.containers import (
     CONTAINERS,
     ContainerState,
@@ -32,14 +32,7 @@ from tenjit.jit.numpy.containers import (
 )
 from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.library import LibraryStandIn, unwrap_scalar_type
-from tenjit.jit.numpy.proxies import (
-    bind,
-    get_attribute,
-    is_instance,
-    named_tuple_proxy,
-    set_attribute,
-    special_method,
-)
+from tenjit.jit.numpy.proxies import bind, is_instance, named_tuple_proxy, special_method
 from tenjit.jit.numpy.state import BaseWatcher, ObjectState, real, real_type, state_of
 
 #: A traced call takes several frames, so deeper recursion is a graph break.
@@ -265,8 +258,12 @@ def _hash(state: ObjectState) -> int:
 
 #: The emulations, by class and method. Each takes the instance's state in place of `self`.
 _HANDLERS: dict[tuple[type, str], Any] = {
-    **{(kind, "__getattribute__"): get_attribute for kind in _ORDINARY},
-    **{(kind, f"__{verb}attr__"): set_attribute for kind in _ORDINARY for verb in ("set", "del")},
+    **{(kind, "__getattribute__"): proxies.get_attribute for kind in _ORDINARY},
+    **{
+        (kind, f"__{verb}attr__"): proxies.set_attribute
+        for kind in _ORDINARY
+        for verb in ("set", "del")
+    },
     (types.FunctionType, "__call__"): _call_function,
     (types.FunctionType, "__get__"): lambda state, it, owner=None: bind(state.proxy, it, owner),
     (partial, "__call__"): _call_partial,

@@ -255,9 +255,8 @@ class ListState(ContainerState):
         return self.proxy
 
     def _is_lazy(self) -> bool:
-        return self.content is None and (
-            self.base is list or (self.base is deque and not self.pending)
-        )
+        has_stable_indices = self.base is list or (self.base is deque and not self.pending)
+        return self.content is None and has_stable_indices
 
     def _on_len(self) -> Any:
         return self._measure("size") + len(self.pending) if self._is_lazy() else NotImplemented

@@ -20,7 +20,7 @@ from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.numpy.context import Abort
 from tenjit.frontends.numpy.dispatch import NumpyTrace
 from tenjit.frontends.numpy.memory import Storage
-from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
+from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
 from tenjit.jit.arguments import SYMBOLIC_INTEGERS, StaticValue
 from tenjit.jit.numpy.guards import Guards, Script, ValueSource
 from tenjit.jit.numpy.program import memory_of, private_copy
@@ -63,11 +63,14 @@ class GuardedTrace(NumpyTrace):
 
     def __init__(
         self,
+        function: Callable[..., Any],
         request: TraceRequest,
+        leaves: Sequence[Any],
         history: CapturedHistory,
         assumptions: Assumptions,
-        for_model: bool,
+        for_model: bool = False,
     ) -> None:
+        self._function, self._leaves = function, leaves
         self.request, self.history = request, history
         self._assumptions, self.for_model = assumptions, for_model
         self.guards = Guards()
@@ -171,8 +174,8 @@ class GuardedTrace(NumpyTrace):
     def _scalar(self, source: ValueSource, is_needed: bool = False) -> Tracer:
         dtype = np.asarray(source.value).dtype
         storage = Storage((), dtype, partial(self.input, source, (), dtype, np.asarray), True)
-        kind = ValueKind.PYTHON if type(source.value) is float else ValueKind.SCALAR
-        traced = Tracer(storage, kind)
+        form = Form.PYTHON if type(source.value) is float else Form.SCALAR
+        traced = Tracer(storage, form)
         traced.origin = source
         if is_needed:
             traced.memory.read()
@@ -330,9 +333,8 @@ class GuardedTrace(NumpyTrace):
             for axis, size in enumerate(shape)
         ]
         for symbol, source, axis in [] if self.is_live else self.bindings:
-            given.append(
-                (symbol, f"v[{self.place(source)}]" + ("" if axis is None else f".shape[{axis}]"))
-            )
+            value = f"v[{self.place(source)}]"
+            given.append((symbol, value if axis is None else f"{value}.shape[{axis}]"))
         tests = []
         for size, code in given:
             if isinstance(size, Variable) and size not in names:

@@ -49,10 +49,7 @@ _IMPURE = {
     *("rand", "randn", "clarkson_woodruff_transform", "set_workers", "get_workers"),
 }
 _ALSO_GENERIC = {
-    "collections.namedtuple",
-    "functools.wraps",
-    "dataclasses.dataclass",
-    "dataclasses.field",
+    *("collections.namedtuple", "functools.wraps", "dataclasses.dataclass", "dataclasses.field")
 }
 _PURE_CLASSES = {"deque", "OrderedDict", "defaultdict", "partial", "timedelta", "attrgetter"}
 #: Python code that is traced as the user's is.
@@ -125,23 +122,22 @@ def _wrapped(kind: Callable[[Any], Any], value: Any) -> Any:
     return kind(value)
 
 
-def is_constant(value: Any) -> bool:
-    """Whether `value` is immutable, and all its parts too."""
+def is_constant(value: Any, depth: int = 32) -> bool:
+    """Whether `value` is immutable, and all its parts too, which nest at most `depth` deep."""
     kind = type(value)
     if kind in _CONSTANTS or issubclass(kind, np.dtype):
         return True
     if kind is tuple or kind is frozenset:
-        return all(type(item) is not tuple and is_constant(item) for item in value)
+        return depth > 0 and all(type(x) is not tuple and is_constant(x, depth - 1) for x in value)
     if kind is slice:
-        return is_constant((value.start, value.stop, value.step))
+        return is_constant((value.start, value.stop, value.step), depth - 1)
     if issubclass(kind, Enum):
         return not has_methods(kind)
     if issubclass(kind, np.generic):
         return kind is not np.void
     package = _package(kind.__module__)
-    return package == "typing" or (
-        kind.__name__ in _IMMUTABLE and package in sys.stdlib_module_names
-    )
+    is_listed = kind.__name__ in _IMMUTABLE and package in sys.stdlib_module_names
+    return is_listed or package == "typing"
 
 
 def is_built_in(kind: Any) -> bool:

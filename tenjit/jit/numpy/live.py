@@ -27,7 +27,7 @@ from tenjit.frontends.numpy.context import (
     user_line,
 )
 from tenjit.frontends.numpy.memory import Storage
-from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
+from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
 from tenjit.jit.arguments import AbstractValue
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.containers import new_object
@@ -189,23 +189,15 @@ class LiveTrace(FunctionTrace):
 
     def _flush(self, values: tuple[Any, ...]) -> Any:
         """Run the graph so far, which also outputs every tracer still held, and start the next."""
-        watcher, results, alive = (
-            self.watcher,
-            _LiveResultBuilder(self.watcher),
-            [*self.alive.values()],
-        )
+        results, alive = _LiveResultBuilder(self.watcher), [*self.alive.values()]
         tracers = [x for x in alive if isinstance(x, Tracer) and not x.memory.storage.stale_since]
         temporaries = [x for x in tracers if isinstance(x.memory, Storage) and not x.memory.load]
         try:
             sizes: list[Dim] = [x.dim for x in alive if isinstance(x, SymInt) and not self._stop]
             sizes += (*self.sizes.values(), *(size for x in temporaries for size in x.memory.shape))
             computed = sorted(dims.variables(*sizes) - self.hints.keys(), key=str)
-            wanted = (
-                values,
-                tuple(temporaries),
-                tuple(map(SymInt, computed)),
-                (*watcher.shared.values(),),
-            )
+            shared = tuple(self.watcher.shared.values())
+            wanted = values, tuple(temporaries), tuple(map(SymInt, computed)), shared
             program, graph = self.finish_graph(results, results.value(wanted, "output")), self.graph
             is_blank = not (program.inputs or len(graph.body.operations) > 1)
             given, arrays, numbers, _ = self.execute(self, program)
@@ -252,11 +244,10 @@ class LiveTrace(FunctionTrace):
 
     def _attach(self, traced: Tracer, real: Any) -> None:
         """Make the array that the graph computed for a temporary its real counterpart."""
-        storage, is_array = traced.memory.storage, traced.kind is ValueKind.ARRAY
+        storage, is_array = traced.memory.storage, traced.form is Form.ARRAY
         traced.origin = source = self.guards.source(real, "held", "a local")
-        storage.load = partial(
-            self.input, source, np.shape(real), storage.dtype, None if is_array else np.asarray
-        )
+        convert = None if is_array else np.asarray
+        storage.load = partial(self.input, source, np.shape(real), storage.dtype, convert)
         if is_array:
             storage.source = source
             self.watcher.seen[id(real)] = self._by_memory[memory_of(real)] = traced

@@ -44,9 +44,8 @@ class Proxy(StandIn):
             return type(self) if is_tenjit_code(frame) else state.kind
         current()
         try:
-            return library.unwrap_scalar_type(
-                special_method(state, "__getattribute__")(name), frame
-            )
+            found = special_method(state, "__getattribute__")(name)
+            return library.unwrap_scalar_type(found, frame)
         except AttributeError:
             if (hook := special_method(state, "__getattr__")) is MISSING:
                 raise
@@ -178,8 +177,7 @@ def special_method(state: ObjectState, name: str) -> Any:
 
 
 def bind(member: Any, instance: Any, owner: type) -> Any:
-    """The descriptor protocol: a class's `member` as an attribute of `instance`, or of the class if
-    `instance` is None."""
+    """The descriptor protocol: `member` as an attribute of `instance`, or with None of `owner`."""
     if type(member) in (_SLOT, _GETSET):
         return member if instance is None else _field(member, instance)
     if not (state := state_of(member)):

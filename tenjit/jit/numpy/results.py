@@ -17,15 +17,17 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.types import Array
+from tenjit.errors import UnsupportedError
 from tenjit.frontends.numpy.conversion import as_tensor
 from tenjit.frontends.numpy.memory import IndexedWrite, Storage, ViewCall
-from tenjit.frontends.numpy.tracers import SymInt, Tracer, ValueKind
+from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.calls import ORIGINALS
 from tenjit.jit.numpy.guards import MISSING, Script, ValueSource
 from tenjit.jit.numpy.state import BaseWatcher, ObjectState, label, real_type, state_of
 
-_FROM_OUTPUT = {ValueKind.ARRAY: "", ValueKind.SCALAR: "[()]", ValueKind.PYTHON: ".item()"}
+_REBUILDABLE = list, deque, set, dict, OrderedDict, defaultdict, types.SimpleNamespace
+_FROM_OUTPUT = {Form.ARRAY: "", Form.SCALAR: "[()]", Form.PYTHON: ".item()"}
 
 
 class ResultBuilder:
@@ -67,8 +69,11 @@ class ResultBuilder:
     def value(self, value: Any, name: str, is_result: bool = False) -> str:
         """The expression for the real counterpart of `value`."""
         if id(value) not in self._variables:
-            code = self._value(value, name, is_result)
-            self._variables[id(value)] = code, value
+            try:
+                self._variables[id(value)] = self._value(value, name, is_result), value
+            except RecursionError:
+                self._trace.go_live()
+                raise UnsupportedError("the function makes objects that nest too deeply") from None
         return self._variables[id(value)][0]
 
     def _value(self, value: Any, name: str, is_result: bool) -> str:
@@ -105,10 +110,7 @@ class ResultBuilder:
         """Rebuild a mutable object that the trace made, so that each call gets its own."""
         script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
         self._trace.note_escape(value)
-        is_record = kind is types.SimpleNamespace or (
-            is_dataclass(kind) and hasattr(value, "__dict__")
-        )
-        if not is_record and kind not in (list, deque, set, dict, OrderedDict, defaultdict):
+        if kind not in _REBUILDABLE and not (is_dataclass(kind) and hasattr(value, "__dict__")):
             self._trace.cannot_rebuild(value)
         blank = script.call(kind.__new__, script.constant(kind))
         if kind is deque:
@@ -123,9 +125,8 @@ class ResultBuilder:
             return variable
         target = variable if isinstance(value, dict) else f"vars({variable})"
         for key, item in (value if isinstance(value, dict) else vars(value)).items():
-            script.lines.append(
-                f"{target}[{self.value(key, name)}] = {part(item, label(name, key))}"
-            )
+            place = f"{target}[{self.value(key, name)}]"
+            script.lines.append(f"{place} = {part(item, label(name, key))}")
         return variable
 
     def _rebuilt(self, state: ObjectState, name: str, is_result: bool) -> str:
@@ -166,14 +167,14 @@ class ResultBuilder:
 
     def _number_or_array(self, value: Any, name: str, is_result: bool) -> str:
         trace, is_updated = self._trace, False
-        kind = ValueKind.PYTHON if isinstance(value, SymInt) else ValueKind.ARRAY
+        form = Form.PYTHON if isinstance(value, SymInt) else Form.ARRAY
         if isinstance(value, Tracer):
-            kind = value.kind
+            form = value.form
             is_updated = type(value.origin) is ValueSource and bool(value.memory.storage.writes)
         # The graph of a `Model` has an output for each result, except an updated argument.
         if trace.for_model and is_result and not is_updated:
-            output = self.output(name, as_tensor(value), kind is not ValueKind.ARRAY)
-            return self.script.let(output + _FROM_OUTPUT[kind])
+            output = self.output(name, as_tensor(value), form is not Form.ARRAY)
+            return self.script.let(output + _FROM_OUTPUT[form])
         if isinstance(value, SymInt):
             return self._size(value, name)
         if isinstance(value, np.ndarray):
@@ -184,14 +185,10 @@ class ResultBuilder:
         return variable
 
     def _size(self, size: SymInt, name: str) -> str:
-        sources = {symbol: self._trace.integers.get(symbol) for symbol in size.dim.variables}
-        if not all(sources.values()):
+        symbols, sources = size.dim.variables, self._trace.integers
+        if not symbols <= sources.keys():
             return self.output(name, as_tensor(size)) + ".item()"
-        names = {
-            symbol: dims.Symbol(self.script.let(self.reference(x)))
-            for symbol, x in sources.items()
-            if x
-        }
+        names = {x: dims.Symbol(self.script.let(self.reference(sources[x]))) for x in symbols}
         return f"({dims.substitute(size.dim, names)})"
 
     def _array(self, traced: Tracer, name: str) -> str:
@@ -210,15 +207,13 @@ class ResultBuilder:
         if constant is not None and self._trace.is_live:
             return script.constant(constant)
         if origin and self._must_be_a_view(storage):
-            options = (
-                f"{key}={self._argument(value, name)}" for key, value in origin.kwargs.items()
-            )
+            options = (f"{key}={self._argument(x, name)}" for key, x in origin.kwargs.items())
             made = script.call(origin.function, f"*{self._argument(origin.args, name)}", *options)
             return made if origin.item is None else f"{made}[{origin.item}]"
         if constant is not None:
             return f"{script.constant(constant)}.copy('K')"
-        is_read = traced.kind is not ValueKind.ARRAY or self._sharers[id(storage.aliases)] > 1
-        return self.output(name, traced.tensor, is_read) + _FROM_OUTPUT[traced.kind]
+        is_read = traced.form is not Form.ARRAY or self._sharers[id(storage.aliases)] > 1
+        return self.output(name, traced.tensor, is_read) + _FROM_OUTPUT[traced.form]
 
     def _must_be_a_view(self, storage: Storage) -> bool:
         """Whether another array that the caller can reach shares the storage."""
@@ -256,11 +251,10 @@ class ResultBuilder:
                 view, key = self._array(write.target, name), self._argument(write.key, name)
                 self.consumed += range(first, len(self.outputs))
                 new = self.output(name, write.value)
-                script.lines.append(
-                    script.call(_write_masked, view, key, new)
-                    if write.is_masked
-                    else f"{view}[{key}] = {new}"
-                )
+                if write.is_masked:
+                    script.lines.append(script.call(_write_masked, view, key, new))
+                else:
+                    script.lines.append(f"{view}[{key}] = {new}")
 
     def finish(self, result: str, updated: list[Storage]) -> Any:
         """Generate the function that writes `updated` back and returns the expression `result`."""
@@ -309,10 +303,7 @@ def _distinct_writes(storage: Storage) -> list[Any]:
 def _region(write: IndexedWrite, storage: Storage) -> Hashable:
     """A key that is equal for writes to the same elements. None if the write cannot be repeated."""
     key = () if write.is_masked else write.key
-    is_whole = all(
-        entry is ... or (type(entry) is slice and _hashable(entry) == _hashable(slice(None)))
-        for entry in key
-    )
+    is_whole = all(entry is ... or _hashable(entry) == _hashable(slice(None)) for entry in key)
     if write.target.memory is storage and is_whole and not write.is_masked:
         return _WHOLE
     path, view = [], write.target
@@ -321,10 +312,8 @@ def _region(write: IndexedWrite, storage: Storage) -> Hashable:
         if not isinstance(origin, ViewCall):
             return None
         arguments = [*origin.args, *origin.kwargs.values()]
-        parent = next(
-            (x for x in arguments if isinstance(x, Tracer) and x.memory.storage is storage), None
-        )
-        if parent is None:
+        parents = (x for x in arguments if isinstance(x, Tracer) and x.memory.storage is storage)
+        if (parent := next(parents, None)) is None:
             return None
         others = _hashable([x for x in arguments if x is not parent])
         path.append((origin.function, origin.item, *origin.kwargs, others))

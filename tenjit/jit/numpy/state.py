@@ -66,25 +66,19 @@ class BaseWatcher:
         guards. The real object of `state`, if there is one, is the first argument."""
         guards, token = self.guards, ACTIVE.set(None)
         owner = [state.source] if state else []
-        arguments = (
-            *(x.variable for x in owner),
-            f"*{guards.constant(args)}",
-            f"**{guards.constant(kwargs)}",
-        )
+        rest = f"*{guards.constant(args)}", f"**{guards.constant(kwargs)}"
+        again = guards.call(function, *(x.variable for x in owner), *rest)
         try:
             value = function(*(x.value for x in owner), *args, **kwargs)
         except Exception as error:
             kind = guards.constant(type(error))
-            guards.lines += [
-                f"try: {guards.call(function, *arguments)}; return None",
-                f"except {kind}: pass",
-            ]
+            guards.lines += [f"try: {again}; return None", f"except {kind}: pass"]
             raise
         finally:
             ACTIVE.reset(token)
         name = getattr(value, "__name__", "") if type(value) is types.ModuleType else ""
         self.library_names.add(name := name or "cached")
-        return self.wrap(guards.read(guards.call(function, *arguments), value, name))
+        return self.wrap(guards.read(again, value, name))
 
     def touch(self, state: Any) -> None:
         self.touched[id(state)] = state
@@ -142,8 +136,7 @@ class ObjectState:
         self.watcher.touch(self)
 
     def read(self, key: Any, expression: str, value: Any, name: str, static: bool = False) -> Any:
-        """What traced code sees of the part `key`, whose real `value` the guards get by
-        `expression`."""
+        """What traced code sees for the part `key`. The guards read it by `expression`."""
         watcher = self.watcher
         if key not in self.reads:
             watcher.touch(self)

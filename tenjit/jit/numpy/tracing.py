@@ -12,9 +12,9 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from contextvars import Context
-from functools import reduce
+from functools import cached_property, reduce
 from operator import and_
 from typing import Any, NoReturn
 
@@ -44,13 +44,7 @@ from tenjit.jit.numpy.proxies import named_tuple_proxy
 from tenjit.jit.numpy.results import ResultBuilder
 from tenjit.jit.numpy.state import state_of
 from tenjit.jit.numpy.watcher import Watcher
-from tenjit.jit.specialization import (
-    CapturedHistory,
-    LeafAxis,
-    Specializer,
-    TraceRequest,
-    int_as_shape,
-)
+from tenjit.jit.specialization import LeafAxis, Specializer, int_as_shape
 
 
 def is_tracing() -> bool:
@@ -72,8 +66,7 @@ def stable_trace(
     assumed = Assumptions()
     while True:
         request = specializer.request(arguments, changing)
-        with ExitStack() as stack:
-            trace = stack.enter_context(closing(make_trace(request=request, assumptions=assumed)))
+        with closing(make_trace(request=request, assumptions=assumed)) as trace:
             try:
                 trace.run()
             except (Impure, NeedsReferences):
@@ -89,9 +82,7 @@ def stable_trace(
                     raise
                 continue
             if specialized := trace.specialized_names():
-                changing = {
-                    (n, axis) for n, axis in changing if request.sizes[n][axis] not in specialized
-                }
+                changing = {(n, a) for n, a in changing if request.sizes[n][a] not in specialized}
                 assumed.static = None if assumed.static is None else assumed.static | specialized
             elif not (_will_vary(trace, assumed) or _shares_memory(trace, assumed)):
                 yield trace
@@ -131,18 +122,16 @@ def _shares_memory(trace: FunctionTrace, assumed: Assumptions) -> bool:
 class FunctionTrace(GuardedTrace):
     """One trace of a function. It changes nothing real: its `program` does, when it is run."""
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        request: TraceRequest,
-        leaves: Sequence[Any],
-        history: CapturedHistory,
-        assumptions: Assumptions,
-        for_model: bool = False,
-    ) -> None:
-        super().__init__(request, history, assumptions, for_model)
-        self._function, self._leaves, self.origin = function, leaves, _origin(function)
-        self.watcher = Watcher(self, str(getattr(function, "__module__", None)).partition(".")[0])
+    @cached_property
+    def watcher(self) -> Watcher:
+        return Watcher(self, str(getattr(self._function, "__module__", None)).partition(".")[0])
+
+    @cached_property
+    def origin(self) -> str:
+        """The function's name and place, for the errors that belong to no one line."""
+        if code := getattr(inspect.unwrap(self._function), "__code__", None):
+            return f"{code.co_filename}:{code.co_firstlineno}: {code.co_name}"
+        return repr(self._function)
 
     def run(self) -> Any:
         """Trace the function. The caller must `close` the trace afterwards, even on an error."""
@@ -231,10 +220,9 @@ class FunctionTrace(GuardedTrace):
         self.program = self.finish_graph(results, results.value(returned, "output", is_result=True))
         self.watcher.finish_guards()
         hidden = "".join(f"{source.variable}, " for source in [*self.places][len(self._leaves) :])
+        values = f"[*leaves, {hidden}]" if hidden else "leaves"
         #: Takes a call's leaves, and returns its values, or None if a guard fails.
-        self.guard = self.guards.function(
-            "leaves", f"[*leaves, {hidden}]" if hidden else "leaves", guarded=True
-        )
+        self.guard = self.guards.function("leaves", values, guarded=True)
 
     def _add_checks(self, results: ResultBuilder) -> None:
         """Add the run-time checks to the graph, and keep alive those that no output needs."""
@@ -291,13 +279,6 @@ _DEFAULT_ERRSTATE = Context().run(ERRSTATE.get)
 
 def _content(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
-
-
-def _origin(function: Any) -> str:
-    """How errors that belong to no one line name the function."""
-    if code := getattr(inspect.unwrap(function), "__code__", None):
-        return f"{code.co_filename}:{code.co_firstlineno}: {code.co_name}"
-    return repr(function)
 
 
 class SnapshotTrace(FunctionTrace):
