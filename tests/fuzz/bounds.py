@@ -1,9 +1,10 @@
-"""How far each element may be from NumPy's, by the rules of docs/numerics.md.
+"""Error bounds: how far each element may be from NumPy's, by the rules of docs/numerics.md.
 
-A value's *doubt* is 0 where only NumPy's bits will do, `EITHER_ZERO` where a zero may have either
-sign, and infinite where the rules leave the element open. A rule takes a NumPy function and its
-operands with their bounds, and gives the result with its own. So a program that rounds nothing is
-compared exactly, and cancellation or a near tie loosens only the elements that it touches.
+An element's *bound* is 0 where only NumPy's bits will do, `EITHER_ZERO` where a zero may have
+either sign, and infinite where any result is allowed. Most functions here are *rules*, which a step
+names. A rule takes the step as a NumPy function `f` and its operands with their bounds, and returns
+the result with its bound. So a program that rounds nothing is compared exactly, and cancellation or
+a near tie loosens the comparison only for the elements that it touches.
 """
 
 import itertools
@@ -21,6 +22,8 @@ MATH_ULPS = 8
 
 
 class Approx(NamedTuple):
+    """NumPy's value, and an absolute error bound for each of its elements."""
+
     value: Any
     bound: Any
 
@@ -37,11 +40,11 @@ class Approx(NamedTuple):
 
 
 class Undecided(ValueError):
-    """Something in doubt would decide an order, a shape or a branch."""
+    """A value with an error would decide an order, a shape or a branch."""
 
 
 def distance(x, y):
-    """In the units of a doubt."""
+    """How far `x` is from `y`, to compare with a bound. Unequal integers are infinitely far."""
     if y.dtype not in FLOATS:
         return np.where(x == y, 0, np.inf)
     x, y = _wide(x), _wide(y)
@@ -76,7 +79,7 @@ def _ends(x):
 
 
 def _widen(x, error):
-    """`x`, with `error` more doubt where it is finite, which may carry it to infinity."""
+    """`x` with `error` added to its bound. An element that may then overflow becomes unbounded."""
     size = np.abs(_wide(x.value))
     bound = np.where(np.isfinite(size), x.bound + error, x.bound)
     safe = (size + bound < float(ml_dtypes.finfo(x.value.dtype).max)) | ~np.isfinite(size)
@@ -96,23 +99,24 @@ def _overflowed(x, operands):
 
 
 def sized(f, *operands):
-    """It reads only shapes."""
+    """For a step that reads only its operands' shapes, so that their errors do not matter."""
     return Approx.exactly(f(*_values(operands)))
 
 
 def viewed(f, *operands):
-    """The doubt is the same view of the operand's, so that an update reaches both."""
+    """For a view. Its bound is the same view of the operand's, so that an update reaches both."""
     return Approx(f(*_values(operands)), f(*(x.bound for x in operands)))
 
 
 def decided(f, *operands):
+    """For a result that any error could change altogether, such as an argmax."""
     if not all(x.is_exact for x in operands):
         raise Undecided
     return sized(f, *operands)
 
 
 def monotone(f, *operands):
-    """Each element rises or falls with those that it is made from, so their ends bound it."""
+    """For a step that is monotone in each operand: the ends of their intervals bound it."""
     value = f(*_values(operands))
     if all(x.is_exact for x in operands):
         return Approx.exactly(value)
@@ -121,18 +125,19 @@ def monotone(f, *operands):
 
 
 def indexed(f, x, index, *rest):
+    """For a gather or an indexed update, whose indices must be exact."""
     if not index.is_exact:
         raise Undecided
     return monotone(f, x, index, *rest)
 
 
 def selected(f, x, mask):
-    """Its shape depends on the data."""
+    """For indexing by a mask. It has its own name since the result's shape depends on data."""
     return indexed(f, x, mask)
 
 
 def ordered(f, *operands):
-    """A maximum, a minimum or a sort, which may pick either of 0.0 and -0.0."""
+    """For a maximum, a minimum or a sort, which may pick either of 0.0 and -0.0."""
     value, bound = monotone(f, *operands)
     if value.dtype in FLOATS and any((np.signbit(x) & (x == 0)).any() for x in _values(operands)):
         bound = np.maximum(bound, (value == 0) * EITHER_ZERO)
@@ -143,7 +148,7 @@ def ordered(f, *operands):
 
 
 def exact(f, *operands):
-    """It has one right result: IEEE arithmetic, a comparison or an integer op."""
+    """For an op with one right result: IEEE arithmetic, a comparison or an integer op."""
     result = monotone(f, *operands)
     if all(x.is_exact for x in operands):
         return result
@@ -151,7 +156,7 @@ def exact(f, *operands):
 
 
 def jumpy(f, *operands):
-    """Like `exact`, but the ends of an operand say nothing of what lies between."""
+    """For an exact op that is not monotone, such as `%`. Any error makes it unbounded."""
     return sized(f, *operands).unknown_where(_anywhere(x.bound > 0 for x in operands))
 
 
@@ -161,6 +166,7 @@ def bitcast(f, x):
 
 
 def cast(f, x):
+    """A float that is out of an integer type's range may become any integer."""
     result = exact(f, x)
     dtype = result.value.dtype
     if x.value.dtype not in FLOATS or dtype in FLOATS:
@@ -173,7 +179,7 @@ def cast(f, x):
 
 
 def contracted(f, *operands):
-    """Its rounding may be left out, as in an FMA, or moved to a constant."""
+    """For an op whose rounding may be left out, as in an FMA, or moved to a constant."""
     result = exact(f, *operands)
     if result.value.dtype not in FLOATS:
         return result
@@ -191,11 +197,12 @@ def _near_pole(x):
 
 
 def divided(f, *operands):
+    """For a true division, which is unbounded where the divisor may be 0."""
     return exact(f, *operands).unknown_where(_near_pole(operands[-1]))
 
 
 def rescaled(f, *operands):
-    """A division that may become a product with the reciprocal."""
+    """For a division that may become a product with the reciprocal."""
     result = contracted(f, *operands)
     return _widen(result, _ulp(result, result.value.dtype)).unknown_where(_near_pole(operands[-1]))
 
@@ -208,20 +215,22 @@ def _approximated(result, ulps=MATH_ULPS):
 
 
 def math(f, *operands):
-    """It is monotone, or has one minimum and rises alike on both sides."""
+    """For a math function that is monotone, or is symmetric about its one minimum."""
     return _approximated(exact(f, *operands))
 
 
 def wavy(f, x):
+    """For sine and cosine, which are nearly monotone over a small interval."""
     return math(f, x).unknown_where(x.bound > 0.5)
 
 
 def box_muller(f, like):
-    """A logarithm under a root and a cosine, on both sides, and three roundings."""
+    """For a normal draw: the errors of a logarithm under a root, a cosine and three roundings."""
     return _approximated(sized(f, like), MATH_ULPS // 2 + MATH_ULPS + 3)
 
 
 def singular(f, *operands):
+    """For a math function with poles or jumps."""
     return _approximated(jumpy(f, *operands))
 
 
@@ -237,7 +246,8 @@ def _accumulated(f, operands):
 
 
 def summed(f, *operands, constants=0):
-    """`f` is linear in each operand and only adds, in any order. Some `constants` are folded in."""
+    """For a sum in any order: `f` must be linear in each operand, with positive coefficients.
+    `constants` counts the roundings that folding constants into an operand may add."""
     result = Approx.exactly(_accumulated(f, operands))
     dtype = result.value.dtype
     inexact = not all(x.is_exact for x in operands)
@@ -261,12 +271,12 @@ def summed(f, *operands, constants=0):
 
 
 def folded(f, *operands):
-    """A product with constants, into which scales and biases may be folded."""
+    """For a product with constants, into which scales and biases may be folded."""
     return summed(f, *operands, constants=4)
 
 
 def averaged(f, x):
-    """The sum that comes first may overflow."""
+    """For a mean, whose sum may overflow before it is divided."""
     result = folded(f, x)
     sizes = np.nan_to_num(np.abs(_wide(x.value)), posinf=0) + x.bound
     total = f(sizes) * (sizes.size // max(result.value.size, 1))
@@ -274,13 +284,15 @@ def averaged(f, x):
 
 
 def scattered(f, x, index, updates):
+    """For a scatter that adds."""
     if not index.is_exact:
         raise Undecided
     return summed(lambda x, updates: f(x, index.value, updates), x, updates)
 
 
 def by_blocks(f, x, w):
-    """Each 32 elements of `x` are rounded to a multiple of 1/127 of the largest."""
+    """For a product with block-quantized weights. It rounds each block of 32 elements of `x` to
+    multiples of 1/127 of their largest magnitude."""
     sizes = np.abs(_wide(x.value)) + x.bound
     steps = sizes.reshape(*sizes.shape[:-1], sizes.shape[-1] // 32, 32).max(-1) / 127
     error = 0.5001 * steps.repeat(32, -1) + np.finfo(np.float32).smallest_normal
@@ -342,23 +354,24 @@ def narrowed(format, scale, depth_axis):
 
 
 def convolved(f, x, w, rule=summed):
-    """Padding may be skipped, or multiplied by a weight that is not finite."""
+    """For a convolution. Padding may be skipped, or multiplied by a weight that is not finite."""
     return rule(f, x, w).unknown_where(not np.isfinite(w.value).all())
 
 
 def filtered(f, x, w):
+    """For a convolution by constant filters, into which scales may be folded."""
     return convolved(f, x, w, folded)
 
 
 def by_patches(f, x, w):
-    """Winograd's method rounds more than a short sum, but only by a result's own terms."""
+    """For Winograd's method, which rounds more than a short sum, by a result's own terms."""
     result = filtered(f, x, w)
     sizes = (np.nan_to_num(np.abs(_wide(y.value)), posinf=0) + y.bound for y in (x, w))
     return _widen(result, np.maximum(2e-5 * f(*sizes), 1e-3 * np.abs(_wide(result.value))))
 
 
 def multiplied(f, x):
-    """`f` multiplies elements in any order, so a part may overflow where the whole does not."""
+    """For a product of elements in any order, of which a part may overflow or underflow."""
     result = Approx.exactly(_accumulated(f, [x]))
     if (dtype := result.value.dtype) not in FLOATS:
         return result.unknown_where(not x.is_exact)
@@ -376,13 +389,13 @@ def multiplied(f, x):
 
 
 def hidden(f, scores, bias):
-    """A key that a bias hides may be skipped, even if its score is not finite."""
+    """For adding a bias to scores. A key that it hides may be skipped, whatever its score."""
     skipped = (_wide(bias.value) <= -1e37) & ~np.isfinite(scores.value)
     return contracted(f, scores, bias).unknown_where(skipped)
 
 
 def weighed(f, x):
-    """The exponential, which may flush subnormals, of a score less a maximum that moves."""
+    """For attention's exponential, which is less precise and may flush tiny weights to 0."""
     result = exact(f, x)
     ulps = MATH_ULPS + 3 * np.minimum(np.abs(_wide(x.value)), 750)
     least = ml_dtypes.finfo(widened(result.value.dtype)).smallest_normal
@@ -390,5 +403,5 @@ def weighed(f, x):
 
 
 def attended(f, weights, values):
-    """Keys without weight may be skipped, even if their values are not finite."""
+    """For attention's weighted sum. It may skip a value that is not finite, if it is hidden."""
     return folded(f, weights, values).unknown_where(not np.isfinite(values.value).all())

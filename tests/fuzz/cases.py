@@ -20,6 +20,8 @@ _OPERAND = re.compile(rf"(?<![\w.'])[{LETTERS}](?![\w'])")
 
 
 class _Terse:
+    """A dataclass whose `repr` leaves out the fields that have their defaults."""
+
     def __repr__(self):
         given = (f for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
         fields = ", ".join(f"{f.name}={getattr(self, f.name)!r}" for f in given)
@@ -28,14 +30,16 @@ class _Terse:
 
 @dataclass(frozen=True, repr=False)
 class Input(_Terse):
+    """An argument or a constant. Its elements follow from its name and shape."""
+
     name: str
-    #: One for each call. An axis that differs between them is symbolic.
+    #: A shape for each call. An axis that differs between them is symbolic.
     shapes: tuple[tuple[int, ...], ...]
     dtype: str
     elements: str = "whole"
     #: One of `LAYOUTS`, "constant", or the name of an earlier input that is passed again.
     layout: str = "rows"
-    #: Axes of equal sizes share a symbol if they are of one family.
+    #: Symbolic axes of equal sizes share a symbol if their inputs have the same family.
     family: str = "n"
 
     @property
@@ -62,7 +66,7 @@ ELEMENTS = ("whole", "spread", "special", "extreme", "outliers")
 
 
 def _elements(rng, kind, shape, dtype):
-    """Small whole numbers keep sums exact, so that no tolerance hides a wrong term."""
+    """Elements of one of the `ELEMENTS`. Whole ones keep sums exact, which shows any wrong term."""
     if dtype.kind == "b":
         return rng.random(shape) < {"special": 0.05, "extreme": 0.95}.get(kind, 0.5)
     if kind == "spread":
@@ -100,12 +104,12 @@ class Step(_Terse):
     #: The function of `bounds.py` that says how far the result may be from NumPy's.
     rule: str
     #: One op of ONNX and PyTorch, such as a softmax, that gives the same result from its operands.
-    whole: str = ""
+    single_op: str = ""
 
     @property
     def used(self):
-        """The operands, less those at the end that only `whole` reads."""
-        if not self.whole:
+        """The operands, less those at the end that only `single_op` reads."""
+        if not self.single_op:
             return self.operands
         return self.operands[: 1 + LETTERS.index(max(re.findall(_OPERAND, self.text)))]
 
@@ -153,6 +157,8 @@ def _function(head, steps, results):
 
 @dataclass(frozen=True, repr=False)
 class Case(_Terse):
+    """A program with its inputs, and the settings that it is compiled with."""
+
     inputs: tuple[Input, ...]
     steps: tuple[Step | Block, ...]
     outputs: tuple[str, ...]
@@ -165,7 +171,7 @@ class Case(_Terse):
 
     @staticmethod
     def of(inputs, *steps, **settings):
-        """In short: inputs `(shape, dtype, ...)` and steps `(text, rule, *operands)`, which are
+        """A case from inputs `(shape, dtype, ...)` and steps `(text, rule, *operands)`, which are
         named `x0`, `x1`, ... and `v0`, `v1`, .... The last step is the result."""
         given = (Input(f"x{n}", (shape,), *rest) for n, (shape, *rest) in enumerate(inputs))
         made = [Step(f"v{n}", text, tuple(xs), rule) for n, (text, rule, *xs) in enumerate(steps)]
@@ -173,7 +179,7 @@ class Case(_Terse):
 
     @staticmethod
     def joined(cases):
-        """One that does the work of all. They have the same settings, and as many calls."""
+        """One case that does the work of all `cases`, which have equal settings and calls."""
         if len(cases) == 1:
             return cases[0]
         texts = (re.sub(r"'([xv]\d+)'", rf"'\1_{n}'", repr(case)) for n, case in enumerate(cases))
@@ -203,7 +209,7 @@ class Case(_Terse):
 
     @property
     def digest(self):
-        """Equal for cases that differ only in their elements, strides or target."""
+        """A hash that is equal for cases that differ only in their elements, strides or target."""
         types = [(x.shapes, x.dtype) for x in self.inputs], self.frontend, self.weights
         return hashlib.sha256(f"{self.source}{types}".encode()).hexdigest()[:16]
 
@@ -214,7 +220,7 @@ class Case(_Terse):
         return found
 
     def __str__(self):
-        """As a file, which `read` reads."""
+        """The text of a `.case` file, which `read` parses."""
         comment = "".join(f"# {line}\n" for line in self.source.splitlines())
         lists = {"inputs": self.inputs, "steps": self.steps}
         fields = (

@@ -1,4 +1,4 @@
-"""Holds a case's graph against NumPy: as traced, after each pass, and as compiled code."""
+"""Compares a case's results with NumPy's: as imported, after each pass, and as compiled code."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -35,6 +35,7 @@ class Failure(AssertionError):
 
 @contextmanager
 def _stage(name):
+    """Turn any exception into a `Failure` of this stage."""
     try:
         yield
     except Failure as failure:
@@ -142,7 +143,7 @@ def _sharpness(results):
 
 
 def _interpret(graph, evaluated, arrays):
-    """An op that the last pass left alone, on the same arrays, is not evaluated again."""
+    """Interpret `graph`. An op that the last pass left alone takes its result from `evaluated`."""
     interpreter = Interpreter(graph, philox.SEED)
     evaluate = interpreter._op
 

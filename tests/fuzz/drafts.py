@@ -1,4 +1,4 @@
-"""A case in the making. NumPy runs each step as it is drawn, and one that it refuses is dropped."""
+"""A draft is a case that is being drawn. NumPy runs each new step, and may reject it."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,6 +23,8 @@ class Misfit(Exception):
 
 @dataclass(frozen=True)
 class Value:
+    """An input or a step's result, which later steps may use."""
+
     name: str
     #: An *extent* for each axis: its size in each call.
     shape: tuple[tuple[int, ...], ...]
@@ -40,6 +42,8 @@ def _below(count):
 
 
 class Draft:
+    """The inputs and steps so far, with their values in one scope for each call."""
+
     def __init__(self, draw, calls, target, frontend, weights):
         self.draw, self.target, self.frontend, self.weights = draw, target, frontend, weights
         #: The most elements in a value. Emulated threads are slow.
@@ -52,7 +56,7 @@ class Draft:
     # Drawing
 
     def pick(self, choices):
-        """Shrinks toward the first."""
+        """One of `choices`. A failing case shrinks toward the first."""
         if not choices:
             raise Misfit
         return choices[self.draw(_below(len(choices)))] if len(choices) > 1 else choices[0]
@@ -87,7 +91,7 @@ class Draft:
     # Operands
 
     def input(self, shape, dtype, constant=False):
-        """It is a constant only if its shape is fixed."""
+        """Add an input. It becomes a constant only if `constant` is set and its shape is fixed."""
         shapes = tuple(tuple(extent[n] for extent in shape) for n in range(len(self.scopes)))
         self._check_room(shapes)
         name, dtype = f"x{len(self.inputs)}", np.dtype(dtype)
@@ -106,7 +110,7 @@ class Draft:
         return self._remember(name, layout == "constant")
 
     def value(self, fits=lambda x: True):
-        """Most often the latest that fits, so that programs are deep."""
+        """An earlier value that `fits`: most often the latest, so that programs are deep."""
         fitting = [x for x in reversed(self.values) if fits(x)]
         return self.pick(fitting) if self.one_in(4) else self.pick(fitting[:1])
 
@@ -154,13 +158,13 @@ class Draft:
         constant |= rule in ("sized", "box_muller")
         return self.add(Step(self.new_name(), text, _names(operands), rule), constant)
 
-    def as_whole(self, whole, *operands):
-        """Have ONNX and PyTorch compute the last step by the one op `whole` of these operands."""
+    def as_single_op(self, text, *operands):
+        """Have ONNX and PyTorch compute the last step by the single op `text` of these operands."""
         # NumPy widens a bfloat16 that meets a Python float.
         is_widened = operands[0].dtype in FLOATS and operands[0].dtype != self.values[-1].dtype
         if self.frontend != "numpy" and not is_widened and not self.one_in(3):
             last = self.steps[-1]
-            step = replace(last, whole=whole, operands=last.operands + _names(operands))
+            step = replace(last, single_op=text, operands=last.operands + _names(operands))
             try:
                 frontends.require_expressible(self.frontend, step, self.scopes[0])
             except ValueError:
@@ -215,7 +219,7 @@ class Draft:
         return True
 
     def finish(self):
-        """All that no step reads is a result, and at times one value more."""
+        """The case. Its results are the values that no step reads, and at times one more."""
         read = {x for step in self.steps for x in step.operands}
         outputs = [step.name for step in self.steps if step.name and step.name not in read]
         updated = [step.operands[0] for step in self.steps if not step.name]

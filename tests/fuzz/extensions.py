@@ -1,9 +1,8 @@
-"""What a case may call beyond NumPy: each function once in NumPy, and once in the dialect."""
+"""The functions beyond NumPy's that a step may call, written in NumPy and in the dialect."""
 
 import hashlib
 import math
 import operator
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -30,7 +29,7 @@ _COMMON = {
 
 
 def _windows(x, window, sliding, fill):
-    """`[batch, channels, *places, *window]`."""
+    """The windows of `x`, in the shape `[batch, channels, *positions, *window]`."""
     strides, dilations, before, after = sliding
     padded = np.pad(x, [(0, 0), (0, 0), *zip(before, after)], constant_values=x.dtype.type(fill))
     reach = [(size - 1) * step + 1 for size, step in zip(window, dilations)]
@@ -70,7 +69,7 @@ def _erf(x):
 
 
 def _codes(rows, depth, bits):
-    """Those of a block-quantized matrix, and their scales."""
+    """The codes of a block-quantized matrix, and their scales."""
     # Not from np.random, which a traced function may not call.
     noise = np.frombuffer(hashlib.shake_128(bytes([rows, bits])).digest(rows * depth), np.uint8)
     noise = noise.reshape(rows, depth)
@@ -108,13 +107,13 @@ IN_NUMPY = _COMMON | {
 def _repeated(count, body, carry, *others):
     carry, *others = map(as_tensor, (carry, *others))
 
-    def turn(carry):
+    def iterate(carry):
         return as_tensor(body(*map(Tracer.owning, (carry, *others))))
 
     if as_tensor(count).dtype == BOOL:
-        return control.branch(as_tensor(count), lambda: [turn(carry)], lambda: [carry])[0]
+        return control.branch(as_tensor(count), lambda: [iterate(carry)], lambda: [carry])[0]
     (count,) = control.bind_sizes(as_tensor(count), "a negative count")
-    return control.loop(lambda _, last: control.Iteration([turn(*last)]), [carry], count)[0][0]
+    return control.loop(lambda _, last: control.Iteration([iterate(*last)]), [carry], count)[0][0]
 
 
 def _quantized(rows, depth, bits):
@@ -127,18 +126,13 @@ def _drawn(distribution, like, *places):
     return distribution(like.graph, like.shape, like.dtype)
 
 
-class _Opaque(Callable):
-    """Having a library's base class, it is not looked into, and so keeps the real NumPy."""
-
-    def __init__(self, function):
-        self.function = function
-
-    def __call__(self, *arguments):
-        return Tracer.owning(self.function(*arguments))
+def _traced(function):
+    """`function`, which returns a tensor of the dialect, as one that returns a traced array."""
+    return lambda *arguments: Tracer.owning(function(*arguments))
 
 
 IN_DIALECT = _COMMON | {
-    name: _Opaque(function)
+    name: _traced(function)
     for name, function in {
         "baked": as_tensor,
         "conv": lambda x, w, sliding, groups: fn.conv(

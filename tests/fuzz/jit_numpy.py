@@ -1,8 +1,8 @@
-"""Holds `jit` of NumPy functions against the plain functions: `python -m tests.fuzz.jit_numpy`.
+"""Compares jitted NumPy functions with the plain functions: `python -m tests.fuzz.jit_numpy`.
 
 A case is a method that reads and writes state of every kind, and a sequence of calls with changes
-in between. It runs in two copies of one world, which must stay alike in values, types, identity
-and shared memory.
+in between. It runs in two copies of the program `WORLD`, which must stay alike in values, types,
+identity and shared memory.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The moves that a program is made of. Each adds a few steps to a draft, `d`."""
+"""What programs are made of. A *move* is a function that adds a few steps to a draft, `d`."""
 
 import math
 
@@ -10,7 +10,7 @@ from tests.fuzz import oracle
 from tests.fuzz.cases import Block
 from tests.fuzz.drafts import REALS, TYPES, Draft, Misfit, Value
 
-#: Each as often as it should be drawn. Failures shrink toward the first, which does nothing.
+#: Each move is listed as often as it should be drawn. Failures shrink toward the first, a no-op.
 MOVES = [lambda d: None]
 MOST_MOVES = 6
 
@@ -49,7 +49,7 @@ def _along(axis, key):
 
 
 def _table(**texts):
-    """Pairs of a text and its rule."""
+    """Pairs of a step's text and its rule, from lists of texts by rule."""
     return [(text, rule) for rule, all in texts.items() for text in all]
 
 
@@ -81,7 +81,7 @@ _LOOSER = {"a + b": "contracted", "a - b": "contracted", "b - a": "contracted", 
 
 
 def _arithmetic(d, text, rule, x, y):
-    """Constants may be composed with each other, or folded into weights."""
+    """Add a binary step. With a constant its rule is looser, as constants may be composed."""
     constant = any(not isinstance(z, Value) or z.is_constant for z in (x, y))
     return d.step(text, _LOOSER.get(text, rule) if constant else rule, x, y)
 
@@ -97,7 +97,7 @@ def binary(d):
     whole = x.dtype not in FLOATS and y.dtype not in FLOATS
     text, rule = d.pick(_BINARY + _ON_INTEGERS * 2 * whole)
     if "power" in text and whole:
-        raise Misfit  # NumPy refuses a negative power, even one that is in doubt.
+        raise Misfit  # NumPy refuses a negative power, even one within an error bound.
     _arithmetic(d, text, rule, x, y)
 
 
@@ -352,7 +352,7 @@ def _affine(d, x, shape):
 
 
 def _weights(d, x, shape):
-    """Those of a float32 product may be stored in halves."""
+    """Weights for a product with `x`. Those of a float32 product may be stored as halves."""
     if x.dtype == FLOAT32 and d.one_in(6):
         return d.cast(d.input(shape, d.pick(HALVES), constant=True), x.dtype)
     return d.shaped(shape, x.dtype, d.one_in(2))
@@ -399,7 +399,7 @@ def with_narrow_weights(d):
 
 @move(2)
 def product_of_bytes(d):
-    """In integers, or dequantized as in an ONNX model."""
+    """A product of bytes: in integers, or dequantized first as in an ONNX model."""
     x = d.cast(d.array(2), d.pick(["uint8", "int8"]))
     if math.prod(map(max, x.shape)) > d.room // 8:
         raise Misfit
@@ -413,7 +413,7 @@ def product_of_bytes(d):
         zero = d.input((), y.dtype, constant=True)
         steps = d.step("a - b", "exact", d.cast(y, dtype), d.cast(zero, dtype))
         result = d.step("a * b", "contracted", steps, 0.1)
-        d.as_whole("dequantize(c, b, d)", y, zero)
+        d.as_single_op("dequantize(c, b, d)", y, zero)
         return result
 
     d.step("a @ b", "folded", *map(centred if dtype == "int32" else dequantized, (x, w)))
@@ -433,7 +433,7 @@ def product_by_blocks(d):
 
 
 def _image(d):
-    """`[batch, channels, *space]`, with a fixed number of channels."""
+    """A value of the shape `[batch, channels, *space]`, with a fixed number of channels."""
     if d.one_in(2):
         return d.value(
             lambda x: x.rank >= 3 and len(set(x.shape[1])) == 1 and 0 < x.shape[1][0] < 70
@@ -469,7 +469,7 @@ def conv(d):
 
 @move(1)
 def wide_conv(d):
-    """One with enough channels and pixels that Winograd's method pays."""
+    """A convolution with enough channels and pixels that Winograd's method pays."""
     window = d.pick([(3, 3), (3, 3), (3, 3), (5, 5), (3, 1), (4, 3), (3,)])
     space = [d.extent(sizes=(12, 8, 7, 15, 18)) for _ in window]
     x = d.input((d.extent(2), d.fixed(d.pick([32, 16, 24, 40])), *space), d.pick(REALS[:-1]))
@@ -506,7 +506,7 @@ def pool(d):
     d.step(f"pool(a, {kind!r}, {window}, {sliding})", rule, x)
 
 
-# Wholes that passes recognise, and then compute without rounding their parts
+# Patterns that passes recognise, and then compute without rounding their parts
 
 
 def _softmax(d, x, axis, exponential="math", logarithm=False):
@@ -518,7 +518,7 @@ def _softmax(d, x, axis, exponential="math", logarithm=False):
         y = d.step("a - b", "contracted", shifted, d.step("np.log(a)", "math", total))
     else:
         y = d.step("a / b", "rescaled", weights, total)
-    d.as_whole(f"{'log_' * logarithm}softmax(c, {axis})", x)
+    d.as_single_op(f"{'log_' * logarithm}softmax(c, {axis})", x)
     return y
 
 
@@ -539,7 +539,7 @@ def norm(d):
     root = d.step("np.sqrt(a)", "math", d.step("a + b", "contracted", variance, 2**-10))
     d.step("a / b", "rescaled", x, root)
     if axis == -1:
-        d.as_whole(f"{'layer' if is_centred else 'rms'}_norm(c, 2**-10)", given)
+        d.as_single_op(f"{'layer' if is_centred else 'rms'}_norm(c, 2**-10)", given)
 
 
 @move(1)
@@ -555,7 +555,7 @@ def gelu(d):
         inner = d.step("a + b", "contracted", x, times(times(times(x, x), x), 0.044715))
         gate = d.step("np.tanh(a)", "math", times(inner, math.sqrt(2 / math.pi)))
     times(times(x, 0.5), d.step("a + b", "contracted", gate, 1))
-    d.as_whole(f"gelu(c, {'none' if by_erf else 'tanh'!r})", x)
+    d.as_single_op(f"gelu(c, {'none' if by_erf else 'tanh'!r})", x)
 
 
 @move(2)
@@ -589,7 +589,7 @@ def attention(d):
             scores = d.step("a + b", "hidden", scores, bias)
     d.step("a @ b", "attended", _softmax(d, scores, -1, "weighed"), v)
     if not masking:
-        d.as_whole(f"attention(c, d, b, {scale})", q, k)
+        d.as_single_op(f"attention(c, d, b, {scale})", q, k)
 
 
 # Random numbers

@@ -1,4 +1,4 @@
-"""Runs a case's steps in NumPy, with their bounds."""
+"""The oracle: it runs a case's steps in NumPy, and bounds the error of each result."""
 
 import warnings
 from contextlib import contextmanager
@@ -86,7 +86,7 @@ def expected(case, call):
 
 
 def complaint(got, want):
-    """What is wrong with the array `got`, if anything."""
+    """A message if the array `got` is outside the bounds of `want`, and otherwise None."""
     got, value = np.asarray(got), np.asarray(want.value)
     if (got.dtype, got.shape) != (value.dtype, value.shape):
         return f"is {got.dtype}{list(got.shape)}, not {value.dtype}{list(value.shape)}"

@@ -1,4 +1,4 @@
-"""The random numbers of docs/numerics.md in NumPy, written from that page and sharing no code."""
+"""The numbers that random ops must draw, computed in NumPy without any of the compiler's code."""
 
 import math
 

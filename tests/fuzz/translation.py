@@ -130,11 +130,13 @@ class Builder:
             names = self.functions | dict(zip(LETTERS, operands))
             if not step.name:
                 exec(step.text, names)
-            elif step.whole:
+            elif step.single_op:
                 example = eval(step.text, IN_NUMPY | dict(zip(LETTERS, _examples(operands))))
-                wholes = {name: getattr(self, name) for name in WHOLES if hasattr(self, name)}
-                known = step.whole.partition("(")[0] in wholes
-                result = eval(step.whole if known else step.text, names | wholes)
+                single_ops = {
+                    name: getattr(self, name) for name in SINGLE_OPS if hasattr(self, name)
+                }
+                known = step.single_op.partition("(")[0] in single_ops
+                result = eval(step.single_op if known else step.text, names | single_ops)
                 scope[step.name] = self.proxy(str(result), example)
             else:
                 scope[step.name] = eval(step.text, names)
@@ -150,8 +152,8 @@ class Builder:
         raise Inexpressible("an update in place")
 
 
-#: The functions that a step's `whole` may call.
-WHOLES = ("softmax", "log_softmax", "layer_norm", "rms_norm", "gelu", "attention", "dequantize")
+#: The functions that a step's `single_op` may call.
+SINGLE_OPS = ("softmax", "log_softmax", "layer_norm", "rms_norm", "gelu", "attention", "dequantize")
 
 
 def as_axes(axis, x):
