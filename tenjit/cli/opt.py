@@ -28,8 +28,7 @@ def opt(
         typer.Option(
             metavar="A,B{OPTION=VALUE}",
             help="The passes to run; with none, only verify. End with lower to print the kernels."
-            " An option that is not set is what"
-            " the pipeline would give it for the flags below.",
+            " An option that is not set is what the pipeline would give it for the flags below.",
         ),
     ] = "",
     device: Annotated[str, typer.Option(metavar="NAME", help="cpu or cuda.")] = "cpu",

@@ -1,6 +1,7 @@
-"""Lets products and gathers read a block-quantized matrix as it is stored. Other ops dequantize it.
+"""Lets products and gathers read a block-quantized matrix as it is stored.
 
-The planes are packed in panels of a few rows, which a kernel then holds in the lanes of a vector.
+Its planes are packed in panels of a few rows, which a kernel holds in the lanes of a vector. Any
+other op reads the matrix dequantized.
 """
 
 import numpy as np

@@ -48,12 +48,7 @@ class PackWeights(Pass):
             if (array := w.constant) is None:
                 continue
             groups = op.groups if isinstance(op, ops.Conv) else 1
-            key: Hashable = (
-                memory_key(array),
-                op.__class__.__name__,
-                groups,
-                tensor.operands[0].dtype,
-            )
+            key: Hashable = memory_key(array), op.name, groups, tensor.operands[0].dtype
             if key not in packed:
                 tied = readers.pop(memory_key(array.T), []) if array.ndim == 2 else []
                 with graph.before(graph.operations()[0] if tied else tensor.operation):
@@ -83,14 +78,8 @@ class PackWeights(Pass):
         panels = np.moveaxis(split, (-3, -2, -4), (batch, batch + 1, -1))
         *outer, k, filter = indexing.identity(array.shape)
         group, column = indexing.unravel(filter, (groups, columns))
-        index = [
-            *outer[:batch],
-            group,
-            column // width,
-            *outer[batch:],
-            k // k_group,
-            column % width,
-        ]
+        panel, lane = column // width, column % width
+        index = [*outer[:batch], group, panel, *outer[batch:], k // k_group, lane]
         if k_group == 1:
             return product.graph.constant(panels[..., 0]).view(array.shape, index)
         return product.graph.constant(panels).view(array.shape, [*index, k % k_group])

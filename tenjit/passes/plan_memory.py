@@ -15,10 +15,10 @@ from tenjit.passes import Pass
 
 class PlanMemory(Pass):
     def run(self, graph: Graph) -> None:
-        _Planner(graph).plan(graph.body)
+        _SlotPlanner(graph).plan(graph.body)
 
 
-class _Planner:
+class _SlotPlanner:
     def __init__(self, graph: Graph) -> None:
         self.graph, given = graph, set(graph.symbols)
         #: The outputs whose sizes follow from the inputs', so that the caller allocates them.

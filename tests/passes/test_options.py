@@ -2,13 +2,19 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from tenjit.cli import app
 from tenjit.compiler.pipeline import pipeline_for
+from tenjit.dialect import functions as fn
+from tenjit.dialect.groups import groups
+from tenjit.dialect.interpreter import interpret
 from tenjit.options import Options
+from tenjit.passes.fuse import Fuse
 from tenjit.target import TARGETS, Gpu
+from tests.support.harness import compile_graph, random, trace
 
 
 def opt(*arguments):
@@ -63,3 +69,17 @@ def test_a_wrong_list_is_explained(passes, message):
 def test_one_device_must_be_chosen():
     result = opt("--device", "auto")
     assert result.exit_code == 2 and "choose one device" in result.output
+
+
+@pytest.mark.parametrize("max_ops", [1, 2])
+def test_small_groups_compute_the_same(monkeypatch, max_ops):
+    def function(x):
+        joined = fn.concat([fn.exp(fn.matmul(x, x) * 0.1), x + 1, -x], 0)
+        return joined - fn.reduce(joined * joined, "sum", [1], keepdims=True)
+
+    x, run = random(9, 9), Fuse.run
+    monkeypatch.setattr(Fuse, "run", lambda _, graph: run(Fuse(max_ops=max_ops), graph))
+    graph = trace(function, ([9, 9], np.float32))
+    (expected,) = interpret(graph, [x])
+    np.testing.assert_allclose(compile_graph(graph)(x), expected, rtol=1e-5)
+    assert len(groups(graph)) > 3
