@@ -49,8 +49,7 @@ def headroom(keys: Dim, dtype: DType) -> Value | int:
 
 
 def has_no_weights(op: Attention, total: Value, keys: Dim) -> Value:
-    """Whether a query's result is 0. If the sum of its weights is 0 or NaN, then any weights that
-    it has are NaN."""
+    """Whether a query's result is 0. A sum of 0 or NaN means that any weights it has are NaN."""
     return ~(total > 0) if op.zero_nans else b.number(keys).eq(0).splat(total.lanes)
 
 

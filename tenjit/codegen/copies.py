@@ -25,8 +25,7 @@ from tenjit.dialect.types import INT64
 
 
 class ConcatPart:
-    """An operand of a tree of concatenations, which starts at `corner` in the result. Its loops run
-    over its own shape."""
+    """An operand of a concatenation, placed at `corner`. Its loops run over its own shape."""
 
     def __init__(self, group: Group, anchor: Tensor, tensor: Tensor, corner: Position) -> None:
         self.anchor, self.tensor, self.shape = anchor, tensor, tensor.shape
@@ -81,8 +80,7 @@ def apply_update(elements: Elements, anchor: Tensor, number: Dim, row: Dim, colu
 
 
 def log_shape(anchor: Tensor) -> tuple[Dim, Dim]:
-    """The entries of the undo log and the width of each. With at least as many updates as rows, it
-    holds the whole operand."""
+    """The undo log's entries and their width. It never has more entries than there are rows."""
     return dims.minimum(anchor.operands[1].size, anchor.shape[0]), anchor.shape[1]
 
 

@@ -155,8 +155,7 @@ class Elements:
             return _Emitted(elementwise.lower(op, values, dtypes, tensor.dtype, self.target), depth)
 
     def _leaf(self, tensor: Tensor, offset: Dim) -> Value:
-        """The element of a tensor that has no operands in the group: a load, or a generated
-        value."""
+        """The element of a tensor without operands in the group: a load or a computed value."""
         if tensor.size == 0:  # In a loop that never runs, but which this may be hoisted out of.
             return b.constant(0, widened(tensor.dtype))
         if tensor in self.buffers:

@@ -115,8 +115,7 @@ def nested(spans: Iterable[Span]) -> Iterator[tuple[Dim, ...]]:
 
 
 def vector_lanes(group: Group, target: Processor) -> int:
-    """The number of lanes that fill a register with the group's widest type. Floats, if it has any,
-    decide."""
+    """The lanes that fill a register with the group's widest float, or else its widest result."""
     floats = [m.dtype for m in group.members if m.dtype in FLOATS]
     return min(map(target.lanes, floats or [tensor.dtype for tensor in group.yields]))
 

@@ -63,8 +63,7 @@ class Accumulator:
         self._partials[value.lanes].value = value.astype(self.dtype)
 
     def partials(self) -> list[Value]:
-        """The partial results: one vector of the narrowest width, then one scalar, where they
-        exist."""
+        """The partial results that exist: a vector of the narrowest width, then a scalar."""
         values = [self._content(width) for width in sorted(self._partials, reverse=True)]
         vectors = [value for value in values if value.lanes > 1]
         return ([self._merge(vectors)] if vectors else []) + values[len(vectors) :]
@@ -87,8 +86,7 @@ class Accumulator:
 
 
 class FloatExtreme(Accumulator):
-    """A float maximum or minimum that tracks NaNs in a separate mask, which leaves the comparison
-    itself a single instruction."""
+    """A float maximum or minimum. It tracks NaNs in a mask, so a comparison is one instruction."""
 
     def __init__(self, op: ops.Combining, dtype: DType, target: Processor, *widths: int) -> None:
         super().__init__(op, dtype, target, *widths)

@@ -46,8 +46,7 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
 
 
 def bytes_moved(group: Group) -> Dim:
-    """The memory traffic of a group: each input and result once, but of a table only the rows that
-    are gathered."""
+    """A group's memory traffic: each input and result once, but only gathered rows of a table."""
     traffic = {tensor: tensor.type.nbytes for tensor in [*group.inputs, *group.results]}
     for member in group.members:
         if isinstance(member.op, ops.Gather):

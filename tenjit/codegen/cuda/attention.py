@@ -264,9 +264,8 @@ class WarpDecoding(SplitKeys):
 
     def _part(self, block: Block, _: Dim, *cell: Dim) -> None:
         batch, (query, part) = cell[:-2], cell[-2:]
-        keys = self.span(
-            visible_keys(block, self.anchor, batch, Span(query, query + 1, self.queries)), part
-        )
+        count = visible_keys(block, self.anchor, batch, Span(query, query + 1, self.queries))
+        keys = self.span(count, part)
         features = [first + block.thread for first in range(0, dims.estimate(self.width), WARP)]
         highest = b.Alloca(b.constant(-np.inf, self.dtype))
         total, *sums = (b.Alloca(b.constant(0, self.dtype)) for _ in range(len(features) + 1))
@@ -289,9 +288,8 @@ class WarpDecoding(SplitKeys):
             for key in Span(first, dims.minimum(first + WARP, keys.stop), self.keys).named().each():
                 weight = nvvm.shuffle_from(own, key - first)
                 for feature, running in zip(features, sums):
-                    running.value = b.fma(
-                        weight, block.value(self.v, (*batch, key, feature)), running.value
-                    )
+                    value = block.value(self.v, (*batch, key, feature))
+                    running.value = b.fma(weight, value, running.value)
         record = self.record(block.scratch(self.dtype, self.scratch_size), batch, query, part)
         whole = across(total.value, Value.__add__)
         with b.when(b.number(block.thread).eq(0)):

@@ -57,8 +57,7 @@ class MergeSort:
                 each_thread(self.kernel, (*shape, dims.minimum(run, self.count)), body)
 
     def result(self, block: Block) -> tuple[Pointer, Pointer]:
-        """For later launches: the matrix of sorted keys, and the matrix of their original
-        indices."""
+        """For later launches: the sorted keys, and their original indices."""
         return self._buffers(block, dims.total(self._needed))
 
     def _buffers(self, block: Block, level: Dim) -> tuple[Pointer, Pointer]:

@@ -233,9 +233,8 @@ class BlockMma(ABC):
         """`sums` plus the product."""
 
     def zeros(self) -> Accumulators:
-        return [b.constant(0, widened(self.dtype), len(self.columns.indices))] * len(
-            self.rows.indices
-        )
+        row = b.constant(0, widened(self.dtype), len(self.columns.indices))
+        return [row] * len(self.rows.indices)
 
     def store(self, sums: Accumulators, tile: SharedTile) -> None:
         """Write the thread's accumulators to their places in `tile`."""
@@ -247,8 +246,7 @@ class BlockMma(ABC):
     def sweep(
         self, sums: Accumulators, corner: tuple[Dim, Dim], shape: tuple[Dim, Dim]
     ) -> Iterator[tuple[Dim, Dim, Value]]:
-        """Emit the epilogue's loop for the tile at `corner` of a result; yield row, columns and
-        sums.
+        """Emit the epilogue's loop for the tile at `corner`; yield a row, columns and sums.
 
         The sums pass through shared memory, where they replace everything else. So the epilogue is
         emitted only once, and adjacent threads have adjacent columns.
@@ -286,14 +284,10 @@ class FmaMma(BlockMma):
         with b.loop(0, left.size_k // MMA_K, sums) as iteration:
             for k in range(0, MMA_K, vector_lanes(self.dtype)):
                 first = iteration.index * MMA_K + k
-                pairs = zip(
-                    self._read(left, self.rows, first), self._read(right, self.columns, first)
-                )
-                for column, row in pairs:
-                    across = b.from_lanes(row)
-                    iteration.carry = [
-                        b.fma(x, across, sum) for x, sum in zip(column, iteration.carry)
-                    ]
+                columns = self._read(left, self.rows, first)
+                for column, row in zip(columns, self._read(right, self.columns, first)):
+                    across, sums = b.from_lanes(row), iteration.carry
+                    iteration.carry = [b.fma(x, across, sum) for x, sum in zip(column, sums)]
         return iteration.carry
 
     def _read(self, tile: SharedTile, share: ThreadSlice, first: Dim) -> list[list[Value]]:
@@ -311,8 +305,7 @@ class FmaMma(BlockMma):
 
 
 class TensorCoreMma(BlockMma):
-    """The product by `mma.m16n8k16`. A thread has every eighth row, and two adjacent columns of
-    every eight."""
+    """The product by `mma.m16n8k16`. A thread has every eighth row, and 2 of every 8 columns."""
 
     lanes = 8, 4
 
@@ -330,8 +323,7 @@ class TensorCoreMma(BlockMma):
     def multiply_from_registers(
         self, left: Accumulators, right: SharedTile, sums: Accumulators
     ) -> Accumulators:
-        """Like `multiply`, with an earlier product's accumulators, rounded to halves, on the
-        left."""
+        """Like `multiply`, with an earlier product's sums, rounded to halves, on the left."""
 
         def fragment(row: int, k: int) -> list[Value]:
             rows, first = left[row // 8 : row // 8 + 2], k // 4

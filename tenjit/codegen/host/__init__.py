@@ -356,8 +356,8 @@ _receiver: ContextVar[Callable[[Array], None] | None] = ContextVar("receiver", d
 
 @contextmanager
 def weights_sent_to(receiver: Callable[[Array], None]) -> Iterator[None]:
-    """While this is open, `receiver` gets each weight block as soon as it is filled, in the thread
-    that filled it."""
+    """Meanwhile, `receiver` gets each weight block once it is full, in the thread that filled
+    it."""
     token = _receiver.set(receiver)
     try:
         yield

@@ -122,8 +122,7 @@ class Driver:
             self.attempt("cuCtxPopCurrent", b.stack_array(INT64, 1))
 
     def begin(self) -> None:
-        """Clear the last failure, and refuse a child of `fork`: it has no context or usable
-        locks."""
+        """Clear the last failure. Refuse a child of `fork`, which has no context or locks."""
         self.queue[Queue.STATUS] = 0
         owner, process = self.device[Device.PROCESS], self.process
         with b.when(owner.ne(0) & owner.ne(process)):
@@ -154,8 +153,7 @@ class Driver:
         self.call("cuInit", 0)
 
     def each_name(self, names: Pointer, count: Value) -> Iterator[tuple[Value, Pointer]]:
-        """Emit a loop over `count` consecutive C strings, and yield the number and address of
-        each."""
+        """Emit a loop over `count` consecutive C strings; yield the number and address of each."""
         with b.loop(0, b.variable(count), [names]) as step:
             (name,) = step.carry
             yield b.number(step.index), name

@@ -285,8 +285,7 @@ def _spares(loop: ir.Operation) -> list[int]:
 
 
 def _reserve(frame: Pointer, taken: Pointer, slot: Pointer, size: Value) -> None:
-    """Make a slot hold `size` bytes. One that grows at least doubles, which bounds the memory that
-    it abandons."""
+    """Make a slot hold `size` bytes. A slot that grows at least doubles, to bound the waste."""
     with b.when((size > slot[1]) | slot[0].eq(0)):
         slot[0], slot[1] = frame[Frame.ARENA] + taken[0], b.larger(size, 2 * slot[1])
         taken[0] += slot[1]
