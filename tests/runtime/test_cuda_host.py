@@ -105,8 +105,8 @@ def test_a_bad_index_is_reported_as_on_the_cpu(fresh):
 
 def test_calls_from_many_threads(fresh, emulator):
     def work(seed):
-        for turn in range(20):
-            check_centre(model, random(1 + turn % 3, 8, seed=seed))
+        for step in range(20):
+            check_centre(model, random(1 + step % 3, 8, seed=seed))
 
     loads = emulator.module_loads
     with nothing_left(emulator), ThreadPoolExecutor(4) as pool:
@@ -128,8 +128,8 @@ def test_a_capture_that_another_thread_spoils(fresh, emulator):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(wait_for_the_gpu)
         try:
-            for turn in range(200):
-                check_centre(model, random(1 + turn // 2, 8))
+            for step in range(200):
+                check_centre(model, random(1 + step // 2, 8))
         finally:
             done.set()
 

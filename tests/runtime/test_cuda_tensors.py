@@ -124,9 +124,9 @@ def test_no_room_for_a_result(model, emulator):
 def test_torch_tensors_run_on_the_current_stream_without_waiting(unchecked, torch, streams):
     unchecked(random(99, 4))  # Growing the arena would wait.
     calls = []
-    for turn in range(6):
-        torch.cuda.stream = streams[turn % 2]
-        x = torch.Tensor(random(7, 4, seed=turn))
+    for step in range(6):
+        torch.cuda.stream = streams[step % 2]
+        x = torch.Tensor(random(7, 4, seed=step))
         calls.append((x, unchecked(x)))
     last = calls[-1][1]
     assert type(last) is torch.Tensor

@@ -438,7 +438,7 @@ def test_running_out_of_memory_is_an_error():
         x, n = np.ones(4, np.float32), {"x": {0: "n"}}
         outer = tenjit.compile(lambda x: x[:, None] * x, x, dynamic=n, threads=200)
         scan = tenjit.compile(lambda x: np.cumsum(x[:, None] * x, 1).max(0), x, dynamic=n)
-        late = tenjit.compile(lambda x: x[x > 0][:, None] * x, x, dynamic=n)
+        masked = tenjit.compile(lambda x: x[x > 0][:, None] * x, x, dynamic=n)
         many, huge = np.ones(20_000, np.float32), np.broadcast_to(x[0], 1 << 28)
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (200 << 20), -1))
@@ -446,7 +446,7 @@ def test_running_out_of_memory_is_an_error():
             lambda: outer(many),
             lambda: outer(huge),
             lambda: scan(many),
-            lambda: late(many),
+            lambda: masked(many),
             lambda: scan.session({"x": "output"})(x=huge),
             lambda: tenjit.compile(lambda x: x[0] * np.array(huge), x),
             lambda: tenjit.jit(lambda x: x[0] * np.array(huge))(x),
@@ -456,8 +456,8 @@ def test_running_out_of_memory_is_an_error():
                     attempt()
                 except tenjit.Error as error:
                     print(error)
-        assert outer(x).sum() == late(x).sum() == 16 and scan(x).tolist() == [1, 2, 3, 4]
-        assert outer(many[:2000]).min() == 1  # There is no room for the stacks of all threads.
+        assert outer(x).sum() == masked(x).sum() == 16 and scan(x).tolist() == [1, 2, 3, 4]
+        assert outer(many[:2000]).min() == 1  # The stacks of all threads do not fit.
     """)
     assert ["cannot allocate" in line for line in printed.splitlines()] == [True] * 21, printed
 

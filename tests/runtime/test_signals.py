@@ -15,7 +15,7 @@ import tenjit
 ROOTS = """<ir_version: 10, opset_import: ["" : 20]>
 roots (float[1] x, float floor) => (float[1] y) {
   go = Constant<value = bool {1}>()
-  y = Loop(, go, x) <body = turn (int64 i, bool c, float[1] v) => (bool more, float[1] w) {
+  y = Loop(, go, x) <body = step (int64 i, bool c, float[1] v) => (bool more, float[1] w) {
     w = Sqrt(v)
     sum = ReduceSum<keepdims = 0>(w)
     more = Greater(sum, floor)
