@@ -21,6 +21,7 @@ class Peer(StrEnum):
 
 
 def bench(
+    ctx: typer.Context,
     source: flags.Source,
     inputs: flags.Inputs = None,
     sizes: flags.Sizes = None,
@@ -41,17 +42,8 @@ def bench(
 
     if not 0 <= seconds < math.inf:
         raise typer.BadParameter(f"expected a duration, got {seconds}", param_hint="--seconds")
-    pinned, wanted = flags.parse_sizes("--dim", dims), flags.parse_sizes("--size", sizes)
-    threads = thread_count(threads)
-    options = flags.checked_options(
-        device=device,
-        threads=threads,
-        target=target,
-        cuda_arch=cuda_arch,
-        dims=pinned,
-        weights=weights,
-        cache=cache,
-    )
+    options, wanted = flags.compile_options(ctx), flags.parse_sizes("--size", sizes)
+    options["threads"] = threads = thread_count(threads)
     if source.endswith(".gguf"):
         if inputs or wanted or options.pop("dims") or profile or against:
             flagged = "--input, --size, --dim, --profile and --against"
@@ -89,7 +81,7 @@ def bench(
     if against is None:
         (figures["latency"],) = measure.latencies([lambda: model.run(feeds)], seconds)
     else:
-        peer = measure.OnnxRuntime(path, threads, pinned)
+        peer = measure.OnnxRuntime(path, threads, options["dims"])
         typed = {info.name: feeds[info.name].astype(info.dtype) for info in model.inputs}
         error = measure.relative_error(list(results.values()), peer.run(typed))
         ours, theirs = measure.latencies(

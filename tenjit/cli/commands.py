@@ -14,6 +14,7 @@ from tenjit.errors import Error, InputError, UnsupportedError
 
 
 def run(
+    ctx: typer.Context,
     source: flags.Source,
     inputs: flags.Inputs = None,
     output: Annotated[
@@ -30,15 +31,7 @@ def run(
     """Compile or load a model, run it once, and list its outputs."""
     from tenjit.cli.data import input_files, read_inputs, refuse_to_overwrite, write_npz
 
-    pinned = flags.parse_sizes("--dim", dims)
-    options = flags.checked_options(
-        device=device,
-        threads=threads,
-        target=target,
-        cuda_arch=cuda_arch,
-        dims=pinned,
-        weights=weights,
-    )
+    options = flags.compile_options(ctx)
     feeds = read_inputs(inputs or ())
     is_library = flags.is_library(source, options)
     refuse_to_overwrite([output], source, input_files(inputs or ()))
@@ -54,6 +47,7 @@ def run(
 
 
 def export(
+    ctx: typer.Context,
     source: flags.Program,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR/NAME.so", help="The library to write.")
@@ -70,10 +64,7 @@ def export(
     from tenjit.compiler.export.toolchain import find_compiler
     from tenjit.target import find_target
 
-    pinned = flags.parse_sizes("--dim", dims)
-    options = flags.checked_options(
-        device=device, target=target, cuda_arch=cuda_arch, dims=pinned, weights=weights
-    )
+    options = flags.compile_options(ctx)
     if device == "auto":
         raise typer.BadParameter("a library is for one device: cpu or cuda", param_hint="--device")
     try:
@@ -92,6 +83,7 @@ def export(
 
 
 def explain(
+    ctx: typer.Context,
     source: flags.Program,
     inputs: flags.Inputs = None,
     sizes: flags.Sizes = None,
@@ -116,15 +108,7 @@ def explain(
     from tenjit.tools.explain import explain
     from tenjit.tools.report import as_html, as_text
 
-    options = flags.options_for_graph(
-        source,
-        device=device,
-        threads=threads,
-        target=target,
-        cuda_arch=cuda_arch,
-        dims=flags.parse_sizes("--dim", dims),
-        weights=weights,
-    )
+    options = flags.options_for_graph(source, ctx)
     wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs or ())
     refuse_to_overwrite([html], source, input_files(inputs or ()))
     model = subject.read(source, options, given, wanted)
@@ -140,6 +124,7 @@ def explain(
 
 
 def check(
+    ctx: typer.Context,
     source: flags.Program,
     inputs: flags.Inputs = None,
     sizes: flags.Sizes = None,
@@ -157,15 +142,7 @@ def check(
     from tenjit.compiler import progress
     from tenjit.tools.check import check
 
-    options = flags.options_for_graph(
-        source,
-        device=device,
-        threads=threads,
-        target=target,
-        cuda_arch=cuda_arch,
-        dims=flags.parse_sizes("--dim", dims),
-        weights=weights,
-    )
+    options = flags.options_for_graph(source, ctx)
     wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs or ())
     try:
         model = subject.read(source, options, given, wanted, varied=True)

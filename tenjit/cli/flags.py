@@ -44,6 +44,7 @@ Dims = Annotated[
     typer.Option("--dim", metavar="NAME=SIZE", help="Compile for one size of a symbol."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+_COMPILE_FLAGS = {"device", "threads", "target", "cuda_arch", "weights", "dims", "cache"}
 
 
 def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
@@ -57,6 +58,14 @@ def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
             raise typer.BadParameter(f"{name!r} is given twice", param_hint=flag)
         sizes[name] = int(size)
     return sizes
+
+
+def compile_options(ctx: typer.Context) -> dict[str, Any]:
+    """Those of a subcommand's flags that are options of `tenjit.compile`, checked."""
+    options = {name: value for name, value in ctx.params.items() if name in _COMPILE_FLAGS}
+    if "dims" in options:
+        options["dims"] = parse_sizes("--dim", options["dims"])
+    return checked_options(**options)
 
 
 def checked_options(**options: Any) -> dict[str, Any]:
@@ -88,11 +97,11 @@ def is_library(source: str, options: dict[str, Any]) -> bool:
     return True
 
 
-def options_for_graph(source: str, **options: Any) -> "Options":
+def options_for_graph(source: str, ctx: typer.Context) -> "Options":
     """The options of a subcommand that needs the model's graph, and compiles it for one device."""
     from tenjit.options import Options
 
-    chosen = Options(**checked_options(**options))
+    chosen = Options(**compile_options(ctx))
     if chosen.device == "auto":
         raise typer.BadParameter("choose one device: cpu or cuda", param_hint="--device")
     _refuse_language_model(source)

@@ -5,15 +5,12 @@ import io
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tenjit.cli import flags
 from tenjit.errors import InputError
-
-if TYPE_CHECKING:
-    from tenjit.llm import LanguageModel
 
 Source = Annotated[
     str,
@@ -38,6 +35,7 @@ _BOM = "\ufeff"
 
 
 def generate(
+    ctx: typer.Context,
     source: Source,
     prompt: Annotated[
         str, typer.Option("--prompt", "-p", metavar="TEXT", help="What to continue.")
@@ -55,12 +53,15 @@ def generate(
     weights: flags.Weights = None,
 ) -> None:
     """Continue a text with a language model."""
+    from tenjit import llm
+
     sampling = _checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    model = _load(source, context, device, threads, target, cuda_arch, weights)
+    model = llm.load(source, context=context, **flags.compile_options(ctx))
     _stream(model.generate(prompt.removeprefix(_BOM), max_tokens, **sampling))
 
 
 def chat(
+    ctx: typer.Context,
     source: Source,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     max_tokens: MaxTokens = None,
@@ -76,8 +77,10 @@ def chat(
     weights: flags.Weights = None,
 ) -> None:
     """Talk with a language model, a line a turn. Ctrl-C ends an answer, and Ctrl-D the chat."""
+    from tenjit import llm
+
     sampling = _checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    model = _load(source, context, device, threads, target, cuda_arch, weights)
+    model = llm.load(source, context=context, **flags.compile_options(ctx))
     system = system and system.removeprefix(_BOM)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
     # A model without a usable chat template fails here, before the user has typed.
@@ -105,23 +108,6 @@ def _checked_sampling(**sampling: Any) -> dict[str, Any]:
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
     return sampling
-
-
-def _load(
-    source: str,
-    context: int | None,
-    device: str,
-    threads: int | None,
-    target: str,
-    cuda_arch: str | None,
-    weights: str | None,
-) -> "LanguageModel":
-    from tenjit import llm
-
-    options = flags.checked_options(
-        device=device, threads=threads, target=target, cuda_arch=cuda_arch, weights=weights
-    )
-    return llm.load(source, context=context, **options)
 
 
 def _stream(answer: Iterable[str]) -> str:

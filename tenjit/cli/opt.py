@@ -51,15 +51,16 @@ def opt(
     )
     if (options := Options(**given)).device == "auto":
         raise typer.BadParameter("choose one device: cpu or cuda", param_hint="--device")
-    recorded = Settings.read(whole := _read(file))
-    if recorded and options != Options():
-        raise typer.BadParameter("a reproducer has its own device, target, weights and seed")
-    settings, failed = recorded or Settings.chosen(options), False
     passes, lowers = _FINAL_LOWER.subn("", passes)
+    settings, failed = Settings.chosen(options), False
     try:
         steps = _parse_passes(passes, settings)
     except Error as error:
         raise typer.BadParameter(str(error), param_hint="--passes") from None
+    if recorded := Settings.read(whole := _read(file)):
+        if options != Options():
+            raise typer.BadParameter("a reproducer has its own device, target, weights and seed")
+        settings, steps = recorded, _parse_passes(passes, recorded)
     for line, text in _parts(whole):
         if line > 1:
             typer.echo(_SEPARATOR)

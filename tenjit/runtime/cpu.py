@@ -9,7 +9,7 @@ docs/runtime.md has what that gains.
 import ctypes
 import math
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from enum import IntEnum
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
@@ -25,7 +25,9 @@ from tenjit.runtime.linked import (
     Commit,
     LinkedExecutable,
     Plan,
+    RunResult,
     Shape,
+    State,
     load_object,
     release_llvm,
 )
@@ -52,7 +54,7 @@ class CpuExecutable(LinkedExecutable):
         self._replays = lru_cache(CACHED_SHAPES)(lambda shapes: dict[Hashable, Replay]())
         #: The replays to try first: that of the latest call, and that of a session's latest step.
         self._call_replay: Replay = _no_replay
-        self._step_replay: tuple[Mapping[int, int], Replay] = NO_STATE, _no_replay
+        self._step_replay: tuple[State, Replay] = NO_STATE, _no_replay
         if self._library:
             self._pool, self._replay_code = cpu_runtime(artifact.runtime_code)
         if artifact.weights.size >= _RELEASE_LLVM_FROM:
@@ -66,15 +68,13 @@ class CpuExecutable(LinkedExecutable):
         result = self._call_replay(given)
         return result if type(result) is list else self._slow_path(given, NO_STATE, [result])
 
-    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
+    def advance(self, given: Sequence[Any], state: State, done: list[Any]) -> list[Any]:
         latest, replay = self._step_replay
         # Through `map`, so that no signal handler runs before the result is stored.
         done += map(replay if latest is state else _no_replay, (given,))
         return done[-1] if type(done[-1]) is list else self._slow_path(given, state, done)
 
-    def _slow_path(
-        self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]
-    ) -> list[Any]:
+    def _slow_path(self, given: Sequence[Any], state: State, done: list[Any]) -> list[Any]:
         """Finish a call for which the latest replay has returned `done[-1]`, and no outputs."""
         if done[-1] is None and not self.artifact.data_dependent_outputs:
             given = as_arrays(self.inputs, given)
@@ -90,19 +90,13 @@ class CpuExecutable(LinkedExecutable):
             self._must_retry(memoryview(result).cast("q"))
         return self._run(given, 0, state, done.append)[0]
 
-    def _run(
-        self,
-        given: Sequence[Any],
-        clocks: int = 0,
-        state: Mapping[int, int] = NO_STATE,
-        commit: Commit = id,
-    ) -> tuple[list[Array], Plan]:
+    def _run(self, given: Sequence[Any], clocks: int, state: State, commit: Commit) -> RunResult:
         arrays = as_arrays(self.inputs, given)
         plan = self.plan(tuple([array.shape for array in arrays]))
         if state:
             outputs = [arrays[x] if isinstance(x, int) else x() for x in self._makers(plan, state)]
         else:
-            outputs = list(map(OutputMemory.new, self._memories, plan.output_shapes))
+            outputs = self._new_outputs(plan)
 
         def new_output(number: int, shape: Shape) -> tuple[int, int]:
             outputs[number] = array = self._memories[number].new(shape)
@@ -157,14 +151,17 @@ class CpuExecutable(LinkedExecutable):
         frame[Frame.ARENA] = arena[1]
         return arena
 
-    def _makers(self, plan: Plan, state: Mapping[int, int]) -> list[Callable[[], Array] | int]:
+    def _new_outputs(self, plan: Plan) -> list[Array]:
+        return list(map(OutputMemory.new, self._memories, plan.output_shapes))
+
+    def _makers(self, plan: Plan, state: State) -> list[Callable[[], Array] | int]:
         """For each output, a function that allocates it or the number of the input it replaces."""
         return [
             state[n] if (n, state.get(n)) in self._in_place else memory.maker(shape)
             for n, (memory, shape) in enumerate(zip(self._memories, plan.output_shapes))
         ]
 
-    def _output_bytes(self, plan: Plan, state: Mapping[int, int]) -> int:
+    def _output_bytes(self, plan: Plan, state: State) -> int:
         """The size of the outputs that a call allocates."""
         return sum(
             math.prod(shape) * info.dtype.itemsize
@@ -172,7 +169,7 @@ class CpuExecutable(LinkedExecutable):
             if (n, state.get(n)) not in self._in_place
         )
 
-    def _replay_for(self, arrays: Sequence[Array], state: Mapping[int, int]) -> Replay:
+    def _replay_for(self, arrays: Sequence[Array], state: State) -> Replay:
         """A replay is made when shapes come a second time, as many never do."""
         shapes, key = tuple([array.shape for array in arrays]), tuple(state.items())
         replays = self._replays(shapes)
@@ -182,7 +179,7 @@ class CpuExecutable(LinkedExecutable):
             replays[key] = self._new_replay(self.plan(shapes), arrays, state)
         return replays[key]
 
-    def _new_replay(self, plan: Plan, arrays: Sequence[Array], state: Mapping[int, int]) -> Replay:
+    def _new_replay(self, plan: Plan, arrays: Sequence[Array], state: State) -> Replay:
         """Write a `Recipe`, and bind it to the generated `replay` as a built-in function."""
         assert self._library
         dtypes, makers = [array.dtype for array in arrays], self._makers(plan, state)

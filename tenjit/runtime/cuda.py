@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -23,11 +23,11 @@ from tenjit.runtime.cuda_tensors import Placement, TensorRef
 from tenjit.runtime.linked import (
     ENTRY,
     LOGGED,
-    NO_STATE,
     Commit,
     LinkedExecutable,
-    Plan,
+    RunResult,
     Shape,
+    State,
     load_object,
 )
 from tenjit.runtime.memory import Usage, address, keep_forever, take
@@ -46,13 +46,7 @@ class CudaExecutable(LinkedExecutable):
         self._gpus: dict[int, tuple[Any, list[_Queue]]] = {}
         self._usage = Usage()
 
-    def _run(
-        self,
-        given: Sequence[Any],
-        clocks: int = 0,
-        state: Mapping[int, int] = NO_STATE,
-        commit: Commit = id,
-    ) -> tuple[list[Any], Plan]:
+    def _run(self, given: Sequence[Any], clocks: int, state: State, commit: Commit) -> RunResult:
         placement = Placement(self.inputs, given, kept=state.values())
         plan = self.plan(placement.shapes)
         device, idle = self._gpus.get(placement.gpu) or self._add_gpu(placement.gpu)

@@ -35,6 +35,10 @@ from tenjit.runtime.inputs import Array, bind_sizes
 from tenjit.runtime.memory import address, allocate
 
 Shape: TypeAlias = tuple[int, ...]
+#: A session's state: maps the number of each kept output to that of the input which it becomes.
+State: TypeAlias = Mapping[int, int]
+#: The outputs of a call, and the plan that it followed.
+RunResult: TypeAlias = tuple[list[Any], "Plan"]
 #: Records the outputs of a call that has overwritten a session's state. Python runs signal handlers
 #: whenever it runs bytecode, so this must be a built-in function, and the first that a `finally`
 #: calls.
@@ -44,7 +48,7 @@ Commit: TypeAlias = Callable[[list[Any]], object]
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 #: For how many sets of input shapes a model caches what follows from them.
 CACHED_SHAPES = 256
-NO_STATE: Mapping[int, int] = {}
+NO_STATE: State = {}
 #: A plain integer, because reading an enum's member could run a signal handler before `Commit`.
 LOGGED = int(Frame.LOGGED)
 _PROFILE_RUNS = 5
@@ -89,15 +93,15 @@ class LinkedExecutable(Executable):
         self.plan = lru_cache(CACHED_SHAPES)(self._planner.for_shapes)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
-        return self._run(given)[0]
+        return self._run(given, 0, NO_STATE, id)[0]
 
-    def advance(self, given: Sequence[Any], state: Mapping[int, int], done: list[Any]) -> list[Any]:
+    def advance(self, given: Sequence[Any], state: State, done: list[Any]) -> list[Any]:
         return self._run(given, 0, state, done.append)[0]
 
     def profile(self, given: Sequence[Any]) -> Profile:
         clocks = np.zeros((_PROFILE_RUNS, len(self.kernels) + 1, CLOCK_WORDS), np.int64)
         for run in clocks:
-            work = self._run(given, address(run))[1].work
+            work = self._run(given, address(run), NO_STATE, id)[1].work
         seconds = np.median(clocks[:, :-1, 1], axis=0) / 1e9
         totals = np.reshape(work, (-1, 2)) * clocks[-1, :-1, 2:]
         entries = zip(self.kernels, seconds.tolist(), *totals.T.tolist())
@@ -120,14 +124,8 @@ class LinkedExecutable(Executable):
         return _unpickle, (type(self), parts | {"stages": {}}, self._wanted_threads)
 
     @abstractmethod
-    def _run(
-        self,
-        given: Sequence[Any],
-        clocks: int = 0,
-        state: Mapping[int, int] = NO_STATE,
-        commit: Commit = id,
-    ) -> tuple[list[Any], Plan]:
-        """Make one call, and return its outputs and its plan. `clocks` is `Frame.CLOCKS`."""
+    def _run(self, given: Sequence[Any], clocks: int, state: State, commit: Commit) -> RunResult:
+        """Make one call. `clocks` is the frame's `CLOCKS`."""
 
     def _frame_header(self, plan: Plan, clocks: int = 0) -> list[int]:
         """The words of a `Frame` up to the tensors' addresses. The arena's address is left 0."""

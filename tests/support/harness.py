@@ -57,7 +57,8 @@ class GuardedExecutable(CpuExecutable):
         copies = [self._guarded(np.shape(x), info.dtype) for x, info in zip(given, self.inputs)]
         for copy, x in zip(copies, given):
             copy[...] = x
-        outputs = [output.copy() for output in self._run(copies)[0]]
+        outputs = [output.copy() for output in self._run(copies, 0, {}, id)[0]]
+        assert len(self.guards) > len(copies) + len(outputs), "a buffer or the arena has no guard"
         assert all((guard.before == POISON).all() for guard in self.guards), "wrote before a buffer"
         for copy, x in zip(copies, given):
             assert copy.tobytes() == np.asarray(x).tobytes(), "wrote to an input"
