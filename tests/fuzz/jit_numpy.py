@@ -257,6 +257,9 @@ class _Interpreted:
     def __init__(self, graph, *how):
         self._graph, self._how = graph, how
 
+    def use_workspace(self, workspace):
+        """The interpreter needs none."""
+
     def execute(self, given):
         try:
             return [np.array(output, order="C") for output in interpret(self._graph, given)]

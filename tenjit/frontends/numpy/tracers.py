@@ -59,7 +59,7 @@ class Form(Enum):
 class Symbolic:
     """The base of `Tracer` and `SymInt`. It takes over any NumPy call that it is passed to."""
 
-    #: Its class outside a trace.
+    #: The class that the value has outside a trace.
     real_type: type
 
     # All operators are defined in operators.py. These are the ones that our tables use.

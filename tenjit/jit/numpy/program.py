@@ -56,7 +56,7 @@ class NumpyProgram:
     size_guard: Callable[[Sequence[tuple[int, ...]], Sequence[Any]], bool]
     #: The values that the function writes to.
     updates: Sequence[int] = ()
-    #: Those of them that it writes to through a reshape.
+    #: The updated values that it writes to through a reshape.
     reshaped: Sequence[int] = ()
     #: The values that share their memory with another, and were traced so.
     merged: Sequence[int] = ()
