@@ -38,10 +38,12 @@ PATIENCE = 60
 
 def _check_in_time(case, after_each_pass):
     signal.setitimer(signal.ITIMER_PROF, PATIENCE)
+    signal.alarm(10 * PATIENCE)  # A deadlock takes no CPU time.
     try:
         return check(case, after_each_pass)
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.alarm(0)
 
 
 class Worker:

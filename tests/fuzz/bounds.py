@@ -348,7 +348,9 @@ def narrowed(format, scale, depth_axis):
 
         result, others = product(scale), [product(1), folded(f, x, w)]
         reaches = (distance(other.value, result.value) + other.bound for other in others)
-        return Approx(result.value * sign, reduce(np.maximum, reaches, result.bound))
+        result = Approx(result.value * sign, reduce(np.maximum, reaches, result.bound))
+        unscaled = folded(lambda x, w: f(x, w) / abs(scale), x, w)
+        return result.unknown_where(np.isinf(unscaled.bound))  # The sum may overflow first.
 
     return rule
 

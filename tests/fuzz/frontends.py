@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -118,7 +117,7 @@ def _from_backend(case):
 
     from tenjit.jit.torch.backend import compile_graph
 
-    graphs, executable = [], SimpleNamespace()
+    graphs, executable = [], mock.Mock()
 
     def keep_graph(graph, *_):
         graphs.append(graph)
