@@ -4,7 +4,7 @@ import numpy as np
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.elements import Elements, point_at
+from tenjit.codegen.elements import Elements
 from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
 from tenjit.codegen.math.floats import FORMATS
@@ -58,7 +58,7 @@ class SplitKeys:
 
     A step of decoding has too few queries to fill lanes or cores. So the keys are cut into *parts*.
     Each part writes a *record* of its maximum score, its sum of weights and its weighted values to
-    scratch memory, and a second step joins the records.
+    scratch memory, and a second launch joins the records.
     """
 
     def __init__(self, anchor: Tensor, lanes: int, chunk: int, wanted_tasks: int) -> None:
@@ -80,9 +80,8 @@ class SplitKeys:
         self.scratch_size = dims.product(self.record_shape) * (VALUES + self.width)
 
     def record(self, scratch: Pointer, batch: Position, query: Dim, part: Dim) -> Pointer:
-        return scratch + indexing.ravel((*batch, query, part), self.record_shape) * (
-            VALUES + self.width
-        )
+        number = indexing.ravel((*batch, query, part), self.record_shape)
+        return scratch + number * (VALUES + self.width)
 
     def _length(self, count: Dim) -> Dim:
         chunks = dims.maximum(dims.ceildiv(count, self.parts * self.chunk), 1)
@@ -116,9 +115,8 @@ class SplitKeys:
         used = Span(0, dims.ceildiv(count, self._length(count)), self.parts)
         highest = b.Alloca(b.constant(-np.inf, self.dtype))
         for part in used.each():
-            highest.value = b.larger(
-                self.record(scratch, batch, query, part)[HIGHEST], highest.value
-            )
+            record = self.record(scratch, batch, query, part)
+            highest.value = b.larger(record[HIGHEST], highest.value)
         total = b.Alloca(b.constant(0, self.dtype))
         value = b.Alloca(b.constant(0, self.dtype, b.lane_count(feature)))
         for part in used.each():
@@ -127,5 +125,5 @@ class SplitKeys:
             total.value = b.fma(record[TOTAL], factor, total.value)
             value.value = b.fma(record[VALUES + feature], factor, value.value)
         nothing = has_no_weights(self.op, total.value, self.keys)
-        elements.bind(self.anchor, b.select(nothing, 0, value.value * (1 / total.value)))
-        elements.store_all(point_at(self.anchor.shape, (*batch, query, feature)))
+        result = b.select(nothing, 0, value.value * (1 / total.value))
+        elements.epilogue(self.anchor, (*batch, query, feature), result)

@@ -42,9 +42,7 @@ class ConcatPart:
 
 def concat_parts(group: Group, anchor: Tensor) -> list[ConcatPart]:
     leaves = _leaves(anchor, (0,) * anchor.rank, set(group.members))
-    return [
-        ConcatPart(group, anchor, tensor, corner) for tensor, corner in leaves if tensor.size != 0
-    ]
+    return [ConcatPart(group, anchor, leaf, corner) for leaf, corner in leaves if leaf.size != 0]
 
 
 def _leaves(
@@ -75,8 +73,7 @@ def apply_update(elements: Elements, anchor: Tensor, number: Dim, row: Dim, colu
         raw = result[indexing.ravel((row, column), anchor.shape)]
         pair = elementwise.from_storage(raw, dtype, target), value
         value = elementwise.lower(op.combiner, pair, (dtype, dtype), dtype, target)
-    elements.bind(anchor, value)
-    elements.store_all(point_at(anchor.shape, (row, column)))
+    elements.epilogue(anchor, (row, column), value)
 
 
 def log_shape(anchor: Tensor) -> tuple[Dim, Dim]:
@@ -100,8 +97,8 @@ def move_logged(
     else:
         row = b.select(b.number(entries) < rows, elements.value(indices, (entry,)), entry)
         numbers[entry] = row
-    saved, place = (numbers + entries).to(state.dtype), b.variable(row, rows) * width + column
+    saved, offset = (numbers + entries).to(state.dtype), b.variable(row, rows) * width + column
     if restore:
-        state[place] = saved[entry * width + column]
+        state[offset] = saved[entry * width + column]
     else:
-        saved[entry * width + column] = state[place]
+        saved[entry * width + column] = state[offset]

@@ -82,9 +82,8 @@ class Elements:
         """Supply the current element of `tensor`. A schedule binds its anchor (a matmul's sum,
         say), and the epilogue is then computed from that value."""
         if widened(tensor.dtype) != tensor.dtype:
-            value = self._from_storage(
-                elementwise.to_storage(value, tensor.dtype, self.target), tensor
-            )
+            raw = elementwise.to_storage(value, tensor.dtype, self.target)
+            value = elementwise.from_storage(raw, tensor.dtype, self.target)
         self._bound[tensor] = _Emitted(value, b.depth())
 
     def unbind(self, tensor: Tensor) -> None:
@@ -104,6 +103,11 @@ class Elements:
     def store_all(self, point: Point) -> None:
         for result in range(len(self.group.results)):
             self.store(result, point)
+
+    def epilogue(self, anchor: Tensor, position: Position, value: Value) -> None:
+        """Given the anchor's element at `position`, compute and store the group's results."""
+        self.bind(anchor, value)
+        self.store_all(point_at(anchor.shape, position))
 
     def address(self, tensor: Tensor, position: Position) -> Pointer:
         base, offset = tensor.locate(position)
@@ -138,11 +142,11 @@ class Elements:
         if isinstance(op, ops.View):
             return self._element(*needs[0], point)
         if isinstance(op, ops.Gather):
-            (table, place), indices = needs
+            (table, at), indices = needs
             index = self._element(*indices, point)
             with b.hoisted(index.depth):
                 row = b.variable(index.value, table.shape[op.axis])
-            return self._element(table, (*place[: op.axis], row, *place[op.axis + 1 :]), point)
+            return self._element(table, (*at[: op.axis], row, *at[op.axis + 1 :]), point)
         assert isinstance(op, ops.Elementwise), f"no schedule has bound {tensor}"
         operands = [self._element(*need, point) for need in needs]
         values, dtypes = [operand.value for operand in operands], [t.dtype for t, _ in needs]
@@ -159,7 +163,8 @@ class Elements:
         if tensor.size == 0:  # In a loop that never runs, but which this may be hoisted out of.
             return b.constant(0, widened(tensor.dtype))
         if tensor in self.buffers:
-            return self._from_storage(self._read(self.buffers[tensor], offset), tensor)
+            raw = self._read(self.buffers[tensor], offset)
+            return elementwise.from_storage(raw, tensor.dtype, self.target)
         match tensor.op:
             case ops.Constant(value=array):
                 return b.constant(array.astype(widened(tensor.dtype)).item(), widened(tensor.dtype))
@@ -171,9 +176,6 @@ class Elements:
                     value = b.select(b.number(offset).eq(number), size, value)
                 return value
         return b.number(offset)
-
-    def _from_storage(self, raw: Value, tensor: Tensor) -> Value:
-        return elementwise.from_storage(raw, tensor.dtype, self.target)
 
     def _check_index(self, tensor: Tensor, index: Value, extent: Dim) -> Value:
         """Wrap a negative index around. One that is out of range is reported and replaced by 0."""

@@ -7,12 +7,13 @@ which is rounded to the half's precision after each op.
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from tenjit.codegen import builder as b
 from tenjit.codegen import math
-from tenjit.codegen.builder import Value, isnan, larger, select, smaller
+from tenjit.codegen.builder import Value
 from tenjit.dialect import composites, ops
 from tenjit.dialect.types import (
     BFLOAT16,
@@ -57,14 +58,6 @@ def _truncate(x: Value, dtype: DType) -> Value:
         return x.astype(INT32 if np.can_cast(dtype, INT32) else INT64).astype(dtype)
     wrapped = b.select(x < 2.0**63, x, x - 2.0**64)
     return wrapped.astype(INT64).astype(dtype)
-
-
-def maximum(x: Value, y: Value) -> Value:
-    return _extreme(b.larger, x, y)
-
-
-def minimum(x: Value, y: Value) -> Value:
-    return _extreme(b.smaller, x, y)
 
 
 def _extreme(pick: Callable[[Value, Value], Value], x: Value, y: Value) -> Value:
@@ -116,15 +109,15 @@ BODIES: dict[type[ops.Elementwise], Callable[..., Value]] = {
     ops.Mul: operator.mul,
     ops.Div: _divide,
     ops.Rem: _remainder,
-    ops.Max: maximum,
-    ops.Min: minimum,
+    ops.Max: partial(_extreme, b.larger),
+    ops.Min: partial(_extreme, b.smaller),
     ops.Neg: operator.neg,
     ops.Abs: abs,
     ops.And: operator.and_,
     ops.Or: operator.or_,
     ops.Xor: operator.xor,
-    ops.ShiftLeft: lambda x, y: _shift(operator.lshift, x, y),
-    ops.ShiftRight: lambda x, y: _shift(operator.rshift, x, y),
+    ops.ShiftLeft: partial(_shift, operator.lshift),
+    ops.ShiftRight: partial(_shift, operator.rshift),
     ops.Equal: Value.eq,
     ops.Less: operator.lt,
     ops.LessEqual: operator.le,
@@ -220,22 +213,22 @@ def _round_to_odd(x: Value) -> Value:
 def _to_bfloat16(x: Value) -> Value:
     bits = x.bitcast(_UINT32)
     nearest = bits + 0x7FFF + ((bits >> 16) & 1)
-    return select(isnan(x), bits | 0x40_0000, nearest) >> 16
+    return b.select(b.isnan(x), bits | 0x40_0000, nearest) >> 16
 
 
 def _from_float16(bits: Value) -> Value:
     magnitude = bits & 0x7FFF
     # Multiplying corrects the exponent's bias and normalises subnormals.
     finite = ((magnitude << 13).bitcast(FLOAT32) * 2.0**112).bitcast(_UINT32)
-    wide = select(magnitude >= 0x7C00, finite | _EXPONENT, finite)
+    wide = b.select(magnitude >= 0x7C00, finite | _EXPONENT, finite)
     return (wide | ((bits ^ magnitude) << 16)).bitcast(FLOAT32)
 
 
 def _to_float16(x: Value) -> Value:
-    bits, magnitude = x.bitcast(_UINT32), smaller(abs(x), 2.0**16)
-    binade = larger(magnitude, 2.0**-14).bitcast(_UINT32) & _EXPONENT
-    # The last place of `anchor` is that of the result, so the addition does the rounding.
-    anchor = binade + (13 << 23)
-    significand = (anchor.bitcast(FLOAT32) + magnitude).bitcast(_UINT32) - anchor
+    bits, magnitude = x.bitcast(_UINT32), b.smaller(abs(x), 2.0**16)
+    binade = b.larger(magnitude, 2.0**-14).bitcast(_UINT32) & _EXPONENT
+    # The last place of `magic` is that of the result, so the addition does the rounding.
+    magic = binade + (13 << 23)
+    significand = (magic.bitcast(FLOAT32) + magnitude).bitcast(_UINT32) - magic
     number = (binade >> 13) - ((127 - 14) << 10) + significand
-    return select(isnan(x), ((bits >> 13) & 0x3FF) | 0x7E00, number) | ((bits >> 16) & 0x8000)
+    return b.select(b.isnan(x), ((bits >> 13) & 0x3FF) | 0x7E00, number) | ((bits >> 16) & 0x8000)

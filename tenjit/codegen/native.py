@@ -106,7 +106,7 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-_library = ctypes.PyDLL(_mlirDialectsLLVM.__file__)  # Symbols are looked for in what it needs too.
+_library = ctypes.PyDLL(_mlirDialectsLLVM.__file__)  # `dlsym` searches its dependencies too.
 _translate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
     ("mlirTranslateModuleToLLVMIRToString", _library)
 )

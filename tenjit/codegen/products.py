@@ -141,6 +141,7 @@ class QuantizedProduct:
     def runs(self, elements: Elements, column: Dim, block: Dim) -> Iterator[CodeRun]:
         """Load and unpack one block of one column of the weights."""
         count, runs = BLOCK // 4 // self.parts, self.blocks * self.parts
+        all_bits = BitField(0, self.op.bits)
 
         def bits(field: BitField, quad: int) -> Value:
             word = elements.value(self.words, (column, block * self.op.bits + field.word(quad)))
@@ -161,9 +162,7 @@ class QuantizedProduct:
             ]
             scale = factor(self.planes[:2], run)
             offset = factor(self.planes[2:], run) if self.planes[2].rank else None
-            yield CodeRun(
-                block, part, quads, scale, offset, bool(self.op.zero), BitField(0, self.op.bits)
-            )
+            yield CodeRun(block, part, quads, scale, offset, bool(self.op.zero), all_bits)
 
     def add(self, elements: Elements, total: Value, run: CodeRun, row: Dim, dot: Dot) -> Value:
         """`total` plus the dot product of `run` with the matching part of a row of activations."""
@@ -175,10 +174,9 @@ class QuantizedProduct:
         total = b.fma(b.fma(value, step, whole) if run.centred else value * step, run.scale, total)
         return total if run.offset is None else b.fma(whole, run.offset, total)
 
-    def _at(self, row: Dim, entry: Dim) -> indexing.Position:
-        return *indexing.unravel(row, self.anchor.shape[:-1]), entry
+    def _at(self, row: Dim, column: Dim) -> Position:
+        return *indexing.unravel(row, self.anchor.shape[:-1]), column
 
     def finish(self, elements: Elements, row: Dim, column: Dim, total: Value) -> None:
         """Run the epilogue on a finished sum, and store the results."""
-        elements.bind(self.anchor, total)
-        elements.store_all(point_at(self.anchor.shape, self._at(row, column)))
+        elements.epilogue(self.anchor, self._at(row, column), total)

@@ -180,15 +180,14 @@ class Window:
         ]
         for outer, last in self._taps(corner):
             above = [start + t * step for start, t, step in zip(corner, outer, op.dilations)]
+            row_start = (image, *above, corner[-1])
             for member, source, order in self._sources(channel):
-                read = cache(
-                    partial(self._read, elements, (image, *above, corner[-1]), source, order)
-                )
+                read = cache(partial(self._read, elements, row_start, source, order))
                 for tap, pixel in product(last, range(self.pixels)):
                     value = read(tap * op.dilations[-1] + pixel * op.strides[-1])
                     if isinstance(op, ops.Conv):
-                        place = (*outer, tap, member, channel)
-                        weight = elements.value(self.anchor.operands[1], place)
+                        at = (*outer, tap, member, channel)
+                        weight = elements.value(self.anchor.operands[1], at)
                         totals[pixel].add_product(value, weight)
                     else:
                         totals[pixel].add(value)
@@ -219,13 +218,12 @@ class Window:
         last = (self.pixels - 1) * op.strides[-1] + (self.extents[-1] - 1) * op.dilations[-1]
         margins = shift - op.pad_before[-1], last - shift - op.pad_after[-1]
         if not self.overhangs and all(map(dims.is_nonnegative, margins)):
-            place = b.named(column, size)
-            value = elements.value(self.x, (*row, place, source)).splat(len(order))
+            value = elements.value(self.x, (*row, b.named(column, size), source)).splat(len(order))
         else:
             within = b.named(dims.minimum(dims.maximum(column, 0), size - 1), size)
             # A variable of this scope, or the load would be hoisted past the test for an empty row.
-            place = b.variable(b.number(within), size)
-            value = elements.value(self.x, (*row, place, source)).splat(len(order))
+            clamped = b.variable(b.number(within), size)
+            value = elements.value(self.x, (*row, clamped, source)).splat(len(order))
             if (op.pad_before[-1], op.pad_after[-1]) != (0, 0):
                 value = self._unless_padding(value, column, within)
         return value if isinstance(order, range) else b.shuffle(value, value, order)

@@ -18,13 +18,9 @@ from tenjit.runtime.memory import SLACK, WORTH_FREEING
 _SORT_FLOPS_PER_BYTE = 8
 
 
-def flops(group: Group) -> Dim:
-    """The operations of a group. Profiles report them, and small kernels stay on one thread."""
-    return flops_of(group.members)
-
-
 def flops_of(members: Iterable[Tensor]) -> Dim:
-    """A multiply-add counts as two operations, and any element-wise op as one."""
+    """A multiply-add counts as two operations, and any element-wise op as one. Profiles report the
+    count, and small kernels stay on one thread."""
     counts = []
     for member in members:
         match member.op, member.operands:

@@ -8,8 +8,8 @@ from typing import Any, get_args
 
 from tenjit.codegen.cpu import quantized_matmul as cpu_quantized
 from tenjit.codegen.cuda import quantized_matmul as cuda_quantized
-from tenjit.codegen.host import cpu as cpu_artifact
-from tenjit.codegen.host import cuda as cuda_artifact
+from tenjit.codegen.host.cpu import CpuHost
+from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler import progress
 from tenjit.compiler.reproducer import Settings, blamed, written_on_failure
 from tenjit.dialect import Graph
@@ -189,8 +189,8 @@ def run_pipeline(graph: Graph, settings: Settings, imported: str) -> Artifact:
 def generate(graph: Graph, settings: Settings, imported: str = "") -> Artifact:
     with blamed("code generation"):
         if isinstance(settings.processor, Gpu):
-            return cuda_artifact.generate(graph, settings.processor, settings.cpu, imported)
-        return cpu_artifact.generate(graph, settings.cpu, imported)
+            return CudaHost(graph, settings.processor).compile(settings.cpu, imported)
+        return CpuHost(graph, settings.cpu).compile(imported)
 
 
 def _dump(name: str, text: Callable[[], str]) -> None:

@@ -17,8 +17,6 @@ import numpy as np
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.host import Address, Host, KernelCall
-from tenjit.codegen.host import cpu as cpu_artifact
-from tenjit.codegen.host import cuda as cuda_artifact
 from tenjit.codegen.host.cpu import CpuHost
 from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler import progress
@@ -211,9 +209,9 @@ class TappedProgram:
     def _generate(self, graph: Graph, settings: Settings) -> Artifact:
         if isinstance(gpu := settings.processor, Gpu):
             self._host: Host[Any] = (host := _Cuda(self, graph, gpu))
-            return cuda_artifact.finish(host, settings.cpu, "")
+            return host.compile(settings.cpu)
         self._host = _Cpu(self, graph, settings.cpu)
-        return cpu_artifact.finish(self._host, "")
+        return self._host.compile()
 
     def _on_tap(self, tap: int, frame: Any) -> int:
         try:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tenjit
-from tenjit.codegen.host.cpu import generate
+from tenjit.codegen.host.cpu import CpuHost
 from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.dialect import Graph, ops
 from tenjit.dialect import functions as fn
@@ -142,7 +142,7 @@ def test_other_cpus_get_their_own_instruction(target, instruction):
     w = bytes_of(INT8, 64, 64)
     graph = trace(lambda x: integer_matmul(x, x.graph.constant(w), None, None), ((6, 64), UINT8))
     run_passes(graph, pipeline_for(target))
-    assert instruction in generate(graph, target, "").stages["asm"]()
+    assert instruction in CpuHost(graph, target).compile().stages["asm"]()
 
 
 @pytest.mark.parametrize(

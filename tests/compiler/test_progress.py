@@ -14,15 +14,15 @@ from tests.support.cache_tools import python, saved
 PROGRAM = """
 import sys, tenjit
 from tenjit.compiler import progress
-from tenjit.codegen.host import cpu as artifact
-progress.DELAY_SECONDS, generate = float(sys.argv[2]), artifact.generate
+from tenjit.codegen.host.cpu import CpuHost
+progress.DELAY_SECONDS, generate = float(sys.argv[2]), CpuHost.compile
 
 def slow(*arguments):
     if sys.stdin.read() == "fail":
         raise tenjit.Error
     return generate(*arguments)
 
-artifact.generate = slow
+CpuHost.compile = slow
 try:
     tenjit.compile(sys.argv[1])
 finally:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tenjit.codegen.host import cuda as cuda_artifact
-from tenjit.codegen.host.cpu import generate
+from tenjit.codegen.host.cpu import CpuHost
+from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify
@@ -98,8 +98,8 @@ def compile_graph(graph, target=None, threads=2, after_pass=lambda name: None):
         verify(graph)
         after_pass(step.name)
     if isinstance(target, Gpu):
-        return Model(link(cuda_artifact.generate(graph, target, host(), "")))
-    artifact = generate(graph, target, "")
+        return Model(link(CudaHost(graph, target).compile(host())))
+    artifact = CpuHost(graph, target).compile()
     weights = Guarded(artifact.weights.size).array(artifact.weights.shape, np.uint8)
     weights[:] = artifact.weights
     return Model(GuardedExecutable(replace(artifact, weights=weights), threads))

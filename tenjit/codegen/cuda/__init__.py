@@ -4,6 +4,9 @@ A schedule takes a `CudaKernel` and calls `launch` on it once for each function 
 body that it passes gets a `Block`, and emits the code of one thread. `nvvm.py` has the GPU's
 instructions, and `tiles.py` the parts of the matrix kernels.
 
+Where the best schedule depends on symbolic sizes, each candidate gets a launch. A leading axis of
+its grid, `chosen`, is 0 or 1, which leaves all but one of them without blocks.
+
 Every parameter of a function is a word: the address of the fault record, the number of its first
 index check, the address of its scratch, each symbol, then the address of each input and result.
 """
@@ -44,10 +47,9 @@ class Block(Elements):
         self.kernel, self.threads, self.shared_bytes = kernel, threads, 0
         self._shared_used = 0
         self._fault, self._first_check, self._scratch, *rest = parameters
-        for parameter, name in zip(
-            parameters, ["fault", "first_check", "scratch", *kernel.symbols]
-        ):
-            b.label(parameter.ssa, str(name))
+        names = ["fault", "first_check", "scratch", *map(str, kernel.symbols)]
+        for parameter, name in zip(parameters, names):
+            b.label(parameter.ssa, name)
         for symbol in kernel.symbols:
             b.bind(symbol, rest.pop(0))
         self.thread: Dim = b.variable(nvvm.special_register("tid"), threads)
@@ -95,12 +97,14 @@ class CudaKernel:
     def launch(
         self, grid: Shape, threads: int, body: Callable[..., None], all_registers: bool = False
     ) -> None:
-        """Add a function with a block of `threads` for each cell of `grid`.
+        """Add a function with a block of `threads` for each cell of `grid`, unless there are none.
 
         Each thread runs `body(block, *cell)`. Without `all_registers`, ptxas may spill a few values
         so that more blocks run at once.
         """
         name, count = self.name + "_next" * len(self.functions), dims.product(grid)
+        if count == 0:
+            return
 
         def run(*parameters: Any) -> None:
             _mark_as_kernel(b.current.get().scopes[0].owner, threads, all_registers)

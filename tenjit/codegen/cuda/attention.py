@@ -1,7 +1,7 @@
 """The `attention` schedule: FlashAttention, and a split-key form for decoding."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -21,7 +21,6 @@ from tenjit.codegen.attention import (
 from tenjit.codegen.builder import Value
 from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.nvvm import WARP
-from tenjit.codegen.cuda.reduce import Team
 from tenjit.codegen.cuda.tiles import (
     MMA_K,
     Accumulators,
@@ -30,7 +29,6 @@ from tenjit.codegen.cuda.tiles import (
     SharedTile,
     TensorCoreMma,
 )
-from tenjit.codegen.elements import point_at
 from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
 from tenjit.dialect import Tensor, dims
@@ -40,6 +38,8 @@ from tenjit.dialect.types import BOOL, FLOAT16, HALVES, INT64, widened
 from tenjit.target import Gpu
 
 WARPS = 4
+#: Blocks for each query in decoding. Several fit on a multiprocessor, and hide each other's waits.
+WANTED_BLOCKS = 256
 
 _UINT32 = np.dtype(np.uint32)
 
@@ -51,9 +51,9 @@ def attention(kernel: CudaKernel, anchor: Tensor) -> None:
     def body(block: Block, _: Dim, *cell: Dim) -> None:
         FlashAttention(anchor, tiling, block, *cell).run()
 
-    (decoding := WarpDecoding(kernel, anchor)).schedule()
-    if (tiled := 1 - decoding.chosen) != 0:
-        kernel.launch((tiled, *grid), WARPS * nvvm.WARP, body, all_registers=True)
+    decoding = WarpDecoding(anchor, WARP, WARP, WANTED_BLOCKS)
+    decoding.schedule(kernel)
+    kernel.launch((1 - decoding.chosen, *grid), WARPS * WARP, body, all_registers=True)
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,8 @@ class FlashAttention:
         self.q_tile = SharedTile.new(block, q.dtype, tiling.queries, tiling.depth)
         self.k_tile = SharedTile.new(block, k.dtype, tiling.keys, tiling.depth)
         self.v_tile = SharedTile.new(block, v.dtype, tiling.width, tiling.keys, k_major=False)
-        self.qk = BlockMma.of(block, anchor.dtype, self.q_tile, self.k_tile, (WARPS, 1))
-        self.pv = BlockMma.of(block, anchor.dtype, self.q_tile, self.v_tile, (WARPS, 1))
+        self.qk = BlockMma.of(block, self.q_tile, self.k_tile, (WARPS, 1))
+        self.pv = BlockMma.of(block, self.q_tile, self.v_tile, (WARPS, 1))
 
         # The running maximum and sum of each query. Until the end, a sum has only our own keys.
         rows = self.qk.rows.indices
@@ -118,12 +118,10 @@ class FlashAttention:
 
     def run(self) -> None:
         if self.slices == 1:
-            self.q.fetch(self.block, self.q_tile, self.first_query, 0)
-            self.k.fetch(self.block, self.k_tile, 0, 0)
+            self._fetch_slice(0, 0)
         stop = dims.minimum(self.first_query + self.tiling.queries, self.queries)
-        count = visible_keys(
-            self.block, self.anchor, self.batch, Span(self.first_query, stop, self.queries)
-        )
+        queries = Span(self.first_query, stop, self.queries)
+        count = visible_keys(self.block, self.anchor, self.batch, queries)
         tiles = dims.ceildiv(count, self.tiling.keys)
         with b.loop(0, tiles, self.pv.zeros()) as iteration:
             first_key = iteration.index * self.tiling.keys
@@ -136,16 +134,15 @@ class FlashAttention:
         nvvm.wait_group(0)  # Without keys, the queries would still be on their way.
         self._finish(iteration.carry)
 
+    def _fetch_slice(self, first_key: Dim, number: Dim) -> None:
+        self.q.fetch(self.block, self.q_tile, self.first_query, number * self.tiling.depth)
+        self.k.fetch(self.block, self.k_tile, first_key, number * self.tiling.depth)
+
     def _scores(self, first_key: Dim) -> Accumulators:
         with b.loop(0, self.slices, self.qk.zeros()) as iteration:
             if self.slices != 1:
                 nvvm.barrier()
-                self.q.fetch(
-                    self.block, self.q_tile, self.first_query, iteration.index * self.tiling.depth
-                )
-                self.k.fetch(
-                    self.block, self.k_tile, first_key, iteration.index * self.tiling.depth
-                )
+                self._fetch_slice(first_key, iteration.index)
                 _await_tiles()
             iteration.carry = self.qk.multiply(self.q_tile, self.k_tile, iteration.carry)
         return iteration.carry
@@ -160,7 +157,7 @@ class FlashAttention:
             score = b.select(exists, score, -np.inf)
             before = highest.value
             own = reduce(_maximum, score.unpack(), before)
-            highest.value = now = self.qk.across_columns(own, _maximum)
+            highest.value = now = nvvm.all_reduce(own, _maximum, self.qk.columns.lanes)
             # While every score is -inf, the weights are 0: a later tile may hold a key that counts.
             now = b.select(now.eq(-np.inf), 0, now)
             weights, shrink = self._weights(score - now), self._exp(before - now)
@@ -174,16 +171,15 @@ class FlashAttention:
             return [first + key for key in own], b.constant(True, BOOL)
         # Within the tile, where 32 bits are enough.
         last = b.number(dims.minimum(self.keys - first, count) - 1).astype(_UINT32)
-        places = b.number(own[0]).astype(_UINT32) + b.constant(
-            [dims.estimate(key - own[0]) for key in own], _UINT32, len(own)
-        )
-        clamped = b.smaller(places, last).astype(INT64).unpack()
-        return [first + b.variable(key, count) for key in clamped], places <= last
+        distances = [dims.estimate(key - own[0]) for key in own]
+        indices = b.number(own[0]).astype(_UINT32) + b.constant(distances, _UINT32, len(own))
+        clamped = b.smaller(indices, last).astype(INT64).unpack()
+        return [first + b.variable(key, count) for key in clamped], indices <= last
 
     def _masked(self, score: Value, query: Dim, keys: list[Dim]) -> Value:
         def read(tensor: Tensor) -> Value:
-            places = ((*self.batch, dims.minimum(query, self.queries - 1), key) for key in keys)
-            return b.from_lanes([self.block.value(tensor, at[: tensor.rank]) for at in places])
+            positions = ((*self.batch, dims.minimum(query, self.queries - 1), key) for key in keys)
+            return b.from_lanes([self.block.value(tensor, at[: tensor.rank]) for at in positions])
 
         if not self.keep.scalar:
             score = b.select(read(self.keep), score, self.op.fill)
@@ -222,13 +218,12 @@ class FlashAttention:
     def _finish(self, sums: Accumulators) -> None:
         rows = []
         for row, own in zip(sums, self.totals):
-            total = self.qk.across_columns(own.value, Value.__add__)
+            total = nvvm.all_reduce(own.value, Value.__add__, self.qk.columns.lanes)
             nothing = has_no_weights(self.op, total, self.keys)
             rows.append(b.select(nothing, 0, row * (1 / total)))
         corner, shape = (self.first_query, self.first_feature), (self.queries, self.width)
         for query, feature, value in self.pv.sweep(rows, corner, shape):
-            self.block.bind(self.anchor, value)
-            self.block.store_all(point_at(self.anchor.shape, (*self.batch, query, feature)))
+            self.block.epilogue(self.anchor, (*self.batch, query, feature), value)
 
 
 def _maximum(x: Value, y: Value) -> Value:
@@ -242,25 +237,16 @@ def _await_tiles() -> None:
     nvvm.barrier()
 
 
-#: Blocks for each query in decoding. Several fit on a multiprocessor, and hide each other's waits.
-WANTED_BLOCKS = 256
-
-
 class WarpDecoding(SplitKeys):
     """Attention with few queries: a warp for each query and part of the keys.
 
     Each thread scores one key of a chunk of 32, and then sums its own features over all of them.
     """
 
-    def __init__(self, kernel: CudaKernel, anchor: Tensor) -> None:
-        self.kernel = kernel
-        super().__init__(anchor, WARP, WARP, WANTED_BLOCKS)
-
-    def schedule(self) -> None:
-        if self.chosen != 0:
-            rows = (self.chosen, *self.batch, self.queries)
-            self.kernel.launch((*rows, self.parts), WARP, self._part)
-            self.kernel.launch((*rows, self.width // WARP), WARP, self._join)
+    def schedule(self, kernel: CudaKernel) -> None:
+        rows = (self.chosen, *self.batch, self.queries)
+        kernel.launch((*rows, self.parts), WARP, self._part)
+        kernel.launch((*rows, self.width // WARP), WARP, self._join)
 
     def _part(self, block: Block, _: Dim, *cell: Dim) -> None:
         batch, (query, part) = cell[:-2], cell[-2:]
@@ -269,17 +255,13 @@ class WarpDecoding(SplitKeys):
         features = [first + block.thread for first in range(0, dims.estimate(self.width), WARP)]
         highest = b.Alloca(b.constant(-np.inf, self.dtype))
         total, *sums = (b.Alloca(b.constant(0, self.dtype)) for _ in range(len(features) + 1))
-
-        def across(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-            return Team(WARP, 1).fold(block, value, combine)
-
         for number in Span.whole(dims.ceildiv(keys.length, WARP)).each():
             first = keys.start + number * WARP
             key = b.named(dims.minimum(first + block.thread, keys.stop - 1), self.keys)
             score = self.masked(block, self._dot(block, batch, query, key), (*batch, query, key))
             score = b.select(b.number(first + block.thread) < keys.stop, score, -np.inf)
             before = highest.value
-            highest.value = across(b.larger(score, before), b.larger)
+            highest.value = nvvm.all_reduce(b.larger(score, before), b.larger)
             level, shrink = rescale(before, highest.value)
             own = exp_nonpositive(score - level, headroom(self.keys, self.dtype))
             total.value = b.fma(total.value, shrink, own)
@@ -291,7 +273,7 @@ class WarpDecoding(SplitKeys):
                     value = block.value(self.v, (*batch, key, feature))
                     running.value = b.fma(weight, value, running.value)
         record = self.record(block.scratch(self.dtype, self.scratch_size), batch, query, part)
-        whole = across(total.value, Value.__add__)
+        whole = nvvm.all_reduce(total.value, Value.__add__)
         with b.when(b.number(block.thread).eq(0)):
             record[HIGHEST], record[TOTAL] = highest.value, whole
         for feature, running in zip(features, sums):
@@ -300,9 +282,9 @@ class WarpDecoding(SplitKeys):
     def _dot(self, block: Block, batch: tuple[Dim, ...], query: Dim, key: Dim) -> Value:
         lanes = block.target.lanes(self.dtype)
         total = b.Alloca(b.constant(0, self.dtype, lanes))
-        for step in Span.whole(self.depth).vectors(lanes):
-            q = block.value(self.q, (*batch, query, step))
-            k = block.value(self.k, (*batch, key, step))
+        for feature in Span.whole(self.depth).vectors(lanes):
+            q = block.value(self.q, (*batch, query, feature))
+            k = block.value(self.k, (*batch, key, feature))
             total.value = b.fma(q, k, total.value)
         return reduce(Value.__add__, total.value.unpack())
 

@@ -13,9 +13,8 @@ def concat(kernel: CudaKernel, anchor: Tensor) -> None:
     counts = [threads.blocks for threads in plans.values()]
 
     def body(block: Block, number: Dim) -> None:
-        for (part, threads), own in zip(
-            plans.items(), b.switch_on_ranges(number, counts), strict=True
-        ):
+        branches = b.switch_on_ranges(number, counts)
+        for (part, threads), own in zip(plans.items(), branches, strict=True):
             for point in threads.points(block, own):
                 part.store(block, point)
 

@@ -20,13 +20,7 @@ MOST_LANES = 8
 
 
 def loop(kernel: CudaKernel) -> None:
-    threads = ThreadMap(kernel, kernel.group.domain, kernel.group.offsets())
-
-    def body(block: Block, number: Dim) -> None:
-        for point in threads.points(block, number):
-            block.store_all(point)
-
-    kernel.launch((threads.blocks,), THREADS, body)
+    each_point(kernel, kernel.group.domain, Block.store_all)
 
 
 def vector_lanes(kernel: CudaKernel, extent: Dim) -> int:
@@ -101,3 +95,14 @@ def each_thread(kernel: CudaKernel, grid: Shape, body: Callable[..., None]) -> N
             body(block, *map(b.named, indexing.unravel(index, grid), grid))
 
     kernel.launch((dims.ceildiv(count, THREADS),), THREADS, run)
+
+
+def each_point(kernel: CudaKernel, domain: Shape, body: Callable[[Block, Point], None]) -> None:
+    """Add a launch that runs `body` at each point of `domain`, in vectors where it can."""
+    threads = ThreadMap(kernel, domain, kernel.group.offsets())
+
+    def run(block: Block, number: Dim) -> None:
+        for point in threads.points(block, number):
+            body(block, point)
+
+    kernel.launch((threads.blocks,), THREADS, run)

@@ -55,11 +55,7 @@ def tilings(dtype: DType) -> tuple[Tiling, Tiling, Tiling]:
 
 
 class TiledProduct:
-    """Chooses the tiling and the split of K for a product, and adds its launches.
-
-    With symbolic sizes, each tiling that may suit gets a launch, and all grids but one come out
-    empty.
-    """
+    """Chooses the tiling and the split of K for a product, and adds its launches."""
 
     def __init__(self, kernel: CudaKernel, product: Product) -> None:
         self.kernel, self.product, self.dtype = kernel, product, product.anchor.dtype
@@ -69,15 +65,12 @@ class TiledProduct:
         small, medium, large = tilings(self.dtype)
         tiles, multiprocessors = dims.product(medium.grid(product)), kernel.target.multiprocessors
 
-        wanted = dims.minimum(
-            2 * multiprocessors // dims.maximum(tiles, 1), self.depth // LEAST_SPLIT_K
-        )
-        self.parts = dims.maximum(wanted, 1)
+        wanted = 2 * multiprocessors // dims.maximum(tiles, 1)
+        self.parts = dims.maximum(dims.minimum(wanted, self.depth // LEAST_SPLIT_K), 1)
         self.is_split = _exceeds((self.parts, 1))
 
-        is_small = 1 - _exceeds(
-            (product.rows, small.bm), (tiles * self.parts, multiprocessors // 2)
-        )
+        blocks = tiles * self.parts
+        is_small = 1 - _exceeds((product.rows, small.bm), (blocks, multiprocessors // 2))
         if dims.estimate(is_small, size=1) == 0:
             is_small = 0
         is_large: Dim = 0
@@ -91,14 +84,12 @@ class TiledProduct:
     def schedule(self) -> None:
         *_, large = self.choices
         for tiling, chosen in self.choices.items():
-            if chosen != 0:
-                parts = 1 if tiling is large else self.parts
-                grid = chosen, parts, *tiling.grid(self.product)
-                body = partial(self._tile, tiling, parts)
-                self.kernel.launch(grid, tiling.threads, body, all_registers=True)
-        if self.is_split != 0:
-            blocks = dims.ceildiv(dims.product(self.shape) // self.lanes, REDUCTION_THREADS)
-            self.kernel.launch((self.is_split * blocks,), REDUCTION_THREADS, self._add_parts)
+            parts = 1 if tiling is large else self.parts
+            grid = chosen, parts, *tiling.grid(self.product)
+            body = partial(self._tile, tiling, parts)
+            self.kernel.launch(grid, tiling.threads, body, all_registers=True)
+        blocks = dims.ceildiv(dims.product(self.shape) // self.lanes, REDUCTION_THREADS)
+        self.kernel.launch((self.is_split * blocks,), REDUCTION_THREADS, self._add_parts)
 
     def _tile(
         self, tiling: Tiling, parts: Dim, block: Block, _: Dim, part: Dim, *cell: Dim
@@ -108,7 +99,7 @@ class TiledProduct:
         a, w = self._operands(batch)
         left = SharedTile.new(block, self.dtype, tiling.bm, tiling.bk, a.k_major, STAGES)
         right = SharedTile.new(block, w.dtype, tiling.bn, tiling.bk, w.k_major, STAGES)
-        mma = BlockMma.of(block, self.dtype, left, right, tiling.warps)
+        mma = BlockMma.of(block, left, right, tiling.warps)
         slices = dims.ceildiv(self.depth, tiling.bk)
         start, stop = (b.named(n * slices // parts, slices + 1) for n in (part, part + 1))
 
@@ -168,8 +159,7 @@ class TiledProduct:
         return block.scratch(widened(self.dtype), self.is_split * self.parts * size) + part * size
 
     def _finish(self, block: Block, batch: Position, row: Dim, column: Dim, sums: Value) -> None:
-        block.bind(self.product.anchor, sums)
-        block.store_all(self.product.point(batch, row, column))
+        block.epilogue(self.product.anchor, self.product.in_result(batch, row, column), sums)
 
 
 def _exceeds(*pairs: tuple[Dim, Dim]) -> Dim:

@@ -1,6 +1,6 @@
 """The GPU's own operations, as `nvvm` ops and intrinsics that are named as in the PTX manual."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
@@ -43,9 +43,15 @@ def below(index: Dim, extent: Dim) -> Iterator[Dim]:
         yield b.variable(b.number(index), extent)
 
 
-def shuffle_xor(value: Value, mask: int) -> Value:
-    """`value` in the thread whose index is ours XOR `mask`. The whole warp must take part."""
-    return _shuffle(value, "bfly", b.constant(mask, INT32))
+def all_reduce(
+    value: Value, combine: Callable[[Value, Value], Value], width: int = WARP, spacing: int = 1
+) -> Value:
+    """Combine `value` by butterfly shuffles among every `spacing`th of each `width` threads. Each
+    of them gets the result. The whole warp must take part."""
+    while spacing < width:
+        value = combine(value, _shuffle(value, "bfly", b.constant(spacing, INT32)))
+        spacing *= 2
+    return value
 
 
 def shuffle_from(value: Value, lane: Dim) -> Value:
@@ -149,9 +155,8 @@ def pack_halves(pair: Value, dtype: DType) -> Value:
 
 def dp4a(unsigned: Value, signed: Value, total: Value) -> Value:
     """`total` plus the four products of the bytes of two words."""
-    return Value(
-        _call("idp4a.u.s", [total.type], [unsigned.ssa, signed.ssa, total.ssa]).result, INT32
-    )
+    operands = [unsigned.ssa, signed.ssa, total.ssa]
+    return Value(_call("idp4a.u.s", [total.type], operands).result, INT32)
 
 
 def ex2(x: Value) -> Value:
@@ -169,8 +174,8 @@ def _four(name: str, dtype: DType, operands: Sequence[ir.Value]) -> list[Value]:
     """Call an intrinsic that returns a struct of four values."""
     type = b.mlir_type(dtype)
     four = _call(name, [b.named_type(f"!llvm.struct<({', '.join([str(type)] * 4)})>")], operands)
-    places = (b.attribute(f"array<i64: {n}>") for n in range(4))
-    parts = (b.create("llvm.extractvalue", [type], [four.result], position=n) for n in places)
+    fields = (b.attribute(f"array<i64: {n}>") for n in range(4))
+    parts = (b.create("llvm.extractvalue", [type], [four.result], position=n) for n in fields)
     return [Value(part.result, dtype) for part in parts]
 
 

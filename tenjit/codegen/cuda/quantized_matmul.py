@@ -5,6 +5,7 @@ are narrow, so that even a single row keeps many multiprocessors reading.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Value
@@ -13,7 +14,7 @@ from tenjit.codegen.cuda.loop import THREADS
 from tenjit.codegen.cuda.reduce import Team
 from tenjit.codegen.loops import Span
 from tenjit.codegen.products import CodeRun, QuantizedProduct
-from tenjit.dialect import Tensor, dims
+from tenjit.dialect import Tensor
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT32, INT32
 
@@ -27,30 +28,24 @@ def quantized_matmul(kernel: CudaKernel, anchor: Tensor) -> None:
     product, team = QuantizedProduct(anchor), Team(THREADS // PANEL_WIDTH, PANEL_WIDTH)
     panels, tiles = -(-product.columns // PANEL_WIDTH), product.rows // HEIGHT
 
-    def launch(start: Dim, count: Dim, height: int) -> None:
-        def body(block: Block, panel: Dim, tile: Dim) -> None:
-            column = b.named(panel * PANEL_WIDTH + team.number(block), panels * PANEL_WIDTH)
-            first = b.named(start + tile * height, product.rows)
-            totals = [b.Alloca(b.constant(0, FLOAT32)) for _ in range(height)]
-            for k_block in team.steps(block, Span.whole(product.blocks)):
-                for run in product.runs(block, column, k_block):
-                    for n, running in enumerate(totals):
-                        running.value = product.add(block, running.value, run, first + n, _dot)
-            member, total = b.number(team.member(block)), b.constant(0, FLOAT32)
-            for n, running in enumerate(totals):
-                total = b.select(
-                    member.eq(n), team.fold(block, running.value, Value.__add__), total
-                )
-            with b.when((member < height) & (b.number(column) < product.columns)):
-                row = b.variable(member, height)
-                in_range = b.variable(b.number(column), product.columns)
-                product.finish(block, first + row, in_range, total)
+    def body(start: Dim, height: int, block: Block, panel: Dim, tile: Dim) -> None:
+        column = b.named(panel * PANEL_WIDTH + team.number(block), panels * PANEL_WIDTH)
+        first = b.named(start + tile * height, product.rows)
+        totals = [b.Alloca(b.constant(0, FLOAT32)) for _ in range(height)]
+        for k_block in team.share(block, Span.whole(product.blocks)):
+            for run in product.runs(block, column, k_block):
+                for n, running in enumerate(totals):
+                    running.value = product.add(block, running.value, run, first + n, _dot)
+        member, total = b.number(team.member(block)), b.constant(0, FLOAT32)
+        for n, running in enumerate(totals):
+            total = b.select(member.eq(n), team.fold(block, running.value, Value.__add__), total)
+        with b.when((member < height) & (b.number(column) < product.columns)):
+            row = b.variable(member, height)
+            in_range = b.variable(b.number(column), product.columns)
+            product.finish(block, first + row, in_range, total)
 
-        if count != 0:
-            kernel.launch((panels, count), THREADS, body)
-
-    launch(0, tiles, HEIGHT)
-    launch(tiles * HEIGHT, dims.mod(product.rows, HEIGHT), 1)
+    kernel.launch((panels, tiles), THREADS, partial(body, 0, HEIGHT))
+    kernel.launch((panels, product.rows % HEIGHT), THREADS, partial(body, tiles * HEIGHT, 1))
 
 
 def _dot(run: CodeRun, activations: Sequence[Value]) -> Value:

@@ -33,11 +33,11 @@ def reduce(kernel: CudaKernel, anchor: Tensor) -> None:
     rows = RowTeams(kernel, anchor)
     if len(rows.passes) == 1 and rows.parts != 1:
         rows.in_parts()
-    elif isinstance(rows.steps, int) or not rows.along_row:
+    elif isinstance(rows.loads, int) or not rows.along_row:
         kernel.launch((rows.blocks(rows.team),), THREADS, rows.whole)
     else:
         # The call decides between a warp and a block for each row. The other launch is empty.
-        short = dims.is_negative(rows.steps - THREADS * LOADS)
+        short = dims.is_negative(rows.loads - THREADS * LOADS)
         for team, chosen in (rows.team, short), (Team(THREADS, 1), 1 - short):
             rows.team = team
             kernel.launch((rows.blocks(team) * chosen,), THREADS, rows.whole)
@@ -52,9 +52,9 @@ class Team:
     spacing: int
 
     @staticmethod
-    def of(steps: Dim, along_row: bool) -> "Team":
-        """The team for a row that takes `steps` loads, and is contiguous if `along_row`."""
-        wanted = max(steps // LOADS, 1) if isinstance(steps, int) else WARP
+    def of(loads: Dim, along_row: bool) -> "Team":
+        """The team for a row that takes so many `loads`, and is contiguous if `along_row`."""
+        wanted = max(loads // LOADS, 1) if isinstance(loads, int) else WARP
         size = min(1 << (wanted - 1).bit_length(), THREADS if along_row else THREADS // WARP)
         return Team(size, 1 if along_row else THREADS // size)
 
@@ -70,7 +70,7 @@ class Team:
         """The index of this thread in its team."""
         return block.thread // self.spacing % self.size
 
-    def steps(self, block: Block, span: Span) -> Iterator[Dim]:
+    def share(self, block: Block, span: Span) -> Iterator[Dim]:
         """Emit a loop over this thread's share of `span`, and yield its index."""
         first = span.start + self.member(block)
         with b.loop(0, dims.ceildiv(span.stop - first, self.size)) as iteration:
@@ -79,17 +79,16 @@ class Team:
     def fold(self, block: Block, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """All-reduce `value` over the team: by shuffles within a warp, then through shared memory.
         All the block's threads must take part."""
-        distance, width = self.spacing, self.spacing * self.size
-        while distance < min(width, WARP):
-            value, distance = combine(value, nvvm.shuffle_xor(value, distance)), distance * 2
-        if distance == width:
+        distance, width = max(self.spacing, WARP), self.spacing * self.size
+        value = nvvm.all_reduce(value, combine, min(width, WARP), self.spacing)
+        if width <= distance:
             return value
         block.release_shared()  # One buffer for each of many reductions would not fit.
         exchange = block.shared(spill_dtype(value.dtype), THREADS)
         exchange[block.thread] = value.astype(exchange.dtype)
         nvvm.barrier()
         first = block.thread // width * width + block.thread % distance
-        others = (exchange[first + step].astype(value.dtype) for step in range(0, width, distance))
+        others = (exchange[first + n].astype(value.dtype) for n in range(0, width, distance))
         return fold_left(combine, others)
 
 
@@ -102,13 +101,11 @@ class RowTeams(RowPasses):
         self.along_row = not self.outer or self.nest.loops[-1] in self.nest.reduced
         vectors = self.along_row and self.inner
         self.lanes = vector_lanes(kernel, self.inner[-1].extent) if vectors else 1
-        self.steps = self.length // self.lanes
-        self.team = Team.of(self.steps, self.along_row)
-        loads = self.steps // self.team.size
+        self.loads = self.length // self.lanes
+        self.team = Team.of(self.loads, self.along_row)
+        each = self.loads // self.team.size
         wanted = ENOUGH_BLOCKS // dims.maximum(self.blocks(self.team), 1)
-        self.parts = dims.maximum(
-            dims.minimum(loads // LEAST_LOADS, wanted), loads // MOST_LOADS, 1
-        )
+        self.parts = dims.maximum(dims.minimum(each // LEAST_LOADS, wanted), each // MOST_LOADS, 1)
 
     def blocks(self, team: Team) -> Dim:
         return dims.ceildiv(self.count, team.per_block)
@@ -121,8 +118,8 @@ class RowTeams(RowPasses):
 
     def _points(self, block: Block, row: Dim, span: Span) -> Iterator[Point]:
         outer = loop_indices(self.outer, row, 1)
-        for step in self.team.steps(block, span):
-            yield self.nest.point({**outer, **loop_indices(self.inner, step, self.lanes)})
+        for index in self.team.share(block, span):
+            yield self.nest.point({**outer, **loop_indices(self.inner, index, self.lanes)})
 
     def _total(
         self, block: Block, team: Team, reduction: Tensor, terms: Iterable[Value], lanes: int = 1
@@ -138,21 +135,21 @@ class RowTeams(RowPasses):
         terms = (block.value(x, self.everywhere, point) for point in points)
         return self._total(block, self.team, reduction, terms, self.lanes)
 
-    def _finish(self, block: Block, team: Team, row: Dim, own: Value) -> None:
-        with b.when(own & b.number(team.member(block)).eq(0)):
+    def _finish(self, block: Block, team: Team, row: Dim, exists: Value) -> None:
+        with b.when(exists & b.number(team.member(block)).eq(0)):
             self.store_row_results(block, loop_indices(self.outer, row, 1))
 
     def whole(self, block: Block, number: Dim) -> None:
         """The body of a launch in which each team makes all the passes over a whole row."""
-        (row, own), span = self._row(block, self.team, number), Span.whole(self.steps)
+        (row, exists), span = self._row(block, self.team, number), Span.whole(self.loads)
         for reduction in self.reductions:
             block.bind(reduction, self._reduce(block, reduction, row, span))
         if self.wide_results:
-            with b.when(own):
+            with b.when(exists):
                 for point in self._points(block, row, span):
                     for result in self.wide_results:
                         block.store(result, point)
-        self._finish(block, self.team, row, own)
+        self._finish(block, self.team, row, exists)
 
     def in_parts(self) -> None:
         """Two launches: teams reduce parts of rows, and then others combine the parts."""
@@ -160,18 +157,18 @@ class RowTeams(RowPasses):
         dtype, join_team = spill_dtype(reduction.dtype), Team.of(parts, along_row=True)
 
         def reduce_part(block: Block, part: Dim, number: Dim) -> None:
-            row, own = self._row(block, self.team, number)
-            total = self._reduce(block, reduction, row, Span.share(part, parts, self.steps).named())
-            with b.when(own & b.number(self.team.member(block)).eq(0)):
+            row, exists = self._row(block, self.team, number)
+            total = self._reduce(block, reduction, row, Span.share(part, parts, self.loads).named())
+            with b.when(exists & b.number(self.team.member(block)).eq(0)):
                 block.scratch(dtype, self.count * parts)[row * parts + part] = total.astype(dtype)
 
         def join(block: Block, number: Dim) -> None:
-            row, own = self._row(block, join_team, number)
+            row, exists = self._row(block, join_team, number)
             partials = block.scratch(dtype, self.count * parts) + row * parts
-            steps = join_team.steps(block, Span.whole(parts))
-            terms = (partials[part].astype(widened(reduction.dtype)) for part in steps)
+            share = join_team.share(block, Span.whole(parts))
+            terms = (partials[part].astype(widened(reduction.dtype)) for part in share)
             block.bind(reduction, self._total(block, join_team, reduction, terms))
-            self._finish(block, join_team, row, own)
+            self._finish(block, join_team, row, exists)
 
         self.kernel.launch((parts, self.blocks(self.team)), THREADS, reduce_part)
         self.kernel.launch((self.blocks(join_team),), THREADS, join)

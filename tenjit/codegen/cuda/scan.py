@@ -11,7 +11,6 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.loop import each_thread
 from tenjit.codegen.cuda.nvvm import WARP
-from tenjit.codegen.elements import point_at
 from tenjit.codegen.loops import Span
 from tenjit.codegen.reductions import Accumulator, spill_dtype
 from tenjit.dialect import Tensor, dims, indexing, ops
@@ -31,9 +30,9 @@ def scan(kernel: CudaKernel, anchor: Tensor) -> None:
     segments = dims.ceildiv(length, size)
     leading = dims.maximum(segments - 1, 0)
 
-    def position(row: Dim, place: Dim) -> indexing.Position:
+    def position(row: Dim, index: Dim) -> indexing.Position:
         others = indexing.unravel(row, (*before, *after))
-        return *others[: op.axis], place, *others[op.axis :]
+        return *others[: op.axis], index, *others[op.axis :]
 
     def totals(block: Block) -> Pointer:
         return block.scratch(spill_dtype(x.dtype), leading * rows)
@@ -44,10 +43,7 @@ def scan(kernel: CudaKernel, anchor: Tensor) -> None:
         for iteration in Span.whole(dims.ceildiv(count, team)).each():
             with nvvm.below(iteration * team + member, count) as number:
                 partial.add(term(number).astype(partial.dtype))
-        total = partial.result(1)
-        for bit in range(team.bit_length() - 1):
-            total = partial.combine(total, nvvm.shuffle_xor(total, 1 << bit))
-        return total
+        return nvvm.all_reduce(partial.result(1), partial.combine, team)
 
     def sum_segment(block: Block, segment: Dim, row: Dim, member: Dim) -> None:
         def element(number: Dim) -> Value:
@@ -64,17 +60,16 @@ def scan(kernel: CudaKernel, anchor: Tensor) -> None:
         count = dims.minimum(length - segment * size, size)
         for iteration in Span.whole(dims.ceildiv(count, team)).each():
             # Members past the end repeat the last element, which affects no earlier member.
-            place = segment * size + iteration * team + member
-            read = b.variable(b.number(dims.minimum(place, length - 1)), length)
+            index = segment * size + iteration * team + member
+            read = b.variable(b.number(dims.minimum(index, length - 1)), length)
             value = block.value(x, position(row, read))
             for distance in (1 << bit for bit in range(team.bit_length() - 1)):
                 joined = earlier.combine(nvvm.shuffle_from(value, member - distance), value)
                 value = b.select(b.number(member) >= distance, joined, value)
-            with nvvm.below(place, length) as place:
-                block.bind(anchor, earlier.combine(earlier.result(1), value))
-                block.store_all(point_at(x.shape, position(row, place)))
+            with nvvm.below(index, length) as index:
+                total = earlier.combine(earlier.result(1), value)
+                block.epilogue(anchor, position(row, index), total)
             earlier.add(nvvm.shuffle_from(value, WARP - 1) if team > 1 else value)
 
-    if leading != 0:
-        each_thread(kernel, (leading, rows, team), sum_segment)
+    each_thread(kernel, (leading, rows, team), sum_segment)
     each_thread(kernel, (segments, rows, team), scan_segment)

@@ -8,7 +8,7 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Value
 from tenjit.codegen.copies import apply_update, copy_operand, log_bytes, log_shape, move_logged
 from tenjit.codegen.cuda import Block, CudaKernel
-from tenjit.codegen.cuda.loop import THREADS, ThreadMap, each_thread
+from tenjit.codegen.cuda.loop import each_point, each_thread
 from tenjit.codegen.cuda.sort import MergeSort
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect.dims import Dim
@@ -18,12 +18,8 @@ from tenjit.dialect.types import INT64
 def scatter(kernel: CudaKernel, anchor: Tensor) -> None:
     op, (_, indices, updates) = anchor.op, anchor.operands
     assert isinstance(op, ops.Scatter)
-    threads, count = ThreadMap(kernel, anchor.shape, kernel.group.offsets()), indices.size
+    count = indices.size
     sorter = MergeSort(kernel, (1, count), INT64, count)
-
-    def copy(block: Block, number: Dim) -> None:
-        for point in threads.points(block, number):
-            copy_operand(block, anchor, point)
 
     def apply(block: Block, number: Value, row: Value, column: Dim) -> None:
         numbers = b.variable(number, count), b.variable(row, anchor.shape[0])
@@ -44,11 +40,11 @@ def scatter(kernel: CudaKernel, anchor: Tensor) -> None:
             with b.when(~has_same_row(here + 1)):
                 apply(block, numbers[rank], row, column)
         else:
-            with b.when(~has_same_row(here - 1)), b.loop_while(has_same_row, [here]) as step:
-                apply(block, numbers[step.carry[0]], row, column)
-                step.carry = [step.carry[0] + 1]
+            with b.when(~has_same_row(here - 1)), b.loop_while(has_same_row, [here]) as scan:
+                apply(block, numbers[scan.carry[0]], row, column)
+                scan.carry = [scan.carry[0] + 1]
 
-    kernel.launch((threads.blocks,), THREADS, copy)
+    each_point(kernel, anchor.shape, lambda block, point: copy_operand(block, anchor, point))
     if op.distinct or dims.is_nonnegative(1 - count):
         each_thread(kernel, updates.shape, update_alone)
     else:

@@ -76,9 +76,9 @@ class GlobalMatrix:
     ) -> None:
         self.dtype = tensor.dtype
         self.mn, self.k = Index("mn", shape[0]), Index("k", shape[1])
-        place = position(self.mn, self.k)
-        self.base, self.offset = tensor.locate(place)
-        self.padding = [(place[axis], tensor.shape[axis]) for axis in padded]
+        at = position(self.mn, self.k)
+        self.base, self.offset = tensor.locate(at)
+        self.padding = [(at[axis], tensor.shape[axis]) for axis in padded]
 
     @property
     def k_major(self) -> bool:
@@ -121,8 +121,7 @@ class GlobalMatrix:
                         mn, k = indexing.unravel(number * run, (tile.size_mn, tile.size_k))
                     else:
                         k, mn = indexing.unravel(number * run, (tile.size_k, tile.size_mn))
-                    target = tile.at(mn, k)
-                    self._copy(block, target, first_mn + mn, first_k + k, run)
+                    self._copy(block, tile.at(mn, k), first_mn + mn, first_k + k, run)
 
     def _copy(self, block: Block, target: Pointer, mn: Dim, k: Dim, run: int) -> None:
         here: dict[Variable, Dim] = {self.mn: mn, self.k: k}
@@ -153,6 +152,8 @@ def _lies_in(number: Dim, start: Dim, stop: Dim) -> bool:
 
 #: A thread's accumulators: a vector of its columns for each of its rows.
 Accumulators: TypeAlias = list[Value]
+#: Threads or warps, as so many rows of so many columns.
+Grid: TypeAlias = tuple[int, int]
 
 #: The K of a tile is a multiple of this, and the loop over it is unrolled by as much.
 MMA_K = 16
@@ -197,17 +198,10 @@ class BlockMma(ABC):
     """
 
     #: How the lanes of a warp divide into rows and columns.
-    lanes: tuple[int, int]
+    lanes: Grid
 
-    def __init__(
-        self,
-        block: Block,
-        dtype: DType,
-        left: SharedTile,
-        right: SharedTile,
-        warps: tuple[int, int],
-    ) -> None:
-        self.block, self.dtype, self.lane = block, dtype, block.thread % nvvm.WARP
+    def __init__(self, block: Block, left: SharedTile, right: SharedTile, warps: Grid) -> None:
+        self.block, self.dtype, self.lane = block, left.dtype, block.thread % nvvm.WARP
         warp = indexing.unravel(block.thread // nvvm.WARP, warps)
         lane = indexing.unravel(self.lane, self.lanes)
 
@@ -220,10 +214,8 @@ class BlockMma(ABC):
         self.rows, self.columns = share(0, left), share(1, right)
 
     @staticmethod
-    def of(
-        block: Block, dtype: DType, left: SharedTile, right: SharedTile, warps: tuple[int, int]
-    ) -> "BlockMma":
-        return (TensorCoreMma if dtype in HALVES else FmaMma)(block, dtype, left, right, warps)
+    def of(block: Block, left: SharedTile, right: SharedTile, warps: Grid) -> "BlockMma":
+        return (TensorCoreMma if left.dtype in HALVES else FmaMma)(block, left, right, warps)
 
     @abstractmethod
     def _longest_run(self, axis: int, tile: SharedTile) -> int: ...
@@ -264,12 +256,6 @@ class BlockMma(ABC):
                 nvvm.below((corner[1] + across) // lanes, shape[1] // lanes) as vector,
             ):
                 yield row, vector * lanes + b.lanes(lanes), tile.at(down, across).load(lanes)
-
-    def across_columns(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Combine a scalar among the threads of a warp that have the same rows."""
-        for bit in range(self.columns.lanes.bit_length() - 1):
-            value = combine(value, nvvm.shuffle_xor(value, 1 << bit))
-        return value
 
 
 class FmaMma(BlockMma):
@@ -342,21 +328,12 @@ class TensorCoreMma(BlockMma):
                 first = self.columns.start + column
                 words = self._load(right, first, k, quarter // 2, quarter % 2)
                 for left, upper, lower in zip(lefts, held[::2], held[1::2]):
-                    self._mma(left, words[:2], upper, lower, column // 4)
-                    self._mma(left, words[2:], upper, lower, column // 4 + 2)
+                    for n in 0, 2:  # Each instruction takes 8 columns, of which we hold a pair.
+                        pair = slice(column // 4 + n, column // 4 + n + 2)
+                        old = upper[pair] + lower[pair]
+                        new = nvvm.mma(self.dtype, left, words[n : n + 2], old)
+                        upper[pair], lower[pair] = new[:2], new[2:]
         return [b.from_lanes(row) for row in held]
-
-    def _mma(
-        self,
-        left: Sequence[Value],
-        right: Sequence[Value],
-        upper: Accumulators,
-        lower: Accumulators,
-        first: int,
-    ) -> None:
-        pair = slice(first, first + 2)
-        new = nvvm.mma(self.dtype, left, right, upper[pair] + lower[pair])
-        upper[pair], lower[pair] = new[:2], new[2:]
 
     def _load(self, tile: SharedTile, mn: Dim, k: int, down: Dim, across: Dim) -> list[Value]:
         """Load a 16 x 16 fragment. This lane addresses its quarter at (`down`, `across`)."""

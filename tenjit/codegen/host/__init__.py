@@ -14,22 +14,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mlir import ir
 
 from tenjit.codegen import builder as b
+from tenjit.codegen import sizes
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.copies import log_bytes
+from tenjit.codegen.cpu.kernel import CpuKernel
+from tenjit.codegen.cuda import CudaKernel
 from tenjit.codegen.elements import index_checks
-from tenjit.codegen.sizes import (
-    aligned,
-    any_too_large,
-    bind_symbols,
-    buffer_bytes,
-    bytes_moved,
-    flops,
-)
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import NO_SLOT, Group, buffer_of, is_free, is_group
@@ -51,11 +46,7 @@ def has_work(group: Group) -> Dim:
     return dims.minimum(dims.total(result.size for result in group.results), 1)
 
 
-class _Named(Protocol):
-    name: str
-
-
-_Kernel = TypeVar("_Kernel", bound=_Named)
+_Kernel = TypeVar("_Kernel", bound=CpuKernel | CudaKernel)
 
 
 @dataclass(frozen=True)
@@ -66,15 +57,16 @@ class KernelCall(Generic[_Kernel]):
     group: Group
     kernel: _Kernel
     #: The number of its first index check, if it has any.
-    first_check: int | None
+    first_check: int | None = None
     #: The input that it may update in place.
     updated: Tensor | None = None
 
-    def tasks(self, step: int, count: Dim, address: Address) -> Value:
-        """How many tasks or blocks to run for one step of the kernel, which asks for `count`. An
-        update in place skips step 0, the copy."""
+    def tasks(self, phase: int, count: Dim, address: Address) -> Value:
+        """How many tasks or blocks to run for one phase of the kernel, which asks for `count`. An
+        update in place skips phase 0, the copy."""
         tasks = b.number(count * has_work(self.group))
-        return tasks if step or self.updated is None else b.select(self.in_place(address), 0, tasks)
+        is_copy = phase == 0 and self.updated is not None
+        return b.select(self.in_place(address), 0, tasks) if is_copy else tasks
 
     def in_place(self, address: Address) -> Value:
         assert self.updated is not None
@@ -130,18 +122,14 @@ class Host(ABC, Generic[_Kernel]):
         self.segments: dict[ir.Operation, list[KernelCall[_Kernel]]] = {}
         #: The FLOPs and the bytes moved of each distinct kernel. Equal groups share a kernel.
         self.work: dict[_Kernel, tuple[Dim, Dim]] = {}
-        #: The symbolic sizes of each kernel's tensors, which a call checks for overflow.
-        self.sizes: dict[_Kernel, set[Dim]] = {}
         for segment in all_segments(graph.body):
             first = len(self.launches)
             for group in filter(None, map(grouped.get, segment.operations)):
                 if (key := group.key()) not in kernels:
                     kernels[key] = self._schedule(group, len(kernels))
-                checks = index_checks(group)
+                number, checks = len(self.launches), index_checks(group)
                 first_check = len(self.index_checks) if checks else None
-                launch = KernelCall(
-                    len(self.launches), group, kernels[key], first_check, group.updated
-                )
+                launch = KernelCall(number, group, kernels[key], first_check, group.updated)
                 self.launches.append(launch)
                 self.index_checks += checks
             self.segments[segment.end] = self.launches[first:]
@@ -162,8 +150,7 @@ class Host(ABC, Generic[_Kernel]):
         kernel = self._new_kernel(f"{schedule.__name__}_{number}", group)
         if has_work(group) != 0:
             schedule(kernel, *anchors)
-        self.work[kernel] = flops(group), bytes_moved(group)
-        self.sizes[kernel] = {t.size for t in group.members if not isinstance(t.size, int)}
+        self.work[kernel] = sizes.flops_of(group.members), sizes.bytes_moved(group)
         return kernel
 
     def _add_logs(self) -> None:
@@ -181,12 +168,10 @@ class Host(ABC, Generic[_Kernel]):
                 continue
             if launch.kernel not in kernels:
                 kernels[launch.kernel] = [self._log_kernel(launch, x) for x in (False, True)]
-            save, restore = (
-                KernelCall(launch.number, group, x, None) for x in kernels[launch.kernel]
-            )
+            save, restore = (KernelCall(launch.number, group, x) for x in kernels[launch.kernel])
             self.logs[launch.number] = UndoLog(output, inputs[state], self.log_bytes, save, restore)
             assert group.anchor is not None
-            self.log_bytes += aligned(log_bytes(group.anchor))
+            self.log_bytes += sizes.aligned(log_bytes(group.anchor))
 
     def _log_kernel(self, launch: KernelCall[_Kernel], restore: bool) -> _Kernel:
         name = f"{launch.kernel.name}_{'restore' if restore else 'save'}"
@@ -246,11 +231,11 @@ class Host(ABC, Generic[_Kernel]):
         """Emit the checks of a segment that `plan` could not make. Returns a status, or 0."""
         return self._check(self._conditions([segment], early=False), self.segments[segment.end])
 
-    def _conditions(self, run: Iterable[Segment], early: bool) -> list[tuple[Value, int]]:
+    def _conditions(self, parts: Iterable[Segment], early: bool) -> list[tuple[Value, int]]:
         """The failure condition and status of each `tj.require`. With `early`, those that `plan`
         can check; otherwise the rest."""
         found, given = [], set(self.graph.symbols)
-        for operation in (operation for segment in run for operation in segment.operations):
+        for operation in (operation for segment in parts for operation in segment.operations):
             if operation.name == "tj.require":
                 op = self.graph.codec.decode_op(operation)
                 assert isinstance(op, ops.Require)
@@ -262,8 +247,9 @@ class Host(ABC, Generic[_Kernel]):
         self, failures: list[tuple[Value, int]], launches: Sequence[KernelCall[_Kernel]]
     ) -> Value:
         """The status of the first failure or exceeded limit, or 0."""
-        sizes = (size for launch in launches for size in self.sizes[launch.kernel])
-        limits = [(any_too_large(sizes), TOO_LARGE), *self._device_limits(launches)]
+        members = (t for kernel in {x.kernel for x in launches} for t in kernel.group.members)
+        symbolic = (t.size for t in members if not isinstance(t.size, int))
+        limits = [(sizes.any_too_large(symbolic), TOO_LARGE), *self._device_limits(launches)]
         status = b.number(0)
         for failed, number in reversed(failures + [(x, self.status_for(m)) for x, m in limits]):
             status = b.select(failed, number, status)
@@ -272,13 +258,12 @@ class Host(ABC, Generic[_Kernel]):
     def _plan(self, frame: Pointer) -> Value:
         """The body of `plan`: write the arena size, the output shapes and each launch's FLOPs and
         bytes to the frame, and return a status."""
-        bind_symbols(frame, self.symbols)
+        sizes.bind_symbols(frame, self.symbols)
         outermost = list(segments(self.graph.body))
         unconditional = [launch for segment in outermost for launch in self.segments[segment.end]]
-        slots = map(buffer_bytes, slot_sizes(unconditional).values())
-        frame[Frame.ARENA_BYTES] = sum(
-            slots, self.scratch_bytes(frame, unconditional) + self.log_bytes
-        )
+        slots = map(sizes.buffer_bytes, slot_sizes(unconditional).values())
+        scratch = self.scratch_bytes(frame, unconditional)
+        frame[Frame.ARENA_BYTES] = sum(slots, scratch + self.log_bytes)
         output_sizes = [size for output in self.graph.outputs for size in output.shape]
         first = Frame.SYMBOLS + len(self.symbols)
         for number, size in enumerate(output_sizes, first):
@@ -286,9 +271,8 @@ class Host(ABC, Generic[_Kernel]):
         # Through calls: LLVM takes quadratic time to schedule a long run of stores.
         write_pair = self.program.define("write_pair", [INT64, None, None], _write_pair)
         for launch in self.launches:
-            write_pair(
-                frame + (first + len(output_sizes) + 2 * launch.number), *self.work[launch.kernel]
-            )
+            word = first + len(output_sizes) + 2 * launch.number
+            write_pair(frame + word, *self.work[launch.kernel])
         return self._check(self._conditions(outermost, early=True), self.segments[outermost[0].end])
 
     def artifact(
@@ -347,8 +331,8 @@ def _sources(group: Group) -> tuple[str, ...]:
     return tuple(dict.fromkeys(source for member in computed for source in member.sources))
 
 
-def _write_pair(place: Pointer, first: Value, second: Value) -> None:
-    place[0], place[1] = first, second
+def _write_pair(words: Pointer, first: Value, second: Value) -> None:
+    words[0], words[1] = first, second
 
 
 _receiver: ContextVar[Callable[[Array], None] | None] = ContextVar("receiver", default=None)
@@ -356,8 +340,7 @@ _receiver: ContextVar[Callable[[Array], None] | None] = ContextVar("receiver", d
 
 @contextmanager
 def weights_sent_to(receiver: Callable[[Array], None]) -> Iterator[None]:
-    """Meanwhile, `receiver` gets each weight block once it is full, in the thread that filled
-    it."""
+    """Inside the `with`, the thread that fills a `WeightBlock` then passes it to `receiver`."""
     token = _receiver.set(receiver)
     try:
         yield

@@ -15,7 +15,7 @@ from tenjit.codegen.cpu import kernel as abi
 from tenjit.codegen.cpu.kernel import CpuKernel
 from tenjit.codegen.cpu.scatter import undo_log
 from tenjit.codegen.host import Address, Host, KernelCall
-from tenjit.codegen.host.run import RunBuilder, is_interrupted, poll
+from tenjit.codegen.host.run import RunBuilder, is_interrupted, nanoseconds, poll
 from tenjit.codegen.host.thread_pool import PoolBuilder
 from tenjit.codegen.sizes import buffer_bytes, count_small_call
 from tenjit.dialect import Graph, dims
@@ -32,26 +32,6 @@ PARALLEL_WORK = 400_000
 _CLOCK_MONOTONIC = 1
 
 
-def generate(graph: Graph, target: Target, imported: str) -> Artifact:
-    """Compile a fused graph to an artifact. `imported` is the IR before the passes, for display."""
-    return finish(CpuHost(graph, target), imported)
-
-
-def finish(host: "CpuHost", imported: str) -> Artifact:
-    target = host.target
-    fused, lowered = str(host.graph), host.program.module.operation.get_asm(assume_verified=True)
-    llvm_ir = native.to_llvm_ir(host.program)
-    stages = {
-        "imported": lambda: imported,
-        "fused": lambda: fused,
-        "lowered": lambda: lowered,
-        "llvm": lambda: llvm_ir,
-        "asm": lambda: native.to_assembly(llvm_ir, target),
-    }
-    code = native.to_object(llvm_ir, target)
-    return host.artifact("cpu", target, code, _runtime_code(baseline(target)), stages)
-
-
 class CpuHost(Host[CpuKernel]):
     schedules = SCHEDULES
     schedule_undo_log = staticmethod(undo_log)
@@ -61,17 +41,32 @@ class CpuHost(Host[CpuKernel]):
         super().__init__(graph)
         self.program.define(RUN_SYMBOL, [INT64], self._run, exported=True)
 
+    def compile(self, imported: str = "") -> Artifact:
+        """Compile the program, in place. `imported` is the IR before the passes, for display."""
+        target, fused = self.target, str(self.graph)
+        lowered = self.program.module.operation.get_asm(assume_verified=True)
+        llvm_ir = native.to_llvm_ir(self.program)
+        stages = {
+            "imported": lambda: imported,
+            "fused": lambda: fused,
+            "lowered": lambda: lowered,
+            "llvm": lambda: llvm_ir,
+            "asm": lambda: native.to_assembly(llvm_ir, target),
+        }
+        code = native.to_object(llvm_ir, target)
+        return self.artifact("cpu", target, code, _runtime_code(baseline(target)), stages)
+
     def _new_kernel(self, name: str, group: Group) -> CpuKernel:
         return CpuKernel(name, group, self.program, self.target, self.symbols, self.weights.size)
 
     def _run(self, frame: Pointer) -> Value:
-        flow = RunBuilder(self, frame)
-        flow.run()
+        builder = RunBuilder(self, frame)
+        builder.run()
         status = frame[Frame.FAULT]
         if self.logs:
             with b.when(status.ne(0)):
                 frame[Frame.FAULT] = 0
-                flow.undo()
+                builder.undo()
                 frame[Frame.FAULT] = status
         return status
 
@@ -100,12 +95,12 @@ class CpuHost(Host[CpuKernel]):
         start = self.program.shared("launch", [INT64, b.BYTE, None, None], self._start)
         for launch in to_emit:
             buffers = [*launch.group.inputs, *launch.group.results]
-            for place, tensor in enumerate(buffers, abi.BUFFERS):
-                arguments[place] = address(tensor)
+            for word, tensor in enumerate(buffers, abi.BUFFERS):
+                arguments[word] = address(tensor)
             if launch.first_check is not None:
                 arguments[abi.FIRST_CHECK] = launch.first_check
-            for step, phase in enumerate(launch.kernel.phases):
-                count = launch.tasks(step, phase.count, address)
+            for number, phase in enumerate(launch.kernel.phases):
+                count = launch.tasks(number, phase.count, address)
                 start(arguments, phase.function.pointer, count, self._cost(launch.kernel))
 
     def _cost(self, kernel: CpuKernel) -> Dim:
@@ -144,9 +139,7 @@ class CpuHost(Host[CpuKernel]):
         self.program.libc("memcpy", destination, source, size, returns=INT64)
 
     def tick(self, frame: Pointer, clock: Pointer) -> None:
-        time = b.stack_array(INT64, 2)
-        self.program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC, INT32), time)
-        clock[0] = time[0] * 10**9 + time[1]
+        clock[0] = nanoseconds(self.program, _CLOCK_MONOTONIC)
 
 
 @cache
@@ -250,10 +243,8 @@ class _Replay:
         self.open_blocks.callback(self.python, "PyList_Append", self.recipe[Recipe.ARENAS], arena)
         block = self.python("PyTuple_GetItem", arena, 0)
         self.require(_shape(block)[0] >= frame[Frame.ARENA_BYTES])
-        frame[Frame.ARENA], frame[Frame.ARENA_BYTES] = (
-            _field(block, ArrayField.DATA),
-            _shape(block)[0],
-        )
+        frame[Frame.ARENA] = _field(block, ArrayField.DATA)
+        frame[Frame.ARENA_BYTES] = _shape(block)[0]
         return frame[Frame.ARENA_BYTES]
 
     def new_outputs(self, inputs: Value, addresses: Pointer) -> Value:

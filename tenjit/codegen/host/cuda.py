@@ -26,7 +26,6 @@ from tenjit.codegen.cuda.window import window
 from tenjit.codegen.host import Address, Host, KernelCall, has_work
 from tenjit.codegen.host.cuda_runtime import build_runtime
 from tenjit.codegen.host.run import RunBuilder
-from tenjit.codegen.native import to_ptx
 from tenjit.codegen.sizes import buffer_bytes, largest
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.composites import Attention, LimitedAttention
@@ -52,32 +51,9 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
     ops.Concat: concat,
 }
 
-
 MAX_BLOCKS = 2**31 - 1
 #: The parameters of a kernel: these, then the symbols and the buffers.
 _FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
-
-
-def generate(graph: Graph, gpu: Gpu, cpu: Target, imported: str) -> Artifact:
-    """Compile a fused graph to an artifact. `imported` is the IR before the passes, for display."""
-    return finish(CudaHost(graph, gpu), cpu, imported)
-
-
-def finish(host: "CudaHost", cpu: Target, imported: str) -> Artifact:
-    fused = str(host.graph)
-    lowered = host.device_program.module.operation.get_asm(assume_verified=True)
-    device_code = to_ptx(host.device_program, host.gpu, host.most_parameters)
-    host.embed(device_code.ptx)
-    stages = {
-        "imported": lambda: imported,
-        "fused": lambda: fused,
-        "lowered": lambda: lowered,
-        "llvm": lambda: device_code.llvm_ir,
-        "ptx": lambda: device_code.ptx,
-    }
-    cpu = baseline(cpu)  # The host only queues work, so it need not be tied to one kind of CPU.
-    code = native.to_object(native.to_llvm_ir(host.program), cpu)
-    return host.artifact("cuda", cpu, code, _runtime_code(cpu), stages)
 
 
 class CudaHost(Host[CudaKernel]):
@@ -92,12 +68,28 @@ class CudaHost(Host[CudaKernel]):
         self.functions = [function for kernel in self.work for function in kernel.functions]
         buffers = (len(x.group.inputs) + len(x.group.results) for x in self.launches)
         self.most_parameters = _SYMBOLS + len(self.symbols) + max(buffers, default=0)
-        self.run = self.program.define("run", [INT64], lambda frame: RunBuilder(self, frame).run())
-        self.undo = self.program.define(
-            "undo", [INT64], lambda frame: RunBuilder(self, frame).undo()
-        )
+        define = self.program.define
+        self.run = define("run", [INT64], lambda frame: RunBuilder(self, frame).run())
+        self.undo = define("undo", [INT64], lambda frame: RunBuilder(self, frame).undo())
 
-    def embed(self, ptx: str) -> None:
+    def compile(self, cpu: Target, imported: str = "") -> Artifact:
+        """Compile both programs, in place. `imported` is the IR before the passes, for display."""
+        fused = str(self.graph)
+        lowered = self.device_program.module.operation.get_asm(assume_verified=True)
+        device_code = native.to_ptx(self.device_program, self.gpu, self.most_parameters)
+        self._embed(device_code.ptx)
+        stages = {
+            "imported": lambda: imported,
+            "fused": lambda: fused,
+            "lowered": lambda: lowered,
+            "llvm": lambda: device_code.llvm_ir,
+            "ptx": lambda: device_code.ptx,
+        }
+        cpu = baseline(cpu)  # The host only queues work, so it need not be tied to one kind of CPU.
+        code = native.to_object(native.to_llvm_ir(self.program), cpu)
+        return self.artifact("cuda", cpu, code, _runtime_code(cpu), stages)
+
+    def _embed(self, ptx: str) -> None:
         """Complete the host program with the PTX that `device_program` was compiled to."""
         graph, data = self.graph, self.program.data
         shared_bytes = np.array([function.shared_bytes for function in self.functions], "<i8")
@@ -141,23 +133,23 @@ class CudaHost(Host[CudaKernel]):
         scratch: Value,
     ) -> None:
         buffers, most = _SYMBOLS + len(self.symbols), self.most_parameters
-        # The driver copies each parameter from where `places` says.
-        words, places = b.stack_array(INT64, most), b.stack_array(INT64, most)
-        with b.loop(0, most) as step:
-            places[step.index] = (words + step.index).address
+        # The driver copies each parameter from where `pointers` says.
+        words, pointers = b.stack_array(INT64, most), b.stack_array(INT64, most)
+        with b.loop(0, most) as iteration:
+            pointers[iteration.index] = (words + iteration.index).address
         words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[FAULT_RECORD], 0, scratch
-        for place, symbol in enumerate(self.symbols, _SYMBOLS):
-            words[place] = b.number(symbol)
+        for word, symbol in enumerate(self.symbols, _SYMBOLS):
+            words[word] = b.number(symbol)
         numbers = {function.name: number for number, function in enumerate(self.functions)}
         for launch in to_emit:
-            for place, tensor in enumerate([*launch.group.inputs, *launch.group.results], buffers):
-                words[place] = address(tensor)
+            for word, tensor in enumerate([*launch.group.inputs, *launch.group.results], buffers):
+                words[word] = address(tensor)
             if launch.first_check is not None:
                 words[_FIRST_CHECK] = launch.first_check
             for number, function in enumerate(launch.kernel.functions):
                 blocks = launch.tasks(number, function.blocks, address)
                 shape = blocks, function.threads, function.shared_bytes
-                _call_runtime(frame, Queue.LAUNCH, numbers[function.name], *shape, places)
+                _call_runtime(frame, Queue.LAUNCH, numbers[function.name], *shape, pointers)
 
     def is_launching(self, frame: Pointer) -> Value:
         return Pointer.at(frame[QUEUE], INT64)[Queue.STATUS].eq(0)

@@ -141,9 +141,9 @@ class Driver:
         too_old = f"the CUDA driver is too old: tenjit needs {OLDEST_DRIVER // 1000}."
         too_old += str(OLDEST_DRIVER % 1000 // 10)
         with b.when(self.ok):
-            for place, name in self.each_name(data("\0".join(SYMBOLS)), b.number(len(SYMBOLS))):
+            for number, name in self.each_name(data("\0".join(SYMBOLS)), b.number(len(SYMBOLS))):
                 function = libc("dlsym", library, name, returns=INT64)
-                self.device[place + Device.DRIVER] = function
+                self.device[number + Device.DRIVER] = function
                 with b.when(function.eq(0)):
                     self.fail(unsupported, f"{too_old}, and this one lacks %s", name)
         version = self.ask("cuDriverGetVersion")
@@ -154,10 +154,10 @@ class Driver:
 
     def each_name(self, names: Pointer, count: Value) -> Iterator[tuple[Value, Pointer]]:
         """Emit a loop over `count` consecutive C strings; yield the number and address of each."""
-        with b.loop(0, b.variable(count), [names]) as step:
-            (name,) = step.carry
-            yield b.number(step.index), name
-            step.carry = [name + (self.program.libc("strlen", name, returns=INT64) + 1)]
+        with b.loop(0, b.variable(count), [names]) as iteration:
+            (name,) = iteration.carry
+            yield b.number(iteration.index), name
+            iteration.carry = [name + (self.program.libc("strlen", name, returns=INT64) + 1)]
 
     def _explain(self, function: Pointer, code: Value) -> None:
         for expected, (status, problem) in _EXPLAINED.items():

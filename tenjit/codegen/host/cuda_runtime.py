@@ -7,6 +7,7 @@ Its state is a `Device` for each GPU and a `Queue` (a stream and an arena) for e
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
@@ -47,24 +48,23 @@ def build_runtime() -> b.Program:
     program.define("read", [INT64, INT64, None, None], entry(CudaRuntime.read))
     program.define("tick", [INT64, INT64], entry(CudaRuntime.tick))
     program.define("settle", [INT64, INT64, None], entry(CudaRuntime.settle))
-    program.define(
-        convention.DELIVER_SYMBOL, [INT64, *[None] * 4], entry(CudaRuntime.deliver), True
-    )
-    program.define(convention.ATTACH_SYMBOL, [INT64], entry(CudaRuntime.attach), exported=True)
-    program.define(convention.CALL_SYMBOL, [INT64, INT64], entry(CudaRuntime.run), exported=True)
-    program.define(convention.DETACH_SYMBOL, [INT64], entry(CudaRuntime.detach), exported=True)
+    export = partial(program.define, exported=True)
+    export(convention.DELIVER_SYMBOL, [INT64, None, None, None, None], entry(CudaRuntime.deliver))
+    export(convention.ATTACH_SYMBOL, [INT64], entry(CudaRuntime.attach))
+    export(convention.CALL_SYMBOL, [INT64, INT64], entry(CudaRuntime.run))
+    export(convention.DETACH_SYMBOL, [INT64], entry(CudaRuntime.detach))
     return program
 
 
 def _each(count: Value) -> Iterator[Value]:
-    with b.loop(0, b.variable(count)) as step:
-        yield b.number(step.index)
+    with b.loop(0, b.variable(count)) as iteration:
+        yield b.number(iteration.index)
 
 
 class CudaRuntime(Driver):
-    # Setting up and tearing down
-
     """Each public method emits the body of the runtime's function of the same name."""
+
+    # Setting up and tearing down
 
     def attach(self) -> None:
         """Set up a queue. The first queue of a device also opens the GPU and loads the model."""
@@ -225,8 +225,8 @@ class CudaRuntime(Driver):
 
     def _undo(self, local: Pointer, stream: Value) -> None:
         queue, status = self.queue, self.queue[Queue.STATUS]
-        queue[Queue.STATUS], queue[Queue.TARGET_STREAM] = 0, stream
-        b.call_pointer(Pointer.at(self.device[Device.UNDO], b.BYTE), local)
+        queue[Queue.STATUS] = 0
+        self._enter_model(Device.UNDO, local, stream)
         self.call("cuStreamSynchronize", stream)
         with b.when(self.ok):
             queue[Queue.STATUS] = status
@@ -235,15 +235,17 @@ class CudaRuntime(Driver):
         """Copy back to the caller's frame what the run has found: a fault, sizes and addresses."""
         with b.when(frame[Frame.FAULT].eq(0) | is_interrupted(local)):
             frame[Frame.FAULT] = local[Frame.FAULT]
-        frame[Frame.ARENA_BYTES], frame[Frame.LOGGED] = (
-            local[Frame.ARENA_BYTES],
-            local[Frame.LOGGED],
-        )
-        for number in _each(self.device[Device.SYMBOL_COUNT]):
-            frame[number + int(Frame.SYMBOLS)] = local[number + int(Frame.SYMBOLS)]
+        self._copy_words(local, frame, Frame.ARENA_BYTES, Frame.LOGGED)
         for number in _each(self.device[Device.TENSOR_COUNT]):
             with b.when(self._tensor(frame, number)[1].eq(0)):
                 frame[self._first_tensor + number] = local[self._first_tensor + number]
+
+    def _copy_words(self, source: Pointer, destination: Pointer, *words: Frame) -> None:
+        """Copy these words and all the symbols from one frame to another."""
+        for word in words:
+            destination[word] = source[word]
+        for number in _each(self.device[Device.SYMBOL_COUNT]):
+            destination[number + int(Frame.SYMBOLS)] = source[number + int(Frame.SYMBOLS)]
 
     def deliver(self, destination: Value, on_gpu: Value, source: Value, size: Value) -> None:
         """Copy a result from the GPU to `destination`, and wait for it."""
@@ -304,15 +306,9 @@ class CudaRuntime(Driver):
             queue[Queue.ARENA] = self.allocate(size, "the call")
             queue[Queue.ARENA_BYTES] = b.select(self.ok, size, 0)
             lay_out(queue[Queue.ARENA])
-        local[QUEUE], local[Frame.CLOCKS] = queue.address, frame[Frame.CLOCKS]
-        local[Frame.WEIGHTS], local[Frame.ARENA_BYTES] = (
-            self.device[Device.WEIGHTS],
-            frame[Frame.ARENA_BYTES],
-        )
-        local[Frame.SIGNALS] = frame[Frame.SIGNALS]
+        local[QUEUE], local[Frame.WEIGHTS] = queue.address, self.device[Device.WEIGHTS]
         local[Frame.FAULT] = local[Frame.NEXT_POLL] = local[Frame.LOGGED] = 0
-        for number in _each(self.device[Device.SYMBOL_COUNT]):
-            local[number + int(Frame.SYMBOLS)] = frame[number + int(Frame.SYMBOLS)]
+        self._copy_words(frame, local, Frame.ARENA_BYTES, Frame.CLOCKS, Frame.SIGNALS)
         return local
 
     def _launch_all(self, local: Pointer, stream: Value) -> None:
@@ -336,14 +332,15 @@ class CudaRuntime(Driver):
                 entry[0] = self._capture(local)
             graph.value = entry[0]
         with b.when(graph.value.eq(0)):
-            self._launch_each(local, stream)
+            self._enter_model(Device.RUN, local, stream)
         with b.when(graph.value.ne(0)):
             self.call("cuGraphLaunch", graph.value, stream)
             local[Frame.LOGGED] = b.select(self.ok, self.device[Device.LOG_COUNT], 0)
 
-    def _launch_each(self, local: Pointer, stream: Value) -> None:
+    def _enter_model(self, function: Device, local: Pointer, stream: Value) -> None:
+        """Call the model's own `run` or `undo`, which launches its kernels one by one."""
         self.queue[Queue.TARGET_STREAM] = stream
-        b.call_pointer(Pointer.at(self.device[Device.RUN], b.BYTE), local)
+        b.call_pointer(Pointer.at(self.device[function], b.BYTE), local)
 
     def _capture(self, local: Pointer) -> Value:
         """Capture the launches as a CUDA graph. Returns 0 if that fails, as it does when another
@@ -353,7 +350,7 @@ class CudaRuntime(Driver):
         graph[0] = 0
         self.call("cuStreamBeginCapture", stream, _CAPTURE_THREAD_LOCAL)
         with b.when(self.ok):
-            self._launch_each(local, stream)
+            self._enter_model(Device.RUN, local, stream)
             self.check("cuStreamEndCapture", self.attempt("cuStreamEndCapture", stream, graph))
         executable = self.ask("cuGraphInstantiateWithFlags", graph[0], 0)
         self.release("cuGraphDestroy", graph)

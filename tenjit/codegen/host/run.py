@@ -43,7 +43,7 @@ class RunBuilder:
 
     def __init__(self, host: Host[Any], frame: Pointer) -> None:
         self.host, self.graph, self.frame = host, host.graph, frame
-        graph, launches = host.graph, [x for run in host.segments.values() for x in run]
+        graph, launches = host.graph, host.launches
         first = Frame.SYMBOLS + len(host.symbols)
         #: The word of the frame that holds the address of each input and output.
         self.io_words = list(enumerate([*graph.inputs, *map(buffer_of, graph.outputs)], first))
@@ -58,9 +58,9 @@ class RunBuilder:
         host.program.libc("memset", self.table, 0, 8 * words, returns=INT64)
         #: A variable for the address of each tensor that outlives its segment: its slot may move.
         self.address_vars: dict[Tensor, Pointer] = {}
-        for end, run in host.segments.items():
-            own = {result for launch in run for result in launch.group.results}
-            read = [tensor for launch in run for tensor in launch.group.inputs if tensor not in own]
+        for end, segment in host.segments.items():
+            own = {result for launch in segment for result in launch.group.results}
+            read = [t for launch in segment for t in launch.group.inputs if t not in own]
             for tensor in [*read, *map(buffer_of, forwarded_operands(graph, end))]:
                 if self.slot_of.get(tensor, NO_SLOT) != NO_SLOT:
                     self._address_var(tensor)
@@ -113,7 +113,7 @@ class RunBuilder:
         return self.frame[Frame.FAULT].eq(0)
 
     @contextmanager
-    def _step(self) -> Iterator[None]:
+    def _unless_failed(self) -> Iterator[None]:
         """Open a block that runs unless the call has failed, with the symbols loaded afresh."""
         with b.when(self._is_ok()):
             bind_symbols(self.frame, self.host.symbols)
@@ -134,10 +134,10 @@ class RunBuilder:
     def _segment(self, segment: Segment) -> None:
         host, launches = self.host, self.host.segments[segment.end]
         if segment.operations and segment.end != next(iter(host.segments)):  # `plan` checks that.
-            with self._step():
+            with self._unless_failed():
                 self.frame[Frame.FAULT] = -host.check_segment(segment)
         if launches:
-            with self._step():
+            with self._unless_failed():
                 self._allocate(launches)
                 with b.when(self._is_ok()):
                     scratch = self._slot(self.scratch_slot)[0]
@@ -152,9 +152,8 @@ class RunBuilder:
             self.table[0] = b.number(host.log_bytes)
         for slot, sizes in slot_sizes(launches).items():
             reserve(frame, self.table, self._slot(slot), buffer_bytes(sizes))
-        reserve(
-            frame, self.table, self._slot(self.scratch_slot), host.scratch_bytes(frame, launches)
-        )
+        scratch = self._slot(self.scratch_slot)
+        reserve(frame, self.table, scratch, host.scratch_bytes(frame, launches))
         with b.when(self.table[0] > frame[Frame.ARENA_BYTES]):
             frame[Frame.FAULT] = ARENA_TOO_SMALL
         for result in (result for launch in launches for result in launch.group.results):
@@ -198,24 +197,22 @@ class RunBuilder:
         with b.when(frame[Frame.CLOCKS].ne(0)):
             first = Pointer.at(frame[Frame.CLOCKS], INT64) + launches[0].number * CLOCK_WORDS
             host.settle_clocks(frame, first, len(launches) + 1)
-            with b.loop(0, len(launches)) as step:
-                clock = first + step.index * CLOCK_WORDS
+            with b.loop(0, len(launches)) as iteration:
+                clock = first + iteration.index * CLOCK_WORDS
                 clock[1], clock[2] = clock[1] + (clock[CLOCK_WORDS] - clock[0]), clock[2] + 1
 
     # Control flow
 
     def _bind(self, operation: ir.Operation) -> None:
         """Read data-dependent sizes from a tensor into the frame, and check their range."""
-        op, (sizes,) = (
-            self.graph.codec.decode_op(operation),
-            forwarded_operands(self.graph, operation),
-        )
+        op = self.graph.codec.decode_op(operation)
+        (sizes,) = forwarded_operands(self.graph, operation)
         assert isinstance(op, ops.Bind)
         with b.when(self._is_ok()):
             words, count = self._word(op.symbols[0]), len(op.symbols)  # They lie in a row.
             self.host.read(self.frame, words, self.address(buffer_of(sizes)), 8 * count)
-            with b.loop(0, count) as step:
-                size = words[step.index]
+            with b.loop(0, count) as iteration:
+                size = words[iteration.index]
                 with b.when((size < 0) | (size > MAX_SIZE)):
                     self.frame[Frame.FAULT] = -self.host.status_for(op.message, operation)
 
@@ -239,12 +236,12 @@ class RunBuilder:
             word[0] = value
 
     def _branch(self, operation: ir.Operation) -> None:
-        with self._step():
+        with self._unless_failed():
             holds = self._holds(operation)
             for block, taken in zip(blocks_of(operation), (holds, ~holds)):
                 with b.when(taken):
                     self._block(block)
-                    with self._step():
+                    with self._unless_failed():
                         self._assign(terminator_of(block), self.graph.tensors([operation]))
 
     def _loop(self, operation: ir.Operation) -> None:
@@ -253,27 +250,26 @@ class RunBuilder:
         for block in test, body:
             arguments = (Tensor(graph, argument) for argument in block.arguments)
             self.address_vars.update(zip(arguments, map(self._address_var, carries)))
-        with self._step():
+        with self._unless_failed():
             self._assign(operation, carries)
             iteration[0] = 0
 
         def continues() -> Value:
             again = b.Alloca(b.constant(False, BOOL))
             self._block(test)
-            with self._step():
+            with self._unless_failed():
                 again.value = self._holds(terminator_of(test))
             return again.value
 
         with b.loop_while(continues):
             self._block(body)
-            with self._step():
+            with self._unless_failed():
                 self._assign(terminator_of(body), carries)
                 with b.when((iteration[0] & POLL_EVERY - 1).eq(0)):
                     poll(self.host.program, self.frame)
                 iteration[0] += 1
-                for tensor, spare in zip(
-                    forwarded_operands(graph, terminator_of(body)), _spares(operation)
-                ):
+                yielded = forwarded_operands(graph, terminator_of(body))
+                for tensor, spare in zip(yielded, _spares(operation)):
                     if spare != NO_SLOT:
                         one, other = self._slot(self.slot_of[buffer_of(tensor)]), self._slot(spare)
                         one[0], one[1], other[0], other[1] = other[0], other[1], one[0], one[1]
@@ -298,6 +294,12 @@ POLL_NANOSECONDS = 100_000_000
 _CLOCK_MONOTONIC_COARSE = 6
 
 
+def nanoseconds(program: b.Program, clock: int) -> Value:
+    time = b.stack_array(INT64, 2)
+    program.libc("clock_gettime", b.constant(clock, INT32), time)
+    return time[0] * 10**9 + time[1]
+
+
 def is_interrupted(frame: Pointer) -> Value:
     return frame[Frame.FAULT].eq(INTERRUPTED)
 
@@ -308,13 +310,12 @@ def poll(program: b.Program, frame: Pointer) -> None:
 
 
 def _poll(program: b.Program, frame: Pointer) -> None:
-    table, time = Pointer.at(frame[Frame.SIGNALS], INT64), b.stack_array(INT64, 2)
+    table = Pointer.at(frame[Frame.SIGNALS], INT64)
     with (
         b.when(table.address.ne(0) & ~is_interrupted(frame)),
         b.when(program.libc("pthread_self", returns=INT64).eq(table[Signals.MAIN_THREAD])),
     ):
-        program.libc("clock_gettime", b.constant(_CLOCK_MONOTONIC_COARSE, INT32), time)
-        now = time[0] * 10**9 + time[1]
+        now = nanoseconds(program, _CLOCK_MONOTONIC_COARSE)
         with b.when(frame[Frame.NEXT_POLL].eq(0)):
             frame[Frame.NEXT_POLL] = now + POLL_NANOSECONDS
         with b.when(now > frame[Frame.NEXT_POLL]):

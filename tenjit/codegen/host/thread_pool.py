@@ -118,9 +118,8 @@ class PoolBuilder:
                 end = b.smaller((batch + 1) * size, state[ThreadState.COUNT])
                 task = Pointer.at(state[ThreadState.TASK], b.BYTE)
                 with b.loop(b.variable(batch * size), b.variable(end)) as number:
-                    b.call_pointer(
-                        task, Pointer.at(state[ThreadState.ARGUMENTS], INT64), number.index, me
-                    )
+                    arguments = Pointer.at(state[ThreadState.ARGUMENTS], INT64)
+                    b.call_pointer(task, arguments, number.index, me)
                 finished.value += 1
             iteration.carry = [range.atomic_load()]
         return finished.value
@@ -154,9 +153,8 @@ class PoolBuilder:
         ours = (pool + PoolState.BUSY).compare_and_swap(0, 1)
         with b.when(ours):
             self._spawn_workers(pool, threads)
-            self._run_job(
-                pool, task, arguments, count, b.smaller(threads, pool[PoolState.WORKERS] + 1)
-            )
+            available = b.smaller(threads, pool[PoolState.WORKERS] + 1)
+            self._run_job(pool, task, arguments, count, available)
             _store_release(pool + PoolState.BUSY, b.number(0))
         # Another call has the workers, so the cores are busy anyway.
         with b.when(~ours), b.loop(0, b.variable(count)) as iteration:
@@ -169,9 +167,8 @@ class PoolBuilder:
             state, zero = _state_of(pool, number), b.constant(0, INT32)
             state[ThreadState.NUMBER] = number
             self.program.libc("sem_init", state + ThreadState.SEMAPHORE, zero, zero)
-            status = self.program.libc(
-                "pthread_create", state + ThreadState.HANDLE, 0, self.worker.pointer, state
-            )
+            handle = state + ThreadState.HANDLE
+            status = self.program.libc("pthread_create", handle, 0, self.worker.pointer, state)
             pool[PoolState.WORKERS] += status.eq(0).astype(INT64)
 
     def _shut_down(self, pool: Pointer) -> None:
