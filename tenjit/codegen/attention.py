@@ -34,12 +34,12 @@ def rescale(before: Value, highest: Value) -> tuple[Value, Value]:
     """One step of the online softmax, where the maximum score grows from `before` to `highest`.
     Returns what to subtract from the new scores, and the factor that rescales the earlier sums."""
     # While every score is -inf, the weights are 0: a later key may count.
-    level = b.select(highest.eq(-np.inf), 0, highest)
-    return level, exp_nonpositive(before - level)
+    shift = b.select(highest.eq(-np.inf), 0, highest)
+    return shift, exp_nonpositive(before - shift)
 
 
 def headroom(keys: Dim, dtype: DType) -> Value | int:
-    """How often to halve the weights, which are at most 1, so that their sum is below 1 too.
+    """How many times to halve the weights, which are at most 1, so that their sum is below 1 too.
     The weighted sum of values then cannot overflow before it is divided by the total weight."""
     if isinstance(keys, int):
         return keys.bit_length()

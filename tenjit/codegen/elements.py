@@ -5,7 +5,8 @@ the ops and index maps from there back to loads. It emits each value once, in th
 that can hold it. If the position contains `b.lanes(n)`, the same code comes out as vectors.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
@@ -25,8 +26,6 @@ from tenjit.target import Processor
 #: A point of the iteration space: the value of each axis that positions are written in. A value
 #: may be a formula of loop variables, whose values the point then holds too.
 Point: TypeAlias = Mapping[Variable, Dim]
-#: Records a failed index check, given its number, the bad index and the size of the axis.
-FaultReport: TypeAlias = Callable[[int, Value, Dim], None]
 
 
 def point_at(shape: dims.Shape, position: Position) -> dict[Variable, Dim]:
@@ -62,17 +61,11 @@ class _Emitted:
     depth: int
 
 
-class Elements:
+class Elements(ABC):
     """The emitter for one group. A value is a scalar unless it varies along a vectorised axis."""
 
-    def __init__(
-        self,
-        group: Group,
-        buffers: Mapping[Tensor, Pointer],
-        target: Processor,
-        report: FaultReport,
-    ) -> None:
-        self.group, self.buffers, self.target, self.report = group, buffers, target, report
+    def __init__(self, group: Group, buffers: Mapping[Tensor, Pointer], target: Processor) -> None:
+        self.group, self.buffers, self.target = group, buffers, target
         self._bound: dict[Tensor, _Emitted] = {}
         for prefix, tensors in ("in", group.inputs), ("out", group.results):
             for number, tensor in enumerate(tensors):
@@ -112,6 +105,10 @@ class Elements:
     def address(self, tensor: Tensor, position: Position) -> Pointer:
         base, offset = tensor.locate(position)
         return self.buffers[base] + offset
+
+    @abstractmethod
+    def _report(self, check: int, index: Value, extent: Dim) -> None:
+        """Record a failed index check, given its number, the bad index and the size of the axis."""
 
     def _read(self, buffer: Pointer, offset: Dim) -> Value:
         return buffer[offset]
@@ -184,5 +181,5 @@ class Elements:
         with b.when(b.any_lane(bad)):
             culprits = b.select(bad, index, np.iinfo(INT64).min)
             culprit = reduce(b.larger, map(culprits.lane, range(culprits.lanes)))
-            self.report(index_checks(self.group).index(tensor), culprit, extent)
+            self._report(index_checks(self.group).index(tensor), culprit, extent)
         return b.select(bad, 0, wrapped)

@@ -57,8 +57,8 @@ class Span:
     def each(self) -> Iterator[Dim]:
         """Emit a scalar loop over the span, and yield its index."""
         if self.length != 0:
-            with b.loop(self.start, self.stop, extent=self.extent) as step:
-                yield step.index
+            with b.loop(self.start, self.stop, extent=self.extent) as iteration:
+                yield iteration.index
 
     def vectors(self, *widths: int) -> Iterator[Dim]:
         """Emit a vector loop for each of `widths`, then a scalar remainder loop; yield each index.

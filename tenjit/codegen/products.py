@@ -92,8 +92,8 @@ class Convolution(Product):
     def under(self, pixel: Position, tap: Dim) -> Position:
         """The image and the input pixel that a tap of an output pixel's window falls on."""
         op, (image, *space) = self.op, pixel
-        moves = zip(space, op.strides, indexing.unravel(tap, self.window), op.dilations)
-        reached = (at * stride + t * step for at, stride, t, step in moves)
+        axes = zip(space, op.strides, indexing.unravel(tap, self.window), op.dilations)
+        reached = (at * stride + t * dilation for at, stride, t, dilation in axes)
         return image, *(at - pad for at, pad in zip(reached, op.pad_before))
 
     def in_left(self, batch: Position, row: Dim, k: Dim) -> Position:

@@ -179,7 +179,7 @@ class Window:
             for _ in range(self.pixels)
         ]
         for outer, last in self._taps(corner):
-            above = [start + t * step for start, t, step in zip(corner, outer, op.dilations)]
+            above = [at + t * dilation for at, t, dilation in zip(corner, outer, op.dilations)]
             row_start = (image, *above, corner[-1])
             for member, source, order in self._sources(channel):
                 read = cache(partial(self._read, elements, row_start, source, order))
@@ -241,9 +241,9 @@ class Window:
         skip the padding, but an unrolled row includes it."""
         spans = []
         for axis, extent in enumerate(self.extents[: -1 if self.unrolled else None]):
-            start, step, size = corner[axis], self.op.dilations[axis], self.x.shape[axis + 1]
-            first = dims.maximum(dims.ceildiv(-start, step), 0)
-            last = dims.minimum(dims.ceildiv(size - start, step), extent)
+            start, dilation, size = corner[axis], self.op.dilations[axis], self.x.shape[axis + 1]
+            first = dims.maximum(dims.ceildiv(-start, dilation), 0)
+            last = dims.minimum(dims.ceildiv(size - start, dilation), extent)
             spans.append(Span(first, last, extent))
         if not self.unrolled:
             yield from ((taps[:-1], taps[-1:]) for taps in nested(spans))

@@ -93,7 +93,7 @@ class Task(Elements):
             tensor: Pointer.at(arguments[BUFFERS + number], storage_dtype(tensor.dtype))
             for number, tensor in enumerate(tensors)
         }
-        super().__init__(kernel.group, buffers, kernel.target, self._report)
+        super().__init__(kernel.group, buffers, kernel.target)
 
     def scratch(self, dtype: DType, count: Dim) -> Pointer:
         """A buffer that is private to the thread, and keeps nothing from one task to the next."""

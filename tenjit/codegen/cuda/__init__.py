@@ -55,7 +55,7 @@ class Block(Elements):
         self.thread: Dim = b.variable(nvvm.special_register("tid"), threads)
         tensors = [*kernel.group.inputs, *kernel.group.results]
         buffers = {t: replace(p, alignment=nvvm.ALIGNMENT) for t, p in zip(tensors, rest)}
-        super().__init__(kernel.group, buffers, kernel.target, self._report)
+        super().__init__(kernel.group, buffers, kernel.target)
 
     def shared(self, dtype: DType, count: int) -> Pointer:
         """Allocate `count` elements of shared memory."""

@@ -127,8 +127,8 @@ class FlashAttention:
             first_key = iteration.index * self.tiling.keys
             _await_tiles()
             self.v.fetch(self.block, self.v_tile, self.first_feature, first_key)
-            weights, shrinks = zip(*self._softmax(self._scores(first_key), first_key))
-            sums = [row * shrink for row, shrink in zip(iteration.carry, shrinks)]
+            weights, corrections = zip(*self._softmax(self._scores(first_key), first_key))
+            sums = [row * factor for row, factor in zip(iteration.carry, corrections)]
             iteration.carry = self._times_values(list(weights), sums, iteration.index + 1, tiles)
         nvvm.commit_group()
         nvvm.wait_group(0)  # Without keys, the queries would still be on their way.
@@ -160,9 +160,9 @@ class FlashAttention:
             highest.value = now = nvvm.all_reduce(own, _maximum, self.qk.columns.lanes)
             # While every score is -inf, the weights are 0: a later tile may hold a key that counts.
             now = b.select(now.eq(-np.inf), 0, now)
-            weights, shrink = self._weights(score - now), self._exp(before - now)
-            total.value = b.fma(total.value, shrink, reduce(Value.__add__, weights.unpack()))
-            yield weights, shrink
+            weights, correction = self._weights(score - now), self._exp(before - now)
+            total.value = b.fma(total.value, correction, reduce(Value.__add__, weights.unpack()))
+            yield weights, correction
 
     def _keys(self, first: Dim) -> tuple[list[Dim], Value]:
         """This thread's keys, and which of them exist. The last key stands in for the others."""
@@ -262,11 +262,11 @@ class WarpDecoding(SplitKeys):
             score = b.select(b.number(first + block.thread) < keys.stop, score, -np.inf)
             before = highest.value
             highest.value = nvvm.all_reduce(b.larger(score, before), b.larger)
-            level, shrink = rescale(before, highest.value)
-            own = exp_nonpositive(score - level, headroom(self.keys, self.dtype))
-            total.value = b.fma(total.value, shrink, own)
+            shift, correction = rescale(before, highest.value)
+            own = exp_nonpositive(score - shift, headroom(self.keys, self.dtype))
+            total.value = b.fma(total.value, correction, own)
             for running in sums:
-                running.value *= shrink
+                running.value *= correction
             for key in Span(first, dims.minimum(first + WARP, keys.stop), self.keys).named().each():
                 weight = nvvm.shuffle_from(own, key - first)
                 for feature, running in zip(features, sums):

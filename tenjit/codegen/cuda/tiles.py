@@ -159,12 +159,13 @@ Grid: TypeAlias = tuple[int, int]
 MMA_K = 16
 
 
-def vector_lanes(dtype: DType) -> int:
+def _tile_lanes(dtype: DType) -> int:
+    """How many elements of a shared tile a thread reads at once."""
     return min(nvvm.ALIGNMENT // dtype.itemsize, 4)
 
 
 def epilogue_lanes(dtype: DType, columns: Dim) -> int:
-    return next(lanes for lanes in (vector_lanes(dtype), 2, 1) if columns % lanes == 0)
+    return next(lanes for lanes in (_tile_lanes(dtype), 2, 1) if columns % lanes == 0)
 
 
 @dataclass(frozen=True)
@@ -264,11 +265,11 @@ class FmaMma(BlockMma):
     lanes = 4, 8
 
     def _longest_run(self, axis: int, tile: SharedTile) -> int:
-        return 1 if tile.k_major else vector_lanes(self.dtype)
+        return 1 if tile.k_major else _tile_lanes(self.dtype)
 
     def multiply(self, left: SharedTile, right: SharedTile, sums: Accumulators) -> Accumulators:
         with b.loop(0, left.size_k // MMA_K, sums) as iteration:
-            for k in range(0, MMA_K, vector_lanes(self.dtype)):
+            for k in range(0, MMA_K, _tile_lanes(self.dtype)):
                 first = iteration.index * MMA_K + k
                 columns = self._read(left, self.rows, first)
                 for column, row in zip(columns, self._read(right, self.columns, first)):
@@ -278,7 +279,7 @@ class FmaMma(BlockMma):
 
     def _read(self, tile: SharedTile, share: ThreadSlice, first: Dim) -> list[list[Value]]:
         """For each k in a vector of them from `first` on, the thread's elements of `tile`."""
-        ks = range(vector_lanes(self.dtype))
+        ks = range(_tile_lanes(self.dtype))
 
         def load(mn: Dim, k: Dim, lanes: int) -> Value:
             return from_storage(tile.at(mn, k).load(lanes), tile.dtype, self.block.target)

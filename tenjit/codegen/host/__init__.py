@@ -51,7 +51,7 @@ _Kernel = TypeVar("_Kernel", bound=CpuKernel | CudaKernel)
 
 @dataclass(frozen=True)
 class KernelCall(Generic[_Kernel]):
-    """One place in the program where a kernel is launched, with the group whose tensors it gets."""
+    """A call site of a kernel, with the group whose tensors it gets."""
 
     number: int
     group: Group
