@@ -151,7 +151,10 @@ def convert(d):
 @move(1)
 def positions(d):
     x = d.array()
-    places = d.step(f"baked(np.arange(a.shape[{d.pick([-1, 0])}]))", "sized", x)
+    axis = d.pick([-1, 0])
+    if math.prod(map(max, (*x.shape[:-1], x.shape[axis]))) > 2 * d.room:
+        raise Misfit  # Before NumPy broadcasts a long column to gigabytes.
+    places = d.step(f"baked(np.arange(a.shape[{axis}]))", "sized", x)
     _arithmetic(d, *d.pick(_BINARY[:8]), x, d.cast(places, x.dtype))
 
 
