@@ -14,7 +14,8 @@ from tenjit.llm.tokenizer import Vocabulary
 ARCHITECTURES = ("llama", "qwen2")
 
 
-def require_supported(what: str, found: Any, *known: Any) -> None:
+def require(what: str, found: Any, *known: Any) -> None:
+    """Raise an `UnsupportedError` about `what` unless its value `found` is one of `known`."""
     if found not in known:
         choices = ", ".join(map(repr, known))
         raise tenjit.UnsupportedError(f"{what} {found!r} is not supported, only {choices}")
@@ -28,7 +29,7 @@ def check_keys(settings: Mapping[str, Any], known: str, fixed: Mapping[str, Any]
     """
     for key, value in settings.items():
         if key in fixed:
-            require_supported(f"{key} =", value, fixed[key])
+            require(f"{key} =", value, fixed[key])
         elif value is not None and not any(fnmatchcase(key, pattern) for pattern in known.split()):
             problem = "it may change what the model computes"
             raise tenjit.UnsupportedError(f"the key {key!r} is not supported: {problem}")

@@ -13,13 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 import tenjit
-from tenjit.llm.checkpoint import (
-    ARCHITECTURES,
-    Checkpoint,
-    check_keys,
-    require_supported,
-    rope_frequencies,
-)
+from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, require, rope_frequencies
 from tenjit.llm.decoder import Architecture, Array
 from tenjit.llm.tokenizer import TokenTable, Vocabulary
 
@@ -80,19 +74,19 @@ _FILL_IN_MIDDLE_ENDS = {
 def read(paths: list[Path]) -> Checkpoint:
     metadata, tensors = _read_parts(paths)
     kind = metadata["general.architecture"]
-    require_supported("the architecture", kind, *ARCHITECTURES)
+    require("the architecture", kind, *ARCHITECTURES)
     weights = {tensor.name: _weight(tensor) for tensor in tensors}
 
     def setting(name: str, default: Any) -> Any:
         return metadata.get(f"{kind}.{name}", default)
 
-    require_supported("the number of experts", setting("expert_count", 0), 0)
+    require("the number of experts", setting("expert_count", 0), 0)
     heads = metadata[f"{kind}.attention.head_count"]
     size = setting("attention.key_length", 0) or metadata[f"{kind}.embedding_length"] // heads
-    require_supported("the number of rotated features", setting("rope.dimension_count", size), size)
+    require("the number of rotated features", setting("rope.dimension_count", size), size)
     scaling = setting("rope.scaling.type", "linear")
-    require_supported("the RoPE scaling", scaling, "none", "linear")
-    require_supported("RoPE's attention factor", setting("rope.scaling.attn_factor", 1), 1)
+    require("the RoPE scaling", scaling, "none", "linear")
+    require("RoPE's attention factor", setting("rope.scaling.attn_factor", 1), 1)
     frequencies = rope_frequencies(size, setting("rope.freq_base", 10000))
     frequencies /= weights.pop("rope_freqs.weight", 1)
     if scaling == "linear":
@@ -142,7 +136,7 @@ def read_file(path: Path) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
             raise
         number = str(error).split()[0].removeprefix("np.uint32(").rstrip(")")
         raise tenjit.UnsupportedError(f"the tensor type {number} is unknown") from None
-    require_supported("the byte order", reader.endianess.name, "LITTLE")
+    require("the byte order", reader.endianess.name, "LITTLE")
     metadata = {name: field.contents() for name, field in reader.fields.items()}
     return metadata, reader.tensors
 
@@ -171,7 +165,7 @@ def _vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         return metadata.get(f"tokenizer.ggml.{name}", default)
 
     kind, tokens = metadata["tokenizer.ggml.model"], metadata["tokenizer.ggml.tokens"]
-    require_supported("the tokenizer", kind, "gpt2", "llama")
+    require("the tokenizer", kind, "gpt2", "llama")
     types = list(setting("token_type", [TokenType.NORMAL] * len(tokens)))
     ends = _ends_by_spelling(tokens, metadata)
     for end in ends:
@@ -228,7 +222,7 @@ def _ends_by_spelling(tokens: list[str], metadata: Mapping[str, Any]) -> list[in
 
 
 def _byte_level_bpe(ids: dict[str, int], merges: list[str], pre: str) -> Tokenizer:
-    require_supported("the pre-tokenizer", pre, *_PRE_TOKENIZERS)
+    require("the pre-tokenizer", pre, *_PRE_TOKENIZERS)
     pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
     tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=pre == "llama-bpe"))
     cuts = [Split(Regex(pattern), "isolated") for pattern in _PRE_TOKENIZERS[pre]]

@@ -10,13 +10,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 import tenjit
-from tenjit.llm.checkpoint import (
-    ARCHITECTURES,
-    Checkpoint,
-    check_keys,
-    require_supported,
-    rope_frequencies,
-)
+from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, require, rope_frequencies
 from tenjit.llm.decoder import Architecture, Array
 from tenjit.llm.tokenizer import TokenTable, Vocabulary
 
@@ -109,7 +103,7 @@ def _files(find: _Find) -> list[Path]:
         return path
 
     config = need("config.json")
-    require_supported("the architecture", _json(config).get("model_type"), *ARCHITECTURES)
+    require("the architecture", _json(config).get("model_type"), *ARCHITECTURES)
     files = [config, need("tokenizer.json"), *filter(None, map(find, _OPTIONAL))]
     if find("model.safetensors") or not (index := find("model.safetensors.index.json")):
         return [*files, need("model.safetensors")]
@@ -157,20 +151,18 @@ def read(paths: list[Path]) -> Checkpoint:
 
 
 def _check_config(config: dict[str, Any]) -> None:
-    require_supported("the activation", config.get("hidden_act", "silu"), "silu")
+    require("the activation", config.get("hidden_act", "silu"), "silu")
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method")
         raise tenjit.UnsupportedError(f"the quantization {method!r} is not supported: use GGUF")
     check_keys(config, _KNOWN_KEYS, _FIXED_KEYS)
     for name in config.get("architectures") or ():
-        require_supported("in architectures, the class", name, *_CLASSES)
+        require("in architectures, the class", name, *_CLASSES)
     for kind in config.get("layer_types") or ():
-        require_supported("in layer_types, the type", kind, "full_attention")
+        require("in layer_types, the type", kind, "full_attention")
     if config["model_type"] != "qwen2":  # Qwen2 ignores it without `use_sliding_window`.
         window, context = config.get("sliding_window"), config["max_position_embeddings"]
-        require_supported(
-            "sliding_window =", None if window and window >= context else window, None
-        )
+        require("sliding_window =", None if window and window >= context else window, None)
 
 
 def _check_biases(weights: dict[str, Array], config: dict[str, Any]) -> None:
@@ -189,9 +181,9 @@ def _frequencies(config: dict[str, Any], size: int) -> Array:
     own = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = config | own
     scaling = rope.get("rope_type", rope.get("type", "default"))
-    require_supported("the RoPE scaling", scaling, "default", "linear", "llama3")
+    require("the RoPE scaling", scaling, "default", "linear", "llama3")
     check_keys(own, _ROPE_KEYS, {})
-    require_supported("partial_rotary_factor =", rope.get("partial_rotary_factor") or 1, 1)
+    require("partial_rotary_factor =", rope.get("partial_rotary_factor") or 1, 1)
     frequencies = rope_frequencies(size, rope.get("rope_theta", 10000))
     if scaling == "default":
         return frequencies
@@ -210,9 +202,7 @@ def _weights(shards: list[Path], layers: int) -> dict[str, Array]:
     names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), {}
     for shard in shards:
         for name, array in _parsed(shard, load_file).items():
-            require_supported(
-                f"for {name!r}, the type", array.dtype.name, "float32", "float16", "bfloat16"
-            )
+            require(f"for {name!r}, the type", array.dtype.name, "float32", "float16", "bfloat16")
             if not name.endswith("rotary_emb.inv_freq"):
                 weights[names.get_name(name, (".weight", ".bias")) or name] = array
     return weights

@@ -196,13 +196,11 @@ class TokenTable(NamedTuple):
         for token in hidden:
             token["normalized"] = False
         if self.merges.size:
-            spelt = "".join(
-                tokenizers.Tokenizer.from_str(json.dumps(definition)).encode(text).tokens
-            )
+            unmerged = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            spelt = "".join(unmerged.encode(text).tokens)
             parts = {spelt[at : at + n + 1] for at in range(len(spelt)) for n in range(_PREFIX)}
-            found = np.isin(
-                self.prefix_hashes.view(np.uint32), np.array([*map(_hash, parts)], np.uint32)
-            )
+            hashes = np.array([*map(_hash, parts)], np.uint32)
+            found = np.isin(self.prefix_hashes.view(np.uint32), hashes)
             found[[token["id"] for token in hidden]] = False  # Nor may a merge produce one.
             tokens = {n: self.spelling(n) for n in np.flatnonzero(found).tolist()}
             merges = self.merges.view(np.uint32).reshape(-1, 3)

@@ -26,7 +26,7 @@ ELEMENT_TYPES: dict[int, DType] = {
 }
 #: Types that only quantized weights may have: each one's width, and a dtype that holds it exactly.
 NARROW_TYPES: dict[int, tuple[int, DType]] = {
-    onnx.TensorProto.DataType.Value(name): (bits, np.dtype(dtype))
+    TensorProto.DataType.Value(name): (bits, np.dtype(dtype))
     for names, bits, dtype in [
         ("INT2 UINT2", 2, np.int8),
         ("INT4 UINT4", 4, np.int8),
@@ -38,8 +38,7 @@ NARROW_TYPES: dict[int, tuple[int, DType]] = {
 #: Messages that hold no tensor. They are most of a model, so the search for tensors skips them.
 _WITHOUT_TENSORS = ("ValueInfoProto", "StringStringEntryProto")
 #: Protobuf's wire types, and the size in bytes of those that have a fixed one.
-_VARINT = 0
-_DELIMITED = 2
+_VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
@@ -47,7 +46,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 class ParsedModel:
     """A model that has been read into memory, and can be imported any number of times."""
 
-    model: onnx.ModelProto
+    model: ModelProto
     #: The `raw_data` of initializers, by name, where it was left out of `model`.
     payloads: Mapping[str, memoryview]
     path: Path | None
@@ -55,10 +54,19 @@ class ParsedModel:
     data_files: Mapping[str, bytes | mmap.mmap] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, source: str | os.PathLike[str] | onnx.ModelProto) -> Self:
-        if isinstance(source, onnx.ModelProto):
+    def read(cls, source: str | os.PathLike[str] | ModelProto) -> Self:
+        if isinstance(source, ModelProto):
             return cls(source, {}, None)
-        return cls(*_read_model(source), Path(source))
+        reject_lfs_pointer(source)
+        try:
+            content = Path(source).read_bytes()
+        except OSError as error:
+            raise ModelError(f"{source}: expected an ONNX file: {error.strerror}") from None
+        if not content:
+            raise ModelError(f"{source}: expected an ONNX model, but the file is empty")
+        if (parsed := _parse_model(content)) is None:
+            raise ModelError(f"{source}: not an ONNX model, or a truncated one")
+        return cls(*parsed, Path(source))
 
     def in_memory(self) -> Self:
         """This model with a copy of its external data, so that the files may change afterwards."""
@@ -71,23 +79,9 @@ class ParsedModel:
         return str(self.path or f"model {self.model.graph.name!r}")
 
 
-def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def load_model(path: str | os.PathLike[str]) -> ModelProto:
     """Read a model's structure, without its weights. `import_onnx` needs the path instead."""
-    return _read_model(path)[0]
-
-
-def _read_model(path: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, memoryview]]:
-    """The model at `path` without its initializers' `raw_data`, and that data by name."""
-    reject_lfs_pointer(path)
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise ModelError(f"{path}: expected an ONNX file: {error.strerror}") from None
-    if not content:
-        raise ModelError(f"{path}: expected an ONNX model, but the file is empty")
-    if (parsed := _parse_model(content)) is None:
-        raise ModelError(f"{path}: not an ONNX model, or a truncated one")
-    return parsed
+    return ParsedModel.read(path).model
 
 
 def _parse_model(content: bytes) -> tuple[ModelProto, dict[str, memoryview]] | None:
@@ -146,9 +140,9 @@ def element_type(code: int) -> DType:
     """The dtype that a `TensorProto.DataType` stands for."""
     if code in ELEMENT_TYPES:
         return ELEMENT_TYPES[code]
-    if code == onnx.TensorProto.UNDEFINED or code not in onnx.TensorProto.DataType.values():
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"expected an element type, got the code {code}")
-    name = onnx.TensorProto.DataType.Name(code).lower()
+    name = TensorProto.DataType.Name(code).lower()
     supported = ", ".join(map(str, DTYPES))
     raise UnsupportedError(f"the element type {name} is not supported; these are: {supported}")
 
@@ -160,11 +154,11 @@ class TensorReader:
         self._model_path = source.path if source else None
         self._files = dict(source.data_files if source else {})
 
-    def read(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
+    def read(self, proto: TensorProto, payload: memoryview | None = None) -> Array:
         """The tensor's elements. A `payload` is used in place of `proto.raw_data`."""
         dtype, shape = element_type(proto.data_type), _shape(proto)
         expected = math.prod(shape) * dtype.itemsize
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
+        if proto.data_location == TensorProto.EXTERNAL:
             data: bytes | memoryview = self._external(proto, expected)
         elif payload is not None or proto.HasField("raw_data"):
             data = proto.raw_data if payload is None else payload
@@ -177,19 +171,19 @@ class TensorReader:
             raise ModelError(f"expected {expected} bytes for {dtype}{shape}, got {len(data)}")
         return np.frombuffer(data, dtype).reshape(shape)
 
-    def read_narrow(self, proto: onnx.TensorProto, payload: memoryview | None = None) -> Array:
+    def read_narrow(self, proto: TensorProto, payload: memoryview | None = None) -> Array:
         """Like `read` for one of the `NARROW_TYPES`. The result has the wider dtype."""
         (bits, dtype), shape = NARROW_TYPES[proto.data_type], _shape(proto)
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
+        if proto.data_location == TensorProto.EXTERNAL:
             payload = self._external(proto, (math.prod(shape) * bits + 7) // 8)
         if payload is not None:
-            proto = onnx.TensorProto(dims=shape, data_type=proto.data_type, raw_data=bytes(payload))
+            proto = TensorProto(dims=shape, data_type=proto.data_type, raw_data=bytes(payload))
         try:
             return onnx.numpy_helper.to_array(proto).astype(dtype)
         except ValueError:
             raise ModelError(f"expected {bits} bits for each element of {shape}") from None
 
-    def _external(self, proto: onnx.TensorProto, expected: int) -> memoryview:
+    def _external(self, proto: TensorProto, expected: int) -> memoryview:
         fields = {entry.key: entry.value for entry in proto.external_data}
         location = fields.get("location", "")
         numbers = fields.get("offset", "0"), fields.get("length", str(expected))
@@ -207,7 +201,7 @@ class TensorReader:
         return memoryview(content)[offset : offset + length]
 
 
-def _shape(proto: onnx.TensorProto) -> list[int]:
+def _shape(proto: TensorProto) -> list[int]:
     check_rank(len(proto.dims))
     if min(shape := list(proto.dims), default=0) < 0:
         raise ModelError(f"the shape {shape} has a negative size")
@@ -216,7 +210,7 @@ def _shape(proto: onnx.TensorProto) -> list[int]:
     return shape
 
 
-def data_locations(model: onnx.ModelProto) -> list[str]:
+def data_locations(model: ModelProto) -> list[str]:
     """The external data files that `model` names, as paths from its folder."""
     return list(dict.fromkeys(_locations(model)))
 

@@ -8,28 +8,16 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    ValueInfoProto,
-)
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 
 from tenjit.dialect import Graph, Tensor, TensorType, control, dims
 from tenjit.dialect.dims import Symbol
 from tenjit.dialect.interpreter import Memo
 from tenjit.dialect.types import Array, DType
 from tenjit.errors import Error, ModelError, UnsupportedError, ValuesNeeded
-from tenjit.frontends.onnx.files import (
-    ELEMENT_TYPES,
-    NARROW_TYPES,
-    ParsedModel,
-    TensorReader,
-    element_type,
-)
+from tenjit.frontends.onnx import files, support
+from tenjit.frontends.onnx.files import ParsedModel
 from tenjit.frontends.onnx.nodes import (
     captured,
     describe,
@@ -39,23 +27,14 @@ from tenjit.frontends.onnx.nodes import (
     within,
     without_unused_outputs,
 )
-from tenjit.frontends.onnx.registry import OnnxNode, OnnxValue, Subgraph, request_input_values
-from tenjit.frontends.onnx.support import (
-    OpResolver,
-    Opsets,
-    check_limits,
-    check_model_size,
-    opset_for,
-    opsets_of,
-    schema_for,
-)
+from tenjit.frontends.onnx.registry import OnnxNode, OnnxValue, Subgraph
 
 #: The name, element type and shape of an input or output.
 Declaration: TypeAlias = tuple[str, DType, tuple[int | str, ...]]
 
 
 def import_onnx(
-    source: str | os.PathLike[str] | ModelProto | ParsedModel,
+    source: str | os.PathLike[str] | onnx.ModelProto | ParsedModel,
     pinned: Mapping[str, int] | None = None,
     values: Mapping[str, Array] | None = None,
 ) -> Graph:
@@ -75,7 +54,7 @@ class _GraphScope:
 
     #: Values by name. An initializer is a function that reads it, so unused ones are never read.
     values: dict[str, OnnxValue | Callable[[bool], Tensor] | None]
-    opsets: Opsets
+    opsets: support.Opsets
     #: Inside a function's body, the calling node, to which the traced ops are attributed.
     caller: str | None = None
 
@@ -95,19 +74,19 @@ class _GraphScope:
 
 class _OnnxImporter:
     def __init__(self, source: ParsedModel) -> None:
-        self.source, self.reader = source, TensorReader(source)
-        self.resolver = OpResolver(source.model)
+        self.source, self.reader = source, files.TensorReader(source)
+        self.resolver = support.OpResolver(source.model)
         self.graph = Graph()
         self.memo: Memo = {}
         self.bound_symbols: dict[dims.Variable, Tensor] = {}
         self.node_count = self.depth = 0
 
     def run(self, pinned: Mapping[str, int], values: Mapping[str, Array]) -> Graph:
-        main, opsets = self.source.model.graph, opsets_of(self.source.model)
+        main, opsets = self.source.model.graph, support.opsets_of(self.source.model)
         if not main.output:
             raise ModelError("expected a graph with at least one output")
         _check_names(main)
-        check_model_size(main.node, opsets, self.resolver)
+        support.check_model_size(main.node, opsets, self.resolver)
         self.resolver.check(main.node, opsets)
         inputs = declare_inputs(self.graph, _runtime_inputs(main), pinned)
         inputs |= {name: self.graph.constant(value) for name, value in values.items()}
@@ -125,8 +104,8 @@ class _OnnxImporter:
     def initializers(
         self, graph: GraphProto, payloads: Mapping[str, memoryview]
     ) -> dict[str, Callable[[bool], Tensor]]:
-        def read(proto: TensorProto, widen: bool) -> Tensor:
-            narrow = widen and proto.data_type in NARROW_TYPES
+        def read(proto: onnx.TensorProto, widen: bool) -> Tensor:
+            narrow = widen and proto.data_type in files.NARROW_TYPES
             reader = self.reader.read_narrow if narrow else self.reader.read
             with within(f"initializer {proto.name!r}"):
                 return self.graph.constant(reader(proto, payloads.get(proto.name)))
@@ -147,12 +126,12 @@ class _OnnxImporter:
         read.discard("")
         # `check_model_size` cannot count unrolled loops, or graphs that are passed to functions.
         self.node_count += len(nodes)
-        check_limits(self.node_count, self.depth)
+        support.check_limits(self.node_count, self.depth)
         self.depth += 1
         for node in topological_order(nodes, scope.values):
             with within(describe(node)):
                 # An unused optional output could force a slower decomposition of the op.
-                if (schema := schema_for(node, scope.opsets)) and schema.required_outputs:
+                if (schema := support.schema_for(node, scope.opsets)) and schema.required_outputs:
                     node = without_unused_outputs(node, schema.required_outputs, read)
                 widen = node.op_type == "DequantizeLinear"
                 inputs = [scope.get(name, widen) for name in node.input]
@@ -171,18 +150,15 @@ class _OnnxImporter:
         self, node: NodeProto, inputs: Sequence[OnnxValue | None], scope: _GraphScope
     ) -> Sequence[OnnxValue | None]:
         """Trace one node, by its definition or by expanding a function, and return its outputs."""
-        if schema := schema_for(node, scope.opsets):
+        if schema := support.schema_for(node, scope.opsets):
             schema.check(node, inputs)
         if definition := self.resolver.definition(node, scope.opsets):
             used = max((n + 1 for n, name in enumerate(node.output) if name), default=1)
             attributes = {a.name: self.attribute(a, scope) for a in node.attribute}
-            context = OnnxNode(
-                self.graph, opset_for(node, scope.opsets), used, self.memo, self.bound_symbols
-            )
-            with (
-                self.graph.source(scope.caller or describe(node)),
-                self.requesting_input_values(inputs),
-            ):
+            opset = support.opset_for(node, scope.opsets)
+            context = OnnxNode(self.graph, opset, used, self.memo, self.bound_symbols)
+            source = self.graph.source(scope.caller or describe(node))
+            with source, _requesting_values(context, inputs):
                 return definition(context, inputs, attributes)
         if schema:
             body = schema.fixed_body() or schema.context_dependent_body(node, inputs)
@@ -191,31 +167,9 @@ class _OnnxImporter:
         assert function is not None, "OpResolver.check lets nothing else through"
         return self.expand(function, node, inputs, [], scope)
 
-    @contextmanager
-    def requesting_input_values(self, inputs: Sequence[OnnxValue | None]) -> Iterator[None]:
-        """If an op is refused and has data-dependent sizes, ask for the inputs that decide them.
-
-        With those inputs as constants the sizes are constant too, which the op may support.
-        """
-        earlier = len(self.bound_symbols)
-        try:
-            yield
-        except ValuesNeeded:
-            raise
-        except UnsupportedError as error:
-            shapes = [size for x in inputs if isinstance(x, Tensor) for size in x.shape]
-            symbols = {
-                *dims.variables(*shapes),
-                *list(self.bound_symbols)[earlier:],
-            } & self.bound_symbols.keys()
-            request_input_values(
-                map(self.bound_symbols.__getitem__, symbols), self.bound_symbols, str(error)
-            )
-            raise
-
     def expand(
         self,
-        function: FunctionProto,
+        function: onnx.FunctionProto,
         call: NodeProto,
         inputs: Sequence[OnnxValue | None],
         defaults: Iterable[AttributeProto],
@@ -228,7 +182,7 @@ class _OnnxImporter:
         if unknown := [a.name for a in call.attribute if a.name not in declared]:
             raise ModelError(f"there is no attribute {unknown[0]!r}; it has {sorted(declared)}")
         body = instantiate(function, [*defaults, *call.attribute])
-        opsets = {**outer.opsets, **opsets_of(function)}
+        opsets = {**outer.opsets, **support.opsets_of(function)}
         self.resolver.check(body, opsets)
         values = {name: outer.values[name] for name in captured(call)}
         values |= dict.fromkeys(function.input) | dict(zip(function.input, inputs))
@@ -275,6 +229,24 @@ class _OnnxImporter:
         raise UnsupportedError(f"the attribute {proto.name!r} is not supported")
 
 
+@contextmanager
+def _requesting_values(node: OnnxNode, inputs: Sequence[OnnxValue | None]) -> Iterator[None]:
+    """If an op is refused and has data-dependent sizes, ask for the inputs that decide them.
+
+    With those inputs as constants the sizes are constant too, which the op may support.
+    """
+    bound, earlier = node.bound_symbols, len(node.bound_symbols)
+    try:
+        yield
+    except ValuesNeeded:
+        raise
+    except UnsupportedError as error:
+        shapes = [size for x in inputs if isinstance(x, Tensor) for size in x.shape]
+        symbols = {*dims.variables(*shapes), *list(bound)[earlier:]} & bound.keys()
+        node.request_values((bound[symbol] for symbol in symbols), str(error))
+        raise
+
+
 def _check_names(graph: GraphProto) -> None:
     """Refuse names that are not UTF-8, which protobuf returns as bytes."""
     names = [info.name for info in (*graph.input, *graph.output)]
@@ -304,7 +276,7 @@ def declare_inputs(
             labels |= dict.fromkeys(size for size in sizes if isinstance(size, str))
             fixed = (pinned.get(size, size) if isinstance(size, str) else size for size in sizes)
             shape = tuple(graph.symbol(size) if isinstance(size, str) else size for size in fixed)
-            dtype = element_type(info.type.tensor_type.elem_type)
+            dtype = files.element_type(info.type.tensor_type.elem_type)
             types[info.name] = TensorType(shape, dtype)
     if unknown := [label for label in pinned if label not in labels]:
         known = ", ".join(map(repr, labels)) or "none"
@@ -329,7 +301,7 @@ def declared_signature(
         declared = info.type.tensor_type
         sizes = _declared_sizes(info, set()) if declared.HasField("shape") else []
         outputs.append(
-            (info.name, ELEMENT_TYPES.get(declared.elem_type, np.dtype(object)), (*sizes,))
+            (info.name, files.ELEMENT_TYPES.get(declared.elem_type, np.dtype(object)), (*sizes,))
         )
     return inputs, outputs
 
@@ -386,8 +358,8 @@ class _UnsupportedFinder(_OnnxImporter):
             pass  # It may be caused by a placeholder rather than by the model.
 
     def walk(self) -> None:
-        main, opsets = self.source.model.graph, opsets_of(self.source.model)
-        check_model_size(main.node, opsets, self.resolver)
+        main, opsets = self.source.model.graph, support.opsets_of(self.source.model)
+        support.check_model_size(main.node, opsets, self.resolver)
         with self.collecting():
             self.resolver.check(main.node, opsets)
         scope = _GraphScope({**self.initializers(main, self.source.payloads)}, opsets)

@@ -33,33 +33,25 @@ from tenjit.frontends.decompositions import expect as expect
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
 Sizes: TypeAlias = Sequence[Dim]
-
-
 #: An integer: a `Dim` if it follows from constants and sizes, and otherwise an int64 scalar.
 DimOrTensor: TypeAlias = Dim | Tensor
 
-_Definition = TypeVar("_Definition", bound=Callable[..., Any])
+_Traced = TypeVar("_Traced", bound=Callable[..., Any])
 
 OLDEST_OPSET = 7
-
-
 #: The most elements that an input may have for a model to be compiled for each of its values.
 LARGEST_PARAMETER = 64
-
-
 #: The definitions of each op, newest first. A non-standard op's name starts with its domain.
 DEFINITIONS: dict[str, list["OnnxDefinition"]] = {}
 
 
-def onnx_op(
-    *op_types: str, since: int = 1, domain: str = ""
-) -> Callable[[_Definition], _Definition]:
+def onnx_op(*op_types: str, since: int = 1, domain: str = "") -> Callable[[_Traced], _Traced]:
     """Register a function as the definition of `op_types`, from opset `since` of `domain` on.
 
     Another definition of the same op with a later `since` takes over from that opset.
     """
 
-    def register(function: _Definition) -> _Definition:
+    def register(function: _Traced) -> _Traced:
         for op_type in op_types:
             versions = DEFINITIONS.setdefault(full_name(domain, op_type), [])
             versions.append(OnnxDefinition(function, since))
@@ -139,14 +131,14 @@ class OnnxNode:
         _check_length(tensor, role)
         value = static_value(tensor, self.memo)
         if value is None:
-            request_input_values([tensor], self.bound_symbols, f"{role} must be known to compile")
+            self.request_values([tensor], f"{role} must be known to compile")
             raise UnsupportedError(
                 f"{role} depends on run-time data; it must follow from constants, the sizes of"
                 f" inputs, or inputs of at most {LARGEST_PARAMETER} elements"
             )
         found = value.ravel().tolist()
         if not all(isinstance(entry, int | float) for entry in found):
-            request_input_values([tensor], self.bound_symbols, f"{role} must be a constant")
+            self.request_values([tensor], f"{role} must be a constant")
             raise UnsupportedError(f"{role} must be a constant, got {found}")
         return found
 
@@ -156,9 +148,7 @@ class OnnxNode:
         if (known := static_value(tensor, self.memo)) is not None:
             return known.ravel().tolist()
         if not isinstance(count := tensor.size, int):
-            request_input_values(
-                [tensor], self.bound_symbols, f"the length of {role} must be known to compile"
-            )
+            self.request_values([tensor], f"the length of {role} must be known to compile")
             raise UnsupportedError(f"the length of {role} must be fixed, got {count}; pin it")
         vector = tensor.reshape([count])
         return [_element(vector, number, self.memo) for number in range(count)]
@@ -179,9 +169,8 @@ class OnnxNode:
             found = (
                 control.bind_sizes(joined, message) if message else control.bind_integers(joined)
             )
-            self.bound_symbols.update(
-                (v, x) for x, size in zip(tensors, found) for v in dims.variables(size)
-            )
+            for tensor, size in zip(tensors, found):
+                self.bound_symbols.update(dict.fromkeys(dims.variables(size), tensor))
         remaining = iter(found)
         return [next(remaining) if isinstance(entry, Tensor) else entry for entry in entries]
 
@@ -189,9 +178,26 @@ class OnnxNode:
         """The elements of `tensor` as non-negative `Dim`s, which may be data-dependent."""
         return self.bind(self.integers(tensor, role), f"{role} cannot be negative")
 
+    def as_tensor(self, entry: DimOrTensor) -> Tensor:
+        return entry if isinstance(entry, Tensor) else fn.sizes(self.graph, [entry]).reshape(())
 
-def as_tensor(graph: Graph, entry: DimOrTensor) -> Tensor:
-    return entry if isinstance(entry, Tensor) else fn.sizes(graph, [entry]).reshape(())
+    def request_values(self, tensors: Iterable[Tensor], why: str) -> None:
+        """Raise `ValuesNeeded` if `tensors` depend only on constants and on small graph inputs.
+
+        The caller of the importer can then import again, with those inputs as constants.
+        """
+        reached, pending, bound = set(), list(tensors), self.bound_symbols
+        while pending:
+            if (current := pending.pop()) not in reached:
+                reached.add(current)
+                symbols = current.op.variables if current.op else ()
+                pending += [*current.operands, *(bound[s] for s in symbols if s in bound)]
+        origins = [origin for origin in reached if origin.op is None]
+        names = dict(zip(self.graph.inputs, self.graph.input_names))
+        if origins and all(origin in names and _is_small(origin) for origin in origins):
+            needed = [name for origin, name in names.items() if origin in reached]
+            listed = ", ".join(map(repr, needed))
+            raise ValuesNeeded(f"{why}, which needs the value of {listed}", needed)
 
 
 def _check_length(tensor: Tensor, role: str) -> None:
@@ -224,29 +230,6 @@ def _static_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> DimOrT
     return _static_element(second, (*position[:axis], beyond, *position[axis + 1 :]), memo)
 
 
-def request_input_values(
-    tensors: Iterable[Tensor], bound: Mapping[Variable, Tensor], why: str
-) -> None:
-    """Raise `ValuesNeeded` if `tensors` depend only on constants and on small graph inputs.
-
-    The caller of the importer can then import again, with those inputs as constants. `bound` maps
-    each data-dependent symbol to the tensor that it was read from.
-    """
-    reached, pending = set(), list(tensors)
-    while pending:
-        if (current := pending.pop()) not in reached:
-            reached.add(current)
-            symbols = current.op.variables if current.op else ()
-            pending += [*current.operands, *(bound[s] for s in symbols if s in bound)]
-    origins = [origin for origin in reached if origin.op is None]
-    names = dict(zip(origins[0].graph.inputs, origins[0].graph.input_names)) if origins else {}
-    if origins and all(origin in names and _is_small(origin) for origin in origins):
-        needed = [name for origin, name in names.items() if origin in reached]
-        raise ValuesNeeded(
-            f"{why}, which needs the value of {', '.join(map(repr, needed))}", needed
-        )
-
-
 def _is_small(tensor: Tensor) -> bool:
     if isinstance(tensor.size, int):
         return tensor.size <= LARGEST_PARAMETER
@@ -264,9 +247,15 @@ class OnnxDefinition:
     def parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
+    def _type_of(self, name: str) -> Any:
+        """A parameter's annotation, or its first member if it is a union such as `Ints | None`."""
+        annotation = self.parameters[name].annotation
+        is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+        return typing.get_args(annotation)[0] if is_union else annotation
+
     def choices(self, name: str) -> tuple[Any, ...]:
         """The values in the `Literal` annotation of a parameter, or () if it has none."""
-        wanted = _parameter_type(self.parameters[name].annotation)
+        wanted = self._type_of(name)
         return typing.get_args(wanted) if typing.get_origin(wanted) is Literal else ()
 
     def __call__(
@@ -286,9 +275,7 @@ class OnnxDefinition:
                 raise UnsupportedError(f"the attribute {name!r} is not supported")
             if (choices := self.choices(name)) and value not in choices:
                 raise UnsupportedError(f"{name} must be one of {list(choices)}, got {value!r}")
-            arguments[name] = _convert(
-                node, name, value, _parameter_type(self.parameters[name].annotation)
-            )
+            arguments[name] = _convert(node, name, value, self._type_of(name))
         if "node" in self.parameters:
             arguments["node"] = node
         # Ops outside the standard have no schema, so nothing has checked this yet.
@@ -298,12 +285,6 @@ class OnnxDefinition:
                 raise ModelError(f"{name!r} is required")
         result = self.function(*(inputs if variadic else ()), **arguments)
         return [result] if isinstance(result, OnnxValue) else result
-
-
-def _parameter_type(annotation: Any) -> Any:
-    """The first member of a union, such as `Ints` of `Ints | None`, or else the annotation."""
-    union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    return typing.get_args(annotation)[0] if union else annotation
 
 
 def _convert(node: OnnxNode, name: str, value: Any, wanted: Any) -> Any:

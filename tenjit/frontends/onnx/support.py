@@ -20,31 +20,20 @@ from tenjit import limits
 from tenjit.dialect import Tensor
 from tenjit.dialect.types import FLOAT16, DType
 from tenjit.errors import ModelError, UnsupportedError
-from tenjit.frontends.onnx import ops  # noqa: F401  (registers the definitions)
+from tenjit.frontends.onnx import ops, registry  # noqa: F401  (`ops` registers the definitions)
 from tenjit.frontends.onnx.files import ELEMENT_TYPES
 from tenjit.frontends.onnx.nodes import describe, subgraphs
-from tenjit.frontends.onnx.registry import (
-    OLDEST_OPSET,
-    EmptyOptional,
-    OnnxDefinition,
-    OnnxValue,
-    TensorList,
-    find_definition,
-    full_name,
-)
+from tenjit.frontends.onnx.registry import EmptyOptional, OnnxDefinition, OnnxValue, TensorList
 
 _DTYPES = {f"tensor({TensorProto.DataType.Name(c).lower()})": t for c, t in ELEMENT_TYPES.items()}
 _DTYPES["tensor(float8e4m3fn)"] = FLOAT16  # Narrow floats are read as float16.
 _CODES = {dtype: code for code, dtype in ELEMENT_TYPES.items()}
 #: How a schema's type strings spell each kind of value, as regular expressions.
 _KINDS = {Tensor: r"(?<!seq\()tensor", TensorList: "seq", EmptyOptional: "optional"}
-
 #: The version of each domain. The standard's own domain is "".
 Opsets: TypeAlias = Mapping[str, int]
-
 #: ONNX Runtime's optimiser writes these ops into the standard's domain, whatever the opset.
 _ORT_OPS = ("LayerNormalization", "SimplifiedLayerNormalization")
-
 _UNSUPPORTED_TYPES = {
     code: name.lower()
     for name, code in onnx.TensorProto.DataType.items()
@@ -76,9 +65,9 @@ def schema_for(node: NodeProto, opsets: Opsets) -> "Schema | None":
     if "" not in opsets:
         raise ModelError("expected an opset for the standard ops; the file may be truncated")
     schema = find_schema(node.op_type, opsets[""])
-    if schema and opsets[""] < OLDEST_OPSET:
+    if schema and opsets[""] < registry.OLDEST_OPSET:
         # Old opsets have other broadcasting rules, so accept only ops that stayed the same since.
-        later = find_schema(node.op_type, OLDEST_OPSET)
+        later = find_schema(node.op_type, registry.OLDEST_OPSET)
         return schema if later and later.since == schema.since else None
     return schema
 
@@ -97,7 +86,7 @@ class OpResolver:
         standard = not domain and node.op_type not in _ORT_OPS
         if not schema_for(node, opsets) and (standard or self.local_function(node)):
             return None
-        return find_definition(node.op_type, opset_for(node, opsets), domain)
+        return registry.find_definition(node.op_type, opset_for(node, opsets), domain)
 
     def check(self, nodes: Iterable[NodeProto], opsets: Opsets) -> None:
         """Raise one error that lists every unsupported op in `nodes` and in their subgraphs."""
@@ -115,11 +104,10 @@ class OpResolver:
     def _unsupported(self, node: NodeProto, opsets: Opsets) -> Iterator[str]:
         schema = schema_for(node, opsets)
         domain = _domain(node.domain)
-        name = f"{full_name(domain, node.op_type)} (opset {opsets.get(domain, '?')})"
+        name = f"{registry.full_name(domain, node.op_type)} (opset {opsets.get(domain, '?')})"
         if definition := self.definition(node, opsets):
-            yield from (
-                f"{name} {form}" for form in _unsupported_attributes(node, definition, schema)
-            )
+            for form in _unsupported_attributes(node, definition, schema):
+                yield f"{name} {form}"
             return
         if schema and schema.has_context_dependent_body:
             return
@@ -183,9 +171,7 @@ class Schema:
         self.since = schema.since_version
         self._attributes = schema.attributes
         #: How many outputs must stay when unused ones are dropped. None if none may be dropped.
-        self.required_outputs = (
-            max(schema.min_output, 1) if _has_droppable_outputs(schema) else None
-        )
+        self.required_outputs = max(schema.min_output, 1) if _can_drop_outputs(schema) else None
         self._inputs = [
             _FormalInput(
                 formal.name,
@@ -286,7 +272,7 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         return None
 
 
-def _has_droppable_outputs(schema: OpSchema) -> bool:
+def _can_drop_outputs(schema: OpSchema) -> bool:
     optional = any(out.option == OpSchema.FormalParameterOption.Optional for out in schema.outputs)
     # The optional outputs of BatchNormalization put it in training mode.
     return optional and schema.name != "BatchNormalization"
@@ -326,10 +312,8 @@ class _GraphSize(NamedTuple):
     loops: int = 0
 
     def including(self, inner: "_GraphSize", is_loop: bool = False) -> "_GraphSize":
-        nesting, loops = (
-            max(self.nesting, inner.nesting + 1),
-            max(self.loops, inner.loops + is_loop),
-        )
+        nesting = max(self.nesting, inner.nesting + 1)
+        loops = max(self.loops, inner.loops + is_loop)
         check_limits(self.nodes + inner.nodes, nesting, loops)
         return _GraphSize(self.nodes + inner.nodes, nesting, loops)
 

@@ -45,8 +45,8 @@ STRUCTURED = [
     f"""m (float[n,3] x) => (float[n,3] y) {{ t = Neg(x)  y = own.Twice<slope = 3.0>(t) }}
     {OWN} Leak <slope: float = 0.5> (a) => (b) {{ b = LeakyRelu<alpha: float = @slope>(a) }}
     {OWN} Twice <slope> (a) => (b) {{ t = own.Leak<slope: float = @slope>(a)  b = own.Leak(t) }}""",
-    """m (float[n,3] x, bool c) => (float[m,3] y, float[k,3] z) <int64 turns = {3}> {
-    y, z = Loop(turns, c, x) <body = b (int64 i, bool go, float[m,3] v) => (bool on, float[m,3] w,
+    """m (float[n,3] x, bool c) => (float[m,3] y, float[k,3] z) <int64 trips = {3}> {
+    y, z = Loop(trips, c, x) <body = b (int64 i, bool go, float[m,3] v) => (bool on, float[m,3] w,
     float[3] row) <int64[1] axes = {0}> { on = Identity(go)  row = ReduceMax<keepdims = 0>(v, axes)
     w = If(c) <then_branch = t () => (float[m,3] p) { p = Concat<axis = 0>(v, x) },
     else_branch = e () => (float[m,3] q) { q = Tanh(v) }> }> }""",

@@ -28,19 +28,19 @@ def check(model, *calls):
 def test_branches_nest_and_read_outer_values(device):
     model = parse("""(float[n,3] x, bool c) => (float[?,3] y) <float zero = {0}> {
         y = If(c) <
-            then_branch = a () => (float[?,3] t) { t = Concat<axis = 0>(late, x) },
+            then_branch = a () => (float[?,3] t) { t = Concat<axis = 0>(outer, x) },
             else_branch = b () => (float[?,3] e) <float[3] k = {1, 2, 3}> {
                 sum = ReduceSum<keepdims = 0>(x)
                 positive = Greater(sum, zero)
                 e = If(positive) <
                     then_branch = c () => (float[?,3] u) { u = Mul(x, k) },
-                    else_branch = d () => (float[?,3] v) { v = Identity(late) }> }>
-        late = Exp(x) }""")
+                    else_branch = d () => (float[?,3] v) { v = Identity(outer) }> }>
+        outer = Exp(x) }""")
     x = abs(normal(4, 3))
     check(model, {"x": x, "c": True}, {"x": x[:1], "c": False}, {"x": -x, "c": False})
 
 
-def test_a_known_condition_leaves_the_other_branch_alone():
+def test_a_constant_condition_leaves_the_other_branch_alone():
     model = parse("""(float[2,3] x) => (float[2,3] y) <int64 six = {6}> {
         size = Size(x)
         c = Equal(size, six)
@@ -59,22 +59,22 @@ def test_branches_of_unlike_rank_are_compiled_apart():
 
 def test_a_loop_ends_by_count_or_by_condition(device):
     model = parse("""(float[3] x, int64 most, bool go, float top) => (
-            float[3] last, float[?] grown, float[?,3] all, int64[?] turns) {
-        last, grown, all, turns = Loop(most, go, x, x) <body = b (
+            float[3] last, float[?] grown, float[?,3] all, int64[?] iterations) {
+        last, grown, all, iterations = Loop(most, go, x, x) <body = b (
                 int64 i, bool c, float[3] v, float[?] g) => (
-                bool again, float[3] w, float[?] h, float[3] row, int64 turn) {
+                bool again, float[3] w, float[?] h, float[3] row, int64 iteration) {
             w = Add(v, x)
             h = Concat<axis = 0>(g, w)
             peak = ReduceMax<keepdims = 0>(w)
             again = Less(peak, top)
             row = Mul(w, w)
-            turn = Identity(i) }> }""")
+            iteration = Identity(i) }> }""")
     x, top = np.float32([1, -2, 0.5]), np.float32(4.5)
     counts = [(2, True), (np.iinfo(np.int64).max, True), (5, False), (0, True), (-1, True)]
     check(model, *({"x": x, "most": most, "go": go, "top": top} for most, go in counts))
 
 
-def test_loops_nest_and_slice_by_their_turn():
+def test_loops_nest_and_slice_by_their_iteration():
     model = parse("""(float[n,4] x) => (float[?,?,1] y) <int64[1] one = {1}, int64[1] zero = {0}> {
         sizes = Shape(x)
         rows, columns = Split<num_outputs = 2>(sizes)

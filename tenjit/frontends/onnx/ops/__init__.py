@@ -4,24 +4,8 @@ ONNX Runtime's `com.microsoft` ops are filed with the standard ops that they res
 package has no schemas for them, so their definitions check their own inputs.
 """
 
-# ruff: noqa: F401
-from tenjit.frontends.onnx.ops import (
-    attention,
-    control_flow,
-    convolution,
-    creation,
-    elementwise,
-    indexing,
-    linalg,
-    normalization,
-    pooling,
-    quantization,
-    random,
-    recurrent,
-    reductions,
-    reshaping,
-    resize,
-    selection,
-    sequences,
-    signals,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -142,9 +142,8 @@ def quantized_attention(
     unidirectional: bool = False,
 ) -> list[Tensor]:
     packed = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
-    q, k, v = _split_qkv_heads(
-        _split_last_axis(packed, [packed.shape[-1] // 3] * 3), num_heads, past
-    )
+    qkv = _split_last_axis(packed, [packed.shape[-1] // 3] * 3)
+    q, k, v = _split_qkv_heads(qkv, num_heads, past)
     visible = _causal_mask(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
     y = _attend(q, k, v, mask_index, None, visible, mask_filter_value, scale)
     return [y, *_present(k, v)]
@@ -172,9 +171,8 @@ def multi_head_attention(
     expect(len(qkv) == 3, "queries, keys and values")
     expect((past_key is None) == (past_value is None), "both past_key and past_value, or neither")
     if bias is not None:
-        biases = _split_last_axis(
-            bias, [dims.product(x.shape[1::2] if x.rank == 4 else x.shape[2:]) for x in qkv]
-        )
+        widths = [dims.product(x.shape[1::2] if x.rank == 4 else x.shape[2:]) for x in qkv]
+        biases = _split_last_axis(bias, widths)
         qkv = [x if x.rank == 4 else x + part for x, part in zip(qkv, biases)]
     q, k, v = (x if x.rank == 4 else split_heads(x, num_heads) for x in qkv)
     k, v = _with_past(past_key, k), _with_past(past_value, v)
@@ -230,14 +228,12 @@ def _split_last_axis(x: Tensor, widths: Sizes) -> list[Tensor]:
     return [x.narrow(-1, dims.total(widths[:n]), width) for n, width in enumerate(widths)]
 
 
-def _split_qkv_heads(
-    qkv: list[Tensor], heads: int, past: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def _split_qkv_heads(qkv: list[Tensor], heads: int, past: Tensor | None) -> list[Tensor]:
     """Split q, k and v into heads, and prepend `past`, which stacks the keys on the values."""
     q, k, v = (split_heads(x, heads) for x in qkv)
     expect(past is None or past.shape[:1] == (2,), "a past that stacks keys on values")
     k, v = (_with_past(past and past.narrow(0, n, 1).squeeze(0), x) for n, x in enumerate((k, v)))
-    return q, k, v
+    return [q, k, v]
 
 
 def _present(k: Tensor, v: Tensor) -> list[Tensor]:
@@ -290,11 +286,8 @@ def group_query_attention(
     counts, [total] = (num_heads, kv_num_heads, kv_num_heads), total_sequence_length
     expect(min(counts) > 0, f"positive numbers of heads, got {counts}")
     depth = query.shape[2] // sum(counts)
-    qkv = (
-        [query, key, value]
-        if key and value
-        else _split_last_axis(query, [n * depth for n in counts])
-    )
+    widths = [n * depth for n in counts]
+    qkv = [query, key, value] if key and value else _split_last_axis(query, widths)
     q, k, v = map(split_heads, qkv, counts)
     batch, _, steps, _ = q.shape
     ends = seqlens_k.astype(INT64).reshape([batch, 1, 1, 1]) + 1

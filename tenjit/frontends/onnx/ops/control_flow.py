@@ -16,10 +16,8 @@ from tenjit.frontends.onnx.registry import (
     OnnxValue,
     Subgraph,
     TensorList,
-    as_tensor,
     expect,
     onnx_op,
-    request_input_values,
     tensors_only,
 )
 
@@ -76,9 +74,7 @@ def if_(
         return _unflattened(first, control.branch(condition, then, otherwise))
     except Error as error:
         # A branch may be valid only when it is taken, or the two may differ in rank.
-        request_input_values(
-            [condition], node.bound_symbols, f"{error}; only one branch can be compiled"
-        )
+        node.request_values([condition], f"{error}; only one branch can be compiled")
         raise
 
 
@@ -96,7 +92,7 @@ def loop(*inputs: OnnxValue | None, body: Subgraph, node: OnnxNode) -> list[Onnx
     def trace_body(
         number: Dim, values: Sequence[OnnxValue]
     ) -> tuple[Tensor | None, list[OnnxValue], list[Tensor]]:
-        again, *results = body(as_tensor(node.graph, number), true, *values)
+        again, *results = body(node.as_tensor(number), true, *values)
         collected = tensors_only(results[len(carries) :], "the scan outputs")
         [again] = tensors_only([again], "the condition")
         return again if uses_condition else None, results[: len(carries)], collected
@@ -182,20 +178,12 @@ def scan(
     states, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
     axes = _one_per_tensor(scan_input_axes, len(scanned), "scan_input_axes")
     reversals = _one_per_tensor(scan_input_directions, len(scanned), "scan_input_directions")
-    scanned = tuple(
-        _reversed_if(x.move_axis(a, 0), backward)
-        for x, a, backward in zip(scanned, axes, reversals)
-    )
-    last, stacked = _scan(body, states, scanned)
+    moved = (x.move_axis(axis, 0) for x, axis in zip(scanned, axes))
+    last, stacked = _scan(body, states, list(map(_reversed_if, moved, reversals)))
     axes = _one_per_tensor(scan_output_axes, len(stacked), "scan_output_axes")
     reversals = _one_per_tensor(scan_output_directions, len(stacked), "scan_output_directions")
-    return [
-        *last,
-        *(
-            _reversed_if(y, backward).move_axis(0, a)
-            for y, a, backward in zip(stacked, axes, reversals)
-        ),
-    ]
+    ordered = map(_reversed_if, stacked, reversals)
+    return [*last, *(y.move_axis(0, axis) for y, axis in zip(ordered, axes))]
 
 
 @onnx_op("Scan")
@@ -210,19 +198,14 @@ def batched_scan(
 
     def member(number: Dim, _: list[Tensor]) -> control.Iteration:
         rows = [_row(x, number) for x in given]
-        states, scanned = (
-            rows[:-num_scan_inputs],
-            _with_same_length(rows[-num_scan_inputs:], "their length"),
-        )
+        states = rows[:-num_scan_inputs]
+        scanned = _with_same_length(rows[-num_scan_inputs:], "their length")
         length = longest = scanned[0].shape[0]
         if lengths is not None:
             message = "a sequence's length must be from 0 to that of the input"
             [length] = control.bind_sizes(_row(lengths, number).reshape([1]), message)
             lengths.graph.require_at_most(length, longest, message)
-        scanned = [
-            _reversed_if(x.narrow(0, 0, length), backward)
-            for x, backward in zip(scanned, reversals)
-        ]
+        scanned = list(map(_reversed_if, (x.narrow(0, 0, length) for x in scanned), reversals))
         last, stacked = _scan(body, states, scanned)
         padded = [fn.pad(y, [0] * y.rank, [longest - length] + [0] * (y.rank - 1)) for y in stacked]
         return control.Iteration([], [*last, *padded])

@@ -10,9 +10,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.types import widened
 from tenjit.frontends.decompositions import windows
 from tenjit.frontends.decompositions.nn import in_groups, per_channel
-from tenjit.frontends.decompositions.resampling import (
-    corners,
-)
+from tenjit.frontends.decompositions.resampling import corners
 from tenjit.frontends.decompositions.windows import AutoPad, WindowAxis
 from tenjit.frontends.onnx.registry import Ints, Sizes, expect, onnx_op
 
@@ -90,9 +88,8 @@ def deform_conv(
     for n, axis in enumerate(axes):
         shift = offset.narrow(2 + rank, n, 1).squeeze(2 + rank)
         tap, place = fn.positions(shift, 2 + n), fn.positions(shift, 2 + rank + n)
-        points.append(
-            (tap * axis.dilation + place * axis.stride - axis.before).astype(wide) + shift
-        )
+        regular = tap * axis.dilation + place * axis.stride - axis.before
+        points.append(regular.astype(wide) + shift)
     pixels = in_groups(x.astype(wide), offset_group).move_axis(2, -1)
     leading = [fn.positions(points[0], axis) for axis in (0, 1)]
     samples = reduce(operator.add, corners(pixels, leading, points))

@@ -11,15 +11,7 @@ from tenjit.dialect.types import FLOAT64, FLOATS, INT64, UNSIGNED
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.movement import pieces, triangle
-from tenjit.frontends.onnx.registry import (
-    DimOrTensor,
-    Ints,
-    OnnxNode,
-    Sizes,
-    as_tensor,
-    expect,
-    onnx_op,
-)
+from tenjit.frontends.onnx.registry import DimOrTensor, Ints, OnnxNode, Sizes, expect, onnx_op
 
 #: The `end` with which an exporter that uses int32 means "to the end of the axis".
 _INT32_END = np.iinfo(np.int32).max
@@ -72,9 +64,8 @@ def _scatter(x: Tensor, positions: Sequence[Tensor], updates: Tensor, reduction:
         raise UnsupportedError(f"the reduction {reduction!r} is not among {', '.join(kinds)}, mean")
     wide = FLOAT64 if x.dtype in FLOATS else np.dtype(np.uint64) if x.dtype in UNSIGNED else INT64
     old, new = x.astype(wide), updates.astype(wide)
-    counts = _scatter(
-        fn.full(x.graph, x.shape, 1, wide), positions, new.like(1).broadcast_to(new.shape), "add"
-    )
+    ones = fn.full(x.graph, x.shape, 1, wide)
+    counts = _scatter(ones, positions, new.like(1).broadcast_to(new.shape), "add")
     shares = fn.take_nd(counts, positions)
     # Dividing first keeps the sum from overflowing. Integer remainders are summed separately.
     mean = _scatter(old / counts, positions, new / shares, "add")
@@ -171,7 +162,7 @@ def _data_dependent_slice(
     size = x.shape[axis]
 
     def clamp(bound: DimOrTensor, least: int) -> Tensor:
-        given = as_tensor(x.graph, bound)
+        given = node.as_tensor(bound)
         wrapped = fn.where(given < 0, given + size, given)
         return fn.minimum(fn.maximum(wrapped, least), size if step > 0 else size - 1)
 

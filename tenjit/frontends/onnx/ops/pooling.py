@@ -10,9 +10,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.types import INT64, widened
 from tenjit.frontends.decompositions import windows
-from tenjit.frontends.decompositions.resampling import (
-    corners,
-)
+from tenjit.frontends.decompositions.resampling import corners
 from tenjit.frontends.decompositions.windows import AutoPad
 from tenjit.frontends.onnx.ops.convolution import window_axes
 from tenjit.frontends.onnx.registry import Ints, OnnxNode, Sizes, expect, onnx_op
@@ -105,9 +103,8 @@ def lp_pool(
     strides: Ints = (),
 ) -> Tensor:
     axes = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    total = windows.pool(
-        _abs_power(x, p), "sum", [axis.padded(auto_pad, ceil_mode) for axis in axes]
-    )
+    axes = [axis.padded(auto_pad, ceil_mode) for axis in axes]
+    total = windows.pool(_abs_power(x, p), "sum", axes)
     return _abs_power(total, 1 / p).astype(x.dtype)
 
 

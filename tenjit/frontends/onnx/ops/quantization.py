@@ -11,13 +11,7 @@ from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.decompositions import quantization
 from tenjit.frontends.decompositions.movement import remap
 from tenjit.frontends.decompositions.nn import affine, leaky_relu, per_channel, softmax
-from tenjit.frontends.decompositions.quantization import (
-    FORMATS,
-    UINT8,
-    bit_fields,
-    quantize_dynamically,
-    saturate,
-)
+from tenjit.frontends.decompositions.quantization import FORMATS, UINT8, bit_fields, saturate
 from tenjit.frontends.decompositions.windows import AutoPad, average_pool, spatial_axes
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.ops.convolution import filter_axes
@@ -196,7 +190,7 @@ def matmul_to_float(
 def dynamic_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
-    codes, scale, zero = quantize_dynamically(a)
+    codes, scale, zero = quantization.quantize_dynamically(a)
     return matmul_to_float(codes, b, scale, b_scale, zero, b_zero, bias)
 
 

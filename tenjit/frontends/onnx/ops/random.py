@@ -33,11 +33,8 @@ def random_uniform(
     seed: float | None = None,
     node: OnnxNode,
 ) -> Tensor:
-    return (
-        random.uniform(node.graph, *_shape_and_dtype(x, shape, dtype), _integer_seed(seed))
-        * (high - low)
-        + low
-    )
+    draws = random.uniform(node.graph, *_shape_and_dtype(x, shape, dtype), _integer_seed(seed))
+    return draws * (high - low) + low
 
 
 @onnx_op("RandomNormal", "RandomNormalLike")
@@ -51,10 +48,8 @@ def random_normal(
     seed: float | None = None,
     node: OnnxNode,
 ) -> Tensor:
-    return (
-        random.normal(node.graph, *_shape_and_dtype(x, shape, dtype), _integer_seed(seed)) * scale
-        + mean
-    )
+    draws = random.normal(node.graph, *_shape_and_dtype(x, shape, dtype), _integer_seed(seed))
+    return draws * scale + mean
 
 
 def _bernoulli(probability: Tensor, shape: Sizes, seed: int | None) -> Tensor:

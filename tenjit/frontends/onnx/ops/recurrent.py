@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any, Literal, TypeAlias
 
 from tenjit.dialect import Tensor, control
@@ -90,11 +91,8 @@ def _recurrence(op_type: str, gates: int, defaults: Sequence[str]) -> Callable[.
 
         def for_direction(number: int, name: str, tensor: Tensor, *shape: Any) -> Tensor:
             message = f"expected {name} of shape {[len(directions), *shape]}, got {tensor.type}"
-            return (
-                tensor.with_shape([len(directions), *shape], message)
-                .narrow(0, number, 1)
-                .squeeze(0)
-            )
+            checked = tensor.with_shape([len(directions), *shape], message)
+            return checked.narrow(0, number, 1).squeeze(0)
 
         def trace_direction(number: int, reverse: bool) -> list[Tensor]:
             part, rows = partial(for_direction, number), gates * units
@@ -118,9 +116,7 @@ def _recurrence(op_type: str, gates: int, defaults: Sequence[str]) -> Callable[.
             cell, peepholes = state("initial_c", initial_c), p and part("P", p, 3 * units)
             return recurrent.lstm(layer, x, hidden, cell, "iofg", own, peepholes, input_forget)
 
-        results = zip(
-            *(trace_direction(number, reverse) for number, reverse in enumerate(directions))
-        )
+        results = zip(*starmap(trace_direction, enumerate(directions)))
         y, *last = (fn.concat([part.unsqueeze(-3) for part in both], -3) for both in results)
         if sequence_lens:
             last = [fn.where(sequence_lens.unsqueeze(1) > 0, state, 0) for state in last]

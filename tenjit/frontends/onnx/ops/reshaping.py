@@ -9,15 +9,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import movement
-from tenjit.frontends.onnx.registry import (
-    DimOrTensor,
-    Ints,
-    OnnxNode,
-    Sizes,
-    as_tensor,
-    expect,
-    onnx_op,
-)
+from tenjit.frontends.onnx.registry import DimOrTensor, Ints, OnnxNode, Sizes, expect, onnx_op
 
 
 @onnx_op("Reshape")
@@ -27,7 +19,7 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: bool = False, node: OnnxNode
         expect(0 not in target[x.rank :], f"an axis of {x.type} for each 0 in {target} to copy")
         target = _with_copied_sizes(x, target)
     if -1 not in target and any(isinstance(size, Tensor) for size in target):
-        product = reduce(operator.mul, (abs(as_tensor(x.graph, size)) for size in target))
+        product = reduce(operator.mul, (abs(node.as_tensor(size)) for size in target))
         rest = product.like(x.size) / fn.maximum(product, 1)
         target = [fn.where(n.equal(-1), rest, n) if isinstance(n, Tensor) else n for n in target]
     return x.reshape(node.bind(target, f"cannot reshape {x.type} to a negative size"))

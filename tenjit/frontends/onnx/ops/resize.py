@@ -9,14 +9,7 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT64, FLOATS, widened
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.decompositions import resampling
-from tenjit.frontends.decompositions.resampling import (
-    Rounding,
-    SampleMode,
-    SamplePadding,
-    Scale,
-    Transformation,
-    grid_sample,
-)
+from tenjit.frontends.decompositions.resampling import Rounding, Scale, Transformation
 from tenjit.frontends.onnx.ops.indexing import listed_axes
 from tenjit.frontends.onnx.registry import Floats, Ints, Sizes, expect, onnx_op
 
@@ -129,8 +122,8 @@ def grid_sample_(
     grid: Tensor,
     *,
     align_corners: bool = False,
-    mode: Literal[SampleMode, "bilinear", "bicubic"] = "linear",
-    padding_mode: SamplePadding = "zeros",
+    mode: Literal[resampling.SampleMode, "bilinear", "bicubic"] = "linear",
+    padding_mode: resampling.SamplePadding = "zeros",
 ) -> Tensor:
     mode = "linear" if mode == "bilinear" else "cubic" if mode == "bicubic" else mode
-    return grid_sample(x, grid, mode, padding_mode, align_corners)
+    return resampling.grid_sample(x, grid, mode, padding_mode, align_corners)
