@@ -162,6 +162,7 @@ class StorageView:
         self.contiguous: bool = contiguous and parent.contiguous
         #: NumPy's own view, if the parent was constant.
         self.array: Array | None = None
+        #: The storage's content at the last read, and this view of it.
         self._last: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -177,12 +178,25 @@ class StorageView:
         return len(self.shape)
 
     def read(self) -> Tensor:
-        whole = self.parent.read()
-        if self._last is None or self._last[0] != whole:
-            self._last = whole, self._get(whole)
-        return self._last[1]
+        # This and `write` are loops, as a chain of views may be longer than Python's stack.
+        content = tensor = self.storage.read()
+        outdated: list[StorageView] = []
+        view: Memory = self
+        while isinstance(view, StorageView):
+            if view._last and view._last[0] == content:
+                tensor = view._last[1]
+                break
+            outdated.append(view)
+            view = view.parent
+        for view in reversed(outdated):
+            tensor = view._get(tensor)
+            view._last = content, tensor
+        return tensor
 
     def write(self, value: Tensor) -> None:
-        if self._put is None:
-            raise ValueError("assignment destination is read-only")
-        self.parent.write(self._put(self.parent.read(), value))
+        view: Memory = self
+        while isinstance(view, StorageView):
+            if view._put is None:
+                raise ValueError("assignment destination is read-only")
+            view, value = view.parent, view._put(view.parent.read(), value)
+        view.write(value)

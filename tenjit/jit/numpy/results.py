@@ -8,9 +8,10 @@ The code takes the graph's outputs `o`, the call's values `v` and the graph's in
 import operator
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import is_dataclass
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -207,6 +208,9 @@ class ResultBuilder:
         if constant is not None and self._trace.is_live:
             return script.constant(constant)
         if origin and self._must_be_a_view(storage):
+            unmade = takewhile(lambda x: id(x) not in self._arrays, _ancestors(traced))
+            for ancestor in reversed([*unmade]):  # Oldest first, or a long chain would recurse.
+                self._array(ancestor, name)
             options = (f"{key}={self._argument(x, name)}" for key, x in origin.kwargs.items())
             made = script.call(origin.function, f"*{self._argument(origin.args, name)}", *options)
             return made if origin.item is None else f"{made}[{origin.item}]"
@@ -300,6 +304,17 @@ def _distinct_writes(storage: Storage) -> list[Any]:
     return [*writes.values()] if all(regions) and len(writes) <= _MAX_WRITES else []
 
 
+def _ancestors(view: Tracer) -> Iterator[Tracer]:
+    """The array that `view` was made from, the array that that was made from, and so on."""
+    storage = view.memory.storage
+    while view.memory is not storage and isinstance(view.origin, ViewCall):
+        arguments = *view.origin.args, *view.origin.kwargs.values()
+        parents = [x for x in arguments if isinstance(x, Tracer) and x.memory.storage is storage]
+        if not parents:
+            return
+        yield (view := parents[0])
+
+
 def _region(write: IndexedWrite, storage: Storage) -> Hashable:
     """A key that is equal for writes to the same elements. None if the write cannot be repeated."""
     key = () if write.is_masked else write.key
@@ -307,17 +322,13 @@ def _region(write: IndexedWrite, storage: Storage) -> Hashable:
     if write.target.memory is storage and is_whole and not write.is_masked:
         return _WHOLE
     path, view = [], write.target
-    while view.memory is not storage:
-        origin = view.origin
-        if not isinstance(origin, ViewCall):
-            return None
-        arguments = [*origin.args, *origin.kwargs.values()]
-        parents = (x for x in arguments if isinstance(x, Tracer) and x.memory.storage is storage)
-        if (parent := next(parents, None)) is None:
-            return None
-        others = _hashable([x for x in arguments if x is not parent])
-        path.append((origin.function, origin.item, *origin.kwargs, others))
+    for parent in _ancestors(view):
+        function, args, kwargs, item = view.origin
+        others = _hashable([x for x in (*args, *kwargs.values()) if x is not parent])
+        path.append((function, item, *kwargs, others))
         view = parent
+    if view.memory is not storage:
+        return None
     if len(path) == 1 and is_whole and path[0][0] is operator.getitem and not write.is_masked:
         key = write.target.origin.args[1]
         return (), _hashable(key if type(key) is tuple else (key,))

@@ -172,3 +172,18 @@ def test_only_a_model_refuses_to_change_a_container_argument():
     check(f, {"w": sample(3)})
     with pytest.raises(tenjit.UnsupportedError, match="changes a list or dict"):
         tenjit.compile(f, {"w": sample(3)})
+
+
+def test_a_chain_of_views_longer_than_the_stack():
+    def f(x):
+        view = x
+        for _ in range(1500):
+            view = view[:]
+        view = view[1:]
+        view[0] += 1
+        return view, view * 2
+
+    x, plain = sample(4), sample(4)
+    got = tenjit.jit(f)(x)
+    assert_same((got, x), (f(plain), plain))
+    assert got[0].base is x
