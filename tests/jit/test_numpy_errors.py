@@ -3,6 +3,7 @@
 import collections.abc
 import contextlib
 import numbers
+import warnings
 
 import numpy as np
 import pytest
@@ -180,3 +181,32 @@ def test_an_unrolled_loop_has_a_limit(monkeypatch):
     monkeypatch.setattr(limits, "TRACED_CALLS", 100)
     with pytest.raises(tenjit.UnsupportedError, match="more than 100 NumPy calls"):
         tenjit.jit(f)(X)
+
+
+def test_the_other_byte_order_shows_in_dtypes():
+    def f(x):
+        x[0] += 1
+        arrays = x, x[1:], x[[0, 1]], x.copy(), x + 1
+        return [each.dtype.str for each in arrays], getattr(x, "dtype", None).isnative, x.tolist()
+
+    with pytest.warns(RuntimeWarning, match="traced again"):
+        assert tenjit.jit(f)(X.astype(">f8")) == f(X.astype(">f8"))
+
+
+def test_a_function_sees_the_warnings_that_it_asks_for():
+    def catches(x):
+        try:
+            return 1 / x
+        except RuntimeWarning:
+            return x - 7
+
+    def counts(x):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
+            np.log(x)
+        return sum("divide by zero" in str(each.message) for each in seen)
+
+    with warnings.catch_warnings(action="ignore"):
+        warnings.filterwarnings("error", "divide by zero")
+        np.testing.assert_array_equal(tenjit.jit(catches)(X), X - 7)
+        assert tenjit.jit(counts)(X) == counts(X) == 1

@@ -155,10 +155,12 @@ class Trace:
         """Call `function` on real values, outside the graph."""
         raise NotImplementedError
 
-    def call_with_float_errors(
-        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        """Have NumPy make a call, since only it knows when to raise a floating-point error."""
+    def defers_to_numpy(self) -> bool:
+        """Whether the function could tell a kernel's work from NumPy's, so NumPy must compute."""
+        return traps_float_errors()
+
+    def call_numpy(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Have NumPy itself make a call."""
         try:
             return self.graph_break(function, args, kwargs)
         except FloatingPointError as error:

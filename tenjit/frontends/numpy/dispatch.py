@@ -32,7 +32,6 @@ from tenjit.frontends.numpy.context import (
     Trace,
     current,
     name_of,
-    traps_float_errors,
     unsupported,
     user_line,
 )
@@ -55,8 +54,9 @@ class NumpyTrace(Trace):
         parts = list(symbolic_parts([*given, *options.values()]))
         if self.current_op:  # One of our implementations is calling, and not the user.
             return _dispatch(function, given, options, parts)
-        if function is not operator.getitem and not _are_constant(parts) and traps_float_errors():
-            return self.call_with_float_errors(function, args, kwargs)
+        is_plain_read = function is operator.getitem and not self.has_swapped_bytes
+        if not (is_plain_read or _are_constant(parts)) and self.defers_to_numpy():
+            return self.call_numpy(function, args, kwargs)
         if self.is_live and function in (np.ndarray.item, np.ndarray.tolist):
             return function(np.asarray(self.concretize(args[0])), *args[1:])  # Python's numbers.
         self.operations += not _are_constant(parts)

@@ -13,14 +13,7 @@ import numpy as np
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.errors import input_error
-from tenjit.frontends.numpy.context import (
-    NEEDS_PYTHON,
-    StandIn,
-    current,
-    traps_float_errors,
-    user_line,
-    value_of,
-)
+from tenjit.frontends.numpy.context import NEEDS_PYTHON, StandIn, current, user_line, value_of
 from tenjit.frontends.numpy.conversion import as_tensor, promotes_as
 from tenjit.frontends.numpy.tracers import (
     Form,
@@ -72,8 +65,8 @@ def _operate(name: str, *operands: Any) -> Any:
             return NotImplemented  # As a number would, so that the object is asked next.
         if any(type(x)._for_numpy(x) is NotImplemented for x in stand_ins):
             return trace.graph_break(function, operands, {})
-    if not trace.current_op and _any_is(Tracer, operands) and traps_float_errors():
-        return trace.call_with_float_errors(function, operands, {})
+    if not trace.current_op and _any_is(Tracer, operands) and trace.defers_to_numpy():
+        return trace.call_numpy(function, operands, {})
     by_constant = name in ("floordiv", "mod") and type(operands[1]) is int and operands[1] > 0
     if not (by_constant or name in ("add", "sub", "mul", "neg", "pos", "abs")):
         operands = tuple(map(_as_run_time_number, operands))

@@ -150,9 +150,15 @@ class Tracer(Symbolic):
 
     @property
     def dtype(self) -> DType:
-        if (storage := self.memory.storage).is_swapped and is_traced_code(sys._getframe(1)):
-            storage.dtype_was_read = True  # The code may choose by it whether to work on a copy.
-        return self.memory.dtype
+        return self.real_dtype() if is_traced_code(sys._getframe(1)) else self.memory.dtype
+
+    def real_dtype(self) -> DType:
+        """The dtype for the user's code. Only NumPy knows which arrays keep another byte order."""
+        if (trace := ACTIVE.get()) is None or not trace.has_swapped_bytes:
+            return self.memory.dtype
+        storage = self.memory.storage
+        storage.dtype_was_read = storage.is_swapped  # It may decide whether to work on a copy.
+        return trace.graph_break(getattr, (self, "dtype"), {})
 
     @property
     def shape(self) -> tuple[Any, ...]:

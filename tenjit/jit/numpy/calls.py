@@ -37,6 +37,8 @@ from tenjit.jit.numpy.state import BaseWatcher, ObjectState, real, real_type, st
 
 #: A traced call takes several frames, so deeper recursion is a graph break.
 _MAX_CALL_DEPTH = 64
+#: The traits that count only in the user's own code.
+_OF_USERS_CODE = {"catches", "handles_warnings"}
 #: A jitted function that another calls becomes a part of it.
 _INLINED: dict[str, Any] = {
     "Jitted.__call__": lambda it, /, *args, **kwargs: it.function(*args, **kwargs),
@@ -62,7 +64,7 @@ def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
         or not (is_trusted or _may_trace(watcher, module))
     ):
         return trace.graph_break(state.proxy, args, kwargs)
-    watcher.traits |= traits if watcher.is_users(module) else traits - {"catches"}
+    watcher.traits |= traits if watcher.is_users(module) else traits - _OF_USERS_CODE
     state.copy, refusals = state.copy or _copy(watcher, state.source), len(trace.refusals)
     watcher.call_depth += 1
     try:
@@ -337,6 +339,8 @@ def _getattr(value: Any, name: str, *default: Any) -> Any:
         return getattr(object(), name, *default)
     if name == "__class__":
         return _TYPE(value)
+    if name == "dtype" and isinstance(value, Tracer):
+        return value.real_dtype()
     return getattr(value, name, *default)
 
 

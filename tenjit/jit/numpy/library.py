@@ -205,6 +205,7 @@ def traits(code: types.CodeType) -> frozenset[str]:
     compares_identity    `a is b`
     compares_bools       `a is True`
     catches              an `except` or a `finally`
+    handles_warnings     `warnings.catch_warnings`, or `except RuntimeWarning`
     needs_real_objects   `del` of a global, or an unbound method as in `dict.get(self, key)`
     """
     found = set[str]().union(*(traits(x) for x in code.co_consts if type(x) is type(code)))
@@ -223,6 +224,9 @@ def traits(code: types.CodeType) -> frozenset[str]:
             is_unbound and (one.argval, two.argval) != ("object", "__setattr__")
         ):
             found.add("needs_real_objects")
+        is_caught = two.opname == "CHECK_EXC_MATCH" and one.argval in ("RuntimeWarning", "Warning")
+        if is_caught or (two.opname != "LOAD_CONST" and two.argval == "catch_warnings"):
+            found.add("handles_warnings")
     return frozenset(found)
 
 

@@ -103,6 +103,10 @@ class LiveTrace(FunctionTrace):
         symbol: Any = self._bind(f"offset{next(self._serials)}.value", source, None)
         return symbol
 
+    def defers_to_numpy(self) -> bool:
+        could_tell = self.has_swapped_bytes or "handles_warnings" in self.watcher.traits
+        return could_tell or super().defers_to_numpy()
+
     # Leaving the trace
 
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -213,6 +213,8 @@ class FunctionTrace(GuardedTrace):
             )
         if self._containers and not self.for_model and (changed or self.watcher.mutated()):
             self.stop(NeedsReferences())
+        if "handles_warnings" in self.watcher.traits:
+            self.go_live()
         if self.has_python_bools and "compares_bools" in self.watcher.traits:
             self.go_live()
             raise UnsupportedError(f"{self.origin} may ask if a traced bool `is True`: use `==`")
@@ -310,9 +312,7 @@ class SnapshotTrace(FunctionTrace):
         finally:
             self.current_op = current_op
 
-    def call_with_float_errors(
-        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
+    def call_numpy(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         raise unsupported("a Model cannot raise floating-point errors, as np.errstate asks here")
 
     def cannot_rebuild(self, value: Any) -> NoReturn:
