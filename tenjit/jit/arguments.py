@@ -29,7 +29,7 @@ def tree_flatten(value: Any, leaves: list[Any], by_reference: bool = False) -> T
     if kind is np.ndarray or (by_reference and not issubclass(kind, tuple)):
         leaves.append(value)
         return None
-    if kind is tuple or kind is list or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+    if kind is tuple or kind is list or is_named_tuple(kind):
         keys, items = None, value
     elif kind is dict or kind is OrderedDict or _is_model_output(value):
         keys, items = tuple(value), value.values()
@@ -47,6 +47,10 @@ def _flatten_argument(value: Any, leaves: list[Any], by_reference: bool) -> Tree
     except RecursionError:
         leaves[count:] = [value]
         return None
+
+
+def is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_make")
 
 
 def _is_model_output(value: Any) -> bool:

@@ -27,18 +27,11 @@ from tenjit.dialect.types import Array
 from tenjit.errors import InputError, memory_for
 from tenjit.frontends.numpy.context import traps_float_errors
 from tenjit.jit.arguments import AbstractCall, fast_key, is_fast_key_exact
-from tenjit.jit.numpy.inputs import Assumptions, Impure, NeedsReferences
+from tenjit.jit.numpy.inputs import Assumptions, NeedsLiveTrace, NeedsReferences
 from tenjit.jit.numpy.live import LiveTrace
 from tenjit.jit.numpy.program import NeedsPython, NumpyProgram, NumpySignature
 from tenjit.jit.numpy.tracing import FunctionTrace, SnapshotTrace, is_tracing, stable_trace
-from tenjit.jit.specialization import (
-    CapturedHistory,
-    Compilation,
-    SizeHistory,
-    Specializer,
-    log_changes,
-    remember,
-)
+from tenjit.jit.specialization import Compilation, Specializer, ValueHistory, log_changes
 from tenjit.jit.torch import is_torch_call
 from tenjit.options import Options
 from tenjit.runtime.executable import Executable
@@ -78,6 +71,12 @@ class _CacheEntry:
         return not minds_layout or program.layout_of(values) == program.layout
 
 
+def _lists_by_key(limit: int) -> Callable[..., list[Any]]:
+    """A bounded `defaultdict(list)`. Unlike the caches of `cachetools`, it is fast enough for every
+    call, and needs no lock."""
+    return functools.lru_cache(limit)(lambda *key: [])
+
+
 class Jitted:
     """A function that is compiled when it is called."""
 
@@ -92,12 +91,13 @@ class Jitted:
     def clear(self) -> None:
         """Drop what was compiled."""
         with self._lock:
-            self._entries: dict[Hashable, list[_CacheEntry]] = {}
+            #: The entries for a cache key, newest first.
+            self._entries = _lists_by_key(_MAX_ENTRIES)
             #: By `fast_key`: the latest entries for such calls, each with the arguments' sizes.
-            self._recent: dict[Hashable, list[tuple[_CacheEntry, Any]]] = {}
+            self._recent = _lists_by_key(_MAX_KEYS)
             self._executables = _ExecutableCache(self._options)
-            self._histories: LRUCache[Hashable, SizeHistory] = LRUCache(_MAX_KEYS)
-            self._captured = CapturedHistory()
+            self._histories: LRUCache[Hashable, ValueHistory] = LRUCache(_MAX_KEYS)
+            self._captured = ValueHistory()
             self._compilations: deque[Compilation] = deque(maxlen=32)
             #: Whether lists and dicts among the arguments are watched, as objects are.
             self._by_reference = False
@@ -114,14 +114,14 @@ class Jitted:
             fast_key(given, parts, leaves, self._by_reference)
         except RecursionError:  # An argument is no tree. No entry is ever kept under this key.
             parts, leaves = [None], []
-        for entry, sizes in self._recent.get(key := tuple(parts), ()):
+        for entry, sizes in self._recent(*parts):
             values = entry.guard(leaves)
             if values is not None and (not entry.rechecks or entry.admits(sizes, values)):
                 break
         else:
             if jitted := self._for_torch(args, kwargs):
                 return jitted(*args, **kwargs)
-            if not (found := self._select(args, kwargs, key, leaves)):
+            if not (found := self._select(args, kwargs, parts, leaves)):
                 return self._call_live(args, kwargs)
             entry, values = found
         try:
@@ -138,7 +138,7 @@ class Jitted:
         if jitted := self._for_torch(args, kwargs):
             return jitted.compile(*args, **kwargs)
         arguments, leaves = self._specializer.parameters.split(args, kwargs)
-        with contextlib.suppress(Impure):
+        with contextlib.suppress(NeedsLiveTrace):
             return self._find(arguments, leaves, for_model=True)[0].model  # type: ignore[return-value]
         return _snapshot(self.function, args, kwargs, self._options)
 
@@ -169,34 +169,33 @@ class Jitted:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _select(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], key: Hashable, fast: list[Any]
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], key: list[Any] | None, fast: list[Any]
     ) -> tuple[_CacheEntry, list[Any]] | None:
         """The slow path: find or make a call's entry, and keep it under the fast `key`. Returns the
         entry and the call's values, or None if the function has to be traced live."""
         arguments, leaves = self._specializer.parameters.split(args, kwargs, self._by_reference)
         try:
             entry, values = self._find(arguments, leaves)
-        except Impure:
+        except NeedsLiveTrace:
             return None
         except NeedsReferences:
             self._by_reference = True
             return self._select(args, kwargs, None, [])
         if key is not None and is_fast_key_exact(arguments, leaves, fast):
-            others = [pair for pair in self._recent.get(key, ()) if pair[0] is not entry]
-            latest = entry, [aval.sizes for aval in arguments.avals]
-            with self._lock:
-                remember(self._recent, key, [latest, *others[: _RECENT - 1]], _MAX_KEYS)
+            recent = self._recent(*key)
+            others = [pair for pair in recent if pair[0] is not entry]
+            recent[:] = (entry, [aval.sizes for aval in arguments.avals]), *others[: _RECENT - 1]
         return entry, values
 
     def _find(
         self, arguments: AbstractCall, leaves: list[Any], for_model: bool = False
     ) -> tuple[_CacheEntry, list[Any]]:
         if traps_float_errors():
-            raise Impure
+            raise NeedsLiveTrace
         key, sizes = arguments.without_sizes(), [aval.sizes for aval in arguments.avals]
 
         def fitting() -> Iterator[tuple[_CacheEntry, list[Any]]]:
-            for entry in self._entries.get((key, for_model), ()):
+            for entry in self._entries(key, for_model):
                 if (values := entry.guard(leaves)) is not None and entry.admits(sizes, values):
                     yield entry, values
 
@@ -205,8 +204,8 @@ class Jitted:
         with self._lock:
             if not (found := next(fitting(), None)):
                 found = self._add_entry(arguments, leaves, for_model)
-                earlier = self._entries.get((key, for_model), [])[: _MAX_ENTRIES - 1]
-                remember(self._entries, (key, for_model), [found[0], *earlier], _MAX_ENTRIES)
+                entries = self._entries(key, for_model)
+                entries[:] = found[0], *entries[: _MAX_ENTRIES - 1]
             return found
 
     @memory_for("compiling")
@@ -215,7 +214,7 @@ class Jitted:
         self, arguments: AbstractCall, leaves: list[Any], for_model: bool
     ) -> tuple[_CacheEntry, list[Any]]:
         key, parameters = arguments.without_sizes(), self._specializer.parameters
-        changing = self._histories.setdefault(key, SizeHistory()).changing(arguments)
+        changing = self._histories.setdefault(key, ValueHistory()).changing(arguments)
         make_trace = functools.partial(
             FunctionTrace, self.function, leaves=leaves, history=self._captured, for_model=for_model
         )
@@ -320,7 +319,7 @@ def _snapshot(
         return given
 
     make_trace = functools.partial(
-        SnapshotTrace, fn, leaves=leaves, history=CapturedHistory(), for_model=True
+        SnapshotTrace, fn, leaves=leaves, history=ValueHistory(), for_model=True
     )
     with stable_trace(make_trace, specializer, arguments, set()) as trace:
         trace.make_writes((), leaves, ())  # type: ignore[attr-defined]

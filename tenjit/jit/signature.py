@@ -68,7 +68,7 @@ class FunctionSignature(Signature):
         raise NotImplementedError
 
     def _with_hidden(self, leaves: list[Any]) -> list[Any]:
-        return leaves + self._captured([leaves[place] for place in self._objects])
+        return leaves + self._captured([leaves[index] for index in self._objects])
 
     def _hidden(self) -> list[Any]:
         """The hidden inputs for a pickle."""
@@ -86,18 +86,18 @@ class FunctionSignature(Signature):
             leaves = [*args]
         else:
             leaves = self._leaves(args, kwargs)
-        for place, aval in self._compiled_in:
-            given = self._parameters.abstractify(leaves[place], static=aval.role == "static")
-            symbolic = aval.role == "int" and isinstance(self._request.sizes[place][0], str)
+        for index, aval in self._compiled_in:
+            given = self._parameters.abstractify(leaves[index], static=aval.role == "static")
+            symbolic = aval.role == "int" and isinstance(self._request.sizes[index][0], str)
             if given != aval and not (symbolic and given.role == "int"):
                 value = aval.sizes[0] if aval.role == "int" else aval.type.value
                 raise InputError(
-                    f"the model was compiled for {program.names[place]} = {value!r}, "
-                    f"got {leaves[place]!r}"
+                    f"the model was compiled for {program.names[index]} = {value!r}, "
+                    f"got {leaves[index]!r}"
                 )
         values = self._with_hidden(leaves)
         if program.updates and program.layout_of(values) != program.layout:
-            updated = ", ".join(repr(program.names[place]) for place in program.updates)
+            updated = ", ".join(repr(program.names[index]) for index in program.updates)
             raise InputError(
                 f"the function updates {updated}, so the arguments must be contiguous, and share "
                 "memory, just where the examples did"

@@ -5,9 +5,9 @@ A size starts as a constant, and becomes symbolic once it has taken enough diffe
 
 import logging
 import reprlib
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,14 +23,8 @@ LeafAxis: TypeAlias = tuple[int, int]
 
 #: How many values make a size symbolic. An int gets one more, as it often picks among a few modes.
 _THRESHOLDS = {"array": 2, "int": 3}
-
-
-def remember(cache: dict[Any, Any], key: Hashable, value: Any, limit: int) -> None:
-    """Store `value`, and drop the oldest key beyond `limit`. Unlike the caches of `cachetools`, a
-    dict can be read without a lock, and at the speed that a call needs."""
-    if key not in cache and len(cache) >= limit:
-        cache.pop(next(iter(cache)), None)
-    cache[key] = value
+#: Among the values that a name has had, this marks one that keeps changing.
+_VARIES = object()
 
 
 class MemoryLayout(NamedTuple):
@@ -64,47 +58,37 @@ class TraceRequest:
     layout: MemoryLayout = field(default_factory=MemoryLayout)
 
 
-class SizeHistory:
-    """The sizes seen so far in calls that differ in nothing else."""
+class ValueHistory:
+    """The values that each number or size has had, to tell which of them keep changing."""
 
     def __init__(self) -> None:
-        self._seen: dict[LeafAxis, set[int]] = defaultdict(set)
+        self._seen: Callable[[Hashable], set[Hashable]] = lru_cache(1 << 14)(lambda name: set())
 
-    def changing(self, arguments: AbstractCall) -> set[LeafAxis]:
-        """Record the sizes of a call, and return the axes that keep changing."""
-        found = set()
-        for leaf, aval in enumerate(arguments.avals):
-            for axis, size in enumerate(aval.sizes):
-                seen = self._seen[leaf, axis]
-                if len(seen) < _THRESHOLDS[aval.role]:
-                    seen.add(size)
-                if len(seen) == _THRESHOLDS[aval.role]:
-                    found.add((leaf, axis))
-        return found
-
-
-class CapturedHistory:
-    """The values that each captured number or size has had, by its name."""
-
-    def __init__(self) -> None:
-        #: None stands for a name that keeps changing.
-        self._seen: dict[str, set[Hashable] | None] = {}
-
-    def note(self, name: str, value: Hashable, threshold: int) -> bool:
+    def note(self, name: Hashable, value: Hashable, threshold: int) -> bool:
         """Record a value, and tell whether `name` has now had `threshold` different ones."""
-        if (seen := self._seen.get(name, set())) is not None:
-            seen = seen | {value}
-            remember(self._seen, name, seen if len(seen) < threshold else None, 1 << 14)
-        return self.has_varied(name)
+        if _VARIES not in (seen := self._seen(name)):
+            seen.add(value)
+            if len(seen) >= threshold:
+                seen.add(_VARIES)
+        return _VARIES in seen
 
     def has_varied(self, name: str) -> bool:
-        return self._seen.get(name, ()) is None
+        return _VARIES in self._seen(name)
 
     def expect_change(self, name: str) -> bool:
         """Treat `name` as one that keeps changing, and tell whether it was not already."""
-        if is_news := bool(self._seen.get(name)):
-            self._seen[name] = None
+        if is_news := bool(self._seen(name)) and not self.has_varied(name):
+            self._seen(name).add(_VARIES)
         return is_news
+
+    def changing(self, arguments: AbstractCall) -> set[LeafAxis]:
+        """Record the sizes of a call, and return the axes that keep changing."""
+        return {
+            (leaf, axis)
+            for leaf, aval in enumerate(arguments.avals)
+            for axis, size in enumerate(aval.sizes)
+            if self.note((leaf, axis), size, _THRESHOLDS[aval.role])
+        }
 
 
 def _abstractify_on_any_device(value: Any, static: bool = False) -> AbstractValue:

@@ -12,7 +12,7 @@ from tenjit.dialect import Graph
 from tenjit.dialect.interpreter import interpret
 from tenjit.frontends.onnx import import_onnx
 from tenjit.jit.numpy.tracing import SnapshotTrace, stable_trace
-from tenjit.jit.specialization import CapturedHistory, Specializer
+from tenjit.jit.specialization import Specializer, ValueHistory
 from tests.fuzz import philox, to_onnx
 from tests.fuzz.extensions import IN_DIALECT
 
@@ -68,7 +68,7 @@ def _from_numpy(case):
     specializer = Specializer(scope["program"], _options(case), snapshot=True)
     arguments, leaves = specializer.parameters.split(_arguments(case, 0), {})
     trace = partial(
-        SnapshotTrace, scope["program"], leaves=leaves, history=CapturedHistory(), for_model=True
+        SnapshotTrace, scope["program"], leaves=leaves, history=ValueHistory(), for_model=True
     )
     with stable_trace(trace, specializer, arguments, set()) as tracing:
         program = tracing.program

@@ -13,7 +13,7 @@ import tenjit
 from tenjit.compiler import driver
 from tenjit.dialect.interpreter import interpret
 from tenjit.jit.numpy.tracing import FunctionTrace, stable_trace
-from tenjit.jit.specialization import CapturedHistory, Specializer
+from tenjit.jit.specialization import Specializer, ValueHistory
 
 #: A few units in the last place, and room for sums in another order.
 TOLERANCE = {np.float16: 4e-3, np.float32: 4e-6, np.float64: 2e-14}
@@ -71,7 +71,7 @@ class Interpreted:
         arguments, leaves = specializer.parameters.split(args, kwargs)
         axes = {(n, axis) for n, s in enumerate(arguments.avals) for axis in range(len(s.sizes))}
         trace = functools.partial(
-            FunctionTrace, self.__wrapped__, leaves=leaves, history=CapturedHistory()
+            FunctionTrace, self.__wrapped__, leaves=leaves, history=ValueHistory()
         )
         with stable_trace(
             trace, specializer, arguments, axes if self._symbolic else set()

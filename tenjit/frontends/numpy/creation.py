@@ -79,9 +79,9 @@ def view(x: Tracer, dtype: Any = None) -> Any:
 
 
 @implements(np.ndarray.item)
-def item(x: Tracer, *place: Any) -> Tracer:
-    if place:
-        key = place if place[1:] else place[0]
+def item(x: Tracer, *index: Any) -> Tracer:
+    if index:
+        key = index if index[1:] else index[0]
         x = x[key] if isinstance(key, tuple) else x.flatten()[key]
     wide = np.array(x.dtype.type(0).item()).dtype
     expect("dtype", x.dtype, *(dtype for dtype in DTYPES if dtype != np.uint64))
@@ -157,8 +157,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
         raise ValueError("the step cannot be zero")
     first, stride = as_dim(start), operator.index(step)
     span = (as_dim(stop) - first) * (1 if stride > 0 else -1)
-    places = fn.iota(current().graph, dims.maximum(dims.ceildiv(span, abs(stride)), 0))
-    values = places * stride + first
+    positions = fn.iota(current().graph, dims.maximum(dims.ceildiv(span, abs(stride)), 0))
+    values = positions * stride + first
     return Tracer.owning(values if dtype is None else values.astype(np.dtype(dtype)))
 
 
@@ -178,10 +178,10 @@ def linspace(
     start, stop = (Tracer.result(as_tensor(end, wide)) for end in (start, stop))
     steps = SymInt.of(dims.maximum(count - bool(endpoint), 1))
     step = (stop - start) / steps
-    places = arange(SymInt.of(count))[(..., *[None] * step.ndim)]
-    values = places.astype(wide) * step + start
+    positions = arange(SymInt.of(count))[(..., *[None] * step.ndim)]
+    values = positions.astype(wide) * step + start
     if endpoint:
-        values = call(np.where, places == steps, stop, values)
+        values = call(np.where, positions == steps, stop, values)
     if dtype is not None:
         values = (np.floor(values) if np.issubdtype(dtype, np.integer) else values).astype(dtype)
     values = np.moveaxis(values, 0, axis)
@@ -247,8 +247,8 @@ def fill_diagonal(a: Tracer, val: Any) -> None:
     if not np.ndim(val):
         a[_offsets(*a.shape) == 0] = val
         return
-    places, values = arange(SymInt.of(dims.minimum(*a.memory.shape))), as_array(val).ravel()
-    a[places, places] = values[places % values.size]
+    positions, values = arange(SymInt.of(dims.minimum(*a.memory.shape))), as_array(val).ravel()
+    a[positions, positions] = values[positions % values.size]
 
 
 @implements(np.diag)

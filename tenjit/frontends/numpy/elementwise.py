@@ -30,10 +30,6 @@ def _by_type(floats: Body, others: Body) -> Body:
     return lambda x, *rest: (floats if x.dtype in FLOATS else others)(x, *rest)
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
-
-
 def _everywhere(value: bool) -> Body:
     return lambda x: x.graph.constant(value).broadcast_to(x.shape)
 
@@ -89,8 +85,7 @@ _BODIES: dict[np.ufunc, Body] = {
     np.reciprocal: lambda x: 1 / x,
     np.matmul: fn.matmul,
     np.negative: operator.neg,
-    np.positive: _same,
-    np.conjugate: _same,
+    **dict.fromkeys([np.positive, np.conjugate], lambda x: x),
     np.absolute: arithmetic.absolute,
     np.fabs: abs,
     np.sign: fn.sign,
@@ -292,14 +287,12 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     if x.dtype.kind in "iu":  # A Python integer beyond the type's range is no bound at all.
         low = None if isinstance(low, int) and low <= np.iinfo(x.dtype).min else low
         high = None if isinstance(high, int) and high >= np.iinfo(x.dtype).max else high
-    bounds = [(pick, b) for pick, b in ((fn.maximum, low), (fn.minimum, high)) if b is not None]
-    floating = any(isinstance(promotes_as(bound), float) for _, bound in bounds)
+    bounds = {side: b for side, b in (("low", low), ("high", high)) if b is not None}
+    floating = any(isinstance(promotes_as(bound), float) for bound in bounds.values())
     if x.dtype == BFLOAT16 and (len(bounds) == 2 or floating):  # NumPy then takes float32's loop.
         x = x.astype(np.float32)
-    result, *limits = promoted(x, *(bound for _, bound in bounds))
-    for (pick, _), limit in zip(bounds, limits):
-        result = pick(result, limit)
-    return Tracer.result(result)
+    tensor, *limits = promoted(x, *bounds.values())
+    return Tracer.result(arithmetic.clip(tensor, **dict(zip(bounds, limits))))
 
 
 @implements(np.round, np.around)

@@ -93,9 +93,9 @@ class _Key:
                 expanded.append(entry)
         self.view = _sliced(x, expanded)
         self.axes = [axis for axes in self._axes for axis in axes]
-        places = [place for place, entry in enumerate(entries) if _is_index(entry)]
+        indexed = [n for n, entry in enumerate(entries) if _is_index(entry)]
         #: Where the result has the axes of the indices: first, unless they stood side by side.
-        self.place = starts[0] if places and places[-1] - places[0] < len(places) else 0
+        self.result_axis = starts[0] if indexed and indexed[-1] - indexed[0] < len(indexed) else 0
 
     def leading(self) -> Any:
         """The view with the indexed axes first."""
@@ -113,7 +113,7 @@ class _Key:
         alone = len(self.arrays) == 1 and _is_mask(self.arrays[0])
         return self._mask(self.arrays[0], self._axes[0]) if alone else None
 
-    def picks(self) -> AdvancedIndex:
+    def advanced(self) -> AdvancedIndex:
         found = []
         for array, axes in zip(self.arrays, self._axes):
             if not _is_mask(array):
@@ -123,10 +123,10 @@ class _Key:
             else:
                 self._mask(array, axes)
                 found += map(as_tensor, call(np.nonzero, array))
-        return AdvancedIndex(self.axes, found, self.place)
+        return AdvancedIndex(self.axes, found, self.result_axis)
 
     def scatter(self, value: Tensor, op: ops.Scatter) -> None:
-        store(self.view, Tracer.owning(self.picks().put(self.view.tensor, value, op)))
+        store(self.view, Tracer.owning(self.advanced().put(self.view.tensor, value, op)))
 
 
 def _take(picks: AdvancedIndex, x: Tensor, depth: int = 4) -> Tensor:
@@ -135,11 +135,11 @@ def _take(picks: AdvancedIndex, x: Tensor, depth: int = 4) -> Tensor:
     written = x.unview()[0]
     if written.op != _SET or list(picks.axes) != [0] or picks.place or not x.is_reshape:
         return picks.take(x)
-    old, places, rows = written.operands
-    if not depth or places.size != 1 or old.shape[0] != x.shape[0]:
+    old, positions, rows = written.operands
+    if not depth or positions.size != 1 or old.shape[0] != x.shape[0]:
         return picks.take(x)
     before = _take(picks, old.reshape(x.shape), depth - 1)
-    hit = fn.check_index(picks.indices[0], x.shape[0]).equal(places.reshape(()))
+    hit = fn.check_index(picks.indices[0], x.shape[0]).equal(positions.reshape(()))
     return fn.where(hit.unsqueeze(*range(hit.rank, before.rank)), rows.reshape(x.shape[1:]), before)
 
 
@@ -150,14 +150,14 @@ def getitem(x: Any, key: Any) -> Tracer:
     mask = parsed.lone_mask()
     if mask is not None and not (mask.rank and parsed.arrays[0].memory.constant is not None):
         selected = masks.select(parsed.leading().tensor, mask)
-        return moveaxis(selected, 0, parsed.place) if parsed.place else selected
+        return moveaxis(selected, 0, parsed.result_axis) if parsed.result_axis else selected
     if parsed.arrays:
         if any(array.form is Form.ARRAY for array in parsed.arrays):
-            return Tracer.result(_take(parsed.picks(), result.tensor))
+            return Tracer.result(_take(parsed.advanced(), result.tensor))
         # A computed integer gives a view, like any other.
         result = result.viewed(
-            lambda whole: _take(parsed.picks(), whole),
-            lambda whole, part: parsed.picks().put(whole, part, _SET),
+            lambda whole: _take(parsed.advanced(), whole),
+            lambda whole, part: parsed.advanced().put(whole, part, _SET),
         )
     return Tracer.result(result.tensor) if parsed.is_element else result
 
@@ -168,7 +168,7 @@ def setitem(x: Any, key: Any, value: Any) -> None:
         store(x, value)  # This raises, and says why.
     parsed, count = _Key(x, key), len(x.memory.storage.writes)
     if (mask := parsed.lone_mask()) is not None:
-        masks.assign(parsed.leading(), mask, value, parsed.place)
+        masks.assign(parsed.leading(), mask, value, parsed.result_axis)
         if not isinstance(key, tuple):
             record_write(x, count, Tracer.owning(mask), lambda: x.tensor, is_masked=True)
         return
@@ -210,24 +210,24 @@ FUNCTIONS.update({ufunc.at: partial(_at, ufunc, kind) for ufunc, kind in _AT.ite
 def _in_range(indices: Any, size: Any, mode: str) -> Tracer:
     """The indices after NumPy's `mode`: clipped, wrapped, or left for the gather to check."""
     expect("mode", mode, "raise", "clip", "wrap")
-    places = Tracer.owning(as_tensor(indices, None if isinstance(indices, Tracer) else INT64))
+    positions = Tracer.owning(as_tensor(indices, None if isinstance(indices, Tracer) else INT64))
     if mode == "raise":
-        return places.astype(INT64) if places.dtype == BOOL else places
-    places = places.astype(INT64)
-    return call(np.remainder, places, size) if mode == "wrap" else places.clip(0, size - 1)
+        return positions.astype(INT64) if positions.dtype == BOOL else positions
+    positions = positions.astype(INT64)
+    return call(np.remainder, positions, size) if mode == "wrap" else positions.clip(0, size - 1)
 
 
 @implements(np.take)
 def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Tracer:
     x, axis = flat_if_none(a, axis)
-    places = _in_range(indices, SymInt.of(x.shape[axis]), mode)
-    return Tracer.result(fn.take(x, places.tensor, axis))
+    positions = _in_range(indices, SymInt.of(x.shape[axis]), mode)
+    return Tracer.result(fn.take(x, positions.tensor, axis))
 
 
 @implements(np.put)
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
-    flat, places = as_array(a).flatten(), _in_range(ind, a.size, mode).ravel()
-    flat[places] = call(np.resize, v, places.size)
+    flat, positions = as_array(a).flatten(), _in_range(ind, a.size, mode).ravel()
+    flat[positions] = call(np.resize, v, positions.size)
     store(a, flat.reshape(a.shape))
 
 
@@ -315,11 +315,13 @@ def _splice(whole: Tensor, part: Tensor, spans: Sequence[_AxisRange], axis: int 
     (start, length, step), size = spans[axis], whole.shape[axis]
     if spans[axis] == (0, size, 1):
         return _splice(whole, part, spans, axis + 1)
-    if current().depends_on_data(length):
-        return _splice_by_position(whole, part, spans, axis)
-    if current().equal(length, 0):
+    is_data_dependent = current().depends_on_data(length)
+    if not is_data_dependent and current().equal(length, 0):
         return whole
     part = _splice(whole.narrow(axis, start, length, step), part, spans, axis + 1)
+    if is_data_dependent:  # The span may be empty, and may then start anywhere.
+        positions = fn.iota(whole.graph, length) * step + start
+        return AdvancedIndex([axis], [positions], axis).put(whole, part, _SET)
     if step < 0:
         part = part.narrow(axis, length - 1, length, -1)
         start, step = start + (length - 1) * step, -step
@@ -349,16 +351,6 @@ def _unwritten(x: Tensor, axis: int, start: Dim, stop: Dim, depth: int = 3) -> T
             head = _unwritten(first, axis, start, seam, depth - 1)
             return fn.concat([head, _unwritten(second, axis, 0, stop - seam, depth - 1)], axis)
     return x.narrow(axis, start, stop - start)
-
-
-def _splice_by_position(
-    whole: Tensor, part: Tensor, spans: Sequence[_AxisRange], axis: int
-) -> Tensor:
-    """`_splice` for a data-dependent span, which may be empty and may then start anywhere."""
-    start, length, step = spans[axis]
-    part = _splice(whole.narrow(axis, start, length, step), part, spans, axis + 1)
-    places = fn.iota(whole.graph, length) * step + start
-    return AdvancedIndex([axis], [places], axis).put(whole, part, ops.Scatter("set"))
 
 
 def _sliced(x: Tracer, entries: Sequence[Any]) -> Tracer:

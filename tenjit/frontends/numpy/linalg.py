@@ -13,7 +13,6 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
 from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, INT64
 from tenjit.frontends.decompositions import linalg
-from tenjit.frontends.decompositions import linalg as contraction
 from tenjit.frontends.numpy.context import expect
 from tenjit.frontends.numpy.conversion import as_array, as_axis, as_sequence, as_tensor, promoted
 from tenjit.frontends.numpy.shaping import moveaxis
@@ -72,9 +71,8 @@ def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
     return (x[..., None, :] @ y[..., None])[..., 0, 0][()]
 
 
-if hasattr(np, "matvec"):  # From NumPy 2.2 on.
-    FUNCTIONS[np.matvec] = lambda x1, x2: (x1 @ as_array(x2)[..., None])[..., 0]
-    FUNCTIONS[np.vecmat] = lambda x1, x2: (as_array(x1)[..., None, :] @ x2)[..., 0, :]
+FUNCTIONS[np.matvec] = lambda x1, x2: (x1 @ as_array(x2)[..., None])[..., 0]
+FUNCTIONS[np.vecmat] = lambda x1, x2: (as_array(x1)[..., None, :] @ x2)[..., 0, :]
 
 
 @implements(np.trace)
@@ -87,9 +85,7 @@ FUNCTIONS[np.linalg.trace] = lambda x, *, offset=0, dtype=None: trace(x, offset,
 
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Any, n: Any) -> Any:
-    x, power = as_array(a), operator.index(n)
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise np.linalg.LinAlgError("the last two axes must be square")
+    x, power = _square(a), operator.index(n)
     if power < 0:
         return matrix_power(np.linalg.inv(x), -power)
     if power < 2:
@@ -142,8 +138,8 @@ def _sliding_products(a: Any, v: Any, mode: str, flipped: bool) -> Any:
         "valid": (short - 1, long - short + 1),
     }[mode]
     padded = fn.pad(x, [m - 1 - start], [start + length - n])
-    place, tap = maps.identity((length, m))
-    windows = Tracer.owning(padded.view((length, m), [place + tap]))
+    position, tap = maps.identity((length, m))
+    windows = Tracer.owning(padded.view((length, m), [position + tap]))
     return (windows * Tracer.owning(kernel)[:: -1 if flipped else 1]).sum(1, x.dtype)
 
 
@@ -169,7 +165,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Tracer:
     samples = [np.zeros((1,) * x.rank, x.dtype) for x in tensors]
     sample = np.einsum(subscripts, *samples, dtype=dtype)
     working = INT64 if sample.dtype == BOOL else sample.dtype
-    product = contraction.einsum(subscripts, [x.astype(working) for x in tensors])
+    product = linalg.einsum(subscripts, [x.astype(working) for x in tensors])
     result = Tracer.result(product.astype(sample.dtype))
     if isinstance(arrays[0], Tracer) and np.may_share_memory(sample, samples[0]):
         result.memory.storage.may_alias(arrays[0].memory.storage)
@@ -179,15 +175,15 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Tracer:
 # Linear systems and determinants, which NumPy computes in float64 whatever their type
 
 
-def _matrices(a: Any) -> Tensor:
+def _square(a: Any) -> Any:
     x = as_array(a)
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise np.linalg.LinAlgError(f"expected square matrices, got {x.tensor.type}")
-    return x.tensor
+    return x
 
 
 def _in_doubles(function: Callable[..., Tensor], *operands: Any) -> Any:
-    tensors = [_matrices(operands[0]), *map(as_tensor, operands[1:])]
+    tensors = [_square(operands[0]).tensor, *map(as_tensor, operands[1:])]
     dtype = FLOAT32 if all(x.dtype == FLOAT32 for x in tensors) else FLOAT64
     return Tracer.result(function(*(x.astype(FLOAT64) for x in tensors)).astype(dtype))
 
@@ -209,7 +205,7 @@ def cholesky(a: Any, *, upper: bool = False) -> Any:
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
-    x = _matrices(a)
+    x = _square(a).tensor
     sample: Any = np.linalg.slogdet(np.ones((1, 1), x.dtype))  # Its class is not public.
     parts = linalg.log_determinant(x.astype(FLOAT64))
     return sample._make(Tracer.result(part.astype(sample.sign.dtype)) for part in parts)

@@ -156,7 +156,7 @@ def assign(x: Tracer, mask: Tensor, value: Any, axis: int = 0) -> None:
 
 def _scattered(whole: Tensor, mask: Tensor, values: Tensor) -> Tensor:
     constant = mask.constant
-    places = true_positions(mask) if constant is None else as_tensor(np.flatnonzero(constant))
+    positions = true_positions(mask) if constant is None else as_tensor(np.flatnonzero(constant))
     rows = _rows(whole, mask)
-    values = values.broadcast_to((places.size, *rows.shape[1:]))
-    return fn.put_nd(rows, [places], values, ops.Scatter("set")).reshape(whole.shape)
+    values = values.broadcast_to((positions.size, *rows.shape[1:]))
+    return fn.put_nd(rows, [positions], values, ops.Scatter("set")).reshape(whole.shape)

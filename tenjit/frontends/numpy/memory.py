@@ -198,5 +198,6 @@ class StorageView:
         while isinstance(view, StorageView):
             if view._put is None:
                 raise ValueError("assignment destination is read-only")
-            view, value = view.parent, view._put(view.parent.read(), value)
+            value = view._put(view.parent.read(), value)
+            view = view.parent
         view.write(value)

@@ -79,8 +79,8 @@ def searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     if side not in ("left", "right") or np.ndim(a) != 1:
         raise ValueError("the side must be 'left' or 'right', and the array must have one axis")
     table, values = promoted(as_array(a) if sorter is None else as_array(a)[sorter], as_array(v))
-    places = sorting.searchsorted(table, values.reshape((values.size,)), side == "right")
-    return Tracer.result(places.reshape(values.shape))
+    positions = sorting.searchsorted(table, values.reshape((values.size,)), side == "right")
+    return Tracer.result(positions.reshape(values.shape))
 
 
 @implements(np.digitize)
@@ -93,8 +93,8 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     unordered = np.where(falls, edges[:-1] < edges[1:], edges[:-1] > edges[1:])
     message = "bins must be monotonically increasing or decreasing"
     current().check(as_tensor(~unordered.any()), message)
-    places = searchsorted(np.where(falls, edges[::-1], edges), x, side)
-    return np.where(falls, edges.size - places, places)[()]
+    positions = searchsorted(np.where(falls, edges[::-1], edges), x, side)
+    return np.where(falls, edges.size - positions, positions)[()]
 
 
 @implements(np.isin)
@@ -149,8 +149,8 @@ class _Sorted:
         spare = [0] * x.rank, [*[0] * len(kept), 1 - dims.minimum(length, 1)]
         self._values: Any = Tracer.owning(fn.pad(sorting.sort(x, x.rank - 1), *spare))
 
-    def at(self, places: Any) -> Any:
-        return np.take_along_axis(self._values, places.astype(INT64), -1)
+    def at(self, positions: Any) -> Any:
+        return np.take_along_axis(self._values, positions.astype(INT64), -1)
 
     def finish(self, found: Any, shape: tuple[Any, ...], keepdims: bool) -> Tracer:
         """Move the last axis of `found`, which runs over quantiles, to leading axes of `shape`."""
@@ -180,7 +180,7 @@ _ROUNDINGS: dict[str, Any] = {
     "lower": np.floor,
     "higher": np.ceil,
     "nearest": np.rint,
-    "midpoint": lambda place: (np.floor(place) + np.ceil(place)) / 2,
+    "midpoint": lambda position: (np.floor(position) + np.ceil(position)) / 2,
 }
 
 
@@ -205,14 +205,14 @@ def _quantile(
         sample = promotes_as(q) if is_python_number(q) else zeros
     dtype = function(np.zeros(2, x.dtype), sample, method=method).dtype
     values, share = _Sorted(x, axis, skip_nan), shares.astype(FLOAT64).reshape(-1) / whole
-    place = _ROUNDINGS[method](np.maximum(values.count - 1, 0) * share)
+    position = _ROUNDINGS[method](np.maximum(values.count - 1, 0) * share)
     # A share outside [0, 1] gets an index that fails the call.
-    below = np.where((share >= 0) & (share <= 1), np.floor(place), 2.0**62)
+    below = np.where((share >= 0) & (share <= 1), np.floor(position), 2.0**62)
     found = values.at(below)
     if method in ("linear", "midpoint"):
         high = values.at(np.minimum(below + 1, np.maximum(values.count - 1, 0)))
         gap = high - found if x.dtype in FLOATS else high.astype(dtype) - found.astype(dtype)
-        part = (place - below).astype(widened(dtype))
+        part = (position - below).astype(widened(dtype))
         found = np.where(part < 0.5, found + gap * part, high - gap * (1 - part))
     return values.finish(found.astype(dtype), shares.shape, keepdims)
 
@@ -232,13 +232,13 @@ def flatnonzero(a: Any) -> Tracer:
     return Tracer.owning(true_positions(as_tensor(a, BOOL)))
 
 
-def _digits(places: Tensor, shape: tuple[Dim, ...]) -> tuple[Tracer, ...]:
+def _digits(positions: Tensor, shape: tuple[Dim, ...]) -> tuple[Tracer, ...]:
     """Flat positions as one array of indices for each axis of `shape`."""
     digits = []
     for size in reversed(shape[1:]):
-        digits.append(fn.rem(places, size))
-        places = places / size
-    return tuple(map(Tracer.result, [places, *reversed(digits)][: len(shape)]))
+        digits.append(fn.rem(positions, size))
+        positions = positions / size
+    return tuple(map(Tracer.result, [positions, *reversed(digits)][: len(shape)]))
 
 
 @implements(np.nonzero)
@@ -253,19 +253,17 @@ FUNCTIONS[np.argwhere] = lambda a: np.stack(nonzero(np.atleast_1d(a)), 1)[:, : n
 
 @implements(np.unravel_index)
 def unravel_index(indices: Any, shape: Any) -> tuple[Tracer, ...]:
-    sizes, places = as_shape(shape), as_array(indices).astype(INT64, casting="same_kind").tensor
-    return _digits(fn.check_index(forbid_negative(places), dims.product(sizes)), sizes)
+    sizes, positions = as_shape(shape), as_array(indices).astype(INT64, casting="same_kind").tensor
+    return _digits(fn.check_index(forbid_negative(positions), dims.product(sizes)), sizes)
 
 
-def _ravel_multi_index(multi_index: Any, shape: Any) -> Tracer:
-    place: Any = 0
-    for index, size in zip(multi_index, as_shape(shape), strict=True):
+@implements(np.ravel_multi_index)
+def ravel_multi_index(multi_index: Any, dims: Any) -> Tracer:
+    position: Any = 0
+    for index, size in zip(multi_index, as_shape(dims), strict=True):
         index = as_array(index).astype(INT64, casting="same_kind").tensor
-        place = fn.check_index(forbid_negative(index), size) + place * size
-    return Tracer.result(place)
-
-
-FUNCTIONS[np.ravel_multi_index] = lambda multi_index, dims: _ravel_multi_index(multi_index, dims)
+        position = fn.check_index(forbid_negative(index), size) + position * size
+    return Tracer.result(position)
 
 
 @implements(np.unique)
@@ -340,15 +338,15 @@ def _edges(x: Any, bins: Any, limits: Any) -> Any:
 def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) -> Any:
     """Count the points in each bin. `columns` holds their coordinates along each axis. Points
     outside the edges go to spare bins, which are cut off."""
-    place: Any = 0
+    position: Any = 0
     for x, bounds in zip(columns, edges):
         bin = np.searchsorted(bounds, x, "right") - (x == bounds[-1])
         # Edges that are out of order fail the call. So do NaN edges, which NaN values cause.
         bin = np.where((bounds[:-1] <= bounds[1:]).all(), bin, -1)
         checked = fn.check_index(forbid_negative(as_tensor(bin)), as_dim(bounds.size + 1))
-        place = place * (bounds.size + 1) + Tracer.owning(checked)
+        position = position * (bounds.size + 1) + Tracer.owning(checked)
     shape = [bounds.size + 1 for bounds in edges]
-    tally = movement.count_into(place.tensor, _terms(weights), dims.product(as_shape(shape)))
+    tally = movement.count_into(position.tensor, _terms(weights), dims.product(as_shape(shape)))
     counts = Tracer.owning(tally).reshape(shape)
     counts = counts[(slice(1, -1),) * len(edges)].copy()
     if not density:

@@ -105,8 +105,8 @@ FUNCTIONS[np.cumprod] = partial(_accumulate, np.multiply)
 
 def _arg_extreme(kind: ops.Kind, a: Any, axis: Any = None, *, keepdims: bool = False) -> Tracer:
     x, along = flat_if_none(a, axis)
-    place, rank = fn.arg_extreme(x, kind, along), np.ndim(a)
-    return Tracer.result(place.unsqueeze(*as_axes(axis, rank)) if keepdims and rank else place)
+    index, rank = fn.arg_extreme(x, kind, along), np.ndim(a)
+    return Tracer.result(index.unsqueeze(*as_axes(axis, rank)) if keepdims and rank else index)
 
 
 FUNCTIONS[np.argmax] = partial(_arg_extreme, "max")

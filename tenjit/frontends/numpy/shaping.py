@@ -12,7 +12,6 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.types import INT64
 from tenjit.frontends.decompositions import movement
-from tenjit.frontends.decompositions.movement import remap
 from tenjit.frontends.numpy.context import current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
     along,
@@ -108,10 +107,10 @@ implements(np.matrix_transpose, np.linalg.matrix_transpose)(lambda x: swapaxes(x
 @implements(np.moveaxis)
 def moveaxis(a: Any, source: Any, destination: Any) -> Any:
     x = as_array(a)
-    moved, places = ([as_axis(n, x.ndim) for n in as_sequence(s)] for s in (source, destination))
+    moved, targets = ([as_axis(n, x.ndim) for n in as_sequence(s)] for s in (source, destination))
     order = [axis for axis in range(x.ndim) if axis not in moved]
-    for place, axis in sorted(zip(places, moved, strict=True)):
-        order.insert(place, axis)
+    for target, axis in sorted(zip(targets, moved, strict=True)):
+        order.insert(target, axis)
     return transpose(x, order)
 
 
@@ -317,8 +316,9 @@ def resize(a: Any, new_shape: Any) -> Any:
     return as_array(a).take(call(np.arange, count), mode="wrap").reshape(new_shape)
 
 
-def _wrapped(shift: Dim, size: Dim, position: Dim) -> Dim:
-    return dims.mod(position + shift, size)
+def _rotated(x: Tensor, axis: int, start: Dim) -> Tensor:
+    size = x.shape[axis]
+    return movement.remap(x, axis, size, lambda position: dims.mod(position + start, size))
 
 
 @implements(np.roll)
@@ -335,11 +335,10 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
         size = tensor.shape[n]
         is_computed = isinstance(amount, Tracer) and amount.memory.constant is None
         if is_computed or current().depends_on_data(size):
-            places = fn.iota(tensor.graph, size) - as_tensor(amount, INT64)
-            tensor = fn.take(tensor, fn.modulo(places, places.like(size)), n)
+            positions = fn.iota(tensor.graph, size) - as_tensor(amount, INT64)
+            tensor = fn.take(tensor, fn.modulo(positions, positions.like(size)), n)
         elif not current().equal(size, 0):
-            ahead = dims.mod(-as_dim(amount), size)
-            tensor = remap(tensor, n, size, partial(_wrapped, ahead, size))
+            tensor = _rotated(tensor, n, dims.mod(-as_dim(amount), size))
     return Tracer.owning(tensor)
 
 
@@ -350,8 +349,8 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
     if isinstance(obj, int | np.integer | SymInt | Tracer) and not np.ndim(obj):
         gone = fn.check_index(as_tensor(obj), size)
         x.graph.require_at_most(1, size, "cannot delete from an empty axis")
-        places = fn.iota(x.graph, size - 1)
-        return Tracer.owning(fn.take(x, places + (places >= gone).astype(INT64), axis))
+        positions = fn.iota(x.graph, size - 1)
+        return Tracer.owning(fn.take(x, positions + (positions >= gone).astype(INT64), axis))
     keep = call(np.ones, operator.index(SymInt.of(size)), bool)
     keep[obj] = False
     return along(Tracer.owning(x), axis, keep)
@@ -362,12 +361,12 @@ def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     if isinstance(obj, slice) or np.ndim(obj):
         raise unsupported("only an insertion at one position can be traced: use np.concatenate")
     tensor, axis = flat_if_none(arr, axis)
-    x, size, place = Tracer.owning(tensor), tensor.shape[axis], as_dim(obj)
-    tensor.graph.require_at_most(dims.maximum(place, -place), size, f"no position {place} exists")
+    x, size, index = Tracer.owning(tensor), tensor.shape[axis], as_dim(obj)
+    tensor.graph.require_at_most(dims.maximum(index, -index), size, f"no position {index} exists")
     new = as_tensor(values, x.dtype)
     new = new.unsqueeze(*range(x.ndim - new.rank)).move_axis(0, axis)
     new = new.broadcast_to((*tensor.shape[:axis], new.shape[axis], *tensor.shape[axis + 1 :]))
-    before, after = tensor.slice(axis, None, place), tensor.slice(axis, place, None)
+    before, after = tensor.slice(axis, None, index), tensor.slice(axis, index, None)
     return Tracer.owning(fn.concat([before, new, after], axis))
 
 
@@ -394,7 +393,7 @@ def apply_along_axis(func1d: Any, axis: Any, arr: Any, *args: Any, **kwargs: Any
     axis = as_axis(axis, np.ndim(arr))
     x = moveaxis(arr, axis, -1)
     outer = tuple(map(operator.index, x.shape[:-1]))
-    results = stack([func1d(x[place], *args, **kwargs) for place in np.ndindex(outer)])
+    results = stack([func1d(x[position], *args, **kwargs) for position in np.ndindex(outer)])
     new = range(len(outer), len(outer) + results.ndim - 1)
     results = results.reshape((*outer, *results.shape[1:]))
     return moveaxis(results, list(new), list(range(axis, axis + len(new)))).copy()

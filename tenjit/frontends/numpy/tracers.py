@@ -319,7 +319,7 @@ class _FlatIterator:
         self._array.put(call(np.arange, self._array.size)[key], value)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[place] for place in range(self._array.size))
+        return (self[position] for position in range(self._array.size))
 
 
 class SymInt(Symbolic):

@@ -19,6 +19,7 @@ from typing import Any
 
 from tenjit.frontends.numpy.context import Abort, current, is_tenjit_code, is_traced_code
 from tenjit.frontends.numpy.tracers import Symbolic, Tracer
+from tenjit.jit.arguments import is_named_tuple
 from tenjit.jit.numpy import library, proxies
 from tenjit.jit.numpy.containers import (
     CONTAINERS,
@@ -95,8 +96,8 @@ def _copy(watcher: BaseWatcher, source: ValueSource) -> types.FunctionType:
     guards, function, variable = watcher.guards, source.value, source.variable
     code, cells = function.__code__, []
     guards.require_same(f"{variable}.__globals__", function.__globals__)
-    for place, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
-        state = state_for(watcher, guards.read(f"{variable}.__closure__[{place}]", cell, name))
+    for index, (name, cell) in enumerate(zip(code.co_freevars, function.__closure__ or ())):
+        state = state_for(watcher, guards.read(f"{variable}.__closure__[{index}]", cell, name))
         if state.copy is None:
             state.load()
             watcher.cells[id(state.copy)] = state
@@ -203,7 +204,7 @@ class CMethod(library.LibraryStandIn):
 def _construct(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
     """Call a class. If its `__new__` only allocates, its `__init__` is traced on a new state."""
     watcher, kind = state.watcher, state.source.value
-    if library.is_named_tuple(kind) and not library.is_own_code(kind.__new__):
+    if is_named_tuple(kind) and not library.is_own_code(kind.__new__):
         return named_tuple_proxy(watcher, kind)(*args, **kwargs)
     is_blank = any(kind.__new__ is base.__new__ for base in (object, dict, list, set))
     if not (is_blank and _may_trace(watcher, kind.__module__)) or hasattr(kind, "__del__"):

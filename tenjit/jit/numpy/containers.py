@@ -107,10 +107,8 @@ class DictState(ContainerState):
 
     def sync(self) -> None:
         if len(self.raw_writes) > 2:  # Beyond `__name__` and `__builtins__`.
-            for name, value in [
-                (name, self.raw_writes.pop(name)) for name in [*self.raw_writes][2:]
-            ]:
-                self.set(name, value)
+            written = {name: self.raw_writes.pop(name) for name in [*self.raw_writes][2:]}
+            self._on_update(written)
 
     def get(self, key: Any) -> Any:
         self.sync()
@@ -186,8 +184,7 @@ class DictState(ContainerState):
             raise KeyError(key)
         return missing(self.proxy, key)
 
-    def _on_setitem(self, key: Any, value: Any) -> None:
-        self.set(key, value)
+    _on_setitem = set
 
     def _on_setdefault(self, key: Any, default: Any = None) -> Any:
         if self.get(key) is MISSING:

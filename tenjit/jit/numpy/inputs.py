@@ -24,14 +24,14 @@ from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
 from tenjit.jit.arguments import SYMBOLIC_INTEGERS, StaticValue
 from tenjit.jit.numpy.guards import Guards, Script, ValueSource
 from tenjit.jit.numpy.program import memory_of, private_copy
-from tenjit.jit.specialization import CapturedHistory, TraceRequest, int_as_shape
+from tenjit.jit.specialization import TraceRequest, ValueHistory, int_as_shape
 from tenjit.passes.dce import Dce
 
 #: An expression in the symbols that must be 0, and what to say otherwise.
 Condition = tuple[Dim, str]
 
 
-class Impure(Exception):
+class NeedsLiveTrace(Exception):
     """The function needs a graph break, and so a live trace. It has had no effect yet."""
 
 
@@ -66,7 +66,7 @@ class GuardedTrace(NumpyTrace):
         function: Callable[..., Any],
         request: TraceRequest,
         leaves: Sequence[Any],
-        history: CapturedHistory,
+        history: ValueHistory,
         assumptions: Assumptions,
         for_model: bool = False,
     ) -> None:
@@ -94,7 +94,7 @@ class GuardedTrace(NumpyTrace):
     def start_graph(self) -> None:
         super().start_graph()
         #: The position of each of the call's values: the leaves first, then captured ones.
-        self.places: dict[ValueSource, int] = {}
+        self.indices: dict[ValueSource, int] = {}
         self._inputs: list[tuple[int, Any]] = []
         self._arrays: list[tuple[ValueSource, Tracer]] = []
 
@@ -108,10 +108,10 @@ class GuardedTrace(NumpyTrace):
     def go_live(self) -> None:
         """Give up in favour of a live trace. A live trace or a snapshot just carries on."""
         if self.tries_libraries:
-            self.stop(Impure())
+            self.stop(NeedsLiveTrace())
 
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.stop(Impure())
+        self.stop(NeedsLiveTrace())
 
     def break_once(
         self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -121,7 +121,7 @@ class GuardedTrace(NumpyTrace):
 
     def cannot_rebuild(self, value: Any) -> NoReturn:
         """Give up, as the trace made an object that later calls cannot make a copy of."""
-        self.stop(Impure())
+        self.stop(NeedsLiveTrace())
 
     def note_escape(self, value: Any) -> None:
         """Give up if `value`, which outlives the call, is a list or dict among the arguments."""
@@ -132,11 +132,11 @@ class GuardedTrace(NumpyTrace):
 
     @property
     def values(self) -> list[Any]:
-        return [source.value for source in self.places]
+        return [source.value for source in self.indices]
 
-    def place(self, source: ValueSource) -> int | None:
+    def index_of(self, source: ValueSource) -> int | None:
         """The position of `source` among the call's values, to which it is added if need be."""
-        return self.places.setdefault(source, len(self.places))
+        return self.indices.setdefault(source, len(self.indices))
 
     def _size(self, label: int | str, hint: int) -> Dim:
         if isinstance(label, int):
@@ -159,7 +159,7 @@ class GuardedTrace(NumpyTrace):
             type = TensorType(shape, dtype)
         except UnsupportedError as error:
             raise UnsupportedError(f"{name!r}: {error}") from None
-        self._inputs.append((self.places.setdefault(source, len(self.places)), convert))
+        self._inputs.append((self.indices.setdefault(source, len(self.indices)), convert))
         return self.graph.add_input(name, type)
 
     def _name(self, source: ValueSource) -> str:
@@ -167,8 +167,8 @@ class GuardedTrace(NumpyTrace):
 
     def copy_input(self, source: ValueSource) -> int:
         """Have the graph read a private copy of an array, and return that input's number."""
-        number = self._inputs.index((self.places[source], None))
-        self._inputs[number] = self.places[source], private_copy
+        number = self._inputs.index((self.indices[source], None))
+        self._inputs[number] = self.indices[source], private_copy
         return number
 
     def _scalar(self, source: ValueSource, is_needed: bool = False) -> Tracer:
@@ -333,7 +333,7 @@ class GuardedTrace(NumpyTrace):
             for axis, size in enumerate(shape)
         ]
         for symbol, source, axis in [] if self.is_live else self.bindings:
-            value = f"v[{self.place(source)}]"
+            value = f"v[{self.index_of(source)}]"
             given.append((symbol, value if axis is None else f"{value}.shape[{axis}]"))
         tests = []
         for size, code in given:

@@ -1,4 +1,4 @@
-"""What is known of libraries: which values are constants, and which functions are pure.
+"""The libraries' values that are constants, and their functions that are pure.
 
 This is an allow-list. A function that it lacks is traced if it is written in Python, and is
 otherwise a graph break.
@@ -23,7 +23,7 @@ from tenjit.dialect.types import DTYPES
 from tenjit.frontends.numpy.context import ACTIVE, StandIn, current, unsupported
 from tenjit.frontends.numpy.conversion import promotes_as
 from tenjit.frontends.numpy.tracers import call
-from tenjit.jit.arguments import tree_flatten
+from tenjit.jit.arguments import is_named_tuple, tree_flatten
 from tenjit.jit.numpy.guards import MISSING
 
 #: NumPy keeps `errstate` in it.
@@ -174,12 +174,8 @@ def has_hidden_state(value: Any) -> bool:
     watched, because `raise` and `except` accept no proxy."""
     if not (isinstance(value, type) and issubclass(value, BaseException)):
         return isinstance(value, BaseException)
-    classes = (base for base in value.__mro__ if base.__module__.partition(".")[0] not in _TRUSTED)
+    classes = (base for base in value.__mro__ if _package(base.__module__) not in _TRUSTED)
     return any(not name.startswith("__") for base in classes for name in vars(base))
-
-
-def is_named_tuple(kind: type) -> bool:
-    return issubclass(kind, tuple) and hasattr(kind, "_make")
 
 
 def is_users(module: Any, home: str) -> bool:

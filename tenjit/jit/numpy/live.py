@@ -85,7 +85,7 @@ class LiveTrace(FunctionTrace):
 
     def _argument(self, source: ValueSource, aval: AbstractValue, sizes: Any) -> Any:
         if aval.role == "array":
-            return self.watcher.remember(self._array(source, sizes, aval.type))
+            return self.watcher.register(self._array(source, sizes, aval.type))
         is_number = aval.role in ("float", "scalar")
         return source.value if is_number else super()._argument(source, aval, sizes)
 
@@ -130,8 +130,8 @@ class LiveTrace(FunctionTrace):
                 real(*given)
             raise
         # Call from a frame that looks like the user's: loggers and warnings name their caller.
-        place = {"co_filename": frame.f_code.co_filename, "co_name": frame.f_code.co_name}
-        code = _CALL.replace(co_firstlineno=frame.f_lineno, **place)  # type: ignore[arg-type]
+        caller = {"co_filename": frame.f_code.co_filename, "co_name": frame.f_code.co_name}
+        code = _CALL.replace(co_firstlineno=frame.f_lineno, **caller)  # type: ignore[arg-type]
         scope = getattr(frame.f_builtins, "table", None)
         call = types.FunctionType(code, scope.source.value if scope else {})
         token = ACTIVE.set(None)
@@ -141,7 +141,7 @@ class LiveTrace(FunctionTrace):
         finally:
             ACTIVE.reset(token)
             self._enter()
-        return self._given(result)
+        return self._wrap_result(result)
 
     def break_once(
         self, key: str, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -150,7 +150,7 @@ class LiveTrace(FunctionTrace):
         self._is_explained = True
         return self._break_graph(function, args, kwargs)
 
-    def _given(self, value: Any) -> Any:
+    def _wrap_result(self, value: Any) -> Any:
         return self.watcher.wrap(self.guards.source(value, "given", "a result"))
 
     def concretize(self, value: Any) -> Any:
@@ -265,7 +265,7 @@ class LiveTrace(FunctionTrace):
         shared = watcher.shared.values()
         self._real_content = [(x, *pair) for x in shared for pair in _traced_items(x)]
         for container, key, item in self._real_content:
-            container[key] = self._given(item)
+            container[key] = self._wrap_result(item)
         for cell in [*watcher.cells.values()]:
             cell.load()
 
@@ -277,7 +277,7 @@ class LiveTrace(FunctionTrace):
 class _LiveResultBuilder(ResultBuilder):
     _trace: LiveTrace
 
-    def made(self, value: Any, name: str, is_result: bool) -> str:
+    def rebuild(self, value: Any, name: str, is_result: bool) -> str:
         """Hand over the object itself, with real values put in it until `_enter` wraps them."""
         script, kind = self.script, type(value)
         if kind is types.FunctionType and hasattr(value.__builtins__, "table"):

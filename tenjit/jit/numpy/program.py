@@ -72,22 +72,22 @@ class NumpyProgram:
             if not isinstance(array := values[target], np.ndarray) or not array.flags.writeable:
                 message = f"{self.names[target]!r} must be a writable array: it is updated"
                 raise input_error(ValueError, message)
-        strided = [place for place in self.reshaped if not values[place].flags.c_contiguous]
-        used = [values[place] for place in self._used]
+        strided = [index for index in self.reshaped if not values[index].flags.c_contiguous]
+        used = [values[index] for index in self._used]
         owners = {id(x if (base := getattr(x, "base", None)) is None else base) for x in used}
         if not strided and len(owners) == len(used) and all(map(_is_plainly_owned, used)):
             return _DISJOINT
         aliases = set()
         for target in (*self.updates, *self.merged):
-            same = [place for place in self._used if self._is_alias(values, target, place)]
+            same = [index for index in self._used if self._is_alias(values, target, index)]
             if same[1:]:
                 aliases.add(tuple(same))
         pairs = ((a, b) for a in self.compared for b in self.compared if a < b)
         identical = (pair for pair in pairs if values[pair[0]] is values[pair[1]])
         return MemoryLayout(frozenset(aliases), frozenset(strided), frozenset(identical))
 
-    def _is_alias(self, values: Sequence[Any], target: int, place: int) -> bool:
-        array, other = values[target], values[place]
+    def _is_alias(self, values: Sequence[Any], target: int, index: int) -> bool:
+        array, other = values[target], values[index]
         if array is other or not isinstance(other, np.ndarray) or not isinstance(array, np.ndarray):
             return array is other
         if not np.may_share_memory(array, other):
@@ -97,13 +97,13 @@ class NumpyProgram:
         if target in self.updates and np.shares_memory(array, other):
             raise UnsupportedError(
                 f"{self.names[target]!r} is updated and partly overlaps "
-                f"{self.names[place]!r}: pass a copy of one"
+                f"{self.names[index]!r}: pass a copy of one"
             )
         return False
 
     @cached_property
     def _used(self) -> list[int]:
-        arrays = (place for place, convert in self.inputs if convert in (None, private_copy))
+        arrays = (index for index, convert in self.inputs if convert in (None, private_copy))
         return sorted({*self.updates, *self.merged, *self.compared, *arrays})
 
     @cached_property
@@ -120,11 +120,11 @@ class NumpyProgram:
             outputs = executable.execute(inputs)
         except InputError as error:
             raise as_numpy_error(error) from None
-        for place in self.consumed:
-            if type(outputs[place]) is not np.ndarray:
+        for index in self.consumed:
+            if type(outputs[index]) is not np.ndarray:
                 from tenjit.runtime.cuda_tensors import to_host
 
-                outputs[place] = to_host(outputs[place], executable.outputs[place].dtype)
+                outputs[index] = to_host(outputs[index], executable.outputs[index].dtype)
         return self.finish(outputs, values, inputs)
 
 

@@ -117,8 +117,8 @@ def _derive(_: type, name: str, bases: Any, members: dict[str, Any], **options: 
 def new_proxy(state: ObjectState) -> Any:
     kind = state.kind
     extra = {"__bool__", "__radd__"} if isinstance(state, ListState) else {"__bool__"}
-    constant = extra.union(*map(vars, kind.__mro__))
-    names = tuple(name for name in _SPECIAL if name in constant)
+    defined = extra.union(*map(vars, kind.__mro__))
+    names = tuple(name for name in _SPECIAL if name in defined)
     if issubclass(kind, type):
         name = state.source.value.__name__
         return type.__new__(_proxy_type(names, type), name, (), {"_state": state})

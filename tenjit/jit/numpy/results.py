@@ -22,6 +22,7 @@ from tenjit.errors import UnsupportedError
 from tenjit.frontends.numpy.conversion import as_tensor
 from tenjit.frontends.numpy.memory import IndexedWrite, Storage, ViewCall
 from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
+from tenjit.jit.arguments import is_named_tuple
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.calls import ORIGINALS
 from tenjit.jit.numpy.guards import MISSING, Script, ValueSource
@@ -59,11 +60,11 @@ class ResultBuilder:
 
     def reference(self, source: ValueSource) -> str:
         """The expression for a real object that existed before the call."""
-        place = self._trace.place(source)
-        if place is None:
+        index = self._trace.index_of(source)
+        if index is None:
             return self.script.constant(source.value)
         self.uses_values |= isinstance(source.value, np.ndarray | np.generic | float)
-        return f"v[{place}]"
+        return f"v[{index}]"
 
     # Python's values
 
@@ -80,14 +81,14 @@ class ResultBuilder:
     def _value(self, value: Any, name: str, is_result: bool) -> str:
         script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
         if (state := state_of(value)) and state.is_new:
-            return self._rebuilt(state, name, is_result)
+            return self._rebuild_instance(state, name, is_result)
         if state:
             return self.reference(state.source)
         if isinstance(value, Tracer | SymInt | np.ndarray):
             return self._number_or_array(value, name, is_result)
         if library.is_constant(value):
             return script.constant(value)
-        if kind is tuple or library.is_named_tuple(kind):
+        if kind is tuple or is_named_tuple(kind):
             named = zip(getattr(kind, "_fields", range(len(value))), tuple.__iter__(value))
             items = "".join(f"{part(item, label(name, key))}, " for key, item in named)
             if kind is tuple:
@@ -105,9 +106,9 @@ class ResultBuilder:
         is_exception = isinstance(value, BaseException)  # A new one is the caller's to change.
         if id(value) in ORIGINALS or (library.stand_in(value) is not MISSING and not is_exception):
             return script.constant(ORIGINALS.get(id(value), value))
-        return self.made(value, name, is_result)
+        return self.rebuild(value, name, is_result)
 
-    def made(self, value: Any, name: str, is_result: bool) -> str:
+    def rebuild(self, value: Any, name: str, is_result: bool) -> str:
         """Rebuild a mutable object that the trace made, so that each call gets its own."""
         script, kind, part = self.script, type(value), partial(self.value, is_result=is_result)
         self._trace.note_escape(value)
@@ -126,11 +127,11 @@ class ResultBuilder:
             return variable
         target = variable if isinstance(value, dict) else f"vars({variable})"
         for key, item in (value if isinstance(value, dict) else vars(value)).items():
-            place = f"{target}[{self.value(key, name)}]"
-            script.lines.append(f"{place} = {part(item, label(name, key))}")
+            entry = f"{target}[{self.value(key, name)}]"
+            script.lines.append(f"{entry} = {part(item, label(name, key))}")
         return variable
 
-    def _rebuilt(self, state: ObjectState, name: str, is_result: bool) -> str:
+    def _rebuild_instance(self, state: ObjectState, name: str, is_result: bool) -> str:
         """Rebuild an instance that the trace made, by replaying its writes on a blank one."""
         script = self.script
         if state.kind is dict:  # The `__dict__` of another.
@@ -152,8 +153,8 @@ class ResultBuilder:
                 # Add to the current value, so that threads lose no more counts than in Python.
                 line = f"{target}[{self.value(key, name)}] += {step}"
             else:
-                place = name if key is MISSING else label(name, key)
-                arguments = [self.value(arg, place, is_result) for arg in args]
+                part = name if key is MISSING else label(name, key)
+                arguments = [self.value(arg, part, is_result) for arg in args]
                 line = self.script.call(function, target, *arguments)
             self.script.lines.append(line)
 

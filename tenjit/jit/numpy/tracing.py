@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from contextvars import Context
 from functools import cached_property, reduce
-from operator import and_
 from typing import Any, NoReturn
 
 import numpy as np
@@ -37,7 +36,13 @@ from tenjit.frontends.numpy.context import (
 from tenjit.frontends.numpy.tracers import SymInt, Tracer
 from tenjit.jit.arguments import AbstractCall, AbstractValue, TreeDef
 from tenjit.jit.numpy.guards import ValueSource
-from tenjit.jit.numpy.inputs import Assumptions, GuardedTrace, Impure, NeedsReferences, read_only
+from tenjit.jit.numpy.inputs import (
+    Assumptions,
+    GuardedTrace,
+    NeedsLiveTrace,
+    NeedsReferences,
+    read_only,
+)
 from tenjit.jit.numpy.library import ERRSTATE, is_constant, original
 from tenjit.jit.numpy.program import NumpyProgram, as_numpy_error
 from tenjit.jit.numpy.proxies import named_tuple_proxy
@@ -69,7 +74,7 @@ def stable_trace(
         with closing(make_trace(request=request, assumptions=assumed)) as trace:
             try:
                 trace.run()
-            except (Impure, NeedsReferences):
+            except (NeedsLiveTrace, NeedsReferences):
                 raise
             except Exception as error:  # Try with constants, which work or fail as NumPy would.
                 if trace.lifted:
@@ -77,7 +82,7 @@ def stable_trace(
                 elif changing:
                     changing = set()
                 elif trace.tries_libraries and _needs_real_values(trace, error):
-                    raise Impure from None
+                    raise NeedsLiveTrace from None
                 else:
                     raise
                 continue
@@ -128,7 +133,7 @@ class FunctionTrace(GuardedTrace):
 
     @cached_property
     def origin(self) -> str:
-        """The function's name and place, for the errors that belong to no one line."""
+        """The function's file, line and name, for the errors that belong to no one line."""
         if code := getattr(inspect.unwrap(self._function), "__code__", None):
             return f"{code.co_filename}:{code.co_firstlineno}: {code.co_name}"
         return repr(self._function)
@@ -159,7 +164,7 @@ class FunctionTrace(GuardedTrace):
         guards.require(f"{is_default} or not {guards.call(traps_float_errors)}")
         named = enumerate(zip(self._leaves, request.names))
         sources = [guards.source(leaf, f"leaves[{n}]", name) for n, (leaf, name) in named]
-        self.places = {source: place for place, source in enumerate(sources)}
+        self.indices = {source: index for index, source in enumerate(sources)}
         self._sizes = [
             tuple(map(self._size, wanted, aval.sizes))
             for wanted, aval in zip(request.sizes, arguments.avals)
@@ -221,7 +226,7 @@ class FunctionTrace(GuardedTrace):
         results = ResultBuilder(self.watcher)
         self.program = self.finish_graph(results, results.value(returned, "output", is_result=True))
         self.watcher.finish_guards()
-        hidden = "".join(f"{source.variable}, " for source in [*self.places][len(self._leaves) :])
+        hidden = "".join(f"{source.variable}, " for source in [*self.indices][len(self._leaves) :])
         values = f"[*leaves, {hidden}]" if hidden else "leaves"
         #: Takes a call's leaves, and returns its values, or None if a guard fails.
         self.guard = self.guards.function("leaves", values, guarded=True)
@@ -230,7 +235,7 @@ class FunctionTrace(GuardedTrace):
         """Add the run-time checks to the graph, and keep alive those that no output needs."""
         for message, conditions in self.checks.items():
             try:
-                ensure(reduce(and_, conditions), message)
+                ensure(reduce(operator.and_, conditions), message)
             except ModelError as error:  # It fails whatever the inputs.
                 raise as_numpy_error(error) from None
         if not self.for_model:
@@ -243,7 +248,7 @@ class FunctionTrace(GuardedTrace):
     def finish_graph(self, results: ResultBuilder, result: str) -> NumpyProgram:
         """End the graph with the outputs that the writes and the expression `result` need."""
         self._replay_writes(results)
-        storages = list(dict.fromkeys(traced.memory.storage for _, traced in self._arrays))
+        storages = Counter(traced.memory.storage for _, traced in self._arrays)
         if not self.is_live:
             for storage in storages:
                 storage.check_fresh()
@@ -254,20 +259,19 @@ class FunctionTrace(GuardedTrace):
         for zero, complaint in conditions:
             if value_of(zero, self.hints):
                 raise input_error(ValueError, complaint)
-        uses = Counter(traced.memory.storage for _, traced in self._arrays)
         is_reused = not (self.for_model or self.is_live)
         compares = is_reused and "compares_identity" in self.watcher.traits
 
-        def places(sources: Any) -> list[Any]:
-            return [self.place(source) for source in sources]
+        def indices(sources: Any) -> list[Any]:
+            return [self.index_of(source) for source in sources]
 
         program = NumpyProgram(
-            updates=places(storage.source for storage in updated),
-            reshaped=places(x.source for x in updated if x.reshaped or not x.contiguous),
-            merged=places(x for x, traced in self._arrays if uses[traced.memory.storage] > 1),
-            compared=places(source for source, _ in self._arrays if compares),
+            updates=indices(storage.source for storage in updated),
+            reshaped=indices(x.source for x in updated if x.reshaped or not x.contiguous),
+            merged=indices(x for x, traced in self._arrays if storages[traced.memory.storage] > 1),
+            compared=indices(source for source, _ in self._arrays if compares),
             size_guard=self._size_guard(self._sizes, conditions),
-            names=[source.name for source in self.places],
+            names=[source.name for source in self.indices],
             inputs=self._inputs,
             finish=finish,
             consumed=results.consumed,
@@ -300,8 +304,8 @@ class SnapshotTrace(FunctionTrace):
         traced.origin = source
         return traced
 
-    def place(self, source: ValueSource) -> int | None:
-        return self.places.get(source)
+    def index_of(self, source: ValueSource) -> int | None:
+        return self.indices.get(source)
 
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run library code now, once, and leave it to cope with the tracers that it is given."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from tenjit.dialect.types import DTYPES
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
-from tenjit.jit.arguments import ARRAYS
+from tenjit.jit.arguments import ARRAYS, is_named_tuple
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.calls import BUILTINS, CMethod
 from tenjit.jit.numpy.containers import CONTAINERS, state_for
@@ -29,6 +29,8 @@ _MAX_TUPLE = 32
 
 
 class Watcher(BaseWatcher):
+    new_proxy = staticmethod(new_proxy)
+
     def __init__(self, trace: GuardedTrace, package: str) -> None:
         super().__init__(trace, package)
         #: Whether an array has been reached through a library's object, an import or a cache.
@@ -36,9 +38,6 @@ class Watcher(BaseWatcher):
         #: The containers that a live trace made, and that real code has been given too, by `id`.
         self.shared: dict[int, Any] = {}
         self._names: Counter[str] = Counter()
-
-    def new_proxy(self, state: ObjectState) -> Any:
-        return new_proxy(state)
 
     def wrap(self, source: ValueSource, static: bool = False, depth: int = 0) -> Any:
         """Guard a real value, and return what traced code sees in its place. If `static`, a number
@@ -81,18 +80,18 @@ class Watcher(BaseWatcher):
         if kind in ARRAYS and value.dtype.newbyteorder("=") in DTYPES:
             owners = tuple(f"{name}." for name in self.library_names)
             self.has_library_arrays |= f"{source.name}.".startswith(owners)
-            return self.remember(self.trace.array(self._renamed(source)))
+            return self.register(self.trace.array(self._renamed(source)))
         if kind is QuantizedArray:
             guards.require(f"{variable} is {guards.constant(weakref.ref(value))}()")
             traced = value._traced()
             traced.origin = source
-            return self.remember(traced)
+            return self.register(traced)
         if kind is types.MethodType:
             owner = self.wrap(guards.read(f"{variable}.__self__", value.__self__, source.name))
             return types.MethodType(part(".__func__", value.__func__), owner)
         if kind is types.BuiltinMethodType and type(value.__self__) in _HAVE_METHODS:
             return getattr(part(".__self__", value.__self__), part(".__name__", value.__name__))
-        if depth < _MAX_TUPLE and (kind is tuple or library.is_named_tuple(kind)):
+        if depth < _MAX_TUPLE and (kind is tuple or is_named_tuple(kind)):
             guards.require(f"len({variable}) == {len(value)}")
             names = getattr(kind, "_fields", range(len(value)))
             items = [part(f"[{n}]", item, f".{names[n]}") for n, item in enumerate(value)]
@@ -105,7 +104,7 @@ class Watcher(BaseWatcher):
         source.name += f"_{count}" if (count := self._names[source.name]) > 1 else ""
         return source
 
-    def remember(self, traced: Any) -> Any:
+    def register(self, traced: Any) -> Any:
         """Make `traced` the one tracer of its real array."""
         self.seen[id(traced.origin.value)] = self.touched[id(traced)] = traced
         return traced

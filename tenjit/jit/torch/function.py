@@ -28,7 +28,7 @@ from torch.utils import _pytree as pytree
 from tenjit.errors import Error, UnsupportedError
 from tenjit.jit.arguments import Parameters
 from tenjit.jit.numpy.tracing import is_tracing
-from tenjit.jit.specialization import SizeHistory
+from tenjit.jit.specialization import ValueHistory
 from tenjit.jit.torch.backend import compile_graph
 from tenjit.jit.torch.snapshot import TorchSpecializer, compile_call
 from tenjit.jit.torch.snapshot.tracing import origin_of, users_line
@@ -69,7 +69,7 @@ class TorchJitted:
 
     def clear(self) -> None:
         self._frames: FIFOCache[Hashable, _Frame] = FIFOCache(_MAX_COMPILATIONS)
-        self._histories: FIFOCache[Hashable, SizeHistory] = FIFOCache(_MAX_COMPILATIONS)
+        self._histories: FIFOCache[Hashable, ValueHistory] = FIFOCache(_MAX_COMPILATIONS)
         self._snapshots: WeakValueDictionary[Hashable, Model] = WeakValueDictionary()
         self._has_warned = False
 
@@ -158,7 +158,7 @@ class TorchJitted:
         """The axes that have had several sizes, which `compile` makes symbolic too."""
         arguments = self._specializer.parameters.split(args, kwargs)[0]
         with self._lock:
-            history = self._histories.setdefault(arguments.without_sizes(), SizeHistory())
+            history = self._histories.setdefault(arguments.without_sizes(), ValueHistory())
         return history.changing(arguments)
 
     def _frame(self, args: Any, kwargs: Any, leaves: Sequence[Any]) -> "_Frame":
