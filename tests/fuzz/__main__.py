@@ -29,7 +29,8 @@ from tests.fuzz.moves import MOST_MOVES  # noqa: E402
 from tests.fuzz.search import FRONTENDS, TARGETS, WEIGHTS, Bundle  # noqa: E402
 
 #: After so many bundles the worker is replaced, as the emulator never unloads a module.
-BUNDLES_PER_WORKER = 40
+#: A new one takes seconds to warm up.
+BUNDLES_PER_WORKER = 150
 #: One bundle in so many is interpreted after each pass, and so is a single case that fails.
 THOROUGH = 6
 #: Seconds of CPU time after which a case is taken to hang.
@@ -179,6 +180,7 @@ def main(
             run.check(cases, bundle, after_each_pass=number % THOROUGH == 0)
         if number % BUNDLES_PER_WORKER == 0:
             run.worker.close()
+        if number % 50 == 0:
             print(run, flush=True)
     run.worker.close()
     for _, names in itertools.groupby(sorted(run.counts), lambda name: name.split()[0]):
