@@ -37,6 +37,8 @@ class Proxy(np.lib.mixins.NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc, method, *args, out=None):
         if method != "__call__":
             return self.builder.record(f"{ufunc.__name__}_{method}", getattr(ufunc, method), *args)
+        if ufunc is np.power and self.dtype == bool:
+            raise Inexpressible("NumPy squares bools in another type than it raises them")
         examples = _examples(args)
         kinds = [type(x) if type(x) in (int, float) else x.dtype for x in examples]
         example, dtypes = ufunc(*examples), ufunc.resolve_dtypes((*kinds, None))
