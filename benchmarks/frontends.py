@@ -13,7 +13,7 @@ from benchmarks.models import Feeds, Workload
 from benchmarks.timing import take_turns, timed
 
 _SOURCES = {
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoExecutable"),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
 }
 WORKLOADS = [Workload("minilm", 1, 128), Workload("minilm", 8, 128), Workload("resnet-50")]
