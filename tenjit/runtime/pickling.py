@@ -48,7 +48,11 @@ def _version() -> str:
 
 
 def source_digest(package: Path) -> str:
-    """A hash of the package's Python files, as they are on disk now."""
+    """A hash of the package's Python files, as they are on disk now.
+
+    Its other files are read only to export a library or to print a report, so no artifact depends
+    on them.
+    """
     digest = hashlib.sha256()
     for folder, folders, names in os.walk(package):
         folders[:] = sorted(set(folders) - {"__pycache__"})
