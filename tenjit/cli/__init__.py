@@ -13,7 +13,7 @@ import typer
 from tenjit.cli import cache
 from tenjit.cli.bench import bench
 from tenjit.cli.commands import check, explain, export, run
-from tenjit.cli.flags import report
+from tenjit.cli.flags import report, with_compile_flags
 from tenjit.cli.generate import chat, generate
 from tenjit.cli.opt import opt
 from tenjit.errors import Error, InternalError
@@ -26,8 +26,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in run, export, bench, explain, check, opt, generate, chat:
-    app.command()(command)
+app.command()(with_compile_flags(run))
+app.command()(with_compile_flags(export, without="threads"))
+for command in bench, explain, check:
+    app.command()(with_compile_flags(command))
+app.command()(opt)
+app.command()(with_compile_flags(generate, without="dims"))
+app.command()(with_compile_flags(chat, without="dims"))
 app.add_typer(cache.app, name="cache")
 
 

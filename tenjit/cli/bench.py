@@ -21,19 +21,14 @@ class Peer(StrEnum):
 
 
 def bench(
-    ctx: typer.Context,
     source: flags.Source,
     inputs: flags.Inputs = None,
     sizes: flags.Sizes = None,
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine.")] = 2,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
     against: Annotated[Peer | None, typer.Option(help="Time another engine too.")] = None,
-    device: flags.Device = "cpu",
-    threads: flags.Threads = None,
-    target: flags.Target = "host",
-    cuda_arch: flags.CudaArch = None,
-    weights: flags.Weights = None,
-    dims: flags.Dims = None,
+    *,
+    options: dict[str, Any],
     cache: Annotated[bool, typer.Option(help="Use the cache of compiled models.")] = True,
     as_json: flags.Json = False,
 ) -> None:
@@ -42,8 +37,8 @@ def bench(
 
     if not 0 <= seconds < math.inf:
         raise typer.BadParameter(f"expected a duration, got {seconds}", param_hint="--seconds")
-    options, wanted = flags.compile_options(ctx), flags.parse_sizes("--size", sizes)
-    options["threads"] = threads = thread_count(threads)
+    wanted, threads = flags.parse_sizes("--size", sizes), thread_count(options["threads"])
+    options |= {"threads": threads, "cache": cache}
     if source.endswith(".gguf"):
         if inputs or wanted or options.pop("dims") or profile or against:
             flagged = "--input, --size, --dim, --profile and --against"
@@ -59,20 +54,17 @@ def bench(
     is_library = flags.is_library(source, options)
     if is_library and (against or profile):
         raise typer.BadParameter("--against and --profile need the model, not its library")
-    given, path = data.read_inputs(inputs or ()), download(source, tenjit.Options(**options))
+    given, path = data.read_inputs(inputs), download(source, tenjit.Options(**options))
     start = time.perf_counter()
     model = tenjit.load(path, threads) if is_library else tenjit.compile(path, **options)
     compile_seconds = time.perf_counter() - start
 
-    chosen = data.choose_sizes(model.inputs, wanted | data.sizes_of(model.inputs, given))
-    missing = [info for info in model.inputs if info.name not in given]
-    feeds = given | data.make_inputs(missing, chosen)
+    feeds, made_up = data.complete_inputs(model.inputs, given, wanted)
     results = model.run(feeds)
     figures = {
         "model": source,
         "threads": threads,
-        "sizes": chosen,
-        "made_up_inputs": [info.name for info in missing],
+        **made_up,
         "compile_seconds": compile_seconds,
         "cache_hit": is_cached(model),
         "launches": len(model.kernels),
@@ -81,12 +73,10 @@ def bench(
     if against is None:
         (figures["latency"],) = measure.latencies([lambda: model.run(feeds)], seconds)
     else:
-        peer = measure.OnnxRuntime(path, threads, options["dims"])
+        peer = measure.onnxruntime_session(path, threads, options["dims"])
         typed = {info.name: feeds[info.name].astype(info.dtype) for info in model.inputs}
-        error = measure.relative_error(list(results.values()), peer.run(typed))
-        ours, theirs = measure.latencies(
-            [lambda: model.run(typed), lambda: peer.run(typed)], seconds
-        )
+        error = measure.relative_error(list(results.values()), peer(typed))
+        ours, theirs = measure.latencies([lambda: model.run(typed), lambda: peer(typed)], seconds)
         figures["latency"] = ours
         figures["against"] = {
             "name": against.value,
@@ -127,10 +117,7 @@ def _language_model_figures(source: str, seconds: float, options: dict[str, Any]
 
 def _table(figures: Figures) -> str:
     cached = ", from the cache" if figures["cache_hit"] else ""
-    rows = {
-        "model": figures["model"],
-        "made-up inputs": ", ".join(figures.get("made_up_inputs", ())),
-        "sizes": ", ".join(f"{name}={size}" for name, size in figures.get("sizes", {}).items()),
+    rows = flags.heading(figures) | {
         "threads": figures["threads"],
         "compile time": f"{figures['compile_seconds']:.2f} s{cached}",
         "launches": figures["launches"],

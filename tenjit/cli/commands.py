@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,27 +13,22 @@ from tenjit.errors import Error, InputError, UnsupportedError
 
 
 def run(
-    ctx: typer.Context,
     source: flags.Source,
     inputs: flags.Inputs = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
-    device: flags.Device = "cpu",
-    threads: flags.Threads = None,
-    target: flags.Target = "host",
-    cuda_arch: flags.CudaArch = None,
-    weights: flags.Weights = None,
-    dims: flags.Dims = None,
+    *,
+    options: dict[str, Any],
     as_json: flags.Json = False,
 ) -> None:
     """Compile or load a model, run it once, and list its outputs."""
-    from tenjit.cli.data import input_files, read_inputs, refuse_to_overwrite, write_npz
+    from tenjit.cli.data import read_inputs, refuse_to_overwrite, write_npz
 
-    options = flags.compile_options(ctx)
-    feeds = read_inputs(inputs or ())
+    feeds = read_inputs(inputs)
     is_library = flags.is_library(source, options)
-    refuse_to_overwrite([output], source, input_files(inputs or ()))
+    refuse_to_overwrite([output], source, inputs)
+    threads = options["threads"]
     model = tenjit.load(source, threads) if is_library else tenjit.compile(source, **options)
     results = model.run(feeds)
     if output is not None:
@@ -47,16 +41,12 @@ def run(
 
 
 def export(
-    ctx: typer.Context,
     source: flags.Program,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR/NAME.so", help="The library to write.")
     ],
-    device: flags.Device = "cpu",
-    target: flags.Target = "host",
-    cuda_arch: flags.CudaArch = None,
-    weights: flags.Weights = None,
-    dims: flags.Dims = None,
+    *,
+    options: dict[str, Any],
 ) -> None:
     """Write a model as a standalone library, with its header and an example program."""
     from tenjit.cli.data import refuse_to_overwrite
@@ -64,8 +54,7 @@ def export(
     from tenjit.compiler.export.toolchain import find_compiler
     from tenjit.target import find_target
 
-    options = flags.compile_options(ctx)
-    if device == "auto":
+    if options["device"] == "auto":
         raise typer.BadParameter("a library is for one device: cpu or cuda", param_hint="--device")
     try:
         files = output_files(output)
@@ -74,7 +63,7 @@ def export(
     if flags.is_library(source, options):
         raise UnsupportedError(f"{source} is a library already: export the model that it came from")
     refuse_to_overwrite(files, source)
-    find_compiler(find_target(target).architecture)  # Better to fail before a long compile.
+    find_compiler(find_target(options["target"]).architecture)  # Fail before a long compile.
     tenjit.compile(source, **options).export(output)
     typer.echo("\n".join(map(typer.format_filename, files)))
     if files[-1].suffix != ".c":
@@ -83,7 +72,6 @@ def export(
 
 
 def explain(
-    ctx: typer.Context,
     source: flags.Program,
     inputs: flags.Inputs = None,
     sizes: flags.Sizes = None,
@@ -93,47 +81,38 @@ def explain(
     timed: Annotated[
         bool, typer.Option("--time/--no-time", help="Run the model, to time each kernel.")
     ] = True,
-    device: flags.Device = "cpu",
-    threads: flags.Threads = None,
-    target: flags.Target = "host",
-    cuda_arch: flags.CudaArch = None,
-    weights: flags.Weights = None,
-    dims: flags.Dims = None,
+    *,
+    options: dict[str, Any],
     as_json: flags.Json = False,
 ) -> None:
     """Show which ops became which kernel, why the rest did not fuse, and where the time goes."""
     from tenjit.cli import subject
-    from tenjit.cli.data import input_files, read_inputs, refuse_to_overwrite, replaced
+    from tenjit.cli.data import read_inputs, refuse_to_overwrite, replaced
     from tenjit.compiler import progress
     from tenjit.tools.explain import explain
     from tenjit.tools.report import as_html, as_text
 
-    options = flags.options_for_graph(source, ctx)
-    wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs or ())
-    refuse_to_overwrite([html], source, input_files(inputs or ()))
-    model = subject.read(source, options, given, wanted)
+    checked = flags.options_for_graph(source, options)
+    wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs)
+    refuse_to_overwrite([html], source, inputs)
+    graph, arrays, figures = subject.read(source, checked, given, wanted)
     with progress.shown(Path(source).name):
-        found = explain(model.graph, model.inputs, options, timed)
+        found = explain(graph, arrays, checked, timed)
     if html:
         with replaced(html, "the page") as path:
-            path.write_text(as_html(found, model.heading()), encoding="utf-8")
+            path.write_text(as_html(found, flags.heading(figures)), encoding="utf-8")
     if as_json:
-        typer.echo(json.dumps(model.figures() | dataclasses.asdict(found)))
+        typer.echo(json.dumps(figures | dataclasses.asdict(found)))
     else:
-        typer.echo(typer.format_filename(html) if html else as_text(found, model.heading()))
+        typer.echo(typer.format_filename(html) if html else as_text(found, flags.heading(figures)))
 
 
 def check(
-    ctx: typer.Context,
     source: flags.Program,
     inputs: flags.Inputs = None,
     sizes: flags.Sizes = None,
-    device: flags.Device = "cpu",
-    threads: flags.Threads = None,
-    target: flags.Target = "host",
-    cuda_arch: flags.CudaArch = None,
-    weights: flags.Weights = None,
-    dims: flags.Dims = None,
+    *,
+    options: dict[str, Any],
     as_json: flags.Json = False,
 ) -> None:
     """List all that is unsupported, or else compare each kernel with the interpreter."""
@@ -142,30 +121,28 @@ def check(
     from tenjit.compiler import progress
     from tenjit.tools.check import check
 
-    options = flags.options_for_graph(source, ctx)
-    wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs or ())
+    checked = flags.options_for_graph(source, options)
+    wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs)
     try:
-        model = subject.read(source, options, given, wanted, varied=True)
+        graph, arrays, figures = subject.read(source, checked, given, wanted, varied=True)
     except UnsupportedError as error:
         if as_json:
-            found = str(error).split("\n  ")
-            typer.echo(
-                json.dumps({"model": source, "ok": False, "unsupported": found[1:] or found})
-            )
+            summary, *ops = str(error).split("\n  ")
+            typer.echo(json.dumps({"model": source, "ok": False, "unsupported": ops or [summary]}))
         raise
-    names = model.graph.output_names
+    names = graph.output_names
     with progress.shown(Path(source).name):
         try:
-            outcome = check(model.graph, model.inputs, options)
+            outcome = check(graph, arrays, checked)
         except InputError:
-            made_up = (x for n, x in zip(model.graph.input_names, model.inputs) if n not in given)
+            made_up = (x for n, x in zip(graph.input_names, arrays) if n not in given)
             if not any(x.dtype.kind in "iu" and x.any() for x in made_up):
                 raise
             # A made-up index of 1 is out of range for a table of one row, so try zeros.
-            model = subject.read(source, options, given, wanted)
-            outcome = check(model.graph, model.inputs, options)
+            graph, arrays, figures = subject.read(source, checked, given, wanted)
+            outcome = check(graph, arrays, checked)
     errors = map(measure.relative_error, zip(outcome.got), zip(outcome.want))
-    figures = model.figures() | {
+    figures |= {
         "ok": outcome.fault is None,
         "unsupported": [],
         "launches": outcome.launches,
@@ -174,7 +151,7 @@ def check(
         "relative_errors": dict(zip(names, errors)),
         "fault": outcome.fault and dataclasses.asdict(outcome.fault),
     }
-    typer.echo(json.dumps(figures) if as_json else _check_table(model.heading(), figures))
+    typer.echo(json.dumps(figures) if as_json else _check_table(figures))
     if fault := outcome.fault:
         culprit = {
             "kernel": f"the kernel {fault.name} (launch #{fault.launch}) is the first that differs",
@@ -185,13 +162,13 @@ def check(
         raise typer.Exit(1)
 
 
-def _check_table(heading: Mapping[str, str], figures: Mapping[str, Any]) -> str:
+def _check_table(figures: dict[str, Any]) -> str:
     errors = {
         name: "shapes, NaNs or infinities differ" if error is None else f"{error:.1e}"
         for name, error in figures["relative_errors"].items()
     }
     rows = [
-        *heading.items(),
+        *flags.heading(figures).items(),
         ("launches", f"{figures['launches_checked']} of {figures['launches']} ran and agree"),
         ("lossy passes", ", ".join(figures["lossy_passes"])),
         *(("relative error", f"{name}: {error}") for name, error in errors.items()),

@@ -23,18 +23,19 @@ from tenjit.errors import Error, InputError
 from tenjit.files import find_data_file, inherit_permissions, reject_lfs_pointer
 from tenjit.jit.torch import is_exported
 from tenjit.runtime.artifact import TensorInfo
+from tenjit.runtime.inputs import Array
 
-Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
+Arrays: TypeAlias = dict[str, Array]
 
 #: NumPy parses a header as Python source, and lets the parser's exceptions through.
 _BAD_HEADER = (ValueError, TypeError, OverflowError, SyntaxError, TokenError)
 _MALFORMED = (*_BAD_HEADER, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_inputs(flags: Iterable[str]) -> Arrays:
+def read_inputs(flags: Iterable[str] | None) -> Arrays:
     """The arrays that `--input` flags give, each being `NAME=FILE.npy` or `FILE.npz`."""
     arrays: Arrays = {}
-    for flag in flags:
+    for flag in flags or ():
         for name, array in _read(*_split(flag)).items():
             if name in arrays:
                 raise typer.BadParameter(f"{name!r} is given twice", param_hint="--input")
@@ -42,15 +43,11 @@ def read_inputs(flags: Iterable[str]) -> Arrays:
     return arrays
 
 
-def input_files(flags: Iterable[str]) -> list[str]:
-    return [_split(flag)[1] for flag in flags]
-
-
 def _split(flag: str) -> tuple[str | None, str]:
     """Split an `--input` into a name and a file. Either may hold `=`, so prefer a file that
     exists."""
     splits: list[tuple[str | None, str]] = [
-        (flag[:place], flag[place + 1 :]) for place, char in enumerate(flag) if char == "="
+        (flag[:at], flag[at + 1 :]) for at, char in enumerate(flag) if char == "="
     ]
     if not flag.endswith(".npy"):
         splits.append((None, flag))
@@ -80,7 +77,7 @@ def _read(name: str | None, path: str) -> Arrays:
         raise InputError(f"{expected}: {error}") from None
 
 
-def _read_array(file: Any) -> np.ndarray[Any, Any]:
+def _read_array(file: Any) -> Array:
     # The format has no name for bfloat16. NumPy saves two raw bytes, and reads back no byte order.
     swapped = b"'>V2'" in file.peek(64)[:64]
     array = np.lib.format.read_array(file, allow_pickle=False)
@@ -90,7 +87,7 @@ def _read_array(file: Any) -> np.ndarray[Any, Any]:
     return bits.astype(np.uint16, copy=False).view(ml_dtypes.bfloat16)
 
 
-def write_npz(path: Path, arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
+def write_npz(path: Path, arrays: Arrays) -> None:
     # Not np.savez, which takes the names as keywords and so reserves some.
     with (
         replaced(path, "the outputs") as partial,
@@ -106,25 +103,31 @@ def write_npz(path: Path, arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
 BATCH, LENGTH = 1, 128
 
 
-def sizes_of(inputs: Sequence[TensorInfo], feeds: Mapping[str, Any]) -> dict[str, int]:
-    """The sizes that `feeds`, which may lack some inputs, give to symbols."""
-    shapes = (zip(info.shape, np.shape(feeds[info.name])) for info in inputs if info.name in feeds)
-    return {name: size for shape in shapes for name, size in shape if isinstance(name, str)}
+def complete_inputs(
+    inputs: Sequence[TensorInfo], given: Arrays, sizes: Mapping[str, int], varied: bool = False
+) -> tuple[Arrays, dict[str, Any]]:
+    """Make up the inputs that are not `given`. Returns all, and the JSON's account of them."""
+    shapes = (zip(info.shape, given[info.name].shape) for info in inputs if info.name in given)
+    implied = {name: size for shape in shapes for name, size in shape if isinstance(name, str)}
+    sizes = choose_sizes(inputs, {**sizes, **implied})
+    missing = [info for info in inputs if info.name not in given]
+    figures = {"sizes": sizes, "made_up_inputs": [info.name for info in missing]}
+    return given | make_inputs(missing, sizes, varied), figures
 
 
-def choose_sizes(inputs: Sequence[TensorInfo], known: Mapping[str, int]) -> dict[str, int]:
-    """A size for each symbol of `inputs`: the one in `known`, or else a default."""
+def choose_sizes(inputs: Sequence[TensorInfo], fixed: Mapping[str, int]) -> dict[str, int]:
+    """A size for each symbol of `inputs`: the one in `fixed`, or else a default."""
     symbols = dict.fromkeys(n for info in inputs for n in info.shape if isinstance(n, str))
-    if unknown := [name for name in known if name not in symbols]:
+    if unknown := [name for name in fixed if name not in symbols]:
         free = ", ".join(map(repr, symbols)) or "none"
         raise InputError(f"{unknown[0]!r} is not a free symbol of the inputs; those are: {free}")
     leading = {info.shape[0] for info in inputs if len(info.shape) > 1}
-    return {name: known.get(name, BATCH if name in leading else LENGTH) for name in symbols}
+    return {name: fixed.get(name, BATCH if name in leading else LENGTH) for name in symbols}
 
 
 def make_inputs(
     inputs: Sequence[TensorInfo], sizes: Mapping[str, int], varied: bool = False
-) -> dict[str, np.ndarray[Any, Any]]:
+) -> Arrays:
     """Make up normally distributed floats, masks of ones, and integers that are 0, so that they can
     index any table. With `varied`, integers are 0 or 1."""
     generator = np.random.default_rng(0)
@@ -144,12 +147,12 @@ def make_inputs(
 
 
 def refuse_to_overwrite(
-    outputs: Iterable[Path | None], source: str, inputs: Iterable[str] = ()
+    outputs: Iterable[Path | None], source: str, inputs: Iterable[str] | None = None
 ) -> None:
-    """Refuse an output that is, under any name, the model, its external data or an input."""
+    """Refuse an output that is, under any name, the model, its external data or an `--input`."""
     if not (existing := [path for path in outputs if path and os.path.isfile(path)]):
         return
-    read = [model := hub.fetch(source), *map(Path, inputs)]
+    read = [model := hub.fetch(source), *(Path(_split(flag)[1]) for flag in inputs or ())]
     if not is_exported(source) and model.suffix != ".so" and os.path.isfile(model):
         for location in fetch_external_data(source, model):
             with suppress(Error, OSError):  # It is for the importer to say what is wrong.

@@ -1,6 +1,8 @@
 """The arguments that several subcommands take, and how all of them print."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature, signature
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -44,7 +46,32 @@ Dims = Annotated[
     typer.Option("--dim", metavar="NAME=SIZE", help="Compile for one size of a symbol."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-_COMPILE_FLAGS = {"device", "threads", "target", "cuda_arch", "weights", "dims", "cache"}
+#: The flags that are keywords of `tenjit.compile`.
+_COMPILE_FLAGS = [
+    Parameter("device", Parameter.KEYWORD_ONLY, annotation=Device, default="cpu"),
+    Parameter("threads", Parameter.KEYWORD_ONLY, annotation=Threads, default=None),
+    Parameter("target", Parameter.KEYWORD_ONLY, annotation=Target, default="host"),
+    Parameter("cuda_arch", Parameter.KEYWORD_ONLY, annotation=CudaArch, default=None),
+    Parameter("weights", Parameter.KEYWORD_ONLY, annotation=Weights, default=None),
+    Parameter("dims", Parameter.KEYWORD_ONLY, annotation=Dims, default=None),
+]
+
+
+def with_compile_flags(command: Callable[..., None], without: str = "") -> Callable[..., None]:
+    """Show typer the compile flags in place of the parameter `options`, which gets them checked."""
+    added = [flag for flag in _COMPILE_FLAGS if flag.name != without]
+
+    @functools.wraps(command)
+    def collect_options(**given: Any) -> None:
+        if "dims" in given:
+            given["dims"] = parse_sizes("--dim", given["dims"])
+        options = checked_options(**{flag.name: given.pop(flag.name) for flag in added})
+        command(**given, options=options)
+
+    own = signature(command).parameters.values()
+    shown = [new for old in own for new in (added if old.name == "options" else [old])]
+    collect_options.__signature__ = Signature(shown)  # type: ignore[attr-defined]
+    return collect_options
 
 
 def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
@@ -58,14 +85,6 @@ def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
             raise typer.BadParameter(f"{name!r} is given twice", param_hint=flag)
         sizes[name] = int(size)
     return sizes
-
-
-def compile_options(ctx: typer.Context) -> dict[str, Any]:
-    """Those of a subcommand's flags that are options of `tenjit.compile`, checked."""
-    options = {name: value for name, value in ctx.params.items() if name in _COMPILE_FLAGS}
-    if "dims" in options:
-        options["dims"] = parse_sizes("--dim", options["dims"])
-    return checked_options(**options)
 
 
 def checked_options(**options: Any) -> dict[str, Any]:
@@ -97,11 +116,11 @@ def is_library(source: str, options: dict[str, Any]) -> bool:
     return True
 
 
-def options_for_graph(source: str, ctx: typer.Context) -> "Options":
+def options_for_graph(source: str, options: dict[str, Any]) -> "Options":
     """The options of a subcommand that needs the model's graph, and compiles it for one device."""
     from tenjit.options import Options
 
-    chosen = Options(**compile_options(ctx))
+    chosen = Options(**options)
     if chosen.device == "auto":
         raise typer.BadParameter("choose one device: cpu or cuda", param_hint="--device")
     _refuse_language_model(source)
@@ -123,6 +142,15 @@ def lines(texts: Iterable[str]) -> str:
 def table(rows: Iterable[tuple[str, object]]) -> str:
     """Two columns, of labels and values. Rows with an empty value are left out."""
     return lines(f"{label:<16}{value}" for label, value in rows if value != "")
+
+
+def heading(figures: dict[str, Any]) -> dict[str, str]:
+    """The first rows of a report, from the first keys of its JSON."""
+    return {
+        "model": figures["model"],
+        "made-up inputs": ", ".join(figures.get("made_up_inputs", ())),
+        "sizes": ", ".join(f"{name}={size}" for name, size in figures.get("sizes", {}).items()),
+    }
 
 
 def report(error: Exception | str) -> None:

@@ -35,7 +35,6 @@ _BOM = "\ufeff"
 
 
 def generate(
-    ctx: typer.Context,
     source: Source,
     prompt: Annotated[
         str, typer.Option("--prompt", "-p", metavar="TEXT", help="What to continue.")
@@ -46,22 +45,18 @@ def generate(
     top_p: TopP = 0.95,
     seed: Seed = None,
     context: Context = None,
-    device: flags.Device = "cpu",
-    threads: flags.Threads = None,
-    target: flags.Target = "host",
-    cuda_arch: flags.CudaArch = None,
-    weights: flags.Weights = None,
+    *,
+    options: dict[str, Any],
 ) -> None:
     """Continue a text with a language model."""
     from tenjit import llm
 
     sampling = _checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    model = llm.load(source, context=context, **flags.compile_options(ctx))
+    model = llm.load(source, context=context, **options)
     _stream(model.generate(prompt.removeprefix(_BOM), max_tokens, **sampling))
 
 
 def chat(
-    ctx: typer.Context,
     source: Source,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     max_tokens: MaxTokens = None,
@@ -70,17 +65,14 @@ def chat(
     top_p: TopP = 0.95,
     seed: Seed = None,
     context: Context = None,
-    device: flags.Device = "cpu",
-    threads: flags.Threads = None,
-    target: flags.Target = "host",
-    cuda_arch: flags.CudaArch = None,
-    weights: flags.Weights = None,
+    *,
+    options: dict[str, Any],
 ) -> None:
     """Talk with a language model, a line a turn. Ctrl-C ends an answer, and Ctrl-D the chat."""
     from tenjit import llm
 
     sampling = _checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    model = llm.load(source, context=context, **flags.compile_options(ctx))
+    model = llm.load(source, context=context, **options)
     system = system and system.removeprefix(_BOM)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
     # A model without a usable chat template fails here, before the user has typed.

@@ -95,10 +95,8 @@ def prefill_rate(model: "LanguageModel", run: int) -> float:
 
 def decode_rate(model: "LanguageModel", run: int, depth: int = 0) -> float:
     """Tokens per second of greedy decoding, after a prompt of `depth` + 1 tokens."""
-    tokens, count = (
-        _made_up_tokens(model, depth + 1, run),
-        min(DECODE_TOKENS, model.context - depth),
-    )
+    tokens = _made_up_tokens(model, depth + 1, run)
+    count = min(DECODE_TOKENS, model.context - depth)
     model.logits(tokens, last=1)
     start = time.perf_counter()
     for _ in range(count):
@@ -110,25 +108,22 @@ def _made_up_tokens(model: "LanguageModel", count: int, first: int) -> list[int]
     return [(first + 7 * n) % int(model.decoder.outputs[0].shape[-1]) for n in range(count)]
 
 
-class OnnxRuntime:
-    """The engine of `--against`: a CPU session with tenjit's threads and pinned sizes."""
-
-    def __init__(self, path: Path, threads: int, pinned: Mapping[str, int]) -> None:
-        try:
-            import onnxruntime  # type: ignore[import-untyped]
-        except ImportError:
-            raise Error("--against onnxruntime needs `pip install onnxruntime`") from None
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # Errors come as exceptions.
-        for name, size in pinned.items():
-            options.add_free_dimension_override_by_name(name, size)
-        with _as_tenjit_errors():
-            self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-
-    def run(self, feeds: Mapping[str, Any]) -> list[Any]:
-        with _as_tenjit_errors():
-            return self._session.run(None, feeds)
+def onnxruntime_session(
+    path: Path, threads: int, pinned: Mapping[str, int]
+) -> Callable[[Mapping[str, Any]], list[Any]]:
+    """The engine of `--against`: runs feeds on the CPU, with tenjit's threads and pinned sizes."""
+    try:
+        import onnxruntime  # type: ignore[import-untyped]
+    except ImportError:
+        raise Error("--against onnxruntime needs `pip install onnxruntime`") from None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Errors come as exceptions.
+    for name, size in pinned.items():
+        options.add_free_dimension_override_by_name(name, size)
+    with _as_tenjit_errors():
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return _as_tenjit_errors()(lambda feeds: session.run(None, feeds))
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """What `explain` and `check` work on: a model's imported graph, and inputs for it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tenjit import hub
-from tenjit.cli.data import Arrays, choose_sizes, make_inputs, sizes_of
+from tenjit.cli.data import Arrays, complete_inputs
 from tenjit.compiler.sources import download
 from tenjit.dialect import Graph
 from tenjit.errors import InputError, UnsupportedError, ValuesNeeded
@@ -16,32 +15,10 @@ from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.inputs import Array, Binder, as_array, as_arrays, bind_sizes
 
 
-@dataclass(frozen=True)
-class Subject:
-    source: str
-    graph: Graph
-    #: In the order of the signature.
-    inputs: list[Array]
-    sizes: dict[str, int]
-    made_up: list[str]
-
-    def figures(self) -> dict[str, Any]:
-        """The first keys of the JSON."""
-        return {"model": self.source, "sizes": self.sizes, "made_up_inputs": self.made_up}
-
-    def heading(self) -> dict[str, str]:
-        """The same for the text and the page."""
-        return {
-            "model": self.source,
-            "made-up inputs": ", ".join(self.made_up),
-            "sizes": ", ".join(f"{name}={size}" for name, size in self.sizes.items()),
-        }
-
-
 def read(
     source: str, options: Options, given: Arrays, sizes: Mapping[str, int], varied: bool = False
-) -> Subject:
-    """Import `source`, and make up the inputs that are not `given`."""
+) -> tuple[Graph, list[Array], dict[str, Any]]:
+    """The graph of `source`, its inputs in order, and the first keys of the JSON."""
     if is_exported(source):
         graph = _exported(source, options)
     else:
@@ -51,12 +28,10 @@ def read(
         TensorInfo(name, x.dtype, tuple(labels.get(size, size) for size in x.shape))
         for name, x in zip(graph.input_names, graph.inputs)
     ]
-    chosen = choose_sizes(infos, {**sizes, **sizes_of(infos, given)})
-    missing = [info for info in infos if info.name not in given]
-    feeds = given | make_inputs(missing, chosen, varied)
+    feeds, figures = complete_inputs(infos, given, sizes, varied)
     arrays = as_arrays(infos, Binder(infos).bind((), feeds))
     bind_sizes(infos, [array.shape for array in arrays])
-    return Subject(source, graph, arrays, chosen, [info.name for info in missing])
+    return graph, arrays, {"model": source} | figures
 
 
 def _exported(source: str, options: Options) -> Graph:
@@ -81,9 +56,9 @@ def _onnx(path: Path, options: Options, given: Arrays) -> Graph:
         except ValuesNeeded as need:
             if absent := [name for name in need.names if name not in given]:
                 raise InputError(f"{need}: give {absent[0]!r} with --input") from None
-            for name, *rest in declared_signature(source.model.graph, options.dims)[0]:
+            for name, dtype, shape in declared_signature(source.model.graph, options.dims)[0]:
                 if name in need.names:
-                    values[name] = as_array(TensorInfo(name, *rest), given[name])  # type: ignore[arg-type]
+                    values[name] = as_array(TensorInfo(name, dtype, shape), given[name])
         except UnsupportedError:
             if len(found := all_unsupported(source, options.dims)) < 2:
                 raise
