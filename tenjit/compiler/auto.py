@@ -5,12 +5,10 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tenjit.errors import Error, memory_for
 from tenjit.options import Options
-from tenjit.runtime import link
-from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.cuda_driver import capability
 from tenjit.runtime.executable import Executable, Profile
 from tenjit.runtime.inputs import Array, as_arrays, is_on_gpu
@@ -73,6 +71,9 @@ class AutoExecutable(Executable):
     ) -> None:
         """`other` builds the executable for the second device, if there is one."""
         self.inputs, self.outputs = first.inputs, first.outputs
+        if other:  # A pickle must name the architecture that its code is for.
+            arch = options.on("cuda").resolved().cuda_arch
+            options = dataclasses.replace(options, cuda_arch=arch)
         self._options, self._other = options, other
         self._make_latest(first)
         self._by_device = {first.artifact.device: first}
@@ -83,15 +84,6 @@ class AutoExecutable(Executable):
         self._process = os.getpid() if other else None
         self._workspace = Workspace()
         self._lock = new_lock()
-
-    @classmethod
-    def of(
-        cls, first: Artifact, options: Options, other: Callable[[], Artifact] | None = None
-    ) -> Self:
-        if other is None:
-            return cls(link(first, options.threads), options)
-        options = dataclasses.replace(options, cuda_arch=options.on("cuda").resolved().cuda_arch)
-        return cls(link(first, options.threads), options, lambda: link(other(), options.threads))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The pickle has the code for both devices, so that its receiver need not compile."""
@@ -129,13 +121,12 @@ class AutoExecutable(Executable):
         else:
             given = as_arrays(self.inputs, given)
             device = self._device_for(tuple([x.shape for x in given]))
-        return self._make_latest(
-            self._by_device.get(device) or self._compile_other()[device]
-        ), given
+        chosen = self._by_device.get(device) or self._compile_other()[device]
+        self._make_latest(chosen)
+        return chosen, given
 
-    def _make_latest(self, latest: LinkedExecutable) -> LinkedExecutable:
+    def _make_latest(self, latest: LinkedExecutable) -> None:
         self._latest, self.kernels, self.artifact = latest, latest.kernels, latest.artifact
-        return latest
 
     def _compile_other(self) -> dict[str, LinkedExecutable]:
         with self._lock, memory_for("compiling"):

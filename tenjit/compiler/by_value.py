@@ -41,9 +41,8 @@ class ByValueExecutable(Executable):
     def __init__(
         self, source: Path | ModelProto | ParsedModel, options: Options, need: ValuesNeeded
     ) -> None:
-        source = (
-            source if isinstance(source, ParsedModel) else ParsedModel.read(copy.deepcopy(source))
-        )
+        if not isinstance(source, ParsedModel):
+            source = ParsedModel.read(copy.deepcopy(source))
         self._source, self._options = source.in_memory(), options
         inputs, outputs = declared_signature(self._source.model.graph, options.dims)
         self.inputs = tuple(TensorInfo(*entry) for entry in inputs)

@@ -16,7 +16,7 @@ from tenjit.options import Options
 from tenjit.runtime import link
 from tenjit.runtime.artifact import Artifact
 from tenjit.runtime.executable import Executable
-from tenjit.runtime.linked import release_llvm
+from tenjit.runtime.linked import LinkedExecutable, release_llvm
 from tenjit.runtime.model import Model
 
 if TYPE_CHECKING:
@@ -53,15 +53,17 @@ def compile_graph(
 def _compile_for_auto(source: Source, options: Options, examples: Iterable[Any]) -> Executable:
     """Compile for the likelier device now, and for the other when a call first needs it."""
     if not auto.has_gpu(options):
-        return auto.AutoExecutable.of(_build(source, options.on("cpu")), options)
+        return auto.AutoExecutable(
+            link(_build(source, options.on("cpu")), options.threads), options
+        )
     graph = source.snapshot()
 
-    def build_for(device: str) -> Artifact:
-        return _build(TracedGraph(graph.copy(), title), options.on(device))
+    def build_for(device: str) -> LinkedExecutable:
+        return link(_build(TracedGraph(graph.copy(), title), options.on(device)), options.threads)
 
     title, first = source.title, auto.likely_device(graph, options, examples)
     other = "cpu" if first == "cuda" else "cuda"
-    return auto.AutoExecutable.of(build_for(first), options, lambda: build_for(other))
+    return auto.AutoExecutable(build_for(first), options, lambda: build_for(other))
 
 
 def compile_derived(

@@ -96,7 +96,7 @@ class CpuExecutable(LinkedExecutable):
         if state:
             outputs = [arrays[x] if isinstance(x, int) else x() for x in self._makers(plan, state)]
         else:
-            outputs = self._new_outputs(plan)
+            outputs = list(map(OutputMemory.new, self._memories, plan.output_shapes))
 
         def new_output(number: int, shape: Shape) -> tuple[int, int]:
             outputs[number] = array = self._memories[number].new(shape)
@@ -150,9 +150,6 @@ class CpuExecutable(LinkedExecutable):
             arena = block, address(block)
         frame[Frame.ARENA] = arena[1]
         return arena
-
-    def _new_outputs(self, plan: Plan) -> list[Array]:
-        return list(map(OutputMemory.new, self._memories, plan.output_shapes))
 
     def _makers(self, plan: Plan, state: State) -> list[Callable[[], Array] | int]:
         """For each output, a function that allocates it or the number of the input it replaces."""

@@ -25,6 +25,7 @@ from tenjit.runtime.linked import (
     LOGGED,
     Commit,
     LinkedExecutable,
+    LoadedObject,
     RunResult,
     Shape,
     State,
@@ -50,7 +51,7 @@ class CudaExecutable(LinkedExecutable):
         placement = Placement(self.inputs, given, kept=state.values())
         plan = self.plan(placement.shapes)
         device, idle = self._gpus.get(placement.gpu) or self._add_gpu(placement.gpu)
-        queue = take(idle, 0) or _Queue(_entry_points(self.artifact.runtime_code), device)
+        queue = take(idle, 0) or _Queue(_link_runtime(self.artifact.runtime_code), device)
 
         def new_output(number: int, shape: Shape) -> TensorRef:
             if (number, state.get(number)) in self._in_place:
@@ -97,42 +98,33 @@ class CudaExecutable(LinkedExecutable):
         return self._gpus.setdefault(gpu, (device, []))
 
 
-class _EntryPoints:
-    """The functions of an artifact's `runtime_code`, which a process links only once."""
-
-    def __init__(self, code: bytes) -> None:
-        library = load_object(code, [ATTACH_SYMBOL, CALL_SYMBOL, DELIVER_SYMBOL, DETACH_SYMBOL])
-        keep_forever(library)
-        self.attach, self.detach = ENTRY(library[ATTACH_SYMBOL]), ENTRY(library[DETACH_SYMBOL])
-        self.call, self.deliver = _CALL(library[CALL_SYMBOL]), _DELIVER(library[DELIVER_SYMBOL])
-
-
-_entry_points = cache(_EntryPoints)
+@cache
+def _link_runtime(code: bytes) -> LoadedObject:
+    """Link an artifact's `runtime_code`, which a process does only once."""
+    library = load_object(code, [ATTACH_SYMBOL, CALL_SYMBOL, DELIVER_SYMBOL, DETACH_SYMBOL])
+    keep_forever(library)
+    return library
 
 
 class _Queue:
     """A `Queue`: a stream, an arena and CUDA graphs, which serve one call at a time."""
 
-    def __init__(self, runtime: _EntryPoints, device: "ctypes.Array[ctypes.c_int64]") -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: LoadedObject, device: "ctypes.Array[ctypes.c_int64]") -> None:
+        self._call, self._deliver = _CALL(runtime[CALL_SYMBOL]), _DELIVER(runtime[DELIVER_SYMBOL])
         self._words = words = (ctypes.c_int64 * Queue.SIZE)(ctypes.addressof(device))
-        self._check(runtime.attach(words))
+        words.device = device  # type: ignore[attr-defined]  # It must outlive the queue.
+        self._check(ENTRY(runtime[ATTACH_SYMBOL])(words))
         # Not at exit, when a daemon thread may still be inside a call.
-        weakref.finalize(self, _detach, runtime, words, device).atexit = False
+        weakref.finalize(self, ENTRY(runtime[DETACH_SYMBOL]), words).atexit = False
 
     def call(self, frame: Any, placement: Placement) -> None:
         self._words[Queue.STREAM], self._words[Queue.WAIT] = placement.stream, placement.must_wait
-        self._check(self._runtime.call(self._words, frame))
+        self._check(self._call(self._words, frame))
 
     def deliver(self, to: TensorRef, source: int) -> None:
-        self._check(self._runtime.deliver(self._words, to.address, to.on_gpu, source, to.nbytes))
+        self._check(self._deliver(self._words, to.address, to.on_gpu, source, to.nbytes))
 
     def _check(self, status: int) -> None:
         if status:
             message = ctypes.string_at(ctypes.addressof(self._words) + 8 * Queue.MESSAGE)
             raise abi.error(status, message)
-
-
-def _detach(runtime: _EntryPoints, queue: Any, device: Any) -> None:
-    """`device` is an argument so that it outlives the queue that points to it."""
-    runtime.detach(queue)

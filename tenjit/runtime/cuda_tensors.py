@@ -160,7 +160,17 @@ class DeviceArray:
     ) -> Any:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a tenjit array is shared only where it is: np.asarray copies it")
-        return _new_capsule(self, self._address, self.shape, self.dtype, self._gpu, max_version)
+        # A capsule's deleter must be C, because consumers call it from any thread, and while an
+        # exception is pending. So NumPy makes the capsule, from an array that it never reads, and
+        # its device and type are then patched.
+        typestr, data = f"u{self.dtype.itemsize}", (self._address, False)
+        interface = {"shape": self.shape, "typestr": typestr, "data": data, "version": 3}
+        array = np.asarray(SimpleNamespace(owner=self, __array_interface__=interface))
+        capsule = array.__dlpack__(max_version=max_version)
+        tensor = _tensor_in(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        tensor.code, tensor.bits, tensor.lanes = abi.dtype_of(self.dtype)
+        return capsule
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -232,9 +242,9 @@ def _describe(given: Any, stream: int, label: str) -> ForeignTensor:
     try:
         if _is_torch(given):
             return _from_torch(given.contiguous())
-        return (_from_dlpack if hasattr(given, "__dlpack__") else _from_array_interface)(
-            given, stream
-        )
+        if hasattr(given, "__dlpack__"):
+            return _from_dlpack(given, stream)
+        return _from_array_interface(given, stream)
     except (BufferError, RuntimeError, TypeError, ValueError, KeyError) as error:
         raise InputError(f"{label} cannot be shared: {error}") from None
 
@@ -245,14 +255,17 @@ def _from_torch(given: Any) -> ForeignTensor:
 
 
 def _from_dlpack(given: Any, stream: int) -> ForeignTensor:
-    capsule = _request_capsule(given, stream)
+    """The capsule is never claimed, so it keeps the elements alive for as long as it lives."""
+    try:
+        capsule = given.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:  # From before DLPack 1.
+        capsule = given.__dlpack__(stream=stream)
     tensor = _tensor_in(capsule)
     rank, start = tensor.ndim, (tensor.data or 0) + tensor.byte_offset
     strides = [n * tensor.bits // 8 for n in tensor.strides[:rank]] if tensor.strides else None
     shape = tuple(tensor.shape[:rank]) if rank else ()
-    return ForeignTensor(
-        capsule, start, shape, _dlpack_type_name(tensor), tensor.device_id, strides
-    )
+    name = _dlpack_type_name(tensor)
+    return ForeignTensor(capsule, start, shape, name, tensor.device_id, strides)
 
 
 def _from_array_interface(given: Any, stream: int) -> ForeignTensor:
@@ -294,15 +307,6 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def _request_capsule(producer: Any, stream: int) -> Any:
-    """Ask for a DLPack capsule whose elements are ready for work on `stream`. We never claim it, so
-    it keeps them alive for as long as it lives."""
-    try:
-        return producer.__dlpack__(stream=stream, max_version=(1, 0))
-    except TypeError:  # From before DLPack 1.
-        return producer.__dlpack__(stream=stream)
-
-
 def _tensor_in(capsule: Any) -> abi.DLTensor:
     name = _name(capsule)
     return abi.DLTensor.from_address(_pointer(capsule, name) + _TENSOR_OFFSETS[name])
@@ -315,26 +319,3 @@ def _dlpack_type_name(tensor: abi.DLTensor) -> str:
     if tensor.code in _KINDS and tensor.lanes == 1:
         return f"{_KINDS[tensor.code]}{tensor.bits}"
     return f"code {tensor.code} with {tensor.bits} bits and {tensor.lanes} lanes"
-
-
-def _new_capsule(
-    owner: object,
-    address: int,
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
-    gpu: int,
-    max_version: tuple[int, int] | None,
-) -> Any:
-    """A DLPack capsule for memory on a GPU, which keeps `owner` alive.
-
-    A capsule's deleter must be C, because consumers call it from any thread, and while an exception
-    is pending. So NumPy makes the capsule, from an array that it never reads, and its device and
-    type are then patched.
-    """
-    interface = {"shape": shape, "typestr": f"u{dtype.itemsize}", "data": (address, False)}
-    array = np.asarray(SimpleNamespace(owner=owner, __array_interface__=interface | {"version": 3}))
-    made = array.__dlpack__(max_version=max_version)
-    tensor = _tensor_in(made)
-    tensor.device_type, tensor.device_id = abi.CUDA, gpu
-    tensor.code, tensor.bits, tensor.lanes = abi.dtype_of(dtype)
-    return made

@@ -83,8 +83,8 @@ def bind_sizes(inputs: Sequence[TensorInfo], shapes: Sequence[tuple[int, ...]]) 
                 if size != expected:
                     raise InputError(problem)
             elif sizes.setdefault(expected, size) != size:
-                known = f"{expected} is {sizes[expected]} in {origin[expected]!r}"
-                raise InputError(f"{problem}, while {known}")
+                earlier = f"{expected} is {sizes[expected]} in {origin[expected]!r}"
+                raise InputError(f"{problem}, while {earlier}")
             else:
                 origin.setdefault(expected, info.name)
     return sizes
@@ -119,6 +119,5 @@ def _holds_values(wanted: np.dtype[Any], array: Array) -> bool:
         converted = array.astype(wanted)
         if array.dtype.kind == "f" and _is_float(wanted):
             return np.array_equal(np.isfinite(converted), np.isfinite(array))
-        return np.array_equal(converted.astype(array.dtype), array) and np.array_equal(
-            converted < 0, array < 0
-        )
+        same_signs = np.array_equal(converted < 0, array < 0)
+        return same_signs and np.array_equal(converted.astype(array.dtype), array)

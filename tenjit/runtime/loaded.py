@@ -146,8 +146,9 @@ class _Context:
         if status == abi.Status.BAD_CALL:  # The library may be older than that option.
             library.destroy(self._handle)
             status = self._create(options)
-        # Not at exit, when a daemon thread may still be inside a call.
-        weakref.finalize(self, _destroy, library, self._handle).atexit = False
+        # Not at exit, when a daemon thread may still be inside a call. The lambda holds `library`,
+        # which so stays loaded until its last context is gone.
+        weakref.finalize(self, lambda handle: library.destroy(handle), self._handle).atexit = False
         self._check(status)
 
     def _create(self, options: Mapping[int, int]) -> int:
@@ -194,11 +195,6 @@ class _Context:
             message = ctypes.c_char_p()
             self._library.error(self._handle, message)
             raise abi.error(status, message.value or b"")
-
-
-def _destroy(library: "Library", context: ctypes.c_void_p) -> None:
-    """`library` is an argument so that it stays loaded until its last context is gone."""
-    library.destroy(context)
 
 
 def _tensors(infos: Sequence[TensorInfo]) -> "ctypes.Array[abi.DLTensor]":
@@ -285,9 +281,8 @@ def _dlopen(file: BinaryIO) -> ctypes.CDLL:
     detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
     name = f"{os.path.realpath('/proc/self/fd')}/{detour}{file.fileno()}"
     with _lock:
-        if _modification_times.get(
-            identity, status.st_mtime_ns
-        ) != status.st_mtime_ns and _is_loaded(name):
+        was_written = _modification_times.get(identity, status.st_mtime_ns) != status.st_mtime_ns
+        if was_written and _is_loaded(name):
             raise ModelError(
                 f"{file.name}: the library was written to while this process had it loaded:"
                 " replace a library by renaming a new file over it"

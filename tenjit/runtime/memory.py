@@ -169,14 +169,14 @@ def keep_forever(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def take(idle: list[_Item], place: int = -1) -> _Item | None:
+def take(idle: list[_Item], index: int = -1) -> _Item | None:
     """Pop an item from a list that threads share, or return None if it is empty.
 
-    With a `place` of 0 the items are used in rotation. Items that free their own memory after small
-    calls need that, or some would never see a call.
+    With an `index` of 0 the items are used in rotation. Items that free their own memory after
+    small calls need that, or some would never see a call.
     """
     try:
-        return idle.pop(place)
+        return idle.pop(index)
     except IndexError:
         return None
 

@@ -1,5 +1,6 @@
 """`tenjit.Model`, which is a `Signature` over an `Executable`, and its `Session`."""
 
+import itertools
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -109,7 +110,7 @@ class Session:
     def __init__(self, executable: Executable, state: Mapping[str, str]) -> None:
         if not isinstance(state, Mapping) or len(set(state.values())) < len(state):
             raise Error(f"state must give each kept input an output of its own, got {state!r}")
-        self._executable, self._lock = executable, new_lock()
+        self._executable, self._names, self._lock = executable, dict(state), new_lock()
         #: Maps the number of each kept output to that of the input which it becomes.
         self._pairs = {
             _find(output, executable.outputs, "output"): _find(input, executable.inputs, "input")
@@ -119,32 +120,23 @@ class Session:
             new, old = executable.outputs[output], executable.inputs[input]
             if (new.dtype, len(new.shape)) != (old.dtype, len(old.shape)):
                 raise Error(f"the output {new.name!r} ({new}) cannot become {old.name!r} ({old})")
-        #: The place of each kept input in `_kept`.
-        self._places = {name: place for place, name in enumerate(state)}
+        inputs, outputs = range(len(executable.inputs)), range(len(executable.outputs))
         kept = list(self._pairs.values())
-        passed = [n for n in range(len(executable.inputs)) if n not in kept]
+        passed = [n for n in inputs if n not in kept]
+        self._kept_inputs = [executable.inputs[n] for n in kept]
         self._bind = Binder([executable.inputs[n] for n in passed]).bind
-        self._in_model_order = _picker(
-            [(passed + kept).index(n) for n in range(len(executable.inputs))]
-        )
+        self._in_model_order = _picker([(passed + kept).index(n) for n in inputs])
         self._pick_kept = _picker(list(self._pairs))
-        self._pick_results = _picker(
-            [n for n in range(len(executable.outputs)) if n not in self._pairs]
-        )
+        self._pick_results = _picker([n for n in outputs if n not in self._pairs])
         self._kept: Sequence[Any] = ()
         #: The `done` of `Executable.advance`. It is empty between calls, unless the last raised.
         self._done: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        executable = self._executable
-        pairs = {
-            executable.inputs[i].name: executable.outputs[o].name for o, i in self._pairs.items()
-        }
-        return *stamped(Session, executable, pairs), self.state
+        return *stamped(Session, self._executable, self._names), self.state
 
     def __setstate__(self, state: Mapping[str, Array]) -> None:
-        infos = (self._executable.inputs[number] for number in self._pairs.values())
-        self._kept = tuple(map(_own_copy, infos, state.values()))
+        self._kept = tuple(map(_own_copy, self._kept_inputs, state.values()))
 
     def reset(self) -> None:
         """Forget the state."""
@@ -155,9 +147,7 @@ class Session:
     def state(self) -> dict[str, Array]:
         """A copy of each kept input, once there has been a call."""
         with self._lock:
-            return {
-                name: np.array(value) for name, value in zip(self._places, self._current_state())
-            }
+            return dict(zip(self._names, map(np.array, self._current_state())))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._lock._is_owned():  # type: ignore[attr-defined]
@@ -167,7 +157,7 @@ class Session:
         with self._lock:
             if self._done:
                 self._kept, self._done = self._current_state(), []
-            if self._kept and (not kwargs or self._places.keys().isdisjoint(kwargs)):
+            if self._kept and (not kwargs or self._names.keys().isdisjoint(kwargs)):
                 given = self._in_model_order((*self._bind(args, kwargs), *self._kept))
             else:
                 given = self._inputs_with_overrides(args, kwargs)
@@ -185,10 +175,10 @@ class Session:
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Any, ...]:
         """The model's inputs for a first call, or for one that sets some of the state."""
-        kept = [*self._kept] or [None] * len(self._places)
-        for (name, place), number in zip(self._places.items(), self._pairs.values()):
-            if name in kwargs:
-                kept[place] = _own_copy(self._executable.inputs[number], kwargs.pop(name))
+        kept = [
+            _own_copy(info, kwargs.pop(info.name)) if info.name in kwargs else value
+            for info, value in itertools.zip_longest(self._kept_inputs, self._kept)
+        ]
         given = [*self._in_model_order((*self._bind(args, kwargs), *kept))]
         if not self._kept:
             self._fill_with_zeros(given)
@@ -196,18 +186,18 @@ class Session:
 
     def _fill_with_zeros(self, given: list[Any]) -> None:
         infos = self._executable.inputs
-        known = ((info, x) for info, x in zip(infos, given) if x is not None)
-        sizes = {name: n for info, x in known for name, n in zip(info.shape, np.shape(x))}
+        present = ((info, x) for info, x in zip(infos, given) if x is not None)
+        sizes = {name: n for info, x in present for name, n in zip(info.shape, np.shape(x))}
         for number in (n for n in self._pairs.values() if given[n] is None):
             shape = tuple(n if isinstance(n, int) else sizes.get(n, 0) for n in infos[number].shape)
             given[number] = zeros(infos[number], shape)
 
 
-def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     """`operator.itemgetter`, but it always returns a tuple."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return lambda items: (items[places[0]],) if places else ()
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return lambda items: (items[indices[0]],) if indices else ()
 
 
 def _find(name: str, infos: Sequence[TensorInfo], role: str) -> int:

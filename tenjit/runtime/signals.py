@@ -48,8 +48,8 @@ _raise = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctype
 def handle_interrupt() -> None:
     """Raise the exception that stopped a call, or run the SIGINT handler that it put off. If this
     returns, the call must start again."""
-    place = slice(Signals.EXCEPTION, Signals.API)
-    exception, _words[place] = _words[place], [0, 0, 0]
+    fields = slice(Signals.EXCEPTION, Signals.API)
+    exception, _words[fields] = _words[fields], [0, 0, 0]
     if exception[0]:
         _raise(*exception)
     elif callable(handler := signal.getsignal(signal.SIGINT)):

@@ -81,9 +81,8 @@ def check(graph: Graph, inputs: Sequence[Array], options: Options) -> Outcome:
             return True
         if difference:
             checked.discard(record.number)
-            faults.append(
-                Fault("kernel", kernel.name, difference.description, record.number, kernel.ops)
-            )
+            detail = difference.description
+            faults.append(Fault("kernel", kernel.name, detail, record.number, kernel.ops))
         else:
             checked.add(record.number)
         return not faults
@@ -145,7 +144,8 @@ def _run_passes(graph: Graph, settings: Settings) -> list[list[_Stage]]:
         progress.step(step.name)
         run_passes(graph, [step])
         if (stage := snapshot(step.name)).text != phases[-1][-1].text:
-            phases += [[]] if step.name in lossy else []
+            if step.name in lossy:
+                phases.append([])
             phases[-1].append(stage)
     return phases
 

@@ -1,6 +1,5 @@
 """Describes a compiled model: its kernels, why they did not fuse, and where its time goes."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +32,7 @@ class Edge:
     not_fused_because: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class LaunchReport:
     """One launch. The names of its fields are the keys of `tenjit explain --json`."""
 
@@ -58,7 +57,7 @@ class LaunchReport:
         return self.roofline_seconds / self.seconds if self.bound and self.seconds else None  # type: ignore[operator]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Explanation:
     device: str
     threads: int
@@ -114,30 +113,21 @@ def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool
         profile = model.profile(inputs)
     except UnsupportedError as error:
         raise UnsupportedError(f"{error}; --no-time explains it without running it") from None
-    launches = [
-        dataclasses.replace(launch, seconds=k.seconds, gflops=k.gflops, gbps=k.gbps)
-        for launch, k in zip(launches, profile)
-    ]
+    explanation.seconds = profile.seconds
+    for launch, work in zip(launches, profile):
+        launch.seconds, launch.gflops, launch.gbps = work.seconds, work.gflops, work.gbps
     # Data-dependent sizes may have made the arena grow.
-    arena = max(explanation.arena_bytes or 0, model.grown_arena_bytes)
-    explanation = dataclasses.replace(
-        explanation, launches=launches, arena_bytes=arena, seconds=profile.seconds
-    )
-    if artifact.device != "cpu":
-        return explanation
-    roofline = Roofline(find_target(options.target), threads)
-    working_set = explanation.weight_bytes + arena
-    for number, (group, work) in enumerate(zip(wiring.groups, profile)):
-        times = _least_times(roofline, working_set, group, sizes, work)
-        bound = max(times, key=times.__getitem__)
-        launches[number] = dataclasses.replace(
-            launches[number], roofline_seconds=times[bound], bound=bound
-        )
-    return dataclasses.replace(
-        explanation,
-        peak_gflops=roofline.flops_per_second / 1e9,
-        peak_gbps=roofline.bytes_per_second(working_set) / 1e9,
-    )
+    explanation.arena_bytes = max(explanation.arena_bytes or 0, model.grown_arena_bytes)
+    if artifact.device == "cpu":
+        roofline = Roofline(find_target(options.target), threads)
+        working_set = explanation.weight_bytes + explanation.arena_bytes
+        for launch, group, work in zip(launches, wiring.groups, profile):
+            times = _least_times(roofline, working_set, group, sizes, work)
+            launch.bound = max(times, key=times.__getitem__)
+            launch.roofline_seconds = times[launch.bound]
+        explanation.peak_gflops = roofline.flops_per_second / 1e9
+        explanation.peak_gbps = roofline.bytes_per_second(working_set) / 1e9
+    return explanation
 
 
 def _least_times(

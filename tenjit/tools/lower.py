@@ -83,18 +83,14 @@ def _listing(program: Program, headings: dict[str, str]) -> str:
 def _headings(host: Host[Any]) -> Iterator[tuple[str, str]]:
     """The name of each kernel function, and a comment on how it is launched and what it gets."""
     for kernel in host.work:
+        buffers = _buffers(kernel.group)
         if isinstance(host, CudaHost):
-            grids = [
-                (
-                    f.name,
-                    f"blocks: {f.blocks}, threads: {f.threads}, shared bytes: {f.shared_bytes}",
-                )
-                for f in kernel.functions
-            ]
+            for f in kernel.functions:
+                grid = f"blocks: {f.blocks}, threads: {f.threads}, shared bytes: {f.shared_bytes}"
+                yield f.name, f"// {grid}\n// {buffers}\n"
         else:
-            grids = [(phase.function.name, f"tasks: {phase.count}") for phase in kernel.phases]
-        for name, grid in grids:
-            yield name, f"// {grid}\n// {_buffers(kernel.group)}\n"
+            for phase in kernel.phases:
+                yield phase.function.name, f"// tasks: {phase.count}\n// {buffers}\n"
 
 
 def _buffers(group: Group) -> str:

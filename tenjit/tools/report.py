@@ -31,17 +31,15 @@ def _lines(found: Explanation, heading: Mapping[str, str]) -> Iterator[str]:
         rows += [("reads", f"#{x.launch}, not fused: {x.not_fused_because}") for x in launch.reads]
         rows += [("writes", f"the output {name!r}") for name in launch.outputs]
         rows += [("time", speed(launch))] if launch.seconds is not None else []
-        for place, (label, text) in enumerate(rows):
-            yield f"     {'' if place and rows[place - 1][0] == label else label:<8}{text}"
+        for (above, _), (label, text) in itertools.pairwise([("", ""), *rows]):
+            yield f"     {'' if label == above else label:<8}{text}"
         yield ""
     if found.seconds:
         yield f"{'kernel':<22}{'launches':>8}{'ms':>10}{'share':>7}{'of roofline':>13}  ops"
         for x in totals(found):
             roof = f"{x.roofline_seconds / x.seconds:.0%}" if x.launch.bound and x.seconds else ""
-            figures = (
-                f"{x.count:8}{x.seconds * 1e3:10.3f}{x.seconds / found.seconds:7.0%}{roof:>13}"
-            )
-            yield f"{x.launch.name:<22}{figures}  {', '.join(kinds(x.launch.ops))}"
+            times = f"{x.seconds * 1e3:10.3f}{x.seconds / found.seconds:7.0%}{roof:>13}"
+            yield f"{x.launch.name:<22}{x.count:8}{times}  {', '.join(kinds(x.launch.ops))}"
         yield ""
     for label, value in {**heading, **overview(found)}.items():
         if value:
@@ -150,26 +148,23 @@ def overview(found: Explanation) -> dict[str, str]:
     return rows
 
 
-@dataclass(frozen=True)
+@dataclass
 class Total:
-    """The sum over all the launches of one kernel."""
+    """The sum over all the launches of one kernel. `launch` is the `first` of them."""
 
     first: int
     launch: LaunchReport
-    count: int
-    seconds: float
-    roofline_seconds: float
+    count: int = 0
+    seconds: float = 0
+    roofline_seconds: float = 0
 
 
 def totals(found: Explanation) -> list[Total]:
     """A total for each kernel, slowest first."""
-    numbers: dict[str, list[int]] = {}
+    by_name: dict[str, Total] = {}
     for number, launch in enumerate(found.launches):
-        numbers.setdefault(launch.name, []).append(number)
-    rows = []
-    for own in numbers.values():
-        launches = [found.launches[number] for number in own]
-        seconds = sum(launch.seconds or 0 for launch in launches)
-        least = sum(launch.roofline_seconds or 0 for launch in launches)
-        rows.append(Total(own[0], launches[0], len(own), seconds, least))
-    return sorted(rows, key=lambda total: -total.seconds)
+        total = by_name.setdefault(launch.name, Total(number, launch))
+        total.count += 1
+        total.seconds += launch.seconds or 0
+        total.roofline_seconds += launch.roofline_seconds or 0
+    return sorted(by_name.values(), key=lambda total: -total.seconds)

@@ -93,9 +93,9 @@ class Loops:
     def _multiply(self, data: Pointer) -> None:
         lanes = self._lanes
         factor, *starts = [(data + n * lanes).load(lanes) for n in range(self._chains + 1)]
-        with b.loop(0, _FMA_ITERATIONS, carry=starts) as step:
-            step.carry = [b.fma(chain, factor, factor) for chain in step.carry]
-        data.store(sum(step.carry, factor))
+        with b.loop(0, _FMA_ITERATIONS, carry=starts) as loop:
+            loop.carry = [b.fma(chain, factor, factor) for chain in loop.carry]
+        data.store(sum(loop.carry, factor))
 
     def _stream(self, data: Pointer, length: Value, times: Value) -> None:
         """Read several streams at once, as a single one would leave the prefetcher idle."""
@@ -103,7 +103,7 @@ class Loops:
         starts = [data + length * s + v for s in range(_STREAMS) for v in range(0, width, lanes)]
         with b.loop(0, b.variable(times)):
             firsts = [start.load(lanes) for start in starts]
-            with b.loop(1, b.variable(length / width), carry=firsts) as step:
-                loads = ((start + step.index * width).load(lanes) for start in starts)
-                step.carry = [total + x for total, x in zip(step.carry, loads)]
-            data.store(sum(step.carry[1:], step.carry[0]))
+            with b.loop(1, b.variable(length / width), carry=firsts) as loop:
+                loads = ((start + loop.index * width).load(lanes) for start in starts)
+                loop.carry = [total + x for total, x in zip(loop.carry, loads)]
+            data.store(sum(loop.carry[1:], loop.carry[0]))

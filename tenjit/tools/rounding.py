@@ -6,8 +6,7 @@ again with each inexact result perturbed by as much as docs/numerics.md allows. 
 then moves is its tolerance. This is known as Monte Carlo arithmetic.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,7 +22,8 @@ from tenjit.errors import InputError
 
 #: The base tolerance, in ulp of the element's magnitude plus the tensor's median magnitude.
 _CLOSE_ULP, _CLOSE_ULP_OF_HALVES = 64, 2
-_PERTURBATION_ULP, _PERTURBED_RUNS = 4, 16
+_PERTURBATION_ULP = 4
+_NOISE_SEEDS = [sign * seed for seed in range(1, 9) for sign in (1, -1)]
 #: A few runs do not reach every result that rounding can, so this many spreads are added each way.
 _SPREADS = 4
 
@@ -84,11 +84,11 @@ class PerturbingInterpreter(Interpreter):
         if isinstance(op, ops.Combining):  # NumPy's own order may be the less accurate.
             value = evaluate(op, operands[0].astype(FLOAT64))
         size = np.where(np.isfinite(value), np.nan_to_num(size), 0)
-        step = size * (_PERTURBATION_ULP * _ulp(wide))
+        shift = size * (_PERTURBATION_ULP * _ulp(wide))
         if dtype in HALVES:
-            step = step + np.minimum(size, np.nan_to_num(abs(value))) * _ulp(dtype)
+            shift = shift + np.minimum(size, np.nan_to_num(abs(value))) * _ulp(dtype)
         up = self._generator.integers(0, 2, result.shape, bool) ^ (self._sign < 0)
-        return np.asarray(np.where(step == 0, value, value + np.where(up, step, -step)), dtype)
+        return np.asarray(np.where(shift == 0, value, value + np.where(up, shift, -shift)), dtype)
 
 
 class Reference:
@@ -99,7 +99,7 @@ class Reference:
         self, graph: Graph, seed: int, run: Callable[[Interpreter], Sequence[Array]]
     ) -> None:
         self._graph, self._seed, self._run = graph, seed, run
-        self._perturbed: list[Sequence[Array] | None] = []
+        self._perturbed: dict[int, Sequence[Array] | None] = {}
 
     @cached_property
     def results(self) -> Sequence[Array]:
@@ -115,39 +115,35 @@ class Reference:
     def _describe(self, number: int, got: Array) -> str | None:
         """Say how `got` differs from result `number`, or return None if rounding explains it."""
         want = self.results[number]
-        others = (results[number] for results in self._perturbed_results())
+        others = (run[number] for run in map(self._perturbed_run, _NOISE_SEEDS) if run is not None)
         if got.shape != want.shape:
             is_stable = all(other.shape == want.shape for other in others)
             return f"its shape is {list(got.shape)}, not {list(want.shape)}" if is_stable else None
         tolerance = _base_tolerance(want)
-        places = np.flatnonzero(~_close(got, want, tolerance))
+        suspects = np.flatnonzero(~_close(got, want, tolerance))
         seen = [want]
-        while places.size and (other := next(others, None)) is not None:
+        while suspects.size and (other := next(others, None)) is not None:
             if other.shape != want.shape:  # Rounding decides a size, so nothing lines up.
                 return None
             seen.append(other)
-            columns = (x.flat[places].astype(np.longdouble) for x in [got, tolerance, *seen])
-            places = places[~_within_spread(*columns)]
-        if not places.size:
+            columns = (x.flat[suspects].astype(np.longdouble) for x in [got, tolerance, *seen])
+            suspects = suspects[~_within_spread(*columns)]
+        if not suspects.size:
             return None
-        index = tuple(map(int, np.unravel_index(places[0], got.shape)))
+        index = tuple(map(int, np.unravel_index(suspects[0], got.shape)))
         return (
-            f"{places.size} of {got.size} elements differ, and the one at {list(index)} is"
+            f"{suspects.size} of {got.size} elements differ, and the one at {list(index)} is"
             f" {got[index]!s}, not {want[index]!s}"
         )
 
-    def _perturbed_results(self) -> Iterator[Sequence[Array]]:
-        signed = itertools.product(range(1, _PERTURBED_RUNS // 2 + 1), (1, -1))
-        for number, (noise_seed, sign) in enumerate(signed):
-            if number == len(self._perturbed):
-                try:
-                    self._perturbed.append(
-                        self._run(PerturbingInterpreter(self._graph, self._seed, sign * noise_seed))
-                    )
-                except InputError:  # An index or a size was perturbed out of range.
-                    self._perturbed.append(None)
-            if (results := self._perturbed[number]) is not None:
-                yield results
+    def _perturbed_run(self, noise_seed: int) -> Sequence[Array] | None:
+        if noise_seed not in self._perturbed:
+            interpreter = PerturbingInterpreter(self._graph, self._seed, noise_seed)
+            try:
+                self._perturbed[noise_seed] = self._run(interpreter)
+            except InputError:  # An index or a size was perturbed out of range.
+                self._perturbed[noise_seed] = None
+        return self._perturbed[noise_seed]
 
 
 def _ulp(dtype: DType) -> float:

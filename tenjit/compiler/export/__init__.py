@@ -10,7 +10,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tenjit.compiler.export.sources import PublicSources, Sources, manifest_of
+from tenjit.compiler.export.sources import build_files, example_of, header_of, manifest_of
 from tenjit.compiler.export.toolchain import find_compiler, link
 from tenjit.errors import Error
 from tenjit.files import inherit_permissions
@@ -26,16 +26,16 @@ def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
     """
     library, header, *example = output_files(path)
     manifest = manifest_of(artifact, library.stem)
-    compiler, sources = find_compiler(manifest.architecture), Sources(artifact, manifest)
+    compiler = find_compiler(manifest.architecture)
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".tenjit-", dir=library.parent) as name:
             scratch = Path(name).absolute()
-            for file, content in sources.files().items():
+            for file, content in build_files(artifact, manifest).items():
                 (scratch / file).write_bytes(content)
             link(compiler, scratch, "library.so", soname=library.name)
-            (scratch / "model.h").write_bytes(_with_checksum(sources.header().encode()))
-            (scratch / "example.c").write_bytes(_with_checksum(sources.example().encode()))
+            (scratch / "model.h").write_bytes(_with_checksum(header_of(manifest).encode()))
+            (scratch / "example.c").write_bytes(_with_checksum(example_of(manifest).encode()))
             moves = [("model.h", header), *zip(["example.c"], example), ("library.so", library)]
             for file, destination in moves:
                 inherit_permissions(scratch / file, destination)
@@ -81,6 +81,6 @@ def _belongs_to_user(file: Path, library: Path) -> bool:
         return False
     # The first release wrote no checksum, but its files follow from their library's manifest.
     with contextlib.suppress(OSError, Error), library.open("rb") as opened:
-        earlier = PublicSources(LibraryManifest.read(opened))
-        return content not in (earlier.header().encode(), earlier.example().encode())
+        earlier = LibraryManifest.read(opened)
+        return content not in (header_of(earlier).encode(), example_of(earlier).encode())
     return True

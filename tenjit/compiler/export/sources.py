@@ -10,7 +10,7 @@ from typing import Any
 from tenjit.errors import UnsupportedError
 from tenjit.runtime import abi, memory
 from tenjit.runtime import artifact as convention
-from tenjit.runtime.abi import FUNCTIONS, LibraryManifest
+from tenjit.runtime.abi import LibraryManifest
 from tenjit.runtime.artifact import Artifact, Frame, TensorInfo
 from tenjit.runtime.cuda_driver import LEGACY_STREAM
 
@@ -33,129 +33,118 @@ def manifest_of(artifact: Artifact, name: str) -> LibraryManifest:
     )
 
 
-class PublicSources:
-    """The header and the example program, which follow from the manifest alone."""
+def header_of(manifest: LibraryManifest) -> str:
+    def enumerators(role: str, tensors: Sequence[TensorInfo]) -> str:
+        names = _unique_identifiers(f"{manifest.prefix}_{role}_", (t.name for t in tensors))
+        notes = (f"{_literal(t.name)}: {_escaped(str(t))}" for t in tensors)
+        return "".join(f"    {name}, /* {note} */\n" for name, note in zip(names, notes))
 
-    def __init__(self, manifest: LibraryManifest) -> None:
-        self.manifest = manifest
+    return _fill(
+        manifest,
+        "header.h.in",
+        abi=manifest.abi,
+        architecture=manifest.architecture,
+        device=manifest.device,
+        inputs=enumerators("in", manifest.inputs),
+        outputs=enumerators("out", manifest.outputs),
+    )
 
-    def _fill(self, template: str, **values: object) -> str:
-        name, prefix = _literal(self.manifest.name), self.manifest.prefix
-        return Template((_C / template).read_text()).substitute(values, name=name, prefix=prefix)
 
-    def header(self) -> str:
-        def enumerators(role: str, tensors: Sequence[TensorInfo]) -> str:
-            names = _unique_identifiers(
-                f"{self.manifest.prefix}_{role}_", (t.name for t in tensors)
-            )
-            notes = (f"{_literal(t.name)}: {_escaped(str(t))}" for t in tensors)
-            return "".join(f"    {name}, /* {note} */\n" for name, note in zip(names, notes))
+def example_of(manifest: LibraryManifest) -> str:
+    header = f"{manifest.name}.h"
+    # #include has no escapes, so a header that it cannot name is written out in place.
+    nameable = re.fullmatch(r"[\w .,+=@()-]+", header)
+    arguments = (_literal(f"{label}: {info}") for label, info in _ports(manifest))
+    return _fill(
+        manifest,
+        "example.c.in",
+        include=f'#include "{header}"' if nameable else header_of(manifest),
+        arguments="".join(f"    {argument},\n" for argument in arguments),
+    )
 
-        return self._fill(
-            "header.h.in",
-            abi=self.manifest.abi,
-            architecture=self.manifest.architecture,
-            device=self.manifest.device,
-            inputs=enumerators("in", self.manifest.inputs),
-            outputs=enumerators("out", self.manifest.outputs),
+
+def _ports(manifest: LibraryManifest) -> Iterator[tuple[str, TensorInfo]]:
+    """Each input and output, with the label that messages give it."""
+    for role, tensors in ("input", manifest.inputs), ("output", manifest.outputs):
+        yield from ((f"the {role} {info.name!r}", info) for info in tensors)
+
+
+def build_files(artifact: Artifact, manifest: LibraryManifest) -> dict[str, Any]:
+    """The content of each file that the C compiler needs, by its name."""
+    public = [f"{manifest.prefix}_{verb}" for verb in abi.FUNCTIONS]
+    texts = {
+        "model.h": header_of(manifest),
+        "tables.h": _tables(artifact, manifest),
+        "manifest.json": manifest.to_json(),
+        "symbols.map": f"{{ global: {'; '.join(public)}; tenjit_manifest; local: *; }};\n",
+    }
+    return {
+        **{name: (_C / name).read_bytes() for name in _FIXED},
+        **{name: text.encode() for name, text in texts.items()},
+        "device.h": (_C / _DEVICE_PARTS[artifact.device]).read_bytes(),
+        "model.o": artifact.code,
+        "runtime.o": artifact.runtime_code,
+        "weights.bin": artifact.weights,
+    }
+
+
+def _tables(artifact: Artifact, manifest: LibraryManifest) -> str:
+    constants = {
+        **{f"FRAME_{word.name}": word.value for word in Frame},
+        **{f"DEVICE_{word.name}": word.value for word in convention.Device},
+        **{f"QUEUE_{word.name}": word.value for word in convention.Queue},
+        "LEGACY_STREAM": LEGACY_STREAM,
+        "ALIGNMENT": convention.ALIGNMENT,
+        "MAX_THREADS": convention.MAX_THREADS,
+        "POOL_BYTES": convention.POOL_BYTES,
+        "SYMBOL_COUNT": len(artifact.symbols) + len(artifact.data_dependent_symbols),
+        "GIVEN_SYMBOLS": len(artifact.symbols),
+        "DATA_DEPENDENT_OUTPUTS": len(artifact.data_dependent_outputs),
+        "ARENA_TOO_SMALL": convention.ARENA_TOO_SMALL,
+        "INTERRUPTED": convention.INTERRUPTED,
+        "OPTION_SIGNALS": abi.OPTION_SIGNALS,
+        "STATUS_INTERRUPTED": abi.Status.INTERRUPTED.value,
+        "SLACK": memory.SLACK,
+        "WORTH_FREEING": memory.WORTH_FREEING,
+        "PATIENCE": memory.PATIENCE,
+        "OUTPUT_AXES": sum(len(info.shape) for info in artifact.outputs),
+        "WORK_WORDS": 2 * len(artifact.kernels),
+    }
+
+    def port(number: int, label: str, info: TensorInfo) -> str:
+        shape = info.shape if number < len(artifact.inputs) else ()
+        sizes = _listed(n if isinstance(n, int) else ~artifact.symbols.index(n) for n in shape)
+        is_dependent = int(number - len(artifact.inputs) in artifact.data_dependent_outputs)
+        dtype = _listed(abi.dtype_of(info.dtype))
+        return (
+            f"{{{_literal(label)}, {_literal(str(info))}, {{{dtype}}},"
+            f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {is_dependent}}}"
         )
 
-    def example(self) -> str:
-        header = f"{self.manifest.name}.h"
-        # #include has no escapes, so a header that it cannot name is written out in place.
-        nameable = re.fullmatch(r"[\w .,+=@()-]+", header)
-        arguments = (_literal(f"{label}: {info}") for label, info in self._ports())
-        return self._fill(
-            "example.c.in",
-            include=f'#include "{header}"' if nameable else self.header(),
-            arguments="".join(f"    {argument},\n" for argument in arguments),
-        )
+    return _fill(
+        manifest,
+        "tables.h.in",
+        plan=convention.PLAN_SYMBOL,
+        run=convention.RUN_SYMBOL,
+        parallel=convention.PARALLEL_SYMBOL,
+        dismiss=convention.DISMISS_SYMBOL,
+        describe=convention.DESCRIBE_SYMBOL,
+        attach=convention.ATTACH_SYMBOL,
+        call=convention.CALL_SYMBOL,
+        deliver=convention.DELIVER_SYMBOL,
+        detach=convention.DETACH_SYMBOL,
+        constants=_listed(f"{name} = {value}" for name, value in constants.items()),
+        ports=_listed(port(number, *pair) for number, pair in enumerate(_ports(manifest))),
+        features=_listed(f"{{{_literal(f)}, {feature_bit(f)}}}" for f in manifest.features),
+        symbols=_listed(map(_literal, artifact.symbols + artifact.data_dependent_symbols)),
+        requirements=_listed(map(_literal, artifact.requirements)),
+        index_checks=_listed(map(_literal, artifact.index_checks)),
+    )
 
-    def _ports(self) -> Iterator[tuple[str, TensorInfo]]:
-        """Each input and output, with the label that messages give it."""
-        for role, tensors in ("input", self.manifest.inputs), ("output", self.manifest.outputs):
-            yield from ((f"the {role} {info.name!r}", info) for info in tensors)
 
-
-class Sources(PublicSources):
-    """Also the private files that the library is built from."""
-
-    def __init__(self, artifact: Artifact, manifest: LibraryManifest) -> None:
-        super().__init__(manifest)
-        self.artifact = artifact
-
-    def files(self) -> dict[str, Any]:
-        """The content of each file that the C compiler needs, by its name."""
-        public = [f"{self.manifest.prefix}_{verb}" for verb in abi.FUNCTIONS]
-        texts = {
-            "model.h": self.header(),
-            "tables.h": self._tables(),
-            "manifest.json": self.manifest.to_json(),
-            "symbols.map": f"{{ global: {'; '.join(public)}; tenjit_manifest; local: *; }};\n",
-        }
-        return {
-            **{name: (_C / name).read_bytes() for name in _FIXED},
-            **{name: text.encode() for name, text in texts.items()},
-            "device.h": (_C / _DEVICE_PARTS[self.artifact.device]).read_bytes(),
-            "model.o": self.artifact.code,
-            "runtime.o": self.artifact.runtime_code,
-            "weights.bin": self.artifact.weights,
-        }
-
-    def _tables(self) -> str:
-        artifact = self.artifact
-        constants = {
-            **{f"FRAME_{word.name}": word.value for word in Frame},
-            **{f"DEVICE_{word.name}": word.value for word in convention.Device},
-            **{f"QUEUE_{word.name}": word.value for word in convention.Queue},
-            "LEGACY_STREAM": LEGACY_STREAM,
-            "ALIGNMENT": convention.ALIGNMENT,
-            "MAX_THREADS": convention.MAX_THREADS,
-            "POOL_BYTES": convention.POOL_BYTES,
-            "SYMBOL_COUNT": len(artifact.symbols) + len(artifact.data_dependent_symbols),
-            "GIVEN_SYMBOLS": len(artifact.symbols),
-            "DATA_DEPENDENT_OUTPUTS": len(artifact.data_dependent_outputs),
-            "ARENA_TOO_SMALL": convention.ARENA_TOO_SMALL,
-            "INTERRUPTED": convention.INTERRUPTED,
-            "OPTION_SIGNALS": abi.OPTION_SIGNALS,
-            "STATUS_INTERRUPTED": abi.Status.INTERRUPTED.value,
-            "SLACK": memory.SLACK,
-            "WORTH_FREEING": memory.WORTH_FREEING,
-            "PATIENCE": memory.PATIENCE,
-            "OUTPUT_AXES": sum(len(info.shape) for info in artifact.outputs),
-            "WORK_WORDS": 2 * len(artifact.kernels),
-        }
-
-        def port(number: int, label: str, info: TensorInfo) -> str:
-            shape = info.shape if number < len(artifact.inputs) else ()
-            sizes = _listed(n if isinstance(n, int) else ~artifact.symbols.index(n) for n in shape)
-            is_dependent = int(number - len(artifact.inputs) in artifact.data_dependent_outputs)
-            dtype = _listed(abi.dtype_of(info.dtype))
-            return (
-                f"{{{_literal(label)}, {_literal(str(info))}, {{{dtype}}},"
-                f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {is_dependent}}}"
-            )
-
-        return self._fill(
-            "tables.h.in",
-            plan=convention.PLAN_SYMBOL,
-            run=convention.RUN_SYMBOL,
-            parallel=convention.PARALLEL_SYMBOL,
-            dismiss=convention.DISMISS_SYMBOL,
-            describe=convention.DESCRIBE_SYMBOL,
-            attach=convention.ATTACH_SYMBOL,
-            call=convention.CALL_SYMBOL,
-            deliver=convention.DELIVER_SYMBOL,
-            detach=convention.DETACH_SYMBOL,
-            constants=_listed(f"{name} = {value}" for name, value in constants.items()),
-            ports=_listed(port(number, *pair) for number, pair in enumerate(self._ports())),
-            features=_listed(
-                f"{{{_literal(f)}, {feature_bit(f)}}}" for f in self.manifest.features
-            ),
-            symbols=_listed(map(_literal, artifact.symbols + artifact.data_dependent_symbols)),
-            requirements=_listed(map(_literal, artifact.requirements)),
-            index_checks=_listed(map(_literal, artifact.index_checks)),
-        )
+def _fill(manifest: LibraryManifest, template: str, **values: object) -> str:
+    name, prefix = _literal(manifest.name), manifest.prefix
+    return Template((_C / template).read_text()).substitute(values, name=name, prefix=prefix)
 
 
 def _listed(items: Iterable[object]) -> str:
@@ -201,7 +190,7 @@ def symbol_prefix(name: str) -> str:
     whole process.
     """
     word, libc = _identifier(name), ctypes.CDLL("libc.so.6")
-    reserved = word == "tenjit" or any(hasattr(libc, f"{word}_{verb}") for verb in FUNCTIONS)
+    reserved = word == "tenjit" or any(hasattr(libc, f"{word}_{verb}") for verb in abi.FUNCTIONS)
     return f"model_{word}" if reserved or not word[0].isalpha() else word
 
 
