@@ -141,12 +141,12 @@ def fit(problem, dtype, limit, top, bottom):
     wanted = y - first
 
     emphasis = q = decimals([1] * POINTS)
-    for turn in range(ROUNDS):
+    for iteration in range(ROUNDS):
         weighted = columns.T * (emphasis * (weight / q) ** 2)
         matrix, vector = weighted @ columns, weighted @ wanted
         found = solve(matrix, vector)
         q = 1 + powers[:, :bottom] @ found[top:]
-        if turn >= 5:  # The denominator has settled.
+        if iteration >= 5:  # The denominator has settled.
             emphasis = emphasis * abs(weight * (columns @ found - wanted) / q)
             emphasis /= emphasis.max()
 

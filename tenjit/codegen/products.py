@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from operator import or_
 from typing import TypeAlias
 
 from tenjit.codegen import builder as b
@@ -157,7 +158,7 @@ class QuantizedProduct:
         for part in range(self.parts):
             run, fields = block * self.parts + part, BitField.all_of(self.op.bits)
             quads = [
-                reduce(Value.__or__, (bits(field, quad) for field in fields)).bitcast(INT32)
+                reduce(or_, (bits(field, quad) for field in fields)).bitcast(INT32)
                 for quad in range(part * count, part * count + count)
             ]
             scale = factor(self.planes[:2], run)

@@ -22,19 +22,9 @@ from typing import Any
 
 from mlir import ir
 
-from tenjit.codegen.builder.statements import *  # noqa: F403
-from tenjit.codegen.builder.statements import BYTE, Pointer
-from tenjit.codegen.builder.values import *  # noqa: F403
-from tenjit.codegen.builder.values import (
-    BuilderState,
-    Value,
-    attribute,
-    create,
-    current,
-    label,
-    named_type,
-    number,
-)
+# ruff: noqa: F403, F405
+from tenjit.codegen.builder.statements import *
+from tenjit.codegen.builder.values import *
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT32, INT64, DType
 
@@ -48,8 +38,7 @@ class Function:
     name: str
 
     def __call__(self, *arguments: Argument) -> Value:
-        callee = ir.FlatSymbolRefAttr.get(self.name)
-        return Value(_llvm_call(arguments, named_type("i64"), callee=callee), INT64)
+        return _llvm_call(arguments, callee=ir.FlatSymbolRefAttr.get(self.name))
 
     @property
     def pointer(self) -> Pointer:
@@ -126,6 +115,11 @@ class Program:
             self._functions[name] = self.define(name, parameters, body)
         return self._functions[name]
 
+    def call(self, name: str, body: Callable[..., Value | None], *arguments: Argument) -> Value:
+        """Call the `shared` function `name`, whose parameters have the types of `arguments`."""
+        parameters = [a.dtype if isinstance(a, Pointer) else None for a in arguments]
+        return self.shared(name, parameters, body)(*arguments)
+
     def libc(
         self,
         name: str,
@@ -143,9 +137,7 @@ class Program:
         if name not in self._functions:
             with self._declare(name, result, types, "external"):
                 self._functions[name] = Function(name)
-        return Value(
-            _llvm_call([*arguments, *(variadic or ())], named_type(result), **callee), returns
-        )
+        return _llvm_call([*arguments, *(variadic or ())], returns, **callee)
 
     def counter(self) -> Pointer:
         """The program's one mutable int64, which is 0 when it is loaded."""
@@ -178,7 +170,7 @@ class Program:
 
 
 def call_pointer(function: Pointer, *arguments: Argument) -> Value:
-    return Value(_llvm_call([function, *arguments], named_type("i64")), INT64)
+    return _llvm_call([function, *arguments])
 
 
 def intrinsic(name: str, *arguments: Value) -> None:
@@ -189,26 +181,21 @@ def intrinsic(name: str, *arguments: Value) -> None:
 def call_intrinsic(
     name: str, results: Sequence[ir.Type], arguments: Sequence[ir.Value]
 ) -> ir.Operation:
+    intrin = ir.StringAttr.get(name)
     return create(
-        "llvm.call_intrinsic",
-        results,
-        arguments,
-        intrin=ir.StringAttr.get(name),
-        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(arguments), 0]),
-        op_bundle_sizes=attribute("array<i32>"),
+        "llvm.call_intrinsic", results, arguments, intrin=intrin, **_no_bundles(arguments)
     )
 
 
-def _llvm_call(arguments: Sequence[Argument], result: ir.Type, **callee: ir.Attribute) -> ir.Value:
+def _llvm_call(arguments: Sequence[Argument], returns: DType = INT64, **callee: Any) -> Value:
     operands = [a.ssa if isinstance(a, Pointer) else number(a).ssa for a in arguments]
-    return create(
-        "llvm.call",
-        [result],
-        operands,
-        operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
-        op_bundle_sizes=attribute("array<i32>"),
-        **callee,
-    ).result
+    return emit("llvm.call", operands, returns, **callee, **_no_bundles(operands))
+
+
+def _no_bundles(operands: Sequence[ir.Value]) -> dict[str, Any]:
+    """The attributes of a call that has no operand bundles."""
+    segments = ir.DenseI32ArrayAttr.get([len(operands), 0])
+    return {"operandSegmentSizes": segments, "op_bundle_sizes": attribute("array<i32>")}
 
 
 def _address_of(symbol: str) -> Pointer:

@@ -18,6 +18,7 @@ from tenjit.codegen.builder.values import (
     constant,
     create,
     current,
+    emit,
     from_lanes,
     lane_count,
     lanes,
@@ -149,7 +150,7 @@ class Pointer:
 
     @property
     def address(self) -> Value:
-        return Value(create("llvm.ptrtoint", [mlir_type(INT64)], [self.ssa]).result, INT64)
+        return emit("llvm.ptrtoint", [self.ssa], INT64)
 
     def to(self, dtype: DType) -> Pointer:
         """The same address, as a pointer to `dtype`."""
@@ -160,24 +161,20 @@ class Pointer:
             return self
         scales = [1] if isinstance(offset, Value) else dims.terms(offset).values()
         alignment = math.gcd(self.alignment, math.gcd(*scales) * self.dtype.itemsize)
-        return Pointer(self._gep(number(offset)), self.dtype, alignment)
-
-    def _gep(self, offset: Value) -> ir.Value:
-        return create(
+        moved = create(
             "llvm.getelementptr",
             [self.ssa.type],
-            [self.ssa, offset.ssa],
+            [self.ssa, number(offset).ssa],
             elem_type=ir.TypeAttr.get(mlir_type(self.dtype)),
             rawConstantIndices=attribute("array<i32: -2147483648>"),  # One dynamic index.
-        ).result
+        )
+        return Pointer(moved.result, self.dtype, alignment)
 
     def _alignment(self) -> ir.Attribute:
         return attribute(f"{max(self.alignment, self.dtype.itemsize)} : i64")
 
     def load(self, lanes: int = 1) -> Value:
-        type = mlir_type(self.dtype, lanes)
-        ssa = create("llvm.load", [type], [self.ssa], alignment=self._alignment()).result
-        return Value(ssa, self.dtype, lanes)
+        return emit("llvm.load", [self.ssa], self.dtype, lanes, alignment=self._alignment())
 
     def store(self, value: Value) -> None:
         assert value.dtype == self.dtype, (value.dtype, self.dtype)
@@ -229,18 +226,17 @@ class Pointer:
 
     def touch(self) -> None:
         """A volatile load of one byte, whose value is dropped."""
-        create("llvm.load", [mlir_type(BYTE)], [self.ssa], volatile_=attribute("unit"))
+        emit("llvm.load", [self.ssa], BYTE, volatile_=attribute("unit"))
 
     def atomic_load(self) -> Value:
-        order = {"alignment": self._alignment(), "ordering": attribute(_SEQUENTIAL)}
-        return Value(create("llvm.load", [mlir_type(INT64)], [self.ssa], **order).result, INT64)
+        order = attribute(_SEQUENTIAL)
+        return emit("llvm.load", [self.ssa], INT64, alignment=self._alignment(), ordering=order)
 
     def atomic(self, update: Literal["swap", "add", "and"], value: Dim | Value) -> Value:
         """Update an int64 and return what it held."""
         kind = attribute(str(("swap", "add", "sub", "and").index(update)))
         operands, order = [self.ssa, number(value).ssa], attribute(_SEQUENTIAL)
-        old = create("llvm.atomicrmw", [mlir_type(INT64)], operands, bin_op=kind, ordering=order)
-        return Value(old.result, INT64)
+        return emit("llvm.atomicrmw", operands, INT64, bin_op=kind, ordering=order)
 
     def compare_and_swap(self, expected: Dim | Value, new: Dim | Value) -> Value:
         """Whether the int64 held `expected`, and so now holds `new`."""
@@ -252,10 +248,7 @@ class Pointer:
             success_ordering=order,
             failure_ordering=order,
         ).result
-        second = attribute("array<i64: 1>")
-        return Value(
-            create("llvm.extractvalue", [mlir_type(BOOL)], [pair], position=second).result, BOOL
-        )
+        return emit("llvm.extractvalue", [pair], BOOL, position=attribute("array<i64: 1>"))
 
 
 def stack_array(dtype: DType, count: int, lanes: int = 1) -> Pointer:
@@ -263,7 +256,7 @@ def stack_array(dtype: DType, count: int, lanes: int = 1) -> Pointer:
     # In the entry block, or LLVM would not promote it to registers.
     entry = current.get().scopes[0].owner.regions[0].blocks[0]
     with ir.InsertionPoint.at_block_begin(entry):
-        size = create("arith.constant", [mlir_type(INT64)], [], value=attribute(str(count))).result
+        size = emit("arith.constant", [], INT64, value=attribute(str(count))).ssa
         element = ir.TypeAttr.get(mlir_type(dtype, lanes))
         alloca = create("llvm.alloca", [named_type("!llvm.ptr")], [size], elem_type=element)
     return Pointer(alloca.result, dtype)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -111,6 +111,29 @@ def create(
     return ir.Operation.create(name, results, operands, attributes, regions=regions)
 
 
+def emit(
+    name: str, operands: Sequence[ir.Value], dtype: DType, lanes: int = 1, **attributes: Any
+) -> Value:
+    """Create an op whose one result is `lanes` elements of `dtype`."""
+    operation = create(name, [mlir_type(dtype, lanes)], operands, **attributes)
+    return Value(operation.result, dtype, lanes)
+
+
+def _operator(*by_kind: str | None) -> Callable[[Value, Number], Value]:
+    """A binary operator, from its `arith` ops for floats, signed and unsigned integers."""
+    return lambda x, y: apply(f"arith.{x.by_kind(*by_kind)}", x, y)
+
+
+def _comparison(*by_kind: int) -> Callable[[Value, Number], Value]:
+    """A comparison, from the numbers of its predicates in `arith.cmpf` and `arith.cmpi`."""
+
+    def compare(x: Value, y: Number) -> Value:
+        name = "arith.cmpf" if x.dtype in FLOATS else "arith.cmpi"
+        return apply(name, x, y, dtype=BOOL, predicate=attribute(str(x.by_kind(*by_kind))))
+
+    return compare
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """`lanes` elements of `dtype`; one lane is a scalar. Floats follow IEEE 754, integers wrap."""
@@ -130,40 +153,23 @@ class Value:
         """The one of three choices that suits the element type."""
         return floating if self.dtype in FLOATS else signed if self.dtype in SIGNED else unsigned
 
-    def __add__(self, other: Number) -> Value:
-        return apply(self.by_kind("arith.addf", "arith.addi", "arith.addi"), self, other)
-
-    def __sub__(self, other: Number) -> Value:
-        return apply(self.by_kind("arith.subf", "arith.subi", "arith.subi"), self, other)
-
-    def __mul__(self, other: Number) -> Value:
-        return apply(self.by_kind("arith.mulf", "arith.muli", "arith.muli"), self, other)
-
-    def __truediv__(self, other: Number) -> Value:
-        """Integers round toward zero, and trap on a zero divisor."""
-        return apply(self.by_kind("arith.divf", "arith.divsi", "arith.divui"), self, other)
-
-    def __mod__(self, other: Number) -> Value:
-        """The remainder of `/`."""
-        return apply(self.by_kind("arith.remf", "arith.remsi", "arith.remui"), self, other)
-
-    def __and__(self, other: Number) -> Value:
-        return apply("arith.andi", self, other)
-
-    def __or__(self, other: Number) -> Value:
-        return apply("arith.ori", self, other)
-
-    def __xor__(self, other: Number) -> Value:
-        return apply("arith.xori", self, other)
-
-    def __lshift__(self, count: Number) -> Value:
-        return apply("arith.shli", self, count)
-
-    def __rshift__(self, count: Number) -> Value:
-        return apply(self.by_kind(None, "arith.shrsi", "arith.shrui"), self, count)
-
-    __radd__ = __add__
-    __rmul__ = __mul__
+    __add__ = __radd__ = _operator("addf", "addi", "addi")
+    __sub__ = _operator("subf", "subi", "subi")
+    __mul__ = __rmul__ = _operator("mulf", "muli", "muli")
+    # Integers round toward zero, and trap on a zero divisor. `%` is the remainder of `/`.
+    __truediv__ = _operator("divf", "divsi", "divui")
+    __mod__ = _operator("remf", "remsi", "remui")
+    __and__ = _operator(None, "andi", "andi")
+    __or__ = _operator(None, "ori", "ori")
+    __xor__ = _operator(None, "xori", "xori")
+    __lshift__ = _operator(None, "shli", "shli")
+    __rshift__ = _operator(None, "shrsi", "shrui")
+    eq = _comparison(1, 0, 0)  # oeq, eq, eq
+    ne = _comparison(13, 1, 1)  # une, ne, ne
+    __lt__ = _comparison(4, 2, 6)  # olt, slt, ult
+    __le__ = _comparison(5, 3, 7)  # ole, sle, ule
+    __gt__ = _comparison(2, 4, 8)  # ogt, sgt, ugt
+    __ge__ = _comparison(3, 5, 9)  # oge, sge, uge
 
     def __rsub__(self, other: float) -> Value:
         return constant(other, self.dtype) - self
@@ -181,29 +187,6 @@ class Value:
 
     def __invert__(self) -> Value:
         return self ^ (~self.dtype.type(0)).item()
-
-    def _compare(self, other: Number, *predicates: int) -> Value:
-        name = self.by_kind("arith.cmpf", "arith.cmpi", "arith.cmpi")
-        predicate = attribute(str(self.by_kind(*predicates)))
-        return apply(name, self, other, dtype=BOOL, predicate=predicate)
-
-    def eq(self, other: Number) -> Value:
-        return self._compare(other, 1, 0, 0)
-
-    def ne(self, other: Number) -> Value:
-        return self._compare(other, 13, 1, 1)
-
-    def __lt__(self, other: Number) -> Value:
-        return self._compare(other, 4, 2, 6)
-
-    def __le__(self, other: Number) -> Value:
-        return self._compare(other, 5, 3, 7)
-
-    def __gt__(self, other: Number) -> Value:
-        return self._compare(other, 2, 4, 8)
-
-    def __ge__(self, other: Number) -> Value:
-        return self._compare(other, 3, 5, 9)
 
     def astype(self, dtype: DType) -> Value:
         """Convert as C does. A float out of an integer's range gives an arbitrary value."""
@@ -234,17 +217,13 @@ class Value:
         """This scalar in each of `lanes`. A vector must have so many already."""
         if lanes == self.lanes:
             return self
-        ssa = create("vector.broadcast", [mlir_type(self.dtype, lanes)], [self.ssa]).result
-        return Value(ssa, self.dtype, lanes)
+        return emit("vector.broadcast", [self.ssa], self.dtype, lanes)
 
     def lane(self, lane: int) -> Value:
         if self.lanes == 1:
             return self
-        place = ir.DenseI64ArrayAttr.get([lane])
-        extract = create(
-            "vector.extract", [mlir_type(self.dtype)], [self.ssa], static_position=place
-        )
-        return Value(extract.result, self.dtype)
+        position = ir.DenseI64ArrayAttr.get([lane])
+        return emit("vector.extract", [self.ssa], self.dtype, static_position=position)
 
     def unpack(self) -> list[Value]:
         return [self.lane(lane) for lane in range(self.lanes)]
@@ -277,8 +256,7 @@ def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Va
             items = [ir.IntegerAttr.get(mlir_type(dtype), item) for item in signed]
         encoded = items[0] if lanes == 1 else ir.DenseElementsAttr.get(items, type)
         with hoisted(0):
-            ssa = create("arith.constant", [type], [], value=encoded).result
-        cache[key] = Value(ssa, dtype, lanes)
+            cache[key] = emit("arith.constant", [], dtype, lanes, value=encoded)
     return cache[key]
 
 
@@ -299,15 +277,19 @@ def apply(name: str, *numbers: Number, dtype: DType | None = None, **attributes:
     """Any element-wise MLIR op. The result has the operands' type unless `dtype` is given."""
     values = unify(*numbers)
     dtype, lanes = values[0].dtype if dtype is None else dtype, values[0].lanes
-    operation = create(name, [mlir_type(dtype, lanes)], [v.ssa for v in values], **attributes)
-    return Value(operation.result, dtype, lanes)
+    return emit(name, [value.ssa for value in values], dtype, lanes, **attributes)
+
+
+sqrt = partial(apply, "math.sqrt")
+floor = partial(apply, "math.floor")
+rint = partial(apply, "math.roundeven")
+copysign = partial(apply, "math.copysign")
 
 
 def select(condition: Value, x: Number, y: Number) -> Value:
     """`x` in the lanes where `condition` holds, and otherwise `y`. Two Python numbers are int64."""
     a, b = unify(x, y, lanes=condition.lanes)
-    ssa = create("arith.select", [a.type], [condition.ssa, a.ssa, b.ssa]).result
-    return Value(ssa, a.dtype, a.lanes)
+    return emit("arith.select", [condition.ssa, a.ssa, b.ssa], a.dtype, a.lanes)
 
 
 def fma(x: Number, y: Number, z: Number) -> Value:
@@ -332,44 +314,24 @@ def isnan(x: Value) -> Value:
     return x.ne(x)
 
 
-def sqrt(x: Value) -> Value:
-    return apply("math.sqrt", x)
-
-
-def floor(x: Value) -> Value:
-    return apply("math.floor", x)
-
-
-def rint(x: Value) -> Value:
-    return apply("math.roundeven", x)
-
-
-def copysign(magnitude: Number, sign: Number) -> Value:
-    return apply("math.copysign", magnitude, sign)
-
-
 def shuffle(x: Value, y: Value, lanes: Sequence[int]) -> Value:
     """A vector of the given lanes, which count through `x` and then `y`."""
     if len(lanes) == 1:
         return x.lane(lanes[0]) if lanes[0] < x.lanes else y.lane(lanes[0] - x.lanes)
-    type, mask = mlir_type(x.dtype, len(lanes)), ir.DenseI64ArrayAttr.get(list(lanes))
-    ssa = create("vector.shuffle", [type], [x.ssa, y.ssa], mask=mask).result
-    return Value(ssa, x.dtype, len(lanes))
+    mask = ir.DenseI64ArrayAttr.get(list(lanes))
+    return emit("vector.shuffle", [x.ssa, y.ssa], x.dtype, len(lanes), mask=mask)
 
 
 def any_lane(mask: Value) -> Value:
     if mask.lanes == 1:
         return mask
-    kind = attribute("#vector.kind<or>")
-    return Value(create("vector.reduction", [mlir_type(BOOL)], [mask.ssa], kind=kind).result, BOOL)
+    return emit("vector.reduction", [mask.ssa], BOOL, kind=attribute("#vector.kind<or>"))
 
 
 def from_lanes(scalars: Sequence[Value]) -> Value:
     if len(scalars) == 1:
         return scalars[0]
-    dtype, lanes = scalars[0].dtype, len(scalars)
-    ssa = create("vector.from_elements", [mlir_type(dtype, lanes)], [s.ssa for s in scalars]).result
-    return Value(ssa, dtype, lanes)
+    return emit("vector.from_elements", [s.ssa for s in scalars], scalars[0].dtype, len(scalars))
 
 
 def bind(variable: Variable, value: Value) -> None:
@@ -411,9 +373,12 @@ def lane_count(*parts: Dim) -> int:
     return max((number(v).lanes for v in dims.variables(*parts)), default=1)
 
 
-def first_lane(dim: Dim) -> Dim:
-    """The scalar that `dim` is in lane 0."""
-    return dims.substitute(dim, dict.fromkeys(dims.variables(lanes(lane_count(dim))), 0))
+def at_lane(dim: Dim, lane: Dim) -> Dim:
+    """The scalar that `dim` is in one lane."""
+    return dims.substitute(dim, dict.fromkeys(dims.variables(lanes(lane_count(dim))), lane))
+
+
+first_lane = partial(at_lane, lane=0)
 
 
 def depth_of(dim: Dim) -> int:

@@ -24,13 +24,7 @@ from tenjit.codegen.attention import has_no_weights, headroom, rescale, visible_
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.decoding import FlashDecoding
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
-from tenjit.codegen.cpu.microkernel import (
-    IndirectA,
-    Microkernel,
-    TileOperands,
-    new_table,
-    tile_count,
-)
+from tenjit.codegen.cpu.microkernel import Microkernel, TileOperands, new_table, tiles_of
 from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.elements import point_at
 from tenjit.codegen.loops import Span
@@ -44,22 +38,24 @@ from tenjit.dialect.indexing import Position
 #: The size of a block of scores, which stays in L1.
 SCORE_BYTES = 16 << 10
 
+#: The address of a row, from its number.
+RowAddress = Callable[[Dim], Pointer]
+
 
 def attention(kernel: CpuKernel, anchor: Tensor) -> None:
     count = anchor.shape[-2]
     wide = panel_width(kernel.target.vector_bytes, kernel.target.registers, anchor.dtype, count)
     narrow = min(wide, 2 * kernel.target.lanes(anchor.dtype))
 
-    def body(nr: int, task: Task, _: Dim, *task_id: Dim) -> None:
+    def body(nr: int, task: Task, *task_id: Dim) -> None:
         QueryBlock(task, anchor, task_id[:-1], Span.block(task_id[-1], nr, count), nr).run()
 
     (decoding := FlashDecoding(kernel, anchor)).schedule()
     # 0 or 1. A symbolic count of queries may be too small to fill the lanes of a wide panel.
     short = 0 if isinstance(count, int) or narrow == wide else dims.is_negative(count - narrow - 1)
     for nr, suits in (wide, 1 - short), (narrow, short):
-        if (enabled := (1 - decoding.chosen) * suits) != 0:
-            grid = enabled, *anchor.shape[:-2], dims.ceildiv(count, nr)
-            kernel.phase(grid, partial(body, nr))
+        grid = *anchor.shape[:-2], dims.ceildiv(count, nr)
+        kernel.phase(grid, partial(body, nr), enabled=(1 - decoding.chosen) * suits)
 
 
 class QueryBlock:
@@ -70,7 +66,7 @@ class QueryBlock:
         self.task, self.anchor, self.op, self.dtype = task, anchor, anchor.op, anchor.dtype
         self.batch, self.queries, self.nr = batch, queries, nr
         self.q, self.k, self.v, self.keep, self.bias = anchor.operands[:5]
-        self.microkernel = Microkernel(task.kernel.program, task.kernel.target, self.dtype, nr)
+        self.microkernel = Microkernel(task.kernel, self.dtype, nr)
         #: How many keys make a block.
         self.block = SCORE_BYTES // self.dtype.itemsize // nr // 16 * 16
         self.scores = self._panel(dims.minimum(self.block, self.k.shape[-2]))
@@ -124,7 +120,7 @@ class QueryBlock:
             for tensor in self.k, self.v:
                 task.prefetch(tensor, (*following, row, 0), dims.estimate(tensor.shape[-1]))
 
-    def _block_of(self, tensor: Tensor, keys: Span) -> tuple[Callable[[Dim], Pointer], Dim | None]:
+    def _block_of(self, tensor: Tensor, keys: Span) -> tuple[RowAddress, Dim | None]:
         """The address of each key's row of k or v, and their stride. Halves are widened first."""
         task, length = self.task, tensor.shape[-1]
         if tensor.dtype == self.dtype:
@@ -139,24 +135,17 @@ class QueryBlock:
         return lambda n: wide + n * length, length
 
     def _matmul(
-        self,
-        a: Callable[[Dim], Pointer],
-        stride: Dim,
-        m: Dim,
-        k: Dim,
-        panel: Panel,
-        c: Panel,
-        add: int,
+        self, a: RowAddress, stride: Dim, m: Dim, k: Dim, panel: Panel, c: Panel, add: int
     ) -> None:
         """`c = A @ panel`, or `+=` with `add`. Row `i` of A is at `a(i)`, with `stride` along K."""
-        table, tiles = new_table(), tile_count(m)
+        table, tiles = new_table(), tiles_of(m)
         for ir in Span.whole(tiles).each():
             rows = Span.share(ir, tiles, m)
             for i in rows.each():
                 table[i - rows.start] = a(i).address
-            a_rows = IndirectA(table, 1, k, stride)
-            operands = TileOperands(a_rows, panel.data, c.row(rows.start), self.nr, add)
-            self.microkernel.call(rows.length, m, operands)
+            c_tile = c.row(rows.start)
+            tile = TileOperands(table, k, panel.data, c_tile, self.nr, add, a_stride=stride)
+            self.microkernel.call(rows.length, m, tile)
 
     def _per_score(self, tensor: Tensor, keys: Span) -> Callable[[Dim], Value]:
         """A function from a key to a mask's or a bias's elements for it, as floats."""
@@ -195,7 +184,7 @@ class QueryBlock:
 
     def _finish(self, features: Span) -> None:
         """Divide by the total weight, transpose back, and run the epilogue."""
-        total, task = self.total.value, self.task
+        total = self.total.value
         nothing, factor = has_no_weights(self.op, total, self.k.shape[-2]), 1 / total
         for feature in features.each():
             row = self.result.row(feature)
@@ -204,5 +193,4 @@ class QueryBlock:
         for query in self.queries.each():
             for feature in features.vectors(self.result.lanes):
                 offset = (query - self.queries.start) * self.result.capacity + feature
-                task.bind(self.anchor, by_query[offset])
-                task.store_all(point_at(self.anchor.shape, (*self.batch, query, feature)))
+                self.task.epilogue(self.anchor, (*self.batch, query, feature), by_query[offset])

@@ -14,11 +14,11 @@ def concat(kernel: CpuKernel, anchor: Tensor) -> None:
     counts = [dims.product(loops.blocks.grid) for loops in nests.values()]
 
     def body(task: Task, number: Dim) -> None:
-        for (part, loops), within in zip(
-            nests.items(), b.switch_on_ranges(number, counts), strict=True
-        ):
-            task_id = indexing.unravel(within, grid := loops.blocks.grid)
-            for point in loops.points(task, [b.named(*entry) for entry in zip(task_id, grid)]):
+        branches = b.switch_on_ranges(number, counts)
+        for (part, loops), within in zip(nests.items(), branches, strict=True):
+            grid = loops.blocks.grid
+            task_id = list(map(b.named, indexing.unravel(within, grid), grid))
+            for point in loops.points(task, task_id):
                 part.store(task, point)
 
     kernel.phase((dims.total(counts),), body)

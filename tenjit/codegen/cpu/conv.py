@@ -31,18 +31,10 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import winograd
 from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
 from tenjit.codegen.cpu.matmul import Gemm, IndirectProduct
-from tenjit.codegen.cpu.microkernel import (
-    IndirectA,
-    Microkernel,
-    Prefetch,
-    TileOperands,
-    new_table,
-    tile_count,
-)
-from tenjit.codegen.cpu.packing import Packer, Panel
+from tenjit.codegen.cpu.microkernel import Microkernel, Prefetch, TileOperands, new_table, tiles_of
+from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.cpu.window import window
-from tenjit.codegen.cpu.winograd import POINTS, TAPS, PatchAxis, in_bounds
-from tenjit.codegen.elements import point_at
+from tenjit.codegen.cpu.winograd import POINTS, TAPS, Fallback, PatchAxis, in_bounds
 from tenjit.codegen.elementwise import storage_dtype
 from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Convolution
@@ -78,7 +70,7 @@ def conv(kernel: CpuKernel, anchor: Tensor) -> None:
     transformed_bytes *= math.prod(axis.points * axis.pieces for axis in winograd.axes(product))
     few = transformed_bytes <= FEW_FILTERS * kernel.target.l2_bytes and filters < patches
     schedule = FiltersFirst if few else PatchesFirst
-    return schedule(kernel, product, direct.nr, direct.packer).schedule()
+    return schedule(product, direct).schedule()
 
 
 class IndirectConvolution(Convolution, IndirectProduct):
@@ -127,27 +119,18 @@ class Winograd:
     A block along K is KC channels of one piece of the window. `ic`, `jc` and `pc` count in blocks.
     """
 
-    def __init__(
-        self,
-        kernel: CpuKernel,
-        product: Convolution,
-        nr: int,
-        packer: Packer | None,
-        max_kc: int,
-        max_panels: int,
-    ) -> None:
-        """The filters lie in panels of `nr` already, unless there is a `packer`."""
+    def __init__(self, product: Convolution, direct: Gemm, max_kc: int, max_panels: int) -> None:
+        """The filters lie in the panels of the `direct` schedule, unless that has a packer."""
+        kernel, nr, packer = direct.kernel, direct.nr, direct.packer
         self.kernel, self.product, self.nr, self.packer = kernel, product, nr, packer
-        program, target, self.axes = kernel.program, kernel.target, winograd.axes(product)
-        self.microkernel = Microkernel(program, target, FLOAT32, nr)
-        self.lanes = target.lanes(FLOAT32)
+        self.microkernel, self.axes = Microkernel(kernel, FLOAT32, nr), winograd.axes(product)
+        self.lanes, self.interleaved = direct.lanes, direct.microkernel.interleaved
         self.patch_grid = product.anchor.shape[0], *(axis.patches for axis in self.axes)
         self.m = dims.product(self.patch_grid)
         rank = sum(axis.points > 1 for axis in self.axes)
         self.points = POINTS**rank
-        self.transforms = winograd.Transforms(program, target, rank, self.lanes)
+        self.transforms = winograd.Transforms(kernel, rank, self.lanes)
 
-        self.interleaved = packer.interleaved if packer else 1
         self.channels = dims.estimate(product.depth)
         self.unit, blocks = math.gcd(self.channels, self.lanes), -(-self.channels // max_kc)
         self.kc = -(-self.channels // (blocks * self.unit)) * self.unit
@@ -245,28 +228,24 @@ class Winograd:
     ) -> None:
         """Multiply one point's A by one panel, into `c`, which is `[points, mc, nc]`."""
         m = b.named(patches.length, self.mc + 1)
-        tiles, table = tile_count(m), new_table()
+        tiles, table, depth = tiles_of(m), new_table(), self.k_block(pc)[1].length
         a += (pc * self.points + point) * self.a_stride
         for ir in Span.whole(tiles).each():
             rows, parts = Span.share(ir, tiles, m).named(), ahead.parts * tiles
             for i in range(MR):
                 table[i] = (a + (rows.start + i) * self.kc).address
-            a_rows = IndirectA(table, 1, self.k_block(pc)[1].length)
             c_tile = c + (point * self.c_stride + rows.start * self.nc)
             share = Prefetch(ahead.start + ir * (self.kc * self.nr // parts), parts)
-            operands = TileOperands(a_rows, panel, c_tile, self.nc, accumulate=pc)
-            self.microkernel.call(rows.length, m, operands, share)
+            tile = TileOperands(table, depth, panel, c_tile, self.nc, accumulate=pc)
+            self.microkernel.call(rows.length, m, tile, share)
 
     def finish(self, task: Task, patches: Span, jc: Dim, a: Pointer, c: Pointer) -> None:
         """For each patch: the output transform, the check of its accuracy, and the epilogue."""
         anchor, sizes = self.product.anchor, tuple(axis.outputs for axis in self.axes)
         outputs = task.scratch(FLOAT32, math.prod(sizes) * self.nc)
-        out = winograd.OutputPatch(
-            outputs, task.scratch(FLOAT32, self.nc), task.scratch(INT32, self.nc)
-        )
-        fallback = winograd.Fallback(
-            task, self.product, self.microkernel, self.kc, jc, self.nc_panels
-        )
+        scales, suspects = task.scratch(FLOAT32, self.nc), task.scratch(INT32, self.nc)
+        out = winograd.OutputPatch(outputs, scales, suspects)
+        fallback = Fallback(task, self.product, self.nr, self.kc, jc, self.nc_panels)
         filters, peak = Span.block(jc, self.nc, self.product.columns), b.stack_array(FLOAT32, 1)
         for patch in patches.each():
             image, *patch_index = indexing.unravel(patch, self.patch_grid)
@@ -281,8 +260,7 @@ class Winograd:
                 pixel = [b.named(axis.output_pixel(n, at), axis.size) for axis, n, at in along]
                 row = outputs + (indexing.ravel(within, sizes) * self.nc - filters.start)
                 for j in filters.vectors(self.lanes):
-                    task.bind(anchor, row[j])
-                    task.store_all(point_at(anchor.shape, (image, *pixel, j)))
+                    task.epilogue(anchor, (image, *pixel, j), row[j])
 
     def _peak(self, a: Pointer, pc: Dim, patch: Dim) -> Pointer:
         """Where the largest magnitude in a patch's input transform is kept."""
@@ -296,10 +274,8 @@ class FiltersFirst(Winograd):
     """A first phase transforms all filters. Then a task transforms MC patches, and multiplies them
     by all of B."""
 
-    def __init__(
-        self, kernel: CpuKernel, product: Convolution, nr: int, packer: Packer | None
-    ) -> None:
-        super().__init__(kernel, product, nr, packer, HALF_L1 // nr, max(WINOGRAD_NC // nr, 1))
+    def __init__(self, product: Convolution, direct: Gemm) -> None:
+        super().__init__(product, direct, HALF_L1 // direct.nr, max(WINOGRAD_NC // direct.nr, 1))
         self.choose_mc(held=self.nc + self.k_blocks * self.kc)
 
     def schedule(self) -> None:
@@ -319,9 +295,8 @@ class FiltersFirst(Winograd):
         for pc in Span.whole(self.k_blocks).each():
             self.transform_patches(task, patches, pc, a)
         for jc in Span.whole(self.n_blocks).each():
-            for pc, point, jr in nested(
-                map(Span.whole, (self.k_blocks, self.points, self.nc_panels))
-            ):
+            grid = self.k_blocks, self.points, self.nc_panels
+            for pc, point, jr in nested(map(Span.whole, grid)):
                 panel = self._panel(task, jc, pc, point, jr)
                 ahead = Prefetch(panel + self.kc * self.nr, 1)
                 self.macro_kernel(patches, pc, point, a, panel, c + jr * self.nr, ahead)
@@ -337,18 +312,16 @@ class PatchesFirst(Winograd):
     """A first phase transforms all patches. Then a task transforms one panel of filters, a row of
     points at a time, and multiplies MC patches by it."""
 
-    def __init__(
-        self, kernel: CpuKernel, product: Convolution, nr: int, packer: Packer | None
-    ) -> None:
+    def __init__(self, product: Convolution, direct: Gemm) -> None:
         # A larger KC saves C some trips to memory, but a single tile needs its panels in L1.
         one_tile = dims.estimate(winograd.patch_count(product)) <= MR
-        max_kc = HALF_L1 // (8 if one_tile else 4) // nr
-        super().__init__(kernel, product, nr, packer, max_kc, max_panels=1)
-        self.choose_mc(held=nr)
+        max_kc = HALF_L1 // (8 if one_tile else 4) // direct.nr
+        super().__init__(product, direct, max_kc, max_panels=1)
+        self.choose_mc(held=self.nr)
         self.taps = TAPS**self.transforms.rank
-        self.source = packer.source if packer else product.right
+        self.source = self.packer.source if self.packer else product.right
         #: The size of the weights of one tap, in one panel of a block along K.
-        self.tap_bytes = self.kc * nr * self.source.dtype.itemsize
+        self.tap_bytes = self.kc * self.nr * self.source.dtype.itemsize
 
     def schedule(self) -> None:
         self.kernel.phase((self.m_blocks, self.k_blocks), self._transform)

@@ -12,6 +12,7 @@ There are too few queries to fill the lanes, so vectors run along a head's featu
 """
 
 from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -46,11 +47,10 @@ class FlashDecoding(SplitKeys):
         super().__init__(anchor, self.lanes, CHUNK, WANTED_TASKS)
 
     def schedule(self) -> None:
-        if self.chosen != 0:
-            self.kernel.phase((self.chosen, *self.batch, self.parts), self._part)
-            self.kernel.phase((self.chosen, *self.batch), self._join)
+        self.kernel.phase((*self.batch, self.parts), self._part, self.chosen)
+        self.kernel.phase(self.batch, self._join, self.chosen)
 
-    def _part(self, task: Task, _: Dim, *task_id: Dim) -> None:
+    def _part(self, task: Task, *task_id: Dim) -> None:
         batch, part, queries = task_id[:-1], task_id[-1], Span.whole(self.queries)
         scratch = task.shared_scratch(self.dtype, self.scratch_size)
         keys = self.span(visible_keys(task, self.anchor, batch, queries), part)
@@ -77,10 +77,10 @@ class FlashDecoding(SplitKeys):
         lanes, zero = self.lanes, b.constant(0, self.dtype, self.lanes)
         keys = [b.named(dims.minimum(first + n, stop - 1), self.keys) for n in range(lanes)]
         sums = [b.Alloca(zero) for _ in keys]
-        for step in Span.whole(self.depth).vectors(lanes):
-            q = task.value(self.q, (*batch, query, step))
+        for feature in Span.whole(self.depth).vectors(lanes):
+            q = task.value(self.q, (*batch, query, feature))
             for key, total in zip(keys, sums):
-                total.value = b.fma(q, task.value(self.k, (*batch, key, step)), total.value)
+                total.value = b.fma(q, task.value(self.k, (*batch, key, feature)), total.value)
         dots, every = _sum_each([total.value for total in sums]), first + b.lanes(lanes)
 
         def whole() -> Value:
@@ -112,9 +112,7 @@ class FlashDecoding(SplitKeys):
             address = weights + number * lanes
             address.store(exponentials := exp_nonpositive(address.load(lanes) - level, halvings))
             total.value += exponentials
-        record[TOTAL] = b.fma(
-            record[TOTAL], correction, reduce(Value.__add__, total.value.unpack())
-        )
+        record[TOTAL] = b.fma(record[TOTAL], correction, reduce(add, total.value.unpack()))
         return correction
 
     def _add_values(
@@ -127,12 +125,10 @@ class FlashDecoding(SplitKeys):
         correction: Value,
     ) -> None:
         """`values = values * correction + weights @ v[keys]`."""
-        vectors = dims.estimate(self.width) // self.lanes
+        lanes, vectors = self.lanes, dims.estimate(self.width) // self.lanes
         count = max(n for n in range(1, ACCUMULATORS + 1) if vectors % n == 0)
         for group in Span.whole(vectors // count).each():
-            features = [
-                (group * count + n) * self.lanes + b.lanes(self.lanes) for n in range(count)
-            ]
+            features = [(group * count + n) * lanes + b.lanes(lanes) for n in range(count)]
             sums = [b.Alloca(values[feature] * correction) for feature in features]
             for key in keys.each():
                 weight = weights[key - keys.start]
@@ -142,7 +138,7 @@ class FlashDecoding(SplitKeys):
             for feature, total in zip(features, sums):
                 values[feature] = total.value
 
-    def _join(self, task: Task, _: Dim, *batch: Dim) -> None:
+    def _join(self, task: Task, *batch: Dim) -> None:
         scratch = task.shared_scratch(self.dtype, self.scratch_size)
         queries = Span.whole(self.queries)
         count = visible_keys(task, self.anchor, batch, queries)

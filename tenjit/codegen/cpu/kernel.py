@@ -5,7 +5,7 @@
             body(task, *task_id)
 
 A schedule that can only be chosen at the call, from symbolic sizes, adds the phases of each
-alternative. A leading axis of the grid, which is 0 or 1, leaves all but one of them without tasks.
+alternative. Each is *enabled* by a symbolic 0 or 1, which multiplies its number of tasks.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -63,17 +63,20 @@ class CpuKernel:
         self.own_scratch: Dim = 0
         self.shared_scratch: Dim = 0
 
-    def phase(self, grid: Shape, body: Callable[..., None]) -> None:
+    def phase(self, grid: Shape, body: Callable[..., None], enabled: Dim = 1) -> None:
         """Add a phase, which runs `body(task, *task_id)` for each position in `grid`.
 
         The grid must not depend on the number of threads, or the result's bits would.
         """
+        if enabled == 0:
+            return
+        grid = enabled, *grid
         count = dims.product(grid)
 
         def run(arguments: Pointer, number: Value, thread: Value) -> None:
             task = Task(self, arguments, thread)
-            task_id = indexing.unravel(b.variable(number, count), grid)
-            body(task, *(b.named(entry, extent) for entry, extent in zip(task_id, grid)))
+            _, *task_id = map(b.named, indexing.unravel(b.variable(number, count), grid), grid)
+            body(task, *task_id)
 
         name = self.name + "_next" * len(self.phases)
         self.phases.append(Phase(self.program.define(name, [INT64, None, None], run), count))
@@ -166,11 +169,9 @@ class Blocks:
         """
         sizes: list[Dim] = []
         for loop in reversed(loops):
-            size = (
-                dims.maximum(dims.minimum(GRAIN // dims.maximum(work, 1), most) // unit, 1) * unit
-            )
-            sizes.insert(0, size)
-            # Not from `size`, whose formula would then double with each loop.
+            wanted = dims.minimum(GRAIN // dims.maximum(work, 1), most)
+            sizes.insert(0, dims.maximum(wanted // unit, 1) * unit)
+            # Not from this size, whose formula would then double with each loop.
             work, unit, most = work * dims.minimum(most, loop.extent), 1, GRAIN
         return Blocks(loops, sizes)
 
@@ -218,8 +219,8 @@ class Pages:
 
         if length != 0:
             low = task.buffers[tensor].address if tensor else task.frame[Frame.WEIGHTS]
-            function = task.kernel.program.shared(name, [None, None, b.BYTE, None], body)
-            function(low, length, self.first.to(b.BYTE), dims.ceildiv(self.size, PAGE))
+            first, count = self.first.to(b.BYTE), dims.ceildiv(self.size, PAGE)
+            task.kernel.program.call(name, body, low, length, first, count)
 
 
 def typical(size: Dim) -> int:

@@ -28,12 +28,11 @@ from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
 from tenjit.codegen.cpu.microkernel import (
     BlockPrefetch,
     DotMicrokernel,
-    IndirectA,
     Microkernel,
     Prefetch,
     TileOperands,
     new_table,
-    tile_count,
+    tiles_of,
 )
 from tenjit.codegen.cpu.packing import Packer, Panel, round_up
 from tenjit.codegen.loops import Span
@@ -152,7 +151,7 @@ class Gemm:
         self.packer = packer = None if product.is_packed(nr) else Packer(product)
         stored = product.left.dtype, self.dtype if packer else product.right.dtype
         interleaved = packer.interleaved if packer else 1
-        self.microkernel = Microkernel(kernel.program, target, self.dtype, nr, stored, interleaved)
+        self.microkernel = Microkernel(kernel, self.dtype, nr, stored, interleaved)
         a_size, b_size = (dtype.itemsize for dtype in stored)
 
         elements, large_m = product.right.size, dims.estimate(product.rows, 1) >= LARGE_M
@@ -182,7 +181,7 @@ class Gemm:
 
         # NC. Symbolic sizes are taken at their worst: a large K, and a small M.
         k = product.taps * dims.estimate(depth, size=max_kc)
-        panels, self.tiles = dims.ceildiv(product.columns, nr), tile_count(product.rows)
+        panels, self.tiles = dims.ceildiv(product.columns, nr), tiles_of(product.rows)
         least_tiles = LEAST_TILES_PACKING if packs else LEAST_TILES
         tasks = WANTED_TASKS_PACKING if packs else WANTED_TASKS
         most_tasks = (
@@ -256,13 +255,14 @@ class Gemm:
                         block.following_pages.touch()
                 c = c_block + number * tile_stride
                 product.fill_table(task, table, batch, rows, taps, depth)
-                a = IndirectA(table, taps.length, depth.length)
                 for jr in Span.whole(dims.ceildiv(columns.length, nr)).each():
                     in_panel = Span.block(jc * self.nc_panels + jr, nr, product.columns)
                     for row in rows.each():
                         task.prefetch_epilogue(product.point(batch, row, in_panel.start), nr)
                     panel = block.first + jr * block.stride
-                    operands = TileOperands(a, panel, c + jr * nr, self.nc, accumulate=pc)
+                    tile = TileOperands(
+                        table, depth.length, panel, c + jr * nr, self.nc, pc, taps=taps.length
+                    )
                     if block.following:
                         ahead = block.following.share(jr, number + packs)
                     else:
@@ -270,12 +270,10 @@ class Gemm:
                     for dots in b.specialize(self.dots):
                         if packer and dots:
                             in_place = packer.columns(task, batch, k, in_panel)
-                            dot = DotMicrokernel(
-                                self.kernel.program, self.kernel.target, packer.types
-                            )
-                            dot.call(rows.length, product.rows, operands, in_place, ahead)
+                            dot = DotMicrokernel(self.kernel, packer.types)
+                            dot.call(rows.length, product.rows, tile, in_place, ahead)
                         else:
-                            self.microkernel.call(rows.length, product.rows, operands, ahead)
+                            self.microkernel.call(rows.length, product.rows, tile, ahead)
                 with b.when(b.number(pc).eq(self.k_blocks - 1)):
                     self._epilogue(task, batch, rows, columns, c)
 
@@ -285,8 +283,8 @@ class Gemm:
         even = self.nr % pair == self.product.columns % pair == 0
         for i in rows.each():
             for j in columns.vectors(pair if even else self.lanes):
-                task.bind(self.product.anchor, c[(i - rows.start) * self.nc + j - columns.start])
-                task.store_all(self.product.point(batch, i, j))
+                total = c[(i - rows.start) * self.nc + j - columns.start]
+                task.epilogue(self.product.anchor, self.product.in_result(batch, i, j), total)
 
     def _pack_block(
         self, packer: Packer, task: Task, batch: Position, rows: Span, columns: Span, shares: Dim
@@ -388,7 +386,7 @@ def _rank_updates(kernel: CpuKernel, product: Product, enabled: Dim) -> None:
     nc = round_up(dims.ceildiv(product.columns, n_blocks), width)
     ldc = nc + width  # Rows that are a power of two apart would evict each other.
 
-    def body(task: Task, _: Dim, jc: Dim) -> None:
+    def body(task: Task, jc: Dim) -> None:
         columns = Span.block(jc, nc, product.columns)
         a, c = (task.scratch(dtype, SMALL_M * count) for count in (RANK, ldc))
         for offset in Span.whole(product.rows * ldc).vectors(width):
@@ -410,7 +408,7 @@ def _rank_updates(kernel: CpuKernel, product: Product, enabled: Dim) -> None:
                     c[offset] = total
         for i in rows.each():
             for j in columns.vectors(width):
-                task.bind(product.anchor, c[i * ldc + j - columns.start])
-                task.store_all(product.point((), i, j))
+                total = c[i * ldc + j - columns.start]
+                task.epilogue(product.anchor, product.in_result((), i, j), total)
 
-    kernel.phase((enabled, dims.ceildiv(product.columns, nc)), body)
+    kernel.phase((dims.ceildiv(product.columns, nc),), body, enabled)

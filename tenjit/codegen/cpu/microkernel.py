@@ -22,34 +22,25 @@ from typing import Any
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
-from tenjit.codegen.elementwise import converted, from_storage, storage_dtype
+from tenjit.codegen.cpu.kernel import CpuKernel
+from tenjit.codegen.elementwise import converted, from_storage
 from tenjit.codegen.loops import Span
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import DOT_K_UNIT, FMA_CHAINS, MR, k_per_lane
-from tenjit.dialect.types import INT64, DType, widened
-from tenjit.target import CACHE_LINE, Target
+from tenjit.dialect.types import INT64, DType
+from tenjit.target import CACHE_LINE
 
 
-def tile_count(m: Dim) -> Dim:
+def tiles_of(m: Dim) -> Dim:
     """How many tiles cover `m` rows. Callers share the rows evenly among them, so that no tile is
     so short that it waits on the FMAs' latency."""
     return dims.ceildiv(m, MR)
 
 
 def new_table(taps: int = 1) -> Pointer:
-    """An uninitialised table of pointers for an `IndirectA`."""
+    """An uninitialised table of pointers for the rows of A in `TileOperands`."""
     return b.stack_array(INT64, taps * MR)
-
-
-@dataclass(frozen=True)
-class IndirectA:
-    """A tile's rows of A. `table[tap * MR + row]` points at `depth` elements, `stride` apart."""
-
-    table: Pointer
-    taps: Dim
-    depth: Dim
-    stride: Dim = 1
 
 
 @dataclass(frozen=True)
@@ -65,11 +56,15 @@ class ColumnMajorB:
 class TileOperands:
     """The operands of `c = a @ panel`, which is `c += a @ panel` unless `accumulate` is 0."""
 
-    a: IndirectA
+    #: `table[tap * MR + row]` points at a row of A: `depth` elements that lie `a_stride` apart.
+    table: Pointer
+    depth: Dim
     panel: Pointer
     c: Pointer
     ldc: Dim
     accumulate: Dim
+    taps: Dim = 1
+    a_stride: Dim = 1
 
 
 @dataclass(frozen=True)
@@ -81,8 +76,8 @@ class Prefetch:
 
     def stride(self, read: int) -> Value:
         """The bytes between prefetches, if one is issued for each `read` elements of the panel."""
-        step = dims.ceildiv(read * self.start.dtype.itemsize, self.parts)
-        return b.number(dims.minimum(step, CACHE_LINE))
+        stride = dims.ceildiv(read * self.start.dtype.itemsize, self.parts)
+        return b.number(dims.minimum(stride, CACHE_LINE))
 
 
 @dataclass(frozen=True)
@@ -102,76 +97,47 @@ class BlockPrefetch:
         return Prefetch(self.first + start, self.shares)
 
 
-@dataclass(frozen=True)
-class MultiplyAdd:
-    """The microkernel's loads and its multiply-add, for the types in which A and B are stored.
+class Microkernel:
+    """The microkernels of one NR and one set of types: a function for each height up to MR.
 
-    It accumulates in `dtype`. Narrow floats are widened, and narrow integers share a lane.
+    They accumulate in `dtype`. Narrow floats are widened, and narrow integers share a lane.
     """
 
-    target: Target
-    dtype: DType
-    a_dtype: DType
-    b_dtype: DType
-
-    def __str__(self) -> str:
-        same = self.a_dtype == self.b_dtype
-        return str(self.a_dtype) if same else f"{self.a_dtype}_by_{self.b_dtype}"
-
-    @property
-    def kr(self) -> int:
-        """How many consecutive k share a lane: 1 for floats, and 2 or 4 for narrow integers."""
-        return k_per_lane(self.a_dtype, self.b_dtype)
-
-    def load_a(self, first: Pointer) -> Value:
-        """`kr` elements of a row of A, splatted."""
-        return first.to(self.dtype).load().splat(self.target.lanes(self.dtype))
-
-    def load_b(self, first: Pointer) -> Value:
-        """A vector of a panel, with `kr` elements of one column in each lane."""
-        raw = first.load(self.target.lanes(self.dtype) * self.kr)
-        if self.kr == 1:
-            return from_storage(raw, self.b_dtype, self.target)
-        return simd.reinterpret(raw if self.kr == 4 else raw.astype(self.a_dtype), self.dtype)
-
-    def __call__(self, acc: Value, of_a: Value, of_b: Value) -> Value:
-        if self.kr == 1:
-            return b.fma(of_a, of_b, acc)
-        # `narrow-integers` chooses quads only for weights with which they are exact.
-        dot = simd.pair_dot if self.kr == 2 else simd.small_quad_dot
-        return dot(acc, of_a, of_b, self.target)
-
-
-@dataclass(frozen=True)
-class Microkernel:
-    """The microkernels of one NR and one set of types: a function for each height up to MR."""
-
-    program: b.Program
-    target: Target
-    dtype: DType
-    nr: int
-    #: The types in which A and B are stored, where they are not `dtype`.
-    stored: tuple[DType, DType] | None = None
-    #: How many taps are interleaved in the panel, which then has rows `[k, tap]`, not `[tap, k]`.
-    interleaved: int = 1
-
-    def call(
-        self, height: Dim, m: Dim, operands: TileOperands, ahead: Prefetch | None = None
+    def __init__(
+        self,
+        kernel: CpuKernel,
+        dtype: DType,
+        nr: int,
+        stored: tuple[DType, DType] | None = None,
+        interleaved: int = 1,
     ) -> None:
+        self.program, self.target, self.dtype, self.nr = kernel.program, kernel.target, dtype, nr
+        self.lanes = self.target.lanes(dtype)
+        #: The types in which A and B are stored.
+        self.a_dtype, self.b_dtype = stored or (dtype, dtype)
+        #: How many taps are interleaved in the panel, whose rows are then `[k, tap]`.
+        self.interleaved = interleaved
+        #: How many consecutive k share a lane: 1 for floats, and 2 or 4 for narrow integers.
+        self.kr = k_per_lane(self.a_dtype, self.b_dtype)
+        #: The unroll factor of the k loop: enough that the loop's own instructions do not show.
+        self.unroll = 2 if nr > 2 * self.lanes else 4
+        #: How many elements of the panel one iteration of the unrolled loop reads.
+        self.read = self.unroll * nr * self.kr
+        #: The prefetches in one such iteration: enough to fetch a panel during two tiles.
+        self.prefetches = max(self.read * self.b_dtype.itemsize // CACHE_LINE // 2, 1)
+
+    def call(self, height: Dim, m: Dim, tile: TileOperands, ahead: Prefetch | None = None) -> None:
         """Compute a tile of `height` rows, which is one of those that share `m` rows evenly."""
-        a, b_dtype = operands.a, self._multiply_add.b_dtype
-        prefetch = operands.panel, b.number(0)
+        prefetch = tile.panel.to(b.BYTE), b.number(0)
         if ahead:
-            read = self._iteration_bytes // b_dtype.itemsize // self._prefetches
-            prefetch = ahead.start, ahead.stride(read)
-        stride = a.stride if isinstance(a.stride, int) else None
-        name = f"microkernel_{self.nr}_{self._multiply_add}_stride_{stride}_{self.interleaved}"
-        parameters = [INT64, None, None, None, storage_dtype(b_dtype)]
-        parameters += self.dtype, None, None, b.BYTE, None
-        inputs = a.table, a.stride, a.taps, a.depth, operands.panel
-        arguments = *inputs, operands.c, operands.ldc, operands.accumulate, *prefetch
-        body = partial(self._body, stride)
-        _call_for_height(self.program, name, parameters, body, height, m, arguments)
+            prefetch = ahead.start.to(b.BYTE), ahead.stride(self.read // self.prefetches)
+        stride = tile.a_stride if isinstance(tile.a_stride, int) else None
+        same = self.a_dtype == self.b_dtype
+        types = self.a_dtype if same else f"{self.a_dtype}_by_{self.b_dtype}"
+        name = f"microkernel_{self.nr}_{types}_stride_{stride}_{self.interleaved}"
+        inputs = tile.table, tile.a_stride, tile.taps, tile.depth, tile.panel
+        arguments = *inputs, tile.c, tile.ldc, tile.accumulate, *prefetch
+        _call_for_height(self.program, name, partial(self._body, stride), height, m, arguments)
 
     def _body(
         self,
@@ -188,8 +154,8 @@ class Microkernel:
         ahead: Pointer,
         ahead_stride: Value,
     ) -> None:
-        nr, lanes, unroll = self.nr, self.target.lanes(self.dtype), self._unroll
-        multiply_add, kr, ldb = self._multiply_add, self._multiply_add.kr, nr * self.interleaved
+        nr, kr, lanes, unroll = self.nr, self.kr, self.lanes, self.unroll
+        ldb = nr * self.interleaved
         registers = [(i, j) for i in range(mr) for j in range(0, nr, lanes)]
         # A tile of one or two rows has too few accumulators to hide the FMAs' latency, so
         # successive k alternate among several banks of them.
@@ -204,19 +170,19 @@ class Microkernel:
         def outer_product(a: list[Pointer], b_rows: Pointer, k: Dim, bank: int = 0) -> None:
             acc = banks[bank]
             starts = {j: b_rows + (k * ldb + j) * kr for j in range(0, nr, lanes)}
-            b_row = {j: multiply_add.load_b(start) for j, start in starts.items()}
+            b_row = {j: self._load_b(start) for j, start in starts.items()}
             for i, a_row in enumerate(a):
-                a_element = multiply_add.load_a(a_row + k * stride * kr)
+                a_element = (a_row + k * stride * kr).to(self.dtype).load().splat(lanes)
                 for j, b_vector in b_row.items():
-                    acc[i, j].value = multiply_add(acc[i, j].value, a_element, b_vector)
+                    acc[i, j].value = self._multiply_add(acc[i, j].value, a_element, b_vector)
 
         with b.loop(0, b.variable(taps), carry=[ahead]) as tap:
-            a = [Pointer.at(table[tap.index * MR + i], multiply_add.a_dtype) for i in range(mr)]
+            a = [Pointer.at(table[tap.index * MR + i], self.a_dtype) for i in range(mr)]
             b_rows = panel + tap.index * (length if ldb == nr else 1) * nr * kr
             with b.loop(0, iterations, carry=tap.carry) as unrolled:
                 for k in range(unroll):
                     outer_product(a, b_rows, unrolled.index * unroll + k, k % bank_count)
-                for _ in range(self._prefetches):
+                for _ in range(self.prefetches):
                     unrolled.carry[0].prefetch(2)
                     unrolled.carry = [unrolled.carry[0] + ahead_stride]
             with b.loop(iterations * unroll, length) as remainder:
@@ -233,24 +199,19 @@ class Microkernel:
         for ij, address in addresses.items():
             address.store(acc[ij].value)
 
-    @property
-    def _multiply_add(self) -> MultiplyAdd:
-        return MultiplyAdd(self.target, self.dtype, *self.stored or (self.dtype, self.dtype))
+    def _load_b(self, first: Pointer) -> Value:
+        """A vector of a panel, with `kr` elements of one column in each lane."""
+        raw = first.load(self.lanes * self.kr)
+        if self.kr == 1:
+            return from_storage(raw, self.b_dtype, self.target)
+        return simd.reinterpret(raw if self.kr == 4 else raw.astype(self.a_dtype), self.dtype)
 
-    @property
-    def _unroll(self) -> int:
-        """The unroll factor of the k loop: enough that the loop's own instructions do not show."""
-        return 2 if self.nr > 2 * self.target.lanes(self.dtype) else 4
-
-    @property
-    def _iteration_bytes(self) -> int:
-        """How much of the panel one iteration of the unrolled loop reads."""
-        return self._unroll * self.nr * self._multiply_add.kr * self._multiply_add.b_dtype.itemsize
-
-    @property
-    def _prefetches(self) -> int:
-        """The prefetches in one such iteration: enough to fetch a panel during two tiles."""
-        return max(self._iteration_bytes // CACHE_LINE // 2, 1)
+    def _multiply_add(self, acc: Value, of_a: Value, of_b: Value) -> Value:
+        if self.kr == 1:
+            return b.fma(of_a, of_b, acc)
+        # `narrow-integers` chooses quads only for weights with which they are exact.
+        dot = simd.pair_dot if self.kr == 2 else simd.small_quad_dot
+        return dot(acc, of_a, of_b, self.target)
 
 
 @dataclass(frozen=True)
@@ -261,23 +222,20 @@ class DotMicrokernel:
     costs a horizontal sum for each element of C.
     """
 
-    program: b.Program
-    target: Target
+    kernel: CpuKernel
     #: The type in which B is stored, and the one that it is rounded to.
     types: tuple[DType, DType]
 
     def call(
-        self, height: Dim, m: Dim, operands: TileOperands, columns: ColumnMajorB, ahead: Prefetch
+        self, height: Dim, m: Dim, tile: TileOperands, columns: ColumnMajorB, ahead: Prefetch
     ) -> None:
         """As `Microkernel.call`, with `columns` in place of the panel."""
         stored, rounded = self.types
         name = f"microkernel_dot_{stored}_as_{rounded}"
-        parameters = [INT64, None, storage_dtype(stored), None, None]
-        parameters += widened(rounded), None, None, b.BYTE, None
-        prefetch = ahead.start, ahead.stride(CACHE_LINE // stored.itemsize)
-        inputs = operands.a.table, operands.a.depth, columns.first, columns.ldb, columns.count
-        arguments = *inputs, operands.c, operands.ldc, operands.accumulate, *prefetch
-        _call_for_height(self.program, name, parameters, self._body, height, m, arguments)
+        prefetch = ahead.start.to(b.BYTE), ahead.stride(CACHE_LINE // stored.itemsize)
+        inputs = tile.table, tile.depth, columns.first, columns.ldb, columns.count
+        arguments = *inputs, tile.c, tile.ldc, tile.accumulate, *prefetch
+        _call_for_height(self.kernel.program, name, self._body, height, m, arguments)
 
     def _body(
         self,
@@ -293,7 +251,7 @@ class DotMicrokernel:
         ahead: Pointer,
         ahead_stride: Value,
     ) -> None:
-        target, dtype, lanes = self.target, c.dtype, self.target.lanes(c.dtype)
+        target, dtype, lanes = self.kernel.target, c.dtype, self.kernel.target.lanes(c.dtype)
         # The accumulators, one operand's vectors and one of the other's have to fit the registers.
         nr = min(next(n for n in (4, 2) if mr * n + min(mr, n) < target.registers), lanes)
         count, pitch, fetched = b.variable(columns), b.variable(ldb), b.Alloca(ahead.address)
@@ -301,8 +259,8 @@ class DotMicrokernel:
         for jr in Span.whole(dims.ceildiv(count, nr)).each():
             b_columns = [matrix + dims.minimum(jr * nr + j, count - 1) * pitch for j in range(nr)]
             acc = [[b.Alloca(b.constant(0, dtype, lanes)) for _ in b_columns] for _ in a_rows]
-            for step in Span.whole(b.variable(depth) // DOT_K_UNIT).each():
-                for k in (step * DOT_K_UNIT + n for n in range(0, DOT_K_UNIT, lanes)):
+            for chunk in Span.whole(b.variable(depth) // DOT_K_UNIT).each():
+                for k in (chunk * DOT_K_UNIT + n for n in range(0, DOT_K_UNIT, lanes)):
                     raw = ((column + k).load(lanes) for column in b_columns)
                     b_vectors = [converted(vector, *self.types, target) for vector in raw]
                     for a_row, sums in zip(a_rows, acc):
@@ -319,13 +277,7 @@ class DotMicrokernel:
 
 
 def _call_for_height(
-    program: b.Program,
-    name: str,
-    parameters: Sequence[DType | None],
-    body: Callable[..., None],
-    height: Dim,
-    m: Dim,
-    arguments: Sequence[b.Argument],
+    program: b.Program, name: str, body: Callable, height: Dim, m: Dim, arguments: Sequence[Any]
 ) -> None:
     """Call the function `body(mr, *arguments)` whose `mr` equals `height` at run time.
 
@@ -339,9 +291,9 @@ def _call_for_height(
     def dispatch(*arguments: Any) -> None:
         for mr in heights:
             with b.when(arguments[-1].eq(mr)):
-                program.shared(f"{name}_rows_{mr}", parameters, partial(body, mr))(*arguments[:-1])
+                program.call(f"{name}_rows_{mr}", partial(body, mr), *arguments[:-1])
 
     if len(heights) > 2:  # Inlined in each kernel, the dispatch would be a fifth of its code.
-        program.shared(name, [*parameters, None], dispatch)(*arguments, height)
+        program.call(name, dispatch, *arguments, height)
     else:
         dispatch(*arguments, b.number(height))

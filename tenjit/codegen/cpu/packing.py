@@ -12,7 +12,7 @@ from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.kernel import Task
 from tenjit.codegen.cpu.microkernel import BlockPrefetch, ColumnMajorB, Prefetch
 from tenjit.codegen.elementwise import converted
-from tenjit.codegen.loops import Span
+from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Product
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index
@@ -167,7 +167,7 @@ class Panel:
                     to, full = out + vector * lanes, block.stop // side
                     for tile in Span(number * (TRANSPOSE_ROWS // side), full, rows).each():
                         parts = [(start + tile * side).load(side) for start in starts]
-                        for n, row in enumerate(_transposed(parts, widen)):
+                        for n, row in enumerate(simd.columns_of(parts, widen)):
                             (to + (tile * side + n) * nr).store(row)
                         for _ in range(max(side * target.vector_bytes // CACHE_LINE // 2, 1)):
                             Pointer.at(fetched.value, b.BYTE).prefetch(2)
@@ -175,12 +175,11 @@ class Panel:
                     for k in Span(full * side, block.stop, rows).each():
                         (to + k * nr).store(widen(b.from_lanes([start[k] for start in starts])))
 
-        parameters = [source.first.dtype, self.dtype, b.BYTE, None, None, None, None]
         name = f"pack_{nr}_{types[0]}_as_{types[1]}"
         read = 2 * CACHE_LINE // self.dtype.itemsize
-        prefetch = (ahead.start, ahead.stride(read)) if ahead else (self.data, 0)
-        function = self.task.kernel.program.shared(name, parameters, body)
-        function(source.first, self.data, *prefetch, source.ldb, source.count, rows)
+        start, step = (ahead.start, ahead.stride(read)) if ahead else (self.data, 0)
+        arguments = source.first, self.data, start.to(b.BYTE), step, source.ldb, source.count, rows
+        self.task.kernel.program.call(name, body, *arguments)
 
     def transposed(self, rows: Dim) -> Pointer:
         """A column-major copy of the first `rows` rows. Column `j` starts at `j * capacity`."""
@@ -206,26 +205,17 @@ class Panel:
         self, source: Pointer, ld_source: Dim, out: Pointer, ld_out: Dim, rows: Dim, columns: Dim
     ) -> None:
         """Transpose a matrix. Its sizes are rounded up to whole vectors, which scratch can hold."""
-        lanes, side, dtype = self.lanes, self._side, self.dtype
+        lanes, side = self.lanes, self._side
 
         def body(source: Pointer, down: Value, out: Pointer, across: Value, *counts: Value) -> None:
             high, wide, ld_source, ld_out = map(b.variable, (*counts, down, across))
-            for i in Span.whole(high).each():
-                for j in Span.whole(wide).each():
-                    for at in range(0, lanes, side):
-                        offsets = (
-                            (i * lanes + n) * ld_source + j * lanes + at for n in range(lanes)
-                        )
-                        rows = [(source + offset).load(side) for offset in offsets]
-                        for n, column in enumerate(_transposed(rows), at):
-                            (out + ((j * lanes + n) * ld_out + i * lanes)).store(column)
+            for i, j in nested(map(Span.whole, (high, wide))):
+                for at in range(0, lanes, side):
+                    offsets = ((i * lanes + n) * ld_source + j * lanes + at for n in range(lanes))
+                    rows = [(source + offset).load(side) for offset in offsets]
+                    for n, column in enumerate(simd.columns_of(rows), at):
+                        (out + ((j * lanes + n) * ld_out + i * lanes)).store(column)
 
-        parameters = [dtype, None, dtype, None, None, None]
-        function = self.task.kernel.program.shared(f"transpose_{dtype}", parameters, body)
-        function(source, ld_source, out, ld_out, *(dims.ceildiv(n, lanes) for n in (rows, columns)))
-
-
-def _transposed(rows: list[Value], widen: Callable[[Value], Value] = lambda x: x) -> list[Value]:
-    """The columns of a matrix that has a short row for each lane, as vectors."""
-    side = rows[0].lanes
-    return simd.transpose([widen(simd.concatenate(rows[n::side])) for n in range(side)])
+        counts = (dims.ceildiv(size, lanes) for size in (rows, columns))
+        arguments = source, ld_source, out, ld_out, *counts
+        self.task.kernel.program.call(f"transpose_{self.dtype}", body, *arguments)

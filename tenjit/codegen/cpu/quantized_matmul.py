@@ -34,7 +34,8 @@ _INT16_MAX = (1 << 15) - 1
 
 
 def quantized_matmul(kernel: CpuKernel, anchor: Tensor) -> None:
-    QuantizedGemm(kernel, anchor).schedule()
+    gemm = QuantizedGemm(kernel, anchor)
+    kernel.phase((dims.ceildiv(gemm.rows, gemm.mc), -(-gemm.panels // gemm.nc_panels)), gemm.task)
 
 
 def panel_width(target: Target) -> int:
@@ -45,7 +46,7 @@ def panel_width(target: Target) -> int:
 class QuantizedGemm(QuantizedProduct):
     def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
         super().__init__(anchor)
-        self.kernel, self.target = kernel, kernel.target
+        self.target = kernel.target
         self.lanes, self.nr = self.target.lanes(INT32), panel_width(self.target)
         self.panels = -(-self.columns // self.nr)
         self.nc_panels = -(-TASK_BYTES * 8 // (self.nr * self.blocks * BLOCK * self.op.bits))
@@ -53,11 +54,7 @@ class QuantizedGemm(QuantizedProduct):
         #: Without VNNI, products of bytes go through int16 lanes (`pmaddubsw`).
         self.via_int16 = self.target.has_small_quad_dot and not self.target.has_quad_dot
 
-    def schedule(self) -> None:
-        grid = dims.ceildiv(self.rows, self.mc), -(-self.panels // self.nc_panels)
-        self.kernel.phase(grid, self._task)
-
-    def _task(self, task: Task, ic: Dim, jc: Dim) -> None:
+    def task(self, task: Task, ic: Dim, jc: Dim) -> None:
         rows = Span.block(ic, self.mc, self.rows).named()
         totals = task.scratch(FLOAT32, self.mc * self.nr)
         for panel in Span.block(jc, self.nc_panels, self.panels).each():

@@ -51,8 +51,8 @@ FEW_STRIPS = 8
 FEW_OPS = 6
 
 Spans = dict[Index, Span]
-#: The scratch for each value that one pass saves for the next.
-Saved = dict[Tensor, Pointer]
+#: The rows that go through each pass together.
+Rows = Sequence["RowState"]
 
 
 def reduce(kernel: CpuKernel, anchor: Tensor) -> None:
@@ -72,21 +72,20 @@ def reduce(kernel: CpuKernel, anchor: Tensor) -> None:
     split = dims.is_negative(dims.maximum(tasks - enough, 4 * GRAIN - work)) if loops.inner else 0
     if split != 0 and len(loops.passes) == 1:
         split = 1  # A single part costs less than a second schedule.
-    if split != 1:
-        kernel.phase((1 - split, *blocks.grid), partial(_whole_rows, loops, blocks))
+    kernel.phase(blocks.grid, partial(_whole_rows, loops, blocks), enabled=1 - split)
     if split != 0:
         SplitRows(loops, blocks, enabled=split).add_phases()
 
 
-def _whole_rows(loops: "RowLoops", blocks: Blocks, task: Task, _: Dim, *task_id: Dim) -> None:
-    buffers = {t: task.scratch(widened(t.dtype), loops.length) for t in loops.saved}
+def _whole_rows(loops: "RowLoops", blocks: Blocks, task: Task, *task_id: Dim) -> None:
+    saved = {t: task.scratch(widened(t.dtype), loops.length) for t in loops.saved}
     for rows in loops.row_groups(blocks.spans(task_id)):
+        rows[0].saved = saved
         for number, reduction in enumerate(loops.reductions):
-            values = loops.reduce_rows(task, number, rows, loops.full_spans(), buffers)
-            for row, value in zip(rows, values):
+            for row, value in zip(rows, loops.reduce_rows(task, number, rows, loops.full_spans())):
                 row.results[reduction] = value
         if loops.wide_results:
-            loops.store_wide(task, rows, loops.full_spans(), buffers)
+            loops.store_wide(task, rows, loops.full_spans())
         loops.store_narrow(task, rows)
 
 
@@ -96,14 +95,16 @@ class RowState:
 
     point: Point
     results: dict[Tensor, Value] = field(default_factory=dict)
+    #: The scratch for each value that one pass saves for the next. Only a row that goes through
+    #: the passes alone has any.
+    saved: dict[Tensor, Pointer] = field(default_factory=dict)
 
     @property
     def lanes(self) -> int:
         return b.lane_count(*self.point.values())
 
     def lane(self, number: int) -> "RowState":
-        one = dict.fromkeys(dims.variables(b.lanes(self.lanes)), number)
-        point = {loop: dims.substitute(index, one) for loop, index in self.point.items()}
+        point = {loop: b.at_lane(index, number) for loop, index in self.point.items()}
         results = {tensor: value.lane(number) for tensor, value in self.results.items()}
         return RowState(point, results)
 
@@ -183,26 +184,22 @@ class RowLoops(RowPasses):
     def full_spans(self) -> Spans:
         return {loop: Span.whole(loop.extent) for loop in self.inner}
 
-    def row_groups(self, spans: Spans) -> Iterator[list[RowState]]:
-        """Emit the loops over rows. Yields the rows that go through each pass together."""
+    def row_groups(self, spans: Spans) -> Iterator[Rows]:
+        """Emit the loops over rows."""
         for indices in sweep(spans, *self.outer_widths):
             if self.short is None:
                 yield [RowState(indices)]
             else:
-                yield [
-                    RowState({**indices, self.short: n})
-                    for n in range(dims.estimate(self.short.extent))
-                ]
+                copies = range(dims.estimate(self.short.extent))
+                yield [RowState({**indices, self.short: n}) for n in copies]
 
-    def store_wide(
-        self, task: Task, rows: Sequence[RowState], spans: Spans, buffers: dict[Tensor, Pointer]
-    ) -> None:
+    def store_wide(self, task: Task, rows: Rows, spans: Spans) -> None:
         """The last pass, which stores the results that have the row's size."""
-        for _, point, _ in self._pass(task, len(self.reductions), rows, spans, buffers):
+        for _, point, _ in self._pass(task, len(self.reductions), rows, spans):
             for result in self.wide_results:
                 task.store(result, point)
 
-    def store_narrow(self, task: Task, rows: Sequence[RowState]) -> None:
+    def store_narrow(self, task: Task, rows: Rows) -> None:
         """Store the results that have one element a row."""
         for number in task.accesses.unrolled(len(rows)):
             for reduction, value in rows[number].results.items():
@@ -210,14 +207,14 @@ class RowLoops(RowPasses):
             self.store_row_results(task, rows[number].point)
 
     def _pass(
-        self, task: Task, number: int, rows: Sequence[RowState], spans: Spans, buffers: Saved
+        self, task: Task, number: int, rows: Rows, spans: Spans
     ) -> Iterator[tuple[int, Point, int]]:
         """Emit the loops of pass `number`. Each copy of their body yields which of `rows` it is
         for, its point, and how many lanes that has."""
         widths = self.inner_widths if number < len(self.reductions) else self.inner_widths[-1:]
         outside = b.depth()
         for indices in sweep(spans, *widths):
-            place = indexing.ravel(tuple(indices.values()), tuple(i.extent for i in self.inner))
+            offset = indexing.ravel(tuple(indices.values()), tuple(i.extent for i in self.inner))
             for copy in task.accesses.unrolled(len(rows)):
                 row = rows[copy]
                 with b.hoisted(outside):
@@ -226,9 +223,9 @@ class RowLoops(RowPasses):
                 point = self.nest.point({**row.point, **indices})
                 for tensor, (first, position) in self.saved.items():
                     if first == number:
-                        buffers[tensor][place] = task.value(tensor, position, point)
+                        row.saved[tensor][offset] = task.value(tensor, position, point)
                     elif first < number:
-                        task.bind(tensor, buffers[tensor][place])
+                        task.bind(tensor, row.saved[tensor][offset])
                 lanes = b.lane_count(*row.point.values(), *indices.values())
                 if number < 2 and lanes > 1:
                     self._prefetch(task, number, {**row.point, **indices}, lanes, len(rows))
@@ -251,35 +248,30 @@ class RowLoops(RowPasses):
         loads = task.group.load_offsets(self.passes[0])
         task.prefetch_streams(loads, self.nest.point(point), lanes)
 
-    def reduce_rows(
-        self, task: Task, number: int, rows: Sequence[RowState], spans: Spans, buffers: Saved
-    ) -> list[Value]:
+    def reduce_rows(self, task: Task, number: int, rows: Rows, spans: Spans) -> list[Value]:
         """The value of reduction `number` for each of `rows`, over the part of it in `spans`."""
         if not self.along or rows[0].lanes == 1:
-            totals = self._accumulate(task, number, rows, spans, buffers)
+            totals = self._accumulate(task, number, rows, spans)
             return [total.result(rows[0].lanes) for total in totals]
         apart = [rows[0].lane(lane) for lane in range(rows[0].lanes)]
-        totals = self._accumulate(task, number, apart, spans, buffers)
+        totals = self._accumulate(task, number, apart, spans)
         combine, partials = totals[0].combine, zip(*(total.partials() for total in totals))
         return [fold(combine, (simd.reduce_each(each, combine) for each in partials))]
 
-    def _accumulate(
-        self, task: Task, number: int, rows: Sequence[RowState], spans: Spans, buffers: Saved
-    ) -> list[Accumulator]:
+    def _accumulate(self, task: Task, number: int, rows: Rows, spans: Spans) -> list[Accumulator]:
         reduction = self.reductions[number]
-        op, (operand,) = reduction.op, reduction.operands
-        assert isinstance(op, ops.Reduce)
+        op, (operand,) = _op(reduction), reduction.operands
         widths = [rows[0].lanes]
         if self.inner and self.inner_widths:
             widths = widths_used(self.inner[-1].extent, self.inner_widths)
         if len(rows) == 1 and self.along and (mask := self._searched_mask(op, operand)) is not None:
-            return [self._search(task, number, rows, spans, buffers, mask)]
+            return [self._search(task, number, rows, spans, mask)]
         extreme = op.kind in ("min", "max") and reduction.dtype in FLOATS and self.along
         kind = FloatExtreme if extreme and len(rows) == 1 else Accumulator
 
         def accumulate(spans: Spans) -> list[Accumulator]:
             partials = [kind(op, reduction.dtype, task.target, *widths) for _ in rows]
-            for copy, point, lanes in self._pass(task, number, rows, spans, buffers):
+            for copy, point, lanes in self._pass(task, number, rows, spans):
                 partials[copy].add(task.value(operand, self.everywhere, point).splat(lanes))
             return partials
 
@@ -301,25 +293,18 @@ class RowLoops(RowPasses):
         mask, found, otherwise = operand.operands
         if operand not in self.kernel.group.members or otherwise.scalar != op.neutral(found.dtype):
             return None
-        base, place = found.locate(indexing.identity(found.shape))
-        step = indexing.stride(dims.substitute(place, self.nest.axes), self.inner[0])
+        base, offset = found.locate(indexing.identity(found.shape))
+        step = indexing.stride(dims.substitute(offset, self.nest.axes), self.inner[0])
         return mask if isinstance(base.op, ops.Iota) and step == 1 and mask.rank else None
 
     def _search(
-        self,
-        task: Task,
-        number: int,
-        rows: Sequence[RowState],
-        spans: Spans,
-        buffers: Saved,
-        mask: Tensor,
+        self, task: Task, number: int, rows: Rows, spans: Spans, mask: Tensor
     ) -> Accumulator:
         """Reduce only the first vector in which `mask` has a true lane."""
         reduction = self.reductions[number]
-        assert isinstance(reduction.op, ops.Reduce)
-        first = Accumulator(reduction.op, reduction.dtype, task.target, 1)
-        for _, point, _ in self._pass(task, number, rows, spans, buffers):
-            looking = first.result(1).eq(reduction.op.neutral(reduction.dtype))
+        first = Accumulator(_op(reduction), reduction.dtype, task.target, 1)
+        for _, point, _ in self._pass(task, number, rows, spans):
+            looking = first.result(1).eq(_op(reduction).neutral(reduction.dtype))
             with b.when(looking), b.when(b.any_lane(task.value(mask, self.everywhere, point))):
                 first.add_seldom(task.value(reduction.operands[0], self.everywhere, point))
         return first
@@ -329,7 +314,7 @@ class SplitRows:
     """Two phases for each reduction: one reduces parts of rows, and one combines them in order.
 
     `strips` is for rows that are adjacent in memory, such as a matrix's columns. A task then
-    takes a *strip* of `STRIP_ROWS` steps along all its rows at a time, reading memory in order.
+    takes a *strip* at a time, which is `STRIP_ROWS` elements of each row, and reads in order.
     """
 
     def __init__(
@@ -376,25 +361,26 @@ class SplitRows:
         position = tuple(row.point[loop] for loop in self.loops.outer)
         return indexing.ravel(position, self.shape) + (part + 1) * dims.product(self.shape)
 
-    def _load_totals(self, task: Task, rows: Sequence[RowState], number: int) -> None:
+    def _load_totals(self, task: Task, rows: Rows, number: int) -> None:
         """Read the results of the reductions before `number`."""
         for row in rows:
             for reduction in self.loops.reductions[:number]:
                 total = self._buffer(task, reduction)[self._offset(row)]
                 row.results[reduction] = total.astype(widened(reduction.dtype))
 
-    def _saved(self, task: Task, row: RowState) -> Saved:
-        start = self._offset(row) * self.loops.length
-        return {tensor: self._buffer(task, tensor) + start for tensor in self.loops.saved}
-
-    def _spans(self, part: Dim) -> Spans:
-        first = self.loops.inner[0]
-        return {**self.loops.full_spans(), first: Span.block(part, self.size, first.extent)}
+    def _resumed(self, task: Task, task_id: Sequence[Dim], number: int) -> Iterator[Rows]:
+        """Emit the loops over a task's rows, each as the passes before `number` have left it."""
+        for rows in self.loops.row_groups(self.blocks.spans(task_id)):
+            self._load_totals(task, rows, number)
+            start = self._offset(rows[0]) * self.loops.length
+            rows[0].saved = {t: self._buffer(task, t) + start for t in self.loops.saved}
+            yield rows
 
     def _pieces(self, part: Dim, unrolled: bool = False) -> Iterator[Spans]:
-        """A part, whole or by strips. Unrolled, each step of a strip has loads of its own, whose
-        stride the hardware's prefetcher learns."""
-        spans = self._spans(part)
+        """A part, whole or by strips. Unrolled, each iteration of a strip has loads of its own,
+        whose stride the hardware's prefetcher learns."""
+        first = self.loops.inner[0]
+        spans = {**self.loops.full_spans(), first: Span.block(part, self.size, first.extent)}
         if not self.strips:
             yield spans
         elif not unrolled or len(spans) > 1:
@@ -414,10 +400,8 @@ class SplitRows:
         for (row,) in loops.row_groups(self.blocks.spans(task_id)) if self.strips else ():
             buffer[self._offset(row, part)] = _op(reduction).neutral(reduction.dtype)
         for spans in self._pieces(part, len(loops.kernel.group.members) <= FEW_OPS):
-            for rows in loops.row_groups(self.blocks.spans(task_id)):
-                self._load_totals(task, rows, number)
-                values = loops.reduce_rows(task, number, rows, spans, self._saved(task, rows[0]))
-                for row, value in zip(rows, values):
+            for rows in self._resumed(task, task_id, number):
+                for row, value in zip(rows, loops.reduce_rows(task, number, rows, spans)):
                     offset = self._offset(row, part)
                     if self.strips:
                         total = self._accumulator(task, reduction, row)
@@ -442,9 +426,8 @@ class SplitRows:
 
     def _store_part(self, task: Task, part: Dim, _: Dim, *task_id: Dim) -> None:
         for spans in self._pieces(part):
-            for rows in self.loops.row_groups(self.blocks.spans(task_id)):
-                self._load_totals(task, rows, len(self.loops.reductions))
-                self.loops.store_wide(task, rows, spans, self._saved(task, rows[0]))
+            for rows in self._resumed(task, task_id, len(self.loops.reductions)):
+                self.loops.store_wide(task, rows, spans)
 
 
 def _cut(spans: Spans, terms: int) -> Iterator[Spans]:

@@ -34,7 +34,7 @@ def scan(kernel: CpuKernel, anchor: Tensor) -> None:
     width = min(width, MOST_STREAMS) if contiguous else width
     width = fitting_lanes(others[-1], width) if others else 1
 
-    def step(task: Task, running: Accumulator, row: Point, index: Dim) -> None:
+    def scan_element(task: Task, running: Accumulator, row: Point, index: Dim) -> None:
         point = {**row, along: index} if isinstance(along, Index) else row
         lanes = b.lane_count(*row.values())
         running.add(task.value(anchor.operands[0], everywhere, point).splat(lanes))
@@ -54,7 +54,7 @@ def scan(kernel: CpuKernel, anchor: Tensor) -> None:
             lanes = b.lane_count(*row.values())
             running = Accumulator(op, anchor.dtype, task.target, lanes)
             for index in positions(task, lanes):
-                step(task, running, row, index)
+                scan_element(task, running, row, index)
 
     def in_memory(task: Task, *task_id: Dim) -> None:
         """Swap the loops, with the totals in scratch, so that memory is read in its order."""
@@ -68,15 +68,11 @@ def scan(kernel: CpuKernel, anchor: Tensor) -> None:
                     lanes, at = b.lane_count(column), column - span.start
                     running = Accumulator(op, anchor.dtype, task.target, lanes)
                     running.resume(carried[at])
-                    step(task, running, {**indices, last: column}, index)
+                    scan_element(task, running, {**indices, last: column}, index)
                     carried[at] = running.result(lanes).astype(carried.dtype)
 
-    if (
-        others
-        and not contiguous
-        and typical(length) > STRIP_ROWS
-        and typical(others[-1].extent) > width
-    ):
+    adjacent = others and not contiguous and typical(others[-1].extent) > width
+    if adjacent and typical(length) > STRIP_ROWS:
         around = Blocks.of(others[:-1], work=length * others[-1].extent)
         blocks = Blocks(others, [*around.sizes, ADJACENT_ROWS])
         kernel.phase(blocks.grid, in_memory)

@@ -7,7 +7,6 @@ and transposes in registers.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
 from math import inf
 
 from tenjit.codegen import builder as b
@@ -91,7 +90,8 @@ class Accesses:
         column = self._row % side
         key = buffer, offset - column
         if (columns := b.recall(key)) is None:
-            columns = _load_columns(buffer + (start - column), stride, side, lanes)
+            first = buffer + (start - column)
+            columns = columns_of([(first + stride * lane).load(side) for lane in range(lanes)])
             b.remember(key, columns, b.depth())
         return columns[column]
 
@@ -144,18 +144,16 @@ def _load_across_border(buffer: Pointer, offset: Dim) -> Value:
     if lanes < _LEAST_LANES or _step_bounds(offset, b.lanes(lanes))[1] != 1:
         return buffer[offset]
 
-    def at(lane: Dim) -> Dim:
-        return dims.substitute(offset, dict.fromkeys(dims.variables(b.lanes(lanes)), lane))
-
     def one_by_one() -> Value:
         gathered = b.stack_array(buffer.dtype, lanes)
         for lane in Span.whole(lanes).each():
-            gathered[lane] = buffer[at(lane)]
+            gathered[lane] = buffer[b.at_lane(offset, lane)]
         return gathered.load(lanes)
 
-    plain = b.number(at(lanes - 1) - at(0)).eq(lanes - 1)
+    first, last = b.at_lane(offset, 0), b.at_lane(offset, lanes - 1)
+    contiguous = b.number(last - first).eq(lanes - 1)
     like = b.constant(0, buffer.dtype, lanes)
-    return b.if_else(plain, lambda: (buffer + at(0)).load(lanes), one_by_one, like)
+    return b.if_else(contiguous, lambda: (buffer + first).load(lanes), one_by_one, like)
 
 
 def _step_bounds(dim: Dim, lane: Dim) -> tuple[float, float]:
@@ -192,8 +190,7 @@ def _load_strided(first: Pointer, stride: int, lanes: int) -> Value:
     overlap = stride - 1
     starts = [*range(0, overlap * lanes, lanes), overlap * lanes - overlap]
     whole = concatenate([(first + start).load(lanes) for start in starts])
-    places = range(0, stride * lanes, stride)
-    chosen = [n if n < overlap * lanes else n + overlap for n in places]
+    chosen = [n if n < overlap * lanes else n + overlap for n in range(0, stride * lanes, stride)]
     return _fenced(b.shuffle(whole, whole, chosen))
 
 
@@ -201,10 +198,8 @@ def _store_interleaved(first: Pointer, columns: Sequence[Value]) -> None:
     """Store lane 0 of each column, then lane 1 of each, and so on."""
     whole, count, lanes = concatenate(columns), len(columns), columns[0].lanes
     for start in range(0, count * lanes, lanes):
-        places = range(start, start + lanes)
-        (first + start).store(
-            b.shuffle(whole, whole, [n % count * lanes + n // count for n in places])
-        )
+        order = [n % count * lanes + n // count for n in range(start, start + lanes)]
+        (first + start).store(b.shuffle(whole, whole, order))
 
 
 def _square_side(pointer: Pointer, count: int, lanes: int) -> int:
@@ -212,10 +207,10 @@ def _square_side(pointer: Pointer, count: int, lanes: int) -> int:
     return min(_SEGMENT // pointer.dtype.itemsize, count, lanes)
 
 
-def _load_columns(first: Pointer, stride: Dim, count: int, lanes: int) -> list[Value]:
-    """Load the first `count` columns of a matrix that has a row for each lane."""
-    rows = [(first + stride * lane).load(count) for lane in range(lanes)]
-    return transpose([concatenate(rows[number::count]) for number in range(count)])
+def columns_of(rows: Sequence[Value], widen: Callable[[Value], Value] = lambda x: x) -> list[Value]:
+    """The columns of a matrix that has a short row for each lane, as vectors."""
+    side = rows[0].lanes
+    return transpose([widen(concatenate(rows[n::side])) for n in range(side)])
 
 
 def _store_columns(first: Pointer, stride: Dim, columns: Sequence[Value]) -> None:
@@ -228,7 +223,8 @@ def _store_columns(first: Pointer, stride: Dim, columns: Sequence[Value]) -> Non
 
 def concatenate(vectors: Sequence[Value]) -> Value:
     """The vectors end to end. The last is repeated until their number is a power of two."""
-    parts = [*vectors, *[vectors[-1]] * (-len(vectors) % (1 << (len(vectors) - 1).bit_length()))]
+    count = 1 << (len(vectors) - 1).bit_length()
+    parts = [*vectors, *[vectors[-1]] * (count - len(vectors))]
     while len(parts) > 1:
         parts = [b.shuffle(x, y, range(2 * x.lanes)) for x, y in zip(parts[::2], parts[1::2])]
     return parts[0]
@@ -242,11 +238,10 @@ def transpose(vectors: Sequence[Value]) -> list[Value]:
         [n - n % side + start + n % side // 2 + n % 2 * lanes for n in range(lanes)]
         for start in (0, half)
     ]
-
-    def step(rows: list[Value], _: int) -> list[Value]:
-        return [b.shuffle(x, y, order) for x, y in zip(rows, rows[half:]) for order in zips]
-
-    return reduce(step, range(half.bit_length()), list(vectors))
+    rows = list(vectors)
+    for _ in range(half.bit_length()):
+        rows = [b.shuffle(x, y, order) for x, y in zip(rows, rows[half:]) for order in zips]
+    return rows
 
 
 def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
@@ -320,8 +315,7 @@ def short_pairs(acc: Value | None, unsigned: Value, signed: Value, target: Targe
 def reinterpret(value: Value, dtype: DType) -> Value:
     """The same bits, as lanes of another size."""
     lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
-    cast = b.create("llvm.bitcast", [b.mlir_type(dtype, lanes)], [value.ssa])
-    return Value(cast.result, dtype, lanes)
+    return b.emit("llvm.bitcast", [value.ssa], dtype, lanes)
 
 
 def _portable_dot(acc: Value, x: Value, y: Value) -> Value:

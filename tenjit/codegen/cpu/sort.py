@@ -19,7 +19,6 @@ import numpy as np
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.kernel import GRAIN, CpuKernel, Task
-from tenjit.codegen.elements import point_at
 from tenjit.codegen.loops import Span
 from tenjit.codegen.reductions import Accumulator
 from tenjit.dialect import Tensor, dims, ops
@@ -59,8 +58,8 @@ def sort(kernel: CpuKernel, anchor: Tensor) -> None:
             selected = row.select(wanted, entries)
             indices = entries.sorted(task, selected).indices
             for rank in Span.whole(selected if count == length else count).each():
-                task.bind(anchor, indices[rank])
-                task.store_all(point_at(anchor.shape, (number, b.named(start + rank, count))))
+                index = indices[rank]
+                task.epilogue(anchor, (number, b.named(start + rank, count)), index)
 
     kernel.phase((blocks, parts), body)
 
@@ -128,17 +127,17 @@ class _Entries:
             for byte in range(width):
                 (histograms + byte * RADIX)[digit(key, byte)] += 1
         offset = b.Alloca(b.number(0))
-        for place in Span.whole(width).each():
-            next_free, elsewhere = histograms + place * RADIX, b.number(self.spare) - offset.value
+        for nth in Span.whole(width).each():
+            next_free, elsewhere = histograms + nth * RADIX, b.number(self.spare) - offset.value
             source, target = self + offset.value, self + elsewhere
             # A byte that all keys share orders nothing.
-            with b.when(next_free[digit(source.keys[0], place)] < count):
+            with b.when(next_free[digit(source.keys[0], nth)] < count):
                 total = b.Alloca(b.number(0))
                 for bucket in Span.whole(RADIX).each():
                     next_free[bucket], total.value = total.value, total.value + next_free[bucket]
                 for index in Span.whole(count).each():
                     key, position = source.keys[index], source.indices[index]
-                    free = next_free + digit(key, place)
+                    free = next_free + digit(key, nth)
                     slot = free[0]
                     free[0] = slot + 1
                     target.put(slot, key, position)
@@ -204,17 +203,15 @@ class _KeyRow:
 
     def select(self, wanted: _Predicate, entries: _Entries) -> Dim:
         """Copy the wanted keys and count them. To save a branch, it clobbers one more entry."""
-        selected = b.Alloca(b.number(0))
+        selected, whole = b.Alloca(b.number(0)), self.length // LANES * LANES
+
+        def select_from(span: Span) -> None:
+            for position in span.each():
+                entries.put(selected.value, self[position], position)
+                selected.value += wanted(self[position]).astype(INT64)
+
         for block in Span.whole(self.length // LANES).each():
             with b.when(b.any_lane(wanted(self[block * LANES + b.lanes(LANES)]))):
-                for position in Span.block(block, LANES, self.length // LANES * LANES).each():
-                    self._select_one(position, wanted, entries, selected)
-        for position in Span(self.length // LANES * LANES, self.length, self.length).each():
-            self._select_one(position, wanted, entries, selected)
+                select_from(Span.block(block, LANES, whole))
+        select_from(Span(whole, self.length, self.length))
         return b.variable(selected.value, self.length + 1)
-
-    def _select_one(
-        self, position: Dim, wanted: _Predicate, entries: _Entries, selected: b.Alloca
-    ) -> None:
-        entries.put(selected.value, self[position], position)
-        selected.value += wanted(self[position]).astype(INT64)

@@ -27,8 +27,7 @@ def window(kernel: CpuKernel, anchor: Tensor) -> None:
     # 0 or 1. A row that is shorter than a run goes pixel by pixel.
     short = dims.is_negative(anchor.shape[-2] - runs.pixels) if runs.pixels > 1 else 0
     for schedule, enabled in (runs, 1 - short), (WindowTasks(kernel, anchor, 1), short):
-        if enabled != 0:
-            kernel.phase((enabled, *schedule.blocks.grid), schedule.task)
+        kernel.phase(schedule.blocks.grid, schedule.task, enabled)
 
 
 class WindowTasks(Window):
@@ -45,11 +44,10 @@ class WindowTasks(Window):
         *outer, width, channels = anchor.shape
         extents = *outer, dims.ceildiv(width, self.pixels)
         loops = [Index(f"loop{axis}", extent) for axis, extent in enumerate(extents)]
-        self.blocks = Blocks.of(
-            loops, work=self.pixels * channels * dims.product(self.extents) // 8
-        )
+        work = self.pixels * channels * dims.product(self.extents) // 8
+        self.blocks = Blocks.of(loops, work)
 
-    def task(self, task: Task, _: Dim, *task_id: Dim) -> None:
+    def task(self, task: Task, *task_id: Dim) -> None:
         anchor, (width, channels) = self.anchor, self.anchor.shape[-2:]
         results = task.scratch(spill_dtype(anchor.dtype), self.pixels * self.lanes)
         for indices in sweep(self.blocks.spans(task_id)):
@@ -64,9 +62,8 @@ class WindowTasks(Window):
                 for n, total in enumerate(totals):
                     (results + n * count).store(total.astype(results.dtype))
                 for pixel in pixels.each():
-                    total = (results + (pixel - first) * count).load(count)
-                    task.bind(anchor, total.astype(totals[0].dtype))
-                    task.store_all(point_at(anchor.shape, (image, *outer, pixel, channel)))
+                    total = (results + (pixel - first) * count).load(count).astype(totals[0].dtype)
+                    task.epilogue(anchor, (image, *outer, pixel, channel), total)
 
     def _prefetch(self, task: Task, image: Dim, first: Position, channel: Dim) -> None:
         """Prefetch this channel's share of what the next run, from `first` on, newly touches.

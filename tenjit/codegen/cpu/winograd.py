@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cpu.kernel import Task
-from tenjit.codegen.cpu.microkernel import IndirectA, Microkernel, TileOperands, new_table
+from tenjit.codegen.cpu.kernel import CpuKernel, Task
+from tenjit.codegen.cpu.microkernel import Microkernel, TileOperands, new_table
 from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.elementwise import from_storage, storage_dtype
 from tenjit.codegen.loops import Span, nested
@@ -30,7 +30,6 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import FIXED_POINT
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import BOOL, FLOAT32, INT32, INT64, DType
-from tenjit.target import Target
 
 OUTPUTS, TAPS, POINTS = 4, 3, 6
 #: The points are 0, ±P, ±Q and infinity. Their powers are exact, and as P * Q is near 1 they round
@@ -137,8 +136,7 @@ class Transforms:
     Their vectors run across channels or filters.
     """
 
-    program: b.Program
-    target: Target
+    kernel: CpuKernel
     #: How many axes are transformed: 1 or 2.
     rank: int
     lanes: int
@@ -161,12 +159,11 @@ class Transforms:
                     _input_line, lambda n: (Pointer.at(table[n], FLOAT32) + at).load(self.lanes)
                 ):
                     (out + at + point * apart).store(value)
-                    if divmod(point, POINTS)[-self.rank :] in _PEAK_POINTS:
+                    if self._indices(point) in _PEAK_POINTS:
                         most.value = b.larger(abs(value), most.value)
             peak.store(reduce(b.larger, most.value.unpack()))
 
-        function = self._shared("input", [INT64, None, FLOAT32, None, FLOAT32], body)
-        function(table, channels // self.lanes, out, stride, peak)
+        self._call("input", body, table, channels // self.lanes, out, stride, peak)
 
     def filter(
         self,
@@ -193,14 +190,13 @@ class Transforms:
                     source = at + vector.index // across * (ldb - nr)
                     for column in range(TAPS):
                         raw = ((tap + source).load(self.lanes) for tap in taps[column::TAPS])
-                        weights = [from_storage(x, stored, self.target) for x in raw]
+                        weights = [from_storage(x, stored, self.kernel.target) for x in raw]
                         line.append(_filter_at(weights, number))
                     for point, panel in enumerate(panels):
                         (panel + at).store(_filter_at(line, point))
 
         name = f"filter_{stored}" + (f"_{nr}_of_{ldb}" if ldb != nr else "")
-        function = self._shared(name, [INT64, None, None, FLOAT32, None], body)
-        function(table, row, kc * across, out, stride)
+        self._call(name, body, table, row, kc * across, out, stride)
 
     def output(
         self, c: Pointer, stride: Dim, nc: Dim, peak: Pointer, weights: Pointer, out: OutputPatch
@@ -219,9 +215,7 @@ class Transforms:
 
                 def read(point: int) -> Value:
                     value = (c + point * apart).load(self.lanes)
-                    weight = math.prod(
-                        POINT_WEIGHTS[n] for n in divmod(point, POINTS)[-self.rank :]
-                    )
+                    weight = math.prod(POINT_WEIGHTS[n] for n in self._indices(point))
                     total.value = b.fma(abs(value), weight, total.value)
                     return value
 
@@ -235,8 +229,7 @@ class Transforms:
                 out.scales.store(scale)
                 out.suspects.store(suspects)
 
-        function = self._shared("output", [None, None, *[FLOAT32] * 5, INT32], body)
-        function(stride, nc // self.lanes, peak, c, weights, *out)
+        self._call("output", body, stride, nc // self.lanes, peak, c, weights, *out)
 
     def _along_axes(
         self, transform: Callable[[Line], Line], read: Callable[[int], Value]
@@ -253,10 +246,12 @@ class Transforms:
             for row, value in enumerate(transform(line) if self.rank == 2 else line)
         )
 
-    def _shared(
-        self, name: str, parameters: Sequence[DType | None], body: Callable[..., None]
-    ) -> b.Function:
-        return self.program.shared(f"winograd_{name}_{self.rank}d_{self.lanes}", parameters, body)
+    def _call(self, name: str, body: Callable[..., None], *arguments: b.Argument) -> None:
+        self.kernel.program.call(f"winograd_{name}_{self.rank}d_{self.lanes}", body, *arguments)
+
+    def _indices(self, point: int) -> tuple[int, ...]:
+        """A point's index along each transformed axis."""
+        return divmod(point, POINTS)[-self.rank :]
 
 
 def _input_line(d: Line) -> Line:
@@ -301,16 +296,10 @@ class Fallback:
     """
 
     def __init__(
-        self,
-        task: Task,
-        product: Convolution,
-        microkernel: Microkernel,
-        kc: int,
-        jc: Dim,
-        panels: int,
+        self, task: Task, product: Convolution, nr: int, kc: int, jc: Dim, panels: int
     ) -> None:
-        self.task, self.product, self.microkernel, self.kc = task, product, microkernel, kc
-        self.nr, self.first_panel, self.panels = microkernel.nr, jc * panels, panels
+        self.task, self.product, self.nr, self.kc = task, product, nr, kc
+        self.first_panel, self.panels = jc * panels, panels
         self.axes = axes(product)
         self.patch_shape = tuple(axis.outputs for axis in self.axes)
         #: For each panel, 1 if it has a fixed-point filter, and so is always convolved directly.
@@ -380,9 +369,9 @@ class Fallback:
                     first = task.address(product.left, (*under, 0)) + channels.start
                     inside = in_bounds(under[1:], product.left.shape[1:])
                     table[i] = b.select(inside, first.address, zeros)
-                a, c_tile = IndirectA(table, 1, channels.length), c + ir * OUTPUTS * ldc
-                operands = TileOperands(a, panel.data, c_tile, ldc, accumulate=pc + tap)
-                self.microkernel.call(OUTPUTS, OUTPUTS, operands)
+                c_tile = c + ir * OUTPUTS * ldc
+                tile = TileOperands(table, channels.length, panel.data, c_tile, ldc, pc + tap)
+                Microkernel(task.kernel, FLOAT32, self.nr).call(OUTPUTS, OUTPUTS, tile)
 
     def _panels(self) -> Iterator[tuple[Dim, Span]]:
         for panel in Span.whole(self.panels).each():

@@ -187,9 +187,8 @@ def _any_log(x: Value) -> Value:
 
 def log(x: Value) -> Value:
     normal = (x >= FORMATS[x.dtype].smallest_normal) & (x < inf)
-    return b.if_else(
-        b.any_lane(~normal), lambda: _any_log(x), lambda: _log(*_decompose_normal(x)), x
-    )
+    special = b.any_lane(~normal)
+    return b.if_else(special, lambda: _any_log(x), lambda: _log(*_decompose_normal(x)), like=x)
 
 
 def log1p(x: Value) -> Value:
@@ -231,9 +230,8 @@ def power(x: Value, y: Value) -> Value:
     x, y = b.unify(x, y)
     # Beyond this every exponent is even, and takes any base but 1 to 0 or infinity.
     size, y = abs(x), clamp(y, -(2.0**64), 2.0**64)
-    extreme = select(
-        b.isnan(x) | b.isnan(y), nan, select(size.eq(0) ^ (y > 0), inf, b.constant(0, x.dtype))
-    )
+    undefined = b.isnan(x) | b.isnan(y)
+    extreme = select(undefined, nan, select(size.eq(0) ^ (y > 0), inf, b.constant(0, x.dtype)))
     regular = select(_is_whole(y) | (x > 0), _positive_power(size, y), nan)
     result = select((size > 0) & (size < inf), regular, extreme)
     odd = _is_whole(y) & ~_is_whole(y * 0.5)

@@ -70,9 +70,9 @@ def nearest_whole(x: Value, scale: float, offset: Value | int = 0) -> tuple[Valu
     """`x * scale` rounded to a whole `n`, and an integer whose low bits hold `n + offset`."""
     form = FORMATS[x.dtype]
     # Adding this rounds away the fraction.
-    anchor = 1.5 * form.whole + offset
-    total = fma(x, scale, anchor)
-    return total - anchor, total.bitcast(form.integer)
+    magic = 1.5 * form.whole + offset
+    total = fma(x, scale, magic)
+    return total - magic, total.bitcast(form.integer)
 
 
 def from_exponent(biased: Value, dtype: DType) -> Value:
@@ -121,9 +121,8 @@ class DoubleDouble:
 
     def __truediv__(self, other: DoubleDouble) -> DoubleDouble:
         quotient = self.high / other.high
-        return DoubleDouble(
-            quotient, (self + other * DoubleDouble.of(-quotient)).value / other.high
-        )
+        remainder = self + other * DoubleDouble.of(-quotient)
+        return DoubleDouble(quotient, remainder.value / other.high)
 
     @property
     def value(self) -> Value:
