@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from tenjit.dialect import ops, tj
+from tenjit.dialect import ops
 
 PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
 HEADINGS = {
@@ -30,7 +30,7 @@ def page() -> str:
         lines += [f"## {heading}\n", "| op | attributes | meaning |", "| --- | --- | --- |"]
         for name, op in ops.OPS.items():
             if op.__module__.endswith(module):
-                attributes = ", ".join(f"`{field.name}`" for field in tj.attribute_fields(op))
+                attributes = ", ".join(f"`{field}`" for field in op.attribute_types)
                 meaning = " ".join((inspect.getdoc(op) or "").split()).replace("|", r"\|")
                 lines.append(f"| `{name}({', '.join(op.operands)})` | {attributes} | {meaning} |")
         lines.append("")

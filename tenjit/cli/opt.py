@@ -54,13 +54,13 @@ def opt(
     passes, lowers = _FINAL_LOWER.subn("", passes)
     settings, failed = Settings.chosen(options), False
     try:
-        steps = _parse_passes(passes, settings)
+        selected = _parse_passes(passes, settings)
     except Error as error:
         raise typer.BadParameter(str(error), param_hint="--passes") from None
     if recorded := Settings.read(whole := _read(file)):
         if options != Options():
             raise typer.BadParameter("a reproducer has its own device, target, weights and seed")
-        settings, steps = recorded, _parse_passes(passes, recorded)
+        settings, selected = recorded, _parse_passes(passes, recorded)
     for line, text in _parts(whole):
         if line > 1:
             typer.echo(_SEPARATOR)
@@ -69,10 +69,10 @@ def opt(
             verify(graph)
             if recorded or lowers:
                 make_up_weights(graph)
-            if recorded and not steps and not lowers:
+            if recorded and not selected and not lowers:
                 run_pipeline(graph, settings, text)
-            for step in steps:
-                run_passes(graph, [step])
+            for pass_ in selected:
+                run_passes(graph, [pass_])
                 verify(graph)
             if lowers:
                 asm = lower(graph, settings)
@@ -92,22 +92,22 @@ def _parse_passes(text: str, settings: "Settings") -> list["Pass"]:
     from tenjit.compiler.pipeline import pipeline_for
 
     # The CPU's come first, so that a pass which the GPU does without can still be named.
-    known = {
-        step.name: step
+    by_name = {
+        pass_.name: pass_
         for processor in (settings.cpu, settings.processor)
-        for step in pipeline_for(processor, settings.options)
+        for pass_ in pipeline_for(processor, settings.options)
     }
-    steps, rest = [], text.strip(" ,")
+    selected, rest = [], text.strip(" ,")
     while rest:
         if not (entry := _ENTRY.match(rest)):
             raise Error(f"expected NAME or NAME{{OPTION=VALUE}}, got {rest!r}")
         name, options, rest = entry[1], entry[2] or "", rest[entry.end() :]
         if name == "lower":
             raise Error("lower must come last, since its result is not tj, and has no options")
-        if name not in known:
-            raise Error(f"there is no pass {name!r}; there are {', '.join(known)}, lower")
-        steps.append(known[name].with_options(_parse_options(options)))
-    return steps
+        if name not in by_name:
+            raise Error(f"there is no pass {name!r}; there are {', '.join(by_name)}, lower")
+        selected.append(by_name[name].with_options(_parse_options(options)))
+    return selected
 
 
 def _parse_options(text: str) -> dict[str, str]:
@@ -124,9 +124,8 @@ def _parse_options(text: str) -> dict[str, str]:
 
 def _read(file: str) -> str:
     try:
-        return (sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()).decode(
-            "utf-8-sig"
-        )
+        data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
+        return data.decode("utf-8-sig")
     except OSError as error:
         raise ModelError(f"{file}: expected a file of IR: {error.strerror}") from None
     except UnicodeDecodeError:

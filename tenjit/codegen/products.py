@@ -146,9 +146,9 @@ class QuantizedProduct:
 
         def bits(field: BitField, quad: int) -> Value:
             word = elements.value(self.words, (column, block * self.op.bits + field.word(quad)))
-            move = field.shift(quad) - field.place
+            move = field.shift(quad) - field.low_bit
             moved = word >> move if move >= 0 else word << -move
-            return moved & b.constant(field.mask << field.place, WORD)
+            return moved & b.constant(field.mask << field.low_bit, WORD)
 
         def factor(planes: Sequence[Tensor], run: Dim) -> Value:
             present = (plane for plane in planes if plane.rank)

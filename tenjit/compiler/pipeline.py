@@ -50,102 +50,67 @@ from tenjit.passes.unroll_reductions import UnrollReductions
 from tenjit.runtime.artifact import Artifact
 from tenjit.target import Gpu, Target
 
+#: Reach one spelling for what exporters write in many ways.
+CANONICALIZE = [FoldConstants(), Simplify(), FoldShapes(), ComposeViews(), Cse()]
+#: Recognise composite ops from their primitives.
+RAISE = [RaiseSoftmax(), RaiseNorms(), RaiseGelu(), RaiseAttention(), FormScaleBias()]
+#: Expand softmax and the norms again, and keep images channels-last.
+LAY_OUT = [SplitGroupNorm(), ExpandComposites(), ChooseLayouts(), UnrollReductions()]
+#: Fold the views and the padding that the new layouts leave behind.
+CLEAN_UP = [FoldConstants(), ComposeViews(), FoldPadding()]
+#: Let attention read less memory.
+TRIM_ATTENTION = [LimitAttention(), NarrowKeys(), Cse()]
+
 
 def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
     dot4: Dot4 = "all" if cpu.has_quad_dot else "small" if cpu.has_small_quad_dot else "none"
     return [
-        # Canonicalize: reach one spelling for what exporters write in many ways.
-        FixSeed(options.seed),
-        Dce(),
-        Cse(),
+        *_prepare(options),
         RaiseQuantized(),
-        FoldConstants(),
-        Simplify(),
-        FoldShapes(),
-        ComposeViews(),
-        Cse(),
-        # Raise: recognise composite ops from their primitives.
-        RaiseSoftmax(),
-        RaiseNorms(),
-        RaiseGelu(),
-        RaiseAttention(),
-        FormScaleBias(),
+        *CANONICALIZE,
+        *RAISE,
         FoldIntoWeights(),
         SplitSymmetric(),
-        # Choose layouts and storage types.
-        SplitGroupNorm(),
-        ExpandComposites(),
-        ChooseLayouts(),
-        UnrollReductions(),
-        FoldConstants(),
-        ComposeViews(),
-        FoldPadding(),
+        *LAY_OUT,
+        *CLEAN_UP,
         NarrowIntegers(dot4),
-        NarrowWeights(_if_one_of(HalfFormat, options.weights)),
-        QuantizeWeights(_if_one_of(BlockFormat, options.weights)),
-        PackQuantized(cpu_quantized.panel_width(cpu)),
-        Cse(),
+        *_compress_weights(options, cpu_quantized.panel_width(cpu)),
         Materialize("cpu"),
-        LimitAttention(),
-        NarrowKeys(),
-        Cse(),
+        *TRIM_ATTENTION,
         PackWeights("panels", cpu.vector_bytes, cpu.registers),
-        OwnOutputs(),
-        # Form the kernels, and give their results buffers.
-        Fuse(cast_while_packing=True),
-        PlanMemory(),
+        *_form_kernels(cast_while_packing=True),
     ]
 
 
 def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
-    """The stages of `cpu_pipeline`, without three of its passes.
-
-    `raise-quantized` and `narrow-integers` prepare integer products, for which the GPU has no
-    kernel. The blocks that `split-symmetric` makes are too small to fill a GPU.
-    """
+    """A GPU has no kernel for integer products, and `split-symmetric`'s blocks cannot fill it."""
     return [
-        # Canonicalize.
-        FixSeed(options.seed),
-        Dce(),
-        Cse(),
-        FoldConstants(),
-        Simplify(),
-        FoldShapes(),
-        ComposeViews(),
-        Cse(),
-        # Raise.
-        RaiseSoftmax(),
-        RaiseNorms(),
-        RaiseGelu(),
-        RaiseAttention(),
-        FormScaleBias(),
+        *_prepare(options),
+        *CANONICALIZE,
+        *RAISE,
         FoldIntoWeights(),
-        # Choose layouts and storage types.
-        SplitGroupNorm(),
-        ExpandComposites(),
-        ChooseLayouts(),
-        UnrollReductions(),
-        FoldConstants(),
-        ComposeViews(),
-        FoldPadding(),
-        NarrowWeights(_if_one_of(HalfFormat, options.weights)),
-        QuantizeWeights(_if_one_of(BlockFormat, options.weights)),
-        PackQuantized(cuda_quantized.PANEL_WIDTH),
-        Cse(),
+        *LAY_OUT,
+        *CLEAN_UP,
+        *_compress_weights(options, cuda_quantized.PANEL_WIDTH),
         Materialize("cuda"),
-        LimitAttention(),
-        NarrowKeys(),
-        Cse(),
+        *TRIM_ATTENTION,
         PackWeights("padded", gpu.vector_bytes),
-        OwnOutputs(),
-        # Form the kernels, and give their results buffers.
-        Fuse(cast_while_packing=False),
-        PlanMemory(),
+        *_form_kernels(cast_while_packing=False),
     ]
 
 
-def _if_one_of(choices: Any, value: str | None) -> Any:
-    return value if value in get_args(choices) else None
+def _prepare(options: Options) -> list[Pass]:
+    return [FixSeed(options.seed), Dce(), Cse()]
+
+
+def _compress_weights(options: Options, panel_width: int) -> list[Pass]:
+    halves: Any = options.weights if options.weights in get_args(HalfFormat) else None
+    blocks: Any = options.weights if options.weights in get_args(BlockFormat) else None
+    return [NarrowWeights(halves), QuantizeWeights(blocks), PackQuantized(panel_width), Cse()]
+
+
+def _form_kernels(cast_while_packing: bool) -> list[Pass]:
+    return [OwnOutputs(), Fuse(cast_while_packing), PlanMemory()]
 
 
 def pipeline_for(processor: Target | Gpu, options: Options | None = None) -> list[Pass]:
@@ -155,9 +120,9 @@ def pipeline_for(processor: Target | Gpu, options: Options | None = None) -> lis
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass]) -> None:
-    for step in passes:
-        with blamed(f"the pass {step.name}"):
-            step.run(graph)
+    for pass_ in passes:
+        with blamed(f"the pass {pass_.name}"):
+            pass_.run(graph)
 
 
 def build(graph: Graph, options: Options) -> Artifact:
@@ -169,10 +134,10 @@ def build(graph: Graph, options: Options) -> Artifact:
 
 def run_pipeline(graph: Graph, settings: Settings, imported: str) -> Artifact:
     _dump("00-imported.mlir", lambda: imported)
-    for number, step in enumerate(pipeline_for(settings.processor, settings.options), 1):
-        progress.step(step.name)
-        run_passes(graph, [step])
-        _dump(f"{number:02}-{step.name}.mlir", graph.__str__)
+    for number, pass_ in enumerate(pipeline_for(settings.processor, settings.options), 1):
+        progress.step(pass_.name)
+        run_passes(graph, [pass_])
+        _dump(f"{number:02}-{pass_.name}.mlir", graph.__str__)
     progress.step("generate code")
     artifact = generate(graph, settings, imported)
     if artifact.device == "cuda":

@@ -29,15 +29,15 @@ _OPTIONS = ("device", "cuda_arch", "weights", "seed")
 
 
 @contextmanager
-def blamed(step: str) -> Iterator[None]:
-    """Turn any unexpected exception into an `InternalError` that names `step`."""
+def blamed(stage: str) -> Iterator[None]:
+    """Turn any unexpected exception into an `InternalError` that names `stage`."""
     try:
         yield
     except (Error, MemoryError):
         raise
     except Exception as error:
         summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-        raise InternalError(f"internal compiler error in {step}: {summary}") from error
+        raise InternalError(f"internal compiler error in {stage}: {summary}") from error
 
 
 @dataclass(frozen=True)
@@ -123,8 +123,8 @@ def _write(imported: str, settings: Settings, error: InternalError) -> str:
         if inline and len(np.unique(tensor.constant)) > 1:  # type: ignore[arg-type]
             tensor.operation.attributes["value"] = graph.codec.encode(_made_up(tensor, number))
     frames = traceback.extract_tb(error.__cause__.__traceback__ if error.__cause__ else None)
-    places = [f"  {'/'.join(Path(f.filename).parts[-2:])}:{f.lineno} in {f.name}" for f in frames]
-    comments = (f"// {line}" for line in [*str(error).splitlines(), *places])
+    stack = [f"  {'/'.join(Path(f.filename).parts[-2:])}:{f.lineno} in {f.name}" for f in frames]
+    comments = (f"// {line}" for line in [*str(error).splitlines(), *stack])
     folder = os.environ.get("TENJIT_DUMP") or None
     handle, path = tempfile.mkstemp(".mlir", "tenjit-reproducer-", folder)
     try:

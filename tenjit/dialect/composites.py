@@ -137,11 +137,8 @@ class LimitedAttention(Attention):
 
     def infer(self, *types: TensorType) -> TensorType:
         *others, visible_keys = types
-        self.check(
-            visible_keys == TensorType(others[0].shape[:-1], INT64),
-            "a count for each query",
-            visible_keys,
-        )
+        counts = TensorType(others[0].shape[:-1], INT64)
+        self.check(visible_keys == counts, "a count for each query", visible_keys)
         return super().infer(*others)
 
     def expand(self, *operands: Tensor) -> Tensor:

@@ -103,9 +103,8 @@ def _as_size(flag: Tensor) -> Dim:
 
 
 def _holds(graph: Graph, nonzero: Dim) -> ir.Value:
-    return graph.create(
-        ops.Holds(nonzero), [], ir.IntegerType.get_signless(1, graph.context)
-    ).result
+    i1 = ir.IntegerType.get_signless(1, graph.context)
+    return graph.create(ops.Holds(nonzero), [], i1).result
 
 
 def _rebound(tensors: Sequence[Tensor], types: Sequence[TensorType]) -> list[ir.Value]:
@@ -192,10 +191,13 @@ def loop(
             return attempt.finish(result, count, condition)
         # This attempt is left for `dce` to erase, since the caller may still hold its tensors.
         attempt.finish(Iteration(attempt.arguments), 0, None)
-        varying |= {
-            new for a, b in zip(wider, types) for new, old in zip(a.shape, b.shape) if new != old
-        }
+        varying |= _changed_sizes(types, wider)
         types = wider
+
+
+def _changed_sizes(before: Sequence[TensorType], after: Sequence[TensorType]) -> set[Dim]:
+    pairs = zip(before, after)
+    return {new for a, b in pairs for old, new in zip(a.shape, b.shape) if new != old}
 
 
 class _Loop:
@@ -203,8 +205,7 @@ class _Loop:
 
     def __init__(self, graph: Graph, first: Sequence[Tensor], types: Sequence[TensorType]) -> None:
         self.graph, self.block = graph, graph.new_block()
-        pairs = zip(types, first)
-        changing = {new for t, x in pairs for new, old in zip(t.shape, x.shape) if new != old}
+        changing = _changed_sizes([x.type for x in first], types)
         #: The symbols that are loop-invariant.
         self.invariant = {*graph.labels, *graph.data_dependent_symbols} - changing
         self.iteration: Symbol = graph.fresh_symbol("iteration")
@@ -244,9 +245,8 @@ class _Loop:
             arguments = [graph.add_argument(test, type) for type in types]
             continues = 1 if next_flag is None else _as_size(arguments[-1])
             continues *= 1 if count is None else dims.is_negative(self.iteration - count)
-            graph.end_block(
-                "scf.condition", [_holds(graph, continues), *(a.value for a in arguments)]
-            )
+            values = [argument.value for argument in arguments]
+            graph.end_block("scf.condition", [_holds(graph, continues), *values])
         first = _rebound(self.first, types)
         counter = {"tj.iteration": graph.codec.encode_dims((self.iteration,))}
         results = graph.add_control_flow("scf.while", first, types, [test, self.block], counter)
@@ -261,18 +261,17 @@ class _Loop:
             rows = self._carry(blank, blank.type)
             with graph.inside(self.block):
                 matrix, row = rows.reshape((count, value.size)), value.reshape((1, value.size))
-                place = fn.sizes(graph, [self.iteration])
-                return graph.emit(ops.Scatter("set"), matrix, place, row).reshape(rows.shape)
+                index = fn.sizes(graph, [self.iteration])
+                return graph.emit(ops.Scatter("set"), matrix, index, row).reshape(rows.shape)
         # The number or the shape of the rows is not known beforehand, so the stack has to grow.
         sizes = list(zip((False, *invariant), (0, *value.shape)))
         empty = fn.full(graph, [size if fixed else 0 for fixed, size in sizes], 0, value.dtype)
         shape: Shape = tuple(size if fixed else graph.fresh_symbol("size") for fixed, size in sizes)
         rows = self._carry(empty, TensorType(shape, value.dtype))
         with graph.inside(self.block):
+            message = "a loop's iterations differ in their shapes"
             for earlier, size in zip(shape[1:], value.shape):
-                graph.require(
-                    (earlier - size) * shape[0], "a loop's iterations differ in their shapes"
-                )
+                graph.require((earlier - size) * shape[0], message)
             earlier_rows = (shape[0], *value.shape)
             rows = rows.view(earlier_rows, indexing.identity(earlier_rows))
             return fn.concat([rows, value.unsqueeze(0)], 0)

@@ -2,9 +2,11 @@
 
 One algebra describes both shapes (`batch*seq`) and index maps (`i0*seq + i1`). An index knows its
 extent, which lets `(i0*seq + i1) // seq` simplify to `i0`. A constant is a plain `int`. Sizes are
-never negative, and divisors are positive. The representation is in `polynomials`.
+never negative, and divisors are positive. The representation is in `polynomials`, whose names this
+module exports too.
 """
 
+# ruff: noqa: F403, F405
 from __future__ import annotations
 
 import ast
@@ -17,27 +19,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
-from tenjit.dialect.polynomials import Atom as Atom
-from tenjit.dialect.polynomials import Call as Call
-from tenjit.dialect.polynomials import Dim as Dim
-from tenjit.dialect.polynomials import Expr as Expr
-from tenjit.dialect.polynomials import Function, key_of, memoized
-from tenjit.dialect.polynomials import Index as Index
-from tenjit.dialect.polynomials import Shape as Shape
-from tenjit.dialect.polynomials import Symbol as Symbol
-from tenjit.dialect.polynomials import Variable as Variable
-from tenjit.dialect.polynomials import calls as calls
-from tenjit.dialect.polynomials import ceildiv as ceildiv
-from tenjit.dialect.polynomials import divide as divide
-from tenjit.dialect.polynomials import exact_quotient as exact_quotient
-from tenjit.dialect.polynomials import floordiv as floordiv
-from tenjit.dialect.polynomials import is_nonnegative as is_nonnegative
-from tenjit.dialect.polynomials import join_digits as join_digits
-from tenjit.dialect.polynomials import mod as mod
-from tenjit.dialect.polynomials import product as product
-from tenjit.dialect.polynomials import terms as terms
-from tenjit.dialect.polynomials import total as total
-from tenjit.dialect.polynomials import variables as variables
+from tenjit.dialect.polynomials import *
 from tenjit.errors import ModelError, UnsupportedError
 
 #: No memory holds more elements, and below this a sum of many sizes in bytes cannot overflow.
@@ -54,12 +36,8 @@ def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
         args = [substitute(arg, values) for arg in dim.args]
         return FUNCTIONS[dim.function](*args)  # type: ignore[operator]
     replaced = {atom: substitute(atom, values) for atom in dim.atoms}
-    return join_digits(
-        total(
-            product(replaced[atom] for atom in monomial) * scale
-            for monomial, scale in dim.terms.items()
-        )
-    )
+    parts = (product(replaced[a] for a in atoms) * scale for atoms, scale in dim.terms.items())
+    return join_digits(total(parts))
 
 
 def estimate(dim: Dim, size: int = 64) -> int:
@@ -117,11 +95,7 @@ def _extreme(function: Function, sign: int, dims: tuple[Dim, ...]) -> Dim:
 
 # Sizes as text. They print as Python expressions, so Python's parser reads them.
 
-_OPERATORS = {
-    ast.Mult: operator.mul,
-    ast.FloorDiv: FUNCTIONS["floordiv"],
-    ast.Mod: FUNCTIONS["mod"],
-}
+_OPERATORS = {ast.Mult: operator.mul, ast.FloorDiv: floordiv, ast.Mod: mod}
 
 
 def parse_dim(text: str, indices: Mapping[str, Dim] | None = None) -> Dim:
@@ -190,6 +164,12 @@ class _Hinges:
         slopes = Counter(self.slopes)
         slopes.update({knot: slope * factor for knot, slope in other.slopes.items()})
         return _Hinges(self.offset + other.offset * factor, slopes)
+
+    def maximum(self, other: _Hinges) -> _Hinges:
+        return other.plus(self.plus(other, -1).positive_part(), 1)
+
+    def minimum(self, other: _Hinges) -> _Hinges:
+        return self.plus(self.plus(other, -1).positive_part(), -1)
 
     def positive_part(self) -> _Hinges:
         """`max(self, 0)`."""
@@ -261,14 +241,6 @@ def _hinges(dim: Dim, size: Dim) -> _Hinges:
     assert isinstance(slope, int)
     whole = _Hinges(terms(dim).get((), 0), {0: slope})
     for call, scale in _extremes(dim).items():
-        extreme = _larger if call.function == "max" else _smaller
+        extreme = _Hinges.maximum if call.function == "max" else _Hinges.minimum
         whole = whole.plus(reduce(extreme, (_hinges(arg, size) for arg in call.args)), scale)
     return whole
-
-
-def _larger(a: _Hinges, b: _Hinges) -> _Hinges:
-    return b.plus(a.plus(b, -1).positive_part(), 1)
-
-
-def _smaller(a: _Hinges, b: _Hinges) -> _Hinges:
-    return a.plus(a.plus(b, -1).positive_part(), -1)

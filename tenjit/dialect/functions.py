@@ -105,9 +105,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     message = f"cannot concatenate {', '.join(str(part.type) for part in parts[:8])} on axis {axis}"
     if len({(part.rank, part.dtype) for part in parts}) > 1:
         raise ModelError(message)
-    common = [
-        min(sizes, key=lambda n: len(dims.variables(n))) for sizes in zip(*(p.shape for p in parts))
-    ]
+    by_axis = zip(*(part.shape for part in parts))
+    common = [min(sizes, key=lambda n: len(dims.variables(n))) for sizes in by_axis]
     fitted = [
         part.with_shape([*common[:axis], part.shape[axis], *common[axis + 1 :]], message)
         for part in parts

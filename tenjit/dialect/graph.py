@@ -7,7 +7,7 @@ misused, so change the module through `Graph`.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -28,6 +28,14 @@ Operand: TypeAlias = "Tensor | float | Expr"
 #: Constants with more elements live in the side table.
 INLINE_LIMIT = 64
 _FORWARDING_OPS = ("func.return", "scf.yield", "scf.while", "scf.condition", "tj.bind", "tj.rebind")
+
+
+def _operator(op: ops.Binary) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda self, other: elementwise(op, self, other)
+
+
+def _reflected(op: ops.Binary) -> Callable[[Tensor, Operand], Tensor]:
+    return lambda self, other: elementwise(op, other, self)
 
 
 class Tensor:
@@ -74,7 +82,7 @@ class Tensor:
     def size(self) -> Dim:
         return self.type.size
 
-    # Place in the graph
+    # Producer and users
 
     @lazy
     def operation(self) -> Any:
@@ -255,32 +263,16 @@ class Tensor:
             return self.graph.emit(ops.Sizes((value,))).reshape(()).astype(self.dtype)
         return value if isinstance(value, Tensor) else self.graph.constant(value, self.dtype)
 
-    def equal(self, other: Operand) -> Tensor:
-        return elementwise(ops.Equal(), self, other)
-
-    def __add__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Add(), self, other)
-
-    def __radd__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Add(), other, self)
-
-    def __sub__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Sub(), self, other)
-
-    def __rsub__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Sub(), other, self)
-
-    def __mul__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Mul(), self, other)
-
-    def __rmul__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Mul(), other, self)
-
-    def __truediv__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Div(), self, other)
-
-    def __rtruediv__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Div(), other, self)
+    equal = _operator(ops.Equal())
+    __add__, __radd__ = _operator(ops.Add()), _reflected(ops.Add())
+    __sub__, __rsub__ = _operator(ops.Sub()), _reflected(ops.Sub())
+    __mul__, __rmul__ = _operator(ops.Mul()), _reflected(ops.Mul())
+    __truediv__, __rtruediv__ = _operator(ops.Div()), _reflected(ops.Div())
+    __lt__, __gt__ = _operator(ops.Less()), _reflected(ops.Less())
+    __le__, __ge__ = _operator(ops.LessEqual()), _reflected(ops.LessEqual())
+    __and__ = _operator(ops.And())
+    __or__ = _operator(ops.Or())
+    __xor__ = _operator(ops.Xor())
 
     def __neg__(self) -> Tensor:
         return elementwise(ops.Neg(), self)
@@ -288,29 +280,8 @@ class Tensor:
     def __abs__(self) -> Tensor:
         return elementwise(ops.Abs(), self)
 
-    def __and__(self, other: Operand) -> Tensor:
-        return elementwise(ops.And(), self, other)
-
-    def __or__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Or(), self, other)
-
-    def __xor__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Xor(), self, other)
-
     def __invert__(self) -> Tensor:
         return self ^ self.graph.constant(True if self.dtype == BOOL else ~self.dtype.type(0))
-
-    def __lt__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Less(), self, other)
-
-    def __le__(self, other: Operand) -> Tensor:
-        return elementwise(ops.LessEqual(), self, other)
-
-    def __gt__(self, other: Operand) -> Tensor:
-        return elementwise(ops.Less(), other, self)
-
-    def __ge__(self, other: Operand) -> Tensor:
-        return elementwise(ops.LessEqual(), other, self)
 
 
 def elementwise(op: ops.Elementwise, *operands: Operand) -> Tensor:
@@ -368,12 +339,9 @@ class Graph(TjModule):
     def set_outputs(self, outputs: Mapping[str, Tensor] | Sequence[tuple[str, Tensor]]) -> None:
         """Return `outputs` from the function. Given as pairs, they may repeat a name."""
         pairs = outputs.items() if isinstance(outputs, Mapping) else outputs
-        values = [tensor.value for _, tensor in pairs]
-        old = self.terminator
-        self.terminator = self._insert_before = ir.Operation.create(
-            "func.return", operands=values, loc=self._location, ip=ir.InsertionPoint(old)
-        )
-        old.erase()
+        self._insert_before = self.terminator
+        self.end_block("func.return", [tensor.value for _, tensor in pairs])
+        self.terminator = self._insert_before
         self._update_signature("res_attrs", [name for name, _ in pairs])
 
     @property
@@ -429,13 +397,8 @@ class Graph(TjModule):
         attributes: Mapping[str, ir.Attribute] | None = None,
     ) -> list[Tensor]:
         """Build the `scf` op `name` around `blocks`, which invalidates the tensors in them."""
-        results, place = (
-            list(map(self.codec.encode_type, types)),
-            ir.InsertionPoint(self._insert_before),
-        )
-        operation = ir.Operation.create(
-            name, results, operands, attributes, regions=len(blocks), loc=self._location, ip=place
-        )
+        results = list(map(self.codec.encode_type, types))
+        operation = self._insert(name, results, operands, attributes, regions=len(blocks))
         for region, block in zip(operation.regions, blocks):
             holder = block.owner.operation
             block.append_to(region)

@@ -89,10 +89,8 @@ class Group:
     @cached_property
     def stores(self) -> list[tuple[Tensor, Position]]:
         """The member behind each result, and its position for each point of the domain."""
-        maps = self.operation.attributes["tj.stores"]
-        return [
-            (t, self.graph.codec.decode_dims(m, self.domain)) for t, m in zip(self.yields, maps)
-        ]
+        codec, maps = self.graph.codec, self.operation.attributes["tj.stores"]
+        return [(t, codec.decode_dims(m, self.domain)) for t, m in zip(self.yields, maps)]
 
     @cached_property
     def inputs(self) -> list[Tensor]:
@@ -126,17 +124,10 @@ class Group:
     def key(self) -> Hashable:
         """A value that is equal for groups that can share one compiled kernel."""
         number = {tensor: n for n, tensor in enumerate([*self.inputs, *self.members])}
-        attributes = self.operation.attributes
-        return (
-            *(tensor.type for tensor in self.inputs),
-            *(
-                (self.graph.codec.key(m.operation), *map(number.get, m.operands))
-                for m in self.members
-            ),
-            *map(number.get, self.yields),
-            attributes["tj.domain"],
-            attributes["tj.stores"],
-        )
+        codec, attributes = self.graph.codec, self.operation.attributes
+        signature = *(tensor.type for tensor in self.inputs), *map(number.get, self.yields)
+        body = ((codec.key(m.operation), *map(number.get, m.operands)) for m in self.members)
+        return signature, *body, attributes["tj.domain"], attributes["tj.stores"]
 
     def positions(
         self, roots: Iterable[tuple[Tensor, Position]], until: tuple[type[ops.Op], ...] = ANCHORS
@@ -225,9 +216,8 @@ def outline(
     for member in members:
         move_in(member)
     for tensor, result in zip(stores, region.results):
-        for owner, number in [
-            (use.owner.operation, use.operand_number) for use in tensor.value.uses
-        ]:
+        uses = [(use.owner.operation, use.operand_number) for use in tensor.value.uses]
+        for owner, number in uses:
             if owner.parent.operation != region:
                 owner.operands[number] = result
 
@@ -293,9 +283,8 @@ def has_narrow_groups(conv: Tensor) -> bool:
 def locate_through_cast(operand: Tensor, position: Position) -> tuple[Tensor, Dim]:
     """Like `Tensor.locate`, but it looks through a cast too, which packing can do on the way."""
     base, at = operand.unview(position)
-    return (
-        base.operands[0].locate(at) if isinstance(base.op, ops.Cast) else operand.locate(position)
-    )
+    is_cast = isinstance(base.op, ops.Cast)
+    return base.operands[0].locate(at) if is_cast else operand.locate(position)
 
 
 def k_per_lane(left: DType, right: DType) -> int:

@@ -58,9 +58,7 @@ def ravel(position: Position, shape: Shape) -> Dim:
 
 def unravel(offset: Dim, shape: Shape) -> Position:
     """The position at `offset` in a row-major tensor."""
-    position = [
-        dims.floordiv(offset, dims.product(shape[axis + 1 :])) for axis in range(len(shape))
-    ]
+    position = [dims.floordiv(offset, dims.product(shape[a + 1 :])) for a in range(len(shape))]
     return tuple(
         0 if extent == 1 else dims.mod(entry, extent) if set(shape[:axis]) - {1} else entry
         for axis, (entry, extent) in enumerate(zip(position, shape))

@@ -57,7 +57,7 @@ def specialize(op: ops.Op, sizes: Mapping[Variable, Dim]) -> ops.Op:
             return tuple(map(bind, value))
         return dims.substitute(value, sizes) if isinstance(value, Expr) else value
 
-    fields = {f.name: bind(getattr(op, f.name)) for f in dataclasses.fields(op)}  # type: ignore[arg-type]
+    fields = {f.name: bind(getattr(op, f.name)) for f in dataclasses.fields(op)}
     if isinstance(op, ops.View):
         renamed = zip(indexing.identity(op.shape), indexing.identity(fields["shape"]))
         values = {**sizes, **{old: new for old, new in renamed if isinstance(old, Variable)}}
@@ -142,10 +142,10 @@ class Interpreter:
         return evaluate(specialize(op, self.sizes), *operands)
 
 
-# Static values: what is known of a small tensor before the call
+# Static values: partial evaluation of small tensors at compile time
 #
-# That is constants, and arithmetic on sizes. Sizes are assumed to be small enough that int32 holds
-# them and float32 computes on them exactly.
+# It covers constants, and arithmetic on sizes. Sizes are assumed to be small enough that int32
+# holds them and float32 computes on them exactly.
 
 Memo: TypeAlias = dict[Tensor, Array | None]
 

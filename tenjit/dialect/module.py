@@ -6,6 +6,7 @@ This layer speaks of MLIR's operations and values. `graph` adds tensors and weig
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from mlir import ir
 
@@ -23,7 +24,7 @@ _BARRIERS = (*CONTROL_FLOW, "tj.bind", "tj.holds", "tj.rebind")
 
 
 class TjModule:
-    """A module of one function, and a place in it where new ops are built."""
+    """A module of one function, and the insertion point where new ops are built."""
 
     def __init__(self, text: str) -> None:
         self.context = tj.new_context()
@@ -32,13 +33,10 @@ class TjModule:
             self.module = ir.Module.parse(text, self.context)
         except ir.MLIRError as error:
             raise ModelError(str(error)) from None
-        match [op.operation for op in self.module.body]:
-            case [function] if (
-                function.name == "func.func" and len(function.regions[0].blocks) == 1
-            ):
-                self.function = function
-            case _:
-                raise ModelError("a tj module holds exactly one function of one block")
+        found = [op.operation for op in self.module.body]
+        if [op.name for op in found] != ["func.func"] or len(found[0].regions[0].blocks) != 1:
+            raise ModelError("a tj module holds exactly one function of one block")
+        self.function = found[0]
         self.body = self.function.regions[0].blocks[0]
         self.terminator = terminator_of(self.body)
         #: What the source calls each symbol.
@@ -127,16 +125,14 @@ class TjModule:
 
     # Building
 
+    def _insert(self, name: str, *parts: Any, regions: int = 0) -> ir.Operation:
+        """Build any MLIR op at the insertion point. `parts` are its types, operands, attributes."""
+        ip = ir.InsertionPoint(self._insert_before)
+        return ir.Operation.create(name, *parts, regions=regions, loc=self._location, ip=ip)
+
     def create(self, op: ops.Op, operands: Sequence[ir.Value], *types: ir.Type) -> ir.Operation:
         """Build `op` with results of `types`, without checking anything."""
-        operation = ir.Operation.create(
-            "tj." + op.name,
-            list(types),
-            operands,
-            self.codec.encode_op(op),
-            loc=self._location,
-            ip=ir.InsertionPoint(self._insert_before),
-        )
+        operation = self._insert("tj." + op.name, list(types), operands, self.codec.encode_op(op))
         self.codec.remember(operation, op)
         return operation
 
@@ -177,9 +173,7 @@ class TjModule:
 
     def new_block(self) -> ir.Block:
         """A block to trace into. A placeholder op owns it until `add_control_flow` takes it."""
-        place = ir.InsertionPoint(self._insert_before)
-        holder = ir.Operation.create("scf.execute_region", regions=1, loc=self._location, ip=place)
-        block = holder.regions[0].blocks.append()
+        block = self._insert("scf.execute_region", regions=1).regions[0].blocks.append()
         ir.Operation.create("scf.yield", loc=self._location, ip=ir.InsertionPoint(block))
         return block
 
@@ -196,8 +190,7 @@ class TjModule:
 
     def end_block(self, name: str, operands: Sequence[ir.Value]) -> None:
         """Replace the terminator of the current block with the op `name`."""
-        old, place = self._insert_before, ir.InsertionPoint(self._insert_before)
-        self._insert_before = ir.Operation.create(name, [], operands, loc=self._location, ip=place)
+        old, self._insert_before = self._insert_before, self._insert(name, [], operands)
         old.erase()
 
 

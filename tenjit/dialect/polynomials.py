@@ -51,9 +51,7 @@ class Expr:
     @lazy
     def key(self) -> str:
         """A canonical spelling to sort by. Unlike `str`, it includes the extents of indices."""
-        parts = (
-            [str(coefficient), *map(_atom_key, monomial)] for monomial, coefficient in self.ordered
-        )
+        parts = ([str(scale), *map(_atom_key, monomial)] for monomial, scale in self.ordered)
         return "+".join(map("*".join, parts))
 
     @lazy
@@ -263,18 +261,16 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     leader, leading_coefficient = b.ordered[0] if isinstance(b, Expr) else ((), b)
     quotient, rest = {}, {}
     for monomial, coefficient in terms(a).items():
-        if (
-            coefficient % leading_coefficient == 0
-            and (others := _without(monomial, leader)) is not None
-        ):
+        divisible = coefficient % leading_coefficient == 0
+        if divisible and (others := _without(monomial, leader)) is not None:
             quotient[others] = coefficient // leading_coefficient
         else:
             rest[monomial] = coefficient
-    step = _polynomial(quotient)
-    if step == 0 or len(terms(b)) == 1:
-        return step, _polynomial(rest)
-    further, remainder = divide(a - step * b, b)
-    return step + further, remainder
+    partial = _polynomial(quotient)
+    if partial == 0 or len(terms(b)) == 1:
+        return partial, _polynomial(rest)
+    further, remainder = divide(a - partial * b, b)
+    return partial + further, remainder
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -336,9 +332,8 @@ def _holds_at_bound(atom: Atom, factor: Dim, rest: Dim, upper: bool) -> bool:
             return holds(extent - 1 if upper else 0)
         case Call(function="floordiv", args=(a, b)):
             if not upper:
-                return (is_nonnegative(a) and holds(0)) or is_nonnegative(
-                    factor * (a - b + 1) + rest * b
-                )
+                at_zero = is_nonnegative(a) and holds(0)
+                return at_zero or is_nonnegative(factor * (a - b + 1) + rest * b)
             if (limit := exact_quotient(rest, -factor)) is not None:
                 return is_nonnegative(limit * b + b - 1 - a)
             return is_nonnegative(factor * a + rest * b)

@@ -29,13 +29,13 @@ WORD: DType = np.dtype(np.uint32)
 
 
 class BitField(NamedTuple):
-    """`width` bits of each code, from bit `place` on. Codes of 5 bits have fields of 4 and 1.
+    """`width` bits of each code, from `low_bit` on. Codes of 5 bits have fields of 4 and 1.
 
     A *quad* is four neighbouring codes. A field of a quad lies in the four bytes of one word, so
     that a shift and a mask turn the word into an operand of an integer dot product.
     """
 
-    place: int
+    low_bit: int
     width: int
 
     @staticmethod
@@ -45,7 +45,7 @@ class BitField(NamedTuple):
 
     def word(self, quad: Any) -> Any:
         """Which word of a block holds this field of `quad`."""
-        return self.place + quad // (8 // self.width)
+        return self.low_bit + quad // (8 // self.width)
 
     def shift(self, quad: Any) -> Any:
         return quad % (8 // self.width) * self.width
@@ -58,13 +58,13 @@ class BitField(NamedTuple):
 def scaled(codes: Tensor, zero: int, scales: Tensor, **finer: Tensor) -> Tensor:
     """The values that `codes` stand for, given the planes that the format has."""
 
-    def spread(plane: Tensor) -> Tensor:
+    def repeated(plane: Tensor) -> Tensor:
         *row, column = indexing.identity(codes.shape)
         codes_per_entry = codes.shape[-1] // plane.shape[-1]
         return plane.view(codes.shape, [*row, column // codes_per_entry]).astype(FLOAT32)
 
     def product(coarse: Tensor, fine: str) -> Tensor:
-        return spread(coarse) * spread(finer[fine]) if fine in finer else spread(coarse)
+        return repeated(coarse) * repeated(finer[fine]) if fine in finer else repeated(coarse)
 
     values = (codes.astype(FLOAT32) - zero) * product(scales, "subscales")
     return values + product(finer["offsets"], "suboffsets") if "offsets" in finer else values
@@ -83,25 +83,21 @@ class Dequantize(Composite):
         length = words.shape[-1] // self.bits * BLOCK
         for plane in (planes[0], *(plane for plane in planes[1:] if plane.rank)):
             fits = plane.rank == words.rank and plane.shape[:-1] == words.shape[:-1]
-            self.check(
-                fits and length % (plane.shape[-1] * 16) == 0,
-                "a whole number of codes for each scale",
-                words,
-                plane,
-            )
+            fits = fits and length % (plane.shape[-1] * 16) == 0
+            self.check(fits, "a whole number of codes for each scale", words, plane)
         return TensorType((*words.shape[:-1], length), FLOAT32)
 
     def expand(self, *operands: Tensor) -> Tensor:
         words, scales, *others = operands
         graph, shape = words.graph, (*words.shape[:-1], words.shape[-1] // self.bits, BLOCK)
-        *row, block, place = indexing.identity(shape)
+        *row, block, code = indexing.identity(shape)
         quads, bytes = np.divmod(np.arange(BLOCK), 4)
         codes = words.like(0)
         for field in BitField.all_of(self.bits):
-            word = words.view(shape, [*row, block * self.bits + field.word(place // 4)])
+            word = words.view(shape, [*row, block * self.bits + field.word(code // 4)])
             shifts = graph.constant(8 * bytes + field.shift(quads), WORD)
             part = elementwise(ops.ShiftRight(), word, shifts) & (1 << field.width) - 1
-            codes = codes | part * (1 << field.place)
+            codes = codes | part * (1 << field.low_bit)
         codes = codes.reshape((*shape[:-2], shape[-2] * BLOCK)).astype(INT32)
         finer = {name: plane for name, plane in zip(PLANES[2:], others) if plane.rank}
         return scaled(codes, self.zero, scales, **finer)
@@ -157,7 +153,7 @@ class Planes:
         words = np.zeros((len(quads), bits), WORD)
         for field in BitField.all_of(bits):
             for quad in range(BLOCK // 4):
-                part = quads[:, quad] >> field.place & field.mask
+                part = quads[:, quad] >> field.low_bit & field.mask
                 words[:, field.word(quad)] |= part << field.shift(quad)
         shape = (*codes.shape[:-1], codes.shape[-1] // BLOCK * bits)
         return Planes(bits, zero, {"words": words.reshape(shape), **others})
@@ -172,11 +168,10 @@ class Planes:
             raise InputError(f"{format} cannot hold a value of {abs(peak).max()}")
         zero = 1 << bits - 1
         with np.errstate(divide="ignore", over="ignore"):
-            steps = blocks * np.nan_to_num(1 / scales, posinf=0, neginf=0)
-        codes = np.minimum(steps + np.float32(zero + 0.5), 2 * zero - 1).astype(np.uint8)
-        return Planes.of(
-            codes.reshape(values.shape), bits, zero, scales=scales[..., 0].astype(FLOAT16)
-        )
+            levels = blocks * np.nan_to_num(1 / scales, posinf=0, neginf=0)
+        codes = np.minimum(levels + np.float32(zero + 0.5), 2 * zero - 1).astype(np.uint8)
+        halves = scales[..., 0].astype(FLOAT16)
+        return Planes.of(codes.reshape(values.shape), bits, zero, scales=halves)
 
     def trace(self, graph: Graph) -> Tensor:
         """The matrix as a `tj.dequantize` of constants."""

@@ -40,13 +40,13 @@ def broadcast(graph: TjModule, *shapes: Shape) -> Shape:
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
         size = dims.broadcast(*(a for a in sizes if not any(_is_clamp_of(a, b) for b in sizes)))
         for given in sizes:
-            _broadcast_step(graph, given, size, message)
+            _broadcast_stride(graph, given, size, message)
         result.append(size)
     return tuple(result)
 
 
-def _broadcast_step(graph: TjModule, size: Dim, target: Dim, message: str) -> Dim:
-    """The step along an axis of `size` that is broadcast to `target`.
+def _broadcast_stride(graph: TjModule, size: Dim, target: Dim, message: str) -> Dim:
+    """The stride along an axis of `size` that is broadcast to `target`.
 
     It is 0 if `size` is 1 and otherwise 1, or an expression where only the call can tell.
     """
@@ -64,10 +64,9 @@ def broadcast_index(graph: TjModule, shape: Shape, target: Shape) -> Position:
     message = f"cannot broadcast {list(shape)} to {list(target)}"
     if len(shape) > len(target):
         raise ModelError(message)
-    aligned = list(zip(indexing.identity(target), target))[len(target) - len(shape) :]
-    return tuple(
-        i * _broadcast_step(graph, size, n, message) for size, (i, n) in zip(shape, aligned)
-    )
+    new_axes = len(target) - len(shape)
+    aligned = zip(indexing.identity(target)[new_axes:], shape, target[new_axes:])
+    return tuple(i * _broadcast_stride(graph, size, n, message) for i, size, n in aligned)
 
 
 def reshape(graph: TjModule, shape: Shape, target: Shape) -> tuple[Shape, Position]:

@@ -25,8 +25,13 @@ def sort_keys(x: Tensor) -> Tensor:
     return fn.where(fn.isnan(x), 2 * sign - 1, keys)
 
 
-def argsort(x: Tensor, axis: int, descending: bool = False) -> Tensor:
-    return _argsort_prefix(x, x.shape[shapes.axis(axis, x.rank)], axis, descending)
+def argsort(x: Tensor, axis: int, descending: bool = False, count: Dim | None = None) -> Tensor:
+    """The indices that sort `x` along `axis`, or only the first `count` of them."""
+    keys = (~sort_keys(x) if descending else sort_keys(x)).move_axis(axis, -1)
+    *rows, length = keys.shape
+    count = length if count is None else count
+    indices = x.graph.emit(ops.Argsort(count), keys.reshape((dims.product(rows), length)))
+    return indices.reshape((*rows, count)).move_axis(-1, axis)
 
 
 def sort(x: Tensor, axis: int, descending: bool = False) -> Tensor:
@@ -38,7 +43,7 @@ def top_k(x: Tensor, k: Dim, axis: int, largest: bool = True) -> tuple[Tensor, T
     message = f"cannot take the top {k} along axis {axis} of {x.type}"
     x.graph.require_at_most(0, k, message)
     x.graph.require_at_most(k, x.shape[shapes.axis(axis, x.rank)], message)
-    indices = _argsort_prefix(x, k, axis, largest)
+    indices = argsort(x, axis, largest, count=k)
     values = _pick(x.move_axis(axis, -1), indices.move_axis(axis, -1))
     return values.move_axis(-1, axis), indices
 
@@ -76,20 +81,12 @@ def searchsorted(sorted: Tensor, values: Tensor, right: bool = False) -> Tensor:
     return control.loop(halve, [found, everything], condition=everything > 1)[0][0]
 
 
-def _argsort_prefix(x: Tensor, count: Dim, axis: int, descending: bool) -> Tensor:
-    """The first `count` indices of a stable argsort along `axis`."""
-    keys = (~sort_keys(x) if descending else sort_keys(x)).move_axis(axis, -1)
-    *rows, length = keys.shape
-    indices = x.graph.emit(ops.Argsort(count), keys.reshape((dims.product(rows), length)))
-    return indices.reshape((*rows, count)).move_axis(-1, axis)
-
-
 def _pick(x: Tensor, indices: Tensor) -> Tensor:
     """From each row of `x`, the elements at `indices`, without a bounds check."""
     if x.rank > 1:
         *rows, length = x.shape
         indices += fn.iota(x.graph, dims.product(rows)).reshape((*rows, 1)) * length
-    return x.graph.emit(ops.Gather(0), x.reshape((x.size,)), indices)
+    return _take(x.reshape((x.size,)), indices)
 
 
 # Results whose size depends on the data

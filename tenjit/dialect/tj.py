@@ -26,6 +26,7 @@ from tenjit.errors import ModelError
 OPS: dict[str, type["Op"]] = {}
 #: A unit attribute, which the IR leaves out where it is false.
 Flag: TypeAlias = Annotated[bool, "unit"]
+_IN_RESULT_TYPE = ("shape", "dtype")
 
 
 @dataclass_transform(frozen_default=True)
@@ -45,11 +46,17 @@ class Op:
     #: A "flag" is an `i1`, for `scf`.
     result: ClassVar[Literal["tensor", "flag"] | None] = "tensor"
 
+    #: The annotation of each field that is stored as an attribute.
+    attribute_types: ClassVar[dict[str, Any]]
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
     infer: ClassVar[Any]
     evaluate: ClassVar[Any]
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         dataclasses.dataclass(frozen=True)(cls)
+        fields = dataclasses.fields(cls)
+        cls.attribute_types = {f.name: f.type for f in fields if f.name not in _IN_RESULT_TYPE}
         if not abstract:
             cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
             OPS["tj." + cls.name] = cls
@@ -71,11 +78,6 @@ class Op:
 _cext.globals.append_dialect_search_prefix(__package__)
 
 
-def attribute_fields(op: type[Op]) -> list[dataclasses.Field[object]]:
-    """The fields that are stored as attributes, and not in the result's type."""
-    return [f for f in dataclasses.fields(op) if f.name not in ("shape", "dtype")]  # type: ignore[arg-type]
-
-
 def _define(op: type[Op]) -> None:
     """Build the IRDL definition of `op`. It only names things: `verifier` checks the types."""
 
@@ -88,7 +90,7 @@ def _define(op: type[Op]) -> None:
         for declare, names in (irdl.operands_, list(op.operands)), (irdl.results_, results):
             if names:
                 declare(*slots(names), [irdl.Variadicity.single] * len(names))
-        if required := [field.name for field in attribute_fields(op) if field.type != Flag]:
+        if required := [name for name, kind in op.attribute_types.items() if kind is not Flag]:
             irdl.attributes_(*slots(required))
 
 
@@ -194,16 +196,17 @@ class Codec:
         )
 
     def encode_op(self, op: Op) -> dict[str, ir.Attribute]:
-        attributes = {}
-        for name, kind in _attribute_kinds("tj." + op.name).items():
+        attributes: dict[str, ir.Attribute] = {}
+        for name, kind in op.attribute_types.items():
             value = getattr(op, name)
-            if kind == "dims":
-                attributes[name] = self.encode_dims(value)
-            elif kind == "unit":
+            if kind is Flag:
                 attributes |= {name: ir.UnitAttr.get(self.context)} if value else {}
+            elif kind == tuple[Dim, ...]:
+                attributes[name] = self.encode_dims(value)
+            elif kind is Dim:
+                attributes[name] = self.encode(str(value))
             else:
-                plain = {"dim": str, "float": float, "int": int}.get(kind)
-                attributes[name] = self.encode(plain(value) if plain else value)
+                attributes[name] = self.encode(kind(value) if kind in (int, float) else value)
         return attributes
 
     @staticmethod
@@ -211,8 +214,8 @@ class Codec:
         """A value that is equal for ops that differ only in their operands. 0.0 is not -0.0."""
         name, attributes, results = operation.name, operation.attributes, operation.results
         type = results[0].type if len(results) else None
-        kinds = _attribute_kinds(name).items()
-        return name, type, *[f in attributes if k == "unit" else attributes[f] for f, k in kinds]
+        kinds = OPS[name].attribute_types.items()
+        return name, type, *[f in attributes if k is Flag else attributes[f] for f, k in kinds]
 
     def remember(self, operation: ir.Operation, op: Op) -> None:
         """Cache `op` as what `operation` decodes to."""
@@ -223,12 +226,9 @@ class Codec:
         if (op := self._ops.get(key)) is None:
             cls = OPS[operation.name]
             result = self.decode_type(operation.result.type) if cls.result == "tensor" else None
-            fields: dict[str, Any] = {
-                field.name: getattr(result, field.name)
-                for field in dataclasses.fields(cls)  # type: ignore[arg-type]
-                if field.name in ("shape", "dtype")
-            }
-            for name, kind in _attribute_kinds(operation.name).items():
+            declared = cls.__dataclass_fields__
+            fields = {name: getattr(result, name) for name in _IN_RESULT_TYPE if name in declared}
+            for name, kind in cls.attribute_types.items():
                 if name not in operation.attributes:  # IRDL requires all but the flags.
                     continue
                 try:
@@ -238,37 +238,20 @@ class Codec:
             op = self._ops[key] = cls(**fields)
         return op
 
-    def _decode(self, attribute: ir.Attribute, kind: str, fields: dict[str, Any]) -> Any:
-        match kind:
-            case "dims":
-                return self.decode_dims(attribute, fields.get("shape", ()))
-            case "dim":
-                return parse_dim(ir.StringAttr(attribute).value)
-            case "unit":
-                return ir.UnitAttr(attribute) is not None
-            case "ints":
-                return tuple(ir.DenseI64ArrayAttr(attribute))
-            case "array":
-                return np.array(memoryview(ir.DenseElementsAttr(attribute)), fields["dtype"])
-        plain = {"bool": ir.BoolAttr, "int": ir.IntegerAttr, "float": ir.FloatAttr}
+    def _decode(self, attribute: ir.Attribute, kind: Any, fields: dict[str, Any]) -> Any:
+        """The value of an attribute whose field has the annotation `kind`."""
+        if kind is Flag:
+            return ir.UnitAttr(attribute) is not None
+        if kind is Dim:
+            return parse_dim(ir.StringAttr(attribute).value)
+        if kind is Array:
+            return np.array(memoryview(ir.DenseElementsAttr(attribute)), fields["dtype"])
+        if kind == tuple[Dim, ...]:
+            return self.decode_dims(attribute, fields.get("shape", ()))
+        if kind == tuple[int, ...]:
+            return tuple(ir.DenseI64ArrayAttr(attribute))
+        plain = {bool: ir.BoolAttr, int: ir.IntegerAttr, float: ir.FloatAttr}
         value = plain.get(kind, ir.StringAttr)(attribute).value
-        if kind.startswith("|") and f"|{value}|" not in kind:
+        if typing.get_origin(kind) is Literal and value not in typing.get_args(kind):
             raise ValueError(value)
         return value
-
-
-@cache
-def _attribute_kinds(name: str) -> dict[str, str]:
-    """How each attribute of an op is stored, from its annotation. A `Literal` gives `|a|b|`."""
-    kinds: dict[Any, str] = {
-        Dim: "dim",
-        tuple[Dim, ...]: "dims",
-        tuple[int, ...]: "ints",
-        Array: "array",
-        Flag: "unit",
-        **{plain: plain.__name__ for plain in (bool, int, float, str)},
-    }
-    return {
-        field.name: kinds.get(field.type) or f"|{'|'.join(typing.get_args(field.type))}|"
-        for field in attribute_fields(OPS[name])
-    }

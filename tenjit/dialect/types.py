@@ -40,6 +40,10 @@ def widened(dtype: DType) -> DType:
     return FLOAT32 if dtype in HALVES else dtype
 
 
+def widen(array: Array) -> Array:
+    return array.astype(widened(array.dtype), copy=False)
+
+
 @dataclass(frozen=True)
 class TensorType:
     shape: Shape

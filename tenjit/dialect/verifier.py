@@ -2,7 +2,7 @@
 
 from mlir import ir
 
-from tenjit.dialect import dims, ops, tj
+from tenjit.dialect import dims, ops
 from tenjit.dialect.graph import Graph
 from tenjit.dialect.module import CONTROL_FLOW, defined_symbols, terminator_of, used_symbols
 from tenjit.errors import ModelError
@@ -52,8 +52,7 @@ def _verify_loop(graph: Graph, loop: ir.Operation) -> None:
 
 def _verify_op(graph: Graph, operation: ir.Operation, bound: frozenset[dims.Variable]) -> None:
     codec, name = graph.codec, operation.name
-    declared = {field.name for field in tj.attribute_fields(ops.OPS[name])}
-    if unknown := sorted(set(operation.attributes) - declared):
+    if unknown := sorted(set(operation.attributes) - set(ops.OPS[name].attribute_types)):
         raise ModelError(f"{name} has no attribute {unknown[0]!r}")
     op = codec.decode_op(operation)
     inferred = op.infer(*(codec.decode_type(operand.type) for operand in operation.operands))

@@ -85,17 +85,15 @@ def rewrite(graph: Graph, *rules: Rule, on: type[ops.Op] | UnionType = ops.Op) -
             if new is not None and new.rank == 0:
                 new = new.broadcast_to(tensor.shape)
         # Erase one op at a time, newest first: `erase_unused` could take operands of `new`.
-        kept = [each for each in reversed(built) if each == new or not _erase_if_unused(each)]
+        kept = []
+        for each in reversed(built):
+            if each == new or each.is_used:
+                kept.append(each)
+            else:
+                graph.erase(each)
         if new is not None:
             graph.replace(tensor, new, built=kept)
             pending += [each for each in kept if isinstance(each.op, on)]
-
-
-def _erase_if_unused(tensor: Tensor) -> bool:
-    unused = not tensor.is_used
-    if unused:
-        tensor.graph.erase(tensor)
-    return unused
 
 
 def _parse_option(text: str, annotation: Any) -> Any:

@@ -24,18 +24,15 @@ class ChooseLayouts(Pass):
                 return None
             rank = max(operand.rank for operand in operands)
             new_axis = (0, rank - 1, *range(1, rank - 1))
-            operands = [
-                operand.move_axis(1, -1) if operand.rank else operand for operand in operands
-            ]
+            operands = [x.move_axis(1, -1) if x.rank else x for x in operands]
             if isinstance(op, ops.Reduce):
-                kept = fn.reduce(
-                    operands[0], op.kind, [new_axis[axis] for axis in op.axes], keepdims=True
-                )
+                axes = [new_axis[axis] for axis in op.axes]
+                kept = fn.reduce(operands[0], op.kind, axes, keepdims=True)
                 moved.add(kept.base)
                 return kept.move_axis(-1, 1).squeeze(*op.axes)
-            result = graph.emit(
-                ops.Concat(new_axis[op.axis]) if isinstance(op, ops.Concat) else op, *operands
-            )
+            if isinstance(op, ops.Concat):
+                op = ops.Concat(new_axis[op.axis])
+            result = graph.emit(op, *operands)
             moved.add(result)
             return result.move_axis(-1, 1)
 

@@ -69,7 +69,7 @@ def _fold(tensor: Tensor) -> Tensor | None:
 def _feeds_only_searches(iota: Tensor) -> bool:
     """Whether `iota` serves only searches such as argmax.
 
-    Their kernel stops at the first hit only if it sees an iota, whose values are known to ascend.
+    Their kernel stops at the first hit only if it sees an iota, whose values are sure to ascend.
     """
 
     def searches(user: Tensor) -> bool:

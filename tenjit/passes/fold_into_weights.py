@@ -67,8 +67,8 @@ def _fold_output_step(tensor: Tensor) -> Tensor | None:
             return None
         stored_bias = bias.astype(tensor.dtype)
     x, w = anchor.operands
-    sealed = is_self_contained(tensor, x.base, w.base)
-    if not sealed or w.constant is None or not _is_in_range(bias, stored_bias):
+    is_private = is_self_contained(tensor, x.base, w.base)
+    if not is_private or w.constant is None or not _is_in_range(bias, stored_bias):
         return None
     if (scale != 1).any():
         if (scaled := _scaled_weights(w, scale)) is None:
@@ -115,12 +115,8 @@ def _channel_affine(read: Read, anchor: Tensor) -> _ChannelAffine | None:
 def _per_channel(read: Read, anchor: Tensor) -> Array | None:
     """The values of a constant that varies only along the last axis of `anchor`."""
     array, shape = read.tensor.constant, anchor.shape
-    channel = indexing.identity(shape)[-1]
-    if (
-        array is None
-        or not isinstance(shape[-1], int)
-        or dims.variables(*read.position) - {channel}
-    ):
+    other_axes = dims.variables(*read.position) - {indexing.identity(shape)[-1]}
+    if array is None or other_axes or not isinstance(shape[-1], int):
         return None
     row = (*(1,) * (len(shape) - 1), shape[-1])
     return ops.View(row, read.position).evaluate(array).reshape(-1).astype(np.float64)

@@ -60,8 +60,8 @@ def _check_at_entry(check: Tensor) -> Tensor | None:
     if dims.is_nonnegative(extent - 1 - index):
         return indices
     axes = indexing.axes_of(indexing.identity(check.shape))
-    steps = [indexing.stride(index, axis) for axis in axes]
-    if not all(step is not None and dims.is_nonnegative(step) for step in steps):
+    strides = [indexing.stride(index, axis) for axis in axes]
+    if not all(stride is not None and dims.is_nonnegative(stride) for stride in strides):
         return None
     last = dims.substitute(index, {axis: axis.extent - 1 for axis in axes})
     excess = dims.maximum(last + 1 - extent, 0) * dims.minimum(check.size, 1)

@@ -14,6 +14,7 @@ import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from graphlib import TopologicalSorter
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Shape
@@ -138,7 +139,7 @@ class Fusion:
         self.outputs = set(filter(self._escapes, self.order))
         self.producers: dict[Tensor, list[Tensor]] = {}
         self.consumers: dict[Tensor, list[Tensor]] = {tensor: [] for tensor in self.order}
-        #: How many parts a concatenation has, with those of the inner ones.
+        #: How many parts each concatenation has, with those of the inner ones.
         self.parts: dict[Tensor, int] = {}
         for tensor in self.order:
             if isinstance(tensor.op, ops.Concat):
@@ -165,11 +166,11 @@ class Fusion:
         cluster, position = Cluster(tensor.shape, anchor), indexing.identity(tensor.shape)
         if isinstance(tensor.op, ops.Reduce):
             cluster.domain = tensor.operands[0].shape
-            position = _reduced_position(tensor.op, cluster.domain)
-        self.place(cluster, tensor, position)
+            position = tensor.op.result_position(cluster.domain)
+        self.add_storable(cluster, tensor, position)
         return cluster
 
-    def place(self, cluster: Cluster, tensor: Tensor, position: Position) -> None:
+    def add_storable(self, cluster: Cluster, tensor: Tensor, position: Position) -> None:
         cluster.storable[tensor] = position
         self.add(cluster, tensor, {position})
 
@@ -193,9 +194,8 @@ class Fusion:
         tensor.graph.unfused.update({(a.value, b.value): reason for a, b in pairs})
 
     def refuse_readers(self, tensor: Tensor, reason: Unfused) -> None:
-        tensor.graph.unfused.update(
-            {(tensor.value, u.value): reason for u in self.consumers[tensor]}
-        )
+        for user in self.consumers[tensor]:
+            tensor.graph.unfused[tensor.value, user.value] = reason
 
     def is_stored(self, tensor: Tensor) -> bool:
         home = self.cluster_of[tensor]
@@ -213,9 +213,8 @@ class Fusion:
             if tensor in targets:
                 return True
             if tensor not in seen and self.order[tensor] <= last:
-                together = (
-                    self.cluster_of[tensor].members if tensor in self.cluster_of else [tensor]
-                )
+                cluster = self.cluster_of.get(tensor)
+                together = cluster.members if cluster else [tensor]
                 seen.update(together)
                 pending += (user for member in together for user in self.consumers[member])
         return False
@@ -224,11 +223,9 @@ class Fusion:
 
     def is_inner_concat(self, tensor: Tensor) -> bool:
         """Whether `tensor` is a concatenation that can be merged into the one that reads it."""
-        if not isinstance(tensor.op, ops.Concat) or not tensor.has_one_user:
+        if tensor not in self.parts or not tensor.has_one_user or tensor in self.outputs:
             return False
-        if tensor in self.outputs:
-            return False
-        joined = tensor in self.order and isinstance(tensor.users[0].op, ops.Concat)
+        joined = isinstance(tensor.users[0].op, ops.Concat)
         return joined and self.parts[tensor] <= MAX_INNER_PARTS
 
     def push(self, anchor: Tensor) -> None:
@@ -251,16 +248,14 @@ class Fusion:
                 self.refuse(tensor, cluster, Unfused.TOO_LARGE)
             elif tensor in self.cluster_of:
                 self.refuse(tensor, cluster, Unfused.TAKEN)
-            elif (position := self._placement(cluster, tensor)) is None:
+            elif (position := self._epilogue_position(cluster, tensor)) is None:
                 self.refuse(tensor, cluster, _why_not_epilogue(anchor, tensor))
-            elif isinstance(tensor.op, ops.Copy) and self._would_transpose(
-                cluster, tensor, position
-            ):
+            elif self._would_transpose(cluster, tensor, position):
                 self.refuse(tensor, cluster, Unfused.TRANSPOSE)
             elif self.would_make_cycle(cluster.members, [tensor]):
                 self.refuse(tensor, cluster, Unfused.CYCLE)
             else:
-                self.place(cluster, tensor, position)
+                self.add_storable(cluster, tensor, position)
                 if isinstance(tensor.op, ops.Copy):
                     self.refuse_readers(tensor, Unfused.COPY)
                 else:
@@ -269,7 +264,7 @@ class Fusion:
                         met.add(user)
         self._trim(cluster)
 
-    def _placement(self, cluster: Cluster, tensor: Tensor) -> Position | None:
+    def _epilogue_position(self, cluster: Cluster, tensor: Tensor) -> Position | None:
         """The element of `tensor` that needs only what one point of the domain computes."""
         assert cluster.anchor is not None
         first, whole = cluster.anchor.op, indexing.identity(cluster.domain)
@@ -279,9 +274,8 @@ class Fusion:
         match tensor.op, first:
             case ops.Reduce(axes=axes) as later, ops.Reduce() if axes == first.axes:
                 shape = tensor.operands[0].shape
-                candidates += (
-                    [(whole, _reduced_position(later, shape))] if shape == cluster.domain else []
-                )
+                if shape == cluster.domain:
+                    candidates.append((whole, later.result_position(shape)))
             case ops.Elementwise(), _:
                 shape = tensor.shape
                 for base, index in inside:
@@ -300,8 +294,9 @@ class Fusion:
         return None
 
     def _would_transpose(self, cluster: Cluster, copy: Tensor, position: Position) -> bool:
-        """Whether the kernel runs along long rows that `copy` would store as columns."""
-        assert cluster.anchor is not None
+        """Whether `copy` is a `tj.copy` that would store the kernel's long rows as columns."""
+        if cluster.anchor is None or not isinstance(copy.op, ops.Copy):
+            return False
         source = copy.operands[0].base
         shared = source in self.outputs or len(self.consumers[source]) > 1
         first = cluster.anchor.op
@@ -310,22 +305,18 @@ class Fusion:
         along = cluster.storable[source][-1] if source.rank else None
         if not isinstance(along, dims.Index):
             return False
-        step = indexing.stride(indexing.ravel(position, copy.shape), along) or 0
-        return min(dims.estimate(along.extent), dims.estimate(step)) > MAX_TRANSPOSED
+        stride = indexing.stride(indexing.ravel(position, copy.shape), along) or 0
+        return min(dims.estimate(along.extent), dims.estimate(stride)) > MAX_TRANSPOSED
 
     def _trim(self, cluster: Cluster) -> None:
         """Drop cheap last ops that a following reduction can recompute from stored values."""
         for tensor in reversed(list(cluster.members)):
             users = self.consumers[tensor]
             pullable = len(users) == 1 and isinstance(users[0].op, ops.Reduce | ops.Scan)
+            if not pullable or users[0] in self.cluster_of or tensor in self.outputs:
+                continue
             sources = [t for t in self.producers[tensor] if t in cluster.members]
-            if (
-                _is_cheap(tensor)
-                and pullable
-                and users[0] not in self.cluster_of
-                and tensor not in self.outputs
-                and all(map(self.is_stored, sources))
-            ):
+            if _is_cheap(tensor) and all(map(self.is_stored, sources)):
                 del cluster.members[tensor], cluster.storable[tensor], self.cluster_of[tensor]
                 self.refuse(tensor, cluster, Unfused.REDONE)
 
@@ -355,7 +346,7 @@ class Fusion:
                 self.refuse(tensor, cluster, positions)
             elif self._covers(cluster, tensor, positions):
                 if private or not self.would_make_cycle([tensor], cluster.members):
-                    self.place(cluster, tensor, positions.pop())
+                    self.add_storable(cluster, tensor, positions.pop())
                     return
                 self.refuse(tensor, cluster, Unfused.CYCLE)
             elif private and self._worth_inlining(cluster, tensor, positions):
@@ -444,28 +435,20 @@ class Fusion:
 
     def schedule(self) -> list[tuple[Cluster, dict[Tensor, Position]]]:
         """Each cluster and what it stores, in topological and otherwise in the source's order."""
-        clusters = sorted(
-            set(self.cluster_of.values()), key=lambda c: max(map(self.order.__getitem__, c.members))
-        )
-        number = {cluster: n for n, cluster in enumerate(clusters)}
-        needs = [
-            {number[self.cluster_of[p]] for m in cluster.members for p in self.producers[m]} - {n}
-            for n, cluster in enumerate(clusters)
-        ]
-        ready = [n for n, waits in enumerate(needs) if not waits]
+        # A cluster is numbered by its last op.
+        number = {c: max(self.order[m] for m in c.members) for c in set(self.cluster_of.values())}
+        sorter: TopologicalSorter[Cluster] = TopologicalSorter()
+        for cluster in number:
+            needs = {self.cluster_of[p] for m in cluster.members for p in self.producers[m]}
+            sorter.add(cluster, *needs - {cluster})
+        sorter.prepare()  # It raises if fusion has made a cycle.
+        ready: list[tuple[int, Cluster]] = []
         launches = []
-        while ready:
-            cluster = clusters[heapq.heappop(ready)]
+        while sorter.is_active():
+            for cluster in sorter.get_ready():
+                heapq.heappush(ready, (number[cluster], cluster))
+            _, cluster = heapq.heappop(ready)
             stored = sorted(filter(self.is_stored, cluster.members), key=self.order.__getitem__)
             launches.append((cluster, {tensor: cluster.storable[tensor] for tensor in stored}))
-            for reader in {number[self.cluster_of[u]] for t in stored for u in self.consumers[t]}:
-                if number[cluster] in needs[reader]:
-                    needs[reader].remove(number[cluster])
-                    if not needs[reader]:
-                        heapq.heappush(ready, reader)
-        assert len(launches) == len(clusters), "fusion made a cycle"
+            sorter.done(cluster)
         return launches
-
-
-def _reduced_position(op: ops.Reduce, domain: Shape) -> Position:
-    return tuple(i for axis, i in enumerate(indexing.identity(domain)) if axis not in op.axes)

@@ -37,9 +37,9 @@ def _limit(tensor: Tensor) -> Tensor | None:
     hidden, ordinary = HIDDEN * largest, ORDINARY * largest
     # Reading a bias of the scores' whole size once more would cost more than it is likely to save.
     reads_bias = bias.scalar is None and unbroadcast([bias], scores)[0] != scores
-    knows_bias = reads_bias or (bias.scalar is not None and abs(bias.scalar) <= ordinary)
+    bias_is_bounded = reads_bias or (bias.scalar is not None and abs(bias.scalar) <= ordinary)
     # A bias may lift a finite fill, or sink the other scores below it.
-    fill_hides = op.fill == -math.inf or (op.fill <= hidden and knows_bias)
+    fill_hides = op.fill == -math.inf or (op.fill <= hidden and bias_is_bounded)
     reads_keep = keep.scalar is None and fill_hides
     if not (reads_keep or keep.scalar or abs(op.fill) <= ordinary):
         return None

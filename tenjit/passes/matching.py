@@ -198,8 +198,8 @@ def reduced_row(read: Read, kind: ops.Kind, shape: Shape) -> ReducedRow | None:
     if not isinstance(read.op, ops.Reduce) or read.op.kind != kind:
         return None
     (x,), axes = read.tensor.operands, read.op.axes
-    others = tuple(i for axis, i in enumerate(indexing.identity(shape)) if axis not in axes)
-    return ReducedRow(Read.of(x), axes) if (x.shape, read.position) == (shape, others) else None
+    is_own_row = x.shape == shape and read.position == read.op.result_position(shape)
+    return ReducedRow(Read.of(x), axes) if is_own_row else None
 
 
 def quotients(read: Read) -> Iterator[tuple[Read, Read]]:

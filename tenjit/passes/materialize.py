@@ -51,10 +51,8 @@ def _strides(tensor: Tensor) -> list[dims.Dim | None]:
 
 
 def _has_contiguous_rows(tensor: Tensor) -> bool:
-    strides = _strides(tensor)
-    return strides[-1] is not None and indexing.is_contiguous(
-        tensor.shape, strides, tensor.rank - 1
-    )
+    stride = _strides(tensor)[-1]
+    return stride is not None and indexing.is_contiguous(tensor.shape[-1:], [stride])
 
 
 def _has_strided_filters(filters: Tensor) -> bool:
@@ -68,9 +66,8 @@ def _widen_halves(tensor: Tensor) -> Tensor | None:
         return None
     # A product's right operand is widened by the microkernel.
     operands = tensor.operands
-    for number, operand in enumerate(
-        operands if isinstance(tensor.op, Attention) else operands[:1]
-    ):
+    read_in_place = operands if isinstance(tensor.op, Attention) else operands[:1]
+    for number, operand in enumerate(read_in_place):
         # Cast behind the view, so that a broadcast is not materialized.
         base, index = operand.unview()
         dtype = widened(base.dtype)
@@ -140,45 +137,35 @@ def _widen_channels(tensor: Tensor) -> Tensor | None:
         pad_before=(*op.pad_before[:-1], 0),
         pad_after=(*op.pad_after[:-1], 0),
     )
-    w = (
-        _copy(w) if _has_strided_filters(w) else w
-    )  # Else the reshape would have no contiguous axis.
+    if _has_strided_filters(w):  # Else the reshape would have no contiguous axis.
+        w = _copy(w)
     result = tensor.graph.emit(pointwise, runs, w.reshape((*window, 1, width * channels, filters)))
     return result.view(tensor.shape, indexing.identity(tensor.shape))
 
 
 def _store_for_rows(tensor: Tensor) -> Tensor | None:
     """Copy the operands that a CPU reads through row pointers, if their rows are strided."""
-    operands = tensor.operands
-    match tensor.op:
-        case ops.Matmul() | ops.Conv():
-            to_copy = [] if _has_contiguous_rows(operands[0]) else [0]
-            # Where vectors run across groups, each run of pixels would gather the filters again.
-            to_copy += (
-                [1] if has_narrow_groups(tensor) and _has_strided_filters(operands[1]) else []
-            )
-        case Attention():
-            to_copy = [n for n in (1, 2) if not _has_contiguous_rows(operands[n])]
-            to_copy += [2] if _strides(operands[2])[-2] is None else []
-        case _:
-            return None
-    return _store(tensor, to_copy)
+    if isinstance(tensor.op, Attention):
+        _, k, v, *_ = tensor.operands
+        values_fit = _has_contiguous_rows(v) and _strides(v)[-2] is not None
+        return _copy_unfit(tensor, [True, _has_contiguous_rows(k), values_fit])
+    x, w = tensor.operands
+    # Where vectors run across groups, each run of pixels would gather the filters again.
+    gathers_filters = has_narrow_groups(tensor) and _has_strided_filters(w)
+    return _copy_unfit(tensor, [_has_contiguous_rows(x), not gathers_filters])
 
 
 def _store_for_tiles(tensor: Tensor) -> Tensor | None:
     """Copy what a GPU would load slowly. It loads tiles through any view of a buffer."""
-    match tensor.op, tensor.operands:
-        case ops.Matmul(), [a, b]:
-            fits = [not is_free(operand.base) for operand in (a, b)]
-        case ops.Conv(), [x, w]:
-            fits = [_has_contiguous_rows(x), not is_free(w.base)]
-        case Attention(), [q, k, v, *_]:
-            fits = [_has_contiguous_rows(operand) for operand in (q, k, v)]
-        case _:
-            return None
-    return _store(tensor, [n for n, fit in enumerate(fits) if not fit])
+    if isinstance(tensor.op, Attention):
+        return _copy_unfit(tensor, [_has_contiguous_rows(x) for x in tensor.operands[:3]])
+    x, w = tensor.operands
+    x_fits = _has_contiguous_rows(x) if isinstance(tensor.op, ops.Conv) else not is_free(x.base)
+    return _copy_unfit(tensor, [x_fits, not is_free(w.base)])
 
 
-def _store(tensor: Tensor, to_copy: list[int]) -> Tensor | None:
-    stored = (_copy(x) if n in to_copy else x for n, x in enumerate(tensor.operands))
-    return tensor.graph.emit(tensor.op, *stored) if to_copy else None
+def _copy_unfit(tensor: Tensor, fits: list[bool]) -> Tensor | None:
+    """The same op on copies of the operands that do not fit. `fits` covers the first few."""
+    operands = (x if fit else _copy(x) for x, fit in zip(tensor.operands, fits))
+    rest = tensor.operands[len(fits) :]
+    return None if all(fits) else tensor.graph.emit(tensor.op, *operands, *rest)

@@ -8,7 +8,6 @@ is exact, and otherwise int16, for a dot product of two. With zero points `p` an
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -29,7 +28,7 @@ class NarrowIntegers(Pass):
     dot4: Dot4 = "none"
 
     def run(self, graph: Graph) -> None:
-        rewrite(graph, partial(_narrow, self.dot4), on=ops.Matmul | ops.Conv)
+        rewrite(graph, lambda product: _narrow(product, self.dot4), on=ops.Matmul | ops.Conv)
 
 
 def has_integer_kernel(product: Tensor) -> bool:
@@ -42,7 +41,7 @@ def has_integer_kernel(product: Tensor) -> bool:
     return w.rank == 2 and w.shape[-1] != 1
 
 
-def _narrow(dot4: Dot4, product: Tensor) -> Tensor | None:
+def _narrow(product: Tensor, dot4: Dot4) -> Tensor | None:
     (x, w), graph = product.operands, product.graph
     if x.dtype != INT32 or not has_integer_kernel(product):
         return None
@@ -66,10 +65,10 @@ def _narrow(dot4: Dot4, product: Tensor) -> Tensor | None:
     result = result.view(product.shape, indexing.identity(product.shape))
     if p.scalar != 0:
         sums = b.sum(tuple(range(b.ndim - 1)), INT32)
-        is_constant = p.scalar is not None
-        result -= (
-            graph.constant(sums * np.int32(p.scalar)) if is_constant else p * graph.constant(sums)
-        )
+        if p.scalar is None:
+            result -= p * graph.constant(sums)
+        else:
+            result -= graph.constant(sums * np.int32(p.scalar))
     if q.any():
         result -= _sums_of_rows(product, stored.astype(INT32) - p) * graph.constant(q)
     return result
@@ -129,14 +128,8 @@ def _sums_of_rows(product: Tensor, x: Tensor) -> Tensor:
         return fn.reduce(x, "sum", [-1], keepdims=True)
     *window, _, filters = map(dims.estimate, product.operands[1].shape)
     sums = fn.reduce(x.reshape((*x.shape[:-1], op.groups, x.shape[-1] // op.groups)), "sum", [-1])
-    pool = ops.Pool(
-        kind="sum",
-        window=tuple(window),
-        strides=op.strides,
-        dilations=op.dilations,
-        pad_before=op.pad_before,
-        pad_after=op.pad_after,
-    )
+    sliding = op.strides, op.dilations, op.pad_before, op.pad_after
+    pool = ops.Pool("sum", *sliding, window=tuple(window))
     pooled = x.graph.emit(pool, sums)
     *pixel, filter = indexing.identity(product.shape)
     return pooled.view(product.shape, [*pixel, filter // (filters // op.groups)])

@@ -33,9 +33,8 @@ class NarrowWeights(Pass):
                 return None
             if may_round and memory_key(array) not in rounded:
                 narrow = _round(array, FLOAT16 if self.storage == "f16" else BFLOAT16)
-                rounded.update(
-                    {memory_key(a): (a, n) for a, n in [(array, narrow), (array.T, narrow.T)]}
-                )
+                rounded[memory_key(array)] = array, narrow
+                rounded[memory_key(array.T)] = array.T, narrow.T
             found = rounded.get(memory_key(array))
             return found and graph.constant(found[1]).view(operand.shape, index)
 

@@ -19,19 +19,18 @@ class OwnOutputs(Pass):
 
 def _own(graph: Graph, block: ir.Block, owned: set[Tensor]) -> None:
     # A copy goes in front of the rebinds that precede a loop or a terminator, where it can fuse.
-    # That place is recorded for each rebind, since a loop's constants may follow the rebinds.
-    place, ahead_of = None, {}
+    # That insertion point is kept for each rebind, as a loop's constants may follow the rebinds.
+    insert_at, ahead_of = None, {}
     for segment in segments(block):
         end = segment.end
-        place = end if place is None or segment.operations else place
+        insert_at = end if insert_at is None or segment.operations else insert_at
         if end.name == "tj.rebind":
-            ahead_of[Tensor(graph, end.result)] = place
+            ahead_of[Tensor(graph, end.result)] = insert_at
             continue
         for inner in blocks_of(end):
             _own(graph, inner, owned)
-        for number, given in enumerate(
-            [] if end.name == "scf.condition" else forwarded_operands(graph, end)
-        ):
+        forwarded = [] if end.name == "scf.condition" else forwarded_operands(graph, end)
+        for number, given in enumerate(forwarded):
             is_rebound = isinstance(given.op, ops.Rebind)
             tensor = given.operands[0] if is_rebound else given
             base = tensor.base if _is_reshaped_update(tensor) else tensor
@@ -41,13 +40,13 @@ def _own(graph: Graph, block: ir.Block, owned: set[Tensor]) -> None:
                 sources = tensor.sources
                 if not sources and end == graph.terminator:
                     sources = (f"output {graph.output_names[number]!r}",)
-                with graph.before(ahead_of.get(given, place)):
+                with graph.before(ahead_of.get(given, insert_at)):
                     base = graph.emit(ops.Copy(), tensor)
                 base.operation.location = graph.location(sources[:1])
                 user, slot = (given.operation, 0) if is_rebound else (end, number)
                 user.operands[slot] = base.value
             owned.add(base)
-        place = None
+        insert_at = None
 
 
 def _is_borrowed(tensor: Tensor, block: ir.Block) -> bool:

@@ -32,10 +32,7 @@ class PackQuantized(Pass):
             a, b = user.operands
             if isinstance(user.op, ops.Gather):
                 if a in packed and user.op.axis == 0:
-                    rows = (
-                        graph.emit(user.op, plane, b) if plane.rank else plane
-                        for plane in packed[a]
-                    )
+                    rows = (graph.emit(user.op, x, b) if x.rank else x for x in packed[a])
                     return a.op.expand(*rows)
             elif b.rank == 2 and (matrix := b.move_axis(0, 1)) in packed:
                 return _product(a, matrix, packed[matrix])
@@ -74,9 +71,8 @@ def _product(x: Tensor, matrix: Tensor, planes: list[Tensor]) -> Tensor:
     steps = fn.reduce(abs(blocks), "max", [-1]) * (1 / 127)
     inverse = 1 / fn.maximum(steps, np.finfo(FLOAT32).smallest_normal)
     levels = x.graph.emit(ops.Round(), blocks * inverse.unsqueeze(-1))
-    totals = fn.reduce(
-        levels.reshape((count, rows, parts, BLOCK // parts)) if parts > 1 else levels, "sum", [-1]
-    )
+    runs = levels.reshape((count, rows, parts, BLOCK // parts)) if parts > 1 else levels
+    totals = fn.reduce(runs, "sum", [-1])
     sums = totals * (steps.unsqueeze(-1) if parts > 1 else steps) * (-matrix.op.zero or 1)
 
     def by_row(blockwise: Tensor) -> Tensor:

@@ -40,35 +40,33 @@ class _SlotPlanner:
         self.pinned.update(map(buffer_of, graph.outputs))
 
     def plan(self, block: ir.Block) -> None:
-        steps = [(op.operation, self._reads(op.operation)) for op in block.operations]
-        last_reader = {tensor: step for step, reads in steps for tensor in reads}
+        operations = [(op.operation, self._reads(op.operation)) for op in block.operations]
+        last_reader = {tensor: op for op, reads in operations for tensor in reads}
         slot_of: dict[Tensor, int] = {}
-        for step, reads in steps:
-            dying = [t for t in reads if t in slot_of and last_reader[t] is step]
-            for inner in blocks_of(step):
+        for op, reads in operations:
+            dying = [t for t in reads if t in slot_of and last_reader[t] is op]
+            for inner in blocks_of(op):
                 self.plan(inner)
-            if step.name == "scf.while":
-                step.attributes["tj.spares"] = self.graph.codec.encode(self._spares(step))
-            if group := self._group(step):
+            if op.name == "scf.while":
+                op.attributes["tj.spares"] = self.graph.codec.encode(self._spares(op))
+            if group := self._group(op):
                 slots = [self._slot(group, result, dying, slot_of) for result in group.results]
                 group.slots = slots
-                slot_of.update(
-                    pair for pair in zip(group.results, slots) if pair[0] not in self.pinned
-                )
+                slot_of |= {t: n for t, n in zip(group.results, slots) if t not in self.pinned}
             for slot in map(slot_of.__getitem__, dying):
                 self.free_slots.setdefault(self.capacity[slot], []).append(slot)
 
-    def _group(self, step: ir.Operation) -> Group | None:
-        return self.group_of[Tensor(self.graph, step.results[0])] if is_group(step) else None
+    def _group(self, op: ir.Operation) -> Group | None:
+        return self.group_of[Tensor(self.graph, op.results[0])] if is_group(op) else None
 
-    def _reads(self, step: ir.Operation) -> list[Tensor]:
-        """The buffers that `step` reads. For a branch or a loop, all that are read inside."""
-        if group := self._group(step):
+    def _reads(self, op: ir.Operation) -> list[Tensor]:
+        """The buffers that `op` reads. For a branch or a loop, all that are read inside."""
+        if group := self._group(op):
             return group.inputs
-        if step.name == "tj.bind":
-            return list(map(buffer_of, forwarded_operands(self.graph, step)))
-        inside = (op.operation for block in blocks_of(step) for op in block.operations)
-        return list(dict.fromkeys(tensor for op in inside for tensor in self._reads(op)))
+        if op.name == "tj.bind":
+            return list(map(buffer_of, forwarded_operands(self.graph, op)))
+        inside = (inner.operation for block in blocks_of(op) for inner in block.operations)
+        return list(dict.fromkeys(tensor for inner in inside for tensor in self._reads(inner)))
 
     def _slot(
         self, group: Group, result: Tensor, dying: list[Tensor], slot_of: dict[Tensor, int]
@@ -98,12 +96,10 @@ class _SlotPlanner:
     def _spares(self, loop: ir.Operation) -> tuple[int, ...]:
         """The spare slot of each carry. One that its last reader updates in place needs none."""
         body = blocks_of(loop)[1]
-        steps = (op.operation for op in body.operations)
-        last_reader = {tensor: self._group(step) for step in steps for tensor in self._reads(step)}
-        spares = []
-        for argument, yielded in zip(
-            body.arguments, forwarded_operands(self.graph, terminator_of(body))
-        ):
+        operations = (op.operation for op in body.operations)
+        last_reader = {tensor: self._group(op) for op in operations for tensor in self._reads(op)}
+        next_carries, spares = forwarded_operands(self.graph, terminator_of(body)), []
+        for argument, yielded in zip(body.arguments, next_carries):
             carry, writer = Tensor(self.graph, argument), self.group_of[buffer_of(yielded)]
             in_place = last_reader.get(carry) is writer and writer.can_overwrite(carry)
             spares.append(NO_SLOT if in_place else self._new_slot(0))

@@ -128,11 +128,9 @@ def _scores(read: Read, shape: Shape, depth: int = MAX_DEPTH) -> _Scores | None:
 def _biased(scores: _Scores, bias: Read, shape: Shape) -> _Scores:
     if bias.scalar == 0:
         return scores
-    total = (
-        emit_unbroadcast(ops.Add(), scores.bias, bias.over(shape))
-        if scores.bias
-        else bias.over(shape)
-    )
+    total = bias.over(shape)
+    if scores.bias:
+        total = emit_unbroadcast(ops.Add(), scores.bias, total)
     return replace(scores, bias=total, inputs=(*scores.inputs, bias.tensor))
 
 

@@ -36,8 +36,8 @@ def _gelu(tensor: Tensor) -> Tensor | None:
         for _ in range(MAX_DEPTH):
             if scale == 0.5 and _is_polynomial(gate.x.operands[0], x, wanted):
                 op = Gelu(approximate=isinstance(gate.x.op, ops.Tanh))
-                sealed = is_self_contained(tensor, x.tensor)
-                return tensor.graph.emit(op, x.over(tensor.shape)) if sealed else None
+                is_private = is_self_contained(tensor, x.tensor)
+                return tensor.graph.emit(op, x.over(tensor.shape)) if is_private else None
             if (step := affine_step(x)) is None or step.bias != 0:
                 break
             x, scale = step.x, scale * step.scale

@@ -29,13 +29,11 @@ def _norm(tensor: Tensor) -> Tensor | None:
         return None
     for x, variance in _divisions_by_root(Read.of(tensor)):
         squares, epsilon = _mean(variance, shape)
-        if squares is None or (factors := _factors(squares.x)) is None:
+        if squares is None or not isinstance(squares.x.op, ops.Mul):
             continue
-        row = _centred(x, shape)
-        centred = (
-            row and row.axes == squares.axes and {_centred(f, shape) for f in factors} == {row}
-        )
-        if row and centred and is_self_contained(tensor, row.x.tensor):
+        row, factors = _centred(x, shape), squares.x.operands
+        centred = all(_centred(factor, shape) == row for factor in factors)
+        if row and centred and row.axes == squares.axes and is_self_contained(tensor, row.x.tensor):
             return graph.emit(LayerNorm(row.axes, epsilon), row.x.over(shape))
         if set(factors) == {x} and is_self_contained(tensor, x.tensor):
             return graph.emit(RmsNorm(squares.axes, epsilon), x.over(shape))
@@ -55,18 +53,14 @@ def _divisions_by_root(read: Read) -> Iterator[tuple[Read, Read]]:
                 yield x, y
 
 
-def _factors(read: Read) -> list[Read] | None:
-    return read.operands if isinstance(read.op, ops.Mul) else None
-
-
 def _mean(read: Read, shape: Shape) -> tuple[ReducedRow | None, float]:
     """The row that `read` is the mean of, and the scalar that is added to it."""
     step = affine(read)
     total, count = step.x, None
     match total.op, total.operands:
         case ops.Div(), [x, Read(op=ops.Cast(), operands=[size])]:
-            if isinstance(size.op, ops.Sizes) and isinstance(place := size.position[0], int):
-                total, count = x, size.op.values[place]
+            if isinstance(size.op, ops.Sizes) and isinstance(entry := size.position[0], int):
+                total, count = x, size.op.values[entry]
     if (row := reduced_row(total, "sum", shape)) is None:
         return None, 0.0
     length = dims.product(shape[axis] for axis in row.axes)

@@ -34,8 +34,8 @@ class _Dequantized:
 
     @staticmethod
     def match(tensor: Tensor) -> "_Dequantized | None":
-        for steps, scale in Read.of(tensor).orders(ops.Mul):
-            parts = steps.operands if isinstance(steps.op, ops.Sub) else [steps]
+        for levels, scale in Read.of(tensor).orders(ops.Mul):
+            parts = levels.operands if isinstance(levels.op, ops.Sub) else [levels]
             if all(isinstance(part.op, ops.Cast) for part in parts):
                 integers, *zero = (part.operands[0] for part in parts)
                 if all(x.tensor.dtype == integers.tensor.dtype in BYTES for x in [integers, *zero]):
@@ -67,9 +67,8 @@ def _in_integers(product: Tensor) -> Tensor | None:
         return None
     assert product.op is not None
     sums = product.graph.emit(product.op, left.centred(x.shape), right.centred(w.shape))
-    columns = right.scale.over(w.shape).view(
-        w.shape[-1:], [*[0] * (w.rank - 1), *indexing.identity(w.shape[-1:])]
-    )
+    first_row = [*[0] * (w.rank - 1), *indexing.identity(w.shape[-1:])]
+    columns = right.scale.over(w.shape).view(w.shape[-1:], first_row)
     return sums.astype(FLOAT32) * (left.scale.over(()) * columns)
 
 

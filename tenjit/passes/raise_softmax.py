@@ -4,7 +4,7 @@ Without the maximum, the spelt-out form overflows where `tj.softmax` would not, 
 """
 
 from tenjit.dialect import Graph, Tensor, ops
-from tenjit.dialect.composites import LogSoftmax, Softmax
+from tenjit.dialect.composites import LogSoftmax, Rowwise, Softmax
 from tenjit.dialect.dims import Shape
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read, ReducedRow, is_self_contained, quotients, reduced_row
@@ -17,26 +17,27 @@ class RaiseSoftmax(Pass):
 
 
 def _softmax(tensor: Tensor) -> Tensor | None:
-    shape = tensor.shape
     for weight, total in quotients(Read.of(tensor)):
-        row, summed = _shifted_exp(weight, shape), reduced_row(total, "sum", shape)
-        if row is None or summed is None or summed.axes != row.axes:
-            continue
-        if _shifted_exp(summed.x, shape) == row and is_self_contained(tensor, row.x.tensor):
-            return tensor.graph.emit(Softmax(row.axes), row.x.over(shape))
+        if raised := _raised(Softmax, tensor, _shifted_exp(weight, tensor.shape), total):
+            return raised
     return None
 
 
 def _log_softmax(tensor: Tensor) -> Tensor | None:
-    shape, (shifted, logarithm) = tensor.shape, Read.of(tensor).operands
+    shifted, logarithm = Read.of(tensor).operands
     if not isinstance(logarithm.op, ops.Log):
         return None
-    row, summed = _shifted(shifted, shape), reduced_row(logarithm.operands[0], "sum", shape)
+    return _raised(LogSoftmax, tensor, _shifted(shifted, tensor.shape), logarithm.operands[0])
+
+
+def _raised(op: type[Rowwise], root: Tensor, row: ReducedRow | None, total: Read) -> Tensor | None:
+    """`op` on `row`, if `total` is `sum(exp(x - max(x)))` over that row."""
+    summed = reduced_row(total, "sum", root.shape)
     if row is None or summed is None or summed.axes != row.axes:
         return None
-    if _shifted_exp(summed.x, shape) != row or not is_self_contained(tensor, row.x.tensor):
+    if _shifted_exp(summed.x, root.shape) != row or not is_self_contained(root, row.x.tensor):
         return None
-    return tensor.graph.emit(LogSoftmax(row.axes), row.x.over(shape))
+    return root.graph.emit(op(row.axes), row.x.over(root.shape))
 
 
 def _shifted_exp(read: Read, shape: Shape) -> ReducedRow | None:

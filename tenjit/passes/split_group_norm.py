@@ -24,14 +24,10 @@ class SplitGroupNorm(Pass):
                     return None
                 result = _normalized(image, tensor.shape[1], tensor.op.epsilon)
             else:  # Exporters scale each group before they reshape it back.
-                image = next(
-                    (x for x, _ in map(Tensor.unview, tensor.operands) if x in results), None
-                )
-                if (
-                    not image
-                    or image.shape == tensor.shape
-                    or not _is_reshape(tensor.operands[0], image)
-                ):
+                image = next((x.base for x in tensor.operands if x.base in results), None)
+                if image is None or image.shape == tensor.shape:
+                    return None
+                if not _is_reshape(tensor.operands[0], image):
                     return None
                 operands = (x.reshape(image.shape) if x.rank else x for x in tensor.operands)
                 result = graph.emit(tensor.op, *operands)
@@ -54,12 +50,8 @@ def _image(norm: Tensor) -> Tensor | None:
     for image in base, base.move_axis(-1, 1):
         channels, groups = image.shape[1], x.shape[1]
         fixed = isinstance(channels, int) and isinstance(groups, int) and channels > groups > 0
-        if (
-            fixed
-            and channels % groups == 0
-            and image.shape[0] == x.shape[0]
-            and _is_reshape(x, image)
-        ):
+        divides = fixed and channels % groups == 0
+        if divides and image.shape[0] == x.shape[0] and _is_reshape(x, image):
             return image
     return None
 
@@ -72,5 +64,5 @@ def _normalized(image: Tensor, groups: Dim, epsilon: float) -> Tensor:
     x, space = image.astype(widened(image.dtype)), range(2, image.rank)
     mean = fn.mean(x, space, True)
     centred, shift = x - mean, mean - over_group(mean)
-    spread = fn.sqrt(over_group(fn.mean(centred * centred, space, True) + shift * shift) + epsilon)
-    return (centred * (1 / spread) + shift / spread).astype(image.dtype)
+    std = fn.sqrt(over_group(fn.mean(centred * centred, space, True) + shift * shift) + epsilon)
+    return (centred * (1 / std) + shift / std).astype(image.dtype)

@@ -4,8 +4,9 @@ It does the same to a product by a tiny matrix, and to a concatenation of a few 
 last axis. Element-wise ops fuse with whatever is around them, and vectorize along the long axes.
 """
 
-import itertools
 from functools import partial, reduce
+
+import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, elementwise, indexing, ops
 from tenjit.dialect import functions as fn
@@ -35,10 +36,8 @@ def _is_large(tensor: Tensor) -> bool:
 
 def _tiny_product(tensor: Tensor) -> Tensor | None:
     a, b = tensor.operands
-    fits = a.dtype == b.dtype == tensor.dtype == widened(a.dtype) and all(
-        map(_is_few, b.shape[-2:])
-    )
-    if not fits or not _is_large(tensor):
+    is_plain = a.dtype == b.dtype == tensor.dtype == widened(a.dtype)
+    if not is_plain or not all(map(_is_few, b.shape[-2:])) or not _is_large(tensor):
         return None
     return fn.reduce(a.unsqueeze(-1) * b.unsqueeze(-3), "sum", [-2])
 
@@ -71,9 +70,7 @@ def _unroll(tensor: Tensor) -> Tensor | None:
         base, position = x.unview(tuple(index))
         return base.view(tensor.shape, position).astype(widened(x.dtype))
 
-    terms = [
-        term(indices) for indices in itertools.product(*map(range, map(dims.estimate, lengths)))
-    ]
+    terms = [term(indices) for indices in np.ndindex(*map(dims.estimate, lengths))]
     if op.kind == "sum":  # It starts from 0, and so is never -0.
         terms[0] += 0
     return reduce(partial(elementwise, op.combiner), terms).astype(tensor.dtype)

@@ -100,7 +100,7 @@ class QuantizedGemm(QuantizedProduct):
             return
         low, high = BitField(0, 4), BitField(4, 4)
         yield replace(run, quads=[quad & low.mask for quad in run.quads], field=low)
-        quads = [(quad >> high.place) & high.mask for quad in run.quads]
+        quads = [(quad >> high.low_bit) & high.mask for quad in run.quads]
         yield replace(run, quads=quads, offset=None, centred=False, field=high)
 
     def _dot(self, run: CodeRun, activations: Sequence[Value]) -> Value:
@@ -112,7 +112,7 @@ class QuantizedGemm(QuantizedProduct):
             return total
         # Pairs of products add up in int16 lanes for as many steps as cannot overflow them.
         most = _INT16_MAX // (2 * 127 * ((1 << run.field.width) - 1))
-        weight = b.constant(0x1_0001 << run.field.place, INT32, self.lanes)
+        weight = b.constant(0x1_0001 << run.field.low_bit, INT32, self.lanes)
         for start in range(0, len(pairs), most):
             shorts = short_pairs(None, *pairs[start], target)
             for code, quad in pairs[start + 1 : start + most]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tenjit.dialect import dims, indexing
-from tenjit.dialect.dims import Call, Dim, Index, Shape, Symbol, Variable
+from tenjit.dialect.dims import Call, Dim, Shape, Symbol, Variable
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.tj import Op
 from tenjit.dialect.types import INT64, Array, DType, TensorType
@@ -106,8 +106,8 @@ class View(Op):
         if x.dtype != object and (strided := self._strided(x, shape)) is not None:
             return strided
         grid = dict(zip(indexing.identity(shape), np.indices(shape, sparse=True)))
-        places: Any = (*(_on_grid(entry, grid) for entry in self.index), ...)
-        return np.broadcast_to(x[places], shape)
+        positions: Any = (*(_on_grid(entry, grid) for entry in self.index), ...)
+        return np.broadcast_to(x[positions], shape)
 
     def _strided(self, x: Array, shape: tuple[int, ...]) -> Array | None:
         """The result without a copy, if strides can express it. Weights stay mapped that way."""
@@ -123,7 +123,6 @@ class View(Op):
 def _on_grid(dim: Dim, grid: Mapping[Dim, Array]) -> Array:
     """The value of an index expression at every position, given that of each index."""
     if isinstance(dim, Variable):
-        assert isinstance(dim, Index)
         return grid[dim]
     if isinstance(dim, Call):
         functions = {"floordiv": np.floor_divide, "mod": np.mod, "min": np.minimum}

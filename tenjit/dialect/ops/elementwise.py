@@ -1,7 +1,6 @@
 """Element-wise primitives. Operands have one shape, except that any of them may be a scalar."""
 
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,18 +17,26 @@ from tenjit.dialect.types import (
     Array,
     DType,
     TensorType,
-    widened,
+    widen,
 )
 from tenjit.errors import InputError
 
 
 class Elementwise(Op, abstract=True):
-    """An op that applies `function` to each element, for operands of a type that it `accepts`."""
+    """An op that applies `function` to each element, for operands of a type that it `accepts`.
+
+    A subclass names a NumPy function beside its base class, or defines a static method.
+    """
 
     accepts: ClassVar[tuple[DType, ...]] = NUMBERS
-    function: ClassVar[Callable[..., Any]]
+    function: ClassVar[Any]
     #: Whether computing it again costs less than storing and loading it.
     cheap: ClassVar[bool] = True
+
+    def __init_subclass__(cls, function: Any = None, abstract: bool = False) -> None:
+        super().__init_subclass__(abstract)
+        if function is not None:
+            cls.function = staticmethod(function)
 
     def infer(self, *types: TensorType) -> TensorType:
         self.check(len({t.dtype for t in types}) == 1, "one element type", *types)
@@ -45,29 +52,23 @@ class Elementwise(Op, abstract=True):
         return dtype
 
     def evaluate(self, *arrays: Array) -> Array:
-        return type(self).function(*(x.astype(widened(x.dtype), copy=False) for x in arrays))
+        return self.function(*map(widen, arrays))
 
 
 class Binary(Elementwise, abstract=True):
     operands = ("x", "y")
 
 
-class Add(Binary):
+class Add(Binary, function=np.add):
     """`x + y`. Integers wrap."""
 
-    function = np.add
 
-
-class Sub(Binary):
+class Sub(Binary, function=np.subtract):
     """`x - y`. Integers wrap."""
 
-    function = np.subtract
 
-
-class Mul(Binary):
+class Mul(Binary, function=np.multiply):
     """`x * y`. Integers wrap."""
-
-    function = np.multiply
 
 
 class Div(Binary):
@@ -80,73 +81,58 @@ class Div(Binary):
         return x / y if x.dtype in FLOATS else (x - np.fmod(x, y)) // y
 
 
-class Rem(Binary):
+class Rem(Binary, function=np.fmod):
     """The remainder of `div`, with the sign of `x`. Integers give 0 where `y` is 0."""
 
     cheap = False
-    function = np.fmod
 
 
-class Max(Binary):
+class Max(Binary, function=np.maximum):
     """The larger operand, or NaN if either is."""
 
     accepts = DTYPES
-    function = np.maximum
 
 
-class Min(Binary):
+class Min(Binary, function=np.minimum):
     """The smaller operand, or NaN if either is."""
 
     accepts = DTYPES
-    function = np.minimum
 
 
-class Neg(Elementwise):
+class Neg(Elementwise, function=np.negative):
     """`-x`."""
 
-    function = np.negative
 
-
-class Abs(Elementwise):
+class Abs(Elementwise, function=np.abs):
     """`|x|`."""
-
-    function = np.abs
 
 
 class Bitwise(Binary, abstract=True):
     accepts = (BOOL, *INTEGERS)
 
 
-class And(Bitwise):
+class And(Bitwise, function=np.bitwise_and):
     """`x & y`."""
 
-    function = np.bitwise_and
 
-
-class Or(Bitwise):
+class Or(Bitwise, function=np.bitwise_or):
     """`x | y`."""
 
-    function = np.bitwise_or
 
-
-class Xor(Bitwise):
+class Xor(Bitwise, function=np.bitwise_xor):
     """`x ^ y`."""
 
-    function = np.bitwise_xor
 
-
-class ShiftLeft(Binary):
+class ShiftLeft(Binary, function=np.left_shift):
     """`x << y`. A count outside the type's width shifts everything out."""
 
     accepts = INTEGERS
-    function = np.left_shift
 
 
-class ShiftRight(Binary):
+class ShiftRight(Binary, function=np.right_shift):
     """`x >> y`, keeping the sign. A count outside the type's width shifts everything out."""
 
     accepts = INTEGERS
-    function = np.right_shift
 
 
 class Comparison(Binary, abstract=True):
@@ -156,29 +142,22 @@ class Comparison(Binary, abstract=True):
         return BOOL
 
 
-class Equal(Comparison):
+class Equal(Comparison, function=np.equal):
     """`x == y`."""
 
-    function = np.equal
 
-
-class Less(Comparison):
+class Less(Comparison, function=np.less):
     """`x < y`."""
 
-    function = np.less
 
-
-class LessEqual(Comparison):
+class LessEqual(Comparison, function=np.less_equal):
     """`x <= y`."""
 
-    function = np.less_equal
 
-
-class Select(Elementwise):
+class Select(Elementwise, function=np.where):
     """`x` where `condition` holds, else `y`."""
 
     operands = ("condition", "x", "y")
-    function = staticmethod(np.where)
 
     def infer(self, *types: TensorType) -> TensorType:
         condition, x, y = types
@@ -186,12 +165,11 @@ class Select(Elementwise):
         return TensorType(self.common_shape(*types), x.dtype)
 
 
-class Cast(Elementwise):
+class Cast(Elementwise, function=np.asarray):
     """`x` in another type. Floats truncate to integers; out of range, the result is unspecified."""
 
     dtype: DType
     accepts = DTYPES
-    function = staticmethod(np.asarray)
 
     def result_dtype(self, dtype: DType) -> DType:
         return self.dtype
@@ -210,11 +188,10 @@ class Bitcast(Elementwise):
         return arrays[0].view(self.dtype)
 
 
-class Copy(Elementwise):
+class Copy(Elementwise, function=np.array):
     """`x`, stored in a row-major buffer of its own."""
 
     accepts = DTYPES
-    function = staticmethod(np.array)
 
 
 class CheckIndex(Elementwise):
@@ -230,18 +207,16 @@ class CheckIndex(Elementwise):
         return np.where(x < 0, x + extent, x)
 
 
-class Floor(Elementwise):
+class Floor(Elementwise, function=np.floor):
     """The largest whole number not above `x`."""
 
     accepts = FLOATS
-    function = np.floor
 
 
-class Round(Elementwise):
+class Round(Elementwise, function=np.rint):
     """The nearest whole number, ties to even."""
 
     accepts = FLOATS
-    function = np.rint
 
 
 class Math(Elementwise, abstract=True):
@@ -251,47 +226,34 @@ class Math(Elementwise, abstract=True):
     cheap = False
 
 
-class Sqrt(Math):
+class Sqrt(Math, function=np.sqrt):
     """The square root."""
 
-    function = np.sqrt
 
-
-class Cbrt(Math):
+class Cbrt(Math, function=np.cbrt):
     """The cube root."""
 
-    function = np.cbrt
 
-
-class Pow(Math):
+class Pow(Math, function=np.power):
     """`x ** y`, with the special cases of C's `pow`."""
 
     operands = ("x", "y")
-    function = np.power
 
 
-class Exp(Math):
+class Exp(Math, function=np.exp):
     """`e ** x`."""
 
-    function = np.exp
 
-
-class Expm1(Math):
+class Expm1(Math, function=np.expm1):
     """`e ** x - 1`, accurate near 0."""
 
-    function = np.expm1
 
-
-class Log(Math):
+class Log(Math, function=np.log):
     """The natural logarithm."""
 
-    function = np.log
 
-
-class Log1p(Math):
+class Log1p(Math, function=np.log1p):
     """`log(1 + x)`, accurate near 0."""
-
-    function = np.log1p
 
 
 class Sigmoid(Math):
@@ -303,80 +265,55 @@ class Sigmoid(Math):
         return np.where(x < 0, small, 1) / (1 + small)
 
 
-class Erf(Math):
+class Erf(Math, function=np.vectorize(math.erf, otypes=[np.float64])):
     """The error function."""
 
-    function = staticmethod(np.vectorize(math.erf, otypes=[np.float64]))
 
-
-class Sin(Math):
+class Sin(Math, function=np.sin):
     """The sine."""
 
-    function = np.sin
 
-
-class Cos(Math):
+class Cos(Math, function=np.cos):
     """The cosine."""
 
-    function = np.cos
 
-
-class Tan(Math):
+class Tan(Math, function=np.tan):
     """The tangent."""
 
-    function = np.tan
 
-
-class Asin(Math):
+class Asin(Math, function=np.arcsin):
     """The inverse sine."""
 
-    function = np.arcsin
 
-
-class Acos(Math):
+class Acos(Math, function=np.arccos):
     """The inverse cosine."""
 
-    function = np.arccos
 
-
-class Atan2(Math):
+class Atan2(Math, function=np.arctan2):
     """The angle of the point `(x, y)`."""
 
     operands = ("y", "x")
-    function = np.arctan2
 
 
-class Sinh(Math):
+class Sinh(Math, function=np.sinh):
     """The hyperbolic sine."""
 
-    function = np.sinh
 
-
-class Cosh(Math):
+class Cosh(Math, function=np.cosh):
     """The hyperbolic cosine."""
 
-    function = np.cosh
 
-
-class Tanh(Math):
+class Tanh(Math, function=np.tanh):
     """The hyperbolic tangent."""
 
-    function = np.tanh
 
-
-class Asinh(Math):
+class Asinh(Math, function=np.arcsinh):
     """The inverse hyperbolic sine."""
 
-    function = np.arcsinh
 
-
-class Acosh(Math):
+class Acosh(Math, function=np.arccosh):
     """The inverse hyperbolic cosine."""
 
-    function = np.arccosh
 
-
-class Atanh(Math):
+class Atanh(Math, function=np.arctanh):
     """The inverse hyperbolic tangent."""
-
-    function = np.arctanh

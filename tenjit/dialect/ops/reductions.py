@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tenjit.dialect import dims
+from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.ops.elementwise import Add, Binary, Max, Min, Mul
 from tenjit.dialect.tj import Flag, Op
@@ -25,15 +25,12 @@ from tenjit.dialect.types import (
     Array,
     DType,
     TensorType,
+    widen,
     widened,
 )
 
 Kind = Literal["sum", "prod", "max", "min"]
 _COMBINERS: dict[str, Binary] = {"sum": Add(), "prod": Mul(), "max": Max(), "min": Min()}
-
-
-def _wide(x: Array) -> Array:
-    return x.astype(widened(x.dtype), copy=False)
 
 
 def _product_type(op: "Matmul | Conv", x: TensorType, w: TensorType) -> DType:
@@ -60,10 +57,6 @@ class Combining(Op, abstract=True):
     def combiner(self) -> Binary:
         return _COMBINERS[self.kind]
 
-    @property
-    def ufunc(self) -> Any:
-        return type(self.combiner).function
-
     def neutral(self, dtype: DType) -> float:
         """The identity element, which is the result for no elements."""
         if self.kind in ("sum", "prod"):
@@ -85,9 +78,13 @@ class Reduce(Combining):
         shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
         return TensorType(shape, self.combiner.infer(x, x).dtype)
 
+    def result_position(self, shape: Shape) -> indexing.Position:
+        """The index map from an operand of `shape` to the result."""
+        return tuple(i for axis, i in enumerate(indexing.identity(shape)) if axis not in self.axes)
+
     def evaluate(self, x: Array) -> Array:
-        wide = _wide(x)
-        return self.ufunc.reduce(wide, self.axes, wide.dtype, initial=self.neutral(x.dtype))
+        initial = self.neutral(x.dtype)
+        return self.combiner.function.reduce(widen(x), self.axes, widened(x.dtype), initial=initial)
 
 
 class Scan(Combining):
@@ -100,7 +97,7 @@ class Scan(Combining):
         return self.combiner.infer(x, x)
 
     def evaluate(self, x: Array) -> Array:
-        return self.ufunc.accumulate(_wide(x), self.axis, widened(x.dtype))
+        return self.combiner.function.accumulate(widen(x), self.axis, widened(x.dtype))
 
 
 class Scatter(Op):
@@ -188,19 +185,15 @@ class Sliding(Op, abstract=True):
     def result_space(self, x: TensorType, window: Shape) -> Shape:
         """The spatial sizes of the result."""
         lists = (window, self.strides, self.dilations, self.pad_before, self.pad_after)
-        self.check(
-            {len(entries) for entries in lists} == {x.rank - 2}, "an entry for each spatial axis", x
-        )
+        self.check(set(map(len, lists)) == {x.rank - 2}, "an entry for each spatial axis", x)
         self.check(min(self.strides + self.dilations, default=0) > 0, "positive steps")
         slack = self.slack(x.shape[1:-1], window)
-        return tuple(
-            dims.maximum(extent // step + 1, 0) for extent, step in zip(slack, self.strides)
-        )
+        return tuple(dims.maximum(n // stride + 1, 0) for n, stride in zip(slack, self.strides))
 
     def taps(self, x: Array, window: Any, fill: float) -> Iterator[tuple[tuple[int, ...], Array]]:
         """For each position in the window, that position and the elements that pass under it."""
         padding: Any = [(0, 0), *zip(self.pad_before, self.pad_after), (0, 0)]
-        padded = np.pad(_wide(x), padding, constant_values=np.array(fill, widened(x.dtype)))
+        padded = np.pad(widen(x), padding, constant_values=np.array(fill, widened(x.dtype)))
         space = self.result_space(TensorType(x.shape, x.dtype), window)
         for tap in np.ndindex(window):
             cuts = (
@@ -231,15 +224,11 @@ class Conv(Sliding):
     def evaluate(self, x: Array, w: Array) -> Array:
         x, w = _factors(self, x, w)
         filters = w.reshape(*w.shape[:-1], self.groups, -1)
-        products = (
-            np.einsum(
-                "...gc,cgf->...gf",
-                under.reshape(*under.shape[:-1], self.groups, w.shape[-2]),
-                filters[tap],
-                optimize=True,
-            )
+        grouped = (
+            (under.reshape(*under.shape[:-1], self.groups, w.shape[-2]), filters[tap])
             for tap, under in self.taps(x, w.shape[:-2], 0)
         )
+        products = (np.einsum("...gc,cgf->...gf", *pair, optimize=True) for pair in grouped)
         result = reduce(np.add, products)
         return result.reshape(*result.shape[:-2], w.shape[-1])
 
@@ -256,4 +245,4 @@ class Pool(Sliding, Combining):
 
     def evaluate(self, x: Array) -> Array:
         taps = self.taps(x, self.window, self.neutral(x.dtype))
-        return reduce(self.ufunc, (under for _, under in taps))
+        return reduce(self.combiner.function, (under for _, under in taps))
