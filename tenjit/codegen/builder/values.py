@@ -416,7 +416,7 @@ def _polynomial(dim: Expr, level: int) -> Value:
             return number(dims.divide(dim, scale)[0]) * scale
         half = dims.total(dims.product(m) * k for m, k in dim.ordered[: len(dim.terms) // 2])
         whole = number(half) + number(dim - half)
-        return select(whole.eq(-(1 << 63)), 0, whole)
+        return select(whole.eq(-(1 << 63)), 1, whole)  # With 0, a doubling would fold it away.
     atom = next(atom for atom in dim.atoms if depth_of(atom) == level)
     factor, rest = dims.divide(dim, atom)
     term = number(atom) if factor == 1 else number(atom) * factor
@@ -424,6 +424,10 @@ def _polynomial(dim: Expr, level: int) -> Value:
 
 
 def _call(call: Call) -> Value:
+    if len(call.args) > _LONG_SUM:  # In aligned parts, which the calls along a chain then share.
+        cut = 1 << ((len(call.args) - 1).bit_length() - 1)
+        parts = (Call(call.function, *args) for args in (call.args[:cut], call.args[cut:]))
+        call = Call(call.function, *parts)
     if call.function in ("min", "max"):
         return reduce(smaller if call.function == "min" else larger, map(number, call.args))
     if call.function == "broadcast":
