@@ -132,12 +132,12 @@ def solve_lower(x: Tensor, right: Tensor, unit: bool = False) -> Tensor:
     b = right.astype(a.dtype).broadcast_to([*batch, a.shape[-1], right.shape[-1]])
     rows = fn.positions(b, -2)
 
-    def step(k: Dim, carries: list[Tensor]) -> control.Iteration:
+    def iteration(k: Dim, carries: list[Tensor]) -> control.Iteration:
         (y,), column = carries, a.narrow(-1, k, 1)
         row = y.narrow(-2, k, 1) if unit else y.narrow(-2, k, 1) / column.narrow(-2, k, 1)
         return control.Iteration([fn.where(rows > k, y - column * row, fn.where(rows < k, y, row))])
 
-    return right if b.size == 0 else control.loop(step, [b], a.shape[-1])[0][0].astype(x.dtype)
+    return right if b.size == 0 else control.loop(iteration, [b], a.shape[-1])[0][0].astype(x.dtype)
 
 
 def inverse(x: Tensor) -> Tensor:
@@ -162,13 +162,13 @@ def try_cholesky(x: Tensor, upper: bool) -> Tensor:
         return x
     rows = fn.positions(start, -2)
 
-    def step(k: Dim, carries: list[Tensor]) -> control.Iteration:
+    def iteration(k: Dim, carries: list[Tensor]) -> control.Iteration:
         (a,) = carries
         column = a.narrow(-1, k, 1)
         column = fn.where(rows >= k, column / fn.sqrt(column.narrow(-2, k, 1)), 0)
         return control.Iteration([a - column * column.move_axis(-1, -2)], [column.squeeze(-1)])
 
-    _, (columns,) = control.loop(step, [start], start.shape[-1])
+    _, (columns,) = control.loop(iteration, [start], start.shape[-1])
     return columns.move_axis(0, -1).astype(x.dtype)
 
 
@@ -183,7 +183,7 @@ def _eliminate(x: Tensor) -> tuple[Tensor, Tensor]:
         return x, fn.full(x.graph, [0, *batch], 1, x.dtype)
     rows = fn.positions(x, -2)
 
-    def step(k: Dim, carries: list[Tensor]) -> control.Iteration:
+    def iteration(k: Dim, carries: list[Tensor]) -> control.Iteration:
         (a,) = carries
         candidates = fn.where(rows >= k, abs(a.narrow(-1, k, 1)), -1)
         best = fn.arg_extreme(candidates, "max", -2).unsqueeze(-1)
@@ -194,7 +194,7 @@ def _eliminate(x: Tensor) -> tuple[Tensor, Tensor]:
         following = fn.where(rows.equal(k), row / pivot, swapped - factors * row)
         return control.Iteration([following], [signed])
 
-    (reduced,), (pivots,) = control.loop(step, [x], size)
+    (reduced,), (pivots,) = control.loop(iteration, [x], size)
     return reduced, pivots
 
 
@@ -251,10 +251,10 @@ def _transform(x: Tensor, bins: Dim, sign: int) -> Tensor:
 def _rotations(graph: Graph, rows: Dim, columns: Dim, length: Dim, sign: int) -> Tensor:
     """The twiddle factors `exp(sign * 2j * pi * row * column / length)`, as real 2 x 2 matrices.
     The shape is `[rows, 2, columns, 2]`."""
-    steps = fn.iota(graph, rows).unsqueeze(1, 2, 3) * fn.iota(graph, columns).unsqueeze(1)
+    powers = fn.iota(graph, rows).unsqueeze(1, 2, 3) * fn.iota(graph, columns).unsqueeze(1)
     part = fn.iota(graph, 2)
     # Each entry is a sine, shifted by a multiple of pi / 2. Range reduction keeps the zeros exact.
-    quarters = steps * (4 * sign) + (1 + part.unsqueeze(1, 2) - part) * length
+    quarters = powers * (4 * sign) + (1 + part.unsqueeze(1, 2) - part) * length
     length = dims.maximum(length, 1)
     folded = length - abs(fn.modulo(quarters + length, quarters.like(4 * length)) - 2 * length)
     return elementwise(ops.Sin(), folded.astype(FLOAT64) * (math.pi / 2) / length)

@@ -28,11 +28,11 @@ def centred(x: Tensor, zero: Zero) -> Tensor:
     return wide if zero is None else wide - zero.astype(INT32).broadcast_to(x.shape)
 
 
-def saturate(steps: Tensor, zero: Tensor) -> Tensor:
-    """Quantize: round `steps` to even, add `zero`, and clamp to its type. NaN gives the minimum."""
+def saturate(x: Tensor, zero: Tensor) -> Tensor:
+    """Quantize: round `x` to even, add `zero`, and clamp to its type. NaN gives the minimum."""
     expect(zero.dtype in INTEGERS, f"an integer zero point, got {zero.type}")
     limits = np.iinfo(zero.dtype)
-    moved = elementwise(ops.Round(), steps.astype(widened(steps.dtype)))
+    moved = elementwise(ops.Round(), x.astype(widened(x.dtype)))
     moved = moved + zero.astype(moved.dtype)
     inside = fn.where(moved > limits.min, fn.minimum(moved, limits.max), limits.min)
     return inside.astype(zero.dtype)

@@ -1,20 +1,20 @@
 """Imports a graph of AOTAutograd as a `tj` graph, and tells AOTAutograd what to decompose.
 
 A `tj` graph takes and returns row-major tensors. To keep PyTorch's layouts, such as channels-last,
-without a copy, each tensor crosses the boundary with its axes permuted into storage order.
+without a copy, each tensor crosses the boundary with its axes permuted into storage order. A
+complex tensor has a last axis for its two parts.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import sympy
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
-from torch.utils import _pytree as pytree
 
 from tenjit.dialect import Graph, Tensor, TensorType, ops
 from tenjit.dialect import functions as fn
@@ -22,13 +22,7 @@ from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, INT64
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.ops.views import addressed, strided
-from tenjit.frontends.torch.registry import (
-    DECOMPOSITIONS,
-    DEFINITIONS,
-    OF_COMPLEX,
-    OVERRIDES,
-    overloads,
-)
+from tenjit.frontends.torch.registry import DECOMPOSITIONS, DEFINITIONS, OF_COMPLEX, OVERRIDES
 from tenjit.frontends.torch.tracer import FxTracer
 from tenjit.frontends.torch.values import Complex, SymbolicSizes, constant, element_type, expression
 
@@ -36,23 +30,16 @@ from tenjit.frontends.torch.values import Complex, SymbolicSizes, constant, elem
 Feed: TypeAlias = Callable[[list[Any]], torch.Tensor]
 
 
-class ImportedAten(NamedTuple):
-    """A `tj` graph, and a feed for each of its inputs. Each output has its axes in `storage_order`.
-    A complex one has a last axis for its two parts."""
-
-    graph: Graph
-    feeds: list[Feed]
-
-
 def import_aten(
     module: fx.GraphModule, constants: Mapping[int, torch.Tensor], draws_seed: bool
-) -> ImportedAten:
-    """Import `module`, with the arguments that are numbered in `constants` compiled in. With
-    `draws_seed`, each call takes the seed of its random ops from torch's generator."""
+) -> tuple[Graph, list[Feed]]:
+    """Import `module` as a `tj` graph, with a feed for each of its inputs.
+
+    The arguments that are numbered in `constants` are compiled in. With `draws_seed`, each call
+    takes the seed of its random ops from torch's generator.
+    """
     importer = _AotImporter(module)
-    tracer, graph = importer.tracer, importer.graph
-    results = tracer.run(module, *importer.arguments(constants))
-    tracer.check_support()
+    graph, results = importer.graph, importer.tracer.run(module, *importer.arguments(constants))
     nodes: Any = module.graph.output_node().args[0]
     outputs = [(n.name, _as_output(graph, x, n.meta["val"])) for n, x in zip(nodes, results)]
     graph.set_outputs(outputs)
@@ -61,16 +48,13 @@ def import_aten(
         importer.feeds.append(lambda _: torch.randint(1 << 62, (), device="cpu"))
         for seed in seeds:
             graph.replace(seed, drawn)
-    return ImportedAten(graph, importer.feeds)
+    return graph, importer.feeds
 
 
 def _as_output(graph: Graph, value: Any, example: Any) -> Tensor:
     """`value` as a graph output: a tensor in storage order, or of rank 0 for a number."""
     if isinstance(value, Complex):
-        parts = [
-            _as_output(graph, part, example).unsqueeze(-1) for part in (value.real, value.imag)
-        ]
-        return fn.concat(parts, example.ndim)
+        return value.map(lambda part: _as_output(graph, part, example)).interleaved()
     if isinstance(value, int | Expr):
         return fn.sizes(graph, [value]).reshape(())
     if isinstance(value, float):
@@ -107,7 +91,7 @@ class _AotImporter:
 
     def arguments(self, constants: Mapping[int, torch.Tensor]) -> list[Any]:
         """Declare the graph's inputs and their feeds, and return a value for each placeholder."""
-        values = {self.nodes[n]: constant(self.graph, x) for n, x in constants.items()}
+        values: Any = {self.nodes[n]: constant(self.graph, x) for n, x in constants.items()}
         given = {node: x for node, x in self.examples.items() if node not in values}
         tensors = {n: x for n, x in given.items() if isinstance(x, torch.Tensor) and n.users}
         shapes = self.sizes.input_shapes(tensors, {}, {})
@@ -123,15 +107,14 @@ class _AotImporter:
             elif isinstance(example, torch.SymFloat | torch.SymBool) and node.users:
                 self._declare(node.name, (), FLOAT64, partial(_number, pick, torch.float64))
         inputs = self.graph.add_inputs(self.types)
-        numbers: dict[fx.Node, Any] = {}
         for node, example in given.items():
-            if isinstance(example, torch.SymInt):
-                numbers[node] = self.sizes.find(expression(example))
-                if node.name in inputs:
-                    numbers[node] = self.sizes.integer(inputs[node.name], example, node.name)
+            if isinstance(example, torch.SymInt) and node.name in inputs:
+                values[node] = self.sizes.integer(inputs[node.name], example, node.name)
+            elif isinstance(example, torch.SymInt):
+                values[node] = self.sizes.find(expression(example))
             elif node not in tensors:
-                numbers[node] = inputs.get(node.name, example)
-        values |= numbers | {node: self._tensor(node, inputs) for node in tensors}
+                values[node] = inputs.get(node.name, example)
+        values |= {node: self._tensor(node, inputs) for node in tensors}
         return [values[node] for node in self.nodes]
 
     def _needed_symbols(self) -> set[sympy.Symbol]:
@@ -177,9 +160,7 @@ class _AotImporter:
             self.tracer.storages[node] = _, start = stored, inputs[f"{node.name}.start"].shape[0]
             return strided(stored, shape, [*map(self.sizes.dim, example.stride())], start)
 
-        if example.is_complex():
-            return Complex(*(arranged(given.narrow(-1, part, 1).squeeze(-1)) for part in (0, 1)))
-        return arranged(given)
+        return Complex.separated(given).map(arranged) if example.is_complex() else arranged(given)
 
 
 def _number(pick: Feed, dtype: torch.dtype, arguments: list[Any]) -> torch.Tensor:
@@ -203,9 +184,7 @@ def _geometry(x: torch.Tensor) -> torch.Tensor:
 # What AOTAutograd decomposes
 
 
-_DISPATCH_KEYS = torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd
-#: For each op, the positions of the arguments that its definition takes only with fixed sizes.
-_STATIC_ARGUMENTS = {"convolution": (1, 3, 4, 5, 7, 8), "slice.Tensor": (4,), "slice_scatter": (5,)}
+_AUTOGRAD, _COMPOSITE = torch.DispatchKey.Autograd, torch.DispatchKey.CompositeImplicitAutograd
 
 
 @cache
@@ -222,20 +201,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         if op not in DEFINITIONS and op not in OF_COMPLEX
         if op.namespace == "aten" and not op._schema.is_mutable and not _is_primitive(op._opname)
     }
-    specializing = {
-        next(overloads(name)): partial(_specialize, places)
-        for name, places in _STATIC_ARGUMENTS.items()
-    }
-    return table | specializing | DECOMPOSITIONS
-
-
-def _specialize(places: tuple[int, ...], *args: Any, **_: Any) -> Any:
-    """Make Dynamo guard on the arguments at `places`, or on their shapes, and keep the op."""
-    for value in pytree.tree_leaves([args[place] for place in places if place < len(args)]):
-        for size in getattr(value, "shape", [value]):
-            if isinstance(size, torch.SymInt) and size.node.has_hint():
-                int(size)
-    return NotImplemented
+    return table | DECOMPOSITIONS
 
 
 def _is_primitive(name: str) -> bool:
@@ -253,11 +219,11 @@ def overridden() -> Iterator[None]:
     saved = {op: op.py_kernels for op in OVERRIDES}
     try:
         for op, kernel in OVERRIDES.items():
-            op.py_kernels = {
-                key: old for key, old in saved[op].items() if key not in _DISPATCH_KEYS
-            }
-            keys = filter(op.has_kernel_for_dispatch_key, _DISPATCH_KEYS[1:])
-            op.py_kernels |= dict.fromkeys([_DISPATCH_KEYS[0], *keys], kernel) if kernel else {}
+            op.py_kernels = {k: f for k, f in saved[op].items() if k not in (_AUTOGRAD, _COMPOSITE)}
+            if kernel:
+                op.py_kernels[_AUTOGRAD] = kernel
+            if kernel and op.has_kernel_for_dispatch_key(_COMPOSITE):
+                op.py_kernels[_COMPOSITE] = kernel
             op._dispatch_cache.clear()
         # Otherwise the tokens that order side effects would be inputs, and None at each call.
         with torch._functorch.config.patch(unlift_effect_tokens=True):

@@ -23,12 +23,13 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Expr
 from tenjit.dialect.types import BOOL, INT64
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.torch.registry import DEFINITIONS, OVERRIDES
+from tenjit.frontends.torch.registry import DEFINITIONS, OVERRIDES, PYTHON_TYPES
 from tenjit.frontends.torch.tracer import FxTracer, definition_of
 from tenjit.frontends.torch.values import AxisLabels, SymbolicSizes, constant, element_type
 
+aten, higher_order = torch.ops.aten, torch.ops.higher_order
+
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
-_PYTHON_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,9 @@ def import_program(
     program: ExportedProgram, labels: AxisLabels = _NOTHING, pinned: Mapping[str, int] = _NOTHING
 ) -> ImportedProgram:
     importer = _ExportImporter(decompose(program))
-    tracer, arguments = FxTracer(importer.sizes), importer.arguments(labels, pinned)
+    arguments = importer.arguments(labels, pinned)
     importer.sizes.require_ranges()
-    results = tracer.run(importer.program.graph_module, *arguments)
-    tracer.check_support()
-    return importer.finish(results)
+    return importer.finish(FxTracer(importer.sizes).run(importer.program.graph_module, *arguments))
 
 
 def user_inputs(program: ExportedProgram) -> list[fx.Node]:
@@ -136,7 +135,7 @@ class _ExportImporter:
         nodes: Any = self.program.graph.output_node().args[0]
         for spec, node, value in zip(self.program.graph_signature.output_specs, nodes, results):
             example = node.meta.get("val") if isinstance(node, fx.Node) else None
-            python_type = _PYTHON_TYPES.get(type(example))
+            python_type = PYTHON_TYPES.get(type(example))
             if isinstance(example, torch.Tensor):
                 element_type(example.dtype)  # It refuses a complex one.
             if spec.kind != OutputKind.USER_OUTPUT:
@@ -162,15 +161,12 @@ class _ExportImporter:
         return ImportedProgram(self.graph, inputs, tuple(outputs), tuple(updates), self.buffers)
 
 
-aten, higher_order = torch.ops.aten, torch.ops.higher_order
-
-
 # Decomposition
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """`program` without mutation, and with as few undefined ops as PyTorch can leave."""
-    if not list(_ops_to_decompose(program)):
+    if not _ops_to_decompose(program):
         return program
     table = torch.export.default_decompositions().materialize()
     table = {op: rule for op, rule in table.items() if op not in DEFINITIONS}
@@ -178,20 +174,17 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     with _idle_dropouts_as_aliases(program):
         program = _run_decompositions(program, table)
     # Beyond Core ATen, PyTorch has reference implementations of many more ops.
-    while further := {op for op in _ops_to_decompose(program) if op in decomposition_table} - set(
-        table
-    ):
+    while further := (_ops_to_decompose(program) & decomposition_table.keys()) - table.keys():
         table |= {op: decomposition_table[op] for op in further}
         with contextlib.suppress(UnsupportedError):  # The tracer then reports the ops.
             program = _run_decompositions(program, table)
     return program
 
 
-def _ops_to_decompose(program: ExportedProgram) -> Iterator[Any]:
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            if node.op == "call_function" and not _is_ready(node):
-                yield node.target
+def _ops_to_decompose(program: ExportedProgram) -> set[Any]:
+    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, fx.GraphModule))
+    calls = (node for graph in graphs for node in graph.nodes if node.op == "call_function")
+    return {node.target for node in calls if not _is_ready(node)}
 
 
 def _is_ready(node: fx.Node) -> bool:

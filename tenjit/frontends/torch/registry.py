@@ -10,7 +10,7 @@ which PyTorch traces before tenjit sees the graph.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
 
 from tenjit.dialect import Graph, Tensor
 from tenjit.dialect import functions as fn
@@ -29,14 +30,16 @@ from tenjit.frontends.torch.values import SymbolicSizes, element_type
 
 #: A symbolic int or bool is a `Dim`, and a symbolic float is a float64 tensor of rank 0.
 Scalar: TypeAlias = Tensor | float | Expr
+PYTHON_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
 Ints: TypeAlias = Sequence[int]
 Dims: TypeAlias = Sequence[Dim]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator: TypeAlias = Callable[[Function], Function]
 
 #: Arguments that a definition may ignore: they say where a result is stored, or repeat its type.
 _IMPLIED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
-_IMPLIED |= {"requires_grad"}
+_IMPLIED |= {"requires_grad", "out_int32"}
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ def _promotion_example(argument: Any) -> Any:
     value = argument.meta["val"] if isinstance(argument, fx.Node) else argument
     if isinstance(value, torch.Tensor):
         return torch.empty((1,) * value.ndim, dtype=value.dtype, device="meta")
-    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(value), value)
+    return PYTHON_TYPES[type(value)](0) if type(value) in PYTHON_TYPES else value
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class Definition:
     def arity(self) -> int | None:
         kinds = [parameter.kind for parameter in self.parameters.values()]
         variadic = inspect.Parameter.VAR_POSITIONAL in kinds
-        return None if variadic else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        return None if variadic else len(kinds) - kinds.count(inspect.Parameter.KEYWORD_ONLY)
 
     def __call__(self, node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         positional, named = list(args), {}
@@ -161,40 +164,33 @@ def overloads(names: str) -> Iterator[OpOverload]:
         yield getattr(getattr(library, packet), overload or "default")
 
 
-def aten(
-    names: str, promotes: int = 0, table: Table = DEFINITIONS
-) -> Callable[[Function], Function]:
+def _register(table: dict[Any, Any], keys: Iterable[Any], wrap: Any = None) -> Decorator[Function]:
+    def register(function: Function) -> Function:
+        table.update(dict.fromkeys(keys, wrap(function) if wrap else function))
+        return function
+
+    return register
+
+
+def aten(names: str, promotes: int = 0, table: Table = DEFINITIONS) -> Decorator[Function]:
     """Register a definition of the ops `names`. See `Definition` for `promotes`."""
-
-    def register(function: Function) -> Function:
-        table.update(dict.fromkeys(overloads(names), Definition(function, promotes)))
-        return function
-
-    return register
+    return _register(table, overloads(names), partial(Definition, promotes=promotes))
 
 
-def python(*targets: Any) -> Callable[[Function], Function]:
+def python(*targets: Any) -> Decorator[Function]:
     """Register a definition of targets that are not ATen ops, such as `operator.add`."""
-
-    def register(function: Function) -> Function:
-        DEFINITIONS.update(dict.fromkeys(targets, Definition(function)))
-        return function
-
-    return register
+    return _register(DEFINITIONS, targets, Definition)
 
 
-def _register_in(table: dict[OpOverload, Any], names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        table.update(dict.fromkeys(overloads(names), function))
-        return function
-
-    return register
+def decomposition(names: str) -> Decorator[Function]:
+    return _register(DECOMPOSITIONS, overloads(names))
 
 
-decomposition, override = partial(_register_in, DECOMPOSITIONS), partial(_register_in, OVERRIDES)
+def override(names: str) -> Decorator[Function]:
+    return _register(OVERRIDES, overloads(names))
 
 
-def derivative(name: str) -> Callable[[Function], Function]:
+def derivative(name: str) -> Decorator[Function]:
     """Register a rule that replaces autograd's formula for an op.
 
     The rule receives the gradients of the results, the results, and the op's arguments, among which
@@ -210,7 +206,7 @@ def derivative(name: str) -> Callable[[Function], Function]:
                     results = op(*args, **kwargs)
                 tensors = [x for x in args if isinstance(x, torch.Tensor)]
                 ctx.count, ctx.rest, ctx.kwargs = len(tensors), args[len(tensors) :], kwargs
-                ctx.save_for_backward(*tensors, *torch.utils._pytree.tree_leaves(results))
+                ctx.save_for_backward(*tensors, *pytree.tree_leaves(results))
                 return results
 
             @staticmethod
@@ -224,6 +220,21 @@ def derivative(name: str) -> Callable[[Function], Function]:
         return rule
 
     return register
+
+
+def _specialize(positions: Ints, *args: Any, **_: Any) -> Any:
+    """Make Dynamo guard on the arguments at `positions`, or on their shapes, and keep the op."""
+    for value in pytree.tree_leaves([args[n] for n in positions if n < len(args)]):
+        for size in getattr(value, "shape", [value]):
+            if isinstance(size, torch.SymInt) and size.node.has_hint():
+                int(size)
+    return NotImplemented
+
+
+# The arguments that these ops' definitions take only with fixed sizes.
+decomposition("convolution")(partial(_specialize, [1, 3, 4, 5, 7, 8]))
+decomposition("slice.Tensor")(partial(_specialize, [4]))
+decomposition("slice_scatter")(partial(_specialize, [5]))
 
 
 def fixed(values: Dims, role: str) -> tuple[int, ...]:

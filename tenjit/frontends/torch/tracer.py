@@ -43,7 +43,17 @@ class FxTracer:
         self.refusals: dict[str, dict[str, None]] = {}
 
     def run(self, module: fx.GraphModule, *arguments: Any) -> Any:
-        """Trace `module`. The results are valid only if `check_support` passes afterwards."""
+        """Trace `module`, and return its results."""
+        results = self.walk(module, *arguments)
+        lines = [
+            f"\n  {description} in {first}" + (f" and {len(rest)} more" if rest else "")
+            for description, (first, *rest) in self.refusals.items()
+        ]
+        if lines:
+            raise UnsupportedError("these ops are not supported:" + "".join(lines))
+        return results
+
+    def walk(self, module: fx.GraphModule, *arguments: Any) -> Any:
         values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
         for node in module.graph.nodes:
             if node.op == "get_attr":
@@ -60,19 +70,11 @@ class FxTracer:
     def body(self, module: fx.GraphModule, *arguments: Any) -> Any:
         """Trace a subgraph of a higher-order op. The symbols that it binds are local to it."""
         outer = dict(self.sizes.symbols)
-        results = self.run(module, *arguments)
+        results = self.walk(module, *arguments)
         self.sizes.symbols = outer
         if any(value is _Unknown for value in torch.utils._pytree.tree_leaves(results)):
             raise _Incomplete
         return results
-
-    def check_support(self) -> None:
-        lines = [
-            f"\n  {description} in {first}" + (f" and {len(rest)} more" if rest else "")
-            for description, (first, *rest) in self.refusals.items()
-        ]
-        if lines:
-            raise UnsupportedError("these ops are not supported:" + "".join(lines))
 
     def trace(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         """The value of one `call_function` node, given the `values` of the nodes before it."""
@@ -116,7 +118,7 @@ class FxTracer:
         if isinstance(example, torch.SymInt) and isinstance(result, int | Expr):
             self.sizes.solve(expression(example), result)
         if isinstance(result, Complex):
-            return Complex(self.conform(result.real, example), self.conform(result.imag, example))
+            return result.map(lambda part: self.conform(part, example))
         if not (isinstance(example, torch.Tensor) and isinstance(result, Tensor)):
             return result
         message = f"PyTorch expects the shape {list(example.shape)}, got {list(result.shape)}"
@@ -134,14 +136,8 @@ class FxTracer:
         PyTorch's is simpler, because it knows the ranges of the symbols. But it takes each symbol
         to be at least 2, so ours is kept if the two differ at 1.
         """
-        if isinstance(size, int):
-            theirs: Dim | None = size
-        else:
-            self.sizes.solve(expression(size), ours)
-            theirs = self.sizes.find(expression(size))
-        if theirs is None or (isinstance(ours, Expr) and dims.estimate(ours - theirs, 1)):
-            return ours
-        return theirs
+        theirs = size if isinstance(size, int) else self.sizes.solve(expression(size), ours)
+        return ours if isinstance(ours, Expr) and dims.estimate(ours - theirs, 1) else theirs
 
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order

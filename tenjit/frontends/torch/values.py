@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from tenjit.dialect import Graph, Tensor, control, dims
+from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BFLOAT16, DTYPES, INT64, Array, DType
 from tenjit.errors import Error, UnsupportedError
@@ -30,6 +31,16 @@ class Complex:
 
     real: Tensor
     imag: Tensor
+
+    @staticmethod
+    def separated(x: Tensor) -> "Complex":
+        return Complex(*(x.narrow(-1, part, 1).squeeze(-1) for part in (0, 1)))
+
+    def interleaved(self) -> Tensor:
+        return fn.concat([self.real.unsqueeze(-1), self.imag.unsqueeze(-1)], -1)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Complex":
+        return Complex(function(self.real), function(self.imag))
 
 
 def element_type(dtype: torch.dtype) -> DType:
@@ -111,8 +122,8 @@ class SymbolicSizes:
             raise UnsupportedError(f"the size {size} is not supported")
         return found
 
-    def solve(self, size: sympy.Expr, value: Dim) -> None:
-        """Record that `size == value`.
+    def solve(self, size: sympy.Expr, value: Dim) -> Dim:
+        """Record that `size == value`, and return `size` as a `Dim`.
 
         If `size` is linear in its one unbound symbol, this binds that symbol. A formula that a
         `Dim` cannot express, such as `int(1.7 * n)`, is remembered as a whole.
@@ -123,8 +134,9 @@ class SymbolicSizes:
             factor, offset = term / unknown[0], self.find(rest)
             if factor.is_Integer and offset is not None:
                 self.symbols[unknown[0]] = floor_divide(value - offset, int(factor))
-        if self.find(size) is None:
-            self.symbols[size] = value
+        if (found := self.find(size)) is None:
+            found = self.symbols[size] = value
+        return found
 
     def bind(self, scalar: Tensor, size: sympy.Expr, role: str) -> Dim:
         """Read an integer tensor of one element as a data-dependent `Dim`. `size` is PyTorch's

@@ -70,9 +70,8 @@ def compile_graph(
                 guards.refuse_cached_draws(inner)
             if options.weights and (weights := rounded_weights(inner, parameters)):
                 return partial(outer, RoundedGraph(inner, title, options, weights))
-            is_empty = not any(node.op == "call_function" for node in inner.graph.nodes)
-            is_empty = is_empty and not inner.graph.output_node().all_input_nodes
-            if is_empty:
+            has_ops = any(node.op == "call_function" for node in inner.graph.nodes)
+            if not has_ops and not inner.graph.output_node().all_input_nodes:
                 return partial(outer, list)
             compiled = CompiledGraph(inner, title, options)
             compiled.executable.use_workspace(workspace)
@@ -110,11 +109,9 @@ def compile_graph(
     if not forward_metadata:
         return compiled
 
-    def is_ours(node: Any) -> bool:
-        return getattr(getattr(node, "_forward_cls", None), "metadata", None) is forward_metadata[0]
-
     def call(*arguments: Any) -> Any:
-        gradients.prepare_backward(results := compiled(*arguments), inner_results, is_ours)
+        results = compiled(*arguments)
+        gradients.prepare_backward(results, inner_results, forward_metadata[0])
         return results
 
     return call
@@ -128,9 +125,8 @@ def _compare_in_the_tensors_type(module: fx.GraphModule) -> None:
         tensors = [value for value in values.values() if isinstance(value, torch.Tensor)]
         name = getattr(node.target, "__name__", node.target)
         if floats and tensors and name in ("lt", "le", "gt", "ge", "eq", "ne"):
-            dtype = (
-                tensors[0].dtype if tensors[0].is_floating_point() else torch.get_default_dtype()
-            )
+            dtype = tensors[0].dtype
+            dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
             with module.graph.inserting_before(node):
                 rounded = module.graph.call_function(_scalar, (floats[0], dtype))
             node.replace_input_with(floats[0], rounded)

@@ -82,15 +82,14 @@ class _Outer:
 
     def value(self, node: fx.Node) -> fx.Node:
         """The outer node for an inner one: an argument, a view made again, or a result."""
-        if node not in self._values:
-            if node in self._numbers:
-                self._values[node] = self._call(
-                    operator.getitem, self._arguments, self._numbers[node]
-                )
-            elif self._is_view(node) or self._is_arithmetic(node):
-                self._values[node] = self.graph.node_copy(node, self.value)
-            else:
-                self._values[node] = self._result(node)
+        if node in self._values:
+            return self._values[node]
+        if node in self._numbers:
+            self._values[node] = self._call(operator.getitem, self._arguments, self._numbers[node])
+        elif self._is_view(node) or self._is_arithmetic(node):
+            self._values[node] = self.graph.node_copy(node, self.value)
+        else:
+            self._values[node] = self._result(node)
         return self._values[node]
 
     def _is_view(self, node: fx.Node) -> bool:
@@ -117,9 +116,9 @@ class _Outer:
         is_tensor = isinstance(node.meta["val"], torch.Tensor)
         return self._result(node) if is_tensor else self.value(node)
 
-    def write(self, node: fx.Node) -> None:
-        target, content, *_ = node.all_input_nodes * 2
+    def write(self, node: Any) -> None:
         if node.target is aten.copy_.default:
+            target, content = node.args[:2]
             self._update(self.value(target), lambda x: x is target, content)
             self._values[node] = self.value(target)
         else:
@@ -131,27 +130,27 @@ class _Outer:
         Only the elements that the user's code wrote are written, since other threads may be writing
         the rest. `is_held` tells whether `target` already holds an inner node's value.
         """
-        steps = []
+        updates = []
         while not is_held(new) and _is_partial(new):
-            steps.append(new)
+            updates.append(new)
             new = new.args[0]
         if view := None if is_held(new) else _undone_view(new, is_held):
             through = self._call(view.target, target, *fx.map_arg(view.args[1:], self.value))
             self._update(through, lambda x: x is view, new.args[0])
         elif not is_held(new):
             self._call(aten.copy_.default, target, self._result(new))
-        for step in reversed(steps):
-            self._apply(target, step)
+        for update in reversed(updates):
+            self._apply(target, update)
 
-    def _apply(self, target: fx.Node, step: Any) -> None:
-        (whole, *rest), op = step.args, step.target
+    def _apply(self, target: fx.Node, update: Any) -> None:
+        (whole, *rest), op = update.args, update.target
         if (view := _PARTS.get(op)) is None:
             in_place = getattr(getattr(aten, f"{op._opname}_"), op._overloadname)
-            self._call(in_place, target, *fx.map_arg(rest, self._operand), **step.kwargs)
+            self._call(in_place, target, *fx.map_arg(rest, self._operand), **update.kwargs)
             return
-        content, *place = rest
-        part = self._call(view, target, *fx.map_arg(place, self.value))
-        self._update(part, lambda x: x.target is view and x.args == (whole, *place), content)
+        content, *bounds = rest
+        part = self._call(view, target, *fx.map_arg(bounds, self.value))
+        self._update(part, lambda x: x.target is view and x.args == (whole, *bounds), content)
 
 
 def _is_partial(node: fx.Node) -> bool:

@@ -14,6 +14,7 @@ from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.errors import InputError, input_error, memory_for
 from tenjit.frontends.torch.from_aot import import_aten, storage_order
 from tenjit.frontends.torch.ops.views import base_of
+from tenjit.frontends.torch.registry import PYTHON_TYPES
 from tenjit.frontends.torch.values import TORCH_DTYPES
 from tenjit.jit.torch.boundary import is_dense
 from tenjit.jit.torch.tensors import from_array, to_array
@@ -23,7 +24,6 @@ from tenjit.runtime.cpu import CpuExecutable
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.mv, aten.addmv)
-_NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
 #: How many elements of a rounded weight each call looks at.
 _SAMPLE = 64
 
@@ -61,9 +61,9 @@ class CompiledGraph:
             else:
                 outputs = [*map(from_array, self.executable.execute([*map(to_array, inputs)]))]
         except InputError as error:
-            raise (
-                error if isinstance(error, IndexError) else input_error(RuntimeError, str(error))
-            ) from None
+            if not isinstance(error, IndexError):
+                error = input_error(RuntimeError, str(error))
+            raise error from None
         return [result.of(output) for result, output in zip(self._results, outputs)]
 
     def _launch(self, executable: CpuExecutable, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -75,10 +75,10 @@ class CompiledGraph:
         plan, types = executable.plan(tuple([x.shape for x in inputs])), self._output_types
         outputs = [torch.empty(s, dtype=t, device="cpu") for s, t in zip(plan.output_shapes, types)]
 
-        def late_output(number: int, shape: tuple[int, ...]) -> tuple[int, int]:
+        def resize_output(number: int, shape: tuple[int, ...]) -> tuple[int, int]:
             return outputs[number].resize_(shape).data_ptr(), outputs[number].nbytes
 
-        executable.launch(plan, addresses + [x.data_ptr() for x in outputs], late_output)
+        executable.launch(plan, addresses + [x.data_ptr() for x in outputs], resize_output)
         return outputs
 
 
@@ -86,7 +86,7 @@ class _Result:
     """Gives a row-major output the type, device and strides that the graph's metadata promises."""
 
     def __init__(self, example: Any) -> None:
-        self._number = None if isinstance(example, torch.Tensor) else _NUMBERS[type(example)]
+        self._number = None if isinstance(example, torch.Tensor) else PYTHON_TYPES[type(example)]
         if self._number is None:
             self._is_complex, self._device = example.is_complex(), example.device
             order = storage_order(example)

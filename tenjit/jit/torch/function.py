@@ -39,7 +39,7 @@ from tenjit.runtime.threads import new_lock
 
 #: How many compilations a function keeps.
 _MAX_COMPILATIONS = 128
-_SETTINGS = torch._dynamo.config._make_closure_patcher(
+_patch_settings = torch._dynamo.config._make_closure_patcher(
     allow_rnn=True,
     use_numpy_random_stream=True,
     rewrite_assert_with_torch_assert=False,
@@ -93,10 +93,12 @@ class TorchJitted:
         frame = self._frame(args, kwargs, leaves)
         refusals: list[Error] = []
         compilations, token = frame.compilations, _refusals.set(refusals)
+        restore_settings = _patch_settings()
         try:
-            with _dynamo_settings(), frame.first_call or contextlib.nullcontext():
+            with frame.first_call or contextlib.nullcontext():
                 return self._run(frame, function, args, kwargs)
         finally:
+            restore_settings()
             _refusals.reset(token)
             frame.first_call = None
             if refusals:
@@ -134,10 +136,10 @@ class TorchJitted:
 
     def _explain(self, error: Exception) -> str:
         line = users_line(getattr(error, "real_stack", None) or [])
-        place = f"{line.filename}:{line.lineno}" if line else origin_of(self.function)
+        where = f"{line.filename}:{line.lineno}" if line else origin_of(self.function)
         if isinstance(error, exc.FailOnRecompileLimitHit):
-            return f"{place}: it has been compiled {_MAX_COMPILATIONS} times"
-        return f"{place}: {str(getattr(error, 'inner_exception', error)).strip().splitlines()[0]}"
+            return f"{where}: it has been compiled {_MAX_COMPILATIONS} times"
+        return f"{where}: {str(getattr(error, 'inner_exception', error)).strip().splitlines()[0]}"
 
     def _on_arrays(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Call the function with tensors in place of NumPy arrays, and return arrays."""
@@ -182,15 +184,6 @@ class TorchJitted:
                 frame = self._frames[key] = _Frame(self.function, self.options, parameters)
                 frame.expect_changes(args, kwargs, symbolic, floats=not self.options.static)
         return frame
-
-
-@contextlib.contextmanager
-def _dynamo_settings() -> Iterator[None]:
-    revert = _SETTINGS()
-    try:
-        yield
-    finally:
-        revert()
 
 
 @contextlib.contextmanager

@@ -46,21 +46,19 @@ def inner_results(module: fx.GraphModule) -> list[int]:
     return [number for number, is_inner in enumerate(inner) if is_inner]
 
 
-def prepare_backward(
-    results: Sequence[Any], inner: Sequence[int], is_ours: Callable[[Any], bool]
-) -> None:
+def prepare_backward(results: Sequence[Any], inner: Sequence[int], metadata: Any) -> None:
     """After a forward call, have autograd pass None as the gradient of each unused result.
 
     Autograd sees only the part of an `inner` result's gradient that comes from outside the graph,
-    so a request for that gradient is refused.
+    so a request for that gradient is refused. `metadata` identifies the graph's node in autograd.
     """
     tensors = (x for result in results for x in (result, getattr(result, "_base", None)))
-    node: Any = next(filter(is_ours, (getattr(x, "grad_fn", None) for x in tensors)), None)
-    if node is None:
-        return
-    node.set_materialize_grads(False)
-    for number in inner:
-        _refuse_inspection(results[number])
+    for node in (getattr(x, "grad_fn", None) for x in tensors):
+        if node and getattr(getattr(node, "_forward_cls", None), "metadata", None) is metadata:
+            node.set_materialize_grads(False)
+            for number in inner:
+                _refuse_inspection(results[number])
+            return
 
 
 def _refuse_inspection(result: torch.Tensor) -> None:

@@ -170,13 +170,13 @@ def _overlaps(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[t
         pairs += [sorted((n, number)) for _, n in open_spans if n in written or number in written]
         open_spans.append((end, number))
     return [
-        (a, b, _place(tensors[a]), _place(tensors[b]), storages[a]._cdata == storages[b]._cdata)
+        (a, b, _layout(tensors[a]), _layout(tensors[b]), storages[a]._cdata == storages[b]._cdata)
         for a, b in sorted(pairs)
         if _may_overlap(tensors[a], tensors[b])
     ]
 
 
-def _place(x: torch.Tensor) -> Hashable:
+def _layout(x: torch.Tensor) -> Hashable:
     base = None if x._base is None else (x._base.shape, x._base.stride())
     return x.storage_offset(), x.untyped_storage().nbytes(), base
 

@@ -72,12 +72,8 @@ def _forward(jitted: TorchJitted, plain: Any, /, *args: Any, **kwargs: Any) -> A
     return jitted.call(plain, args, kwargs)
 
 
-def unwrapped(module: Any) -> Any:
-    return module._tenjit_module if isinstance(module, JittedModule) else module
-
-
 def jit_module(module: nn.Module, options: Options) -> nn.Module:
-    module = unwrapped(module)
+    module = module._tenjit_module if isinstance(module, JittedModule) else module
     kind: Any = type(module)
     stand_in = object.__new__(_class_for(kind))
     members = {"_tenjit": TorchJitted(module, options), "_tenjit_module": module}

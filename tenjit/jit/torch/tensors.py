@@ -37,7 +37,7 @@ def from_array(value: Any) -> Any:
 
 
 def as_tensor(array: np.ndarray[Any, Any]) -> Any:
-    """Over the same memory, if torch can take that as it lies."""
+    """`array` as a tensor. It is copied only if torch cannot share its memory."""
     fits = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
     return from_array(array if fits else array.astype(array.dtype.newbyteorder("="), "C"))
 
@@ -48,8 +48,8 @@ def is_numpy(values: Sequence[Any]) -> bool:
     return isinstance(next(arrays, None), np.ndarray)
 
 
-class Equal(StaticValue):
-    """A `StaticValue` that knows torch's values too."""
+class TorchStaticValue(StaticValue):
+    """A `StaticValue` that can also be a tensor, or one of torch's own values, such as a dtype."""
 
     @staticmethod
     def _identity(value: Any) -> Hashable:
@@ -62,14 +62,13 @@ def abstractify(value: Any, static: bool = False) -> AbstractValue:
     """The type of an array is its dtype and its device."""
     if isinstance(value, torch.Tensor):
         if static:
-            return AbstractValue("static", Equal(value.detach().clone()))
+            return AbstractValue("static", TorchStaticValue(value.detach().clone()))
         return AbstractValue("array", (value.dtype, value.device), tuple(value.shape))
     if isinstance(value, _VALUES):
-        return AbstractValue("static", Equal(value))
+        return AbstractValue("static", TorchStaticValue(value))
     if isinstance(value, np.ndarray) and not static:
-        return AbstractValue(
-            "array", (from_array(np.empty(0, value.dtype)).dtype, _CPU), value.shape
-        )
+        dtype = from_array(np.empty(0, value.dtype)).dtype
+        return AbstractValue("array", (dtype, _CPU), value.shape)
     if isinstance(value, np.generic):  # torch takes NumPy's scalars for Python's.
         return arguments.abstractify(value.item(), static or not isinstance(value, np.floating))
     return arguments.abstractify(value, static)

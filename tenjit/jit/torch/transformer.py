@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.backends import mha
 
 _ENCODE = nn.TransformerEncoder.forward
 _encode_densely = FunctionType(_ENCODE.__code__, _ENCODE.__globals__)
@@ -39,12 +40,9 @@ _ENCODE._torchdynamo_inline = _encode  # type: ignore[attr-defined]
 def _drops_padding(encoder: Any, x: Any) -> bool:
     first = encoder.layers[0]
     is_trained = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *first.parameters()))
-    is_on = torch.backends.mha.get_fastpath_enabled() and getattr(
-        encoder, "use_nested_tensor", False
-    )
-    return (
-        is_on and x.ndim == 3 and not (first.training or is_trained or torch.is_autocast_enabled())
-    )
+    if first.training or is_trained or torch.is_autocast_enabled() or x.ndim != 3:
+        return False
+    return mha.get_fastpath_enabled() and getattr(encoder, "use_nested_tensor", False)
 
 
 @torch.compiler.substitute_in_graph(nn.functional._canonical_mask)

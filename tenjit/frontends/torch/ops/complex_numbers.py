@@ -96,16 +96,6 @@ for _names, _rule in _RULES.items():
 _complex = partial(aten, table=OF_COMPLEX)
 
 
-@_complex("view_as_real")
-def interleaved(z: Complex) -> Tensor:
-    return fn.concat([z.real.unsqueeze(-1), z.imag.unsqueeze(-1)], -1)
-
-
-@_complex("view_as_complex")
-def separated(x: Tensor) -> Complex:
-    return Complex(*(x.narrow(-1, part, 1).squeeze(-1) for part in (0, 1)))
-
-
 @_complex("complex")
 def from_parts(real: Tensor, imag: Tensor, *, node: Node) -> Complex:
     return Complex(real.broadcast_to(node.shape), imag.broadcast_to(node.shape))
@@ -116,6 +106,8 @@ def polar(length: Tensor, angle: Tensor) -> Complex:
     return Complex(*(length * elementwise(op, angle) for op in (ops.Cos(), ops.Sin())))
 
 
+_complex("view_as_real")(Complex.interleaved)
+_complex("view_as_complex")(Complex.separated)
 _complex("real")(lambda z: z.real)
 _complex("imag")(lambda z: z.imag)
 _complex("abs")(lambda z: arithmetic.hypot(z.real, z.imag))
@@ -127,7 +119,7 @@ _complex("conj _conj conj_physical _conj_physical")(lambda z: Complex(z.real, -z
 @_complex("sgn")
 def direction(z: Complex) -> Complex:
     length = arithmetic.hypot(z.real, z.imag)
-    return Complex(*(fn.where(length.equal(0), 0, part / length) for part in _parts(z)))
+    return z.map(lambda part: fn.where(length.equal(0), 0, part / length))
 
 
 @_complex("eq.Tensor eq.Scalar")
@@ -162,20 +154,20 @@ def _normalized(y: Tensor, sizes: Sequence[Dim], mode: int, inverse: bool) -> Te
 
 @_complex("_fft_r2c")
 def real_transform(x: Tensor, axes: Ints, mode: int, onesided: bool) -> Complex:
-    y = _along(x.unsqueeze(-1), axes[-1:], lambda rows: linalg.dft(rows, onesided=onesided))
+    y = _along(x.unsqueeze(-1), axes[-1:], partial(linalg.dft, onesided=onesided))
     y = _along(y, axes[:-1], linalg.dft)
-    return separated(_normalized(y, [x.shape[axis] for axis in axes], mode, False))
+    return Complex.separated(_normalized(y, [x.shape[axis] for axis in axes], mode, False))
 
 
 @_complex("_fft_c2c")
 def transform(z: Complex, axes: Ints, mode: int, forward: bool) -> Complex:
-    y = _along(interleaved(z), axes, lambda rows: linalg.dft(rows, inverse=not forward))
-    return separated(_normalized(y, [y.shape[axis] for axis in axes], mode, not forward))
+    y = _along(z.interleaved(), axes, lambda rows: linalg.dft(rows, inverse=not forward))
+    return Complex.separated(_normalized(y, [y.shape[axis] for axis in axes], mode, not forward))
 
 
 @_complex("_fft_c2r")
 def inverse_to_real(z: Complex, axes: Ints, mode: int, length: Dim) -> Tensor:
-    y = interleaved(z).slice(axes[-1], 0, length // 2 + 1)
+    y = z.interleaved().slice(axes[-1], 0, length // 2 + 1)
     y = _along(y, axes[:-1], lambda rows: linalg.dft(rows, inverse=True))
     y = _along(y, axes[-1:], lambda rows: linalg.real_inverse_dft(rows, length)).squeeze(-1)
     return _normalized(y, [y.shape[axis] for axis in axes], mode, True)

@@ -13,7 +13,7 @@ from tenjit.frontends.torch.registry import Node, Scalar, aten, python
 
 _UNARY: dict[str, Body] = {
     "abs": arithmetic.absolute,
-    "neg": lambda x: -x,
+    "neg": operator.neg,
     "sign sgn": lambda x: (
         x if x.dtype == BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
     ),
@@ -28,7 +28,7 @@ _UNARY: dict[str, Body] = {
     "log2": arithmetic.logarithm(2),
     "log10": arithmetic.logarithm(10),
     "atan": arithmetic.atan,
-    "bitwise_not": lambda x: ~x,
+    "bitwise_not": operator.invert,
 }
 for _names, _function in _UNARY.items():
     aten(_names, promotes=1)(_function)
@@ -49,8 +49,8 @@ def _divisor(x: Tensor, y: Tensor) -> Tensor:
 
 _shift_left, _shift_right = primitive(ops.ShiftLeft()), primitive(ops.ShiftRight())
 _BINARY: dict[str, Body] = {
-    "maximum max.other": fn.maximum,
-    "minimum min.other": fn.minimum,
+    "maximum max.other clamp_min clamp_min.Tensor": fn.maximum,
+    "minimum min.other clamp_max clamp_max.Tensor": fn.minimum,
     "atan2": primitive(ops.Atan2()),
     "div.Tensor div.Scalar true_divide.Tensor": operator.truediv,
     "hypot": arithmetic.hypot,
@@ -72,7 +72,7 @@ for _name in ("and", "or", "xor"):
     _BINARY[f"{_names} bitwise_{_name}.Scalar_Tensor"] = _function
     aten(f"logical_{_name}")(lambda x, y, *, op=_function: op(x.astype(BOOL), y.astype(BOOL)))
 for _names, _function in _BINARY.items():
-    aten(_names, promotes=2)(lambda x, y, *, op=_function: op(x, y))
+    aten(_names, promotes=2)(_function)
 
 aten("logical_not")(lambda x: ~x.astype(BOOL))
 aten("signbit")(lambda x: arithmetic.signbit(x) if x.dtype in FLOATS else x < 0)
@@ -110,26 +110,17 @@ def multiply(x: Scalar, y: Scalar, *, node: Node) -> Tensor:
     return arithmetic.multiply(*_operands(node, x, y))
 
 
-def _terms(x: Scalar, y: Scalar, alpha: Scalar, node: Node) -> list[Tensor]:
+def _add_scaled(combine: Body, x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
+    """`x + alpha * y`, with `combine` in place of the sum."""
     if alpha == 1:
-        return _operands(node, x, y)
-    return [node.wide(x), multiply(y, alpha, node=node)]
+        return combine(*_operands(node, x, y))
+    return combine(node.wide(x), multiply(y, alpha, node=node))
 
 
-@aten("add.Tensor add.Scalar prims::add")
-def add(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
-    return arithmetic.add(*_terms(x, y, alpha, node))
-
-
-@aten("sub.Tensor sub.Scalar prims::sub")
-def subtract(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
-    x, y = _terms(x, y, alpha, node)
-    return x - y
-
-
-@aten("rsub.Tensor rsub.Scalar")
-def subtract_from(x: Scalar, y: Scalar, alpha: Scalar = 1, *, node: Node) -> Tensor:
-    return subtract(y, x, alpha, node=node)
+_subtract = partial(_add_scaled, operator.sub)
+aten("add.Tensor add.Scalar prims::add")(partial(_add_scaled, arithmetic.add))
+aten("sub.Tensor sub.Scalar prims::sub")(_subtract)
+aten("rsub.Tensor rsub.Scalar")(lambda x, y, alpha, *, node: _subtract(y, x, alpha, node=node))
 
 
 @aten("div.Tensor_mode div.Scalar_mode", promotes=2)
@@ -156,8 +147,6 @@ def power(x: Scalar, y: Any, *, node: Node) -> Tensor:
 # Registered by name, since the op does not exist until Dynamo has needed it.
 python("prims.fma.default")(lambda a, b, c, *, node: node.wide(a) * node.wide(b) + node.wide(c))
 aten("clamp clamp.Tensor hardtanh", promotes=3)(arithmetic.clip)
-aten("clamp_min clamp_min.Tensor", promotes=2)(lambda x, low: fn.maximum(x, low))
-aten("clamp_max clamp_max.Tensor", promotes=2)(lambda x, high: fn.minimum(x, high))
 
 
 @aten("where.self where.ScalarSelf where.ScalarOther where.Scalar")

@@ -11,14 +11,9 @@ from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, widened
-from tenjit.frontends.decompositions import ensure
+from tenjit.frontends.decompositions import ensure, movement
 from tenjit.frontends.decompositions.arithmetic import floor_divide, multiply
-from tenjit.frontends.decompositions.movement import (
-    AdvancedIndex,
-    forbid_negative,
-    reduction_kind,
-    repeated_positions,
-)
+from tenjit.frontends.decompositions.movement import AdvancedIndex, forbid_negative
 from tenjit.frontends.torch.ops.reductions import vector_norm
 from tenjit.frontends.torch.ops.views import select, with_an_axis
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, decomposition, fixed
@@ -26,15 +21,8 @@ from tenjit.frontends.torch.vjp import pull_back
 
 Indices = Sequence[Tensor | None]
 
-_REDUCTIONS: dict[str, ops.Kind] = {
-    "add": "sum",
-    "sum": "sum",
-    "mean": "sum",
-    "multiply": "prod",
-    "prod": "prod",
-    "amax": "max",
-    "amin": "min",
-}
+#: PyTorch's names for the reductions of a scatter, where they differ from the dialect's.
+_KINDS: Any = {"add": "sum", "mean": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
 
 @aten("embedding")
@@ -54,16 +42,14 @@ def embedding_renorm(table: Tensor, indices: Tensor, max_norm: float, order: flo
 
 @aten("index_select")
 def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
-    x = with_an_axis(x)
-    return fn.take(x, forbid_negative(with_an_axis(indices)), dim)
+    return fn.take(with_an_axis(x), forbid_negative(with_an_axis(indices)), dim)
 
 
 @aten("gather")
 def gather(x: Tensor, dim: int, indices: Tensor, *, sparse_grad: bool) -> Tensor:
     if 0 in indices.shape:
         return fn.full(x.graph, indices.shape, 0, x.dtype)
-    x = with_an_axis(x)
-    return fn.take_along_axis(x, forbid_negative(with_an_axis(indices)), dim)
+    return fn.take_along_axis(with_an_axis(x), forbid_negative(with_an_axis(indices)), dim)
 
 
 def _is_mask(indices: Tensor | None) -> bool:
@@ -92,7 +78,8 @@ def index(x: Tensor, indices: Indices) -> Tensor:
 
 
 def _scatter(x: Tensor, reduce: str | None) -> ops.Scatter:
-    return ops.Scatter(reduction_kind(x.dtype, _REDUCTIONS[reduce]) if reduce else "set")
+    kind = _KINDS.get(reduce, reduce)
+    return ops.Scatter(movement.reduction_kind(x.dtype, kind) if kind else "set")
 
 
 def _put(x: Tensor, places: Sequence[Tensor], values: Tensor, reduce: str | None) -> Tensor:
@@ -130,7 +117,7 @@ def scatter_reduce(
     x: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool, node: Node
 ) -> Tensor:
     if not include_self:
-        neutral = ops.Reduce(_REDUCTIONS[reduce], ()).neutral(x.dtype)
+        neutral = ops.Reduce(_KINDS.get(reduce, reduce), ()).neutral(x.dtype)
         x = scatter(x, dim, index, neutral, node=node)
     total = scatter(x, dim, index, src, reduce=reduce, node=node)
     if reduce != "mean":
@@ -224,10 +211,8 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 @aten("masked_scatter_backward")
 def masked_scatter_backward(g: Tensor, mask: Tensor, shape: Dims) -> Tensor:
-    source = fn.full(g.graph, shape, 0, g.dtype)
-    return pull_back(
-        lambda source: masked_scatter(source.like(0).broadcast_to(g.shape), mask, source), source, g
-    )
+    zeros = fn.full(g.graph, g.shape, 0, widened(g.dtype))
+    return pull_back(partial(masked_scatter, zeros, mask), fn.full(g.graph, shape, 0, g.dtype), g)
 
 
 aten("nonzero")(lambda x: sorting.nonzero(x).transpose([1, 0]))
@@ -246,7 +231,7 @@ def repeat_interleave(counts: Tensor, *, output_size: Dim | None) -> Tensor:
     if output_size is not None:
         fits = fn.reduce(counts, "sum", [0]).equal(output_size) & fn.reduce(counts >= 0, "min", [0])
         ensure(fits, "the repeats must not be negative, and must add up to output_size")
-    return repeated_positions(counts, output_size)
+    return movement.repeated_positions(counts, output_size)
 
 
 @aten("_unique _unique2")

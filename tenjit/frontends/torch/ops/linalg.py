@@ -46,9 +46,7 @@ def addbmm(c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar, node
 
 @aten("_grouped_mm")
 @python("transformers.grouped_mm_fallback.default")
-def grouped_product(
-    x: Tensor, w: Tensor, ends: Tensor | None, bias: Tensor | None = None
-) -> Tensor:
+def grouped_product(x: Tensor, w: Tensor, ends: Tensor | None, bias: Any = None) -> Tensor:
     """The product of a mixture of experts: the rows of `x` up to each of `ends`, by one of `w`.
 
     If `w` is one matrix, `ends` splits the depth instead, and the result stacks a product for each
@@ -79,10 +77,7 @@ def grouped_product(
 
 @python("transformers.grouped_mm_fallback_backward.default")
 def grouped_product_backward(x: Tensor, w: Tensor, ends: Tensor, g: Tensor) -> list[Tensor]:
-    return [
-        grouped_product(g, w.move_axis(1, 2), ends),
-        grouped_product(x.move_axis(0, 1), g, ends),
-    ]
+    return [grouped_product(g, _transposed(w), ends), grouped_product(_transposed(x), g, ends)]
 
 
 @aten("einsum")

@@ -21,6 +21,7 @@ from tenjit.frontends.torch.vjp import vjp
 
 aten("relu")(nn.relu)
 aten("relu6")(lambda x: fn.minimum(fn.maximum(x, 0), 6))
+aten("gelu")(lambda x, *, approximate: nn.gelu(x, approximate == "tanh"))
 aten("silu", promotes=1)(nn.silu)
 aten("hardswish", promotes=1)(nn.hard_swish)
 aten("hardsigmoid", promotes=1)(lambda x: nn.hard_sigmoid(x, 1 / 6))
@@ -44,11 +45,6 @@ def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
 @aten("softplus", promotes=1)
 def softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
     return fn.where(x * beta > threshold, x, nn.softplus(x * beta) / beta)
-
-
-@aten("gelu")
-def gelu(x: Tensor, *, approximate: str) -> Tensor:
-    return nn.gelu(x, approximate == "tanh")
 
 
 @aten("softmax.int _softmax")
@@ -173,10 +169,10 @@ def batch_norm_functional(x: Tensor, scale: Any, bias: Any, *rest: Any) -> list[
     if not training:
         return [*batch_norm_no_training(x, scale, bias, mean, variance, 0, epsilon), mean, variance]
     axes = [0, *range(2, x.rank)]
-    centre, spread = (value.squeeze(*axes) for value in nn.moments(x, axes))
-    count = spread.like(dims.product(x.shape[axis] for axis in axes))
+    new_mean, new_variance = (value.squeeze(*axes) for value in nn.moments(x, axes))
+    count = new_mean.like(dims.product(x.shape[axis] for axis in axes))
     running = [
         old.astype(new.dtype) * (1 - momentum) + new * momentum
-        for old, new in ((mean, centre), (variance, spread * (count / (count - 1))))
+        for old, new in ((mean, new_mean), (variance, new_variance * (count / (count - 1))))
     ]
     return [*batch_norm_no_stats(x, scale, bias, training, momentum, epsilon), *running]

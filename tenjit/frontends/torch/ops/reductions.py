@@ -242,14 +242,7 @@ def histc(x: Tensor, bins: int, least: float, most: float) -> Tensor:
 
 @aten("searchsorted.Tensor searchsorted.Scalar")
 def searchsorted(
-    bounds: Tensor,
-    values: Any,
-    *,
-    right: bool,
-    side: str | None,
-    sorter: Tensor | None,
-    out_int32: bool,
-    node: Node,
+    bounds: Tensor, values: Any, *, right: bool, side: Any = None, sorter: Any = None, node: Node
 ) -> Tensor:
     bounds = bounds if sorter is None else fn.take_along_axis(bounds, sorter, -1)
     bounds, values = (node.tensor(value, node.promoted()) for value in (bounds, values))
@@ -257,6 +250,5 @@ def searchsorted(
 
 
 @aten("bucketize.Tensor bucketize.Scalar")
-def bucketize(values: Any, bounds: Tensor, *, right: bool, out_int32: bool, node: Node) -> Tensor:
-    bounds, values = (node.tensor(value, node.promoted()) for value in (bounds, values))
-    return sorting.searchsorted(bounds, values, right)
+def bucketize(values: Any, bounds: Tensor, *, right: bool, node: Node) -> Tensor:
+    return searchsorted(bounds, values, right=right, node=node)

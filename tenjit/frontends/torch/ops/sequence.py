@@ -9,7 +9,7 @@ an eager implementation, for graphs that are left to PyTorch.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -24,6 +24,10 @@ from tenjit.frontends.torch.ops.nn import layer_norm
 from tenjit.frontends.torch.registry import Node, aten, decomposition, override
 from tenjit.frontends.torch.vjp import vjp
 
+Eager: TypeAlias = torch.Tensor
+
+#: Defines an op by its eager implementation. The schema follows from the annotations.
+_custom_op: Any = partial(torch.library.custom_op, mutates_args=())
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
@@ -75,19 +79,13 @@ def flash_attention_backward(g: Any, q: Any, k: Any, v: Any, *rest: Any, **named
 
 
 def _eager_attention(
-    q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any, grouped: bool
-) -> Any:
+    q: Eager, k: Eager, v: Eager, mask: Eager | None, causal: bool, scale: float | None, gqa: bool
+) -> Eager:
     key = torch.DispatchKey.CompositeImplicitAutograd
-    return _SDPA._op_dk(key, q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=grouped)
+    return _SDPA._op_dk(key, q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa)
 
 
-_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, bool causal, float? scale"
-_attention_op = torch.library.custom_op(
-    "tenjit::attention",
-    _eager_attention,
-    mutates_args=(),
-    schema=f"({_OPERANDS}, bool grouped) -> Tensor",
-)
+_attention_op = _custom_op("tenjit::attention", _eager_attention)
 _attention_op.register_fake(_eager_attention)
 aten("tenjit::attention")(
     lambda q, k, v, mask, causal, scale, *, node: scaled_dot_product_attention(
@@ -228,12 +226,12 @@ def _override_recurrent(
 ) -> tuple[Any, ...]:
     """A whole LSTM, GRU or RNN, as one `tenjit::recurrent` op for each layer and direction."""
     states, directions = first if name == "lstm" else [first], 1 + bidirectional
-    each, last = len(parameters) // (layers * directions), []
+    count, last = len(parameters) // (layers * directions), []
     narrow = torch.get_autocast_dtype(device := x.device.type)
     is_cast = torch.is_autocast_enabled(device) and x.dtype != torch.float64
     if is_cast:
         # Follow autocast. A CPU runs some layers op by op, and there the state keeps its type.
-        is_fused = name == "lstm" and torch.backends.mkldnn.enabled and each % 2 == 0
+        is_fused = name == "lstm" and torch.backends.mkldnn.enabled and count % 2 == 0
         is_narrow = is_fused or name.startswith("rnn") or device != "cpu"
         dtype = narrow if is_narrow else torch.promote_types(narrow, states[-1].dtype)
         x, *states = (operand.to(dtype) for operand in (x, *states))
@@ -241,11 +239,11 @@ def _override_recurrent(
     for depth in range(layers):
         x = torch.dropout(x, p, True) if train and p and depth else x
         for n in range(depth * directions, (depth + 1) * directions):
-            own = [x, *(state[n] for state in states), *parameters[n * each : (n + 1) * each]]
+            own = [x, *(state[n] for state in states), *parameters[n * count : (n + 1) * count]]
             last.append(_recurrent_op(name, n % directions == 1, own))
         x = torch.cat([y for y, *_ in last[-directions:]], 2)
     hidden, *memory = map(torch.stack, [*zip(*last)][1:])
-    if is_cast and each % 2:  # These come from a projection.
+    if is_cast and count % 2:  # These come from a projection.
         x, hidden = x.to(narrow), hidden.to(narrow)
     return x.transpose(0, int(batch_first)), hidden, *memory
 
@@ -261,7 +259,7 @@ def _split(name: str, operands: Sequence[Any]) -> tuple[Any, Sequence[Any], Sequ
     return operands[0], operands[1:end], operands[end:]
 
 
-def _eager_layer(name: str, reverse: bool, operands: Sequence[Any]) -> list[Any]:
+def _eager_layer(name: str, reverse: bool, operands: list[Eager]) -> list[Eager]:
     x, states, parameters = _split(name, [each.to(operands[0].dtype) for each in operands])
     first = [state[None] for state in states] if name == "lstm" else states[0][None]
     settings = len(parameters) > 3, 1, 0.0, False, False, False
@@ -269,23 +267,17 @@ def _eager_layer(name: str, reverse: bool, operands: Sequence[Any]) -> list[Any]
     return [y.flip(0) if reverse else y, *(state[0].clone() for state in last)]
 
 
-def _eager_layer_gradients(name: str, reverse: bool, operands: Any, cotangents: Any) -> list[Any]:
+def _eager_layer_backward(
+    name: str, reverse: bool, operands: list[Eager], cotangents: list[Eager]
+) -> list[Eager]:
     """Uses float64 to avoid oneDNN, which saves nothing for a backward pass below autograd."""
-    pull_back = torch.func.vjp(
-        partial(_eager_layer, name, reverse), [x.double() for x in operands]
-    )[1]
-    (gradients,) = pull_back([g.double() for g in cotangents])
+    forward, primals = partial(_eager_layer, name, reverse), [x.double() for x in operands]
+    (gradients,) = torch.func.vjp(forward, primals)[1]([g.double() for g in cotangents])
     return [x.new_empty(x.shape).copy_(g) for x, g in zip(operands, gradients)]
 
 
-_define: Any = partial(torch.library.custom_op, mutates_args=())
-_SCHEMA = "(str name, bool reverse, Tensor[] operands{}) -> Tensor[]"
-_recurrent_op = _define("tenjit::recurrent", _eager_layer, schema=_SCHEMA.format(""))
-_recurrent_backward_op = _define(
-    "tenjit::recurrent_backward",
-    _eager_layer_gradients,
-    schema=_SCHEMA.format(", Tensor[] cotangents"),
-)
+_recurrent_op = _custom_op("tenjit::recurrent", _eager_layer)
+_recurrent_backward_op = _custom_op("tenjit::recurrent_backward", _eager_layer_backward)
 _recurrent_backward_op.register_fake(
     lambda name, reverse, operands, _: [x.new_empty(x.shape) for x in operands]
 )

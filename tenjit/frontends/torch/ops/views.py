@@ -38,18 +38,14 @@ def copy(x: Tensor, source: Scalar, *, node: Node) -> Tensor:
     return movement.broadcast_for_assignment(node.tensor(source), x.shape)
 
 
-@aten("view reshape _unsafe_view view_copy _reshape_alias")
-def reshape(x: Tensor, shape: Dims) -> Tensor:
-    return x.reshape(shape)
-
-
-aten("_neg_view")(lambda x: -x)
+aten("view reshape _unsafe_view view_copy _reshape_alias")(Tensor.reshape)
+aten("_neg_view")(operator.neg)
 aten("view_as reshape_as")(lambda x, other: x.reshape(other.shape))
 aten("expand_as")(lambda x, other: x.broadcast_to(other.shape))
 aten("permute permute_copy")(Tensor.transpose)
 aten("t numpy_T")(lambda x: x.transpose(range(x.rank)[::-1]))
 aten("mT")(lambda x: x.move_axis(-1, -2) if x.rank else x)
-aten("movedim.int")(lambda x, source, place: with_an_axis(x).move_axis(source, place))
+aten("movedim.int")(lambda x, source, target: with_an_axis(x).move_axis(source, target))
 aten("repeat tile")(movement.tile)
 aten("diagonal diagonal_copy")(movement.diagonal)
 aten("unsqueeze")(lambda x, dim: x.unsqueeze(dim))
@@ -189,12 +185,8 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
 # Padding
 
 
-_PADDINGS: dict[str, movement.PadMode] = {
-    "constant": "constant",
-    "reflect": "reflect",
-    "replicate": "edge",
-    "circular": "wrap",
-}
+#: PyTorch's modes of padding, where NumPy has another name for them.
+_PADDINGS: dict[str, Any] = {"replicate": "edge", "circular": "wrap"}
 
 
 @aten("pad")
@@ -203,10 +195,10 @@ def pad(x: Tensor, amounts: Dims, mode: str, value: Scalar | None, *, node: Node
     axes, before, after = range(-1, -1 - len(amounts) // 2, -1), amounts[::2], amounts[1::2]
     if mode in ("reflect", "replicate"):  # These crop after they have padded.
         grown = [[dims.maximum(amount, 0) for amount in side] for side in (before, after)]
-        x = movement.pad(x, axes, grown[0], grown[1], _PADDINGS[mode])
+        x = movement.pad(x, axes, grown[0], grown[1], _PADDINGS.get(mode, mode))
         cut = [[dims.minimum(amount, 0) for amount in side] for side in (before, after)]
         return movement.pad(x, axes, cut[0], cut[1])
-    return movement.pad(x, axes, before, after, _PADDINGS[mode], node.tensor(value or 0))
+    return movement.pad(x, axes, before, after, _PADDINGS.get(mode, mode), node.tensor(value or 0))
 
 
 @aten("constant_pad_nd")

@@ -14,6 +14,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.types import FLOAT32, FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import nn, resampling, windows
+from tenjit.frontends.torch.ops.views import flatten
 from tenjit.frontends.torch.registry import OVERRIDES, Dims, Ints, Node, aten, fixed, overloads
 from tenjit.frontends.torch.vjp import pull_back, vjp
 
@@ -163,10 +164,8 @@ def _define_pools(rank: int) -> None:
 
     @aten(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
     def max_pool_backward(g: Tensor, x: Tensor, *rest: Any, node: Node) -> Tensor:
-        g, places = (
-            t.reshape([*t.shape[:-rank], dims.product(t.shape[-rank:])]) for t in (g, rest[-1])
-        )
-        zeros = node.wide(0).broadcast_to([*x.shape[:-rank], dims.product(x.shape[-rank:])])
+        zeros = node.wide(0).broadcast_to(x.shape)
+        zeros, g, places = (flatten(each, -rank, -1) for each in (zeros, g, rest[-1]))
         places = fn.indices_along_axis(zeros, places, -1)
         return fn.put_nd(zeros, places, node.wide(g), ops.Scatter("sum")).reshape(x.shape)
 

@@ -1,7 +1,7 @@
 """How a call of a snapshot becomes a run of its graph, and how the outputs become its result.
 
-The *values* of a call are the leaves of its arguments, followed by the buffers that it updates. A
-*place* is an index into them.
+The *values* of a call are the leaves of its arguments, followed by the buffers that it updates.
+Each is referred to by its index among them.
 """
 
 from collections.abc import Callable, Mapping, Sequence

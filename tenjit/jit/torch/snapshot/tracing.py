@@ -63,8 +63,6 @@ class TorchTracing:
     """
 
     def __init__(self, request: TraceRequest, function: Any, objects: Sequence[Any]) -> None:
-        """Sizes of 0 and 1 often take paths of their own, so they stay fixed. Only the declared
-        labels stand for them too, and are traced at a larger size."""
         self.request, self.function, self.objects = request, function, objects
         self.origin, self._state = origin_of(function), ReachableState(function, *objects)
         self._inputs = self._examples()
@@ -88,7 +86,7 @@ class TorchTracing:
         self._check_symbols()
         #: The buffers that a call updates.
         self.state = list(imported.buffers.values())
-        # The path of a buffer starts with the two steps from `_Flat` to its module.
+        # The path of a buffer starts with the two names that lead from `_Flat` to its module.
         names = [*request.names, *(f"self.{path.split('.', 2)[-1]}" for path in imported.buffers)]
         sources = [(each.place, each.convert) for each in self._inputs]
         program = link(exported, imported, sources, names, self.results.names, self.results.build)
@@ -120,9 +118,8 @@ class TorchTracing:
                 if isinstance(label, int):
                     size = label
                 elif (earlier := seen.setdefault(label, size)) != size:
-                    raise InputError(
-                        f"the axes called {label!r} have the sizes {earlier} and {size}"
-                    )
+                    message = f"the axes called {label!r} have the sizes {earlier} and {size}"
+                    raise InputError(message)
                 elif size > 1 or label in request.declared:
                     labels[axis], size = label, max(size, 2)
                 shape.append(size)
@@ -299,7 +296,7 @@ def _record_lines() -> None:
     """Make the current trace record the user's line for each op, even outside a `forward`."""
 
     def keep(frames: traceback.StackSummary) -> traceback.StackSummary:
-        return traceback.StackSummary.from_list(list(filter(None, [users_line(frames)])))
+        return traceback.StackSummary.from_list([line] if (line := users_line(frames)) else [])
 
     get_proxy_mode().tracer._filter_traceback_frames = keep  # type: ignore[union-attr,method-assign]
 
