@@ -219,19 +219,19 @@ def _swapped(first: int, second: int, rank: int) -> list[int]:
     return [*range(first, first + second), *range(first), *range(first + second, rank)]
 
 
-def count_into(places: Tensor, terms: Tensor, length: Dim) -> Tensor:
-    """A vector of `length` bins, to which each of `terms` is added at its index in `places`. A
+def count_into(indices: Tensor, terms: Tensor, length: Dim) -> Tensor:
+    """A vector of `length` bins, to which each of `terms` is added at its index in `indices`. A
     scalar `terms` is added for every index."""
-    terms = terms if terms.rank else terms.broadcast_to(places.shape)
-    terms = terms.with_shape(places.shape, "the weights must have the shape of the values")
-    zeros = fn.full(places.graph, (length,), 0, terms.dtype)
-    return fn.put_nd(zeros, [places], terms, ops.Scatter("sum"))
+    terms = terms if terms.rank else terms.broadcast_to(indices.shape)
+    terms = terms.with_shape(indices.shape, "the weights must have the shape of the values")
+    zeros = fn.full(indices.graph, (length,), 0, terms.dtype)
+    return fn.put_nd(zeros, [indices], terms, ops.Scatter("sum"))
 
 
-def bincount(places: Tensor, terms: Tensor, least: Dim) -> Tensor:
-    """`count_into` with as many bins as the int64 `places` need, and at least `least`."""
-    places.graph.require_at_most(0, least, "minlength must not be negative")
-    needed = fn.maximum(fn.reduce(places, "max", [0], True), least - 1) + 1
-    bounds = fn.concat([needed, fn.minimum(fn.reduce(places, "min", [0], True), 0)], 0)
+def bincount(indices: Tensor, terms: Tensor, least: Dim) -> Tensor:
+    """`count_into` with as many bins as the int64 `indices` need, and at least `least`."""
+    indices.graph.require_at_most(0, least, "minlength must not be negative")
+    needed = fn.maximum(fn.reduce(indices, "max", [0], True), least - 1) + 1
+    bounds = fn.concat([needed, fn.minimum(fn.reduce(indices, "min", [0], True), 0)], 0)
     length, _ = control.bind_sizes(bounds, "bincount takes no negative values")
-    return count_into(places, terms, length)
+    return count_into(indices, terms, length)

@@ -92,8 +92,8 @@ class _Blocks:
     def number(self, start: int, dtype: DType = FLOAT16) -> Tensor:
         """The little-endian scalar at the byte `start`."""
         raw = self.rows.narrow(1, start, dtype.itemsize).astype(np.dtype(f"u{dtype.itemsize}"))
-        places = raw.graph.constant(256 ** np.arange(dtype.itemsize), raw.dtype)
-        return elementwise(ops.Bitcast(dtype), fn.reduce(raw * places, "sum", [1], keepdims=True))
+        radix = raw.graph.constant(256 ** np.arange(dtype.itemsize), raw.dtype)
+        return elementwise(ops.Bitcast(dtype), fn.reduce(raw * radix, "sum", [1], keepdims=True))
 
     def bytes(self, start: int, count: int) -> Tensor:
         return self.rows.narrow(1, start, count)

@@ -57,8 +57,8 @@ def gru(
         return _linear(state, weights.narrow(*rows), bias.narrow(*rows) if bias else None)
 
     def cell(projected_x: Tensor, hidden: Tensor) -> list[Tensor]:
-        early = order[:2] if reset_first else order
-        ins, recurrent = _gates(projected_x, order), _gates(product(hidden, 0, len(early)), early)
+        fused = order[:2] if reset_first else order
+        ins, recurrent = _gates(projected_x, order), _gates(product(hidden, 0, len(fused)), fused)
         reset, update = (gate(ins[name] + recurrent[name]) for name in "rz")
         memory = product(reset * hidden, 2, 1) if reset_first else reset * recurrent["n"]
         return [(1 - update) * candidate(ins["n"] + memory) + update * hidden]

@@ -148,9 +148,9 @@ def interpolate(
     return reduce(operator.add, terms)
 
 
-def take_clamped(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    """The elements at `places`, whole numbers of any type that are first clamped to the axis."""
-    inside = fn.minimum(fn.maximum(places.astype(INT64), 0), x.shape[axis] - 1)
+def take_clamped(x: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """The elements at `indices`, whole numbers of any type that are first clamped to the axis."""
+    inside = fn.minimum(fn.maximum(indices.astype(INT64), 0), x.shape[axis] - 1)
     return fn.take(x, inside, axis)
 
 
@@ -168,15 +168,15 @@ def interpolate_at(
     down = dims.maximum(up, down)
     radius = dims.ceildiv(len(filter) * down, dims.maximum(up, 1))
     points = points.unsqueeze(1)
-    places = fn.floor(points) + (fn.iota(x.graph, 2 * radius) + (1 - radius)).astype(points.dtype)
-    distance = abs(places - points) * up / down
+    indices = fn.floor(points) + (fn.iota(x.graph, 2 * radius) + (1 - radius)).astype(points.dtype)
+    distance = abs(indices - points) * up / down
     weights = distance.like(0)
     for n, piece in reversed(list(enumerate(filter, 1))):
         weights = fn.where(distance < n, piece(distance), weights)
     if inside_only:
-        weights = fn.where((places >= 0) & (places < x.shape[axis]), weights, 0)
+        weights = fn.where((indices >= 0) & (indices < x.shape[axis]), weights, 0)
     weights = (weights / fn.reduce(weights, "sum", [1], keepdims=True)).astype(x.dtype)
-    terms = take_clamped(x, axis, places) * weights.unsqueeze(*range(2, x.rank + 1 - axis))
+    terms = take_clamped(x, axis, indices) * weights.unsqueeze(*range(2, x.rank + 1 - axis))
     return fn.reduce(terms, "sum", [axis + 1])
 
 
@@ -223,9 +223,9 @@ def corners(
     taps = [_taps(point, n, mode, padding, align_corners) for point, n in zip(points, space)]
     terms = []
     for corner in itertools.product(*taps):
-        places, weights = zip(*corner)
-        inside = [(place >= 0) & (place < size) for place, size in zip(places, space)]
-        indices = [fn.where(ok, place, 0).astype(INT64) for ok, place in zip(inside, places)]
+        cells, weights = zip(*corner)
+        inside = [(cell >= 0) & (cell < size) for cell, size in zip(cells, space)]
+        indices = [fn.where(ok, cell, 0).astype(INT64) for ok, cell in zip(inside, cells)]
         pixel = fn.take_nd(x, [*leading, *indices])
         pixel = fn.where(reduce(operator.and_, inside).unsqueeze(-1), pixel, 0)
         weight = reduce(operator.mul, weights).astype(x.dtype).unsqueeze(-1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
@@ -91,8 +91,8 @@ def unfold(x: Tensor, axes: Sequence[WindowAxis], fill: Operand = 0) -> Tensor:
     x = fn.pad(x, [0] * lead + [a.before for a in axes], [0] * lead + [a.after for a in axes], fill)
     shape = (*x.shape[:lead], *(axis.count for axis in axes), *(axis.window for axis in axes))
     at = indexing.identity(shape)
-    under = (i * a.stride + k * a.dilation for a, i, k in zip(axes, at[lead:], at[x.rank :]))
-    return x.view(shape, [*at[:lead], *under])
+    reads = (i * a.stride + k * a.dilation for a, i, k in zip(axes, at[lead:], at[x.rank :]))
+    return x.view(shape, [*at[:lead], *reads])
 
 
 def offsets(graph: Graph, axes: Sequence[WindowAxis]) -> Tensor:
@@ -110,16 +110,13 @@ def fold(columns: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     message = f"expected {count} blocks of {taps} elements a channel, got {columns.type}"
     columns = columns.with_shape([batch, channels * taps, count], message)
     updates = columns.reshape([batch, channels, taps, count]).transpose([3, 2, 0, 1])
-    places = offsets(columns.graph, axes).reshape([count, taps])
+    indices = offsets(columns.graph, axes).reshape([count, taps])
     zeros = fn.full(columns.graph, [size + 1, batch, channels], 0, columns.dtype)
-    total = fn.put_nd(zeros, [places], updates, ops.Scatter("sum"))
+    total = fn.put_nd(zeros, [indices], updates, ops.Scatter("sum"))
     return total.narrow(0, 0, size).move_axis(0, 2).reshape([batch, channels, *plane])
 
 
 # Convolution
-
-
-_Item = TypeVar("_Item")
 
 
 def filter_window(x: Tensor, w: Tensor, groups: int) -> list[int]:
@@ -192,9 +189,9 @@ def _phases(
     # With the filters innermost, the result's channels lie side by side.
     grid = (groups, *counts, w.shape[1], depth, *window)
     group, *middle = indexing.identity(grid)
-    (filter, channel), places = middle[rank : rank + 2], middle[rank + 2 :]
-    moves = zip(axes, phases, middle, window, places)
-    taps = [(n - 1 - place) * a.stride + some[0] + phase for a, some, phase, n, place in moves]
+    (filter, channel), within = middle[rank : rank + 2], middle[rank + 2 :]
+    moves = zip(axes, phases, middle, window, within)
+    taps = [(n - 1 - tap) * a.stride + some[0] + phase for a, some, phase, n, tap in moves]
     w = w.view(grid, [group * depth + channel, filter, *taps])
     full = [
         WindowAxis(a.size, n, 1, a.dilation, (n - 1) * a.dilation, reach)
@@ -206,7 +203,7 @@ def _phases(
     return y.transpose([0, *order, 1, 2 + rank]).reshape(shape)
 
 
-def _interleave(first: Iterable[_Item], second: Iterable[_Item]) -> list[_Item]:
+def _interleave(first: Iterable[Any], second: Iterable[Any]) -> list[Any]:
     return [entry for pair in zip(first, second) for entry in pair]
 
 
@@ -216,7 +213,7 @@ def _with_gaps(x: Tensor, axis: int, step: int) -> Tensor:
         return x
     size = x.shape[axis]
     spaced = pad(x.unsqueeze(axis + 1), [axis + 1], [0], [step - 1])
-    shape: Shape = (*x.shape[:axis], size * step, *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], size * step, *x.shape[axis + 1 :])
     return pad(spaced.reshape(shape), [axis], [0], [1 - step])
 
 
@@ -251,9 +248,9 @@ def average_pool(
 
 def max_pool_indices(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     """The row-major offset of each window's first maximum, within its channel."""
-    under = unfold(x, axes, ops.Reduce("max", ()).neutral(x.dtype))
-    window = range(x.rank, under.rank)
-    return _first_best(under, offsets(x.graph, axes), dims.product(x.shape[2:]), window)
+    patches = unfold(x, axes, ops.Reduce("max", ()).neutral(x.dtype))
+    window = range(x.rank, patches.rank)
+    return _argmax(patches, offsets(x.graph, axes), dims.product(x.shape[2:]), window)
 
 
 def adaptive_average_pool(x: Tensor, counts: Sequence[Dim]) -> Tensor:
@@ -263,9 +260,9 @@ def adaptive_average_pool(x: Tensor, counts: Sequence[Dim]) -> Tensor:
     y = fn.mean(y, whole, keepdims=True) if whole else y
     for axis, count in enumerate(counts, first):
         if count != y.shape[axis]:
-            places, is_valid = _bins(y, axis, count)
+            indices, is_valid = _bins(y, axis, count)
             is_valid = is_valid.unsqueeze(*range(2, y.rank + 1 - axis))
-            total = fn.reduce(fn.where(is_valid, fn.take(y, places, axis), 0), "sum", [axis + 1])
+            total = fn.reduce(fn.where(is_valid, fn.take(y, indices, axis), 0), "sum", [axis + 1])
             y = total / fn.reduce(is_valid.astype(y.dtype), "sum", [1])
     return y.astype(x.dtype)
 
@@ -274,12 +271,12 @@ def adaptive_max_pool(x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]
     """The maxima of `counts` bins along the last axes, and their row-major offsets in them."""
     first = x.rank - len(counts)
     plane = x.shape[first:]
-    under, places = x, fn.iota(x.graph, dims.product(plane)).reshape(plane)
+    patches, indices = x, fn.iota(x.graph, dims.product(plane)).reshape(plane)
     for n, count in reversed(list(enumerate(counts))):
         bins, _ = _bins(x, first + n, count)
-        under, places = fn.take(under, bins, first + n), fn.take(places, bins, n)
-    window = range(first + 1, under.rank, 2)
-    return fn.reduce(under, "max", window), _first_best(under, places, dims.product(plane), window)
+        patches, indices = fn.take(patches, bins, first + n), fn.take(indices, bins, n)
+    window = range(first + 1, patches.rank, 2)
+    return fn.reduce(patches, "max", window), _argmax(patches, indices, dims.product(plane), window)
 
 
 def _bins(x: Tensor, axis: int, count: Dim) -> tuple[Tensor, Tensor]:
@@ -287,12 +284,12 @@ def _bins(x: Tensor, axis: int, count: Dim) -> tuple[Tensor, Tensor]:
     Bins differ in length, so a short one is filled up by repeating its last position."""
     size, number = x.shape[axis], fn.iota(x.graph, count).unsqueeze(1)
     start, last = number * size / count, ((number + 1) * size - 1) / count
-    places = start + fn.iota(x.graph, dims.ceildiv(size - 1, dims.maximum(count, 1)) + 1)
-    return fn.minimum(places, last), places <= last
+    indices = start + fn.iota(x.graph, dims.ceildiv(size - 1, dims.maximum(count, 1)) + 1)
+    return fn.minimum(indices, last), indices <= last
 
 
-def _first_best(under: Tensor, places: Tensor, outside: Dim, window: Sequence[int]) -> Tensor:
-    """The least of `places` at which `under` has its maximum over `window`. NaN is a maximum."""
-    hit = under.equal(fn.reduce(under, "max", window, keepdims=True))
-    hit = hit | fn.isnan(under) if under.dtype in FLOATS else hit
-    return fn.reduce(fn.where(hit, places, outside), "min", window)
+def _argmax(patches: Tensor, indices: Tensor, outside: Dim, window: Sequence[int]) -> Tensor:
+    """The least of `indices` at which `patches` has its maximum over `window`. NaN is a maximum."""
+    hit = patches.equal(fn.reduce(patches, "max", window, keepdims=True))
+    hit = hit | fn.isnan(patches) if patches.dtype in FLOATS else hit
+    return fn.reduce(fn.where(hit, indices, outside), "min", window)

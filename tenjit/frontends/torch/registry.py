@@ -197,29 +197,28 @@ def derivative(name: str) -> Decorator[Function]:
     the tensors must come first. It returns the gradients of those tensors.
     """
     (op,) = overloads(name)
+    return _register(OVERRIDES, [op], partial(_differentiable, op))
 
-    def register(rule: Function) -> Function:
-        class Differentiable(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx: Any, kwargs: Any, *args: Any) -> Any:
-                with torch._C._AutoDispatchBelowAutograd():
-                    results = op(*args, **kwargs)
-                tensors = [x for x in args if isinstance(x, torch.Tensor)]
-                ctx.count, ctx.rest, ctx.kwargs = len(tensors), args[len(tensors) :], kwargs
-                ctx.save_for_backward(*tensors, *pytree.tree_leaves(results))
-                return results
 
-            @staticmethod
-            def backward(ctx: Any, *gradients: Any) -> Any:
-                tensors, results = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
-                with torch._C._DisableAutocast():
-                    found = rule(gradients, results, *tensors, *ctx.rest, **ctx.kwargs)
-                return None, *found, *(None for _ in ctx.rest)
+def _differentiable(op: OpOverload, rule: Callable[..., Any]) -> Callable[..., Any]:
+    class Differentiable(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, kwargs: Any, *args: Any) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                results = op(*args, **kwargs)
+            tensors = [x for x in args if isinstance(x, torch.Tensor)]
+            ctx.count, ctx.rest, ctx.kwargs = len(tensors), args[len(tensors) :], kwargs
+            ctx.save_for_backward(*tensors, *pytree.tree_leaves(results))
+            return results
 
-        OVERRIDES[op] = lambda *args, **kwargs: Differentiable.apply(kwargs, *args)
-        return rule
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            tensors, results = ctx.saved_tensors[: ctx.count], ctx.saved_tensors[ctx.count :]
+            with torch._C._DisableAutocast():
+                found = rule(gradients, results, *tensors, *ctx.rest, **ctx.kwargs)
+            return None, *found, *(None for _ in ctx.rest)
 
-    return register
+    return lambda *args, **kwargs: Differentiable.apply(kwargs, *args)
 
 
 def _specialize(positions: Ints, *args: Any, **_: Any) -> Any:

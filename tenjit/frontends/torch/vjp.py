@@ -87,8 +87,8 @@ def _view(g: Tensor, y: Any, x: Tensor) -> Tensor:
     g = g.transpose([*others, *kept.values()])
     if dims.product([*grid, *(x.shape[axis] for axis in moved)]) == 1:
         return g.reshape(x.shape)
-    places = [fn.iota(x.graph, x.shape[a]).view(grid, [index[a]]) for a in moved]
-    picks = AdvancedIndex(moved, [place.squeeze(*kept.values()) for place in places], 0)
+    indices = [fn.iota(x.graph, x.shape[a]).view(grid, [index[a]]) for a in moved]
+    picks = AdvancedIndex(moved, [each.squeeze(*kept.values()) for each in indices], 0)
     return picks.put(_zeros(x), g, ops.Scatter("sum"))
 
 

@@ -81,8 +81,8 @@ def _guard_methods() -> None:
     def codes() -> list[Any]:
         return [getattr(getattr(kind, name, None), "__code__", None) for kind, name in methods]
 
-    then = codes()
-    _install("the classes' methods are as before", lambda _: all(map(operator.is_, codes(), then)))
+    old = codes()
+    _install("the classes' methods are as before", lambda _: all(map(operator.is_, codes(), old)))
 
 
 def _guard_hooks() -> None:

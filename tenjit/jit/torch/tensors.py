@@ -1,4 +1,4 @@
-"""Tensors as arguments, and as NumPy arrays over the same memory."""
+"""Converts between tensors and NumPy arrays without a copy, and makes abstract values of both."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -59,7 +59,7 @@ class TorchStaticValue(StaticValue):
 
 
 def abstractify(value: Any, static: bool = False) -> AbstractValue:
-    """The type of an array is its dtype and its device."""
+    """`arguments.abstractify` for a torch call, in which an array's type includes its device."""
     if isinstance(value, torch.Tensor):
         if static:
             return AbstractValue("static", TorchStaticValue(value.detach().clone()))

@@ -53,15 +53,15 @@ def _multilinear(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
     return _joined(*(reduce(operator.add, some) for some in terms))
 
 
-def _by_parts(*places: int) -> Callable[..., Any]:
+def _by_parts(*positions: int) -> Callable[..., Any]:
     """Define an op by running it on the real parts, and again on the imaginary parts. The arguments
-    at `places` are the ones that hold elements. They may be real."""
+    at `positions` are the ones that hold elements. They may be real."""
 
     def definition(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def side(number: int) -> Any:
             chosen = [
-                map_aggregate(value, lambda x: _parts(x)[number]) if place in places else value
-                for place, value in enumerate(args)
+                map_aggregate(value, lambda x: _parts(x)[number]) if n in positions else value
+                for n, value in enumerate(args)
             ]
             return DEFINITIONS[node.source.target](node, chosen, kwargs)
 

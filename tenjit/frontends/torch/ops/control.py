@@ -8,6 +8,7 @@ import builtins
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -140,12 +141,9 @@ def _power(a: Dim, b: Dim) -> Dim | None:
     return dims.product([a] * b) if isinstance(b, int) and b >= 0 else None
 
 
-def _on_bools(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
-    return lambda a, b: rule(a, b) if all(map(_is_bit, (a, b))) else None
-
-
-def _is_bit(n: Dim) -> bool:
-    return dims.is_nonnegative(n) and dims.is_nonnegative(1 - n)
+def _on_bools(rule: Callable[[Dim, Dim], Dim], *operands: Dim) -> Dim | None:
+    are_bits = all(dims.is_nonnegative(n) and dims.is_nonnegative(1 - n) for n in operands)
+    return rule(*operands) if are_bits else None
 
 
 #: For each function, its rule on `Dim`s and its rule on tensors. None means that there is no rule.
@@ -160,16 +158,16 @@ _RULES: dict[Any, tuple[Callable[..., Dim | None] | None, Callable[..., Tensor] 
     operator.mod: (_by_sign(dims.mod, flips=True), fn.modulo),
     operator.truediv: (None, operator.truediv),
     operator.pow: (_power, fn.power),
-    operator.lshift: (None, lambda x, y: elementwise(ops.ShiftLeft(), x, y)),
-    operator.rshift: (None, lambda x, y: elementwise(ops.ShiftRight(), x, y)),
+    operator.lshift: (None, partial(elementwise, ops.ShiftLeft())),
+    operator.rshift: (None, partial(elementwise, ops.ShiftRight())),
     operator.eq: (lambda a, b: 1 - _differs(a, b), COMPARISONS["eq"]),
     operator.ne: (_differs, COMPARISONS["ne"]),
     operator.lt: (lambda a, b: dims.is_negative(a - b), operator.lt),
     operator.le: (lambda a, b: dims.is_negative(a - b - 1), operator.le),
     operator.gt: (lambda a, b: dims.is_negative(b - a), operator.gt),
     operator.ge: (lambda a, b: dims.is_negative(b - a - 1), operator.ge),
-    operator.and_: (_on_bools(dims.minimum), operator.and_),
-    operator.or_: (_on_bools(dims.maximum), operator.or_),
+    operator.and_: (partial(_on_bools, dims.minimum), operator.and_),
+    operator.or_: (partial(_on_bools, dims.maximum), operator.or_),
     operator.not_: (lambda a: 1 - _differs(a, 0), None),
     torch.sym_not: (lambda a: 1 - a, None),
     torch.sym_ite: (lambda c, a, b: b + c * (a - b), lambda c, x, y: fn.where(c > 0, x, y)),
@@ -183,7 +181,7 @@ _RULES: dict[Any, tuple[Callable[..., Dim | None] | None, Callable[..., Tensor] 
     math.trunc: (lambda a: a, truncate),
     math.floor: (lambda a: a, fn.floor),
     math.ceil: (lambda a: a, fn.ceil),
-    builtins.round: (lambda a: a, lambda x: elementwise(ops.Round(), x)),
+    builtins.round: (lambda a: a, partial(elementwise, ops.Round())),
 }
 
 

@@ -52,9 +52,9 @@ def arange(start: Any, stop: Any, step: Any = 1, *, node: Node) -> Tensor:
     else:
         (length,) = node.shape
     dtype = FLOAT64 if node.dtype in FLOATS and not whole else INT64
-    places = fn.iota(node.graph, length).astype(dtype)
-    places = places if step == 1 else places * node.tensor(step, dtype)
-    return places if start == 0 else places + node.tensor(start, dtype)
+    values = fn.iota(node.graph, length).astype(dtype)
+    values = values if step == 1 else values * node.tensor(step, dtype)
+    return values if start == 0 else values + node.tensor(start, dtype)
 
 
 aten("arange")(lambda stop, *, node: arange(0, stop, node=node))

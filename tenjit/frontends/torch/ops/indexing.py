@@ -62,8 +62,8 @@ def _advanced_index(x: Tensor, indices: Indices) -> AdvancedIndex:
     for entry in indices:
         if entry is not None and _is_mask(entry):
             covered = x.shape[len(found) : len(found) + entry.rank]
-            places = sorting.nonzero(entry.with_shape(covered, f"a mask does not fit {x.type}"))
-            found += [select(places, 0, axis) for axis in range(entry.rank)]
+            positions = sorting.nonzero(entry.with_shape(covered, f"a mask does not fit {x.type}"))
+            found += [select(positions, 0, axis) for axis in range(entry.rank)]
         else:
             found.append(entry)
     axes = [axis for axis, entry in enumerate(found) if entry is not None]
@@ -82,8 +82,8 @@ def _scatter(x: Tensor, reduce: str | None) -> ops.Scatter:
     return ops.Scatter(movement.reduction_kind(x.dtype, kind) if kind else "set")
 
 
-def _put(x: Tensor, places: Sequence[Tensor], values: Tensor, reduce: str | None) -> Tensor:
-    return fn.put_nd(x, places, values, _scatter(x, reduce))
+def _put(x: Tensor, indices: Sequence[Tensor], values: Tensor, reduce: str | None) -> Tensor:
+    return fn.put_nd(x, indices, values, _scatter(x, reduce))
 
 
 @aten("index_put _unsafe_index_put")
@@ -105,8 +105,8 @@ def scatter(
     for axis, size in enumerate(values.shape):
         x.graph.require_at_most(indices.shape[axis], size, f"{values.type} has too few values")
         values = values.narrow(axis, 0, indices.shape[axis])
-    places = fn.indices_along_axis(x, forbid_negative(indices), dim)
-    return _put(x, places, values.broadcast_to(indices.shape), reduce)
+    positions = fn.indices_along_axis(x, forbid_negative(indices), dim)
+    return _put(x, positions, values.broadcast_to(indices.shape), reduce)
 
 
 aten("scatter_add")(partial(scatter, reduce="sum"))
@@ -140,9 +140,9 @@ def index_reduce(
 
 def _put_slices(x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str | None) -> Tensor:
     """Scatter slices along `dim`. Torch's decompositions would let a negative index wrap."""
-    x, places = with_an_axis(x), forbid_negative(with_an_axis(indices))
-    dim = shapes.axis(dim, x.rank)
-    return AdvancedIndex([dim], [places], dim).put(x, source.astype(x.dtype), _scatter(x, reduce))
+    x, indices = with_an_axis(x), forbid_negative(with_an_axis(indices))
+    dim, values = shapes.axis(dim, x.rank), source.astype(x.dtype)
+    return AdvancedIndex([dim], [indices], dim).put(x, values, _scatter(x, reduce))
 
 
 aten("index_copy")(lambda x, dim, indices, source: _put_slices(x, dim, indices, source, None))
@@ -160,8 +160,8 @@ aten("take")(lambda x, indices: fn.take(x.reshape([x.size]), indices, 0))
 
 @aten("put")
 def put(x: Tensor, indices: Tensor, source: Tensor, accumulate: bool) -> Tensor:
-    flat, places, values = (each.reshape([each.size]) for each in (x, indices, source))
-    return _put(flat, [places], values, "sum" if accumulate else None).reshape(x.shape)
+    flat, positions, values = (each.reshape([each.size]) for each in (x, indices, source))
+    return _put(flat, [positions], values, "sum" if accumulate else None).reshape(x.shape)
 
 
 @aten("slice_scatter")
@@ -180,8 +180,8 @@ def slice_scatter(
         end = first + length
         parts = [x.narrow(dim, 0, first), source, x.narrow(dim, end, size - end)]
         return fn.concat(parts, dim).with_shape(x.shape, "a slice is not within its tensor")
-    places = fn.iota(x.graph, length) * step + first
-    return AdvancedIndex([dim], [places], dim).put(x, source, ops.Scatter("set"))
+    indices = fn.iota(x.graph, length) * step + first
+    return AdvancedIndex([dim], [indices], dim).put(x, source, ops.Scatter("set"))
 
 
 @aten("select_scatter")
@@ -204,8 +204,8 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     `source`. The other elements read a padding element in front."""
     shape = shapes.broadcast(x.graph, x.shape, mask.shape)
     chosen = mask.broadcast_to(shape).reshape([dims.product(shape)])
-    places = fn.where(chosen, fn.scan(chosen.astype(INT64), "sum", 0), 0)
-    values = fn.take(fn.pad(source.reshape([source.size]), [1], [0]), places, 0)
+    indices = fn.where(chosen, fn.scan(chosen.astype(INT64), "sum", 0), 0)
+    values = fn.take(fn.pad(source.reshape([source.size]), [1], [0]), indices, 0)
     return fn.where(mask, values.reshape(shape), x)
 
 
@@ -236,16 +236,16 @@ def repeat_interleave(counts: Tensor, *, output_size: Dim | None) -> Tensor:
 
 @aten("_unique _unique2")
 def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool = False) -> list[Tensor]:
-    values, _, places, sizes = sorting.unique(x, None)
+    values, _, indices, sizes = sorting.unique(x, None)
     nothing = fn.full(x.graph, [0], 0, INT64)
-    return [values, places.reshape(x.shape) if inverse else nothing, sizes if counts else nothing]
+    return [values, indices.reshape(x.shape) if inverse else nothing, sizes if counts else nothing]
 
 
 @aten("unique_dim")
 def unique_slices(x: Tensor, dim: int) -> list[Tensor]:
     """PyTorch returns all three results, whichever of them are asked for."""
-    values, _, places, sizes = sorting.unique(x, dim)
-    return [values, places, sizes]
+    values, _, indices, sizes = sorting.unique(x, dim)
+    return [values, indices, sizes]
 
 
 @aten("_embedding_bag _embedding_bag_forward_only embedding_bag embedding_bag.padding_idx")
@@ -278,9 +278,9 @@ def embedding_bag(
     y = _put(start, [bags], rows, "amax" if mode == 2 else "sum")
     max_indices = None
     if mode == 2 and node.uses(3):  # The index that each maximum comes from; -1 in an empty bag.
-        end, places = indices.shape[0], fn.positions(rows, 0)
-        places = fn.where(rows.equal(fn.take(y, bags, 0)) | fn.isnan(rows), places, end)
-        first = _put(places.like(end).broadcast_to(y.shape), [bags], places, "amin")
+        end, positions = indices.shape[0], fn.positions(rows, 0)
+        positions = fn.where(rows.equal(fn.take(y, bags, 0)) | fn.isnan(rows), positions, end)
+        first = _put(positions.like(end).broadcast_to(y.shape), [bags], positions, "amin")
         max_indices = fn.take(fn.pad(indices, [0], [1], -1), first, 0).narrow(0, 0, count)
     if mode:
         ones = rows.like(1).broadcast_to([*indices.shape, 1])
@@ -291,8 +291,8 @@ def embedding_bag(
 
 def _row_gradients(g: Any, indices: Any, offsets: Any, padding_index: int, is_mean: bool) -> Any:
     """The gradient of each row that went into a bag."""
-    places = torch.arange(indices.shape[0], device=g.device)
-    bags = torch.searchsorted(offsets.long(), places, right=True) - 1
+    positions = torch.arange(indices.shape[0], device=g.device)
+    bags = torch.searchsorted(offsets.long(), positions, right=True) - 1
     bags = bags.masked_fill(indices == padding_index, g.shape[0])
     g = torch.nn.functional.pad(g, (0, 0, 0, 1))
     if is_mean:

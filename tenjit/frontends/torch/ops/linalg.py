@@ -65,8 +65,8 @@ def grouped_product(x: Tensor, w: Tensor, ends: Tensor | None, bias: Any = None)
             product = fn.matmul(x.narrow(1, start, count), w.narrow(0, start, count))
             return control.Iteration([], [product])
         rows = fn.matmul(x.narrow(0, start, count), w.narrow(0, expert, 1).squeeze(0))
-        places = fn.iota(x.graph, count) + start
-        return control.Iteration([fn.put_nd(carries[0], [places], rows, ops.Scatter("set"))])
+        indices = fn.iota(x.graph, count) + start
+        return control.Iteration([fn.put_nd(carries[0], [indices], rows, ops.Scatter("set"))])
 
     if w.rank == 2:
         return control.loop(iteration, [], ends.shape[0], graph=x.graph)[1][0]

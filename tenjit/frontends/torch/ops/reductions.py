@@ -61,8 +61,8 @@ def _scan(kind: ops.Kind, x: Tensor, dim: int, *, node: Node) -> Tensor:
 def _scan_extreme(kind: ops.Kind, x: Tensor, dim: int) -> list[Tensor]:
     x = with_an_axis(x)
     best = fn.scan(x, kind, dim)
-    places = fn.where(x.equal(best) | fn.isnan(x), fn.positions(x, dim), 0)
-    return [best, fn.scan(places, "max", dim)]
+    indices = fn.where(x.equal(best) | fn.isnan(x), fn.positions(x, dim), 0)
+    return [best, fn.scan(indices, "max", dim)]
 
 
 aten("sum sum.dim_IntList")(partial(_sum_or_product, "sum"))
@@ -202,13 +202,13 @@ def _median(skips_nans: bool, x: Tensor, dim: int, keepdim: bool) -> list[Tensor
     order = sorting.argsort(x, dim)  # NaNs sort last.
     if skips_nans and x.dtype in FLOATS:
         count = fn.reduce((~fn.isnan(x)).astype(INT64), "sum", [dim], keepdims=True)
-        place = fn.take_along_axis(order, fn.maximum(count - 1, 0) / 2, dim)
+        index = fn.take_along_axis(order, fn.maximum(count - 1, 0) / 2, dim)
     else:
-        place = order.narrow(dim, (x.shape[dim] - 1) // 2, 1)
+        index = order.narrow(dim, (x.shape[dim] - 1) // 2, 1)
         if x.dtype in FLOATS:
             has_nan = fn.reduce(fn.isnan(x), "max", [dim], keepdims=True)
-            place = fn.where(has_nan, fn.arg_extreme(x, "max", dim).unsqueeze(dim), place)
-    found = fn.take_along_axis(x, place, dim), place
+            index = fn.where(has_nan, fn.arg_extreme(x, "max", dim).unsqueeze(dim), index)
+    found = fn.take_along_axis(x, index, dim), index
     return [each if keepdim else each.squeeze(dim) for each in found]
 
 
@@ -220,9 +220,9 @@ aten("nanmedian")(lambda x: _median(True, x.reshape([x.size]), 0, False)[0])
 
 @aten("bincount")
 def bincount(x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
-    places = x.astype(INT64)
-    terms = places.like(1) if weights is None else weights.astype(FLOAT64)
-    return movement.bincount(places, terms, least)
+    indices = x.astype(INT64)
+    terms = indices.like(1) if weights is None else weights.astype(FLOAT64)
+    return movement.bincount(indices, terms, least)
 
 
 @aten("histc")
@@ -235,9 +235,9 @@ def histc(x: Tensor, bins: int, least: float, most: float) -> Tensor:
     ensure(isfinite(low) & isfinite(high), "the range of a histogram is not finite")
     margin = low.equal(high).astype(x.dtype)
     low, high = low - margin, high + margin
-    places = fn.minimum((x - low) * bins / (high - low), bins - 1)
-    places = fn.where((x >= low) & (x <= high), places, bins).astype(INT64)
-    return movement.count_into(places, places.like(1), bins + 1).narrow(0, 0, bins)
+    indices = fn.minimum((x - low) * bins / (high - low), bins - 1)
+    indices = fn.where((x >= low) & (x <= high), indices, bins).astype(INT64)
+    return movement.count_into(indices, indices.like(1), bins + 1).narrow(0, 0, bins)
 
 
 @aten("searchsorted.Tensor searchsorted.Scalar")

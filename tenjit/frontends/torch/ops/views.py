@@ -293,7 +293,7 @@ def as_strided_scatter(
     x: Tensor, source: Tensor, shape: Dims, strides: Dims, start: Dim | None, *, node: Node
 ) -> Tensor:
     memory, first, start = _storage(node, start)
-    places = strided(fn.iota(x.graph, memory.size), shape, strides, start)
-    memory = fn.put_nd(memory, [places], node.tensor(source), ops.Scatter("set"))
+    indices = strided(fn.iota(x.graph, memory.size), shape, strides, start)
+    memory = fn.put_nd(memory, [indices], node.tensor(source), ops.Scatter("set"))
     node.storages[node.source] = memory, first
     return strided(memory, x.shape, [*map(node.sizes.dim, node.example.stride())], first)

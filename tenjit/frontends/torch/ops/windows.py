@@ -81,12 +81,12 @@ def convolve_backward(g: Tensor, x: Tensor, w: Tensor, _: Any, *settings: Any) -
         back = [replace(axis, size=size) for axis, size in zip(axes, g.shape[2:])]
         dx = windows.conv_transpose(g, w, back, groups, extra)
     if wanted[1]:
-        under = _cropped(windows.unfold(image, axes), result.shape[2:])
+        patches = _cropped(windows.unfold(image, axes), result.shape[2:])
         count = dims.product([x.shape[0], *result.shape[2:]])
-        under = under.transpose([0, *range(2, x.rank), 1, *range(x.rank, under.rank)])
-        under = under.reshape([count, groups, dims.product(w.shape[1:])]).move_axis(1, 0)
+        patches = patches.transpose([0, *range(2, x.rank), 1, *range(x.rank, patches.rank)])
+        patches = patches.reshape([count, groups, dims.product(w.shape[1:])]).move_axis(1, 0)
         rows = result.move_axis(1, 0).reshape([groups, w.shape[0] // groups, count])
-        dw = fn.matmul(rows, under).reshape(w.shape)
+        dw = fn.matmul(rows, patches).reshape(w.shape)
     return [dx, dw, fn.reduce(g, "sum", [0, *range(2, g.rank)]) if wanted[2] else None]
 
 
@@ -127,8 +127,8 @@ def _define_pools(rank: int) -> None:
 
     @aten(f"max_pool{rank}d_with_indices")
     def max_pool_with_indices(x: Tensor, *layout: Any, node: Node) -> list[Tensor]:
-        places = [slide(windows.max_pool_indices, x, *layout)] if node.uses(1) else []
-        return [max_pool(x, *layout), *places]
+        indices = [slide(windows.max_pool_indices, x, *layout)] if node.uses(1) else []
+        return [max_pool(x, *layout), *indices]
 
     @aten(f"avg_pool{rank}d", promotes=1)
     def average_pool(
@@ -165,9 +165,9 @@ def _define_pools(rank: int) -> None:
     @aten(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
     def max_pool_backward(g: Tensor, x: Tensor, *rest: Any, node: Node) -> Tensor:
         zeros = node.wide(0).broadcast_to(x.shape)
-        zeros, g, places = (flatten(each, -rank, -1) for each in (zeros, g, rest[-1]))
-        places = fn.indices_along_axis(zeros, places, -1)
-        return fn.put_nd(zeros, places, node.wide(g), ops.Scatter("sum")).reshape(x.shape)
+        zeros, g, indices = (flatten(each, -rank, -1) for each in (zeros, g, rest[-1]))
+        indices = fn.indices_along_axis(zeros, indices, -1)
+        return fn.put_nd(zeros, indices, node.wide(g), ops.Scatter("sum")).reshape(x.shape)
 
 
 for _rank in (1, 2, 3):
@@ -178,9 +178,9 @@ aten("_adaptive_avg_pool2d _adaptive_avg_pool3d")(windows.adaptive_average_pool)
 @aten("im2col")
 def im2col(x: Tensor, window: Ints, dilations: Ints, padding: Ints, strides: Ints) -> Tensor:
     axes = _axes((1, *x.shape[-3:]), window, strides, padding, dilations)
-    under = windows.unfold(x, axes).move_axis(-4, -1).move_axis(-4, -1)
-    depth, places = dims.product(under.shape[-5:-2]), dims.product(under.shape[-2:])
-    return under.reshape([*x.shape[:-3], depth, places])
+    patches = windows.unfold(x, axes).move_axis(-4, -1).move_axis(-4, -1)
+    depth, count = dims.product(patches.shape[-5:-2]), dims.product(patches.shape[-2:])
+    return patches.reshape([*x.shape[:-3], depth, count])
 
 
 @aten("col2im")
@@ -224,8 +224,8 @@ def _nearest(centred: bool) -> Callable[..., Tensor]:
             grid = resampling.grid(x.shape[axis], scale, "asymmetric")
             return resampling.nearest(x, axis, grid, "floor")
         # PyTorch finds the element in float32, and its rounding decides points on a border.
-        places = fn.iota(x.graph, scale.length).astype(FLOAT32) + centred / 2
-        return resampling.take_clamped(x, axis, places * (places.like(scale.down) / scale.up))
+        indices = fn.iota(x.graph, scale.length).astype(FLOAT32) + centred / 2
+        return resampling.take_clamped(x, axis, indices * (indices.like(scale.down) / scale.up))
 
     def definition(x: Tensor, lengths: Dims | None, *factors: Any) -> Tensor:
         scales = list(_scales(x, lengths, factors))

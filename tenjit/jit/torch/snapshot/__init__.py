@@ -219,7 +219,7 @@ class Exported:
             # This must not name `imported`, or the model would keep the graph alive.
             return structure.unflatten(map(partial(_leaf, outputs), returned))
 
-        sources = [(place, to_array) for place in range(len(leaves))]
+        sources = [(index, to_array) for index in range(len(leaves))]
         names = [*names, *imported.buffers]
         self.program = link(exported, imported, sources, names, results, build)
 

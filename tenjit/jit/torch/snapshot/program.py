@@ -22,7 +22,7 @@ from tenjit.jit.torch.snapshot.state import Build
 from tenjit.jit.torch.tensors import from_array, is_numpy, to_array
 from tenjit.runtime.executable import Executable
 
-#: The source of a graph input: the place of a value, and the function that converts it.
+#: The source of a graph input: the index of a value, and the function that converts it.
 InputSource: TypeAlias = tuple[int, Callable[[Any], Any]]
 
 
@@ -49,11 +49,11 @@ class TorchSignature(FunctionSignature):
         hidden = hidden if hidden.keys().isdisjoint(feeds) else {}
         state = self._captured(())
         given = self._bind((), {**feeds, **{name: state[n - first] for name, n in hidden.items()}})
-        for (place, _), value in zip(program.inputs, given):
-            program.check_storage(place, value)
+        for (index, _), value in zip(program.inputs, given):
+            program.check_storage(index, value)
         outputs = executable.execute(list(map(to_array, given)))
-        for place in program.writes.keys() & hidden.values():
-            program.write(state[place - first], outputs[program.writes[place]])
+        for index in program.writes.keys() & hidden.values():
+            program.write(state[index - first], outputs[program.writes[index]])
         is_torch = any(isinstance(x, torch.Tensor) for x in given) and not is_numpy(given)
         return list(map(from_array, outputs)) if is_torch else outputs
 
@@ -67,18 +67,18 @@ class TorchProgram:
 
     names: Sequence[str]
     inputs: Sequence[InputSource]
-    #: For each place that the function writes to, the output that holds the new content.
+    #: For each index that the function writes to, the output that holds the new content.
     writes: Mapping[int, int]
     build: Build
-    #: For each place that `as_strided` reads: the storage order and offset that were traced.
+    #: For each index that `as_strided` reads: the storage order and offset that were traced.
     addressed: Mapping[int, tuple[list[int], int]]
     layout: MemoryLayout = MemoryLayout()  # noqa: RUF009
-    #: The outputs that are updated arguments themselves, as pairs of an output and a place.
+    #: The outputs that are updated arguments themselves, as pairs of an output and an index.
     passed: Sequence[tuple[int, int]] = ()
 
     @property
     def updates(self) -> list[int]:
-        """The places of the values whose layout in memory matters."""
+        """The indices of the values whose layout in memory matters."""
         return [*self.writes, *self.layout.strided]
 
     def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
@@ -97,26 +97,26 @@ class TorchProgram:
                     )
             if len(same) > 1 and tensors[target].numel():
                 aliases.add(tuple(same))
-        strided = (place for place in self.updates if not tensors[place].is_contiguous())
+        strided = (index for index in self.updates if not tensors[index].is_contiguous())
         return MemoryLayout(frozenset(aliases), frozenset(strided))
 
     def arrays(self, values: Sequence[Any]) -> list[Any]:
         """The graph's inputs."""
-        for place in self.addressed:
-            self.check_storage(place, values[place])
-        return [convert(values[place]) for place, convert in self.inputs]
+        for index in self.addressed:
+            self.check_storage(index, values[index])
+        return [convert(values[index]) for index, convert in self.inputs]
 
-    def check_storage(self, place: int, value: Any) -> None:
+    def check_storage(self, index: int, value: Any) -> None:
         """Refuse a value that `as_strided` reads, unless it is stored as the traced one was."""
-        if place not in self.addressed or not _is_array(value):
+        if index not in self.addressed or not _is_array(value):
             return
-        x, (order, offset) = from_array(value), self.addressed[place]
+        x, (order, offset) = from_array(value), self.addressed[index]
         if x.ndim != len(order):  # The executable reports that.
             return
         if not x.permute(order).is_contiguous() or x.storage_offset() != offset:
             is_plain = order == sorted(order) and not offset
             need = "contiguous and no slice: pass a copy" if is_plain else "stored as in the export"
-            raise InputError(f"{self.names[place]!r} is read with as_strided, so it must be {need}")
+            raise InputError(f"{self.names[index]!r} is read with as_strided, so it must be {need}")
 
     @staticmethod
     def write(target: Any, content: Any) -> None:
@@ -126,12 +126,12 @@ class TorchProgram:
 
     def finish(self, outputs: list[Any], values: Sequence[Any]) -> Any:
         """Write the updates back, and return what the function would."""
-        for place, output in self.writes.items():
-            self.write(values[place], outputs[output])
+        for index, output in self.writes.items():
+            self.write(values[index], outputs[output])
         if not is_numpy(values):
             outputs = list(map(from_array, outputs))
-        for output, place in self.passed:
-            value = values[place]
+        for output, index in self.passed:
+            value = values[index]
             outputs[output] = value.detach() if getattr(value, "requires_grad", 0) else value
         return self.build(outputs)
 
@@ -155,7 +155,7 @@ def link(
         sources[key] if isinstance(key, int) else (first_buffer + buffers.index(key), to_array)
         for key in imported.inputs
     ]
-    input_names = _distinct([names[place] for place, _ in inputs])
+    input_names = _distinct([names[index] for index, _ in inputs])
     updated = [f"{input_names[number]}.updated" for number, _ in imported.updates]
     graph = imported.graph
     graph.name_inputs(input_names)
@@ -164,15 +164,15 @@ def link(
     writes = {inputs[number][0]: output for number, output in imported.updates}
     read = addressed(exported.graph)
     storages = {
-        place: (storage_order(node.meta["val"]), typical(node.meta["val"].storage_offset()))
-        for node, (place, _) in zip(user_inputs(exported), sources)
+        index: (storage_order(node.meta["val"]), typical(node.meta["val"].storage_offset()))
+        for node, (index, _) in zip(user_inputs(exported), sources)
         if node in read
     }
     return TorchProgram(names, inputs, writes, build, storages)
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
-    return [name + "_" * names[:place].count(name) for place, name in enumerate(names)]
+    return [name + "_" * names[:index].count(name) for index, name in enumerate(names)]
 
 
 def _is_array(value: Any) -> bool:

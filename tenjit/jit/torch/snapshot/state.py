@@ -40,7 +40,8 @@ class ReachableState:
                 continue
             seen[id(value)] = value
             if isinstance(value, torch.nn.Module):
-                self.modules += [value] * (id(value) not in owned)
+                if id(value) not in owned:
+                    self.modules.append(value)
                 owned.update(map(id, (*value.children(), value._parameters, value._buffers)))
             elif isinstance(value, dict | list | deque | CellType) and id(value) not in owned:
                 self._containers.append(value)
@@ -198,13 +199,13 @@ class TracedResults:
             tensor = self._leaf(torch.full((), leaf, dtype=dtype), name)
             return lambda given: tensor(given).item()
         if isinstance(leaf, torch.Tensor):
-            place = next((n for n, x in enumerate(self.tensors) if x is leaf), len(self.tensors))
-            if place == len(self.tensors):
+            index = next((n for n, x in enumerate(self.tensors) if x is leaf), len(self.tensors))
+            if index == len(self.tensors):
                 self.tensors.append(leaf)
                 self.names.append(name)
             if (device := leaf.device) not in self._devices:
-                return lambda given: from_array(given[place]).to(device)
-            return lambda given: given[place]
+                return lambda given: from_array(given[index]).to(device)
+            return lambda given: given[index]
         if is_traced(leaf):  # A dataclass, say, or a cache of keys and values.
             state, kind = self._tree(vars(leaf), name), type(leaf)
             return lambda given: _rebuild_record(kind, state(given))

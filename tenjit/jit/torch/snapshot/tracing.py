@@ -35,9 +35,9 @@ _CPU = torch.device("cpu")
 
 @dataclasses.dataclass
 class _Input:
-    """An input of the exported module, which stands for the leaf of the arguments at `place`."""
+    """An input of the exported module, which stands for the leaf of the arguments at `index`."""
 
-    place: int
+    index: int
     example: torch.Tensor
     convert: Callable[[Any], Any] = to_array
     #: The label of each symbolic axis.
@@ -88,9 +88,9 @@ class TorchTracing:
         self.state = list(imported.buffers.values())
         # The path of a buffer starts with the two names that lead from `_Flat` to its module.
         names = [*request.names, *(f"self.{path.split('.', 2)[-1]}" for path in imported.buffers)]
-        sources = [(each.place, each.convert) for each in self._inputs]
+        sources = [(each.index, each.convert) for each in self._inputs]
         program = link(exported, imported, sources, names, self.results.names, self.results.build)
-        passed = [(output, place) for output, place in self._passed if place in program.writes]
+        passed = [(output, index) for output, index in self._passed if index in program.writes]
         self.program = dataclasses.replace(program, layout=request.layout, passed=passed)
 
     def _check_symbols(self) -> None:
@@ -112,7 +112,7 @@ class TorchTracing:
         """An uninitialised tensor for each argument that is a run-time value."""
         request, inputs = self.request, []
         seen: dict[str, int] = {}
-        for place, (aval, wanted) in enumerate(zip(request.arguments.avals, request.sizes)):
+        for index, (aval, wanted) in enumerate(zip(request.arguments.avals, request.sizes)):
             labels, shape = {}, []
             for axis, (label, size) in enumerate(zip(wanted, aval.sizes)):
                 if isinstance(label, int):
@@ -124,22 +124,22 @@ class TorchTracing:
                     labels[axis], size = label, max(size, 2)
                 shape.append(size)
             if aval.role == "array":
-                inputs.append(_Input(place, self._empty(place, shape, *aval.type), labels=labels))
+                inputs.append(_Input(index, self._empty(index, shape, *aval.type), labels=labels))
             elif aval.role == "float":
-                inputs.append(_Input(place, torch.empty((), dtype=torch.float64), _scalar))
+                inputs.append(_Input(index, torch.empty((), dtype=torch.float64), _scalar))
             elif aval.role == "int" and labels:
                 empty = torch.empty((*shape, 0), dtype=torch.bool)
-                inputs.append(_Input(place, empty, int_as_shape, labels))
-        return [each for each in inputs if self._first_alias(each.place) == each.place]
+                inputs.append(_Input(index, empty, int_as_shape, labels))
+        return [each for each in inputs if self._first_alias(each.index) == each.index]
 
-    def _empty(self, place: int, shape: Sequence[int], dtype: Any, device: Any) -> torch.Tensor:
-        if place in self.request.layout.strided:  # With gaps, so that a reshape copies it too.
+    def _empty(self, index: int, shape: Sequence[int], dtype: Any, device: Any) -> torch.Tensor:
+        if index in self.request.layout.strided:  # With gaps, so that a reshape copies it too.
             wider = torch.empty((*shape[:-1], 2 * shape[-1] + 1), dtype=dtype, device=device)
             return wider[..., 1::2]
         return torch.empty(tuple(shape), dtype=dtype, device=device)
 
-    def _first_alias(self, place: int) -> int:
-        return next((group[0] for group in self.request.layout.aliases if place in group), place)
+    def _first_alias(self, index: int) -> int:
+        return next((group[0] for group in self.request.layout.aliases if index in group), index)
 
     # The trace
 
@@ -181,8 +181,8 @@ class TorchTracing:
             for axis, label in each.labels.items():
                 torch._check(symbols.setdefault(label, fake.shape[axis]) == fake.shape[axis])
                 torch._check(label in self.request.declared or fake.shape[axis] >= 2)
-        by_place = {each.place: fake for each, fake in zip(self._inputs, inputs)}
-        values = [by_place.get(self._first_alias(place)) for place in range(len(arguments.avals))]
+        by_index = {each.index: fake for each, fake in zip(self._inputs, inputs)}
+        values = [by_index.get(self._first_alias(index)) for index in range(len(arguments.avals))]
         leaves = self._leaves(values)
         self._sizes = [
             tuple(leaf.shape) if aval.role == "array" else (leaf,)[: len(aval.sizes)]
@@ -212,9 +212,9 @@ class TorchTracing:
             for old, new in [(old, new.clone()) for old, new in updates]:
                 old.copy_(new)
         self._passed = [
-            (output, place)
+            (output, index)
             for output, tensor in enumerate(self.results.tensors)
-            for place, value in by_place.items()
+            for index, value in by_index.items()
             if tensor is value
         ]
         return tuple(self.results.tensors)
