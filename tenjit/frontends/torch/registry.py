@@ -35,7 +35,6 @@ Ints: TypeAlias = Sequence[int]
 Dims: TypeAlias = Sequence[Dim]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Decorator: TypeAlias = Callable[[Function], Function]
 
 #: Arguments that a definition may ignore: they say where a result is stored, or repeat its type.
 _IMPLIED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -164,7 +163,9 @@ def overloads(names: str) -> Iterator[OpOverload]:
         yield getattr(getattr(library, packet), overload or "default")
 
 
-def _register(table: dict[Any, Any], keys: Iterable[Any], wrap: Any = None) -> Decorator[Function]:
+def _register(
+    table: dict[Any, Any], keys: Iterable[Any], wrap: Any = None
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         table.update(dict.fromkeys(keys, wrap(function) if wrap else function))
         return function
@@ -172,25 +173,27 @@ def _register(table: dict[Any, Any], keys: Iterable[Any], wrap: Any = None) -> D
     return register
 
 
-def aten(names: str, promotes: int = 0, table: Table = DEFINITIONS) -> Decorator[Function]:
+def aten(
+    names: str, promotes: int = 0, table: Table = DEFINITIONS
+) -> Callable[[Function], Function]:
     """Register a definition of the ops `names`. See `Definition` for `promotes`."""
     return _register(table, overloads(names), partial(Definition, promotes=promotes))
 
 
-def python(*targets: Any) -> Decorator[Function]:
+def python(*targets: Any) -> Callable[[Function], Function]:
     """Register a definition of targets that are not ATen ops, such as `operator.add`."""
     return _register(DEFINITIONS, targets, Definition)
 
 
-def decomposition(names: str) -> Decorator[Function]:
+def decomposition(names: str) -> Callable[[Function], Function]:
     return _register(DECOMPOSITIONS, overloads(names))
 
 
-def override(names: str) -> Decorator[Function]:
+def override(names: str) -> Callable[[Function], Function]:
     return _register(OVERRIDES, overloads(names))
 
 
-def derivative(name: str) -> Decorator[Function]:
+def derivative(name: str) -> Callable[[Function], Function]:
     """Register a rule that replaces autograd's formula for an op.
 
     The rule receives the gradients of the results, the results, and the op's arguments, among which
