@@ -165,8 +165,8 @@ def _define_pools(rank: int) -> None:
     @aten(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
     def max_pool_backward(g: Tensor, x: Tensor, *rest: Any, node: Node) -> Tensor:
         zeros = node.wide(0).broadcast_to(x.shape)
-        zeros, g, indices = (flatten(each, -rank, -1) for each in (zeros, g, rest[-1]))
-        indices = fn.indices_along_axis(zeros, indices, -1)
+        zeros, g, maxima = (flatten(each, -rank, -1) for each in (zeros, g, rest[-1]))
+        indices = fn.indices_along_axis(zeros, maxima, -1)
         return fn.put_nd(zeros, indices, node.wide(g), ops.Scatter("sum")).reshape(x.shape)
 
 
