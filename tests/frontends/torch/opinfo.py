@@ -173,7 +173,9 @@ def _interpreter(graph, *_):
     def execute(arrays):
         return [np.array(x, order="C") for x in interpret(graph, arrays)]
 
-    return SimpleNamespace(inputs=graph.inputs, outputs=graph.outputs, execute=execute)
+    return SimpleNamespace(
+        inputs=graph.inputs, outputs=graph.outputs, execute=execute, use_workspace=lambda _: None
+    )
 
 
 def _refuse(error):
