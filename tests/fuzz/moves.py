@@ -1,6 +1,7 @@
 """What programs are made of. A *move* is a function that adds a few steps to a draft, `d`."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import strategies as st
@@ -617,6 +618,10 @@ def repeat(d):
     steps = tuple(d.steps[-d.pick([1, 2, 3, 6]) :])
     if not steps or any(not s.name or getattr(s, "rule", "") == "selected" for s in steps):
         raise Misfit
+    # With a carry in place of one of its parts, a pattern no longer equals its single op.
+    steps = tuple(
+        s if isinstance(s, Block) else replace(s, operands=s.used, single_op="") for s in steps
+    )
     inner = {step.name for step in steps}
     if inner & set(d.kept):
         raise Misfit
