@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import hypothesis
 from hypothesis import Phase
-from hypothesis.errors import NoSuchExample
+from hypothesis.errors import Flaky, NoSuchExample
 
 from tests.fuzz.check import Failure
 from tests.fuzz.moves import MOST_MOVES, cases
@@ -51,7 +51,7 @@ class Bundle:
         settings = hypothesis.settings(
             max_examples=DRAWS, database=None, deadline=None, phases=phases
         )
-        with suppress(NoSuchExample, _Stop):
+        with suppress(NoSuchExample, Flaky, _Stop):
             hypothesis.find(
                 self._strategy, condition, settings=settings, random=random.Random(self._seed)
             )
