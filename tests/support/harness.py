@@ -57,7 +57,15 @@ class GuardedExecutable(CpuExecutable):
         copies = [self._guarded(np.shape(x), info.dtype) for x, info in zip(given, self.inputs)]
         for copy, x in zip(copies, given):
             copy[...] = x
-        outputs = [output.copy() for output in self._run(copies, 0, {}, id)[0]]
+        plan = self.plan(tuple(copy.shape for copy in copies))
+        outputs = [self._guarded(s, x.dtype) for s, x in zip(plan.output_shapes, self.outputs)]
+
+        def new_output(number, shape):
+            outputs[number] = array = self._guarded(shape, self.outputs[number].dtype)
+            return address(array), array.nbytes
+
+        self.launch(plan, map(address, copies + outputs), new_output)
+        outputs = [output.copy() for output in outputs]
         assert len(self.guards) > len(copies) + len(outputs), "a buffer or the arena has no guard"
         assert all((guard.before == POISON).all() for guard in self.guards), "wrote before a buffer"
         for copy, x in zip(copies, given):
@@ -67,9 +75,6 @@ class GuardedExecutable(CpuExecutable):
     def _guarded(self, shape, dtype):
         self.guards.append(Guarded(int(np.prod(shape)) * dtype.itemsize))
         return self.guards[-1].array(shape, dtype)
-
-    def _new_outputs(self, plan):
-        return [self._guarded(s, info.dtype) for s, info in zip(plan.output_shapes, self.outputs)]
 
     def _take_arena(self, frame):
         arena = self._guarded((frame[Frame.ARENA_BYTES],), np.dtype(np.uint8))
