@@ -53,9 +53,8 @@ def compile_graph(
 def _compile_for_auto(source: Source, options: Options, examples: Iterable[Any]) -> Executable:
     """Compile for the likelier device now, and for the other when a call first needs it."""
     if not auto.has_gpu(options):
-        return auto.AutoExecutable(
-            link(_build(source, options.on("cpu")), options.threads), options
-        )
+        on_cpu = link(_build(source, options.on("cpu")), options.threads)
+        return auto.AutoExecutable(on_cpu, options)
     graph = source.snapshot()
 
     def build_for(device: str) -> LinkedExecutable:

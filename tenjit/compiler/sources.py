@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class Source(ABC):
     #: What the progress line calls it.
     title: str
-    #: Of the files that it is read from.
+    #: The manifests of the files that it is read from.
     manifests: Sequence[Manifest] = ()
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Source(ABC):
         """A graph that the caller may change."""
 
     def snapshot(self) -> "Graph":
-        """The same, but independent of any file, for a compilation that may come much later."""
+        """Like `import_graph`, but independent of any file, for a much later compilation."""
         return self.import_graph()
 
 
@@ -96,7 +96,7 @@ class OnnxFile(OnnxSource):
         if store := cache.open_store(options):
             try:
                 manifest = Manifest(store, self.model)
-                if not manifest.revalidate():  # Or else the model need not even be parsed.
+                if not manifest.revalidate():  # An unchanged model is not even parsed.
                     manifest.add(fetch_external_data(address, self.model))
                 self.manifests = [manifest]
             except OSError:

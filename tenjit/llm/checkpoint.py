@@ -52,9 +52,10 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         """An extra tensor is refused too: it means that the model has another architecture."""
-        shape = self.architecture
-        if min(shape.layers, shape.heads, shape.key_heads) < 1 or shape.heads % shape.key_heads:
-            counts = f"{shape.layers} layers, {shape.heads} heads and {shape.key_heads} key heads"
+        config = self.architecture
+        layers, heads, key_heads = config.layers, config.heads, config.key_heads
+        if min(layers, heads, key_heads) < 1 or heads % key_heads:
+            counts = f"{layers} layers, {heads} heads and {key_heads} key heads"
             raise tenjit.Error(f"there cannot be {counts}")
         if self.context < 1:
             raise tenjit.Error(f"there cannot be a context of {self.context}")
@@ -80,12 +81,12 @@ class Checkpoint:
 
     def _expected_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor that the decoder can use, including the optional ones."""
-        shape = self.architecture
-        queries, keys = shape.heads * shape.head_size, shape.key_heads * shape.head_size
+        config = self.architecture
+        queries, keys = config.heads * config.head_size, config.key_heads * config.head_size
         tokens, width = self._shape("token_embd.weight")
         shapes = {"token_embd.weight": (tokens, width), "output_norm.weight": (width,)}
         matrices = {"output": (tokens, width)}
-        for layer in range(shape.layers):
+        for layer in range(config.layers):
             block = f"blk.{layer}"
             hidden = self._shape(f"{block}.ffn_up.weight")[0]
             shapes[f"{block}.attn_norm.weight"] = shapes[f"{block}.ffn_norm.weight"] = (width,)

@@ -27,7 +27,7 @@ class Architecture:
 
 
 def compile_decoder(
-    shape: Architecture, weights: Weights, context: int, /, **options: Any
+    config: Architecture, weights: Weights, context: int, /, **options: Any
 ) -> tenjit.Model:
     """Compile the forward pass, with a KV cache of `context` positions for each layer.
 
@@ -35,7 +35,7 @@ def compile_decoder(
     and the caches. The first output holds those logits. Positions are data rather than sizes, so
     every decoding step launches exactly the same kernels.
     """
-    heads, key_heads, size = shape.heads, shape.key_heads, shape.head_size
+    heads, key_heads, size = config.heads, config.key_heads, config.head_size
     group = heads // key_heads
 
     def linear(x: Array, name: str) -> Array:
@@ -43,18 +43,18 @@ def compile_decoder(
         return y + weights[f"{name}.bias"] if f"{name}.bias" in weights else y
 
     def rms_norm(x: Array, name: str) -> Array:
-        scale = 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + shape.epsilon)
+        scale = 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + config.epsilon)
         return x * scale * weights[f"{name}.weight"]
 
     def rotate(x: Array, cos: Array, sin: Array) -> Array:
-        axis = -1 if shape.interleaved else -2
-        pairs = x.reshape(*x.shape[:-1], *((size // 2, 2) if shape.interleaved else (2, size // 2)))
+        axis, split = (-1, (size // 2, 2)) if config.interleaved else (-2, (2, size // 2))
+        pairs = x.reshape(*x.shape[:-1], *split)
         return x * cos[:, None] + np.flip(pairs, axis).reshape(x.shape) * sin[:, None]
 
     def angles(positions: Array) -> tuple[Array, Array]:
         """RoPE's cos and sin for each feature. The first of each pair has a negated angle."""
-        frequencies = np.array(shape.frequencies, np.float32)
-        signed = np.stack([-frequencies, frequencies], -1 if shape.interleaved else 0).ravel()
+        frequencies = np.array(config.frequencies, np.float32)
+        signed = np.stack([-frequencies, frequencies], -1 if config.interleaved else 0).ravel()
         angle = positions.astype(np.float32)[:, None] * signed
         return np.cos(angle), np.sin(angle)
 
@@ -78,7 +78,7 @@ def compile_decoder(
             mixed = attention / attention.sum(-1, keepdims=True) @ values
             mixed = mixed.reshape(key_heads, count, group * size).swapaxes(0, 1)
             x = x + linear(mixed.reshape(count, heads * size), f"{name}.attn_output")
-            if layer == shape.layers - 1:
+            if layer == config.layers - 1:
                 x = x[wanted]
             h = rms_norm(x, f"{name}.ffn_norm")
             gate = linear(h, f"{name}.ffn_gate")
@@ -91,6 +91,6 @@ def compile_decoder(
     # With quantized weights, a float16 cache costs no visible accuracy and is read twice as fast.
     quantized = any(isinstance(w, tenjit.QuantizedArray) for w in weights.values())
     dtype = np.float16 if quantized or str(options.get("weights")).startswith("q") else np.float32
-    caches = [np.zeros((2 * key_heads, context, size), dtype) for _ in range(shape.layers)]
+    caches = [np.zeros((2 * key_heads, context, size), dtype) for _ in range(config.layers)]
     sizes = {"tokens": {0: "count"}, "positions": {0: "count"}, "wanted": {0: "rows"}}
     return tenjit.compile(step, row, row.copy(), row.copy(), caches, dynamic=sizes, **options)

@@ -39,7 +39,7 @@ def open_store(options: Options) -> Store | None:
 
 
 class Entry:
-    """One compilation's place in the cache. With the cache off, it loads and saves nothing."""
+    """The cache's entry for one compilation. With the cache off, it loads and saves nothing."""
 
     def __init__(
         self, digest: Callable[[], str | None], manifests: Sequence[Manifest], options: Options

@@ -21,7 +21,7 @@ _CHUNK = 1 << 18
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
-    """The change time comes first. Unlike the modification time, it cannot be set back."""
+    """The `stat` fields that show a change. The first, the change time, cannot be set back."""
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(f"{path} is not a regular file")  # Reading a pipe would use it up.
     with open(path, "rb", buffering=0) as file:  # On opening, NFS drops its cached attributes.
@@ -64,7 +64,7 @@ class _FileHash(NamedTuple):
 
 
 class Manifest:
-    """The files of a model, by their place in its folder. Raises OSError if one is unreadable."""
+    """The files of a model, by their paths from its folder. Raises OSError if one is unreadable."""
 
     def __init__(self, store: Store, model: Path) -> None:
         self._store, self._model = store, model.absolute()
@@ -100,7 +100,7 @@ class Manifest:
             raise OSError(error) from None
 
     def digest(self) -> str:
-        """Of the contents alone, so that a copy of a model shares its entry."""
+        """A hash of the files' contents alone, so that a copy of a model shares its entry."""
         digests = {name: hashed.digest for name, hashed in self._files.items()}
         return keys.digest(digests.pop(self._model.name), digests)
 

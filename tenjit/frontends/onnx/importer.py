@@ -300,9 +300,8 @@ def declared_signature(
     for info in source.output:
         declared = info.type.tensor_type
         sizes = _declared_sizes(info, set()) if declared.HasField("shape") else []
-        outputs.append(
-            (info.name, files.ELEMENT_TYPES.get(declared.elem_type, np.dtype(object)), (*sizes,))
-        )
+        dtype = files.ELEMENT_TYPES.get(declared.elem_type, np.dtype(object))
+        outputs.append((info.name, dtype, tuple(sizes)))
     return inputs, outputs
 
 
@@ -334,57 +333,51 @@ def all_unsupported(source: ParsedModel, pinned: Mapping[str, int]) -> list[str]
     placeholders for that node's outputs, if the model declares their types. If it does not, the
     nodes downstream are checked only by their op types and attributes.
     """
-    finder = _UnsupportedFinder(source, pinned)
-    with finder.collecting():
-        finder.walk()
-    return list(dict.fromkeys(finder.found))
-
-
-class _UnsupportedFinder(_OnnxImporter):
-    def __init__(self, source: ParsedModel, pinned: Mapping[str, int]) -> None:
-        super().__init__(source)
-        self.pinned = pinned
-        self.found: list[str] = []
+    importer, main = _OnnxImporter(source), source.model.graph
+    found: list[str] = []
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting() -> Iterator[None]:
         """Catch the errors of the block, and add those about unsupported things to `found`."""
         try:
             yield
+        except ValuesNeeded:
+            pass
         except UnsupportedError as error:
             whole, *listed = str(error).split("\n  ")
-            self.found += [] if isinstance(error, ValuesNeeded) else listed or [whole]
+            found.extend(listed or [whole])
         except Error:
             pass  # It may be caused by a placeholder rather than by the model.
 
-    def walk(self) -> None:
-        main, opsets = self.source.model.graph, support.opsets_of(self.source.model)
-        support.check_model_size(main.node, opsets, self.resolver)
-        with self.collecting():
-            self.resolver.check(main.node, opsets)
-        scope = _GraphScope({**self.initializers(main, self.source.payloads)}, opsets)
-        nodes = topological_order(main.node, {*scope.values, *(info.name for info in main.input)})
-        for info in _runtime_inputs(main):
-            with self.collecting():
-                self._declare(info, scope)
-        declared = {info.name: info for info in (*main.value_info, *main.output)}
-        for node in nodes:
-            if self._can_try(node, scope):
-                with self.collecting():
-                    self.depth = 0
-                    self.trace([node], scope)
-            for name in declared.keys() & set(node.output) - scope.values.keys():
-                with suppress(Error):
-                    self._declare(declared[name], scope)
-
-    def _declare(self, info: ValueInfoProto, scope: _GraphScope) -> None:
+    def declare(info: ValueInfoProto) -> None:
         labels = {size.dim_param for size in info.type.tensor_type.shape.dim}
-        pinned = {label: size for label, size in self.pinned.items() if label in labels}
-        scope.values.update(declare_inputs(self.graph, [info], pinned))
+        own = {label: size for label, size in pinned.items() if label in labels}
+        scope.values.update(declare_inputs(importer.graph, [info], own))
 
-    def _can_try(self, node: NodeProto, scope: _GraphScope) -> bool:
+    def can_trace(node: NodeProto) -> bool:
         try:
-            self.resolver.check([node], scope.opsets)
-        except UnsupportedError:  # `walk` has recorded it already.
+            importer.resolver.check([node], opsets)
+        except UnsupportedError:  # The check of all the nodes has recorded it already.
             return False
         return all(name in scope.values for name in (*node.input, *captured(node)) if name)
+
+    with collecting():
+        opsets = support.opsets_of(source.model)
+        support.check_model_size(main.node, opsets, importer.resolver)
+        with collecting():
+            importer.resolver.check(main.node, opsets)
+        scope = _GraphScope({**importer.initializers(main, source.payloads)}, opsets)
+        nodes = topological_order(main.node, {*scope.values, *(info.name for info in main.input)})
+        for info in _runtime_inputs(main):
+            with collecting():
+                declare(info)
+        declared = {info.name: info for info in (*main.value_info, *main.output)}
+        for node in nodes:
+            if can_trace(node):
+                with collecting():
+                    importer.depth = 0
+                    importer.trace([node], scope)
+            for name in declared.keys() & set(node.output) - scope.values.keys():
+                with suppress(Error):
+                    declare(declared[name])
+    return list(dict.fromkeys(found))

@@ -10,15 +10,15 @@ from tenjit.errors import Error, InternalError, ModelError
 
 
 @contextmanager
-def within(place: str) -> Iterator[None]:
-    """Prefix the message of any error raised in the block with `place`, such as a node's name.
+def within(location: str) -> Iterator[None]:
+    """Prefix the message of any error raised in the block with `location`, such as a node's name.
 
     An exception that is not one of tenjit's own becomes an `InternalError`.
     """
     try:
         yield
     except Error as error:
-        error.args = (f"{place}: {error}",)
+        error.args = (f"{location}: {error}",)
         raise
     except MemoryError:
         raise
@@ -26,7 +26,7 @@ def within(place: str) -> Iterator[None]:
         summary = f"{type(error).__name__}: {error}".partition("\n")[0]
         advice = "This is a bug in tenjit, even if the model is malformed. Please report it."
         raise InternalError(
-            f"{place}: internal error in the importer: {summary}\n{advice}"
+            f"{location}: internal error in the importer: {summary}\n{advice}"
         ) from error
 
 

@@ -7,6 +7,7 @@ input in a later opset is a single parameter. A parameter's annotation says what
 - `int`, `bool`, `Ints` or `Floats`: the input's elements, which must be compile-time constants.
 - `Sizes`: the input's elements as `Dim`s, which may be data-dependent.
 - `Literal[...]`: an attribute, which is refused if it has any other value.
+- A `ParameterGroup`: the inputs and attributes that its fields stand for.
 
 A parameter called `node` receives an `OnnxNode`.
 """
@@ -68,6 +69,10 @@ def find_definition(op_type: str, opset: int, domain: str = "") -> "OnnxDefiniti
 
 def full_name(domain: str, op_type: str) -> str:
     return f"{domain}.{op_type}" if domain else op_type
+
+
+class ParameterGroup:
+    """The base of dataclasses whose fields are parameters that several definitions share."""
 
 
 @dataclass(frozen=True)
@@ -145,8 +150,8 @@ class OnnxNode:
     def integers(self, tensor: Tensor, role: str) -> list[DimOrTensor]:
         """The elements of an integer tensor, each as a `Dim` unless it is data-dependent."""
         _check_length(tensor, role)
-        if (known := static_value(tensor, self.memo)) is not None:
-            return known.ravel().tolist()
+        if (value := static_value(tensor, self.memo)) is not None:
+            return value.ravel().tolist()
         if not isinstance(count := tensor.size, int):
             self.request_values([tensor], f"the length of {role} must be known to compile")
             raise UnsupportedError(f"the length of {role} must be fixed, got {count}; pin it")
@@ -208,8 +213,8 @@ def _check_length(tensor: Tensor, role: str) -> None:
 
 def _element(vector: Tensor, number: int, memo: Memo) -> DimOrTensor:
     """`vector[number]`, as a `Dim` if possible, even if other elements are data-dependent."""
-    known = _static_element(vector, (number,), memo)
-    return vector.narrow(0, number, 1).reshape(()).astype(INT64) if known is None else known
+    static = _static_element(vector, (number,), memo)
+    return vector.narrow(0, number, 1).reshape(()).astype(INT64) if static is None else static
 
 
 def _static_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> DimOrTensor | None:
@@ -217,8 +222,8 @@ def _static_element(tensor: Tensor, at: indexing.Position, memo: Memo) -> DimOrT
     base, position = tensor.unview(at)
     if dims.variables(*position):
         return None
-    if (known := static_value(base, memo)) is not None:
-        return known.item(position)  # type: ignore[arg-type]
+    if (value := static_value(base, memo)) is not None:
+        return value.item(position)  # type: ignore[arg-type]
     if not isinstance(base.op, ops.Concat):
         return None
     (first, second), axis = base.operands, base.op.axis
@@ -245,7 +250,20 @@ class OnnxDefinition:
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+        """The function's parameters, with each `ParameterGroup` replaced by its fields."""
+        flat: dict[str, inspect.Parameter] = {}
+        for name, parameter in inspect.signature(self.function).parameters.items():
+            flat |= self._groups[name].parameters if name in self._groups else {name: parameter}
+        return flat
+
+    @cached_property
+    def _groups(self) -> Mapping[str, inspect.Signature]:
+        """The signature of the constructor of each parameter that is a `ParameterGroup`."""
+        return {
+            name: inspect.signature(wanted)
+            for name, wanted in inspect.get_annotations(self.function).items()
+            if isinstance(wanted, type) and issubclass(wanted, ParameterGroup)
+        }
 
     def _type_of(self, name: str) -> Any:
         """A parameter's annotation, or its first member if it is a union such as `Ints | None`."""
@@ -283,6 +301,9 @@ class OnnxDefinition:
             needed = parameter.default is parameter.empty and not (variadic and parameter in slots)
             if needed and name not in arguments:
                 raise ModelError(f"{name!r} is required")
+        for name, group in self._groups.items():
+            given = {key: arguments.pop(key) for key in group.parameters if key in arguments}
+            arguments[name] = self.function.__annotations__[name](**given)
         result = self.function(*(inputs if variadic else ()), **arguments)
         return [result] if isinstance(result, OnnxValue) else result
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto
@@ -166,10 +166,12 @@ class Schema:
     This copies the fields of ONNX's `OpSchema` once, because reading them is slow.
     """
 
-    def __init__(self, schema: OpSchema, opset: int) -> None:
+    def __init__(self, schema: Any, opset: int) -> None:  # The stubs of `OpSchema` lack fields.
         self._schema, self._opset = schema, opset
         self.since = schema.since_version
         self._attributes = schema.attributes
+        #: Whether ONNX generates the op's body from a node's attributes and input types.
+        self.has_context_dependent_body = schema.has_context_dependent_function
         #: How many outputs must stay when unused ones are dropped. None if none may be dropped.
         self.required_outputs = max(schema.min_output, 1) if _can_drop_outputs(schema) else None
         self._inputs = [
@@ -215,7 +217,7 @@ class Schema:
             if name not in self._attributes:
                 known = f"opset {self._opset} has {sorted(self._attributes) or 'none'}"
                 raise ModelError(f"there is no attribute {name!r}; {known}")
-            if attribute.type != (expected := self._attributes[name].type.value):  # type: ignore[attr-defined]
+            if attribute.type != (expected := self._attributes[name].type.value):
                 wanted, got = map(AttributeProto.AttributeType.Name, (expected, attribute.type))
                 raise ModelError(f"the attribute {name!r} must be of type {wanted}, got {got}")
         for name, formal in self._attributes.items():
@@ -224,33 +226,28 @@ class Schema:
 
     def takes(self, attribute: AttributeProto) -> bool:
         formal = self._attributes.get(attribute.name)
-        return formal is not None and attribute.type == formal.type.value  # type: ignore[attr-defined]
+        return formal is not None and attribute.type == formal.type.value
 
     @property
     def defaults(self) -> list[AttributeProto]:
         values = (formal.default_value for formal in self._attributes.values())
         return [value for value in values if value.type]
 
-    @property
-    def has_context_dependent_body(self) -> bool:
-        """Whether ONNX generates the op's body from a node's attributes and input types."""
-        return self._schema.has_context_dependent_function  # type: ignore[attr-defined]
-
     def fixed_body(self) -> FunctionProto | None:
         """The op's function body, if it has one that is the same for every node."""
         schema = self._schema
-        if not schema.has_function:  # type: ignore[attr-defined]
+        if not schema.has_function:
             return None
-        version = self._body_version(schema.function_opset_versions)  # type: ignore[attr-defined]
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))  # type: ignore[attr-defined]
+        version = self._body_version(schema.function_opset_versions)
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
 
     def context_dependent_body(
         self, node: NodeProto, inputs: Sequence[OnnxValue | None]
     ) -> FunctionProto:
         schema = self._schema
-        version = self._body_version(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
+        version = self._body_version(schema.context_dependent_function_opset_versions)
         types = [_type_proto(tensor).SerializeToString() for tensor in inputs]
-        build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        build = schema.get_context_dependent_function_with_opset_version
         try:
             body = FunctionProto.FromString(build(version, node.SerializeToString(), types))
         except (InferenceError, ValidationError, RuntimeError, ValueError, IndexError) as error:

@@ -3,6 +3,7 @@
 The standard gives Attention a function body, but that would not fuse into one attention kernel.
 """
 
+from dataclasses import dataclass
 from typing import Literal
 
 from tenjit.dialect import Tensor, dims
@@ -17,7 +18,7 @@ from tenjit.frontends.decompositions.movement import pad
 from tenjit.frontends.decompositions.nn import affine
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.ops.quantization import matmul_to_float
-from tenjit.frontends.onnx.registry import Ints, OnnxNode, Sizes, expect, onnx_op
+from tenjit.frontends.onnx.registry import Ints, OnnxNode, ParameterGroup, Sizes, expect, onnx_op
 
 
 @onnx_op("Attention")
@@ -95,6 +96,47 @@ def _mask_for_all_keys(mask: Tensor, q: Tensor, k: Tensor, opset: int) -> Tensor
     return whole.narrow(-1, 0, k.shape[2])
 
 
+@dataclass(frozen=True, kw_only=True)
+class _MultiHead(ParameterGroup):
+    """ONNX Runtime's attention, which masks padding by adding `mask_filter_value` to scores."""
+
+    num_heads: int
+    mask_filter_value: float = -10000.0
+    scale: float = 0.0
+    unidirectional: bool = False
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        past: Dim,
+        padding: Tensor | None,
+        bias: Tensor | None,
+    ) -> Tensor:
+        mask = Mask(_causal_mask(q, k, past) if self.unidirectional else None, bias)
+        if padding is not None:
+            mask &= fn.where(_padding_mask(padding, k), q.like(0), self.mask_filter_value)
+        return merge_heads(attention.attention(q, k, v, mask, self.scale or None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SelfAttention(_MultiHead):
+    do_rotary: Literal[0] = 0
+    past_present_share_buffer: Literal[0] = 0
+
+    def outputs(
+        self, qkv: list[Tensor], past: Tensor | None, padding: Tensor | None, bias: Tensor | None
+    ) -> list[Tensor]:
+        """The result and, if they have one shape, the keys stacked on the values as in `past`."""
+        q, k, v = (split_heads(x, self.num_heads) for x in qkv)
+        if past is not None:
+            expect(past.shape[:1] == (2,), "a past that stacks keys on values")
+            k, v = (_with_past(past.narrow(0, n, 1).squeeze(0), x) for n, x in enumerate((k, v)))
+        y = self.attend(q, k, v, k.shape[2] - q.shape[2], padding, bias)
+        return [y, fn.concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if k.shape == v.shape else [y]
+
+
 @onnx_op("Attention", domain="com.microsoft")
 def self_attention(
     x: Tensor,
@@ -104,22 +146,14 @@ def self_attention(
     past: Tensor | None = None,
     attention_bias: Tensor | None = None,
     *,
-    num_heads: int,
-    do_rotary: Literal[0] = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Ints = (),
     rotary_embedding_dim: int = 0,  # Only `do_rotary` reads it.
-    scale: float = 0.0,
-    unidirectional: bool = False,
+    heads: _SelfAttention,
 ) -> list[Tensor]:
     expect(len(qkv_hidden_sizes) in (0, 3), f"three qkv_hidden_sizes, got {qkv_hidden_sizes}")
     packed = affine(fn.matmul(x, weights), None, bias)
     qkv = _split_last_axis(packed, qkv_hidden_sizes or [packed.shape[-1] // 3] * 3)
-    q, k, v = _split_qkv_heads(qkv, num_heads, past)
-    visible = _causal_mask(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
-    y = _attend(q, k, v, mask_index, attention_bias, visible, mask_filter_value, scale)
-    return [y, *_present(k, v)]
+    return heads.outputs(qkv, past, mask_index, attention_bias)
 
 
 @onnx_op("QAttention", domain="com.microsoft")
@@ -134,19 +168,11 @@ def quantized_attention(
     weight_zero: Tensor | None = None,
     past: Tensor | None = None,
     *,
-    num_heads: int,
-    do_rotary: Literal[0] = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: Literal[0] = 0,
-    scale: float = 0.0,
-    unidirectional: bool = False,
+    heads: _SelfAttention,
 ) -> list[Tensor]:
     packed = matmul_to_float(x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
     qkv = _split_last_axis(packed, [packed.shape[-1] // 3] * 3)
-    q, k, v = _split_qkv_heads(qkv, num_heads, past)
-    visible = _causal_mask(q, k, k.shape[2] - q.shape[2]) if unidirectional else None
-    y = _attend(q, k, v, mask_index, None, visible, mask_filter_value, scale)
-    return [y, *_present(k, v)]
+    return heads.outputs(qkv, past, mask_index, None)
 
 
 @onnx_op("MultiHeadAttention", domain="com.microsoft")
@@ -160,10 +186,7 @@ def multi_head_attention(
     past_key: Tensor | None = None,
     past_value: Tensor | None = None,
     *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: bool = False,
+    heads: _MultiHead,
 ) -> list[Tensor]:
     """Keys and values with four axes are already split into heads, and include their bias."""
     given = (x for x in (query, key, value) if x)
@@ -174,28 +197,10 @@ def multi_head_attention(
         widths = [dims.product(x.shape[1::2] if x.rank == 4 else x.shape[2:]) for x in qkv]
         biases = _split_last_axis(bias, widths)
         qkv = [x if x.rank == 4 else x + part for x, part in zip(qkv, biases)]
-    q, k, v = (x if x.rank == 4 else split_heads(x, num_heads) for x in qkv)
+    q, k, v = (x if x.rank == 4 else split_heads(x, heads.num_heads) for x in qkv)
     k, v = _with_past(past_key, k), _with_past(past_value, v)
-    visible = _causal_mask(q, k, past_key.shape[2] if past_key else 0) if unidirectional else None
-    y = _attend(q, k, v, key_padding_mask, attention_bias, visible, mask_filter_value, scale)
-    return [y, k, v]
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    padding: Tensor | None,
-    bias: Tensor | None,
-    visible: Tensor | None,
-    mask_filter_value: float,
-    scale: float,
-) -> Tensor:
-    """Attention as in ONNX Runtime, which masks padding by adding `mask_filter_value` to scores."""
-    mask = Mask(visible, bias)
-    if padding is not None:
-        mask &= fn.where(_padding_mask(padding, k), q.like(0), mask_filter_value)
-    return merge_heads(attention.attention(q, k, v, mask, scale or None))
+    past = past_key.shape[2] if past_key else 0
+    return [heads.attend(q, k, v, past, key_padding_mask, attention_bias), k, v]
 
 
 def _padding_mask(given: Tensor, k: Tensor) -> Tensor:
@@ -226,19 +231,6 @@ def _causal_mask(q: Tensor, k: Tensor, past: Dim) -> Tensor:
 def _split_last_axis(x: Tensor, widths: Sizes) -> list[Tensor]:
     x.graph.require(x.shape[-1] - dims.total(widths), f"cannot split {x.type} into {widths}")
     return [x.narrow(-1, dims.total(widths[:n]), width) for n, width in enumerate(widths)]
-
-
-def _split_qkv_heads(qkv: list[Tensor], heads: int, past: Tensor | None) -> list[Tensor]:
-    """Split q, k and v into heads, and prepend `past`, which stacks the keys on the values."""
-    q, k, v = (split_heads(x, heads) for x in qkv)
-    expect(past is None or past.shape[:1] == (2,), "a past that stacks keys on values")
-    k, v = (_with_past(past and past.narrow(0, n, 1).squeeze(0), x) for n, x in enumerate((k, v)))
-    return [q, k, v]
-
-
-def _present(k: Tensor, v: Tensor) -> list[Tensor]:
-    """The optional output `present`: keys stacked on values, if they have the same shape."""
-    return [fn.concat([k.unsqueeze(0), v.unsqueeze(0)], 0)] if k.shape == v.shape else []
 
 
 def _unpacked(x: Tensor) -> list[Tensor]:
@@ -296,10 +288,10 @@ def group_query_attention(
         if cos is None or sin is None:
             raise ModelError("expected cos_cache and sin_cache with do_rotary")
         if position_ids is None:
-            places = start.squeeze(2, 3) + fn.iota(q.graph, steps)
+            positions = start.squeeze(2, 3) + fn.iota(q.graph, steps)
         else:
-            places = _rotary_positions(position_ids, batch, steps, total)
-        q, k = (_rotated(x, places, cos, sin, rotary_interleaved) for x in (q, k))
+            positions = _rotary_positions(position_ids, batch, steps, total)
+        q, k = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (q, k))
     expect(all(x.rank == 4 for x in (past_key, past_value) if x), "a past with four axes")
     length = dims.maximum(total, past_key.shape[2] if past_key else 0)
     k, v = _updated_cache(past_key, k, start, length), _updated_cache(past_value, v, start, length)
@@ -338,9 +330,9 @@ def _rotary_positions(ids: Tensor, batch: Dim, steps: Dim, total: Dim) -> Tensor
     return fn.where(given.like(total).equal(steps), counted, given)
 
 
-def _rotated(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Apply RoPE to heads. `places`, of shape `[batch, positions]`, indexes `cos` and `sin`."""
-    cos, sin = (fn.take(table, places, 0).unsqueeze(1) for table in (cos, sin))
+def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Apply RoPE to heads. `positions`, of shape `[batch, steps]`, indexes `cos` and `sin`."""
+    cos, sin = (fn.take(table, positions, 0).unsqueeze(1) for table in (cos, sin))
     return attention.rotate(x, cos, sin, interleaved)
 
 

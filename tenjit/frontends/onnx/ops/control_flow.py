@@ -27,10 +27,10 @@ _MAX_UNROLLED = 1024
 
 def _constant_condition(condition: Tensor, node: OnnxNode) -> bool | None:
     """The value of `condition`, if it is the same at every call."""
-    known = static_value(condition, node.memo)
-    if known is None or known.size != 1 or isinstance(known.item(), dims.Expr):
+    value = static_value(condition, node.memo)
+    if value is None or value.size != 1 or isinstance(value.item(), dims.Expr):
         return None
-    return bool(known.item())
+    return bool(value.item())
 
 
 def _flattened(values: Sequence[OnnxValue]) -> list[Tensor]:

@@ -11,26 +11,20 @@ from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.types import INT64, widened
 from tenjit.frontends.decompositions import windows
 from tenjit.frontends.decompositions.resampling import corners
-from tenjit.frontends.decompositions.windows import AutoPad
-from tenjit.frontends.onnx.ops.convolution import window_axes
-from tenjit.frontends.onnx.registry import Ints, OnnxNode, Sizes, expect, onnx_op
+from tenjit.frontends.onnx.ops.convolution import Window
+from tenjit.frontends.onnx.registry import OnnxNode, Sizes, expect, onnx_op
 
 
 @onnx_op("MaxPool")
 def max_pool(
     x: Tensor,
     *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
     ceil_mode: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
     storage_order: Literal[0, 1] = 0,
-    strides: Ints = (),
+    window: Window,
     node: OnnxNode,
 ) -> list[Tensor]:
-    given = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    axes = [axis.padded(auto_pad, ceil_mode) for axis in given]
+    axes = window.padded_axes(x, ceil_mode)
     y = windows.pool(x, "max", axes)
     if node.outputs == 1:
         return [y]
@@ -44,15 +38,9 @@ def max_pool(
 
 @onnx_op("MaxUnpool")
 def max_unpool(
-    x: Tensor,
-    indices: Tensor,
-    output_shape: Sizes | None = None,
-    *,
-    kernel_shape: Ints,
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Tensor, indices: Tensor, output_shape: Sizes | None = None, *, window: Window
 ) -> Tensor:
-    axes = windows.spatial_axes(x.shape, kernel_shape, strides, pads=pads)
+    axes = window.axes(x)
     space = ((a.size - 1) * a.stride + a.window - a.before - a.after for a in axes)
     shape: Shape = (*x.shape[:2], *space) if output_shape is None else tuple(output_shape)
     expect(len(shape) == x.rank, f"{x.rank} sizes in output_shape, got {list(shape)}")
@@ -62,17 +50,9 @@ def max_unpool(
 
 @onnx_op("AveragePool")
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Tensor, *, ceil_mode: bool = False, count_include_pad: bool = False, window: Window
 ) -> Tensor:
-    given = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
+    given, auto_pad = window.axes(x), window.auto_pad
     for axis in given if ceil_mode and count_include_pad and auto_pad in ("NOTSET", "") else ():
         # The standard does not say whether the part of a window beyond the padding counts. It cites
         # PyTorch, where it does not. PyTorch has no dilation here, and with dilation ONNX Runtime
@@ -91,19 +71,8 @@ def _abs_power(x: Tensor, p: float) -> Tensor:
 
 
 @onnx_op("LpPool")
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Tensor:
-    axes = window_axes(x, kernel_shape, strides, dilations, pads, auto_pad)
-    axes = [axis.padded(auto_pad, ceil_mode) for axis in axes]
+def lp_pool(x: Tensor, *, ceil_mode: bool = False, p: int = 2, window: Window) -> Tensor:
+    axes = window.padded_axes(x, ceil_mode)
     total = windows.pool(_abs_power(x, p), "sum", axes)
     return _abs_power(total, 1 / p).astype(x.dtype)
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from tenjit.dialect import Tensor, dims, shapes
@@ -14,9 +15,9 @@ from tenjit.frontends.decompositions.nn import affine, leaky_relu, per_channel, 
 from tenjit.frontends.decompositions.quantization import FORMATS, UINT8, bit_fields, saturate
 from tenjit.frontends.decompositions.windows import AutoPad, average_pool, spatial_axes
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.ops.convolution import filter_axes
+from tenjit.frontends.onnx.ops.convolution import Window
 from tenjit.frontends.onnx.ops.normalization import axes_from
-from tenjit.frontends.onnx.registry import Ints, expect, onnx_op
+from tenjit.frontends.onnx.registry import Ints, ParameterGroup, expect, onnx_op
 
 onnx_op("DynamicQuantizeLinear")(quantization.quantize_dynamically)
 
@@ -131,16 +132,11 @@ def conv_integer(
     x_zero: Tensor | None = None,
     w_zero: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    window: Window,
 ) -> Tensor:
-    axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    axes = window.for_filters(x, w, group).padded_axes(x)
     x_zero, w_zero = x_zero and x_zero.reshape(()), w_zero and _along_axis(w_zero, w, 0)
-    axes = [axis.padded(auto_pad) for axis in axes]
     return quantization.integer_conv(x, w, x_zero, w_zero, axes, group)
 
 
@@ -156,16 +152,10 @@ def qlinear_conv(
     y_zero: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    window: Window,
 ) -> Tensor:
-    axes = filter_axes(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    axes = [axis.padded(auto_pad) for axis in axes]
-    y = quantization.integer_conv(x, w, x_zero.reshape(()), _along_axis(w_zero, w, 0), axes, group)
+    y = conv_integer(x, w, x_zero, w_zero, group=group, window=window)
     y = y if bias is None else y + per_channel(bias, y)
     factor = x_scale.reshape(()) * _along_axis(w_scale, y, 1) / y_scale.reshape(())
     return saturate(y.astype(FLOAT32) * factor, y_zero.reshape(()))
@@ -295,13 +285,24 @@ def qlinear_concat(*inputs: Tensor, axis: int) -> Tensor:
     return _requantized(fn.concat(parts, axis), inputs[0], inputs[1], inputs[2])
 
 
+@dataclass(frozen=True)
+class _UnaryInputs(ParameterGroup):
+    """The inputs of a QLinear op with one operand, which is computed in floats."""
+
+    x: Tensor
+    x_scale: Tensor
+    x_zero: Tensor | None = None
+    y_scale: Tensor | None = None
+    y_zero: Tensor | None = None
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        y = function(dequantize(self.x, self.x_scale, self.x_zero))
+        return _requantized(y, self.y_scale, self.y_zero, self.x)
+
+
 @onnx_op("QLinearAveragePool", domain="com.microsoft")
 def qlinear_average_pool(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None = None,
-    y_scale: Tensor | None = None,
-    y_zero: Tensor | None = None,
+    inputs: _UnaryInputs,
     *,
     kernel_shape: Ints,
     auto_pad: AutoPad = "NOTSET",
@@ -311,45 +312,20 @@ def qlinear_average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    axes = spatial_axes(x.shape, kernel_shape, strides, pads=pads)
-    y = average_pool(dequantize(x, x_scale, x_zero), axes, ceil_mode, count_include_pad, auto_pad)
-    return _requantized(y, y_scale, y_zero, x)
+    axes = spatial_axes(inputs.x.shape, kernel_shape, strides, pads=pads)
+    return inputs.apply(lambda x: average_pool(x, axes, ceil_mode, count_include_pad, auto_pad))
 
 
 @onnx_op("QLinearSigmoid", domain="com.microsoft")
-def qlinear_sigmoid(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None = None,
-    y_scale: Tensor | None = None,
-    y_zero: Tensor | None = None,
-) -> Tensor:
-    return _requantized(fn.sigmoid(dequantize(x, x_scale, x_zero)), y_scale, y_zero, x)
+def qlinear_sigmoid(inputs: _UnaryInputs) -> Tensor:
+    return inputs.apply(fn.sigmoid)
 
 
 @onnx_op("QLinearLeakyRelu", domain="com.microsoft")
-def qlinear_leaky_relu(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None = None,
-    y_scale: Tensor | None = None,
-    y_zero: Tensor | None = None,
-    *,
-    alpha: float = 0.01,
-) -> Tensor:
-    return _requantized(leaky_relu(dequantize(x, x_scale, x_zero), alpha), y_scale, y_zero, x)
+def qlinear_leaky_relu(inputs: _UnaryInputs, *, alpha: float = 0.01) -> Tensor:
+    return inputs.apply(lambda x: leaky_relu(x, alpha))
 
 
 @onnx_op("QLinearSoftmax", domain="com.microsoft")
-def qlinear_softmax(
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None = None,
-    y_scale: Tensor | None = None,
-    y_zero: Tensor | None = None,
-    *,
-    opset: int,
-    axis: int = -1,
-) -> Tensor:
-    y = softmax(dequantize(x, x_scale, x_zero), axes_from(axis, x) if opset < 13 else [axis])
-    return _requantized(y, y_scale, y_zero, x)
+def qlinear_softmax(inputs: _UnaryInputs, *, opset: int, axis: int = -1) -> Tensor:
+    return inputs.apply(lambda x: softmax(x, axes_from(axis, x) if opset < 13 else [axis]))

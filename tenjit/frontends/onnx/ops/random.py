@@ -1,13 +1,16 @@
 """Ops that draw random numbers. A node's own seed fixes its whole sequence of draws."""
 
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+
 import numpy as np
 from onnx import TensorProto
 
 from tenjit.dialect import Tensor, random, sorting
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, FLOATS, DType, widened
+from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, FLOATS, widened
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.registry import Ints, OnnxNode, Sizes, expect, onnx_op
+from tenjit.frontends.onnx.registry import Ints, OnnxNode, ParameterGroup, Sizes, expect, onnx_op
 
 
 def _integer_seed(seed: float | None) -> int | None:
@@ -15,41 +18,35 @@ def _integer_seed(seed: float | None) -> int | None:
     return None if seed is None else np.float64(seed).view(np.int64).item()
 
 
-def _shape_and_dtype(x: Tensor | None, shape: Ints, dtype: int | None) -> tuple[Sizes, DType]:
-    """The type of a random tensor: that of `x` for a ...Like op, unless `dtype` is given."""
-    chosen = element_type(dtype) if dtype is not None else x.dtype if x else FLOAT32
-    expect(chosen in FLOATS, f"a float type to draw, got {chosen}")
-    return x.shape if x else shape, chosen
+@dataclass(frozen=True)
+class _RandomTensor(ParameterGroup):
+    """A tensor to draw. That of a ...Like op has the type of `x`, unless `dtype` is given."""
+
+    x: Tensor | None = None
+    _: KW_ONLY
+    shape: Ints = ()
+    dtype: int | None = None
+    seed: float | None = None
+
+    def draw(self, distribution: Callable[..., Tensor], node: OnnxNode) -> Tensor:
+        shape, dtype = (self.x.shape, self.x.dtype) if self.x else (self.shape, FLOAT32)
+        dtype = dtype if self.dtype is None else element_type(self.dtype)
+        expect(dtype in FLOATS, f"a float type to draw, got {dtype}")
+        return distribution(node.graph, shape, dtype, _integer_seed(self.seed))
 
 
 @onnx_op("RandomUniform", "RandomUniformLike")
 def random_uniform(
-    x: Tensor | None = None,
-    *,
-    shape: Ints = (),
-    dtype: int | None = None,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
-    node: OnnxNode,
+    result: _RandomTensor, *, low: float = 0.0, high: float = 1.0, node: OnnxNode
 ) -> Tensor:
-    draws = random.uniform(node.graph, *_shape_and_dtype(x, shape, dtype), _integer_seed(seed))
-    return draws * (high - low) + low
+    return result.draw(random.uniform, node) * (high - low) + low
 
 
 @onnx_op("RandomNormal", "RandomNormalLike")
 def random_normal(
-    x: Tensor | None = None,
-    *,
-    shape: Ints = (),
-    dtype: int | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
-    node: OnnxNode,
+    result: _RandomTensor, *, mean: float = 0.0, scale: float = 1.0, node: OnnxNode
 ) -> Tensor:
-    draws = random.normal(node.graph, *_shape_and_dtype(x, shape, dtype), _integer_seed(seed))
-    return draws * scale + mean
+    return result.draw(random.normal, node) * scale + mean
 
 
 def _bernoulli(probability: Tensor, shape: Sizes, seed: int | None) -> Tensor:

@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeAlias
 from tenjit.dialect import Tensor, control
 from tenjit.dialect import functions as fn
 from tenjit.errors import UnsupportedError
-from tenjit.frontends.decompositions import nn as shared
-from tenjit.frontends.decompositions import recurrent
+from tenjit.frontends.decompositions import arithmetic, nn, recurrent
 from tenjit.frontends.decompositions.recurrent import Activation, Layer
 from tenjit.frontends.onnx.registry import Floats, expect, onnx_op
 
@@ -18,17 +17,17 @@ Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 _IS_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 #: Each activation, with the defaults of those of alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Floats]] = {
-    "relu": (shared.relu, ()),
+    "relu": (nn.relu, ()),
     "tanh": (fn.tanh, ()),
     "sigmoid": (fn.sigmoid, ()),
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1, 0)),
-    "leakyrelu": (shared.leaky_relu, (0.01,)),
+    "leakyrelu": (nn.leaky_relu, (0.01,)),
     "thresholdedrelu": (lambda x, alpha: fn.where(x > alpha, x, 0), (1,)),
     "scaledtanh": (lambda x, alpha, beta: fn.tanh(x * beta) * alpha, (1, 1)),
-    "hardsigmoid": (shared.hard_sigmoid, (0.2, 0.5)),
-    "elu": (shared.elu, (1,)),
+    "hardsigmoid": (nn.hard_sigmoid, (0.2, 0.5)),
+    "elu": (nn.elu, (1,)),
     "softsign": (lambda x: x / (abs(x) + 1), ()),
-    "softplus": (shared.softplus, ()),
+    "softplus": (nn.softplus, ()),
 }
 
 
@@ -47,9 +46,7 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Ac
 
 
 def _clipping(activation: Activation, limit: float | None) -> Activation:
-    if limit is None:
-        return activation
-    return lambda x: activation(fn.minimum(fn.maximum(x, -limit), limit))
+    return activation if limit is None else lambda x: activation(arithmetic.clip(x, -limit, limit))
 
 
 def _recurrence(op_type: str, gates: int, defaults: Sequence[str]) -> Callable[..., list[Tensor]]:

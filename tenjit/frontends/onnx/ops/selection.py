@@ -7,10 +7,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import MAX_SIZE, Dim
 from tenjit.frontends.onnx.registry import OnnxNode, expect, onnx_op
 
-
-@onnx_op("NonZero")
-def nonzero(x: Tensor) -> Tensor:
-    return sorting.nonzero(x)
+onnx_op("NonZero")(sorting.nonzero)
 
 
 @onnx_op("Compress")
@@ -82,7 +79,7 @@ def non_max_suppression(
     iterations = dims.minimum(*node.bind([limit], "too many boxes"), count)
     # A class with no boxes left picks index `count`, an extra box with no area.
     choices = fn.pad(boxes, [0, 0, 0], [0, 1, 0])
-    places, image = fn.positions(scores, 2), fn.iota(node.graph, images).unsqueeze(1)
+    indices, image = fn.positions(scores, 2), fn.iota(node.graph, images).unsqueeze(1)
 
     def any_of(alive: Tensor) -> Tensor:
         return fn.reduce(alive, "max", range(3))
@@ -90,10 +87,10 @@ def non_max_suppression(
     def pick(_: Dim, carries: list[Tensor]) -> control.Iteration:
         [alive] = carries
         best = fn.reduce(fn.where(alive, scores, -np.inf), "max", [2], keepdims=True)
-        found = fn.reduce(fn.where(alive & scores.equal(best), places, count), "min", [2])
+        found = fn.reduce(fn.where(alive & scores.equal(best), indices, count), "min", [2])
         chosen = fn.take_nd(choices, [image, found]).unsqueeze(2)
         overlap = _intersection_over_union(chosen, boxes.unsqueeze(1), center_point_box)
-        alive &= ~(overlap > (iou_threshold or 0)) & ~places.equal(found.unsqueeze(2))
+        alive &= ~(overlap > (iou_threshold or 0)) & ~indices.equal(found.unsqueeze(2))
         return control.Iteration([alive], [found], any_of(alive))
 
     alive = scores > score_threshold if score_threshold else ~fn.isnan(scores)

@@ -22,7 +22,7 @@ from tenjit.frontends.onnx.registry import (
 
 
 def _checked_index(position: int, sequence: TensorList, spare: int = 0) -> int:
-    """`position` as a non-negative index. It may be up to `spare` places past the last item."""
+    """`position` as a non-negative index. It may be up to `spare` past the last item."""
     length = len(sequence.items)
     expect(-length <= position < length + spare, f"a position among {length}, got {position}")
     return position + length if position < 0 else position
@@ -49,8 +49,8 @@ def sequence_length(sequence: TensorList, *, node: OnnxNode) -> Tensor:
 
 @onnx_op("SequenceAt")
 def sequence_at(sequence: TensorList, position: Tensor, *, node: OnnxNode) -> Tensor:
-    known = node.integer(position, "'position'")
-    if not isinstance(known, int) and len({item.shape for item in sequence.items}) == 1:
+    index = node.integer(position, "'position'")
+    if not isinstance(index, int) and len({item.shape for item in sequence.items}) == 1:
         return fn.take(_stacked(sequence, 0), position.reshape(()), 0)
     [number] = node.constants(position, "in a sequence of unlike shapes, the position")
     return sequence.items[_checked_index(number, sequence)]
@@ -60,14 +60,14 @@ def sequence_at(sequence: TensorList, position: Tensor, *, node: OnnxNode) -> Te
 def sequence_insert(sequence: TensorList, item: Tensor, position: int | None = None) -> TensorList:
     expect(item.dtype == sequence.dtype, f"an item for {sequence.type}, got {item.type}")
     items = sequence.items
-    place = len(items) if position is None else _checked_index(position, sequence, spare=1)
-    return replace(sequence, items=(*items[:place], item, *items[place:]))
+    index = len(items) if position is None else _checked_index(position, sequence, spare=1)
+    return replace(sequence, items=(*items[:index], item, *items[index:]))
 
 
 @onnx_op("SequenceErase")
 def sequence_erase(sequence: TensorList, position: int = -1) -> TensorList:
-    place = _checked_index(position, sequence)
-    return replace(sequence, items=sequence.items[:place] + sequence.items[place + 1 :])
+    index = _checked_index(position, sequence)
+    return replace(sequence, items=sequence.items[:index] + sequence.items[index + 1 :])
 
 
 @onnx_op("ConcatFromSequence")

@@ -98,8 +98,8 @@ def _occurrences(tokens: Tensor, grams: Tensor, step: int) -> Tensor:
     *lead, size = tokens.shape
     length = grams.shape[1]
     shape = (*lead, dims.maximum(size - (length - 1) * step, 0), *grams.shape)
-    *at, start, _, place = indexing.identity(shape)
-    differs = ~tokens.view(shape, [*at, start + place * step]).equal(grams)
+    *at, start, _, token = indexing.identity(shape)
+    differs = ~tokens.view(shape, [*at, start + token * step]).equal(grams)
     return fn.reduce((~fn.reduce(differs, "max", [-1])).astype(FLOAT32), "sum", [-2])
 
 
@@ -132,5 +132,5 @@ def tf_idf(
         found = found * x.graph.constant(weights, FLOAT32).broadcast_to(found.shape)
     expect(min(ngram_indexes, default=-1) >= 0, f"places in ngram_indexes, got {ngram_indexes}")
     zeros = fn.full(x.graph, [max(ngram_indexes) + 1, *x.shape[:-1]], 0, FLOAT32)
-    places = x.graph.constant(ngram_indexes, INT64)
-    return fn.put_nd(zeros, [places], found.move_axis(-1, 0), ops.Scatter("sum")).move_axis(0, -1)
+    indices = x.graph.constant(ngram_indexes, INT64)
+    return fn.put_nd(zeros, [indices], found.move_axis(-1, 0), ops.Scatter("sum")).move_axis(0, -1)
