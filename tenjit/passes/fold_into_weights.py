@@ -18,6 +18,8 @@ from tenjit.passes.matching import Read, affine_step, is_self_contained
 
 _Anchor = ops.Matmul | ops.Conv
 _Arithmetic = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Neg | ScaleBias
+#: A larger scale stays behind the sum, since it could overflow terms that would have cancelled.
+_MAX_OUTPUT_SCALE = 1024
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def _fold_output_step(tensor: Tensor) -> Tensor | None:
     if not is_private or w.constant is None or not _is_in_range(bias, stored_bias):
         return None
     if (scale != 1).any():
-        if (scaled := _scaled_weights(w, scale)) is None:
+        if (abs(scale) > _MAX_OUTPUT_SCALE).any() or not (scaled := _scaled_weights(w, scale)):
             return None
         anchor = tensor.graph.emit(anchor.op, x, scaled)
     if first is not None or not (np.signbit(bias) & (bias == 0)).all():

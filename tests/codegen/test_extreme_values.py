@@ -78,3 +78,8 @@ def test_quantized_scales_whose_product_is_out_of_range(scale, most):
         return fn.matmul(left, right)
 
     assert_as_written(product, x, tolerance=1e-4)
+
+
+def test_a_huge_scale_of_terms_that_cancel():
+    x, w = np.full((8, 2), 2.0**40, np.float32), np.array([[1.1, 2.3], [-1.1, -2.3]], np.float32)
+    assert_as_written(lambda x: fn.matmul(x, x.graph.constant(np.tile(w, 4))) * 1e30, x)
