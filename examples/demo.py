@@ -12,8 +12,9 @@ from tokenizers import Tokenizer
 
 import tenjit
 from tenjit.cli.data import choose_sizes, make_inputs
+from tenjit.compiler.sources import download
 from tenjit.frontends.onnx import load_model
-from tenjit.hub import resolve
+from tenjit.hub import fetch
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2"
 SENTENCES = [
@@ -25,7 +26,7 @@ SENTENCES = [
 
 
 def compile_and_report(source: str) -> tenjit.Model:
-    path = resolve(source)
+    path = download(source, tenjit.Options())
     start = time.perf_counter()
     model = tenjit.compile(path, cache=False)  # To show the true compile time.
     print(f"Compiled {source} in {time.perf_counter() - start:.2f} s")
@@ -43,7 +44,7 @@ def run_and_report(model: tenjit.Model, feeds: dict[str, np.ndarray]) -> dict[st
 
 def compare_sentences() -> None:
     model = compile_and_report(f"{MINILM}/onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(str(resolve(f"{MINILM}/tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(fetch(f"{MINILM}/tokenizer.json")))
     tokenizer.enable_padding()
     encodings = tokenizer.encode_batch(SENTENCES)
     mask = np.array([encoding.attention_mask for encoding in encodings])
