@@ -328,6 +328,12 @@ def any_lane(mask: Value) -> Value:
     return emit("vector.reduction", [mask.ssa], BOOL, kind=attribute("#vector.kind<or>"))
 
 
+def lane_bits(mask: Value) -> Value:
+    """An int64 with a bit for each of a mask's lanes, of which there are at most 64."""
+    bits = create("llvm.bitcast", [named_type(f"i{mask.lanes}")], [mask.ssa]).result
+    return Value(bits, INT64) if mask.lanes == 64 else emit("arith.extui", [bits], INT64)
+
+
 def from_lanes(scalars: Sequence[Value]) -> Value:
     if len(scalars) == 1:
         return scalars[0]

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.cpu.microkernel import Microkernel, TileOperands, new_table
 from tenjit.codegen.cpu.packing import Panel
@@ -49,6 +50,8 @@ NEAR_OVERFLOW = 1e38
 LEAST_OUTPUT = 1 / 128
 #: A suspect is cleared once the magnitudes of its terms add up to this fraction of the scale.
 LEAST_TERMS = 1 / 2
+#: So many terms are added between two comparisons, each of which may be mispredicted.
+_TERMS_AT_ONCE = 16
 #: The points that a patch's peak is taken over. Every input pixel enters one of them, but for the
 #: corners, each of which affects only its own output.
 _PEAK_POINTS = {(1,), (1, 1), (0, 1), (1, 0), (POINTS - 1, 1), (1, POINTS - 1)}
@@ -161,7 +164,7 @@ class Transforms:
                     (out + at + point * apart).store(value)
                     if self._indices(point) in _PEAK_POINTS:
                         most.value = b.larger(abs(value), most.value)
-            peak.store(reduce(b.larger, most.value.unpack()))
+            peak.store(simd.reduce_each([most.value], b.larger))
 
         self._call("input", body, table, channels // self.lanes, out, stride, peak)
 
@@ -211,17 +214,18 @@ class Transforms:
             apart, count = b.variable(stride), b.variable(vectors)
             with b.loop(0, count) as vector:
                 c, weights, *parts = (row + vector.index * self.lanes for row in rows)
-                out, total = OutputPatch(*parts), b.Alloca(weights.load(self.lanes) * peak.load())
+                out, zero = OutputPatch(*parts), b.constant(0, FLOAT32, self.lanes)
+                # In three chains, as one would wait on the FMAs' latency.
+                totals = [weights.load(self.lanes) * peak.load(), zero, zero]
 
                 def read(point: int) -> Value:
-                    value = (c + point * apart).load(self.lanes)
+                    value, chain = (c + point * apart).load(self.lanes), point % len(totals)
                     weight = math.prod(POINT_WEIGHTS[n] for n in self._indices(point))
-                    total.value = b.fma(abs(value), weight, total.value)
+                    totals[chain] = b.fma(abs(value), weight, totals[chain])
                     return value
 
-                outputs = self._along_axes(_output_line, read)
-                fits = total.value < NEAR_OVERFLOW
-                scale = b.select(fits, total.value * GAIN**-self.rank, math.nan)
+                outputs, total = self._along_axes(_output_line, read), reduce(Value.__add__, totals)
+                scale = b.select(total < NEAR_OVERFLOW, total * GAIN**-self.rank, math.nan)
                 least, suspects = scale * LEAST_OUTPUT, b.constant(0, INT32)
                 for pixel, value in outputs:
                     (out.outputs + pixel * count * self.lanes).store(value)
@@ -316,18 +320,17 @@ class Fallback:
 
     def repair(self, patch: Position, out: OutputPatch) -> None:
         """Correct `out` if need be. `patch` is its image, and then its index along each axis."""
+        space = self.product.anchor.shape[1:-1]
         for panel, filters in self._panels():
             wrong = b.Alloca(self.exact[panel].ne(0))
-            for filter in filters.each():
-                j = filter - self.first_panel * self.nr
-                suspects = out.suspects[j].astype(INT64)
-                with b.loop_while(lambda bits: bits.ne(0), [suspects]) as remaining:
-                    (bits,) = remaining.carry
-                    number = b.variable(b.apply("math.cttz", bits), math.prod(self.patch_shape))
-                    pixel = self._pixel(patch, number)
-                    with b.when(~wrong.value & in_bounds(pixel[1:], self.product.anchor.shape[1:])):
-                        wrong.value = ~self._terms_reach(pixel, filter, out.scales[j] * LEAST_TERMS)
-                    remaining.carry = [bits & (bits - 1)]
+            first = panel * self.nr
+            for j in _set_bits(b.lane_bits((out.suspects + first).load(self.nr).ne(0)), self.nr):
+                filter = b.named(filters.start + j, self.product.columns)
+                for number in _set_bits(out.suspects[first + j], math.prod(self.patch_shape)):
+                    pixel, bound = self._pixel(patch, number), out.scales[first + j] * LEAST_TERMS
+                    exists = in_bounds([*pixel[1:], j], [*space, filters.length])
+                    with b.when(exists & ~wrong.value):
+                        wrong.value = ~self._terms_reach(pixel, filter, bound)
             with b.when(wrong.value):
                 self._convolve(patch, filters, out.outputs + panel * self.nr)
 
@@ -346,12 +349,15 @@ class Fallback:
     def _terms_reach(self, pixel: Position, filter: Dim, bound: Value) -> Value:
         """Whether the magnitudes of an output's terms add up to `bound`. False if that is NaN."""
         product, total = self.product, b.Alloca(b.constant(0, FLOAT32))
+        lanes = math.gcd(dims.estimate(product.depth), _TERMS_AT_ONCE)
         for tap in _range_while(lambda: total.value < bound, product.taps):
             under = product.under(pixel, tap)
             with b.when(in_bounds(under[1:], product.left.shape[1:])):
                 first = self.task.address(product.left, (*under, 0))
-                for channel in _range_while(lambda: total.value < bound, product.depth):
-                    total.value += abs(first[channel] * self._weight(tap, channel, filter))
+                for vector in _range_while(lambda: total.value < bound, product.depth // lanes):
+                    channel = vector * lanes + b.lanes(lanes)
+                    terms = abs(first[channel] * self._weight(tap, channel, filter))
+                    total.value += simd.reduce_each([terms], Value.__add__)
         return total.value >= bound
 
     def _convolve(self, patch: Position, filters: Span, c: Pointer) -> None:
@@ -397,3 +403,11 @@ def _range_while(condition: Callable[[], Value], extent: Dim) -> Iterator[Dim]:
     with b.loop_while(lambda n: (n < extent) & condition(), [b.number(0)]) as iteration:
         yield b.variable(iteration.carry[0], extent)
         iteration.carry = [iteration.carry[0] + 1]
+
+
+def _set_bits(word: Value, extent: Dim) -> Iterator[Dim]:
+    """A loop over the positions of the set bits of `word`."""
+    with b.loop_while(lambda bits: bits.ne(0), [word.astype(INT64)]) as iteration:
+        (bits,) = iteration.carry
+        yield b.variable(b.apply("math.cttz", bits), extent)
+        iteration.carry = [bits & (bits - 1)]
