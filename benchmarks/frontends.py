@@ -5,24 +5,19 @@ import statistics
 
 import numpy as np
 import torch
-import transformers
 
 import tenjit
 from benchmarks.engines import compile_pinned
 from benchmarks.models import Feeds, Workload
 from benchmarks.timing import take_turns, timed
+from benchmarks.torch_jit import load
 
-_SOURCES = {
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
-    "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
-}
 WORKLOADS = [Workload("minilm", 1, 128), Workload("minilm", 8, 128), Workload("resnet-50")]
 
 
 def through_torch(workload: Workload, feeds: Feeds, threads: int) -> tenjit.Model:
     """Its first output is the ONNX file's only one."""
-    repository, loader = _SOURCES[workload.model]
-    module = getattr(transformers, loader).from_pretrained(repository).eval()
+    module = load(workload)
     tensors = {name: torch.from_numpy(array) for name, array in feeds.items()}
     jitted = tenjit.jit(lambda **given: module(**given)[0], threads=threads, cache=False)
     return jitted.compile(**tensors)

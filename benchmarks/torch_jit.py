@@ -19,15 +19,12 @@ _SOURCES = {
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
     "vit-b16": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
     "resnet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
-    "distilgpt2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
 }
 WORKLOADS = [
     Workload("minilm", 1, 16),
     Workload("minilm", 1, 128),
-    Workload("minilm", 8, 128),
     Workload("vit-b16"),
     Workload("resnet-50"),
-    Workload("distilgpt2", 1, 128),
 ]
 
 
