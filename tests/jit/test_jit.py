@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tenjit
+from tenjit.jit.numpy.results import ResultBuilder
 from tests.support.numpy_oracle import assert_same, check, sample
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -206,3 +207,25 @@ def test_threads_share_one_function():
     f = tenjit.jit(lambda x: np.tanh(x) + np.arange(len(x), dtype=x.dtype))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: check(f, sample(n % 7 + 2, seed=n)), range(60)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.T.reshape(-1),
+        lambda x: np.reshape(x[::2], (2, -1, 2)),
+        lambda x: x.T.ravel(),
+        lambda x: np.ascontiguousarray(x.T),
+    ],
+)
+def test_a_reshape_of_a_view_is_copied_by_a_kernel_where_numpy_would_copy(function, monkeypatch):
+    outputs = []
+    monkeypatch.setattr(
+        ResultBuilder, "output", lambda *a, f=ResultBuilder.output: outputs.append(a) or f(*a)
+    )
+    jitted, rows = tenjit.jit(function), np.arange(24.0).reshape(4, 6)
+    for x in rows, np.asfortranarray(rows), rows[::-1]:
+        got, want = jitted(x), function(x)
+        assert_same(got, want)
+        assert np.shares_memory(got, x) == np.shares_memory(want, x)
+    assert outputs

@@ -214,11 +214,26 @@ class ResultBuilder:
                 self._array(ancestor, name)
             options = (f"{key}={self._argument(x, name)}" for key, x in origin.kwargs.items())
             made = script.call(origin.function, f"*{self._argument(origin.args, name)}", *options)
+            if traced.memory is storage and not self._trace.is_live:
+                return self._view_or_copy(traced, made, name)
             return made if origin.item is None else f"{made}[{origin.item}]"
         if constant is not None:
             return f"{script.constant(constant)}.copy('K')"
         is_read = traced.form is not Form.ARRAY or self._sharers[id(storage.aliases)] > 1
         return self.output(name, traced.tensor, is_read) + _FROM_OUTPUT[traced.form]
+
+    def _view_or_copy(self, traced: Tracer, made: str, name: str) -> str:
+        """For a reshape, which `made` repeats. NumPy would probably copy one of a view, and slowly,
+        so the graph computes that too, and the strides at the call decide which is returned."""
+        origin: Any = traced.origin
+        parent, *options = *origin.args, *origin.kwargs.values()
+        is_view = isinstance(parent, Tracer) and parent.memory is not parent.memory.storage
+        if not is_view or any(isinstance(option, str) for option in options):  # Such as an order.
+            return made
+        copy, real = self.output(name, traced.tensor), self._array(parent, name)
+        if origin.function.__name__ == "reshape":
+            return f"{made} if {self.script.call(_can_reshape, real, copy)} else {copy}"
+        return f"{made} if {real}.flags.c_contiguous else {copy}"
 
     def _must_be_a_view(self, storage: Storage) -> bool:
         """Whether another array that the caller can reach shares the storage."""
@@ -287,6 +302,14 @@ _MAX_WRITES = 64
 def _write_changed(target: Array, new: Array, old: Array) -> None:
     bits = f"u{new.itemsize}"
     np.copyto(target, new, where=new.view(bits) != old.view(bits))
+
+
+def _can_reshape(array: Array, like: Array) -> bool:
+    try:
+        array.reshape(like.shape, copy=False)
+    except ValueError:
+        return False
+    return True
 
 
 def _write_masked(target: Array, mask: Array, new: Array) -> None:
