@@ -54,7 +54,7 @@ class Result:
         cells = [self.workload, str(self.threads), *times]
         cells += f"{self.speed:.2f}", f"{self.of_peak:.0%}", f"{self.error:.0e}"
         if "symbolic" in self.seconds:
-            cells.append(f"{self.seconds['symbolic'] / self.seconds['tenjit'] - 1:+.0%}")
+            cells.append(f"{min(self.seconds[p] for p in PEERS) / self.seconds['symbolic']:.2f}")
         return row(*cells)
 
 
@@ -107,7 +107,7 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each engine.")] = 7,
     matmuls: bool = True,
     models: bool = True,
-    symbolic: Annotated[bool, typer.Option(help="Add the time lost with no size pinned.")] = False,
+    symbolic: Annotated[bool, typer.Option(help="Add the speed with no size pinned.")] = False,
     json_file: Annotated[
         Path | None, typer.Option("--json", dir_okay=False, help="Write the models' results here.")
     ] = None,

@@ -34,7 +34,7 @@ def compare(workload: Workload, threads: int, rounds: int) -> str:
         raise SystemExit(f"{workload}: the two results differ by {error:.1e}")
     rivals = {"onnx": timed(lambda: onnx(**feeds)), "torch": timed(lambda: ours(**tensors))}
     times = take_turns(rivals, rounds)
-    ratio = statistics.median(a / b for a, b in zip(times["torch"], times["onnx"]))
+    ratio = statistics.median(a / b for a, b in zip(times["onnx"], times["torch"]))
     cells = (
         f"{statistics.median(times[name]) * 1e3:.2f} ms, {len(model.kernels)} kernels"
         for name, model in (("onnx", onnx), ("torch", ours))
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=9)
     given = parser.parse_args()
-    print("| model | ONNX | PyTorch | time, PyTorch / ONNX |\n| --- | --- | --- | --- |")
+    print("| model | ONNX | PyTorch | speed of PyTorch |\n| --- | --- | --- | --- |")
     for workload in WORKLOADS:
         print(compare(workload, given.threads, given.rounds), flush=True)
 

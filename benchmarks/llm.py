@@ -129,7 +129,8 @@ def main(
         for path in files:
             race = Race(path, llama_bench.resolve(), threads, rounds)
             for figure, (ours, theirs) in race.rows(depth):
-                print(f"| {figure} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.2f} |", flush=True)
+                ratio = ours / theirs if figure.endswith("/s") else theirs / ours
+                print(f"| {figure} | {ours:.0f} | {theirs:.0f} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

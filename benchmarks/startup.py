@@ -74,7 +74,7 @@ def race(workload: Workload, threads: int, rounds: int, scratch: Path) -> None:
     cells = [str(workload)]
     for figure, digits in enumerate([2, 0]):
         peer, *ours = (statistics.median(cost[name][figure] for cost in costs) for name in STARTS)
-        cells += [f"{peer:.{digits}f}", *(f"{x:.{digits}f} ({x / peer:.2f}x)" for x in ours)]
+        cells += [f"{peer:.{digits}f}", *(f"{x:.{digits}f} ({peer / x:.2f})" for x in ours)]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -86,7 +86,7 @@ def main(
     chosen = [workload for workload in WORKLOADS if only in str(workload)]
     if not chosen:
         raise typer.BadParameter(f"there are {', '.join(map(str, WORKLOADS))}")
-    print(f"Medians of {rounds} starts with {threads} threads, with ratios to ONNX Runtime")
+    print(f"Medians of {rounds} starts with {threads} threads, with ONNX Runtime's over ours")
     header("model", *(f"{name} {unit}" for unit in ("s", "MiB") for name in STARTS))
     with tempfile.TemporaryDirectory() as scratch:
         for workload in chosen:

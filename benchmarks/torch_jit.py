@@ -56,7 +56,7 @@ def compare(workload: Workload, threads: int, rounds: int, inductor: bool) -> st
     times = take_turns(rivals, rounds)
     cells = [f"{statistics.median(times[n]) * 1e3:.2f} ms ({first_calls[n]:.1f} s)" for n in rivals]
     for other in list(rivals)[1:]:
-        cells.append(f"{statistics.median(a / b for a, b in zip(times['jit'], times[other])):.2f}")
+        cells.append(f"{statistics.median(b / a for a, b in zip(times['jit'], times[other])):.2f}")
     return f"| {workload} | {' | '.join(cells)} |"
 
 
@@ -70,7 +70,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(given.threads)
     others = ["snapshot", *["Inductor"] * given.inductor]
-    titles = ["model", "jit", *others, *(f"time, jit / {other}" for other in others)]
+    titles = ["model", "jit", *others, *(f"speed against {other}" for other in others)]
     print("A call, and in brackets the first one.\n")
     print(f"| {' | '.join(titles)} |\n|{' --- |' * len(titles)}")
     with torch.no_grad(), torch._inductor.config.patch(freezing=True):

@@ -226,7 +226,7 @@ class ResultBuilder:
         """For a reshape, which `made` repeats. NumPy would probably copy one of a view, and slowly,
         so the graph computes that too, and the strides at the call decide which is returned."""
         origin: Any = traced.origin
-        parent, *options = *origin.args, *origin.kwargs.values()
+        parent, *options = list(origin.args) + list(origin.kwargs.values())
         is_view = isinstance(parent, Tracer) and parent.memory is not parent.memory.storage
         if not is_view or any(isinstance(option, str) for option in options):  # Such as an order.
             return made
