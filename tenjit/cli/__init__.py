@@ -10,9 +10,8 @@ from collections.abc import Sequence
 
 import typer
 
-from tenjit.cli import cache
 from tenjit.cli.bench import bench
-from tenjit.cli.commands import check, explain, export, run
+from tenjit.cli.commands import cache_app, check, explain, export, run
 from tenjit.cli.flags import report, with_compile_flags
 from tenjit.cli.generate import chat, generate
 from tenjit.cli.opt import opt
@@ -33,7 +32,7 @@ for command in bench, explain, check:
 app.command()(opt)
 app.command()(with_compile_flags(generate, without="dims"))
 app.command()(with_compile_flags(chat, without="dims"))
-app.add_typer(cache.app, name="cache")
+app.add_typer(cache_app, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

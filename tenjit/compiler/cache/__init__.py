@@ -1,7 +1,7 @@
 """The compile cache: keeps artifacts between processes. A hit imports neither MLIR nor ONNX.
 
 `Entry` is the interface. `keys` names a compilation, `manifest` avoids hashing unchanged model
-files again, `store` manages the folder, and `records` is the format of its files.
+files again, and `store` manages the folder and its files.
 """
 
 import dataclasses
