@@ -229,3 +229,10 @@ def test_a_reshape_of_a_view_is_copied_by_a_kernel_where_numpy_would_copy(functi
         assert_same(got, want)
         assert np.shares_memory(got, x) == np.shares_memory(want, x)
     assert outputs
+
+
+def test_the_item_of_an_unsigned_sum():
+    jitted = tenjit.jit(lambda x: x.sum().item())
+    assert jitted(np.array([200, 100], np.uint64)) == 300
+    with pytest.warns(RuntimeWarning, match="plain Python"):
+        assert jitted(np.array([2**63, 5], np.uint64)) == 2**63 + 5

@@ -17,6 +17,7 @@ from tenjit.frontends.numpy.conversion import (
     as_sequence,
     as_shape,
     as_tensor,
+    check_fit,
     promotes_as,
 )
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Form, SymInt, Tracer, as_dim, call, implements
@@ -84,8 +85,8 @@ def item(x: Tracer, *index: Any) -> Tracer:
         key = index if index[1:] else index[0]
         x = x[key] if isinstance(key, tuple) else x.flatten()[key]
     wide = np.array(x.dtype.type(0).item()).dtype
-    expect("dtype", x.dtype, *(dtype for dtype in DTYPES if dtype != np.uint64))
-    return Tracer.owning(x.tensor.reshape(()).astype(wide), Form.PYTHON)
+    check_fit(number := x.tensor.reshape(()), wide)
+    return Tracer.owning(number.astype(wide), Form.PYTHON)
 
 
 for _dtype in DTYPES:

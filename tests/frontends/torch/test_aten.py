@@ -47,6 +47,7 @@ def check_both(compiled, eager, *args, **kwargs):
 
 
 def through_the_back_end(module):
+    torch.compiler.reset()  # torch's own modules share one frame, and its limit of 8 compilations.
     return torch.compile(module, backend="tenjit", fullgraph=True)
 
 
