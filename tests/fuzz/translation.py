@@ -42,6 +42,8 @@ class Proxy(np.lib.mixins.NDArrayOperatorsMixin):
         examples = _examples(args)
         kinds = [type(x) if type(x) in (int, float) else x.dtype for x in examples]
         example, dtypes = ufunc(*examples), ufunc.resolve_dtypes((*kinds, None))
+        if {np.dtype(np.int64), np.dtype(np.uint64)} <= set(dtypes):
+            raise Inexpressible("only NumPy compares int64 with uint64")
         if all(kind is int for kind in kinds):
             example = int(example)
         operands = list(map(self.builder.converted, args, dtypes))
