@@ -45,6 +45,17 @@ def bind_integers(x: Tensor) -> tuple[Dim, ...]:
     return tuple(above - below for above, below in zip(parts, parts[len(parts) // 2 :]))
 
 
+def bind_index(index: Tensor, extent: Dim) -> Dim:
+    """One integer as a position in `range(extent)`. Negatives wrap; a bad one fails the call."""
+    return _bind(fn.check_index(index, extent), "", "index", extent)[0]
+
+
+def check(condition: Tensor, message: str) -> None:
+    """Fail the call with `message` if it gets here and `condition` is false."""
+    if (zero := 1 - _as_size(_as_flag(condition))) != 0:
+        condition.graph.create(ops.Require(zero, message, asserted=True), ())
+
+
 def with_short_sizes(x: Tensor, operands: Sequence[Tensor]) -> Tensor:
     """`x`, with a new symbol in place of each size whose formula keeps growing from op to op.
 
@@ -84,8 +95,8 @@ def _static_integers(x: Tensor) -> tuple[Dim, ...] | None:
     return tuple(n if isinstance(n, dims.Expr) else int(n) for n in static.ravel().tolist())
 
 
-def _bind(x: Tensor, message: str, hint: str = "size") -> tuple[Dim, ...]:
-    symbols = tuple(x.graph.fresh_symbol(hint) for _ in range(dims.estimate(x.size)))
+def _bind(x: Tensor, message: str, hint: str = "size", extent: Dim | None = None) -> Shape:
+    symbols = tuple(x.graph.fresh_symbol(hint, extent) for _ in range(dims.estimate(x.size)))
     x.graph.create(ops.Bind(symbols, message), [x.reshape((x.size,)).astype(INT64).value])
     return symbols
 
@@ -99,7 +110,7 @@ def _as_flag(condition: Tensor) -> Tensor:
 
 
 def _as_size(flag: Tensor) -> Dim:
-    return (_static_integers(flag) or _bind(flag, "", "condition"))[0]
+    return (_static_integers(flag) or _bind(flag, "", "condition", 2))[0]
 
 
 def _holds(graph: Graph, nonzero: Dim) -> ir.Value:
@@ -172,9 +183,10 @@ def loop(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Trace an `scf.while` that runs `body(iteration, carries)`, like JAX's `scan`.
 
-    It runs at most `count` times. `condition` decides on the first iteration, and the body's own
-    condition on each later one. Returns the last carries, and the stacked values of all iterations
-    along a new first axis.
+    It runs at most `count` times, and not at all if that is negative. The iteration is then a
+    symbol that knows `count` for its extent. `condition` decides on the first iteration, and the
+    body's own condition on each later one. Returns the last carries, and the stacked values of all
+    iterations along a new first axis.
 
     If the body changes a size of a carry, that size becomes a symbol and the body is traced again.
     `graph` is needed only where there are neither carries nor a condition.
@@ -182,15 +194,15 @@ def loop(
     graph = graph or [*carries, *filter(None, [condition])][0].graph
     types, varying = [carry.type for carry in carries], frozenset[Dim]()
     while True:
-        attempt = _Loop(graph, carries, types)
+        attempt = _Loop(graph, carries, types, count)
         with graph.inside(attempt.block, attempt.iteration):
             result = body(attempt.iteration, list(attempt.arguments))
         _check_alike(carries, result.carries, "a loop's first and next values")
         wider = [_join(a, b, varying) for a, b in zip(attempt.arguments, result.carries)]
         if wider == types:
-            return attempt.finish(result, count, condition)
+            return attempt.finish(result, condition)
         # This attempt is left for `dce` to erase, since the caller may still hold its tensors.
-        attempt.finish(Iteration(attempt.arguments), 0, None)
+        attempt.finish(Iteration(attempt.arguments), graph.constant(False))
         varying |= _changed_sizes(types, wider)
         types = wider
 
@@ -200,15 +212,26 @@ def _changed_sizes(before: Sequence[TensorType], after: Sequence[TensorType]) ->
     return {new for a, b in pairs for old, new in zip(a.shape, b.shape) if new != old}
 
 
+def _unclamped(count: Dim) -> Dim:
+    """`n` for `max(n, 0)`. Inside a loop the two are equal, and more can be proved of the first."""
+    is_clamp = isinstance(count, dims.Call) and count.function == "max" and 0 in count.args
+    return dims.maximum(*(n for n in count.args if n != 0)) if is_clamp else count  # type: ignore[union-attr]
+
+
 class _Loop:
     """An `scf.while` whose body is being traced."""
 
-    def __init__(self, graph: Graph, first: Sequence[Tensor], types: Sequence[TensorType]) -> None:
-        self.graph, self.block = graph, graph.new_block()
+    def __init__(
+        self, graph: Graph, first: Sequence[Tensor], types: Sequence[TensorType], count: Dim | None
+    ) -> None:
+        self.graph, self.block, self.count = graph, graph.new_block(), count
         changing = _changed_sizes([x.type for x in first], types)
         #: The symbols that are loop-invariant.
         self.invariant = {*graph.labels, *graph.data_dependent_symbols} - changing
-        self.iteration: Symbol = graph.fresh_symbol("iteration")
+        # A counter in an empty range would prove anything, so such a loop's has no extent.
+        self.is_empty = count is not None and dims.is_nonnegative(-count)
+        extent = None if count is None or self.is_empty else _unclamped(count)
+        self.iteration: Symbol = graph.fresh_symbol("iteration", extent)
         self.first: list[Tensor] = []
         self.arguments: list[Tensor] = []
         for value, type in zip(first, types):
@@ -220,7 +243,7 @@ class _Loop:
         return self.arguments[-1]
 
     def finish(
-        self, result: Iteration, count: Dim | None, condition: Tensor | None
+        self, result: Iteration, condition: Tensor | None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Build the `scf.while`, now that the body has returned `result`."""
         graph, carried = self.graph, len(result.carries)
@@ -229,11 +252,13 @@ class _Loop:
             next_flag = None if result.condition is None else _as_flag(result.condition)
         if next_flag is not None and _static_integers(next_flag) == (1,):
             next_flag = None
+        continues: Dim = 0 if self.is_empty else 1
+        trip_count = None
         if next_flag is None:
-            if count is None:
+            continues *= _as_size(flag)
+            if self.count is None and continues != 0:
                 raise ModelError("a loop has neither a count nor a condition that can end it")
-            count = dims.maximum(count, 0) * _as_size(flag)
-        trip_count = count if next_flag is None else None
+            trip_count = dims.maximum(self.count or 0, 0) * continues
         yielded = [*result.carries, *(self._stack(value, trip_count) for value in result.stacked)]
         if next_flag is not None:
             self._carry(flag, flag.type)
@@ -243,12 +268,11 @@ class _Loop:
             graph.end_block("scf.yield", _rebound(yielded, types))
         with graph.inside(test := graph.new_block()):
             arguments = [graph.add_argument(test, type) for type in types]
-            continues = 1 if next_flag is None else _as_size(arguments[-1])
-            continues *= 1 if count is None else dims.is_negative(self.iteration - count)
+            continues *= 1 if next_flag is None else _as_size(arguments[-1])
             values = [argument.value for argument in arguments]
             graph.end_block("scf.condition", [_holds(graph, continues), *values])
         first = _rebound(self.first, types)
-        counter = {"tj.iteration": graph.codec.encode_dims((self.iteration,))}
+        counter = {"tj.iteration": graph.codec.encode_declarations((self.iteration,))}
         results = graph.add_control_flow("scf.while", first, types, [test, self.block], counter)
         return results[:carried], results[carried : carried + len(result.stacked)]
 

@@ -42,9 +42,15 @@ def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
 
 def estimate(dim: Dim, size: int = 64) -> int:
     """The value of `dim` with each symbol at `size`. It guides choices that only affect speed."""
-    value = substitute(dim, dict.fromkeys(variables(dim), size))
+    value = substitute(dim, {each: _typical(each, size) for each in variables(dim)})
     assert isinstance(value, int)
     return value
+
+
+def _typical(variable: Variable, size: int) -> int:
+    if isinstance(variable, BoundedSymbol):
+        return min(max(estimate(variable.extent, size), 0) // 2, size)
+    return size
 
 
 def minimum(*dims: Dim) -> Dim:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tenjit.dialect import dims, ops, shapes
+from tenjit.dialect import dims, indexing, ops, shapes
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Graph, Operand, Tensor, elementwise
 from tenjit.dialect.types import BOOL, FLOATS, INT64, INTEGERS, UNSIGNED, DType, widened
@@ -130,6 +130,35 @@ def pad(x: Tensor, before: Sequence[Dim], after: Sequence[Dim], value: Operand =
             )
             x = concat([first, x, last], axis)
     return x
+
+
+def update(x: Tensor, part: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """`x` with `values` in place of `part(x)`, which is a view that repeats no element."""
+    probe = x.graph.emit(ops.Copy(), x)  # So that the view is not composed with any behind `x`.
+    view = part(probe)
+    base, index = view.unview()
+    if base != probe:  # The index map was too complex, so let a kernel work out the positions.
+        positions = part(iota(x.graph, x.size).reshape(x.shape)).reshape((view.size,))
+        matrix, rows = x.reshape((x.size, 1)), values.reshape((view.size, 1))
+        return x.graph.emit(ops.Scatter("set", True), matrix, positions, rows).reshape(x.shape)
+    return update_at(x, index, values.with_shape(view.shape, f"cannot store {values.type}"))
+
+
+def update_at(x: Tensor, index: indexing.Position, values: Tensor) -> Tensor:
+    """`x` with `values` stored where the index map `index`, over their shape, sends them."""
+    shape = values.shape
+    if values.size == 0 or _is_view(values, x, index):
+        return x
+    if (back := indexing.invert(index, shape, x.shape)) is not None:
+        return values.view(x.shape, back)
+    if isinstance(inner := values.op, ops.Update) and _is_view(values.operands[0], x, index):
+        return update_at(x, indexing.apply(index, shape, inner.index), values.operands[1])
+    return x.graph.emit(ops.Update(shape, index), x, values)
+
+
+def _is_view(view: Tensor, x: Tensor, index: indexing.Position) -> bool:
+    """Whether `view` holds the elements of `x` at `index`."""
+    return view.locate(indexing.identity(view.shape)) == x.locate(index)
 
 
 def check_index(indices: Tensor, extent: Dim) -> Tensor:

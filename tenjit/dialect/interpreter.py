@@ -21,7 +21,7 @@ from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect.composites import Composite
 from tenjit.dialect.dims import Dim, Expr, Index, Variable
 from tenjit.dialect.graph import Graph, Tensor
-from tenjit.dialect.module import iteration_of, segments, terminator_of
+from tenjit.dialect.module import iteration_of, segments, terminator_of, trip_count
 from tenjit.dialect.types import (
     BOOL,
     FLOAT32,
@@ -58,8 +58,9 @@ def specialize(op: ops.Op, sizes: Mapping[Variable, Dim]) -> ops.Op:
         return dims.substitute(value, sizes) if isinstance(value, Expr) else value
 
     fields = {f.name: bind(getattr(op, f.name)) for f in dataclasses.fields(op)}
-    if isinstance(op, ops.View):
-        renamed = zip(indexing.identity(op.shape), indexing.identity(fields["shape"]))
+    if isinstance(op, ops.View | ops.Update):
+        over = op.shape if isinstance(op, ops.View) else op.extents
+        renamed = zip(indexing.identity(over), indexing.identity(bind(over)))
         values = {**sizes, **{old: new for old, new in renamed if isinstance(old, Variable)}}
         fields["index"] = tuple(dims.substitute(entry, values) for entry in op.index)
     return type(op)(**fields)
@@ -115,7 +116,9 @@ class Interpreter:
         blocks = [region.blocks[0] for region in operation.regions]
         if operation.name != "scf.while":
             return self._block(blocks[0 if all(operands) else 1])
-        for iteration in itertools.count():
+        count: Any = trip_count(self.graph, operation)
+        most = None if count is None else dims.substitute(count, self.sizes)
+        for iteration in itertools.count() if most is None else range(dims.estimate(most)):
             self.sizes[iteration_of(self.graph, operation)] = iteration
             continues, *operands = self._block(blocks[0], operands)
             if not continues:

@@ -11,7 +11,7 @@ from typing import Any
 from mlir import ir
 
 from tenjit.dialect import dims, ops, tj
-from tenjit.dialect.dims import Dim, Symbol, symbol_name
+from tenjit.dialect.dims import BoundedSymbol, Dim, Symbol, symbol_name
 from tenjit.dialect.polynomials import lazy
 from tenjit.errors import ModelError
 
@@ -52,6 +52,10 @@ class TjModule:
         #: New ops go in front of this one.
         self._insert_before = self.terminator
         self._location = ir.Location.unknown(self.context)
+        if " < " in text:  # The extents of symbols must be known before any type is read.
+            for operation in self.operations():
+                if operation.name == "tj.bind" or "tj.iteration" in operation.attributes:
+                    self._symbol_names.update(map(str, _declared(self, operation)))
 
     def __str__(self) -> str:
         return str(self.module)
@@ -74,9 +78,11 @@ class TjModule:
             self.labels[symbol] = label
         return self._labelled[label]
 
-    def fresh_symbol(self, hint: str) -> Symbol:
-        """A new symbol for a value that is computed during the call."""
+    def fresh_symbol(self, hint: str, extent: Dim | None = None) -> Symbol:
+        """A new symbol for a value that is computed during the call, perhaps in `range(extent)`."""
         symbol = self._unused_symbol(f"{hint}_{len(self.data_dependent_symbols)}")
+        if extent is not None:
+            symbol = self.codec.bounded[symbol.name] = BoundedSymbol(symbol.name, extent)
         self.data_dependent_symbols.append(symbol)
         return symbol
 
@@ -249,10 +255,35 @@ def all_segments(block: ir.Block) -> Iterator[Segment]:
 
 
 def iteration_of(graph: TjModule, loop: ir.Operation) -> Symbol:
-    """The symbol that counts the iterations of an `scf.while`, from 0."""
-    (symbol,) = graph.codec.decode_dims(loop.attributes["tj.iteration"])
+    """The symbol that counts the iterations of an `scf.while`, from 0.
+
+    If it is bounded, the loop ends before it would reach its extent, whatever the condition.
+    """
+    (symbol,) = _declared(graph, loop)
     assert isinstance(symbol, Symbol)
     return symbol
+
+
+def trip_count(graph: TjModule, loop: ir.Operation) -> Dim | None:
+    """The most iterations of a loop, if it has a count. That may be negative, for none."""
+    counter = iteration_of(graph, loop)
+    return counter.extent if isinstance(counter, BoundedSymbol) else None
+
+
+def condition_of(graph: TjModule, operation: ir.Operation) -> Dim:
+    """The condition of a branch or a loop, as a size that is 0 where it does not hold."""
+    user = operation if operation.name == "scf.if" else terminator_of(blocks_of(operation)[0])
+    holds = graph.codec.decode_op(user.operands[0].owner.operation)
+    assert isinstance(holds, ops.Holds)
+    return holds.nonzero
+
+
+def _declared(graph: TjModule, operation: ir.Operation) -> tuple[Dim, ...]:
+    name = "symbols" if operation.name == "tj.bind" else "tj.iteration"
+    try:
+        return graph.codec.decode_declarations(operation.attributes[name])
+    except (ValueError, TypeError):
+        raise ModelError(f"{operation.name} has a malformed {name!r}") from None
 
 
 def defined_symbols(graph: TjModule, operation: ir.Operation) -> list[Symbol]:
@@ -274,6 +305,8 @@ def defined_symbols(graph: TjModule, operation: ir.Operation) -> list[Symbol]:
 
 def used_symbols(graph: TjModule, operation: ir.Operation) -> frozenset[dims.Variable]:
     """The symbols in an op's attributes. Any others that it needs come with its operands' types."""
+    if operation.name == "scf.while":
+        return dims.variables(trip_count(graph, operation) or 0)
     if operation.name not in ops.OPS:
         return frozenset()
     return frozenset(v for v in graph.codec.decode_op(operation).variables if isinstance(v, Symbol))

@@ -170,6 +170,14 @@ class Symbol(Variable):
         super().__init__(name, name)
 
 
+class BoundedSymbol(Symbol):
+    """A symbol that is in `range(extent)` wherever it has a value, such as a loop's counter."""
+
+    def __init__(self, name: str, extent: Dim) -> None:
+        Variable.__init__(self, name, f"{name}<{key_of(extent)}>")
+        self.extent = extent
+
+
 class Index(Variable):
     """A loop index, or a position along an axis, in `range(extent)`."""
 
@@ -302,7 +310,7 @@ def is_nonnegative(dim: Dim) -> bool:
         for monomial, coefficient in dim.terms.items()
     ):
         return True
-    bounded = [atom for atom in dim.atoms if not isinstance(atom, Symbol)]
+    bounded = [atom for atom in dim.atoms if type(atom) is not Symbol]
     if not bounded or len(bounded) > 8:
         return False
     # A bound may mention the atoms nested in its atom, so the outermost goes first.
@@ -328,7 +336,9 @@ def _holds_at_bound(atom: Atom, factor: Dim, rest: Dim, upper: bool) -> bool:
         return is_nonnegative(factor * bound + rest)
 
     match atom:
-        case Index(extent=extent) | Call(function="mod", args=(_, extent)):
+        case Index(extent=extent) | BoundedSymbol(extent=extent):
+            return holds(extent - 1 if upper else 0)
+        case Call(function="mod", args=(_, extent)):
             return holds(extent - 1 if upper else 0)
         case Call(function="floordiv", args=(a, b)):
             if not upper:

@@ -19,13 +19,15 @@ from mlir.dialects import irdl
 from mlir.dialects._ods_common import _cext
 
 from tenjit.dialect import dims, indexing
-from tenjit.dialect.dims import Dim, Shape, parse_dim
+from tenjit.dialect.dims import BoundedSymbol, Dim, Shape, parse_dim
 from tenjit.dialect.types import BFLOAT16, BOOL, DTYPES, FLOAT32, Array, DType, TensorType
 from tenjit.errors import ModelError
 
 OPS: dict[str, type["Op"]] = {}
 #: A unit attribute, which the IR leaves out where it is false.
 Flag: TypeAlias = Annotated[bool, "unit"]
+#: The symbols that an op defines. A bounded one is written with its extent, as `k < n`.
+Declarations: TypeAlias = Annotated[tuple[Dim, ...], "declarations"]
 _IN_RESULT_TYPE = ("shape", "dtype")
 
 
@@ -144,6 +146,8 @@ class Codec:
         self._types: dict[ir.Type, TensorType] = {}
         self._mlir_types: dict[TensorType, ir.Type] = {}
         self._ops: dict[Hashable, Op] = {}
+        #: The bounded symbols that have been declared, by their names.
+        self.bounded: dict[str, Dim] = {}
 
     def encode_type(self, type: TensorType) -> ir.Type:
         if type not in self._mlir_types:
@@ -160,7 +164,8 @@ class Codec:
         if (decoded := self._types.get(type)) is None:
             if not isinstance(type, ir.RankedTensorType) or str(type.element_type) not in _DTYPES:
                 raise ModelError(f"{type} is not a type of the tj dialect")
-            named = [parse_dim(text) for text in re.findall(r'"(.*?)"', str(type.encoding))]
+            texts = re.findall(r'"(.*?)"', str(type.encoding))
+            named = [parse_dim(text, self.bounded) for text in texts]
             decoded = TensorType(tuple(named or type.shape), _DTYPES[str(type.element_type)])
             if any(isinstance(size, int) and size < 0 for size in decoded.shape):
                 raise ModelError(f"{type} needs #tj.dims to name its dynamic sizes")
@@ -174,7 +179,22 @@ class Codec:
     def decode_dims(self, attribute: ir.Attribute, over: Shape = ()) -> tuple[Dim, ...]:
         """Read sizes, or an index map over a tensor of shape `over`."""
         indices = {f"i{axis}": index for axis, index in enumerate(indexing.identity(over))}
+        indices |= self.bounded
         return tuple(parse_dim(ir.StringAttr(e).value, indices) for e in ir.ArrayAttr(attribute))
+
+    def encode_declarations(self, symbols: tuple[Dim, ...]) -> ir.Attribute:
+        texts = (f"{s} < {s.extent}" if isinstance(s, BoundedSymbol) else str(s) for s in symbols)
+        return ir.ArrayAttr.get(list(map(self.encode, texts)), self.context)
+
+    def decode_declarations(self, attribute: ir.Attribute) -> tuple[Dim, ...]:
+        """Read the symbols that an op defines. From then on, a bounded one's name stands for it."""
+        symbols = []
+        for entry in ir.ArrayAttr(attribute):
+            name, _, extent = ir.StringAttr(entry).value.partition(" < ")
+            if extent and name not in self.bounded:
+                self.bounded[name] = BoundedSymbol(name, parse_dim(extent, self.bounded))
+            symbols.append(parse_dim(name, self.bounded))
+        return tuple(symbols)
 
     def encode(self, value: str | bool | int | float | tuple[int, ...] | Array) -> ir.Attribute:
         context = self.context
@@ -201,6 +221,8 @@ class Codec:
             value = getattr(op, name)
             if kind is Flag:
                 attributes |= {name: ir.UnitAttr.get(self.context)} if value else {}
+            elif kind is Declarations:
+                attributes[name] = self.encode_declarations(value)
             elif kind == tuple[Dim, ...]:
                 attributes[name] = self.encode_dims(value)
             elif kind is Dim:
@@ -243,11 +265,13 @@ class Codec:
         if kind is Flag:
             return ir.UnitAttr(attribute) is not None
         if kind is Dim:
-            return parse_dim(ir.StringAttr(attribute).value)
+            return parse_dim(ir.StringAttr(attribute).value, self.bounded)
+        if kind is Declarations:
+            return self.decode_declarations(attribute)
         if kind is Array:
             return np.array(memoryview(ir.DenseElementsAttr(attribute)), fields["dtype"])
         if kind == tuple[Dim, ...]:
-            return self.decode_dims(attribute, fields.get("shape", ()))
+            return self.decode_dims(attribute, fields.get("shape", fields.get("extents", ())))
         if kind == tuple[int, ...]:
             return tuple(ir.DenseI64ArrayAttr(attribute))
         plain = {bool: ir.BoolAttr, int: ir.IntegerAttr, float: ir.FloatAttr}

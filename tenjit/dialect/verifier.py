@@ -27,6 +27,7 @@ def _verify_block(graph: Graph, block: ir.Block, bound: frozenset[dims.Variable]
     for operation in (op.operation for op in block.operations):
         if operation.name == "scf.while":
             _verify_loop(graph, operation)
+            _verify_symbols(graph, operation, bound)
         bound |= frozenset(defined_symbols(graph, operation))
         if operation.name in ops.OPS:
             _verify_op(graph, operation, bound)
@@ -42,8 +43,8 @@ def _verify_block(graph: Graph, block: ir.Block, bound: frozenset[dims.Variable]
 def _verify_loop(graph: Graph, loop: ir.Operation) -> None:
     attributes = loop.attributes
     named = "tj.iteration" in attributes
-    symbols = graph.codec.decode_dims(attributes["tj.iteration"]) if named else ()
-    if [type(symbol) for symbol in symbols] != [dims.Symbol]:
+    symbols = graph.codec.decode_declarations(attributes["tj.iteration"]) if named else ()
+    if len(symbols) != 1 or not isinstance(symbols[0], dims.Symbol):
         raise ModelError("scf.while needs a tj.iteration that names one symbol")
     test = loop.regions[0].blocks[0]
     if list(terminator_of(test).operands)[1:] != list(test.arguments):
@@ -58,5 +59,9 @@ def _verify_op(graph: Graph, operation: ir.Operation, bound: frozenset[dims.Vari
     inferred = op.infer(*(codec.decode_type(operand.type) for operand in operation.operands))
     if inferred is not None and inferred != (actual := codec.decode_type(operation.result.type)):
         raise ModelError(f"{name} gives {inferred}, not {actual}")
+    _verify_symbols(graph, operation, bound)
+
+
+def _verify_symbols(graph: Graph, operation: ir.Operation, bound: frozenset[dims.Variable]) -> None:
     if free := sorted(symbol.name for symbol in used_symbols(graph, operation) - bound):
-        raise ModelError(f"{name} uses the symbol {free[0]!r}, which nothing defines")
+        raise ModelError(f"{operation.name} uses the symbol {free[0]!r}, which nothing defines")

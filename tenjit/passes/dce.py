@@ -4,7 +4,13 @@ from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, ops
 from tenjit.dialect.dims import Variable
-from tenjit.dialect.module import CONTROL_FLOW, blocks_of, defined_symbols, used_symbols
+from tenjit.dialect.module import (
+    CONTROL_FLOW,
+    blocks_of,
+    condition_of,
+    defined_symbols,
+    used_symbols,
+)
 from tenjit.passes import Pass
 
 
@@ -32,11 +38,23 @@ def _sweep(graph: Graph, block: ir.Block, live_symbols: set[Variable] | None) ->
             operation.erase()
 
 
+def _asserts(graph: Graph, operation: ir.Operation) -> bool:
+    """Whether `operation` is, or may run, a check that the program itself has asked for."""
+    if operation.name == "tj.require":
+        return "asserted" in operation.attributes
+    if operation.name == "scf.while" and condition_of(graph, operation) == 0:
+        return False
+    inside = (op.operation for block in blocks_of(operation) for op in block.operations)
+    return any(_asserts(graph, op) for op in inside)
+
+
 def _is_needed(graph: Graph, operation: ir.Operation, live_symbols: set[Variable]) -> bool:
     if operation.name == "tj.require" or any(Tensor(graph, r).is_used for r in operation.results):
         return True
     sizes = set(defined_symbols(graph, operation))
     if operation.name in CONTROL_FLOW:
+        if _asserts(graph, operation):
+            return True
         results = graph.tensors([operation])
         inside = (op for block in blocks_of(operation) for op in graph.operations(block))
         rebound = {symbol for op in inside for symbol in defined_symbols(graph, op)}

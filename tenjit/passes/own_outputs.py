@@ -7,14 +7,25 @@ same holds for a branch's results and a loop's carries, which are passed by addr
 from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, ops
+from tenjit.dialect import functions as fn
 from tenjit.dialect.groups import forwarded_operands, is_free
 from tenjit.dialect.module import blocks_of, segments
-from tenjit.passes import Pass
+from tenjit.passes import Pass, rewrite
 
 
 class OwnOutputs(Pass):
     def run(self, graph: Graph) -> None:
+        rewrite(graph, _as_scatter, on=ops.Update)
         _own(graph, graph.body, set())
+
+
+def _as_scatter(update: Tensor) -> Tensor:
+    (x, values), op = update.operands, update.op
+    assert isinstance(op, ops.Update)
+    positions = fn.iota(x.graph, x.size).reshape(x.shape).view(op.extents, op.index)
+    indices, rows = positions.reshape((values.size,)), values.reshape((values.size, 1))
+    scatter = x.graph.emit(ops.Scatter("set", True), x.reshape((x.size, 1)), indices, rows)
+    return scatter.reshape(x.shape)
 
 
 def _own(graph: Graph, block: ir.Block, owned: set[Tensor]) -> None:

@@ -53,6 +53,10 @@ PROGRAMS = {
     ops.Iota: (lambda x: fn.iota(x.graph, x.size), np.arange(4)),
     ops.Sizes: (lambda x: fn.sizes(x.graph, [x.size, x.size * 3]), [4, 12]),
     ops.View: (lambda x: x.slice(0, None, None, -1), X[::-1]),
+    ops.Update: (
+        lambda x: fn.update(x, lambda t: t.narrow(0, 1, 1), x.narrow(0, 0, 1)),
+        [3, 3, 2, 1],
+    ),
     ops.Require: (lambda x: x.with_shape([3], "needs three"), tenjit.InputError),
     ops.Bind: (counted, np.arange(3)),
     ops.Holds: (chosen, X[:2]),
@@ -78,7 +82,9 @@ def test_an_op_outside_the_tables_compiles_and_runs(op, target):
     before = str(graph)
     model = compile_graph(graph, target)
     (name,) = (name for name, each in ops.OPS.items() if each is op)
-    assert f'{name}"' in (before if op is Dequantize else str(graph))  # Which a pass expands.
+    assert f'{name}"' in (
+        before if op in (Dequantize, ops.Update) else str(graph)
+    )  # Which a pass expands.
     if want is tenjit.InputError:
         with pytest.raises(want, match="needs three"):
             model(X)

@@ -27,6 +27,7 @@ from tenjit.dialect.module import (
     iteration_of,
     segments,
     terminator_of,
+    trip_count,
 )
 from tenjit.dialect.types import BOOL, INT32, INT64
 from tenjit.runtime.artifact import ARENA_TOO_SMALL, CLOCK_WORDS, INTERRUPTED, Frame
@@ -259,6 +260,8 @@ class RunBuilder:
             self._block(test)
             with self._unless_failed():
                 again.value = self._holds(terminator_of(test))
+                if (count := trip_count(graph, operation)) is not None:
+                    again.value &= iteration[0] < count
             return again.value
 
         with b.loop_while(continues):

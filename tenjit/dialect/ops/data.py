@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Call, Dim, Shape, Symbol, Variable
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.tj import Op
+from tenjit.dialect.tj import Declarations, Flag, Op
 from tenjit.dialect.types import INT64, Array, DType, TensorType
 from tenjit.errors import InputError
 
@@ -73,6 +73,8 @@ class Require(Op):
 
     zero: Dim
     message: str
+    #: Whether the program itself asks for it, so that it counts though no result needs its block.
+    asserted: Flag = False
     operands = ()
     result = None
 
@@ -105,9 +107,7 @@ class View(Op):
             return np.empty(shape, x.dtype)
         if x.dtype != object and (strided := self._strided(x, shape)) is not None:
             return strided
-        grid = dict(zip(indexing.identity(shape), np.indices(shape, sparse=True)))
-        positions: Any = (*(_on_grid(entry, grid) for entry in self.index), ...)
-        return np.broadcast_to(x[positions], shape)
+        return np.broadcast_to(x[_positions(self.index, shape)], shape)
 
     def _strided(self, x: Array, shape: tuple[int, ...]) -> Array | None:
         """The result without a copy, if strides can express it. Weights stay mapped that way."""
@@ -118,6 +118,36 @@ class View(Op):
         corner: Any = (*(slice(start, None) for start in self.at((0,) * len(shape))), ...)
         raw = x[corner].view(f"u{x.itemsize}")  # as_strided knows only NumPy's own types.
         return as_strided(raw, shape, strides, writeable=False).view(x.dtype)  # type: ignore[arg-type]
+
+
+class Update(Op):
+    """`x`, with `result[index] = values[i0, i1, ...]`: the mirror of a view.
+
+    `extents` is the shape of `values`. The index map must send no two positions to the same place.
+    """
+
+    extents: Shape
+    index: Position
+    operands = ("x", "values")
+
+    def infer(self, x: TensorType, values: TensorType) -> TensorType:
+        self.check(len(self.index) == x.rank, "one index for each axis", x)
+        part = TensorType(self.extents, x.dtype)
+        self.check(values == part, f"values of {part}", values)
+        return x
+
+    def evaluate(self, x: Array, values: Array) -> Array:
+        result = np.array(x)
+        if values.size:
+            *positions, _ = _positions(self.index, values.shape)
+            result[tuple(np.broadcast_to(each, values.shape) for each in positions)] = values
+        return result
+
+
+def _positions(index: Position, shape: tuple[int, ...]) -> Any:
+    """The NumPy key that an index map over `shape` stands for."""
+    grid = dict(zip(indexing.identity(shape), np.indices(shape, sparse=True)))
+    return (*(_on_grid(entry, grid) for entry in index), ...)
 
 
 def _on_grid(dim: Dim, grid: Mapping[Dim, Array]) -> Array:
@@ -172,9 +202,12 @@ class Gather(Op):
 
 
 class Bind(Op):
-    """Sets `symbols` to the elements of `x`. A negative one fails the call with `message`."""
+    """Sets `symbols` to the elements of `x`. A negative one fails the call with `message`.
 
-    symbols: tuple[Dim, ...]
+    A bounded symbol is a promise that its element is in range, which is not checked.
+    """
+
+    symbols: Declarations
     message: str
     result = None
 
