@@ -1,13 +1,17 @@
 """From the builder's MLIR to LLVM IR, and from there to object code, assembly or PTX.
 
 Upstream MLIR passes convert `scf`, `vector` and `arith` to the LLVM dialect. llvmlite does the
-rest.
+rest. A large program comes as several modules, which `Objects` compiles side by side.
 """
 
 import ctypes
+import os
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
+from typing import Any, Self
 
 import llvmlite.binding as llvm
 from mlir import ir
@@ -16,6 +20,8 @@ from mlir.passmanager import PassManager
 
 from tenjit.codegen.builder import Program
 from tenjit.errors import UnsupportedError
+from tenjit.runtime import linked  # noqa: F401  (its handlers for a fork must come before ours)
+from tenjit.runtime.threads import thread_count
 from tenjit.target import Gpu, Target
 
 _LOWERING = (
@@ -24,11 +30,15 @@ _LOWERING = (
 )
 #: How many words a kernel can take: 32,764 bytes since PTX 8.1, and 4 KB before.
 MOST_PARAMETERS, _MOST_BEFORE_8_1 = 32764 // 8, 4096 // 8
+#: The first line of each module of LLVM IR.
+_MODULE_START = "; ModuleID = "
+#: One thread of Python cannot keep more threads of LLVM busy.
+_MOST_THREADS = 4
 
 
-def to_llvm_ir(program: Program) -> str:
+def to_llvm_ir(program: Program | ir.Module) -> str:
     """Convert the program in place to the LLVM dialect, and translate that to LLVM IR."""
-    operation = program.module.operation
+    operation = (program.module if isinstance(program, Program) else program).operation
     operation.verify()
     passes = PassManager.parse(_LOWERING, program.context)
     passes.enable_verifier(False)
@@ -37,13 +47,45 @@ def to_llvm_ir(program: Program) -> str:
 
 
 def to_object(llvm_ir: str, target: Target) -> bytes:
-    machine, module = _optimize_for_cpu(llvm_ir, target)
-    return machine.emit_object(module)
+    return _for_cpu(llvm_ir, target).emit(binary=True)
 
 
 def to_assembly(llvm_ir: str, target: Target) -> str:
-    machine, module = _optimize_for_cpu(llvm_ir, target)
-    return machine.emit_assembly(module)
+    """`llvm_ir` may be several modules, one after another."""
+    modules = filter(None, f"\n{llvm_ir}".split(f"\n{_MODULE_START}"))
+    start = _MODULE_START if llvm_ir.startswith(_MODULE_START) else ""
+    return "".join(_for_cpu(start + text, target).emit(binary=False).decode() for text in modules)
+
+
+class Objects:
+    """Compiles modules to object files on other threads, while the caller builds more.
+
+    The files depend only on the modules, and not on the number of threads. Leaving the `with`
+    block drops the modules that have not been started.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        #: The text of each module, in the builder's dialects and as LLVM IR.
+        self.lowered: list[str] = []
+        self.llvm_ir: list[str] = []
+        self._files: list[Future[bytes]] = []
+        self._workers = ThreadPoolExecutor(min(thread_count(None), _MOST_THREADS), "tenjit-llvm")
+
+    def add(self, module: ir.Module) -> None:
+        """Start to compile `module`, which is used up."""
+        self.lowered.append(module.operation.get_asm(assume_verified=True))
+        self.llvm_ir.append(to_llvm_ir(module))
+        self._files.append(self._workers.submit(_for_cpu(self.llvm_ir[-1], self.target).emit, True))
+
+    def wait(self) -> tuple[bytes, ...]:
+        return tuple(file.result() for file in self._files)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._workers.shutdown(wait=failure is None, cancel_futures=True)
 
 
 @dataclass(frozen=True)
@@ -63,41 +105,98 @@ def to_ptx(program: Program, gpu: Gpu, parameters: int = 0) -> DeviceCode:
     # LLVM takes the oldest version of PTX that knows the GPU, which after sm_90 is later than 8.1.
     features = ["+ptx81"] if parameters > _MOST_BEFORE_8_1 and gpu.capability <= 90 else []
     llvm_ir = to_llvm_ir(program)
-    machine, module = _optimize(llvm_ir, "nvptx64-nvidia-cuda", gpu.arch, features)
-    return DeviceCode(str(module), machine.emit_assembly(module))
+    job = _Job(llvm_ir, "nvptx64-nvidia-cuda", gpu.arch, features)
+    job.optimize()
+    return DeviceCode(str(job.module), job.generate(binary=False).decode())
 
 
-def _optimize_for_cpu(llvm_ir: str, target: Target) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+def _for_cpu(llvm_ir: str, target: Target) -> "_Job":
     # Disabled features come first, since enabling one also enables those that it builds on.
     features = [f"-{name}" for name in sorted(target.unused)]
     features += [f"+{name}" for name in sorted(target.features)]
     if target.architecture == "x86_64":
         # Otherwise LLVM would split 512-bit vectors in two for Intel's CPUs.
         features.append("-prefer-256-bit")
-    return _optimize(llvm_ir, target.triple, target.cpu, features)
+    return _Job(llvm_ir, target.triple, target.cpu, features)
 
 
-def _optimize(
-    llvm_ir: str, triple: str, cpu: str, features: Sequence[str] = ()
-) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
-    """Parse LLVM IR and run the few passes that it needs. Returns the machine and the module."""
-    _initialize()
-    machine = llvm.Target.from_triple(triple).create_target_machine(
-        cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
-    )
-    module = llvm.parse_assembly(llvm_ir, llvm.create_context())
-    module.triple, module.data_layout = triple, str(machine.target_data)
-    # The schedules have already vectorised, unrolled and hoisted, so O2 would only cost time.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_instruction_combine_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+class _Job:
+    """One module on its way through LLVM. It shares nothing with any other, not even a context.
+
+    The constructor makes all the short calls into LLVM, since after each a worker would have to
+    wait for the GIL.
+    """
+
+    def __init__(self, llvm_ir: str, triple: str, cpu: str, features: Sequence[str]) -> None:
+        _initialize()
+        self.machine = llvm.Target.from_triple(triple).create_target_machine(
+            cpu, ",".join(features), opt=2, reloc="pic", codemodel="small"
+        )
+        self.module = llvm.parse_assembly(llvm_ir, llvm.create_context())
+        self.module.triple, self.module.data_layout = triple, str(self.machine.target_data)
+        # The schedules have already vectorised, unrolled and hoisted, so O2 would only cost time.
+        self.passes = _PassManager()
+        self.passes.add_sroa_pass()
+        self.passes.add_simplify_cfg_pass()
+        self.passes.add_loop_rotate_pass()
+        self.passes.add_instruction_combine_pass()
+        tuning = llvm.create_pipeline_tuning_options(2)
+        self.builder = llvm.create_pass_builder(self.machine, tuning)
+
+    def emit(self, binary: bool) -> bytes:
+        self.optimize()
+        return self.generate(binary)
+
+    def optimize(self) -> None:
+        _without_lock("LLVMPY_RunNewModulePassManager", self.passes, self.module, self.builder)
+
+    def generate(self, binary: bool) -> bytes:
+        """Run the code generator, for an object file or for assembly."""
+        with llvm.ffi.OutputString() as error:
+            arguments = self.machine, self.module, int(binary), error
+            if not (buffer := _without_lock("LLVMPY_TargetMachineEmitToMemory", *arguments)):
+                raise RuntimeError(str(error))
+        library = llvm.ffi.lib
+        try:
+            size = library.LLVMPY_GetBufferSize(buffer)
+            return ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), size)
+        finally:
+            library.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+class _PassManager(llvm.ModulePassManager):
     # llvmlite's classes inherit in an order that would skip this.
-    llvm.newpassmanagers.NewPassManager._dispose(passes)
-    passes.detach()
-    return machine, module
+    _dispose = llvm.newpassmanagers.NewPassManager._dispose
+
+
+#: A thread that is inside LLVM without llvmlite's lock holds a lock of its own, from this set.
+_inside: set[Any] = set()
+_entrance = threading.RLock()
+
+
+def _without_lock(function: str, *arguments: Any) -> Any:
+    """Call llvmlite's C interface. Its one lock guards LLVM's global context, which no job uses."""
+    call, own = getattr(llvm.ffi.lib, function)._cfn, threading.RLock()
+    with own:
+        try:
+            with _entrance:
+                _inside.add(own)
+            return call(*arguments)
+        finally:
+            _inside.discard(own)
+
+
+def _wait_until_outside() -> None:
+    """A fork waits for this, as LLVM's own locks would stay held in the child."""
+    _entrance.acquire()
+    for lock in list(_inside):
+        with lock:
+            pass
+
+
+os.register_at_fork(
+    before=_wait_until_outside, after_in_parent=_entrance.release, after_in_child=_entrance.release
+)
 
 
 @cache

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, get_args
 
+from tenjit.codegen import native
 from tenjit.codegen.cpu import quantized_matmul as cpu_quantized
 from tenjit.codegen.cuda import quantized_matmul as cuda_quantized
 from tenjit.codegen.host.cpu import CpuHost
@@ -155,7 +156,8 @@ def generate(graph: Graph, settings: Settings, imported: str = "") -> Artifact:
     with blamed("code generation"):
         if isinstance(settings.processor, Gpu):
             return CudaHost(graph, settings.processor).compile(settings.cpu, imported)
-        return CpuHost(graph, settings.cpu).compile(imported)
+        with native.Objects(settings.cpu) as objects:
+            return CpuHost(graph, settings.cpu, objects).compile(imported)
 
 
 def _dump(name: str, text: Callable[[], str]) -> None:

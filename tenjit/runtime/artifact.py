@@ -62,7 +62,8 @@ class Artifact:
 
     #: "cpu" or "cuda".
     device: str
-    code: bytes
+    #: Object files, which are linked together. A large model has several.
+    code: tuple[bytes, ...]
     #: Object code that is the same for every model, and that a process links once: the thread pool
     #: and `replay`, or the calls of the CUDA driver.
     runtime_code: bytes

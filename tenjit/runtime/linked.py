@@ -227,11 +227,13 @@ os.register_at_fork(
 )
 
 
-def load_object(code: bytes, symbols: Iterable[str]) -> "LoadedObject":
-    """Link the object file `code` against this process, and make `symbols` visible."""
+def load_object(code: bytes | Sequence[bytes], symbols: Iterable[str]) -> "LoadedObject":
+    """Link one object file or several against this process, and make `symbols` visible."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = llvm.JITLibraryBuilder().add_current_process()
+    for file in [code] if isinstance(code, bytes) else code:
+        builder.add_object_img(file)
     for symbol in symbols:
         builder.export_symbol(symbol)
     # Each object gets its own engine, because an engine never forgets a library that it has held.

@@ -175,16 +175,16 @@ def test_a_fork_in_the_middle_of_calls_and_compiles():
                 os._exit(0)
             assert os.waitpid(child, 0)[1] == 0
 
-        in_llvm, forked, to_object = threading.Event(), threading.Event(), native.to_object
+        in_llvm, forked, emit = threading.Event(), threading.Event(), native._Job.emit
 
         def held_up(*arguments):
-            native.to_object = to_object
+            native._Job.emit = emit
             in_llvm.set()
-            code = to_object(*arguments)
+            code = emit(*arguments)
             forked.wait()
             return code
 
-        native.to_object = held_up
+        native._Job.emit = held_up
         threading.Thread(target=call, daemon=True).start()
         threading.Thread(target=jitted, args=(x,), daemon=True).start()
         in_llvm.wait()

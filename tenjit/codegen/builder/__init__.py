@@ -29,6 +29,8 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INT32, INT64, DType
 
 Argument = Pointer | Value | Dim
+#: A module is complete once it has so many ops. Each module costs LLVM as much as 100 more.
+MODULE_OPS = 1500
 
 
 @dataclass(frozen=True)
@@ -38,42 +40,78 @@ class Function:
     name: str
 
     def __call__(self, *arguments: Argument) -> Value:
-        return _llvm_call(arguments, callee=ir.FlatSymbolRefAttr.get(self.name))
+        return _llvm_call(arguments, callee=_reference(self.name))
 
     @property
     def pointer(self) -> Pointer:
-        return _address_of(self.name)
+        return _address_of(_reference(self.name))
 
 
 class Program:
-    """An MLIR module under construction, in a context of its own."""
+    """An MLIR module under construction, in a context of its own.
 
-    def __init__(self) -> None:
+    With a `receiver`, a large program becomes several modules, which refer to each other's
+    functions by name. Each but the last is handed over as soon as it is complete, so that it can be
+    compiled while the next is being built.
+    """
+
+    def __init__(self, receiver: Callable[[ir.Module], None] | None = None) -> None:
         self.context = ir.Context(
             load_on_create_dialects=["arith", "llvm", "math", "nvvm", "scf", "vector"]
         )
         self.context.enable_multithreading(False)
-        self.module = ir.Module.create(ir.Location.unknown(self.context))
-        self._parsed: dict[str, Any] = {}
+        self._receiver = receiver
+        self._parsed: dict[Hashable, Any] = {}
         self._functions: dict[Hashable, Function] = {}
+        #: The type of each function so far, and how many are being built, one inside another.
+        self._types: dict[str, ir.Attribute] = {}
+        self._open = 0
+        self._start_module()
+
+    def _start_module(self) -> None:
+        self.module = ir.Module.create(ir.Location.unknown(self.context))
+        self._contents = ModuleContents()
+        self._declared: dict[str, ir.Operation] = {}
         self._data: dict[str | bytes, str] = {}
+
+    def _hand_over(self, receiver: Callable[[ir.Module], None]) -> None:
+        """Let later modules link to this one's functions, though nothing outside the model."""
+        external = ir.Attribute.parse("#llvm.linkage<external>", self.context)
+        for function in self._declared.values():
+            if function.attributes["linkage"] != external:
+                function.attributes["linkage"] = external
+                function.attributes["visibility_"] = ir.Attribute.parse("1", self.context)  # Hidden
+        receiver(self.module)
+        self._start_module()
 
     @contextmanager
     def _declare(self, name: str, result: str, types: Sequence[str], linkage: str) -> Iterator[Any]:
-        token = current.set(BuilderState(self._parsed))
+        if self._receiver and not self._open and self._contents.ops >= MODULE_OPS:
+            self._hand_over(self._receiver)
+        token = current.set(BuilderState(self._parsed, self._contents))
+        self._open += 1
         try:
             with self.context, ir.Location.unknown(), ir.InsertionPoint(self.module.body):
-                yield create(
-                    "llvm.func",
-                    [],
-                    [],
-                    regions=1,
-                    sym_name=ir.StringAttr.get(name),
-                    function_type=ir.TypeAttr.get(_signature(result, types)),
-                    linkage=attribute(f"#llvm.linkage<{linkage}>"),
-                )
+                self._types[name] = ir.TypeAttr.get(_signature(result, types))
+                yield self._add_function(name, linkage)
+                for used in self._contents.references:
+                    if used in self._types and used not in self._declared:
+                        self._add_function(used, "external")
         finally:
+            self._open -= 1
             current.reset(token)
+
+    def _add_function(self, name: str, linkage: str) -> ir.Operation:
+        function = self._declared[name] = create(
+            "llvm.func",
+            [],
+            [],
+            regions=1,
+            sym_name=ir.StringAttr.get(name),
+            function_type=self._types[name],
+            linkage=attribute(f"#llvm.linkage<{linkage}>"),
+        )
+        return function
 
     def define(
         self,
@@ -130,7 +168,7 @@ class Program:
         """Call a C library function. An address comes back as an int64."""
         result = f"i{returns.itemsize * 8}"
         types = [str(a.ssa.type) if isinstance(a, Pointer | Value) else "i64" for a in arguments]
-        callee: dict[str, ir.Attribute] = {"callee": ir.FlatSymbolRefAttr.get(name)}
+        callee: dict[str, ir.Attribute] = {"callee": _reference(name)}
         if variadic is not None:
             types.append("...")
             callee["var_callee_type"] = ir.TypeAttr.get(_signature(result, types))
@@ -142,7 +180,7 @@ class Program:
     def counter(self) -> Pointer:
         """The program's one mutable int64, which is 0 when it is loaded."""
         self._global("counter", "i64", attribute("0"))
-        return _address_of("counter").to(INT64)
+        return _address_of(ir.FlatSymbolRefAttr.get("counter")).to(INT64)
 
     def data(self, content: str | bytes) -> Pointer:
         """A pointer to constant bytes, with a zero after them."""
@@ -152,7 +190,7 @@ class Program:
             type, flags = f"!llvm.array<{len(encoded)} x i8>", {"constant": ir.UnitAttr.get()}
             self._global(name, type, ir.StringAttr.get(encoded), alignment=attribute("8"), **flags)
             self._data[content] = name
-        return _address_of(self._data[content])
+        return _address_of(ir.FlatSymbolRefAttr.get(self._data[content]))
 
     def _global(self, name: str, type: str, value: ir.Attribute, **attributes: Any) -> None:
         with ir.InsertionPoint(self.module.body):
@@ -194,12 +232,16 @@ def _llvm_call(arguments: Sequence[Argument], returns: DType = INT64, **callee: 
 
 def _no_bundles(operands: Sequence[ir.Value]) -> dict[str, Any]:
     """The attributes of a call that has no operand bundles."""
-    segments = ir.DenseI32ArrayAttr.get([len(operands), 0])
+    segments = attribute(f"array<i32: {len(operands)}, 0>")
     return {"operandSegmentSizes": segments, "op_bundle_sizes": attribute("array<i32>")}
 
 
-def _address_of(symbol: str) -> Pointer:
-    name = ir.FlatSymbolRefAttr.get(symbol)
+def _reference(function: str) -> ir.Attribute:
+    current.get().module.references[function] = None
+    return attribute(f'@"{function}"')
+
+
+def _address_of(name: ir.Attribute) -> Pointer:
     address = create("llvm.mlir.addressof", [named_type("!llvm.ptr")], [], global_name=name)
     return Pointer(address.result, BYTE)
 

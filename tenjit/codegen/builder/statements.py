@@ -66,7 +66,7 @@ def loop(
     body = operation.regions[0].blocks.append(bounds[0].type, *types)
     counter, *carried = body.arguments
     with current.get().inside(operation, body):
-        index = variable(replace(number(0), ssa=counter), stop if extent is None else extent)
+        index = variable(Value(counter, INT64), stop if extent is None else extent)
         iteration = LoopState(index, _with_ssa(carry, carried))
         yield iteration
         create("scf.yield", [], [item.ssa for item in iteration.carry])
@@ -133,7 +133,7 @@ def if_else(
     return replace(like, ssa=operation.result)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Pointer:
     """The address of an element. `p + n` is `n` elements on; `p[n]` reads or writes a scalar."""
 
@@ -159,15 +159,18 @@ class Pointer:
     def __add__(self, offset: Dim | Value) -> Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
-        scales = [1] if isinstance(offset, Value) else dims.terms(offset).values()
-        alignment = math.gcd(self.alignment, math.gcd(*scales) * self.dtype.itemsize)
-        moved = create(
-            "llvm.getelementptr",
-            [self.ssa.type],
-            [self.ssa, number(offset).ssa],
-            elem_type=ir.TypeAttr.get(mlir_type(self.dtype)),
-            rawConstantIndices=attribute("array<i32: -2147483648>"),  # One dynamic index.
-        )
+        alignment = self.alignment
+        if alignment > 1:
+            scales = [1] if isinstance(offset, Value) else dims.terms(offset).values()
+            alignment = math.gcd(alignment, math.gcd(*scales) * self.dtype.itemsize)
+        parsed = current.get().parsed
+        if (attributes := parsed.get(("getelementptr", self.dtype))) is None:
+            attributes = parsed["getelementptr", self.dtype] = {
+                "elem_type": ir.TypeAttr.get(mlir_type(self.dtype)),
+                "rawConstantIndices": attribute("array<i32: -2147483648>"),  # One dynamic index.
+            }
+        operands = [self.ssa, number(offset).ssa]
+        moved = create("llvm.getelementptr", [self.ssa.type], operands, **attributes)
         return Pointer(moved.result, self.dtype, alignment)
 
     def _alignment(self) -> ir.Attribute:
@@ -254,8 +257,7 @@ class Pointer:
 def stack_array(dtype: DType, count: int, lanes: int = 1) -> Pointer:
     """An uninitialised array of `count` values on the stack, until the function returns."""
     # In the entry block, or LLVM would not promote it to registers.
-    entry = current.get().scopes[0].owner.regions[0].blocks[0]
-    with ir.InsertionPoint.at_block_begin(entry):
+    with ir.InsertionPoint.at_block_begin(current.get().scopes[0].block):
         size = emit("arith.constant", [], INT64, value=attribute(str(count))).ssa
         element = ir.TypeAttr.get(mlir_type(dtype, lanes))
         alloca = create("llvm.alloca", [named_type("!llvm.ptr")], [size], elem_type=element)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -23,6 +23,7 @@ Number: TypeAlias = "Value | float | Expr"
 #: A sum of more symbols is added in halves, and hidden behind a select that changes no valid size.
 #: LLVM would otherwise try each way to regroup it for the loops inside, which can take minutes.
 _LONG_SUM = 8
+_create = ir.Operation.create
 
 
 @dataclass
@@ -30,22 +31,33 @@ class OpenRegion:
     """A region of `owner` that is being built, with a cache of the values emitted in it."""
 
     owner: ir.Operation
+    block: ir.Block
     cache: dict[Hashable, Any] = field(default_factory=dict)
+
+
+@dataclass
+class ModuleContents:
+    """What has been built in a module so far."""
+
+    ops: int = 0
+    #: The names of the functions that it calls or takes the address of.
+    references: dict[str, None] = field(default_factory=dict)
 
 
 @dataclass
 class BuilderState:
     """The function that is being built. Its body is the region at depth 0."""
 
-    #: Types and attributes, by their text.
-    parsed: dict[str, Any]
+    #: The program's types and attributes, by their text or by what they were made from.
+    parsed: dict[Hashable, Any]
+    module: ModuleContents
     scopes: list[OpenRegion] = field(default_factory=list)
     #: The value of each symbolic variable, and the depth of the region that defines it.
     bindings: dict[Variable, tuple[Any, int]] = field(default_factory=dict)
 
     @contextmanager
     def inside(self, owner: ir.Operation, block: ir.Block) -> Iterator[None]:
-        self.scopes.append(OpenRegion(owner))
+        self.scopes.append(OpenRegion(owner, block))
         with ir.InsertionPoint(block):
             yield
         self.scopes.pop()
@@ -59,13 +71,18 @@ def depth() -> int:
     return len(current.get().scopes) - 1
 
 
-@contextmanager
-def hoisted(level: int) -> Iterator[None]:
+def hoisted(level: int) -> AbstractContextManager[None]:
     """Insert ops in the region at depth `level`, ahead of the regions that are open inside it."""
     scopes = current.get().scopes
-    if not (inner := scopes[level + 1 :]):
-        yield
-        return
+    return _outside(scopes, level) if level + 1 < len(scopes) else _HERE
+
+
+_HERE = nullcontext()
+
+
+@contextmanager
+def _outside(scopes: list[OpenRegion], level: int) -> Iterator[None]:
+    inner = scopes[level + 1 :]
     del scopes[level + 1 :]
     with ir.InsertionPoint(inner[0].owner):
         yield
@@ -78,7 +95,10 @@ def remember(key: Hashable, value: object, level: int) -> None:
 
 
 def recall(key: Hashable) -> Any:
-    return next((s.cache[key] for s in current.get().scopes if key in s.cache), None)
+    for scope in current.get().scopes:
+        if key in scope.cache:
+            return scope.cache[key]
+    return None
 
 
 def named_type(name: str) -> ir.Type:
@@ -96,9 +116,11 @@ def attribute(text: str) -> ir.Attribute:
 
 
 def mlir_type(dtype: DType, lanes: int = 1) -> ir.Type:
-    bits = 1 if dtype == BOOL else dtype.itemsize * 8
-    name = f"{'f' if dtype in FLOATS else 'i'}{bits}"
-    return named_type(name if lanes == 1 else f"vector<{lanes}x{name}>")
+    parsed = current.get().parsed
+    if (type := parsed.get((dtype, lanes))) is None:
+        name = f"{'f' if dtype in FLOATS else 'i'}{1 if dtype == BOOL else dtype.itemsize * 8}"
+        type = parsed[dtype, lanes] = named_type(name if lanes == 1 else f"vector<{lanes}x{name}>")
+    return type
 
 
 def create(
@@ -108,33 +130,42 @@ def create(
     regions: int = 0,
     **attributes: ir.Attribute,
 ) -> ir.Operation:
-    return ir.Operation.create(name, results, operands, attributes, regions=regions)
+    current.get().module.ops += 1
+    return _create(name, results, operands, attributes, None, regions)
 
 
 def emit(
     name: str, operands: Sequence[ir.Value], dtype: DType, lanes: int = 1, **attributes: Any
 ) -> Value:
     """Create an op whose one result is `lanes` elements of `dtype`."""
-    operation = create(name, [mlir_type(dtype, lanes)], operands, **attributes)
+    current.get().module.ops += 1
+    operation = _create(name, [mlir_type(dtype, lanes)], operands, attributes or None)
     return Value(operation.result, dtype, lanes)
 
 
 def _operator(*by_kind: str | None) -> Callable[[Value, Number], Value]:
     """A binary operator, from its `arith` ops for floats, signed and unsigned integers."""
-    return lambda x, y: apply(f"arith.{x.by_kind(*by_kind)}", x, y)
+    names = [f"arith.{name}" for name in by_kind]
+
+    def operator(x: Value, y: Number) -> Value:
+        a, b = _unify_pair(x, y)
+        return emit(x.by_kind(*names), [a.ssa, b.ssa], a.dtype, a.lanes)
+
+    return operator
 
 
 def _comparison(*by_kind: int) -> Callable[[Value, Number], Value]:
     """A comparison, from the numbers of its predicates in `arith.cmpf` and `arith.cmpi`."""
 
     def compare(x: Value, y: Number) -> Value:
-        name = "arith.cmpf" if x.dtype in FLOATS else "arith.cmpi"
-        return apply(name, x, y, dtype=BOOL, predicate=attribute(str(x.by_kind(*by_kind))))
+        name, (a, b) = x.by_kind("arith.cmpf", "arith.cmpi", "arith.cmpi"), _unify_pair(x, y)
+        predicate = attribute(str(x.by_kind(*by_kind)))
+        return emit(name, [a.ssa, b.ssa], BOOL, a.lanes, predicate=predicate)
 
     return compare
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """`lanes` elements of `dtype`; one lane is a scalar. Floats follow IEEE 754, integers wrap."""
 
@@ -151,7 +182,8 @@ class Value:
 
     def by_kind(self, floating: Any, signed: Any, unsigned: Any) -> Any:
         """The one of three choices that suits the element type."""
-        return floating if self.dtype in FLOATS else signed if self.dtype in SIGNED else unsigned
+        kind = self.dtype.kind
+        return signed if kind == "i" else unsigned if kind in "ub" else floating
 
     __add__ = __radd__ = _operator("addf", "addi", "addi")
     __sub__ = _operator("subf", "subi", "subi")
@@ -239,25 +271,33 @@ def label(value: ir.Value, name: str) -> None:
 
 def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Value:
     """A splat of a number, or a vector with a number for each lane. Each is emitted once."""
-    cache, key = current.get().scopes[0].cache, (dtype, lanes, repr(value))  # 0.0 is not -0.0.
-    if key not in cache:
-        try:
-            with np.errstate(over="ignore"):
-                array = np.full(lanes, np.asarray(value, dtype))
-        except OverflowError:  # Symbolic arithmetic is exact, so it can outgrow a register.
-            raise ModelError(f"a size, step or offset of {value} does not fit {dtype}") from None
-        type = mlir_type(dtype, lanes)
-        if dtype == BOOL:
-            items = [ir.BoolAttr.get(item) for item in array.tolist()]
-        elif dtype in FLOATS:
-            items = [ir.FloatAttr.get(mlir_type(dtype), item) for item in array.tolist()]
-        else:
-            signed = array.view(f"i{dtype.itemsize}").tolist()
-            items = [ir.IntegerAttr.get(mlir_type(dtype), item) for item in signed]
-        encoded = items[0] if lanes == 1 else ir.DenseElementsAttr.get(items, type)
+    state, key = current.get(), (dtype, lanes, repr(value))  # 0.0 is not -0.0.
+    cache = state.scopes[0].cache
+    if (emitted := cache.get(key)) is None:
+        if (encoded := state.parsed.get(key)) is None:
+            encoded = state.parsed[key] = _encode(value, dtype, lanes)
         with hoisted(0):
-            cache[key] = emit("arith.constant", [], dtype, lanes, value=encoded)
-    return cache[key]
+            emitted = cache[key] = emit("arith.constant", [], dtype, lanes, value=encoded)
+    return emitted
+
+
+def _encode(value: float | Sequence[float], dtype: DType, lanes: int) -> ir.Attribute:
+    element = mlir_type(dtype)
+    if lanes == 1 and dtype == INT64 and isinstance(value, int) and abs(value) < 1 << 63:
+        return ir.IntegerAttr.get(element, int(value))
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype).reshape(-1)
+    except OverflowError:  # Symbolic arithmetic is exact, so it can outgrow a register.
+        raise ModelError(f"a size, step or offset of {value} does not fit {dtype}") from None
+    assert array.size in (1, lanes)
+    if dtype == BOOL:
+        items = [ir.BoolAttr.get(item) for item in array.tolist()]
+    elif dtype in FLOATS:
+        items = [ir.FloatAttr.get(element, item) for item in array.tolist()]
+    else:
+        items = [ir.IntegerAttr.get(element, n) for n in array.view(f"i{dtype.itemsize}").tolist()]
+    return items[0] if lanes == 1 else ir.DenseElementsAttr.get(items, mlir_type(dtype, lanes))
 
 
 def is_constant(value: Value) -> bool:
@@ -266,11 +306,24 @@ def is_constant(value: Value) -> bool:
 
 def unify(*numbers: Number, lanes: int = 1) -> list[Value]:
     """The numbers as values of one type and one number of lanes."""
-    given = [number(n) if isinstance(n, Expr) else n for n in numbers]
-    values = [n for n in given if isinstance(n, Value)]
-    (dtype,) = {value.dtype for value in values} or {INT64}
-    lanes = max([lanes, *(value.lanes for value in values)])
+    given: list[Any] = []
+    dtype = None
+    for n in numbers:
+        given.append(n := number(n) if isinstance(n, Expr) else n)
+        if isinstance(n, Value):
+            assert dtype is None or n.dtype == dtype, (dtype, n.dtype)
+            dtype, lanes = n.dtype, n.lanes if n.lanes > lanes else lanes
+    dtype = INT64 if dtype is None else dtype
     return [n.splat(lanes) if isinstance(n, Value) else constant(n, dtype, lanes) for n in given]
+
+
+def _unify_pair(x: Value, y: Number) -> Sequence[Value]:
+    """`unify`, with short cuts for the operands that most ops have."""
+    if type(y) is int:
+        return x, constant(y, x.dtype, x.lanes)
+    if type(y) is Value and y.lanes == x.lanes and y.dtype == x.dtype:
+        return x, y
+    return unify(x, y)
 
 
 def apply(name: str, *numbers: Number, dtype: DType | None = None, **attributes: Any) -> Value:
@@ -376,7 +429,7 @@ def lanes(count: int) -> Dim:
 
 
 def lane_count(*parts: Dim) -> int:
-    return max((number(v).lanes for v in dims.variables(*parts)), default=1)
+    return max([number(v).lanes for v in dims.variables(*parts)], default=1)
 
 
 def at_lane(dim: Dim, lane: Dim) -> Dim:
@@ -389,8 +442,10 @@ first_lane = partial(at_lane, lane=0)
 
 def depth_of(dim: Dim) -> int:
     """The depth of the outermost region in which `dim` can be computed."""
+    if not isinstance(dim, Expr):
+        return 0
     bindings = current.get().bindings
-    return max((bindings[variable][1] for variable in dims.variables(dim)), default=0)
+    return max([bindings[variable][1] for variable in dim.variables], default=0)
 
 
 def number(dim: Dim | Value) -> Value:
@@ -406,10 +461,10 @@ def number(dim: Dim | Value) -> Value:
         return value
     level = depth_of(dim)
     cache = state.scopes[level].cache
-    if dim not in cache:
+    if (value := cache.get(dim)) is None:
         with hoisted(level):
-            cache[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, level)
-    return cache[dim]
+            value = cache[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, level)
+    return value
 
 
 def _polynomial(dim: Expr, level: int) -> Value:

@@ -96,8 +96,8 @@ class Host(ABC, Generic[_Kernel]):
     #: Takes the kernel, the scatter, and whether to restore the rows or to save them.
     schedule_undo_log: Callable[..., None]
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.weights, self.program = graph, WeightBlock(graph), b.Program()
+    def __init__(self, graph: Graph, program: b.Program) -> None:
+        self.graph, self.weights, self.program = graph, WeightBlock(graph), program
         operations = graph.operations()
         grouped = {op: Group(graph, op) for op in operations if is_group(op)}
         members = (member for group in grouped.values() for member in group.members)
@@ -279,7 +279,7 @@ class Host(ABC, Generic[_Kernel]):
         self,
         device: str,
         target: Target,
-        code: bytes,
+        code: tuple[bytes, ...],
         runtime_code: bytes,
         stages: Mapping[str, Callable[[], str]],
     ) -> Artifact:

@@ -36,16 +36,20 @@ class CpuHost(Host[CpuKernel]):
     schedules = SCHEDULES
     schedule_undo_log = staticmethod(undo_log)
 
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.target = target
-        super().__init__(graph)
+    def __init__(self, graph: Graph, target: Target, objects: native.Objects | None = None) -> None:
+        """`objects` gets the modules of a large program while the rest is still being built."""
+        self.target, self._objects = target, objects
+        super().__init__(graph, b.Program(objects.add if objects else None))
         self.program.define(RUN_SYMBOL, [INT64], self._run, exported=True)
 
     def compile(self, imported: str = "") -> Artifact:
         """Compile the program, in place. `imported` is the IR before the passes, for display."""
-        target, fused = self.target, str(self.graph)
-        lowered = self.program.module.operation.get_asm(assume_verified=True)
-        llvm_ir = native.to_llvm_ir(self.program)
+        target = self.target
+        with self._objects or native.Objects(target) as objects:
+            objects.add(self.program.module)
+            fused, runtime = str(self.graph), _runtime_code(baseline(target))
+            code = objects.wait()
+        lowered, llvm_ir = "".join(objects.lowered), "".join(objects.llvm_ir)
         stages = {
             "imported": lambda: imported,
             "fused": lambda: fused,
@@ -53,8 +57,7 @@ class CpuHost(Host[CpuKernel]):
             "llvm": lambda: llvm_ir,
             "asm": lambda: native.to_assembly(llvm_ir, target),
         }
-        code = native.to_object(llvm_ir, target)
-        return self.artifact("cpu", target, code, _runtime_code(baseline(target)), stages)
+        return self.artifact("cpu", target, code, runtime, stages)
 
     def _new_kernel(self, name: str, group: Group) -> CpuKernel:
         return CpuKernel(name, group, self.program, self.target, self.symbols, self.weights.size)

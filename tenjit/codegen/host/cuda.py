@@ -64,7 +64,7 @@ class CudaHost(Host[CudaKernel]):
 
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
         self.gpu, self.device_program = gpu, b.Program()
-        super().__init__(graph)
+        super().__init__(graph, b.Program())
         self.functions = [function for kernel in self.work for function in kernel.functions]
         buffers = (len(x.group.inputs) + len(x.group.results) for x in self.launches)
         self.most_parameters = _SYMBOLS + len(self.symbols) + max(buffers, default=0)
@@ -87,7 +87,7 @@ class CudaHost(Host[CudaKernel]):
         }
         cpu = baseline(cpu)  # The host only queues work, so it need not be tied to one kind of CPU.
         code = native.to_object(native.to_llvm_ir(self.program), cpu)
-        return self.artifact("cuda", cpu, code, _runtime_code(cpu), stages)
+        return self.artifact("cuda", cpu, (code,), _runtime_code(cpu), stages)
 
     def _embed(self, ptx: str) -> None:
         """Complete the host program with the PTX that `device_program` was compiled to."""

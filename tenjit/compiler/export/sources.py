@@ -24,7 +24,7 @@ def manifest_of(artifact: Artifact, name: str) -> LibraryManifest:
         abi=abi.VERSION,
         name=name,
         prefix=symbol_prefix(name),
-        architecture=abi.architecture(artifact.code),
+        architecture=abi.architecture(artifact.runtime_code),
         device=artifact.device,
         features=tuple(sorted(artifact.features)),
         inputs=artifact.inputs,
@@ -82,7 +82,7 @@ def build_files(artifact: Artifact, manifest: LibraryManifest) -> dict[str, Any]
         **{name: (_C / name).read_bytes() for name in _FIXED},
         **{name: text.encode() for name, text in texts.items()},
         "device.h": (_C / _DEVICE_PARTS[artifact.device]).read_bytes(),
-        "model.o": artifact.code,
+        **{f"model{number}.o": file for number, file in enumerate(artifact.code)},
         "runtime.o": artifact.runtime_code,
         "weights.bin": artifact.weights,
     }

@@ -12,7 +12,7 @@ from tenjit.errors import Error
 #: library.c checks the CPU's features, so it must run on any CPU, whatever the compiler's default.
 _BASELINE = {"x86_64": "-march=x86-64", "aarch64": "-march=armv8-a"}
 
-_INPUTS = ["library.c", "data.s", "model.o", "runtime.o"]
+_INPUTS = ["library.c", "data.s"]
 _FLAGS = [
     *("-shared", "-fPIC", "-std=gnu11", "-O1"),
     "-fno-stack-protector",  # On AArch64 it would make the dynamic loader a dependency.
@@ -48,8 +48,9 @@ def find_compiler(architecture: str) -> list[str]:
 
 
 def link(compiler: list[str], folder: Path, output: str, soname: str) -> None:
-    """Build `output` from the sources in `folder`."""
-    command = [*compiler, *_INPUTS, *_FLAGS, "-Xlinker", f"-soname={soname}", "-o", output]
+    """Build `output` from the sources and object files in `folder`."""
+    inputs = [*_INPUTS, *sorted(file.name for file in folder.glob("*.o"))]
+    command = [*compiler, *inputs, *_FLAGS, "-Xlinker", f"-soname={soname}", "-o", output]
     # The compiler's own temporary files hold the weights, and /tmp may be small.
     _call(command, folder, TMPDIR=".")
     if not (folder / output).is_file():
