@@ -30,6 +30,14 @@ def visible_keys(elements: Elements, anchor: Tensor, batch: Position, queries: S
     return b.variable(most.value, k.shape[-2] + 1)
 
 
+def split_scale(op: Attention) -> tuple[float, float]:
+    """The scale as a factor of the queries and one of their dot products with the keys.
+
+    It goes where it cannot make a value overflow whose score is finite.
+    """
+    return (op.scale, 1) if abs(op.scale) <= 1 else (1, op.scale)
+
+
 def rescale(before: Value, highest: Value) -> tuple[Value, Value]:
     """One step of the online softmax, where the maximum score grows from `before` to `highest`.
     Returns what to subtract from the new scores, and the factor that rescales the earlier sums."""
@@ -92,9 +100,13 @@ class SplitKeys:
         start, stop = (dims.minimum(n * self._length(count), count) for n in (part, part + 1))
         return Span(b.named(start, self.keys + 1), b.named(stop, self.keys + 1), self.keys)
 
+    def query(self, elements: Elements, at: Position) -> Value:
+        """An element of `q`, with its part of the scale."""
+        return elements.value(self.q, at) * split_scale(self.op)[0]
+
     def masked(self, elements: Elements, dot: Value, at: Position) -> Value:
-        """The score for a dot product of a query and a key: scaled, masked and biased."""
-        score = dot * self.op.scale
+        """The score for a dot product of a `query` and a key: scaled, masked and biased."""
+        score = dot * split_scale(self.op)[1]
         if not self.keep.scalar:
             keep = elements.value(self.keep, at[: self.keep.rank])
             score = b.select(keep.splat(score.lanes), score, self.op.fill)

@@ -46,6 +46,16 @@ def test_scales_that_keep_the_scores_finite_stay_before_the_product():
     assert_as_written(lambda q, k, v: attend(dots(q * 1e-10, k * 1e-10), v), Q * 1e20, K * 1e20, V)
 
 
+@pytest.mark.parametrize(("queries", "target"), [(40, None), (1, None), (1, GPU)])
+def test_a_moved_scale_still_keeps_the_scores_finite(queries, target):
+    arrays = abs(Q[:queries]) * 1e19, abs(K) * 1e19, V
+    assert_as_written(lambda q, k, v: attend(dots(q / 8, k / 8), v), *arrays, target=target)
+
+
+def test_a_large_scale_of_the_scores_leaves_the_queries_finite():
+    assert_as_written(lambda q, k, v: attend(dots(q, k) * 64, v), Q * 5e37, K * 1e-30, V)
+
+
 def test_scores_may_lie_below_a_fill():
     def filled(q, k, v, keep):
         return attend(fn.where(keep, dots(q, k), -1e30), v)

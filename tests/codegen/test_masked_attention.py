@@ -75,6 +75,17 @@ def test_a_fixed_count_of_keys_that_ends_in_a_short_vector():
         assert_close(model(q, k, keep), attend(q, k, k, keep, 0, -np.inf, False))
 
 
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_a_fixed_count_of_queries_whose_last_block_is_narrower(target):
+    def traced(q, k, keep):
+        op = Attention(1 / 8, -np.inf, False)
+        return q.graph.emit(op, q, k, k, keep, q.like(-0.0))
+
+    q, k, keep = random(133, 24), random(197, 24), np.tri(133, 197, 64, dtype=bool)
+    model = compile_graph(trace(traced, *((x.shape, x.dtype) for x in (q, k, keep))), cpu(target))
+    assert_close(model(q, k, keep), attend(q, k, k, keep, 0, -np.inf, False))
+
+
 @each_cpu
 def test_rows_whose_weights_are_zeroed(target):
     def traced(q, k, v, blank):

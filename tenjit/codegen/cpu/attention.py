@@ -1,7 +1,7 @@
 """`attention` kernels: FlashAttention's online softmax, on the GEMM's microkernel.
 
     parallel for head, block of NR queries:
-        q_t = pack(q[queries].T)                           # a panel, with a query in each lane
+        q_t = pack(q[queries].T * scale)                   # a panel, with a query in each lane
         for keys in blocks:
             scores = k[keys] @ q_t                         # microkernel; in L1
             weights, correction = online_softmax(scores)   # a running maximum and total
@@ -20,7 +20,7 @@ from functools import partial
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.attention import has_no_weights, headroom, rescale, visible_keys
+from tenjit.codegen.attention import has_no_weights, headroom, rescale, split_scale, visible_keys
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.decoding import FlashDecoding
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
@@ -32,11 +32,13 @@ from tenjit.codegen.math import exp_nonpositive
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim, Index
-from tenjit.dialect.groups import panel_width
+from tenjit.dialect.groups import MR, panel_width
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import DType
+from tenjit.target import Target
 
-#: The size of a block of scores, which stays in L1.
-SCORE_BYTES = 16 << 10
+#: How many keys make a block: whole tiles and whole vectors, whose scores stay in L1.
+KEYS = 16 * MR
 
 #: The address of a row, from its number.
 RowAddress = Callable[[Dim], Pointer]
@@ -44,18 +46,27 @@ RowAddress = Callable[[Dim], Pointer]
 
 def attention(kernel: CpuKernel, anchor: Tensor) -> None:
     count = anchor.shape[-2]
-    wide = panel_width(kernel.target.vector_bytes, kernel.target.registers, anchor.dtype, count)
-    narrow = min(wide, 2 * kernel.target.lanes(anchor.dtype))
+    wide, narrow = _panel_widths(kernel.target, anchor.dtype, count)
 
-    def body(nr: int, task: Task, *task_id: Dim) -> None:
-        QueryBlock(task, anchor, task_id[:-1], Span.block(task_id[-1], nr, count), nr).run()
+    def body(task: Task, *task_id: Dim) -> None:
+        queries = Span.block(task_id[-1], wide, count)
+        fits = 0 if narrow == wide else dims.is_negative(queries.length - narrow - 1)
+        for short in b.specialize(fits):
+            QueryBlock(task, anchor, task_id[:-1], queries, narrow if short else wide).run()
 
     (decoding := FlashDecoding(kernel, anchor)).schedule()
-    # 0 or 1. A symbolic count of queries may be too small to fill the lanes of a wide panel.
-    short = 0 if isinstance(count, int) or narrow == wide else dims.is_negative(count - narrow - 1)
-    for nr, suits in (wide, 1 - short), (narrow, short):
-        grid = *anchor.shape[:-2], dims.ceildiv(count, nr)
-        kernel.phase(grid, partial(body, nr), enabled=(1 - decoding.chosen) * suits)
+    kernel.phase((*anchor.shape[:-2], dims.ceildiv(count, wide)), body, 1 - decoding.chosen)
+
+
+def _panel_widths(target: Target, dtype: DType, queries: Dim) -> tuple[int, int]:
+    """NR for the blocks of queries, and for a last block that would leave many lanes empty."""
+    width = partial(panel_width, target.vector_bytes, target.registers, dtype)
+    widest = width(Index("queries", queries))
+    if not isinstance(queries, int):
+        return widest, min(widest, 2 * target.lanes(dtype))
+    if queries <= widest or queries % width(queries) == 0:
+        return width(queries), width(queries)
+    return widest, width(queries % widest or widest)
 
 
 class QueryBlock:
@@ -67,29 +78,23 @@ class QueryBlock:
         self.batch, self.queries, self.nr = batch, queries, nr
         self.q, self.k, self.v, self.keep, self.bias = anchor.operands[:5]
         self.microkernel = Microkernel(task.kernel, self.dtype, nr)
-        #: How many keys make a block.
-        self.block = SCORE_BYTES // self.dtype.itemsize // nr // 16 * 16
-        self.scores = self._panel(dims.minimum(self.block, self.k.shape[-2]))
+        self.scores = self._panel(dims.minimum(KEYS, self.k.shape[-2]))
         self.result = self._panel(self.v.shape[-1])
         self.highest, self.total = self._per_query(-np.inf), self._per_query(0)
 
     def run(self) -> None:
         count = visible_keys(self.task, self.anchor, self.batch, self.queries)
-        depth = self.k.shape[-1]
-        features = Span.whole(self.v.shape[-1])
-        q = self._by_query(self.q, Span.whole(depth), depth)
-        self._prefetch()
-        for feature in features.each():
-            self.result.row(feature).store(b.constant(0, self.dtype, self.nr))
-        for number in Span.whole(dims.ceildiv(count, self.block)).each():
-            keys = replace(Span.block(number, self.block, count), extent=self.k.shape[-2])
-            by_key, _ = self._block_of(self.k, keys)
-            self._matmul(by_key, 1, keys.length, depth, q, self.scores, add=0)
-            self._softmax(keys, features)
+        depth, features = self.k.shape[-1], Span.whole(self.v.shape[-1])
+        q = self._by_query(self.q, Span.whole(depth), depth, split_scale(self.op)[0])
+        for number in Span.whole(dims.ceildiv(count, KEYS)).each():
+            keys = replace(Span.block(number, KEYS, count), extent=self.k.shape[-2])
+            before = self.highest.value
+            self._score(q, keys, count)
+            self._softmax(before, keys, features)
             by_key, stride = self._block_of(self.v, keys)
             assert stride is not None
             by_feature, m = by_key(0).__add__, features.length
-            self._matmul(by_feature, stride, m, keys.length, self.scores, self.result, add=1)
+            self._matmul(by_feature, stride, m, keys.length, self.scores, self.result, add=number)
         self._finish(features)
 
     def _panel(self, rows: Dim) -> Panel:
@@ -99,23 +104,28 @@ class QueryBlock:
         """A variable with a lane for each query."""
         return b.Alloca(b.constant(value, self.dtype, self.nr))
 
-    def _by_query(self, tensor: Tensor, columns: Span, capacity: Dim) -> Panel:
-        """Pack `tensor[queries, columns].T` as a panel."""
+    def _by_query(self, tensor: Tensor, columns: Span, capacity: Dim, scale: float = 1) -> Panel:
+        """Pack `tensor[queries, columns].T * scale` as a panel."""
         panel = self._panel(capacity)
 
         def read(column: Dim, query: Dim) -> Value:
-            return self.task.value(tensor, (*self.batch, query, column)).astype(self.dtype)
+            return self.task.value(tensor, (*self.batch, query, column)).astype(self.dtype) * scale
 
         panel.pack(columns, self.queries, read, column_major=True)
         return panel
 
-    def _prefetch(self) -> None:
-        """Prefetch this block's results, the next block's queries, and a share of the next head."""
-        task = self.task
+    def _prefetch(self, key: Dim, count: Dim) -> None:
+        """Prefetch this block's results, the next block's queries, and a share of the next head.
+
+        All at once they would stall the core, so the tile that starts at `key` takes a part.
+        """
+        task, queries = self.task, self.queries
+        rate = b.named(dims.ceildiv(self.nr, tiles_of(count)), self.nr + 1)
+        first = queries.start + dims.ceildiv(key, MR) * rate
         following = (*self.batch[:-1], *(head + 1 for head in self.batch[-1:]))
-        for row in self.queries.each():
-            first = point_at(self.anchor.shape, (*self.batch, row, 0))
-            task.prefetch_epilogue(first, dims.estimate(self.v.shape[-1]))
+        for row in Span(first, dims.minimum(first + rate, queries.stop), queries.extent).each():
+            point = point_at(self.anchor.shape, (*self.batch, row, 0))
+            task.prefetch_epilogue(point, dims.estimate(self.v.shape[-1]))
             task.prefetch(self.q, (*self.batch, row + self.nr, 0), dims.estimate(self.q.shape[-1]))
             for tensor in self.k, self.v:
                 task.prefetch(tensor, (*following, row, 0), dims.estimate(tensor.shape[-1]))
@@ -127,7 +137,7 @@ class QueryBlock:
             key = Index("key", keys.extent)
             stride = indexing.stride(tensor.locate((*self.batch, key, 0))[1], key)
             return lambda n: task.address(tensor, (*self.batch, keys.start + n, 0)), stride
-        wide = task.scratch(self.dtype, self.block * length)
+        wide = task.scratch(self.dtype, KEYS * length)
         for row in keys.each():
             for offset in Span.whole(length).vectors(self.result.lanes):
                 value = task.value(tensor, (*self.batch, row, offset))
@@ -135,17 +145,27 @@ class QueryBlock:
         return lambda n: wide + n * length, length
 
     def _matmul(
-        self, a: RowAddress, stride: Dim, m: Dim, k: Dim, panel: Panel, c: Panel, add: int
+        self,
+        a: RowAddress,
+        stride: Dim,
+        m: Dim,
+        k: Dim,
+        panel: Panel,
+        c: Panel,
+        add: Dim,
+        after_tile: Callable[[Span], None] = lambda rows: None,
     ) -> None:
-        """`c = A @ panel`, or `+=` with `add`. Row `i` of A is at `a(i)`, with `stride` along K."""
+        """`c = A @ panel`, or `+=` unless `add` is 0. Row `i` of A is at `a(i)`, with `stride`
+        along K."""
         table, tiles = new_table(), tiles_of(m)
         for ir in Span.whole(tiles).each():
-            rows = Span.share(ir, tiles, m)
+            rows = Span.share(ir, tiles, m).named()
             for i in rows.each():
                 table[i - rows.start] = a(i).address
             c_tile = c.row(rows.start)
             tile = TileOperands(table, k, panel.data, c_tile, self.nr, add, a_stride=stride)
             self.microkernel.call(rows.length, m, tile)
+            after_tile(rows)
 
     def _per_score(self, tensor: Tensor, keys: Span) -> Callable[[Dim], Value]:
         """A function from a key to a mask's or a bias's elements for it, as floats."""
@@ -156,21 +176,33 @@ class QueryBlock:
             return lambda at: panel.row(at - keys.start).load(self.nr)
         return lambda at: self.task.value(tensor, position, {query: 0, key: at}).astype(self.dtype)
 
-    def _softmax(self, keys: Span, features: Span) -> None:
-        """Turn scores into weights relative to the running maximum, and rescale the sums so far."""
-        nr, op = self.nr, self.op
+    def _score(self, q: Panel, keys: Span, count: Dim) -> None:
+        """Compute the scores of a block, out of `count` keys, and raise the running maximum."""
         keep = None if self.keep.scalar else self._per_score(self.keep, keys)
         bias = None if self.bias.scalar == 0 else self._per_score(self.bias, keys)
-        before = self.highest.value
-        for key in keys.each():
-            row = self.scores.row(key - keys.start)
-            score = row.load(nr) * op.scale
-            if keep:
-                score = b.select(keep(key).ne(0), score, op.fill)
-            if bias:
-                score += bias(key)
-            row.store(score)
-            self.highest.value = b.larger(score, self.highest.value)
+        scale = split_scale(self.op)[1]
+
+        # Tile by tile, so that the latencies overlap with the next tile's FMAs.
+        def mask(rows: Span) -> None:
+            self._prefetch(keys.start + rows.start, count)
+            for row in rows.each():
+                key = b.named(keys.start + row, keys.extent)
+                score = self.scores.row(row).load(self.nr) * scale
+                if keep:
+                    score = b.select(keep(key).ne(0), score, self.op.fill)
+                if bias:
+                    score += bias(key)
+                if keep or bias or scale != 1:
+                    self.scores.row(row).store(score)
+                self.highest.value = b.larger(score, self.highest.value)
+
+        by_key, _ = self._block_of(self.k, keys)
+        self._matmul(by_key, 1, keys.length, self.k.shape[-1], q, self.scores, 0, mask)
+
+    def _softmax(self, before: Value, keys: Span, features: Span) -> None:
+        """Turn scores into weights relative to the running maximum, which was `before` at the last
+        block, and rescale the sums so far."""
+        nr = self.nr
         highest, correction = rescale(before, self.highest.value)
         total, halvings = self._per_query(0), headroom(self.k.shape[-2], self.dtype)
         for key in keys.each():

@@ -78,7 +78,7 @@ class FlashDecoding(SplitKeys):
         keys = [b.named(dims.minimum(first + n, stop - 1), self.keys) for n in range(lanes)]
         sums = [b.Alloca(zero) for _ in keys]
         for feature in Span.whole(self.depth).vectors(lanes):
-            q = task.value(self.q, (*batch, query, feature))
+            q = self.query(task, (*batch, query, feature))
             for key, total in zip(keys, sums):
                 total.value = b.fma(q, task.value(self.k, (*batch, key, feature)), total.value)
         dots, every = _sum_each([total.value for total in sums]), first + b.lanes(lanes)

@@ -283,7 +283,7 @@ class WarpDecoding(SplitKeys):
         lanes = block.target.lanes(self.dtype)
         total = b.Alloca(b.constant(0, self.dtype, lanes))
         for feature in Span.whole(self.depth).vectors(lanes):
-            q = block.value(self.q, (*batch, query, feature))
+            q = self.query(block, (*batch, query, feature))
             k = block.value(self.k, (*batch, key, feature))
             total.value = b.fma(q, k, total.value)
         return reduce(Value.__add__, total.value.unpack())
