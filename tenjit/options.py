@@ -11,6 +11,7 @@ from tenjit.errors import Error, require_linux
 from tenjit.target import CUDA_ARCHS, TARGETS, present_arch
 
 WEIGHTS = ("f16", "bf16", "q8_0", "q4_0")
+PRECISIONS = ("bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Options:
     static: Sequence[str] = ()
     #: How constant matmul weights are stored: one of `WEIGHTS`. By default, as they are given.
     weights: str | None = None
+    #: What products may round their operands to, where that is faster: one of `PRECISIONS`.
+    precision: str | None = None
     #: For a graph's random ops, which then give the same at each call. By default, a fresh one.
     seed: int | None = None
     #: Whether compilations are looked for in, and saved to, `TENJIT_CACHE_DIR`.
@@ -64,6 +67,7 @@ class Options:
         names = isinstance(self.static, Sequence) and all(isinstance(n, str) for n in self.static)
         self._check("static", names, "a list of argument names")
         self._check("weights", self.weights in (None, *WEIGHTS), f"one of {', '.join(WEIGHTS)}")
+        self._check("precision", self.precision in (None, *PRECISIONS), " or ".join(PRECISIONS))
         valid = self.seed is None or (_is_count(self.seed, -(2**63)) and self.seed < 2**64)
         self._check("seed", valid, "an integer of 64 bits")
         self._check("cache", isinstance(self.cache, bool), "True or False")

@@ -5,15 +5,17 @@ import platform
 import sys
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import llvmlite.binding as llvm
 import numpy as np
 
 from tenjit.errors import UnsupportedError
-from tenjit.runtime.linked import host_features
+from tenjit.runtime.linked import AMX, host_features
 
 CACHE_LINE = 64
+#: What multiplies bfloat16: a dot product in vector registers, or the tiles of a matrix unit.
+Bfloat16Unit = Literal["dot", "tiles"]
 
 
 class Processor:
@@ -24,6 +26,10 @@ class Processor:
     @property
     def converts_float16(self) -> bool:
         return True
+
+    @property
+    def converts_bfloat16(self) -> bool:
+        return False
 
     def lanes(self, dtype: np.dtype[Any]) -> int:
         """How many elements fill a vector register, where no float is narrower than float32."""
@@ -65,6 +71,10 @@ class Target(Processor):
         return "f16c" in self.features or self.architecture == "aarch64"
 
     @property
+    def converts_bfloat16(self) -> bool:
+        return "avx512bf16" in self.features
+
+    @property
     def has_quad_dot(self) -> bool:
         """Whether one instruction adds four products of bytes to each int32 lane: VNNI."""
         return not self.features.isdisjoint(["avxvnni", "avx512vnni"])
@@ -74,13 +84,24 @@ class Target(Processor):
         """Whether three do, as long as each sum of two products fits an int16."""
         return "avx2" in self.features
 
+    @property
+    def has_tiles(self) -> bool:
+        """Whether it has Intel's matrix unit, AMX."""
+        return self.features >= AMX
+
+    @property
+    def bfloat16_unit(self) -> Bfloat16Unit | None:
+        """What multiplies bfloat16 faster than float32. Intel's dot product does not."""
+        has_fast_dot = "avx512bf16" in self.features and self.cpu.startswith("znver")
+        return "tiles" if self.has_tiles else "dot" if has_fast_dot else None
+
 
 _V1 = frozenset(["sse2"])
 _V3 = _V1 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "popcnt", "sse4.2"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 #: What code for an x86 host may use. The rest gains kernels nothing, and would tie an exported
 #: library to one model of CPU. Each needs its place in export/sources.py.
-USEFUL_ON_X86 = _V4 | {"avx512bf16", "avx512vbmi", "avx512vnni", "avxvnni", "gfni"}
+USEFUL_ON_X86 = _V4 | AMX | {"avx512bf16", "avx512vbmi", "avx512vnni", "avxvnni", "gfni"}
 _ON_EVERY_X86 = frozenset(["64bit", "cmov", "cx8", "fxsr", "mmx", "sse"])
 
 #: From the least to the most capable of each architecture.

@@ -41,6 +41,10 @@ Weights = Annotated[
     str | None,
     typer.Option(metavar="TYPE", help="Store matmul weights as f16, bf16, q8_0 or q4_0."),
 ]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="TYPE", help="Let products round their operands to bf16 or int8."),
+]
 Dims = Annotated[
     list[str] | None,
     typer.Option("--dim", metavar="NAME=SIZE", help="Compile for one size of a symbol."),
@@ -53,6 +57,7 @@ _COMPILE_FLAGS = [
     Parameter("target", Parameter.KEYWORD_ONLY, annotation=Target, default="host"),
     Parameter("cuda_arch", Parameter.KEYWORD_ONLY, annotation=CudaArch, default=None),
     Parameter("weights", Parameter.KEYWORD_ONLY, annotation=Weights, default=None),
+    Parameter("precision", Parameter.KEYWORD_ONLY, annotation=Precision, default=None),
     Parameter("dims", Parameter.KEYWORD_ONLY, annotation=Dims, default=None),
 ]
 
@@ -113,6 +118,8 @@ def is_library(source: str, options: dict[str, Any]) -> bool:
         raise typer.BadParameter("a library's target and sizes were chosen when it was exported")
     if options["weights"]:
         raise typer.BadParameter("a library's weights were stored when it was exported")
+    if options["precision"]:
+        raise typer.BadParameter("a library's precision was chosen when it was exported")
     return True
 
 

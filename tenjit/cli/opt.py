@@ -35,6 +35,7 @@ def opt(
     target: flags.Target = "host",
     cuda_arch: flags.CudaArch = None,
     weights: flags.Weights = None,
+    precision: flags.Precision = None,
     seed: Annotated[int | None, typer.Option(help="For the pass fix-seed.")] = None,
     locations: Annotated[bool, typer.Option("--locations", help="Print source ops too.")] = False,
 ) -> None:
@@ -47,7 +48,12 @@ def opt(
     from tenjit.tools.lower import lower
 
     given = flags.checked_options(
-        device=device, target=target, cuda_arch=cuda_arch, weights=weights, seed=seed
+        device=device,
+        target=target,
+        cuda_arch=cuda_arch,
+        weights=weights,
+        precision=precision,
+        seed=seed,
     )
     if (options := Options(**given)).device == "auto":
         raise typer.BadParameter("choose one device: cpu or cuda", param_hint="--device")

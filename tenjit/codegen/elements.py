@@ -89,7 +89,7 @@ class Elements(ABC):
     def store(self, result: int, point: Point) -> None:
         """Compute and write the element at `point` of the group's result number `result`."""
         tensor, position = self.group.stores[result]
-        raw = elementwise.to_storage(self.value(tensor, position, point), tensor.dtype, self.target)
+        raw = elementwise.stored(self.value(tensor, position, point), tensor.dtype, self.target)
         offset = resolve(indexing.ravel(position, tensor.shape), point)
         self._write(self.buffers[self.group.results[result]], offset, raw)
 

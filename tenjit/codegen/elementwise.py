@@ -46,6 +46,8 @@ def lower(
     if isinstance(op, ops.Cast):
         if operand_dtypes[0] in FLOATS and dtype in INTEGERS:
             return _truncate(operands[0], dtype)
+        if op.flush and dtype == BFLOAT16 and operands[0].dtype == FLOAT32:
+            return from_storage(to_flushed_bfloat16(operands[0], target), dtype, target)
         return rounded(operands[0], dtype, target)
     result = BODIES[type(op)](*operands, **vars(op))
     return result if isinstance(op, _EXACT) else rounded(result, dtype, target)
@@ -185,6 +187,22 @@ def to_storage(value: Value, dtype: DType, target: Processor) -> Value:
             return value.astype(FLOAT16).bitcast(_UINT16)
         return _to_float16(value).astype(_UINT16)
     return value.astype(storage_dtype(dtype))
+
+
+def stored(value: Value, dtype: DType, target: Processor) -> Value:
+    """`to_storage` for a value in its register form, which needs no rounding."""
+    if dtype == BFLOAT16:
+        return (value.bitcast(_UINT32) >> 16).astype(_UINT16)
+    return to_storage(value, dtype, target)
+
+
+def to_flushed_bfloat16(x: Value, target: Processor) -> Value:
+    """`to_storage` for bfloat16, by the CPU's instruction, if any, which flushes subnormals."""
+    if not target.converts_bfloat16:
+        return to_storage(x, BFLOAT16, target)
+    type = "bf16" if x.lanes == 1 else f"vector<{x.lanes}xbf16>"
+    narrow = b.create("llvm.fptrunc", [b.named_type(type)], [x.ssa]).result
+    return b.emit("llvm.bitcast", [narrow], _UINT16, x.lanes)
 
 
 def rounded(value: Value, dtype: DType, target: Processor) -> Value:

@@ -37,6 +37,8 @@ class Product(ABC):
     def __init__(self, anchor: Tensor) -> None:
         self.anchor = anchor
         self.left, self.right = anchor.operands
+        #: Whether each tap's `depth` ends in a word that holds A's scales and B's offsets.
+        self.scaled = isinstance(anchor.op, ops.Matmul | ops.Conv) and anchor.op.scaled
 
     @abstractmethod
     def in_left(self, batch: Position, row: Dim, k: Dim) -> Position: ...

@@ -33,11 +33,13 @@ from tenjit.passes.limit_attention import LimitAttention
 from tenjit.passes.materialize import Materialize
 from tenjit.passes.narrow_integers import Dot4, NarrowIntegers
 from tenjit.passes.narrow_keys import NarrowKeys
+from tenjit.passes.narrow_to_bfloat16 import NarrowToBfloat16
 from tenjit.passes.narrow_weights import HalfFormat, NarrowWeights
 from tenjit.passes.own_outputs import OwnOutputs
 from tenjit.passes.pack_quantized import PackQuantized
 from tenjit.passes.pack_weights import PackWeights
 from tenjit.passes.plan_memory import PlanMemory
+from tenjit.passes.quantize_products import QuantizeProducts
 from tenjit.passes.quantize_weights import BlockFormat, QuantizeWeights
 from tenjit.passes.raise_attention import RaiseAttention
 from tenjit.passes.raise_gelu import RaiseGelu
@@ -76,9 +78,11 @@ def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
         *CLEAN_UP,
         NarrowIntegers(dot4),
         *_compress_weights(options, cpu_quantized.panel_width(cpu)),
+        QuantizeProducts(dot4 if options.precision == "int8" else "none", cpu.has_tiles),
+        NarrowToBfloat16(cpu.bfloat16_unit, rounds=options.precision is not None),
         Materialize("cpu"),
         *TRIM_ATTENTION,
-        PackWeights("panels", cpu.vector_bytes, cpu.registers),
+        PackWeights("panels", cpu.vector_bytes, cpu.registers, cpu.has_tiles),
         *_form_kernels(cast_while_packing=True),
     ]
 

@@ -25,7 +25,7 @@ from tenjit.target import Gpu, Target, find_target
 
 _HEADER = "// tenjit reproducer "
 #: The options that bear on a graph once it is imported.
-_OPTIONS = ("device", "cuda_arch", "weights", "seed")
+_OPTIONS = ("device", "cuda_arch", "weights", "precision", "seed")
 
 
 @contextmanager

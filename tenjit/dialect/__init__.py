@@ -3,8 +3,17 @@
 Start with `ops` for what an op is, `dims` for sizes, and `graph` for how a program is built.
 """
 
-from tenjit.dialect import composites, ops, quantized
+from tenjit.dialect import composites, ops, quantized, scaled_rows
 from tenjit.dialect.graph import Graph, Tensor, elementwise
 from tenjit.dialect.types import TensorType
 
-__all__ = ["Graph", "Tensor", "TensorType", "composites", "elementwise", "ops", "quantized"]
+__all__ = [
+    "Graph",
+    "Tensor",
+    "TensorType",
+    "composites",
+    "elementwise",
+    "ops",
+    "quantized",
+    "scaled_rows",
+]

@@ -19,13 +19,15 @@ from tenjit.dialect.dims import Dim, Index, Shape
 from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.quantized import QuantizedMatmul
-from tenjit.dialect.types import FLOATS, INT8, DType, widened
+from tenjit.dialect.scaled_rows import QuantizeRows
+from tenjit.dialect.types import BFLOAT16, FLOATS, INT8, UINT8, DType, widened
 
 #: The ops that decide their kernel's loops, which IREE calls roots. A group has one, or only
 #: reductions over the same rows, or none.
 ANCHORS = (
     ops.Matmul,
     QuantizedMatmul,
+    QuantizeRows,
     ops.Conv,
     Attention,
     LimitedAttention,
@@ -248,6 +250,10 @@ FIXED_POINT = 2.0**-8
 MR = 6
 #: How many independent accumulators keep two FMA units busy.
 FMA_CHAINS = 8
+#: Up to this M, dot products and rank updates beat packing.
+SMALL_M = 24
+#: The bytes in a row of one of AMX's tiles, and the columns in a panel for them.
+TILE_BYTES, TILE_PANEL = 64, 32
 
 
 def panel_width(vector_bytes: int, registers: int, dtype: DType, columns: Dim) -> int:
@@ -288,5 +294,24 @@ def locate_through_cast(operand: Tensor, position: Position) -> tuple[Tensor, Di
 
 
 def k_per_lane(left: DType, right: DType) -> int:
-    """How many values of k a lane multiplies at once: two int16, four bytes, or else one."""
-    return 4 // left.itemsize if left != right == INT8 else 1
+    """How many values of k a lane multiplies at once: two int16 or bfloat16, four bytes, or one."""
+    return 4 // left.itemsize if left != right == INT8 or left == right == BFLOAT16 else 1
+
+
+def suits_tiles(product: Tensor) -> bool:
+    """Whether a matmul or convolution runs on the matrix unit, if the CPU has one."""
+    (x, w), op = product.operands, product.op
+    assert isinstance(op, ops.Matmul | ops.Conv)
+    if not op.narrow or has_narrow_groups(product):
+        return False
+    if op.scaled:
+        return w.size == w.shape[-2] * w.shape[-1] and (w.shape[-2] - 4) % TILE_BYTES == 0
+    return (x.dtype, w.dtype) in [(BFLOAT16, BFLOAT16), (UINT8, INT8)]
+
+
+def tile_depth(product: Tensor) -> int:
+    """The rows that each tap has in a panel for the matrix unit, which reads whole tiles."""
+    w = product.operands[1]
+    depth = w.shape[-2]
+    assert isinstance(depth, int) and isinstance(product.op, ops.Matmul | ops.Conv)
+    return depth if product.op.scaled else depth + -depth % (TILE_BYTES // w.dtype.itemsize)

@@ -4,7 +4,7 @@ Weights that the model stores as halves and casts to float32 stay halves. Others
 option `storage` is set.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Literal
 
 import numpy as np
@@ -22,8 +22,7 @@ class NarrowWeights(Pass):
     storage: HalfFormat | None = None
 
     def run(self, graph: Graph) -> None:
-        # Each entry keeps its source array alive, so that no other array gets the same key.
-        rounded: dict[Hashable, tuple[Array, Array]] = {}
+        rounded = ConstantCache(lambda x: _round(x, FLOAT16 if self.storage == "f16" else BFLOAT16))
 
         def halves(operand: Tensor, may_round: bool) -> Tensor | None:
             base, index = operand.unview()
@@ -31,12 +30,9 @@ class NarrowWeights(Pass):
                 return base.operands[0].view(operand.shape, index)
             if self.storage is None or base.dtype != FLOAT32 or (array := base.constant) is None:
                 return None
-            if may_round and memory_key(array) not in rounded:
-                narrow = _round(array, FLOAT16 if self.storage == "f16" else BFLOAT16)
-                rounded[memory_key(array)] = array, narrow
-                rounded[memory_key(array.T)] = array.T, narrow.T
-            found = rounded.get(memory_key(array))
-            return found and graph.constant(found[1]).view(operand.shape, index)
+            if not may_round and array not in rounded:
+                return None
+            return graph.constant(rounded(array)).view(operand.shape, index)
 
         def multiply(product: Tensor) -> Tensor | None:
             (x, w), op = product.operands, ops.Matmul(narrow=True)
@@ -70,6 +66,25 @@ def stays_narrow(cast: Tensor) -> bool:
 def memory_key(array: Array) -> Hashable:
     """A value that is equal for arrays that are the same elements of the same memory."""
     return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+class ConstantCache:
+    """An element-wise function of arrays, computed once for weights that several ops share."""
+
+    def __init__(self, function: Callable[[Array], Array]) -> None:
+        self._function = function
+        # Each entry keeps its source array alive, so that no other array gets the same key.
+        self._results: dict[Hashable, tuple[Array, Array]] = {}
+
+    def __contains__(self, array: Array) -> bool:
+        return memory_key(array) in self._results
+
+    def __call__(self, array: Array) -> Array:
+        if array not in self:
+            result = self._function(array)
+            self._results[memory_key(array)] = array, result
+            self._results[memory_key(array.T)] = array.T, result.T
+        return self._results[memory_key(array)][1]
 
 
 def _widens_weights(tensor: Tensor) -> bool:

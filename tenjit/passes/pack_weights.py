@@ -10,7 +10,14 @@ from typing import Literal
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
-from tenjit.dialect.groups import has_narrow_groups, k_per_lane, panel_width
+from tenjit.dialect.groups import (
+    TILE_PANEL,
+    has_narrow_groups,
+    k_per_lane,
+    panel_width,
+    suits_tiles,
+    tile_depth,
+)
 from tenjit.dialect.types import Array, DType
 from tenjit.passes import Pass
 from tenjit.passes.dce import Dce
@@ -28,6 +35,8 @@ class PackWeights(Pass):
     vector_bytes: int = 16
     #: How many vector registers there are. Only "panels" depends on it.
     registers: int = 16
+    #: Whether the CPU has a matrix unit, which takes panels of its own shape.
+    tiles: bool = False
 
     def __post_init__(self) -> None:
         self.check("vector-bytes", self.vector_bytes in (16, 32, 64), "16, 32 or 64")
@@ -68,13 +77,16 @@ class PackWeights(Pass):
         *lead, columns = array.shape
         columns //= groups
         batch = array.ndim - 2 if isinstance(product.op, ops.Matmul) else 0
-        k_group = k_per_lane(product.operands[0].dtype, array.dtype)
-        width = self._width(array.dtype if k_group == 1 else product.dtype, columns)
+        is_narrow = isinstance(product.op, ops.Matmul | ops.Conv) and product.op.narrow
+        k_group = k_per_lane(product.operands[0].dtype, array.dtype) if is_narrow else 1
+        width, depth = self._width(product.dtype if k_group > 1 else array.dtype, columns), lead[-1]
+        if self.tiles and suits_tiles(product):
+            width, depth = TILE_PANEL, tile_depth(product)
         grouped = array.reshape(*lead, groups, columns)
-        if missing := -columns % width:
-            grouped = np.pad(grouped, [(0, 0)] * array.ndim + [(0, missing)])
+        if any(missing := [*[0] * (array.ndim - 2), depth - lead[-1], 0, -columns % width]):
+            grouped = np.pad(grouped, [(0, count) for count in missing])
         # Still a strided view of the source: the one copy is made when the artifact is written.
-        split = grouped.reshape(*lead[:-1], lead[-1] // k_group, k_group, groups, -1, width)
+        split = grouped.reshape(*lead[:-1], depth // k_group, k_group, groups, -1, width)
         panels = np.moveaxis(split, (-3, -2, -4), (batch, batch + 1, -1))
         *outer, k, filter = indexing.identity(array.shape)
         group, column = indexing.unravel(filter, (groups, columns))

@@ -86,6 +86,8 @@ class LinkedExecutable(Executable):
         # A model for another CPU is not linked, but can still show its IR and be exported.
         self._library = None
         if artifact.features <= host_features():
+            if artifact.features >= AMX:
+                _ask_for_tiles()
             self._library = load_object(artifact.code, [PLAN_SYMBOL, entry])
             self._entry = ENTRY(self._library[entry])
         self._planner = _Planner(artifact, self._library, threads)
@@ -261,9 +263,36 @@ def _unload(library: llvm.ResourceTracker, engine: llvm.LLJIT) -> None:
     engine.close()
 
 
+#: The features of Intel's matrix unit. An artifact lists them only if its kernels use it.
+AMX = frozenset(["amx-tile", "amx-bf16", "amx-int8"])
+_SYS_ARCH_PRCTL, _XFEATURE_XTILEDATA = 158, 18
+_ARCH_GET_XCOMP_SUPP, _ARCH_REQ_XCOMP_PERM = 0x1021, 0x1023
+
+
 @cache
 def host_features() -> frozenset[str]:
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    found = frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+    return found if found >= AMX and _linux_saves_tiles() else found - AMX
+
+
+def _linux_saves_tiles() -> bool:
+    states = ctypes.c_uint64()
+    _arch_prctl(_ARCH_GET_XCOMP_SUPP, ctypes.byref(states))
+    return bool(states.value >> _XFEATURE_XTILEDATA & 1)
+
+
+def _ask_for_tiles() -> None:
+    """Linux lets a process use AMX only on request, as that makes its signal frames larger."""
+    if _arch_prctl(_ARCH_REQ_XCOMP_PERM, ctypes.c_long(_XFEATURE_XTILEDATA)):
+        raise UnsupportedError(
+            f"Linux does not let this process use AMX ({os.strerror(ctypes.get_errno())}), perhaps"
+            " for a signal stack that is too small. Compile with target='x86-64-v4'"
+        )
+
+
+def _arch_prctl(request: int, argument: Any) -> int:
+    syscall = ctypes.CDLL(None, use_errno=True).syscall
+    return syscall(ctypes.c_long(_SYS_ARCH_PRCTL), ctypes.c_long(request), argument)
 
 
 #: In /proc/self/smaps, a read-only mapping of LLVM with no page that the dynamic loader wrote to.

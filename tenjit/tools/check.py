@@ -134,6 +134,7 @@ def _run_passes(graph: Graph, settings: Settings) -> list[list[_Stage]]:
     """
     lossy = {"quantize-weights", "pack-quantized"}
     lossy |= {"narrow-weights"} if settings.options.weights else set()
+    lossy |= {"quantize-products", "narrow-to-bfloat16"} if settings.options.precision else set()
 
     def snapshot(name: str) -> _Stage:
         text = graph.module.operation.get_asm(assume_verified=True)

@@ -6,11 +6,13 @@ import pytest
 import tenjit
 from tenjit.codegen import cpu, elementwise
 from tenjit.codegen.host import cuda
+from tenjit.compiler.pipeline import pipeline_for
 from tenjit.dialect import control, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Rowwise
 from tenjit.dialect.groups import ANCHORS
 from tenjit.dialect.quantized import Dequantize
+from tenjit.dialect.scaled_rows import QuantizeRows
 from tenjit.dialect.types import FLOAT32
 from tests.support.harness import GPU, compile_graph, trace
 
@@ -69,6 +71,10 @@ PROGRAMS = {
 @pytest.mark.parametrize("schedules", [cpu.SCHEDULES, cuda.SCHEDULES], ids=["cpu", "cuda"])
 @pytest.mark.parametrize("op", ops.OPS.values(), ids=list(ops.OPS))
 def test_each_op_has_exactly_one_lowering(op, schedules):
+    if op is QuantizeRows and schedules is cuda.SCHEDULES:
+        # It is no op of a source: only a pass makes it, which a GPU's pipeline must not have.
+        assert "quantize-products" not in [step.name for step in pipeline_for(GPU)]
+        return
     ways = [op in elementwise.BODIES, op in schedules, issubclass(op, Rowwise), op in PROGRAMS]
     assert sum(ways) == 1
     assert (op in schedules) == (op in ANCHORS)

@@ -5,18 +5,20 @@ import mmap
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 from tenjit.codegen.host.cpu import CpuHost
 from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.verifier import verify
+from tenjit.options import Options
 from tenjit.runtime import link
 from tenjit.runtime.artifact import Frame
 from tenjit.runtime.cpu import CpuExecutable
 from tenjit.runtime.memory import address
 from tenjit.runtime.model import Model
-from tenjit.target import TARGETS, Gpu, host
+from tenjit.target import AMX, TARGETS, Gpu, host
 
 POISON = 0xFF  # NaN as any float, so reading what was never written shows in the result.
 
@@ -27,6 +29,19 @@ def cpu(name):
     model = TARGETS[name]
     code = model if model.features <= host().features else host()
     return replace(code, vector_bytes=model.vector_bytes, registers=model.registers, l2_bytes=32768)
+
+
+def with_unit(name):
+    """This machine as a CPU whose fastest narrow products are those of `name`, or else a skip."""
+    needs = {"amx": AMX, "zen4": {"avx512bf16"}, "vnni": {"avx512vnni"}, "avx2": {"avx2"}}[name]
+    if missing := needs - host().features:
+        pytest.skip(f"this CPU lacks {', '.join(sorted(missing))}")
+    if name == "avx2":
+        return cpu("x86-64-v3")
+    hidden = {"amx": set(), "zen4": AMX, "vnni": AMX | {"avx512bf16"}}[name]
+    features, unused = host().features - hidden, host().unused | hidden
+    model = "znver4" if name == "zen4" else host().cpu
+    return replace(host(), cpu=model, features=features, unused=unused, l2_bytes=65536)
 
 
 CPUS = ["x86-64", "x86-64-v3", "x86-64-v4"]
@@ -95,10 +110,10 @@ def trace(function, *types):
     return graph
 
 
-def compile_graph(graph, target=None, threads=2, after_pass=lambda name: None):
+def compile_graph(graph, target=None, threads=2, after_pass=lambda name: None, **options):
     """A guarded model; on a GPU the stand-in driver guards. Each pass's result is verified."""
     target = target or host()
-    for step in pipeline_for(target):
+    for step in pipeline_for(target, Options(**options)):
         run_passes(graph, [step])
         verify(graph)
         after_pass(step.name)

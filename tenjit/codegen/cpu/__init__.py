@@ -12,6 +12,7 @@ from tenjit.codegen.cpu import (
     conv,
     loop,
     matmul,
+    quantize_rows,
     quantized_matmul,
     reduce,
     scan,
@@ -22,11 +23,13 @@ from tenjit.codegen.cpu import (
 from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.quantized import QuantizedMatmul
+from tenjit.dialect.scaled_rows import QuantizeRows
 
 SCHEDULES: dict[type | None, Callable[..., None]] = {
     None: loop.loop,
     ops.Matmul: matmul.matmul,
     QuantizedMatmul: quantized_matmul.quantized_matmul,
+    QuantizeRows: quantize_rows.quantize_rows,
     ops.Conv: conv.conv,
     Attention: attention.attention,
     LimitedAttention: attention.attention,

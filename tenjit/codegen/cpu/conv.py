@@ -29,8 +29,10 @@ from dataclasses import replace
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import winograd
+from tenjit.codegen.cpu.amx_matmul import TileGemm
+from tenjit.codegen.cpu.indirect import IndirectConvolution
 from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
-from tenjit.codegen.cpu.matmul import Gemm, IndirectProduct
+from tenjit.codegen.cpu.matmul import Gemm
 from tenjit.codegen.cpu.microkernel import Microkernel, Prefetch, TileOperands, new_table, tiles_of
 from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.cpu.window import window
@@ -40,7 +42,7 @@ from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Convolution
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.groups import MR, has_narrow_groups
+from tenjit.dialect.groups import MR, has_narrow_groups, suits_tiles
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOAT32, INT32, INT64
 from tenjit.target import CACHE_LINE
@@ -61,8 +63,10 @@ def conv(kernel: CpuKernel, anchor: Tensor) -> None:
     if has_narrow_groups(anchor):
         return window(kernel, anchor)
     product = IndirectConvolution(anchor)
+    if kernel.target.has_tiles and suits_tiles(anchor):
+        return TileGemm(kernel, product).schedule()
     direct = Gemm(kernel, product)
-    suits_winograd = product.batch == (1,) and anchor.dtype == FLOAT32
+    suits_winograd = product.batch == (1,) and product.left.dtype == FLOAT32
     if not suits_winograd or not winograd.is_profitable(product, direct.lanes):
         return direct.schedule()
     filters, patches = dims.estimate(product.columns), dims.estimate(winograd.patch_count(product))
@@ -71,46 +75,6 @@ def conv(kernel: CpuKernel, anchor: Tensor) -> None:
     few = transformed_bytes <= FEW_FILTERS * kernel.target.l2_bytes and filters < patches
     schedule = FiltersFirst if few else PatchesFirst
     return schedule(product, direct).schedule()
-
-
-class IndirectConvolution(Convolution, IndirectProduct):
-    def prepare(self, task: Task, kc: Dim) -> None:
-        if self.padded:
-            # A tap that falls on padding points here.
-            self.zeros = task.scratch(self.anchor.dtype, kc)
-            for k in Span.whole(kc).vectors(task.target.lanes(self.anchor.dtype)):
-                self.zeros[k] = 0
-
-    def fill_table(
-        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, depth: Span
-    ) -> None:
-        for row, pixel in self._pixels(rows):
-            for tap in taps.each():
-                under = self.under(pixel, tap)
-                first = task.address(self.left, (*under, 0))
-                address = (first + (batch[0] * self.depth + depth.start)).address
-                if self.padded:
-                    indices = [b.number(under[axis]) for axis in self.padded]
-                    inside = in_bounds(indices, [self.left.shape[axis] for axis in self.padded])
-                    address = b.select(inside, address, self.zeros.address)
-                table[(tap - taps.start) * MR + row - rows.start] = address
-
-    def _pixels(self, rows: Span) -> Iterator[tuple[Dim, Position]]:
-        """A loop over rows of A, each with its pixel of the result.
-
-        With symbolic sizes, counters follow the pixel, since unravelling would take divisions.
-        """
-        sizes = self.anchor.shape[:-1]
-        if not dims.variables(*sizes[1:]) or (self.taps == 1 and self.left.shape[:-1] == sizes):
-            yield from ((row, self.pixel(row)) for row in rows.each())
-            return
-        counters = [b.Alloca(b.number(at)) for at in self.pixel(rows.start)]
-        for row in rows.each():
-            yield row, tuple(b.variable(at.value, size) for at, size in zip(counters, sizes))
-            carry = b.number(1)
-            for counter, size in reversed(list(zip(counters, sizes))):
-                full = (moved := counter.value + carry).eq(b.number(size))
-                counter.value, carry = b.select(full, 0, moved), full.astype(INT64)
 
 
 class Winograd:

@@ -62,6 +62,8 @@ class CpuKernel:
         self.phases: list[Phase] = []
         self.own_scratch: Dim = 0
         self.shared_scratch: Dim = 0
+        #: The features that it uses of those which a process has to ask for.
+        self.extensions: frozenset[str] = frozenset()
 
     def phase(self, grid: Shape, body: Callable[..., None], enabled: Dim = 1) -> None:
         """Add a phase, which runs `body(task, *task_id)` for each position in `grid`.

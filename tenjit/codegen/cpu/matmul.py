@@ -15,15 +15,17 @@ L2. While the microkernels read it, they prefetch the next block, or the source 
 packed from. The epilogue is the element-wise ops that were fused after the product.
 
 `conv.py` runs the same loops with a table of its own. Its K is `taps * depth`, and a matmul has one
-tap. A small M by a B that is not packed takes `DotMicrokernel` or `_rank_updates` instead.
+tap. A small M by a B that is not packed takes `DotMicrokernel` or `_rank_updates` instead, and
+narrow operands go to `amx_matmul.py` if the CPU has a matrix unit.
 """
 
-from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer
+from tenjit.codegen.cpu.amx_matmul import TileGemm
+from tenjit.codegen.cpu.indirect import IndirectMatmul, IndirectProduct
 from tenjit.codegen.cpu.kernel import CpuKernel, Pages, Task
 from tenjit.codegen.cpu.microkernel import (
     BlockPrefetch,
@@ -35,17 +37,18 @@ from tenjit.codegen.cpu.microkernel import (
     tiles_of,
 )
 from tenjit.codegen.cpu.packing import Packer, Panel, round_up
+from tenjit.codegen.elementwise import storage_dtype
 from tenjit.codegen.loops import Span
-from tenjit.codegen.products import MatrixProduct, Product
-from tenjit.dialect import Tensor, dims, indexing, ops
-from tenjit.dialect.dims import Dim, Index
+from tenjit.codegen.products import Product
+from tenjit.dialect import Tensor, dims, indexing
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import (
     DOT_K_UNIT,
     MR,
-    is_free,
-    k_per_lane,
+    SMALL_M,
     locate_through_cast,
     panel_width,
+    suits_tiles,
 )
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import FLOATS
@@ -62,8 +65,6 @@ SMALL_B_BYTES = 32 << 10
 KC_BYTES = 4096
 #: From this M on, packing costs little even if its loads from memory are not hidden.
 LARGE_M = 512
-#: Up to this M, dot products and rank updates beat packing.
-SMALL_M = 24
 #: Dot products also need K to be so many times M, to pay for their horizontal sums.
 DOT_K_PER_ROW = 16
 #: About how many columns make a task of rank updates. In shorter runs, memory is slow to read.
@@ -74,58 +75,15 @@ RANK, UPDATE_ROWS_AHEAD = 4, 12
 
 def matmul(kernel: CpuKernel, anchor: Tensor) -> None:
     product = IndirectMatmul(anchor)
+    if kernel.target.has_tiles and suits_tiles(anchor):
+        return TileGemm(kernel, product).schedule()
     gemm = Gemm(kernel, product)
     by_updates = _suits_rank_updates(product) if gemm.task_packer else 0
     if by_updates != 0:
         _rank_updates(kernel, product, by_updates)
     if by_updates != 1:
         gemm.schedule(enabled=1 - by_updates)
-
-
-class IndirectProduct(Product):
-    """A product whose A is read through a table of pointers to its rows."""
-
-    @abstractmethod
-    def fill_table(
-        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, depth: Span
-    ) -> None:
-        """Point `table[tap * MR + row]` at the element of A where `depth` starts."""
-
-    def prepare(self, task: Task, kc: Dim) -> None:
-        """Set up what `fill_table` needs for a `depth` of up to `kc` elements."""
-
-    def b_offset(self, batch: Position) -> tuple[Index, Index, Dim]:
-        """Variables `k` and `j`, and the offset of `B[k, j]` in terms of them."""
-        k, j = Index("step", self.taps * self.depth), Index("column", self.columns)
-        return k, j, self.right.locate(self.in_right(batch, k, j))[1]
-
-    def is_packed(self, nr: int) -> bool:
-        """Whether B lies in memory as whole panels: `[N / nr, K / kr, nr, kr]`."""
-        base = self.right.unview()[0]
-        k, j, offset = self.b_offset(indexing.identity(self.batch))
-        panel, lane = indexing.index("panel", dims.ceildiv(self.columns, nr)), Index("within", nr)
-        kr = k_per_lane(self.left.dtype, self.right.dtype)
-        words = k.extent // kr
-        word, part = indexing.index("word", words), indexing.index("part", kr)
-        column = 0 if self.columns == 1 else panel * nr + lane
-        offset = dims.substitute(offset, {j: column, k: word * kr + part})
-        if self.columns == 1:  # An index map says nothing of an axis of one element.
-            offset += lane * kr
-        across, *strides = (indexing.stride(offset, axis) for axis in (panel, word, lane, part))
-        last = (nr, kr) if kr > 1 else (nr,)
-        whole = base.shape[-len(last) :] == last and (offset - lane * kr - part) % nr == 0
-        contiguous = indexing.is_contiguous((words, nr, kr), strides)
-        stored = not is_free(base) and not isinstance(base.op, ops.Cast)
-        return whole and stored and across is not None and contiguous
-
-
-class IndirectMatmul(MatrixProduct, IndirectProduct):
-    def fill_table(
-        self, task: Task, table: Pointer, batch: Position, rows: Span, taps: Span, depth: Span
-    ) -> None:
-        for row in rows.each():
-            first = task.address(self.left, self.in_left(batch, row, 0)) + depth.start
-            table[row - rows.start] = first.address
+    return None
 
 
 @dataclass(frozen=True)
@@ -149,9 +107,10 @@ class Gemm:
         )
         self.lanes = target.lanes(self.dtype)
         self.packer = packer = None if product.is_packed(nr) else Packer(product)
-        stored = product.left.dtype, self.dtype if packer else product.right.dtype
+        widens = packer and packer.kr == 1
+        stored = product.left.dtype, self.dtype if widens else product.right.dtype
         interleaved = packer.interleaved if packer else 1
-        self.microkernel = Microkernel(kernel, self.dtype, nr, stored, interleaved)
+        self.microkernel = Microkernel(kernel, self.dtype, nr, stored, interleaved, product.scaled)
         a_size, b_size = (dtype.itemsize for dtype in stored)
 
         elements, large_m = product.right.size, dims.estimate(product.rows, 1) >= LARGE_M
@@ -174,6 +133,8 @@ class Gemm:
         depth = dims.maximum(product.depth, 1)
         if isinstance(depth, int):  # Even blocks.
             self.kc = round_up(dims.ceildiv(depth, dims.ceildiv(depth, self.kc)), unit)
+        if product.scaled:  # A row's scale comes after all of its depth.
+            self.kc = depth
         self.depth_blocks = dims.ceildiv(depth, self.kc)
         max_taps = max(dims.estimate(max_kc // depth), interleaved)
         self.tap_blocks = dims.ceildiv(product.taps, max_taps)
@@ -207,7 +168,7 @@ class Gemm:
 
     def _favours_dots(self, packer: Packer) -> Dim:
         product, k = self.product, self.product.depth
-        suits = packer.column_major and product.taps == 1 and self.dtype in FLOATS
+        suits = packer.column_major and product.taps == packer.kr == 1 and self.dtype in FLOATS
         if not suits or not isinstance(k, int) or k % DOT_K_UNIT:
             return 0
         # Where B is cast, each tile would round it again.
@@ -294,7 +255,7 @@ class Gemm:
         Over all pc, the task prefetches the source of the next NC columns, in its order in memory.
         """
         # With a spare row, or the panels would lie on cache lines that evict each other.
-        capacity = dims.ceildiv(self.product.taps, self.tap_blocks) * self.kc + 1
+        capacity = dims.ceildiv(self.product.taps, self.tap_blocks) * self.kc // packer.kr + 1
         panels = Panel(task, self.dtype, capacity, self.nr, self.nc_panels)
         size, following, pages = rows.length * self.nr, None, None
         if self.prefetches_b:
@@ -305,7 +266,7 @@ class Gemm:
         if self.dots != 1:
             with b.when(b.number(self.dots).eq(0)):
                 packer.pack(panels, batch, rows, columns, following)
-        return PackedBlock(panels.data, panels.capacity * self.nr, following, pages)
+        return PackedBlock(*self._in_scratch(panels, 0), following, pages)
 
     def _find_block(
         self, task: Task, batch: Position, rows: Span, columns: Span, shares: Dim, wraps: Dim
@@ -315,7 +276,7 @@ class Gemm:
         product, nr = self.product, self.nr
         if self.packer:
             panel = self._shared_panel(task, batch, columns.start // nr)
-            first, stride = panel.row(rows.start), panel.capacity * nr
+            first, stride = self._in_scratch(panel, rows.start)
         else:
             k, j, offset = product.b_offset(batch)
             here = dims.substitute(offset, {k: rows.start, j: columns.start})
@@ -330,6 +291,11 @@ class Gemm:
         if pages:
             pages.prefetch()
         return PackedBlock(first, stride, BlockPrefetch(following, size, stride, shares), pages)
+
+    def _in_scratch(self, panels: Panel, k: Dim) -> tuple[Pointer, Dim]:
+        """Row `k` of panels that were packed at run time, and their stride, in elements of B."""
+        kr, dtype = self.microkernel.kr, storage_dtype(self.microkernel.b_dtype)
+        return panels.row(k // kr).to(dtype), panels.capacity * self.nr * kr
 
     def _wraps_around(self, ic: Dim, jc: Dim, pc: Dim) -> Dim:
         """1 at the last block of B, if another ic will start again from the first. Otherwise 0."""
@@ -357,7 +323,7 @@ class Gemm:
     def _shared_panel(self, task: Task, batch: Position, panel: Dim) -> Panel:
         product = self.product
         grid = *product.batch, dims.ceildiv(product.columns, self.nr)
-        k, count = product.taps * product.depth, dims.product(grid)
+        k, count = product.taps * product.depth // self.microkernel.kr, dims.product(grid)
         panels = Panel(task, self.dtype, k, self.nr, count, shared=True)
         return panels.nth(indexing.ravel((*batch, panel), grid))
 

@@ -23,12 +23,12 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.kernel import CpuKernel
-from tenjit.codegen.elementwise import converted, from_storage
+from tenjit.codegen.elementwise import converted, from_storage, storage_dtype
 from tenjit.codegen.loops import Span
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import DOT_K_UNIT, FMA_CHAINS, MR, k_per_lane
-from tenjit.dialect.types import INT64, DType
+from tenjit.dialect.types import BFLOAT16, INT32, INT64, DType
 from tenjit.target import CACHE_LINE
 
 
@@ -100,7 +100,9 @@ class BlockPrefetch:
 class Microkernel:
     """The microkernels of one NR and one set of types: a function for each height up to MR.
 
-    They accumulate in `dtype`. Narrow floats are widened, and narrow integers share a lane.
+    They accumulate in `dtype`. Narrow floats are widened, unless both operands are bfloat16. Those
+    share a lane, as narrow integers do. With `scaled`, each tap has sums of its own in int32, which
+    start at the panel's offsets, and are added to C times the scales of A's rows.
     """
 
     def __init__(
@@ -110,14 +112,16 @@ class Microkernel:
         nr: int,
         stored: tuple[DType, DType] | None = None,
         interleaved: int = 1,
+        scaled: bool = False,
     ) -> None:
-        self.program, self.target, self.dtype, self.nr = kernel.program, kernel.target, dtype, nr
+        self.program, self.target, self.nr, self.scaled = kernel.program, kernel.target, nr, scaled
+        self.dtype = INT32 if scaled else dtype
         self.lanes = self.target.lanes(dtype)
         #: The types in which A and B are stored.
         self.a_dtype, self.b_dtype = stored or (dtype, dtype)
         #: How many taps are interleaved in the panel, whose rows are then `[k, tap]`.
         self.interleaved = interleaved
-        #: How many consecutive k share a lane: 1 for floats, and 2 or 4 for narrow integers.
+        #: How many consecutive k share a lane: 1, 2 or 4.
         self.kr = k_per_lane(self.a_dtype, self.b_dtype)
         #: The unroll factor of the k loop: enough that the loop's own instructions do not show.
         self.unroll = 2 if nr > 2 * self.lanes else 4
@@ -135,6 +139,7 @@ class Microkernel:
         same = self.a_dtype == self.b_dtype
         types = self.a_dtype if same else f"{self.a_dtype}_by_{self.b_dtype}"
         name = f"microkernel_{self.nr}_{types}_stride_{stride}_{self.interleaved}"
+        name += "_scaled" * self.scaled
         inputs = tile.table, tile.a_stride, tile.taps, tile.depth, tile.panel
         arguments = *inputs, tile.c, tile.ldc, tile.accumulate, *prefetch
         _call_for_height(self.program, name, partial(self._body, stride), height, m, arguments)
@@ -162,7 +167,8 @@ class Microkernel:
         bank_count = 1 if mr > 2 else min(-(-FMA_CHAINS // len(registers)), unroll)
         zero = b.constant(0, self.dtype, lanes)
         banks = [{ij: b.Alloca(zero) for ij in registers} for _ in range(bank_count)]
-        length = b.variable(depth) // kr
+        words = b.variable(depth) // kr
+        length = words - self.scaled
         stride = b.variable(a_stride) if constant_stride is None else constant_stride
         # Unrolled over a stride that is not a constant, the addresses outnumber the registers.
         iterations = 0 if constant_stride is None else length // unroll
@@ -176,9 +182,25 @@ class Microkernel:
                 for j, b_vector in b_row.items():
                     acc[i, j].value = self._multiply_add(acc[i, j].value, a_element, b_vector)
 
+        def store(accumulates: Value, scales: Sequence[Value] = ()) -> None:
+            sums = {ij: reduce(Value.__add__, (x[ij].value for x in banks)) for ij in registers}
+            for adds in b.specialize(b.variable(accumulates.ne(0).astype(INT64), 2)):
+                for (i, j), total in sums.items():
+                    address = c + ldc * i + j
+                    if scales:
+                        earlier = address.load(lanes) if adds else -0.0
+                        address.store(b.fma(total.astype(c.dtype), scales[i], earlier))
+                    else:
+                        address.store(total + address.load(lanes) if adds else total)
+
         with b.loop(0, b.variable(taps), carry=[ahead]) as tap:
-            a = [Pointer.at(table[tap.index * MR + i], self.a_dtype) for i in range(mr)]
-            b_rows = panel + tap.index * (length if ldb == nr else 1) * nr * kr
+            a_dtype = storage_dtype(self.a_dtype)
+            a = [Pointer.at(table[tap.index * MR + i], a_dtype) for i in range(mr)]
+            b_rows = panel + tap.index * (words if ldb == nr else 1) * nr * kr
+            if self.scaled:
+                offsets = b_rows.to(INT32) + length * nr
+                for (i, j), total in (item for bank in banks for item in bank.items()):
+                    total.value = (offsets + j).load(lanes) if total is banks[0][i, j] else zero
             with b.loop(0, iterations, carry=tap.carry) as unrolled:
                 for k in range(unroll):
                     outer_product(a, b_rows, unrolled.index * unroll + k, k % bank_count)
@@ -188,27 +210,24 @@ class Microkernel:
             with b.loop(iterations * unroll, length) as remainder:
                 outer_product(a, b_rows, remainder.index)
             tap.carry = unrolled.carry
-
-        acc = banks[0]
-        for ij in registers:
-            acc[ij].value = reduce(Value.__add__, (bank[ij].value for bank in banks))
-        addresses = {(i, j): c + ldc * i + j for i, j in registers}
-        with b.when(accumulate.ne(0)):
-            for ij, address in addresses.items():
-                acc[ij].value += address.load(lanes)
-        for ij, address in addresses.items():
-            address.store(acc[ij].value)
+            if self.scaled:
+                store(accumulate | tap.index, [row.to(c.dtype)[length] for row in a])
+        if not self.scaled:
+            store(accumulate)
 
     def _load_b(self, first: Pointer) -> Value:
         """A vector of a panel, with `kr` elements of one column in each lane."""
         raw = first.load(self.lanes * self.kr)
         if self.kr == 1:
             return from_storage(raw, self.b_dtype, self.target)
-        return simd.reinterpret(raw if self.kr == 4 else raw.astype(self.a_dtype), self.dtype)
+        is_full = self.kr * self.b_dtype.itemsize == self.dtype.itemsize
+        return simd.reinterpret(raw if is_full else raw.astype(self.a_dtype), self.dtype)
 
     def _multiply_add(self, acc: Value, of_a: Value, of_b: Value) -> Value:
         if self.kr == 1:
             return b.fma(of_a, of_b, acc)
+        if self.a_dtype == BFLOAT16:
+            return simd.bfloat16_dot(acc, of_a, of_b)
         # `narrow-integers` chooses quads only for weights with which they are exact.
         dot = simd.pair_dot if self.kr == 2 else simd.small_quad_dot
         return dot(acc, of_a, of_b, self.target)

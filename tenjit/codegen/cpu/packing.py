@@ -11,14 +11,14 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.kernel import Task
 from tenjit.codegen.cpu.microkernel import BlockPrefetch, ColumnMajorB, Prefetch
-from tenjit.codegen.elementwise import converted
+from tenjit.codegen.elementwise import converted, from_storage, to_flushed_bfloat16
 from tenjit.codegen.loops import Span, nested
 from tenjit.codegen.products import Product
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Dim, Index
-from tenjit.dialect.groups import is_free, locate_through_cast
+from tenjit.dialect.groups import is_free, k_per_lane, locate_through_cast
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import DType
+from tenjit.dialect.types import BFLOAT16, FLOAT32, DType
 from tenjit.target import CACHE_LINE
 
 #: A row-major B is prefetched this many rows ahead.
@@ -46,6 +46,8 @@ class Packer:
         )
         #: The type in which B is stored, and the one that it is rounded to.
         self.types = self.source.dtype, product.right.dtype
+        #: How many values of k share a lane. Two bfloat16 are packed as if they were one float32.
+        self.kr = k_per_lane(product.left.dtype, product.right.dtype)
         *row_strides, ldb = (indexing.stride(offset, axis) for axis in (tap, k, j))
         strided = ldb is not None and not is_free(self.source)
         #: How many taps lie between one k and the next: all of them in an OIHW filter.
@@ -66,27 +68,31 @@ class Packer:
     ) -> None:
         """Pack `B[rows, columns]` into `panels`, and prefetch the first share of `ahead`."""
         product, task, nr = self.product, panels.task, panels.nr
-        count = dims.ceildiv(columns.length, nr)
+        count, kr = dims.ceildiv(columns.length, nr), self.kr
+        rows = Span(rows.start // kr, rows.stop // kr, rows.extent // kr)
 
         def read(k: Dim, j: Dim) -> Value:
-            return task.value(product.right, product.in_right(batch, k, j))
+            positions = (product.in_right(batch, k * kr + n, j) for n in range(kr))
+            values = [task.value(product.right, position) for position in positions]
+            return values[0] if kr == 1 else simd.bfloat16_pairs(*values)
 
         # A row-major B fills all the full panels together, and so is read several lines at a time.
         full = 0 if self.column_major else columns.length // nr
         for k in rows.each() if full != 0 else ():
             for jr in Span.whole(full).each():
                 j = b.named(columns.start + jr * nr, product.columns)
-                later = product.in_right(batch, k + ROWS_AHEAD, j)
-                task.prefetch_at(*locate_through_cast(product.right, later), nr)
+                for n in range(kr):
+                    later = product.in_right(batch, k * kr + n + ROWS_AHEAD, j)
+                    task.prefetch_at(*locate_through_cast(product.right, later), nr)
                 for lane in (n + b.lanes(panels.lanes) for n in range(0, nr, panels.lanes)):
                     panels.nth(jr).row(k - rows.start)[lane] = read(k, j + lane)
         for jr in Span(full, count, count).each():
             panel = panels.nth(jr)
             part = Span.block(columns.start // nr + jr, nr, product.columns)
             if self.column_major:
-                source = self.columns(task, batch, rows.start, part)
+                source = self.columns(task, batch, rows.start * kr, part)
                 share = ahead.share(jr, 0) if ahead else None
-                panel.pack_columns(source, rows.length, self.types, share)
+                panel.pack_columns(source, rows.length, self.types, share, kr)
             else:
                 panel.pack(rows, part, read, column_major=False)
 
@@ -145,17 +151,26 @@ class Panel:
         self._transpose(staging, self.capacity, self.data, nr, nr, rows.length)
 
     def pack_columns(
-        self, source: ColumnMajorB, rows: Dim, types: tuple[DType, DType], ahead: Prefetch | None
+        self,
+        source: ColumnMajorB,
+        rows: Dim,
+        types: tuple[DType, DType],
+        ahead: Prefetch | None,
+        kr: int = 1,
     ) -> None:
         """Pack columns straight from memory, transposing them in registers.
 
         The last column is repeated to fill the panel. `types` are the type in which the columns
-        are stored and the one that they are rounded to.
+        are stored and the one that they are rounded to. A row takes `kr` elements of each column.
         """
         lanes, nr, side, target = self.lanes, self.nr, self._side, self.task.target
 
         def widen(raw: Value) -> Value:
-            return converted(raw, *types, target)
+            if kr == 1:
+                return converted(raw, *types, target)
+            if types[0] != BFLOAT16:
+                raw = to_flushed_bfloat16(from_storage(raw, types[0], target), target)
+            return simd.reinterpret(raw, FLOAT32)
 
         def body(first: Pointer, out: Pointer, ahead: Pointer, step: Value, *sizes: Value) -> None:
             (ldb, count, rows), fetched = map(b.variable, sizes), b.Alloca(ahead.address)
@@ -166,16 +181,17 @@ class Panel:
                     starts = [first + column * ldb for column in columns]
                     to, full = out + vector * lanes, block.stop // side
                     for tile in Span(number * (TRANSPOSE_ROWS // side), full, rows).each():
-                        parts = [(start + tile * side).load(side) for start in starts]
-                        for n, row in enumerate(simd.columns_of(parts, widen)):
+                        parts = [(start + tile * side * kr).load(side * kr) for start in starts]
+                        for n, row in enumerate(simd.columns_of(parts, widen, kr)):
                             (to + (tile * side + n) * nr).store(row)
                         for _ in range(max(side * target.vector_bytes // CACHE_LINE // 2, 1)):
                             Pointer.at(fetched.value, b.BYTE).prefetch(2)
                             fetched.value += step
                     for k in Span(full * side, block.stop, rows).each():
-                        (to + k * nr).store(widen(b.from_lanes([start[k] for start in starts])))
+                        row = b.from_lanes([x[k * kr + n] for x in starts for n in range(kr)])
+                        (to + k * nr).store(widen(row))
 
-        name = f"pack_{nr}_{types[0]}_as_{types[1]}"
+        name = f"pack_{nr}_{types[0]}_as_{types[1]}" + "_pairs" * (kr > 1)
         read = 2 * CACHE_LINE // self.dtype.itemsize
         start, step = (ahead.start, ahead.stride(read)) if ahead else (self.data, 0)
         arguments = source.first, self.data, start.to(b.BYTE), step, source.ldb, source.count, rows

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from math import inf
 
+import numpy as np
+
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.loops import Span
 from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect.dims import Call, Dim, Index
 from tenjit.dialect.groups import Group
-from tenjit.dialect.types import FLOATS, INT8, INT16, INT32, UINT8, DType
+from tenjit.dialect.types import FLOAT32, FLOATS, INT8, INT16, INT32, UINT8, DType
 from tenjit.target import Target
 
 Store = tuple[Dim, Value]
@@ -28,6 +30,7 @@ _LEAST_LANES = 4
 SHORT_STRIDE = 4
 #: Shuffles within parts of a register of this many bytes are the cheap ones.
 _SEGMENT = 16
+_WORD = np.dtype(np.uint32)
 #: The intrinsics, by the number of int32 lanes.
 _PMADDWD = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}
@@ -207,9 +210,14 @@ def _square_side(pointer: Pointer, count: int, lanes: int) -> int:
     return min(_SEGMENT // pointer.dtype.itemsize, count, lanes)
 
 
-def columns_of(rows: Sequence[Value], widen: Callable[[Value], Value] = lambda x: x) -> list[Value]:
-    """The columns of a matrix that has a short row for each lane, as vectors."""
-    side = rows[0].lanes
+def columns_of(
+    rows: Sequence[Value], widen: Callable[[Value], Value] = lambda x: x, per_lane: int = 1
+) -> list[Value]:
+    """The columns of a matrix that has a short row for each lane, as vectors.
+
+    `widen` converts a vector of its elements, and may put `per_lane` of them in each lane.
+    """
+    side = rows[0].lanes // per_lane
     return transpose([widen(concatenate(rows[n::side])) for n in range(side)])
 
 
@@ -310,6 +318,20 @@ def short_pairs(acc: Value | None, unsigned: Value, signed: Value, target: Targe
     if acc is None:
         return pairs
     return reinterpret(reinterpret(acc, INT16) + reinterpret(pairs, INT16), INT32)
+
+
+def bfloat16_dot(acc: Value, x: Value, y: Value) -> Value:
+    """`acc + x0*y0 + x1*y1`, where each lane of `x` and `y` holds two bfloat16."""
+    pairs = b.named_type(f"vector<{2 * acc.lanes}xbf16>")
+    operands = [b.create("llvm.bitcast", [pairs], [each.ssa]).result for each in (x, y)]
+    name = f"llvm.x86.avx512bf16.dpbf16ps.{acc.lanes * 32}"
+    return replace(acc, ssa=b.call_intrinsic(name, [acc.type], [acc.ssa, *operands]).result)
+
+
+def bfloat16_pairs(first: Value, second: Value) -> Value:
+    """An operand of `bfloat16_dot`, from the high halves of two float32."""
+    low, high = b.unify(first.bitcast(_WORD) >> 16, second.bitcast(_WORD) & 0xFFFF_0000)
+    return (low | high).bitcast(FLOAT32)
 
 
 def reinterpret(value: Value, dtype: DType) -> Value:

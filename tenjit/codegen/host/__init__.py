@@ -33,7 +33,7 @@ from tenjit.dialect.types import INT64, Array
 from tenjit.errors import ModelError
 from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
 from tenjit.runtime.memory import allocate
-from tenjit.target import Target
+from tenjit.target import AMX, Target
 
 TOO_LARGE = "a tensor would have more than 2**48 elements"
 
@@ -275,6 +275,11 @@ class Host(ABC, Generic[_Kernel]):
             write_pair(frame + word, *self.work[launch.kernel])
         return self._check(self._conditions(outermost, early=True), self.segments[outermost[0].end])
 
+    @property
+    def extensions(self) -> frozenset[str]:
+        """The features that the code uses, of those that a process has to ask for."""
+        return frozenset()
+
     def artifact(
         self,
         device: str,
@@ -298,7 +303,7 @@ class Host(ABC, Generic[_Kernel]):
             device=device,
             code=code,
             runtime_code=runtime_code,
-            features=target.features,
+            features=(target.features - AMX) | self.extensions,
             weights=self.weights.data,
             symbols=tuple(str(describe(symbol)) for symbol in given),
             data_dependent_symbols=tuple(map(str, list(self.symbols)[len(given) :])),

@@ -59,6 +59,10 @@ class CpuHost(Host[CpuKernel]):
         }
         return self.artifact("cpu", target, code, runtime, stages)
 
+    @property
+    def extensions(self) -> frozenset[str]:
+        return frozenset().union(*(kernel.extensions for kernel in self.work))
+
     def _new_kernel(self, name: str, group: Group) -> CpuKernel:
         return CpuKernel(name, group, self.program, self.target, self.symbols, self.weights.size)
 

@@ -217,6 +217,9 @@ _FEATURE_BITS = {
     "avx512vbmi": "7, 0, ECX, 1, ZMM",
     "avx512vnni": "7, 0, ECX, 11, ZMM",
     "avx512bf16": "7, 1, EAX, 5, ZMM",
+    "amx-bf16": "7, 0, EDX, 22, TMM",
+    "amx-tile": "7, 0, EDX, 24, TMM",
+    "amx-int8": "7, 0, EDX, 25, TMM",
     # The entry of the auxiliary vector, and its bit.
     "neon": "AT_HWCAP, 1",
 }

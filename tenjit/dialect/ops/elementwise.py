@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tenjit.dialect.dims import Dim, Shape
-from tenjit.dialect.tj import Op
+from tenjit.dialect.tj import Flag, Op
 from tenjit.dialect.types import (
     BOOL,
     DTYPES,
@@ -166,9 +166,13 @@ class Select(Elementwise, function=np.where):
 
 
 class Cast(Elementwise, function=np.asarray):
-    """`x` in another type. Floats truncate to integers; out of range, the result is unspecified."""
+    """`x` in another type. Floats truncate to integers; out of range, the result is unspecified.
+
+    With `flush`, which only a pass sets, a subnormal may become 0.
+    """
 
     dtype: DType
+    flush: Flag = False
     accepts = DTYPES
 
     def result_dtype(self, dtype: DType) -> DType:

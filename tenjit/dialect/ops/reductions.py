@@ -11,8 +11,10 @@ from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.ops.elementwise import Add, Binary, Max, Min, Mul
 from tenjit.dialect.tj import Flag, Op
 from tenjit.dialect.types import (
+    BFLOAT16,
     BOOL,
     FLOAT32,
+    FLOAT64,
     FLOATS,
     HALVES,
     INT8,
@@ -35,8 +37,15 @@ _COMBINERS: dict[str, Binary] = {"sum": Add(), "prod": Mul(), "max": Max(), "min
 
 def _product_type(op: "Matmul | Conv", x: TensorType, w: TensorType) -> DType:
     """The element type of a product's result."""
+    if op.scaled:
+        words = isinstance(depth := w.shape[-2], int) and depth > 4 and depth % 4 == 0
+        fits = op.narrow and (x.dtype, w.dtype) == (UINT8, INT8) and x.shape[-1] == depth
+        op.check(fits and words, "scaled rows of whole words, by int8", x, w)
+        return FLOAT32
     if op.narrow and x.dtype in (UINT8, INT16) and w.dtype == INT8:
         return INT32
+    if op.narrow and x.dtype == w.dtype == BFLOAT16:
+        return FLOAT32
     if op.narrow and {x.dtype, w.dtype} in ({FLOAT32, half} for half in HALVES):
         return FLOAT32
     op.check(x.dtype == w.dtype and x.dtype in NUMBERS, "one type of number", x, w)
@@ -44,6 +53,11 @@ def _product_type(op: "Matmul | Conv", x: TensorType, w: TensorType) -> DType:
 
 
 def _factors(op: "Matmul | Conv", x: Array, w: Array) -> list[Array]:
+    if op.scaled:
+        scales = np.ascontiguousarray(x[..., -4:]).view(FLOAT32).astype(FLOAT64)
+        offsets = np.ascontiguousarray(w[..., -4:, :].swapaxes(-1, -2)).view(INT32).swapaxes(-1, -2)
+        rows = np.concatenate([x[..., :-4] * scales, scales], -1)
+        return [rows, np.concatenate([w[..., :-4, :], offsets], -2, dtype=FLOAT64)]
     dtype = _product_type(op, TensorType(x.shape, x.dtype), TensorType(w.shape, w.dtype))
     return [factor.astype(widened(dtype), copy=False) for factor in (x, w)]
 
@@ -149,10 +163,15 @@ class Matmul(Op):
     """`a @ b`. Either the leading axes of the two are equal, or `b` is one matrix.
 
     The operands have one type, unless a pass has set `narrow`. Then they may be narrower than the
-    accumulator: a half with a float32, or uint8 or int16 by int8 for an int32 result.
+    accumulator: a half with a float32, two of bfloat16, or uint8 or int16 by int8 for an int32
+    result.
+
+    With `scaled` too, the last four bytes of a row of `a` are a float32 scale, and those of a
+    column of `b` an int32 offset. The result is `(sum + offset) * scale`, in float32.
     """
 
     narrow: Flag = False
+    scaled: Flag = False
     operands = ("a", "b")
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
@@ -206,11 +225,12 @@ class Sliding(Op, abstract=True):
 class Conv(Sliding):
     """Correlate zero-padded `x` with `w`, which is `[*window, channels / groups, filters]`.
 
-    `narrow` is as for `matmul`.
+    `narrow` and `scaled` are as for `matmul`. Each pixel has a scale, and each tap its offsets.
     """
 
     groups: int
     narrow: Flag = False
+    scaled: Flag = False
     operands = ("x", "w")
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:

@@ -10,10 +10,13 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { EAX, EBX, ECX, EDX };
 /* Bits of XCR0: the vector registers that the operating system saves. */
-enum { XMM = 0, YMM = 0x06, ZMM = 0xE6 };
+enum { XMM = 0, YMM = 0x06, ZMM = 0xE6, TMM = 0x60000 };
+enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 }; /* For arch_prctl. */
 
 struct feature {
     const char *name;
@@ -30,6 +33,9 @@ static bool is_present(const struct feature *feature) {
     unsigned saved = 0;
     if (cpuid_bit(1, 0, ECX, 27)) /* OSXSAVE, without which xgetbv is itself illegal. */
         __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+    /* Linux lets a process use AMX only on request. */
+    if (feature->state == TMM && syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA))
+        return false;
     return (saved & feature->state) == feature->state &&
            cpuid_bit(feature->leaf, feature->subleaf, feature->word, feature->bit);
 }
