@@ -13,6 +13,7 @@ rewrites keep the rounding errors small beside the terms of the sum:
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -22,7 +23,7 @@ from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.groups import TILE_BYTES
 from tenjit.dialect.scaled_rows import LEVELS, ZERO_POINT, QuantizeRows, hadamard
-from tenjit.dialect.types import FLOAT32, INT8, INT32, Array, widened
+from tenjit.dialect.types import FLOAT32, FLOAT64, INT8, INT32, Array, widened
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.narrow_integers import Dot4
 from tenjit.passes.narrow_to_bfloat16 import taps_of
@@ -33,8 +34,8 @@ LEAST_DEPTH, LEAST_USES = 32, 64
 TILES_MARGIN = 4
 #: A longer sum of products of bytes could overflow an int32.
 MAX_DEPTH = 2**31 // (255 * 127) // TILE_BYTES * TILE_BYTES
-#: Weights have to lie within so many binades of 1, so that their squares and scales are normal.
-_RANGE = 40
+#: A smaller factor would make subnormals of ordinary numbers, and those are slow.
+_LEAST_FACTOR = 2.0**-60
 #: How many weights are quantized at a time, which stay in the cache.
 _CHUNK = 1 << 17
 
@@ -88,10 +89,12 @@ class QuantizeProducts(Pass):
         missing = -len(sizes) % (TILE_BYTES if self.tiles else 16)
         depth = len(sizes) + missing
         rotation = math.gcd(depth, 64)
-        signs = np.random.RandomState(0).choice(np.float32([-1, 1]), depth)
+        signs = np.random.RandomState(0).choice(np.array([-1, 1], FLOAT32), depth)
         # At most 1 / rotation, so that the transform cannot overflow.
-        factors = np.pad(sizes / (sizes.max() * rotation), (0, missing)) * signs
+        factors = np.pad(sizes / sizes.max(), (0, missing)).clip(_LEAST_FACTOR) * signs / rotation
         codes, scales = _quantize_columns(_matrix(w), factors, rotation, self.dot4 == "small")
+        if scales.max() > np.finfo(FLOAT32).max:
+            return None
 
         x = fn.pad(x.astype(FLOAT32), [0] * x.rank, [*[0] * (x.rank - 1), missing])
         quantize = QuantizeRows(rotation, depth + (TILE_BYTES if self.tiles else 4))
@@ -99,13 +102,13 @@ class QuantizeProducts(Pass):
         weights = graph.constant(codes.reshape(*map(dims.estimate, w.shape[:-2]), depth + 4, -1))
         sums = graph.emit(replace(op, narrow=True, scaled=True), rows, weights)
         sums = sums.view(product.shape, indexing.identity(product.shape))
-        return (sums * graph.constant(scales)).astype(product.dtype)
+        return (sums * graph.constant(scales, FLOAT32)).astype(product.dtype)
 
 
 def _matrix(w: Tensor) -> Array:
     """Constant weights as `[taps, depth, columns]`."""
     assert w.constant is not None
-    return w.constant.reshape(-1, *w.constant.shape[-2:]).astype(FLOAT32, copy=False)
+    return w.constant.reshape(-1, *w.constant.shape[-2:])
 
 
 def _subsampled(x: Tensor, op: ops.Conv, shape: dims.Shape) -> tuple[Tensor, ops.Conv]:
@@ -117,19 +120,21 @@ def _subsampled(x: Tensor, op: ops.Conv, shape: dims.Shape) -> tuple[Tensor, ops
     return x.view(shape, index), replace(op, strides=(1,) * len(pixel))
 
 
-def _row_energy(weights: Array) -> Array | None:
-    """For each k, the sum of its squared weights, once each column has a norm of 1.
+def _unit_columns(weights: Array) -> Iterator[tuple[slice, Array, Array]]:
+    """A few columns at a time: which they are, their peaks, and the columns divided by those."""
+    step = max(_CHUNK // math.prod(weights.shape[:2]), 16)
+    for part in (slice(start, start + step) for start in range(0, weights.shape[-1], step)):
+        columns = np.ascontiguousarray(weights[..., part], FLOAT32)
+        peaks = np.maximum(abs(columns).max((0, 1)), np.finfo(FLOAT32).smallest_normal)
+        with np.errstate(invalid="ignore"):
+            yield part, peaks, columns / peaks
 
-    None for weights that are all 0, not finite, or too large or small to square.
-    """
-    with np.errstate(all="ignore"):
-        norms = np.einsum("tkn,tkn->n", weights, weights)
-        if not norms.any() or not (abs(np.log2(norms[norms != 0])) < 2 * _RANGE).all():
-            return None
-        if weights[..., norms == 0].any():
-            return None
-    shares = np.divide(1, norms, out=np.zeros_like(norms), where=norms != 0)
-    return np.einsum("tkn,tkn,n->k", weights, weights, shares)
+
+def _row_energy(weights: Array) -> Array | None:
+    """For each k, the sum of its squared weights in unit columns. None if no row has a scale."""
+    squares = (np.einsum("tkn,tkn->k", x, x) for _, _, x in _unit_columns(weights))
+    energy = sum(squares, np.zeros(weights.shape[1], FLOAT32))
+    return energy if np.isfinite(energy).all() and energy.any() else None
 
 
 def _quantize_columns(
@@ -141,19 +146,17 @@ def _quantize_columns(
     the rows' zero point. With `small`, the sum of two neighbouring codes fits a byte too.
     """
     (taps, given, columns), depth = weights.shape, len(factors)
-    inverse = np.divide(1 / rotation, factors, out=np.zeros_like(factors), where=factors != 0)
     matrix = hadamard(np.eye(rotation, dtype=FLOAT32), rotation)
-    codes, scales = np.empty((taps, depth + 4, columns), INT8), np.empty(columns, FLOAT32)
-    step = max(_CHUNK // (taps * depth), 1)
-    for part in (slice(start, start + step) for start in range(0, columns, step)):
-        levels = np.zeros((taps, depth, len(scales[part])), FLOAT32)
-        np.multiply(weights[..., part], inverse[:given, None], out=levels[:, :given])
-        levels = (matrix @ levels.reshape(-1, rotation, levels.shape[-1])).reshape(levels.shape)
+    codes, scales = np.empty((taps, depth + 4, columns), INT8), np.empty(columns, FLOAT64)
+    for part, sizes, unit in _unit_columns(weights):
+        levels = np.zeros((taps, depth, len(sizes)), FLOAT32)
+        np.divide(unit, factors[:given, None] * rotation, out=levels[:, :given])
+        levels = (matrix @ levels.reshape(-1, rotation, len(sizes))).reshape(levels.shape)
         peaks = abs(levels).max((0, 1))
         if small:
             peaks = np.maximum(peaks, abs(levels[:, ::2] + levels[:, 1::2]).max((0, 1)))
-        scales[part] = peaks / LEVELS
-        levels *= LEVELS / np.where(peaks == 0, 1, peaks)
+        scales[part] = peaks.astype(FLOAT64) * sizes / LEVELS
+        levels *= LEVELS / np.maximum(peaks, _LEAST_FACTOR)
         codes[:, :depth, part] = np.rint(levels, out=levels)
         offsets = (levels.sum(1).astype(INT32) * -ZERO_POINT)[..., None]
         codes[:, depth:, part] = offsets.view(INT8).swapaxes(1, 2)

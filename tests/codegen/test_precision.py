@@ -186,16 +186,16 @@ def test_int8_convolutions_keep_an_outlier_to_its_windows(unit, name):
         np.testing.assert_array_equal(model(x) != clean, reached)
 
 
-@pytest.mark.parametrize("weight", [np.inf, np.nan, 1e30, 1e-30])
-def test_int8_leaves_weights_that_it_cannot_scale(weight):
+@pytest.mark.parametrize("weight", [np.inf, np.nan, 1e30, 1e-30, 0])
+def test_int8_with_a_column_of_extreme_weights(weight):
     w, x = random(128, 128), random(9, 128)
     w[:, 3] *= weight
     graph = trace(lambda x: fn.matmul(x, x.graph.constant(w)), (x.shape, FLOAT32))
     got = compile_graph(graph, with_unit("avx2"), precision="int8")(x)
     with np.errstate(invalid="ignore"):
         want = x.astype(np.float64) @ w
-    assert_close(got[:, 3], want[:, 3])
-    assert_close(got[:, 4:], want[:, 4:])
+    for columns in np.s_[3:4], np.s_[4:]:  # Weights that are not finite stay in float32.
+        assert_close(got[:, columns], want[:, columns], 0.02 if np.isfinite(weight) else 1e-5)
 
 
 @pytest.mark.parametrize("unit, precision", [("amx", "bf16"), ("amx", "int8"), ("avx2", "int8")])
