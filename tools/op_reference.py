@@ -10,6 +10,7 @@ HEADINGS = {
     "data": "Data, views and control flow",
     "elementwise": "Element-wise",
     "reductions": "Reductions and products",
+    "fourier": "The Fourier transform",
     "composites": "Composites",
     "quantized": "Block-quantized matrices",
 }

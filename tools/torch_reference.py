@@ -8,7 +8,7 @@ import torch
 from torch import DispatchKey
 
 from tenjit.frontends.torch.from_aot import decompositions
-from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, overloads
+from tenjit.frontends.torch.registry import DEFINITIONS, overloads
 
 PAGE = Path(__file__).parents[1] / "docs" / "torch_ops.md"
 TEXT = """# PyTorch's ops
@@ -40,13 +40,11 @@ These uses of supported ops are refused:
 
 A backward pass is compiled when it first runs, so a refused gradient raises its error in `backward()`.
 
-## Ops on complex tensors
+## Complex tensors
 
-A function can capture complex tensors as constants and compute with them, as `torch.fft`, `stft` and
-rotary embeddings do. With `tenjit.compile`, its arguments and results cannot be complex: pass and
-return `torch.view_as_real` of them instead. These ops take or return complex tensors:
-
-{of_complex}
+Arguments, results, constants and gradients may be complex64 or complex128. An op takes them if
+PyTorch's does, except for convolutions, sorting, and scatters that multiply. `torch.fft`, `stft` and
+`istft` take any length, which may be symbolic.
 
 ## Errors
 
@@ -100,7 +98,7 @@ def _listed(names) -> str:
 
 def lacking_core_ops() -> list[str]:
     """The ops of Core ATen that have no definition, and that AOTAutograd does not decompose."""
-    supported, lacking = DEFINITIONS | OF_COMPLEX | decompositions(), []
+    supported, lacking = DEFINITIONS | decompositions(), []
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("aten::") and torch.Tag.core in (op := next(overloads(name))).tags:
             is_composite = op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd)
@@ -115,7 +113,7 @@ def _names(table) -> str:
 
 
 def page() -> str:
-    return TEXT.format(defined=_names(DEFINITIONS), of_complex=_names(OF_COMPLEX))
+    return TEXT.format(defined=_names(DEFINITIONS))
 
 
 if __name__ == "__main__":

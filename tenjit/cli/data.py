@@ -139,6 +139,10 @@ def make_inputs(
                 feeds[info.name] = np.ones(shape, info.dtype)
             elif info.dtype.kind in "iu":
                 feeds[info.name] = generator.integers(0, 1 + varied, shape, info.dtype)
+            elif info.dtype.kind == "c":
+                feeds[info.name] = (generator.standard_normal([*shape, 2]) @ [1, 1j]).astype(
+                    info.dtype
+                )
             else:
                 feeds[info.name] = generator.standard_normal(shape).astype(info.dtype)
         except ValueError:

@@ -21,7 +21,9 @@ from tenjit.passes.choose_layouts import ChooseLayouts
 from tenjit.passes.compose_views import ComposeViews
 from tenjit.passes.cse import Cse
 from tenjit.passes.dce import Dce
+from tenjit.passes.expand_complex import ExpandComplex
 from tenjit.passes.expand_composites import ExpandComposites
+from tenjit.passes.expand_fft import ExpandFft
 from tenjit.passes.fix_seed import FixSeed
 from tenjit.passes.fold_constants import FoldConstants
 from tenjit.passes.fold_into_weights import FoldIntoWeights
@@ -105,7 +107,7 @@ def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
 
 
 def _prepare(options: Options) -> list[Pass]:
-    return [FixSeed(options.seed), Dce(), Cse()]
+    return [FixSeed(options.seed), Dce(), ExpandFft(), ExpandComplex(), Cse()]
 
 
 def _compress_weights(options: Options, panel_width: int) -> list[Pass]:

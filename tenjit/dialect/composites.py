@@ -51,6 +51,7 @@ class Rowwise(Composite, abstract=True):
     axes: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
+        self.check_real(x)
         self.check(x.dtype in FLOATS, "floats", x)
         ops.Reduce("sum", self.axes).infer(x)
         return x

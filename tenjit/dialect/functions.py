@@ -4,6 +4,7 @@ It has the primitives with their broadcasts and checks, and the small decomposit
 front ends need.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -11,7 +12,18 @@ import numpy as np
 from tenjit.dialect import dims, indexing, ops, shapes
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Graph, Operand, Tensor, elementwise
-from tenjit.dialect.types import BOOL, FLOATS, INT64, INTEGERS, UNSIGNED, DType, widened
+from tenjit.dialect.types import (
+    BOOL,
+    COMPLEXES,
+    FLOAT64,
+    FLOATS,
+    INEXACT,
+    INT64,
+    INTEGERS,
+    UNSIGNED,
+    DType,
+    widened,
+)
 from tenjit.errors import ModelError
 
 
@@ -45,8 +57,85 @@ def ceil(x: Tensor) -> Tensor:
     return -floor(-x)
 
 
+def signbit(x: Tensor) -> Tensor:
+    return elementwise(ops.Bitcast(np.dtype(f"i{x.dtype.itemsize}")), x) < 0
+
+
+def copysign(x: Tensor, y: Tensor) -> Tensor:
+    return where(signbit(y), -abs(x), abs(x))
+
+
+def square_safe_scale(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """A power of four that lets `x` and `y` be squared without overflow or underflow, and its
+    reciprocal."""
+    limit, factor = (2.0**500, 2.0**600) if x.dtype == FLOAT64 else (2.0**50, 2.0**100)
+    size = abs(x) + abs(y)
+    is_huge, is_tiny, one = size > limit, size < 1 / limit, x.like(1)
+    scale, back = (where(is_huge, 1 / n, where(is_tiny, n, one)) for n in (factor, 1 / factor))
+    return scale, back
+
+
+def hypot(x: Tensor, y: Tensor) -> Tensor:
+    """`sqrt(x * x + y * y)`, without overflow or underflow in the squares."""
+    dtype, x, y = x.dtype, x.astype(widened(x.dtype)), y.astype(widened(x.dtype))
+    scale, back = square_safe_scale(x, y)
+    u, v, infinite = x * scale, y * scale, abs(x).equal(math.inf) | abs(y).equal(math.inf)
+    return where(infinite, math.inf, sqrt(u * u + v * v) * back).astype(dtype)
+
+
+# Complex numbers. `real`, `imag` and `conj` take real tensors too.
+
+from_parts = _function(ops.Complex())
+
+
+def real(x: Tensor) -> Tensor:
+    return elementwise(ops.Real(), x) if x.dtype in COMPLEXES else x
+
+
+def imag(x: Tensor) -> Tensor:
+    return elementwise(ops.Imag(), x) if x.dtype in COMPLEXES else x.like(0).broadcast_to(x.shape)
+
+
+def conj(x: Tensor) -> Tensor:
+    return from_parts(real(x), -imag(x)) if x.dtype in COMPLEXES else x
+
+
+def abs_squared(x: Tensor) -> Tensor:
+    return real(x) * real(x) + imag(x) * imag(x) if x.dtype in COMPLEXES else x * x
+
+
+def each_part(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function` of a real `x`, or of both parts of a complex one."""
+    return from_parts(function(real(x)), function(imag(x))) if x.dtype in COMPLEXES else function(x)
+
+
+def as_pairs(z: Tensor) -> Tensor:
+    """The real tensor that has a last axis for the two parts of `z`."""
+    return side_by_side(*(z.operands if isinstance(z.op, ops.Complex) else (real(z), imag(z))))
+
+
+def side_by_side(x: Tensor, y: Tensor) -> Tensor:
+    """`x` and `y` along a new last axis. If they lie so already, that is a view."""
+    (base, first), (other, second) = x.unview(), y.unview()
+    shape = shapes.broadcast(x.graph, x.shape, y.shape)
+    if base == other and first[:-1] == second[:-1] and first[-1:] + second[-1:] == (0, 1):
+        return base.view((*shape, 2), (*first[:-1], indexing.identity((*shape, 2))[-1]))
+    return concat([part.broadcast_to(shape).unsqueeze(-1) for part in (x, y)], -1)
+
+
+def from_pairs(pairs: Tensor) -> Tensor:
+    return from_parts(*(pairs.narrow(-1, part, 1).squeeze(-1) for part in (0, 1)))
+
+
 def sign(x: Tensor) -> Tensor:
-    """-1, 0 or 1. NaN stays NaN."""
+    """-1, 0 or 1, or the direction of a complex number. NaN stays NaN."""
+    if x.dtype in COMPLEXES:
+        length = abs(x)
+
+        def direction(part: Tensor) -> Tensor:
+            return where(abs(part).equal(math.inf), sign(part), part / length)
+
+        return where(length.equal(0), 0, each_part(direction, x))
     if x.dtype in UNSIGNED:
         return minimum(x, 1)
     return where(x > 0, 1, where(x < 0, -1, abs(x)))
@@ -60,7 +149,7 @@ def modulo(x: Tensor, y: Tensor) -> Tensor:
 
 def power(x: Tensor, y: Tensor) -> Tensor:
     """`x ** y`. Integers wrap, and a negative integer power rounds toward zero."""
-    if x.dtype in FLOATS:
+    if x.dtype in INEXACT:
         return elementwise(ops.Pow(), x, y)
     exponent = y.scalar if y.scalar is not None and y.scalar >= 0 else None
     shape = shapes.broadcast(x.graph, x.shape, y.shape)
@@ -75,7 +164,7 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     return where((y < 0) & ~abs(x).equal(1), 0, result) if exponent is None else result
 
 
-def full(graph: Graph, shape: Sequence[Dim], value: float, dtype: DType) -> Tensor:
+def full(graph: Graph, shape: Sequence[Dim], value: complex, dtype: DType) -> Tensor:
     for size in shape:
         graph.require_at_most(0, size, f"the shape {list(shape)} has a negative size")
     return graph.constant(value, dtype).broadcast_to(shape)

@@ -19,11 +19,11 @@ from tenjit.dialect.dims import Dim, Expr, Shape, Symbol
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.module import EMPTY, TjModule, sources_of
 from tenjit.dialect.polynomials import lazy
-from tenjit.dialect.types import BOOL, Array, DType, TensorType
+from tenjit.dialect.types import BOOL, Array, DType, TensorType, complex_dtype
 from tenjit.errors import ModelError
 
 #: A number or a symbolic size takes the element type of the tensor that it meets.
-Operand: TypeAlias = "Tensor | float | Expr"
+Operand: TypeAlias = "Tensor | complex | Expr"
 
 #: Constants with more elements live in the side table.
 INLINE_LIMIT = 64
@@ -351,6 +351,22 @@ class Graph(TjModule):
     @property
     def outputs(self) -> list[Tensor]:
         return [Tensor(self, operand) for operand in self.terminator.operands]
+
+    @property
+    def input_types(self) -> list[TensorType]:
+        """The inputs' types as the caller sees them."""
+        return self._callers_types("tj.complex_inputs", self.inputs)
+
+    @property
+    def output_types(self) -> list[TensorType]:
+        return self._callers_types("tj.complex_outputs", self.outputs)
+
+    def _callers_types(self, attribute: str, tensors: Sequence[Tensor]) -> list[TensorType]:
+        """`expand-complex` lists in `attribute` the tensors whose last axis is a complex number."""
+        types, attributes = [tensor.type for tensor in tensors], self.function.attributes
+        for n in attributes[attribute] if attribute in attributes else ():  # noqa: SIM401
+            types[n] = TensorType(types[n].shape[:-1], complex_dtype(types[n].dtype))
+        return types
 
     # Building
 

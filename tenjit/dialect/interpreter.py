@@ -32,6 +32,8 @@ from tenjit.dialect.types import (
     Array,
     DType,
     TensorType,
+    as_pairs,
+    from_pairs,
 )
 from tenjit.errors import InputError
 from tenjit.limits import FOLDED_ELEMENTS, RANK
@@ -79,14 +81,16 @@ class Interpreter:
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         graph, sizes = self.graph, self.sizes
-        for name, tensor, array in zip(graph.input_names, graph.inputs, inputs, strict=True):
-            given = zip(tensor.shape, array.shape)
+        for name, type, array in zip(graph.input_names, graph.input_types, inputs, strict=True):
+            given = zip(type.shape, array.shape)
             expected = [sizes.setdefault(d, n) if isinstance(d, Variable) else d for d, n in given]
-            if (array.dtype, array.ndim, [*array.shape]) != (tensor.dtype, tensor.rank, expected):
-                raise InputError(f"input {name!r} must be {tensor.type}")
+            if (array.dtype, array.ndim, [*array.shape]) != (type.dtype, type.rank, expected):
+                raise InputError(f"input {name!r} must be {type}")
         for requirement, _ in graph.requirements():
             specialize(requirement, sizes).evaluate()
-        return self._block(graph.body, inputs)
+        inputs = [x if x.dtype == t.dtype else as_pairs(x) for x, t in zip(inputs, graph.inputs)]
+        outputs = zip(self._block(graph.body, inputs), graph.output_types)
+        return [x if x.ndim == type.rank else from_pairs(x) for x, type in outputs]
 
     def _block(self, block: ir.Block, arguments: Sequence[Array] = ()) -> list[Any]:
         self._assign(block.arguments, arguments)

@@ -29,6 +29,7 @@ class TjModule:
     def __init__(self, text: str) -> None:
         self.context = tj.new_context()
         self.codec = tj.Codec(self.context)
+        self.codec.has_complex = "complex<" in text
         try:
             self.module = ir.Module.parse(text, self.context)
         except ir.MLIRError as error:
@@ -48,6 +49,7 @@ class TjModule:
         self.iterations: list[Dim] = []
         self._labelled: dict[str, Symbol] = {}
         self._symbol_names: set[str] = set()
+        self._parsed_text = text
         self._required: set[Dim] = set()
         #: New ops go in front of this one.
         self._insert_before = self.terminator
@@ -80,7 +82,10 @@ class TjModule:
 
     def fresh_symbol(self, hint: str, extent: Dim | None = None) -> Symbol:
         """A new symbol for a value that is computed during the call, perhaps in `range(extent)`."""
-        symbol = self._unused_symbol(f"{hint}_{len(self.data_dependent_symbols)}")
+        label = f"{hint}_{len(self.data_dependent_symbols)}"
+        while label in self._parsed_text:  # A pass may add symbols to a graph that was parsed.
+            label += "_"
+        symbol = self._unused_symbol(label)
         if extent is not None:
             symbol = self.codec.bounded[symbol.name] = BoundedSymbol(symbol.name, extent)
         self.data_dependent_symbols.append(symbol)

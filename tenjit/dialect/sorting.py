@@ -16,6 +16,7 @@ from tenjit.errors import ModelError
 
 def sort_keys(x: Tensor) -> Tensor:
     """Unsigned integers of the same width, which compare as the elements of `x` sort."""
+    ops.Argsort(0).check_real(x.type)
     unsigned, sign = np.dtype(f"u{x.dtype.itemsize}"), 1 << (x.dtype.itemsize * 8 - 1)
     if x.dtype not in FLOATS:
         return x.astype(unsigned) ^ sign if x.dtype in SIGNED else x.astype(unsigned)

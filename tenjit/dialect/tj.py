@@ -20,8 +20,20 @@ from mlir.dialects._ods_common import _cext
 
 from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import BoundedSymbol, Dim, Shape, parse_dim
-from tenjit.dialect.types import BFLOAT16, BOOL, DTYPES, FLOAT32, Array, DType, TensorType
-from tenjit.errors import ModelError
+from tenjit.dialect.types import (
+    BFLOAT16,
+    BOOL,
+    COMPLEXES,
+    ELEMENT_TYPES,
+    FLOAT32,
+    Array,
+    DType,
+    TensorType,
+    as_pairs,
+    from_pairs,
+    real_dtype,
+)
+from tenjit.errors import ModelError, UnsupportedError
 
 OPS: dict[str, type["Op"]] = {}
 #: A unit attribute, which the IR leaves out where it is false.
@@ -73,6 +85,10 @@ class Op:
         if not condition:
             got = f", got {' and '.join(map(str, types))}" if types else ""
             raise ModelError(f"{self.name} expects {expectation}{got}")
+
+    def check_real(self, *types: TensorType) -> None:
+        if any(type.dtype in COMPLEXES for type in types):
+            raise UnsupportedError(f"{self.name} of complex numbers is not supported")
 
 
 # Registration
@@ -126,11 +142,13 @@ def new_context() -> ir.Context:
 
 
 def _spelling(dtype: DType) -> str:
+    if dtype in COMPLEXES:
+        return f"complex<f{dtype.itemsize * 4}>"
     prefix = {"i": "i", "u": "ui", "f": "f"}.get(dtype.kind)
     return {BOOL: "i1", BFLOAT16: "bf16"}.get(dtype, f"{prefix}{dtype.itemsize * 8}")
 
 
-_DTYPES = {_spelling(dtype): dtype for dtype in DTYPES}
+_DTYPES = {_spelling(dtype): dtype for dtype in ELEMENT_TYPES}
 #: What constants are stored as where the bindings could not read their own type back.
 _STORAGE: dict[DType, DType] = {BFLOAT16: FLOAT32, BOOL: np.dtype(np.uint8)}
 
@@ -146,6 +164,8 @@ class Codec:
         self._types: dict[ir.Type, TensorType] = {}
         self._mlir_types: dict[TensorType, ir.Type] = {}
         self._ops: dict[Hashable, Op] = {}
+        #: Whether a complex type has been used.
+        self.has_complex = False
         #: The bounded symbols that have been declared, by their names.
         self.bounded: dict[str, Dim] = {}
 
@@ -158,6 +178,7 @@ class Codec:
             text = f"tensor<{sizes}{_spelling(type.dtype)}{symbolic}>"
             self._mlir_types[type] = encoded = ir.Type.parse(text, self.context)
             self._types[encoded] = type
+            self.has_complex |= type.dtype in COMPLEXES
         return self._mlir_types[type]
 
     def decode_type(self, type: ir.Type) -> TensorType:
@@ -209,6 +230,7 @@ class Codec:
                 return ir.FloatAttr.get_f64(value, context)
             case tuple():
                 return ir.DenseI64ArrayAttr.get(list(value), context)
+        value = as_pairs(value) if value.dtype in COMPLEXES else value
         storage = np.dtype(_STORAGE.get(value.dtype, value.dtype))
         type = self.encode_type(TensorType(value.shape, storage))
         return ir.DenseElementsAttr.get(
@@ -269,7 +291,9 @@ class Codec:
         if kind is Declarations:
             return self.decode_declarations(attribute)
         if kind is Array:
-            return np.array(memoryview(ir.DenseElementsAttr(attribute)), fields["dtype"])
+            dtype = real_dtype(fields["dtype"])
+            array = np.array(memoryview(ir.DenseElementsAttr(attribute)), dtype)
+            return array if dtype == fields["dtype"] else from_pairs(array)
         if kind == tuple[Dim, ...]:
             return self.decode_dims(attribute, fields.get("shape", fields.get("extents", ())))
         if kind == tuple[int, ...]:

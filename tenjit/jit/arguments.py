@@ -131,8 +131,8 @@ class StaticValue:
 class AbstractValue(NamedTuple):
     """What a compilation knows of one leaf of the arguments.
 
-    A "scalar" is NumPy's, and a "float" and an "int" are Python's. An "object" is any other value,
-    such as `self` or a function. It is guarded as captured state is.
+    A "scalar" is NumPy's or a `complex`, and a "float" and an "int" are Python's. An "object" is
+    any other value, such as `self` or a function. It is guarded as captured state is.
     """
 
     role: Literal["array", "scalar", "float", "int", "static", "object"]
@@ -150,6 +150,8 @@ def abstractify(value: Any, static: bool = False) -> AbstractValue:
         return AbstractValue("array", value.dtype, value.shape)
     if kind is float:
         return AbstractValue("float")
+    if kind is complex:
+        return AbstractValue("scalar", complex)
     if kind is int and value in SYMBOLIC_INTEGERS:
         return AbstractValue("int", None, (value,))
     if isinstance(value, np.generic) and not isinstance(value, np.flexible):
@@ -178,7 +180,7 @@ class AbstractCall(NamedTuple):
         return self.structures, self.keywords, avals
 
 
-_NUMBERS = frozenset([float, *(np.dtype(code).type for code in "?bBhHiIlLefd")])
+_NUMBERS = frozenset([float, complex, *(np.dtype(code).type for code in "?bBhHiIlLefdFD")])
 _LITERALS = frozenset([int, bool, str, type(None)])
 
 

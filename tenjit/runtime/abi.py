@@ -83,7 +83,7 @@ FUNCTIONS: dict[str, list[Any]] = {
 
 def dtype_of(dtype: np.dtype[Any]) -> tuple[int, int, int]:
     """DLPack's code, bits and lanes for `dtype`."""
-    code = 4 if dtype.name == "bfloat16" else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind]
+    code = 4 if dtype.name == "bfloat16" else {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}[dtype.kind]
     return code, dtype.itemsize * 8, 1
 
 

@@ -60,7 +60,9 @@ def as_array(info: TensorInfo, given: Any) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"the input {info.name!r} must be {info}: {error}") from None
     # Python's numbers have no width, so they may take any type of their kind that holds them.
-    plain = isinstance(given, list | tuple | int | float) and not isinstance(given, np.generic)
+    plain = isinstance(given, list | tuple | int | float | complex) and not isinstance(
+        given, np.generic
+    )
     if not (_holds_values(info.dtype, array) if plain else _holds_type(info.dtype, array.dtype)):
         raise InputError(
             f"the input {info.name!r} must be {info.dtype}, and converting {array.dtype} could"
@@ -101,18 +103,22 @@ def is_on_gpu(given: Any) -> bool:
 
 
 def _is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind == "f" or dtype.name == "bfloat16"
+    return dtype.kind in "fc" or dtype.name == "bfloat16"
 
 
 def _holds_type(wanted: np.dtype[Any], given: np.dtype[Any]) -> bool:
     """Whether `wanted` can represent every value of the type `given`."""
     # NumPy calls int64 to float64 safe, which it is not.
-    too_wide = given.kind in "iu" and _is_float(wanted) and given.itemsize >= wanted.itemsize
+    part = wanted.itemsize // (2 if wanted.kind == "c" else 1)
+    too_wide = given.kind in "iu" and _is_float(wanted) and given.itemsize >= part
     return np.can_cast(given, wanted, "safe") and not too_wide
 
 
 def _holds_values(wanted: np.dtype[Any], array: Array) -> bool:
     """Whether `wanted` can represent `array`. Floats may round, but not overflow."""
+    if wanted.kind == "c" and array.dtype.kind in "biufc":
+        part = np.finfo(wanted).dtype
+        return _holds_values(part, array.real) and _holds_values(part, array.imag)
     if array.dtype.kind not in "biuf":
         return False
     with np.errstate(all="ignore"):

@@ -14,10 +14,21 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tenjit.dialect import Graph, TensorType, ops
+from tenjit.dialect import Graph, TensorType, dims, ops
 from tenjit.dialect.composites import Composite
 from tenjit.dialect.interpreter import Interpreter, evaluate, specialize
-from tenjit.dialect.types import FLOAT64, FLOATS, HALVES, INTEGERS, Array, DType, widened
+from tenjit.dialect.types import (
+    COMPLEXES,
+    FLOAT64,
+    FLOATS,
+    HALVES,
+    INEXACT,
+    INTEGERS,
+    Array,
+    DType,
+    as_pairs,
+    widened,
+)
 from tenjit.errors import InputError
 
 #: The base tolerance, in ulp of the element's magnitude plus the tensor's median magnitude.
@@ -58,8 +69,8 @@ class PerturbingInterpreter(Interpreter):
             return np.where(fits, super()._op(op, operands), anything)
         result = super()._op(op, operands)
         sums = isinstance(op, ops.Combining) and op.kind in ("sum", "prod")
-        inexact = sums or isinstance(op, _ROUNDED | ops.Matmul | ops.Conv)
-        if not inexact or result.dtype not in FLOATS or not result.size:
+        inexact = sums or isinstance(op, _ROUNDED | ops.Matmul | ops.Conv | ops.Fft)
+        if not inexact or result.dtype not in INEXACT or not result.size:
             return result
         with np.errstate(all="ignore"):
             return self._perturbed(specialize(op, self.sizes), operands, result)
@@ -75,20 +86,31 @@ class PerturbingInterpreter(Interpreter):
     def _perturbed(self, op: ops.Op, operands: list[Array], result: Array) -> Array:
         dtype, wide = result.dtype, widened(result.dtype)
         value = result.astype(wide)
-        if isinstance(op, ops.Elementwise):
+        if isinstance(op, ops.Fft):  # Each result takes in the errors of its whole row.
+            size = (
+                np.hypot(*operands).sum(op.axis, keepdims=True)
+                / dims.estimate(op.length) ** op.power
+            )
+            size = 2 * size if op.kind == "irfft" else size[..., None]
+        elif isinstance(op, ops.Elementwise):
             size = abs(value)
             if not isinstance(op, ops.Math):  # Small whole numbers, such as sizes, are exact.
                 size = np.where((value == np.rint(value)) & (size * _ulp(dtype) < 1), 0, size)
         else:  # A sum's error bound is relative to the magnitudes of its terms.
             size = evaluate(op, *(abs(x.astype(wide)) for x in operands))
         if isinstance(op, ops.Combining):  # NumPy's own order may be the less accurate.
-            value = evaluate(op, operands[0].astype(FLOAT64))
+            value = evaluate(op, operands[0].astype(np.result_type(wide, FLOAT64)))
         size = np.where(np.isfinite(value), np.nan_to_num(size), 0)
         shift = size * (_PERTURBATION_ULP * _ulp(wide))
         if dtype in HALVES:
             shift = shift + np.minimum(size, np.nan_to_num(abs(value))) * _ulp(dtype)
-        up = self._generator.integers(0, 2, result.shape, bool) ^ (self._sign < 0)
-        return np.asarray(np.where(shift == 0, value, value + np.where(up, shift, -shift)), dtype)
+        move: Array = self._directions(result.shape) * shift
+        if dtype in COMPLEXES:  # Each part's error is relative to the whole number.
+            move = move + 1j * self._directions(result.shape) * shift
+        return np.asarray(np.where(shift == 0, value, value + move), dtype)
+
+    def _directions(self, shape: tuple[int, ...]) -> Array:
+        return (self._generator.integers(0, 2, shape, bool) ^ (self._sign < 0)) * np.int8(2) - 1
 
 
 class Reference:
@@ -114,8 +136,9 @@ class Reference:
 
     def _describe(self, number: int, got: Array) -> str | None:
         """Say how `got` differs from result `number`, or return None if rounding explains it."""
-        want = self.results[number]
-        others = (run[number] for run in map(self._perturbed_run, _NOISE_SEEDS) if run is not None)
+        got, want = _real(got), _real(self.results[number])
+        runs = map(self._perturbed_run, _NOISE_SEEDS)
+        others = (_real(run[number]) for run in runs if run is not None)
         if got.shape != want.shape:
             is_stable = all(other.shape == want.shape for other in others)
             return f"its shape is {list(got.shape)}, not {list(want.shape)}" if is_stable else None
@@ -144,6 +167,10 @@ class Reference:
             except InputError:  # An index or a size was perturbed out of range.
                 self._perturbed[noise_seed] = None
         return self._perturbed[noise_seed]
+
+
+def _real(array: Array) -> Array:
+    return as_pairs(array) if array.dtype in COMPLEXES else array
 
 
 def _ulp(dtype: DType) -> float:

@@ -188,11 +188,10 @@ def test_wrong_options(options):
     [
         (lambda x: x if x.sum() > 0 else -x, "np.where"),
         (lambda x: list(x[x > 0]), "depends on the data"),
-        (lambda x: np.fft.fft(x), "fft"),
         (lambda x: x.tobytes(), "tobytes"),
         (lambda x: math.exp(x[0]), "cannot become a float"),
         (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "reflect_type"),
-        (lambda x: x * 1j, "complex"),
+        (lambda x: np.sort(x * 1j), "complex"),
         (lambda x: x + np.random.rand(3), "random"),
         (lambda x: x + np.random.default_rng().normal(), "random"),
     ],

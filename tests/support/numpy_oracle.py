@@ -23,6 +23,8 @@ def sample(*shape, dtype=np.float32, seed=0):
     rng = np.random.default_rng([seed, *shape])
     if np.issubdtype(dtype, np.floating):
         return rng.standard_normal(shape).astype(dtype)
+    if np.issubdtype(dtype, np.complexfloating):
+        return (rng.standard_normal((*shape, 2)) @ [1, 1j]).astype(dtype)
     if dtype is bool:
         return rng.random(shape) < 0.5
     return rng.integers(0 if np.dtype(dtype).kind == "u" else -9, 10, shape).astype(dtype)
@@ -41,15 +43,17 @@ def assert_same(got, want, exact=False, where="result"):
         assert len(got) == len(want), where
         for place, pair in enumerate(zip(got, want)):
             assert_same(*pair, exact, f"{where}[{place}]")
-    elif isinstance(want, np.ndarray | np.generic | float):
+    elif isinstance(want, np.ndarray | np.generic | float | complex):
         got, want = np.asarray(got), np.asarray(want)
         assert (got.dtype, got.shape) == (want.dtype, want.shape), where
-        if exact or want.dtype.kind != "f":
+        if exact and want.dtype.kind == "c":
+            assert_same((got.real, got.imag), (want.real, want.imag), exact, where)
+        elif exact or want.dtype.kind not in "fc":
             np.testing.assert_array_equal(got, want, err_msg=where)
             zeros = want == 0
             assert (np.signbit(got[zeros]) == np.signbit(want[zeros])).all(), f"{where}: zeros"
         else:
-            tolerance = TOLERANCE[want.dtype.type]
+            tolerance = TOLERANCE[want.real.dtype.type]
             np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=where)
     else:
         assert got == want, where

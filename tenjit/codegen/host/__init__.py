@@ -25,7 +25,7 @@ from tenjit.codegen.copies import log_bytes
 from tenjit.codegen.cpu.kernel import CpuKernel
 from tenjit.codegen.cuda import CudaKernel
 from tenjit.codegen.elements import index_checks
-from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect import Graph, Tensor, TensorType, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import NO_SLOT, Group, buffer_of, is_free, is_group
 from tenjit.dialect.module import Segment, all_segments, defined_symbols, segments, sources_of
@@ -264,7 +264,7 @@ class Host(ABC, Generic[_Kernel]):
         slots = map(sizes.buffer_bytes, slot_sizes(unconditional).values())
         scratch = self.scratch_bytes(frame, unconditional)
         frame[Frame.ARENA_BYTES] = sum(slots, scratch + self.log_bytes)
-        output_sizes = [size for output in self.graph.outputs for size in output.shape]
+        output_sizes = [size for output in self.graph.output_types for size in output.shape]
         first = Frame.SYMBOLS + len(self.symbols)
         for number, size in enumerate(output_sizes, first):
             frame[number] = size
@@ -295,8 +295,8 @@ class Host(ABC, Generic[_Kernel]):
         def describe(size: Dim) -> int | str:
             return size if isinstance(size, int) else graph.labels.get(size, str(size))  # type: ignore[call-overload]
 
-        def signature(names: Iterable[str], tensors: Iterable[Tensor]) -> tuple[TensorInfo, ...]:
-            pairs = zip(names, tensors)
+        def signature(names: Iterable[str], types: Iterable[TensorType]) -> tuple[TensorInfo, ...]:
+            pairs = zip(names, types)
             return tuple(TensorInfo(n, t.dtype, tuple(map(describe, t.shape))) for n, t in pairs)
 
         return Artifact(
@@ -310,8 +310,8 @@ class Host(ABC, Generic[_Kernel]):
             data_dependent_outputs=tuple(
                 n for n, t in enumerate(graph.outputs) if dims.variables(*t.shape) & data_dependent
             ),
-            inputs=signature(graph.input_names, graph.inputs),
-            outputs=signature(graph.output_names, graph.outputs),
+            inputs=signature(graph.input_names, graph.input_types),
+            outputs=signature(graph.output_names, graph.output_types),
             in_place=tuple((log.output, log.input) for log in self.logs.values()),
             kernels=tuple(Kernel(x.kernel.name, _sources(x.group)) for x in self.launches),
             requirements=tuple(self.messages),

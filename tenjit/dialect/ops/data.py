@@ -11,7 +11,7 @@ from tenjit.dialect import dims, indexing
 from tenjit.dialect.dims import Call, Dim, Shape, Symbol, Variable
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.tj import Declarations, Flag, Op
-from tenjit.dialect.types import INT64, Array, DType, TensorType
+from tenjit.dialect.types import INT64, Array, DType, TensorType, bits_of
 from tenjit.errors import InputError
 
 
@@ -116,7 +116,7 @@ class View(Op):
         if None in strides:
             return None
         corner: Any = (*(slice(start, None) for start in self.at((0,) * len(shape))), ...)
-        raw = x[corner].view(f"u{x.itemsize}")  # as_strided knows only NumPy's own types.
+        raw = bits_of(x[corner])  # as_strided knows only NumPy's own types.
         return as_strided(raw, shape, strides, writeable=False).view(x.dtype)  # type: ignore[arg-type]
 
 

@@ -9,17 +9,24 @@ from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.tj import Flag, Op
 from tenjit.dialect.types import (
     BOOL,
+    COMPLEXES,
     DTYPES,
+    ELEMENT_TYPES,
+    FLOAT32,
+    FLOAT64,
     FLOATS,
+    INEXACT,
     INT64,
     INTEGERS,
     NUMBERS,
     Array,
     DType,
     TensorType,
+    complex_dtype,
+    real_dtype,
     widen,
 )
-from tenjit.errors import InputError
+from tenjit.errors import InputError, UnsupportedError
 
 
 class Elementwise(Op, abstract=True):
@@ -28,7 +35,7 @@ class Elementwise(Op, abstract=True):
     A subclass names a NumPy function beside its base class, or defines a static method.
     """
 
-    accepts: ClassVar[tuple[DType, ...]] = NUMBERS
+    accepts: ClassVar[tuple[DType, ...]] = (*NUMBERS, *COMPLEXES)
     function: ClassVar[Any]
     #: Whether computing it again costs less than storing and loading it.
     cheap: ClassVar[bool] = True
@@ -40,7 +47,9 @@ class Elementwise(Op, abstract=True):
 
     def infer(self, *types: TensorType) -> TensorType:
         self.check(len({t.dtype for t in types}) == 1, "one element type", *types)
-        self.check(types[0].dtype in self.accepts, "another element type", *types)
+        if types[0].dtype not in self.accepts:
+            self.check_real(*types)
+            self.check(False, "another element type", *types)
         return TensorType(self.common_shape(*types), self.result_dtype(types[0].dtype))
 
     def common_shape(self, *types: TensorType) -> Shape:
@@ -78,12 +87,13 @@ class Div(Binary):
 
     @staticmethod
     def function(x: Array, y: Array) -> Array:
-        return x / y if x.dtype in FLOATS else (x - np.fmod(x, y)) // y
+        return x / y if x.dtype in INEXACT else (x - np.fmod(x, y)) // y
 
 
 class Rem(Binary, function=np.fmod):
     """The remainder of `div`, with the sign of `x`. Integers give 0 where `y` is 0."""
 
+    accepts = NUMBERS
     cheap = False
 
 
@@ -104,7 +114,41 @@ class Neg(Elementwise, function=np.negative):
 
 
 class Abs(Elementwise, function=np.abs):
-    """`|x|`."""
+    """`|x|`, which is real."""
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return real_dtype(dtype)
+
+
+class Complex(Elementwise):
+    """The complex number with these parts."""
+
+    operands = ("real", "imag")
+    accepts = (FLOAT32, FLOAT64)
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return complex_dtype(dtype)
+
+    @staticmethod
+    def function(real: Array, imag: Array) -> Array:
+        z = np.empty(np.broadcast_shapes(real.shape, imag.shape), complex_dtype(real.dtype))
+        z.real, z.imag = real, imag
+        return z
+
+
+class Part(Elementwise, abstract=True):
+    accepts = COMPLEXES
+
+    def result_dtype(self, dtype: DType) -> DType:
+        return real_dtype(dtype)
+
+
+class Real(Part, function=np.real):
+    """The real part of a complex number."""
+
+
+class Imag(Part, function=np.imag):
+    """The imaginary part of a complex number."""
 
 
 class Bitwise(Binary, abstract=True):
@@ -145,6 +189,8 @@ class Comparison(Binary, abstract=True):
 class Equal(Comparison, function=np.equal):
     """`x == y`."""
 
+    accepts = ELEMENT_TYPES
+
 
 class Less(Comparison, function=np.less):
     """`x < y`."""
@@ -173,9 +219,11 @@ class Cast(Elementwise, function=np.asarray):
 
     dtype: DType
     flush: Flag = False
-    accepts = DTYPES
+    accepts = ELEMENT_TYPES
 
     def result_dtype(self, dtype: DType) -> DType:
+        if dtype in COMPLEXES and self.dtype in NUMBERS:  # It would drop the imaginary part.
+            raise UnsupportedError(f"this takes real numbers, and not {dtype}")
         return self.dtype
 
 
@@ -183,6 +231,7 @@ class Bitcast(Elementwise):
     """The bits of `x`, read as another type of the same width."""
 
     dtype: DType
+    accepts = NUMBERS
 
     def result_dtype(self, dtype: DType) -> DType:
         self.check(self.dtype in NUMBERS and self.dtype.itemsize == dtype.itemsize, "equal widths")
@@ -195,7 +244,7 @@ class Bitcast(Elementwise):
 class Copy(Elementwise, function=np.array):
     """`x`, stored in a row-major buffer of its own."""
 
-    accepts = DTYPES
+    accepts = ELEMENT_TYPES
 
 
 class CheckIndex(Elementwise):
@@ -220,17 +269,23 @@ class Floor(Elementwise, function=np.floor):
 class Round(Elementwise, function=np.rint):
     """The nearest whole number, ties to even."""
 
-    accepts = FLOATS
+    accepts = INEXACT
 
 
 class Math(Elementwise, abstract=True):
     """A function of floats that takes many instructions."""
 
-    accepts = FLOATS
+    accepts: ClassVar[tuple[DType, ...]] = FLOATS
     cheap = False
 
 
-class Sqrt(Math, function=np.sqrt):
+class Analytic(Math, abstract=True):
+    """A function that takes complex numbers too, with the branch cuts of C's library."""
+
+    accepts = INEXACT
+
+
+class Sqrt(Analytic, function=np.sqrt):
     """The square root."""
 
 
@@ -238,25 +293,25 @@ class Cbrt(Math, function=np.cbrt):
     """The cube root."""
 
 
-class Pow(Math, function=np.power):
+class Pow(Analytic, function=np.power):
     """`x ** y`, with the special cases of C's `pow`."""
 
     operands = ("x", "y")
 
 
-class Exp(Math, function=np.exp):
+class Exp(Analytic, function=np.exp):
     """`e ** x`."""
 
 
-class Expm1(Math, function=np.expm1):
+class Expm1(Analytic, function=np.expm1):
     """`e ** x - 1`, accurate near 0."""
 
 
-class Log(Math, function=np.log):
+class Log(Analytic, function=np.log):
     """The natural logarithm."""
 
 
-class Log1p(Math, function=np.log1p):
+class Log1p(Analytic, function=np.log1p):
     """`log(1 + x)`, accurate near 0."""
 
 
@@ -273,23 +328,23 @@ class Erf(Math, function=np.vectorize(math.erf, otypes=[np.float64])):
     """The error function."""
 
 
-class Sin(Math, function=np.sin):
+class Sin(Analytic, function=np.sin):
     """The sine."""
 
 
-class Cos(Math, function=np.cos):
+class Cos(Analytic, function=np.cos):
     """The cosine."""
 
 
-class Tan(Math, function=np.tan):
+class Tan(Analytic, function=np.tan):
     """The tangent."""
 
 
-class Asin(Math, function=np.arcsin):
+class Asin(Analytic, function=np.arcsin):
     """The inverse sine."""
 
 
-class Acos(Math, function=np.arccos):
+class Acos(Analytic, function=np.arccos):
     """The inverse cosine."""
 
 
@@ -299,25 +354,25 @@ class Atan2(Math, function=np.arctan2):
     operands = ("y", "x")
 
 
-class Sinh(Math, function=np.sinh):
+class Sinh(Analytic, function=np.sinh):
     """The hyperbolic sine."""
 
 
-class Cosh(Math, function=np.cosh):
+class Cosh(Analytic, function=np.cosh):
     """The hyperbolic cosine."""
 
 
-class Tanh(Math, function=np.tanh):
+class Tanh(Analytic, function=np.tanh):
     """The hyperbolic tangent."""
 
 
-class Asinh(Math, function=np.arcsinh):
+class Asinh(Analytic, function=np.arcsinh):
     """The inverse hyperbolic sine."""
 
 
-class Acosh(Math, function=np.arccosh):
+class Acosh(Analytic, function=np.arccosh):
     """The inverse hyperbolic cosine."""
 
 
-class Atanh(Math, function=np.arctanh):
+class Atanh(Analytic, function=np.arctanh):
     """The inverse hyperbolic tangent."""

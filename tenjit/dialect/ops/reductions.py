@@ -13,6 +13,7 @@ from tenjit.dialect.tj import Flag, Op
 from tenjit.dialect.types import (
     BFLOAT16,
     BOOL,
+    COMPLEXES,
     FLOAT32,
     FLOAT64,
     FLOATS,
@@ -48,7 +49,8 @@ def _product_type(op: "Matmul | Conv", x: TensorType, w: TensorType) -> DType:
         return FLOAT32
     if op.narrow and {x.dtype, w.dtype} in ({FLOAT32, half} for half in HALVES):
         return FLOAT32
-    op.check(x.dtype == w.dtype and x.dtype in NUMBERS, "one type of number", x, w)
+    is_number = x.dtype in NUMBERS or x.dtype in COMPLEXES
+    op.check(x.dtype == w.dtype and is_number, "one type of number", x, w)
     return x.dtype
 
 
@@ -75,7 +77,7 @@ class Combining(Op, abstract=True):
         """The identity element, which is the result for no elements."""
         if self.kind in ("sum", "prod"):
             return int(self.kind == "prod")
-        if dtype in FLOATS:
+        if dtype in FLOATS or dtype in COMPLEXES:
             return -np.inf if self.kind == "max" else np.inf
         low, high = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         return low if self.kind == "max" else high
@@ -133,6 +135,8 @@ class Scatter(Op):
         self.check(indices.rank == 1 and indices.dtype == INT64, "a vector of int64", indices)
         fits = x.rank == 2 and updates == TensorType((*indices.shape, x.shape[1]), x.dtype)
         self.check(fits, "a row of the matrix for each index", x, indices, updates)
+        if self.kind == "prod":
+            self.check_real(x)
         return self.combiner.infer(x, x) if self.combiner else x
 
     def evaluate(self, x: Array, indices: Array, updates: Array) -> Array:
@@ -235,6 +239,7 @@ class Conv(Sliding):
 
     def infer(self, x: TensorType, w: TensorType) -> TensorType:
         dtype = _product_type(self, x, w)
+        self.check_real(x)
         self.check(x.rank == w.rank > 2 and self.groups > 0, "one rank and some groups", x, w)
         self.check(all(isinstance(size, int) and size for size in w.shape), "a fixed filter", w)
         fits = x.shape[-1] == w.shape[-2] * self.groups and w.shape[-1] % self.groups == 0
@@ -259,6 +264,7 @@ class Pool(Sliding, Combining):
     window: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
+        self.check_real(x)
         self.check(min(self.window, default=0) > 0, "a window that is not empty")
         shape = (x.shape[0], *self.result_space(x, self.window), x.shape[-1])
         return TensorType(shape, self.combiner.infer(x, x).dtype)

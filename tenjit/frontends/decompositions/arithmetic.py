@@ -10,7 +10,7 @@ import numpy as np
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.graph import Operand
-from tenjit.dialect.types import BOOL, FLOATS, UNSIGNED, DType
+from tenjit.dialect.types import BOOL, COMPLEXES, FLOATS, INEXACT, UNSIGNED, DType
 
 #: An element-wise function of tensors.
 Body: TypeAlias = Callable[..., Tensor]
@@ -22,7 +22,7 @@ def primitive(op: ops.Elementwise) -> Body:
 
 def _rounding(body: Body) -> Body:
     """`body` for floats, and the identity for integers and bools."""
-    return lambda x: body(x) if x.dtype in FLOATS else x
+    return lambda x: body(x) if x.dtype in INEXACT else x
 
 
 floor, ceil, rint = map(_rounding, (fn.floor, fn.ceil, primitive(ops.Round())))
@@ -54,10 +54,14 @@ def clip(x: Tensor, low: "Operand | None" = None, high: "Operand | None" = None)
 
 
 def isinf(x: Tensor) -> Tensor:
+    if x.dtype in COMPLEXES:
+        return isinf(fn.real(x)) | isinf(fn.imag(x))
     return abs(x).equal(math.inf) if x.dtype in FLOATS else fn.full(x.graph, x.shape, 0, BOOL)
 
 
 def isfinite(x: Tensor) -> Tensor:
+    if x.dtype in COMPLEXES:
+        return isfinite(fn.real(x)) & isfinite(fn.imag(x))
     return abs(x) < math.inf if x.dtype in FLOATS else fn.full(x.graph, x.shape, 1, BOOL)
 
 
@@ -67,18 +71,10 @@ def bitcast(x: Tensor, dtype: DType) -> Tensor:
     return elementwise(ops.Bitcast(target), x.astype(source)).astype(dtype)
 
 
-def signbit(x: Tensor) -> Tensor:
-    return bitcast(x, np.dtype(f"i{x.dtype.itemsize}")) < 0
-
-
-def copysign(x: Tensor, y: Tensor) -> Tensor:
-    return fn.where(signbit(y), -abs(x), abs(x))
-
-
 def remainder(x: Tensor, y: Tensor) -> Tensor:
     """Python's `%`. A float result has the sign of `y`, even when it is zero."""
     result = fn.modulo(x, y)
-    return copysign(result, y) if x.dtype in FLOATS else result
+    return fn.copysign(result, y) if x.dtype in FLOATS else result
 
 
 def floor_divide(x: Tensor, y: Tensor) -> Tensor:
@@ -92,7 +88,7 @@ def floor_divide(x: Tensor, y: Tensor) -> Tensor:
     near = (x - rest) / y - excess
     whole = fn.floor(near)
     whole = fn.where(near - whole > 0.5, whole + 1, whole)
-    return fn.where(y.equal(0), x / y, fn.where(near.equal(0), copysign(near, x / y), whole))
+    return fn.where(y.equal(0), x / y, fn.where(near.equal(0), fn.copysign(near, x / y), whole))
 
 
 #: `x ** exponent`, for the exponents at which both NumPy and PyTorch avoid calling `pow`.
@@ -113,6 +109,8 @@ def logarithm(base: int) -> Body:
     """The logarithm to `base`. It is exact at powers of the base, so `floor(log2(x))` is right."""
 
     def body(x: Tensor) -> Tensor:
+        if x.dtype in COMPLEXES:
+            return fn.each_part(lambda part: part * (1 / math.log(base)), fn.log(x))
         near = fn.log(x) * (1 / math.log(base))
         whole = rint(near)
         exact = fn.power(x.like(base), whole).equal(x) & (abs(near - whole) < 1e-3)
@@ -122,12 +120,16 @@ def logarithm(base: int) -> Body:
 
 
 def atan(x: Tensor) -> Tensor:
+    if x.dtype in COMPLEXES:
+        w = elementwise(ops.Atanh(), fn.from_parts(fn.imag(x), fn.real(x)))
+        return fn.from_parts(fn.imag(w), fn.real(w))
     return elementwise(ops.Atan2(), x, 1)
 
 
-def hypot(x: Tensor, y: Tensor) -> Tensor:
-    """`sqrt(x * x + y * y)`, without overflow in the squares."""
-    large, small = fn.maximum(abs(x), abs(y)), fn.minimum(abs(x), abs(y))
-    ratio = fn.where(large.equal(0), 0, small / large)
-    infinite = abs(x).equal(math.inf) | abs(y).equal(math.inf)
-    return fn.where(infinite, math.inf, large * fn.sqrt(1 + ratio * ratio))
+def angle(x: Tensor) -> Tensor:
+    return elementwise(ops.Atan2(), fn.imag(x), fn.real(x))
+
+
+def cast_dropping_imag(x: Tensor, dtype: DType) -> Tensor:
+    """A cast as users write it, which takes the real part of a complex number if it has to."""
+    return (x if dtype == BOOL or dtype in COMPLEXES else fn.real(x)).astype(dtype)

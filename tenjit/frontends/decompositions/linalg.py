@@ -1,18 +1,17 @@
-"""Linear algebra: einsum, solvers and factorisations, and the discrete Fourier transform.
+"""Linear algebra: einsum, solvers and factorisations.
 
-Einsum and the Fourier transform become matrix products. The solvers and factorisations work on the
-last two axes, and each is one loop over the columns.
+Einsum becomes matrix products. The solvers and factorisations work on the last two axes, and each
+is one loop over the columns.
 """
 
-import math
 import re
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
-from tenjit.dialect import Graph, Tensor, control, dims, elementwise, indexing, ops, shapes
+from tenjit.dialect import Tensor, control, dims, indexing, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT64, widened
+from tenjit.dialect.types import real_dtype, widened
 from tenjit.frontends.decompositions import ensure, expect
 from tenjit.frontends.decompositions.movement import diagonal, diagonal_offsets
 
@@ -103,7 +102,7 @@ def log_determinant(x: Tensor) -> tuple[Tensor, Tensor]:
     """The sign of the determinant, and the logarithm of its magnitude."""
     _, pivots = _eliminate(_squares(x))
     parts = fn.reduce(fn.sign(pivots), "prod", [0]), fn.reduce(fn.log(abs(pivots)), "sum", [0])
-    return parts[0].astype(x.dtype), parts[1].astype(x.dtype)
+    return parts[0].astype(x.dtype), parts[1].astype(real_dtype(x.dtype))
 
 
 def solve(x: Tensor, right: Tensor) -> Tensor:
@@ -149,7 +148,7 @@ def cholesky(x: Tensor, upper: bool = False) -> Tensor:
     """The Cholesky factor of `x`, of which only the lower (or `upper`) triangle is read. A matrix
     that is not positive definite fails the call."""
     factor = try_cholesky(x, upper)
-    ensure(diagonal(factor, 0) > 0, "a matrix is not positive definite")
+    ensure(fn.real(diagonal(factor, 0)) > 0, "a matrix is not positive definite")
     return factor
 
 
@@ -165,8 +164,10 @@ def try_cholesky(x: Tensor, upper: bool) -> Tensor:
     def iteration(k: Dim, carries: list[Tensor]) -> control.Iteration:
         (a,) = carries
         column = a.narrow(-1, k, 1)
-        column = fn.where(rows >= k, column / fn.sqrt(column.narrow(-2, k, 1)), 0)
-        return control.Iteration([a - column * column.move_axis(-1, -2)], [column.squeeze(-1)])
+        root = fn.sqrt(fn.real(column.narrow(-2, k, 1)))
+        column = fn.where(rows >= k, column / root.astype(a.dtype), 0)
+        rest = a - column * fn.conj(column).move_axis(-1, -2)
+        return control.Iteration([rest], [column.squeeze(-1)])
 
     _, (columns,) = control.loop(iteration, [start], start.shape[-1])
     return columns.move_axis(0, -1).astype(x.dtype)
@@ -203,58 +204,3 @@ def _squares(x: Tensor) -> Tensor:
     expect(x.rank >= 2, f"matrices, got {x.type}")
     message = f"expected square matrices, got {x.type}"
     return x.with_shape([*x.shape[:-1], x.shape[-2]], message).astype(widened(x.dtype))
-
-
-# The Fourier transform
-
-
-#: Up to this length, one product with the whole DFT matrix is as fast as a Cooley-Tukey split.
-_DIRECT = 512
-
-
-def dft(x: Tensor, inverse: bool = False, onesided: bool = False) -> Tensor:
-    """The DFT of `x` along its last axis but one. `onesided` leaves out the negative frequencies.
-    The last axis holds the real part, and then the imaginary part if there is one."""
-    length = x.shape[-2]
-    bins = length // 2 + 1 if onesided else length
-    y = _transform(x.astype(widened(x.dtype)), bins, 1 if inverse else -1)
-    return (y / length if inverse else y).astype(x.dtype)
-
-
-def real_inverse_dft(x: Tensor, length: Dim) -> Tensor:
-    """The real signal of which `x` holds the first `length // 2 + 1` frequencies."""
-    frequency, wide = fn.positions(x, -2), x.astype(widened(x.dtype))
-    doubled = fn.where((frequency > 0) & (frequency * 2 < length), wide * 2, wide)
-    after = [length - x.shape[-2] if axis == x.rank - 2 else 0 for axis in range(x.rank)]
-    return dft(fn.pad(doubled, [0] * x.rank, after), inverse=True).narrow(-1, 0, 1).astype(x.dtype)
-
-
-def _transform(x: Tensor, bins: Dim, sign: int) -> Tensor:
-    """The first `bins` frequencies of the unnormalised DFT. `sign` is that of the exponent."""
-    *lead, length, parts = x.shape
-    few = 1
-    if isinstance(length, int) and length > _DIRECT:
-        few = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
-    if few == 1:
-        matrix = _rotations(x.graph, length, bins, length, sign).narrow(1, 0, parts)
-        matrix = matrix.reshape([length * parts, bins * 2]).astype(x.dtype)
-        return fn.matmul(x.reshape([*lead, length * parts]), matrix).reshape([*lead, bins, 2])
-    # Cooley-Tukey: transform the columns of a grid, apply the twiddles, transform the rows.
-    many = length // few
-    columns = _transform(x.reshape([*lead, many, few, parts]).move_axis(-2, -3), many, sign)
-    twiddles = _rotations(x.graph, few, many, length, sign).move_axis(1, 2).astype(x.dtype)
-    rotated = fn.reduce(columns.unsqueeze(-1) * twiddles, "sum", [-2])
-    rows = _transform(rotated.move_axis(-2, -3), few, sign)
-    return rows.move_axis(-2, -3).reshape([*lead, length, 2]).narrow(-2, 0, bins)
-
-
-def _rotations(graph: Graph, rows: Dim, columns: Dim, length: Dim, sign: int) -> Tensor:
-    """The twiddle factors `exp(sign * 2j * pi * row * column / length)`, as real 2 x 2 matrices.
-    The shape is `[rows, 2, columns, 2]`."""
-    powers = fn.iota(graph, rows).unsqueeze(1, 2, 3) * fn.iota(graph, columns).unsqueeze(1)
-    part = fn.iota(graph, 2)
-    # Each entry is a sine, shifted by a multiple of pi / 2. Range reduction keeps the zeros exact.
-    quarters = powers * (4 * sign) + (1 + part.unsqueeze(1, 2) - part) * length
-    length = dims.maximum(length, 1)
-    folded = length - abs(fn.modulo(quarters + length, quarters.like(4 * length)) - 2 * length)
-    return elementwise(ops.Sin(), folded.astype(FLOAT64) * (math.pi / 2) / length)

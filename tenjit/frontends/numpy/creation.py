@@ -9,8 +9,9 @@ import numpy as np
 from tenjit.dialect import Tensor, control, dims, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import DTYPES, NUMBERS, DType
+from tenjit.dialect.types import COMPLEXES, ELEMENT_TYPES, NUMBERS, DType, real_dtype
 from tenjit.frontends.decompositions import movement
+from tenjit.frontends.decompositions.arithmetic import cast_dropping_imag
 from tenjit.frontends.numpy.context import current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
     as_array,
@@ -60,6 +61,8 @@ def astype(
 ) -> Tracer:
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast {x.dtype} to {np.dtype(dtype)} ({casting})")
+    if x.dtype in COMPLEXES and np.dtype(dtype) not in COMPLEXES:
+        return Tracer.owning(cast_dropping_imag(x.tensor, np.dtype(dtype)), x.form)
     if x.form is Form.ARRAY:
         return array(x, np.dtype(dtype), copy=copy, order=order)
     return Tracer.owning(x.tensor.astype(np.dtype(dtype)), x.form)
@@ -72,9 +75,16 @@ def view(x: Tracer, dtype: Any = None) -> Any:
         raise unsupported("cannot view bytes that may be in the other order: use astype() outside")
     if new == x.dtype:
         return x[...]
-    if new.itemsize != x.itemsize or new not in NUMBERS or x.dtype not in NUMBERS:
+    old = x.tensor
+    if old.rank and real_dtype(old.dtype) == new:
+        tensor = fn.as_pairs(old).reshape((*old.shape[:-1], 2 * old.shape[-1]))
+    elif old.rank and real_dtype(new) == old.dtype:
+        tensor = fn.from_pairs(old.reshape((*old.shape[:-1], old.shape[-1] // 2, 2)))
+    elif new.itemsize == x.itemsize and new in NUMBERS and x.dtype in NUMBERS:
+        tensor = elementwise(ops.Bitcast(new), old)
+    else:
         raise unsupported(f"cannot view {x.dtype} as {new}")
-    bits = Tracer.owning(elementwise(ops.Bitcast(new), x.tensor), x.form)
+    bits = Tracer.owning(tensor, x.form)
     bits.memory.storage.may_alias(x.memory.storage)
     return bits
 
@@ -89,7 +99,7 @@ def item(x: Tracer, *index: Any) -> Tracer:
     return Tracer.owning(number.astype(wide), Form.PYTHON)
 
 
-for _dtype in DTYPES:
+for _dtype in ELEMENT_TYPES:
     FUNCTIONS[_dtype.type] = partial(lambda dtype, x: Tracer.result(as_tensor(x, dtype)), _dtype)
 
 FUNCTIONS[np.ndarray.fill] = lambda a, value: a.__setitem__(..., value)

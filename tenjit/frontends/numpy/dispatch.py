@@ -16,14 +16,17 @@ import numpy as np
 
 from tenjit import limits
 from tenjit.frontends.numpy import (  # noqa: F401  They register with the tracers.
+    complex_numbers,
     creation,
     elementwise,
+    fourier,
     indexing,
     linalg,
     masks,
     operators,
     ordering,
     reductions,
+    scipy,
     shaping,
 )
 from tenjit.frontends.numpy.context import (
@@ -98,7 +101,7 @@ def _dispatch(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], parts: Sequence[Symbolic]
 ) -> Any:
     if function not in FUNCTIONS:
-        elementwise.adopt_scipy()
+        scipy.adopt()
     arrays = [part for part in parts if isinstance(part, Tracer)]
     if _are_constant(arrays) and (len(arrays) == len(parts) or function not in FUNCTIONS):
         return _evaluate(function, args, kwargs, arrays)
@@ -249,7 +252,7 @@ def _placeholder(value: Any) -> Any:
         return current().hint(value.dim)
     if isinstance(value, np.ndarray):
         return value.copy()
-    if isinstance(value, int | float | np.number | None):
+    if isinstance(value, int | float | complex | np.number | None):
         return value
     raise TypeError
 

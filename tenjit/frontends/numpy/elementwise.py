@@ -5,7 +5,6 @@ For a ufunc, NumPy's `resolve_dtypes` picks the types, and the table `_BODIES` g
 
 import math
 import operator
-import sys
 from functools import partial
 from typing import Any
 
@@ -13,11 +12,20 @@ import numpy as np
 
 from tenjit.dialect import Tensor, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS, INT64, UNSIGNED, DType, widened
+from tenjit.dialect.types import (
+    BFLOAT16,
+    BOOL,
+    COMPLEXES,
+    FLOATS,
+    INEXACT,
+    INT64,
+    UNSIGNED,
+    DType,
+    widened,
+)
 from tenjit.frontends.decompositions import arithmetic
 from tenjit.frontends.decompositions.arithmetic import COMPARISONS, POWERS, Body, primitive
 from tenjit.frontends.decompositions.movement import forbid_negative
-from tenjit.frontends.decompositions.nn import softplus
 from tenjit.frontends.numpy.conversion import as_array, as_tensor, promoted, promotes_as, store
 from tenjit.frontends.numpy.operators import COMPARISON_UFUNCS
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements, is_python_number
@@ -26,8 +34,8 @@ _UINT64 = np.dtype(np.uint64)
 
 
 def _by_type(floats: Body, others: Body) -> Body:
-    """A body that is `floats` for floating-point operands, and `others` for the rest."""
-    return lambda x, *rest: (floats if x.dtype in FLOATS else others)(x, *rest)
+    """A body that is `floats` for real or complex floats, and `others` for the rest."""
+    return lambda x, *rest: (floats if x.dtype in INEXACT else others)(x, *rest)
 
 
 def _everywhere(value: bool) -> Body:
@@ -85,12 +93,13 @@ _BODIES: dict[np.ufunc, Body] = {
     np.reciprocal: lambda x: 1 / x,
     np.matmul: fn.matmul,
     np.negative: operator.neg,
-    **dict.fromkeys([np.positive, np.conjugate], lambda x: x),
+    np.positive: lambda x: x,
+    np.conjugate: fn.conj,
     np.absolute: arithmetic.absolute,
     np.fabs: abs,
     np.sign: fn.sign,
-    np.signbit: arithmetic.signbit,
-    np.copysign: arithmetic.copysign,
+    np.signbit: fn.signbit,
+    np.copysign: fn.copysign,
     np.heaviside: lambda x, y: fn.where(x.equal(0), y, fn.maximum(fn.sign(x), 0)),
     np.maximum: fn.maximum,
     np.minimum: fn.minimum,
@@ -115,7 +124,7 @@ _BODIES: dict[np.ufunc, Body] = {
     np.logical_not: _logical(operator.invert),
     np.sqrt: fn.sqrt,
     np.cbrt: primitive(ops.Cbrt()),
-    np.hypot: arithmetic.hypot,
+    np.hypot: fn.hypot,
     np.exp: fn.exp,
     np.exp2: arithmetic.exp2,
     np.expm1: primitive(ops.Expm1()),
@@ -144,15 +153,17 @@ _BODIES: dict[np.ufunc, Body] = {
 
 
 def _loop_operand(value: Any) -> Any:
-    """`value` as `resolve_dtypes` wants it: a dtype, or `int` or `float` if it is weakly typed."""
+    """`value` as `resolve_dtypes` wants it: a dtype, or a Python type if it is weakly typed."""
     sample = promotes_as(value)
     if isinstance(sample, bool):
         return BOOL
-    return sample if isinstance(sample, np.dtype) else int if isinstance(sample, int) else float
+    if isinstance(sample, np.dtype):
+        return sample
+    return next(kind for kind in (int, float, complex) if isinstance(sample, kind))
 
 
 def _is_integer(operand: Any) -> bool:
-    return operand is int or (operand is not float and operand.kind in "iu")
+    return operand is int or (isinstance(operand, np.dtype) and operand.kind in "iu")
 
 
 def _compare_integers(ufunc: np.ufunc, values: tuple[Any, ...]) -> Tensor:
@@ -209,19 +220,10 @@ FUNCTIONS.update({ufunc: partial(_apply, ufunc) for ufunc in _BODIES})
 FUNCTIONS.update({ufunc.outer: partial(_outer, ufunc) for ufunc in _BODIES if ufunc.nin == 2})
 FUNCTIONS[np.divmod] = lambda x, y: (_apply(np.floor_divide, x, y), _apply(np.remainder, x, y))
 
-_SPECIAL: dict[str, Body] = {
-    "erf": fn.erf,
-    "expit": fn.sigmoid,
-    "log_expit": lambda x: -softplus(-x),
-    "xlogy": lambda x, y: fn.where(x.equal(0) & ~fn.isnan(y), 0, x * fn.log(y)),
-}
 
-
-def adopt_scipy() -> None:
-    """Register a few of SciPy's ufuncs, such as `erf`, if the user has imported them."""
-    for name, body in _SPECIAL.items():
-        if isinstance(ufunc := getattr(sys.modules.get("scipy.special"), name, None), np.ufunc):
-            _BODIES[ufunc], FUNCTIONS[ufunc] = body, partial(_apply, ufunc)
+def register_ufunc(ufunc: np.ufunc, body: Body) -> None:
+    """Trace another library's ufunc as NumPy's own are."""
+    _BODIES[ufunc], FUNCTIONS[ufunc] = body, partial(_apply, ufunc)
 
 
 # Functions that are not ufuncs
@@ -302,6 +304,10 @@ def around(a: Any, decimals: Any = 0) -> Any:
         return +x
     if digits == 0:
         return np.rint(x)
+    if x.dtype in COMPLEXES:
+        return Tracer.result(
+            fn.each_part(lambda p: around(Tracer.result(p), digits).tensor, x.tensor)
+        )
     scale = 10.0 ** abs(digits)
     rounded = np.rint(x * scale) / scale if digits > 0 else np.rint(x / scale) * scale
     return rounded.astype(x.dtype)
@@ -311,15 +317,18 @@ def around(a: Any, decimals: Any = 0) -> Any:
 def nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Tracer:
-    tensor = result = as_tensor(x)
-    if tensor.dtype in FLOATS:
-        limits = np.finfo(tensor.dtype)
+    def replaced(part: Tensor) -> Tensor:
+        result, limits = part, np.finfo(part.dtype)
         for found, value in (
-            (fn.isnan(tensor), nan),
-            (tensor.equal(np.inf), limits.max if posinf is None else posinf),
-            (tensor.equal(-np.inf), limits.min if neginf is None else neginf),
+            (fn.isnan(part), nan),
+            (part.equal(np.inf), limits.max if posinf is None else posinf),
+            (part.equal(-np.inf), limits.min if neginf is None else neginf),
         ):
-            result = fn.where(found, as_tensor(value, tensor.dtype), result)
+            result = fn.where(found, as_tensor(value, part.dtype), result)
+        return result
+
+    tensor = as_tensor(x)
+    result = fn.each_part(replaced, tensor) if tensor.dtype in INEXACT else tensor
     if not copy and tensor.rank:
         store(x, Tracer.owning(result))
         return x

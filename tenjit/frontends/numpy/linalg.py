@@ -11,7 +11,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
-from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, INT64
+from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, INEXACT, INT64
 from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.numpy.context import expect
 from tenjit.frontends.numpy.conversion import as_array, as_axis, as_sequence, as_tensor, promoted
@@ -61,18 +61,18 @@ def inner(a: Any, b: Any) -> Any:
 FUNCTIONS[np.outer] = lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel()
 FUNCTIONS[np.linalg.outer] = FUNCTIONS[np.outer]
 FUNCTIONS[np.linalg.matmul] = lambda x1, x2: as_array(x1) @ x2
-FUNCTIONS[np.vdot] = lambda a, b: as_array(a).ravel() @ as_array(b).ravel()
+FUNCTIONS[np.vdot] = lambda a, b: as_array(a).ravel().conj() @ as_array(b).ravel()
 FUNCTIONS[np.linalg.multi_dot] = lambda arrays: functools.reduce(dot, arrays)
 
 
 @implements(np.vecdot, np.linalg.vecdot)
 def vecdot(x1: Any, x2: Any, *, axis: Any = -1) -> Any:
     x, y = (moveaxis(operand, axis, -1) for operand in (x1, x2))
-    return (x[..., None, :] @ y[..., None])[..., 0, 0][()]
+    return (x.conj()[..., None, :] @ y[..., None])[..., 0, 0][()]
 
 
 FUNCTIONS[np.matvec] = lambda x1, x2: (x1 @ as_array(x2)[..., None])[..., 0]
-FUNCTIONS[np.vecmat] = lambda x1, x2: (as_array(x1)[..., None, :] @ x2)[..., 0, :]
+FUNCTIONS[np.vecmat] = lambda x1, x2: (as_array(x1).conj()[..., None, :] @ x2)[..., 0, :]
 
 
 @implements(np.trace)
@@ -140,7 +140,9 @@ def _sliding_products(a: Any, v: Any, mode: str, flipped: bool) -> Any:
     padded = fn.pad(x, [m - 1 - start], [start + length - n])
     position, tap = maps.identity((length, m))
     windows = Tracer.owning(padded.view((length, m), [position + tap]))
-    return (windows * Tracer.owning(kernel)[:: -1 if flipped else 1]).sum(1, x.dtype)
+    return (
+        windows * Tracer.owning(kernel.slice(0, None, None, -1) if flipped else fn.conj(kernel))
+    ).sum(1, x.dtype)
 
 
 FUNCTIONS[np.convolve] = lambda a, v, mode="full": _sliding_products(a, v, mode, flipped=True)
@@ -184,8 +186,9 @@ def _square(a: Any) -> Any:
 
 def _in_doubles(function: Callable[..., Tensor], *operands: Any) -> Any:
     tensors = [_square(operands[0]).tensor, *map(as_tensor, operands[1:])]
-    dtype = FLOAT32 if all(x.dtype == FLOAT32 for x in tensors) else FLOAT64
-    return Tracer.result(function(*(x.astype(FLOAT64) for x in tensors)).astype(dtype))
+    dtype = np.result_type(*(x.dtype if x.dtype in INEXACT else FLOAT64 for x in tensors), FLOAT32)
+    wide = np.result_type(dtype, FLOAT64)
+    return Tracer.result(function(*(x.astype(wide) for x in tensors)).astype(dtype))
 
 
 FUNCTIONS[np.linalg.det] = lambda a: _in_doubles(linalg.determinant, a)
@@ -207,5 +210,5 @@ def cholesky(a: Any, *, upper: bool = False) -> Any:
 def slogdet(a: Any) -> Any:
     x = _square(a).tensor
     sample: Any = np.linalg.slogdet(np.ones((1, 1), x.dtype))  # Its class is not public.
-    parts = linalg.log_determinant(x.astype(FLOAT64))
-    return sample._make(Tracer.result(part.astype(sample.sign.dtype)) for part in parts)
+    parts = linalg.log_determinant(x.astype(np.result_type(x.dtype, FLOAT64)))
+    return sample._make(Tracer.result(part.astype(like.dtype)) for part, like in zip(parts, sample))

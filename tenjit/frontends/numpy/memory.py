@@ -17,7 +17,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, TensorType
 from tenjit.dialect.dims import Shape
-from tenjit.dialect.types import Array, DType
+from tenjit.dialect.types import Array, DType, bits_of
 from tenjit.frontends.numpy.context import current, unsupported, user_line
 
 Memory: TypeAlias = "Storage | StorageView"
@@ -27,7 +27,7 @@ def as_constant(array: Array) -> Tensor:
     """A graph constant with a copy of `array`. A splat, as from `np.zeros`, is stored once."""
     graph, type = current().graph, TensorType(array.shape, array.dtype)
     if array.size > 1:
-        bits = array.view(f"u{array.itemsize}")
+        bits = bits_of(array)
         if (bits == bits.flat[0]).all():
             return graph.constant(array.flat[0], type.dtype).broadcast_to(type.shape)
     return graph.constant(array.copy())

@@ -54,7 +54,7 @@ _UNARY: dict[str, np.ufunc] = {
     "abs": np.absolute,
     "invert": np.invert,
 }
-_NUMERIC = int, float, Symbolic, np.ndarray, np.generic
+_NUMERIC = int, float, complex, Symbolic, np.ndarray, np.generic
 _UFUNCS = _ARITHMETIC | COMPARISON_UFUNCS | _UNARY
 
 
@@ -157,7 +157,7 @@ def _on_numbers(name: str, *operands: Any) -> Any:
             trace.check(as_tensor(call(np.not_equal, last, 0)), "division by zero")
         elif not last:
             raise input_error(ZeroDivisionError, f"{user_line()}: division by zero")
-    if name == "pow" and not any(isinstance(promotes_as(x), float) for x in operands):
+    if name == "pow" and not any(isinstance(promotes_as(x), float | complex) for x in operands):
         if isinstance(last, Tracer):  # A negative power of an int is a float.
             trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {NEEDS_PYTHON}")
             operands = first, call(np.maximum, last, 0)
@@ -177,6 +177,10 @@ def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[t
         yield excused | (base != 0) | (power >= 0), "division by zero"
         yield excused | ~np.isinf(result), "the power is too large for a float"
         yield excused | ~np.isnan(result), f"the power {NEEDS_PYTHON}"
+    elif name == "pow" and result.dtype.kind == "c":
+        base, power = (call(np.complex128, x) for x in operands)
+        excused = ~(np.isfinite(base) & np.isfinite(power))
+        yield excused | np.isfinite(result), f"the power {NEEDS_PYTHON}"
     elif result.dtype.kind == "i" and name not in ("and", "or", "xor", "mod", "pos", "invert"):
         wide = [call(np.float64, x) for x in operands]
         if name in ("lshift", "rshift"):

@@ -8,7 +8,8 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, DType, widened
+from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INEXACT, INT64, DType, real_dtype, widened
+from tenjit.frontends.decompositions.arithmetic import clip
 from tenjit.frontends.decompositions.movement import reduction_kind
 from tenjit.frontends.decompositions.nn import log_sum_exp
 from tenjit.frontends.numpy.context import current, expect, unsupported
@@ -151,7 +152,7 @@ FUNCTIONS[np.cumulative_prod] = partial(_cumulative, np.multiply)
 
 def _without_nan(a: Any, replacement: float) -> Any:
     x = as_array(a)
-    return np.where(np.isnan(x), replacement, x) if x.dtype in FLOATS else x
+    return np.where(np.isnan(x), replacement, x) if x.dtype in INEXACT else x
 
 
 def _skipping_nan(function: Any, neutral: int, a: Any, *args: Any, **options: Any) -> Any:
@@ -169,10 +170,10 @@ def _nan_extreme(
 ) -> Any:
     x = as_array(a)
     result = function(_without_nan(x, neutral), axis, keepdims=keepdims)
-    if x.dtype not in FLOATS:
+    if x.dtype not in INEXACT:
         return result
     nothing = as_tensor(np.isnan(x).all(axis, keepdims=keepdims))
-    if result.dtype in FLOATS:
+    if result.dtype in INEXACT:
         return Tracer.result(fn.where(nothing, np.nan, result.tensor))
     # NumPy raises for a slice of nothing but NaN, and a kernel can fail only by an index check.
     count = dims.product(x.memory.shape[n] for n in as_axes(axis, x.ndim))
@@ -193,13 +194,13 @@ class _Observations:
 
     def __init__(self, a: Any, axis: Any, dtype: Any, where: Any, skip_nan: bool) -> None:
         x = as_tensor(a)
-        self.dtype: DType = x.dtype if x.dtype in FLOATS else FLOAT64
+        self.dtype: DType = x.dtype if x.dtype in INEXACT else FLOAT64
         if dtype is not None:
             self.dtype = np.dtype(dtype)
-            expect("dtype", self.dtype, *FLOATS)
+            expect("dtype", self.dtype, *INEXACT)
         self.x, self.axes = x.astype(widened(self.dtype)), as_axes(axis, x.rank)
         self._counted = None if where is True else as_tensor(where, BOOL).broadcast_to(x.shape)
-        if skip_nan and x.dtype in FLOATS:
+        if skip_nan and x.dtype in INEXACT:
             numbers = ~fn.isnan(x)
             self._counted = numbers if self._counted is None else numbers & self._counted
 
@@ -243,15 +244,15 @@ def _variance(
     correction: Any = None,
 ) -> Tracer:
     data = _Observations(a, axis, dtype, where, skip_nan)
-    x, count = data.x, data.count(keepdims)
+    x, count = data.x, fn.real(data.count(keepdims))
     deviation = x - (data.mean(keepdims=True) if mean is None else as_tensor(mean, x.dtype))
     ddof = ddof if correction is None else correction
     if not isinstance(ddof, int) or ddof:
-        count = fn.maximum(count - as_tensor(ddof, x.dtype), 0)
-    result = data.sum(deviation * deviation, keepdims) / count
-    if skip_nan and as_array(a).dtype in FLOATS:
+        count = fn.maximum(count - as_tensor(ddof, count.dtype), 0)
+    result = data.sum(fn.abs_squared(deviation), keepdims) / count
+    if skip_nan and as_array(a).dtype in INEXACT:
         result = fn.where(count > 0, result, np.nan)
-    return Tracer.result(result.astype(data.dtype))
+    return Tracer.result(result.astype(real_dtype(data.dtype) if dtype is None else data.dtype))
 
 
 def _deviation(skip_nan: bool, *args: Any, **options: Any) -> Any:
@@ -279,7 +280,7 @@ def average(
             raise TypeError("an axis must be given when the shapes of a and weights differ")
         named = as_axis_list(axis, x.ndim)
         w = np.moveaxis(w[(..., *[None] * (x.ndim - w.ndim))], range(w.ndim), named)
-    dtype = np.result_type(x.dtype, w.dtype, *([] if x.dtype in FLOATS else [FLOAT64]))
+    dtype = np.result_type(x.dtype, w.dtype, *([] if x.dtype in INEXACT else [FLOAT64]))
     x, w = x.astype(dtype), np.broadcast_to(w, x.shape).astype(dtype)
     total = w.sum(axis, keepdims=keepdims)
     if weights is not None:
@@ -296,29 +297,31 @@ def cov(
     bias: bool = False,
     ddof: Any = None,
     *,
-    dtype: Any = FLOAT64,
+    dtype: Any = None,
 ) -> Any:
     given = [as_array(part) for part in (m, y) if part is not None]
     if any(part.ndim > 2 for part in given):
         raise ValueError("the observations have more than two axes")
-    x = np.vstack([part if rowvar else part.T for part in given]).astype(dtype or FLOAT64)
+    x = np.vstack([part if rowvar else part.T for part in given])
+    x = x.astype(dtype or np.result_type(x.dtype, FLOAT64))
     x = x - x.mean(1, keepdims=True)
     count = call(np.maximum, x.shape[1] - (int(not bias) if ddof is None else ddof), 0)
-    return (x @ x.T / count).astype(x.dtype).squeeze()
+    return (x @ x.T.conj() / count).astype(x.dtype).squeeze()
 
 
 @implements(np.corrcoef)
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = FLOAT64) -> Any:
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
-    deviation = np.sqrt(covariance.diagonal())
-    return (covariance / deviation[:, None] / deviation).clip(-1, 1)
+    deviation = np.sqrt(covariance.diagonal().real)
+    scaled = as_tensor(covariance / deviation[:, None] / deviation)
+    return Tracer.result(fn.each_part(lambda part: clip(part, -1, 1), scaled))
 
 
 def _as_floats(a: Any) -> Any:
     x = as_array(a)
-    return x if x.dtype in FLOATS else x.astype(FLOAT64)
+    return x if x.dtype in INEXACT else x.astype(FLOAT64)
 
 
 def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: bool) -> Any:
@@ -329,7 +332,7 @@ def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: bool) -> Any:
     if ord == -np.inf:
         return abs(x).min(axis, keepdims=keepdims)
     if ord == 0:
-        return (x != 0).astype(x.dtype).sum(axis, keepdims=keepdims)
+        return (x != 0).astype(real_dtype(x.dtype)).sum(axis, keepdims=keepdims)
     return (abs(x) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
 
 
@@ -340,7 +343,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError("a norm is taken along one or two axes")
     if ord is None or ord in ((2,) if len(axes) == 1 else ("fro", "f")):
-        return np.sqrt((x * x).sum(axis, keepdims=keepdims))
+        return np.sqrt(Tracer.result(fn.abs_squared(x.tensor)).sum(axis, keepdims=keepdims))
     if len(axes) == 1:
         return _vector_norm(x, ord, axes[0], keepdims)
     if ord not in (1, -1, np.inf, -np.inf):

@@ -32,11 +32,7 @@ FUNCTIONS[np.size] = lambda a, axis=None: as_array(a).size if axis is None else 
 FUNCTIONS[np.isscalar] = lambda x: (
     isinstance(x, SymInt) or getattr(x, "form", Form.ARRAY) != Form.ARRAY
 )
-implements(np.real, np.ndarray.conj, np.ndarray.conjugate)(lambda val: val)
-FUNCTIONS[np.imag] = lambda val: Tracer(call(np.zeros_like, val).memory, as_array(val).form)
 FUNCTIONS[np.iterable] = lambda y: isinstance(y, list | tuple) or np.ndim(y) > 0
-FUNCTIONS[np.iscomplexobj] = lambda x: False
-FUNCTIONS[np.isrealobj] = lambda x: True
 
 
 def _reshaped(x: Tracer, shape: Shape, needs_contiguous: bool) -> Tracer:

@@ -269,6 +269,9 @@ class Tracer(Symbolic):
     def __float__(self) -> float:
         return float(self._real("it cannot become a float: use NumPy's functions, or x.item()"))
 
+    def __complex__(self) -> complex:
+        return complex(self._real("it cannot become a complex: use NumPy's functions, or x.item()"))
+
     def __round__(self, digits: int | None = None) -> Any:
         if self.form is not Form.SCALAR:  # Python rounds its own floats in decimal.
             self._refuse("Python cannot round it: write np.round(x)")
@@ -388,4 +391,4 @@ def as_dim(size: Any) -> Dim:
 def is_python_number(value: Any) -> bool:
     if isinstance(value, Tracer):
         return value.form is Form.PYTHON
-    return isinstance(value, int | float | SymInt) and not isinstance(value, np.generic)
+    return isinstance(value, int | float | complex | SymInt) and not isinstance(value, np.generic)

@@ -15,14 +15,14 @@ from google.protobuf.message import DecodeError, Message  # type: ignore[import-
 from onnx import GraphProto, ModelProto, TensorProto
 
 from tenjit.dialect.dims import MAX_SIZE
-from tenjit.dialect.types import DTYPES, Array, DType
+from tenjit.dialect.types import COMPLEXES, DTYPES, Array, DType
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.files import find_data_file, reject_lfs_pointer
 from tenjit.frontends.onnx.nodes import within
 from tenjit.limits import check_rank
 
 ELEMENT_TYPES: dict[int, DType] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in (*DTYPES, *COMPLEXES)
 }
 #: Types that only quantized weights may have: each one's width, and a dtype that holds it exactly.
 NARROW_TYPES: dict[int, tuple[int, DType]] = {
@@ -143,7 +143,7 @@ def element_type(code: int) -> DType:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"expected an element type, got the code {code}")
     name = TensorProto.DataType.Name(code).lower()
-    supported = ", ".join(map(str, DTYPES))
+    supported = ", ".join(map(str, ELEMENT_TYPES.values()))
     raise UnsupportedError(f"the element type {name} is not supported; these are: {supported}")
 
 

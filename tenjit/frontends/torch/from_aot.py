@@ -1,8 +1,7 @@
 """Imports a graph of AOTAutograd as a `tj` graph, and tells AOTAutograd what to decompose.
 
 A `tj` graph takes and returns row-major tensors. To keep PyTorch's layouts, such as channels-last,
-without a copy, each tensor crosses the boundary with its axes permuted into storage order. A
-complex tensor has a last axis for its two parts.
+without a copy, each tensor crosses the boundary with its axes permuted into storage order.
 """
 
 import contextlib
@@ -22,9 +21,9 @@ from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, INT64
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.ops.views import addressed, strided
-from tenjit.frontends.torch.registry import DECOMPOSITIONS, DEFINITIONS, OF_COMPLEX, OVERRIDES
+from tenjit.frontends.torch.registry import DECOMPOSITIONS, DEFINITIONS, OVERRIDES
 from tenjit.frontends.torch.tracer import FxTracer
-from tenjit.frontends.torch.values import Complex, SymbolicSizes, constant, element_type, expression
+from tenjit.frontends.torch.values import SymbolicSizes, constant, element_type, expression
 
 #: Makes one of the `tj` graph's inputs, a row-major tensor, from the ATen graph's arguments.
 Feed: TypeAlias = Callable[[list[Any]], torch.Tensor]
@@ -53,8 +52,6 @@ def import_aten(
 
 def _as_output(graph: Graph, value: Any, example: Any) -> Tensor:
     """`value` as a graph output: a tensor in storage order, or of rank 0 for a number."""
-    if isinstance(value, Complex):
-        return value.map(lambda part: _as_output(graph, part, example)).interleaved()
     if isinstance(value, int | Expr):
         return fn.sizes(graph, [value]).reshape(())
     if isinstance(value, float):
@@ -136,40 +133,39 @@ class _AotImporter:
         example = self.examples[node]
         if example.layout is not torch.strided or example.device.type not in ("cpu", "cuda"):
             raise UnsupportedError(f"tensors on {example.device} of {example.layout} are not taken")
-        dtype, parts = element_type(example.dtype.to_real()), [2] * example.is_complex()
+        dtype = element_type(example.dtype)
         if node in self.addressed:
             size, start = (self.graph.symbol(f"{node.name}_{part}") for part in ("size", "start"))
-            self._declare(node.name, (size, *parts), dtype, lambda a: _real(_storage(pick(a))))
+            self._declare(node.name, (size,), dtype, lambda a: _resolved(_storage(pick(a))))
             geometry = start, *shape, 0
             self._declare(f"{node.name}.start", geometry, INT64, lambda a: _geometry(pick(a)))
-        elif (order := storage_order(example)) != sorted(order) or parts or example.is_neg():
-            stored = [*(shape[axis] for axis in order), *parts]
-            self._declare(node.name, stored, dtype, lambda a: _real(pick(a).permute(order)))
+        elif (
+            (order := storage_order(example)) != sorted(order)
+            or example.is_complex()
+            or example.is_neg()
+        ):
+            stored = [shape[axis] for axis in order]
+            self._declare(node.name, stored, dtype, lambda a: _resolved(pick(a).permute(order)))
         else:
             self._declare(node.name, shape, dtype, lambda a: pick(a).contiguous())
 
-    def _tensor(self, node: fx.Node, inputs: Mapping[str, Tensor]) -> Tensor | Complex:
+    def _tensor(self, node: fx.Node, inputs: Mapping[str, Tensor]) -> Tensor:
         """The tensor that the placeholder `node` stands for, as a view of its inputs."""
-        example, given = self.examples[node], inputs[node.name]
+        example, stored = self.examples[node], inputs[node.name]
         shape, order = [*map(self.sizes.dim, example.shape)], storage_order(example)
-
-        def arranged(stored: Tensor) -> Tensor:
-            if node not in self.addressed:
-                x = stored.transpose([order.index(axis) for axis in range(stored.rank)])
-                return x.with_shape(shape, f"the input {node.name!r} must have the shape {shape}")
-            self.tracer.storages[node] = _, start = stored, inputs[f"{node.name}.start"].shape[0]
-            return strided(stored, shape, [*map(self.sizes.dim, example.stride())], start)
-
-        return Complex.separated(given).map(arranged) if example.is_complex() else arranged(given)
+        if node not in self.addressed:
+            x = stored.transpose([order.index(axis) for axis in range(stored.rank)])
+            return x.with_shape(shape, f"the input {node.name!r} must have the shape {shape}")
+        self.tracer.storages[node] = _, start = stored, inputs[f"{node.name}.start"].shape[0]
+        return strided(stored, shape, [*map(self.sizes.dim, example.stride())], start)
 
 
 def _number(pick: Feed, dtype: torch.dtype, arguments: list[Any]) -> torch.Tensor:
     return torch.scalar_tensor(pick(arguments), dtype=dtype, device="cpu")  # type: ignore[arg-type]
 
 
-def _real(x: torch.Tensor) -> torch.Tensor:
-    x = x.resolve_conj().resolve_neg().contiguous()
-    return torch.view_as_real(x) if x.is_complex() else x
+def _resolved(x: torch.Tensor) -> torch.Tensor:
+    return x.resolve_conj().resolve_neg().contiguous()
 
 
 def _storage(x: torch.Tensor) -> torch.Tensor:
@@ -198,7 +194,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table = {
         op: rule
         for op, rule in rules.items()
-        if op not in DEFINITIONS and op not in OF_COMPLEX
+        if op not in DEFINITIONS
         if op.namespace == "aten" and not op._schema.is_mutable and not _is_primitive(op._opname)
     }
     return table | DECOMPOSITIONS

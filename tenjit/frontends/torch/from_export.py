@@ -136,8 +136,6 @@ class _ExportImporter:
         for spec, node, value in zip(self.program.graph_signature.output_specs, nodes, results):
             example = node.meta.get("val") if isinstance(node, fx.Node) else None
             python_type = PYTHON_TYPES.get(type(example))
-            if isinstance(example, torch.Tensor):
-                element_type(example.dtype)  # It refuses a complex one.
             if spec.kind != OutputKind.USER_OUTPUT:
                 if spec.target in self.inputs:
                     changes[spec.target] = value

@@ -24,12 +24,12 @@ from torch.utils import _pytree as pytree
 from tenjit.dialect import Graph, Tensor
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr, Shape
-from tenjit.dialect.types import DType, widened
+from tenjit.dialect.types import COMPLEXES, DType, complex_dtype, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.values import SymbolicSizes, element_type
 
 #: A symbolic int or bool is a `Dim`, and a symbolic float is a float64 tensor of rank 0.
-Scalar: TypeAlias = Tensor | float | Expr
+Scalar: TypeAlias = Tensor | complex | Expr
 PYTHON_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymBool: bool, torch.SymFloat: float}
 Ints: TypeAlias = Sequence[int]
 Dims: TypeAlias = Sequence[Dim]
@@ -64,8 +64,8 @@ class Node:
 
     @property
     def dtype(self) -> DType:
-        """The element type of the result, or of its real part."""
-        return element_type(self.example.dtype.to_real())
+        """The element type of the result."""
+        return element_type(self.example.dtype)
 
     @property
     def shape(self) -> Shape:
@@ -86,14 +86,16 @@ class Node:
             value = fn.sizes(self.graph, [value]).reshape(())
         if isinstance(value, Tensor):
             return value.astype(dtype)
-        if isinstance(value, complex):
-            raise UnsupportedError("complex numbers are not supported")
+        if isinstance(value, complex) and dtype.kind != "c":
+            return self.graph.constant(value).astype(dtype)
         with np.errstate(all="ignore"):
             return self.graph.constant(np.asarray(value).astype(dtype))
 
     def wide(self, value: Scalar) -> Tensor:
         """`value` in the type that the result is computed in, which is float32 for halves."""
-        return self.tensor(value, widened(self.dtype))
+        dtype = widened(self.dtype)
+        is_complex = isinstance(value, Tensor) and value.dtype in COMPLEXES  # As for `abs`.
+        return self.tensor(value, complex_dtype(dtype) if is_complex else dtype)
 
 
 def _promotion_example(argument: Any) -> Any:
@@ -146,8 +148,6 @@ Table: TypeAlias = dict[Any, Callable[[Node, Sequence[Any], Mapping[str, Any]], 
 #: The definitions. A key is an op, a Python function that graphs apply to symbolic numbers, or the
 #: name of an op that another library may register.
 DEFINITIONS: Table = {}
-#: The definitions for nodes that take or return complex tensors.
-OF_COMPLEX: Table = {}
 #: Functions that AOTAutograd traces in place of an op, after autograd has seen the op.
 DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 #: Functions that replace torch's own decomposition of an op, before autograd. None keeps the op.
@@ -173,11 +173,9 @@ def _register(
     return register
 
 
-def aten(
-    names: str, promotes: int = 0, table: Table = DEFINITIONS
-) -> Callable[[Function], Function]:
+def aten(names: str, promotes: int = 0) -> Callable[[Function], Function]:
     """Register a definition of the ops `names`. See `Definition` for `promotes`."""
-    return _register(table, overloads(names), partial(Definition, promotes=promotes))
+    return _register(DEFINITIONS, overloads(names), partial(Definition, promotes=promotes))
 
 
 def python(*targets: Any) -> Callable[[Function], Function]:

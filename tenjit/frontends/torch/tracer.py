@@ -17,8 +17,8 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr
 from tenjit.errors import Error, ModelError, UnsupportedError
 from tenjit.frontends.torch import ops  # noqa: F401  (registers the definitions)
-from tenjit.frontends.torch.registry import DEFINITIONS, OF_COMPLEX, Node
-from tenjit.frontends.torch.values import Complex, SymbolicSizes, constant, element_type, expression
+from tenjit.frontends.torch.registry import DEFINITIONS, Node
+from tenjit.frontends.torch.values import SymbolicSizes, constant, element_type, expression
 
 #: The folders of torch and tenjit. A stack frame in them is not the user's code.
 LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
@@ -96,8 +96,6 @@ class FxTracer:
                     return _Unknown
                 error.args = (f"{description} in {_location(node)}: {error}",)
                 raise
-        elif node.target in DEFINITIONS and has_complex(node):
-            description += " of complex numbers"
         self.refusals.setdefault(description, {})[_location(node)] = None
         return self.dummy(example)
 
@@ -117,8 +115,6 @@ class FxTracer:
             return [self.conform(*pair) for pair in zip(result, example)]
         if isinstance(example, torch.SymInt) and isinstance(result, int | Expr):
             self.sizes.solve(expression(example), result)
-        if isinstance(result, Complex):
-            return result.map(lambda part: self.conform(part, example))
         if not (isinstance(example, torch.Tensor) and isinstance(result, Tensor)):
             return result
         message = f"PyTorch expects the shape {list(example.shape)}, got {list(result.shape)}"
@@ -128,7 +124,7 @@ class FxTracer:
             raise ModelError(message)
         shape = tuple(map(self.simplest_size, result.shape, example.shape))
         result = result if shape == result.shape else result.with_shape(shape, message)
-        return result.astype(element_type(example.dtype.to_real()))
+        return result.astype(element_type(example.dtype))
 
     def simplest_size(self, ours: Dim, size: int | torch.SymInt) -> Dim:
         """Choose between our formula for a size and PyTorch's.
@@ -140,32 +136,22 @@ class FxTracer:
         return ours if isinstance(ours, Expr) and dims.estimate(ours - theirs, 1) else theirs
 
 
-aten, higher_order = torch.ops.aten, torch.ops.higher_order
+aten = torch.ops.aten
 
 #: Composite ops may return an argument without their schema saying so. These never do.
 _ALLOCATING = {aten.linear, aten.matmul, aten.conv1d, aten.conv2d, aten.conv3d}
 _ALLOCATING |= {aten.batch_norm, aten.layer_norm, aten.group_norm}
-#: These do not look at the elements, so their usual definitions serve complex tensors too.
-_TYPE_AGNOSTIC = {operator.getitem, higher_order.wrap_with_set_grad_enabled, aten.sym_size.int}
-_TYPE_AGNOSTIC |= {aten._assert_tensor_metadata.default}
 
 
 def definition_of(node: fx.Node) -> Callable[..., Any] | None:
     """The definition that translates `node`, if there is one. An element-wise op in place gets the
     definition of its functional variant, provided that nothing else can see the tensor change."""
     op: Any = node.target
-    if has_complex(node) and op not in _TYPE_AGNOSTIC:
-        return OF_COMPLEX.get(op)
     if isinstance(op, OpOverload) and op._schema.is_mutable and _is_private(node.args[0]):
         twin = getattr(aten, op._opname.removesuffix("_"), None) if op.namespace == "aten" else None
         op = getattr(twin, op._overloadname, None)
         return DEFINITIONS.get(op) if op and torch.Tag.pointwise in op.tags else None
     return DEFINITIONS.get(op) or DEFINITIONS.get(str(op))
-
-
-def has_complex(node: fx.Node) -> bool:
-    examples = (each.meta.get("val") for each in (node, *node.all_input_nodes))
-    return any(isinstance(example, torch.Tensor) and example.is_complex() for example in examples)
 
 
 def _is_private(node: Any) -> bool:

@@ -4,7 +4,6 @@ A symbolic size is a SymPy expression in PyTorch, and a `Dim` here.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,40 +12,20 @@ import torch
 from torch import fx
 
 from tenjit.dialect import Graph, Tensor, control, dims
-from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BFLOAT16, DTYPES, INT64, Array, DType
+from tenjit.dialect.types import BFLOAT16, ELEMENT_TYPES, INT64, Array, DType
 from tenjit.errors import Error, UnsupportedError
 
 #: The names of symbolic axes, by placeholder and axis.
 AxisLabels: TypeAlias = Mapping[str, Mapping[int, str]]
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {dtype: getattr(torch, dtype.name) for dtype in DTYPES}
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    dtype: getattr(torch, dtype.name) for dtype in ELEMENT_TYPES
+}
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 
 
-@dataclass(frozen=True)
-class Complex:
-    """A complex tensor as two real ones, since the dialect has no complex type."""
-
-    real: Tensor
-    imag: Tensor
-
-    @staticmethod
-    def separated(x: Tensor) -> "Complex":
-        return Complex(*(x.narrow(-1, part, 1).squeeze(-1) for part in (0, 1)))
-
-    def interleaved(self) -> Tensor:
-        return fn.concat([self.real.unsqueeze(-1), self.imag.unsqueeze(-1)], -1)
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Complex":
-        return Complex(function(self.real), function(self.imag))
-
-
 def element_type(dtype: torch.dtype) -> DType:
-    if dtype.is_complex:
-        advice = "pass and return `torch.view_as_real` of them"
-        raise UnsupportedError(f"complex tensors can be used only inside a function: {advice}")
     if dtype not in _DTYPES:
         raise UnsupportedError(f"the element type {dtype} is not supported")
     return _DTYPES[dtype]
@@ -56,13 +35,11 @@ def to_array(tensor: torch.Tensor) -> Array:
     """The elements of a constant as a NumPy array. They are copied only from a GPU."""
     if tensor.layout != torch.strided or tensor.is_meta:
         raise UnsupportedError("only dense tensors that hold data are supported")
-    dtype, tensor = element_type(tensor.dtype), tensor.detach().cpu().resolve_neg()
+    dtype, tensor = element_type(tensor.dtype), tensor.detach().cpu().resolve_conj().resolve_neg()
     return np.asarray(tensor.view(torch.int16) if dtype == BFLOAT16 else tensor).view(dtype)
 
 
-def constant(graph: Graph, tensor: torch.Tensor) -> Tensor | Complex:
-    if tensor.is_complex():
-        return Complex(*(graph.constant(to_array(part)) for part in (tensor.real, tensor.imag)))
+def constant(graph: Graph, tensor: torch.Tensor) -> Tensor:
     return graph.constant(to_array(tensor))
 
 

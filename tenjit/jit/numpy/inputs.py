@@ -174,7 +174,7 @@ class GuardedTrace(NumpyTrace):
     def _scalar(self, source: ValueSource, is_needed: bool = False) -> Tracer:
         dtype = np.asarray(source.value).dtype
         storage = Storage((), dtype, partial(self.input, source, (), dtype, np.asarray), True)
-        form = Form.PYTHON if type(source.value) is float else Form.SCALAR
+        form = Form.PYTHON if type(source.value) in (float, complex) else Form.SCALAR
         traced = Tracer(storage, form)
         traced.origin = source
         if is_needed:

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tenjit.dialect.types import DTYPES
+from tenjit.dialect.types import ELEMENT_TYPES
 from tenjit.frontends.numpy.context import ACTIVE, StandIn, current, unsupported
 from tenjit.frontends.numpy.conversion import promotes_as
 from tenjit.frontends.numpy.tracers import call
@@ -65,7 +65,7 @@ _BUILT_IN = {"object", "type", "dict", "list", "set", "deque", "OrderedDict"}
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _TRUSTED = "builtins", "numpy", "tenjit"
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.sum))
-_SCALAR_TYPES = {dtype.type for dtype in DTYPES}
+_SCALAR_TYPES = {dtype.type for dtype in ELEMENT_TYPES}
 _INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
 
 
@@ -83,7 +83,8 @@ def stand_in(value: Any) -> Any:
     if kind is types.MethodDescriptorType and value.__objclass__ is np.ndarray:
         return lambda array, *args, **kwargs: getattr(array, value.__name__)(*args, **kwargs)
     is_class = issubclass(kind, type)
-    if not (is_class or kind in _FUNCTIONS) or value.__name__ in _IMPURE:
+    is_function = kind in _FUNCTIONS or kind.__module__ == "uarray"  # As `scipy.fft.fft` is.
+    if not (is_class or is_function) or value.__name__ in _IMPURE:
         return MISSING
     module = str(value.__module__)
     if module.startswith("numpy.random"):

@@ -168,7 +168,7 @@ class NumpySignature(FunctionSignature):
         leaves = [aval.type.value if aval.role == "static" else np.empty(0) for aval in avals]
         hidden = self._with_hidden(leaves)[len(leaves) :]
         for name, value in zip(self._program.names[len(leaves) :], hidden):
-            if not isinstance(value, np.ndarray | np.generic | int | float):
+            if not isinstance(value, np.ndarray | np.generic | int | float | complex):
                 state = name or "global variables"
                 raise UnsupportedError(f"cannot pickle a model that changes or returns {state}")
         return hidden

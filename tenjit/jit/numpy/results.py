@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from tenjit.dialect import Tensor, dims
-from tenjit.dialect.types import Array
+from tenjit.dialect.types import Array, bits_of
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.numpy.conversion import as_tensor
 from tenjit.frontends.numpy.memory import IndexedWrite, Storage, ViewCall
@@ -63,7 +63,7 @@ class ResultBuilder:
         index = self._trace.index_of(source)
         if index is None:
             return self.script.constant(source.value)
-        self.uses_values |= isinstance(source.value, np.ndarray | np.generic | float)
+        self.uses_values |= isinstance(source.value, np.ndarray | np.generic | float | complex)
         return f"v[{index}]"
 
     # Python's values
@@ -300,8 +300,7 @@ _MAX_WRITES = 64
 
 
 def _write_changed(target: Array, new: Array, old: Array) -> None:
-    bits = f"u{new.itemsize}"
-    np.copyto(target, new, where=new.view(bits) != old.view(bits))
+    np.copyto(target, new, where=bits_of(new) != bits_of(old))
 
 
 def _can_reshape(array: Array, like: Array) -> bool:

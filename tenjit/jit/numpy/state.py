@@ -13,13 +13,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from tenjit.dialect.types import NUMBERS
+from tenjit.dialect.types import COMPLEXES, NUMBERS
 from tenjit.frontends.numpy.context import ACTIVE, StandIn
 from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.inputs import GuardedTrace
 from tenjit.jit.numpy.library import is_constant, is_users, original
 
-NUMBER_TYPES = {int, float, *(dtype.type for dtype in NUMBERS)}
+NUMBER_TYPES = {int, float, complex, *(dtype.type for dtype in (*NUMBERS, *COMPLEXES))}
 C_METHOD_TYPES = types.MethodDescriptorType, types.WrapperDescriptorType
 _CONTENT = vars(types.CellType)["cell_contents"]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect.types import DTYPES
+from tenjit.dialect.types import ELEMENT_TYPES
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
 from tenjit.jit.arguments import ARRAYS, is_named_tuple
 from tenjit.jit.numpy import library
@@ -77,7 +77,7 @@ class Watcher(BaseWatcher):
 
         if library.is_random(value):
             return library.RandomStandIn(value)
-        if kind in ARRAYS and value.dtype.newbyteorder("=") in DTYPES:
+        if kind in ARRAYS and value.dtype.newbyteorder("=") in ELEMENT_TYPES:
             owners = tuple(f"{name}." for name in self.library_names)
             self.has_library_arrays |= f"{source.name}.".startswith(owners)
             return self.register(self.trace.array(self._renamed(source)))

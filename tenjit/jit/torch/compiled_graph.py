@@ -88,7 +88,7 @@ class _Result:
     def __init__(self, example: Any) -> None:
         self._number = None if isinstance(example, torch.Tensor) else PYTHON_TYPES[type(example)]
         if self._number is None:
-            self._is_complex, self._device = example.is_complex(), example.device
+            self._device = example.device
             order = storage_order(example)
             self._axes = [order.index(axis) for axis in range(example.ndim)]
             self._is_permuted = order != sorted(order)
@@ -98,8 +98,6 @@ class _Result:
     def of(self, output: torch.Tensor) -> Any:
         if self._number:
             return self._number(output.item())
-        if self._is_complex:
-            output = torch.view_as_complex(output).clone()
         if output.device != self._device:
             output = output.to(self._device)
         if self._is_permuted or self._strides not in (None, output.stride()):

@@ -71,4 +71,4 @@ def abstractify(value: Any, static: bool = False) -> AbstractValue:
         return AbstractValue("array", (dtype, _CPU), value.shape)
     if isinstance(value, np.generic):  # torch takes NumPy's scalars for Python's.
         return arguments.abstractify(value.item(), static or not isinstance(value, np.floating))
-    return arguments.abstractify(value, static)
+    return arguments.abstractify(value, static or isinstance(value, complex))

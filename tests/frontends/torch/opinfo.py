@@ -31,6 +31,7 @@ from tenjit.jit.torch.backend import compile_graph
 
 #: How many of an op's samples to draw for each type.
 DRAWS = {torch.float32: 10, torch.int64: 2, torch.bool: 1, torch.float16: 1, torch.uint8: 1}
+DRAWS[torch.complex64] = 2
 #: For an op that PyTorch decomposes for us, which takes five times as long.
 FEW_DRAWS = {torch.float32: 3, torch.int64: 1}
 #: Relative and absolute.
@@ -41,11 +42,11 @@ _UNDEFINED = re.compile(
     r"(new_)?empty.*|rand.*|.*dropout.*|bernoulli|normal.*|uniform|cauchy|exponential|geometric"
     r"|log_normal|multinomial|resize_|resize_as_|.*(fractional_max_pool|rrelu|multi_head_att).*"
 )
-#: Families that take or give complex or sparse tensors, or need LAPACK, a GPU or special functions.
+#: Families with sparse tensors or complex halves, or that need LAPACK, a GPU or special functions.
 _FOREIGN = re.compile(
-    r"(fft\.(?!irfft|hfft)|sparse|jiterator|signal|torch|_refs|_segment).*|to_sparse"
+    r"(sparse|jiterator|signal|torch|_refs|_segment).*|to_sparse"
     r"|(svd|pca)_lowrank|cholesky.*|lu.*|qr|svd|geqrf|ormqr|pinverse|triangular_solve"
-    r"|matrix_exp|.*complex|view_as_real|polar|i?stft|c(half|float|double)|.*gamma.*"
+    r"|matrix_exp|chalf|.*gamma.*"
     r"|linalg\.(?!cross|diagonal|vec|vander|multi_dot|det|slogdet|solve|inv|cholesky).*"
     r"|special\..*(bessel|poly|airy).*"
 )
@@ -105,7 +106,7 @@ def cases(name, draws=None, gradients=False):
     """A seeded draw of the samples that eager PyTorch runs, or with `gradients` differentiates."""
     info, found = infos()[name], []
     for dtype, count in (draws or (DRAWS if is_defined(name) else FEW_DRAWS)).items():
-        is_differentiable = info.supports_autograd and dtype == torch.float32
+        is_differentiable = info.supports_autograd and dtype in (torch.float32, torch.complex64)
         if not info.supports_dtype(dtype, "cpu") or (gradients and not is_differentiable):
             continue
         samples = list(info.sample_inputs("cpu", dtype, requires_grad=gradients))

@@ -47,7 +47,7 @@ def check(function, *calls, dynamic=None, tolerance=1e-5):
             if isinstance(wanted, torch.Tensor):
                 wanted = to_array(wanted)
                 assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
-            actual, wanted = np.asarray(actual, float), np.asarray(wanted, float)
+            actual, wanted = np.asarray(actual, complex), np.asarray(wanted, complex)
             np.testing.assert_allclose(actual, wanted, tolerance, tolerance)
     return imported
 
@@ -288,12 +288,12 @@ def test_complex_numbers_inside_a_function():
     check(function, (torch.randn(3, 10),))
 
 
-def test_complex_numbers_are_refused_where_they_cannot_go():
-    x = torch.randn(4, 2)
-    with pytest.raises(tenjit.UnsupportedError, match="view_as_real"):
-        import_program(export(torch.view_as_complex, x))
-    with pytest.raises(tenjit.UnsupportedError, match=r"aten\.tanh of complex numbers in node"):
-        import_program(export(lambda x: torch.view_as_complex(x).tanh().real, x))
+def test_complex_arguments_and_results():
+    def function(z, x):
+        products = z @ z.mH, torch.vdot(z[0], z[1]), z.var(0), torch.linalg.vector_norm(z)
+        return z.tanh() * x, z.sgn(), z**2.5, z.to(torch.complex128), *products
+
+    check(function, (torch.randn(3, 4, dtype=torch.complex64), torch.randn(4)))
 
 
 def test_logarithms_are_exact_at_powers_of_their_base():

@@ -78,7 +78,7 @@ static tenjit_status add_shape(Context *context, const int64_t *shape, int rank)
 static tenjit_status add_dtype(Context *context, tenjit_dtype dtype) {
     static const char *const kinds[UINT8_MAX + 1] = {
         [TENJIT_INT] = "int",       [TENJIT_UINT] = "uint", [TENJIT_FLOAT] = "float",
-        [TENJIT_BFLOAT] = "bfloat", [TENJIT_BOOL] = "bool",
+        [TENJIT_BFLOAT] = "bfloat", [TENJIT_BOOL] = "bool", [TENJIT_COMPLEX] = "complex",
     };
     if (kinds[dtype.code] && dtype.lanes == 1) return REFUSE("%s%d", kinds[dtype.code], dtype.bits);
     return REFUSE("code %d with %d bits and %d lanes", dtype.code, dtype.bits, dtype.lanes);
@@ -162,8 +162,9 @@ static tenjit_status locate(Context *context, int number, const tenjit_tensor *t
     }
     if (!tensor->data) return REFUSE("the data of %s is null", label);
     span->start = (char *)tensor->data + tensor->byte_offset;
-    if ((uintptr_t)span->start % (tensor->dtype.bits / 8))
-        return REFUSE("%s must be aligned to %d bytes", label, tensor->dtype.bits / 8);
+    int alignment = tensor->dtype.bits / (tensor->dtype.code == TENJIT_COMPLEX ? 16 : 8);
+    if ((uintptr_t)span->start % (uintptr_t)alignment)
+        return REFUSE("%s must be aligned to %d bytes", label, alignment);
     int64_t stride = 1;
     for (int axis = tensor->ndim - 1; tensor->strides && axis >= 0; stride *= tensor->shape[axis--])
         if (tensor->shape[axis] != 1 && tensor->strides[axis] != stride) {

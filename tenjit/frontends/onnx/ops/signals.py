@@ -4,12 +4,11 @@ from typing import Literal
 
 import numpy as np
 
-from tenjit.dialect import Tensor, dims, elementwise, indexing, ops, shapes
+from tenjit.dialect import Tensor, dims, elementwise, fourier, indexing, ops, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
-from tenjit.frontends.decompositions import linalg
-from tenjit.frontends.decompositions.movement import pad, sliding_windows
+from tenjit.dialect.types import FLOAT32, FLOAT64, INT64, widened
+from tenjit.frontends.decompositions.movement import sliding_windows
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.registry import Floats, Ints, OnnxNode, Sizes, expect, onnx_op
 
@@ -26,6 +25,17 @@ def _check_signal(x: Tensor) -> None:
     expect(x.rank >= 2 and x.shape[-1] in (1, 2), f"a last axis of 1 or 2 parts, got {x.type}")
 
 
+def _transform(x: Tensor, axis: int, length: Dim, inverse: bool, onesided: bool) -> Tensor:
+    """The DFT of `x`, whose last axis holds the real part, and the imaginary one if it has one."""
+    is_real, wide = x.shape[-1] == 1, x.astype(widened(x.dtype))
+    signal = wide.squeeze(-1) if is_real else fn.from_pairs(wide)
+    if inverse and onesided:
+        return fourier.transform(signal, "irfft", axis, length, 1).unsqueeze(-1).astype(x.dtype)
+    kind: ops.FftKind = "ifft" if inverse else "rfft" if onesided and is_real else "fft"
+    y = fourier.transform(signal, kind, axis, length, power=int(inverse))
+    return fn.as_pairs(y).narrow(axis, 0, length // 2 + 1 if onesided else length).astype(x.dtype)
+
+
 @onnx_op("DFT")
 def dft(
     x: Tensor,
@@ -39,12 +49,8 @@ def dft(
     _check_signal(x)
     axis = shapes.axis((1 if node.opset < 20 else -2) if axis is None else axis, x.rank)
     expect(axis < x.rank - 1, f"an axis of {x.type} other than the last")
-    x, size, to_real = x.move_axis(axis, -2), x.shape[axis], inverse and onesided
-    length = _length(x, dft_length, 2 * size - 2 if to_real else size, "dft_length")
-    used = length // 2 + 1 if to_real else length
-    x = pad(x, [-2], [0], [used - size]).narrow(-2, 0, used)
-    y = linalg.real_inverse_dft(x, length) if to_real else linalg.dft(x, inverse, onesided)
-    return y.move_axis(-2, axis)
+    default = 2 * x.shape[axis] - 2 if inverse and onesided else x.shape[axis]
+    return _transform(x, axis, _length(x, dft_length, default, "dft_length"), inverse, onesided)
 
 
 @onnx_op("STFT")
@@ -65,7 +71,7 @@ def stft(
     if window is not None:
         message = f"the window {window.type} must be as long as a frame, {length}"
         frames = frames * window.with_shape([length], message).unsqueeze(1)
-    return linalg.dft(frames, onesided=onesided)
+    return _transform(frames, 2, length, False, onesided)
 
 
 @onnx_op("MelWeightMatrix")

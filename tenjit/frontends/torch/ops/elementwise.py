@@ -6,17 +6,23 @@ from typing import Any
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, FLOATS, HALVES
+from tenjit.dialect.types import BOOL, COMPLEXES, FLOATS, HALVES, INEXACT
 from tenjit.frontends.decompositions import arithmetic, ensure
 from tenjit.frontends.decompositions.arithmetic import COMPARISONS, Body, primitive
+from tenjit.frontends.decompositions.special import log_gamma
 from tenjit.frontends.torch.registry import Node, Scalar, aten, python
+
+
+def _sign(x: Tensor) -> Tensor:
+    if x.dtype in COMPLEXES:
+        return fn.sign(x)
+    return x if x.dtype == BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
 
 _UNARY: dict[str, Body] = {
     "abs": arithmetic.absolute,
     "neg": operator.neg,
-    "sign sgn": lambda x: (
-        x if x.dtype == BOOL else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-    ),
+    "sign sgn": _sign,
     "floor": arithmetic.floor,
     "ceil": arithmetic.ceil,
     "round": arithmetic.rint,
@@ -28,12 +34,14 @@ _UNARY: dict[str, Body] = {
     "log2": arithmetic.logarithm(2),
     "log10": arithmetic.logarithm(10),
     "atan": arithmetic.atan,
+    "lgamma": log_gamma,
+    "sigmoid": lambda x: 1 / (1 + fn.exp(-x)) if x.dtype in COMPLEXES else fn.sigmoid(x),
     "bitwise_not": operator.invert,
 }
 for _names, _function in _UNARY.items():
     aten(_names, promotes=1)(_function)
 for _op in (
-    *(ops.Sqrt(), ops.Exp(), ops.Expm1(), ops.Log(), ops.Log1p(), ops.Sigmoid(), ops.Erf()),
+    *(ops.Sqrt(), ops.Exp(), ops.Expm1(), ops.Log(), ops.Log1p(), ops.Erf()),
     *(ops.Sin(), ops.Cos(), ops.Tan(), ops.Asin(), ops.Acos()),
     *(ops.Sinh(), ops.Cosh(), ops.Tanh(), ops.Asinh(), ops.Acosh(), ops.Atanh()),
 ):
@@ -42,7 +50,7 @@ for _op in (
 
 def _divisor(x: Tensor, y: Tensor) -> Tensor:
     """`y`, with a run-time check that an integer divisor is not 0."""
-    if y.dtype not in FLOATS and x.size != 0:
+    if y.dtype not in INEXACT and x.size != 0:
         ensure(~y.equal(0), "ZeroDivisionError")
     return y
 
@@ -53,8 +61,8 @@ _BINARY: dict[str, Body] = {
     "minimum min.other clamp_max clamp_max.Tensor": fn.minimum,
     "atan2": primitive(ops.Atan2()),
     "div.Tensor div.Scalar true_divide.Tensor": operator.truediv,
-    "hypot": arithmetic.hypot,
-    "copysign.Tensor copysign.Scalar": arithmetic.copysign,
+    "hypot": fn.hypot,
+    "copysign.Tensor copysign.Scalar": fn.copysign,
     "fmax": lambda x, y: fn.where(fn.isnan(y) | (x > y), x, y),
     "fmin": lambda x, y: fn.where(fn.isnan(y) | (x < y), x, y),
     "floor_divide floor_divide.Scalar": lambda x, y: arithmetic.floor_divide(x, _divisor(x, y)),
@@ -75,7 +83,7 @@ for _names, _function in _BINARY.items():
     aten(_names, promotes=2)(_function)
 
 aten("logical_not")(lambda x: ~x.astype(BOOL))
-aten("signbit")(lambda x: arithmetic.signbit(x) if x.dtype in FLOATS else x < 0)
+aten("signbit")(lambda x: fn.signbit(x) if x.dtype in FLOATS else x < 0)
 aten("isnan")(fn.isnan)
 aten("isinf")(arithmetic.isinf)
 aten("isfinite")(arithmetic.isfinite)

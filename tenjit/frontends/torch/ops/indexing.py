@@ -10,7 +10,7 @@ import torch
 from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, FLOATS, INT64, UNSIGNED, widened
+from tenjit.dialect.types import BOOL, INEXACT, INT64, UNSIGNED, widened
 from tenjit.frontends.decompositions import ensure, movement
 from tenjit.frontends.decompositions.arithmetic import floor_divide, multiply
 from tenjit.frontends.decompositions.movement import AdvancedIndex, forbid_negative
@@ -125,7 +125,7 @@ def scatter_reduce(
     counts = fn.full(x.graph, x.shape, include_self, INT64)
     counts = fn.maximum(scatter(counts, dim, index, 1, reduce="sum", node=node), 1)
     counts = counts.astype(x.dtype)
-    return total / counts if x.dtype in FLOATS else floor_divide(total, counts)
+    return total / counts if x.dtype in INEXACT else floor_divide(total, counts)
 
 
 @aten("index_reduce")

@@ -131,7 +131,7 @@ def inverse(x: Tensor, *, check_errors: bool) -> list[Tensor]:
 @aten("linalg_cholesky_ex")
 def cholesky(x: Tensor, *, upper: bool, check_errors: bool) -> list[Tensor]:
     factor = linalg.try_cholesky(x, upper)
-    return [factor, _info(diagonal(factor, 0) > 0, check_errors)]
+    return [factor, _info(fn.real(diagonal(factor, 0)) > 0, check_errors)]
 
 
 def _is_vector(a: Any, b: Any) -> bool:
@@ -171,12 +171,13 @@ def solve_triangular(
 
 @derivative("_linalg_det")
 def _(gradients: Any, results: Any, a: Any) -> list[Any]:
-    return [(gradients[0] * results[0])[..., None, None] * _inverse(a).mT]
+    return [(gradients[0] * results[0].conj())[..., None, None] * _inverse(a).mH]
 
 
 @derivative("_linalg_slogdet")
 def _(gradients: Any, results: Any, a: Any) -> list[Any]:
-    return [gradients[1][..., None, None] * _inverse(a).mT]
+    turn = 1j * (gradients[0] * results[0].conj()).imag if a.is_complex() else 0
+    return [(gradients[1] + turn)[..., None, None] * _inverse(a).mH]
 
 
 def _inverse(a: Any) -> Any:
@@ -186,6 +187,6 @@ def _inverse(a: Any) -> Any:
 @derivative("_linalg_solve_ex")
 def _(gradients: Any, results: Any, a: Any, b: Any, left: bool = True, **_: Any) -> list[Any]:
     g, y = (x[..., None] if _is_vector(a, b) else x for x in (gradients[0], results[0]))
-    of_b = torch.linalg.solve_ex(a.mT.expand(*g.shape[:-2], -1, -1), g, left=left)[0]
-    of_a = -of_b @ y.mT if left else -y.mT @ of_b
+    of_b = torch.linalg.solve_ex(a.mH.expand(*g.shape[:-2], -1, -1), g, left=left)[0]
+    of_a = -of_b @ y.mH if left else -y.mH @ of_b
     return [of_a, of_b[..., 0] if _is_vector(a, b) else of_b]

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
+from tenjit.dialect.types import BOOL, COMPLEXES, FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.decompositions import ensure, movement, nn
 from tenjit.frontends.decompositions.arithmetic import isfinite
 from tenjit.frontends.torch.ops.views import with_an_axis
@@ -110,9 +110,12 @@ def mean(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
 @aten("var_mean.correction", promotes=1)
 def var_mean(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> list[Tensor]:
     axes = _axes(x, axes)
-    centre, variance = nn.moments(x, axes)
+    centre, variance = nn.moments(fn.real(x), axes)
+    if x.dtype in COMPLEXES:
+        imag, more = nn.moments(fn.imag(x), axes)
+        centre, variance = fn.from_parts(centre, imag), variance + more
     if correction != 0:
-        count = x.like(dims.product(x.shape[axis] for axis in axes))
+        count = variance.like(dims.product(x.shape[axis] for axis in axes))
         freedom = fn.maximum(count - (1 if correction is None else correction), 0)
         variance = variance * (count / freedom)
     return [value if keepdim else value.squeeze(*axes) for value in (variance, centre)]
@@ -131,13 +134,14 @@ def std(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> Tensor:
 @aten("linalg_vector_norm", promotes=1)
 def vector_norm(x: Tensor, order: float, axes: Axes, keepdim: bool = False) -> Tensor:
     axes = _axes(x, axes)
+    if order == 2:
+        return fn.sqrt(fn.reduce(fn.abs_squared(x), "sum", axes, keepdim))
+    x = abs(x) if x.dtype in COMPLEXES else x
     if abs(order) == math.inf:
         return fn.reduce(abs(x), "max" if order > 0 else "min", axes, keepdim)
     if order in (0, 1):
         terms = abs(x) if order else x.astype(BOOL).astype(x.dtype)
         return fn.reduce(terms, "sum", axes, keepdim)
-    if order == 2:
-        return fn.sqrt(fn.reduce(x * x, "sum", axes, keepdim))
     total = fn.reduce(fn.power(abs(x), x.like(order)), "sum", axes, keepdim)
     return fn.power(total, x.like(1 / order))
 

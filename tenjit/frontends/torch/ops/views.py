@@ -16,7 +16,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import movement
-from tenjit.frontends.decompositions.arithmetic import bitcast
+from tenjit.frontends.decompositions.arithmetic import bitcast, cast_dropping_imag
 from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
 from tenjit.frontends.torch.vjp import pull_back
 
@@ -28,13 +28,18 @@ def with_an_axis(x: Tensor) -> Tensor:
 
 
 @aten("alias clone contiguous detach detach_ lift_fresh_copy lift_fresh resolve_conj resolve_neg")
-@aten("_to_copy to.dtype to.dtype_layout to.device to.other type_as prims::convert_element_type")
 def same(x: Tensor) -> Tensor:
     return x
 
 
+@aten("_to_copy to.dtype to.dtype_layout to.device to.other type_as prims::convert_element_type")
+def converted(x: Tensor, *, node: Node) -> Tensor:
+    return cast_dropping_imag(x, node.dtype)
+
+
 @aten("copy")
 def copy(x: Tensor, source: Scalar, *, node: Node) -> Tensor:
+    source = converted(source, node=node) if isinstance(source, Tensor) else source
     return movement.broadcast_for_assignment(node.tensor(source), x.shape)
 
 
