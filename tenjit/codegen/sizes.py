@@ -10,6 +10,7 @@ from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Call, Dim, Symbol
 from tenjit.dialect.groups import Group
 from tenjit.dialect.quantized import QuantizedMatmul
+from tenjit.dialect.sorting import Partition, Sort
 from tenjit.dialect.types import FLOAT64
 from tenjit.runtime.artifact import ALIGNMENT, Frame
 from tenjit.runtime.memory import SLACK, WORTH_FREEING
@@ -32,7 +33,7 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
                 counts.append(2 * (q.size + member.size) * k.shape[-2])
             case ops.Pool(window=window), _:
                 counts.append(member.size * dims.product(window))
-            case ops.Argsort(), [keys]:
+            case ops.Argsort() | Sort() | Partition(), [keys, *_]:
                 counts.append(keys.size * keys.dtype.itemsize * _SORT_FLOPS_PER_BYTE)
             case ops.Combining(), [x]:
                 counts.append(x.size)

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from tenjit.codegen import native
 from tenjit.codegen.cpu import quantized_matmul as cpu_quantized
@@ -59,8 +59,6 @@ from tenjit.target import Gpu, Target
 CANONICALIZE = [FoldConstants(), Simplify(), FoldShapes(), ComposeViews(), Cse()]
 #: Recognise composite ops from their primitives.
 RAISE = [RaiseSoftmax(), RaiseNorms(), RaiseGelu(), RaiseAttention(), FormScaleBias()]
-#: Expand softmax and the norms again, and keep images channels-last.
-LAY_OUT = [SplitGroupNorm(), ExpandComposites(), ChooseLayouts(), UnrollReductions()]
 #: Fold the views and the padding that the new layouts leave behind.
 CLEAN_UP = [FoldConstants(), ComposeViews(), FoldPadding()]
 #: Let attention read less memory.
@@ -76,7 +74,7 @@ def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
         *RAISE,
         FoldIntoWeights(),
         SplitSymmetric(),
-        *LAY_OUT,
+        *_lay_out("cpu"),
         *CLEAN_UP,
         NarrowIntegers(dot4),
         *_compress_weights(options, cpu_quantized.panel_width(cpu)),
@@ -96,7 +94,7 @@ def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
         *CANONICALIZE,
         *RAISE,
         FoldIntoWeights(),
-        *LAY_OUT,
+        *_lay_out("cuda"),
         *CLEAN_UP,
         *_compress_weights(options, cuda_quantized.PANEL_WIDTH),
         Materialize("cuda"),
@@ -108,6 +106,11 @@ def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
 
 def _prepare(options: Options) -> list[Pass]:
     return [FixSeed(options.seed), Dce(), ExpandFft(), ExpandComplex(), Cse()]
+
+
+def _lay_out(device: Literal["cpu", "cuda"]) -> list[Pass]:
+    """Expand softmax and the norms again, and keep images channels-last."""
+    return [SplitGroupNorm(), ExpandComposites(device), ChooseLayouts(), UnrollReductions()]
 
 
 def _compress_weights(options: Options, panel_width: int) -> list[Pass]:

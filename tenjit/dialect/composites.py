@@ -23,6 +23,10 @@ class Composite(ops.Op, abstract=True):
         return self.definition(*wide).astype(operands[0].dtype)
 
 
+class Routine(Composite, abstract=True):
+    """A composite that has a schedule of its own on a CPU, and is expanded for a GPU."""
+
+
 class ScaleBias(Composite, ops.Elementwise):
     """`x * scale + bias` as one FMA. An absent bias is -0.0, which keeps the sign of zero."""
 

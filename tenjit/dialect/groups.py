@@ -20,6 +20,7 @@ from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.scaled_rows import QuantizeRows
+from tenjit.dialect.sorting import Partition, Sort
 from tenjit.dialect.types import BFLOAT16, FLOATS, INT8, UINT8, DType, widened
 
 #: The ops that decide their kernel's loops, which IREE calls roots. A group has one, or only
@@ -36,6 +37,8 @@ ANCHORS = (
     ops.Scan,
     ops.Scatter,
     ops.Argsort,
+    Sort,
+    Partition,
     ops.Concat,
 )
 #: The slot of a result that lives in the caller's buffer, and not in the arena.
@@ -113,6 +116,13 @@ class Group:
         base = x.base
         alone = base not in (other.base for other in others)
         return base if alone and x.is_reshape and base in self.inputs else None
+
+    @property
+    def stores_only_anchor(self) -> bool:
+        """Whether its one result is the anchor, or a copy of a reshape of that."""
+        first, *others = self.yields
+        stored = first.operands[0] if isinstance(first.op, ops.Copy) else first
+        return not others and stored.base == self.anchor and stored.is_reshape
 
     @property
     def slots(self) -> list[int]:

@@ -1,17 +1,47 @@
 """Sorting and searching, and the selections that are built on them: `nonzero` and `unique`.
 
-Elements are mapped to unsigned keys, so kernels know only one order. NaN is the largest value, and
-equals itself. -0.0 equals 0.0. Sorts are stable in both directions.
+NaN is the largest value, and equals itself. -0.0 equals 0.0. An argsort maps the elements to
+unsigned keys, so its kernels know only one order. It is stable in both directions.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from tenjit.dialect import control, dims, indexing, ops, shapes
 from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import Routine
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Tensor, elementwise
-from tenjit.dialect.types import BOOL, FLOATS, INT64, SIGNED
+from tenjit.dialect.types import BOOL, FLOATS, INT64, SIGNED, TensorType
 from tenjit.errors import ModelError
+
+
+class Sort(Routine):
+    """Each row of the matrix `x` in ascending order. 0.0 and -0.0 may come in either order."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        self.check(x.rank == 2, "a matrix", x)
+        return x
+
+    def definition(self, x: Tensor) -> Tensor:
+        return _pick(x, argsort(x, 1))
+
+
+class Partition(Routine):
+    """Each row of `x` in some order in which the elements at that row's `ranks` are as if sorted,
+    with none greater before them and none less after them. Ranks outside the row mean nothing."""
+
+    operands = ("x", "ranks")
+
+    def infer(self, x: TensorType, ranks: TensorType) -> TensorType:
+        fits = x.rank == ranks.rank == 2 and x.shape[0] == ranks.shape[0] and ranks.dtype == INT64
+        self.check(fits, "a matrix, and int64 ranks for each of its rows", x, ranks)
+        return x
+
+    def definition(self, x: Tensor, ranks: Tensor) -> Tensor:
+        return Sort().definition(x)
 
 
 def sort_keys(x: Tensor) -> Tensor:
@@ -26,17 +56,47 @@ def sort_keys(x: Tensor) -> Tensor:
     return fn.where(fn.isnan(x), 2 * sign - 1, keys)
 
 
+def _by_rows(x: Tensor, axis: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function of a matrix's rows along `axis`."""
+    *rows, length = (x := x.move_axis(axis, -1)).shape
+    result = function(x.reshape((dims.product(rows), length)))
+    return result.reshape((*rows, result.shape[1])).move_axis(-1, axis)
+
+
 def argsort(x: Tensor, axis: int, descending: bool = False, count: Dim | None = None) -> Tensor:
     """The indices that sort `x` along `axis`, or only the first `count` of them."""
-    keys = (~sort_keys(x) if descending else sort_keys(x)).move_axis(axis, -1)
-    *rows, length = keys.shape
-    count = length if count is None else count
-    indices = x.graph.emit(ops.Argsort(count), keys.reshape((dims.product(rows), length)))
-    return indices.reshape((*rows, count)).move_axis(-1, axis)
+    length = x.shape[shapes.axis(axis, x.rank)]
+    op = ops.Argsort(length if count is None else count)
+    return _by_rows(~sort_keys(x) if descending else sort_keys(x), axis, partial(x.graph.emit, op))
 
 
-def sort(x: Tensor, axis: int, descending: bool = False) -> Tensor:
-    return top_k(x, x.shape[shapes.axis(axis, x.rank)], axis, descending)[0]
+def sort(x: Tensor, axis: int, stable: bool = False) -> Tensor:
+    """Only a `stable` sort keeps the order of 0.0 and -0.0."""
+    if stable and x.dtype in FLOATS:
+        return _by_rows(x, axis, Sort().definition)
+    return _by_rows(x, axis, partial(x.graph.emit, Sort()))
+
+
+def partition(x: Tensor, ranks: Tensor, axis: int) -> Tensor:
+    """`np.partition`. The last axis of `ranks` lists them, and its others broadcast to those that
+    `x` has beside `axis`."""
+    *rows, _ = x.move_axis(axis, -1).shape
+    count = ranks.shape[-1]
+    ranks = ranks.broadcast_to((*rows, count)).reshape((dims.product(rows), count))
+    return _by_rows(x, axis, lambda matrix: x.graph.emit(Partition(), matrix, ranks))
+
+
+def argpartition(x: Tensor, ranks: Tensor, axis: int) -> Tensor:
+    """The indices that partition `x` along `axis` at the vector `ranks`, which are in range."""
+    if x.dtype.itemsize == 8 and ranks.size != 1:
+        return argsort(x, axis)
+    keys, length = sort_keys(x), x.shape[shapes.axis(axis, x.rank)]
+    if x.dtype.itemsize == 8:  # Beside the index there is room only to say on which side a key is.
+        pivot = _take(partition(keys, ranks, axis), ranks, shapes.axis(axis, x.rank))
+        keys = (keys >= pivot).astype(INT64) + (keys > pivot).astype(INT64)
+    x.graph.require_at_most(length, 1 << 31, "cannot argpartition more than 2**31 elements")
+    entries = keys.astype(INT64) * (1 << 31) + fn.positions(x, axis)
+    return partition(entries, ranks, axis) & (1 << 31) - 1
 
 
 def top_k(x: Tensor, k: Dim, axis: int, largest: bool = True) -> tuple[Tensor, Tensor]:

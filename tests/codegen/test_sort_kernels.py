@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from tenjit.codegen.cpu import quicksort
+from tenjit.codegen.cpu import sort as cpu_sort
 from tenjit.codegen.cuda import scan as cuda_scan
 from tenjit.codegen.cuda import sort as cuda_sort
 from tenjit.dialect import functions as fn
@@ -10,7 +12,7 @@ from tenjit.dialect import ops, sorting
 from tenjit.dialect import random as rng
 from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT64
-from tests.codegen.test_kernels import each_device, each_target, schedules
+from tests.codegen.test_kernels import each_cpu, each_device, each_target, schedules
 from tests.support.harness import GPU, assert_close, compile_graph, random, trace
 
 F32 = np.float32
@@ -41,6 +43,79 @@ def test_argsort_of_any_size(target, few_merges):
     for shape in shapes + ([] if target is GPU else [(70, 9001), (1, 140_003), (3, 40_000)]):
         for x in tied(*shape), np.zeros(shape, F32):
             assert_close(model(x), order(x))
+
+
+def patterns(*shape, dtype=F32):
+    """Rows of the kinds that trouble a quicksort, with the ends of the type's range."""
+    x, ends = tied(*shape, dtype=dtype), [0, 1]
+    if x.dtype.kind in "iu":
+        ends = [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    elif x.dtype.kind == "f":
+        ends = [np.nan, np.inf, -np.inf, -0.0, 0.0, np.finfo(dtype).smallest_subnormal]
+    special = np.random.default_rng(0).choice(np.array(ends, dtype), shape)
+    mostly = random(*shape, seed=1) < 1.5
+    yield from (x, np.sort(x)[:, ::-1], np.ones_like(x), special, np.where(mostly, x, special))
+    yield np.where(mostly, x[:, :1], x)
+
+
+SHAPES = [(0, 5), (2, 0), (1, 1), (3, 3001), (1, 70_001), (9, 33_000)]
+SHAPES += [(2, 2**n + more) for n in range(2, 10) for more in (-1, 0, 1)]
+
+
+@pytest.mark.crossed
+@each_cpu
+@pytest.mark.parametrize("dtype", [F32, np.float64, np.int32, np.uint64, np.uint8, np.float16])
+def test_sort_of_any_size(target, dtype):
+    model = compile_graph(trace(lambda x: sorting.sort(x, 1), (("m", "n"), dtype)), target)
+    assert schedules(model) == ["sort"]
+    for shape in SHAPES:
+        for x in patterns(*shape, dtype=dtype):
+            got = model(x)
+            np.testing.assert_array_equal(got, np.sort(x, kind="stable"), strict=True)
+            assert np.signbit(got[got == 0]).sum() == np.signbit(x[x == 0]).sum()
+
+
+def test_a_sort_whose_pivots_fail_ends_in_a_heapsort(monkeypatch):
+    monkeypatch.setattr(quicksort, "DEPTH_FACTOR", 0)
+    model = compile_graph(trace(lambda x: sorting.sort(x, 1) * 2, ((2, 1001), F32)))
+    for x in patterns(2, 1001):
+        np.testing.assert_array_equal(model(x), np.sort(x) * 2)
+
+
+@each_device
+def test_partition_at_any_ranks(target, few_merges):
+    def parts(x, ranks):
+        return sorting.partition(x, ranks, 1)
+
+    model = compile_graph(trace(parts, (("m", "n"), F32), (("m", "q"), np.int64)), target)
+    for length, count in [(5, 1), (700, 2)] + [(9001, 1), (9001, 7), (9001, 65)] * (target is None):
+        ranks = np.random.default_rng(0).integers(0, length, (2, count))
+        for x in patterns(2, length):
+            got, want = model(x, ranks), np.sort(x)
+            np.testing.assert_array_equal(np.sort(got), want)
+            for row, rank in zip(np.arange(2).repeat(count), ranks.flat):
+                np.testing.assert_array_equal(got[row, rank], want[row, rank])
+                np.testing.assert_array_equal(np.sort(got[row, :rank]), want[row, :rank])
+
+
+@pytest.mark.parametrize("entry_bits", [62, 30])
+def test_argsort_of_keys_that_differ_only_in_low_bits(entry_bits, monkeypatch):
+    """With fewer bits in an entry, ties take several rounds, as in a row of billions."""
+    monkeypatch.setattr(cpu_sort, "_ENTRY_BITS", entry_bits)
+
+    def orders(x):
+        return [sorting.argsort(x, 1), sorting.argsort(x, 1, count=5)]
+
+    model, rng = compile_graph(trace(orders, (("m", "n"), np.int64))), np.random.default_rng(0)
+    for shape in (3, 7), (2, 1000), (1, 70_001):
+        for clusters in 2, 500:
+            centres = rng.integers(-(2**63), 2**63 - 1, clusters) >> 41 << 41
+            x = rng.choice(centres, shape) + (
+                rng.integers(0, 9, shape) << rng.choice([0, 37], shape)
+            )
+            everything, least = model(x)
+            assert_close(everything, order(x))
+            assert_close(least, order(x)[:, :5])
 
 
 @each_target

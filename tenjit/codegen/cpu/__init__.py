@@ -24,6 +24,7 @@ from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.scaled_rows import QuantizeRows
+from tenjit.dialect.sorting import Partition, Sort
 
 SCHEDULES: dict[type | None, Callable[..., None]] = {
     None: loop.loop,
@@ -38,5 +39,7 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
     ops.Scan: scan.scan,
     ops.Scatter: scatter.scatter,
     ops.Argsort: sort.sort,
+    Sort: sort.sort,
+    Partition: sort.sort,
     ops.Concat: concat.concat,
 }

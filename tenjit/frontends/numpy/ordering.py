@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import Tensor, dims, sorting
+from tenjit.dialect import Tensor, dims, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
@@ -38,9 +38,8 @@ from tenjit.frontends.numpy.tracers import (
 
 @implements(np.sort)
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tracer:
-    """The sort is stable, whatever `kind` asks for."""
     x, axis = flat_if_none(a, axis if axis is None else as_axis(axis, np.ndim(a)))
-    return Tracer.owning(sorting.sort(x, axis))
+    return Tracer.owning(sorting.sort(x, axis, bool(stable) or kind in ("stable", "mergesort")))
 
 
 @implements(np.argsort)
@@ -49,18 +48,21 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 
 
 def _partition(function: Any, a: Any, kth: Any, axis: Any = -1) -> Tracer:
-    """Sort fully, as a sorted array is partitioned at every position."""
     x, along = flat_if_none(a, axis)
-    for position in map(as_dim, as_sequence(kth)):
+    positions, length = list(map(as_dim, as_sequence(kth))), x.shape[along]
+    for position in positions:
         reach = dims.maximum(position + 1, -position) * dims.minimum(x.size, 1)
-        x.graph.require_at_most(reach, x.shape[along], f"kth={position} is out of bounds")
-    return function(a, axis)
+        x.graph.require_at_most(reach, length, f"kth={position} is out of bounds")
+    ranks = fn.sizes(x.graph, [shapes.wrap(position, length) for position in positions])
+    return Tracer.owning(function(x, ranks, along))
 
 
-FUNCTIONS[np.partition] = partial(_partition, sort)
-FUNCTIONS[np.argpartition] = partial(_partition, argsort)
-FUNCTIONS[np.ndarray.sort] = lambda a, axis=-1, kind=None, *, stable=None: store(a, sort(a, axis))
-FUNCTIONS[np.ndarray.partition] = lambda a, kth, axis=-1: store(a, _partition(sort, a, kth, axis))
+FUNCTIONS[np.partition] = partial(_partition, sorting.partition)
+FUNCTIONS[np.argpartition] = partial(_partition, sorting.argpartition)
+FUNCTIONS[np.ndarray.sort] = lambda a, axis=-1, kind=None, *, stable=None: store(
+    a, sort(a, axis, kind, stable=stable)
+)
+FUNCTIONS[np.ndarray.partition] = lambda a, kth, axis=-1: store(a, np.partition(a, kth, axis))
 
 
 @implements(np.lexsort)
@@ -133,8 +135,8 @@ def interp(
 # Quantiles
 
 
-class _Sorted:
-    """The values along some axes, gathered into one last axis and sorted, with NaN last."""
+class _Ranked:
+    """The values along some axes, gathered into one last axis. NaN ranks last."""
 
     def __init__(self, a: Any, axis: Any, skip_nan: bool) -> None:
         x = as_tensor(a)
@@ -145,12 +147,17 @@ class _Sorted:
         nan = np.isnan(Tracer.owning(x)).sum(-1, keepdims=True)
         self.count = SymInt.of(length) - (nan if skip_nan else np.zeros_like(nan))
         self._is_nan = self.count == 0 if skip_nan else (nan > 0) | (self.count == 0)
-        # One more element gives an empty axis something to read.
-        spare = [0] * x.rank, [*[0] * len(kept), 1 - dims.minimum(length, 1)]
-        self._values: Any = Tracer.owning(fn.pad(sorting.sort(x, x.rank - 1), *spare))
+        self._values = x
 
-    def at(self, positions: Any) -> Any:
-        return np.take_along_axis(self._values, positions.astype(INT64), -1)
+    def at(self, *ranks: Any) -> list[Any]:
+        """The values of some ranks. Each argument lists a row's along its last axis."""
+        x, ranks = self._values, tuple(each.astype(INT64) for each in ranks)
+        wanted: Any = np.concatenate(ranks, -1)
+        ordered = sorting.partition(x, wanted.tensor, x.rank - 1)
+        # One more element gives an empty axis something to read.
+        spare = [0] * x.rank, [*[0] * (x.rank - 1), 1 - dims.minimum(x.shape[-1], 1)]
+        values: Any = Tracer.owning(fn.pad(ordered, *spare))
+        return [np.take_along_axis(values, each, -1) for each in ranks]
 
     def finish(self, found: Any, shape: tuple[Any, ...], keepdims: bool) -> Tracer:
         """Move the last axis of `found`, which runs over quantiles, to leading axes of `shape`."""
@@ -168,8 +175,8 @@ def _median(
     overwrite_input: bool = False,
     keepdims: bool = False,
 ) -> Tracer:
-    values = _Sorted(a, axis, skip_nan)
-    low, high = values.at(np.maximum(values.count - 1, 0) // 2), values.at(values.count // 2)
+    values = _Ranked(a, axis, skip_nan)
+    low, high = values.at(np.maximum(values.count - 1, 0) // 2, values.count // 2)
     middle = np.where(values.count % 2 == 1, low, np.stack([low, high]).mean(0))
     return values.finish(middle, (), keepdims)
 
@@ -204,13 +211,14 @@ def _quantile(
         zeros = np.zeros((1,) * shares.ndim, shares.dtype)
         sample = promotes_as(q) if is_python_number(q) else zeros
     dtype = function(np.zeros(2, x.dtype), sample, method=method).dtype
-    values, share = _Sorted(x, axis, skip_nan), shares.astype(FLOAT64).reshape(-1) / whole
+    values, share = _Ranked(x, axis, skip_nan), shares.astype(FLOAT64).reshape(-1) / whole
     position = _ROUNDINGS[method](np.maximum(values.count - 1, 0) * share)
     # A share outside [0, 1] gets an index that fails the call.
     below = np.where((share >= 0) & (share <= 1), np.floor(position), 2.0**62)
-    found = values.at(below)
-    if method in ("linear", "midpoint"):
-        high = values.at(np.minimum(below + 1, np.maximum(values.count - 1, 0)))
+    if method not in ("linear", "midpoint"):
+        (found,) = values.at(below)
+    else:
+        found, high = values.at(below, np.minimum(below + 1, np.maximum(values.count - 1, 0)))
         gap = high - found if x.dtype in FLOATS else high.astype(dtype) - found.astype(dtype)
         part = (position - below).astype(widened(dtype))
         found = np.where(part < 0.5, found + gap * part, high - gap * (1 - part))

@@ -31,6 +31,12 @@ TOPICS = {
             np.partition(x, 1)[..., 1],
             np.take_along_axis(x, np.argpartition(x, -1), -1)[..., -1],
         ),
+        lambda x, y, i: (
+            np.sort(np.partition(x.ravel(), [-2, 2])[:3]),
+            np.sort(x.ravel()[np.argpartition(x, 2, None)[:3]]),
+            np.sort(x.ravel()[np.argpartition(x, (1, 2), None)[1:]]),
+            np.signbit(np.sort(np.copysign(y * 0, x), kind="stable")),
+        ),
         lambda x, y, i: np.lexsort((y.ravel(), x.ravel() > 0)),
         lambda x, y, i: (
             np.searchsorted(np.sort(x, None), y),

@@ -1,13 +1,15 @@
 // RUN: tenjit opt %s --passes lower --target x86-64-v3 | FileCheck %s --check-prefix CPU
 // RUN: tenjit opt %s --passes lower --device cuda --cuda-arch sm_80 | FileCheck %s --check-prefix CUDA
 
-// A short row is ranked by counting, in vectors and without branches.
+// A short row is sorted by a network in registers. Its keys and indices are packed into float64s.
 // CPU-LABEL: in0: tensor<4x32xui32>
 // CPU-NEXT: @sort_0(
-// CPU: arith.cmpi ult, {{.*}} : vector<8xi32>
-// CPU-NOT: scf.if
-// CPU: arith.addi {{.*}} : vector<8xi32>
-// CPU-NOT: arith.shrui
+// CPU: arith.shli {{.*}} : vector<4xi64>
+// CPU: llvm.call @sorting_network_8_float64(
+// CPU-NOT: @quicksort
+// CPU: @sorting_network_8_float64(
+// CPU-NOT: scf.
+// CPU: arith.cmpf olt, {{.*}} : vector<4xf64>
 //
 // A GPU counts in shared memory, and needs no merge.
 // CUDA-LABEL: in0: tensor<4x32xui32>
@@ -24,10 +26,11 @@ func.func @short_rows(%x: tensor<4x32xui32>) -> tensor<4x32xi64> {
 
 // -----
 
-// A long row gets a radix sort, whose digits are bytes.
+// A long row gets a quicksort, which partitions a vector with one permutation.
 // CPU-LABEL: in0: tensor<1x2000xui16>
-// CPU: %[[HIGH:.+]] = arith.shrui {{.*}}, %c8_i16
-// CPU-NEXT: arith.trunci %[[HIGH]] : i16 to i8
+// CPU: llvm.call @quicksort_float64(
+// CPU: llvm.call @partition_float64(
+// CPU: "llvm.x86.avx2.permd"
 //
 // On a GPU, one launch merges all 8 tiles by binary search.
 // CUDA-LABEL: blocks: 8, threads: 256

@@ -216,10 +216,20 @@ def _median(skips_nans: bool, x: Tensor, dim: int, keepdim: bool) -> list[Tensor
     return [each if keepdim else each.squeeze(dim) for each in found]
 
 
+def _median_of_all(skips_nans: bool, x: Tensor) -> Tensor:
+    """As `_median`, but without the index it needs no sort."""
+    x.graph.require_at_most(1, x.size, "cannot find the median of no elements")
+    flat = x.reshape([x.size])
+    count = fn.reduce((~fn.isnan(flat)).astype(INT64), "sum", [0], keepdims=True)
+    rank = fn.maximum(count - 1, 0) / 2
+    rank = rank if skips_nans else fn.where(count < x.size, count, rank)
+    return fn.take(sorting.partition(flat, rank, 0), rank, 0).squeeze(0)
+
+
 aten("median.dim")(partial(_median, False))
-aten("median")(lambda x: _median(False, x.reshape([x.size]), 0, False)[0])
+aten("median")(partial(_median_of_all, False))
 aten("nanmedian.dim")(partial(_median, True))
-aten("nanmedian")(lambda x: _median(True, x.reshape([x.size]), 0, False)[0])
+aten("nanmedian")(partial(_median_of_all, True))
 
 
 @aten("bincount")
