@@ -45,9 +45,13 @@ def _needs_loop_guard(tensor: Tensor, position: Position, point: Point) -> bool:
 
     Such a load must not be hoisted: only the loops around it, by not running, keep it in bounds.
     """
-    symbolic = (at for at, size in zip(position, tensor.shape) if not isinstance(size, int))
-    used = (dims.variables(resolve(at, point)) for at in symbolic)
-    return any(not any(isinstance(each, Index) for each in variables) for variables in used)
+    symbolic = (
+        (resolve(at, point), n) for at, n in zip(position, tensor.shape) if dims.variables(n)
+    )
+    fixed = (
+        (at, n) for at, n in symbolic if not any(isinstance(v, Index) for v in dims.variables(at))
+    )
+    return not all(dims.is_nonnegative(at) and dims.is_nonnegative(n - 1 - at) for at, n in fixed)
 
 
 def index_checks(group: Group) -> list[Tensor]:
@@ -63,6 +67,9 @@ class _Emitted:
 
 class Elements(ABC):
     """The emitter for one group. A value is a scalar unless it varies along a vectorised axis."""
+
+    #: The depth of the outermost region that a load may be hoisted to.
+    outermost = 0
 
     def __init__(self, group: Group, buffers: Mapping[Tensor, Pointer], target: Processor) -> None:
         self.group, self.buffers, self.target = group, buffers, target
@@ -133,10 +140,11 @@ class Elements(ABC):
         if tensor in self.buffers or isinstance(op, ops.Iota | ops.Sizes | ops.Constant | ops.Seed):
             offset = resolve(indexing.ravel(position, tensor.shape), point)
             pinned = tensor in self.buffers and _needs_loop_guard(tensor, position, point)
-            with b.hoisted(depth := b.depth() if pinned else b.depth_of(offset)):
+            depth = b.depth() if pinned else max(b.depth_of(offset), self.outermost)
+            with b.hoisted(depth):
                 return _Emitted(self._leaf(tensor, offset), depth)
         needs = reads(tensor, position)
-        if isinstance(op, ops.View):
+        if isinstance(op, ops.View | ops.Update):
             return self._element(*needs[0], point)
         if isinstance(op, ops.Gather):
             (table, at), indices = needs

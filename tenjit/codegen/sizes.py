@@ -1,7 +1,8 @@
 """How large things are: a group's FLOPs and bytes, and sizes that are computed at run time."""
 
+import math
 from collections.abc import Iterable, Mapping
-from functools import reduce
+from functools import partial, reduce
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
@@ -45,6 +46,10 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
 def bytes_moved(group: Group) -> Dim:
     """A group's memory traffic: each input and result once, but only gathered rows of a table."""
     traffic = {tensor: tensor.type.nbytes for tensor in [*group.inputs, *group.results]}
+    if group.anchor is None or isinstance(group.anchor.op, ops.Reduce):  # It may touch only a part.
+        for tensor in traffic:
+            part = dims.product(group.domain) * tensor.dtype.itemsize
+            traffic[tensor] = min(traffic[tensor], part, key=partial(dims.estimate, size=1024))
     for member in group.members:
         if isinstance(member.op, ops.Gather):
             traffic[member.operands[0].unview()[0]] = member.type.nbytes
@@ -81,6 +86,20 @@ def count_small_call(count: Pointer, held: Value, needed: Value) -> None:
     """Keep `count` at the number of small calls in a row, as `runtime/memory.py` defines them."""
     is_small = (held >= WORTH_FREEING) & (needed < held / SLACK)
     count[0] = b.select(is_small, count[0] + 1, 0)
+
+
+def cannot_wrap(size: Dim) -> bool:
+    """Whether `size` is short of wrapping around in an int64, even in bytes."""
+
+    def bound(size: Dim) -> int:
+        if isinstance(size, Call):
+            return max(map(bound, size.args))
+        if isinstance(size, Symbol):
+            is_bounded = isinstance(size, dims.BoundedSymbol)
+            return min(bound(size.extent), dims.MAX_SIZE) if is_bounded else dims.MAX_SIZE  # type: ignore[attr-defined]
+        return sum(abs(k) * math.prod(map(bound, atoms)) for atoms, k in dims.terms(size).items())
+
+    return bound(size) < 1 << 56
 
 
 def any_too_large(sizes: Iterable[Dim]) -> Value:

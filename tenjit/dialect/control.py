@@ -207,6 +207,49 @@ def loop(
         types = wider
 
 
+def range_length(graph: Graph, start: Dim, stop: Dim, step: Dim = 1) -> Dim:
+    """`len(range(start, stop, step))`, except that it may be negative where that is 0."""
+    graph.require(dims.is_negative(-step) + dims.is_negative(step) - 1, "a range's step is zero")
+    sign = 1 - 2 * dims.is_negative(step)
+    return dims.ceildiv((stop - start) * sign, dims.maximum(step, -step))
+
+
+def for_range(
+    graph: Graph,
+    bounds: tuple[Dim, Dim, Dim],
+    body: Callable[[Dim, list[Tensor]], Iteration | Sequence[Tensor]],
+    carries: Sequence[Tensor],
+) -> list[Tensor]:
+    """Trace `for i in range(*bounds): carries = body(i, carries)`, and return the last carries.
+
+    A body that may `break` returns an `Iteration` with a condition.
+    """
+    start, stop, step = bounds
+
+    def iterate(counter: Dim, values: list[Tensor]) -> Iteration:
+        result = body(start + counter * step, values)
+        return result if isinstance(result, Iteration) else Iteration(result)
+
+    return loop(iterate, carries, range_length(graph, start, stop, step), graph=graph)[0]
+
+
+def while_loop(
+    condition: Callable[[list[Tensor]], Tensor],
+    body: Callable[[list[Tensor]], Sequence[Tensor]],
+    carries: Sequence[Tensor],
+) -> list[Tensor]:
+    """Trace `while condition(carries): carries = body(carries)`, and return the last carries.
+
+    The condition is traced twice: before the loop, and at the end of its body.
+    """
+
+    def iterate(_: Dim, values: list[Tensor]) -> Iteration:
+        values = list(body(values))
+        return Iteration(values, condition=condition(values))
+
+    return loop(iterate, carries, condition=condition(list(carries)))[0]
+
+
 def _changed_sizes(before: Sequence[TensorType], after: Sequence[TensorType]) -> set[Dim]:
     pairs = zip(before, after)
     return {new for a, b in pairs for old, new in zip(a.shape, b.shape) if new != old}

@@ -63,6 +63,8 @@ def reads(tensor: Tensor, position: Position) -> list[tuple[Tensor, Position]]:
             return [(operand, position if operand.rank else ()) for operand in operands]
         case ops.View() as view:
             return [(operands[0], view.at(position))]
+        case ops.Update(extents=extents):  # Its kernel runs over the values, and writes in place.
+            return [(operands[1], indexing.identity(extents))]
         case ops.Gather(axis=axis):
             x, indices = operands
             end, gathered = axis + indices.rank, Index("gathered", x.shape[axis])
@@ -106,6 +108,11 @@ class Group:
     @cached_property
     def anchor(self) -> Tensor | None:
         return next((m for m in reversed(self.members) if isinstance(m.op, ANCHORS)), None)
+
+    @cached_property
+    def update(self) -> Tensor | None:
+        """Its `tj.update`, which is then its one result, and has the buffer of its operand."""
+        return self.yields[0] if isinstance(self.yields[0].op, ops.Update) else None
 
     @cached_property
     def updated(self) -> Tensor | None:

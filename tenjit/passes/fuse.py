@@ -11,10 +11,12 @@ Only the data flow counts. Views are looked through, and the order of the ops pl
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from graphlib import TopologicalSorter
+
+from mlir import ir
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Shape
@@ -47,12 +49,13 @@ class Fuse(Pass):
     def run(self, graph: Graph) -> None:
         free = [tensor for tensor in graph.tensors() if is_free(tensor)]
         for segment in list(all_segments(graph.body)):
-            self._fuse_segment(graph, segment)
+            for run in _split_after_updates(segment):
+                self._fuse_segment(graph, run)
         for tensor in reversed(free):
             if not tensor.is_used:
                 graph.erase(tensor)
-            elif tensor.operands:  # The reshape of an output, whose group now stands after it.
-                tensor.operation.move_after(tensor.operands[0].operation)
+            elif tensor.operands and _stands_after(group := tensor.operands[0].operation, tensor):
+                tensor.operation.move_after(group)  # The reshape of an output.
 
     def _fuse_segment(self, graph: Graph, segment: Segment) -> None:
         fusion = Fusion(graph.tensors(segment.operations), self.max_ops)
@@ -68,6 +71,21 @@ class Fuse(Pass):
         for cluster, stores in fusion.schedule():
             members = sorted(cluster.members, key=fusion.order.__getitem__)
             outline(members, cluster.domain, stores, segment.end)
+
+
+def _split_after_updates(segment: Segment) -> Iterator[Segment]:
+    """An update overwrites its operand, so no op that reads that may move past it."""
+    operations, start = [*segment.operations, segment.end], 0
+    for stop, operation in enumerate(operations, 1):
+        if operation.name == "tj.update":
+            yield Segment(operations[start:stop], operations[stop])
+            start = stop
+    yield Segment(operations[start:-1], segment.end)
+
+
+def _stands_after(operation: ir.Operation | None, tensor: Tensor) -> bool:
+    own = tensor.operation
+    return bool(operation and operation.block == own.block and own.is_before_in_block(operation))
 
 
 class Unfused(StrEnum):
@@ -90,7 +108,7 @@ class Unfused(StrEnum):
     RECOMPUTED = "the reader's kernel would compute its elements too often"
     CYCLE = "the reader also needs a kernel that has to run in between"
     TOO_LARGE = "the kernel already has as many ops as one may"
-    OTHER_SEGMENT = "a branch, a loop or a size that depends on the data lies in between"
+    OTHER_SEGMENT = "a branch, a loop, an update or a size that depends on the data lies in between"
 
 
 def _why_not_epilogue(anchor: Tensor, reader: Tensor) -> Unfused:
@@ -162,11 +180,13 @@ class Fusion:
 
     def start(self, tensor: Tensor) -> Cluster:
         """A new cluster of just `tensor`, over its own domain."""
-        anchor = tensor if isinstance(tensor.op, ANCHORS) else None
+        anchor = tensor if isinstance(tensor.op, (*ANCHORS, ops.Update)) else None
         cluster, position = Cluster(tensor.shape, anchor), indexing.identity(tensor.shape)
         if isinstance(tensor.op, ops.Reduce):
             cluster.domain = tensor.operands[0].shape
             position = tensor.op.result_position(cluster.domain)
+        elif isinstance(tensor.op, ops.Update):
+            cluster.domain, position = tensor.op.extents, tensor.op.index
         self.add_storable(cluster, tensor, position)
         return cluster
 
@@ -365,8 +385,9 @@ class Fusion:
             return Unfused.TOO_LARGE
         found = set()
         for user in self.readers_in(cluster, tensor):
-            takes_prologue = ops.Elementwise | ops.Gather | ops.Reduce | ops.Scan | ops.Concat
-            table = user.operands[0].base if isinstance(user.op, ops.Gather) else None
+            has_table = ops.Gather | ops.Update
+            takes_prologue = ops.Elementwise | ops.Reduce | ops.Scan | ops.Concat | has_table
+            table = user.operands[0].base if isinstance(user.op, has_table) else None
             if not isinstance(user.op, takes_prologue) or table == tensor:
                 return Unfused.TABLE if table == tensor else Unfused.FROM_MEMORY
             for position in cluster.members[user]:
@@ -376,7 +397,8 @@ class Fusion:
 
     def _covers(self, cluster: Cluster, tensor: Tensor, positions: set[Position]) -> bool:
         """Whether the cluster's loops meet each element of `tensor` exactly once."""
-        if len(positions) > 1 or (cluster.anchor and isinstance(cluster.anchor.op, ops.Concat)):
+        stores_a_part = cluster.anchor and isinstance(cluster.anchor.op, ops.Concat | ops.Update)
+        if len(positions) > 1 or stores_a_part:
             return False
         (position,) = positions
         if tensor.shape == cluster.domain and position == indexing.identity(cluster.domain):

@@ -130,7 +130,10 @@ class Frame(IntEnum):
     NEXT_POLL = 10
     #: How many undo logs have been written. A run that fails leaves it 0.
     LOGGED = 11
-    SYMBOLS = 12
+    #: 0, or the last block that `run` took from the heap when the arena ran out. Its first word is
+    #: the one before. They are left only if outputs may lie there, and the caller then frees them.
+    OVERFLOW = 12
+    SYMBOLS = 13
 
 
 DESCRIBE_SYMBOL = "tenjit_describe"

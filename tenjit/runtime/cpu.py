@@ -31,7 +31,15 @@ from tenjit.runtime.linked import (
     load_object,
     release_llvm,
 )
-from tenjit.runtime.memory import OutputMemory, Workspace, address, allocate, keep_forever, take
+from tenjit.runtime.memory import (
+    OutputMemory,
+    Workspace,
+    address,
+    allocate,
+    free_blocks,
+    keep_forever,
+    take,
+)
 from tenjit.runtime.threads import new_lock, thread_count
 
 #: Takes the inputs. It returns the list of outputs; the frame, as a `bytearray`, if the run failed;
@@ -131,12 +139,15 @@ class CpuExecutable(LinkedExecutable):
         try:
             while self._entry(frame) and self._must_retry(frame):
                 arena = self._take_arena(frame)
+            if frame[Frame.ARENA_BYTES] > max(plan.arena_bytes, self.grown_arena_bytes):
                 self.grown_arena_bytes = frame[Frame.ARENA_BYTES]
             return self._finish(frame, plan, copy_out)
         finally:
             if frame[LOGGED]:
                 commit()
-            self._workspace.arenas.append(arena)
+            free_blocks(frame[Frame.OVERFLOW])
+            if frame[Frame.ARENA_BYTES] <= arena[0].size:
+                self._workspace.arenas.append(arena)
             held, needed = arena[0].size + output_bytes, frame[Frame.ARENA_BYTES] + output_bytes
             if self._workspace.usage.has_shrunk(held, needed):
                 self.grown_arena_bytes = 0

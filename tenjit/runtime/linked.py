@@ -133,7 +133,7 @@ class LinkedExecutable(Executable):
         """The words of a `Frame` up to the tensors' addresses. The arena's address is left 0."""
         arena_bytes = max(plan.arena_bytes, self.grown_arena_bytes)
         start = self._pool, self._threads, address(self.artifact.weights), 0, arena_bytes, clocks
-        return [*start, 0, 0, 0, signals.TABLE, 0, 0, *plan.symbols]
+        return [*start, 0, 0, 0, signals.TABLE, 0, 0, 0, *plan.symbols]
 
     def _must_retry(self, frame: Any) -> bool:
         """Whether `run` has to start again, for which `frame` is then ready. A failure raises."""

@@ -41,6 +41,16 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
     return block[start:][:size]
 
 
+_free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
+
+
+def free_blocks(last: int) -> None:
+    """Free the overflow blocks of a call, each of which starts with the address of the next."""
+    while block := last:
+        last = ctypes.c_int64.from_address(block).value
+        _free(block)
+
+
 #: In bytes. From here on, vector stores that straddle two cache lines cost more than aligning does.
 _ALIGN_FROM = 1 << 16
 #: And from here on `malloc` may return memory to the system, so that each call faults it in again.

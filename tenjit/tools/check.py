@@ -16,7 +16,8 @@ import numpy as np
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.host import Address, Host, KernelCall
+from tenjit.codegen.cpu.inline import Report
+from tenjit.codegen.host import Address, Host, KernelCall, Memory
 from tenjit.codegen.host.cpu import CpuHost
 from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler import progress
@@ -253,6 +254,20 @@ class _Tapping(Host[Any]):
         address: Address,
         scratch: Value,
     ) -> None:
+        tapped = self._between_taps(frame, to_emit, address)
+        super().launch(frame, launches, tapped, address, scratch)  # type: ignore[safe-super]
+
+    def inline(
+        self, frame: Pointer, launch: KernelCall[Any], memory: Memory, report: Report
+    ) -> None:
+        memory.spill(launch.group.inputs)
+        for _ in self._between_taps(frame, [launch], memory.address):
+            super().inline(frame, launch, memory, report)
+            memory.spill(launch.group.results)
+
+    def _between_taps(
+        self, frame: Pointer, launches: Iterable[KernelCall[Any]], address: Address
+    ) -> Iterator[KernelCall[Any]]:
         owner = self._owner
         copy_out = self.program.shared("copy_out", [INT64, None, None, None], self._copy_out)
 
@@ -264,14 +279,11 @@ class _Tapping(Host[Any]):
             for tensor in tensors:
                 tap(partial(owner.allocate_copy, tensor), address(tensor), tensor.type.nbytes)
 
-        def between_taps() -> Iterator[KernelCall[Any]]:
-            for launch in to_emit:
-                tap_each(tensor for tensor in launch.group.inputs if tensor.constant is None)
-                yield launch
-                tap_each(launch.group.results)
-                tap(partial(owner.report, launch))
-
-        super().launch(frame, launches, between_taps(), address, scratch)  # type: ignore[safe-super]
+        for launch in launches:
+            tap_each(tensor for tensor in launch.group.inputs if tensor.constant is None)
+            yield launch
+            tap_each(launch.group.results)
+            tap(partial(owner.report, launch))
 
     def _copy_out(self, frame: Pointer, tap: Value, source: Value, size: Any) -> None:
         callback = ctypes.cast(self._owner.callback, ctypes.c_void_p).value or 0

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import tenjit
-from tenjit.dialect import control, ops
+from tenjit.dialect import Graph, control, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.control import Iteration
+from tenjit.dialect.groups import groups
 from tenjit.dialect.interpreter import interpret
+from tenjit.dialect.slots import assigned_slots
 from tenjit.target import host
 from tests.support.harness import GPU, assert_close, compile_graph, random, trace
 
@@ -122,8 +124,9 @@ def test_a_counted_loop_carries_and_stacks(target):
     assert [kernel.flops >= 5 * 2 * 3 * 8 * 8 and kernel.seconds > 0 for kernel in products] == [
         True
     ]
-    assert model.ir("fused").count("tj.scatter") == 2
-    assert "-1, -1>" in model.ir("fused").split("tj.spares")[1].split("\n")[0], "not in place"
+    fused = Graph(model.ir("fused"))
+    slots, scatters = assigned_slots(fused), [group for group in groups(fused) if group.updated]
+    assert [slots[group.updated] == group.slots[0] for group in scatters] == [True, True]
 
 
 def test_a_loop_ends_by_its_condition_and_its_carries_grow(target):

@@ -1,13 +1,19 @@
 """Loops that update arrays in place, against the same loops in Python."""
 
+from functools import reduce
+
 import numpy as np
 import pytest
 
 import tenjit
+from tenjit.compiler.pipeline import build
 from tenjit.dialect import Graph, control, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.control import Iteration
 from tenjit.dialect.interpreter import interpret
+from tenjit.options import Options
+from tenjit.runtime import link
+from tenjit.runtime.model import Model
 from tenjit.target import host
 from tests.codegen.test_control_flow import check, total
 from tests.support.harness import GPU, assert_close, compile_graph, random, trace
@@ -38,14 +44,14 @@ def put(x, key, values):
     return fn.update(x, lambda whole: at(whole, *key), values)
 
 
-def repeat(start, stop, body, *carries):
-    """`for i in range(start, stop): carries = body(i, *carries)`."""
+def repeat(start, stop, body, *carries, step=1):
+    """`for i in range(start, stop, step): carries = body(i, *carries)`."""
 
-    def step(counter, values):
-        results = body(start + counter, *values)
-        return Iteration(results if isinstance(results, list | tuple) else [results])
+    def iterate(i, values):
+        results = body(i, *values)
+        return results if isinstance(results, list | tuple) else [results]
 
-    last, _ = control.loop(step, carries, stop - start)
+    last = control.for_range(carries[0].graph, (start, stop, step), iterate, carries)
     return last if len(last) > 1 else last[0]
 
 
@@ -120,3 +126,105 @@ def test_a_check_counts_though_its_loop_has_no_result(target):
     assert model(np.array([1.0, -5, 2])) == -2
     with pytest.raises(tenjit.InputError, match="too large"):
         model(np.array([1.0, 5, 2]))
+
+
+def test_an_update_may_read_what_it_overwrites(target):
+    def traced(x, y):
+        def step(k, x, y):
+            before = x
+            x = put(x, slice(1, None), at(x, slice(-1)) + at(x, slice(1, None)))
+            y = put(y, slice(k), at(y, slice(k)) + 0.5 * at(at(y, slice(k)), slice(None, None, -1)))
+            return put(x, 0, at(before, -1)), y
+
+        return repeat(0, y.shape[0], step, x, y)
+
+    def oracle(x, y):
+        x, y = x.copy(), y.copy()
+        for k in range(len(y)):
+            x[1:], x[0] = x[:-1] + x[1:], x[-1]
+            y[:k] += 0.5 * y[:k][::-1]
+        return x, y
+
+    calls = [(random(n, dtype=D), random(m, dtype=D)) for n, m in [(1, 2), (37, 19), (5, 0)]]
+    check(target, traced, oracle, [(["n"], D), (["m"], D)], *calls)
+
+
+def test_carries_trade_places_and_outlive_a_loop(target):
+    def traced(a, b, steps):
+        def step(_, a, b, low, high):
+            inner = at(a, slice(2, None)) - at(a, slice(-2))
+            return put(b, slice(1, -1), inner * low), a, high, low + high
+
+        (count,) = control.bind_integers(steps)
+        return *repeat(0, count, step, a, b, a.like(0.5), a.like(0.25)), a + b
+
+    def oracle(a, b, steps):
+        both, a, b, low, high = a + b, a.copy(), b.copy(), 0.5, 0.25
+        for _ in range(steps):
+            b[1:-1] = (a[2:] - a[:-2]) * low
+            a, b, low, high = b, a, high, low + high
+        return a, b, low, high, both
+
+    sizes = [(9, -1), (9, 3), (2, 2), (300 if target is GPU else 100_000, 4)]
+    calls = [(random(n, dtype=D), random(n, dtype=D, seed=1), steps) for n, steps in sizes]
+    check(target, traced, oracle, [(["n"], D), (["n"], D), ([], I)], *calls)
+
+
+def test_a_range_takes_any_bounds_and_step(target):
+    def traced(bounds):
+        start, stop, step = control.bind_integers(bounds)
+        return repeat(start, stop, lambda i, sum: sum * 3 + i, bounds.like(0), step=step)
+
+    def oracle(bounds):
+        return [reduce(lambda sum, i: sum * 3 + i, range(*bounds), np.int64(0))]
+
+    ranges = [[2, 9, 3], [2, 8, 3], [5, -4, -2], [5, 1, 1], [1, 5, -1], [-3, -2, 7]]
+    model = check(target, traced, oracle, [([3], I)], *([np.array(each)] for each in ranges))
+    with pytest.raises(tenjit.InputError, match="step is zero"):
+        model(np.array([1, 5, 0]))
+
+
+def test_a_while_loop_tests_before_each_iteration(target):
+    def traced(n):
+        def step(values):
+            n, count = values
+            is_even = (n & 1).equal(0)
+            return *control.branch(is_even, lambda: [n / 2], lambda: [3 * n + 1]), count + 1
+
+        return control.while_loop(lambda values: values[0] > 1, step, [n, n.like(0)])[1]
+
+    model = compile_graph(trace(traced, ([], I)), target)
+    assert [model(np.int64(n)) for n in (1, 6, 7)] == [0, 8, 16]
+
+
+def test_a_small_body_is_no_launch():
+    model = compile_graph(trace(cholesky, ([40, 40], D)))
+    assert "llvm.func internal @reduce" not in model.ir("lowered")
+
+
+def doublings(x):
+    grown = repeat(0, x.shape[0], lambda i, y: fn.concat([y, y + at(x, i)], 0), x)
+    return grown, total(grown)
+
+
+def test_a_library_runs_loops_and_outgrows_its_arena(tmp_path):
+    graph = trace(lambda x, a: (*doublings(x), cholesky(a)), (["n"], D), (["m", "m"], D))
+    model = Model(link(build(graph, Options()), 2))
+    model.export(tmp_path / "loops.so")
+    loaded = tenjit.load(tmp_path / "loops.so")
+    for n in 3, 12, 12, 0:
+        inputs = random(n, dtype=D), positive_definite(n)
+        for got, want in zip(loaded(*inputs), model(*inputs), strict=True):
+            np.testing.assert_array_equal(got, want)
+
+
+def test_a_call_goes_on_when_the_arena_runs_out(monkeypatch):
+    model, arenas = compile_graph(trace(doublings, (["n"], D))), []
+    take = model.executable._take_arena
+    monkeypatch.setattr(model.executable, "_take_arena", lambda f: arenas.append(0) or take(f))
+    want = x = random(12, dtype=D)
+    for step in x:
+        want = np.concatenate([want, want + step])
+    for calls in 1, 2:
+        assert_close(model(x)[0], want)
+        assert len(arenas) == calls

@@ -90,9 +90,7 @@ def test_an_op_outside_the_tables_compiles_and_runs(op, target):
     before = str(graph)
     model = compile_graph(graph, target)
     (name,) = (name for name, each in ops.OPS.items() if each is op)
-    assert f'{name}"' in (
-        before if op in (Dequantize, ops.Update) else str(graph)
-    )  # Which a pass expands.
+    assert f'{name}"' in (before if op is Dequantize else str(graph))  # Which a pass expands.
     if want is tenjit.InputError:
         with pytest.raises(want, match="needs three"):
             model(X)

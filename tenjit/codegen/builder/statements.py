@@ -98,6 +98,21 @@ def when(condition: Value) -> Iterator[None]:
         create("scf.yield", [], [])
 
 
+def either(condition: Value) -> Iterator[bool]:
+    """An `scf.if` with an else. Yields True inside the first side, and False inside the second."""
+    operation = create("scf.if", [], [condition.ssa], regions=2)
+    for region, holds in zip(operation.regions, (True, False)):
+        with current.get().inside(operation, region.blocks.append()):
+            yield holds
+            create("scf.yield", [], [])
+
+
+def mark_cold() -> None:
+    """Say that the function being built is seldom called. LLVM then moves the blocks that call it,
+    and the spills that they need, out of the way of the loops."""
+    current.get().scopes[0].owner.attributes["passthrough"] = attribute('["cold"]')
+
+
 def specialize(flag: Dim) -> Iterator[bool]:
     """Yield each value that `flag`, which is 0 or 1, can have, inside a branch that tests for it.
 

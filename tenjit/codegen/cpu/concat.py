@@ -21,4 +21,12 @@ def concat(kernel: CpuKernel, anchor: Tensor) -> None:
             for point in loops.points(task, task_id):
                 part.store(task, point)
 
-    kernel.phase((dims.total(counts),), body)
+    def one_by_one(task: Task) -> None:
+        for part, loops in nests.items():
+            for point in loops.points(task, ()):
+                part.store(task, point)
+
+    if kernel.is_inline:
+        kernel.phase((), one_by_one)
+    else:
+        kernel.phase((dims.total(counts),), body)

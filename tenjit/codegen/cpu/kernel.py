@@ -48,6 +48,11 @@ class Phase:
 class CpuKernel:
     """The code for one group of fused ops, which equal groups share."""
 
+    #: Whether it runs as one task inside a loop of the host program, as `inline.py` describes.
+    is_inline = False
+    #: Whether its scatter is known to have the buffer of its operand.
+    is_in_place = False
+
     def __init__(
         self,
         name: str,
@@ -185,6 +190,20 @@ class Blocks:
         """The range of each loop in one task."""
         blocks = zip(self.loops, task_id, self.sizes)
         return {loop: Span.block(number, size, loop.extent) for loop, number, size in blocks}
+
+
+class OneBlock(Blocks):
+    """All of some loops, for one task."""
+
+    def __init__(self, loops: Sequence[Index]) -> None:
+        super().__init__(loops, [loop.extent for loop in loops])
+
+    @property
+    def grid(self) -> dims.Shape:
+        return ()
+
+    def spans(self, task_id: Sequence[Dim]) -> dict[Index, Span]:
+        return {loop: Span.whole(loop.extent) for loop in self.loops}
 
 
 @dataclass(frozen=True)

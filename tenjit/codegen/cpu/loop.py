@@ -9,9 +9,10 @@ A transpose also tiles the loop over `i`, so that it both reads and writes whole
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.cpu.kernel import Blocks, CpuKernel, Task
+from tenjit.codegen.cpu.kernel import Blocks, CpuKernel, OneBlock, Task
 from tenjit.codegen.cpu.simd import fitting_lanes, is_latency_bound, is_short, split_tiles
 from tenjit.codegen.elements import Point
 from tenjit.codegen.loops import LoopNest, Span, sweep, vector_lanes
@@ -21,6 +22,8 @@ from tenjit.target import CACHE_LINE
 
 #: How far a transpose follows the rows that it reads, before it moves on to the next few.
 TRANSPOSE_RUN = 256
+#: An inline kernel computes up to so many elements as scalars, which have the shortest latency.
+FEW_ELEMENTS = 4
 
 
 def loop(kernel: CpuKernel) -> None:
@@ -39,16 +42,20 @@ class VectorLoops:
     def __init__(self, kernel: CpuKernel, domain: Shape, offsets: Sequence[Dim]) -> None:
         self.nest = LoopNest.plan(domain, offsets)
         loops, lanes = list(self.nest.loops), vector_lanes(kernel.group, kernel.target)
+        self.is_unrolled = kernel.is_inline and not is_latency_bound(kernel.group)
+        self.is_unrolled &= dims.product(domain) in range(FEW_ELEMENTS + 1)
         #: An innermost loop too short for a vector, which is unrolled inside the one before it.
         self.short = loops.pop() if len(loops) > 1 and is_short(loops[-1], lanes) else None
         #: The vector widths of the innermost loop, which has a remainder loop for each next one.
         self.widths: tuple[int, ...] = (fitting_lanes(loops[-1], lanes),) if loops else ()
         self.tiled = self.nest.transposes and not self.short and not is_short(loops[-2], lanes)
+        self.tiled &= not kernel.is_inline
         if not self.tiled:
             if loops and is_latency_bound(kernel.group):
                 self.widths = (2 * lanes, *self.widths)
             work = self.short.extent if self.short else 1
-            self.blocks = Blocks.of(loops, work, max(self.widths, default=1))
+            unit = max(self.widths, default=1)
+            self.blocks = OneBlock(loops) if kernel.is_inline else Blocks.of(loops, work, unit)
             return
         # A whole line is written at once: rows that are a power of two apart evict each other.
         self.widths = (lanes * min(CACHE_LINE // kernel.target.vector_bytes, 2), *self.widths)
@@ -59,6 +66,10 @@ class VectorLoops:
 
     def points(self, task: Task, task_id: Sequence[Dim]) -> Iterator[Point]:
         """Emit the loops of one task, and yield the point of each copy of their body."""
+        if self.is_unrolled:
+            for numbers in product(*(range(dims.estimate(x.extent)) for x in self.nest.loops)):
+                yield self.nest.point(dict(zip(self.nest.loops, numbers)))
+            return
         spans = self.blocks.spans(task_id)
         for indices in self._tiles(task, spans) if self.tiled else sweep(spans, *self.widths):
             if self.short is None:

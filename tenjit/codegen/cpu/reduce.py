@@ -20,7 +20,7 @@ from functools import reduce as fold
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
-from tenjit.codegen.cpu.kernel import GRAIN, STRIP_ROWS, Blocks, CpuKernel, Task, typical
+from tenjit.codegen.cpu.kernel import GRAIN, STRIP_ROWS, Blocks, CpuKernel, OneBlock, Task, typical
 from tenjit.codegen.cpu.simd import fitting_lanes, is_latency_bound, is_short
 from tenjit.codegen.elements import Point
 from tenjit.codegen.loops import Span, UnrolledSpan, sweep, vector_lanes, widths_used
@@ -57,6 +57,10 @@ Rows = Sequence["RowState"]
 
 def reduce(kernel: CpuKernel, anchor: Tensor) -> None:
     loops = RowLoops(kernel, anchor)
+    if kernel.is_inline:
+        loops.saved = {}  # It has no scratch memory.
+        kernel.phase((), partial(_whole_rows, loops, OneBlock(loops.free)))
+        return
     unit = loops.outer_widths[0]
     wide = not loops.along and typical(loops.free[-1].extent) > 2 * unit
     if wide and not loops.short and typical(loops.length) > FEW_STRIPS * STRIP_ROWS:

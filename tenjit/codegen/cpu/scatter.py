@@ -34,7 +34,8 @@ def scatter(kernel: CpuKernel, anchor: Tensor) -> None:
             for column in Span.block(block, COLUMNS, width).vectors(lanes):
                 apply_update(task, anchor, number, row, column)
 
-    kernel.phase(loops.blocks.grid, copy)
+    if not kernel.is_in_place:
+        kernel.phase(loops.blocks.grid, copy)
     kernel.phase((dims.ceildiv(width, COLUMNS),), update)
 
 

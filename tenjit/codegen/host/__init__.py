@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import reduce
+from operator import or_
+from typing import Any, Generic, Protocol, TypeVar
 
 from mlir import ir
 
@@ -22,6 +24,7 @@ from tenjit.codegen import builder as b
 from tenjit.codegen import sizes
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.copies import log_bytes
+from tenjit.codegen.cpu.inline import Report
 from tenjit.codegen.cpu.kernel import CpuKernel
 from tenjit.codegen.cuda import CudaKernel
 from tenjit.codegen.elements import index_checks
@@ -29,6 +32,7 @@ from tenjit.dialect import Graph, Tensor, TensorType, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import NO_SLOT, Group, buffer_of, is_free, is_group
 from tenjit.dialect.module import Segment, all_segments, defined_symbols, segments, sources_of
+from tenjit.dialect.slots import assigned_slots, has_loops, is_small, loop_depth
 from tenjit.dialect.types import INT64, Array
 from tenjit.errors import ModelError
 from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
@@ -39,11 +43,36 @@ TOO_LARGE = "a tensor would have more than 2**48 elements"
 
 #: Emits the address of a tensor's buffer.
 Address = Callable[[Tensor], Value]
+#: The condition under which a check fails, and the status that it then has.
+Failure = tuple[Value, int]
+
+
+class Memory(Protocol):
+    """What an inline kernel needs of `buffers.py`."""
+
+    def pointers(self, tensors: Sequence[Tensor]) -> dict[Tensor, Pointer]: ...
+
+    def address(self, tensor: Tensor) -> Value: ...
+
+    def spill(self, tensors: Sequence[Tensor]) -> None: ...
 
 
 def has_work(group: Group) -> Dim:
     """1 if the group has any result element, else 0. If not, its inputs may be empty too."""
-    return dims.minimum(dims.total(result.size for result in group.results), 1)
+    written = [group.update.operands[1]] if group.update else group.results
+    return dims.minimum(dims.total(tensor.size for tensor in written), 1)
+
+
+def any_failure(failures: Sequence[Failure]) -> Value:
+    return reduce(or_, (failed for failed, _ in failures))
+
+
+def first_status(failures: Sequence[Failure]) -> Value:
+    """The status of the first of `failures` that happens, or 0."""
+    status = b.number(0)
+    for failed, number in reversed(failures):
+        status = b.select(failed, number, status)
+    return status
 
 
 _Kernel = TypeVar("_Kernel", bound=CpuKernel | CudaKernel)
@@ -60,6 +89,8 @@ class KernelCall(Generic[_Kernel]):
     first_check: int | None = None
     #: The input that it may update in place.
     updated: Tensor | None = None
+    #: 1 if its code is part of the loop round it and 0 if it is launched, or a formula for which.
+    inline: Dim = 0
 
     def tasks(self, phase: int, count: Dim, address: Address) -> Value:
         """How many tasks or blocks to run for one phase of the kernel, which asks for `count`. An
@@ -95,6 +126,8 @@ class Host(ABC, Generic[_Kernel]):
     schedules: Mapping[type | None, Callable[..., None]]
     #: Takes the kernel, the scatter, and whether to restore the rows or to save them.
     schedule_undo_log: Callable[..., None]
+    #: Whether the kernels run in the host's memory. They can then use its stack and its heap.
+    shares_memory = False
 
     def __init__(self, graph: Graph, program: b.Program) -> None:
         self.graph, self.weights, self.program = graph, WeightBlock(graph), program
@@ -115,6 +148,12 @@ class Host(ABC, Generic[_Kernel]):
         #: The status of each error message. They count from 1.
         self.messages: dict[str, int] = {}
         self.index_checks: list[Tensor] = []
+        self.slot_of, given = assigned_slots(graph), set(graph.symbols)
+        outputs = (buffer_of(t) for t in graph.outputs if dims.variables(*t.shape) <= given)
+        #: The slots that are the buffers of outputs, and those that are variables, with a tenant.
+        self.output_slots = {self.slot_of[tensor] for tensor in outputs} - {NO_SLOT}
+        small = self.slot_of.items() if self.shares_memory and has_loops(graph) else ()
+        self.local_slots = {slot: t for t, slot in small if slot != NO_SLOT and is_small(t)}
 
         kernels: dict[Hashable, _Kernel] = {}
         self.launches: list[KernelCall[_Kernel]] = []
@@ -125,11 +164,12 @@ class Host(ABC, Generic[_Kernel]):
         for segment in all_segments(graph.body):
             first = len(self.launches)
             for group in filter(None, map(grouped.get, segment.operations)):
-                if (key := group.key()) not in kernels:
-                    kernels[key] = self._schedule(group, len(kernels))
+                inline = self._runs_inline(group) if loop_depth(group.operation) else 0
+                if (key := (group.key(), inline == 1)) not in kernels:
+                    kernels[key] = self._schedule(group, len(kernels), inline != 1)
                 number, checks = len(self.launches), index_checks(group)
                 first_check = len(self.index_checks) if checks else None
-                launch = KernelCall(number, group, kernels[key], first_check, group.updated)
+                launch = KernelCall(number, group, kernels[key], first_check, group.updated, inline)
                 self.launches.append(launch)
                 self.index_checks += checks
             self.segments[segment.end] = self.launches[first:]
@@ -138,20 +178,39 @@ class Host(ABC, Generic[_Kernel]):
         self.log_bytes: Dim = 0
         if len(self.segments) == 1:  # Otherwise a call may have to start again, from its inputs.
             self._add_logs()
+        #: Whether `run` takes more memory from the heap when the arena runs out.
+        self.overflows = self.shares_memory and len(self.segments) > 1
         self.program.define(PLAN_SYMBOL, [INT64], self._plan, exported=True)
 
-    def _schedule(self, group: Group, number: int) -> _Kernel:
+    def _schedule(self, group: Group, number: int, is_launched: bool) -> _Kernel:
         """Build the kernel for a group. It is named after its schedule, as in `matmul_3`."""
         for tensor in group.members:
             if isinstance(tensor.size, int) and tensor.size > dims.MAX_SIZE:
                 raise ModelError(f"{TOO_LARGE}: {tensor.type}")
-        anchors = [group.anchor] if group.anchor else []
-        schedule = self.schedules[type(anchors[0].op) if anchors else None]
+        schedule, anchors = self._schedule_for(group)
         kernel = self._new_kernel(f"{schedule.__name__}_{number}", group)
-        if has_work(group) != 0:
+        if is_launched and has_work(group) != 0:
             schedule(kernel, *anchors)
         self.work[kernel] = sizes.flops_of(group.members), sizes.bytes_moved(group)
         return kernel
+
+    def _schedule_for(self, group: Group) -> tuple[Callable[..., None], list[Tensor]]:
+        anchors = [group.anchor] if group.anchor else []
+        return self.schedules[type(anchors[0].op) if anchors else None], anchors
+
+    def arena_sizes(self, launches: Sequence[KernelCall[Any]]) -> dict[int, set[Dim]]:
+        """For each slot of the arena that a segment's `launches` fill, its tenants' byte sizes.
+
+        A slot that already holds one of their inputs has the right size, and is left out.
+        """
+        results = {result for launch in launches for result in launch.group.results}
+        held = {self.slot_of.get(t) for x in launches for t in x.group.inputs if t not in results}
+        elsewhere = {NO_SLOT, *held, *self.output_slots, *self.local_slots}
+        found: dict[int, set[Dim]] = {}
+        for result in (result for launch in launches for result in launch.group.results):
+            if (slot := self.slot_of[result]) not in elsewhere:
+                found.setdefault(slot, set()).add(result.type.nbytes)
+        return found
 
     def _add_logs(self) -> None:
         """Add an undo log for each scatter that may update an input of the model in place."""
@@ -187,6 +246,19 @@ class Host(ABC, Generic[_Kernel]):
 
     @abstractmethod
     def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[_Kernel]]) -> Value: ...
+
+    @abstractmethod
+    def has_scratch(self, kernel: _Kernel) -> bool: ...
+
+    def _runs_inline(self, group: Group) -> Dim:
+        """For a group in a loop, what `KernelCall.inline` is to be."""
+        return 0
+
+    def inline(
+        self, frame: Pointer, launch: KernelCall[_Kernel], memory: Memory, report: Report
+    ) -> None:
+        """Emit the code of a kernel on the spot."""
+        raise NotImplementedError
 
     def _device_limits(self, launches: Sequence[KernelCall[_Kernel]]) -> list[tuple[Value, str]]:
         """The device's own limits, each as a condition for failure and a message."""
@@ -227,11 +299,12 @@ class Host(ABC, Generic[_Kernel]):
         text = ": ".join([*(sources_of(origin.location)[:1] if origin else ()), message])
         return self.messages.setdefault(text, len(self.messages) + 1)
 
-    def check_segment(self, segment: Segment) -> Value:
-        """Emit the checks of a segment that `plan` could not make. Returns a status, or 0."""
-        return self._check(self._conditions([segment], early=False), self.segments[segment.end])
+    def check_segment(self, segment: Segment) -> list[Failure]:
+        """Emit the checks of a segment that `plan` could not make."""
+        limits = self._limits(self.segments[segment.end], loop_depth(segment.end) > 0)
+        return self._conditions([segment], early=False) + limits
 
-    def _conditions(self, parts: Iterable[Segment], early: bool) -> list[tuple[Value, int]]:
+    def _conditions(self, parts: Iterable[Segment], early: bool) -> list[Failure]:
         """The failure condition and status of each `tj.require`. With `early`, those that `plan`
         can check; otherwise the rest."""
         found, given = [], set(self.graph.symbols)
@@ -243,17 +316,18 @@ class Host(ABC, Generic[_Kernel]):
                     found.append((b.number(op.zero).ne(0), self.status_for(op.message, operation)))
         return found
 
-    def _check(
-        self, failures: list[tuple[Value, int]], launches: Sequence[KernelCall[_Kernel]]
-    ) -> Value:
-        """The status of the first failure or exceeded limit, or 0."""
-        members = (t for kernel in {x.kernel for x in launches} for t in kernel.group.members)
-        symbolic = (t.size for t in members if not isinstance(t.size, int))
-        limits = [(sizes.any_too_large(symbolic), TOO_LARGE), *self._device_limits(launches)]
-        status = b.number(0)
-        for failed, number in reversed(failures + [(x, self.status_for(m)) for x, m in limits]):
-            status = b.select(failed, number, status)
-        return status
+    def _limits(
+        self, launches: Sequence[KernelCall[_Kernel]], in_loop: bool = False
+    ) -> list[Failure]:
+        """The limits on sizes. A loop tests only for those sizes that might wrap around."""
+        groups = [kernel.group for kernel in {launch.kernel for launch in launches}]
+        symbolic = {t.size for g in groups for t in g.members if not isinstance(t.size, int)}
+        if in_loop:
+            symbolic -= {tensor.size for group in groups for tensor in group.inputs}
+            symbolic = {size for size in symbolic if not sizes.cannot_wrap(size)}
+        limits = [(sizes.any_too_large(symbolic), TOO_LARGE)] if symbolic else []
+        limits += self._device_limits(launches) if launches else []
+        return [(failed, self.status_for(message)) for failed, message in limits]
 
     def _plan(self, frame: Pointer) -> Value:
         """The body of `plan`: write the arena size, the output shapes and each launch's FLOPs and
@@ -261,7 +335,11 @@ class Host(ABC, Generic[_Kernel]):
         sizes.bind_symbols(frame, self.symbols)
         outermost = list(segments(self.graph.body))
         unconditional = [launch for segment in outermost for launch in self.segments[segment.end]]
-        slots = map(sizes.buffer_bytes, slot_sizes(unconditional).values())
+        needs: dict[int, set[Dim]] = {}
+        for segment in outermost:
+            for slot, tenants in self.arena_sizes(self.segments[segment.end]).items():
+                needs.setdefault(slot, set()).update(tenants)
+        slots = map(sizes.buffer_bytes, needs.values())
         scratch = self.scratch_bytes(frame, unconditional)
         frame[Frame.ARENA_BYTES] = sum(slots, scratch + self.log_bytes)
         output_sizes = [size for output in self.graph.output_types for size in output.shape]
@@ -273,7 +351,8 @@ class Host(ABC, Generic[_Kernel]):
         for launch in self.launches:
             word = first + len(output_sizes) + 2 * launch.number
             write_pair(frame + word, *self.work[launch.kernel])
-        return self._check(self._conditions(outermost, early=True), self.segments[outermost[0].end])
+        conditions = self._conditions(outermost, early=True)
+        return first_status(conditions + self._limits(self.segments[outermost[0].end]))
 
     @property
     def extensions(self) -> frozenset[str]:
@@ -318,16 +397,6 @@ class Host(ABC, Generic[_Kernel]):
             index_checks=tuple(next(iter(x.sources), "a gather") for x in self.index_checks),
             stages=stages,
         )
-
-
-def slot_sizes(launches: Sequence[KernelCall[Any]]) -> dict[int, set[Dim]]:
-    """For each slot of the arena, the byte sizes of the tensors that live in it at some time."""
-    found: dict[int, set[Dim]] = {}
-    for launch in launches:
-        for slot, result in zip(launch.group.slots, launch.group.results):
-            if slot != NO_SLOT:
-                found.setdefault(slot, set()).add(result.type.nbytes)
-    return found
 
 
 def _sources(group: Group) -> tuple[str, ...]:

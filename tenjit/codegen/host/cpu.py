@@ -4,7 +4,7 @@ At the end of the file is `replay`, the native fast path by which Python makes a
 """
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache
 
 from tenjit.codegen import builder as b
@@ -12,15 +12,17 @@ from tenjit.codegen import native
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import SCHEDULES
 from tenjit.codegen.cpu import kernel as abi
+from tenjit.codegen.cpu.inline import INLINE_ANCHORS, InlineKernel, Report
 from tenjit.codegen.cpu.kernel import CpuKernel
 from tenjit.codegen.cpu.scatter import undo_log
-from tenjit.codegen.host import Address, Host, KernelCall
-from tenjit.codegen.host.run import RunBuilder, is_interrupted, nanoseconds, poll
+from tenjit.codegen.host import Address, Host, KernelCall, Memory, has_work
+from tenjit.codegen.host.run import RunBuilder
+from tenjit.codegen.host.signals import is_interrupted, nanoseconds, poll
 from tenjit.codegen.host.thread_pool import PoolBuilder
-from tenjit.codegen.sizes import buffer_bytes, count_small_call
+from tenjit.codegen.sizes import buffer_bytes, bytes_moved, count_small_call, flops_of
 from tenjit.dialect import Graph, dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.groups import Group
+from tenjit.dialect.groups import NO_SLOT, Group
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.artifact import RUN_SYMBOL, Artifact, Frame
 from tenjit.runtime.cpu import REPLAY_API, REPLAY_SYMBOL, Recipe
@@ -35,6 +37,7 @@ _CLOCK_MONOTONIC = 1
 class CpuHost(Host[CpuKernel]):
     schedules = SCHEDULES
     schedule_undo_log = staticmethod(undo_log)
+    shares_memory = True
 
     def __init__(self, graph: Graph, target: Target, objects: native.Objects | None = None) -> None:
         """`objects` gets the modules of a large program while the rest is still being built."""
@@ -86,6 +89,30 @@ class CpuHost(Host[CpuKernel]):
         shared, own = self._scratch(launches)
         return shared + own * frame[Frame.THREADS]
 
+    def has_scratch(self, kernel: CpuKernel) -> bool:
+        return kernel.shared_scratch != 0 or kernel.own_scratch != 0
+
+    def _runs_inline(self, group: Group) -> Dim:
+        """Work that is too little for the threads is inline. Where the sizes leave that open, only
+        a kernel of one loop is emitted in both forms: a launch costs any other little."""
+        if group.anchor and not isinstance(group.anchor.op, INLINE_ANCHORS):
+            return 0
+        work = _cost(flops_of(group.members), bytes_moved(group))
+        if group.anchor and self.slot_of.get(group.updated) == group.slots[0] != NO_SLOT:  # type: ignore[arg-type]
+            work = _cost(0, 3 * group.anchor.operands[2].type.nbytes)
+        elif sum(size != 1 for size in group.domain) > 1:
+            return int(dims.is_nonnegative(PARALLEL_WORK - 1 - work))
+        return dims.is_negative(work - PARALLEL_WORK)
+
+    def inline(
+        self, frame: Pointer, launch: KernelCall[CpuKernel], memory: Memory, report: Report
+    ) -> None:
+        group, (schedule, anchors) = launch.group, self._schedule_for(launch.group)
+        if (any_work := has_work(group)) != 0:
+            with nullcontext() if any_work == 1 else b.when(b.number(any_work).ne(0)):
+                buffers = memory.pointers([*group.inputs, *group.results])
+                schedule(InlineKernel(launch.kernel, group, buffers, report), *anchors)
+
     def launch(
         self,
         frame: Pointer,
@@ -111,8 +138,7 @@ class CpuHost(Host[CpuKernel]):
                 start(arguments, phase.function.pointer, count, self._cost(launch.kernel))
 
     def _cost(self, kernel: CpuKernel) -> Dim:
-        operations, traffic = self.work[kernel]
-        return operations + 4 * traffic
+        return _cost(*self.work[kernel])
 
     def _start(self, arguments: Pointer, task: Pointer, count: Value, work: Value) -> None:
         """The body of `launch`: run `count` tasks, on the pool if their `work` is worth it."""
@@ -147,6 +173,10 @@ class CpuHost(Host[CpuKernel]):
 
     def tick(self, frame: Pointer, clock: Pointer) -> None:
         clock[0] = nanoseconds(self.program, _CLOCK_MONOTONIC)
+
+
+def _cost(operations: Dim, traffic: Dim) -> Dim:
+    return operations + 4 * traffic
 
 
 @cache
@@ -247,8 +277,13 @@ class _Replay:
     def borrow_arena(self, frame: Pointer) -> Value:
         self.require(self.python("PyList_Size", self.recipe[Recipe.ARENAS]) > 0)
         arena = self.owned(self.python("PyObject_CallObject", self.recipe[Recipe.TAKE_ARENA], 0))
-        self.open_blocks.callback(self.python, "PyList_Append", self.recipe[Recipe.ARENAS], arena)
         block = self.python("PyTuple_GetItem", arena, 0)
+
+        def give_back() -> None:
+            with b.when(_shape(block)[0] >= frame[Frame.ARENA_BYTES]):  # Unless it was too small.
+                self.python("PyList_Append", self.recipe[Recipe.ARENAS], arena)
+
+        self.open_blocks.callback(give_back)
         self.require(_shape(block)[0] >= frame[Frame.ARENA_BYTES])
         frame[Frame.ARENA] = _field(block, ArrayField.DATA)
         frame[Frame.ARENA_BYTES] = _shape(block)[0]

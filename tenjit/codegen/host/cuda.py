@@ -32,7 +32,15 @@ from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.groups import Group
 from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.types import INT64
-from tenjit.runtime.artifact import DESCRIBE_SYMBOL, FAULT_RECORD, QUEUE, Artifact, Device, Queue
+from tenjit.runtime.artifact import (
+    DESCRIBE_SYMBOL,
+    FAULT_RECORD,
+    QUEUE,
+    Artifact,
+    Device,
+    Frame,
+    Queue,
+)
 from tenjit.target import Gpu, Target, baseline
 
 #: The schedule for each type of anchor. A kernel is named after the file that builds it.
@@ -120,6 +128,9 @@ class CudaHost(Host[CudaKernel]):
     def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[CudaKernel]]) -> Value:
         return buffer_bytes(launch.kernel.scratch for launch in launches)
 
+    def has_scratch(self, kernel: CudaKernel) -> bool:
+        return kernel.scratch != 0
+
     def _device_limits(self, launches: Sequence[KernelCall[CudaKernel]]) -> list[tuple[Value, str]]:
         grids = (f.blocks * has_work(x.group) for x in launches for f in x.kernel.functions)
         return [(largest(grids) > MAX_BLOCKS, "a kernel would need more than 2**31 - 1 blocks")]
@@ -138,8 +149,8 @@ class CudaHost(Host[CudaKernel]):
         with b.loop(0, most) as iteration:
             pointers[iteration.index] = (words + iteration.index).address
         words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[FAULT_RECORD], 0, scratch
-        for word, symbol in enumerate(self.symbols, _SYMBOLS):
-            words[word] = b.number(symbol)
+        for number in self.symbols.values():
+            words[_SYMBOLS + number] = frame[Frame.SYMBOLS + number]
         numbers = {function.name: number for number, function in enumerate(self.functions)}
         for launch in to_emit:
             for word, tensor in enumerate([*launch.group.inputs, *launch.group.results], buffers):

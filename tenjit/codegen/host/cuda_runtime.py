@@ -12,7 +12,7 @@ from functools import partial
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.host.cuda_driver import Driver
-from tenjit.codegen.host.run import is_interrupted
+from tenjit.codegen.host.signals import is_interrupted
 from tenjit.codegen.sizes import count_small_call
 from tenjit.dialect.types import FLOAT32, FLOAT64, INT32, INT64
 from tenjit.runtime import artifact as convention

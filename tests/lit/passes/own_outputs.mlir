@@ -49,3 +49,20 @@ func.func @constant_after_rebind(%arg0: tensor<3xf32>) -> !any {
   } attributes {tj.iteration = ["iteration"]}
   return %2 : !any
 }
+
+// -----
+
+// The input is copied once. Of the first update's operand, only the row that is read later is kept.
+// CHECK-LABEL: @swap_rows(
+// CHECK: "tj.copy"(%arg0)
+// CHECK-NOT: "tj.copy"{{.*}}4x8
+// CHECK: return
+func.func @swap_rows(%arg0: tensor<4x8xf32>) -> tensor<4x8xf32> {
+  %x = "tj.copy"(%arg0) : (tensor<4x8xf32>) -> tensor<4x8xf32>
+  %0 = "tj.view"(%x) {index = ["0", "i0"]} : (tensor<4x8xf32>) -> tensor<8xf32>
+  %1 = "tj.view"(%x) {index = ["3", "i0"]} : (tensor<4x8xf32>) -> tensor<8xf32>
+  %2 = "tj.update"(%x, %1) {extents = ["8"], index = ["0", "i0"]} : (tensor<4x8xf32>, tensor<8xf32>) -> tensor<4x8xf32>
+  %3 = "tj.update"(%2, %0) {extents = ["8"], index = ["3", "i0"]} : (tensor<4x8xf32>, tensor<8xf32>) -> tensor<4x8xf32>
+  %4 = "tj.neg"(%3) : (tensor<4x8xf32>) -> tensor<4x8xf32>
+  return %4 : tensor<4x8xf32>
+}

@@ -87,14 +87,16 @@ func.func @not_in_place_through_a_transpose(%arg0: tensor<3x3xf32>) -> tensor<3x
 
 // -----
 
-// What a loop reads keeps its slot until the loop ends. One carry is updated in place; the other
-// is read after its successor is written, and needs a spare.
+// What a loop reads keeps its slot until the loop ends. One carry is overwritten in place. The other
+// is read after its successor is written, so that takes another slot, and the two are swapped.
 // CHECK-LABEL: @loop(
 // CHECK: tj.exp
 // CHECK: tj.slots = array<i64: [[OUTER:[0-9]+]]>
 // CHECK: scf.while
 // CHECK-NOT: tj.slots = array<i64: [[OUTER]]>
-// CHECK: tj.spares = array<i64: -1, {{[0-9]+}}>
+// CHECK: tj.slots = array<i64: 3>
+// CHECK: tj.slots = array<i64: 1>
+// CHECK: tj.iteration = ["iteration"], tj.slots = array<i64: 1, 2>
 func.func @loop(%arg0: tensor<?xf32, #tj.dims<["n"]>>, %x: tensor<4xf32>) -> tensor<4xf32> {
   %0 = "tj.exp"(%x) : (tensor<4xf32>) -> tensor<4xf32>
   %1 = "tj.copy"(%x) : (tensor<4xf32>) -> tensor<4xf32>

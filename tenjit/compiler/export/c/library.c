@@ -295,13 +295,14 @@ static tenjit_status collect_dependent_outputs(Context *context, tenjit_tensor *
 }
 
 static tenjit_status launch(Context *context, tenjit_tensor *outputs) {
-    int64_t *frame = context->frame;
+    int64_t *frame = context->frame, held;
     for (int n = 0; n < TENSORS; n++) frame[FRAME_REST + n] = (intptr_t)context->tensors[n].start;
     do {
         if (frame[FRAME_FAULT]) context->grown_bytes = 2 * frame[FRAME_ARENA_BYTES];
         if (frame[FRAME_ARENA_BYTES] < context->grown_bytes)
             frame[FRAME_ARENA_BYTES] = context->grown_bytes;
-        frame[FRAME_FAULT] = 0;
+        frame[FRAME_FAULT] = frame[FRAME_OVERFLOW] = 0;
+        held = frame[FRAME_ARENA_BYTES];
         if (run_on_device(context)) {
             context->grown_bytes = 0; /* That size may be why the run failed. */
             return context->status;
@@ -310,8 +311,13 @@ static tenjit_status launch(Context *context, tenjit_tensor *outputs) {
     if (has_shrunk(&context->small_runs, context->grown_bytes, frame[FRAME_ARENA_BYTES]))
         context->grown_bytes = 0;
     int64_t failed = frame[FRAME_FAULT];
-    if (!failed)
-        return DATA_DEPENDENT_OUTPUTS ? collect_dependent_outputs(context, outputs) : TENJIT_OK;
+    if (!failed) {
+        if (frame[FRAME_ARENA_BYTES] > held) context->grown_bytes = frame[FRAME_ARENA_BYTES];
+        int64_t *block = (int64_t *)frame[FRAME_OVERFLOW];
+        if (DATA_DEPENDENT_OUTPUTS) collect_dependent_outputs(context, outputs);
+        for (int64_t *next; block; block = next) next = (int64_t *)*block, free(block);
+        return context->status;
+    }
     if (failed == INTERRUPTED) return fail(context, STATUS_INTERRUPTED, "the run was interrupted");
     if (failed < 0) return unmet(context, -failed);
     return REFUSE("%s: index %" PRId64 " is out of range for an axis of size %" PRId64,
