@@ -603,10 +603,12 @@ def attention(d):
 def random_numbers(d):
     x, place = d.real(), 1 + sum(line.count("Place(") for s in d.steps for line in s.lines())
     if d.one_in(2):
-        d.step(f"uniform(a, Place({place}))", "sized", x)
+        y = d.step(f"uniform(a, Place({place}))", "sized", x)
     else:
         places = [f"Place({place + n})" for n in range(1 + (x.dtype == np.float64))]
-        d.step(f"normal(a, {', '.join(places)})", "box_muller", x)
+        y = d.step(f"normal(a, {', '.join(places)})", "box_muller", x)
+    if d.frontend in ("export", "backend"):
+        d.kept += (y.name,)  # PyTorch drops an unused draw, and the later ones take its place.
 
 
 # Control flow
