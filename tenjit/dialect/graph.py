@@ -7,8 +7,8 @@ misused, so change the module through `Graph`.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,10 +46,17 @@ class Tensor:
     """
 
     __array_ufunc__ = None
+    __slots__ = ("__dict__", "graph")
 
     def __init__(self, graph: Graph, value: ir.Value) -> None:
-        self.graph, self.value = graph, value
-        self._hash = hash(value)
+        self.graph = graph
+        # The handles of one value share their attributes, so that each is read from MLIR once.
+        if (known := graph.known.get(value)) is None:
+            known = graph.known[value] = {"value": value, "_hash": hash(value)}
+        self.__dict__ = known
+
+    value: ir.Value
+    _hash: int
 
     def __hash__(self) -> int:
         return self._hash
@@ -66,19 +73,19 @@ class Tensor:
     def type(self) -> TensorType:
         return self.graph.codec.decode_type(self.value.type)
 
-    @property
+    @lazy
     def shape(self) -> Shape:
         return self.type.shape
 
-    @property
+    @lazy
     def dtype(self) -> DType:
         return self.type.dtype
 
-    @property
+    @lazy
     def rank(self) -> int:
         return self.type.rank
 
-    @property
+    @lazy
     def size(self) -> Dim:
         return self.type.size
 
@@ -96,9 +103,21 @@ class Tensor:
             return None
         return self.graph.codec.decode_op(self.operation)
 
+    @lazy
+    def key(self) -> Hashable:
+        """A value that is equal for results of ops that differ only in their operands."""
+        return id(self.op), id(self.type)  # The codec keeps one object for each.
+
     @property
     def operands(self) -> list[Tensor]:
-        return [Tensor(self.graph, value) for value in self.operation.operands] if self.op else []
+        if (op := self.op) is None or not op.operands:
+            return []
+        graph, values = self.graph, self.operation.operands
+        return [Tensor(graph, values[number]) for number in range(len(values))]
+
+    @property
+    def first_operand(self) -> Tensor:
+        return Tensor(self.graph, self.operation.operands[0])
 
     @property
     def users(self) -> list[Tensor]:
@@ -108,7 +127,7 @@ class Tensor:
 
     @property
     def is_used(self) -> bool:
-        return next(iter(self.value.uses), None) is not None
+        return next(self.value.uses, None) is not None
 
     @property
     def is_output(self) -> bool:
@@ -132,7 +151,7 @@ class Tensor:
         """The tensor behind any views."""
         base = self
         while isinstance(base.op, ops.View):
-            base = base.operands[0]
+            base = base.first_operand
         return base
 
     def unview(self, at: Position | None = None) -> tuple[Tensor, Position]:
@@ -142,7 +161,7 @@ class Tensor:
         """
         base, position = self, indexing.identity(self.shape) if at is None else at
         while isinstance(base.op, ops.View):
-            base, position = base.operands[0], base.op.at(position)
+            base, position = base.first_operand, base.op.at(position)
         return base, position
 
     def locate(self, position: Position) -> tuple[Tensor, Dim]:
@@ -190,7 +209,7 @@ class Tensor:
             if indexing.is_too_complex(composed):
                 base = self.graph.emit(ops.Copy(), self)
             else:
-                base, position = self.operands[0], composed
+                base, position = self.first_operand, composed
         if shape == base.shape and position == indexing.identity(shape):
             return base
         return self.graph.emit(ops.View(shape, position), base)
@@ -288,8 +307,10 @@ def elementwise(op: ops.Elementwise, *operands: Operand) -> Tensor:
     """Apply `op` with broadcasting. Numbers take the type of the last tensor among `operands`."""
     last = [operand for operand in operands if isinstance(operand, Tensor)][-1]
     tensors = [last.like(operand) for operand in operands]
-    shape = shapes.broadcast(last.graph, *(tensor.shape for tensor in tensors))
-    return last.graph.emit(op, *(t.broadcast_to(shape) if t.rank else t for t in tensors))
+    if len({tensor.shape for tensor in tensors if tensor.rank}) > 1:
+        shape = shapes.broadcast(last.graph, *(tensor.shape for tensor in tensors))
+        tensors = [t.broadcast_to(shape) if t.rank and t.shape != shape else t for t in tensors]
+    return last.graph.emit(op, *tensors)
 
 
 class Graph(TjModule):
@@ -304,6 +325,9 @@ class Graph(TjModule):
         self.unfused: dict[tuple[ir.Value, ir.Value], str] = {}
         self._weight_keys = (f"w{n}" for n in itertools.count() if f'"w{n}"' not in text)
         self._created: list[Tensor] | None = None
+        #: The attributes of each value's handles. An entry must go when its value does, as MLIR
+        #: reuses the address.
+        self.known: dict[ir.Value, dict[str, Any]] = {}
 
     def copy(self) -> Graph:
         """A copy that shares nothing with this graph, not even the memory of the weights."""
@@ -334,7 +358,7 @@ class Graph(TjModule):
         return arguments
 
     def add_argument(self, block: ir.Block, type: TensorType) -> Tensor:
-        return Tensor(self, block.add_argument(self.codec.encode_type(type), self._location))
+        return self.new_tensor(block.add_argument(self.codec.encode_type(type), self._location))
 
     def set_outputs(self, outputs: Mapping[str, Tensor] | Sequence[tuple[str, Tensor]]) -> None:
         """Return `outputs` from the function. Given as pairs, they may repeat a name."""
@@ -370,20 +394,17 @@ class Graph(TjModule):
 
     # Building
 
-    @contextmanager
-    def before(self, operation: ir.Operation) -> Iterator[list[Tensor]]:
+    def before(self, operation: ir.Operation) -> AbstractContextManager[list[Tensor]]:
         """Build in front of `operation`, with its sources. Yields the list of new tensors."""
-        outer = self._insert_before, self._location, self._created
-        self._insert_before, self._location, self._created = operation, operation.location, []
-        try:
-            yield self._created
-        finally:
-            self._insert_before, self._location, self._created = outer
+        return _Before(self, operation)
 
     def emit(self, op: ops.Op, *operands: Tensor) -> Tensor:
         """Build `op` on exactly these operands. `functions` adds broadcasts and checks."""
-        type = self.codec.encode_type(op.infer(*(operand.type for operand in operands)))
-        tensor = Tensor(self, self.create(op, [x.value for x in operands], type).result)
+        built = self.codec.prepare(op, [operand.type for operand in operands])
+        values = [operand.value for operand in operands]
+        operation = self._insert(built.name, [built.result], values, built.attributes)
+        tensor = self.new_tensor(operation.result)
+        tensor.operation, tensor.op, tensor.type = operation, built.op, built.type
         if self._created is not None:
             self._created.append(tensor)
         return tensor
@@ -417,9 +438,15 @@ class Graph(TjModule):
         operation = self._insert(name, results, operands, attributes, regions=len(blocks))
         for region, block in zip(operation.regions, blocks):
             holder = block.owner.operation
+            self._forget(block)
             block.append_to(region)
             holder.erase()
-        return [Tensor(self, result) for result in operation.results]
+        return list(map(self.new_tensor, operation.results))
+
+    def new_tensor(self, value: ir.Value) -> Tensor:
+        """The first handle to a value that was just built, perhaps where an erased one lay."""
+        self.known.pop(value, None)
+        return Tensor(self, value)
 
     # Reading and rewriting
 
@@ -427,6 +454,12 @@ class Graph(TjModule):
         """The results of `operations`, by default of all."""
         operations = self.operations() if operations is None else operations
         return [Tensor(self, r) for op in operations if op.name != "tj.holds" for r in op.results]
+
+    def results_of(self, names: Set[str]) -> list[Tensor]:
+        """The result of each op that has one of `names`, in the order of the text."""
+        if names.isdisjoint(self.op_names):
+            return []
+        return [Tensor(self, op.result) for op in self.operations() if op.name in names]
 
     def requirements(self) -> list[tuple[ops.Require, tuple[str, ...]]]:
         """The conditions that depend only on the inputs' sizes, each with its source ops."""
@@ -446,7 +479,7 @@ class Graph(TjModule):
             raise AssertionError(f"cannot replace {old.type} with {new.type}")
         old.value.replace_all_uses_with(new.value)
         sources = self.erase_unused(old, keep=new)
-        for tensor in {new, *built}:
+        for tensor in {new, *built} if sources else ():
             if tensor.operation is not None and len(tensor.operation.operands):
                 tensor.operation.location = self.location([*sources, *tensor.sources])
 
@@ -456,7 +489,25 @@ class Graph(TjModule):
             raise AssertionError(f"cannot erase {tensor}, which is in use")
         if isinstance(tensor.op, ops.Weight):
             self.weights.pop(tensor.op.key, None)
+        self.known.pop(tensor.value, None)
         tensor.operation.erase()
+
+    def erase_operation(self, operation: ir.Operation) -> None:
+        """Erase any op whose results are unused, with all that is inside it."""
+        for result in operation.results:
+            self.known.pop(result, None)
+        for block in (block for region in operation.regions for block in region.blocks):
+            self._forget(block)
+        operation.erase()
+
+    def _forget(self, block: ir.Block) -> None:
+        for argument in block.arguments:
+            self.known.pop(argument, None)
+        for operation in block.operations:
+            for result in operation.results:
+                self.known.pop(result, None)
+            for inner in (inner for region in operation.regions for inner in region.blocks):
+                self._forget(inner)
 
     def erase_unused(self, tensor: Tensor, keep: Tensor | None = None) -> list[str]:
         """Erase an unused op, and the producers that this leaves unused. Returns their sources."""
@@ -471,3 +522,19 @@ class Graph(TjModule):
             self.erase(tensor)
             pending += [operand for operand in operands if not operand.is_used]
         return sources
+
+
+class _Before:
+    """`Graph.before`. It is entered for each op in each pass, where a generator would be slow."""
+
+    def __init__(self, graph: Graph, operation: ir.Operation) -> None:
+        self.graph, self.operation = graph, operation
+
+    def __enter__(self) -> list[Tensor]:
+        graph, operation = self.graph, self.operation
+        self.outer = graph._insert_before, graph._location, graph._created
+        graph._insert_before, graph._location, graph._created = operation, operation.location, []
+        return graph._created
+
+    def __exit__(self, *_: object) -> None:
+        self.graph._insert_before, self.graph._location, self.graph._created = self.outer

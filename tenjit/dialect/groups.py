@@ -143,9 +143,9 @@ class Group:
     def key(self) -> Hashable:
         """A value that is equal for groups that can share one compiled kernel."""
         number = {tensor: n for n, tensor in enumerate([*self.inputs, *self.members])}
-        codec, attributes = self.graph.codec, self.operation.attributes
+        attributes = self.operation.attributes
         signature = *(tensor.type for tensor in self.inputs), *map(number.get, self.yields)
-        body = ((codec.key(m.operation), *map(number.get, m.operands)) for m in self.members)
+        body = ((m.key, *map(number.get, m.operands)) for m in self.members)
         return signature, *body, attributes["tj.domain"], attributes["tj.stores"]
 
     def positions(
@@ -227,7 +227,7 @@ def outline(
             if is_free(operand):
                 if operand not in copies:
                     clone = operand.operation.clone(ir.InsertionPoint(end))
-                    copies[operand] = move_in(Tensor(graph, clone.result))
+                    copies[operand] = move_in(graph.new_tensor(clone.result))
                 tensor.operation.operands[number] = copies[operand].value
         tensor.operation.move_before(end)
         return tensor

@@ -3,6 +3,7 @@
 This layer speaks of MLIR's operations and values. `graph` adds tensors and weights to it.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,6 +55,8 @@ class TjModule:
         #: New ops go in front of this one.
         self._insert_before = self.terminator
         self._location = ir.Location.unknown(self.context)
+        #: The name of each kind of op that the module has, or once had.
+        self.op_names = set(re.findall(r"\b[a-z]+\.[a-z_]\w*", text))
         if " < " in text:  # The extents of symbols must be known before any type is read.
             for operation in self.operations():
                 if operation.name == "tj.bind" or "tj.iteration" in operation.attributes:
@@ -64,12 +67,15 @@ class TjModule:
 
     def operations(self, block: ir.Block | None = None) -> list[ir.Operation]:
         """The ops in the order of the text, with those in branches and loops, less terminators."""
-        found = []
-        for operation in [op.operation for op in (block or self.body).operations][:-1]:
-            found.append(operation)
-            for inner in blocks_of(operation):
-                found += self.operations(inner)
-        return found
+        found = [op.operation for op in (block or self.body).operations][:-1]
+        if self.op_names.isdisjoint(CONTROL_FLOW):
+            return found
+        return [op for outer in found for op in self._with_inner(outer)]
+
+    def _with_inner(self, operation: ir.Operation) -> Sequence[ir.Operation]:
+        if operation.name not in CONTROL_FLOW:
+            return (operation,)
+        return [operation, *(op for block in blocks_of(operation) for op in self.operations(block))]
 
     # Symbols
 
@@ -138,6 +144,7 @@ class TjModule:
 
     def _insert(self, name: str, *parts: Any, regions: int = 0) -> ir.Operation:
         """Build any MLIR op at the insertion point. `parts` are its types, operands, attributes."""
+        self.op_names.add(name)
         ip = ir.InsertionPoint(self._insert_before)
         return ir.Operation.create(name, *parts, regions=regions, loc=self._location, ip=ip)
 
@@ -169,7 +176,7 @@ class TjModule:
         names = [ir.Location.name(text, context=self.context) for text in printable]
         if not names:
             return ir.Location.unknown(self.context)
-        return ir.Location.fused(names, context=self.context)
+        return ir.Location.fused(names, context=self.context) if len(names) > 1 else names[0]
 
     @contextmanager
     def source(self, description: str) -> Iterator[None]:

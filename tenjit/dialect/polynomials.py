@@ -74,6 +74,10 @@ class Expr:
         return self._hash
 
     def __repr__(self) -> str:
+        return self._text
+
+    @lazy
+    def _text(self) -> str:
         text = ""
         for monomial, coefficient in self.ordered:
             alone = len(monomial) == 1 and coefficient == 1

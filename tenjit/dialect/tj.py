@@ -9,9 +9,9 @@ import dataclasses
 import math
 import re
 import typing
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, dataclass_transform
 
 import numpy as np
 from mlir import ir
@@ -62,6 +62,8 @@ class Op:
 
     #: The annotation of each field that is stored as an attribute.
     attribute_types: ClassVar[dict[str, Any]]
+    #: Whether equal ops are the same op. That is not so with floats, as 0.0 equals -0.0.
+    is_hashable: ClassVar[bool]
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     infer: ClassVar[Any]
@@ -71,6 +73,7 @@ class Op:
         dataclasses.dataclass(frozen=True)(cls)
         fields = dataclasses.fields(cls)
         cls.attribute_types = {f.name: f.type for f in fields if f.name not in _IN_RESULT_TYPE}
+        cls.is_hashable = not any(kind in (float, Array) for kind in cls.attribute_types.values())
         if not abstract:
             cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
             OPS["tj." + cls.name] = cls
@@ -153,6 +156,16 @@ _DTYPES = {_spelling(dtype): dtype for dtype in ELEMENT_TYPES}
 _STORAGE: dict[DType, DType] = {BFLOAT16: FLOAT32, BOOL: np.dtype(np.uint8)}
 
 
+class Prepared(NamedTuple):
+    """An op and the type of its result, and what MLIR needs to build it."""
+
+    op: Op
+    type: TensorType
+    name: str
+    result: ir.Type
+    attributes: dict[str, ir.Attribute]
+
+
 class Codec:
     """Converts between MLIR's types and attributes and the Python values that they stand for.
 
@@ -166,6 +179,7 @@ class Codec:
         self._ops: dict[Hashable, Op] = {}
         #: Whether a complex type has been used.
         self.has_complex = False
+        self._prepared: dict[Hashable, Prepared] = {}
         #: The bounded symbols that have been declared, by their names.
         self.bounded: dict[str, Dim] = {}
 
@@ -252,6 +266,22 @@ class Codec:
             else:
                 attributes[name] = self.encode(kind(value) if kind in (int, float) else value)
         return attributes
+
+    def prepare(self, op: Op, operands: Sequence[TensorType]) -> Prepared:
+        """Check and encode `op`, for operands whose types this codec has decoded.
+
+        The layers of a model repeat the same ops on the same types, so the answer is cached.
+        """
+        request = (op, *map(id, operands)) if op.is_hashable else None
+        if (prepared := self._prepared.get(request)) is None:
+            result, kinds = self.encode_type(op.infer(*operands)), op.attribute_types.items()
+            name, attributes = "tj." + op.name, self.encode_op(op)
+            key = name, result, *[f in attributes if k is Flag else attributes[f] for f, k in kinds]
+            unique = self._ops.setdefault(key, op)
+            prepared = Prepared(unique, self._types[result], name, result, attributes)
+            if request:
+                self._prepared[request] = prepared
+        return prepared
 
     @staticmethod
     def key(operation: ir.Operation) -> Hashable:

@@ -8,6 +8,7 @@ import dataclasses
 import re
 import typing
 from collections.abc import Callable, Mapping
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, Self, dataclass_transform
 
@@ -73,17 +74,17 @@ def rewrite(graph: Graph, *rules: Rule, on: type[ops.Op] | UnionType = ops.Op) -
 
     Only the current op and its producers are ever erased, so no pending handle dangles.
     """
-    names = {name for name, op in ops.OPS.items() if issubclass(op, on) and op.result == "tensor"}
-    pending = [Tensor(graph, op.result) for op in reversed(graph.operations()) if op.name in names]
+    pending = graph.results_of(_names_of(on, len(ops.OPS)))[::-1]
     while pending:
         tensor = pending.pop()
         if not tensor.is_used:
             graph.erase_unused(tensor)
             continue
         with graph.before(tensor.operation) as built:
-            new = next((found for rule in rules if (found := rule(tensor)) is not None), None)
-            if new is not None and new.rank == 0:
-                new = new.broadcast_to(tensor.shape)
+            for rule in rules:
+                if (new := rule(tensor)) is not None:
+                    new = new if new.rank else new.broadcast_to(tensor.shape)
+                    break
         # Erase one op at a time, newest first: `erase_unused` could take operands of `new`.
         kept = []
         for each in reversed(built):
@@ -94,6 +95,13 @@ def rewrite(graph: Graph, *rules: Rule, on: type[ops.Op] | UnionType = ops.Op) -
         if new is not None:
             graph.replace(tensor, new, built=kept)
             pending += [each for each in kept if isinstance(each.op, on)]
+
+
+@cache
+def _names_of(kinds: type[ops.Op] | UnionType, defined: int) -> frozenset[str]:
+    """The ops of these kinds that have a result. The answer holds while so many are `defined`."""
+    found = ops.OPS.items()
+    return frozenset(name for name, op in found if issubclass(op, kinds) and op.result == "tensor")
 
 
 def _parse_option(text: str, annotation: Any) -> Any:

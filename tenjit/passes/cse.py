@@ -20,12 +20,12 @@ class Cse(Pass):
 def _merge(graph: Graph, block: ir.Block, first: dict[Hashable, Tensor]) -> None:
     """`first` holds the earliest op of each kind among those that dominate `block`."""
     for operation in [op.operation for op in block.operations]:
-        for inner in blocks_of(operation):
-            _merge(graph, inner, dict(first))
-        op = ops.OPS.get(operation.name)
-        if op and op.result == "tensor" and op is not ops.Rebind:
-            collect = frozenset if operation.name in _COMMUTATIVE else tuple
-            key = graph.codec.key(operation), collect(operation.operands)
+        if (op := ops.OPS.get(name := operation.name)) is None:
+            for inner in blocks_of(operation):
+                _merge(graph, inner, dict(first))
+        elif op.result == "tensor" and op is not ops.Rebind:
             tensor = Tensor(graph, operation.result)
+            collect = frozenset if name in _COMMUTATIVE else tuple
+            key = tensor.key, collect(operation.operands if op.operands else ())
             if (earlier := first.setdefault(key, tensor)) is not tensor:
                 graph.replace(tensor, earlier)

@@ -16,7 +16,7 @@ from tenjit.passes import Pass
 
 class Dce(Pass):
     def run(self, graph: Graph) -> None:
-        binds = any(op.name in ("tj.bind", *CONTROL_FLOW) for op in graph.operations())
+        binds = not graph.op_names.isdisjoint(["tj.bind", *CONTROL_FLOW])
         _sweep(graph, graph.body, set() if binds else None)
 
 
@@ -35,7 +35,7 @@ def _sweep(graph: Graph, block: ir.Block, live_symbols: set[Variable] | None) ->
         elif operation.name in ops.OPS and ops.OPS[operation.name].result == "tensor":
             graph.erase(Tensor(graph, operation.result))
         else:
-            operation.erase()
+            graph.erase_operation(operation)
 
 
 def _asserts(graph: Graph, operation: ir.Operation) -> bool:

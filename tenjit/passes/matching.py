@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +13,7 @@ from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.composites import ScaleBias
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.polynomials import lazy
 from tenjit.dialect.types import FLOATS, DType, widened
 
 #: How many ops deep a pattern looks into a chain of one kind. It keeps every pass linear.
@@ -36,14 +36,14 @@ class Read:
         position = indexing.identity(tensor.shape) if position is None else position
         while isinstance(view := tensor.op, ops.View):
             is_direct = position == indexing.identity(view.shape)
-            tensor, position = tensor.operands[0], view.index if is_direct else view.at(position)
+            tensor, position = tensor.first_operand, view.index if is_direct else view.at(position)
         return Read(tensor, position)
 
     @property
     def op(self) -> ops.Op | None:
         return self.tensor.op
 
-    @cached_property
+    @lazy
     def operands(self) -> list[Read]:
         """The elements that an element-wise op reads to compute this one. Empty for other ops."""
         if not isinstance(self.op, ops.Elementwise):

@@ -211,7 +211,7 @@ class Trace:
             if missing := [operand for operand in top.operands if operand not in found]:
                 pending += missing
                 continue
-            recipe = self.graph.codec.key(top.operation) if top.op else top
+            recipe = top.key if top.op else top
             key = recipe, *map(found.get, top.operands)
             found[pending.pop()] = self._first.setdefault(key, top)
         return found[tensor]

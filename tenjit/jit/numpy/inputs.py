@@ -314,7 +314,7 @@ class GuardedTrace(NumpyTrace):
         used = unbound & {symbol for op in computing for symbol in used_symbols(graph, op)}
         for operation, op in required:
             if op.variables & (unbound - used):
-                operation.erase()
+                graph.erase_operation(operation)
         for symbol, source, axis in self.bindings:
             if symbol in used:
                 used.remove(symbol)
