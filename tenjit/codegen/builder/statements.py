@@ -36,6 +36,8 @@ from tenjit.dialect.types import BOOL, INT64, DType
 
 BYTE: DType = np.dtype(np.uint8)
 _SEQUENTIAL = "7"  # LLVM's seq_cst
+#: A smaller constant fits in a `getelementptr`'s attribute, where the other stands for an operand.
+_INLINE_INDEX, _DYNAMIC_INDEX = 1 << 28, -(1 << 31)
 
 
 @dataclass
@@ -178,13 +180,16 @@ class Pointer:
         if alignment > 1:
             scales = [1] if isinstance(offset, Value) else dims.terms(offset).values()
             alignment = math.gcd(alignment, math.gcd(*scales) * self.dtype.itemsize)
+        if isinstance(offset, int) and abs(offset) < _INLINE_INDEX:
+            operands, index = [self.ssa], int(offset)
+        else:
+            operands, index = [self.ssa, number(offset).ssa], _DYNAMIC_INDEX
         parsed = current.get().parsed
-        if (attributes := parsed.get(("getelementptr", self.dtype))) is None:
-            attributes = parsed["getelementptr", self.dtype] = {
+        if (attributes := parsed.get(key := ("getelementptr", self.dtype, index))) is None:
+            attributes = parsed[key] = {
                 "elem_type": ir.TypeAttr.get(mlir_type(self.dtype)),
-                "rawConstantIndices": attribute("array<i32: -2147483648>"),  # One dynamic index.
+                "rawConstantIndices": ir.DenseI32ArrayAttr.get([index]),
             }
-        operands = [self.ssa, number(offset).ssa]
         moved = create("llvm.getelementptr", [self.ssa.type], operands, **attributes)
         return Pointer(moved.result, self.dtype, alignment)
 
@@ -195,8 +200,11 @@ class Pointer:
         return emit("llvm.load", [self.ssa], self.dtype, lanes, alignment=self._alignment())
 
     def store(self, value: Value) -> None:
+        self._store(value)
+
+    def _store(self, value: Value) -> ir.Operation:
         assert value.dtype == self.dtype, (value.dtype, self.dtype)
-        create("llvm.store", [], [value.ssa, self.ssa], alignment=self._alignment())
+        return create("llvm.store", [], [value.ssa, self.ssa], alignment=self._alignment())
 
     def __getitem__(self, offset: Dim | Value) -> Value:
         """Load an element for each lane of `offset`, in the cheapest way that its stride allows."""
@@ -287,15 +295,24 @@ class Alloca:
 
     def __init__(self, value: Value) -> None:
         self._address, self._lanes = stack_array(value.dtype, 1, value.lanes), value.lanes
+        #: What it holds, for as long as the builder stays in one straight run of code.
+        self._known: tuple[int, Value] | None = None
+        #: The store that no load has seen yet, if that is in the same run.
+        self._store: ir.Operation | None = None
         self.value = value
 
     @property
     def value(self) -> Value:
-        return self._address.load(self._lanes)
+        if self._known is None or self._known[0] != current.get().run:
+            self._known, self._store = (current.get().run, self._address.load(self._lanes)), None
+        return self._known[1]
 
     @value.setter
     def value(self, value: Value) -> None:
-        self._address.store(value.splat(self._lanes))
+        run, value = current.get().run, value.splat(self._lanes)
+        if self._store is not None and self._known is not None and self._known[0] == run:
+            self._store.erase()
+        self._known, self._store = (run, value), self._address._store(value)
 
 
 def as_strided(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -54,12 +55,17 @@ class BuilderState:
     scopes: list[OpenRegion] = field(default_factory=list)
     #: The value of each symbolic variable, and the depth of the region that defines it.
     bindings: dict[Variable, tuple[Any, int]] = field(default_factory=dict)
+    #: The number of the straight run of code that ops now go to.
+    run: int = 0
+    runs: Iterator[int] = field(default_factory=partial(itertools.count, 1))
 
     @contextmanager
     def inside(self, owner: ir.Operation, block: ir.Block) -> Iterator[None]:
         self.scopes.append(OpenRegion(owner, block))
+        self.run = next(self.runs)
         with ir.InsertionPoint(block):
             yield
+        self.run = next(self.runs)
         self.scopes.pop()
 
 
@@ -73,20 +79,22 @@ def depth() -> int:
 
 def hoisted(level: int) -> AbstractContextManager[None]:
     """Insert ops in the region at depth `level`, ahead of the regions that are open inside it."""
-    scopes = current.get().scopes
-    return _outside(scopes, level) if level + 1 < len(scopes) else _HERE
+    state = current.get()
+    return _outside(state, level) if level + 1 < len(state.scopes) else _HERE
 
 
 _HERE = nullcontext()
 
 
 @contextmanager
-def _outside(scopes: list[OpenRegion], level: int) -> Iterator[None]:
-    inner = scopes[level + 1 :]
-    del scopes[level + 1 :]
+def _outside(state: BuilderState, level: int) -> Iterator[None]:
+    inner, run = state.scopes[level + 1 :], state.run
+    del state.scopes[level + 1 :]
+    state.run = next(state.runs)
     with ir.InsertionPoint(inner[0].owner):
         yield
-    scopes += inner
+    state.scopes += inner
+    state.run = run
 
 
 def remember(key: Hashable, value: object, level: int) -> None:
@@ -480,8 +488,9 @@ def _polynomial(dim: Expr, level: int) -> Value:
         return select(whole.eq(-(1 << 63)), 1, whole)  # With 0, a doubling would fold it away.
     atom = next(atom for atom in dim.atoms if depth_of(atom) == level)
     factor, rest = dims.divide(dim, atom)
-    term = number(atom) if factor == 1 else number(atom) * factor
-    return term if rest == 0 else term + rest
+    if rest == 0:
+        return number(atom) * factor
+    return number(dim - rest) + rest  # An unrolled loop's offsets then share the product.
 
 
 def _call(call: Call) -> Value:
