@@ -5,6 +5,7 @@ rest. A large program comes as several modules, which `Objects` compiles side by
 """
 
 import ctypes
+import io
 import os
 import threading
 from collections.abc import Sequence
@@ -25,8 +26,8 @@ from tenjit.runtime.threads import thread_count
 from tenjit.target import Gpu, Target
 
 _LOWERING = (
-    "builtin.module(cse, convert-scf-to-cf, convert-vector-to-llvm, convert-to-llvm,"
-    " reconcile-unrealized-casts)"
+    "builtin.module(cse, convert-scf-to-cf{allow-pattern-rollback=false},"
+    " convert-to-llvm{allow-pattern-rollback=false}, reconcile-unrealized-casts)"
 )
 #: How many words a kernel can take: 32,764 bytes since PTX 8.1, and 4 KB before.
 MOST_PARAMETERS, _MOST_BEFORE_8_1 = 32764 // 8, 4096 // 8
@@ -36,11 +37,30 @@ _MODULE_START = "; ModuleID = "
 _MOST_THREADS = 4
 
 
-def to_llvm_ir(program: Program | ir.Module) -> str:
+def to_bytecode(module: ir.Module) -> bytes:
+    module.operation.write_bytecode(file := io.BytesIO())
+    return file.getvalue()
+
+
+@dataclass(frozen=True)
+class Bytecode:
+    """A stage's MLIR modules. Calling it prints them, which takes six times as long as storing."""
+
+    modules: tuple[bytes, ...]
+
+    def __call__(self) -> str:
+        return "".join(str(ir.Module.parse(module, Program().context)) for module in self.modules)
+
+
+def to_llvm_ir(program: Program) -> str:
     """Convert the program in place to the LLVM dialect, and translate that to LLVM IR."""
-    operation = (program.module if isinstance(program, Program) else program).operation
-    operation.verify()
-    passes = PassManager.parse(_LOWERING, program.context)
+    program.module.operation.verify()
+    return _lower(program.module)
+
+
+def _lower(module: ir.Module) -> str:
+    operation = module.operation
+    passes = PassManager.parse(_LOWERING, module.context)
     passes.enable_verifier(False)
     passes.run(operation)
     return _translate_to_llvm_ir(operation)
@@ -66,16 +86,17 @@ class Objects:
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        #: The text of each module, in the builder's dialects and as LLVM IR.
-        self.lowered: list[str] = []
+        #: Each module, as the bytecode of the builder's dialects and as LLVM IR.
+        self.lowered: list[bytes] = []
         self.llvm_ir: list[str] = []
         self._files: list[Future[bytes]] = []
         self._workers = ThreadPoolExecutor(min(thread_count(None), _MOST_THREADS), "tenjit-llvm")
 
     def add(self, module: ir.Module) -> None:
         """Start to compile `module`, which is used up."""
-        self.lowered.append(module.operation.get_asm(assume_verified=True))
-        self.llvm_ir.append(to_llvm_ir(module))
+        module.operation.verify()
+        self.lowered.append(to_bytecode(module))
+        self.llvm_ir.append(_lower(module))
         self._files.append(self._workers.submit(_for_cpu(self.llvm_ir[-1], self.target).emit, True))
 
     def wait(self) -> tuple[bytes, ...]:

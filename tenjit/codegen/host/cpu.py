@@ -52,11 +52,11 @@ class CpuHost(Host[CpuKernel]):
             objects.add(self.program.module)
             fused, runtime = str(self.graph), _runtime_code(baseline(target))
             code = objects.wait()
-        lowered, llvm_ir = "".join(objects.lowered), "".join(objects.llvm_ir)
+        llvm_ir = "".join(objects.llvm_ir)
         stages = {
             "imported": lambda: imported,
             "fused": lambda: fused,
-            "lowered": lambda: lowered,
+            "lowered": native.Bytecode(tuple(objects.lowered)),
             "llvm": lambda: llvm_ir,
             "asm": lambda: native.to_assembly(llvm_ir, target),
         }

@@ -83,13 +83,13 @@ class CudaHost(Host[CudaKernel]):
     def compile(self, cpu: Target, imported: str = "") -> Artifact:
         """Compile both programs, in place. `imported` is the IR before the passes, for display."""
         fused = str(self.graph)
-        lowered = self.device_program.module.operation.get_asm(assume_verified=True)
+        lowered = native.Bytecode((native.to_bytecode(self.device_program.module),))
         device_code = native.to_ptx(self.device_program, self.gpu, self.most_parameters)
         self._embed(device_code.ptx)
         stages = {
             "imported": lambda: imported,
             "fused": lambda: fused,
-            "lowered": lambda: lowered,
+            "lowered": lowered,
             "llvm": lambda: device_code.llvm_ir,
             "ptx": lambda: device_code.ptx,
         }

@@ -58,7 +58,7 @@ class Entry:
             return None
         for manifest in self._manifests:
             manifest.save()
-        stages = {stage: partial(_decompress, text) for stage, text in fields["stages"].items()}
+        stages = {stage: partial(_unpack, packed) for stage, packed in fields["stages"].items()}
         if fields["device"] == "cpu":
             stages["asm"] = partial(_assembly, stages["llvm"], self._target)
         return CachedArtifact(**fields | {"stages": stages})
@@ -85,9 +85,8 @@ class Entry:
         if keys.of_compiler() != keys.COMPILER:
             return  # So did tenjit. It is imported piece by piece, so two versions may have run.
         fields = {f.name: getattr(artifact, f.name) for f in dataclasses.fields(artifact)}
-        # Compressed, as the checksum makes every byte of an entry resident.
         fields["stages"] = {
-            stage: zlib.compress(text().encode(), level=1)
+            stage: _pack(text)
             for stage, text in artifact.stages.items()
             if stage != "asm"  # That would take as long as the object code did.
         }
@@ -97,8 +96,19 @@ class Entry:
             store.warn(error.strerror)
 
 
-def _decompress(content: bytes) -> str:
-    return zlib.decompress(content).decode()
+def _pack(stage: Callable[[], str]) -> bytes | tuple[bytes, ...]:
+    """A stage in few bytes, as the checksum makes every byte of an entry resident."""
+    from tenjit.codegen.native import Bytecode
+
+    return stage.modules if isinstance(stage, Bytecode) else zlib.compress(stage().encode(), 1)
+
+
+def _unpack(packed: bytes | tuple[bytes, ...]) -> str:
+    if isinstance(packed, bytes):
+        return zlib.decompress(packed).decode()
+    from tenjit.codegen.native import Bytecode
+
+    return Bytecode(packed)()
 
 
 def _assembly(llvm_ir: Callable[[], str], target: Target) -> str:
