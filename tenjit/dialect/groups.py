@@ -234,11 +234,11 @@ def outline(
 
     for member in members:
         move_in(member)
-    for tensor, result in zip(stores, region.results):
+    for tensor, result in zip(stores, map(graph.new_tensor, region.results)):
         uses = [(use.owner.operation, use.operand_number) for use in tensor.value.uses]
         for owner, number in uses:
             if owner.parent.operation != region:
-                owner.operands[number] = result
+                owner.operands[number] = result.value
 
 
 def forwarded_operands(graph: Graph, operation: ir.Operation) -> list[Tensor]:

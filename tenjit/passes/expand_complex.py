@@ -77,6 +77,7 @@ class _Expansion:
         for block, count in self.old_arguments:
             for number in reversed(range(count)):
                 block.erase_argument(number)
+        graph.known.clear()
         graph.name_inputs(names)
 
     def _inputs(self) -> None:
