@@ -47,6 +47,8 @@ class Tensor:
 
     __array_ufunc__ = None
     __slots__ = ("__dict__", "graph")
+    value: ir.Value
+    _hash: int
 
     def __init__(self, graph: Graph, value: ir.Value) -> None:
         self.graph = graph
@@ -54,9 +56,6 @@ class Tensor:
         if (known := graph.known.get(value)) is None:
             known = graph.known[value] = {"value": value, "_hash": hash(value)}
         self.__dict__ = known
-
-    value: ir.Value
-    _hash: int
 
     def __hash__(self) -> int:
         return self._hash
@@ -97,8 +96,8 @@ class Tensor:
         return self.value.owner.operation if isinstance(self.value, ir.OpResult) else None
 
     @lazy
-    def op(self) -> ops.Op | None:
-        """The `tj` op that defines it; None for an input or the result of a fused group."""
+    def op(self) -> Any:
+        """The `ops.Op` that defines it; None for an input or the result of a fused group."""
         if self.operation is None or self.operation.name not in ops.OPS:
             return None
         return self.graph.codec.decode_op(self.operation)

@@ -13,7 +13,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache, reduce
-from typing import Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -22,11 +22,13 @@ T = TypeVar("T")
 class lazy(cached_property[T]):
     """`cached_property` without the lock that makes it slow before Python 3.12."""
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        if instance is None:
-            return self
-        value = instance.__dict__[self.attrname] = self.func(instance)
-        return value
+    if not TYPE_CHECKING:  # The base class gives the result's type.
+
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            if instance is None:
+                return self
+            value = instance.__dict__[self.attrname] = self.func(instance)
+            return value
 
 
 Monomial: TypeAlias = "tuple[Atom, ...]"

@@ -74,7 +74,7 @@ def rewrite(graph: Graph, *rules: Rule, on: type[ops.Op] | UnionType = ops.Op) -
 
     Only the current op and its producers are ever erased, so no pending handle dangles.
     """
-    pending = graph.results_of(_names_of(on, len(ops.OPS)))[::-1]
+    pending = graph.results_of(_names_of(on, len(ops.OPS)))[::-1]  # type: ignore[arg-type]
     while pending:
         tensor = pending.pop()
         if not tensor.is_used:

@@ -23,7 +23,7 @@ class PlanMemory(Pass):
         planner.plan(graph.body, {}, {})
         for copy in planner.needless_copies:
             copy.results[0].value.replace_all_uses_with(copy.inputs[0].value)
-            copy.operation.erase()
+            graph.erase_operation(copy.operation)
 
 
 class _Slots:

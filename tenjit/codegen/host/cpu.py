@@ -3,7 +3,7 @@
 At the end of the file is `replay`, the native fast path by which Python makes a repeated call.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cache
 
@@ -53,7 +53,7 @@ class CpuHost(Host[CpuKernel]):
             fused, runtime = str(self.graph), _runtime_code(baseline(target))
             code = objects.wait()
         llvm_ir = "".join(objects.llvm_ir)
-        stages = {
+        stages: dict[str, Callable[[], str]] = {
             "imported": lambda: imported,
             "fused": lambda: fused,
             "lowered": native.Bytecode(tuple(objects.lowered)),

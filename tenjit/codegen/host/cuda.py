@@ -86,7 +86,7 @@ class CudaHost(Host[CudaKernel]):
         lowered = native.Bytecode((native.to_bytecode(self.device_program.module),))
         device_code = native.to_ptx(self.device_program, self.gpu, self.most_parameters)
         self._embed(device_code.ptx)
-        stages = {
+        stages: dict[str, Callable[[], str]] = {
             "imported": lambda: imported,
             "fused": lambda: fused,
             "lowered": lowered,
