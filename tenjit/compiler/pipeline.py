@@ -31,6 +31,7 @@ from tenjit.passes.fold_padding import FoldPadding
 from tenjit.passes.fold_shapes import FoldShapes
 from tenjit.passes.form_scale_bias import FormScaleBias
 from tenjit.passes.fuse import Fuse
+from tenjit.passes.hoist_slices import HoistSlices
 from tenjit.passes.limit_attention import LimitAttention
 from tenjit.passes.materialize import Materialize
 from tenjit.passes.narrow_integers import Dot4, NarrowIntegers
@@ -73,6 +74,7 @@ def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
         *CANONICALIZE,
         *RAISE,
         FoldIntoWeights(),
+        HoistSlices(),
         SplitSymmetric(),
         *_lay_out("cpu"),
         *CLEAN_UP,
@@ -94,6 +96,7 @@ def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
         *CANONICALIZE,
         *RAISE,
         FoldIntoWeights(),
+        HoistSlices(),
         *_lay_out("cuda"),
         *CLEAN_UP,
         *_compress_weights(options, cuda_quantized.PANEL_WIDTH),

@@ -1,0 +1,35 @@
+// RUN: tenjit opt %s --passes hoist-slices | FileCheck %s
+
+// The residual has two users, which take the same row.
+// CHECK-LABEL: @first_row(
+// CHECK: "tj.matmul"{{.*}} (tensor<1x4xf32>, tensor<4x4xf32>)
+// CHECK: "tj.softmax"{{.*}} (tensor<1x4xf32>)
+// CHECK: "tj.add"{{.*}} (tensor<1x4xf32>, tensor<1x4xf32>)
+func.func @first_row(%x: tensor<8x4xf32>, %w: tensor<4x4xf32>) -> tensor<4xf32> {
+  %0 = "tj.matmul"(%x, %w) : (tensor<8x4xf32>, tensor<4x4xf32>) -> tensor<8x4xf32>
+  %1 = "tj.softmax"(%0) {axes = array<i64: 1>} : (tensor<8x4xf32>) -> tensor<8x4xf32>
+  %2 = "tj.add"(%0, %1) : (tensor<8x4xf32>, tensor<8x4xf32>) -> tensor<8x4xf32>
+  %3 = "tj.view"(%2) {index = ["0", "i0"]} : (tensor<8x4xf32>) -> tensor<4xf32>
+  return %3 : tensor<4xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @along_the_mixed_axis(
+// CHECK-NEXT: "tj.softmax"(%arg0)
+func.func @along_the_mixed_axis(%x: tensor<8x4xf32>) -> tensor<8xf32> {
+  %0 = "tj.softmax"(%x) {axes = array<i64: 1>} : (tensor<8x4xf32>) -> tensor<8x4xf32>
+  %1 = "tj.view"(%0) {index = ["i0", "0"]} : (tensor<8x4xf32>) -> tensor<8xf32>
+  return %1 : tensor<8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @different_rows(
+// CHECK-NEXT: "tj.exp"(%arg0)
+func.func @different_rows(%x: tensor<8x4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {
+  %0 = "tj.exp"(%x) : (tensor<8x4xf32>) -> tensor<8x4xf32>
+  %1 = "tj.view"(%0) {index = ["0", "i0"]} : (tensor<8x4xf32>) -> tensor<4xf32>
+  %2 = "tj.view"(%0) {index = ["1", "i0"]} : (tensor<8x4xf32>) -> tensor<4xf32>
+  return %1, %2 : tensor<4xf32>, tensor<4xf32>
+}
