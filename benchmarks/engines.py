@@ -23,8 +23,8 @@ def _sizes(path: Path, feeds: Feeds) -> dict[str, int]:
     }
 
 
-def compile_pinned(path: Path, feeds: Feeds, threads: int) -> tenjit.Model:
-    return tenjit.compile(path, dims=_sizes(path, feeds), threads=threads, cache=False)
+def compile_pinned(path: Path, feeds: Feeds, threads: int, **options: str | None) -> tenjit.Model:
+    return tenjit.compile(path, dims=_sizes(path, feeds), threads=threads, cache=False, **options)
 
 
 def compile_symbolic(path: Path, threads: int) -> tenjit.Model:
@@ -42,17 +42,15 @@ def onnx_runtime(path: Path, feeds: Feeds, threads: int) -> Run:
     return lambda: session.run(None, feeds)[0]
 
 
-def open_vino(path: Path, feeds: Feeds, threads: int) -> Run:
+def open_vino(path: Path, feeds: Feeds, threads: int, precision: str | None = "f32") -> Run:
+    """With no `precision` it takes its default, which is bfloat16 on a CPU that has it."""
     os.environ.setdefault("CI", "true")  # With this set, importing it sends no telemetry.
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in feeds.items()})
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "INFERENCE_NUM_THREADS": threads,
-        "PERFORMANCE_HINT": "LATENCY",
-    }
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]

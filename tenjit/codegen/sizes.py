@@ -11,6 +11,7 @@ from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Call, Dim, Symbol
 from tenjit.dialect.groups import Group
 from tenjit.dialect.quantized import QuantizedMatmul
+from tenjit.dialect.scaled_rows import QuantizeRows
 from tenjit.dialect.sorting import Partition, Sort
 from tenjit.dialect.types import FLOAT64
 from tenjit.runtime.artifact import ALIGNMENT, Frame
@@ -36,6 +37,8 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
                 counts.append(member.size * dims.product(window))
             case ops.Argsort() | Sort() | Partition(), [keys, *_]:
                 counts.append(keys.size * keys.dtype.itemsize * _SORT_FLOPS_PER_BYTE)
+            case QuantizeRows(rotation=run), [x, _]:
+                counts.append(x.size * 2 * run.bit_length())
             case ops.Combining(), [x]:
                 counts.append(x.size)
             case ops.Elementwise() as op, _ if not isinstance(op, ops.Copy):

@@ -106,13 +106,15 @@ class Attention(Composite):
     `q` is `[*batch, queries, depth]`, `k` is `[*batch, keys, depth]` and `v` is
     `[*batch, keys, width]`. `keep` and `bias` are `[*batch, queries, keys]` or scalars: true and
     -0.0 where absent. With `zero_nans`, weights that are NaN (a fully masked row) count as 0.
-    With `narrow`, which only a pass sets, `k` and `v` may be halves beside float32.
+    With `narrow`, which only a pass sets, `k` and `v` may be halves beside float32. With `rounds`
+    too, they are bfloat16, and a kernel may round the queries and the weights to that.
     """
 
     scale: float
     fill: float
     zero_nans: bool
     narrow: Flag = False
+    rounds: Flag = False
     operands: ClassVar[tuple[str, ...]] = ("q", "k", "v", "keep", "bias")
 
     def infer(self, *types: TensorType) -> TensorType:

@@ -60,5 +60,5 @@ def _limit(tensor: Tensor) -> Tensor | None:
         last_keys = fn.where(offsets <= hidden, -1, last_keys)
     last = fn.reduce(last_keys, "max", [-1])
     visible_keys = fn.where(last < 0, scores[-1], last + 1).broadcast_to(scores[:-1])
-    limited_op: ops.Op = LimitedAttention(op.scale, op.fill, op.zero_nans, op.narrow)
+    limited_op: ops.Op = LimitedAttention(**vars(op))
     return tensor.graph.emit(limited_op, *tensor.operands, visible_keys)

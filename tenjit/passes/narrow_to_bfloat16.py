@@ -10,9 +10,11 @@ import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import Attention
 from tenjit.dialect.groups import SMALL_M, TILE_BYTES, has_narrow_groups
 from tenjit.dialect.types import BFLOAT16, FLOAT32, widened
 from tenjit.passes import Pass, rewrite
+from tenjit.passes.matching import emit_unbroadcast
 from tenjit.passes.narrow_weights import ConstantCache
 from tenjit.target import Bfloat16Unit
 
@@ -30,6 +32,8 @@ class NarrowToBfloat16(Pass):
         if self.unit is not None:
             rounded = ConstantCache(lambda array: array.astype(BFLOAT16))
             rewrite(graph, lambda tensor: self._product(tensor, rounded), on=ops.Matmul | ops.Conv)
+        if self.unit == "dot" and self.rounds:
+            rewrite(graph, _attention, on=Attention)
 
     def _allows(self, tensor: Tensor) -> bool:
         return tensor.dtype == BFLOAT16 or (self.rounds and widened(tensor.dtype) == FLOAT32)
@@ -71,6 +75,21 @@ class NarrowToBfloat16(Pass):
         if self.unit == "tiles":
             return depth % (TILE_BYTES // BFLOAT16.itemsize) == 0
         return depth % 2 == 0 and taps == 1
+
+
+def _attention(tensor: Tensor) -> Tensor | None:
+    op, (q, k, v, keep, bias) = tensor.op, tensor.operands
+    (queries, depth), keys = q.shape[-2:], k.shape[-2]
+    # A step of decoding would round its whole cache, for the sake of a few queries.
+    many = queries > SMALL_M if isinstance(queries, int) else queries == keys
+    even = isinstance(depth, int) and depth >= LEAST_K and depth % 2 == 0
+    if op.narrow or widened(q.dtype) != FLOAT32 or not (many and even):
+        return None
+    q, bias = (
+        emit_unbroadcast(ops.Cast(FLOAT32), x) if x.dtype != FLOAT32 else x for x in (q, bias)
+    )
+    op = replace(op, narrow=True, rounds=True)
+    return tensor.graph.emit(op, q, _rounded(k), _rounded(v), keep, bias).astype(tensor.dtype)
 
 
 def taps_of(product: Tensor) -> int:

@@ -8,10 +8,10 @@ from tenjit.codegen.sizes import bytes_moved
 from tenjit.compiler import pipeline
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.dims import Dim, Variable
-from tenjit.dialect.groups import Group, buffer_of, forwarded_operands, groups, is_free
+from tenjit.dialect.groups import Group, buffer_of, forwarded_operands, groups, is_free, k_per_lane
 from tenjit.dialect.module import CONTROL_FLOW, blocks_of, terminator_of
 from tenjit.dialect.quantized import QuantizedMatmul
-from tenjit.dialect.types import BYTES, INT16, Array
+from tenjit.dialect.types import BYTES, Array
 from tenjit.errors import UnsupportedError
 from tenjit.options import Options
 from tenjit.passes.fuse import Unfused
@@ -159,8 +159,8 @@ def _products_per_lane(group: Group, target: Target) -> int:
     if product is None or not isinstance(product.op, ops.Matmul | ops.Conv | QuantizedMatmul):
         return 1
     widest = 4 if target.has_quad_dot else 2
-    dtype = product.operands[0].dtype
-    return widest if dtype in BYTES else 2 if dtype == INT16 else 1
+    left, right = (x.dtype for x in product.operands[:2])
+    return widest if left in BYTES else k_per_lane(left, right) if product.dtype != left else 1
 
 
 class Wiring:

@@ -5,6 +5,7 @@ import pytest
 
 from tenjit.dialect import control, ops
 from tenjit.dialect import functions as fn
+from tenjit.dialect.composites import Attention
 from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.types import BFLOAT16, FLOAT32
 from tenjit.target import AMX
@@ -76,6 +77,26 @@ def test_a_batch_of_bfloat16_products_takes_the_unit_unasked(unit):
     assert "dpbf16ps" in model.ir("llvm")
     a, b = random(3, 45, 64, dtype=BFLOAT16), random(3, 50, 64, dtype=BFLOAT16)
     assert_close(model(a, b), rounded(a) @ rounded(b).swapaxes(1, 2), tolerance=2**-8)
+
+
+@pytest.mark.parametrize("length, sizes", [("n", [1, 2, 33, 201]), (75, [75])])
+def test_bf16_attention(length, sizes):
+    def program(q, k, v):
+        scores = fn.matmul(q, k.move_axis(1, 2)) * 0.25
+        keep, bias = fn.positions(scores, 2) <= fn.positions(scores, 1), q.like(-0.0)
+        op = Attention(0.25, -np.inf, zero_nans=False)
+        return q.graph.emit(op, q, k, v, keep.broadcast_to(scores.shape), bias)
+
+    types = (([2, length, width], FLOAT32) for width in (32, 32, 21))
+    model = compile_graph(trace(program, *types), with_unit("zen4"), precision="bf16")
+    assert "dpbf16ps" in model.ir("llvm")
+    for n in sizes:
+        q, k, v = random(2, n, 32), random(2, n, 32, seed=1), random(2, n, 21)
+        v[1, -1, 3] = np.inf
+        weights = np.tril(np.exp(rounded(q) @ rounded(k).mT / 4))
+        got, want = model(q, k, v), weights / weights.sum(-1, keepdims=True) @ rounded(v[0])
+        assert_close(got[0], want[0], tolerance=2**-8)
+        assert got[1, -1, 3] == np.inf
 
 
 CONVOLUTIONS = {

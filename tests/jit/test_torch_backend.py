@@ -318,6 +318,19 @@ def test_rounded_weights_are_made_again_when_they_change(wrap, graphs):
     assert len(graphs) == 3
 
 
+@torch.no_grad()
+def test_int8_follows_any_edit_of_the_weights(wrap, graphs):
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Conv2d(128, 256, 1), nn.Linear(256, 256)), seeded(1, 128, 2, 256)
+    compiled = wrap(net, precision="int8")
+    for weight in None, net[0].weight, None, net[1].weight:
+        if weight is not None:
+            weight.data.numpy()[5, 7] += 3
+        got, want = compiled(x), net(x)
+        assert 0.005 < (got - want).norm() / want.norm() < 0.04
+    assert len(graphs) == 3
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()

@@ -22,11 +22,13 @@ import numpy as np
 from tenjit.codegen import builder as b
 from tenjit.codegen.attention import has_no_weights, headroom, rescale, split_scale, visible_keys
 from tenjit.codegen.builder import Pointer, Value
+from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.decoding import FlashDecoding
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.cpu.microkernel import Microkernel, TileOperands, new_table, tiles_of
 from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.elements import point_at
+from tenjit.codegen.elementwise import storage_dtype, to_flushed_bfloat16
 from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
 from tenjit.dialect import Tensor, dims, indexing
@@ -34,7 +36,7 @@ from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import MR, panel_width
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import DType
+from tenjit.dialect.types import BFLOAT16, DType
 from tenjit.target import Target
 
 #: How many keys make a block: whole tiles and whole vectors, whose scores stay in L1.
@@ -47,12 +49,13 @@ RowAddress = Callable[[Dim], Pointer]
 def attention(kernel: CpuKernel, anchor: Tensor) -> None:
     count = anchor.shape[-2]
     wide, narrow = _panel_widths(kernel.target, anchor.dtype, count)
+    block = RoundedQueryBlock if anchor.op.rounds else QueryBlock
 
     def body(task: Task, *task_id: Dim) -> None:
         queries = Span.block(task_id[-1], wide, count)
         fits = 0 if narrow == wide else dims.is_negative(queries.length - narrow - 1)
         for short in b.specialize(fits):
-            QueryBlock(task, anchor, task_id[:-1], queries, narrow if short else wide).run()
+            block(task, anchor, task_id[:-1], queries, narrow if short else wide).run()
 
     (decoding := FlashDecoding(kernel, anchor)).schedule()
     kernel.phase((*anchor.shape[:-2], dims.ceildiv(count, wide)), body, 1 - decoding.chosen)
@@ -77,25 +80,32 @@ class QueryBlock:
         self.task, self.anchor, self.op, self.dtype = task, anchor, anchor.op, anchor.dtype
         self.batch, self.queries, self.nr = batch, queries, nr
         self.q, self.k, self.v, self.keep, self.bias = anchor.operands[:5]
-        self.microkernel = Microkernel(task.kernel, self.dtype, nr)
+        stored = BFLOAT16 if self.op.rounds else self.dtype
+        self.microkernel = Microkernel(task.kernel, self.dtype, nr, (stored, stored))
         self.scores = self._panel(dims.minimum(KEYS, self.k.shape[-2]))
         self.result = self._panel(self.v.shape[-1])
         self.highest, self.total = self._per_query(-np.inf), self._per_query(0)
 
     def run(self) -> None:
         count = visible_keys(self.task, self.anchor, self.batch, self.queries)
-        depth, features = self.k.shape[-1], Span.whole(self.v.shape[-1])
-        q = self._by_query(self.q, Span.whole(depth), depth, split_scale(self.op)[0])
+        q, features = self._pack_queries(), Span.whole(self.v.shape[-1])
         for number in Span.whole(dims.ceildiv(count, KEYS)).each():
             keys = replace(Span.block(number, KEYS, count), extent=self.k.shape[-2])
             before = self.highest.value
             self._score(q, keys, count)
             self._softmax(before, keys, features)
-            by_key, stride = self._block_of(self.v, keys)
-            assert stride is not None
-            by_feature, m = by_key(0).__add__, features.length
-            self._matmul(by_feature, stride, m, keys.length, self.scores, self.result, add=number)
+            self._add_values(keys, features, add=number)
         self._finish(features)
+
+    def _pack_queries(self) -> Panel:
+        depth = self.k.shape[-1]
+        return self._by_query(self.q, Span.whole(depth), depth, split_scale(self.op)[0])
+
+    def _add_values(self, keys: Span, features: Span, add: Dim) -> None:
+        by_key, stride = self._block_of(self.v, keys)
+        assert stride is not None
+        by_feature, m = by_key(0).__add__, features.length
+        self._matmul(by_feature, stride, m, keys.length, self.scores, self.result, add)
 
     def _panel(self, rows: Dim) -> Panel:
         return Panel(self.task, self.dtype, rows, self.nr)
@@ -133,7 +143,7 @@ class QueryBlock:
     def _block_of(self, tensor: Tensor, keys: Span) -> tuple[RowAddress, Dim | None]:
         """The address of each key's row of k or v, and their stride. Halves are widened first."""
         task, length = self.task, tensor.shape[-1]
-        if tensor.dtype == self.dtype:
+        if tensor.dtype == self.microkernel.a_dtype:
             key = Index("key", keys.extent)
             stride = indexing.stride(tensor.locate((*self.batch, key, 0))[1], key)
             return lambda n: task.address(tensor, (*self.batch, keys.start + n, 0)), stride
@@ -162,8 +172,8 @@ class QueryBlock:
             rows = Span.share(ir, tiles, m).named()
             for i in rows.each():
                 table[i - rows.start] = a(i).address
-            c_tile = c.row(rows.start)
-            tile = TileOperands(table, k, panel.data, c_tile, self.nr, add, a_stride=stride)
+            data, c_tile = panel.data.to(storage_dtype(self.microkernel.b_dtype)), c.row(rows.start)
+            tile = TileOperands(table, k, data, c_tile, self.nr, add, a_stride=stride)
             self.microkernel.call(rows.length, m, tile)
             after_tile(rows)
 
@@ -226,3 +236,38 @@ class QueryBlock:
             for feature in features.vectors(self.result.lanes):
                 offset = (query - self.queries.start) * self.result.capacity + feature
                 self.task.epilogue(self.anchor, (*self.batch, query, feature), by_query[offset])
+
+
+class RoundedQueryBlock(QueryBlock):
+    """A task that multiplies in bfloat16, for which two values of K share each lane."""
+
+    def _pack_queries(self) -> Panel:
+        panel = super()._pack_queries()
+        self._pair_rows(panel, self.k.shape[-1] // 2)
+        return panel
+
+    def _add_values(self, keys: Span, features: Span, add: Dim) -> None:
+        task, count, width = self.task, dims.ceildiv(keys.length, 2), features.length
+        with b.when(b.number(keys.length % 2).ne(0)):
+            self.scores.row(keys.length).store(b.constant(0, self.dtype, self.nr))
+        self._pair_rows(self.scores, count)
+        pairs = task.scratch(self.dtype, KEYS // 2 * width)
+        for pair in Span.whole(count).each():
+            first = b.named(keys.start + 2 * pair, keys.extent)
+            second = b.named(dims.minimum(first + 1, keys.stop - 1), keys.extent)
+            for feature in features.vectors(self.result.lanes):
+                even, odd = (task.value(self.v, (*self.batch, n, feature)) for n in (first, second))
+                odd = b.select(b.number(second - first).ne(0), odd, 0)
+                pairs[pair * width + feature] = simd.bfloat16_pairs(even, odd)
+        self._matmul(pairs.__add__, width, width, 2 * count, self.scores, self.result, add)
+
+    def _pair_rows(self, panel: Panel, count: Dim) -> None:
+        """Round the first `2 * count` rows, and join each two into one."""
+        lanes = panel.lanes
+        order = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
+        for pair in Span.whole(count).each():
+            for j in range(0, self.nr, lanes):
+                even, odd = ((panel.row(2 * pair + n) + j).load(lanes) for n in (0, 1))
+                both = to_flushed_bfloat16(b.shuffle(even, odd, range(2 * lanes)), self.task.target)
+                words = simd.reinterpret(b.shuffle(both, both, order), self.dtype)
+                (panel.row(pair) + j).store(words)

@@ -123,6 +123,9 @@ class Microkernel:
         self.interleaved = interleaved
         #: How many consecutive k share a lane: 1, 2 or 4.
         self.kr = k_per_lane(self.a_dtype, self.b_dtype)
+        #: Whether B is bfloat16 that is widened two vectors at a time, with one instruction for
+        #: each. They hold the even and the odd columns, and so do the accumulators.
+        self.widens_pairs = self.b_dtype == BFLOAT16 and self.kr == 1 and nr % (2 * self.lanes) == 0
         #: The unroll factor of the k loop: enough that the loop's own instructions do not show.
         self.unroll = 2 if nr > 2 * self.lanes else 4
         #: How many elements of the panel one iteration of the unrolled loop reads.
@@ -175,8 +178,7 @@ class Microkernel:
 
         def outer_product(a: list[Pointer], b_rows: Pointer, k: Dim, bank: int = 0) -> None:
             acc = banks[bank]
-            starts = {j: b_rows + (k * ldb + j) * kr for j in range(0, nr, lanes)}
-            b_row = {j: self._load_b(start) for j, start in starts.items()}
+            b_row = dict(zip(range(0, nr, lanes), self._load_b(b_rows + k * ldb * kr)))
             for i, a_row in enumerate(a):
                 a_element = (a_row + k * stride * kr).to(self.dtype).load().splat(lanes)
                 for j, b_vector in b_row.items():
@@ -184,6 +186,11 @@ class Microkernel:
 
         def store(accumulates: Value, scales: Sequence[Value] = ()) -> None:
             sums = {ij: reduce(Value.__add__, (x[ij].value for x in banks)) for ij in registers}
+            for i, j in registers[::2] if self.widens_pairs else ():
+                even, odd = sums[i, j], sums[i, j + lanes]
+                order = [n // 2 + n % 2 * lanes for n in range(2 * lanes)]
+                sums[i, j] = b.shuffle(even, odd, order[:lanes])
+                sums[i, j + lanes] = b.shuffle(even, odd, order[lanes:])
             for adds in b.specialize(b.variable(accumulates.ne(0).astype(INT64), 2)):
                 for (i, j), total in sums.items():
                     address = c + ldc * i + j
@@ -215,13 +222,19 @@ class Microkernel:
         if not self.scaled:
             store(accumulate)
 
-    def _load_b(self, first: Pointer) -> Value:
-        """A vector of a panel, with `kr` elements of one column in each lane."""
-        raw = first.load(self.lanes * self.kr)
-        if self.kr == 1:
-            return from_storage(raw, self.b_dtype, self.target)
-        is_full = self.kr * self.b_dtype.itemsize == self.dtype.itemsize
-        return simd.reinterpret(raw if is_full else raw.astype(self.a_dtype), self.dtype)
+    def _load_b(self, row: Pointer) -> list[Value]:
+        """The vectors of a panel's row, with `kr` elements of one column in each lane."""
+        lanes, kr = self.lanes, self.kr
+        if self.widens_pairs:
+            words = ((row + j).to(INT32).load(lanes) for j in range(0, self.nr, 2 * lanes))
+            return [
+                x.bitcast(self.dtype) for pair in words for x in (pair << 16, pair & -(1 << 16))
+            ]
+        raw = [(row + j * kr).load(lanes * kr) for j in range(0, self.nr, lanes)]
+        if kr == 1:
+            return [from_storage(x, self.b_dtype, self.target) for x in raw]
+        is_full = kr * self.b_dtype.itemsize == self.dtype.itemsize
+        return [simd.reinterpret(x if is_full else x.astype(self.a_dtype), self.dtype) for x in raw]
 
     def _multiply_add(self, acc: Value, of_a: Value, of_b: Value) -> Value:
         if self.kr == 1:

@@ -68,7 +68,7 @@ def compile_graph(
         try:
             if TracingContext.try_get():
                 guards.refuse_cached_draws(inner)
-            if options.weights and (weights := rounded_weights(inner, parameters)):
+            if weights := rounded_weights(inner, parameters, options):
                 return partial(outer, RoundedGraph(inner, title, options, weights))
             has_ops = any(node.op == "call_function" for node in inner.graph.nodes)
             if not has_ops and not inner.graph.output_node().all_input_nodes:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from xxhash import xxh3_128_digest
 
 from tenjit.compiler import driver
 from tenjit.compiler.interrupts import orderly_interrupts
@@ -107,16 +108,21 @@ class _Result:
         return output
 
 
-def rounded_weights(module: fx.GraphModule, parameters: Collection[int]) -> list[int]:
-    """The positions of the parameters that the option `weights` rounds: matrices in products."""
-    factors = {
-        base_of(operand)
-        for node in module.graph.nodes
-        if getattr(node.target, "overloadpacket", None) in _PRODUCTS
-        for operand in node.args[-2:]
-    }
+def rounded_weights(
+    module: fx.GraphModule, parameters: Collection[int], options: Options
+) -> list[int]:
+    """The positions of the parameters that `options` round ahead of the call: matrices in products
+    and, for `precision="int8"`, filters."""
+    to_bytes = options.precision == "int8" and options.device == "cpu"
+    factors = set()
+    for node in module.graph.nodes if options.weights or to_bytes else ():
+        op = getattr(node.target, "overloadpacket", None)
+        if op in _PRODUCTS:
+            factors |= {x for x in map(base_of, node.args[-2:]) if x.meta["val"].ndim == 2}
+        elif op is aten.convolution and to_bytes:
+            factors.add(base_of(node.args[1]))
     nodes = module.graph.find_nodes(op="placeholder")
-    return [n for n in parameters if nodes[n] in factors and nodes[n].meta["val"].ndim == 2]
+    return [n for n in parameters if nodes[n] in factors]
 
 
 class RoundedGraph:
@@ -132,7 +138,9 @@ class RoundedGraph:
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         weights = {number: arguments[number] for number in self._weights}
-        key, current = tuple(map(id, weights.values())), tuple(map(_fingerprint, weights.values()))
+        # `weights` asks for a copy. `precision` does not, so its copy has to be provably current.
+        state = _fingerprint if self._options.weights else _checksum
+        key, current = tuple(map(id, weights.values())), tuple(map(state, weights.values()))
         previous, compiled = self._copies.get(key, (None, None))
         if compiled is None or previous != current:
             # Weights that have changed once will again, and would fill the cache.
@@ -149,3 +157,9 @@ def _fingerprint(weight: torch.Tensor) -> Hashable:
     sample = weight.detach().reshape(-1)[:: weight.numel() // _SAMPLE | 1]
     version = None if weight.is_inference() else weight._version
     return version, weight.data_ptr(), to_array(sample.cpu()).tobytes()
+
+
+def _checksum(weight: torch.Tensor) -> Hashable:
+    """A hash of all of a weight's elements, which takes as long as reading them."""
+    in_order = weight.detach().permute(storage_order(weight)).contiguous()
+    return weight.stride(), xxh3_128_digest(in_order.view(torch.uint8).numpy().data)
