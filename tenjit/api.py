@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from tenjit.compiler import driver
+from tenjit.compiler.garbage import rare_collections
 from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.compiler.sources import OnnxFile, OnnxProto, OnnxSource
 from tenjit.errors import Error, UnsupportedError, ValuesNeeded, memory_for
@@ -14,6 +15,7 @@ from tenjit.runtime.model import Model
 
 @memory_for("compiling")
 @orderly_interrupts()
+@rare_collections()
 def compile(source: Any, *example_inputs: Any, **options: Any) -> Model:
     """Compile an ONNX model (a path, `hf://OWNER/REPO/PATH` or an `onnx.ModelProto`), a torch
     program (a `.pt2` path or an `ExportedProgram`), or a function or `nn.Module` for arguments like

@@ -10,6 +10,7 @@ from tenjit.compiler import auto, cache, progress
 from tenjit.compiler.cache import keys
 from tenjit.compiler.cache.manifest import Manifest
 from tenjit.compiler.cache.store import Store
+from tenjit.compiler.garbage import rare_collections
 from tenjit.compiler.sources import Source, TracedGraph
 from tenjit.errors import ModelError
 from tenjit.options import Options
@@ -35,7 +36,7 @@ def _build(source: Source, options: Options) -> Artifact:
     entry = cache.Entry(source.digest, source.manifests, options)
     if artifact := entry.load():
         return artifact
-    with entry.saving() as save, progress.shown(source.title):
+    with rare_collections(), entry.saving() as save, progress.shown(source.title):
         from tenjit.compiler import pipeline  # Only now, as it loads MLIR.
 
         compiled = pipeline.build(source.import_graph(), options)
@@ -90,11 +91,10 @@ def compile_derived(
     release_llvm()  # Before the weights come in.
     if found := entry.load():
         return Model(link(found, options.threads)), found.metadata
-    with progress.shown(os.path.basename(files[0])):
+    with rare_collections(), entry.saving() as save, progress.shown(os.path.basename(files[0])):
         model, metadata = build(paths, {**keywords, "device": options.device, "cache": False})
-    artifact = model.executable.artifact
-    assert artifact
-    with entry.saving() as save:
+        artifact = model.executable.artifact
+        assert artifact
         save(artifact, metadata)
     return Model(link(artifact, options.threads)), metadata
 
