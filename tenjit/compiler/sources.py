@@ -75,6 +75,12 @@ class OnnxSource(Source):
 class OnnxProto(OnnxSource):
     model: "ModelProto"
     title = "a model"
+    #: The graph that was imported only to hash it. It serves the next request.
+    _spare: "Graph | None" = None
+
+    def import_graph(self) -> "Graph":
+        graph, self._spare = self._spare, None
+        return graph or super().import_graph()
 
     def digest(self) -> str:
         from google.protobuf.message import EncodeError  # type: ignore[import-untyped]
@@ -82,7 +88,8 @@ class OnnxProto(OnnxSource):
         try:
             return keys.digest(self.model.SerializeToString(deterministic=True))
         except (EncodeError, ValueError):  # Protobuf stops at 2 GB.
-            return keys.of_graph(self.import_graph())
+            self._spare = self.import_graph()
+            return keys.of_graph(self._spare)
 
 
 class OnnxFile(OnnxSource):

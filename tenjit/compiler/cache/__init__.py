@@ -45,7 +45,7 @@ class Entry:
         self, digest: Callable[[], str | None], manifests: Sequence[Manifest], options: Options
     ) -> None:
         """`digest` hashes the source, or gives None if it cannot. `manifests` list its files."""
-        store = open_store(options)
+        store = manifests[0].store if manifests else open_store(options)
         content = digest() if store else None
         self._store = store if content else None
         self._name = keys.of_compilation(content, options) + ENTRY if content else ""

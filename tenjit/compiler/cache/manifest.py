@@ -67,7 +67,7 @@ class Manifest:
     """The files of a model, by their paths from its folder. Raises OSError if one is unreadable."""
 
     def __init__(self, store: Store, model: Path) -> None:
-        self._store, self._model = store, model.absolute()
+        self.store, self._model = store, model.absolute()
         self._name = keys.digest(keys.COMPILER, str(self._model)) + MANIFEST
         self._stored = {
             name: _FileHash(*hashed) for name, hashed in (store.get(self._name) or {}).items()
@@ -119,4 +119,4 @@ class Manifest:
     def save(self) -> None:
         if self._files != self._stored:
             with contextlib.suppress(OSError):  # It only saves time.
-                self._store.put(self._name, self._files)
+                self.store.put(self._name, self._files)
