@@ -25,12 +25,22 @@ Memory: TypeAlias = "Storage | StorageView"
 
 def as_constant(array: Array) -> Tensor:
     """A graph constant with a copy of `array`. A splat, as from `np.zeros`, is stored once."""
-    graph, type = current().graph, TensorType(array.shape, array.dtype)
+    return _frozen(array)[1]
+
+
+def _frozen(array: Array) -> tuple[Array, Tensor]:
+    """`as_constant`, and first the copy that it holds."""
+    graph, shape = current().graph, TensorType(array.shape, array.dtype).shape
     if array.size > 1:
         bits = bits_of(array)
-        if (bits == bits.flat[0]).all():
-            return graph.constant(array.flat[0], type.dtype).broadcast_to(type.shape)
-    return graph.constant(array.copy())
+        if bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all():
+            first = array.flat[:1].reshape(())
+            return np.broadcast_to(first, array.shape), graph.constant(first).broadcast_to(shape)
+    return (copy := array.copy()), graph.constant(copy)
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and np.array_equal(bits_of(a), bits_of(b))
 
 
 class ViewCall(NamedTuple):
@@ -80,7 +90,7 @@ class Storage:
         self.aliases = [self]
         #: The line of a write to an alias, which may or may not have changed this too.
         self.stale_since: str | None = None
-        self._snapshot: tuple[bytes, Tensor] | None = None
+        self._snapshot: tuple[Array, Tensor] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -114,9 +124,8 @@ class Storage:
 
     def read(self) -> Tensor:
         if (constant := self.constant) is not None:
-            data = constant.tobytes()
-            if self._snapshot is None or self._snapshot[0] != data:
-                self._snapshot = data, as_constant(constant)
+            if self._snapshot is None or not _is_same(self._snapshot[0], constant):
+                self._snapshot = _frozen(constant)
             return self._snapshot[1]
         if callable(self._content):
             self._content = self._content()
