@@ -8,9 +8,7 @@ from typing import Any, Literal, get_args
 
 from tenjit.codegen import native
 from tenjit.codegen.cpu import quantized_matmul as cpu_quantized
-from tenjit.codegen.cuda import quantized_matmul as cuda_quantized
 from tenjit.codegen.host.cpu import CpuHost
-from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler import progress
 from tenjit.compiler.reproducer import Settings, blamed, written_on_failure
 from tenjit.dialect import Graph
@@ -91,6 +89,8 @@ def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
 
 def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
     """A GPU has no kernel for integer products, and `split-symmetric`'s blocks cannot fill it."""
+    from tenjit.codegen.cuda import quantized_matmul as cuda_quantized  # Not for each CPU model.
+
     return [
         *_prepare(options),
         *CANONICALIZE,
@@ -167,6 +167,8 @@ def run_pipeline(graph: Graph, settings: Settings, imported: str) -> Artifact:
 def generate(graph: Graph, settings: Settings, imported: str = "") -> Artifact:
     with blamed("code generation"):
         if isinstance(settings.processor, Gpu):
+            from tenjit.codegen.host.cuda import CudaHost
+
             return CudaHost(graph, settings.processor).compile(settings.cpu, imported)
         with native.Objects(settings.cpu) as objects:
             return CpuHost(graph, settings.cpu, objects).compile(imported)

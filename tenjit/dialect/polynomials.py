@@ -41,6 +41,8 @@ _atom_key = operator.attrgetter("key")
 class Expr:
     """A polynomial that is not a constant."""
 
+    _hash = 0
+
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         #: The coefficient of each monomial, whose atoms are in the order of their keys.
         self.terms = terms
@@ -65,14 +67,12 @@ class Expr:
     def variables(self) -> frozenset[Variable]:
         return frozenset().union(*[atom.variables for atom in self.atoms])
 
-    @lazy
-    def _hash(self) -> int:
-        return hash(frozenset(self.terms.items()))
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __hash__(self) -> int:
+        if not self._hash:
+            self._hash = hash(frozenset(self.terms.items()))
         return self._hash
 
     def __repr__(self) -> str:
@@ -90,6 +90,8 @@ class Expr:
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and not other:
+            return self
         return _add_multiple(self, other, 1) if isinstance(other, _DIM) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
@@ -111,6 +113,8 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
+        if type(other) is int and not other:
+            return self
         return _add_multiple(self, other, -1) if isinstance(other, _DIM) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
@@ -144,10 +148,11 @@ class _Interned(type):
     )
 
     def __call__(cls, *args: object) -> Any:
-        with cls._lock:
-            if (atom := cls._instances.get((cls, args))) is None:
-                atom = cls._instances[cls, args] = super().__call__(*args)
-            return atom
+        if (atom := cls._instances.get(key := (cls, *args))) is None:
+            new = super().__call__(*args)
+            with cls._lock:
+                atom = cls._instances.setdefault(key, new)
+        return atom
 
 
 class Atom(Expr, metaclass=_Interned):
@@ -232,7 +237,7 @@ def _polynomial(summed: dict[Monomial, int]) -> Dim:
 
 
 def _add_multiple(a: Dim, b: Dim, factor: int) -> Dim:
-    summed = dict(terms(a))
+    summed = {**terms(a)}
     for monomial, coefficient in terms(b).items():
         summed[monomial] = summed.get(monomial, 0) + coefficient * factor
     return _polynomial(summed)
@@ -268,6 +273,7 @@ def product(dims: Iterable[Dim]) -> Dim:
     return reduce(operator.mul, dims, 1)
 
 
+@memoized
 def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     """Long division: `(q, r)` with `a == q*b + r`, where `b`'s leading term divides none of `r`."""
     if b == 0:

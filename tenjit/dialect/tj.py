@@ -70,7 +70,9 @@ class Op:
     evaluate: ClassVar[Any]
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
-        dataclasses.dataclass(frozen=True)(cls)
+        (base, *others), adds_fields = cls.__bases__, "__annotations__" in vars(cls)
+        if adds_fields or others or base is Op:  # Most ops can inherit the slowly built methods.
+            dataclasses.dataclass(frozen=True)(cls)
         fields = dataclasses.fields(cls)
         cls.attribute_types = {f.name: f.type for f in fields if f.name not in _IN_RESULT_TYPE}
         cls.is_hashable = not any(kind in (float, Array) for kind in cls.attribute_types.values())

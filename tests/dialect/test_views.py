@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from tenjit.dialect import Graph, TensorType, dims, indexing, ops
+from tenjit.dialect import Graph, TensorType, dims, indexing, ops, shapes
+from tenjit.dialect.dims import Symbol
 from tenjit.dialect.interpreter import evaluate, interpret, specialize
 from tenjit.dialect.types import INT64
 from tenjit.dialect.verifier import verify
@@ -105,3 +106,16 @@ def test_splitting_heads_and_merging_them_again_is_no_view():
 )
 def test_a_size_one_axis_hides_no_wrong_stride(shape, strides, start, expected):
     assert indexing.is_contiguous(shape, strides, start, unit=4) == expected
+
+
+def test_a_slice_from_a_symbolic_position_stays_piecewise_linear():
+    n = Symbol("n")
+    first, length = shapes.slice_range(2 * n - 1, n - 1, None, 1)
+    assert all(len(monomial) <= 1 for monomial in dims.terms(shapes.wrap(n - 1, 2 * n - 1)))
+    for value in range(1, 5):
+        expected = range(2 * value - 1)[value - 1 :]
+        got = [dims.substitute(dim, {n: value}) for dim in (first, length)]
+        assert got == [expected.start, len(expected)]
+    for value in range(5):
+        wrapped = dims.substitute(shapes.wrap(n - 1, n + 3), {n: value})
+        assert wrapped == range(value + 3)[value - 1]

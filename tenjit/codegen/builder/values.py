@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -280,12 +280,12 @@ def label(value: ir.Value, name: str) -> None:
 def constant(value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Value:
     """A splat of a number, or a vector with a number for each lane. Each is emitted once."""
     state, key = current.get(), (dtype, lanes, repr(value))  # 0.0 is not -0.0.
-    cache = state.scopes[0].cache
-    if (emitted := cache.get(key)) is None:
+    known = state.scopes[0].cache
+    if (emitted := known.get(key)) is None:
         if (encoded := state.parsed.get(key)) is None:
             encoded = state.parsed[key] = _encode(value, dtype, lanes)
         with hoisted(0):
-            emitted = cache[key] = emit("arith.constant", [], dtype, lanes, value=encoded)
+            emitted = known[key] = emit("arith.constant", [], dtype, lanes, value=encoded)
     return emitted
 
 
@@ -430,10 +430,13 @@ def lanes(count: int) -> Dim:
     """A symbolic variable that is 0, 1, 2, ... across a vector: `p[n + lanes(8)]` loads one."""
     if count == 1:
         return 0
-    lane, bindings = Index("lane", count), current.get().bindings
+    lane, bindings = _lane(count), current.get().bindings
     if lane not in bindings:
         bindings[lane] = constant(range(count), INT64, count), 0
     return lane
+
+
+_lane = cache(partial(Index, "lane"))
 
 
 def lane_count(*parts: Dim) -> int:
@@ -468,10 +471,10 @@ def number(dim: Dim | Value) -> Value:
                 bind(dim, value := value(dim))
         return value
     level = depth_of(dim)
-    cache = state.scopes[level].cache
-    if (value := cache.get(dim)) is None:
+    known = state.scopes[level].cache
+    if (value := known.get(dim)) is None:
         with hoisted(level):
-            value = cache[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, level)
+            value = known[dim] = _call(dim) if isinstance(dim, Call) else _polynomial(dim, level)
     return value
 
 
