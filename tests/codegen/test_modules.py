@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tenjit
-from tenjit.codegen import builder, native
+from tenjit.codegen import builder, host, native
 from tests.support.export_tools import need
 from tests.support.harness import assert_close, random
 
@@ -52,3 +52,29 @@ def test_a_failure_on_a_worker_is_reported(monkeypatch, tmp_path):
     monkeypatch.setattr(native._Job, "emit", fail)
     with pytest.raises(tenjit.Error, match="code generation: RuntimeError: no registers"):
         tenjit.compile(layers, X, cache=False)
+
+
+def test_layers_with_data_dependent_sizes_share_their_kernels():
+    def selections(x, y):
+        kept = x[x > 0], y[y > 0], x[x < 1]
+        return [np.cumsum(np.outer(a, b).sum(1)) for a, b in zip(kept, kept[1:] + kept[:1])]
+
+    x, y = random(300), random(300)[::-1].copy() + 0.5
+    model = tenjit.compile(selections, x, y)
+    scans = [kernel.name for kernel in model.kernels if kernel.name.startswith("scan")]
+    assert max(map(scans.count, scans)) >= 3 and model.ir("llvm").count("define") < 40
+    for inputs in (x, y), (-abs(x), y), (y, x):
+        for got, expected in zip(model(*inputs), selections(*inputs), strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-2)
+
+
+def test_a_host_program_of_many_launches_is_not_optimized():
+    def deep(x):
+        for _ in range(host.MANY_LAUNCHES):
+            x = np.tanh(x @ W) / 8
+        return x
+
+    model = tenjit.compile(deep, X, dynamic={"x": {0: "rows"}})
+    assert "optnone" in model.ir("llvm")
+    for x in X, X[:2]:
+        assert_close(model(x), deep(x))

@@ -115,6 +115,11 @@ def mark_cold() -> None:
     current.get().scopes[0].owner.attributes["passthrough"] = attribute('["cold"]')
 
 
+def mark_unoptimized() -> None:
+    """Have LLVM translate the function being built op by op, which is several times as fast."""
+    current.get().scopes[0].owner.attributes["passthrough"] = attribute('["noinline", "optnone"]')
+
+
 def specialize(flag: Dim) -> Iterator[bool]:
     """Yield each value that `flag`, which is 0 or 1, can have, inside a branch that tests for it.
 

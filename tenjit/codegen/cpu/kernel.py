@@ -8,8 +8,10 @@ A schedule that can only be chosen at the call, from symbolic sizes, adds the ph
 alternative. Each is *enabled* by a symbolic 0 or 1, which multiplies its number of tasks.
 """
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
@@ -52,6 +54,8 @@ class CpuKernel:
     is_inline = False
     #: Whether its scatter is known to have the buffer of its operand.
     is_in_place = False
+    #: The symbols that it takes as arguments, after the buffers. It reads any others in the frame.
+    size_arguments: tuple[Symbol, ...] = ()
 
     def __init__(
         self,
@@ -88,6 +92,15 @@ class CpuKernel:
         name = self.name + "_next" * len(self.phases)
         self.phases.append(Phase(self.program.define(name, [INT64, None, None], run), count))
 
+    def renamed(self, group: Group, symbols: tuple[Symbol, ...]) -> "CpuKernel":
+        """The same code, for a group that has `symbols` in place of its `size_arguments`."""
+        rename = partial(dims.substitute, values=dict(zip(self.size_arguments, symbols)))
+        twin = copy.copy(self)
+        twin.group, twin.size_arguments = group, symbols
+        twin.phases = [Phase(phase.function, rename(phase.count)) for phase in self.phases]
+        twin.own_scratch, twin.shared_scratch = map(rename, (self.own_scratch, self.shared_scratch))
+        return twin
+
 
 class Task(Elements):
     """What a phase's body builds with: the group's elements, scratch memory and prefetches."""
@@ -99,6 +112,8 @@ class Task(Elements):
         self.accesses = Accesses()
         bind_symbols(self.frame, kernel.symbols)
         tensors = [*kernel.group.inputs, *kernel.group.results]
+        words = {s: word for word, s in enumerate(kernel.size_arguments, BUFFERS + len(tensors))}
+        b.bind_lazily(words, lambda symbol: arguments[words[symbol]])
         buffers = {
             tensor: Pointer.at(arguments[BUFFERS + number], storage_dtype(tensor.dtype))
             for number, tensor in enumerate(tensors)

@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from mlir import ir
 
@@ -26,7 +26,6 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.copies import log_bytes
 from tenjit.codegen.cpu.inline import Report
 from tenjit.codegen.cpu.kernel import CpuKernel
-from tenjit.codegen.cuda import CudaKernel
 from tenjit.codegen.elements import index_checks
 from tenjit.dialect import Graph, Tensor, TensorType, dims, ops
 from tenjit.dialect.dims import Dim
@@ -39,6 +38,11 @@ from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Ker
 from tenjit.runtime.memory import allocate
 from tenjit.target import AMX, Target
 
+if TYPE_CHECKING:
+    from tenjit.codegen.cuda import CudaKernel
+
+#: With so many, the host program is mostly calls and their arguments, and not worth optimising.
+MANY_LAUNCHES = 48
 TOO_LARGE = "a tensor would have more than 2**48 elements"
 
 #: Emits the address of a tensor's buffer.
@@ -75,7 +79,7 @@ def first_status(failures: Sequence[Failure]) -> Value:
     return status
 
 
-_Kernel = TypeVar("_Kernel", bound=CpuKernel | CudaKernel)
+_Kernel = TypeVar("_Kernel", bound="CpuKernel | CudaKernel")
 
 
 @dataclass(frozen=True)
@@ -332,6 +336,8 @@ class Host(ABC, Generic[_Kernel]):
     def _plan(self, frame: Pointer) -> Value:
         """The body of `plan`: write the arena size, the output shapes and each launch's FLOPs and
         bytes to the frame, and return a status."""
+        if len(self.launches) >= MANY_LAUNCHES:
+            b.mark_unoptimized()
         sizes.bind_symbols(frame, self.symbols)
         outermost = list(segments(self.graph.body))
         unconditional = [launch for segment in outermost for launch in self.segments[segment.end]]

@@ -3,9 +3,9 @@
 At the end of the file is `replay`, the native fast path by which Python makes a repeated call.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
-from functools import cache
+from functools import cache, cached_property
 
 from tenjit.codegen import builder as b
 from tenjit.codegen import native
@@ -15,14 +15,16 @@ from tenjit.codegen.cpu import kernel as abi
 from tenjit.codegen.cpu.inline import INLINE_ANCHORS, InlineKernel, Report
 from tenjit.codegen.cpu.kernel import CpuKernel
 from tenjit.codegen.cpu.scatter import undo_log
-from tenjit.codegen.host import Address, Host, KernelCall, Memory, has_work
+from tenjit.codegen.host import MANY_LAUNCHES, Address, Host, KernelCall, Memory, has_work
+from tenjit.codegen.host.renaming import Form, form_of
 from tenjit.codegen.host.run import RunBuilder
 from tenjit.codegen.host.signals import is_interrupted, nanoseconds, poll
 from tenjit.codegen.host.thread_pool import PoolBuilder
 from tenjit.codegen.sizes import buffer_bytes, bytes_moved, count_small_call, flops_of
 from tenjit.dialect import Graph, dims
-from tenjit.dialect.dims import Dim
+from tenjit.dialect.dims import Dim, Symbol
 from tenjit.dialect.groups import NO_SLOT, Group
+from tenjit.dialect.slots import has_loops
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.artifact import RUN_SYMBOL, Artifact, Frame
 from tenjit.runtime.cpu import REPLAY_API, REPLAY_SYMBOL, Recipe
@@ -42,6 +44,7 @@ class CpuHost(Host[CpuKernel]):
     def __init__(self, graph: Graph, target: Target, objects: native.Objects | None = None) -> None:
         """`objects` gets the modules of a large program while the rest is still being built."""
         self.target, self._objects = target, objects
+        self._by_form: dict[Hashable, CpuKernel] = {}
         super().__init__(graph, b.Program(objects.add if objects else None))
         self.program.define(RUN_SYMBOL, [INT64], self._run, exported=True)
 
@@ -67,9 +70,33 @@ class CpuHost(Host[CpuKernel]):
         return frozenset().union(*(kernel.extensions for kernel in self.work))
 
     def _new_kernel(self, name: str, group: Group) -> CpuKernel:
-        return CpuKernel(name, group, self.program, self.target, self.symbols, self.weights.size)
+        kernel = CpuKernel(name, group, self.program, self.target, self.symbols, self.weights.size)
+        if form := self._form(group):
+            kernel.size_arguments = form.symbols
+        return kernel
+
+    def _schedule(self, group: Group, number: int, is_launched: bool) -> CpuKernel:
+        if not (is_launched and (form := self._form(group))):
+            return super()._schedule(group, number, is_launched)
+        if first := self._by_form.get(form.key):
+            kernel = first.renamed(group, form.symbols)
+            self.work[kernel] = flops_of(group.members), bytes_moved(group)
+        else:
+            kernel = self._by_form[form.key] = super()._schedule(group, number, is_launched)
+        return kernel
+
+    def _form(self, group: Group) -> Form | None:
+        return form_of(group, self._renamable) if len(self._renamable) > 1 else None
+
+    @cached_property
+    def _renamable(self) -> dict[str, Symbol]:
+        """The symbols of data-dependent sizes. Those of the inputs are the same in all layers."""
+        others = {*self.graph.symbols, *self.seeds}
+        return {symbol.name: symbol for symbol in self.symbols if symbol not in others}
 
     def _run(self, frame: Pointer) -> Value:
+        if len(self.launches) >= MANY_LAUNCHES and not has_loops(self.graph):
+            b.mark_unoptimized()
         builder = RunBuilder(self, frame)
         builder.run()
         status = frame[Frame.FAULT]
@@ -122,7 +149,9 @@ class CpuHost(Host[CpuKernel]):
         scratch: Value,
     ) -> None:
         shared, own = self._scratch(launches)
-        most = max(len(x.group.inputs) + len(x.group.results) for x in launches)
+        most = max(
+            len([*x.group.inputs, *x.group.results, *x.kernel.size_arguments]) for x in launches
+        )
         arguments = b.stack_array(INT64, abi.BUFFERS + most)
         arguments[abi.FRAME], arguments[abi.SCRATCH_STRIDE] = frame.address, own
         arguments[abi.SHARED_SCRATCH], arguments[abi.OWN_SCRATCH] = scratch, scratch + shared
@@ -131,6 +160,8 @@ class CpuHost(Host[CpuKernel]):
             buffers = [*launch.group.inputs, *launch.group.results]
             for word, tensor in enumerate(buffers, abi.BUFFERS):
                 arguments[word] = address(tensor)
+            for word, size in enumerate(launch.kernel.size_arguments, abi.BUFFERS + len(buffers)):
+                arguments[word] = size
             if launch.first_check is not None:
                 arguments[abi.FIRST_CHECK] = launch.first_check
             for number, phase in enumerate(launch.kernel.phases):
