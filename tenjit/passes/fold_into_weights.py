@@ -1,7 +1,7 @@
 """Folds constant scales before and after a matmul or a convolution into its constant weights.
 
 After the op, scales and biases may vary by output channel, as BatchNorm's do. What remains is the
-op on scaled weights, and one addition.
+op on scaled weights, and one addition. A scale above 1 stays in the epilogue.
 """
 
 from dataclasses import dataclass
@@ -18,8 +18,6 @@ from tenjit.passes.matching import Read, affine_step, is_self_contained
 
 _Anchor = ops.Matmul | ops.Conv
 _Arithmetic = ops.Add | ops.Sub | ops.Mul | ops.Div | ops.Neg | ScaleBias
-#: A larger scale stays behind the sum, since it could overflow terms that would have cancelled.
-_MAX_OUTPUT_SCALE = 1024
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,8 @@ def _fold_output_step(tensor: Tensor) -> Tensor | None:
     if not is_private or w.constant is None or not _is_in_range(bias, stored_bias):
         return None
     if (scale != 1).any():
-        if (abs(scale) > _MAX_OUTPUT_SCALE).any() or not (scaled := _scaled_weights(w, scale)):
+        # A scale that magnifies could overflow terms that would have cancelled.
+        if (abs(scale) > 1).any() or not (scaled := _scaled_weights(w, scale)):
             return None
         anchor = tensor.graph.emit(anchor.op, x, scaled)
     if first is not None or not (np.signbit(bias) & (bias == 0)).all():

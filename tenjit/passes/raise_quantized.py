@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
+from tenjit.dialect.interpreter import static_value
 from tenjit.dialect.types import BYTES, FLOAT32, INT32
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import Read, emit_unbroadcast, is_normal
@@ -69,14 +70,20 @@ def _in_integers(product: Tensor) -> Tensor | None:
     sums = product.graph.emit(product.op, left.centred(x.shape), right.centred(w.shape))
     first_row = [*[0] * (w.rank - 1), *indexing.identity(w.shape[-1:])]
     columns = right.scale.over(w.shape).view(w.shape[-1:], first_row)
+    if left.scale.tensor.constant is None:
+        return sums.astype(FLOAT32) * columns * left.scale.over(())
     return sums.astype(FLOAT32) * (left.scale.over(()) * columns)
 
 
 def _can_multiply(left: Tensor, right: Tensor) -> bool:
-    """False if both scales are constants, and their product would overflow or underflow."""
-    if left.constant is None or right.constant is None:
-        return True
-    products = np.multiply.outer(left.constant, right.constant, dtype=np.float64)
+    """Whether the first product that is formed with the scale `right` stays in range.
+
+    That is its product with `left`, if that is a constant, and otherwise with the sums.
+    """
+    if (scales := static_value(right)) is None:
+        return False
+    factors = [1, 2**31] if left.constant is None else left.constant
+    products = np.multiply.outer(factors, scales, dtype=np.float64)
     return all(not each or is_normal(each, FLOAT32) for each in products.flat)
 
 

@@ -90,6 +90,19 @@ def test_quantized_scales_whose_product_is_out_of_range(scale, most):
     assert_as_written(product, x, tolerance=1e-4)
 
 
-def test_a_huge_scale_of_terms_that_cancel():
-    x, w = np.full((8, 2), 2.0**40, np.float32), np.array([[1.1, 2.3], [-1.1, -2.3]], np.float32)
-    assert_as_written(lambda x: fn.matmul(x, x.graph.constant(np.tile(w, 4))) * 1e30, x)
+@pytest.mark.parametrize(("scale", "most"), [(1e20, 1), (1e-22, 256)])
+def test_a_quantized_scale_that_is_an_input(scale, most):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(0, most, (8, 256), np.uint8), rng.integers(0, 127, (256, 32), np.int8)
+
+    def product(x, given):
+        weights = x.graph.constant(w).astype(given.dtype) * scale
+        return fn.matmul(x.astype(given.dtype) * given, weights)
+
+    assert_as_written(product, x, np.float32(scale), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("size", "scale"), [(2.0**40, 1e30), (2.0**126, 3)])
+def test_a_scale_of_terms_that_cancel(size, scale):
+    x, w = np.full((8, 2), size, np.float32), np.array([[1.1, 2.3], [-1.1, -2.3]], np.float32)
+    assert_as_written(lambda x: fn.matmul(x, x.graph.constant(np.tile(w, 4))) * scale, x)

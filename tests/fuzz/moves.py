@@ -387,7 +387,7 @@ def with_narrow_weights(d):
     """A product whose constant matrix the option `weights` rounds."""
     by_blocks = d.weights.startswith("q")
     depth = d.pick([32, 64, 96, 256] + [2, 5, 17, 67] * (not by_blocks))
-    columns, scale = d.pick([8, 2, 5, 33, 70]), d.pick([1, 1, 0.1, -2])
+    columns, scale = d.pick([8, 2, 5, 33, 70]), d.pick([1, 1, 0.1, -0.5])
     text = d.pick(["a @ b", "a @ b.T", "b @ a"])
     batch = () if text == "b @ a" else d.shape(d.pick([1, 0, 2]), 40)
     x = d.shaped((*batch, d.fixed(depth)), "float32")

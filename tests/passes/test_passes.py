@@ -244,7 +244,7 @@ def test_batch_norm_leaves_one_addition(groups):
         bias, mean, gain, shift = (x.graph.constant(random(8, 1, 1, seed=n)) for n in range(4))
         w = x.graph.constant(random(8, 4 // groups, 3, 3))
         y = fn.conv(x, w, ops.Conv((1, 1), (1, 1), (1, 1), (1, 1), groups)) + bias
-        return (y - mean) / fn.sqrt(gain * gain + 1) * gain + shift
+        return (y - mean) / fn.sqrt(gain * gain + 1) * fn.tanh(gain) + shift
 
     assert optimise(trace(function, ("b", 4, "s", 6))) == {"conv": 1, "add": 1}
 
@@ -252,7 +252,7 @@ def test_batch_norm_leaves_one_addition(groups):
 def test_scales_on_both_sides_of_a_matmul_fold():
     def function(x):
         y = fn.matmul((x * 0.3).reshape((-1, 8)), x.graph.constant(random(8, 12))) + 1
-        return 2 - y.reshape((*x.shape[:2], 3, 4)) * x.graph.constant(random(3, 4))
+        return 2 - y.reshape((*x.shape[:2], 3, 4)) * x.graph.constant(random(3, 4) / 4)
 
     assert optimise(trace(function, ("b", "s", 8))) == {"matmul": 1, "add": 1}
 

@@ -1,13 +1,13 @@
 // RUN: tenjit opt %s --passes fold-into-weights | FileCheck %s
 
 // CHECK-LABEL: @scalar(
-// CHECK-NEXT: dense<{{\[\[}}2.000000e+00, 4.000000e+00], [6.000000e+00, 8.000000e+00]]>
+// CHECK-NEXT: dense<{{\[\[}}5.000000e-01, 1.000000e+00], [1.500000e+00, 2.000000e+00]]>
 // CHECK-NEXT: tj.matmul
 // CHECK-NEXT: return
 func.func @scalar(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
   %0 = "tj.constant"() {value = dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
   %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
-  %2 = "tj.constant"() {value = dense<2.0> : tensor<f32>} : () -> tensor<f32>
+  %2 = "tj.constant"() {value = dense<0.5> : tensor<f32>} : () -> tensor<f32>
   %3 = "tj.mul"(%1, %2) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
   return %3 : tensor<2x2xf32>
 }
@@ -44,9 +44,9 @@ func.func @channels(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
 // -----
 
 // CHECK-LABEL: @through_bias(
-// CHECK: dense<{{\[\[}}2.000000e+00, 4.000000e+00], [6.000000e+00, 8.000000e+00]]>
+// CHECK: dense<{{\[\[}}5.000000e-01, 1.000000e+00], [1.500000e+00, 2.000000e+00]]>
 // CHECK-NEXT: tj.matmul
-// CHECK-NEXT: dense<[3.000000e+00, 5.000000e+00]>
+// CHECK-NEXT: dense<[1.500000e+00, 2.000000e+00]>
 // CHECK-NEXT: tj.view
 // CHECK-NEXT: tj.add
 // CHECK-NEXT: return
@@ -56,7 +56,7 @@ func.func @through_bias(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
   %2 = "tj.constant"() {value = dense<[1.0, 2.0]> : tensor<2xf32>} : () -> tensor<2xf32>
   %3 = "tj.view"(%2) {index = ["i1"]} : (tensor<2xf32>) -> tensor<2x2xf32>
   %4 = "tj.add"(%1, %3) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
-  %5 = "tj.constant"() {value = dense<2.0> : tensor<f32>} : () -> tensor<f32>
+  %5 = "tj.constant"() {value = dense<0.5> : tensor<f32>} : () -> tensor<f32>
   %6 = "tj.mul"(%4, %5) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
   %7 = "tj.constant"() {value = dense<1.0> : tensor<f32>} : () -> tensor<f32>
   %8 = "tj.add"(%6, %7) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
@@ -66,9 +66,9 @@ func.func @through_bias(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
 // -----
 
 // CHECK-LABEL: @batch_norm(
-// CHECK: dense<{{\[\[\[}}2.000000e+00, 6.000000e+00]]]>
+// CHECK: dense<5.000000e-01> : tensor<1x1x2xf32>
 // CHECK-NEXT: tj.conv
-// CHECK-NEXT: dense<[3.000000e+00, 1.000000e+00]>
+// CHECK-NEXT: dense<[4.500000e+00, 6.500000e+00]>
 // CHECK-NEXT: tj.view
 // CHECK-NEXT: tj.add
 // CHECK-NEXT: tj.view
@@ -82,7 +82,7 @@ func.func @batch_norm(%arg0: tensor<1x1x4xf32>) -> tensor<1x2x4xf32> {
   %5 = "tj.view"(%3) {index = ["0", "i2", "i1"]} : (tensor<1x4x2xf32>) -> tensor<1x2x4xf32>
   %6 = "tj.view"(%4) {index = ["i1", "0"]} : (tensor<2x1xf32>) -> tensor<1x2x4xf32>
   %7 = "tj.sub"(%5, %6) : (tensor<1x2x4xf32>, tensor<1x2x4xf32>) -> tensor<1x2x4xf32>
-  %8 = "tj.constant"() {value = dense<[[2.0], [3.0]]> : tensor<2x1xf32>} : () -> tensor<2x1xf32>
+  %8 = "tj.constant"() {value = dense<[[0.5], [0.25]]> : tensor<2x1xf32>} : () -> tensor<2x1xf32>
   %9 = "tj.view"(%8) {index = ["i1", "0"]} : (tensor<2x1xf32>) -> tensor<1x2x4xf32>
   %10 = "tj.mul"(%7, %9) : (tensor<1x2x4xf32>, tensor<1x2x4xf32>) -> tensor<1x2x4xf32>
   %11 = "tj.constant"() {value = dense<[[5.0], [7.0]]> : tensor<2x1xf32>} : () -> tensor<2x1xf32>
@@ -99,7 +99,7 @@ func.func @batch_norm(%arg0: tensor<1x1x4xf32>) -> tensor<1x2x4xf32> {
 func.func @rows(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
   %0 = "tj.constant"() {value = dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
   %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
-  %2 = "tj.constant"() {value = dense<[[2.0], [3.0]]> : tensor<2x1xf32>} : () -> tensor<2x1xf32>
+  %2 = "tj.constant"() {value = dense<[[0.5], [0.25]]> : tensor<2x1xf32>} : () -> tensor<2x1xf32>
   %3 = "tj.view"(%2) {index = ["i0", "0"]} : (tensor<2x1xf32>) -> tensor<2x2xf32>
   %4 = "tj.mul"(%1, %3) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
   return %4 : tensor<2x2xf32>
@@ -113,7 +113,7 @@ func.func @rows(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
 func.func @rows_by_transposing(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
   %0 = "tj.constant"() {value = dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
   %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
-  %2 = "tj.constant"() {value = dense<[2.0, 3.0]> : tensor<2xf32>} : () -> tensor<2xf32>
+  %2 = "tj.constant"() {value = dense<[0.5, 0.25]> : tensor<2xf32>} : () -> tensor<2xf32>
   %3 = "tj.view"(%1) {index = ["i1", "i0"]} : (tensor<2x2xf32>) -> tensor<2x2xf32>
   %4 = "tj.view"(%2) {index = ["i1"]} : (tensor<2xf32>) -> tensor<2x2xf32>
   %5 = "tj.mul"(%3, %4) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
@@ -154,7 +154,7 @@ func.func @divisor(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
 func.func @second_user(%arg0: tensor<2x2xf32>) -> (tensor<2x2xf32>, tensor<2x2xf32>) {
   %0 = "tj.constant"() {value = dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
   %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
-  %2 = "tj.constant"() {value = dense<2.0> : tensor<f32>} : () -> tensor<f32>
+  %2 = "tj.constant"() {value = dense<0.5> : tensor<f32>} : () -> tensor<f32>
   %3 = "tj.mul"(%1, %2) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
   return %1, %3 : tensor<2x2xf32>, tensor<2x2xf32>
 }
@@ -167,7 +167,7 @@ func.func @second_user(%arg0: tensor<2x2xf32>) -> (tensor<2x2xf32>, tensor<2x2xf
 func.func @shared_weights(%arg0: tensor<2x2xf32>, %arg1: tensor<2x2xf32>) -> (tensor<2x2xf32>, tensor<2x2xf32>) {
   %0 = "tj.constant"() {value = dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
   %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
-  %2 = "tj.constant"() {value = dense<2.0> : tensor<f32>} : () -> tensor<f32>
+  %2 = "tj.constant"() {value = dense<0.5> : tensor<f32>} : () -> tensor<f32>
   %3 = "tj.mul"(%1, %2) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
   %4 = "tj.matmul"(%arg1, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
   return %3, %4 : tensor<2x2xf32>, tensor<2x2xf32>
@@ -180,7 +180,7 @@ func.func @shared_weights(%arg0: tensor<2x2xf32>, %arg1: tensor<2x2xf32>) -> (te
 // CHECK: tj.mul
 func.func @weights_are_an_input(%arg0: tensor<2x2xf32>, %arg1: tensor<2x2xf32>) -> tensor<2x2xf32> {
   %0 = "tj.matmul"(%arg0, %arg1) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
-  %1 = "tj.constant"() {value = dense<2.0> : tensor<f32>} : () -> tensor<f32>
+  %1 = "tj.constant"() {value = dense<0.5> : tensor<f32>} : () -> tensor<f32>
   %2 = "tj.mul"(%0, %1) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
   return %2 : tensor<2x2xf32>
 }
@@ -200,13 +200,13 @@ func.func @integers(%arg0: tensor<2x2xi32>) -> tensor<2x2xi32> {
 
 // -----
 
-// CHECK-LABEL: @overflow(
+// CHECK-LABEL: @magnifies(
 // CHECK: tj.matmul
 // CHECK: tj.mul
-func.func @overflow(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
-  %0 = "tj.constant"() {value = dense<[[1.000000e+30, 1.0], [1.0, 1.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
+func.func @magnifies(%arg0: tensor<2x2xf32>) -> tensor<2x2xf32> {
+  %0 = "tj.constant"() {value = dense<[[1.0, 1.0], [1.0, 1.0]]> : tensor<2x2xf32>} : () -> tensor<2x2xf32>
   %1 = "tj.matmul"(%arg0, %0) : (tensor<2x2xf32>, tensor<2x2xf32>) -> tensor<2x2xf32>
-  %2 = "tj.constant"() {value = dense<1.000000e+30> : tensor<f32>} : () -> tensor<f32>
+  %2 = "tj.constant"() {value = dense<2.0> : tensor<f32>} : () -> tensor<f32>
   %3 = "tj.mul"(%1, %2) : (tensor<2x2xf32>, tensor<f32>) -> tensor<2x2xf32>
   return %3 : tensor<2x2xf32>
 }
