@@ -19,7 +19,7 @@ from mlir import ir
 from mlir._mlir_libs import _mlirDialectsLLVM
 from mlir.passmanager import PassManager
 
-from tenjit.codegen.builder import Program
+from tenjit.codegen.builder import SCALAR_LOOPS, Program
 from tenjit.errors import UnsupportedError
 from tenjit.runtime import linked  # noqa: F401  (its handlers for a fork must come before ours)
 from tenjit.runtime.threads import thread_count
@@ -163,6 +163,13 @@ class _Job:
         self.passes.add_instruction_combine_pass()
         tuning = llvm.create_pipeline_tuning_options(2)
         self.builder = llvm.create_pass_builder(self.machine, tuning)
+        # But the program's own loops need its code motion, load forwarding and jump threading.
+        functions = self.module.functions if SCALAR_LOOPS in llvm_ir else ()
+        self.scalar = [
+            (_function_passes(self.builder), function)
+            for function in functions
+            if SCALAR_LOOPS.encode() in b" ".join(function.attributes)
+        ]
 
     def emit(self, binary: bool) -> bytes:
         self.optimize()
@@ -170,6 +177,8 @@ class _Job:
 
     def optimize(self) -> None:
         _without_lock("LLVMPY_RunNewModulePassManager", self.passes, self.module, self.builder)
+        for passes, function in self.scalar:
+            _without_lock("LLVMPY_RunNewFunctionPassManager", passes, function, self.builder)
 
     def generate(self, binary: bool) -> bytes:
         """Run the code generator, for an object file or for assembly."""
@@ -188,6 +197,15 @@ class _Job:
 class _PassManager(llvm.ModulePassManager):
     # llvmlite's classes inherit in an order that would skip this.
     _dispose = llvm.newpassmanagers.NewPassManager._dispose
+
+
+class _FunctionPassManager(llvm.FunctionPassManager):
+    _dispose = llvm.newpassmanagers.NewPassManager._dispose
+
+
+def _function_passes(builder: llvm.PassBuilder) -> _FunctionPassManager:
+    """O2's simplification pipeline, which neither inlines nor vectorises."""
+    return _FunctionPassManager(llvm.ffi.lib.LLVMPY_buildFunctionSimplificationPipeline(builder, 2))
 
 
 #: A thread that is inside LLVM without llvmlite's lock holds a lock of its own, from this set.

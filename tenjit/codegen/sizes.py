@@ -17,6 +17,8 @@ from tenjit.dialect.types import FLOAT64
 from tenjit.runtime.artifact import ALIGNMENT, Frame
 from tenjit.runtime.memory import SLACK, WORTH_FREEING
 
+#: Below this `cost_of` some work, waking threads for it costs more than it saves.
+PARALLEL_WORK = 400_000
 #: About how many operations a sort spends on each byte of its keys.
 _SORT_FLOPS_PER_BYTE = 8
 
@@ -57,6 +59,10 @@ def bytes_moved(group: Group) -> Dim:
         if isinstance(member.op, ops.Gather):
             traffic[member.operands[0].unview()[0]] = member.type.nbytes
     return dims.total(traffic.values())
+
+
+def cost_of(flops: Dim, traffic: Dim) -> Dim:
+    return flops + 4 * traffic
 
 
 def aligned(size: Dim) -> Dim:

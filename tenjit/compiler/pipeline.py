@@ -29,6 +29,7 @@ from tenjit.passes.fold_padding import FoldPadding
 from tenjit.passes.fold_shapes import FoldShapes
 from tenjit.passes.form_scale_bias import FormScaleBias
 from tenjit.passes.fuse import Fuse
+from tenjit.passes.hoist_invariants import HoistInvariants
 from tenjit.passes.hoist_slices import HoistSlices
 from tenjit.passes.limit_attention import LimitAttention
 from tenjit.passes.materialize import Materialize
@@ -39,6 +40,7 @@ from tenjit.passes.narrow_weights import HalfFormat, NarrowWeights
 from tenjit.passes.own_outputs import OwnOutputs
 from tenjit.passes.pack_quantized import PackQuantized
 from tenjit.passes.pack_weights import PackWeights
+from tenjit.passes.parallelize_loops import ParallelizeLoops
 from tenjit.passes.plan_memory import PlanMemory
 from tenjit.passes.quantize_products import QuantizeProducts
 from tenjit.passes.quantize_weights import BlockFormat, QuantizeWeights
@@ -51,6 +53,7 @@ from tenjit.passes.simplify import Simplify
 from tenjit.passes.split_group_norm import SplitGroupNorm
 from tenjit.passes.split_symmetric import SplitSymmetric
 from tenjit.passes.unroll_reductions import UnrollReductions
+from tenjit.passes.vectorize_loops import VectorizeLoops
 from tenjit.runtime.artifact import Artifact
 from tenjit.target import Gpu, Target
 
@@ -60,6 +63,8 @@ CANONICALIZE = [FoldConstants(), Simplify(), FoldShapes(), ComposeViews(), Cse()
 RAISE = [RaiseSoftmax(), RaiseNorms(), RaiseGelu(), RaiseAttention(), FormScaleBias()]
 #: Fold the views and the padding that the new layouts leave behind.
 CLEAN_UP = [FoldConstants(), ComposeViews(), FoldPadding()]
+#: Take work out of loops, and turn loops into ops on whole arrays.
+OPTIMIZE_LOOPS = [HoistInvariants(), VectorizeLoops()]
 #: Let attention read less memory.
 TRIM_ATTENTION = [LimitAttention(), NarrowKeys(), Cse()]
 
@@ -81,8 +86,10 @@ def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
         QuantizeProducts(dot4 if options.precision == "int8" else "none", cpu.has_tiles),
         NarrowToBfloat16(cpu.bfloat16_unit, rounds=options.precision is not None),
         Materialize("cpu"),
+        *OPTIMIZE_LOOPS,
         *TRIM_ATTENTION,
         PackWeights("panels", cpu.vector_bytes, cpu.registers, cpu.has_tiles),
+        ParallelizeLoops(),
         *_form_kernels(cast_while_packing=True),
     ]
 
@@ -101,6 +108,7 @@ def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
         *CLEAN_UP,
         *_compress_weights(options, cuda_quantized.PANEL_WIDTH),
         Materialize("cuda"),
+        *OPTIMIZE_LOOPS,
         *TRIM_ATTENTION,
         PackWeights("padded", gpu.vector_bytes),
         *_form_kernels(cast_while_packing=False),

@@ -13,9 +13,9 @@ from functools import cached_property
 
 from mlir import ir
 
-from tenjit.dialect import indexing, ops
+from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect.composites import Attention, LimitedAttention
-from tenjit.dialect.dims import Dim, Index, Shape
+from tenjit.dialect.dims import Dim, Index, Shape, Variable
 from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.quantized import QuantizedMatmul
@@ -104,6 +104,12 @@ class Group:
         inside = set(self.members)
         used = (operand for member in self.members for operand in member.operands)
         return list(dict.fromkeys(operand for operand in used if operand not in inside))
+
+    @cached_property
+    def variables(self) -> frozenset[Variable]:
+        """The symbols that its kernel may need, and the indices of its maps."""
+        sizes = (size for tensor in (*self.inputs, *self.members) for size in tensor.shape)
+        return dims.variables(*sizes).union(*(m.op.variables for m in self.members if m.op))
 
     @cached_property
     def anchor(self) -> Tensor | None:

@@ -42,6 +42,13 @@ def apply(index_map: Position, shape: Shape, position: Position) -> Position:
     return tuple(dims.substitute(entry, values) for entry in index_map)
 
 
+def are_apart(one: Sequence[Dim], other: Sequence[Dim]) -> bool:
+    """Whether two positions provably differ, whatever the values of their variables."""
+    return any(
+        dims.is_nonnegative(gap) for a, b in zip(one, other) for gap in (a - b - 1, b - a - 1)
+    )
+
+
 def is_too_complex(position: Position) -> bool:
     """Whether copying the data beats composing this map further. Each step can double it."""
     return sum(1 for entry in position for _ in dims.calls(entry)) > _MAX_CALLS

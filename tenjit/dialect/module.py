@@ -315,6 +315,12 @@ def defined_symbols(graph: TjModule, operation: ir.Operation) -> list[Symbol]:
     return [size for size in sizes if isinstance(size, Symbol)]
 
 
+def symbols_inside(graph: TjModule, loop: ir.Operation) -> set[Symbol]:
+    """The symbols that get their values inside a loop, its counter among them."""
+    inside = (operation for block in blocks_of(loop) for operation in graph.operations(block))
+    return {symbol for operation in (loop, *inside) for symbol in defined_symbols(graph, operation)}
+
+
 def used_symbols(graph: TjModule, operation: ir.Operation) -> frozenset[dims.Variable]:
     """The symbols in an op's attributes. Any others that it needs come with its operands' types."""
     if operation.name == "scf.while":

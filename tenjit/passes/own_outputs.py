@@ -293,8 +293,7 @@ def _clashes(update: Tensor, run: set[Tensor]) -> list[Use]:
         use, operand, position = pending.pop()
         tensor, at = operand.unview(position)
         if tensor == base:
-            gaps = (gap for a, b in zip(at, anywhere) for gap in (a - b - 1, b - a - 1))
-            if at != written and not any(map(dims.is_nonnegative, gaps)) and use not in found:
+            if at != written and not indexing.are_apart(at, anywhere) and use not in found:
                 found.append(use)
         elif tensor in run and _may_fuse(tensor) and (tensor, at) not in seen:
             seen.add((tensor, at))

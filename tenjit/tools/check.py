@@ -242,6 +242,8 @@ class TappedProgram:
 class _Tapping(Host[Any]):
     """A mixin for a device's `Host` that emits taps before and after each launch."""
 
+    is_watched = True
+
     def __init__(self, owner: TappedProgram, *arguments: Any) -> None:
         self._owner = owner
         super().__init__(*arguments)

@@ -1,5 +1,6 @@
 """Loops that update arrays in place, against the same loops in Python."""
 
+import signal
 from functools import reduce
 
 import numpy as np
@@ -200,6 +201,104 @@ def test_a_while_loop_tests_before_each_iteration(target):
 def test_a_small_body_is_no_launch():
     model = compile_graph(trace(cholesky, ([40, 40], D)))
     assert "llvm.func internal @reduce" not in model.ir("lowered")
+
+
+def test_a_nest_of_scalars_becomes_kernels(target):
+    def traced(a, b):
+        def row(i, c):
+            def element(j, c):
+                def term(k, c):
+                    return put(c, (i, j), at(c, i, j) + at(a, i, k) * at(b, k, j))
+
+                return repeat(0, a.shape[1], term, put(c, (i, j), a.like(i * j % 3)))
+
+            return repeat(0, b.shape[1], element, c)
+
+        return repeat(0, a.shape[0], row, fn.full(a.graph, (a.shape[0], b.shape[1]), 0, a.dtype))
+
+    def oracle(a, b):
+        return [a @ b + np.outer(range(len(a)), range(b.shape[1])) % 3]
+
+    sizes = [(5, 19, 11), (2, 0, 3), (0, 2, 1)]
+    calls = [(random(m, k, dtype=D), random(k, n, dtype=D)) for m, k, n in sizes]
+    model = check(target, traced, oracle, [(["m", "k"], D), (["k", "n"], D)], *calls)
+    assert "scf.while" not in model.ir("fused")
+
+
+def test_a_sum_of_no_array_goes_by_chunks():
+    def traced(n):
+        def term(i, total):
+            return fn.where(n.like(i % 3).equal(0), total + i * i, total)
+
+        return repeat(0, *control.bind_integers(n), term, n.like(7))
+
+    model = compile_graph(trace(traced, ([], I)))
+    assert "tj.reduce" in model.ir("fused")
+    for n in -5, 0, 10, 200_001:
+        assert model(np.int64(n)) == 7 + sum(i * i for i in range(0, n, 3))
+
+
+def test_a_loop_that_never_runs_checks_and_reads_nothing(target):
+    def traced(x, y, count):
+        def term(i, total):
+            return total + at(x, i) * fn.exp(at(y, 100_000))
+
+        return repeat(0, *control.bind_integers(count), term, x.like(1))
+
+    model = compile_graph(trace(traced, (["n"], D), (["m"], D), ([], I)), target)
+    x, y = random(3, dtype=D), np.zeros(100_001)
+    assert model(x, y[:0], np.int64(0)) == 1
+    assert_close(model(x, y, np.int64(3)), 1 + x.sum())
+    for inputs in (x, y, np.int64(4)), (x, y[1:], np.int64(1)):
+        with pytest.raises(tenjit.InputError, match="out of range"):
+            model(*inputs)
+
+
+def test_threads_share_independent_iterations():
+    def traced(x, picks, scale):
+        def row(i, out):
+            def halve(state):
+                return [state[0] * scale, state[1] + 1]
+
+            picked = fn.scan(fn.take(x, at(picks, i), 0), "sum", 0)
+            first = [at(picked, -1), picks.like(0)]
+            return put(out, i, control.while_loop(lambda state: state[0] > 1, halve, first)[1])
+
+        scale = scale * 0.5
+        return repeat(0, picks.shape[0], row, fn.full(x.graph, picks.shape[:1], 0, np.dtype(I)))
+
+    model = compile_graph(trace(traced, ([9], D), (["n", 40], I), ([], D)), threads=3)
+    assert "@parallel_" in model.ir("lowered")
+    x, picks = 3.0 ** np.arange(9), abs(random(3000, 40, dtype=I)) % 9
+    for n in 0, 1, 3000:
+        assert_close(model(x, picks[:n], D(1)), np.ceil(np.log2(x[picks[:n]].sum(1))).astype(I))
+    picks[2500, 3] = 11
+    with pytest.raises(IndexError, match="index 11 is out of range for an axis of size 9"):
+        model(x, picks, D(1))
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_a_signal_stops_a_loop_that_one_iteration_never_leaves(rows):
+    def traced(x):
+        def row(i, x):
+            (last,) = control.while_loop(lambda v: v[0] > 0, lambda v: [v[0] + 1], [at(x, i)])
+            return put(x, i, last)
+
+        return repeat(0, x.shape[0], row, x)
+
+    def interrupt(*_):
+        raise TimeoutError
+
+    model, x = compile_graph(trace(traced, (["n"], D))), np.zeros(rows * 100)
+    x[-1], before = 1, signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        with pytest.raises(TimeoutError):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+            model(x)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert not model(x * 0).any()
 
 
 def doublings(x):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tenjit
+from tenjit.codegen.host.parallel import PARALLEL_WORK, ParallelLoop
 from tenjit.dialect import Graph, control
 from tenjit.dialect import functions as fn
 from tenjit.dialect.control import Iteration
@@ -23,7 +24,9 @@ RANKS = 2, 2, 1, 1, 0, 0
 class Block:
     """Traces random statements on variables of `RANKS`, whose axes all have the size `n`."""
 
-    def __init__(self, seed, n, values, counters=(), earlier=()):
+    def __init__(self, seed, n, values, by_rows, counters=(), earlier=()):
+        #: Whether an outermost iteration writes only its own row, so that it may be parallel.
+        self.by_rows = by_rows
         self.rng, self.n, self.graph = Random(seed), n, values[0].graph
         self.values, self.counters = list(values), list(counters)
         #: Values from before, which must have survived the updates since.
@@ -68,6 +71,8 @@ class Block:
         x = values[number := rng.randrange(len(values))]
         length = self.length() if x.rank and rng.random() < 0.35 else None
         key, value = self.key(x.rank, length), self.expression(length)
+        if self.by_rows and self.counters:
+            x, key = values[number := 0], (self.counters[0], *self.key(1, length))
         if rng.random() < 0.5:
             value = at(x, *key) + value
         if rng.random() < 0.15:
@@ -83,7 +88,8 @@ class Block:
         self.counters.append(control.bind_index(index, self.n))
 
     def inner(self, seed, values, depth, *counter):
-        return Block(seed, self.n, values, [*self.counters, *counter], self.earlier).run(depth - 1)
+        counters = [*self.counters, *counter]
+        return Block(seed, self.n, values, self.by_rows, counters, self.earlier).run(depth - 1)
 
     def branch(self, depth):
         seeds, condition = (self.rng.random(), self.rng.random()), self.expression(None) > 0
@@ -103,14 +109,16 @@ class Block:
         self.values = control.for_range(self.graph, rng.choice(bounds), body, self.values)
 
     def run(self, depth):
-        for _ in range(self.rng.choice([1, 1, 2, 3])):
+        for _ in range(self.rng.choice([1, 1, 1, 2, 3])):
             draw = self.rng.random()
             if depth > 0 and draw < (0.25, 0.5, 0.9)[depth - 1]:
                 self.loop(depth)
             elif depth > 0 and draw > 0.88:
                 self.branch(depth)
             else:
-                self.rng.choice([self.assign] * 10 + [self.swap, self.bind])()
+                self.rng.choice(
+                    [self.assign] * 10 + [self.bind] + [self.swap] * (not self.by_rows)
+                )()
         return self
 
 
@@ -124,7 +132,8 @@ def outcome(run, inputs):
 def compare(seed):
     def traced(*values):
         values[0].graph.require_at_most(1, n := values[0].shape[0], "empty")
-        return Block(seed, n, values, earlier=values[:3:2] if seed % 3 else ()).run(3).values
+        earlier = values[:3:2] if seed % 3 else ()
+        return Block(seed, n, values, seed % 5 < 2, earlier=earlier).run(3).values
 
     size = ("n", 3, "n", 5)[seed % 4]
     try:
@@ -144,5 +153,6 @@ def compare(seed):
 @pytest.mark.parametrize(
     "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 200))]
 )
-def test_a_random_nest_agrees_with_the_interpreter(seed):
+def test_a_random_nest_agrees_with_the_interpreter(seed, monkeypatch):
+    monkeypatch.setattr(ParallelLoop, "_work_of", lambda *_: PARALLEL_WORK)
     compare(seed)

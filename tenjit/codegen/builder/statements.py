@@ -35,6 +35,8 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, INT64, DType
 
 BYTE: DType = np.dtype(np.uint8)
+#: The attribute that `mark_scalar` gives a function, as it is spelt in LLVM IR.
+SCALAR_LOOPS = '"scalar-loops"'
 _SEQUENTIAL = "7"  # LLVM's seq_cst
 #: A smaller constant fits in a `getelementptr`'s attribute, where the other stands for an operand.
 _INLINE_INDEX, _DYNAMIC_INDEX = 1 << 28, -(1 << 31)
@@ -118,6 +120,11 @@ def mark_cold() -> None:
 def mark_unoptimized() -> None:
     """Have LLVM translate the function being built op by op, which is several times as fast."""
     current.get().scopes[0].owner.attributes["passthrough"] = attribute('["noinline", "optnone"]')
+
+
+def mark_scalar() -> None:
+    """Say that the function being built has loops that no schedule has optimised."""
+    current.get().scopes[0].owner.attributes["passthrough"] = attribute(f"[{SCALAR_LOOPS}]")
 
 
 def specialize(flag: Dim) -> Iterator[bool]:

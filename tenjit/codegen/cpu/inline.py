@@ -10,6 +10,7 @@ is no call, and no other thread hears of the work.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
@@ -50,6 +51,13 @@ class _InlineTask(Task):
         Elements.__init__(self, kernel.group, kernel.buffers, kernel.target)
         self.kernel, self.accesses, self._on_bad_index = kernel, Accesses(), kernel.report
         self.outermost = b.depth()  # The loops outside may write to the buffers.
+
+    def _check_index(self, tensor: Tensor, index: Value, extent: Dim) -> Value:
+        """One index is tested by a branch, so that a load need not wait for it to be wrapped."""
+        in_full = partial(super()._check_index, tensor, index, extent)
+        if index.lanes > 1:
+            return in_full()
+        return b.if_else((index >= 0) & (index < extent), lambda: index, in_full, index)
 
     def _report(self, check: int, index: Value, extent: Dim) -> None:
         self._on_bad_index(check, index, extent)

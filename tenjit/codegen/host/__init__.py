@@ -132,6 +132,8 @@ class Host(ABC, Generic[_Kernel]):
     schedule_undo_log: Callable[..., None]
     #: Whether the kernels run in the host's memory. They can then use its stack and its heap.
     shares_memory = False
+    #: Whether a tool looks at each kernel, in order, and finds its symbols in the frame.
+    is_watched = False
 
     def __init__(self, graph: Graph, program: b.Program) -> None:
         self.graph, self.weights, self.program = graph, WeightBlock(graph), program
@@ -202,6 +204,9 @@ class Host(ABC, Generic[_Kernel]):
         anchors = [group.anchor] if group.anchor else []
         return self.schedules[type(anchors[0].op) if anchors else None], anchors
 
+    def cost(self, kernel: _Kernel) -> Dim:
+        return sizes.cost_of(*self.work[kernel])
+
     def arena_sizes(self, launches: Sequence[KernelCall[Any]]) -> dict[int, set[Dim]]:
         """For each slot of the arena that a segment's `launches` fill, its tenants' byte sizes.
 
@@ -262,6 +267,10 @@ class Host(ABC, Generic[_Kernel]):
         self, frame: Pointer, launch: KernelCall[_Kernel], memory: Memory, report: Report
     ) -> None:
         """Emit the code of a kernel on the spot."""
+        raise NotImplementedError
+
+    def start(self, arguments: Pointer, task: b.Function, count: Value, work: Dim) -> None:
+        """Run `count` tasks on the host, with all its threads if their `work` is worth it."""
         raise NotImplementedError
 
     def _device_limits(self, launches: Sequence[KernelCall[_Kernel]]) -> list[tuple[Value, str]]:

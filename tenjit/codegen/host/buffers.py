@@ -10,7 +10,7 @@ In a CPU's program with loops, the slot of small tensors is a local variable, wh
 registers. A kernel that is launched gets a copy of it on the stack, its *spill*.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +24,7 @@ from tenjit.codegen.host import Host, KernelCall
 from tenjit.codegen.sizes import buffer_bytes
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.groups import NO_SLOT, buffer_of, forwarded_operands
-from tenjit.dialect.module import all_segments, blocks_of
+from tenjit.dialect.module import Segment, all_segments, blocks_of
 from tenjit.dialect.slots import swaps
 from tenjit.dialect.types import INT64
 from tenjit.runtime.artifact import ALIGNMENT, ARENA_TOO_SMALL, Frame
@@ -42,7 +42,10 @@ class _OpenLoop:
 class Buffers:
     """Emits the code that allocates and finds the buffers, into the function being built."""
 
-    def __init__(self, host: Host[Any], frame: Pointer) -> None:
+    def __init__(
+        self, host: Host[Any], frame: Pointer, shared: Mapping[Tensor, Value] | None = None
+    ) -> None:
+        """A thread of a parallel loop is given the addresses of the tensors that are `shared`."""
         self.host, self.frame, graph = host, frame, host.graph
         first = Frame.SYMBOLS + len(host.symbols)
         #: The word of the frame that holds the address of each input and output.
@@ -59,6 +62,10 @@ class Buffers:
         self._variables = {slot: _variable(t) for slot, t in host.local_slots.items()}
         self._spills: dict[Hashable, Pointer] = {}
         self._loops: list[_OpenLoop] = []
+        self._shared = {self._home(tensor): address for tensor, address in (shared or {}).items()}
+        for tensor, address in (shared or {}).items():
+            if variable := self.variable(tensor):
+                _copy(Pointer.at(address, variable.dtype), variable, tensor)
 
     # Addresses
 
@@ -103,6 +110,8 @@ class Buffers:
         return self._load_address(home)
 
     def _load_address(self, home: Any) -> Value:
+        if home in self._shared:
+            return self._shared[home]
         if home in self._callers:
             return self.frame[self._callers[home]]
         if isinstance(home, int):
@@ -112,11 +121,10 @@ class Buffers:
     @contextmanager
     def in_loop(self, loop: ir.Operation) -> Iterator[None]:
         """Emit `loop` inside this, so that it loads each address that stays the same only once."""
-        moving: set[int] = set()
-        for segment in (s for block in blocks_of(loop) for s in all_segments(block)):
+        inside = [segment for block in blocks_of(loop) for segment in all_segments(block)]
+        moving = self.swapped_in(inside)
+        for segment in inside:
             moving.update(self.host.arena_sizes(self.host.segments[segment.end]))
-            if segment.end.name == "scf.yield":
-                moving.update(slot for pair in self._swaps(segment.end) for slot in pair)
         self._loops.append(_OpenLoop(b.depth(), moving))
         yield
         self._loops.pop()
@@ -133,9 +141,7 @@ class Buffers:
         for tensor in tensors:
             if variable := self.variable(tensor):
                 spill = self._spill(tensor)
-                source, destination = (spill, variable) if reload else (variable, spill)
-                for number in range(dims.estimate(tensor.size)):
-                    destination[number] = source[number]
+                _copy(spill, variable, tensor) if reload else _copy(variable, spill, tensor)
 
     # Control flow
 
@@ -143,6 +149,10 @@ class Buffers:
         yielded = map(buffer_of, forwarded_operands(self.host.graph, terminator))
         targets = list(terminator.parent.attributes["tj.slots"])
         return swaps([self.host.slot_of[tensor] for tensor in yielded], targets)
+
+    def swapped_in(self, segments: Iterable[Segment]) -> set[int]:
+        ends = (segment.end for segment in segments if segment.end.name == "scf.yield")
+        return {slot for end in ends for pair in self._swaps(end) for slot in pair}
 
     def hand_over(self, terminator: ir.Operation) -> None:
         """Bring the buffers that a block yields into the slots of its branch or loop."""
@@ -189,19 +199,36 @@ class Buffers:
                 with b.when(block.eq(0)):
                     frame[Frame.FAULT] = ARENA_TOO_SMALL
 
+    @property
+    def taken(self) -> Value:
+        """How many bytes of the arena have been used, or would have been."""
+        return self._table[0]
+
+    def count_as_taken(self, size: Value) -> None:
+        self._table[0] += size
+
     def finish(self) -> None:
         """Tell the caller how much was used, and where the outputs are that it did not allocate."""
         frame, failed = self.frame, self.frame[Frame.FAULT].ne(0)
-        frame[Frame.ARENA_BYTES] = self._table[0]
+        frame[Frame.ARENA_BYTES] = self.taken
         kept = [(word, t) for word, t in self._io_words if self._home(t) not in self._callers]
         for word, tensor in kept:
             with b.when(~failed):
                 frame[word] = self.address(tensor)
         if self.host.overflows:
-            with b.loop_while(lambda: frame[Frame.OVERFLOW].ne(0) & (failed | (not kept))):
-                block = frame[Frame.OVERFLOW]
-                frame[Frame.OVERFLOW] = Pointer.at(block, INT64)[0]
-                self.host.program.libc("free", block)
+            with b.when(failed) if kept else nullcontext():
+                self.free_overflow()
+
+    def free_overflow(self) -> None:
+        with b.loop_while(lambda: self.frame[Frame.OVERFLOW].ne(0)):
+            block = self.frame[Frame.OVERFLOW]
+            self.frame[Frame.OVERFLOW] = Pointer.at(block, INT64)[0]
+            self.host.program.libc("free", block)
+
+
+def _copy(source: Pointer, destination: Pointer, tensor: Tensor) -> None:
+    for number in range(dims.estimate(tensor.size)):
+        destination[number] = source[number]
 
 
 def _variable(tensor: Tensor) -> Pointer:

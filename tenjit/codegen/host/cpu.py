@@ -20,7 +20,14 @@ from tenjit.codegen.host.renaming import Form, form_of
 from tenjit.codegen.host.run import RunBuilder
 from tenjit.codegen.host.signals import is_interrupted, nanoseconds, poll
 from tenjit.codegen.host.thread_pool import PoolBuilder
-from tenjit.codegen.sizes import buffer_bytes, bytes_moved, count_small_call, flops_of
+from tenjit.codegen.sizes import (
+    PARALLEL_WORK,
+    buffer_bytes,
+    bytes_moved,
+    cost_of,
+    count_small_call,
+    flops_of,
+)
 from tenjit.dialect import Graph, dims
 from tenjit.dialect.dims import Dim, Symbol
 from tenjit.dialect.groups import NO_SLOT, Group
@@ -31,8 +38,6 @@ from tenjit.runtime.cpu import REPLAY_API, REPLAY_SYMBOL, Recipe
 from tenjit.runtime.memory import PATIENCE, PEAK, SMALL_CALLS, ArrayField
 from tenjit.target import Target, baseline
 
-#: Below this much work (FLOPs, plus 4 for each byte), waking threads costs more than it saves.
-PARALLEL_WORK = 400_000
 _CLOCK_MONOTONIC = 1
 
 
@@ -124,9 +129,9 @@ class CpuHost(Host[CpuKernel]):
         a kernel of one loop is emitted in both forms: a launch costs any other little."""
         if group.anchor and not isinstance(group.anchor.op, INLINE_ANCHORS):
             return 0
-        work = _cost(flops_of(group.members), bytes_moved(group))
+        work = cost_of(flops_of(group.members), bytes_moved(group))
         if group.anchor and self.slot_of.get(group.updated) == group.slots[0] != NO_SLOT:  # type: ignore[arg-type]
-            work = _cost(0, 3 * group.anchor.operands[2].type.nbytes)
+            work = cost_of(0, 3 * group.anchor.operands[2].type.nbytes)
         elif sum(size != 1 for size in group.domain) > 1:
             return int(dims.is_nonnegative(PARALLEL_WORK - 1 - work))
         return dims.is_negative(work - PARALLEL_WORK)
@@ -155,7 +160,6 @@ class CpuHost(Host[CpuKernel]):
         arguments = b.stack_array(INT64, abi.BUFFERS + most)
         arguments[abi.FRAME], arguments[abi.SCRATCH_STRIDE] = frame.address, own
         arguments[abi.SHARED_SCRATCH], arguments[abi.OWN_SCRATCH] = scratch, scratch + shared
-        start = self.program.shared("launch", [INT64, b.BYTE, None, None], self._start)
         for launch in to_emit:
             buffers = [*launch.group.inputs, *launch.group.results]
             for word, tensor in enumerate(buffers, abi.BUFFERS):
@@ -166,16 +170,17 @@ class CpuHost(Host[CpuKernel]):
                 arguments[abi.FIRST_CHECK] = launch.first_check
             for number, phase in enumerate(launch.kernel.phases):
                 count = launch.tasks(number, phase.count, address)
-                start(arguments, phase.function.pointer, count, self._cost(launch.kernel))
+                self.start(arguments, phase.function, count, self.cost(launch.kernel))
 
-    def _cost(self, kernel: CpuKernel) -> Dim:
-        return _cost(*self.work[kernel])
+    def start(self, arguments: Pointer, task: b.Function, count: Value, work: Dim) -> None:
+        start = self.program.shared("launch", [INT64, b.BYTE, None, None], self._start)
+        start(arguments, task.pointer, count, work)
 
     def _start(self, arguments: Pointer, task: Pointer, count: Value, work: Value) -> None:
         """The body of `launch`: run `count` tasks, on the pool if their `work` is worth it."""
         frame, is_long = Pointer.at(arguments[abi.FRAME], INT64), work >= PARALLEL_WORK
         # Polling would add a quarter to the time that a tiny model takes to compile.
-        if not all(dims.is_nonnegative(PARALLEL_WORK - self._cost(x)) for x in self.work):
+        if not all(dims.is_nonnegative(PARALLEL_WORK - self.cost(x)) for x in self.work):
             polling = self.program.define("polling", [INT64, None, None], self._polling).pointer
             arguments[abi.TASK] = task.address
             task = Pointer.at(b.select(is_long, polling.address, task.address), b.BYTE)
@@ -204,10 +209,6 @@ class CpuHost(Host[CpuKernel]):
 
     def tick(self, frame: Pointer, clock: Pointer) -> None:
         clock[0] = nanoseconds(self.program, _CLOCK_MONOTONIC)
-
-
-def _cost(operations: Dim, traffic: Dim) -> Dim:
-    return operations + 4 * traffic
 
 
 @cache

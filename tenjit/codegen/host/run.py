@@ -5,7 +5,7 @@ registers. After anything that can fail comes a *guard*, a branch that holds the
 and a loop's condition includes that nothing has failed. LLVM turns these into jumps to the exit.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import groupby
@@ -17,11 +17,11 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.host import Host, KernelCall, any_failure, first_status
 from tenjit.codegen.host.buffers import Buffers
+from tenjit.codegen.host.parallel import Iterations, ParallelLoop
 from tenjit.codegen.host.signals import poll
 from tenjit.codegen.loops import Span
-from tenjit.codegen.sizes import bind_symbols
 from tenjit.dialect import dims, ops
-from tenjit.dialect.dims import MAX_SIZE, BoundedSymbol, Dim, Symbol
+from tenjit.dialect.dims import MAX_SIZE, BoundedSymbol, Dim, Symbol, Variable
 from tenjit.dialect.groups import buffer_of, forwarded_operands
 from tenjit.dialect.module import (
     Segment,
@@ -43,17 +43,24 @@ LAUNCHES_IN_BLOCK = 64
 #: Guards nest up to so deep in one block. Then they are closed, and symbols reloaded.
 NESTED_GUARDS = 16
 #: The loops poll for signals once in so many iterations, of which one with a launch counts as many.
-POLL_EVERY, LAUNCH_ITERATIONS = 1024, 64
-#: An innermost loop of inline kernels that has at most so many iterations does not poll itself.
-UNPOLLED_COUNT = 4096
+POLL_EVERY, LAUNCH_ITERATIONS = 4096, 256
 
 
 class RunBuilder:
     """Emits the body of `run` into the function that is being built."""
 
-    def __init__(self, host: Host[Any], frame: Pointer) -> None:
+    def __init__(
+        self,
+        host: Host[Any],
+        frame: Pointer,
+        buffers: Buffers | None = None,
+        shared_frame: Pointer | None = None,
+    ) -> None:
+        """A thread of a parallel loop has a frame and buffers of its own, beside the call's."""
         self.host, self.graph, self.frame = host, host.graph, frame
-        self.buffers = Buffers(host, frame)
+        self.buffers, self.shared_frame = buffers or Buffers(host, frame), shared_frame
+        #: The variable of each symbol in scope that a loop sets.
+        self._locals: dict[Symbol, Pointer] = {}
         #: Whether the frame's fault is 0, and how many iterations are left before the next poll.
         self.ok, self.fuel = b.Alloca(b.constant(True, BOOL)), b.Alloca(b.number(0))
         #: How many places that can fail have been emitted, and how many of those a guard follows.
@@ -78,18 +85,26 @@ class RunBuilder:
                 self._launch_on_log(self.host.logs[number].restore)
         self.frame[Frame.LOGGED] = 0
 
-    # Symbols. Each is kept in the frame too, for the kernels that are launched and for errors.
+    # Symbols. Launched kernels and errors find them in the frame. Those that a loop sets are local
+    # variables, and are *published* there only when that is needed.
 
     def _word(self, symbol: Dim) -> Pointer:
         assert isinstance(symbol, Symbol)
         return self.frame + (Frame.SYMBOLS + self.host.symbols[symbol])
 
     def _load_symbols(self, symbols: Iterable[Any]) -> None:
-        bind_symbols(self.frame, {symbol: self.host.symbols[symbol] for symbol in symbols})
+        b.bind_lazily(symbols, lambda symbol: (self._locals.get(symbol) or self._word(symbol))[0])
 
-    def _set(self, symbol: Any, value: Value) -> None:
-        self._word(symbol)[0] = value
+    def _set(self, symbol: Any, value: Value, in_loop: bool) -> None:
+        if in_loop:
+            self._locals[symbol] = b.stack_array(INT64, 1)
+        (self._locals.get(symbol) or self._word(symbol))[0] = value
         b.bind(symbol, value)
+
+    def _publish(self, needed: Container[Variable] | None = None) -> None:
+        for symbol, variable in self._locals.items():
+            if needed is None or symbol in needed:
+                self._word(symbol)[0] = variable[0]
 
     # Failures
 
@@ -108,7 +123,7 @@ class RunBuilder:
         """Emit `block`, and then `finish` unless it has failed. It must start with no failure."""
         emitters = {"tj.bind": self._bind, "scf.if": self._branch, "scf.while": self._timed_loop}
         defined: list[Symbol] = []
-        self._guarded, opened = self._risks, 0
+        self._guarded, opened, outer = self._risks, 0, dict(self._locals)
         with ExitStack() as guards:
 
             def guard() -> None:
@@ -132,6 +147,7 @@ class RunBuilder:
             if finish:
                 guard()
                 finish()
+        self._locals = outer
 
     # Kernels
 
@@ -141,6 +157,7 @@ class RunBuilder:
             guard()
             if failures := host.check_segment(segment):
                 with b.when(any_failure(failures)):
+                    self._publish()
                     self._fail(-first_status(failures))
         if not launches:
             return
@@ -159,9 +176,14 @@ class RunBuilder:
         def report(check: int, index: Value, extent: Dim) -> None:
             self._fail((launch.first_check or 0) + check + 1, index, extent)
 
+        b.mark_scalar()
+        if self.host.is_watched:
+            self._publish(launch.group.variables)
         self.host.inline(self.frame, launch, self.buffers, report)
 
     def _launch(self, launches: Sequence[KernelCall[Any]]) -> None:
+        if self._locals:
+            self._publish({symbol for launch in launches for symbol in launch.group.variables})
         to_emit = self._spilled(self._logged(self._timed(launches)))
         self.host.launch(self.frame, launches, to_emit, self.buffers.address, self.buffers.scratch)
         self._see_fault()
@@ -226,7 +248,7 @@ class RunBuilder:
         words = self._word(symbols[0])  # They lie in a row.
         if variable := self.buffers.variable(sizes):
             for number, symbol in enumerate(symbols):
-                self._set(symbol, variable[number])
+                self._set(symbol, variable[number], in_loop=loop_depth(operation) > 0)
         else:
             self.host.read(self.frame, words, self.buffers.address(sizes), 8 * len(symbols))
             self._load_symbols(symbols)
@@ -265,21 +287,34 @@ class RunBuilder:
         return changed
 
     def _loop(self, operation: ir.Operation) -> list[Symbol]:
-        graph, (test, body) = self.graph, blocks_of(operation)
+        host = self.host
+        may_spread = host.shares_memory and not host.is_watched and not self.shared_frame
+        if may_spread and "tj.parallel" in operation.attributes:
+            loop = ParallelLoop(host, operation)
+            if loop.is_worthwhile() and loop.is_race_free(self.buffers):
+                self._publish()
+                loop.launch(self.frame, self.buffers, partial(_for_thread, host, operation))
+                self._see_fault()
+                return []
+        self._pass_on(operation)
+        count = trip_count(self.graph, operation)
+        return self.iterations(operation, b.number(0), None if count is None else b.number(count))
+
+    def iterations(self, operation: ir.Operation, first: Value, end: Value | None) -> list[Symbol]:
+        """Emit a loop's iterations from `first` up to `end`, as long as its condition holds."""
+        graph, (test, body), outer = self.graph, blocks_of(operation), dict(self._locals)
         counter, count = iteration_of(graph, operation), trip_count(graph, operation)
         changed = [*self._rebound(operation), *self._rebound(terminator_of(body))]
         inside = list(all_segments(body))
         launches = any(x.inline != 1 for s in inside for x in self.host.segments[s.end])
-        is_innermost = all(segment.end.name != "scf.while" for segment in inside)
-        is_short = count is not None and dims.is_nonnegative(UNPOLLED_COUNT - count)
-        polls = launches or not (is_innermost and is_short)
+        is_innermost = not launches and all(segment.end.name != "scf.while" for segment in inside)
 
         def enter(iteration: Value) -> None:
-            self._set(counter, iteration)
+            self._set(counter, iteration, in_loop=True)
             self._load_symbols(changed)
 
-        def continues(iteration: Value) -> Value:
-            may = self.ok.value if count is None else self.ok.value & (iteration < count)
+        def continues(iteration: Value, stop: Value | None) -> Value:
+            may = self.ok.value if stop is None else self.ok.value & (iteration < stop)
             if len(test.operations) == 2 and condition_of(graph, operation) == 1:
                 return may
             again = b.Alloca(b.constant(False, BOOL))
@@ -294,24 +329,50 @@ class RunBuilder:
 
         def finish() -> None:
             self._pass_on(terminator_of(body))
-            if polls:
-                self.fuel.value -= LAUNCH_ITERATIONS if launches else 1
-                with b.when(self.fuel.value < 0):
-                    self.fuel.value = b.number(POLL_EVERY)
-                    poll(self.host.program, self.frame)
-                    self._see_fault()
+            if not is_innermost:
+                self._spend(LAUNCH_ITERATIONS if launches else 1)
 
-        self._pass_on(operation)
-        with self.buffers.in_loop(operation), b.loop_while(continues, [b.number(0)]) as state:
-            (iteration,) = state.carry
-            self.ok.value = b.constant(True, BOOL)
-            enter(iteration)
-            self._block(body, finish)
-            state.carry = [iteration + 1]
-        if not polls:
-            self.fuel.value -= state.carry[0]
+        def run(start: Value, stop: Value | None) -> Value:
+            with b.loop_while(partial(continues, stop=stop), [start]) as state:
+                (iteration,) = state.carry
+                self.ok.value = b.constant(True, BOOL)
+                enter(iteration)
+                self._block(body, finish)
+                state.carry = [iteration + 1]
+            return state.carry[0]
+
+        with self.buffers.in_loop(operation):
+            if not is_innermost:
+                run(first, end)
+            elif count is not None and dims.is_nonnegative(POLL_EVERY - count):
+                self.fuel.value -= run(first, end) - first
+            else:
+                self._in_strips(run, first, end)
+        self._locals = outer
         self._load_symbols(changed)
         return changed
+
+    def _in_strips(
+        self, run: Callable[[Value, Value], Value], first: Value, end: Value | None
+    ) -> None:
+        """Run an innermost loop a strip at a time, so that it has no poll in it."""
+        with b.loop_while(lambda _, more: more, [first, b.constant(True, BOOL)]) as state:
+            start = state.carry[0]
+            full = start + POLL_EVERY
+            reached = run(start, full if end is None else b.smaller(full, end))
+            with b.when(self.ok.value):
+                self._spend(reached - start)
+            state.carry = [reached, reached.eq(full) & self.ok.value]
+
+    def _spend(self, iterations: Value | int) -> None:
+        """Count iterations, and poll for signals if there have been enough."""
+        self.fuel.value -= iterations
+        with b.when(self.fuel.value < 0):
+            self.fuel.value = b.number(POLL_EVERY)
+            poll(self.host.program, self.shared_frame or self.frame)
+            if self.shared_frame:  # Another thread's fault stops this one too.
+                self.frame[Frame.FAULT] = (self.shared_frame + Frame.FAULT).atomic_load()
+            self._see_fault()
 
     def _timed_loop(self, operation: ir.Operation) -> list[Symbol]:
         """A loop. If the caller is profiling, the time of all its inline kernels, which is too
@@ -332,6 +393,14 @@ class RunBuilder:
                 times[0] += clocks[number * CLOCK_WORDS + 1]
             clocks[deepest.number * CLOCK_WORDS + 1] += times[1] - times[0]
         return changed
+
+
+def _for_thread(
+    host: Host[Any], loop: ir.Operation, frame: Pointer, buffers: Buffers, shared_frame: Pointer
+) -> Iterations:
+    builder = RunBuilder(host, frame, buffers, shared_frame)
+    builder._load_symbols(host.symbols)
+    return partial(builder.iterations, loop)
 
 
 def _record_fault(frame: Pointer, status: Value, index: Value, extent: Value) -> None:
