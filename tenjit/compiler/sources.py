@@ -96,6 +96,8 @@ class OnnxFile(OnnxSource):
     """A path or a Hub address. Making one downloads the model and its external data."""
 
     model: Path
+    #: The model, if it was parsed to find its data files. It serves the next import.
+    _parsed: "ParsedModel | None" = None
 
     def __init__(self, address: str | os.PathLike[str], options: Options) -> None:
         super().__init__(hub.fetch(address), options)
@@ -103,26 +105,51 @@ class OnnxFile(OnnxSource):
         if store := cache.open_store(options):
             try:
                 manifest = Manifest(store, self.model)
-                if not manifest.revalidate():  # An unchanged model is not even parsed.
-                    manifest.add(fetch_external_data(address, self.model))
+                if manifest.is_new:
+                    manifest.add(self._data_files(address, _hash_and_read(manifest, self.model)))
+                elif not manifest.revalidate():  # An unchanged model is not even parsed.
+                    manifest.add(self._data_files(address))
                 self.manifests = [manifest]
             except OSError:
                 pass  # It is for the importer to say what is wrong, if anything is.
         elif hub.is_remote(address):
-            fetch_external_data(address, self.model)
+            self._data_files(address)
 
     def digest(self) -> str | None:
         return self.manifests[0].digest() if self.manifests else None
 
+    def import_graph(self) -> "Graph":
+        parsed, self._parsed = self._parsed, None
+        return self._import(parsed or self.model)
 
-def fetch_external_data(address: str | os.PathLike[str], model: Path) -> list[str]:
-    """The data files that the ONNX file `model` names. If it came from the Hub, so do they."""
+    def _data_files(
+        self, address: str | os.PathLike[str], content: bytes | None = None
+    ) -> list[str]:
+        from tenjit.frontends.onnx.files import ParsedModel
+
+        self._parsed = ParsedModel.read(self.model, content)
+        return fetch_external_data(address, self._parsed.model)
+
+
+def fetch_external_data(address: str | os.PathLike[str], model: "Path | ModelProto") -> list[str]:
+    """The data files that the ONNX `model` names. If it came from the Hub, so do they."""
     from tenjit.frontends.onnx.files import data_locations, load_model
 
-    locations = data_locations(load_model(model))
+    locations = data_locations(load_model(model) if isinstance(model, Path) else model)
     for location in locations if hub.is_remote(address) else ():
         hub.fetch_beside(address, location)
     return locations
+
+
+def _hash_and_read(manifest: Manifest, model: Path) -> bytes:
+    """The content of a new model, which a thread hashes and reads while the front end loads."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as worker:
+        content = worker.submit(lambda: (manifest.revalidate(), model.read_bytes()))
+        import tenjit.frontends.onnx  # noqa: F401
+
+        return content.result()[1]
 
 
 def download(address: str | os.PathLike[str], options: Options) -> Path:

@@ -17,7 +17,8 @@ from tenjit.files import find_data_file
 
 #: Two writes within one tick of a file system's clock give one time stamp. FAT's is the longest.
 TICK_NS = 2 * 10**9
-_CHUNK = 1 << 18
+#: After each, a thread that hashes may wait 5 ms for the GIL.
+_CHUNK = 1 << 23
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -51,7 +52,7 @@ class _FileHash(NamedTuple):
         started, stamp = time.time_ns(), _stamp(path)
         if earlier and earlier.trusted and earlier.stamp == stamp:
             return earlier
-        content, chunk = blake3(), memoryview(bytearray(_CHUNK))
+        content, chunk = blake3(), memoryview(bytearray(min(_CHUNK, stamp[2] + 1)))
         with open(path, "rb", buffering=0) as file:
             trusted = stamp[0] + TICK_NS < started and not _is_in_memory(file.fileno())
             if trusted:
@@ -73,6 +74,11 @@ class Manifest:
             name: _FileHash(*hashed) for name, hashed in (store.get(self._name) or {}).items()
         }
         self._files: dict[str, _FileHash] = {}
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the cache has not seen a model at this path."""
+        return not self._stored
 
     def revalidate(self) -> bool:
         """Hash the files that the model had last time. False if it may name others now."""

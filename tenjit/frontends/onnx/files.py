@@ -54,12 +54,15 @@ class ParsedModel:
     data_files: Mapping[str, bytes | mmap.mmap] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, source: str | os.PathLike[str] | ModelProto) -> Self:
+    def read(
+        cls, source: str | os.PathLike[str] | ModelProto, content: bytes | None = None
+    ) -> Self:
+        """`content` is that of the file `source`, if it has been read already."""
         if isinstance(source, ModelProto):
             return cls(source, {}, None)
         reject_lfs_pointer(source)
         try:
-            content = Path(source).read_bytes()
+            content = Path(source).read_bytes() if content is None else content
         except OSError as error:
             raise ModelError(f"{source}: expected an ONNX file: {error.strerror}") from None
         if not content:
