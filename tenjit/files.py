@@ -2,11 +2,13 @@
 
 import contextlib
 import filecmp
+import mmap
 import os
 import posixpath
 import shutil
 import stat
 from pathlib import Path
+from typing import Self
 
 from tenjit.errors import Error, ModelError
 
@@ -81,3 +83,17 @@ def _hub_stores(folder: Path) -> list[Path]:
         if snapshots.name == "snapshots" and snapshots.parent.name.startswith("models--"):
             return [snapshots.parent / "blobs", snapshots.parent.parent / "blobs"]
     return []
+
+
+class MappedWeights(mmap.mmap):
+    """A read-only mapping of a model's file. Tracing does not copy the arrays that lie in one."""
+
+    def __new__(cls, path: str | os.PathLike[str]) -> Self:
+        with open(path, "rb") as file:
+            return super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @classmethod
+    def hold(cls, array: object) -> bool:
+        while (base := getattr(array, "base", None)) is not None:
+            array = base
+        return isinstance(array.obj if isinstance(array, memoryview) else array, cls)

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
 import tenjit
+from tenjit.files import MappedWeights
 from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, require, rope_frequencies
 from tenjit.llm.decoder import Architecture, Array
 from tenjit.llm.tokenizer import TokenTable, Vocabulary
@@ -18,6 +20,18 @@ from tenjit.llm.tokenizer import TokenTable, Vocabulary
 _Find = Callable[[str], Path | None]
 _Content = TypeVar("_Content")
 
+#: NumPy's names for the kinds of types in safetensors, such as `F32`.
+_KINDS = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint"}
+_GGUF_NAMES = {
+    "embed_tokens": "token_embd",
+    "input_layernorm": "attn_norm",
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    "norm": "output_norm",
+    "lm_head": "output",
+}
 _OPTIONAL = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -142,7 +156,7 @@ def read(paths: list[Path]) -> Checkpoint:
         frequencies=tuple(_frequencies(config, size).tolist()),
         interleaved=False,
     )
-    weights = _weights([p for p in paths if p.suffix == ".safetensors"], architecture.layers)
+    weights = _weights([p for p in paths if p.suffix == ".safetensors"])
     if not config.get("tie_word_embeddings") and "output.weight" not in weights:
         raise tenjit.Error("the tensor 'lm_head.weight' is missing")
     _check_biases(weights, config)
@@ -194,18 +208,34 @@ def _frequencies(config: dict[str, Any], size: int) -> Array:
     return frequencies * (unscaled + (1 - unscaled) / rope["factor"])
 
 
-def _weights(shards: list[Path], layers: int) -> dict[str, Array]:
-    import gguf
-    import ml_dtypes  # noqa: F401  (registers bfloat16)
-    from safetensors.numpy import load_file
+def _weights(shards: list[Path]) -> dict[str, Array]:
+    tensors = (tensor for shard in shards for tensor in _mapped_tensors(shard))
+    return {_gguf_name(n): array for n, array in tensors if not n.endswith("rotary_emb.inv_freq")}
 
-    names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers), {}
-    for shard in shards:
-        for name, array in _parsed(shard, load_file).items():
-            require(f"for {name!r}, the type", array.dtype.name, "float32", "float16", "bfloat16")
-            if not name.endswith("rotary_emb.inv_freq"):
-                weights[names.get_name(name, (".weight", ".bias")) or name] = array
-    return weights
+
+def _gguf_name(name: str) -> str:
+    """A name that the decoder has no place for stays as it is."""
+    parts = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*)\.(weight|bias)", name)
+    if not parts or parts[2] not in _GGUF_NAMES:
+        return name
+    block = f"blk.{parts[1]}." if parts[1] else ""
+    return f"{block}{_GGUF_NAMES[parts[2]]}.{parts[3]}"
+
+
+def _mapped_tensors(shard: Path) -> Iterator[tuple[str, Array]]:
+    """The library checks the file, but would copy each tensor out of it."""
+    import ml_dtypes  # noqa: F401  (registers bfloat16)
+    from safetensors import safe_open
+
+    file, content = _parsed(shard, lambda name: (safe_open(name, "numpy"), MappedWeights(name)))
+    offset = 8 + int.from_bytes(content[:8], "little")  # The tensors follow without gaps.
+    for name in file.offset_keys():
+        kind, shape = (tensor := file.get_slice(name)).get_dtype(), tensor.get_shape()
+        dtype = re.sub(r"^(BF|F|I|U)(?=\d+$)", lambda prefix: _KINDS[prefix[0]], kind)
+        require(f"for {name!r}, the type", dtype, "float32", "float16", "bfloat16")
+        array = np.frombuffer(content, dtype, math.prod(shape), offset)
+        offset += array.nbytes
+        yield name, array.reshape(shape)
 
 
 def _vocabulary(files: dict[str, Path], config: dict[str, Any], rows: int) -> Vocabulary:

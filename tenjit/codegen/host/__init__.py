@@ -32,7 +32,7 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import NO_SLOT, Group, buffer_of, is_free, is_group
 from tenjit.dialect.module import Segment, all_segments, defined_symbols, segments, sources_of
 from tenjit.dialect.slots import assigned_slots, has_loops, is_small, loop_depth
-from tenjit.dialect.types import INT64, Array
+from tenjit.dialect.types import INT64, Array, bits_of
 from tenjit.errors import ModelError
 from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
 from tenjit.runtime.memory import allocate
@@ -466,5 +466,6 @@ class WeightBlock:
 def _gather(arrays: list[tuple[int, Array]], size: int) -> Array:
     block = allocate(size)
     for offset, array in arrays:
-        block[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        bits = bits_of(array)  # NumPy has fast loops only for its own types.
+        block[offset : offset + bits.nbytes].view(bits.dtype).reshape(bits.shape)[...] = bits
     return block

@@ -18,6 +18,7 @@ import numpy as np
 from tenjit.dialect import Tensor, TensorType
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import Array, DType, bits_of
+from tenjit.files import MappedWeights
 from tenjit.frontends.numpy.context import current, unsupported, user_line
 
 Memory: TypeAlias = "Storage | StorageView"
@@ -36,11 +37,12 @@ def _frozen(array: Array) -> tuple[Array, Tensor]:
         if bits.flat[0] == bits.flat[-1] and (bits == bits.flat[0]).all():
             first = array.flat[:1].reshape(())
             return np.broadcast_to(first, array.shape), graph.constant(first).broadcast_to(shape)
-    return (copy := array.copy()), graph.constant(copy)
+    copy = array if MappedWeights.hold(array) else array.copy()
+    return copy, graph.constant(copy)
 
 
 def _is_same(a: Array, b: Array) -> bool:
-    return a.dtype == b.dtype and np.array_equal(bits_of(a), bits_of(b))
+    return a is b or (a.dtype == b.dtype and np.array_equal(bits_of(a), bits_of(b)))
 
 
 class ViewCall(NamedTuple):
