@@ -238,7 +238,8 @@ class Pointer:
             return one_by_one()
         # A symbolic stride is mostly that of a broadcast that may or may not take place.
         like = constant(0, self.dtype, count)
-        return if_else(number(stride).eq(1), lambda: first.load(count), one_by_one, like)
+        otherwise = first.load if _is_flag(stride) else one_by_one
+        return if_else(number(stride).eq(1), lambda: first.load(count), otherwise, like)
 
     def __setitem__(self, offset: Dim | Value, value: Number) -> None:
         if isinstance(value, int | float):
@@ -333,6 +334,13 @@ def as_strided(offset: Dim | Value) -> tuple[Dim, Dim, int] | None:
         return None
     stride, start = dims.divide(offset, lanes(count))
     return None if lane_count(start, stride) > 1 else (start, stride, count)
+
+
+def _is_flag(dim: Dim) -> bool:
+    """Whether `dim` is a product of factors that are 0 or 1."""
+    (factors, scale), *others = dims.terms(dim).items()
+    bounds = (bound for factor in factors for bound in (factor, 1 - factor))
+    return scale == 1 and not others and all(map(dims.is_nonnegative, bounds))
 
 
 def _with_ssa(templates: Sequence[Any], values: Any) -> list[Any]:
