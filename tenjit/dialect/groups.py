@@ -15,7 +15,7 @@ from mlir import ir
 
 from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect.composites import Attention, LimitedAttention
-from tenjit.dialect.dims import Dim, Index, Shape, Variable
+from tenjit.dialect.dims import Dim, Index, Shape, Symbol, Variable
 from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.quantized import QuantizedMatmul
@@ -110,6 +110,14 @@ class Group:
         """The symbols that its kernel may need, and the indices of its maps."""
         sizes = (size for tensor in (*self.inputs, *self.members) for size in tensor.shape)
         return dims.variables(*sizes).union(*(m.op.variables for m in self.members if m.op))
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """The symbols among its `variables` and in its domain, and those in their extents."""
+        found = self.variables | dims.variables(*self.domain)
+        while not (more := dims.variables(*(getattr(v, "extent", 0) for v in found))) <= found:
+            found |= more
+        return frozenset(variable for variable in found if isinstance(variable, Symbol))
 
     @cached_property
     def anchor(self) -> Tensor | None:

@@ -13,6 +13,7 @@ import pytest
 import tenjit
 from tenjit.codegen.host.cuda_runtime import GRAPHS
 from tenjit.compiler.cache import is_cached
+from tenjit.dialect import dims
 from tenjit.runtime import link
 from tests import emulate
 from tests.emulate import client
@@ -206,12 +207,17 @@ def test_a_grid_that_is_too_large():
 def test_more_parameters_than_fit_in_4_kb(monkeypatch):
     types = [([f"n{n}_{axis}" for axis in range(8)], np.float32) for n in range(70)]
     arrays = [random(2, *[1] * 7)] * len(types)
-    model = compile_graph(trace(lambda x, *_: x + x, *types), GPU)
+
+    def add_all_sizes(*tensors):
+        return tensors[0] + dims.total(size for x in tensors for size in x.shape)
+
+    assert ".version 8.1" not in compile_graph(trace(lambda x, *_: x + x, *types), GPU).ir("ptx")
+    model = compile_graph(trace(add_all_sizes, *types), GPU)
     assert ".version 8.1" in model.ir("ptx")
-    assert_close(model(*arrays), arrays[0] * 2)
+    assert_close(model(*arrays), arrays[0] + 9 * len(types))
     monkeypatch.setattr("tenjit.codegen.native.MOST_PARAMETERS", 560)
     with pytest.raises(tenjit.UnsupportedError, match="pin some sizes"):
-        compile_graph(trace(lambda x, *_: x + x, *types), GPU)
+        compile_graph(trace(add_all_sizes, *types), GPU)
 
 
 def test_many_reductions_fit_the_least_shared_memory(emulator):

@@ -55,10 +55,11 @@ class Program:
     compiled while the next is being built.
     """
 
-    def __init__(self, receiver: Callable[[ir.Module], None] | None = None) -> None:
-        self.context = ir.Context(
-            load_on_create_dialects=["arith", "llvm", "math", "nvvm", "scf", "vector"]
-        )
+    def __init__(
+        self, receiver: Callable[[ir.Module], None] | None = None, on_gpu: bool = False
+    ) -> None:
+        dialects = ["arith", "llvm", "math", "scf", "vector", *["nvvm"] * on_gpu]
+        self.context = ir.Context(load_on_create_dialects=dialects)
         self.context.enable_multithreading(False)
         self._receiver = receiver
         self._parsed: dict[Hashable, Any] = {}

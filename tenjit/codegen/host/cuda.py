@@ -29,6 +29,7 @@ from tenjit.codegen.host.run import RunBuilder
 from tenjit.codegen.sizes import buffer_bytes, largest
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.composites import Attention, LimitedAttention
+from tenjit.dialect.dims import Symbol
 from tenjit.dialect.groups import Group
 from tenjit.dialect.quantized import QuantizedMatmul
 from tenjit.dialect.types import INT64
@@ -60,7 +61,7 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
 }
 
 MAX_BLOCKS = 2**31 - 1
-#: The parameters of a kernel: these, then the symbols and the buffers.
+#: The parameters of a kernel: these, then the symbols that it uses and the buffers.
 _FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
 
 
@@ -71,11 +72,11 @@ class CudaHost(Host[CudaKernel]):
     schedule_undo_log = staticmethod(undo_log)
 
     def __init__(self, graph: Graph, gpu: Gpu) -> None:
-        self.gpu, self.device_program = gpu, b.Program()
+        self.gpu, self.device_program = gpu, b.Program(on_gpu=True)
         super().__init__(graph, b.Program())
         self.functions = [function for kernel in self.work for function in kernel.functions]
-        buffers = (len(x.group.inputs) + len(x.group.results) for x in self.launches)
-        self.most_parameters = _SYMBOLS + len(self.symbols) + max(buffers, default=0)
+        counts = (len([*x.symbols, *x.group.inputs, *x.group.results]) for x in self.work)
+        self.most_parameters = _SYMBOLS + max(counts, default=0)
         define = self.program.define
         self.run = define("run", [INT64], lambda frame: RunBuilder(self, frame).run())
         self.undo = define("undo", [INT64], lambda frame: RunBuilder(self, frame).undo())
@@ -123,7 +124,8 @@ class CudaHost(Host[CudaKernel]):
         self.program.define(DESCRIBE_SYMBOL, [INT64], describe, exported=True)
 
     def _new_kernel(self, name: str, group: Group) -> CudaKernel:
-        return CudaKernel(name, group, self.device_program, self.gpu, list(self.symbols))
+        symbols = sorted(group.symbols, key=self.symbols.__getitem__)
+        return CudaKernel(name, group, self.device_program, self.gpu, symbols)
 
     def scratch_bytes(self, frame: Pointer, launches: Sequence[KernelCall[CudaKernel]]) -> Value:
         return buffer_bytes(launch.kernel.scratch for launch in launches)
@@ -143,16 +145,19 @@ class CudaHost(Host[CudaKernel]):
         address: Address,
         scratch: Value,
     ) -> None:
-        buffers, most = _SYMBOLS + len(self.symbols), self.most_parameters
+        most = self.most_parameters
         # The driver copies each parameter from where `pointers` says.
         words, pointers = b.stack_array(INT64, most), b.stack_array(INT64, most)
         with b.loop(0, most) as iteration:
             pointers[iteration.index] = (words + iteration.index).address
         words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[FAULT_RECORD], 0, scratch
-        for number in self.symbols.values():
-            words[_SYMBOLS + number] = frame[Frame.SYMBOLS + number]
         numbers = {function.name: number for number, function in enumerate(self.functions)}
+        stored: Sequence[Symbol] = ()
         for launch in to_emit:
+            if launch.kernel.symbols != stored:
+                for word, symbol in enumerate(stored := launch.kernel.symbols, _SYMBOLS):
+                    words[word] = frame[Frame.SYMBOLS + self.symbols[symbol]]
+            buffers = _SYMBOLS + len(stored)
             for word, tensor in enumerate([*launch.group.inputs, *launch.group.results], buffers):
                 words[word] = address(tensor)
             if launch.first_check is not None:

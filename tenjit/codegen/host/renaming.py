@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenjit.dialect.dims import BoundedSymbol, Expr, Symbol, Variable
+from tenjit.dialect.dims import BoundedSymbol, Expr, Symbol
 from tenjit.dialect.groups import Group
 
 #: A variable in a formula, as opposed to a function.
@@ -25,8 +25,11 @@ class Form(NamedTuple):
 
 def form_of(group: Group, renamable: Mapping[str, Symbol]) -> Form | None:
     """None if the group has none of the `renamable` symbols, which are given by their names."""
+    # Code may rely on a bounded symbol's extent, whose symbols the key would not show.
+    has_bounds = any(isinstance(symbol, BoundedSymbol) for symbol in group.symbols)
+    if has_bounds or not any(symbol.name in renamable for symbol in group.symbols):
+        return None
     numbers: dict[str, int] = {}
-    variables: set[Variable] = set()
 
     def rename(name: re.Match[str]) -> str:
         return f"${numbers.setdefault(name[0], len(numbers))}" if name[0] in renamable else name[0]
@@ -34,7 +37,6 @@ def form_of(group: Group, renamable: Mapping[str, Symbol]) -> Form | None:
     def spell(value: Any) -> Hashable:
         match value:
             case Expr():
-                variables.update(value.variables)
                 return _NAME.sub(rename, str(value))
             case tuple():
                 return tuple(map(spell, value))
@@ -52,7 +54,4 @@ def form_of(group: Group, renamable: Mapping[str, Symbol]) -> Form | None:
         for member in group.members
     )
     key = spell((types, body, group.domain, *((number[t], at) for t, at in group.stores)))
-    # Code may rely on a bounded symbol's extent, whose symbols the key does not show.
-    if not numbers or any(isinstance(variable, BoundedSymbol) for variable in variables):
-        return None
     return Form(key, tuple(renamable[name] for name in numbers))
