@@ -41,6 +41,8 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
                 counts.append(keys.size * keys.dtype.itemsize * _SORT_FLOPS_PER_BYTE)
             case QuantizeRows(rotation=run), [x, _]:
                 counts.append(x.size * 2 * run.bit_length())
+            case ops.Fft(length=length), _:  # Five for each halving of a complex signal.
+                counts.append(member.size * 5 * dims.estimate(length, 1024).bit_length() // 2)
             case ops.Combining(), [x]:
                 counts.append(x.size)
             case ops.Elementwise() as op, _ if not isinstance(op, ops.Copy):

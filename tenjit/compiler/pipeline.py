@@ -72,7 +72,7 @@ TRIM_ATTENTION = [LimitAttention(), NarrowKeys(), Cse()]
 def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
     dot4: Dot4 = "all" if cpu.has_quad_dot else "small" if cpu.has_small_quad_dot else "none"
     return [
-        *_prepare(options),
+        *_prepare(options, "cpu"),
         RaiseQuantized(),
         *CANONICALIZE,
         *RAISE,
@@ -99,7 +99,7 @@ def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
     from tenjit.codegen.cuda import quantized_matmul as cuda_quantized  # Not for each CPU model.
 
     return [
-        *_prepare(options),
+        *_prepare(options, "cuda"),
         *CANONICALIZE,
         *RAISE,
         FoldIntoWeights(),
@@ -115,8 +115,8 @@ def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
     ]
 
 
-def _prepare(options: Options) -> list[Pass]:
-    return [FixSeed(options.seed), Dce(), ExpandFft(), ExpandComplex(), Cse()]
+def _prepare(options: Options, device: Literal["cpu", "cuda"]) -> list[Pass]:
+    return [FixSeed(options.seed), Dce(), ExpandFft(device), ExpandComplex(), Cse()]
 
 
 def _lay_out(device: Literal["cpu", "cuda"]) -> list[Pass]:

@@ -9,14 +9,16 @@ from tenjit.dialect.graph import Tensor
 from tenjit.dialect.types import real_dtype, widened
 
 
-def transform(x: Tensor, kind: ops.FftKind, axis: int, length: Dim, power: float = 0) -> Tensor:
+def transform(
+    x: Tensor, kind: ops.FftKind, axis: int, length: Dim, power: float = 0, direct: bool = False
+) -> Tensor:
     """The transform of `x`, once cut or padded with zeros to fit `length`, over `length ** power`.
 
     `x` holds floats or complex numbers. Halves give single precision.
     """
     graph, axis = x.graph, shapes.axis(axis, x.rank)
     graph.require_at_most(1, length, f"a Fourier transform needs at least 1 point, got {length}")
-    op, dtype = ops.Fft(kind, axis, length, power), widened(real_dtype(x.dtype))
+    op, dtype = ops.Fft(kind, axis, length, power, direct), widened(real_dtype(x.dtype))
     x = _resized(x, axis, op.inputs)
     imag = graph.constant(0, dtype) if kind == "rfft" else fn.imag(x).astype(dtype)
     y = graph.emit(op, (x if kind == "rfft" else fn.real(x)).astype(dtype), imag)

@@ -39,6 +39,7 @@ ANCHORS = (
     ops.Argsort,
     Sort,
     Partition,
+    ops.Fft,
     ops.Concat,
 )
 #: The slot of a result that lives in the caller's buffer, and not in the arena.

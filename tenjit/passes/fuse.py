@@ -100,6 +100,7 @@ class Unfused(StrEnum):
     MANY_PARTS = "a concatenation of so many parts would repeat its epilogue too often"
     REDONE = "it is stored anyway, and the reader is a cheap step of the next reduction"
     FROM_MEMORY = "the reader takes its operands from memory"
+    TO_MEMORY = "a Fourier transform writes its results straight to memory"
     TABLE = "the reader gathers from it, at places that the data decides"
     COPY = "it is a copy, made so that it lies in memory as its reader needs it"
     TRANSPOSE = "the reader transposes it, which is faster in a loop of its own"
@@ -255,6 +256,9 @@ class Fusion:
         cluster = self.start(anchor)
         if isinstance(anchor.op, ops.Scatter):
             self.refuse_readers(anchor, Unfused.UNFINISHED)
+            return
+        if isinstance(anchor.op, ops.Fft):
+            self.refuse_readers(anchor, Unfused.TO_MEMORY)
             return
         if self.parts.get(anchor, 0) > MAX_PARTS_WITH_EPILOGUE:
             self.refuse_readers(anchor, Unfused.MANY_PARTS)

@@ -1,4 +1,4 @@
-"""Puts the operands of products and attention in a form that their kernels can read.
+"""Puts the operands of products, attention and FFTs in a form that their kernels can read.
 
 Mostly that is a `tj.copy`, where a view has a layout that the kernel cannot read in place. Fusion
 then usually folds the copy into the kernel that produces the tensor. A product with one row or a
@@ -37,6 +37,7 @@ class Materialize(Pass):
         else:
             rules = [_as_reduction_on_cpu, _widen_halves, _widen_channels, _store_for_rows]
         rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
+        rewrite(graph, _store_signals, on=ops.Fft)
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -162,6 +163,18 @@ def _store_for_tiles(tensor: Tensor) -> Tensor | None:
     x, w = tensor.operands
     x_fits = _has_contiguous_rows(x) if isinstance(tensor.op, ops.Conv) else not is_free(x.base)
     return _copy_unfit(tensor, [x_fits, not is_free(w.base)])
+
+
+def _store_signals(fft: Tensor) -> Tensor | None:
+    """A Fourier transform reads through any strides, so a scalar is stored only once."""
+
+    def stored(x: Tensor) -> Tensor:
+        if None not in _strides(x):
+            return x
+        return _copy(x) if x.base.rank else _copy(x.base).broadcast_to(x.shape)
+
+    operands = [stored(x) for x in fft.operands]
+    return None if operands == fft.operands else fft.graph.emit(fft.op, *operands)
 
 
 def _copy_unfit(tensor: Tensor, fits: list[bool]) -> Tensor | None:

@@ -1,14 +1,18 @@
 """Fourier transforms of each kind of length, against NumPy's in extended precision."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from tenjit.dialect import fourier
 from tenjit.dialect import functions as fn
-from tests.support.harness import GPU, compile_graph, trace
+from tests.support.harness import CPUS, GPU, compile_graph, cpu, trace
 from tests.support.numpy_oracle import sample
 
 KINDS = ["fft", "ifft", "rfft", "irfft"]
+#: Powers of two, each radix, small and large primes, and twice those for the real transforms.
+LENGTHS = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 30, 49, 64, 97, 101, 128, 194, 202, 255, 256, 1000, 1009]
 
 
 def signal(kind, shape, axis, dtype):
@@ -43,9 +47,51 @@ def compiled(kind, x, shape, axis, target):
     return lambda x, length: model(x, np.empty((length, 0), bool))
 
 
+def few_of(*axes, default):
+    """Every combination, of which only those in `default` are not slow."""
+    combinations = itertools.product(*axes)
+    return [x if x in default else pytest.param(*x, marks=pytest.mark.slow) for x in combinations]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "axis", "target"),
+    few_of(KINDS, ["f4", "f8"], [0, 1], CPUS, default=[("irfft", "f8", 1, "x86-64-v4")]),
+)
+def test_any_length(kind, dtype, axis, target):
+    dtype = np.dtype(dtype)
+    model = compiled(kind, signal(kind, (2, 2), axis, dtype), ("m", "n"), axis, cpu(target))
+    long = [
+        (1, 4096),
+        (1, 127**2),
+        (1, 3**9),
+        (2, 2**15 + 2**13),
+        (1, 32771),
+        (2, 2 * 32771),
+        (17, 2**15),
+    ] * axis
+    for rows, length in [*((19, n) for n in LENGTHS), *((2, n) for n in LENGTHS), (0, 8), *long]:
+        x = signal(kind, (rows, length) if axis else (length, rows), axis, dtype)
+        assert_accurate(model(x, length), x, kind, length, axis)
+
+
 @pytest.mark.crossed
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("length", [12, 200, 521, "n"])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((1,), 0), ((3, 2), 1), ((37, 15), 1), ((2, 3, 224), 2), ((2, 131), 1), ((2, 66, 21), 1),
+     ((90, 2), 0), ((206, 9), 0), ((65536,), 0)],
+    ids=str,
+)  # fmt: skip
+def test_fixed_lengths(kind, shape, axis):
+    x = signal(kind, shape, axis, np.float64)
+    got = compiled(kind, x, shape, axis, None)(x, shape[axis])
+    assert_accurate(got, x, kind, shape[axis], axis)
+
+
+@pytest.mark.parametrize(
+    ("kind", "length"),
+    few_of(KINDS, [12, 200, 521, "n"], default=[("ifft", 12), ("rfft", 200), ("irfft", 521)]),
+)
 def test_on_a_gpu(kind, length):
     lengths = [1, 2, 16, 37] if length == "n" else [length]
     model = compiled(kind, signal(kind, (lengths[0], 2), 0, np.float32), (length, 2), 0, GPU)

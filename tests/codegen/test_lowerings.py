@@ -75,7 +75,7 @@ def test_each_op_has_exactly_one_lowering(op, schedules):
         # It is no op of a source: only a pass makes it, which a GPU's pipeline must not have.
         assert "quantize-products" not in [step.name for step in pipeline_for(GPU)]
         return
-    on_gpu = schedules is cuda.SCHEDULES and issubclass(op, Routine)
+    on_gpu = schedules is cuda.SCHEDULES and issubclass(op, Routine | ops.Fft)
     expanded = on_gpu or issubclass(op, Rowwise)
     ways = [op in elementwise.BODIES, op in schedules, expanded, op in PROGRAMS]
     assert sum(ways) == 1

@@ -10,6 +10,7 @@ from tenjit.codegen.cpu import (
     attention,
     concat,
     conv,
+    fft,
     loop,
     matmul,
     quantize_rows,
@@ -41,5 +42,6 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
     ops.Argsort: sort.sort,
     Sort: sort.sort,
     Partition: sort.sort,
+    ops.Fft: fft.fft,
     ops.Concat: concat.concat,
 }

@@ -313,6 +313,14 @@ def acos(x: Value) -> Value:
     return atan2(_other_leg(x), x)
 
 
+def root_of_unity(k: Value, order: Value, dtype: DType) -> tuple[Value, Value]:
+    """The cosine and sine of `2 * pi * k / order`, for whole float64s. Quarter turns are exact."""
+    quarters, bits = nearest_whole(k, 4 / order)
+    r = (fma(quarters, order * -0.25, k) * (2 * pi / order)).astype(dtype)
+    n = bits.astype(INT32) if dtype == FLOAT32 else bits
+    return _sine(n + 1, r), _sine(n, r)
+
+
 def _by_quadrant(angle: Value, finish: Callable[[Value, Value], Value]) -> Value:
     """`finish(n, r)`, where `angle` is `n * pi/2 + r` and `|r| <= pi/4`.
 

@@ -66,7 +66,7 @@ def clamp(x: Value, low: float, high: float) -> Value:
     return smaller(high, larger(low, x))
 
 
-def nearest_whole(x: Value, scale: float, offset: Value | int = 0) -> tuple[Value, Value]:
+def nearest_whole(x: Value, scale: Value | float, offset: Value | int = 0) -> tuple[Value, Value]:
     """`x * scale` rounded to a whole `n`, and an integer whose low bits hold `n + offset`."""
     form = FORMATS[x.dtype]
     # Adding this rounds away the fraction.

@@ -7,17 +7,20 @@ import numpy as np
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.ops.elementwise import Complex
-from tenjit.dialect.tj import Op
+from tenjit.dialect.tj import Flag, Op
 from tenjit.dialect.types import FLOAT32, FLOAT64, Array, TensorType, as_pairs
 
 FftKind = Literal["fft", "ifft", "rfft", "irfft"]
+#: The largest prime factor of a length that the CPU's kernel takes.
+LARGEST_RADIX = 127
 
 
 class Fft(Op):
     """The Fourier transform of `real + 1j * imag` along `axis`, divided by `length ** power`.
 
     The kinds are named as in NumPy. A complex result has a last axis for its two parts. The real
-    signal of an "rfft" has a scalar for `imag`, which is ignored.
+    signal of an "rfft" has a scalar for `imag`, which is ignored. `direct`, which only a pass
+    sets, says that the device takes the length without Bluestein's method.
     """
 
     kind: FftKind
@@ -25,6 +28,7 @@ class Fft(Op):
     #: That of the signal, of which "rfft" gives and "irfft" takes `length // 2 + 1` frequencies.
     length: Dim
     power: float
+    direct: Flag = False
     operands = ("real", "imag")
 
     @property
