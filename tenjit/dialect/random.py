@@ -8,6 +8,7 @@ and the numbers depend on neither the device nor the threads.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 import ml_dtypes
@@ -28,27 +29,47 @@ _GOLDEN = 0x9E37_79B9_7F4A_7C15
 _op_numbers: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
 
 
-def bits(graph: Graph, shape: Sequence[Dim], seed: int | None = None) -> Tensor:
-    """Uniform uint64s. With a `seed` of its own, they depend only on that and the call's number."""
+class Stream:
+    """A seed that the graph computes. Equal seeds give equal series of draws.
+
+    The loops that are open where it is made, or else the first `depth` of them, do not change it.
+    """
+
+    def __init__(self, seed: Tensor, depth: int | None = None) -> None:
+        self.seed, self.op_numbers = seed, itertools.count(1)
+        self.depth = len(seed.graph.iterations) if depth is None else depth
+
+
+#: None stands for the call's own seed. An int is mixed with the number of the call.
+Seed: TypeAlias = Stream | int | None
+
+
+def bits(graph: Graph, shape: Sequence[Dim], seed: Seed = None) -> Tensor:
+    """Uniform uint64s."""
     for size in shape:
         graph.require_at_most(0, size, f"the shape {list(shape)} has a negative size")
-    stream = control.seed(graph, counted=seed is not None).astype(_UINT64)
-    if seed is not None:
-        stream = _scramble(stream) + graph.constant(seed % 2**64, _UINT64)
-    for number in next(_op_numbers.setdefault(graph, itertools.count(1))), *graph.iterations:
+    if isinstance(seed, Stream):
+        stream = _scramble(seed.seed.astype(_UINT64))
+        numbers = next(seed.op_numbers), *graph.iterations[seed.depth :]
+    else:
+        stream = control.seed(graph, counted=seed is not None).astype(_UINT64)
+        if seed is not None:
+            stream = _scramble(stream) + graph.constant(seed % 2**64, _UINT64)
+        numbers = next(_op_numbers.setdefault(graph, itertools.count(1))), *graph.iterations
+    for number in numbers:
         stream = _scramble(stream + stream.like(number) * _GOLDEN)
     positions = fn.iota(graph, dims.product(shape)).reshape(shape).astype(_UINT64)
     return philox(positions + (stream & (_LOW_HALF << 32)), key=stream)
 
 
-def uniform(graph: Graph, shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
+def uniform(graph: Graph, shape: Sequence[Dim], dtype: DType, seed: Seed = None) -> Tensor:
     """Uniform floats in [0, 1), on a grid as fine as `dtype` is just below 1."""
     _check_float(dtype)
     digits = ml_dtypes.finfo(dtype).nmant + 1
     return _fraction(bits(graph, shape, seed), digits, widened(dtype)).astype(dtype)
 
 
-def normal(graph: Graph, shape: Sequence[Dim], dtype: DType, seed: int | None = None) -> Tensor:
+def normal(graph: Graph, shape: Sequence[Dim], dtype: DType, seed: Seed = None) -> Tensor:
     """Standard normal floats, by the Box-Muller transform."""
     _check_float(dtype)
     if dtype == FLOAT64:

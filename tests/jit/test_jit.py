@@ -192,8 +192,8 @@ def test_wrong_options(options):
         (lambda x: math.exp(x[0]), "cannot become a float"),
         (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "reflect_type"),
         (lambda x: np.sort(x * 1j), "complex"),
-        (lambda x: x + np.random.rand(3), "random"),
-        (lambda x: x + np.random.default_rng().normal(), "random"),
+        (lambda x: x + np.random.zipf(3), "random"),
+        (lambda x: x + np.random.Generator(np.random.PCG64()).normal(), "random"),
     ],
 )
 def test_what_cannot_be_traced_is_reported_at_its_line(function, advice):

@@ -1,6 +1,7 @@
 """What a function reads from globals, closures and objects stays live under `jit`."""
 
 import functools
+import random
 import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -119,7 +120,7 @@ def test_functions_calling_functions():
     assert len(models) == 2
 
 
-def test_a_captured_generator_is_refused():
-    rng = np.random.default_rng(0)
+def test_a_captured_generator_of_pythons_is_refused():
+    rng = random.Random(0)
     with pytest.raises(tenjit.UnsupportedError, match="random"):
-        tenjit.jit(lambda x: x + rng.normal())(sample(3))
+        tenjit.jit(lambda x: x + rng.random())(sample(3))

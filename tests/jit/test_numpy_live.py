@@ -304,7 +304,7 @@ def test_files_are_read_and_written_at_each_call(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*traced again")
-@pytest.mark.parametrize("step", [lambda x, i: x[i], lambda x, i: np.random.rand()])
+@pytest.mark.parametrize("step", [lambda x, i: x[i], lambda x, i: np.random.Generator(None)])
 def test_a_lock_is_released_when_the_call_fails(step):
     lock, rows = threading.Lock(), []
 

@@ -19,13 +19,13 @@ _STIRLING = [number / (2 * k * (2 * k - 1)) for k, number in enumerate(_BERNOULL
 def log_gamma(x: Tensor) -> Tensor:
     """`log(abs(gamma(x)))`. The error is relative for positive `x`, also at the zeros 1 and 2."""
     size = abs(x)
-    positive = _of_positive(size)
+    positive = log_gamma_of_positive(size)
     sine = elementwise(ops.Sin(), (size - elementwise(ops.Round(), size)) * math.pi)
     reflected = fn.log(math.pi / abs(sine * size)) - positive
     return fn.where((x < -(2.0**-60)) & (x > -math.inf), reflected, positive)
 
 
-def _of_positive(x: Tensor) -> Tensor:
+def log_gamma_of_positive(x: Tensor) -> Tensor:
     """Stirling's series for a large `x`. A small one is moved by whole steps to near 2."""
     is_large, nearest = x >= _LARGE, elementwise(ops.Round(), x)
     offset, terms = x - nearest, 26 if x.dtype == FLOAT64 else 11

@@ -25,6 +25,7 @@ from tenjit.frontends.numpy import (  # noqa: F401  They register with the trace
     masks,
     operators,
     ordering,
+    random,
     reductions,
     scipy,
     shaping,
@@ -100,6 +101,8 @@ def _are_constant(parts: Sequence[Symbolic]) -> bool:
 def _dispatch(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], parts: Sequence[Symbolic]
 ) -> Any:
+    if args and isinstance(args[0], random.Sampler):  # A draw is never a constant.
+        return random.draw(args[0], name_of(function), args[1:], kwargs)
     if function not in FUNCTIONS:
         scipy.adopt()
     arrays = [part for part in parts if isinstance(part, Tracer)]

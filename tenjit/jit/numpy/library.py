@@ -7,7 +7,6 @@ otherwise a graph break.
 import builtins
 import dis
 import itertools
-import random
 import site
 import sys
 import sysconfig
@@ -15,12 +14,12 @@ import types
 from collections.abc import Callable
 from enum import Enum
 from functools import cache, lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from tenjit.dialect.types import ELEMENT_TYPES
-from tenjit.frontends.numpy.context import ACTIVE, StandIn, current, unsupported
+from tenjit.frontends.numpy.context import ACTIVE, StandIn, current
 from tenjit.frontends.numpy.conversion import promotes_as
 from tenjit.frontends.numpy.tracers import call
 from tenjit.jit.arguments import is_named_tuple, tree_flatten
@@ -88,7 +87,7 @@ def stand_in(value: Any) -> Any:
         return MISSING
     module = str(value.__module__)
     if module.startswith("numpy.random"):
-        return RandomStandIn(value)
+        return MISSING
     return (_class_stand_in if is_class else _function_stand_in)(value, module)
 
 
@@ -312,25 +311,3 @@ class _Concatenator(_Function):
         if self.__original__ is np.c_:
             return call(np.concatenate, [x if x.ndim > 1 else x.reshape(-1, 1) for x in parts], -1)
         return call(np.concatenate, [np.atleast_1d(x) for x in parts])
-
-
-class RandomStandIn(LibraryStandIn):
-    """The stand-in for a source of random numbers, or a part of one. Calling it is refused."""
-
-    def __init__(self, value: Any) -> None:
-        self.__original__ = value
-
-    def __getattr__(self, name: str) -> Any:
-        member = getattr(self.__original__, name)
-        return member if is_constant(member) else RandomStandIn(member)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise unsupported("random numbers cannot be traced: draw them outside, and pass them in")
-
-
-def is_random(value: Any) -> bool:
-    kind = type(value)
-    if "method" in kind.__name__:
-        kind = type(getattr(value, "__self__", None))
-    is_named = any(value is x for x in (random, np.random, np.random.default_rng))
-    return is_named or issubclass(kind, (np.random.Generator, np.random.RandomState, random.Random))

@@ -31,6 +31,7 @@ from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
 from tenjit.jit.arguments import AbstractValue
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.containers import new_object
+from tenjit.jit.numpy.generators import Untraceable
 from tenjit.jit.numpy.guards import ValueSource
 from tenjit.jit.numpy.program import NumpyProgram, memory_of
 from tenjit.jit.numpy.results import ResultBuilder
@@ -288,7 +289,7 @@ class _LiveResultBuilder(ResultBuilder):
             return script.constant(self._trace.resumed(value))
         if kind is set and not all(map(library.is_constant, value)):
             return script.let(f"set({self.value(tuple(value), name)})")
-        if isinstance(value, library.RandomStandIn):
+        if isinstance(value, Untraceable):
             return script.constant(value.__original__)
         self._variables[id(value)] = (variable := script.constant(value)), value
         if issubclass(kind, list | deque | dict):

@@ -25,6 +25,7 @@ from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
 from tenjit.jit.arguments import is_named_tuple
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.calls import ORIGINALS
+from tenjit.jit.numpy.generators import GeneratorStandIn, Untraceable
 from tenjit.jit.numpy.guards import MISSING, Script, ValueSource
 from tenjit.jit.numpy.state import BaseWatcher, ObjectState, label, real_type, state_of
 
@@ -101,7 +102,12 @@ class ResultBuilder:
         if kind is partial and id(value) not in ORIGINALS:
             args, keywords = part((value.func, *value.args), name), part(value.keywords, name)
             return script.let(script.call(kind, f"*{args}", f"**{keywords}"))
-        if isinstance(value, library.LibraryStandIn) and kind is not library.RandomStandIn:
+        if kind is GeneratorStandIn and value.origin:
+            return self.reference(value.origin)
+        if isinstance(value, library.LibraryStandIn) and kind not in (
+            GeneratorStandIn,
+            Untraceable,
+        ):
             return script.constant(value.__original__)
         is_exception = isinstance(value, BaseException)  # A new one is the caller's to change.
         if id(value) in ORIGINALS or (library.stand_in(value) is not MISSING and not is_exception):

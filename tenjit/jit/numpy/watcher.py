@@ -14,7 +14,7 @@ import numpy as np
 from tenjit.dialect.types import ELEMENT_TYPES
 from tenjit.frontends.numpy.quantized_array import QuantizedArray
 from tenjit.jit.arguments import ARRAYS, is_named_tuple
-from tenjit.jit.numpy import library
+from tenjit.jit.numpy import generators, library
 from tenjit.jit.numpy.calls import BUILTINS, CMethod
 from tenjit.jit.numpy.containers import CONTAINERS, state_for
 from tenjit.jit.numpy.guards import MISSING, ValueSource
@@ -59,6 +59,8 @@ class Watcher(BaseWatcher):
             first = seen.source if isinstance(seen, ObjectState) else seen.origin
             guards.require_alias(source, first)
             return seen.proxy if isinstance(seen, ObjectState) else seen
+        if (generator := generators.stand_in(self, source)) is not MISSING:
+            return generator
         if (pure := BUILTINS.get(id(value)) or library.stand_in(value)) is not MISSING:
             guards.require_same(variable, value)
             if library.has_hidden_state(value):
@@ -66,8 +68,6 @@ class Watcher(BaseWatcher):
             return pure
         if kind in C_METHOD_TYPES or issubclass(kind, type | types.ModuleType):
             guards.require_same(variable, value)
-            if library.is_random(value):
-                return library.RandomStandIn(value)
             return CMethod(value) if kind in C_METHOD_TYPES else state_for(self, source).proxy
         guards.require(f"type({variable}) is {guards.constant(kind)}")
 
@@ -75,8 +75,6 @@ class Watcher(BaseWatcher):
             inner = guards.read(f"{variable}{expression}", value, source.name + suffix)
             return self.wrap(inner, static, depth + 1)
 
-        if library.is_random(value):
-            return library.RandomStandIn(value)
         if kind in ARRAYS and value.dtype.newbyteorder("=") in ELEMENT_TYPES:
             owners = tuple(f"{name}." for name in self.library_names)
             self.has_library_arrays |= f"{source.name}.".startswith(owners)
