@@ -99,8 +99,9 @@ def wrap(position: Dim, size: Dim) -> Dim:
     """`position` along an axis of `size`, counting a negative one from the end."""
     # `n - 1` is negative only if `n` is 0, so only that case of the size counts. This keeps the
     # formula piecewise linear, and so short.
+    # A counter's range may depend on `n` too, which a substitution would not follow.
+    is_plain = all(type(variable) is dims.Symbol for variable in dims.variables(position))
     for symbol in dims.variables(position) & dims.variables(size):
-        is_plain = type(symbol) is dims.Symbol
         if is_plain and dims.is_nonnegative(dims.substitute(position, {symbol: symbol + 1})):
             size = dims.substitute(size, {symbol: 0})
     return position + size * dims.is_negative(position)
