@@ -50,6 +50,7 @@ from tenjit.passes.raise_norms import RaiseNorms
 from tenjit.passes.raise_quantized import RaiseQuantized
 from tenjit.passes.raise_softmax import RaiseSoftmax
 from tenjit.passes.simplify import Simplify
+from tenjit.passes.speculate_branches import SpeculateBranches
 from tenjit.passes.split_group_norm import SplitGroupNorm
 from tenjit.passes.split_symmetric import SplitSymmetric
 from tenjit.passes.unroll_reductions import UnrollReductions
@@ -64,7 +65,7 @@ RAISE = [RaiseSoftmax(), RaiseNorms(), RaiseGelu(), RaiseAttention(), FormScaleB
 #: Fold the views and the padding that the new layouts leave behind.
 CLEAN_UP = [FoldConstants(), ComposeViews(), FoldPadding()]
 #: Take work out of loops, and turn loops into ops on whole arrays.
-OPTIMIZE_LOOPS = [HoistInvariants(), VectorizeLoops()]
+OPTIMIZE_LOOPS = [SpeculateBranches(), HoistInvariants(), VectorizeLoops()]
 #: Let attention read less memory.
 TRIM_ATTENTION = [LimitAttention(), NarrowKeys(), Cse()]
 

@@ -5,7 +5,7 @@ the body yields a version of it. It then acts as an array that the iterations sh
 on each other only where their accesses to it may meet.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,6 +24,9 @@ from tenjit.dialect.module import (
     trip_count,
 )
 
+#: To compare more pairs of accesses would take too long.
+MAX_PAIRS = 2048
+
 
 def loops(graph: Graph) -> Iterator["Loop"]:
     """The loops whose carries keep their sizes, each before those round it."""
@@ -36,7 +39,7 @@ def loops(graph: Graph) -> Iterator["Loop"]:
 def is_always_valid(tensor: Tensor) -> bool:
     """Whether the op's sizes and positions are provably in range, whatever has been checked."""
     slack = list(tensor.shape)
-    if isinstance(tensor.op, ops.View):
+    if isinstance(tensor.op, ops.View | ops.Update):
         pairs = zip(tensor.op.index, tensor.operands[0].shape)
         slack += [gap for at, size in pairs for gap in (at, size - 1 - at)]
     return all(map(dims.is_nonnegative, slack))
@@ -91,6 +94,17 @@ class Loop:
 
     def is_dead(self, carry: int) -> bool:
         return not self.arguments[carry].is_used and not self.results[carry].is_used
+
+    def are_independent(self, writes: Sequence[Access]) -> bool:
+        """Whether no iteration touches an element that one of `writes` writes in another."""
+        pairs = [
+            (write, other)
+            for write in writes
+            for other in self._uses.accesses
+            if self.carry_of(other.version) == self.carry_of(write.version)
+        ]
+        is_few = len(pairs) <= MAX_PAIRS
+        return is_few and not any(self.may_follow(a, b) or self.may_follow(b, a) for a, b in pairs)
 
     def may_follow(self, first: Access, second: Access) -> bool:
         """Whether `second` may touch an element that `first` did in an earlier iteration."""

@@ -11,9 +11,6 @@ from tenjit.dialect.slots import SMALL
 from tenjit.passes import Pass
 from tenjit.passes.dependences import Loop, loops
 
-#: Pairs of accesses are compared, which for more than so many would take too long.
-MAX_ACCESSES = 64
-
 
 class ParallelizeLoops(Pass):
     def run(self, graph: Graph) -> None:
@@ -26,9 +23,6 @@ class ParallelizeLoops(Pass):
 def _is_independent(loop: Loop, carry: int) -> bool:
     if not loop.is_in_place(carry):
         return loop.is_dead(carry)
-    accesses = {(each.position, each.writes): each for each in loop.accesses(carry)}.values()
-    writes = [access for access in accesses if access.writes]
-    if writes and (loop.arguments[carry].size in range(SMALL + 1) or len(accesses) > MAX_ACCESSES):
-        return False  # A small array is in one thread's registers.
-    pairs = ((write, other) for write in writes for other in accesses)
-    return not any(loop.may_follow(a, b) or loop.may_follow(b, a) for a, b in pairs)
+    writes = [access for access in loop.accesses(carry) if access.writes]
+    is_in_registers = loop.arguments[carry].size in range(SMALL + 1)
+    return not (writes and is_in_registers) and loop.are_independent(writes)

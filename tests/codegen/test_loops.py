@@ -185,6 +185,14 @@ def test_a_range_takes_any_bounds_and_step(target):
         model(np.array([1, 5, 0]))
 
 
+def test_an_index_before_a_falling_counter_wraps_at_the_end():
+    def traced(x):
+        n = x.shape[0]
+        return repeat(n - 1, -1, lambda i, y: put(y, i, at(x, i - 1)), x, step=-1)
+
+    check(host(), traced, lambda x: [np.roll(x, 1)], [(["n"], D)], [random(5, dtype=D)])
+
+
 def test_a_while_loop_tests_before_each_iteration(target):
     def traced(n):
         def step(values):
@@ -222,6 +230,24 @@ def test_a_nest_of_scalars_becomes_kernels(target):
     sizes = [(5, 19, 11), (2, 0, 3), (0, 2, 1)]
     calls = [(random(m, k, dtype=D), random(k, n, dtype=D)) for m, k, n in sizes]
     model = check(target, traced, oracle, [(["m", "k"], D), (["k", "n"], D)], *calls)
+    assert "scf.while" not in model.ir("fused")
+
+
+def test_small_branches_become_selects_and_vectors(target):
+    def traced(x):
+        def clip(i, x, count):
+            def unless_low():
+                low = at(x, i) < -1
+                return control.branch(low, lambda: [put(x, i, -1), count - 1], lambda: [x, count])
+
+            return control.branch(at(x, i) > 1, lambda: [put(x, i, 1), count + 100], unless_low)
+
+        return repeat(0, x.shape[0], clip, x, x.graph.constant(0, I))
+
+    def oracle(x):
+        return x.clip(-1, 1), 100 * (x > 1).sum() - (x < -1).sum()
+
+    model = check(target, traced, oracle, [(["n"], D)], *([random(n, dtype=D)] for n in (0, 37)))
     assert "scf.while" not in model.ir("fused")
 
 

@@ -113,7 +113,7 @@ class Block:
             draw = self.rng.random()
             if depth > 0 and draw < (0.25, 0.5, 0.9)[depth - 1]:
                 self.loop(depth)
-            elif depth > 0 and draw > 0.88:
+            elif depth > -2 and draw > 0.8:
                 self.branch(depth)
             else:
                 self.rng.choice(
