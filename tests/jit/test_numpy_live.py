@@ -191,7 +191,7 @@ def what_no_tracer_can_pass_for(jit):
 
 def an_array_from_a_cache_is_still_a_constant(jit):
     window = functools.cache(np.hanning)
-    yield jit(lambda x: x * abs(np.fft.fft(window(3))))(X)
+    yield jit(lambda x: x * np.i0(window(3)))(X)
 
 
 def sizes_that_depend_on_the_data(jit):
