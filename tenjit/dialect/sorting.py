@@ -23,6 +23,7 @@ class Sort(Routine):
 
     def infer(self, x: TensorType) -> TensorType:
         self.check(x.rank == 2, "a matrix", x)
+        self.check_real(x)
         return x
 
     def definition(self, x: Tensor) -> Tensor:
@@ -38,6 +39,7 @@ class Partition(Routine):
     def infer(self, x: TensorType, ranks: TensorType) -> TensorType:
         fits = x.rank == ranks.rank == 2 and x.shape[0] == ranks.shape[0] and ranks.dtype == INT64
         self.check(fits, "a matrix, and int64 ranks for each of its rows", x, ranks)
+        self.check_real(x)
         return x
 
     def definition(self, x: Tensor, ranks: Tensor) -> Tensor:

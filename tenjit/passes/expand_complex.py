@@ -18,6 +18,12 @@ from tenjit.dialect.types import BOOL, COMPLEXES, real_dtype
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.dce import Dce
 
+#: The ops that only add or move elements, and so act on each part by itself.
+_BY_PARTS = (
+    *(ops.Add, ops.Sub, ops.Neg, ops.Round, ops.Select, ops.Copy, ops.Reduce, ops.Scan),
+    *(ops.View, ops.Gather, ops.Concat, ops.Scatter, ops.Update, ops.Rebind),
+)
+
 
 class ExpandComplex(Pass):
     def run(self, graph: Graph) -> None:
@@ -190,7 +196,8 @@ def _expand(tensor: Tensor, operands: list[Any]) -> Parts | Tensor:
             return _matmul(z, w)
     if function := complex_math.FUNCTIONS.get(type(op)):
         return function(*operands)
-    # The rest are sums, or only move elements.
+    if not isinstance(op, _BY_PARTS):
+        op.check_real(*(x.type for x in (tensor, *tensor.operands)))
     sides = ([x[side] if isinstance(x, Parts) else x for x in operands] for side in (0, 1))
     return Parts(*(graph.emit(op, *side) for side in sides))
 
