@@ -139,6 +139,7 @@ def _filled_like(
 
 
 implements(np.zeros, np.empty)(partial(_filled, 0))
+FUNCTIONS[np.ndarray] = lambda shape, dtype=None, *, order="C": _filled(0, shape, dtype, order)
 implements(np.ones)(partial(_filled, 1))
 implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
 implements(np.ones_like)(partial(_filled_like, 1))

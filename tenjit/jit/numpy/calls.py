@@ -17,6 +17,8 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tenjit.frontends.numpy.context import Abort, current, is_tenjit_code, is_traced_code
 from tenjit.frontends.numpy.tracers import Symbolic, Tracer
 from tenjit.jit.arguments import is_named_tuple
@@ -35,6 +37,7 @@ from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.library import LibraryStandIn, unwrap_scalar_type
 from tenjit.jit.numpy.proxies import bind, is_instance, named_tuple_proxy, special_method
 from tenjit.jit.numpy.state import BaseWatcher, ObjectState, real, real_type, state_of
+from tenjit.jit.numpy.vectorize import call_vectorized
 
 #: A traced call takes several frames, so deeper recursion is a graph break.
 _MAX_CALL_DEPTH = 64
@@ -55,6 +58,8 @@ def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
     watcher.guards.require_same(f"{state.source.variable}.__code__", function.__code__)
     if module == "tenjit.jit.function" and (inlined := _INLINED.get(function.__qualname__)):
         return inlined(*args, **kwargs)
+    if function is np.vectorize.__call__ and not trace.is_live:
+        return call_vectorized(args[0], args[1:], kwargs)
     traits = library.traits(function.__code__)
     is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
     is_trusted = is_decorator or _trusts(watcher, module)

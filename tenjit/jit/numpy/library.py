@@ -23,6 +23,7 @@ from tenjit.frontends.numpy.context import ACTIVE, StandIn, current
 from tenjit.frontends.numpy.conversion import promotes_as
 from tenjit.frontends.numpy.tracers import call
 from tenjit.jit.arguments import is_named_tuple, tree_flatten
+from tenjit.jit.numpy import vectorize
 from tenjit.jit.numpy.guards import MISSING
 
 #: NumPy keeps `errstate` in it.
@@ -92,6 +93,8 @@ def stand_in(value: Any) -> Any:
 
 
 def _class_stand_in(kind: Any, module: str) -> Any:
+    if kind is np.vectorize:
+        return vectorize.Vectorized
     if kind in _SCALAR_TYPES:
         return _wrapped(_ScalarType, kind)
     if issubclass(kind, Enum) or is_named_tuple(kind):
@@ -191,7 +194,7 @@ def is_users(module: Any, home: str) -> bool:
 
 
 def is_transparent(module: Any) -> bool:
-    return _package(module) in _TRANSPARENT
+    return _package(module) in _TRANSPARENT or module == vectorize.__name__
 
 
 @lru_cache(maxsize=1 << 12)
@@ -279,10 +282,30 @@ class _ScalarType(_Function, type):
 
 
 def unwrap_scalar_type(value: Any, frame: types.FrameType) -> Any:
-    """The real scalar class for code that names `type`, where `x.dtype.type is np.float32` must
-    hold. Any other value is returned as it is."""
+    """What the instruction that `frame` is at gets for `value`, which it has looked up.
+
+    Code that names `type` gets the real scalar class, as `x.dtype.type is np.float32` must hold.
+    `np.ndarray` has a stand-in only where it is called.
+    """
+    if value is np.ndarray and frame.f_lasti in _callees(frame.f_code):
+        return _wrapped(_Function, value)
     needs_class = type(value) is _ScalarType and "type" in frame.f_code.co_names
     return value.__original__ if needs_class else value
+
+
+@lru_cache(maxsize=1 << 8)
+def _callees(code: types.CodeType) -> frozenset[int]:
+    """The offsets of the instructions that look up a name or an attribute in order to call it."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    return frozenset(
+        step.offset
+        for before, step, after in zip(steps, steps[1:], steps[2:])
+        if after.opname not in ("LOAD_ATTR", "LOAD_METHOD")
+        if step.opname == "LOAD_METHOD"
+        or (after.opname == "PUSH_NULL" and sys.version_info >= (3, 13))
+        or "NULL" in step.argrepr
+        or (step.opname == "LOAD_ATTR" and before.argrepr.startswith("NULL + "))
+    )
 
 
 class _Concrete(_Function):
