@@ -48,6 +48,7 @@ def bits(graph: Graph, shape: Sequence[Dim], seed: Seed = None) -> Tensor:
     """Uniform uint64s."""
     for size in shape:
         graph.require_at_most(0, size, f"the shape {list(shape)} has a negative size")
+    graph.draws += 1
     if isinstance(seed, Stream):
         stream = _scramble(seed.seed.astype(_UINT64))
         numbers = next(seed.op_numbers), *graph.iterations[seed.depth :]

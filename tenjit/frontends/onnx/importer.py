@@ -1,7 +1,7 @@
 """Walks an ONNX graph and traces each node into a `tj` graph."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 
-from tenjit.dialect import Graph, Tensor, TensorType, control, dims
+from tenjit.dialect import Graph, Tensor, TensorType, control, dims, ops
 from tenjit.dialect.dims import Symbol
 from tenjit.dialect.interpreter import Memo
 from tenjit.dialect.types import Array, DType
@@ -23,6 +23,7 @@ from tenjit.frontends.onnx.nodes import (
     describe,
     free_names,
     instantiate,
+    operation_key,
     topological_order,
     within,
     without_unused_outputs,
@@ -128,6 +129,7 @@ class _OnnxImporter:
         self.node_count += len(nodes)
         support.check_limits(self.node_count, self.depth)
         self.depth += 1
+        traced: dict[Hashable, Sequence[OnnxValue | None]] = {}
         for node in topological_order(nodes, scope.values):
             with within(describe(node)):
                 # An unused optional output could force a slower decomposition of the op.
@@ -135,16 +137,40 @@ class _OnnxImporter:
                     node = without_unused_outputs(node, schema.required_outputs, read)
                 widen = node.op_type == "DequantizeLinear"
                 inputs = [scope.get(name, widen) for name in node.input]
-                results = self.apply(node, inputs, scope)
+                results = self.apply_once(node, inputs, scope, traced)
                 for position, name in enumerate(node.output):
                     if name and position >= len(results):
                         raise UnsupportedError(f"output {position} ({name!r}) is not supported")
-                operands = [x for x in inputs if isinstance(x, Tensor)]
-                for name, x in zip(node.output, results):
-                    if isinstance(x, Tensor):
-                        x = control.with_short_sizes(x, operands)
-                    scope.values[name] = x
+                scope.values.update(zip(node.output, results))
         self.depth -= 1
+
+    def apply_once(
+        self,
+        node: NodeProto,
+        inputs: Sequence[OnnxValue | None],
+        scope: _GraphScope,
+        traced: dict[Hashable, Sequence[OnnxValue | None]],
+    ) -> Sequence[OnnxValue | None]:
+        """The outputs of an equal node that has been `traced`, or else new ones.
+
+        Exporters repeat constants and arithmetic on shapes in each layer. And `cse` could not
+        merge equal nodes whose sizes depend on data, as each would get symbols of its own.
+        """
+        graph, key = self.graph, (operation_key(node), *inputs)
+        if (results := traced.get(key)) is not None:
+            for x in results:
+                if isinstance(x, Tensor) and x.operands and not isinstance(x.op, ops.View):
+                    sources = *x.sources, scope.caller or describe(node)
+                    x.operation.location = graph.location(sources)
+            return results
+        draws, operands = graph.draws, [x for x in inputs if isinstance(x, Tensor)]
+        results = [
+            control.with_short_sizes(x, operands) if isinstance(x, Tensor) else x
+            for x in self.apply(node, inputs, scope)[: len(node.output)]
+        ]
+        if graph.draws == draws:
+            traced[key] = results
+        return results
 
     def apply(
         self, node: NodeProto, inputs: Sequence[OnnxValue | None], scope: _GraphScope

@@ -1,9 +1,10 @@
 """Helpers for ONNX's nodes: naming them in errors, sorting them, and instantiating functions."""
 
 import copy
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from blake3 import blake3
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from tenjit.errors import Error, InternalError, ModelError
@@ -33,6 +34,12 @@ def within(location: str) -> Iterator[None]:
 def describe(node: NodeProto) -> str:
     """The node's op type and name, for messages. Its first output stands in for a missing name."""
     return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
+
+
+def operation_key(node: NodeProto) -> Hashable:
+    """A value that is equal for nodes of one graph that differ only in their inputs and names."""
+    attributes = (blake3(a.SerializeToString()).digest() for a in node.attribute)
+    return node.domain, node.op_type, node.overload, *map(bool, node.output), *attributes
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

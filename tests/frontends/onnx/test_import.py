@@ -304,3 +304,12 @@ def test_a_proto_has_no_folder_for_its_data(tmp_path):
     model = onnx.load(save_with_data_file(tmp_path), load_external_data=False)
     with pytest.raises(ModelError, match="pass the model's path"):
         import_onnx(model)
+
+
+def test_equal_nodes_are_traced_once_unless_they_draw():
+    graph = import_onnx(parse("{ a = NonZero(x)  b = NonZero(x)  y = Add(a, b) }"))
+    assert len(graph.data_dependent_symbols) == 1
+    np.testing.assert_array_equal(interpret(graph, [X])[0], 2 * np.array(X.nonzero()))
+    assert run(parse("{ a = RandomNormalLike(x)  b = RandomNormalLike(x)  y = Sub(a, b) }")).all()
+    differing = "{ a = Elu<alpha = 1.0>(n)  b = Elu<alpha = 3.0>(n)  n = Neg(x)  y = Sub(b, a) }"
+    np.testing.assert_allclose(run(parse(differing)), 2 * np.expm1(-X), rtol=1e-5)
