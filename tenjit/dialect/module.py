@@ -329,4 +329,4 @@ def used_symbols(graph: TjModule, operation: ir.Operation) -> frozenset[dims.Var
         return dims.variables(trip_count(graph, operation) or 0)
     if operation.name not in ops.OPS:
         return frozenset()
-    return frozenset(v for v in graph.codec.decode_op(operation).variables if isinstance(v, Symbol))
+    return graph.codec.symbols_in(operation)

@@ -181,6 +181,7 @@ class Codec:
         self._ops: dict[Hashable, Op] = {}
         #: Whether a complex type has been used.
         self.has_complex = False
+        self._symbols: dict[int, frozenset[dims.Symbol]] = {}
         self._prepared: dict[Hashable, Prepared] = {}
         #: The bounded symbols that have been declared, by their names.
         self.bounded: dict[str, Dim] = {}
@@ -313,6 +314,13 @@ class Codec:
                     raise ModelError(f"{operation.name} has a malformed {name!r}") from None
             op = self._ops[key] = cls(**fields)
         return op
+
+    def symbols_in(self, operation: ir.Operation) -> frozenset[dims.Symbol]:
+        """The symbols in an op's attributes."""
+        if (found := self._symbols.get(key := id(op := self.decode_op(operation)))) is None:
+            symbols = (variable for variable in op.variables if isinstance(variable, dims.Symbol))
+            found = self._symbols[key] = frozenset(symbols)
+        return found
 
     def _decode(self, attribute: ir.Attribute, kind: Any, fields: dict[str, Any]) -> Any:
         """The value of an attribute whose field has the annotation `kind`."""

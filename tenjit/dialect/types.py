@@ -89,7 +89,7 @@ class TensorType:
     def rank(self) -> int:
         return len(self.shape)
 
-    @property
+    @dims.lazy
     def size(self) -> Dim:
         return dims.product(self.shape)
 
@@ -98,4 +98,8 @@ class TensorType:
         return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
+        return self._text
+
+    @dims.lazy
+    def _text(self) -> str:  # Most checks write their message before they know if they fail.
         return f"{self.dtype}{list(self.shape)}"

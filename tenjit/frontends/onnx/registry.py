@@ -265,16 +265,21 @@ class OnnxDefinition:
             if isinstance(wanted, type) and issubclass(wanted, ParameterGroup)
         }
 
-    def _type_of(self, name: str) -> Any:
-        """A parameter's annotation, or its first member if it is a union such as `Ints | None`."""
-        annotation = self.parameters[name].annotation
-        is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-        return typing.get_args(annotation)[0] if is_union else annotation
+    @cached_property
+    def _types(self) -> Mapping[str, Any]:
+        """Each parameter's annotation, or the first member of a union such as `Ints | None`."""
+        unions = typing.Union, types.UnionType
+        given = {name: parameter.annotation for name, parameter in self.parameters.items()}
+        return {
+            n: typing.get_args(x)[0] if typing.get_origin(x) in unions else x
+            for n, x in given.items()
+        }
 
-    def choices(self, name: str) -> tuple[Any, ...]:
-        """The values in the `Literal` annotation of a parameter, or () if it has none."""
-        wanted = self._type_of(name)
-        return typing.get_args(wanted) if typing.get_origin(wanted) is Literal else ()
+    @cached_property
+    def choices(self) -> Mapping[str, tuple[Any, ...]]:
+        """The values of each parameter that has a `Literal` annotation."""
+        wanted = self._types.items()
+        return {name: typing.get_args(x) for name, x in wanted if typing.get_origin(x) is Literal}
 
     def __call__(
         self, node: OnnxNode, inputs: Sequence[OnnxValue | None], attributes: Mapping[str, Any]
@@ -291,9 +296,9 @@ class OnnxDefinition:
         for name, value in arguments.items():
             if name not in self.parameters:
                 raise UnsupportedError(f"the attribute {name!r} is not supported")
-            if (choices := self.choices(name)) and value not in choices:
+            if (choices := self.choices.get(name)) and value not in choices:
                 raise UnsupportedError(f"{name} must be one of {list(choices)}, got {value!r}")
-            arguments[name] = _convert(node, name, value, self._type_of(name))
+            arguments[name] = _convert(node, name, value, self._types[name])
         if "node" in self.parameters:
             arguments["node"] = node
         # Ops outside the standard have no schema, so nothing has checked this yet.

@@ -130,7 +130,7 @@ def _unsupported_attributes(
             continue  # A function call will supply its value, or `Schema.check` will reject it.
         if name not in definition.parameters:
             yield f"with the attribute {name!r}"
-        elif choices := definition.choices(name):
+        elif choices := definition.choices.get(name):
             given = onnx.helper.get_attribute_value(attribute)
             given = given.decode(errors="replace") if isinstance(given, bytes) else given
             if given not in choices:
