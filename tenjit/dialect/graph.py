@@ -333,6 +333,7 @@ class Graph(TjModule):
         copy = Graph(self.module.operation.get_asm(enable_debug_info=True))
         copy.weights = {key: weight.copy() for key, weight in self.weights.items()}
         copy.labels, copy._required = dict(self.labels), set(self._required)
+        copy.repeated = list(self.repeated)
         copy.data_dependent_symbols = list(self.data_dependent_symbols)
         copy._labelled, copy._symbol_names = dict(self._labelled), set(self._symbol_names)
         return copy

@@ -48,6 +48,8 @@ class TjModule:
         self.data_dependent_symbols: list[Symbol] = []
         #: The iteration number of each loop that is being traced, outermost first.
         self.iterations: list[Dim] = []
+        #: The source ops that were not traced, since they repeat earlier ones.
+        self.repeated: list[str] = []
         #: How many random tensors have been traced.
         self.draws = 0
         self._labelled: dict[str, Symbol] = {}

@@ -77,6 +77,7 @@ def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool
     """Compile `graph`, which the passes change, and describe it. Without `timed` the model is not
     run, and only the shapes of `inputs` count."""
     sources = dict.fromkeys(source for tensor in graph.tensors() for source in tensor.sources)
+    sources |= dict.fromkeys(graph.repeated)
     artifact, threads = pipeline.build(graph, options), thread_count(options.threads)
     model, wiring = link(artifact, threads), Wiring(graph)
     sizes: dict[Any, Dim] = {

@@ -158,10 +158,10 @@ class _OnnxImporter:
         """
         graph, key = self.graph, (operation_key(node), *inputs)
         if (results := traced.get(key)) is not None:
+            graph.repeated.append(source := scope.caller or describe(node))
             for x in results:
                 if isinstance(x, Tensor) and x.operands and not isinstance(x.op, ops.View):
-                    sources = *x.sources, scope.caller or describe(node)
-                    x.operation.location = graph.location(sources)
+                    x.operation.location = graph.location([*x.sources, source])
             return results
         draws, operands = graph.draws, [x for x in inputs if isinstance(x, Tensor)]
         results = [
