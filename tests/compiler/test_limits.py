@@ -195,7 +195,7 @@ def test_the_host_loads_only_the_symbols_that_each_segment_needs():
         run_passes(graph, pipeline_for(target))
         return str(CpuHost(graph, target).program.module).count("llvm.load")
 
-    few, more, most = map(loads, (2, 4, 6))
+    few, more, most = map(loads, (4, 6, 8))  # From the fourth on, they share all kernels.
     assert most - more == more - few
 
 
