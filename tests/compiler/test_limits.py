@@ -1,5 +1,6 @@
 """Large models compile with work in proportion, and those past a limit are refused."""
 
+import functools
 import sys
 from functools import reduce
 from pathlib import Path
@@ -195,7 +196,7 @@ def test_the_host_loads_only_the_symbols_that_each_segment_needs():
         run_passes(graph, pipeline_for(target))
         return str(CpuHost(graph, target).program.module).count("llvm.load")
 
-    few, more, most = map(loads, (4, 6, 8))  # From the fourth on, they share all kernels.
+    few, more, most = map(loads, (4, 5, 6))  # From the fourth on, they share all kernels.
     assert most - more == more - few
 
 
@@ -268,3 +269,10 @@ def test_hundreds_of_parts_each_with_its_own_length():
     op = Builder()
     op.Concat(*(op.input(f"x{n}", f"n{n}", 2) for n in range(600)), axis=0)
     op.check(op.feeds(**{f"n{n}": n % 4 for n in range(600)}))
+
+
+def test_a_chain_of_broadcasts_that_the_call_decides_loads_no_single_lanes():
+    op = Builder()
+    functools.reduce(op.Add, (op.input(f"x{n}", f"n{n}") for n in range(12)))
+    assert tenjit.compile(op.model()).ir("llvm").count("insertelement") < 40
+    op.check(op.feeds(**{f"n{n}": 1 if n % 3 else 37 for n in range(12)}))
