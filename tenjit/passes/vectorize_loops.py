@@ -69,6 +69,10 @@ def _has_batchable_ops(loop: Loop) -> bool:
     return True
 
 
+def _sizes(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
 class _Plan:
     """Decides whether a loop of batchable ops is vectorised, and how."""
 
@@ -84,7 +88,7 @@ class _Plan:
             if isinstance(op, ops.View | ops.Update) and loop.counter in op.variables
         ]
         #: The shapes that, with the counter's axis, are no larger than an array that exists.
-        self.dense = {shape for shape, index in self.moving if self._is_dense(shape, index)}
+        self.dense = {_sizes(shape) for shape, index in self.moving if self._is_dense(shape, index)}
 
     # Legality
 
@@ -173,7 +177,7 @@ class _Plan:
             shared = len(kernels[tensor]) > 1 or len(computed) > MAX_FUSED
             return viewed or shared or isinstance(tensor.op, ops.Reduce)
 
-        fits = all(t.shape in {(), *self.dense} for t in computed if is_stored(t))
+        fits = all(_sizes(t.shape) in {(), *self.dense} for t in computed if is_stored(t))
         return fits and bool(self.dense or not self.moving)
 
     def _needs_guard(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tenjit
-from tenjit.codegen.host.parallel import PARALLEL_WORK, ParallelLoop
+from tenjit.codegen.host.parallel import ENOUGH_WORK, ParallelLoop
 from tenjit.dialect import Graph, control
 from tenjit.dialect import functions as fn
 from tenjit.dialect.control import Iteration
@@ -154,5 +154,5 @@ def compare(seed):
     "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 200))]
 )
 def test_a_random_nest_agrees_with_the_interpreter(seed, monkeypatch):
-    monkeypatch.setattr(ParallelLoop, "_work_of", lambda *_: PARALLEL_WORK)
+    monkeypatch.setattr(ParallelLoop, "_work_of", lambda *_: ENOUGH_WORK)
     compare(seed)

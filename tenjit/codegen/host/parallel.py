@@ -21,7 +21,7 @@ from tenjit.codegen.host.buffers import Buffers
 from tenjit.codegen.host.signals import is_interrupted, poll
 from tenjit.codegen.sizes import PARALLEL_WORK
 from tenjit.dialect import Tensor, dims
-from tenjit.dialect.dims import BoundedSymbol, Dim
+from tenjit.dialect.dims import BoundedSymbol, Dim, Index
 from tenjit.dialect.groups import NO_SLOT, buffer_of, forwarded_operands
 from tenjit.dialect.module import (
     all_segments,
@@ -41,10 +41,13 @@ from tenjit.runtime.artifact import ARENA_TOO_SMALL, INTERRUPTED, Frame
 NEXT, CHUNK, WORKING, THREADS, REFUSED, TENSORS = range(abi.BUFFERS, abi.BUFFERS + 6)
 #: Iterations may differ in cost, so each thread's share is cut into so many chunks.
 CHUNKS = 16
+#: The calling thread offers its core to others after so many spins: some tens of microseconds.
+SPINS = 1 << 16
 #: What a trip count or a size is taken to be if the loop's own data decides it.
 UNKNOWN_COUNT = 16
-#: A kernel with this much work keeps the threads busy by itself.
-LARGE_KERNEL = 8 * PARALLEL_WORK
+#: The work from which a loop is shared out, though its data has to move between the threads'
+#: caches. A single kernel with as much keeps the threads busy by itself.
+ENOUGH_WORK = 8 * PARALLEL_WORK
 
 #: Emits the iterations from the first value up to the second.
 Iterations = Callable[[Value, Value], object]
@@ -77,7 +80,7 @@ class ParallelLoop:
             if len(bounded) < len(varying):
                 return max(dims.estimate(dim, UNKNOWN_COUNT), UNKNOWN_COUNT)
             dim = dims.substitute(dim, {symbol: symbol.extent // 2 for symbol in bounded})
-        return dims.minimum(dims.maximum(dim, 0), LARGE_KERNEL)
+        return dims.minimum(dims.maximum(dim, 0), ENOUGH_WORK)
 
     def _work_of(self, operation: ir.Operation) -> Dim:
         host, inside = self.host, [s for block in blocks_of(operation) for s in segments(block)]
@@ -86,14 +89,26 @@ class ParallelLoop:
         if operation.name == "scf.while":
             count = trip_count(host.graph, operation)
             work *= UNKNOWN_COUNT if count is None else self._typical(count)
-        return dims.minimum(work, PARALLEL_WORK)
+        return dims.minimum(work, ENOUGH_WORK)
+
+    def _chunks(self) -> int:
+        """Iterations that write neighbouring columns share cache lines, so they stay together."""
+        counter = iteration_of(self.host.graph, self.loop)
+        positions = (group.stores[0][1] for group in self.groups if group.update)
+        for *rows, column in filter(None, positions):
+            walks_down = any(
+                isinstance(v, Index) or v in self.varying for v in dims.variables(*rows)
+            )
+            if walks_down and counter in dims.variables(column) - dims.variables(*rows):
+                return 1
+        return CHUNKS
 
     def is_worthwhile(self) -> bool:
         """Whether the threads may gain. A short inner loop of scalars is not worth even a call."""
         is_plain = all(segment.end.name != "scf.while" for segment in self.segments)
         if is_plain and loop_depth(self.loop) and not any(group.domain for group in self.groups):
             return False
-        too_little = PARALLEL_WORK - 1 - self.work, 1 - self.count, self.largest - LARGE_KERNEL
+        too_little = ENOUGH_WORK - 1 - self.work, 1 - self.count, self.largest - ENOUGH_WORK
         return not any(map(dims.is_nonnegative, too_little))
 
     def is_race_free(self, buffers: Buffers) -> bool:
@@ -121,12 +136,12 @@ class ParallelLoop:
         buffers.spill(self.shared)
         for word, tensor in enumerate(self.shared, TENSORS):
             arguments[word] = buffers.address(tensor)
-        spreads = (b.number(self.work) >= PARALLEL_WORK) & (b.number(self.largest) < LARGE_KERNEL)
+        spreads = (b.number(self.work) >= ENOUGH_WORK) & (b.number(self.largest) < ENOUGH_WORK)
         tasks = b.select(spreads, b.smaller(frame[Frame.THREADS], self.count), 1)
         tasks = b.larger(tasks, 1)
         arguments[abi.FRAME], arguments[NEXT], arguments[WORKING] = frame.address, 0, 0
         arguments[CHUNK] = b.larger(
-            b.number(self.count) / b.select(tasks > 1, tasks * CHUNKS, 1), 1
+            b.number(self.count) / b.select(tasks > 1, tasks * self._chunks(), 1), 1
         )
         arguments[THREADS], arguments[REFUSED] = b.select(tasks > 1, 1, frame[Frame.THREADS]), 0
         host.start(arguments, function, tasks, PARALLEL_WORK)
@@ -166,10 +181,17 @@ class ParallelLoop:
         with b.when(frame[Frame.FAULT].ne(0)):
             _pass_up_fault(host, frame, shared)
         (arguments + WORKING).atomic("add", -1)
-        # Only the caller can hear of Ctrl-C, so it listens until every iteration has ended.
-        with b.loop_while(lambda: thread.eq(0) & (arguments + WORKING).atomic_load().ne(0)):
-            host.program.libc("sched_yield")
-            poll(host.program, shared)
+        with b.when(thread.eq(0)):
+            _listen_until_idle(host.program, arguments + WORKING, shared)
+
+
+def _listen_until_idle(program: b.Program, working: Pointer, frame: Pointer) -> None:
+    """Only the calling thread can hear of Ctrl-C, so it polls until every iteration has ended."""
+    with b.loop_while(lambda _: working.atomic_load().ne(0), [b.number(1)]) as wait:
+        with b.when((wait.carry[0] & SPINS - 1).eq(0)):
+            program.libc("sched_yield")
+            poll(program, frame)
+        wait.carry = [wait.carry[0] + 1]
 
 
 def _pass_up_fault(host: Host[Any], own: Pointer, shared: Pointer) -> None:
