@@ -57,7 +57,12 @@ class _InlineTask(Task):
         in_full = partial(super()._check_index, tensor, index, extent)
         if index.lanes > 1:
             return in_full()
-        return b.if_else((index >= 0) & (index < extent), lambda: index, in_full, index)
+
+        def out_of_line() -> Value:
+            self.kernel.program.call("unlikely", b.mark_cold)  # An empty function, as a hint.
+            return in_full()
+
+        return b.if_else((index >= 0) & (index < extent), lambda: index, out_of_line, index)
 
     def _report(self, check: int, index: Value, extent: Dim) -> None:
         self._on_bad_index(check, index, extent)
