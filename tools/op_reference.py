@@ -11,8 +11,10 @@ HEADINGS = {
     "elementwise": "Element-wise",
     "reductions": "Reductions and products",
     "fourier": "The Fourier transform",
+    "sorting": "Sorting",
     "composites": "Composites",
     "quantized": "Block-quantized matrices",
+    "scaled_rows": "Quantized activations",
 }
 INTRODUCTION = """# The ops of `tj`
 

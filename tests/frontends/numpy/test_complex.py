@@ -35,7 +35,7 @@ def assert_within(ulps, got, want, *operands):
     assert not wrong.any(), [x[wrong][:3] for x in (got, want, *operands)]
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", [pytest.param(TYPES[0], marks=pytest.mark.slow), TYPES[1]])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_functions_are_accurate_and_overflow_only_where_their_results_do(dtype):
     z = np.concatenate([awkward(dtype), sample(500, dtype=dtype) * 2])
@@ -52,7 +52,7 @@ def test_functions_are_accurate_and_overflow_only_where_their_results_do(dtype):
         assert_within(8, got, want, z, np.full(z.shape, function.__name__))
 
 
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", [pytest.param(TYPES[0], marks=pytest.mark.slow), TYPES[1]])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_division_and_powers_agree_with_numpy_at_the_extremes(dtype):
     z, w = (x.ravel() for x in np.meshgrid(awkward(dtype)[::5], awkward(dtype)[::3]))

@@ -33,6 +33,16 @@ def test_result_types(fft, dtype):
     check(Interpreted(f), sample(2, 4, dtype=dtype))
 
 
+def test_strided_signals_on_several_threads_and_in_an_export(tmp_path):
+    def f(z):
+        return np.fft.ifft(z[:, ::-2]), np.fft.fft(z.real[0, ::-1]), np.fft.rfft(z.imag.T[:40])
+
+    z = sample(3, 2**15, dtype=complex)
+    tenjit.compile(f, z).export(tmp_path / "f.so")
+    for got, want in zip(tenjit.load(tmp_path / "f.so", threads=3)(z), f(z), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-11, strict=True)
+
+
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
