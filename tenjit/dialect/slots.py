@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
+from tenjit.dialect import dims
 from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.module import blocks_of
 
@@ -29,7 +30,7 @@ def loop_depth(operation: ir.Operation) -> int:
 
 def is_small(tensor: Tensor) -> bool:
     """Whether `tensor` has a few elements, and its buffer is never taken for a larger one's."""
-    if not isinstance(tensor.size, int) or tensor.size > SMALL:
+    if dims.variables(*tensor.shape) or dims.estimate(tensor.size) > SMALL:
         return False
     return all(use.owner.operation.name != "tj.rebind" for use in tensor.value.uses)
 

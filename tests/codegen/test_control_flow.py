@@ -206,3 +206,18 @@ def test_an_exported_library_gives_outputs_whose_size_shows_late(target, tmp_pat
             assert_close(got, want)
     with pytest.raises(tenjit.InputError, match="the length is negative"):
         model(x, -1)
+
+
+def test_an_empty_carry_that_grows_leaves_its_slot_to_a_large_tensor(target):
+    def traced(x, empty):
+        large = fn.scan(fn.scan(x, "sum", 0), "sum", 0)
+
+        def grow(_, carries):
+            return [fn.concat([carries[0], empty], 1)]
+
+        return total(large), *control.for_range(x.graph, (0, 2, 1), grow, [empty])
+
+    def oracle(x, empty):
+        return x.cumsum().cumsum().sum(), np.tile(empty, 3)
+
+    check(target, traced, oracle, [([40], np.float64), ([0, 3], F)], (np.ones(40), random(0, 3)))
