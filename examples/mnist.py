@@ -36,33 +36,28 @@ def initial_weights() -> dict[str, Array]:
     return {name: value.astype(np.float32) for name, value in weights.items()}
 
 
-def forward(weights: dict[str, Array], images: Array) -> tuple[Array, Array]:
+def forward(weights: dict[str, Array], images: Array) -> Array:
     hidden = np.maximum(images @ weights["w1"] + weights["b1"], 0)
-    return hidden, hidden @ weights["w2"] + weights["b2"]
+    return hidden @ weights["w2"] + weights["b2"]
+
+
+def cross_entropy(weights: dict[str, Array], images: Array, labels: Array) -> np.floating:
+    logits = forward(weights, images)
+    logits -= logits.max(axis=1, keepdims=True)
+    log_chances = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    return -log_chances[np.arange(len(labels)), labels].mean()
 
 
 def step(weights: dict[str, Array], images: Array, labels: Array, rate: float) -> np.floating:
-    """One step of gradient descent on the cross-entropy. It updates `weights` in place."""
-    hidden, logits = forward(weights, images)
-    logits -= logits.max(axis=1, keepdims=True)
-    log_chances = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    right = np.arange(len(labels)), labels
-
-    d_logits = np.exp(log_chances)
-    d_logits[right] -= 1
-    d_logits /= len(labels)
-    d_hidden = d_logits @ weights["w2"].T
-    d_hidden[hidden <= 0] = 0
-
-    weights["w2"] -= rate * (hidden.T @ d_logits)
-    weights["b2"] -= rate * d_logits.sum(axis=0)
-    weights["w1"] -= rate * (images.T @ d_hidden)
-    weights["b1"] -= rate * d_hidden.sum(axis=0)
-    return -log_chances[right].mean()
+    """One step of gradient descent. It updates `weights` in place."""
+    loss, gradient = tenjit.value_and_grad(cross_entropy)(weights, images, labels)
+    for name in weights:
+        weights[name] -= rate * gradient[name]
+    return loss
 
 
 def accuracy(weights: dict[str, Array], images: Array, labels: Array) -> np.floating:
-    return (forward(weights, images)[1].argmax(axis=1) == labels).mean()
+    return (forward(weights, images).argmax(axis=1) == labels).mean()
 
 
 def train(device: str = "cpu") -> dict[str, Array]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tenjit.errors import Error, InputError, UnsupportedError
 
 # Now, or the first import of the package `jit` would put that in the function's place.
-from tenjit.jit import jit
+from tenjit.jit import grad, jit, value_and_grad
 
 if TYPE_CHECKING:
     from tenjit.api import compile
@@ -23,8 +23,10 @@ __all__ = [
     "QuantizedArray",
     "UnsupportedError",
     "compile",
+    "grad",
     "jit",
     "load",
+    "value_and_grad",
 ]
 
 # Loaded on first use, so that importing tenjit costs nothing.

@@ -12,6 +12,7 @@ HEADINGS = {
     "reductions": "Reductions and products",
     "fourier": "The Fourier transform",
     "sorting": "Sorting",
+    "gradients": "Gradients",
     "composites": "Composites",
     "quantized": "Block-quantized matrices",
     "scaled_rows": "Quantized activations",

@@ -19,6 +19,7 @@ from tenjit.passes.choose_layouts import ChooseLayouts
 from tenjit.passes.compose_views import ComposeViews
 from tenjit.passes.cse import Cse
 from tenjit.passes.dce import Dce
+from tenjit.passes.differentiate import Differentiate
 from tenjit.passes.expand_complex import ExpandComplex
 from tenjit.passes.expand_composites import ExpandComposites
 from tenjit.passes.expand_fft import ExpandFft
@@ -117,7 +118,14 @@ def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
 
 
 def _prepare(options: Options, device: Literal["cpu", "cuda"]) -> list[Pass]:
-    return [FixSeed(options.seed), Dce(), ExpandFft(device), ExpandComplex(), Cse()]
+    return [
+        FixSeed(options.seed),
+        Dce(),
+        Differentiate(),
+        ExpandFft(device),
+        ExpandComplex(),
+        Cse(),
+    ]
 
 
 def _lay_out(device: Literal["cpu", "cuda"]) -> list[Pass]:

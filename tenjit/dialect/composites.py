@@ -60,6 +60,9 @@ class Rowwise(Composite, abstract=True):
         ops.Reduce("sum", self.axes).infer(x)
         return x
 
+    def row_sum(self, x: Tensor) -> Tensor:
+        return fn.reduce(x, "sum", self.axes, keepdims=True)
+
     def row_mean(self, x: Tensor) -> Tensor:
         return fn.mean(x, self.axes, keepdims=True)
 
@@ -67,20 +70,24 @@ class Rowwise(Composite, abstract=True):
 class Softmax(Rowwise):
     """`exp(x) / sum(exp(x))`, without overflow."""
 
+    derivatives = (lambda g, y, x: y * (g - y.op.row_sum(g * y)),)
+
     def definition(self, x: Tensor) -> Tensor:
         weights = fn.exp(x - fn.reduce(x, "max", self.axes, keepdims=True))
-        return weights * (1 / fn.reduce(weights, "sum", self.axes, keepdims=True))
+        return weights * (1 / self.row_sum(weights))
 
 
 class LogSoftmax(Rowwise):
     """`x - log(sum(exp(x)))`, without overflow, and accurate near 0."""
 
+    derivatives = (lambda g, y, x: g - fn.exp(y) * y.op.row_sum(g),)
+
     def definition(self, x: Tensor) -> Tensor:
         shifted = x - fn.reduce(x, "max", self.axes, keepdims=True)
         # The peak's own 1 stays out of the sum, where it would swallow a result near zero.
         peaks = shifted.equal(0)
-        rest = fn.reduce(fn.where(peaks, 0, fn.exp(shifted)), "sum", self.axes, keepdims=True)
-        ties = fn.reduce(peaks.astype(x.dtype), "sum", self.axes, keepdims=True) - 1
+        rest = self.row_sum(fn.where(peaks, 0, fn.exp(shifted)))
+        ties = self.row_sum(peaks.astype(x.dtype)) - 1
         return shifted - fn.log1p(rest + ties)
 
 
@@ -88,16 +95,26 @@ class RmsNorm(Rowwise):
     """`x / sqrt(mean(x**2) + epsilon)`."""
 
     epsilon: float
+    derivatives = (lambda g, y, x: y.op.derivative(g, y, x),)
+
+    def centred(self, x: Tensor) -> Tensor:
+        return x
+
+    def factor(self, centred: Tensor) -> Tensor:
+        return 1 / fn.sqrt(self.row_mean(centred * centred) + self.epsilon)
 
     def definition(self, x: Tensor) -> Tensor:
-        return x * (1 / fn.sqrt(self.row_mean(x * x) + self.epsilon))
+        return (centred := self.centred(x)) * self.factor(centred)
+
+    def derivative(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+        return (self.centred(g) - y * self.row_mean(g * y)) * self.factor(self.centred(x))
 
 
 class LayerNorm(RmsNorm):
     """`(x - mean) / sqrt(variance + epsilon)`. Centring first keeps a large mean harmless."""
 
-    def definition(self, x: Tensor) -> Tensor:
-        return super().definition(x - self.row_mean(x))
+    def centred(self, x: Tensor) -> Tensor:
+        return x - self.row_mean(x)
 
 
 class Attention(Composite):
@@ -128,10 +145,31 @@ class Attention(Composite):
         self.check({keep.shape, bias.shape} <= {(), scores}, "the scores' shape", keep, bias)
         return TensorType((*q.shape[:-1], v.shape[-1]), q.dtype)
 
-    def definition(self, q: Tensor, k: Tensor, v: Tensor, keep: Tensor, bias: Tensor) -> Tensor:
+    def weights(self, q: Tensor, k: Tensor, keep: Tensor, bias: Tensor) -> Tensor:
         scores = fn.where(keep, fn.matmul(q, k.move_axis(-1, -2)) * self.scale, self.fill) + bias
         weights = Softmax((scores.rank - 1,)).definition(scores)
-        return fn.matmul(fn.where(fn.isnan(weights), 0, weights) if self.zero_nans else weights, v)
+        return fn.where(fn.isnan(weights), 0, weights) if self.zero_nans else weights
+
+    def definition(self, q: Tensor, k: Tensor, v: Tensor, keep: Tensor, bias: Tensor) -> Tensor:
+        return fn.matmul(self.weights(q, k, keep, bias), v)
+
+    def backward(self, g: Tensor, y: Tensor, *operands: Tensor) -> dict[str, Tensor]:
+        """The cotangents by the operands' names. The weights are computed again."""
+        q, k, v, keep, bias = operands
+        weights, mean = self.weights(q, k, keep, bias), fn.reduce(g * y, "sum", [-1], keepdims=True)
+        scores = weights * (fn.matmul(g, v.move_axis(-1, -2)) - mean)
+        dots = fn.where(keep, scores, 0) * self.scale
+        return {
+            "q": fn.matmul(dots, k),
+            "k": fn.matmul(dots.move_axis(-1, -2), q),
+            "v": fn.matmul(weights.move_axis(-1, -2), g),
+            "bias": scores,
+        }
+
+    derivatives = tuple(
+        None if name == "keep" else lambda g, y, *xs, name=name: y.op.backward(g, y, *xs)[name]
+        for name in operands
+    )
 
 
 class LimitedAttention(Attention):
@@ -141,6 +179,7 @@ class LimitedAttention(Attention):
     """
 
     operands = (*Attention.operands, "visible_keys")
+    derivatives = None  # type: ignore[assignment]
 
     def infer(self, *types: TensorType) -> TensorType:
         *others, visible_keys = types

@@ -138,7 +138,7 @@ def sign(x: Tensor) -> Tensor:
         return where(length.equal(0), 0, each_part(direction, x))
     if x.dtype in UNSIGNED:
         return minimum(x, 1)
-    return where(x > 0, 1, where(x < 0, -1, abs(x)))
+    return where(x > 0, 1, where(x < 0, -1, where(x.equal(0), 0, x)))
 
 
 def modulo(x: Tensor, y: Tensor) -> Tensor:

@@ -281,6 +281,13 @@ class Tensor:
             return self.graph.emit(ops.Sizes((value,))).reshape(()).astype(self.dtype)
         return value if isinstance(value, Tensor) else self.graph.constant(value, self.dtype)
 
+    def apply(self, op: ops.Elementwise, *others: Operand) -> Tensor:
+        return elementwise(op, self, *others)
+
+    def select(self, x: Operand, y: Operand) -> Tensor:
+        """`x` where this is true, else `y`."""
+        return elementwise(ops.Select(), self, x, y)
+
     equal = _operator(ops.Equal())
     __add__, __radd__ = _operator(ops.Add()), _reflected(ops.Add())
     __sub__, __rsub__ = _operator(ops.Sub()), _reflected(ops.Sub())

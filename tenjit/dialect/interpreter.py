@@ -188,7 +188,7 @@ def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
 
 def _is_evaluable(tensor: Tensor) -> bool:
     """Whether `tensor` is small and cheap enough to compute from its operands' static values."""
-    if tensor.op is None or isinstance(tensor.op, ops.Constant | ops.Weight | ops.Conv | ops.Pool):
+    if isinstance(tensor.op, ops.Constant | ops.Weight | ops.Conv | ops.Pool | ops.Gradient | None):
         return False
     reads_all = not isinstance(tensor.op, ops.View | ops.Gather)
     if reads_all and any(dims.estimate(x.size) > FOLDED_ELEMENTS for x in tensor.operands):

@@ -27,6 +27,7 @@ class QuantizeRows(ops.Op):
     rotation: int
     width: int
     operands = ("x", "factors")
+    derivatives = ()
 
     def infer(self, x: TensorType, factors: TensorType) -> TensorType:
         fits = x.dtype == FLOAT32 and x.rank and factors == TensorType(x.shape[-1:], FLOAT32)

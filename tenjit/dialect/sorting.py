@@ -45,6 +45,13 @@ class Partition(Routine):
     def definition(self, x: Tensor, ranks: Tensor) -> Tensor:
         return Sort().definition(x)
 
+    @staticmethod
+    def _derivative(g: Tensor, y: Tensor, x: Tensor, _: Tensor) -> Tensor:
+        """Whatever order the kernel chose, `x` and `y` agree once both are sorted."""
+        return _pick(_pick(g, argsort(y, 1)), argsort(argsort(x, 1), 1))
+
+    derivatives = (_derivative, None)
+
 
 def sort_keys(x: Tensor) -> Tensor:
     """Unsigned integers of the same width, which compare as the elements of `x` sort."""

@@ -9,7 +9,7 @@ import dataclasses
 import math
 import re
 import typing
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, dataclass_transform
 
@@ -53,12 +53,19 @@ class Op:
     `infer` takes the operands' types and returns the result's, or raises `ModelError`. `evaluate`
     computes the op on NumPy arrays, once the interpreter has replaced the symbols in its
     attributes.
+
+    `derivatives` has a rule for each operand, or None where that holds no floats. A rule takes the
+    cotangent `g` of the result, the result and the operands, all as tensors. It traces the
+    operand's cotangent. An op whose result is piecewise constant has no rules at all.
     """
 
     name: ClassVar[str]
     operands: ClassVar[tuple[str, ...]] = ("x",)
     #: A "flag" is an `i1`, for `scf`.
     result: ClassVar[Literal["tensor", "flag"] | None] = "tensor"
+
+    #: None for a composite that is differentiated by its expansion, and for the ops in `adjoints`.
+    derivatives: ClassVar[Sequence[Callable[..., Any] | None] | None] = None
 
     #: The annotation of each field that is stored as an attribute.
     attribute_types: ClassVar[dict[str, Any]]

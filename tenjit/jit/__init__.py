@@ -9,7 +9,7 @@ parameters. `numpy` and `torch` do the tracing.
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tenjit.errors import Error
@@ -30,3 +30,31 @@ def jit(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
         return jit_module(fn, chosen)  # type: ignore[arg-type]
     return Jitted(fn, chosen)
+
+
+def grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
+) -> Any:
+    """A compiled function that gives the gradient of the scalar that the NumPy function `fn`
+    returns, by the arguments at `argnums`. With `has_aux`, `fn` returns `(value, aux)`, and the new
+    function `(gradient, aux)`."""
+    return _differentiated(fn, argnums, has_aux, False, options)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
+) -> Any:
+    """As `grad`, but the new function returns what `fn` does, and then the gradient."""
+    return _differentiated(fn, argnums, has_aux, True, options)
+
+
+def _differentiated(
+    fn: Any, argnums: int | Sequence[int], has_aux: bool, with_value: bool, options: dict[str, Any]
+) -> Any:
+    from tenjit.jit.numpy.gradient import GradientFunction
+    from tenjit.jit.numpy.tracing import is_tracing
+
+    function = GradientFunction(fn, argnums, has_aux, with_value)
+    if is_tracing():  # It becomes a part of the function that is being traced.
+        return function
+    return jit(functools.update_wrapper(function, fn, updated=()), **options)

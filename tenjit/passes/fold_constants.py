@@ -53,7 +53,8 @@ def _growth(tensor: Tensor) -> int:
 def _fold(tensor: Tensor) -> Tensor | None:
     op, operands = tensor.op, tensor.operands
     assert op is not None
-    if isinstance(op, Dequantize) or (isinstance(op, ops.Iota) and _feeds_only_searches(tensor)):
+    is_kept = isinstance(op, Dequantize | ops.Primal)
+    if is_kept or (isinstance(op, ops.Iota) and _feeds_only_searches(tensor)):
         return None
     if isinstance(op, ops.View):
         return _fold_view(tensor)

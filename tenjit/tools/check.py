@@ -30,6 +30,7 @@ from tenjit.dialect.interpreter import Interpreter, interpret
 from tenjit.dialect.types import INT64, Array
 from tenjit.errors import InputError
 from tenjit.options import Options
+from tenjit.passes.differentiate import Differentiate
 from tenjit.runtime import link
 from tenjit.runtime.artifact import Artifact, Frame
 from tenjit.runtime.memory import address
@@ -141,6 +142,7 @@ def _run_passes(graph: Graph, settings: Settings) -> list[list[_Stage]]:
         text = graph.module.operation.get_asm(assume_verified=True)
         return _Stage(name, text, dict(graph.weights))
 
+    run_passes(graph, [Differentiate()])  # The interpreter cannot evaluate a `tj.gradient`.
     phases = [[snapshot("import")]]
     for step in pipeline_for(settings.processor, settings.options):
         progress.step(step.name)

@@ -41,6 +41,22 @@ def dequantized(x):
     return x.graph.emit(Dequantize(8, 128), words, scales, *absent)
 
 
+def squared(x):
+    z = fn.from_parts(x.astype(FLOAT32), x.astype(FLOAT32) + 1)
+    return fn.real(z * z) + fn.imag(z * z)
+
+
+def slope(x):
+    primal = x.graph.emit(ops.Primal(0), x.astype(FLOAT32))
+    return x.graph.emit(ops.Gradient(), fn.reduce(primal * primal, "sum", [0]), primal)
+
+
+#: The ops that a pass replaces, with a program that has each and its result for `X`.
+REPLACED = {
+    Dequantize: (dequantized, (CODES - 128.0) / 2),
+    **dict.fromkeys([ops.Complex, ops.Real, ops.Imag], (squared, 2 * X * X - 1)),
+    **dict.fromkeys([ops.Primal, ops.Gradient], (slope, 2 * X)),
+}
 #: For each op that no table lowers: a program that has it, and the result for `X`.
 PROGRAMS = {
     ops.Cast: (lambda x: x.astype(FLOAT32), np.float32(X)),
@@ -64,7 +80,7 @@ PROGRAMS = {
     ops.Holds: (chosen, X[:2]),
     ops.Rebind: (chosen, X[:2]),
     ops.Seed: (lambda x: control.seed(x.graph, counted=True), 1),
-    Dequantize: (dequantized, (CODES - 128.0) / 2),
+    **REPLACED,
 }
 
 
@@ -90,7 +106,7 @@ def test_an_op_outside_the_tables_compiles_and_runs(op, target):
     before = str(graph)
     model = compile_graph(graph, target)
     (name,) = (name for name, each in ops.OPS.items() if each is op)
-    assert f'{name}"' in (before if op is Dequantize else str(graph))  # Which a pass expands.
+    assert f'{name}"' in (before if op in REPLACED else str(graph))
     if want is tenjit.InputError:
         with pytest.raises(want, match="needs three"):
             model(X)

@@ -14,6 +14,7 @@ from tenjit.compiler import driver
 from tenjit.dialect.interpreter import interpret
 from tenjit.jit.numpy.tracing import FunctionTrace, stable_trace
 from tenjit.jit.specialization import Specializer, ValueHistory
+from tenjit.passes.differentiate import Differentiate
 
 #: A few units in the last place, and room for sums in another order.
 TOLERANCE = {np.float16: 4e-3, np.float32: 4e-6, np.float64: 2e-14}
@@ -84,6 +85,7 @@ class Interpreted:
             return tracing.program.run(SimpleNamespace(execute=self._execute), tracing.values)
 
     def _execute(self, inputs):
+        Differentiate().run(self.graph)
         return [np.array(output) for output in interpret(self.graph, inputs)]
 
 

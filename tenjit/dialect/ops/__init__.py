@@ -4,6 +4,7 @@
 from tenjit.dialect.ops.data import *
 from tenjit.dialect.ops.elementwise import *
 from tenjit.dialect.ops.fourier import *
+from tenjit.dialect.ops.gradients import *
 from tenjit.dialect.ops.reductions import *
 from tenjit.dialect.tj import OPS as OPS
 from tenjit.dialect.tj import Op as Op

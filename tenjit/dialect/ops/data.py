@@ -21,6 +21,7 @@ class Constant(Op):
     value: Array
     dtype: DType
     operands = ()
+    derivatives = ()
 
     def infer(self) -> TensorType:
         return TensorType(self.value.shape, self.dtype)
@@ -36,6 +37,7 @@ class Weight(Op):
     shape: Shape
     dtype: DType
     operands = ()
+    derivatives = ()
 
     def infer(self) -> TensorType:
         return TensorType(self.shape, self.dtype)
@@ -46,6 +48,7 @@ class Iota(Op):
 
     shape: Shape
     operands = ()
+    derivatives = ()
 
     def infer(self) -> TensorType:
         self.check(len(self.shape) == 1, "one axis")
@@ -60,6 +63,7 @@ class Sizes(Op):
 
     values: tuple[Dim, ...]
     operands = ()
+    derivatives = ()
 
     def infer(self) -> TensorType:
         return TensorType((len(self.values),), INT64)
@@ -77,6 +81,7 @@ class Require(Op):
     asserted: Flag = False
     operands = ()
     result = None
+    derivatives = ()
 
     def infer(self) -> None:
         return None
@@ -210,6 +215,7 @@ class Bind(Op):
     symbols: Declarations
     message: str
     result = None
+    derivatives = ()
 
     def infer(self, x: TensorType) -> None:
         self.check(x == TensorType((len(self.symbols),), INT64), "an int64 for each symbol", x)
@@ -222,6 +228,7 @@ class Holds(Op):
     nonzero: Dim
     operands = ()
     result = "flag"
+    derivatives = ()
 
     def infer(self) -> None:
         return None
@@ -247,6 +254,7 @@ class Seed(Op):
     symbol: Dim
     counted: bool = False
     operands = ()
+    derivatives = ()
 
     def infer(self) -> TensorType:
         self.check(isinstance(self.symbol, Symbol), "a symbol")

@@ -64,6 +64,30 @@ class Elementwise(Op, abstract=True):
         return self.function(*map(widen, arrays))
 
 
+# Parts of derivatives. They take tensors, whose class lies above this module. Kinks are as in JAX.
+
+
+def _unchanged(g: Any, *_: Any) -> Any:
+    return g
+
+
+def _share(g: Any, larger: Any, smaller: Any) -> Any:
+    """`g` where the two are in that order, and half of it where they tie."""
+    return (larger > smaller).select(g, larger.equal(smaller).select(g * 0.5, 0))
+
+
+def _is_complex(x: Any) -> bool:
+    return x.dtype in COMPLEXES
+
+
+def _conjugate_sign(x: Any, length: Any) -> Any:
+    """At 0 it is 1 for a real `x`, and 0 for a complex one."""
+    if not _is_complex(x):
+        return (x < 0).select(-1, x.like(1))
+    length = length.equal(0).select(1, length)
+    return (x.apply(Real()) / length).apply(Complex(), -x.apply(Imag()) / length)
+
+
 class Binary(Elementwise, abstract=True):
     operands = ("x", "y")
 
@@ -71,19 +95,26 @@ class Binary(Elementwise, abstract=True):
 class Add(Binary, function=np.add):
     """`x + y`. Integers wrap."""
 
+    derivatives = (_unchanged, _unchanged)
+
 
 class Sub(Binary, function=np.subtract):
     """`x - y`. Integers wrap."""
 
+    derivatives = (_unchanged, lambda g, *_: -g)
+
 
 class Mul(Binary, function=np.multiply):
     """`x * y`. Integers wrap."""
+
+    derivatives = (lambda g, z, x, y: g * y, lambda g, z, x, y: g * x)
 
 
 class Div(Binary):
     """`x / y`. Integers round toward zero, and give 0 where `y` is 0."""
 
     cheap = False
+    derivatives = (lambda g, z, x, y: g / y, lambda g, z, x, y: -(g / y) * z)
 
     @staticmethod
     def function(x: Array, y: Array) -> Array:
@@ -95,26 +126,33 @@ class Rem(Binary, function=np.fmod):
 
     accepts = NUMBERS
     cheap = False
+    derivatives = (_unchanged, lambda g, z, x, y: g * ((z - x) / y).apply(Round()))
 
 
 class Max(Binary, function=np.maximum):
     """The larger operand, or NaN if either is."""
 
     accepts = DTYPES
+    derivatives = (lambda g, z, x, y: _share(g, x, y), lambda g, z, x, y: _share(g, y, x))
 
 
 class Min(Binary, function=np.minimum):
     """The smaller operand, or NaN if either is."""
 
     accepts = DTYPES
+    derivatives = (lambda g, z, x, y: _share(g, y, x), lambda g, z, x, y: _share(g, x, y))
 
 
 class Neg(Elementwise, function=np.negative):
     """`-x`."""
 
+    derivatives = (lambda g, y, x: -g,)
+
 
 class Abs(Elementwise, function=np.abs):
     """`|x|`, which is real."""
+
+    derivatives = (lambda g, y, x: g.astype(x.dtype) * _conjugate_sign(x, y),)
 
     def result_dtype(self, dtype: DType) -> DType:
         return real_dtype(dtype)
@@ -125,6 +163,7 @@ class Complex(Elementwise):
 
     operands = ("real", "imag")
     accepts = (FLOAT32, FLOAT64)
+    derivatives = (lambda g, *_: g.apply(Real()), lambda g, *_: -g.apply(Imag()))
 
     def result_dtype(self, dtype: DType) -> DType:
         return complex_dtype(dtype)
@@ -146,13 +185,18 @@ class Part(Elementwise, abstract=True):
 class Real(Part, function=np.real):
     """The real part of a complex number."""
 
+    derivatives = (lambda g, y, x: g.apply(Complex(), 0),)
+
 
 class Imag(Part, function=np.imag):
     """The imaginary part of a complex number."""
 
+    derivatives = (lambda g, y, x: g.like(0).apply(Complex(), -g),)
+
 
 class Bitwise(Binary, abstract=True):
     accepts = (BOOL, *INTEGERS)
+    derivatives = ()
 
 
 class And(Bitwise, function=np.bitwise_and):
@@ -171,16 +215,19 @@ class ShiftLeft(Binary, function=np.left_shift):
     """`x << y`. A count outside the type's width shifts everything out."""
 
     accepts = INTEGERS
+    derivatives = ()
 
 
 class ShiftRight(Binary, function=np.right_shift):
     """`x >> y`, keeping the sign. A count outside the type's width shifts everything out."""
 
     accepts = INTEGERS
+    derivatives = ()
 
 
 class Comparison(Binary, abstract=True):
     accepts = DTYPES
+    derivatives = ()
 
     def result_dtype(self, dtype: DType) -> DType:
         return BOOL
@@ -204,6 +251,7 @@ class Select(Elementwise, function=np.where):
     """`x` where `condition` holds, else `y`."""
 
     operands = ("condition", "x", "y")
+    derivatives = (None, lambda g, z, c, *_: c.select(g, 0), lambda g, z, c, *_: c.select(0, g))
 
     def infer(self, *types: TensorType) -> TensorType:
         condition, x, y = types
@@ -220,6 +268,9 @@ class Cast(Elementwise, function=np.asarray):
     dtype: DType
     flush: Flag = False
     accepts = ELEMENT_TYPES
+    derivatives = (
+        lambda g, y, x: (g.apply(Real()) if _is_complex(g) > _is_complex(x) else g).astype(x.dtype),
+    )
 
     def result_dtype(self, dtype: DType) -> DType:
         if dtype in COMPLEXES and self.dtype in NUMBERS:  # It would drop the imaginary part.
@@ -232,6 +283,7 @@ class Bitcast(Elementwise):
 
     dtype: DType
     accepts = NUMBERS
+    derivatives = ()
 
     def result_dtype(self, dtype: DType) -> DType:
         self.check(self.dtype in NUMBERS and self.dtype.itemsize == dtype.itemsize, "equal widths")
@@ -245,6 +297,7 @@ class Copy(Elementwise, function=np.array):
     """`x`, stored in a row-major buffer of its own."""
 
     accepts = ELEMENT_TYPES
+    derivatives = (_unchanged,)
 
 
 class CheckIndex(Elementwise):
@@ -252,6 +305,7 @@ class CheckIndex(Elementwise):
 
     extent: Dim
     accepts = (INT64,)
+    derivatives = ()
 
     def evaluate(self, *arrays: Array) -> Array:
         x, extent = arrays[0], np.int64(self.extent)  # type: ignore[arg-type]
@@ -264,12 +318,14 @@ class Floor(Elementwise, function=np.floor):
     """The largest whole number not above `x`."""
 
     accepts = FLOATS
+    derivatives = ()
 
 
 class Round(Elementwise, function=np.rint):
     """The nearest whole number, ties to even."""
 
     accepts = INEXACT
+    derivatives = ()
 
 
 class Math(Elementwise, abstract=True):
@@ -288,35 +344,53 @@ class Analytic(Math, abstract=True):
 class Sqrt(Analytic, function=np.sqrt):
     """The square root."""
 
+    derivatives = (lambda g, y, x: g * (0.5 / y),)
+
 
 class Cbrt(Math, function=np.cbrt):
     """The cube root."""
+
+    derivatives = (lambda g, y, x: g / (3 * y * y),)
 
 
 class Pow(Analytic, function=np.power):
     """`x ** y`, with the special cases of C's `pow`."""
 
     operands = ("x", "y")
+    derivatives = (
+        lambda g, z, x, y: g * y.equal(0).select(0, y * x.apply(Pow(), y - 1)),
+        lambda g, z, x, y: g * z * x.equal(0).select(1, x).apply(Log()),
+    )
 
 
 class Exp(Analytic, function=np.exp):
     """`e ** x`."""
 
+    derivatives = (lambda g, y, x: g * y,)
+
 
 class Expm1(Analytic, function=np.expm1):
     """`e ** x - 1`, accurate near 0."""
+
+    derivatives = (lambda g, y, x: g * (y + 1),)
 
 
 class Log(Analytic, function=np.log):
     """The natural logarithm."""
 
+    derivatives = (lambda g, y, x: g / x,)
+
 
 class Log1p(Analytic, function=np.log1p):
     """`log(1 + x)`, accurate near 0."""
 
+    derivatives = (lambda g, y, x: g / (x + 1),)
+
 
 class Sigmoid(Math):
     """`1 / (1 + e ** -x)`."""
+
+    derivatives = (lambda g, y, x: g * y * (1 - y),)
 
     @staticmethod
     def function(x: Array) -> Array:
@@ -327,52 +401,80 @@ class Sigmoid(Math):
 class Erf(Math, function=np.vectorize(math.erf, otypes=[np.float64])):
     """The error function."""
 
+    derivatives = (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * (-x * x).apply(Exp()),)
+
 
 class Sin(Analytic, function=np.sin):
     """The sine."""
+
+    derivatives = (lambda g, y, x: g * x.apply(Cos()),)
 
 
 class Cos(Analytic, function=np.cos):
     """The cosine."""
 
+    derivatives = (lambda g, y, x: -g * x.apply(Sin()),)
+
 
 class Tan(Analytic, function=np.tan):
     """The tangent."""
+
+    derivatives = (lambda g, y, x: g * (1 + y * y),)
 
 
 class Asin(Analytic, function=np.arcsin):
     """The inverse sine."""
 
+    derivatives = (lambda g, y, x: g / ((1 - x) * (1 + x)).apply(Sqrt()),)
+
 
 class Acos(Analytic, function=np.arccos):
     """The inverse cosine."""
+
+    derivatives = (lambda g, y, x: -g / ((1 - x) * (1 + x)).apply(Sqrt()),)
 
 
 class Atan2(Math, function=np.arctan2):
     """The angle of the point `(x, y)`."""
 
     operands = ("y", "x")
+    derivatives = (
+        lambda g, z, y, x: g * (x / (x * x + y * y)),
+        lambda g, z, y, x: -g * (y / (x * x + y * y)),
+    )
 
 
 class Sinh(Analytic, function=np.sinh):
     """The hyperbolic sine."""
 
+    derivatives = (lambda g, y, x: g * x.apply(Cosh()),)
+
 
 class Cosh(Analytic, function=np.cosh):
     """The hyperbolic cosine."""
+
+    derivatives = (lambda g, y, x: g * x.apply(Sinh()),)
 
 
 class Tanh(Analytic, function=np.tanh):
     """The hyperbolic tangent."""
 
+    derivatives = (lambda g, y, x: g * (1 - y) * (1 + y),)
+
 
 class Asinh(Analytic, function=np.arcsinh):
     """The inverse hyperbolic sine."""
+
+    derivatives = (lambda g, y, x: g / (x * x + 1).apply(Sqrt()),)
 
 
 class Acosh(Analytic, function=np.arccosh):
     """The inverse hyperbolic cosine."""
 
+    derivatives = (lambda g, y, x: g / ((x - 1).apply(Sqrt()) * (x + 1).apply(Sqrt())),)
+
 
 class Atanh(Analytic, function=np.arctanh):
     """The inverse hyperbolic tangent."""
+
+    derivatives = (lambda g, y, x: g / ((1 - x) * (1 + x)),)

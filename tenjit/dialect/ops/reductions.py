@@ -152,6 +152,7 @@ class Argsort(Op):
 
     count: Dim
     operands = ("keys",)
+    derivatives = ()
 
     def infer(self, keys: TensorType) -> TensorType:
         self.check(keys.rank == 2 and keys.dtype in UNSIGNED, "a matrix of unsigned integers", keys)

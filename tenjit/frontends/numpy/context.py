@@ -1,5 +1,6 @@
 """The active trace: its graph, what it assumes of symbolic sizes, and the user's current line."""
 
+import itertools
 import os
 import sys
 import traceback
@@ -128,6 +129,8 @@ class Trace:
         #: Whether an input is in the other byte order, and was traced in ours.
         self.has_swapped_bytes = False
         self.has_python_bools = False
+        #: How many functions that are being differentiated have been entered.
+        self.gradient_depth, self.primal_numbers = 0, itertools.count()
         self.start_graph()
 
     @cached_property

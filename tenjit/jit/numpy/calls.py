@@ -33,6 +33,7 @@ from tenjit.jit.numpy.containers import (
     new_object,
     state_for,
 )
+from tenjit.jit.numpy.gradient import GradientFunction
 from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.library import LibraryStandIn, unwrap_scalar_type
 from tenjit.jit.numpy.proxies import bind, is_instance, named_tuple_proxy, special_method
@@ -60,6 +61,8 @@ def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
         return inlined(*args, **kwargs)
     if function is np.vectorize.__call__ and not trace.is_live:
         return call_vectorized(args[0], args[1:], kwargs)
+    if function is GradientFunction.__call__:
+        return function(*args, **kwargs)
     traits = library.traits(function.__code__)
     is_decorator = watcher.is_users(function.__module__) and hasattr(function, "__wrapped__")
     is_trusted = is_decorator or _trusts(watcher, module)

@@ -49,7 +49,8 @@ _IMPURE = {
     *("rand", "randn", "clarkson_woodruff_transform", "set_workers", "get_workers"),
 }
 _ALSO_GENERIC = {
-    *("collections.namedtuple", "functools.wraps", "dataclasses.dataclass", "dataclasses.field")
+    *("collections.namedtuple", "functools.wraps", "dataclasses.dataclass", "dataclasses.field"),
+    *("tenjit.jit.grad", "tenjit.jit.value_and_grad"),
 }
 _PURE_CLASSES = {"deque", "OrderedDict", "defaultdict", "partial", "timedelta", "attrgetter"}
 #: Python code that is traced as the user's is.

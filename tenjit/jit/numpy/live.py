@@ -111,6 +111,7 @@ class LiveTrace(FunctionTrace):
     # Leaving the trace
 
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._refuse_inside_gradient()
         try:
             self.warn(user_line())
         except Warning as error:  # A warnings filter raised it, and the function must not catch it.
@@ -190,7 +191,15 @@ class LiveTrace(FunctionTrace):
         # While an `Abort` unwinds the function, its `with` and `finally` blocks still run.
         if (self._stop or self.refusals) and not isinstance(sys.exception(), Abort):
             raise Abort
+        self._refuse_inside_gradient()
         return self._flush(values)
+
+    def _refuse_inside_gradient(self) -> None:
+        if self.gradient_depth:
+            raise unsupported(
+                "this cannot be traced, so no gradient could pass it: move it out of the function"
+                " that is differentiated, which can return more values with has_aux"
+            )
 
     def _flush(self, values: tuple[Any, ...]) -> Any:
         """Run the graph so far, which also outputs every tracer still held, and start the next."""

@@ -194,7 +194,7 @@ TOPICS = {
             np.linalg.cholesky(np.tril(_definite(x))),
             np.linalg.cholesky(np.triu(_definite(x)), upper=True),
             np.linalg.slogdet(_definite(x)[::-1]),
-            np.linalg.slogdet(_definite(x) * 0),
+            np.linalg.slogdet(np.floor(_definite(x) * 0)),
         ),
     ],
     "special": [

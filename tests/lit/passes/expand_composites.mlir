@@ -1,4 +1,5 @@
 // RUN: tenjit opt %s --passes expand-composites | FileCheck %s
+// RUN: tenjit opt %s --passes 'expand-composites{device=cuda}' | FileCheck %s --check-prefixes CHECK,CUDA
 
 // One division a row, and none for each element.
 // CHECK-LABEL: @softmax(
@@ -36,4 +37,14 @@ func.func @layer_norm_in_halves(%arg0: tensor<2x8xf16>) -> tensor<2x8xf16> {
 func.func @gelu(%arg0: tensor<8xf32>) -> tensor<8xf32> {
   %0 = "tj.gelu"(%arg0) {approximate = false} : (tensor<8xf32>) -> tensor<8xf32>
   return %0 : tensor<8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @routine(
+// CUDA-NOT: tj.sort
+// CUDA: tj.argsort
+func.func @routine(%x: tensor<2x4xf32>) -> tensor<2x4xf32> {
+  %y = "tj.sort"(%x) : (tensor<2x4xf32>) -> tensor<2x4xf32>
+  return %y : tensor<2x4xf32>
 }

@@ -1,5 +1,5 @@
 // RUN: tenjit opt %s --passes pack-weights --target x86-64 | FileCheck %s
-// RUN: tenjit opt %s --passes 'pack-weights{layout=panels vector-bytes=16, registers=16}' --target x86-64-v4 | FileCheck %s
+// RUN: tenjit opt %s --passes 'pack-weights{layout=panels vector-bytes=16, registers=16 tiles=true}' --target x86-64-v4 | FileCheck %s
 // RUN: tenjit opt %s --passes pack-weights --device cuda | FileCheck %s --check-prefix GPU
 // RUN: tenjit opt %s --passes 'pack-weights{layout=padded}' --target x86-64 | FileCheck %s --check-prefix GPU
 

@@ -1,7 +1,9 @@
 // RUN: tenjit opt %s --passes quantize-products --target x86-64-v3 --precision int8 | FileCheck %s
 // RUN: tenjit opt %s --passes quantize-products --target x86-64-v3 | FileCheck %s --check-prefix PLAIN
 // RUN: tenjit opt %s --passes quantize-products --target x86-64 --precision int8 | FileCheck %s --check-prefix PLAIN
+// RUN: tenjit opt %s --passes 'quantize-products{dot4=all tiles=true}' | FileCheck %s --check-prefix PLAIN
 
+// A matrix unit is so fast on bfloat16 that products of this size gain nothing by bytes.
 // PLAIN-NOT: quantize_rows
 
 // A row's four last bytes are its scale. Each column's scale follows the product.
