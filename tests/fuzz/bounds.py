@@ -139,7 +139,9 @@ def selected(f, x, mask):
 def ordered(f, *operands):
     """For a maximum, a minimum or a sort, which may pick either of 0.0 and -0.0."""
     value, bound = monotone(f, *operands)
-    if value.dtype in FLOATS and any((np.signbit(x) & (x == 0)).any() for x in _values(operands)):
+    signed = (np.signbit(x) & (x == 0) for x in _values(operands))
+    unsure = ((x.value == 0) & (x.bound > 0) for x in operands if isinstance(x, Approx))
+    if value.dtype in FLOATS and any(zeros.any() for zeros in (*signed, *unsure)):
         bound = np.maximum(bound, (value == 0) * EITHER_ZERO)
     return Approx(value, bound)
 
