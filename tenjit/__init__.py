@@ -40,7 +40,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("llm", "onnx_backend"):
+    if name in ("llm", "onnx_backend", "onnxruntime"):
         return importlib.import_module(f"tenjit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tenjit' has no attribute {name!r}")

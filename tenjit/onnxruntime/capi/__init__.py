@@ -1,0 +1,1 @@
+"""The place from which clients import ONNX Runtime's exceptions."""
