@@ -8,7 +8,7 @@ import dataclasses
 import inspect
 import itertools
 import operator
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -31,7 +31,7 @@ def tree_flatten(value: Any, leaves: list[Any], by_reference: bool = False) -> T
         return None
     if kind is tuple or kind is list or is_named_tuple(kind):
         keys, items = None, value
-    elif kind is dict or kind is OrderedDict or _is_model_output(value):
+    elif kind is dict or kind is OrderedDict or _is_transformers_dict(value):
         keys, items = tuple(value), value.values()
     else:
         leaves.append(value)
@@ -53,9 +53,11 @@ def is_named_tuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_make")
 
 
-def _is_model_output(value: Any) -> bool:
-    """Whether `value` is a `ModelOutput` of `transformers`, which is built as a dict is."""
-    return issubclass(type(value), OrderedDict) and dataclasses.is_dataclass(value)
+def _is_transformers_dict(value: Any) -> bool:
+    """Whether it is a `ModelOutput`, or a tokenizer's tensors. Both are built as a dict is."""
+    if issubclass(kind := type(value), UserDict) and kind.__module__.startswith("transformers."):
+        return all(type(item).__module__.startswith("torch") for item in value.values())
+    return issubclass(kind, OrderedDict) and dataclasses.is_dataclass(value)
 
 
 def tree_unflatten(structure: TreeDef, leaves: Iterator[Any]) -> Any:
@@ -84,7 +86,7 @@ def leaves_like(structure: TreeDef, value: Any) -> Iterator[Any]:
         yield value
         return
     _, keys, children = structure
-    if keys is not None and isinstance(value, dict) and value.keys() == set(keys):
+    if keys is not None and isinstance(value, dict | UserDict) and value.keys() == set(keys):
         value = [value[key] for key in keys]
     elif keys is not None or not isinstance(value, list | tuple):
         raise ValueError
@@ -238,6 +240,9 @@ class Parameters:
         except ValueError:  # Some builtins have no signature.
             declared = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
         self._positional = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.keywords = [
+            p.name for p in declared if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        ]
         self._rest = next((p.name for p in declared if p.kind is p.VAR_POSITIONAL), "args")
         self._static = frozenset(static)
         self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}

@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -33,6 +33,7 @@ from tenjit.jit.torch.backend import compile_graph
 from tenjit.jit.torch.snapshot import TorchSpecializer, compile_call
 from tenjit.jit.torch.snapshot.tracing import origin_of, users_line
 from tenjit.jit.torch.tensors import as_tensor, is_numpy, to_array
+from tenjit.jit.torch.varying import is_model, symbolic_lengths
 from tenjit.options import Options
 from tenjit.runtime.model import Model
 from tenjit.runtime.threads import new_lock
@@ -48,8 +49,18 @@ _patch_settings = torch._dynamo.config._make_closure_patcher(
 _GLOBALS = {"__name__": __name__, "__builtins__": vars(builtins), "torch": torch}
 _log = logging.getLogger("tenjit")
 _numbers = itertools.count()
-#: What the back end has refused during this call. The function's own `except` may have hidden it.
-_refusals: ContextVar[list[Error]] = ContextVar("refusals")
+
+
+class _Call(NamedTuple):
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    #: What the back end has refused. The function's own `except` may have hidden it.
+    refusals: list[Error]
+    #: What to undo when the call ends.
+    cleanup: contextlib.ExitStack
+
+
+_current: ContextVar[_Call] = ContextVar("call")
 
 
 @torch.compiler.substitute_in_graph(is_tracing)
@@ -65,6 +76,9 @@ class TorchJitted:
         self.function, self.options = function, options
         self._specializer = TorchSpecializer(function, options, snapshot=False)
         self._lock = new_lock()
+        named = {name: n for n, name in enumerate(self._specializer.parameters.keywords)}
+        #: The named parameters' own order. Other keywords follow as given, since that can be seen.
+        self._keyword_order = lambda name: named.get(name, len(named))
         self.clear()
 
     def clear(self) -> None:
@@ -90,16 +104,21 @@ class TorchJitted:
         if torch._C._len_torch_dispatch_stack() or torch._dynamo.config.disable:
             self._warn(f"{origin_of(self.function)}: Dynamo is off, or a dispatch mode is on")
             return function(*args, **kwargs)
+        if len(kwargs) > 1:  # Dynamo would compile again for each order of the keywords.
+            kwargs = {name: kwargs[name] for name in sorted(kwargs, key=self._keyword_order)}
         frame = self._frame(args, kwargs, leaves)
         refusals: list[Error] = []
-        compilations, token = frame.compilations, _refusals.set(refusals)
+        call = _Call(args, kwargs, refusals, contextlib.ExitStack())
+        compilations, token = frame.compilations, _current.set(call)
         restore_settings = _patch_settings()
         try:
-            with frame.first_call or contextlib.nullcontext():
+            with frame.first_call or contextlib.nullcontext(), call.cleanup:
+                if frame.first_call:
+                    frame.expect_lengths(call)
                 return self._run(frame, function, args, kwargs)
         finally:
             restore_settings()
-            _refusals.reset(token)
+            _current.reset(token)
             frame.first_call = None
             if refusals:
                 raise refusals[0] from refusals[0].__cause__
@@ -214,7 +233,8 @@ class _Frame:
         self, function: Callable[..., Any], options: Options, parameters: Parameters
     ) -> None:
         self._name = lambda number: parameters.names(number + 1, ())[-1]
-        self._origin, self._options, self.compilations = origin_of(function), options, 0
+        self._is_model, self._origin = is_model(function), origin_of(function)
+        self._options, self.compilations = options, 0
         name = re.sub(r"\W", "_", getattr(function, "__name__", type(function).__name__))
         self._code = _call.__code__.replace(co_name=f"{name}_{next(_numbers)}")
         #: Threads wait for one compilation.
@@ -230,7 +250,8 @@ class _Frame:
             try:
                 return compile_graph(module, examples, self._options)
             except Error as error:
-                _refusals.get([]).append(error)
+                if call := _current.get(None):
+                    call.refusals.append(error)
                 raise _Refused from None
 
         def log(failure: Any) -> None:
@@ -239,6 +260,8 @@ class _Frame:
             reason = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", reason)
             reason = re.sub(r"\bargs\[(\d+)\]", lambda n: self._name(int(n[1])), reason)
             _log.info("compiling %s again: %s", self._origin, reason)
+            if call := _current.get(None):  # A cache that was empty may hold tensors by now.
+                self.expect_lengths(call)
 
         optimize = torch._dynamo.optimize(
             backend,
@@ -264,6 +287,10 @@ class _Frame:
                     shape = enumerate(leaf.shape)
                     sizes = [pgo.auto_dynamic if (id(leaf), a) in axes else n for a, n in shape]
                     seen[source] = pgo.FrameStateSizeEntry(size=tuple(sizes))
+
+    def expect_lengths(self, call: _Call) -> None:
+        """Call it when Dynamo is about to trace."""
+        call.cleanup.enter_context(symbolic_lengths(call.args, call.kwargs, self._is_model))
 
 
 class _Refused(BaseException):

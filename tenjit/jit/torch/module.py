@@ -1,6 +1,7 @@
 """`tenjit.jit` for modules."""
 
 import copy
+import dataclasses
 from functools import cache, partial, update_wrapper
 from typing import Any
 
@@ -18,9 +19,10 @@ class JittedModule(nn.Module):
     So the two agree on every attribute, and a method such as `generate` calls the compiled forward.
     """
 
-    __slots__ = ("_tenjit", "_tenjit_module")
+    __slots__ = ("_tenjit", "_tenjit_encoder", "_tenjit_module")
     _tenjit: TorchJitted
     _tenjit_module: nn.Module
+    _tenjit_encoder: Any
 
     def __init_subclass__(cls) -> None:
         """Skips the hook of the module's class, which might register or change the subclass."""
@@ -60,6 +62,7 @@ class JittedModule(nn.Module):
     def clear(self) -> None:
         """Drop what was compiled."""
         self._tenjit.clear()
+        object.__setattr__(self, "_tenjit_encoder", None)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return jit_module, (self._tenjit_module, self._tenjit.options)
@@ -72,12 +75,25 @@ def _forward(jitted: TorchJitted, plain: Any, /, *args: Any, **kwargs: Any) -> A
     return jitted.call(plain, args, kwargs)
 
 
+def _get_encoder(self: JittedModule, *args: Any, **kwargs: Any) -> Any:
+    """`generate` in `transformers` runs the encoder that this gives, outside `forward`."""
+    encoder = self._tenjit_module.get_encoder(*args, **kwargs)  # type: ignore[operator]
+    if encoder is self._tenjit_module:
+        return self
+    if not isinstance(encoder, nn.Module) or torch.compiler.is_dynamo_compiling():
+        return encoder
+    if getattr(self._tenjit_encoder, "_tenjit_module", None) is not encoder:
+        options = dataclasses.replace(self._tenjit.options, static=(), dynamic={}, dims={})
+        object.__setattr__(self, "_tenjit_encoder", jit_module(encoder, options))
+    return self._tenjit_encoder
+
+
 def jit_module(module: nn.Module, options: Options) -> nn.Module:
     module = module._tenjit_module if isinstance(module, JittedModule) else module
     kind: Any = type(module)
     stand_in = object.__new__(_class_for(kind))
     members = {"_tenjit": TorchJitted(module, options), "_tenjit_module": module}
-    for name, value in {**members, "__dict__": vars(module)}.items():
+    for name, value in {**members, "_tenjit_encoder": None, "__dict__": vars(module)}.items():
         object.__setattr__(stand_in, name, value)
     return stand_in
 
@@ -86,4 +102,5 @@ def jit_module(module: nn.Module, options: Options) -> nn.Module:
 def _class_for(kind: Any) -> type[nn.Module]:
     """The stand-in's class. It keeps the name, by which `transformers` tells a model's task."""
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    names |= {"get_encoder": _get_encoder} if hasattr(kind, "get_encoder") else {}
     return type(kind)(kind.__name__, (JittedModule, kind), names)

@@ -9,6 +9,7 @@ import dataclasses
 import inspect
 import operator
 import os
+import re
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -85,10 +86,23 @@ class TorchSpecializer(Specializer):
     def __init__(
         self, function: Any, options: Options, snapshot: bool, fixes_floats: bool = False
     ) -> None:
+        if isinstance(function, torch.nn.Module):
+            _refuse_quantized(function)
         signed = function.forward if isinstance(function, torch.nn.Module) else function
         super().__init__(signed, options, snapshot)
         abstract = partial(_abstractify_argument, fixes_floats)
         self.parameters = Parameters(signed, options.static, abstract)
+
+
+def _refuse_quantized(module: torch.nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if re.match(
+            r"torch\.ao\.nn\.(intrinsic\.)?quantized\.(?!reference)", type(layer).__module__
+        ):
+            raise UnsupportedError(
+                f"the layer {name!r} keeps its weights in a form that only PyTorch can read, as"
+                ' after quantize_dynamic: pass the float model, with precision="int8"'
+            )
 
 
 def _abstractify_argument(fixes_floats: bool, value: Any, static: bool = False) -> Any:
