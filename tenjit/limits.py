@@ -6,6 +6,10 @@ from tenjit.errors import UnsupportedError
 NODES = 250_000
 #: NumPy calls of a traced function, with its loops unrolled.
 TRACED_CALLS = 50_000
+#: Past so many of those calls in one loop that could not be rolled, there is a warning.
+UNROLLED_CALLS = 2_000
+#: Of rolled loops and branches on data within one another, in a traced function.
+REGIONS = 40
 #: Of subgraphs and function calls within one another. Protobuf itself stops at about 32.
 NESTING = 24
 #: A body is traced again when it changes a size, so each further loop can double the time.

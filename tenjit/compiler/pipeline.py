@@ -43,6 +43,7 @@ from tenjit.passes.pack_quantized import PackQuantized
 from tenjit.passes.pack_weights import PackWeights
 from tenjit.passes.parallelize_loops import ParallelizeLoops
 from tenjit.passes.plan_memory import PlanMemory
+from tenjit.passes.prune_carries import PruneCarries
 from tenjit.passes.quantize_products import QuantizeProducts
 from tenjit.passes.quantize_weights import BlockFormat, QuantizeWeights
 from tenjit.passes.raise_attention import RaiseAttention
@@ -121,6 +122,7 @@ def _prepare(options: Options, device: Literal["cpu", "cuda"]) -> list[Pass]:
     return [
         FixSeed(options.seed),
         Dce(),
+        PruneCarries(),
         Differentiate(),
         ExpandFft(device),
         ExpandComplex(),

@@ -158,7 +158,26 @@ def branch(
         with graph.inside(block):
             sides.append(list(side()))
     _check_alike(sides[0], sides[1], "the two branches")
-    types = list(map(_join, *sides))
+    return _finish_branch(graph, truth, blocks, sides, list(map(_join, *sides)))
+
+
+def finish_branch(
+    condition: Tensor,
+    blocks: Sequence[ir.Block],
+    sides: Sequence[Sequence[Tensor]],
+    types: Sequence[TensorType],
+) -> list[Tensor]:
+    """`branch`, for a caller that has traced the two blocks, which are to yield `sides`."""
+    return _finish_branch(condition.graph, _as_size(_as_flag(condition)), blocks, sides, types)
+
+
+def _finish_branch(
+    graph: Graph,
+    truth: Dim,
+    blocks: Sequence[ir.Block],
+    sides: Sequence[Sequence[Tensor]],
+    types: Sequence[TensorType],
+) -> list[Tensor]:
     for block, results in zip(blocks, sides):
         with graph.inside(block):
             graph.end_block("scf.yield", _rebound(results, types))
@@ -194,7 +213,7 @@ def loop(
     graph = graph or [*carries, *filter(None, [condition])][0].graph
     types, varying = [carry.type for carry in carries], frozenset[Dim]()
     while True:
-        attempt = _Loop(graph, carries, types, count)
+        attempt = Loop(graph, carries, types, count)
         with graph.inside(attempt.block, attempt.iteration):
             result = body(attempt.iteration, list(attempt.arguments))
         _check_alike(carries, result.carries, "a loop's first and next values")
@@ -261,7 +280,7 @@ def _unclamped(count: Dim) -> Dim:
     return dims.maximum(*(n for n in count.args if n != 0)) if is_clamp else count  # type: ignore[union-attr]
 
 
-class _Loop:
+class Loop:
     """An `scf.while` whose body is being traced."""
 
     def __init__(
@@ -278,9 +297,10 @@ class _Loop:
         self.first: list[Tensor] = []
         self.arguments: list[Tensor] = []
         for value, type in zip(first, types):
-            self._carry(value, type)
+            self.carry(value, type)
 
-    def _carry(self, first: Tensor, type: TensorType) -> Tensor:
+    def carry(self, first: Tensor, type: TensorType) -> Tensor:
+        """Add a carry, and return the body's argument for it."""
         self.first.append(first)
         self.arguments.append(self.graph.add_argument(self.block, type))
         return self.arguments[-1]
@@ -304,7 +324,7 @@ class _Loop:
             trip_count = dims.maximum(self.count or 0, 0) * continues
         yielded = [*result.carries, *(self._stack(value, trip_count) for value in result.stacked)]
         if next_flag is not None:
-            self._carry(flag, flag.type)
+            self.carry(flag, flag.type)
             yielded.append(next_flag)
         types = [argument.type for argument in self.arguments]
         with graph.inside(self.block):
@@ -325,7 +345,7 @@ class _Loop:
         invariant = [dims.variables(size) <= self.invariant for size in value.shape]
         if count is not None and all(invariant):
             blank = fn.full(graph, (count, *value.shape), 0, value.dtype)
-            rows = self._carry(blank, blank.type)
+            rows = self.carry(blank, blank.type)
             with graph.inside(self.block):
                 matrix, row = rows.reshape((count, value.size)), value.reshape((1, value.size))
                 index = fn.sizes(graph, [self.iteration])
@@ -334,7 +354,7 @@ class _Loop:
         sizes = list(zip((False, *invariant), (0, *value.shape)))
         empty = fn.full(graph, [size if fixed else 0 for fixed, size in sizes], 0, value.dtype)
         shape: Shape = tuple(size if fixed else graph.fresh_symbol("size") for fixed, size in sizes)
-        rows = self._carry(empty, TensorType(shape, value.dtype))
+        rows = self.carry(empty, TensorType(shape, value.dtype))
         with graph.inside(self.block):
             message = "a loop's iterations differ in their shapes"
             for earlier, size in zip(shape[1:], value.shape):

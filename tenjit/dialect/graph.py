@@ -450,6 +450,27 @@ class Graph(TjModule):
             holder.erase()
         return list(map(self.new_tensor, operation.results))
 
+    def narrow_control_flow(
+        self, operation: ir.Operation, operands: Sequence[ir.Value], kept: Sequence[int]
+    ) -> None:
+        """Replace an `scf` op with one of the same blocks that has only the `kept` results."""
+        results = [operation.results[number] for number in kept]
+        attributes = {name: operation.attributes[name] for name in operation.attributes}
+        with self.before(operation):
+            parts = [result.type for result in results], operands, attributes
+            new = self._insert(operation.name, *parts, regions=len(operation.regions))
+        for old, region in zip(operation.regions, new.regions):
+            old.blocks[0].append_to(region)
+        for old_result, result in zip(results, new.results):
+            old_result.replace_all_uses_with(self.new_tensor(result).value)
+        self.erase_operation(operation)
+
+    def inline(self, block: ir.Block) -> None:
+        """Move the ops of a block from `new_block` to the insertion point, and erase the block."""
+        for operation in [op.operation for op in block.operations][:-1]:
+            operation.move_before(self._insert_before)
+        block.owner.operation.erase()
+
     def new_tensor(self, value: ir.Value) -> Tensor:
         """The first handle to a value that was just built, perhaps where an erased one lay."""
         self.known.pop(value, None)

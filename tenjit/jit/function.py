@@ -25,7 +25,7 @@ from tenjit.compiler.interrupts import orderly_interrupts
 from tenjit.dialect import Graph, ops
 from tenjit.dialect.types import Array
 from tenjit.errors import InputError, memory_for
-from tenjit.frontends.numpy.context import traps_float_errors
+from tenjit.frontends.numpy.context import RAISES, traps_float_errors
 from tenjit.jit.arguments import AbstractCall, fast_key, is_fast_key_exact
 from tenjit.jit.numpy.inputs import Assumptions, NeedsLiveTrace, NeedsReferences
 from tenjit.jit.numpy.live import LiveTrace
@@ -127,11 +127,15 @@ class Jitted:
         try:
             return entry.program.run(entry.executable, values)
         except (InputError, NeedsPython) as error:
-            if isinstance(error, InputError) and not entry.catches:
-                raise
-            # Nothing has changed yet, and only the function itself knows how it goes on.
-            self._warn(f"{error}: such a call runs as plain Python, not compiled")
-        return self.function(*args, **kwargs)
+            warning = f"{error}: such a call runs as plain Python, not compiled"
+            if RAISES not in warning:
+                if isinstance(error, InputError) and not entry.catches:
+                    raise
+                self._warn(warning)
+        # Nothing has changed yet, and only the function itself knows how it goes on.
+        result = self.function(*args, **kwargs)
+        self._warn(warning)
+        return result
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Model:
         """The model for calls with arguments like these."""
@@ -220,6 +224,8 @@ class Jitted:
         )
         with stable_trace(make_trace, self._specializer, arguments, changing) as trace:
             program, values, origin = trace.program, trace.values, trace.origin
+            for warning in trace.flow.warnings:
+                self._warn(warning)
             hoists = bool(trace.changing_constants) and not for_model
             self._retraces += hoists
             if hoists and self._retraces > _RETRACES:

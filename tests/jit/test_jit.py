@@ -62,7 +62,7 @@ def test_what_selects_a_compilation():
 
 def test_static_arguments():
     def f(x, power, mask):
-        return x[mask] * math.sqrt(power) if power > 0 else -x
+        return x[mask] * math.gamma(power) if power > 0 else -x
 
     x, mask = sample(3), np.array([True, False, True])
     with pytest.raises(tenjit.UnsupportedError, match="static"):
@@ -186,10 +186,10 @@ def test_wrong_options(options):
 @pytest.mark.parametrize(
     ("function", "advice"),
     [
-        (lambda x: x if x.sum() > 0 else -x, "np.where"),
+        (lambda x: [v for v in x if v > 0], "in a comprehension"),
         (lambda x: list(x[x > 0]), "depends on the data"),
         (lambda x: x.tobytes(), "tobytes"),
-        (lambda x: math.exp(x[0]), "cannot become a float"),
+        (lambda x: math.gamma(x[0]), "cannot become a float"),
         (lambda x: np.pad(x, 1, "reflect", reflect_type="odd"), "reflect_type"),
         (lambda x: np.sort(x * 1j), "complex"),
         (lambda x: x + np.random.zipf(3), "random"),

@@ -4,7 +4,8 @@ import itertools
 import os
 import sys
 import traceback
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
@@ -28,6 +29,8 @@ _OURS = ("tenjit", "numpy", "contextlib")
 
 #: Ends the message of a failed check where plain Python might still have an answer.
 NEEDS_PYTHON = "is one that only Python can compute"
+#: Precedes the exception's class in the message of a path on which the function raises.
+RAISES = "the function raises"
 
 ACTIVE: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
@@ -103,6 +106,39 @@ def traps_float_errors() -> bool:
     return not {*np.geterr().values()} <= {"ignore", "warn"}
 
 
+class Region:
+    """What a trace keeps for one block of its graph: the function's, a loop's or a branch's.
+
+    A tensor that is made in a region has no value outside it, and nor have the storages and views.
+    """
+
+    def __init__(self, parent: "Region | None" = None) -> None:
+        self.parent = parent
+        #: Whether code is being traced in it, or in a region inside it.
+        self.is_open = parent is None
+        #: The bools that must be true, by the message to fail with. They are checked last, as a
+        #: check separates the kernels before it from those after it.
+        self.checks: dict[str, list[Tensor]] = {}
+        #: The positions of the true elements of each mask that needed them.
+        self.positions: MutableMapping[Tensor, Tensor] = self._cache("positions")
+        #: The symbol that each computed integer was bound to, as a size or as an index.
+        self.sizes: MutableMapping[Hashable, Dim] = self._cache("sizes")
+        self.canonical: MutableMapping[Tensor, Tensor] = self._cache("canonical")
+        self.first: MutableMapping[Hashable, Tensor] = self._cache("first")
+        #: The first state of each older storage that the region may have changed.
+        self.saved: dict[Any, Any] = {}
+        #: Its storages that a branch or a loop has chosen, and that so may be older ones too.
+        self.chosen: list[Any] = []
+        #: Whether it has read an older storage that is not constant.
+        self.reads_data = False
+
+    def _cache(self, name: str) -> MutableMapping[Any, Any]:
+        if self.parent is None:
+            return {}
+        outer = getattr(self.parent, name)
+        return outer.new_child() if isinstance(outer, ChainMap) else ChainMap({}, outer)
+
+
 class Trace:
     """The state of one trace, which tracers reach through `current()`.
 
@@ -128,9 +164,14 @@ class Trace:
         self.alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
         #: Whether an input is in the other byte order, and was traced in ours.
         self.has_swapped_bytes = False
-        self.has_python_bools = False
         #: How many functions that are being differentiated have been entered.
         self.gradient_depth, self.primal_numbers = 0, itertools.count()
+        self.has_python_bools = self.has_unions = False
+        #: The symbols of the int arguments that count a loop's iterations.
+        self.trip_counts: set[Variable] = set()
+        #: How many Python ints that the graph computes have been used as sizes.
+        self.computed_sizes = 0
+        self.serials = itertools.count(1)
         self.start_graph()
 
     @cached_property
@@ -140,15 +181,34 @@ class Trace:
     def start_graph(self) -> None:
         vars(self).pop("graph", None)
         self.operations = 0
-        #: The bools that must be true, by the message to fail with. They are checked last, as a
-        #: check separates the kernels before it from those after it.
-        self.checks: dict[str, list[Tensor]] = {}
-        #: The positions of the true elements of each mask that needed them.
-        self.positions: dict[Tensor, Tensor] = {}
-        #: The data-dependent size that each computed integer was bound to.
-        self.sizes: dict[Tensor, Dim] = {}
-        self._canonical: dict[Tensor, Tensor] = {}
-        self._first: dict[Hashable, Tensor] = {}
+        self.region = self._outermost = Region()
+
+    @property
+    def is_in_region(self) -> bool:
+        """Whether the code is in a rolled loop, or in a side of a branch on data."""
+        return self.region.parent is not None
+
+    @property
+    def knows_values(self) -> bool:
+        """Whether `concretize` works here."""
+        return self.is_live and not (self.is_in_region or self.gradient_depth)
+
+    @contextmanager
+    def outermost(self) -> Iterator[None]:
+        """Trace outside all regions, so that what is made has a value everywhere."""
+        if not self.is_in_region:
+            yield
+            return
+        region, self.region = self.region, self._outermost
+        try:
+            with self.graph.inside(self.graph.body):
+                yield
+        finally:
+            self.region = region
+
+    def resolve(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Trace a call that has a `Union` among its arguments."""
+        raise NotImplementedError
 
     def dispatch(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Trace a call of a NumPy function."""
@@ -183,7 +243,8 @@ class Trace:
 
     def check(self, holds: Tensor, message: str) -> None:
         """Have the run fail with `message` unless `holds` is true."""
-        self.checks.setdefault(f"{os.path.basename(user_line())}: {message}", []).append(holds)
+        message = f"{os.path.basename(user_line())}: {message}"
+        self.region.checks.setdefault(message, []).append(holds)
 
     @contextmanager
     def operation(self, name: str) -> Iterator[None]:
@@ -208,7 +269,7 @@ class Trace:
     def canonical(self, tensor: Tensor) -> Tensor:
         """The first tensor that was computed in the same way as `tensor`: common subexpressions,
         for the two masks of `x[x > 0] = y[x > 0]`."""
-        pending, found = [tensor], self._canonical
+        pending, found = [tensor], self.region.canonical
         while pending:
             top = pending[-1]
             if missing := [operand for operand in top.operands if operand not in found]:
@@ -216,7 +277,7 @@ class Trace:
                 continue
             recipe = top.key if top.op else top
             key = recipe, *map(found.get, top.operands)
-            found[pending.pop()] = self._first.setdefault(key, top)
+            found[pending.pop()] = self.region.first.setdefault(key, top)
         return found[tensor]
 
     def depends_on_data(self, *sizes: Dim) -> bool:
@@ -226,8 +287,8 @@ class Trace:
         """The value of `dim` in the call that is being traced."""
         if self.depends_on_data(dim):
             raise unsupported(
-                "this size depends on the data, so Python cannot count with it or branch on it: "
-                "write whole-array operations, and np.where(condition, a, b)"
+                "this integer depends on the data or on a loop's counter, so it cannot be an axis, "
+                "a key or a list's index, and only a `for` statement can count with it"
             )
         return value_of(dim, self.hints)
 
@@ -260,7 +321,7 @@ class Trace:
 
     def _assume(self, zero: Dim, condition: str) -> None:
         if zero != 0:
-            with self.operation("comparison"):
+            with self.outermost(), self.operation("comparison"):
                 self.graph.require(zero, f"the function was traced for {condition}")
 
 

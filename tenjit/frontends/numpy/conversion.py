@@ -27,10 +27,13 @@ def symbolic_parts(value: Any) -> Iterator[Symbolic]:
             yield from symbolic_parts(item)
 
 
-def check_fit(number: Tensor, dtype: DType) -> None:
+def check_fit(number: Tensor, dtype: DType, bounds: tuple[int, int] | None = None) -> None:
     """Check that a single number fits `dtype`. NumPy lets only arrays wrap around."""
     if dtype.kind in "iu" and not np.can_cast(number.dtype, dtype):
-        wide, limits = number.astype(FLOAT64), np.iinfo(dtype)
+        limits = np.iinfo(dtype)
+        if bounds and limits.min <= bounds[0] and bounds[1] <= limits.max:
+            return
+        wide = number.astype(FLOAT64)
         fits = (wide >= float(limits.min)) & (wide < float(limits.max + 1))
         current().check(fits, f"the conversion to {dtype} {NEEDS_PYTHON}")
 
@@ -40,7 +43,7 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     if isinstance(value, Tracer):
         tensor = value.tensor
         if value.form is Form.PYTHON and dtype is not None:
-            check_fit(tensor, dtype)
+            check_fit(tensor, dtype, value.memory.storage.bounds)
     elif isinstance(value, SymInt):
         graph = current().graph
         if dtype is not None and dtype.kind in "iu" and dtype != INT64:

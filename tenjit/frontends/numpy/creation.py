@@ -12,6 +12,7 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import COMPLEXES, ELEMENT_TYPES, NUMBERS, DType, real_dtype
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.arithmetic import cast_dropping_imag
+from tenjit.frontends.numpy import intervals
 from tenjit.frontends.numpy.context import current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
     as_array,
@@ -96,7 +97,9 @@ def item(x: Tracer, *index: Any) -> Tracer:
         x = x[key] if isinstance(key, tuple) else x.flatten()[key]
     wide = np.array(x.dtype.type(0).item()).dtype
     check_fit(number := x.tensor.reshape(()), wide)
-    return Tracer.owning(number.astype(wide), Form.PYTHON)
+    result = Tracer.owning(number.astype(wide), Form.PYTHON)
+    result.memory.storage.bounds = intervals.of(x) if wide.kind == "i" else None
+    return result
 
 
 for _dtype in ELEMENT_TYPES:

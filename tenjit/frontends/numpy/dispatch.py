@@ -41,7 +41,7 @@ from tenjit.frontends.numpy.context import (
 )
 from tenjit.frontends.numpy.conversion import as_tensor, record_write, store, symbolic_parts
 from tenjit.frontends.numpy.memory import Storage, StorageView, ViewCall, as_constant
-from tenjit.frontends.numpy.tracers import FUNCTIONS, Symbolic, SymInt, Tracer, call
+from tenjit.frontends.numpy.tracers import FUNCTIONS, Symbolic, SymInt, Tracer, Union, call
 
 _signature = cache(inspect.signature)
 
@@ -56,12 +56,14 @@ class NumpyTrace(Trace):
         if opaque:
             return self.graph_break(function, args, kwargs)
         parts = list(symbolic_parts([*given, *options.values()]))
+        if self.has_unions and any(type(part) is Union for part in parts):
+            return self.resolve(call, (function, *args), kwargs)
         if self.current_op:  # One of our implementations is calling, and not the user.
             return _dispatch(function, given, options, parts)
         is_plain_read = function is operator.getitem and not self.has_swapped_bytes
         if not (is_plain_read or _are_constant(parts)) and self.defers_to_numpy():
             return self.call_numpy(function, args, kwargs)
-        if self.is_live and function in (np.ndarray.item, np.ndarray.tolist):
+        if self.knows_values and function in (np.ndarray.item, np.ndarray.tolist):
             return function(np.asarray(self.concretize(args[0])), *args[1:])  # Python's numbers.
         self.operations += not _are_constant(parts)
         if self.operations > limits.TRACED_CALLS:
@@ -70,9 +72,9 @@ class NumpyTrace(Trace):
                 "are unrolled: put the outer loop around the jitted function"
             )
         refusals = len(self.refusals)
-        with contextlib.suppress(*[Abort] * self.is_live), self.operation(name_of(function)):
+        with contextlib.suppress(*[Abort] * self.knows_values), self.operation(name_of(function)):
             result = _dispatch(function, given, options, parts)
-        if self.is_live and len(self.refusals) > refusals:  # NumPy makes what we cannot trace.
+        if self.knows_values and len(self.refusals) > refusals:  # NumPy makes what we cannot trace.
             del self.refusals[refusals:]
             return self.graph_break(function, args, kwargs)
         _record_views(result, ViewCall(function, given, options, None), parts)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenjit.dialect import Tensor, dims, ops, shapes
+from tenjit.dialect import Tensor, control, dims, ops, shapes
 from tenjit.dialect import elementwise as apply
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
@@ -66,17 +66,35 @@ def _entries(key: Any) -> list[Any]:
     return entries
 
 
+def _bind_indices(entries: list[Any], x: Tracer) -> None:
+    """Make symbols of a key's computed integers, so that it names a view, to update in place."""
+    computed = [entry for entry in entries if isinstance(entry, Tracer)]
+    used = [n for n, entry in enumerate(entries) if entry is not None and entry is not ...]
+    if any(e.form is Form.ARRAY or _is_mask(e) for e in computed) or len(used) > x.ndim:
+        return
+    trace, shape = current(), x.memory.shape
+    for axis, n in enumerate(used):
+        if isinstance(entry := entries[n], Tracer):
+            is_from_end = any(earlier is ... for earlier in entries[:n])
+            key = trace.canonical(entry.tensor), shape[axis - len(used) * is_from_end]
+            if key not in trace.region.sizes:
+                trace.region.sizes[key] = control.bind_index(*key)
+            entries[n] = SymInt.of(trace.region.sizes[key])
+
+
 class _Key:
     """A parsed key: the `view` that its basic part makes, and the `arrays` that index that."""
 
-    def __init__(self, x: Tracer, key: Any) -> None:
+    def __init__(self, x: Tracer, key: Any, is_read: bool = False) -> None:
         self.entries = entries = _entries(key)
+        self.is_element = len(entries) == x.ndim and all(map(_is_index, entries))
+        if current().is_in_region and not (is_read and self.is_element):
+            _bind_indices(entries, x)
         self.arrays = [entry for entry in entries if isinstance(entry, Tracer)]
         used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
         ellipses = sum(entry is ... for entry in entries)
         if used > x.ndim or ellipses > 1:
             raise IndexError(f"too many indices for an array with {x.ndim} axes")
-        self.is_element = len(entries) == x.ndim and all(map(_is_index, entries))
         expanded: list[Any] = []
         #: The axes of the view that each of the arrays indexes.
         self._axes: list[range] = []
@@ -145,7 +163,7 @@ def _take(picks: AdvancedIndex, x: Tensor, depth: int = 4) -> Tensor:
 
 @implements(operator.getitem)
 def getitem(x: Any, key: Any) -> Tracer:
-    parsed = _Key(x, key)
+    parsed = _Key(x, key, is_read=True)
     result = parsed.view
     mask = parsed.lone_mask()
     if mask is not None and not (mask.rank and parsed.arrays[0].memory.constant is not None):

@@ -30,9 +30,9 @@ _REDUCTIONS = {np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all, np.nans
 def true_positions(mask: Tensor) -> Tensor:
     """The flat positions where `mask` is true. Equal masks share them, and so share a size."""
     trace = current()
-    if (mask := trace.canonical(mask)) not in trace.positions:
-        trace.positions[mask] = sorting.flat_nonzero(mask.reshape((mask.size,)))
-    return trace.positions[mask]
+    if (mask := trace.canonical(mask)) not in trace.region.positions:
+        trace.region.positions[mask] = sorting.flat_nonzero(mask.reshape((mask.size,)))
+    return trace.region.positions[mask]
 
 
 def _rows(x: Tensor, mask: Tensor) -> Tensor:
@@ -60,14 +60,16 @@ class _Selection(Storage):
     def shape(self) -> Shape:
         if self.source:
             return self._shape
+        if isinstance(self._content, Tensor):
+            return self._content.shape
         return (true_positions(self.mask).size, *self.whole.shape[self.mask.rank :])
 
     @property
     def rank(self) -> int:
         return self.whole.rank - self.mask.rank + 1
 
-    def write(self, value: Tensor) -> None:
-        super().write(value)
+    def replace(self, value: Tensor) -> None:
+        super().replace(value)
         self.is_intact = False
 
     def restart(self) -> None:
@@ -75,8 +77,8 @@ class _Selection(Storage):
         self.is_intact = False
 
     def replace_whole(self, whole: Tensor) -> None:
-        super().write(whole)
-        self.whole, self._content = whole, self._gather
+        self.write(whole)
+        self.whole, self._content, self.is_intact = whole, self._gather, True
 
 
 def select(whole: Tensor, mask: Tensor) -> Tracer:

@@ -6,20 +6,27 @@ any view is seen by all the others.
 
 Memory that depends on no input is *constant*: it is a real array, on which NumPy itself works until
 a run-time value is written into it.
+
+Where paths meet, a variable may hold one array or another, and then gets a *chosen* storage. Each
+storage that it may turn out to be is its *twin*, and their identities tell at run time if it is. A
+write goes through to the newer twins at once. The older ones *follow* when they are read, so that a
+loop that swaps two buffers does not copy them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tenjit.dialect import Tensor, TensorType
+from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape
-from tenjit.dialect.types import Array, DType, bits_of
+from tenjit.dialect.types import INT64, Array, DType, bits_of
 from tenjit.files import MappedWeights
-from tenjit.frontends.numpy.context import current, unsupported, user_line
+from tenjit.frontends.numpy.context import ACTIVE, Region, current, unsupported, user_line
 
 Memory: TypeAlias = "Storage | StorageView"
 
@@ -65,8 +72,32 @@ class IndexedWrite(NamedTuple):
     is_masked: bool = False
 
 
+class Saved(NamedTuple):
+    """A storage as a region found it."""
+
+    attributes: dict[str, Any]
+    writes: int
+    #: A copy of its constant, which NumPy may write to.
+    elements: Array | None
+
+
+def _open(storages: Iterable[Storage]) -> list[Storage]:
+    return [storage for storage in storages if storage.region.is_open]
+
+
 class Storage:
     """The memory that an array owns."""
+
+    #: For a Python int: the least and the greatest value that it can have, if that is known.
+    bounds: tuple[int, int] | None = None
+    #: For a chosen storage: the `serial` of the twin that it is, or else another number.
+    identity: Tensor | None = None
+    #: For a chosen storage: whether it does share memory with one of its `overlaps`.
+    is_overlapping: Tensor | None = None
+    #: For a chosen storage: the others that it is one of, with None for any that is not known.
+    choices: frozenset[Storage | None] | None = None
+    #: Whether its older twins have to follow it.
+    is_leading = False
 
     def __init__(
         self,
@@ -93,6 +124,9 @@ class Storage:
         #: The line of a write to an alias, which may or may not have changed this too.
         self.stale_since: str | None = None
         self._snapshot: tuple[Array, Tensor] | None = None
+        self.region, self.serial = (trace := current()).region, next(trace.serials)
+        self._twins: list[Storage] = []
+        self._overlaps: list[Storage] = []
 
     @property
     def shape(self) -> Shape:
@@ -109,7 +143,10 @@ class Storage:
     @property
     def constant(self) -> Array | None:
         self.check_fresh()
-        return self._content if isinstance(self._content, np.ndarray) else None
+        if not isinstance(self._content, np.ndarray) or self.twins or self.overlaps:
+            return None
+        self._save()
+        return self._content
 
     def may_alias(self, other: Storage) -> None:
         """Record that NumPy may or may not have copied `other` to make this, depending on strides.
@@ -121,31 +158,125 @@ class Storage:
         if self.stale_since:
             raise unsupported(
                 f"cannot tell whether the update at {self.stale_since} reaches another array, "
-                "because a reshape may or may not have copied it: call .copy() before updating"
+                "because a reshape may or may not have copied it, or a branch or a loop has chosen "
+                "it: call .copy() before updating"
             )
+        if not self.region.is_open:
+            raise unsupported("this value was kept from a loop or a branch, where it cannot leave")
 
     def read(self) -> Tensor:
-        if (constant := self.constant) is not None:
-            if self._snapshot is None or not _is_same(self._snapshot[0], constant):
-                self._snapshot = _frozen(constant)
+        self.check_fresh()
+        return self.content()
+
+    def content(self) -> Tensor:
+        """`read`, even if it is stale."""
+        tensor = self._own_content()
+        for leader in self.leaders:
+            tensor = fn.where(leader.is_same_as(self), leader._own_content(), tensor)
+        return tensor
+
+    def _own_content(self) -> Tensor:
+        if isinstance(content := self._content, np.ndarray):
+            if self._snapshot is None or not _is_same(self._snapshot[0], content):
+                with current().outermost():
+                    self._snapshot = _frozen(content)
             return self._snapshot[1]
-        if callable(self._content):
-            self._content = self._content()
-        assert isinstance(self._content, Tensor)
-        return self._content
+        if callable(content):
+            if not self.load:
+                self._save()
+            self._content = content = content()
+        if (trace := ACTIVE.get()) and trace.region is not self.region:
+            trace.region.reads_data = True
+        return content
 
     def write(self, value: Tensor) -> None:
-        if (constant := self.constant) is not None and not constant.flags.writeable:
-            raise unsupported("the array is read-only, as all that `compile` captures are")
+        self.check_fresh()
+        for storage in self, *self.twins:
+            if isinstance(content := storage._content, np.ndarray) and not content.flags.writeable:
+                raise unsupported("the array is read-only, as all that `compile` captures are")
         if self.dtype_was_read:
             raise unsupported(
                 "the array is in the other byte order: convert it with astype() first"
             )
+        for twin in self.twins:
+            if twin.serial > self.serial:
+                twin.replace(fn.where(twin.is_same_as(self), value, twin.content()))
+        self.is_leading = True
+        self.replace(value)
+
+    def replace(self, value: Tensor) -> None:
+        """`write`, for a caller that sees to the twins itself."""
+        self._save()
         self._content = value
         self.writes.append(None)
-        for alias in self.aliases:
-            if alias is not self:
-                alias.stale_since = user_line()
+        for other in self.neighbours:
+            other.make_stale(user_line())
+
+    def make_stale(self, line: str) -> None:
+        self._save()
+        self.stale_since = line
+
+    # Storages that a branch or a loop has chosen
+
+    @property
+    def twins(self) -> list[Storage]:
+        return self._twins and _open(self._twins)
+
+    @property
+    def overlaps(self) -> list[Storage]:
+        """The storages that may share memory with it in some other way, as through a view."""
+        return self._overlaps and _open(self._overlaps)
+
+    @property
+    def leaders(self) -> list[Storage]:
+        return [twin for twin in self.twins if twin.serial > self.serial and twin.is_leading]
+
+    @property
+    def neighbours(self) -> list[Storage]:
+        """The storages that a write to it makes stale."""
+        aliases = (x for each in (self, *self.twins) for x in each.aliases if x is not each)
+        return [*_open(aliases), *self.overlaps]
+
+    def identify(self) -> Tensor:
+        return self.identity or current().graph.constant(self.serial, INT64)
+
+    def is_same_as(self, twin: Storage) -> Tensor:
+        return self.identify().equal(twin.identify())
+
+    def link(self, other: Storage, is_twin: bool) -> None:
+        for a, b in (self, other), (other, self):
+            (a._twins if is_twin else a._overlaps).append(b)
+
+    # Undoing what a region did
+
+    def _save(self) -> None:
+        if not (trace := ACTIVE.get()) or not trace.is_in_region:
+            return
+        if trace.region is not self.region and self not in trace.region.saved:
+            if self.load and callable(self._content):
+                self._content = self._content()  # An input is added only once.
+            content = self._content
+            elements = None
+            if isinstance(content, np.ndarray) and content.flags.writeable:
+                elements = np.copy(content)
+            trace.region.saved[self] = Saved({**vars(self)}, len(self.writes), elements)
+
+    def has_changed(self, saved: Saved) -> bool:
+        return len(self.writes) > saved.writes or not self._has_elements(saved)
+
+    @staticmethod
+    def _has_elements(saved: Saved) -> bool:
+        if (old := saved.elements) is None:
+            return True
+        new = saved.attributes["_content"]
+        return _is_same(old, new) if old.dtype.kind in "biufc" else old.tobytes() == new.tobytes()
+
+    def restore(self, saved: Saved) -> None:
+        if not self._has_elements(saved):
+            saved.attributes["_content"][...] = saved.elements
+        lasting = {"reshaped": self.reshaped, "is_leading": self.is_leading}
+        vars(self).update(saved.attributes, **lasting)
+        del self.writes[saved.writes :]
 
     def restart(self) -> None:
         """Forget the graph at a graph break, which has made the writes in the real array."""
@@ -173,8 +304,9 @@ class StorageView:
         self.contiguous: bool = contiguous and parent.contiguous
         #: NumPy's own view, if the parent was constant.
         self.array: Array | None = None
-        #: The storage's content at the last read, and this view of it.
-        self._last: tuple[Tensor, Tensor] | None = None
+        self.region: Region = current().region
+        #: The storage's content at the last read, this view of it, and where that was.
+        self._last: tuple[Tensor, Tensor, Region] | None = None
 
     @property
     def constant(self) -> Array | None:
@@ -194,21 +326,30 @@ class StorageView:
         outdated: list[StorageView] = []
         view: Memory = self
         while isinstance(view, StorageView):
-            if view._last and view._last[0] == content:
+            if view._last and view._last[2].is_open and view._last[0] == content:
                 tensor = view._last[1]
                 break
             outdated.append(view)
             view = view.parent
         for view in reversed(outdated):
             tensor = view._get(tensor)
-            view._last = content, tensor
+            view._last = content, tensor, current().region
         return tensor
 
     def write(self, value: Tensor) -> None:
-        view: Memory = self
-        while isinstance(view, StorageView):
-            if view._put is None:
-                raise ValueError("assignment destination is read-only")
-            value = view._put(view.parent.read(), value)
-            view = view.parent
-        view.write(value)
+        chain = [self]
+        while isinstance(parent := chain[-1].parent, StorageView):
+            chain.append(parent)
+        if not all(view._put for view in chain):
+            raise ValueError("assignment destination is read-only")
+
+        def part(whole: Tensor) -> Tensor:
+            return reduce(lambda tensor, view: view._get(tensor), reversed(chain), whole)
+
+        # A region stores in place. Straight-line code concatenates the parts, which fuses better.
+        if current().is_in_region and (whole := self.storage.read()).base == self.read().base:
+            self.storage.write(fn.update(whole, part, value))
+            return
+        for view in chain:
+            value = view._put(view.parent.read(), value)  # type: ignore[misc]
+        self.storage.write(value)

@@ -13,6 +13,7 @@ import numpy as np
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
 from tenjit.errors import input_error
+from tenjit.frontends.numpy import intervals
 from tenjit.frontends.numpy.context import NEEDS_PYTHON, StandIn, current, user_line, value_of
 from tenjit.frontends.numpy.conversion import as_tensor, promotes_as
 from tenjit.frontends.numpy.tracers import (
@@ -20,6 +21,7 @@ from tenjit.frontends.numpy.tracers import (
     Symbolic,
     SymInt,
     Tracer,
+    Union,
     as_dim,
     call,
     is_python_number,
@@ -55,11 +57,13 @@ _UNARY: dict[str, np.ufunc] = {
     "invert": np.invert,
 }
 _NUMERIC = int, float, complex, Symbolic, np.ndarray, np.generic
-_UFUNCS = _ARITHMETIC | COMPARISON_UFUNCS | _UNARY
+UFUNCS = _ARITHMETIC | COMPARISON_UFUNCS | _UNARY
 
 
 def _operate(name: str, *operands: Any) -> Any:
     function, trace = getattr(operator, f"__{name}__"), current()
+    if trace.has_unions and any(type(x) is Union for x in operands):
+        return trace.resolve(function, operands, {})
     if stand_ins := [x for x in operands if issubclass(type(x), StandIn)]:
         if any(isinstance(x, SymInt) or is_python_number(x) for x in operands):
             return NotImplemented  # As a number would, so that the object is asked next.
@@ -67,8 +71,9 @@ def _operate(name: str, *operands: Any) -> Any:
             return trace.graph_break(function, operands, {})
     if not trace.current_op and _any_is(Tracer, operands) and trace.defers_to_numpy():
         return trace.call_numpy(function, operands, {})
-    by_constant = name in ("floordiv", "mod") and type(operands[1]) is int and operands[1] > 0
-    if not (by_constant or name in ("add", "sub", "mul", "neg", "pos", "abs")):
+    if any(isinstance(x, SymInt) and trace.depends_on_data(x.dim) for x in operands):
+        if (answer := _on_counters(name, *operands)) is not None:
+            return answer
         operands = tuple(map(_as_run_time_number, operands))
     if name != "truediv" and all(isinstance(operand, int | SymInt) for operand in operands):
         return _on_sizes(name, *map(as_dim, operands))
@@ -88,12 +93,33 @@ def _operate(name: str, *operands: Any) -> Any:
         squares = name == "pow" and type(operands[1]) is int and operands[1] == 2
         if squares and operands[0].form is Form.ARRAY:
             return call(np.square, operands[0])
-        return call(_UFUNCS[name], *operands)
+        return call(UFUNCS[name], *operands)
     return _on_numbers(name, *operands)
 
 
 def _any_is(kind: Any, operands: tuple[Any, ...]) -> bool:
     return any(isinstance(x, kind) for x in operands)
+
+
+def _on_counters(name: str, *operands: Any) -> Any:
+    """Apply an operator to data-dependent ints in the algebra of sizes, or else return None."""
+    if not all(isinstance(operand, int | SymInt) for operand in operands):
+        return None
+    trace, (a, b, *_) = current(), (*map(as_dim, operands), 0)
+    if name in COMPARISON_UFUNCS:
+        least, most = dims.is_nonnegative(a - b), dims.is_nonnegative(b - a)
+        signs = {-1: not least, 1: not most}
+        signs[0] = not (dims.is_nonnegative(a - b - 1) or dims.is_nonnegative(b - a - 1))
+        answers = {getattr(operator, name)(sign, 0) for sign, may_be in signs.items() if may_be}
+        return answers.pop() if len(answers) == 1 else None
+    if name in ("floordiv", "mod"):
+        is_positive = dims.is_nonnegative(b - 1)
+        if not (is_positive or (not trace.depends_on_data(b) and trace.at_most(1, b))):
+            return None
+    elif not (name in ("add", "sub", "mul", "neg", "pos", "abs") or (name, b) == ("pow", 2)):
+        return None
+    result = _on_sizes(name, a, b)
+    return result if intervals.is_moderate(intervals.of(result)) else None
 
 
 def _product(a: Dim, b: Dim) -> Dim:
@@ -138,12 +164,15 @@ def _on_sizes(name: str, a: Dim, b: Dim = 0) -> Any:
 def _as_run_time_number(value: Any) -> Any:
     """Make a data-dependent size a traced number, as it has no hint to compare with."""
     if isinstance(value, SymInt) and current().depends_on_data(value.dim):
-        return Tracer(call(np.int64, value).memory, Form.PYTHON)
+        number = Tracer.owning(current().as_number(value.dim), Form.PYTHON)
+        number.memory.storage.bounds = intervals.of(value)
+        return number
     return value
 
 
 def _on_numbers(name: str, *operands: Any) -> Any:
     """Apply an operator to Python numbers, with checks that fail where NumPy's result differs."""
+    bounds = intervals.after(name, *operands)
     if name not in ("and", "or", "xor"):  # Python's arithmetic takes bools for ints.
         operands = tuple(
             call(np.int64, x) if isinstance(x, Tracer) and x.dtype == bool else x for x in operands
@@ -154,7 +183,8 @@ def _on_numbers(name: str, *operands: Any) -> Any:
         return trace.graph_break(getattr(operator, f"__{name}__"), operands, {})
     if name in ("truediv", "floordiv", "mod"):
         if isinstance(last, Tracer):
-            trace.check(as_tensor(call(np.not_equal, last, 0)), "division by zero")
+            if intervals.may_be_zero(last):
+                trace.check(as_tensor(call(np.not_equal, last, 0)), "division by zero")
         elif not last:
             raise input_error(ZeroDivisionError, f"{user_line()}: division by zero")
     if name == "pow" and not any(isinstance(promotes_as(x), float | complex) for x in operands):
@@ -163,9 +193,11 @@ def _on_numbers(name: str, *operands: Any) -> Any:
             operands = first, call(np.maximum, last, 0)
         elif last < 0:
             operands = first, last * 1.0
-    result = call(_UFUNCS[name], *operands)
-    for holds, message in _conditions(name, operands, result):
+    result = call(UFUNCS[name], *operands)
+    for holds, message in () if bounds else _conditions(name, operands, result):
         trace.check(as_tensor(holds), message)
+        bounds = intervals.MODERATE if result.dtype.kind == "i" and name != "rshift" else None
+    result.memory.storage.bounds = bounds
     return Tracer(result.memory, Form.PYTHON)
 
 
@@ -187,7 +219,7 @@ def _conditions(name: str, operands: tuple[Any, ...], result: Any) -> Iterator[t
             yield wide[1] >= 0, f"the shift {NEEDS_PYTHON}"
             size = wide[0] * 2 ** wide[1] if name == "lshift" else wide[0]
         else:
-            size = call(_UFUNCS[name], *wide)
+            size = call(UFUNCS[name], *wide)
         yield abs(size) < 2.0**62, f"the integer {NEEDS_PYTHON}"
 
 
@@ -210,13 +242,17 @@ def _define_operators(name: str) -> None:
     def in_place(self: Tracer, other: Any) -> Any:
         if self.form is not Form.ARRAY:
             return NotImplemented
-        return call(_UFUNCS[name], self, other, out=self)
+        return call(UFUNCS[name], self, other, out=self)
+
+    def in_place_on_each(self: Union, other: Any) -> Any:
+        return current().resolve(getattr(operator, f"__i{name}__"), (self, other), {})
 
     setattr(Symbolic, f"__{name}__", plain)
     if name in _ARITHMETIC:
         setattr(Symbolic, f"__r{name}__", reflected)
         setattr(Tracer, f"__i{name}__", in_place)
+        setattr(Union, f"__i{name}__", in_place_on_each)
 
 
-for _name in _UFUNCS:
+for _name in UFUNCS:
     _define_operators(_name)

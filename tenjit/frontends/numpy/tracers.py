@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
+import linecache
 import operator
+import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from enum import Enum
-from functools import partial
+from functools import partial, partialmethod
+from itertools import takewhile
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -14,7 +20,14 @@ import numpy as np
 from tenjit.dialect import Tensor, control, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import INTEGERS, Array, DType
-from tenjit.frontends.numpy.context import ACTIVE, current, is_traced_code, unsupported
+from tenjit.frontends.numpy.context import (
+    ACTIVE,
+    current,
+    is_tenjit_code,
+    is_traced_code,
+    unsupported,
+    user_frame,
+)
 from tenjit.frontends.numpy.memory import Memory, Storage, StorageView
 
 #: The attributes that are a NumPy function of the array.
@@ -101,7 +114,8 @@ class Tracer(Symbolic):
 
     def __init__(self, memory: Memory, form: Form = Form.ARRAY) -> None:
         self.memory, self.form = memory, form
-        (trace := current()).alive[id(self)] = self
+        if not (trace := current()).is_in_region:
+            trace.alive[id(self)] = self
         trace.has_python_bools |= form is Form.PYTHON and memory.dtype == bool
 
     @property
@@ -202,9 +216,23 @@ class Tracer(Symbolic):
         return call(getattr, self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("memory", "form", "origin"):
+        if name in ("memory", "form", "origin"):
+            super().__setattr__(name, value)
+        elif name == "shape" and self._is_private():
+            before = Tracer(self.memory)
+            before.origin = self.origin
+            view = before.reshape(value)
+            self.memory, self.origin = view.memory, view.origin
+        else:
             raise unsupported(f"assigning to .{name} cannot be traced")
-        super().__setattr__(name, value)
+
+    def _is_private(self) -> bool:
+        """Whether the function has made this array, outside all regions, and has no view of it."""
+        trace, storage = current(), self.memory.storage
+        made_from = (getattr(vars(x).get("origin"), "args", ()) for x in trace.alive.values())
+        is_viewed = any(argument is self for arguments in made_from for argument in arguments)
+        is_own = self.form is Form.ARRAY and not (storage.source or storage.twins or trace.is_live)
+        return is_own and not (is_viewed or trace.is_in_region)
 
     def reshape(self, shape: Any, *more: Any, **options: Any) -> Any:
         return call(np.reshape, self, (shape, *more) if more else shape, **options)
@@ -239,11 +267,11 @@ class Tracer(Symbolic):
 
     # Python's conversions, which need the value
 
-    def _real(self, use: str) -> Any:
+    def _real(self, use: str | Callable[[], str]) -> Any:
         """The real value. If there is none, refuse, and explain with `use` what needed it."""
         real = self.memory.constant
         if real is None and (real := current().concretize(self)) is None:
-            self._refuse(use)
+            self._refuse(use if isinstance(use, str) else use())
         return real
 
     def _refuse(self, use: str) -> NoReturn:
@@ -251,8 +279,7 @@ class Tracer(Symbolic):
         raise unsupported(f"this value is known only when the function runs, so {use}{advice}")
 
     def __bool__(self) -> bool:
-        advice = "write np.where(condition, a, b), np.maximum for max(), and & for `and`"
-        return bool(self._real(f"Python cannot branch on it: {advice}"))
+        return bool(self._real(lambda: f"Python cannot branch on it {_why_not_rewritten()}"))
 
     def __hash__(self) -> int:
         if self.form is Form.ARRAY:
@@ -264,21 +291,23 @@ class Tracer(Symbolic):
         return operator.index(self._real(use))
 
     def __int__(self) -> int:
-        return int(self._real("it cannot become an int: write np.int64(x), or x.item()"))
+        return int(self._real(lambda: f"it cannot become an int in {_callee()}"))
 
     def __float__(self) -> float:
-        return float(self._real("it cannot become a float: use NumPy's functions, or x.item()"))
+        return float(self._real(lambda: f"it cannot become a float in {_callee()}"))
 
     def __complex__(self) -> complex:
-        return complex(self._real("it cannot become a complex: use NumPy's functions, or x.item()"))
+        return complex(self._real(lambda: f"it cannot become a complex in {_callee()}"))
 
     def __round__(self, digits: int | None = None) -> Any:
-        if self.form is not Form.SCALAR:  # Python rounds its own floats in decimal.
-            self._refuse("Python cannot round it: write np.round(x)")
-        return call(np.int64, self.round().item()).item() if digits is None else self.round(digits)
+        if self.form is Form.ARRAY or (self.form is Form.PYTHON and digits is not None):
+            self._refuse("Python cannot round it: write np.round(x)")  # It does so in decimal.
+        if digits is None:
+            return call(np.int64, call(np.round, self).item()).item()
+        return self.round(digits)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self._real("it cannot be handed to code that is not traced"), dtype)
+        return np.array(self._real(lambda: f"it cannot be handed to {_callee()}"), dtype)
 
     def _text(self, function: Callable[..., str], *spec: str) -> str:
         if (trace := ACTIVE.get()) is None or trace.current_op:
@@ -293,6 +322,30 @@ class Tracer(Symbolic):
 
     def __format__(self, spec: str) -> str:
         return self._text(format, spec)
+
+
+def _callee() -> str:
+    """Names the untraced function that the user's line is calling."""
+    frame = user_frame()
+    first, last, start, stop = [*frame.f_code.co_positions()][frame.f_lasti // 2]
+    line = linecache.getline(frame.f_code.co_filename, first or 0).encode()
+    text = line[start : stop if first == last else None].decode(errors="replace")
+    if named := re.match(r"([\w.]+)\(", text):
+        return f"{named[1]}(), which is not traced"
+    inner = takewhile(lambda x: x is not frame, (x for x, _ in traceback.walk_stack(None)))
+    names = [x.f_code.co_qualname for x in inner if not is_tenjit_code(x)]
+    return f"{names[-1]}(), which is not traced" if names else "code that is not traced"
+
+
+def _why_not_rewritten() -> str:
+    code = user_frame().f_code
+    if code.co_name in ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"):
+        return "in a comprehension: write a loop, or use a mask"
+    if code.co_flags & inspect.CO_GENERATOR:
+        return f"in the generator {code.co_name}(): write np.where(condition, a, b)"
+    if not linecache.getline(code.co_filename, code.co_firstlineno):
+        return f"in {code.co_name}(), which has no source text: define it in a file"
+    return f"in {_callee()}: write np.where(condition, a, b)"
 
 
 class _Number(Tracer):
@@ -332,7 +385,8 @@ class SymInt(Symbolic):
 
     def __init__(self, dim: dims.Expr) -> None:
         self.dim = dim
-        current().alive[id(self)] = self
+        if not (trace := current()).is_in_region:
+            trace.alive[id(self)] = self
 
     @staticmethod
     def of(dim: Dim) -> Any:
@@ -377,11 +431,77 @@ class SymInt(Symbolic):
         return getattr(int(self), name)
 
 
+class Union(Symbolic):
+    """A value whose type only the run decides, such as `0` on one path and an `np.float64` on
+    another, or an array or None. An operation on it is traced for each of its cases."""
+
+    def __init__(self, tag: Tracer, cases: dict[int, Any], number: Tracer | None) -> None:
+        """`tag` is the key of the case that holds. `number` is the value of any numeric case, in a
+        type that is wide enough for them all."""
+        vars(self).update(tag=tag, cases=cases, number=number)
+        current().has_unions = True
+
+    tag: Tracer
+    cases: dict[int, Any]
+    number: Tracer | None
+
+    @property
+    def real_type(self) -> type:  # type: ignore[override]
+        raise unsupported("the type of this value depends on the data: convert it, as with float()")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if callable(getattr(np.ndarray, name, None)):  # One result is merged, and not two methods.
+            return partial(self._each, lambda x, *args, **kw: getattr(x, name)(*args, **kw))
+        return self._each(getattr, name)
+
+    def _each(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return current().resolve(function, (self, *args), kwargs)
+
+    def _needs_value(self, function: Any, *args: Any) -> Any:
+        if not current().knows_values:
+            raise unsupported("this value is known only when the function runs, and so is its type")
+        return self._each(function, *args)
+
+    __call__ = partialmethod(_each, operator.call)
+    __getitem__ = partialmethod(_each, operator.getitem)
+    __setitem__ = partialmethod(_each, operator.setitem)
+    __setattr__ = partialmethod(_each, setattr)  # type: ignore[misc]
+    __round__ = partialmethod(_each, round)
+    __bool__ = partialmethod(_needs_value, bool)
+    __index__ = partialmethod(_needs_value, operator.index)
+    __int__ = partialmethod(_needs_value, int)
+    __float__ = partialmethod(_needs_value, float)
+    __hash__ = partialmethod(_needs_value, hash)
+    __len__ = partialmethod(_needs_value, len)
+    __array__ = partialmethod(_needs_value, np.asarray)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._each(tuple))
+
+    def __repr__(self) -> str:
+        return current().graph_break(repr, (self,), {})
+
+    def __str__(self) -> str:
+        return current().graph_break(str, (self,), {})
+
+    def __format__(self, spec: str) -> str:
+        return current().graph_break(format, (self, spec), {})
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self._each(copy.copy)
+
+    __deepcopy__ = __copy__
+
+
 def as_dim(size: Any) -> Dim:
     """An integer as a size. One that the graph computes becomes a data-dependent size."""
     is_integer = isinstance(size, Tracer) and size.dtype in INTEGERS and not size.ndim
     if is_integer and size.memory.constant is None:
-        sizes, tensor = current().sizes, current().canonical(size.tensor)
+        trace = current()
+        sizes, tensor = trace.region.sizes, trace.canonical(size.tensor)
+        trace.computed_sizes += size.form is Form.PYTHON
         if tensor not in sizes:
             (sizes[tensor],) = control.bind_integers(tensor.unsqueeze(0))
         return sizes[tensor]

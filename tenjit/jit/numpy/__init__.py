@@ -13,6 +13,7 @@ Each file imports only those below it:
     watcher.py     chooses the stand-in and the guard for each real value
     calls.py       what calling a function, a class or a builtin does
     gradient.py    the function that `tenjit.grad` makes
+    flow/          loops and branches
     proxies.py     the stand-ins for objects, and Python's attribute rules
     containers.py  what the trace knows of a list, a dict or a namespace
     state.py       what the trace knows of any object

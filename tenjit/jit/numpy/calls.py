@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 
 from tenjit.frontends.numpy.context import Abort, current, is_tenjit_code, is_traced_code
-from tenjit.frontends.numpy.tracers import Symbolic, Tracer
+from tenjit.frontends.numpy.tracers import Symbolic, Tracer, Union
 from tenjit.jit.arguments import is_named_tuple
-from tenjit.jit.numpy import library, proxies
+from tenjit.jit.numpy import library, proxies, vectorize
 from tenjit.jit.numpy.containers import (
     CONTAINERS,
     ContainerState,
@@ -33,12 +33,13 @@ from tenjit.jit.numpy.containers import (
     new_object,
     state_for,
 )
+from tenjit.jit.numpy.flow import functions, unions
+from tenjit.jit.numpy.flow.rewriting import rewritten
 from tenjit.jit.numpy.gradient import GradientFunction
 from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.library import LibraryStandIn, unwrap_scalar_type
 from tenjit.jit.numpy.proxies import bind, is_instance, named_tuple_proxy, special_method
 from tenjit.jit.numpy.state import BaseWatcher, ObjectState, real, real_type, state_of
-from tenjit.jit.numpy.vectorize import call_vectorized
 
 #: A traced call takes several frames, so deeper recursion is a graph break.
 _MAX_CALL_DEPTH = 64
@@ -60,7 +61,7 @@ def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
     if module == "tenjit.jit.function" and (inlined := _INLINED.get(function.__qualname__)):
         return inlined(*args, **kwargs)
     if function is np.vectorize.__call__ and not trace.is_live:
-        return call_vectorized(args[0], args[1:], kwargs)
+        return vectorize.call_vectorized(args[0], args[1:], kwargs)
     if function is GradientFunction.__call__:
         return function(*args, **kwargs)
     traits = library.traits(function.__code__)
@@ -69,16 +70,20 @@ def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
     if (
         "needs_real_objects" in traits
         or (trace.is_live and inspect.isgeneratorfunction(function))  # A later call may resume it.
-        or watcher.call_depth >= _MAX_CALL_DEPTH
+        or _is_too_deep(watcher.call_depth)
         or not (is_trusted or _may_trace(watcher, module))
     ):
         return trace.graph_break(state.proxy, args, kwargs)
     watcher.traits |= traits if watcher.is_users(module) else traits - _OF_USERS_CODE
     state.copy, refusals = state.copy or _copy(watcher, state.source), len(trace.refusals)
+    if trace.has_unions and state.copy.__code__ is function.__code__:
+        unions.check_arguments(function, (*args, *kwargs.values()))
     watcher.call_depth += 1
     try:
         result = state.copy(*args, **kwargs)
     except (Exception, Abort) as error:
+        if type(error) is NameError and error.name in function.__code__.co_varnames:
+            raise UnboundLocalError(str(error).replace("free", "local")) from None  # See `flow`.
         if is_trusted or isinstance(error, LookupError | AttributeError | StopIteration):
             raise
     else:
@@ -87,6 +92,14 @@ def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         watcher.call_depth -= 1
     return trace.graph_break(state.proxy, args, kwargs)  # The library may need real values.
+
+
+def _is_too_deep(calls: int) -> bool:
+    """Whether to leave the rest of Python's stack to real code. Each body is a frame too."""
+    if calls < _MAX_CALL_DEPTH // 4:
+        return False
+    frames = sum(1 for _ in traceback.walk_stack(None))
+    return calls >= _MAX_CALL_DEPTH or frames > sys.getrecursionlimit() * 0.4
 
 
 def _trusts(watcher: BaseWatcher, module: Any) -> bool:
@@ -115,7 +128,10 @@ def _copy(watcher: BaseWatcher, source: ValueSource) -> types.FunctionType:
         for name in ("__defaults__", "__kwdefaults__")
     )
     variables = _globals_state(watcher, function.__globals__).raw_writes
-    copy = types.FunctionType(code, variables, function.__name__, defaults, tuple(cells))
+    module, closure = function.__globals__.get("__name__"), tuple(cells)
+    if (watcher.is_users(module) or module == vectorize.__name__) and (new := rewritten(code)):
+        code, closure = new.code, new.closure(dict(zip(code.co_freevars, cells)))
+    copy = types.FunctionType(code, variables, function.__name__, defaults, closure)
     copy.__kwdefaults__, copy.__qualname__ = materialized(keywords), function.__qualname__
     return copy
 
@@ -333,10 +349,18 @@ class _Super:
 
 def _len(value: Any) -> Any:
     """`len`, which unlike the builtin can return a symbolic size."""
+    if type(value) is Union:
+        return current().resolve(_len, (value,), {})
     if isinstance(value, Tracer) and value.ndim:
         return value.shape[0]
     state = state_of(value)
     return special_method(state, "__len__")() if isinstance(state, ListState) else len(value)
+
+
+def _isinstance(value: Any, classes: Any) -> Any:
+    if type(value) is Union:
+        return current().resolve(is_instance, (value, classes), {})
+    return is_instance(value, classes)
 
 
 def _hasattr(value: Any, name: str) -> bool:
@@ -374,11 +398,12 @@ _TYPE: Any = type.__new__(_Type, "type", (), {"__original__": type})
 
 #: The stand-in for each builtin, by the builtin's `id`.
 BUILTINS: dict[int, Any] = {
-    id(isinstance): is_instance,
+    id(isinstance): _isinstance,
     id(issubclass): _issubclass,
     id(type): _TYPE,
     id(super): _Super,
     id(len): _len,
+    **{id(builtin): stand_in for builtin, stand_in in functions.BUILTINS.items()},
     id(hasattr): _hasattr,
     id(getattr): _getattr,
     id(vars): _vars,

@@ -17,7 +17,7 @@ from tenjit.dialect.dims import Dim, Shape, Variable
 from tenjit.dialect.module import sources_of, used_symbols
 from tenjit.dialect.types import BOOL, INT64, Array, DType
 from tenjit.errors import InputError, UnsupportedError
-from tenjit.frontends.numpy.context import Abort
+from tenjit.frontends.numpy.context import Abort, unsupported
 from tenjit.frontends.numpy.dispatch import NumpyTrace
 from tenjit.frontends.numpy.memory import Storage
 from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
@@ -48,6 +48,9 @@ class Assumptions:
     #: By `id`: the arrays that may share their memory, and those that are not row-major.
     merged: set[int] = field(default_factory=set)
     strided: set[int] = field(default_factory=set)
+    #: Whether a loop that Python could run may be rolled, and the leaves that count such loops.
+    rolls_static_loops: bool = True
+    trip_counts: set[int] = field(default_factory=set)
 
 
 class GuardedTrace(NumpyTrace):
@@ -104,6 +107,28 @@ class GuardedTrace(NumpyTrace):
         """End the trace past any `except` of the function's. `run` then raises `reason`."""
         self._stop = self._stop or reason
         raise Abort
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._stop is not None
+
+    def retract(self, kept: int) -> Callable[[], NoReturn]:
+        """Take back any `stop`, and all refusals but the first `kept`, so as to try another way.
+        Returns the function that gives up with them after all."""
+        reason, refusals = self._stop, self.refusals[kept:]
+        self._stop, self.refusals[kept:] = None, []
+
+        def give_up() -> NoReturn:
+            self._stop = self._stop or reason
+            self.refusals += refusals
+            raise Abort
+
+        return give_up
+
+    def leave_regions(self) -> None:
+        """Refuse real code in a region, which runs any number of times but is traced once."""
+        if self.is_in_region:
+            raise unsupported("this is not traced, so it cannot be in a loop or a branch on data")
 
     def go_live(self) -> None:
         """Give up in favour of a live trace. A live trace or a snapshot just carries on."""

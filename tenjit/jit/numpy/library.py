@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from tenjit.dialect.types import ELEMENT_TYPES
+from tenjit.frontends.numpy import scalars
 from tenjit.frontends.numpy.context import ACTIVE, StandIn, current
 from tenjit.frontends.numpy.conversion import promotes_as
 from tenjit.frontends.numpy.tracers import call
@@ -75,7 +76,9 @@ def stand_in(value: Any) -> Any:
     kind = type(value)
     if value is np.r_ or value is np.c_:
         return _wrapped(_Concatenator, value)
-    if any(value is x for x in (np.s_, np.index_exp, np.mgrid, np.ogrid, ERRSTATE, np._NoValue)):
+    if value is np.mgrid or value is np.ogrid:
+        return _wrapped(_Grid, value)
+    if any(value is x for x in (np.s_, np.index_exp, ERRSTATE, np._NoValue)):
         return value
     if issubclass(kind, BaseException) or (kind is type and issubclass(value, BaseException)):
         return value  # `raise` and `except` take no other.
@@ -113,6 +116,8 @@ def _function_stand_in(function: Any, module: str) -> Any:
         return MISSING
     if module.startswith(_NUMERIC) and _package(module) in ("numpy", "scipy"):
         return MISSING if module.startswith("numpy.testing") else _wrapped(_Function, function)
+    if module == "math" and function in scalars.MATH:
+        return _wrapped(_Math, function)
     if module in _CONCRETE or function is hash:
         return _wrapped(_Concrete, function)
     if module == "builtins" and getattr(builtins, function.__name__, None) is not function:
@@ -319,6 +324,20 @@ class _Concrete(_Function):
         if all(is_constant(x) or (moves_only and not isinstance(x, StandIn)) for x in leaves):
             return self.__original__(*args, **kwargs)
         return current().graph_break(self, args, kwargs)
+
+
+class _Math(_Function):
+    """The stand-in for a function of `math`, which takes traced numbers too."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return scalars.apply(self.__original__, *args, **kwargs)
+
+
+class _Grid(_Function):
+    """The stand-in for `np.mgrid` or `np.ogrid`, whose arrays can then meet traced ones."""
+
+    def __getitem__(self, key: Any) -> Any:
+        return call(self.__original__.__getitem__, key)
 
 
 class _Concatenator(_Function):

@@ -112,6 +112,7 @@ class LiveTrace(FunctionTrace):
 
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._refuse_inside_gradient()
+        self.leave_regions()
         try:
             self.warn(user_line())
         except Warning as error:  # A warnings filter raised it, and the function must not catch it.
@@ -120,6 +121,7 @@ class LiveTrace(FunctionTrace):
 
     def _break_graph(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Leave the trace, call the real function on real values, and enter the trace again."""
+        self.leave_regions()
         if self.current_op:  # `dispatch` then breaks the graph for the whole operation.
             raise unsupported("this cannot be traced")
         frame, is_ours = user_frame(), not issubclass(type(function), StandIn)
@@ -156,7 +158,7 @@ class LiveTrace(FunctionTrace):
         return self.watcher.wrap(self.guards.source(value, "given", "a result"))
 
     def concretize(self, value: Any) -> Any:
-        if self.current_op:
+        if self.current_op or self.is_in_region:
             return None
         (real,) = self._leave((value,))
         self._enter()
@@ -208,7 +210,10 @@ class LiveTrace(FunctionTrace):
         temporaries = [x for x in tracers if isinstance(x.memory, Storage) and not x.memory.load]
         try:
             sizes: list[Dim] = [x.dim for x in alive if isinstance(x, SymInt) and not self._stop]
-            sizes += (*self.sizes.values(), *(size for x in temporaries for size in x.memory.shape))
+            sizes += (
+                *self.region.sizes.values(),
+                *(size for x in temporaries for size in x.memory.shape),
+            )
             computed = sorted(dims.variables(*sizes) - self.hints.keys(), key=str)
             shared = tuple(self.watcher.shared.values())
             wanted = values, tuple(temporaries), tuple(map(SymInt, computed)), shared

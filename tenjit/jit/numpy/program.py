@@ -4,6 +4,7 @@ A call's *values* are the leaves of its arguments, followed by the captured valu
 The program turns them into the graph's inputs, and the outputs into the function's effects.
 """
 
+import builtins
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import numpy as np
 
 from tenjit.dialect.types import Array
 from tenjit.errors import Error, InputError, UnsupportedError, input_error
-from tenjit.frontends.numpy.context import NEEDS_PYTHON
+from tenjit.frontends.numpy.context import NEEDS_PYTHON, RAISES
 from tenjit.jit.numpy.guards import Script
 from tenjit.jit.signature import FunctionSignature
 from tenjit.jit.specialization import MemoryLayout
@@ -24,7 +25,7 @@ from tenjit.runtime.executable import Executable
 _CLASSES: dict[str, type[Exception]] = {
     r": a matrix is (singular|not positive definite)": np.linalg.LinAlgError,
     r": division by zero": ZeroDivisionError,
-    r": the power is too large|Python integer out of bounds": OverflowError,
+    r": the power is too large|: math range error|Python integer out of bounds": OverflowError,
     r"^(\w*item|take\w*|put\w*|\w+\.at|delete|insert|compress) .*(index|mask|position)": IndexError,
 }
 
@@ -146,6 +147,8 @@ def as_numpy_error(error: Error) -> Error:
     text = str(error)
     if NEEDS_PYTHON in text:
         return NeedsPython(text)
+    if raised := re.search(rf": {RAISES} (\w+)", text):
+        return input_error(getattr(builtins, raised[1], np.linalg.LinAlgError), text)
     kinds = (kind for pattern, kind in _CLASSES.items() if re.search(pattern, text))
     return input_error(next(kinds, ValueError), text)
 

@@ -19,12 +19,14 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.types import Array, bits_of
 from tenjit.errors import UnsupportedError
+from tenjit.frontends.numpy.context import NEEDS_PYTHON, unsupported
 from tenjit.frontends.numpy.conversion import as_tensor
-from tenjit.frontends.numpy.memory import IndexedWrite, Storage, ViewCall
-from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer
+from tenjit.frontends.numpy.memory import IndexedWrite, Memory, Storage, ViewCall
+from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer, Union
 from tenjit.jit.arguments import is_named_tuple
 from tenjit.jit.numpy import library
 from tenjit.jit.numpy.calls import ORIGINALS
+from tenjit.jit.numpy.flow import unions
 from tenjit.jit.numpy.generators import GeneratorStandIn, Untraceable
 from tenjit.jit.numpy.guards import MISSING, Script, ValueSource
 from tenjit.jit.numpy.state import BaseWatcher, ObjectState, label, real_type, state_of
@@ -50,6 +52,7 @@ class ResultBuilder:
         #: `_sharers` has counted how many of them share each storage.
         self._wanted: list[tuple[Tracer, str, str]] = []
         self._sharers: Counter[int] = Counter()
+        self._owners: dict[Memory, Tracer] = {}
 
     def output(self, name: str, tensor: Tensor, is_read: bool = True) -> str:
         """Add a graph output. `is_read` says that the code needs its elements on the host."""
@@ -85,6 +88,8 @@ class ResultBuilder:
             return self._rebuild_instance(state, name, is_result)
         if state:
             return self.reference(state.source)
+        if kind is Union:
+            return self._union(value, name, is_result)
         if isinstance(value, Tracer | SymInt | np.ndarray):
             return self._number_or_array(value, name, is_result)
         if library.is_constant(value):
@@ -113,6 +118,15 @@ class ResultBuilder:
         if id(value) in ORIGINALS or (library.stand_in(value) is not MISSING and not is_exception):
             return script.constant(ORIGINALS.get(id(value), value))
         return self.rebuild(value, name, is_result)
+
+    def _union(self, value: Union, name: str, is_result: bool) -> str:
+        """The case that holds. An output of a `Model` has one type, which holds all numbers."""
+        if self._trace.for_model and is_result:
+            if not unions.is_number(value):
+                raise unsupported(f"the type of the result {name!r} depends on the data")
+            return self.value(value.number, name, is_result)
+        cases = [f"{tag}: {self.value(case, name)}" for tag, case in value.cases.items()]
+        return self.script.let(f"{{{', '.join(cases)}}}[{self.value(value.tag, f'{name}.type')}]")
 
     def rebuild(self, value: Any, name: str, is_result: bool) -> str:
         """Rebuild a mutable object that the trace made, so that each call gets its own."""
@@ -190,6 +204,7 @@ class ResultBuilder:
             return self.script.let(array if trace.is_live else f"{array}.copy('K')")
         self._wanted.append((value, variable := self.script.variable(), name))
         self._sharers[id(value.memory.storage.aliases)] += 1
+        self._owners.setdefault(value.memory, value)
         return variable
 
     def _size(self, size: SymInt, name: str) -> str:
@@ -226,7 +241,31 @@ class ResultBuilder:
         if constant is not None:
             return f"{script.constant(constant)}.copy('K')"
         is_read = traced.form is not Form.ARRAY or self._sharers[id(storage.aliases)] > 1
-        return self.output(name, traced.tensor, is_read) + _FROM_OUTPUT[traced.form]
+        made = self.output(name, traced.tensor, is_read) + _FROM_OUTPUT[traced.form]
+        return self._or_twin(storage, made, name)
+
+    def _is_reachable(self, storage: Storage) -> bool:
+        return bool(storage.source or self._sharers[id(storage.aliases)])
+
+    def _or_twin(self, storage: Storage, made: str, name: str) -> str:
+        """The array that a branch or a loop has chosen: `made`, unless the caller has it already.
+        One that only shares its memory cannot be rebuilt."""
+        shared = f"the view {name!r} {NEEDS_PYTHON}"
+        if storage.is_overlapping and any(map(self._is_reachable, storage.overlaps)):
+            if storage.is_overlapping.scalar:
+                raise unsupported(f"cannot tell what {name!r} is a view of: return a .copy()")
+            self._trace.check(~storage.is_overlapping, shared)
+        for twin in filter(self._is_reachable, storage.twins):
+            if twin.serial > storage.serial:
+                continue
+            if twin.source or twin in self._owners:
+                real = self._array(self._owners.get(twin, Tracer(twin)), name)
+                made = (
+                    f"{real} if {self.output(f'{name}.is', storage.is_same_as(twin))} else {made}"
+                )
+            else:
+                self._trace.check(~storage.is_same_as(twin), shared)
+        return made
 
     def _view_or_copy(self, traced: Tracer, made: str, name: str) -> str:
         """For a reshape, which `made` repeats. NumPy would probably copy one of a view, and slowly,
@@ -247,6 +286,8 @@ class ResultBuilder:
             return False
         if sources := [alias.source for alias in storage.aliases if alias.source]:
             return all(map(self._trace.is_on_host, sources))
+        if any(map(self._is_reachable, storage.twins + storage.overlaps)):
+            return True
         return self._trace.is_live or self._sharers[id(storage.aliases)] > 1
 
     def _argument(self, value: Any, name: str) -> str:

@@ -21,7 +21,7 @@ from tenjit.jit.numpy.library import is_constant, is_users, original
 
 NUMBER_TYPES = {int, float, complex, *(dtype.type for dtype in (*NUMBERS, *COMPLEXES))}
 C_METHOD_TYPES = types.MethodDescriptorType, types.WrapperDescriptorType
-_CONTENT = vars(types.CellType)["cell_contents"]
+CELL_CONTENT = vars(types.CellType)["cell_contents"]
 
 
 class BaseWatcher:
@@ -119,7 +119,7 @@ class ObjectState:
         self.pending: dict[tuple[int, Any], tuple[Callable[..., Any], tuple[Any, ...]]] = {}
         self.reads: dict[Any, Any] = {}
         self.writes: dict[Any, Any] = {}
-        self._epoch = 0
+        self.epoch = 0
 
     @cached_property
     def proxy(self) -> Any:
@@ -131,8 +131,8 @@ class ObjectState:
         It replaces the last write with the same `key`, unless a write without a key, such as
         `clear`, came in between and so began a new epoch.
         """
-        self._epoch += key is MISSING
-        self.pending[self._epoch, key] = function, args
+        self.epoch += key is MISSING
+        self.pending[self.epoch, key] = function, args
         self.watcher.touch(self)
 
     def read(self, key: Any, expression: str, value: Any, name: str, static: bool = False) -> Any:
@@ -159,13 +159,13 @@ class ObjectState:
         """Read a part that a C descriptor holds, such as one of `__slots__`."""
         if descriptor in self.writes:
             return self.writes[descriptor]
-        guards, value = self.watcher.guards, _get_field(descriptor, self.source.value)
-        expression = guards.call(_get_field, guards.constant(descriptor), self.source.variable)
+        guards, value = self.watcher.guards, get_field(descriptor, self.source.value)
+        expression = guards.call(get_field, guards.constant(descriptor), self.source.variable)
         return self.read(descriptor, expression, value, self.name_of(descriptor))
 
     def set_field(self, descriptor: Any, value: Any) -> None:
         self.write(descriptor, value)
-        self.record(_set_field, descriptor, value, key=descriptor)
+        self.record(put_field, descriptor, value, key=descriptor)
 
     def sync(self) -> None:
         """Record the `raw_writes` as ordinary writes."""
@@ -183,11 +183,11 @@ class CellState(ObjectState):
 
     def load(self) -> None:
         self.copy = types.CellType() if self.copy is None else self.copy
-        _set_field(self.copy, _CONTENT, self.field(_CONTENT))
+        put_field(self.copy, CELL_CONTENT, self.field(CELL_CONTENT))
 
     def sync(self) -> None:
-        if (value := _get_field(_CONTENT, self.copy)) is not self.field(_CONTENT):
-            self.set_field(_CONTENT, value)
+        if (value := get_field(CELL_CONTENT, self.copy)) is not self.field(CELL_CONTENT):
+            self.set_field(CELL_CONTENT, value)
 
 
 def state_of(value: Any) -> Any:
@@ -215,15 +215,15 @@ def label(owner: str, key: Any) -> str:
     return f"{owner}.{part}" if owner else str(part)
 
 
-def _get_field(descriptor: Any, owner: Any) -> Any:
+def get_field(descriptor: Any, owner: Any) -> Any:
     try:
         return descriptor.__get__(owner)
     except (AttributeError, ValueError):  # An empty slot, or an empty cell.
         return MISSING
 
 
-def _set_field(owner: Any, descriptor: Any, value: Any) -> None:
+def put_field(owner: Any, descriptor: Any, value: Any) -> None:
     if value is not MISSING:
         descriptor.__set__(owner, value)
-    elif _get_field(descriptor, owner) is not MISSING:
+    elif get_field(descriptor, owner) is not MISSING:
         descriptor.__delete__(owner)

@@ -35,6 +35,8 @@ from tenjit.frontends.numpy.context import (
 )
 from tenjit.frontends.numpy.tracers import SymInt, Tracer
 from tenjit.jit.arguments import AbstractCall, AbstractValue, TreeDef
+from tenjit.jit.numpy.flow import unions
+from tenjit.jit.numpy.flow.regions import Flow
 from tenjit.jit.numpy.guards import ValueSource
 from tenjit.jit.numpy.inputs import (
     Assumptions,
@@ -68,7 +70,7 @@ def stable_trace(
     The `changing` axes and the captured values that keep changing are symbolic, as far as the
     function allows. The trace is closed when the block ends.
     """
-    assumed = Assumptions()
+    assumed, counts, refusal = Assumptions(), set[LeafAxis](), None
     while True:
         request = specializer.request(arguments, changing)
         with closing(make_trace(request=request, assumptions=assumed)) as trace:
@@ -81,14 +83,21 @@ def stable_trace(
                     assumed.static = None
                 elif changing:
                     changing = set()
+                elif trace.flow.could_unroll and _is_about_a_value(error, "|cannot tell"):
+                    assumed.rolls_static_loops, refusal = False, error
                 elif trace.tries_libraries and _needs_real_values(trace, error):
                     raise NeedsLiveTrace from None
+                elif refusal and isinstance(error, UnsupportedError):
+                    raise refusal from None
                 else:
                     raise
                 continue
             if specialized := trace.specialized_names():
                 changing = {(n, a) for n, a in changing if request.sizes[n][a] not in specialized}
                 assumed.static = None if assumed.static is None else assumed.static | specialized
+            elif new_counts := trace.counting_arguments() - counts - changing:
+                counts, changing = counts | new_counts, changing | new_counts
+                assumed.trip_counts = {leaf for leaf, _ in counts}
             elif not (_will_vary(trace, assumed) or _shares_memory(trace, assumed)):
                 yield trace
                 return
@@ -102,8 +111,12 @@ def _needs_real_values(trace: FunctionTrace, error: Exception) -> bool:
     """
     if not isinstance(error, Error):
         return not trace.for_model
-    is_about_a_value = re.search("known only when|cannot (be )?trace|depends on the", str(error))
-    return bool(is_about_a_value) and trace.watcher.has_library_arrays
+    return _is_about_a_value(error, "|cannot (be )?trace") and trace.watcher.has_library_arrays
+
+
+def _is_about_a_value(error: Exception, others: str) -> bool:
+    pattern = f"known only when|depends on the{others}"
+    return isinstance(error, Error) and bool(re.search(pattern, str(error)))
 
 
 def _will_vary(trace: FunctionTrace, assumed: Assumptions) -> bool:
@@ -130,6 +143,26 @@ class FunctionTrace(GuardedTrace):
     @cached_property
     def watcher(self) -> Watcher:
         return Watcher(self, str(getattr(self._function, "__module__", None)).partition(".")[0])
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self._assumptions.rolls_static_loops)
+
+    def resolve(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return unions.resolve(function, args, kwargs)
+
+    def counting_arguments(self) -> set[LeafAxis]:
+        """The int arguments that seem to count a rolled loop, and not to be the size of an array.
+        As symbols, they let one compilation serve every count."""
+        avals = self.request.arguments.avals
+        sizes = [size for aval in avals if aval.role == "array" for size in aval.sizes]
+        return {
+            (leaf, 0)
+            for leaf, aval in enumerate(avals)
+            if aval.role == "int" and (value := aval.sizes[0]) > 2 and not self.for_model
+            if any(abs(n - value) <= 2 or n % value == 0 < n // value < 9 for n in self.flow.bounds)
+            if value not in sizes
+        }
 
     @cached_property
     def origin(self) -> str:
@@ -184,6 +217,8 @@ class FunctionTrace(GuardedTrace):
         if aval.role == "int" and isinstance(symbol := sizes[0], Variable):
             self.input(source, (symbol, 0), BOOL, int_as_shape)
             self.integers[symbol] = source
+            if self.indices[source] in self._assumptions.trip_counts:
+                self.trip_counts.add(symbol)
         if aval.role == "int":
             return SymInt.of(sizes[0])
         if aval.role == "static" and isinstance(aval.type.value, np.ndarray):
@@ -218,6 +253,7 @@ class FunctionTrace(GuardedTrace):
             )
         if self._containers and not self.for_model and (changed or self.watcher.mutated()):
             self.stop(NeedsReferences())
+        self.flow.check_copies()
         if "handles_warnings" in self.watcher.traits:
             self.go_live()
         if self.has_python_bools and "compares_bools" in self.watcher.traits:
@@ -233,7 +269,7 @@ class FunctionTrace(GuardedTrace):
 
     def _add_checks(self, results: ResultBuilder) -> None:
         """Add the run-time checks to the graph, and keep alive those that no output needs."""
-        for message, conditions in self.checks.items():
+        for message, conditions in self.region.checks.items():
             try:
                 ensure(reduce(operator.and_, conditions), message)
             except ModelError as error:  # It fails whatever the inputs.
@@ -249,9 +285,10 @@ class FunctionTrace(GuardedTrace):
         """End the graph with the outputs that the writes and the expression `result` need."""
         self._replay_writes(results)
         storages = Counter(traced.memory.storage for _, traced in self._arrays)
-        if not self.is_live:
-            for storage in storages:
-                storage.check_fresh()
+        for storage in () if self.is_live else storages:
+            storage.check_fresh()
+            if storage.leaders:
+                storage.replace(storage.read())
         updated = [storage for storage in storages if storage.writes]
         finish = results.finish(result, updated)
         self._add_checks(results)
@@ -309,6 +346,7 @@ class SnapshotTrace(FunctionTrace):
 
     def graph_break(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run library code now, once, and leave it to cope with the tracers that it is given."""
+        self.leave_regions()
         current_op, self.current_op = self.current_op, self.current_op or user_line()
         try:
             options = {name: _real(value) for name, value in kwargs.items()}

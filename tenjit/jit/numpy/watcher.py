@@ -17,6 +17,7 @@ from tenjit.jit.arguments import ARRAYS, is_named_tuple
 from tenjit.jit.numpy import generators, library
 from tenjit.jit.numpy.calls import BUILTINS, CMethod
 from tenjit.jit.numpy.containers import CONTAINERS, state_for
+from tenjit.jit.numpy.flow.frame import Frame
 from tenjit.jit.numpy.guards import MISSING, ValueSource
 from tenjit.jit.numpy.inputs import GuardedTrace
 from tenjit.jit.numpy.proxies import named_tuple_proxy, new_proxy
@@ -44,6 +45,11 @@ class Watcher(BaseWatcher):
         stays a constant however often it changes."""
         value, variable, guards = source.value, source.variable, self.guards
         kind = type(value)
+        if self.trace.is_in_region:  # What is read once serves the whole trace.
+            with self.trace.outermost():
+                return self.wrap(source, static, depth)
+        if kind is Frame:  # Of a function that an earlier trace made.
+            return guards.require_equal(source)
         if kind in NUMBER_TYPES:
             return self.trace.number(self._renamed(source), static)
         if value is MISSING:

@@ -368,12 +368,12 @@ def test_one_error_lists_every_function_that_cannot_be_traced():
     def f(a, b):
         solution = np.linalg.pinv(a) @ b
         values = np.linalg.eigh(a).eigenvalues * solution
-        return values if values.sum() > 0 else b
+        return [value for value in values if value > 0]
 
     first = f.__code__.co_firstlineno
     parts = [
         rf".*library.py:{first + n}: {text}.*"
-        for n, text in enumerate(["pinv", "eigh", ".*np.where"], 1)
+        for n, text in enumerate(["pinv", "eigh", ".*comprehension"], 1)
     ]
     with pytest.raises(tenjit.UnsupportedError, match="\n".join(parts)):
         tenjit.jit(f)(sample(3, 3), sample(3))
