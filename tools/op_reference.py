@@ -12,6 +12,7 @@ HEADINGS = {
     "reductions": "Reductions and products",
     "fourier": "The Fourier transform",
     "sorting": "Sorting",
+    "linalg": "Linear algebra",
     "gradients": "Gradients",
     "composites": "Composites",
     "quantized": "Block-quantized matrices",

@@ -19,7 +19,7 @@ generates it from the definitions in `tenjit/frontends/torch/ops/`.
 Every op of Core ATen is supported, including the backward ones. PyTorch first decomposes an op that
 is not listed below into simpler ones, and that covers most of `torch` and `torch.nn.functional`. If
 unsupported ops remain, one `UnsupportedError` lists them all, each with its file and line. Sparse and
-quantized tensors, factorisations other than Cholesky's, and most of `torch.special` are not supported.
+quantized tensors, `lu`, `eig`, `lstsq`, and most of `torch.special` are not supported.
 
 `tenjit.compile` can skip the decomposition, and so imports a program faster, if the program uses only
 the ops below and writes in place to no tensor that is shared.

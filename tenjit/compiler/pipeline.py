@@ -23,6 +23,7 @@ from tenjit.passes.differentiate import Differentiate
 from tenjit.passes.expand_complex import ExpandComplex
 from tenjit.passes.expand_composites import ExpandComposites
 from tenjit.passes.expand_fft import ExpandFft
+from tenjit.passes.expand_linalg import ExpandLinalg
 from tenjit.passes.fix_seed import FixSeed
 from tenjit.passes.fold_constants import FoldConstants
 from tenjit.passes.fold_into_weights import FoldIntoWeights
@@ -124,6 +125,7 @@ def _prepare(options: Options, device: Literal["cpu", "cuda"]) -> list[Pass]:
         Dce(),
         PruneCarries(),
         Differentiate(),
+        ExpandLinalg(device),
         ExpandFft(device),
         ExpandComplex(),
         Cse(),

@@ -3,7 +3,7 @@
 Start with `ops` for what an op is, `dims` for sizes, and `graph` for how a program is built.
 """
 
-from tenjit.dialect import composites, ops, quantized, scaled_rows, sorting
+from tenjit.dialect import composites, linalg, ops, quantized, scaled_rows, sorting
 from tenjit.dialect.graph import Graph, Tensor, elementwise
 from tenjit.dialect.types import TensorType
 
@@ -13,6 +13,7 @@ __all__ = [
     "TensorType",
     "composites",
     "elementwise",
+    "linalg",
     "ops",
     "quantized",
     "scaled_rows",

@@ -27,6 +27,13 @@ class Routine(Composite, abstract=True):
     """A composite that has a schedule of its own on a CPU, and is expanded for a GPU."""
 
 
+class Iterative(Composite, abstract=True):
+    """A composite whose expansion has loops. It is not folded, as loops are slow to interpret."""
+
+    def expand(self, *operands: Tensor) -> Tensor:
+        return self.definition(*operands)
+
+
 class ScaleBias(Composite, ops.Elementwise):
     """`x * scale + bias` as one FMA. An absent bias is -0.0, which keeps the sign of zero."""
 

@@ -18,7 +18,7 @@ import numpy as np
 from mlir import ir
 
 from tenjit.dialect import dims, indexing, ops
-from tenjit.dialect.composites import Composite
+from tenjit.dialect.composites import Composite, Iterative
 from tenjit.dialect.dims import Dim, Expr, Index, Variable
 from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.module import iteration_of, segments, terminator_of, trip_count
@@ -189,6 +189,8 @@ def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
 def _is_evaluable(tensor: Tensor) -> bool:
     """Whether `tensor` is small and cheap enough to compute from its operands' static values."""
     if isinstance(tensor.op, ops.Constant | ops.Weight | ops.Conv | ops.Pool | ops.Gradient | None):
+        return False
+    if isinstance(tensor.op, Iterative):
         return False
     reads_all = not isinstance(tensor.op, ops.View | ops.Gather)
     if reads_all and any(dims.estimate(x.size) > FOLDED_ELEMENTS for x in tensor.operands):

@@ -6,6 +6,7 @@ import numpy as np
 
 from tenjit import limits
 from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect.composites import Iterative
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.interpreter import evaluate
 from tenjit.dialect.quantized import Dequantize
@@ -53,7 +54,7 @@ def _growth(tensor: Tensor) -> int:
 def _fold(tensor: Tensor) -> Tensor | None:
     op, operands = tensor.op, tensor.operands
     assert op is not None
-    is_kept = isinstance(op, Dequantize | ops.Primal)
+    is_kept = isinstance(op, Dequantize | Iterative | ops.Primal)
     if is_kept or (isinstance(op, ops.Iota) and _feeds_only_searches(tensor)):
         return None
     if isinstance(op, ops.View):

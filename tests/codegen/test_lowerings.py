@@ -9,7 +9,7 @@ from tenjit.codegen.host import cuda
 from tenjit.compiler.pipeline import pipeline_for
 from tenjit.dialect import control, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.composites import Routine, Rowwise
+from tenjit.dialect.composites import Iterative, Routine, Rowwise
 from tenjit.dialect.groups import ANCHORS
 from tenjit.dialect.quantized import Dequantize
 from tenjit.dialect.scaled_rows import QuantizeRows
@@ -92,7 +92,7 @@ def test_each_op_has_exactly_one_lowering(op, schedules):
         assert "quantize-products" not in [step.name for step in pipeline_for(GPU)]
         return
     on_gpu = schedules is cuda.SCHEDULES and issubclass(op, Routine | ops.Fft)
-    expanded = on_gpu or issubclass(op, Rowwise)
+    expanded = on_gpu or issubclass(op, Rowwise | Iterative)
     ways = [op in elementwise.BODIES, op in schedules, expanded, op in PROGRAMS]
     assert sum(ways) == 1
     assert (op in schedules or on_gpu) == (op in ANCHORS)

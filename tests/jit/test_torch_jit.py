@@ -240,7 +240,7 @@ def test_a_graph_break_warns_once_with_its_line(graphs):
 
 def test_a_refusal_cannot_be_caught():
     def spectrum(x):
-        return torch.linalg.eigvalsh(x)
+        return torch.linalg.eigvals(x)
 
     def f(x):
         try:

@@ -255,7 +255,7 @@ def test_what_cannot_be_traced_names_the_line(capfd):
         return np.sin(x.numpy())
 
     def lacks_an_op(x):
-        return torch.linalg.eigvalsh(x)
+        return torch.linalg.eigvals(x)
 
     for function, advice in (
         (branches, "torch.where"),

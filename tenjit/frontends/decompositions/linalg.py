@@ -1,19 +1,20 @@
 """Linear algebra: einsum, solvers and factorisations.
 
-Einsum becomes matrix products. The solvers and factorisations work on the last two axes, and each
-is one loop over the columns.
+Einsum becomes matrix products. The solvers and factorisations are the ops of `dialect/linalg`, with
+the broadcasts and the checks that NumPy and PyTorch share.
 """
 
+import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
 
-from tenjit.dialect import Tensor, control, dims, indexing, shapes
+from tenjit.dialect import Tensor, dims, indexing, linalg, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import real_dtype, widened
+from tenjit.dialect.graph import Operand
+from tenjit.dialect.types import INT64, real_dtype, widened
 from tenjit.frontends.decompositions import ensure, expect
-from tenjit.frontends.decompositions.movement import diagonal, diagonal_offsets
 
 #: An einsum label for each axis. The axes under an ellipsis are numbered from the last.
 Labels: TypeAlias = list[str]
@@ -91,18 +92,18 @@ def _sum_out(x: Tensor, labels: Labels, kept: Collection[str]) -> tuple[Tensor, 
     return fn.reduce(x, "sum", gone), [label for label in labels if label in kept]
 
 
-# Solvers and factorisations
+# Solvers and factorisations. Halves are computed in float32.
 
 
 def determinant(x: Tensor) -> Tensor:
-    return fn.reduce(_eliminate(_squares(x))[1], "prod", [0]).astype(x.dtype)
+    return linalg.Determinant("value")(_squares(x)).astype(x.dtype)
 
 
 def log_determinant(x: Tensor) -> tuple[Tensor, Tensor]:
     """The sign of the determinant, and the logarithm of its magnitude."""
-    _, pivots = _eliminate(_squares(x))
-    parts = fn.reduce(fn.sign(pivots), "prod", [0]), fn.reduce(fn.log(abs(pivots)), "sum", [0])
-    return parts[0].astype(x.dtype), parts[1].astype(real_dtype(x.dtype))
+    a = _squares(x)
+    sign, log = linalg.Determinant("sign")(a), linalg.Determinant("log")(a)
+    return sign.astype(x.dtype), log.astype(real_dtype(x.dtype))
 
 
 def solve(x: Tensor, right: Tensor) -> Tensor:
@@ -114,93 +115,129 @@ def solve(x: Tensor, right: Tensor) -> Tensor:
 
 def try_solve(x: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """`solve` without the check. A second result marks the nonzero pivots, along a last axis."""
-    a, message = _squares(x), f"cannot solve {x.type} for {right.type}"
+    a, b, restore = _system(_squares(x), right)
+    pivots = linalg.diagonal(linalg.Lu("factors")(a))
+    return restore(linalg.Solve()(a, b)).astype(x.dtype), ~pivots.equal(0)
+
+
+def solve_triangular(x: Tensor, right: Tensor, lower: bool, unit: bool) -> Tensor:
+    a, b, restore = _system(_squares(x), right)
+    return restore(linalg.TriangularSolve(lower, unit)(a, b)).astype(x.dtype)
+
+
+def _system(a: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """The two sides with the same leading axes, and a function that gives a solution its shape.
+
+    If there is only one matrix, all right-hand sides become columns, and it is factorised once.
+    """
     expect(right.rank >= 2, f"matrices, got {right.type}")
-    batch, size = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2]), a.shape[-1]
-    b = right.with_shape([*right.shape[:-2], size, right.shape[-1]], message).astype(a.dtype)
-    sides = [side.broadcast_to([*batch, *side.shape[-2:]]) for side in (a, b)]
-    reduced, pivots = _eliminate(fn.concat(sides, -1))
-    return reduced.narrow(-1, size, b.shape[-1]).astype(x.dtype), ~pivots.move_axis(0, -1).equal(0)
-
-
-def solve_lower(x: Tensor, right: Tensor, unit: bool = False) -> Tensor:
-    """Solve by forward substitution, reading only the lower triangle of `x`. With `unit`, the
-    diagonal is taken to be 1 and is not read either."""
-    a = _squares(x)
-    batch = shapes.broadcast(x.graph, a.shape[:-2], right.shape[:-2])
-    b = right.astype(a.dtype).broadcast_to([*batch, a.shape[-1], right.shape[-1]])
-    rows = fn.positions(b, -2)
-
-    def iteration(k: Dim, carries: list[Tensor]) -> control.Iteration:
-        (y,), column = carries, a.narrow(-1, k, 1)
-        row = y.narrow(-2, k, 1) if unit else y.narrow(-2, k, 1) / column.narrow(-2, k, 1)
-        return control.Iteration([fn.where(rows > k, y - column * row, fn.where(rows < k, y, row))])
-
-    return right if b.size == 0 else control.loop(iteration, [b], a.shape[-1])[0][0].astype(x.dtype)
+    message, width = f"cannot solve {a.type} for {right.type}", right.shape[-1]
+    b = right.with_shape([*right.shape[:-2], a.shape[-2], width], message).astype(a.dtype)
+    batch = shapes.broadcast(a.graph, a.shape[:-2], b.shape[:-2])
+    if dims.product(a.shape[:-2]) != 1:
+        a, b = (side.broadcast_to([*batch, *side.shape[-2:]]) for side in (a, b))
+        return a, b, lambda y: y
+    columns = b.move_axis(-2, 0).reshape((a.shape[-2], dims.product(batch) * width))
+    shape = (a.shape[-1], *batch, width)
+    return a.reshape(a.shape[-2:]), columns, lambda y: y.reshape(shape).move_axis(0, -2)
 
 
 def inverse(x: Tensor) -> Tensor:
-    identity = diagonal_offsets(_squares(x)).equal(0)
-    return solve(x, identity)
+    return solve(x, linalg.identity_like(_squares(x)))
 
 
 def cholesky(x: Tensor, upper: bool = False) -> Tensor:
     """The Cholesky factor of `x`, of which only the lower (or `upper`) triangle is read. A matrix
     that is not positive definite fails the call."""
     factor = try_cholesky(x, upper)
-    ensure(fn.real(diagonal(factor, 0)) > 0, "a matrix is not positive definite")
+    ensure(fn.real(linalg.diagonal(factor)) > 0, "a matrix is not positive definite")
     return factor
 
 
 def try_cholesky(x: Tensor, upper: bool) -> Tensor:
     """`cholesky` without the check. The diagonal is positive up to the step that fails, if any."""
+    a = _squares(x)
     if upper:
-        return try_cholesky(x.move_axis(-1, -2), False).move_axis(-1, -2)
-    start = _squares(x)
-    if start.shape[-1] == 0:
-        return x
-    rows = fn.positions(start, -2)
-
-    def iteration(k: Dim, carries: list[Tensor]) -> control.Iteration:
-        (a,) = carries
-        column = a.narrow(-1, k, 1)
-        root = fn.sqrt(fn.real(column.narrow(-2, k, 1)))
-        column = fn.where(rows >= k, column / root.astype(a.dtype), 0)
-        rest = a - column * fn.conj(column).move_axis(-1, -2)
-        return control.Iteration([rest], [column.squeeze(-1)])
-
-    _, (columns,) = control.loop(iteration, [start], start.shape[-1])
-    return columns.move_axis(0, -1).astype(x.dtype)
+        return linalg.Cholesky()(a.move_axis(-1, -2)).move_axis(-1, -2).astype(x.dtype)
+    return linalg.Cholesky()(a).astype(x.dtype)
 
 
-def _eliminate(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss-Jordan elimination with partial pivoting, until the left square is the identity.
+def qr(x: Tensor, complete: bool) -> tuple[Tensor, Tensor]:
+    """Q and R. If they are `complete`, Q is square and R has the shape of `x`."""
+    a = _matrices(x)
+    (m, n), rank = a.shape[-2:], dims.minimum(*a.shape[-2:])
+    q, r = (linalg.Qr(part)(a.narrow(-1, 0, rank)) for part in ("q", "r"))
+    if rank != n:
+        r = fn.concat([r, fn.matmul(linalg.adjoint(q), a.narrow(-1, rank, n - rank))], -1)
+    if complete:
+        q = fn.concat([q, linalg.Qr("complement")(a.narrow(-1, 0, rank))], -1)
+        r = fn.concat([r, fn.full(a.graph, (*a.shape[:-2], m - rank, n), 0, a.dtype)], -2)
+    return q, r
 
-    Returns the reduced matrices and the pivots. The pivots lie along a new first axis, and are
-    negated where rows were swapped, so their product is the determinant.
+
+def eigh(x: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
+    """The eigenvalues and eigenvectors of Hermitian matrices, given one of their triangles."""
+    a = linalg.adjoint(_squares(x)) if upper else _squares(x)
+    vectors = linalg.Eigh("vectors")(a)
+    return _converged(linalg.Eigh("values")(a), "eigenvalues"), vectors * _phases(vectors)
+
+
+def singular_values(x: Tensor) -> Tensor:
+    return _converged(linalg.Svd("s")(_matrices(x)), "singular values")
+
+
+def svd(x: Tensor, complete: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """U, the singular values, and the adjoint of V. If they are `complete`, both are square."""
+    a = _matrices(x)
+    u, v = linalg.Svd("u")(a), linalg.Svd("v")(a)
+    u, v = u * (phases := _phases(v)), v * phases
+    if complete:
+        u = fn.concat([u, linalg.Svd("u_complement")(a)], -1)
+        v = fn.concat([v, linalg.Svd("v_complement")(a)], -1)
+    return u, singular_values(a), linalg.adjoint(v)
+
+
+def _converged(row: Tensor, name: str) -> Tensor:
+    ensure(~fn.isnan(row), f"the {name} did not converge")
+    return row.squeeze(-2)
+
+
+def _phases(vectors: Tensor) -> Tensor:
+    """For each column, the factor that makes a weighted sum of it positive.
+
+    The signs that an iteration leaves depend on its rounding errors. These do not, and they vary
+    smoothly with the matrix. The weights are irrational, so that no simple vector sums to zero.
     """
-    *batch, size, width = x.shape
-    if size == 0:
-        return x, fn.full(x.graph, [0, *batch], 1, x.dtype)
-    rows = fn.positions(x, -2)
+    weights = 1 / (fn.positions(vectors, -2).astype(real_dtype(vectors.dtype)) + math.pi)
+    sums = fn.reduce(fn.each_part(lambda part: part * weights, vectors), "sum", [-2], keepdims=True)
+    return fn.where(sums.equal(0), 1, fn.conj(fn.sign(sums)))
 
-    def iteration(k: Dim, carries: list[Tensor]) -> control.Iteration:
-        (a,) = carries
-        candidates = fn.where(rows >= k, abs(a.narrow(-1, k, 1)), -1)
-        best = fn.arg_extreme(candidates, "max", -2).unsqueeze(-1)
-        row = fn.take_along_axis(a, best.broadcast_to([*batch, 1, width]), -2)
-        pivot, swapped = row.narrow(-1, k, 1), fn.where(rows.equal(best), a.narrow(-2, k, 1), a)
-        factors = fn.where(pivot.equal(0), 0, swapped.narrow(-1, k, 1) / pivot)
-        signed = fn.where(best.equal(k), pivot, -pivot).squeeze(-2, -1)
-        following = fn.where(rows.equal(k), row / pivot, swapped - factors * row)
-        return control.Iteration([following], [signed])
 
-    (reduced,), (pivots,) = control.loop(iteration, [x], size)
-    return reduced, pivots
+def cutoff(values: Tensor, relative: Operand, absolute: Operand = 0) -> Tensor:
+    """The larger of two tolerances for each matrix, given its singular values."""
+    peak = fn.maximum(fn.reduce(values, "max", [-1]), 0)
+    return fn.maximum(peak * relative, absolute).broadcast_to(peak.shape)
+
+
+def pseudo_inverse(x: Tensor, relative: Operand, absolute: Operand = 0) -> Tensor:
+    a = _matrices(x)
+    bound = cutoff(singular_values(a), relative, absolute)
+    return linalg.PseudoInverse()(a, bound.unsqueeze(-2, -1))
+
+
+def least_squares(x: Tensor, right: Tensor, relative: Operand) -> tuple[Tensor, Tensor, Tensor]:
+    """The shortest solution, the rank of `x`, and its singular values."""
+    a, b, restore = _system(_matrices(x), right)
+    bound = cutoff(values := singular_values(a), relative).unsqueeze(-1)
+    rank = fn.reduce((values > bound).astype(INT64), "sum", [-1])
+    return restore(linalg.LeastSquares()(a, b, bound.unsqueeze(-1))), rank, values
+
+
+def _matrices(x: Tensor) -> Tensor:
+    expect(x.rank >= 2, f"matrices, got {x.type}")
+    return x.astype(widened(x.dtype))
 
 
 def _squares(x: Tensor) -> Tensor:
-    """`x`, checked to hold square matrices, in float32 at least."""
-    expect(x.rank >= 2, f"matrices, got {x.type}")
-    message = f"expected square matrices, got {x.type}"
-    return x.with_shape([*x.shape[:-1], x.shape[-2]], message).astype(widened(x.dtype))
+    a = _matrices(x)
+    return a.with_shape([*a.shape[:-1], a.shape[-2]], f"expected square matrices, got {x.type}")

@@ -19,6 +19,7 @@ from tenjit.frontends.numpy import (  # noqa: F401  They register with the trace
     complex_numbers,
     creation,
     elementwise,
+    factorizations,
     fourier,
     indexing,
     linalg,

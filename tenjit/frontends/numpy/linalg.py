@@ -1,9 +1,8 @@
-"""Linear algebra: products of vectors, matrices and tensors, and linear systems."""
+"""Products of vectors, matrices and tensors."""
 
 import functools
-import operator
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
-from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, INEXACT, INT64
+from tenjit.dialect.types import BOOL, INT64
 from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.numpy.context import expect
 from tenjit.frontends.numpy.conversion import as_array, as_axis, as_sequence, as_tensor, promoted
@@ -81,17 +80,6 @@ def trace(a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, dtype: Any = 
 
 
 FUNCTIONS[np.linalg.trace] = lambda x, *, offset=0, dtype=None: trace(x, offset, -2, -1, dtype)
-
-
-@implements(np.linalg.matrix_power)
-def matrix_power(a: Any, n: Any) -> Any:
-    x, power = _square(a), operator.index(n)
-    if power < 0:
-        return matrix_power(np.linalg.inv(x), -power)
-    if power < 2:
-        return x if power else np.zeros_like(x) + call(np.eye, x.shape[-1], dtype=x.dtype)
-    root = matrix_power(x, power // 2)
-    return root @ root @ x if power % 2 else root @ root
 
 
 @implements(np.cross)
@@ -172,43 +160,3 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Tracer:
     if isinstance(arrays[0], Tracer) and np.may_share_memory(sample, samples[0]):
         result.memory.storage.may_alias(arrays[0].memory.storage)
     return result
-
-
-# Linear systems and determinants, which NumPy computes in float64 whatever their type
-
-
-def _square(a: Any) -> Any:
-    x = as_array(a)
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
-        raise np.linalg.LinAlgError(f"expected square matrices, got {x.tensor.type}")
-    return x
-
-
-def _in_doubles(function: Callable[..., Tensor], *operands: Any) -> Any:
-    tensors = [_square(operands[0]).tensor, *map(as_tensor, operands[1:])]
-    dtype = np.result_type(*(x.dtype if x.dtype in INEXACT else FLOAT64 for x in tensors), FLOAT32)
-    wide = np.result_type(dtype, FLOAT64)
-    return Tracer.result(function(*(x.astype(wide) for x in tensors)).astype(dtype))
-
-
-FUNCTIONS[np.linalg.det] = lambda a: _in_doubles(linalg.determinant, a)
-FUNCTIONS[np.linalg.inv] = lambda a: _in_doubles(linalg.inverse, a)
-
-
-@implements(np.linalg.solve)
-def solve(a: Any, b: Any) -> Any:
-    b = as_array(b)
-    return solve(a, b[:, None])[..., 0] if b.ndim == 1 else _in_doubles(linalg.solve, a, b)
-
-
-@implements(np.linalg.cholesky)
-def cholesky(a: Any, *, upper: bool = False) -> Any:
-    return _in_doubles(lambda x: linalg.cholesky(x, upper), a)
-
-
-@implements(np.linalg.slogdet)
-def slogdet(a: Any) -> Any:
-    x = _square(a).tensor
-    sample: Any = np.linalg.slogdet(np.ones((1, 1), x.dtype))  # Its class is not public.
-    parts = linalg.log_determinant(x.astype(np.result_type(x.dtype, FLOAT64)))
-    return sample._make(Tracer.result(part.astype(like.dtype)) for part, like in zip(parts, sample))

@@ -12,7 +12,7 @@ from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INEXACT, INT64, DType, r
 from tenjit.frontends.decompositions.arithmetic import clip
 from tenjit.frontends.decompositions.movement import reduction_kind
 from tenjit.frontends.decompositions.nn import log_sum_exp
-from tenjit.frontends.numpy.context import current, expect, unsupported
+from tenjit.frontends.numpy.context import current, expect
 from tenjit.frontends.numpy.conversion import (
     along,
     as_array,
@@ -346,8 +346,12 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
         return np.sqrt(Tracer.result(fn.abs_squared(x.tensor)).sum(axis, keepdims=keepdims))
     if len(axes) == 1:
         return _vector_norm(x, ord, axes[0], keepdims)
+    if ord in (2, -2, "nuc"):
+        values = np.linalg.svdvals(moveaxis(x, axes, (-2, -1)))
+        result = _vector_norm(values, 1 if ord == "nuc" else ord * np.inf, -1, False)
+        return np.expand_dims(result, tuple(axes)) if keepdims else result
     if ord not in (1, -1, np.inf, -np.inf):
-        raise unsupported(f"the matrix norm {ord!r} needs singular values, which cannot be traced")
+        raise ValueError(f"matrices have no norm {ord!r}")
     sums = abs(x).sum(axes[abs(ord) == np.inf], keepdims=True)
     return _vector_norm(sums, np.inf if ord > 0 else -np.inf, tuple(axes), keepdims)
 

@@ -23,7 +23,7 @@ from tenjit.runtime.executable import Executable
 
 #: The exception that NumPy or Python would raise, by the run's message. Any other is `ValueError`.
 _CLASSES: dict[str, type[Exception]] = {
-    r": a matrix is (singular|not positive definite)": np.linalg.LinAlgError,
+    r": a matrix is (singular|not positive definite)|did not converge": np.linalg.LinAlgError,
     r": division by zero": ZeroDivisionError,
     r": the power is too large|: math range error|Python integer out of bounds": OverflowError,
     r"^(\w*item|take\w*|put\w*|\w+\.at|delete|insert|compress) .*(index|mask|position)": IndexError,

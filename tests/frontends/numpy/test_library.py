@@ -366,14 +366,14 @@ def test_other_shapes_and_types(function):
 
 def test_one_error_lists_every_function_that_cannot_be_traced():
     def f(a, b):
-        solution = np.linalg.pinv(a) @ b
-        values = np.linalg.eigh(a).eigenvalues * solution
+        solution = np.linalg.tensorinv(a, 1) @ b
+        values = np.linalg.eig(a).eigenvalues * solution
         return [value for value in values if value > 0]
 
     first = f.__code__.co_firstlineno
     parts = [
         rf".*library.py:{first + n}: {text}.*"
-        for n, text in enumerate(["pinv", "eigh", ".*comprehension"], 1)
+        for n, text in enumerate(["tensorinv", "eig", ".*comprehension"], 1)
     ]
     with pytest.raises(tenjit.UnsupportedError, match="\n".join(parts)):
         tenjit.jit(f)(sample(3, 3), sample(3))

@@ -45,9 +45,10 @@ _UNDEFINED = re.compile(
 #: Families with sparse tensors or complex halves, or that need LAPACK, a GPU or special functions.
 _FOREIGN = re.compile(
     r"(sparse|jiterator|signal|torch|_refs|_segment).*|to_sparse"
-    r"|(svd|pca)_lowrank|cholesky.*|lu.*|qr|svd|geqrf|ormqr|pinverse|triangular_solve"
+    r"|(svd|pca)_lowrank|cholesky.*|lu.*|svd|geqrf|ormqr|triangular_solve"
     r"|matrix_exp|chalf|.*gamma.*"
-    r"|linalg\.(?!cross|diagonal|vec|vander|multi_dot|det|slogdet|solve|inv|cholesky).*"
+    r"|linalg\.(?!cross|diagonal|vec|vander|multi_dot|det|slogdet|solve|inv|cholesky"
+    r"|qr|eigvalsh|svdvals|pinv|matrix_rank|matrix_norm|norm|cond).*"
     r"|special\..*(bessel|poly|airy).*"
 )
 

@@ -7,16 +7,17 @@ which another op checks.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from tenjit.dialect import Tensor, control, ops
+from tenjit.dialect import Tensor, control, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import INT64
+from tenjit.dialect.linalg.matrices import hermitian as from_lower_triangle
+from tenjit.dialect.types import INT64, real_dtype
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import ensure, linalg
 from tenjit.frontends.decompositions.movement import diagonal, diagonal_offsets
-from tenjit.frontends.torch.ops.views import flip
 from tenjit.frontends.torch.registry import Ints, Node, Scalar, aten, derivative, python
 
 aten("matmul mm bmm mv dot")(fn.matmul)
@@ -144,6 +145,7 @@ def solve(a: Tensor, b: Tensor, *, left: bool, check_errors: bool) -> list[Any]:
     sides = (a, b) if left else (_transposed(a), _transposed(b))
     y, is_regular = linalg.try_solve(sides[0], b.unsqueeze(-1) if _is_vector(a, b) else sides[1])
     y = y.squeeze(-1) if _is_vector(a, b) else y if left else _transposed(y)
+    is_regular = is_regular.unsqueeze(*range(a.rank - 1 - is_regular.rank))
     # `info` has the batch shape of `a`, so reduce the axes along which `a` was broadcast.
     for axis, size in enumerate(a.unsqueeze(*range(is_regular.rank + 1 - a.rank)).shape[:-2]):
         is_regular = fn.reduce(is_regular, "min", [axis] if size == 1 else [], keepdims=True)
@@ -158,15 +160,44 @@ def solve_triangular(
     a: Tensor, b: Tensor, *, upper: bool, left: bool, unitriangular: bool, node: Node
 ) -> Tensor:
     a, b = (a, b) if left else (_transposed(a), _transposed(b))
-    if upper == left:
-        y = flip(linalg.solve_lower(flip(a, [-2, -1]), flip(b, [-2]), unitriangular), [-2])
-    else:
-        y = linalg.solve_lower(a, b, unitriangular)
+    y = linalg.solve_triangular(a, b, upper != left, unitriangular)
     return (y if left else _transposed(y)).broadcast_to(node.shape)
 
 
-# Gradients. Torch's formulas need an LU or a singular value decomposition, which tenjit lacks.
-# These use the inverse instead, and so fail on a singular matrix.
+@aten("linalg_qr")
+def qr(a: Tensor, mode: str) -> list[Tensor]:
+    q, r = linalg.qr(a, complete=mode == "complete")
+    return [fn.full(a.graph, [0], 0, q.dtype) if mode == "r" else q, r]
+
+
+@aten("linalg_eigh _linalg_eigh")
+def eigh(a: Tensor, triangle: str, with_vectors: bool = True) -> list[Tensor]:
+    values, vectors = linalg.eigh(a, upper=triangle.upper() == "U")
+    return [values, vectors if with_vectors else fn.full(a.graph, [0], 0, a.dtype)]
+
+
+@aten("linalg_svd _linalg_svd")
+def svd(a: Tensor, complete: bool, with_vectors: bool = True, *, driver: Any) -> Sequence[Tensor]:
+    nothing = fn.full(a.graph, [0], 0, a.dtype)
+    return (
+        linalg.svd(a, complete) if with_vectors else (nothing, linalg.singular_values(a), nothing)
+    )
+
+
+@aten("linalg_pinv.atol_rtol_tensor")
+def pseudo_inverse(
+    a: Tensor, *, atol: Tensor | None, rtol: Tensor | None, hermitian: bool, node: Node
+) -> Tensor:
+    dtype = real_dtype(a.dtype)
+    absolute = node.tensor(0 if atol is None else atol, dtype)
+    usual = node.tensor(dims.maximum(*a.shape[-2:]), dtype) * float(np.finfo(dtype).eps)
+    relative = fn.where(absolute > 0, 0, usual) if rtol is None else rtol.astype(dtype)
+    a = from_lower_triangle(a, a.rank - 2) if hermitian else a
+    return linalg.pseudo_inverse(a, relative, absolute)
+
+
+# Gradients. Torch's formulas need LAPACK's form of the LU decomposition, which tenjit lacks. These
+# use the inverse instead, and so fail on a singular matrix.
 
 
 @derivative("_linalg_det")
