@@ -31,6 +31,7 @@ conformance: .venv/dev.installed
 
 fuzz: .venv/dev.installed
 	$(BIN)/python -m tests.fuzz
+	$(BIN)/python -m tests.fuzz.gradients
 	$(BIN)/python -m tests.fuzz.jit_numpy
 	$(BIN)/python -m tests.fuzz.jit_torch
 

@@ -21,7 +21,7 @@ PEERS = ("NumPy", "jax.jit", "torch.compile")
 CALLS = 200
 
 
-def _jax():
+def load_jax():
     import jax
 
     jax.config.update("jax_enable_x64", True)
@@ -34,7 +34,7 @@ def peers(program: Program, arrays: list[np.ndarray]) -> dict[str, Run]:
     """Each is given arrays of its own kind, so that nothing is converted while it is timed."""
     import torch
 
-    jax = _jax()
+    jax = load_jax()
     jitted = jax.jit(partial(program.function, jax.numpy))
     on_device = [jax.numpy.asarray(array) for array in arrays]
     compiled = torch.compile(program.function, dynamic=False, fullgraph=True)
@@ -83,7 +83,7 @@ def race_calls(rounds: int) -> None:
     def total(*arrays):
         return sum(arrays) * 2
 
-    jax = _jax()
+    jax = load_jax()
     header("inputs", "jit(fn) µs", "Model µs", "jax.jit µs")
     for count in 1, 60:
         arrays = [np.full(8, number + 1, np.float32) for number in range(count)]

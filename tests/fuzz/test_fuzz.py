@@ -10,7 +10,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect import ops, random
 from tenjit.dialect.quantized import Planes
 from tenjit.passes import fold_into_weights, limit_attention, narrow_weights, simplify
-from tests.fuzz import philox
+from tests.fuzz import gradients, philox
 from tests.fuzz.cases import Case
 from tests.fuzz.check import Failure, check
 from tests.fuzz.search import Bundle
@@ -40,6 +40,17 @@ def test_random_programs_with_narrow_weights(weights):
     bundle = Bundle(weights, ["host"], ["numpy"], [weights], most_moves=2)
     assert "narrowed" in repr(bundle.cases)
     _compare_most(bundle)
+
+
+def test_gradients_of_random_programs():
+    assert gradients.check_bundle("1.0")["passed"] >= 3
+
+
+def test_a_wrong_derivative_is_caught(monkeypatch):
+    case = Case.of([((9,), "float32")], ("np.tanh(a)", "math", "x0"))
+    monkeypatch.setattr(ops.Tanh, "derivatives", (lambda g, y, x: g * (1.001 - y * y),))
+    with pytest.raises(AssertionError, match="the slope is"):
+        gradients.check(case)
 
 
 def _compare_most(bundle):
