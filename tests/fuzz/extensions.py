@@ -3,7 +3,8 @@
 import hashlib
 import math
 import operator
-from functools import partial
+from functools import partial, reduce
+from unittest import mock
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,6 +13,7 @@ from tenjit.dialect import control, ops, random, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.quantized import BLOCK, Planes
 from tenjit.dialect.types import BFLOAT16, BOOL, FLOATS
+from tenjit.frontends.decompositions import ensure
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import as_tensor
 from tenjit.frontends.numpy.tracers import Tracer
@@ -108,7 +110,11 @@ def _repeated(count, body, carry, *others):
     carry, *others = map(as_tensor, (carry, *others))
 
     def iterate(carry):
-        return as_tensor(body(*map(Tracer.owning, (carry, *others))))
+        with mock.patch.object(current().region, "checks", {}) as checks:
+            result = as_tensor(body(*map(Tracer.owning, (carry, *others))))
+        for message, conditions in checks.items():  # They cannot wait for the function's end.
+            ensure(reduce(operator.and_, conditions), message)
+        return result
 
     if as_tensor(count).dtype == BOOL:
         return control.branch(as_tensor(count), lambda: [iterate(carry)], lambda: [carry])[0]
