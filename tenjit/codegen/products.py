@@ -16,7 +16,7 @@ from tenjit.codegen.elements import Elements, Point, point_at
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.quantized import BLOCK, WORD, BitField, QuantizedMatmul
+from tenjit.dialect.quantized import BLOCK, PLANES, WORD, BitField, QuantizedMatmul
 from tenjit.dialect.types import FLOAT32, INT32
 
 
@@ -136,10 +136,24 @@ class QuantizedProduct:
     def __init__(self, anchor: Tensor) -> None:
         assert isinstance(anchor.op, QuantizedMatmul)
         self.anchor, self.op = anchor, anchor.op
-        self.codes, self.steps, self.sums, self.words, *self.planes = anchor.operands
+        self.codes, self.steps, self.sums, *others = anchor.operands
+        self.words, *self.planes = others[: len(PLANES)]
+        #: If each row picks a matrix: their numbers, and how many matrices there are.
+        self.matrices, self.count = (
+            next(iter(others[len(PLANES) :]), None),
+            getattr(self.op, "count", 1),
+        )
+        #: The columns from one matrix to the next, with those that fill its last panel.
+        self.stride = dims.estimate(self.words.shape[0]) // self.count
         self.rows, self.columns = dims.product(anchor.shape[:-1]), anchor.op.columns
         self.blocks = dims.estimate(self.steps.shape[-1])
         self.parts = dims.estimate(self.sums.shape[-1]) // self.blocks
+
+    def matrix_of(self, elements: Elements, row: Dim) -> Dim:
+        """The number of the matrix that `row` is multiplied by."""
+        if self.matrices is None:
+            return 0
+        return b.variable(elements.value(self.matrices, self._at(row, 0)[:-1]), self.count)
 
     def runs(self, elements: Elements, column: Dim, block: Dim) -> Iterator[CodeRun]:
         """Load and unpack one block of one column of the weights."""

@@ -18,7 +18,7 @@ from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.dims import Dim, Index, Shape, Symbol, Variable
 from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.quantized import QuantizedMatmul
+from tenjit.dialect.quantized import IndexedQuantizedMatmul, QuantizedMatmul
 from tenjit.dialect.scaled_rows import QuantizeRows
 from tenjit.dialect.sorting import Partition, Sort
 from tenjit.dialect.types import BFLOAT16, FLOATS, INT8, UINT8, DType, widened
@@ -28,6 +28,7 @@ from tenjit.dialect.types import BFLOAT16, FLOATS, INT8, UINT8, DType, widened
 ANCHORS = (
     ops.Matmul,
     QuantizedMatmul,
+    IndexedQuantizedMatmul,
     QuantizeRows,
     ops.Conv,
     Attention,

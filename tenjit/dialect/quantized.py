@@ -9,7 +9,7 @@ equally long run of its row. A plane that the format lacks is a scalar.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Composite
 from tenjit.dialect.graph import Graph, Tensor, elementwise
-from tenjit.dialect.types import FLOAT16, FLOAT32, INT8, INT32, Array, DType, TensorType
+from tenjit.dialect.types import FLOAT16, FLOAT32, INT8, INT32, INT64, Array, DType, TensorType
 from tenjit.errors import InputError
 
 #: The codes in a block, which at n bits each fill n words. Activations have one scale a block.
@@ -114,7 +114,7 @@ class QuantizedMatmul(Composite):
     bits: int
     zero: int
     columns: int
-    operands = ("codes", "steps", "sums", *PLANES)
+    operands: ClassVar[tuple[str, ...]] = ("codes", "steps", "sums", *PLANES)
 
     def infer(self, *types: TensorType) -> TensorType:
         codes, steps, sums, *planes = types
@@ -131,6 +131,38 @@ class QuantizedMatmul(Composite):
         codes, steps, _, *planes = operands
         matrix = Dequantize(self.bits, self.zero).expand(*planes).narrow(0, 0, self.columns)
         return fn.matmul(scaled(codes, 0, steps), matrix.move_axis(0, 1))
+
+
+class IndexedQuantizedMatmul(QuantizedMatmul):
+    """A `quantized_matmul` in which each row of `x` picks a matrix, as in a mixture of experts.
+
+    The planes hold `count` matrices of equally many rows, one after another. `matrices` has the
+    number of one for each row, which must be in range. A kernel reads no other matrix.
+    """
+
+    count: int
+    operands = (*QuantizedMatmul.operands, "matrices")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        *others, matrices = types
+        result, rows = super().infer(*others), others[3].shape[0]
+        fits = self.count > 0 and rows % self.count == 0
+        fits = fits and dims.is_nonnegative(rows // self.count - self.columns)
+        self.check(fits, f"{self.count} matrices of {self.columns} rows or more", others[3])
+        self.check(matrices == TensorType(result.shape[:-1], INT64), "a matrix a row", matrices)
+        return result
+
+    def expand(self, *operands: Tensor) -> Tensor:
+        codes, steps, _, *planes, matrices = operands
+
+        def picked(plane: Tensor) -> Tensor:
+            stack = plane.reshape((self.count, plane.shape[0] // self.count, plane.shape[1]))
+            return plane.graph.emit(ops.Gather(0), stack.narrow(1, 0, self.columns), matrices)
+
+        rows = Dequantize(self.bits, self.zero).expand(
+            *(picked(x) if x.rank else x for x in planes)
+        )
+        return fn.matmul(rows, scaled(codes, 0, steps).unsqueeze(-1)).squeeze(rows.rank - 1)
 
 
 def run_length(depth: dims.Dim, *planes: TensorType) -> int:

@@ -209,3 +209,14 @@ def quotients(read: Read) -> Iterator[tuple[Read, Read]]:
     for x, factor in read.orders(ops.Mul):
         if isinstance(factor.op, ops.Div) and factor.operands[0].scalar == 1:
             yield x, factor.operands[1]
+
+
+def gathered_matrices(operand: Tensor) -> tuple[Tensor, Tensor] | None:
+    """`(stack, picks)` if a product's `operand` is `stack[picks].mT`, perhaps widened."""
+    rows = operand.move_axis(-1, -2)
+    if isinstance(rows.op, ops.Cast) and rows.dtype == widened(rows.operands[0].dtype):
+        rows = rows.operands[0]
+    if rows.op != ops.Gather(0) or rows.operands[0].rank != 3:
+        return None
+    stack, picks = rows.operands
+    return stack, picks

@@ -6,6 +6,7 @@ from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect.quantized import BLOCK, Planes
 from tenjit.dialect.types import FLOAT32, widened
 from tenjit.passes import Pass, rewrite
+from tenjit.passes.matching import gathered_matrices
 
 BlockFormat = Literal["q8_0", "q4_0"]
 
@@ -20,12 +21,15 @@ class QuantizeWeights(Pass):
 
     def _quantize(self, product: Tensor) -> Tensor | None:
         (a, w), graph = product.operands, product.graph
-        if widened(w.dtype) != FLOAT32 or w.rank != 2 or w.shape[0] % BLOCK or not w.size:
+        stack, picks = gathered_matrices(w) or (None, None)
+        if widened(w.dtype) != FLOAT32 or w.shape[-2] % BLOCK or not w.size:
             return None
-        is_broadcast = dims.estimate(w.size) > dims.estimate(w.base.size)
-        if is_broadcast or (array := w.constant) is None:
+        stored = stack or w
+        is_broadcast = dims.estimate(stored.size) > dims.estimate(stored.base.size)
+        if (w.rank != 2 and not stack) or is_broadcast or (array := stored.constant) is None:
             return None
         assert self.format is not None
-        rows = Planes.rounded(array.T, self.format).trace(graph)
-        result = graph.emit(ops.Matmul(), a.astype(FLOAT32), rows.move_axis(0, 1))
+        rows = Planes.rounded(array if stack else array.T, self.format).trace(graph)
+        rows = graph.emit(ops.Gather(0), rows, picks) if picks else rows
+        result = graph.emit(ops.Matmul(), a.astype(FLOAT32), rows.move_axis(-1, -2))
         return result.astype(product.dtype)

@@ -69,6 +69,46 @@ def test_products_and_gathers(target, formats):
             np.testing.assert_array_equal(gathered, w[[42, 0]])
 
 
+@pytest.mark.parametrize(
+    ("target", "format"),
+    [
+        (cpu("x86-64-v3"), "q8_0"),
+        (GPU, "q4_0"),
+        *(pytest.param(t, "q4_k", marks=pytest.mark.slow) for t in [*map(cpu, CPUS), GPU]),
+    ],
+)
+def test_each_row_picks_its_matrices(target, format):
+    flat, w = blocks(format, 5 * 43, 256)
+    stack = QuantizedArray(flat._blocks, format, (5, 43, 256))
+
+    def traced(x, picks):
+        matrices = fn.take(stack._planes.trace(x.graph), picks, 0).move_axis(-1, -2)
+        return fn.matmul(x.unsqueeze(1, 2), matrices) + 1
+
+    model = compile_graph(trace(traced, (["n", 256], np.float32), (["n", 3], np.int64)), target)
+    assert model.kernels[-1].name.startswith("quantized_matmul")
+    for rows in 1, 0, 11, *[700] * (target != GPU):
+        x, picks = random(rows, 256), np.random.default_rng(0).integers(-5, 5, (rows, 3))
+        want = in_8_bits(x)[:, None, None] @ w.reshape(5, 43, 256)[picks].mT + 1
+        assert_close(model(x, picks), want)
+    with pytest.raises(tenjit.InputError, match="index 5 is out of range"):
+        model(random(1, 256), [[0, 5, 1]])
+
+
+def test_the_option_weights_rounds_a_stack():
+    w, x, picks = random(4, 24, 64), random(3, 2, 64), np.array([3, 0, 3])
+    model = tenjit.compile(lambda x, picks: x @ w[picks].mT, x, picks, weights="q4_0")
+    rounded = QuantizedArray.quantize(w, "q4_0").dequantize()
+    assert_close(model(x, picks), in_8_bits(x) @ rounded[picks].mT)
+
+
+def test_matrices_are_joined():
+    (a, first), (b, second) = blocks("q4_k", 3, 256), blocks("q4_k", 5, 256)
+    np.testing.assert_array_equal(QuantizedArray.join([a, b]).dequantize(), [*first, *second])
+    with pytest.raises(tenjit.InputError, match="differ only in their rows"):
+        QuantizedArray.join([a, blocks("q8_0", 3, 256)[0]])
+
+
 def test_the_widest_codes_do_not_saturate():
     w = np.repeat(np.float32([[127], [-127]]), 64, 1)
     q, x = QuantizedArray.quantize(w), np.repeat(np.float32([[127], [-127]]), 64, 1)

@@ -23,7 +23,7 @@ from tenjit.codegen.cpu import (
 )
 from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention, LimitedAttention
-from tenjit.dialect.quantized import QuantizedMatmul
+from tenjit.dialect.quantized import IndexedQuantizedMatmul, QuantizedMatmul
 from tenjit.dialect.scaled_rows import QuantizeRows
 from tenjit.dialect.sorting import Partition, Sort
 
@@ -31,6 +31,7 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
     None: loop.loop,
     ops.Matmul: matmul.matmul,
     QuantizedMatmul: quantized_matmul.quantized_matmul,
+    IndexedQuantizedMatmul: quantized_matmul.quantized_matmul,
     QuantizeRows: quantize_rows.quantize_rows,
     ops.Conv: conv.conv,
     Attention: attention.attention,

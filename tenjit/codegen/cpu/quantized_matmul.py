@@ -8,7 +8,8 @@
                     c[i] += scales * integer_dot(A[i, block], codes)
             C[ic : ic + MC, jr] = epilogue(c)
 
-With M = 1, `c` stays in registers too, and the kernel runs at the speed of memory.
+With M = 1, `c` stays in registers too, and the kernel runs at the speed of memory. Where each row
+picks a matrix, a task groups its rows by matrix, and streams the panel of each that has any.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,19 +23,22 @@ from tenjit.codegen.loops import Span
 from tenjit.codegen.products import CodeRun, QuantizedProduct
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.quantized import BLOCK, BitField
-from tenjit.dialect.types import FLOAT32, INT32
+from tenjit.dialect.quantized import BLOCK, BitField, IndexedQuantizedMatmul
+from tenjit.dialect.types import FLOAT32, INT32, INT64
 from tenjit.target import CACHE_LINE, Target
 
 #: The least size of the codes that a task reads, and their prefetch distance.
 TASK_BYTES, AHEAD_BYTES = 16 << 10, 2 << 10
 #: The totals of so many rows stay in L1.
 MAX_MC = 128
+#: Rows that pick their matrices share few of them, so a task takes many more.
+INDEXED_MC = 2048
 _INT16_MAX = (1 << 15) - 1
 
 
 def quantized_matmul(kernel: CpuKernel, anchor: Tensor) -> None:
-    gemm = QuantizedGemm(kernel, anchor)
+    is_indexed = isinstance(anchor.op, IndexedQuantizedMatmul)
+    gemm = (IndexedGemm if is_indexed else QuantizedGemm)(kernel, anchor)
     kernel.phase((dims.ceildiv(gemm.rows, gemm.mc), -(-gemm.panels // gemm.nc_panels)), gemm.task)
 
 
@@ -58,22 +62,31 @@ class QuantizedGemm(QuantizedProduct):
         rows = Span.block(ic, self.mc, self.rows).named()
         totals = task.scratch(FLOAT32, self.mc * self.nr)
         for panel in Span.block(jc, self.nc_panels, self.panels).each():
-            for several in b.specialize(dims.minimum(dims.maximum(self.rows - 1, 0), 1)):
-                (self._rows if several else self._single_row)(task, panel, rows, totals)
+            self._multiply(task, panel, rows, totals)
             columns = Span.block(panel, self.nr, self.columns)
             for row in rows.each():
                 for column in columns.vectors(self.lanes):
                     offset = (row - rows.start) * self.nr + column - columns.start
                     self.finish(task, row, column, totals[offset])
 
+    def _multiply(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
+        for several in b.specialize(dims.minimum(dims.maximum(self.rows - 1, 0), 1)):
+            (self._rows if several else self._single_row)(task, panel, rows, totals)
+
     def _rows(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
-        for offset in Span.whole(rows.length * self.nr).vectors(self.lanes):
-            totals[offset] = 0
+        self._clear(rows, totals)
         for runs in self._along_k(task, panel):
             for row in rows.each():
-                for number, run in enumerate(runs):
-                    total = totals + ((row - rows.start) * self.nr + number * self.lanes)
-                    total.store(self.add(task, total.load(self.lanes), run, row, self._dot))
+                self._add_row(task, runs, row, totals + (row - rows.start) * self.nr)
+
+    def _clear(self, rows: Span, totals: Pointer) -> None:
+        for offset in Span.whole(rows.length * self.nr).vectors(self.lanes):
+            totals[offset] = 0
+
+    def _add_row(self, task: Task, runs: Sequence[CodeRun], row: Dim, totals: Pointer) -> None:
+        for number, run in enumerate(runs):
+            total = totals + number * self.lanes
+            total.store(self.add(task, total.load(self.lanes), run, row, self._dot))
 
     def _single_row(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
         zero = b.constant(0, FLOAT32, self.lanes)
@@ -129,3 +142,27 @@ class QuantizedGemm(QuantizedProduct):
             if plane.rank:
                 entry = block * plane.shape[1] // self.blocks
                 (task.address(plane, (column, entry)).to(b.BYTE) + AHEAD_BYTES // 4).prefetch(1)
+
+
+class IndexedGemm(QuantizedGemm):
+    def __init__(self, kernel: CpuKernel, anchor: Tensor) -> None:
+        super().__init__(kernel, anchor)
+        self.mc = INDEXED_MC
+
+    def _multiply(self, task: Task, panel: Dim, rows: Span, totals: Pointer) -> None:
+        # Each matrix has a linked list of its rows, which ends in -1.
+        firsts, links = task.scratch(INT64, self.count), task.scratch(INT64, self.mc)
+        for matrix in Span.whole(self.count).each():
+            firsts[matrix] = -1
+        for row in rows.each():
+            matrix = self.matrix_of(task, row)
+            links[row - rows.start], firsts[matrix] = firsts[matrix], b.number(row - rows.start)
+        self._clear(rows, totals)
+        for matrix in Span.whole(self.count).each():
+            with b.when((first := firsts[matrix]) >= 0):
+                for runs in self._along_k(task, matrix * (self.stride // self.nr) + panel):
+                    with b.loop_while(lambda member: member >= 0, [first]) as walk:
+                        member = b.variable(walk.carry[0], self.mc)
+                        row = b.named(rows.start + member, self.rows)
+                        self._add_row(task, runs, row, totals + member * self.nr)
+                        walk.carry = [links[member]]

@@ -1,7 +1,8 @@
 """The `quantized_matmul` schedule: products with a block-quantized matrix, on `dp4a`.
 
 A thread block takes one panel of columns, and a team of threads splits K for each column. Panels
-are narrow, so that even a single row keeps many multiprocessors reading.
+are narrow, so that even a single row keeps many multiprocessors reading. Where each row picks
+a matrix, a thread block takes one row.
 """
 
 from collections.abc import Sequence
@@ -26,14 +27,16 @@ HEIGHT = 8
 
 def quantized_matmul(kernel: CudaKernel, anchor: Tensor) -> None:
     product, team = QuantizedProduct(anchor), Team(THREADS // PANEL_WIDTH, PANEL_WIDTH)
-    panels, tiles = -(-product.columns // PANEL_WIDTH), product.rows // HEIGHT
+    panels = -(-product.columns // PANEL_WIDTH)
+    tiles = 0 if product.matrices else product.rows // HEIGHT
 
     def body(start: Dim, height: int, block: Block, panel: Dim, tile: Dim) -> None:
         column = b.named(panel * PANEL_WIDTH + team.number(block), panels * PANEL_WIDTH)
         first = b.named(start + tile * height, product.rows)
+        in_stack = product.matrix_of(block, first) * product.stride + column
         totals = [b.Alloca(b.constant(0, FLOAT32)) for _ in range(height)]
         for k_block in team.share(block, Span.whole(product.blocks)):
-            for run in product.runs(block, column, k_block):
+            for run in product.runs(block, in_stack, k_block):
                 for n, running in enumerate(totals):
                     running.value = product.add(block, running.value, run, first + n, _dot)
         member, total = b.number(team.member(block)), b.constant(0, FLOAT32)
@@ -45,7 +48,8 @@ def quantized_matmul(kernel: CudaKernel, anchor: Tensor) -> None:
             product.finish(block, first + row, in_range, total)
 
     kernel.launch((panels, tiles), THREADS, partial(body, 0, HEIGHT))
-    kernel.launch((panels, product.rows % HEIGHT), THREADS, partial(body, tiles * HEIGHT, 1))
+    rest = product.rows if product.matrices else product.rows % HEIGHT
+    kernel.launch((panels, rest), THREADS, partial(body, tiles * HEIGHT, 1))
 
 
 def _dot(run: CodeRun, activations: Sequence[Value]) -> Value:

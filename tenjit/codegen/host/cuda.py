@@ -31,7 +31,7 @@ from tenjit.dialect import Graph, ops
 from tenjit.dialect.composites import Attention, LimitedAttention
 from tenjit.dialect.dims import Symbol
 from tenjit.dialect.groups import Group
-from tenjit.dialect.quantized import QuantizedMatmul
+from tenjit.dialect.quantized import IndexedQuantizedMatmul, QuantizedMatmul
 from tenjit.dialect.types import INT64
 from tenjit.runtime.artifact import (
     DESCRIBE_SYMBOL,
@@ -49,6 +49,7 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
     None: loop,
     ops.Matmul: matmul,
     QuantizedMatmul: quantized_matmul,
+    IndexedQuantizedMatmul: quantized_matmul,
     ops.Conv: conv,
     Attention: attention,
     LimitedAttention: attention,

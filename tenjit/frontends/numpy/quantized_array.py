@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -60,6 +61,21 @@ class QuantizedArray:
         self._planes = Planes.rounded(values, format)
         return self
 
+    @classmethod
+    def join(cls, matrices: Sequence["QuantizedArray"]) -> Self:
+        """Matrices of one format, or stacks of them, with their rows one after another."""
+        kinds = {(x.format, x.shape[:-2], x.shape[-1], x.ndim > 1) for x in matrices}
+        if len(kinds) != 1 or matrices[0].ndim < 2:
+            raise InputError(f"expected matrices that differ only in their rows, got {matrices}")
+        self, first = cls.__new__(cls), matrices[0]
+        rows = sum(matrix.shape[-2] for matrix in matrices)
+        self.format, self.shape = first.format, (*first.shape[:-2], rows, first.shape[-1])
+        # Not through `_planes`, which would keep a second copy.
+        parts = [vars(matrix).get("_planes") or matrix._unpacked() for matrix in matrices]
+        arrays = {n: np.concatenate([p.arrays[n] for p in parts], -2) for n in parts[0].arrays}
+        self._planes = replace(parts[0], arrays=arrays)
+        return self
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -74,6 +90,9 @@ class QuantizedArray:
 
     @cached_property
     def _planes(self) -> Planes:
+        return self._unpacked()
+
+    def _unpacked(self) -> Planes:
         layout, graph = FORMATS[self.format], Graph()
         rows = TensorType((graph.symbol("blocks"), layout.nbytes), self._blocks.dtype)
         graph.set_outputs(layout.parts(graph.add_input("rows", rows)))

@@ -59,3 +59,22 @@ func.func @across(%arg0: tensor<3x2xf32>) -> (tensor<3x32xf32>) {
   %6 = "tj.matmul"(%arg0, %5) : (tensor<3x2xf32>, tensor<2x32xf32>) -> tensor<3x32xf32>
   return %6 : tensor<3x32xf32>
 }
+
+// -----
+
+// Matrices that are gathered from a stack are read where they lie.
+// CHECK-LABEL: @stack(
+// CHECK-NOT: tj.gather
+// CHECK: "tj.indexed_quantized_matmul"({{.*}}) {bits = 4 : i64, columns = 1 : i64, count = 2 : i64, zero = 8 : i64}
+func.func @stack(%x: tensor<3x1x32xf32>, %picks: tensor<3xi64>) -> tensor<3x1x1xf32> {
+  %0 = "tj.constant"() {value = dense<[[[1, 2, 3, 4]], [[5, 6, 7, 8]]]> : tensor<2x1x4xui32>} : () -> tensor<2x1x4xui32>
+  %1 = "tj.constant"() {value = dense<[[[2.0]], [[3.0]]]> : tensor<2x1x1xf16>} : () -> tensor<2x1x1xf16>
+  %2 = "tj.constant"() {value = dense<1> : tensor<i64>} : () -> tensor<i64>
+  %3 = "tj.constant"() {value = dense<0> : tensor<i64>} : () -> tensor<i64>
+  %4 = "tj.dequantize"(%0, %1, %2, %3, %2) {bits = 4 : i64, zero = 8 : i64} : (tensor<2x1x4xui32>, tensor<2x1x1xf16>, tensor<i64>, tensor<i64>, tensor<i64>) -> tensor<2x1x32xf32>
+  %5 = "tj.check_index"(%picks) {extent = "2"} : (tensor<3xi64>) -> tensor<3xi64>
+  %6 = "tj.gather"(%4, %5) {axis = 0 : i64} : (tensor<2x1x32xf32>, tensor<3xi64>) -> tensor<3x1x32xf32>
+  %7 = "tj.view"(%6) {index = ["i0", "0", "i1"]} : (tensor<3x1x32xf32>) -> tensor<3x32x1xf32>
+  %8 = "tj.matmul"(%x, %7) : (tensor<3x1x32xf32>, tensor<3x32x1xf32>) -> tensor<3x1x1xf32>
+  return %8 : tensor<3x1x1xf32>
+}
