@@ -10,7 +10,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tenjit.compiler.export.sources import build_files, example_of, header_of, manifest_of
+from tenjit.compiler.export.sources import Example, build_files, example_of, header_of, manifest_of
 from tenjit.compiler.export.toolchain import find_compiler, link
 from tenjit.errors import Error
 from tenjit.files import inherit_permissions
@@ -18,13 +18,15 @@ from tenjit.runtime.abi import LibraryManifest
 from tenjit.runtime.artifact import Artifact
 
 
-def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
+def export(
+    artifact: Artifact, path: str | os.PathLike[str], example: Example | None = None
+) -> None:
     """Write `NAME.so`, `NAME.h` and `NAME_main.c`.
 
     Earlier files are replaced only once all three are complete, and by renaming, as a process may
     be using them. A user's own `NAME_main.c` stays as it is.
     """
-    library, header, *example = output_files(path)
+    library, header, *program = output_files(path)
     manifest = manifest_of(artifact, library.stem)
     compiler = find_compiler(manifest.architecture)
     try:
@@ -35,8 +37,10 @@ def export(artifact: Artifact, path: str | os.PathLike[str]) -> None:
                 (scratch / file).write_bytes(content)
             link(compiler, scratch, "library.so", soname=library.name)
             (scratch / "model.h").write_bytes(_with_checksum(header_of(manifest).encode()))
-            (scratch / "example.c").write_bytes(_with_checksum(example_of(manifest).encode()))
-            moves = [("model.h", header), *zip(["example.c"], example), ("library.so", library)]
+            (scratch / "example.c").write_bytes(
+                _with_checksum(example_of(manifest, example).encode())
+            )
+            moves = [("model.h", header), *zip(["example.c"], program), ("library.so", library)]
             for file, destination in moves:
                 inherit_permissions(scratch / file, destination)
                 (scratch / file).replace(destination)

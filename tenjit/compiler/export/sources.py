@@ -2,10 +2,11 @@
 
 import ctypes
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
+from importlib.resources.abc import Traversable
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 from tenjit.errors import UnsupportedError
 from tenjit.runtime import abi, memory
@@ -41,7 +42,7 @@ def header_of(manifest: LibraryManifest) -> str:
 
     return _fill(
         manifest,
-        "header.h.in",
+        _C / "header.h.in",
         abi=manifest.abi,
         architecture=manifest.architecture,
         device=manifest.device,
@@ -50,14 +51,24 @@ def header_of(manifest: LibraryManifest) -> str:
     )
 
 
-def example_of(manifest: LibraryManifest) -> str:
+class Example(NamedTuple):
+    """The template of an example program, and the values of its own placeholders."""
+
+    template: Traversable
+    values: Mapping[str, object]
+
+
+def example_of(manifest: LibraryManifest, example: Example | None = None) -> str:
+    """By default, the program that runs a model on .npy files."""
+    template, values = example or (_C / "example.c.in", {})
     header = f"{manifest.name}.h"
     # #include has no escapes, so a header that it cannot name is written out in place.
     nameable = re.fullmatch(r"[\w .,+=@()-]+", header)
     arguments = (_literal(f"{label}: {info}") for label, info in _ports(manifest))
     return _fill(
         manifest,
-        "example.c.in",
+        template,
+        **values,
         include=f'#include "{header}"' if nameable else header_of(manifest),
         arguments="".join(f"    {argument},\n" for argument in arguments),
     )
@@ -115,15 +126,16 @@ def _tables(artifact: Artifact, manifest: LibraryManifest) -> str:
         shape = info.shape if number < len(artifact.inputs) else ()
         sizes = _listed(n if isinstance(n, int) else ~artifact.symbols.index(n) for n in shape)
         is_dependent = int(number - len(artifact.inputs) in artifact.data_dependent_outputs)
+        updates = dict(artifact.in_place).get(number - len(artifact.inputs), -1)
         dtype = _listed(abi.dtype_of(info.dtype))
         return (
             f"{{{_literal(label)}, {_literal(str(info))}, {{{dtype}}},"
-            f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {is_dependent}}}"
+            f" {len(info.shape)}, (const int64_t[]){{{sizes} 0}}, {is_dependent}, {updates}}}"
         )
 
     return _fill(
         manifest,
-        "tables.h.in",
+        _C / "tables.h.in",
         plan=convention.PLAN_SYMBOL,
         run=convention.RUN_SYMBOL,
         parallel=convention.PARALLEL_SYMBOL,
@@ -142,9 +154,9 @@ def _tables(artifact: Artifact, manifest: LibraryManifest) -> str:
     )
 
 
-def _fill(manifest: LibraryManifest, template: str, **values: object) -> str:
+def _fill(manifest: LibraryManifest, template: Traversable, **values: object) -> str:
     name, prefix = _literal(manifest.name), manifest.prefix
-    return Template((_C / template).read_text()).substitute(values, name=name, prefix=prefix)
+    return Template(template.read_text()).substitute(values, name=name, prefix=prefix)
 
 
 def _listed(items: Iterable[object]) -> str:

@@ -250,9 +250,12 @@ static tenjit_status check_caller_buffers(Context *context, const tenjit_tensor 
             return add_shape(context, output->shape, output->ndim);
         }
         TRY(locate(context, n, output));
-        for (int other = 0; other < n; other++)
-            if (overlap(context->tensors[n], context->tensors[other]))
+        for (int other = 0; other < n; other++) {
+            struct span own = context->tensors[n], theirs = context->tensors[other];
+            bool in_place = other == PORTS[n].updates && own.start == theirs.start;
+            if (overlap(own, theirs) && !in_place)
                 return REFUSE("%s overlaps %s", PORTS[n].label, PORTS[other].label);
+        }
     }
     return TENJIT_OK;
 }
