@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 import tenjit
-from tenjit.llm.checkpoint import rope_frequencies
-from tenjit.llm.decoder import Architecture, Array, Weights, compile_decoder
+from tenjit.llm.decoder import Architecture, Decoder, Layer, Weights
+from tenjit.llm.rope import Array, Rope, plain_frequencies
 
 HEAD_SIZE = 64
 
@@ -55,9 +55,12 @@ class Size:
         self, weights: Weights, device: str
     ) -> Iterator[tuple[str, int, Callable[[], Array]]]:
         """Each step's name, its number of tokens, and the call. Make it before taking the next."""
-        rope = tuple(rope_frequencies(HEAD_SIZE, 1e6).tolist())
-        shape = Architecture(self.layers, self.heads, self.key_heads, HEAD_SIZE, 1e-6, rope, False)
-        model = compile_decoder(shape, weights, 2 * self.depth, device=device)
+        rope, layers = (
+            Rope(tuple(plain_frequencies(HEAD_SIZE, 1e6).tolist())),
+            (Layer(),) * self.layers,
+        )
+        shape = Architecture(layers, self.heads, self.key_heads, HEAD_SIZE, 1e-6, rope)
+        model = Decoder(shape, weights, 2 * self.depth).compile(device=device)
         session = model.session({x.name: f"{x.name}.updated" for x in model.inputs[3:]})
 
         def step(start: int, count: int) -> Callable[[], Array]:

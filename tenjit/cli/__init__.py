@@ -13,7 +13,7 @@ import typer
 from tenjit.cli.bench import bench
 from tenjit.cli.commands import cache_app, check, explain, export, run
 from tenjit.cli.flags import report, with_compile_flags
-from tenjit.cli.generate import chat, generate
+from tenjit.cli.generate import chat, generate, with_sampling_flags
 from tenjit.cli.opt import opt
 from tenjit.errors import Error, InternalError
 
@@ -30,8 +30,8 @@ app.command()(with_compile_flags(export, without="threads"))
 for command in bench, explain, check:
     app.command()(with_compile_flags(command))
 app.command()(opt)
-app.command()(with_compile_flags(generate, without="dims"))
-app.command()(with_compile_flags(chat, without="dims"))
+for talk in generate, chat:
+    app.command()(with_compile_flags(with_sampling_flags(talk), without="dims"))
 app.add_typer(cache_app, name="cache")
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import tenjit
-from tenjit.cli import flags
+from tenjit.cli import flags, language_model
 
 Figures = dict[str, Any]
 
@@ -27,6 +27,7 @@ def bench(
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine.")] = 2,
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
     against: Annotated[Peer | None, typer.Option(help="Time another engine too.")] = None,
+    context: flags.Context = None,
     *,
     options: dict[str, Any],
     cache: Annotated[bool, typer.Option(help="Use the cache of compiled models.")] = True,
@@ -39,11 +40,11 @@ def bench(
         raise typer.BadParameter(f"expected a duration, got {seconds}", param_hint="--seconds")
     wanted, threads = flags.parse_sizes("--size", sizes), thread_count(options["threads"])
     options |= {"threads": threads, "cache": cache}
-    if source.endswith(".gguf"):
-        if inputs or wanted or options.pop("dims") or profile or against:
-            flagged = "--input, --size, --dim, --profile and --against"
+    if language_model.is_one(source, options, context):
+        if inputs or wanted or profile or against:
+            flagged = "--input, --size, --profile and --against"
             raise typer.BadParameter(f"{flagged} do not apply to a language model")
-        figures = _language_model_figures(source, seconds, options)
+        figures = language_model.figures(source, seconds, context, options)
         typer.echo(json.dumps(figures) if as_json else _table(figures))
         return
 
@@ -91,28 +92,6 @@ def bench(
         typer.echo(json.dumps(figures))
     else:
         typer.echo(_table(figures) + ("" if kernels is None else f"\n\n{kernels}"))
-
-
-def _language_model_figures(source: str, seconds: float, options: dict[str, Any]) -> Figures:
-    from tenjit import hub, llm
-    from tenjit.cli import measure
-    from tenjit.compiler.cache import is_cached
-
-    hub.fetch(source)  # A download is no part of the compile time.
-    start = time.perf_counter()
-    model = llm.load(source, **options)
-    compile_seconds = time.perf_counter() - start
-    prefill, decode = measure.token_rates(model, seconds)
-    return {
-        "model": source,
-        "threads": options["threads"],
-        "compile_seconds": compile_seconds,
-        "cache_hit": is_cached(model.decoder),
-        "launches": len(model.decoder.kernels),
-        "prefill_tokens_per_s": prefill,
-        "decode_tokens_per_s": decode,
-        "peak_memory_bytes": measure.peak_memory(),
-    }
 
 
 def _table(figures: Figures) -> str:

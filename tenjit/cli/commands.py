@@ -5,13 +5,14 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import tenjit
-from tenjit.cli import flags
+from tenjit.cli import flags, language_model
 from tenjit.errors import Error, InputError, UnsupportedError
 
 
@@ -21,6 +22,7 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the outputs.")
     ] = None,
+    context: flags.Context = None,
     *,
     options: dict[str, Any],
     as_json: flags.Json = False,
@@ -29,11 +31,15 @@ def run(
     from tenjit.cli.data import read_inputs, refuse_to_overwrite, write_npz
 
     feeds = read_inputs(inputs)
+    is_language_model = language_model.is_one(source, options, context)
     is_library = flags.is_library(source, options)
-    refuse_to_overwrite([output], source, inputs)
-    threads = options["threads"]
-    model = tenjit.load(source, threads) if is_library else tenjit.compile(source, **options)
-    results = model.run(feeds)
+    refuse_to_overwrite([output], source, inputs, is_language_model)
+    if is_language_model:
+        results = language_model.logits(source, feeds, context, options)
+    elif is_library:
+        results = tenjit.load(source, options["threads"]).run(feeds)
+    else:
+        results = tenjit.compile(source, **options).run(feeds)
     if output is not None:
         write_npz(output, results)
     if as_json:
@@ -48,6 +54,7 @@ def export(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR/NAME.so", help="The library to write.")
     ],
+    context: flags.Context = None,
     *,
     options: dict[str, Any],
 ) -> None:
@@ -65,9 +72,13 @@ def export(
         raise typer.BadParameter(str(error), param_hint="--output") from None
     if flags.is_library(source, options):
         raise UnsupportedError(f"{source} is a library already: export the model that it came from")
-    refuse_to_overwrite(files, source)
+    is_language_model = language_model.is_one(source, options, context)
+    refuse_to_overwrite(files, source, None, is_language_model)
     find_compiler(find_target(options["target"]).architecture)  # Fail before a long compile.
-    tenjit.compile(source, **options).export(output)
+    if is_language_model:
+        tenjit.llm.load(source, context=context, **options).export(output)
+    else:
+        tenjit.compile(source, **options).export(output)
     typer.echo("\n".join(map(typer.format_filename, files)))
     if files[-1].suffix != ".c":
         example = flags.lines([f"{output.stem}_main.c"])
@@ -84,6 +95,7 @@ def explain(
     timed: Annotated[
         bool, typer.Option("--time/--no-time", help="Run the model, to time each kernel.")
     ] = True,
+    context: flags.Context = None,
     *,
     options: dict[str, Any],
     as_json: flags.Json = False,
@@ -95,12 +107,14 @@ def explain(
     from tenjit.tools.explain import explain
     from tenjit.tools.report import as_html, as_text
 
+    is_language_model = language_model.is_one(source, options, context)
     checked = flags.options_for_graph(source, options)
     wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs)
-    refuse_to_overwrite([html], source, inputs)
-    graph, arrays, figures = subject.read(source, checked, given, wanted)
+    refuse_to_overwrite([html], source, inputs, is_language_model)
+    read = partial(language_model.step, context=context) if is_language_model else subject.read
+    graph, arrays, figures = read(source, checked, given, wanted)
     with progress.shown(Path(source).name):
-        found = explain(graph, arrays, checked, timed)
+        found = explain(graph, arrays, checked, timed, in_place=is_language_model)
     if html:
         with replaced(html, "the page") as path:
             path.write_text(as_html(found, flags.heading(figures)), encoding="utf-8")
@@ -114,6 +128,7 @@ def check(
     source: flags.Program,
     inputs: flags.Inputs = None,
     sizes: flags.Sizes = None,
+    context: flags.Context = None,
     *,
     options: dict[str, Any],
     as_json: flags.Json = False,
@@ -124,10 +139,14 @@ def check(
     from tenjit.compiler import progress
     from tenjit.tools.check import check
 
+    is_language_model = language_model.is_one(source, options, context)
     checked = flags.options_for_graph(source, options)
     wanted, given = flags.parse_sizes("--size", sizes), read_inputs(inputs)
     try:
-        graph, arrays, figures = subject.read(source, checked, given, wanted, varied=True)
+        if is_language_model:
+            graph, arrays, figures = language_model.step(source, checked, given, wanted, context)
+        else:
+            graph, arrays, figures = subject.read(source, checked, given, wanted, varied=True)
     except UnsupportedError as error:
         if as_json:
             summary, *ops = str(error).split("\n  ")
@@ -139,7 +158,7 @@ def check(
             outcome = check(graph, arrays, checked)
         except InputError:
             made_up = (x for n, x in zip(graph.input_names, arrays) if n not in given)
-            if not any(x.dtype.kind in "iu" and x.any() for x in made_up):
+            if is_language_model or not any(x.dtype.kind in "iu" and x.any() for x in made_up):
                 raise
             # A made-up index of 1 is out of range for a table of one row, so try zeros.
             graph, arrays, figures = subject.read(source, checked, given, wanted)

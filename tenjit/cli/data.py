@@ -17,6 +17,7 @@ import ml_dtypes
 import numpy as np
 import typer
 
+import tenjit
 from tenjit import hub
 from tenjit.compiler.sources import fetch_external_data
 from tenjit.errors import Error, InputError
@@ -151,19 +152,27 @@ def make_inputs(
 
 
 def refuse_to_overwrite(
-    outputs: Iterable[Path | None], source: str, inputs: Iterable[str] | None = None
+    outputs: Iterable[Path | None],
+    source: str,
+    inputs: Iterable[str] | None,
+    is_language_model: bool,
 ) -> None:
     """Refuse an output that is, under any name, the model, its external data or an `--input`."""
     if not (existing := [path for path in outputs if path and os.path.isfile(path)]):
         return
-    read = [model := hub.fetch(source), *(Path(_split(flag)[1]) for flag in inputs or ())]
-    if not is_exported(source) and model.suffix != ".so" and os.path.isfile(model):
-        for location in fetch_external_data(source, model):
-            with suppress(Error, OSError):  # It is for the importer to say what is wrong.
-                read.append(find_data_file(model, location))
+    read = [Path(_split(flag)[1]) for flag in inputs or ()]
+    read += tenjit.llm.download(source) if is_language_model else _model_files(source)
     for output in existing:
         if any(os.path.exists(path) and output.samefile(path) for path in read):
             raise typer.BadParameter(f"{output} is read by this command, and cannot be its output")
+
+
+def _model_files(source: str) -> Iterator[Path]:
+    yield (model := hub.fetch(source))
+    if not is_exported(source) and model.suffix != ".so" and os.path.isfile(model):
+        for location in fetch_external_data(source, model):
+            with suppress(Error, OSError):  # It is for the importer to say what is wrong.
+                yield find_data_file(model, location)
 
 
 @contextmanager

@@ -12,12 +12,13 @@ from tenjit.errors import Error, UnsupportedError, printable
 if TYPE_CHECKING:
     from tenjit.options import Options
 
+_MODELS = "a language model, or hf://OWNER/REPO/PATH."
 Source = Annotated[
-    str,
-    typer.Argument(metavar="MODEL", help="An .onnx, .pt2 or .so file, or hf://OWNER/REPO/PATH."),
+    str, typer.Argument(metavar="MODEL", help=f"An .onnx, .pt2 or .so file, {_MODELS}")
 ]
-Program = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An .onnx or .pt2 file, or hf://OWNER/REPO/PATH.")
+Program = Annotated[str, typer.Argument(metavar="MODEL", help=f"An .onnx or .pt2 file, {_MODELS}")]
+Context = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="How many tokens a language model can hold.")
 ]
 Sizes = Annotated[
     list[str] | None,
@@ -64,19 +65,31 @@ _COMPILE_FLAGS = [
 
 def with_compile_flags(command: Callable[..., None], without: str = "") -> Callable[..., None]:
     """Show typer the compile flags in place of the parameter `options`, which gets them checked."""
-    added = [flag for flag in _COMPILE_FLAGS if flag.name != without]
 
-    @functools.wraps(command)
-    def collect_options(**given: Any) -> None:
+    def check(**given: Any) -> dict[str, Any]:
         if "dims" in given:
             given["dims"] = parse_sizes("--dim", given["dims"])
-        options = checked_options(**{flag.name: given.pop(flag.name) for flag in added})
-        command(**given, options=options)
+        return checked_options(**given)
+
+    added = [flag for flag in _COMPILE_FLAGS if flag.name != without]
+    return with_flags(command, "options", added, check)
+
+
+def with_flags(
+    command: Callable[..., None], name: str, added: list[Parameter], collect: Callable[..., Any]
+) -> Callable[..., None]:
+    """Show typer the `added` flags in place of the parameter `name`, which gets what `collect`
+    makes of them."""
+
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        collected = collect(**{flag.name: given.pop(flag.name) for flag in added})
+        command(**given, **{name: collected})
 
     own = signature(command).parameters.values()
-    shown = [new for old in own for new in (added if old.name == "options" else [old])]
-    collect_options.__signature__ = Signature(shown)  # type: ignore[attr-defined]
-    return collect_options
+    shown = [new for old in own for new in (added if old.name == name else [old])]
+    call.__signature__ = Signature(shown)  # type: ignore[attr-defined]
+    return call
 
 
 def parse_sizes(flag: str, given: list[str] | None) -> dict[str, int]:
@@ -107,7 +120,6 @@ def checked_options(**options: Any) -> dict[str, Any]:
 
 def is_library(source: str, options: dict[str, Any]) -> bool:
     """Whether `source` is an exported library. If so, compiler options are a usage error."""
-    _refuse_language_model(source)
     if not source.endswith(".so"):
         return False
     if source.startswith("hf://"):
@@ -130,15 +142,9 @@ def options_for_graph(source: str, options: dict[str, Any]) -> "Options":
     chosen = Options(**options)
     if chosen.device == "auto":
         raise typer.BadParameter("choose one device: cpu or cuda", param_hint="--device")
-    _refuse_language_model(source)
     if source.endswith(".so"):
         raise UnsupportedError(f"{source} is a library: give the model that it came from")
     return chosen
-
-
-def _refuse_language_model(source: str) -> None:
-    if source.endswith(".gguf"):
-        raise UnsupportedError(f"{source} is a language model: it is for generate, chat and bench")
 
 
 def lines(texts: Iterable[str]) -> str:

@@ -4,8 +4,9 @@ import contextlib
 import io
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
+from collections.abc import Callable, Iterable, Iterator
+from inspect import Parameter
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -22,14 +23,16 @@ Source = Annotated[
 MaxTokens = Annotated[
     int | None, typer.Option(min=0, metavar="N", help="The most tokens in an answer.")
 ]
-Temperature = Annotated[float, typer.Option(metavar="T", help="0 takes the likeliest token.")]
-TopK = Annotated[int, typer.Option(metavar="K", help="Draw from the K likeliest; 0 for all.")]
-TopP = Annotated[float, typer.Option(metavar="P", help="Draw from the likeliest that add up to P.")]
-Seed = Annotated[int | None, typer.Option(metavar="N", help="Makes the sampling repeatable.")]
-Context = Annotated[
-    int | None,
-    typer.Option(min=1, metavar="N", help="In tokens. By default the model's own, up to 8192."),
-]
+#: The type, metavar and help of each flag that is a field of `Sampling`, which has the defaults.
+_SAMPLING_FLAGS = {
+    "repetition_penalty": (float, "R", "Above 1, tokens that have occurred become less likely."),
+    "temperature": (float, "T", "0 takes the likeliest token."),
+    "top_k": (int, "K", "Draw from the K likeliest; 0 for all."),
+    "top_p": (float, "P", "Draw from the likeliest that add up to P."),
+    "min_p": (float, "P", "Draw from those at least P times as likely as the likeliest."),
+    "seed": (int, "N", "Makes the sampling repeatable."),
+    "stop": (list[str], "TEXT", "End the answer before this text. It may be repeated."),
+}
 #: The byte order mark, which an argument such as `"$(cat FILE)"` may start with.
 _BOM = "\ufeff"
 
@@ -37,21 +40,22 @@ _BOM = "\ufeff"
 def generate(
     source: Source,
     prompt: Annotated[
-        str, typer.Option("--prompt", "-p", metavar="TEXT", help="What to continue.")
-    ],
+        str | None,
+        typer.Option("--prompt", "-p", metavar="TEXT", help="By default, the standard input."),
+    ] = None,
     max_tokens: MaxTokens = None,
-    temperature: Temperature = 0.7,
-    top_k: TopK = 40,
-    top_p: TopP = 0.95,
-    seed: Seed = None,
-    context: Context = None,
+    context: flags.Context = None,
     *,
+    sampling: dict[str, Any],
     options: dict[str, Any],
 ) -> None:
     """Continue a text with a language model."""
     from tenjit import llm
 
-    sampling = _checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    if prompt is None:
+        if _input().isatty():
+            typer.echo("Type the text to continue, and end it with Ctrl-D.", err=True)
+        prompt = _input().read()
     model = llm.load(source, context=context, **options)
     _stream(model.generate(prompt.removeprefix(_BOM), max_tokens, **sampling))
 
@@ -60,18 +64,14 @@ def chat(
     source: Source,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
     max_tokens: MaxTokens = None,
-    temperature: Temperature = 0.7,
-    top_k: TopK = 40,
-    top_p: TopP = 0.95,
-    seed: Seed = None,
-    context: Context = None,
+    context: flags.Context = None,
     *,
+    sampling: dict[str, Any],
     options: dict[str, Any],
 ) -> None:
     """Talk with a language model, a line a turn. Ctrl-C ends an answer, and Ctrl-D the chat."""
     from tenjit import llm
 
-    sampling = _checked_sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     model = llm.load(source, context=context, **options)
     system = system and system.removeprefix(_BOM)
     messages = opening = [] if system is None else [{"role": "system", "content": system}]
@@ -92,11 +92,21 @@ def chat(
             messages = [*asked, {"role": "assistant", "content": answer}]
 
 
-def _checked_sampling(**sampling: Any) -> dict[str, Any]:
-    from tenjit.llm.model import Sampler
+def with_sampling_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the sampling flags in place of the parameter `sampling`."""
+    added = []
+    for name, (kind, metavar, help) in _SAMPLING_FLAGS.items():
+        annotation: Any = Annotated[kind | None, typer.Option(metavar=metavar, help=help)]
+        added.append(Parameter(name, Parameter.KEYWORD_ONLY, annotation=annotation, default=None))
+    return flags.with_flags(command, "sampling", added, _checked_sampling)
 
+
+def _checked_sampling(**given: Any) -> dict[str, Any]:
+    from tenjit.llm.sampling import Sampling
+
+    sampling = {name: value for name, value in given.items() if value is not None}
     try:
-        Sampler(**sampling)
+        Sampling(**sampling)
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
     return sampling
@@ -122,10 +132,17 @@ def _write(text: str) -> None:
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
+def _input() -> TextIO:
+    """The standard input, which is UTF-8 unless it is a terminal. Call this before reading it."""
+    if sys.stdin is None:
+        raise InputError("the standard input is closed")
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    return sys.stdin
+
+
 def _user_lines() -> Iterator[str]:
-    if not sys.stdin.isatty():
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
+    if not _input().isatty():
         yield from (line.rstrip("\r\n") for line in sys.stdin)
         return
     with contextlib.suppress(ImportError):

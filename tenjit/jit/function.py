@@ -324,14 +324,29 @@ def _snapshot(
             raise InputError("an argument that is not an array or a number must be the example")
         return given
 
+    with _snapshot_trace(fn, specializer, arguments, leaves) as trace:
+        executable = driver.compile_graph(trace.graph, trace.origin, options, leaves)
+        parts = specializer.parameters, trace.request, trace.program, guard
+        return Model(executable, NumpySignature(executable.inputs, *parts))
+
+
+def trace_function(fn: Callable[..., Any], args: Sequence[Any], options: Options) -> Graph:
+    """The graph that `compile_function` would compile for a NumPy function."""
+    specializer = Specializer(fn, options, snapshot=True)
+    with _snapshot_trace(fn, specializer, *specializer.parameters.split(args, {})) as trace:
+        return trace.graph
+
+
+@contextlib.contextmanager
+def _snapshot_trace(
+    fn: Callable[..., Any], specializer: Specializer, arguments: AbstractCall, leaves: list[Any]
+) -> Iterator[FunctionTrace]:
     make_trace = functools.partial(
         SnapshotTrace, fn, leaves=leaves, history=ValueHistory(), for_model=True
     )
     with stable_trace(make_trace, specializer, arguments, set()) as trace:
         trace.make_writes((), leaves, ())  # type: ignore[attr-defined]
-        executable = driver.compile_graph(trace.graph, trace.origin, options, leaves)
-        parts = specializer.parameters, trace.request, trace.program, guard
-        return Model(executable, NumpySignature(executable.inputs, *parts))
+        yield trace
 
 
 class _ExecutableCache:

@@ -1,4 +1,4 @@
-"""Runs Llama-style language models, using only tenjit's public interface and its cache."""
+"""Runs language models, using only tenjit's public interface, its cache and its exporter."""
 
 import os
 import re
@@ -10,10 +10,12 @@ from typing import Any
 import tenjit
 from tenjit.compiler.driver import compile_derived
 from tenjit.files import reject_lfs_pointer
-from tenjit.hub import parse_address
+from tenjit.hub import fetch, parse_address
 from tenjit.llm import hugging_face
-from tenjit.llm.decoder import compile_decoder
-from tenjit.llm.model import Answer, LanguageModel, check_argument, is_count
+from tenjit.llm.checkpoint import Checkpoint
+from tenjit.llm.decoder import Decoder
+from tenjit.llm.model import Answer, LanguageModel
+from tenjit.llm.sampling import check_argument, is_count
 from tenjit.llm.tokenizer import Tokenizer, Vocabulary
 
 __all__ = ["Answer", "LanguageModel", "load"]
@@ -31,8 +33,7 @@ def load(
 
     `context` is how many tokens the model can hold. `options` are the fields of `tenjit.Options`.
     """
-    valid = context is None or (is_count(context) and 0 < context <= _MAX_CONTEXT)
-    check_argument("context", context, valid, f"1 to {_MAX_CONTEXT}")
+    _check_context(context)
     if fixed := options.keys() & {"dims", "dynamic", "static"}:
         raise tenjit.Error(f"the option {min(fixed)} does not apply to a language model")
     source = os.fspath(source)
@@ -40,23 +41,44 @@ def load(
         files = _files(source)
 
     def build(paths: list[Path], options: dict[str, Any]) -> tuple[tenjit.Model, Any]:
-        from tenjit.llm import gguf_file
-
-        for path in paths:
-            reject_lfs_pointer(path)
-        with _reading(source):
-            is_folder = paths[0].name == "config.json"
-            checkpoint = hugging_face.read(paths) if is_folder else gguf_file.read(paths)
+        checkpoint = _read(source, paths)
         length = int(context or min(checkpoint.context, _DEFAULT_CONTEXT))
-        architecture, weights = checkpoint.architecture, checkpoint.weights
         try:
-            decoder = compile_decoder(architecture, weights, length, **options)
+            decoder = checkpoint.decoder(length, options.get("weights"))
+            compiled = decoder.compile(**options)
         except MemoryError:
             raise tenjit.Error(f"{source}: out of memory, with a context of {length}") from None
-        return decoder, (length, checkpoint.vocabulary)
+        return compiled, (checkpoint.vocabulary, length, decoder.short_length)
 
-    decoder, (length, vocabulary) = compile_derived(files, ("llm", context), build, options)
-    return LanguageModel(decoder, Tokenizer(Vocabulary(*vocabulary)), length)
+    compiled, (vocabulary, *lengths) = compile_derived(files, ("llm", context), build, options)
+    return LanguageModel(compiled, Tokenizer(Vocabulary(*vocabulary)), *lengths)
+
+
+def download(source: str) -> list[Path]:
+    """The local files of a model that `load` takes. Those on the Hub are downloaded."""
+    with _reading(source):
+        files = _files(source)
+    return list(map(fetch, files))
+
+
+def read_decoder(source: str, context: int, storage: str | None) -> Decoder:
+    """The network of a model that `load` takes, not yet compiled, for `explain` and `check`."""
+    _check_context(context)
+    return _read(source, download(source)).decoder(context, storage)
+
+
+def _check_context(context: int | None) -> None:
+    valid = context is None or (is_count(context) and 0 < context <= _MAX_CONTEXT)
+    check_argument("context", context, valid, f"1 to {_MAX_CONTEXT}")
+
+
+def _read(source: str, paths: list[Path]) -> Checkpoint:
+    from tenjit.llm import gguf_file
+
+    for path in paths:
+        reject_lfs_pointer(path)
+    with _reading(source):
+        return (hugging_face.read if paths[0].name == "config.json" else gguf_file.read)(paths)
 
 
 def _files(source: str) -> Sequence[str | Path]:

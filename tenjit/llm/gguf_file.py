@@ -13,20 +13,31 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 import tenjit
-from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, require, rope_frequencies
-from tenjit.llm.decoder import Architecture, Array
+from tenjit.llm import rope
+from tenjit.llm.architectures import FAMILIES, Gguf
+from tenjit.llm.checkpoint import Checkpoint, check_keys, check_layers, require
+from tenjit.llm.rope import Array, Rope
 from tenjit.llm.tokenizer import TokenTable, Vocabulary
 
-#: See `check_keys` for these two. `ARCH` stands for the architecture's name.
+_FAMILIES = {family.gguf.name: (family, family.gguf) for family in FAMILIES.values() if family.gguf}
+#: See `check_keys` for these four. The first two are of keys that follow the architecture's name,
+#: where those that are read are known too.
+_HARMLESS_SETTINGS = """
+    feed_forward_length vocab_size attention.value_length attention.layer_norm_epsilon
+    rope.scaling.finetuned
+"""
+_FIXED_SETTINGS = {
+    "attention.causal": True,
+    "attention.sliding_window": 0,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "pooling_type": 0,
+    "tensor_data_layout": "Meta AI original pth",
+    "rope.scaling.yarn_beta_fast": 32,
+    "rope.scaling.yarn_beta_slow": 1,
+}
 _KNOWN_KEYS = """
     GGUF.* general.* quantize.* split.* mradermacher.*
-    ARCH.block_count ARCH.context_length ARCH.embedding_length ARCH.feed_forward_length
-    ARCH.vocab_size ARCH.expert_count ARCH.attention.head_count ARCH.attention.head_count_kv
-    ARCH.attention.key_length ARCH.attention.value_length ARCH.attention.layer_norm_rms_epsilon
-    ARCH.attention.layer_norm_epsilon ARCH.rope.dimension_count ARCH.rope.freq_base
-    ARCH.rope.scale_linear ARCH.rope.scaling.type ARCH.rope.scaling.factor
-    ARCH.rope.scaling.attn_factor ARCH.rope.scaling.original_context_length
-    ARCH.rope.scaling.finetuned
     tokenizer.chat_template* tokenizer.huggingface.json tokenizer.ggml.model tokenizer.ggml.pre
     tokenizer.ggml.tokens tokenizer.ggml.token_type* tokenizer.ggml.scores tokenizer.ggml.merges
     tokenizer.ggml.*_token_id tokenizer.ggml.add_bos_token tokenizer.ggml.add_sep_token
@@ -34,11 +45,6 @@ _KNOWN_KEYS = """
 """
 _FIXED_KEYS = {
     "general.type": "model",
-    "ARCH.attention.causal": True,
-    "ARCH.attention.sliding_window": 0,
-    "ARCH.expert_used_count": 0,
-    "ARCH.pooling_type": 0,
-    "ARCH.tensor_data_layout": "Meta AI original pth",
     "tokenizer.ggml.add_eos_token": False,
     "tokenizer.ggml.remove_extra_whitespaces": False,
 }
@@ -48,15 +54,30 @@ _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_CAPITAL, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+#: A word that ends where a small letter meets a capital.
+_CASED_WORD = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_CAPITAL}*{_SMALL}+|{_CAPITAL}+{_SMALL}*)"
+_SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 #: The patterns that each pre-tokenizer applies, in order, to split text into words.
 _PRE_TOKENIZERS = {
     "default": [r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}"],
     "gpt-2": [_GPT2],
+    "gpt-4o": [rf"{_CASED_WORD}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"],
+    "dbrx": [_LLAMA3],
     "llama-bpe": [_LLAMA3],
     "qwen2": [_LLAMA3.replace("{1,3}", "")],
     "smollm": [r"\p{N}", _GPT2],
+    "tekken": [rf"{_CASED_WORD}|\p{{N}}|{_SIGNS_AND_SPACES}"],
 }
-_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+_ALIASES = {
+    **dict.fromkeys(["llama3", "llama-v3"], "llama-bpe"),
+    **dict.fromkeys(["refact", "starcoder"], "smollm"),
+    "deepseek-r1-qwen": "qwen2",
+    "smaug-bpe": "dbrx",
+    "pixtral": "tekken",
+}
+#: These take a word that is a token as it is, and by default start a text with BOS.
+_WHOLE_WORDS = "llama-bpe", "tekken"
 #: Tokens that end an answer. Converters often mislabel them, so llama.cpp goes by their spelling.
 _END_SPELLINGS = """
     </s> <eos> [EOS] <EOT> _<EOT> [EOT] [e~[ <turn|> <end_of_turn> <end_of_utterance> <|end|>
@@ -73,37 +94,83 @@ _FILL_IN_MIDDLE_ENDS = {
 
 def read(paths: list[Path]) -> Checkpoint:
     metadata, tensors = _read_parts(paths)
-    kind = metadata["general.architecture"]
-    require("the architecture", kind, *ARCHITECTURES)
-    weights = {tensor.name: _weight(tensor) for tensor in tensors}
-
-    def setting(name: str, default: Any) -> Any:
-        return metadata.get(f"{kind}.{name}", default)
-
-    require("the number of experts", setting("expert_count", 0), 0)
-    heads = metadata[f"{kind}.attention.head_count"]
-    size = setting("attention.key_length", 0) or metadata[f"{kind}.embedding_length"] // heads
-    require("the number of rotated features", setting("rope.dimension_count", size), size)
-    scaling = setting("rope.scaling.type", "linear")
-    require("the RoPE scaling", scaling, "none", "linear")
-    require("RoPE's attention factor", setting("rope.scaling.attn_factor", 1), 1)
-    frequencies = rope_frequencies(size, setting("rope.freq_base", 10000))
-    frequencies /= weights.pop("rope_freqs.weight", 1)
-    if scaling == "linear":
-        frequencies /= setting("rope.scaling.factor", setting("rope.scale_linear", 1)) or 1
-    architecture = Architecture(
-        layers=metadata[f"{kind}.block_count"],
-        heads=heads,
-        key_heads=setting("attention.head_count_kv", heads),
-        head_size=size,
-        epsilon=metadata[f"{kind}.attention.layer_norm_rms_epsilon"],
-        frequencies=tuple(frequencies.tolist()),
-        interleaved=kind == "llama",
+    require("the architecture", metadata["general.architecture"], *_FAMILIES)
+    family, own = _FAMILIES[metadata["general.architecture"]]
+    weights = {_renamed(tensor.name, own): _weight(tensor) for tensor in tensors}
+    get = _Settings(metadata, own)
+    key_heads = get("attention.head_count_kv", None)
+    if isinstance(key_heads, list):  # One for each layer.
+        require("the numbers of key heads", key_heads, key_heads[:1] * len(key_heads))
+        key_heads = key_heads[0]
+    config = family.config(
+        {
+            "num_hidden_layers": get("block_count"),
+            "hidden_size": get("embedding_length"),
+            "num_attention_heads": get("attention.head_count"),
+            "num_key_value_heads": key_heads,
+            "head_dim": get("attention.key_length", None),
+            "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
+            **own.config(get),
+        }
     )
-    vocabulary, context = _vocabulary(metadata), metadata[f"{kind}.context_length"]
-    fixed = {key.replace("ARCH", kind): value for key, value in _FIXED_KEYS.items()}
-    check_keys(metadata, _KNOWN_KEYS.replace("ARCH", kind), fixed)
-    return Checkpoint(architecture, weights, vocabulary, context)
+    width = get("rope.dimension_count", config.head_dim)
+    if "partial_rotary_factor" not in family.defaults:
+        require("the number of rotated features", width, config.head_dim)
+    window_rope = None
+    if base := getattr(config, "rope_local_base_freq", None):
+        window_rope = Rope(tuple(rope.plain_frequencies(width, base).tolist()), own.interleaved)
+    full_rope, context = _rope(get, weights, width, own.interleaved), get("context_length")
+    get.check_others()
+    check_layers(weights, config.num_hidden_layers)
+    architecture = family.architecture(config, full_rope, window_rope)
+    return Checkpoint(architecture, weights, _vocabulary(metadata), context, True)
+
+
+class _Settings:
+    """Reads the keys that follow the architecture's name, and notes which it has read."""
+
+    def __init__(self, metadata: Mapping[str, Any], own: Gguf) -> None:
+        self._metadata, self._own, self._read = metadata, own, set[str]()
+
+    def __call__(self, name: str, *default: Any) -> Any:
+        self._read.add(name)
+        key = f"{self._own.name}.{name}"
+        return self._metadata.get(key, *default) if default else self._metadata[key]
+
+    def check_others(self) -> None:
+        """Refuse the file's other keys, unless they are known to be harmless."""
+        own = self._own
+        known = [*self._read, *own.harmless.split()]
+        fixed = {n: value for n, value in _FIXED_SETTINGS.items() if n not in known} | {**own.fixed}
+        patterns = " ".join(f"{own.name}.{name}" for name in [*known, *_HARMLESS_SETTINGS.split()])
+        fixed = {f"{own.name}.{name}": value for name, value in fixed.items()}
+        check_keys(self._metadata, f"{_KNOWN_KEYS} {patterns}", fixed | _FIXED_KEYS)
+
+
+def _renamed(name: str, own: Gguf) -> str:
+    return ".".join(own.tensors.get(part, part) for part in name.split("."))
+
+
+def _rope(get: _Settings, weights: dict[str, Any], width: int, interleaved: bool) -> Rope:
+    """It takes its tensors, which divide the frequencies, out of `weights`."""
+    scaling, base = get("rope.scaling.type", "linear"), get("rope.freq_base", 10_000)
+    require("the RoPE scaling", scaling, "none", "linear", "yarn", "longrope")
+    factor = get("rope.scaling.factor", get("rope.scale_linear", 1)) or 1
+    trained = get("rope.scaling.original_context_length", 0) or get("context_length")
+    frequencies, magnitude = rope.plain_frequencies(width, base), get("rope.scaling.attn_factor", 1)
+    if scaling == "yarn":
+        frequencies *= rope.yarn_stretch(width, base, factor, trained)
+        magnitude *= rope.yarn_magnitude(factor)
+    elif scaling != "none":
+        frequencies /= factor
+
+    def divided(name: str) -> tuple[float, ...]:
+        return tuple((frequencies / weights.pop(f"{name}.weight", 1)).tolist())
+
+    if "rope_factors_long.weight" not in weights:
+        return Rope(divided("rope_freqs"), interleaved, magnitude)
+    short, long = divided("rope_factors_short"), divided("rope_factors_long")
+    return Rope(short, interleaved, magnitude, trained, long)
 
 
 def _read_parts(paths: list[Path]) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
@@ -178,7 +245,7 @@ def _vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     else:
         pre = _ALIASES.get(pre := setting("pre", "default"), pre)
         tokenizer = _byte_level_bpe(ids, metadata["tokenizer.ggml.merges"], pre)
-        bos, eos, wants_bos = setting("bos_token_id"), setting("eos_token_id"), pre == "llama-bpe"
+        bos, eos, wants_bos = setting("bos_token_id"), setting("eos_token_id"), pre in _WHOLE_WORDS
         if setting("normalizer.nfc", pre == "qwen2"):
             tokenizer.normalizer = normalizers.NFC()
 
@@ -224,7 +291,7 @@ def _ends_by_spelling(tokens: list[str], metadata: Mapping[str, Any]) -> list[in
 def _byte_level_bpe(ids: dict[str, int], merges: list[str], pre: str) -> Tokenizer:
     require("the pre-tokenizer", pre, *_PRE_TOKENIZERS)
     pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=pre == "llama-bpe"))
+    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=pre in _WHOLE_WORDS))
     cuts = [Split(Regex(pattern), "isolated") for pattern in _PRE_TOKENIZERS[pre]]
     tokenizer.pre_tokenizer = Sequence([*cuts, ByteLevel(add_prefix_space=False, use_regex=False)])
     tokenizer.decoder = decoders.ByteLevel()

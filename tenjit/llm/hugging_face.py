@@ -12,8 +12,11 @@ from tokenizers import AddedToken, Tokenizer
 
 import tenjit
 from tenjit.files import MappedWeights
-from tenjit.llm.checkpoint import ARCHITECTURES, Checkpoint, check_keys, require, rope_frequencies
-from tenjit.llm.decoder import Architecture, Array
+from tenjit.llm import rope
+from tenjit.llm.architectures import FAMILIES, Config, Family
+from tenjit.llm.checkpoint import Checkpoint, check_keys, check_layers, require
+from tenjit.llm.decoder import Architecture
+from tenjit.llm.rope import Array, Rope
 from tenjit.llm.tokenizer import TokenTable, Vocabulary
 
 #: Finds one of a model's files by name, or returns None if the model lacks it.
@@ -26,9 +29,12 @@ _GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "input_layernorm": "attn_norm",
     **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
+    **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
     "self_attn.o_proj": "attn_output",
     "post_attention_layernorm": "ffn_norm",
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps" for x in ("gate", "up", "gate_up", "down")},
+    "mlp.gate": "ffn_gate_inp",
     "norm": "output_norm",
     "lm_head": "output",
 }
@@ -42,7 +48,7 @@ _OPTIONAL = (
 #: Keys of config.json: those that are read, then harmless ones for training, tools and sampling.
 _KNOWN_KEYS = """
     model_type architectures vocab_size hidden_size intermediate_size num_hidden_layers head_dim
-    num_attention_heads num_key_value_heads max_position_embeddings rms_norm_eps hidden_act
+    num_attention_heads num_key_value_heads max_position_embeddings rms_norm_eps
     rope_theta rope_scaling rope_parameters partial_rotary_factor tie_word_embeddings layer_types
     attention_bias mlp_bias sliding_window max_window_layers *_token_id
     *dropout *_pdrop initializer_range pretraining_tp gradient_checkpointing use_cache _* *dtype
@@ -51,9 +57,10 @@ _KNOWN_KEYS = """
     id2label label2id tf_legacy_loss chunk_size_feed_forward is_decoder max_sequence_length
     do_sample temperature top_k top_p typical_p m??_length *_penalty num_beam* early_stopping
     num_return_sequences *no_repeat_ngram_size output_scores return_dict_in_generate
-    remove_invalid_values
+    remove_invalid_values cache_implementation
 """
 _FIXED_KEYS = {
+    "hidden_act": "silu",
     "is_causal": True,
     "use_sliding_window": False,
     "rope_interleaved": False,
@@ -63,13 +70,25 @@ _FIXED_KEYS = {
     "tie_encoder_decoder": False,
     "pruned_heads": {},
 }
-_ROPE_KEYS = """
-    type rope_type rope_theta partial_rotary_factor factor low_freq_factor high_freq_factor
-    original_max_position_embeddings
+#: For each kind of RoPE scaling, its own keys.
+_ROPE_KEYS = {
+    "default": "",
+    "linear": "",
+    "llama3": "low_freq_factor high_freq_factor",
+    "yarn": "attention_factor mscale mscale_all_dim beta_fast beta_slow truncate finetuned",
+    "longrope": "attention_factor short_factor long_factor",
+}
+_SHARED_ROPE_KEYS = """
+    type rope_type rope_theta partial_rotary_factor factor original_max_position_embeddings
 """
-_CLASSES = ("LlamaForCausalLM", "LLaMAForCausalLM", "LlamaModel", "Qwen2ForCausalLM", "Qwen2Model")
+#: Models that see images too: the `model_type` of their `text_config`, and their other keys.
+_MULTIMODAL = {"gemma3": "gemma3_text"}
+_MULTIMODAL_KEYS = "text_config vision_config mm_tokens_per_image *_token_index"
+_VISION_TENSORS = "vision_tower.", "multi_modal_projector."
 #: Special tokens that end an answer, although the files may name only one of them.
-_ENDS = {"</s>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>"}
+_ENDS = """
+    </s> <|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> <end_of_turn>
+"""
 
 
 def in_folder(folder: Path) -> list[Path]:
@@ -117,7 +136,7 @@ def _files(find: _Find) -> list[Path]:
         return path
 
     config = need("config.json")
-    require("the architecture", _json(config).get("model_type"), *ARCHITECTURES)
+    require("the architecture", _json(config).get("model_type"), *FAMILIES, *_MULTIMODAL)
     files = [config, need("tokenizer.json"), *filter(None, map(find, _OPTIONAL))]
     if find("model.safetensors") or not (index := find("model.safetensors.index.json")):
         return [*files, need("model.safetensors")]
@@ -143,83 +162,150 @@ def _text(path: str) -> str:
 
 def read(paths: list[Path]) -> Checkpoint:
     files = {path.name: path for path in paths}
-    config = _json(files["config.json"])
-    _check_config(config)
-    heads = config["num_attention_heads"]
-    size = config.get("head_dim") or config["hidden_size"] // heads
-    architecture = Architecture(
-        layers=config["num_hidden_layers"],
-        heads=heads,
-        key_heads=config.get("num_key_value_heads") or heads,
-        head_size=size,
-        epsilon=config.get("rms_norm_eps", 1e-6),
-        frequencies=tuple(_frequencies(config, size).tolist()),
-        interleaved=False,
-    )
-    weights = _weights([p for p in paths if p.suffix == ".safetensors"])
-    if not config.get("tie_word_embeddings") and "output.weight" not in weights:
+    given = _text_config(_json(files["config.json"]))
+    family = FAMILIES[given["model_type"]]
+    _check_config(given, family)
+    weights = _weights([p for p in paths if p.suffix == ".safetensors"], family)
+    try:
+        config = family.config(given)
+        check_layers(weights, config.num_hidden_layers)
+        architecture = family.architecture(config, *_ropes(config, family))
+        context = config.max_position_embeddings
+    except AttributeError as error:
+        raise KeyError(error.name) from None
+    _check_windows(config, family, architecture)
+    if not config.tie_word_embeddings and "output.weight" not in weights:
         raise tenjit.Error("the tensor 'lm_head.weight' is missing")
-    _check_biases(weights, config)
-    vocabulary = _vocabulary(files, config, len(weights.get("token_embd.weight", ())))
-    return Checkpoint(architecture, weights, vocabulary, config["max_position_embeddings"])
+    _check_biases(weights, config, family)
+    vocabulary = _vocabulary(files, given, len(weights.get("token_embd.weight", ())))
+    return Checkpoint(architecture, weights, vocabulary, context)
 
 
-def _check_config(config: dict[str, Any]) -> None:
-    require("the activation", config.get("hidden_act", "silu"), "silu")
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of the language model, which is only a part of a multimodal one."""
     if quantization := config.get("quantization_config"):
         method = quantization.get("quant_method")
         raise tenjit.UnsupportedError(f"the quantization {method!r} is not supported: use GGUF")
-    check_keys(config, _KNOWN_KEYS, _FIXED_KEYS)
+    if (kind := _MULTIMODAL.get(config["model_type"])) is None:
+        return config
+    check_keys(config, f"{_KNOWN_KEYS} {_MULTIMODAL_KEYS}", _FIXED_KEYS)
+    text = config["text_config"]
+    require("in text_config, the architecture", text.get("model_type", kind), kind)
+    require("final_logit_softcapping =", text.get("final_logit_softcapping"), None)
+    outer = ("architectures", "eos_token_id", "tie_word_embeddings")
+    return text | {"model_type": kind} | {key: config[key] for key in outer if key in config}
+
+
+def _check_config(config: dict[str, Any], family: Family) -> None:
+    own = [*family.defaults, *family.harmless.split()]
+    fixed = {key: value for key, value in _FIXED_KEYS.items() if key not in own} | {**family.fixed}
+    if "hidden_act" in fixed:
+        require("the activation", config.get("hidden_act", "silu"), "silu")
+    check_keys(config, " ".join([_KNOWN_KEYS, *own]), fixed)
+    endings = "ForCausalLM", "ForConditionalGeneration", "Model"
+    classes = [start + end for start in family.classes.split() for end in endings]
     for name in config.get("architectures") or ():
-        require("in architectures, the class", name, *_CLASSES)
-    for kind in config.get("layer_types") or ():
-        require("in layer_types, the type", kind, "full_attention")
-    if config["model_type"] != "qwen2":  # Qwen2 ignores it without `use_sliding_window`.
-        window, context = config.get("sliding_window"), config["max_position_embeddings"]
-        require("sliding_window =", None if window and window >= context else window, None)
+        require("in architectures, the class", name, *classes)
 
 
-def _check_biases(weights: dict[str, Array], config: dict[str, Any]) -> None:
+def _check_windows(config: Config, family: Family, architecture: Architecture) -> None:
+    """Refuse the windows of a config that its family has no use for."""
+    for kind, layer in zip(config.layer_types or (), architecture.layers):
+        kinds = ["sliding_attention"] if layer.window else ["full_attention", "attention"]
+        require("in layer_types, the type", kind, *kinds)
+    if "sliding_window" not in family.defaults and (size := getattr(config, "sliding_window", 0)):
+        require("sliding_window =", size if size < config.max_position_embeddings else None, None)
+
+
+def _check_biases(weights: dict[str, Array], config: Config, family: Family) -> None:
     """Refuse biases that the config lacks. `transformers` skips them, but the decoder would not."""
-    if config["model_type"] == "qwen2":
-        wanted = ["attn_q.", "attn_k.", "attn_v."]
-    else:
-        flags = {"attn_": "attention_bias", "ffn_": "mlp_bias"}
-        wanted = [part for part, flag in flags.items() if config.get(flag)]
+    flags = {"attn_": "attention_bias", "ffn_": "mlp_bias"}
+    wanted = [f"{name}." for name in family.biased]
+    wanted += [p for p, flag in flags.items() if flag in family.defaults and getattr(config, flag)]
     for name in weights:
         if name.endswith(".bias") and not any(part in name for part in wanted):
             raise tenjit.Error(f"config.json has no place for the tensor {name!r}")
 
 
-def _frequencies(config: dict[str, Any], size: int) -> Array:
-    own = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope = config | own
-    scaling = rope.get("rope_type", rope.get("type", "default"))
-    require("the RoPE scaling", scaling, "default", "linear", "llama3")
-    check_keys(own, _ROPE_KEYS, {})
-    require("partial_rotary_factor =", rope.get("partial_rotary_factor") or 1, 1)
-    frequencies = rope_frequencies(size, rope.get("rope_theta", 10000))
-    if scaling == "default":
-        return frequencies
-    unscaled = 0.0
-    if scaling == "llama3":  # Pairs with many cycles in the original context are not scaled.
-        cycles = frequencies * rope["original_max_position_embeddings"] / math.tau
-        unscaled = np.interp(cycles, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return frequencies * (unscaled + (1 - unscaled) / rope["factor"])
+def _ropes(config: Config, family: Family) -> tuple[Rope, Rope | None]:
+    """The model's RoPE, and that of its layers with a window if they have their own."""
+    scaling, given = (
+        getattr(config, f"rope_{name}", None) or {} for name in ("scaling", "parameters")
+    )
+    if "rope_local_base_freq" not in family.defaults:
+        return _rope(config, family, scaling or given), None
+    check_keys(given, "full_attention sliding_attention", {})
+    local = {"rope_theta": config.rope_local_base_freq} | (given.get("sliding_attention") or {})
+    require("the sliding layers' RoPE scaling", local.get("rope_type", "default"), "default")
+    full = (given.get("full_attention") or {"rope_type": "default"}) | scaling
+    return _rope(config, family, full), _rope(config, family, local)
 
 
-def _weights(shards: list[Path]) -> dict[str, Array]:
-    tensors = (tensor for shard in shards for tensor in _mapped_tensors(shard))
-    return {_gguf_name(n): array for n, array in tensors if not n.endswith("rotary_emb.inv_freq")}
+def _rope(config: Config, family: Family, own: dict[str, Any]) -> Rope:
+    scaling = own.get("rope_type", own.get("type", "default"))
+    if scaling in ("su", "yarn") and "long_factor" in own:  # Phi-3's earlier names for it.
+        scaling = "longrope"
+    require("the RoPE scaling", scaling, *_ROPE_KEYS)
+    check_keys(own, f"{_SHARED_ROPE_KEYS} {_ROPE_KEYS[scaling]}", {})
+    given, context = vars(config) | own, config.max_position_embeddings
+    share, base = given.get("partial_rotary_factor") or 1, given["rope_theta"]
+    if "partial_rotary_factor" not in family.defaults:
+        require("partial_rotary_factor =", share, 1)
+    width = int(config.head_dim * share)
+    trained = (own | vars(config)).get("original_max_position_embeddings") or context
+    frequencies, factor = (
+        rope.plain_frequencies(width, base),
+        own.get("factor") or context / trained,
+    )
+    magnitude, long = 1.0, None
+    match scaling:
+        case "linear":
+            frequencies /= own["factor"]
+        case "llama3":
+            bounds = own["low_freq_factor"], own["high_freq_factor"]
+            frequencies *= rope.llama3_stretch(frequencies, own["factor"], trained, *bounds)
+        case "yarn":
+            cycles, truncates = (
+                (own.get("beta_fast") or 32, own.get("beta_slow") or 1),
+                own.get("truncate", True),
+            )
+            frequencies *= rope.yarn_stretch(width, base, factor, trained, cycles, truncates)
+            above, below = own.get("mscale"), own.get("mscale_all_dim")
+            above, below = (above, below) if above and below else (1, 0)
+            magnitude = rope.yarn_magnitude(factor, above) / rope.yarn_magnitude(factor, below)
+        case "longrope":
+            frequencies, long = (frequencies / own[f"{n}_factor"] for n in ("short", "long"))
+            magnitude = rope.longrope_magnitude(factor, trained)
+    stretch = () if long is None else (trained, tuple(long.tolist()))
+    return Rope(
+        tuple(frequencies.tolist()), False, own.get("attention_factor") or magnitude, *stretch
+    )
 
 
-def _gguf_name(name: str) -> str:
-    """A name that the decoder has no place for stays as it is."""
-    parts = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*)\.(weight|bias)", name)
-    if not parts or parts[2] not in _GGUF_NAMES:
-        return name
-    block = f"blk.{parts[1]}." if parts[1] else ""
-    return f"{block}{_GGUF_NAMES[parts[2]]}.{parts[3]}"
+def _weights(shards: list[Path], family: Family) -> dict[str, Array]:
+    """The tensors under their GGUF names. One that the decoder has no place for keeps its own."""
+    names, weights = _GGUF_NAMES | {**family.tensors}, {}
+    stacks: dict[str, dict[int, Array]] = {}
+    for name, array in (tensor for shard in shards for tensor in _mapped_tensors(shard)):
+        short = re.sub(r"^(model\.|language_model\.)*", "", name)
+        if short.endswith("rotary_emb.inv_freq") or short.startswith(_VISION_TENSORS):
+            continue
+        expert = re.search(r"(?<=\.experts\.)(\d+)\.", short)
+        short = re.sub(r"(?<=\.experts\.)\d+\.", "", short)
+        parts = re.fullmatch(r"(?:layers\.(\d+)\.)?(.*?)(?:\.(weight|bias))?", short)
+        if parts and parts[2] in names:
+            name = f"blk.{parts[1]}." * bool(parts[1]) + f"{names[parts[2]]}.{parts[3] or 'weight'}"
+        if expert:
+            stacks.setdefault(name, {})[int(expert[1])] = array
+        elif family.norm_offset and name.endswith("norm.weight"):
+            weights[name] = array.astype(np.float32) + family.norm_offset
+        else:
+            weights[name] = array
+    for name, stack in stacks.items():
+        if missing := set(range(len(stack))) - stack.keys():
+            raise tenjit.Error(f"expert {min(missing)} of the tensor {name!r} is missing")
+        weights[name] = np.stack([stack[number] for number in range(len(stack))])
+    return weights
 
 
 def _mapped_tensors(shard: Path) -> Iterator[tuple[str, Array]]:
@@ -239,7 +325,7 @@ def _mapped_tensors(shard: Path) -> Iterator[tuple[str, Array]]:
 
 
 def _vocabulary(files: dict[str, Path], config: dict[str, Any], rows: int) -> Vocabulary:
-    tokenizer = _parsed(files["tokenizer.json"], lambda name: Tokenizer.from_str(_text(name)))
+    tokenizer = _parsed(files["tokenizer.json"], lambda name: _tokenizer(_text(name), rows))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     settings = _json(files.get("tokenizer_config.json"))
@@ -254,9 +340,19 @@ def _vocabulary(files: dict[str, Path], config: dict[str, Any], rows: int) -> Vo
     ends = [*(given if isinstance(given, list) else [given])]
     ends.append(tokenizer.token_to_id(named.get("eos_token", "")))
     added = tokenizer.get_added_tokens_decoder().items()
-    ends += [n for n, token in added if token.special and token.content in _ENDS]
+    ends += [n for n, token in added if token.special and token.content in _ENDS.split()]
     ends = [n for n in ends if n is not None]
     return Vocabulary(TokenTable.of(tokenizer), template, named, ends, adds_bos_to_chats=False)
+
+
+def _tokenizer(text: str, rows: int) -> Tokenizer:
+    """Without the added tokens that the model has no rows for, such as Gemma's for an image."""
+    tokenizer = Tokenizer.from_str(text)
+    if max(tokenizer.get_added_tokens_decoder(), default=0) < rows:
+        return tokenizer
+    definition = json.loads(text)
+    definition["added_tokens"] = [t for t in definition["added_tokens"] if t["id"] < rows]
+    return Tokenizer.from_str(json.dumps(definition))
 
 
 def _add_tokens(

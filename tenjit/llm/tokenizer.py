@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import Regex, normalizers
 
 import tenjit
-from tenjit.llm.decoder import Array
+from tenjit.llm.rope import Array
 
 Message = Mapping[str, Any]
 
@@ -25,6 +25,8 @@ _BREAK = "\uffff"
 
 #: Sample conversations, to find how a template marks each kind of turn. It may refuse some.
 _SAMPLE_ROLES = ("user", "user assistant user", "system user", "user assistant tool")
+#: These mark no turn. They are part of an answer, and come back in the next prompt.
+_REASONING = "<think>", "</think>"
 #: GPT-2 spells a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTES = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 256))
@@ -82,7 +84,8 @@ class Tokenizer:
                 written += self._render([{"role": role, "content": "a"} for role in roles.split()])
 
         def is_markup(spelling: str) -> bool:
-            return spelling in written and len(spelling.strip()) > 1 and not spelling.isalnum()
+            is_word = len(spelling.strip()) < 2 or spelling.isalnum() or spelling in _REASONING
+            return spelling in written and not is_word
 
         added = self._added.items()
         return [t.content for n, t in added if t.special or n in self.ends or is_markup(t.content)]
@@ -93,10 +96,16 @@ class Tokenizer:
         tokenizer = self._table.tokenizer_for(text, escaped)
         return tokenizer.encode(text, add_special_tokens=start).ids
 
+    def special_tokens(self, spellings: Collection[str]) -> set[int]:
+        """Those of the special tokens that have one of `spellings`. They add nothing to a text."""
+        added = self._added.items() if spellings else ()
+        return {n for n, token in added if token.special and token.content in spellings}
+
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds to the text. They may be only a part of a character."""
         if added := self._added.get(token):
-            return b"" if added.special else added.content.encode()
+            text = added.content if self._is_byte_level else added.content.replace("▁", " ")
+            return b"" if added.special else text.encode()
         spelling = self._table.spelling(token)
         if self._is_byte_level:
             return spelling.translate(_BYTES).encode("latin-1", "replace")

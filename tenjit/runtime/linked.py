@@ -100,10 +100,11 @@ class LinkedExecutable(Executable):
     def advance(self, given: Sequence[Any], state: State, done: list[Any]) -> list[Any]:
         return self._run(given, 0, state, done.append)[0]
 
-    def profile(self, given: Sequence[Any]) -> Profile:
+    def profile(self, given: Sequence[Any], state: State = NO_STATE) -> Profile:
+        """With `state`, outputs may overwrite their inputs, as in `advance`."""
         clocks = np.zeros((_PROFILE_RUNS, len(self.kernels) + 1, CLOCK_WORDS), np.int64)
         for run in clocks:
-            work = self._run(given, address(run), NO_STATE, id)[1].work
+            work = self._run(given, address(run), state, id)[1].work
         seconds = np.median(clocks[:, :-1, 1], axis=0) / 1e9
         totals = np.reshape(work, (-1, 2)) * clocks[-1, :-1, 2:]
         entries = zip(self.kernels, seconds.tolist(), *totals.T.tolist())

@@ -73,9 +73,11 @@ class Explanation:
     peak_gbps: float | None = None
 
 
-def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool) -> Explanation:
+def explain(
+    graph: Graph, inputs: Sequence[Array], options: Options, timed: bool, in_place: bool = False
+) -> Explanation:
     """Compile `graph`, which the passes change, and describe it. Without `timed` the model is not
-    run, and only the shapes of `inputs` count."""
+    run, and only the shapes of `inputs` count. With `in_place`, it updates them as in a session."""
     sources = dict.fromkeys(source for tensor in graph.tensors() for source in tensor.sources)
     sources |= dict.fromkeys(graph.repeated)
     artifact, threads = pipeline.build(graph, options), thread_count(options.threads)
@@ -111,7 +113,7 @@ def explain(graph: Graph, inputs: Sequence[Array], options: Options, timed: bool
         return explanation
 
     try:
-        profile = model.profile(inputs)
+        profile = model.profile(inputs, dict(artifact.in_place) if in_place else {})
     except UnsupportedError as error:
         raise UnsupportedError(f"{error}; --no-time explains it without running it") from None
     explanation.seconds = profile.seconds

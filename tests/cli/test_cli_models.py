@@ -87,11 +87,11 @@ def test_every_command(files, source):
 @pytest.mark.parametrize(
     ("status", "command", "message"),
     [
-        (1, "run model.gguf", "generate, chat and bench"),
-        (1, "run hf://owner/repo/model.gguf", "generate, chat and bench"),
-        (1, "export model.gguf -o net.so", "generate, chat and bench"),
-        (1, "explain model.gguf", "generate, chat and bench"),
-        (1, "check model.gguf", "generate, chat and bench"),
+        (1, "run model.gguf", "tokens=FILE.npy"),
+        (1, "export model.gguf -o net.so", "model.gguf: No such file"),
+        (1, "explain model.gguf", "No such file"),
+        (1, "check folder/absent.onnx", "No such file"),
+        (2, "run model.onnx --context 5", "only to a language model"),
         (1, "explain net.so", "the model that it came from"),
         (1, "check net.so", "the model that it came from"),
         (1, "explain absent.onnx", "absent.onnx"),

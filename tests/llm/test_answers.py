@@ -5,6 +5,7 @@ import itertools
 import json
 import mmap
 import signal
+import subprocess
 import sys
 
 import huggingface_hub
@@ -75,6 +76,34 @@ def test_greedy_text_is_that_of_transformers(model, folder):
     assert (text, answer.reason) == (tokenizer.decode(answer.tokens, True), "max_tokens")
 
 
+def test_a_repetition_penalty_is_that_of_transformers(model, folder):
+    import torch
+    import transformers
+
+    prompt = model.tokenizer.encode(llm_reference.TEXT[:400])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    want = reference.generate(torch.tensor([prompt]), max_new_tokens=20, repetition_penalty=1.5)
+    plain, penalized = (
+        model.generate(llm_reference.TEXT[:400], 20, temperature=0, repetition_penalty=penalty)
+        for penalty in (1, 1.5)
+    )
+    assert list(plain) != list(penalized) and penalized.tokens == want[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reason"),
+    [
+        ("use st", "The lightho", "stop"),
+        (["x", "<|im_start|>"], PROMPT, "stop"),
+        (["stood up"], f"{PROMPT} st", "end"),
+    ],
+)
+def test_a_stop_is_left_out(stop, text, reason, model, monkeypatch):
+    say(model, model.tokenizer.encode(f"{PROMPT}<|im_start|> st<|im_end|>")[1:], monkeypatch)
+    answer = model.generate(PROMPT, temperature=0, stop=stop)
+    assert ("".join(answer), answer.reason) == (text, reason)
+
+
 def test_a_seed_repeats_an_answer(model):
     first, again, other = ("".join(model.generate(PROMPT, 20, seed=seed)) for seed in (1, 1, 2))
     assert first == again != other
@@ -136,9 +165,21 @@ def test_generate_prints_only_the_text(model, command):
     assert command("generate", "--prompt", PROMPT, *flags) == (0, f"{text}\n", "")
 
 
+def test_generate_from_the_standard_input(model, command):
+    how = {"seed": 1, "min_p": 0.5, "repetition_penalty": 1.2}
+    pieces = list(model.generate(f"{PROMPT}\né\n", 12, **how))
+    text = "".join(pieces).partition(stop := "".join(pieces[4:7]))[0]
+    flags = "--seed", 1, "--min-p", 0.5, "--repetition-penalty", 1.2, "--stop", "\t\t\t"
+    result = command("generate", *flags, "--stop", stop, typed=f"\ufeff{PROMPT}\né\n")
+    assert result == (0, f"{text}\n", "")
+
+
 def test_wrong_calls_and_failures(command):
     assert command("generate", "--prompt", PROMPT, "--top-p", 2)[0] == 2
-    assert command("generate")[0] == command("bench", "--profile")[0] == 2
+    assert command("chat", "--stop", "")[0] == 2
+    assert command("bench", "--profile")[0] == command("check", "--dim", "count=1")[0] == 2
+    assert "--input tokens=FILE.npy, got none" in command("run")[2]
+    assert "only the size 'count'" in command("explain", "--size", "batch=2")[2]
     error = f"tenjit: error: the prompt has 401 tokens, but the context holds {CONTEXT}\n"
     assert command("generate", "--prompt", "<think>" * 400) == (1, "", error)
 
@@ -177,6 +218,50 @@ def test_bench(command):
     figures = json.loads(out)
     assert status == 0 and figures["prefill_tokens_per_s"] > 0 < figures["decode_tokens_per_s"]
     assert ", from the cache" in command("bench", "--seconds", 0)[1]
+
+
+def test_run_gives_the_logits(model, command, path, tmp_path):
+    np.save(tmp_path / "ids.npy", np.int32([1, 40, 7]))
+    given = "-i", f"tokens={tmp_path}/ids.npy"
+    assert command("run", *given, "-o", tmp_path / "out.npz")[1] == "logits: float32[3, 606]\n"
+    assert np.array_equal(np.load(tmp_path / "out.npz")["logits"], model.logits([1, 40, 7]))
+    assert "cannot be its output" in command("run", *given, "-o", path)[2]
+
+
+def decoded_in_c(folder, count, prompt):
+    script = "cc -Wall -Wextra -Werror net_main.c ./net.so -Wl,-rpath,'$ORIGIN'"
+    script += f" && ./a.out {count} {' '.join(map(str, prompt))}"
+    return list(map(int, subprocess.check_output(script, shell=True, cwd=folder).split()))
+
+
+def test_an_exported_example_decodes(model, command, tmp_path):
+    assert command("export", "-o", tmp_path / "net.so")[0] == 0
+    text = "<think>a" * 140  # More than a batch.
+    list(answer := model.generate(text, 20, temperature=0))
+    assert decoded_in_c(tmp_path, 20, model.tokenizer.encode(text)) == answer.tokens
+
+
+@pytest.mark.slow
+def test_an_exported_example_follows_longrope(tmp_path):
+    model, text = llm.load(seeded("phi4-mini", tmp_path / "model")), "<think>a" * 45
+    model.export(tmp_path / "net.so")
+    list(answer := model.generate(text, 30, temperature=0))
+    assert decoded_in_c(tmp_path, 30, model.tokenizer.encode(text)) == answer.tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3-moe", "phi4-mini"])
+def test_a_folder_is_explained_checked_and_timed(name, tmp_path, capsys):
+    def figures(*arguments):
+        with pytest.raises(SystemExit, match="0"):
+            main([*arguments, str(tmp_path), "--weights", "q8_0", "--context", "128", "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    seeded(name, tmp_path, layers=1)
+    explained, checked = figures("explain"), figures("check", "--size", "count=9")
+    assert explained["sizes"] == {"count": 1, "context": 128} and explained["seconds"] > 0
+    assert checked["ok"] and checked["launches_checked"] == len(explained["launches"])
+    assert figures("bench", "--seconds", "0")["launches"] == checked["launches"]
 
 
 WARM_START = """

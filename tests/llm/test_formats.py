@@ -5,12 +5,14 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import tenjit
 from tenjit.llm import gguf_file, hugging_face, template
 from tenjit.llm.tokenizer import Tokenizer
-from tests.support.llm_tools import seeded, write_gguf
+from tests.support.llm_tools import MODELS, seeded, write_gguf
 
 HELLO = [{"role": "user", "content": "Hello <think>"}]
 NORMAL, USER_DEFINED = 1, 4
@@ -128,7 +130,7 @@ def test_a_template_cannot_run_for_ever(text, message, folder, monkeypatch):
 def test_a_config_as_transformers_saves_it(model, tmp_path):
     import transformers
 
-    for name in "llama3", "qwen2":
+    for name in MODELS:
         folder = shutil.copytree(model(name), tmp_path / name)
         config = transformers.AutoConfig.from_pretrained(folder)
         (folder / "config.json").write_text(config.to_json_string(use_diff=False))
@@ -154,3 +156,26 @@ def test_a_chat_has_one_bos_if_the_file_or_its_template_asks(written, wanted, mo
     changes = {"tokenizer.chat_template": written + "a", "tokenizer.ggml.add_bos_token": wanted}
     ids = of_gguf(model("llama3"), tmp_path, "llama-bpe", changes).encode_chat(HELLO)
     assert ids[:-1] == [1] * bool(written or wanted)
+
+
+def test_the_language_model_of_a_multimodal_gemma(model, tmp_path):
+    folder = shutil.copytree(model("gemma3"), tmp_path / "copy")
+    want = hugging_face.read(hugging_face.in_folder(folder))
+    text = json.loads((folder / "config.json").read_text())
+    config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
+    config |= {"text_config": text, "vision_config": {"patch_size": 14}, "image_token_index": 9}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = {f"language_model.{n}": x for n, x in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    save_file(weights | {"vision_tower.w": np.ones(3, np.float32)}, folder / "model.safetensors")
+    # As in the real ones, the last added token has no row, and some are runs of spaces.
+    definition = json.loads((folder / "tokenizer.json").read_text())
+    last = definition["added_tokens"][-1]
+    spellings = ["▁" * 9, *(f"<extra{n}>" for n in range(5))]
+    extra = [last | {"id": last["id"] + n, "content": s} for n, s in enumerate(spellings, 1)]
+    update(folder / "tokenizer.json", {"added_tokens": definition["added_tokens"] + extra})
+
+    got = hugging_face.read(hugging_face.in_folder(folder))
+    assert got.architecture == want.architecture and got.weights.keys() == want.weights.keys()
+    assert got.vocabulary.table.size == text["vocab_size"]
+    assert Tokenizer(got.vocabulary).piece(last["id"] + 1) == b" " * 9

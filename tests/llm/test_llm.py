@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import gguf
@@ -13,8 +14,9 @@ from safetensors.numpy import load_file, save_file
 from benchmarks import llm_reference
 from benchmarks.llm_reference import decoded_logits
 from tenjit import llm
+from tenjit.llm import decoder
 from tests.codegen.test_quantized import in_8_bits
-from tests.support.llm_tools import CONTEXT, MODELS, Type, seeded, write_gguf
+from tests.support.llm_tools import CONTEXT, MODELS, TEXTS, Type, seeded, write_gguf
 
 slow = pytest.mark.slow
 TOKENS = np.random.default_rng(0).integers(0, 600, CONTEXT).tolist()
@@ -45,8 +47,9 @@ def assert_rows_close(got, want, tolerance=2e-5):
 @pytest.mark.parametrize(
     ("name", "file"),
     [
-        pytest.param(*case, marks=[] if case == ("qwen2", "") else slow)
+        pytest.param(*case, marks=[] if case in [("qwen2", ""), ("gemma3", "model.gguf")] else slow)
         for case in [(name, file) for name in MODELS for file in ("", "model.gguf")]
+        if case != ("phi4-mini", "")  # Its logits depend on the text's length: see below.
     ],
 )
 def test_logits_at_every_step(name, file, tmp_path):
@@ -61,6 +64,94 @@ def test_logits_at_every_step(name, file, tmp_path):
         model.decoder.executable.artifact.weights.nbytes
         < 1.5 * (folder / "model.gguf").stat().st_size
     )
+
+
+WINDOW = {"sliding_window": 21, "use_sliding_window": True}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 3e4},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+}
+OWN_YARN = {"type": "yarn", "factor": 3.0, "beta_fast": 8, "truncate": False}
+HYBRID = {
+    "model_type": "granitemoehybrid",
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 96,
+}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("mistral", {"sliding_window": 21}),
+        ("phi3", {"sliding_window": 21}),
+        ("qwen2", WINDOW | {"max_window_layers": 1}),
+        ("qwen3", {"rope_scaling": OWN_YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("qwen3-moe", WINDOW | {"mlp_only_layers": [0], "norm_topk_prob": False}),
+        ("smollm3", WINDOW | {"num_hidden_layers": 2, "no_rope_layers": [0, 1]}),
+        ("granite", HYBRID | {"position_embedding_type": "rope"}),
+        (
+            "gemma3",
+            {
+                "num_hidden_layers": 2,
+                "layer_types": ["full_attention", "sliding_attention"],
+                "query_pre_attn_scalar": 50,
+                "final_logit_softcapping": 2.0,
+                "rope_scaling": None,
+                "rope_parameters": GEMMA_ROPES,
+            },
+        ),
+    ],
+)
+def test_what_only_a_config_can_say(name, changes, tmp_path):
+    folder = seeded(name, tmp_path, **changes)
+    assert_rows_close(decoded_logits(llm.load(folder), TOKENS, 270), expected(folder, TOKENS))
+
+
+@slow
+def test_longrope_goes_by_a_folders_text_and_a_files_context(tmp_path):
+    folder = seeded("phi4-mini", tmp_path)
+    model, short, long = llm.load(folder), expected(folder, TOKENS[:100]), expected(folder, TOKENS)
+    got = decoded_logits(model, TOKENS[:120], 90)
+    assert_rows_close(got, np.concatenate([short, long[100:120]]))
+    assert_rows_close(model.logits(TOKENS[:100], last=1), short[-1:])
+    assert_rows_close(model.logits(TOKENS), long)
+    assert_rows_close(llm.load(folder / "model.gguf", context=100).logits(TOKENS[:100]), short)
+
+
+@pytest.fixture(scope="module")
+def llama_cpp(tmp_path_factory):
+    if not (bench := shutil.which("llama-bench")):
+        pytest.skip("llama.cpp is not on the PATH")
+    prefix, folder = Path(bench).parents[1], tmp_path_factory.mktemp("llama")
+    flags = f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lllama"
+    subprocess.run(
+        ["cc", Path(__file__).with_name("llama_logits.c"), *flags], cwd=folder, check=True
+    )
+
+    def run(path, text, context=CONTEXT):
+        command = ["./a.out", path, str(context), text, "tokens", "logits"]
+        subprocess.run(command, cwd=folder, check=True)
+        tokens = np.fromfile(folder / "tokens", np.int32).tolist()
+        return tokens, np.fromfile(folder / "logits", np.float32).reshape(len(tokens), -1)
+
+    return run
+
+
+# llama.cpp takes no Qwen2 whose heads are wider in all than the model.
+@slow
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "qwen2"])
+def test_against_llama_cpp(name, llama_cpp, tmp_path):
+    path = write_gguf(seeded(name, tmp_path), tmp_path / "f32.gguf", Type.F32, MODELS[name][0])
+    # It does not compose accents, as some of these vocabularies' own tokenizers do.
+    text = " ".join([TEXTS[0].replace("\u0300", ""), *TEXTS[1:5], llm_reference.TEXT[:260]])
+    model, (tokens, want) = llm.load(path), llama_cpp(path, text)
+    assert model.tokenizer.encode(text) == tokens and len(tokens) > 120
+    # Its GELU is a table of halves.
+    tolerance = 3e-3 if name == "gemma3" else 1e-4
+    assert_rows_close(decoded_logits(model, tokens, 90), want, tolerance)
 
 
 @slow
@@ -131,7 +222,43 @@ def test_the_option_weights_quantizes_a_float_model(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("name", ["llama3", "qwen2"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-moe", "phi3"])
+def test_matrices_of_several_formats(name, tmp_path, monkeypatch):
+    path = quantized(name, "Q8_0", tmp_path)
+    # As in llama.cpp's mixed formats, V and the second half of the gated unit differ from the rest.
+    others = {
+        t.name: (gguf.quantize(gguf.dequantize(t.data, Type.Q8_0), Type.Q5_1), Type.Q5_1)
+        for t in gguf.GGUFReader(path).tensors
+        if re.search(r"0\.(attn_v|ffn_up)", t.name)
+    }
+    path = write_gguf(tmp_path, tmp_path / "mixed.gguf", Type.Q8_0, MODELS[name][0], tensors=others)
+    stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+    floats = write_gguf(tmp_path, tmp_path / "f32.gguf", Type.F32, MODELS[name][0], tensors=stored)
+    model, plain = llm.load(path), llm.read_decoder(str(floats), CONTEXT, None)
+    got, every = decoded_logits(model, TOKENS, 290), np.arange(CONTEXT)
+
+    def in_numpy():
+        return plain.forward(np.array(TOKENS), every, every, plain.examples()[3])
+
+    want, project = in_numpy(), decoder.project
+    monkeypatch.setattr(decoder, "project", lambda x, *rest: project(in_8_bits(x), *rest))
+    # Not the means: rounding makes a few tokens choose other experts.
+    ours, theirs = (np.quantile(errors(x, want), [0.5, 0.8]) for x in (got, in_numpy()))
+    assert (ours < 1.15 * theirs).all()
+    assert model.decoder.executable.artifact.weights.nbytes < 1.1 * path.stat().st_size
+
+
+@slow
+def test_launches_of_a_layer(tmp_path):
+    def launches(layers, format):
+        path = quantized("llama3", format, tmp_path / f"{format}-{layers}", layers)
+        return len(llm.load(path).decoder.kernels)
+
+    assert [launches(2, format) - launches(1, format) for format in ("F16", "Q4_0")] == [10, 13]
+
+
+@slow
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3-moe", "gemma3"])
 def test_floats_on_cuda(name, tmp_path):
     model, tokens = llm.load(seeded(name, tmp_path), device="cuda"), TOKENS[:40]
     assert_rows_close(decoded_logits(model, tokens, 29), expected(tmp_path, tokens))

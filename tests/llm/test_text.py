@@ -10,7 +10,7 @@ import tokenizers
 
 import tenjit
 from tenjit.llm import gguf_file, hugging_face
-from tenjit.llm.model import Sampler
+from tenjit.llm.sampling import Sampler, Sampling, until_stop
 from tenjit.llm.tokenizer import Tokenizer
 from tests.support.llm_tools import TEXTS, seeded
 
@@ -162,13 +162,20 @@ ODDS = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
         ((1, 3, 1), ODDS * [0, 1, 0, 1, 1]),
         ((1, 0, 0.75), ODDS * [0, 1, 0, 1, 1]),
         ((1, 3, 0.75), ODDS * [0, 1, 0, 1, 0]),
+        ((1, 0, 1, 0.3), ODDS * [0, 1, 0, 1, 1]),
+        ((0.5, 0, 1, 0.3), ODDS**2 * [0, 1, 0, 1, 0]),
         ((1, 0, 0.01), [0, 1, 0, 0, 0]),
         ((1e-30, 0, 1), [0, 1, 0, 0, 0]),
         ((0, 0, 1), [0, 1, 0, 0, 0]),
     ],
 )
 def test_tokens_are_drawn_as_often_as_they_should_be(settings, weights):
-    sample, logits, draws = Sampler(*settings, seed=0), np.log(ODDS, dtype=np.float32) + 30, 2000
+    how = dict(zip(["temperature", "top_k", "top_p", "min_p"], settings))
+    sample, logits, draws = (
+        Sampler(Sampling(**how, seed=0)),
+        np.log(ODDS, dtype=np.float32) + 30,
+        2000,
+    )
     counts = collections.Counter(sample(logits) for _ in range(draws))
     assert sorted(counts) == np.flatnonzero(weights).tolist()
     shares = [counts[n] / draws for n in range(len(ODDS))]
@@ -177,13 +184,41 @@ def test_tokens_are_drawn_as_often_as_they_should_be(settings, weights):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"temperature": -1}, {"temperature": np.nan}, {"top_k": 1.5}, {"top_p": 0}, {"seed": "a"}],
+    [
+        {"temperature": -1},
+        {"temperature": np.nan},
+        {"top_k": 1.5},
+        {"top_p": 0},
+        {"seed": "a"},
+        {"min_p": 2},
+        {"repetition_penalty": 0},
+        {"stop": [""]},
+        {"stop": 3},
+    ],
 )
 def test_sampling_is_checked(setting):
     with pytest.raises(tenjit.InputError, match=f"{min(setting)} must be"):
-        Sampler(**setting)
+        Sampling(**setting)
 
 
 def test_a_nan_is_no_token():
     with pytest.raises(tenjit.Error, match="a logit of nan"):
-        Sampler(0)(np.float32([1, np.nan, 2]))
+        Sampler(Sampling(temperature=0))(np.float32([1, np.nan, 2]))
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stops", "want", "stopped"),
+    [
+        (["a", "bc", "d"], [], ["a", "bc", "d"], False),
+        (["a", "bc", "de"], ["cd"], ["a", "b"], True),
+        (["ab", "ab", "ac"], ["abac"], ["ab"], True),
+        (["ab", "c"], ["bd", "cd"], ["a", "b", "c"], False),
+        (["abcd"], ["c", "bcd"], ["a"], True),
+        (["ab"], ["a"], [], True),
+    ],
+)
+def test_text_is_held_back_only_while_it_may_be_a_stop(pieces, stops, want, stopped):
+    def answer():
+        assert (yield from until_stop(pieces, stops)) == stopped
+
+    assert list(answer()) == want
