@@ -126,7 +126,8 @@ class ResultBuilder:
                 raise unsupported(f"the type of the result {name!r} depends on the data")
             return self.value(value.number, name, is_result)
         cases = [f"{tag}: {self.value(case, name)}" for tag, case in value.cases.items()]
-        return self.script.let(f"{{{', '.join(cases)}}}[{self.value(value.tag, f'{name}.type')}]")
+        tag = self.value(value.tag, f"{name}.type")  # Inside a case that does not hold, it is any.
+        return self.script.let(f"{{{', '.join(cases)}}}.get({tag})")
 
     def rebuild(self, value: Any, name: str, is_result: bool) -> str:
         """Rebuild a mutable object that the trace made, so that each call gets its own."""

@@ -54,6 +54,10 @@ from tenjit.jit.numpy.watcher import Watcher
 from tenjit.jit.specialization import LeafAxis, Specializer, int_as_shape
 
 
+class _Retrace(Exception):
+    """The trace has learnt something that makes it useless, so it need not go on."""
+
+
 def is_tracing() -> bool:
     return ACTIVE.get() is not None
 
@@ -70,7 +74,7 @@ def stable_trace(
     The `changing` axes and the captured values that keep changing are symbolic, as far as the
     function allows. The trace is closed when the block ends.
     """
-    assumed, counts, refusal = Assumptions(), set[LeafAxis](), None
+    assumed, refusal = Assumptions(), None
     while True:
         request = specializer.request(arguments, changing)
         with closing(make_trace(request=request, assumptions=assumed)) as trace:
@@ -78,6 +82,8 @@ def stable_trace(
                 trace.run()
             except (NeedsLiveTrace, NeedsReferences):
                 raise
+            except _Retrace:
+                pass
             except Exception as error:  # Try with constants, which work or fail as NumPy would.
                 if trace.lifted:
                     assumed.static = None
@@ -95,9 +101,9 @@ def stable_trace(
             if specialized := trace.specialized_names():
                 changing = {(n, a) for n, a in changing if request.sizes[n][a] not in specialized}
                 assumed.static = None if assumed.static is None else assumed.static | specialized
-            elif new_counts := trace.counting_arguments() - counts - changing:
-                counts, changing = counts | new_counts, changing | new_counts
-                assumed.trip_counts = {leaf for leaf, _ in counts}
+            elif counts := trace.counting_arguments():
+                assumed.trip_counts |= counts
+                changing = changing | {(leaf, 0) for leaf in counts}
             elif not (_will_vary(trace, assumed) or _shares_memory(trace, assumed)):
                 yield trace
                 return
@@ -151,17 +157,31 @@ class FunctionTrace(GuardedTrace):
     def resolve(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return unions.resolve(function, args, kwargs)
 
-    def counting_arguments(self) -> set[LeafAxis]:
-        """The int arguments that seem to count a rolled loop, and not to be the size of an array.
-        As symbols, they let one compilation serve every count."""
-        avals = self.request.arguments.avals
+    def retrace(self) -> NoReturn:
+        self.stop(_Retrace())
+
+    def note_counts(self, bounds: set[int]) -> None:
+        """Record the bounds of a loop that is about to be rolled."""
+        self.flow.bounds |= bounds
+        if self.counting_arguments():
+            self.retrace()
+
+    def counting_arguments(self) -> set[int]:
+        """The int arguments that seem to count a rolled loop, and not to be the size of an array,
+        and that are still constants. As symbols, they let one compilation serve every count."""
+        avals, tried = self.request.arguments.avals, self._assumptions.trip_counts
         sizes = [size for aval in avals if aval.role == "array" for size in aval.sizes]
+
+        def counts(value: Any) -> bool:
+            if self.for_model or self.is_live or type(value) is str or value < 3 or value in sizes:
+                return False
+            return any(
+                abs(n - value) < 3 or n in range(value, 9 * value, value) for n in self.flow.bounds
+            )
+
+        integers = (leaf for leaf, aval in enumerate(avals) if aval.role == "int")
         return {
-            (leaf, 0)
-            for leaf, aval in enumerate(avals)
-            if aval.role == "int" and (value := aval.sizes[0]) > 2 and not self.for_model
-            if any(abs(n - value) <= 2 or n % value == 0 < n // value < 9 for n in self.flow.bounds)
-            if value not in sizes
+            leaf for leaf in integers if leaf not in tried and counts(self.request.sizes[leaf][0])
         }
 
     @cached_property

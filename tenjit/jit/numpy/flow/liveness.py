@@ -67,6 +67,19 @@ def stores(nodes: Iterable[ast.AST]) -> Names:
     return frozenset(found)
 
 
+def updates(nodes: Iterable[ast.AST]) -> Names:
+    """The names `x` that `nodes` use as in `x += y` or `x[i] = y`, and bind in no other way."""
+    found, plain, augmented = set[str](), set[str](), set[ast.AST]()
+    for node in own_nodes(nodes):
+        match node:
+            case ast.AugAssign(ast.Name(name)) | ast.Subscript(ast.Name(name), ctx=ast.Store()):
+                found.add(name)
+                augmented.add(getattr(node, "target", node))
+            case ast.Name(name, ast.Store()) if node not in augmented:
+                plain.add(name)
+    return frozenset(found - plain)
+
+
 def declared(nodes: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> Names:
     return frozenset(name for x in own_nodes(nodes) if isinstance(x, kind) for name in x.names)
 

@@ -15,12 +15,13 @@ from tenjit.dialect import Tensor
 from tenjit.dialect.dims import Dim
 from tenjit.errors import ModelError
 from tenjit.frontends.numpy.context import ACTIVE, Abort, unsupported, user_line
-from tenjit.frontends.numpy.tracers import SymInt
+from tenjit.frontends.numpy.tracers import SymInt, Tracer
 from tenjit.jit.numpy.flow import iterables
 from tenjit.jit.numpy.flow.branches import branch, condition, truth
 from tenjit.jit.numpy.flow.heap import Opaque, Place
 from tenjit.jit.numpy.flow.iterables import Indexed
-from tenjit.jit.numpy.flow.liveness import Live, LoopLive
+from tenjit.jit.numpy.flow.liveness import Live, LoopLive, Names
+from tenjit.jit.numpy.flow.merging import number_type
 from tenjit.jit.numpy.flow.regions import Block, active, failure_of, make_checks, snapshot
 from tenjit.jit.numpy.flow.rolling import Attempt, Plan, Step
 from tenjit.jit.numpy.flow.variables import Jump, Variables
@@ -41,6 +42,9 @@ class Site:
     live: LoopLive
     #: Whether it is a `while True` without a `break`.
     only_returns: bool
+    #: The names that its body binds, and those of the arrays that it seems to write to.
+    bound: Names
+    updated: Names
 
 
 def unless_jumped(
@@ -137,6 +141,10 @@ class Loop(Opaque):
             self._iteration(items.item(0))
             self._then(lambda: self._counted(items.rest(), may_peel=False))
 
+        bounds = {bound for bound in items.bounds if isinstance(bound, int)}
+        if is_static and not trace.is_in_region and count > _SHORT:  # type: ignore[operator]
+            trace.note_counts(bounds)
+        may_peel &= self._site not in trace.flow.unrollable
         is_on_data = count is not None and trace.depends_on_data(count) and not trace.knows_values
         try:
             failure = self._roll(step, count, None, may_peel)
@@ -145,15 +153,19 @@ class Loop(Opaque):
             self._unroll(items)
             return
         if failure is None:
-            if not is_on_data:
-                trace.flow.could_unroll |= is_static
-                trace.flow.bounds |= {bound for bound in items.bounds if isinstance(bound, int)}
+            trace.flow.could_unroll |= is_static
+            trace.flow.bounds |= {n for n in bounds if n > _SHORT or not trace.is_in_region}
         elif may_peel:
             has_items = count is None or SymInt.of(count) > 0
             branch(has_items, peeled, lambda: None, self._roots, variables, self._live)
         elif is_on_data:
+            trace.flow.unrollable.add(self._site)
             failure.give_up()
         else:
+            trace.flow.unrollable.add(self._site)
+            if not (is_static or count is None or trace.is_live or trace.is_in_region):
+                trace.specialize(count)
+                trace.retrace()
             self._unroll(items, failure)
 
     def _may_roll(self, count: Any) -> bool:
@@ -198,11 +210,12 @@ class Loop(Opaque):
                     trace.flow.could_unroll |= not is_on_data
                     trace.flow.bounds |= {x for x in self._compared() if type(x) is int}
                     return
-                if may_peel:
+                if may_peel and self._site not in trace.flow.unrollable:
                     branch(
                         first, self._peel_while, lambda: None, self._roots, variables, self._live
                     )
                     return
+                trace.flow.unrollable.add(self._site)
                 budget = _Budget(failure)
             if failure and is_on_data:
                 failure.give_up()
@@ -238,11 +251,10 @@ class Loop(Opaque):
             return False
         if done == 0:
             self._calls_before = trace.operations
-            is_symbolic = any(type(value) is SymInt for value in self._compared())
-            if self._site not in flow.unrolled and (is_symbolic or not self._ends_soon()):
-                return True
-            flow.unrolled.add(self._site)
-            return False
+            if self._site not in flow.long:
+                is_symbolic = any(type(value) is SymInt for value in self._compared())
+                flow.long[self._site] = is_symbolic or not self._ends_soon()
+            return flow.long[self._site]
         return done == _PURE or trace.operations > self._calls_before
 
     def _ends_soon(self) -> bool:
@@ -304,18 +316,18 @@ class Loop(Opaque):
             make_checks()  # A value that is wrong might keep the loop from ending.
         if not trace.is_in_region:
             flow.plans.clear()
-        plan = flow.plans.get(self._site, Plan()).within(heap)
+        plan = flow.plans[self._site].within(heap) if self._site in flow.plans else Plan()
+        self._foresee(plan)
         sizes, rolled = trace.computed_sizes, flow.rolled
-        for number in range(_MAX_ATTEMPTS):
+        for _ in range(_MAX_ATTEMPTS):
             trace.operations = calls
             attempt = Attempt(heap, plan, variables, self._site.live, count)
             try:
                 revised = attempt.run(step)
                 if isinstance(count, int) and flow.rolled == rolled:
-                    is_pure = number == 0 and attempt.is_pure
                     limit = _SOME_CALLS if trace.computed_sizes > sizes else _FEW_CALLS
                     is_short = count <= _SHORT and count * (trace.operations - calls) <= limit
-                    if is_short or (is_pure and count <= _PURE):
+                    if is_short or (attempt.is_pure and count <= _PURE):
                         raise _PrefersUnrolling
                 if revised is None:
                     flow.plans[self._site] = plan.for_reuse()
@@ -327,6 +339,17 @@ class Loop(Opaque):
                 attempt.discard()
             plan = revised
         raise unsupported("the types of the loop's variables keep changing")
+
+    def _foresee(self, plan: Plan) -> None:
+        """Add to `plan` what the source shows to change, which mostly saves an attempt."""
+        site, body = self._site, self._body
+        for name, cell in zip(body.__code__.co_freevars, body.__closure__ or ()):
+            value = (place := Place.of(cell, None, name)).get()
+            if number_type(value):
+                if name in site.bound & site.live.at_entry and self._variables.owns(place):
+                    plan.foresee(place, value)
+            elif name in site.updated and issubclass(type(value), Tracer):
+                plan.foresee_write(value.memory.storage)
 
 
 class _Budget:

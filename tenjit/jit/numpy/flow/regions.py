@@ -42,6 +42,9 @@ class Flow:
         self.plans: dict[Hashable, Any] = {}
         #: The sites of the loops that are left to Python, each with its count.
         self.unrolled: set[Hashable] = set()
+        #: The sites where peeling did not help, and whether each `while` has proved to be long.
+        self.unrollable: set[Hashable] = set()
+        self.long: dict[Hashable, bool] = {}
         #: The containers that a merge has copied, and the copies: a reader, and what it read.
         self.copies: list[tuple[Callable[[], Sequence[Any]], Sequence[Any], str]] = []
 

@@ -25,7 +25,15 @@ from typing import Any, NamedTuple
 
 from tenjit.jit.numpy.flow import source
 from tenjit.jit.numpy.flow.frame import Frame
-from tenjit.jit.numpy.flow.liveness import Liveness, Names, declared, own_nodes, parameters, stores
+from tenjit.jit.numpy.flow.liveness import (
+    Liveness,
+    Names,
+    declared,
+    own_nodes,
+    parameters,
+    stores,
+    updates,
+)
 from tenjit.jit.numpy.flow.loops import Site
 
 #: The names of the function's own frame, and of the one that it was defined under.
@@ -310,7 +318,8 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         is_endless = isinstance(node, ast.While) and _is_constant(node.test, True, 1)
         only_returns = is_endless and not _jumps(node.body, ast.Break)
-        site = self._site(Site(self._liveness.loops[node], only_returns))
+        changes = stores(node.body), updates(node.body)
+        site = self._site(Site(self._liveness.loops[node], only_returns, *changes))
         if isinstance(node, ast.For):
             method, header = "iterate", self._iterable(node.iter)
         else:

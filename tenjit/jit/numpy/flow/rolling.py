@@ -11,13 +11,22 @@ from typing import Any
 from tenjit.dialect import Tensor, control, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
+from tenjit.dialect.module import CONTROL_FLOW
+from tenjit.dialect.types import INT64
 from tenjit.frontends.numpy.context import unsupported
 from tenjit.frontends.numpy.memory import Storage
 from tenjit.jit.numpy.flow import merging
 from tenjit.jit.numpy.flow.heap import Heap, Place
 from tenjit.jit.numpy.flow.liveness import LoopLive
 from tenjit.jit.numpy.flow.merging import Array, Key, Number, Path, State, Tag
-from tenjit.jit.numpy.flow.regions import CONTROL_FLOW_COST, Block, Effects, active, make_checks
+from tenjit.jit.numpy.flow.regions import (
+    CONTROL_FLOW_COST,
+    Block,
+    Effects,
+    active,
+    conjunction,
+    make_checks,
+)
 from tenjit.jit.numpy.flow.variables import Variables
 
 #: Runs the iteration of this number, and returns whether another may follow.
@@ -55,6 +64,17 @@ class Plan:
         }
         places = {place: None for place in places if {(place,), (place, "number")} <= leaves.keys()}
         return Plan(places, self.storages, {p: x for p, x in leaves.items() if p[0] in places})
+
+    def foresee(self, place: Place, number: Any) -> None:
+        """Carry the variable that now holds `number`."""
+        if place not in self.places:
+            self.places[place] = None
+            self.leaves[place,] = Tag(None, {merging.number_type(number): None})
+            self.leaves[place, "number"] = Number(None, None)
+
+    def foresee_write(self, storage: Storage) -> None:
+        if not (storage.twins or storage.neighbours or storage.stale_since):
+            self.storages[storage] = None
 
     def within(self, heap: Heap) -> "Plan":
         places = {place: None for place in self.places if place.owner_id in heap.seen}
@@ -204,7 +224,7 @@ class Attempt(Block):
         """Build the loop, and give the variables and the storages what it leaves."""
         trace, plan, variables, count = self.trace, self._plan, self._variables, self._loop.count
         always_runs = condition is None and (count is None or dims.is_nonnegative(count - 1))
-        places = [x for x in self._changed if (x,) in self._exit and self._is_read_later(x)]
+        places = [x for x in self._changed if self._is_read_later(x)]
         places += [x for path in plan.rotating if (x := path[0]) not in places]
         last = _only(self._exit, [*places, *plan.storages])
         first: State = {}
@@ -225,8 +245,10 @@ class Attempt(Block):
             lasts = merging.flatten(general, last)
             yields = {key: self._next(key, nexts.get(key)) for key in self._arguments}
             lasts |= {key: merging.blank(types[key]) for key in types if key not in lasts}
-            make_checks()
+            failures = self._accumulate_checks(yields)
         results = self._results(types, firsts, lasts, yields, condition, always_runs)
+        for message in failures:
+            trace.region.checks.setdefault(message, []).append(results[(), message] < 1)
         for storage in plan.storages:
             if storage in self._written:
                 storage.replace(results[(storage,), "elements"])
@@ -240,6 +262,19 @@ class Attempt(Block):
             storage.choices = roots
         trace.operations += CONTROL_FLOW_COST
         trace.flow.rolled += 1
+
+    def _accumulate_checks(self, yields: dict[Key, Tensor]) -> list[str]:
+        """Make the body's checks, or else carry whether each has failed, and return their messages.
+        That suits a plain loop, which ends in any case, and may then be vectorised."""
+        names = {op.operation.name for op in self.block.operations}
+        is_plain = names.isdisjoint(["tj.bind", *CONTROL_FLOW]) and self._goes_on is True
+        if self._loop.count is None or not is_plain:
+            make_checks()
+        for message, conditions in self.region.checks.items():
+            zero = self.trace.graph.constant(0, INT64)
+            has_failed = (~conjunction(conditions)).astype(INT64)
+            yields[(), message] = fn.maximum(self._loop.carry(zero, zero.type), has_failed)
+        return [*self.region.checks]
 
     def _is_read_later(self, place: Place) -> bool:
         variables, live = self._variables, self._live

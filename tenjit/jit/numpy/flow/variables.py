@@ -122,6 +122,9 @@ class Variables(Opaque):
             return False
         return (name := self._names.get(place.owner_id)) is None or name in at_entry
 
+    def owns(self, place: Place) -> bool:
+        return place.owner_id in self._names
+
     def is_result(self, place: Place) -> bool:
         return place.owner is self._result
 
