@@ -11,20 +11,29 @@ class Program:
     function: Callable
     shapes: tuple[tuple[int, ...], ...]
     dtype: type
+    #: Makes a matrix of the kind that the function needs from each array.
+    prepare: Callable[[np.ndarray], np.ndarray]
+
+    @property
+    def is_one_graph(self) -> bool:
+        """Dynamo cannot trace `lstsq`, the shapes of whose results depend on the data."""
+        return self.function is not lstsq
 
     def arguments(self, shrink: int = 0) -> list[np.ndarray]:
         """Numbers from 0.5 to 1.5. With `shrink`, each long axis is so much shorter."""
         rng = np.random.default_rng(0)
         shapes = ([n - shrink if n > 32 else n for n in shape] for shape in self.shapes)
-        return [rng.uniform(0.5, 1.5, shape).astype(self.dtype) for shape in shapes]
+        return [self.prepare(rng.uniform(0.5, 1.5, shape)).astype(self.dtype) for shape in shapes]
 
 
 PROGRAMS: dict[str, Program] = {}
 
 
-def program(*shapes: tuple[int, ...], dtype: type = np.float32) -> Callable:
+def program(
+    *shapes: tuple[int, ...], dtype: type = np.float32, prepare: Callable = np.asarray
+) -> Callable:
     def register(function: Callable) -> Callable:
-        PROGRAMS[function.__name__] = Program(function, shapes, dtype)
+        PROGRAMS[function.__name__] = Program(function, shapes, dtype, prepare)
         return function
 
     return register
@@ -160,3 +169,85 @@ def k_means(xp, points, centres):
     nearest = ((points[:, None, :] - centres[None, :, :]) ** 2).sum(axis=-1).argmin(axis=1)
     members = xp.asarray(nearest[:, None] == xp.arange(len(centres)), dtype=points.dtype)
     return members.T @ points / members.sum(axis=0)[:, None]
+
+
+@program((1_000_000,))
+def sort(xp, x):
+    return xp.sort(x).values if xp.__name__ == "torch" else xp.sort(x)
+
+
+@program((1000, 1000))
+def row_sort(xp, x):
+    return sort(xp, x)
+
+
+@program((1_000_001,))
+def median(xp, x):
+    return xp.median(x)
+
+
+@program((2000, 256), dtype=np.float64)
+def gram(xp, x):
+    return x.T @ x
+
+
+# Solvers and factorisations, in the float64 that NumPy computes them in. The signs of vectors are
+# each library's own, so these return their magnitudes.
+
+
+def definite(x: np.ndarray) -> np.ndarray:
+    return (x - 1) @ (x - 1).mT + np.eye(x.shape[-1])
+
+
+@program((500, 500), (500,), dtype=np.float64)
+def solve(xp, a, b):
+    return xp.linalg.solve(a, b)
+
+
+@program((500, 500), dtype=np.float64, prepare=definite)
+def cholesky(xp, a):
+    return xp.linalg.cholesky(a)
+
+
+@program((200, 200), dtype=np.float64)
+def qr(xp, a):
+    q, r = xp.linalg.qr(a)
+    return q + r
+
+
+@program((200, 200), dtype=np.float64, prepare=definite)
+def eigh(xp, a):
+    values, vectors = xp.linalg.eigh(a)
+    return xp.abs(vectors) * values
+
+
+@program((200, 200), dtype=np.float64)
+def svd(xp, a):
+    u, s, vh = xp.linalg.svd(a)
+    return xp.abs(u) * s + xp.abs(vh)
+
+
+@program((200, 200), dtype=np.float64)
+def pinv(xp, a):
+    return xp.linalg.pinv(a)
+
+
+@program((400, 200), (400, 1), dtype=np.float64)
+def lstsq(xp, a, b):
+    return xp.linalg.lstsq(a, b)[0]
+
+
+@program((2000, 4, 4), (2000, 4, 1), dtype=np.float64)
+def small_solves(xp, a, b):
+    return solve(xp, a, b)
+
+
+@program((2000, 3, 3), dtype=np.float64, prepare=definite)
+def small_eighs(xp, a):
+    return xp.linalg.eigvalsh(a)
+
+
+@program((2000, 3, 3), dtype=np.float64)
+def small_svds(xp, a):
+    u, _, vh = xp.linalg.svd(a)
+    return u @ vh

@@ -37,7 +37,7 @@ def peers(program: Program, arrays: list[np.ndarray]) -> dict[str, Run]:
     jax = load_jax()
     jitted = jax.jit(partial(program.function, jax.numpy))
     on_device = [jax.numpy.asarray(array) for array in arrays]
-    compiled = torch.compile(program.function, dynamic=False, fullgraph=True)
+    compiled = torch.compile(program.function, dynamic=False, fullgraph=program.is_one_graph)
     runs = [
         partial(program.function, np, *arrays),
         lambda: jitted(*on_device).block_until_ready(),
