@@ -80,6 +80,25 @@ def test_searches_of_a_fixed_length_tell_places_from_a_table(target):
         assert_close(got, want)
 
 
+@pytest.mark.crossed
+@each_cpu
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int32", "uint64"])
+def test_a_long_row_is_searched_in_one_pass(target, dtype):
+    def searches(x, y):
+        return [fn.arg_extreme(x, "max", 1), fn.arg_extreme(y, "min", 1)]
+
+    model = compile_graph(trace(searches, *[(("m", "n"), dtype)] * 2), target)
+    assert "cttz" in model.ir("llvm")
+    for length in 15, 16, 63, 64, 65, 203:
+        # The extremes come first at each place in turn, and again later.
+        x = np.where(np.eye(length) + np.eye(length, k=37), 9, 5) - np.eye(length)[::-1] * 3
+        x = np.vstack([x, np.zeros(length), random(length) ** 2]).astype(dtype)
+        if x.dtype.kind == "f":
+            x[-2], x[-1, length // 2 :: 7] = -np.inf, np.nan
+        for got, want in zip(model(x, x), [x.argmax(1), x.argmin(1)]):
+            assert_close(got, want)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_passes_over_split_rows_do_not_depend_on_threads(axis):
     def rows(x):

@@ -20,6 +20,7 @@ from functools import reduce as fold
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
+from tenjit.codegen.cpu.arg_extreme import BlockSearch, first_true, marks_extreme
 from tenjit.codegen.cpu.kernel import GRAIN, STRIP_ROWS, Blocks, CpuKernel, OneBlock, Task, typical
 from tenjit.codegen.cpu.simd import fitting_lanes, is_latency_bound, is_short
 from tenjit.codegen.elements import Point
@@ -29,7 +30,7 @@ from tenjit.codegen.sizes import aligned
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import FLOATS, DType, widened
+from tenjit.dialect.types import BOOL, FLOATS, DType, widened
 
 #: Independent accumulators hide the latency of an addition.
 UNROLL = 4
@@ -85,12 +86,41 @@ def _whole_rows(loops: "RowLoops", blocks: Blocks, task: Task, *task_id: Dim) ->
     saved = {t: task.scratch(widened(t.dtype), loops.length) for t in loops.saved}
     for rows in loops.row_groups(blocks.spans(task_id)):
         rows[0].saved = saved
-        for number, reduction in enumerate(loops.reductions):
-            for row, value in zip(rows, loops.reduce_rows(task, number, rows, loops.full_spans())):
-                row.results[reduction] = value
-        if loops.wide_results:
-            loops.store_wide(task, rows, loops.full_spans())
-        loops.store_narrow(task, rows)
+        if (mask := loops.extreme_mask(rows)) is None:
+            _all_passes(loops, task, rows)
+        else:
+            with b.when(~_in_one_pass(loops, task, rows[0], mask)):
+                _all_passes(loops, task, rows)
+
+
+def _all_passes(loops: "RowLoops", task: Task, rows: Rows) -> None:
+    for number, reduction in enumerate(loops.reductions):
+        for row, value in zip(rows, loops.reduce_rows(task, number, rows, loops.full_spans())):
+            row.results[reduction] = value
+    if loops.wide_results:
+        loops.store_wide(task, rows, loops.full_spans())
+    loops.store_narrow(task, rows)
+
+
+def _in_one_pass(loops: "RowLoops", task: Task, row: "RowState", mask: Tensor) -> Value:
+    """Find a row's extreme and its position. Returns false if the row is short or has a NaN."""
+    extreme, position = loops.reductions
+    search, is_done = BlockSearch(extreme, loops.kernel.target), b.Alloca(b.constant(False, BOOL))
+
+    def at(tensor: Tensor, start: Dim, lanes: int = search.width) -> Value:
+        indices = {**row.point, loops.inner[0]: start + b.lanes(lanes)}
+        if tensor == extreme.operands[0]:
+            loops.prefetch(task, 0, indices, lanes, 1)
+        return task.value(tensor, loops.everywhere, loops.nest.point(indices)).splat(lanes)
+
+    with b.when(b.number(loops.length) >= search.width):
+        value, start, has_nan = search.scan(loops.length, partial(at, extreme.operands[0]))
+        with b.when(~has_nan):
+            task.bind(extreme, value)
+            found = at(position.operands[0].operands[1], start + first_true(at(mask, start)), 1)
+            loops.store_narrow(task, [RowState(row.point, {extreme: value, position: found})])
+            is_done.value = b.constant(True, BOOL)
+    return is_done.value
 
 
 @dataclass
@@ -232,12 +262,12 @@ class RowLoops(RowPasses):
                         task.bind(tensor, row.saved[tensor][offset])
                 lanes = b.lane_count(*row.point.values(), *indices.values())
                 if number < 2 and lanes > 1:
-                    self._prefetch(task, number, {**row.point, **indices}, lanes, len(rows))
+                    self.prefetch(task, number, {**row.point, **indices}, lanes, len(rows))
                 yield copy, point, lanes
                 for tensor in self.saved:
                     task.unbind(tensor)
 
-    def _prefetch(self, task: Task, number: int, indices: Point, lanes: int, rows: int) -> None:
+    def prefetch(self, task: Task, number: int, indices: Point, lanes: int, rows: int) -> None:
         """The first pass prefetches along a long run, as the hardware stops at each page. The
         second finds its row in the cache, and so prefetches the next row."""
         run = self.inner[-1] if self.along else self.free[-1]
@@ -300,6 +330,18 @@ class RowLoops(RowPasses):
         base, offset = found.locate(indexing.identity(found.shape))
         step = indexing.stride(dims.substitute(offset, self.nest.axes), self.inner[0])
         return mask if isinstance(base.op, ops.Iota) and step == 1 and mask.rank else None
+
+    def extreme_mask(self, rows: Rows) -> Tensor | None:
+        """The mask, if the passes only find a row's extreme and then its position."""
+        is_alone = self.along and len(rows) == rows[0].lanes == 1 and not self.kernel.is_inline
+        if not is_alone or not len(self.passes) == len(self.reductions) == 2:
+            return None
+        extreme, position = self.reductions
+        mask = self._searched_mask(_op(position), position.operands[0])
+        if mask is None or not marks_extreme(mask, extreme):
+            return None
+        width = BlockSearch(extreme, self.kernel.target).width
+        return None if self.length in range(width) else mask
 
     def _search(
         self, task: Task, number: int, rows: Rows, spans: Spans, mask: Tensor
