@@ -32,7 +32,7 @@ def solve_triangular(triangle: Tensor, right: Tensor, lower: bool, unit: bool) -
     size, columns = right.shape[:2]
     t, x = Matrix(triangle), Matrix(right)
     if size in range(BLOCK + 1) or columns in range(MANY_COLUMNS):
-        return _substitute(triangle, right, lower, unit)
+        return substitute(triangle, right, lower, unit)
 
     @repeat(0, dims.ceildiv(size, BLOCK), x)
     def _(number: Dim) -> None:
@@ -41,12 +41,12 @@ def solve_triangular(triangle: Tensor, right: Tensor, lower: bool, unit: bool) -
         start, first_known = (done, 0) if lower else (size - done - height, size - done)
         rows, known = slice(start, start + height), slice(first_known, first_known + done)
         rest = _less_product(x[rows, :], t[rows, known], x[known, :])
-        x[rows, :] = _substitute(t[rows, rows], rest, lower, unit)
+        x[rows, :] = substitute(t[rows, rows], rest, lower, unit)
 
     return x.tensor
 
 
-def _substitute(triangle: Tensor, right: Tensor, lower: bool, unit: bool, skip: Dim = 0) -> Tensor:
+def substitute(triangle: Tensor, right: Tensor, lower: bool, unit: bool, skip: Dim = 0) -> Tensor:
     """Forward or back substitution, row by row. The first `skip` steps are padding."""
     t, x, size = Matrix(triangle), Matrix(right), right.shape[0]
 
@@ -138,7 +138,7 @@ def lu(x: Tensor) -> tuple[Tensor, Tensor]:
         if panels.count != 1:
             after = slice(own.stop, panels.size)
             rest = _less_product(a[own, after], a[own, before], a[before, after])
-            a[own, after] = _substitute(a[own, own], rest, lower=True, unit=True, skip=skip)
+            a[own, after] = substitute(a[own, own], rest, lower=True, unit=True, skip=skip)
 
     return a[panels.real, panels.real], order[panels.real, :]
 

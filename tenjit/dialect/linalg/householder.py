@@ -2,16 +2,18 @@
 
 A reflection is `I - tau v v^H` with `v[0] == 1`, and has LAPACK's sign. The matrices are held
 transposed, so that a column is contiguous. A reduction leaves each `v` where it has made zeros.
+A block of reflections is applied at once by matrix products, in what is known as the WY form.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from tenjit.dialect import dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect import ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Tensor
+from tenjit.dialect.linalg.elimination import BLOCK, substitute
 from tenjit.dialect.linalg.matrices import (
     Matrix,
     divided,
@@ -19,6 +21,7 @@ from tenjit.dialect.linalg.matrices import (
     identity,
     largest,
     magnitude,
+    product,
     repeat,
     stored,
     times,
@@ -59,13 +62,16 @@ class Reflections:
             Matrix(self.taus),
         )
 
-        @repeat(0, self.count, x)
+        width = 1 if self.count in range(BLOCK + 1) else BLOCK
+        blocks = dims.ceildiv(self.count, width)
+
+        @repeat(0, blocks, x)
         def _(step: Dim) -> None:
-            j = self.count - 1 - step
-            start = j + self.offset
+            k = (blocks - 1 - step) * width
+            own = slice(k, k + 1 if width == 1 else dims.minimum(k + width, self.count))
+            start = k + self.offset
             key = slice(start if is_identity else 0, None), slice(start, None)
-            v = stored(_with_first(rows[j, start : vectors.shape[1]], 1))
-            x[key] = _reflected(x[key], v, taus[j, 0])
+            x[key] = _reflected_by_block(x[key], rows[own, start : vectors.shape[1]], taus[own, 0])
 
         return x.tensor
 
@@ -93,19 +99,43 @@ def _reflected(vectors: Tensor, v: Tensor, tau: Tensor) -> Tensor:
     return vectors - stored(total(vectors * fn.conj(v), 1) * tau) * v
 
 
-def _reduce_column(a: Matrix, taus: Matrix, j: Dim) -> None:
-    """Make zeros below the diagonal in column `j` of the matrix whose transpose is `a`."""
+def _reflected_by_block(
+    vectors: Tensor, records: Tensor, taus: Tensor, is_adjoint: bool = False
+) -> Tensor:
+    """Apply a product of reflections, or its adjoint. Each takes a multiple of its `v` from a
+    vector, and a triangular system says how the ones before it change that multiple."""
+    i, j = fn.positions(records, 0), fn.positions(records, 1)
+    v = stored(fn.where(j > i, records, j.equal(i).astype(records.dtype)))
+    taus, across = fn.conj(taus) if is_adjoint else taus, fn.conj(transposed(v))
+    if records.shape[0] == 1:
+        return _reflected(vectors, v, taus)
+    overlaps, dots = fn.conj(product(v, across)), transposed(product(vectors, across))
+    multiples = substitute(overlaps * taus, dots * taus, lower=is_adjoint, unit=True)
+    return vectors - product(transposed(multiples), v)
+
+
+def _reduce_column(a: Matrix, taus: Matrix, j: Dim, stop: Dim | None = None) -> None:
+    """Make zeros below the diagonal in column `j` of the matrix whose transpose is `a`. The columns
+    from `stop` on are left for later."""
     v, tau, record = _reflector(a[j, j:])
     a[j, j:], taus[j, 0] = record, tau
-    a[j + 1 :, j:] = _reflected(a[j + 1 :, j:], v, fn.conj(tau))
+    a[j + 1 : stop, j:] = _reflected(a[j + 1 : stop, j:], v, fn.conj(tau))
 
 
 def qr(x: Tensor, columns: Dim) -> tuple[Tensor, Tensor]:
     """So many `columns` of Q, and R, for a matrix that has at least as many rows as columns."""
-    height, width, _ = x.shape
+    height, width = x.shape[:2]
     scale = scale_of(x, 0)
     a, taus = Matrix(transposed(divided(x, scale))), Matrix(filled(x, width, 1))
-    repeat(0, width, a, taus)(lambda j: _reduce_column(a, taus, j))
+
+    @repeat(0, dims.ceildiv(width, BLOCK), a, taus)
+    def _(number: Dim) -> None:
+        k, stop = number * BLOCK, dims.minimum((number + 1) * BLOCK, width)
+        repeat(k, stop, a, taus)(lambda j: _reduce_column(a, taus, j, stop))
+        if stop != width:
+            block = a[k:stop, k:], taus[k:stop, 0]
+            a[stop:, k:] = _reflected_by_block(a[stop:, k:], *block, is_adjoint=True)
+
     q = identity(x, columns, height)
     if columns != 0:
         q = Reflections(a.tensor, taus.tensor, width).applied_to(q, is_identity=True)
