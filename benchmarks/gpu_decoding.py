@@ -60,7 +60,7 @@ class Size:
             (Layer(),) * self.layers,
         )
         shape = Architecture(layers, self.heads, self.key_heads, HEAD_SIZE, 1e-6, rope)
-        model = Decoder(shape, weights, 2 * self.depth).compile(device=device)
+        model = Decoder(shape, weights, 2 * self.depth, {"device": device}).compile()
         session = model.session({x.name: f"{x.name}.updated" for x in model.inputs[3:]})
 
         def step(start: int, count: int) -> Callable[[], Array]:

@@ -81,7 +81,7 @@ def step(
     count, context = len(tokens), context or max(len(tokens), _SHORT_CONTEXT)
     if not 0 < count <= context:
         raise InputError(f"a step takes 1 to {context} tokens, got {count}")
-    decoder = llm.read_decoder(source, context, options.weights)
+    decoder = llm.read_decoder(source, context, weights=options.weights, device=options.device)
     _, _, _, caches, *length = examples = decoder.examples()
     graph = trace_function(decoder.forward, examples, replace(options, dynamic=decoder.dynamic))
     generator = np.random.default_rng(0)

@@ -9,6 +9,8 @@ equally long run of its row. A plane that the format lacks is a scalar.
 """
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -181,12 +183,14 @@ class Planes:
     @staticmethod
     def of(codes: Array, bits: int, zero: int, **others: Array) -> "Planes":
         """Pack `codes`, which are given one to a byte."""
-        quads = np.ascontiguousarray(codes, np.uint8).view("<u4").reshape(-1, BLOCK // 4)
-        words = np.zeros((len(quads), bits), WORD)
+        quads = np.ascontiguousarray(codes, np.uint8).view("<u4").ravel()
+        fields = []
         for field in BitField.all_of(bits):
-            for quad in range(BLOCK // 4):
-                part = quads[:, quad] >> field.low_bit & field.mask
-                words[:, field.word(quad)] |= part << field.shift(quad)
+            own = quads if field.width == bits else quads >> field.low_bit & field.mask
+            in_word = 8 // field.width
+            shifted = (own[quad::in_word] << field.shift(quad) for quad in range(1, in_word))
+            fields.append(reduce(or_, shifted, own[::in_word]).reshape(-1, field.width))
+        words = np.concatenate(fields, 1) if fields[1:] else fields[0]
         shape = (*codes.shape[:-1], codes.shape[-1] // BLOCK * bits)
         return Planes(bits, zero, {"words": words.reshape(shape), **others})
 

@@ -44,8 +44,8 @@ def load(
         checkpoint = _read(source, paths)
         length = int(context or min(checkpoint.context, _DEFAULT_CONTEXT))
         try:
-            decoder = checkpoint.decoder(length, options.get("weights"))
-            compiled = decoder.compile(**options)
+            decoder = checkpoint.decoder(length, options)
+            compiled = decoder.compile()
         except MemoryError:
             raise tenjit.Error(f"{source}: out of memory, with a context of {length}") from None
         return compiled, (checkpoint.vocabulary, length, decoder.short_length)
@@ -61,10 +61,10 @@ def download(source: str) -> list[Path]:
     return list(map(fetch, files))
 
 
-def read_decoder(source: str, context: int, storage: str | None) -> Decoder:
+def read_decoder(source: str, context: int, **options: Any) -> Decoder:
     """The network of a model that `load` takes, not yet compiled, for `explain` and `check`."""
     _check_context(context)
-    return _read(source, download(source)).decoder(context, storage)
+    return _read(source, download(source)).decoder(context, options)
 
 
 def _check_context(context: int | None) -> None:

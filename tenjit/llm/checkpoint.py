@@ -77,11 +77,11 @@ class Checkpoint:
             if name.endswith(".weight") and name != "output.weight":
                 _shape(self.weights, name)
 
-    def decoder(self, context: int, storage: str | None = None) -> Decoder:
+    def decoder(self, context: int, options: Mapping[str, Any]) -> Decoder:
         config, rope = self.architecture, self.architecture.rope
         if self.stretches_by_context and rope.short_length and context > rope.short_length:
             rope = replace(rope, frequencies=rope.long_frequencies, short_length=None)
-        return Decoder(replace(config, rope=rope), self.weights, context, storage)
+        return Decoder(replace(config, rope=rope), self.weights, context, options)
 
     def _check_sizes(self) -> None:
         config = self.architecture

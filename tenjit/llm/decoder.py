@@ -161,12 +161,12 @@ class Decoder:
     """
 
     def __init__(
-        self, config: Architecture, weights: Weights, context: int, storage: str | None = None
+        self, config: Architecture, weights: Weights, context: int, options: Mapping[str, Any]
     ) -> None:
-        """`storage` is the option `weights` that it will be compiled with."""
-        self.config, self.context = config, context
+        """`options` are those of `tenjit.compile`."""
+        self.config, self.context, self._options = config, context, options
         quantized = any(isinstance(w, tenjit.QuantizedArray) for w in weights.values())
-        self._is_quantized = quantized or str(storage).startswith("q")
+        self._is_quantized = quantized or str(options.get("weights")).startswith("q")
         self._blocks = [self._block(weights, number) for number in range(len(config.layers))]
         self._table, self._last_norm = weights["token_embd.weight"], weights["output_norm.weight"]
         head = weights.get("output.weight", self._table), weights.get("output.bias")
@@ -189,8 +189,8 @@ class Decoder:
         """The option of that name, for `forward`."""
         return {"tokens": {0: "count"}, "positions": {0: "count"}, "wanted": {0: "rows"}}
 
-    def compile(self, **options: Any) -> tenjit.Model:
-        return tenjit.compile(self.forward, *self.examples(), dynamic=self.dynamic, **options)
+    def compile(self) -> tenjit.Model:
+        return tenjit.compile(self.forward, *self.examples(), dynamic=self.dynamic, **self._options)
 
     def forward(
         self,
@@ -239,11 +239,13 @@ class Decoder:
 
         block = {name.removesuffix(".weight"): weight for name, weight in own.items()}
         experts = "_exps" if config.layers[number].routes else ""
+        # After one product, the activation is part of the kernel that rounds its result. A CPU is
+        # faster with it as the epilogue of a second product.
+        saves_a_launch = self._is_quantized and self._options.get("device") == "cuda"
         block |= {
             "attn_qkv": projection("attn_qkv"),
             "attn_output": projection("attn_output"),
-            # The activation is the epilogue of a second product, or the prologue of rounding.
-            "ffn_gate_up": projection(f"ffn_gate_up{experts}", joins=self._is_quantized),
+            "ffn_gate_up": projection(f"ffn_gate_up{experts}", joins=saves_a_launch),
             "ffn_down": projection(f"ffn_down{experts}"),
         }
         if config.head_norms:

@@ -204,7 +204,10 @@ def read_file(path: Path) -> tuple[dict[str, Any], list[gguf.ReaderTensor]]:
         number = str(error).split()[0].removeprefix("np.uint32(").rstrip(")")
         raise tenjit.UnsupportedError(f"the tensor type {number} is unknown") from None
     require("the byte order", reader.endianess.name, "LITTLE")
-    metadata = {name: field.contents() for name, field in reader.fields.items()}
+    metadata = {
+        name: field.parts[-1] if isinstance(field.parts[-1], list) else field.contents()
+        for name, field in reader.fields.items()
+    }
     return metadata, reader.tensors
 
 
@@ -215,6 +218,24 @@ class _Reader(gguf.GGUFReader):
         if (end := offset + dtype.itemsize * int(count)) > size:
             raise tenjit.Error(f"the file is truncated: it has {size} bytes of at least {end}")
         return np.ndarray(int(count), dtype, self.data, offset)
+
+    def _get_field_parts(self, start: int, raw_type: int) -> tuple[int, list[Any], Any, Any]:
+        """Read an array as one list. The base class makes several objects for each element."""
+        array, string = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING
+        is_plain = raw_type == array and self.endianess.name == "LITTLE"
+        if not is_plain or (kind := self._get(start, "<u4")[0]) == array:
+            return super()._get_field_parts(start, raw_type)
+        count, offset = int(self._get(start + 4, "<u8")[0]), start + 12
+        if kind != string:
+            values = self._get(offset, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], count)
+            return offset + values.nbytes - start, [values.tolist()], [], [array]
+        data, texts = self.data.data, []
+        for _ in range(count):
+            first = offset + 8
+            if (offset := first + int.from_bytes(data[offset:first], "little")) > len(data):
+                self._get(offset, np.uint8, 0)  # It raises.
+            texts.append(str(data[first:offset], "utf-8"))
+        return offset - start, [texts], [], [array]
 
 
 def _weight(tensor: gguf.ReaderTensor) -> Any:

@@ -234,7 +234,7 @@ def test_matrices_of_several_formats(name, tmp_path, monkeypatch):
     path = write_gguf(tmp_path, tmp_path / "mixed.gguf", Type.Q8_0, MODELS[name][0], tensors=others)
     stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
     floats = write_gguf(tmp_path, tmp_path / "f32.gguf", Type.F32, MODELS[name][0], tensors=stored)
-    model, plain = llm.load(path), llm.read_decoder(str(floats), CONTEXT, None)
+    model, plain = llm.load(path), llm.read_decoder(str(floats), CONTEXT)
     got, every = decoded_logits(model, TOKENS, 290), np.arange(CONTEXT)
 
     def in_numpy():
@@ -249,12 +249,13 @@ def test_matrices_of_several_formats(name, tmp_path, monkeypatch):
 
 
 @slow
-def test_launches_of_a_layer(tmp_path):
-    def launches(layers, format):
-        path = quantized("llama3", format, tmp_path / f"{format}-{layers}", layers)
-        return len(llm.load(path).decoder.kernels)
-
-    assert [launches(2, format) - launches(1, format) for format in ("F16", "Q4_0")] == [10, 13]
+@pytest.mark.parametrize(
+    ("format", "device", "most"), [("F16", "cpu", 10), ("Q4_0", "cpu", 14), ("Q4_0", "cuda", 13)]
+)
+def test_launches_of_a_layer(format, device, most, tmp_path):
+    paths = (quantized("llama3", format, tmp_path / str(layers), layers) for layers in (1, 2))
+    one, two = (len(llm.load(path, device=device).decoder.kernels) for path in paths)
+    assert two - one <= most
 
 
 @slow

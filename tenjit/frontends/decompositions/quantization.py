@@ -91,9 +91,11 @@ class _Blocks:
 
     def number(self, start: int, dtype: DType = FLOAT16) -> Tensor:
         """The little-endian scalar at the byte `start`."""
-        raw = self.rows.narrow(1, start, dtype.itemsize).astype(np.dtype(f"u{dtype.itemsize}"))
-        radix = raw.graph.constant(256 ** np.arange(dtype.itemsize), raw.dtype)
-        return elementwise(ops.Bitcast(dtype), fn.reduce(raw * radix, "sum", [1], keepdims=True))
+        unsigned = np.dtype(f"u{dtype.itemsize}")
+        raw = self.bytes(start, 1).astype(unsigned)
+        for place in range(1, dtype.itemsize):
+            raw |= self.bytes(start + place, 1).astype(unsigned) * 256**place
+        return elementwise(ops.Bitcast(dtype), raw)
 
     def bytes(self, start: int, count: int) -> Tensor:
         return self.rows.narrow(1, start, count)

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from tenjit.dialect import Graph, TensorType
 from tenjit.dialect.interpreter import interpret
 from tenjit.dialect.quantized import BLOCK, Planes
-from tenjit.dialect.types import FLOAT32, Array
+from tenjit.dialect.types import FLOAT32, UINT8, Array
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.frontends.decompositions.quantization import FORMATS
 from tenjit.frontends.numpy.context import current
@@ -93,15 +93,19 @@ class QuantizedArray:
         return self._unpacked()
 
     def _unpacked(self) -> Planes:
-        layout, graph = FORMATS[self.format], Graph()
-        rows = TensorType((graph.symbol("blocks"), layout.nbytes), self._blocks.dtype)
-        graph.set_outputs(layout.parts(graph.add_input("rows", rows)))
-        chunks = []
-        for blocks in np.array_split(self._blocks, -(-self._blocks.size // _CHUNK)):
+        layout, graph = FORMATS[self.format], _unpacker(self.format)
+        planes: dict[str, Array] = {}
+        count, step = len(self._blocks), _CHUNK // layout.nbytes
+        for start in range(0, count, step):
+            blocks = self._blocks[start : start + step]
             parts = dict(zip(graph.output_names, interpret(graph, [blocks])))
-            chunks.append(Planes.of(bits=layout.bits, zero=layout.zero, **parts).arrays)
-        joined = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
-        arrays = {name: array.reshape(*self.shape[:-1], -1) for name, array in joined.items()}
+            for name, chunk in Planes.of(
+                bits=layout.bits, zero=layout.zero, **parts
+            ).arrays.items():
+                if not start:
+                    planes[name] = np.empty((count, chunk.shape[1]), chunk.dtype)
+                planes[name][start : start + step] = chunk
+        arrays = {name: array.reshape(*self.shape[:-1], -1) for name, array in planes.items()}
         return Planes(layout.bits, layout.zero, arrays)
 
     def _traced(self) -> Tracer:
@@ -128,6 +132,15 @@ class QuantizedArray:
 
     def __matmul__(self, other: Any) -> Any:
         return self.dequantize() @ other
+
+
+@cache
+def _unpacker(format: str) -> Graph:
+    """The graph from blocks to their codes and scales. Building it takes longer than a matrix."""
+    layout, graph = FORMATS[format], Graph()
+    rows = TensorType((graph.symbol("blocks"), layout.nbytes), UINT8)
+    graph.set_outputs(layout.parts(graph.add_input("rows", rows)))
+    return graph
 
 
 def _whole_blocks(shape: Sequence[int], block: int) -> tuple[int, ...]:
