@@ -8,7 +8,6 @@ import copy
 import itertools
 import statistics
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from torch import nn
 
 from benchmarks.report import check, header, row
 from benchmarks.timing import take_turns, timed
-from tenjit.jit.torch import backend
 
 #: A module that returns its loss, and a batch for it.
 Workload = tuple[nn.Module, tuple[torch.Tensor, ...]]
@@ -140,7 +138,9 @@ def main() -> None:
     rivals = ["tenjit", "eager", *["Inductor"] * given.inductor]
     header("model", *(f"{rival} ms" for rival in rivals), "speed", "tenjit MiB", "eager MiB")
     speeds = [compare(name, given.rounds, given.inductor) for name in given.model or WORKLOADS]
-    print(f"\nSpeed: geometric mean {statistics.geometric_mean(speeds):.2f}, lowest {min(speeds):.2f}")
+    print(
+        f"\nSpeed: geometric mean {statistics.geometric_mean(speeds):.2f}, lowest {min(speeds):.2f}"
+    )
 
 
 if __name__ == "__main__":

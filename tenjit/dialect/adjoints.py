@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tenjit.dialect import control, dims, fourier, indexing, ops
+from tenjit.dialect import control, dims, fourier, ops, sliding
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Tensor
@@ -129,27 +129,38 @@ def _right_factor(g: Tensor, _: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return fn.matmul(a.move_axis(-1, -2), g)
 
 
-def _windows(y: Tensor, x: Tensor, window: dims.Shape, fill: float) -> Tensor:
-    """What lies under each window of the op behind `y`: `[batch, *pixels, *window, channels]`."""
-    op, rank = y.op, len(window)
-    padded = fn.pad(x, [0, *op.pad_before, 0], [0, *op.pad_after, 0], fill)
-    image, *places, channel = indexing.identity(shape := (*y.shape[:-1], *window, x.shape[-1]))
-    moves = zip(places[:rank], op.strides, places[rank:], op.dilations)
-    return padded.view(shape, [image, *(i * s + tap * d for i, s, tap, d in moves), channel])
+def _window_axes(op: ops.Sliding, x: Tensor, window: dims.Shape) -> list[sliding.WindowAxis]:
+    sizes = x.shape[1:], map(dims.estimate, window)
+    return list(
+        map(sliding.WindowAxis, *sizes, op.strides, op.dilations, op.pad_before, op.pad_after)
+    )
 
 
-def _conv_as_matmul(y: Tensor, x: Tensor, w: Tensor) -> Tensor:
-    (*window, depth, filters), groups = w.shape, y.op.groups
-    pixels, taps = dims.product(y.shape[:-1]), dims.product(window)
-    rows = _windows(y, x, tuple(window), 0).reshape((pixels, taps, groups, depth)).move_axis(2, 0)
-    columns = w.reshape((taps * depth, groups, filters // groups)).move_axis(1, 0)
-    product = fn.matmul(rows.reshape((groups, pixels, taps * depth)), columns)
-    return product.move_axis(0, 1).reshape(y.shape)
+def _conv(of_filters: bool, g: Tensor, y: Tensor, x: Tensor, w: Tensor) -> Tensor:
+    axes, g, window = _window_axes(y.op, x, w.shape[:-2]), g.move_axis(-1, 1), range(w.rank - 2)
+    if of_filters:
+        found = sliding.filter_gradient(g, x.move_axis(-1, 1), axes, y.op.groups)
+        return found.transpose([*(n + 2 for n in window), 1, 0])
+    return sliding.input_gradient(g, w.transpose([-1, -2, *window]), axes, y.op.groups).move_axis(
+        1, -1
+    )
 
 
-def _pool_as_reduction(y: Tensor, x: Tensor) -> Tensor:
-    windows = _windows(y, x, y.op.window, y.op.neutral(x.dtype))
-    return fn.reduce(windows, y.op.kind, range(y.rank - 1, windows.rank - 1))
+def _pool(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    op, axes = y.op, _window_axes(y.op, x, y.op.window)
+    g, y, x = (each.move_axis(-1, 1) for each in (g, y, x))
+    if op.kind == "sum":
+        return sliding.sum_covers(sliding.covering(g, axes), axes).move_axis(1, -1)
+    window = range(x.rank, x.rank + len(axes))  # Ties share the gradient equally.
+    ties = _count(sliding.unfold(x, axes, op.neutral(x.dtype)).equal(y.unsqueeze(*window)), window)
+    shares = sliding.covering(g / ties.squeeze(*window).astype(g.dtype), axes)
+    is_extreme = sliding.covering(y, axes).equal(x.unsqueeze(*window))
+    return sliding.sum_covers(is_extreme.astype(g.dtype) * shares, axes).move_axis(1, -1)
+
+
+def _pool_as_product(y: Tensor, x: Tensor) -> Tensor:
+    windows = sliding.unfold(x.move_axis(-1, 1), _window_axes(y.op, x, y.op.window), 1)
+    return fn.reduce(windows, "prod", range(x.rank, windows.rank)).move_axis(1, -1)
 
 
 def _fft(of_imag: bool, g: Tensor, y: Tensor, real: Tensor, _: Tensor) -> Tensor:
@@ -176,6 +187,8 @@ DERIVATIVES: dict[type[ops.Op], Sequence[Callable[..., Tensor | Sparse] | None]]
     ops.Reduce: [_reduce],
     ops.Scan: [_scan],
     ops.Matmul: [lambda g, y, a, b: fn.matmul(g, b.move_axis(-1, -2)), _right_factor],
+    ops.Conv: [partial(_conv, False), partial(_conv, True)],
+    ops.Pool: [_pool],
     ops.Fft: [partial(_fft, False), partial(_fft, True)],
 }
 
@@ -184,10 +197,8 @@ def expansion(op: ops.Op) -> Callable[..., Tensor] | None:
     """For a primitive that is differentiated through simpler ops: how to trace it again in those,
     from its result and its operands."""
     match op:
-        case ops.Conv():
-            return _conv_as_matmul
-        case ops.Pool():
-            return _pool_as_reduction
+        case ops.Pool(kind="prod"):
+            return _pool_as_product
         case ops.Scan(kind="max" | "min"):
             return _running_extreme
         case ops.Scatter(kind="prod"):

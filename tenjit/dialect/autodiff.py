@@ -9,10 +9,11 @@ A branch's side or a loop's body is computed again in the backward pass. For tha
 *tape*, with each iteration's values of those carries that the derivatives need.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeAlias
 
 from mlir import ir
 
@@ -35,14 +36,46 @@ from tenjit.dialect.types import BOOL, INEXACT, INT64, INTEGERS, widened
 from tenjit.dialect.view_adjoint import Sparse
 from tenjit.errors import UnsupportedError
 
+#: Derivatives to use in place of some ops' own, each as `Op.derivatives` has them.
+Rules: TypeAlias = Mapping[type[ops.Op], Sequence[Callable[..., Tensor | Sparse] | None]]
+
+
+def vjp(
+    function: Callable[..., Sequence[Tensor]],
+    primals: Sequence[Tensor],
+    cotangents: Sequence[Tensor],
+    rules: Rules | None = None,
+) -> list[Tensor]:
+    """The cotangents of `primals`, given those of the results of `function`. They are computed and
+    returned in float32 at least."""
+    graph = primals[0].graph
+    variables = [graph.emit(ops.Primal(0), x.astype(widened(x.dtype))) for x in primals]
+    with captured(graph) as operations:
+        results = function(*variables)
+    seeds = [
+        (y, g.astype(y.dtype).with_shape(y.shape, f"{g.type} is no gradient of {y.type}"))
+        for y, g in zip(results, cotangents, strict=True)
+    ]
+    found = backward(operations, seeds, variables, rules)
+    for variable in variables:
+        variable.value.replace_all_uses_with(variable.first_operand.value)
+        graph.erase(variable)
+    return found
+
+
+def pull_back(function: Callable[[Tensor], Tensor], x: Tensor, g: Tensor) -> Tensor:
+    """`vjp` for a function of one tensor with one result."""
+    return vjp(lambda x: [function(x)], [x], [g])[0]
+
 
 def backward(
     operations: Sequence[ir.Operation],
     cotangents: Iterable[tuple[Tensor, Tensor]],
     variables: Sequence[Tensor],
+    rules: Rules | None = None,
 ) -> list[Tensor]:
     """The cotangents of `variables`, given those of some results of `operations`."""
-    sweep = _Sweep(variables)
+    sweep = _Sweep(variables, rules or {})
     sweep.activate(operations)
     for tensor, g in cotangents:
         sweep.add(tensor, g)
@@ -80,7 +113,8 @@ class _Cotangent:
 
 
 class _Sweep:
-    def __init__(self, variables: Sequence[Tensor]) -> None:
+    def __init__(self, variables: Sequence[Tensor], rules: Rules) -> None:
+        self.rules = {**adjoints.DERIVATIVES, **rules}
         self.graph, self.active = variables[0].graph, set(variables)
         self.cotangents: dict[Tensor, _Cotangent] = {}
 
@@ -164,7 +198,7 @@ class _Sweep:
                 operands[0], lambda x: total.added_to(x.reshape(y.shape)).reshape(shape)
             )
         g, mask = self.take(y), total.mask if isinstance(op, ops.Elementwise) else None
-        rules = adjoints.DERIVATIVES.get(type(op), op.derivatives)
+        rules = self.rules.get(type(op), op.derivatives)
         if expand := adjoints.expansion(op):
             return self._through(partial(expand, y), operands, g, mask)
         if isinstance(op, Composite) and rules is None:
@@ -223,7 +257,7 @@ class _Sweep:
                 for n, y in enumerate(own)
                 if n in given
             ]
-            return backward(operations, so_far + seeds, free)
+            return backward(operations, so_far + seeds, free, self.rules)
 
         holds = fn.sizes(graph, [condition_of(graph, branch)]).astype(BOOL)
         sides = (partial(side, block) for block in blocks_of(branch))
@@ -253,7 +287,7 @@ class _Sweep:
             with captured(graph) as operations:
                 yielded = Cloner(graph, {counter: at}).inline(body, state)
             seeds = zip([*free, *(yielded[n] for n in carried)], totals)
-            totals = backward(operations, seeds, [*free, *(state[n] for n in carried)])
+            totals = backward(operations, seeds, [*free, *(state[n] for n in carried)], self.rules)
             needed.update(x.value for x in totals)
             _mark_needed(state[0].operation.block, needed)
             return control.Iteration(totals)

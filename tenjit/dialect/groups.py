@@ -8,6 +8,7 @@ of its operands an element needs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -285,6 +286,8 @@ MR = 6
 FMA_CHAINS = 8
 #: Up to this M, dot products and rank updates beat packing.
 SMALL_M = 24
+#: A transposed A is read in place if so many of its rows lie side by side.
+LEAST_RUN = 4
 #: The bytes in a row of one of AMX's tiles, and the columns in a panel for them.
 TILE_BYTES, TILE_PANEL = 64, 32
 
@@ -317,6 +320,34 @@ def has_narrow_groups(conv: Tensor) -> bool:
     x, w = conv.operands
     square = x.shape[-1] == w.shape[-1] and x.dtype in FLOATS
     return w.shape[-2] == 1 or (square and NARROW_CHANNELS % w.shape[-2] == 0)
+
+
+def column_run(product: Tensor) -> int:
+    """For a matmul whose A is stored transposed: how many consecutive rows have their elements side
+    by side. That is all of them in a matrix, and some in a view of an image's windows. It is 0 if a
+    CPU cannot read A by such runs."""
+    a, b = product.operands
+    batch, row_axes = b.shape[:-2], a.shape[b.rank - 2 : -1]
+    rows, is_plain = dims.product(row_axes), a.dtype == product.dtype == widened(a.dtype)
+    if not is_plain or a.dtype not in FLOATS or not isinstance(rows, int) or a.size == 0:
+        return 0
+    row, k = indexing.index("row", rows), indexing.index("step", a.shape[-1])
+
+    def offset(row: Dim, k: Dim) -> Dim:
+        return a.locate((*indexing.identity(batch), *indexing.unravel(row, row_axes), k))[1]
+
+    if is_free(a.base) or indexing.is_contiguous(
+        a.shape[-1:], [indexing.stride(offset(row, k), k)]
+    ):
+        return 0
+    if offset(row, k) != offset(row, 0) + offset(0, k) - offset(0, 0):
+        return 0
+    factors = [n for n in range(1, math.isqrt(rows) + 1) if rows % n == 0]
+    for run in sorted({*factors, *(rows // n for n in factors)}, reverse=True):
+        number, within = indexing.index("run", rows // run), Index("within", run)
+        if run >= LEAST_RUN and indexing.stride(offset(number * run + within, 0), within) == 1:
+            return run
+    return 0
 
 
 def locate_through_cast(operand: Tensor, position: Position) -> tuple[Tensor, Dim]:

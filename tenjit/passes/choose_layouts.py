@@ -40,13 +40,13 @@ class ChooseLayouts(Pass):
 
 
 def _is_transposed(operand: Tensor) -> bool:
-    """Whether `operand` is a channels-first view of a computed, channels-last tensor.
+    """Whether `operand` is a channels-first view of a channels-last tensor that is no constant.
 
     The view may also slice, upsample or interleave. A mere broadcast does not count, since it says
     nothing about the layout.
     """
     base, index = operand.unview()
-    if base == operand or not base.operands or operand.rank < 3:
+    if base == operand or (base.op and not base.operands) or operand.rank < 3:
         return False
     batch, channel, *space = indexing.identity(operand.shape)
     sizes = (operand.shape[0], *operand.shape[2:], operand.shape[1])

@@ -14,6 +14,8 @@ from tenjit.dialect.composites import Attention
 from tenjit.dialect.groups import (
     DOT_K_UNIT,
     NARROW_CHANNELS,
+    SMALL_M,
+    column_run,
     has_narrow_groups,
     is_free,
     locate_through_cast,
@@ -153,7 +155,16 @@ def _store_for_rows(tensor: Tensor) -> Tensor | None:
     x, w = tensor.operands
     # Where vectors run across groups, each run of pixels would gather the filters again.
     gathers_filters = has_narrow_groups(tensor) and _has_strided_filters(w)
-    return _copy_unfit(tensor, [_has_contiguous_rows(x), not gathers_filters])
+    return _copy_unfit(tensor, [_has_contiguous_rows(x) or _packs_a(tensor), not gathers_filters])
+
+
+def _packs_a(product: Tensor) -> bool:
+    """Whether the kernel should pack a transposed A itself. It then packs B too, which is a loss if
+    that is a constant, or large beside A."""
+    if not isinstance(product.op, ops.Matmul) or (b := product.operands[1]).constant is not None:
+        return False
+    rows, depth, columns = map(dims.estimate, (product.operands[0].shape[-2], *b.shape[-2:]))
+    return (rows > SMALL_M or depth > SMALL_M * columns) and column_run(product) > 0
 
 
 def _store_for_tiles(tensor: Tensor) -> Tensor | None:

@@ -11,8 +11,9 @@ from tenjit.codegen.cpu import conv
 from tenjit.dialect import functions as fn
 from tenjit.dialect import ops
 from tenjit.dialect.interpreter import interpret
+from tenjit.dialect.sliding import conv_transpose
 from tenjit.frontends.decompositions import nn
-from tenjit.frontends.decompositions.windows import conv_transpose, spatial_axes
+from tenjit.frontends.decompositions.windows import spatial_axes
 from tests.support.harness import CPUS, GPU, assert_close, compile_graph, cpu, random, trace
 
 F32 = np.float32

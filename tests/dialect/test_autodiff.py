@@ -257,7 +257,7 @@ def test_compiled(name, target):
 @pytest.mark.parametrize("op", ops.OPS.values(), ids=list(ops.OPS))
 def test_each_op_has_a_derivative_or_says_that_it_has_none(op):
     rules = adjoints.DERIVATIVES.get(op, op.derivatives)
-    expands = issubclass(op, Composite | ops.Conv | ops.Pool)
+    expands = issubclass(op, Composite)
     if rules is None:
         assert expands or op is ops.Rebind  # A branch looks through that, and a loop refuses it.
     else:

@@ -16,7 +16,8 @@ packed from. The epilogue is the element-wise ops that were fused after the prod
 
 `conv.py` runs the same loops with a table of its own. Its K is `taps * depth`, and a matmul has one
 tap. A small M by a B that is not packed takes `DotMicrokernel` or `_rank_updates` instead, and
-narrow operands go to `amx_matmul.py` if the CPU has a matrix unit.
+narrow operands go to `amx_matmul.py` if the CPU has a matrix unit. An A that is stored transposed
+goes to `transposed_matmul.py`.
 """
 
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from tenjit.codegen.cpu.microkernel import (
     tiles_of,
 )
 from tenjit.codegen.cpu.packing import Packer, Panel, round_up
+from tenjit.codegen.cpu.transposed_matmul import TransposedGemm
 from tenjit.codegen.elementwise import storage_dtype
 from tenjit.codegen.loops import Span
 from tenjit.codegen.products import Product
@@ -46,6 +48,7 @@ from tenjit.dialect.groups import (
     DOT_K_UNIT,
     MR,
     SMALL_M,
+    column_run,
     locate_through_cast,
     panel_width,
     suits_tiles,
@@ -77,6 +80,8 @@ def matmul(kernel: CpuKernel, anchor: Tensor) -> None:
     product = IndirectMatmul(anchor)
     if kernel.target.has_tiles and suits_tiles(anchor):
         return TileGemm(kernel, product).schedule()
+    if run := column_run(anchor):
+        return TransposedGemm(kernel, product, run).schedule()
     gemm = Gemm(kernel, product)
     by_updates = _suits_rank_updates(product) if gemm.task_packer else 0
     if by_updates != 0:

@@ -2,14 +2,17 @@
 
 parallel for block in blocks:                # as in `loop.py`
     result[block] = operand[block]
-parallel for columns in blocks of COLUMNS:   # one owner for each element, so no races
+parallel for owner in range(OWNERS), columns in blocks of COLUMNS:
     for n, row in enumerate(indices):
-        result[row, columns] = combine(result[row, columns], updates[n, columns])
+        if row % OWNERS == owner:            # one task for each element, so no races
+            result[row, columns] = combine(result[row, columns], updates[n, columns])
 """
+
+from contextlib import nullcontext
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.copies import apply_update, copy_operand, log_bytes, log_shape, move_logged
-from tenjit.codegen.cpu.kernel import CpuKernel, Task
+from tenjit.codegen.cpu.kernel import GRAIN, CpuKernel, Task
 from tenjit.codegen.cpu.loop import VectorLoops
 from tenjit.codegen.loops import Span, vector_lanes
 from tenjit.dialect import Tensor, dims
@@ -17,26 +20,35 @@ from tenjit.dialect.dims import Dim
 
 #: How many columns a task of the second phase owns.
 COLUMNS = 256
+#: Among how many tasks the rows of a large scatter are dealt, such as an embedding's gradient.
+OWNERS = 8
+#: Each of those reads all indices, which takes too long beside a row of fewer elements.
+WIDE_ROW = 64
 
 
 def scatter(kernel: CpuKernel, anchor: Tensor) -> None:
     loops, width = VectorLoops(kernel, anchor.shape, kernel.group.offsets()), anchor.shape[1]
     lanes = vector_lanes(kernel.group, kernel.target)
 
+    indices = anchor.operands[1]
+    is_narrow = kernel.is_inline or dims.estimate(width) < WIDE_ROW
+    is_large = 0 if is_narrow else dims.is_negative(OWNERS * GRAIN - indices.size * width)
+    owners = 1 + (OWNERS - 1) * is_large
+
     def copy(task: Task, *task_id: Dim) -> None:
         for point in loops.points(task, task_id):
             copy_operand(task, anchor, point)
 
-    def update(task: Task, block: Dim) -> None:
-        indices = anchor.operands[1]
+    def update(task: Task, owner: Dim, block: Dim) -> None:
         for number in Span.whole(indices.size).each():
             row = b.variable(task.value(indices, (number,)), anchor.shape[0])
-            for column in Span.block(block, COLUMNS, width).vectors(lanes):
-                apply_update(task, anchor, number, row, column)
+            with b.when((b.number(row) & owners - 1).eq(owner)) if owners != 1 else nullcontext():
+                for column in Span.block(block, COLUMNS, width).vectors(lanes):
+                    apply_update(task, anchor, number, row, column)
 
     if not kernel.is_in_place:
         kernel.phase(loops.blocks.grid, copy)
-    kernel.phase((dims.ceildiv(width, COLUMNS),), update)
+    kernel.phase((owners, dims.ceildiv(width, COLUMNS)), update)
 
 
 def undo_log(kernel: CpuKernel, anchor: Tensor, restore: bool) -> None:

@@ -10,12 +10,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tenjit.dialect import Tensor, elementwise, ops
+from tenjit.dialect import Tensor, elementwise, ops, sliding
 from tenjit.dialect import functions as fn
 from tenjit.dialect.quantized import scaled
+from tenjit.dialect.sliding import WindowAxis
 from tenjit.dialect.types import FLOAT16, FLOAT32, INT8, INT32, INTEGERS, DType, widened
-from tenjit.frontends.decompositions import expect, windows
-from tenjit.frontends.decompositions.windows import WindowAxis
+from tenjit.frontends.decompositions import expect
 
 UINT8: DType = np.dtype(np.uint8)
 #: A zero point. None means 0.
@@ -56,7 +56,7 @@ def integer_conv(
     x: Tensor, w: Tensor, x_zero: Zero, w_zero: Zero, axes: Sequence[WindowAxis], groups: int
 ) -> Tensor:
     """Convolve `x - x_zero` by `w - w_zero`, in int32. The padding stands for `x_zero`."""
-    return windows.conv(centred(x, x_zero), centred(w, w_zero), axes, groups)
+    return sliding.conv(centred(x, x_zero), centred(w, w_zero), axes, groups)
 
 
 def bit_fields(packed: Tensor, bits: int, run: int = 1) -> Tensor:

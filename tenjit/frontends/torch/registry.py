@@ -21,7 +21,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from tenjit.dialect import Graph, Tensor
+from tenjit.dialect import Graph, Tensor, autodiff, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Expr, Shape
 from tenjit.dialect.types import COMPLEXES, DType, complex_dtype, widened
@@ -39,6 +39,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 #: Arguments that a definition may ignore: they say where a result is stored, or repeat its type.
 _IMPLIED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _IMPLIED |= {"requires_grad", "out_int32"}
+
+#: For `autodiff.vjp`, PyTorch's derivatives where they are not JAX's. A tie of a maximum or a
+#: minimum goes to the second operand, which is the bound of a clamp.
+KINKS: autodiff.Rules = {
+    ops.Abs: [lambda g, y, x: g * fn.sign(x)],
+    ops.Max: [lambda g, y, a, b: fn.where(a <= b, 0, g), lambda g, y, a, b: fn.where(a <= b, g, 0)],
+    ops.Min: [lambda g, y, a, b: fn.where(a >= b, 0, g), lambda g, y, a, b: fn.where(a >= b, g, 0)],
+}
 
 
 @dataclass(frozen=True)

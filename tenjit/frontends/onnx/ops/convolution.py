@@ -5,13 +5,14 @@ import operator
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tenjit.dialect import Tensor, dims
+from tenjit.dialect import Tensor, dims, sliding
 from tenjit.dialect import functions as fn
+from tenjit.dialect.sliding import AutoPad, WindowAxis
 from tenjit.dialect.types import widened
 from tenjit.frontends.decompositions import windows
 from tenjit.frontends.decompositions.nn import in_groups, per_channel
 from tenjit.frontends.decompositions.resampling import corners
-from tenjit.frontends.decompositions.windows import AutoPad, WindowAxis, spatial_axes
+from tenjit.frontends.decompositions.windows import spatial_axes
 from tenjit.frontends.onnx.registry import Ints, ParameterGroup, Sizes, expect, onnx_op
 
 
@@ -45,7 +46,7 @@ class Window(ParameterGroup):
 def conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, window: Window
 ) -> Tensor:
-    y = windows.conv(x, w, window.for_filters(x, w, group).padded_axes(x), group)
+    y = sliding.conv(x, w, window.for_filters(x, w, group).padded_axes(x), group)
     return y if bias is None else y + per_channel(bias, y)
 
 
@@ -70,7 +71,7 @@ def conv_transpose(
             total = (axis.size - 1) * axis.stride + axis.reach + 1 + extra[n] - wanted
             before = dims.maximum((total + int(window.auto_pad != "SAME_UPPER")) // 2, 0)
             axes[n] = replace(axis, before=before, after=total - before)
-    y = windows.conv_transpose(x, w, axes, group, extra)
+    y = sliding.conv_transpose(x, w, axes, group, extra)
     return y if bias is None else y + per_channel(bias, y)
 
 

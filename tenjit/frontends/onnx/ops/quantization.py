@@ -7,13 +7,14 @@ from typing import Literal
 
 from tenjit.dialect import Tensor, dims, shapes
 from tenjit.dialect import functions as fn
+from tenjit.dialect.sliding import AutoPad
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, widened
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.decompositions import quantization
 from tenjit.frontends.decompositions.movement import remap
 from tenjit.frontends.decompositions.nn import affine, leaky_relu, per_channel, softmax
 from tenjit.frontends.decompositions.quantization import FORMATS, UINT8, bit_fields, saturate
-from tenjit.frontends.decompositions.windows import AutoPad, average_pool, spatial_axes
+from tenjit.frontends.decompositions.windows import average_pool, spatial_axes
 from tenjit.frontends.onnx.files import element_type
 from tenjit.frontends.onnx.ops.convolution import Window
 from tenjit.frontends.onnx.ops.normalization import axes_from

@@ -9,6 +9,7 @@ import torch
 
 from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import pull_back
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, INEXACT, INT64, UNSIGNED, widened
 from tenjit.frontends.decompositions import ensure, movement
@@ -17,7 +18,6 @@ from tenjit.frontends.decompositions.movement import AdvancedIndex, forbid_negat
 from tenjit.frontends.torch.ops.reductions import vector_norm
 from tenjit.frontends.torch.ops.views import select, with_an_axis
 from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, decomposition, fixed
-from tenjit.frontends.torch.vjp import pull_back
 
 Indices = Sequence[Tensor | None]
 

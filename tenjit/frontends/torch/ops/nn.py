@@ -13,11 +13,11 @@ from torch._decomp import decompositions
 
 from tenjit.dialect import Tensor, dims, elementwise, ops
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import vjp
 from tenjit.dialect.types import widened
 from tenjit.frontends.decompositions import nn
 from tenjit.frontends.torch.ops.views import with_an_axis
 from tenjit.frontends.torch.registry import Dims, Node, aten, decomposition
-from tenjit.frontends.torch.vjp import vjp
 
 aten("relu")(nn.relu)
 aten("relu6")(lambda x: fn.minimum(fn.maximum(x, 0), 6))

@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 
 from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import pull_back
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import BOOL, COMPLEXES, FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.decompositions import ensure, movement, nn
 from tenjit.frontends.decompositions.arithmetic import isfinite
 from tenjit.frontends.torch.ops.views import with_an_axis
 from tenjit.frontends.torch.registry import Ints, Node, aten, derivative
-from tenjit.frontends.torch.vjp import pull_back
 
 #: The axes of a reduction. None and the empty list both mean all axes.
 Axes: TypeAlias = int | Ints | None

@@ -15,14 +15,14 @@ import torch
 
 from tenjit.dialect import Tensor, control
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import vjp
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
 from tenjit.frontends.decompositions import attention, nn, recurrent
 from tenjit.frontends.torch.ops.creation import dropout
 from tenjit.frontends.torch.ops.linalg import linear
 from tenjit.frontends.torch.ops.nn import layer_norm
-from tenjit.frontends.torch.registry import Node, aten, decomposition, override
-from tenjit.frontends.torch.vjp import vjp
+from tenjit.frontends.torch.registry import KINKS, Node, aten, decomposition, override
 
 Eager: TypeAlias = torch.Tensor
 
@@ -330,7 +330,8 @@ def layer_backward(
         time = steps - 1 - iteration
         given, g, *states = (each.narrow(0, time, 1) for each in (x, of_outputs, *history))
         primals = [given, *(state.squeeze(0) for state in states), *parameters]
-        of_x, of_states, terms = _split(name, vjp(step, primals, [g, *carries[: len(first)]]))
+        found = vjp(step, primals, [g, *carries[: len(first)]], KINKS)
+        of_x, of_states, terms = _split(name, found)
         totals = [total + term for total, term in zip(carries[len(first) :], terms)]
         return control.Iteration([*of_states, *totals], [of_x.squeeze(0)])
 

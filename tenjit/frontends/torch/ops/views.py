@@ -13,12 +13,12 @@ from torch import fx
 
 from tenjit.dialect import Tensor, dims, indexing, ops, shapes
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import pull_back
 from tenjit.dialect.dims import Dim
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.arithmetic import bitcast, cast_dropping_imag
 from tenjit.frontends.torch.registry import Dims, Ints, Node, Scalar, aten, fixed
-from tenjit.frontends.torch.vjp import pull_back
 
 
 def with_an_axis(x: Tensor) -> Tensor:

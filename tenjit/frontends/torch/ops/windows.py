@@ -9,14 +9,23 @@ from typing import Any
 from torch import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 
-from tenjit.dialect import Tensor, dims, ops
+from tenjit.dialect import Tensor, dims, ops, sliding
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import pull_back, vjp
 from tenjit.dialect.types import FLOAT32, FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import nn, resampling, windows
 from tenjit.frontends.torch.ops.views import flatten
-from tenjit.frontends.torch.registry import OVERRIDES, Dims, Ints, Node, aten, fixed, overloads
-from tenjit.frontends.torch.vjp import pull_back, vjp
+from tenjit.frontends.torch.registry import (
+    KINKS,
+    OVERRIDES,
+    Dims,
+    Ints,
+    Node,
+    aten,
+    fixed,
+    overloads,
+)
 
 
 def _per_axis(values: Dims | int, count: int) -> list[int]:
@@ -27,7 +36,7 @@ def _per_axis(values: Dims | int, count: int) -> list[int]:
 
 def _axes(
     shape: Dims, window: Dims, strides: Dims, padding: Dims, dilations: Dims = (1,)
-) -> list[windows.WindowAxis]:
+) -> list[sliding.WindowAxis]:
     count = len(shape) - 2
     given = window, strides or window, dilations, padding
     window, strides, dilations, pads = (_per_axis(values, count) for values in given)
@@ -56,10 +65,10 @@ def convolve(
         pads = [0] if isinstance(padding, str) else padding
         axes = _axes(x.shape, window, strides, pads, dilations)
         if transposed:
-            y = windows.conv_transpose(x, w, axes, groups, _per_axis(extra, len(axes)))
+            y = sliding.conv_transpose(x, w, axes, groups, _per_axis(extra, len(axes)))
         else:
             axes = [axis.padded("SAME_UPPER") for axis in axes] if padding == "same" else axes
-            y = windows.conv(x, w, axes, groups)
+            y = sliding.conv(x, w, axes, groups)
         return y if bias is None else y + nn.per_channel(bias.astype(y.dtype), y)
 
     return _batched(x, w.rank - 2, apply)
@@ -74,19 +83,11 @@ def convolve_backward(g: Tensor, x: Tensor, w: Tensor, _: Any, *settings: Any) -
     axes = _axes(image.shape, w.shape[2:], strides, padding, dilations)
     dx = dw = None
     if wanted[0] and transposed:
-        dx = _cropped(windows.conv(g, w, axes, groups), x.shape[2:])
+        dx = _cropped(sliding.conv(g, w, axes, groups), x.shape[2:])
     elif wanted[0]:
-        ends = zip(axes, g.shape[2:])
-        extra = [a.before + a.size + a.after - (n - 1) * a.stride - a.reach - 1 for a, n in ends]
-        back = [replace(axis, size=size) for axis, size in zip(axes, g.shape[2:])]
-        dx = windows.conv_transpose(g, w, back, groups, extra)
+        dx = sliding.input_gradient(g, w, axes, groups)
     if wanted[1]:
-        patches = _cropped(windows.unfold(image, axes), result.shape[2:])
-        count = dims.product([x.shape[0], *result.shape[2:]])
-        patches = patches.transpose([0, *range(2, x.rank), 1, *range(x.rank, patches.rank)])
-        patches = patches.reshape([count, groups, dims.product(w.shape[1:])]).move_axis(1, 0)
-        rows = result.move_axis(1, 0).reshape([groups, w.shape[0] // groups, count])
-        dw = fn.matmul(rows, patches).reshape(w.shape)
+        dw = sliding.filter_gradient(result, image, axes, groups)
     return [dx, dw, fn.reduce(g, "sum", [0, *range(2, g.rank)]) if wanted[2] else None]
 
 
@@ -162,10 +163,19 @@ def _define_pools(rank: int) -> None:
     def adaptive_average_pool_backward(g: Tensor, x: Tensor) -> Tensor:
         return pull_back(lambda x: windows.adaptive_average_pool(x, g.shape[-rank:]), x, g)
 
-    @aten(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
-    def max_pool_backward(g: Tensor, x: Tensor, *rest: Any, node: Node) -> Tensor:
+    @aten(f"max_pool{rank}d_with_indices_backward", promotes=1)
+    def max_pool_backward(g: Tensor, x: Tensor, *rest: Any) -> Tensor:
+        *layout, ceil_mode, maxima = rest
+        plane = x.shape[-rank:]
+        axes = [axis.padded(ceil_mode=ceil_mode) for axis in _axes((1, 1, *plane), *layout)]
+        offsets = fn.iota(x.graph, dims.product(plane)).reshape((*plane, *[1] * rank))
+        is_maximum = sliding.covering(maxima, axes).equal(offsets)
+        return sliding.sum_covers(fn.where(is_maximum, sliding.covering(g, axes), 0), axes)
+
+    @aten(f"adaptive_max_pool{rank}d_backward")
+    def adaptive_max_pool_backward(g: Tensor, x: Tensor, maxima: Tensor, *, node: Node) -> Tensor:
         zeros = node.wide(0).broadcast_to(x.shape)
-        zeros, g, maxima = (flatten(each, -rank, -1) for each in (zeros, g, rest[-1]))
+        zeros, g, maxima = (flatten(each, -rank, -1) for each in (zeros, g, maxima))
         indices = fn.indices_along_axis(zeros, maxima, -1)
         return fn.put_nd(zeros, indices, node.wide(g), ops.Scatter("sum")).reshape(x.shape)
 
@@ -178,7 +188,7 @@ aten("_adaptive_avg_pool2d _adaptive_avg_pool3d")(windows.adaptive_average_pool)
 @aten("im2col")
 def im2col(x: Tensor, window: Ints, dilations: Ints, padding: Ints, strides: Ints) -> Tensor:
     axes = _axes((1, *x.shape[-3:]), window, strides, padding, dilations)
-    patches = windows.unfold(x, axes).move_axis(-4, -1).move_axis(-4, -1)
+    patches = sliding.unfold(x, axes).move_axis(-4, -1).move_axis(-4, -1)
     depth, count = dims.product(patches.shape[-5:-2]), dims.product(patches.shape[-2:])
     return patches.reshape([*x.shape[:-3], depth, count])
 
@@ -200,7 +210,7 @@ def grid_sampler(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners
 
 @aten("grid_sampler_2d_backward grid_sampler_3d_backward")
 def grid_sampler_backward(g: Tensor, x: Tensor, grid: Tensor, *settings: Any) -> list[Tensor]:
-    return vjp(lambda x, grid: [grid_sampler(x, grid, *settings[:3])], [x, grid], [g])
+    return vjp(lambda x, grid: [grid_sampler(x, grid, *settings[:3])], [x, grid], [g], KINKS)
 
 
 def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator[resampling.Scale]:
