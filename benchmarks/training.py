@@ -102,7 +102,10 @@ def stepper(module: nn.Module, batch: Any, compiler: str | None) -> Callable[[],
 
 
 def peak_bytes(step: Callable[[], float]) -> int:
-    """The most that the tensors of a step hold at once, beyond the weights and AdamW's state."""
+    """The most that the tensors of a step hold at once, beyond the weights and AdamW's state.
+
+    tenjit takes its arena from the same allocator, so that counts. MKL's buffers do not.
+    """
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
@@ -138,9 +141,8 @@ def main() -> None:
     rivals = ["tenjit", "eager", *["Inductor"] * given.inductor]
     header("model", *(f"{rival} ms" for rival in rivals), "speed", "tenjit MiB", "eager MiB")
     speeds = [compare(name, given.rounds, given.inductor) for name in given.model or WORKLOADS]
-    print(
-        f"\nSpeed: geometric mean {statistics.geometric_mean(speeds):.2f}, lowest {min(speeds):.2f}"
-    )
+    mean = statistics.geometric_mean(speeds)
+    print(f"\nSpeed: geometric mean {mean:.2f}, lowest {min(speeds):.2f}")
 
 
 if __name__ == "__main__":

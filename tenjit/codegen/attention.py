@@ -9,7 +9,7 @@ from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
 from tenjit.codegen.math.floats import FORMATS
 from tenjit.dialect import Tensor, dims, indexing
-from tenjit.dialect.composites import Attention
+from tenjit.dialect.composites import Attending, Attention
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
 from tenjit.dialect.types import DType, widened
@@ -22,7 +22,7 @@ HIGHEST, TOTAL, VALUES = 0, 1, 16
 def visible_keys(elements: Elements, anchor: Tensor, batch: Position, queries: Span) -> Dim:
     """How many keys, from the first, these queries must visit. The mask hides the rest."""
     _, k, _, _, _, *limits = anchor.operands
-    if not limits:
+    if not limits or not limits[0].rank:
         return k.shape[-2]
     most = b.Alloca(b.number(0))
     for query in queries.each():
@@ -30,7 +30,7 @@ def visible_keys(elements: Elements, anchor: Tensor, batch: Position, queries: S
     return b.variable(most.value, k.shape[-2] + 1)
 
 
-def split_scale(op: Attention) -> tuple[float, float]:
+def split_scale(op: Attending) -> tuple[float, float]:
     """The scale as a factor of the queries and one of their dot products with the keys.
 
     It goes where it cannot make a value overflow whose score is finite.
@@ -56,7 +56,7 @@ def headroom(keys: Dim, dtype: DType) -> Value | int:
     return (exponent - (form.bias - 1)).astype(dtype)
 
 
-def has_no_weights(op: Attention, total: Value, keys: Dim) -> Value:
+def has_no_weights(op: Attending, total: Value, keys: Dim) -> Value:
     """Whether a query's result is 0. A sum of 0 or NaN means that any weights it has are NaN."""
     return ~(total > 0) if op.zero_nans else b.number(keys).eq(0).splat(total.lanes)
 

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.dialect import Tensor, dims, ops
-from tenjit.dialect.composites import Attention
+from tenjit.dialect.composites import Attention, AttentionGradients
 from tenjit.dialect.dims import Call, Dim, Symbol
 from tenjit.dialect.groups import Group
 from tenjit.dialect.quantized import QuantizedMatmul
@@ -35,6 +35,8 @@ def flops_of(members: Iterable[Tensor]) -> Dim:
                 counts.append(2 * member.size * dims.product(w.shape[:-1]))
             case Attention(), [q, k, *_]:
                 counts.append(2 * (q.size + member.size) * k.shape[-2])
+            case AttentionGradients(), [q, k, *_]:
+                counts.append(10 * q.size * k.shape[-2])
             case ops.Pool(window=window), _:
                 counts.append(member.size * dims.product(window))
             case ops.Argsort() | Sort() | Partition(), [keys, *_]:

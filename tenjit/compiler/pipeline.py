@@ -52,6 +52,7 @@ from tenjit.passes.raise_gelu import RaiseGelu
 from tenjit.passes.raise_norms import RaiseNorms
 from tenjit.passes.raise_quantized import RaiseQuantized
 from tenjit.passes.raise_softmax import RaiseSoftmax
+from tenjit.passes.rematerialize import Rematerialize
 from tenjit.passes.simplify import Simplify
 from tenjit.passes.speculate_branches import SpeculateBranches
 from tenjit.passes.split_group_norm import SplitGroupNorm
@@ -144,7 +145,7 @@ def _compress_weights(options: Options, panel_width: int) -> list[Pass]:
 
 
 def _form_kernels(cast_while_packing: bool) -> list[Pass]:
-    return [OwnOutputs(), Fuse(cast_while_packing), PlanMemory()]
+    return [OwnOutputs(), Rematerialize(), Fuse(cast_while_packing), PlanMemory()]
 
 
 def pipeline_for(processor: Target | Gpu, options: Options | None = None) -> list[Pass]:

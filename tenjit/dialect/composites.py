@@ -124,7 +124,22 @@ class LayerNorm(RmsNorm):
         return x - self.row_mean(x)
 
 
-class Attention(Composite):
+class Attending(Composite, abstract=True):
+    """What attention shares with its backward pass: the weights, from the first five operands."""
+
+    scale: float
+    fill: float
+    zero_nans: bool
+
+    def scores(self, q: Tensor, k: Tensor, keep: Tensor, bias: Tensor) -> Tensor:
+        return fn.where(keep, fn.matmul(q, k.move_axis(-1, -2)) * self.scale, self.fill) + bias
+
+    def weights(self, scores: Tensor) -> Tensor:
+        weights = Softmax((scores.rank - 1,)).definition(scores)
+        return fn.where(fn.isnan(weights), 0, weights) if self.zero_nans else weights
+
+
+class Attention(Attending):
     """`softmax(where(keep, q @ k.T * scale, fill) + bias) @ v`.
 
     `q` is `[*batch, queries, depth]`, `k` is `[*batch, keys, depth]` and `v` is
@@ -134,9 +149,6 @@ class Attention(Composite):
     too, they are bfloat16, and a kernel may round the queries and the weights to that.
     """
 
-    scale: float
-    fill: float
-    zero_nans: bool
     narrow: Flag = False
     rounds: Flag = False
     operands: ClassVar[tuple[str, ...]] = ("q", "k", "v", "keep", "bias")
@@ -152,30 +164,36 @@ class Attention(Composite):
         self.check({keep.shape, bias.shape} <= {(), scores}, "the scores' shape", keep, bias)
         return TensorType((*q.shape[:-1], v.shape[-1]), q.dtype)
 
-    def weights(self, q: Tensor, k: Tensor, keep: Tensor, bias: Tensor) -> Tensor:
-        scores = fn.where(keep, fn.matmul(q, k.move_axis(-1, -2)) * self.scale, self.fill) + bias
-        weights = Softmax((scores.rank - 1,)).definition(scores)
-        return fn.where(fn.isnan(weights), 0, weights) if self.zero_nans else weights
-
     def definition(self, q: Tensor, k: Tensor, v: Tensor, keep: Tensor, bias: Tensor) -> Tensor:
-        return fn.matmul(self.weights(q, k, keep, bias), v)
+        return fn.matmul(self.weights(self.scores(q, k, keep, bias)), v)
 
-    def backward(self, g: Tensor, y: Tensor, *operands: Tensor) -> dict[str, Tensor]:
-        """The cotangents by the operands' names. The weights are computed again."""
-        q, k, v, keep, bias = operands
-        weights, mean = self.weights(q, k, keep, bias), fn.reduce(g * y, "sum", [-1], keepdims=True)
-        scores = weights * (fn.matmul(g, v.move_axis(-1, -2)) - mean)
-        dots = fn.where(keep, scores, 0) * self.scale
-        return {
-            "q": fn.matmul(dots, k),
-            "k": fn.matmul(dots.move_axis(-1, -2), q),
-            "v": fn.matmul(weights.move_axis(-1, -2), g),
-            "bias": scores,
-        }
+    def derivative(
+        self, number: int, g: Tensor, *operands: Tensor, kept: Tensor | None = None
+    ) -> Tensor:
+        """The cotangent of one operand. With `kept`, dropout has zeroed the other weights."""
+        op, graph = AttentionGradients(self.scale, self.fill, self.zero_nans), g.graph
+        (q, k, *_), kept = operands, kept or graph.constant(True)
+        if number > 2 or q.shape != g.shape or 0 in (q.size, k.size):
+            return op.separately(*operands, kept, g)[self.operands[number]]
+        # A kernel has a task for each head, so the queries of a few heads are cut into parts.
+        parts, count = 1, q.shape[-2]
+        while dims.estimate(dims.product(q.shape[:-2])) * parts < 8 and count % 128 == 0:
+            parts, count = 2 * parts, count // 2
+        batch, keys = (*q.shape[:-2], parts), k.shape[-2]
+        k, v = (x.unsqueeze(-3).broadcast_to((*batch, *k.shape[-2:])) for x in operands[1:3])
+        q, keep, bias, kept, g = (
+            x.reshape((*batch, count, x.shape[-1])) if x.rank else x
+            for x in (q, *operands[3:], kept, g)
+        )
+        found = graph.emit(op, q, k, v, keep, bias, graph.constant(0, INT64), kept, g)
+        if number == 0:
+            return found.narrow(-2, 0, count).reshape(operands[0].shape)
+        terms = found.narrow(-2, count + (number - 1) * keys, keys)
+        return fn.reduce(terms, "sum", [-3]) if parts > 1 else terms.squeeze(-3)
 
     derivatives = tuple(
-        None if name == "keep" else lambda g, y, *xs, name=name: y.op.backward(g, y, *xs)[name]
-        for name in operands
+        None if name == "keep" else lambda g, y, *xs, n=n: y.op.derivative(n, g, *xs)
+        for n, name in enumerate(operands)
     )
 
 
@@ -196,3 +214,45 @@ class LimitedAttention(Attention):
 
     def expand(self, *operands: Tensor) -> Tensor:
         return super().expand(*operands[:-1])
+
+
+class AttentionGradients(Attending, Routine):
+    """The cotangents of attention's `q`, `k` and `v`, joined along the axis of the positions.
+
+    `g` is the cotangent of its result, which is as wide as `q`. `visible_keys` is as for
+    `limited_attention`, and `kept` is a mask of the weights that dropout has left. Either is a
+    scalar where it is absent. A query with all keys masked has no weights.
+    """
+
+    operands = (*LimitedAttention.operands, "kept", "g")
+
+    def infer(self, *types: TensorType) -> TensorType:
+        q, k, v, keep, bias, visible_keys, kept, g = types
+        attention = Attention(self.scale, self.fill, self.zero_nans)
+        (result,) = {attention.infer(q, k, v, mask, bias) for mask in (keep, kept)}
+        self.check(
+            q == g == result and q.dtype == widened(q.dtype), "wide floats of one shape", q, g
+        )
+        counts = visible_keys.dtype == INT64 and visible_keys.shape in ((), q.shape[:-1])
+        self.check(counts, "a count for each query", visible_keys)
+        return TensorType((*q.shape[:-2], q.shape[-2] + 2 * k.shape[-2], q.shape[-1]), q.dtype)
+
+    def separately(self, *operands: Tensor) -> dict[str, Tensor]:
+        """Each cotangent, by way of the whole matrix of scores."""
+        q, k, v, keep, bias, kept, g = operands
+        scores = self.scores(q, k, keep, bias)
+        is_empty = fn.reduce(scores, "max", [-1], keepdims=True).equal(-math.inf)
+        weights = fn.where(is_empty, 0, self.weights(scores))
+        of_weights = fn.where(kept, fn.matmul(g, v.move_axis(-1, -2)), 0)
+        of_scores = weights * (of_weights - fn.reduce(weights * of_weights, "sum", [-1], True))
+        of_dots = fn.where(keep, of_scores, 0) * self.scale
+        return {
+            "q": fn.matmul(of_dots, k),
+            "k": fn.matmul(of_dots.move_axis(-1, -2), q),
+            "v": fn.matmul(fn.where(kept, weights, 0).move_axis(-1, -2), g),
+            "bias": of_scores,
+        }
+
+    def definition(self, *operands: Tensor) -> Tensor:
+        found = self.separately(*operands[:5], *operands[6:])
+        return fn.concat([found[name] for name in "qkv"], -2)

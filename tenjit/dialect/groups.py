@@ -15,7 +15,7 @@ from functools import cached_property
 from mlir import ir
 
 from tenjit.dialect import dims, indexing, ops
-from tenjit.dialect.composites import Attention, LimitedAttention
+from tenjit.dialect.composites import Attention, AttentionGradients, LimitedAttention
 from tenjit.dialect.dims import Dim, Index, Shape, Symbol, Variable
 from tenjit.dialect.graph import Graph, Tensor
 from tenjit.dialect.indexing import Position
@@ -34,6 +34,7 @@ ANCHORS = (
     ops.Conv,
     Attention,
     LimitedAttention,
+    AttentionGradients,
     ops.Pool,
     ops.Reduce,
     ops.Scan,

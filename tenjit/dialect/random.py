@@ -24,7 +24,9 @@ from tenjit.errors import ModelError
 _UINT64 = np.dtype(np.uint64)
 _LOW_HALF = 0xFFFF_FFFF
 #: 2**64 divided by the golden ratio.
-_GOLDEN = 0x9E37_79B9_7F4A_7C15
+GOLDEN = 0x9E37_79B9_7F4A_7C15
+#: The shift and the factor of each round of SplitMix64.
+SPLIT_MIX = (30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)
 
 _op_numbers: WeakKeyDictionary[Graph, Iterator[int]] = WeakKeyDictionary()
 
@@ -58,7 +60,7 @@ def bits(graph: Graph, shape: Sequence[Dim], seed: Seed = None) -> Tensor:
             stream = _scramble(stream) + graph.constant(seed % 2**64, _UINT64)
         numbers = next(_op_numbers.setdefault(graph, itertools.count(1))), *graph.iterations
     for number in numbers:
-        stream = _scramble(stream + stream.like(number) * _GOLDEN)
+        stream = _scramble(stream + stream.like(number) * GOLDEN)
     positions = fn.iota(graph, dims.product(shape)).reshape(shape).astype(_UINT64)
     return philox(positions + (stream & (_LOW_HALF << 32)), key=stream)
 
@@ -88,14 +90,14 @@ def philox(counter: Tensor, key: Tensor) -> Tensor:
     first, second = counter & _LOW_HALF, _shifted(counter, 32)
     for round in range(10):
         product = first * 0xD256_D193
-        round_key = key + round * (_GOLDEN >> 32)
+        round_key = key + round * (GOLDEN >> 32)
         first, second = (_shifted(product, 32) ^ second ^ round_key) & _LOW_HALF, product
     return first | elementwise(ops.ShiftLeft(), second, 32)
 
 
 def _scramble(x: Tensor) -> Tensor:
     """SplitMix64's output function: a bijection in which each bit of `x` affects every bit."""
-    for shift, factor in (30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB):
+    for shift, factor in SPLIT_MIX:
         x = (x ^ _shifted(x, shift)) * factor
     return x ^ _shifted(x, 31)
 

@@ -461,8 +461,14 @@ class Fusion:
 
     def schedule(self) -> list[tuple[Cluster, dict[Tensor, Position]]]:
         """Each cluster and what it stores, in topological and otherwise in the source's order."""
-        # A cluster is numbered by its last op.
-        number = {c: max(self.order[m] for m in c.members) for c in set(self.cluster_of.values())}
+
+        # A cluster is numbered by its last op. Not by a copy to an output, as those all come last,
+        # and the cluster's operands would be kept until then.
+        def last_op(cluster: Cluster) -> int:
+            work = [m for m in cluster.members if not isinstance(m.op, ops.Copy)]
+            return max(self.order[m] for m in work or cluster.members)
+
+        number = {cluster: last_op(cluster) for cluster in set(self.cluster_of.values())}
         sorter: TopologicalSorter[Cluster] = TopologicalSorter()
         for cluster in number:
             needs = {self.cluster_of[p] for m in cluster.members for p in self.producers[m]}

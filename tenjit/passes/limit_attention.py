@@ -10,7 +10,7 @@ import numpy as np
 
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.composites import Attention, LimitedAttention
+from tenjit.dialect.composites import Attending, AttentionGradients, LimitedAttention
 from tenjit.dialect.types import widened
 from tenjit.passes import Pass, rewrite
 from tenjit.passes.matching import unbroadcast
@@ -24,15 +24,15 @@ MIN_KEYS = 32
 
 class LimitAttention(Pass):
     def run(self, graph: Graph) -> None:
-        rewrite(graph, _limit, on=Attention)
+        rewrite(graph, _limit, on=Attending)
 
 
 def _limit(tensor: Tensor) -> Tensor | None:
-    op, (_, k, _, keep, bias, *limited) = tensor.op, tensor.operands
-    assert isinstance(op, Attention)
-    if limited or dims.estimate(k.shape[-2]) < MIN_KEYS:
+    op, (q, k, v, keep, bias, *rest) = tensor.op, tensor.operands
+    assert isinstance(op, Attending)
+    if (rest and rest[0].rank) or dims.estimate(k.shape[-2]) < MIN_KEYS:
         return None
-    scores = (*tensor.shape[:-1], k.shape[-2])
+    scores = (*q.shape[:-1], k.shape[-2])
     largest = float(np.finfo(widened(tensor.dtype)).max)
     hidden, ordinary = HIDDEN * largest, ORDINARY * largest
     # Reading a bias of the scores' whole size once more would cost more than it is likely to save.
@@ -60,5 +60,5 @@ def _limit(tensor: Tensor) -> Tensor | None:
         last_keys = fn.where(offsets <= hidden, -1, last_keys)
     last = fn.reduce(last_keys, "max", [-1])
     visible_keys = fn.where(last < 0, scores[-1], last + 1).broadcast_to(scores[:-1])
-    limited_op: ops.Op = LimitedAttention(**vars(op))
-    return tensor.graph.emit(limited_op, *tensor.operands, visible_keys)
+    limited: ops.Op = op if isinstance(op, AttentionGradients) else LimitedAttention(**vars(op))
+    return tensor.graph.emit(limited, q, k, v, keep, bias, visible_keys, *rest[1:])

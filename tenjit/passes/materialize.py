@@ -10,7 +10,7 @@ from typing import Literal
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.composites import Attention
+from tenjit.dialect.composites import Attending, Attention
 from tenjit.dialect.groups import (
     DOT_K_UNIT,
     NARROW_CHANNELS,
@@ -38,7 +38,7 @@ class Materialize(Pass):
             rules = [_matrix_vector_as_reduction, _store_for_tiles]
         else:
             rules = [_as_reduction_on_cpu, _widen_halves, _widen_channels, _store_for_rows]
-        rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attention)
+        rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attending)
         rewrite(graph, _store_signals, on=ops.Fft)
 
 
@@ -148,10 +148,14 @@ def _widen_channels(tensor: Tensor) -> Tensor | None:
 
 def _store_for_rows(tensor: Tensor) -> Tensor | None:
     """Copy the operands that a CPU reads through row pointers, if their rows are strided."""
-    if isinstance(tensor.op, Attention):
+    if isinstance(tensor.op, Attending):
         _, k, v, *_ = tensor.operands
-        values_fit = _has_contiguous_rows(v) and _strides(v)[-2] is not None
-        return _copy_unfit(tensor, [True, _has_contiguous_rows(k), values_fit])
+        by_columns = v if isinstance(tensor.op, Attention) else k  # It is read transposed.
+        fits = (
+            _has_contiguous_rows(x) and (x != by_columns or _strides(x)[-2] is not None)
+            for x in (k, v)
+        )
+        return _copy_unfit(tensor, [True, *fits])
     x, w = tensor.operands
     # Where vectors run across groups, each run of pixels would gather the filters again.
     gathers_filters = has_narrow_groups(tensor) and _has_strided_filters(w)

@@ -147,7 +147,7 @@ class CpuExecutable(LinkedExecutable):
                 commit()
             free_blocks(frame[Frame.OVERFLOW])
             if frame[Frame.ARENA_BYTES] <= arena[0].size:
-                self._workspace.arenas.append(arena)
+                self._workspace.keep(arena)
             held, needed = arena[0].size + output_bytes, frame[Frame.ARENA_BYTES] + output_bytes
             if self._workspace.usage.has_shrunk(held, needed):
                 self.grown_arena_bytes = 0
@@ -157,7 +157,7 @@ class CpuExecutable(LinkedExecutable):
         """Give `frame` an arena of the size that it asks for."""
         size, arena = frame[Frame.ARENA_BYTES], take(self._workspace.arenas)
         if arena is None or arena[0].size < size:
-            block = allocate(size)
+            block = self._workspace.new_arena(size)
             arena = block, address(block)
         frame[Frame.ARENA] = arena[1]
         return arena

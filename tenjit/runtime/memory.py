@@ -167,6 +167,12 @@ class Workspace:
         with self._lock:
             self._outputs.update(outputs)
 
+    def new_arena(self, size: int) -> Array:
+        return allocate(size)
+
+    def keep(self, arena: tuple[Array, int]) -> None:
+        self.arenas.append(arena)
+
     def free(self) -> None:
         self.arenas.clear()
         with self._lock:

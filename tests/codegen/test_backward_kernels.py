@@ -6,6 +6,7 @@ import torch
 
 from tenjit.dialect import functions as fn
 from tenjit.dialect import ops, sliding
+from tenjit.dialect.composites import Attention
 from tenjit.frontends.decompositions.windows import spatial_axes
 from tests.support.harness import CPUS, GPU, assert_close, compile_graph, cpu, random, trace
 
@@ -78,3 +79,42 @@ def test_a_large_scatter_adds_in_order():
         got = model(x, rows, updates)
         np.add.at(x, rows, updates)
         np.testing.assert_array_equal(got, x)
+
+
+@pytest.mark.crossed
+@pytest.mark.parametrize("target", [*TARGETS, GPU], ids=[*CPUS, "cuda"])
+@pytest.mark.parametrize(
+    "heads, queries, keys, depth, masks",
+    [
+        (2, 70, 45, 20, "keep"),
+        (1, 256, 40, 8, "keep kept"),
+        (3, "n", "m", 80, "bias kept"),
+        (2, 5, 3, 16, ""),
+    ],
+)
+def test_gradients_of_attention(heads, queries, keys, depth, masks, target):
+    def gradients(q, k, v, g, keep, bias, kept):
+        keep, bias, kept = (x.broadcast_to((heads, *x.shape)) for x in (keep, bias, kept))
+        keep = keep if "keep" in masks else q.graph.constant(True)
+        operands = q, k, v, keep, bias if "bias" in masks else q.like(-0.0)
+        op, kept = Attention(0.3, -np.inf, False), kept if "kept" in masks else None
+        return [op.derivative(number, g, *operands, kept=kept) for number in range(3)]
+
+    types = [((heads, count, depth), np.float32) for count in (queries, keys, keys, queries)]
+    types += [((queries, keys), dtype) for dtype in (bool, np.float32, bool)]
+    model = compile_graph(trace(gradients, *types), target)
+    names = [kernel.name for kernel in model.kernels]
+    assert target is GPU or not any(name.startswith("matmul") for name in names)
+    for n, m in [(1, 1), (67, 130)] if queries == "n" else [(queries, keys)]:
+        arrays = [random(heads, size, depth, seed=i) for i, size in enumerate((n, m, m, n))]
+        # Causal, and the first query sees no key.
+        keep, bias, kept = np.tri(n, m, -1, bool), random(n, m), random(n, m, seed=1) > -1
+        q, k, v, g = (torch.from_numpy(x).double().requires_grad_() for x in arrays)
+        scores = q @ k.mT * 0.3 + torch.from_numpy(bias) * ("bias" in masks)
+        scores = scores.where(torch.from_numpy(keep), -np.inf) if "keep" in masks else scores
+        weights = torch.ops.aten._safe_softmax(scores, -1)
+        y = (weights * torch.from_numpy(kept) if "kept" in masks else weights) @ v
+        for got, want in zip(
+            model(*arrays, keep, bias, kept), torch.autograd.grad(y, (q, k, v), g)
+        ):
+            np.testing.assert_allclose(got, want, atol=1e-4)

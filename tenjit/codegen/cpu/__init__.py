@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tenjit.codegen.cpu import (
     attention,
+    attention_gradients,
     concat,
     conv,
     fft,
@@ -22,7 +23,7 @@ from tenjit.codegen.cpu import (
     window,
 )
 from tenjit.dialect import ops
-from tenjit.dialect.composites import Attention, LimitedAttention
+from tenjit.dialect.composites import Attention, AttentionGradients, LimitedAttention
 from tenjit.dialect.quantized import IndexedQuantizedMatmul, QuantizedMatmul
 from tenjit.dialect.scaled_rows import QuantizeRows
 from tenjit.dialect.sorting import Partition, Sort
@@ -36,6 +37,7 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
     ops.Conv: conv.conv,
     Attention: attention.attention,
     LimitedAttention: attention.attention,
+    AttentionGradients: attention_gradients.attention_gradients,
     ops.Pool: window.window,
     ops.Reduce: reduce.reduce,
     ops.Scan: scan.scan,

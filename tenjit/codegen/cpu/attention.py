@@ -32,7 +32,7 @@ from tenjit.codegen.elementwise import storage_dtype, to_flushed_bfloat16
 from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
 from tenjit.dialect import Tensor, dims, indexing
-from tenjit.dialect.composites import Attention
+from tenjit.dialect.composites import Attending
 from tenjit.dialect.dims import Dim, Index
 from tenjit.dialect.groups import MR, panel_width
 from tenjit.dialect.indexing import Position
@@ -44,6 +44,8 @@ KEYS = 16 * MR
 
 #: The address of a row, from its number.
 RowAddress = Callable[[Dim], Pointer]
+#: A value for each query, from the number of a key.
+PerScore = Callable[[Dim], Value]
 
 
 def attention(kernel: CpuKernel, anchor: Tensor) -> None:
@@ -75,14 +77,17 @@ def _panel_widths(target: Target, dtype: DType, queries: Dim) -> tuple[int, int]
 class QueryBlock:
     """One task: up to `nr` queries of one head."""
 
+    #: The type that the microkernel's operands are rounded to, if any.
+    rounded: DType | None = None
+
     def __init__(self, task: Task, anchor: Tensor, batch: Position, queries: Span, nr: int) -> None:
-        assert isinstance(anchor.op, Attention)
+        assert isinstance(anchor.op, Attending)
         self.task, self.anchor, self.op, self.dtype = task, anchor, anchor.op, anchor.dtype
         self.batch, self.queries, self.nr = batch, queries, nr
         self.q, self.k, self.v, self.keep, self.bias = anchor.operands[:5]
-        stored = BFLOAT16 if self.op.rounds else self.dtype
+        stored = self.dtype if self.rounded is None else self.rounded
         self.microkernel = Microkernel(task.kernel, self.dtype, nr, (stored, stored))
-        self.scores = self._panel(dims.minimum(KEYS, self.k.shape[-2]))
+        self.scores = self._panel(self._keys_in_block())
         self.result = self._panel(self.v.shape[-1])
         self.highest, self.total = self._per_query(-np.inf), self._per_query(0)
 
@@ -96,6 +101,9 @@ class QueryBlock:
             self._softmax(before, keys, features)
             self._add_values(keys, features, add=number)
         self._finish(features)
+
+    def _keys_in_block(self) -> Dim:
+        return dims.minimum(KEYS, self.k.shape[-2])
 
     def _pack_queries(self) -> Panel:
         depth = self.k.shape[-1]
@@ -177,7 +185,7 @@ class QueryBlock:
             self.microkernel.call(rows.length, m, tile)
             after_tile(rows)
 
-    def _per_score(self, tensor: Tensor, keys: Span) -> Callable[[Dim], Value]:
+    def _per_score(self, tensor: Tensor, keys: Span) -> PerScore:
         """A function from a key to a mask's or a bias's elements for it, as floats."""
         query, key = Index("query", self.queries.extent), Index("key", keys.extent)
         position = (*self.batch, query, key) if tensor.rank else ()
@@ -186,8 +194,9 @@ class QueryBlock:
             return lambda at: panel.row(at - keys.start).load(self.nr)
         return lambda at: self.task.value(tensor, position, {query: 0, key: at}).astype(self.dtype)
 
-    def _score(self, q: Panel, keys: Span, count: Dim) -> None:
-        """Compute the scores of a block, out of `count` keys, and raise the running maximum."""
+    def _score(self, q: Panel, keys: Span, count: Dim) -> PerScore | None:
+        """Compute the scores of a block, out of `count` keys, and raise the running maximum.
+        Returns the mask, if there is one."""
         keep = None if self.keep.scalar else self._per_score(self.keep, keys)
         bias = None if self.bias.scalar == 0 else self._per_score(self.bias, keys)
         scale = split_scale(self.op)[1]
@@ -208,6 +217,7 @@ class QueryBlock:
 
         by_key, _ = self._block_of(self.k, keys)
         self._matmul(by_key, 1, keys.length, self.k.shape[-1], q, self.scores, 0, mask)
+        return keep
 
     def _softmax(self, before: Value, keys: Span, features: Span) -> None:
         """Turn scores into weights relative to the running maximum, which was `before` at the last
@@ -231,6 +241,9 @@ class QueryBlock:
         for feature in features.each():
             row = self.result.row(feature)
             row.store(b.select(nothing, 0, row.load(self.nr) * factor))
+        self._store_result(features)
+
+    def _store_result(self, features: Span) -> None:
         by_query = self.result.transposed(features.length)
         for query in self.queries.each():
             for feature in features.vectors(self.result.lanes):
@@ -240,6 +253,8 @@ class QueryBlock:
 
 class RoundedQueryBlock(QueryBlock):
     """A task that multiplies in bfloat16, for which two values of K share each lane."""
+
+    rounded = BFLOAT16
 
     def _pack_queries(self) -> Panel:
         panel = super()._pack_queries()

@@ -91,6 +91,10 @@ class TransposedGemm:
                     table[row - tile_rows.start] = (a.nth(strip - strips.start).data + lane).address
                 c = c_block + own.start * self.nc
                 for jr in Span.whole(dims.ceildiv(columns.length, nr)).each():
+                    for row in tile_rows.each() if self.parts == 1 else ():
+                        task.prefetch_epilogue(
+                            product.point(batch, row, columns.start + jr * nr), nr
+                        )
                     operands = table, depth.length, panels.nth(jr).data, c + jr * nr, self.nc, pc
                     tile = TileOperands(*operands, a_stride=self.lanes)
                     self.microkernel.call(own.length, m, tile)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tenjit.dialect import Graph, Tensor, dims, ops
+from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.sliding import AutoPad, WindowAxis, attributes, unfold
@@ -94,9 +94,16 @@ def average_pool(
 
 def max_pool_indices(x: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
     """The row-major offset of each window's first maximum, within its channel."""
-    patches = unfold(x, axes, ops.Reduce("max", ()).neutral(x.dtype))
-    window = range(x.rank, patches.rank)
-    return _argmax(patches, offsets(x.graph, axes), dims.product(x.shape[2:]), window)
+    peaks, window = pool(x, "max", axes), range(x.rank, x.rank + len(axes))
+    at = indexing.identity(shape := (*peaks.shape, *(axis.window for axis in axes)))
+    # Padding repeats the edge, which needs no copy. Its offsets are too large to be chosen.
+    reads = (
+        dims.minimum(dims.maximum(i * a.stride + k * a.dilation - a.before, 0), a.size - 1)
+        for a, i, k in zip(axes, at[2:], at[x.rank :])
+    )
+    patches, indices = x.view(shape, [*at[:2], *reads]), offsets(x.graph, axes)
+    indices = indices.view(shape[2:], indexing.identity(shape[2:]))
+    return _argmax(patches, peaks, indices, dims.product(x.shape[2:]), window)
 
 
 def adaptive_average_pool(x: Tensor, counts: Sequence[Dim]) -> Tensor:
@@ -122,7 +129,8 @@ def adaptive_max_pool(x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]
         bins, _ = _bins(x, first + n, count)
         patches, indices = fn.take(patches, bins, first + n), fn.take(indices, bins, n)
     window = range(first + 1, patches.rank, 2)
-    return fn.reduce(patches, "max", window), _argmax(patches, indices, dims.product(plane), window)
+    peaks = fn.reduce(patches, "max", window)
+    return peaks, _argmax(patches, peaks, indices, dims.product(plane), window)
 
 
 def _bins(x: Tensor, axis: int, count: Dim) -> tuple[Tensor, Tensor]:
@@ -134,8 +142,10 @@ def _bins(x: Tensor, axis: int, count: Dim) -> tuple[Tensor, Tensor]:
     return fn.minimum(indices, last), indices <= last
 
 
-def _argmax(patches: Tensor, indices: Tensor, outside: Dim, window: Sequence[int]) -> Tensor:
-    """The least of `indices` at which `patches` has its maximum over `window`. NaN is a maximum."""
-    hit = patches.equal(fn.reduce(patches, "max", window, keepdims=True))
+def _argmax(
+    patches: Tensor, peaks: Tensor, indices: Tensor, outside: Dim, window: Sequence[int]
+) -> Tensor:
+    """The least of `indices` at which `patches` has its `peaks` over `window`. NaN is a maximum."""
+    hit = patches.equal(peaks.unsqueeze(*window))
     hit = hit | fn.isnan(patches) if patches.dtype in FLOATS else hit
     return fn.reduce(fn.where(hit, indices, outside), "min", window)

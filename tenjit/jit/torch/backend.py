@@ -22,7 +22,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch import from_aot
 from tenjit.jit.torch import boundary, gradients, guards, transformer
-from tenjit.jit.torch.compiled_graph import CompiledGraph, RoundedGraph, rounded_weights
+from tenjit.jit.torch.compiled_graph import (
+    BorrowedWorkspace,
+    CompiledGraph,
+    RoundedGraph,
+    rounded_weights,
+)
 from tenjit.options import Options
 from tenjit.runtime.memory import Workspace
 
@@ -74,7 +79,9 @@ def compile_graph(
             if not has_ops and not inner.graph.output_node().all_input_nodes:
                 return partial(outer, list)
             compiled = CompiledGraph(inner, title, options)
-            compiled.executable.use_workspace(workspace)
+            compiled.executable.use_workspace(
+                BorrowedWorkspace() if forward_metadata else workspace
+            )
             return partial(outer, compiled)
         except UnsupportedError as error:
             refuse(error)

@@ -21,6 +21,8 @@ from tenjit.jit.torch.boundary import is_dense
 from tenjit.jit.torch.tensors import from_array, to_array
 from tenjit.options import Options
 from tenjit.runtime.cpu import CpuExecutable
+from tenjit.runtime.inputs import Array
+from tenjit.runtime.memory import Workspace
 
 aten = torch.ops.aten
 
@@ -81,6 +83,17 @@ class CompiledGraph:
 
         executable.launch(plan, addresses + [x.data_ptr() for x in outputs], resize_output)
         return outputs
+
+
+class BorrowedWorkspace(Workspace):
+    """For training: each call takes its arena from torch's allocator, and gives it back. The same
+    memory can then hold saved tensors at one time, and gradients at another."""
+
+    def new_arena(self, size: int) -> Array:
+        return torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+
+    def keep(self, arena: tuple[Array, int]) -> None:
+        pass
 
 
 class _Result:

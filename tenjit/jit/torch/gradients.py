@@ -17,21 +17,27 @@ import torch
 from torch import fx
 from torch._functorch.partitioners import default_partition
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.hooks import unserializable_hook
 
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.ops.creation import absent_gradient
-
-Compiler = Callable[[fx.GraphModule], Callable[[list[Any]], Any]]
+from tenjit.jit.torch.saved_tensors import save_less
+from tenjit.jit.torch.stages import Compiler, in_stages, least_in_eager_mode
 
 
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Split the joint graph into forward and backward. Random draws are saved, never recomputed."""
     for node in joint.graph.nodes:
         source: Any = node.args[0] if node.target is operator.getitem else node
-        if torch.Tag.nondeterministic_seeded in getattr(source.target, "tags", ()):
-            node.meta.pop("recompute", None)
-    return default_partition(joint, *args, **kwargs)
+        is_drawn = torch.Tag.nondeterministic_seeded in getattr(source.target, "tags", ())
+        if is_drawn and "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    in_eager_mode = least_in_eager_mode(joint.graph)
+    save_less(joint, kwargs["num_fwd_outputs"], kwargs.get("static_lifetime_input_indices") or ())
+    forward, backward = default_partition(joint, *args, **kwargs)
+    backward.meta["budget"] = in_eager_mode
+    return forward, backward
 
 
 def inner_results(module: fx.GraphModule) -> list[int]:
@@ -90,7 +96,8 @@ def backward_pass(module: fx.GraphModule, compiler: Compiler) -> Callable[[list[
 
     @cache
     def without(*absent: int) -> Callable[[list[Any]], Any]:
-        return compiler(_pruned(module, tangents, absent) if absent else module)
+        pruned = _pruned(module, tangents, absent) if absent else module
+        return in_stages(pruned, module.meta["budget"], compiler)
 
     return lambda arguments: without(*[n for n in tangents if arguments[n] is None])(arguments)
 

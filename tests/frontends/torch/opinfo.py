@@ -10,6 +10,7 @@ import gc
 import io
 import logging
 import random
+import os
 import re
 import sys
 import warnings
@@ -55,6 +56,8 @@ _FOREIGN = re.compile(
 
 @functools.cache
 def infos():
+    # torch asks Numba for a GPU, if that is installed, and Numba fails on the stand-in driver.
+    os.environ["NUMBA_DISABLE_CUDA"] = "1"
     from torch.testing._internal.common_methods_invocations import op_db
 
     named = {info.full_name: info for info in op_db}

@@ -11,7 +11,15 @@ from tenjit.dialect.dims import Dim, Expr
 from tenjit.dialect.types import FLOAT64, FLOATS, INT64, widened
 from tenjit.frontends.decompositions import ensure
 from tenjit.frontends.decompositions.movement import triangle
-from tenjit.frontends.torch.registry import Dims, Node, Scalar, aten, override, python
+from tenjit.frontends.torch.registry import (
+    Dims,
+    Node,
+    Scalar,
+    aten,
+    decomposition,
+    override,
+    python,
+)
 
 
 @aten("full")
@@ -134,6 +142,27 @@ def native_dropout(x: Tensor, p: float, train: bool | None, *, node: Node) -> li
         return [x, x.like(1).broadcast_to(x.shape)]
     kept = bernoulli(x, 1 - p, node=node)
     return [node.wide(x) * node.wide(kept) * (1 / (1 - p) if p < 1 else 0), kept]
+
+
+def dropout_mask(shape: Any, p: float, device: torch.device) -> tuple[torch.Tensor, float]:
+    """Which elements dropout keeps, and by what it scales them.
+
+    Only a seed is drawn, and the mask is SplitMix64 of each element's number. So a backward pass
+    can compute it again, and gets the same whether tenjit or PyTorch runs it.
+    """
+    seed = torch.randint(1 << 62, (), device=device)
+    x = (torch.arange(math.prod(shape), device=device).view(shape) + seed) * (random.GOLDEN - 2**64)
+    for shift, factor in random.SPLIT_MIX:
+        x = (x ^ (torch.bitwise_right_shift(x, shift) & 2 ** (64 - shift) - 1)) * (factor - 2**64)
+    return x > min(int(p * 2**64) - 2**63, 2**63 - 1), 1 / (1 - p) if p < 1 else 0
+
+
+@decomposition("native_dropout")
+def _dropout_from_a_seed(x: Any, p: float, train: bool | None) -> Any:
+    if train is False or not 0 < p <= 1 or not x.is_floating_point():
+        return NotImplemented
+    kept, factor = dropout_mask(x.shape, p, x.device)
+    return x * kept * factor, kept
 
 
 @aten("rrelu_with_noise_functional")

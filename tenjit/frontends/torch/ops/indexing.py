@@ -106,6 +106,11 @@ def scatter(
         x.graph.require_at_most(indices.shape[axis], size, f"{values.type} has too few values")
         values = values.narrow(axis, 0, indices.shape[axis])
     positions = fn.indices_along_axis(x, forbid_negative(indices), dim)
+    one_in_each_row = tuple(1 if a == dim % x.rank else size for a, size in enumerate(x.shape))
+    if x.scalar is not None and reduce is None and indices.shape == one_in_each_row:
+        # A one-hot, as in the gradient of a cross-entropy. Unlike a scatter, this fuses.
+        is_hot = fn.positions(x, dim).equal(fn.check_index(positions[dim], x.shape[dim]))
+        return fn.where(is_hot, values, x)
     return _put(x, positions, values.broadcast_to(indices.shape), reduce)
 
 

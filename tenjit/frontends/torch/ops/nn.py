@@ -176,3 +176,9 @@ def batch_norm_functional(x: Tensor, scale: Any, bias: Any, *rest: Any) -> list[
         for old, new in ((mean, new_mean), (variance, new_variance * (count / (count - 1))))
     ]
     return [*batch_norm_no_stats(x, scale, bias, training, momentum, epsilon), *running]
+
+
+@decomposition("_native_batch_norm_legit_functional")
+def _batch_norm_in_steps(*args: Any) -> Any:
+    """In training, the statistics and then element-wise ops, which a backward pass can repeat."""
+    return decompositions._native_batch_norm_legit_functional(*args) if args[5] else NotImplemented

@@ -15,11 +15,12 @@ import torch
 
 from tenjit.dialect import Tensor, control
 from tenjit.dialect import functions as fn
-from tenjit.dialect.autodiff import vjp
+from tenjit.dialect.autodiff import Rules, vjp
+from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import widened
 from tenjit.frontends.decompositions import attention, nn, recurrent
-from tenjit.frontends.torch.ops.creation import dropout
+from tenjit.frontends.torch.ops.creation import dropout, dropout_mask
 from tenjit.frontends.torch.ops.linalg import linear
 from tenjit.frontends.torch.ops.nn import layer_norm
 from tenjit.frontends.torch.registry import KINKS, Node, aten, decomposition, override
@@ -75,23 +76,43 @@ def flash_attention(
 @decomposition("_scaled_dot_product_flash_attention_for_cpu_backward")
 def flash_attention_backward(g: Any, q: Any, k: Any, v: Any, *rest: Any, **named: Any) -> Any:
     mask, scale = named.get("attn_mask"), named.get("scale")
-    return tuple(_attention_gradients(g, q, k, v, mask, rest[-1], scale)[:3])
+    return tuple(_attention_backward_op(g, q, k, v, mask, None, rest[-1], scale))
 
 
 def _eager_attention(
-    q: Eager, k: Eager, v: Eager, mask: Eager | None, causal: bool, scale: float | None, gqa: bool
+    q: Eager,
+    k: Eager,
+    v: Eager,
+    mask: Eager | None,
+    kept: Eager | None,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
 ) -> Eager:
-    key = torch.DispatchKey.CompositeImplicitAutograd
-    return _SDPA._op_dk(key, q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa)
+    """`kept` is the mask of the weights that dropout leaves. They are not scaled up."""
+    if kept is None:
+        key = torch.DispatchKey.CompositeImplicitAutograd
+        return _SDPA._op_dk(key, q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=gqa)
+    with torch._C._DisableAutocast():
+        queries, keys, values = _for_each_head(q, k, v)
+        y = (_eager_weights(queries, keys, mask, causal, scale) * kept @ values).to(q.dtype)
+    # The fused kernels of a GPU put the positions outside the heads, and callers rely on that.
+    return y.transpose(1, 2).contiguous().transpose(1, 2) if y.is_cuda and y.ndim == 4 else y
 
 
 _attention_op = _custom_op("tenjit::attention", _eager_attention)
 _attention_op.register_fake(_eager_attention)
-aten("tenjit::attention")(
-    lambda q, k, v, mask, causal, scale, *, node: scaled_dot_product_attention(
-        q, k, v, mask, 0, causal, scale=scale, node=node
-    )
-)
+
+
+@aten("tenjit::attention")
+def _(q: Tensor, k: Tensor, v: Tensor, mask: Any, kept: Any, *rest: Any, node: Node) -> Tensor:
+    causal, scale, _ = rest
+    if kept is None:
+        return scaled_dot_product_attention(q, k, v, mask, 0, causal, scale=scale, node=node)
+    scores = attention.scores(q, k, scale)
+    _, weights = attention.attend_with_scores(scores, v, _mask(q, k, mask, causal))
+    values = attention.repeat_kv(v, q).astype(weights.dtype)
+    return fn.matmul(weights * kept.astype(weights.dtype), values)
 
 
 @override("scaled_dot_product_attention")
@@ -108,50 +129,94 @@ def _override_attention(
 ) -> Any:
     """Use the custom op, where torch would choose a kernel by device, or plain products."""
     if not dropout_p:
-        return _attention_op(q, k, v, attn_mask, is_causal, scale, enable_gqa)
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, q.new_zeros(()), -math.inf)
-    y, _ = torch.ops.aten._scaled_dot_product_attention_math(
-        q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
-    # The fused kernels of a GPU put the positions outside the heads, and callers rely on that.
-    return y.transpose(1, 2).contiguous().transpose(1, 2) if y.is_cuda and y.ndim == 4 else y
+        return _attention_op(q, k, v, attn_mask, None, is_causal, scale, enable_gqa)
+    torch._check(0 < dropout_p <= 1, lambda: f"dropout_p must be from 0 to 1, got {dropout_p}")
+    batch = torch.broadcast_shapes(q.shape[:-2], (*k.shape[:-3], 1) if enable_gqa else k.shape[:-2])
+    kept, factor = dropout_mask((*batch, q.shape[-2], k.shape[-2]), dropout_p, q.device)
+    return _attention_op(q, k, v, attn_mask, kept, is_causal, scale, enable_gqa) * factor
 
 
-def _attention_gradients(
-    g: Any, q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: Any
-) -> list[Any]:
-    """The gradients of `q`, `k`, `v` and the scores. The softmax weights are recomputed."""
-    operands = q, k, v
-    g, q, k, v = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (g, *operands))
-    heads = [x.shape[-3] if x.ndim > 2 else 1 for x in operands]
-    groups = [1 if 1 in (heads[0], n) else heads[0] // n for n in heads]
-    q, k, v = (x if n == 1 else x.repeat_interleave(n, -3) for x, n in zip((q, k, v), groups))
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scores = q @ k.mT * scale
+def _group(q: Any, x: Any) -> Any:
+    """How many heads of `q` share one of `x`, other than by broadcasting."""
+    heads = [each.shape[-3] if each.ndim > 2 else 1 for each in (q, x)]
+    return 1 if 1 in heads else heads[0] // heads[1]
+
+
+def _for_each_head(*operands: Any) -> list[Any]:
+    """`q`, `k` and `v` in float32 at least, each with the heads of `q`."""
+    wide = [x.to(torch.promote_types(x.dtype, torch.float32)) for x in operands]
+    return [x if (n := _group(wide[0], x)) == 1 else x.repeat_interleave(n, -3) for x in wide]
+
+
+def _eager_weights(q: Any, k: Any, mask: Any, causal: bool, scale: Any) -> Any:
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     if causal:
         scores = scores.where(q.new_ones(scores.shape[-2:], dtype=torch.bool).tril(), -math.inf)
-    weights = torch.ops.aten._safe_softmax(scores, -1)
-    terms = weights * (g @ v.mT)
-    scores = terms - weights * terms.sum(-1, keepdim=True)
-    found = scores @ k * scale, scores.mT @ q * scale, weights.mT @ g
+    return torch.ops.aten._safe_softmax(scores, -1)
+
+
+def _attention_gradients(
+    g: Any, operands: Sequence[Any], mask: Any, kept: Any, causal: bool, scale: Any
+) -> list[Any]:
+    """The gradients of `q`, `k`, `v` and the scores, in torch's own ops."""
+    with torch._C._DisableAutocast():
+        q, k, v = _for_each_head(*operands)
+        weights, g = _eager_weights(q, k, mask, causal, scale), g.to(q.dtype)
+        left = weights if kept is None else weights * kept
+        terms, scale = left * (g @ v.mT), q.shape[-1] ** -0.5 if scale is None else scale
+        scores = terms - weights * terms.sum(-1, keepdim=True)
+        found = scores @ k * scale, scores.mT @ q * scale, left.mT @ g
+    groups = [_group(operands[0], x) for x in operands]
     summed = (y if n == 1 else y.unflatten(-3, (-1, n)).sum(-3) for y, n in zip(found, groups))
     return [*(y.sum_to_size(x.shape).to(x.dtype) for y, x in zip(summed, operands)), scores]
 
 
+def _eager_attention_backward(
+    g: Eager,
+    q: Eager,
+    k: Eager,
+    v: Eager,
+    mask: Eager | None,
+    kept: Eager | None,
+    causal: bool,
+    scale: float | None,
+) -> list[Eager]:
+    found = _attention_gradients(g, (q, k, v), mask, kept, causal, scale)
+    return [torch.empty_like(x).copy_(y) for x, y in zip((q, k, v), found)]
+
+
+_attention_backward_op = _custom_op("tenjit::attention_backward", _eager_attention_backward)
+_attention_backward_op.register_fake(lambda g, *rest: [*map(torch.empty_like, rest[:3])])
+
+
+@aten("tenjit::attention_backward")
+def attention_backward(g: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
+    attn_mask, kept, causal, scale = rest
+    mask = _mask(q, k, attn_mask, causal)
+
+    def derivative(number: int, g: Tensor, y: Tensor, *operands: Tensor) -> Tensor:
+        scores = (*y.shape[:-1], operands[1].shape[-2])
+        return y.op.derivative(number, g, *operands, kept=kept and kept.broadcast_to(scores))
+
+    rules: Rules = {Attention: [partial(derivative, number) for number in range(3)]}
+    return vjp(lambda q, k, v: [attention.attention(q, k, v, mask, scale)], [q, k, v], [g], rules)
+
+
 def _save_attention(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.settings = inputs[4:6]
+    ctx.save_for_backward(*inputs[:5])
+    ctx.settings = inputs[5:7]
 
 
 def _attention_autograd(ctx: Any, g: Any) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    with torch._C._DisableAutocast():
-        *gradients, scores = _attention_gradients(g, *saved, *ctx.settings)
-    of_mask = scores.sum_to_size(saved[3].shape) if ctx.needs_input_grad[3] else None
-    return *gradients, of_mask, None, None, None
+    """The fused op has no gradient for the mask, and none of its own."""
+    *operands, mask, kept = ctx.saved_tensors
+    if not ctx.needs_input_grad[3] and not torch.is_grad_enabled():
+        return *_attention_backward_op(g, *operands, mask, kept, *ctx.settings), *[None] * 5
+    *gradients, scores = _attention_gradients(g, operands, mask, kept, *ctx.settings)
+    of_mask = scores.sum_to_size(mask.shape) if ctx.needs_input_grad[3] else None
+    return *gradients, of_mask, *[None] * 4
 
 
 _attention_op.register_autograd(_attention_autograd, setup_context=_save_attention)
