@@ -9,8 +9,8 @@ import functools
 import gc
 import io
 import logging
-import random
 import os
+import random
 import re
 import sys
 import warnings
