@@ -13,11 +13,12 @@ from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Tensor
 from tenjit.dialect.linalg.matrices import (
     Matrix,
-    divided,
+    filled,
     magnitude,
     product,
     repeat,
     stored,
+    times,
     total,
     transposed,
 )
@@ -75,8 +76,9 @@ class _Panels:
         self.padding = self.size - size
 
     def padded(self, x: Tensor) -> Matrix:
-        matrix, real = Matrix(x.like(0).broadcast_to((self.size, self.size, x.shape[2]))), self.real
-        matrix[real, real] = x
+        # Rows that lie a large power of two apart would evict each other from the cache.
+        matrix = Matrix(filled(x, self.size, self.size + (0 if self.count == 1 else BLOCK // 4)))
+        matrix[self.real, self.real] = x
         return matrix
 
     @property
@@ -104,7 +106,7 @@ def cholesky(x: Tensor) -> Tensor:
         def _(j: Dim) -> None:
             column = panel[j, :] - total(fn.conj(panel[skip:j, j]) * panel[skip:j, :], 0)
             root, i = fn.sqrt(fn.real(Matrix(column)[0, j])), fn.positions(column, 1)
-            panel[j, :] = fn.where(i > j, divided(column, root), root.astype(x.dtype))
+            panel[j, :] = fn.where(i > j, times(column, 1 / root), root.astype(x.dtype))
 
         a[k:, own] = transposed(panel.tensor)
 
