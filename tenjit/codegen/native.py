@@ -8,8 +8,9 @@ import ctypes
 import io
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -182,7 +183,7 @@ class _Job:
 
     def generate(self, binary: bool) -> bytes:
         """Run the code generator, for an object file or for assembly."""
-        with llvm.ffi.OutputString() as error:
+        with llvm.ffi.OutputString() as error, _keeping_selects():
             arguments = self.machine, self.module, int(binary), error
             if not (buffer := _without_lock("LLVMPY_TargetMachineEmitToMemory", *arguments)):
                 raise RuntimeError(str(error))
@@ -223,6 +224,26 @@ def _without_lock(function: str, *arguments: Any) -> Any:
             return call(*arguments)
         finally:
             _inside.discard(own)
+
+
+_generating: set[object] = set()
+
+
+@contextmanager
+def _keeping_selects() -> Iterator[None]:
+    """Keep x86's back end from turning a select in a loop into a branch, which data mispredicts.
+    The option is the whole process's, so other users of llvmlite get it back after the last job."""
+    with _entrance:
+        if not _generating:
+            llvm.set_option("tenjit", "-x86-cmov-converter=false")
+        _generating.add(job := object())
+    try:
+        yield
+    finally:
+        with _entrance:
+            _generating.remove(job)
+            if not _generating:
+                llvm.set_option("tenjit", "-x86-cmov-converter=true")
 
 
 def _wait_until_outside() -> None:

@@ -174,6 +174,22 @@ def items_and_closures(x):
     return sums, count
 
 
+@program(np.ones(300, bool))
+def sieve(is_prime):
+    for i in range(2, 40):
+        if is_prime[i]:
+            is_prime[i * i :: i] = False
+
+
+@program((M, X), (M, X - 9))
+def generator_expressions(a, x):
+    y = np.zeros(40)
+    for i in range(40):
+        y[i] = sum(a[i, j] * x[j] for j in range(i) if j != 3)
+    found = any(value > 1 for value in x), all(x[n] < 1 for n in (0, 1, 2))
+    return y, found, max(n * value for n, value in enumerate(x)), sum((v for v in x), 0.5)
+
+
 # Jumps
 
 
@@ -362,7 +378,7 @@ def test_a_program_does_what_python_does(name, symbolic):
 
 @pytest.mark.crossed
 @pytest.mark.parametrize("name", ["substitution", "swaps_until_close", "search", "shrinking"])
-def test_a_program_compiles(name):
+def test_a_program_compiles(name, device):
     function, calls = PROGRAMS[name]
     jitted = tenjit.jit(function)
     for args in calls:
@@ -371,14 +387,28 @@ def test_a_program_compiles(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_every_program_compiles(name):
-    test_a_program_compiles(name)
+def test_every_program_compiles(name, device):
+    test_a_program_compiles(name, device)
 
 
 def test_a_chosen_argument_comes_back_as_itself():
     a, b, jitted = X.copy(), Y.copy(), Interpreted(swapped_arguments)
     assert jitted(a, b, np.int64(2))[0] is a and jitted(a, b, np.int64(3))[0] is b
     assert Interpreted(swaps_until_close)(a, b, 0.0).base is a
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_chosen_view_comes_back_as_a_view(order):
+    def lowest(a):
+        best = a[0, ::-2]
+        for row in a:
+            if row[-1] < best[0]:
+                best = row[::-2]
+        return best
+
+    a = np.array(M, order=order)
+    got, want = Interpreted(lowest)(a), lowest(a)
+    assert (got.ctypes.data, got.strides, got.shape) == (want.ctypes.data, want.strides, want.shape)
 
 
 def test_another_count_needs_no_compilation():

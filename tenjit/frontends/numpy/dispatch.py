@@ -70,7 +70,7 @@ class NumpyTrace(Trace):
         if self.operations > limits.TRACED_CALLS:
             raise unsupported(
                 f"the function makes more than {limits.TRACED_CALLS:,} NumPy calls, as its loops "
-                "are unrolled: put the outer loop around the jitted function"
+                "are unrolled: write a long one as a `for` over a range or an array, in a file"
             )
         refusals = len(self.refusals)
         with contextlib.suppress(*[Abort] * self.knows_values), self.operation(name_of(function)):

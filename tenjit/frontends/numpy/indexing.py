@@ -303,16 +303,26 @@ class _AxisRange(NamedTuple):
 
     start: Dim
     length: Dim
-    step: int
+    #: In a region, which stores in place, it may be symbolic.
+    step: Any
+
+
+def _is_positive_symbol(value: Any) -> bool:
+    return isinstance(value, SymInt) and dims.is_nonnegative(value.dim - 1)
 
 
 def _axis_range(entry: Any, size: Dim) -> _AxisRange:
     if isinstance(entry, slice):
         start, stop = (None if end is None else as_dim(end) for end in (entry.start, entry.stop))
+        if current().is_in_region and _is_positive_symbol(step := entry.step):
+            first, span = shapes.slice_range(size, start, stop, 1)
+            return _AxisRange(first, dims.ceildiv(span, step.dim), step.dim)
         step = 1 if entry.step is None else operator.index(entry.step)
         return _AxisRange(*shapes.slice_range(size, start, stop, step), step)
     position, graph = as_dim(entry), current().graph
-    message = f"index {position} is out of range for an axis of size {size}"
+    is_computed = current().depends_on_data(*dims.variables(position) - {*graph.iterations})
+    index = "an index" if is_computed else f"index {position}"
+    message = f"{index} is out of range for an axis of size {size}"
     try:
         graph.require_at_most(position + 1, size, message)
         graph.require_at_most(-size, position, message)
@@ -331,6 +341,7 @@ def _splice(whole: Tensor, part: Tensor, spans: Sequence[_AxisRange], axis: int 
     if axis == whole.rank:
         return part
     (start, length, step), size = spans[axis], whole.shape[axis]
+    step = operator.index(SymInt.of(step))
     if spans[axis] == (0, size, 1):
         return _splice(whole, part, spans, axis + 1)
     is_data_dependent = current().depends_on_data(length)

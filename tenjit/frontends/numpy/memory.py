@@ -21,9 +21,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tenjit.dialect import Tensor, TensorType
+from tenjit.dialect import Tensor, TensorType, dims, indexing
 from tenjit.dialect import functions as fn
-from tenjit.dialect.dims import Shape
+from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.types import INT64, Array, DType, bits_of
 from tenjit.files import MappedWeights
 from tenjit.frontends.numpy.context import ACTIVE, Region, current, unsupported, user_line
@@ -90,8 +90,10 @@ class Storage:
 
     #: For a Python int: the least and the greatest value that it can have, if that is known.
     bounds: tuple[int, int] | None = None
-    #: For a chosen storage: the `serial` of the twin that it is, or else another number.
+    #: For a chosen storage: the `serial` of the twin that it is, or minus that of the storage that
+    #: it is a view of, or else another number. A view's `layout` is its offset and its strides.
     identity: Tensor | None = None
+    layout: Tensor | None = None
     #: For a chosen storage: whether it does share memory with one of its `overlaps`.
     is_overlapping: Tensor | None = None
     #: For a chosen storage: the others that it is one of, with None for any that is not known.
@@ -336,20 +338,36 @@ class StorageView:
             view._last = content, tensor, current().region
         return tensor
 
-    def write(self, value: Tensor) -> None:
+    def _chain(self) -> list[StorageView]:
         chain = [self]
         while isinstance(parent := chain[-1].parent, StorageView):
             chain.append(parent)
-        if not all(view._put for view in chain):
+        return chain
+
+    def _part(self, whole: Tensor) -> Tensor:
+        return reduce(lambda tensor, view: view._get(tensor), reversed(self._chain()), whole)
+
+    def _is_plain(self) -> bool:
+        """Whether an index map is all that it is."""
+        return self.storage.content().base == self.read().base
+
+    def layout(self) -> list[Dim] | None:
+        """Its offset and strides among the storage's row-major elements, if those are certain."""
+        if self.storage.reshaped or not (self._is_plain() and all(x._put for x in self._chain())):
+            return None
+        shape = self.storage.shape
+        positions = self._part(fn.iota(current().graph, dims.product(shape)).reshape(shape))
+        axes = indexing.identity(positions.shape)
+        strides: list[Any] = [indexing.stride(positions.locate(axes)[1], axis) for axis in axes]
+        return None if None in strides else [positions.locate((0,) * len(axes))[1], *strides]
+
+    def write(self, value: Tensor) -> None:
+        if not all(view._put for view in self._chain()):
             raise ValueError("assignment destination is read-only")
-
-        def part(whole: Tensor) -> Tensor:
-            return reduce(lambda tensor, view: view._get(tensor), reversed(chain), whole)
-
         # A region stores in place. Straight-line code concatenates the parts, which fuses better.
-        if current().is_in_region and (whole := self.storage.read()).base == self.read().base:
-            self.storage.write(fn.update(whole, part, value))
+        if current().is_in_region and self._is_plain():
+            self.storage.write(fn.update(self.storage.read(), self._part, value))
             return
-        for view in chain:
+        for view in self._chain():
             value = view._put(view.parent.read(), value)  # type: ignore[misc]
         self.storage.write(value)

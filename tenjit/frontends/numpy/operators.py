@@ -190,6 +190,9 @@ def _on_numbers(name: str, *operands: Any) -> Any:
     if name == "pow" and not any(isinstance(promotes_as(x), float | complex) for x in operands):
         if isinstance(last, Tracer):  # A negative power of an int is a float.
             trace.check(as_tensor(call(np.greater_equal, last, 0)), f"the power {NEEDS_PYTHON}")
+            if type(first) is int and first in (2, -1):  # Most others take 64 squarings.
+                count = Tracer(call(np.maximum, last, 0).memory, Form.PYTHON)
+                return operator.lshift(1, count) if first == 2 else 1 - operator.and_(count, 1) * 2
             operands = first, call(np.maximum, last, 0)
         elif last < 0:
             operands = first, last * 1.0

@@ -249,23 +249,31 @@ class ResultBuilder:
         return bool(storage.source or self._sharers[id(storage.aliases)])
 
     def _or_twin(self, storage: Storage, made: str, name: str) -> str:
-        """The array that a branch or a loop has chosen: `made`, unless the caller has it already.
-        One that only shares its memory cannot be rebuilt."""
-        shared = f"the view {name!r} {NEEDS_PYTHON}"
-        if storage.is_overlapping and any(map(self._is_reachable, storage.overlaps)):
-            if storage.is_overlapping.scalar:
-                raise unsupported(f"cannot tell what {name!r} is a view of: return a .copy()")
-            self._trace.check(~storage.is_overlapping, shared)
-        for twin in filter(self._is_reachable, storage.twins):
-            if twin.serial > storage.serial:
+        """The array that a branch or a loop has chosen: `made`, unless the caller has it already,
+        or has an array that it is a view of. If it shares memory in another way, the run fails."""
+        if storage.identity is None:
+            return made
+        made = self.script.let(made)
+        overlaps = [*filter(self._is_reachable, storage.overlaps)]
+        is_shared: Any = storage.is_overlapping if overlaps else as_tensor(False)
+        for other in (*overlaps, *filter(self._is_reachable, storage.twins)):
+            if other.serial > storage.serial:
                 continue
-            if twin.source or twin in self._owners:
-                real = self._array(self._owners.get(twin, Tracer(twin)), name)
-                made = (
-                    f"{real} if {self.output(f'{name}.is', storage.is_same_as(twin))} else {made}"
-                )
-            else:
-                self._trace.check(~storage.is_same_as(twin), shared)
+            is_same = storage.is_same_as(other)
+            if not (other.source or other in self._owners):
+                is_shared |= is_same
+                continue
+            real = self._array(self._owners.get(other, Tracer(other)), name)
+            if other in overlaps and other.identity is None:
+                is_view, layout = storage.identity.equal(-other.serial), storage.layout
+                view = self.script.call(_strided, real, self.output(f"{name}.at", layout), made)  # type: ignore[arg-type]
+                made = f"({view} if {self.output(f'{name}.views', is_view)} else {made})"
+                is_shared &= ~is_view & ~is_same
+            if other not in overlaps or other.identity is None:
+                made = f"({real} if {self.output(f'{name}.is', is_same)} else {made})"
+            made = self.script.let(made)
+        if is_shared.scalar is None or is_shared.scalar:
+            self._trace.check(~is_shared, f"the view that {name!r} may be {NEEDS_PYTHON}")
         return made
 
     def _view_or_copy(self, traced: Tracer, made: str, name: str) -> str:
@@ -349,6 +357,19 @@ _MAX_WRITES = 64
 
 def _write_changed(target: Array, new: Array, old: Array) -> None:
     np.copyto(target, new, where=bits_of(new) != bits_of(old))
+
+
+def _strided(whole: Array, layout: Array, like: Array) -> Array:
+    """The view of `whole` with the shape of `like`. `layout` counts in row-major elements."""
+    if not like.size:
+        return like
+    start, *steps = layout.tolist()
+    corner = np.array(np.unravel_index(start, whole.shape), int)
+    neighbours = (start + step * (size > 1) for step, size in zip(steps, like.shape))
+    strides = [int((np.unravel_index(n, whole.shape) - corner) @ whole.strides) for n in neighbours]
+    key: Any = *(slice(n, None) for n in corner), ...
+    first = bits_of(whole[key])
+    return np.lib.stride_tricks.as_strided(first, like.shape, strides).view(whole.dtype)
 
 
 def _can_reshape(array: Array, like: Array) -> bool:

@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from tenjit import limits
 from tenjit.dialect import Graph, Tensor, dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Shape, Variable
@@ -89,7 +90,9 @@ def stable_trace(
                     assumed.static = None
                 elif changing:
                     changing = set()
-                elif trace.flow.could_unroll and _is_about_a_value(error, "|cannot tell"):
+                elif trace.flow.could_unroll and _is_about_a_value(
+                    error, "|cannot tell|only Python"
+                ):
                     assumed.rolls_static_loops, refusal = False, error
                 elif trace.tries_libraries and _needs_real_values(trace, error):
                     raise NeedsLiveTrace from None
@@ -274,6 +277,11 @@ class FunctionTrace(GuardedTrace):
         if self._containers and not self.for_model and (changed or self.watcher.mutated()):
             self.stop(NeedsReferences())
         self.flow.check_copies()
+        if self.operations > 5 * limits.UNROLLED_CALLS:
+            self.flow.warnings.append(
+                f"{self.origin} makes {self.operations:,} NumPy calls, which is slow to compile: "
+                "comprehensions, and loops without source text, are unrolled"
+            )
         if "handles_warnings" in self.watcher.traits:
             self.go_live()
         if self.has_python_bools and "compares_bools" in self.watcher.traits:

@@ -16,7 +16,7 @@ from tenjit.frontends.numpy.context import ACTIVE, NEEDS_PYTHON, Abort, current,
 from tenjit.frontends.numpy.tracers import Form, Tracer, Union
 from tenjit.jit.numpy.flow import branches, iterables, unions
 from tenjit.jit.numpy.flow.branches import Thunk, condition
-from tenjit.jit.numpy.flow.functions import as_bool
+from tenjit.jit.numpy.flow.functions import as_bool, fold
 from tenjit.jit.numpy.flow.liveness import Names
 from tenjit.jit.numpy.flow.loops import Loop, unless_jumped
 from tenjit.jit.numpy.flow.regions import Raises, active
@@ -171,6 +171,8 @@ class Frame(Variables):
             if any(map(partial(operator.is_, function), scalars.CONVERSIONS))
             else function
         )
+
+    fold = staticmethod(fold)
 
     def lazy(self, function: Any) -> Callable[..., Any]:
         return lambda *args, **kwargs: iterables.lazy_call(function, args, kwargs)

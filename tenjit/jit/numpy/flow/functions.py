@@ -2,18 +2,23 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
+from types import CellType, CodeType
 from typing import Any
 
 import numpy as np
 
 from tenjit.dialect import Tensor, dims
 from tenjit.frontends.numpy import intervals
-from tenjit.frontends.numpy.context import current
+from tenjit.frontends.numpy.context import ACTIVE, current
 from tenjit.frontends.numpy.scalars import is_run_time
 from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer, as_dim, call
+from tenjit.jit.numpy.flow import iterables
 from tenjit.jit.numpy.flow.branches import branch, condition, truth
+from tenjit.jit.numpy.flow.liveness import Live, LoopLive, Names
+from tenjit.jit.numpy.flow.loops import Loop, Site
 from tenjit.jit.numpy.flow.merging import number_type
+from tenjit.jit.numpy.flow.variables import Jump, Variables
 
 #: The `sum` of a shorter array is unrolled, and so adds in Python's order.
 _SHORT = 16
@@ -85,6 +90,58 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
         Tracer.result(current().as_number(as_dim(length)) > 0) if type(length) is SymInt else True
     )
     return branch(has_items, lambda: start + iterable.sum(0, dtype), lambda: start, roots=[start])
+
+
+def fold(function: Any, iterable: Any, element: Any, test: Any, *rest: Any) -> Any:
+    """`function(element(x) for x in iterable if test(x))`, as a loop if it is one of `BUILTINS`."""
+    builtin: Any = next((real for real, ours in BUILTINS.items() if ours is function), None)
+    is_extreme = builtin in (min, max)
+    items: Any = ACTIVE.get() and iterables.indexed(iterable)
+    if builtin in (any, all) and iterables.is_private(iterable):
+        items = items or iterable
+    elif not (builtin and items) or (is_extreme and test):
+        items = None
+    if items is None or len(rest) > (builtin is sum):
+        return function((element(x) for x in iterable if not test or test(x)), *rest)
+    variables, total = Variables(), CellType((*rest, 0)[0] if builtin is sum else builtin is all)
+    roots = [total, element, test]
+
+    def decide() -> None:
+        total.cell_contents, variables.jump = builtin is any, Jump.BREAK
+
+    def add(item: Any) -> None:
+        value = element(item)
+        if builtin in (any, all):
+            sides = (decide, _nothing) if builtin is any else (_nothing, decide)
+            branch(value, *sides, roots, variables)
+        else:
+            total.cell_contents = (function if is_extreme else operator.add)(
+                total.cell_contents, value
+            )
+
+    def body(item: Any) -> None:
+        branch(not test or test(item), lambda: add(item), _nothing, [*roots, item], variables)
+
+    def from_first() -> None:
+        total.cell_contents = element(items.item(0))
+        Loop(variables, site, body, roots=roots).run(None, items.rest())
+
+    site = _site_of(element.__code__)
+    if is_extreme:
+        branch(SymInt.of(items.length) > 0, from_first, lambda: builtin(()), roots, variables)
+    else:
+        Loop(variables, site, body, roots=roots).run(None, items)
+    return total.cell_contents
+
+
+def _nothing() -> None:
+    pass
+
+
+@lru_cache(maxsize=1 << 8)
+def _site_of(_: CodeType) -> Site:
+    none: Names = frozenset()
+    return Site(LoopLive(Live(none), none, none), False, none, none)
 
 
 BUILTINS: dict[Any, Callable[..., Any]] = {

@@ -29,7 +29,9 @@ from tenjit.jit.numpy.flow.variables import Jump, Variables
 #: A short loop has at most so many iterations, and NumPy calls in them all. It fuses once unrolled.
 _SHORT, _FEW_CALLS = 32, 200
 #: The calls of a short loop that computes sizes, which become constants once it is unrolled.
-_SOME_CALLS = 1000
+_SOME_CALLS = 3000
+#: The calls of a short `while`, which mostly counts by doubling or halving a size.
+_WHILE_CALLS = 600
 #: Python runs so many iterations of a loop on constant numbers.
 _PURE = 10_000
 _MAX_ATTEMPTS = 12
@@ -80,10 +82,18 @@ class _Failure:
 class Loop(Opaque):
     """One execution of a loop statement."""
 
-    def __init__(self, variables: Variables, site: Site, body: Any, test: Any = None) -> None:
+    def __init__(
+        self,
+        variables: Variables,
+        site: Site,
+        body: Any,
+        test: Any = None,
+        roots: Iterable[Any] = (),
+    ) -> None:
+        """The body and the test change only what they and `roots` can reach."""
         self._variables, self._site, self._body, self._test = variables, site, body, test
         self._trace: Any = ACTIVE.get()
-        self._roots = [body, test]
+        self._roots = [body, test, *roots]
         self._live = site.live.between_iterations
 
     def run(self, otherwise: Any, *iterable: Any) -> None:
@@ -267,7 +277,7 @@ class Loop(Opaque):
                 rolled = trace.flow.rolled
                 for _ in range(_SHORT):
                     goes_on = self._while_step(0)
-                    is_heavy = trace.operations - calls > _SOME_CALLS or trace.flow.rolled > rolled
+                    is_heavy = trace.operations - calls > _WHILE_CALLS or trace.flow.rolled > rolled
                     if goes_on is not True or is_heavy:
                         return goes_on is False and not is_heavy
                 return trace.operations == calls and not block.effects().written

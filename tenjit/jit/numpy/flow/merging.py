@@ -243,8 +243,7 @@ class Array(Content):
     overlaps: frozenset[Storage]
     #: The other arrays of its state that may share its memory.
     siblings: frozenset[Path] = frozenset()
-    #: Its storage, unless it is a view.
-    whole: Storage | None = field(default=None, compare=False)
+    memory: Any = field(default=None, compare=False)
     #: The storages that it is one of, apart from those that a branch has chosen. None is any other.
     roots: frozenset[Storage | None] = field(default=frozenset(), compare=False)
 
@@ -252,23 +251,35 @@ class Array(Content):
         sets = ("twins", "overlaps", "siblings", "roots")
         unions: Any = {name: getattr(self, name) | getattr(other, name) for name in sets}
         is_contiguous = self.is_contiguous and other.is_contiguous
-        return replace(super().joined(other), is_contiguous=is_contiguous, whole=None, **unions)
+        return replace(super().joined(other), is_contiguous=is_contiguous, memory=None, **unions)
 
     def types(self) -> dict[Hashable, tuple[DType, Sizes]]:
-        found = super().types() | {"identity": (INT64, ()), "overlapping": (BOOL, ())}
-        return found if self.twins or self.overlaps or self.siblings else super().types()
+        if not (self.twins or self.overlaps or self.siblings):
+            return super().types()
+        layout = INT64, (len(self.shape) + 1,)
+        return super().types() | {
+            "identity": (INT64, ()),
+            "overlapping": (BOOL, ()),
+            "layout": layout,
+        }
 
     def tensors(self, general: Array) -> dict[Hashable, Tensor]:
+        found = super().tensors(general)
         if len(general.types()) == 1:
-            return {"elements": self.tensor}
-        identity, overlapping = as_tensor(0, INT64), as_tensor(True)
-        if storage := self.whole:
-            identity = storage.identify()
+            return found
+        storage, overlapping = self.memory.storage, as_tensor(True)
+        identity, layout = storage.identify(), blank(general.types()["layout"])
+        if self.memory is not storage:
+            strides = self.memory.layout()
+            identity = -fn.maximum(identity, 0) if strides else as_tensor(0, INT64)
+            layout = fn.sizes(layout.graph, strides) if strides else layout
+        else:
+            layout = storage.layout or layout
             if not (self.siblings or len(storage.aliases) > 1):
                 newer = (x for x in (storage, *storage.overlaps) if x.serial >= storage.serial)
                 flags = [x.is_overlapping for x in newer if x.is_overlapping]
                 overlapping = reduce(operator.or_, flags) if flags else as_tensor(False)
-        return {"elements": self.tensor, "identity": identity, "overlapping": overlapping}
+        return found | {"identity": identity, "overlapping": overlapping, "layout": layout}
 
 
 # From values to leaves
@@ -350,7 +361,7 @@ class _Capture:
         roots = (storage.choices or frozenset([storage])) if whole else frozenset([None])
         tensor = value.tensor
         parts = tensor.dtype, self.sizes(tensor), tensor, value.memory.contiguous, twins, overlaps
-        self.state[path] = Array(self._kept(value), *parts, whole=whole, roots=roots)
+        self.state[path] = Array(self._kept(value), *parts, memory=value.memory, roots=roots)
 
     def sizes(self, tensor: Tensor) -> Sizes:
         return tuple(None if self.block.defines(size) else size for size in tensor.shape)
@@ -475,6 +486,7 @@ class Rebuilder:
         storage.choices = leaf.roots
         if len(leaf.types()) > 1:
             self._trace.region.chosen.append(storage)
+            storage.layout = self._tensors[path, "layout"]
             storage.identity = self._tensors[path, "identity"]
             storage.is_overlapping = self._tensors[path, "overlapping"]
             siblings = (self.storages[x] for x in leaf.siblings if x in self.storages)

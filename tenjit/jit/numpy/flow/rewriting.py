@@ -44,6 +44,7 @@ _LOOPS = ast.For, ast.While
 _JUMPLESS = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.expr
 #: These are classes, so they can have no stand-in. It is their calls that are replaced.
 _CONVERSIONS = {"bool", "int", "float", "complex"}
+_FOLDS = {"sum", "min", "max", "any", "all"}
 _ITERATORS = {"enumerate", "zip", "reversed", "product"}
 _WORTH_REWRITING = {
     *dis.hasjrel,
@@ -494,12 +495,42 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> Any:
         name = getattr(node.func, "id", None)
+        match node:
+            case ast.Call(
+                args=[ast.GeneratorExp(generators=[clause]) as items, *rest], keywords=[]
+            ):
+                if name in _FOLDS and not (self._is_whole or clause.is_async or stores([items])):
+                    return self._fold(node, items.elt, clause, rest)
         self.generic_visit(node)
         if name == "super" and not node.args and self._self and self._class_name:
             node.args = [_name("__class__"), _name(self._self[0])]
         elif name in _CONVERSIONS:
             node.func = self._expression(node, "conversion", node.func)
         return node
+
+    def _fold(
+        self, call: ast.Call, element: ast.expr, clause: ast.comprehension, rest: list[ast.expr]
+    ) -> ast.expr:
+        """Rewrite `sum(element for target in iterable if test)` or its like, to run as a loop."""
+
+        def of_item(value: ast.expr) -> ast.expr:
+            only = ast.comprehension(clause.target, ast.Tuple([_name("<item>")], ast.Load()), [], 0)
+            one = ast.Subscript(ast.ListComp(value, [only]), ast.Constant(0), ast.Load())
+            return _lambda(ast.copy_location(one, value), "<item>")
+
+        tests = clause.ifs[0] if len(clause.ifs) == 1 else ast.BoolOp(ast.And(), clause.ifs)
+        test = (
+            of_item(self._test(ast.copy_location(tests, call)))
+            if clause.ifs
+            else ast.Constant(None)
+        )
+        given = (
+            self.visit(call.func),
+            self._iterable(clause.iter),
+            of_item(self.visit(element)),
+            test,
+        )
+        return self._expression(call, "fold", *given, *map(self.visit, rest))
 
     def _iterable(self, node: ast.expr) -> ast.expr:
         """Rewrite what a `for` runs over, so that `range` and its like need no constants."""
