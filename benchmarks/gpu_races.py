@@ -16,7 +16,6 @@ import tenjit
 from benchmarks import gpu_decoding
 from benchmarks import gpu_networks as networks
 from benchmarks.gpu_networks import Network
-from tenjit.runtime import cuda_driver
 from tenjit.runtime.cuda_tensors import DeviceArray
 
 Row = dict[str, Any]
@@ -74,7 +73,6 @@ def on_gpu(array: np.ndarray) -> Any:
     """Without PyTorch, each of our calls also allocates its result and waits for it."""
     if not no_peers():
         return networks.as_tensor(array).cuda()
-    cuda_driver.call("cuInit", 0)
     return DeviceArray.copy_of(array, 0)
 
 

@@ -19,6 +19,7 @@ from tenjit.runtime.artifact import (
     Frame,
     Queue,
 )
+from tenjit.runtime.cuda_driver import primary_context
 from tenjit.runtime.cuda_tensors import Placement, TensorRef
 from tenjit.runtime.linked import (
     ENTRY,
@@ -116,6 +117,7 @@ class _Queue:
         self._check(ENTRY(runtime[ATTACH_SYMBOL])(words))
         # Not at exit, when a daemon thread may still be inside a call.
         weakref.finalize(self, ENTRY(runtime[DETACH_SYMBOL]), words).atexit = False
+        primary_context(device[Device.ORDINAL])
 
     def call(self, frame: Any, placement: Placement) -> None:
         self._words[Queue.STREAM], self._words[Queue.WAIT] = placement.stream, placement.must_wait

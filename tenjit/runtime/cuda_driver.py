@@ -4,7 +4,9 @@ import ctypes
 from enum import IntEnum
 from functools import cache
 
-from tenjit.errors import Error
+from tenjit.errors import Error, UnsupportedError
+from tenjit.runtime import abi
+from tenjit.runtime.abi import Status
 
 _POINTER_DEVICE_ORDINAL = 9
 DRIVER_LIBRARY = "libcuda.so.1"
@@ -26,12 +28,28 @@ class Code(IntEnum):
     UNSUPPORTED_PTX_VERSION = 222
 
 
+FORKED = (
+    "CUDA cannot be used in a process that was forked after it had started: start such processes"
+    " with 'spawn'"
+)
+EXPLAINED: dict[int, tuple[Status, str]] = {
+    Code.OUT_OF_MEMORY: (Status.NO_MEMORY, "the GPU is out of memory"),
+    Code.NOT_INITIALIZED: (Status.UNSUPPORTED, FORKED),
+    Code.STUB_LIBRARY: (Status.UNSUPPORTED, "there is no CUDA driver, only the toolkit's stub"),
+    Code.NO_DEVICE: (Status.UNSUPPORTED, "the CUDA driver finds no GPU"),
+    Code.UNSUPPORTED_PTX_VERSION: (
+        Status.UNSUPPORTED,
+        "the CUDA driver is too old for the model's version of PTX",
+    ),
+}
+
+
 @cache
 def _library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(DRIVER_LIBRARY)
     except OSError as error:
-        raise Error(f"there is no CUDA driver: {error}") from None
+        raise UnsupportedError(f"there is no CUDA driver: {error}") from None
 
 
 def call(name: str, *arguments: int) -> None:
@@ -39,8 +57,9 @@ def call(name: str, *arguments: int) -> None:
 
 
 def _check(name: str, code: int) -> None:
-    if code == Code.OUT_OF_MEMORY:
-        raise Error(f"the GPU is out of memory (in {name})")
+    if code in EXPLAINED:
+        status, problem = EXPLAINED[code]
+        raise abi.error(status, f"{problem} (in {name})".encode())
     if code:
         raise Error(f"the CUDA driver failed in {name} with error {code}")
 
@@ -75,14 +94,11 @@ def gpu_of(address: int) -> int | None:
 
 
 class Context:
-    """A retained reference to a GPU's primary context."""
+    """A reference to a GPU's primary context, which is never released."""
 
     def __init__(self, gpu: int) -> None:
-        self._device = ask("cuDeviceGet", gpu)
-        self._handle = ask("cuDevicePrimaryCtxRetain", self._device)
-
-    def release(self) -> None:
-        call("cuDevicePrimaryCtxRelease_v2", self._device)
+        call("cuInit", 0)
+        self._handle = ask("cuDevicePrimaryCtxRetain", ask("cuDeviceGet", gpu))
 
     def call(self, name: str, *arguments: int) -> None:
         """Call the driver in this context. The caller's is restored, even after Ctrl-C."""
@@ -98,9 +114,12 @@ class Context:
                 pop(popped)
 
 
+@cache
+def primary_context(gpu: int) -> Context:
+    """The process's own reference. Without it, the driver would destroy the context with the last
+    model, and build it again for the next."""
+    return Context(gpu)
+
+
 def synchronize(gpu: int, stream: int) -> None:
-    context = Context(gpu)
-    try:
-        context.call("cuStreamSynchronize", stream)
-    finally:
-        context.release()
+    primary_context(gpu).call("cuStreamSynchronize", stream)

@@ -120,7 +120,7 @@ class DeviceArray:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], gpu: int) -> None:
         self.shape, self.dtype, self._gpu = shape, dtype, gpu
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self._context, allocation = cuda_driver.Context(gpu), ctypes.c_uint64()
+        self._context, allocation = cuda_driver.primary_context(gpu), ctypes.c_uint64()
         weakref.finalize(self, _free, self._context, allocation, os.getpid()).atexit = False
         self._context.call("cuMemAlloc_v2", ctypes.addressof(allocation), max(self.nbytes, 1))
         self._address = allocation.value
@@ -181,11 +181,9 @@ class DeviceArray:
 
 
 def _free(context: cuda_driver.Context, allocation: ctypes.c_uint64, process: int) -> None:
-    if process == os.getpid():
+    if allocation.value and process == os.getpid():
         with contextlib.suppress(Error):  # A context that has failed takes its memory with it.
-            if allocation.value:
-                context.call("cuMemFree_v2", allocation.value)
-            context.release()
+            context.call("cuMemFree_v2", allocation.value)
 
 
 def type_of(given: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:

@@ -119,8 +119,9 @@ class LoadedCudaExecutable(LoadedExecutable):
             results = context.run([output.owner for output in outputs])
         finally:
             idle.append(context)
+        primary = cuda_driver.primary_context(gpu)  # From now on it outlives the library.
         if stream and placement.must_wait:
-            cuda_driver.synchronize(gpu, stream)
+            primary.call("cuStreamSynchronize", stream)
         return results
 
 

@@ -273,3 +273,34 @@ def test_without_a_driver_only_the_call_fails():
     if said == "present":
         pytest.skip("this machine has a CUDA driver")
     assert said.startswith("there is no CUDA driver: libcuda.so.1")
+
+
+#: With `cuda_arch`, nothing starts the driver before the session moves its state to the GPU.
+FIRST_SESSION = """
+import gc, numpy as np, tenjit
+from tests.emulate import client
+def add(x, total):
+    total += x
+    return total * 2
+x = np.ones(3, np.float32)
+model = tenjit.compile(add, x, x.copy(), device="cuda", cuda_arch="sm_80")
+try:
+    print(model.session({"total": "total.updated"})(x))
+except tenjit.UnsupportedError as error:
+    raise SystemExit(print(error))
+model(x, x.copy())
+del model
+gc.collect()
+flags = np.zeros(2, np.int32)
+client.call("cuDevicePrimaryCtxGetState", 0, flags, flags[1:])
+print("active:", flags[1])
+"""
+
+
+def test_a_session_starts_the_driver_and_the_context_outlives_every_model():
+    assert output_of(python(FIRST_SESSION)).splitlines() == ["[2. 2. 2.]", "active: 1"]
+
+
+def test_a_session_without_a_gpu(emulator):
+    said = output_of(python(FIRST_SESSION, env=emulate.environment(devices=0)))
+    assert said.startswith("the CUDA driver finds no GPU")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tenjit.runtime import abi
+from tenjit.runtime import abi, cuda_driver
 from tests.emulate import client
 from tests.support.export_tools import TABLE
 
@@ -30,6 +30,7 @@ def nothing_left(emulator):
         gc.collect()
         return emulator.allocations, emulator.handles, emulator.context_references
 
+    cuda_driver.primary_context(0)  # The process keeps this one.
     before = held()
     yield
     assert held() == before

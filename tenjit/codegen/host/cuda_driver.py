@@ -8,7 +8,7 @@ from tenjit.codegen.builder import Argument, Pointer, Value
 from tenjit.dialect.types import INT32, INT64
 from tenjit.runtime.abi import Status
 from tenjit.runtime.artifact import MESSAGE_BYTES, Device, Queue
-from tenjit.runtime.cuda_driver import DRIVER_LIBRARY, OLDEST_DRIVER, Code
+from tenjit.runtime.cuda_driver import DRIVER_LIBRARY, EXPLAINED, FORKED, OLDEST_DRIVER, Code
 
 #: The symbols that cuda.h's macros choose. Without `_v2`, sizes and addresses have 32 bits.
 SYMBOLS = """
@@ -26,20 +26,6 @@ _WORDS = {name.removesuffix("_v2"): n for n, name in enumerate(SYMBOLS, Device.D
 assert Device.DRIVER + len(SYMBOLS) <= Device.SIZE
 
 _RTLD_NOW = 2
-_FORKED = (
-    "CUDA cannot be used in a process that was forked after it had started: start such processes"
-    " with 'spawn'"
-)
-_EXPLAINED = {
-    Code.OUT_OF_MEMORY: (Status.NO_MEMORY, "the GPU is out of memory"),
-    Code.NOT_INITIALIZED: (Status.UNSUPPORTED, _FORKED),
-    Code.STUB_LIBRARY: (Status.UNSUPPORTED, "there is no CUDA driver, only the toolkit's stub"),
-    Code.NO_DEVICE: (Status.UNSUPPORTED, "the CUDA driver finds no GPU"),
-    Code.UNSUPPORTED_PTX_VERSION: (
-        Status.UNSUPPORTED,
-        "the CUDA driver is too old for the model's version of PTX",
-    ),
-}
 
 
 class Driver:
@@ -100,7 +86,7 @@ class Driver:
         with b.when(self.ok):
             code = self.attempt("cuMemAlloc", address, b.larger(size, 1))
             with b.when(code.eq(int(Code.OUT_OF_MEMORY))):
-                status, problem = _EXPLAINED[Code.OUT_OF_MEMORY]
+                status, problem = EXPLAINED[Code.OUT_OF_MEMORY]
                 self.fail(status, f"{problem}: cannot allocate %ld bytes for {purpose}", size)
             self.check("cuMemAlloc", code)
         return b.select(self.ok, address[0], 0)
@@ -126,7 +112,7 @@ class Driver:
         self.queue[Queue.STATUS] = 0
         owner, process = self.device[Device.PROCESS], self.process
         with b.when(owner.ne(0) & owner.ne(process)):
-            self.fail(Status.UNSUPPORTED, _FORKED)
+            self.fail(Status.UNSUPPORTED, FORKED)
 
     @property
     def process(self) -> Value:
@@ -160,7 +146,7 @@ class Driver:
             iteration.carry = [name + (self.program.libc("strlen", name, returns=INT64) + 1)]
 
     def _explain(self, function: Pointer, code: Value) -> None:
-        for expected, (status, problem) in _EXPLAINED.items():
+        for expected, (status, problem) in EXPLAINED.items():
             with b.when(code.eq(int(expected))):
                 self.fail(status, f"{problem} (in %s)", function)
         name = b.stack_array(INT64, 1)

@@ -198,6 +198,13 @@ EXPORT Result cuDevicePrimaryCtxRelease_v2(int device) {
     return SUCCESS;
 }
 
+EXPORT Result cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    ENTER(check_initialized);
+    *flags = 0;
+    *active = state.context_references > 0;
+    return check_device(device);
+}
+
 EXPORT Result cuCtxPushCurrent_v2(void *context) {
     ENTER(check_initialized);
     if (context != &primary) return refuse(INVALID_CONTEXT, "%p is not a context", context);
