@@ -104,7 +104,8 @@ def emulator(pytestconfig):
 
 
 @pytest.fixture
-def driver_context(emulator):
+def driver_context():
+    """Makes the primary context current, in the stand-in or the real driver."""
     with client.context():
         yield
 

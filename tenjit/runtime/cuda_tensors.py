@@ -10,8 +10,9 @@ import math
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from operator import attrgetter, methodcaller
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -39,6 +40,43 @@ class TensorRef(NamedTuple):
         if isinstance(array, DeviceArray):
             return TensorRef(array, array._address, array.shape, array.nbytes, True)
         return TensorRef(array, address(array), array.shape, array.nbytes, False)
+
+
+class Accessors(NamedTuple):
+    """Quick ways to read one type of tensor."""
+
+    #: All that a call checks of a tensor. Those with equal layouts differ only in their addresses.
+    layout: Callable[[Any], object]
+    address: Callable[[Any], int]
+
+
+_NUMPY = Accessors(attrgetter("dtype", "shape", "flags.c_contiguous", "flags.aligned"), address)
+_DEVICE_ARRAY = Accessors(attrgetter("dtype", "shape", "_gpu"), attrgetter("_address"))
+_TORCH = Accessors(
+    lambda x: (x.dtype, x.shape, x.device, x.is_contiguous(), x.is_conj(), x.is_neg()),
+    methodcaller("data_ptr"),
+)
+
+
+def accessors_of(tensor: Any) -> Accessors | None:
+    """None for a tensor that has to be asked through an exchange protocol."""
+    if type(tensor) is np.ndarray:
+        return _NUMPY
+    return _DEVICE_ARRAY if type(tensor) is DeviceArray else _TORCH if _is_torch(tensor) else None
+
+
+class Allocator(NamedTuple):
+    """Makes results of one type and shape, in one place."""
+
+    new: Callable[[], Any]
+    address: Callable[[Any], int]
+    shape: tuple[int, ...]
+    nbytes: int
+    on_gpu: bool
+
+    def new_ref(self) -> TensorRef:
+        tensor = self.new()
+        return TensorRef(tensor, self.address(tensor), self.shape, self.nbytes, self.on_gpu)
 
 
 class Placement:
@@ -79,18 +117,24 @@ class Placement:
             array = DeviceArray.copy_of(np.asarray(array), self.gpu)
         return TensorRef.of(array)
 
-    def new_output(self, info: TensorInfo, shape: tuple[int, ...], kept: bool = False) -> TensorRef:
-        dtype = info.dtype
-        if not (self.stream or kept):
-            return TensorRef.of(OutputMemory(info).new(shape))
-        if self._torch_input is None or kept:
-            return TensorRef.of(DeviceArray(shape, dtype, self.gpu))
-        torch = sys.modules["torch"]
-        try:
-            tensor = self._torch_input.new_empty(shape, dtype=getattr(torch, _type_name(dtype)))
-        except torch.cuda.OutOfMemoryError as error:
-            raise Error(f"the GPU is out of memory: {error}") from None
-        return TensorRef(tensor, tensor.data_ptr(), shape, math.prod(shape) * dtype.itemsize, True)
+    def allocator(self, info: TensorInfo, shape: tuple[int, ...], kept: bool = False) -> Allocator:
+        dtype, on_gpu = info.dtype, bool(self.stream or kept)
+        new: Callable[[], Any]
+        if not on_gpu:
+            new, accessors = OutputMemory(info).maker(shape), _NUMPY
+        elif self._torch_input is None or kept:
+            new, accessors = partial(DeviceArray, shape, dtype, self.gpu), _DEVICE_ARRAY
+        else:
+            torch, device = sys.modules["torch"], self._torch_input.device
+            new = partial(_new_torch, torch, shape, getattr(torch, _type_name(dtype)), device)
+            accessors = _TORCH
+        return Allocator(new, accessors.address, shape, math.prod(shape) * dtype.itemsize, on_gpu)
+
+    def stream_finder(self) -> Callable[[], int]:
+        """A function that gives the stream of a later call, whose inputs have these layouts."""
+        if self._torch_input is None:
+            return partial(int, self.stream)
+        return partial(_torch_stream, self.gpu)
 
     def _borrow(self, info: TensorInfo, given: Any) -> TensorRef:
         """Check an input that is on a GPU, and refer to it without a copy."""
@@ -226,11 +270,21 @@ def _is_torch(given: Any) -> bool:
     return isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def _new_torch(torch: Any, shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
+    try:
+        return torch.empty(shape, dtype=dtype, device=device)
+    except torch.cuda.OutOfMemoryError as error:
+        raise Error(f"the GPU is out of memory: {error}") from None
+
+
+def _torch_stream(gpu: int) -> int:
+    return sys.modules["torch"].cuda.current_stream(gpu).cuda_stream or LEGACY_STREAM
+
+
 def _choose_stream(torch_tensor: Any, tensors: Sequence[Any]) -> int:
     """The stream that the caller works on, as far as that can be told."""
     if torch_tensor is not None:
-        stream = sys.modules["torch"].cuda.current_stream(torch_tensor.device).cuda_stream
-        return stream or LEGACY_STREAM
+        return _torch_stream(torch_tensor.device.index)
     interfaces = (x.__cuda_array_interface__ for x in tensors if not hasattr(x, "__dlpack__"))
     return next(filter(None, (each.get("stream") for each in interfaces)), LEGACY_STREAM)
 
@@ -239,7 +293,10 @@ def _describe(given: Any, stream: int, label: str) -> ForeignTensor:
     """Describe a tensor on a GPU, and order `stream` after the work that produces it."""
     try:
         if _is_torch(given):
-            return _from_torch(given.contiguous())
+            return _from_torch(given.resolve_conj().resolve_neg().contiguous())
+        if type(given) is DeviceArray:
+            name = _type_name(given.dtype)
+            return ForeignTensor(given, given._address, given.shape, name, given._gpu)
         if hasattr(given, "__dlpack__"):
             return _from_dlpack(given, stream)
         return _from_array_interface(given, stream)

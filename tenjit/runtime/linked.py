@@ -168,7 +168,7 @@ class LinkedExecutable(Executable):
 
     def _symbols_in(self, frame: Any) -> list[int]:
         count = len(self.artifact.symbols) + len(self.artifact.data_dependent_symbols)
-        return frame[Frame.SYMBOLS : Frame.SYMBOLS + count]
+        return list(frame[Frame.SYMBOLS : Frame.SYMBOLS + count])
 
 
 def _unpickle(kind: type[Any], parts: dict[str, Any], threads: int | None) -> LinkedExecutable:

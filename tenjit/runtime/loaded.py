@@ -111,7 +111,7 @@ class LoadedCudaExecutable(LoadedExecutable):
         context = take(idle, 0) or _Context(self._library, options)
         try:
             shapes = context.plan(list(placement.shapes))
-            outputs = list(map(placement.new_output, self.outputs, shapes))
+            outputs = [x.new_ref() for x in map(placement.allocator, self.outputs, shapes)]
             for tensor, ref in zip(context.tensors, placement.inputs + outputs):
                 tensor.data = ref.address
                 tensor.device_type = abi.CUDA if ref.on_gpu else abi.CPU

@@ -72,8 +72,8 @@ def test_loaded(path, streams, emulator):
 
 
 def test_loaded_with_torch_tensors(path, torch):
-    results = tenjit.load(path)(torch.Tensor(IDS), torch.Tensor(X))
-    assert_looked_up([result.read() for result in results], IDS, X)
+    results = tenjit.load(path)(*(torch.tensor(x, device="cuda") for x in (IDS, X)))
+    assert_looked_up([result.cpu().numpy() for result in results], IDS, X)
 
 
 @pytest.mark.parametrize("named", [False, True])

@@ -11,7 +11,7 @@ from tests import emulate
 from tests.emulate import client, modules, ptxas
 from tests.emulate.translate import Untranslatable
 
-pytestmark = pytest.mark.usefixtures("driver_context")
+pytestmark = pytest.mark.usefixtures("emulator", "driver_context")
 
 BARRIER = "call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)"
 

@@ -14,7 +14,7 @@ from tests.emulate import client, modules
 from tests.emulate.client import call, get
 from tests.emulate.test_emulator import compile_kernel
 
-pytestmark = pytest.mark.usefixtures("driver_context")
+pytestmark = pytest.mark.usefixtures("emulator", "driver_context")
 
 BLOCKING, NON_BLOCKING = 0, 1
 GLOBAL, THREAD_LOCAL = 0, 1

@@ -121,33 +121,86 @@ def test_no_room_for_a_result(model, emulator):
         model(IDS, x)
 
 
-def test_torch_tensors_run_on_the_current_stream_without_waiting(unchecked, torch, streams):
+def test_torch_tensors_run_on_the_current_stream(unchecked, torch, pytestconfig):
     unchecked(random(99, 4))  # Growing the arena would wait.
-    calls = []
+    pair, calls = [torch.cuda.Stream(), torch.cuda.Stream()], []
     for step in range(6):
-        torch.cuda.stream = streams[step % 2]
-        x = torch.Tensor(random(7, 4, seed=step))
-        calls.append((x, unchecked(x)))
+        with torch.cuda.stream(pair[step % 2]):
+            x = torch.tensor(random(7, 4, seed=step), device="cuda")
+            calls.append((x, unchecked(x)))
     last = calls[-1][1]
     assert type(last) is torch.Tensor
-    assert np.isnan(client.download(last.address, last.shape, np.float32)).all(), "it has run"
-    for x, result in reversed(calls):
-        assert_close(result.read(), centre(x.array))
+    if not pytestconfig.getoption("gpu"):  # The stand-in runs nothing until something waits.
+        assert np.isnan(client.download(last.address, last.shape, np.float32)).all(), "it has run"
+    for step, (_, result) in reversed(list(enumerate(calls))):
+        with torch.cuda.stream(pair[step % 2]):
+            assert_close(result.cpu().numpy(), centre(random(7, 4, seed=step)))
 
 
-def test_a_call_in_the_callers_capture_is_refused_and_spoils_nothing(unchecked, torch, streams):
-    x, graph, relaxed = torch.Tensor(X), ctypes.c_uint64(), 2
-    result = x.new_empty(X.shape, X.dtype)
-    x.new_empty = lambda *_, **__: result  # As PyTorch's allocator, it needs no call of the driver.
-    unchecked(X)  # This call waits, so the next depends on no work outside the capture.
-    client.call("cuStreamBeginCapture_v2", streams[0], relaxed)
-    try:
+def test_a_call_in_the_callers_capture_is_refused_and_spoils_nothing(unchecked, torch, monkeypatch):
+    stream, graph, relaxed = torch.cuda.Stream(), ctypes.c_uint64(), 2
+    with torch.cuda.stream(stream):
+        x, result = (torch.tensor(X, device="cuda") for _ in range(2))
+        monkeypatch.setattr(torch, "empty", lambda *_, **__: result)  # It must not call the driver.
+        unchecked(X)  # This call waits, so the next depends on no work outside the capture.
+        client.call("cuStreamBeginCapture_v2", stream.cuda_stream, relaxed)
+        try:
+            with pytest.raises(tenjit.UnsupportedError, match="cannot be captured"):
+                unchecked(x)
+        finally:
+            client.call("cuStreamEndCapture", stream.cuda_stream, ctypes.byref(graph))
+        client.call("cuGraphDestroy", graph)
+        assert_close(unchecked(x).cpu().numpy(), centre(X))
+
+
+def test_a_call_like_the_last_is_still_checked(unchecked, torch):
+    def on_gpu(x):
+        return cuda_tensors.DeviceArray.copy_of(x, 0)
+
+    x, backward = random(4, 4), random(4, 4)[::-1]
+    for place in np.array, on_gpu, lambda x: torch.tensor(x, device="cuda"):
+        for each in x, x + x.T, x[:3], x:
+            result = unchecked(place(each))
+            on_host = result.cpu().numpy() if type(result) is torch.Tensor else np.asarray(result)
+            assert_close(on_host, centre(each))
+        with pytest.raises(tenjit.InputError, match="must be float32"):
+            unchecked(place(x.astype(np.float64)))
+    for each in x, x.T, x, backward:
+        assert_close(unchecked(each), centre(each))
+
+
+@pytest.fixture
+def real_torch(torch, pytestconfig):
+    if not pytestconfig.getoption("gpu"):
+        pytest.skip("needs PyTorch on a GPU")
+    return torch
+
+
+def test_torchs_own_kernels_come_before_and_after(unchecked, real_torch):
+    torch = real_torch
+    with torch.cuda.stream(torch.cuda.Stream()):
+        busy = torch.ones(4096, 4096, device="cuda")
+        for seed in range(4):  # Launched one by one, then captured, then replayed.
+            x = torch.tensor(random(7, 4, seed=seed), device="cuda")
+            late = x + (busy @ busy)[:7, :4] * 0  # The call is queued long before this is ready.
+            assert_close((unchecked(late) * 2).cpu().numpy(), centre(x.cpu().numpy()) * 2)
+
+
+def test_torch_views_of_any_strides_and_offset(unchecked, real_torch):
+    x = real_torch.tensor(random(9, 9), device="cuda")
+    for view in x[:4, :4].clone(), x[:4, :4], x[:4, 1:5].T, x.flatten()[1:17].view(4, 4):
+        assert_close(unchecked(view).cpu().numpy(), centre(view.cpu().numpy()))
+
+
+def test_torch_takes_a_device_array_and_refuses_to_capture_a_call(unchecked, real_torch):
+    torch = real_torch
+    x = torch.from_dlpack(unchecked(WithInterface(X)))
+    assert_close(x.cpu().numpy(), centre(X))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        doubled = x * 2
         with pytest.raises(tenjit.UnsupportedError, match="cannot be captured"):
-            unchecked(x)
-    finally:
-        client.call("cuStreamEndCapture", streams[0], ctypes.byref(graph))
-    client.call("cuGraphDestroy", graph)
-    assert_close(unchecked(x).read(), centre(X))
+            unchecked(doubled)
+    assert_close(unchecked(x).cpu().numpy(), centre(centre(X)))
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -105,27 +105,52 @@ class WithDlpack(Memory):
 
 
 @pytest.fixture
-def torch(streams, monkeypatch):
-    """What tenjit uses of a PyTorch that was built for CUDA. Set `cuda.stream` to switch."""
-    cuda = SimpleNamespace(stream=streams[0], OutOfMemoryError=MemoryError)
-    cuda.current_stream = lambda device: SimpleNamespace(cuda_stream=cuda.stream)
+def torch(pytestconfig, streams, monkeypatch):
+    """PyTorch under `--gpu`. In emulation, a stand-in for what tenjit and its tests use of it."""
+    if pytestconfig.getoption("gpu"):
+        real = pytest.importorskip("torch")
+        assert real.cuda.is_available(), f"PyTorch {real.__version__} sees no GPU"
+        return real
+    current, unused = [SimpleNamespace(cuda_stream=0)], list(streams)
+
+    def stream_of(handle):
+        return SimpleNamespace(cuda_stream=handle)
+
+    @contextmanager
+    def stream(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
 
     class Tensor(Memory):
         is_cuda, device = True, SimpleNamespace(index=0)
+        contiguous = resolve_conj = resolve_neg = lambda self: self
+        is_conj = is_neg = lambda self: False
 
         def __init__(self, array):
-            super().__init__(array, cuda.stream)
+            super().__init__(array, current[-1].cuda_stream)
             self.shape, self.dtype = array.shape, f"torch.{array.dtype}"
 
-        def contiguous(self):
-            return self
+        def is_contiguous(self):
+            return True
 
         def data_ptr(self):
             return self.address
 
-        def new_empty(self, shape, dtype):
-            return Tensor(np.zeros(shape, dtype))
+        def cpu(self):
+            return SimpleNamespace(numpy=self.read)
 
-    module = SimpleNamespace(Tensor=Tensor, cuda=cuda, float32=np.float32)
+    module = SimpleNamespace(
+        Tensor=Tensor,
+        float32=np.float32,
+        tensor=lambda array, device: Tensor(array),
+        empty=lambda shape, dtype, device: Tensor(np.zeros(shape, dtype)),
+        cuda=SimpleNamespace(
+            Stream=lambda: stream_of(unused.pop()),
+            stream=stream,
+            current_stream=lambda gpu: current[-1],
+            OutOfMemoryError=MemoryError,
+        ),
+    )
     monkeypatch.setitem(sys.modules, "torch", module)
     return module
