@@ -220,6 +220,18 @@ def test_more_parameters_than_fit_in_4_kb(monkeypatch):
         compile_graph(trace(add_all_sizes, *types), GPU)
 
 
+@pytest.mark.parametrize(("width", "loads"), [(768, 3), (1204, 3), (70, 5), (12_000, 12)])
+def test_a_layer_norm_reads_its_row_once(width, loads):
+    def norm(x):
+        centred = x - x.mean(1, keepdims=True)
+        return centred / np.sqrt((centred * centred).mean(1, keepdims=True))
+
+    model = tenjit.compile(norm, x := random(5, width) + 3, device="cuda")
+    assert_close(model(x), norm(x))
+    ptx = model.ir("ptx")
+    assert ptx.count("ld.global") == ptx.count("st.global") == loads
+
+
 def test_many_reductions_fit_the_least_shared_memory(emulator):
     def sweeps(x):
         results = []

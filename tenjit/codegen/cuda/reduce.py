@@ -6,6 +6,7 @@ neighbouring rows, and a team is spread over the block's warps. Either way, load
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from functools import reduce as fold_left
 
 from tenjit.codegen import builder as b
@@ -22,6 +23,9 @@ from tenjit.dialect.types import widened
 
 #: A team is sized to leave each member this many loads, which keeps enough of them in flight.
 LOADS = 4
+#: A row that takes several passes is read once and held in registers, if each member then has at
+#: most `MOST_HELD` loads. A row of under `LEAST_HELD` loads in all is not worth the unrolled code.
+LEAST_HELD, MOST_HELD = 16, 16
 #: A lone reduction splits its rows until there are about this many blocks.
 ENOUGH_BLOCKS = 1024
 #: It stops splitting where a member would have fewer than `LEAST_LOADS`. It always splits to stay
@@ -119,7 +123,32 @@ class RowTeams(RowPasses):
     def _points(self, block: Block, row: Dim, span: Span) -> Iterator[Point]:
         outer = loop_indices(self.outer, row, 1)
         for index in self.team.share(block, span):
-            yield self.nest.point({**outer, **loop_indices(self.inner, index, self.lanes)})
+            yield self._point(outer, index)
+
+    def _point(self, outer: Point, index: Dim) -> Point:
+        return self.nest.point({**outer, **loop_indices(self.inner, index, self.lanes)})
+
+    def _passes_over(self, block: Block, row: Dim) -> Callable[[], Iterator[Point]]:
+        """A function that emits one pass over this thread's share of the whole row.
+
+        Where the passes are unrolled, they all have the same points. `Elements` emits each value
+        once, so later passes find the loads and the arithmetic of earlier ones in registers.
+        """
+        loads, size = self.loads, self.team.size
+        fits = isinstance(loads, int) and LEAST_HELD <= loads <= MOST_HELD * size
+        if len(self.passes) == 1 or not fits:
+            return partial(self._points, block, row, Span.whole(loads))
+        outer = loop_indices(self.outer, row, 1)
+        indices = [n + self.team.member(block) for n in range(0, dims.estimate(loads), size)]
+        # A surplus load repeats the last, so that it can stand outside the branch that skips it.
+        points = [self._point(outer, b.named(dims.minimum(n, loads - 1), loads)) for n in indices]
+
+        def unrolled() -> Iterator[Point]:
+            for index, point in zip(indices, points):
+                with nvvm.below(index, loads):
+                    yield point
+
+        return unrolled
 
     def _total(
         self, block: Block, team: Team, reduction: Tensor, terms: Iterable[Value], lanes: int = 1
@@ -130,9 +159,8 @@ class RowTeams(RowPasses):
             total.add(term.splat(lanes))
         return team.fold(block, total.result(1), total.combine)
 
-    def _reduce(self, block: Block, reduction: Tensor, row: Dim, span: Span) -> Value:
-        (x,), points = reduction.operands, self._points(block, row, span)
-        terms = (block.value(x, self.everywhere, point) for point in points)
+    def _reduce(self, block: Block, reduction: Tensor, points: Iterable[Point]) -> Value:
+        terms = (block.value(reduction.operands[0], self.everywhere, point) for point in points)
         return self._total(block, self.team, reduction, terms, self.lanes)
 
     def _finish(self, block: Block, team: Team, row: Dim, exists: Value) -> None:
@@ -141,12 +169,13 @@ class RowTeams(RowPasses):
 
     def whole(self, block: Block, number: Dim) -> None:
         """The body of a launch in which each team makes all the passes over a whole row."""
-        (row, exists), span = self._row(block, self.team, number), Span.whole(self.loads)
+        row, exists = self._row(block, self.team, number)
+        one_pass = self._passes_over(block, row)
         for reduction in self.reductions:
-            block.bind(reduction, self._reduce(block, reduction, row, span))
+            block.bind(reduction, self._reduce(block, reduction, one_pass()))
         if self.wide_results:
             with b.when(exists):
-                for point in self._points(block, row, span):
+                for point in one_pass():
                     for result in self.wide_results:
                         block.store(result, point)
         self._finish(block, self.team, row, exists)
@@ -158,7 +187,8 @@ class RowTeams(RowPasses):
 
         def reduce_part(block: Block, part: Dim, number: Dim) -> None:
             row, exists = self._row(block, self.team, number)
-            total = self._reduce(block, reduction, row, Span.share(part, parts, self.loads).named())
+            span = Span.share(part, parts, self.loads).named()
+            total = self._reduce(block, reduction, self._points(block, row, span))
             with b.when(exists & b.number(self.team.member(block)).eq(0)):
                 block.scratch(dtype, self.count * parts)[row * parts + part] = total.astype(dtype)
 
