@@ -100,17 +100,19 @@ def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
 
 
 def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
-    """A GPU has no kernel for integer products, and `split-symmetric`'s blocks cannot fill it."""
+    """It lacks `quantize-products`, and `split-symmetric`, whose blocks cannot fill a GPU."""
     from tenjit.codegen.cuda import quantized_matmul as cuda_quantized  # Not for each CPU model.
 
     return [
         *_prepare(options, "cuda"),
+        RaiseQuantized(),
         *CANONICALIZE,
         *RAISE,
         FoldIntoWeights(),
         HoistSlices(),
         *_lay_out("cuda"),
         *CLEAN_UP,
+        NarrowIntegers("all"),
         *_compress_weights(options, cuda_quantized.PANEL_WIDTH),
         Materialize("cuda"),
         *OPTIMIZE_LOOPS,

@@ -1,4 +1,4 @@
-"""Narrows the operands of an int32 product of quantized bytes to what a CPU multiplies fast.
+"""Narrows the operands of an int32 product of quantized bytes to what is multiplied fast.
 
 The weights become int8. The other operand becomes uint8 where the CPU's dot product of four bytes
 is exact, and otherwise int16, for a dot product of two. With zero points `p` and `q`, so that
@@ -23,8 +23,8 @@ _BYTES_PER_LANE = 4
 
 
 class NarrowIntegers(Pass):
-    #: For which weights the CPU has an exact dot product of four bytes. It is "all" with VNNI.
-    #: AVX2 adds pairs of products in int16, so there only "small" weights are safe.
+    #: For which weights the CPU has an exact dot product of four bytes. It is "all" with VNNI, and
+    #: on a GPU. AVX2 adds pairs of products in int16, so there only "small" weights are safe.
     dot4: Dot4 = "none"
 
     def run(self, graph: Graph) -> None:

@@ -30,7 +30,8 @@ MIN_SHARED = 1 << 20
 
 class PackWeights(Pass):
     #: "panels" are NR columns wide, for a CPU's microkernel. "padded" is for a GPU: one panel,
-    #: whose rows are padded to whole vectors so that each starts aligned.
+    #: whose rows are padded to whole vectors so that each starts aligned. Bytes for tensor
+    #: cores lie column by column instead.
     layout: Literal["panels", "padded"] = "panels"
     vector_bytes: int = 16
     #: How many vector registers there are. Only "panels" depends on it.
@@ -79,6 +80,8 @@ class PackWeights(Pass):
         batch = array.ndim - 2 if isinstance(product.op, ops.Matmul) else 0
         is_narrow = isinstance(product.op, ops.Matmul | ops.Conv) and product.op.narrow
         k_group = k_per_lane(product.operands[0].dtype, array.dtype) if is_narrow else 1
+        if k_group > 1 and self.layout == "padded":
+            return product.graph.constant(np.moveaxis(array, -1, 0)).move_axis(0, -1)
         width, depth = self._width(product.dtype if k_group > 1 else array.dtype, columns), lead[-1]
         if self.tiles and suits_tiles(product):
             width, depth = TILE_PANEL, tile_depth(product)

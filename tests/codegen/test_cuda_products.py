@@ -7,20 +7,23 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tenjit.codegen.host.cuda import CudaHost
+from tenjit.dialect import Graph, dims, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect import ops
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, HALVES
+from tenjit.frontends.decompositions.quantization import integer_matmul
 from tests.codegen.test_kernels import CONVOLUTIONS, attend, schedules, wide
 from tests.support.harness import GPU, assert_close, compile_graph, random, trace
 
 #: Halves are accumulated in float32, so this is one rounding of the largest result.
 TOLERANCES = {FLOAT32: 1e-5, FLOAT64: 1e-14, FLOAT16: 2**-11, BFLOAT16: 2**-8}
+#: So small that 3 tiles of 64 by 64 are a medium product, and 13 a large one.
+SMALL_GPU = replace(GPU, multiprocessors=4)
 
 
 def compile_for_gpu(function, *types):
-    """For so small a GPU that 3 tiles of 64 by 64 are a medium product, and 13 a large one."""
-    return compile_graph(trace(function, *types), replace(GPU, multiprocessors=4))
+    return compile_graph(trace(function, *types), SMALL_GPU)
 
 
 def assert_product(got, want):
@@ -89,6 +92,31 @@ def test_batched_matmul_of_any_sizes(transposed, dtype):
         check(*sizes)
     for sizes in (0, 3, 4, 5), (2, 0, 4, 5), (2, 3, 0, 4), (2, 3, 4, 0):
         check(*sizes)
+
+
+def test_halves_are_copied_in_vectors_when_the_sizes_allow():
+    graph = trace(fn.matmul, (("m", "k"), FLOAT16), (("k", "n"), FLOAT16))
+    model = compile_graph(graph, SMALL_GPU)
+    functions = CudaHost(Graph(model.ir("fused")), SMALL_GPU).functions
+    bodies = {text.split("(")[0]: text for text in model.ir("ptx").split(".entry ")}
+    aligned = [(3, 8, 8), (67, 296, 72), (70, 32, 136), (260, 168, 200)]
+    for m, k, n in [*aligned, (67, 36, 72), (3, 136, 12)]:
+        a, b = random(m, k, dtype=FLOAT16), random(k, n, dtype=FLOAT16)
+        assert_product(model(a, b), wide(a) @ wide(b))
+        sizes = dict(zip(map(dims.Symbol, "mkn"), (m, k, n)))
+        first = next(f for f in functions if dims.substitute(f.blocks, sizes))
+        assert ("cp.async.cg" in bodies[first.name]) == ((m, k, n) in aligned)
+
+
+def test_bytes_are_multiplied_on_tensor_cores_in_each_tiling():
+    w = np.random.default_rng(0).integers(-128, 128, (272, 200), np.int8)
+    model = compile_for_gpu(
+        lambda x: integer_matmul(x, x.graph.constant(w), None, None), (("m", 272), np.uint8)
+    )
+    assert "m16n8k32.row.col.s32.u8.s8.s32" in model.ir("ptx")
+    for rows in 1, 70, 260:
+        x = np.random.default_rng(rows).integers(0, 256, (rows, 272), np.uint8)
+        assert_product(model(x), x.astype(np.int64) @ w)
 
 
 @pytest.mark.crossed

@@ -30,6 +30,7 @@ def vnni():
 
 
 INTEGER_TARGETS = {"sse2": lambda: cpu("x86-64"), "avx2": lambda: cpu("x86-64-v3"), "vnni": vnni}
+INTEGER_TARGETS["gpu"] = lambda: GPU
 
 
 def bytes_of(dtype, *shape, limit=None):
@@ -75,7 +76,13 @@ def test_integer_matmuls_are_exact(name):
 
 @pytest.mark.parametrize(
     ("name", "channels", "groups", "dtype"),
-    [("avx2", 3, 1, UINT8), ("vnni", 16, 2, INT8), ("vnni", 18, 1, UINT8)],
+    [
+        ("avx2", 3, 1, UINT8),
+        ("vnni", 16, 2, INT8),
+        ("vnni", 18, 1, UINT8),
+        ("gpu", 3, 1, UINT8),
+        ("gpu", 32, 2, INT8),
+    ],
     ids=str,
 )
 def test_an_integer_convolution_pads_with_its_zero_point(name, channels, groups, dtype):

@@ -36,6 +36,7 @@ INTRINSICS = {
     },
     "nvvm.mma.m16n8k16.row.col.f32.f32": ("mma", 0),
     "nvvm.mma.m16n8k16.row.col.bf16": ("mma", 1),
+    **{f"nvvm.mma.m16n8k{k}.row.col.u8.s8": ("integer_mma", k) for k in (16, 32)},
     **{
         f"nvvm.ldmatrix.sync.aligned.m8n8.x{count}{trans}.b16": (
             "ldmatrix",

@@ -12,12 +12,18 @@ from functools import partial
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cuda import Block, CudaKernel, nvvm
-from tenjit.codegen.cuda.tiles import BlockMma, GlobalMatrix, SharedTile, epilogue_lanes
+from tenjit.codegen.cuda.tiles import (
+    BlockMma,
+    GlobalMatrix,
+    SharedTile,
+    epilogue_lanes,
+    on_tensor_cores,
+)
 from tenjit.codegen.products import MatrixProduct, Product
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import HALVES, DType, widened
+from tenjit.dialect.types import HALVES, INT8, DType, widened
 
 STAGES = 4
 #: A part of a split K is at least this long, to be worth its trip through memory.
@@ -47,10 +53,11 @@ class Tiling:
         return *product.batch, dims.ceildiv(rows, self.bm), dims.ceildiv(columns, self.bn)
 
 
-def tilings(dtype: DType) -> tuple[Tiling, Tiling, Tiling]:
+def tilings(left: DType, right: DType) -> tuple[Tiling, Tiling, Tiling]:
     """The tilings for small, medium and large products."""
-    if dtype in HALVES:
-        return Tiling(16, 64, 64, (1, 4)), Tiling(64, 64, 32, (2, 2)), Tiling(128, 128, 32, (2, 2))
+    if on_tensor_cores(left, right):
+        k = 64 // left.itemsize
+        return Tiling(16, 64, 2 * k, (1, 4)), Tiling(64, 64, k, (2, 2)), Tiling(128, 128, k, (2, 2))
     return Tiling(16, 64, 32, (2, 2)), Tiling(64, 64, 16, (2, 2)), Tiling(128, 64, 16, (4, 1))
 
 
@@ -62,60 +69,72 @@ class TiledProduct:
         self.depth = product.taps * product.depth
         self.shape = (*product.batch, product.rows, product.columns)
         self.lanes = epilogue_lanes(self.dtype, product.columns)
-        small, medium, large = tilings(self.dtype)
-        tiles, multiprocessors = dims.product(medium.grid(product)), kernel.target.multiprocessors
-
-        wanted = 2 * multiprocessors // dims.maximum(tiles, 1)
+        self.tilings = tilings(product.left.dtype, product.right.dtype)
+        self.tiles = dims.product(self.tilings[1].grid(product))
+        wanted = 2 * kernel.target.multiprocessors // dims.maximum(self.tiles, 1)
         self.parts = dims.maximum(dims.minimum(wanted, self.depth // LEAST_SPLIT_K), 1)
         self.is_split = _exceeds((self.parts, 1))
 
-        blocks = tiles * self.parts
+    def schedule(self) -> None:
+        # No asynchronous copy is as small as a half, so sizes that allow vectors get a variant.
+        operands = self._operands(indexing.identity(self.product.batch), aligned=False)
+        misalignment = dims.total(x.misalignment for x in operands if self.dtype in HALVES)
+        is_misaligned = dims.minimum(misalignment, 1)
+        for aligned, applies in (True, 1 - is_misaligned), (False, is_misaligned):
+            for tiling, chosen, parts in self._choices(aligned):
+                grid = applies * chosen, parts, *tiling.grid(self.product)
+                body = partial(self._tile, tiling, parts, aligned)
+                self.kernel.launch(grid, tiling.threads, body, all_registers=True)
+        blocks = dims.ceildiv(dims.product(self.shape) // self.lanes, REDUCTION_THREADS)
+        self.kernel.launch((self.is_split * blocks,), REDUCTION_THREADS, self._add_parts)
+
+    def _choices(self, aligned: bool) -> list[tuple[Tiling, Dim, Dim]]:
+        """Each tiling, whether it is chosen, and into how many parts it splits K."""
+        product, multiprocessors = self.product, self.kernel.target.multiprocessors
+        (small, medium, large), blocks = self.tilings, self.tiles * self.parts
         is_small = 1 - _exceeds((product.rows, small.bm), (blocks, multiprocessors // 2))
         if dims.estimate(is_small, size=1) == 0:
             is_small = 0
         is_large: Dim = 0
         # Wider sums, or an address for each element that is copied, would not fit the registers.
-        operands = self._operands(indexing.identity(product.batch))
+        operands = self._operands(indexing.identity(product.batch), aligned)
         if widened(self.dtype).itemsize == 4 and all(matrix.has_vectors for matrix in operands):
             half_full = (product.rows, large.bm // 2), (product.columns, large.bn // 2)
-            is_large = _exceeds((tiles, 3 * multiprocessors), *half_full)
-        self.choices = {small: is_small, medium: 1 - is_small - is_large, large: is_large}
-
-    def schedule(self) -> None:
-        *_, large = self.choices
-        for tiling, chosen in self.choices.items():
-            parts = 1 if tiling is large else self.parts
-            grid = chosen, parts, *tiling.grid(self.product)
-            body = partial(self._tile, tiling, parts)
-            self.kernel.launch(grid, tiling.threads, body, all_registers=True)
-        blocks = dims.ceildiv(dims.product(self.shape) // self.lanes, REDUCTION_THREADS)
-        self.kernel.launch((self.is_split * blocks,), REDUCTION_THREADS, self._add_parts)
+            is_large = _exceeds((self.tiles, 3 * multiprocessors), *half_full)
+        is_medium, parts = 1 - is_small - is_large, self.parts
+        return [(small, is_small, parts), (medium, is_medium, parts), (large, is_large, 1)]
 
     def _tile(
-        self, tiling: Tiling, parts: Dim, block: Block, _: Dim, part: Dim, *cell: Dim
+        self, tiling: Tiling, parts: Dim, aligned: bool, block: Block, _: Dim, part: Dim, *cell: Dim
     ) -> None:
         """The body of a block: one of the `parts` of K, for the tile at `cell`."""
         batch, first_row, first_column = cell[:-2], cell[-2] * tiling.bm, cell[-1] * tiling.bn
-        a, w = self._operands(batch)
-        left = SharedTile.new(block, self.dtype, tiling.bm, tiling.bk, a.k_major, STAGES)
-        right = SharedTile.new(block, w.dtype, tiling.bn, tiling.bk, w.k_major, STAGES)
+        a, w = self._operands(batch, aligned)
+        of_bytes = a.dtype != w.dtype == INT8
+        left, right = (
+            SharedTile.new(block, x.dtype, size, tiling.bk, x.k_major or of_bytes, STAGES)
+            for x, size in [(a, tiling.bm), (w, tiling.bn)]
+        )
         mma = BlockMma.of(block, left, right, tiling.warps)
         slices = dims.ceildiv(self.depth, tiling.bk)
         start, stop = (b.named(n * slices // parts, slices + 1) for n in (part, part + 1))
 
-        def fetch(number: Dim) -> None:
+        def fetch(number: Dim, slice: Value, bound: Dim) -> None:
             with b.when(b.number(number) < stop):
-                slice = b.variable(b.number(number), slices)
-                a.fetch(block, left.stage(slice % STAGES), first_row, slice * tiling.bk)
-                w.fetch(block, right.stage(slice % STAGES), first_column, slice * tiling.bk)
+                first_k = b.variable(slice, bound) * tiling.bk
+                a.fetch(block, left.stage(number % STAGES), first_row, first_k)
+                w.fetch(block, right.stage(number % STAGES), first_column, first_k)
             nvvm.commit_group()
 
+        # The last slice, which may be short, goes first. So the main loop never tests for K's end.
         with b.loop(start, start + STAGES - 1) as prologue:
-            fetch(prologue.index)
+            number = b.number(prologue.index)
+            fetch(prologue.index, b.select(number.eq(start), stop, number) - 1, slices)
         with b.loop(start, stop, mma.zeros()) as iteration:
             nvvm.wait_group(STAGES - 2)
             nvvm.barrier()  # This slice has arrived, and everyone is done with the last.
-            fetch(iteration.index + STAGES - 1)
+            ahead = iteration.index + STAGES - 1
+            fetch(ahead, b.number(ahead - 1), self.depth // tiling.bk)
             stage = iteration.index % STAGES
             iteration.carry = mma.multiply(left.stage(stage), right.stage(stage), iteration.carry)
 
@@ -128,16 +147,17 @@ class TiledProduct:
                 else:
                     self._finish(block, batch, row, column, sums)
 
-    def _operands(self, batch: Position) -> tuple[GlobalMatrix, GlobalMatrix]:
+    def _operands(self, batch: Position, aligned: bool) -> tuple[GlobalMatrix, GlobalMatrix]:
         product = self.product
 
         def in_right(column: Dim, k: Dim) -> Position:
             return product.in_right(batch, k, column)
 
         in_left = partial(product.in_left, batch)
+        matrix = partial(GlobalMatrix, aligned=aligned and self.dtype in HALVES)
         return (
-            GlobalMatrix(product.left, (product.rows, self.depth), in_left, product.padded),
-            GlobalMatrix(product.right, (product.columns, self.depth), in_right),
+            matrix(product.left, (product.rows, self.depth), in_left, product.padded),
+            matrix(product.right, (product.columns, self.depth), in_right),
         )
 
     def _add_parts(self, block: Block, number: Dim) -> None:

@@ -11,7 +11,7 @@ from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.dialect import dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT16, FLOAT32, FLOATS, INT32, INT64, DType
+from tenjit.dialect.types import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32, INT64, UINT8, DType
 
 WARP = 32
 #: Every buffer, and every array in shared memory, starts at a multiple of this.
@@ -135,15 +135,17 @@ def ldmatrix(row: Pointer, transposed: bool) -> list[Value]:
 def mma(
     dtype: DType, left: Sequence[Value], right: Sequence[Value], sums: Sequence[Value]
 ) -> list[Value]:
-    """A warp's `[16, 16] @ [16, 8] + [16, 8]` on tensor cores.
+    """A warp's `[16, K] @ [K, 8] + [16, 8]` on tensor cores. `dtype` is that of `left`.
 
-    Each thread holds four words of `left`, two words of `right` and four float32 of `sums`.
+    Halves have float32 sums, and uint8 by int8 has int32 sums. Each thread holds four `sums`, and
+    four words of `left` and two of `right`, for a K of 32 bytes. Bytes may also come half as many.
     """
-    words = [word.ssa for word in (*left, *right)]
+    words, depth = [word.ssa for word in (*left, *right)], 16 * len(right) // dtype.itemsize
     if dtype == FLOAT16:
         words = [_bitcast(word, b.mlir_type(FLOAT16, 2)) for word in words]
-    name = f"mma.m16n8k16.row.col.{'f32.f32' if dtype == FLOAT16 else 'bf16'}"
-    return _four(name, FLOAT32, [*words, *(value.ssa for value in sums)])
+    types = {FLOAT16: "f32.f32", BFLOAT16: "bf16", UINT8: "u8.s8"}[dtype]
+    name = f"mma.m16n8k{depth}.row.col.{types}"
+    return _four(name, sums[0].dtype, [*words, *(value.ssa for value in sums)])
 
 
 def pack_halves(pair: Value, dtype: DType) -> Value:

@@ -7,6 +7,7 @@ runs over k, and mn is a row of the left operand or a column of the right.
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -21,7 +22,7 @@ from tenjit.codegen.elementwise import from_storage, storage_dtype
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Index, Variable
 from tenjit.dialect.indexing import Position
-from tenjit.dialect.types import BOOL, HALVES, DType, widened
+from tenjit.dialect.types import BOOL, HALVES, INT8, INT32, UINT8, DType, widened
 
 #: Each unrolled copy keeps its address in registers, so beyond this many they run in a loop.
 MOST_UNROLLED = 8
@@ -65,6 +66,7 @@ class GlobalMatrix:
     """An operand in global memory: the elements of `tensor` at `position(mn, k)`.
 
     It reads as zero outside its shape, and where a position falls outside one of the `padded` axes.
+    If it is `aligned`, its code may only run where `misalignment` is 0.
     """
 
     def __init__(
@@ -73,8 +75,9 @@ class GlobalMatrix:
         shape: tuple[Dim, Dim],
         position: Callable[[Dim, Dim], Position],
         padded: Sequence[int] = (),
+        aligned: bool = False,
     ) -> None:
-        self.dtype = tensor.dtype
+        self.dtype, self.aligned = tensor.dtype, aligned
         self.mn, self.k = Index("mn", shape[0]), Index("k", shape[1])
         at = position(self.mn, self.k)
         self.base, self.offset = tensor.locate(at)
@@ -89,23 +92,39 @@ class GlobalMatrix:
     def has_vectors(self) -> bool:
         return max(self._run(self.k), self._run(self.mn)) > 1
 
+    @property
+    def misalignment(self) -> Dim:
+        """A formula of the symbols that is 0 for the sizes that allow 16-byte copies. It is the
+        constant 0 if the sizes make no difference."""
+        remainders = (self._remainder(axis, self._longest_run) for axis in (self.k, self.mn))
+        return dims.total(each for each in remainders if not isinstance(each, int))
+
+    @property
+    def _longest_run(self) -> int:
+        return nvvm.COPY_SIZES[0] // self.dtype.itemsize
+
     def _run(self, axis: Index) -> int:
         """How many elements along `axis` one access can take."""
+        if self.aligned and not isinstance(self._remainder(axis, self._longest_run), int):
+            return self._longest_run
         lengths = (size // self.dtype.itemsize for size in nvvm.COPY_SIZES)
-        return next((n for n in lengths if n > 1 and self._has_runs(axis, n)), 1)
+        return next((n for n in lengths if n > 1 and self._remainder(axis, n) == 0), 1)
 
-    def _has_runs(self, axis: Index, length: int) -> bool:
-        """Whether `axis` splits into aligned, contiguous runs of `length` that no padding cuts."""
-        # What lies past the last row or column reaches no result, so it need only be readable.
-        if axis.extent % length != 0 and (axis is self.k or self.base.size % length != 0):
-            return False
+    def _remainder(self, axis: Index, length: int) -> Dim:
+        """0 where `axis` splits into aligned, contiguous runs of `length` that no padding cuts."""
         within = Index("within", length)
         split: dict[Variable, Dim] = {
             axis: Index("run", dims.ceildiv(axis.extent, length)) * length + within
         }
         start = dims.substitute(self.offset, split) - within
-        edges = (dims.substitute(at, split) for at, _ in self.padding)
-        return start % length == 0 and within not in dims.variables(start, *edges)
+        if within in dims.variables(start, *(dims.substitute(at, split) for at, _ in self.padding)):
+            return 1
+        multiples = [] if start % length == 0 else _coefficients(start)
+        # What lies past the last row or column reaches no result, so it need only be readable.
+        if axis is self.k or self.base.size % length != 0:
+            multiples.append(axis.extent)
+        remainders = {each % length for each in multiples} - {0}
+        return 1 if any(isinstance(each, int) for each in remainders) else dims.total(remainders)
 
     def fetch(self, block: Block, tile: SharedTile, first_mn: Dim, first_k: Dim) -> None:
         """Start the copies that fill `tile`. They are complete after `wait_group` and a barrier."""
@@ -136,6 +155,15 @@ class GlobalMatrix:
             target.store(b.if_else(valid, source.load, zero, like=zero()))
 
 
+def _coefficients(offset: Dim) -> list[Dim]:
+    """The strides and the start of `offset`, seen as a polynomial in its indices."""
+    found: dict[Dim, Dim] = defaultdict(int)
+    for monomial, scale in dims.terms(offset).items():
+        moving = [x for x in monomial if any(isinstance(v, Index) for v in x.variables)]
+        found[dims.product(moving)] += dims.product(x for x in monomial if x not in moving) * scale
+    return list(found.values())
+
+
 def _is_within(index: Dim, extent: Dim) -> Value:
     if _lies_in(index, 0, extent):
         return b.constant(True, BOOL)
@@ -157,6 +185,10 @@ Grid: TypeAlias = tuple[int, int]
 
 #: The K of a tile is a multiple of this, and the loop over it is unrolled by as much.
 MMA_K = 16
+
+
+def on_tensor_cores(left: DType, right: DType) -> bool:
+    return left in HALVES or (left, right) == (UINT8, INT8)
 
 
 def _tile_lanes(dtype: DType) -> int:
@@ -203,6 +235,7 @@ class BlockMma(ABC):
 
     def __init__(self, block: Block, left: SharedTile, right: SharedTile, warps: Grid) -> None:
         self.block, self.dtype, self.lane = block, left.dtype, block.thread % nvvm.WARP
+        self.sum_dtype = INT32 if right.dtype != left.dtype == UINT8 else widened(left.dtype)
         warp = indexing.unravel(block.thread // nvvm.WARP, warps)
         lane = indexing.unravel(self.lane, self.lanes)
 
@@ -216,7 +249,8 @@ class BlockMma(ABC):
 
     @staticmethod
     def of(block: Block, left: SharedTile, right: SharedTile, warps: Grid) -> "BlockMma":
-        return (TensorCoreMma if left.dtype in HALVES else FmaMma)(block, left, right, warps)
+        kind = TensorCoreMma if on_tensor_cores(left.dtype, right.dtype) else FmaMma
+        return kind(block, left, right, warps)
 
     @abstractmethod
     def _longest_run(self, axis: int, tile: SharedTile) -> int: ...
@@ -226,7 +260,7 @@ class BlockMma(ABC):
         """`sums` plus the product."""
 
     def zeros(self) -> Accumulators:
-        row = b.constant(0, widened(self.dtype), len(self.columns.indices))
+        row = b.constant(0, self.sum_dtype, len(self.columns.indices))
         return [row] * len(self.rows.indices)
 
     def store(self, sums: Accumulators, tile: SharedTile) -> None:
@@ -246,7 +280,7 @@ class BlockMma(ABC):
         """
         block, lanes = self.block, epilogue_lanes(self.dtype, shape[1])
         block.release_shared()
-        tile = SharedTile.new(block, widened(self.dtype), *self.shape)
+        tile = SharedTile.new(block, self.sum_dtype, *self.shape)
         self.store(sums, tile)
         nvvm.barrier()
         with b.loop(0, math.prod(self.shape) // lanes // block.threads) as iteration:
@@ -292,7 +326,11 @@ class FmaMma(BlockMma):
 
 
 class TensorCoreMma(BlockMma):
-    """The product by `mma.m16n8k16`. A thread has every eighth row, and 2 of every 8 columns."""
+    """The product by `mma.sync`. A thread has every eighth row, and 2 of every 8 columns.
+
+    An instruction takes 32 bytes of K, whether those are halves or int8. `ldmatrix` transposes only
+    halves, so tiles of bytes must be K-major.
+    """
 
     lanes = 8, 4
 
@@ -323,7 +361,7 @@ class TensorCoreMma(BlockMma):
         self, fragment: Callable[[int, int], list[Value]], right: SharedTile, sums: Accumulators
     ) -> Accumulators:
         quarter, held = self.lane // 8, [vector.unpack() for vector in sums]
-        for k in range(0, right.size_k, MMA_K):
+        for k in range(0, right.size_k, 32 // self.dtype.itemsize):
             lefts = [fragment(row, k) for row in range(0, self.rows.count, 16)]
             for column in range(0, self.columns.count, 16):
                 first = self.columns.start + column
@@ -337,7 +375,7 @@ class TensorCoreMma(BlockMma):
         return [b.from_lanes(row) for row in held]
 
     def _load(self, tile: SharedTile, mn: Dim, k: int, down: Dim, across: Dim) -> list[Value]:
-        """Load a 16 x 16 fragment. This lane addresses its quarter at (`down`, `across`)."""
-        mn, first, within = mn + down * 8, k + across * 8, self.lane % 8
+        """Load 16 rows of 32 bytes. This lane addresses its quarter at (`down`, `across`)."""
+        mn, first, within = mn + down * 8, k + across * (16 // self.dtype.itemsize), self.lane % 8
         row = tile.at(mn + within, first) if tile.k_major else tile.at(mn, first + within)
         return nvvm.ldmatrix(row, transposed=not tile.k_major)

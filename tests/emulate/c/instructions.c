@@ -184,6 +184,31 @@ static void mma(Thread *warp, uint32_t lanes) {
     }
 }
 
+/* "Matrix Fragments for mma.m16n8k16 with integer type", and for m16n8k32. The variant is K. A thread
+   gives K / 2 bytes of A, K / 4 bytes of B, and then four sums. */
+static void integer_mma(Thread *warp, uint32_t lanes) {
+    check_whole_warp(warp, lanes);
+    int depth = warp->call.variant;
+    uint8_t a[16][32];
+    int8_t b[8][32];
+    for (int lane = 0; lane < WARP; lane++) {
+        const uint8_t *in = warp[lane].call.in;
+        int group = lane / 4, quad = lane % 4 * 4;
+        for (int i = 0; i < depth / 2; i++)
+            a[group + (i & 4 ? 8 : 0)][quad + (i & 3) + (i >= 8 ? 16 : 0)] = in[i];
+        for (int i = 0; i < depth / 4; i++)
+            b[group][quad + (i & 3) + (i >= 4 ? 16 : 0)] = in[depth / 2 + i];
+    }
+    for (int lane = 0; lane < WARP; lane++) {
+        const uint32_t *c = (const uint32_t *)warp[lane].call.in + depth / 8 + depth / 16;
+        for (int i = 0; i < 4; i++) {
+            int row = lane / 4 + (i >= 2 ? 8 : 0), column = lane % 4 * 2 + (i & 1), sum = 0;
+            for (int k = 0; k < depth; k++) sum += a[row][k] * b[column][k];
+            ((uint32_t *)warp[lane].call.out)[i] = c[i] + sum;
+        }
+    }
+}
+
 /* Lanes 8m to 8m + 7 give the rows of matrix m. Four consecutive lanes receive one of its rows, or
    with .trans one of its columns, in their register m. */
 static void ldmatrix(Thread *warp, uint32_t lanes) {
@@ -206,6 +231,7 @@ static void ldmatrix(Thread *warp, uint32_t lanes) {
 }
 
 INTRINSIC(mma) { join_warp(CALL, mma, UINT32_MAX); }
+INTRINSIC(integer_mma) { join_warp(CALL, integer_mma, UINT32_MAX); }
 INTRINSIC(ldmatrix) { join_warp(CALL, ldmatrix, UINT32_MAX); }
 
 /* Asynchronous copies. One may land at any time until it is waited for, so its destination holds
