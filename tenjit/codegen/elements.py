@@ -106,6 +106,8 @@ class Elements(ABC):
 
     def epilogue(self, anchor: Tensor, position: Position, value: Value) -> None:
         """Given the anchor's element at `position`, compute and store the group's results."""
+        if isinstance(anchor.op, ops.Matmul) and anchor.op.upper:  # The rest may not be computed.
+            value = b.select(b.number(position[-2]) <= position[-1], value, 0)
         self.bind(anchor, value)
         self.store_all(point_at(anchor.shape, position))
 

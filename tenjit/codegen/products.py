@@ -13,6 +13,7 @@ from typing import TypeAlias
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Value
 from tenjit.codegen.elements import Elements, Point, point_at
+from tenjit.codegen.loops import Span
 from tenjit.dialect import Tensor, dims, indexing, ops
 from tenjit.dialect.dims import Dim, Shape
 from tenjit.dialect.indexing import Position
@@ -39,6 +40,7 @@ class Product(ABC):
         self.left, self.right = anchor.operands
         #: Whether each tap's `depth` ends in a word that holds A's scales and B's offsets.
         self.scaled = isinstance(anchor.op, ops.Matmul | ops.Conv) and anchor.op.scaled
+        self.is_upper = isinstance(anchor.op, ops.Matmul) and anchor.op.upper
 
     @abstractmethod
     def in_left(self, batch: Position, row: Dim, k: Dim) -> Position: ...
@@ -48,6 +50,12 @@ class Product(ABC):
 
     @abstractmethod
     def in_result(self, batch: Position, row: Dim, column: Dim) -> Position: ...
+
+    def panels(self, rows: Span, columns: Span, nr: int) -> Span:
+        """The panels of `columns` in which some element of `rows` has to be computed."""
+        count = dims.ceildiv(columns.length, nr)
+        first = dims.maximum(rows.start - columns.start, 0) // nr if self.is_upper else 0
+        return Span(first, count, count)
 
     def point(self, batch: Position, row: Dim, column: Dim) -> Point:
         """The point at which the epilogue computes this element of the result."""

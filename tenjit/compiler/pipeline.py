@@ -100,7 +100,7 @@ def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
 
 
 def gpu_pipeline(gpu: Gpu, options: Options) -> list[Pass]:
-    """It lacks `quantize-products`, and `split-symmetric`, whose blocks cannot fill a GPU."""
+    """It lacks `quantize-products` and `split-symmetric`, whose products only a CPU has."""
     from tenjit.codegen.cuda import quantized_matmul as cuda_quantized  # Not for each CPU model.
 
     return [

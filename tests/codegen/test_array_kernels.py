@@ -176,6 +176,15 @@ def test_a_large_product_is_transposed_by_a_loop(target):
     assert_close(model(x, y), (wide(x) @ y).T)
 
 
+def test_a_symmetric_product_of_any_size():
+    graph = trace(lambda x: fn.matmul(x.transpose([1, 0]), x), (("k", "n"), np.float64))
+    model = compile_graph(graph)
+    assert "{upper}" in model.ir("fused")
+    for shape in (3, 0), (0, 3), (5, 1), (300, 77), (40, 1300):
+        x = random(*shape, dtype=np.float64)
+        assert_close(model(x), x.T @ x, 1e-14)
+
+
 @each_cpu
 def test_a_matrix_times_its_transpose_is_split(target):
     def products(x, y):
@@ -184,7 +193,7 @@ def test_a_matrix_times_its_transpose_is_split(target):
         return [fn.matmul(x.transpose([1, 0]), x) * 0.5, fn.matmul(y, across), shifted]
 
     model = compile_graph(trace(products, (("n", 267), F32), ((2, 131, 257), F32)), target)
-    assert schedules(model).count("matmul") > 3
+    assert model.ir("fused").count("{upper}") == 2
     for rows in 0, 1, 300:
         x, y = random(rows, 267), random(2, 131, 257)
         wanted = [wide(x).T @ x * 0.5, wide(y) @ y.mT, wide(x[:, :130]).T @ x[:, 1:131]]

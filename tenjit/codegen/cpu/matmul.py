@@ -221,7 +221,7 @@ class Gemm:
                         block.following_pages.touch()
                 c = c_block + number * tile_stride
                 product.fill_table(task, table, batch, rows, taps, depth)
-                for jr in Span.whole(dims.ceildiv(columns.length, nr)).each():
+                for jr in product.panels(rows, columns, nr).each():
                     in_panel = Span.block(jc * self.nc_panels + jr, nr, product.columns)
                     for row in rows.each():
                         task.prefetch_epilogue(product.point(batch, row, in_panel.start), nr)

@@ -79,7 +79,9 @@ class TransposedGemm:
         c_block, table = self._c_block(task, task_id), new_table()
         sources = self._strip_addresses(task, batch, strips)
         steps = b.named(self.steps, product.depth + 2)
-        for pc in Span.whole(steps).each():
+        may_skip = product.is_upper and self.parts != 1  # With one part, the epilogue is here.
+        is_needed = dims.is_negative(rows.start - columns.stop) if may_skip else 1
+        for pc in Span(0, steps * is_needed, steps).each():
             depth = Span.share(part * steps + pc, self.parts * steps, product.depth).named()
             self.packer.pack(panels, batch, depth, columns)
             self._pack_strips(a, sources, batch, strips, depth)
@@ -90,7 +92,7 @@ class TransposedGemm:
                     strip, lane = self._place(row)
                     table[row - tile_rows.start] = (a.nth(strip - strips.start).data + lane).address
                 c = c_block + own.start * self.nc
-                for jr in Span.whole(dims.ceildiv(columns.length, nr)).each():
+                for jr in product.panels(tile_rows, columns, nr).each():
                     for row in tile_rows.each() if self.parts == 1 else ():
                         task.prefetch_epilogue(
                             product.point(batch, row, columns.start + jr * nr), nr

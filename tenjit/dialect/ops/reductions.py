@@ -173,20 +173,25 @@ class Matmul(Op):
 
     With `scaled` too, the last four bytes of a row of `a` are a float32 scale, and those of a
     column of `b` an int32 offset. The result is `(sum + offset) * scale`, in float32.
+
+    With `upper`, which only a pass sets too, the elements below the diagonal are 0.
     """
 
     narrow: Flag = False
     scaled: Flag = False
+    upper: Flag = False
     operands = ("a", "b")
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         dtype = _product_type(self, a, b)
         self.check(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], "matrices", a, b)
         self.check(b.shape[:-2] in ((), a.shape[:-2]), "equal leading axes", a, b)
+        self.check(not self.upper or a.rank == b.rank, "equal ranks for a triangle", a, b)
         return TensorType((*a.shape[:-1], b.shape[-1]), dtype)
 
     def evaluate(self, a: Array, b: Array) -> Array:
-        return np.matmul(*_factors(self, a, b))
+        product = np.matmul(*_factors(self, a, b))
+        return np.triu(product) if self.upper else product
 
 
 class Sliding(Op, abstract=True):

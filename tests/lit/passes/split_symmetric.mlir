@@ -1,11 +1,10 @@
 // RUN: tenjit opt %s --passes split-symmetric | FileCheck %s
 
-// CHECK-LABEL: @halves(
-// CHECK: tj.matmul{{.*}} -> tensor<64x66xf32>
-// CHECK: tj.matmul{{.*}} -> tensor<64x64xf32>
-// CHECK: tj.matmul{{.*}} -> tensor<66x66xf32>
-// CHECK-NOT: tj.matmul
-func.func @halves(%x: tensor<300x130xf32>) -> tensor<130x130xf32> {
+// CHECK-LABEL: @mirrored(
+// CHECK: %[[UPPER:.*]] = "tj.matmul"{{.*}} {upper}
+// CHECK: %[[LOWER:.*]] = "tj.view"(%[[UPPER]]) {index = ["i1", "i0"]}
+// CHECK: "tj.select"(%{{.*}}, %[[UPPER]], %[[LOWER]])
+func.func @mirrored(%x: tensor<300x130xf32>) -> tensor<130x130xf32> {
   %0 = "tj.view"(%x) {index = ["i1", "i0"]} : (tensor<300x130xf32>) -> tensor<130x300xf32>
   %1 = "tj.matmul"(%0, %x) : (tensor<130x300xf32>, tensor<300x130xf32>) -> tensor<130x130xf32>
   return %1 : tensor<130x130xf32>
@@ -24,7 +23,7 @@ func.func @a_square_is_not_symmetric(%x: tensor<256x256xf32>) -> tensor<256x256x
 // -----
 
 // CHECK-LABEL: @shallow(
-// CHECK-NOT: tj.concat
+// CHECK-NOT: upper
 func.func @shallow(%x: tensor<30x130xf32>) -> tensor<130x130xf32> {
   %0 = "tj.view"(%x) {index = ["i1", "i0"]} : (tensor<30x130xf32>) -> tensor<130x30xf32>
   %1 = "tj.matmul"(%0, %x) : (tensor<130x30xf32>, tensor<30x130xf32>) -> tensor<130x130xf32>
