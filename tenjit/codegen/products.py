@@ -11,7 +11,7 @@ from operator import or_
 from typing import TypeAlias
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.builder import Value
+from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.elements import Elements, Point, point_at
 from tenjit.codegen.loops import Span
 from tenjit.dialect import Tensor, dims, indexing, ops
@@ -124,6 +124,8 @@ class CodeRun:
 
     block: Dim
     part: int
+    #: The number, in the block, of its first quad.
+    first: Dim
     #: Words of four codes, one to a byte.
     quads: list[Value]
     scale: Value
@@ -163,15 +165,20 @@ class QuantizedProduct:
             return 0
         return b.variable(elements.value(self.matrices, self._at(row, 0)[:-1]), self.count)
 
-    def runs(self, elements: Elements, column: Dim, block: Dim) -> Iterator[CodeRun]:
-        """Load and unpack one block of one column of the weights."""
-        count, runs = BLOCK // 4 // self.parts, self.blocks * self.parts
+    def runs(
+        self, elements: Elements, column: Dim, block: Dim, share: Dim = 0, shares: int = 1
+    ) -> Iterator[CodeRun]:
+        """Load and unpack one block of one column of the weights, or a `share` of each run."""
+        count, runs = BLOCK // 4 // self.parts // shares, self.blocks * self.parts
         all_bits = BitField(0, self.op.bits)
 
-        def bits(field: BitField, quad: int) -> Value:
+        def bits(field: BitField, quad: Dim) -> Value:
             word = elements.value(self.words, (column, block * self.op.bits + field.word(quad)))
             move = field.shift(quad) - field.low_bit
-            moved = word >> move if move >= 0 else word << -move
+            if isinstance(move, int):
+                moved = word >> move if move >= 0 else word << -move
+            else:
+                moved = word >> b.number(field.shift(quad)).astype(WORD) << field.low_bit
             return moved & b.constant(field.mask << field.low_bit, WORD)
 
         def factor(planes: Sequence[Tensor], run: Dim) -> Value:
@@ -181,19 +188,30 @@ class QuantizedProduct:
 
         for part in range(self.parts):
             run, fields = block * self.parts + part, BitField.all_of(self.op.bits)
+            first = (part * shares + share) * count
             quads = [
-                reduce(or_, (bits(field, quad) for field in fields)).bitcast(INT32)
-                for quad in range(part * count, part * count + count)
+                reduce(or_, (bits(field, first + n) for field in fields)).bitcast(INT32)
+                for n in range(count)
             ]
             scale = factor(self.planes[:2], run)
             offset = factor(self.planes[2:], run) if self.planes[2].rank else None
-            yield CodeRun(block, part, quads, scale, offset, bool(self.op.zero), all_bits)
+            yield CodeRun(block, part, first, quads, scale, offset, bool(self.op.zero), all_bits)
 
     def add(self, elements: Elements, total: Value, run: CodeRun, row: Dim, dot: Dot) -> Value:
         """`total` plus the dot product of `run` with the matching part of a row of activations."""
-        start = run.block * BLOCK + run.part * 4 * len(run.quads)
-        first = elements.address(self.codes, self._at(row, start)).to(INT32)
+        first = self.activations(elements, run, row)
         value = dot(run, [first[quad] for quad in range(len(run.quads))]).astype(FLOAT32)
+        return self.add_scaled(elements, total, run, row, value)
+
+    def activations(self, elements: Elements, run: CodeRun, row: Dim) -> Pointer:
+        """The words of a row that meet the quads of `run`."""
+        start = run.block * BLOCK + run.first * 4
+        return elements.address(self.codes, self._at(row, start)).to(INT32)
+
+    def add_scaled(
+        self, elements: Elements, total: Value, run: CodeRun, row: Dim, value: Value
+    ) -> Value:
+        """`total` plus what `value`, the dot product of the codes of `run` and `row`, means."""
         step = elements.value(self.steps, self._at(row, run.block))
         whole = elements.value(self.sums, self._at(row, run.block * self.parts + run.part))
         total = b.fma(b.fma(value, step, whole) if run.centred else value * step, run.scale, total)

@@ -43,7 +43,7 @@ def test_decoding_is_that_of_gguf(format):
         (cpu("x86-64-v3"), ["q8_0", "q4_0", "q4_k", "q6_k"]),
         (cpu("x86-64"), ["q5_k"]),
         (cpu("x86-64-v4"), ["q8_0"]),
-        (GPU, ["q8_0", "q5_1"]),
+        (GPU, ["q8_0", "q4_0", "q5_1", "q6_k"]),
         *(
             pytest.param(target, FORMATS + RARER, marks=pytest.mark.slow)
             for target in [*map(cpu, CPUS), GPU]
@@ -60,7 +60,7 @@ def test_products_and_gathers(target, formats):
 
     model = compile_graph(trace(traced, (["n", 512], np.float32), ([2], np.int64)), target)
     assert sum("quantized_matmul" in kernel.name for kernel in model.kernels) == len(formats)
-    for rows in 1, 0, 11, 70:
+    for rows in 1, 0, 4, 11, 70:
         x = random(rows, 512)
         x[1:2], x[2:3], x[3:4, :32] = 1, -1, 0  # The largest sums, and a block without a scale.
         results = model(x, [42, -43])

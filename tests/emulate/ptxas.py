@@ -11,7 +11,7 @@ from typing import NamedTuple
 ARCHITECTURES = ("sm_80", "sm_90")
 
 #: The kernels that must keep their tiles in registers.
-TUNED = ("matmul", "conv", "attention")
+TUNED = ("matmul", "quantized_matmul", "conv", "attention")
 
 _REPORT = re.compile(
     r"Compiling entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores"

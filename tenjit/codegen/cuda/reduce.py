@@ -88,12 +88,12 @@ class Team:
         if width <= distance:
             return value
         block.release_shared()  # One buffer for each of many reductions would not fit.
-        exchange = block.shared(spill_dtype(value.dtype), THREADS)
-        exchange[block.thread] = value.astype(exchange.dtype)
+        exchange = block.shared(spill_dtype(value.dtype), block.threads * value.lanes)
+        (exchange + block.thread * value.lanes).store(value.astype(exchange.dtype))
         nvvm.barrier()
         first = block.thread // width * width + block.thread % distance
-        others = (exchange[first + n].astype(value.dtype) for n in range(0, width, distance))
-        return fold_left(combine, others)
+        places = (exchange + (first + n) * value.lanes for n in range(0, width, distance))
+        return fold_left(combine, (at.load(value.lanes).astype(value.dtype) for at in places))
 
 
 class RowTeams(RowPasses):

@@ -10,12 +10,14 @@
 // CPU: "llvm.x86.avx2.pmadd.wd"
 // CPU-NEXT: arith.sitofp
 //
-// A GPU takes four bytes in each `dp4a`, and a team of threads splits K.
+// A GPU loads four columns' words in 128 bits, and takes four bytes in each `dp4a`. A team of threads
+// splits K.
 // CUDA-LABEL: @quantized_matmul_1(
 // CUDA: scf.for
+// CUDA-COUNT-8: llvm.load {{.*}} {alignment = 16 : i64} : !llvm.ptr -> vector<4xi32>
 // CUDA-NOT: arith.sitofp
-// CUDA-COUNT-8: "llvm.nvvm.idp4a.u.s"
-// CUDA-NEXT: arith.sitofp
+// CUDA-COUNT-32: "llvm.nvvm.idp4a.u.s"
+// CUDA: arith.sitofp
 // CUDA: nvvm.shfl.sync bfly
 func.func @q8(%x: tensor<1x64xf32>) -> tensor<1x256xf32> {
   %w = "tj.weight"() {key = "w"} : () -> tensor<64x256xf32>
@@ -33,7 +35,7 @@ func.func @q8(%x: tensor<1x64xf32>) -> tensor<1x256xf32> {
 // CPU: "llvm.x86.avx2.pmadd.ub.sw"
 //
 // CUDA-LABEL: @quantized_matmul_2(
-// CUDA-COUNT-8: "llvm.nvvm.idp4a.u.s"
+// CUDA-COUNT-32: "llvm.nvvm.idp4a.u.s"
 // CUDA-NOT: "llvm.nvvm.idp4a.u.s"
 func.func @stack(%x: tensor<3x1x32xf32>, %picks: tensor<3xi64>) -> tensor<3x1x6xf32> {
   %w = "tj.weight"() {key = "w"} : () -> tensor<4x6x32xf32>
@@ -42,4 +44,18 @@ func.func @stack(%x: tensor<3x1x32xf32>, %picks: tensor<3xi64>) -> tensor<3x1x6x
   %2 = "tj.view"(%1) {index = ["i0", "i2", "i1"]} : (tensor<3x6x32xf32>) -> tensor<3x32x6xf32>
   %y = "tj.matmul"(%x, %2) : (tensor<3x1x32xf32>, tensor<3x32x6xf32>) -> tensor<3x1x6xf32>
   return %y : tensor<3x1x6xf32>
+}
+
+// -----
+
+// Many rows go to a GPU's tensor cores. A block of K is one `mma` for each 16 columns and 8 rows.
+// CUDA-LABEL: @quantized_matmul_1(
+// CUDA: scf.for
+// CUDA-COUNT-8: "llvm.nvvm.mma.m16n8k32.row.col.u8.s8"
+// CUDA-NOT: {{llvm.nvvm.mma|idp4a|arith.sitofp}}
+// CUDA: nvvm.barrier0
+func.func @prompt(%x: tensor<40x256xf32>) -> tensor<40x64xf32> {
+  %w = "tj.weight"() {key = "w"} : () -> tensor<256x64xf32>
+  %y = "tj.matmul"(%x, %w) : (tensor<40x256xf32>, tensor<256x64xf32>) -> tensor<40x64xf32>
+  return %y : tensor<40x64xf32>
 }
