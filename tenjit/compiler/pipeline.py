@@ -30,6 +30,7 @@ from tenjit.passes.fold_into_weights import FoldIntoWeights
 from tenjit.passes.fold_padding import FoldPadding
 from tenjit.passes.fold_shapes import FoldShapes
 from tenjit.passes.form_scale_bias import FormScaleBias
+from tenjit.passes.forward_stores import ForwardStores
 from tenjit.passes.fuse import Fuse
 from tenjit.passes.hoist_invariants import HoistInvariants
 from tenjit.passes.hoist_slices import HoistSlices
@@ -95,6 +96,7 @@ def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:
         *TRIM_ATTENTION,
         PackWeights("panels", cpu.vector_bytes, cpu.registers, cpu.has_tiles),
         ParallelizeLoops(),
+        ForwardStores(),
         *_form_kernels(cast_while_packing=True),
     ]
 

@@ -450,19 +450,25 @@ class Graph(TjModule):
             holder.erase()
         return list(map(self.new_tensor, operation.results))
 
-    def narrow_control_flow(
-        self, operation: ir.Operation, operands: Sequence[ir.Value], kept: Sequence[int]
+    def rebuild_control_flow(
+        self,
+        operation: ir.Operation,
+        operands: Sequence[ir.Value],
+        kept: Sequence[int],
+        added: Sequence[Tensor] = (),
     ) -> None:
-        """Replace an `scf` op with one of the same blocks that has only the `kept` results."""
+        """Replace an `scf` op with one of the same blocks. That has the `kept` results, and then
+        one with the type of each of `added`."""
         results = [operation.results[number] for number in kept]
         attributes = {name: operation.attributes[name] for name in operation.attributes}
         with self.before(operation):
-            parts = [result.type for result in results], operands, attributes
+            types = [value.type for value in (*results, *(tensor.value for tensor in added))]
+            parts = types, operands, attributes
             new = self._insert(operation.name, *parts, regions=len(operation.regions))
         for old, region in zip(operation.regions, new.regions):
             old.blocks[0].append_to(region)
-        for old_result, result in zip(results, new.results):
-            old_result.replace_all_uses_with(self.new_tensor(result).value)
+        for old_result, result in zip(results, [*map(self.new_tensor, new.results)]):
+            old_result.replace_all_uses_with(result.value)
         self.erase_operation(operation)
 
     def inline(self, block: ir.Block) -> None:

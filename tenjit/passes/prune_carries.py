@@ -84,5 +84,5 @@ def _prune(graph: Graph, operation: ir.Operation, live: set[Tensor]) -> bool:
                 graph.known.pop(block.arguments[number], None)
                 block.erase_argument(number)
     operands = narrowed(operation) if operation.name == "scf.while" else list(operation.operands)
-    graph.narrow_control_flow(operation, operands, kept)
+    graph.rebuild_control_flow(operation, operands, kept)
     return True

@@ -123,6 +123,8 @@ class Region:
         self.positions: MutableMapping[Tensor, Tensor] = self._cache("positions")
         #: The symbol that each computed integer was bound to, as a size or as an index.
         self.sizes: MutableMapping[Hashable, Dim] = self._cache("sizes")
+        #: The int64 scalars that a range has bound, and that are checked to equal their formulas.
+        self.formulas: MutableMapping[Tensor, Dim] = self._cache("formulas")
         self.canonical: MutableMapping[Tensor, Tensor] = self._cache("canonical")
         self.first: MutableMapping[Hashable, Tensor] = self._cache("first")
         #: The first state of each older storage that the region may have changed.

@@ -34,7 +34,16 @@ from tenjit.frontends.numpy.conversion import (
 )
 from tenjit.frontends.numpy.reductions import REDUCTION_KINDS
 from tenjit.frontends.numpy.shaping import moveaxis, transpose
-from tenjit.frontends.numpy.tracers import FUNCTIONS, Form, SymInt, Tracer, as_dim, call, implements
+from tenjit.frontends.numpy.tracers import (
+    FUNCTIONS,
+    Form,
+    SymInt,
+    Tracer,
+    as_dim,
+    as_formula,
+    call,
+    implements,
+)
 
 _ALL = slice(None)
 _SET = ops.Scatter("set")
@@ -66,6 +75,13 @@ def _entries(key: Any) -> list[Any]:
     return entries
 
 
+def _following_counters(entry: Any) -> Any:
+    """A computed integer as a formula, if it has one, so that its check can leave the loop."""
+    if not isinstance(entry, Tracer) or entry.form is Form.ARRAY:
+        return entry
+    return entry if (formula := as_formula(entry.tensor)) is None else SymInt.of(formula)
+
+
 def _bind_indices(entries: list[Any], x: Tracer) -> None:
     """Make symbols of a key's computed integers, so that it names a view, to update in place."""
     computed = [entry for entry in entries if isinstance(entry, Tracer)]
@@ -88,8 +104,10 @@ class _Key:
     def __init__(self, x: Tracer, key: Any, is_read: bool = False) -> None:
         self.entries = entries = _entries(key)
         self.is_element = len(entries) == x.ndim and all(map(_is_index, entries))
-        if current().is_in_region and not (is_read and self.is_element):
-            _bind_indices(entries, x)
+        if current().is_in_region:
+            entries[:] = map(_following_counters, entries)
+            if not (is_read and self.is_element):
+                _bind_indices(entries, x)
         self.arrays = [entry for entry in entries if isinstance(entry, Tracer)]
         used = sum(e.ndim if _is_mask(e) else e is not None and e is not ... for e in entries)
         ellipses = sum(entry is ... for entry in entries)

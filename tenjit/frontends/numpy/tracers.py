@@ -17,9 +17,9 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tenjit.dialect import Tensor, control, dims
+from tenjit.dialect import Tensor, control, dims, ops
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import INTEGERS, Array, DType
+from tenjit.dialect.types import INT64, INTEGERS, Array, DType
 from tenjit.frontends.numpy.context import (
     ACTIVE,
     current,
@@ -506,6 +506,27 @@ def as_dim(size: Any) -> Dim:
             (sizes[tensor],) = control.bind_integers(tensor.unsqueeze(0))
         return sizes[tensor]
     return size.dim if isinstance(size, SymInt) else operator.index(size)
+
+
+def as_formula(
+    x: Tensor, bind: Callable[[Tensor], Dim] | None = None, depth: int = 4
+) -> Dim | None:
+    """An int64 scalar as a sum of counters, constants and the bounds of ranges, if it is one.
+    `bind` may make a symbol of any other term."""
+    trace = current()
+    if x.dtype != INT64:
+        return bind(x) if bind else None
+    if isinstance(x.base.op, ops.Sizes) and len(values := x.base.op.values) == 1:
+        return values[0]
+    if x.scalar is not None and abs(x.scalar) < dims.MAX_SIZE:
+        return int(x.scalar)
+    if (known := trace.region.formulas.get(trace.canonical(x))) is not None:
+        return known
+    if depth and isinstance(x.op, ops.Add | ops.Sub):
+        a, b = (as_formula(term, bind, depth - 1) for term in x.operands)
+        if a is not None and b is not None:
+            return a + b if isinstance(x.op, ops.Add) else a - b
+    return bind(x) if bind else None
 
 
 def is_python_number(value: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims
 from tenjit.frontends.numpy import intervals
-from tenjit.frontends.numpy.context import ACTIVE, current
+from tenjit.frontends.numpy.context import ACTIVE
 from tenjit.frontends.numpy.scalars import is_run_time
 from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer, as_dim, call
 from tenjit.jit.numpy.flow import iterables
@@ -86,10 +86,9 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
     if not is_array or (type(length := iterable.shape[0]) is int and length <= _SHORT):
         return sum(iterable, start)
     dtype = (start + iterable[:0]).dtype
-    has_items = (
-        Tracer.result(current().as_number(as_dim(length)) > 0) if type(length) is SymInt else True
+    return branch(
+        iterable.shape[0] > 0, lambda: start + iterable.sum(0, dtype), lambda: start, roots=[start]
     )
-    return branch(has_items, lambda: start + iterable.sum(0, dtype), lambda: start, roots=[start])
 
 
 def fold(function: Any, iterable: Any, element: Any, test: Any, *rest: Any) -> Any:

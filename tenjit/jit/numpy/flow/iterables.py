@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from tenjit.dialect import control, dims
+from tenjit.dialect import Tensor, control, dims
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT64
-from tenjit.frontends.numpy import intervals
+from tenjit.dialect.types import FLOAT64, INT64
 from tenjit.frontends.numpy.context import ACTIVE, NEEDS_PYTHON, current
-from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer, Union, as_dim
+from tenjit.frontends.numpy.tracers import Form, SymInt, Tracer, Union, as_dim, as_formula
 from tenjit.jit.numpy.flow import unions
 from tenjit.jit.numpy.flow.heap import Opaque
 from tenjit.jit.numpy.state import real_type
@@ -71,11 +70,18 @@ def _integer(value: Any) -> Dim:
     if isinstance(value, Tracer) and value.memory.constant is None:
         if value.dtype.kind not in "biu" or value.ndim:
             raise TypeError(f"{value.real_type.__name__!r} cannot be interpreted as an integer")
-        if not intervals.is_within(intervals.of(value), (-dims.MAX_SIZE, dims.MAX_SIZE)):
-            fits = abs(value.tensor.astype(FLOAT64)) <= float(dims.MAX_SIZE)
-            current().check(fits, f"the range {NEEDS_PYTHON}")
-        value = Tracer.result(value.tensor.astype(np.dtype(np.int64)))
+        return as_formula(value.tensor, _bind)  # type: ignore[return-value]
     return as_dim(value)
+
+
+def _bind(term: Tensor) -> Dim:
+    """A symbol for a term of a range's bound. Binding clamps it, so it must not be too large."""
+    trace, wide = current(), term.astype(INT64)
+    if term.dtype.itemsize == 8:
+        fits = abs(term.astype(FLOAT64)) <= float(dims.MAX_SIZE)
+        trace.check(fits, f"the range {NEEDS_PYTHON}")
+    formula = trace.region.formulas[trace.canonical(wide)] = as_dim(Tracer.result(wide))
+    return formula
 
 
 def _is_integer(union: Any) -> bool:

@@ -15,6 +15,7 @@ from tenjit.dialect import Tensor
 from tenjit.dialect.dims import Dim
 from tenjit.errors import ModelError
 from tenjit.frontends.numpy.context import ACTIVE, Abort, unsupported, user_line
+from tenjit.frontends.numpy.scalars import is_run_time
 from tenjit.frontends.numpy.tracers import SymInt, Tracer
 from tenjit.jit.numpy.flow import iterables
 from tenjit.jit.numpy.flow.branches import branch, condition, truth
@@ -28,7 +29,8 @@ from tenjit.jit.numpy.flow.variables import Jump, Variables
 
 #: A short loop has at most so many iterations, and NumPy calls in them all. It fuses once unrolled.
 _SHORT, _FEW_CALLS = 32, 200
-#: The calls of a short loop that computes sizes, which become constants once it is unrolled.
+#: The calls of one that gains more: the sizes that it computes become constants, or the errors that
+#: it handles arise while tracing.
 _SOME_CALLS = 3000
 #: The calls of a short `while`, which mostly counts by doubling or halving a size.
 _WHILE_CALLS = 600
@@ -262,7 +264,7 @@ class Loop(Opaque):
         if done == 0:
             self._calls_before = trace.operations
             if self._site not in flow.long:
-                is_symbolic = any(type(value) is SymInt for value in self._compared())
+                is_symbolic = any(type(x) is SymInt and is_run_time(x) for x in self._compared())
                 flow.long[self._site] = is_symbolic or not self._ends_soon()
             return flow.long[self._site]
         return done == _PURE or trace.operations > self._calls_before
@@ -335,16 +337,17 @@ class Loop(Opaque):
             try:
                 revised = attempt.run(step)
                 if isinstance(count, int) and flow.rolled == rolled:
-                    limit = _SOME_CALLS if trace.computed_sizes > sizes else _FEW_CALLS
+                    gains = trace.computed_sizes > sizes or "catches" in trace.watcher.traits
+                    limit = _SOME_CALLS if gains else _FEW_CALLS
                     is_short = count <= _SHORT and count * (trace.operations - calls) <= limit
                     if is_short or (attempt.is_pure and count <= _PURE):
                         raise _PrefersUnrolling
+                if may_peel and attempt.changes_kind:
+                    raise _PrefersPeeling
                 if revised is None:
                     flow.plans[self._site] = plan.for_reuse()
                     attempt.finish(first)
                     return
-                if may_peel and attempt.changes_kind(revised):
-                    raise _PrefersPeeling
             finally:
                 attempt.discard()
             plan = revised

@@ -49,21 +49,14 @@ class Plan:
 
     def for_reuse(self) -> "Plan":
         """The part that is likely to hold when an outer loop traces this one again."""
-        others = {
-            path[0]
-            for path, leaf in self.leaves.items()
-            if len(path) > 2 or isinstance(leaf, Array)
-        }
-        places = {place: None for place in self.places if place not in others}
-        leaves = {
-            path: leaf
-            for path, leaf in self.leaves.items()
-            if path[0] in places
-            and not leaf.kept
-            and not any(map(_is_static, getattr(leaf, "kinds", ())))
-        }
-        places = {place: None for place in places if {(place,), (place, "number")} <= leaves.keys()}
-        return Plan(places, self.storages, {p: x for p, x in leaves.items() if p[0] in places})
+        places = {place: None for place in self.places if self._holds_only_numbers(place)}
+        return Plan(places, self.storages, _only(self.leaves, places))
+
+    def _holds_only_numbers(self, place: Place) -> bool:
+        tag: Any = self.leaves.get((place,))
+        if not tag or tag.kept or not all(isinstance(kind, type) for kind in tag.kinds):
+            return False
+        return not self.leaves[place, "number"].kept
 
     def foresee(self, place: Place, number: Any) -> None:
         """Carry the variable that now holds `number`."""
@@ -79,11 +72,7 @@ class Plan:
     def within(self, heap: Heap) -> "Plan":
         places = {place: None for place in self.places if place.owner_id in heap.seen}
         storages = {x: None for x in self.storages if x.region.is_open and not x.twins}
-        return Plan(places, storages, {p: x for p, x in self.leaves.items() if p[0] in places})
-
-
-def _is_static(kind: Hashable) -> bool:
-    return not isinstance(kind, type)
+        return Plan(places, storages, _only(self.leaves, places))
 
 
 def _widened(state: State) -> State:
@@ -208,10 +197,13 @@ class Attempt(Block):
                         labels[key, axis] = labels.get((key, axis)), number
         return labels
 
-    def changes_kind(self, plan: Plan) -> bool:
+    @property
+    def changes_kind(self) -> bool:
         """Whether a variable becomes an array or a record, which the first iteration alone does."""
-        pairs = ((x, plan.leaves[path]) for path, x in self._entry.items() if isinstance(x, Tag))
-        new = (kind for first, all in pairs for kind in all.kinds if kind not in first.kinds)  # type: ignore[attr-defined]
+        tags: Any = [
+            (x, self._exit.get(path, x)) for path, x in self._entry.items() if type(x) is Tag
+        ]
+        new = (kind for first, last in tags for kind in last.kinds if kind not in first.kinds)
         return any(isinstance(kind, merging.ArrayKind | merging.RecordKind) for kind in new)
 
     @property
