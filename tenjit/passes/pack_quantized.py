@@ -88,19 +88,21 @@ def _product(
         x = read.over(shape).broadcast_to((*shape[:-1], x.shape[-1]))
     rows, depth = dims.product(x.shape[:-1]), x.shape[-1]
     count, parts = depth // BLOCK, BLOCK // run_length(depth, *(plane.type for plane in planes[1:]))
-    # Block-major, so that all the activations that meet one block of the matrix are adjacent.
-    blocks = x.reshape((rows, count, BLOCK)).move_axis(0, 1)
+    # Block-major, so that all the activations that meet one block of the matrix are adjacent. But
+    # rows that pick the same matrix lie far apart anyway, and each is best read in order.
+    major = 0 if picks else 1
+    blocks = x.reshape((rows, count, BLOCK)).move_axis(0, major)
     # A NaN or an infinity makes its block's step one too, and so reaches the result.
     steps = fn.reduce(abs(blocks), "max", [-1]) * (1 / 127)
     inverse = 1 / fn.maximum(steps, np.finfo(FLOAT32).smallest_normal)
     levels = x.graph.emit(ops.Round(), blocks * inverse.unsqueeze(-1))
-    runs = levels.reshape((count, rows, parts, BLOCK // parts)) if parts > 1 else levels
+    runs = levels.reshape((*levels.shape[:2], parts, BLOCK // parts)) if parts > 1 else levels
     totals = fn.reduce(runs, "sum", [-1])
     sums = totals * (steps.unsqueeze(-1) if parts > 1 else steps) * (-matrix.op.zero or 1)
 
     def by_row(blockwise: Tensor) -> Tensor:
         length = count * dims.product(blockwise.shape[2:])
-        whole = blockwise.move_axis(0, 1).reshape((*x.shape[:-1], length))
+        whole = blockwise.move_axis(0, major).reshape((*x.shape[:-1], length))
         return whole.broadcast_to((*outer, length))
 
     activations = map(by_row, (levels.astype(INT32).astype(INT8), steps, sums))

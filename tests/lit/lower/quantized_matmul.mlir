@@ -37,12 +37,12 @@ func.func @q8(%x: tensor<1x64xf32>) -> tensor<1x256xf32> {
 // CUDA-LABEL: @quantized_matmul_2(
 // CUDA-COUNT-32: "llvm.nvvm.idp4a.u.s"
 // CUDA-NOT: "llvm.nvvm.idp4a.u.s"
-func.func @stack(%x: tensor<3x1x32xf32>, %picks: tensor<3xi64>) -> tensor<3x1x6xf32> {
-  %w = "tj.weight"() {key = "w"} : () -> tensor<4x6x32xf32>
+func.func @stack(%x: tensor<3x1x64xf32>, %picks: tensor<3xi64>) -> tensor<3x1x6xf32> {
+  %w = "tj.weight"() {key = "w"} : () -> tensor<4x6x64xf32>
   %0 = "tj.check_index"(%picks) {extent = "4"} : (tensor<3xi64>) -> tensor<3xi64>
-  %1 = "tj.gather"(%w, %0) {axis = 0 : i64} : (tensor<4x6x32xf32>, tensor<3xi64>) -> tensor<3x6x32xf32>
-  %2 = "tj.view"(%1) {index = ["i0", "i2", "i1"]} : (tensor<3x6x32xf32>) -> tensor<3x32x6xf32>
-  %y = "tj.matmul"(%x, %2) : (tensor<3x1x32xf32>, tensor<3x32x6xf32>) -> tensor<3x1x6xf32>
+  %1 = "tj.gather"(%w, %0) {axis = 0 : i64} : (tensor<4x6x64xf32>, tensor<3xi64>) -> tensor<3x6x64xf32>
+  %2 = "tj.view"(%1) {index = ["i0", "i2", "i1"]} : (tensor<3x6x64xf32>) -> tensor<3x64x6xf32>
+  %y = "tj.matmul"(%x, %2) : (tensor<3x1x64xf32>, tensor<3x64x6xf32>) -> tensor<3x1x6xf32>
   return %y : tensor<3x1x6xf32>
 }
 
