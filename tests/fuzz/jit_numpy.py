@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import io
+import linecache
 import random
 import sys
 import types
@@ -140,6 +141,8 @@ STATEMENTS = [
     *("table.pop('spare', 0)", "inner.setdefault('spare', {int})", "self.spare = {int}"),
     *("if hasattr(self, 'spare'): del self.spare", "if {int} % 2: t = {value}"),
     *("if {int} > 2: {int_place} = 0", "for k in range({int} % 3): t = t + {array}"),
+    *("if {array}.sum() % 2: {int_place} += 1", "if s > 1: {array}[{int} % 3] = {number}"),
+    *("for _ in range(i + 1): {float_place} += s", "for _ in range(40): {array_place} %= 5"),
     "with contextlib.suppress(KeyError): k = table['spare']",
 ]
 UNKNOWN = ["t = t + {unknown}", "print({number}, {array}, log)", "local.n = {int}"]
@@ -211,7 +214,9 @@ def _world(case, jit):
     module = types.ModuleType("world")
     vars(module).update(jit=jit, contextlib=contextlib)
     body = "\n".join(" " * 12 + line for line in case.body)
-    exec(WORLD.replace("{body}", body) + "helper.calls = 0", vars(module))
+    text, name = WORLD.replace("{body}", body) + "helper.calls = 0", f"<world {hash(body)}>"
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name  # For rewriting.
+    exec(compile(text, name, "exec"), vars(module))
     return vars(module)
 
 

@@ -366,6 +366,7 @@ def starts_as_an_alias(b):
     return r, p
 
 
+@pytest.mark.crossed
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_does_what_python_does(name, symbolic):

@@ -88,7 +88,7 @@ def _compiled(function: Any, class_name: str | None, like: types.CodeType) -> ty
     """Compile `function` where it has the same free variables and private names as `like`."""
     class_name, free = class_name or "_", [*like.co_freevars, _OUTER]
     if isinstance(function, ast.FunctionDef):
-        function.decorator_list = []
+        function.decorator_list = vars(function)["type_params"] = []
     holder: Any = ast.parse(f"def outer():\n global {class_name}\n class {class_name}: pass").body[
         0
     ]
