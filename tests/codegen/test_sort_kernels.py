@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tenjit
 from tenjit.codegen.cpu import quicksort
 from tenjit.codegen.cpu import sort as cpu_sort
 from tenjit.codegen.cuda import scan as cuda_scan
@@ -231,3 +232,20 @@ def test_a_row_of_over_a_million(target):
     got = compile_graph(trace(long, (("n",), F32)), target)(x)
     for one, want in zip(got, [order(x), order(-x)[:50], x.astype(INT64).cumsum()], strict=True):
         assert_close(one, want)
+
+
+def test_a_gpu_sets_a_few_rows_without_sorting(emulator):
+    def put(x, indices, rows):
+        x = x.copy()
+        x[indices] = rows
+        return x
+
+    rng, x, launches = np.random.default_rng(0), np.zeros((20, 3), np.float32), []
+    dynamic = {"indices": {0: "n"}, "rows": {0: "n"}}
+    model = tenjit.compile(put, x, np.arange(5), x[:5].copy(), dynamic=dynamic, device="cuda")
+    for count in 64, 65:
+        inputs = x, rng.integers(-20, 20, count), rng.standard_normal((count, 3), np.float32)
+        before = emulator.launches
+        np.testing.assert_array_equal(model(*inputs), put(*inputs))
+        launches.append(emulator.launches - before)
+    assert launches[0] == launches[1] - 1
