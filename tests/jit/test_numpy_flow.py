@@ -255,6 +255,15 @@ def jump_through_finally(x):
     return total
 
 
+@program(X, X - 9)
+def flag_by_identity(x):
+    found = False
+    for value in x:
+        if value > 1:
+            found = True
+    return found is True, (x[0] > 0) is True
+
+
 # Branches
 
 
@@ -499,7 +508,19 @@ def needed_afterwards(x):
     return [x] * count
 
 
-@pytest.mark.parametrize("function", [growing, by_name, consuming, needed_afterwards])
+def catching(x):
+    total = 0.0
+    for i in range(50):
+        with_default = 1
+        try:
+            with_default = x[i]
+        except IndexError:
+            total -= 1
+        total += with_default
+    return total
+
+
+@pytest.mark.parametrize("function", [catching, growing, by_name, consuming, needed_afterwards])
 def test_a_loop_that_cannot_be_rolled_is_unrolled(function):
     assert "scf" not in str(check(Interpreted(function), X).graph)
 

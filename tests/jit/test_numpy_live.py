@@ -182,10 +182,7 @@ def a_deep_recursion(jit):
 
 
 def what_no_tracer_can_pass_for(jit):
-    @jit
-    def f(x, rate):
-        return x * 2 if (rate > 0) is True else x
-
+    f = jit(eval("lambda x, rate: x * 2 if (rate > 0) is True else x"))  # It is not rewritten.
     yield f(X, 1.0), f(X, -1.0)
 
 

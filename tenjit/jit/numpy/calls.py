@@ -74,10 +74,12 @@ def _call_function(state: ObjectState, /, *args: Any, **kwargs: Any) -> Any:
         or not (is_trusted or _may_trace(watcher, module))
     ):
         return trace.graph_break(state.proxy, args, kwargs)
-    watcher.traits |= traits if watcher.is_users(module) else traits - _OF_USERS_CODE
     state.copy, refusals = state.copy or _copy(watcher, state.source), len(trace.refusals)
-    if trace.has_unions and state.copy.__code__ is function.__code__:
+    if state.copy.__code__ is not function.__code__:
+        traits -= {"compares_bools"}  # Rewritten code gives the true answer.
+    elif trace.has_unions or (trace.is_live and trace.has_python_bools):
         unions.check_arguments(function, (*args, *kwargs.values()))
+    watcher.traits |= traits if watcher.is_users(module) else traits - _OF_USERS_CODE
     watcher.call_depth += 1
     try:
         result = state.copy(*args, **kwargs)

@@ -19,6 +19,7 @@ from tenjit.jit.numpy.flow.branches import Thunk, condition
 from tenjit.jit.numpy.flow.functions import as_bool, fold
 from tenjit.jit.numpy.flow.liveness import Names
 from tenjit.jit.numpy.flow.loops import Loop, unless_jumped
+from tenjit.jit.numpy.flow.merging import number_type
 from tenjit.jit.numpy.flow.regions import Raises, active
 from tenjit.jit.numpy.flow.variables import Jump, Variables, is_among, narrowed
 from tenjit.jit.numpy.guards import MISSING
@@ -146,6 +147,8 @@ class Frame(Variables):
             return a is b
         if type(a) is Union or type(b) is Union:
             return unions.resolve(self.identical, (a, b), {})
+        if number_type(a) is number_type(b) is bool:
+            return as_bool(branches.truth(a) == branches.truth(b))
         if issubclass(type(a), Tracer) and issubclass(type(b), Tracer):
             x, y = a.memory.storage, b.memory.storage
             if y in x.twins and a.memory is x and b.memory is y:

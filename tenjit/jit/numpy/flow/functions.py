@@ -140,7 +140,7 @@ def _nothing() -> None:
 @lru_cache(maxsize=1 << 8)
 def _site_of(_: CodeType) -> Site:
     none: Names = frozenset()
-    return Site(LoopLive(Live(none), none, none), False, none, none)
+    return Site(LoopLive(Live(none), none, none), False, False, none, none)
 
 
 BUILTINS: dict[Any, Callable[..., Any]] = {

@@ -46,6 +46,8 @@ class Site:
     live: LoopLive
     #: Whether it is a `while True` without a `break`.
     only_returns: bool
+    #: Whether its body has an `except`, which only an error that arises while tracing can reach.
+    catches: bool
     #: The names that its body binds, and those of the arrays that it seems to write to.
     bound: Names
     updated: Names
@@ -337,10 +339,15 @@ class Loop(Opaque):
             try:
                 revised = attempt.run(step)
                 if isinstance(count, int) and flow.rolled == rolled:
-                    gains = trace.computed_sizes > sizes or "catches" in trace.watcher.traits
-                    limit = _SOME_CALLS if gains else _FEW_CALLS
-                    is_short = count <= _SHORT and count * (trace.operations - calls) <= limit
-                    if is_short or (attempt.is_pure and count <= _PURE):
+                    total, has_sizes = (
+                        count * (trace.operations - calls),
+                        trace.computed_sizes > sizes,
+                    )
+                    is_short = count <= _SHORT and total <= (
+                        _SOME_CALLS if has_sizes else _FEW_CALLS
+                    )
+                    is_constant = attempt.is_pure and count <= _PURE
+                    if is_short or is_constant or (self._site.catches and total <= _SOME_CALLS):
                         raise _PrefersUnrolling
                 if may_peel and attempt.changes_kind:
                     raise _PrefersPeeling

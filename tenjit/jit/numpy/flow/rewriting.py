@@ -319,8 +319,9 @@ class _Rewriter(ast.NodeTransformer):
             return self.generic_visit(node)
         is_endless = isinstance(node, ast.While) and _is_constant(node.test, True, 1)
         only_returns = is_endless and not _jumps(node.body, ast.Break)
+        catches = any(isinstance(x, ast.ExceptHandler) for x in own_nodes(node.body))
         changes = stores(node.body), updates(node.body)
-        site = self._site(Site(self._liveness.loops[node], only_returns, *changes))
+        site = self._site(Site(self._liveness.loops[node], only_returns, catches, *changes))
         if isinstance(node, ast.For):
             method, header = "iterate", self._iterable(node.iter)
         else:

@@ -38,8 +38,10 @@ def is_number(union: Union) -> bool:
 
 
 def check_arguments(function: Any, args: Sequence[Any]) -> None:
-    """Code that is not rewritten would take a union for something other than None."""
-    if any(type(x) is Union and not is_number(x) for x in args):
+    """With `is`, code that is not rewritten would take a union for something other than None, and
+    a traced bool for neither True nor False."""
+    bools = (x for x in args if issubclass(type(x), Tracer) and number_type(x) is bool)
+    if any(type(x) is Union and not is_number(x) for x in args) or (current().is_live and [*bools]):
         names = (dis.opname[opcode] for opcode in function.__code__.co_code[::2])
         if any("NONE" in name or name == "IS_OP" for name in names):
             raise unsupported(
