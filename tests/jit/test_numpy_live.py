@@ -182,7 +182,8 @@ def a_deep_recursion(jit):
 
 
 def what_no_tracer_can_pass_for(jit):
-    f = jit(eval("lambda x, rate: x * 2 if (rate > 0) is True else x"))  # It is not rewritten.
+    text = "lambda x, rate: x * 2 if (rate > 0) is True else x"  # As text, it is not rewritten.
+    f = jit(eval(compile(text, __file__, "eval")))
     yield f(X, 1.0), f(X, -1.0)
 
 
