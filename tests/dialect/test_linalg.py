@@ -155,6 +155,15 @@ def test_large_matrices_of_a_fixed_size(kind, batch, target):
     checker(kind, (*batch, side, side), np.float64, target)(matrices(*batch, side, side))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_of_any_size(kind):
+    is_square = KINDS[kind][2]
+    check = checker(kind, ("batch", "m", "m" if is_square else "n"), np.float64)
+    for m, n in (0, 2), (1, 1), (3, 5), (32, 4), (33, 4):
+        check(matrices(17, m, m if is_square else n))
+
+
 # Derivatives
 
 

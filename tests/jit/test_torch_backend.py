@@ -387,7 +387,7 @@ def test_changing_numbers_and_views_across_a_graph_break(graphs):
 
 def test_an_unknown_op_goes_back_to_pytorch_with_a_warning(graphs):
     def f(x):
-        return torch.linalg.eigvals(x + x.T)
+        return torch.linalg.eigvals(x + x.T).real
 
     with pytest.warns(RuntimeWarning, match=r"(?s)eig.*test_torch_backend\.py"):
         check(backend(f), f, seeded(4, 4))

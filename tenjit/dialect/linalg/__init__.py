@@ -83,12 +83,12 @@ def together(wanted: Sequence[Algorithm], *operands: Tensor) -> list[Tensor]:
     results = wanted[0].trace(wanted, *matrices)
     shapes = (op.infer(*(x.type for x in operands)).shape for op in wanted)
     return [
-        _respelt(results[op], (*shape[-2:], lanes)).move_axis(2, 0).reshape(shape)
+        respelt(results[op], (*shape[-2:], lanes)).move_axis(2, 0).reshape(shape)
         for op, shape in zip(wanted, shapes)
     ]
 
 
-def _respelt(x: Tensor, shape: Shape) -> Tensor:
+def respelt(x: Tensor, shape: Shape) -> Tensor:
     """`x`, with other formulas for sizes that are known to be equal."""
     return x.view(shape, indexing.identity(shape))
 
@@ -344,7 +344,7 @@ class Svd(Algorithm):
 
         def either(rows: Dim, columns: Dim, *sides: Callable[[], Tensor]) -> Tensor:
             """The first of `sides` if `a` is wide, and is factorised as its adjoint."""
-            shaped = (lambda x=x: [_respelt(x(), (rows, columns, lanes))] for x in sides)
+            shaped = (lambda x=x: [respelt(x(), (rows, columns, lanes))] for x in sides)
             return control.branch(is_wide, *shaped)[0]
 
         tall = either(long, short, lambda: fn.conj(transposed(a)), lambda: a)

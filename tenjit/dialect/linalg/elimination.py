@@ -29,10 +29,14 @@ BLOCK = 32
 MANY_COLUMNS = 8
 
 
+def fits_a_block(size: Dim) -> bool:
+    return dims.is_nonnegative(BLOCK - size)
+
+
 def solve_triangular(triangle: Tensor, right: Tensor, lower: bool, unit: bool) -> Tensor:
     size, columns = right.shape[:2]
     t, x = Matrix(triangle), Matrix(right)
-    if size in range(BLOCK + 1) or columns in range(MANY_COLUMNS):
+    if fits_a_block(size) or columns in range(MANY_COLUMNS):
         return substitute(triangle, right, lower, unit)
 
     @repeat(0, dims.ceildiv(size, BLOCK), x)
@@ -70,8 +74,8 @@ class _Panels:
     whole vectors long. No step is taken for the padding, so it costs next to nothing."""
 
     def __init__(self, size: Dim) -> None:
-        self.width = size if size in range(1, BLOCK + 1) else BLOCK
-        self.count = dims.ceildiv(size, self.width)
+        self.width = size if fits_a_block(size) else BLOCK
+        self.count = 1 if fits_a_block(size) else dims.ceildiv(size, BLOCK)
         self.size = self.count * self.width
         self.padding = self.size - size
 

@@ -13,7 +13,7 @@ from tenjit.dialect import dims, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Tensor
-from tenjit.dialect.linalg.elimination import BLOCK, substitute
+from tenjit.dialect.linalg.elimination import BLOCK, fits_a_block, substitute
 from tenjit.dialect.linalg.matrices import (
     Matrix,
     divided,
@@ -62,7 +62,7 @@ class Reflections:
             Matrix(self.taus),
         )
 
-        width = 1 if self.count in range(BLOCK + 1) else BLOCK
+        width = 1 if fits_a_block(self.count) else BLOCK
         blocks = dims.ceildiv(self.count, width)
 
         @repeat(0, blocks, x)
@@ -128,11 +128,11 @@ def qr(x: Tensor, columns: Dim) -> tuple[Tensor, Tensor]:
     scale = scale_of(x, 0)
     a, taus = Matrix(transposed(divided(x, scale))), Matrix(filled(x, width, 1))
 
-    @repeat(0, dims.ceildiv(width, BLOCK), a, taus)
+    @repeat(0, 1 if fits_a_block(width) else dims.ceildiv(width, BLOCK), a, taus)
     def _(number: Dim) -> None:
         k, stop = number * BLOCK, dims.minimum((number + 1) * BLOCK, width)
         repeat(k, stop, a, taus)(lambda j: _reduce_column(a, taus, j, stop))
-        if stop != width:
+        if not fits_a_block(width):
             block = a[k:stop, k:], taus[k:stop, 0]
             a[stop:, k:] = _reflected_by_block(a[stop:, k:], *block, is_adjoint=True)
 

@@ -3,7 +3,7 @@
 
 // A large matrix is padded to whole panels. Each takes a product, and then a loop over its columns.
 // CHECK-LABEL: @large(
-// CHECK: scf.while{{.*}}tensor<96x96x1xf64>
+// CHECK: scf.while{{.*}}tensor<96x104x1xf64>
 // CHECK: "tj.matmul"
 // CHECK: scf.while{{.*}}tensor<32x?x1xf64
 // CHECK: "tj.sqrt"
