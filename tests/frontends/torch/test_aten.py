@@ -322,3 +322,13 @@ def test_constants_and_sizes_are_not_checked_by_a_kernel(graphs):
 
     check(tenjit.jit(f, dynamic={"x": {0: "n"}}), f, torch.arange(-4, 5))
     assert "tj.bind" not in str(graphs[0])
+
+
+@pytest.mark.slow
+def test_eigenvectors_and_singular_vectors_with_their_gradients():
+    def f(x):
+        values, vectors = torch.linalg.eigh(x @ x.mT, "U")
+        u, s, vh = torch.linalg.svd(x, full_matrices=False)
+        return (vectors * values[..., None, :].sqrt()) @ vectors.mT, u @ vh, s
+
+    check_gradients(tenjit.jit(f), f, leaf(2, 3, 5))
