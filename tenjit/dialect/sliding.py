@@ -93,7 +93,8 @@ def sum_covers(terms: Tensor, axes: Sequence[WindowAxis]) -> Tensor:
         tap = place - window * axis.stride
         is_tap = (tap <= axis.reach) & fn.rem(tap, axis.dilation).equal(0)
         terms = fn.where(is_tap & (window >= 0) & (window < axis.count), terms, 0)
-    return fn.reduce(terms, "sum", range(first, terms.rank))
+    # Stored, or a reduction that follows would gather it again in each of its passes.
+    return terms.graph.emit(ops.Copy(), fn.reduce(terms, "sum", range(first, terms.rank)))
 
 
 # Convolution

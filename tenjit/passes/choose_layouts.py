@@ -13,7 +13,7 @@ from tenjit.passes import Pass, rewrite
 
 class ChooseLayouts(Pass):
     def run(self, graph: Graph) -> None:
-        if not any(isinstance(tensor.op, ops.Sliding) for tensor in graph.tensors()):
+        if not any(isinstance(x.op, ops.Sliding) or _is_given_image(x) for x in graph.tensors()):
             return
         # These are never rewritten again, so they are never erased, and no transpose moves back up.
         moved: set[Tensor] = set()
@@ -37,6 +37,14 @@ class ChooseLayouts(Pass):
             return result.move_axis(-1, 1)
 
         rewrite(graph, sink_transpose, on=ops.Elementwise | ops.Concat | ops.Reduce)
+
+
+def _is_given_image(x: Tensor) -> bool:
+    """Whether `x` is a channels-first view of a channels-last input, such as a saved activation."""
+    if x.rank < 4 or x.base.op is not None or x.base.operation is not None:
+        return False
+    batch, channel, *space = indexing.identity(x.shape)
+    return x.unview()[1] == (batch, *space, channel) != indexing.identity(x.shape)
 
 
 def _is_transposed(operand: Tensor) -> bool:

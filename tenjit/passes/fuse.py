@@ -264,8 +264,8 @@ class Fusion:
             self.refuse_readers(anchor, Unfused.MANY_PARTS)
             return
         # In topological order, so that each op is judged after all that it could depend on.
-        waiting = [(self.order[user], user) for user in self.consumers[anchor]]
-        met = set(self.consumers[anchor])
+        met = {*self.consumers[anchor], *self._weighted_sums(anchor)}
+        waiting = sorted((self.order[user], user) for user in met)
         while waiting:
             tensor = heapq.heappop(waiting)[1]
             if len(cluster.members) >= self.max_ops:
@@ -287,6 +287,27 @@ class Fusion:
                         heapq.heappush(waiting, (self.order[user], user))
                         met.add(user)
         self._trim(cluster)
+
+    def _weighted_sums(self, anchor: Tensor) -> Iterator[Tensor]:
+        """For `sum(g)`, each later `sum(g * y)` that can join it. A norm's gradient needs both."""
+        if not isinstance(anchor.op, ops.Reduce):
+            return
+        for product in self.consumers.get(anchor.operands[0], ()):
+            for total in self.consumers[product] if isinstance(product.op, ops.Mul) else ():
+                is_later = total.op == anchor.op and self.order[total] > self.order[anchor]
+                if is_later and not any(user in self.cluster_of for user in self._after(total)):
+                    yield total
+
+    def _after(self, tensor: Tensor) -> Iterator[Tensor]:
+        """The ops that depend on `tensor`, as far as any of them can be in a cluster yet."""
+        pending, seen = [tensor], {tensor}
+        while pending:
+            users = {
+                u for u in self.consumers[pending.pop()] if self.order[u] <= self.last_clustered
+            }
+            yield from users - seen
+            pending += users - seen
+            seen |= users
 
     def _epilogue_position(self, cluster: Cluster, tensor: Tensor) -> Position | None:
         """The element of `tensor` that needs only what one point of the domain computes."""

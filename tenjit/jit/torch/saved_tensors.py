@@ -27,7 +27,8 @@ SMALL = 16
 
 _CHEAP = {aten.gelu, aten.silu, aten._to_copy, aten.arange, aten.native_layer_norm}
 _CONVOLUTIONS = aten.convolution.default, aten.convolution_backward.default
-_IS_IMAGE = "tenjit_is_image"
+#: Keys of a node's metadata.
+_IS_IMAGE, IS_REDONE = "tenjit_is_image", "tenjit_is_redone"
 
 
 def nbytes(node: fx.Node) -> int:
@@ -91,11 +92,12 @@ def save_less(joint: fx.GraphModule, forward_outputs: int, parameters: Sequence[
             return copies.get(node, node)
         if node in redone or is_view(node):
             copies[node] = graph.node_copy(node, in_backward)
-            copies[node].meta["partitioner_tag"] = "is_backward"
+            copies[node].meta |= {"partitioner_tag": "is_backward", IS_REDONE: True}
         elif is_image(node) and node not in returned:
             with graph.inserting_before(node.next):
                 stored = channels_last(node)
             copies[node] = channels_first(stored, reader)
+            copies[node].meta[IS_REDONE] = True
         return copies.get(node, node)
 
     for reader in readers:

@@ -16,6 +16,7 @@ from torch._ops import HigherOrderOperator
 
 from tenjit.frontends.torch.ops.views import base_of
 from tenjit.jit.torch.saved_tensors import (
+    IS_REDONE,
     channels_first,
     channels_last,
     is_cheap,
@@ -34,8 +35,8 @@ LEAST_GAIN = 1 << 20
 #: A stage starts with one of these, whose operands are in memory anyway.
 _STARTS = {"mm", "bmm", "addmm", "convolution_backward", "attention_backward"}
 _STARTS |= {"max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward"}
-#: An arena is about so much larger than what is live in it, for scratch and half-used slots.
-ARENA_SLACK = 1.4
+#: An arena has about so many bytes of scratch, and its slots are so much larger than their use.
+SCRATCH, ARENA_SLACK = 2 << 20, 1.4
 
 
 class LiveRanges:
@@ -55,6 +56,9 @@ class LiveRanges:
                 is_fused = len(users) == 1 and is_cheap(users[0])
                 start = -1 if node.op == "placeholder" else position[node]
                 ranges.append((start, position[users[-1]], nbytes(node), is_fused))
+            if _name(node) == "convolution_backward":  # The padded image, and Winograd's filters.
+                _, image, filters = map(nbytes, node.args[:3])  # type: ignore[arg-type]
+                ranges.append((position[node], position[node], image + 4 * filters, False))
         self.starts, self.ends, self.sizes, self.is_fused = map(np.array, zip(*ranges))
         self.is_fused &= self.starts >= 0
         self.end = len(self.nodes) - 1
@@ -76,8 +80,12 @@ class LiveRanges:
 
     def cuts(self, budget: float) -> list[int]:
         """Where each stage starts, and where the last one ends."""
-        names = (getattr(node.target, "_opname", None) for node in self.nodes)
-        places = [n for n, name in enumerate(names) if name in _STARTS]
+        places, previous = [], 0
+        for n, node in enumerate(self.nodes):
+            if previous and _name(node) in _STARTS:
+                places.append(previous + 1)  # With what is computed again for it.
+            if node.op == "call_function" and not is_view(node) and IS_REDONE not in node.meta:
+                previous = n
         while self.needed(0, self.end) > budget + LEAST_GAIN:
             cuts = [0]
             while len(cuts) <= MAX_STAGES:
@@ -109,7 +117,7 @@ def in_stages(
 ) -> Callable[[list[Any]], Any]:
     """Compile `module` to run in about `budget` bytes. The result may empty its list."""
     ranges, arguments = LiveRanges(module.graph), module.graph.find_nodes(op="placeholder")
-    cuts = ranges.cuts(budget)
+    cuts = ranges.cuts(max(budget - SCRATCH, 0))
     if len(cuts) == 2 or not all(map(_is_movable, ranges.nodes)):
         return compiler(module)
     output = module.graph.output_node()
@@ -133,6 +141,10 @@ def in_stages(
         return fx.map_arg(output.args[0], values.__getitem__)
 
     return run
+
+
+def _name(node: fx.Node) -> str | None:
+    return getattr(node.target, "_opname", None)
 
 
 def _is_movable(node: fx.Node) -> bool:

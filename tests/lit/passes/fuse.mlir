@@ -363,3 +363,18 @@ func.func @live_statistics(%x: tensor<99x8xf32>, %w: tensor<8x8xf32>, %v: tensor
   %4 = "tj.add"(%3, %2) : (tensor<99x8xf32>, tensor<99x8xf32>) -> tensor<99x8xf32>
   return %4 : tensor<99x8xf32>
 }
+
+// -----
+
+// The two sums of a norm's gradient share a kernel, though neither reads the other.
+// CHECK-LABEL: @weighted_sum(
+// CHECK: scf.execute_region
+// CHECK-NOT: scf.execute_region
+// CHECK: return
+func.func @weighted_sum(%x: tensor<8x64xf32>, %y: tensor<8x64xf32>) -> (tensor<8xf32>, tensor<8xf32>) {
+  %g = "tj.neg"(%x) : (tensor<8x64xf32>) -> tensor<8x64xf32>
+  %a = "tj.reduce"(%g) {axes = array<i64: 1>, kind = "sum"} : (tensor<8x64xf32>) -> tensor<8xf32>
+  %p = "tj.mul"(%g, %y) : (tensor<8x64xf32>, tensor<8x64xf32>) -> tensor<8x64xf32>
+  %b = "tj.reduce"(%p) {axes = array<i64: 1>, kind = "sum"} : (tensor<8x64xf32>) -> tensor<8xf32>
+  return %a, %b : tensor<8xf32>, tensor<8xf32>
+}
