@@ -10,6 +10,7 @@ import ast
 import copy
 import dis
 import linecache
+import sys
 import types
 import warnings
 from collections.abc import Iterator
@@ -30,7 +31,7 @@ class Source(NamedTuple):
 
 def find(code: types.CodeType) -> Source | None:
     """A private copy of the syntax tree of `code`, or None if its text is missing or differs."""
-    text = "".join(linecache.getlines(code.co_filename))
+    text = "".join(linecache.getlines(code.co_filename)) or _command(code)
     if (tree := _parsed(text)) is None:
         return None
     for statement in tree.body:
@@ -41,6 +42,12 @@ def find(code: types.CodeType) -> Source | None:
         if found and any(_compiles_to(part, code, statement) for part in (tree, statement)):
             return copy.deepcopy(found[-1])
     return None
+
+
+def _command(code: types.CodeType) -> str:
+    """The text of `python -c`, if `code` may be a part of it."""
+    is_command = code.co_filename == "<string>" and "-c" in sys.orig_argv[:-1]
+    return sys.orig_argv[sys.orig_argv.index("-c") + 1] if is_command else ""
 
 
 def compiled(module: ast.Module, filename: str, flags: int) -> list[types.CodeType]:
