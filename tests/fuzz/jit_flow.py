@@ -35,14 +35,34 @@ EXPRESSIONS = {
         *("p", "q", "s", "{int}", "{array}[{index}]", "{array}[{index}]", "{array}.sum() % 5"),
         *("max({number}, {number})", "min({number}, 3)", "clamp({number}, 1)", "pair[1]", "box.n"),
         *("{number} if {test} else {number}", "({number} + {number}) % 7", "items[0]", "p or q"),
-        *("math.floor({number} / 2)", "float({number})", "{array}[: {index}].sum() % 3"),
+        *(
+            "math.floor({number} / 2)",
+            "float({number})",
+            "np.float32({number})",
+            "sum(v for v in {array} if v > {number}) % 5",
+            "max(c[j] for j in range({int} % 3 + 1))",
+            "{array}[: {index}].sum() % 3",
+        ),
     ],
     "test": [
         *("{number} > {number}", "{number} < 2", "{int} % 2", "{int} == {int}", "not {test}"),
-        *("{test} and {test}", "{test} or {test}", "0 < {number} <= 3", "t is u", "n > 2"),
+        *(
+            "{test} and {test}",
+            "{test} or {test}",
+            "0 < {number} <= 3",
+            "t is u",
+            "any(v > {number} for v in {array})",
+            "n > 2",
+        ),
     ],
     "array": ["a", "b", "t", "t", "u", "box.a"],
-    "value": ["{array}", "({array} + {array}) % 7", "({array} + {number}) % 5", "{array}.copy()"],
+    "value": [
+        "{array}",
+        "({array} + {array}) % 7",
+        "({array} + {number}) % 5",
+        "{array}.copy()",
+        "{array}[::-1]",
+    ],
     "variable": ["p", "q", "p", "q", "s", "box.n", "items[0]"],
     "header": [
         *("{name} in range(3)", "{name} in range(n)", "{name} in range(m)", "{name} in c"),
@@ -64,6 +84,9 @@ STATEMENTS = [
         "{array} %= 3",
         "a, b = b, a",
         "t, u = u, t",
+        "box.a, t = t, box.a",
+        "t += {number}",
+        "t[t > {number}] = 0",
     ),
     *("pair = pair[1], {number}", "c[{index}] = {int} % 4", "assert {number} < 6 or {test}"),
 ]
@@ -114,6 +137,8 @@ def _program(rng):
         return [f"    {line}" for line in block(depth + 1, counters)]
 
     body = [*block(0, []), *block(0, []), "return p, q, k, t, u, pair, items"]
+    if rng.random() < 0.1:  # A graph break makes the call live.
+        body.insert(0, "repr(a)")
     return PRELUDE + "".join(f"    {line}\n" for line in body)
 
 
@@ -168,7 +193,7 @@ def check(seed, is_compiled=False):
             if want != got:
                 wrong = next(pair for pair in zip(want, got) if pair[0] != pair[1])
                 raise Mismatch(f"seed {seed}: want {wrong[0]}, got {wrong[1]}\n{text}")
-    return Counter(cases=1, warned=int(bool(warned)))
+    return Counter(cases=1, warned=sum("plain Python" in str(x.message) for x in warned))
 
 
 def run(examples, seed):

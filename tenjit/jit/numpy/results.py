@@ -263,7 +263,7 @@ class ResultBuilder:
             if not (other.source or other in self._owners):
                 is_shared |= is_same
                 continue
-            real = self._array(self._owners.get(other, Tracer(other)), name)
+            real = self._array(self._owners.setdefault(other, Tracer(other)), name)
             if other in overlaps and other.identity is None:
                 is_view, layout = storage.identity.equal(-other.serial), storage.layout
                 view = self.script.call(_strided, real, self.output(f"{name}.at", layout), made)  # type: ignore[arg-type]
