@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from enum import StrEnum
 from pathlib import Path
@@ -23,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 
 
 class Section(StrEnum):
+    SCHEDULES = "schedules"
     TESTS = "tests"
     KERNELS = "kernels"
     CROSSOVER = "crossover"
@@ -31,7 +33,24 @@ class Section(StrEnum):
 
 
 #: How the time is divided. What a section does not use goes to those after it.
-SHARES = dict(zip(Section, [4, 4, 1, 5, 4], strict=True))
+SHARES = dict(zip(Section, [3, 4, 4, 1, 5, 3], strict=True))
+
+FIRST_TESTS = "tests/codegen/test_cuda_schedules.py"
+#: The end-to-end cases of the GPU, but none that needs a download or the PyTorch front end, which
+#: a GPU's host may have too old a PyTorch for.
+FOLDERS = "runtime codegen compiler dialect llm frontends/onnx frontends/numpy jit/test_jit.py"
+TESTS = {
+    Section.SCHEDULES: [FIRST_TESTS],
+    Section.TESTS: [
+        *(f"tests/{folder}" for folder in FOLDERS.split()),
+        *("--deselect", FIRST_TESTS, "-m", "not slow"),
+        *("-k", "cuda or gpu or ulp or random or (auto and not autodiff)"),
+    ],
+}
+TINY_TESTS = {
+    Section.SCHEDULES: [FIRST_TESTS, "-k", "transposing"],
+    Section.TESTS: ["tests/frontends/onnx/test_ops.py::test_integers_and_logic[cuda]"],
+}
 
 
 def gpu_name() -> str:
@@ -70,33 +89,41 @@ def output_lines(command: list[str], seconds: float) -> Iterator[str]:
         raise subprocess.SubprocessError(f"exit status {status}")
 
 
-def run_tests(seconds: float, tiny: bool, sanitize: bool) -> Iterator[Row]:
-    """The end-to-end cases of the GPU, but not those of downloaded models."""
-    cases = [
-        "tests",
-        "--ignore=tests/models/test_models.py",
-        "-k",
-        "cuda or auto or ulp or random",
-    ]
-    if tiny:
-        cases = ["tests/frontends/onnx/test_ops.py::test_integers_and_logic[cuda]"]
-    elif importlib.util.find_spec("xdist"):
-        cases += ["-n", str(min(8, len(os.sched_getaffinity(0))))]
-    command = [sys.executable, "-m", "pytest", "--gpu", "-q", "--tb=short", *cases]
-    command += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
+def rows_of(command: list[str], seconds: float) -> Iterator[Row]:
+    for line in filter(str.strip, output_lines(command, seconds)):
+        yield json.loads(line) if line.startswith('{"case"') else {"output": line.rstrip()}
+
+
+def run_tests(cases: list[str], seconds: float, tiny: bool, sanitize: bool) -> Iterator[Row]:
+    command = [sys.executable, "-m", "pytest", "--gpu", "-p", "benchmarks.gpu_tests", *cases]
+    command += ["--continue-on-collection-errors", "-p", "no:cacheprovider", "--no-summary"]
+    command += ["-qq", "--tb=short", "-o", "faulthandler_timeout=60"]
+    if importlib.util.find_spec("xdist"):
+        command += ["-n", str(1 if tiny else min(8, len(os.sched_getaffinity(0))))]
     if sanitize:
         # Tests of bad input make driver calls that are meant to fail.
         checks = ["--target-processes=all", "--report-api-errors=no", "--error-exitcode=1"]
         command = ["compute-sanitizer", *checks, *command]
-    for line in output_lines(command, seconds):
-        yield {"output": line.rstrip()}
+    running, outcomes = set[str](), Counter[str]()
+    try:
+        for row in rows_of(command, seconds):
+            if row.get("outcome") == "started":
+                running.add(row["case"])
+            elif "case" in row:
+                running.discard(row["case"])
+                outcomes[row.get("outcome", "failed")] += 1
+                yield row
+            elif row["output"].strip(".sFE[]%0123456789 "):  # Not pytest's own marks of progress.
+                yield row
+    except subprocess.SubprocessError as error:
+        yield {"failed": str(error)} | ({"running": sorted(running)} if running else {})
+    yield {"output": ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())}
 
 
 def run_races(section: Section, seconds: float, tiny: bool) -> Iterator[Row]:
     """In a process of its own, since a GPU's fault ends the context, and a compiler can hang."""
     command = [sys.executable, "-m", "benchmarks.gpu_races", section, *["--tiny"] * tiny]
-    for line in output_lines(command, seconds):
-        yield json.loads(line) if line.startswith('{"case"') else {"output": line.rstrip()}
+    return rows_of(command, seconds)
 
 
 def describe(row: Row) -> str:
@@ -125,7 +152,8 @@ def main(
     print(f"{report['gpu']}, {report['cores']} cores")
 
     def record(section: Section, row: Row) -> None:
-        print(describe(row), flush=True)
+        if "outcome" not in row:  # A test that has not failed is only counted.
+            print(describe(row), flush=True)
         report["rows"].append({"section": section} | row)
         staging = output.with_name(f"{output.name}.part")
         staging.write_text(json.dumps(report, indent=1))
@@ -137,8 +165,8 @@ def main(
         print(f"\n{section}", flush=True)
         share = SHARES[section] / sum(SHARES[later] for later in sections[place:])
         allowed = (end - time.monotonic()) * share
-        if section is Section.TESTS:
-            rows = run_tests(allowed, tiny, sanitize)
+        if section in TESTS:
+            rows = run_tests((TINY_TESTS if tiny else TESTS)[section], allowed, tiny, sanitize)
         else:
             rows = run_races(section, allowed, tiny)
         try:

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
+import gguf
 import numpy as np
 
 import tenjit
+from tenjit.dialect.quantized import BLOCK
 from tenjit.llm.decoder import Architecture, Decoder, Layer, Weights
 from tenjit.llm.rope import Array, Rope, plain_frequencies
 
 HEAD_SIZE = 64
+#: Matrices are drawn from so many quantized blocks. Rounding each weight would take far longer.
+POOL_BLOCKS = 4096
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,15 @@ class Size:
     def weights(self, format: str) -> Weights:
         rng, width = np.random.default_rng(0), self.heads * HEAD_SIZE
 
+        @cache
+        def pool(deviation: float) -> Array:
+            values = rng.standard_normal((POOL_BLOCKS, BLOCK), np.float32) * deviation
+            return gguf.quantize(values, gguf.GGMLQuantizationType[format.upper()])
+
         def matrix(rows: int, depth: int, gain: float = 1) -> tenjit.QuantizedArray:
-            values = rng.standard_normal((rows, depth), np.float32)
-            return tenjit.QuantizedArray.quantize(values * (gain * depth**-0.5), format)
+            picks = rng.integers(POOL_BLOCKS, size=rows * depth // BLOCK)
+            blocks = pool(gain * depth**-0.5).take(picks, 0)
+            return tenjit.QuantizedArray(blocks, format, (rows, depth))
 
         def norm() -> Array:
             return rng.normal(1, 0.1, width).astype(np.float32)

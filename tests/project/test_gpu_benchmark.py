@@ -57,6 +57,29 @@ def test_it_stops_on_time(tmp_path):
     assert "stopped after" in json.loads((tmp_path / "gpu.json").read_text())["rows"][0]["failed"]
 
 
+FAILS_AND_HANGS = """
+import time
+def test_passes(): pass
+def test_fails(): assert 1 + 1 == 3
+def test_hangs(): time.sleep(600)
+"""
+
+
+def test_a_run_that_is_cut_short_keeps_its_tracebacks(tmp_path, monkeypatch):
+    def until_it_hangs(command, seconds, lines=gpu.output_lines):
+        for line in lines([*command, "-p", "tests.conftest"], seconds):
+            yield line
+            if "test_hangs" in line:
+                raise subprocess.SubprocessError("stopped")
+
+    (path := tmp_path / "test_three.py").write_text(FAILS_AND_HANGS)
+    monkeypatch.setattr(gpu, "output_lines", until_it_hangs)
+    rows = gpu.run_tests([str(path)], 60, tiny=True, sanitize=False)
+    passed, failed, stopped = (row for row in rows if "output" not in row)
+    assert passed["outcome"] == "passed" and "assert 1 + 1 == 3" in failed["failed"]
+    assert [case.split("::")[-1] for case in stopped["running"]] == ["test_hangs"]
+
+
 def test_it_needs_a_gpu():
     assert "finds no GPU" in benchmark(devices=0).stderr
 
