@@ -61,6 +61,9 @@ class Size:
             }
         return {f"{name}.weight": weight for name, weight in parts.items()}
 
+    def results_on_cpu(self, format: str) -> list[Array]:
+        return [run() for _, _, run in self.steps(self.weights(format), "cpu")]
+
     def steps(
         self, weights: Weights, device: str
     ) -> Iterator[tuple[str, int, Callable[[], Array]]]:

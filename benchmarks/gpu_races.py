@@ -2,10 +2,12 @@
 
 import importlib.util
 import json
+import multiprocessing
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
 from functools import cache, partial
 from typing import Any
 
@@ -177,13 +179,18 @@ def models(tiny: bool) -> Iterator[Row]:
 def decoding(tiny: bool) -> Iterator[Row]:
     """The reference is the CPU back end, which rounds the activations to 8 bits too."""
     size = gpu_decoding.TINY if tiny else gpu_decoding.QWEN2_5
-    for format in ["q4_0"] if tiny else ["q8_0", "q4_0"]:
-        weights = size.weights(format)
-        cpu, gpu = (size.steps(weights, device) for device in ("cpu", "cuda"))
-        for (case, count, want), (_, _, run) in zip(cpu, gpu):
-            row = {"case": f"{format} {case}", "engine": "tenjit", "tokens": count}
-            row |= {"bytes": sum(w.nbytes for w in weights.values())} if count == 1 else {}
-            yield attempt(row, partial(measure, run, want(), np.dtype(np.int8), tiny))
+    formats = ["q4_0"] if tiny else ["q8_0", "q4_0"]
+    # The references are computed while the first model compiles, and end before anything is timed.
+    with ProcessPoolExecutor(len(formats), multiprocessing.get_context("spawn")) as pool:
+        references = {format: pool.submit(size.results_on_cpu, format) for format in formats}
+        for format in formats:
+            weights = size.weights(format)
+            for number, (case, count, run) in enumerate(size.steps(weights, "cuda")):
+                wait(references.values())
+                want = references[format].result()[number]
+                row = {"case": f"{format} {case}", "engine": "tenjit", "tokens": count}
+                row |= {"bytes": sum(w.nbytes for w in weights.values())} if count == 1 else {}
+                yield attempt(row, partial(measure, run, want, np.dtype(np.int8), tiny))
 
 
 def crossover(tiny: bool) -> Iterator[Row]:

@@ -109,7 +109,8 @@ def torch(pytestconfig, streams, monkeypatch):
     """PyTorch under `--gpu`. In emulation, a stand-in for what tenjit and its tests use of it."""
     if pytestconfig.getoption("gpu"):
         real = pytest.importorskip("torch")
-        assert real.cuda.is_available(), f"PyTorch {real.__version__} sees no GPU"
+        if not real.cuda.is_available():
+            pytest.skip(f"PyTorch {real.__version__} sees no GPU")
         return real
     current, unused = [SimpleNamespace(cuda_stream=0)], list(streams)
 
