@@ -91,7 +91,7 @@ def agrees_with_numpy(case):
         given = tensors_of(case, call)
         try:
             results = [*program(*given), *given]
-        except RuntimeError:
+        except (RuntimeError, UnboundLocalError):  # The second is `+=` on a constant.
             return False
         pairs = zip(map(to_array, results), oracle.expected(case, call))
         if any(oracle.complaint(got, want) for got, (_, want) in pairs):

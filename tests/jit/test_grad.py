@@ -1,5 +1,6 @@
 """`tenjit.grad` and `tenjit.value_and_grad`, against finite differences and closed forms."""
 
+import math
 import pickle
 import warnings
 from collections import namedtuple
@@ -130,6 +131,52 @@ def test_a_step_updates_in_place_and_sees_what_the_loss_captures():
     assert [step(state), step(state)] == [3, 0.75]
     state["target"] = np.zeros(3)
     assert step(state) == 3 * 0.75**2
+
+
+def until_small(x):
+    while np.abs(x).sum() > 0.1:
+        x = x * 0.9 * np.cos(x)
+    return x.sum()
+
+
+def sweeps(x):
+    x = x.copy()
+    for _ in range(50):
+        for i in range(1, len(x) - 1):
+            x[i] = 0.3 * (x[i - 1] + 0.1 * x[i] ** 2 + x[i + 1])
+    return x.sum()
+
+
+def with_exits(x):
+    total = 0  # An int, a float or an np.float64, as the data decide.
+    for i in range(50):
+        if (v := x[i % len(x)]) > 0:
+            total += math.sqrt(v) * i
+        elif v < -1:
+            continue
+        else:
+            total -= v * total * 0.01
+        if total > 300:
+            break
+    return total
+
+
+@pytest.mark.parametrize("function", [until_small, sweeps, with_exits])
+def test_pythons_loops_and_branches(function):
+    x = sample(12, dtype=np.float64)
+    want = [(function(x + h) - function(x - h)) / 2e-6 for h in np.eye(12) * 1e-6]
+    np.testing.assert_allclose(tenjit.grad(function)(x), want, rtol=1e-6, atol=1e-7)
+
+
+def test_a_descent_is_one_loop():
+    @tenjit.jit
+    def descend(steps):
+        x = 3.0
+        for _ in range(steps):
+            x -= 0.001 * tenjit.grad(lambda x: (x - 1) ** 2)(x)
+        return x
+
+    assert descend(1000) == pytest.approx(1 + 2 * 0.998**1000)
 
 
 def test_scipy_minimizes_with_it():

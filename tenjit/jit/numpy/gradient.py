@@ -14,8 +14,9 @@ from tenjit.dialect.types import FLOATS, INEXACT
 from tenjit.errors import Error, UnsupportedError, input_error
 from tenjit.frontends.numpy.context import ACTIVE, current, user_line
 from tenjit.frontends.numpy.conversion import as_tensor, promotes_as
-from tenjit.frontends.numpy.tracers import Form, Tracer, is_python_number
+from tenjit.frontends.numpy.tracers import Form, Tracer, Union, is_python_number
 from tenjit.jit.arguments import is_named_tuple
+from tenjit.jit.numpy.flow.unions import is_number
 from tenjit.jit.numpy.state import real_type
 
 
@@ -55,10 +56,10 @@ class GradientFunction:
             result = self.function(*given, **kwargs)
         finally:
             trace.gradient_depth -= 1
-        is_pair = issubclass(real_type(result), tuple | list) and len(result) == 2
+        is_pair = issubclass(real_type(_widened(result)), tuple | list) and len(result) == 2
         if self.has_aux and not is_pair:
             _fail("with has_aux, the function must return a pair: its value, and anything else")
-        y = _scalar(result[0] if self.has_aux else result)
+        y = _scalar(_widened(result[0] if self.has_aux else result))
         with trace.operation("grad"):
             trees = tuple(_map(lambda x, _: x.gradient(y), primals[n]) for n in numbers)
         gradient = trees[0] if isinstance(argnums, int) else trees
@@ -92,9 +93,14 @@ def _position(number: int, count: int) -> int:
     return number % count
 
 
+def _widened(value: Any) -> Any:
+    """A number whose type depends on the path taken, in a type that serves every path."""
+    return value.number if type(value) is Union and is_number(value) else value
+
+
 def _map(function: Callable[[Any, str], Any], tree: Any, name: str = "") -> Any:
     """Apply `function` to each leaf and its name. The containers may be proxies."""
-    kind = real_type(tree)
+    kind = real_type(tree := _widened(tree))
     if issubclass(kind, dict):
         return {key: _map(function, tree[key], f"{name}[{key!r}]") for key in tree}
     if not issubclass(kind, list | tuple):
