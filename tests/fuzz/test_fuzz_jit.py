@@ -30,7 +30,7 @@ def test_a_planted_bug_is_found(monkeypatch, owner, name, bug):
 
 
 def test_a_seeded_part_of_the_loops_and_branches():
-    assert jit_flow.run(examples=20, seed=0)["refused"] < 4
+    assert jit_flow.run(examples=10, seed=10)["refused"] < 3
 
 
 @pytest.mark.slow

@@ -273,7 +273,7 @@ class ResultBuilder:
                 made = f"({real} if {self.output(f'{name}.is', is_same)} else {made})"
             made = self.script.let(made)
         if is_shared.scalar is None or is_shared.scalar:
-            self._trace.check(~is_shared, f"the view that {name!r} may be {NEEDS_PYTHON}")
+            self._trace.check(~is_shared, f"the view for {name!r} {NEEDS_PYTHON}")
         return made
 
     def _view_or_copy(self, traced: Tracer, made: str, name: str) -> str:
