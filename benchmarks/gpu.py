@@ -35,20 +35,21 @@ class Section(StrEnum):
 #: How the time is divided. What a section does not use goes to those after it.
 SHARES = dict(zip(Section, [3, 4, 4, 1, 5, 3], strict=True))
 
-FIRST_TESTS = "tests/codegen/test_cuda_schedules.py"
+FIRST_TESTS = [f"tests/codegen/test_cuda_{name}.py" for name in ("schedules", "chains")]
 #: The end-to-end cases of the GPU, but none that needs a download or the PyTorch front end, which
 #: a GPU's host may have too old a PyTorch for.
 FOLDERS = "runtime codegen compiler dialect llm frontends/onnx frontends/numpy jit/test_jit.py"
 TESTS = {
-    Section.SCHEDULES: [FIRST_TESTS],
+    Section.SCHEDULES: [*FIRST_TESTS, "-m", "not slow"],
     Section.TESTS: [
         *(f"tests/{folder}" for folder in FOLDERS.split()),
-        *("--deselect", FIRST_TESTS, "-m", "not slow"),
+        *(f"--deselect={path}" for path in FIRST_TESTS),
+        *("-m", "not slow"),
         *("-k", "cuda or gpu or ulp or random or (auto and not autodiff)"),
     ],
 }
 TINY_TESTS = {
-    Section.SCHEDULES: [FIRST_TESTS, "-k", "transposing"],
+    Section.SCHEDULES: [*FIRST_TESTS, "-k", "transposing"],
     Section.TESTS: ["tests/frontends/onnx/test_ops.py::test_integers_and_logic[cuda]"],
 }
 

@@ -12,7 +12,7 @@ index check, the address of its scratch, each symbol, then the address of each i
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlir import ir
@@ -38,6 +38,10 @@ class DeviceFunction:
     blocks: Dim
     threads: int
     shared_bytes: int
+    #: As `Program.define` takes them.
+    parameters: tuple[DType | None, ...]
+    #: Its `llvm.func`, for a chain to copy.
+    operation: ir.Operation | None = field(default=None, compare=False)
 
 
 class Block(Elements):
@@ -106,19 +110,21 @@ class CudaKernel:
         if count == 0:
             return
 
+        buffers = [storage_dtype(t.dtype) for t in [*self.group.inputs, *self.group.results]]
+        types = (INT64, None, b.BYTE, *[None] * len(self.symbols), *buffers)
+
         def run(*parameters: Any) -> None:
-            _mark_as_kernel(b.current.get().scopes[0].owner, threads, all_registers)
+            mark_as_kernel(operation := b.current.get().scopes[0].owner, threads, all_registers)
             block = Block(self, threads, parameters)
             cell = indexing.unravel(b.variable(nvvm.special_register("ctaid"), count), grid)
             body(block, *(b.named(entry, extent) for entry, extent in zip(cell, grid)))
-            self.functions.append(DeviceFunction(name, count, threads, block.shared_bytes))
+            function = DeviceFunction(name, count, threads, block.shared_bytes, types, operation)
+            self.functions.append(function)
 
-        buffers = [storage_dtype(t.dtype) for t in [*self.group.inputs, *self.group.results]]
-        parameters = [INT64, None, b.BYTE, *[None] * len(self.symbols), *buffers]
-        self.program.define(name, parameters, run, exported=True, returns=False)
+        self.program.define(name, types, run, exported=True, returns=False)
 
 
-def _mark_as_kernel(function: ir.Operation, threads: int, all_registers: bool) -> None:
+def mark_as_kernel(function: ir.Operation, threads: int, all_registers: bool) -> None:
     function.attributes["nvvm.kernel"] = ir.UnitAttr.get()
     # ptxas budgets its registers by this.
     function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([threads])

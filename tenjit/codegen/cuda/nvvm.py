@@ -27,9 +27,21 @@ def special_register(name: Literal["tid", "ctaid"]) -> Value:
     return Value(register.result, _UINT32).astype(INT64)
 
 
-def barrier() -> None:
+def barrier() -> ir.Operation:
     """`__syncthreads`. Every thread of the block must reach it."""
-    b.create("nvvm.barrier0", [], [])
+    return b.create("nvvm.barrier0", [], [])
+
+
+def fence() -> None:
+    """`__threadfence`: orders this thread's accesses as the whole GPU sees them."""
+    _call("membar.gl", [], [])
+
+
+def atomic_increment(counter: Pointer) -> Value:
+    """Add 1 to an int64, and return what it held. It orders no other access."""
+    add, monotonic = b.attribute("1"), b.attribute("2")
+    operands = [counter.ssa, b.number(1).ssa]
+    return b.emit("llvm.atomicrmw", operands, INT64, bin_op=add, ordering=monotonic)
 
 
 @contextmanager

@@ -34,21 +34,22 @@ _MAGIC, _MAGIC_BITS = 1.5 * 2**23, 0x4B40_0000
 def quantized_matmul(kernel: CudaKernel, anchor: Tensor) -> None:
     product = QuantizedProduct(anchor)
     few = 1 if product.matrices else dims.is_negative(product.rows - FEW_ROWS - 1)
-    spacing = PANEL_WIDTH // LANES
-    threads = min(max(spacing << (product.blocks - 1).bit_length(), WARP), THREADS)
-    by_row = partial(_panel_by_row, product, Team(threads // spacing, spacing))
-    kernel.launch((few, -(-product.columns // PANEL_WIDTH), product.rows), threads, by_row)
+    size = min(max(1 << (product.blocks - 1).bit_length(), 16), THREADS * LANES // PANEL_WIDTH)
+    team = Team(size, THREADS // size)
+    grid = few, -(-product.columns // (team.per_block * LANES)), product.rows
+    kernel.launch(grid, THREADS, partial(_row, product, team))
     tiles = -(-product.columns // TILE), dims.ceildiv(product.rows, TILE)
     kernel.launch((1 - few, *tiles), WARPS * WARP, partial(_tile, product), all_registers=True)
 
 
-def _panel_by_row(
-    product: QuantizedProduct, team: Team, block: Block, _: Dim, panel: Dim, row: Dim
+def _row(
+    product: QuantizedProduct, team: Team, block: Block, _: Dim, across: Dim, row: Dim
 ) -> None:
-    """One row times one panel. Panels are narrow, so that many multiprocessors read at once. A team
-    of threads splits K for each vector of columns."""
-    first = panel * PANEL_WIDTH + team.number(block) * LANES
-    in_stack = product.matrix_of(block, row) * product.stride + first + b.lanes(LANES)
+    """One row times a few panels. A team of threads splits K for each vector of columns."""
+    vector = across * team.per_block + team.number(block)
+    vectors = -(-product.columns // PANEL_WIDTH) * PANEL_WIDTH // LANES
+    first, loaded = vector * LANES, b.named(dims.minimum(vector, vectors - 1), vectors) * LANES
+    in_stack = product.matrix_of(block, row) * product.stride + loaded + b.lanes(LANES)
     total = b.Alloca(b.constant(0, FLOAT32, LANES))
     for k_block in team.share(block, Span.whole(product.blocks)):
         for run in product.runs(block, in_stack, k_block):

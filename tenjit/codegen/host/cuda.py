@@ -3,7 +3,8 @@
 Besides `plan` and `run` it exports `describe`, which tells `cuda_runtime.py` what the model needs.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from tenjit.codegen import builder as b
 from tenjit.codegen import native
 from tenjit.codegen.builder import Pointer, Value
-from tenjit.codegen.cuda import CudaKernel
+from tenjit.codegen.cuda import CudaKernel, DeviceFunction
 from tenjit.codegen.cuda.attention import attention
+from tenjit.codegen.cuda.chain import chain
 from tenjit.codegen.cuda.concat import concat
 from tenjit.codegen.cuda.conv import conv
 from tenjit.codegen.cuda.loop import loop
@@ -24,6 +26,7 @@ from tenjit.codegen.cuda.scatter import scatter, undo_log
 from tenjit.codegen.cuda.sort import sort
 from tenjit.codegen.cuda.window import window
 from tenjit.codegen.host import Address, Host, KernelCall, has_work
+from tenjit.codegen.host.cuda_chains import MOST_PARAMETERS, Chain, OpenChain, Step, find_chains
 from tenjit.codegen.host.cuda_runtime import build_runtime
 from tenjit.codegen.host.run import RunBuilder
 from tenjit.codegen.sizes import buffer_bytes, largest
@@ -62,6 +65,7 @@ SCHEDULES: dict[type | None, Callable[..., None]] = {
 }
 
 MAX_BLOCKS = 2**31 - 1
+MOST_CHAINS = 6
 #: The parameters of a kernel: these, then the symbols that it uses and the buffers.
 _FAULT, _FIRST_CHECK, _SCRATCH, _SYMBOLS = range(4)
 
@@ -78,9 +82,34 @@ class CudaHost(Host[CudaKernel]):
         self.functions = [function for kernel in self.work for function in kernel.functions]
         counts = (len([*x.symbols, *x.group.inputs, *x.group.results]) for x in self.work)
         self.most_parameters = _SYMBOLS + max(counts, default=0)
+        #: Each chain and its function, by the key of its first step.
+        self._chains: dict[tuple[int, str], tuple[Chain, DeviceFunction]] = {}
+        self._add_chains()
+        self._numbers = {function.name: number for number, function in enumerate(self.functions)}
+        #: The chain that is being emitted. An undo log's launch, which is emitted apart, joins it.
+        self._open_chain: OpenChain | None = None
         define = self.program.define
         self.run = define("run", [INT64], lambda frame: RunBuilder(self, frame).run())
         self.undo = define("undo", [INT64], lambda frame: RunBuilder(self, frame).undo())
+
+    def _add_chains(self) -> None:
+        """A chain compiles its functions again, so only the sequences that repeat most get one."""
+        found = [each for x in self.segments.values() for each in find_chains([*self._steps(x)])]
+        defined: dict[tuple[DeviceFunction, ...], DeviceFunction] = {}
+        for functions, count in Counter(x.functions for x in found).most_common(MOST_CHAINS):
+            if count > 1:
+                defined[functions] = chain(self.device_program, f"chain_{len(defined)}", functions)
+        self.functions += defined.values()
+        for each in found:
+            if each.functions in defined:
+                self._chains[each.members[0].key] = each, defined[each.functions]
+
+    def _steps(self, launches: Iterable[KernelCall[CudaKernel]]) -> Iterator[Step]:
+        for launch in launches:
+            log = self.logs.get(launch.number)
+            for call in [log.save, launch] if log else [launch]:
+                for phase in range(len(call.kernel.functions)):
+                    yield Step(call, phase, saves=call is not launch)
 
     def compile(self, cpu: Target, imported: str = "") -> Artifact:
         """Compile both programs, in place. `imported` is the IR before the passes, for display."""
@@ -146,13 +175,10 @@ class CudaHost(Host[CudaKernel]):
         address: Address,
         scratch: Value,
     ) -> None:
-        most = self.most_parameters
-        # The driver copies each parameter from where `pointers` says.
-        words, pointers = b.stack_array(INT64, most), b.stack_array(INT64, most)
-        with b.loop(0, most) as iteration:
-            pointers[iteration.index] = (words + iteration.index).address
+        words, pointers = _parameter_arrays(self.most_parameters)
+        if any((x.number, f.name) in self._chains for x in launches for f in x.kernel.functions):
+            chain_words, chain_pointers = _parameter_arrays(MOST_PARAMETERS)
         words[_FAULT], words[_FIRST_CHECK], words[_SCRATCH] = frame[FAULT_RECORD], 0, scratch
-        numbers = {function.name: number for number, function in enumerate(self.functions)}
         stored: Sequence[Symbol] = ()
         for launch in to_emit:
             if launch.kernel.symbols != stored:
@@ -165,8 +191,23 @@ class CudaHost(Host[CudaKernel]):
                 words[_FIRST_CHECK] = launch.first_check
             for number, function in enumerate(launch.kernel.functions):
                 blocks = launch.tasks(number, function.blocks, address)
-                shape = blocks, function.threads, function.shared_bytes
-                _call_runtime(frame, Queue.LAUNCH, numbers[function.name], *shape, pointers)
+                if (key := (launch.number, function.name)) in self._chains:
+                    (steps, joined), logged = self._chains[key], frame[Frame.LOGGED]
+                    self._open_chain = OpenChain(steps, self.program, frame, address, chain_words)
+                if opened := self._open_chain:
+                    blocks = opened.take(launch.number, function, blocks, words)
+                self._launch(frame, function, blocks, pointers)
+                if opened and key == opened.chain.members[-1].key:
+                    self._launch(frame, joined, opened.blocks, chain_pointers)
+                    with b.when(opened.is_used & ~self.is_launching(frame)):
+                        frame[Frame.LOGGED] = logged  # The chain has saved nothing.
+                    self._open_chain = None
+
+    def _launch(
+        self, frame: Pointer, function: DeviceFunction, blocks: Value, pointers: Pointer
+    ) -> None:
+        shape = blocks, function.threads, function.shared_bytes
+        _call_runtime(frame, Queue.LAUNCH, self._numbers[function.name], *shape, pointers)
 
     def is_launching(self, frame: Pointer) -> Value:
         return Pointer.at(frame[QUEUE], INT64)[Queue.STATUS].eq(0)
@@ -179,6 +220,14 @@ class CudaHost(Host[CudaKernel]):
 
     def settle_clocks(self, frame: Pointer, first: Pointer, count: int) -> None:
         _call_runtime(frame, Queue.SETTLE, first, count)
+
+
+def _parameter_arrays(count: int) -> tuple[Pointer, Pointer]:
+    """Words for a launch's parameters, and their addresses, which is what the driver takes."""
+    words, pointers = b.stack_array(INT64, count), b.stack_array(INT64, count)
+    with b.loop(0, count) as iteration:
+        pointers[iteration.index] = (words + iteration.index).address
+    return words, pointers
 
 
 def _call_runtime(frame: Pointer, function: Queue, *arguments: b.Argument) -> None:

@@ -281,8 +281,8 @@ class CudaRuntime(Driver):
     def _device_frame(self, frame: Pointer) -> Pointer:
         """Lay out the arena, and return a copy of `frame` that has device addresses.
 
-        The arena holds the fault record, the model's own memory, and a staging copy of each tensor
-        that cannot be used where it is.
+        The arena holds the fault record and the counter of chains, the model's own memory, and a
+        staging copy of each tensor that cannot be used where it is.
         """
         queue, local = self.queue, self._graph_entry(b.number(GRAPHS)) + 1
 
@@ -306,6 +306,7 @@ class CudaRuntime(Driver):
             queue[Queue.ARENA] = self.allocate(size, "the call")
             queue[Queue.ARENA_BYTES] = b.select(self.ok, size, 0)
             lay_out(queue[Queue.ARENA])
+            self.call("cuMemsetD8Async", local[FAULT_RECORD], 0, STAGED_ALIGNMENT, self._stream)
         local[QUEUE], local[Frame.WEIGHTS] = queue.address, self.device[Device.WEIGHTS]
         local[Frame.FAULT] = local[Frame.NEXT_POLL] = local[Frame.LOGGED] = 0
         self._copy_words(frame, local, Frame.ARENA_BYTES, Frame.CLOCKS, Frame.SIGNALS)
