@@ -99,8 +99,8 @@ def test_the_example_program_guesses_at_no_header(tmp_path):
     for content, message in [
         (POINTER, "Git LFS pointer"),
         (npy(X).replace(b"False", b"1    "), "malformed"),
-        (npy(X).replace(b"<f4", b"!f4"), "expected an array of real numbers"),
-        (npy(X.astype(object)), "expected an array of real numbers"),
+        (npy(X).replace(b"<f4", b"!f4"), "expected an array of numbers"),
+        (npy(X.astype(object)), "expected an array of numbers"),
     ]:
         paths[1].write_bytes(content)
         result = example.call(*paths)
