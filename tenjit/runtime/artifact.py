@@ -96,6 +96,8 @@ DISMISS_SYMBOL = "tenjit_dismiss"
 #: The size of the pool's state. It starts as the address of `parallel`, followed by zeros, and the
 #: child of a fork must reset it to that.
 POOL_BYTES = 1 << 16
+#: The word of a pool's state that can name an OpenMP runtime, whose threads it then uses.
+POOL_OPENMP = 3
 MAX_THREADS = 256
 ALIGNMENT = 64
 #: `run` must start again, with an arena of at least the frame's new `ARENA_BYTES`.

@@ -16,7 +16,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tenjit.runtime.artifact import PARALLEL_SYMBOL, POOL_BYTES, RUN_SYMBOL, Artifact, Frame
+from tenjit.runtime.artifact import (
+    PARALLEL_SYMBOL,
+    POOL_BYTES,
+    POOL_OPENMP,
+    RUN_SYMBOL,
+    Artifact,
+    Frame,
+)
 from tenjit.runtime.inputs import Array, as_arrays
 from tenjit.runtime.linked import (
     CACHED_SHAPES,
@@ -71,6 +78,11 @@ class CpuExecutable(LinkedExecutable):
     def use_workspace(self, workspace: Workspace) -> None:
         self._workspace = workspace
         workspace.add(self._memories)
+
+    def use_openmp(self, parallel: int) -> None:
+        """Before the first call: run on the threads of the runtime with this `GOMP_parallel`."""
+        if self._library:
+            self._pool = _openmp_pool(ctypes.c_int64.from_address(self._pool).value, parallel)
 
     def execute(self, given: Sequence[Any]) -> list[Array]:
         result = self._call_replay(given)
@@ -300,9 +312,17 @@ def cpu_runtime(code: bytes) -> CpuRuntime:
     with _lock:
         if _runtime is None:
             library = load_object(code, [PARALLEL_SYMBOL, REPLAY_SYMBOL])
-            state = allocate(POOL_BYTES).view(np.int64)
-            keep_forever((library, state))
-            state[0], state[1:] = library[PARALLEL_SYMBOL], 0
-            os.register_at_fork(after_in_child=lambda: state[1:].fill(0))
-            _runtime = CpuRuntime(address(state), library[REPLAY_SYMBOL])
+            keep_forever(library)
+            _runtime = CpuRuntime(_new_pool(library[PARALLEL_SYMBOL]), library[REPLAY_SYMBOL])
         return _runtime
+
+
+def _new_pool(entry: int, openmp: int = 0) -> int:
+    """The address of a pool's state. In the child of a fork it starts threads of its own."""
+    keep_forever(state := allocate(POOL_BYTES).view(np.int64))
+    state[0], state[1:], state[POOL_OPENMP] = entry, 0, openmp
+    os.register_at_fork(after_in_child=lambda: state[1:].fill(0))
+    return address(state)
+
+
+_openmp_pool = cache(_new_pool)

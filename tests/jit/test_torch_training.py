@@ -1,6 +1,7 @@
 """What training saves and computes again, and that the gradients stay eager's."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import tenjit
 from benchmarks import training
+from tenjit.codegen.host.thread_pool import PoolState
 from tenjit.jit.torch import saved_tensors, stages
 from tests.support.torch_gradients import check_gradients
 from tests.support.torch_tools import assert_same, compiled_graphs, seeded
@@ -99,6 +101,18 @@ def test_a_backward_pass_in_stages(graphs, all_is_large, dynamic):
     loss = compiled(seeded(3, 2, 8, 8).requires_grad_()).sum()
     twice = [torch.autograd.grad(loss, net[0].weight, retain_graph=True) for _ in range(2)]
     assert_same(*twice, error=0)
+
+
+def test_training_runs_on_torchs_threads(graphs, monkeypatch):
+    monkeypatch.delenv("TENJIT_NUM_THREADS", raising=False)
+    net, before = nn.Linear(256, 256), torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check_gradients(tenjit.jit(net), net, seeded(512, 256))
+    finally:
+        torch.set_num_threads(before)
+    states = [(ctypes.c_int64 * 6).from_address(graph.executable._pool) for graph in graphs]
+    assert [(x[PoolState.WORKERS], x[PoolState.JOINED]) for x in states] == [(0, 3)] * 2
 
 
 @pytest.mark.slow

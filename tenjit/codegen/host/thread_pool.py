@@ -8,6 +8,9 @@ the other ranges, so that their owners keep streaming through memory.
 The caller works too, and waits only for tasks that were taken: a worker that loses its core between
 two tasks holds nobody up. No word is written by every thread, and no system call is made unless a
 thread has had to wait. The owner of the pool's state zeroes it in the child of a fork.
+
+A pool may borrow the threads of an OpenMP runtime instead of starting its own. Those spin for
+milliseconds after each parallel region, and would take the cores from ours.
 """
 
 from enum import IntEnum
@@ -15,7 +18,13 @@ from enum import IntEnum
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value, attribute, create
 from tenjit.dialect.types import INT32, INT64
-from tenjit.runtime.artifact import DISMISS_SYMBOL, MAX_THREADS, PARALLEL_SYMBOL, POOL_BYTES
+from tenjit.runtime.artifact import (
+    DISMISS_SYMBOL,
+    MAX_THREADS,
+    PARALLEL_SYMBOL,
+    POOL_BYTES,
+    POOL_OPENMP,
+)
 from tenjit.target import Target
 
 
@@ -24,6 +33,8 @@ class PoolState(IntEnum):
 
     BUSY = 1
     WORKERS = 2
+    #: The address of `GOMP_parallel`, or 0. Then the threads of its job, and how many have joined.
+    OPENMP, WANTED, JOINED = POOL_OPENMP, 4, 5
     THREADS = 16
 
 
@@ -87,6 +98,7 @@ class PoolBuilder:
         define = self.program.define
         self.work = define("pool_work", [INT64, None, None], self._work)
         self.worker = define("pool_worker", [INT64], self._worker)
+        self.guest = define("pool_guest", [INT64], self._guest)
         define(PARALLEL_SYMBOL, [INT64, b.BYTE, INT64, None, None], self._parallel, exported=True)
         define(DISMISS_SYMBOL, [INT64], self._shut_down, exported=True)
 
@@ -146,15 +158,28 @@ class PoolBuilder:
                     self.program.libc("sem_wait", state + ThreadState.SEMAPHORE)
                 spins.value = b.number(0)
 
+    def _guest(self, pool: Pointer) -> None:
+        """What each thread of an OpenMP team runs."""
+        me, threads = (pool + PoolState.JOINED).atomic("add", 1), pool[PoolState.WANTED]
+        with b.when(me < threads):
+            self.work(pool, me, threads)
+
     def _parallel(
         self, pool: Pointer, task: Pointer, arguments: Pointer, count: Value, threads: Value
     ) -> None:
         """The entry point: run `task(arguments, number, thread)` for each number below `count`."""
         ours = (pool + PoolState.BUSY).compare_and_swap(0, 1)
         with b.when(ours):
-            self._spawn_workers(pool, threads)
-            available = b.smaller(threads, pool[PoolState.WORKERS] + 1)
-            self._run_job(pool, task, arguments, count, available)
+            openmp = pool[PoolState.OPENMP]
+            with b.when(openmp.eq(0)):
+                self._spawn_workers(pool, threads)
+                available = b.smaller(threads, pool[PoolState.WORKERS] + 1)
+                self._run_job(pool, task, arguments, count, available)
+            with b.when(openmp.ne(0)):
+                self._deal(pool, task, arguments, count, threads)
+                pool[PoolState.WANTED], pool[PoolState.JOINED] = threads, 0
+                # The whole team, as OpenMP would end the threads that a smaller one leaves out.
+                b.call_pointer(Pointer.at(openmp, b.BYTE), self.guest.pointer, pool, 0, 0)
             _store_release(pool + PoolState.BUSY, b.number(0))
         # Another call has the workers, so the cores are busy anyway.
         with b.when(~ours), b.loop(0, b.variable(count)) as iteration:
@@ -181,12 +206,11 @@ class PoolBuilder:
             self.program.libc("sem_post", state + ThreadState.SEMAPHORE)
             self.program.libc("pthread_join", state[ThreadState.HANDLE], 0)
 
-    def _run_job(
+    def _deal(
         self, pool: Pointer, task: Pointer, arguments: Pointer, count: Value, threads: Value
-    ) -> None:
-        """Deal out the ranges, wake the sleepers, work, and wait until every batch is done."""
+    ) -> Value:
+        """Give each thread its range. Returns how many batches there are."""
         batches = (count + _batch_size(count) - 1) / _batch_size(count)
-        goal = self._finished(pool, threads) + batches
         with b.loop(0, b.variable(threads)) as iteration:
             number = b.number(iteration.index)
             state = _state_of(pool, number)
@@ -194,6 +218,13 @@ class PoolBuilder:
             state[ThreadState.COUNT] = count
             first, end = batches * number / threads, batches * (number + 1) / threads
             _store_release(state + ThreadState.RANGE, threads << 2 * _BITS | end << _BITS | first)
+        return batches
+
+    def _run_job(
+        self, pool: Pointer, task: Pointer, arguments: Pointer, count: Value, threads: Value
+    ) -> None:
+        """Deal out the ranges, wake the sleepers, work, and wait until every batch is done."""
+        goal = self._finished(pool, threads) + self._deal(pool, task, arguments, count, threads)
         create("llvm.fence", [], [], ordering=attribute(_SEQUENTIAL))
         with b.loop(1, b.variable(threads)) as iteration:
             state = _state_of(pool, b.number(iteration.index))

@@ -23,7 +23,6 @@ from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch import from_aot
 from tenjit.jit.torch import boundary, gradients, guards, transformer
 from tenjit.jit.torch.compiled_graph import (
-    BorrowedWorkspace,
     CompiledGraph,
     RoundedGraph,
     rounded_weights,
@@ -79,9 +78,10 @@ def compile_graph(
             if not has_ops and not inner.graph.output_node().all_input_nodes:
                 return partial(outer, list)
             compiled = CompiledGraph(inner, title, options)
-            compiled.executable.use_workspace(
-                BorrowedWorkspace() if forward_metadata else workspace
-            )
+            if forward_metadata:
+                compiled.share_with_torch()
+            else:
+                compiled.executable.use_workspace(workspace)
             return partial(outer, compiled)
         except UnsupportedError as error:
             refuse(error)

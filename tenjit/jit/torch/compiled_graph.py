@@ -1,5 +1,6 @@
 """Compiles an ATen graph that has no side effects, and runs it on torch's tensors."""
 
+import ctypes
 import dataclasses
 import os
 import weakref
@@ -50,11 +51,19 @@ class CompiledGraph:
         if not (options.threads or os.environ.get("TENJIT_NUM_THREADS")):
             # Dynamo compiles again when this changes.
             options = dataclasses.replace(options, threads=torch.get_num_threads())
+        self._has_torchs_threads = options.threads == torch.get_num_threads()
         self.executable = driver.compile_graph(graph, title, options, examples)
         self._input_types = [TORCH_DTYPES[info.dtype] for info in self.executable.inputs]
         self._output_types = [TORCH_DTYPES[info.dtype] for info in self.executable.outputs]
         nodes: Any = module.graph.output_node().args[0]
         self._results = [_Result(node.meta["val"]) for node in nodes]
+
+    def share_with_torch(self) -> None:
+        """Use torch's memory and threads. In training, its own ops run between any two calls."""
+        self.executable.use_workspace(_BorrowedWorkspace())
+        parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        if isinstance(self.executable, CpuExecutable) and parallel and self._has_torchs_threads:
+            self.executable.use_openmp(ctypes.cast(parallel, ctypes.c_void_p).value or 0)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         inputs = [feed(arguments) for feed in self._feeds]
@@ -85,8 +94,8 @@ class CompiledGraph:
         return outputs
 
 
-class BorrowedWorkspace(Workspace):
-    """For training: each call takes its arena from torch's allocator, and gives it back. The same
+class _BorrowedWorkspace(Workspace):
+    """Each call takes its arena from torch's allocator, and gives it back. The same
     memory can then hold saved tensors at one time, and gradients at another."""
 
     def new_arena(self, size: int) -> Array:

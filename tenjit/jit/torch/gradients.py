@@ -23,7 +23,7 @@ from torch.utils.hooks import unserializable_hook
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.torch.ops.creation import absent_gradient
 from tenjit.jit.torch.saved_tensors import save_less
-from tenjit.jit.torch.stages import Compiler, in_stages, least_in_eager_mode
+from tenjit.jit.torch.stages import Compiler, eager_budget, in_stages
 
 
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         is_drawn = torch.Tag.nondeterministic_seeded in getattr(source.target, "tags", ())
         if is_drawn and "recompute" in node.meta:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    in_eager_mode = least_in_eager_mode(joint.graph)
+    in_eager_mode = eager_budget(joint.graph)
     save_less(joint, kwargs["num_fwd_outputs"], kwargs.get("static_lifetime_input_indices") or ())
     forward, backward = default_partition(joint, *args, **kwargs)
     backward.meta["budget"] = in_eager_mode

@@ -89,27 +89,30 @@ class LiveRanges:
         while self.needed(0, self.end) > budget + LEAST_GAIN:
             cuts = [0]
             while len(cuts) <= MAX_STAGES:
-                if self.needed(cuts[-1], self.end) <= budget:
-                    return [*cuts, self.end]
-                fitting = [n for n in places if n > cuts[-1] and self.needed(cuts[-1], n) <= budget]
-                if not fitting:
-                    break
-                # The fewer values cross a cut, the less it keeps from being fused.
-                crossing = (
-                    self.live_at(n) & (self.starts >= 0) & (self.ends < self.end)
-                    for n in fitting[-2:]
-                )
-                cuts.append(fitting[-2:][np.argmin([self.sizes[x].sum() for x in crossing])])
+                cuts.append(self._next_cut(cuts[-1], [*places, self.end], budget))
+                if cuts[-1] == self.end:
+                    return cuts
             budget = budget * 1.05 + LEAST_GAIN / 8
         return [0, self.end]
 
+    def _next_cut(self, start: int, places: list[int], budget: float) -> int:
+        """The end of the longest stage that fits, or that needs no more than the shortest."""
+        needs = {n: self.needed(start, n) for n in places if n > start}
+        limit = max(budget, min(needs.values()))
+        fitting = [n for n, needed in needs.items() if needed <= limit]
+        is_inner = (self.starts >= 0) & (self.ends < self.end)
+        # The fewer values cross a cut, the less it keeps from being fused.
+        return min(fitting[:-3:-1], key=lambda n: self.sizes[self.live_at(n) & is_inner].sum())
 
-def least_in_eager_mode(joint: fx.Graph) -> int:
-    """The bytes that eager mode holds when the backward pass starts, or when it ends."""
+
+def eager_budget(joint: fx.Graph) -> int:
+    """The bytes that eager mode holds when the backward pass starts, less our scratch. At least
+    those of the gradients, which the last stage holds in any case."""
     ranges = LiveRanges(joint)
     tags = [node.meta.get("partitioner_tag") for node in ranges.nodes]
     start = tags.index("is_backward") if "is_backward" in tags else ranges.end
-    return max(int(ranges.sizes[ranges.live_at(cut)].sum()) for cut in (start, ranges.end))
+    saved, gradients = (int(ranges.sizes[ranges.live_at(cut)].sum()) for cut in (start, ranges.end))
+    return max(saved - SCRATCH, gradients)
 
 
 def in_stages(
@@ -117,7 +120,7 @@ def in_stages(
 ) -> Callable[[list[Any]], Any]:
     """Compile `module` to run in about `budget` bytes. The result may empty its list."""
     ranges, arguments = LiveRanges(module.graph), module.graph.find_nodes(op="placeholder")
-    cuts = ranges.cuts(max(budget - SCRATCH, 0))
+    cuts = ranges.cuts(budget)
     if len(cuts) == 2 or not all(map(_is_movable, ranges.nodes)):
         return compiler(module)
     output = module.graph.output_node()
