@@ -18,6 +18,7 @@
 // CPU-COUNT-12: llvm.alloca {{.*}} x vector<8xf32>
 // CPU-NOT: llvm.alloca
 // CPU: %[[B0:.+]] = llvm.load %panel_ptr{{.*}} -> vector<8xf32>
+// CPU-NEXT: llvm.getelementptr %panel_ptr{{.*}}[8]
 // CPU-NEXT: %[[B1:.+]] = llvm.load %panel_ptr{{.*}} -> vector<8xf32>
 // CPU: %[[A:.+]] = vector.broadcast
 // CPU: llvm.intr.fmuladd(%[[A]], %[[B0]],

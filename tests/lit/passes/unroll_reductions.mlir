@@ -3,8 +3,8 @@
 // CHECK-LABEL: @points(
 // CHECK-NEXT: index = ["i0", "0"]
 // CHECK-NEXT: index = ["i0", "1"]
-// CHECK-NEXT: tj.max
 // CHECK-NEXT: index = ["i0", "2"]
+// CHECK-NEXT: tj.max
 // CHECK-NEXT: tj.max
 // CHECK-NOT: tj.reduce
 func.func @points(%arg0: tensor<1000x3xf32>) -> tensor<1000xf32> {
