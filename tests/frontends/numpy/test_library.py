@@ -391,5 +391,5 @@ def test_a_linear_system_is_solved_or_fails_the_call(device):
 
 
 def test_what_a_library_cannot_trace_is_reported_at_the_line_that_calls_it():
-    with pytest.raises(tenjit.UnsupportedError, match=r"library.py:\d+: polygamma: .* cannot trace"):
-        tenjit.jit(lambda x: special.polygamma(1, x))(sample(3))
+    with pytest.raises(tenjit.UnsupportedError, match=r"library.py:\d+: zeta: .* cannot trace"):
+        tenjit.jit(lambda x: special.zeta(x))(sample(3))
