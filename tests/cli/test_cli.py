@@ -138,7 +138,7 @@ def test_a_failed_write_leaves_the_old_file(tenjit, monkeypatch):
         (1, "run model.onnx --input x=x.npy --dim batch=2", "'x'"),
         (1, "run model.onnx --input x=x.npy -o nowhere/out.npz", "cannot write"),
         (1, "run model.onnx --input x=x.npy -o .", "cannot write"),
-        (1, "run hf://only/two", "hf://OWNER/REPO/PATH"),
+        (1, "run hf://only", "hf://OWNER/REPO/PATH"),
         (1, "bench model.onnx --size width=2", "'batch', 'length'"),
         (1, "bench model.onnx --size length=99999999999999999999", "too large"),
         (1, "opt missing.mlir", "missing.mlir"),

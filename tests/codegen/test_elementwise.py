@@ -26,6 +26,7 @@ from tenjit.options import Options
 from tenjit.runtime import link
 from tenjit.runtime.linked import load_object
 from tenjit.target import find_target
+from tests.support.harness import math_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -158,8 +159,7 @@ def test_max_and_min_with_a_constant_keep_nan(target):
 def test_math_on_halves_is_float32_rounded(dtype, target):
     halves = grid(dtype)
     singles = [array.astype(FLOAT32) for array in halves]
-    functions = [cls() for cls in ops.Math.__subclasses__() if cls is not composites.Gelu]
-    functions += [composites.Gelu(False), composites.Gelu(True)]
+    functions = math_ops()
     cases = [(op, arrays[: len(op.operands)]) for op in functions for arrays in (halves, singles)]
     results = run_each(cases, target)
     for op, half, single in zip(functions, results[::2], results[1::2]):

@@ -13,15 +13,12 @@ from tenjit.codegen.math import exp_nonpositive
 from tenjit.dialect import composites, ops
 from tenjit.dialect.types import FLOAT32, FLOAT64
 from tests.codegen.test_elementwise import CPUS, TARGETS, assert_same, run_body, run_each
+from tests.support.harness import math_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 GELU, TANH_GELU = composites.Gelu(approximate=False), composites.Gelu(approximate=True)
-FUNCTIONS = [
-    *(cls() for cls in ops.Math.__subclasses__() if cls is not composites.Gelu),
-    GELU,
-    TANH_GELU,
-]
+FUNCTIONS = math_ops()
 WIDER = {FLOAT32: FLOAT64, FLOAT64: np.dtype(np.longdouble)}
 #: Where it exceeds 4 ulp, GELU may be off by this share of `|x|`.
 GELU_TOLERANCE = {FLOAT32: 1e-7, FLOAT64: 2e-16}

@@ -70,7 +70,7 @@ def test_layers_with_data_dependent_sizes_share_their_kernels():
 
 def test_a_host_program_of_many_launches_is_not_optimized():
     def deep(x):
-        for _ in range(host.MANY_LAUNCHES):
+        for _ in [None] * host.MANY_LAUNCHES:  # A loop over a list is unrolled.
             x = np.tanh(x @ W) / 8
         return x
 

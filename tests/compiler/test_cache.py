@@ -264,7 +264,7 @@ def test_the_files_outside_the_key_are_read_only_after_compiling():
         str(path) for path in files if path.suffix != ".py" and "__pycache__" not in path.parts
     }
     outside_export = {name for name in others if not name.startswith("compiler/export/c/")}
-    assert outside_export == {"py.typed", "tools/report.html"}
+    assert outside_export == {"py.typed", "tools/report.html", "llm/example.c.in"}
 
 
 def test_the_toolchains_versions_are_found():

@@ -134,7 +134,7 @@ PLANTED = {
         "after quantize-weights",
     ),
     "Philox has a wrong constant": (
-        lambda patch: patch.setattr(random, "_GOLDEN", 0),
+        lambda patch: patch.setattr(random, "GOLDEN", 0),
         Case.of([((99,), "float32")], ("uniform(a, Place(1))", "sized", "x0")),
         "after tracing",
     ),

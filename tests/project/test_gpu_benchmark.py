@@ -73,6 +73,7 @@ def test_a_run_that_is_cut_short_keeps_its_tracebacks(tmp_path, monkeypatch):
                 raise subprocess.SubprocessError("stopped")
 
     (path := tmp_path / "test_three.py").write_text(FAILS_AND_HANGS)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # The inner run has its own.
     monkeypatch.setattr(gpu, "output_lines", until_it_hangs)
     rows = gpu.run_tests([str(path)], 60, tiny=True, sanitize=False)
     passed, failed, stopped = (row for row in rows if "output" not in row)

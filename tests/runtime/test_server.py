@@ -347,6 +347,16 @@ SPIKES = {
 }
 
 
+@pytest.fixture
+def small_pages():
+    """The kernel would fill out huge pages in the background, anywhere in the process."""
+    prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
+    prctl(set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    yield
+    prctl(set_thp_disable, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+
+
+@pytest.mark.usefixtures("small_pages")
 @pytest.mark.parametrize("loaded", [False, True])
 @pytest.mark.parametrize("kind", SPIKES)
 def test_memory_is_given_back_after_a_spike_but_not_between_spikes(kind, loaded, tmp_path):

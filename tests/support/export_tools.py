@@ -17,7 +17,7 @@ from tenjit.dialect.types import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64
 from tenjit.options import Options
 from tenjit.runtime import link
 from tenjit.runtime.model import Model
-from tests.support.harness import random, trace
+from tests.support.harness import math_ops, random, trace
 from tests.support.onnx_tools import Builder
 
 
@@ -72,8 +72,7 @@ def rows(x):
 
 
 def math(*inputs):
-    functions = [cls() for cls in ops.Math.__subclasses__() if cls is not composites.Gelu]
-    functions += [composites.Gelu(False), composites.Gelu(True)]
+    functions = math_ops()
     return [x.graph.emit(op, *[x, x][: len(op.operands)]) for op in functions for x in inputs]
 
 

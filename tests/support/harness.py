@@ -10,7 +10,7 @@ import pytest
 from tenjit.codegen.host.cpu import CpuHost
 from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler.pipeline import pipeline_for, run_passes
-from tenjit.dialect import Graph, TensorType
+from tenjit.dialect import Graph, TensorType, composites, ops
 from tenjit.dialect.verifier import verify
 from tenjit.options import Options
 from tenjit.runtime import link
@@ -145,3 +145,10 @@ def assert_close(got, want, tolerance=1e-5):
     got, want = got.astype(np.float64), want.astype(np.float64)
     scale = np.abs(want[np.isfinite(want)]).max(initial=0)
     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
+
+
+def math_ops():
+    """An instance of each math function, and both forms of GELU."""
+    classes = {*ops.Math.__subclasses__(), *ops.Analytic.__subclasses__()}
+    plain = sorted(classes - {ops.Analytic, composites.Gelu}, key=lambda cls: cls.name)
+    return [*(cls() for cls in plain), composites.Gelu(False), composites.Gelu(True)]

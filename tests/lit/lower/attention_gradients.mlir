@@ -1,16 +1,16 @@
-// RUN: tenjit opt %s --passes lower --target x86-64-v3 | FileCheck %s
+// RUN: tenjit opt %s --passes lower --target x86-64-v3 | FileCheck %s --check-prefix CPU
 
 // One kernel has all five products: the scores, the cotangents of the weights, and those of q, which
 // reads k transposed, of k and of v.
-// CHECK-LABEL: @attention_gradients_0(
-// CHECK: llvm.call @microkernel_{{.*}}_stride_1_
-// CHECK: llvm.call @microkernel_{{.*}}_stride_1_
-// CHECK: arith.divf
-// CHECK: llvm.call @microkernel_{{.*}}_stride_32_
-// CHECK: llvm.store {{.*}}, %out0_ptr
-// CHECK: llvm.call @microkernel_{{.*}}_stride_1_
-// CHECK: llvm.call @microkernel_{{.*}}_stride_1_
-// CHECK: llvm.store {{.*}}, %out0_ptr
+// CPU-LABEL: @attention_gradients_0(
+// CPU: llvm.call @microkernel_{{.*}}_stride_1_
+// CPU: llvm.call @microkernel_{{.*}}_stride_1_
+// CPU: arith.divf
+// CPU: llvm.call @microkernel_{{.*}}_stride_32_
+// CPU: llvm.store {{.*}}, %out0_ptr
+// CPU: llvm.call @microkernel_{{.*}}_stride_1_
+// CPU: llvm.call @microkernel_{{.*}}_stride_1_
+// CPU: llvm.store {{.*}}, %out0_ptr
 func.func @backward(%q: tensor<2x64x32xf32>, %k: tensor<2x48x32xf32>, %v: tensor<2x48x32xf32>, %g: tensor<2x64x32xf32>) -> tensor<2x160x32xf32> {
   %all = "tj.constant"() {value = dense<true> : tensor<i1>} : () -> tensor<i1>
   %bias = "tj.constant"() {value = dense<0.0> : tensor<f32>} : () -> tensor<f32>
