@@ -72,7 +72,7 @@ CLEAN_UP = [FoldConstants(), ComposeViews(), FoldPadding()]
 #: Take work out of loops, and turn loops into ops on whole arrays.
 OPTIMIZE_LOOPS = [SpeculateBranches(), HoistInvariants(), VectorizeLoops()]
 #: Let attention read less memory.
-TRIM_ATTENTION = [LimitAttention(), NarrowKeys(), Cse()]
+TRIM_ATTENTION = [NarrowKeys(), LimitAttention(), Cse()]
 
 
 def cpu_pipeline(cpu: Target, options: Options) -> list[Pass]:

@@ -20,6 +20,8 @@ from tenjit.passes.matching import unbroadcast
 HIDDEN, ORDINARY = -1 / 4, 1 / 32
 #: With fewer keys there is little to skip.
 MIN_KEYS = 32
+#: No head has more features.
+MAX_DEPTH = 1 << 32
 
 
 class LimitAttention(Pass):
@@ -59,6 +61,16 @@ def _limit(tensor: Tensor) -> Tensor | None:
         last_keys = fn.where(abs(offsets) <= ordinary, last_keys, scores[-1] - 1)
         last_keys = fn.where(offsets <= hidden, -1, last_keys)
     last = fn.reduce(last_keys, "max", [-1])
-    visible_keys = fn.where(last < 0, scores[-1], last + 1).broadcast_to(scores[:-1])
+    needs_all = last < 0
+    if reads_bias or op.fill != -math.inf:  # A huge score can outweigh a finite fill or bias.
+        bound = math.sqrt(ORDINARY * largest / MAX_DEPTH / max(abs(op.scale), 1))
+        needs_all = needs_all | _exceeds(q, bound) | _exceeds(k, bound)
+    visible_keys = fn.where(needs_all, scores[-1], last + 1).broadcast_to(scores[:-1])
     limited: ops.Op = op if isinstance(op, AttentionGradients) else LimitedAttention(**vars(op))
     return tensor.graph.emit(limited, q, k, v, keep, bias, visible_keys, *rest[1:])
+
+
+def _exceeds(x: Tensor, bound: float) -> Tensor:
+    """Whether any element is larger in magnitude."""
+    shape, (read,) = unbroadcast([x], x.shape)
+    return fn.reduce(abs(read.over(shape).astype(widened(x.dtype))) > bound, "max", range(x.rank))

@@ -41,7 +41,7 @@ def test_any_count_of_queries_over_a_partly_filled_cache(target, depth, fill, ze
     graph = trace(traced, *heads, (["queries", "keys"], bool), (["keys"], F))
     model = compile_graph(graph, target)
     assert "tj.limited_attention" in model.ir("fused")
-    assert len(model.kernels) == 2
+    assert len(model.kernels) == 4  # One reduction each for the masks, the queries and the keys.
     for queries, keys, past in (
         (1, 1, 0),
         (1, 700, 290),
@@ -61,6 +61,28 @@ def test_any_count_of_queries_over_a_partly_filled_cache(target, depth, fill, ze
         assert_close(model(q, *unfilled, keep, bias), want)
         keep[-1], keep[0, : past // 2] = False, False  # No key at all, and none in the first parts.
         assert_close(model(q, k, v, keep, bias), attend(q, k, v, keep, bias, fill, zero_nans) * 2)
+
+
+@pytest.mark.parametrize("target", [cpu("x86-64-v3"), GPU])
+@pytest.mark.parametrize("by_bias", [False, True])
+def test_a_huge_score_outweighs_a_finite_mask(target, by_bias):
+    def traced(q, k, v, keep):
+        scores = (*q.shape[:-1], 100)
+        if by_bias:
+            masks = keep.like(True), fn.where(keep, q.like(0), LOWEST).broadcast_to(scores)
+        else:
+            masks = keep.broadcast_to(scores), q.like(-0.0)
+        return q.graph.emit(Attention(1 / 8, float(LOWEST), False), q, k, v, *masks)
+
+    types = ([2, "m", 32], F), ([2, 100, 32], F), ([2, 100, 32], F), ([100], bool)
+    model = compile_graph(trace(traced, *types), target)
+    assert "tj.limited_attention" in model.ir("fused")
+    for queries in 2, 20:
+        q, k, v = abs(random(2, queries, 32)), random(2, 100, 32, seed=1), random(2, 100, 32)
+        keep = np.arange(100) < 1
+        k[1, 0] = -np.inf  # The one visible key has less weight than those that are hidden.
+        masks = (True, np.where(keep, F(0), LOWEST)) if by_bias else (keep, F(0))
+        assert_close(model(q, k, v, keep), attend(q, k, v, *masks, LOWEST, False))
 
 
 def test_a_fixed_count_of_keys_that_ends_in_a_short_vector():

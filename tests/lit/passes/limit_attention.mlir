@@ -13,10 +13,11 @@ func.func @masked(%arg0: tensor<2x40x8xf32>, %arg1: tensor<40x40xi1>) -> (tensor
 
 // -----
 
-// So does a bias.
+// So does a bias. It may be finite, so the queries and keys are checked for huge values.
 // CHECK-LABEL: @padding(
 // CHECK: tj.less_equal
 // CHECK: "tj.reduce"({{.*}} -> tensor<1x1xi64>
+// CHECK-COUNT-2: "tj.reduce"({{.*}} -> tensor<i1>
 // CHECK: tj.limited_attention
 func.func @padding(%arg0: tensor<2x40x8xf32>, %arg1: tensor<40xf32>) -> (tensor<2x40x8xf32>) {
   %0 = "tj.view"(%arg1) {index = ["i2"]} : (tensor<40xf32>) -> tensor<2x40x40xf32>
