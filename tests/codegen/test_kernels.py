@@ -279,7 +279,8 @@ def test_attention(target, depth, width, masks):
     ]
     types = [F32, F32, F32, bool, F32]
     model = compile_graph(trace(attention, *zip(shapes, types)), target)
-    assert schedules(model) == ["reduce"] * (masks != "none") + ["attention"]  # For key limits.
+    # The limits of the keys take a reduction each over the masks, the queries and the keys.
+    assert schedules(model) == ["reduce"] * 3 * (masks != "none") + ["attention"]
     for queries, keys in (1, 1), (3, 0), (16, 16), (67, 23), (9, 1100):
         sizes = {"b": 2, "m": queries, "n": keys, "d": 11, "e": 7}
         q, k, v, keep, bias = (
