@@ -1,5 +1,6 @@
 """Living in a server: threads, forks, quotas, long lives, memory that runs out, and Ctrl-C."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -347,16 +348,17 @@ SPIKES = {
 }
 
 
-@pytest.fixture
+@contextlib.contextmanager
 def small_pages():
     """The kernel would fill out huge pages in the background, anywhere in the process."""
     prctl, set_thp_disable = ctypes.CDLL(None).prctl, 41
     prctl(set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    yield
-    prctl(set_thp_disable, *map(ctypes.c_ulong, (0, 0, 0, 0)))
+    try:
+        yield
+    finally:
+        prctl(set_thp_disable, *map(ctypes.c_ulong, (0, 0, 0, 0)))
 
 
-@pytest.mark.usefixtures("small_pages")
 @pytest.mark.parametrize("loaded", [False, True])
 @pytest.mark.parametrize("kind", SPIKES)
 def test_memory_is_given_back_after_a_spike_but_not_between_spikes(kind, loaded, tmp_path):
@@ -372,14 +374,15 @@ def test_memory_is_given_back_after_a_spike_but_not_between_spikes(kind, loaded,
             np.testing.assert_array_equal(model(x), want)
 
     calls(small, 3)
-    before = footprint()[0]
-    for _ in range(2):
-        calls(large, 3)
-        at_once(lambda _: model(large), 2)
-        held = model(large)
-        calls(small, 300)
-        del held
-        assert footprint()[0] - before < 8 << 20
+    with small_pages():
+        before = footprint()[0]
+        for _ in range(2):
+            calls(large, 3)
+            at_once(lambda _: model(large), 2)
+            held = model(large)
+            calls(small, 300)
+            del held
+            assert footprint()[0] - before < 8 << 20
 
     def alternate(count):
         for x in [large, *[small] * 40] * count:
