@@ -96,7 +96,9 @@ def agrees_with_numpy(case):
         pairs = zip(map(to_array, results), oracle.expected(case, call))
         if any(oracle.complaint(got, want) for got, (_, want) in pairs):
             return False
-    return True
+    # A constant is a global here, so an update of it would reach the next call.
+    constants = [x.name for x in case.inputs if x.layout == "constant"]
+    return not any(program.__globals__[name]._version for name in constants)
 
 
 def _type(dtype):
