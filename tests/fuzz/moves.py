@@ -232,7 +232,9 @@ def rearrange(d):
         f"np.tile(a, {count + 1})",
         f"np.tril(a, {count - 2})",
     ]
-    d.step(d.pick(texts), "monotone", x)
+    if "tril" in (text := d.pick(texts)) and x.rank == 1 and max(x.shape[0]) ** 2 > 2 * d.room:
+        raise Misfit  # Before NumPy makes a square of gigabytes from it.
+    d.step(text, "monotone", x)
 
 
 # Reductions
