@@ -80,13 +80,24 @@ class Op:
     def __init_subclass__(cls, abstract: bool = False) -> None:
         (base, *others), adds_fields = cls.__bases__, bool(inspect.get_annotations(cls))
         if adds_fields or others or base is Op:  # Most ops can inherit the slowly built methods.
-            dataclasses.dataclass(frozen=True)(cls)
+            dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(cls)
         cls.attribute_types = {f.name: f.type for f in fields if f.name not in _IN_RESULT_TYPE}
         cls.is_hashable = not any(kind in (float, Array) for kind in cls.attribute_types.values())
         if not abstract:
             cls.name = re.sub(r"(?<=.)(?=[A-Z])", "_", cls.__name__).lower()
             OPS["tj." + cls.name] = cls
+
+    # Written once, as `dataclass` would compile them for each op at every start.
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
 
     @property
     def variables(self) -> frozenset[dims.Variable]:

@@ -5,6 +5,7 @@ This file has their base class, and `rewrite`, the driver that most of them are 
 """
 
 import dataclasses
+import inspect
 import re
 import typing
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from tenjit.errors import Error
 
 
 @dataclass_transform(frozen_default=True)
+@dataclasses.dataclass(frozen=True)
 class Pass:
     """A transformation of a graph. Subclasses are frozen dataclasses whose fields are options.
 
@@ -25,10 +27,10 @@ class Pass:
     """
 
     name: ClassVar[str]
-    __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True)(cls)
+        if inspect.get_annotations(cls):  # The others can inherit the slowly built methods.
+            dataclasses.dataclass(frozen=True)(cls)
         cls.name = re.sub(r"(?<=.)(?=[A-Z])", "-", cls.__name__).lower()
 
     def run(self, graph: Graph) -> None:
