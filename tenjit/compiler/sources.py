@@ -106,7 +106,7 @@ class OnnxFile(OnnxSource):
             try:
                 manifest = Manifest(store, self.model)
                 if manifest.is_new:
-                    manifest.add(self._data_files(address, _hash_and_read(manifest, self.model)))
+                    self._hash_beside_imports(manifest, address)
                 elif not manifest.revalidate():  # An unchanged model is not even parsed.
                     manifest.add(self._data_files(address))
                 self.manifests = [manifest]
@@ -121,6 +121,19 @@ class OnnxFile(OnnxSource):
     def import_graph(self) -> "Graph":
         parsed, self._parsed = self._parsed, None
         return self._import(parsed or self.model)
+
+    def _hash_beside_imports(self, manifest: Manifest, address: str | os.PathLike[str]) -> None:
+        """A new model will hardly be in the cache, so the compiler loads while a thread hashes."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(1) as worker:
+            read = worker.submit(lambda: (manifest.revalidate(), self.model.read_bytes()))
+            import tenjit.frontends.onnx
+
+            hashed = worker.submit(manifest.add, self._data_files(address, read.result()[1]))
+            import tenjit.compiler.pipeline  # noqa: F401
+
+            hashed.result()
 
     def _data_files(
         self, address: str | os.PathLike[str], content: bytes | None = None
@@ -139,17 +152,6 @@ def fetch_external_data(address: str | os.PathLike[str], model: "Path | ModelPro
     for location in locations if hub.is_remote(address) else ():
         hub.fetch_beside(address, location)
     return locations
-
-
-def _hash_and_read(manifest: Manifest, model: Path) -> bytes:
-    """The content of a new model, which a thread hashes and reads while the front end loads."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(1) as worker:
-        content = worker.submit(lambda: (manifest.revalidate(), model.read_bytes()))
-        import tenjit.frontends.onnx  # noqa: F401
-
-        return content.result()[1]
 
 
 def download(address: str | os.PathLike[str], options: Options) -> Path:
