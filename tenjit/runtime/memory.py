@@ -18,7 +18,7 @@ from tenjit.runtime.artifact import ALIGNMENT, TensorInfo
 from tenjit.runtime.inputs import Array
 from tenjit.runtime.threads import new_lock
 
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _Item = TypeVar("_Item")
 
 
@@ -26,16 +26,16 @@ def allocate(size: int) -> np.ndarray[Any, Any]:
     """An aligned array of `size` bytes. A large one gets huge pages, to spare kernels TLB
     misses."""
     # A huge page is all resident at once, so one that would be mostly empty is not worth it.
-    huge = (size + _HUGE_PAGE // 2) // _HUGE_PAGE * _HUGE_PAGE
+    huge = (size + HUGE_PAGE // 2) // HUGE_PAGE * HUGE_PAGE
     try:
         if huge <= 0:
             block = np.empty(size + ALIGNMENT, np.uint8)
             return block[-address(block) % ALIGNMENT :][:size]
-        pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, MemoryError, OverflowError, ValueError):
         raise Error(f"cannot allocate {size} bytes") from None
     block = np.frombuffer(pages, np.uint8)
-    start = -address(block) % _HUGE_PAGE
+    start = -address(block) % HUGE_PAGE
     with contextlib.suppress(OSError):  # The kernel may have been built without them.
         pages.madvise(mmap.MADV_HUGEPAGE, start, huge)
     return block[start:][:size]

@@ -200,20 +200,23 @@ def test_writers_readers_and_cleaners_at_once(monkeypatch):
 
 @pytest.mark.parametrize("when", ["early", "cleared", "late", "abandoned"])
 def test_an_array_can_be_written_ahead_of_the_rest(cache_folder, when):
-    cache, head = Store(), np.arange(100, dtype=np.uint8)
+    cache, head = Store(), np.random.default_rng(0).integers(0, 256, 3 << 20, np.uint8)
+    pieces, stored = np.split(head, [5, 1 << 20]), head
     with cache.create(name(0)) as draft:
         if when != "late":
-            draft.begin(head)
-            assert [file.stat().st_size for file in cache_folder.iterdir()] == [100]
+            stored = draft.begin(head.size, pieces)
+            assert [file.stat().st_size for file in cache_folder.iterdir()] == [head.size]
+            assert draft.begin(head.size, pieces) is None
         if when == "cleared":
             cache.clear()
         if when != "abandoned":
-            draft.finish([b"code", head])
-    draft.begin(head)
+            draft.finish([b"code", stored])
+    assert draft.begin(head.size, pieces) is None
+    assert np.array_equal(stored, head)
     assert os.listdir(cache_folder) == [name(0)] * (when != "abandoned")
     if when != "abandoned":
         code, array = cache.get(name(0))
-        assert (code, array.tolist()) == (b"code", head.tolist())
+        assert code == b"code" and np.array_equal(array, head)
 
 
 KILLED = """

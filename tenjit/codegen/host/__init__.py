@@ -9,10 +9,7 @@ data-dependent size.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -27,15 +24,15 @@ from tenjit.codegen.copies import log_bytes
 from tenjit.codegen.cpu.inline import Report
 from tenjit.codegen.cpu.kernel import CpuKernel
 from tenjit.codegen.elements import index_checks
+from tenjit.codegen.host.weights import WeightBlock
 from tenjit.dialect import Graph, Tensor, TensorType, dims, ops
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.groups import NO_SLOT, Group, buffer_of, is_free, is_group
 from tenjit.dialect.module import Segment, all_segments, defined_symbols, segments, sources_of
 from tenjit.dialect.slots import assigned_slots, has_loops, is_small, loop_depth
-from tenjit.dialect.types import INT64, Array, bits_of
+from tenjit.dialect.types import INT64
 from tenjit.errors import ModelError
-from tenjit.runtime.artifact import ALIGNMENT, PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
-from tenjit.runtime.memory import allocate
+from tenjit.runtime.artifact import PLAN_SYMBOL, Artifact, Frame, Kernel, TensorInfo
 from tenjit.target import AMX, Target
 
 if TYPE_CHECKING:
@@ -422,50 +419,3 @@ def _sources(group: Group) -> tuple[str, ...]:
 
 def _write_pair(words: Pointer, first: Value, second: Value) -> None:
     words[0], words[1] = first, second
-
-
-_receiver: ContextVar[Callable[[Array], None] | None] = ContextVar("receiver", default=None)
-
-
-@contextmanager
-def weights_sent_to(receiver: Callable[[Array], None]) -> Iterator[None]:
-    """Inside the `with`, the thread that fills a `WeightBlock` then passes it to `receiver`."""
-    token = _receiver.set(receiver)
-    try:
-        yield
-    finally:
-        _receiver.reset(token)
-
-
-class WeightBlock:
-    """All the constants that kernels read, gathered into one aligned block.
-
-    The offsets are available at once. A thread copies the data while code is being generated.
-    """
-
-    def __init__(self, graph: Graph) -> None:
-        self.offsets: dict[Tensor, int] = {}
-        arrays, size = [], 0
-        for tensor in graph.tensors():
-            if (array := tensor.constant) is not None:
-                self.offsets[tensor] = size
-                arrays.append((size, array))
-                size += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
-        self.size = size
-        worker = ThreadPoolExecutor(1)
-        self._block = worker.submit(_gather, arrays, size)
-        if receiver := _receiver.get():
-            worker.submit(lambda: receiver(self.data))
-        worker.shutdown(wait=False)
-
-    @property
-    def data(self) -> Array:
-        return self._block.result()
-
-
-def _gather(arrays: list[tuple[int, Array]], size: int) -> Array:
-    block = allocate(size)
-    for offset, array in arrays:
-        bits = bits_of(array)  # NumPy has fast loops only for its own types.
-        block[offset : offset + bits.nbytes].view(bits.dtype).reshape(bits.shape)[...] = bits
-    return block

@@ -67,14 +67,15 @@ class Entry:
     def saving(self) -> Iterator[Callable[..., None]]:
         """Yields `save(artifact, metadata=None)`.
 
-        Weights that are packed inside the block are written at once, while LLVM is still running.
+        Weights that are packed inside the block go straight to the file, while LLVM is still
+        running. The artifact maps them from there, as one that is loaded later does.
         """
         if not self._store:
             yield lambda artifact, metadata=None: None
             return
-        from tenjit.codegen import host
+        from tenjit.codegen.host.weights import weights_kept_in
 
-        with self._store.create(self._name) as file, host.weights_sent_to(file.begin):
+        with self._store.create(self._name) as file, weights_kept_in(file.begin):
             yield partial(self._save, self._store, file)
 
     def _save(

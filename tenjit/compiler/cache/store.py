@@ -14,10 +14,10 @@ import stat
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -58,15 +58,25 @@ class PendingFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._unfinished = path.with_name(os.urandom(32).hex() + _UNFINISHED)
-        self._head: Bytes | None = None
+        self._head: _Head | None = None
         self._lock, self._closed = threading.Lock(), False
 
-    def begin(self, head: Bytes) -> None:
-        """Write the first array now, from any thread. After a failure, `finish` tries again."""
+    def begin(self, size: int, pieces: Iterable[Bytes]) -> Bytes | None:
+        """Write the first array now, from any thread, and return it as mapped from the file.
+
+        None if it is small, or cannot be written. It is then left to `finish`.
+        """
         with self._lock, contextlib.suppress(OSError):
-            if not self._closed and self._head is None:
-                self._write([head.data])
-                self._head = head
+            if not self._closed and self._head is None and _MAP_FROM <= size <= MAX_BYTES:
+                checksum = _checksum(self._path.name)
+                with self._open("w+b") as file:
+                    for piece in pieces:
+                        file.write(piece.data)
+                        checksum.update(piece.data)
+                    file.flush()
+                    self._head = _Head(_content(file), checksum)
+                return self._head.array
+        return None
 
     def finish(self, value: Any) -> None:
         """Write `value` and rename the file into place. Raises OSError if the disk is full.
@@ -92,8 +102,11 @@ class PendingFile:
             mode, parts = "ab", parts[1:]
         else:
             mode = "wb"
-        with open(self._unfinished, mode, opener=partial(os.open, mode=0o600)) as file:
+        with self._open(mode) as file:
             file.writelines(parts)
+
+    def _open(self, mode: str) -> IO[bytes]:
+        return open(self._unfinished, mode, opener=partial(os.open, mode=0o600))
 
 
 class Store:
@@ -184,33 +197,41 @@ _OFFSET_BYTES, _CHECKSUM_BYTES = 8, 16
 _MAP_FROM = 1 << 20
 
 
-def encode(name: str, value: Any, head: Bytes | None = None) -> list[memoryview]:
+class _Head(NamedTuple):
+    """An array that has been written ahead, and the checksum of the file up to its end."""
+
+    array: Bytes
+    checksum: xxhash.xxh3_128
+
+
+def encode(name: str, value: Any, head: _Head | None = None) -> list[memoryview]:
     """The parts of the file that holds `value`, starting with `head`. Arrays are not copied."""
-    encoder = _Encoder(head)
+    encoder = _Encoder(head.array if head else None)
     text = json.dumps(encoder.encode(value)).encode()
     start, _ = encoder.add(text)
     parts = [*encoder.parts, memoryview(start.to_bytes(_OFFSET_BYTES))]
-    return [*parts, memoryview(_checksum(name, parts))]
+    checksum = head.checksum.copy() if head else _checksum(name)
+    for part in parts[bool(head) :]:
+        checksum.update(part)
+    return [*parts, memoryview(checksum.digest())]
 
 
-def decode(name: str, file: BinaryIO) -> Any:
+def decode(name: str, file: IO[bytes]) -> Any:
     """The value that was encoded under `name`, or None if the file is damaged."""
     content = _content(file)
-    body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
-    if _checksum(name, [body.data]) != checksum.tobytes():
+    body, checksum = content[:-_CHECKSUM_BYTES], _checksum(name)
+    checksum.update(body.data)
+    if checksum.digest() != content[-_CHECKSUM_BYTES:].tobytes():
         return None
     text = body[int.from_bytes(body[-_OFFSET_BYTES:].tobytes()) : -_OFFSET_BYTES].tobytes()
     return json.loads(text, object_hook=lambda node: _decode(node, body))
 
 
-def _checksum(name: str, parts: list[memoryview]) -> bytes:
-    checksum = xxhash.xxh3_128(name.encode())
-    for part in parts:
-        checksum.update(part)
-    return checksum.digest()
+def _checksum(name: str) -> xxhash.xxh3_128:
+    return xxhash.xxh3_128(name.encode())
 
 
-def _content(file: BinaryIO) -> Bytes:
+def _content(file: IO[bytes]) -> Bytes:
     size = os.fstat(file.fileno()).st_size
     if size < _MAP_FROM:
         content = allocate(size)
