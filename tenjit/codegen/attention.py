@@ -7,7 +7,7 @@ from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.elements import Elements
 from tenjit.codegen.loops import Span
 from tenjit.codegen.math import exp_nonpositive
-from tenjit.codegen.math.floats import FORMATS
+from tenjit.codegen.math.floats import FORMATS, from_exponent
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.composites import Attending, Attention
 from tenjit.dialect.dims import Dim
@@ -46,14 +46,14 @@ def rescale(before: Value, highest: Value) -> tuple[Value, Value]:
     return shift, exp_nonpositive(before - shift)
 
 
-def headroom(keys: Dim, dtype: DType) -> Value | int:
-    """How many times to halve the weights, which are at most 1, so that their sum is below 1 too.
-    The weighted sum of values then cannot overflow before it is divided by the total weight."""
-    if isinstance(keys, int):
-        return keys.bit_length()
+def headroom(keys: Dim, dtype: DType) -> Value:
+    """A power of two that brings the sum of so many weights from `lifted_exp` below 1. The weighted
+    sum of values then cannot overflow before it is divided by the total weight."""
     form = FORMATS[dtype]
+    if isinstance(keys, int):
+        return b.constant(2.0 ** -(form.lift + keys.bit_length()), dtype)
     exponent = b.larger(b.number(keys), 1).astype(dtype).bitcast(form.integer) >> form.fraction_bits
-    return (exponent - (form.bias - 1)).astype(dtype)
+    return from_exponent(2 * form.bias - 1 - form.lift - exponent, dtype)
 
 
 def has_no_weights(op: Attending, total: Value, keys: Dim) -> Value:

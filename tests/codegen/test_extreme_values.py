@@ -1,5 +1,6 @@
 """Rewritten attention and quantized products keep the source's finite results at extreme values."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -40,6 +41,34 @@ def test_the_mean_of_huge_values_is_finite(target, queries, keys):
 def test_the_mean_of_huge_bfloat16_values_is_finite_on_tensor_cores():
     arrays = (x.astype(BFLOAT16) for x in (Q / 100, K, np.full_like(V, 3e38)))
     assert_as_written(lambda q, k, v: attend(dots(q, k), v), *arrays, target=GPU, tolerance=0.02)
+
+
+@pytest.mark.parametrize("target", [None, GPU], ids=["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("queries", "keys", "dtype", "gap", "tolerance"),
+    [
+        (40, 320, np.float32, 88, 2e-4),
+        (40, "keys", np.float32, 88, 2e-4),
+        (1, 320, np.float32, 88, 2e-4),
+        (40, 320, np.float64, 709, 1e-11),
+        (40, 320, BFLOAT16, 82, 2e-2),
+    ],
+)
+def test_a_tiny_weight_of_a_huge_value_counts(target, queries, keys, dtype, gap, tolerance):
+    """The best key comes in a later block than one of the two others, and before the second.
+
+    The last query weighs all keys alike, and its sum would overflow before it is divided.
+    """
+    q, k, v = (np.zeros((count, 32), dtype) for count in (queries, 320, 320))
+    q[: max(queries - 1, 1), 0], k[:, 0], k[150, 0], k[[3, 300], 0] = 1, -2000, 0, -gap
+    v[[3, 300]] = float(ml_dtypes.finfo(dtype).max) * 0.75
+    types = [([queries, 32], dtype), ([keys, 32], dtype), ([keys, 32], dtype)]
+    model = compile_graph(trace(lambda q, k, v: attend(dots(q, k), v), *types), target)
+    scores = q.astype(np.longdouble if dtype is np.float64 else float) @ k.astype(float).T
+    want = np.exp(scores) / np.exp(scores).sum(1, keepdims=True) @ v.astype(float)
+    for count in {queries, max(queries - 1, 1)}:  # With that query, and without.
+        got = model(q[np.arange(queries) % count], k, v)
+        np.testing.assert_allclose(got[:count].astype(float), want[:count], rtol=tolerance)
 
 
 def test_scales_that_keep_the_scores_finite_stay_before_the_product():

@@ -165,9 +165,8 @@ def test_exp_nonpositive(dtype, target):
     (x,) = arguments(ops.Exp(), dtype)
     x = x[(x < 0) & (x > -1000)]
     got, exact = run_body(exp_nonpositive, [x], dtype, 8, target), reference(ops.Exp(), x)
-    flushed = (got == 0) & (exact < np.finfo(dtype).smallest_normal)
     ulps = np.abs(got - exact) / np.spacing(exact.astype(dtype))
-    assert (flushed | (ulps <= 3 + 1.5 * np.abs(x))).all()
+    assert (ulps <= 3 + 1.5 * np.abs(x)).all()
 
 
 @pytest.mark.parametrize("dtype", WIDER, ids=str)

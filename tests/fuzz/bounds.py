@@ -418,11 +418,11 @@ def hidden(f, scores, bias):
 
 
 def weighed(f, x):
-    """For attention's exponential, which is less precise and may flush tiny weights to 0."""
+    """For attention's exponential, which is less precise, most so where it is subnormal."""
     result = exact(f, x)
     ulps = MATH_ULPS + 3 * np.minimum(np.abs(_wide(x.value)), 750)
-    least = ml_dtypes.finfo(widened(result.value.dtype)).smallest_normal
-    return _widen(_approximated(result, ulps), float(least) * 2 * x.value.shape[-1])
+    least = ml_dtypes.finfo(widened(result.value.dtype)).smallest_subnormal
+    return _widen(_approximated(result, ulps), float(least) * 4 * x.value.shape[-1])
 
 
 def attended(f, weights, values):

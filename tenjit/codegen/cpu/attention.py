@@ -30,7 +30,7 @@ from tenjit.codegen.cpu.packing import Panel
 from tenjit.codegen.elements import point_at
 from tenjit.codegen.elementwise import storage_dtype, to_flushed_bfloat16
 from tenjit.codegen.loops import Span
-from tenjit.codegen.math import exp_nonpositive
+from tenjit.codegen.math import lifted_exp
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.composites import Attending
 from tenjit.dialect.dims import Dim, Index
@@ -94,13 +94,20 @@ class QueryBlock:
     def run(self) -> None:
         count = visible_keys(self.task, self.anchor, self.batch, self.queries)
         q, features = self._pack_queries(), Span.whole(self.v.shape[-1])
-        for number in Span.whole(dims.ceildiv(count, KEYS)).each():
-            keys = replace(Span.block(number, KEYS, count), extent=self.k.shape[-2])
-            before = self.highest.value
-            self._score(q, keys, count)
-            self._softmax(before, keys, features)
-            self._add_values(keys, features, add=number)
-        self._finish(features)
+        # Subnormal weights would slow Intel's FMAs a hundredfold, so they stay lifted at first.
+        # Only if a sum is then not finite does a second attempt scale them down.
+        with b.loop_while(lambda scale: scale > 0, [b.constant(1, self.dtype)]) as attempt:
+            (scale,) = attempt.carry
+            self.highest.value, self.total.value = (b.constant(x, self.dtype) for x in (-np.inf, 0))
+            for number in Span.whole(dims.ceildiv(count, KEYS)).each():
+                keys = replace(Span.block(number, KEYS, count), extent=self.k.shape[-2])
+                before = self.highest.value
+                self._score(q, keys, count)
+                self._softmax(before, keys, features, scale)
+                self._add_values(keys, features, add=number)
+            again = self._normalize(features) & scale.eq(1)
+            attempt.carry = [b.select(again, headroom(self.k.shape[-2], self.dtype), 0)]
+        self._store_result(features)
 
     def _keys_in_block(self) -> Dim:
         return dims.minimum(KEYS, self.k.shape[-2])
@@ -219,31 +226,33 @@ class QueryBlock:
         self._matmul(by_key, 1, keys.length, self.k.shape[-1], q, self.scores, 0, mask)
         return keep
 
-    def _softmax(self, before: Value, keys: Span, features: Span) -> None:
+    def _softmax(self, before: Value, keys: Span, features: Span, scale: Value) -> None:
         """Turn scores into weights relative to the running maximum, which was `before` at the last
         block, and rescale the sums so far."""
         nr = self.nr
         highest, correction = rescale(before, self.highest.value)
-        total, halvings = self._per_query(0), headroom(self.k.shape[-2], self.dtype)
+        total = self._per_query(0)
         for key in keys.each():
             row = self.scores.row(key - keys.start)
-            row.store(weights := exp_nonpositive(row.load(nr) - highest, halvings))
+            row.store(weights := lifted_exp(row.load(nr) - highest) * scale)
             total.value += weights
         self.total.value = b.fma(self.total.value, correction, total.value)
         with b.when(b.number(keys.start).ne(0)):
             for feature in features.each():
                 self.result.row(feature).store(self.result.row(feature).load(nr) * correction)
 
-    def _finish(self, features: Span) -> None:
-        """Divide by the total weight, transpose back, and run the epilogue."""
-        total = self.total.value
+    def _normalize(self, features: Span) -> Value:
+        """Divide by the total weight. Returns whether any sum was infinite or NaN."""
+        total, zeros = self.total.value, self._per_query(0)
         nothing, factor = has_no_weights(self.op, total, self.k.shape[-2]), 1 / total
         for feature in features.each():
-            row = self.result.row(feature)
-            row.store(b.select(nothing, 0, row.load(self.nr) * factor))
-        self._store_result(features)
+            sums = (row := self.result.row(feature)).load(self.nr)
+            row.store(b.select(nothing, 0, sums * factor))
+            zeros.value = b.fma(sums, 0, zeros.value)
+        return b.any_lane(b.isnan(zeros.value))
 
     def _store_result(self, features: Span) -> None:
+        """Transpose back, and run the epilogue."""
         by_query = self.result.transposed(features.length)
         for query in self.queries.each():
             for feature in features.vectors(self.result.lanes):

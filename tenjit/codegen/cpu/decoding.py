@@ -29,7 +29,7 @@ from tenjit.codegen.attention import (
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu.kernel import CpuKernel, Task
 from tenjit.codegen.loops import Span
-from tenjit.codegen.math import exp_nonpositive
+from tenjit.codegen.math import lifted_exp
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
@@ -107,10 +107,10 @@ class FlashDecoding(SplitKeys):
             highest.value = b.larger(scores, highest.value)
         record[HIGHEST] = now = reduce(b.larger, highest.value.unpack())
         level, correction = rescale(before, now)
-        halvings = headroom(self.keys, self.dtype)
+        scale = headroom(self.keys, self.dtype)
         for number in vectors.each():
             address = weights + number * lanes
-            address.store(exponentials := exp_nonpositive(address.load(lanes) - level, halvings))
+            address.store(exponentials := lifted_exp(address.load(lanes) - level) * scale)
             total.value += exponentials
         record[TOTAL] = b.fma(record[TOTAL], correction, reduce(add, total.value.unpack()))
         return correction

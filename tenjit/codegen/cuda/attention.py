@@ -16,7 +16,8 @@ from tenjit.codegen.cuda.mma import MMA_K, Accumulators, BlockMma, FmaMma
 from tenjit.codegen.cuda.tensor_cores import TensorCoreMma
 from tenjit.codegen.cuda.tiles import GlobalMatrix, SharedTile
 from tenjit.codegen.loops import Span
-from tenjit.codegen.math import exp_nonpositive
+from tenjit.codegen.math import lifted_exp
+from tenjit.codegen.math.floats import FORMATS
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.composites import Attention
 from tenjit.dialect.dims import Dim
@@ -148,7 +149,8 @@ class FlashAttention:
             highest.value = now = self.qk.across_row(own, _maximum)
             # While every score is -inf, the weights are 0: a later tile may hold a key that counts.
             now = b.select(now.eq(-np.inf), 0, now)
-            weights, correction = self._weights(score - now), self._exp(before - now)
+            weights = self._exp(score - now, headroom(self.keys, self.dtype))
+            correction = self._exp(before - now, 2.0 ** -FORMATS[self.dtype].lift)
             total.value = b.fma(total.value, correction, reduce(Value.__add__, weights.unpack()))
             yield weights, correction
 
@@ -173,18 +175,13 @@ class FlashAttention:
             score = b.select(read(self.keep), score, self.op.fill)
         return score if self.bias.scalar == 0 else score + read(self.bias)
 
-    def _exp(self, x: Value) -> Value:
-        if self.anchor.dtype in HALVES:
+    def _exp(self, x: Value, scale: Value | float) -> Value:
+        """`lifted_exp(x) * scale`. float16 needs neither factor, as its range is far narrower."""
+        if self.anchor.dtype == FLOAT16:
             return nvvm.ex2(x * math.log2(math.e))
-        return exp_nonpositive(x)
-
-    def _weights(self, x: Value) -> Value:
-        if self.anchor.dtype == FLOAT16:  # Its values are far from float32's overflow.
-            return self._exp(x)
-        halvings = headroom(self.keys, self.dtype)
         if self.anchor.dtype in HALVES:
-            return nvvm.ex2(b.fma(x, math.log2(math.e), -halvings))
-        return exp_nonpositive(x, halvings)
+            return nvvm.ex2(b.fma(x, math.log2(math.e), FORMATS[self.dtype].lift)) * scale
+        return lifted_exp(x) * scale
 
     def _times_values(
         self, weights: Accumulators, sums: Accumulators, next_tile: Dim, tiles: Dim

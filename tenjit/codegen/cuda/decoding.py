@@ -26,7 +26,7 @@ from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.loop import THREADS
 from tenjit.codegen.cuda.reduce import Team
 from tenjit.codegen.loops import Span
-from tenjit.codegen.math import exp_nonpositive
+from tenjit.codegen.math import lifted_exp
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.indexing import Position
@@ -138,7 +138,7 @@ class Decoding(SplitKeys):
         scores = [b.select(exists, score, -np.inf) for exists, score in zip(exist, scores)]
         shift, softmax = before.raised_to(reduce(b.larger, scores, before.highest))
         for exists, score, row in zip(exist, scores, rows):
-            weight = exp_nonpositive(score - shift, headroom(self.keys, self.dtype))
+            weight = lifted_exp(score - shift) * headroom(self.keys, self.dtype)
             softmax.add(weight, 1, [b.select(exists, values, 0) for values in row])
         return softmax.as_list()
 

@@ -59,7 +59,7 @@ def _reduce_exp(x: Value, offset: int) -> tuple[Value, Value]:
 def _underflow(dtype: DType) -> float:
     """An `x` at which `e**x` rounds to 0, and `e**-x` overflows by far."""
     form = FORMATS[dtype]
-    return -(form.bias + form.fraction_bits + 1) * LN2
+    return -(form.bias + form.lift) * LN2
 
 
 def _precise_exp(x: Value, tail: Value | None = None, doublings: int = 0) -> Value:
@@ -79,15 +79,19 @@ def _scaled(x: Value, exponent: Value) -> Value:
     return x * from_exponent(half, x.dtype) * from_exponent(exponent - half, x.dtype)
 
 
-def exp_nonpositive(x: Value, halvings: Value | int = 0) -> Value:
+def exp_nonpositive(x: Value) -> Value:
     """A shorter `exp` for softmax, where `x` is a difference from the maximum.
 
-    It adds an error as large as one rounding of `x`, and may flush subnormal results to 0. The
-    result is divided by `2**halvings`, which costs nothing.
+    It adds an error as large as one rounding of `x`.
     """
-    bias = FORMATS[x.dtype].bias - halvings
-    x = larger(-bias * LN2, x)
-    n, exponent = nearest_whole(x, 1 / LN2, bias)
+    return lifted_exp(x) * 2.0 ** -FORMATS[x.dtype].lift
+
+
+def lifted_exp(x: Value) -> Value:
+    """`exp_nonpositive(x) * 2**lift`, which keeps all its bits where `e**x` is subnormal."""
+    form = FORMATS[x.dtype]
+    x = larger(_underflow(x.dtype), x)
+    n, exponent = nearest_whole(x, 1 / LN2, form.bias + form.lift)
     return approximate(coefficients.EXP, fma(n, -LN2, x)) * from_exponent(exponent, x.dtype)
 
 

@@ -27,6 +27,11 @@ class FloatFormat:
     def smallest_normal(self) -> float:
         return 2.0 ** (1 - self.bias)
 
+    @property
+    def lift(self) -> int:
+        """How many doublings make a normal number of any that does not round to 0."""
+        return self.fraction_bits + 1
+
 
 FORMATS = {FLOAT32: FloatFormat(INT32, 23, 127), FLOAT64: FloatFormat(INT64, 52, 1023)}
 

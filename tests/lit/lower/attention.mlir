@@ -2,13 +2,14 @@
 // RUN: tenjit opt %s --passes lower --device cuda --cuda-arch sm_80 | FileCheck %s --check-prefix CUDA
 
 // The scores are never written out whole. One loop over blocks of keys holds both products and the
-// online softmax between them, which has one query in each lane.
+// online softmax between them, which has one query in each lane. It runs again if a sum overflows.
 // CPU-LABEL: @attention_0(
-// CPU: {{^  }}scf.for
+// CPU: {{^  }}{{.*}}scf.while
+// CPU: {{^    }}scf.for
 // CPU: llvm.call @microkernel_{{.*}}_stride_1_
-// CPU-NOT: {{^  [}]}}
+// CPU-NOT: {{^    [}]}}
 // CPU: arith.cmpf ogt, {{.*}} : vector<16xf32>
-// CPU-NOT: {{^  [}]}}
+// CPU-NOT: {{^    [}]}}
 // CPU: llvm.call @microkernel_{{.*}}_stride_32_
 // CPU: arith.divf
 // CPU: llvm.store {{.*}}, %out0_ptr
