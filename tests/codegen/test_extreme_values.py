@@ -75,10 +75,19 @@ def test_scales_that_keep_the_scores_finite_stay_before_the_product():
     assert_as_written(lambda q, k, v: attend(dots(q * 1e-10, k * 1e-10), v), Q * 1e20, K * 1e20, V)
 
 
-@pytest.mark.parametrize(("queries", "target"), [(40, None), (1, None), (1, GPU)])
+@pytest.mark.parametrize("target", [None, GPU], ids=["cpu", "cuda"])
+@pytest.mark.parametrize("queries", [40, 1])
 def test_a_moved_scale_still_keeps_the_scores_finite(queries, target):
     arrays = abs(Q[:queries]) * 1e19, abs(K) * 1e19, V
     assert_as_written(lambda q, k, v: attend(dots(q / 8, k / 8), v), *arrays, target=target)
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [(BFLOAT16, 32), (BFLOAT16, 160), (np.float32, 160)])
+def test_a_moved_scale_does_so_on_tensor_cores_and_for_deep_heads(dtype, depth):
+    q, k = (np.full((count, depth), (1e39 / depth) ** 0.5) for count in (40, 64))
+    k[np.arange(64) != 7] /= 2
+    arrays = (x.astype(dtype) for x in (q, k, V))
+    assert_as_written(lambda q, k, v: attend(dots(q * 0.1875, k), v), *arrays, target=GPU)
 
 
 def test_a_large_scale_of_the_scores_leaves_the_queries_finite():

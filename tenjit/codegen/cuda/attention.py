@@ -100,6 +100,12 @@ class FlashAttention:
         self.qk = tiling.mma(block, self.q_tile, self.k_tile, warps)
         self.pv = tiling.mma(block, self.q_tile, self.v_tile, warps)
 
+        #: The part of the scale that goes to the queries, so that no dot product overflows whose
+        #: score is finite. A power of two rounds nothing. float16 is far from overflow.
+        self.early_scale = 1.0
+        if q.dtype != FLOAT16 and 0 < abs(self.op.scale) < 1:
+            self.early_scale = 2.0 ** (math.frexp(self.op.scale)[1] - 1)
+
         # The running maximum and sum of each query. Until the end, a sum has only our own keys.
         rows = self.qk.rows.indices
         self.highest = [b.Alloca(b.constant(-np.inf, self.dtype)) for _ in rows]
@@ -108,6 +114,7 @@ class FlashAttention:
     def run(self) -> None:
         if self.slices == 1:
             self._fetch_slice(0, 0)
+            self._scale_queries()
         stop = dims.minimum(self.first_query + self.tiling.queries, self.queries)
         queries = Span(self.first_query, stop, self.queries)
         count = visible_keys(self.block, self.anchor, self.batch, queries)
@@ -127,11 +134,17 @@ class FlashAttention:
         self.q.fetch(self.block, self.q_tile, self.first_query, number * self.tiling.depth)
         self.k.fetch(self.block, self.k_tile, first_key, number * self.tiling.depth)
 
+    def _scale_queries(self) -> None:
+        if self.early_scale != 1:
+            _await_tiles()
+            self.q_tile.scale(self.block, self.early_scale)
+
     def _scores(self, first_key: Dim) -> Accumulators:
         with b.loop(0, self.slices, self.qk.zeros()) as iteration:
             if self.slices != 1:
                 nvvm.barrier()
                 self._fetch_slice(first_key, iteration.index)
+                self._scale_queries()
                 _await_tiles()
             iteration.carry = self.qk.multiply(self.q_tile, self.k_tile, iteration.carry)
         return iteration.carry
@@ -142,7 +155,8 @@ class FlashAttention:
         keys, exists = self._keys(first_key)
         rows = zip(self.qk.rows.indices, scores, self.highest, self.totals)
         for query, score, highest, total in rows:
-            score = self._masked(score * self.op.scale, self.first_query + query, keys)
+            score *= self.op.scale / self.early_scale
+            score = self._masked(score, self.first_query + query, keys)
             score = b.select(exists, score, -np.inf)
             before = highest.value
             own = reduce(_maximum, score.unpack(), before)

@@ -4,6 +4,7 @@ A `GlobalMatrix` is copied, a slice at a time, to a `SharedTile`. As in CUTLASS,
 indexed `[mn, k]`: the sum runs over k, and mn is a row of the left or a column of the right.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ import numpy as np
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cuda import Block, nvvm
-from tenjit.codegen.elementwise import storage_dtype
+from tenjit.codegen.elementwise import from_storage, storage_dtype, to_storage
 from tenjit.dialect import Tensor, dims, indexing
 from tenjit.dialect.dims import Dim, Index, Variable
 from tenjit.dialect.indexing import Position
@@ -62,6 +63,16 @@ class SharedTile:
         # The constant comes last, where it is part of the instruction.
         constant = dims.terms(offset).get((), 0)
         return self.data + (offset - constant) + constant
+
+    def scale(self, block: Block, factor: float) -> None:
+        """Multiply a K-major tile in place. It is complete after a barrier."""
+        run, target = nvvm.ALIGNMENT // self.dtype.itemsize, block.kernel.target
+        grid = self.size_mn, self.size_k // run
+        for first in range(0, count := math.prod(grid), block.threads):
+            with nvvm.below(first + block.thread, count) as number:
+                mn, k = indexing.unravel(number, grid)
+                scaled = from_storage(self.at(mn, k * run).load(run), self.dtype, target) * factor
+                self.at(mn, k * run).store(to_storage(scaled, self.dtype, target))
 
 
 class GlobalMatrix:
