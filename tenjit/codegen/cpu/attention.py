@@ -234,12 +234,13 @@ class QueryBlock:
         total = self._per_query(0)
         for key in keys.each():
             row = self.scores.row(key - keys.start)
-            row.store(weights := lifted_exp(row.load(nr) - highest) * scale)
+            row.store(weights := lifted_exp(row.load(nr) - highest))
             total.value += weights
-        self.total.value = b.fma(self.total.value, correction, total.value)
+        self.total.value = b.fma(self.total.value, correction, total.value * scale)
+        with b.when(scale.ne(1)):
+            self.scores.scale(keys.length, scale)
         with b.when(b.number(keys.start).ne(0)):
-            for feature in features.each():
-                self.result.row(feature).store(self.result.row(feature).load(nr) * correction)
+            self.result.scale(features.length, correction)
 
     def _normalize(self, features: Span) -> Value:
         """Divide by the total weight. Returns whether any sum was infinite or NaN."""

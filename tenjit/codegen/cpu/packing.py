@@ -127,6 +127,11 @@ class Panel:
     def row(self, row: Dim) -> Pointer:
         return self.data + row * self.nr
 
+    def scale(self, rows: Dim, factor: Value) -> None:
+        """Multiply the first `rows` rows by a number, or by one for each column."""
+        for row in map(self.row, Span.whole(rows).each()):
+            row.store(row.load(self.nr) * factor)
+
     def pack(
         self, rows: Span, columns: Span, read: Callable[[Dim, Dim], Value], column_major: bool
     ) -> None:
