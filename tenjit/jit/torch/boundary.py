@@ -8,6 +8,7 @@ goes on to read, as of a cache of keys. The inner graph would otherwise copy all
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -57,8 +58,8 @@ def split(module: fx.GraphModule) -> tuple[Callable[..., Any], fx.GraphModule]:
     """
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     graph.output(graph.graph_copy(module.graph, copies))
-    outer = _Outer(graph)
     writes = [node for node in graph.nodes if _is_write(node)]
+    outer = _Outer(graph, writes)
     for node in writes:
         outer.write(node)
     outer.graph.output(fx.map_arg(list(graph.output_node().args[0]), outer.value))  # type: ignore[arg-type]
@@ -78,7 +79,7 @@ def _is_write(node: fx.Node) -> bool:
 class _Outer:
     """Builds the outer graph, and notes which values it needs from the inner one."""
 
-    def __init__(self, inner: fx.Graph) -> None:
+    def __init__(self, inner: fx.Graph, writes: list[fx.Node]) -> None:
         self.graph = fx.Graph()
         run, self._arguments = self.graph.placeholder("run"), self.graph.placeholder("arguments")
         self._computed = self.graph.call_function(operator.call, (run, self._arguments))
@@ -86,6 +87,12 @@ class _Outer:
         self._values: dict[fx.Node, fx.Node] = {}
         #: The inner graph's results, each with the outer node that picks it.
         self.results: dict[fx.Node, fx.Node] = {}
+        #: Where each value or a view of it goes: to the output node, or into arguments.
+        self._destinations: dict[fx.Node, set[Any]] = defaultdict(set)
+        exits: list[Any] = [(inner.output_node(), x) for x in inner.output_node().all_input_nodes]
+        for to, value in [*exits, *(write.args[:2] for write in writes if len(write.args) > 1)]:
+            if isinstance(value, fx.Node):
+                self._destinations[base_of(value)].add(to)
 
     def value(self, node: fx.Node) -> fx.Node:
         """The outer node for an inner one: an argument, a view made again, or a result."""
@@ -126,7 +133,7 @@ class _Outer:
     def write(self, node: Any) -> None:
         if node.target is aten.copy_.default:
             target, content = node.args[:2]
-            if _is_read_update(content, target):
+            if self._is_read_update(content, target):
                 content.meta[OVERWRITES] = self._numbers[target]
                 places = fx.map_arg(content.args[_PLACES[content.target]], self._operand)
                 self._call(_write_unless_done, self.value(target), self._result(content), *places)
@@ -164,19 +171,10 @@ class _Outer:
         part = self._call(view, target, *fx.map_arg(bounds, self.value))
         self._update(part, lambda x: x.target is view and x.args == (whole, *bounds), content)
 
-
-def _is_read_update(node: Any, argument: fx.Node) -> bool:
-    """Whether `node` is an indexed update of `argument` that other ops read, and no result is."""
-    if node.target not in _PLACES:
-        return False
-    results = node.graph.output_node().all_input_nodes
-    written = (
-        x.args[1]
-        for x in node.graph.nodes
-        if _is_write(x) and x.args[0] is not argument and len(x.args) > 1
-    )
-    escapes = any(isinstance(x, fx.Node) and base_of(x) is node for x in (*results, *written))
-    return node.args[0] is argument and len(node.users) > 1 and not escapes
+    def _is_read_update(self, node: Any, argument: fx.Node) -> bool:
+        """Whether `node` is an indexed update that other ops read, and only `argument` keeps."""
+        is_update = node.target in _PLACES and node.args[0] is argument
+        return is_update and len(node.users) > 1 and self._destinations[node] <= {argument}
 
 
 def _write_unless_done(target: Any, result: Any, *places: Any) -> None:
