@@ -123,6 +123,25 @@ def test_a_full_folder(cache_folder, tmp_path, monkeypatch):
     assert {file.suffix for file in cache_folder.iterdir()} <= {store.MANIFEST}
 
 
+LAYERS = """
+import resource, sys, numpy as np, tenjit
+from tenjit.compiler.cache import is_cached
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
+x, *weights = (np.random.default_rng(n).random((n, 1001), "f") for n in (2, 5003, 17, 3001, 1500))
+for _ in range(2):
+    model = tenjit.compile(lambda x: [x @ w.T for w in weights], x)
+    print(is_cached(model), all(np.allclose(y, x @ w.T) for y, w in zip(model(x), weights)))
+"""
+
+
+@pytest.mark.parametrize("room", [1 << 30, 25 << 20], ids=["fitting", "filling the disk"])
+def test_weights_that_are_written_in_several_pieces(room, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    out, err = python(LAYERS, str(room)).communicate()
+    fits = room == 1 << 30
+    assert out == f"False True\n{fits} True\n" and ("File too large" in err) != fits
+
+
 def test_a_model_over_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "MAX_BYTES", 2000)
     assert_one_warning("limit", saved(tmp_path / "m.onnx"))
