@@ -10,7 +10,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
-from tenjit.dialect.types import BOOL, INT64
+from tenjit.dialect.types import BFLOAT16, BOOL, FLOAT32, INT64
 from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.numpy.context import expect
 from tenjit.frontends.numpy.conversion import as_array, as_axis, as_sequence, as_tensor, promoted
@@ -30,8 +30,14 @@ def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -
         sizes = [dims.product(t.shape[axis] for axis in axes) for axes in (first, second)]
         return t.transpose([*first, *second]).reshape(sizes)
 
-    product = fn.matmul(matrix(x, rows, left), matrix(y, right, columns))
-    return product.reshape((*(x.shape[n] for n in rows), *(y.shape[n] for n in columns)))
+    # NumPy's bfloat16 keeps the subnormals, which a CPU's own bfloat16 product would not.
+    dtype = FLOAT32 if x.dtype == BFLOAT16 else x.dtype
+    product = fn.matmul(
+        matrix(x, rows, left).astype(dtype), matrix(y, right, columns).astype(dtype)
+    )
+    return product.astype(x.dtype).reshape(
+        (*(x.shape[n] for n in rows), *(y.shape[n] for n in columns))
+    )
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -48,7 +54,9 @@ def dot(a: Any, b: Any) -> Any:
     x, y = as_array(a), as_array(b)
     if not x.ndim or not y.ndim:
         return x * y
-    return x @ y if y.ndim <= 2 else tensordot(x, y, (-1, -2))
+    if y.ndim > 2 or np.result_type(x.dtype, y.dtype) == BFLOAT16:  # `@` would widen that.
+        return Tracer.result(tensordot(x, y, (-1, -min(y.ndim, 2))).tensor)
+    return x @ y
 
 
 @implements(np.inner)
@@ -60,7 +68,7 @@ def inner(a: Any, b: Any) -> Any:
 FUNCTIONS[np.outer] = lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ravel()
 FUNCTIONS[np.linalg.outer] = FUNCTIONS[np.outer]
 FUNCTIONS[np.linalg.matmul] = lambda x1, x2: as_array(x1) @ x2
-FUNCTIONS[np.vdot] = lambda a, b: as_array(a).ravel().conj() @ as_array(b).ravel()
+FUNCTIONS[np.vdot] = lambda a, b: dot(as_array(a).ravel().conj(), as_array(b).ravel())
 FUNCTIONS[np.linalg.multi_dot] = lambda arrays: functools.reduce(dot, arrays)
 
 

@@ -141,6 +141,14 @@ def test_a_negative_integer_power_fails_at_run_time():
         tenjit.jit(lambda a, b: a**b)(np.array([2, 2]), np.array([1, -1]))
 
 
+def test_products_of_bfloat16_have_numpys_types_and_keep_subnormals():
+    def f(a, w):
+        contracted = np.tensordot(a, w, 1), np.inner(a, w)
+        return a @ w, np.dot(a, w), np.dot(a[0], w[0]), np.vdot(a, w), *contracted
+
+    check(f, *(np.full((64, 64), 2.0**n, ml_dtypes.bfloat16) for n in (-130, 100)), exact=True)
+
+
 def test_clip_widens_bfloat16_where_numpy_does():
     def f(x):
         bounds = (0.1, 1), (0, 1), (x[0], x[1]), (0, None), (None, 0.1)
