@@ -151,7 +151,8 @@ class Elements(ABC):
 
     def _emit(self, tensor: Tensor, position: Position, point: Point) -> _Emitted:
         op = tensor.op
-        if tensor in self.buffers or isinstance(op, ops.Iota | ops.Sizes | ops.Constant | ops.Seed):
+        is_computed = isinstance(op, ops.Iota | ops.Sizes | ops.Constant | ops.Seed)
+        if tensor in self.buffers or is_computed or tensor.size == 0:
             offset = Offset(indexing.ravel(position, tensor.shape), point)
             pinned = tensor in self.buffers and _needs_loop_guard(tensor, position, point)
             depth = b.depth() if pinned else max(b.depth_of(offset.value), self.outermost)

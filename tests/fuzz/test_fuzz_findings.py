@@ -79,3 +79,18 @@ def test_a_tile_that_crosses_a_border_stays_in_its_buffer(reader, length, widths
     )
     case = Case((Input("x0", ((8, length),), "int32"),), steps, ("v1",))
     assert check(case)["results"] >= 1
+
+
+@pytest.mark.parametrize("target", ["host", "cuda"])
+@pytest.mark.parametrize("lengths", [(0,), (3, 0)], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize("reader", ["np.sum(a, 2)", "np.sum(a, (1, 2))", "a @ a.mT"])
+def test_a_sum_over_an_empty_gather_checks_no_index(target, lengths, reader):
+    inputs = (
+        Input("x0", tuple((2, 2, n) for n in lengths), "float32"),
+        Input("x1", tuple((n,) for n in lengths), "int64"),
+    )
+    steps = (
+        Step("v0", "np.take(a, b % a.shape[2], 2)", ("x0", "x1"), "indexed"),
+        Step("v1", reader, ("v0",), "summed"),
+    )
+    assert check(Case(inputs, steps, ("v1",), target))["results"] >= 1
