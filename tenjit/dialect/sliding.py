@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from tenjit.dialect import dims, indexing, ops
 from tenjit.dialect import functions as fn
@@ -111,10 +114,24 @@ def conv_transpose(
     """The transposed convolution of `x` by `w`, which is `[channels, filters / groups, *window]`.
 
     The padding of `axes` is cut off the result, and `extra` elements are added at each axis's end.
+    """
+    apply = partial(_polyphase, axes=axes, groups=groups, extra=extra)
+    if (weights := w.constant) is None or (finite := np.isfinite(weights)).all():
+        return apply(x, w)
+    # The zeros that pad `x` would make NaN of results that do not use the other weights.
+    kept, others = (w.graph.constant(a, w.dtype) for a in (np.where(finite, weights, 0), ~finite))
+    uses_others = apply(x.like(1).broadcast_to(x.shape), others) > 0
+    return fn.where(uses_others, apply(x, w), apply(x, kept))
 
-    It uses the polyphase decomposition. Along an axis, the outputs at one position modulo the
-    stride are a *phase*, and each phase is an ordinary convolution by every `stride`-th tap,
-    reversed. Only along a dilated axis are zeros put between the input's elements instead.
+
+def _polyphase(
+    x: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int, extra: Sequence[Dim]
+) -> Tensor:
+    """A transposed convolution by the polyphase decomposition.
+
+    Along an axis, the outputs at one position modulo the stride are a *phase*, and each phase is an
+    ordinary convolution by every `stride`-th tap, reversed. Only along a dilated axis are zeros put
+    between the input's elements instead.
     """
     axes, extra = list(axes), extra or [0] * len(axes)
     lengths = [(a.size - 1) * a.stride + a.reach + 1 + more for a, more in zip(axes, extra)]

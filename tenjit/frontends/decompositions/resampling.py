@@ -176,7 +176,9 @@ def interpolate_at(
     if inside_only:
         weights = fn.where((indices >= 0) & (indices < x.shape[axis]), weights, 0)
     weights = (weights / fn.reduce(weights, "sum", [1], keepdims=True)).astype(x.dtype)
-    terms = take_clamped(x, axis, indices) * weights.unsqueeze(*range(2, x.rank + 1 - axis))
+    weights = weights.unsqueeze(*range(2, x.rank + 1 - axis))
+    # The taps reach past the filter, and a NaN out there must not count.
+    terms = fn.where(weights.equal(0), 0, take_clamped(x, axis, indices)) * weights
     return fn.reduce(terms, "sum", [axis + 1])
 
 

@@ -236,6 +236,27 @@ def test_resampling_rounds_as_pytorch_does():
     check(function, (torch.randn(1, 2, 14, 2),), tolerance=1e-4)
 
 
+@pytest.mark.parametrize("size", [(3, 3), (4, 7), (7, 29)])
+def test_a_nan_stays_under_the_filter_of_an_antialiased_resize(size):
+    def function(x):
+        return F.interpolate(x, size, mode="bilinear", antialias=True).nan_to_num(9)
+
+    x = torch.randn(1, 200, 10, 20)
+    x.view(200, 200).fill_diagonal_(torch.nan)
+    check(function, (x,), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("way", [{}, {"stride": 2, "padding": 1}, {"stride": 3, "dilation": 2}])
+def test_an_infinite_weight_of_a_transposed_convolution_reaches_only_its_results(way):
+    w = torch.randn(4, 2, 3, 3)
+    w[1, 0, 0, 2] = torch.inf
+
+    def function(x):
+        return F.conv_transpose2d(x, w, **way).nan_to_num(9, 9, 9)
+
+    check(function, (torch.randn(2, 4, 5, 5),), tolerance=1e-4)
+
+
 def test_weight_norm():
     def function(v, g):
         return torch._weight_norm(v, g, 2), torch._weight_norm(v, g.sum(), -1)
