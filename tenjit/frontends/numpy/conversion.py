@@ -70,6 +70,17 @@ def as_array(value: Any) -> Tracer:
     return Tracer.owning(as_tensor(value), contiguous=True)
 
 
+def is_inexact(dtype: DType) -> bool:
+    """NumPy's test for a float or a complex number. It leaves out bfloat16."""
+    return np.issubdtype(dtype, np.inexact)
+
+
+def as_floats(value: Any) -> Any:
+    """`as_array(value)`, in float64 unless it is inexact."""
+    x = as_array(value)
+    return x if is_inexact(x.dtype) else x.astype(FLOAT64)
+
+
 def promotes_as(value: Any) -> Any:
     """What stands for `value` in NumPy's type promotion: a Python number, or a dtype."""
     if isinstance(value, SymInt):

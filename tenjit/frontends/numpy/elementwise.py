@@ -26,7 +26,14 @@ from tenjit.dialect.types import (
 from tenjit.frontends.decompositions import arithmetic
 from tenjit.frontends.decompositions.arithmetic import COMPARISONS, POWERS, Body, primitive
 from tenjit.frontends.decompositions.movement import forbid_negative
-from tenjit.frontends.numpy.conversion import as_array, as_tensor, promoted, promotes_as, store
+from tenjit.frontends.numpy.conversion import (
+    as_array,
+    as_tensor,
+    is_inexact,
+    promoted,
+    promotes_as,
+    store,
+)
 from tenjit.frontends.numpy.operators import COMPARISON_UFUNCS
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements, is_python_number
 
@@ -254,7 +261,8 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Tracer:
 @implements(np.piecewise)
 def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **options: Any) -> Any:
     x = as_array(x)
-    conditions = [as_array(c) for c in (condlist if isinstance(condlist, list) else [condlist])]
+    given = condlist if isinstance(condlist, list) else [condlist]
+    conditions = [as_array(condition).astype(bool) for condition in given]
     if len(funclist) == len(conditions) + 1:
         conditions.append(~call(np.any, conditions, 0))
     result = np.zeros_like(x)
@@ -328,7 +336,7 @@ def nan_to_num(
         return result
 
     tensor = as_tensor(x)
-    result = fn.each_part(replaced, tensor) if tensor.dtype in INEXACT else tensor
+    result = fn.each_part(replaced, tensor) if is_inexact(tensor.dtype) else tensor
     if not copy and tensor.rank:
         store(x, Tracer.owning(result))
         return x

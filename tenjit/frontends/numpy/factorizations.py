@@ -14,7 +14,7 @@ from tenjit.dialect.linalg.matrices import hermitian as from_lower_triangle
 from tenjit.dialect.types import FLOAT32, FLOAT64, INEXACT, INT32, INT64, DType, real_dtype
 from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.numpy.context import expect
-from tenjit.frontends.numpy.conversion import as_array, as_tensor
+from tenjit.frontends.numpy.conversion import as_array, as_floats, as_tensor
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements
 
 _NOT_GIVEN: Any = object()
@@ -34,8 +34,7 @@ def _square(a: Any) -> Any:
 
 
 def _result_dtype(*operands: Any) -> DType:
-    dtypes = (as_tensor(operand).dtype for operand in operands)
-    return np.result_type(*(dtype if dtype in INEXACT else FLOAT64 for dtype in dtypes), FLOAT32)
+    return np.result_type(*(as_floats(operand).dtype for operand in operands), FLOAT32)
 
 
 def _in_doubles(function: Callable[..., Tensor | Sequence[Tensor]], *operands: Any) -> Any:

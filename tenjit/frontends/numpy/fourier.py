@@ -8,8 +8,8 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, fourier, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import COMPLEXES, FLOAT32, FLOAT64, INEXACT
-from tenjit.frontends.numpy.context import current
+from tenjit.dialect.types import BFLOAT16, COMPLEXES, FLOAT32, FLOAT64, INEXACT
+from tenjit.frontends.numpy.context import current, unsupported
 from tenjit.frontends.numpy.conversion import as_array, as_axis_list, as_sequence, as_tensor
 from tenjit.frontends.numpy.tracers import FUNCTIONS, SymInt, Tracer, as_dim, call, implements
 
@@ -26,6 +26,8 @@ def _transform(name: str, a: Any, s: Any, axes: Any, norm: Any) -> Tensor:
     kind: ops.FftKind = {"hfft": "irfft", "ihfft": "rfft"}.get(name, name)  # type: ignore[assignment]
     if kind == "rfft" and x.dtype in COMPLEXES:
         raise TypeError(f"{name} takes real numbers, and not {x.dtype}")
+    if x.dtype == BFLOAT16:  # The precision that NumPy takes for it varies with the function.
+        raise unsupported(f"{name} of bfloat16 cannot be traced: convert it to float32 first")
     sizes = None if s is None else as_sequence(s)
     axes = as_axis_list(range(-len(sizes), 0) if axes is None and sizes else axes, x.rank)
     if sizes is not None and len(sizes) != len(axes):

@@ -10,7 +10,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
-from tenjit.dialect.types import BFLOAT16, BOOL, FLOAT32, INT64
+from tenjit.dialect.types import BFLOAT16, BOOL, FLOAT32, INEXACT, INT64
 from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.numpy.context import expect
 from tenjit.frontends.numpy.conversion import as_array, as_axis, as_sequence, as_tensor, promoted
@@ -99,10 +99,13 @@ def cross(
     x, y = moveaxis(a, axisa, -1), moveaxis(b, axisb, -1)
     if x.shape[-1] not in (2, 3) or y.shape[-1] not in (2, 3):
         raise ValueError("a cross product takes vectors of 2 or 3 components")
-    u, v = ([t[..., n] if n < t.shape[-1] else 0 for n in range(3)] for t in (x, y))
+
+    def term(i: int, j: int) -> Any:
+        return x[..., i] * y[..., j] if i < x.shape[-1] and j < y.shape[-1] else 0
+
     if x.shape[-1] == y.shape[-1] == 2:
-        return call(np.asarray, u[0] * v[1] - u[1] * v[0])
-    return call(np.stack, [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
+        return call(np.asarray, term(0, 1) - term(1, 0))
+    return call(np.stack, [term(i, j) - term(j, i) for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
 
 
 FUNCTIONS[np.linalg.cross] = lambda x1, x2, *, axis=-1: cross(x1, x2, axis=axis)
@@ -133,12 +136,18 @@ def _sliding_products(a: Any, v: Any, mode: str, flipped: bool) -> Any:
         "same": ((short - 1 + mirrored) // 2, long),
         "valid": (short - 1, long - short + 1),
     }[mode]
-    padded = fn.pad(x, [m - 1 - start], [start + length - n])
-    position, tap = maps.identity((length, m))
-    windows = Tracer.owning(padded.view((length, m), [position + tap]))
-    return (
-        windows * Tracer.owning(kernel.slice(0, None, None, -1) if flipped else fn.conj(kernel))
-    ).sum(1, x.dtype)
+    before, after = m - 1 - start, start + length - n
+
+    def windows(signal: Tensor) -> Any:
+        position, tap = maps.identity((length, m))
+        return Tracer.owning(fn.pad(signal, [before], [after]).view((length, m), [position + tap]))
+
+    weights = kernel.slice(0, None, None, -1) if flipped else fn.conj(kernel)
+    terms, known = windows(x) * Tracer.owning(weights), kernel.constant
+    may_be_infinite = x.dtype in INEXACT and (known is None or not np.isfinite(known).all())
+    # NumPy has no padding, whose zeros would turn such a weight into NaN.
+    exist = windows(x.graph.constant(True).broadcast_to([n])) if may_be_infinite else True
+    return terms.sum(1, x.dtype, where=True if before == after == 0 else exist)
 
 
 FUNCTIONS[np.convolve] = lambda a, v, mode="full": _sliding_products(a, v, mode, flipped=True)

@@ -16,6 +16,7 @@ from tenjit.frontends.numpy.conversion import (
     as_array,
     as_axes,
     as_axis,
+    as_floats,
     as_sequence,
     as_shape,
     as_tensor,
@@ -161,7 +162,8 @@ class _Ranked:
 
     def finish(self, found: Any, shape: tuple[Any, ...], keepdims: bool) -> Tracer:
         """Move the last axis of `found`, which runs over quantiles, to leading axes of `shape`."""
-        found = np.where(self._is_nan, np.nan, found) if found.dtype in FLOATS else found
+        if found.dtype in FLOATS:
+            found = np.where(self._is_nan, found.dtype.type(np.nan), found)
         result: Tensor = np.moveaxis(found, -1, 0).reshape((*shape, *found.shape[:-1])).tensor
         kept = [len(shape) + axis for axis in self._axes if keepdims]
         return Tracer.result(result.unsqueeze(*kept))
@@ -296,7 +298,7 @@ FUNCTIONS[np.union1d] = lambda ar1, ar2: unique(call(np.concatenate, (ar1, ar2),
 
 @implements(np.intersect1d)
 def intersect1d(ar1: Any, ar2: Any) -> Any:
-    values = unique(as_array(ar1).astype(np.result_type(promotes_as(ar1), promotes_as(ar2))))
+    values = unique(as_array(ar1).astype(np.result_type(as_array(ar1).dtype, as_array(ar2).dtype)))
     return values[np.isin(values, ar2)]
 
 
@@ -390,5 +392,7 @@ def histogram2d(
     edges = []
     for column, count, ends in zip(columns, each, limits):
         has_own_range = ends is None and 0 not in column.memory.shape
-        edges.append(_edges(column if has_own_range else column.astype(FLOAT64), count, ends))
+        edges.append(
+            _edges(as_floats(column) if has_own_range else column.astype(FLOAT64), count, ends)
+        )
     return _binned(columns, edges, weights, density).astype(FLOAT64), *edges

@@ -19,9 +19,11 @@ from tenjit.frontends.numpy.conversion import (
     as_axes,
     as_axis,
     as_axis_list,
+    as_floats,
     as_sequence,
     as_tensor,
     flat_if_none,
+    is_inexact,
     promotes_as,
 )
 from tenjit.frontends.numpy.shaping import moveaxis
@@ -150,13 +152,13 @@ FUNCTIONS[np.cumulative_prod] = partial(_cumulative, np.multiply)
 # Reductions that skip NaN
 
 
-def _without_nan(a: Any, replacement: float) -> Any:
-    x = as_array(a)
-    return np.where(np.isnan(x), replacement, x) if x.dtype in INEXACT else x
+def _without_nan(x: Any, replacement: float) -> Any:
+    return np.where(np.isnan(x), x.dtype.type(replacement), x)
 
 
 def _skipping_nan(function: Any, neutral: int, a: Any, *args: Any, **options: Any) -> Any:
-    return call(function, _without_nan(a, neutral), *args, **options)
+    x = as_array(a)
+    return call(function, _without_nan(x, neutral) if is_inexact(x.dtype) else x, *args, **options)
 
 
 FUNCTIONS[np.nansum] = partial(_skipping_nan, np.sum, 0)
@@ -169,9 +171,10 @@ def _nan_extreme(
     function: Any, neutral: float, a: Any, axis: Any = None, *, keepdims: bool = False
 ) -> Any:
     x = as_array(a)
+    # For values NumPy takes `fmax` and `fmin`, which know bfloat16's NaN too.
+    if not (x.dtype in INEXACT if function in (np.max, np.min) else is_inexact(x.dtype)):
+        return function(x, axis, keepdims=keepdims)
     result = function(_without_nan(x, neutral), axis, keepdims=keepdims)
-    if x.dtype not in INEXACT:
-        return result
     nothing = as_tensor(np.isnan(x).all(axis, keepdims=keepdims))
     if result.dtype in INEXACT:
         return Tracer.result(fn.where(nothing, np.nan, result.tensor))
@@ -200,7 +203,7 @@ class _Observations:
             expect("dtype", self.dtype, *INEXACT)
         self.x, self.axes = x.astype(widened(self.dtype)), as_axes(axis, x.rank)
         self._counted = None if where is True else as_tensor(where, BOOL).broadcast_to(x.shape)
-        if skip_nan and x.dtype in INEXACT:
+        if skip_nan and is_inexact(x.dtype):
             numbers = ~fn.isnan(x)
             self._counted = numbers if self._counted is None else numbers & self._counted
 
@@ -250,7 +253,7 @@ def _variance(
     if not isinstance(ddof, int) or ddof:
         count = fn.maximum(count - as_tensor(ddof, count.dtype), 0)
     result = data.sum(fn.abs_squared(deviation), keepdims) / count
-    if skip_nan and as_array(a).dtype in INEXACT:
+    if skip_nan and is_inexact(as_array(a).dtype):
         result = fn.where(count > 0, result, np.nan)
     return Tracer.result(result.astype(real_dtype(data.dtype) if dtype is None else data.dtype))
 
@@ -319,11 +322,6 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     return Tracer.result(fn.each_part(lambda part: clip(part, -1, 1), scaled))
 
 
-def _as_floats(a: Any) -> Any:
-    x = as_array(a)
-    return x if x.dtype in INEXACT else x.astype(FLOAT64)
-
-
 def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: bool) -> Any:
     if isinstance(ord, str):
         raise ValueError(f"vectors have no norm {ord!r}")
@@ -338,7 +336,7 @@ def _vector_norm(x: Any, ord: Any, axis: Any, keepdims: bool) -> Any:
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    x = _as_floats(x)
+    x = as_floats(x)
     axes = as_axis_list(axis, x.ndim)
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError("a norm is taken along one or two axes")
@@ -358,7 +356,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
 
 @implements(np.linalg.vector_norm)
 def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    return _vector_norm(_as_floats(x), ord, axis, keepdims)
+    return _vector_norm(as_floats(x), ord, axis, keepdims)
 
 
 FUNCTIONS[np.linalg.matrix_norm] = lambda x, *, keepdims=False, ord="fro": norm(
@@ -408,7 +406,7 @@ def _derivative(f: Any, spacing: Any, edge_order: int) -> Any:
 
 @implements(np.gradient)
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> Any:
-    x = _as_floats(f)
+    x = as_floats(f)
     axes = range(x.ndim) if axis is None else as_sequence(axis)
     spacings = varargs or (1.0,)
     if len(spacings) == 1 and not np.ndim(spacings[0]):
@@ -426,10 +424,13 @@ def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: Any = 1) -> An
 
 @implements(np.trapezoid)
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
-    heights = moveaxis(y, axis, -1)
-    if x is not None:
-        dx = diff(x if np.ndim(x) == 1 else moveaxis(x, axis, -1))
-    return (dx * (heights[..., 1:] + heights[..., :-1]) / 2.0).sum(-1)
+    heights, number = as_array(y), as_axis(axis, np.ndim(y))
+    if np.ndim(x) == 1:
+        dx = diff(x)[(..., *[None] * (heights.ndim - 1 - number))]
+    elif x is not None:
+        dx = diff(x, axis=axis)
+    sides = along(heights, number, slice(1, None)) + along(heights, number, slice(None, -1))
+    return (dx * sides / 2.0).sum(axis)
 
 
 @implements(np.unwrap)
@@ -439,5 +440,6 @@ def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.
     wrapped = (steps + half) % period - half
     wrapped = np.where((wrapped == -half) & (steps > 0), half, wrapped)
     jumps = np.where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
-    expect("dtype", np.result_type(x.dtype, promotes_as(period)), *FLOATS)
-    return moveaxis(np.concatenate([x[..., :1], x[..., 1:] + jumps.cumsum(-1)], -1), -1, axis)
+    expect("dtype", dtype := np.result_type(x.dtype, promotes_as(period)), *FLOATS)
+    unwrapped = np.concatenate([x[..., :1], x[..., 1:] + jumps.cumsum(-1)], -1)
+    return moveaxis(unwrapped.astype(dtype), -1, axis)

@@ -23,6 +23,7 @@ from tenjit.frontends.numpy.conversion import (
     as_shape,
     as_tensor,
     flat_if_none,
+    promotes_as,
 )
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Form, SymInt, Tracer, as_dim, call, implements
 
@@ -228,10 +229,13 @@ FUNCTIONS[np.ix_] = lambda *args: meshgrid(
 
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Tracer:
-    parts = [as_tensor(part) for part in arrays]
+    arrays = list(arrays)
+    parts = list(map(as_tensor, arrays))
     if axis is None:
         parts, axis = [part.reshape((part.size,)) for part in parts], 0
-    common = np.concatenate([np.zeros(1, part.dtype) for part in parts], dtype=dtype).dtype
+    kinds = map(promotes_as, arrays)
+    samples = [np.zeros(1, kind) if isinstance(kind, np.dtype) else kind for kind in kinds]
+    common = np.concatenate(samples, None, dtype=dtype).dtype
     return Tracer.owning(fn.concat([part.astype(common) for part in parts], operator.index(axis)))
 
 
@@ -251,7 +255,9 @@ FUNCTIONS[np.dstack] = lambda tup: concatenate(map(atleast_3d, tup), 2)
 FUNCTIONS[np.column_stack] = lambda tup: concatenate(
     [x if x.ndim > 1 else atleast_2d(x).T for x in map(as_array, tup)], 1
 )
-FUNCTIONS[np.append] = lambda arr, values, axis=None: concatenate([arr, values], axis)
+FUNCTIONS[np.append] = lambda arr, values, axis=None: concatenate(
+    map(as_array, (arr, values)), axis
+)
 
 
 @implements(np.array_split)
@@ -348,7 +354,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
         positions = fn.iota(x.graph, size - 1)
         return Tracer.owning(fn.take(x, positions + (positions >= gone).astype(INT64), axis))
     keep = call(np.ones, operator.index(SymInt.of(size)), bool)
-    keep[obj] = False
+    keep[list(obj) if isinstance(obj, tuple) else obj] = False
     return along(Tracer.owning(x), axis, keep)
 
 

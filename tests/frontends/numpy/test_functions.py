@@ -19,6 +19,33 @@ def test_reductions(dtype):
     check(f, sample(3, 4, 2, dtype=dtype))
 
 
+@pytest.mark.parametrize("length", [3, 9], ids=["short", "longer than the signal"])
+def test_an_infinite_weight_reaches_only_the_results_that_use_it(length):
+    def f(x, k):
+        modes = "full", "same", "valid"
+        return [slide(x, k, mode) for slide in (np.convolve, np.correlate) for mode in modes]
+
+    k = sample(length)
+    k[0] = np.inf
+    check(f, sample(6), k)
+    check(lambda x: f(x, np.float32([1, 2, np.nan])), sample(6))
+
+
+def test_python_numbers_promote_in_joins_and_sets_as_in_numpy():
+    def f(x):
+        return np.concatenate([x, 2], None), np.append(x, 2), np.union1d(x, 2), np.intersect1d(x, 2)
+
+    check(f, np.int8([5, 2, 1]))
+
+
+def test_arguments_that_numpy_converts():
+    def f(x, flags):
+        steps = np.trapezoid(x, dx=np.arange(4.0), axis=0)
+        return steps, np.delete(x, (0, 2), 1), np.piecewise(x[0], [flags], [7, 9])
+
+    check(f, sample(5, 4), np.array([0, 2, 0, 1]))
+
+
 def test_reduction_arguments():
     def f(x):
         return (

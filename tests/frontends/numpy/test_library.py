@@ -393,3 +393,7 @@ def test_a_linear_system_is_solved_or_fails_the_call(device):
 def test_what_a_library_cannot_trace_is_reported_at_the_line_that_calls_it():
     with pytest.raises(tenjit.UnsupportedError, match=r"library.py:\d+: zeta: .* cannot trace"):
         tenjit.jit(lambda x: special.zeta(x))(sample(3))
+
+
+def test_a_cross_product_with_a_short_vector_invents_no_nan():
+    check(lambda x, y: np.cross(x, y), np.float32([1, np.nan, 2]), sample(SHORTEST))

@@ -149,6 +149,31 @@ def test_products_of_bfloat16_have_numpys_types_and_keep_subnormals():
     check(f, *(np.full((64, 64), 2.0**n, ml_dtypes.bfloat16) for n in (-130, 100)), exact=True)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (np.median(x, 0), np.nanmedian(x), np.gradient(x, axis=0), np.unwrap(x)),
+        lambda x: (np.linalg.norm(x, 1), np.linalg.det(x), np.histogram2d(x[0], x[1], 2)),
+    ],
+)
+def test_bfloat16_gets_numpys_result_types(function):
+    check(function, np.diag([1, 2, -0.5]).astype(ml_dtypes.bfloat16), exact=True)
+
+
+def test_only_the_extremes_skip_a_nan_of_bfloat16_as_in_numpy():
+    def f(x):
+        x = x.astype(ml_dtypes.bfloat16)
+        kept = np.nansum(x), np.nanmean(x), np.nanvar(x), np.nancumsum(x), np.nan_to_num(x)
+        return np.nanmax(x), np.nanmin(x), np.nanargmax(x), [np.isnan(y) for y in kept]
+
+    check(f, np.float32([1, np.nan, 3]), exact=True)
+
+
+def test_a_fourier_transform_of_bfloat16_is_refused():
+    with pytest.raises(tenjit.UnsupportedError, match="convert it to float32"):
+        tenjit.compile(lambda x: np.fft.irfft(x), np.ones(4, ml_dtypes.bfloat16))
+
+
 def test_clip_widens_bfloat16_where_numpy_does():
     def f(x):
         bounds = (0.1, 1), (0, 1), (x[0], x[1]), (0, None), (None, 0.1)
