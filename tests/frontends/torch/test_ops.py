@@ -257,6 +257,14 @@ def test_an_infinite_weight_of_a_transposed_convolution_reaches_only_its_results
     check(function, (torch.randn(2, 4, 5, 5),), tolerance=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_powers_that_have_short_cuts_at_special_values(dtype):
+    def function(x):
+        return [(x.to(dtype) ** y).float().nan_to_num(7, 8, 9) for y in (-2, -1, -0.5, 0.5, 2, 3)]
+
+    check(function, (torch.tensor([-0.0, 0.0, -torch.inf, torch.inf, -1, 4]),))
+
+
 def test_weight_norm():
     def function(v, g):
         return torch._weight_norm(v, g, 2), torch._weight_norm(v, g.sum(), -1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import BOOL, COMPLEXES, FLOATS, HALVES, INEXACT
+from tenjit.dialect.types import BOOL, COMPLEXES, FLOAT16, FLOATS, HALVES, INEXACT
 from tenjit.frontends.decompositions import arithmetic, ensure
 from tenjit.frontends.decompositions.arithmetic import COMPARISONS, Body, primitive
 from tenjit.frontends.decompositions.special import log_gamma
@@ -147,7 +147,8 @@ _POWERS = {**arithmetic.POWERS, -0.5: lambda x: 1 / fn.sqrt(x), -2: lambda x: 1 
 def power(x: Scalar, y: Any, *, node: Node) -> Tensor:
     if node.dtype == BOOL:
         return node.tensor(x) | ~node.tensor(y)
-    if node.dtype in FLOATS and y in _POWERS:
+    # Eager takes no square root for float16, which shows at -0.0 and -inf.
+    if node.dtype in FLOATS and y in _POWERS and not (node.dtype == FLOAT16 and abs(y) == 0.5):
         return _POWERS[y](node.wide(x))
     return fn.power(node.wide(x), node.wide(y))
 
