@@ -353,7 +353,7 @@ class Cbrt(Math, function=np.cbrt):
     derivatives = (lambda g, y, x: g / (3 * y * y),)
 
 
-class Pow(Analytic, function=np.power):
+class Pow(Analytic, function=np.float_power):  # `np.power` may take a square root instead.
     """`x ** y`, with the special cases of C's `pow`."""
 
     operands = ("x", "y")
