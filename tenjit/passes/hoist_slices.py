@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tenjit.dialect import Graph, Tensor, dims, indexing, ops
 from tenjit.dialect.composites import Attention, Rowwise
-from tenjit.dialect.dims import Dim, Shape
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.module import all_segments
 from tenjit.dialect.types import FLOATS
 from tenjit.passes import Pass
@@ -50,8 +50,12 @@ def _hoist(tensor: Tensor, axis: int) -> Tensor | None:
     users, graph = tensor.users, tensor.graph
     if not users or not all(isinstance(user.op, ops.View) for user in users):
         return None
-    wanted, *others = {_slice_taken(user, tensor.shape, axis) for user in users}
+    wanted, *others = {_slice_taken(user, tensor.shape[axis], axis) for user in users}
     if others or wanted is None or not (axes := _operand_axes(tensor, axis)):
+        return None
+    if not all(
+        _is_in_bounds(user, axis, tensor.operands[n], axes[n]) for user in users for n in axes
+    ):
         return None
     with graph.before(tensor.operation):
         operands = enumerate(tensor.operands)
@@ -72,19 +76,25 @@ def _indices_along(view: Tensor, axis: int) -> tuple[dims.Index, ...]:
     return tuple(i for i in indexing.axes_of(indexing.identity(view.shape)) if i in used)
 
 
-def _slice_taken(view: Tensor, shape: Shape, axis: int) -> _Slice | None:
-    """What `view` reads along `axis` of an operand of `shape`, if that is at most half of it."""
+def _slice_taken(view: Tensor, size: Dim, axis: int) -> _Slice | None:
+    """What `view` reads along `axis` of its operand, if that is at most half of its `size`."""
     rows = _indices_along(view, axis)
     count = dims.product(extents := tuple(row.extent for row in rows))
-    comparable = dims.variables(count) <= dims.variables(shape[axis])
-    if not comparable or 2 * dims.estimate(count) > dims.estimate(shape[axis]):
-        return None
-    # An empty view may name places that do not exist. Then the slice has to be empty too.
-    emptying = {*extents, *shape[:axis], *shape[axis + 1 :]}
-    if not all(size in emptying or dims.is_nonnegative(size - 1) for size in view.shape):
+    comparable = dims.variables(count) <= dims.variables(size)
+    if not comparable or 2 * dims.estimate(count) > dims.estimate(size):
         return None
     numbered = zip(rows, indexing.unravel(indexing.index("row", count), extents))
     return _Slice(count, dims.substitute(view.op.index[axis], dict(numbered)))
+
+
+def _is_in_bounds(view: Tensor, axis: int, x: Tensor, x_axis: int) -> bool:
+    """Whether `x` can be sliced along `x_axis` as `view` slices along `axis`.
+
+    An empty view may name places that do not exist. Then the slice of `x` has to be empty too.
+    """
+    extents = (row.extent for row in _indices_along(view, axis))
+    emptying = {*extents, *x.shape[:x_axis], *x.shape[x_axis + 1 :]}
+    return all(size in emptying or dims.is_nonnegative(size - 1) for size in view.shape)
 
 
 def _operand_axes(tensor: Tensor, axis: int) -> dict[int, int]:

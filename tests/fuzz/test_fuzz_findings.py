@@ -57,6 +57,19 @@ FINDINGS = {
         (Step("v0", "np.take(a, b % a.shape[0])", ("x0", "x1"), "indexed"),),
         ("v0",),
     ),
+    "a row that only an empty view names": Case(
+        (
+            Input("x0", ((2, 3), (0, 1)), "float64"),
+            Input("x1", ((3, 64), (1, 64)), "float64"),
+            Input("x2", ((64, 0), (64, 0)), "float64"),
+        ),
+        (
+            Step("v0", "a @ b", ("x0", "x1"), "summed"),
+            Step("v1", "a @ b", ("v0", "x2"), "summed"),
+            Step("v2", "a.reshape(-1)", ("v1",), "viewed"),
+        ),
+        ("v2",),
+    ),
     "a sum with a symbolic size that wraps": Case(
         (Input("x0", ((7,), (4,)), "float32"),),
         (Step("v0", "baked(np.int32([2**31 - 5])) + a.shape[0] < 0", ("x0",), "sized"),),

@@ -33,3 +33,14 @@ func.func @different_rows(%x: tensor<8x4xf32>) -> (tensor<4xf32>, tensor<4xf32>)
   %2 = "tj.view"(%0) {index = ["1", "i0"]} : (tensor<8x4xf32>) -> tensor<4xf32>
   return %1, %2 : tensor<4xf32>, tensor<4xf32>
 }
+
+// -----
+
+// The view is empty, so its row need not exist. That row of the left operand would not be empty.
+// CHECK-LABEL: @no_columns(
+// CHECK-NEXT: "tj.matmul"(%arg0, %arg1)
+func.func @no_columns(%x: tensor<?x4xf32, #tj.dims<["n", "4"]>>, %w: tensor<4x0xf32>) -> tensor<0xf32> {
+  %0 = "tj.matmul"(%x, %w) : (tensor<?x4xf32, #tj.dims<["n", "4"]>>, tensor<4x0xf32>) -> tensor<?x0xf32, #tj.dims<["n", "0"]>>
+  %1 = "tj.view"(%0) {index = ["0", "i0"]} : (tensor<?x0xf32, #tj.dims<["n", "0"]>>) -> tensor<0xf32>
+  return %1 : tensor<0xf32>
+}
