@@ -78,6 +78,8 @@ def _from_numpy(case):
     def call(execute, number):
         inputs = program.arrays(kept[number])
         given = _arguments(case, number) if program.updates else kept[number]
+        if program.layout_of(given) != program.layout:
+            raise Retraced
         return [*program.finish(execute(inputs), given, inputs), *given]
 
     return Imported(tracing.graph, call)
