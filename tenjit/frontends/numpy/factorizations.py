@@ -14,7 +14,7 @@ from tenjit.dialect.linalg.matrices import hermitian as from_lower_triangle
 from tenjit.dialect.types import FLOAT32, FLOAT64, INEXACT, INT32, INT64, DType, real_dtype
 from tenjit.frontends.decompositions import linalg
 from tenjit.frontends.numpy.context import expect
-from tenjit.frontends.numpy.conversion import as_array, as_floats, as_tensor
+from tenjit.frontends.numpy.conversion import as_array, as_tensor, is_inexact
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements
 
 _NOT_GIVEN: Any = object()
@@ -34,7 +34,8 @@ def _square(a: Any) -> Any:
 
 
 def _result_dtype(*operands: Any) -> DType:
-    return np.result_type(*(as_floats(operand).dtype for operand in operands), FLOAT32)
+    dtypes = (as_tensor(operand).dtype for operand in operands)
+    return np.result_type(*(dtype if is_inexact(dtype) else FLOAT64 for dtype in dtypes), FLOAT32)
 
 
 def _in_doubles(function: Callable[..., Tensor | Sequence[Tensor]], *operands: Any) -> Any:

@@ -28,16 +28,12 @@ def _contract(x: Tensor, y: Tensor, left: Sequence[int], right: Sequence[int]) -
 
     def matrix(t: Tensor, first: Sequence[int], second: Sequence[int]) -> Tensor:
         sizes = [dims.product(t.shape[axis] for axis in axes) for axes in (first, second)]
-        return t.transpose([*first, *second]).reshape(sizes)
+        flat = t.transpose([*first, *second]).reshape(sizes)
+        # NumPy's bfloat16 keeps the subnormals, which a CPU's own bfloat16 product would not.
+        return flat.astype(FLOAT32) if t.dtype == BFLOAT16 else flat
 
-    # NumPy's bfloat16 keeps the subnormals, which a CPU's own bfloat16 product would not.
-    dtype = FLOAT32 if x.dtype == BFLOAT16 else x.dtype
-    product = fn.matmul(
-        matrix(x, rows, left).astype(dtype), matrix(y, right, columns).astype(dtype)
-    )
-    return product.astype(x.dtype).reshape(
-        (*(x.shape[n] for n in rows), *(y.shape[n] for n in columns))
-    )
+    product = fn.matmul(matrix(x, rows, left), matrix(y, right, columns)).astype(x.dtype)
+    return product.reshape((*(x.shape[n] for n in rows), *(y.shape[n] for n in columns)))
 
 
 @implements(np.tensordot, np.linalg.tensordot)
