@@ -29,6 +29,8 @@ from tenjit.passes.matching import emit_unbroadcast
 #: A product with such an N, and a K of at least `LONG_AXIS`, is faster as a reduction.
 FEW_COLUMNS = (2, 3, 4)
 LONG_AXIS = 128
+#: So many queries read a head's keys and values often enough to pay for a copy of them.
+MANY_QUERIES = 96
 
 
 class Materialize(Pass):
@@ -40,6 +42,7 @@ class Materialize(Pass):
             rules = [_matrix_vector_as_reduction, _pad_channels, _store_for_tiles]
         else:
             rules = [_as_reduction_on_cpu, _widen_halves, _widen_channels, _store_for_rows]
+            rules.append(_store_by_head)
         rewrite(graph, *rules, on=ops.Matmul | ops.Conv | Attending)
         rewrite(graph, _store_signals, on=ops.Fft)
 
@@ -174,6 +177,27 @@ def _store_for_rows(tensor: Tensor) -> Tensor | None:
     # Where vectors run across groups, each run of pixels would gather the filters again.
     gathers_filters = has_narrow_groups(tensor) and _has_strided_filters(w)
     return _copy_unfit(tensor, [_has_contiguous_rows(x) or _packs_a(tensor), not gathers_filters])
+
+
+def _store_by_head(tensor: Tensor) -> Tensor | None:
+    """Copy keys and values whose heads are interleaved, as a projection leaves them.
+
+    A head's rows would otherwise fall on a few sets of the cache, and on a page each.
+    """
+    if not isinstance(tensor.op, Attending):
+        return None
+    q, k, v, *rest = tensor.operands
+    # Symbolic queries that are not as many as the keys may be one step of decoding.
+    typical = MANY_QUERIES if q.shape[-2] == k.shape[-2] else 1
+    if dims.estimate(q.shape[-2], typical) < MANY_QUERIES:
+        return None
+
+    def stored(x: Tensor) -> Tensor:
+        is_dense = _strides(x)[-2] == 0 or indexing.is_contiguous(x.shape, _strides(x), x.rank - 2)
+        return x if is_dense or x.size == 0 else emit_unbroadcast(ops.Copy(), x)
+
+    copies = [stored(k), stored(v)]
+    return None if copies == [k, v] else tensor.graph.emit(tensor.op, q, *copies, *rest)
 
 
 def _packs_a(product: Tensor) -> bool:

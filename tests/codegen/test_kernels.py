@@ -293,6 +293,21 @@ def test_attention(target, depth, width, masks):
         assert_close(model(q, k, v, keep, bias), attend(q, k, v, *extras, -np.inf, zero_nans))
 
 
+def test_attention_takes_its_keys_by_head_from_their_projection():
+    def attention(q, x, w):
+        k, v = (fn.matmul(x, w * n).reshape((-1, 2, 1, 8)).move_axis(0, 2) for n in (1, 2))
+        shared = (each.broadcast_to(q.shape) for each in (k, v))
+        return q.graph.emit(Attention(0.3, 0, False), q, *shared, x.graph.constant(True), x.like(0))
+
+    types = ((2, 3, "n", 8), F32), (("n", 5), F32), ((5, 16), F32)
+    model = compile_graph(trace(attention, *types), cpu("x86-64-v3"))
+    assert schedules(model) == ["matmul", "loop", "matmul", "attention"]  # The loop is `w * 2`.
+    for length in 0, 1, 131:
+        q, x, w = random(2, 3, length, 8), random(length, 5), random(5, 16, seed=1)
+        k = np.moveaxis((x @ w).reshape(length, 2, 1, 8), 0, 2)
+        assert_close(model(q, x, w), attend(q, k, 2 * k, True, 0, 0, False))
+
+
 @each_target
 def test_loops_over_views(target):
     def views(x, y):

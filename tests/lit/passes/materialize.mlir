@@ -133,3 +133,33 @@ func.func @filters_first(%x: tensor<1x9x16xf32>, %u: tensor<16x1x3xf32>, %v: ten
   %3 = "tj.conv"(%1, %2) {dilations = array<i64: 1>, groups = 1, pad_after = ["0"], pad_before = ["0"], strides = array<i64: 1>} : (tensor<1x7x16xf32>, tensor<3x16x8xf32>) -> tensor<1x5x8xf32>
   return %3 : tensor<1x5x8xf32>
 }
+
+// -----
+
+// Heads that share their keys share the copy.
+// CHECK-LABEL: @interleaved_heads(
+// CHECK: "tj.copy"{{.*}} -> tensor<2x1x100x8xf32>
+// CHECK: tj.attention
+// GPU-LABEL: @interleaved_heads(
+// GPU-NOT: tj.copy
+// GPU: tj.attention
+func.func @interleaved_heads(%q: tensor<2x3x100x8xf32>, %x: tensor<100x16xf32>) -> tensor<2x3x100x8xf32> {
+  %k = "tj.view"(%x) {index = ["i2", "i0*8 + i3"]} : (tensor<100x16xf32>) -> tensor<2x3x100x8xf32>
+  %keep = "tj.constant"() {value = dense<1> : tensor<ui8>} : () -> tensor<i1>
+  %bias = "tj.constant"() {value = dense<0.0> : tensor<f32>} : () -> tensor<f32>
+  %0 = "tj.attention"(%q, %k, %k, %keep, %bias) {fill = 0.0 : f64, scale = 1.0 : f64, zero_nans = false} : (tensor<2x3x100x8xf32>, tensor<2x3x100x8xf32>, tensor<2x3x100x8xf32>, tensor<i1>, tensor<f32>) -> tensor<2x3x100x8xf32>
+  return %0 : tensor<2x3x100x8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: @few_queries(
+// CHECK-NOT: tj.copy
+// CHECK: tj.attention
+func.func @few_queries(%q: tensor<2x3x20x8xf32>, %x: tensor<100x16xf32>) -> tensor<2x3x20x8xf32> {
+  %k = "tj.view"(%x) {index = ["i2", "i0*8 + i3"]} : (tensor<100x16xf32>) -> tensor<2x3x100x8xf32>
+  %keep = "tj.constant"() {value = dense<1> : tensor<ui8>} : () -> tensor<i1>
+  %bias = "tj.constant"() {value = dense<0.0> : tensor<f32>} : () -> tensor<f32>
+  %0 = "tj.attention"(%q, %k, %k, %keep, %bias) {fill = 0.0 : f64, scale = 1.0 : f64, zero_nans = false} : (tensor<2x3x20x8xf32>, tensor<2x3x100x8xf32>, tensor<2x3x100x8xf32>, tensor<i1>, tensor<f32>) -> tensor<2x3x20x8xf32>
+  return %0 : tensor<2x3x20x8xf32>
+}
