@@ -4,11 +4,10 @@ These classes hold the index arithmetic and the unpacking. The schedules choose 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from typing import TypeAlias
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.builder import Pointer, Value
@@ -130,14 +129,6 @@ class CodeRun:
     quads: list[Value]
     scale: Value
     offset: Value | None
-    #: Whether the format's zero point must be subtracted.
-    centred: bool
-    #: Which bits of the codes it holds.
-    field: BitField
-
-
-#: A device's integer dot product of a run with as many words of four int8 activations.
-Dot: TypeAlias = Callable[[CodeRun, Sequence[Value]], Value]
 
 
 class QuantizedProduct:
@@ -170,7 +161,6 @@ class QuantizedProduct:
     ) -> Iterator[CodeRun]:
         """Load and unpack one block of one column of the weights, or a `share` of each run."""
         count, runs = BLOCK // 4 // self.parts // shares, self.blocks * self.parts
-        all_bits = BitField(0, self.op.bits)
 
         def bits(field: BitField, quad: Dim) -> Value:
             word = elements.value(self.words, (column, block * self.op.bits + field.word(quad)))
@@ -195,13 +185,7 @@ class QuantizedProduct:
             ]
             scale = factor(self.planes[:2], run)
             offset = factor(self.planes[2:], run) if self.planes[2].rank else None
-            yield CodeRun(block, part, first, quads, scale, offset, bool(self.op.zero), all_bits)
-
-    def add(self, elements: Elements, total: Value, run: CodeRun, row: Dim, dot: Dot) -> Value:
-        """`total` plus the dot product of `run` with the matching part of a row of activations."""
-        first = self.activations(elements, run, row)
-        value = dot(run, [first[quad] for quad in range(len(run.quads))]).astype(FLOAT32)
-        return self.add_scaled(elements, total, run, row, value)
+            yield CodeRun(block, part, first, quads, scale, offset)
 
     def activations(self, elements: Elements, run: CodeRun, row: Dim) -> Pointer:
         """The words of a row that meet the quads of `run`."""
@@ -214,7 +198,7 @@ class QuantizedProduct:
         """`total` plus what `value`, the dot product of the codes of `run` and `row`, means."""
         step = elements.value(self.steps, self._at(row, run.block))
         whole = elements.value(self.sums, self._at(row, run.block * self.parts + run.part))
-        total = b.fma(b.fma(value, step, whole) if run.centred else value * step, run.scale, total)
+        total = b.fma(b.fma(value, step, whole) if self.op.zero else value * step, run.scale, total)
         return total if run.offset is None else b.fma(whole, run.offset, total)
 
     def _at(self, row: Dim, column: Dim) -> Position:

@@ -109,9 +109,10 @@ def test_matrices_are_joined():
         QuantizedArray.join([a, blocks("q8_0", 3, 256)[0]])
 
 
-def test_the_widest_codes_do_not_saturate():
+@pytest.mark.parametrize("pairs", [1, 6, 71])
+def test_the_widest_codes_do_not_saturate(pairs):
     w = np.repeat(np.float32([[127], [-127]]), 64, 1)
-    q, x = QuantizedArray.quantize(w), np.repeat(np.float32([[127], [-127]]), 64, 1)
+    q, x = QuantizedArray.quantize(w), np.tile(w, (pairs, 1))
     np.testing.assert_array_equal(tenjit.jit(lambda x: x @ q.T)(x), x @ w.T)
 
 

@@ -1,13 +1,14 @@
 // RUN: tenjit opt %s --passes lower --target x86-64-v3 --weights q8_0 | FileCheck %s --check-prefix CPU
 // RUN: tenjit opt %s --passes lower --device cuda --cuda-arch sm_80 --weights q8_0 | FileCheck %s --check-prefix CUDA
 
-// The weights stay integers until a whole block has been summed. AVX2 multiplies bytes in pairs.
+// The weights stay integers until a whole block has been summed. AVX2 multiplies nibbles in pairs.
 // CPU-LABEL: @quantized_matmul_1(
 // CPU: llvm.intr.prefetch
 // CPU-COUNT-8: llvm.load %in3_ptr{{.*}} -> vector<8xi32>
 // CPU-NOT: arith.sitofp
-// CPU-COUNT-8: "llvm.x86.avx2.pmadd.ub.sw"
-// CPU: "llvm.x86.avx2.pmadd.wd"
+// CPU-COUNT-16: "llvm.x86.avx2.pmadd.ub.sw"
+// CPU-COUNT-2: "llvm.x86.avx2.pmadd.wd"
+// CPU-NEXT: arith.addi
 // CPU-NEXT: arith.sitofp
 //
 // A GPU loads four columns' words in 128 bits, and takes four bytes in each `dp4a`. A team of threads
@@ -48,6 +49,12 @@ func.func @stack(%x: tensor<3x1x64xf32>, %picks: tensor<3xi64>) -> tensor<3x1x6x
 
 // -----
 
+// With AVX2, six rows make a tile, whose sums of both nibbles stay in int16 lanes for a block.
+// CPU-LABEL: @quantized_matmul_1(
+// CPU-COUNT-12: "llvm.x86.avx2.pmadd.ub.sw"
+// CPU-NOT: "llvm.x86.avx2.pmadd.ub.sw"
+// CPU-COUNT-12: "llvm.x86.avx2.pmadd.wd"
+//
 // Many rows go to a GPU's tensor cores. A block of K is one `mma` for each 16 columns and 8 rows.
 // CUDA-LABEL: @quantized_matmul_1(
 // CUDA: scf.for
