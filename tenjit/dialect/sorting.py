@@ -194,13 +194,13 @@ def compress(x: Tensor, mask: Tensor, axis: int | None) -> Tensor:
 
 
 def unique(
-    x: Tensor, axis: int | None, ordered: bool = True
+    x: Tensor, axis: int | None, ordered: bool = True, equal_nan: bool = True
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`np.unique`: the distinct slices along `axis`, or with None the distinct elements.
 
     They ascend if `ordered`, and otherwise come as they first appear. Three vectors follow them:
-    the index of each one's first appearance, the inverse indices, and the counts. All NaNs are one
-    value.
+    the index of each one's first appearance, the inverse indices, and the counts. With `equal_nan`,
+    all NaNs among elements are one value. A row that holds a NaN equals no other.
     """
     if axis is None:
         x, axis = x.reshape((x.size,)), 0
@@ -213,6 +213,8 @@ def unique(
     row, column = indexing.identity(rows.shape)
     changes = ~rows.equal(rows.view(rows.shape, (dims.maximum(row - 1, 0), column)))
     is_start = fn.reduce(changes, "max", [1]) | fn.positions(order, 0).equal(0)
+    if x.dtype in FLOATS and not (equal_nan and x.rank == 1):
+        is_start |= _take(fn.reduce(fn.isnan(slices).reshape(keys.shape), "max", [1]), order)
     starts = flat_nonzero(is_start)
     ends = fn.concat([starts, fn.sizes(x.graph, [length])], 0).narrow(0, 1, starts.size)
     first, counts = _take(order, starts), ends - starts

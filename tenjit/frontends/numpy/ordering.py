@@ -283,10 +283,12 @@ def unique(
     return_inverse: bool = False,
     return_counts: bool = False,
     axis: Any = None,
+    *,
+    equal_nan: bool = True,
 ) -> Any:
     x = as_tensor(ar)
     along = None if axis is None else as_axis(axis, x.rank)
-    values, first, inverse, counts = sorting.unique(x, along)
+    values, first, inverse, counts = sorting.unique(x, along, equal_nan=equal_nan)
     inverse = inverse.reshape(x.shape) if axis is None else inverse
     extras = zip((first, inverse, counts), (return_index, return_inverse, return_counts))
     results = tuple(map(Tracer.owning, [values, *(extra for extra, wanted in extras if wanted)]))

@@ -397,3 +397,14 @@ def test_what_a_library_cannot_trace_is_reported_at_the_line_that_calls_it():
 
 def test_a_cross_product_with_a_short_vector_invents_no_nan():
     check(lambda x, y: np.cross(x, y), np.float32([1, np.nan, 2]), sample(SHORTEST))
+
+
+@pytest.mark.parametrize("equal_nan", [True, False])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_unique_merges_nans_only_among_elements(axis, equal_nan):
+    def function(x):
+        return np.unique(x, True, True, True, axis, equal_nan=equal_nan)
+
+    x = np.float32([[1, np.nan, np.nan], [0, 1, 1], [1, np.nan, np.nan], [0, 1, 1]])
+    for got, want in zip(tenjit.jit(function)(x), function(x), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)

@@ -125,6 +125,13 @@ def test_sizes_that_depend_on_the_data():
     check(function, (torch.randn(3, 4), counts), (torch.zeros(3, 4), counts * 0))
 
 
+def test_unique_keeps_each_nan():
+    x = torch.tensor([torch.nan, 1, torch.nan, 0, 1])
+    rows = torch.tensor([[0, 1], [0, 1], [1, torch.nan], [2, 0]])
+    check(lambda x: x.unique(return_counts=True), (x,))
+    check(lambda x: x.unique(return_counts=True, dim=0), (rows[[0, 1, 2, 2, 3]],))
+
+
 def test_a_run_time_assertion_fails_the_call():
     def function(x):
         n = x.item()

@@ -247,7 +247,7 @@ def repeat_interleave(counts: Tensor, *, output_size: Dim | None) -> Tensor:
 
 @aten("_unique _unique2")
 def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool = False) -> list[Tensor]:
-    values, _, indices, sizes = sorting.unique(x, None)
+    values, _, indices, sizes = sorting.unique(x, None, equal_nan=False)
     nothing = fn.full(x.graph, [0], 0, INT64)
     return [values, indices.reshape(x.shape) if inverse else nothing, sizes if counts else nothing]
 
@@ -255,7 +255,7 @@ def unique(x: Tensor, ordered: bool, inverse: bool, counts: bool = False) -> lis
 @aten("unique_dim")
 def unique_slices(x: Tensor, dim: int) -> list[Tensor]:
     """PyTorch returns all three results, whichever of them are asked for."""
-    values, _, indices, sizes = sorting.unique(x, dim)
+    values, _, indices, sizes = sorting.unique(x, dim, equal_nan=False)
     return [values, indices, sizes]
 
 
