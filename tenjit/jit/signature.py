@@ -99,8 +99,8 @@ class FunctionSignature(Signature):
         if program.updates and program.layout_of(values) != program.layout:
             updated = ", ".join(repr(program.names[index]) for index in program.updates)
             raise InputError(
-                f"the function updates {updated}, so the arguments must be contiguous, and share "
-                "memory, just where the examples did"
+                f"the function updates {updated}, so the arguments must be contiguous or "
+                "strided, and share memory, just as the examples did"
             )
         return values
 

@@ -27,6 +27,11 @@ _THRESHOLDS = {"array": 2, "int": 3}
 _VARIES = object()
 
 
+#: An array's axes from the innermost in memory, each with the gap between its slices. It decides
+#: whether a reshape is a view. Unlike the strides, a transpose's is the same at all sizes.
+StridePattern = tuple[tuple[int, int], ...]
+
+
 class MemoryLayout(NamedTuple):
     """How a call's arrays lie in memory, which matters once the function writes to them or compares
     their identities. Each number is a position among the call's values."""
@@ -37,6 +42,8 @@ class MemoryLayout(NamedTuple):
     strided: frozenset[int] = frozenset()
     #: Pairs of values that are one object.
     identical: frozenset[tuple[int, int]] = frozenset()
+    #: For torch, in place of `strided`: each tensor that is not row-major, with its pattern.
+    patterns: frozenset[tuple[int, StridePattern]] = frozenset()
 
 
 def int_as_shape(integer: int) -> Array:

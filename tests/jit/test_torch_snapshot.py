@@ -177,6 +177,42 @@ def test_a_result_goes_to_the_device_that_the_function_names():
     assert tenjit.compile(lambda x: (x + 1).to("meta"), seeded(3))(seeded(3)).is_meta
 
 
+STRIDED = {
+    "transposed": lambda n: seeded(n, 2, 3).transpose(0, 1),
+    "column-major": lambda n: seeded(3, n, 2).permute(2, 1, 0),
+    "short rows": lambda n: seeded(2, n, 5)[..., :3],
+    "short matrices": lambda n: seeded(2, 9, 3)[:, :n],
+    "stepped": lambda n: seeded(2, n, 6)[..., ::2],
+}
+
+
+def update_through_reshapes(x):
+    rows, flat, turned = x.reshape(-1, 3), x.flatten(1), x.transpose(0, 1).contiguous()
+    rows *= 2
+    flat += 1
+    x -= 8
+    return rows + 0, flat + 0, turned + 0
+
+
+@pytest.mark.parametrize("layout", STRIDED)
+def test_a_reshape_of_an_updated_argument_is_a_view_where_eagers_is(layout):
+    model = tenjit.compile(update_through_reshapes, STRIDED[layout](4))
+    ours, theirs = STRIDED[layout](4), STRIDED[layout](4)
+    theirs.copy_(ours)
+    assert_same((model(ours), ours), (update_through_reshapes(theirs), theirs))
+    for other in STRIDED.keys() - {layout}:
+        with pytest.raises(tenjit.InputError, match="updates 'x', so the arguments must"):
+            model(STRIDED[other](4))
+
+
+def test_an_updated_argument_may_be_transposed_at_any_size():
+    make = STRIDED["column-major"]
+    model = tenjit.compile(update_through_reshapes, make(4), dynamic={"x": {1: "n"}})
+    for ours in map(make, (5, 1)):
+        theirs = ours.clone()
+        assert_same((model(ours), ours), (update_through_reshapes(theirs), theirs))
+
+
 def test_as_strided_takes_only_an_argument_that_lies_as_it_was_traced():
     def f(x):
         return x.as_strided((2, 2), (1, 2), 1) + 0

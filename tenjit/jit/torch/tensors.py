@@ -10,6 +10,7 @@ from tenjit.dialect.types import BFLOAT16
 from tenjit.errors import InputError
 from tenjit.jit import arguments
 from tenjit.jit.arguments import AbstractValue, StaticValue
+from tenjit.jit.specialization import StridePattern
 
 _CPU = torch.device("cpu")
 #: Values that are compiled in, besides Python's own.
@@ -40,6 +41,23 @@ def as_tensor(array: np.ndarray[Any, Any]) -> Any:
     """`array` as a tensor. It is copied only if torch cannot share its memory."""
     fits = array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0
     return from_array(array if fits else array.astype(array.dtype.newbyteorder("="), "C"))
+
+
+def stride_pattern(tensor: torch.Tensor) -> StridePattern:
+    pattern, extent = [], 1
+    for stride, size, axis in sorted(zip(tensor.stride(), tensor.shape, range(tensor.ndim))):
+        pattern.append((axis, stride - extent))
+        extent = stride * size
+    return tuple(pattern)
+
+
+def empty_with(pattern: StridePattern, shape: Sequence[int], dtype: Any, device: Any) -> Any:
+    """An uninitialised tensor that has this `stride_pattern`."""
+    strides, extent = [0] * len(shape), 1
+    for axis, gap in pattern:
+        strides[axis] = extent + gap
+        extent = strides[axis] * shape[axis]
+    return torch.empty_strided(tuple(shape), strides, dtype=dtype, device=device)
 
 
 def is_numpy(values: Sequence[Any]) -> bool:

@@ -19,7 +19,7 @@ from tenjit.frontends.torch.ops.views import addressed
 from tenjit.jit.signature import FunctionSignature
 from tenjit.jit.specialization import MemoryLayout
 from tenjit.jit.torch.snapshot.state import Build
-from tenjit.jit.torch.tensors import from_array, is_numpy, to_array
+from tenjit.jit.torch.tensors import from_array, is_numpy, stride_pattern, to_array
 from tenjit.runtime.executable import Executable
 
 #: The source of a graph input: the index of a value, and the function that converts it.
@@ -34,13 +34,23 @@ class TorchSignature(FunctionSignature):
     _program: Any
 
     def call(self, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        values = self._values(args, kwargs)
         try:
+            values = self._values(args, kwargs)
+            self._check_strided_sizes(values)
             return self.apply(executable, values)
         except InputError:
             if self.fallback and (result := self.fallback(args, kwargs)) is not NotImplemented:
                 return result
             raise
+
+    def _check_strided_sizes(self, values: Sequence[Any]) -> None:
+        """A reshape that copied in the trace may be a view once an axis has one element."""
+        request = self._request
+        for index, _ in self._program.layout.patterns:
+            labels = request.sizes[index] if index < len(request.sizes) else ()  # Not a buffer's.
+            if any(n == 1 and x in request.declared for x, n in zip(labels, values[index].shape)):
+                name = request.names[index]
+                raise InputError(f"{name!r} is updated and has a size of 1: make it contiguous")
 
     def run(self, executable: Executable, feeds: Mapping[str, Any]) -> list[Any]:
         """Run by names. If the updated buffers are left out, the model uses its own."""
@@ -79,7 +89,7 @@ class TorchProgram:
     @property
     def updates(self) -> list[int]:
         """The indices of the values whose layout in memory matters."""
-        return [*self.writes, *self.layout.strided]
+        return sorted({*self.writes, *dict(self.layout.patterns)})
 
     def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
         """How the updated `values` alias and are strided. A partial overlap is refused."""
@@ -98,7 +108,8 @@ class TorchProgram:
             if len(same) > 1 and tensors[target].numel():
                 aliases.add(tuple(same))
         strided = (index for index in self.updates if not tensors[index].is_contiguous())
-        return MemoryLayout(frozenset(aliases), frozenset(strided))
+        patterns = frozenset((index, stride_pattern(tensors[index])) for index in strided)
+        return MemoryLayout(frozenset(aliases), patterns=patterns)
 
     def arrays(self, values: Sequence[Any]) -> list[Any]:
         """The graph's inputs."""

@@ -27,7 +27,7 @@ from tenjit.jit.specialization import TraceRequest, int_as_shape
 from tenjit.jit.torch import transformer
 from tenjit.jit.torch.snapshot.program import link
 from tenjit.jit.torch.snapshot.state import ReachableState, TracedFloat, TracedResults, ValueNeeded
-from tenjit.jit.torch.tensors import to_array
+from tenjit.jit.torch.tensors import empty_with, to_array
 
 _scalar = partial(np.asarray, dtype=np.float64)
 _CPU = torch.device("cpu")
@@ -133,9 +133,8 @@ class TorchTracing:
         return [each for each in inputs if self._first_alias(each.index) == each.index]
 
     def _empty(self, index: int, shape: Sequence[int], dtype: Any, device: Any) -> torch.Tensor:
-        if index in self.request.layout.strided:  # With gaps, so that a reshape copies it too.
-            wider = torch.empty((*shape[:-1], 2 * shape[-1] + 1), dtype=dtype, device=device)
-            return wider[..., 1::2]
+        if pattern := dict(self.request.layout.patterns).get(index):
+            return empty_with(pattern, shape, dtype, device)
         return torch.empty(tuple(shape), dtype=dtype, device=device)
 
     def _first_alias(self, index: int) -> int:
