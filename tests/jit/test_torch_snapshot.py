@@ -205,6 +205,22 @@ def test_a_reshape_of_an_updated_argument_is_a_view_where_eagers_is(layout):
             model(STRIDED[other](4))
 
 
+def test_an_argument_is_updated_through_a_reshape_that_only_its_strides_make_a_view():
+    def function(x):
+        return x.T.reshape(-1).chunk(2)[0].mul_(2) + 0
+
+    ours = seeded(3, 4).T
+    theirs = ours.clone()
+    assert_same((tenjit.compile(function, ours)(ours), ours), (function(theirs), theirs))
+    with pytest.raises(tenjit.InputError, match="updates 'x', so the arguments must"):
+        tenjit.compile(function, ours.contiguous())(ours)
+
+    def cast(x):
+        return x.double().mul_(2)
+
+    assert_same(tenjit.compile(cast, ours.contiguous())(ours), cast(ours))
+
+
 def test_an_updated_argument_may_be_transposed_at_any_size():
     make = STRIDED["column-major"]
     model = tenjit.compile(update_through_reshapes, make(4), dynamic={"x": {1: "n"}})

@@ -85,11 +85,13 @@ class TorchProgram:
     layout: MemoryLayout = MemoryLayout()  # noqa: RUF009
     #: The outputs that are updated arguments themselves, as pairs of an output and an index.
     passed: Sequence[tuple[int, int]] = ()
+    #: The indices that the function would write to, if their strides made each reshape a view.
+    may_write: Sequence[int] = ()
 
     @property
     def updates(self) -> list[int]:
         """The indices of the values whose layout in memory matters."""
-        return sorted({*self.writes, *dict(self.layout.patterns)})
+        return sorted({*self.writes, *self.may_write, *dict(self.layout.patterns)})
 
     def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
         """How the updated `values` alias and are strided. A partial overlap is refused."""
