@@ -41,7 +41,7 @@ def lower(
 ) -> Value:
     """Emit `op`. The operands and the result are in their register form."""
     if isinstance(op, ops.Bitcast):
-        raw = to_storage(operands[0], operand_dtypes[0], target)
+        raw = stored(operands[0], operand_dtypes[0], target)
         return from_storage(raw.bitcast(storage_dtype(dtype)), dtype, target)
     if isinstance(op, ops.Cast):
         if operand_dtypes[0] in FLOATS and dtype in INTEGERS:

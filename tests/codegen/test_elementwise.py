@@ -12,6 +12,7 @@ from tenjit.dialect import composites, ops
 from tenjit.dialect.graph import Graph
 from tenjit.dialect.interpreter import evaluate
 from tenjit.dialect.types import (
+    BFLOAT16,
     BOOL,
     DTYPES,
     FLOAT32,
@@ -128,6 +129,13 @@ def test_simple_ops_and_casts(dtype, target):
             in_range = (whole >= info.min) & (whole < info.max + 1)
             got, want = got[in_range], want[in_range]
         assert_same(got, want, op, zero_signs=not isinstance(op, ops.Max | ops.Min))
+
+
+@pytest.mark.parametrize("target", ["host", "cuda"])
+def test_a_bitcast_of_bfloat16_keeps_every_bit(target):
+    bits = np.arange(1 << 16).astype(np.int16)
+    (got,) = run_each([(ops.Bitcast(bits.dtype), [bits.view(BFLOAT16)])], target)
+    np.testing.assert_array_equal(got, bits)
 
 
 @pytest.mark.crossed
