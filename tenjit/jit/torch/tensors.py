@@ -51,6 +51,12 @@ def stride_pattern(tensor: torch.Tensor) -> StridePattern:
     return tuple(pattern)
 
 
+def is_permuted(tensor: torch.Tensor) -> bool:
+    """Whether the axes lie in memory in another order than their own."""
+    strides = [stride for stride, size in zip(tensor.stride(), tensor.shape) if stride and size > 1]
+    return strides != sorted(strides, reverse=True)
+
+
 def empty_with(pattern: StridePattern, shape: Sequence[int], dtype: Any, device: Any) -> Any:
     """An uninitialised tensor that has this `stride_pattern`."""
     strides, extent = [0] * len(shape), 1

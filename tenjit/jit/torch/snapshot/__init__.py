@@ -2,7 +2,8 @@
 
 A snapshot is one graph from `torch.export`, in which the parameters are constants that the compiler
 folds and packs. `tracing` exports a function, `state` looks after the Python objects around that
-trace, and `program` maps a call to a run of the graph.
+trace, `strides` finds what it assumes about the arguments' strides, and `program` maps a call to a
+run of the graph.
 """
 
 import dataclasses
@@ -25,11 +26,13 @@ from tenjit import hub
 from tenjit.compiler import driver
 from tenjit.compiler.cache import keys
 from tenjit.errors import Error, InputError, ModelError, UnsupportedError
+from tenjit.frontends.torch.from_aot import typical
 from tenjit.frontends.torch.from_export import OutputLeaf, import_program, user_inputs
 from tenjit.jit.arguments import AbstractCall, AbstractValue, Parameters
-from tenjit.jit.specialization import LeafAxis, Specializer, TraceRequest
+from tenjit.jit.specialization import LeafAxis, MemoryLayout, Specializer, TraceRequest
 from tenjit.jit.torch.snapshot.program import TorchSignature, link
 from tenjit.jit.torch.snapshot.state import ValueNeeded, path_name
+from tenjit.jit.torch.snapshot.strides import observed_by
 from tenjit.jit.torch.snapshot.tracing import TorchTracing, quiet
 from tenjit.jit.torch.tensors import abstractify, to_array
 from tenjit.options import Options
@@ -67,15 +70,18 @@ def compile_call(
             raise InputError("an argument that is not a tensor or a number must be the example")
         return state
 
-    digest = _digest(tracing) if earlier is not None or request.declared else None
-    key = digest, arguments.without_sizes(), *request.sizes, *map(id, (*objects, *state))
+    may_not_hold = request.declared or any(tracing.program.observed)
+    digest = _digest(tracing) if earlier is not None or may_not_hold else None
+    identities = map(id, (*objects, *state))
+    key = digest, arguments.without_sizes(), request.layout, *request.sizes, *identities
     earlier = {} if earlier is None else earlier
     if (model := earlier.get(key)) is None:
         executable = driver.compile_graph(tracing.graph, tracing.origin, options, leaves)
         parts: Any = specializer.parameters, request, tracing.program, captured
         signature = TorchSignature(executable.inputs, *parts)
-        if request.declared:
-            signature.fallback = _SmallSizes(tracing, digest, specializer.parameters, options)
+        if may_not_hold:
+            parameters = specializer.parameters
+            signature.fallback = _OtherVersions(tracing, digest, parameters, options, axes)
         model = earlier[key] = Model(executable, signature)
     return model
 
@@ -110,43 +116,66 @@ def _abstractify_argument(fixes_floats: bool, value: Any, static: bool = False) 
 
 
 def _trace(function: Callable[..., Any], request: TraceRequest, leaves: list[Any]) -> TorchTracing:
-    """Trace `function`, and once more if it writes to arguments that are strided or aliased."""
+    """Trace `function`, and again if it matters that arguments are strided or aliased."""
     objects, tried = request.arguments.objects(leaves), set()
+    is_symbolic = any(isinstance(size, str) for sizes in request.sizes for size in sizes)
     while request.layout not in tried:
         tried.add(request.layout)
         tracing = TorchTracing(request, function, objects)
         if (layout := tracing.program.layout_of(leaves + tracing.state)) == request.layout:
             return tracing
+        if _has_gaps(layout) and is_symbolic:
+            return tracing  # `_OtherVersions` serves arguments like these.
         if any(max(group) >= len(leaves) for group in layout.aliases):
             break
         request = dataclasses.replace(request, layout=layout)
     raise UnsupportedError(f"{tracing.origin} updates a tensor that is also another: pass a copy")
 
 
-class _SmallSizes:
-    """Serves the calls in which a dynamic size is 0 or 1, if the trace does not hold for them.
+def _has_gaps(layout: MemoryLayout) -> bool:
+    """A trace for such strides needs fixed sizes: torch would make a symbol of each gap too."""
+    return any(gap for _, pattern in layout.patterns for _, gap in pattern)
 
-    Code often branches on whether a size is 1, and the trace has seen only the other branch. Such a
-    call gets a model of its own, provided that the function still traces as it did.
+
+class _OtherVersions:
+    """Serves the calls that fit a model's sizes, but for which its trace does not hold.
+
+    Code may branch on whether a size is 1, or depend on strides, and the trace has seen one case.
+    Such a call gets a model of its own, provided that the function still traces as it did.
     """
 
     def __init__(
-        self, tracing: TorchTracing, digest: Hashable, parameters: Parameters, options: Options
+        self,
+        tracing: TorchTracing,
+        digest: Hashable,
+        parameters: Parameters,
+        options: Options,
+        changing: set[LeafAxis],
     ) -> None:
         self._traced = tracing.request, tracing.function, tracing.objects
+        self._program, self._state = tracing.program, tracing.state
         self._digest, self._parameters = digest, parameters
-        self._options = dataclasses.replace(options, dynamic={}, dims={})
-        self._models: dict[AbstractCall, Model] = {}
+        self._options, self._changing = options, changing
+        self._models: dict[Hashable, Model] = {}
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         request, function, _ = self._traced
-        if (arguments := self._parameters.split(args, kwargs)[0]) not in self._models:
-            if not _is_small_case(arguments, request):
-                return NotImplemented
+        arguments, leaves = self._parameters.split(args, kwargs)
+        if (symbols := _bind_symbols(arguments, request)) is None:
+            return NotImplemented
+        options, changing = self._options, self._changing
+        layout = self._program.layout_of(leaves + self._state)
+        key: Hashable = layout
+        if symbols and (min(symbols.values()) < 2 or _has_gaps(layout)):
+            options, changing = dataclasses.replace(options, dynamic={}, dims={}), set()
+            key = layout, arguments
+        elif layout == request.layout:
+            return NotImplemented
+        if key not in self._models:
             if _digest(TorchTracing(*self._traced)) != self._digest:
                 return NotImplemented
-            self._models[arguments] = compile_call(function, args, kwargs, self._options)
-        return self._models[arguments](*args, **kwargs)
+            self._models[key] = compile_call(function, args, kwargs, options, changing)
+        return self._models[key](*args, **kwargs)
 
 
 def _digest(tracing: TorchTracing) -> Hashable:
@@ -154,15 +183,14 @@ def _digest(tracing: TorchTracing) -> Hashable:
     return keys.digest(str(tracing.graph), tracing.graph.weights), *tracing.results.form
 
 
-def _is_small_case(arguments: AbstractCall, request: TraceRequest) -> bool:
-    """Whether a call fits `request`, with a size of 0 or 1 for one of its symbols."""
+def _bind_symbols(arguments: AbstractCall, request: TraceRequest) -> dict[int | str, int] | None:
+    """The size that a call has for each symbol of `request`, or None if it does not fit."""
     if arguments.without_sizes()[-1] != request.arguments.without_sizes()[-1]:  # type: ignore[index]
-        return False
+        return None
     given = (size for aval in arguments.avals for size in aval.sizes)
     pairs = list(zip((size for sizes in request.sizes for size in sizes), given))
     symbols: dict[int | str, int] = {label: n for label, n in pairs if isinstance(label, str)}
-    fits = all(symbols.get(wanted, wanted) == n for wanted, n in pairs)
-    return fits and min(symbols.values(), default=2) < 2
+    return symbols if all(symbols.get(wanted, wanted) == n for wanted, n in pairs) else None
 
 
 # Programs that the user exported
@@ -235,7 +263,17 @@ class Exported:
 
         sources = [(index, to_array) for index in range(len(leaves))]
         names = [*names, *imported.buffers]
-        self.program = link(exported, imported, sources, names, results, build)
+        program = link(exported, imported, sources, names, results, build)
+        program = dataclasses.replace(program, observed=observed_by(exported, nodes))
+        tensors = {n: _typical(x) for n, x in enumerate(examples) if isinstance(x, torch.Tensor)}
+        layout = MemoryLayout(patterns=program.patterns_of(tensors))
+        self.program = dataclasses.replace(program, layout=layout)
+
+
+def _typical(example: torch.Tensor) -> torch.Tensor:
+    """A tensor with the sizes and strides that `example` had in the export, and no elements."""
+    shape, strides = ([*map(typical, sizes)] for sizes in (example.shape, example.stride()))
+    return torch.empty_strided(shape, strides, device="meta")
 
 
 def _abstractify_exported(value: Any, static: bool = False) -> AbstractValue:

@@ -17,9 +17,10 @@ from tenjit.frontends.torch.from_aot import storage_order, typical
 from tenjit.frontends.torch.from_export import ImportedProgram, user_inputs
 from tenjit.frontends.torch.ops.views import addressed
 from tenjit.jit.signature import FunctionSignature
-from tenjit.jit.specialization import MemoryLayout
+from tenjit.jit.specialization import MemoryLayout, StridePattern
 from tenjit.jit.torch.snapshot.state import Build
-from tenjit.jit.torch.tensors import from_array, is_numpy, stride_pattern, to_array
+from tenjit.jit.torch.snapshot.strides import ObservedStrides
+from tenjit.jit.torch.tensors import from_array, is_numpy, is_permuted, stride_pattern, to_array
 from tenjit.runtime.executable import Executable
 
 #: The source of a graph input: the index of a value, and the function that converts it.
@@ -35,22 +36,26 @@ class TorchSignature(FunctionSignature):
 
     def call(self, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
-            values = self._values(args, kwargs)
-            self._check_strided_sizes(values)
-            return self.apply(executable, values)
+            return self.apply(executable, self._values(args, kwargs))
         except InputError:
             if self.fallback and (result := self.fallback(args, kwargs)) is not NotImplemented:
                 return result
             raise
 
-    def _check_strided_sizes(self, values: Sequence[Any]) -> None:
-        """A reshape that copied in the trace may be a view once an axis has one element."""
-        request = self._request
-        for index, _ in self._program.layout.patterns:
+    def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        values, program, request = super()._values(args, kwargs), self._program, self._request
+        if any(program.observed) and program.layout_of(values) != program.layout:
+            raise InputError(
+                "the function reads strides, or writes through a reshape, so the arguments must be"
+                " contiguous or strided just as the examples were"
+            )
+        # A reshape that copied in the trace may be a view once an axis has one element.
+        for index, _ in program.layout.patterns:
             labels = request.sizes[index] if index < len(request.sizes) else ()  # Not a buffer's.
             if any(n == 1 and x in request.declared for x, n in zip(labels, values[index].shape)):
                 name = request.names[index]
-                raise InputError(f"{name!r} is updated and has a size of 1: make it contiguous")
+                raise InputError(f"{name!r} is strided and has a size of 1: make it contiguous")
+        return values
 
     def run(self, executable: Executable, feeds: Mapping[str, Any]) -> list[Any]:
         """Run by names. If the updated buffers are left out, the model uses its own."""
@@ -85,16 +90,14 @@ class TorchProgram:
     layout: MemoryLayout = MemoryLayout()  # noqa: RUF009
     #: The outputs that are updated arguments themselves, as pairs of an output and an index.
     passed: Sequence[tuple[int, int]] = ()
-    #: The indices that the function would write to, if their strides made each reshape a view.
-    may_write: Sequence[int] = ()
+    observed: ObservedStrides = ObservedStrides()  # noqa: RUF009
 
     @property
     def updates(self) -> list[int]:
-        """The indices of the values whose layout in memory matters."""
-        return sorted({*self.writes, *self.may_write, *dict(self.layout.patterns)})
+        return sorted(self.writes)
 
     def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
-        """How the updated `values` alias and are strided. A partial overlap is refused."""
+        """How `values` alias and are strided, where that matters. A partial overlap is refused."""
         tensors = {n: from_array(x) for n, x in enumerate(values) if _is_array(x)}
         aliases = set()
         for target in self.updates:
@@ -109,9 +112,18 @@ class TorchProgram:
                     )
             if len(same) > 1 and tensors[target].numel():
                 aliases.add(tuple(same))
-        strided = (index for index in self.updates if not tensors[index].is_contiguous())
-        patterns = frozenset((index, stride_pattern(tensors[index])) for index in strided)
-        return MemoryLayout(frozenset(aliases), patterns=patterns)
+        return MemoryLayout(frozenset(aliases), patterns=self.patterns_of(tensors))
+
+    def patterns_of(
+        self, tensors: Mapping[int, torch.Tensor]
+    ) -> frozenset[tuple[int, StridePattern]]:
+        """The pattern of each tensor that the function can tell from a contiguous one."""
+        exact, order = self.observed
+        return frozenset(
+            (index, stride_pattern(x))
+            for index, x in tensors.items()
+            if not x.is_contiguous() and (index in exact or (index in order and is_permuted(x)))
+        )
 
     def arrays(self, values: Sequence[Any]) -> list[Any]:
         """The graph's inputs."""

@@ -27,6 +27,7 @@ from tenjit.jit.specialization import TraceRequest, int_as_shape
 from tenjit.jit.torch import transformer
 from tenjit.jit.torch.snapshot.program import link
 from tenjit.jit.torch.snapshot.state import ReachableState, TracedFloat, TracedResults, ValueNeeded
+from tenjit.jit.torch.snapshot.strides import StrideWatcher
 from tenjit.jit.torch.tensors import empty_with, to_array
 
 _scalar = partial(np.asarray, dtype=np.float64)
@@ -81,7 +82,6 @@ class TorchTracing:
             placeholders = exported.graph_signature.user_inputs
             labels = {str(name): each.labels for name, each in zip(placeholders, self._inputs)}
             _guard_squeezes(exported)
-            reached = _reached_by_writes(exported.graph)
             imported = import_program(exported, labels)
         self.graph = imported.graph
         self._check_symbols()
@@ -92,9 +92,8 @@ class TorchTracing:
         sources = [(each.index, each.convert) for each in self._inputs]
         program = link(exported, imported, sources, names, self.results.names, self.results.build)
         passed = [(output, index) for output, index in self._passed if index in program.writes]
-        may_write = [x.index for name, x in zip(placeholders, self._inputs) if name in reached]
         self.program = dataclasses.replace(
-            program, layout=request.layout, passed=passed, may_write=may_write
+            program, layout=request.layout, passed=passed, observed=self._observed
         )
 
     def _check_symbols(self) -> None:
@@ -200,7 +199,10 @@ class TorchTracing:
             for device in self._casts:
                 stack.enter_context(torch.autocast(device, cache_enabled=False))
             stack.enter_context(transformer.exportable())
+            arrays = {n: x for n, x in by_index.items() if arguments.avals[n].role == "array"}
+            watcher = stack.enter_context(StrideWatcher(arrays))
             returned = self.function(*args, **kwargs)
+        self._observed = watcher.observed()
         after: list[Any] = []
         unchanged = tree_flatten(given, after) == (tuple, None, arguments.structures)
         if not (unchanged and all(map(operator.is_, after, leaves))):
@@ -234,23 +236,6 @@ class TorchTracing:
         }
         avals = self.request.arguments.avals
         return [makers[aval.role](aval, value) for aval, value in zip(avals, values)]
-
-
-def _reached_by_writes(graph: torch.fx.Graph) -> set[str]:
-    """The names of the nodes that an op in place changes, if each op that may give a view does."""
-    names = set()
-    for node in reversed(graph.nodes):
-        if not node.args or not isinstance(source := node.args[0], torch.fx.Node):
-            continue
-        if isinstance(node.target, torch._ops.OpOverload):
-            alias = node.target._schema.arguments[0].alias_info
-            dtypes = {getattr(each.meta.get("val"), "dtype", None) for each in (node, source)}
-            is_view = alias is not None and len(dtypes - {None}) < 2  # A cast always copies.
-            if (alias and alias.is_write) or (is_view and node.name in names):
-                names.add(source.name)
-        elif node.target is operator.getitem and node.name in names:
-            names.add(source.name)
-    return names
 
 
 # What torch assumes about symbolic sizes
