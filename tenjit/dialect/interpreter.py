@@ -164,8 +164,9 @@ _COEFFICIENT_BITS = 10
 _MAX_FORMULA_LENGTH = 1 << 14
 
 
-def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
-    """The value of `tensor`, or None if it is large or depends on the inputs' elements.
+def static_value(tensor: Tensor, memo: Memo | None = None, large: bool = False) -> Array | None:
+    """The value of `tensor`, or None if it depends on the inputs' elements or, unless `large`
+    allows that, is large.
 
     A constant comes as an array of the tensor's type. Integers and bools (0 or 1) that depend on
     sizes come as an object array of `Dim`s. A `memo` is valid until an op in it is erased.
@@ -176,7 +177,7 @@ def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
         current = pending[-1]
         if current in memo:
             pending.pop()
-        elif not _is_evaluable(current):
+        elif not (_is_evaluable(current) and (large or _is_small(current))):
             memo[current] = current.constant
         elif missing := [operand for operand in current.operands if operand not in memo]:
             pending += missing
@@ -187,18 +188,20 @@ def static_value(tensor: Tensor, memo: Memo | None = None) -> Array | None:
 
 
 def _is_evaluable(tensor: Tensor) -> bool:
-    """Whether `tensor` is small and cheap enough to compute from its operands' static values."""
+    """Whether `tensor` has a fixed shape, and an op that is cheap enough to compute now."""
     if isinstance(tensor.op, ops.Constant | ops.Weight | ops.Conv | ops.Pool | ops.Gradient | None):
         return False
-    if isinstance(tensor.op, Iterative):
-        return False
-    reads_all = not isinstance(tensor.op, ops.View | ops.Gather)
-    if reads_all and any(dims.estimate(x.size) > FOLDED_ELEMENTS for x in tensor.operands):
-        return False
-    if dims.variables(*tensor.shape) or dims.estimate(tensor.size) > SIZE_LIMIT:
+    if isinstance(tensor.op, Iterative) or dims.variables(*tensor.shape):
         return False
     used = tensor.op.variables
     return isinstance(tensor.op, ops.Sizes) or all(isinstance(v, Index) for v in used)
+
+
+def _is_small(tensor: Tensor) -> bool:
+    reads_all = not isinstance(tensor.op, ops.View | ops.Gather)
+    if reads_all and any(dims.estimate(x.size) > FOLDED_ELEMENTS for x in tensor.operands):
+        return False
+    return dims.estimate(tensor.size) <= SIZE_LIMIT
 
 
 def _compute(tensor: Tensor, operands: list[Any]) -> Array | None:

@@ -7,10 +7,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from tenjit.dialect import dims, indexing, ops
+from tenjit.dialect import control, dims, indexing, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Operand, Tensor
+from tenjit.dialect.interpreter import static_value
+from tenjit.dialect.types import FLOATS, INT32
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
 
@@ -116,12 +118,20 @@ def conv_transpose(
     The padding of `axes` is cut off the result, and `extra` elements are added at each axis's end.
     """
     apply = partial(_polyphase, axes=axes, groups=groups, extra=extra)
-    if (weights := w.constant) is None or (finite := np.isfinite(weights)).all():
+
+    def with_any_weights() -> list[Tensor]:
+        # The zeros that pad `x` would make NaN of results that use only the finite weights.
+        finite = abs(w) < np.inf
+        uses_others = apply(x.like(1).broadcast_to(x.shape), (~finite).astype(w.dtype)) > 0
+        return [fn.where(uses_others, apply(x, w), apply(x, fn.where(finite, w, 0)))]
+
+    is_padded = any(axis.window > axis.stride or axis.dilation > 1 for axis in axes)
+    if w.dtype not in FLOATS or not is_padded:
         return apply(x, w)
-    # The zeros that pad `x` would make NaN of results that do not use the other weights.
-    kept, others = (w.graph.constant(a, w.dtype) for a in (np.where(finite, weights, 0), ~finite))
-    uses_others = apply(x.like(1).broadcast_to(x.shape), others) > 0
-    return fn.where(uses_others, apply(x, w), apply(x, kept))
+    if (weights := static_value(w, large=True)) is not None:
+        return apply(x, w) if np.isfinite(weights).all() else with_any_weights()[0]
+    all_finite = fn.reduce((abs(w) < np.inf).astype(INT32), "min", range(w.rank)) > 0
+    return control.branch(all_finite, lambda: [apply(x, w)], with_any_weights)[0]
 
 
 def _polyphase(
@@ -232,10 +242,11 @@ def _pad_or_crop(x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
 
 
 def input_gradient(g: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
-    """The cotangent of `x` in `conv(x, w, axes, groups)`, given `g`, that of the result."""
+    """The cotangent of `x` in `conv(x, w, axes, groups)`, given `g`, that of the result. It takes
+    the weights to be finite, since a result that is not has no derivative."""
     ends = list(zip(axes, g.shape[2:]))
     unread = [a.before + a.size + a.after - (n - 1) * a.stride - a.reach - 1 for a, n in ends]
-    y = conv_transpose(g, w, [replace(axis, size=n) for axis, n in ends], groups, unread)
+    y = _polyphase(g, w, [replace(axis, size=n) for axis, n in ends], groups, unread)
     shape = (*y.shape[:2], *(axis.size for axis in axes))
     return y.view(shape, indexing.identity(shape))
 

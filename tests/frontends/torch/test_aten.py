@@ -147,6 +147,15 @@ def test_windows_with_symbolic_sizes():
         check_gradients(jitted, layers, leaf(batch, 4, height, 11))
 
 
+@torch.no_grad()
+def test_a_weight_of_a_transposed_convolution_that_becomes_infinite(device):
+    layer, x = nn.ConvTranspose2d(4, 2, 4, 2, 1), seeded(2, 4, 5, 5)
+    jitted = tenjit.jit(layer)
+    for value in 1, torch.inf:
+        layer.weight[1, 0, 0, 3] = value
+        assert_same(jitted(x).nan_to_num(9, 9, 9), layer(x).nan_to_num(9, 9, 9))
+
+
 @slow
 def test_filters_steps_and_scaled_sizes_that_change():
     def f(x, w, step):

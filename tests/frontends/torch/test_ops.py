@@ -253,15 +253,24 @@ def test_a_nan_stays_under_the_filter_of_an_antialiased_resize(size):
     check(function, (x,), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("way", [{}, {"stride": 2, "padding": 1}, {"stride": 3, "dilation": 2}])
+@pytest.mark.parametrize(
+    "way", [{}, {"stride": 2, "padding": 1}, {"stride": 3}, {"stride": 5, "dilation": 2}]
+)
 def test_an_infinite_weight_of_a_transposed_convolution_reaches_only_its_results(way):
-    w = torch.randn(4, 2, 3, 3)
+    w, finite = torch.randn(2, 4, 2, 3, 3)
     w[1, 0, 0, 2] = torch.inf
 
-    def function(x):
-        return F.conv_transpose2d(x, w, **way).nan_to_num(9, 9, 9)
+    def function(x, *inputs):
+        results = (F.conv_transpose2d(x, each, **way) for each in (w, w * 2, *inputs))
+        return [y.nan_to_num(9, 9, 9) for y in results]
 
-    check(function, (torch.randn(2, 4, 5, 5),), tolerance=1e-4)
+    check(function, (torch.randn(2, 4, 5, 5), w.clone(), finite.clone()), tolerance=1e-4)
+
+
+def test_a_transposed_convolution_by_computed_constants_has_no_branch():
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.ConvTranspose1d(256, 128, 16, 8))
+    program = torch.export.export(layer, (torch.randn(1, 256, 4),))
+    assert "scf.if" not in str(import_program(program).graph)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
