@@ -60,6 +60,10 @@ def _evaluate_block(block, scope):
                 record(step, evaluate(step, inner), inner)
         finally:
             philox.iterations = outer
+        old, new = (np.size(inner[name].value) for name in (block.carry, block.steps[-1].name))
+        # The next iteration may grow as much again, and take all memory before a draft can object.
+        if iteration + 1 < count.value and new > old and new * new > max(old, 1) << 22:
+            raise OverflowError("the loop's carry grows too fast")
         inner[block.carry] = inner[block.steps[-1].name]
     return Approx(*(np.array(part, order="C") for part in inner[block.carry]))
 
