@@ -226,7 +226,9 @@ def math(f, *operands):
     result = exact(f, *operands)
     # Both ends of an interval may lie outside the function's domain, with all of it between them.
     may_span = _anywhere(x.bound >= 1 for x in operands) & np.isnan(result.value)
-    return _approximated(result).unknown_where(may_span)
+    # Likewise both may overflow, with the minimum between them.
+    holds_zero = _anywhere(x.bound > np.abs(_wide(x.value)) for x in operands)
+    return _approximated(result).unknown_where(may_span | (holds_zero & np.isinf(result.value)))
 
 
 def wavy(f, x):
