@@ -5,6 +5,7 @@ CUDA is the stand-in driver of tests/emulate, or with `--gpu` the machine's own.
 
 import gc
 import itertools
+import signal
 import tempfile
 import zlib
 from collections import Counter, defaultdict
@@ -34,6 +35,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "every_device: never left out of the sample for auto")
     config.addinivalue_line("markers", "crossed: all but a few combinations of parameters are slow")
+    # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("gpu"):
         emulate.install()
     # For what is compiled outside any test: at import, and in fixtures of a wider scope.
