@@ -1,5 +1,6 @@
 """What both devices' attention kernels share: the online softmax, and split-key decoding."""
 
+import ml_dtypes
 import numpy as np
 
 from tenjit.codegen import builder as b
@@ -36,6 +37,16 @@ def split_scale(op: Attending) -> tuple[float, float]:
     It goes where it cannot make a value overflow whose score is finite.
     """
     return (op.scale, 1) if abs(op.scale) <= 1 else (1, op.scale)
+
+
+def scale_query(x: Value, scale: float, stored: DType) -> Value:
+    """`x * scale`, kept from underflowing to a 0 of type `stored`: an infinite key would make NaN
+    of that, where the source's score is infinite."""
+    if abs(scale) in (0, 1):
+        return x * scale
+    least = b.constant(float(ml_dtypes.finfo(stored).smallest_subnormal), x.dtype).splat(x.lanes)
+    vanishes = (abs(x * scale) < least) & x.ne(0)
+    return b.select(vanishes, b.select(x > 0 if scale > 0 else x < 0, least, -least), x * scale)
 
 
 def rescale(before: Value, highest: Value) -> tuple[Value, Value]:
@@ -106,7 +117,7 @@ class SplitKeys:
 
     def query(self, elements: Elements, at: Position) -> Value:
         """An element of `q`, with its part of the scale."""
-        return elements.value(self.q, at) * split_scale(self.op)[0]
+        return scale_query(elements.value(self.q, at), split_scale(self.op)[0], self.dtype)
 
     def masked(self, elements: Elements, dot: Value, at: Position) -> Value:
         """The score for a dot product of a `query` and a key: scaled, masked and biased."""

@@ -1,10 +1,12 @@
 """Attention that skips masked keys, and that splits the keys when it has few queries."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from tenjit.dialect import functions as fn
 from tenjit.dialect.composites import Attention, Softmax
+from tenjit.dialect.types import BFLOAT16
 from tests.codegen.test_kernels import F32, each_cpu, schedules, wide
 from tests.support.harness import GPU, assert_close, compile_graph, cpu, random, trace
 
@@ -83,6 +85,27 @@ def test_a_huge_score_outweighs_a_finite_mask(target, by_bias):
         k[1, 0] = -np.inf  # The one visible key has less weight than those that are hidden.
         masks = (True, np.where(keep, F(0), LOWEST)) if by_bias else (keep, F(0))
         assert_close(model(q, k, v, keep), attend(q, k, v, *masks, LOWEST, False))
+
+
+@pytest.mark.parametrize("target", [cpu("x86-64-v3"), GPU])
+@pytest.mark.parametrize(("dtype", "scale"), [(F, 1 / 8), (F, -1 / 8), (BFLOAT16, 1 / 8)])
+def test_a_subnormal_query_beside_an_infinite_key(target, dtype, scale):
+    def traced(q, k, v):
+        return q.graph.emit(
+            Attention(scale, -np.inf, False), q, k, v, q.graph.constant(True), q.like(-0.0)
+        )
+
+    types = (["m", 32], dtype), ([40, 32], dtype), ([40, 32], dtype)
+    model = compile_graph(trace(traced, *types), target)
+    for queries in 2, 20:
+        q, k, v = (random(n, 32, seed=n).astype(dtype) for n in (queries, 41, 40))
+        q[:, 3], k = ml_dtypes.finfo(dtype).smallest_subnormal, k[1:]
+        k[7, 3] = -np.inf * scale
+        scores = q.astype(float) @ k.astype(float).T * scale
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        want = weights @ v.astype(float) / weights.sum(-1, keepdims=True)
+        atol = 8 * float(ml_dtypes.finfo(dtype).eps)
+        np.testing.assert_allclose(model(q, k, v).astype(float), want, atol=atol, equal_nan=False)
 
 
 def test_a_fixed_count_of_keys_that_ends_in_a_short_vector():

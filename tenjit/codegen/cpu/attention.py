@@ -20,7 +20,14 @@ from functools import partial
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.attention import has_no_weights, headroom, rescale, split_scale, visible_keys
+from tenjit.codegen.attention import (
+    has_no_weights,
+    headroom,
+    rescale,
+    scale_query,
+    split_scale,
+    visible_keys,
+)
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cpu import simd
 from tenjit.codegen.cpu.decoding import FlashDecoding
@@ -134,7 +141,8 @@ class QueryBlock:
         panel = self._panel(capacity)
 
         def read(column: Dim, query: Dim) -> Value:
-            return self.task.value(tensor, (*self.batch, query, column)).astype(self.dtype) * scale
+            x = self.task.value(tensor, (*self.batch, query, column)).astype(self.dtype)
+            return scale_query(x, scale, self.dtype)
 
         panel.pack(columns, self.queries, read, column_major=True)
         return panel

@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 
 from tenjit.codegen import builder as b
+from tenjit.codegen.attention import scale_query
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cuda import Block, nvvm
 from tenjit.codegen.elementwise import from_storage, storage_dtype, to_storage
@@ -71,7 +72,8 @@ class SharedTile:
         for first in range(0, count := math.prod(grid), block.threads):
             with nvvm.below(first + block.thread, count) as number:
                 mn, k = indexing.unravel(number, grid)
-                scaled = from_storage(self.at(mn, k * run).load(run), self.dtype, target) * factor
+                x = from_storage(self.at(mn, k * run).load(run), self.dtype, target)
+                scaled = scale_query(x, factor, self.dtype)
                 self.at(mn, k * run).store(to_storage(scaled, self.dtype, target))
 
 
