@@ -18,6 +18,7 @@ import numpy as np
 
 from tenjit.codegen import builder as b
 from tenjit.codegen.attention import (
+    FEW_QUERIES,
     HIGHEST,
     TOTAL,
     VALUES,
@@ -55,7 +56,11 @@ class FlashDecoding(SplitKeys):
         scratch = task.shared_scratch(self.dtype, self.scratch_size)
         keys = self.span(visible_keys(task, self.anchor, batch, queries), part)
         weights = task.scratch(self.dtype, CHUNK)
+        self._scaled_queries = task.scratch(self.dtype, FEW_QUERIES * self.depth)
         for query in queries.each():
+            for feature in Span.whole(self.depth).vectors(self.lanes):
+                q = self.query(task, (*batch, query, feature))
+                self._scaled_queries[query * self.depth + feature] = q
             record = self.record(scratch, batch, query, part)
             record[HIGHEST], record[TOTAL] = -np.inf, 0
             for feature in Span.whole(self.width).vectors(self.lanes):
@@ -78,7 +83,7 @@ class FlashDecoding(SplitKeys):
         keys = [b.named(dims.minimum(first + n, stop - 1), self.keys) for n in range(lanes)]
         sums = [b.Alloca(zero) for _ in keys]
         for feature in Span.whole(self.depth).vectors(lanes):
-            q = self.query(task, (*batch, query, feature))
+            q = self._scaled_queries[query * self.depth + feature]
             for key, total in zip(keys, sums):
                 total.value = b.fma(q, task.value(self.k, (*batch, key, feature)), total.value)
         dots, every = _sum_each([total.value for total in sums]), first + b.lanes(lanes)

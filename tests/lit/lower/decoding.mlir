@@ -5,8 +5,9 @@
 // along the head, and one load of the query serves 8 keys.
 // CPU: tasks: 8
 // CPU-LABEL: @attention_0(
-// CPU: %[[Q:.+]] = arith.mulf %in0_val{{.*}} : vector<8xf32>
-// CPU-COUNT-8: llvm.intr.fmuladd(%[[Q]], %in1_val
+// CPU: arith.mulf %in0_val{{.*}} : vector<8xf32>
+// CPU: llvm.intr.fmuladd(%[[Q:[^,]+]], %in1_val
+// CPU-COUNT-7: llvm.intr.fmuladd(%[[Q]], %in1_val
 // CPU-NOT: llvm.call
 // CPU-LABEL: @attention_0_next(
 // CPU: llvm.store {{.*}}, %out0_ptr
