@@ -190,7 +190,13 @@ class OnnxBuilder(Builder):
         return self.node("Gather", x, indices, axis=axis)
 
     def take_along_axis(self, x, indices, axis):
-        return self.node("GatherElements", x, indices, axis=axis)
+        """NumPy broadcasts the other axes, whose sizes a loop may change. ONNX does not."""
+
+        def expanded(y, other):
+            sizes = self.node("ScatterElements", self.node("Shape", other), [axis], [1])
+            return self.node("Expand", y, sizes)
+
+        return self.node("GatherElements", expanded(x, indices), expanded(indices, x), axis=axis)
 
     # Reductions
 
