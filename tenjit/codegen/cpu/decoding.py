@@ -11,7 +11,8 @@
 There are too few queries to fill the lanes, so vectors run along a head's features.
 """
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from operator import add
 
 import numpy as np
@@ -56,11 +57,10 @@ class FlashDecoding(SplitKeys):
         scratch = task.shared_scratch(self.dtype, self.scratch_size)
         keys = self.span(visible_keys(task, self.anchor, batch, queries), part)
         weights = task.scratch(self.dtype, CHUNK)
-        self._scaled_queries = task.scratch(self.dtype, FEW_QUERIES * self.depth)
+        scaled = task.scratch(self.dtype, FEW_QUERIES * self.depth)
         for query in queries.each():
             for feature in Span.whole(self.depth).vectors(self.lanes):
-                q = self.query(task, (*batch, query, feature))
-                self._scaled_queries[query * self.depth + feature] = q
+                scaled[query * self.depth + feature] = self.query(task, (*batch, query, feature))
             record = self.record(scratch, batch, query, part)
             record[HIGHEST], record[TOTAL] = -np.inf, 0
             for feature in Span.whole(self.width).vectors(self.lanes):
@@ -74,16 +74,20 @@ class FlashDecoding(SplitKeys):
                         ahead = (*batch, start + CHUNK + key, 0)
                         task.prefetch(tensor, ahead, dims.estimate(tensor.shape[-1]))
                 record = self.record(scratch, batch, query, part)
-                correction = self._softmax(task, batch, query, chunk, record, weights)
+                scores = partial(self._scores, task, batch, query, scaled + query * self.depth)
+                correction = self._softmax(scores, chunk, record, weights)
                 self._add_values(task, batch, chunk, record + VALUES, weights, correction)
 
-    def _scores(self, task: Task, batch: Position, query: Dim, first: Dim, stop: Dim) -> Value:
-        """The scores of a vector of keys from `first` on. Those from `stop` on are -inf."""
+    def _scores(
+        self, task: Task, batch: Position, query: Dim, scaled: Pointer, first: Dim, stop: Dim
+    ) -> Value:
+        """The scores of a `scaled` query for a vector of keys from `first` on. Those from `stop` on
+        are -inf."""
         lanes, zero = self.lanes, b.constant(0, self.dtype, self.lanes)
         keys = [b.named(dims.minimum(first + n, stop - 1), self.keys) for n in range(lanes)]
         sums = [b.Alloca(zero) for _ in keys]
         for feature in Span.whole(self.depth).vectors(lanes):
-            q = self._scaled_queries[query * self.depth + feature]
+            q = scaled[feature]
             for key, total in zip(keys, sums):
                 total.value = b.fma(q, task.value(self.k, (*batch, key, feature)), total.value)
         dots, every = _sum_each([total.value for total in sums]), first + b.lanes(lanes)
@@ -100,14 +104,14 @@ class FlashDecoding(SplitKeys):
         return b.if_else(b.number(first + lanes) <= stop, whole, last, like=zero)
 
     def _softmax(
-        self, task: Task, batch: Position, query: Dim, keys: Span, record: Pointer, weights: Pointer
+        self, scores_of: Callable[[Dim, Dim], Value], keys: Span, record: Pointer, weights: Pointer
     ) -> Value:
         """Fill `weights`, and return the factor that rescales what the record has summed so far."""
         lanes, before = self.lanes, record[HIGHEST]
         vectors = Span.whole(dims.ceildiv(keys.length, lanes))
         highest, total = b.Alloca(before.splat(lanes)), b.Alloca(b.constant(0, self.dtype, lanes))
         for number in vectors.each():
-            scores = self._scores(task, batch, query, keys.start + number * lanes, keys.stop)
+            scores = scores_of(keys.start + number * lanes, keys.stop)
             (weights + number * lanes).store(scores)
             highest.value = b.larger(scores, highest.value)
         record[HIGHEST] = now = reduce(b.larger, highest.value.unpack())

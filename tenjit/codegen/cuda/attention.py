@@ -8,7 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.attention import has_no_weights, headroom, visible_keys
+from tenjit.codegen.attention import has_no_weights, headroom, scale_query, visible_keys
 from tenjit.codegen.builder import Value
 from tenjit.codegen.cuda import Block, CudaKernel, nvvm
 from tenjit.codegen.cuda.decoding import Decoding
@@ -137,7 +137,8 @@ class FlashAttention:
     def _scale_queries(self) -> None:
         if self.early_scale != 1:
             _await_tiles()
-            self.q_tile.scale(self.block, self.early_scale)
+            stored = self.q_tile.dtype
+            self.q_tile.apply(self.block, lambda q: scale_query(q, self.early_scale, stored))
 
     def _scores(self, first_key: Dim) -> Accumulators:
         with b.loop(0, self.slices, self.qk.zeros()) as iteration:

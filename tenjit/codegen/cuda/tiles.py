@@ -14,7 +14,6 @@ from typing import Self
 import numpy as np
 
 from tenjit.codegen import builder as b
-from tenjit.codegen.attention import scale_query
 from tenjit.codegen.builder import Pointer, Value
 from tenjit.codegen.cuda import Block, nvvm
 from tenjit.codegen.elementwise import from_storage, storage_dtype, to_storage
@@ -65,16 +64,15 @@ class SharedTile:
         constant = dims.terms(offset).get((), 0)
         return self.data + (offset - constant) + constant
 
-    def scale(self, block: Block, factor: float) -> None:
-        """Multiply a K-major tile in place. It is complete after a barrier."""
+    def apply(self, block: Block, function: Callable[[Value], Value]) -> None:
+        """Map a K-major tile's elements in place. It is complete after a barrier."""
         run, target = nvvm.ALIGNMENT // self.dtype.itemsize, block.kernel.target
         grid = self.size_mn, self.size_k // run
         for first in range(0, count := math.prod(grid), block.threads):
             with nvvm.below(first + block.thread, count) as number:
                 mn, k = indexing.unravel(number, grid)
                 x = from_storage(self.at(mn, k * run).load(run), self.dtype, target)
-                scaled = scale_query(x, factor, self.dtype)
-                self.at(mn, k * run).store(to_storage(scaled, self.dtype, target))
+                self.at(mn, k * run).store(to_storage(function(x), self.dtype, target))
 
 
 class GlobalMatrix:
