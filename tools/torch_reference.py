@@ -58,7 +58,7 @@ and the `torch.compile` back end, that error is also a `RuntimeError` or an `Ind
 | `multinomial`, `bernoulli`, `normal` | weights, probabilities or deviations that define no distribution |
 | `binary_cross_entropy` | values outside [0, 1] |
 | `embedding_bag`, `repeat_interleave` | offsets or counts that are negative, out of order, or do not match the length |
-| `inv`, `solve`, `cholesky`, and the gradients of `det` and `slogdet` | a matrix that is singular, or not positive definite |
+| `inv`, `solve`, `cholesky` | a matrix that is singular, or not positive definite |
 
 ## Where results differ from eager PyTorch
 
@@ -68,6 +68,7 @@ and the `torch.compile` back end, that error is also a `RuntimeError` or an `Ind
 - With `tenjit.compile`, the layers of `nn.Transformer` add a mask of floats to the scores, as PyTorch
   documents and as it does in training. Eager's fused inference path, which `tenjit.jit` follows, instead
   hides each key whose entry is not 0. The two agree for masks of 0 and `-inf`.
+- The gradient of `det` or `slogdet` fails the call if a matrix is singular.
 - An int that comes from a tensor, as with `item`, must lie within 2**48 of zero, or the call fails.
 - With `tenjit.compile`, `as_strided` counts in the memory layout that was traced, so the model refuses
   an argument of `as_strided` that is stored in another way. For a function or a module, the argument

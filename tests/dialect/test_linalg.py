@@ -232,6 +232,16 @@ def test_second_derivatives_compiled(name):
     assert_matches_differences(loss, Interpreted, tenjit.jit, np.float64)
 
 
+@pytest.mark.parametrize("dtype", [slow(np.float64), np.complex128])
+def test_the_gradient_of_a_singular_determinant_is_its_cofactors(dtype):
+    a = matrices(4, 4, dtype=dtype, seed=0)
+    a = np.stack([a, a[[0, 1, 2, 2]] * [1, 1, 1, 0], a * [0, 1, 1, 0], a * 0, np.eye(4, k=1)])
+    minors = [[np.delete(np.delete(a, i, 1), j, 2) for j in range(4)] for i in range(4)]
+    cofactors = np.moveaxis(L.det(minors), 2, 0) * (-1) ** np.indices((4, 4)).sum(0)
+    got = tenjit.grad(lambda a: L.det(a).real.sum())(a)
+    np.testing.assert_allclose(got, cofactors, atol=1e-13)
+
+
 def test_repeated_eigenvalues_give_no_plausible_gradient_of_the_vectors():
     def loss(a):
         values, vectors = L.eigh(a)

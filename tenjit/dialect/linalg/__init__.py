@@ -234,12 +234,31 @@ class Determinant(MatrixOp):
         return fn.where(is_odd, 0 - value, value)
 
     def by_a(self, g: Tensor, y: Tensor, a: Tensor) -> Tensor:
+        if self.part == "value":
+            return g.unsqueeze(-2, -1) * _conjugate_cofactors(a, y)
         g = g.astype(a.dtype) if self.part == "log" else g * fn.conj(y)
         if self.part == "sign":  # It can only turn.
             if a.dtype not in COMPLEXES:
                 return a.like(0).broadcast_to(a.shape)
             g = g - fn.real(g).astype(a.dtype)
         return g.unsqueeze(-2, -1) * Solve(adjoint=True)(a, identity_like(a))
+
+
+def _conjugate_cofactors(a: Tensor, determinant: Tensor) -> Tensor:
+    """From the inverse, or from the SVD where the `determinant` is 0."""
+    determinant = determinant.unsqueeze(-2, -1)
+    regular = fn.conj(determinant) * Solve(adjoint=True)(a, identity_like(a))
+    is_singular = determinant.equal(0)
+
+    def with_singular() -> list[Tensor]:
+        u, s, v = svd_parts(a)
+        is_own = fn.positions(a, -2).equal(fn.positions(a, -1))
+        others = fn.reduce(fn.where(is_own, 1, adjoint(s)), "prod", [-2], keepdims=True)
+        phase = Determinant("sign")(fn.matmul(v, adjoint(u))).unsqueeze(-2, -1)
+        return [fn.where(is_singular, phase * fn.matmul(times(u, others), adjoint(v)), regular)]
+
+    any_singular = fn.reduce(is_singular, "max", range(a.rank))
+    return control.branch(any_singular, with_singular, lambda: [regular])[0]
 
 
 # Orthogonal factorisations
