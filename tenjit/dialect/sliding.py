@@ -242,11 +242,15 @@ def _pad_or_crop(x: Tensor, axis: int, before: Dim, after: Dim) -> Tensor:
 
 
 def input_gradient(g: Tensor, w: Tensor, axes: Sequence[WindowAxis], groups: int) -> Tensor:
-    """The cotangent of `x` in `conv(x, w, axes, groups)`, given `g`, that of the result. It takes
-    the weights to be finite, since a result that is not has no derivative."""
+    """The cotangent of `x` in `conv(x, w, axes, groups)`, given `g`, that of the result.
+
+    It does not check weights that are inputs. That would put a branch in each layer of a backward
+    pass, for the sake of a result that is not finite and so has no derivative.
+    """
     ends = list(zip(axes, g.shape[2:]))
     unread = [a.before + a.size + a.after - (n - 1) * a.stride - a.reach - 1 for a, n in ends]
-    y = _polyphase(g, w, [replace(axis, size=n) for axis, n in ends], groups, unread)
+    transposed = _polyphase if w.base.constant is None else conv_transpose
+    y = transposed(g, w, [replace(axis, size=n) for axis, n in ends], groups, unread)
     shape = (*y.shape[:2], *(axis.size for axis in axes))
     return y.view(shape, indexing.identity(shape))
 

@@ -256,4 +256,5 @@ def _bounded(point: Tensor, size: Dim, padding: SamplePadding, align_corners: bo
         low, span = (0.0, dims.maximum(size - 1, 1)) if align_corners else (-0.5, size)
         along = fn.rem(abs(point - low), 2 * span)
         point = fn.minimum(along, 2 * span - along) + low
-    return point if padding == "zeros" else fn.minimum(fn.maximum(point, 0), size - 1)
+    # As PyTorch documents, a NaN stands for the start of the axis.
+    return point if padding == "zeros" else fn.minimum(fn.where(point > 0, point, 0), size - 1)

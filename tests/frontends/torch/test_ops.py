@@ -267,6 +267,28 @@ def test_an_infinite_weight_of_a_transposed_convolution_reaches_only_its_results
     check(function, (torch.randn(2, 4, 5, 5), w.clone(), finite.clone()), tolerance=1e-4)
 
 
+def test_an_infinite_weight_reaches_only_its_elements_of_a_convolutions_gradient():
+    w = torch.randn(4, 2, 3, 3)
+    w[1, 0, 0, 2] = torch.inf
+
+    def function(g):
+        with torch.backends.mkldnn.flags(enabled=False):  # That multiplies by the padding too.
+            return torch.nn.grad.conv2d_input((2, 2, 7, 7), w, g).nan_to_num(9, 9, 9)
+
+    check(function, (torch.randn(2, 4, 5, 5),), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("padding", ["border", "reflection"])
+def test_a_nan_in_a_grid_stands_for_the_start_of_its_axis(mode, padding):
+    grid = torch.tensor([[[[torch.nan, 0.3], [0.3, torch.nan], [torch.inf, -torch.inf]]]])
+
+    def function(x, grid):
+        return F.grid_sample(x, grid, mode, padding, align_corners=False)
+
+    check(function, (torch.randn(1, 2, 4, 4), grid))
+
+
 def test_a_transposed_convolution_by_computed_constants_has_no_branch():
     layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.ConvTranspose1d(256, 128, 16, 8))
     program = torch.export.export(layer, (torch.randn(1, 256, 4),))
