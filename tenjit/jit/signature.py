@@ -96,13 +96,17 @@ class FunctionSignature(Signature):
                     f"got {leaves[index]!r}"
                 )
         values = self._with_hidden(leaves)
+        self._check_layout(values)
+        return values
+
+    def _check_layout(self, values: Sequence[Any]) -> None:
+        program = self._program
         if program.updates and program.layout_of(values) != program.layout:
             updated = ", ".join(repr(program.names[index]) for index in program.updates)
             raise InputError(
                 f"the function updates {updated}, so the arguments must be contiguous or "
                 "strided, and share memory, just as the examples did"
             )
-        return values
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         arguments, rest = self._request.arguments, self._names[len(args) :]

@@ -152,6 +152,16 @@ def test_an_exported_program_that_observes_strides_takes_only_its_examples(funct
             model(other)
 
 
+@pytest.mark.parametrize("function", [write_to_a_reshape, IN_PYTHON[2]])
+def test_a_run_by_names_takes_only_the_strides_that_were_observed(function):
+    for example, other in (ROWS, COLUMNS), (COLUMNS, ROWS):
+        model = tenjit.compile(function, example)
+        assert_same(model.run({"x": example})["output"], function(example))
+        for x in other, other.numpy():
+            with pytest.raises(tenjit.InputError, match="just as the examples were"):
+                model.run({"x": x})
+
+
 def test_a_saved_program_observes_strides_at_any_size(tmp_path):
     shapes = {"x": {0: Dim("n")}}
     program = torch.export.export(Calling(write_to_a_reshape), (COLUMNS,), dynamic_shapes=shapes)

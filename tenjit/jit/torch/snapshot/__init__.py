@@ -2,8 +2,8 @@
 
 A snapshot is one graph from `torch.export`, in which the parameters are constants that the compiler
 folds and packs. `tracing` exports a function, `state` looks after the Python objects around that
-trace, `strides` finds what it assumes about the arguments' strides, and `program` maps a call to a
-run of the graph.
+trace, `blind_spots` after what it would miss, `strides` finds what it assumes about the arguments'
+strides, and `program` maps a call to a run of the graph.
 """
 
 import dataclasses

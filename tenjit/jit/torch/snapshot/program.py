@@ -42,20 +42,27 @@ class TorchSignature(FunctionSignature):
                 return result
             raise
 
-    def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        values, program, request = super()._values(args, kwargs), self._program, self._request
-        if any(program.observed) and program.layout_of(values) != program.layout:
+    def _check_layout(self, values: Sequence[Any]) -> None:
+        super()._check_layout(values)
+        self._check_strides(dict(enumerate(values)))
+
+    def _check_strides(self, values: Mapping[int, Any]) -> None:
+        """Refuse `values`, by index, if the function could tell their strides from the traced."""
+        program, request = self._program, self._request
+        if not any(program.observed):
+            return
+        patterns = {pair for pair in program.layout.patterns if pair[0] in values}
+        if program.patterns_of(_tensors_among(values)) != patterns:
             raise InputError(
                 "the function reads strides, or writes through a reshape, so the arguments must be"
                 " contiguous or strided just as the examples were"
             )
         # A reshape that copied in the trace may be a view once an axis has one element.
-        for index, _ in program.layout.patterns:
+        for index, _ in patterns:
             labels = request.sizes[index] if index < len(request.sizes) else ()  # Not a buffer's.
             if any(n == 1 and x in request.declared for x, n in zip(labels, values[index].shape)):
                 name = request.names[index]
                 raise InputError(f"{name!r} is strided and has a size of 1: make it contiguous")
-        return values
 
     def run(self, executable: Executable, feeds: Mapping[str, Any]) -> list[Any]:
         """Run by names. If the updated buffers are left out, the model uses its own."""
@@ -64,7 +71,9 @@ class TorchSignature(FunctionSignature):
         hidden = hidden if hidden.keys().isdisjoint(feeds) else {}
         state = self._captured(())
         given = self._bind((), {**feeds, **{name: state[n - first] for name, n in hidden.items()}})
-        for (index, _), value in zip(program.inputs, given):
+        values = {index: value for (index, _), value in zip(program.inputs, given)}
+        self._check_strides(values)
+        for index, value in values.items():
             program.check_storage(index, value)
         outputs = executable.execute(list(map(to_array, given)))
         for index in program.writes.keys() & hidden.values():
@@ -98,7 +107,7 @@ class TorchProgram:
 
     def layout_of(self, values: Sequence[Any]) -> MemoryLayout:
         """How `values` alias and are strided, where that matters. A partial overlap is refused."""
-        tensors = {n: from_array(x) for n, x in enumerate(values) if _is_array(x)}
+        tensors = _tensors_among(dict(enumerate(values)))
         aliases = set()
         for target in self.updates:
             if target not in tensors:
@@ -202,6 +211,10 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def _tensors_among(values: Mapping[int, Any]) -> dict[int, torch.Tensor]:
+    return {index: from_array(x) for index, x in values.items() if _is_array(x)}
 
 
 def _memory_of(tensor: torch.Tensor) -> Any:

@@ -8,7 +8,7 @@ import contextlib
 import inspect
 import operator
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from enum import Enum
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -49,10 +49,24 @@ class ReachableState:
                 self._containers += [value.__globals__] * (id(value.__globals__) not in owned)
                 owned.add(id(value.__globals__))
             pending += _members(value)
+        self._attributed = [
+            (tensors, name, real)
+            for module in self._all_modules()
+            for tensors in (module._parameters, module._buffers)
+            for name, real in tensors.items()
+            if getattr(real, "__dict__", None)
+        ]
+
+    def _all_modules(self) -> Iterable[torch.nn.Module]:
+        return dict.fromkeys(module for root in self.modules for module in root.modules())
+
+    def lend_attributes(self) -> None:
+        """Give the fake parameters and buffers the attributes that were set on the real ones."""
+        for tensors, name, real in self._attributed:
+            vars(tensors[name]).update(vars(real) | vars(tensors[name]))
 
     def buffers(self) -> Buffers:
-        modules = (module for root in self.modules for module in root.modules())
-        return [(module._buffers, dict(module._buffers)) for module in dict.fromkeys(modules)]
+        return [(module._buffers, dict(module._buffers)) for module in self._all_modules()]
 
     def undo_rebinding(self, buffers: Buffers, inputs: Sequence[Any], origin: str) -> list[Any]:
         """Undo each assignment to a buffer since `buffers` was taken, which export would ignore.
@@ -241,8 +255,9 @@ def _rebuild_record(kind: type, state: dict[str, Any]) -> Any:
 # Float arguments
 
 
-class ValueNeeded(Exception):
-    """Python needs the value of a float, so the function must be traced again with it fixed."""
+class ValueNeeded(BaseException):
+    """Python needs the value of a float, so the function must be traced again with it fixed. It is
+    no `Exception`, or the function might catch it."""
 
 
 class TracedFloat:

@@ -12,11 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as symbolic_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tenjit.dialect import Graph
 from tenjit.errors import Error, InputError, UnsupportedError
@@ -25,6 +23,7 @@ from tenjit.frontends.torch.tracer import LIBRARIES
 from tenjit.jit.arguments import tree_flatten, tree_unflatten
 from tenjit.jit.specialization import TraceRequest, int_as_shape
 from tenjit.jit.torch import transformer
+from tenjit.jit.torch.snapshot.blind_spots import BlindSpots, advice_for
 from tenjit.jit.torch.snapshot.program import link
 from tenjit.jit.torch.snapshot.state import ReachableState, TracedFloat, TracedResults, ValueNeeded
 from tenjit.jit.torch.snapshot.strides import StrideWatcher
@@ -85,6 +84,11 @@ class TorchTracing:
             imported = import_program(exported, labels)
         self.graph = imported.graph
         self._check_symbols()
+        if self._is_reseeded and self.graph.draws:
+            raise UnsupportedError(
+                f"{self.origin} seeds the generator before it draws, which a snapshot cannot: draw"
+                " those numbers outside, or use the option seed"
+            )
         #: The buffers that a call updates.
         self.state = list(imported.buffers.values())
         # The path of a buffer starts with the two names that lead from `_Flat` to its module.
@@ -147,7 +151,7 @@ class TorchTracing:
 
     def _export(self) -> ExportedProgram:
         shapes = tuple(dict.fromkeys(each.labels, Dim.AUTO) or None for each in self._inputs)
-        self._failure: Exception | None = None
+        self._failure: Exception | ValueNeeded | None = None
         try:
             exported = torch.export.export(
                 _Flat(self._state.modules, self._attempt),
@@ -171,7 +175,7 @@ class TorchTracing:
             _unguard_convolutions(inputs[0].fake_mode)
         try:
             return self._run(inputs)
-        except Exception as error:
+        except (Exception, ValueNeeded) as error:
             self._failure = error
             return ()
 
@@ -193,6 +197,7 @@ class TorchTracing:
         given = tree_unflatten((tuple, None, arguments.structures), iter(leaves))
         positional = len(given) - len(arguments.keywords)
         args, kwargs = given[:positional], dict(zip(arguments.keywords, given[positional:]))
+        self._state.lend_attributes()
         buffers = self._state.buffers()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._state.undoing_leaks(inputs, self.origin))
@@ -201,8 +206,9 @@ class TorchTracing:
             stack.enter_context(transformer.exportable())
             arrays = {n: x for n, x in by_index.items() if arguments.avals[n].role == "array"}
             watcher = stack.enter_context(StrideWatcher(arrays))
+            blind_spots = stack.enter_context(BlindSpots(inputs))
             returned = self.function(*args, **kwargs)
-        self._observed = watcher.observed()
+        self._observed, self._is_reseeded = watcher.observed(), blind_spots.is_reseeded
         after: list[Any] = []
         unchanged = tree_flatten(given, after) == (tuple, None, arguments.structures)
         if not (unchanged and all(map(operator.is_, after, leaves))):
@@ -284,13 +290,6 @@ def _require_least(graph: Graph, label: str, least: int) -> None:
 # Reporting a trace that failed
 
 
-_BRANCH = (
-    "Python needs the value of a tensor here, which is not known while tracing. Instead of `if`,"
-    " write `torch.where(condition, a, b)` or `torch.cond`; or pass the value as a Python number"
-)
-_NUMPY = "a tensor's elements are not known while tracing: use torch's functions, not NumPy's"
-
-
 def users_line(frames: Sequence[traceback.FrameSummary]) -> traceback.FrameSummary | None:
     """The innermost frame that is the user's code."""
     theirs = (f for f in reversed(frames) if not f.filename.startswith((*LIBRARIES, "<frozen")))
@@ -311,10 +310,8 @@ def _explain(error: Exception, origin: str) -> Exception:
     frames = traceback.extract_tb(error.__traceback__)
     line = users_line(frames)
     reason = str(error).strip().partition("\n")[0] or type(error).__name__
-    if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
-        reason = _BRANCH
-    elif ".numpy()" in reason or "data pointer" in reason:
-        reason = _NUMPY
+    if advice := advice_for(error):
+        reason = advice
     elif isinstance(error, Error) or line is frames[-1]:
         return error
     else:
