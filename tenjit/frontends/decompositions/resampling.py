@@ -15,10 +15,11 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tenjit.dialect import Graph, Tensor, dims, elementwise, ops
+from tenjit.dialect import Graph, Tensor, control, dims, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, widened
+from tenjit.dialect.interpreter import static_value
+from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, INT64, DType, widened
 from tenjit.frontends.decompositions import expect
 from tenjit.frontends.decompositions.movement import clamp, remap
 
@@ -35,6 +36,8 @@ Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor"
 Filter: TypeAlias = tuple[Callable[[Tensor], Tensor], ...]
 
 LINEAR: Filter = (lambda d: 1 - d,)
+#: The largest denominator of a scale. A position times that has to fit in 64 bits.
+_FINEST = 1 << 30
 
 
 def cubic(a: float = -0.75) -> Filter:
@@ -75,13 +78,29 @@ class Grid:
         """The positions in the input, in float64."""
         return (fn.iota(graph, self.length) * self.step + self.offset).astype(FLOAT64) / self.unit
 
+    def is_identity(self, graph: Graph, size: Dim) -> Tensor | None:
+        """Whether it samples each of `size` elements where that lies. None if it never does."""
+        gaps = [self.length - size, self.offset, (self.step - self.unit) * (size - 1)]
+        is_rescaled = dims.exact_quotient(self.length, size) not in (1, None)
+        if is_rescaled or any(isinstance(gap, int) and gap for gap in gaps):
+            return None
+        return fn.reduce(fn.sizes(graph, gaps).equal(0), "min", [0])
 
-def by_factor(size: Dim, factor: float) -> Scale:
-    expect(0 < factor < math.inf, f"positive scales, got {factor}")
-    # The float32 nearest to 0.7 is a little less, yet ten elements are meant to become seven.
-    simple = Fraction(factor).limit_denominator(1000)
-    up, down = (simple if np.float32(simple) == factor else Fraction(factor)).as_integer_ratio()
-    return Scale(size * up // down, up, down)
+
+def scaled_length(graph: Graph, size: Dim, factor: float, dtype: DType) -> Dim:
+    """`int(size * factor)`, multiplied in `dtype`. Where that may round, no formula gives the same
+    for all sizes, and the length is data-dependent."""
+    length = (fn.sizes(graph, [size]).astype(dtype) * factor).astype(INT64)
+    if (known := static_value(length)) is not None:
+        return known.item()
+    return control.bind_sizes(length, "a resized length cannot be negative")[0]
+
+
+def by_factor(length: Dim, factor: float) -> Scale:
+    expect(_FINEST**-1 < factor < math.inf, f"positive scales, got {factor}")
+    # The float32 nearest to 0.7 is a little less, yet it stands for seven tenths.
+    simple, fine = (Fraction(factor).limit_denominator(most) for most in (1000, _FINEST))
+    return Scale(length, *(simple if np.float32(simple) == factor else fine).as_integer_ratio())
 
 
 def to_length(size: Dim, length: Dim) -> Scale:
@@ -145,7 +164,9 @@ def interpolate(
         _tap(x, axis, grid, n * grid.unit) * weight.unsqueeze(*range(1, x.rank - axis))
         for n, weight in weights.items()
     )
-    return reduce(operator.add, terms)
+    filtered, is_same = reduce(operator.add, terms), grid.is_identity(x.graph, x.shape[axis])
+    # The axis may be the batch, where a weight of 0 would bring in the next image's NaN.
+    return filtered if is_same is None else fn.where(is_same, _tap(x, axis, grid, 0), filtered)
 
 
 def take_clamped(x: Tensor, axis: int, indices: Tensor) -> Tensor:

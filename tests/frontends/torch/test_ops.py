@@ -289,6 +289,15 @@ def test_a_nan_in_a_grid_stands_for_the_start_of_its_axis(mode, padding):
     check(function, (torch.randn(1, 2, 4, 4), grid))
 
 
+@pytest.mark.parametrize("factor", [0.7, 2**0.5])
+def test_a_resize_by_a_factor_that_is_no_simple_float(factor):
+    def function(x):
+        return F.interpolate(x, scale_factor=factor, mode="linear") + 1
+
+    calls = [(torch.linspace(0, 1, n)[None, None],) for n in (20, 90, 170, 3000)]
+    check(function, *calls, dynamic=({2: Dim.AUTO},))
+
+
 def test_a_transposed_convolution_by_computed_constants_has_no_branch():
     layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.ConvTranspose1d(256, 128, 16, 8))
     program = torch.export.export(layer, (torch.randn(1, 256, 4),))

@@ -1,4 +1,4 @@
-"""Ops that resample an image: Resize and Upsample, one axis at a time, and GridSample."""
+"""Ops that resample an image: Resize and Upsample, one axis at a time, and sampling grids."""
 
 from fractions import Fraction
 from typing import Literal, TypeAlias
@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import FLOAT64, FLOATS, widened
+from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, widened
 from tenjit.errors import ModelError, UnsupportedError
 from tenjit.frontends.decompositions import resampling
 from tenjit.frontends.decompositions.resampling import Rounding, Scale, Transformation
@@ -66,7 +66,9 @@ def resize(
     for size in sizes:
         x.graph.require_at_most(0, size, f"cannot resize to {sizes}")
     old = [x.shape[axis] for axis in axes]
-    changes = [*map(resampling.by_factor, old, scales)]
+    # ONNX Runtime multiplies in float32, where 1023 * (512 / 1023) is still 512.
+    lengths = (resampling.scaled_length(x.graph, *pair, FLOAT32) for pair in zip(old, scales))
+    changes = [*map(resampling.by_factor, lengths, scales)]
     changes = changes or _to_sizes(old, sizes, keep_aspect_ratio_policy)
     kernel = resampling.LINEAR if mode == "linear" else resampling.cubic(cubic_coeff_a)
     x = x if mode == "nearest" else x.astype(widened(dtype))
@@ -127,3 +129,19 @@ def grid_sample_(
 ) -> Tensor:
     mode = "linear" if mode == "bilinear" else "cubic" if mode == "bicubic" else mode
     return resampling.grid_sample(x, grid, mode, padding_mode, align_corners)
+
+
+@onnx_op("AffineGrid")
+def affine_grid(theta: Tensor, size: Sizes, *, align_corners: bool = False) -> Tensor:
+    """ONNX's function body fails on sizes of 1. A lone element lies at 0, as in PyTorch."""
+    expect(len(size) in (4, 5), f"4 or 5 sizes, got {list(size)}")
+    rank, message = len(size) - 2, f"{theta.type} does not fit {list(size)}"
+    wide = theta.with_shape([size[0], rank, rank + 1], message).astype(widened(theta.dtype))
+    wide = wide.unsqueeze(*range(1, rank + 1))
+    grid = wide.narrow(-1, rank, 1).squeeze(-1)
+    for column, length in enumerate(reversed(size[2:])):
+        span = dims.maximum(length - int(align_corners), 1)
+        points = (fn.iota(theta.graph, length) * 2 - (length - 1)).astype(wide.dtype) / span
+        slopes = wide.narrow(-1, column, 1).squeeze(-1)
+        grid = grid + slopes * points.unsqueeze(*range(1, column + 2))
+    return grid.astype(theta.dtype)

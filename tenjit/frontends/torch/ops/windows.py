@@ -1,7 +1,6 @@
 """Convolution, pooling and resampling, and their gradients."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -12,7 +11,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from tenjit.dialect import Tensor, dims, ops, sliding
 from tenjit.dialect import functions as fn
 from tenjit.dialect.autodiff import pull_back, vjp
-from tenjit.dialect.types import FLOAT32, FLOATS, widened
+from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import nn, resampling, windows
 from tenjit.frontends.torch.ops.views import flatten
@@ -219,10 +218,9 @@ def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator
     for size, length, factor in zip_longest(x.shape[2:], lengths or (), factors):
         if isinstance(factor, Tensor):
             raise UnsupportedError("the scale factor must be fixed")
-        scale = resampling.by_factor(size, factor) if factor else resampling.to_length(size, length)
-        if length is None and isinstance(size, int):
-            length = int(size * factor)  # With PyTorch's rounding.
-        yield scale if length is None else replace(scale, length=length)
+        if length is None:
+            length = resampling.scaled_length(x.graph, size, factor, FLOAT64)
+        yield resampling.by_factor(length, factor) if factor else resampling.to_length(size, length)
 
 
 def _nearest(centred: bool) -> Callable[..., Tensor]:
