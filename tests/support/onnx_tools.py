@@ -28,6 +28,10 @@ class Builder:
         self.inputs = {}
         self.kept = set()
 
+    def with_microsoft(self):
+        self.proto.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+        return self
+
     def input(self, name, *shape, dtype=np.float32):
         code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         self.graph.input.append(helper.make_tensor_value_info(name, code, shape))

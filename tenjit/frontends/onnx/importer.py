@@ -14,7 +14,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto
 from tenjit.dialect import Graph, Tensor, TensorType, control, dims, ops
 from tenjit.dialect.dims import Symbol
 from tenjit.dialect.interpreter import Memo
-from tenjit.dialect.types import Array, DType
+from tenjit.dialect.types import FLOAT32, HALVES, Array, DType
 from tenjit.errors import Error, ModelError, UnsupportedError, ValuesNeeded
 from tenjit.frontends.onnx import files, support
 from tenjit.frontends.onnx.files import ParsedModel
@@ -32,6 +32,8 @@ from tenjit.frontends.onnx.registry import OnnxNode, OnnxValue, Subgraph
 
 #: The name, element type and shape of an input or output.
 Declaration: TypeAlias = tuple[str, DType, tuple[int | str, ...]]
+#: The function bodies of these ops keep sums that a half cannot hold.
+_LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 
 def import_onnx(
@@ -186,6 +188,10 @@ class _OnnxImporter:
             source = self.graph.source(scope.caller or describe(node))
             with source, _requesting_values(context, inputs):
                 return definition(context, inputs, attributes)
+        first = inputs[0] if schema and node.op_type in _LOSSES else None
+        if isinstance(first, Tensor) and first.dtype in HALVES:
+            wide = self.apply(node, _recast(inputs, first.dtype, FLOAT32), scope)
+            return _recast(wide, FLOAT32, first.dtype)
         if schema:
             body = schema.fixed_body() or schema.context_dependent_body(node, inputs)
             return self.expand(body, node, inputs, schema.defaults, scope)
@@ -253,6 +259,10 @@ class _OnnxImporter:
             case AttributeProto.TYPE_PROTO:
                 return proto.tp
         raise UnsupportedError(f"the attribute {proto.name!r} is not supported")
+
+
+def _recast(values: Sequence[OnnxValue | None], old: DType, new: DType) -> list[OnnxValue | None]:
+    return [x.astype(new) if isinstance(x, Tensor) and x.dtype == old else x for x in values]
 
 
 @contextmanager

@@ -14,12 +14,6 @@ from tests.support.onnx_tools import Builder, assert_same, normal
 MS = {"domain": "com.microsoft"}
 
 
-def microsoft(opset=20):
-    op = Builder(opset)
-    op.proto.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    return op
-
-
 def attention_kernels(model):
     return sum(kernel.name.startswith("attention") for kernel in model.kernels)
 
@@ -50,7 +44,7 @@ def test_a_nan_is_not_mistaken_for_a_masked_row():
 
 
 def test_the_fused_ops_of_an_encoder(device):
-    op = microsoft(12)
+    op = Builder(12).with_microsoft()
     ids, mask = (op.input(name, "b", "s", dtype=np.int32) for name in ("ids", "mask"))
     tables = normal(20, 16), normal(9, 16), normal(2, 16), normal(16), normal(16, seed=1)
     x, lengths = op.EmbedLayerNormalization(ids, mask, *tables, mask, **MS, outputs=2)
@@ -70,7 +64,7 @@ def test_the_fused_ops_of_an_encoder(device):
 
 @pytest.mark.slow
 def test_every_mask_and_cache_of_the_fused_ops(device):
-    op = microsoft()
+    op = Builder().with_microsoft()
     x, memory = op.input("x", "b", "s", 16), op.input("memory", "b", 2, 5, 8)
     w, bias = normal(16, 48) / 4, normal(48)
     rows, square = (op.input(n, "b", *s, dtype=np.int32) for n, s in [("r", "s"), ("q", "ss")])
@@ -102,7 +96,7 @@ def test_every_mask_and_cache_of_the_fused_ops(device):
     ids=["plain", "window", "softcap"],
 )
 def test_a_decoder_takes_a_prompt_and_then_steps(options):
-    op = microsoft()
+    op = Builder().with_microsoft()
     q, (k, v) = op.input("q", "b", "s", 64), (op.input(name, "b", "s", 32) for name in "kv")
     past = [op.input(name, "b", 2, "p", 16) for name in ("keys", "values")]
     last, mask = op.input("last", "b", dtype=np.int32), op.input("mask", "b", "t")
@@ -122,7 +116,7 @@ def test_a_decoder_takes_a_prompt_and_then_steps(options):
 
 
 def test_causal_attention_with_any_number_of_keys():
-    op = microsoft()
+    op = Builder().with_microsoft()
     q, k, past = op.input("q", 1, "s", 16), op.input("k", 1, "t", 16), op.input("p", 1, 2, 2, 8)
     causal = {"num_heads": 2, "unidirectional": 1, **MS}
     op.MultiHeadAttention(q, k, op.Neg(k), **causal)
@@ -131,7 +125,7 @@ def test_causal_attention_with_any_number_of_keys():
 
 
 def test_grouped_attention_reads_position_ids_as_onnx_runtime_does():
-    op = microsoft()
+    op = Builder().with_microsoft()
     x, past = op.input("x", "b", "s", 32), op.input("past", "b", 2, "p", 16)
     last, total = op.input("last", "b", dtype=np.int32), op.input("total", dtype=np.int32)
     ids, tables = op.input("ids", "b", "n", dtype=np.int64), (normal(24, 8), normal(24, 8, seed=1))
@@ -166,7 +160,7 @@ def test_grouped_attention_reads_position_ids_as_onnx_runtime_does():
     ],
 )
 def test_a_bad_fused_node_is_named(inputs, attributes, message):
-    op = microsoft()
+    op = Builder().with_microsoft()
     op.Attention(op.input("x", 1, 4, 8), *inputs, **attributes, **MS)
     with pytest.raises(tenjit.Error, match=f"(?s)(?=.*attention0).*{message}"):
         tenjit.compile(op.model())

@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 import tenjit
 from benchmarks.models import Workload
 from tenjit.frontends.decompositions.quantization import FORMATS
-from tests.frontends.onnx.test_attention import MS, microsoft
+from tests.frontends.onnx.test_attention import MS
 from tests.models.test_models import relative_error
 from tests.support.onnx_tools import Builder, assert_same, normal
 
@@ -54,7 +54,7 @@ def test_integer_products_are_exact(device):
 
 
 def test_the_quantized_ops_of_onnx_runtime():
-    op = microsoft()
+    op = Builder().with_microsoft()
     x, a = op.input("x", "n", 40), op.input("a", "n", 40, dtype=np.uint8)
     b, zero = codes(40, 3), np.uint8(120)
     op.DynamicQuantizeMatMul(x, b, scales(3), codes(3), normal(3), **MS)

@@ -3,8 +3,11 @@
 The standard gives Attention a function body, but that would not fuse into one attention kernel.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
+
+import ml_dtypes
 
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
@@ -116,7 +119,9 @@ class _MultiHead(ParameterGroup):
     ) -> Tensor:
         mask = Mask(_causal_mask(q, k, past) if self.unidirectional else None, bias)
         if padding is not None:
-            mask &= fn.where(_padding_mask(padding, k), q.like(0), self.mask_filter_value)
+            fill, lowest = self.mask_filter_value, float(ml_dtypes.finfo(q.dtype).min)
+            fill = lowest if -math.inf < fill < lowest else fill
+            mask &= fn.where(_padding_mask(padding, k), q.like(0), fill)
         return merge_heads(attention.attention(q, k, v, mask, self.scale or None))
 
 
@@ -277,6 +282,7 @@ def group_query_attention(
         raise ModelError("expected queries with three axes, seqlens_k and total_sequence_length")
     counts, [total] = (num_heads, kv_num_heads, kv_num_heads), total_sequence_length
     expect(min(counts) > 0, f"positive numbers of heads, got {counts}")
+    expect(local_window_size != 0, "a local_window_size other than 0")
     depth = query.shape[2] // sum(counts)
     widths = [n * depth for n in counts]
     qkv = [query, key, value] if key and value else _split_last_axis(query, widths)
@@ -295,7 +301,8 @@ def group_query_attention(
     expect(all(x.rank == 4 for x in (past_key, past_value) if x), "a past with four axes")
     length = dims.maximum(total, past_key.shape[2] if past_key else 0)
     k, v = _updated_cache(past_key, k, start, length), _updated_cache(past_value, v, start, length)
-    lag = attention.lag(q, k, start)
+    # A query in the padding sees what the row's last token does.
+    lag = fn.minimum(fn.positions(q, 2) + start, ends - 1) - fn.iota(q.graph, length)
     mask = Mask(lag >= 0) & (lag < local_window_size if local_window_size > 0 else None)
     if attention_bias is not None:
         padded = pad(attention_bias, [3], [0], [length - attention_bias.shape[-1]])
@@ -305,6 +312,7 @@ def group_query_attention(
         y, _ = attention.attend_with_scores(scores, v, mask)
     else:
         y = attention.attention(q, k, v, mask, scale or None)
+        y = y if attention_bias is None else mask.zero_empty_rows(y)
     return [merge_heads(y.astype(q.dtype)), k, v]
 
 

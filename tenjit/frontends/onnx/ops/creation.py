@@ -55,12 +55,12 @@ def range_(
     expect(step is None or step.item() != 0, "a delta other than 0")
     count = None if dtype in FLOATS else _exact_length(start, limit, delta, node)
     if count is None:
-        wide = FLOAT64 if dtype in FLOATS else INT64
-        span, stride = (limit - start).astype(wide), delta.astype(wide)
         if dtype in FLOATS:
-            steps = fn.ceil(span / stride).astype(INT64)
+            steps = fn.ceil((limit - start).astype(FLOAT64) / delta.astype(FLOAT64)).astype(INT64)
         else:
-            steps = (span + stride - fn.sign(stride)) / stride
+            span, stride = limit.astype(INT64) - start.astype(INT64), delta.astype(INT64)
+            is_forward = fn.sign(span).equal(fn.sign(stride))
+            steps = fn.where(is_forward, (span - fn.sign(stride)) / stride + 1, 0)
         length = node.integer(steps, "the length")
         if isinstance(length, Tensor):
             length = fn.where(delta.equal(0), -1, fn.maximum(length, 0))

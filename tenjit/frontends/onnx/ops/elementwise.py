@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Literal
 
+import ml_dtypes
 import numpy as np
 
 from tenjit.dialect import Tensor, elementwise, ops
@@ -72,7 +73,9 @@ def power(x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == y.dtype:
         return fn.power(x, y)
     if x.dtype in FLOATS:
-        common = FLOAT64 if y.dtype == FLOAT64 else widened(x.dtype)
+        # Float32 would round a large integer, and lose the parity that gives the sign.
+        is_long = y.dtype.kind in "iu" and (y.scalar is None or abs(y.scalar) > 1 << 24)
+        common = FLOAT64 if y.dtype == FLOAT64 or is_long else widened(x.dtype)
     else:
         common = FLOAT64 if y.dtype in FLOATS else INT64
     return fn.power(x.astype(common), y.astype(common)).astype(x.dtype)
@@ -91,6 +94,9 @@ def is_inf(x: Tensor, *, detect_negative: bool = True, detect_positive: bool = T
 
 @onnx_op("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
+    if x.dtype in FLOATS:  # The standard's default bounds are finite.
+        largest = float(ml_dtypes.finfo(x.dtype).max)
+        min, max = -largest if min is None else min, largest if max is None else max
     return arithmetic.clip(x, min, max)
 
 
@@ -128,6 +134,14 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 @onnx_op("ThresholdedRelu")
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return fn.where(x > alpha, x, 0)
+
+
+@onnx_op("Shrink")
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    """ONNX's function body would truncate the attributes for integers."""
+    wide = x.astype(widened(x.dtype) if x.dtype in FLOATS else FLOAT64)
+    above = fn.where(wide > lambd, wide - bias, 0)
+    return fn.where(wide < -lambd, wide + bias, above).astype(x.dtype)
 
 
 @onnx_op("Selu")

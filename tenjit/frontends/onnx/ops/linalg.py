@@ -2,7 +2,7 @@
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import FLOAT64, FLOATS
+from tenjit.dialect.types import FLOAT16, FLOAT32, FLOAT64, FLOATS
 from tenjit.frontends.decompositions.linalg import determinant, einsum
 from tenjit.frontends.onnx.registry import expect, onnx_op
 
@@ -14,6 +14,13 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
     return x * factor if x.dtype in FLOATS else (x.astype(FLOAT64) * factor).astype(x.dtype)
+
+
+def _scaled_product(a: Tensor, b: Tensor, alpha: float) -> Tensor:
+    """A product of float16 may be out of range until it is scaled, so that is done in float32."""
+    wide = FLOAT32 if a.dtype == b.dtype == FLOAT16 and alpha != 1 else None
+    product = fn.matmul(a, b) if wide is None else fn.matmul(a.astype(wide), b.astype(wide))
+    return _scaled(product, alpha).astype(a.dtype)
 
 
 @onnx_op("Gemm")
@@ -29,8 +36,7 @@ def gemm(
 ) -> Tensor:
     expect(a.rank > 0 and b.rank == 2, f"rows and a matrix, got {a.type} and {b.type}")
     a = a.move_axis(-1, -2) if transA and a.rank > 1 else a
-    y = fn.matmul(a, b.transpose([1, 0]) if transB else b)
-    y = _scaled(y, alpha)
+    y = _scaled_product(a, b.transpose([1, 0]) if transB else b, alpha)
     return y if c is None or beta == 0 else y + _scaled(c, beta).broadcast_to(y.shape)
 
 
@@ -54,5 +60,5 @@ def fused_matmul(
         x = x.move_axis(0, -2) if rows_first else x
         return x.move_axis(-1, -2) if transposed and x.rank > 1 else x
 
-    y = fn.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
-    return _scaled(y, alpha)
+    a, b = arranged(a, transBatchA, transA), arranged(b, transBatchB, transB)
+    return _scaled_product(a, b, alpha)

@@ -12,7 +12,7 @@ from tenjit.errors import ModelError
 from tenjit.frontends.decompositions import nn
 from tenjit.frontends.decompositions.nn import affine, per_channel
 from tenjit.frontends.onnx.files import element_type
-from tenjit.frontends.onnx.registry import OnnxNode, expect, onnx_op
+from tenjit.frontends.onnx.registry import Ints, OnnxNode, expect, onnx_op
 
 
 def axes_from(axis: int, x: Tensor) -> tuple[int, ...]:
@@ -118,6 +118,13 @@ def batch_norm(
     return [nn.batch_norm(y, scale, bias, mean, variance, epsilon).reshape(x.shape), *running]
 
 
+@onnx_op("MeanVarianceNormalization")
+def mean_variance_norm(x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    """Before opset 29, ONNX's function body takes a variance that a large mean cancels."""
+    mean, variance = nn.moments(x, axes or range(x.rank))
+    return ((x.astype(mean.dtype) - mean) / (fn.sqrt(variance) + epsilon)).astype(x.dtype)
+
+
 @onnx_op("LpNormalization")
 def lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
     wide = x.astype(widened(x.dtype))
@@ -148,19 +155,26 @@ def skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
-    total = affine(x, None, bias) + skip.broadcast_to(x.shape)
+    total = _residual_sum(x, skip, bias)
     mean, variance = nn.moments(total, [-1])
-    y = affine(nn.layer_norm(total, [-1], epsilon), gamma, beta)
-    return [y, mean, 1 / fn.sqrt(variance + epsilon), total]
+    y = affine(nn.layer_norm(total, [-1], epsilon).astype(x.dtype), gamma, beta)
+    return [y, mean, 1 / fn.sqrt(variance + epsilon), total.astype(x.dtype)]
 
 
 @onnx_op("SkipSimplifiedLayerNormalization", domain="com.microsoft")
 def skip_rms_norm(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
-    total = affine(x, None, bias) + skip.broadcast_to(x.shape)
+    total = _residual_sum(x, skip, bias)
     y, inverse = simplified_layer_norm(total, gamma, epsilon=epsilon)
-    return [y, inverse.like(0).broadcast_to(inverse.shape), inverse, total]
+    return [y, inverse.like(0).broadcast_to(inverse.shape), inverse, total.astype(x.dtype)]
+
+
+def _residual_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    """In float32 at least: the sum may overflow a half although its norm does not."""
+    wide = widened(x.dtype)
+    total = affine(x.astype(wide), None, bias and bias.astype(wide))
+    return affine(total, None, skip.astype(wide))
 
 
 @onnx_op("SimplifiedLayerNormalization")

@@ -172,8 +172,10 @@ def matmul_to_float(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    """Here a vector `a_scale` has an entry for each column, as `b_scale` does."""
     y = matmul_integer(a, b, a_zero, b_zero).astype(FLOAT32)
-    y = affine(y, _product_scale(a, b, a_scale, b_scale), bias and bias.astype(FLOAT32))
+    scale = _by_column(a_scale, b).astype(FLOAT32) * _by_column(b_scale, b).astype(FLOAT32)
+    y = affine(y, scale, bias and bias.astype(FLOAT32))
     return y.astype(a_scale.dtype)
 
 
@@ -314,7 +316,9 @@ def qlinear_average_pool(
     strides: Ints = (),
 ) -> Tensor:
     axes = spatial_axes(inputs.x.shape, kernel_shape, strides, pads=pads)
-    return inputs.apply(lambda x: average_pool(x, axes, ceil_mode, count_include_pad, auto_pad))
+    # Unlike AveragePool, it counts what `ceil_mode` adds as padding.
+    axes = [axis.padded(auto_pad, ceil_mode) for axis in axes]
+    return inputs.apply(lambda x: average_pool(x, axes, count_include_pad=count_include_pad))
 
 
 @onnx_op("QLinearSigmoid", domain="com.microsoft")

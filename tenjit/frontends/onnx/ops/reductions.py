@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tenjit.dialect import Tensor, ops, shapes
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import FLOAT64, FLOATS, widened
+from tenjit.dialect.types import FLOAT64, FLOATS, INT64, DType, widened
 from tenjit.frontends.decompositions.nn import log_sum_exp
 from tenjit.frontends.onnx.registry import Ints, onnx_op
 
@@ -19,11 +19,15 @@ def _combining(kind: ops.Kind) -> Reducer:
 _sum = _combining("sum")
 
 
-def _in_floats(reducer: Reducer) -> Reducer:
-    """Carry out all of `reducer` in float32 or wider, so that only its result is rounded."""
+def _widely(reducer: Reducer, integers: DType | None = FLOAT64) -> Reducer:
+    """Carry out all of `reducer` in float32 or wider, so that only its result is rounded.
+
+    Integers are computed in the type `integers`, or with None in 64 bits.
+    """
 
     def wide(x: Tensor, axes: Ints, keep: bool) -> Tensor:
-        dtype = widened(x.dtype) if x.dtype in FLOATS else FLOAT64
+        exact = x.dtype if x.dtype.itemsize == 8 else INT64
+        dtype = widened(x.dtype) if x.dtype in FLOATS else exact if integers is None else integers
         return reducer(x.astype(dtype), axes, keep).astype(x.dtype)
 
     return wide
@@ -31,15 +35,15 @@ def _in_floats(reducer: Reducer) -> Reducer:
 
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda x, axes, keep: _sum(abs(x), axes, keep),
-    "ReduceL2": _in_floats(lambda x, axes, keep: fn.sqrt(_sum(x * x, axes, keep))),
-    "ReduceLogSum": _in_floats(lambda x, axes, keep: fn.log(_sum(x, axes, keep))),
-    "ReduceLogSumExp": _in_floats(log_sum_exp),
+    "ReduceL2": _widely(lambda x, axes, keep: fn.sqrt(_sum(x * x, axes, keep))),
+    "ReduceLogSum": _widely(lambda x, axes, keep: fn.log(_sum(x, axes, keep))),
+    "ReduceLogSumExp": _widely(log_sum_exp),
     "ReduceMax": _combining("max"),
-    "ReduceMean": fn.mean,
+    "ReduceMean": _widely(fn.mean, None),
     "ReduceMin": _combining("min"),
     "ReduceProd": _combining("prod"),
     "ReduceSum": _sum,
-    "ReduceSumSquare": lambda x, axes, keep: _sum(x * x, axes, keep),
+    "ReduceSumSquare": _widely(lambda x, axes, keep: _sum(x * x, axes, keep), None),
 }
 
 
