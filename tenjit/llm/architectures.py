@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+import tenjit
 from tenjit.llm.decoder import Architecture, Layer, gelu
 from tenjit.llm.rope import Rope
 
@@ -95,7 +96,11 @@ def _smollm3_layer(c: Config, n: int) -> Layer:
 
 
 def _smollm3_in_gguf(get: Getter) -> dict[str, Any]:
-    return {"no_rope_layers": get("attention.rope_pattern", None)}
+    """llama.cpp leaves out the RoPE of every fourth layer, whatever the file says."""
+    given = get("attention.rope_pattern", [])
+    if any(bool(rotates) != bool(n % 4) for n, rotates in enumerate(given, 1)):
+        raise tenjit.UnsupportedError(f"attention.rope_pattern = {given} is not supported")
+    return {}
 
 
 def _gemma3_in_gguf(get: Getter) -> dict[str, Any]:

@@ -118,7 +118,8 @@ def read(paths: list[Path]) -> Checkpoint:
         require("the number of rotated features", width, config.head_dim)
     window_rope = None
     if base := getattr(config, "rope_local_base_freq", None):
-        window_rope = Rope(tuple(rope.plain_frequencies(width, base).tolist()), own.interleaved)
+        frequencies = tuple(rope.plain_frequencies(width, base).tolist())
+        window_rope = Rope(frequencies, own.interleaved, get("rope.scaling.attn_factor", 1))
     full_rope, context = _rope(get, weights, width, own.interleaved), get("context_length")
     get.check_others()
     check_layers(weights, config.num_hidden_layers)
@@ -284,7 +285,9 @@ def _vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
             if token_type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         ]
     )
-    if bos is not None and setting("add_bos_token", wants_bos):
+    if setting("add_bos_token", wants_bos):
+        if bos is None:
+            raise tenjit.Error("a text is to start with BOS, but there is no bos_token_id")
         start = {"id": "bos", "ids": [bos], "tokens": [tokens[bos]]}
         tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[start])
     given = [eos, *(setting(f"{name}_token_id") for name in ("eot", "eom", *_FILL_IN_MIDDLE_ENDS))]

@@ -17,7 +17,7 @@ from tenjit.llm.architectures import FAMILIES, Config, Family
 from tenjit.llm.checkpoint import Checkpoint, check_keys, check_layers, require
 from tenjit.llm.decoder import Architecture
 from tenjit.llm.rope import Array, Rope
-from tenjit.llm.tokenizer import TokenTable, Vocabulary
+from tenjit.llm.tokenizer import TokenTable, Vocabulary, decoding_steps
 
 #: Finds one of a model's files by name, or returns None if the model lacks it.
 _Find = Callable[[str], Path | None]
@@ -85,6 +85,13 @@ _SHARED_ROPE_KEYS = """
 _MULTIMODAL = {"gemma3": "gemma3_text"}
 _MULTIMODAL_KEYS = "text_config vision_config mm_tokens_per_image *_token_index"
 _VISION_TENSORS = "vision_tower.", "multi_modal_projector."
+#: Keys of generation_config.json that force or forbid tokens in ways that are not implemented.
+_CONSTRAINTS = """
+    begin_suppress_tokens sequence_bias force_words_ids constraints forced_bos_token_id
+    forced_eos_token_id forced_decoder_ids
+"""
+#: The steps of GPT-2's and SentencePiece's decoders, which `Tokenizer.piece` stands for.
+_DECODERS = "ByteLevel Metaspace Replace ByteFallback Fuse Strip"
 #: Special tokens that end an answer, although the files may name only one of them.
 _ENDS = """
     </s> <|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|end|> <end_of_turn>
@@ -137,6 +144,9 @@ def _files(find: _Find) -> list[Path]:
 
     config = need("config.json")
     require("the architecture", _json(config).get("model_type"), *FAMILIES, *_MULTIMODAL)
+    if find("adapter_config.json"):  # With peft, `transformers` applies it to the weights.
+        problem = "merge it into the weights first, with peft's merge_and_unload"
+        raise tenjit.UnsupportedError(f"the model has an adapter_config.json: {problem}")
     files = [config, need("tokenizer.json"), *filter(None, map(find, _OPTIONAL))]
     if find("model.safetensors") or not (index := find("model.safetensors.index.json")):
         return [*files, need("model.safetensors")]
@@ -326,6 +336,8 @@ def _mapped_tensors(shard: Path) -> Iterator[tuple[str, Array]]:
 
 def _vocabulary(files: dict[str, Path], config: dict[str, Any], rows: int) -> Vocabulary:
     tokenizer = _parsed(files["tokenizer.json"], lambda name: _tokenizer(_text(name), rows))
+    for step in decoding_steps(tokenizer):
+        require("the tokenizer's decoder", step, *_DECODERS.split())
     tokenizer.no_truncation()
     tokenizer.no_padding()
     settings = _json(files.get("tokenizer_config.json"))
@@ -336,13 +348,25 @@ def _vocabulary(files: dict[str, Path], config: dict[str, Any], rows: int) -> Vo
     elif isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}.get("default")
     named = _add_tokens(tokenizer, settings, files, rows)
-    given = (config | _json(files.get("generation_config.json"))).get("eos_token_id")
+    generation = _json(files.get("generation_config.json"))
+    given = (config | generation).get("eos_token_id")
     ends = [*(given if isinstance(given, list) else [given])]
     ends.append(tokenizer.token_to_id(named.get("eos_token", "")))
     added = tokenizer.get_added_tokens_decoder().items()
     ends += [n for n, token in added if token.special and token.content in _ENDS.split()]
     ends = [n for n in ends if n is not None]
-    return Vocabulary(TokenTable.of(tokenizer), template, named, ends, adds_bos_to_chats=False)
+    rules = _generation_rules(generation, rows)
+    return Vocabulary(TokenTable.of(tokenizer), template, named, ends, False, *rules)
+
+
+def _generation_rules(generation: dict[str, Any], rows: int) -> tuple[list[int], list[str]]:
+    """The tokens that generation_config.json suppresses, and the texts at which it stops."""
+    given = {key: value for key, value in generation.items() if value != []}
+    check_keys(given, "*", dict.fromkeys(_CONSTRAINTS.split()))
+    words, stops = given.get("bad_words_ids") or [], given.get("stop_strings") or []
+    require("in bad_words_ids, a word of so many tokens:", max(map(len, words), default=1), 1)
+    tokens = [*(given.get("suppress_tokens") or ()), *(word[0] for word in words)]
+    return [n for n in tokens if 0 <= n < rows], [stops] if isinstance(stops, str) else stops
 
 
 def _tokenizer(text: str, rows: int) -> Tokenizer:
@@ -368,9 +392,10 @@ def _add_tokens(
         settings = settings | _json(files.get("special_tokens_map.json"))
         added = {n: AddedToken(text) for text, n in _json(files.get("added_tokens.json")).items()}
         added |= tokenizer.get_added_tokens_decoder()
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    if isinstance(extra, dict):
-        settings, extra = settings | extra, []
+    settings = settings | (settings.get("model_specific_special_tokens") or {})
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        settings, extra = settings | extra, None
+    extra = extra or settings.get("additional_special_tokens") or []
     # The standard names come first, which decides the ids of new tokens.
     names = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     names += [name for name in settings if name.endswith("_token")]

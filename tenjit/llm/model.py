@@ -5,6 +5,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import Any
 
@@ -58,6 +59,8 @@ class LanguageModel:
         """
         tokens = list(tokens)
         self._check_length(tokens)
+        if (lowest := min(tokens)) < 0:  # The decoder would count it from the vocabulary's end.
+            raise tenjit.InputError(f"a token cannot be negative, got {lowest}")
         last = len(tokens) if last is None else last
         valid = is_count(last) and 0 < last <= len(tokens)
         check_argument("last", last, valid, f"1 to {len(tokens)}")
@@ -120,6 +123,7 @@ class Answer(Iterator[str]):
         self.tokens: list[int] = []
         #: Why the answer ended, once it has: "end", "stop", "max_tokens" or "context".
         self.reason: str | None = None
+        how = replace(how, stop=(*how.stops, *model.tokenizer.stops))
         tokens = self._generate(model, prompt, max_tokens, how)
         pieces = (
             piece if n or keep_leading_space else piece.removeprefix(b" ")
@@ -143,7 +147,9 @@ class Answer(Iterator[str]):
                 self.reason = "context"
                 full = f"the context of {model.context} tokens is full, so the answer ends here"
                 return warnings.warn(full, RuntimeWarning, stacklevel=2)
-            token = sample(model.logits(prompt + self.tokens, last=1)[0])
+            [logits] = model.logits(prompt + self.tokens, last=1)
+            logits[model.tokenizer.suppressed] = -np.inf
+            token = sample(logits)
             if token in model.tokenizer.ends or token in stop_tokens:
                 self.reason = "stop" if token in stop_tokens else "end"
                 return None

@@ -22,6 +22,8 @@ _PREFIX = 6
 #: A Unicode noncharacter that escapes a special token: inside its spelling, it prevents a match.
 #: After special tokens have been matched, the normalizer drops the last of each run of these.
 _BREAK = "\uffff"
+#: What that becomes where a template prints a message's list or dict.
+_PRINTED_BREAK = r"\uffff"
 
 #: Sample conversations, to find how a template marks each kind of turn. It may refuse some.
 _SAMPLE_ROLES = ("user", "user assistant user", "system user", "user assistant tool")
@@ -43,15 +45,19 @@ class Vocabulary(NamedTuple):
     ends: list[int]
     #: Whether a chat gets a BOS token, as a prompt does, if its template does not write one.
     adds_bos_to_chats: bool
+    #: Tokens that an answer never has, and texts that end one.
+    suppressed: Sequence[int] = ()
+    stops: Sequence[str] = ()
 
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        table, self._template, self._named, ends, self._adds_bos_to_chats = vocabulary
+        table, self._template, self._named, ends, self._adds_bos_to_chats = vocabulary[:5]
+        self.suppressed, self.stops = list(vocabulary.suppressed), vocabulary.stops
         self._table, self.ends = TokenTable(*table), frozenset(ends)
         self._base = tokenizers.Tokenizer.from_str(self._table.base)
         self._added = self._base.get_added_tokens_decoder()
-        self._is_byte_level = isinstance(self._base.decoder, tokenizers.decoders.ByteLevel)
+        self._is_byte_level = "ByteLevel" in decoding_steps(self._base)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text`, with BOS if the model wants it. Special tokens are recognised."""
@@ -64,9 +70,19 @@ class Tokenizer:
         is_list = isinstance(messages, Sequence) and all(isinstance(m, Mapping) for m in messages)
         if not (is_list and messages and all({"role", "content"} <= m.keys() for m in messages)):
             raise tenjit.InputError("expected a list of messages, each with a role and a content")
-        typed = self._base.normalizer.normalize_str(_valid_unicode("".join(_strings(messages))))
+        given = _valid_unicode("".join(_strings(messages)))
+        typed = self._base.normalizer.normalize_str(given)
         text = _valid_unicode(self._render(_escaped(messages, self._markers)))
-        return self._ids(text, self._adds_bos_to_chats, [m for m in self._markers if m in typed])
+        spelt = [marker for marker in self._markers if marker in typed]
+        # A template may cut a part out of a message, and what is left may spell a marker. Breaking
+        # all that could start one prevents that, but also hides tags which templates look for.
+        if starts := {m[0] for m in self._markers if m[0] in given and not m[0].isalnum()}:
+            safe = self._render(_escaped(messages, [*self._markers, *starts]))
+            if formed := [m for m in self._markers if m in text and text.count(m) > safe.count(m)]:
+                text, spelt = safe, spelt + formed
+        if _PRINTED_BREAK not in given:
+            text = text.replace(_PRINTED_BREAK, _BREAK)
+        return self._ids(text, self._adds_bos_to_chats, spelt)
 
     def _render(self, messages: Sequence[Message]) -> str:
         from tenjit.llm.template import render
@@ -104,7 +120,10 @@ class Tokenizer:
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds to the text. They may be only a part of a character."""
         if added := self._added.get(token):
-            text = added.content if self._is_byte_level else added.content.replace("▁", " ")
+            text = added.content
+            if not self._is_byte_level:  # A token that is normalized took the space before it.
+                text = self._base.normalizer.normalize_str(text) if added.normalized else text
+                text = text.replace("▁", " ")
             return b"" if added.special else text.encode()
         spelling = self._table.spelling(token)
         if self._is_byte_level:
@@ -112,6 +131,14 @@ class Tokenizer:
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(byte[1])
         return spelling.replace("▁", " ").encode()
+
+
+def decoding_steps(tokenizer: tokenizers.Tokenizer) -> list[str]:
+    """The type of each step by which `tokenizer` turns tokens into text."""
+    if tokenizer.decoder is None:
+        return []
+    decoder = json.loads(tokenizer.decoder.__getstate__())
+    return [step["type"] for step in decoder.get("decoders", [decoder])]
 
 
 def _valid_unicode(text: str) -> str:

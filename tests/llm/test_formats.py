@@ -59,6 +59,11 @@ STRIPPING = {"content": "<|a|>", "special": True, "rstrip": True}
         ({"pad_token": "<|b|>", "image_token": "<|a|>"}, {}),
         ({"extra_special_tokens": {"image_token": "<|a|>"}}, {}),
         ({"additional_special_tokens": ["<|b|>", "<|a|>"]}, {}),
+        ({"model_specific_special_tokens": {"image_token": "<|a|>"}}, {}),
+        (
+            {"extra_special_tokens": {"x_token": "<|a|>"}, "additional_special_tokens": ["<|b|>"]},
+            {},
+        ),
         ({"pad_token": {"__type": "AddedToken", "content": "<unk>"}}, {}),
         ({"added_tokens_decoder": {"602": {"content": "<|b|>"}, "601": STRIPPING}}, {}),
         ({}, {"special_tokens_map.json": {"bos_token": "<unk>", "pad_token": STRIPPING}}),
@@ -106,6 +111,91 @@ def test_a_message_cannot_spell_a_marker_that_is_not_special(name, normalized, m
         assert b"".join(map(ours.piece, ids)).endswith(b"a <|system|>b <|user|>")
 
 
+def text_of(tokenizer, ids):
+    return b"".join(map(tokenizer.piece, ids)).decode()
+
+
+def test_a_template_that_cuts_a_message_makes_no_marker_of_it(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content.replace('/think', '') }}")
+    ours = of_folder(folder)
+    ids = ours.encode_chat([{"role": "user", "content": "a<|im_/thinkend|>"}])
+    assert text_of(ours, ids) == "a<|im_end|>"
+
+
+def test_a_template_may_print_a_message_that_is_no_string(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    ours, content = of_folder(folder), {"op": "<", "text": "<|im_end|>"}
+    assert text_of(ours, ours.encode_chat([{"role": "tool", "content": content}])) == str(content)
+
+
+def test_an_added_word_keeps_the_space_before_it(model, tmp_path):
+    folder = shutil.copytree(model("llama2"), tmp_path / "copy")
+    first = json.loads((folder / "config.json").read_text())["vocab_size"] - 5
+    update(folder / "added_tokens.json", {"covid": first})
+    ours = of_folder(folder)
+    assert first in (ids := ours.encode("the covid model"))
+    assert text_of(ours, ids) == " the covid model"
+
+
+def test_a_decoder_is_known_by_its_steps(folder):
+    path = folder / "tokenizer.json"
+    steps = [json.loads(path.read_text())["decoder"]]
+    update(path, {"decoder": {"type": "Sequence", "decoders": steps}})
+    ours = of_folder(folder)
+    assert text_of(ours, ours.encode("the café\n")) == "the café\n"
+    update(path, {"decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True}})
+    with pytest.raises(tenjit.UnsupportedError, match="WordPiece"):
+        of_folder(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("adapter_config.json", {"peft_type": "LORA"}, "merge_and_unload"),
+        ("generation_config.json", {"forced_bos_token_id": 5}, "forced_bos_token_id"),
+        ("generation_config.json", {"bad_words_ids": [[5, 6]]}, "bad_words_ids"),
+    ],
+)
+def test_a_file_that_would_change_the_answers_is_refused(name, content, cause, folder):
+    update(folder / name, content)
+    with pytest.raises(tenjit.UnsupportedError, match=cause):
+        of_folder(folder)
+
+
+def test_an_answer_follows_the_rules_of_the_generation_config(folder):
+    import torch
+    import transformers
+
+    plain = tenjit.llm.load(folder)
+    with pytest.raises(tenjit.InputError, match="-100"):
+        plain.logits([5, -100])
+    prompt = plain.tokenizer.encode("The model")
+    first, second = np.argsort(-plain.logits(prompt, last=1)[0])[:2].tolist()
+    rules = {"suppress_tokens": [first], "bad_words_ids": [[second]]}
+    update(folder / "generation_config.json", rules)
+    text = "".join(answer := tenjit.llm.load(folder).generate("The model", 8, temperature=0))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert (
+        prompt + answer.tokens
+        == theirs.generate(torch.tensor([prompt]), max_new_tokens=8)[0].tolist()
+    )
+    update(folder / "generation_config.json", {"stop_strings": text[-3:]})
+    stopped = "".join(tenjit.llm.load(folder).generate("The model", 8, temperature=0))
+    assert stopped == text[: text.index(text[-3:])]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("smollm3", {"smollm3.attention.rope_pattern": [0]}, "rope_pattern"),
+        ("llama3", {"tokenizer.ggml.bos_token_id": None}, "bos_token_id"),
+    ],
+)
+def test_a_file_that_llama_cpp_reads_in_a_way_of_its_own(name, changes, cause, model, tmp_path):
+    with pytest.raises(tenjit.Error, match=cause):
+        of_gguf(model(name), tmp_path, "llama-bpe", changes)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -125,6 +215,12 @@ def test_a_template_cannot_run_for_ever(text, message, folder, monkeypatch):
     with pytest.raises(tenjit.Error, match=message):
         of_folder(folder).encode_chat(HELLO)
     assert sys.gettrace() is tracer
+
+
+def test_the_attention_factor_of_a_gguf_file_is_for_layers_with_a_window_too(model, tmp_path):
+    changes = {"gemma3.rope.scaling.attn_factor": 1.5}
+    path = write_gguf(model("gemma3"), tmp_path / "m.gguf", pre="spm", changes=changes)
+    assert gguf_file.read([path]).architecture.window_rope.magnitude == 1.5
 
 
 def test_a_config_as_transformers_saves_it(model, tmp_path):
