@@ -7,9 +7,13 @@ the outputs are compared with those of the graph as it was imported.
 """
 
 import ctypes
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -205,7 +209,8 @@ class TappedProgram:
         """Call the program. `watch` gets a record of each launch, until it returns False."""
         self._watch = watch
         try:
-            return self._model.execute(inputs)
+            with self._keeping_interrupts():
+                return self._model.execute(inputs)
         finally:
             if self._failure:
                 raise self._failure
@@ -219,12 +224,30 @@ class TappedProgram:
 
     def _on_tap(self, tap: int, frame: Any) -> int:
         try:
-            if self._watch:
+            if self._watch and not self._failure:
                 symbols = enumerate(self._host.symbols, Frame.SYMBOLS)
                 return self.taps[tap]({symbol: frame[word] for word, symbol in symbols})
         except BaseException as error:  # It cannot unwind through native code.
-            self._failure, self._watch = error, None
+            self._failure = error
+        if self._failure:  # The call ends as if an index were bad, and `run` raises this instead.
+            frame[Frame.FAULT] = 1
         return 0
+
+    @contextmanager
+    def _keeping_interrupts(self) -> Iterator[None]:
+        """A Ctrl-C during a kernel is raised as the next tap starts, where ctypes would drop it."""
+
+        def interrupt(_: int, frame: FrameType | None) -> None:
+            self._failure = KeyboardInterrupt()
+            if frame is None or frame.f_code is not self._on_tap.__code__:
+                raise self._failure
+
+        is_main = threading.current_thread() is threading.main_thread()
+        with ExitStack() as stack:
+            if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                stack.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+                signal.signal(signal.SIGINT, interrupt)
+            yield
 
     def allocate_copy(self, tensor: Tensor, sizes: dict[Variable, Dim]) -> int:
         shape = [dims.estimate(dims.substitute(size, sizes)) for size in tensor.shape]

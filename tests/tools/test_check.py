@@ -1,5 +1,10 @@
 """`tenjit check` names what is really broken, and takes no rounding for a fault."""
 
+import os
+import signal
+import threading
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,6 +18,7 @@ from tenjit.passes import rewrite
 from tenjit.passes.form_scale_bias import FormScaleBias
 from tenjit.passes.plan_memory import PlanMemory
 from tenjit.passes.raise_gelu import RaiseGelu
+from tenjit.tools.check import TappedProgram
 from tests.support.cli_tools import CONTROL_FLOW, in_own_folder, saved, tenjit  # noqa: F401
 from tests.support.onnx_tools import Builder, normal
 
@@ -232,3 +238,27 @@ def test_a_real_model_agrees_until_its_gelu_is_the_other_one(monkeypatch):
     monkeypatch.setitem(BODIES, gelu, lambda x, approximate: math.gelu(x, not approximate))
     fault = check(MINILM, "--size", "sequence_length=24")["fault"]
     assert any("layer.0/intermediate" in op and "Erf" in op for op in fault["ops"])
+
+
+ENDLESS = """(float x) => (float y) <bool yes = {1}, float five = {5}> {
+    y = Loop(, yes, x) <body = body (int64 i, bool go, float v) => (bool on, float w) {
+        w = Sin(v)
+        on = Less(w, five)
+    }>
+}"""
+
+
+@pytest.mark.parametrize("place", ["in a tap", "anywhere"])
+def test_ctrl_c_stops_the_check_of_an_endless_loop(place, monkeypatch):
+    report, sent = TappedProgram.report, []
+    send = partial(os.kill, os.getpid(), signal.SIGINT)
+    send = send if place == "in a tap" else threading.Timer(0.05, send).start
+
+    def reporting(*arguments):
+        if not sent:
+            sent.append(send())
+        return report(*arguments)
+
+    monkeypatch.setattr(TappedProgram, "report", reporting)
+    assert tenjit("check", *saved(ENDLESS, x=np.float32(1))).status == 130
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
