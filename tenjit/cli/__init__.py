@@ -1,6 +1,7 @@
 """The `tenjit` command. Each subcommand imports what it needs when it runs, so start-up is
 quick."""
 
+import errno
 import os
 import shlex
 import sys
@@ -40,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="tenjit")
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            error = Error(f"cannot write {error.filename or 'the output'}: {error.strerror}")
         given = sys.argv[1:] if arguments is None else arguments
         report(_crash_report(error, given) if _is_crash(error) else error)
         sys.exit(1)

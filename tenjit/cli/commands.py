@@ -28,7 +28,7 @@ def run(
     as_json: flags.Json = False,
 ) -> None:
     """Compile or load a model, run it once, and list its outputs."""
-    from tenjit.cli.data import read_inputs, refuse_to_overwrite, write_npz
+    from tenjit.cli.data import descriptor_of, read_inputs, refuse_to_overwrite, write_npz
 
     feeds = read_inputs(inputs)
     is_language_model = language_model.is_one(source, options, context)
@@ -44,9 +44,10 @@ def run(
         write_npz(output, results)
     if as_json:
         types = {n: {"dtype": str(a.dtype), "shape": a.shape} for n, a in results.items()}
-        typer.echo(json.dumps({"outputs": types}))
+        text = json.dumps({"outputs": types})
     else:
-        typer.echo(flags.lines(f"{n}: {a.dtype}{list(a.shape)}" for n, a in results.items()))
+        text = flags.lines(f"{n}: {a.dtype}{list(a.shape)}" for n, a in results.items())
+    typer.echo(text, err=descriptor_of(output) == 1)
 
 
 def export(
@@ -102,7 +103,7 @@ def explain(
 ) -> None:
     """Show which ops became which kernel, why the rest did not fuse, and where the time goes."""
     from tenjit.cli import subject
-    from tenjit.cli.data import read_inputs, refuse_to_overwrite, replaced
+    from tenjit.cli.data import descriptor_of, read_inputs, refuse_to_overwrite, replaced
     from tenjit.compiler import progress
     from tenjit.tools.explain import explain
     from tenjit.tools.report import as_html, as_text
@@ -116,12 +117,13 @@ def explain(
     with progress.shown(Path(source).name):
         found = explain(graph, arrays, checked, timed, in_place=is_language_model)
     if html:
-        with replaced(html, "the page") as path:
-            path.write_text(as_html(found, flags.heading(figures)), encoding="utf-8")
+        with replaced(html, "the page") as file:
+            file.write(as_html(found, flags.heading(figures)).encode())
     if as_json:
-        typer.echo(json.dumps(figures | dataclasses.asdict(found)))
+        text = json.dumps(figures | dataclasses.asdict(found))
     else:
-        typer.echo(typer.format_filename(html) if html else as_text(found, flags.heading(figures)))
+        text = typer.format_filename(html) if html else as_text(found, flags.heading(figures))
+    typer.echo(text, err=descriptor_of(html) == 1)
 
 
 def check(

@@ -3,7 +3,9 @@
 Nothing is ever unpickled. An output is written whole or not at all, and never over an input.
 """
 
+import io
 import os
+import re
 import secrets
 import zipfile
 import zlib
@@ -11,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -90,11 +92,7 @@ def _read_array(file: Any) -> Array:
 
 def write_npz(path: Path, arrays: Arrays) -> None:
     # Not np.savez, which takes the names as keywords and so reserves some.
-    with (
-        replaced(path, "the outputs") as partial,
-        partial.open("wb") as file,
-        zipfile.ZipFile(file, "w") as archive,
-    ):
+    with replaced(path, "the outputs") as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
@@ -175,19 +173,29 @@ def _model_files(source: str) -> Iterator[Path]:
                 yield find_data_file(model, location)
 
 
+def descriptor_of(path: Path | None) -> int | None:
+    """The descriptor that `path` names, as `/dev/stdout` and `/dev/fd/3` do."""
+    found = re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", str(path))
+    return int(found[1]) if found else {"/dev/stdout": 1, "/dev/stderr": 2}.get(str(path))
+
+
 @contextmanager
-def replaced(path: Path, contents: str) -> Iterator[Path]:
+def replaced(path: Path, contents: str) -> Iterator[BinaryIO]:
     """Yield a temporary file, and then rename it to `path`. Errors name its `contents`."""
     try:
-        if path.exists() and not path.is_file():  # A device or a pipe must not be replaced.
-            yield path
+        # A device or a pipe must not be replaced, nor a file that the shell has opened for us.
+        if (descriptor := descriptor_of(path)) or (path.exists() and not path.is_file()):
+            yield (whole := io.BytesIO())  # A file that is open for appending cannot seek.
+            with open(os.dup(descriptor) if descriptor else path, "wb") as file:
+                file.write(whole.getbuffer())
             return
         final = Path(os.path.realpath(path))
         partial = final.with_name(f".tenjit-{secrets.token_hex(8)}{final.suffix}")
         try:
             if final.exists():
                 partial.touch(0o600)
-            yield partial
+            with partial.open("wb") as file:
+                yield file
             inherit_permissions(partial, final)
             partial.replace(final)
         finally:

@@ -128,6 +128,8 @@ def _stream(answer: Iterable[str]) -> str:
 
 def _write(text: str) -> None:
     """Print `text`, with a `?` for each character that the terminal's encoding lacks."""
+    if sys.stdout is None:
+        raise InputError("the standard output is closed")
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
 

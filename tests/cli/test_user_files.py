@@ -1,8 +1,11 @@
 """What tenjit reads through links, and what it leaves alone when it writes."""
 
+import io
 import os
 import shutil
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -120,3 +123,31 @@ def test_export_replaces_only_its_own_sources():
         tenjit.compile(lambda x: x + 1, X).export("net.so")
     assert header.read_text() == "#define MINE\n"
     np.testing.assert_allclose(tenjit.load("net.so")(X), X @ W, atol=1e-4)
+
+
+def test_an_output_that_names_an_open_file_is_appended_to_it():
+    np.save("x.npy", X)
+    with open("log", "ab") as log:
+        log.write(b"earlier")
+        log.flush()
+        assert (
+            command("run", save("."), "-i", "x=x.npy", "-o", f"/dev/fd/{log.fileno()}").status == 0
+        )
+    content = Path("log").read_bytes()
+    assert content.startswith(b"earlier")
+    [y] = np.load(io.BytesIO(content.removeprefix(b"earlier"))).values()
+    np.testing.assert_allclose(y, X @ W, atol=1e-4)
+
+
+def test_a_full_disk_behind_the_standard_output_is_no_bug():
+    with open("/dev/full", "wb") as full:
+        arguments = [sys.executable, "-m", "tenjit.cli", "cache", "info"]
+        result = subprocess.run(arguments, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.stderr == "tenjit: error: cannot write the output: No space left on device\n"
+    assert result.returncode == 1
+
+
+def test_export_leaves_a_link_to_an_example_that_is_not_there_yet():
+    Path("net_main.c").symlink_to("elsewhere.c")
+    assert command("export", save("."), "-o", "net.so").status == 0
+    assert Path("net_main.c").is_symlink()

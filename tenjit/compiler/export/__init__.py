@@ -79,7 +79,7 @@ def _with_checksum(content: bytes) -> bytes:
 def _belongs_to_user(file: Path, library: Path) -> bool:
     """Whether a user wrote or edited `file`, the header or the example of `library`."""
     if not file.exists():
-        return False
+        return file.is_symlink()
     content = file.read_bytes()
     if content == _with_checksum(content[: -len(_with_checksum(b""))]):
         return False
