@@ -104,24 +104,34 @@ class RmsNorm(Rowwise):
     epsilon: float
     derivatives = (lambda g, y, x: y.op.derivative(g, y, x),)
 
-    def centred(self, x: Tensor) -> Tensor:
-        return x
+    def spread(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What is to be rescaled, and the mean of its squares."""
+        return x, self.row_mean(x * x)
 
-    def factor(self, centred: Tensor) -> Tensor:
-        return 1 / fn.sqrt(self.row_mean(centred * centred) + self.epsilon)
+    def factor(self, mean_square: Tensor) -> Tensor:
+        return 1 / fn.sqrt(mean_square + self.epsilon)
 
     def definition(self, x: Tensor) -> Tensor:
-        return (centred := self.centred(x)) * self.factor(centred)
+        x, mean_square = self.spread(x)
+        return x * self.factor(mean_square)
 
     def derivative(self, g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return (self.centred(g) - y * self.row_mean(g * y)) * self.factor(self.centred(x))
+        return self.tangential(g, y) * self.factor(self.spread(x)[1])
+
+    def tangential(self, g: Tensor, y: Tensor) -> Tensor:
+        """`g`, less the directions in which `y` cannot move."""
+        return g - y * self.row_mean(g * y)
 
 
 class LayerNorm(RmsNorm):
     """`(x - mean) / sqrt(variance + epsilon)`. Centring first keeps a large mean harmless."""
 
-    def centred(self, x: Tensor) -> Tensor:
-        return x - self.row_mean(x)
+    def spread(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, error, variance = fn.two_pass_moments(x, self.axes)
+        return x - mean - error, variance
+
+    def tangential(self, g: Tensor, y: Tensor) -> Tensor:
+        return super().tangential(g, y) - self.row_mean(g)
 
 
 class Attending(Composite, abstract=True):

@@ -324,6 +324,15 @@ def mean(x: Tensor, axes: Iterable[int], keepdims: bool = False) -> Tensor:
     return (reduce(x.astype(widened(x.dtype)), "sum", axes, keepdims) / count).astype(x.dtype)
 
 
+def two_pass_moments(x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean as it is first summed, its rounding error, and the biased variance, by the corrected
+    two-pass algorithm. A norm would blow that error up where `x` is nearly constant."""
+    axes = list(axes)
+    centred = x - (first := mean(x, axes, keepdims=True))
+    error, squares = (mean(terms, axes, keepdims=True) for terms in (centred, centred * centred))
+    return first, error, where(squares < np.inf, maximum(squares - error * error, 0), squares)
+
+
 def arg_extreme(x: Tensor, kind: ops.Kind, axis: int, last: bool = False) -> Tensor:
     """The position of the first (or `last`) "max" or "min" along `axis`. NaN counts as both."""
     position = positions(x, axis)

@@ -19,6 +19,7 @@ from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim, Index, Shape, Variable
 from tenjit.dialect.graph import Tensor
 from tenjit.dialect.indexing import Position
+from tenjit.dialect.types import widened
 
 #: A term of a cotangent that touches few elements: it adds itself to a total, and returns that.
 Sparse: TypeAlias = Callable[[Tensor], Tensor]
@@ -155,6 +156,8 @@ def add_rows(total: Tensor, axes: Sequence[int], rows: Tensor, terms: Tensor) ->
     order = [*axes, *(n for n in range(total.rank) if n not in axes)]
     shape = (total := total.transpose(order)).shape
     height, width = dims.product(shape[: len(axes)]), dims.product(shape[len(axes) :])
-    parts = total.reshape((height, width)), rows.reshape((rows.size,))
-    added = total.graph.emit(ops.Scatter("sum"), *parts, terms.reshape((rows.size, width)))
+    wide = widened(total.dtype)  # A sum of bfloat16 would stall at 256.
+    parts = total.astype(wide).reshape((height, width)), rows.reshape((rows.size,))
+    terms = terms.astype(wide).reshape((rows.size, width))
+    added = total.graph.emit(ops.Scatter("sum"), *parts, terms).astype(total.dtype)
     return added.reshape(shape).transpose([order.index(n) for n in range(total.rank)])

@@ -62,7 +62,8 @@ def _normalized(image: Tensor, groups: Dim, epsilon: float) -> Tensor:
         return fn.mean(grouped, [2], True).broadcast_to(grouped.shape).reshape(values.shape)
 
     x, space = image.astype(widened(image.dtype)), range(2, image.rank)
-    mean = fn.mean(x, space, True)
-    centred, shift = x - mean, mean - over_group(mean)
-    std = fn.sqrt(over_group(fn.mean(centred * centred, space, True) + shift * shift) + epsilon)
-    return (centred * (1 / std) + shift / std).astype(image.dtype)
+    mean, error, variance = fn.two_pass_moments(x, space)
+    shift = mean - over_group(mean) + error
+    shift -= over_group(shift)  # The mean over the group has a rounding error too.
+    std = fn.sqrt(over_group(variance + shift * shift) + epsilon)
+    return ((x - mean) * (1 / std) + (shift - error) / std).astype(image.dtype)

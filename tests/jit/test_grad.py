@@ -219,3 +219,16 @@ def printing(x):
 def test_errors_name_the_line(function, args, how, message):
     with pytest.raises(tenjit.Error, match=rf"test_grad.py:\d+.*{message}"):
         tenjit.grad(function, **how)(*args)
+
+
+def test_the_gradient_of_a_gather_of_halves_is_summed_in_float32():
+    gradient = tenjit.grad(lambda table, rows: table[rows].sum())
+    assert gradient(np.zeros(2, np.float16), np.zeros(4096, np.int64)).tolist() == [4096, 0]
+
+
+def test_log_expit_has_a_slope_at_zero():
+    import scipy.special
+
+    x = np.array([-1e3, -1, 0, 1, 1e3])
+    got = tenjit.grad(lambda x: scipy.special.log_expit(x).sum())(x)
+    np.testing.assert_allclose(got, scipy.special.expit(-x))

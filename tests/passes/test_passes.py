@@ -282,7 +282,11 @@ def mean(x, axes=(-1,)):
 @pytest.mark.parametrize("kind", [Softmax, RmsNorm, LayerNorm])
 def test_a_row_op_is_raised_from_its_definition(kind, axes, shape):
     op = kind(axes) if kind is Softmax else kind(axes, 0.125)
-    graph = trace(op.expand, shape)
+
+    def textbook(x):  # `LayerNorm`'s own definition also corrects the mean.
+        return RmsNorm(axes, 0.125).expand(x - mean(x, axes))
+
+    graph = trace(textbook if kind is LayerNorm else op.expand, shape)
     assert optimise(graph) == {op.name: 1}
     assert graph.outputs[0].op == op
 

@@ -13,7 +13,7 @@ from tenjit.dialect import Tensor, dims, indexing, linalg, shapes
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
 from tenjit.dialect.graph import Operand
-from tenjit.dialect.types import INT64, real_dtype, widened
+from tenjit.dialect.types import FLOAT16, FLOAT32, INT64, real_dtype, widened
 from tenjit.frontends.decompositions import ensure, expect
 
 #: An einsum label for each axis. The axes under an ellipsis are numbered from the last.
@@ -90,6 +90,13 @@ def _contract(
 def _sum_out(x: Tensor, labels: Labels, kept: Collection[str]) -> tuple[Tensor, Labels]:
     gone = [axis for axis, label in enumerate(labels) if label not in kept]
     return fn.reduce(x, "sum", gone), [label for label in labels if label in kept]
+
+
+def product_to_scale(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` in float32 at least. In float16 it could be out of range until it is scaled."""
+    if a.dtype == b.dtype == FLOAT16:
+        a, b = a.astype(FLOAT32), b.astype(FLOAT32)
+    return fn.matmul(a, b).astype(widened(a.dtype))
 
 
 # Solvers and factorisations. Halves are computed in float32.

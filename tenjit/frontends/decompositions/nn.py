@@ -39,7 +39,8 @@ def hard_swish(x: Tensor) -> Tensor:
 
 
 def softplus(x: Tensor) -> Tensor:
-    return fn.maximum(x, 0) + fn.log1p(fn.exp(-abs(x)))
+    """Both terms go by one test: the slopes of `maximum` and `abs` at 0 would cancel."""
+    return fn.where(x > 0, x, 0) + fn.log1p(fn.exp(fn.where(x > 0, -x, x)))
 
 
 def silu(x: Tensor) -> Tensor:
@@ -83,10 +84,8 @@ def affine(x: Tensor, scale: Tensor | None, bias: Tensor | None) -> Tensor:
 
 def moments(x: Tensor, axes: Iterable[int]) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance over `axes`, which are kept with size 1."""
-    wide, axes = x.astype(widened(x.dtype)), list(axes)
-    mean = fn.mean(wide, axes, keepdims=True)
-    centred = wide - mean
-    return mean, fn.mean(centred * centred, axes, keepdims=True)
+    mean, error, variance = fn.two_pass_moments(x.astype(widened(x.dtype)), axes)
+    return fn.where(abs(error) < math.inf, mean + error, mean), variance
 
 
 def layer_norm(x: Tensor, axes: Iterable[int], epsilon: float) -> Tensor:

@@ -221,7 +221,7 @@ def grid_sample(
     points = []
     for n, size in enumerate(x.shape[2:], 1):
         shifted = grid.narrow(-1, x.rank - 2 - n, 1).squeeze(-1) + 1
-        points.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
+        points.append(shifted / 2 * (size - 1) if align_corners else shifted / 2 * size - 0.5)
     pixels = x.move_axis(1, -1)
     if mode != "nearest":
         pixels = pixels.astype(widened(x.dtype) if x.dtype in FLOATS else FLOAT64)

@@ -2,8 +2,8 @@
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
-from tenjit.dialect.types import FLOAT16, FLOAT32, FLOAT64, FLOATS
-from tenjit.frontends.decompositions.linalg import determinant, einsum
+from tenjit.dialect.types import FLOAT64, FLOATS
+from tenjit.frontends.decompositions.linalg import determinant, einsum, product_to_scale
 from tenjit.frontends.onnx.registry import expect, onnx_op
 
 onnx_op("MatMul")(fn.matmul)
@@ -17,10 +17,7 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 
 def _scaled_product(a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    """A product of float16 may be out of range until it is scaled, so that is done in float32."""
-    wide = FLOAT32 if a.dtype == b.dtype == FLOAT16 and alpha != 1 else None
-    product = fn.matmul(a, b) if wide is None else fn.matmul(a.astype(wide), b.astype(wide))
-    return _scaled(product, alpha).astype(a.dtype)
+    return fn.matmul(a, b) if alpha == 1 else _scaled(product_to_scale(a, b), alpha).astype(a.dtype)
 
 
 @onnx_op("Gemm")

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from tenjit.dialect import Tensor, dims, random, sorting
@@ -85,7 +86,8 @@ aten("randperm")(lambda n, *, node: sorting.argsort(random.bits(node.graph, [n])
 
 @aten("uniform")
 def uniform(x: Tensor, low: float, high: float) -> Tensor:
-    return random.uniform(x.graph, x.shape, x.dtype) * (high - low) + low
+    drawn = random.uniform(x.graph, x.shape, widened(x.dtype)) * (high - low) + low
+    return fn.where((drawn := drawn.astype(x.dtype)) < high, drawn, low)  # It may round up.
 
 
 @aten("normal_functional")
@@ -120,7 +122,9 @@ def bernoulli(x: Tensor, chance: Scalar | None = None, *, node: Node) -> Tensor:
 
 @aten("exponential")
 def exponential(x: Tensor, rate: float) -> Tensor:
-    return fn.log1p(-random.uniform(x.graph, x.shape, widened(x.dtype))) / -rate
+    """It is never 0, whose logarithm would make NaN of a `gumbel_softmax`."""
+    drawn = random.uniform(x.graph, x.shape, widened(x.dtype))
+    return fn.log1p(-fn.maximum(drawn, float(np.finfo(drawn.dtype).eps) / 4)) / -rate
 
 
 @aten("multinomial")

@@ -136,7 +136,8 @@ def divide(x: Tensor, y: Tensor, *, rounding_mode: str | None, node: Node) -> Te
     y = _divisor(x, y)
     if rounding_mode == "floor":
         return arithmetic.floor_divide(x, y)
-    quotient = (x / y).astype(node.dtype) if node.dtype in HALVES else x / y
+    # Eager rounds a quotient of halves first, unless the divisor is one number.
+    quotient = (x / y).astype(node.dtype) if node.dtype in HALVES and y.size != 1 else x / y
     return arithmetic.truncate(quotient) if rounding_mode else quotient
 
 

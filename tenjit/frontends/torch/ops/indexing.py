@@ -82,6 +82,11 @@ def _scatter(x: Tensor, reduce: str | None) -> ops.Scatter:
     return ops.Scatter(movement.reduction_kind(x.dtype, kind) if kind else "set")
 
 
+def _accumulated(x: Tensor, reduce: str | None) -> Tensor:
+    """`x` in the type that `reduce` gathers its terms in. A sum of bfloat16 would stall at 256."""
+    return x.astype(widened(x.dtype)) if _KINDS.get(reduce, reduce) in ("sum", "prod") else x
+
+
 def _put(x: Tensor, indices: Sequence[Tensor], values: Tensor, reduce: str | None) -> Tensor:
     return fn.put_nd(x, indices, values, _scatter(x, reduce))
 
@@ -101,7 +106,8 @@ def scatter(
 ) -> Tensor:
     if 0 in indices.shape:
         return x
-    x, indices, values = with_an_axis(x), with_an_axis(indices), node.tensor(source, x.dtype)
+    x, indices = with_an_axis(x), with_an_axis(indices)
+    x, values = (_accumulated(each, reduce) for each in (x, node.tensor(source, x.dtype)))
     for axis, size in enumerate(values.shape):
         x.graph.require_at_most(indices.shape[axis], size, f"{values.type} has too few values")
         values = values.narrow(axis, 0, indices.shape[axis])
@@ -129,7 +135,7 @@ def scatter_reduce(
         return total
     counts = fn.full(x.graph, x.shape, include_self, INT64)
     counts = fn.maximum(scatter(counts, dim, index, 1, reduce="sum", node=node), 1)
-    counts = counts.astype(x.dtype)
+    counts = counts.astype(total.dtype)
     return total / counts if x.dtype in INEXACT else floor_divide(total, counts)
 
 
@@ -163,7 +169,8 @@ aten("index_copy")(lambda x, dim, indices, source: _put_slices(x, dim, indices, 
 def index_add(
     x: Tensor, dim: int, indices: Tensor, source: Tensor, *, alpha: Scalar, node: Node
 ) -> Tensor:
-    return _put_slices(x, dim, indices, multiply(source, node.tensor(alpha)), "sum")
+    terms = multiply(node.wide(source), node.wide(alpha))
+    return _put_slices(node.wide(x), dim, indices, terms, "sum")
 
 
 aten("take")(lambda x, indices: fn.take(x.reshape([x.size]), indices, 0))

@@ -31,11 +31,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @aten("addmm baddbmm addmv")
 def addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar, alpha: Scalar, node: Node) -> Tensor:
-    y = fn.matmul(a, b)
-    y = y if alpha == 1 else y * node.tensor(alpha)
+    y = fn.matmul(a, b) if alpha == 1 else linalg.product_to_scale(a, b) * node.wide(alpha)
     if beta == 0:  # Then `c` is ignored, even its NaNs.
         return y
-    return y + (c if beta == 1 else c * node.tensor(beta)).broadcast_to(y.shape)
+    if beta != 1:
+        y, c = node.wide(y), node.wide(c) * node.wide(beta)
+    return y + c.astype(y.dtype).broadcast_to(y.shape)
 
 
 @aten("addbmm")

@@ -8,7 +8,17 @@ from tenjit.dialect import Tensor, dims, ops, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.autodiff import pull_back
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, COMPLEXES, FLOAT64, FLOATS, INT64, widened
+from tenjit.dialect.types import (
+    BOOL,
+    COMPLEX64,
+    COMPLEX128,
+    COMPLEXES,
+    FLOAT32,
+    FLOAT64,
+    FLOATS,
+    INT64,
+    widened,
+)
 from tenjit.frontends.decompositions import ensure, movement, nn
 from tenjit.frontends.decompositions.arithmetic import isfinite
 from tenjit.frontends.torch.ops.views import with_an_axis
@@ -55,7 +65,12 @@ def _extreme_with_index(kind: ops.Kind, x: Tensor, dim: int, keepdim: bool) -> l
 
 
 def _scan(kind: ops.Kind, x: Tensor, dim: int, *, node: Node) -> Tensor:
-    return fn.scan(with_an_axis(_bools_as_ints(node.tensor(x))), kind, dim)
+    return fn.scan(with_an_axis(_bools_as_ints(_doubled(node.tensor(x)))), kind, dim)
+
+
+def _doubled(x: Tensor) -> Tensor:
+    """`x` in the type that eager's running sums and variances have on a CPU."""
+    return x.astype({FLOAT32: FLOAT64, COMPLEX64: COMPLEX128}.get(x.dtype, x.dtype))
 
 
 def _scan_extreme(kind: ops.Kind, x: Tensor, dim: int) -> list[Tensor]:
@@ -110,7 +125,7 @@ def mean(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
 
 @aten("var_mean.correction", promotes=1)
 def var_mean(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> list[Tensor]:
-    axes = _axes(x, axes)
+    x, axes = _doubled(x), _axes(x, axes)
     centre, variance = nn.moments(fn.real(x), axes)
     if x.dtype in COMPLEXES:
         imag, more = nn.moments(fn.imag(x), axes)

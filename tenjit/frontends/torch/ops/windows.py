@@ -11,6 +11,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 from tenjit.dialect import Tensor, dims, ops, sliding
 from tenjit.dialect import functions as fn
 from tenjit.dialect.autodiff import pull_back, vjp
+from tenjit.dialect.dims import Dim
 from tenjit.dialect.types import FLOAT32, FLOAT64, FLOATS, widened
 from tenjit.errors import UnsupportedError
 from tenjit.frontends.decompositions import nn, resampling, windows
@@ -223,6 +224,15 @@ def _scales(x: Tensor, lengths: Dims | None, factors: Sequence[Any]) -> Iterator
         yield resampling.by_factor(length, factor) if factor else resampling.to_length(size, length)
 
 
+def _snapped(scale: resampling.Scale, size: Dim, whole: int, applies: Dim = 1) -> resampling.Scale:
+    """`scale`, with the factor `whole` where that gives its length too, and the rule `applies`."""
+    up, down, length = scale.up, scale.down, scale.length
+    if not (isinstance(up, int) and isinstance(down, int) and 0 < up - whole * down < down):
+        return scale
+    snaps = applies * dims.is_negative(length - whole * size - 1)
+    return resampling.Scale(length, up + snaps * (whole - up), down + snaps * (1 - down))
+
+
 def _nearest(centred: bool) -> Callable[..., Tensor]:
     """Define nearest-neighbour upsampling. With `centred`, it is the "exact" variant."""
 
@@ -238,10 +248,10 @@ def _nearest(centred: bool) -> Callable[..., Tensor]:
     def definition(x: Tensor, lengths: Dims | None, *factors: Any) -> Tensor:
         scales = list(_scales(x, lengths, factors))
         # PyTorch's kernel for small images ignores the factor where an axis stays or doubles.
-        small = x.rank == 4 and dims.is_nonnegative(128 - dims.total(s.length for s in scales))
+        small = dims.is_negative(dims.total(scale.length for scale in scales) - 129)
         for axis, scale in enumerate(scales, 2):
-            if small and not centred and scale.length in (x.shape[axis], 2 * x.shape[axis]):
-                scale = resampling.to_length(x.shape[axis], scale.length)
+            for whole in (1, 2) if x.rank == 4 and not centred else ():
+                scale = _snapped(scale, x.shape[axis], whole, small)
             x = along(x, axis, scale)
         return x
 
@@ -259,10 +269,12 @@ def _smooth(filter: resampling.Filter, antialias: bool = False) -> Callable[...,
         x = x.astype(widened(x.dtype))
         coordinates: resampling.Transformation = "align_corners" if align_corners else "half_pixel"
         for axis, scale in enumerate(_scales(x, lengths, factors), 2):
+            if antialias or len(filter) == 1:  # These kernels copy an axis that keeps its length.
+                scale = _snapped(scale, x.shape[axis], 1)
             grid = resampling.grid(x.shape[axis], scale, coordinates)
             if antialias:
                 x = resampling.interpolate_at(x, axis, grid.points(x.graph), filter, True, scale)
-            elif scale.length != x.shape[axis] or (scale.up != scale.down and len(filter) > 1):
+            elif scale.length != x.shape[axis] or scale.up != scale.down:
                 x = resampling.interpolate(x, axis, grid, filter)
         return x
 
