@@ -64,7 +64,7 @@ def _is_refusal(case, failure):
     if failure.stage.startswith("the oracle"):
         return "Place(" in case.source  # Joining cases changes what their random ops draw.
     if isinstance(error, tenjit.InputError):
-        return "was traced for" in str(error)
+        return "was traced for" in str(error) or "was exported for" in str(error)
     is_unsupported = isinstance(error, tenjit.UnsupportedError)
     return isinstance(error, Retraced) or (is_unsupported and failure.stage.startswith("tracing"))
 

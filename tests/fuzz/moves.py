@@ -638,7 +638,8 @@ def repeat(d):
     # It also traces its body again, which would give a random op another place.
     lines = "".join(line for step in steps for line in step.lines())
     rigid = "conv(" in lines or "Place(" in lines
-    if d.one_in(2) or (rigid and carry.shape != last.shape):
+    may_change = carry.shape != last.shape or any(isinstance(step, Block) for step in steps)
+    if d.one_in(2) or (rigid and may_change):
         text, x = d.pick(["a.any()", "a.all()", "a > 0"]), d.value()
         if text == "a > 0":  # A step of its own, as the order of a sum can change its sign.
             x = d.step("a.sum()", "summed", x)
