@@ -9,7 +9,16 @@ import numpy as np
 from tenjit.dialect import Tensor, control, dims, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import COMPLEXES, ELEMENT_TYPES, NUMBERS, DType, real_dtype
+from tenjit.dialect.types import (
+    COMPLEXES,
+    ELEMENT_TYPES,
+    INEXACT,
+    INT64,
+    NUMBERS,
+    DType,
+    real_dtype,
+    widened,
+)
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.arithmetic import cast_dropping_imag
 from tenjit.frontends.numpy import intervals
@@ -148,33 +157,44 @@ implements(np.zeros_like, np.empty_like)(partial(_filled_like, 0))
 implements(np.ones_like)(partial(_filled_like, 1))
 
 
-def _arange_of_floats(start: Any, stop: Any, step: Any, dtype: DType) -> Any:
+def _progression(count: Dim, start: Any, step: Any, dtype: DType) -> Tracer:
     """As in NumPy, the step is the distance between the first two elements, once rounded."""
-    start, stop, step = (call(np.float64, as_array(bound)) for bound in (start, stop, step))
-    steps = np.maximum(np.ceil((stop - start) / step), 0)
-    steps = np.where(steps < 2.0**48, steps, -1).astype(np.int64)
-    (count,) = control.bind_sizes(as_tensor(steps), "the length of the range is not finite")
-    first, second = start.astype(dtype), (start + step).astype(dtype)
-    return call(np.arange, SymInt.of(count)).astype(dtype) * (second - first) + first
+    first, second = (as_array(x).tensor.astype(dtype) for x in (start, start + step))
+    first, second = first.astype(widened(dtype)), second.astype(widened(dtype))
+    positions = fn.iota(current().graph, count)
+    values = positions.astype(first.dtype) * (second - first) + first
+    return Tracer.owning(fn.where(positions > 0, values, first).astype(dtype))
+
+
+def _range_length(span: Any, step: Any) -> Dim:
+    """The length of a range, which NumPy computes in the types of the bounds."""
+    ratio = as_array(span / step).astype(np.float64)
+    # A step that is infinite, or nearly so, still leaves the first element.
+    steps = np.maximum(np.ceil(ratio), (as_array(span) != 0) & ~np.signbit(ratio))
+    steps = np.where(steps < 2.0**48, steps, -1).astype(INT64)
+    return control.bind_sizes(as_tensor(steps), "the length of the range is not finite")[0]
 
 
 @implements(np.arange)
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     if stop is None:
         start, stop = 0, start
-    if np.result_type(*map(promotes_as, (start, stop, step))).kind == "f":
-        return _arange_of_floats(start, stop, step, np.dtype(dtype))
-    if isinstance(step, Tracer) and step.memory.constant is None:
+    types = [promotes_as(bound) for bound in (start, stop, step)]
+    dtype = np.result_type(INT64, *types) if dtype is None else np.dtype(dtype)
+    if is_computed := isinstance(step, Tracer) and step.memory.constant is None:
         current().check(as_tensor(call(np.not_equal, step, 0)), "the step cannot be zero")
-        count = np.maximum(-((start - stop) // step.astype(np.int64)), 0)
-        return (arange(count) * step + start).astype(dtype or np.int64)
-    if step == 0:
+    elif step == 0:
         raise ValueError("the step cannot be zero")
+    if is_computed or any(np.result_type(each).kind == "f" for each in types):
+        return _progression(_range_length(stop - start, step), start, step, dtype)
     first, stride = as_dim(start), operator.index(step)
-    span = (as_dim(stop) - first) * (1 if stride > 0 else -1)
-    positions = fn.iota(current().graph, dims.maximum(dims.ceildiv(span, abs(stride)), 0))
-    values = positions * stride + first
-    return Tracer.owning(values if dtype is None else values.astype(np.dtype(dtype)))
+    span = as_dim(stop) - first
+    if first != 0:  # NumPy subtracts in the type of the bounds, where the span may wrap around.
+        check_fit(as_tensor(SymInt.of(span)), np.result_type(*types[:2]))
+    count = dims.maximum(dims.ceildiv(span * (1 if stride > 0 else -1), abs(stride)), 0)
+    if dtype in INEXACT and (first, stride) != (0, 1):
+        return _progression(count, SymInt.of(first), stride, dtype)
+    return Tracer.owning((fn.iota(current().graph, count) * stride + first).astype(dtype))
 
 
 @implements(np.linspace)
@@ -205,7 +225,9 @@ def linspace(
 
 @implements(np.logspace)
 def logspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, base: Any = 10.0) -> Any:
-    return base ** linspace(start, stop, num, endpoint)
+    if rank := np.ndim(base):  # The bases broadcast with the ends, and not with the samples.
+        start, stop = (array(end, ndmin=rank) for end in (start, stop))
+    return call(np.power, base, linspace(start, stop, num, endpoint))
 
 
 @implements(np.indices)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tenjit import limits
+from tenjit.dialect.types import INEXACT
 from tenjit.frontends.numpy import (  # noqa: F401  They register with the tracers.
     complex_numbers,
     creation,
@@ -40,7 +41,13 @@ from tenjit.frontends.numpy.context import (
     unsupported,
     user_line,
 )
-from tenjit.frontends.numpy.conversion import as_tensor, record_write, store, symbolic_parts
+from tenjit.frontends.numpy.conversion import (
+    as_array,
+    as_tensor,
+    record_write,
+    store,
+    symbolic_parts,
+)
 from tenjit.frontends.numpy.memory import Storage, StorageView, ViewCall, as_constant
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Symbolic, SymInt, Tracer, call
 from tenjit.frontends.numpy.union import Union
@@ -152,6 +159,27 @@ def _normalize_call(
     return args, {name: value for name, value in kwargs.items() if not is_default(name, value)}
 
 
+_STATISTICS = {np.mean, np.var, np.std, np.median, np.nanmean, np.nanvar, np.nanstd, np.nanmedian}
+#: The functions that accumulate in `out`, so that its type takes part in the promotion.
+_TOTALS = {
+    *(np.sum, np.nansum, np.cumsum, np.nancumsum, np.cumulative_sum),
+    *(np.prod, np.nanprod, np.cumprod, np.nancumprod, np.cumulative_prod),
+    *(np.add.reduce, np.add.accumulate, np.multiply.reduce, np.multiply.accumulate),
+    *(np.logaddexp.reduce, np.einsum, np.trace, np.ptp, *_STATISTICS),
+}
+
+
+def _promoted_with(out: Any, function: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments, with the first array in the common type of itself and `out`."""
+    first = int(isinstance(args[0], str))  # The subscripts of `einsum`.
+    x = as_array(args[first])
+    common = np.result_type(x.dtype, out.dtype)
+    is_in_float64 = function in _STATISTICS and x.dtype not in INEXACT
+    if is_in_float64 or not np.can_cast(common, out.dtype, "same_kind"):
+        return args
+    return *args[:first], x.astype(common, copy=False), *args[first + 1 :]
+
+
 def _trace(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Call the function's entry in `FUNCTIONS`, and handle `out=` and `where=` for it."""
     args, kwargs = _normalize_call(function, args, kwargs)
@@ -159,14 +187,16 @@ def _trace(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     # Without `out`, the elements that `where` leaves out may hold anything.
     where = kwargs.pop("where", True) if isinstance(function, np.ufunc) else True
     try:
-        _signature(FUNCTIONS[function]).bind(*args, **kwargs)
+        bound = _signature(FUNCTIONS[function]).bind(*args, **kwargs)
     except TypeError as error:
         raise unsupported(f"cannot be traced with these arguments: {error}") from None
+    outs = out if isinstance(out, tuple) else (out,)
+    if outs[0] is not None and function in _TOTALS and bound.arguments.get("dtype") is None:
+        args, kwargs = _promoted_with(outs[0], function, bound.args), bound.kwargs
     if (result := masks.call_on_selections(function, args, kwargs)) is None:
         result = FUNCTIONS[function](*args, **kwargs)
     if out is None:
         return result
-    outs = out if isinstance(out, tuple) else (out,)
     results = result if isinstance(result, tuple) else (result,)
     casting = kwargs.get("casting", "same_kind")
     written = tuple(_write(*pair, where, casting) for pair in zip(outs, results, strict=True))

@@ -16,11 +16,12 @@ from tenjit.dialect import elementwise as apply
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, INT64, INTEGERS
+from tenjit.dialect.types import BOOL, INT64, INTEGERS, DType
 from tenjit.errors import ModelError
+from tenjit.frontends.decompositions.arithmetic import clip
 from tenjit.frontends.decompositions.movement import AdvancedIndex, leading, reduction_kind
 from tenjit.frontends.numpy import masks
-from tenjit.frontends.numpy.context import current, expect, unsupported
+from tenjit.frontends.numpy.context import NEEDS_PYTHON, current, expect, unsupported
 from tenjit.frontends.numpy.conversion import (
     along,
     as_array,
@@ -162,7 +163,9 @@ class _Key:
         return AdvancedIndex(self.axes, found, self.result_axis)
 
     def scatter(self, value: Tensor, op: ops.Scatter) -> None:
-        store(self.view, Tracer.owning(self.advanced().put(self.view.tensor, value, op)))
+        """Combine `value` with the elements that the key names, in the type of `value`."""
+        old = self.view.tensor.astype(value.dtype)
+        store(self.view, Tracer.owning(self.advanced().put(old, value, op)))
 
 
 def _take(picks: AdvancedIndex, x: Tensor, depth: int = 4) -> Tensor:
@@ -223,6 +226,27 @@ def setitem(x: Any, key: Any, value: Any) -> None:
     record_write(x, count, saved, lambda: tensor)
 
 
+def _updates(value: Tensor, dtype: DType, kind: ops.Kind) -> list[Tensor]:
+    """What to scatter into an array of `dtype`, for the effect of a `value` that may not fit it."""
+    known = value.constant
+    with np.errstate(all="ignore"):
+        if value.dtype == dtype or (known is not None and (known.astype(dtype) == known).all()):
+            return [value.astype(dtype)]
+    if dtype in INTEGERS and kind in ("max", "min"):
+        least, most = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+        wraps = Tracer.owning(value > most if kind == "max" else value < least)
+        current().check(as_tensor(~wraps.any()), f"the conversion to {dtype} {NEEDS_PYTHON}")
+        return [clip(value, least, most).astype(dtype)]
+    if dtype in INTEGERS or kind in ("max", "min"):  # These commute with wrapping and rounding.
+        return [value.astype(dtype)]
+    if kind == "prod":
+        return [value]
+    # Add what rounding drops as a second term. To widen the array would take a pass over all of it.
+    largest = float(np.finfo(dtype).max)
+    rounded = fn.each_part(lambda part: clip(part, -largest, largest), value).astype(dtype)
+    return [rounded, (value - rounded.astype(value.dtype)).astype(dtype)]
+
+
 def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
     """`ufunc.at`, where an index that repeats counts each time."""
     if not isinstance(a, Tracer):
@@ -231,10 +255,11 @@ def _at(ufunc: np.ufunc, kind: ops.Kind, a: Any, indices: Any, b: Any) -> None:
     rounds_each_time = computed.kind != a.dtype.kind and (a.dtype == BOOL or computed.kind == "f")
     if rounds_each_time or (ufunc in (np.logical_or, np.logical_and) and a.dtype != BOOL):
         raise unsupported(f"cannot accumulate {computed} into {a.dtype}: cast one of them")
-    parsed, value = _Key(a, indices), as_tensor(as_array(b), a.dtype)
+    parsed, value = _Key(a, indices), as_tensor(as_array(b), computed)
     if parsed.arrays:
         op = ops.Scatter(reduction_kind(a.dtype, kind))
-        parsed.scatter(-value if ufunc is np.subtract else value, op)
+        for update in _updates(value, a.dtype, kind):
+            parsed.scatter(-update if ufunc is np.subtract else update, op)
     else:
         store(parsed.view, call(ufunc, parsed.view, Tracer.owning(value)))
 
@@ -260,8 +285,15 @@ def take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Trac
     return Tracer.result(fn.take(x, positions.tensor, axis))
 
 
+def _is_empty(values: Any) -> bool:
+    size = as_tensor(values).size
+    return not current().depends_on_data(size) and current().equal(size, 0)
+
+
 @implements(np.put)
 def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
+    if _is_empty(v):
+        return
     flat, positions = as_array(a).flatten(), _in_range(ind, a.size, mode).ravel()
     flat[positions] = call(np.resize, v, positions.size)
     store(a, flat.reshape(a.shape))
@@ -270,6 +302,8 @@ def put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
 @implements(np.putmask)
 def putmask(a: Any, mask: Any, values: Any) -> None:
     if np.ndim(values):
+        if _is_empty(values):
+            return
         values = call(np.resize, values, a.shape)
     call(np.copyto, a, values, "unsafe", as_array(mask).reshape(a.shape))
 

@@ -10,9 +10,9 @@ import numpy as np
 from tenjit.dialect import Tensor, dims
 from tenjit.dialect import functions as fn
 from tenjit.dialect import indexing as maps
-from tenjit.dialect.types import BFLOAT16, BOOL, FLOAT32, INEXACT, INT64
+from tenjit.dialect.types import BFLOAT16, BOOL, FLOAT32, INEXACT, INT64, widened
 from tenjit.frontends.decompositions import linalg
-from tenjit.frontends.numpy.context import expect
+from tenjit.frontends.numpy.context import current, expect
 from tenjit.frontends.numpy.conversion import as_array, as_axis, as_sequence, as_tensor, promoted
 from tenjit.frontends.numpy.shaping import moveaxis
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements
@@ -65,7 +65,33 @@ FUNCTIONS[np.outer] = lambda a, b: as_array(a).ravel()[:, None] * as_array(b).ra
 FUNCTIONS[np.linalg.outer] = FUNCTIONS[np.outer]
 FUNCTIONS[np.linalg.matmul] = lambda x1, x2: as_array(x1) @ x2
 FUNCTIONS[np.vdot] = lambda a, b: dot(as_array(a).ravel().conj(), as_array(b).ravel())
-FUNCTIONS[np.linalg.multi_dot] = lambda arrays: functools.reduce(dot, arrays)
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Any) -> Any:
+    """Multiply in NumPy's order, the cheapest. For symbolic sizes it is that of the traced call, so
+    halves are widened, to stay in range in any order."""
+    factors, trace = [as_array(array) for array in arrays], current()
+    if len(factors) < 3:
+        return dot(*factors)
+    first, *others = (x.memory.shape for x in factors)
+    seams = [(1, *first)[-2], *(shape[0] for shape in others), (*others[-1], 1)[1]]
+    sizes = [1 if trace.depends_on_data(size) else trace.hint(size) for size in seams]
+
+    @functools.cache
+    def cheapest(start: int, stop: int) -> tuple[int, int]:
+        """The cost of the product of some factors, and where to split it."""
+        area = sizes[start] * sizes[stop]
+        splits = range(start + 1, stop)
+        costs = (cheapest(start, n)[0] + cheapest(n, stop)[0] + area * sizes[n] for n in splits)
+        return min(zip(costs, splits), default=(0, stop))
+
+    def product(start: int, stop: int) -> Any:
+        if (split := cheapest(start, stop)[1]) == stop:
+            return factors[start].astype(widened(factors[start].dtype))
+        return dot(product(start, split), product(split, stop))
+
+    return product(0, len(factors)).astype(np.result_type(*(x.dtype for x in factors)))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -139,11 +165,12 @@ def _sliding_products(a: Any, v: Any, mode: str, flipped: bool) -> Any:
         return Tracer.owning(fn.pad(signal, [before], [after]).view((length, m), [position + tap]))
 
     weights = kernel.slice(0, None, None, -1) if flipped else fn.conj(kernel)
-    terms, known = windows(x) * Tracer.owning(weights), kernel.constant
+    wide, known = widened(x.dtype), kernel.constant
+    terms = windows(x.astype(wide)) * Tracer.owning(weights.astype(wide))
     may_be_infinite = x.dtype in INEXACT and (known is None or not np.isfinite(known).all())
     # NumPy has no padding, whose zeros would turn such a weight into NaN.
     exist = windows(x.graph.constant(True).broadcast_to([n])) if may_be_infinite else True
-    return terms.sum(1, x.dtype, where=True if before == after == 0 else exist)
+    return terms.sum(1, wide, where=True if before == after == 0 else exist).astype(x.dtype)
 
 
 FUNCTIONS[np.convolve] = lambda a, v, mode="full": _sliding_products(a, v, mode, flipped=True)
@@ -153,6 +180,15 @@ FUNCTIONS[np.correlate] = lambda a, v, mode="valid": _sliding_products(a, v, mod
 def _subscripts(labels: Sequence[Any]) -> str:
     letters = string.ascii_uppercase + string.ascii_lowercase
     return "".join("..." if label is ... else letters[label] for label in labels)
+
+
+def _takes_steps(subscripts: str) -> bool:
+    """Whether an einsum is more than one sum or one matrix product, and so has partial results."""
+    inputs, arrow, output = subscripts.partition("->")
+    if len(terms := inputs.split(",")) != 2:
+        return len(terms) > 2
+    unshared = filter(str.isalpha, set(terms[0]) ^ set(terms[1]))
+    return any(label not in output if arrow else inputs.count(label) > 1 for label in unshared)
 
 
 @implements(np.einsum)
@@ -168,6 +204,7 @@ def einsum(*operands: Any, dtype: Any = None, optimize: Any = False) -> Tracer:
     samples = [np.zeros((1,) * x.rank, x.dtype) for x in tensors]
     sample = np.einsum(subscripts, *samples, dtype=dtype)
     working = INT64 if sample.dtype == BOOL else sample.dtype
+    working = widened(working) if _takes_steps(subscripts) else working
     product = linalg.einsum(subscripts, [x.astype(working) for x in tensors])
     result = Tracer.result(product.astype(sample.dtype))
     if isinstance(arrays[0], Tracer) and np.may_share_memory(sample, samples[0]):

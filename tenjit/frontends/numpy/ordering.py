@@ -8,7 +8,7 @@ import numpy as np
 from tenjit.dialect import Tensor, dims, shapes, sorting
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, widened
+from tenjit.dialect.types import BOOL, FLOAT64, FLOATS, INT64, INTEGERS, widened
 from tenjit.frontends.decompositions import movement
 from tenjit.frontends.decompositions.movement import forbid_negative
 from tenjit.frontends.numpy.context import NEEDS_PYTHON, current, expect, unsupported
@@ -104,8 +104,15 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
 def isin(
     element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
 ) -> Any:
-    x, table = as_array(element), sort(test_elements, None)
-    found = (searchsorted(table, x) < searchsorted(table, x, "right")) & (x == x)
+    x, table = as_array(element), as_array(test_elements)
+    if {x.dtype, table.dtype} <= {*INTEGERS} and np.result_type(x.dtype, table.dtype) in FLOATS:
+        # Signed and unsigned integers are equal if their bits are, and the sign bit is clear.
+        x, table = x.astype(INT64), table.astype(INT64)
+        may_match = x >= 0
+    else:
+        may_match = x == x
+    table = sort(table, None)
+    found = (searchsorted(table, x) < searchsorted(table, x, "right")) & may_match
     return call(np.asarray, ~found if invert else found)
 
 
@@ -126,9 +133,16 @@ def interp(
         return interp(x, xp, np.concatenate([fp[-1:], fp, fp[:1]]))
     after = searchsorted(xp, x, "right")
     low, high = np.maximum(after - 1, 0), np.minimum(after, xp.size - 1)
-    slope = (fp[high] - fp[low]) / (xp[high] - xp[low])
-    is_flat = (x == xp[low]) | (fp[low] == fp[high]) & (x == x)
-    result = np.where(is_flat, fp[low], slope * (x - xp[low]) + fp[low])
+    # Each `where` comes before the arithmetic that it guards, which keeps NaN out of gradients.
+    is_outside, x0, x1, f0, f1 = low == high, xp[low], xp[high], fp[low], fp[high]
+    slope = (f1 - f0) / np.where(is_outside, 1, x1 - x0)
+    is_on_knot = is_outside | (x == x0)
+    # Where an infinity makes NaN of the line from the left knot, NumPy draws it from the right.
+    from_left = is_on_knot | ~np.isnan(slope * (x - x0) + f0)
+    offset = np.where(is_outside, 0, x - np.where(from_left, x0, x1))
+    result = slope * offset + np.where(from_left, f0, f1)
+    result = np.where(np.isnan(result) & (is_on_knot | (f0 == f1)), f0, result)
+    result = np.where(np.isnan(x) & (high > 0), x, result)
     result = np.where(x < xp[0], fp[0] if left is None else left, result)
     return np.where(x > xp[-1], fp[-1] if right is None else right, result)[()]
 
@@ -213,14 +227,17 @@ def _quantile(
         zeros = np.zeros((1,) * shares.ndim, shares.dtype)
         sample = promotes_as(q) if is_python_number(q) else zeros
     dtype = function(np.zeros(2, x.dtype), sample, method=method).dtype
-    values, share = _Ranked(x, axis, skip_nan), shares.astype(FLOAT64).reshape(-1) / whole
-    position = _ROUNDINGS[method](np.maximum(values.count - 1, 0) * share)
+    values, share = _Ranked(x, axis, skip_nan), as_floats(shares).reshape(-1) / whole
+    last = np.maximum(values.count - 1, 0)
+    # The position is rounded to the type of `q`, which may carry it past the last value.
+    position = np.minimum(_ROUNDINGS[method](last.astype(share.dtype) * share), last)
     # A share outside [0, 1] gets an index that fails the call.
     below = np.where((share >= 0) & (share <= 1), np.floor(position), 2.0**62)
-    if method not in ("linear", "midpoint"):
+    is_integral = whole == 1 and shares.dtype not in FLOATS
+    if method != "midpoint" and (method != "linear" or is_integral):
         (found,) = values.at(below)
     else:
-        found, high = values.at(below, np.minimum(below + 1, np.maximum(values.count - 1, 0)))
+        found, high = values.at(below, np.minimum(below + 1, last))
         gap = high - found if x.dtype in FLOATS else high.astype(dtype) - found.astype(dtype)
         part = (position - below).astype(widened(dtype))
         found = np.where(part < 0.5, found + gap * part, high - gap * (1 - part))
@@ -347,7 +364,7 @@ def _edges(x: Any, bins: Any, limits: Any) -> Any:
     return as_array(call(np.linspace, first, last, bins + 1, dtype=dtype))
 
 
-def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) -> Any:
+def _binned(columns: list[Any], edges: list[Any], terms: Tensor, density: Any) -> Any:
     """Count the points in each bin. `columns` holds their coordinates along each axis. Points
     outside the edges go to spare bins, which are cut off."""
     position: Any = 0
@@ -358,7 +375,7 @@ def _binned(columns: list[Any], edges: list[Any], weights: Any, density: Any) ->
         checked = fn.check_index(forbid_negative(as_tensor(bin)), as_dim(bounds.size + 1))
         position = position * (bounds.size + 1) + Tracer.owning(checked)
     shape = [bounds.size + 1 for bounds in edges]
-    tally = movement.count_into(position.tensor, _terms(weights), dims.product(as_shape(shape)))
+    tally = movement.count_into(position.tensor, terms, dims.product(as_shape(shape)))
     counts = Tracer.owning(tally).reshape(shape)
     counts = counts[(slice(1, -1),) * len(edges)].copy()
     if not density:
@@ -377,11 +394,24 @@ def histogram(
     x = x.astype(np.uint8) if x.dtype == BOOL else x
     weights = None if weights is None else as_array(weights).ravel()
     edges = _edges(x, bins, range)
-    counts = _binned([x], [edges], weights, density)
+    # Between given edges NumPy adds integers as such, and otherwise as floats.
+    is_exact = weights is not None and weights.dtype in INTEGERS and np.ndim(bins)
+    counts = _binned([x], [edges], weights.tensor if is_exact else _terms(weights), density)
     return counts if density or weights is None else counts.astype(weights.dtype), edges
 
 
 FUNCTIONS[np.histogram_bin_edges] = lambda a, bins=10, range=None: histogram(a, bins, range)[1]
+
+
+def _is_pair(bins: Any) -> bool:
+    """Whether `bins` has an entry for each of two axes. Even an array of two numbers has."""
+    if isinstance(bins, list | tuple):
+        return len(bins) == 2
+    length = as_tensor(bins).shape[0] if np.ndim(bins) else 1
+    if not current().depends_on_data(length):
+        return current().equal(length, 2)
+    current().check(~as_tensor(SymInt.of(length)).equal(2), f"a pair of bins {NEEDS_PYTHON}")
+    return False
 
 
 @implements(np.histogram2d)
@@ -389,7 +419,7 @@ def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Any, ...]:
     columns = list(call(np.stack, [x, y]))
-    each = bins if isinstance(bins, list | tuple) and len(bins) == 2 else (bins, bins)
+    each = (bins[0], bins[1]) if _is_pair(bins) else (bins, bins)
     limits = (None, None) if range is None else range
     edges = []
     for column, count, ends in zip(columns, each, limits):
@@ -397,4 +427,4 @@ def histogram2d(
         edges.append(
             _edges(as_floats(column) if has_own_range else column.astype(FLOAT64), count, ends)
         )
-    return _binned(columns, edges, weights, density).astype(FLOAT64), *edges
+    return _binned(columns, edges, _terms(weights), density).astype(FLOAT64), *edges

@@ -27,7 +27,7 @@ from tenjit.frontends.numpy.conversion import (
     promotes_as,
 )
 from tenjit.frontends.numpy.shaping import moveaxis
-from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer, call, implements
+from tenjit.frontends.numpy.tracers import FUNCTIONS, SymInt, Tracer, call, implements
 
 REDUCTION_KINDS: dict[np.ufunc, ops.Kind] = {
     np.add: "sum",
@@ -71,8 +71,10 @@ def _reduce(
     if where is not True:
         neutral = ops.Reduce(kind, axes).neutral(x.dtype)
         x = fn.where(as_tensor(where, BOOL).broadcast_to(x.shape), x, neutral)
-    result = Tracer.result(fn.reduce(x, kind, axes, bool(keepdims)))
-    return result if initial is None else ufunc(result, Tracer.result(as_tensor(initial, x.dtype)))
+    if initial is None:
+        return Tracer.result(fn.reduce(x, kind, axes, bool(keepdims)))
+    total = Tracer.result(fn.reduce(x.astype(widened(x.dtype)), kind, axes, bool(keepdims)))
+    return ufunc(total, Tracer.result(as_tensor(initial, x.dtype))).astype(x.dtype)
 
 
 def _accumulate(ufunc: np.ufunc, a: Any, axis: Any = None, dtype: Any = None) -> Tracer:
@@ -156,9 +158,12 @@ def _without_nan(x: Any, replacement: float) -> Any:
     return np.where(np.isnan(x), x.dtype.type(replacement), x)
 
 
-def _skipping_nan(function: Any, neutral: int, a: Any, *args: Any, **options: Any) -> Any:
+def _skipping_nan(
+    function: Any, neutral: int, a: Any, axis: Any = None, dtype: Any = None, **options: Any
+) -> Any:
     x = as_array(a)
-    return call(function, _without_nan(x, neutral) if is_inexact(x.dtype) else x, *args, **options)
+    x = _without_nan(x, neutral) if is_inexact(x.dtype) else x
+    return call(function, x, axis, dtype, **options)
 
 
 FUNCTIONS[np.nansum] = partial(_skipping_nan, np.sum, 0)
@@ -246,20 +251,26 @@ def _variance(
     mean: Any = None,
     correction: Any = None,
 ) -> Tracer:
-    data = _Observations(a, axis, dtype, where, skip_nan)
-    x, count = data.x, fn.real(data.count(keepdims))
-    deviation = x - (data.mean(keepdims=True) if mean is None else as_tensor(mean, x.dtype))
+    x = as_tensor(a)
+    if mean is not None and x.dtype in INEXACT and not skip_nan:
+        x = x.astype(np.result_type(x.dtype, promotes_as(mean)))
+    data = _Observations(Tracer.owning(x), axis, dtype, where, skip_nan)
+    count = fn.real(data.count(keepdims))
+    centre = Tracer.owning(data.mean(keepdims=True)) if mean is None else mean
+    # `dtype` is that of the sums, and does not narrow the deviations.
+    wide = np.result_type(x.dtype, data.x.dtype, promotes_as(centre))
+    squares = fn.abs_squared(x.astype(wide) - as_tensor(centre, wide)).astype(count.dtype)
     ddof = ddof if correction is None else correction
     if not isinstance(ddof, int) or ddof:
         count = fn.maximum(count - as_tensor(ddof, count.dtype), 0)
-    result = data.sum(fn.abs_squared(deviation), keepdims) / count
-    if skip_nan and is_inexact(as_array(a).dtype):
+    result = data.sum(squares, keepdims) / count
+    if skip_nan and is_inexact(x.dtype):
         result = fn.where(count > 0, result, np.nan)
     return Tracer.result(result.astype(real_dtype(data.dtype) if dtype is None else data.dtype))
 
 
-def _deviation(skip_nan: bool, *args: Any, **options: Any) -> Any:
-    return call(np.sqrt, _variance(skip_nan, *args, **options))
+def _deviation(skip_nan: bool, a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    return call(np.sqrt, _variance(skip_nan, a, axis, dtype, **options))
 
 
 for _plain, _skipping, _statistic in (
@@ -275,9 +286,12 @@ def average(
     a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
 ) -> Any:
     x = as_array(a)
-    if weights is None and not returned:
-        return x.mean(axis, keepdims=keepdims)
-    w = np.ones_like(x) if weights is None else as_array(weights)
+    if weights is None:
+        mean = x.mean(axis, keepdims=keepdims)
+        count = as_tensor(SymInt.of(dims.product(x.memory.shape[n] for n in as_axes(axis, x.ndim))))
+        counts = Tracer.result(count.astype(mean.dtype).broadcast_to(mean.memory.shape))
+        return (mean, counts) if returned else mean
+    w: Any = as_array(weights)
     if w.ndim != x.ndim:
         if axis is None:
             raise TypeError("an axis must be given when the shapes of a and weights differ")
@@ -286,8 +300,7 @@ def average(
     dtype = np.result_type(x.dtype, w.dtype, *([] if x.dtype in INEXACT else [FLOAT64]))
     x, w = x.astype(dtype), np.broadcast_to(w, x.shape).astype(dtype)
     total = w.sum(axis, keepdims=keepdims)
-    if weights is not None:
-        current().check(as_tensor(np.all(total != 0)), "division by zero: the weights sum to 0")
+    current().check(as_tensor(np.all(total != 0)), "division by zero: the weights sum to 0")
     result = (x * w).sum(axis, keepdims=keepdims) / total
     return (result, total) if returned else result
 
@@ -341,7 +354,10 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError("a norm is taken along one or two axes")
     if ord is None or ord in ((2,) if len(axes) == 1 else ("fro", "f")):
-        return np.sqrt(Tracer.result(fn.abs_squared(x.tensor)).sum(axis, keepdims=keepdims))
+        # Without an axis NumPy takes a dot product, which does not round the squares of halves.
+        squares = fn.abs_squared(x.tensor.astype(widened(x.dtype) if axis is None else x.dtype))
+        total = fn.reduce(squares, "sum", axes, keepdims)
+        return np.sqrt(Tracer.result(total.astype(real_dtype(x.dtype))))
     if len(axes) == 1:
         return _vector_norm(x, ord, axes[0], keepdims)
     if ord in (2, -2, "nuc"):
@@ -387,20 +403,43 @@ def diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = 
 FUNCTIONS[np.ediff1d] = lambda ary: diff(as_array(ary).ravel())
 
 
+def _parabola_slope(f: Any, before: Any, after: Any, offset: Any) -> Any:
+    """The slope of the parabola through each three neighbours, at `offset` from the middle one.
+    The others lie `before` and `after` that."""
+    span = before + after
+    return (
+        (2 * offset - after) / span / before * f[..., :-2]
+        + (after - before - 2 * offset) / after / before * f[..., 1:-1]
+        + (2 * offset + before) / span / after * f[..., 2:]
+    )
+
+
+def _inner_slopes(f: Any, steps: Any) -> Any:
+    """The derivative at all but the ends. If all steps are equal, an element has no part in its
+    own, even if it is not finite."""
+    before, after = steps[:-1], steps[1:]
+    # This is 0 for equal steps, but its gradient by them is not.
+    bend = (1 - after / before) * diff(f, 2)
+    central = (f[..., 2:] - f[..., :-2] + np.where(np.isfinite(bend), bend, 0)) / (before + after)
+    return np.where((before == after).all(), central, _parabola_slope(f, before, after, 0))
+
+
 def _derivative(f: Any, spacing: Any, edge_order: int) -> Any:
     """The derivative along the last axis, from the parabola through each three neighbours."""
     size, message = f.memory.shape[-1], f"a gradient needs more than {edge_order} element(s)"
     f.tensor.graph.require_at_most(edge_order + 1, size, message)
     if np.ndim(spacing):
         message = "a spacing is a scalar, or one coordinate for each element"
-        steps = diff(Tracer.owning(as_tensor(spacing, FLOAT64).with_shape([size], message)))
-        slopes, share = diff(f) / steps, steps[:-1] / (steps[:-1] + steps[1:])
-        inner = slopes[..., :-1] * (1 - share) + slopes[..., 1:] * share
+        steps = diff(Tracer.owning(as_floats(spacing).tensor.with_shape([size], message)))
+        inner, head, tail = _inner_slopes(f, steps), steps[:2], steps[-2:]
     else:
-        slopes, inner = diff(f) / spacing, (f[..., 2:] - f[..., :-2]) / (2.0 * spacing)
-    first, last = slopes[..., :1], slopes[..., -1:]
-    if edge_order == 2:  # A chord's slope is the mean of the parabola's at its ends.
-        first, last = 2 * first - inner[..., :1], 2 * last - inner[..., -1:]
+        inner = (f[..., 2:] - f[..., :-2]) / (2.0 * spacing)
+        head = tail = [1.0 * spacing] * 2
+    if edge_order == 1:
+        first, last = diff(f[..., :2]) / head[0], diff(f[..., -2:]) / tail[-1]
+    else:
+        first = _parabola_slope(f[..., :3], head[0], head[1], -head[0])
+        last = _parabola_slope(f[..., -3:], tail[0], tail[1], tail[1])
     return np.concatenate([first, inner, last], -1).astype(f.dtype)
 
 
