@@ -119,9 +119,11 @@ def _bluestein(z: Tensor, sizes: Sequence[int]) -> Tensor:
     # What lies between the chirp and its mirror image reaches no result that is kept.
     mirrored = fn.conj(chirp).view((size,), [dims.minimum(place, size - place, length - 1)])
     forward = partial(fourier.transform, kind="fft", axis=-1, length=size, direct=True)
+    # Dividing any later would let sums overflow that are `size` times as large as the result.
+    response = fn.each_part(lambda part: part / size, forward(mirrored))
     # Conjugates reverse the direction, so that one kernel serves both ways.
-    convolved = forward(fn.conj(forward(z * chirp) * forward(mirrored))).narrow(-1, 0, length)
-    return fn.conj(convolved) * fn.each_part(lambda part: part / size, chirp)
+    convolved = forward(fn.conj(forward(z * chirp) * response)).narrow(-1, 0, length)
+    return fn.conj(convolved) * chirp
 
 
 def _radix_2(z: Tensor) -> Tensor:

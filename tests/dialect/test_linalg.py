@@ -242,6 +242,28 @@ def test_the_gradient_of_a_singular_determinant_is_its_cofactors(dtype):
     np.testing.assert_allclose(got, cofactors, atol=1e-13)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, slow(np.complex128)])
+def test_a_determinant_whose_partial_products_leave_the_range(dtype):
+    limits = np.finfo(dtype)
+    huge, small = 2.0 ** (limits.maxexp * 3 // 4), 1.1 * 2.0 ** (limits.minexp // 2 - 10)
+    rows = [huge, huge, 0, 1], [huge, -huge, 1 / huge, 1 / huge], [small, small, huge, 1]
+    rows = np.array([*rows, [huge, huge, 1, -1], [2, 3, 5, 7]], dtype)
+    det = tenjit.jit(lambda a: L.det(a), dynamic={"a": {0: "m", 1: "n", 2: "n"}})
+    got = det(rows[:, None] * np.eye(4, dtype=dtype))
+    want = 0, -1, float(rows[2, 0].real) * huge * float(rows[2, 0].real), -np.inf, 210
+    np.testing.assert_allclose(got, want, max(2 * limits.eps, 1e-12))
+    assert got[-1] == 210
+    alternating = np.diag(np.array([2.0**20, 2.0**-20] * 150, dtype))
+    np.testing.assert_allclose(det(alternating[None]), 1, 1e-10)
+
+
+def test_cofactors_that_are_in_range_where_a_product_is_not():
+    sizes = np.array([[1e-200, 1e-200, 1e200], [1e120, 1e120, 1e120], [1e-160, 1e-160, 1]])
+    got = Interpreted(gradient(lambda a: L.det(a).sum()))(sizes[:, None] * np.eye(3))
+    cofactors = np.roll(sizes, 1, 1) * np.roll(sizes, 2, 1)
+    np.testing.assert_allclose(got, cofactors[:, None] * np.eye(3), 1e-12, 1e-300)
+
+
 def test_repeated_eigenvalues_give_no_plausible_gradient_of_the_vectors():
     def loss(a):
         values, vectors = L.eigh(a)

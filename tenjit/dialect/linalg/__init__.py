@@ -22,7 +22,16 @@ from tenjit.dialect.graph import Tensor
 from tenjit.dialect.linalg import elimination, householder, spectral
 from tenjit.dialect.linalg.matrices import Matrix, divided, filled, times, transposed
 from tenjit.dialect.tj import Flag
-from tenjit.dialect.types import BOOL, COMPLEXES, INEXACT, INT64, TensorType, real_dtype, widened
+from tenjit.dialect.types import (
+    BOOL,
+    COMPLEXES,
+    FLOAT64,
+    INEXACT,
+    INT64,
+    TensorType,
+    real_dtype,
+    widened,
+)
 
 #: Values that are so many rounding errors of the largest apart, or fewer, count as repeated.
 _REPEATED_ULP = 8
@@ -230,7 +239,7 @@ class Determinant(MatrixOp):
         order = Lu("order")(a)
         is_inverted = (order > adjoint(order)) & (fn.positions(a, -2) < fn.positions(a, -1))
         is_odd = (fn.reduce(is_inverted.astype(INT64), "sum", [-2, -1]) & 1).equal(1)
-        value = fn.reduce(pivots if self.part == "value" else fn.sign(pivots), "prod", [-1])
+        value = _product(pivots) if self.part == "value" else _sign_of_product(pivots)
         return fn.where(is_odd, 0 - value, value)
 
     def by_a(self, g: Tensor, y: Tensor, a: Tensor) -> Tensor:
@@ -244,16 +253,40 @@ class Determinant(MatrixOp):
         return g.unsqueeze(-2, -1) * Solve(adjoint=True)(a, identity_like(a))
 
 
+def _sign_of_product(x: Tensor) -> Tensor:
+    return fn.reduce(fn.sign(x), "prod", [-1])
+
+
+def _product(x: Tensor) -> Tensor:
+    """Along the last axis. It goes by logarithms where a partial product could leave the range."""
+    sizes, plain = fn.where(x.equal(0), 1, abs(x)), fn.reduce(x, "prod", [-1])
+    limit = -float(np.log(np.finfo(sizes.dtype).tiny))
+
+    def with_logarithms() -> list[Tensor]:
+        logs, sign = fn.log(sizes.astype(FLOAT64)), _sign_of_product(x)
+        size = fn.exp(fn.reduce(logs, "sum", [-1])).astype(sizes.dtype)
+        is_risky = fn.reduce(abs(logs), "sum", [-1]) > limit
+        value = fn.each_part(lambda part: fn.where(part.equal(0), 0, part * size), sign)
+        return [fn.where(is_risky, value, plain)]
+
+    # Logarithms are slow, and factors from `1 / safe` to `safe` need none.
+    safe = fn.exp(limit / sizes.like(x.shape[-1]))
+    is_extreme = fn.reduce((sizes > safe) | (sizes < 1 / safe), "max", [-1])
+    any_extreme = fn.reduce(is_extreme, "max", range(plain.rank))
+    return control.branch(any_extreme, with_logarithms, lambda: [plain])[0]
+
+
 def _conjugate_cofactors(a: Tensor, determinant: Tensor) -> Tensor:
-    """From the inverse, or from the SVD where the `determinant` is 0."""
+    """From the inverse, or from the SVD where the `determinant` is 0 or out of range."""
     determinant = determinant.unsqueeze(-2, -1)
     regular = fn.conj(determinant) * Solve(adjoint=True)(a, identity_like(a))
-    is_singular = determinant.equal(0)
+    size = abs(determinant)
+    is_singular = (size < float(np.finfo(size.dtype).tiny)) | size.equal(np.inf)
 
     def with_singular() -> list[Tensor]:
         u, s, v = svd_parts(a)
         is_own = fn.positions(a, -2).equal(fn.positions(a, -1))
-        others = fn.reduce(fn.where(is_own, 1, adjoint(s)), "prod", [-2], keepdims=True)
+        others = _product(fn.where(is_own, 1, s)).unsqueeze(-2)
         phase = Determinant("sign")(fn.matmul(v, adjoint(u))).unsqueeze(-2, -1)
         return [fn.where(is_singular, phase * fn.matmul(times(u, others), adjoint(v)), regular)]
 

@@ -33,6 +33,11 @@ def test_result_types(fft, dtype):
     check(Interpreted(f), sample(2, 4, dtype=dtype))
 
 
+def test_a_prime_length_does_not_overflow_before_its_result():
+    x = np.float32([1e36, *[0] * 1008])
+    np.testing.assert_allclose(tenjit.jit(lambda x: np.fft.fft(x))(x), 1e36, 1e-5)
+
+
 def test_strided_signals_on_several_threads_and_in_an_export(tmp_path):
     def f(z):
         return np.fft.ifft(z[:, ::-2]), np.fft.fft(z.real[0, ::-1]), np.fft.rfft(z.imag.T[:40])
