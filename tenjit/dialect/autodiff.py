@@ -38,6 +38,19 @@ from tenjit.errors import UnsupportedError
 
 #: Derivatives to use in place of some ops' own, each as `Op.derivatives` has them.
 Rules: TypeAlias = Mapping[type[ops.Op], Sequence[Callable[..., Tensor | Sparse] | None]]
+#: A mark that no variable has. Like any primal, it is gone once the gradients are taken.
+_SHAPE_PARAMETER = ops.Primal(-1)
+
+
+def has_variables(graph: Graph) -> bool:
+    """Whether a gradient may pass through what is traced next."""
+    return "tj.primal" in graph.op_names
+
+
+def as_shape_parameter(x: Tensor) -> Tensor:
+    """`x`, for a random draw by rejection. A gradient that reaches it is refused: the slope of the
+    accepted draw is biased, since `x` also decides which one that is."""
+    return x.graph.emit(_SHAPE_PARAMETER, x) if has_variables(x.graph) else x
 
 
 def vjp(
@@ -199,6 +212,10 @@ class _Sweep:
             )
         g, mask = self.take(y), total.mask if isinstance(op, ops.Elementwise) else None
         rules = self.rules.get(type(op), op.derivatives)
+        if op == _SHAPE_PARAMETER:
+            raise UnsupportedError(
+                f"{_source(y.operation)}: a random draw has no derivative by its shape parameter"
+            )
         if expand := adjoints.expansion(op):
             return self._through(partial(expand, y), operands, g, mask)
         if isinstance(op, Composite) and rules is None:

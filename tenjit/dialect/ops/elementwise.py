@@ -88,6 +88,31 @@ def _conjugate_sign(x: Any, length: Any) -> Any:
     return (x.apply(Real()) / length).apply(Complex(), -x.apply(Imag()) / length)
 
 
+def _power_by_base(g: Any, z: Any, x: Any, y: Any) -> Any:
+    """Where `y` is 0, `x ** (y - 1)` may be infinite. The slope is 0, but still varies with `y`."""
+    flat = y * z / (abs(x) > 0).select(x, 1)
+    return g * y.equal(0).select(flat, y * x.apply(Pow(), y - 1))
+
+
+def _over_squares(x: Any, y: Any) -> Any:
+    """`x / (x * x + y * y)` by Smith's method, as the squares may overflow or vanish."""
+    is_larger = abs(x) >= abs(y)
+    large, small = is_larger.select(x, y), is_larger.select(y, x)
+    ratio = small / large
+    return is_larger.select(1, ratio) / (large + small * ratio)
+
+
+def _over_root(g: Any, x: Any, square: Any) -> Any:
+    """`g / sqrt(square(x, 1))` for a quadratic form, which is scaled where it would overflow."""
+    limit = 2.0**511 if real_dtype(x.dtype) == FLOAT64 else 2.0**63
+    one = (abs(x) > limit).select(0.25 / limit, x.like(1))
+    return g * one / square(x * one, one).apply(Sqrt())
+
+
+def _asin_by_x(g: Any, y: Any, x: Any) -> Any:
+    return _over_root(g, x, lambda x, one: (one - x) * (one + x))
+
+
 class Binary(Elementwise, abstract=True):
     operands = ("x", "y")
 
@@ -358,7 +383,7 @@ class Pow(Analytic, function=np.float_power):  # `np.power` may take a square ro
 
     operands = ("x", "y")
     derivatives = (
-        lambda g, z, x, y: g * y.equal(0).select(0, y * x.apply(Pow(), y - 1)),
+        _power_by_base,
         lambda g, z, x, y: g * z * x.equal(0).select(1, x).apply(Log()),
     )
 
@@ -425,13 +450,13 @@ class Tan(Analytic, function=np.tan):
 class Asin(Analytic, function=np.arcsin):
     """The inverse sine."""
 
-    derivatives = (lambda g, y, x: g / ((1 - x) * (1 + x)).apply(Sqrt()),)
+    derivatives = (_asin_by_x,)
 
 
 class Acos(Analytic, function=np.arccos):
     """The inverse cosine."""
 
-    derivatives = (lambda g, y, x: -g / ((1 - x) * (1 + x)).apply(Sqrt()),)
+    derivatives = (lambda g, y, x: _asin_by_x(-g, y, x),)
 
 
 class Atan2(Math, function=np.arctan2):
@@ -439,8 +464,8 @@ class Atan2(Math, function=np.arctan2):
 
     operands = ("y", "x")
     derivatives = (
-        lambda g, z, y, x: g * (x / (x * x + y * y)),
-        lambda g, z, y, x: -g * (y / (x * x + y * y)),
+        lambda g, z, y, x: g * _over_squares(x, y),
+        lambda g, z, y, x: -g * _over_squares(y, x),
     )
 
 
@@ -465,7 +490,7 @@ class Tanh(Analytic, function=np.tanh):
 class Asinh(Analytic, function=np.arcsinh):
     """The inverse hyperbolic sine."""
 
-    derivatives = (lambda g, y, x: g / (x * x + 1).apply(Sqrt()),)
+    derivatives = (lambda g, y, x: _over_root(g, x, lambda x, one: x * x + one * one),)
 
 
 class Acosh(Analytic, function=np.arccosh):

@@ -10,7 +10,7 @@ import numpy as np
 from tenjit.dialect import Tensor, elementwise, ops
 from tenjit.dialect import functions as fn
 from tenjit.dialect.graph import Operand
-from tenjit.dialect.types import BOOL, COMPLEXES, FLOATS, INEXACT, UNSIGNED, DType
+from tenjit.dialect.types import BOOL, COMPLEXES, FLOATS, INEXACT, UNSIGNED, DType, widened
 
 #: An element-wise function of tensors.
 Body: TypeAlias = Callable[..., Tensor]
@@ -71,10 +71,15 @@ def bitcast(x: Tensor, dtype: DType) -> Tensor:
     return elementwise(ops.Bitcast(target), x.astype(source)).astype(dtype)
 
 
+def sign_zeros(x: Tensor, model: Tensor) -> Tensor:
+    """`copysign` for an `x` that has the sign of `model` unless it is 0. Its slope is always 1."""
+    return fn.where(fn.signbit(model), -(0 - x), x + 0)
+
+
 def remainder(x: Tensor, y: Tensor) -> Tensor:
     """Python's `%`. A float result has the sign of `y`, even when it is zero."""
     result = fn.modulo(x, y)
-    return fn.copysign(result, y) if x.dtype in FLOATS else result
+    return sign_zeros(result, y) if x.dtype in FLOATS else result
 
 
 def floor_divide(x: Tensor, y: Tensor) -> Tensor:
@@ -112,7 +117,8 @@ def logarithm(base: int) -> Body:
         if x.dtype in COMPLEXES:
             return fn.each_part(lambda part: part * (1 / math.log(base)), fn.log(x))
         near = fn.log(x) * (1 / math.log(base))
-        whole = rint(near)
+        shift = 1.5 / float(np.finfo(wide := widened(x.dtype)).eps)
+        whole = (near.astype(wide) + shift - shift).astype(x.dtype)  # `rint` would lose the slope.
         exact = fn.power(x.like(base), whole).equal(x) & (abs(near - whole) < 1e-3)
         return fn.where(exact, whole, near)
 

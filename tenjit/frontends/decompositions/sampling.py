@@ -1,9 +1,10 @@
 """Draws from the distributions that are more than a formula of one uniform number.
 
-Parameters are float64 tensors of the result's shape, and must be valid. A method that may reject a
-draw is a loop, which draws for all elements again until each has had one accepted.
+Real parameters are float64 tensors of the result's shape, and must be valid. A method that may
+reject a draw is a loop, which draws for all elements again until each has had one accepted.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,8 +12,7 @@ import numpy as np
 from tenjit.dialect import Tensor, control, elementwise, ops, random
 from tenjit.dialect import functions as fn
 from tenjit.dialect.dims import Dim
-from tenjit.dialect.types import BOOL, FLOAT64
-from tenjit.frontends.decompositions.special import log_gamma_of_positive
+from tenjit.dialect.types import BOOL, FLOAT64, INT64
 
 _UINT64 = np.dtype(np.uint64)
 #: From this mean on, a discrete distribution is drawn by rejection, and below it by inversion.
@@ -72,22 +72,23 @@ def poisson(mean: Tensor, seed: random.Seed) -> Tensor:
     )
 
     def log_mass(k: Tensor) -> Tensor:
-        return k * fn.log(mean) - mean - log_gamma_of_positive(k + 1)
+        return _log_poisson(k, k - mean, mean)
 
     small = _by_inversion(~is_large, fn.exp(-mean), lambda k: mean / k, seed)
     return small + _by_transformed_rejection(is_large, hat, log_mass, seed)
 
 
-def binomial(n: Tensor, chance: Tensor, seed: random.Seed) -> Tensor:
-    """By inversion, or by Hörmann's BTRS. The result is a whole float64."""
-    p = fn.minimum(chance, 1 - chance)
+def binomial(trials: Tensor, chance: Tensor, seed: random.Seed) -> Tensor:
+    """By inversion, or by Hörmann's BTRS. `trials` and the result are int64."""
+    n, p = trials.astype(FLOAT64), fn.minimum(chance, 1 - chance)
     is_large, odds, spread = n * p >= _LARGE_MEAN, p / (1 - p), fn.sqrt(n * p * (1 - p))
     b, mode = 1.15 + 2.53 * spread, fn.floor((n + 1) * p)
     a = -0.0873 + 0.0248 * b + 0.01 * p
     hat = a, b, n * p + 0.5, (2.83 + 5.1 / b) * spread, 0.92 - 4.2 / b
 
     def log_weight(k: Tensor) -> Tensor:
-        return k * fn.log(odds) - log_gamma_of_positive(k + 1) - log_gamma_of_positive(n - k + 1)
+        """Up to a factor, the successes and the failures are two Poisson counts."""
+        return _log_poisson(k, k - n * p, n * p) + _log_poisson(n - k, n * p - k, n - n * p)
 
     at_mode = log_weight(mode)
 
@@ -97,7 +98,18 @@ def binomial(n: Tensor, chance: Tensor, seed: random.Seed) -> Tensor:
     first = fn.exp(n * fn.log1p(-p))
     small = _by_inversion(~is_large, first, lambda k: (n + 1 - k) / k * odds, seed)
     count = fn.minimum(small, n) + _by_transformed_rejection(is_large, hat, log_mass, seed)
-    return fn.where(chance > 0.5, n - count, count)
+    return fn.where(chance > 0.5, trials - count.astype(INT64), count.astype(INT64))
+
+
+def _log_poisson(k: Tensor, excess: Tensor, mean: Tensor) -> Tensor:
+    """The logarithm of the mass at `k`, which is `mean + excess`. In this form of Stirling's series
+    no terms of the size of `mean` cancel."""
+    x, gap = k + 1, excess + 1
+    square = 1 / (x * x)
+    rest = (1 / 12 - (1 / 360 - square / 1260) * square) / x + math.log(math.tau) / 2
+    for n in range(1, 10):  # There the series is not exact enough.
+        rest = fn.where(x.equal(n), math.lgamma(n) - (n - 0.5) * math.log(n) + n, rest)
+    return gap - k * fn.log1p(gap / mean) - fn.log(x) / 2 - rest
 
 
 def _unit(like: Tensor, seed: random.Seed) -> Tensor:

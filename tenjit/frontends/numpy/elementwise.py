@@ -12,6 +12,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, ops
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import has_variables
 from tenjit.dialect.types import (
     BFLOAT16,
     BOOL,
@@ -63,14 +64,10 @@ def _power_integers(x: Tensor, y: Tensor) -> Tensor:
     return fn.power(x, y)
 
 
-def _logaddexp(x: Tensor, y: Tensor) -> Tensor:
-    gap = fn.where(x.equal(y), 0, abs(x - y))  # Equal infinities have no gap either.
-    return fn.maximum(x, y) + fn.log1p(fn.exp(-gap))
-
-
-def _logaddexp2(x: Tensor, y: Tensor) -> Tensor:
-    gap = fn.where(x.equal(y), 0, abs(x - y))
-    return fn.maximum(x, y) + fn.log1p(arithmetic.exp2(-gap)) * (1 / math.log(2))
+def _log_of_sum(exp: Body, base: float, x: Tensor, y: Tensor) -> Tensor:
+    """At a tie `x` counts as the larger, as it does for `abs`, so that the two kinks cancel."""
+    gap = fn.where(x.equal(y) & arithmetic.isinf(x), 0, abs(x - y))
+    return fn.where(x < y, y, x) + fn.log1p(exp(-gap)) * (1 / math.log(base))
 
 
 def _ignoring_nan(pick: Body) -> Body:
@@ -95,7 +92,7 @@ _BODIES: dict[np.ufunc, Body] = {
     np.remainder: arithmetic.remainder,
     np.fmod: fn.rem,
     np.power: _by_type(_power_floats, _power_integers),
-    np.float_power: _power_floats,
+    np.float_power: fn.power,
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
     np.matmul: fn.matmul,
@@ -139,8 +136,8 @@ _BODIES: dict[np.ufunc, Body] = {
     np.log2: arithmetic.logarithm(2),
     np.log10: arithmetic.logarithm(10),
     np.log1p: fn.log1p,
-    np.logaddexp: _logaddexp,
-    np.logaddexp2: _logaddexp2,
+    np.logaddexp: partial(_log_of_sum, fn.exp, math.e),
+    np.logaddexp2: partial(_log_of_sum, arithmetic.exp2, 2),
     np.sin: primitive(ops.Sin()),
     np.cos: primitive(ops.Cos()),
     np.tan: primitive(ops.Tan()),
@@ -220,7 +217,8 @@ def modf(x: Any) -> tuple[Any, Any]:
     x = as_array(x)
     x = x.astype(np.modf.resolve_dtypes((x.dtype, None, None))[0])
     whole = np.trunc(x)
-    return np.copysign(np.where(np.isinf(x), 0, x - whole), x), whole
+    fraction = as_tensor(np.where(np.isinf(x), 0, x - whole))
+    return Tracer.result(arithmetic.sign_zeros(fraction, x.tensor)), whole
 
 
 FUNCTIONS.update({ufunc: partial(_apply, ufunc) for ufunc in _BODIES})
@@ -366,7 +364,13 @@ def array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
 @implements(np.sinc)
 def sinc(x: Any) -> Any:
     angle = as_array(x) * np.pi
-    return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
+    if not has_variables(angle.tensor.graph):
+        return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
+    # Near 0 the slope of the quotient cancels, so Taylor's series takes over.
+    square, series = angle * angle, 0
+    for n in reversed(range(8 if angle.real.dtype == np.float64 else 5)):
+        series = series * square + (-1) ** n / math.factorial(2 * n + 1)
+    return np.where(abs(angle) < 0.5, series, np.sin(angle) / angle)[()]
 
 
 @implements(np.polyval)

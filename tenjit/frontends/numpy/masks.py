@@ -12,6 +12,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, ops, sorting
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import has_variables
 from tenjit.dialect.dims import Shape
 from tenjit.frontends.numpy.context import current
 from tenjit.frontends.numpy.conversion import as_axes, as_tensor, store, symbolic_parts
@@ -43,11 +44,16 @@ def _expanded(mask: Tensor, rank: int) -> Tensor:
     return mask.unsqueeze(*range(mask.rank, rank))
 
 
+def _fenced(whole: Tensor, mask: Tensor) -> Tensor:
+    """Under `grad`, a `where` keeps the slopes of what is left out, perhaps NaN, from the rest."""
+    return fn.where(_expanded(mask, whole.rank), whole, 0) if has_variables(whole.graph) else whole
+
+
 class _Selection(Storage):
     """The lazy storage of `whole[mask]`, where the mask has the shape of the leading axes."""
 
     def __init__(self, whole: Tensor, mask: Tensor) -> None:
-        self.whole, self.mask = whole, current().canonical(mask)
+        self.whole, self.mask = _fenced(whole, mask), current().canonical(mask)
         #: Whether the content still is `whole[mask]`.
         self.is_intact = True
         super().__init__((), whole.dtype, self._gather, self.rank == 1)
@@ -78,7 +84,7 @@ class _Selection(Storage):
 
     def replace_whole(self, whole: Tensor) -> None:
         self.write(whole)
-        self.whole, self._content, self.is_intact = whole, self._gather, True
+        self.whole, self._content, self.is_intact = _fenced(whole, self.mask), self._gather, True
 
 
 def select(whole: Tensor, mask: Tensor) -> Tracer:

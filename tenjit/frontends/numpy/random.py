@@ -12,6 +12,7 @@ import numpy as np
 
 from tenjit.dialect import Tensor, dims, elementwise, ops, random, shapes, sorting
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import as_shape_parameter
 from tenjit.dialect.dims import Shape
 from tenjit.dialect.types import BOOL, FLOAT32, FLOAT64, INT64, DType
 from tenjit.frontends.decompositions import linalg, nn, sampling
@@ -58,6 +59,12 @@ def _positive(value: Any, name: str) -> Tensor:
     return _valid(x, ~(x <= 0), f"{name} <= 0")
 
 
+def _lift(total: Tensor) -> Tensor:
+    """A factor for gamma shapes with this `total`, lest all logarithms of their draws be infinite.
+    Of such small shapes one draw dwarfs the others, and only their ratios tell which."""
+    return fn.where(total < 1e-200, 1e150, total.like(1))
+
+
 def _shape(size: Any, *parameters: Tensor) -> Shape:
     """The shape of the result. The parameters must broadcast to a given `size`."""
     if size is None:
@@ -80,6 +87,13 @@ def _float_type(dtype: Any) -> DType:
     return np.dtype(dtype)
 
 
+def _bound(value: Any, dtype: DType) -> Any:
+    """A Python integer, or an array of integers. Floats are truncated to `dtype`."""
+    if isinstance(value, int | float | np.number):
+        return int(value)
+    return x if (x := as_array(value)).dtype.kind in "iu" else x.astype(dtype)
+
+
 class Sampler:
     """The methods that the two classes share."""
 
@@ -100,7 +114,7 @@ class Sampler:
         return fn.maximum(self._uniform(shape), 2.0**-54)
 
     def _log_gamma(self, alpha: Tensor, shape: Shape) -> Tensor:
-        return sampling.log_gamma_draw(alpha.broadcast_to(shape), self._seed)
+        return sampling.log_gamma_draw(as_shape_parameter(alpha).broadcast_to(shape), self._seed)
 
     def _chi_square(self, df: Tensor, shape: Shape) -> Tensor:
         return 2 * fn.exp(self._log_gamma(df / 2, shape))
@@ -212,13 +226,15 @@ class Sampler:
 
     def beta(self, a: Any, b: Any, size: Any = None) -> Tracer:
         shape = _shape(size, a := _positive(a, "a"), b := _positive(b, "b"))
-        return _result(fn.sigmoid(self._log_gamma(a, shape) - self._log_gamma(b, shape)), size)
+        log_a, log_b = (self._log_gamma(x * _lift(a + b), shape) for x in (a, b))
+        return _result(fn.sigmoid(log_a - log_b), size)
 
     def dirichlet(self, alpha: Any, size: Any = None) -> Tracer:
         if (alpha := _nonnegative(alpha, "alpha")).rank != 1:
             raise ValueError("alpha must have one axis")
-        logs = self._log_gamma(alpha, (*_shape(size), *alpha.shape))
-        return _result(nn.softmax(logs, (logs.rank - 1,)), ())
+        total = fn.reduce(alpha, "sum", [0])
+        logs = self._log_gamma(alpha * _lift(total), (*_shape(size), *alpha.shape))
+        return _result(fn.where(total.equal(0), 0, nn.softmax(logs, (logs.rank - 1,))), ())
 
     def poisson(self, lam: Any = 1.0, size: Any = None) -> Tracer:
         lam = as_tensor(lam, FLOAT64)
@@ -227,10 +243,11 @@ class Sampler:
         return _result(drawn.astype(INT64), size)
 
     def binomial(self, n: Any, p: Any, size: Any = None) -> Tracer:
-        n, p = _nonnegative(as_array(n).astype(INT64), "n"), as_tensor(p, FLOAT64)
+        n, p = as_array(n).astype(INT64).tensor, as_tensor(p, FLOAT64)
+        n = _valid(n, n >= 0, "n < 0")
         shape = _shape(size, n, p := _valid(p, (p >= 0) & (p <= 1), "p < 0, p > 1 or p is NaN"))
         drawn = sampling.binomial(n.broadcast_to(shape), p.broadcast_to(shape), self._seed)
-        return _result(drawn.astype(INT64), size)
+        return _result(drawn, size)
 
     # Integers, samples and orders
 
@@ -239,13 +256,13 @@ class Sampler:
         if dtype.kind not in "biu":
             raise TypeError(f"random integers cannot be {dtype}")
         least, most = (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        low, high = (int(x) if isinstance(x, float | np.number) else x for x in (low, high))
-        last = high if endpoint else high - 1 if isinstance(high, int) else as_array(high) - 1
-        if isinstance(low, int) and isinstance(last, int) and not least <= low <= last <= most:
-            raise ValueError(f"low >= high, or they are out of bounds for {dtype}")
-        first, last = (as_tensor(x, _UINT64 if dtype == _UINT64 else INT64) for x in (low, last))
-        fits = (first <= last) & (first >= least) & (last <= most)
-        _require(fits, f"low >= high, or they are out of bounds for {dtype}")
+        wide, beyond = _UINT64 if dtype == _UINT64 else INT64, int(not endpoint)
+        low, high = _bound(low, wide), _bound(high, wide)
+        # These comparisons are exact, and come before anything that may wrap.
+        fits = (low <= high if endpoint else low < high) & (low >= least) & (high <= most + beyond)
+        _require(as_tensor(fits), f"low >= high, or they are out of bounds for {dtype}")
+        last = high - beyond if isinstance(high, int) else high.astype(wide) - beyond
+        first, last = as_tensor(low, wide), as_tensor(last, wide)
         width = (last - first).astype(_UINT64).broadcast_to(_shape(size, first, last))
         return (sampling.up_to(width, self._seed).astype(first.dtype) + first).astype(dtype)
 

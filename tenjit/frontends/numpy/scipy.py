@@ -10,20 +10,28 @@ import numpy as np
 
 from tenjit.dialect import Tensor
 from tenjit.dialect import functions as fn
+from tenjit.dialect.autodiff import has_variables
 from tenjit.dialect.types import FLOAT64, INEXACT, widened
 from tenjit.frontends.decompositions import nn
-from tenjit.frontends.decompositions.arithmetic import Body
+from tenjit.frontends.decompositions.arithmetic import Body, isfinite
 from tenjit.frontends.decompositions.special import log_gamma
 from tenjit.frontends.numpy import fourier
 from tenjit.frontends.numpy.conversion import as_axes, promoted
 from tenjit.frontends.numpy.elementwise import register_ufunc
 from tenjit.frontends.numpy.tracers import FUNCTIONS, Tracer
 
+
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    log = fn.log(y)
+    at_zero = fn.where(isfinite(log), x * log + 0, 0)  # A product, for the slope. It is never -0.
+    return fn.where(x.equal(0) & ~fn.isnan(y), at_zero, x * log)
+
+
 _UFUNCS: dict[str, Body] = {
     "erf": fn.erf,
     "expit": fn.sigmoid,
     "log_expit": lambda x: -nn.softplus(-x),
-    "xlogy": lambda x, y: fn.where(x.equal(0) & ~fn.isnan(y), 0, x * fn.log(y)),
+    "xlogy": _xlogy,
     "gammaln": lambda x: fn.where(x.equal(-math.inf), x, log_gamma(x)),
 }
 
@@ -38,14 +46,17 @@ def logsumexp(
     """The largest terms are summed apart, so that a result near 0 keeps its digits."""
     given = _as_floats(a, 1 if b is None else b)
     x, weights = (each.astype(widened(each.dtype)) for each in given)
-    x = x if b is None else fn.where(weights.equal(0), -math.inf, x)
+    x = x if b is None else fn.where(weights.equal(0) & ~isfinite(x), -math.inf, x)
     x = x if x.rank else x.unsqueeze(0)
     axes = as_axes(axis, x.rank)
-    peak = fn.reduce(x, "max", axes, keepdims=True)
-    parts = (
-        fn.where(x.equal(peak), weights, 0),
-        fn.where(x.equal(peak), 0, fn.exp(x - peak) * weights),
-    )
+    peak = fn.reduce(fn.where(weights.equal(0), -math.inf, x), "max", axes, keepdims=True)
+    gap = x - peak
+    if b is not None:  # A term of weight 0 has a slope, and may lie far above the peak.
+        gap = fn.minimum(gap, math.floor(math.log(np.finfo(x.dtype).max)))
+    terms = fn.exp(gap) * weights
+    # What the largest terms leave for the rest is 0, but has their slope.
+    left = fn.where(isfinite(terms), terms - weights, 0) if has_variables(x.graph) else 0
+    parts = fn.where(x.equal(peak), weights, 0), fn.where(x.equal(peak), left, terms)
     largest, rest = (fn.reduce(part, "sum", axes, keepdims=True) for part in parts)
     total = largest + rest
     size = fn.log(abs(total) if return_sign else total)

@@ -66,6 +66,37 @@ def test_distributions(name, args, distribution):
     assert_follows(many, distribution)
 
 
+@pytest.mark.parametrize(("n", "p"), [(10**14, 2e-13), (10**17, 1e-15), (10**17, 1 - 2.0**-50)])
+def test_rare_outcomes_of_very_many_trials(n, p):
+    x = Interpreted(lambda g: g.binomial(n, p, COUNT))(rng())
+    assert_follows(x if p < 0.5 else n - x, stats.poisson(n * min(p, 1 - p)))
+
+
+@pytest.mark.parametrize("mean", [10**15, 10**18])
+def test_counts_with_a_huge_mean(mean):
+    f = Interpreted(lambda g: (g.binomial(2 * mean, 0.5, COUNT), g.poisson(mean, COUNT)))
+    for x, variance in zip(f(rng()), (mean / 2, mean)):
+        assert_follows(x - mean, stats.norm(0, variance**0.5))
+
+
+def test_shares_of_vanishing_shapes():
+    def f(g):
+        shares = g.beta(1e-310, 3e-310, COUNT), g.dirichlet([1e-310, 0, 3e-310], COUNT)[:, 0]
+        return shares, g.dirichlet([0.0, 0])
+
+    shares, nothing = tenjit.jit(f)(rng())
+    assert nothing.tolist() == [0, 0] and np.isin(shares, [0, 1]).all()
+    np.testing.assert_allclose(np.mean(shares, 1), 0.25, atol=0.015)
+
+
+def test_integers_up_to_the_ends_of_their_bounds_type():
+    def f(g, low, high):
+        return g.integers(low, high), g.integers(high, endpoint=True, dtype=np.uint64)
+
+    last, any_one = Interpreted(f)(rng(), np.array([2**63 - 1]), np.uint64([2**63]))
+    assert last.tolist() == [2**63 - 1] and any_one <= 2**63
+
+
 def test_compiled_draws_with_parameters_that_are_arrays(device):
     def f(rng, mean):
         return rng.poisson(mean, (500, 3)), rng.normal(mean, 2, (500, 3)), rng.integers(mean * 2)
@@ -181,6 +212,9 @@ def test_a_draw_in_a_loop_is_new_unless_its_stream_is_made_there(target):
         (lambda g, x: g.poisson(x * np.nan), "NaN"),
         (lambda g, x: g.integers(3, 3), "low >= high"),
         (lambda g, x: g.integers(0, 300, dtype=np.uint8), "out of bounds"),
+        (lambda g, x: g.integers(0, (x > 99).astype(np.uint8)), "low >= high"),
+        (lambda g, x: g.integers(0, np.full_like(x, -128, np.int8)), "low >= high"),
+        (lambda g, x: g.integers((x > 99) - 2, 2**64, dtype=np.uint64), "out of bounds"),
         (lambda g, x: g.choice(8, p=abs(x)), "sum to 1"),
         (lambda g, x: g.choice(x, 9, replace=False), "larger"),
         (lambda g, x: g.normal(x, size=3), "broadcast"),
