@@ -181,7 +181,13 @@ def _log(n: Value, m: Value) -> Value:
     f = m - 1
     s = f / (m + 1)
     square = s * s
-    return fma(n, LN2, fma(s, fma(square, approximate(coefficients.LOG, square), -f), f))
+    slope = fma(square, approximate(coefficients.LOG, square), -f)
+    if m.dtype != FLOAT64:
+        return fma(n, LN2, fma(s, slope, f))
+    # Code counts digits by `log(n) / log(10)`, so the large terms are added without a rounding.
+    high, low = split(coefficients.LN2, FORMATS[m.dtype].fraction_bits - 11)
+    total = fma(n, high, f)
+    return total + fma(s, slope, fma(n, low, fma(n, high, -total) + f))
 
 
 def _any_log(x: Value) -> Value:

@@ -101,6 +101,8 @@ def _function(
 
 
 def _log(x: Any, *base: Any) -> Any:
+    if base:
+        current().check(as_tensor(base[0] != 1), "division by zero")
     return np.log(x) / np.log(*base) if base else np.log(x)
 
 
