@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from tenjit.onnxruntime.options import (
     choose_provider,
 )
 from tenjit.options import Options
+from tenjit.runtime.artifact import TensorInfo
 from tenjit.runtime.model import Model
 from tenjit.runtime.threads import new_lock
 
@@ -48,6 +49,18 @@ class ModelMetadata:
     graph_description: str
     version: int
     custom_metadata_map: dict[str, str]
+
+
+def _completed(declared: NodeArg, inferred: TensorInfo, labels: Container[str]) -> NodeArg:
+    """An output's description, with what the file leaves open taken from the compiled model."""
+    known = [n if isinstance(n, int) or n in labels else None for n in inferred.shape]
+    given = declared.shape if len(declared.shape) == len(known) else known
+    code = onnx.helper.np_dtype_to_tensor_dtype(inferred.dtype)
+    return NodeArg(declared.name, _type_name(code), [a or b for a, b in zip(given, known)])
+
+
+def _type_name(code: int) -> str:
+    return f"tensor({onnx.TensorProto.DataType.Name(code).lower()})"
 
 
 class InferenceSession:
@@ -97,7 +110,9 @@ class InferenceSession:
         self._source = parsed.in_memory() if self._selecting else None
         self._models: dict[tuple[tuple[str, int], ...], Model] = {}
         if not _without_shape(required):
-            self._models[()] = api.compile(source, **keywords)
+            self._models[()] = compiled = api.compile(source, **keywords)
+            inferred = {info.name: info for info in compiled.outputs}
+            self._outputs = [_completed(x, inferred[x.name], labels) for x in self._outputs]
 
     def _describe(self, info: onnx.ValueInfoProto) -> NodeArg:
         tensor, pinned = info.type.tensor_type, self._sess_options._dims
@@ -106,8 +121,8 @@ class InferenceSession:
             for size in tensor.shape.dim
             for label in [size.dim_param]
         ]
-        name = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
-        return NodeArg(info.name, f"tensor({name})", [None if n == -1 else n for n in sizes])
+        shape = [None if n == -1 else n for n in sizes]
+        return NodeArg(info.name, _type_name(tensor.elem_type), shape)
 
     def run(
         self,
@@ -120,8 +135,8 @@ class InferenceSession:
             raise Error("the run was not started, as run_options.terminate is set")
         if missing := [x.name for x in self._inputs if x.name not in input_feed]:
             raise input_error(ValueError, f"the inputs {missing} are missing from the feed")
-        outputs = [x.name for x in self._outputs]
-        if unknown := [name for name in output_names or () if name not in outputs]:
+        outputs, output_names = [x.name for x in self._outputs], list(output_names or ())
+        if unknown := [name for name in output_names if name not in outputs]:
             raise InputError(f"there is no output {unknown[0]!r}: the model has {outputs}")
         ranks = tuple((x, np.ndim(input_feed[x])) for x in self._selecting if x in input_feed)
         results = (self._models.get(ranks) or self._compile(ranks)).run(input_feed)

@@ -10,6 +10,7 @@ import tenjit
 import tenjit.onnxruntime as ort
 from tenjit.onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, InvalidProtobuf
 from tests.support.harness import assert_close, random
+from tests.support.onnx_tools import Builder
 
 X = random(2, 3)
 
@@ -89,3 +90,13 @@ def test_the_first_available_provider_runs_the_model():
         session = ort.InferenceSession(model(), providers=providers)
     assert session.get_providers() == ["CUDAExecutionProvider", "CPUExecutionProvider"]
     assert_close(session.run(["y"], {"x": X})[0], X * 2)
+
+
+def test_outputs_that_the_file_leaves_open_are_described():
+    op = Builder()
+    op.MatMul(op.input("x", "rows", 4), np.ones((4, 3), np.float32))
+    content = op.model().SerializeToString()
+    ours, theirs = (module.InferenceSession(content) for module in (ort, onnxruntime))
+    assert described(ours)[0] == described(theirs)[0]
+    names = (output.name for output in ours.get_outputs())
+    assert ours.run(names, {"x": np.ones((1, 4), np.float32)})[0].tolist() == [[4, 4, 4]]
