@@ -4,6 +4,8 @@ import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tenjit.errors import InputError, UnsupportedError
 from tenjit.jit.arguments import Parameters, tree_flatten
 from tenjit.jit.specialization import TraceRequest
@@ -32,6 +34,12 @@ class FunctionSignature(Signature):
         arguments = request.arguments
         avals = list(enumerate(arguments.avals))
         self._compiled_in = [(n, aval) for n, aval in avals if aval.role in ("int", "static")]
+        #: The element type of each array. For torch, an aval pairs that with a device.
+        self._dtypes = {
+            n: aval.type[0] if type(aval.type) is tuple else aval.type
+            for n, aval in avals
+            if aval.role == "array"
+        }
         self._objects = [n for n, aval in avals if aval.role == "object"]
         self._names = parameters.argument_names(arguments)
         self._is_flat = not any(arguments.structures)
@@ -43,6 +51,15 @@ class FunctionSignature(Signature):
 
     def call(self, executable: Executable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self.apply(executable, self._values(args, kwargs))
+
+    def run(self, executable: Executable, feeds: Mapping[str, Any]) -> list[Any]:
+        return executable.execute(self._checked_feeds(feeds))
+
+    def _checked_feeds(self, feeds: Mapping[str, Any]) -> Sequence[Any]:
+        given = self._bind((), feeds)
+        for info, value in zip(self._inputs, given):
+            _check_conversion(info.name, value, info.dtype, is_updated=False)
+        return given
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle without the function, but with the present values of its hidden inputs."""
@@ -95,6 +112,12 @@ class FunctionSignature(Signature):
                     f"the model was compiled for {program.names[index]} = {value!r}, "
                     f"got {leaves[index]!r}"
                 )
+        for index, dtype in self._dtypes.items():
+            if (
+                getattr(leaf := leaves[index], "dtype", None) is not dtype
+                or type(leaf) is np.matrix
+            ):
+                _check_conversion(program.names[index], leaf, dtype, index in program.updates)
         values = self._with_hidden(leaves)
         self._check_layout(values)
         return values
@@ -117,6 +140,20 @@ class FunctionSignature(Signature):
             if tuple([tree_flatten(value, leaves) for value in given]) == arguments.structures:
                 return leaves
         return self._parameters.match(arguments, args, kwargs)
+
+
+def _check_conversion(name: str, given: Any, dtype: Any, is_updated: bool) -> None:
+    """Refuse a conversion to `dtype` that would keep the values, but not what a function does."""
+    if isinstance(given, np.matrix):
+        raise InputError(f"{name!r} is a matrix, whose operators are not an array's")
+    try:
+        found = given.dtype if hasattr(given, "dtype") else np.asarray(given).dtype
+    except (ValueError, TypeError):
+        return  # The executable reports it.
+    wanted, got = (getattr(x, "name", str(x).removeprefix("torch.")) for x in (dtype, found))
+    if wanted != got and (is_updated or "bool" in (wanted, got)):
+        reason = "it is updated" if is_updated else "a mask does not mean what numbers do"
+        raise InputError(f"{name!r} must be {wanted}, got {got}: {reason}")
 
 
 def _unpickle(

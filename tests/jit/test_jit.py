@@ -235,3 +235,37 @@ def test_the_item_of_an_unsigned_sum():
     assert jitted(np.array([200, 100], np.uint64)) == 300
     with pytest.warns(RuntimeWarning, match="plain Python"):
         assert jitted(np.array([2**63, 5], np.uint64)) == 2**63 + 5
+
+
+def halve(a):
+    a *= 0.5
+
+
+VALUES = np.array([1.0, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("function", "examples", "call", "cause"),
+    [
+        (lambda a, i: a[i], [VALUES, np.arange(3)], [VALUES, VALUES > 1], "a mask"),
+        (lambda a, i: a[i], [VALUES, VALUES > 1], [VALUES, [1, 0, 1]], "a mask"),
+        (halve, [VALUES.copy()], [VALUES.astype(np.int32)], "it is updated"),
+        (lambda a: a * a, [np.eye(2)], [np.eye(2).view(np.matrix)], "a matrix"),
+    ],
+)
+def test_a_model_refuses_what_would_mean_something_else(function, examples, call, cause):
+    model = tenjit.compile(function, *examples)
+    with pytest.raises(tenjit.InputError, match=cause):
+        model(*call)
+    if function is not halve:  # `run` updates nothing.
+        with pytest.raises(tenjit.InputError, match=cause):
+            model.run({info.name: x for info, x in zip(model.inputs, call)})
+
+
+def test_a_logarithm_counts_digits_as_pythons_does():
+    digits = tenjit.jit(lambda x, base: math.log(x, base))
+    for base in 2.0, 3.0, 5.0, 10.0:
+        for x in base ** np.arange(23):
+            assert digits(float(x), base) == math.log(x, base)
+    with pytest.raises(ZeroDivisionError):
+        digits(2.0, 1.0)

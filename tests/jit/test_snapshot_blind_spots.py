@@ -123,3 +123,21 @@ def test_what_only_resembles_that_is_compiled(function):
 def test_the_need_of_a_floats_value_is_not_caught():
     function = or_else(lambda x, rate: x * math.sqrt(rate))
     check(tenjit.compile(function, seeded(3), 2.0), function, seeded(3), 2.0)
+
+
+def test_a_mask_of_bools_is_not_taken_for_a_bias():
+    def attend(x, mask):
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+
+    model, causal = tenjit.compile(attend, seeded(1, 2, 4), seeded(2, 2)), torch.eye(2).bool()
+    with pytest.raises(tenjit.InputError, match="a mask"):
+        model(seeded(1, 2, 4), causal)
+    with pytest.raises(tenjit.InputError, match="a mask"):
+        model.run({"x": seeded(1, 2, 4), "mask": causal})
+
+
+def test_an_update_is_not_narrowed():
+    x = torch.tensor([1, 3], dtype=torch.int16)
+    with pytest.raises(tenjit.InputError, match="it is updated"):
+        tenjit.compile(lambda x: x.mul_(0.5), seeded(2))(x)
+    assert x.tolist() == [1, 3]

@@ -36,7 +36,7 @@ func.func @small(%a: tensor<100x3x3xf32>) -> tensor<100x3x3xf32> {
 // CHECK: return
 func.func @shared(%a: tensor<4x4xf32>, %b: tensor<4x1xf32>) -> (tensor<4x1xf32>, tensor<f32>) {
   %0 = "tj.solve"(%a, %b) : (tensor<4x4xf32>, tensor<4x1xf32>) -> tensor<4x1xf32>
-  %1 = "tj.determinant"(%a) {part = "value"} : (tensor<4x4xf32>) -> tensor<f32>
+  %1 = "tj.determinant"(%a) {part = "sign"} : (tensor<4x4xf32>) -> tensor<f32>
   return %0, %1 : tensor<4x1xf32>, tensor<f32>
 }
 

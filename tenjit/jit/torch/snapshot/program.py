@@ -70,7 +70,7 @@ class TorchSignature(FunctionSignature):
         hidden = {i.name: n for i, (n, _) in zip(self._inputs, program.inputs) if n >= first}
         hidden = hidden if hidden.keys().isdisjoint(feeds) else {}
         state = self._captured(())
-        given = self._bind((), {**feeds, **{name: state[n - first] for name, n in hidden.items()}})
+        given = self._checked_feeds({**feeds, **{x: state[n - first] for x, n in hidden.items()}})
         values = {index: value for (index, _), value in zip(program.inputs, given)}
         self._check_strides(values)
         for index, value in values.items():
