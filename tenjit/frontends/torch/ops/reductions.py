@@ -125,7 +125,8 @@ def mean(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
 
 @aten("var_mean.correction", promotes=1)
 def var_mean(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> list[Tensor]:
-    x, axes = _doubled(x), _axes(x, axes)
+    """Norms decompose into this, so unlike `var` it does not take the time to go by float64."""
+    axes = _axes(x, axes)
     centre, variance = nn.moments(fn.real(x), axes)
     if x.dtype in COMPLEXES:
         imag, more = nn.moments(fn.imag(x), axes)
@@ -139,7 +140,7 @@ def var_mean(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> list[T
 
 @aten("var.correction", promotes=1)
 def var(x: Tensor, axes: Axes, *, correction: Any, keepdim: bool) -> Tensor:
-    return var_mean(x, axes, correction=correction, keepdim=keepdim)[0]
+    return var_mean(_doubled(x), axes, correction=correction, keepdim=keepdim)[0]
 
 
 @aten("std.correction", promotes=1)
