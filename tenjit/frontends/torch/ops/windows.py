@@ -229,7 +229,8 @@ def _snapped(scale: resampling.Scale, size: Dim, whole: int, applies: Dim = 1) -
     up, down, length = scale.up, scale.down, scale.length
     if not (isinstance(up, int) and isinstance(down, int) and 0 < up - whole * down < down):
         return scale
-    snaps = applies * dims.is_negative(length - whole * size - 1)
+    gap = length - whole * size
+    snaps = applies * (dims.is_negative(gap - 1) - dims.is_negative(gap))
     return resampling.Scale(length, up + snaps * (whole - up), down + snaps * (1 - down))
 
 
