@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("emulator")
 def benchmark(*arguments, **knobs):
     command = [sys.executable, "-m", "benchmarks.gpu", "--tiny", *arguments]
     variables = emulate.environment(**knobs)
+    variables.pop("PYTEST_XDIST_WORKER", None)  # Or the pytest that it starts takes itself for one.
     return subprocess.run(command, cwd=gpu.ROOT, env=variables, capture_output=True, text=True)
 
 
