@@ -343,6 +343,8 @@ def update(d):
     y = _number(d, x) if d.one_in(4) else d.beside(part)
     choices = _table(monotone=["a[...] = b"], contracted=["a += b", "a *= b"])
     text, rule = d.pick(choices)
+    if d.weights and text == "a *= b":
+        raise Misfit  # A scale of a product would be folded in before its weights are rounded.
     d.update(text, rule, part, y)
     d.values.append(d.values.pop(d.values.index(x)))
 
@@ -639,6 +641,8 @@ def repeat(d):
     lines = "".join(line for step in steps for line in step.lines())
     rigid = "conv(" in lines or "Place(" in lines
     may_change = carry.shape != last.shape or any(isinstance(step, Block) for step in steps)
+    # Each input of an ONNX model may have symbols of its own.
+    may_change |= d.frontend == "onnx" and any(len(set(sizes)) > 1 for sizes in carry.shape)
     if d.one_in(2) or (rigid and may_change):
         text, x = d.pick(["a.any()", "a.all()", "a > 0"]), d.value()
         if text == "a > 0":  # A step of its own, as the order of a sum can change its sign.
