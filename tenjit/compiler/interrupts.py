@@ -7,7 +7,7 @@ be unbalanced, which fails later compiles and aborts the process when it exits.
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -15,16 +15,22 @@ from typing import Any
 
 @contextmanager
 def orderly_interrupts() -> Iterator[None]:
-    """A handler of the program's own is left alone."""
+    with handling_interrupts(_on_interrupt):
+        yield
+
+
+@contextmanager
+def handling_interrupts(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Have `handler` take Ctrl-C meanwhile. A handler of the program's own is left alone."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    signal.signal(signal.SIGINT, _on_interrupt)
+    signal.signal(signal.SIGINT, handler)
     try:
         yield
     finally:
-        if signal.getsignal(signal.SIGINT) is _on_interrupt:
+        if signal.getsignal(signal.SIGINT) is handler:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -113,11 +113,7 @@ class FunctionSignature(Signature):
                     f"got {leaves[index]!r}"
                 )
         for index, dtype in self._dtypes.items():
-            if (
-                getattr(leaf := leaves[index], "dtype", None) is not dtype
-                or type(leaf) is np.matrix
-            ):
-                _check_conversion(program.names[index], leaf, dtype, index in program.updates)
+            _check_conversion(program.names[index], leaves[index], dtype, index in program.updates)
         values = self._with_hidden(leaves)
         self._check_layout(values)
         return values
@@ -150,6 +146,8 @@ def _check_conversion(name: str, given: Any, dtype: Any, is_updated: bool) -> No
         found = given.dtype if hasattr(given, "dtype") else np.asarray(given).dtype
     except (ValueError, TypeError):
         return  # The executable reports it.
+    if found is dtype:  # The usual case, for which naming the types would be slow.
+        return
     wanted, got = (getattr(x, "name", str(x).removeprefix("torch.")) for x in (dtype, found))
     if wanted != got and (is_updated or "bool" in (wanted, got)):
         reason = "it is updated" if is_updated else "a mask does not mean what numbers do"

@@ -7,10 +7,7 @@ the outputs are compared with those of the graph as it was imported.
 """
 
 import ctypes
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -25,6 +22,7 @@ from tenjit.codegen.host import Address, Host, KernelCall, Memory
 from tenjit.codegen.host.cpu import CpuHost
 from tenjit.codegen.host.cuda import CudaHost
 from tenjit.compiler import progress
+from tenjit.compiler.interrupts import handling_interrupts
 from tenjit.compiler.pipeline import pipeline_for, run_passes
 from tenjit.compiler.reproducer import Settings, blamed, written_on_failure
 from tenjit.dialect import Graph, Tensor, dims
@@ -209,7 +207,7 @@ class TappedProgram:
         """Call the program. `watch` gets a record of each launch, until it returns False."""
         self._watch = watch
         try:
-            with self._keeping_interrupts():
+            with handling_interrupts(self._on_interrupt):
                 return self._model.execute(inputs)
         finally:
             if self._failure:
@@ -233,21 +231,11 @@ class TappedProgram:
             frame[Frame.FAULT] = 1
         return 0
 
-    @contextmanager
-    def _keeping_interrupts(self) -> Iterator[None]:
+    def _on_interrupt(self, _: int, frame: FrameType | None) -> None:
         """A Ctrl-C during a kernel is raised as the next tap starts, where ctypes would drop it."""
-
-        def interrupt(_: int, frame: FrameType | None) -> None:
-            self._failure = KeyboardInterrupt()
-            if frame is None or frame.f_code is not self._on_tap.__code__:
-                raise self._failure
-
-        is_main = threading.current_thread() is threading.main_thread()
-        with ExitStack() as stack:
-            if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                stack.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
-                signal.signal(signal.SIGINT, interrupt)
-            yield
+        self._failure = KeyboardInterrupt()
+        if frame is None or frame.f_code is not self._on_tap.__code__:
+            raise self._failure
 
     def allocate_copy(self, tensor: Tensor, sizes: dict[Variable, Dim]) -> int:
         shape = [dims.estimate(dims.substitute(size, sizes)) for size in tensor.shape]
