@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import multiprocessing
 import os
 import pickle
 import resource
@@ -12,7 +13,7 @@ import sys
 import textwrap
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib import resources
 from pathlib import Path
 
@@ -348,13 +349,6 @@ SPIKES = {
 }
 
 
-def allocated_bytes():
-    """The resident bytes that no file backs. The pages of libraries come and go by themselves."""
-    resident = footprint()[0]
-    with open("/proc/self/status") as status:
-        return resident - 1024 * next(int(x.split()[1]) for x in status if x.startswith("RssFile"))
-
-
 @contextlib.contextmanager
 def small_pages():
     """The kernel would fill out huge pages in the background, anywhere in the process."""
@@ -369,6 +363,12 @@ def small_pages():
 @pytest.mark.parametrize("loaded", [False, True])
 @pytest.mark.parametrize("kind", SPIKES)
 def test_memory_is_given_back_after_a_spike_but_not_between_spikes(kind, loaded, tmp_path):
+    """In a process of its own, whose size no earlier test can move."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(check_spikes, kind, loaded, tmp_path).result()
+
+
+def check_spikes(kind, loaded, tmp_path):
     small, large = np.ones((3, 1000)), np.ones((5000, 1000))
     model = tenjit.compile(function := SPIKES[kind], small, dynamic={"x": {0: "n"}})
     if loaded:
@@ -382,14 +382,14 @@ def test_memory_is_given_back_after_a_spike_but_not_between_spikes(kind, loaded,
 
     calls(small, 3)
     with small_pages():
-        before = allocated_bytes()
+        before = footprint()[0]
         for _ in range(2):
             calls(large, 3)
             at_once(lambda _: model(large), 2)
             held = model(large)
             calls(small, 300)
             del held
-            assert allocated_bytes() - before < 8 << 20
+            assert footprint()[0] - before < 8 << 20
 
     def alternate(count):
         for x in [large, *[small] * 40] * count:
@@ -405,10 +405,10 @@ def test_jit_gives_back_the_memory_of_a_compilation_that_is_not_called_again(kin
     tenjit.jit(function)(large)  # The compiler's own memory is not to count.
     jitted = tenjit.jit(function)
     jitted(small)
-    before = allocated_bytes()
+    before = footprint()[0]
     for x in large, *[small] * 100:
         np.testing.assert_array_equal(jitted(x), function(x))
-    assert allocated_bytes() - before < 20 << 20  # Half of one large block.
+    assert footprint()[0] - before < 20 << 20  # Half of one large block.
 
 
 def test_so_does_a_torch_function():
